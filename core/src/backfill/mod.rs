@@ -1,0 +1,93 @@
+//! Backfill: reading from the store, on dedicated threads, what is no longer in memory.
+//!
+//! A stream asks for chunks one at a time, and its thread answers each request with one reply.
+//! A reader that stops asking therefore parks its scan, and never a thread.
+
+mod scan;
+mod worker;
+
+pub(crate) use scan::{CHUNKS_IN_FLIGHT, Failure, Progress, Reply, ScanHandle, ScanRequest};
+pub(crate) use worker::Worker;
+
+use std::time::Duration;
+
+use crate::ready::{ItemsReady, Raised, Sleeper};
+use crate::sync::{Arc, Counter, SegQueue};
+use scan::Scan;
+
+const MAX_CHUNK_BYTES: usize = 256 << 10;
+
+#[derive(Debug)]
+enum Job {
+    /// Give this scan a turn.
+    Turn(Arc<Scan>),
+    /// Let go of views that are no longer needed.
+    Sweep,
+}
+
+/// The ready queue of one thread. Flags keep it to one entry for each scan, and one sweep.
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    jobs: SegQueue<Job>,
+    sweep: ItemsReady,
+    pub(crate) sleeper: Sleeper,
+}
+
+impl Inbox {
+    fn post(&self, flag: &ItemsReady, job: impl FnOnce() -> Job) {
+        if flag.raise() == Raised::MustQueue {
+            self.jobs.push(job());
+            // WAKE: the backfill thread may be parked. Models: `backfill_race_bounded`.
+            self.sleeper.wake();
+        }
+    }
+}
+
+/// What streams share with the backfill threads.
+#[derive(Debug)]
+pub(crate) struct Backfills {
+    inboxes: Box<[Arc<Inbox>]>,
+    chunk_bytes: usize,
+    view_timeout: Duration,
+    started: Counter,
+}
+
+impl Backfills {
+    pub(crate) fn new(threads: usize, budget_bytes: usize, view_timeout: Duration) -> Self {
+        let inbox = |_| {
+            Arc::new(Inbox {
+                jobs: SegQueue::new(),
+                sweep: ItemsReady::new(),
+                sleeper: Sleeper::new(),
+            })
+        };
+        Self {
+            inboxes: (0..threads).map(inbox).collect(),
+            chunk_bytes: (budget_bytes / 256).clamp(256, MAX_CHUNK_BYTES),
+            view_timeout,
+            started: Counter::default(),
+        }
+    }
+
+    pub(crate) fn inbox(&self, thread: usize) -> &Arc<Inbox> {
+        &self.inboxes[thread]
+    }
+
+    pub(crate) fn started(&self) -> u64 {
+        self.started.get()
+    }
+
+    /// The scan does nothing until it is asked for a chunk.
+    pub(crate) fn start(&self, request: ScanRequest) -> ScanHandle {
+        let id = self.started.add(1);
+        let inbox = &self.inboxes[(id % self.inboxes.len() as u64) as usize];
+        ScanHandle::new(id, request, Arc::clone(inbox))
+    }
+
+    /// Has every thread look over its views, and at whether the engine has closed.
+    pub(crate) fn sweep(&self) {
+        for inbox in &self.inboxes {
+            inbox.post(&inbox.sweep, || Job::Sweep);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! One scan: the state that a stream shares with a backfill thread.
+
+use super::{Inbox, Job};
+use crate::change::{PartitionId, Seqno};
+use crate::history::Position;
+use crate::partition::{Epoch, Listener};
+use crate::ready::ItemsReady;
+use crate::store::StoreError;
+use crate::sync::{Acquire, Arc, AtomicBool, AtomicU64, OnceLock, Relaxed, Release, SegQueue};
+
+/// How many chunks one subscription may have asked for and not yet taken, over all its streams.
+pub(crate) const CHUNKS_IN_FLIGHT: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct ScanRequest {
+    pub(crate) from: Position,
+    pub(crate) epoch: Arc<Epoch>,
+    pub(crate) listener: Arc<Listener>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Reply {
+    /// Encoded records, and the position after them.
+    Chunk(Vec<u8>, Position),
+    /// The view ends at this seqno, which the reader may not see yet. Ask again once it may.
+    NotVisible(Seqno),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Failure {
+    /// A tombstone that the reader needs is gone.
+    Purged,
+    Store(StoreError),
+}
+
+pub(crate) enum Progress {
+    Reply(Reply),
+    /// The stream will be notified of the next reply that it has asked for.
+    Waiting,
+    /// Every reply has been taken, and there will be no more.
+    Complete(Option<Failure>),
+}
+
+#[derive(Debug)]
+pub(super) struct Scan {
+    pub(super) id: u64,
+    pub(super) request: ScanRequest,
+    /// Whether the scan is in its thread's inbox. Its swaps order `asked` and `cancelled`.
+    pub(super) scheduled: ItemsReady,
+    asked: AtomicU64,
+    cancelled: AtomicBool,
+    /// One for each request, so no more than [`CHUNKS_IN_FLIGHT`].
+    replies: SegQueue<Reply>,
+    failure: OnceLock<Failure>,
+    complete: AtomicBool,
+}
+
+/// The backfill thread's side.
+impl Scan {
+    pub(super) fn partition(&self) -> PartitionId {
+        self.request.from.partition()
+    }
+
+    pub(super) fn asked(&self) -> u64 {
+        self.asked.load(Relaxed)
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.cancelled.load(Relaxed) || self.complete.load(Relaxed)
+    }
+
+    pub(super) fn reply(&self, reply: Reply) {
+        self.replies.push(reply);
+        // WAKE: the stream waits for this reply. Models: `backfill_in_chunks`.
+        self.request.listener.ready.notify(self.partition());
+    }
+
+    /// Always notifies, whatever the stream's flag may seem to say: a stream that has just found
+    /// its queue empty would otherwise never learn that it can end, or go on to memory.
+    pub(super) fn complete_backfill(&self, failure: Option<Failure>) {
+        if let Some(failure) = failure {
+            let _ = self.failure.set(failure);
+        }
+        // ORDERING: pairs with `ScanHandle::poll`, so that a stream that sees the scan complete
+        // sees all its replies. Models: `backfill_race_bounded`.
+        self.complete.store(true, Release);
+        // WAKE: the `complete_backfill` race. Models: `backfill_race_bounded`.
+        self.request.listener.ready.notify(self.partition());
+    }
+
+    pub(super) fn schedule(self: &Arc<Self>, inbox: &Inbox) {
+        inbox.post(&self.scheduled, || Job::Turn(Arc::clone(self)));
+    }
+}
+
+/// The stream's side. Dropping it cancels the scan, without waiting.
+#[derive(Debug)]
+pub(crate) struct ScanHandle {
+    scan: Arc<Scan>,
+    inbox: Arc<Inbox>,
+    in_flight: usize,
+}
+
+impl ScanHandle {
+    pub(super) fn new(id: u64, request: ScanRequest, inbox: Arc<Inbox>) -> Self {
+        let scan = Arc::new(Scan {
+            id,
+            request,
+            scheduled: ItemsReady::new(),
+            asked: AtomicU64::new(0),
+            cancelled: AtomicBool::new(false),
+            replies: SegQueue::new(),
+            failure: OnceLock::new(),
+            complete: AtomicBool::new(false),
+        });
+        Self {
+            scan,
+            inbox,
+            in_flight: 0,
+        }
+    }
+
+    /// Requests whose replies have not been taken.
+    pub(crate) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub(crate) fn ask(&mut self) {
+        debug_assert!(self.in_flight < CHUNKS_IN_FLIGHT);
+        self.in_flight += 1;
+        self.scan.asked.fetch_add(1, Relaxed);
+        // WAKE: the backfill thread. Models: `backfill_race_bounded`.
+        self.scan.schedule(&self.inbox);
+    }
+
+    pub(crate) fn poll(&mut self) -> Progress {
+        // ORDERING: pairs with `complete_backfill`. Read before the queue: the other way round,
+        // the last reply could arrive in between. Models: `backfill_race_bounded`.
+        let complete = self.scan.complete.load(Acquire);
+        match self.scan.replies.pop() {
+            Some(reply) => {
+                self.in_flight -= 1;
+                Progress::Reply(reply)
+            }
+            None if complete => Progress::Complete(self.scan.failure.get().cloned()),
+            None => Progress::Waiting,
+        }
+    }
+}
+
+impl Drop for ScanHandle {
+    fn drop(&mut self) {
+        if !self.scan.is_over() {
+            self.scan.cancelled.store(true, Relaxed);
+            // WAKE: the backfill thread holds a view. Models: `unsubscribe_vs_backfill`.
+            self.scan.schedule(&self.inbox);
+        }
+    }
+}

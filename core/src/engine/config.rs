@@ -1,0 +1,194 @@
+//! The engine's settings, and what can go wrong in opening it.
+
+use std::io;
+use std::time::Duration;
+
+use crate::change::{MAX_PARTITIONS, PartitionId};
+use crate::history::DecodeError;
+use crate::log::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};
+use crate::store::StoreError;
+
+const MAX_BACKFILL_THREADS: usize = 256;
+const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How to open an [`Engine`](super::Engine).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) partitions: u16,
+    pub(super) create_partitions: bool,
+    pub(super) memory_budget_bytes: usize,
+    pub(super) backfill_threads: usize,
+    pub(super) view_timeout: Duration,
+    pub(super) look_interval: Duration,
+    pub(super) max_subscriptions: usize,
+    pub(super) seed: Option<u64>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            partitions: 1,
+            create_partitions: true,
+            memory_budget_bytes: 64 << 20,
+            backfill_threads: 2,
+            view_timeout: Duration::from_secs(60),
+            look_interval: Duration::from_micros(20),
+            max_subscriptions: 4096,
+            seed: None,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many partitions there can be, from 1 (the default) to 1,024.
+    pub fn partitions(self, partitions: u16) -> Self {
+        Self { partitions, ..self }
+    }
+
+    /// Whether to create, at open, each partition that the store has no state for. On by default.
+    pub fn create_partitions(self, create_partitions: bool) -> Self {
+        Self {
+            create_partitions,
+            ..self
+        }
+    }
+
+    /// The most memory that the log may take: 64 MiB by default, at least 2 KiB a partition, and
+    /// at most 256 GiB. It is allocated as it is first used.
+    pub fn memory_budget_bytes(self, memory_budget_bytes: usize) -> Self {
+        Self {
+            memory_budget_bytes,
+            ..self
+        }
+    }
+
+    /// How many threads read from the store, from 1 to 256. Two by default.
+    pub fn backfill_threads(self, backfill_threads: usize) -> Self {
+        Self {
+            backfill_threads,
+            ..self
+        }
+    }
+
+    /// How long a backfill may hold one view of the store, after which it goes on with a new one.
+    /// A minute by default, and at least a millisecond.
+    pub fn view_timeout(self, view_timeout: Duration) -> Self {
+        Self {
+            view_timeout,
+            ..self
+        }
+    }
+
+    /// How often a blocking reader looks for more while changes keep coming: 20 µs by default, and
+    /// at most a millisecond. It spins in between. Zero costs throughput and saves that latency.
+    pub fn look_interval(self, look_interval: Duration) -> Self {
+        Self {
+            look_interval,
+            ..self
+        }
+    }
+
+    /// How many subscriptions there can be at once. 4,096 by default.
+    pub fn max_subscriptions(self, max_subscriptions: usize) -> Self {
+        Self {
+            max_subscriptions,
+            ..self
+        }
+    }
+
+    /// Draws branch uuids from `seed`, so that a simulation can be replayed. By default the seed
+    /// comes from the operating system. Never use one seed twice on real data: two histories
+    /// could then get one name.
+    pub fn seed(self, seed: u64) -> Self {
+        Self {
+            seed: Some(seed),
+            ..self
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        if !(1..=MAX_PARTITIONS).contains(&self.partitions) {
+            return Err(ConfigError::Partitions(self.partitions));
+        }
+        let given = self.memory_budget_bytes;
+        let least = usize::from(self.partitions) * MIN_BUDGET_BYTES_PER_PARTITION;
+        if given < least || given as u64 > MAX_BUDGET_BYTES {
+            return Err(ConfigError::MemoryBudget { given, least });
+        }
+        if !(1..=MAX_BACKFILL_THREADS).contains(&self.backfill_threads) {
+            return Err(ConfigError::BackfillThreads(self.backfill_threads));
+        }
+        if self.view_timeout < Duration::from_millis(1) {
+            return Err(ConfigError::ViewTimeout(self.view_timeout));
+        }
+        if self.look_interval > MAX_LOOK_INTERVAL {
+            return Err(ConfigError::LookInterval(self.look_interval));
+        }
+        Ok(())
+    }
+}
+
+/// A setting is out of range. Each variant holds the value given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// See [`Config::partitions`].
+    #[error("an engine has 1 to {MAX_PARTITIONS} partitions, not {0}")]
+    Partitions(u16),
+    /// See [`Config::memory_budget_bytes`].
+    #[error(
+        "these partitions need a memory budget of {least} to {MAX_BUDGET_BYTES} bytes, not {given}"
+    )]
+    MemoryBudget {
+        /// The budget given.
+        given: usize,
+        /// The least that would do.
+        least: usize,
+    },
+    /// See [`Config::backfill_threads`].
+    #[error("an engine has 1 to {MAX_BACKFILL_THREADS} backfill threads, not {0}")]
+    BackfillThreads(usize),
+    /// See [`Config::view_timeout`].
+    #[error("the view timeout must be at least 1ms, not {0:?}")]
+    ViewTimeout(Duration),
+    /// See [`Config::look_interval`].
+    #[error("the look interval must be at most {MAX_LOOK_INTERVAL:?}, not {0:?}")]
+    LookInterval(Duration),
+}
+
+/// The engine could not be opened. The host's data is as it was.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// A setting is out of range.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The store failed.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// The state that the store holds for a partition cannot be read.
+    #[error("the state of partition {partition} cannot be read: {cause}")]
+    State {
+        /// The partition.
+        partition: PartitionId,
+        /// What is wrong with it.
+        cause: DecodeError,
+    },
+    /// The store has partitions that this engine would leave out.
+    #[error("the store has {stored} partitions, but the engine was given {configured}")]
+    TooFewPartitions {
+        /// One more than the highest partition in the store.
+        stored: u32,
+        /// The count in the [`Config`].
+        configured: u16,
+    },
+    /// The operating system gave no thread, or no random seed.
+    #[error("the system refused a thread or a random seed: {0}")]
+    System(io::Error),
+}

@@ -1,0 +1,221 @@
+//! The engine: open, close, and the way to partitions and subscriptions.
+
+mod background;
+mod config;
+mod stats;
+
+pub use background::{Background, Stepper};
+pub use config::{Config, ConfigError, OpenError};
+pub use stats::Stats;
+
+use std::{fmt, io};
+
+use crate::backfill::Backfills;
+use crate::change::{PartitionId, Seqno};
+use crate::partition::{AdminError, LoadError, Partition, PartitionTable, UnknownPartition};
+use crate::store::Store;
+use crate::stream::Sources;
+use crate::subscription::{Request, SubscribeError, Subscription};
+use crate::sync::{Arc, Counter, Mutex, thread};
+
+/// A change feed over one [`Store`].
+///
+/// Share it by reference or in an `Arc`. Dropping it closes it and lets go of the store, even if
+/// partitions, subscriptions and batches are still held.
+pub struct Engine {
+    store: Arc<dyn Store>,
+    sources: Arc<Sources>,
+    config: Config,
+    threads: Mutex<Vec<thread::JoinHandle<()>>>,
+}
+
+impl Engine {
+    /// Opens the feed of `store`, and starts its threads: `seqfeed-fill-N` and `seqfeed-recover`.
+    /// Blocks while it syncs the store and saves a new branch for each partition.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range, or the store fails or holds state that cannot be read.
+    pub fn open(store: impl Store, config: Config) -> Result<Self, OpenError> {
+        let engine = Self::load(Arc::new(store), config)?;
+        for thread in 0..engine.config.backfill_threads {
+            engine.spawn(
+                format!("seqfeed-fill-{thread}"),
+                engine.background(Some(thread), false),
+            )?;
+        }
+        // Apart from the scans, so that a slow one cannot keep a partition fenced.
+        engine.spawn("seqfeed-recover".to_owned(), engine.background(None, true))?;
+        Ok(engine)
+    }
+
+    /// As [`open`](Self::open), but starts no thread. The caller runs the [`Background`] work.
+    ///
+    /// # Errors
+    ///
+    /// As `open`.
+    pub fn open_unthreaded(
+        store: impl Store,
+        config: Config,
+    ) -> Result<(Self, Background), OpenError> {
+        let engine = Self::load(Arc::new(store), config.backfill_threads(1))?;
+        let background = engine.background(Some(0), true);
+        Ok((engine, background))
+    }
+
+    fn load(store: Arc<dyn Store>, config: Config) -> Result<Self, OpenError> {
+        config.check()?;
+        let seed = config.seed.map_or_else(getrandom::u64, Ok);
+        let seed = seed.map_err(|error| OpenError::System(io::Error::other(error)))?;
+        let budget_bytes = config.memory_budget_bytes;
+        let table = PartitionTable::new(config.partitions, budget_bytes, seed);
+        table
+            .load(&*store, config.create_partitions)
+            .map_err(|error| match error {
+                LoadError::Store(error) => OpenError::Store(error),
+                LoadError::State(partition, cause) => OpenError::State { partition, cause },
+                LoadError::TooFewPartitions { stored } => OpenError::TooFewPartitions {
+                    stored,
+                    configured: config.partitions,
+                },
+            })?;
+        let sources = Arc::new(Sources {
+            table: Arc::new(table),
+            backfills: Backfills::new(config.backfill_threads, budget_bytes, config.view_timeout),
+            rollbacks: Counter::default(),
+            subscriptions: Counter::default(),
+        });
+        Ok(Self {
+            store,
+            sources,
+            config,
+            threads: Mutex::new(Vec::new()),
+        })
+    }
+
+    fn background(&self, backfills: Option<usize>, recovers: bool) -> Background {
+        Background {
+            store: Arc::clone(&self.store),
+            sources: Arc::clone(&self.sources),
+            backfills,
+            recovers,
+        }
+    }
+
+    fn spawn(&self, name: String, work: Background) -> Result<(), OpenError> {
+        let thread = thread::Builder::new().name(name).spawn(|| work.run());
+        self.threads.lock().push(thread.map_err(OpenError::System)?);
+        Ok(())
+    }
+
+    /// How many partitions there can be. They are numbered from zero.
+    pub fn partition_count(&self) -> u16 {
+        self.config.partitions
+    }
+
+    /// A handle for writing to a partition, whether or not it exists at the moment. Wait-free.
+    ///
+    /// # Errors
+    ///
+    /// If `id` is not below the [count](Self::partition_count).
+    pub fn partition(&self, id: PartitionId) -> Result<Partition, UnknownPartition> {
+        Partition::new(&self.sources.table, id)
+    }
+
+    /// Subscribes. Lock-free: it calls no store, and the subscription is live on return.
+    ///
+    /// A position that cannot be served is no error. Its stream begins with a rollback.
+    ///
+    /// # Errors
+    ///
+    /// If a partition is unknown or absent, there are too many subscriptions, or the engine is
+    /// closed.
+    pub fn subscribe(&self, request: impl Into<Request>) -> Result<Subscription, SubscribeError> {
+        let (limit, interval) = (self.config.max_subscriptions, self.config.look_interval);
+        Subscription::new(&self.sources, &request.into(), limit, interval)
+    }
+
+    /// Creates a partition, with a history of its own. Blocks on the store.
+    ///
+    /// # Errors
+    ///
+    /// If it exists, or the store fails.
+    pub fn create_partition(&self, id: PartitionId) -> Result<Partition, AdminError> {
+        self.sources.table.create(&*self.store, id)?;
+        Ok(self.partition(id)?)
+    }
+
+    /// Deletes a partition and all its data in the store, and ends its streams. Blocks on the
+    /// store, and waits for no subscriber. The host must order it with the partition's writers.
+    ///
+    /// # Errors
+    ///
+    /// If it does not exist, a transaction is under way, or the store fails.
+    pub fn delete_partition(&self, id: PartitionId) -> Result<(), AdminError> {
+        let deleted = self.sources.table.delete(&*self.store, id);
+        self.sources.backfills.sweep();
+        deleted
+    }
+
+    /// Asks the store again about a partition that is fenced, and brings it back as the store has
+    /// it. Does nothing to an active one. Blocks on the store.
+    ///
+    /// # Errors
+    ///
+    /// If it is absent or recovering, or the store fails again.
+    pub fn reopen_partition(&self, id: PartitionId) -> Result<(), AdminError> {
+        self.sources.table.reopen(&*self.store, id)
+    }
+
+    /// Has the store remove tombstones at or below `through`, but none above the durable
+    /// watermark. Returns the partition's purge seqno. Blocks on the store.
+    ///
+    /// A subscriber that then needs one of them is told to roll back to zero.
+    ///
+    /// # Errors
+    ///
+    /// If the partition is not active, or the store fails.
+    pub fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, AdminError> {
+        self.sources.table.purge(&*self.store, id, through)
+    }
+
+    /// The engine's figures. Wait-free.
+    pub fn stats(&self) -> Stats {
+        Stats::read(&self.sources)
+    }
+
+    /// Refuses new transactions and subscriptions, and stops the threads. Each stream delivers
+    /// what it can still see in memory, and ends.
+    ///
+    /// Safe from any thread, at any time, more than once. The first call blocks until the calls
+    /// that the threads are making to the store have returned. It waits for no subscriber.
+    pub fn close(&self) {
+        self.sources.table.close();
+        // WAKE: the backfill threads. Models: `threads_stop_at_close`.
+        self.sources.backfills.sweep();
+        // WAKE: the recovery thread. Models: `threads_stop_at_close`.
+        self.sources.table.abandoned.sleeper.wake();
+        let threads = std::mem::take(&mut *self.threads.lock());
+        let this_thread = thread::current().id();
+        for thread in threads {
+            if thread.thread().id() != this_thread && thread.join().is_err() {
+                tracing::error!("one of the engine's threads had panicked");
+            }
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine")
+            .field("config", &self.config)
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,35 @@
+//! Figures for monitoring.
+
+use crate::stream::Sources;
+
+/// An engine's figures. Each is read on its own, so they need not agree to the instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Memory that the log has allocated. Never above the budget.
+    pub log_bytes: u64,
+    /// Memory of the log that subscribers' batches hold, counted once for each batch.
+    pub pinned_bytes: u64,
+    /// Subscriptions that exist now.
+    pub subscriptions: u64,
+    /// Transactions since open that did not fit in the log, and can be read only from the store.
+    pub holes: u64,
+    /// Backfills started since open.
+    pub backfills: u64,
+    /// Rollbacks given to subscribers since open.
+    pub rollbacks: u64,
+}
+
+impl Stats {
+    pub(super) fn read(sources: &Sources) -> Self {
+        let log = &sources.table.log;
+        Self {
+            log_bytes: log.allocated_bytes(),
+            pinned_bytes: log.pinned_bytes(),
+            subscriptions: sources.subscriptions.get(),
+            holes: log.holes(),
+            backfills: sources.backfills.started(),
+            rollbacks: sources.rollbacks.get(),
+        }
+    }
+}

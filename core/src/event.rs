@@ -1,0 +1,107 @@
+//! What a subscription yields.
+
+use crate::batch::Batch;
+use crate::change::{PartitionId, Seqno};
+use crate::history::Position;
+use crate::store::StoreError;
+
+/// Something that a subscriber must act on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// Changes to apply.
+    Batch(Batch),
+    /// The subscriber holds changes that the partition has lost, or lacks tombstones that it has
+    /// purged. The partition delivers nothing until [`resume`](crate::Subscription::resume).
+    Rollback(Rollback),
+    /// The stream of one partition is over.
+    End(StreamEnd),
+}
+
+/// How far back a subscriber must go in one partition.
+///
+/// The bound is a limit, not a place to go on from. If a key was written at 50 and 140, a backfill
+/// to 150 gave only the second version; undoing to 100 and going on would lose the key. So go back
+/// to a consistent position that you held, at or below the bound, or else to the start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rollback {
+    pub(crate) partition: PartitionId,
+    pub(crate) bound: Seqno,
+}
+
+impl Rollback {
+    /// The partition to go back in.
+    pub fn partition(&self) -> PartitionId {
+        self.partition
+    }
+
+    /// The highest seqno that the subscriber may keep.
+    pub fn bound(&self) -> Seqno {
+        self.bound
+    }
+
+    /// Whether `position` is one to resume from.
+    pub fn allows(&self, position: &Position) -> bool {
+        position.partition() == self.partition
+            && position.is_consistent()
+            && position.seqno() <= self.bound
+    }
+
+    /// The position to resume from after discarding all that came from this partition.
+    pub fn start_over(&self) -> Position {
+        Position::start(self.partition)
+    }
+}
+
+/// The last event of one partition's stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StreamEnd {
+    pub(crate) reason: EndReason,
+    pub(crate) position: Position,
+}
+
+impl StreamEnd {
+    /// The partition whose stream has ended.
+    pub fn partition(&self) -> PartitionId {
+        self.position.partition()
+    }
+
+    /// Why it ended.
+    pub fn reason(&self) -> EndReason {
+        self.reason
+    }
+
+    /// How far it got.
+    pub fn position(&self) -> &Position {
+        &self.position
+    }
+}
+
+/// Why a stream ended. One that fails ends with [`RecvError::Store`] instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EndReason {
+    /// It is at a consistent point at or above the seqno that it was asked to stop at.
+    Reached,
+    /// The partition was deleted, with all its keys.
+    Deleted,
+    /// The engine was closed. The store may hold later changes: resume from the position.
+    Closed,
+}
+
+/// A subscription has something wrong to report. It can still be used.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RecvError {
+    /// The stream of one partition has ended. The others go on.
+    #[error("the stream of partition {partition} has ended, because {cause}")]
+    Store {
+        /// The partition.
+        partition: PartitionId,
+        /// What the store did.
+        cause: StoreError,
+    },
+    /// Waiting would be for ever: every stream that is left has been told to roll back.
+    #[error("partition {} must be resumed at or below seqno {}", .0.partition, .0.bound)]
+    MustResume(Rollback),
+}

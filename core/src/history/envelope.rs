@@ -1,0 +1,88 @@
+//! The wrapping of all that the engine hands out for safe keeping.
+//!
+//! One byte for the kind, one for the format version, big-endian fields, and a CRC-32 of all that.
+//! Every version keeps this wrapping, so damage can be told from a newer format.
+
+const VERSION: u8 = 1;
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(crate) enum Kind {
+    Position = b'P',
+    Positions = b'S',
+    PartitionState = b'E',
+}
+
+/// Saved bytes could not be read back.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DecodeError {
+    /// The bytes are not as seqfeed wrote them.
+    #[error("the saved bytes are damaged: {0}")]
+    Damaged(&'static str),
+    /// A later release wrote them, in the format version given.
+    #[error("the saved bytes have format {0}, and this release reads {VERSION}; upgrade seqfeed")]
+    NewerFormat(u8),
+}
+
+pub(crate) fn seal(kind: Kind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64);
+    bytes.extend([kind as u8, VERSION]);
+    fill(&mut bytes);
+    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+    bytes
+}
+
+/// Checks the wrapping, and that `parse` uses up the fields.
+pub(crate) fn open<T>(
+    kind: Kind,
+    bytes: &[u8],
+    parse: impl FnOnce(&mut Fields<'_>) -> Result<T, DecodeError>,
+) -> Result<T, DecodeError> {
+    let (body, checksum) = bytes.split_last_chunk().ok_or(TOO_SHORT)?;
+    if crc32fast::hash(body) != u32::from_be_bytes(*checksum) {
+        return Err(DecodeError::Damaged("the checksum does not match"));
+    }
+    let mut fields = Fields(body);
+    if fields.u8()? != kind as u8 {
+        return Err(DecodeError::Damaged("they hold another kind of value"));
+    }
+    match fields.u8()? {
+        VERSION => {}
+        0 => return Err(DecodeError::Damaged("there is no format 0")),
+        newer => return Err(DecodeError::NewerFormat(newer)),
+    }
+    let value = parse(&mut fields)?;
+    if !fields.is_empty() {
+        return Err(DecodeError::Damaged("they are too long"));
+    }
+    Ok(value)
+}
+
+const TOO_SHORT: DecodeError = DecodeError::Damaged("they are too short");
+
+pub(crate) struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn u8(&mut self) -> Result<u8, DecodeError> {
+        self.take().map(u8::from_be_bytes)
+    }
+
+    pub(crate) fn u16(&mut self) -> Result<u16, DecodeError> {
+        self.take().map(u16::from_be_bytes)
+    }
+
+    pub(crate) fn u64(&mut self) -> Result<u64, DecodeError> {
+        self.take().map(u64::from_be_bytes)
+    }
+
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
+        let (field, rest) = self.0.split_first_chunk().ok_or(TOO_SHORT)?;
+        self.0 = rest;
+        Ok(*field)
+    }
+}

@@ -1,0 +1,14 @@
+//! Which history a seqno belongs to, where a reader stands in it, and when it must go back.
+
+pub(crate) mod envelope;
+mod failover;
+mod position;
+mod positions;
+mod rollback;
+
+pub use envelope::DecodeError;
+pub use failover::Branch;
+pub(crate) use failover::FailoverLog;
+pub use position::Position;
+pub use positions::Positions;
+pub(crate) use rollback::{Claim, Source, rollback_bound};

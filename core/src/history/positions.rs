@@ -1,0 +1,82 @@
+//! Where a reader stands in many partitions.
+
+use std::collections::{BTreeMap, btree_map};
+
+use super::Position;
+use super::envelope::{self, DecodeError, Kind};
+use crate::change::PartitionId;
+
+/// At most one [`Position`] for each partition, to save and resume as one value.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Positions(BTreeMap<PartitionId, Position>);
+
+impl Positions {
+    /// No positions: every partition is read from its start.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Records `position`, in place of any other for its partition.
+    pub fn set(&mut self, position: Position) {
+        self.0.insert(position.partition(), position);
+    }
+
+    /// The position in `partition`, if there is one.
+    pub fn get(&self, partition: PartitionId) -> Option<&Position> {
+        self.0.get(&partition)
+    }
+
+    /// The positions, in the order of their partitions.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Position> {
+        self.0.values()
+    }
+
+    /// The positions as versioned, checksummed bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        envelope::seal(Kind::Positions, |bytes| {
+            self.iter().for_each(|position| position.encode(bytes));
+        })
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    ///
+    /// # Errors
+    ///
+    /// If the bytes are damaged, or of a newer format.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
+        envelope::open(Kind::Positions, bytes, |fields| {
+            let mut positions = BTreeMap::new();
+            while !fields.is_empty() {
+                let position = Position::decode(fields)?;
+                if positions.insert(position.partition(), position).is_some() {
+                    return Err(DecodeError::Damaged("a partition has two positions"));
+                }
+            }
+            Ok(Self(positions))
+        })
+    }
+}
+
+impl From<Position> for Positions {
+    fn from(position: Position) -> Self {
+        Self::from_iter([position])
+    }
+}
+
+/// The last position given for a partition is the one kept.
+impl FromIterator<Position> for Positions {
+    fn from_iter<I: IntoIterator<Item = Position>>(positions: I) -> Self {
+        let mut all = Self::new();
+        positions.into_iter().for_each(|position| all.set(position));
+        all
+    }
+}
+
+impl IntoIterator for Positions {
+    type Item = Position;
+    type IntoIter = btree_map::IntoValues<PartitionId, Position>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_values()
+    }
+}

@@ -1,0 +1,78 @@
+//! A change feed for storage engines, with the semantics of Couchbase's DCP.
+//!
+//! **A subscriber never silently misses a change, and never holds up a writer.**
+//!
+//! A host implements [`Store`], or takes one from [`stores`], and opens an [`Engine`] on it. It
+//! wraps each of its commits in a [`Transaction`]. A [`Subscription`] gets the changes from memory
+//! while it keeps up, and from the store when it does not, and can resume from any [`Position`].
+//!
+//! ```
+//! # #[cfg(feature = "memory")] {
+//! use seqfeed::stores::memory::MemoryStore;
+//! use seqfeed::{Config, Durability, Edit, Engine, Event, Request};
+//!
+//! let store = MemoryStore::new();
+//! let engine = Engine::open(store.clone(), Config::new())?;
+//! let partition = engine.partition(0)?;
+//!
+//! let mut txn = partition.begin()?;
+//! let seqno = txn.put(b"key", b"value")?;
+//! store.commit(0, &[Edit::put(b"key", b"value").at(seqno)], Durability::Synced);
+//! txn.publish(Durability::Synced);
+//!
+//! let mut feed = engine.subscribe(Request::from_start().until_now())?;
+//! while let Some(event) = feed.recv()? {
+//!     match event {
+//!         Event::Batch(batch) => batch.changes().for_each(|change| println!("{change:?}")),
+//!         Event::Rollback(rollback) => feed.resume(rollback.start_over())?,
+//!         _ => {}
+//!     }
+//! }
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![warn(missing_docs)]
+
+// Each module uses only those before it.
+mod sync;
+
+mod change;
+
+mod history;
+
+mod log;
+
+mod ready;
+
+mod store;
+
+mod partition;
+
+mod backfill;
+
+mod batch;
+mod event;
+mod stream;
+mod subscription;
+
+mod engine;
+
+pub mod stores;
+
+pub use batch::{Batch, Changes};
+pub use change::{
+    Change, Edit, MAX_KEY_BYTES, MAX_PARTITIONS, MAX_VALUE_BYTES, Metadata, Op, PartitionId, Seqno,
+    TooLarge, partition_of,
+};
+pub use engine::{Background, Config, ConfigError, Engine, OpenError, Stats, Stepper};
+pub use event::{EndReason, Event, RecvError, Rollback, StreamEnd};
+pub use history::{Branch, DecodeError, Position, Positions};
+pub use partition::{
+    AdminError, Durability, NotPublished, Partition, StageError, Transaction, Unavailable,
+    UnknownPartition,
+};
+pub use store::{BoxError, Chunk, Scanned, Store, StoreError, View};
+pub use subscription::{
+    RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription, TryRecvError,
+};

@@ -1,0 +1,226 @@
+//! All the partitions of an engine, and the readers that listen to each.
+
+use super::epoch::{Epoch, Status, Visibility};
+use super::error::{NotPublished, Unavailable, UnknownPartition};
+use crate::change::{PartitionId, Seqno};
+use crate::log::{Head, LeaseRefused, Log, Marks};
+use crate::ready::ReadySet;
+use crate::sync::{Acquire, Arc, ArcSwap, AtomicBool, Counter, Relaxed, Release};
+
+/// The part of a subscription that writers touch.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    pub(crate) ready: ReadySet,
+    pub(crate) visibility: Visibility,
+    /// For each partition, whether this reader has caught up and wants to hear of more. A stalled
+    /// reader is not armed, so it costs a writer nothing. The partition's marks order these.
+    armed: Box<[AtomicBool]>,
+}
+
+impl Listener {
+    pub(crate) fn new(partitions: u16, visibility: Visibility) -> Arc<Self> {
+        Arc::new(Self {
+            ready: ReadySet::new(partitions),
+            visibility,
+            armed: (0..partitions).map(|_| AtomicBool::new(false)).collect(),
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Entry {
+    epoch: ArcSwap<Epoch>,
+    listeners: ArcSwap<Vec<Arc<Listener>>>,
+}
+
+/// It holds no store, so that handles and batches cannot keep the host's files open.
+#[derive(Debug)]
+pub(crate) struct PartitionTable {
+    pub(crate) log: Arc<Log>,
+    entries: Box<[Entry]>,
+    /// Partitions whose transaction was dropped unresolved.
+    pub(crate) abandoned: ReadySet,
+    closed: AtomicBool,
+    seed: u64,
+    draws: Counter,
+}
+
+impl PartitionTable {
+    /// Every partition starts absent.
+    pub(crate) fn new(partitions: u16, budget_bytes: usize, seed: u64) -> Self {
+        let entry = |_| Entry {
+            epoch: ArcSwap::new(Arc::new(Epoch::absent())),
+            listeners: ArcSwap::new(Arc::default()),
+        };
+        Self {
+            log: Arc::new(Log::new(partitions, budget_bytes)),
+            entries: (0..partitions).map(entry).collect(),
+            abandoned: ReadySet::new(partitions),
+            closed: AtomicBool::new(false),
+            seed,
+            draws: Counter::default(),
+        }
+    }
+
+    pub(crate) fn count(&self) -> u16 {
+        self.entries.len() as u16
+    }
+
+    pub(crate) fn check(&self, partition: PartitionId) -> Result<(), UnknownPartition> {
+        let count = self.count();
+        (partition < count)
+            .then_some(())
+            .ok_or(UnknownPartition { partition, count })
+    }
+
+    pub(super) fn random(&self) -> u64 {
+        fastrand::Rng::with_seed(self.seed.wrapping_add(self.draws.add(1))).u64(..)
+    }
+
+    fn entry(&self, partition: PartitionId) -> &Entry {
+        &self.entries[usize::from(partition)]
+    }
+
+    #[inline]
+    pub(crate) fn head(&self, partition: PartitionId) -> &Head {
+        self.log.head(partition)
+    }
+
+    pub(crate) fn epoch(&self, partition: PartitionId) -> Arc<Epoch> {
+        self.entry(partition).epoch.load_full()
+    }
+
+    pub(crate) fn is_current(&self, partition: PartitionId, epoch: &Arc<Epoch>) -> bool {
+        Arc::ptr_eq(&self.entry(partition).epoch.load(), epoch)
+    }
+
+    /// The caller must hold the partition's lease, and must wake its listeners in the end.
+    pub(super) fn set_epoch(&self, partition: PartitionId, epoch: Epoch) {
+        self.entry(partition).epoch.store(Arc::new(epoch));
+    }
+
+    /// The current epoch, and what `read` finds within it.
+    pub(crate) fn within_epoch<T>(
+        &self,
+        partition: PartitionId,
+        read: impl Fn(&Epoch, &Head) -> T,
+    ) -> (Arc<Epoch>, T) {
+        loop {
+            let epoch = self.epoch(partition);
+            let found = read(&epoch, self.head(partition));
+            if self.is_current(partition, &epoch) {
+                return (epoch, found);
+            }
+        }
+    }
+
+    pub(super) fn watermark(&self, partition: PartitionId) -> (Arc<Epoch>, Seqno) {
+        self.within_epoch(partition, |epoch, head| {
+            epoch.visible(head, Visibility::Durable)
+        })
+    }
+
+    pub(super) fn mark_durable(
+        &self,
+        partition: PartitionId,
+        seqno: Seqno,
+    ) -> Result<(), NotPublished> {
+        let (epoch, high) = self.within_epoch(partition, |_, head| head.high());
+        if seqno > high {
+            return Err(NotPublished { seqno, high });
+        }
+        epoch.mark(seqno);
+        // WAKE: durable-only readers wait for this. Models: `watermark_vs_sleep`.
+        self.wake_armed(partition, Marks::DURABLE);
+        Ok(())
+    }
+
+    /// `Ok` if a transaction could begin, or could but for another.
+    pub(super) fn check_active(&self, partition: PartitionId) -> Result<(), Unavailable> {
+        match self.head(partition).refusal() {
+            None | Some(LeaseRefused::Busy) => Ok(()),
+            Some(refused) => Err(self.explain(partition, refused)),
+        }
+    }
+
+    #[cold]
+    pub(super) fn explain(&self, partition: PartitionId, refused: LeaseRefused) -> Unavailable {
+        match (refused, self.epoch(partition).status.clone()) {
+            (LeaseRefused::Closed, _) => Unavailable::Closed,
+            (LeaseRefused::Busy, _) => Unavailable::Busy { partition },
+            (_, Status::Absent) => Unavailable::Absent { partition },
+            (_, Status::Fenced(cause)) => Unavailable::Fenced { partition, cause },
+            (_, Status::Active | Status::Recovering) => Unavailable::Recovering { partition },
+        }
+    }
+
+    /// From now on, `listener` hears of every change of epoch, and of the close.
+    pub(crate) fn listen(&self, partition: PartitionId, listener: &Arc<Listener>) {
+        self.entry(partition).listeners.rcu(|listeners| {
+            listeners
+                .iter()
+                .chain([listener])
+                .cloned()
+                .collect::<Vec<_>>()
+        });
+        // WAKE: meets `wake_all` on the partition's word. Either that finds us in the table, or we
+        // find what it came to tell. Models: `subscribe_vs_close`.
+        self.head(partition).set_marks(Marks::NONE);
+    }
+
+    pub(crate) fn stop_listening(&self, partition: PartitionId, listener: &Arc<Listener>) {
+        self.entry(partition).listeners.rcu(|listeners| {
+            let others = listeners
+                .iter()
+                .filter(|other| !Arc::ptr_eq(other, listener));
+            others.cloned().collect::<Vec<_>>()
+        });
+    }
+
+    /// Asks to hear when more is visible. The caller must look once more afterwards.
+    pub(crate) fn arm(&self, partition: PartitionId, listener: &Listener) {
+        listener.armed[usize::from(partition)].swap(true, Relaxed);
+        self.head(partition).set_marks(listener.visibility.mark());
+    }
+
+    /// Lock-free, but for the readers' wakers.
+    #[cold]
+    pub(super) fn wake_armed(&self, partition: PartitionId, marks: Marks) {
+        let marks = self.head(partition).take_marks(marks);
+        if marks == Marks::NONE {
+            return;
+        }
+        for listener in self.entry(partition).listeners.load().iter() {
+            let armed = &listener.armed[usize::from(partition)];
+            if marks.overlaps(listener.visibility.mark()) && armed.load(Relaxed) {
+                armed.swap(false, Relaxed);
+                // WAKE: the reader had caught up. Models: `publish_vs_sleep`.
+                listener.ready.notify(partition);
+            }
+        }
+    }
+
+    /// Call after a change of epoch, or the close.
+    pub(super) fn wake_all(&self, partition: PartitionId) {
+        // WAKE: meets `listen` on the partition's word. Models: `subscribe_vs_close`.
+        let _ = self.head(partition).take_marks(Marks::NONE);
+        for listener in self.entry(partition).listeners.load().iter() {
+            // WAKE: armed or not, it must hear. Models: `subscribe_vs_close`.
+            listener.ready.notify(partition);
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        // ORDERING: pairs with `close`. Models: `publish_then_close`.
+        self.closed.load(Acquire)
+    }
+
+    pub(crate) fn close(&self) {
+        (0..self.count()).for_each(|partition| self.head(partition).close());
+        // ORDERING: pairs with `is_closed`, so that a stream ends only after what was published
+        // before the close. Models: `publish_then_close`.
+        self.closed.store(true, Release);
+        // WAKE: every stream ends. Models: `close_vs_backfill`, `subscribe_vs_close`.
+        (0..self.count()).for_each(|partition| self.wake_all(partition));
+    }
+}

@@ -1,0 +1,177 @@
+//! A host's transaction on one partition.
+
+use std::fmt;
+
+use super::epoch::Status;
+use super::error::{StageError, Unavailable};
+use super::table::PartitionTable;
+use crate::change::{Edit, PartitionId, Seqno};
+use crate::log::{Appender, Marks};
+
+/// Whether a commit will survive a crash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// It will, and so will every earlier commit to its partition.
+    Synced,
+    /// Not yet. The host calls [`mark_durable`](super::Partition::mark_durable) once it will.
+    Buffered,
+}
+
+/// Changes to one partition, which subscribers get together or not at all.
+///
+/// Stage each change to learn its seqno, commit them in the store, and then report the outcome:
+///
+/// | the store's commit | call |
+/// |---|---|
+/// | happened | [`publish`](Self::publish) |
+/// | did not happen | [`abort`](Self::abort) |
+/// | may have happened | nothing: drop the transaction |
+///
+/// A drop with changes staged fences the partition while the engine asks the store what it holds.
+/// [`wait_for_recovery`](super::Partition::wait_for_recovery) waits for that.
+///
+/// No method waits for a subscriber, calls the store, or fails for want of memory.
+#[must_use = "a transaction that is dropped unresolved sends its partition into recovery"]
+pub struct Transaction<'a> {
+    appender: Appender<'a>,
+    table: &'a PartitionTable,
+    partition: PartitionId,
+    resolved: bool,
+}
+
+impl<'a> Transaction<'a> {
+    #[inline]
+    pub(super) fn begin(
+        table: &'a PartitionTable,
+        partition: PartitionId,
+    ) -> Result<Self, Unavailable> {
+        match table.log.begin(partition) {
+            Ok(appender) => Ok(Self {
+                appender,
+                table,
+                partition,
+                resolved: false,
+            }),
+            Err(refused) => Err(table.explain(partition, refused)),
+        }
+    }
+
+    /// Stages a new value for `key`, and returns its seqno. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// If the key or the value is too long.
+    #[inline(always)]
+    pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<Seqno, StageError> {
+        self.stage(Edit::put(key, value))
+    }
+
+    /// Stages the deletion of `key`, and returns its seqno. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// If the key is too long.
+    pub fn delete(&mut self, key: &[u8]) -> Result<Seqno, StageError> {
+        self.stage(Edit::delete(key))
+    }
+
+    /// Stages the expiry of `key`, and returns its seqno. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// If the key is too long.
+    pub fn expire(&mut self, key: &[u8]) -> Result<Seqno, StageError> {
+        self.stage(Edit::expire(key))
+    }
+
+    /// Stages any edit, with its metadata, and returns its seqno. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// If the key or the value is too long.
+    #[inline(always)]
+    pub fn stage(&mut self, edit: Edit<'_>) -> Result<Seqno, StageError> {
+        // No change has the highest seqno, so this cannot overflow.
+        let seqno = Seqno(self.last_seqno().0 + 1);
+        self.stage_at(seqno, edit).map(|()| seqno)
+    }
+
+    /// Stages an edit at a seqno of the host's choosing. Gaps are allowed. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// If the key or the value is too long, or the seqno is not above the last.
+    #[inline(always)]
+    pub fn stage_at(&mut self, seqno: Seqno, edit: Edit<'_>) -> Result<(), StageError> {
+        edit.check_size()?;
+        let last = self.last_seqno();
+        if seqno <= last || seqno == Seqno::MAX {
+            return Err(StageError::SeqnoOutOfOrder { seqno, last });
+        }
+        self.appender.push(&edit.at(seqno));
+        Ok(())
+    }
+
+    /// The last seqno staged, or the partition's high seqno if there is none. Wait-free.
+    #[inline]
+    pub fn last_seqno(&self) -> Seqno {
+        self.appender.last_seqno()
+    }
+
+    /// Reports that the store has committed the changes, and shows them to subscribers.
+    ///
+    /// Wait-free unless a subscriber has caught up and asked to be woken. Then it is lock-free,
+    /// and calls that subscriber's waker, which for a parked thread is a system call.
+    #[inline(always)]
+    pub fn publish(mut self, durability: Durability) {
+        self.resolved = true;
+        let (synced, due) = match durability {
+            Durability::Synced => (true, Marks::BOTH),
+            Durability::Buffered => (false, Marks::PUBLISHED),
+        };
+        if self.appender.publish(synced).overlaps(due) {
+            // WAKE: a reader had caught up. Models: `publish_vs_sleep`.
+            self.table.wake_armed(self.partition, due);
+        }
+    }
+
+    /// Reports that the store has not committed the changes and never will. Their seqnos will be
+    /// used again. Wait-free.
+    pub fn abort(mut self) {
+        self.resolved = true;
+        self.appender.abort();
+    }
+
+    #[cold]
+    fn drop_unresolved(&mut self) {
+        if self.appender.is_empty() {
+            return self.appender.abort();
+        }
+        let (table, partition) = (self.table, self.partition);
+        table.set_epoch(
+            partition,
+            table.epoch(partition).suspended(Status::Recovering),
+        );
+        self.appender.abandon();
+        // WAKE: the recovery thread. Models: `dropped_transaction_recovers`.
+        table.abandoned.notify(partition);
+    }
+}
+
+impl Drop for Transaction<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.resolved {
+            self.drop_unresolved();
+        }
+    }
+}
+
+impl fmt::Debug for Transaction<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction")
+            .field("partition", &self.partition)
+            .field("last_seqno", &self.last_seqno())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! What a host implements, so that the engine can read changes that have left memory.
+
+mod chunk;
+mod error;
+
+pub use chunk::Chunk;
+pub(crate) use error::guard;
+pub use error::{BoxError, StoreError};
+
+use crate::change::{PartitionId, Seqno};
+use crate::sync::Arc;
+
+/// The host's storage, which is the truth. The engine's log is only a cache of it.
+///
+/// The host's first duty is outside this trait: it commits each change, with its seqno, before it
+/// publishes it, so that every later [`view`](Self::view) has it.
+///
+/// The engine calls a store from its own threads and from `Engine`'s methods, and never from a
+/// transaction. Any method may block. An error or a panic fails the one operation or stream that
+/// made the call.
+pub trait Store: Send + Sync + 'static {
+    /// Returns the newest state saved for each partition. A new store has none.
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError>;
+
+    /// Replaces the state of the partitions given, and returns once that is durable.
+    ///
+    /// A state is opaque, and under 17 KiB. After a crash each must be the old one or the new.
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError>;
+
+    /// Makes all that has been committed durable.
+    fn sync(&self) -> Result<(), BoxError>;
+
+    /// Opens a view of `partition` that holds whole transactions, including every one published
+    /// so far. A partition that was never written to has an empty view.
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError>;
+
+    /// Removes tombstones at or below `through`, and returns the partition's purge seqno.
+    ///
+    /// A view that lacks a tombstone must report a purge seqno at or above it. The high seqno
+    /// must stay as it is, even if its own change is removed.
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError>;
+
+    /// Durably removes all the data of `partition`, and sets its high and purge seqnos to zero.
+    /// Its saved state stays. After a crash, the engine calls this again.
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError>;
+}
+
+/// One partition at one moment. Later writes and purges do not change it.
+///
+/// A view stays on the thread that opened it.
+pub trait View {
+    /// The last seqno of the last transaction, or zero.
+    fn high_seqno(&self) -> Seqno;
+
+    /// No tombstone above this seqno has been removed.
+    fn purge_seqno(&self) -> Seqno;
+
+    /// Pushes the newest change of each key that last changed above `after`, tombstones included,
+    /// in seqno order, until there are no more or `chunk` [is full](Chunk::is_full).
+    ///
+    /// Each later call on this view has the seqno last pushed as its `after`.
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError>;
+}
+
+/// How far [`View::scan`] got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scanned {
+    /// It pushed at least one change, and more may follow.
+    Part,
+    /// It reached the end of the view.
+    All,
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        S::load_state(self)
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        S::save_state(self, states)
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        S::sync(self)
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        S::view(self, partition)
+    }
+
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        S::purge(self, partition, through)
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        S::clear(self, partition)
+    }
+}

@@ -1,0 +1,4 @@
+//! Stores that come with the crate, each behind the feature of its name.
+
+#[cfg(feature = "memory")]
+pub mod memory;

@@ -1,0 +1,369 @@
+//! One partition's stream: from the store, then from memory, and back whenever it must.
+//!
+//! A stream's position moves only with a batch that it hands out, and both sources are read from
+//! that position. So no handover between them can leave a gap or a repeat.
+
+use crate::backfill::{Backfills, Failure, Progress, Reply, ScanHandle, ScanRequest};
+use crate::batch::Batch;
+use crate::change::{PartitionId, Seqno};
+use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
+use crate::history::{Position, Source, rollback_bound};
+use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
+use crate::partition::{Epoch, Listener, PartitionTable, Status};
+use crate::store::StoreError;
+use crate::sync::{Arc, Counter};
+
+/// What all the streams of an engine share.
+#[derive(Debug)]
+pub(crate) struct Sources {
+    pub(crate) table: Arc<PartitionTable>,
+    pub(crate) backfills: Backfills,
+    pub(crate) rollbacks: Counter,
+    pub(crate) subscriptions: Counter,
+}
+
+/// What the streams of one subscription share.
+#[derive(Debug)]
+pub(crate) struct Reader {
+    pub(crate) sources: Arc<Sources>,
+    pub(crate) listener: Arc<Listener>,
+    pub(crate) pins: Arc<PinAccount>,
+    pub(crate) latest_only: bool,
+}
+
+impl Reader {
+    fn table(&self) -> &PartitionTable {
+        &self.sources.table
+    }
+}
+
+#[derive(Debug)]
+enum Phase {
+    /// Waits for the partition to become active.
+    Dormant,
+    Memory(Cursor),
+    Backfill(Backfill),
+    /// Waits for the subscriber to resume.
+    RolledBack {
+        bound: Seqno,
+        told: bool,
+    },
+    Ending(Result<EndReason, StoreError>),
+    Ended,
+}
+
+#[derive(Debug, Default)]
+struct Backfill {
+    /// Started with the first request, so that a stream that waits for its turn holds nothing.
+    scan: Option<ScanHandle>,
+    /// The scan has a view, and can go on once this seqno is visible.
+    held_until: Option<Seqno>,
+}
+
+pub(crate) enum Step {
+    /// Step again. `caught_up` says that there is no hurry.
+    Yield {
+        event: Result<Event, RecvError>,
+        caught_up: bool,
+    },
+    /// Nothing to do until the stream's listener is notified, or it is given a chunk to ask for.
+    Idle,
+}
+
+/// What a look at the log or the scan found. It counts only if the epoch is still current.
+enum Found {
+    Batch(Records, Position, Option<Cursor>),
+    Phase(Phase),
+    /// Nothing, until more is visible.
+    CaughtUp,
+    /// Nothing, and whatever changes that will notify the stream unasked.
+    Nothing,
+}
+
+#[derive(Debug)]
+pub(crate) struct Stream {
+    position: Position,
+    /// End at the first consistent point at or above this.
+    end: Seqno,
+    /// Outlive the partition, and start again from zero if it is created again.
+    follows: bool,
+    epoch: Arc<Epoch>,
+    phase: Phase,
+}
+
+impl Stream {
+    /// The reader's listener must be listening to the partition already.
+    pub(crate) fn new(reader: &Reader, position: Position, end: Seqno, follows: bool) -> Self {
+        let mut stream = Self {
+            epoch: reader.table().epoch(position.partition()),
+            position,
+            end,
+            follows,
+            phase: Phase::Dormant,
+        };
+        stream.join(reader, false);
+        stream
+    }
+
+    pub(crate) fn partition(&self) -> PartitionId {
+        self.position.partition()
+    }
+
+    pub(crate) fn position(&self) -> &Position {
+        &self.position
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended)
+    }
+
+    /// The rollback that the subscriber has been told of, and has yet to answer.
+    pub(crate) fn rollback(&self) -> Option<Rollback> {
+        let partition = self.partition();
+        match self.phase {
+            Phase::RolledBack { bound, told: true } => Some(Rollback { partition, bound }),
+            _ => None,
+        }
+    }
+
+    /// The pending rollback must allow `position`.
+    pub(crate) fn resume(&mut self, reader: &Reader, position: Position) {
+        (self.position, self.phase) = (position, Phase::Dormant);
+        self.join(reader, true);
+    }
+
+    pub(crate) fn chunks_in_flight(&self) -> usize {
+        match &self.phase {
+            Phase::Backfill(Backfill {
+                scan: Some(scan), ..
+            }) => scan.in_flight(),
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn wants_chunk(&self) -> bool {
+        matches!(&self.phase, Phase::Backfill(backfill) if backfill.held_until.is_none())
+    }
+
+    /// Call only if it [wants one](Self::wants_chunk).
+    pub(crate) fn ask_for_chunk(&mut self, reader: &Reader) {
+        if let Phase::Backfill(backfill) = &mut self.phase {
+            let start = || {
+                reader.sources.backfills.start(ScanRequest {
+                    from: self.position.clone(),
+                    epoch: Arc::clone(&self.epoch),
+                    listener: Arc::clone(&reader.listener),
+                })
+            };
+            backfill.scan.get_or_insert_with(start).ask();
+        }
+    }
+
+    /// Lock-free. The caller must have cleared the stream's `items_ready` flag.
+    pub(crate) fn step(&mut self, reader: &Reader) -> Step {
+        let (table, partition) = (reader.table(), self.partition());
+        let mut armed = false;
+        loop {
+            if let Some(event) = self.take_notice(reader) {
+                return Step::Yield {
+                    event,
+                    caught_up: false,
+                };
+            }
+            if self.has_ended() {
+                return Step::Idle;
+            }
+            // Read first, so that what was published before the close is still delivered.
+            let closed = table.is_closed();
+            let found = self.look(reader);
+            if !table.is_current(partition, &self.epoch) {
+                self.join(reader, true);
+                continue;
+            }
+            match found {
+                Found::Batch(records, position, cursor) => {
+                    return self.deliver(reader, records, position, cursor);
+                }
+                Found::Phase(phase) => self.phase = phase,
+                Found::CaughtUp | Found::Nothing if closed => self.phase = self.closing_phase(),
+                Found::CaughtUp if !armed => {
+                    // WAKE: asks for the next one. Models: `publish_vs_sleep`.
+                    table.arm(partition, &reader.listener);
+                    armed = true;
+                }
+                Found::CaughtUp | Found::Nothing => return Step::Idle,
+            }
+        }
+    }
+
+    /// Checks the position against the partition's current epoch, and goes on in that epoch.
+    /// `known` says that the subscriber has seen the partition exist.
+    fn join(&mut self, reader: &Reader, known: bool) {
+        let claim = self.position.claim();
+        let (epoch, bound) = reader
+            .table()
+            .within_epoch(self.partition(), |epoch, head| {
+                let source = Source {
+                    failover: &epoch.failover,
+                    high: head.high(),
+                    purged: epoch.purged(),
+                };
+                rollback_bound(&claim, source)
+            });
+        let existed =
+            claim.seqno > Seqno::ZERO || (known && !matches!(self.epoch.status, Status::Absent));
+        self.phase = match (&epoch.status, &self.phase, bound) {
+            (Status::Absent, ..) if self.follows && !existed => Phase::Dormant,
+            (Status::Absent, ..) => Phase::Ending(Ok(EndReason::Deleted)),
+            (Status::Fenced(cause), ..) => Phase::Ending(Err(cause.clone())),
+            // The subscriber may be half way through going back. `resume` checks afresh.
+            (_, &Phase::RolledBack { bound, told }, _) => Phase::RolledBack { bound, told },
+            (Status::Recovering, ..) => Phase::Dormant,
+            (Status::Active, _, Some(bound)) => Phase::RolledBack { bound, told: false },
+            (Status::Active, _, None) => {
+                self.position.move_to_branch(epoch.failover.newest_uuid());
+                Phase::Memory(Cursor::default())
+            }
+        };
+        self.epoch = epoch;
+    }
+
+    /// The event that the phase owes the subscriber, if any.
+    fn take_notice(&mut self, reader: &Reader) -> Option<Result<Event, RecvError>> {
+        let partition = self.partition();
+        match &mut self.phase {
+            Phase::RolledBack { bound, told } if !*told => {
+                *told = true;
+                let bound = *bound;
+                reader.sources.rollbacks.add(1);
+                tracing::info!(partition, bound = bound.0, "a subscriber must roll back");
+                Some(Ok(Event::Rollback(Rollback { partition, bound })))
+            }
+            Phase::Ending(outcome) => {
+                let (outcome, position) = (outcome.clone(), self.position.clone());
+                self.phase = Phase::Ended;
+                if matches!(outcome, Ok(EndReason::Deleted)) {
+                    self.position = Position::start(partition);
+                    if self.follows {
+                        self.phase = Phase::Dormant;
+                    }
+                }
+                Some(match outcome {
+                    Ok(reason) => Ok(Event::End(StreamEnd { reason, position })),
+                    Err(cause) => Err(RecvError::Store { partition, cause }),
+                })
+            }
+            _ => None,
+        }
+    }
+
+    fn closing_phase(&self) -> Phase {
+        match self.epoch.status {
+            Status::Absent => Phase::Ended,
+            _ => Phase::Ending(Ok(EndReason::Closed)),
+        }
+    }
+
+    fn visible(&self, reader: &Reader) -> Seqno {
+        let head = reader.table().head(self.partition());
+        self.epoch.visible(head, reader.listener.visibility)
+    }
+
+    fn look(&mut self, reader: &Reader) -> Found {
+        match self.phase {
+            Phase::Memory(cursor) => self.look_in_memory(reader, cursor),
+            Phase::Backfill(_) => self.look_at_scan(reader),
+            _ => Found::Nothing,
+        }
+    }
+
+    fn look_in_memory(&self, reader: &Reader, cursor: Cursor) -> Found {
+        // A snapshot is finished from the store. The log may hold versions that were deleted
+        // since, and a first copy does not insist on their tombstones.
+        if !self.position.is_consistent() {
+            return Found::Phase(Phase::Backfill(Backfill::default()));
+        }
+        if self.position.seqno() >= self.end {
+            return Found::Phase(Phase::Ending(Ok(EndReason::Reached)));
+        }
+        let limits = ReadLimits {
+            after: self.position.seqno(),
+            visible: || self.visible(reader),
+            stop: self.end,
+            // The more it takes at once, the more versions it can drop.
+            wanted_bytes: usize::from(reader.latest_only) * reader.table().log.pin_limit_bytes()
+                / 2,
+        };
+        match cursor.read(&reader.pins, self.partition(), &limits) {
+            Read::Records(records, seqno, cursor) => {
+                let mut position = self.position.clone();
+                position.complete(seqno);
+                Found::Batch(records, position, Some(cursor))
+            }
+            Read::Nothing => Found::CaughtUp,
+            Read::Missing => Found::Phase(Phase::Backfill(Backfill::default())),
+        }
+    }
+
+    fn look_at_scan(&mut self, reader: &Reader) -> Found {
+        let (table, partition) = (reader.table(), self.partition());
+        let Phase::Backfill(Backfill {
+            scan: Some(scan),
+            held_until,
+        }) = &mut self.phase
+        else {
+            return Found::Nothing;
+        };
+        loop {
+            return match scan.poll() {
+                Progress::Reply(Reply::Chunk(records, position)) => {
+                    Found::Batch(Records::owned(records), position, None)
+                }
+                Progress::Reply(Reply::NotVisible(seqno)) => {
+                    *held_until = Some(seqno);
+                    continue;
+                }
+                Progress::Complete(None) => Found::Phase(Phase::Memory(Cursor::default())),
+                Progress::Complete(Some(Failure::Purged)) => Found::Phase(Phase::RolledBack {
+                    bound: Seqno::ZERO,
+                    told: false,
+                }),
+                Progress::Complete(Some(Failure::Store(cause))) => {
+                    Found::Phase(Phase::Ending(Err(cause)))
+                }
+                Progress::Waiting => {
+                    let visibility = reader.listener.visibility;
+                    held_until.take_if(|&mut seqno| {
+                        seqno <= self.epoch.visible(table.head(partition), visibility)
+                    });
+                    match held_until {
+                        Some(_) => Found::CaughtUp,
+                        None => Found::Nothing,
+                    }
+                }
+            };
+        }
+    }
+
+    /// `cursor` is there if the records came from memory.
+    fn deliver(
+        &mut self,
+        reader: &Reader,
+        records: Records,
+        position: Position,
+        cursor: Option<Cursor>,
+    ) -> Step {
+        self.position = position.clone();
+        let mut batch = Batch::new(records, position);
+        let mut caught_up = false;
+        if let Some(cursor) = cursor {
+            self.phase = Phase::Memory(cursor);
+            caught_up = cursor.reached_the_tail() && self.position.seqno() < self.end;
+            if reader.latest_only {
+                batch = batch.into_latest_only();
+            }
+        }
+        let event = Ok(Event::Batch(batch));
+        Step::Yield { event, caught_up }
+    }
+}

@@ -1,0 +1,230 @@
+//! Subscriptions. Blocking, timed, non-blocking and async reads are four faces of one poll.
+
+mod request;
+mod streams;
+
+pub use request::{Request, SubscribeError};
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use crate::change::PartitionId;
+use crate::event::{Event, RecvError, Rollback};
+use crate::history::{Position, Positions};
+use crate::log::PinAccount;
+use crate::partition::{Listener, Unavailable};
+use crate::ready::block_on;
+use crate::stream::{Reader, Sources, Stream};
+use crate::sync::{Arc, spin_until};
+use streams::{Next, Streams};
+
+/// The changes of some partitions, each in order, with the partitions taking turns.
+///
+/// However slowly it is read, it holds up no writer and misses no key: what it has not taken from
+/// memory in time, it gets from the store. Dropping it unsubscribes, and never waits.
+///
+/// It is also a [`futures_core::Stream`] of `Result<Event, RecvError>`, on any runtime. Its waker
+/// is called on a writer's thread, and must not block.
+pub struct Subscription {
+    streams: Streams,
+    look_interval: Duration,
+    last_look: Option<Instant>,
+}
+
+impl Subscription {
+    pub(crate) fn new(
+        sources: &Arc<Sources>,
+        request: &Request,
+        limit: usize,
+        look_interval: Duration,
+    ) -> Result<Self, SubscribeError> {
+        let table = &sources.table;
+        if table.is_closed() {
+            return Err(Unavailable::Closed.into());
+        }
+        let partitions = request.select(table)?;
+        if !sources.subscriptions.add_within(1, limit as u64) {
+            return Err(SubscribeError::TooMany(limit));
+        }
+        let mut streams = Streams::new(Reader {
+            sources: Arc::clone(sources),
+            listener: Listener::new(table.count(), request.visibility),
+            pins: PinAccount::new(Arc::clone(&table.log)),
+            latest_only: request.latest_only,
+        });
+        for partition in partitions {
+            streams.add(partition, |reader| {
+                let (start, end) = request.range(table, partition);
+                Stream::new(reader, start, end, request.follows(partition))
+            });
+        }
+        Ok(Self {
+            streams,
+            look_interval,
+            last_look: None,
+        })
+    }
+
+    /// Blocks until there is an event. `None` once every stream has ended.
+    ///
+    /// # Errors
+    ///
+    /// If a stream has failed, or none can go on without [`resume`](Self::resume).
+    pub fn recv(&mut self) -> Result<Option<Event>, RecvError> {
+        self.block(None).expect("only a deadline ends the wait")
+    }
+
+    /// As [`recv`](Self::recv), but blocks for no longer than `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// As `recv`, or if the time passes first.
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Option<Event>, RecvTimeoutError> {
+        let next = self.block(Instant::now().checked_add(timeout));
+        Ok(next.ok_or(RecvTimeoutError::Timeout)??)
+    }
+
+    /// As [`recv`](Self::recv), but never blocks.
+    ///
+    /// # Errors
+    ///
+    /// As `recv`, or if there is no event yet. That can be so while a backfill is under way; to
+    /// read exactly what exists now, use [`Request::until_now`].
+    pub fn try_recv(&mut self) -> Result<Option<Event>, TryRecvError> {
+        match self.streams.poll(|_| ()) {
+            Poll::Ready(next) => Ok(next?),
+            Poll::Pending => Err(TryRecvError::Empty),
+        }
+    }
+
+    /// As [`try_recv`](Self::try_recv), but arranges for the task to be woken.
+    pub fn poll_recv(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Option<Event>, RecvError>> {
+        poll_or_sleep(&mut self.streams, context.waker(), |_| ())
+    }
+
+    /// Where each stream stands, after the events returned so far. Never blocks.
+    ///
+    /// Save these straight after subscribing from now, so that a quiet partition has one too.
+    pub fn positions(&self) -> Positions {
+        self.streams
+            .iter()
+            .map(|stream| stream.position().clone())
+            .collect()
+    }
+
+    /// Answers an [`Event::Rollback`]: the subscriber has gone back to `position`. Never blocks.
+    ///
+    /// If that position cannot be served either, another rollback follows.
+    ///
+    /// # Errors
+    ///
+    /// If its partition was not told to roll back, or the rollback does not
+    /// [allow](Rollback::allows) it.
+    pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
+        let partition = position.partition();
+        let rollback = self.streams.rollback(partition);
+        let rollback = rollback.ok_or(ResumeError::NotRolledBack(partition))?;
+        if !rollback.allows(&position) {
+            return Err(ResumeError::NotAllowed(rollback));
+        }
+        self.streams.resume(position);
+        Ok(())
+    }
+
+    fn block(&mut self, deadline: Option<Instant>) -> Option<Next> {
+        // A reader that chased the tail would take the writer's cache lines away at every change,
+        // and one that armed at once would have it make a system call. So one that has just caught
+        // up lets a few microseconds pass, looks once more, and arms only if there is nothing.
+        let mut pace = |caught_up: bool| {
+            if self.look_interval.is_zero() {
+                return;
+            }
+            if let Some(last) = self.last_look.filter(|_| caught_up) {
+                let due = last + self.look_interval;
+                spin_until(deadline.map_or(due, |deadline| deadline.min(due)));
+            }
+            self.last_look = Some(Instant::now());
+        };
+        match self.streams.poll(&mut pace) {
+            Poll::Ready(next) => Some(next),
+            Poll::Pending => block_on(deadline, |waker| {
+                poll_or_sleep(&mut self.streams, waker, &mut pace)
+            }),
+        }
+    }
+}
+
+fn poll_or_sleep(streams: &mut Streams, waker: &Waker, mut pace: impl FnMut(bool)) -> Poll<Next> {
+    if let Poll::Ready(next) = streams.poll(&mut pace) {
+        return Poll::Ready(next);
+    }
+    // WAKE: asks for the next one. Models: `publish_vs_sleep`.
+    streams
+        .reader
+        .listener
+        .ready
+        .sleeper
+        .prepare_to_sleep(waker);
+    streams.poll(pace)
+}
+
+impl futures_core::Stream for Subscription {
+    type Item = Result<Event, RecvError>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.get_mut().poll_recv(context).map(Result::transpose)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.streams.reader.sources.subscriptions.sub(1);
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription")
+            .field("streams", &self.streams.iter().count())
+            .finish_non_exhaustive()
+    }
+}
+
+/// [`Subscription::try_recv`] returned no event.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TryRecvError {
+    /// There is none yet.
+    #[error("no event is ready")]
+    Empty,
+    /// Something is wrong.
+    #[error(transparent)]
+    Recv(#[from] RecvError),
+}
+
+/// [`Subscription::recv_timeout`] returned no event.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RecvTimeoutError {
+    /// None came in time.
+    #[error("no event came in time")]
+    Timeout,
+    /// Something is wrong.
+    #[error(transparent)]
+    Recv(#[from] RecvError),
+}
+
+/// [`Subscription::resume`] refused a position. Nothing has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ResumeError {
+    /// No rollback is pending for this partition.
+    #[error("partition {0} has not been told to roll back")]
+    NotRolledBack(PartitionId),
+    /// The position is inside a snapshot, or above the bound of this rollback.
+    #[error("partition {} needs a consistent position at or below seqno {}", .0.partition, .0.bound)]
+    NotAllowed(Rollback),
+}

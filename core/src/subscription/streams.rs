@@ -1,0 +1,191 @@
+//! Many streams behind one ready queue, served in turns.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use crate::backfill::CHUNKS_IN_FLIGHT;
+use crate::change::PartitionId;
+use crate::event::{Event, RecvError, Rollback};
+use crate::history::Position;
+use crate::stream::{Reader, Step, Stream};
+
+pub(super) type Next = Result<Option<Event>, RecvError>;
+
+#[derive(Debug)]
+struct Slot {
+    stream: Stream,
+    /// Whether it is in `next_round`.
+    scheduled: bool,
+    /// Whether it is in `scanning`.
+    in_line: bool,
+}
+
+/// In each round, every stream that may have something to say gets one step.
+#[derive(Debug)]
+pub(super) struct Streams {
+    pub(super) reader: Reader,
+    /// Indexed by partition.
+    slots: Box<[Option<Slot>]>,
+    this_round: VecDeque<PartitionId>,
+    next_round: VecDeque<PartitionId>,
+    /// Whether a stream in `next_round` is known to have more.
+    backlog: bool,
+    /// Streams in backfill, in the order in which they will be let ask for a chunk.
+    scanning: VecDeque<PartitionId>,
+    chunks_in_flight: usize,
+    /// Streams that have not ended, and those of them that wait for `resume`.
+    open: usize,
+    rolled_back: usize,
+}
+
+impl Streams {
+    pub(super) fn new(reader: Reader) -> Self {
+        Self {
+            slots: (0..reader.sources.table.count()).map(|_| None).collect(),
+            reader,
+            this_round: VecDeque::new(),
+            next_round: VecDeque::new(),
+            backlog: false,
+            scanning: VecDeque::new(),
+            chunks_in_flight: 0,
+            open: 0,
+            rolled_back: 0,
+        }
+    }
+
+    /// `partition` must have no stream yet.
+    pub(super) fn add(&mut self, partition: PartitionId, make: impl FnOnce(&Reader) -> Stream) {
+        (self.reader.sources.table).listen(partition, &self.reader.listener);
+        self.slots[usize::from(partition)] = Some(Slot {
+            stream: make(&self.reader),
+            scheduled: false,
+            in_line: false,
+        });
+        self.open += 1;
+        self.schedule(partition, true);
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Stream> {
+        self.slots.iter().flatten().map(|slot| &slot.stream)
+    }
+
+    pub(super) fn rollback(&self, partition: PartitionId) -> Option<Rollback> {
+        self.slots
+            .get(usize::from(partition))?
+            .as_ref()?
+            .stream
+            .rollback()
+    }
+
+    pub(super) fn resume(&mut self, position: Position) {
+        let partition = position.partition();
+        self.update(partition, |stream, reader| stream.resume(reader, position));
+        self.schedule(partition, true);
+    }
+
+    /// Pending only once every stream is sure to be notified of its next event.
+    ///
+    /// `pace` is called before each round, with whether its streams had all caught up.
+    pub(super) fn poll(&mut self, mut pace: impl FnMut(bool)) -> Poll<Next> {
+        loop {
+            while let Some(partition) = self.this_round.pop_front() {
+                if let Some(Step::Yield { event, caught_up }) = self.update(partition, Stream::step)
+                {
+                    self.schedule(partition, !caught_up);
+                    return Poll::Ready(event.map(Some));
+                }
+            }
+            self.collect_ready();
+            if self.next_round.is_empty() {
+                return self.when_idle();
+            }
+            pace(!std::mem::take(&mut self.backlog));
+            std::mem::swap(&mut self.this_round, &mut self.next_round);
+            for &partition in &self.this_round {
+                if let Some(slot) = &mut self.slots[usize::from(partition)] {
+                    slot.scheduled = false;
+                }
+            }
+        }
+    }
+
+    fn when_idle(&self) -> Poll<Next> {
+        if self.open > self.rolled_back {
+            return Poll::Pending;
+        }
+        Poll::Ready(match self.iter().find_map(Stream::rollback) {
+            Some(rollback) => Err(RecvError::MustResume(rollback)),
+            None => Ok(None),
+        })
+    }
+
+    /// Takes no more than one id for each partition, so that busy writers cannot keep us here.
+    fn collect_ready(&mut self) {
+        for _ in 0..self.slots.len() {
+            let Some(partition) = self.reader.listener.ready.pop() else {
+                break;
+            };
+            self.schedule(partition, true);
+        }
+    }
+
+    fn schedule(&mut self, partition: PartitionId, urgent: bool) {
+        if let Some(slot) = &mut self.slots[usize::from(partition)] {
+            self.backlog |= urgent;
+            if !std::mem::replace(&mut slot.scheduled, true) {
+                self.next_round.push_back(partition);
+            }
+        }
+    }
+
+    /// Lets `change` act on a stream, and keeps the totals in step with what it did.
+    fn update<T>(
+        &mut self,
+        partition: PartitionId,
+        change: impl FnOnce(&mut Stream, &Reader) -> T,
+    ) -> Option<T> {
+        let slot = self.slots[usize::from(partition)].as_mut()?;
+        let stream = &mut slot.stream;
+        if stream.has_ended() {
+            return None;
+        }
+        self.chunks_in_flight -= stream.chunks_in_flight();
+        self.rolled_back -= usize::from(stream.rollback().is_some());
+        let result = change(stream, &self.reader);
+        self.chunks_in_flight += stream.chunks_in_flight();
+        self.rolled_back += usize::from(stream.rollback().is_some());
+        if stream.has_ended() {
+            self.open -= 1;
+            (self.reader.sources.table).stop_listening(partition, &self.reader.listener);
+        }
+        if stream.wants_chunk() && !std::mem::replace(&mut slot.in_line, true) {
+            self.scanning.push_back(partition);
+        }
+        self.ask_for_chunks();
+        Some(result)
+    }
+
+    /// Shares the subscription's few chunks among its streams in backfill, round robin.
+    fn ask_for_chunks(&mut self) {
+        while self.chunks_in_flight < CHUNKS_IN_FLIGHT
+            && let Some(partition) = self.scanning.pop_front()
+            && let Some(slot) = &mut self.slots[usize::from(partition)]
+        {
+            slot.in_line = slot.stream.wants_chunk();
+            if slot.in_line {
+                slot.stream.ask_for_chunk(&self.reader);
+                self.chunks_in_flight += 1;
+                self.scanning.push_back(partition);
+            }
+        }
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        for stream in self.iter().filter(|stream| !stream.has_ended()) {
+            (self.reader.sources.table).stop_listening(stream.partition(), &self.reader.listener);
+        }
+        self.reader.listener.ready.sleeper.forget_waker();
+    }
+}

@@ -1,0 +1,67 @@
+//! The one door to atomics, cells, queues, arc-swap, threads and parking.
+//!
+//! `loom-tests` builds this crate with `cfg(seqfeed_loom)`, which puts loom behind the door, so
+//! the models check the code that ships.
+//!
+//! Two kinds of comment are read by `loom-tests/mutants.sh`. An `ORDERING:` comment stands before
+//! every ordering stronger than `Relaxed`, and a `WAKE:` comment before every notification. Each
+//! names the models that fail without it.
+
+#[cfg(seqfeed_loom)]
+mod model;
+#[cfg(not(seqfeed_loom))]
+mod native;
+
+#[cfg(seqfeed_loom)]
+pub(crate) use model::*;
+#[cfg(not(seqfeed_loom))]
+pub(crate) use native::*;
+
+pub(crate) use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+pub(crate) use std::sync::{Arc, OnceLock};
+
+use std::sync::{MutexGuard, PoisonError};
+
+/// A number that orders no other memory: a statistic, a quota or a source of ids.
+///
+/// Loom does not see it, so it can neither hide a race nor multiply the schedules.
+#[derive(Debug, Default)]
+pub(crate) struct Counter(std::sync::atomic::AtomicU64);
+
+impl Counter {
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    /// Returns the value before the addition.
+    pub(crate) fn add(&self, amount: u64) -> u64 {
+        self.0.fetch_add(amount, Relaxed)
+    }
+
+    pub(crate) fn sub(&self, amount: u64) {
+        self.0.fetch_sub(amount, Relaxed);
+    }
+
+    /// Adds `amount` unless the sum would pass `limit`.
+    #[must_use]
+    pub(crate) fn add_within(&self, amount: u64, limit: u64) -> bool {
+        let sum = |value: u64| value.checked_add(amount).filter(|&sum| sum <= limit);
+        self.0.fetch_update(Relaxed, Relaxed, sum).is_ok()
+    }
+}
+
+/// A mutex for stores and for shutdown. No publish and no read of a batch takes one.
+///
+/// It ignores poisoning: a host's panic in mid-transaction is an ordinary abort.
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
