@@ -35,6 +35,13 @@ struct Version {
     metadata: Metadata,
 }
 
+impl Version {
+    fn at(&self, seqno: Seqno) -> Change<'_> {
+        let edit = Edit::new(self.op, &self.key, &self.value);
+        edit.with_metadata(self.metadata).at(seqno)
+    }
+}
+
 /// The maps are persistent, so a view is a copy that costs nothing and holds up no writer.
 #[derive(Clone, Default)]
 struct Data {
@@ -79,8 +86,7 @@ impl View for Data {
             if chunk.is_full() {
                 return Ok(Scanned::Part);
             }
-            let edit = Edit::new(version.op, &version.key, &version.value);
-            chunk.push(edit.with_metadata(version.metadata).at(seqno));
+            chunk.push(version.at(seqno));
         }
         Ok(Scanned::All)
     }
@@ -160,6 +166,18 @@ impl MemoryStore {
         let data = self.with_slot(partition, |slot| slot.data.clone());
         let version = data.by_seqno.get(data.by_key.get(&(0, key.into()))?)?;
         (!version.op.is_tombstone()).then(|| version.value.to_vec())
+    }
+
+    /// Shows `visit` each key that has a value, in key order, as of the start of the call.
+    pub fn for_each(&self, partition: PartitionId, mut visit: impl FnMut(Change<'_>)) {
+        let data = self.with_slot(partition, |slot| slot.data.clone());
+        let versions = data
+            .by_key
+            .values()
+            .map(|seqno| data.by_seqno[seqno].at(*seqno));
+        versions
+            .filter(|change| !change.op().is_tombstone())
+            .for_each(&mut visit);
     }
 
     /// A separate store that holds only what this one has synced.

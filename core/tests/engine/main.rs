@@ -1,0 +1,21 @@
+//! The embedded engine, through its public API.
+
+#![cfg(feature = "memory")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backfill;
+mod bad_input;
+mod durability;
+mod failover;
+mod faulty_stores;
+mod known_faults;
+mod memory;
+mod model;
+mod partitions;
+mod purge;
+mod reading;
+mod recovery;
+mod threads;
+mod transactions;

@@ -1,0 +1,220 @@
+//! Where a subscription starts and ends, and the ways of reading it.
+
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
+use futures::StreamExt;
+use seqfeed::{
+    Batch, Config, Durability::Synced, Edit, Engine, Event, Metadata, Partition, Positions,
+    RecvTimeoutError, Request, SubscribeError, Subscription, Transaction, TryRecvError,
+    Unavailable,
+};
+
+use crate::support::*;
+
+const _: () = {
+    const fn sendable<T: Send + Sync>() {}
+    sendable::<(
+        Engine,
+        Partition,
+        Transaction<'_>,
+        Subscription,
+        Batch,
+        Event,
+    )>();
+};
+
+#[test]
+fn from_now_gives_a_position_even_for_a_quiet_partition() {
+    let (rig, _background) = Rig::stepped(tiny(2));
+    rig.fill(0, 3, 1);
+    rig.fill(1, 5, 1);
+    let saved = rig.subscribe(Request::from_now()).positions().to_bytes();
+    rig.fill(1, 6, 1);
+    let (rig, mut background) = Rig::stepped_on(rig.store.clone(), tiny(2));
+    let mut feed = rig.subscribe(Positions::from_bytes(&saved).unwrap());
+    assert_eq!(transcript(&mut feed, &mut background.stepper()), "6");
+}
+
+#[test]
+fn a_partition_with_no_saved_position_starts_from_zero() {
+    let (rig, mut background) = Rig::stepped(tiny(2));
+    rig.fill(0, 3, 1);
+    rig.fill(1, 2, 1);
+    assert_eq!(
+        transcript(&mut rig.subscribe(rig.now()), &mut background.stepper()),
+        "1 2"
+    );
+}
+
+#[test]
+fn a_bounded_stream_ends_with_the_transaction_that_reaches_its_bound() {
+    let (rig, mut background) = Rig::stepped(tiny(1));
+    let mut stepper = background.stepper();
+    rig.put("a", "1");
+    rig.write(0, &[Edit::put(b"b", b"2"), Edit::put(b"c", b"3")], Synced);
+    rig.put("d", "4");
+    let expected = [
+        "end Reached",
+        "1 | end Reached",
+        "1 2 3 | end Reached",
+        "1 2 3 | end Reached",
+    ];
+    for (bound, expected) in (0..).zip(expected) {
+        let mut feed = rig.subscribe(until(Request::from_start(), bound));
+        assert_eq!(transcript(&mut feed, &mut stepper), expected);
+        assert!(matches!(feed.try_recv(), Ok(None)));
+    }
+    let mut ahead = rig.subscribe(until(Request::from_now(), 5));
+    let mut to_now = rig.subscribe(Request::from_start().until_now());
+    assert_eq!(transcript(&mut ahead, &mut stepper), "");
+    rig.fill(0, 6, 1);
+    assert_eq!(transcript(&mut ahead, &mut stepper), "5 | end Reached");
+    assert_eq!(
+        transcript(&mut to_now, &mut stepper),
+        "1 2 3 4 | end Reached"
+    );
+}
+
+#[test]
+fn latest_only_gives_each_key_once_in_a_batch() {
+    let (rig, mut background) = Rig::stepped(Config::new().memory_budget_bytes(1 << 20));
+    let mut stepper = background.stepper();
+    let mut feed = rig.subscribe(Request::from_start().latest_only());
+    let mut other = Metadata::default();
+    other.collection = 8;
+    rig.put("a", "1");
+    rig.write(
+        0,
+        &[Edit::put(b"a", b"another table").with_metadata(other)],
+        Synced,
+    );
+    rig.put("b", "3");
+    // Into a second segment.
+    (0..20).for_each(|_| _ = rig.put("a", [0; 1000]));
+    rig.delete("b");
+    assert_eq!(transcript(&mut feed, &mut stepper), "2 23 24");
+    rig.put("a", "again");
+    assert_eq!(transcript(&mut feed, &mut stepper), "25");
+}
+
+#[test]
+fn a_busy_partition_does_not_starve_a_quiet_one() {
+    let (rig, mut background) =
+        Rig::stepped(Config::new().partitions(2).memory_budget_bytes(1 << 20));
+    let mut stepper = background.stepper();
+    let mut feed = rig.subscribe(Request::from_start());
+    rig.fill(0, 500, 1000);
+    assert_eq!(next_batch(&mut feed, &mut stepper).partition(), 0);
+    for seqno in 1..=5 {
+        rig.fill(1, seqno, 1);
+        let turns = [(); 3].map(|()| next_batch(&mut feed, &mut stepper).partition());
+        assert!(turns.contains(&1) && turns.contains(&0), "{turns:?}");
+    }
+}
+
+#[test]
+fn a_read_that_finds_nothing_says_so_and_loses_nothing() {
+    let rig = Rig::threaded(tiny(1));
+    let mut feed = rig.subscribe(Request::from_start());
+    assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
+    for timeout in [Duration::ZERO, Duration::from_millis(2)] {
+        assert!(matches!(
+            feed.recv_timeout(timeout),
+            Err(RecvTimeoutError::Timeout)
+        ));
+    }
+    for timeout in [Duration::ZERO, Duration::MAX] {
+        rig.put("k", "v");
+        assert!(matches!(
+            feed.recv_timeout(timeout),
+            Ok(Some(Event::Batch(_)))
+        ));
+    }
+}
+
+#[test]
+fn a_subscription_is_an_async_stream() {
+    let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 100, 100));
+    let rig = Arc::new(Rig::threaded_on(rig.store.clone(), tiny(1)));
+    let mut feed = rig.subscribe(until(Request::from_start(), 1000));
+    let writer = Arc::clone(&rig);
+    std::thread::spawn(move || writer.fill(0, 1000, 100));
+    let mirror = within_deadline(move || {
+        futures::executor::block_on(async {
+            let mut mirror = Mirror::default();
+            while let Some(event) = feed.next().await {
+                mirror.handle(&mut feed, event.unwrap());
+            }
+            mirror
+        })
+    });
+    assert_eq!(
+        (mirror.changes, mirror.ends.len(), &mirror.state),
+        (1000, 1, &rig.state())
+    );
+}
+
+#[test]
+fn only_the_newest_waker_is_called_and_only_once() {
+    let (rig, _background) = Rig::stepped(tiny(1));
+    let mut feed = rig.subscribe(Request::from_start());
+    let [(old, old_waker), (new, new_waker)] = [Bell::new(), Bell::new()];
+    for waker in [old_waker, new_waker] {
+        assert!(
+            feed.poll_recv(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+    }
+    rig.fill(0, 3, 1);
+    assert_eq!((old.rings(), new.rings()), (0, 1));
+    drop(feed);
+    assert_eq!([&old, &new].map(Arc::strong_count), [1, 1]);
+}
+
+#[test]
+fn a_wakers_panic_does_not_reach_the_writer() {
+    struct Bomb;
+    impl Wake for Bomb {
+        fn wake(self: Arc<Self>) {
+            panic!("a bad waker");
+        }
+    }
+    let (rig, mut background) = Rig::stepped(tiny(1));
+    let (bell, good) = Bell::new();
+    let feeds = [Waker::from(Arc::new(Bomb)), good].map(|waker| {
+        let mut feed = rig.subscribe(Request::from_start());
+        assert!(
+            feed.poll_recv(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        feed
+    });
+    rig.put("k", "v");
+    assert_eq!(bell.rings(), 1);
+    for mut feed in feeds {
+        assert_eq!(transcript(&mut feed, &mut background.stepper()), "1");
+    }
+}
+
+#[test]
+fn a_closed_engine_still_gives_what_is_in_memory() {
+    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 2, 1));
+    let mut stepper = background.stepper();
+    let (mut live, mut late) = (
+        rig.subscribe(Request::from_now()),
+        rig.subscribe(Request::from_start()),
+    );
+    rig.fill(0, 4, 1);
+    rig.engine.close();
+    rig.engine.close();
+    assert_eq!(transcript(&mut live, &mut stepper), "3 4 | end Closed");
+    assert_eq!(transcript(&mut late, &mut stepper), "end Closed");
+    assert!(matches!(rig.partition(0).begin(), Err(Unavailable::Closed)));
+    let refused = rig.engine.subscribe(Request::from_now());
+    assert!(matches!(
+        refused,
+        Err(SubscribeError::Unavailable(Unavailable::Closed))
+    ));
+}

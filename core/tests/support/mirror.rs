@@ -1,0 +1,100 @@
+//! A subscriber that keeps a copy, and checks every batch that it is given.
+
+use std::collections::BTreeMap;
+
+use seqfeed::{Batch, EndReason, Event, Position, Positions, Seqno, Stepper, Subscription};
+
+use super::{DEADLINE, next};
+
+/// Values by partition, collection and key.
+pub type State = BTreeMap<(u16, u32, Vec<u8>), Vec<u8>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Mirror {
+    pub state: State,
+    pub positions: Positions,
+    pub changes: usize,
+    pub rollbacks: Vec<(u16, u64)>,
+    pub ends: Vec<(u16, EndReason)>,
+}
+
+impl Mirror {
+    pub fn seqno(&self, partition: u16) -> u64 {
+        self.positions
+            .get(partition)
+            .map_or(0, |position| position.seqno().0)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        let value = self.state.get(&(0, 0, key.into()))?;
+        Some(str::from_utf8(value).unwrap())
+    }
+
+    pub fn apply(&mut self, batch: &Batch) {
+        let partition = batch.partition();
+        let (start, end) = (Seqno(self.seqno(partition)), batch.position().seqno());
+        assert!(start < end, "a batch moves the position");
+        let mut last = start;
+        for change in batch {
+            assert!(
+                last < change.seqno() && change.seqno() <= end,
+                "{change:?} after {last}"
+            );
+            last = change.seqno();
+            let key = (
+                partition,
+                change.metadata().collection,
+                change.key().to_vec(),
+            );
+            match change.op().is_tombstone() {
+                true => self.state.remove(&key),
+                false => self.state.insert(key, change.value().to_vec()),
+            };
+            self.changes += 1;
+        }
+        let saved = Position::from_bytes(&batch.position().to_bytes()).unwrap();
+        assert_eq!(&saved, batch.position());
+        self.positions.set(saved);
+    }
+
+    /// Answers a rollback by starting over.
+    pub fn handle(&mut self, feed: &mut Subscription, event: Event) {
+        match event {
+            Event::Batch(batch) => self.apply(&batch),
+            Event::Rollback(rollback) => {
+                self.rollbacks
+                    .push((rollback.partition(), rollback.bound().0));
+                self.forget(rollback.partition());
+                feed.resume(rollback.start_over()).unwrap();
+            }
+            Event::End(end) => {
+                self.ends.push((end.partition(), end.reason()));
+                if end.reason() == EndReason::Deleted {
+                    self.forget(end.partition());
+                }
+            }
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn forget(&mut self, partition: u16) {
+        self.state.retain(|key, _| key.0 != partition);
+        self.positions.set(Position::start(partition));
+    }
+
+    /// Takes all that a stepped engine has to give.
+    pub fn drain(&mut self, feed: &mut Subscription, stepper: &mut Stepper<'_>) {
+        while let Some(event) = next(feed, stepper) {
+            self.handle(feed, event);
+        }
+    }
+
+    /// Blocks until `done`, or the end of the feed.
+    pub fn follow(&mut self, feed: &mut Subscription, done: impl Fn(&Self) -> bool) {
+        while !done(self)
+            && let Some(event) = feed.recv_timeout(DEADLINE).unwrap()
+        {
+            self.handle(feed, event);
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! What the tests of the engine and of replication share.
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+mod mirror;
+mod probe;
+
+pub use mirror::{Mirror, State};
+pub use probe::{Call, Fault, Probe};
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use seqfeed::{
+    Background, Batch, Config, Durability, Edit, Engine, Event, Partition, Position, Request,
+    Seqno, Stepper, Subscription, TryRecvError,
+};
+
+/// No test should come near this. It only turns a hang into a failure.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// An engine, and a host that writes to it.
+pub struct Rig {
+    pub store: Probe,
+    pub engine: Engine,
+}
+
+impl Rig {
+    pub fn threaded(config: Config) -> Self {
+        Self::threaded_on(Probe::default(), config)
+    }
+
+    pub fn threaded_on(store: Probe, config: Config) -> Self {
+        let engine = Engine::open(store.clone(), config).unwrap();
+        Self { store, engine }
+    }
+
+    /// The test steps the backfill, so it decides every interleaving.
+    pub fn stepped(config: Config) -> (Self, Background) {
+        Self::stepped_on(Probe::default(), config)
+    }
+
+    pub fn stepped_on(store: Probe, config: Config) -> (Self, Background) {
+        let (engine, background) = Engine::open_unthreaded(store.clone(), config).unwrap();
+        (Self { store, engine }, background)
+    }
+
+    /// A stepped engine with nothing in memory, on a store that holds what `write` wrote.
+    pub fn on_disk(config: Config, write: impl FnOnce(&Self)) -> (Self, Background) {
+        let (first, _background) = Self::stepped(config.clone());
+        write(&first);
+        Self::stepped_on(first.store.clone(), config)
+    }
+
+    pub fn partition(&self, id: u16) -> Partition {
+        self.engine.partition(id).unwrap()
+    }
+
+    pub fn write(&self, id: u16, edits: &[Edit<'_>], durability: Durability) -> u64 {
+        let edits = edits.iter().copied();
+        self.store
+            .data
+            .write(&self.partition(id), edits, durability)
+            .unwrap()
+            .0
+    }
+
+    pub fn put_in(&self, id: u16, key: &str, value: impl AsRef<[u8]>) -> u64 {
+        self.write(
+            id,
+            &[Edit::put(key.as_bytes(), value.as_ref())],
+            Durability::Synced,
+        )
+    }
+
+    pub fn put(&self, key: &str, value: impl AsRef<[u8]>) -> u64 {
+        self.put_in(0, key, value)
+    }
+
+    pub fn delete(&self, key: &str) -> u64 {
+        self.write(0, &[Edit::delete(key.as_bytes())], Durability::Synced)
+    }
+
+    /// Writes distinct keys, with values of `value_bytes`, until the high seqno is `through`.
+    pub fn fill(&self, id: u16, through: u64, value_bytes: usize) {
+        for seqno in self.partition(id).high_seqno().0 + 1..=through {
+            self.put_in(id, &format!("fill{seqno}"), vec![seqno as u8; value_bytes]);
+        }
+    }
+
+    pub fn subscribe(&self, request: impl Into<Request>) -> Subscription {
+        self.engine.subscribe(request).unwrap()
+    }
+
+    /// The position of a reader that has all of partition 0.
+    pub fn now(&self) -> Position {
+        self.subscribe(Request::from_now())
+            .positions()
+            .get(0)
+            .unwrap()
+            .clone()
+    }
+
+    /// The keys and values that the store holds, by a reading that does not go through the engine.
+    pub fn state(&self) -> State {
+        self.store.state(&self.engine)
+    }
+}
+
+/// The least memory: two segments of 1 KiB for each partition, and chunks of 256 bytes.
+pub fn tiny(partitions: u16) -> Config {
+    Config::new()
+        .partitions(partitions)
+        .memory_budget_bytes(2048 * usize::from(partitions))
+}
+
+/// The next event, stepping the backfill only as far as that needs. `None` if there is none.
+pub fn next(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> Option<Event> {
+    loop {
+        match feed.try_recv() {
+            Ok(event) => return event,
+            Err(TryRecvError::Empty) if stepper.step(Instant::now()) => {}
+            Err(TryRecvError::Empty) => return None,
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+pub fn next_batch(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> Batch {
+    match next(feed, stepper) {
+        Some(Event::Batch(batch)) => batch,
+        other => panic!("expected a batch, not {other:?}"),
+    }
+}
+
+pub fn seqnos(batch: &Batch) -> Vec<u64> {
+    batch.changes().map(|change| change.seqno().0).collect()
+}
+
+/// All that a feed has to say for now, in short: `1 2 | 3 | end Reached` is two batches and an end.
+pub fn transcript(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> String {
+    let describe = |event| match event {
+        Event::Batch(batch) if seqnos(&batch).is_empty() => {
+            format!("to {}", batch.position().seqno())
+        }
+        Event::Batch(batch) => Vec::from_iter(seqnos(&batch).iter().map(u64::to_string)).join(" "),
+        Event::Rollback(rollback) => format!("rollback {}", rollback.bound()),
+        Event::End(end) => format!("end {:?}", end.reason()),
+        other => panic!("{other:?}"),
+    };
+    let mut events = Vec::new();
+    while let Some(event) = next(feed, stepper) {
+        let rolled_back = matches!(event, Event::Rollback(_));
+        events.push(describe(event));
+        if rolled_back {
+            break;
+        }
+    }
+    events.join(" | ")
+}
+
+pub fn until(request: impl Into<Request>, seqno: u64) -> Request {
+    request.into().until(0, Seqno(seqno))
+}
+
+/// Counts its wake-ups.
+#[derive(Default)]
+pub struct Bell(AtomicUsize);
+
+impl Bell {
+    pub fn new() -> (Arc<Self>, Waker) {
+        let bell = Arc::new(Self::default());
+        (Arc::clone(&bell), bell.into())
+    }
+
+    pub fn rings(&self) -> usize {
+        self.0.load(SeqCst)
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+/// Fails, rather than hangs, if `work` does not return.
+pub fn within_deadline<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(work()));
+    receiver
+        .recv_timeout(DEADLINE)
+        .expect("the work panicked, or did not return")
+}

@@ -1,0 +1,183 @@
+//! A memory store that can be watched, held up and made to fail.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{BoxError, Chunk, Engine, PartitionId, Scanned, Seqno, Store, View};
+
+use super::{DEADLINE, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Call {
+    Load,
+    Save,
+    Sync,
+    View,
+    Scan,
+    Purge,
+    Clear,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Error,
+    Panic,
+    /// Blocks until the fault is healed.
+    Hang,
+}
+
+#[derive(Debug, Default)]
+pub struct Seen {
+    faults: HashMap<Call, Fault>,
+    pub calls: HashMap<Call, usize>,
+    pub open_views: usize,
+    pub hanging: usize,
+    /// The `after` of each scan.
+    pub scans: Vec<u64>,
+    pub scanning_threads: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Probe {
+    pub data: MemoryStore,
+    seen: Arc<(Mutex<Seen>, Condvar)>,
+}
+
+impl Probe {
+    pub fn after_crash(&self) -> Self {
+        Self {
+            data: self.data.after_crash(),
+            ..Self::default()
+        }
+    }
+
+    pub fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.0.lock().unwrap()
+    }
+
+    pub fn calls(&self, call: Call) -> usize {
+        self.seen().calls.get(&call).copied().unwrap_or(0)
+    }
+
+    pub fn inject(&self, call: Call, fault: Fault) {
+        self.change(|seen| seen.faults.insert(call, fault));
+    }
+
+    pub fn heal(&self) {
+        self.change(|seen| seen.faults.clear());
+    }
+
+    pub fn wait_until(&self, done: impl Fn(&Seen) -> bool) {
+        let waited = self
+            .seen
+            .1
+            .wait_timeout_while(self.seen(), DEADLINE, |seen| !done(seen));
+        let timed_out = waited.unwrap().1.timed_out();
+        assert!(!timed_out, "the store never got there");
+    }
+
+    pub fn state(&self, engine: &Engine) -> State {
+        let mut state = State::new();
+        for partition in 0..engine.partition_count() {
+            self.data.for_each(partition, |change| {
+                let key = (
+                    partition,
+                    change.metadata().collection,
+                    change.key().to_vec(),
+                );
+                state.insert(key, change.value().to_vec());
+            });
+        }
+        state
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Seen) -> T) -> T {
+        let result = change(&mut self.seen());
+        self.seen.1.notify_all();
+        result
+    }
+
+    pub fn enter(&self, call: Call) -> Result<(), BoxError> {
+        let fault = self.change(|seen| {
+            *seen.calls.entry(call).or_default() += 1;
+            seen.faults.get(&call).copied()
+        });
+        match fault {
+            None => {}
+            Some(Fault::Error) => return Err(format!("no {call:?} today").into()),
+            Some(Fault::Panic) => panic!("{call:?} blew up"),
+            Some(Fault::Hang) => {
+                self.change(|seen| seen.hanging += 1);
+                self.wait_until(|seen| !seen.faults.contains_key(&call));
+                self.change(|seen| seen.hanging -= 1);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Store for Probe {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        self.enter(Call::Load)?;
+        self.data.load_state()
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        self.enter(Call::Save)?;
+        self.data.save_state(states)
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        self.enter(Call::Sync)?;
+        self.data.sync()
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        self.enter(Call::View)?;
+        let view = self.data.view(partition)?;
+        self.change(|seen| seen.open_views += 1);
+        Ok(Box::new(ProbeView { probe: self, view }))
+    }
+
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        self.enter(Call::Purge)?;
+        self.data.purge(partition, through)
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        self.enter(Call::Clear)?;
+        self.data.clear(partition)
+    }
+}
+
+struct ProbeView<'a> {
+    probe: &'a Probe,
+    view: Box<dyn View + 'a>,
+}
+
+impl View for ProbeView<'_> {
+    fn high_seqno(&self) -> Seqno {
+        self.view.high_seqno()
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.view.purge_seqno()
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        self.probe.change(|seen| {
+            seen.scans.push(after.0);
+            seen.scanning_threads
+                .extend(std::thread::current().name().map(String::from));
+        });
+        self.probe.enter(Call::Scan)?;
+        self.view.scan(after, chunk)
+    }
+}
+
+impl Drop for ProbeView<'_> {
+    fn drop(&mut self) {
+        self.probe.change(|seen| seen.open_views -= 1);
+    }
+}
