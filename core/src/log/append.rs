@@ -3,128 +3,253 @@
 use std::mem::ManuallyDrop;
 
 use super::head::{Head, LeaseRefused, Marks};
+use super::pool::Pool;
 use super::segment::{Pin, SegmentId};
 use super::{Log, record};
 use crate::change::{Change, PartitionId, Seqno};
+use crate::sync::UnsafeCell;
 
-/// The segment in which a transaction began, once it has moved on to another.
-///
-/// It stays pinned and unlinked, so that an abort can go on from where the transaction began.
+/// A pin without a guard, so that it can outlast a transaction. It is not `Copy`.
 #[derive(Debug)]
-struct Origin<'a> {
-    pin: Pin<'a>,
-    len: usize,
-    next: SegmentId,
+struct Held(SegmentId);
+
+impl Held {
+    fn new(pin: Pin<'_>, id: SegmentId) -> Self {
+        pin.leak();
+        Self(id)
+    }
+
+    #[inline(always)]
+    fn pin<'a>(&'a self, pool: &'a Pool) -> ManuallyDrop<Pin<'a>> {
+        // SAFETY: `self` stands for a leaked pin, and the result is not dropped.
+        unsafe { pool.segment(self.0.slot()).assume_pinned() }
+    }
+
+    fn retire(self, pool: &Pool) {
+        pool.retire(ManuallyDrop::into_inner(self.pin(pool)));
+    }
 }
 
-/// A partition's lease and what has been staged under it.
+/// Where a partition's next record goes. It belongs to the holder of the lease.
 ///
-/// Exactly one of `publish`, `abort` and `abandon` must be called, and nothing after it. They take
-/// `&mut self` so that the state is never copied on the writer's path.
-#[derive(Debug)]
-pub(crate) struct Appender<'a> {
-    log: &'a Log,
-    head: &'a Head,
-    /// The slot that the partition's word names.
-    leased_slot: Option<usize>,
+/// It lives in the partition and not in the transaction, so that `begin` has nothing to set up and
+/// the transaction is a few pointers that stay in registers.
+#[derive(Debug, Default)]
+struct Writer {
     /// The segment being written. If there is none, `offset` and `capacity` are zero.
-    current: Option<Pin<'a>>,
+    /// Between transactions its pin is the word's, and `begin` checks that it is still there.
+    current: Option<Held>,
     offset: usize,
     capacity: usize,
     last_record: usize,
-    published: Seqno,
     staged: Seqno,
-    /// Only for a transaction that has needed another segment.
-    detour: Option<Detour<'a>>,
+    published: Seqno,
+    /// Only during a transaction that has needed another segment.
+    detour: Option<Detour>,
 }
 
 #[derive(Debug)]
-struct Detour<'a> {
-    origin: Option<Origin<'a>>,
-    current_id: Option<SegmentId>,
+struct Detour {
+    /// The slot that the partition's word names.
+    leased_slot: Option<usize>,
+    origin: Option<Origin>,
     /// Whether `current` is new in this transaction, and so unknown to readers.
     rolled: bool,
     claimed_bytes: usize,
     hole: bool,
 }
 
-impl Log {
-    /// Lock-free.
-    #[inline]
-    pub(crate) fn begin(&self, partition: PartitionId) -> Result<Appender<'_>, LeaseRefused> {
-        let head = self.head(partition);
-        let leased_slot = head.lease()?;
-        let current = leased_slot.map(|slot| {
-            // SAFETY: the word's pin comes with the lease, and `release` gives it back.
-            ManuallyDrop::into_inner(unsafe { self.pool.segment(slot).assume_pinned() })
-        });
-        let published = head.high();
-        Ok(Appender {
-            log: self,
-            head,
-            leased_slot,
-            offset: current.as_ref().map_or(0, Pin::append_offset),
-            capacity: current.as_ref().map_or(0, Pin::capacity),
-            current,
-            last_record: 0,
-            published,
-            staged: published,
-            detour: None,
-        })
+/// The segment in which a transaction began, once it has moved on to another.
+///
+/// It stays pinned and unlinked, so that an abort can go on from where the transaction began.
+#[derive(Debug)]
+struct Origin {
+    segment: Held,
+    len: usize,
+    next: SegmentId,
+}
+
+/// On cache lines of its own, which readers never touch.
+#[derive(Debug)]
+#[repr(align(64))]
+pub(super) struct WriterCell(UnsafeCell<Writer>);
+
+// SAFETY: only an `Appender` touches it, and the lease allows one at a time.
+unsafe impl Sync for WriterCell {}
+
+impl WriterCell {
+    pub(super) fn new() -> Self {
+        Self(UnsafeCell::new(Writer::default()))
     }
 }
 
-impl<'a> Appender<'a> {
-    /// The last seqno staged, or failing that, published.
-    #[inline]
-    pub(crate) fn last_seqno(&self) -> Seqno {
-        self.staged
+/// A partition's lease. It must end with `publish`, `abort` or `abandon`.
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Appender<'a> {
+    log: &'a Log,
+    head: &'a Head,
+}
+
+impl Log {
+    /// Lock-free.
+    #[inline(always)]
+    pub(crate) fn begin(&self, partition: PartitionId) -> Result<Appender<'_>, LeaseRefused> {
+        let head = self.head(partition);
+        let has_pin = head.lease()?;
+        let mut appender = Appender { log: self, head };
+        if !has_pin {
+            appender.with(|writer, _| writer.restart(head.high()));
+        }
+        Ok(appender)
+    }
+}
+
+impl Appender<'_> {
+    #[inline(always)]
+    fn with<R>(&mut self, work: impl FnOnce(&mut Writer, &Pool) -> R) -> R {
+        // SAFETY: we hold the lease, and are borrowed mutably.
+        (self.head.writer.0).with_mut(|writer| work(unsafe { &mut *writer }, &self.log.pool))
     }
 
-    #[inline]
+    #[inline(always)]
+    fn read<R>(&self, read: impl FnOnce(&Writer) -> R) -> R {
+        // SAFETY: we hold the lease, and are not borrowed mutably.
+        (self.head.writer.0).with(|writer| read(unsafe { &*writer }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn partition(&self) -> PartitionId {
+        self.head.partition
+    }
+
+    /// The last seqno staged, or failing that, published.
+    #[inline(always)]
+    pub(crate) fn last_seqno(&self) -> Seqno {
+        self.read(|writer| writer.staged)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        self.staged == self.published
+        self.read(|writer| writer.staged == writer.published)
     }
 
     /// Stages `change`, which must pass its size check and be above [`Self::last_seqno`].
     /// If there is no room for it, the whole transaction becomes a hole.
     #[inline(always)]
     pub(crate) fn push(&mut self, change: &Change<'_>) {
+        let (log, head) = (self.log, self.head);
         let len = record::encoded_len(&change.edit);
-        if len > self.capacity - self.offset {
-            self.make_room(len);
-        }
-        if let Some(segment) = &self.current {
-            let record = self.offset..self.offset + len;
-            (self.last_record, self.offset) = (record.start, record.end);
-            // SAFETY: we hold the lease, and `offset` only ever rises from the segment's boundary.
-            unsafe { segment.write(record, |bytes| record::encode_into(change, bytes)) };
-        }
-        self.staged = change.seqno;
+        self.with(
+            #[inline(always)]
+            |writer, pool| {
+                if len > writer.capacity - writer.offset {
+                    writer.make_room(log, head, len);
+                }
+                writer.staged = change.seqno;
+                if let Some(segment) = &writer.current {
+                    let record = writer.offset..writer.offset + len;
+                    (writer.last_record, writer.offset) = (record.start, record.end);
+                    // SAFETY: we hold the lease, and `offset` is never below the boundary.
+                    unsafe { segment.pin(pool).write(record, change) };
+                }
+            },
+        );
+    }
+
+    /// Shows the staged changes to readers and ends the lease. Wait-free.
+    /// Returns the marks that were set; the caller must take them and wake their readers.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) fn publish(mut self, synced: bool) -> Marks {
+        let (log, head) = (self.log, self.head);
+        let (old_slot, new_slot) = self.with(
+            #[inline(always)]
+            |writer, pool| {
+                // An empty transaction wrote nothing, so it says nothing of what has been synced.
+                if writer.staged == writer.published {
+                    return (None, None);
+                }
+                writer.published = writer.staged;
+                if let Some(segment) = &writer.current {
+                    let record = writer.last_record..writer.offset;
+                    // SAFETY: we hold the lease and staged this record, and `offset` is past it.
+                    unsafe { segment.pin(pool).end_transaction(record) };
+                }
+                let slots = match writer.detour {
+                    None => (None, None),
+                    Some(_) => writer.publish_detour(log, head),
+                };
+                head.set_high(writer.staged, synced);
+                slots
+            },
+        );
+        head.release(old_slot, new_slot)
+    }
+
+    /// Discards the staged changes and ends the lease.
+    pub(crate) fn abort(mut self) {
+        let old_slot = self.with(|writer, pool| {
+            if writer.detour.is_some() {
+                // The tail has not moved, and the next writer pins it again.
+                return writer.let_go(pool);
+            }
+            writer.staged = writer.published;
+            writer.offset =
+                (writer.current.as_ref()).map_or(0, |held| held.pin(pool).append_offset());
+            None
+        });
+        self.head.release(old_slot, None);
+    }
+
+    /// Discards the staged changes, fences the partition, and leaves the lease to recovery.
+    pub(crate) fn abandon(mut self) {
+        let old_slot = self.with(Writer::let_go);
+        self.head.abandon(old_slot);
+    }
+}
+
+impl Writer {
+    /// The word has no pin: the pool took it, the log was cut, or the last transaction was a hole.
+    #[cold]
+    fn restart(&mut self, high: Seqno) {
+        *self = Self {
+            staged: high,
+            published: high,
+            ..Self::default()
+        };
+    }
+
+    fn slot(&self) -> Option<usize> {
+        self.current.as_ref().map(|held| held.0.slot())
     }
 
     /// Leaves either room for `len` bytes in `current`, or no `current`.
     #[cold]
-    fn make_room(&mut self, len: usize) {
-        let mut detour = self.detour.take().unwrap_or_else(|| self.start_detour());
-        if !detour.hole && len > self.capacity - self.offset && !self.roll(&mut detour, len) {
+    fn make_room(&mut self, log: &Log, head: &Head, len: usize) {
+        let mut detour = self
+            .detour
+            .take()
+            .unwrap_or_else(|| self.start_detour(&log.pool, head));
+        let fits = len <= self.capacity - self.offset;
+        if !detour.hole && !fits && !self.roll(log, head, &mut detour, len) {
             detour.hole = true;
-            self.leave_segment();
+            self.leave_segment(&log.pool);
         }
         self.detour = Some(detour);
     }
 
-    fn start_detour(&mut self) -> Detour<'a> {
-        let tail = self.head.tail();
+    fn start_detour(&mut self, pool: &Pool, head: &Head) -> Detour {
+        let leased_slot = self.slot();
         // The pool took our pin while we were idle, but may not have evicted the segment yet.
         if self.current.is_none()
-            && let Some(pin) = tail.and_then(|id| self.log.pool.pin(id))
+            && let Some(tail) = head.tail()
+            && let Some(pin) = pool.pin(tail)
         {
-            self.enter_segment(pin);
+            self.enter_segment(pin, tail);
         }
         Detour {
+            leased_slot,
             origin: None,
-            current_id: tail.filter(|_| self.current.is_some()),
             rolled: false,
             claimed_bytes: 0,
             hole: false,
@@ -132,111 +257,75 @@ impl<'a> Appender<'a> {
     }
 
     /// Moves on to a new segment, if there is one to be had.
-    fn roll(&mut self, detour: &mut Detour<'a>, len: usize) -> bool {
-        let pool = &self.log.pool;
+    fn roll(&mut self, log: &Log, head: &Head, detour: &mut Detour, len: usize) -> bool {
+        let pool = &log.pool;
         let capacity = pool.capacity_for(len);
         detour.claimed_bytes += capacity;
-        if detour.claimed_bytes > self.log.transaction_limit_bytes() {
+        if detour.claimed_bytes > log.transaction_limit_bytes() {
             return false;
         }
-        let Some(claimed) = pool.claim(capacity, &self.log.heads) else {
+        let Some(claimed) = pool.claim(capacity, &log.heads) else {
             return false;
         };
-        let (pin, next) = claimed.start(self.head.partition, self.staged, detour.current_id);
+        let previous = self.current.as_ref().map(|held| held.0);
+        let (pin, next) = claimed.start(head.partition, self.staged, previous);
         let len = self.offset;
         match self.current.take() {
-            Some(pin) if detour.rolled => {
+            Some(segment) if detour.rolled => {
                 // SAFETY: we hold the lease, and are leaving a segment that we started.
-                unsafe { pin.link_to(next, len) };
-                pool.retire(pin);
+                unsafe { segment.pin(pool).link_to(next, len) };
+                segment.retire(pool);
             }
-            Some(pin) => detour.origin = Some(Origin { pin, len, next }),
+            Some(segment) => detour.origin = Some(Origin { segment, len, next }),
             None => {}
         }
-        (detour.current_id, detour.rolled) = (Some(next), true);
-        self.enter_segment(pin);
+        detour.rolled = true;
+        self.enter_segment(pin, next);
         true
     }
 
-    fn enter_segment(&mut self, pin: Pin<'a>) {
+    fn enter_segment(&mut self, pin: Pin<'_>, id: SegmentId) {
         (self.offset, self.capacity) = (pin.append_offset(), pin.capacity());
-        self.current = Some(pin);
+        self.current = Some(Held::new(pin, id));
     }
 
-    fn leave_segment(&mut self) {
+    fn leave_segment(&mut self, pool: &Pool) {
         (self.offset, self.capacity) = (0, 0);
-        if let Some(pin) = self.current.take() {
-            self.log.pool.retire(pin);
+        if let Some(segment) = self.current.take() {
+            segment.retire(pool);
         }
     }
 
-    /// Shows the staged changes to readers and ends the lease. Wait-free.
-    /// Returns the marks that were set; the caller must take them and wake their readers.
-    #[inline(always)]
-    #[must_use]
-    pub(crate) fn publish(&mut self, synced: bool) -> Marks {
-        if let Some(segment) = self.current.as_ref().filter(|_| !self.is_empty()) {
-            // SAFETY: we hold the lease and staged this record. The next writer starts after it.
-            unsafe { segment.end_transaction(self.last_record..self.offset) };
-        }
-        let slot = match self.detour {
-            None => self.leased_slot,
-            Some(_) => self.publish_detour(),
-        };
-        // An empty transaction wrote nothing, so it says nothing of what has been synced.
-        self.head.set_high(self.staged, synced && !self.is_empty());
-        self.release(slot)
-    }
-
+    /// Returns the slot that the word names, and the one that it must name instead.
     #[cold]
-    fn publish_detour(&mut self) -> Option<usize> {
-        let detour = self.detour.take()?;
-        if let Some(Origin { pin, len, next }) = detour.origin {
+    fn publish_detour(&mut self, log: &Log, head: &Head) -> (Option<usize>, Option<usize>) {
+        let Some(detour) = self.detour.take() else {
+            return (None, None);
+        };
+        if let Some(Origin { segment, len, next }) = detour.origin {
             if !detour.hole {
                 // SAFETY: we hold the lease, and the tail moves past this segment just below.
-                unsafe { pin.link_to(next, len) };
+                unsafe { segment.pin(&log.pool).link_to(next, len) };
             }
-            self.log.pool.retire(pin);
+            segment.retire(&log.pool);
         }
         if detour.hole {
-            self.log.holes.add(1);
+            log.holes.add(1);
         }
-        let tail = detour.current_id.filter(|_| !detour.hole);
-        self.head.set_tail(tail);
-        tail.map(SegmentId::slot)
+        head.set_tail(self.current.as_ref().map(|held| held.0));
+        (detour.leased_slot, self.slot())
     }
 
-    /// Discards the staged changes and ends the lease.
-    pub(crate) fn abort(&mut self) {
-        if self.detour.is_none() {
-            self.release(self.leased_slot);
-        } else {
-            // The tail has not moved, and the next writer pins it again.
-            self.let_go();
-            self.release(None);
+    /// Gives up every pin. Returns the slot that the word must stop naming.
+    fn let_go(&mut self, pool: &Pool) -> Option<usize> {
+        let detour = self.detour.take();
+        let leased_slot = detour
+            .as_ref()
+            .map_or(self.slot(), |detour| detour.leased_slot);
+        if let Some(origin) = detour.and_then(|detour| detour.origin) {
+            origin.segment.retire(pool);
         }
-    }
-
-    /// Discards the staged changes, fences the partition, and leaves the lease to recovery.
-    pub(crate) fn abandon(&mut self) {
-        self.let_go();
-        self.head.abandon(self.leased_slot);
-    }
-
-    fn let_go(&mut self) {
-        if let Some(origin) = self.detour.take().and_then(|detour| detour.origin) {
-            self.log.pool.retire(origin.pin);
-        }
-        self.leave_segment();
-    }
-
-    /// Ends the lease, and gives the word the pin on `current`, which is in `slot`.
-    #[inline(always)]
-    fn release(&mut self, slot: Option<usize>) -> Marks {
-        debug_assert_eq!(slot.is_some(), self.current.is_some());
-        if let Some(pin) = self.current.take() {
-            pin.leak();
-        }
-        self.head.release(self.leased_slot, slot)
+        self.leave_segment(pool);
+        leased_slot
     }
 }

@@ -11,6 +11,7 @@
 use std::mem::ManuallyDrop;
 
 use super::Log;
+use super::append::WriterCell;
 use super::pool::Pool;
 use super::segment::{Pin, SegmentId};
 use crate::change::{PartitionId, Seqno};
@@ -81,6 +82,7 @@ pub(crate) struct Head {
     /// The segment that ends at `high`, unless that transaction was a hole.
     tail: AtomicU64,
     pub(super) partition: PartitionId,
+    pub(super) writer: WriterCell,
 }
 
 impl Head {
@@ -91,6 +93,7 @@ impl Head {
             synced: AtomicU64::new(0),
             tail: AtomicU64::new(0),
             partition,
+            writer: WriterCell::new(),
         }
     }
 
@@ -132,11 +135,11 @@ impl Head {
         refusal(self.word.load(Relaxed))
     }
 
-    /// Takes the lease, and with it the word's pin on the slot returned.
+    /// Takes the lease, and with it the word's pin. Returns whether the word had one.
     #[inline]
-    pub(super) fn lease(&self) -> Result<Option<usize>, LeaseRefused> {
+    pub(super) fn lease(&self) -> Result<bool, LeaseRefused> {
         match self.take(CLOSED | FENCED | LEASED, 0) {
-            Ok(word) => Ok(slot_of(word)),
+            Ok(word) => Ok(slot_of(word).is_some()),
             Err(word) => Err(refusal(word).unwrap_or(LeaseRefused::Busy)),
         }
     }
@@ -150,7 +153,7 @@ impl Head {
         self.word.fetch_update(Acquire, Relaxed, take)
     }
 
-    /// Ends the lease. The word had the pin on slot `old`, and is given the one on `new`.
+    /// Ends the lease. Unless they are equal, the word's pin moves from slot `old` to `new`.
     #[inline]
     pub(super) fn release(&self, old: Option<usize>, new: Option<usize>) -> Marks {
         self.give_back(LEASED | slot_bits(old), slot_bits(new))

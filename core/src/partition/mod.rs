@@ -54,7 +54,7 @@ impl Partition {
     /// # Errors
     ///
     /// If another transaction is under way, or the partition is not active.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&self) -> Result<Transaction<'_>, Unavailable> {
         Transaction::begin(&self.table, self.id)
     }

@@ -33,24 +33,23 @@ pub enum Durability {
 /// No method waits for a subscriber, calls the store, or fails for want of memory.
 #[must_use = "a transaction that is dropped unresolved sends its partition into recovery"]
 pub struct Transaction<'a> {
-    appender: Appender<'a>,
+    /// `None` once the transaction is resolved, which consumes it.
+    appender: Option<Appender<'a>>,
     table: &'a PartitionTable,
-    partition: PartitionId,
-    resolved: bool,
 }
 
+const UNRESOLVED: &str = "only a method that consumes the transaction resolves it";
+
 impl<'a> Transaction<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(
         table: &'a PartitionTable,
         partition: PartitionId,
     ) -> Result<Self, Unavailable> {
         match table.log.begin(partition) {
             Ok(appender) => Ok(Self {
-                appender,
+                appender: Some(appender),
                 table,
-                partition,
-                resolved: false,
             }),
             Err(refused) => Err(table.explain(partition, refused)),
         }
@@ -108,14 +107,17 @@ impl<'a> Transaction<'a> {
         if seqno <= last || seqno == Seqno::MAX {
             return Err(StageError::SeqnoOutOfOrder { seqno, last });
         }
-        self.appender.push(&edit.at(seqno));
+        self.appender
+            .as_mut()
+            .expect(UNRESOLVED)
+            .push(&edit.at(seqno));
         Ok(())
     }
 
     /// The last seqno staged, or the partition's high seqno if there is none. Wait-free.
     #[inline]
     pub fn last_seqno(&self) -> Seqno {
-        self.appender.last_seqno()
+        self.appender.as_ref().expect(UNRESOLVED).last_seqno()
     }
 
     /// Reports that the store has committed the changes, and shows them to subscribers.
@@ -124,53 +126,56 @@ impl<'a> Transaction<'a> {
     /// and calls that subscriber's waker, which for a parked thread is a system call.
     #[inline(always)]
     pub fn publish(mut self, durability: Durability) {
-        self.resolved = true;
+        let appender = self.appender.take().expect(UNRESOLVED);
+        let partition = appender.partition();
         let (synced, due) = match durability {
             Durability::Synced => (true, Marks::BOTH),
             Durability::Buffered => (false, Marks::PUBLISHED),
         };
-        if self.appender.publish(synced).overlaps(due) {
+        if appender.publish(synced).overlaps(due) {
             // WAKE: a reader had caught up. Models: `publish_vs_sleep`.
-            self.table.wake_armed(self.partition, due);
+            self.table.wake_armed(partition, due);
         }
     }
 
     /// Reports that the store has not committed the changes and never will. Their seqnos will be
     /// used again. Wait-free.
     pub fn abort(mut self) {
-        self.resolved = true;
-        self.appender.abort();
-    }
-
-    #[cold]
-    fn drop_unresolved(&mut self) {
-        if self.appender.is_empty() {
-            return self.appender.abort();
-        }
-        let (table, partition) = (self.table, self.partition);
-        table.set_epoch(
-            partition,
-            table.epoch(partition).suspended(Status::Recovering),
-        );
-        self.appender.abandon();
-        // WAKE: the recovery thread. Models: `dropped_transaction_recovers`.
-        table.abandoned.notify(partition);
+        self.appender.take().expect(UNRESOLVED).abort();
     }
 }
 
 impl Drop for Transaction<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.resolved {
-            self.drop_unresolved();
+        if let Some(appender) = self.appender.take() {
+            drop_unresolved(self.table, appender);
         }
     }
+}
+
+#[cold]
+fn drop_unresolved(table: &PartitionTable, appender: Appender<'_>) {
+    if appender.is_empty() {
+        return appender.abort();
+    }
+    let partition = appender.partition();
+    table.set_epoch(
+        partition,
+        table.epoch(partition).suspended(Status::Recovering),
+    );
+    appender.abandon();
+    // WAKE: the recovery thread. Models: `dropped_transaction_recovers`.
+    table.abandoned.notify(partition);
 }
 
 impl fmt::Debug for Transaction<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Transaction")
-            .field("partition", &self.partition)
+            .field(
+                "partition",
+                &self.appender.as_ref().map(Appender::partition),
+            )
             .field("last_seqno", &self.last_seqno())
             .finish_non_exhaustive()
     }
