@@ -2,6 +2,7 @@
 
 pub mod channel;
 pub mod feed;
+pub mod stored;
 pub mod work;
 
 #[global_allocator]

@@ -1,10 +1,12 @@
 //! The comparisons.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
 use seqfeed_bench::channel;
 use seqfeed_bench::feed::Feed;
+use seqfeed_bench::stored::{KEYS_PER_COMMIT, RedbFile, Stored};
 use seqfeed_bench::work::Work;
 
 /// Runs one round, and returns its rate in changes a second.
@@ -37,6 +39,21 @@ pub const ROWS: &[Row] = &[
         against: "64 changes per message, against 64 per transaction",
         set_up: || against_crossbeam(64, 1),
     },
+    Row {
+        name: "backfill_vs_scan",
+        against: "plain redb scanning the same rows",
+        set_up: backfill_against_scan,
+    },
+    Row {
+        name: "commit_vs_plain",
+        against: "plain redb; 100 random keys per transaction, half overwrites, no fsync",
+        set_up: || commit_against_plain(1),
+    },
+    Row {
+        name: "commit_1024_vs_plain",
+        against: "the same, with 1,024 partitions",
+        set_up: || commit_against_plain(1024),
+    },
 ];
 
 /// Eight times the default memory budget.
@@ -52,5 +69,28 @@ fn against_crossbeam(per_publish: u64, subscribers: usize) -> Result<Contest> {
     Ok(Contest {
         ours: Box::new(move || Ok(rate(ours.changes, feed.round(&ours)?))),
         theirs: Box::new(move || Ok(rate(theirs.changes, channel::round(&theirs)?))),
+    })
+}
+
+fn backfill_against_scan() -> Result<Contest> {
+    const KEYS: u64 = 300_000;
+    let ours = Rc::new(Stored::in_redb(KEYS)?);
+    let theirs = Rc::clone(&ours);
+    Ok(Contest {
+        ours: Box::new(move || Ok(rate(KEYS, ours.backfill()?))),
+        theirs: Box::new(move || Ok(rate(KEYS, theirs.scan()?))),
+    })
+}
+
+fn commit_against_plain(partitions: u16) -> Result<Contest> {
+    /// Enough that every round pays for several folds of the journal.
+    const TRANSACTIONS: u64 = 1000;
+    let side = |mut file: RedbFile| -> Side {
+        let changes = TRANSACTIONS * KEYS_PER_COMMIT as u64;
+        Box::new(move || Ok(rate(changes, file.commit(TRANSACTIONS)?)))
+    };
+    Ok(Contest {
+        ours: side(RedbFile::create(Some(partitions))?),
+        theirs: side(RedbFile::create(None)?),
     })
 }

@@ -1,0 +1,153 @@
+//! JSON Lines: one object on each line, with its key in one of its fields.
+
+use std::collections::BTreeMap;
+use std::io::BufRead;
+
+use seqfeed::{MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
+use serde_json::value::RawValue;
+
+use crate::text::{Lines, TextError};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Document {
+    /// A string's text, or a number as it was written.
+    pub key: String,
+    /// The line, without the white space around it.
+    pub json: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {cause}")]
+pub struct BadLine {
+    line: u64,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error(transparent)]
+    Text(#[from] TextError),
+    #[error("it is not a JSON object; JSON Lines has one whole object on each line")]
+    NotAnObject,
+    #[error("it ends before its object does; JSON Lines has one whole object on each line")]
+    Unfinished,
+    #[error("it is not valid JSON at column {column}: {reason}")]
+    Syntax { column: usize, reason: String },
+    #[error("it has no field {field:?}; its fields include {others:?}")]
+    NoKey { field: String, others: Vec<String> },
+    #[error("its field {0:?} must be a number, or a string that is not empty")]
+    BadKey(String),
+    #[error(transparent)]
+    TooLarge(TooLarge),
+}
+
+/// Reads documents, passing over blank lines.
+pub struct Documents<R> {
+    lines: Lines<R>,
+    key_field: String,
+    line: u64,
+}
+
+impl<R: BufRead> Documents<R> {
+    pub fn new(input: R, key_field: &str) -> Result<Self, TextError> {
+        Ok(Self {
+            lines: Lines::new(input, MAX_VALUE_BYTES)?,
+            key_field: key_field.to_owned(),
+            line: 0,
+        })
+    }
+
+    fn read(&mut self) -> Result<Option<Document>, Cause> {
+        loop {
+            self.line += 1;
+            let Some(line) = self.lines.next_line()? else {
+                return Ok(None);
+            };
+            let json = line.trim();
+            if !json.is_empty() {
+                let key = key_of(json, &self.key_field)?;
+                return Ok(Some(Document { key, json: json.to_owned() }));
+            }
+        }
+    }
+}
+
+impl<R: BufRead> Iterator for Documents<R> {
+    type Item = Result<Document, BadLine>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let read = self.read();
+        read.map_err(|cause| BadLine { line: self.line, cause }).transpose()
+    }
+}
+
+fn key_of(json: &str, field: &str) -> Result<String, Cause> {
+    if !json.starts_with('{') {
+        return Err(Cause::NotAnObject);
+    }
+    let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json).map_err(syntax_error)?;
+    let Some(raw) = fields.get(field).map(|raw| raw.get()) else {
+        let shorten = |name: &String| name.chars().take(40).collect();
+        let others = fields.keys().take(8).map(shorten).collect();
+        return Err(Cause::NoKey { field: field.to_owned(), others });
+    };
+    let key = match raw.as_bytes() {
+        [b'"', ..] => serde_json::from_str(raw).ok(),
+        // Kept as written, since a float would merge long ids that differ in their last digits.
+        [b'-' | b'0'..=b'9', ..] => Some(raw.to_owned()),
+        _ => None,
+    };
+    match key.filter(|key: &String| !key.is_empty()) {
+        Some(key) if key.len() > MAX_KEY_BYTES => Err(Cause::TooLarge(TooLarge::Key(key.len()))),
+        Some(key) => Ok(key),
+        None => Err(Cause::BadKey(field.to_owned())),
+    }
+}
+
+fn syntax_error(error: serde_json::Error) -> Cause {
+    if error.is_eof() {
+        return Cause::Unfinished;
+    }
+    // Its own "at line 1" would contradict the file's line number.
+    let message = error.to_string();
+    let reason = message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason);
+    Cause::Syntax { column: error.column(), reason: reason.to_owned() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<Document>, BadLine> {
+        Documents::new(text.as_bytes(), "id").unwrap().collect()
+    }
+
+    #[test]
+    fn a_key_is_a_strings_text_or_a_number_as_written() {
+        let text = "{\"id\":\"caf\\u00e9\"}\n\n \t\n {\"id\" : 12345678901234567890123 } \n{\"id\":-1.50}";
+        let documents = read(text).unwrap();
+        let keys = Vec::from_iter(documents.iter().map(|document| &document.key));
+        assert_eq!(keys, ["café", "12345678901234567890123", "-1.50"]);
+        assert_eq!(documents[1].json, r#"{"id" : 12345678901234567890123 }"#);
+    }
+
+    #[test]
+    fn a_bad_line_is_named_by_number_and_cause() {
+        let long_key = format!(r#"{{"id":"{}"}}"#, "k".repeat(MAX_KEY_BYTES + 1));
+        let cases = [
+            (r#"[{"id":1}]"#, "it is not a JSON object"),
+            ("{", "it ends before its object does"),
+            (r#"{"id":1,}"#, "it is not valid JSON at column 9: trailing comma"),
+            (r#"{"id":1} {"id":2}"#, "it is not valid JSON at column 10: trailing characters"),
+            (r#"{"ID":1}"#, r#"it has no field "id"; its fields include ["ID"]"#),
+            (r#"{"id":null}"#, r#"its field "id" must be"#),
+            (r#"{"id":""}"#, r#"its field "id" must be"#),
+            (r#"{"id":"\ud800"}"#, r#"its field "id" must be"#),
+            (&long_key, "the key has 16385 bytes"),
+        ];
+        for (line, cause) in cases {
+            let message = read(&format!("{{\"id\":0}}\r\n\r\n{line}\r\n")).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("line 3: {cause}")), "{message}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! `seqfeed demo`, run as a user would run it.
+
+#![cfg(feature = "cli")]
+
+use std::process::{Command, Output};
+
+fn demo(arguments: &[&str]) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_seqfeed"));
+    command.arg("demo").args(arguments).output().unwrap()
+}
+
+fn demo_on(contents: impl AsRef<[u8]>) -> Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, contents).unwrap();
+    demo(&[file.path().to_str().unwrap(), "--key", "id"])
+}
+
+/// The line that describes the store, from a run that ended in agreement.
+fn verdict(output: &Output) -> &str {
+    let printed = str::from_utf8(&output.stdout).unwrap();
+    assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(printed.ends_with("All three subscribers agree with the store.\n"));
+    printed.lines().find(|line| line.starts_with("Plain redb")).unwrap()
+}
+
+fn complaint(output: &Output) -> &str {
+    assert!(!output.status.success() && output.stdout.is_empty());
+    str::from_utf8(&output.stderr).unwrap()
+}
+
+#[test]
+fn generated_documents_go_through_backfill_and_a_restart() {
+    let output = demo(&[]);
+    verdict(&output);
+    let printed = str::from_utf8(&output.stdout).unwrap();
+    let counts = printed.lines().filter_map(|line| line.split_once(" backfills read"));
+    let counts = Vec::from_iter(counts.map(|(count, _)| count.trim().parse::<u32>().unwrap()));
+    assert!(counts.len() == 2 && counts.iter().all(|&count| count >= 4), "{printed}");
+}
+
+#[test]
+fn a_file_gives_the_same_result_however_it_was_saved() {
+    let clean = "{\"id\":1,\"v\":\"é\"}\n{\"id\":\"b\"}\n{\"id\":1,\"v\":2}\n";
+    let output = demo_on(clean);
+    assert!(verdict(&output).starts_with("Plain redb finds 2 keys"));
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n\r\n").trim_end());
+    let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
+    assert_eq!(verdict(&demo_on(windows)), verdict(&output));
+    assert_eq!(verdict(&demo_on(utf16)), verdict(&output));
+    assert_ne!(verdict(&demo_on(clean.replace('2', "3"))), verdict(&output));
+}
+
+#[test]
+fn one_document_is_enough_and_it_may_outgrow_the_log() {
+    let output = demo_on(format!(r#"{{"id":1,"v":"{}"}}"#, "x".repeat(1 << 20)));
+    assert!(verdict(&output).starts_with("Plain redb finds 1 keys"));
+}
+
+#[test]
+fn bad_input_is_named_and_cannot_drive_the_terminal() {
+    assert!(complaint(&demo_on("{\"id\":1}\n\n{\"id\":}\n")).contains(": line 3: it is not valid JSON"));
+    assert!(complaint(&demo_on("\n")).ends_with(": it holds no documents\n"));
+    assert!(complaint(&demo(&["some.jsonl"])).contains("--key"));
+    let output = demo(&["no\x1b[2Jfile", "--key", "id"]);
+    assert!(complaint(&output).starts_with(r"seqfeed: no\u{1b}[2Jfile: "));
+}
