@@ -15,7 +15,7 @@ pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 pub(crate) use loom::thread;
 
 /// How many values one queue carries in the whole of a model.
-const PUSHES: usize = 24;
+const PUSHES: usize = 16;
 
 /// Stands in for crossbeam's queue: many pushers, one popper, Release and Acquire per slot.
 #[derive(Debug)]

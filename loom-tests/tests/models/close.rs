@@ -1,0 +1,72 @@
+//! Closing the engine, against all that may be waiting on it.
+
+use std::sync::Arc;
+
+use seqfeed_loom::{EndReason, Engine, Event, Request, SubscribeError, Unavailable};
+
+use crate::support::Bound::{Exhaustive, Preemptions};
+use crate::support::{Host, SMALL_BYTES, TinyStore, config, model};
+
+/// The stream ends wherever the close finds it, and says where that is.
+#[test]
+fn close_vs_backfill() {
+    model(Preemptions(2), |race| {
+        let (host, background) = Host::open(&[SMALL_BYTES]);
+        let mut reader = host.subscribe(Request::from_start());
+        reader.start_backfill();
+        let closer = host.clone();
+        race.background(background);
+        race.role(move || closer.engine.close());
+        race.role(move || assert_eq!(reader.read_to_end(), EndReason::Closed));
+        race.afterwards(move || {
+            host.store.wait_for_views_to_close();
+            assert_eq!(host.backfills(), 1);
+        });
+    });
+}
+
+#[test]
+fn publish_then_close() {
+    model(Preemptions(3), |race| {
+        let (host, _) = Host::open(&[]);
+        let mut reader = host.subscribe(Request::from_start());
+        let writer = host.clone();
+        race.role(move || {
+            writer.publish(&[SMALL_BYTES]);
+            writer.engine.close();
+        });
+        race.role(move || {
+            assert_eq!(reader.read_to_end(), EndReason::Closed);
+            assert_eq!((reader.count(), host.backfills()), (1, 0));
+        });
+    });
+}
+
+#[test]
+fn subscribe_vs_close() {
+    model(Exhaustive, |race| {
+        let (host, _) = Host::open(&[]);
+        let closer = host.clone();
+        race.role(move || closer.engine.close());
+        race.role(move || match host.engine.subscribe(Request::from_start()) {
+            Ok(mut feed) => match feed.recv() {
+                Ok(Some(Event::End(end))) => assert_eq!(end.reason(), EndReason::Closed),
+                other => panic!("expected the stream's end, got {other:?}"),
+            },
+            Err(SubscribeError::Unavailable(Unavailable::Closed)) => {}
+            Err(other) => panic!("refused because {other}"),
+        });
+    });
+}
+
+/// The engine's own threads, which may be starting, idle or about to park.
+#[test]
+fn threads_stop_at_close() {
+    model(Preemptions(3), |race| {
+        race.role(|| {
+            let store = TinyStore::holding(&[]);
+            drop(Engine::open(Arc::clone(&store), config()).unwrap());
+            assert_eq!(Arc::strong_count(&store), 1, "a thread still has the store");
+        });
+    });
+}

@@ -1,0 +1,111 @@
+//! A subscriber to one partition, which checks every byte that it gets against the store.
+
+use std::time::Instant;
+
+use seqfeed_loom::{Background, EndReason, Event, Seqno, Subscription, TryRecvError};
+
+use super::Host;
+use super::store::Row;
+
+pub struct Reader {
+    pub feed: Subscription,
+    host: Host,
+    received: Vec<Row>,
+    end: Option<EndReason>,
+}
+
+impl Reader {
+    pub(super) fn new(host: &Host, feed: Subscription) -> Self {
+        Self {
+            feed,
+            host: host.clone(),
+            received: Vec::new(),
+            end: None,
+        }
+    }
+
+    /// How many changes it has received.
+    pub fn count(&self) -> usize {
+        self.received.len()
+    }
+
+    /// Why the stream ended, if it has.
+    pub fn end(&self) -> Option<EndReason> {
+        self.end
+    }
+
+    /// A batch must go on from the last with no gap and no repeat, and an end must be where the
+    /// last batch left off.
+    pub fn accept(&mut self, event: Event) {
+        match event {
+            Event::Batch(batch) => {
+                self.received.extend(batch.changes().map(Row::from));
+                let stored = self.host.store.rows(self.host.partition.id());
+                assert_eq!(Some(&self.received[..]), stored.get(..self.count()));
+                assert_eq!(batch.position().seqno(), self.last_seqno());
+            }
+            Event::End(end) => {
+                assert_eq!(end.position().seqno(), self.last_seqno());
+                assert_eq!(self.end.replace(end.reason()), None);
+            }
+            other => panic!("unexpected {other:?}"),
+        }
+    }
+
+    /// Blocks until it has `count` changes in all.
+    pub fn read(&mut self, count: usize) {
+        while self.count() < count {
+            self.read_event();
+        }
+        assert_eq!(self.count(), count);
+    }
+
+    /// Blocks until the stream ends.
+    pub fn read_to_end(&mut self) -> EndReason {
+        loop {
+            match self.end {
+                Some(reason) => return reason,
+                None => self.read_event(),
+            }
+        }
+    }
+
+    fn read_event(&mut self) {
+        let event = self.feed.recv().unwrap();
+        self.accept(event.expect("the stream is open"));
+    }
+
+    /// Takes an event if one is ready.
+    pub fn try_read(&mut self) -> bool {
+        match self.feed.try_recv() {
+            Ok(Some(event)) => self.accept(event),
+            Ok(None) | Err(TryRecvError::Empty) => return false,
+            Err(error) => panic!("{error}"),
+        }
+        true
+    }
+
+    pub fn read_until_idle(&mut self) {
+        while self.try_read() {}
+    }
+
+    /// Has the stream ask for its first chunks.
+    pub fn start_backfill(&mut self) {
+        assert!(!self.try_read());
+        assert_eq!(self.host.backfills(), 1);
+    }
+
+    /// Reads all that the store holds, doing the engine's work on this thread.
+    pub fn catch_up(&mut self, background: &mut Background) {
+        let mut stepper = background.stepper();
+        while self.try_read() || stepper.step(Instant::now()) {}
+        assert_eq!(
+            self.received,
+            self.host.store.rows(self.host.partition.id())
+        );
+    }
+
+    fn last_seqno(&self) -> Seqno {
+        self.received.last().map_or(Seqno::ZERO, |row| row.seqno)
+    }
+}

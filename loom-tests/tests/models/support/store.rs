@@ -1,0 +1,159 @@
+//! The least store that a backfill can read. Every key is written once.
+
+use std::sync::{Arc, Mutex};
+
+use loom::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use seqfeed_loom::{BoxError, Change, Chunk, Edit, PartitionId, Scanned, Seqno, Store, View};
+
+const HEADER_BYTES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Row {
+    pub seqno: Seqno,
+    pub key: Vec<u8>,
+    pub value: Vec<u8>,
+}
+
+impl Row {
+    /// A row whose record takes `bytes` in the log, and whose bytes depend on its seqno.
+    pub fn new(seqno: u64, bytes: usize) -> Self {
+        let key = seqno.to_be_bytes().to_vec();
+        Self {
+            seqno: Seqno(seqno),
+            value: vec![seqno as u8; bytes - HEADER_BYTES - key.len()],
+            key,
+        }
+    }
+}
+
+impl From<Change<'_>> for Row {
+    fn from(change: Change<'_>) -> Self {
+        Self {
+            seqno: change.seqno(),
+            key: change.key().to_vec(),
+            value: change.value().to_vec(),
+        }
+    }
+}
+
+/// Loom does not see the lock on the rows, so a commit orders nothing on the engine's behalf.
+#[derive(Default)]
+pub struct TinyStore {
+    rows: Mutex<[Vec<Row>; 2]>,
+    /// Has loom try commits and views in either order.
+    accesses: AtomicUsize,
+    views: loom::sync::Mutex<Views>,
+    view_closed: loom::sync::Condvar,
+}
+
+#[derive(Default)]
+struct Views {
+    opened: usize,
+    closed: usize,
+}
+
+impl TinyStore {
+    /// A store whose partition 0 has a row of each size, which only a backfill can deliver.
+    pub fn holding(record_bytes: &[usize]) -> Arc<Self> {
+        let store = Self::default();
+        let rows = (1..).zip(record_bytes);
+        store.commit(
+            0,
+            rows.map(|(seqno, &bytes)| Row::new(seqno, bytes)).collect(),
+        );
+        Arc::new(store)
+    }
+
+    pub fn commit(&self, partition: PartitionId, rows: Vec<Row>) {
+        self.access(partition, |all| all.extend(rows));
+    }
+
+    /// For assertions. It adds no schedules.
+    pub fn rows(&self, partition: PartitionId) -> Vec<Row> {
+        self.rows.lock().unwrap()[usize::from(partition)].clone()
+    }
+
+    /// Blocks until no view is open.
+    pub fn wait_for_views_to_close(&self) {
+        self.wait_until(|views| views.closed == views.opened);
+    }
+
+    /// Blocks until a view has been closed, besides the one that opening the engine took.
+    pub fn wait_for_a_scan(&self) {
+        self.wait_until(|views| views.closed > 1);
+    }
+
+    fn wait_until(&self, done: fn(&Views) -> bool) {
+        let mut views = self.views.lock().unwrap();
+        while !done(&views) {
+            views = self.view_closed.wait(views).unwrap();
+        }
+    }
+
+    fn access<T>(&self, partition: PartitionId, with: impl FnOnce(&mut Vec<Row>) -> T) -> T {
+        self.accesses.fetch_add(1, Relaxed);
+        with(&mut self.rows.lock().unwrap()[usize::from(partition)])
+    }
+}
+
+/// No model opens a store twice or deletes a key, so it keeps no state and has nothing to purge.
+impl Store for TinyStore {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        Ok(Vec::new())
+    }
+
+    fn save_state(&self, _states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        self.views.lock().unwrap().opened += 1;
+        let rows = self.access(partition, |rows| rows.clone());
+        Ok(Box::new(TinyView { store: self, rows }))
+    }
+
+    fn purge(&self, _partition: PartitionId, _through: Seqno) -> Result<Seqno, BoxError> {
+        Ok(Seqno::ZERO)
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        self.access(partition, Vec::clear);
+        Ok(())
+    }
+}
+
+struct TinyView<'a> {
+    store: &'a TinyStore,
+    rows: Vec<Row>,
+}
+
+impl View for TinyView<'_> {
+    fn high_seqno(&self) -> Seqno {
+        self.rows.last().map_or(Seqno::ZERO, |row| row.seqno)
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        Seqno::ZERO
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        for row in self.rows.iter().filter(|row| row.seqno > after) {
+            if chunk.is_full() {
+                return Ok(Scanned::Part);
+            }
+            chunk.push(Edit::put(&row.key, &row.value).at(row.seqno));
+        }
+        Ok(Scanned::All)
+    }
+}
+
+impl Drop for TinyView<'_> {
+    fn drop(&mut self) {
+        self.store.views.lock().unwrap().closed += 1;
+        self.store.view_closed.notify_all();
+    }
+}

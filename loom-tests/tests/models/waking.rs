@@ -1,0 +1,115 @@
+//! A writer against a reader that is going to sleep.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use loom::sync::{Condvar, Mutex};
+use seqfeed_loom::{Durability, Request, Seqno};
+
+use crate::support::Bound::{Exhaustive, Preemptions};
+use crate::support::{Host, Race, SMALL_BYTES, model};
+
+fn read_from_memory(race: &mut Race, host: &Host, request: Request, count: usize) {
+    let (mut reader, host) = (host.subscribe(request), host.clone());
+    race.role(move || {
+        reader.read(count);
+        assert_eq!(host.backfills(), 0);
+    });
+}
+
+#[test]
+fn publish_vs_sleep() {
+    model(Exhaustive, |race| {
+        let (host, _) = Host::open(&[]);
+        read_from_memory(race, &host, Request::from_start(), 1);
+        race.role(move || host.publish(&[SMALL_BYTES]));
+    });
+}
+
+#[test]
+fn buffered_publish_vs_sleep() {
+    model(Exhaustive, |race| {
+        let (host, _) = Host::open(&[]);
+        read_from_memory(race, &host, Request::from_start().include_buffered(), 1);
+        race.role(move || host.publish_as(Durability::Buffered, &[SMALL_BYTES]));
+    });
+}
+
+#[test]
+fn watermark_vs_sleep() {
+    model(Exhaustive, |race| {
+        let (host, _) = Host::open(&[]);
+        read_from_memory(race, &host, Request::from_start(), 1);
+        race.role(move || {
+            host.publish_as(Durability::Buffered, &[SMALL_BYTES]);
+            host.partition.mark_durable(Seqno(1)).unwrap();
+        });
+    });
+}
+
+/// The reader arms again while the writer is still disarming it, and its queue slot is used again.
+#[test]
+fn publish_vs_rearm() {
+    model(Preemptions(3), |race| {
+        let (host, _) = Host::open(&[]);
+        read_from_memory(race, &host, Request::from_start(), 2);
+        race.role(move || (0..2).for_each(|_| host.publish(&[SMALL_BYTES])));
+    });
+}
+
+/// The writer takes a mark that one reader set, and the other relies on.
+#[test]
+fn publish_vs_two_sleepers() {
+    model(Preemptions(2), |race| {
+        let (host, _) = Host::open(&[]);
+        read_from_memory(race, &host, Request::from_start(), 1);
+        read_from_memory(race, &host, Request::from_start(), 1);
+        race.role(move || host.publish(&[SMALL_BYTES]));
+    });
+}
+
+/// An async task, which runs only when it has been woken.
+#[derive(Default)]
+struct Task {
+    woken: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl Task {
+    fn wait(&self) {
+        let mut woken = self.woken.lock().unwrap();
+        while !std::mem::take(&mut *woken) {
+            woken = self.changed.wait(woken).unwrap();
+        }
+    }
+}
+
+impl Wake for Task {
+    fn wake(self: Arc<Self>) {
+        *self.woken.lock().unwrap() = true;
+        self.changed.notify_one();
+    }
+}
+
+/// The subscription has moved to another task, and a call of the old waker reaches nobody.
+#[test]
+fn waker_replaced() {
+    model(Exhaustive, |race| {
+        let (host, _) = Host::open(&[]);
+        let mut reader = host.subscribe(Request::from_start());
+        let mut old_task = Context::from_waker(Waker::noop());
+        assert!(reader.feed.poll_recv(&mut old_task).is_pending());
+        let (task, writer) = (Arc::new(Task::default()), host.clone());
+        race.role(move || writer.publish(&[SMALL_BYTES]));
+        race.role(move || {
+            let waker = Waker::from(Arc::clone(&task));
+            while reader.count() == 0 {
+                match reader.feed.poll_recv(&mut Context::from_waker(&waker)) {
+                    Poll::Ready(event) => reader.accept(event.unwrap().unwrap()),
+                    Poll::Pending => task.wait(),
+                }
+            }
+            assert_eq!((reader.count(), host.backfills()), (1, 0));
+        });
+    });
+}
