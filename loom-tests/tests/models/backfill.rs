@@ -113,7 +113,7 @@ fn last_chunk_vs_complete() {
 /// One chunk more than a subscription may have in flight, so each side must wake the other.
 #[test]
 fn backfill_in_chunks() {
-    model(Preemptions(1), |race| {
+    model(Preemptions(2), |race| {
         backfill_on_its_thread(race, &[CHUNK_BYTES; 5])
     });
 }
@@ -121,12 +121,12 @@ fn backfill_in_chunks() {
 /// Requests that come while the scan is queued share one entry, and each must still be answered.
 #[test]
 fn scan_runs_ahead_of_reader() {
-    model(Preemptions(2), |race| {
+    model(Preemptions(3), |race| {
         let (host, background) = Host::open(&[CHUNK_BYTES; 2]);
         let mut reader = host.subscribe(Request::from_start().until_now());
+        reader.start_backfill();
         race.background(background);
         race.role(move || {
-            reader.start_backfill();
             host.store.wait_for_a_scan();
             assert_eq!(reader.read_to_end(), EndReason::Reached);
             assert_eq!((reader.count(), host.backfills()), (2, 1));

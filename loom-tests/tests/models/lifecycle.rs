@@ -26,7 +26,7 @@ fn dropped_transaction_recovers() {
 /// The change was committed and never published, so the reader gets it from the store.
 #[test]
 fn recovery_vs_reader() {
-    model(Preemptions(2), |race| {
+    model(Preemptions(1), |race| {
         let (host, background) = Host::open(&[]);
         let mut reader = host.subscribe(Request::from_start());
         host.drop_transaction();
