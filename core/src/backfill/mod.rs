@@ -37,7 +37,7 @@ impl Inbox {
     fn post(&self, flag: &ItemsReady, job: impl FnOnce() -> Job) {
         if flag.raise() == Raised::MustQueue {
             self.jobs.push(job());
-            // WAKE: the backfill thread may be parked. Models: `backfill_race_bounded`.
+            // WAKE: the backfill thread may be parked. Models: `request_vs_idle_thread`.
             self.sleeper.wake();
         }
     }
@@ -87,6 +87,7 @@ impl Backfills {
     /// Has every thread look over its views, and at whether the engine has closed.
     pub(crate) fn sweep(&self) {
         for inbox in &self.inboxes {
+            // WAKE: each backfill thread. Models: `delete_vs_backfill`, `threads_stop_at_close`.
             inbox.post(&inbox.sweep, || Job::Sweep);
         }
     }

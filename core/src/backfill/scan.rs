@@ -82,9 +82,10 @@ impl Scan {
             let _ = self.failure.set(failure);
         }
         // ORDERING: pairs with `ScanHandle::poll`, so that a stream that sees the scan complete
-        // sees all its replies. Models: `backfill_race_bounded`.
+        // sees all its replies. Models: `last_chunk_vs_complete`.
         self.complete.store(true, Release);
-        // WAKE: the `complete_backfill` race. Models: `backfill_race_bounded`.
+        // WAKE: the `complete_backfill` race.
+        // Models: `backfill_race_bounded`, `backfill_race_endless`.
         self.request.listener.ready.notify(self.partition());
     }
 
@@ -129,13 +130,13 @@ impl ScanHandle {
         debug_assert!(self.in_flight < CHUNKS_IN_FLIGHT);
         self.in_flight += 1;
         self.scan.asked.fetch_add(1, Relaxed);
-        // WAKE: the backfill thread. Models: `backfill_race_bounded`.
+        // WAKE: the backfill thread. Models: `request_vs_idle_thread`.
         self.scan.schedule(&self.inbox);
     }
 
     pub(crate) fn poll(&mut self) -> Progress {
         // ORDERING: pairs with `complete_backfill`. Read before the queue: the other way round,
-        // the last reply could arrive in between. Models: `backfill_race_bounded`.
+        // the last reply could arrive in between. Models: `last_chunk_vs_complete`.
         let complete = self.scan.complete.load(Acquire);
         match self.scan.replies.pop() {
             Some(reply) => {

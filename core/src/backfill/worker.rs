@@ -123,7 +123,8 @@ impl<'a> Worker<'a> {
                 let expires = running.view.as_ref().and_then(|view| view.expires);
                 self.next_expiry = self.next_expiry.into_iter().chain(expires).min();
                 if running.answered < scan.asked() {
-                    // WAKE: ourselves, behind the other scans. Models: `backfill_in_chunks`.
+                    // WAKE: ourselves, behind the other scans.
+                    // Models: `scan_runs_ahead_of_reader`.
                     scan.schedule(self.inbox);
                 }
                 return;

@@ -34,7 +34,7 @@ impl Background {
             }
             block_on(stepper.deadline(), |waker| {
                 if let Some(inbox) = inbox {
-                    // WAKE: asks for the next job. Models: `backfill_race_bounded`.
+                    // WAKE: asks for the next job. Models: `request_vs_idle_thread`.
                     inbox.sleeper.prepare_to_sleep(waker);
                 }
                 if stepper.background.recovers {
@@ -89,7 +89,8 @@ impl Stepper<'_> {
         } = self.background;
         if *recovers && let Some(partition) = sources.table.abandoned.pop() {
             sources.table.recover(&**store, partition);
-            // Scans of the old epoch hold views that nobody will read.
+            // WAKE: scans of the old epoch hold views that nobody will read.
+            // Models: `recovery_vs_backfill`.
             sources.backfills.sweep();
             return true;
         }

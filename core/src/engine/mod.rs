@@ -153,6 +153,7 @@ impl Engine {
     /// If it does not exist, a transaction is under way, or the store fails.
     pub fn delete_partition(&self, id: PartitionId) -> Result<(), AdminError> {
         let deleted = self.sources.table.delete(&*self.store, id);
+        // WAKE: its scans hold views that nobody will read. Models: `delete_vs_backfill`.
         self.sources.backfills.sweep();
         deleted
     }

@@ -99,22 +99,22 @@ impl Head {
 
     #[inline]
     pub(crate) fn high(&self) -> Seqno {
-        // ORDERING: pairs with `set_high`. Models: `publish_vs_read`.
+        // ORDERING: pairs with `set_high`. Models: `buffered_publish_vs_sleep`.
         Seqno(self.high.load(Acquire))
     }
 
     pub(crate) fn synced(&self) -> Seqno {
-        // ORDERING: pairs with `set_high`. Models: `publish_vs_read`.
+        // ORDERING: pairs with `set_high`. Models: `publish_vs_sleep`.
         Seqno(self.synced.load(Acquire))
     }
 
     #[inline]
     pub(super) fn set_high(&self, high: Seqno, synced: bool) {
         // ORDERING: pairs with `high`. A reader that sees a seqno must find its records, or it
-        // would take them for a hole. Models: `publish_vs_read`.
+        // would take them for a hole. Models: `buffered_publish_vs_sleep`.
         self.high.store(high.0, Release);
         if synced {
-            // ORDERING: pairs with `synced`, for the same reason. Models: `publish_vs_read`.
+            // ORDERING: pairs with `synced`, for the same reason. Models: `publish_vs_sleep`.
             self.synced.store(high.0, Release);
         }
     }

@@ -222,7 +222,7 @@ impl Pin<'_> {
     pub(super) fn extent(&self) -> Extent {
         // The link is read first: once it is set, the boundary is final.
         let link = self.link();
-        // ORDERING: pairs with `end_transaction`. Models: `publish_vs_read`.
+        // ORDERING: pairs with `end_transaction`. Models: `append_vs_read`.
         let boundary = self.boundary.load(Acquire);
         let (start, end) = ((boundary >> 32) as usize, boundary as u32 as usize);
         // SAFETY: rule 3: the record is below the boundary, and we hold a pin.
@@ -236,7 +236,7 @@ impl Pin<'_> {
 
     /// The next segment and the final length of this one, once the writer has moved on.
     pub(super) fn link(&self) -> Option<(SegmentId, usize)> {
-        // ORDERING: pairs with `link_to`. Models: `roll_vs_read`.
+        // ORDERING: pairs with `link_to`. Models: `roll_vs_seek`.
         let next = SegmentId::unpack(self.next.load(Acquire))?;
         Some((next, self.len.load(Relaxed) as usize))
     }
@@ -284,7 +284,7 @@ impl Pin<'_> {
         });
         let boundary = (last_record.start as u64) << 32 | last_record.end as u64;
         // ORDERING: pairs with `extent`, so that a reader sees the records below the boundary.
-        // Models: `publish_vs_read`.
+        // Models: `append_vs_read`.
         self.boundary.store(boundary, Release);
     }
 
@@ -296,7 +296,7 @@ impl Pin<'_> {
     pub(super) unsafe fn link_to(&self, next: SegmentId, len: usize) {
         self.len.store(len as u32, Relaxed);
         // ORDERING: pairs with `link`, so that a reader sees these bytes and the next segment's
-        // contents. Models: `roll_vs_read`.
+        // contents. Models: `roll_vs_seek`.
         self.next.store(next.0, Release);
     }
 }

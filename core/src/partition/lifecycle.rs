@@ -249,7 +249,8 @@ impl PartitionTable {
                 drop(lease);
             }
         }
-        // WAKE: streams and `wait_for_recovery`. Models: `dropped_transaction_recovers`.
+        // WAKE: streams and `wait_for_recovery`.
+        // Models: `dropped_transaction_recovers`, `recovery_vs_reader`.
         self.wake_all(partition);
         result
     }

@@ -96,6 +96,7 @@ impl Partition {
         let listener = Listener::new(self.table.count(), Visibility::Published);
         self.table.listen(self.id, &listener);
         let outcome = block_on(Instant::now().checked_add(timeout), |waker| {
+            // WAKE: asks to hear how it ends. Models: `dropped_transaction_recovers`.
             listener.ready.sleeper.prepare_to_sleep(waker);
             while listener.ready.pop().is_some() {}
             match self.table.check_active(self.id) {

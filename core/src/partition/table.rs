@@ -164,7 +164,7 @@ impl PartitionTable {
                 .collect::<Vec<_>>()
         });
         // WAKE: meets `wake_all` on the partition's word. Either that finds us in the table, or we
-        // find what it came to tell. Models: `subscribe_vs_close`.
+        // find what it came to tell. Models: `subscribe_vs_create`.
         self.head(partition).set_marks(Marks::NONE);
     }
 
@@ -202,7 +202,7 @@ impl PartitionTable {
 
     /// Call after a change of epoch, or the close.
     pub(super) fn wake_all(&self, partition: PartitionId) {
-        // WAKE: meets `listen` on the partition's word. Models: `subscribe_vs_close`.
+        // WAKE: meets `listen` on the partition's word. Models: `subscribe_vs_create`.
         let _ = self.head(partition).take_marks(Marks::NONE);
         for listener in self.entry(partition).listeners.load().iter() {
             // WAKE: armed or not, it must hear. Models: `subscribe_vs_close`.

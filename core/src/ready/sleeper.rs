@@ -43,6 +43,7 @@ impl Sleeper {
         // A waker, and its destructor, are the subscriber's code on what may be a writer's thread.
         let called = catch_unwind(AssertUnwindSafe(|| {
             if let Some(waker) = &*self.waker.load() {
+                // WAKE: the consumer itself. Models: `publish_vs_sleep`, `waker_replaced`.
                 waker.wake_by_ref();
             }
         }));
