@@ -1,0 +1,56 @@
+//! A feed over the tables of a [redb](::redb) database.
+//!
+//! The tables stay ordinary ones, which plain redb reads. Write to them through a [`RedbFeed`],
+//! and it records each change in the same redb transaction. Rows that were there before are
+//! adopted as changes.
+//!
+//! ```
+//! use redb::{Database, TableDefinition};
+//! use seqfeed::stores::redb::{Options, RedbFeed};
+//! use seqfeed::{Config, Event, Request};
+//!
+//! const USERS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("users");
+//!
+//! # let directory = tempfile::tempdir()?;
+//! # let path = directory.path().join("app.redb");
+//! let feed = RedbFeed::attach(Database::create(path)?, Options::new(Config::new()).table(USERS))?;
+//!
+//! let txn = feed.begin_write()?;
+//! txn.open_table(USERS)?.insert(b"ada", b"1815")?;
+//! txn.commit()?;
+//!
+//! let mut changes = feed.engine().subscribe(Request::from_start())?;
+//! let Some(Event::Batch(batch)) = changes.recv()? else { panic!("a change was written") };
+//! assert_eq!(batch.changes().next().unwrap().key(), b"ada");
+//! feed.close()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+// Each module uses only those before it.
+mod error;
+
+mod records;
+
+mod catalog;
+mod claim;
+mod options;
+
+mod view;
+
+mod store;
+
+mod verify;
+
+mod attach;
+
+mod table;
+
+mod transaction;
+
+mod feed;
+
+pub use error::{AttachError, Damage, FileError, WriteError};
+pub use feed::RedbFeed;
+pub use options::Options;
+pub use table::Table;
+pub use transaction::WriteTransaction;

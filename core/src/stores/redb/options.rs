@@ -1,0 +1,55 @@
+//! What to feed, and how.
+
+use redb::{TableDefinition, TableHandle};
+
+use crate::engine::Config;
+
+/// How to [attach](super::RedbFeed::attach) a feed to a database.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) config: Config,
+    pub(super) tables: Vec<String>,
+    pub(super) verify: bool,
+    pub(super) keep_tombstones: u64,
+}
+
+impl Options {
+    /// No tables yet. The partition count in `config` must be the same at every attach.
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            tables: Vec::new(),
+            verify: false,
+            keep_tombstones: 1_000_000,
+        }
+    }
+
+    /// Feeds `table`, which is created if need be. Its present rows are adopted as new changes.
+    ///
+    /// The first table ever attached is collection 0, and later ones are 8, 9 and so on. The file
+    /// remembers them: a table stays fed, with its number, even if a later attach leaves it out.
+    pub fn table(mut self, table: TableDefinition<'_, &'static [u8], &'static [u8]>) -> Self {
+        self.tables.push(table.name().to_owned());
+        self
+    }
+
+    /// Whether to compare every fed row with the feed's records at attach. Off by default.
+    ///
+    /// If something has written around the feed, the tables are adopted afresh, and every reader
+    /// is told to roll back to zero.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// How many tombstones to keep at least, shared evenly by the partitions: a million by default.
+    ///
+    /// A partition purges its oldest durable tombstones when they outnumber both its share and its
+    /// live keys. A reader that still needed one is told to roll back to zero.
+    pub fn keep_tombstones(self, keep_tombstones: u64) -> Self {
+        Self {
+            keep_tombstones,
+            ..self
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The fold, and the work that needs an empty journal: purging and clearing.
+
+use super::blocks::Blocks;
+use super::entry::{Entries, Entry};
+use super::head::Head;
+use super::index::{Index, Slot};
+use super::{Bytes, HEADS, journal};
+use crate::change::{PartitionId, Seqno};
+use crate::partition::Partition;
+use crate::stores::redb::error::{Damage, FileError};
+
+/// Which tombstones a fold purges unasked.
+#[derive(Clone, Copy)]
+pub(crate) struct Retention<'a> {
+    /// How many a partition keeps, even if it has fewer live keys than that.
+    pub(crate) tombstones_each: u64,
+    /// For their watermarks, which no purge may pass.
+    pub(crate) partitions: &'a [Partition],
+}
+
+impl Retention<'_> {
+    pub(crate) const KEEP_ALL: Self = Self {
+        tombstones_each: u64::MAX,
+        partitions: &[],
+    };
+}
+
+/// The feed's tables, at a moment when the journal is empty.
+pub(crate) struct Folded<'t> {
+    heads: redb::Table<'t, PartitionId, Bytes>,
+    index: Index<'t>,
+    blocks: Blocks<'t>,
+}
+
+impl<'t> Folded<'t> {
+    /// Moves the journal into the blocks. What a view gives changes only by what is purged.
+    pub(crate) fn fold(
+        txn: &'t redb::WriteTransaction,
+        retention: Retention<'_>,
+    ) -> Result<Self, FileError> {
+        let mut tables = Self {
+            heads: txn.open_table(HEADS)?,
+            index: Index::open(txn)?,
+            blocks: Blocks::open(txn)?,
+        };
+        for (partition, entries) in journal::drain(txn)? {
+            let mut head = tables.head(partition)?;
+            tables.absorb(partition, &mut head, &entries)?;
+            let kept = head.live_keys.max(retention.tombstones_each);
+            if head.tombstones > kept
+                && let Some(handle) = retention.partitions.get(usize::from(partition))
+            {
+                tables.purge_oldest(partition, &mut head, handle.durable_seqno(), kept)?;
+            }
+            head.write(&mut tables.heads, partition)?;
+        }
+        Ok(tables)
+    }
+
+    pub(crate) fn head(&self, partition: PartitionId) -> Result<Head, FileError> {
+        Head::read(&self.heads, partition)
+    }
+
+    fn absorb(
+        &mut self,
+        partition: PartitionId,
+        head: &mut Head,
+        entries: &[u8],
+    ) -> Result<(), FileError> {
+        let entries = Entries::new(entries).collect::<Result<Vec<_>, _>>()?;
+        for entry in &entries {
+            if entry.seqno <= head.high {
+                return Err(Damage::Journal.into());
+            }
+            head.high = entry.seqno;
+        }
+
+        // In key order, the updates that share a page of the index copy it only once.
+        let mut newest: Vec<&Entry<'_>> = entries.iter().collect();
+        newest.sort_unstable_by(|a, b| a.name.cmp(b.name).then(b.seqno.cmp(&a.seqno)));
+        newest.dedup_by_key(|entry| entry.name);
+        let mut superseded = Vec::new();
+        for entry in &newest {
+            let slot = Slot::of(entry);
+            head.count(slot);
+            if let Some(old) = self.index.replace(partition, entry.name, slot)? {
+                head.uncount(old);
+                superseded.push(old);
+            }
+        }
+
+        superseded.sort_unstable_by_key(|slot| slot.seqno);
+        self.blocks.kill(partition, &superseded)?;
+        newest.sort_unstable_by_key(|entry| entry.seqno);
+        self.blocks.append(partition, newest.into_iter())
+    }
+
+    /// Removes the tombstones at or below `through`, and returns the purge seqno.
+    pub(crate) fn purge(
+        &mut self,
+        partition: PartitionId,
+        through: Seqno,
+    ) -> Result<Seqno, FileError> {
+        let mut head = self.head(partition)?;
+        self.purge_oldest(partition, &mut head, through, 0)?;
+        head.write(&mut self.heads, partition)?;
+        Ok(head.purged)
+    }
+
+    /// Removes tombstones at or below `through`, a block at a time, until only `kept` are left.
+    fn purge_oldest(
+        &mut self,
+        partition: PartitionId,
+        head: &mut Head,
+        through: Seqno,
+        kept: u64,
+    ) -> Result<(), FileError> {
+        let mut after = head.purged;
+        while after < through && head.tombstones > kept {
+            let mut purged = Vec::new();
+            let last = self.blocks.next_tombstones(partition, after, |entry| {
+                if entry.seqno <= through && head.tombstones > kept {
+                    self.index.remove(partition, entry.name)?;
+                    let slot = Slot::of(entry);
+                    head.uncount(slot);
+                    head.purged = slot.seqno;
+                    purged.push(slot);
+                }
+                Ok(())
+            })?;
+            self.blocks.kill(partition, &purged)?;
+            after = last.unwrap_or(Seqno::MAX);
+        }
+        Ok(())
+    }
+
+    /// Removes from a user's table the rows that the feed has in `partition`.
+    pub(crate) fn remove_rows(
+        &mut self,
+        partition: PartitionId,
+        collection: u32,
+        table: &mut redb::Table<'_, Bytes, Bytes>,
+    ) -> Result<(), FileError> {
+        self.index.for_each_key(partition, collection, |key| {
+            table.remove(key)?;
+            Ok(())
+        })
+    }
+
+    /// Forgets every change to `partition`.
+    pub(crate) fn clear(&mut self, partition: PartitionId) -> Result<(), FileError> {
+        self.heads.remove(partition)?;
+        self.index.clear(partition)?;
+        self.blocks.clear(partition)
+    }
+}

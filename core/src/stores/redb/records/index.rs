@@ -1,0 +1,110 @@
+//! Where in the blocks each key's version is. Only folds, purges and deletions use it.
+
+use redb::ReadableTable;
+
+use super::codec::{Fields, seal, unseal};
+use super::entry::Entry;
+use super::{Bytes, INDEX};
+use crate::change::{PartitionId, Seqno};
+use crate::stores::redb::error::{Damage, FileError};
+
+/// Enough about an entry to mark it dead without reading its block.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub(super) seqno: Seqno,
+    pub(super) bytes: u32,
+    pub(super) is_tombstone: bool,
+}
+
+impl Slot {
+    pub(super) fn of(entry: &Entry<'_>) -> Self {
+        Self {
+            seqno: entry.seqno,
+            bytes: entry.bytes.len() as u32,
+            is_tombstone: entry.op.is_tombstone(),
+        }
+    }
+
+    fn encode(self, row: &mut Vec<u8>) {
+        row.clear();
+        row.extend(self.seqno.0.to_le_bytes());
+        row.extend(self.bytes.to_le_bytes());
+        row.push(self.is_tombstone.into());
+        seal(row);
+    }
+
+    fn decode(row: &[u8]) -> Option<Self> {
+        let mut fields = Fields(unseal(row)?);
+        Some(Self {
+            seqno: Seqno(fields.u64()?),
+            bytes: fields.u32()?,
+            is_tombstone: fields.u8()? != 0,
+        })
+    }
+}
+
+/// Keyed by the partition, big-endian, and then the entry's name.
+pub(super) struct Index<'t> {
+    table: redb::Table<'t, Bytes, Bytes>,
+    key: Vec<u8>,
+    row: Vec<u8>,
+}
+
+impl<'t> Index<'t> {
+    pub(super) fn open(txn: &'t redb::WriteTransaction) -> Result<Self, FileError> {
+        Ok(Self {
+            table: txn.open_table(INDEX)?,
+            key: Vec::new(),
+            row: Vec::new(),
+        })
+    }
+
+    fn set_key(&mut self, partition: PartitionId, name: &[u8]) {
+        self.key.clear();
+        self.key.extend(partition.to_be_bytes());
+        self.key.extend_from_slice(name);
+    }
+
+    /// Returns the version that `slot` replaces.
+    pub(super) fn replace(
+        &mut self,
+        partition: PartitionId,
+        name: &[u8],
+        slot: Slot,
+    ) -> Result<Option<Slot>, FileError> {
+        self.set_key(partition, name);
+        slot.encode(&mut self.row);
+        let old = self.table.insert(&*self.key, &*self.row)?;
+        let old = old.map(|row| Slot::decode(row.value()).ok_or(Damage::Index(partition)));
+        Ok(old.transpose()?)
+    }
+
+    pub(super) fn remove(&mut self, partition: PartitionId, name: &[u8]) -> Result<(), FileError> {
+        self.set_key(partition, name);
+        self.table.remove(&*self.key)?;
+        Ok(())
+    }
+
+    /// Visits the keys that one collection has in `partition`, in order.
+    pub(super) fn for_each_key(
+        &mut self,
+        partition: PartitionId,
+        collection: u32,
+        mut visit: impl FnMut(&[u8]) -> Result<(), FileError>,
+    ) -> Result<(), FileError> {
+        self.set_key(partition, &collection.to_be_bytes());
+        let prefix = self.key.as_slice();
+        for row in self.table.range(prefix..)? {
+            match row?.0.value().strip_prefix(prefix) {
+                Some(key) => visit(key)?,
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn clear(&mut self, partition: PartitionId) -> Result<(), FileError> {
+        let (start, end) = (partition.to_be_bytes(), (partition + 1).to_be_bytes());
+        Ok(self.table.retain_in(&start[..]..&end[..], |_, _| false)?)
+    }
+}

@@ -1,0 +1,172 @@
+//! One partition in one read transaction: its blocks, and then its part of the journal.
+
+use std::collections::hash_map;
+use std::ops::ControlFlow;
+
+use foldhash::{HashMap, HashSet, HashSetExt};
+use redb::{ReadOnlyTable, ReadableTable};
+
+use super::catalog::Catalog;
+use super::error::{Damage, FileError};
+use super::records::entry::{Entries, Entry, Value};
+use super::records::{BLOCKS, Bytes, HEADS, Head, JOURNAL, MARKS, blocks, journal};
+use crate::change::{PartitionId, Seqno};
+use crate::store::{BoxError, Chunk, Scanned, View};
+
+pub(super) struct PartitionView<'a> {
+    source: Source<'a>,
+    partition: PartitionId,
+    high: Seqno,
+    purged: Seqno,
+    /// Read by the first scan: the engine opens many views only for their seqnos.
+    unfolded: Option<Unfolded>,
+}
+
+impl<'a> PartitionView<'a> {
+    pub(super) fn open(
+        txn: redb::ReadTransaction,
+        catalog: &'a Catalog,
+        partition: PartitionId,
+    ) -> Result<Self, FileError> {
+        let head = Head::read(&txn.open_table(HEADS)?, partition)?;
+        let last = journal::last_seqno(&txn.open_table(JOURNAL)?, partition)?;
+        Ok(Self {
+            source: Source {
+                txn,
+                catalog,
+                tables: HashMap::default(),
+            },
+            partition,
+            high: last.unwrap_or(head.high),
+            purged: head.purged,
+            unfolded: None,
+        })
+    }
+
+    fn fill(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, FileError> {
+        let (source, partition) = (&mut self.source, self.partition);
+        let unfolded = match &mut self.unfolded {
+            Some(unfolded) => unfolded,
+            empty => empty.insert(Unfolded::read(&source.txn, partition, after)?),
+        };
+
+        let tables = (
+            &source.txn.open_table(BLOCKS)?,
+            &source.txn.open_table(MARKS)?,
+        );
+        let walked = blocks::walk(tables, partition, after, |entry| {
+            if unfolded.names.contains(entry.name) {
+                return Ok(ControlFlow::Continue(()));
+            }
+            source.offer(entry, chunk)
+        })?;
+        if walked.is_break() {
+            return Ok(Scanned::Part);
+        }
+
+        for entry in unfolded.above(after) {
+            if source.offer(&entry?, chunk)?.is_break() {
+                return Ok(Scanned::Part);
+            }
+        }
+        Ok(Scanned::All)
+    }
+}
+
+impl View for PartitionView<'_> {
+    fn high_seqno(&self) -> Seqno {
+        self.high
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.purged
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        Ok(self.fill(after, chunk)?)
+    }
+}
+
+/// What a partition has in the journal, whose size bounds it.
+struct Unfolded {
+    entries: Vec<u8>,
+    /// The seqno and offset of each key's last entry, in order.
+    newest: Vec<(Seqno, usize)>,
+    /// The keys whose version in the blocks is out of date.
+    names: HashSet<Box<[u8]>>,
+}
+
+impl Unfolded {
+    /// Entries up to `after` can be ignored: they supersede only what is older still.
+    fn read(
+        txn: &redb::ReadTransaction,
+        partition: PartitionId,
+        after: Seqno,
+    ) -> Result<Self, FileError> {
+        let entries = journal::read(&txn.open_table(JOURNAL)?, partition)?;
+        let mut wanted = Vec::new();
+        let mut offset = 0;
+        for entry in Entries::new(&entries) {
+            let entry = entry?;
+            if entry.seqno > after {
+                wanted.push((entry.name, (entry.seqno, offset)));
+            }
+            offset += entry.bytes.len();
+        }
+        let mut names = HashSet::with_capacity(wanted.len());
+        let mut newest: Vec<_> = (wanted.into_iter().rev())
+            .filter_map(|(name, place)| names.insert(name.into()).then_some(place))
+            .collect();
+        newest.reverse();
+        Ok(Self {
+            entries,
+            newest,
+            names,
+        })
+    }
+
+    fn above(&self, after: Seqno) -> impl Iterator<Item = Result<Entry<'_>, Damage>> {
+        let start = self.newest.partition_point(|&(seqno, _)| seqno <= after);
+        let entry_at = |&(_, offset): &(_, usize)| Entries::new(&self.entries[offset..]).next();
+        self.newest[start..].iter().filter_map(entry_at)
+    }
+}
+
+/// The read transaction, and the user's tables that large values have been fetched from.
+struct Source<'a> {
+    txn: redb::ReadTransaction,
+    catalog: &'a Catalog,
+    tables: HashMap<u32, ReadOnlyTable<Bytes, Bytes>>,
+}
+
+impl Source<'_> {
+    /// Pushes `entry`, or breaks if `chunk` is full.
+    #[inline]
+    fn offer(
+        &mut self,
+        entry: &Entry<'_>,
+        chunk: &mut Chunk,
+    ) -> Result<ControlFlow<()>, FileError> {
+        if chunk.is_full() {
+            return Ok(ControlFlow::Break(()));
+        }
+        match entry.value {
+            Value::Inline(value) => chunk.push(entry.with_value(value)),
+            Value::InTable { .. } => self.push_from_table(entry, chunk)?,
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn push_from_table(&mut self, entry: &Entry<'_>, chunk: &mut Chunk) -> Result<(), FileError> {
+        let fed = self.catalog.by_collection(entry.metadata.collection)?;
+        let table = match self.tables.entry(fed.collection) {
+            hash_map::Entry::Occupied(open) => open.into_mut(),
+            hash_map::Entry::Vacant(new) => new.insert(self.txn.open_table(fed.definition())?),
+        };
+        let row = table.get(entry.key())?;
+        let row = row.filter(|row| entry.value.matches(row.value()));
+        let row = row.ok_or_else(|| Damage::Bypassed(fed.name.clone()))?;
+        chunk.push(entry.with_value(row.value()));
+        Ok(())
+    }
+}
