@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use seqfeed_bench::stored::Stored;
 use seqfeed_bench::feed::Feed;
+use seqfeed_bench::stored::Stored;
 use seqfeed_bench::work::Work;
 
 /// One thread and no subscriber: the cost of the feed to a writer.
@@ -41,7 +41,10 @@ fn backfill(criterion: &mut Criterion) {
     const KEYS: u64 = 200_000;
     let mut group = criterion.benchmark_group("backfill");
     group.sample_size(20).throughput(Throughput::Elements(KEYS));
-    for (name, stored) in [("memory", Stored::in_memory(KEYS)), ("redb", Stored::in_redb(KEYS))] {
+    for (name, stored) in [
+        ("memory", Stored::in_memory(KEYS)),
+        ("redb", Stored::in_redb(KEYS)),
+    ] {
         let stored = stored.unwrap();
         group.bench_function(name, |bencher| bencher.iter(|| stored.backfill().unwrap()));
     }

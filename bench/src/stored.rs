@@ -33,7 +33,11 @@ impl Commits {
     fn next(&mut self) -> [Row; KEYS_PER_COMMIT] {
         std::array::from_fn(|index| {
             self.keys += u64::from(index % 2 == 0);
-            let id = if index % 2 == 0 { self.keys } else { self.random.u64(1..=self.keys) };
+            let id = if index % 2 == 0 {
+                self.keys
+            } else {
+                self.random.u64(1..=self.keys)
+            };
             let key = fastrand::Rng::with_seed(id).u128(..).to_be_bytes();
             (key, [self.random.u8(..); VALUE_BYTES])
         })
@@ -67,7 +71,11 @@ impl RedbFile {
             }
             None => Target::Plain(database),
         };
-        Ok(Self { target, commits, folder })
+        Ok(Self {
+            target,
+            commits,
+            folder,
+        })
     }
 
     pub fn commit(&mut self, transactions: u64) -> Result<Duration> {
@@ -135,7 +143,11 @@ impl Stored {
     pub fn in_redb(keys: u64) -> Result<Self> {
         let mut file = RedbFile::create(Some(1))?;
         file.commit(keys * 2 / KEYS_PER_COMMIT as u64)?;
-        let RedbFile { target, commits, folder } = file;
+        let RedbFile {
+            target,
+            commits,
+            folder,
+        } = file;
         drop(target);
         let mut stored = Self {
             source: Source::Redb(Box::new(RedbFile::open(folder, Some(1), commits)?)),
@@ -165,7 +177,9 @@ impl Stored {
             let mut feed = engine.subscribe(Request::from_start().until_now())?;
             let mut tally = Tally::default();
             while let Some(Event::Batch(batch)) = feed.recv()? {
-                batch.changes().for_each(|change| tally.add(change.key(), change.value()));
+                batch
+                    .changes()
+                    .for_each(|change| tally.add(change.key(), change.value()));
             }
             Ok(tally)
         })
@@ -190,7 +204,11 @@ impl Stored {
         let start = Instant::now();
         let tally = read()?;
         let elapsed = start.elapsed();
-        ensure!(tally == self.expected, "read {tally:?}, not {:?}", self.expected);
+        ensure!(
+            tally == self.expected,
+            "read {tally:?}, not {:?}",
+            self.expected
+        );
         Ok(elapsed)
     }
 }

@@ -18,9 +18,16 @@ fn demo_on(contents: impl AsRef<[u8]>) -> Output {
 /// The line that describes the store, from a run that ended in agreement.
 fn verdict(output: &Output) -> &str {
     let printed = str::from_utf8(&output.stdout).unwrap();
-    assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{printed}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     assert!(printed.ends_with("All three subscribers agree with the store.\n"));
-    printed.lines().find(|line| line.starts_with("Plain redb")).unwrap()
+    printed
+        .lines()
+        .find(|line| line.starts_with("Plain redb"))
+        .unwrap()
 }
 
 fn complaint(output: &Output) -> &str {
@@ -33,9 +40,14 @@ fn generated_documents_go_through_backfill_and_a_restart() {
     let output = demo(&[]);
     verdict(&output);
     let printed = str::from_utf8(&output.stdout).unwrap();
-    let counts = printed.lines().filter_map(|line| line.split_once(" backfills read"));
+    let counts = printed
+        .lines()
+        .filter_map(|line| line.split_once(" backfills read"));
     let counts = Vec::from_iter(counts.map(|(count, _)| count.trim().parse::<u32>().unwrap()));
-    assert!(counts.len() == 2 && counts.iter().all(|&count| count >= 4), "{printed}");
+    assert!(
+        counts.len() == 2 && counts.iter().all(|&count| count >= 4),
+        "{printed}"
+    );
 }
 
 #[test]
@@ -58,7 +70,9 @@ fn one_document_is_enough_and_it_may_outgrow_the_log() {
 
 #[test]
 fn bad_input_is_named_and_cannot_drive_the_terminal() {
-    assert!(complaint(&demo_on("{\"id\":1}\n\n{\"id\":}\n")).contains(": line 3: it is not valid JSON"));
+    assert!(
+        complaint(&demo_on("{\"id\":1}\n\n{\"id\":}\n")).contains(": line 3: it is not valid JSON")
+    );
     assert!(complaint(&demo_on("\n")).ends_with(": it holds no documents\n"));
     assert!(complaint(&demo(&["some.jsonl"])).contains("--key"));
     let output = demo(&["no\x1b[2Jfile", "--key", "id"]);

@@ -19,7 +19,10 @@ fuzz_target!(|body: &[u8]| {
             resume_from(position.into());
         }
         if let Ok(positions) = Positions::from_bytes(bytes) {
-            assert_eq!(Positions::from_bytes(&positions.to_bytes()).as_ref(), Ok(&positions));
+            assert_eq!(
+                Positions::from_bytes(&positions.to_bytes()).as_ref(),
+                Ok(&positions)
+            );
             resume_from(positions);
         }
         open_with_state(bytes);
@@ -35,7 +38,9 @@ fn resume_from(positions: Positions) {
     let store = MemoryStore::new();
     let (engine, mut background) = Engine::open_unthreaded(store.clone(), config()).unwrap();
     let edits = [b"a", b"b", b"c"].map(|key| Edit::put(key, &[0; 900]));
-    let high = store.write(&engine.partition(0).unwrap(), edits, Durability::Synced).unwrap();
+    let high = store
+        .write(&engine.partition(0).unwrap(), edits, Durability::Synced)
+        .unwrap();
     let Ok(mut feed) = engine.subscribe(positions) else {
         return;
     };

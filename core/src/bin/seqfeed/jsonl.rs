@@ -66,7 +66,10 @@ impl<R: BufRead> Documents<R> {
             let json = line.trim();
             if !json.is_empty() {
                 let key = key_of(json, &self.key_field)?;
-                return Ok(Some(Document { key, json: json.to_owned() }));
+                return Ok(Some(Document {
+                    key,
+                    json: json.to_owned(),
+                }));
             }
         }
     }
@@ -77,7 +80,11 @@ impl<R: BufRead> Iterator for Documents<R> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let read = self.read();
-        read.map_err(|cause| BadLine { line: self.line, cause }).transpose()
+        read.map_err(|cause| BadLine {
+            line: self.line,
+            cause,
+        })
+        .transpose()
     }
 }
 
@@ -89,7 +96,10 @@ fn key_of(json: &str, field: &str) -> Result<String, Cause> {
     let Some(raw) = fields.get(field).map(|raw| raw.get()) else {
         let shorten = |name: &String| name.chars().take(40).collect();
         let others = fields.keys().take(8).map(shorten).collect();
-        return Err(Cause::NoKey { field: field.to_owned(), others });
+        return Err(Cause::NoKey {
+            field: field.to_owned(),
+            others,
+        });
     };
     let key = match raw.as_bytes() {
         [b'"', ..] => serde_json::from_str(raw).ok(),
@@ -110,8 +120,13 @@ fn syntax_error(error: serde_json::Error) -> Cause {
     }
     // Its own "at line 1" would contradict the file's line number.
     let message = error.to_string();
-    let reason = message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason);
-    Cause::Syntax { column: error.column(), reason: reason.to_owned() }
+    let reason = message
+        .rsplit_once(" at line ")
+        .map_or(&*message, |(reason, _)| reason);
+    Cause::Syntax {
+        column: error.column(),
+        reason: reason.to_owned(),
+    }
 }
 
 #[cfg(test)]
@@ -124,7 +139,8 @@ mod tests {
 
     #[test]
     fn a_key_is_a_strings_text_or_a_number_as_written() {
-        let text = "{\"id\":\"caf\\u00e9\"}\n\n \t\n {\"id\" : 12345678901234567890123 } \n{\"id\":-1.50}";
+        let text =
+            "{\"id\":\"caf\\u00e9\"}\n\n \t\n {\"id\" : 12345678901234567890123 } \n{\"id\":-1.50}";
         let documents = read(text).unwrap();
         let keys = Vec::from_iter(documents.iter().map(|document| &document.key));
         assert_eq!(keys, ["café", "12345678901234567890123", "-1.50"]);
@@ -137,17 +153,31 @@ mod tests {
         let cases = [
             (r#"[{"id":1}]"#, "it is not a JSON object"),
             ("{", "it ends before its object does"),
-            (r#"{"id":1,}"#, "it is not valid JSON at column 9: trailing comma"),
-            (r#"{"id":1} {"id":2}"#, "it is not valid JSON at column 10: trailing characters"),
-            (r#"{"ID":1}"#, r#"it has no field "id"; its fields include ["ID"]"#),
+            (
+                r#"{"id":1,}"#,
+                "it is not valid JSON at column 9: trailing comma",
+            ),
+            (
+                r#"{"id":1} {"id":2}"#,
+                "it is not valid JSON at column 10: trailing characters",
+            ),
+            (
+                r#"{"ID":1}"#,
+                r#"it has no field "id"; its fields include ["ID"]"#,
+            ),
             (r#"{"id":null}"#, r#"its field "id" must be"#),
             (r#"{"id":""}"#, r#"its field "id" must be"#),
             (r#"{"id":"\ud800"}"#, r#"its field "id" must be"#),
             (&long_key, "the key has 16385 bytes"),
         ];
         for (line, cause) in cases {
-            let message = read(&format!("{{\"id\":0}}\r\n\r\n{line}\r\n")).unwrap_err().to_string();
-            assert!(message.starts_with(&format!("line 3: {cause}")), "{message}");
+            let message = read(&format!("{{\"id\":0}}\r\n\r\n{line}\r\n"))
+                .unwrap_err()
+                .to_string();
+            assert!(
+                message.starts_with(&format!("line 3: {cause}")),
+                "{message}"
+            );
         }
     }
 }

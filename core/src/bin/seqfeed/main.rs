@@ -35,7 +35,11 @@ fn main() -> ExitCode {
     };
     let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     if !error.downcast_ref().is_some_and(closed_pipe) {
-        let _ = writeln!(io::stderr(), "seqfeed: {}", printable(&format!("{error:#}")));
+        let _ = writeln!(
+            io::stderr(),
+            "seqfeed: {}",
+            printable(&format!("{error:#}"))
+        );
     }
     ExitCode::FAILURE
 }

@@ -50,7 +50,9 @@ impl<R: BufRead> Lines<R> {
             [0xff, 0xfe, 0, 0] | [0, 0, 0xfe, 0xff] | [_, 0, 0, 0] | [0, 0, 0, _] => {
                 return Err(TextError::Unsupported("UTF-32, or not text"));
             }
-            [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4] => return Err(TextError::Unsupported("compressed")),
+            [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4] => {
+                return Err(TextError::Unsupported("compressed"));
+            }
             [0xff, 0xfe, ..] | [_, 0, ..] => Encoding::Utf16(Endian::Little),
             [0xfe, 0xff, ..] | [0, ..] => Encoding::Utf16(Endian::Big),
             _ => Encoding::Utf8,
@@ -88,7 +90,9 @@ impl<R: BufRead> Lines<R> {
         let mut bytes = Vec::new();
         let ending = loop {
             let available = self.input.fill_buf()?;
-            let end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            let end = available
+                .iter()
+                .position(|byte| matches!(byte, b'\n' | b'\r'));
             let (taken, ending) = (end.unwrap_or(available.len()), end.map(|at| available[at]));
             if bytes.len() + taken > self.limit_bytes {
                 return Err(TextError::TooLong(self.limit_bytes));
@@ -110,17 +114,21 @@ impl<R: BufRead> Lines<R> {
                 break None;
             }
             let mut pair = [0; 2];
-            self.input.read_exact(&mut pair).map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof => TextError::Invalid("UTF-16"),
-                _ => error.into(),
-            })?;
+            self.input
+                .read_exact(&mut pair)
+                .map_err(|error| match error.kind() {
+                    io::ErrorKind::UnexpectedEof => TextError::Invalid("UTF-16"),
+                    _ => error.into(),
+                })?;
             let unit = match endian {
                 Endian::Little => u16::from_le_bytes(pair),
                 Endian::Big => u16::from_be_bytes(pair),
             };
             match u8::try_from(unit) {
                 Ok(ending @ (b'\n' | b'\r')) => break Some(ending),
-                _ if units.len() == self.limit_bytes => return Err(TextError::TooLong(self.limit_bytes)),
+                _ if units.len() == self.limit_bytes => {
+                    return Err(TextError::TooLong(self.limit_bytes));
+                }
                 _ => units.push(unit),
             }
         };
@@ -144,7 +152,11 @@ mod tests {
 
     fn encodings(text: &str) -> [Vec<u8>; 3] {
         let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-        [text.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
+        [
+            text.into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ]
     }
 
     #[test]
@@ -152,7 +164,12 @@ mod tests {
         // U+010A has a line feed for one of its bytes.
         let expected = ["{é}", "", "\u{10a}😀", "z"];
         for ending in ["\n", "\r\n", "\r"] {
-            for (mark, last) in [("", ""), ("\u{feff}", ""), ("", ending), ("\u{feff}", ending)] {
+            for (mark, last) in [
+                ("", ""),
+                ("\u{feff}", ""),
+                ("", ending),
+                ("\u{feff}", ending),
+            ] {
                 for bytes in encodings(&format!("{mark}{}{last}", expected.join(ending))) {
                     assert_eq!(lines(&bytes).unwrap(), expected, "{bytes:?}");
                 }
@@ -163,10 +180,22 @@ mod tests {
 
     #[test]
     fn text_that_would_have_to_be_guessed_at_is_refused() {
-        assert!(matches!(lines(b"{caf\xe9}"), Err(TextError::Invalid("UTF-8"))));
-        assert!(matches!(lines(b"{\0\0\xd8}\0"), Err(TextError::Invalid("UTF-16"))));
-        assert!(matches!(lines(b"{\0}\0x"), Err(TextError::Invalid("UTF-16"))));
-        assert!(matches!(lines(b"\xff\xfe\0\0{\0\0\0"), Err(TextError::Unsupported(_))));
+        assert!(matches!(
+            lines(b"{caf\xe9}"),
+            Err(TextError::Invalid("UTF-8"))
+        ));
+        assert!(matches!(
+            lines(b"{\0\0\xd8}\0"),
+            Err(TextError::Invalid("UTF-16"))
+        ));
+        assert!(matches!(
+            lines(b"{\0}\0x"),
+            Err(TextError::Invalid("UTF-16"))
+        ));
+        assert!(matches!(
+            lines(b"\xff\xfe\0\0{\0\0\0"),
+            Err(TextError::Unsupported(_))
+        ));
     }
 
     #[test]

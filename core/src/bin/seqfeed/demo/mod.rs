@@ -43,7 +43,8 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     };
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("demo.redb");
-    let mut subscribers = ["live", "late", "stalled"].map(|name| Subscriber::new(name, folder.path()));
+    let mut subscribers =
+        ["live", "late", "stalled"].map(|name| Subscriber::new(name, folder.path()));
     writeln!(
         out,
         "{} changes from {WRITERS} writers, to {PARTITIONS} partitions of a temporary redb file, with {BUDGET_KIB} KiB of log.",
@@ -51,14 +52,30 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     )?;
 
     let (before, after) = steps.split_at(steps.len().div_ceil(2));
-    writeln!(out, "\nFirst run: {} changes. The stalled subscriber reads one batch and stops.", before.len())?;
+    writeln!(
+        out,
+        "\nFirst run: {} changes. The stalled subscriber reads one batch and stops.",
+        before.len()
+    )?;
     one_run(&file, before, &mut subscribers, Stalled::StaysStalled, out)?;
-    writeln!(out, "\nAfter a restart: {} changes. Each subscriber resumes from its saved positions.", after.len())?;
+    writeln!(
+        out,
+        "\nAfter a restart: {} changes. Each subscriber resumes from its saved positions.",
+        after.len()
+    )?;
     one_run(&file, after, &mut subscribers, Stalled::CatchesUp, out)?;
 
     let stored = read_with_plain_redb(&file)?;
-    writeln!(out, "\nPlain redb finds {} keys, with checksum {:08x}.", stored.len(), checksum(&stored))?;
-    ensure!(stored == script::outcome(&steps), "the store does not hold what was written");
+    writeln!(
+        out,
+        "\nPlain redb finds {} keys, with checksum {:08x}.",
+        stored.len(),
+        checksum(&stored)
+    )?;
+    ensure!(
+        stored == script::outcome(&steps),
+        "the store does not hold what was written"
+    );
     for subscriber in &subscribers {
         subscriber.check(&stored)?;
     }
@@ -80,8 +97,13 @@ fn one_run(
     in_the_end: Stalled,
     out: &mut impl Write,
 ) -> Result<()> {
-    let config = Config::new().partitions(PARTITIONS).memory_budget_bytes(BUDGET_KIB << 10);
-    let feed = RedbFeed::attach(Database::create(file)?, Options::new(config).table(DOCUMENTS))?;
+    let config = Config::new()
+        .partitions(PARTITIONS)
+        .memory_budget_bytes(BUDGET_KIB << 10);
+    let feed = RedbFeed::attach(
+        Database::create(file)?,
+        Options::new(config).table(DOCUMENTS),
+    )?;
     let (engine, ends) = (feed.engine(), last_seqnos(&feed, steps)?);
     let [live, late, stalled] = subscribers;
     let (early_steps, later_steps) = steps.split_at(steps.len().div_ceil(2));
@@ -109,7 +131,12 @@ fn one_run(
         subscriber.save_and_report(out)?;
     }
     let stats = engine.stats();
-    writeln!(out, "  {} backfills read the file; the log took {} KiB.", stats.backfills, stats.log_bytes >> 10)?;
+    writeln!(
+        out,
+        "  {} backfills read the file; the log took {} KiB.",
+        stats.backfills,
+        stats.log_bytes >> 10
+    )?;
     feed.close()?;
     Ok(())
 }
@@ -128,7 +155,9 @@ fn last_seqnos(feed: &RedbFeed, steps: &[Step]) -> Result<Vec<Seqno>> {
 fn write(feed: &RedbFeed, steps: &[Step]) -> Result<()> {
     thread::scope(|scope| {
         let writers = Vec::from_iter((0..WRITERS).map(|writer| {
-            let own = move |step: &&Step| partition_of(&step.key, WRITERS * PARTITIONS) / PARTITIONS == writer;
+            let own = move |step: &&Step| {
+                partition_of(&step.key, WRITERS * PARTITIONS) / PARTITIONS == writer
+            };
             scope.spawn(move || commit(feed, &Vec::from_iter(steps.iter().filter(own))))
         }));
         writers.into_iter().try_for_each(join)
@@ -156,7 +185,9 @@ fn commit(feed: &RedbFeed, steps: &[&Step]) -> Result<()> {
 }
 
 fn join(thread: ScopedJoinHandle<'_, Result<()>>) -> Result<()> {
-    thread.join().map_err(|_| anyhow!("a thread of the demo panicked"))?
+    thread
+        .join()
+        .map_err(|_| anyhow!("a thread of the demo panicked"))?
 }
 
 fn read_with_plain_redb(file: &Path) -> Result<State> {

@@ -30,7 +30,10 @@ pub fn generate() -> Vec<Step> {
             let note = String::from_iter((0..random.usize(20..120)).map(|_| random.lowercase()));
             format!(r#"{{"id":{id},"change":{number},"note":"{note}"}}"#).into_bytes()
         });
-        Step { key: format!("order:{id}").into_bytes(), value }
+        Step {
+            key: format!("order:{id}").into_bytes(),
+            value,
+        }
     };
     (0..60_000).map(step).collect()
 }
@@ -46,8 +49,14 @@ pub fn read(path: &Path, key_field: &str) -> Result<Vec<Step>> {
         for document in Documents::new(input, key_field)? {
             let document = document?;
             bytes += document.json.len();
-            ensure!(bytes <= MAX_INPUT_MIB << 20, "the demo takes at most {MAX_INPUT_MIB} MiB");
-            steps.push(Step { key: document.key.into(), value: Some(document.json.into()) });
+            ensure!(
+                bytes <= MAX_INPUT_MIB << 20,
+                "the demo takes at most {MAX_INPUT_MIB} MiB"
+            );
+            steps.push(Step {
+                key: document.key.into(),
+                value: Some(document.json.into()),
+            });
         }
         ensure!(!steps.is_empty(), "it holds no documents");
         Ok(steps)

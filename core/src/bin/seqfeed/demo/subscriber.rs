@@ -64,7 +64,9 @@ impl Subscriber {
         for change in batch.changes() {
             match change.op().is_tombstone() {
                 true => self.copy.remove(change.key()),
-                false => self.copy.insert(change.key().to_vec(), change.value().to_vec()),
+                false => self
+                    .copy
+                    .insert(change.key().to_vec(), change.value().to_vec()),
             };
             self.changes += 1;
         }
@@ -74,16 +76,33 @@ impl Subscriber {
 
     /// Afterwards the positions are only in the file.
     pub fn save_and_report(&mut self, out: &mut impl Write) -> Result<()> {
-        fs::write(&self.positions_file, std::mem::take(&mut self.positions).to_bytes())?;
-        let (changes, batches) = (std::mem::take(&mut self.changes), std::mem::take(&mut self.batches));
+        fs::write(
+            &self.positions_file,
+            std::mem::take(&mut self.positions).to_bytes(),
+        )?;
+        let (changes, batches) = (
+            std::mem::take(&mut self.changes),
+            std::mem::take(&mut self.batches),
+        );
         let (name, keys) = (self.name, self.copy.len());
-        Ok(writeln!(out, "  {name:<8} read {changes:>6} changes in {batches:>4} batches, and holds {keys:>6} keys")?)
+        Ok(writeln!(
+            out,
+            "  {name:<8} read {changes:>6} changes in {batches:>4} batches, and holds {keys:>6} keys"
+        )?)
     }
 
     pub fn check(&self, stored: &State) -> Result<()> {
-        let keys = stored.keys().chain(self.copy.keys().filter(|key| !stored.contains_key(*key)));
-        let wrong = keys.filter(|key| stored.get(*key) != self.copy.get(*key)).count();
-        ensure!(wrong == 0, "the {} subscriber differs from the store in {wrong} keys", self.name);
+        let keys = stored
+            .keys()
+            .chain(self.copy.keys().filter(|key| !stored.contains_key(*key)));
+        let wrong = keys
+            .filter(|key| stored.get(*key) != self.copy.get(*key))
+            .count();
+        ensure!(
+            wrong == 0,
+            "the {} subscriber differs from the store in {wrong} keys",
+            self.name
+        );
         Ok(())
     }
 }
@@ -94,11 +113,17 @@ mod tests {
 
     #[test]
     fn a_missing_a_stale_and_a_surplus_key_each_count() {
-        let state = |rows: [(u8, u8); 3]| State::from(rows.map(|(key, value)| (vec![key], vec![value])));
+        let state =
+            |rows: [(u8, u8); 3]| State::from(rows.map(|(key, value)| (vec![key], vec![value])));
         let mut subscriber = Subscriber::new("late", Path::new(""));
         subscriber.copy = state([(1, 1), (2, 0), (4, 4)]);
         assert!(subscriber.check(&subscriber.copy).is_ok());
-        let error = subscriber.check(&state([(1, 1), (2, 2), (3, 3)])).unwrap_err();
-        assert_eq!(error.to_string(), "the late subscriber differs from the store in 3 keys");
+        let error = subscriber
+            .check(&state([(1, 1), (2, 2), (3, 3)]))
+            .unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "the late subscriber differs from the store in 3 keys"
+        );
     }
 }
