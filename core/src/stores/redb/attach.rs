@@ -5,10 +5,11 @@ use redb::{ReadableDatabase, ReadableTable, TableHandle};
 use super::catalog::{Catalog, FedTable};
 use super::error::{AttachError, Damage, FileError};
 use super::options::Options;
+use super::records::entry::only_collection;
 use super::records::{self, Folded, META, RESERVED_PREFIX, Recorder, Retention, states};
 use super::store::RedbStore;
 use super::verify::tables_agree;
-use crate::change::{Edit, Metadata, partition_of};
+use crate::change::{Edit, partition_of};
 use crate::engine::Engine;
 use crate::sync::Arc;
 
@@ -161,10 +162,7 @@ fn for_each_row<E: From<FileError>>(
     fed: &FedTable,
     mut visit: impl FnMut(Edit<'_>) -> Result<(), E>,
 ) -> Result<(), E> {
-    let metadata = Metadata {
-        collection: fed.collection,
-        ..Metadata::default()
-    };
+    let metadata = only_collection(fed.collection);
     let table = txn.open_table(fed.definition()).map_err(FileError::from)?;
     for row in table.iter().map_err(FileError::from)? {
         let (key, value) = row.map_err(FileError::from)?;

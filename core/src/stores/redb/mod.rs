@@ -1,4 +1,4 @@
-//! A feed over the tables of a [redb](::redb) database.
+//! A feed over the tables of a [redb] database.
 //!
 //! The tables stay ordinary ones, which plain redb reads. Write to them through a [`RedbFeed`],
 //! and it records each change in the same redb transaction. Rows that were there before are

@@ -27,7 +27,7 @@ pub(super) fn tables_agree(
             if entry.op.is_tombstone() {
                 return Ok(ControlFlow::Continue(()));
             }
-            let table = tables.get_mut(&entry.metadata.collection);
+            let table = tables.get_mut(&entry.collection);
             let (table, recorded_rows) = table.ok_or(Damage::Entry)?;
             *recorded_rows += 1;
             Ok(match table.get(entry.key())? {

@@ -8,7 +8,7 @@ use redb::{ReadOnlyTable, ReadableTable};
 
 use super::catalog::Catalog;
 use super::error::{Damage, FileError};
-use super::records::entry::{Entries, Entry, Value};
+use super::records::entry::{Entries, Entry, Malformed, Value};
 use super::records::{BLOCKS, Bytes, HEADS, Head, JOURNAL, MARKS, blocks, journal};
 use crate::change::{PartitionId, Seqno};
 use crate::store::{BoxError, Chunk, Scanned, View};
@@ -125,7 +125,7 @@ impl Unfolded {
         })
     }
 
-    fn above(&self, after: Seqno) -> impl Iterator<Item = Result<Entry<'_>, Damage>> {
+    fn above(&self, after: Seqno) -> impl Iterator<Item = Result<Entry<'_>, Malformed>> {
         let start = self.newest.partition_point(|&(seqno, _)| seqno <= after);
         let entry_at = |&(_, offset): &(_, usize)| Entries::new(&self.entries[offset..]).next();
         self.newest[start..].iter().filter_map(entry_at)
@@ -141,7 +141,7 @@ struct Source<'a> {
 
 impl Source<'_> {
     /// Pushes `entry`, or breaks if `chunk` is full.
-    #[inline]
+    #[inline(always)]
     fn offer(
         &mut self,
         entry: &Entry<'_>,
@@ -157,8 +157,9 @@ impl Source<'_> {
         Ok(ControlFlow::Continue(()))
     }
 
+    #[inline(never)]
     fn push_from_table(&mut self, entry: &Entry<'_>, chunk: &mut Chunk) -> Result<(), FileError> {
-        let fed = self.catalog.by_collection(entry.metadata.collection)?;
+        let fed = self.catalog.by_collection(entry.collection)?;
         let table = match self.tables.entry(fed.collection) {
             hash_map::Entry::Occupied(open) => open.into_mut(),
             hash_map::Entry::Vacant(new) => new.insert(self.txn.open_table(fed.definition())?),

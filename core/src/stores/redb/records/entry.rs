@@ -6,12 +6,13 @@
 
 use super::codec::Fields;
 use crate::change::{Change, Edit, Metadata, Op, Seqno};
-use crate::stores::redb::error::Damage;
+use crate::stores::redb::error::{Damage, FileError};
 
 /// A longer value is not copied: a view gives only a key's newest version, and the user's table
 /// holds that. Up to here, the copy costs less than a lookup for each change would.
 const MAX_INLINE_BYTES: usize = 1024;
 const COLLECTION_BYTES: usize = 4;
+const METADATA_BYTES: usize = 25;
 
 // Kinds. Zero is never used.
 const PUT: u8 = 1;
@@ -46,7 +47,9 @@ pub(crate) struct Entry<'a> {
     /// The collection, big-endian, and then the key: what a later version has in common with it.
     pub(crate) name: &'a [u8],
     pub(crate) value: Value<'a>,
-    pub(crate) metadata: Metadata,
+    pub(crate) collection: u32,
+    /// The rest of the metadata, decoded only when it is wanted. Empty if it is all zeros.
+    metadata: &'a [u8],
 }
 
 impl<'a> Entry<'a> {
@@ -55,10 +58,22 @@ impl<'a> Entry<'a> {
         &self.name[COLLECTION_BYTES..]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_value<'v>(&'v self, value: &'v [u8]) -> Change<'v> {
+        let mut fields = Fields(self.metadata);
+        let mut decode = || {
+            Some(Metadata {
+                collection: self.collection,
+                cas: fields.u64()?,
+                revision: fields.u64()?,
+                flags: fields.u32()?,
+                expiry: fields.u32()?,
+                datatype: fields.u8()?,
+            })
+        };
+        let metadata = decode().unwrap_or(only_collection(self.collection));
         let edit = Edit::new(self.op, self.key(), value);
-        edit.with_metadata(self.metadata).at(self.seqno)
+        edit.with_metadata(metadata).at(self.seqno)
     }
 
     #[inline(always)]
@@ -73,16 +88,9 @@ impl<'a> Entry<'a> {
         };
         let flags = fields.u8()?;
         let (key_len, len) = (usize::from(fields.u16()?), fields.u32()? as usize);
-        let mut metadata = Metadata::default();
-        if flags & HAS_METADATA != 0 {
-            metadata.cas = fields.u64()?;
-            metadata.revision = fields.u64()?;
-            metadata.flags = fields.u32()?;
-            metadata.expiry = fields.u32()?;
-            metadata.datatype = fields.u8()?;
-        }
+        let metadata = fields.bytes(usize::from(flags & HAS_METADATA) * METADATA_BYTES)?;
         let name = fields.bytes(COLLECTION_BYTES + key_len)?;
-        metadata.collection = u32::from_be_bytes(*name.first_chunk()?);
+        let collection = u32::from_be_bytes(*name.first_chunk()?);
         let value = match flags & !HAS_METADATA {
             0 => Value::Inline(fields.bytes(len)?),
             VALUE_IN_TABLE => fields.u32().map(|crc| Value::InTable { len, crc })?,
@@ -94,8 +102,17 @@ impl<'a> Entry<'a> {
             op,
             name,
             value,
+            collection,
             metadata,
         })
+    }
+}
+
+#[inline]
+pub(crate) fn only_collection(collection: u32) -> Metadata {
+    Metadata {
+        collection,
+        ..Metadata::default()
     }
 }
 
@@ -107,11 +124,7 @@ pub(super) fn encode(change: &Change<'_>, out: &mut Vec<u8>) {
         Op::Delete => DELETE,
         Op::Expire => EXPIRE,
     };
-    let plain = Metadata {
-        collection: metadata.collection,
-        ..Metadata::default()
-    };
-    let has_metadata = metadata != plain;
+    let has_metadata = metadata != only_collection(metadata.collection);
     // A tombstone has no row in the user's table to hold its value.
     let in_table = value.len() > MAX_INLINE_BYTES && !change.op().is_tombstone();
     let flags = (u8::from(has_metadata) * HAS_METADATA) | (u8::from(in_table) * VALUE_IN_TABLE);
@@ -139,27 +152,48 @@ pub(super) fn encode(change: &Change<'_>, out: &mut Vec<u8>) {
 /// Reads a run of entries. It ends after the first that is malformed.
 pub(crate) struct Entries<'a> {
     rest: &'a [u8],
+    skipped: &'a [Seqno],
 }
 
 impl<'a> Entries<'a> {
     pub(crate) fn new(bytes: &'a [u8]) -> Self {
-        Self { rest: bytes }
+        Self::without(bytes, &[])
+    }
+
+    /// Leaves out the entries at `skipped`, which must be in order.
+    pub(super) fn without(bytes: &'a [u8], skipped: &'a [Seqno]) -> Self {
+        Self {
+            rest: bytes,
+            skipped,
+        }
     }
 }
 
 impl<'a> Iterator for Entries<'a> {
-    type Item = Result<Entry<'a>, Damage>;
+    type Item = Result<Entry<'a>, Malformed>;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        let rest = std::mem::take(&mut self.rest);
-        if rest.is_empty() {
-            return None;
+        while !self.rest.is_empty() {
+            let rest = std::mem::take(&mut self.rest);
+            let Some(entry) = Entry::decode(rest) else {
+                return Some(Err(Malformed));
+            };
+            self.rest = &rest[entry.bytes.len()..];
+            match self.skipped {
+                [next, later @ ..] if *next == entry.seqno => self.skipped = later,
+                _ => return Some(Ok(entry)),
+            }
         }
-        let Some(entry) = Entry::decode(rest) else {
-            return Some(Err(Damage::Entry));
-        };
-        self.rest = &rest[entry.bytes.len()..];
-        Some(Ok(entry))
+        None
+    }
+}
+
+/// [`Damage::Entry`], with no size to slow a scan down.
+pub(crate) struct Malformed;
+
+impl From<Malformed> for FileError {
+    fn from(_: Malformed) -> Self {
+        Damage::Entry.into()
     }
 }

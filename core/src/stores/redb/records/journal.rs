@@ -1,11 +1,12 @@
 //! The changes since the last fold: one row for each transaction, whatever its partitions.
 //!
 //! ```text
-//! count:u16  count * (partition:u16  end:u32  crc:u32)  crc:u32  parts
+//! words:u8  words * bitmap:u64  crc:u32  count * (end:u32  crc:u32)  parts
 //! ```
 //!
-//! A part is one partition's entries. Each has its own checksum, so that a view reads only its
-//! own. A row's key is the journal's size in bytes, with that row.
+//! A part is one partition's entries, and the bitmap says which partitions have one. Each has its
+//! own checksum, so a view reads just the bitmap of a row that has nothing for it. A row's key is
+//! the journal's size in bytes, with that row.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -25,8 +26,8 @@ const FULL_JOURNAL_ROWS: u64 = 1024;
 /// Bounds the memory of a view and of a fold, and the length of a fold's pause.
 const FULL_JOURNAL_BYTES: u64 = 4 << 20;
 
-const COUNT_BYTES: usize = 2;
-const LISTING_BYTES: usize = 10;
+const WORD_BYTES: usize = 8;
+const LISTING_BYTES: usize = 8;
 
 /// Changes on their way to one row.
 #[derive(Default)]
@@ -48,26 +49,26 @@ impl RowBuilder {
 
     /// The row, if there is anything to put in one. Leaves the builder empty.
     pub(super) fn take(&mut self) -> Option<Vec<u8>> {
-        if self.spans.is_empty() {
-            return None;
-        }
         self.spans
             .sort_unstable_by_key(|(partition, span)| (*partition, span.start));
-        let groups = self.spans.chunk_by(|a, b| a.0 == b.0);
-        let count = groups.clone().count();
+        let (last_word, _) = bit_of(self.spans.last()?.0);
+        let mut bitmap = vec![0; last_word + 1];
+        for (word, bit) in self.spans.iter().map(|span| bit_of(span.0)) {
+            bitmap[word] |= bit;
+        }
+        let mut row = vec![bitmap.len() as u8];
+        row.extend(bitmap.into_iter().flat_map(u64::to_le_bytes));
+        seal(&mut row);
+
         let mut parts = Vec::with_capacity(self.entries.len());
-        let mut row = Vec::with_capacity(directory_bytes(count) + self.entries.len());
-        row.extend((count as u16).to_le_bytes());
-        for group in groups {
+        for group in self.spans.chunk_by(|a, b| a.0 == b.0) {
             let start = parts.len();
             for (_, span) in group {
                 parts.extend_from_slice(&self.entries[span.clone()]);
             }
-            row.extend(group[0].0.to_le_bytes());
             row.extend((parts.len() as u32).to_le_bytes());
             row.extend(crc32fast::hash(&parts[start..]).to_le_bytes());
         }
-        seal(&mut row);
         row.append(&mut parts);
         self.entries.clear();
         self.spans.clear();
@@ -75,55 +76,68 @@ impl RowBuilder {
     }
 }
 
-fn directory_bytes(count: usize) -> usize {
-    COUNT_BYTES + count * LISTING_BYTES + SEAL_BYTES
+/// The word of a bitmap that stands for `partition`, and the bit in it.
+fn bit_of(partition: PartitionId) -> (usize, u64) {
+    (usize::from(partition / 64), 1 << (partition % 64))
+}
+
+fn ones(words: &[[u8; WORD_BYTES]]) -> usize {
+    let ones = |&word| u64::from_le_bytes(word).count_ones() as usize;
+    words.iter().map(ones).sum()
 }
 
 struct Row<'a> {
-    directory: &'a [[u8; LISTING_BYTES]],
-    parts: &'a [u8],
+    bitmap: &'a [[u8; WORD_BYTES]],
+    /// The listings, and then the parts.
+    body: &'a [u8],
 }
 
 impl<'a> Row<'a> {
     fn decode(row: &'a [u8]) -> Result<Self, Damage> {
         let decode = || {
-            let count = usize::from(Fields(row).u16()?);
-            let (directory, parts) = row.split_at_checked(directory_bytes(count))?;
-            let (directory, _) = unseal(directory)?[COUNT_BYTES..].as_chunks();
-            Some(Self { directory, parts })
+            let words = usize::from(*row.first()?);
+            let (header, body) = row.split_at_checked(1 + words * WORD_BYTES + SEAL_BYTES)?;
+            let (bitmap, _) = unseal(header)?[1..].as_chunks();
+            Some(Self { bitmap, body })
         };
         decode().ok_or(Damage::Journal)
     }
 
-    /// The partition, end and checksum of a part.
-    fn listing(&self, index: usize) -> Option<(PartitionId, usize, u32)> {
-        let mut fields = Fields(self.directory.get(index)?);
-        Some((fields.u16()?, fields.u32()? as usize, fields.u32()?))
+    /// Where among the parts `partition` has its own, if it has one.
+    fn rank(&self, partition: PartitionId) -> Option<usize> {
+        let (index, bit) = bit_of(partition);
+        let word = u64::from_le_bytes(*self.bitmap.get(index)?);
+        let below = || ones(&self.bitmap[..index]) + (word & (bit - 1)).count_ones() as usize;
+        (word & bit != 0).then(below)
     }
 
-    fn part(&self, index: usize) -> Result<(PartitionId, &'a [u8]), Damage> {
+    /// The partitions that have a part, in order.
+    fn partitions(&self) -> impl Iterator<Item = PartitionId> {
+        let all = 0..self.bitmap.len() as PartitionId * 64;
+        all.filter(|&partition| {
+            let (index, bit) = bit_of(partition);
+            u64::from_le_bytes(self.bitmap[index]) & bit != 0
+        })
+    }
+
+    /// A listing needs no checksum: if it is wrong, its part fails its own, or is empty.
+    fn part(&self, rank: usize) -> Result<&'a [u8], Damage> {
         let read = || {
-            let start = match index.checked_sub(1) {
-                Some(previous) => self.listing(previous)?.1,
-                None => 0,
-            };
-            let (partition, end, crc) = self.listing(index)?;
-            let part = self.parts.get(start..end)?;
-            (crc32fast::hash(part) == crc).then_some((partition, part))
+            let listed_bytes = ones(self.bitmap) * LISTING_BYTES;
+            let (listings, parts) = self.body.split_at_checked(listed_bytes)?;
+            let listing = |rank: usize| Fields(&listings[rank * LISTING_BYTES..]);
+            let start = rank.checked_sub(1).map_or(Some(0), |r| listing(r).u32())?;
+            let mut own = listing(rank);
+            let (end, crc) = (own.u32()?, own.u32()?);
+            let part = parts.get(start as usize..end as usize)?;
+            (!part.is_empty() && crc32fast::hash(part) == crc).then_some(part)
         };
         read().ok_or(Damage::Journal)
     }
 
     /// The entries of `partition`, if any.
     fn find(&self, partition: PartitionId) -> Result<&'a [u8], Damage> {
-        let partition_of = |listing: &[u8; LISTING_BYTES]| Fields(listing).u16();
-        match self
-            .directory
-            .binary_search_by_key(&Some(partition), partition_of)
-        {
-            Ok(index) => Ok(self.part(index)?.1),
-            Err(_) => Ok(&[]),
-        }
+        self.rank(partition).map_or(Ok(&[]), |rank| self.part(rank))
     }
 }
 
@@ -156,10 +170,9 @@ pub(super) fn drain(
         let (key, row) = row?;
         size = follow(size, key.value(), row.value())?;
         let row = Row::decode(row.value())?;
-        for index in 0..row.directory.len() {
-            let (partition, part) = row.part(index)?;
+        for (rank, partition) in row.partitions().enumerate() {
             let entries = drained.entry(partition).or_default();
-            entries.extend_from_slice(part);
+            entries.extend_from_slice(row.part(rank)?);
         }
     }
     super::empty(txn, JOURNAL)?;

@@ -1,7 +1,7 @@
 //! The small row beside each block, so that an overwrite need not touch the block itself.
 
 use super::codec::{Fields, seal, unseal};
-use super::entry::{Entries, Entry};
+use super::entry::Entries;
 use super::index::Slot;
 use crate::change::{PartitionId, Seqno};
 use crate::stores::redb::error::Damage;
@@ -66,14 +66,10 @@ impl Marks {
         &'a self,
         block: &'a [u8],
         partition: PartitionId,
-    ) -> Result<impl Iterator<Item = Result<Entry<'a>, Damage>>, Damage> {
+    ) -> Result<Entries<'a>, Damage> {
         let stated_bytes = u64::from(self.live_bytes) + u64::from(self.dead_bytes);
         let entries = unseal(block).filter(|entries| entries.len() as u64 == stated_bytes);
-        let entries = Entries::new(entries.ok_or(Damage::Block(partition))?);
-        let mut dead = self.dead.iter().peekable();
-        Ok(entries.filter(move |entry| match entry {
-            Ok(entry) => dead.next_if_eq(&&entry.seqno).is_none(),
-            Err(_) => true,
-        }))
+        let entries = entries.ok_or(Damage::Block(partition))?;
+        Ok(Entries::without(entries, &self.dead))
     }
 }
