@@ -1,0 +1,95 @@
+//! A disk that loses writes, or fails.
+
+use seqfeed::Durability::{Buffered, Synced};
+use seqfeed::stores::redb::{RedbFeed, WriteError};
+use seqfeed::{Request, Seqno, Unavailable};
+
+use crate::disk::Disk;
+use crate::support::*;
+
+#[test]
+fn a_crash_rolls_back_only_the_reader_that_took_buffered_changes() {
+    let disk = Disk::default();
+    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    put(&feed, &numbered(0..10, b"synced"), Synced);
+    put(&feed, &numbered(5..15, b"lost"), Buffered);
+    let (eager, eager_at) = read(&feed, Request::from_start().include_buffered());
+    let (careful, careful_at) = read(&feed, Request::from_start());
+    assert_eq!((eager.len(), careful.len()), (20, 10));
+
+    let feed = RedbFeed::attach(disk.after_crash().open(), options(1)).unwrap();
+    let rows = plain_rows(feed.database(), USERS);
+    assert_eq!(rows, numbered(0..10, b"synced"));
+    put(&feed, &numbered(20..40, b"later"), Synced);
+    assert_eq!(rollback_bound(&feed, eager_at), Seqno(10));
+    let (seen, _) = read(&feed, careful_at.into());
+    assert_eq!(applied(&seen, 0), numbered(20..40, b"later"));
+}
+
+#[test]
+fn a_sync_or_a_synced_commit_makes_every_partition_durable() {
+    let ways: [fn(&RedbFeed); 2] = [
+        |feed| feed.sync().unwrap(),
+        |feed| put(feed, &numbered([0], b"value"), Synced),
+    ];
+    for make_durable in ways {
+        let (disk, rows) = (Disk::default(), numbered(0..100, b"value"));
+        let feed = RedbFeed::attach(disk.open(), options(8)).unwrap();
+        put(&feed, &rows, Buffered);
+        assert_eq!(read_all(&feed), []);
+
+        make_durable(&feed);
+        assert_eq!(applied(&read_all(&feed), 0), rows);
+        let feed = RedbFeed::attach(disk.after_crash().open(), options(8)).unwrap();
+        assert_eq!(applied(&read_all(&feed), 0), rows);
+    }
+}
+
+#[test]
+fn a_failed_commit_fences_all_its_partitions_and_publishes_nothing() {
+    let (disk, rows) = (Disk::default(), numbered(0..40, b"before"));
+    let feed = RedbFeed::attach(disk.open(), options(4)).unwrap();
+    put(&feed, &rows, Synced);
+    let (_, positions) = read(&feed, Request::from_start());
+
+    let txn = feed.begin_write().unwrap();
+    for key in rows.keys() {
+        let mut table = txn.open_table(USERS).unwrap();
+        table.insert(key, b"in doubt").unwrap();
+    }
+    disk.fail_syncs();
+    assert!(matches!(txn.commit(), Err(WriteError::CommitInDoubt(_))));
+    for position in positions.iter() {
+        let partition = feed.engine().partition(position.partition()).unwrap();
+        let outcome = partition.wait_for_recovery(DEADLINE);
+        assert!(matches!(outcome, Err(Unavailable::Fenced { .. })));
+        assert_eq!(partition.high_seqno(), position.seqno());
+    }
+    assert!(matches!(feed.begin_write(), Err(WriteError::File(_))));
+    assert!(feed.close().is_err());
+
+    let feed = RedbFeed::attach(disk.after_crash().open(), options(4)).unwrap();
+    assert_eq!(read(&feed, positions.into()).0, []);
+    assert_eq!(applied(&read_all(&feed), 0), rows);
+}
+
+#[test]
+fn a_failure_in_mid_transaction_poisons_it() {
+    let disk = Disk::default();
+    let feed = RedbFeed::attach(disk.open_uncached(), options(1)).unwrap();
+    put(&feed, &numbered(0..1000, &[1; 100]), Synced);
+
+    let txn = feed.begin_write().unwrap();
+    let mut table = txn.open_table(USERS).unwrap();
+    table.insert(&key(0), b"staged").unwrap();
+    disk.fail_reads();
+    let failed = table.insert(&key(900), b"fails");
+    assert!(matches!(failed, Err(WriteError::File(_))), "{failed:?}");
+    assert!(matches!(table.remove(&key(0)), Err(WriteError::Poisoned)));
+    drop(table);
+    assert!(matches!(txn.commit(), Err(WriteError::Poisoned)));
+
+    let partition = feed.engine().partition(0).unwrap();
+    partition.wait_for_recovery(DEADLINE).unwrap();
+    assert_eq!(partition.high_seqno(), Seqno(1000));
+}
