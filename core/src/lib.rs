@@ -76,3 +76,8 @@ pub use store::{BoxError, Chunk, Scanned, Store, StoreError, View};
 pub use subscription::{
     RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription, TryRecvError,
 };
+
+/// Runs the README's example.
+#[cfg(all(doctest, feature = "redb"))]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;
