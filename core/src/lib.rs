@@ -58,6 +58,8 @@ mod subscription;
 
 mod engine;
 
+pub mod dcp;
+
 pub mod stores;
 
 pub use batch::{Batch, Changes};

@@ -1,0 +1,3 @@
+//! Replication over Couchbase's Database Change Protocol.
+
+pub mod wire;

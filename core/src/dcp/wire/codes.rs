@@ -1,0 +1,268 @@
+//! The protocol's numbered things.
+
+use std::fmt;
+
+use super::error::Invalid;
+
+/// A number that has names for some values, and lets the others pass through.
+macro_rules! open_code {
+    ($(#[$doc:meta])* $type:ident($repr:ty) {
+        $($(#[$name_doc:meta])* $name:ident = $code:literal,)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+        pub struct $type(pub $repr);
+
+        impl $type {
+            $($(#[$name_doc])* pub const $name: Self = Self($code);)*
+        }
+
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match *self {
+                    $(Self::$name => f.write_str(stringify!($name)),)*
+                    Self(code) => write!(f, "{}({code:#04x})", stringify!($type)),
+                }
+            }
+        }
+    };
+}
+
+open_code! {
+    /// What a frame asks for or answers.
+    Opcode(u8) {
+        /// Lists every vbucket's high seqno.
+        GET_ALL_SEQNOS = 0x48,
+        /// Makes the receiver a producer or a consumer.
+        OPEN = 0x50,
+        /// Has a consumer request a stream.
+        ADD_STREAM = 0x51,
+        /// Stops a stream.
+        CLOSE_STREAM = 0x52,
+        /// Starts a stream.
+        STREAM_REQUEST = 0x53,
+        /// Fetches a failover log.
+        FAILOVER_LOG = 0x54,
+        /// A stream's last message.
+        STREAM_END = 0x55,
+        /// Starts a snapshot.
+        SNAPSHOT_MARKER = 0x56,
+        /// A new value.
+        MUTATION = 0x57,
+        /// A deleted key.
+        DELETION = 0x58,
+        /// An expired key.
+        EXPIRATION = 0x59,
+        /// Retired.
+        FLUSH = 0x5a,
+        /// A step of a takeover.
+        SET_VBUCKET_STATE = 0x5b,
+        /// DCP's own sign of life, not the key-value one.
+        NOOP = 0x5c,
+        /// Returns flow-control credit.
+        BUFFER_ACK = 0x5d,
+        /// Changes a setting of the connection.
+        CONTROL = 0x5e,
+        /// A change to collections or scopes.
+        SYSTEM_EVENT = 0x5f,
+        /// Proposes a synchronous write.
+        PREPARE = 0x60,
+        /// Acknowledges prepares.
+        SEQNO_ACK = 0x61,
+        /// Makes a prepare visible.
+        COMMIT = 0x62,
+        /// Withdraws a prepare.
+        ABORT = 0x63,
+        /// Moves a stream past changes that it does not carry.
+        SEQNO_ADVANCED = 0x64,
+        /// Starts or ends an out-of-order snapshot.
+        OSO_SNAPSHOT = 0x65,
+    }
+}
+
+impl Opcode {
+    /// How much of the flow-control window a request of `wire_len` bytes takes; zero if requests
+    /// with this opcode are not counted. Responses never are.
+    ///
+    /// Pass the length that [`Request::encode`](super::Request::encode) returns. For a received
+    /// frame, [`Frame::credit`](super::Frame::credit) calls this.
+    #[inline]
+    pub fn credit(self, wire_len: usize) -> u32 {
+        let bytes = u32::try_from(wire_len).unwrap_or(u32::MAX);
+        match self {
+            // Couchbase counts two bytes that it does not send, and both ends must agree.
+            Self::PREPARE => bytes.saturating_add(2),
+            Self::STREAM_END
+            | Self::SNAPSHOT_MARKER
+            | Self::MUTATION
+            | Self::DELETION
+            | Self::EXPIRATION
+            | Self::SET_VBUCKET_STATE
+            | Self::SYSTEM_EVENT
+            | Self::COMMIT
+            | Self::ABORT
+            | Self::SEQNO_ADVANCED
+            | Self::OSO_SNAPSHOT => bytes,
+            _ => 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn takes_stream_id(self) -> bool {
+        matches!(
+            self,
+            Self::CLOSE_STREAM
+                | Self::STREAM_END
+                | Self::SNAPSHOT_MARKER
+                | Self::MUTATION
+                | Self::DELETION
+                | Self::EXPIRATION
+                | Self::SYSTEM_EVENT
+                | Self::SEQNO_ADVANCED
+                | Self::OSO_SNAPSHOT
+        )
+    }
+}
+
+open_code! {
+    /// The outcome of a request.
+    Status(u16) {
+        /// Done.
+        SUCCESS = 0x00,
+        /// No such key or stream.
+        KEY_ENOENT = 0x01,
+        /// The key or stream exists, or the opaque is stale.
+        KEY_EEXISTS = 0x02,
+        /// Too large.
+        E2BIG = 0x03,
+        /// Malformed, or not allowed now.
+        EINVAL = 0x04,
+        /// The write's condition failed.
+        NOT_STORED = 0x05,
+        /// The vbucket is elsewhere, or in the wrong state.
+        NOT_MY_VBUCKET = 0x07,
+        /// No bucket is selected.
+        NO_BUCKET = 0x08,
+        /// The key is locked.
+        LOCKED = 0x09,
+        /// No such stream, where version 7 status codes were negotiated.
+        STREAM_NOT_FOUND = 0x0a,
+        /// A stale opaque, where version 7 status codes were negotiated.
+        OPAQUE_NO_MATCH = 0x0b,
+        /// Authentication failed.
+        AUTH_ERROR = 0x20,
+        /// Authentication needs another step.
+        AUTH_CONTINUE = 0x21,
+        /// A seqno is out of range or out of order.
+        ERANGE = 0x22,
+        /// The consumer must discard changes before it can stream.
+        ROLLBACK = 0x23,
+        /// Not permitted.
+        EACCESS = 0x24,
+        /// A framing info has an unknown id.
+        UNKNOWN_FRAME_INFO = 0x80,
+        /// The opcode is unknown.
+        UNKNOWN_COMMAND = 0x81,
+        /// Out of memory.
+        ENOMEM = 0x82,
+        /// Understood, but not offered.
+        NOT_SUPPORTED = 0x83,
+        /// The receiver failed.
+        EINTERNAL = 0x84,
+        /// The receiver is busy.
+        EBUSY = 0x85,
+        /// May succeed later.
+        ETMPFAIL = 0x86,
+        /// The extended attributes are malformed.
+        XATTR_EINVAL = 0x87,
+        /// No such collection.
+        UNKNOWN_COLLECTION = 0x88,
+        /// No such scope.
+        UNKNOWN_SCOPE = 0x8c,
+        /// The stream id is missing, unexpected or wrong.
+        STREAM_ID_INVALID = 0x8d,
+        /// No such durability level.
+        DURABILITY_INVALID_LEVEL = 0xa0,
+        /// There are too few replicas for the level.
+        DURABILITY_IMPOSSIBLE = 0xa1,
+        /// The key has an open prepare.
+        SYNC_WRITE_IN_PROGRESS = 0xa2,
+        /// The write may or may not take effect.
+        SYNC_WRITE_AMBIGUOUS = 0xa3,
+        /// The key's prepare is being committed again after a failover.
+        SYNC_WRITE_RECOMMIT_IN_PROGRESS = 0xa4,
+    }
+}
+
+open_code! {
+    /// Why a stream ended. An unknown reason ends it all the same.
+    StreamEndReason(u32) {
+        /// It reached its end seqno.
+        OK = 0,
+        /// It was closed on request.
+        CLOSED = 1,
+        /// The vbucket changed state.
+        STATE_CHANGED = 2,
+        /// The connection is closing.
+        DISCONNECTED = 3,
+        /// The consumer fell too far behind.
+        SLOW = 4,
+        /// Storage could not be read.
+        BACKFILL_FAILED = 5,
+        /// The vbucket rolled back.
+        ROLLBACK = 6,
+        /// Every collection of its filter was dropped.
+        FILTER_EMPTY = 7,
+        /// The consumer may no longer read it.
+        LOST_PRIVILEGES = 8,
+    }
+}
+
+/// The role of one copy of a vbucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum VbucketState {
+    /// Takes writes.
+    Active = 1,
+    /// Follows the active copy.
+    Replica = 2,
+    /// About to become active.
+    Pending = 3,
+    /// Serves nothing.
+    Dead = 4,
+}
+
+impl VbucketState {
+    pub(super) fn parse(code: u32) -> Result<Self, Invalid> {
+        match code {
+            1 => Ok(Self::Active),
+            2 => Ok(Self::Replica),
+            3 => Ok(Self::Pending),
+            4 => Ok(Self::Dead),
+            _ => Err(Invalid::einval("unknown vbucket state")),
+        }
+    }
+}
+
+/// What a synchronous write waits for, from weakest to strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum DurabilityLevel {
+    /// A majority of the copies has it in memory.
+    Majority = 1,
+    /// Besides that, the active copy has persisted it.
+    MajorityAndPersistOnActive = 2,
+    /// A majority of the copies has persisted it.
+    PersistOnMajority = 3,
+}
+
+impl TryFrom<u8> for DurabilityLevel {
+    type Error = Invalid;
+
+    fn try_from(code: u8) -> Result<Self, Invalid> {
+        match code {
+            1 => Ok(Self::Majority),
+            2 => Ok(Self::MajorityAndPersistOnActive),
+            3 => Ok(Self::PersistOnMajority),
+            _ => Err(Invalid::einval("unknown durability level")),
+        }
+    }
+}

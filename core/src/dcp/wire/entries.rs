@@ -1,0 +1,89 @@
+//! A list in a response, which borrows its entries whether it is being sent or was received.
+
+use std::fmt;
+
+use super::error::{Invalid, require};
+use super::fields::Fields;
+
+type ReadEntry<T> = fn(&mut Fields<'_>) -> Result<T, Invalid>;
+
+/// A borrowed list. To send one, make it [from](From) a slice.
+#[derive(Clone, Copy)]
+pub struct Entries<'a, T>(Source<'a, T>);
+
+#[derive(Clone, Copy)]
+enum Source<'a, T> {
+    Slice(&'a [T]),
+    Wire {
+        bytes: &'a [u8],
+        entry_bytes: usize,
+        read: ReadEntry<T>,
+    },
+}
+
+impl<'a, T: Copy> Entries<'a, T> {
+    /// `read` must accept any `entry_bytes` bytes.
+    pub(super) fn parse(
+        bytes: &'a [u8],
+        entry_bytes: usize,
+        read: ReadEntry<T>,
+    ) -> Result<Self, Invalid> {
+        require(
+            bytes.len().is_multiple_of(entry_bytes),
+            "a list ends inside an entry",
+        )?;
+        Ok(Self(Source::Wire {
+            bytes,
+            entry_bytes,
+            read,
+        }))
+    }
+
+    /// The number of entries.
+    pub fn len(&self) -> usize {
+        match self.0 {
+            Source::Slice(entries) => entries.len(),
+            Source::Wire {
+                bytes, entry_bytes, ..
+            } => bytes.len() / entry_bytes,
+        }
+    }
+
+    /// Whether there are no entries.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The entries, in their order on the wire.
+    pub fn iter(&self) -> impl Iterator<Item = T> + use<'a, T> {
+        let source = self.0;
+        (0..).map_while(move |index| match source {
+            Source::Slice(entries) => entries.get(index).copied(),
+            Source::Wire {
+                bytes,
+                entry_bytes,
+                read,
+            } => Fields::read_all(bytes.chunks_exact(entry_bytes).nth(index)?, read).ok(),
+        })
+    }
+}
+
+impl<'a, T> From<&'a [T]> for Entries<'a, T> {
+    fn from(entries: &'a [T]) -> Self {
+        Self(Source::Slice(entries))
+    }
+}
+
+impl<T: Copy + PartialEq> PartialEq for Entries<'_, T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
+
+impl<T: Copy + Eq> Eq for Entries<'_, T> {}
+
+impl<T: Copy + fmt::Debug> fmt::Debug for Entries<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}

@@ -1,0 +1,137 @@
+//! Runs of packed big-endian integers, read and written.
+
+use std::ops::Deref;
+
+use bitflags::Flags;
+
+use super::error::{Invalid, require};
+use crate::change::Seqno;
+
+/// Reads the fields of one section in order.
+pub(super) struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    /// Runs `read`, which must take all of `section`: that is how section sizes are checked.
+    #[inline]
+    pub(super) fn read_all<T>(
+        section: &'a [u8],
+        read: impl FnOnce(&mut Self) -> Result<T, Invalid>,
+    ) -> Result<T, Invalid> {
+        let mut fields = Self(section);
+        let result = read(&mut fields)?;
+        require(fields.is_empty(), "a section is too long for its message")?;
+        Ok(result)
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Invalid> {
+        let Some((field, rest)) = self.0.split_first_chunk() else {
+            return Err(Invalid::einval("a section is too short for its message"));
+        };
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    #[inline]
+    pub(super) fn u8(&mut self) -> Result<u8, Invalid> {
+        self.take().map(u8::from_be_bytes)
+    }
+
+    #[inline]
+    pub(super) fn u16(&mut self) -> Result<u16, Invalid> {
+        self.take().map(u16::from_be_bytes)
+    }
+
+    #[inline]
+    pub(super) fn u32(&mut self) -> Result<u32, Invalid> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    #[inline]
+    pub(super) fn u64(&mut self) -> Result<u64, Invalid> {
+        self.take().map(u64::from_be_bytes)
+    }
+
+    #[inline]
+    pub(super) fn seqno(&mut self) -> Result<Seqno, Invalid> {
+        self.u64().map(Seqno)
+    }
+
+    /// The seqno of a change, which unlike a position cannot be zero.
+    #[inline]
+    pub(super) fn change_seqno(&mut self) -> Result<Seqno, Invalid> {
+        let seqno = self.seqno()?;
+        require(seqno != Seqno::ZERO, "the seqno is zero")?;
+        Ok(seqno)
+    }
+
+    pub(super) fn flags<F: Flags<Bits = u32>>(&mut self) -> Result<F, Invalid> {
+        F::from_bits(self.u32()?).ok_or(Invalid::einval("unknown flag bits"))
+    }
+}
+
+/// The longest run of fields in any message: the value of a version 2.2 marker.
+const MAX_PACKED_BYTES: usize = 52;
+
+/// Builds a section on the stack. Once inlined, its offsets and length are constants.
+#[derive(Clone, Copy)]
+pub(super) struct Packed {
+    bytes: [u8; MAX_PACKED_BYTES],
+    len: usize,
+}
+
+impl Packed {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self {
+            bytes: [0; MAX_PACKED_BYTES],
+            len: 0,
+        }
+    }
+
+    #[inline]
+    fn put<const N: usize>(mut self, field: [u8; N]) -> Self {
+        self.bytes[self.len..][..N].copy_from_slice(&field);
+        self.len += N;
+        self
+    }
+
+    #[inline]
+    pub(super) fn u8(self, field: u8) -> Self {
+        self.put([field])
+    }
+
+    #[inline]
+    pub(super) fn u16(self, field: u16) -> Self {
+        self.put(field.to_be_bytes())
+    }
+
+    #[inline]
+    pub(super) fn u32(self, field: u32) -> Self {
+        self.put(field.to_be_bytes())
+    }
+
+    #[inline]
+    pub(super) fn u64(self, field: u64) -> Self {
+        self.put(field.to_be_bytes())
+    }
+
+    #[inline]
+    pub(super) fn seqno(self, field: Seqno) -> Self {
+        self.u64(field.0)
+    }
+}
+
+impl Deref for Packed {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}

@@ -1,0 +1,161 @@
+//! One frame of any opcode.
+
+use std::fmt;
+
+use super::codes::{Opcode, Status};
+use super::debug::{Escaped, Hidden};
+use super::error::EncodeError;
+use super::flags::Datatype;
+use super::framing::FrameInfos;
+use super::header::{HEADER_BYTES, Header, Kind};
+
+/// A request or a response, cut into its sections but not interpreted.
+///
+/// It is encoded with a flexible magic if it has framing extras, and otherwise with a classic one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Frame<'a> {
+    /// Request or response.
+    pub kind: Kind,
+    /// The command.
+    pub opcode: Opcode,
+    /// How the value is encoded. Unknown bits are kept.
+    pub datatype: Datatype,
+    /// Chosen by the requester and echoed in the response.
+    pub opaque: u32,
+    /// A document's compare-and-swap token.
+    pub cas: u64,
+    /// The framing extras. See [`infos`](Self::infos).
+    pub framing: &'a [u8],
+    /// The command's fixed fields.
+    pub extras: &'a [u8],
+    /// The key, with its collection prefix if it has one.
+    pub key: &'a [u8],
+    /// The rest of the body.
+    pub value: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// A request with an empty body.
+    #[inline]
+    pub fn request(opcode: Opcode, vbucket: u16, opaque: u32) -> Self {
+        Self::empty(Kind::Request { vbucket }, opcode, opaque)
+    }
+
+    /// A response with an empty body.
+    #[inline]
+    pub fn response(opcode: Opcode, status: Status, opaque: u32) -> Self {
+        Self::empty(Kind::Response { status }, opcode, opaque)
+    }
+
+    #[inline]
+    fn empty(kind: Kind, opcode: Opcode, opaque: u32) -> Self {
+        Self {
+            kind,
+            opcode,
+            datatype: Datatype::empty(),
+            opaque,
+            cas: 0,
+            framing: &[],
+            extras: &[],
+            key: &[],
+            value: &[],
+        }
+    }
+
+    /// The entries of the framing extras.
+    #[inline]
+    pub fn infos(&self) -> FrameInfos<'a> {
+        FrameInfos::new(self.framing)
+    }
+
+    /// Its length when encoded, header included.
+    #[inline]
+    pub fn wire_len(&self) -> usize {
+        self.header().wire_len()
+    }
+
+    /// How much of the flow-control window it takes, whether or not it is a valid message.
+    #[inline]
+    pub fn credit(&self) -> u32 {
+        match self.kind {
+            Kind::Request { .. } => self.opcode.credit(self.wire_len()),
+            Kind::Response { .. } => 0,
+        }
+    }
+
+    /// Appends the frame to `out` and returns its length. On an error, `out` is unchanged.
+    pub fn encode(&self, out: &mut Vec<u8>) -> Result<usize, EncodeError> {
+        self.encode_with_key_prefix(&[], out)
+    }
+
+    /// Always inlined, so that a document's extras are copied with a length known when compiling.
+    #[inline(always)]
+    pub(super) fn encode_with_key_prefix(
+        &self,
+        prefix: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<usize, EncodeError> {
+        let header = Header {
+            key_bytes: prefix.len() + self.key.len(),
+            ..self.header()
+        };
+        let wire_len = header.begin_frame(out)?;
+        // These two are a few bytes at most, for which a call to `memcpy` costs more than a loop.
+        self.framing.iter().for_each(|&byte| out.push(byte));
+        out.extend_from_slice(self.extras);
+        prefix.iter().for_each(|&byte| out.push(byte));
+        out.extend_from_slice(self.key);
+        out.extend_from_slice(self.value);
+        Ok(wire_len)
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> Header {
+        Header {
+            kind: self.kind,
+            opcode: self.opcode,
+            datatype: self.datatype,
+            opaque: self.opaque,
+            cas: self.cas,
+            framing_bytes: self.framing.len(),
+            extras_bytes: self.extras.len(),
+            key_bytes: self.key.len(),
+            value_bytes: self.value.len(),
+        }
+    }
+
+    /// `bytes` is exactly the frame that starts with `header`.
+    #[inline]
+    pub(super) fn from_bytes(header: &Header, bytes: &'a [u8]) -> Self {
+        let (framing, rest) = bytes[HEADER_BYTES..].split_at(header.framing_bytes);
+        let (extras, rest) = rest.split_at(header.extras_bytes);
+        let (key, value) = rest.split_at(header.key_bytes);
+        Self {
+            kind: header.kind,
+            opcode: header.opcode,
+            datatype: header.datatype,
+            opaque: header.opaque,
+            cas: header.cas,
+            framing,
+            extras,
+            key,
+            value,
+        }
+    }
+}
+
+impl fmt::Debug for Frame<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frame")
+            .field("kind", &self.kind)
+            .field("opcode", &self.opcode)
+            .field("datatype", &self.datatype)
+            .field("opaque", &self.opaque)
+            .field("cas", &self.cas)
+            .field("framing", &format_args!("{:02x?}", self.framing))
+            .field("extras", &format_args!("{:02x?}", self.extras))
+            .field("key", &Escaped(self.key))
+            .field("value", &Hidden(self.value))
+            .finish()
+    }
+}

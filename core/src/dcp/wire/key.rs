@@ -1,0 +1,70 @@
+//! The collection id that starts a document's key, as minimal unsigned LEB128.
+
+use std::ops::RangeInclusive;
+
+use super::error::{EncodeError, Invalid, require};
+use super::frame::Frame;
+
+const RESERVED_COLLECTIONS: RangeInclusive<u32> = 1..=7;
+const MAX_PREFIX_BYTES: usize = 5;
+/// Set in every byte of a prefix but its last.
+const MORE: u8 = 0x80;
+
+/// The collection and the key proper. With `collections` off, every key is in collection 0.
+#[inline]
+pub(super) fn split(key: &[u8], collections: bool) -> Result<(u32, &[u8]), Invalid> {
+    if !collections {
+        return Ok((0, key));
+    }
+    let last = key
+        .iter()
+        .take(MAX_PREFIX_BYTES)
+        .position(|byte| byte & MORE == 0)
+        .ok_or(Invalid::einval("the collection id has no last byte"))?;
+    let (prefix, key) = key.split_at(last + 1);
+    require(
+        last == 0 || prefix[last] != 0,
+        "the collection id is padded",
+    )?;
+    let id = prefix
+        .iter()
+        .rfold(0, |id, byte| id << 7 | u64::from(byte & !MORE));
+    let id = u32::try_from(id).map_err(|_| Invalid::einval("the collection id is too large"))?;
+    require(
+        !RESERVED_COLLECTIONS.contains(&id),
+        "the collection id is reserved",
+    )?;
+    Ok((id, key))
+}
+
+/// Appends `frame`, whose key is in `collection`, to `out`.
+#[inline(always)]
+pub(super) fn encode_in_collection(
+    frame: &Frame<'_>,
+    collection: u32,
+    collections: bool,
+    out: &mut Vec<u8>,
+) -> Result<usize, EncodeError> {
+    let mut buffer = [0; MAX_PREFIX_BYTES];
+    let prefix = match (collections, collection) {
+        (false, 0) => &[],
+        (false, id) => return Err(EncodeError::CollectionsOff(id)),
+        (true, id) if RESERVED_COLLECTIONS.contains(&id) => {
+            return Err(EncodeError::ReservedCollection(id));
+        }
+        (true, id) => write_prefix(id, &mut buffer),
+    };
+    frame.encode_with_key_prefix(prefix, out)
+}
+
+#[inline]
+fn write_prefix(mut id: u32, buffer: &mut [u8; MAX_PREFIX_BYTES]) -> &[u8] {
+    let mut last = 0;
+    while id >= u32::from(MORE) {
+        buffer[last] = id as u8 | MORE;
+        id >>= 7;
+        last += 1;
+    }
+    buffer[last] = id as u8;
+    &buffer[..=last]
+}

@@ -1,0 +1,68 @@
+//! DCP's wire format, with no I/O and no allocation per message.
+//!
+//! There are two layers. A [`Decoder`] cuts a byte stream into [`Frame`]s of any opcode.
+//! [`Request`] and [`Response`] give DCP's frames their meaning, and make every check that needs
+//! no knowledge of the connection. What was negotiated, what may come next and how long a key or
+//! a value may be are for the caller to judge.
+//!
+//! | Error | Cause | What to do |
+//! |---|---|---|
+//! | [`FrameError`] | The byte stream cannot be trusted | Disconnect |
+//! | [`Invalid`] | One frame is no valid message | Answer a request with its status |
+//! | [`ValueError`] | A value is not what its datatype says | Answer with its status |
+//! | [`EncodeError`] | A message does not fit in a frame | Nothing was written |
+//!
+//! ```
+//! use seqfeed::Seqno;
+//! use seqfeed::dcp::wire::{Body, Decoder, Document, Request};
+//!
+//! let document = Document { seqno: Seqno(1), key: b"key", ..Document::default() };
+//! let sent = Request { vbucket: 3, opaque: 7, stream_id: None, body: Body::Mutation(document) };
+//! let mut bytes = Vec::new();
+//! sent.encode(false, &mut bytes)?;
+//!
+//! let mut decoder = Decoder::new();
+//! for mut input in bytes.chunks(10) {
+//!     while let Some(frame) = decoder.next(&mut input)? {
+//!         assert_eq!(Request::parse(&frame, false)?, sent);
+//!     }
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod codes;
+mod debug;
+mod decoder;
+mod document;
+mod entries;
+mod error;
+mod fields;
+mod flags;
+mod frame;
+mod framing;
+mod header;
+mod key;
+mod marker;
+mod request;
+mod response;
+mod setup;
+mod snappy;
+mod system_event;
+mod xattr;
+
+pub use codes::{DurabilityLevel, Opcode, Status, StreamEndReason, VbucketState};
+pub use decoder::Decoder;
+pub use document::{DeletionVersion, Document, Resolution};
+pub use entries::Entries;
+pub use error::{EncodeError, FrameError, Invalid, ValueError};
+pub use flags::{Datatype, MarkerFlags, OpenFlags, StreamFlags};
+pub use frame::Frame;
+pub use framing::{FrameInfo, FrameInfos};
+pub use header::{HEADER_BYTES, Kind, MAX_FRAME_BYTES};
+pub use marker::{Marker, MarkerVersion};
+pub use request::{Body, Request};
+pub use response::{Response, ResponseBody, VbucketSeqno};
+pub use setup::{Control, Open, StreamRequest};
+pub use snappy::{Compressor, decompress};
+pub use system_event::{ManifestChange, RawEvent, SystemEvent};
+pub use xattr::{Xattrs, strip_xattrs};

@@ -1,0 +1,135 @@
+//! DCP's requests, which are most of its messages: a producer's changes are requests too.
+
+mod encode;
+mod parse;
+
+use super::codes::{DurabilityLevel, Opcode, StreamEndReason, VbucketState};
+use super::document::{DeletionVersion, Document, Resolution};
+use super::flags::StreamFlags;
+use super::marker::Marker;
+use super::setup::{Control, Open, StreamRequest};
+use super::system_event::SystemEvent;
+use crate::change::Seqno;
+
+/// The two values of an out-of-order snapshot's flags.
+const OSO_START: u32 = 1;
+const OSO_END: u32 = 2;
+/// In place of a state, when listing seqnos: any but dead.
+const ANY_LIVE_STATE: u32 = 0;
+
+/// A request from either end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request<'a> {
+    /// The partition, where the message concerns one.
+    pub vbucket: u16,
+    /// Echoed in the response. A stream's messages all have the opaque of its stream request.
+    pub opaque: u32,
+    /// Which of the vbucket's streams is meant, where stream ids were negotiated. Only on close
+    /// stream, stream end, markers, mutations, deletions, expirations, system events, seqno
+    /// advanced and out-of-order snapshots.
+    pub stream_id: Option<u16>,
+    /// What is asked.
+    pub body: Body<'a>,
+}
+
+/// What a request says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body<'a> {
+    /// Asks for the high seqno of every vbucket.
+    GetAllSeqnos {
+        /// Only vbuckets in this state. Without it, all but the dead.
+        state: Option<VbucketState>,
+        /// The high seqno of this collection alone.
+        collection: Option<u32>,
+    },
+    /// Gives the receiver its role.
+    Open(Open<'a>),
+    /// Has a consumer request a stream.
+    AddStream(StreamFlags),
+    /// Stops a stream, at either end.
+    CloseStream,
+    /// Starts a stream.
+    StreamRequest(StreamRequest<'a>),
+    /// Asks for the vbucket's failover log.
+    FailoverLog,
+    /// A stream's last message.
+    StreamEnd(StreamEndReason),
+    /// Starts a snapshot.
+    Marker(Marker),
+    /// A key has a new value.
+    Mutation(Document<'a>),
+    /// A key was deleted.
+    Deletion {
+        /// The tombstone.
+        document: Document<'a>,
+        /// The layout.
+        version: DeletionVersion,
+    },
+    /// A key's time ran out.
+    Expiration(Document<'a>),
+    /// Changes the role of the consumer's copy, during a takeover.
+    SetVbucketState(VbucketState),
+    /// Asks for a sign of life.
+    Noop,
+    /// Returns flow-control credit.
+    BufferAck {
+        /// How much.
+        bytes: u32,
+    },
+    /// Changes a setting of the connection.
+    Control(Control<'a>),
+    /// A scope or a collection changed.
+    SystemEvent(SystemEvent<'a>),
+    /// Proposes a synchronous write.
+    Prepare {
+        /// The proposed version.
+        document: Document<'a>,
+        /// Whether the write is a deletion.
+        deleted: bool,
+        /// What the write waits for.
+        level: DurabilityLevel,
+    },
+    /// The consumer has satisfied every prepare up to this seqno, which is never zero.
+    SeqnoAck(Seqno),
+    /// A prepare took effect.
+    Commit(Resolution<'a>),
+    /// A prepare was withdrawn.
+    Abort(Resolution<'a>),
+    /// The stream has nothing more to send up to this seqno, which is never zero.
+    SeqnoAdvanced(Seqno),
+    /// The changes that follow are not in seqno order.
+    OsoStart,
+    /// The changes out of seqno order are over.
+    OsoEnd,
+}
+
+impl Body<'_> {
+    /// The opcode that it is sent with.
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        match self {
+            Self::GetAllSeqnos { .. } => Opcode::GET_ALL_SEQNOS,
+            Self::Open(_) => Opcode::OPEN,
+            Self::AddStream(_) => Opcode::ADD_STREAM,
+            Self::CloseStream => Opcode::CLOSE_STREAM,
+            Self::StreamRequest(_) => Opcode::STREAM_REQUEST,
+            Self::FailoverLog => Opcode::FAILOVER_LOG,
+            Self::StreamEnd(_) => Opcode::STREAM_END,
+            Self::Marker(_) => Opcode::SNAPSHOT_MARKER,
+            Self::Mutation(_) => Opcode::MUTATION,
+            Self::Deletion { .. } => Opcode::DELETION,
+            Self::Expiration(_) => Opcode::EXPIRATION,
+            Self::SetVbucketState(_) => Opcode::SET_VBUCKET_STATE,
+            Self::Noop => Opcode::NOOP,
+            Self::BufferAck { .. } => Opcode::BUFFER_ACK,
+            Self::Control(_) => Opcode::CONTROL,
+            Self::SystemEvent(_) => Opcode::SYSTEM_EVENT,
+            Self::Prepare { .. } => Opcode::PREPARE,
+            Self::SeqnoAck(_) => Opcode::SEQNO_ACK,
+            Self::Commit(_) => Opcode::COMMIT,
+            Self::Abort(_) => Opcode::ABORT,
+            Self::SeqnoAdvanced(_) => Opcode::SEQNO_ADVANCED,
+            Self::OsoStart | Self::OsoEnd => Opcode::OSO_SNAPSHOT,
+        }
+    }
+}

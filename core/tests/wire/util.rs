@@ -1,0 +1,112 @@
+//! Frames built without the encoder, and shorthands.
+
+use seqfeed::dcp::wire::{Decoder, Frame, Request};
+
+pub const VBUCKET: u16 = 0x0123;
+pub const OPAQUE: u32 = 0xa1b2_c3d4;
+
+/// Spaces are ignored.
+pub fn hex(text: &str) -> Vec<u8> {
+    let digits = text.replace(' ', "");
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    (0..digits.len()).step_by(2).map(byte).collect()
+}
+
+/// A frame laid out by the test itself, so that the codec is not checked against its own output.
+#[derive(Clone, Debug, Default)]
+pub struct Raw {
+    pub opcode: u8,
+    pub status: Option<u16>,
+    pub datatype: u8,
+    pub cas: u64,
+    pub framing: Vec<u8>,
+    pub extras: Vec<u8>,
+    pub key: Vec<u8>,
+    pub value: Vec<u8>,
+}
+
+pub fn raw(opcode: u8, extras: &str) -> Raw {
+    Raw {
+        opcode,
+        extras: hex(extras),
+        ..Raw::default()
+    }
+}
+
+impl Raw {
+    pub fn status(self, status: u16) -> Self {
+        Self {
+            status: Some(status),
+            ..self
+        }
+    }
+
+    pub fn datatype(self, datatype: u8) -> Self {
+        Self { datatype, ..self }
+    }
+
+    pub fn cas(self, cas: u64) -> Self {
+        Self { cas, ..self }
+    }
+
+    pub fn framing(self, framing: &str) -> Self {
+        Self {
+            framing: hex(framing),
+            ..self
+        }
+    }
+
+    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
+        Self {
+            key: key.as_ref().to_vec(),
+            ..self
+        }
+    }
+
+    pub fn value(self, value: impl AsRef<[u8]>) -> Self {
+        Self {
+            value: value.as_ref().to_vec(),
+            ..self
+        }
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let response = self.status.is_some();
+        let [key_high, key_low] = (self.key.len() as u16).to_be_bytes();
+        let (magic, third) = match self.framing.len() {
+            0 => (if response { 0x81 } else { 0x80 }, key_high),
+            len => (if response { 0x18 } else { 0x08 }, len as u8),
+        };
+        let body = [&self.framing[..], &self.extras, &self.key, &self.value].concat();
+        [
+            &[
+                magic,
+                self.opcode,
+                third,
+                key_low,
+                self.extras.len() as u8,
+                self.datatype,
+            ][..],
+            &self.status.unwrap_or(VBUCKET).to_be_bytes(),
+            &(body.len() as u32).to_be_bytes(),
+            &OPAQUE.to_be_bytes(),
+            &self.cas.to_be_bytes(),
+            &body,
+        ]
+        .concat()
+    }
+}
+
+/// Calls `check` with the one frame that `bytes` holds.
+pub fn with_frame<T>(mut bytes: &[u8], check: impl FnOnce(&Frame<'_>) -> T) -> T {
+    let mut decoder = Decoder::new();
+    let frame = decoder.next(&mut bytes).unwrap().unwrap();
+    assert!(bytes.is_empty(), "bytes after {frame:?}");
+    check(&frame)
+}
+
+pub fn encoded(request: &Request<'_>, collections: bool) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    assert_eq!(request.encode(collections, &mut bytes), Ok(bytes.len()));
+    bytes
+}
