@@ -173,10 +173,11 @@ impl<'a> Document<'a> {
             .u32(self.lock_time)
     }
 
-    #[inline(always)]
+    /// Inlined into one arm of a wide `match`, this is taken for cold code and compiled for size.
+    #[inline(never)]
     pub(super) fn encode(
         &self,
-        base: Frame<'_>,
+        base: &Frame<'_>,
         extras: &[u8],
         collections: bool,
         out: &mut Vec<u8>,
@@ -187,7 +188,7 @@ impl<'a> Document<'a> {
             extras,
             key: self.key,
             value: self.value,
-            ..base
+            ..*base
         };
         key::encode_in_collection(&frame, self.collection, collections, out)
     }

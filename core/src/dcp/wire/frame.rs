@@ -88,7 +88,6 @@ impl<'a> Frame<'a> {
         self.encode_with_key_prefix(&[], out)
     }
 
-    /// Always inlined, so that a document's extras are copied with a length known when compiling.
     #[inline(always)]
     pub(super) fn encode_with_key_prefix(
         &self,
@@ -100,7 +99,7 @@ impl<'a> Frame<'a> {
             ..self.header()
         };
         let wire_len = header.begin_frame(out)?;
-        // These two are a few bytes at most, for which a call to `memcpy` costs more than a loop.
+        // Framing and prefix are a few bytes, for which a loop is cheaper than calling `memcpy`.
         self.framing.iter().for_each(|&byte| out.push(byte));
         out.extend_from_slice(self.extras);
         prefix.iter().for_each(|&byte| out.push(byte));

@@ -24,13 +24,13 @@ impl Request<'_> {
         let mut only_extras = |extras: &[u8]| Frame { extras, ..base }.encode(out);
         match &self.body {
             Body::Mutation(document) => {
-                document.encode(base, &document.mutation_extras(), collections, out)
+                document.encode(&base, &document.mutation_extras(), collections, out)
             }
             Body::Deletion { document, version } => {
-                document.encode(base, &document.deletion_extras(*version), collections, out)
+                document.encode(&base, &document.deletion_extras(*version), collections, out)
             }
             Body::Expiration(document) => {
-                document.encode(base, &document.expiration_extras(), collections, out)
+                document.encode(&base, &document.expiration_extras(), collections, out)
             }
             Body::Prepare {
                 document,
@@ -38,7 +38,7 @@ impl Request<'_> {
                 level,
             } => {
                 let extras = document.prepare_extras(*deleted, *level);
-                document.encode(base, &extras, collections, out)
+                document.encode(&base, &extras, collections, out)
             }
             Body::Commit(resolution) | Body::Abort(resolution) => {
                 resolution.encode(base, collections, out)
