@@ -1,12 +1,12 @@
 //! A run of changes, as a subscriber gets it.
 
-use std::collections::hash_map::Entry;
 use std::fmt;
 use std::iter::FusedIterator;
 
 use foldhash::{HashMap, HashMapExt};
 
-use crate::change::{Change, PartitionId};
+use crate::backfill::ViewFacts;
+use crate::change::{Change, CollectionChange, Entry, PartitionId, Seqno};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
 
@@ -15,15 +15,22 @@ use crate::log::{Pieces, Records, record};
 /// A batch borrows nothing, and can be sent to another thread. From memory it is a view into the
 /// log, which keeps that part of the log from being reused until it is dropped.
 ///
-/// A batch may be empty. It then only moves the position, past changes that no longer exist.
+/// A batch may be empty. It then only moves the position, past changes that no longer exist or
+/// that the subscriber does not get.
 pub struct Batch {
     records: Records,
     position: Position,
+    /// The view that it came from, unless it came from memory.
+    pub(crate) view: Option<ViewFacts>,
 }
 
 impl Batch {
-    pub(crate) fn new(records: Records, position: Position) -> Self {
-        Self { records, position }
+    pub(crate) fn new(records: Records, position: Position, view: Option<ViewFacts>) -> Self {
+        Self {
+            records,
+            position,
+            view,
+        }
     }
 
     /// The partition that changed.
@@ -34,10 +41,13 @@ impl Batch {
     /// The changes. Reading them takes no lock and allocates nothing.
     #[inline]
     pub fn changes(&self) -> Changes<'_> {
-        Changes {
-            piece: record::Reader::default(),
-            later: self.records.pieces(),
-        }
+        Changes(self.entries())
+    }
+
+    /// The collections that were created or dropped. Create before applying the changes, and drop
+    /// afterwards: a dropped collection's keys get no tombstones.
+    pub fn collection_changes(&self) -> impl Iterator<Item = CollectionChange<'_>> {
+        self.entries().filter_map(|entry| entry.collection_change())
     }
 
     /// Where to resume once all of this batch has been applied.
@@ -51,29 +61,48 @@ impl Batch {
         self.position.is_consistent()
     }
 
+    #[inline]
+    pub(crate) fn entries(&self) -> Entries<'_> {
+        Entries {
+            piece: record::Reader::default(),
+            later: self.records.pieces(),
+        }
+    }
+
+    /// Copies the entries to keep, unless that is all of them.
+    pub(crate) fn retain(self, mut keep: impl FnMut(&Entry<'_>) -> bool) -> Self {
+        let mut entries = self.entries();
+        let Some(kept) = entries.position(|entry| !keep(&entry)) else {
+            return self;
+        };
+        let mut bytes = Vec::new();
+        let survivors = self
+            .entries()
+            .take(kept)
+            .chain(entries.filter(|entry| keep(entry)));
+        survivors.for_each(|entry| record::append(&entry, &mut bytes));
+        Self {
+            records: Records::owned(bytes),
+            ..self
+        }
+    }
+
     /// Drops each change that a later one in the batch supersedes.
     pub(crate) fn into_latest_only(self) -> Self {
-        let mut newest = HashMap::new();
-        let mut superseded = Vec::new();
-        for change in self.changes() {
-            match newest.entry((change.metadata().collection, change.key())) {
-                Entry::Occupied(mut entry) => superseded.push(entry.insert(change.seqno())),
-                Entry::Vacant(entry) => drop(entry.insert(change.seqno())),
-            }
-        }
-        if superseded.is_empty() {
-            return self;
-        }
-        superseded.sort_unstable();
-        let mut superseded = superseded.into_iter().peekable();
-        let mut bytes = Vec::new();
-        for change in self.changes() {
-            if superseded.next_if_eq(&change.seqno()).is_none() {
-                record::append(&change, &mut bytes);
-            }
-        }
-        Self::new(Records::owned(bytes), self.position)
+        let mut superseded = superseded(self.changes()).into_iter().peekable();
+        self.retain(|entry| superseded.next_if_eq(&entry.seqno()).is_none())
     }
+}
+
+/// The seqnos, in order, of those `changes` whose key comes again.
+pub(crate) fn superseded<'a>(changes: impl Iterator<Item = Change<'a>>) -> Vec<Seqno> {
+    let mut newest = HashMap::new();
+    let earlier = |change: Change<'a>| {
+        newest.insert((change.metadata().collection, change.key()), change.seqno())
+    };
+    let mut superseded = Vec::from_iter(changes.filter_map(earlier));
+    superseded.sort_unstable();
+    superseded
 }
 
 impl fmt::Debug for Batch {
@@ -95,22 +124,39 @@ impl<'a> IntoIterator for &'a Batch {
     }
 }
 
-/// The changes of a [`Batch`].
 #[derive(Clone)]
-pub struct Changes<'a> {
+pub(crate) struct Entries<'a> {
     piece: record::Reader<'a>,
     later: Pieces<'a>,
 }
+
+impl<'a> Iterator for Entries<'a> {
+    type Item = Entry<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Entry<'a>> {
+        while self.piece.0.is_empty() {
+            self.piece = record::Reader(self.later.next()?);
+        }
+        self.piece.next()
+    }
+}
+
+/// The changes of a [`Batch`].
+#[derive(Clone)]
+pub struct Changes<'a>(Entries<'a>);
 
 impl<'a> Iterator for Changes<'a> {
     type Item = Change<'a>;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Change<'a>> {
-        while self.piece.0.is_empty() {
-            self.piece = record::Reader(self.later.next()?);
+        loop {
+            let entry = self.0.next()?;
+            if entry.kind.is_change() {
+                return Some(entry.change);
+            }
         }
-        self.piece.next().map(|record| record.change)
     }
 }
 

@@ -85,6 +85,11 @@ pub enum EndReason {
     Reached,
     /// The partition was deleted, with all its keys.
     Deleted,
+    /// Every collection in its filter has been dropped.
+    FilterEmpty,
+    /// The partition has another role or history than the peer was told of. Only a DCP stream ends
+    /// for this: a subscription goes on, or is told to roll back.
+    StateChanged,
     /// The engine was closed. The store may hold later changes: resume from the position.
     Closed,
 }

@@ -47,6 +47,10 @@ mod ready;
 
 mod store;
 
+mod ledger;
+
+mod durability;
+
 mod partition;
 
 mod backfill;
@@ -64,17 +68,18 @@ pub mod stores;
 
 pub use batch::{Batch, Changes};
 pub use change::{
-    Change, Edit, MAX_KEY_BYTES, MAX_PARTITIONS, MAX_VALUE_BYTES, Metadata, Op, PartitionId, Seqno,
-    TooLarge, partition_of,
+    Change, CollectionChange, DurabilityLevel, Edit, MAX_KEY_BYTES, MAX_PARTITIONS,
+    MAX_VALUE_BYTES, Metadata, Op, PartitionId, Seqno, TooLarge, partition_of,
 };
+pub use durability::{Ambiguous, Requirement, SyncWrite, Topology, TopologyError};
 pub use engine::{Background, Config, ConfigError, Engine, OpenError, Stats, Stepper};
 pub use event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 pub use history::{Branch, DecodeError, Position, Positions};
 pub use partition::{
-    AdminError, Durability, NotPublished, Partition, StageError, Transaction, Unavailable,
-    UnknownPartition,
+    AdminError, CollectionError, Durability, Partition, PartitionInfo, PrepareError, Role,
+    StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
-pub use store::{BoxError, Chunk, Scanned, Store, StoreError, View};
+pub use store::{BoxError, Chunk, Scanned, Store, StoreError, Update, View, Writer};
 pub use subscription::{
     RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription, TryRecvError,
 };

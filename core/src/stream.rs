@@ -3,11 +3,13 @@
 //! A stream's position moves only with a batch that it hands out, and both sources are read from
 //! that position. So no handover between them can leave a gap or a repeat.
 
-use crate::backfill::{Backfills, Failure, Progress, Reply, ScanHandle, ScanRequest};
+use crate::backfill::{
+    Backfills, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest, ViewFacts,
+};
 use crate::batch::Batch;
-use crate::change::{PartitionId, Seqno};
+use crate::change::{Kind, PartitionId, Seqno};
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
-use crate::history::{Position, Source, rollback_bound};
+use crate::history::Position;
 use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
 use crate::partition::{Epoch, Listener, PartitionTable, Status};
 use crate::store::StoreError;
@@ -20,6 +22,7 @@ pub(crate) struct Sources {
     pub(crate) backfills: Backfills,
     pub(crate) rollbacks: Counter,
     pub(crate) subscriptions: Counter,
+    pub(crate) max_subscriptions: usize,
 }
 
 /// What the streams of one subscription share.
@@ -28,7 +31,28 @@ pub(crate) struct Reader {
     pub(crate) sources: Arc<Sources>,
     pub(crate) listener: Arc<Listener>,
     pub(crate) pins: Arc<PinAccount>,
-    pub(crate) latest_only: bool,
+    pub(crate) shape: Shape,
+}
+
+/// What is done to a batch before it is handed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Filtered,
+    FilteredLatestOnly,
+    /// Nothing: a DCP producer leaves things out as it encodes.
+    Raw,
+}
+
+/// When a stream ends.
+#[derive(Clone, Debug)]
+pub(crate) struct Terms {
+    /// At the first consistent point at or above this.
+    pub(crate) end: Seqno,
+    /// Not with its partition: it starts again from zero if that is created again.
+    pub(crate) follows: bool,
+    /// As soon as the partition no longer [continues](Epoch::continues) this.
+    pub(crate) origin: Option<Arc<Epoch>>,
+    pub(crate) scan: ScanOptions,
 }
 
 impl Reader {
@@ -72,7 +96,8 @@ pub(crate) enum Step {
 
 /// What a look at the log or the scan found. It counts only if the epoch is still current.
 enum Found {
-    Batch(Records, Position, Option<Cursor>),
+    /// With the cursor after it, if it is from memory.
+    Batch(Batch, Option<Cursor>),
     Phase(Phase),
     /// Nothing, until more is visible.
     CaughtUp,
@@ -83,25 +108,24 @@ enum Found {
 #[derive(Debug)]
 pub(crate) struct Stream {
     position: Position,
-    /// End at the first consistent point at or above this.
-    end: Seqno,
-    /// Outlive the partition, and start again from zero if it is created again.
-    follows: bool,
+    terms: Terms,
     epoch: Arc<Epoch>,
+    /// The partition's high seqno when the stream joined that epoch.
+    joined_at: Seqno,
     phase: Phase,
 }
 
 impl Stream {
     /// The reader's listener must be listening to the partition already.
-    pub(crate) fn new(reader: &Reader, position: Position, end: Seqno, follows: bool) -> Self {
+    pub(crate) fn new(reader: &Reader, position: Position, terms: Terms) -> Self {
         let mut stream = Self {
             epoch: reader.table().epoch(position.partition()),
             position,
-            end,
-            follows,
+            terms,
+            joined_at: Seqno::ZERO,
             phase: Phase::Dormant,
         };
-        stream.join(reader, false);
+        stream.join(reader);
         stream
     }
 
@@ -111,6 +135,10 @@ impl Stream {
 
     pub(crate) fn position(&self) -> &Position {
         &self.position
+    }
+
+    pub(crate) fn cancel(&mut self) {
+        self.phase = Phase::Ended;
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -128,8 +156,9 @@ impl Stream {
 
     /// The pending rollback must allow `position`.
     pub(crate) fn resume(&mut self, reader: &Reader, position: Position) {
-        (self.position, self.phase) = (position, Phase::Dormant);
-        self.join(reader, true);
+        self.position = position.with_filter(self.position.filter());
+        self.phase = Phase::Dormant;
+        self.join(reader);
     }
 
     pub(crate) fn chunks_in_flight(&self) -> usize {
@@ -153,6 +182,7 @@ impl Stream {
                     from: self.position.clone(),
                     epoch: Arc::clone(&self.epoch),
                     listener: Arc::clone(&reader.listener),
+                    options: self.terms.scan,
                 })
             };
             backfill.scan.get_or_insert_with(start).ask();
@@ -177,13 +207,11 @@ impl Stream {
             let closed = table.is_closed();
             let found = self.look(reader);
             if !table.is_current(partition, &self.epoch) {
-                self.join(reader, true);
+                self.join(reader);
                 continue;
             }
             match found {
-                Found::Batch(records, position, cursor) => {
-                    return self.deliver(reader, records, position, cursor);
-                }
+                Found::Batch(batch, cursor) => return self.deliver(reader, batch, cursor),
                 Found::Phase(phase) => self.phase = phase,
                 Found::CaughtUp | Found::Nothing if closed => self.phase = self.closing_phase(),
                 Found::CaughtUp if !armed => {
@@ -197,31 +225,35 @@ impl Stream {
     }
 
     /// Checks the position against the partition's current epoch, and goes on in that epoch.
-    /// `known` says that the subscriber has seen the partition exist.
-    fn join(&mut self, reader: &Reader, known: bool) {
-        let claim = self.position.claim();
-        let (epoch, bound) = reader
-            .table()
-            .within_epoch(self.partition(), |epoch, head| {
-                let source = Source {
-                    failover: &epoch.failover,
-                    high: head.high(),
-                    purged: epoch.purged(),
-                };
-                rollback_bound(&claim, source)
-            });
-        let existed =
-            claim.seqno > Seqno::ZERO || (known && !matches!(self.epoch.status, Status::Absent));
+    fn join(&mut self, reader: &Reader) {
+        let mut claim = self.position.claim();
+        if self.terms.scan.ignore_purge {
+            claim.purge_waived_through = Seqno::MAX;
+        }
+        let (epoch, bound) = reader.table().judge(self.partition(), &claim);
+        let was_deleted =
+            epoch.deletions != self.epoch.deletions && !matches!(self.epoch.status, Status::Absent);
+        let awaits_creation = self.terms.follows && claim.seqno == Seqno::ZERO;
+        let has_moved_on = self
+            .terms
+            .origin
+            .as_ref()
+            .is_some_and(|origin| !epoch.continues(origin));
+        self.joined_at = reader.table().head(self.partition()).high();
         self.phase = match (&epoch.status, &self.phase, bound) {
-            (Status::Absent, ..) if self.follows && !existed => Phase::Dormant,
+            _ if was_deleted => Phase::Ending(Ok(EndReason::Deleted)),
+            (Status::Absent, ..) if awaits_creation => Phase::Dormant,
             (Status::Absent, ..) => Phase::Ending(Ok(EndReason::Deleted)),
             (Status::Fenced(cause), ..) => Phase::Ending(Err(cause.clone())),
             // The subscriber may be half way through going back. `resume` checks afresh.
             (_, &Phase::RolledBack { bound, told }, _) => Phase::RolledBack { bound, told },
             (Status::Recovering, ..) => Phase::Dormant,
-            (Status::Active, _, Some(bound)) => Phase::RolledBack { bound, told: false },
-            (Status::Active, _, None) => {
-                self.position.move_to_branch(epoch.failover.newest_uuid());
+            (Status::Open, ..) if has_moved_on => Phase::Ending(Ok(EndReason::StateChanged)),
+            (Status::Open, _, Some(bound)) => Phase::RolledBack { bound, told: false },
+            (Status::Open, _, None) => {
+                let reached = self.joined_at.max(claim.snapshot_end);
+                self.position
+                    .move_to_branch(epoch.standing.failover.newest_uuid_by(reached));
                 Phase::Memory(Cursor::default())
             }
         };
@@ -243,9 +275,9 @@ impl Stream {
                 let (outcome, position) = (outcome.clone(), self.position.clone());
                 self.phase = Phase::Ended;
                 if matches!(outcome, Ok(EndReason::Deleted)) {
-                    self.position = Position::start(partition);
-                    if self.follows {
-                        self.phase = Phase::Dormant;
+                    self.position = Position::start(partition).with_filter(position.filter());
+                    if self.terms.follows {
+                        self.join(reader);
                     }
                 }
                 Some(match outcome {
@@ -281,28 +313,62 @@ impl Stream {
         // A snapshot is finished from the store. The log may hold versions that were deleted
         // since, and a first copy does not insist on their tombstones.
         if !self.position.is_consistent() {
-            return Found::Phase(Phase::Backfill(Backfill::default()));
+            // A replica may not have got as far as the copy that the snapshot came from.
+            return match self.position.claim().snapshot_end
+                <= reader.table().head(self.partition()).high()
+            {
+                true => Found::Phase(Phase::Backfill(Backfill::default())),
+                false => Found::CaughtUp,
+            };
         }
-        if self.position.seqno() >= self.end {
+        if self.position.seqno() >= self.terms.end {
             return Found::Phase(Phase::Ending(Ok(EndReason::Reached)));
+        }
+        if self.has_seen_its_collections_dropped(reader) {
+            return Found::Phase(Phase::Ending(Ok(EndReason::FilterEmpty)));
         }
         let limits = ReadLimits {
             after: self.position.seqno(),
             visible: || self.visible(reader),
-            stop: self.end,
+            stop: self.terms.end,
             // The more it takes at once, the more versions it can drop.
-            wanted_bytes: usize::from(reader.latest_only) * reader.table().log.pin_limit_bytes()
+            wanted_bytes: usize::from(reader.shape != Shape::Filtered)
+                * reader.table().log.pin_limit_bytes()
                 / 2,
         };
         match cursor.read(&reader.pins, self.partition(), &limits) {
             Read::Records(records, seqno, cursor) => {
                 let mut position = self.position.clone();
                 position.complete(seqno);
-                Found::Batch(records, position, Some(cursor))
+                Found::Batch(self.batch(records, position, None), Some(cursor))
             }
             Read::Nothing => Found::CaughtUp,
             Read::Missing => Found::Phase(Phase::Backfill(Backfill::default())),
         }
+    }
+
+    fn has_seen_its_collections_dropped(&self, reader: &Reader) -> bool {
+        let Some(ids) = self
+            .position
+            .filter()
+            .and_then(|filter| filter.collections.as_ref())
+        else {
+            return false;
+        };
+        let manifest = reader.table().manifest(self.partition());
+        let seen = |id| {
+            manifest
+                .get(id)
+                .filter(|event| event.seqno() <= self.position.seqno())
+        };
+        ids.iter()
+            .all(|id| seen(id).is_some_and(|event| matches!(event.kind(), Kind::Dropped(_))))
+    }
+
+    fn batch(&self, records: Records, mut position: Position, view: Option<ViewFacts>) -> Batch {
+        let reached = self.joined_at.max(position.claim().snapshot_end);
+        position.move_to_branch(self.epoch.standing.failover.newest_uuid_by(reached));
+        Batch::new(records, position, view)
     }
 
     fn look_at_scan(&mut self, reader: &Reader) -> Found {
@@ -316,9 +382,10 @@ impl Stream {
         };
         loop {
             return match scan.poll() {
-                Progress::Reply(Reply::Chunk(records, position)) => {
-                    Found::Batch(Records::owned(records), position, None)
-                }
+                Progress::Reply(Reply::Chunk(records, position, view)) => Found::Batch(
+                    self.batch(Records::owned(records), position, Some(view)),
+                    None,
+                ),
                 Progress::Reply(Reply::NotVisible(seqno)) => {
                     *held_until = Some(seqno);
                     continue;
@@ -345,21 +412,20 @@ impl Stream {
         }
     }
 
-    /// `cursor` is there if the records came from memory.
-    fn deliver(
-        &mut self,
-        reader: &Reader,
-        records: Records,
-        position: Position,
-        cursor: Option<Cursor>,
-    ) -> Step {
-        self.position = position.clone();
-        let mut batch = Batch::new(records, position);
+    fn deliver(&mut self, reader: &Reader, mut batch: Batch, cursor: Option<Cursor>) -> Step {
+        self.position = batch.position().clone();
+        if let Some(filter) = self
+            .position
+            .filter()
+            .filter(|_| reader.shape != Shape::Raw)
+        {
+            batch = batch.retain(|entry| filter.passes(entry));
+        }
         let mut caught_up = false;
         if let Some(cursor) = cursor {
             self.phase = Phase::Memory(cursor);
-            caught_up = cursor.reached_the_tail() && self.position.seqno() < self.end;
-            if reader.latest_only {
+            caught_up = cursor.reached_the_tail() && self.position.seqno() < self.terms.end;
+            if reader.shape == Shape::FilteredLatestOnly {
                 batch = batch.into_latest_only();
             }
         }

@@ -3,10 +3,14 @@
 //! A stream asks for chunks one at a time, and its thread answers each request with one reply.
 //! A reader that stops asking therefore parks its scan, and never a thread.
 
+mod reading;
 mod scan;
 mod worker;
 
-pub(crate) use scan::{CHUNKS_IN_FLIGHT, Failure, Progress, Reply, ScanHandle, ScanRequest};
+pub(crate) use reading::ViewFacts;
+pub(crate) use scan::{
+    CHUNKS_IN_FLIGHT, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest,
+};
 pub(crate) use worker::Worker;
 
 use std::time::Duration;

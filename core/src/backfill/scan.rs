@@ -1,6 +1,6 @@
 //! One scan: the state that a stream shares with a backfill thread.
 
-use super::{Inbox, Job};
+use super::{Inbox, Job, ViewFacts};
 use crate::change::{PartitionId, Seqno};
 use crate::history::Position;
 use crate::partition::{Epoch, Listener};
@@ -16,12 +16,22 @@ pub(crate) struct ScanRequest {
     pub(crate) from: Position,
     pub(crate) epoch: Arc<Epoch>,
     pub(crate) listener: Arc<Listener>,
+    pub(crate) options: ScanOptions,
+}
+
+/// What only a DCP stream asks for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ScanOptions {
+    pub(crate) prepares: bool,
+    pub(crate) ignore_purge: bool,
+    /// Find each view's last entry for the reader, since it cannot be sent a bare seqno.
+    pub(crate) find_last: bool,
 }
 
 #[derive(Debug)]
 pub(crate) enum Reply {
     /// Encoded records, and the position after them.
-    Chunk(Vec<u8>, Position),
+    Chunk(Vec<u8>, Position, ViewFacts),
     /// The view ends at this seqno, which the reader may not see yet. Ask again once it may.
     NotVisible(Seqno),
 }

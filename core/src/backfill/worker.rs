@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use super::reading::{Context, OpenView};
 use super::scan::{Failure, Reply, Scan};
 use super::{Backfills, Inbox, Job};
-use crate::change::Seqno;
 use crate::history::Position;
 use crate::partition::PartitionTable;
-use crate::store::{BoxError, Chunk, Store, StoreError, View, guard};
+use crate::store::{BoxError, Store, StoreError};
 use crate::sync::Arc;
 
 pub(crate) struct Worker<'a> {
@@ -19,39 +19,14 @@ pub(crate) struct Worker<'a> {
     next_expiry: Option<Instant>,
 }
 
-#[derive(Clone, Copy)]
-struct Context<'a> {
-    store: &'a dyn Store,
-    table: &'a PartitionTable,
-    backfills: &'a Backfills,
-}
-
 struct Running<'a> {
     scan: Arc<Scan>,
     /// Where the stream will be once it has taken every reply.
     position: Position,
     answered: u64,
     view: Option<OpenView<'a>>,
-}
-
-struct OpenView<'a> {
-    /// `None` only during the drop.
-    view: Option<Box<dyn View + 'a>>,
-    high: Seqno,
-    expires: Option<Instant>,
-}
-
-impl Drop for OpenView<'_> {
-    fn drop(&mut self) {
-        let view = self.view.take();
-        let dropped = guard(|| {
-            drop(view);
-            Ok(())
-        });
-        if let Err(cause) = dropped {
-            tracing::error!(?cause, "a view could not be closed");
-        }
-    }
+    /// The last view was let go before any of it was read, for want of a sync.
+    starved: bool,
 }
 
 impl From<StoreError> for Failure {
@@ -114,6 +89,7 @@ impl<'a> Worker<'a> {
             position: scan.request.from.clone(),
             answered: 0,
             view: None,
+            starved: false,
         });
         if running.answered == scan.asked() {
             return;
@@ -140,22 +116,19 @@ impl<'a> Worker<'a> {
     fn sweep(&mut self, now: Instant) {
         let context = self.context;
         self.scans.retain(|_, running| {
-            let Running { scan, view, .. } = running;
+            let Running {
+                scan,
+                view,
+                starved,
+                ..
+            } = running;
             if context.is_stale(scan) {
                 *view = None;
                 scan.complete_backfill(None);
                 return false;
             }
-            if let Some(open) = view
-                .as_mut()
-                .filter(|v| v.expires.is_some_and(|at| at <= now))
-            {
-                if open.high <= context.visible(scan) {
-                    *view = None;
-                } else {
-                    // A newer view would be further still from the watermark.
-                    open.expires = now.checked_add(context.backfills.view_timeout);
-                }
+            if let Some(expired) = view.take_if(|view| view.expires.is_some_and(|at| at <= now)) {
+                *starved = !expired.was_read;
             }
             true
         });
@@ -178,18 +151,6 @@ impl Drop for Worker<'_> {
     }
 }
 
-impl Context<'_> {
-    /// The stream will find that out too, and discard whatever the scan has sent.
-    fn is_stale(&self, scan: &Scan) -> bool {
-        !self.table.is_current(scan.partition(), &scan.request.epoch)
-    }
-
-    fn visible(&self, scan: &Scan) -> Seqno {
-        let head = self.table.head(scan.partition());
-        (scan.request.epoch).visible(head, scan.request.listener.visibility)
-    }
-}
-
 enum Answered {
     Partly,
     Wholly,
@@ -200,64 +161,36 @@ impl<'a> Running<'a> {
         if context.is_stale(&self.scan) {
             return Ok(Answered::Wholly);
         }
+        self.answered += 1;
         let open = match &mut self.view {
             Some(open) => open,
             None => self
                 .view
-                .insert(open_view(context, &self.scan, &self.position, now)?),
+                .insert(OpenView::open(context, &self.scan, &self.position, now)?),
         };
-        self.answered += 1;
-        // Stopping short of the view's end is no way out: it would omit a key whose visible
-        // version is hidden behind a newer one.
-        if context.visible(&self.scan) < open.high {
-            self.scan.reply(Reply::NotVisible(open.high));
+        if let Some(end) = open.partial_until {
+            self.view = None;
+            self.scan.reply(Reply::NotVisible(end));
             return Ok(Answered::Partly);
         }
-        let after = self.position.seqno();
-        let mut chunk = Chunk::new(after, open.high, context.backfills.chunk_bytes);
-        let view = open.view.as_mut().expect("taken only in the drop");
-        let scanned = guard(|| view.scan(after, &mut chunk))?;
-        let (records, through) = chunk.finish(scanned)?;
-        self.position.advance_in_view(through, open.high);
+        // With writes going on, each new view would be above the watermark in its turn.
+        if self.starved {
+            context.sync_through(&self.scan, open.facts.high)?;
+        }
+        // Stopping short of the view's end is no way out: it would omit a key whose visible
+        // version is hidden behind a newer one.
+        if context.visible(&self.scan) < open.facts.high {
+            self.scan.reply(Reply::NotVisible(open.facts.high));
+            return Ok(Answered::Partly);
+        }
+        self.starved = false;
+        let (records, through) = open.read(context, self.position.seqno())?;
+        self.position.advance_in_view(through, open.facts.high);
         self.scan
-            .reply(Reply::Chunk(records, self.position.clone()));
+            .reply(Reply::Chunk(records, self.position.clone(), open.facts));
         Ok(match self.position.is_consistent() {
             true => Answered::Wholly,
             false => Answered::Partly,
         })
     }
-}
-
-fn open_view<'a>(
-    context: Context<'a>,
-    scan: &Scan,
-    position: &Position,
-    now: Instant,
-) -> Result<OpenView<'a>, Failure> {
-    // The log's position is fixed first, so the view can be ahead of it but never behind.
-    let published = context.table.head(scan.partition()).high();
-    let (view, high, purged) = guard(|| {
-        let view = context.store.view(scan.partition())?;
-        let (high, purged) = (view.high_seqno(), view.purge_seqno());
-        Ok((view, high, purged))
-    })?;
-    let open = OpenView {
-        view: Some(view),
-        high,
-        expires: now.checked_add(context.backfills.view_timeout),
-    };
-    let claim = position.claim();
-    // A stream scans only for what has been published after its position.
-    let needed = published
-        .max(claim.snapshot_end)
-        .max(Seqno(claim.seqno.0 + 1));
-    if high < needed {
-        let fault = format!("seqno {needed} was published, but a later view ends at {high}");
-        return Err(StoreError::BrokeContract(fault).into());
-    }
-    scan.request.epoch.note_purge(purged);
-    if claim.misses_tombstones(purged) {
-        return Err(Failure::Purged);
-    }
-    Ok(open)
 }

@@ -1,24 +1,26 @@
-//! The engine's own work: backfill and recovery.
+//! The engine's own work: backfill, and its own writes.
 
 use std::fmt;
 use std::task::Poll;
 use std::time::Instant;
 
 use crate::backfill::Worker;
+use crate::partition::Keeper;
 use crate::ready::block_on;
 use crate::store::Store;
 use crate::stream::Sources;
 use crate::sync::Arc;
 
 /// Work that an engine from [`Engine::open_unthreaded`](super::Engine::open_unthreaded) needs
-/// someone to do. Until it is done, backfills and recoveries wait.
+/// someone to do. Until it is done, backfills, recoveries, replicas and synchronous
+/// writes wait.
 #[must_use = "without it, no backfill ever runs"]
 pub struct Background {
     pub(super) store: Arc<dyn Store>,
     pub(super) sources: Arc<Sources>,
     /// The backfill thread that this is, if any.
     pub(super) backfills: Option<usize>,
-    pub(super) recovers: bool,
+    pub(super) writes: bool,
 }
 
 impl Background {
@@ -37,9 +39,9 @@ impl Background {
                     // WAKE: asks for the next job. Models: `request_vs_idle_thread`.
                     inbox.sleeper.prepare_to_sleep(waker);
                 }
-                if stepper.background.recovers {
-                    // WAKE: asks for the next recovery. Models: `dropped_transaction_recovers`.
-                    table.abandoned.sleeper.prepare_to_sleep(waker);
+                if stepper.background.writes {
+                    // WAKE: asks for its next work. Models: `dropped_transaction_recovers`.
+                    table.attention.sleeper.prepare_to_sleep(waker);
                 }
                 match table.is_closed() || stepper.step(Instant::now()) {
                     true => Poll::Ready(()),
@@ -60,6 +62,8 @@ impl Background {
         let worker = |thread| Worker::new(&*self.store, table, backfills, backfills.inbox(thread));
         Stepper {
             worker: self.backfills.map(worker),
+            keeper: self.writes.then(|| Keeper::new(&*self.store, table)),
+            worker_first: false,
             background: self,
         }
     }
@@ -75,31 +79,46 @@ impl fmt::Debug for Background {
 pub struct Stepper<'a> {
     background: &'a Background,
     worker: Option<Worker<'a>>,
+    keeper: Option<Keeper<'a>>,
+    worker_first: bool,
 }
 
 impl Stepper<'_> {
-    /// Recovers one partition, or gives one scan a turn. Blocks for as long as the store does.
-    /// Returns false if there was nothing to do.
+    /// Gives one scan a turn, or does one round of the engine's own writing or syncing. Blocks for
+    /// as long as the store does. Returns false if there was nothing to do.
     pub fn step(&mut self, now: Instant) -> bool {
-        let Background {
-            store,
-            sources,
-            recovers,
-            ..
-        } = self.background;
-        if *recovers && let Some(partition) = sources.table.abandoned.pop() {
-            sources.table.recover(&**store, partition);
-            // WAKE: scans of the old epoch hold views that nobody will read.
-            // Models: `recovery_vs_backfill`.
-            sources.backfills.sweep();
-            return true;
+        self.worker_first = !self.worker_first;
+        match self.worker_first {
+            true => self.scan(now) || self.write(now),
+            false => self.write(now) || self.scan(now),
         }
+    }
+
+    /// When to step again even if nothing else happens: a view will have been held too long, or a
+    /// synchronous write will time out.
+    pub fn deadline(&self) -> Option<Instant> {
+        let views = self.worker.as_ref().and_then(Worker::deadline);
+        views
+            .into_iter()
+            .chain(self.keeper.as_ref().and_then(Keeper::deadline))
+            .min()
+    }
+
+    fn scan(&mut self, now: Instant) -> bool {
         self.worker.as_mut().is_some_and(|worker| worker.step(now))
     }
 
-    /// When a view will next have been held too long, if any is open.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.worker.as_ref()?.deadline()
+    fn write(&mut self, now: Instant) -> bool {
+        let Some(keeper) = &mut self.keeper else {
+            return false;
+        };
+        let stepped = keeper.step(now);
+        if std::mem::take(&mut keeper.changed_epochs) {
+            // WAKE: scans of the old epoch hold views that nobody will read.
+            // Models: `recovery_vs_backfill`.
+            self.background.sources.backfills.sweep();
+        }
+        stepped
     }
 }
 

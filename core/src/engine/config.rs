@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::change::{MAX_PARTITIONS, PartitionId};
 use crate::history::DecodeError;
 use crate::log::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};
+use crate::partition::Role;
 use crate::store::StoreError;
 
 const MAX_BACKFILL_THREADS: usize = 256;
@@ -17,6 +18,7 @@ const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(1);
 pub struct Config {
     pub(crate) partitions: u16,
     pub(super) create_partitions: bool,
+    pub(super) role: Role,
     pub(super) memory_budget_bytes: usize,
     pub(super) backfill_threads: usize,
     pub(super) view_timeout: Duration,
@@ -30,6 +32,7 @@ impl Default for Config {
         Self {
             partitions: 1,
             create_partitions: true,
+            role: Role::Active,
             memory_budget_bytes: 64 << 20,
             backfill_threads: 2,
             view_timeout: Duration::from_secs(60),
@@ -57,6 +60,11 @@ impl Config {
             create_partitions,
             ..self
         }
+    }
+
+    /// The role in which partitions are created. Active by default. One that exists keeps its own.
+    pub fn role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
     /// The most memory that the log may take: 64 MiB by default, at least 2 KiB a partition, and
@@ -94,7 +102,7 @@ impl Config {
         }
     }
 
-    /// How many subscriptions there can be at once. 4,096 by default.
+    /// How many subscriptions and DCP producers there can be at once. 4,096 by default.
     pub fn max_subscriptions(self, max_subscriptions: usize) -> Self {
         Self {
             max_subscriptions,

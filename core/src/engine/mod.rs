@@ -2,6 +2,7 @@
 
 mod background;
 mod config;
+mod replication;
 mod stats;
 
 pub use background::{Background, Stepper};
@@ -22,15 +23,18 @@ use crate::sync::{Arc, Counter, Mutex, thread};
 ///
 /// Share it by reference or in an `Arc`. Dropping it closes it and lets go of the store, even if
 /// partitions, subscriptions and batches are still held.
+///
+/// A method that blocks on the store may need the host's write lock, so do not call one while
+/// holding that.
 pub struct Engine {
     store: Arc<dyn Store>,
-    sources: Arc<Sources>,
+    pub(crate) sources: Arc<Sources>,
     config: Config,
     threads: Mutex<Vec<thread::JoinHandle<()>>>,
 }
 
 impl Engine {
-    /// Opens the feed of `store`, and starts its threads: `seqfeed-fill-N` and `seqfeed-recover`.
+    /// Opens the feed of `store`, and starts its threads: `seqfeed-fill-N` and `seqfeed-write`.
     /// Blocks while it syncs the store and saves a new branch for each partition.
     ///
     /// # Errors
@@ -44,8 +48,8 @@ impl Engine {
                 engine.background(Some(thread), false),
             )?;
         }
-        // Apart from the scans, so that a slow one cannot keep a partition fenced.
-        engine.spawn("seqfeed-recover".to_owned(), engine.background(None, true))?;
+        // Apart from the scans, so that a slow one cannot hold up a replica or a recovery.
+        engine.spawn("seqfeed-write".to_owned(), engine.background(None, true))?;
         Ok(engine)
     }
 
@@ -70,7 +74,7 @@ impl Engine {
         let budget_bytes = config.memory_budget_bytes;
         let table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table
-            .load(&*store, config.create_partitions)
+            .load(&*store, config.create_partitions.then_some(config.role))
             .map_err(|error| match error {
                 LoadError::Store(error) => OpenError::Store(error),
                 LoadError::State(partition, cause) => OpenError::State { partition, cause },
@@ -84,6 +88,7 @@ impl Engine {
             backfills: Backfills::new(config.backfill_threads, budget_bytes, config.view_timeout),
             rollbacks: Counter::default(),
             subscriptions: Counter::default(),
+            max_subscriptions: config.max_subscriptions,
         });
         Ok(Self {
             store,
@@ -93,12 +98,12 @@ impl Engine {
         })
     }
 
-    fn background(&self, backfills: Option<usize>, recovers: bool) -> Background {
+    fn background(&self, backfills: Option<usize>, writes: bool) -> Background {
         Background {
             store: Arc::clone(&self.store),
             sources: Arc::clone(&self.sources),
             backfills,
-            recovers,
+            writes,
         }
     }
 
@@ -131,17 +136,19 @@ impl Engine {
     /// If a partition is unknown or absent, there are too many subscriptions, or the engine is
     /// closed.
     pub fn subscribe(&self, request: impl Into<Request>) -> Result<Subscription, SubscribeError> {
-        let (limit, interval) = (self.config.max_subscriptions, self.config.look_interval);
-        Subscription::new(&self.sources, &request.into(), limit, interval)
+        Subscription::new(&self.sources, &request.into(), self.config.look_interval)
     }
 
-    /// Creates a partition, with a history of its own. Blocks on the store.
+    /// Creates a partition in the [configured role](Config::role), with a history of its own.
+    /// Blocks on the store.
     ///
     /// # Errors
     ///
     /// If it exists, or the store fails.
     pub fn create_partition(&self, id: PartitionId) -> Result<Partition, AdminError> {
-        self.sources.table.create(&*self.store, id)?;
+        self.sources
+            .table
+            .create(&*self.store, id, self.config.role)?;
         Ok(self.partition(id)?)
     }
 
@@ -175,7 +182,7 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the partition is not active, or the store fails.
+    /// If the partition is absent or fenced, or the store fails.
     pub fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, AdminError> {
         self.sources.table.purge(&*self.store, id, through)
     }
@@ -194,8 +201,8 @@ impl Engine {
         self.sources.table.close();
         // WAKE: the backfill threads. Models: `threads_stop_at_close`.
         self.sources.backfills.sweep();
-        // WAKE: the recovery thread. Models: `threads_stop_at_close`.
-        self.sources.table.abandoned.sleeper.wake();
+        // WAKE: the writing thread. Models: `threads_stop_at_close`.
+        self.sources.table.attention.sleeper.wake();
         let threads = std::mem::take(&mut *self.threads.lock());
         let this_thread = thread::current().id();
         for thread in threads {

@@ -11,6 +11,8 @@ pub(crate) enum Kind {
     Position = b'P',
     Positions = b'S',
     PartitionState = b'E',
+    Progress = b'G',
+    Entry = b'N',
 }
 
 /// Saved bytes could not be read back.
@@ -31,6 +33,12 @@ pub(crate) fn seal(kind: Kind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     fill(&mut bytes);
     bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
     bytes
+}
+
+/// Appends a field of any length up to 4 GiB, after that length.
+pub(crate) fn put_bytes(bytes: &mut Vec<u8>, field: &[u8]) {
+    bytes.extend((field.len() as u32).to_be_bytes());
+    bytes.extend_from_slice(field);
 }
 
 /// Checks the wrapping, and that `parse` uses up the fields.
@@ -63,7 +71,7 @@ const TOO_SHORT: DecodeError = DecodeError::Damaged("they are too short");
 
 pub(crate) struct Fields<'a>(&'a [u8]);
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -74,6 +82,23 @@ impl Fields<'_> {
 
     pub(crate) fn u16(&mut self) -> Result<u16, DecodeError> {
         self.take().map(u16::from_be_bytes)
+    }
+
+    pub(crate) fn u32(&mut self) -> Result<u32, DecodeError> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    /// What [`put_bytes`] wrote.
+    pub(crate) fn bytes(&mut self) -> Result<&'a [u8], DecodeError> {
+        let len = self.u32()? as usize;
+        self.0.split_off(..len).ok_or(TOO_SHORT)
+    }
+
+    /// Text written with [`put_bytes`]. `None` if it is empty.
+    pub(crate) fn name(&mut self) -> Result<Option<&'a str>, DecodeError> {
+        let name = str::from_utf8(self.bytes()?)
+            .map_err(|_| DecodeError::Damaged("a name is not UTF-8"))?;
+        Ok(Some(name).filter(|name| !name.is_empty()))
     }
 
     pub(crate) fn u64(&mut self) -> Result<u64, DecodeError> {

@@ -29,6 +29,21 @@ impl FailoverLog {
         self.0.first().map_or(0, |branch| branch.uuid)
     }
 
+    /// The newest branch that has begun by `high`. A replica knows of branches that it has yet to
+    /// reach, and would drop them if it were promoted.
+    pub(crate) fn newest_uuid_by(&self, high: Seqno) -> u64 {
+        let begun = self.0.iter().find(|branch| branch.start <= high);
+        begun.or(self.0.last()).map_or(0, |branch| branch.uuid)
+    }
+
+    /// The branch on which `seqno` was written, which is the likeliest to be known elsewhere.
+    pub(crate) fn oldest_uuid_with(&self, seqno: Seqno) -> u64 {
+        seqno
+            .0
+            .checked_sub(1)
+            .map_or(0, |before| self.newest_uuid_by(Seqno(before)))
+    }
+
     /// This log with a new branch at `start`. Branches above `start` no longer describe the data.
     pub(crate) fn branch(&self, start: Seqno, mut random: impl FnMut() -> u64) -> Self {
         let uuid = loop {
@@ -67,11 +82,15 @@ impl FailoverLog {
             let (uuid, start) = (fields.u64()?, Seqno(fields.u64()?));
             branches.push(Branch { uuid, start });
         }
+        Self::from_branches(branches).ok_or(DecodeError::Damaged("the failover log is impossible"))
+    }
+
+    /// The newest of `branches`. `None` if no partition could have such a log.
+    pub(crate) fn from_branches(branches: impl IntoIterator<Item = Branch>) -> Option<Self> {
+        let branches = Vec::from_iter(branches.into_iter().take(MAX_BRANCHES));
         let in_order = branches.is_sorted_by(|newer, older| newer.start >= older.start);
-        if !in_order || branches.iter().any(|branch| branch.uuid == 0) {
-            return Err(DecodeError::Damaged("the failover log is impossible"));
-        }
-        Ok(Self(branches))
+        let named = !branches.is_empty() && branches.iter().all(|branch| branch.uuid != 0);
+        (in_order && named).then_some(Self(branches))
     }
 }
 

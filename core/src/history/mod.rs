@@ -2,6 +2,7 @@
 
 pub(crate) mod envelope;
 mod failover;
+mod filter;
 mod position;
 mod positions;
 mod rollback;
@@ -9,6 +10,7 @@ mod rollback;
 pub use envelope::DecodeError;
 pub use failover::Branch;
 pub(crate) use failover::FailoverLog;
+pub(crate) use filter::Filter;
 pub use position::Position;
 pub use positions::Positions;
 pub(crate) use rollback::{Claim, Source, rollback_bound};

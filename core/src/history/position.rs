@@ -1,8 +1,9 @@
 //! Where a reader stands in one partition.
 
-use super::Claim;
 use super::envelope::{self, DecodeError, Fields, Kind};
+use super::{Claim, Filter};
 use crate::change::{MAX_PARTITIONS, PartitionId, Seqno};
+use crate::sync::Arc;
 
 /// A place to resume from. Save it together with the effects of the changes that led to it.
 ///
@@ -20,6 +21,8 @@ pub struct Position {
     /// During a first copy, the high seqno of its first view. Whatever was deleted at or below
     /// that never reached the reader, so those tombstones may be purged without a restart.
     first_view_high: Seqno,
+    /// What did not pass this, the reader never got.
+    filter: Option<Arc<Filter>>,
 }
 
 impl Position {
@@ -36,6 +39,36 @@ impl Position {
             snapshot_start: seqno,
             snapshot_end: seqno,
             first_view_high: Seqno::ZERO,
+            filter: None,
+        }
+    }
+
+    /// Where a peer says that it is. `claim` must have its seqno within its snapshot.
+    pub(crate) fn claimed(partition: PartitionId, claim: &Claim) -> Self {
+        let mut position = Self::consistent(partition, claim.uuid, claim.seqno);
+        if claim.snapshot_start < claim.seqno && claim.seqno < claim.snapshot_end {
+            (position.snapshot_start, position.snapshot_end) =
+                (claim.snapshot_start, claim.snapshot_end);
+        }
+        position.first_view_high = claim.purge_waived_through;
+        position
+    }
+
+    pub(crate) fn filter(&self) -> Option<&Arc<Filter>> {
+        self.filter.as_ref()
+    }
+
+    /// Whether a reader here has all that it needs to go on under `filter`.
+    pub(crate) fn covers(&self, filter: Option<&Arc<Filter>>) -> bool {
+        let is_narrow_enough =
+            |ours: &Arc<Filter>| filter.is_some_and(|filter| filter.is_within(ours));
+        self.seqno == Seqno::ZERO || self.filter.as_ref().is_none_or(is_narrow_enough)
+    }
+
+    pub(crate) fn with_filter(self, filter: Option<&Arc<Filter>>) -> Self {
+        Self {
+            filter: filter.cloned(),
+            ..self
         }
     }
 
@@ -75,7 +108,8 @@ impl Position {
 
     /// Moves to the consistent point `seqno`.
     pub(crate) fn complete(&mut self, seqno: Seqno) {
-        *self = Self::consistent(self.partition, self.uuid, seqno);
+        (self.seqno, self.snapshot_start, self.snapshot_end) = (seqno, seqno, seqno);
+        self.first_view_high = Seqno::ZERO;
     }
 
     /// Moves to `seqno` in a view that ends at `view_high`. An unfinished snapshot keeps its
@@ -118,6 +152,7 @@ impl Position {
             self.first_view_high,
         ];
         bytes.extend(seqnos.iter().flat_map(|seqno| seqno.0.to_be_bytes()));
+        Filter::encode(self.filter.as_deref(), bytes);
     }
 
     pub(super) fn decode(fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
@@ -128,6 +163,7 @@ impl Position {
             snapshot_start: Seqno(fields.u64()?),
             snapshot_end: Seqno(fields.u64()?),
             first_view_high: Seqno(fields.u64()?),
+            filter: Filter::decode(fields)?,
         };
         if !position.is_possible() {
             return Err(DecodeError::Damaged("no stream has such a position"));
@@ -142,7 +178,9 @@ impl Position {
         self.partition < MAX_PARTITIONS
             && (self.uuid != 0 || self.seqno == Seqno::ZERO)
             && (inside_a_snapshot
-                || *self == Self::consistent(self.partition, self.uuid, self.seqno))
+                || *self
+                    == Self::consistent(self.partition, self.uuid, self.seqno)
+                        .with_filter(self.filter()))
     }
 }
 
@@ -171,6 +209,7 @@ mod tests {
         for field in [0xabcd_u64, 70, 0, 150, 100] {
             expected.extend(field.to_be_bytes());
         }
+        expected.push(0);
         expected.extend(crc32fast::hash(&expected).to_be_bytes());
         assert_eq!(inside_a_first_copy().to_bytes(), expected);
         assert_eq!(Position::from_bytes(&expected), Ok(inside_a_first_copy()));

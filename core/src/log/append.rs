@@ -6,7 +6,7 @@ use super::head::{Head, LeaseRefused, Marks};
 use super::pool::Pool;
 use super::segment::{Pin, SegmentId};
 use super::{Log, record};
-use crate::change::{Change, PartitionId, Seqno};
+use crate::change::{Entry, KeySet, PartitionId, Seqno};
 use crate::sync::UnsafeCell;
 
 /// A pin without a guard, so that it can outlast a transaction. It is not `Copy`.
@@ -44,6 +44,8 @@ struct Writer {
     last_record: usize,
     staged: Seqno,
     published: Seqno,
+    /// Keys with an open prepare, which the host may not write to.
+    locked_keys: KeySet,
     /// Only during a transaction that has needed another segment.
     detour: Option<Detour>,
 }
@@ -74,12 +76,21 @@ struct Origin {
 #[repr(align(64))]
 pub(super) struct WriterCell(UnsafeCell<Writer>);
 
-// SAFETY: only an `Appender` touches it, and the lease allows one at a time.
+// SAFETY: only the holder of the lease touches it.
 unsafe impl Sync for WriterCell {}
 
 impl WriterCell {
     pub(super) fn new() -> Self {
         Self(UnsafeCell::new(Writer::default()))
+    }
+
+    /// # Safety
+    ///
+    /// The caller must hold the lease.
+    pub(super) unsafe fn set_locked_keys(&self, keys: KeySet) {
+        // SAFETY: by the contract.
+        self.0
+            .with_mut(|writer| unsafe { (*writer).locked_keys = keys });
     }
 }
 
@@ -92,11 +103,15 @@ pub(crate) struct Appender<'a> {
 }
 
 impl Log {
-    /// Lock-free.
+    /// Lock-free. The fence keeps out the host, and not the engine's own writes.
     #[inline(always)]
-    pub(crate) fn begin(&self, partition: PartitionId) -> Result<Appender<'_>, LeaseRefused> {
+    pub(crate) fn begin(
+        &self,
+        partition: PartitionId,
+        for_host: bool,
+    ) -> Result<Appender<'_>, LeaseRefused> {
         let head = self.head(partition);
-        let has_pin = head.lease()?;
+        let has_pin = head.lease(for_host)?;
         let mut appender = Appender { log: self, head };
         if !has_pin {
             appender.with(|writer, _| writer.restart(head.high()));
@@ -133,24 +148,56 @@ impl Appender<'_> {
         self.read(|writer| writer.staged == writer.published)
     }
 
-    /// Stages `change`, which must pass its size check and be above [`Self::last_seqno`].
+    #[inline(always)]
+    pub(crate) fn is_locked(&self, collection: u32, key: &[u8]) -> bool {
+        self.read(|writer| {
+            !writer.locked_keys.is_empty() && writer.locked_keys.contains(collection, key)
+        })
+    }
+
+    pub(crate) fn locked_keys(&mut self, change: impl FnOnce(&mut KeySet)) {
+        self.with(|writer, _| change(&mut writer.locked_keys));
+    }
+
+    /// Makes the transaction a hole that ends at `seqno`.
+    pub(crate) fn skip_to(&mut self, seqno: Seqno) {
+        let head = self.head;
+        self.with(|writer, pool| {
+            if seqno > writer.staged {
+                let detour = writer
+                    .detour
+                    .take()
+                    .unwrap_or_else(|| writer.start_detour(pool, head));
+                writer.leave_segment(pool);
+                (writer.detour, writer.staged) = (
+                    Some(Detour {
+                        hole: true,
+                        ..detour
+                    }),
+                    seqno,
+                );
+            }
+        });
+    }
+
+    /// Stages `entry`, which must pass its size check and be above [`Self::last_seqno`].
     /// If there is no room for it, the whole transaction becomes a hole.
     #[inline(always)]
-    pub(crate) fn push(&mut self, change: &Change<'_>) {
+    pub(crate) fn push(&mut self, entry: &Entry<'_>) {
         let (log, head) = (self.log, self.head);
-        let len = record::encoded_len(&change.edit);
+        let len = record::encoded_len(entry);
         self.with(
             #[inline(always)]
             |writer, pool| {
                 if len > writer.capacity - writer.offset {
                     writer.make_room(log, head, len);
                 }
-                writer.staged = change.seqno;
+                writer.staged = entry.seqno();
                 if let Some(segment) = &writer.current {
                     let record = writer.offset..writer.offset + len;
                     (writer.last_record, writer.offset) = (record.start, record.end);
                     // SAFETY: we hold the lease, and `offset` is never below the boundary.
-                    unsafe { segment.pin(pool).write(record, change) };
+                    unsafe { segment.pin(pool).write(record, entry) };
                 }
             },
         );
@@ -212,11 +259,8 @@ impl Writer {
     /// The word has no pin: the pool took it, the log was cut, or the last transaction was a hole.
     #[cold]
     fn restart(&mut self, high: Seqno) {
-        *self = Self {
-            staged: high,
-            published: high,
-            ..Self::default()
-        };
+        (self.current, self.offset, self.capacity) = (None, 0, 0);
+        (self.staged, self.published) = (high, high);
     }
 
     fn slot(&self) -> Option<usize> {

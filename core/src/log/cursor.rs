@@ -157,7 +157,7 @@ fn records<'a>(
     std::iter::from_fn(move || {
         let record = reader.next()?;
         Some(Located {
-            seqno: record.change.seqno,
+            seqno: record.seqno(),
             end: len - reader.0.len(),
             ends_transaction: record.ends_transaction,
         })

@@ -14,12 +14,12 @@ use super::Log;
 use super::append::WriterCell;
 use super::pool::Pool;
 use super::segment::{Pin, SegmentId};
-use crate::change::{PartitionId, Seqno};
+use crate::change::{KeySet, PartitionId, Seqno};
 use crate::sync::{AcqRel, Acquire, AtomicU64, Relaxed, Release};
 
 /// A transaction, or an operation on the whole partition, is under way.
 const LEASED: u64 = 1;
-/// No transaction may begin.
+/// The host may begin no transaction.
 const FENCED: u64 = 1 << 1;
 /// A transaction was dropped unresolved, and its lease is waiting for recovery to take it over.
 const ABANDONED: u64 = 1 << 2;
@@ -137,8 +137,9 @@ impl Head {
 
     /// Takes the lease, and with it the word's pin. Returns whether the word had one.
     #[inline]
-    pub(super) fn lease(&self) -> Result<bool, LeaseRefused> {
-        match self.take(CLOSED | FENCED | LEASED, 0) {
+    pub(super) fn lease(&self, heed_fence: bool) -> Result<bool, LeaseRefused> {
+        let fenced = if heed_fence { FENCED } else { 0 };
+        match self.take(CLOSED | fenced | LEASED, 0) {
             Ok(word) => Ok(slot_of(word).is_some()),
             Err(word) => Err(refusal(word).unwrap_or(LeaseRefused::Busy)),
         }
@@ -161,7 +162,8 @@ impl Head {
 
     /// Fences the partition, and leaves its lease for [`Log::inherit`].
     pub(super) fn abandon(&self, old: Option<usize>) {
-        self.give_back(slot_bits(old), FENCED | ABANDONED);
+        self.word.fetch_or(FENCED, Relaxed);
+        self.give_back(slot_bits(old), ABANDONED);
     }
 
     /// Only the holder of the lease changes these bits, so an addition can swap them, and unlike a
@@ -275,6 +277,16 @@ impl Seized<'_> {
         self.was_cut = true;
         self.head.set_tail(None);
         self.head.set_high(high, true);
+    }
+
+    /// Records that all that has been published is durable.
+    pub(crate) fn mark_synced(&mut self) {
+        self.head.set_high(self.head.high(), true);
+    }
+
+    pub(crate) fn set_locked_keys(&mut self, keys: KeySet) {
+        // SAFETY: we hold the lease.
+        unsafe { self.head.writer.set_locked_keys(keys) };
     }
 
     /// Returns the memory of the records that were cut.

@@ -1,46 +1,55 @@
-//! The layout of a change in memory, in segments and backfill chunks alike. It is never stored.
+//! The layout of an entry in memory, in segments and backfill chunks alike. It is never stored.
 //!
 //! ```text
-//! seqno:u64  value_len:u32  key_len:u16  op:u8  flags:u8  [metadata]  key  value
+//! seqno:u64  value_len:u32  key_len:u16  op:u8  flags:u8  [metadata]  [kind]  key  value
 //! ```
 
 use std::iter::FusedIterator;
 
-use crate::change::{Change, Edit, Metadata, Op, Seqno};
+use crate::change::{Edit, Entry, Kind, Metadata, Op, Seqno};
 
-pub(super) const HEADER_BYTES: usize = 16;
+const HEADER_BYTES: usize = 16;
 const METADATA_BYTES: usize = 29;
+const KIND_BYTES: usize = 9;
 pub(super) const FLAGS_OFFSET: usize = 15;
 
 const HAS_METADATA: u8 = 1;
-/// Set on the last record of a transaction.
-pub(super) const ENDS_TRANSACTION: u8 = 2;
+const HAS_KIND: u8 = 2;
+pub(super) const ENDS_TRANSACTION: u8 = 4;
 
-#[inline]
-fn has_metadata(edit: &Edit<'_>) -> bool {
-    edit.metadata != Metadata::default()
+#[inline(always)]
+fn has_metadata(entry: &Entry<'_>) -> bool {
+    entry.change.edit.metadata != Metadata::default()
 }
 
-#[inline]
-pub(crate) fn encoded_len(edit: &Edit<'_>) -> usize {
-    let metadata = usize::from(has_metadata(edit)) * METADATA_BYTES;
-    HEADER_BYTES + metadata + edit.key.len() + edit.value.len()
+#[inline(always)]
+fn has_kind(entry: &Entry<'_>) -> bool {
+    !matches!(entry.kind, Kind::Plain)
+}
+
+#[inline(always)]
+pub(crate) fn encoded_len(entry: &Entry<'_>) -> usize {
+    let optional = usize::from(has_metadata(entry)) * METADATA_BYTES
+        + usize::from(has_kind(entry)) * KIND_BYTES;
+    HEADER_BYTES + optional + entry.key().len() + entry.change.value().len()
 }
 
 /// Passes the record to `write` in parts. The edit must have passed its size check.
 #[inline(always)]
-fn encode(change: &Change<'_>, mut write: impl FnMut(&[u8])) {
-    let edit = &change.edit;
+fn encode(entry: &Entry<'_>, mut write: impl FnMut(&[u8])) {
+    let edit = &entry.change.edit;
     let op: u64 = match edit.op {
         Op::Put => 0,
         Op::Delete => 1,
         Op::Expire => 2,
     };
-    let flags = u64::from(has_metadata(edit)) * u64::from(HAS_METADATA);
+    let flags = u8::from(has_metadata(entry)) * HAS_METADATA
+        + u8::from(has_kind(entry)) * HAS_KIND
+        + u8::from(entry.ends_transaction) * ENDS_TRANSACTION;
     let lengths = edit.value.len() as u64 | (edit.key.len() as u64) << 32;
-    write(&change.seqno.0.to_le_bytes());
-    write(&(lengths | op << 48 | flags << 56).to_le_bytes());
-    if has_metadata(edit) {
+    write(&entry.seqno().0.to_le_bytes());
+    write(&(lengths | op << 48 | u64::from(flags) << 56).to_le_bytes());
+    if has_metadata(entry) {
         let metadata = &edit.metadata;
         write(&metadata.cas.to_le_bytes());
         write(&metadata.revision.to_le_bytes());
@@ -49,14 +58,19 @@ fn encode(change: &Change<'_>, mut write: impl FnMut(&[u8])) {
         write(&metadata.expiry.to_le_bytes());
         write(&[metadata.datatype]);
     }
+    if has_kind(entry) {
+        let (tag, number) = entry.kind.to_code();
+        write(&[tag]);
+        write(&number.to_le_bytes());
+    }
     write(edit.key);
     write(edit.value);
 }
 
 /// `record` must be [`encoded_len`] long.
 #[inline(always)]
-pub(super) fn encode_into(change: &Change<'_>, mut record: &mut [u8]) {
-    encode(change, |part| {
+pub(super) fn encode_into(entry: &Entry<'_>, mut record: &mut [u8]) {
+    encode(entry, |part| {
         let (target, rest) = std::mem::take(&mut record).split_at_mut(part.len());
         target.copy_from_slice(part);
         record = rest;
@@ -64,8 +78,8 @@ pub(super) fn encode_into(change: &Change<'_>, mut record: &mut [u8]) {
 }
 
 #[inline]
-pub(crate) fn append(change: &Change<'_>, bytes: &mut Vec<u8>) {
-    encode(change, |part| bytes.extend_from_slice(part));
+pub(crate) fn append(entry: &Entry<'_>, bytes: &mut Vec<u8>) {
+    encode(entry, |part| bytes.extend_from_slice(part));
 }
 
 #[inline]
@@ -79,20 +93,15 @@ pub(super) fn seqno_of(mut record: &[u8]) -> Seqno {
     Seqno(take(&mut record).map_or(0, u64::from_le_bytes))
 }
 
-pub(crate) struct Record<'a> {
-    pub(crate) change: Change<'a>,
-    pub(super) ends_transaction: bool,
-}
-
 /// Reads whole records from a run of bytes.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Iterator for Reader<'a> {
-    type Item = Record<'a>;
+    type Item = Entry<'a>;
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Record<'a>> {
+    fn next(&mut self) -> Option<Entry<'a>> {
         let mut bytes = self.0;
         let header = u128::from_le_bytes(take(&mut bytes)?);
         let (seqno, shape) = (Seqno(header as u64), (header >> 64) as u64);
@@ -108,6 +117,13 @@ impl<'a> Iterator for Reader<'a> {
                 datatype: u8::from_le_bytes(take(&mut bytes)?),
             },
         };
+        let kind = match flags & HAS_KIND {
+            0 => Kind::Plain,
+            _ => Kind::from_code(
+                u8::from_le_bytes(take(&mut bytes)?),
+                u64::from_le_bytes(take(&mut bytes)?),
+            )?,
+        };
         let op = match (shape >> 48) as u8 {
             0 => Op::Put,
             1 => Op::Delete,
@@ -116,8 +132,9 @@ impl<'a> Iterator for Reader<'a> {
         let (key, bytes) = bytes.split_at_checked(usize::from((shape >> 32) as u16))?;
         let (value, bytes) = bytes.split_at_checked(shape as u32 as usize)?;
         self.0 = bytes;
-        Some(Record {
+        Some(Entry {
             change: Edit::new(op, key, value).with_metadata(metadata).at(seqno),
+            kind,
             ends_transaction: flags & ENDS_TRANSACTION != 0,
         })
     }

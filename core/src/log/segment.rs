@@ -19,7 +19,7 @@ use std::ops::{Deref, Range};
 
 use super::buffer::Buffer;
 use super::record;
-use crate::change::{Change, PartitionId, Seqno};
+use crate::change::{Entry, PartitionId, Seqno};
 use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, UnsafeCell};
 
 /// The low bits of an id are its slot, and those of `state` count pins. The rest is a generation.
@@ -260,13 +260,13 @@ impl Pin<'_> {
     ///
     /// The caller must hold the partition's lease, and `range` must not be published.
     #[inline(always)]
-    pub(super) unsafe fn write(&self, range: Range<usize>, change: &Change<'_>) {
+    pub(super) unsafe fn write(&self, range: Range<usize>, entry: &Entry<'_>) {
         let record = self.contents(|contents| {
             contents.buffer.prefetch_after(range.start);
             // SAFETY: rule 4, by the contract.
             unsafe { contents.buffer.bytes_mut(range) }
         });
-        record::encode_into(change, record);
+        record::encode_into(entry, record);
     }
 
     /// Publishes all up to the end of `last_record`.

@@ -1,18 +1,19 @@
 //! A stretch of a partition's life in which its seqnos only rise.
 //!
-//! Recovery, deletion and creation may send the seqnos back. They first replace the epoch with one
-//! that is not active, then change the log, then install an active one. So a reader that finds its
+//! Recovery, deletion and a rewind may send the seqnos back. They first replace the epoch with one
+//! that is not open, then change the log, then install an open one. So a reader that finds its
 //! epoch still current *after* it has read knows that all it read belongs to that epoch.
 
-use crate::change::Seqno;
-use crate::history::FailoverLog;
+use super::error::Unavailable;
+use super::standing::{Role, Standing};
+use crate::change::{PartitionId, Seqno};
 use crate::log::{Head, Marks};
 use crate::store::StoreError;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Status {
-    Active,
+    Open,
     Recovering,
     Fenced(StoreError),
     Absent,
@@ -37,33 +38,87 @@ impl Visibility {
 #[derive(Debug)]
 pub(crate) struct Epoch {
     pub(crate) status: Status,
-    pub(crate) failover: FailoverLog,
-    /// What the host has called durable after publishing it. Kept here so that a late report
-    /// from an earlier epoch cannot raise this one's watermark.
+    pub(crate) standing: Standing,
+    /// How many times the partition has been deleted since the engine opened.
+    pub(crate) deletions: u64,
+    /// What has been synced since it was published. Kept here so that a late report from an
+    /// earlier epoch cannot raise this one's watermark.
     marked: AtomicU64,
     /// The last purge seqno heard of. Only a view knows for certain.
     purged: AtomicU64,
 }
 
 impl Epoch {
-    pub(super) fn new(status: Status, failover: FailoverLog, purged: Seqno) -> Self {
+    pub(super) fn new(status: Status, standing: Standing, purged: Seqno) -> Self {
         Self {
             status,
-            failover,
+            standing,
+            deletions: 0,
             marked: AtomicU64::new(0),
             purged: AtomicU64::new(purged.0),
         }
     }
 
     pub(super) fn absent() -> Self {
-        Self::new(Status::Absent, FailoverLog::default(), Seqno::ZERO)
+        Self::new(Status::Absent, Standing::default(), Seqno::ZERO)
     }
 
-    /// The same history, out of service.
-    pub(super) fn suspended(&self, status: Status) -> Self {
+    pub(super) fn with_status(&self, status: Status) -> Self {
+        Self {
+            status,
+            ..self.with_standing(self.standing.clone())
+        }
+    }
+
+    pub(super) fn with_standing(&self, standing: Standing) -> Self {
         Self {
             marked: AtomicU64::new(self.marked.load(Relaxed)),
-            ..Self::new(status, self.failover.clone(), self.purged())
+            ..Self::new(self.status.clone(), standing, self.purged())
+        }
+    }
+
+    /// The role in which it acts.
+    pub(crate) fn role(&self) -> Option<Role> {
+        let role = if self.standing.unconfirmed {
+            Role::Dead
+        } else {
+            self.standing.role
+        };
+        matches!(self.status, Status::Open).then_some(role)
+    }
+
+    pub(crate) fn has_the_history_of(&self, other: &Self) -> bool {
+        self.standing.failover == other.standing.failover
+    }
+
+    /// Whether a peer that was told of `origin` still knows all that it must. The source of a
+    /// takeover keeps its other streams.
+    pub(crate) fn continues(&self, origin: &Self) -> bool {
+        let is_moving = origin.role() == Some(Role::Active) && self.standing.moving_to.is_some();
+        self.has_the_history_of(origin) && (self.role() == origin.role() || is_moving)
+    }
+
+    /// Whether `node` may take it over, or finish taking it over.
+    pub(crate) fn can_move_to(&self, node: &str) -> bool {
+        match self.role() {
+            Some(Role::Dead) => self.standing.moving_to.as_deref() == Some(node),
+            role => role == Some(Role::Active),
+        }
+    }
+
+    /// Why the host cannot write to a partition that is fenced in this epoch.
+    pub(super) fn not_active(&self, partition: PartitionId) -> Unavailable {
+        match (self.status.clone(), self.standing.role) {
+            (Status::Absent, _) => Unavailable::Absent { partition },
+            (Status::Fenced(cause), _) => Unavailable::Fenced { partition, cause },
+            (Status::Open, _) if self.standing.unconfirmed => {
+                Unavailable::Unconfirmed { partition }
+            }
+            // An active epoch is installed a moment before the fence is lifted.
+            (Status::Recovering, _) | (Status::Open, Role::Active) => {
+                Unavailable::Recovering { partition }
+            }
+            (Status::Open, role) => Unavailable::NotActive { partition, role },
         }
     }
 

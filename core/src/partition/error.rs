@@ -1,6 +1,8 @@
 //! What can go wrong in writing to a partition, or in changing one.
 
-use crate::change::{PartitionId, Seqno, TooLarge};
+use super::standing::Role;
+use crate::change::{Edit, FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
+use crate::ledger::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
 use crate::store::StoreError;
 
 /// The engine was not opened with so many partitions.
@@ -44,6 +46,20 @@ pub enum Unavailable {
         /// The partition.
         partition: PartitionId,
     },
+    /// Another copy is the active one, or none is.
+    #[error("partition {partition} is {role}, not active")]
+    NotActive {
+        /// The partition.
+        partition: PartitionId,
+        /// What it is instead.
+        role: Role,
+    },
+    /// It was opened with replicas in its topology, one of which may be ahead of it by now.
+    #[error("partition {partition} has replicas, and waits for its role to be set")]
+    Unconfirmed {
+        /// The partition.
+        partition: PartitionId,
+    },
     /// The engine has been closed.
     #[error("the engine is closed")]
     Closed,
@@ -56,6 +72,12 @@ pub enum StageError {
     /// The key or the value is too long.
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
+    /// The key has a synchronous write that is neither committed nor aborted yet.
+    #[error("the key has a synchronous write open; try again once that is over")]
+    SyncWriteInProgress,
+    /// The collection is one of 1 to 7.
+    #[error("collection {0} is reserved; use 0, or {FIRST_COLLECTION} and up")]
+    ReservedCollection(u32),
     /// The seqno does not rise, or is [`Seqno::MAX`].
     #[error("seqno {seqno} must be above {last} and below {}", Seqno::MAX)]
     SeqnoOutOfOrder {
@@ -66,18 +88,72 @@ pub enum StageError {
     },
 }
 
-/// A seqno was called durable before it was published.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("seqno {seqno} cannot be durable: the last one published is {high}")]
-#[non_exhaustive]
-pub struct NotPublished {
-    /// The seqno given.
-    pub seqno: Seqno,
-    /// The partition's high seqno.
-    pub high: Seqno,
+impl StageError {
+    #[inline(always)]
+    pub(super) fn check(edit: &Edit<'_>) -> Result<(), Self> {
+        edit.check_size()?;
+        match edit.metadata.collection {
+            id @ 1..FIRST_COLLECTION => Err(Self::ReservedCollection(id)),
+            _ => Ok(()),
+        }
+    }
 }
 
-/// A partition could not be created, deleted, reopened or purged.
+/// A synchronous write was refused.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PrepareError {
+    /// There is no such partition number.
+    #[error(transparent)]
+    Unknown(#[from] UnknownPartition),
+    /// The partition is not active.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    /// The edit is one that a transaction would refuse too.
+    #[error(transparent)]
+    Stage(#[from] StageError),
+    /// The partition has no topology, or one with too many vacancies or more than two replicas.
+    #[error("no majority is possible; set a topology of 1 to 3 nodes, most of them present")]
+    Impossible,
+    /// The edit is in this collection, which has been dropped.
+    #[error("collection {0} has been dropped")]
+    CollectionDropped(u32),
+    /// The partition has 4,096 open prepares, or 64 MiB of them.
+    #[error("the partition has too many synchronous writes open; wait for some of them")]
+    TooMany,
+    /// The store failed. If that was in its commit, the write may still take effect.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// A collection could not be created or dropped. Unless the store failed, no partition has changed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CollectionError {
+    /// The id is below 8.
+    #[error("collection {0} is reserved; ids start at {FIRST_COLLECTION}")]
+    Reserved(u32),
+    /// The name is empty or too long.
+    #[error("a collection's name has 1 to {MAX_COLLECTION_NAME_BYTES} bytes")]
+    Name,
+    /// The id has another name, or has been dropped.
+    #[error("collection {0} has been used; take a new id")]
+    Used(u32),
+    /// A partition has had 4,096 collections.
+    #[error("a partition can have {MAX_COLLECTIONS} collections, dropped ones included")]
+    TooMany,
+    /// One of the collection's keys has an open prepare.
+    #[error("collection {0} has a synchronous write open; wait for it")]
+    SyncWriteInProgress(u32),
+    /// A partition was in use.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    /// The store failed.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// A partition could not be changed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum AdminError {
@@ -90,7 +166,13 @@ pub enum AdminError {
     /// The partition to be created is there already.
     #[error("partition {0} exists already")]
     Exists(PartitionId),
-    /// The store failed. Unless this was a purge, the partition is fenced until it is reopened.
+    /// The replica to be promoted has part of a snapshot, or has gone back and not caught up.
+    #[error("partition {0} lacks changes that it should have; promote another, or accept the loss")]
+    WouldLose(PartitionId),
+    /// The destination of the move to be undone is active already.
+    #[error("partition {0} is active at its destination; finish the move instead")]
+    Active(PartitionId),
+    /// The store failed. If that has left the partition in doubt, it is fenced until it is reopened.
     #[error(transparent)]
     Store(#[from] StoreError),
 }

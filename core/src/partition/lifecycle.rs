@@ -1,11 +1,14 @@
 //! Opening, recovering, creating, deleting and purging partitions. All of these call the store.
 
+use super::board::Book;
 use super::epoch::{Epoch, Status};
 use super::error::{AdminError, Unavailable};
-use super::saved::Saved;
+use super::standing::{Role, Saved, Standing};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::history::{DecodeError, FailoverLog};
+use crate::durability::Topology;
+use crate::history::DecodeError;
+use crate::ledger::Ledger;
 use crate::log::{LeaseRefused, Seized};
 use crate::store::{Store, StoreError, guard};
 
@@ -21,20 +24,41 @@ impl From<StoreError> for LoadError {
     }
 }
 
-/// A new branch, at the high seqno that the store has.
-struct Fresh {
-    failover: FailoverLog,
-    high: Seqno,
+/// A partition as the store has it.
+pub(super) struct Loaded {
+    pub(super) standing: Standing,
+    pub(super) topology: Option<Topology>,
+    pub(super) ledger: Ledger,
+    pub(super) stored_high: Seqno,
     purged: Seqno,
 }
 
-impl Fresh {
+impl Loaded {
+    /// The last consistent seqno.
+    pub(super) fn high(&self) -> Seqno {
+        self.ledger
+            .progress
+            .partial
+            .map_or(self.stored_high, |(start, _)| start)
+    }
+
     fn saved(&self) -> Saved {
-        Saved::Active(self.failover.clone())
+        Saved::Present(self.standing.clone(), self.topology.clone())
     }
 }
 
-fn save(store: &dyn Store, partition: PartitionId, state: &Saved) -> Result<(), StoreError> {
+/// Whether the store can have lost anything since this process last wrote to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Continuity {
+    Unbroken,
+    Unknown,
+}
+
+pub(super) fn save(
+    store: &dyn Store,
+    partition: PartitionId,
+    state: &Saved,
+) -> Result<(), StoreError> {
     guard(|| store.save_state(&[(partition, state.to_bytes())]))
 }
 
@@ -44,14 +68,10 @@ fn finish_deleting(store: &dyn Store, partition: PartitionId) -> Result<(), Stor
 }
 
 impl PartitionTable {
-    /// Brings up what the store has. A partition that it has never heard of is created if
-    /// `create_new` is set. Nothing is written until every state has been understood.
-    pub(crate) fn load(&self, store: &dyn Store, create_new: bool) -> Result<(), LoadError> {
-        let new = match create_new {
-            true => Saved::Active(FailoverLog::default()),
-            false => Saved::Absent,
-        };
-        let mut states = vec![new; self.count().into()];
+    /// Brings up what the store has. A partition that it has never heard of is created in the role
+    /// `new`, if there is one. Nothing is written until every state has been understood.
+    pub(crate) fn load(&self, store: &dyn Store, new: Option<Role>) -> Result<(), LoadError> {
+        let mut states = vec![new.map_or(Saved::Absent, Saved::new); self.count().into()];
         let stored = guard(|| store.load_state())?;
         if let Some(last) = stored
             .iter()
@@ -67,27 +87,27 @@ impl PartitionTable {
             states[usize::from(id)] = state;
         }
 
-        // The files may be a restored copy, so every open starts a branch.
         guard(|| store.sync())?;
         let mut opened = Vec::new();
-        for (id, state) in (0..).zip(&states) {
-            match state {
-                Saved::Absent => {}
-                Saved::Deleting => finish_deleting(store, id)?,
-                Saved::Active(failover) => opened.push((id, self.branch(store, id, failover)?)),
-            }
+        for (id, state) in (0..).zip(states) {
+            opened.extend(
+                self.read(store, id, state, Continuity::Unknown)?
+                    .map(|loaded| (id, loaded)),
+            );
         }
-        let encode = |(id, fresh): &(_, Fresh)| (*id, fresh.saved().to_bytes());
+        let encode = |(id, loaded): &(_, Loaded)| (*id, loaded.saved().to_bytes());
         guard(|| store.save_state(&opened.iter().map(encode).collect::<Vec<_>>()))?;
-        for (id, fresh) in opened {
+        let mut books = self.books.lock();
+        for (id, loaded) in opened {
             let lease = self.log.seize(id).expect("nobody else has the table yet");
-            self.activate(lease, fresh);
+            self.install(&mut books, lease, loaded);
         }
         Ok(())
     }
 
     /// Finds out what became of a transaction that was dropped unresolved.
-    pub(crate) fn recover(&self, store: &dyn Store, partition: PartitionId) {
+    pub(super) fn recover(&self, store: &dyn Store, partition: PartitionId) {
+        let mut books = self.books.lock();
         let Ok(lease) = self.log.inherit(partition) else {
             return;
         };
@@ -95,21 +115,29 @@ impl PartitionTable {
             partition,
             "recovering from a transaction that was dropped unresolved"
         );
-        let fresh = self.start_branch(store, partition, &self.epoch(partition).failover);
-        let _ = self.settle(lease, fresh.map(Some));
+        let loaded = self.reload(
+            store,
+            partition,
+            self.saved(partition),
+            Continuity::Unbroken,
+        );
+        let _ = self.settle(&mut books, lease, loaded);
     }
 
     pub(crate) fn create(
         &self,
         store: &dyn Store,
         partition: PartitionId,
+        role: Role,
     ) -> Result<(), AdminError> {
-        let lease = self.seize(partition, |status| match status {
-            Status::Absent => Ok(()),
-            _ => Err(AdminError::Exists(partition)),
-        })?;
-        let fresh = self.start_branch(store, partition, &FailoverLog::default());
-        Ok(self.settle(lease, fresh.map(Some))?)
+        self.check(partition)?;
+        let mut books = self.books.lock();
+        if !matches!(self.epoch(partition).status, Status::Absent) {
+            return Err(AdminError::Exists(partition));
+        }
+        let lease = self.seize(partition)?;
+        let loaded = self.reload(store, partition, Saved::new(role), Continuity::Unbroken);
+        Ok(self.settle(&mut books, lease, loaded)?)
     }
 
     pub(crate) fn delete(
@@ -117,19 +145,15 @@ impl PartitionTable {
         store: &dyn Store,
         partition: PartitionId,
     ) -> Result<(), AdminError> {
-        let mut lease = self.seize(partition, |status| match status {
-            Status::Absent => Err(Unavailable::Absent { partition }.into()),
-            _ => Ok(()),
-        })?;
-        // No stream may take a half-cleared view for the partition's state.
-        self.set_epoch(
-            partition,
-            self.epoch(partition).suspended(Status::Recovering),
-        );
-        lease.fence();
+        self.check(partition)?;
+        let mut books = self.books.lock();
+        if matches!(self.epoch(partition).status, Status::Absent) {
+            return Err(Unavailable::Absent { partition }.into());
+        }
+        let lease = self.suspend(partition)?;
         let deleted = save(store, partition, &Saved::Deleting)
             .and_then(|()| finish_deleting(store, partition));
-        Ok(self.settle(lease, deleted.map(|()| None))?)
+        Ok(self.settle(&mut books, lease, deleted.map(|()| None))?)
     }
 
     /// Does for one fenced partition what [`Self::load`] does for all.
@@ -139,25 +163,19 @@ impl PartitionTable {
         partition: PartitionId,
     ) -> Result<(), AdminError> {
         self.check(partition)?;
-        if matches!(self.epoch(partition).status, Status::Active) {
-            return Ok(self.check_active(partition)?);
+        let mut books = self.books.lock();
+        if !matches!(self.epoch(partition).status, Status::Fenced(_)) {
+            return Ok(self.open_epoch(partition).map(drop)?);
         }
-        let lease = self.seize(partition, |status| match status {
-            Status::Fenced(_) => Ok(()),
-            Status::Absent => Err(Unavailable::Absent { partition }.into()),
-            _ => Err(Unavailable::Recovering { partition }.into()),
-        })?;
+        let lease = self.seize(partition)?;
         let saved = guard(|| {
             let mut states = store.load_state()?.into_iter();
             let bytes = states.find_map(|(id, bytes)| (id == partition).then_some(bytes));
             Ok(bytes.map_or(Ok(Saved::Absent), |bytes| Saved::from_bytes(&bytes))?)
         });
-        let fresh = saved.and_then(|saved| match saved {
-            Saved::Absent => Ok(None),
-            Saved::Deleting => finish_deleting(store, partition).map(|()| None),
-            Saved::Active(failover) => self.start_branch(store, partition, &failover).map(Some),
-        });
-        Ok(self.settle(lease, fresh)?)
+        let loaded =
+            saved.and_then(|saved| self.reload(store, partition, saved, Continuity::Unknown));
+        Ok(self.settle(&mut books, lease, loaded)?)
     }
 
     pub(crate) fn purge(
@@ -168,83 +186,119 @@ impl PartitionTable {
     ) -> Result<Seqno, AdminError> {
         self.check(partition)?;
         let (epoch, durable) = self.watermark(partition);
-        self.check_active(partition)?;
+        self.open_epoch(partition)?;
         epoch.note_purge(guard(|| store.purge(partition, through.min(durable)))?);
         Ok(epoch.purged())
     }
 
-    /// Takes the lease if `allow` accepts the status. It is asked beforehand as well, so that a
-    /// call that is bound to fail does not turn a writer away.
-    fn seize(
-        &self,
-        partition: PartitionId,
-        allow: impl Fn(&Status) -> Result<(), AdminError>,
-    ) -> Result<Seized<'_>, AdminError> {
-        self.check(partition)?;
-        allow(&self.epoch(partition).status)?;
-        let lease = self.log.seize(partition).map_err(|refused| match refused {
+    /// The caller must hold the books.
+    pub(super) fn seize(&self, partition: PartitionId) -> Result<Seized<'_>, Unavailable> {
+        self.log.seize(partition).map_err(|refused| match refused {
             LeaseRefused::Closed => Unavailable::Closed,
             LeaseRefused::Busy | LeaseRefused::Fenced => Unavailable::Busy { partition },
-        })?;
-        allow(&self.epoch(partition).status)?;
-        Ok(lease)
-    }
-
-    /// The branch is saved after the data below it is durable, and before any write on it.
-    fn start_branch(
-        &self,
-        store: &dyn Store,
-        partition: PartitionId,
-        failover: &FailoverLog,
-    ) -> Result<Fresh, StoreError> {
-        guard(|| store.sync())?;
-        let fresh = self.branch(store, partition, failover)?;
-        save(store, partition, &fresh.saved())?;
-        Ok(fresh)
-    }
-
-    fn branch(
-        &self,
-        store: &dyn Store,
-        partition: PartitionId,
-        failover: &FailoverLog,
-    ) -> Result<Fresh, StoreError> {
-        let (high, purged) = guard(|| {
-            let view = store.view(partition)?;
-            Ok((view.high_seqno(), view.purge_seqno()))
-        })?;
-        if high == Seqno::MAX {
-            let fault = format!("partition {partition} has the reserved high seqno {high}");
-            return Err(StoreError::BrokeContract(fault));
-        }
-        Ok(Fresh {
-            failover: failover.branch(high, || self.random()),
-            high,
-            purged,
         })
     }
 
-    /// Leaves a fenced partition active, absent (`None`) or still fenced, and tells its streams.
-    fn settle(
+    /// Takes a partition out of service, so that no stream takes what the store holds next for
+    /// more of the same history. [`Self::settle`] must follow.
+    pub(super) fn suspend(&self, partition: PartitionId) -> Result<Seized<'_>, Unavailable> {
+        let mut lease = self.seize(partition)?;
+        self.set_epoch(
+            partition,
+            self.epoch(partition).with_status(Status::Recovering),
+        );
+        lease.fence();
+        Ok(lease)
+    }
+
+    /// What the store was last given.
+    pub(super) fn saved(&self, partition: PartitionId) -> Saved {
+        let topology = self.board(partition).quorum.topology().cloned();
+        Saved::Present(self.epoch(partition).standing.clone(), topology)
+    }
+
+    /// A branch is saved after the data below it is durable, and before any write on it.
+    pub(super) fn reload(
         &self,
+        store: &dyn Store,
+        partition: PartitionId,
+        saved: Saved,
+        continuity: Continuity,
+    ) -> Result<Option<Loaded>, StoreError> {
+        guard(|| store.sync())?;
+        let loaded = self.read(store, partition, saved, continuity)?;
+        if let Some(loaded) = &loaded {
+            save(store, partition, &loaded.saved())?;
+        }
+        Ok(loaded)
+    }
+
+    fn read(
+        &self,
+        store: &dyn Store,
+        partition: PartitionId,
+        saved: Saved,
+        continuity: Continuity,
+    ) -> Result<Option<Loaded>, StoreError> {
+        let (standing, topology) = match saved {
+            Saved::Absent => return Ok(None),
+            Saved::Deleting => return finish_deleting(store, partition).map(|()| None),
+            Saved::Present(standing, topology) => (standing, topology),
+        };
+        let mut loaded = guard(|| {
+            let mut view = store.view(partition)?;
+            let ledger = Ledger::read(&mut *view)?;
+            Ok(Loaded {
+                stored_high: view.high_seqno(),
+                purged: view.purge_seqno().max(ledger.progress.purged),
+                standing,
+                topology,
+                ledger,
+            })
+        })?;
+        if loaded.stored_high == Seqno::MAX {
+            let fault = format!(
+                "partition {partition} has the reserved high seqno {}",
+                Seqno::MAX
+            );
+            return Err(StoreError::BrokeContract(fault));
+        }
+        // It may have lost a tail that a majority acknowledged, and would roll them all back.
+        let has_replicas = loaded.topology.as_ref().is_some_and(Topology::has_replicas);
+        let (high, standing) = (loaded.high(), &mut loaded.standing);
+        let is_active = standing.role == Role::Active;
+        standing.unconfirmed = is_active && has_replicas && continuity == Continuity::Unknown;
+        // The files may be a restored copy, so an active partition always starts a branch.
+        if (is_active && !standing.unconfirmed) || standing.failover.branches().is_empty() {
+            standing.failover = standing.failover.branch(high, || self.random());
+        }
+        Ok(Some(loaded))
+    }
+
+    /// Leaves a fenced partition open, absent (`None`) or out of service, and tells its streams.
+    pub(super) fn settle(
+        &self,
+        books: &mut [Book],
         mut lease: Seized<'_>,
-        outcome: Result<Option<Fresh>, StoreError>,
+        outcome: Result<Option<Loaded>, StoreError>,
     ) -> Result<(), StoreError> {
         let partition = lease.partition();
         let result = outcome.as_ref().map(|_| ()).map_err(StoreError::clone);
         match outcome {
-            Ok(Some(fresh)) => self.activate(lease, fresh),
+            Ok(Some(loaded)) => self.install(books, lease, loaded),
             Ok(None) => {
                 lease.cut(Seqno::ZERO);
                 lease.free_segments();
+                self.start_books(books, &mut lease, Ledger::default(), None, Seqno::ZERO);
                 self.set_epoch(partition, Epoch::absent());
                 drop(lease);
             }
             Err(cause) => {
                 tracing::error!(partition, ?cause, "the partition stays fenced");
+                self.start_books(books, &mut lease, Ledger::default(), None, Seqno::ZERO);
                 self.set_epoch(
                     partition,
-                    self.epoch(partition).suspended(Status::Fenced(cause)),
+                    self.epoch(partition).with_status(Status::Fenced(cause)),
                 );
                 drop(lease);
             }
@@ -255,10 +309,32 @@ impl PartitionTable {
         result
     }
 
-    fn activate(&self, mut lease: Seized<'_>, fresh: Fresh) {
-        lease.cut(fresh.high);
-        let epoch = Epoch::new(Status::Active, fresh.failover, fresh.purged);
+    fn install(&self, books: &mut [Book], mut lease: Seized<'_>, loaded: Loaded) {
+        lease.cut(loaded.high());
+        let has_prepares = loaded.ledger.prepares().len() > 0;
+        self.start_books(
+            books,
+            &mut lease,
+            loaded.ledger,
+            loaded.topology,
+            loaded.stored_high,
+        );
+        let partition = lease.partition();
+        self.open(
+            lease,
+            Epoch::new(Status::Open, loaded.standing, loaded.purged),
+        );
+        if has_prepares {
+            self.attention.notify(partition);
+        }
+    }
+
+    /// Ends the lease of a fenced partition, and lets the host in if `epoch` says so.
+    pub(super) fn open(&self, lease: Seized<'_>, epoch: Epoch) {
+        let is_active = epoch.role() == Some(Role::Active);
         self.set_epoch(lease.partition(), epoch);
-        lease.unfence();
+        if is_active {
+            lease.unfence();
+        }
     }
 }

@@ -1,15 +1,29 @@
-//! Partitions: transactions, the durable watermark, and who to wake.
+//! Partitions: transactions, the durable watermark, roles, and the engine's own writes.
 
+mod board;
+mod collections;
 mod epoch;
 mod error;
+mod keeper;
 mod lifecycle;
-mod saved;
+mod prepares;
+pub(crate) mod replica;
+mod roles;
+mod session;
+mod standing;
 mod table;
 mod transaction;
 
+pub(crate) use board::FeedRefused;
+pub use board::PartitionInfo;
 pub(crate) use epoch::{Epoch, Status, Visibility};
-pub use error::{AdminError, NotPublished, StageError, Unavailable, UnknownPartition};
+pub use error::{
+    AdminError, CollectionError, PrepareError, StageError, Unavailable, UnknownPartition,
+};
+pub(crate) use keeper::Keeper;
 pub(crate) use lifecycle::LoadError;
+pub(crate) use roles::Appointment;
+pub use standing::Role;
 pub(crate) use table::{Listener, PartitionTable};
 pub use transaction::{Durability, Transaction};
 
@@ -69,22 +83,40 @@ impl Partition {
         self.table.watermark(self.id).1
     }
 
-    /// Raises the durable watermark, and wakes the subscribers that were waiting for it.
-    /// Lock-free, and safe to call from any thread while a transaction is under way.
-    ///
-    /// Read [`high_seqno`](Self::high_seqno), sync the store, then pass that seqno here. A seqno
-    /// inside a transaction releases none of that transaction, and a lower one changes nothing.
-    ///
-    /// # Errors
-    ///
-    /// If `seqno` has not been published.
-    pub fn mark_durable(&self, seqno: Seqno) -> Result<(), NotPublished> {
-        self.table.mark_durable(self.id, seqno)
+    /// Notes how far the partition has been published. Take one, sync the store, and then
+    /// [report](SyncPoint::mark_durable) it. Lock-free, and safe during a transaction.
+    pub fn sync_point(&self) -> SyncPoint {
+        let (epoch, seqno) = self.table.within_epoch(self.id, |_, head| head.high());
+        SyncPoint {
+            partition: self.clone(),
+            epoch,
+            seqno,
+        }
+    }
+
+    /// Its role, seqnos, topology and collections. Takes a lock that is only ever held briefly.
+    pub fn info(&self) -> PartitionInfo {
+        self.table.info(self.id)
+    }
+
+    /// Whether a key has a prepare that was open at a restart or a promotion. Another copy may
+    /// have committed that already, so the host should not serve reads of the key until this one
+    /// has. Takes a lock that is only ever held briefly.
+    pub fn is_recommitting(&self, collection: u32, key: &[u8]) -> bool {
+        self.table
+            .board(self.id)
+            .quorum
+            .is_inherited(collection, key)
     }
 
     /// The failover log, newest branch first. Empty if the partition does not exist. Lock-free.
     pub fn failover_log(&self) -> Vec<Branch> {
-        self.table.epoch(self.id).failover.branches().to_vec()
+        self.table
+            .epoch(self.id)
+            .standing
+            .failover
+            .branches()
+            .to_vec()
     }
 
     /// Blocks while the partition recovers from a dropped transaction.
@@ -115,5 +147,31 @@ impl fmt::Debug for Partition {
             .field("id", &self.id)
             .field("high_seqno", &self.high_seqno())
             .finish_non_exhaustive()
+    }
+}
+
+/// The end of a transaction that has been published, and that a sync will make durable.
+///
+/// It is tied to its history, so reporting it late, after the partition has recovered or has been
+/// deleted and created again, does nothing.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SyncPoint {
+    partition: Partition,
+    epoch: Arc<Epoch>,
+    seqno: Seqno,
+}
+
+impl SyncPoint {
+    /// The partition's high seqno when this was taken.
+    pub fn seqno(&self) -> Seqno {
+        self.seqno
+    }
+
+    /// Raises the durable watermark to here, and wakes the subscribers that were waiting for it.
+    /// Lock-free, from any thread, in any order.
+    pub fn mark_durable(self) {
+        let Partition { table, id } = &self.partition;
+        table.mark_durable(*id, &self.epoch, self.seqno);
     }
 }

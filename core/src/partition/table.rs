@@ -1,11 +1,19 @@
 //! All the partitions of an engine, and the readers that listen to each.
 
+use std::collections::VecDeque;
+
+use super::board::{Board, Book};
 use super::epoch::{Epoch, Status, Visibility};
-use super::error::{NotPublished, Unavailable, UnknownPartition};
+use super::error::{Unavailable, UnknownPartition};
+use super::keeper::Job;
 use crate::change::{PartitionId, Seqno};
+use crate::history::{Claim, Source, rollback_bound};
+use crate::ledger::Manifest;
 use crate::log::{Head, LeaseRefused, Log, Marks};
 use crate::ready::ReadySet;
-use crate::sync::{Acquire, Arc, ArcSwap, AtomicBool, Counter, Relaxed, Release};
+use crate::sync::{
+    Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, MutexGuard, Relaxed, Release,
+};
 
 /// The part of a subscription that writers touch.
 #[derive(Debug)]
@@ -31,6 +39,8 @@ impl Listener {
 struct Entry {
     epoch: ArcSwap<Epoch>,
     listeners: ArcSwap<Vec<Arc<Listener>>>,
+    manifest: ArcSwap<Manifest>,
+    board: Mutex<Board>,
 }
 
 /// It holds no store, so that handles and batches cannot keep the host's files open.
@@ -38,8 +48,11 @@ struct Entry {
 pub(crate) struct PartitionTable {
     pub(crate) log: Arc<Log>,
     entries: Box<[Entry]>,
-    /// Partitions whose transaction was dropped unresolved.
-    pub(crate) abandoned: ReadySet,
+    pub(super) books: Mutex<Vec<Book>>,
+    /// Partitions for the engine's writing thread to look at.
+    pub(crate) attention: ReadySet,
+    /// Connections' work for that thread. `None` once the engine has closed.
+    pub(super) jobs: Mutex<Option<VecDeque<Job>>>,
     closed: AtomicBool,
     seed: u64,
     draws: Counter,
@@ -51,11 +64,15 @@ impl PartitionTable {
         let entry = |_| Entry {
             epoch: ArcSwap::new(Arc::new(Epoch::absent())),
             listeners: ArcSwap::new(Arc::default()),
+            manifest: ArcSwap::new(Arc::default()),
+            board: Mutex::default(),
         };
         Self {
             log: Arc::new(Log::new(partitions, budget_bytes)),
             entries: (0..partitions).map(entry).collect(),
-            abandoned: ReadySet::new(partitions),
+            books: Mutex::new((0..partitions).map(|_| Book::default()).collect()),
+            attention: ReadySet::new(partitions),
+            jobs: Mutex::new(Some(VecDeque::new())),
             closed: AtomicBool::new(false),
             seed,
             draws: Counter::default(),
@@ -95,7 +112,9 @@ impl PartitionTable {
     }
 
     /// The caller must hold the partition's lease, and must wake its listeners in the end.
-    pub(super) fn set_epoch(&self, partition: PartitionId, epoch: Epoch) {
+    pub(super) fn set_epoch(&self, partition: PartitionId, mut epoch: Epoch) {
+        epoch.deletions =
+            self.epoch(partition).deletions + u64::from(matches!(epoch.status, Status::Absent));
         self.entry(partition).epoch.store(Arc::new(epoch));
     }
 
@@ -120,19 +139,54 @@ impl PartitionTable {
         })
     }
 
-    pub(super) fn mark_durable(
-        &self,
-        partition: PartitionId,
-        seqno: Seqno,
-    ) -> Result<(), NotPublished> {
-        let (epoch, high) = self.within_epoch(partition, |_, head| head.high());
-        if seqno > high {
-            return Err(NotPublished { seqno, high });
-        }
+    /// `seqno` must have been the high seqno in `epoch`.
+    pub(crate) fn mark_durable(&self, partition: PartitionId, epoch: &Epoch, seqno: Seqno) {
         epoch.mark(seqno);
         // WAKE: durable-only readers wait for this. Models: `watermark_vs_sleep`.
         self.wake_armed(partition, Marks::DURABLE);
-        Ok(())
+    }
+
+    /// The current epoch, and how far back a reader with `claim` must go in it.
+    pub(crate) fn judge(
+        &self,
+        partition: PartitionId,
+        claim: &Claim,
+    ) -> (Arc<Epoch>, Option<Seqno>) {
+        self.within_epoch(partition, |epoch, head| {
+            let source = Source {
+                failover: &epoch.standing.failover,
+                high: head.high(),
+                purged: epoch.purged(),
+            };
+            rollback_bound(claim, source)
+        })
+    }
+
+    /// The current epoch, if the partition is open in any role.
+    pub(super) fn open_epoch(&self, partition: PartitionId) -> Result<Arc<Epoch>, Unavailable> {
+        let epoch = self.epoch(partition);
+        match epoch.status {
+            _ if self.is_closed() => Err(Unavailable::Closed),
+            Status::Open => Ok(epoch),
+            _ => Err(epoch.not_active(partition)),
+        }
+    }
+
+    pub(super) fn board(&self, partition: PartitionId) -> MutexGuard<'_, Board> {
+        self.entry(partition).board.lock()
+    }
+
+    /// It has each event before the log does.
+    pub(crate) fn manifest(&self, partition: PartitionId) -> Arc<Manifest> {
+        self.entry(partition).manifest.load_full()
+    }
+
+    pub(super) fn set_manifest(&self, partition: PartitionId, manifest: &Manifest) {
+        if !(manifest.is_empty() && self.manifest(partition).is_empty()) {
+            self.entry(partition)
+                .manifest
+                .store(Arc::new(manifest.clone()));
+        }
     }
 
     /// `Ok` if a transaction could begin, or could but for another.
@@ -145,12 +199,10 @@ impl PartitionTable {
 
     #[cold]
     pub(super) fn explain(&self, partition: PartitionId, refused: LeaseRefused) -> Unavailable {
-        match (refused, self.epoch(partition).status.clone()) {
-            (LeaseRefused::Closed, _) => Unavailable::Closed,
-            (LeaseRefused::Busy, _) => Unavailable::Busy { partition },
-            (_, Status::Absent) => Unavailable::Absent { partition },
-            (_, Status::Fenced(cause)) => Unavailable::Fenced { partition, cause },
-            (_, Status::Active | Status::Recovering) => Unavailable::Recovering { partition },
+        match refused {
+            LeaseRefused::Closed => Unavailable::Closed,
+            LeaseRefused::Busy => Unavailable::Busy { partition },
+            LeaseRefused::Fenced => self.epoch(partition).not_active(partition),
         }
     }
 
@@ -222,5 +274,8 @@ impl PartitionTable {
         self.closed.store(true, Release);
         // WAKE: every stream ends. Models: `close_vs_backfill`, `subscribe_vs_close`.
         (0..self.count()).for_each(|partition| self.wake_all(partition));
+        (0..self.count()).for_each(|partition| self.close_board(partition));
+        let jobs = self.jobs.lock().take();
+        drop(jobs);
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use super::epoch::Status;
 use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
-use crate::change::{Edit, PartitionId, Seqno};
+use crate::change::{Edit, Entry, KeySet, Kind, PartitionId, Seqno};
 use crate::log::{Appender, Marks};
 
 /// Whether a commit will survive a crash.
@@ -13,7 +13,7 @@ use crate::log::{Appender, Marks};
 pub enum Durability {
     /// It will, and so will every earlier commit to its partition.
     Synced,
-    /// Not yet. The host calls [`mark_durable`](super::Partition::mark_durable) once it will.
+    /// Not yet. The host reports it through a [`SyncPoint`](super::SyncPoint) once it will.
     Buffered,
 }
 
@@ -46,7 +46,7 @@ impl<'a> Transaction<'a> {
         table: &'a PartitionTable,
         partition: PartitionId,
     ) -> Result<Self, Unavailable> {
-        match table.log.begin(partition) {
+        match table.log.begin(partition, true) {
             Ok(appender) => Ok(Self {
                 appender: Some(appender),
                 table,
@@ -59,7 +59,7 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// If the key or the value is too long.
+    /// If the key or the value is too long, or the key has a synchronous write open.
     #[inline(always)]
     pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<Seqno, StageError> {
         self.stage(Edit::put(key, value))
@@ -69,7 +69,7 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// If the key is too long.
+    /// If the key is too long, or has a synchronous write open.
     pub fn delete(&mut self, key: &[u8]) -> Result<Seqno, StageError> {
         self.stage(Edit::delete(key))
     }
@@ -78,7 +78,7 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// If the key is too long.
+    /// If the key is too long, or has a synchronous write open.
     pub fn expire(&mut self, key: &[u8]) -> Result<Seqno, StageError> {
         self.stage(Edit::expire(key))
     }
@@ -87,7 +87,7 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// If the key or the value is too long.
+    /// If the key or the value is too long, or the key has a synchronous write open.
     #[inline(always)]
     pub fn stage(&mut self, edit: Edit<'_>) -> Result<Seqno, StageError> {
         // No change has the highest seqno, so this cannot overflow.
@@ -99,18 +99,19 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// If the key or the value is too long, or the seqno is not above the last.
+    /// As [`stage`](Self::stage), or if the seqno is not above the last.
     #[inline(always)]
     pub fn stage_at(&mut self, seqno: Seqno, edit: Edit<'_>) -> Result<(), StageError> {
-        edit.check_size()?;
+        StageError::check(&edit)?;
         let last = self.last_seqno();
         if seqno <= last || seqno == Seqno::MAX {
             return Err(StageError::SeqnoOutOfOrder { seqno, last });
         }
-        self.appender
-            .as_mut()
-            .expect(UNRESOLVED)
-            .push(&edit.at(seqno));
+        let appender = self.appender.as_mut().expect(UNRESOLVED);
+        if appender.is_locked(edit.metadata.collection, edit.key) {
+            return Err(StageError::SyncWriteInProgress);
+        }
+        appender.push(&Entry::new(edit.at(seqno), Kind::Plain));
         Ok(())
     }
 
@@ -145,6 +146,39 @@ impl<'a> Transaction<'a> {
     }
 }
 
+/// For the engine's own writes.
+impl<'a> Transaction<'a> {
+    pub(super) fn begin_own(
+        table: &'a PartitionTable,
+        partition: PartitionId,
+    ) -> Result<Self, Unavailable> {
+        let appender = table.log.begin(partition, false);
+        let appender = Some(appender.map_err(|refused| table.explain(partition, refused))?);
+        Ok(Self { appender, table })
+    }
+
+    fn appender(&mut self) -> &mut Appender<'a> {
+        self.appender.as_mut().expect(UNRESOLVED)
+    }
+
+    pub(super) fn push(&mut self, entry: &Entry<'_>) {
+        self.appender().push(entry);
+    }
+
+    pub(super) fn skip_to(&mut self, seqno: Seqno) {
+        self.appender().skip_to(seqno);
+    }
+
+    pub(super) fn locked_keys(&mut self, change: impl FnOnce(&mut KeySet)) {
+        self.appender().locked_keys(change);
+    }
+
+    /// Starts recovery, even though nothing is staged.
+    pub(super) fn abandon(mut self) {
+        start_recovery(self.table, self.appender.take().expect(UNRESOLVED));
+    }
+}
+
 impl Drop for Transaction<'_> {
     #[inline]
     fn drop(&mut self) {
@@ -159,14 +193,18 @@ fn drop_unresolved(table: &PartitionTable, appender: Appender<'_>) {
     if appender.is_empty() {
         return appender.abort();
     }
+    start_recovery(table, appender);
+}
+
+fn start_recovery(table: &PartitionTable, appender: Appender<'_>) {
     let partition = appender.partition();
     table.set_epoch(
         partition,
-        table.epoch(partition).suspended(Status::Recovering),
+        table.epoch(partition).with_status(Status::Recovering),
     );
     appender.abandon();
-    // WAKE: the recovery thread. Models: `dropped_transaction_recovers`.
-    table.abandoned.notify(partition);
+    // WAKE: the engine's writing thread. Models: `dropped_transaction_recovers`.
+    table.attention.notify(partition);
 }
 
 impl fmt::Debug for Transaction<'_> {

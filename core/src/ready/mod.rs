@@ -17,9 +17,11 @@
 
 mod set;
 mod sleeper;
+mod ticket;
 
 pub(crate) use set::ReadySet;
 pub(crate) use sleeper::{Sleeper, block_on};
+pub(crate) use ticket::{Promise, Ticket, promise};
 
 use crate::sync::{AcqRel, AtomicBool};
 

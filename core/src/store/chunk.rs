@@ -3,8 +3,9 @@
 use std::fmt;
 
 use super::{Scanned, StoreError};
-use crate::change::{Change, Seqno};
+use crate::change::{Change, Entry, Kind, OwnedEntry, Seqno};
 use crate::log::record;
+use crate::sync::Arc;
 
 /// Takes the changes of one call of [`View::scan`](super::View::scan).
 ///
@@ -16,16 +17,30 @@ pub struct Chunk {
     last: Seqno,
     view_high: Seqno,
     fault: Option<String>,
+    /// The engine's own entries, to go in among the store's changes. The next is the last.
+    own: Vec<Arc<OwnedEntry>>,
 }
 
 impl Chunk {
-    pub(crate) fn new(after: Seqno, view_high: Seqno, full_at_bytes: usize) -> Self {
+    /// `own` is in seqno order.
+    pub(crate) fn new(
+        after: Seqno,
+        view_high: Seqno,
+        full_at_bytes: usize,
+        own: &[Arc<OwnedEntry>],
+    ) -> Self {
         Self {
             bytes: Vec::new(),
             full_at_bytes,
             last: after,
             view_high,
             fault: None,
+            own: own
+                .iter()
+                .rev()
+                .take_while(|entry| entry.seqno() > after)
+                .cloned()
+                .collect(),
         }
     }
 
@@ -36,11 +51,15 @@ impl Chunk {
         if !in_order || self.is_full() || change.edit.check_size().is_err() {
             return self.refuse(&change);
         }
-        let len = record::encoded_len(&change.edit);
+        if !self.own.is_empty() {
+            self.add_own(change.seqno);
+        }
+        let entry = Entry::new(change, Kind::Plain);
+        let len = record::encoded_len(&entry);
         if len > self.bytes.capacity() - self.bytes.len() {
             self.grow(len, change.seqno);
         }
-        record::append(&change, &mut self.bytes);
+        record::append(&entry, &mut self.bytes);
         self.last = change.seqno;
     }
 
@@ -57,8 +76,15 @@ impl Chunk {
         let guess = record_bytes
             .saturating_mul(records_left)
             .max(self.bytes.len());
-        let room = self.full_at_bytes - self.bytes.len();
+        let room = self.full_at_bytes.saturating_sub(self.bytes.len());
         self.bytes.reserve_exact(record_bytes + guess.min(room));
+    }
+
+    #[cold]
+    fn add_own(&mut self, before: Seqno) {
+        while let Some(own) = self.own.pop_if(|own| own.seqno() < before) {
+            record::append(&own.entry(), &mut self.bytes);
+        }
     }
 
     #[cold]
@@ -74,7 +100,10 @@ impl Chunk {
     }
 
     /// The records, and the seqno through which they cover the view.
-    pub(crate) fn finish(self, scanned: Scanned) -> Result<(Vec<u8>, Seqno), StoreError> {
+    pub(crate) fn finish(mut self, scanned: Scanned) -> Result<(Vec<u8>, Seqno), StoreError> {
+        if scanned == Scanned::All {
+            self.add_own(Seqno::MAX);
+        }
         match (self.fault, scanned) {
             (Some(fault), _) => Err(StoreError::BrokeContract(fault)),
             (None, Scanned::All) => Ok((self.bytes, self.view_high)),

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::error::Error;
+use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::sync::Arc;
@@ -37,4 +38,35 @@ fn message_of(panic: &(dyn Any + Send)) -> &str {
     formatted
         .or(panic.downcast_ref().copied())
         .unwrap_or("no message")
+}
+
+/// An object of the host's, whose destructor is the host's code too.
+pub(crate) struct Guarded<T: ?Sized>(Option<Box<T>>);
+
+impl<T: ?Sized> Guarded<T> {
+    pub(crate) fn new(object: Box<T>) -> Self {
+        Self(Some(object))
+    }
+}
+
+impl<T: ?Sized> Deref for Guarded<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("taken only in the drop")
+    }
+}
+
+impl<T: ?Sized> DerefMut for Guarded<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("taken only in the drop")
+    }
+}
+
+impl<T: ?Sized> Drop for Guarded<T> {
+    fn drop(&mut self) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.0 = None)) {
+            tracing::error!(message = ?message_of(&*panic), "a destructor of the store's panicked");
+        }
+    }
 }

@@ -2,10 +2,12 @@
 
 mod chunk;
 mod error;
+mod writer;
 
 pub use chunk::Chunk;
-pub(crate) use error::guard;
 pub use error::{BoxError, StoreError};
+pub(crate) use error::{Guarded, guard};
+pub use writer::{Update, Writer};
 
 use crate::change::{PartitionId, Seqno};
 use crate::sync::Arc;
@@ -24,7 +26,7 @@ pub trait Store: Send + Sync + 'static {
 
     /// Replaces the state of the partitions given, and returns once that is durable.
     ///
-    /// A state is opaque, and under 17 KiB. After a crash each must be the old one or the new.
+    /// A state is opaque, and under 20 KiB. After a crash each must be the old one or the new.
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError>;
 
     /// Makes all that has been committed durable.
@@ -40,9 +42,19 @@ pub trait Store: Send + Sync + 'static {
     /// must stay as it is, even if its own change is removed.
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError>;
 
-    /// Durably removes all the data of `partition`, and sets its high and purge seqnos to zero.
+    /// Durably removes all the keys and records of `partition`, and sets its high and purge seqnos to zero.
     /// Its saved state stays. After a crash, the engine calls this again.
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError>;
+
+    /// Waits for the lock that the host holds from a transaction's `begin` to its `publish`, and
+    /// holds it until the writer is dropped. Meanwhile the same thread may call
+    /// [`sync`](Self::sync), [`save_state`](Self::save_state) and [`view`](Self::view).
+    ///
+    /// Roles, replicas, synchronous writes and collections need this and [`View::records`]. A store
+    /// for a plain change feed can leave both out.
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        Err("it has no `writer`, which roles, synchronous writes and collections need".into())
+    }
 }
 
 /// One partition at one moment. Later writes and purges do not change it.
@@ -58,8 +70,13 @@ pub trait View {
     /// Pushes the newest change of each key that last changed above `after`, tombstones included,
     /// in seqno order, until there are no more or `chunk` [is full](Chunk::is_full).
     ///
-    /// Each later call on this view has the seqno last pushed as its `after`.
+    /// The next call usually goes on from the seqno last pushed, but may start anywhere.
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError>;
+
+    /// The [records](Update::records) that the engine had written by then, in key order.
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        Ok(Vec::new())
+    }
 }
 
 /// How far [`View::scan`] got.
@@ -94,5 +111,9 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
         S::clear(self, partition)
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        S::writer(self)
     }
 }

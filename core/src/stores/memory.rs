@@ -14,16 +14,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::ops::Bound;
 
 use rpds::RedBlackTreeMapSync as Map;
 
-use crate::change::{Change, Edit, Metadata, Op, PartitionId, Seqno};
+use crate::change::{Change, CollectionChange, Edit, Metadata, Op, PartitionId, Seqno};
 use crate::partition::{Durability, Partition, StageError, Unavailable};
-use crate::store::{BoxError, Chunk, Scanned, Store, View};
-use crate::sync::{Arc, Mutex};
+use crate::store::{BoxError, Chunk, Scanned, Store, Update, View, Writer};
+use crate::sync::{Arc, Mutex, MutexGuard};
+
+/// How many of the engine's last consistent updates a replica can go back to without being emptied.
+const REWIND_POINTS: usize = 16;
 
 /// A collection and a key.
 type Key = (u32, Arc<[u8]>);
@@ -47,6 +50,7 @@ impl Version {
 struct Data {
     by_seqno: Map<Seqno, Version>,
     by_key: Map<Key, Seqno>,
+    records: Map<u64, Vec<u8>>,
     high: Seqno,
     purged: Seqno,
 }
@@ -66,6 +70,29 @@ impl Data {
         self.by_seqno.insert_mut(change.seqno(), version);
         self.by_key.insert_mut(key, change.seqno());
         self.high = change.seqno();
+    }
+
+    fn update(&mut self, update: &Update<'_>) {
+        update.changes.iter().for_each(|&change| self.apply(change));
+        for change in &update.collections {
+            if let &CollectionChange::Dropped { id } = change {
+                let keys = self.by_key.clone();
+                for (key, seqno) in keys
+                    .range((id, Arc::default())..)
+                    .take_while(|(key, _)| key.0 == id)
+                {
+                    self.by_key.remove_mut(key);
+                    self.by_seqno.remove_mut(seqno);
+                }
+            }
+        }
+        for (key, record) in &update.records {
+            match record {
+                Some(record) => self.records.insert_mut(*key, record.clone()),
+                None => _ = self.records.remove_mut(key),
+            }
+        }
+        self.high = update.high_seqno;
     }
 }
 
@@ -90,6 +117,14 @@ impl View for Data {
         }
         Ok(Scanned::All)
     }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        Ok(self
+            .records
+            .iter()
+            .map(|(&key, record)| (key, record.clone()))
+            .collect())
+    }
 }
 
 #[derive(Clone, Default)]
@@ -97,13 +132,22 @@ struct Slot {
     data: Data,
     /// What a crash would leave, if that is not `data`.
     synced: Option<Data>,
+    rewind_points: VecDeque<Data>,
     state: Option<Vec<u8>>,
+}
+
+impl Slot {
+    /// The data, to be changed in a way that a crash would undo.
+    fn buffered(&mut self) -> &mut Data {
+        self.synced.get_or_insert_with(|| self.data.clone());
+        &mut self.data
+    }
 }
 
 #[derive(Default)]
 struct Shared {
     slots: Mutex<BTreeMap<PartitionId, Slot>>,
-    /// Orders the calls of `write`.
+    /// Orders `write` and the engine's own writes.
     writer: Mutex<()>,
 }
 
@@ -120,7 +164,7 @@ impl MemoryStore {
     }
 
     /// Commits and publishes `edits` as one transaction, and returns the partition's high seqno.
-    /// Blocks while another thread is in this method.
+    /// Blocks while another thread is writing.
     ///
     /// # Errors
     ///
@@ -150,14 +194,18 @@ impl MemoryStore {
     }
 
     /// Only commits, for a host that runs the [`Transaction`](crate::Transaction) itself.
-    /// `changes` must be those that it staged, in order.
+    /// `changes` must be those that it staged, in order. If the engine writes too, hold a
+    /// [`Store::writer`] from `begin` to `publish`.
     pub fn commit(&self, partition: PartitionId, changes: &[Change<'_>], durability: Durability) {
         self.with_slot(partition, |slot| {
-            match durability {
-                Durability::Synced => slot.synced = None,
-                Durability::Buffered => drop(slot.synced.get_or_insert_with(|| slot.data.clone())),
-            }
-            changes.iter().for_each(|&change| slot.data.apply(change));
+            let data = match durability {
+                Durability::Synced => {
+                    slot.synced = None;
+                    &mut slot.data
+                }
+                Durability::Buffered => slot.buffered(),
+            };
+            changes.iter().for_each(|&change| data.apply(change));
         });
     }
 
@@ -187,6 +235,7 @@ impl MemoryStore {
         for slot in slots.values_mut() {
             if let Some(synced) = slot.synced.take() {
                 slot.data = synced;
+                slot.rewind_points.clear();
             }
         }
         Self(Arc::new(Shared {
@@ -247,7 +296,42 @@ impl Store for MemoryStore {
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
         self.with_slot(partition, |slot| {
-            (slot.data, slot.synced) = Default::default()
+            (slot.data, slot.synced, slot.rewind_points) = Default::default()
+        });
+        Ok(())
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        Ok(Box::new(MemoryWriter {
+            store: self,
+            _ordering: self.0.writer.lock(),
+        }))
+    }
+}
+
+struct MemoryWriter<'a> {
+    store: &'a MemoryStore,
+    _ordering: MutexGuard<'a, ()>,
+}
+
+impl Writer for MemoryWriter<'_> {
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
+        for update in updates {
+            self.store.with_slot(update.partition, |slot| {
+                slot.buffered().update(update);
+                if update.consistent {
+                    slot.rewind_points.push_front(slot.data.clone());
+                    slot.rewind_points.truncate(REWIND_POINTS);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
+        self.store.with_slot(partition, |slot| {
+            slot.rewind_points.retain(|point| point.high <= bound);
+            *slot.buffered() = slot.rewind_points.front().cloned().unwrap_or_default();
         });
         Ok(())
     }

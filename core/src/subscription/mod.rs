@@ -4,21 +4,20 @@ mod request;
 mod streams;
 
 pub use request::{Request, SubscribeError};
+pub(crate) use streams::Streams;
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::change::PartitionId;
 use crate::event::{Event, RecvError, Rollback};
 use crate::history::{Position, Positions};
-use crate::log::PinAccount;
-use crate::partition::{Listener, Unavailable};
 use crate::ready::block_on;
-use crate::stream::{Reader, Sources, Stream};
+use crate::stream::{Sources, Stream};
 use crate::sync::{Arc, spin_until};
-use streams::{Next, Streams};
+use streams::Next;
 
 /// The changes of some partitions, each in order, with the partitions taking turns.
 ///
@@ -37,27 +36,14 @@ impl Subscription {
     pub(crate) fn new(
         sources: &Arc<Sources>,
         request: &Request,
-        limit: usize,
         look_interval: Duration,
     ) -> Result<Self, SubscribeError> {
-        let table = &sources.table;
-        if table.is_closed() {
-            return Err(Unavailable::Closed.into());
-        }
-        let partitions = request.select(table)?;
-        if !sources.subscriptions.add_within(1, limit as u64) {
-            return Err(SubscribeError::TooMany(limit));
-        }
-        let mut streams = Streams::new(Reader {
-            sources: Arc::clone(sources),
-            listener: Listener::new(table.count(), request.visibility),
-            pins: PinAccount::new(Arc::clone(&table.log)),
-            latest_only: request.latest_only,
-        });
-        for partition in partitions {
+        let mut streams = Streams::new(sources, request.visibility, request.shape)?;
+        let (table, filter) = (&sources.table, request.filter()?);
+        for partition in request.select(table, filter.as_ref())? {
             streams.add(partition, |reader| {
-                let (start, end) = request.range(table, partition);
-                Stream::new(reader, start, end, request.follows(partition))
+                let (start, terms) = request.range(table, partition);
+                Stream::new(reader, start.with_filter(filter.as_ref()), terms)
             });
         }
         Ok(Self {
@@ -104,7 +90,7 @@ impl Subscription {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Option<Event>, RecvError>> {
-        poll_or_sleep(&mut self.streams, context.waker(), |_| ())
+        self.streams.poll_or_sleep(context.waker(), |_| ())
     }
 
     /// Where each stream stands, after the events returned so far. Never blocks.
@@ -124,11 +110,17 @@ impl Subscription {
     /// # Errors
     ///
     /// If its partition was not told to roll back, or the rollback does not
-    /// [allow](Rollback::allows) it.
+    /// [allow](Rollback::allows) it, or it is from a narrower filter.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let partition = position.partition();
-        let rollback = self.streams.rollback(partition);
-        let rollback = rollback.ok_or(ResumeError::NotRolledBack(partition))?;
+        let pending = self
+            .streams
+            .get(partition)
+            .and_then(|stream| Some((stream.rollback()?, stream.position())));
+        let (rollback, current) = pending.ok_or(ResumeError::NotRolledBack(partition))?;
+        if !position.covers(current.filter()) {
+            return Err(ResumeError::WiderFilter(partition));
+        }
         if !rollback.allows(&position) {
             return Err(ResumeError::NotAllowed(rollback));
         }
@@ -153,24 +145,10 @@ impl Subscription {
         match self.streams.poll(&mut pace) {
             Poll::Ready(next) => Some(next),
             Poll::Pending => block_on(deadline, |waker| {
-                poll_or_sleep(&mut self.streams, waker, &mut pace)
+                self.streams.poll_or_sleep(waker, &mut pace)
             }),
         }
     }
-}
-
-fn poll_or_sleep(streams: &mut Streams, waker: &Waker, mut pace: impl FnMut(bool)) -> Poll<Next> {
-    if let Poll::Ready(next) = streams.poll(&mut pace) {
-        return Poll::Ready(next);
-    }
-    // WAKE: asks for the next one. Models: `publish_vs_sleep`.
-    streams
-        .reader
-        .listener
-        .ready
-        .sleeper
-        .prepare_to_sleep(waker);
-    streams.poll(pace)
 }
 
 impl futures_core::Stream for Subscription {
@@ -178,12 +156,6 @@ impl futures_core::Stream for Subscription {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.get_mut().poll_recv(context).map(Result::transpose)
-    }
-}
-
-impl Drop for Subscription {
-    fn drop(&mut self) {
-        self.streams.reader.sources.subscriptions.sub(1);
     }
 }
 
@@ -224,6 +196,9 @@ pub enum ResumeError {
     /// No rollback is pending for this partition.
     #[error("partition {0} has not been told to roll back")]
     NotRolledBack(PartitionId),
+    /// The position in this partition was reached under a narrower filter than the subscription's.
+    #[error("the position in partition {0} is from a narrower filter; start over")]
+    WiderFilter(PartitionId),
     /// The position is inside a snapshot, or above the bound of this rollback.
     #[error("partition {} needs a consistent position at or below seqno {}", .0.partition, .0.bound)]
     NotAllowed(Rollback),

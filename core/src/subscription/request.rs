@@ -2,9 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::change::{PartitionId, Seqno};
-use crate::history::{Position, Positions};
+use crate::backfill::ScanOptions;
+use crate::change::{MAX_KEY_BYTES, PartitionId, Seqno, TooLarge};
+use crate::history::{Filter, Position, Positions};
+use crate::ledger::MAX_COLLECTIONS;
 use crate::partition::{PartitionTable, Status, Unavailable, UnknownPartition, Visibility};
+use crate::stream::{Shape, Terms};
+use crate::sync::Arc;
 
 /// Where a subscription starts and ends, and what it sees.
 ///
@@ -18,7 +22,8 @@ pub struct Request {
     partitions: Option<BTreeSet<PartitionId>>,
     ends: BTreeMap<PartitionId, Seqno>,
     until_now: bool,
-    pub(super) latest_only: bool,
+    filter: Filter,
+    pub(super) shape: Shape,
     pub(super) visibility: Visibility,
 }
 
@@ -44,7 +49,8 @@ impl Request {
             partitions: None,
             ends: BTreeMap::new(),
             until_now: false,
-            latest_only: false,
+            filter: Filter::default(),
+            shape: Shape::Filtered,
             visibility: Visibility::Durable,
         }
     }
@@ -74,9 +80,26 @@ impl Request {
         self
     }
 
+    /// Gives only the changes and events of these collections. A stream ends once all of them
+    /// have been dropped.
+    ///
+    /// Under a filter, empty batches keep the position moving. A position remembers its filter,
+    /// and can be resumed under that or a narrower one.
+    pub fn collections(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.filter.collections = Some(ids.into_iter().collect());
+        self
+    }
+
+    /// Gives only the changes whose key starts with `prefix`. It is a filter, as
+    /// [`collections`](Self::collections) is, and a change must pass both.
+    pub fn key_prefix(mut self, prefix: impl Into<Vec<u8>>) -> Self {
+        self.filter.key_prefix = prefix.into();
+        self
+    }
+
     /// Gives each key at most once in a batch, at its newest version.
     pub fn latest_only(mut self) -> Self {
-        self.latest_only = true;
+        self.shape = Shape::FilteredLatestOnly;
         self
     }
 
@@ -87,11 +110,41 @@ impl Request {
         self
     }
 
+    pub(super) fn filter(&self) -> Result<Option<Arc<Filter>>, SubscribeError> {
+        let Filter {
+            collections,
+            key_prefix,
+        } = &self.filter;
+        if key_prefix.len() > MAX_KEY_BYTES {
+            return Err(TooLarge::Key(key_prefix.len()).into());
+        }
+        match collections.as_ref().map(BTreeSet::len) {
+            Some(count) if !(1..=MAX_COLLECTIONS).contains(&count) => {
+                Err(SubscribeError::Collections(count))
+            }
+            _ => Ok(self.filter.clone().shared()),
+        }
+    }
+
     /// The partitions to stream, in order.
     pub(super) fn select(
         &self,
         table: &PartitionTable,
+        filter: Option<&Arc<Filter>>,
     ) -> Result<Vec<PartitionId>, SubscribeError> {
+        let is_used = |at: &&Position| {
+            self.partitions
+                .as_ref()
+                .is_none_or(|ids| ids.contains(&at.partition()))
+        };
+        if let Some(narrower) = self
+            .saved
+            .iter()
+            .filter(is_used)
+            .find(|at| !at.covers(filter))
+        {
+            return Err(SubscribeError::WiderFilter(narrower.partition()));
+        }
         let saved = self.saved.iter().map(Position::partition);
         let chosen = self.partitions.iter().flatten().copied();
         for partition in saved.chain(chosen).chain(self.ends.keys().copied()) {
@@ -115,21 +168,24 @@ impl Request {
         }
     }
 
-    pub(super) fn follows(&self, partition: PartitionId) -> bool {
+    fn follows(&self, partition: PartitionId) -> bool {
         self.partitions.is_none() && !self.until_now && !self.ends.contains_key(&partition)
     }
 
-    /// Where the stream of `partition` starts, and the seqno at which it ends.
+    /// Where the stream of `partition` starts, and when it ends.
     pub(super) fn range(
         &self,
         table: &PartitionTable,
         partition: PartitionId,
-    ) -> (Position, Seqno) {
+    ) -> (Position, Terms) {
         let (epoch, now) = table.within_epoch(partition, |epoch, head| match epoch.status {
             Status::Absent => Seqno::ZERO,
             _ => epoch.visible(head, self.visibility),
         });
-        let start = match (self.saved.get(partition), epoch.failover.newest_uuid()) {
+        let start = match (
+            self.saved.get(partition),
+            epoch.standing.failover.newest_uuid_by(now),
+        ) {
             (Some(saved), _) => saved.clone(),
             (None, uuid) if self.from_now && uuid != 0 => {
                 Position::consistent(partition, uuid, now)
@@ -137,10 +193,13 @@ impl Request {
             (None, _) => Position::start(partition),
         };
         let end = self.ends.get(&partition).copied();
-        (
-            start,
-            end.unwrap_or(if self.until_now { now } else { Seqno::MAX }),
-        )
+        let terms = Terms {
+            end: end.unwrap_or(if self.until_now { now } else { Seqno::MAX }),
+            follows: self.follows(partition),
+            origin: None,
+            scan: ScanOptions::default(),
+        };
+        (start, terms)
     }
 }
 
@@ -166,6 +225,16 @@ pub enum SubscribeError {
     /// A partition that was asked for does not exist, or the engine is closed.
     #[error(transparent)]
     Unavailable(#[from] Unavailable),
+    /// The position in this partition was reached under a narrower filter, so the subscriber
+    /// lacks changes below it.
+    #[error("the position in partition {0} is from a narrower filter; use that, or start over")]
+    WiderFilter(PartitionId),
+    /// The filter names this many collections.
+    #[error("a filter has 1 to {MAX_COLLECTIONS} collections, not {0}")]
+    Collections(usize),
+    /// The key prefix is longer than any key.
+    #[error(transparent)]
+    TooLarge(#[from] TooLarge),
     /// The engine has this many subscriptions already, which is its limit.
     #[error("the engine has {0} subscriptions; drop one, or raise `max_subscriptions`")]
     TooMany(usize),

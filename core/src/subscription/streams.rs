@@ -1,19 +1,24 @@
 //! Many streams behind one ready queue, served in turns.
 
 use std::collections::VecDeque;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
+use super::request::SubscribeError;
 use crate::backfill::CHUNKS_IN_FLIGHT;
 use crate::change::PartitionId;
-use crate::event::{Event, RecvError, Rollback};
+use crate::event::{Event, RecvError};
 use crate::history::Position;
-use crate::stream::{Reader, Step, Stream};
+use crate::log::PinAccount;
+use crate::partition::{Listener, Unavailable, Visibility};
+use crate::stream::{Reader, Shape, Sources, Step, Stream};
+use crate::sync::Arc;
 
-pub(super) type Next = Result<Option<Event>, RecvError>;
+pub(crate) type Next = Result<Option<Event>, RecvError>;
 
-#[derive(Debug)]
+/// It outlasts its stream, so a notice meant for the last one only costs the next a look.
+#[derive(Debug, Default)]
 struct Slot {
-    stream: Stream,
+    stream: Option<Stream>,
     /// Whether it is in `next_round`.
     scheduled: bool,
     /// Whether it is in `scanning`.
@@ -22,10 +27,10 @@ struct Slot {
 
 /// In each round, every stream that may have something to say gets one step.
 #[derive(Debug)]
-pub(super) struct Streams {
-    pub(super) reader: Reader,
+pub(crate) struct Streams {
+    reader: Reader,
     /// Indexed by partition.
-    slots: Box<[Option<Slot>]>,
+    slots: Box<[Slot]>,
     this_round: VecDeque<PartitionId>,
     next_round: VecDeque<PartitionId>,
     /// Whether a stream in `next_round` is known to have more.
@@ -39,10 +44,26 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub(super) fn new(reader: Reader) -> Self {
-        Self {
-            slots: (0..reader.sources.table.count()).map(|_| None).collect(),
-            reader,
+    pub(crate) fn new(
+        sources: &Arc<Sources>,
+        visibility: Visibility,
+        shape: Shape,
+    ) -> Result<Self, SubscribeError> {
+        let (table, limit) = (&sources.table, sources.max_subscriptions);
+        if table.is_closed() {
+            return Err(Unavailable::Closed.into());
+        }
+        if !sources.subscriptions.add_within(1, limit as u64) {
+            return Err(SubscribeError::TooMany(limit));
+        }
+        Ok(Self {
+            reader: Reader {
+                sources: Arc::clone(sources),
+                listener: Listener::new(table.count(), visibility),
+                pins: PinAccount::new(Arc::clone(&table.log)),
+                shape,
+            },
+            slots: (0..table.count()).map(|_| Slot::default()).collect(),
             this_round: VecDeque::new(),
             next_round: VecDeque::new(),
             backlog: false,
@@ -50,31 +71,29 @@ impl Streams {
             chunks_in_flight: 0,
             open: 0,
             rolled_back: 0,
-        }
+        })
     }
 
-    /// `partition` must have no stream yet.
-    pub(super) fn add(&mut self, partition: PartitionId, make: impl FnOnce(&Reader) -> Stream) {
+    /// Takes the place of any stream that `partition` has.
+    pub(crate) fn add(&mut self, partition: PartitionId, make: impl FnOnce(&Reader) -> Stream) {
+        self.remove(partition);
         (self.reader.sources.table).listen(partition, &self.reader.listener);
-        self.slots[usize::from(partition)] = Some(Slot {
-            stream: make(&self.reader),
-            scheduled: false,
-            in_line: false,
-        });
+        self.slots[usize::from(partition)].stream = Some(make(&self.reader));
         self.open += 1;
         self.schedule(partition, true);
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Stream> {
-        self.slots.iter().flatten().map(|slot| &slot.stream)
+    /// Ends a stream without an event.
+    pub(crate) fn remove(&mut self, partition: PartitionId) {
+        self.update(partition, |stream, _| stream.cancel());
     }
 
-    pub(super) fn rollback(&self, partition: PartitionId) -> Option<Rollback> {
-        self.slots
-            .get(usize::from(partition))?
-            .as_ref()?
-            .stream
-            .rollback()
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Stream> {
+        self.slots.iter().filter_map(|slot| slot.stream.as_ref())
+    }
+
+    pub(super) fn get(&self, partition: PartitionId) -> Option<&Stream> {
+        self.slots.get(usize::from(partition))?.stream.as_ref()
     }
 
     pub(super) fn resume(&mut self, position: Position) {
@@ -102,11 +121,23 @@ impl Streams {
             pace(!std::mem::take(&mut self.backlog));
             std::mem::swap(&mut self.this_round, &mut self.next_round);
             for &partition in &self.this_round {
-                if let Some(slot) = &mut self.slots[usize::from(partition)] {
-                    slot.scheduled = false;
-                }
+                self.slots[usize::from(partition)].scheduled = false;
             }
         }
+    }
+
+    /// As [`Self::poll`], and `waker` is called when there may be more.
+    pub(crate) fn poll_or_sleep(
+        &mut self,
+        waker: &Waker,
+        mut pace: impl FnMut(bool),
+    ) -> Poll<Next> {
+        if let Poll::Ready(next) = self.poll(&mut pace) {
+            return Poll::Ready(next);
+        }
+        // WAKE: asks for the next one. Models: `publish_vs_sleep`.
+        self.reader.listener.ready.sleeper.prepare_to_sleep(waker);
+        self.poll(pace)
     }
 
     fn when_idle(&self) -> Poll<Next> {
@@ -130,11 +161,9 @@ impl Streams {
     }
 
     fn schedule(&mut self, partition: PartitionId, urgent: bool) {
-        if let Some(slot) = &mut self.slots[usize::from(partition)] {
-            self.backlog |= urgent;
-            if !std::mem::replace(&mut slot.scheduled, true) {
-                self.next_round.push_back(partition);
-            }
+        self.backlog |= urgent;
+        if !std::mem::replace(&mut self.slots[usize::from(partition)].scheduled, true) {
+            self.next_round.push_back(partition);
         }
     }
 
@@ -144,11 +173,8 @@ impl Streams {
         partition: PartitionId,
         change: impl FnOnce(&mut Stream, &Reader) -> T,
     ) -> Option<T> {
-        let slot = self.slots[usize::from(partition)].as_mut()?;
-        let stream = &mut slot.stream;
-        if stream.has_ended() {
-            return None;
-        }
+        let slot = &mut self.slots[usize::from(partition)];
+        let stream = slot.stream.as_mut().filter(|stream| !stream.has_ended())?;
         self.chunks_in_flight -= stream.chunks_in_flight();
         self.rolled_back -= usize::from(stream.rollback().is_some());
         let result = change(stream, &self.reader);
@@ -169,11 +195,12 @@ impl Streams {
     fn ask_for_chunks(&mut self) {
         while self.chunks_in_flight < CHUNKS_IN_FLIGHT
             && let Some(partition) = self.scanning.pop_front()
-            && let Some(slot) = &mut self.slots[usize::from(partition)]
         {
-            slot.in_line = slot.stream.wants_chunk();
-            if slot.in_line {
-                slot.stream.ask_for_chunk(&self.reader);
+            let slot = &mut self.slots[usize::from(partition)];
+            let stream = slot.stream.as_mut().filter(|stream| stream.wants_chunk());
+            slot.in_line = stream.is_some();
+            if let Some(stream) = stream {
+                stream.ask_for_chunk(&self.reader);
                 self.chunks_in_flight += 1;
                 self.scanning.push_back(partition);
             }
@@ -187,5 +214,6 @@ impl Drop for Streams {
             (self.reader.sources.table).stop_listening(stream.partition(), &self.reader.listener);
         }
         self.reader.listener.ready.sleeper.forget_waker();
+        self.reader.sources.subscriptions.sub(1);
     }
 }

@@ -20,7 +20,7 @@ pub(crate) use native::*;
 pub(crate) use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 pub(crate) use std::sync::{Arc, OnceLock};
 
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::PoisonError;
 
 /// A number that orders no other memory: a statistic, a quota or a source of ids.
 ///
@@ -50,15 +50,16 @@ impl Counter {
     }
 }
 
-/// A mutex for stores and for shutdown. No publish and no read of a batch takes one.
+/// A mutex for stores and for the engine's own writes. No host's transaction and no read of a
+/// batch takes one.
 ///
 /// It ignores poisoning: a host's panic in mid-transaction is an ordinary abort.
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
+pub(crate) struct Mutex<T>(PoisonMutex<T>);
 
 impl<T> Mutex<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self(std::sync::Mutex::new(value))
+        Self(PoisonMutex::new(value))
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {

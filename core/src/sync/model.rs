@@ -7,12 +7,28 @@ use std::ops::Range;
 use std::task::{Wake, Waker};
 use std::time::Instant;
 
-use super::{AcqRel, Acquire, Arc, Mutex, Relaxed, Release};
+use super::{AcqRel, Acquire, Arc, Relaxed, Release};
 use loom::sync::atomic::AtomicUsize;
 
 pub(crate) use loom::cell::UnsafeCell;
 pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+pub(crate) use loom::sync::{Mutex as PoisonMutex, MutexGuard};
 pub(crate) use loom::thread;
+
+#[derive(Debug)]
+struct Unseen<T>(std::sync::Mutex<T>);
+
+impl<T> Unseen<T> {
+    fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    fn lock(&self) -> std::sync::MutexGuard<'_, T> {
+        self.0
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
 
 /// How many values one queue carries in the whole of a model.
 const PUSHES: usize = 16;
@@ -21,16 +37,16 @@ const PUSHES: usize = 16;
 #[derive(Debug)]
 pub(crate) struct SegQueue<T> {
     tail: AtomicUsize,
-    head: Mutex<usize>,
-    slots: Vec<(AtomicBool, Mutex<Option<T>>)>,
+    head: Unseen<usize>,
+    slots: Vec<(AtomicBool, Unseen<Option<T>>)>,
 }
 
 impl<T> SegQueue<T> {
     pub(crate) fn new() -> Self {
-        let slot = |_| (AtomicBool::new(false), Mutex::new(None));
+        let slot = |_| (AtomicBool::new(false), Unseen::new(None));
         Self {
             tail: AtomicUsize::new(0),
-            head: Mutex::new(0),
+            head: Unseen::new(0),
             slots: (0..PUSHES).map(slot).collect(),
         }
     }
@@ -93,7 +109,7 @@ impl<T> ArrayQueue<T> {
 #[derive(Debug)]
 pub(crate) struct Swap<T> {
     current: AtomicUsize,
-    values: Mutex<Vec<T>>,
+    values: Unseen<Vec<T>>,
 }
 
 pub(crate) type ArcSwap<T> = Swap<Arc<T>>;
@@ -103,7 +119,7 @@ impl<T: Clone> Swap<T> {
     pub(crate) fn new(value: T) -> Self {
         Self {
             current: AtomicUsize::new(0),
-            values: Mutex::new(vec![value]),
+            values: Unseen::new(vec![value]),
         }
     }
 
@@ -172,7 +188,7 @@ pub(crate) struct Parker {
 
 #[derive(Debug, Default)]
 struct Token {
-    given: loom::sync::Mutex<bool>,
+    given: PoisonMutex<bool>,
     changed: loom::sync::Condvar,
 }
 

@@ -9,6 +9,7 @@ use super::Arc;
 pub(crate) use arc_swap::{ArcSwap, ArcSwapOption};
 pub(crate) use crossbeam_queue::{ArrayQueue, SegQueue};
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+pub(crate) use std::sync::{Mutex as PoisonMutex, MutexGuard};
 pub(crate) use std::thread;
 
 /// `std`'s cell with loom's interface.

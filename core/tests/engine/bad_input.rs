@@ -173,14 +173,14 @@ fn damaged_positions_are_refused() {
 }
 
 #[test]
-fn a_seqno_cannot_be_durable_before_it_is_published() {
+fn a_reserved_collection_is_refused() {
     let (rig, _background) = Rig::stepped(tiny(1));
-    rig.fill(0, 2, 1);
-    let error = rig.partition(0).mark_durable(Seqno(3)).unwrap_err();
-    assert_eq!(
-        (error.seqno, error.high, rig.partition(0).durable_seqno()),
-        (Seqno(3), Seqno(2), Seqno(2))
-    );
+    let partition = rig.partition(0);
+    let mut transaction = partition.begin().unwrap();
+    let staged = [0, 1, 7, 8].map(|id| transaction.stage(in_collection(id, Edit::delete(b"k"))));
+    let refused = |id| Err(StageError::ReservedCollection(id));
+    assert_eq!(staged, [Ok(Seqno(1)), refused(1), refused(7), Ok(Seqno(2))]);
+    transaction.abort();
 }
 
 #[test]

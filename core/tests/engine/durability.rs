@@ -13,14 +13,15 @@ fn a_subscriber_sees_only_durable_changes_unless_it_opts_out() {
     let mut stepper = background.stepper();
     let mut durable = rig.subscribe(Request::from_start());
     let mut eager = rig.subscribe(Request::from_start().include_buffered());
-    for key in [b"a", b"b", b"c"] {
+    let [first, second, _] = [b"a", b"b", b"c"].map(|key| {
         rig.write(0, &[Edit::put(key, b"v")], Buffered);
-    }
+        rig.partition(0).sync_point()
+    });
     assert_eq!(transcript(&mut eager, &mut stepper), "1 2 3");
     assert_eq!(transcript(&mut durable, &mut stepper), "");
 
-    rig.partition(0).mark_durable(Seqno(2)).unwrap();
-    rig.partition(0).mark_durable(Seqno(1)).unwrap();
+    second.mark_durable();
+    first.mark_durable();
     assert_eq!(rig.partition(0).durable_seqno(), Seqno(2));
     assert_eq!(transcript(&mut durable, &mut stepper), "1 2");
     rig.put("d", "a synced commit makes the earlier ones durable");
@@ -28,21 +29,62 @@ fn a_subscriber_sees_only_durable_changes_unless_it_opts_out() {
 }
 
 #[test]
-fn a_watermark_inside_a_transaction_releases_none_of_it() {
+fn a_sync_point_is_never_inside_a_transaction() {
     let (rig, mut background) = Rig::stepped(tiny(2));
     let mut stepper = background.stepper();
-    let mut feed = rig.subscribe(Request::from_start());
+    let (partition, mut feed) = (rig.partition(0), rig.subscribe(Request::from_start()));
     rig.write(0, &[Edit::put(b"a", &[0; 500])], Buffered);
-    rig.write(
-        0,
-        &[b"b", b"c", b"d"].map(|key| Edit::put(key, &[0; 400])),
-        Buffered,
-    );
-    for (watermark, expected) in [(2, "1"), (3, ""), (4, "2 3 4")] {
-        rig.partition(0).mark_durable(Seqno(watermark)).unwrap();
+    let mut transaction = partition.begin().unwrap();
+    (0..3).for_each(|_| _ = transaction.put(b"k", &[0; 400]).unwrap());
+    let during = partition.sync_point();
+    transaction.publish(Buffered);
+    for (point, expected) in [(during, "1"), (partition.sync_point(), "2 3 4")] {
+        point.mark_durable();
         assert_eq!(transcript(&mut feed, &mut stepper), expected);
     }
-    assert_eq!(rig.engine.stats().backfills, 0);
+}
+
+#[test]
+fn a_late_sync_point_does_not_reach_a_partition_that_was_created_again() {
+    let (rig, mut background) = Rig::stepped(tiny(1));
+    rig.write(0, &[Edit::put(b"old", b"v")], Buffered);
+    let point = rig.partition(0).sync_point();
+    rig.engine.delete_partition(0).unwrap();
+    rig.engine.create_partition(0).unwrap();
+    rig.write(0, &[Edit::put(b"new", b"v")], Buffered);
+    point.mark_durable();
+    assert_eq!(
+        transcript(
+            &mut rig.subscribe(Request::from_start()),
+            &mut background.stepper()
+        ),
+        ""
+    );
+}
+
+/// Each view is above the watermark when it opens, and has timed out when the reader comes back.
+#[test]
+fn a_reader_that_comes_seldom_is_served_though_its_views_time_out() {
+    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 2, 1));
+    let mut stepper = background.stepper();
+    let mut feed = rig.subscribe(Request::from_start());
+    rig.write(0, &[Edit::put(b"a", b"v")], Buffered);
+    assert_eq!(transcript(&mut feed, &mut stepper), "");
+    while stepper.step(Instant::now() + Duration::from_secs(3600)) {}
+    assert_eq!(
+        rig.store.seen().open_views,
+        0,
+        "waiting for the watermark is no excuse"
+    );
+
+    rig.partition(0).sync_point().mark_durable();
+    rig.write(0, &[Edit::put(b"b", b"v")], Buffered);
+    assert_eq!(transcript(&mut feed, &mut stepper), "1 2 3 4");
+    assert_eq!(
+        rig.store.after_crash().state(&rig.engine),
+        rig.state(),
+        "the engine synced it"
+    );
 }
 
 #[test]
@@ -56,7 +98,7 @@ fn only_the_watermark_wakes_a_durable_reader() {
     );
     rig.write(0, &[Edit::put(b"a", b"v")], Buffered);
     assert_eq!(bell.rings(), 0);
-    rig.partition(0).mark_durable(Seqno(1)).unwrap();
+    rig.partition(0).sync_point().mark_durable();
     assert_eq!(bell.rings(), 1);
 }
 
@@ -78,10 +120,10 @@ fn a_view_is_read_only_once_all_of_it_is_durable() {
             .is_pending()
     );
 
-    // Writes go on. Were the view let go and opened again, it would never be durable.
+    // Writes go on. Were the view opened again now, it would be above the watermark again.
+    let point = rig.partition(0).sync_point();
     rig.write(0, &[Edit::put(b"k", b"newer")], Buffered);
-    stepper.step(Instant::now() + Duration::from_secs(3600));
-    rig.partition(0).mark_durable(Seqno(140)).unwrap();
+    point.mark_durable();
     assert_eq!(bell.rings(), 1);
     mirror.drain(&mut feed, &mut stepper);
     assert_eq!((mirror.seqno(0), mirror.get("k")), (140, Some("new")));

@@ -148,3 +148,35 @@ fn a_seed_makes_the_uuids_repeat() {
     assert_ne!(uuid(tiny(2).seed(7)), uuid(tiny(2).seed(70)));
     assert_ne!(uuid(tiny(2)), uuid(tiny(2)));
 }
+
+#[test]
+fn a_position_below_the_bound_is_checked_like_any_other() {
+    let [(rig, mut background), (other, _)] = [(); 2].map(|()| Rig::stepped(tiny(1)));
+    other.fill(0, 2, 1);
+    rig.fill(0, 3, 1);
+    let backup = rig.store.after_crash();
+    rig.fill(0, 5, 1);
+    let (ahead, rig) = (rig.now(), Rig::stepped_on(backup, tiny(1)).0);
+    let (mut feed, mut stepper) = (rig.subscribe(ahead), background.stepper());
+    assert_eq!(transcript(&mut feed, &mut stepper), "rollback 3");
+    feed.resume(other.now()).unwrap();
+    assert_eq!(transcript(&mut feed, &mut stepper), "rollback 0");
+}
+
+#[test]
+fn a_rollback_is_told_once_and_outlasts_a_recovery() {
+    let [(rig, mut background), (other, _)] = [(); 2].map(|()| Rig::stepped(tiny(2)));
+    let mut stepper = background.stepper();
+    other.fill(0, 1, 1);
+    let mut feed = rig.subscribe(other.now());
+    assert_eq!(transcript(&mut feed, &mut stepper), "rollback 0");
+    rig.partition(0)
+        .begin()
+        .unwrap()
+        .put(b"dropped", b"v")
+        .unwrap();
+    assert_eq!(transcript(&mut feed, &mut stepper), "");
+    rig.fill(0, 1, 1);
+    feed.resume(Position::start(0)).unwrap();
+    assert_eq!(transcript(&mut feed, &mut stepper), "1");
+}

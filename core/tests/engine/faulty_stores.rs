@@ -164,6 +164,7 @@ fn a_scan_that_breaks_its_contract_delivers_nothing() {
 #[test]
 fn a_change_that_was_published_and_never_committed_is_not_passed_over() {
     let rig = Rig::threaded(tiny(1));
+    rig.put("committed", [0; 5000]);
     let partition = rig.partition(0);
     let mut transaction = partition.begin().unwrap();
     transaction
@@ -172,7 +173,7 @@ fn a_change_that_was_published_and_never_committed_is_not_passed_over() {
     transaction.publish(seqfeed::Durability::Synced);
     let cause = failure(&mut rig.subscribe(Request::from_start())).to_string();
     assert!(
-        cause.ends_with("seqno 1 was published, but a later view ends at 0"),
+        cause.ends_with("seqno 2 was published, but a later view ends at 1"),
         "{cause}"
     );
 }

@@ -160,7 +160,7 @@ impl Run {
 fn sync(rig: &Rig) {
     rig.store.sync().unwrap();
     for partition in (0..PARTITIONS).map(|id| rig.partition(id)) {
-        partition.mark_durable(partition.high_seqno()).unwrap();
+        partition.sync_point().mark_durable();
     }
 }
 

@@ -1,6 +1,6 @@
 //! Creating and deleting partitions while the engine runs.
 
-use seqfeed::{AdminError, Config, EndReason, Request, SubscribeError, Unavailable};
+use seqfeed::{AdminError, Config, EndReason, Request, Store, SubscribeError, Unavailable};
 
 use crate::support::*;
 
@@ -59,6 +59,7 @@ fn a_reader_that_slept_through_a_deletion_is_told() {
     let mut stepper = background.stepper();
     rig.fill(0, 2, 1);
     let (saved, mut live) = (rig.now(), rig.subscribe(Request::from_now()));
+    let mut bounded = rig.subscribe(Request::from_start().until_now());
     rig.engine.delete_partition(0).unwrap();
     for request in [
         Request::from(saved.clone()),
@@ -71,7 +72,11 @@ fn a_reader_that_slept_through_a_deletion_is_told() {
     }
     rig.engine.create_partition(0).unwrap();
     rig.fill(0, 5, 1);
-    assert_eq!(transcript(&mut live, &mut stepper), "rollback 0");
+    assert_eq!(
+        transcript(&mut live, &mut stepper),
+        "end Deleted | 1 2 3 4 5"
+    );
+    assert_eq!(transcript(&mut bounded, &mut stepper), "end Deleted");
     assert_eq!(
         transcript(&mut rig.subscribe(saved), &mut stepper),
         "rollback 0"
@@ -148,4 +153,21 @@ fn one_subscription_covers_1024_partitions() {
             .count(),
         1024
     );
+}
+
+#[test]
+fn no_stream_reads_a_partition_while_it_is_being_cleared() {
+    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 3, 1));
+    let mut stepper = background.stepper();
+    let mut feed = rig.subscribe(Request::from_start().partitions([0]));
+    rig.store.inject(Call::Clear, Fault::Hang);
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig.engine.delete_partition(0).unwrap());
+        rig.store.wait_until(|seen| seen.hanging == 1);
+        rig.store.data.clear(0).unwrap();
+        let meanwhile = transcript(&mut feed, &mut stepper);
+        rig.store.heal();
+        assert_eq!(meanwhile, "");
+    });
+    assert_eq!(transcript(&mut feed, &mut stepper), "end Deleted");
 }

@@ -12,7 +12,7 @@ fn a_purge_stops_at_the_watermark() {
     rig.delete("a");
     rig.write(0, &[Edit::expire(b"b")], Durability::Buffered);
     assert_eq!(rig.engine.purge(0, Seqno::MAX).unwrap(), Seqno(1));
-    rig.partition(0).mark_durable(Seqno(2)).unwrap();
+    rig.partition(0).sync_point().mark_durable();
     assert_eq!(rig.engine.purge(0, Seqno::MAX).unwrap(), Seqno(2));
 }
 

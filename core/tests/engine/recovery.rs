@@ -69,7 +69,7 @@ fn the_partition_is_fenced_until_recovery_has_run() {
         Err(AdminError::Unavailable(_))
     ));
     assert!(rig.partition(1).begin().is_ok());
-    assert!(stepper.step(Instant::now()));
+    while stepper.step(Instant::now()) {}
     assert!(partition.begin().is_ok());
     assert_eq!(transcript(&mut feed, &mut stepper), "1");
 }

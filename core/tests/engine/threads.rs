@@ -38,8 +38,9 @@ fn write(rig: &Rig, id: u16) {
         rig.store.data.commit(id, &changes, Durability::Buffered);
         transaction.publish(Durability::Buffered);
         if number % 5 == 0 {
+            let point = partition.sync_point();
             rig.store.sync().unwrap();
-            partition.mark_durable(partition.high_seqno()).unwrap();
+            point.mark_durable();
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use seqfeed::{Batch, EndReason, Event, Position, Positions, Seqno, Stepper, Subscription};
+use seqfeed::{
+    Batch, CollectionChange, EndReason, Event, Position, Positions, Seqno, Stepper, Subscription,
+};
 
 use super::{DEADLINE, next};
 
@@ -51,6 +53,12 @@ impl Mirror {
                 false => self.state.insert(key, change.value().to_vec()),
             };
             self.changes += 1;
+        }
+        for change in batch.collection_changes() {
+            if let CollectionChange::Dropped { id } = change {
+                self.state
+                    .retain(|key, _| (key.0, key.1) != (partition, id));
+            }
         }
         let saved = Position::from_bytes(&batch.position().to_bytes()).unwrap();
         assert_eq!(&saved, batch.position());

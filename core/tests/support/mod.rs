@@ -161,6 +161,12 @@ pub fn transcript(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> String 
     events.join(" | ")
 }
 
+pub fn in_collection(id: u32, edit: Edit<'_>) -> Edit<'_> {
+    let mut metadata = seqfeed::Metadata::default();
+    metadata.collection = id;
+    edit.with_metadata(metadata)
+}
+
 pub fn until(request: impl Into<Request>, seqno: u64) -> Request {
     request.into().until(0, Seqno(seqno))
 }

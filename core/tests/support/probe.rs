@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 use seqfeed::stores::memory::MemoryStore;
-use seqfeed::{BoxError, Chunk, Engine, PartitionId, Scanned, Seqno, Store, View};
+use seqfeed::{BoxError, Chunk, Engine, PartitionId, Scanned, Seqno, Store, Update, View, Writer};
 
 use super::{DEADLINE, State};
 
@@ -17,6 +17,9 @@ pub enum Call {
     Scan,
     Purge,
     Clear,
+    Writer,
+    Commit,
+    Rewind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +152,25 @@ impl Store for Probe {
         self.enter(Call::Clear)?;
         self.data.clear(partition)
     }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        self.enter(Call::Writer)?;
+        Ok(Box::new(ProbeWriter(self, self.data.writer()?)))
+    }
+}
+
+struct ProbeWriter<'a>(&'a Probe, Box<dyn Writer + 'a>);
+
+impl Writer for ProbeWriter<'_> {
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
+        self.0.enter(Call::Commit)?;
+        self.1.commit(updates)
+    }
+
+    fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
+        self.0.enter(Call::Rewind)?;
+        self.1.rewind(partition, bound)
+    }
 }
 
 struct ProbeView<'a> {
@@ -173,6 +195,10 @@ impl View for ProbeView<'_> {
         });
         self.probe.enter(Call::Scan)?;
         self.view.scan(after, chunk)
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        self.view.records()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Every message beside bytes written out from its layout, with a distinct value in each field.
 
+use seqfeed::DurabilityLevel;
 use seqfeed::dcp::wire::*;
 use seqfeed::{Branch, Seqno};
 

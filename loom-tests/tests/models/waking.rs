@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
 use loom::sync::{Condvar, Mutex};
-use seqfeed_loom::{Durability, Request, Seqno};
+use seqfeed_loom::{Durability, Request};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
 use crate::support::{Host, Race, SMALL_BYTES, model};
@@ -42,7 +42,7 @@ fn watermark_vs_sleep() {
         read_from_memory(race, &host, Request::from_start(), 1);
         race.role(move || {
             host.publish_as(Durability::Buffered, &[SMALL_BYTES]);
-            host.partition.mark_durable(Seqno(1)).unwrap();
+            host.partition.sync_point().mark_durable();
         });
     });
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::error::Invalid;
+use crate::change::DurabilityLevel;
 
 /// A number that has names for some values, and lets the others pass through.
 macro_rules! open_code {
@@ -243,26 +244,6 @@ impl VbucketState {
     }
 }
 
-/// What a synchronous write waits for, from weakest to strongest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum DurabilityLevel {
-    /// A majority of the copies has it in memory.
-    Majority = 1,
-    /// Besides that, the active copy has persisted it.
-    MajorityAndPersistOnActive = 2,
-    /// A majority of the copies has persisted it.
-    PersistOnMajority = 3,
-}
-
-impl TryFrom<u8> for DurabilityLevel {
-    type Error = Invalid;
-
-    fn try_from(code: u8) -> Result<Self, Invalid> {
-        match code {
-            1 => Ok(Self::Majority),
-            2 => Ok(Self::MajorityAndPersistOnActive),
-            3 => Ok(Self::PersistOnMajority),
-            _ => Err(Invalid::einval("unknown durability level")),
-        }
-    }
+pub(super) fn parse_level(code: u8) -> Result<DurabilityLevel, Invalid> {
+    DurabilityLevel::from_code(code.into()).ok_or(Invalid::einval("unknown durability level"))
 }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use super::codes::DurabilityLevel;
+use super::codes::parse_level;
 use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
 use super::fields::{Fields, Packed};
 use super::flags::Datatype;
 use super::frame::Frame;
 use super::key;
+use crate::change::DurabilityLevel;
 use crate::change::Seqno;
 
 const DELETION_V1_EXTRAS_BYTES: usize = 18;
@@ -70,7 +71,7 @@ impl<'a> Document<'a> {
         Fields::read_all(frame.extras, |extras| {
             let mut document = Self::parse_live(frame, collections, extras)?;
             document.nru = extras.u8()?;
-            Ok((document, extras.u8()? != 0, extras.u8()?.try_into()?))
+            Ok((document, extras.u8()? != 0, parse_level(extras.u8()?)?))
         })
     }
 

@@ -50,7 +50,7 @@ mod snappy;
 mod system_event;
 mod xattr;
 
-pub use codes::{DurabilityLevel, Opcode, Status, StreamEndReason, VbucketState};
+pub use codes::{Opcode, Status, StreamEndReason, VbucketState};
 pub use decoder::Decoder;
 pub use document::{DeletionVersion, Document, Resolution};
 pub use entries::Entries;

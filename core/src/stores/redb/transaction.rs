@@ -24,9 +24,7 @@ impl Unsynced {
     /// Call after a durable commit, which has made all the earlier ones durable too.
     pub(super) fn raise_watermarks(&mut self, partitions: &[Partition]) {
         for id in self.0.drain() {
-            let partition = &partitions[usize::from(id)];
-            // Refused only if the partition has just been deleted, and then nobody waits for it.
-            let _ = partition.mark_durable(partition.high_seqno());
+            partitions[usize::from(id)].sync_point().mark_durable();
         }
     }
 }

@@ -45,6 +45,7 @@ impl<'a> PartitionView<'a> {
 
     fn fill(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, FileError> {
         let (source, partition) = (&mut self.source, self.partition);
+        self.unfolded.take_if(|unfolded| after < unfolded.after);
         let unfolded = match &mut self.unfolded {
             Some(unfolded) => unfolded,
             empty => empty.insert(Unfolded::read(&source.txn, partition, after)?),
@@ -89,6 +90,7 @@ impl View for PartitionView<'_> {
 
 /// What a partition has in the journal, whose size bounds it.
 struct Unfolded {
+    after: Seqno,
     entries: Vec<u8>,
     /// The seqno and offset of each key's last entry, in order.
     newest: Vec<(Seqno, usize)>,
@@ -119,6 +121,7 @@ impl Unfolded {
             .collect();
         newest.reverse();
         Ok(Self {
+            after,
             entries,
             newest,
             names,

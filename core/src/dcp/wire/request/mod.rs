@@ -3,13 +3,13 @@
 mod encode;
 mod parse;
 
-use super::codes::{DurabilityLevel, Opcode, StreamEndReason, VbucketState};
+use super::codes::{Opcode, StreamEndReason, VbucketState};
 use super::document::{DeletionVersion, Document, Resolution};
 use super::flags::StreamFlags;
 use super::marker::Marker;
 use super::setup::{Control, Open, StreamRequest};
 use super::system_event::SystemEvent;
-use crate::change::Seqno;
+use crate::change::{DurabilityLevel, Seqno};
 
 /// The two values of an out-of-order snapshot's flags.
 const OSO_START: u32 = 1;

@@ -1,5 +1,12 @@
 //! Plain values: what a host writes and what a subscriber reads.
 
+mod entry;
+mod key_set;
+
+pub use entry::{CollectionChange, DurabilityLevel};
+pub(crate) use entry::{Entry, FIRST_COLLECTION, Kind, OwnedEntry};
+pub(crate) use key_set::KeySet;
+
 use std::fmt;
 
 /// The most partitions that an engine can have.
@@ -66,6 +73,7 @@ impl Op {
 #[non_exhaustive]
 pub struct Metadata {
     /// The key's namespace, such as its table. Equal keys in different collections are unrelated.
+    /// Zero is the default collection, and 1 to 7 are reserved.
     pub collection: u32,
     /// The host's compare-and-swap token.
     pub cas: u64,

@@ -1,0 +1,166 @@
+//! Opening a view of the store for a scan, checking it, and reading from it.
+
+use std::time::Instant;
+
+use super::Backfills;
+use super::scan::{Failure, Scan};
+use crate::change::{OwnedEntry, Seqno};
+use crate::history::Position;
+use crate::ledger::{Ledger, Progress};
+use crate::log::record;
+use crate::partition::PartitionTable;
+use crate::store::{Chunk, Guarded, Store, StoreError, View, guard};
+use crate::sync::Arc;
+
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub(super) store: &'a dyn Store,
+    pub(super) table: &'a PartitionTable,
+    pub(super) backfills: &'a Backfills,
+}
+
+impl Context<'_> {
+    /// The stream will find that out too, and discard whatever the scan has sent.
+    pub(super) fn is_stale(&self, scan: &Scan) -> bool {
+        !self.table.is_current(scan.partition(), &scan.request.epoch)
+    }
+
+    pub(super) fn visible(&self, scan: &Scan) -> Seqno {
+        let head = self.table.head(scan.partition());
+        (scan.request.epoch).visible(head, scan.request.listener.visibility)
+    }
+
+    /// Makes the transaction that ends at `seqno` durable, if it has been published.
+    pub(super) fn sync_through(&self, scan: &Scan, seqno: Seqno) -> Result<(), StoreError> {
+        let partition = scan.partition();
+        if self.visible(scan) < seqno && seqno <= self.table.head(partition).high() {
+            guard(|| self.store.sync())?;
+            self.table
+                .mark_durable(partition, &scan.request.epoch, seqno);
+        }
+        Ok(())
+    }
+}
+
+/// What a snapshot marker says of a view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ViewFacts {
+    pub(crate) high: Seqno,
+    pub(crate) progress: Progress,
+    /// The last entry for the reader, if it asked to know, and otherwise `high`.
+    pub(crate) last: Seqno,
+}
+
+pub(super) struct OpenView<'a> {
+    view: Guarded<dyn View + 'a>,
+    /// The entries of its ledger that the reader gets, in order.
+    own: Vec<Arc<OwnedEntry>>,
+    pub(super) facts: ViewFacts,
+    /// It has only part of the snapshot that ends here.
+    pub(super) partial_until: Option<Seqno>,
+    pub(super) expires: Option<Instant>,
+    pub(super) was_read: bool,
+}
+
+impl<'a> OpenView<'a> {
+    pub(super) fn open(
+        context: Context<'a>,
+        scan: &Scan,
+        position: &Position,
+        now: Instant,
+    ) -> Result<Self, Failure> {
+        // The log's position is fixed first, so the view can be ahead of it but never behind.
+        let published = context.table.head(scan.partition()).high();
+        let mut view = Guarded::new(guard(|| context.store.view(scan.partition()))?);
+        let (high, purged, ledger) = guard(|| {
+            Ok((
+                view.high_seqno(),
+                view.purge_seqno(),
+                Ledger::read(&mut *view)?,
+            ))
+        })?;
+        let (claim, options) = (position.claim(), scan.request.options);
+        // A stream scans only for what has been published after its position.
+        let needed = published
+            .max(claim.snapshot_end)
+            .max(Seqno(claim.seqno.0 + 1));
+        if high < needed {
+            let fault = format!("seqno {needed} was published, but a later view ends at {high}");
+            return Err(StoreError::BrokeContract(fault).into());
+        }
+        let purged = purged.max(ledger.progress.purged);
+        scan.request.epoch.note_purge(purged);
+        if claim.misses_tombstones(purged) && !options.ignore_purge {
+            return Err(Failure::Purged);
+        }
+
+        let prepares = ledger.prepares().filter(|_| options.prepares);
+        let mut own = Vec::from_iter(ledger.manifest().values().chain(prepares).cloned());
+        own.sort_by_key(|entry| entry.seqno());
+        let mut open = Self {
+            view,
+            own,
+            facts: ViewFacts {
+                high,
+                progress: Progress {
+                    purged,
+                    ..ledger.progress
+                },
+                last: high,
+            },
+            partial_until: ledger.progress.partial.map(|(_, end)| end),
+            expires: now.checked_add(context.backfills.view_timeout),
+            was_read: false,
+        };
+        if options.find_last {
+            open.facts.last = open.find_last(context, position)?;
+        }
+        Ok(open)
+    }
+
+    /// One chunk's records, and the seqno through which they cover the view.
+    pub(super) fn read(
+        &mut self,
+        context: Context<'_>,
+        after: Seqno,
+    ) -> Result<(Vec<u8>, Seqno), StoreError> {
+        self.was_read = true;
+        self.scan(context, after)
+    }
+
+    fn scan(&mut self, context: Context<'_>, after: Seqno) -> Result<(Vec<u8>, Seqno), StoreError> {
+        let mut chunk = Chunk::new(
+            after,
+            self.facts.high,
+            context.backfills.chunk_bytes,
+            &self.own,
+        );
+        let scanned = guard(|| self.view.scan(after, &mut chunk))?;
+        chunk.finish(scanned)
+    }
+
+    /// Looks back from the end in ever longer stretches. The first nearly always has it.
+    fn find_last(
+        &mut self,
+        context: Context<'_>,
+        position: &Position,
+    ) -> Result<Seqno, StoreError> {
+        let (mut end, mut stretch) = (self.facts.high, 1_u64);
+        while end > position.seqno() {
+            let start = Seqno(end.0.saturating_sub(stretch)).max(position.seqno());
+            let (mut after, mut last) = (start, None);
+            while after < end {
+                let records;
+                (records, after) = self.scan(context, after)?;
+                let wanted = record::Reader(&records)
+                    .filter(|e| position.filter().is_none_or(|f| f.passes(e)));
+                last = wanted.last().map(|entry| entry.seqno()).or(last);
+            }
+            if let Some(last) = last {
+                return Ok(last);
+            }
+            (end, stretch) = (start, stretch.saturating_mul(8));
+        }
+        Ok(position.seqno())
+    }
+}

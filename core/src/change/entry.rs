@@ -1,0 +1,217 @@
+//! All that can take a seqno: changes, the steps of synchronous writes, and collection events.
+
+use super::{Change, Edit, Metadata, Op, Seqno};
+
+/// Collections below this, but for the default one, are reserved by the protocol.
+pub(crate) const FIRST_COLLECTION: u32 = 8;
+
+/// What a synchronous write waits for, from weakest to strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum DurabilityLevel {
+    /// A majority of the copies has it in memory.
+    Majority = 1,
+    /// Besides that, the active copy has persisted it.
+    MajorityAndPersistOnActive = 2,
+    /// A majority of the copies has persisted it.
+    PersistOnMajority = 3,
+}
+
+impl DurabilityLevel {
+    pub(crate) fn from_code(code: u64) -> Option<Self> {
+        match code {
+            1 => Some(Self::Majority),
+            2 => Some(Self::MajorityAndPersistOnActive),
+            3 => Some(Self::PersistOnMajority),
+            _ => None,
+        }
+    }
+}
+
+/// A collection was created or dropped. An id is never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CollectionChange<'a> {
+    /// Keys of this collection may follow.
+    Created {
+        /// What its changes have as [`Metadata::collection`].
+        id: u32,
+        /// Its name.
+        name: &'a str,
+    },
+    /// All its keys are gone, and none of them gets a tombstone.
+    Dropped {
+        /// The collection.
+        id: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Plain,
+    /// A change that completes the prepare at this seqno.
+    Commit(Seqno),
+    Prepare(DurabilityLevel),
+    Abort(Seqno),
+    /// The key is the collection's name. Both of these hold the manifest's uid.
+    Created(u64),
+    Dropped(u64),
+    /// Only takes up its seqno, so that a replica's snapshot can end there.
+    Advance,
+}
+
+impl Kind {
+    /// Whether it is a change to a key, which stores keep and subscribers see.
+    #[inline]
+    pub(crate) fn is_change(self) -> bool {
+        matches!(self, Self::Plain | Self::Commit(_))
+    }
+
+    pub(crate) fn is_synchronous(self) -> bool {
+        matches!(self, Self::Commit(_) | Self::Prepare(_) | Self::Abort(_))
+    }
+
+    pub(crate) fn to_code(self) -> (u8, u64) {
+        match self {
+            Self::Plain => (0, 0),
+            Self::Commit(prepared) => (1, prepared.0),
+            Self::Prepare(level) => (2, level as u64),
+            Self::Abort(prepared) => (3, prepared.0),
+            Self::Created(uid) => (4, uid),
+            Self::Dropped(uid) => (5, uid),
+            Self::Advance => (6, 0),
+        }
+    }
+
+    pub(crate) fn from_code(tag: u8, number: u64) -> Option<Self> {
+        Some(match tag {
+            0 => Self::Plain,
+            1 => Self::Commit(Seqno(number)),
+            2 => Self::Prepare(DurabilityLevel::from_code(number)?),
+            3 => Self::Abort(Seqno(number)),
+            4 => Self::Created(number),
+            5 => Self::Dropped(number),
+            6 => Self::Advance,
+            _ => return None,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Entry<'a> {
+    pub(crate) change: Change<'a>,
+    pub(crate) kind: Kind,
+    /// Whether the partition is consistent after it. Only the log keeps track of this.
+    pub(crate) ends_transaction: bool,
+}
+
+impl<'a> Entry<'a> {
+    #[inline]
+    pub(crate) fn new(change: Change<'a>, kind: Kind) -> Self {
+        Self {
+            change,
+            kind,
+            ends_transaction: false,
+        }
+    }
+
+    /// An entry with no value.
+    pub(crate) fn about(kind: Kind, seqno: Seqno, collection: u32, key: &'a [u8]) -> Self {
+        let metadata = Metadata {
+            collection,
+            ..Metadata::default()
+        };
+        Self::new(Edit::put(key, &[]).with_metadata(metadata).at(seqno), kind)
+    }
+
+    #[inline]
+    pub(crate) fn seqno(&self) -> Seqno {
+        self.change.seqno
+    }
+
+    #[inline]
+    pub(crate) fn collection(&self) -> u32 {
+        self.change.edit.metadata.collection
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> &'a [u8] {
+        self.change.edit.key
+    }
+
+    pub(crate) fn collection_change(&self) -> Option<CollectionChange<'a>> {
+        let id = self.collection();
+        match self.kind {
+            Kind::Created(_) => {
+                let name = str::from_utf8(self.key()).unwrap_or_default();
+                Some(CollectionChange::Created { id, name })
+            }
+            Kind::Dropped(_) => Some(CollectionChange::Dropped { id }),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) struct OwnedEntry {
+    seqno: Seqno,
+    kind: Kind,
+    op: Op,
+    metadata: Metadata,
+    key: Box<[u8]>,
+    value: Box<[u8]>,
+}
+
+impl OwnedEntry {
+    pub(crate) fn new(entry: &Entry<'_>) -> Self {
+        let Edit {
+            op,
+            key,
+            value,
+            metadata,
+        } = entry.change.edit;
+        Self {
+            seqno: entry.seqno(),
+            kind: entry.kind,
+            op,
+            metadata,
+            key: key.into(),
+            value: value.into(),
+        }
+    }
+
+    pub(crate) fn seqno(&self) -> Seqno {
+        self.seqno
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.key.len() + self.value.len()
+    }
+
+    pub(crate) fn entry(&self) -> Entry<'_> {
+        let edit = Edit::new(self.op, &self.key, &self.value).with_metadata(self.metadata);
+        Entry::new(edit.at(self.seqno), self.kind)
+    }
+
+    /// The commit of this prepare.
+    pub(crate) fn commit_at(&self, seqno: Seqno) -> Entry<'_> {
+        Entry::new(self.entry().change.edit.at(seqno), Kind::Commit(self.seqno))
+    }
+
+    /// The abort of this prepare.
+    pub(crate) fn abort_at(&self, seqno: Seqno) -> Entry<'_> {
+        Entry::about(
+            Kind::Abort(self.seqno),
+            seqno,
+            self.metadata.collection,
+            &self.key,
+        )
+    }
+}
+
+impl std::fmt::Debug for OwnedEntry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.entry().fmt(f)
+    }
+}

@@ -1,0 +1,112 @@
+//! Synchronous writes: who must have one, who has, and what its writer is told.
+
+mod quorum;
+mod topology;
+
+pub(crate) use quorum::{Quorum, Waiter};
+pub(crate) use topology::MAX_NODE_NAME_BYTES;
+pub use topology::{Topology, TopologyError};
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use crate::change::{DurabilityLevel, Seqno};
+use crate::ready::{Ticket, block_on};
+
+/// What a synchronous write waits for, and for how long. A bare level waits for 30 seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Requirement {
+    pub(crate) level: DurabilityLevel,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Requirement {
+    /// With no timeout, the write stays open until it can commit.
+    pub fn new(level: DurabilityLevel, timeout: Option<Duration>) -> Self {
+        Self { level, timeout }
+    }
+}
+
+impl From<DurabilityLevel> for Requirement {
+    fn from(level: DurabilityLevel) -> Self {
+        Self::new(level, Some(Duration::from_secs(30)))
+    }
+}
+
+/// A synchronous write was not confirmed. It may still take effect: a replica that holds its
+/// prepare will commit it if it is promoted. Read the key, or write it again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Ambiguous {
+    /// Too few copies had it in time, so this one aborted it.
+    #[error("the write may or may not take effect: it timed out")]
+    Timeout,
+    /// A new topology has too few nodes for a majority, so this copy aborted it.
+    #[error("the write may or may not take effect: a majority is no longer possible")]
+    Impossible,
+    /// The partition stopped being active, or the engine closed. The prepare is still open.
+    #[error("the write may or may not take effect: the partition is no longer active here")]
+    Interrupted,
+}
+
+/// The seqno of the commit, or why there is no telling.
+pub(crate) type Outcome = Result<Seqno, Ambiguous>;
+
+/// A prepared write. Block on it or await it, for the seqno of its commit.
+///
+/// Dropping it changes nothing: the write is committed or aborted all the same.
+#[derive(Debug)]
+#[must_use = "the write is not durable until this says so"]
+pub struct SyncWrite {
+    prepared: Seqno,
+    ticket: Ticket<Outcome>,
+    outcome: Option<Outcome>,
+}
+
+impl SyncWrite {
+    pub(crate) fn new(prepared: Seqno, ticket: Ticket<Outcome>) -> Self {
+        Self {
+            prepared,
+            ticket,
+            outcome: None,
+        }
+    }
+
+    /// The seqno of the prepare.
+    pub fn prepared_seqno(&self) -> Seqno {
+        self.prepared
+    }
+
+    /// Blocks until the write has committed. Do not hold the host's write ordering meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be confirmed.
+    pub fn wait(mut self) -> Result<Seqno, Ambiguous> {
+        block_on(None, |waker| self.poll_outcome(waker)).expect("only a deadline ends the wait")
+    }
+
+    /// The outcome, if there is one yet. Never waits for it.
+    pub fn outcome(&mut self) -> Option<Result<Seqno, Ambiguous>> {
+        let _ = self.poll_outcome(Waker::noop());
+        self.outcome
+    }
+
+    fn poll_outcome(&mut self, waker: &Waker) -> Poll<Outcome> {
+        if self.outcome.is_none()
+            && let Poll::Ready(outcome) = self.ticket.poll(waker)
+        {
+            self.outcome = Some(outcome.unwrap_or(Err(Ambiguous::Interrupted)));
+        }
+        self.outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Future for SyncWrite {
+    type Output = Result<Seqno, Ambiguous>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut().poll_outcome(context.waker())
+    }
+}

@@ -1,0 +1,239 @@
+//! The nodes that hold a partition.
+
+use crate::history::DecodeError;
+use crate::history::envelope::{Fields, put_bytes};
+
+pub(crate) const MAX_NODE_NAME_BYTES: usize = 250;
+const MAX_CHAIN_NODES: usize = 4;
+/// A longer chain can replicate, but not take synchronous writes.
+const MAX_SYNCHRONOUS_NODES: usize = 3;
+
+type Chain = Vec<Option<String>>;
+
+/// The nodes whose acknowledgements count: a chain of one to four, with the active one first.
+///
+/// A write needs a majority of the chain, counting vacancies, and its active node must be among
+/// them. While nodes are being replaced there can be a second chain, and a write needs both.
+/// A replica is known by the name of its [`Consumer`](crate::dcp::Consumer).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology(Vec<Chain>);
+
+/// A chain was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TopologyError {
+    /// It has this many places.
+    #[error("a chain has 1 to {MAX_CHAIN_NODES} places, not {0}")]
+    Length(usize),
+    /// Its first place is vacant.
+    #[error("a chain must start with its active node")]
+    NoActive,
+    /// This name is empty, too long, or there twice.
+    #[error(
+        "the node name {0:?} must have 1 to {MAX_NODE_NAME_BYTES} bytes, and be in a chain once"
+    )]
+    Name(String),
+}
+
+fn chain<'a>(
+    names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
+) -> Result<Chain, TopologyError> {
+    let chain = Chain::from_iter(names.into_iter().map(|name| name.into().map(String::from)));
+    if !(1..=MAX_CHAIN_NODES).contains(&chain.len()) {
+        return Err(TopologyError::Length(chain.len()));
+    }
+    if chain[0].is_none() {
+        return Err(TopologyError::NoActive);
+    }
+    let is_bad = |name: &&String| {
+        let uses = chain.iter().flatten().filter(|other| other == name).count();
+        uses > 1 || !(1..=MAX_NODE_NAME_BYTES).contains(&name.len())
+    };
+    match chain.iter().flatten().find(is_bad) {
+        Some(name) => Err(TopologyError::Name(name.clone())),
+        None => Ok(chain),
+    }
+}
+
+impl Topology {
+    /// One chain, which starts with this node. A name of `None` is a vacancy.
+    ///
+    /// # Errors
+    ///
+    /// If the chain is not as described.
+    pub fn new<'a>(
+        names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
+    ) -> Result<Self, TopologyError> {
+        Ok(Self(vec![chain(names)?]))
+    }
+
+    /// The first chain of this topology, and `names` as the second.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new).
+    pub fn with_second_chain<'a>(
+        mut self,
+        names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
+    ) -> Result<Self, TopologyError> {
+        self.0.truncate(1);
+        self.0.push(chain(names)?);
+        Ok(self)
+    }
+
+    /// The one or two chains.
+    pub fn chains(&self) -> impl Iterator<Item = &[Option<String>]> {
+        self.0.iter().map(Vec::as_slice)
+    }
+
+    /// The topology once `node` is the active one: the chain that it heads, if there is one, and
+    /// otherwise the first chain with the old active node as a replica. That takes the place that
+    /// `node` had, or if it had none, leaves the chain.
+    pub(crate) fn moved_to(&self, node: &str) -> Self {
+        let is_node = |place: &Option<String>| place.as_deref() == Some(node);
+        let mut chain = self
+            .0
+            .iter()
+            .find(|chain| is_node(&chain[0]))
+            .unwrap_or(&self.0[0])
+            .clone();
+        match chain.iter().position(is_node) {
+            Some(place) => chain.swap(0, place),
+            None => chain[0] = Some(node.to_owned()),
+        }
+        Self(vec![chain])
+    }
+
+    fn local(&self) -> Option<&str> {
+        self.0[0][0].as_deref()
+    }
+
+    pub(crate) fn has_replicas(&self) -> bool {
+        self.nodes().any(|node| Some(node) != self.local())
+    }
+
+    pub(super) fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().flatten().flatten().map(String::as_str)
+    }
+
+    pub(super) fn allows_a_majority(&self) -> bool {
+        self.is_satisfied(true, |_| true)
+            && self
+                .0
+                .iter()
+                .all(|chain| chain.len() <= MAX_SYNCHRONOUS_NODES)
+    }
+
+    pub(super) fn is_satisfied(&self, locally: bool, has_acked: impl Fn(&str) -> bool) -> bool {
+        let has_it = |place: &Option<String>| match place.as_deref() {
+            None => false,
+            node if node == self.local() => locally,
+            Some(node) => has_acked(node),
+        };
+        self.0.iter().all(|chain| {
+            has_it(&chain[0])
+                && chain.iter().filter(|place| has_it(place)).count() > chain.len() / 2
+        })
+    }
+
+    pub(crate) fn encode(topology: Option<&Self>, bytes: &mut Vec<u8>) {
+        let chains = topology.map_or(&[][..], |topology| &topology.0);
+        bytes.push(chains.len() as u8);
+        for chain in chains {
+            bytes.push(chain.len() as u8);
+            for place in chain {
+                put_bytes(bytes, place.as_deref().unwrap_or_default().as_bytes());
+            }
+        }
+    }
+
+    pub(crate) fn decode(fields: &mut Fields<'_>) -> Result<Option<Self>, DecodeError> {
+        const IMPOSSIBLE: DecodeError = DecodeError::Damaged("the topology is impossible");
+        let mut chains = Vec::new();
+        for _ in 0..fields.u8()? {
+            let names = (0..fields.u8()?)
+                .map(|_| fields.name())
+                .collect::<Result<Vec<_>, _>>()?;
+            chains.push(chain(names).map_err(|_| IMPOSSIBLE)?);
+        }
+        match chains.len() {
+            0 => Ok(None),
+            1 | 2 => Ok(Some(Self(chains))),
+            _ => Err(IMPOSSIBLE),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(names: &str) -> Topology {
+        let places = |chain: &'_ str| {
+            Vec::from_iter(chain.split(' ').map(|n| (n != "-").then(|| n.to_owned())))
+        };
+        Topology(names.split(" / ").map(places).collect())
+    }
+
+    #[test]
+    fn a_write_needs_a_majority_of_each_chain_and_its_active() {
+        let cases = [
+            ("a", "a", true),
+            ("a b", "a", false),
+            ("a b", "ab", true),
+            ("a b c", "ac", true),
+            ("a b c", "bc", false),
+            ("a - c", "a", false),
+            ("a - c", "ac", true),
+            ("a b c / d a e", "abe", false),
+            ("a b c / d a e", "abd", true),
+            ("a b c / d a e", "ade", false),
+        ];
+        for (chains, acked, expected) in cases {
+            let satisfied =
+                of(chains).is_satisfied(acked.contains('a'), |node| acked.contains(node));
+            assert_eq!(satisfied, expected, "{chains} with {acked}");
+        }
+    }
+
+    #[test]
+    fn too_many_vacancies_or_replicas_rule_out_a_majority() {
+        for (chains, expected) in [
+            ("a -", false),
+            ("a - -", false),
+            ("a b -", true),
+            ("a b c d", false),
+            ("a / b -", false),
+        ] {
+            assert_eq!(of(chains).allows_a_majority(), expected, "{chains}");
+        }
+    }
+
+    #[test]
+    fn a_move_puts_the_destination_first() {
+        for (before, after) in [("a b c", "c b a"), ("a b", "c b"), ("a b / c d", "c d")] {
+            assert_eq!(of(before).moved_to("c"), of(after));
+        }
+    }
+
+    #[test]
+    fn a_bad_chain_is_refused() {
+        assert_eq!(Topology::new([""; 0]), Err(TopologyError::Length(0)));
+        assert_eq!(
+            Topology::new(["a", "b", "c", "d", "e"]),
+            Err(TopologyError::Length(5))
+        );
+        assert_eq!(
+            Topology::new([None, Some("b")]),
+            Err(TopologyError::NoActive)
+        );
+        assert_eq!(
+            Topology::new(["a", "a"]),
+            Err(TopologyError::Name("a".into()))
+        );
+        assert_eq!(
+            Topology::new(["a", ""]),
+            Err(TopologyError::Name(String::new()))
+        );
+    }
+}

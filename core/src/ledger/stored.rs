@@ -1,0 +1,122 @@
+//! The ledger as the store's records: progress under key zero, and each entry under its seqno.
+
+use super::{Delta, Ledger, Progress};
+use crate::change::{Edit, Entry, Kind, Metadata, Op, OwnedEntry, Seqno};
+use crate::history::DecodeError;
+use crate::history::envelope::{self, Fields, put_bytes};
+use crate::store::{BoxError, View};
+use crate::sync::Arc;
+
+const PROGRESS_KEY: u64 = 0;
+
+impl Ledger {
+    pub(crate) fn read(view: &mut dyn View) -> Result<Self, BoxError> {
+        let (mut ledger, high) = (Self::default(), view.high_seqno());
+        for (key, bytes) in view.records()? {
+            if key == PROGRESS_KEY {
+                ledger.progress =
+                    envelope::open(envelope::Kind::Progress, &bytes, decode_progress)?;
+            } else {
+                let entry = envelope::open(envelope::Kind::Entry, &bytes, |f| {
+                    decode_entry(Seqno(key), f)
+                })?;
+                ledger.add(Arc::new(entry));
+            }
+            if key > high.0 {
+                return Err(DecodeError::Damaged("a record is above the high seqno").into());
+            }
+        }
+        if ledger
+            .progress
+            .partial
+            .is_some_and(|(start, end)| high < start || end <= high)
+        {
+            return Err(DecodeError::Damaged("the high seqno is outside its snapshot").into());
+        }
+        ledger.deltas.clear();
+        Ok(ledger)
+    }
+
+    /// What brings the store up to date, after `deltas` and a change of progress from `before`.
+    pub(crate) fn records(
+        &self,
+        deltas: &[Delta],
+        before: Progress,
+    ) -> Vec<(u64, Option<Vec<u8>>)> {
+        let entries = deltas.iter().map(|delta| match delta {
+            Delta::Added(entry) => (entry.seqno().0, Some(encode_entry(&entry.entry()))),
+            Delta::Removed(entry) => (entry.seqno().0, None),
+        });
+        let progress = (self.progress != before)
+            .then(|| (PROGRESS_KEY, Some(encode_progress(&self.progress))));
+        entries.chain(progress).collect()
+    }
+}
+
+fn encode_progress(progress: &Progress) -> Vec<u8> {
+    let (start, end) = progress.partial.unwrap_or_default();
+    let seqnos = [
+        start,
+        end,
+        progress.high_prepared,
+        progress.high_completed,
+        progress.purged,
+    ];
+    envelope::seal(envelope::Kind::Progress, |bytes| {
+        bytes.extend(seqnos.iter().flat_map(|seqno| seqno.0.to_be_bytes()));
+    })
+}
+
+fn decode_progress(fields: &mut Fields<'_>) -> Result<Progress, DecodeError> {
+    let mut seqno = || fields.u64().map(Seqno);
+    Ok(Progress {
+        partial: Some((seqno()?, seqno()?)).filter(|&(_, end)| end > Seqno::ZERO),
+        high_prepared: seqno()?,
+        high_completed: seqno()?,
+        purged: seqno()?,
+    })
+}
+
+fn encode_entry(entry: &Entry<'_>) -> Vec<u8> {
+    let (
+        Edit {
+            op,
+            key,
+            value,
+            metadata,
+        },
+        (tag, number),
+    ) = (entry.change.edit, entry.kind.to_code());
+    envelope::seal(envelope::Kind::Entry, |bytes| {
+        bytes.extend([tag, op.is_tombstone().into(), metadata.datatype]);
+        for field in [number, metadata.cas, metadata.revision] {
+            bytes.extend(field.to_be_bytes());
+        }
+        for field in [metadata.collection, metadata.flags, metadata.expiry] {
+            bytes.extend(field.to_be_bytes());
+        }
+        put_bytes(bytes, key);
+        put_bytes(bytes, value);
+    })
+}
+
+fn decode_entry(seqno: Seqno, fields: &mut Fields<'_>) -> Result<OwnedEntry, DecodeError> {
+    let (tag, deleted, datatype) = (fields.u8()?, fields.u8()? != 0, fields.u8()?);
+    let kind = Kind::from_code(tag, fields.u64()?);
+    let metadata = Metadata {
+        cas: fields.u64()?,
+        revision: fields.u64()?,
+        collection: fields.u32()?,
+        flags: fields.u32()?,
+        expiry: fields.u32()?,
+        datatype,
+    };
+    let op = if deleted { Op::Delete } else { Op::Put };
+    let edit = Edit::new(op, fields.bytes()?, fields.bytes()?).with_metadata(metadata);
+    match (kind, edit.check_size()) {
+        (Some(kind @ (Kind::Prepare(_) | Kind::Created(_) | Kind::Dropped(_))), Ok(())) => {
+            Ok(OwnedEntry::new(&Entry::new(edit.at(seqno), kind)))
+        }
+        _ => Err(DecodeError::Damaged("the engine keeps no such entry")),
+    }
+}

@@ -1,0 +1,208 @@
+//! What replication and synchronous writes need to know of a partition.
+//!
+//! There are two locks here, and no host's transaction and no read of a batch takes either.
+//! The *books* order the engine's own writes and its changes to whole partitions, and are held
+//! across calls to the store. A *board* is what connections share with those, and is held only
+//! for a look. The order is: books, the store's writer, the lease, a board.
+
+use super::epoch::{Epoch, Visibility};
+use super::standing::Role;
+use super::table::PartitionTable;
+use crate::change::{CollectionChange, PartitionId, Seqno};
+use crate::durability::{Quorum, Topology};
+use crate::ledger::Ledger;
+use crate::log::Seized;
+use crate::ready::ReadySet;
+use crate::sync::Arc;
+
+#[derive(Debug, Default)]
+pub(super) struct Book {
+    pub(super) ledger: Ledger,
+    /// While a replica has part of a snapshot, how far the store has got.
+    pub(super) stored_high: Seqno,
+    /// Rises whenever what a consumer knows of the partition may have become untrue.
+    pub(super) generation: u64,
+    /// The partition is being loaded again for its consumer, which therefore stays.
+    pub(super) rewinding: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Board {
+    pub(super) quorum: Quorum,
+    /// The consumer that has a stream for this replica.
+    feeder: Option<Arc<ReadySet>>,
+    /// The engine has written since it last synced.
+    pub(super) unsynced: bool,
+}
+
+/// Why a consumer cannot have a stream.
+pub(crate) enum FeedRefused {
+    NotAReplica,
+    Taken,
+}
+
+/// A partition at one moment, as a coordinator needs to see it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PartitionInfo {
+    /// `None` if it is absent, recovering or fenced. Dead while it is [unconfirmed](Self::unconfirmed).
+    pub role: Option<Role>,
+    /// It was active, with replicas, when it was opened, and waits for the host to set its role.
+    pub unconfirmed: bool,
+    /// The uuid of its newest branch.
+    pub uuid: u64,
+    /// Its last consistent seqno.
+    pub high_seqno: Seqno,
+    /// Its durable watermark.
+    pub durable_seqno: Seqno,
+    /// It has every prepare up to here, as their levels ask. Promote the replica with the highest.
+    pub high_prepared_seqno: Seqno,
+    /// Prepares that are neither committed nor aborted.
+    pub open_prepares: usize,
+    /// False while a replica's store holds part of a snapshot.
+    pub consistent: bool,
+    /// A replica was emptied, or went back further than it had to, and has not yet caught up.
+    pub behind_itself: bool,
+    /// The nodes that count for a synchronous write.
+    pub topology: Option<Topology>,
+    /// The node whose takeover made it dead.
+    pub moving_to: Option<String>,
+    /// The id and name of each collection but the default one.
+    pub collections: Vec<(u32, String)>,
+}
+
+impl PartitionTable {
+    /// Starts the book and the board afresh. Waiting writers and the consumer hear of it.
+    pub(super) fn start_books(
+        &self,
+        books: &mut [Book],
+        lease: &mut Seized<'_>,
+        ledger: Ledger,
+        topology: Option<Topology>,
+        stored_high: Seqno,
+    ) {
+        let partition = lease.partition();
+        let mut quorum = Quorum::default();
+        quorum.set_topology(topology);
+        quorum.set_progress(ledger.progress);
+        ledger
+            .prepares()
+            .for_each(|prepare| quorum.open(Arc::clone(prepare), None));
+        let old = std::mem::replace(&mut self.board(partition).quorum, quorum);
+        drop(old);
+        lease.set_locked_keys(ledger.prepared_keys().clone());
+        self.set_manifest(partition, ledger.manifest());
+        let book = &mut books[usize::from(partition)];
+        (book.ledger, book.stored_high) = (ledger, stored_high);
+        if !std::mem::take(&mut book.rewinding) {
+            self.dismiss_feeder(book, partition);
+        }
+    }
+
+    pub(crate) fn info(&self, partition: PartitionId) -> PartitionInfo {
+        let (epoch, (high, durable)) = self.within_epoch(partition, |epoch, head| {
+            (head.high(), epoch.visible(head, Visibility::Durable))
+        });
+        let manifest = self.manifest(partition);
+        let collections =
+            manifest
+                .values()
+                .filter_map(|event| match event.entry().collection_change()? {
+                    CollectionChange::Created { id, name } => Some((id, name.to_owned())),
+                    CollectionChange::Dropped { .. } => None,
+                });
+        let collections = collections.collect();
+        let quorum = &self.board(partition).quorum;
+        PartitionInfo {
+            role: epoch.role(),
+            unconfirmed: epoch.standing.unconfirmed,
+            uuid: epoch.standing.failover.newest_uuid(),
+            high_seqno: high,
+            durable_seqno: durable.min(high),
+            high_prepared_seqno: quorum.high_prepared(durable, epoch.role() == Some(Role::Active)),
+            open_prepares: quorum.open_prepares(),
+            consistent: quorum.progress().partial.is_none(),
+            behind_itself: high < epoch.standing.lost_through,
+            topology: quorum.topology().cloned(),
+            moving_to: epoch.standing.moving_to.clone(),
+            collections,
+        }
+    }
+
+    /// Runs `change` on the quorum, if the partition is still active on the history of `epoch`.
+    pub(crate) fn with_quorum(
+        &self,
+        partition: PartitionId,
+        epoch: &Epoch,
+        change: impl FnOnce(&mut Quorum),
+    ) {
+        let mut board = self.board(partition);
+        // Under the lock: a change of role replaces the epoch before it clears the acks.
+        let current = self.epoch(partition);
+        if current.role() != Some(Role::Active) || !current.has_the_history_of(epoch) {
+            return;
+        }
+        change(&mut board.quorum);
+        let may_resolve = board.quorum.open_prepares() > 0;
+        drop(board);
+        if may_resolve {
+            // WAKE: the engine's thread, to commit. Models: `ack_vs_idle_thread`.
+            self.attention.notify(partition);
+        }
+    }
+
+    pub(crate) fn claim_feed(
+        &self,
+        partition: PartitionId,
+        feeder: &Arc<ReadySet>,
+    ) -> Result<(), FeedRefused> {
+        self.check(partition)
+            .map_err(|_| FeedRefused::NotAReplica)?;
+        let mut board = self.board(partition);
+        if !self.epoch(partition).role().is_some_and(Role::follows) {
+            return Err(FeedRefused::NotAReplica);
+        }
+        if board.feeder.is_some() {
+            return Err(FeedRefused::Taken);
+        }
+        board.feeder = Some(Arc::clone(feeder));
+        Ok(())
+    }
+
+    pub(crate) fn release_feed(&self, partition: PartitionId, feeder: &Arc<ReadySet>) {
+        self.board(partition)
+            .feeder
+            .take_if(|holder| Arc::ptr_eq(holder, feeder));
+    }
+
+    /// The seqno for a consumer to acknowledge. `None` if it has been dismissed.
+    pub(crate) fn ack_for(&self, partition: PartitionId, feeder: &Arc<ReadySet>) -> Option<Seqno> {
+        let (_, durable) = self.watermark(partition);
+        let board = self.board(partition);
+        let is_feeder = board
+            .feeder
+            .as_ref()
+            .is_some_and(|holder| Arc::ptr_eq(holder, feeder));
+        is_feeder.then(|| board.quorum.high_prepared(durable, false))
+    }
+
+    /// Has the consumer look at what it can acknowledge.
+    pub(super) fn notify_feeder(&self, partition: PartitionId) {
+        let feeder = self.board(partition).feeder.clone();
+        feeder.inspect(|feeder| feeder.notify(partition));
+    }
+
+    /// Nothing more that the consumer has sent, or will send, is applied.
+    pub(super) fn dismiss_feeder(&self, book: &mut Book, partition: PartitionId) {
+        book.generation += 1;
+        let feeder = self.board(partition).feeder.take();
+        feeder.inspect(|feeder| feeder.notify(partition));
+    }
+
+    /// Tells waiting writers and the consumer that the engine has closed.
+    pub(super) fn close_board(&self, partition: PartitionId) {
+        let waiters = self.board(partition).quorum.disown();
+        drop(waiters);
+        self.notify_feeder(partition);
+    }
+}

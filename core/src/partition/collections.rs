@@ -1,0 +1,66 @@
+//! Creating and dropping collections, in every active partition at once.
+
+use super::error::CollectionError;
+use super::table::PartitionTable;
+use crate::change::{CollectionChange, Entry, FIRST_COLLECTION, Kind};
+use crate::ledger::{Ledger, MAX_COLLECTION_NAME_BYTES};
+use crate::store::Store;
+
+impl PartitionTable {
+    /// Passes over the partitions that have had this change already.
+    pub(crate) fn change_collection(
+        &self,
+        store: &dyn Store,
+        change: CollectionChange<'_>,
+    ) -> Result<(), CollectionError> {
+        let (id, name) = match change {
+            CollectionChange::Created { id, name } => (id, Some(name)),
+            CollectionChange::Dropped { id } => (id, None),
+        };
+        if id < FIRST_COLLECTION {
+            return Err(CollectionError::Reserved(id));
+        }
+        if name.is_some_and(|name| !(1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())) {
+            return Err(CollectionError::Name);
+        }
+        let mut session = self.session(store)?;
+        let mut drafts = Vec::new();
+        for partition in (0..self.count()).filter(|&partition| self.active_epoch(partition).is_ok())
+        {
+            let ledger = &session.book(partition).ledger;
+            if !is_news(ledger, change)? {
+                continue;
+            }
+            let uid = ledger.manifest_uid().saturating_add(1);
+            let (kind, key) =
+                name.map_or((Kind::Dropped(uid), ""), |name| (Kind::Created(uid), name));
+            let mut draft = session.draft(partition)?;
+            if draft
+                .add(|seqno| Entry::about(kind, seqno, id, key.as_bytes()))
+                .is_some()
+            {
+                drafts.push(draft);
+            }
+        }
+        Ok(session.commit(drafts).map(drop)?)
+    }
+}
+
+fn is_news(ledger: &Ledger, change: CollectionChange<'_>) -> Result<bool, CollectionError> {
+    let (CollectionChange::Created { id, .. } | CollectionChange::Dropped { id }) = change;
+    let last = ledger
+        .manifest()
+        .get(&id)
+        .and_then(|event| event.entry().collection_change());
+    match (change, last) {
+        _ if last == Some(change) => Ok(false),
+        _ if !ledger.has_room_for_collection(id) => Err(CollectionError::TooMany),
+        (CollectionChange::Created { .. }, Some(_)) => Err(CollectionError::Used(id)),
+        (CollectionChange::Dropped { .. }, _)
+            if ledger.prepares().any(|p| p.entry().collection() == id) =>
+        {
+            Err(CollectionError::SyncWriteInProgress(id))
+        }
+        _ => Ok(true),
+    }
+}

@@ -1,0 +1,160 @@
+//! The engine's writing thread: recovery, the ends of synchronous writes, replicas, and syncs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::epoch::Status;
+use super::table::PartitionTable;
+use crate::change::PartitionId;
+use crate::ready::{Ticket, promise};
+use crate::store::{Guarded, Store, StoreError, guard};
+
+pub(super) struct Job(Box<dyn FnOnce(&PartitionTable, &dyn Store) + Send>);
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Job")
+    }
+}
+
+impl PartitionTable {
+    /// Has the thread do `work`, after all that was submitted before. The ticket yields nothing if
+    /// the engine closes first. Each connection keeps its own jobs to a few.
+    pub(crate) fn submit<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self, &dyn Store) -> T + Send + 'static,
+    ) -> Ticket<T> {
+        let (promise, ticket) = promise();
+        if let Some(jobs) = &mut *self.jobs.lock() {
+            jobs.push_back(Job(Box::new(|table, store| {
+                promise.keep(work(table, store))
+            })));
+        }
+        // WAKE: the thread. Models: `job_vs_idle_thread`.
+        self.attention.sleeper.wake();
+        ticket
+    }
+
+    /// Takes a partition out of service, because the store has failed it.
+    fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
+        let mut books = self.books.lock();
+        let _ordering = guard(|| store.writer()).map(Guarded::new);
+        if self.open_epoch(partition).is_ok()
+            && let Ok(lease) = self.suspend(partition)
+        {
+            let _ = self.settle(&mut books, lease, Err(cause.clone()));
+        }
+    }
+}
+
+pub(crate) struct Keeper<'a> {
+    store: &'a dyn Store,
+    table: &'a PartitionTable,
+    /// When each partition's oldest prepare times out.
+    deadlines: BTreeMap<PartitionId, Instant>,
+    unsynced: BTreeSet<PartitionId>,
+    /// The kinds of work take turns, so that none can starve another.
+    turn: usize,
+    /// Some partition's epoch may have been replaced.
+    pub(crate) changed_epochs: bool,
+}
+
+impl<'a> Keeper<'a> {
+    pub(crate) fn new(store: &'a dyn Store, table: &'a PartitionTable) -> Self {
+        Self {
+            store,
+            table,
+            deadlines: BTreeMap::new(),
+            unsynced: BTreeSet::new(),
+            turn: 0,
+            changed_epochs: false,
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.deadlines.values().min().copied()
+    }
+
+    /// Does one kind of work. Returns false if there was none of any kind.
+    pub(crate) fn step(&mut self, now: Instant) -> bool {
+        let kinds = [Self::attend, Self::run_job, Self::sync];
+        (0..kinds.len()).any(|_| {
+            let kind = kinds[self.turn];
+            self.turn = (self.turn + 1) % kinds.len();
+            kind(self, now)
+        })
+    }
+
+    fn attend(&mut self, now: Instant) -> bool {
+        let table = self.table;
+        let notified = (0..table.count()).map_while(|_| table.attention.pop());
+        let timed_out = self
+            .deadlines
+            .iter()
+            .filter(|(_, at)| **at <= now)
+            .map(|(&partition, _)| partition);
+        let partitions = BTreeSet::from_iter(notified.chain(timed_out));
+        let mut due = Vec::new();
+        for &partition in &partitions {
+            self.deadlines.remove(&partition);
+            if let Status::Recovering = table.epoch(partition).status {
+                table.recover(self.store, partition);
+                self.changed_epochs = true;
+                continue;
+            }
+            if std::mem::take(&mut table.board(partition).unsynced) {
+                self.unsynced.insert(partition);
+            }
+            let (is_due, deadline) = table.prepares_due(partition, now);
+            due.extend(is_due.then_some(partition));
+            self.deadlines.extend(deadline.map(|at| (partition, at)));
+        }
+        if !due.is_empty() {
+            self.resolve(&due, now);
+        }
+        !partitions.is_empty()
+    }
+
+    /// A prepare that can never be completed must not leave its writer waiting.
+    fn resolve(&mut self, due: &[PartitionId], now: Instant) {
+        if let Err(cause) = self.table.resolve(self.store, due, now) {
+            due.iter()
+                .for_each(|&partition| self.table.fail(self.store, partition, &cause));
+        }
+    }
+
+    fn run_job(&mut self, _now: Instant) -> bool {
+        let job = self
+            .table
+            .jobs
+            .lock()
+            .as_mut()
+            .and_then(|jobs| jobs.pop_front());
+        job.map(|job| job.0(self.table, self.store)).is_some()
+    }
+
+    fn sync(&mut self, _now: Instant) -> bool {
+        if self.unsynced.is_empty() {
+            return false;
+        }
+        let table = self.table;
+        let high = |partition| {
+            (
+                partition,
+                table.within_epoch(partition, |_, head| head.high()),
+            )
+        };
+        let written = Vec::from_iter(std::mem::take(&mut self.unsynced).into_iter().map(high));
+        let synced = guard(|| self.store.sync());
+        for (partition, (epoch, high)) in written {
+            if let Err(cause) = &synced {
+                table.fail(self.store, partition, cause);
+                continue;
+            }
+            table.mark_durable(partition, &epoch, high);
+            table.notify_feeder(partition);
+            table.attention.notify(partition);
+        }
+        true
+    }
+}

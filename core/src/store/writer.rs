@@ -1,0 +1,40 @@
+//! The way in for the engine's own writes.
+
+use super::BoxError;
+use crate::change::{Change, CollectionChange, PartitionId, Seqno};
+
+/// The host's write ordering, held by the engine. See [`Store::writer`](super::Store::writer).
+pub trait Writer {
+    /// Applies each update atomically. It need not be durable until the next
+    /// [`sync`](super::Store::sync), but a crash may lose only a partition's latest commits.
+    ///
+    /// After an error, the engine asks the store what it holds.
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError>;
+
+    /// Puts `partition` back as it was at the end of some transaction or
+    /// [consistent](Update::consistent) update at or below `bound`: its keys, its records and its
+    /// high seqno. It must be atomic. Emptying the partition is always right.
+    fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError>;
+}
+
+/// What the engine writes to one partition: a replica's batch, a step of a synchronous write, or a
+/// change of collections.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Update<'a> {
+    /// The partition.
+    pub partition: PartitionId,
+    /// Store these as any others, in this order. Their seqnos rise from above the high seqno.
+    pub changes: Vec<Change<'a>>,
+    /// Create collections before the changes. After them, remove every key of a dropped one from
+    /// this partition, tombstones and all.
+    pub collections: Vec<CollectionChange<'a>>,
+    /// The engine's own records for [`View::records`](super::View::records), in order: set each
+    /// to the bytes given, or remove it. They are opaque, and up to 21 MiB long.
+    pub records: Vec<(u64, Option<Vec<u8>>)>,
+    /// The new high seqno, which may be above the last change's.
+    pub high_seqno: Seqno,
+    /// False while a replica has only part of a snapshot. Its keys are then not a state that the
+    /// partition ever had, which the host's own readers may want to know.
+    pub consistent: bool,
+}
