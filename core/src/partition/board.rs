@@ -5,11 +5,12 @@
 //! across calls to the store. A *board* is what connections share with those, and is held only
 //! for a look. The order is: books, the store's writer, the lease, a board.
 
-use super::epoch::{Epoch, Visibility};
+use super::epoch::{Epoch, Status, Visibility};
 use super::standing::Role;
 use super::table::PartitionTable;
 use crate::change::{CollectionChange, PartitionId, Seqno};
 use crate::durability::{Quorum, Topology};
+use crate::history::Branch;
 use crate::ledger::Ledger;
 use crate::log::Seized;
 use crate::ready::ReadySet;
@@ -49,8 +50,8 @@ pub struct PartitionInfo {
     pub role: Option<Role>,
     /// It was active, with replicas, when it was opened, and waits for the host to set its role.
     pub unconfirmed: bool,
-    /// The uuid of its newest branch.
-    pub uuid: u64,
+    /// Its branches, newest first.
+    pub failover_log: Vec<Branch>,
     /// Its last consistent seqno.
     pub high_seqno: Seqno,
     /// Its durable watermark.
@@ -116,7 +117,7 @@ impl PartitionTable {
         PartitionInfo {
             role: epoch.role(),
             unconfirmed: epoch.standing.unconfirmed,
-            uuid: epoch.standing.failover.newest_uuid(),
+            failover_log: epoch.standing.failover.branches().to_vec(),
             high_seqno: high,
             durable_seqno: durable.min(high),
             high_prepared_seqno: quorum.high_prepared(durable, epoch.role() == Some(Role::Active)),
@@ -127,6 +128,10 @@ impl PartitionTable {
             moving_to: epoch.standing.moving_to.clone(),
             collections,
         }
+    }
+
+    pub(crate) fn is_consistent(&self, partition: PartitionId) -> bool {
+        self.board(partition).quorum.progress().partial.is_none()
     }
 
     /// Runs `change` on the quorum, if the partition is still active on the history of `epoch`.
@@ -159,7 +164,9 @@ impl PartitionTable {
         self.check(partition)
             .map_err(|_| FeedRefused::NotAReplica)?;
         let mut board = self.board(partition);
-        if !self.epoch(partition).role().is_some_and(Role::follows) {
+        // One that is going back will be a replica again by the time that the stream begins.
+        let epoch = self.epoch(partition);
+        if !epoch.standing.role.follows() || matches!(epoch.status, Status::Fenced(_)) {
             return Err(FeedRefused::NotAReplica);
         }
         if board.feeder.is_some() {

@@ -9,7 +9,9 @@ use crate::change::PartitionId;
 use crate::ready::{Ticket, promise};
 use crate::store::{Guarded, Store, StoreError, guard};
 
-pub(super) struct Job(Box<dyn FnOnce(&PartitionTable, &dyn Store) + Send>);
+type Work = dyn FnOnce(&PartitionTable, &dyn Store) + Send;
+
+pub(super) struct Job(Box<Work>);
 
 impl std::fmt::Debug for Job {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -88,6 +88,11 @@ impl Streams {
         self.update(partition, |stream, _| stream.cancel());
     }
 
+    /// For a rollback that is given in place of a stream.
+    pub(crate) fn count_rollback(&self) {
+        self.reader.sources.rollbacks.add(1);
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &Stream> {
         self.slots.iter().filter_map(|slot| slot.stream.as_ref())
     }

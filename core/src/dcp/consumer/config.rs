@@ -1,0 +1,151 @@
+//! A consumer's settings, and what it asks of its producer.
+
+use std::time::Duration;
+
+use crate::dcp::link::{DEFAULT_IDLE_TIMEOUT, Features, SetupError, node_name};
+use crate::dcp::wire::OpenFlags;
+
+/// How to make a [`Consumer`](super::Consumer).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConsumerConfig {
+    pub(super) name: String,
+    pub(super) features: Features,
+    pub(super) window_bytes: u32,
+    batch_bytes: u32,
+    pub(super) noop_interval: Option<Duration>,
+    pub(super) idle_timeout: Duration,
+    pub(super) v7_statuses: bool,
+}
+
+/// A control, and whether the connection can do without it.
+pub(super) struct Wish {
+    pub(super) name: &'static str,
+    pub(super) setting: String,
+    pub(super) optional: bool,
+}
+
+impl ConsumerConfig {
+    /// `name` is this node's in a [`Topology`](crate::Topology), of 1 to 250 bytes. A controller's
+    /// open may give it another.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            features: Features::default(),
+            window_bytes: 16 << 20,
+            batch_bytes: u32::MAX,
+            noop_interval: Some(Duration::from_secs(20)),
+            idle_timeout: DEFAULT_IDLE_TIMEOUT,
+            v7_statuses: false,
+        }
+    }
+
+    /// What the producer has agreed to. Everything by default; with less, a replica lacks what is
+    /// left out.
+    pub fn features(self, features: Features) -> Self {
+        Self { features, ..self }
+    }
+
+    /// How much the producer may send ahead of what the store has taken. 16 MiB by default. It
+    /// bounds the consumer's memory, but for one message.
+    pub fn window_bytes(self, window_bytes: u32) -> Self {
+        Self {
+            window_bytes,
+            ..self
+        }
+    }
+
+    /// How much of unfinished snapshots to hold before giving it to the store as it is. At most
+    /// half of the window, which is the default.
+    pub fn batch_bytes(self, batch_bytes: u32) -> Self {
+        Self {
+            batch_bytes,
+            ..self
+        }
+    }
+
+    /// How often the producer is to send a noop: 20 s by default, and at least 0.1 s. With none, a
+    /// dead peer goes unnoticed, and the protocol allows neither collections nor xattrs.
+    pub fn noop_interval(self, noop_interval: Option<Duration>) -> Self {
+        Self {
+            noop_interval,
+            ..self
+        }
+    }
+
+    /// With noops on, how long the producer may be silent: 360 s by default, and never less than
+    /// two noop intervals.
+    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self {
+            idle_timeout,
+            ..self
+        }
+    }
+
+    /// Whether to offer the status codes of Couchbase 7 for a missing stream and a stale opaque.
+    /// Off by default.
+    pub fn v7_statuses(self, v7_statuses: bool) -> Self {
+        Self {
+            v7_statuses,
+            ..self
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), SetupError> {
+        let needs_noops = self.features.collections || self.features.xattrs;
+        let problem = match self.noop_interval {
+            _ if node_name(self.name.as_bytes()).is_none() => {
+                "a consumer's name has 1 to 250 bytes"
+            }
+            _ if self.window_bytes == 0 => "a consumer's window cannot be zero",
+            Some(interval) if interval < Duration::from_millis(100) => {
+                "the noop interval must be at least 0.1 s"
+            }
+            None if needs_noops => "collections and xattrs need noops; turn those features off too",
+            _ => return Ok(()),
+        };
+        Err(SetupError::Config(problem))
+    }
+
+    /// No more than half of the window, or the producer could stop before there was enough.
+    pub(super) fn partial_bytes(&self) -> u64 {
+        self.batch_bytes.min(self.window_bytes / 2).max(1).into()
+    }
+
+    pub(super) fn open_flags(&self) -> OpenFlags {
+        let mut flags = OpenFlags::PRODUCER | OpenFlags::INCLUDE_DELETE_TIMES;
+        flags.set(
+            OpenFlags::INCLUDE_XATTRS | OpenFlags::INCLUDE_DELETED_USER_XATTRS,
+            self.features.xattrs,
+        );
+        flags
+    }
+
+    pub(super) fn wishes(&self) -> Vec<Wish> {
+        let wish = |name, setting: &dyn ToString, optional| Wish {
+            name,
+            setting: setting.to_string(),
+            optional,
+        };
+        let mut wishes = vec![
+            wish("connection_buffer_size", &self.window_bytes, false),
+            wish("send_stream_end_on_client_close_stream", &true, false),
+            wish("enable_sync_writes", &true, false),
+            wish("consumer_name", &self.name, false),
+            wish("enable_expiry_opcode", &true, true),
+        ];
+        if let Some(interval) = self.noop_interval {
+            wishes.push(wish("enable_noop", &true, false));
+            wishes.push(wish("set_noop_interval", &interval.as_secs_f64(), false));
+        }
+        wishes.extend(
+            self.features
+                .collections
+                .then(|| wish("max_marker_version", &"2.2", true)),
+        );
+        wishes.extend(self.v7_statuses.then(|| wish(V7_CONTROL, &true, true)));
+        wishes
+    }
+}
+
+pub(super) const V7_CONTROL: &str = "v7_dcp_status_codes";

@@ -1,0 +1,387 @@
+//! The life of one of a consumer's streams, from its add to its end.
+
+use super::answer::{Answer, Message, Situation, answer, no_stream};
+use super::intake::{Intake, Refusal};
+use super::tasks::Then;
+use super::{Consumer, ConsumerEvent, StreamFailure};
+use crate::change::{PartitionId, Seqno};
+use crate::dcp::link::Disconnect;
+use crate::dcp::wire::{
+    Body, Frame, Opcode, Request, Response, ResponseBody, Status, StreamFlags, StreamRequest,
+    VbucketState,
+};
+use crate::history::{Claim, FailoverLog};
+use crate::partition::replica::{Action, Resume};
+use crate::partition::{FeedRefused, Role};
+
+/// Past this, an add stream is refused until the engine's thread has caught up.
+const MAX_QUEUED_ORDERS: usize = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// The engine's thread is finding where the replica stands, or taking it back.
+    Locating,
+    /// The producer has controls to answer first.
+    Located,
+    Requested,
+    Reading,
+    /// Kept until its end comes, so that what is still on its way is recognised.
+    Dead,
+}
+
+#[derive(Debug)]
+pub(super) struct Inbound {
+    pub(super) opaque: u32,
+    pub(super) state: State,
+    pub(super) generation: u64,
+    pub(super) intake: Intake,
+    /// Whether it is in the consumer's `gathering`.
+    pub(super) is_gathering: bool,
+    pub(super) may_ack: bool,
+    acked: Seqno,
+    flags: StreamFlags,
+    claim: Claim,
+    /// The opaque of a controller's add stream that has not been answered.
+    controller: Option<u32>,
+}
+
+impl Consumer {
+    pub(super) fn stream(&mut self, partition: PartitionId) -> Option<&mut Inbound> {
+        self.streams.get_mut(usize::from(partition))?.as_deref_mut()
+    }
+
+    pub(super) fn add(
+        &mut self,
+        partition: PartitionId,
+        flags: StreamFlags,
+        controller: Option<u32>,
+    ) -> Result<(), Status> {
+        // A replica that skipped changes or tombstones would never know what it lacks.
+        if !(StreamFlags::TAKEOVER
+            | StreamFlags::ACTIVE_ONLY
+            | StreamFlags::TO_LATEST
+            | StreamFlags::DISK_ONLY)
+            .contains(flags)
+        {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        if self.queued.len() + self.jobs.len() >= MAX_QUEUED_ORDERS {
+            return Err(Status::ETMPFAIL);
+        }
+        // One that has been dismissed, and has not heard yet, must not pass for this one.
+        self.acknowledge(partition);
+        self.table
+            .claim_feed(partition, &self.notices)
+            .map_err(|refused| match refused {
+                FeedRefused::NotAReplica => Status::NOT_MY_VBUCKET,
+                FeedRefused::Taken => Status::KEY_EEXISTS,
+            })?;
+        self.send_wishes();
+        self.streams[usize::from(partition)] = Some(Box::new(Inbound {
+            opaque: self.fresh_opaque(),
+            state: State::Locating,
+            generation: 0,
+            intake: Intake::default(),
+            is_gathering: false,
+            may_ack: false,
+            acked: Seqno::ZERO,
+            flags,
+            claim: Claim::default(),
+            controller,
+        }));
+        self.order(partition, Action::Begin, 0, Then::Nothing);
+        Ok(())
+    }
+
+    pub(super) fn on_located(
+        &mut self,
+        partition: PartitionId,
+        Resume {
+            generation,
+            claim,
+            ledger,
+        }: Resume,
+    ) {
+        if let Some(stream) = self.stream(partition) {
+            (stream.state, stream.generation, stream.claim) = (State::Located, generation, claim);
+            stream.intake = Intake::new(&claim, ledger);
+        }
+        self.request(partition);
+    }
+
+    pub(super) fn request(&mut self, partition: PartitionId) {
+        let (is_ready, collections) =
+            (self.unanswered.is_empty(), self.config.features.collections);
+        let Some(stream) = self
+            .stream(partition)
+            .filter(|stream| is_ready && stream.state == State::Located)
+        else {
+            return;
+        };
+        stream.state = State::Requested;
+        let (opaque, flags, claim) = (stream.opaque, stream.flags, stream.claim);
+        // Without this, a first copy that was cut would start again after any purge.
+        let json = match claim.purge_waived_through {
+            purged if collections && purged > claim.seqno => {
+                format!(r#"{{"purge_seqno":"{purged}"}}"#)
+            }
+            _ => String::new(),
+        };
+        let request = StreamRequest {
+            flags,
+            start: claim.seqno,
+            end: Seqno::MAX,
+            uuid: claim.uuid,
+            snapshot_start: claim.snapshot_start,
+            snapshot_end: claim.snapshot_end,
+            json: json.as_bytes(),
+        };
+        self.link
+            .request(partition, opaque, Body::StreamRequest(request));
+    }
+
+    pub(super) fn on_stream_reply(&mut self, reply: &Response<'_>) -> Result<(), Disconnect> {
+        let has_opaque = |&id: &PartitionId| {
+            self.streams[usize::from(id)]
+                .as_ref()
+                .is_some_and(|s| s.opaque == reply.opaque)
+        };
+        let found = (0..self.table.count()).find(has_opaque);
+        let Some((partition, stream)) =
+            found.and_then(|id| Some((id, self.streams[usize::from(id)].as_deref_mut()?)))
+        else {
+            // A stream can be closed and replaced before its reply comes.
+            let was_issued = (1..=self.last_opaque).contains(&reply.opaque);
+            return was_issued.then_some(()).ok_or(Disconnect::Protocol(
+                "it answered a stream request that was never sent",
+            ));
+        };
+        match (stream.state, reply.body) {
+            (State::Dead, ResponseBody::FailoverLog(_)) => {}
+            (State::Dead, _) => self.streams[usize::from(partition)] = None,
+            (State::Requested, ResponseBody::FailoverLog(log)) => {
+                let log = FailoverLog::from_branches(log.iter());
+                let log = log.ok_or(Disconnect::Protocol(
+                    "its failover log is out of order, or has a zero uuid",
+                ))?;
+                stream.state = State::Reading;
+                let controller = stream.controller.take();
+                self.order(partition, Action::Adopt(log), 0, Then::Accept(controller));
+            }
+            (State::Requested, ResponseBody::Rollback(bound)) if bound < stream.claim.seqno => {
+                stream.state = State::Locating;
+                self.link
+                    .emit(ConsumerEvent::RollingBack { partition, bound });
+                self.order(
+                    partition,
+                    Action::Rewind { bound, had: bound },
+                    0,
+                    Then::Nothing,
+                );
+            }
+            // That includes a rollback which would leave the replica where it is, to ask for ever.
+            (State::Requested, _) => {
+                stream.state = State::Located;
+                self.give_up(
+                    partition,
+                    reply.status,
+                    StreamFailure::Refused(reply.status),
+                );
+            }
+            _ => return Err(Disconnect::Protocol("it answered a stream request twice")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_stream_message(
+        &mut self,
+        frame: &Frame<'_>,
+        partition: PartitionId,
+        message: Message,
+    ) -> Result<(), Disconnect> {
+        if !self.window.has_room() {
+            return Err(Disconnect::Protocol(
+                "it sent more than the flow-control window",
+            ));
+        }
+        let credit = u64::from(frame.credit());
+        self.window.hold(credit);
+        let situation = match self.stream(partition) {
+            None => Situation::NoStream,
+            Some(stream) if stream.opaque != frame.opaque => Situation::OtherOpaque,
+            Some(stream) if stream.state == State::Dead => Situation::Dead,
+            Some(_) => Situation::Live,
+        };
+        let parsed = Request::parse(frame, self.config.features.collections)
+            .map_err(|invalid| invalid.status);
+        let body = parsed.and_then(|request| {
+            request
+                .stream_id
+                .map_or(Ok(request.body), |_| Err(Status::EINVAL))
+        });
+        let outcome = body.map_err(Refusal::from).and_then(|body| {
+            match (answer(situation, message, self.v7_statuses), body) {
+                (Answer::Apply, body) => return self.apply(partition, &body, credit),
+                (Answer::Remove, Body::StreamEnd(reason)) => {
+                    self.stop(partition, Status::KEY_ENOENT);
+                    self.order(partition, Action::Confirm, credit, Then::Ended(reason));
+                    self.streams[usize::from(partition)] = None;
+                    return Ok(());
+                }
+                (Answer::Reply(status), _) => self.link.reply(frame.opcode, status, frame.opaque),
+                (Answer::Ignore | Answer::Remove, _) => {}
+            }
+            self.window.release(credit);
+            Ok(())
+        });
+        if let Err(refusal) = outcome {
+            self.window.release(credit);
+            self.link.reply(frame.opcode, refusal.status, frame.opaque);
+            if situation == Situation::Live {
+                self.refuse(partition, frame.opcode, refusal);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn apply(
+        &mut self,
+        partition: PartitionId,
+        body: &Body<'_>,
+        credit: u64,
+    ) -> Result<(), Refusal> {
+        let stream = self.streams[usize::from(partition)]
+            .as_mut()
+            .filter(|stream| stream.state == State::Reading);
+        let stream = stream.ok_or(Status::EINVAL)?;
+        if let Body::SetVbucketState(state) = *body {
+            let is_due =
+                stream.flags.contains(StreamFlags::TAKEOVER) && stream.intake.is_consistent();
+            let role = match state {
+                VbucketState::Pending if is_due => Role::Pending,
+                VbucketState::Active if is_due => Role::Active,
+                _ => return Err(Status::EINVAL.into()),
+            };
+            stream.intake.seal_whole();
+            self.order(
+                partition,
+                Action::SetRole(role),
+                credit,
+                Then::AnswerSetState(role),
+            );
+            return Ok(());
+        }
+        stream
+            .intake
+            .accept(body, credit, self.config.features, &mut self.scratch)?;
+        if !std::mem::replace(&mut stream.is_gathering, true) {
+            self.gathering.push(partition);
+        }
+        Ok(())
+    }
+
+    fn refuse(
+        &mut self,
+        partition: PartitionId,
+        opcode: Opcode,
+        Refusal {
+            status,
+            missing_prepare,
+        }: Refusal,
+    ) {
+        tracing::warn!(
+            partition,
+            ?opcode,
+            ?status,
+            "a message was refused, so its stream stops"
+        );
+        let had = self
+            .stream(partition)
+            .map_or(Seqno::ZERO, |stream| stream.intake.last_seqno());
+        self.stop(partition, status);
+        if let Some(prepared) = missing_prepare {
+            // Otherwise the next stream would start after the prepare too, and fail as this one has.
+            let bound = Seqno(prepared.0.saturating_sub(1));
+            self.order(partition, Action::Rewind { bound, had }, 0, Then::Nothing);
+            self.submit();
+        }
+        let cause = StreamFailure::BadMessage { opcode, status };
+        self.link
+            .emit(ConsumerEvent::StreamFailed { partition, cause });
+    }
+
+    pub(super) fn close(&mut self, partition: PartitionId) -> Result<(), Status> {
+        let missing = no_stream(self.v7_statuses);
+        let state = self.stream(partition).ok_or(missing)?.state;
+        self.stop(partition, Status::KEY_ENOENT);
+        // The producer has no stream, so no end will come.
+        if matches!(state, State::Locating | State::Located) {
+            self.streams[usize::from(partition)] = None;
+        }
+        Ok(())
+    }
+
+    /// Ends a stream for a reason that no message of the producer's is to blame for.
+    pub(super) fn give_up(&mut self, partition: PartitionId, status: Status, cause: StreamFailure) {
+        let Some((opaque, state)) = self
+            .stream(partition)
+            .map(|stream| (stream.opaque, stream.state))
+        else {
+            return;
+        };
+        self.stop(partition, status);
+        match state {
+            // A refused mutation is the only way that there is to have the producer end a stream.
+            State::Requested | State::Reading => self.link.reply(Opcode::MUTATION, status, opaque),
+            State::Locating | State::Located | State::Dead => {
+                self.streams[usize::from(partition)] = None
+            }
+        }
+        self.link
+            .emit(ConsumerEvent::StreamFailed { partition, cause });
+    }
+
+    /// The whole snapshots that it has accepted are still applied, and nothing else. A controller
+    /// that still waits for the stream is given `status`.
+    pub(super) fn stop(&mut self, partition: PartitionId, status: Status) {
+        let Some(stream) = self
+            .stream(partition)
+            .filter(|stream| stream.state != State::Dead)
+        else {
+            return;
+        };
+        stream.state = State::Dead;
+        let (credit, controller) = (stream.intake.stop(), stream.controller.take());
+        self.window.release(credit);
+        self.queue_sealed(partition);
+        self.table.release_feed(partition, &self.notices);
+        if let Some(controller) = controller {
+            self.link.reply(Opcode::ADD_STREAM, status, controller);
+        }
+    }
+
+    /// Sends a seqno ack if one is due, or ends the stream if the partition has dismissed it.
+    pub(super) fn acknowledge(&mut self, partition: PartitionId) {
+        let stream = self
+            .streams
+            .get_mut(usize::from(partition))
+            .and_then(Option::as_mut);
+        let Some(stream) = stream.filter(|stream| stream.state != State::Dead) else {
+            return;
+        };
+        match self.table.ack_for(partition, &self.notices) {
+            Some(prepared) if stream.may_ack && prepared > stream.acked => {
+                stream.acked = prepared;
+                self.link
+                    .request(partition, stream.opaque, Body::SeqnoAck(prepared));
+            }
+            Some(_) => {}
+            None => self.give_up(
+                partition,
+                Status::NOT_MY_VBUCKET,
+                StreamFailure::NotAReplica,
+            ),
+        }
+    }
+}

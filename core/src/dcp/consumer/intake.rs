@@ -1,0 +1,438 @@
+//! One stream's messages: checked, and gathered into what the store is to apply.
+//!
+//! Whole snapshots from memory go to the store together, and on to the replica's own log. One from
+//! disk goes by itself, and so does each part of one that is too large to wait for.
+
+use crate::change::{Edit, Entry, Kind, Metadata, Op, Seqno};
+use crate::dcp::link::{Features, value_parts};
+use crate::dcp::wire::{
+    Body, Datatype, Document, ManifestChange, Marker, MarkerFlags, MarkerVersion, Status,
+    SystemEvent,
+};
+use crate::history::Claim;
+use crate::ledger::{Ending, Ledger, MAX_COLLECTION_NAME_BYTES, Progress};
+use crate::log::record;
+use crate::partition::replica::Action;
+
+/// A message that cannot be applied. Nothing after it may be, either.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Refusal {
+    pub(super) status: Status,
+    /// The seqno of a prepare that the replica should have had.
+    pub(super) missing_prepare: Option<Seqno>,
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self {
+            status,
+            missing_prepare: None,
+        }
+    }
+}
+
+fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+/// For the engine's thread, with the credit that is due once it is done.
+#[derive(Debug)]
+pub(super) struct Sealed {
+    pub(super) action: Action,
+    pub(super) credit: u64,
+    /// How many markers to answer then.
+    pub(super) answers: u32,
+}
+
+#[derive(Debug)]
+struct Snapshot {
+    marker: Marker,
+    /// It may leave out the steps of synchronous writes.
+    from_disk: bool,
+    answers: u32,
+}
+
+/// A place in `records`.
+#[derive(Clone, Copy, Debug, Default)]
+struct Mark {
+    len: usize,
+    seqno: Seqno,
+    credit: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Intake {
+    /// As it will be once the store has all that has been accepted.
+    ledger: Ledger,
+    snapshot: Option<Snapshot>,
+    /// The last consistent seqno that has been accepted.
+    consistent: Seqno,
+    /// The store has part of the snapshot after that.
+    is_split: bool,
+    /// The last seqno that has been sealed.
+    sealed_through: Seqno,
+    records: Vec<u8>,
+    /// The end of the whole snapshots in `records`, and the end of all of it.
+    whole: Mark,
+    all: Mark,
+    pub(super) sealed: Vec<Sealed>,
+}
+
+impl Intake {
+    pub(super) fn new(claim: &Claim, ledger: Ledger) -> Self {
+        let start = Mark {
+            seqno: claim.seqno,
+            ..Mark::default()
+        };
+        Self {
+            is_split: ledger.progress.partial.is_some(),
+            ledger,
+            consistent: claim.snapshot_start,
+            sealed_through: claim.seqno,
+            whole: start,
+            all: start,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn last_seqno(&self) -> Seqno {
+        self.all.seqno
+    }
+
+    pub(super) fn is_consistent(&self) -> bool {
+        self.snapshot.is_none() && !self.is_split
+    }
+
+    /// The credit of what waits for the end of its snapshot.
+    pub(super) fn unfinished_bytes(&self) -> u64 {
+        self.all.credit - self.whole.credit
+    }
+
+    pub(super) fn accept(
+        &mut self,
+        body: &Body<'_>,
+        credit: u64,
+        features: Features,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), Refusal> {
+        let mut document = |document, op, kind| to_entry(document, op, kind, features, scratch);
+        let prepare;
+        let entry = match *body {
+            Body::Marker(marker) => return Ok(self.marker(marker, credit)?),
+            Body::Mutation(mutation) => document(mutation, Op::Put, Kind::Plain)?,
+            Body::Deletion {
+                document: deletion, ..
+            } => document(deletion, Op::Delete, Kind::Plain)?,
+            Body::Expiration(expiration) => document(expiration, Op::Expire, Kind::Plain)?,
+            Body::Prepare {
+                document: prepared,
+                deleted,
+                level,
+            } => document(
+                prepared,
+                if deleted { Op::Delete } else { Op::Put },
+                Kind::Prepare(level),
+            )?,
+            Body::Commit(step) | Body::Abort(step) => {
+                self.check_range(step.seqno)?;
+                prepare = self
+                    .ledger
+                    .prepare(step.prepared, step.collection, step.key)
+                    .cloned();
+                let lacking = |status| Refusal {
+                    status,
+                    missing_prepare: Some(step.prepared),
+                };
+                match (&prepare, body) {
+                    (Some(prepare), Body::Commit(_)) => prepare.commit_at(step.seqno),
+                    (Some(prepare), _) => prepare.abort_at(step.seqno),
+                    (None, Body::Commit(_)) => return Err(lacking(Status::KEY_ENOENT)),
+                    (None, _) if self.is_from_disk() => advance(step.seqno),
+                    (None, _) => return Err(lacking(Status::EINVAL)),
+                }
+            }
+            Body::SystemEvent(event) => event_entry(&event)?,
+            Body::SeqnoAdvanced(seqno) => advance(seqno),
+            _ => return Err(Status::NOT_SUPPORTED.into()),
+        };
+        self.check_range(entry.seqno())?;
+        self.check_against_ledger(&entry)?;
+        self.add(entry, credit);
+        Ok(())
+    }
+
+    fn is_from_disk(&self) -> bool {
+        self.snapshot
+            .as_ref()
+            .is_some_and(|snapshot| snapshot.from_disk)
+    }
+
+    /// A marker that comes before the last one's end extends that snapshot.
+    fn marker(&mut self, marker: Marker, credit: u64) -> Result<(), Status> {
+        require(
+            self.last_seqno() < marker.end && marker.end < Seqno::MAX,
+            Status::ERANGE,
+        )?;
+        if let Some(Snapshot {
+            marker: earlier, ..
+        }) = &self.snapshot
+        {
+            let skips_its_end = marker.start > earlier.start.max(self.last_seqno());
+            require(!skips_its_end && marker.end >= earlier.end, Status::ERANGE)?;
+        }
+        let earlier = self.snapshot.take();
+        self.snapshot = Some(Snapshot {
+            marker,
+            from_disk: marker.flags.contains(MarkerFlags::DISK)
+                || earlier.as_ref().is_some_and(|s| s.from_disk),
+            answers: earlier
+                .map_or(0, |s| s.answers)
+                .saturating_add(marker.flags.contains(MarkerFlags::ACK).into()),
+        });
+        self.all.credit += credit;
+        Ok(())
+    }
+
+    fn check_range(&self, seqno: Seqno) -> Result<(), Status> {
+        let is_marked =
+            |Snapshot { marker, .. }: &Snapshot| (marker.start..=marker.end).contains(&seqno);
+        require(
+            seqno > self.last_seqno() && self.snapshot.as_ref().is_some_and(is_marked),
+            Status::ERANGE,
+        )
+    }
+
+    fn check_against_ledger(&self, entry: &Entry<'_>) -> Result<(), Status> {
+        if matches!(entry.kind, Kind::Plain | Kind::Prepare(_))
+            && !self.ledger.prepared_keys().is_empty()
+        {
+            let is_prepared = self
+                .ledger
+                .prepared_keys()
+                .contains(entry.collection(), entry.key());
+            require(
+                !is_prepared || self.is_from_disk(),
+                Status::SYNC_WRITE_IN_PROGRESS,
+            )?;
+        }
+        let has_room = match entry.kind {
+            // Twice the source's limit: its completed ones stay until a snapshot from disk ends.
+            Kind::Prepare(_) => self
+                .ledger
+                .has_room_for_prepare(entry.key().len() + entry.change.value().len(), 2),
+            Kind::Created(_) | Kind::Dropped(_) => {
+                self.ledger.has_room_for_collection(entry.collection())
+            }
+            _ => true,
+        };
+        require(has_room, Status::ENOMEM)
+    }
+
+    fn add(&mut self, mut entry: Entry<'_>, credit: u64) {
+        let finished = self
+            .snapshot
+            .take_if(|snapshot| snapshot.marker.end == entry.seqno());
+        entry.ends_transaction = finished.is_some();
+        self.ledger.apply(&entry);
+        record::append(&entry, &mut self.records);
+        self.all = Mark {
+            len: self.records.len(),
+            seqno: entry.seqno(),
+            credit: self.all.credit + credit,
+        };
+        let Some(snapshot) = finished else {
+            return;
+        };
+        if snapshot.from_disk || self.is_split {
+            let ending = Ending::Summarised(self.summary(&snapshot));
+            self.ledger.end(ending);
+            self.seal_whole();
+            self.seal(self.all, ending);
+        } else {
+            self.whole = self.all;
+        }
+        self.ledger.take_deltas();
+        (self.consistent, self.is_split) = (entry.seqno(), false);
+        if snapshot.answers > 0 {
+            self.seal_whole();
+            self.sealed.push(Sealed {
+                action: Action::Confirm,
+                credit: 0,
+                answers: snapshot.answers,
+            });
+        }
+    }
+
+    /// What a snapshot from disk stands for. An older marker says less, so more must be assumed.
+    fn summary(
+        &self,
+        Snapshot {
+            marker, from_disk, ..
+        }: &Snapshot,
+    ) -> Progress {
+        if !from_disk {
+            return Progress::default();
+        }
+        let is_full = marker.version == MarkerVersion::V2_2;
+        let is_first_copy = self.consistent == Seqno::ZERO;
+        Progress {
+            partial: None,
+            high_prepared: if is_full {
+                marker.high_prepared.min(marker.end)
+            } else {
+                marker.end
+            },
+            high_completed: marker.high_completed.min(marker.end),
+            purged: if !is_full && is_first_copy {
+                marker.end
+            } else {
+                self.purged(marker)
+            },
+        }
+    }
+
+    /// A purge below where the snapshot starts has taken nothing from this replica.
+    fn purged(&self, marker: &Marker) -> Seqno {
+        Some(marker.purge.min(marker.end))
+            .filter(|&purged| purged > self.consistent)
+            .unwrap_or_default()
+    }
+
+    pub(super) fn seal_whole(&mut self) {
+        if self.whole.len > 0 {
+            self.seal(self.whole, Ending::Whole);
+        }
+    }
+
+    /// Seals the part of a snapshot that has come so far, too.
+    pub(super) fn seal_all(&mut self) {
+        self.seal_whole();
+        match self.snapshot.as_ref().map(|snapshot| snapshot.marker) {
+            Some(marker) if self.all.len > 0 => {
+                let ending = Ending::Partial {
+                    start: self.consistent,
+                    end: marker.end,
+                    purged: self.purged(&marker),
+                };
+                self.seal(self.all, ending);
+                self.is_split = true;
+            }
+            // Only a marker, which the store need not hear of.
+            _ if self.all.credit > 0 => {
+                let credit = std::mem::take(&mut self.all.credit);
+                self.sealed.push(Sealed {
+                    action: Action::Confirm,
+                    credit,
+                    answers: 0,
+                });
+            }
+            _ => {}
+        }
+    }
+
+    /// Seals the whole snapshots and drops the rest. Returns the credit of that rest.
+    pub(super) fn stop(&mut self) -> u64 {
+        self.seal_whole();
+        self.records = Vec::new();
+        std::mem::replace(&mut self.all, self.whole).credit
+    }
+
+    fn seal(&mut self, through: Mark, ending: Ending) {
+        let rest = self.records.split_off(through.len);
+        let records = std::mem::replace(&mut self.records, rest);
+        let after = std::mem::replace(&mut self.sealed_through, through.seqno);
+        let action = Action::Apply {
+            records,
+            after,
+            high: through.seqno,
+            ending,
+        };
+        self.sealed.push(Sealed {
+            action,
+            credit: through.credit,
+            answers: 0,
+        });
+        self.whole = Mark {
+            seqno: through.seqno,
+            ..Mark::default()
+        };
+        (self.all.len, self.all.credit) =
+            (self.all.len - through.len, self.all.credit - through.credit);
+    }
+}
+
+fn advance(seqno: Seqno) -> Entry<'static> {
+    Entry::about(Kind::Advance, seqno, 0, &[])
+}
+
+#[inline]
+fn to_entry<'a>(
+    document: Document<'a>,
+    op: Op,
+    kind: Kind,
+    features: Features,
+    scratch: &mut Vec<u8>,
+) -> Result<Entry<'a>, Status> {
+    let Document {
+        cas,
+        revision,
+        flags,
+        expiry,
+        collection,
+        datatype,
+        ..
+    } = document;
+    let metadata = Metadata {
+        collection,
+        cas,
+        revision,
+        flags,
+        expiry,
+        datatype: datatype.bits(),
+    };
+    let edit = Edit::new(op, document.key, document.value).with_metadata(metadata);
+    edit.check_size().map_err(|_| Status::E2BIG)?;
+    if datatype.intersects(Datatype::SNAPPY | Datatype::XATTR) {
+        require(
+            features.snappy || !datatype.contains(Datatype::SNAPPY),
+            Status::EINVAL,
+        )?;
+        require(
+            features.xattrs || !datatype.contains(Datatype::XATTR),
+            Status::EINVAL,
+        )?;
+        value_parts(datatype, document.value, scratch).map_err(|error| error.status())?;
+    }
+    Ok(Entry::new(edit.at(document.seqno), kind))
+}
+
+fn event_entry<'a>(&SystemEvent { seqno, change }: &SystemEvent<'a>) -> Result<Entry<'a>, Status> {
+    let (kind, collection, name) = match change {
+        ManifestChange::BeginCollection {
+            manifest_uid,
+            collection,
+            name,
+            ..
+        } => {
+            let is_a_name = (1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())
+                && str::from_utf8(name).is_ok();
+            require(is_a_name, Status::EINVAL)?;
+            (Kind::Created(manifest_uid), collection, name)
+        }
+        ManifestChange::EndCollection {
+            manifest_uid,
+            collection,
+            ..
+        } => (Kind::Dropped(manifest_uid), collection, &[][..]),
+        // There are no scopes here, and a scope's collections have events of their own.
+        ManifestChange::CreateScope { .. } | ManifestChange::DropScope { .. } => {
+            return Ok(advance(seqno));
+        }
+        ManifestChange::Raw(_) => return Err(Status::NOT_SUPPORTED),
+    };
+    require(
+        collection >= crate::change::FIRST_COLLECTION,
+        Status::EINVAL,
+    )?;
+    Ok(Entry::about(kind, seqno, collection, name))
+}

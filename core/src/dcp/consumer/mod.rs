@@ -1,0 +1,439 @@
+//! The consumer: keeps replicas in step with one producer.
+
+mod answer;
+mod config;
+mod inbound;
+mod intake;
+mod tasks;
+mod window;
+
+pub use config::ConsumerConfig;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::link::{Disconnect, End, Link, SetupError, node_name};
+use super::wire::{
+    Body, Control, Frame, Opcode, Open, OpenFlags, Request, Response, Status, StreamEndReason,
+    StreamFlags,
+};
+use crate::change::{PartitionId, Seqno};
+use crate::engine::Engine;
+use crate::partition::replica::Order;
+use crate::partition::{PartitionTable, Role};
+use crate::ready::ReadySet;
+use crate::store::StoreError;
+use crate::sync::Arc;
+use answer::Message;
+use config::V7_CONTROL;
+use inbound::Inbound;
+use tasks::{FollowUp, Job};
+use window::Window;
+
+/// Something that has happened to one of a [`Consumer`]'s streams.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum ConsumerEvent {
+    /// The producer has accepted it, and the replica has saved the producer's failover log.
+    StreamStarted {
+        /// The partition.
+        partition: PartitionId,
+    },
+    /// The replica has what the producer lacks, so it goes back, and then asks again.
+    RollingBack {
+        /// The partition.
+        partition: PartitionId,
+        /// The highest seqno that it may keep.
+        bound: Seqno,
+    },
+    /// A takeover has given the partition this role, durably.
+    RoleChanged {
+        /// The partition.
+        partition: PartitionId,
+        /// Pending, or active.
+        role: Role,
+    },
+    /// The producer has ended it, and the store has every whole snapshot from before that.
+    StreamEnded {
+        /// The partition.
+        partition: PartitionId,
+        /// The reason that the producer gave.
+        reason: StreamEndReason,
+    },
+    /// It applies no more. Add it again once the cause has passed.
+    StreamFailed {
+        /// The partition.
+        partition: PartitionId,
+        /// Why.
+        cause: StreamFailure,
+    },
+}
+
+/// Why a consumer's stream could not start, or go on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StreamFailure {
+    /// The partition is not a replica, or has been given a role, deleted or recovered meanwhile.
+    #[error("the partition is not a replica, or has changed under its stream")]
+    NotAReplica,
+    /// This consumer, or another, has a live stream for the partition.
+    #[error("the partition has a stream already")]
+    HasAStream,
+    /// The producer refused it, or the consumer is not open (`EINVAL`) or too busy (`ETMPFAIL`).
+    #[error("the stream was refused with {0:?}")]
+    Refused(Status),
+    /// The consumer had to refuse one of the producer's messages.
+    #[error("{opcode:?} from the producer was refused with {status:?}")]
+    BadMessage {
+        /// The message.
+        opcode: Opcode,
+        /// The answer to it.
+        status: Status,
+    },
+    /// The replica's store failed.
+    #[error(transparent)]
+    Store(StoreError),
+}
+
+/// Keeps an engine's replicas in step with one DCP producer. See [the module](super) for how to
+/// drive it.
+///
+/// No method waits for the store. Dropping it ends its streams; the whole snapshots that it has
+/// accepted are still applied.
+pub struct Consumer {
+    table: Arc<PartitionTable>,
+    config: ConsumerConfig,
+    link: Link<ConsumerEvent>,
+    is_open: bool,
+    has_sent_wishes: bool,
+    /// The opaque of each open and control that awaits its reply, and the control if it is optional.
+    unanswered: Vec<(u32, Option<&'static str>)>,
+    v7_statuses: bool,
+    last_opaque: u32,
+    /// Indexed by partition.
+    streams: Box<[Option<Box<Inbound>>]>,
+    /// Streams that have accepted more than they have sealed.
+    gathering: Vec<PartitionId>,
+    queued: Vec<(Order, FollowUp)>,
+    jobs: VecDeque<Job>,
+    /// Partitions that have more to acknowledge, or have dismissed their stream.
+    notices: Arc<ReadySet>,
+    window: Window,
+    scratch: Vec<u8>,
+}
+
+impl Consumer {
+    /// A consumer that a controller will open, and tell what to stream. The controller opens the
+    /// producer too, and relays between the two.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range.
+    pub fn new(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
+        config.check()?;
+        let table = Arc::clone(&engine.sources.table);
+        Ok(Self {
+            link: Link::new(),
+            is_open: false,
+            has_sent_wishes: false,
+            unanswered: Vec::new(),
+            v7_statuses: false,
+            last_opaque: 0,
+            streams: (0..table.count()).map(|_| None).collect(),
+            gathering: Vec::new(),
+            queued: Vec::new(),
+            jobs: VecDeque::new(),
+            notices: Arc::new(ReadySet::new(table.count())),
+            window: Window::new(config.window_bytes),
+            scratch: Vec::new(),
+            table,
+            config,
+        })
+    }
+
+    /// A consumer that is connected straight to its producer, and opens it.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range.
+    pub fn connect(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
+        let mut consumer = Self::new(engine, config)?;
+        let (opaque, config) = (consumer.fresh_opaque(), &consumer.config);
+        let open = Open {
+            flags: config.open_flags(),
+            name: config.name.as_bytes(),
+            json: &[],
+        };
+        consumer.link.request(0, opaque, Body::Open(open));
+        consumer.unanswered.push((opaque, None));
+        consumer.is_open = true;
+        Ok(consumer)
+    }
+
+    /// Starts to follow a partition, from where the replica stands. An event says how that goes.
+    ///
+    /// # Errors
+    ///
+    /// If the partition is not a replica, or has a stream.
+    pub fn add_stream(&mut self, partition: PartitionId) -> Result<(), StreamFailure> {
+        self.add_own(partition, StreamFlags::empty())
+    }
+
+    /// Closes any stream of the partition, and takes the partition over from the producer.
+    /// When that stream ends, see [`finish_move`](super::finish_move).
+    ///
+    /// # Errors
+    ///
+    /// If the partition is not a replica, or another consumer has a stream for it.
+    pub fn take_over(&mut self, partition: PartitionId) -> Result<(), StreamFailure> {
+        self.close_stream(partition);
+        self.add_own(partition, StreamFlags::TAKEOVER)
+    }
+
+    /// Closes the stream of a partition at both ends, if there is one.
+    pub fn close_stream(&mut self, partition: PartitionId) {
+        if self.close(partition).is_ok() {
+            let opaque = self.fresh_opaque();
+            self.link.request(partition, opaque, Body::CloseStream);
+        }
+    }
+
+    /// Takes bytes from the peer.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must be closed.
+    pub fn receive(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
+        self.take_bytes(bytes, now)
+    }
+
+    /// As [`receive`](Self::receive), for a caller that has cut the bytes into frames itself.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must be closed.
+    pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
+        self.take_frame(frame, now)
+    }
+
+    /// Passes what has arrived to the engine's thread, and appends whole frames to `out`, for the
+    /// peer. Pending if there are none, and then the task is woken when there may be, or when there
+    /// are events. Call it again after every other call, and at the deadline.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must be closed.
+    pub fn poll_transmit(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Instant,
+        out: &mut Vec<u8>,
+    ) -> Poll<Result<(), Disconnect>> {
+        let before = out.len();
+        self.unless_closed(|consumer| consumer.catch_up(context, now))?;
+        self.link.flush(out);
+        if out.len() > before {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// When a buffer ack is due, or the producer will have been silent for too long.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.window
+            .deadline()
+            .into_iter()
+            .chain(self.link.silent_at(self.silence_allowed()))
+            .min()
+    }
+
+    /// The oldest event not yet taken. The newest 16,384 are kept.
+    pub fn next_event(&mut self) -> Option<ConsumerEvent> {
+        self.link.next_event()
+    }
+
+    fn catch_up(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Disconnect> {
+        self.notices.sleeper.prepare_to_sleep(context.waker());
+        let notices = Vec::from_iter((0..self.table.count()).map_while(|_| self.notices.pop()));
+        self.link
+            .check_health(&self.table, self.silence_allowed(), now)?;
+        // First, so that a failed store is reported as that, and not as the dismissal it leads to.
+        self.poll_jobs(context.waker())?;
+        notices
+            .into_iter()
+            .for_each(|partition| self.acknowledge(partition));
+        self.poll_jobs(context.waker())?;
+        while let Some(bytes) = self.window.take_ack(now) {
+            self.link.request(0, 0, Body::BufferAck { bytes });
+        }
+        Ok(())
+    }
+
+    fn silence_allowed(&self) -> Option<Duration> {
+        let interval = self.config.noop_interval.filter(|_| self.has_sent_wishes)?;
+        Some(self.config.idle_timeout.max(interval.saturating_mul(2)))
+    }
+
+    fn fresh_opaque(&mut self) -> u32 {
+        self.last_opaque = self.last_opaque.wrapping_add(1);
+        self.last_opaque
+    }
+
+    fn add_own(&mut self, partition: PartitionId, flags: StreamFlags) -> Result<(), StreamFailure> {
+        let added = if self.is_open {
+            self.add(partition, flags, None)
+        } else {
+            Err(Status::EINVAL)
+        };
+        added.map_err(|status| match status {
+            Status::NOT_MY_VBUCKET => StreamFailure::NotAReplica,
+            Status::KEY_EEXISTS => StreamFailure::HasAStream,
+            other => StreamFailure::Refused(other),
+        })
+    }
+
+    /// Not before the first add stream, since a controller may open the producer after us.
+    fn send_wishes(&mut self) {
+        if std::mem::replace(&mut self.has_sent_wishes, true) {
+            return;
+        }
+        for wish in self.config.wishes() {
+            let opaque = self.fresh_opaque();
+            let control = Control {
+                name: wish.name.as_bytes(),
+                setting: wish.setting.as_bytes(),
+            };
+            self.link.request(0, opaque, Body::Control(control));
+            self.unanswered
+                .push((opaque, wish.optional.then_some(wish.name)));
+        }
+    }
+
+    fn on_setup_reply(
+        &mut self,
+        &Response {
+            opcode,
+            status,
+            opaque,
+            ..
+        }: &Response<'_>,
+    ) -> Result<(), Disconnect> {
+        let index = self
+            .unanswered
+            .iter()
+            .position(|&(awaited, _)| awaited == opaque);
+        let (_, optional) = self
+            .unanswered
+            .swap_remove(index.ok_or(Disconnect::Unexpected(opcode))?);
+        match status {
+            Status::SUCCESS => self.v7_statuses |= optional == Some(V7_CONTROL),
+            _ if optional.is_some() => {}
+            _ => return Err(Disconnect::Refused { opcode, status }),
+        }
+        (0..self.table.count()).for_each(|partition| self.request(partition));
+        Ok(())
+    }
+
+    fn on_open(&mut self, open: &Open<'_>) -> Result<(), Status> {
+        if self.is_open || open.flags.contains(OpenFlags::PRODUCER) {
+            return Err(Status::EINVAL);
+        }
+        if !open.json.is_empty() {
+            self.config.name = consumer_name(open.json).ok_or(Status::EINVAL)?;
+        }
+        self.is_open = true;
+        Ok(())
+    }
+}
+
+fn consumer_name(json: &[u8]) -> Option<String> {
+    const MAX_JSON_BYTES: usize = 4096;
+    let object: serde_json::Map<_, _> =
+        serde_json::from_slice(json.get(..json.len().min(MAX_JSON_BYTES))?).ok()?;
+    node_name(
+        object
+            .get("consumer_name")
+            .filter(|_| object.len() == 1)?
+            .as_str()?
+            .as_bytes(),
+    )
+}
+
+impl End for Consumer {
+    type Event = ConsumerEvent;
+
+    fn link(&mut self) -> &mut Link<ConsumerEvent> {
+        &mut self.link
+    }
+
+    fn on_request(
+        &mut self,
+        frame: &Frame<'_>,
+        partition: PartitionId,
+        _: Instant,
+    ) -> Result<(), Disconnect> {
+        let (opcode, opaque) = (frame.opcode, frame.opaque);
+        if let Some(message) = Message::of(opcode).filter(|_| self.is_open) {
+            return self.on_stream_message(frame, partition, message);
+        }
+        let outcome = match Request::parse(frame, self.config.features.collections)
+            .map(|request| (request.stream_id, request.body))
+        {
+            Err(invalid) => Err(invalid.status),
+            Ok((_, Body::GetAllSeqnos { state, collection })) => {
+                self.link
+                    .reply_all_seqnos(&self.table, opaque, state, collection);
+                return Ok(());
+            }
+            Ok((_, Body::Open(open))) => self.on_open(&open),
+            Ok((stream_id, _)) if stream_id.is_some() || !self.is_open => Err(Status::EINVAL),
+            Ok((_, Body::AddStream(flags))) => match self.add(partition, flags, Some(opaque)) {
+                // The answer is the producer's, when that comes.
+                Ok(()) => return Ok(()),
+                refused => refused,
+            },
+            Ok((_, Body::CloseStream)) => self.close(partition),
+            Ok((_, Body::Noop)) => Ok(()),
+            Ok(_) => return Err(Disconnect::Unexpected(opcode)),
+        };
+        self.link
+            .reply(opcode, outcome.err().unwrap_or(Status::SUCCESS), opaque);
+        Ok(())
+    }
+
+    fn on_response(&mut self, frame: &Frame<'_>, status: Status) -> Result<(), Disconnect> {
+        let reply =
+            Response::parse(frame).map_err(|invalid| Disconnect::Protocol(invalid.reason))?;
+        match frame.opcode {
+            Opcode::OPEN | Opcode::CONTROL => self.on_setup_reply(&reply),
+            Opcode::STREAM_REQUEST => self.on_stream_reply(&reply),
+            // The producer may have ended the stream first.
+            Opcode::CLOSE_STREAM => Ok(()),
+            Opcode::BUFFER_ACK | Opcode::SEQNO_ACK if status == Status::SUCCESS => Ok(()),
+            opcode @ (Opcode::BUFFER_ACK | Opcode::SEQNO_ACK) => {
+                Err(Disconnect::Refused { opcode, status })
+            }
+            opcode => Err(Disconnect::Unexpected(opcode)),
+        }
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        (0..self.table.count()).for_each(|partition| self.stop(partition, Status::KEY_ENOENT));
+        self.submit();
+        self.notices.sleeper.forget_waker();
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("config", &self.config)
+            .field("streams", &self.streams.iter().flatten().count())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,117 @@
+//! Judging, finishing and undoing the move of a partition. The takeover itself is between a
+//! producer and a consumer; this is the controller's part.
+
+use crate::change::PartitionId;
+use crate::engine::Engine;
+use crate::history::FailoverLog;
+use crate::partition::{AdminError, Appointment, PartitionInfo, Role};
+
+/// How far a move has got. No step has two active copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MoveStep {
+    /// The source is active, and the destination is a replica.
+    NotStarted,
+    /// The source is still active, and the destination is pending. Take over again, or undo.
+    DestinationPending,
+    /// Neither is active. Take over again, from a consumer of the same name, or undo.
+    SourceFenced,
+    /// The destination is active, with all that the source had. Finish the move.
+    Arrived,
+    /// The destination is active, and the source is a replica.
+    Finished,
+    /// The two are in roles, or on histories, that no move between them leads to.
+    Unrelated,
+}
+
+impl MoveStep {
+    /// Judges by what each side reports, because a takeover stream can end well without having had
+    /// any effect: a consumer accepts, and ignores, all that follows a close.
+    pub fn of(source: &PartitionInfo, destination: &PartitionInfo) -> Self {
+        let follows = destination.role.is_some_and(Role::follows);
+        match (source.role, source.moving_to.is_some(), destination.role) {
+            (Some(Role::Active), _, Some(Role::Replica)) => Self::NotStarted,
+            (Some(Role::Active), _, Some(Role::Pending)) => Self::DestinationPending,
+            (Some(Role::Dead), true, _) if follows => Self::SourceFenced,
+            (Some(Role::Dead), true, Some(Role::Active)) if has_all_of(destination, source) => {
+                Self::Arrived
+            }
+            (Some(Role::Replica), _, Some(Role::Active)) => Self::Finished,
+            _ => Self::Unrelated,
+        }
+    }
+}
+
+fn has_all_of(destination: &PartitionInfo, source: &PartitionInfo) -> bool {
+    let log = FailoverLog::from_branches(destination.failover_log.iter().copied());
+    let shared = |uuid| log?.shared_through(uuid, destination.high_seqno);
+    let shared = source
+        .failover_log
+        .first()
+        .and_then(|branch| shared(branch.uuid));
+    shared.is_some_and(|seqno| seqno >= source.high_seqno)
+}
+
+/// A move could not be finished or undone.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum MoveError {
+    /// The move is at a step that does not allow it. Nothing has changed.
+    #[error("the move is at the step {0:?}")]
+    WrongStep(MoveStep),
+    /// One of the engines refused. It is safe to try again.
+    #[error(transparent)]
+    Admin(#[from] AdminError),
+}
+
+fn look(
+    source: &Engine,
+    destination: &Engine,
+    id: PartitionId,
+) -> Result<(MoveStep, PartitionInfo), AdminError> {
+    let info = source.partition(id)?.info();
+    Ok((
+        MoveStep::of(&info, &destination.partition(id)?.info()),
+        info,
+    ))
+}
+
+/// Once a takeover has [arrived](MoveStep::Arrived), gives the destination the source's topology,
+/// with the two changing places, and makes the source a replica. Blocks on both stores.
+///
+/// # Errors
+///
+/// If the move has not arrived, or a store fails.
+pub fn finish_move(
+    source: &Engine,
+    destination: &Engine,
+    id: PartitionId,
+) -> Result<(), MoveError> {
+    match look(source, destination, id)? {
+        (MoveStep::Finished, _) => Ok(()),
+        (MoveStep::Arrived, info) => {
+            if let Some((topology, node)) = info.topology.zip(info.moving_to) {
+                destination.set_topology(id, topology.moved_to(&node))?;
+            }
+            Ok(source.set_role(id, Role::Replica)?)
+        }
+        (step, _) => Err(MoveError::WrongStep(step)),
+    }
+}
+
+/// Gives up a takeover that has not arrived. The destination is fenced first, so that no message
+/// still on its way can make it active, and only then does the source start a branch. Blocks on
+/// both stores.
+///
+/// # Errors
+///
+/// If the destination is active, even if it became so a moment ago, or a store fails.
+pub fn undo_move(source: &Engine, destination: &Engine, id: PartitionId) -> Result<(), MoveError> {
+    match look(source, destination, id)?.0 {
+        MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
+            destination.appoint(id, Appointment::ReplicaUnlessActive)?;
+            Ok(source.set_role(id, Role::Active)?)
+        }
+        step => Err(MoveError::WrongStep(step)),
+    }
+}

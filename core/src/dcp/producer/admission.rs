@@ -1,0 +1,208 @@
+//! The checks of a stream request, in the protocol's order.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
+
+use super::settings::Settings;
+use crate::backfill::ScanOptions;
+use crate::change::{Kind, PartitionId, Seqno};
+use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
+use crate::history::{Claim, Filter, Position};
+use crate::partition::{Epoch, PartitionTable, Role, Visibility};
+use crate::stream::Terms;
+
+/// Far more than a filter of every collection needs.
+const MAX_JSON_BYTES: usize = 64 << 10;
+
+pub(super) enum Refusal {
+    Status(Status),
+    Rollback(Seqno),
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self::Status(status)
+    }
+}
+
+fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+pub(super) fn admit(
+    table: &PartitionTable,
+    settings: &Settings,
+    partition: PartitionId,
+    request: &StreamRequest<'_>,
+    has_live_stream: bool,
+) -> Result<(Position, Terms), Refusal> {
+    let has = |flag| request.flags.contains(flag);
+    let takeover = has(StreamFlags::TAKEOVER);
+    require(!has(StreamFlags::CACHE_TRANSFER), Status::NOT_SUPPORTED)?;
+    require(table.check(partition).is_ok(), Status::NOT_MY_VBUCKET)?;
+    let (epoch, (high, durable)) = table.within_epoch(partition, |epoch, head| {
+        (head.high(), epoch.visible(head, Visibility::Durable))
+    });
+    require(
+        may_serve(&epoch, settings, request.flags),
+        Status::NOT_MY_VBUCKET,
+    )?;
+    let needs_noops =
+        settings.features.collections || settings.flags.contains(OpenFlags::INCLUDE_XATTRS);
+    require(
+        !needs_noops || settings.noop_interval().is_some(),
+        Status::NOT_SUPPORTED,
+    )?;
+
+    let mut claim = Claim {
+        uuid: request.uuid,
+        seqno: request.start,
+        snapshot_start: request.snapshot_start,
+        snapshot_end: request.snapshot_end,
+        strict: has(StreamFlags::STRICT_UUID),
+        ..Claim::default()
+    };
+    if has(StreamFlags::FROM_LATEST) {
+        (claim.seqno, claim.snapshot_start, claim.snapshot_end) = (high, high, high);
+        if claim.uuid == 0 {
+            claim.uuid = epoch.standing.failover.newest_uuid();
+        }
+    }
+    let in_its_snapshot = (claim.snapshot_start..=claim.snapshot_end).contains(&claim.seqno);
+    require(
+        claim.seqno <= request.end && in_its_snapshot,
+        Status::ERANGE,
+    )?;
+
+    let extras = Extras::parse(request.json)?;
+    let manifest = table.manifest(partition);
+    let exists = |id: &u32| {
+        *id == 0
+            || manifest
+                .get(id)
+                .is_some_and(|event| matches!(event.kind(), Kind::Created(_)))
+    };
+    require(
+        extras.collections.iter().flatten().all(exists),
+        Status::UNKNOWN_COLLECTION,
+    )?;
+    require(!extras.has_stream_id, Status::STREAM_ID_INVALID)?;
+    require(
+        extras.collections.is_none() || !(settings.sync_writes || takeover),
+        Status::NOT_SUPPORTED,
+    )?;
+    require(!takeover || !settings.omits_values(), Status::NOT_SUPPORTED)?;
+    require(!has_live_stream, Status::KEY_EEXISTS)?;
+
+    let ignore_purge = has(StreamFlags::IGNORE_PURGED_TOMBSTONES) && !takeover;
+    claim.purge_waived_through = if ignore_purge {
+        Seqno::MAX
+    } else {
+        extras.purge_seqno
+    };
+    if let (_, Some(bound)) = table.judge(partition, &claim) {
+        return Err(Refusal::Rollback(bound));
+    }
+    let end = match () {
+        () if takeover || has(StreamFlags::TO_LATEST) => high,
+        () if has(StreamFlags::DISK_ONLY) => durable,
+        () => request.end,
+    };
+    require(claim.seqno <= end.min(high), Status::ERANGE)?;
+    require(
+        high > Seqno::ZERO || table.is_consistent(partition),
+        Status::ETMPFAIL,
+    )?;
+
+    let collections = if settings.features.collections {
+        extras.collections
+    } else {
+        Some([0].into())
+    };
+    let filter = Filter {
+        collections,
+        ..Filter::default()
+    }
+    .shared();
+    let terms = Terms {
+        end,
+        follows: false,
+        // Should it have changed since the checks, the stream ends before it sends anything.
+        origin: Some(epoch),
+        scan: ScanOptions {
+            prepares: settings.sync_writes || takeover,
+            ignore_purge,
+            find_last: !settings.features.collections && !takeover,
+        },
+    };
+    Ok((
+        Position::claimed(partition, &claim).with_filter(filter.as_ref()),
+        terms,
+    ))
+}
+
+fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {
+    if flags.contains(StreamFlags::TAKEOVER) {
+        return epoch.can_move_to(settings.node_name());
+    }
+    match epoch.role() {
+        Some(Role::Active) => true,
+        Some(Role::Replica) => !flags.contains(StreamFlags::ACTIVE_ONLY),
+        Some(Role::Pending | Role::Dead) | None => false,
+    }
+}
+
+/// The JSON value of a stream request.
+#[derive(Default)]
+struct Extras {
+    collections: Option<BTreeSet<u32>>,
+    purge_seqno: Seqno,
+    has_stream_id: bool,
+}
+
+impl Extras {
+    fn parse(json: &[u8]) -> Result<Self, Status> {
+        if json.is_empty() {
+            return Ok(Self::default());
+        }
+        require(json.len() <= MAX_JSON_BYTES, Status::E2BIG)?;
+        let object: Map<String, Value> =
+            serde_json::from_slice(json).map_err(|_| Status::EINVAL)?;
+        require(
+            !object.contains_key("scope") && !object.contains_key("cts"),
+            Status::NOT_SUPPORTED,
+        )?;
+        let known = ["uid", "sid", "collections", "purge_seqno"];
+        require(
+            known.iter().any(|&key| object.contains_key(key)),
+            Status::EINVAL,
+        )?;
+
+        let number = |value: &Value, radix| {
+            value
+                .as_str()
+                .and_then(|text| u64::from_str_radix(text, radix).ok())
+                .ok_or(Status::EINVAL)
+        };
+        let id = |value| u32::try_from(number(value, 16)?).map_err(|_| Status::EINVAL);
+        let ids = |list| {
+            Value::as_array(list)
+                .filter(|ids| !ids.is_empty())
+                .ok_or(Status::EINVAL)?
+                .iter()
+                .map(id)
+                .collect()
+        };
+        object.get("uid").map(|uid| number(uid, 16)).transpose()?;
+        Ok(Self {
+            collections: object.get("collections").map(ids).transpose()?,
+            purge_seqno: Seqno(
+                object
+                    .get("purge_seqno")
+                    .map_or(Ok(0), |seqno| number(seqno, 10))?,
+            ),
+            has_stream_id: object.contains_key("sid"),
+        })
+    }
+}

@@ -1,0 +1,380 @@
+//! The producer: a subscription, and an encoder.
+
+mod admission;
+mod outbox;
+mod reaction;
+mod served;
+mod settings;
+mod snapshots;
+mod takeover;
+mod values;
+
+pub use takeover::TakeoverStep;
+
+use std::fmt;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::link::{
+    DEFAULT_IDLE_TIMEOUT, Disconnect, End, Features, Link, MAX_UNSENT_BYTES, SetupError,
+};
+use super::wire::{Body, Frame, Request, ResponseBody, Status, StreamEndReason};
+use crate::change::PartitionId;
+use crate::engine::Engine;
+use crate::partition::{PartitionTable, Visibility};
+use crate::stream::Shape;
+use crate::subscription::Streams;
+use crate::sync::Arc;
+use outbox::Outbox;
+use reaction::{Reaction, reaction};
+use served::Served;
+use settings::Settings;
+use values::Scratch;
+
+const FIRST_NOOP_OPAQUE: u32 = 10_000_001;
+/// Batches that may be passed over in one call, when none of them has anything for the peer.
+const BATCHES_PER_CALL: usize = 1024;
+
+/// How to make a [`Producer`]. The peer chooses the rest, with its open and its controls.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ProducerConfig {
+    features: Features,
+    idle_timeout: Duration,
+}
+
+impl Default for ProducerConfig {
+    fn default() -> Self {
+        Self {
+            features: Features::default(),
+            idle_timeout: DEFAULT_IDLE_TIMEOUT,
+        }
+    }
+}
+
+impl ProducerConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What the peer has agreed to. Everything by default.
+    pub fn features(self, features: Features) -> Self {
+        Self { features, ..self }
+    }
+
+    /// With noops on, how long the peer may be silent: 360 s by default, and never less than two
+    /// noop intervals.
+    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self {
+            idle_timeout,
+            ..self
+        }
+    }
+}
+
+/// Something that a [`Producer`] has done.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ProducerEvent {
+    /// It has accepted a stream request.
+    StreamStarted {
+        /// The partition.
+        partition: PartitionId,
+    },
+    /// A stream is over.
+    StreamEnded {
+        /// The partition.
+        partition: PartitionId,
+        /// The true reason, which the peer may be given in an older form.
+        reason: StreamEndReason,
+    },
+    /// A takeover has reached a step. The last one says how far a takeover got that was cut.
+    Takeover {
+        /// The partition.
+        partition: PartitionId,
+        /// The step.
+        step: TakeoverStep,
+    },
+}
+
+/// Serves an engine's partitions to one DCP peer. See [the module](super) for how to drive it.
+///
+/// No method waits for the store or for a writer. Dropping it ends its streams.
+pub struct Producer {
+    table: Arc<PartitionTable>,
+    link: Link<ProducerEvent>,
+    settings: Settings,
+    streams: Streams,
+    /// Indexed by partition.
+    served: Box<[Option<Box<Served>>]>,
+    streams_started: u64,
+    /// Takeovers that wait for the engine's thread.
+    retiring: Vec<PartitionId>,
+    outbox: Outbox,
+    scratch: Scratch,
+    idle_timeout: Duration,
+    last_noop: Option<Instant>,
+    noop_opaque: u32,
+    noop_unanswered: bool,
+}
+
+impl Producer {
+    /// A producer that waits for its open.
+    ///
+    /// # Errors
+    ///
+    /// If the engine is closed, or has too many subscriptions.
+    pub fn new(engine: &Engine, config: ProducerConfig) -> Result<Self, SetupError> {
+        let table = Arc::clone(&engine.sources.table);
+        Ok(Self {
+            streams: Streams::new(&engine.sources, Visibility::Published, Shape::Raw)?,
+            served: (0..table.count()).map(|_| None).collect(),
+            table,
+            link: Link::new(),
+            settings: Settings::new(config.features),
+            streams_started: 0,
+            retiring: Vec::new(),
+            outbox: Outbox::default(),
+            scratch: Scratch::default(),
+            idle_timeout: config.idle_timeout,
+            last_noop: None,
+            noop_opaque: FIRST_NOOP_OPAQUE - 1,
+            noop_unanswered: false,
+        })
+    }
+
+    /// Takes bytes from the peer.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must be closed.
+    pub fn receive(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
+        self.take_bytes(bytes, now)
+    }
+
+    /// As [`receive`](Self::receive), for a caller that has cut the bytes into frames itself.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must be closed.
+    pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
+        self.take_frame(frame, now)
+    }
+
+    /// Appends whole frames to `out`, for the peer. Pending if there are none, and then the task
+    /// is woken when there may be. Call it again after every `receive`, and at the deadline.
+    ///
+    /// # Errors
+    ///
+    /// If the connection must be closed.
+    pub fn poll_transmit(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Instant,
+        out: &mut Vec<u8>,
+    ) -> Poll<Result<(), Disconnect>> {
+        let before = out.len();
+        self.unless_closed(|producer| producer.transmit(context, now, out))?;
+        if out.len() > before {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// When the next noop is due, or the peer will have been silent for too long.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.noop_due()
+            .into_iter()
+            .chain(self.link.silent_at(self.silence_allowed()))
+            .min()
+    }
+
+    /// The oldest event not yet taken. The newest 16,384 are kept.
+    pub fn next_event(&mut self) -> Option<ProducerEvent> {
+        self.link.next_event()
+    }
+
+    fn transmit(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Instant,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Disconnect> {
+        let enough = out.len() + self.settings.bytes_per_turn;
+        self.link
+            .check_health(&self.table, self.silence_allowed(), now)?;
+        self.send_noop(now);
+        self.poll_retirements(context.waker());
+        self.link.flush(out);
+        for _ in 0..BATCHES_PER_CALL {
+            self.release(out, enough);
+            if !self.outbox.wants_more() || out.len() >= enough {
+                return Ok(());
+            }
+            match self.streams.poll_or_sleep(context.waker(), |_| ()) {
+                Poll::Ready(Ok(Some(event))) => self.on_event(event, now)?,
+                Poll::Ready(Err(error)) => self.on_stream_error(&error),
+                // With no stream to wait on, the next thing to happen is the peer's.
+                Poll::Ready(Ok(None)) | Poll::Pending => return Ok(()),
+            }
+        }
+        context.waker().wake_by_ref();
+        Ok(())
+    }
+
+    fn silence_allowed(&self) -> Option<Duration> {
+        Some(
+            self.idle_timeout
+                .max(self.settings.noop_interval()?.saturating_mul(2)),
+        )
+    }
+
+    fn noop_due(&self) -> Option<Instant> {
+        self.last_noop
+            .filter(|_| !self.noop_unanswered)?
+            .checked_add(self.settings.noop_interval()?)
+    }
+
+    fn send_noop(&mut self, now: Instant) {
+        if self.settings.noop_interval().is_some() {
+            self.last_noop.get_or_insert(now);
+        }
+        if self.noop_due().is_some_and(|due| due <= now) {
+            self.noop_opaque = self.noop_opaque.wrapping_add(1);
+            (self.last_noop, self.noop_unanswered) = (Some(now), true);
+            self.link.request(0, self.noop_opaque, Body::Noop);
+        }
+    }
+
+    fn on_valid_request(&mut self, request: &Request<'_>, now: Instant) -> Result<(), Disconnect> {
+        let (partition, opcode, opaque) = (request.vbucket, request.body.opcode(), request.opaque);
+        let outcome = match request.body {
+            Body::GetAllSeqnos { state, collection } => {
+                self.link
+                    .reply_all_seqnos(&self.table, opaque, state, collection);
+                return Ok(());
+            }
+            Body::Open(open) => self.settings.open(&open),
+            _ if !self.settings.is_open() => Err(Status::EINVAL),
+            Body::StreamRequest(_) | Body::CloseStream if request.stream_id.is_some() => {
+                Err(Status::STREAM_ID_INVALID)
+            }
+            Body::Control(control) => {
+                let applied = self
+                    .settings
+                    .control(&control, self.served.iter().any(Option::is_some));
+                self.outbox.set_window(self.settings.window_bytes);
+                applied
+            }
+            Body::StreamRequest(stream) => {
+                self.on_stream_request(partition, opaque, &stream, now);
+                return Ok(());
+            }
+            Body::CloseStream => self.on_close(partition),
+            Body::FailoverLog => match self
+                .table
+                .check(partition)
+                .ok()
+                .map(|()| self.table.epoch(partition))
+            {
+                Some(epoch) if epoch.role().is_some() => {
+                    let log = ResponseBody::FailoverLog(epoch.standing.failover.branches().into());
+                    self.link.reply_with(opcode, Status::SUCCESS, opaque, log);
+                    return Ok(());
+                }
+                _ => Err(Status::NOT_MY_VBUCKET),
+            },
+            Body::BufferAck { bytes } => {
+                self.outbox.credit(bytes);
+                return Ok(());
+            }
+            Body::SeqnoAck(prepared) if self.settings.replica_name().is_some() => {
+                return self.on_seqno_ack(partition, prepared);
+            }
+            Body::SeqnoAck(_) => Err(Status::EINVAL),
+            _ => return Err(Disconnect::Unexpected(opcode)),
+        };
+        self.link
+            .reply(opcode, outcome.err().unwrap_or(Status::SUCCESS), opaque);
+        Ok(())
+    }
+}
+
+impl End for Producer {
+    type Event = ProducerEvent;
+
+    fn link(&mut self) -> &mut Link<ProducerEvent> {
+        &mut self.link
+    }
+
+    fn on_request(
+        &mut self,
+        frame: &Frame<'_>,
+        _: PartitionId,
+        now: Instant,
+    ) -> Result<(), Disconnect> {
+        if self.outbox.stream_end_bytes() > MAX_UNSENT_BYTES / 64 {
+            return Err(Disconnect::NotReading);
+        }
+        match Request::parse(frame, self.settings.features.collections) {
+            Ok(request) => self.on_valid_request(&request, now),
+            Err(invalid) => {
+                tracing::debug!(
+                    reason = invalid.reason,
+                    "a request to a producer is invalid"
+                );
+                self.link.reply(frame.opcode, invalid.status, frame.opaque);
+                Ok(())
+            }
+        }
+    }
+
+    fn on_response(&mut self, frame: &Frame<'_>, status: Status) -> Result<(), Disconnect> {
+        let (opcode, opaque) = (frame.opcode, frame.opaque);
+        match reaction(opcode, status) {
+            Reaction::Ignore => {}
+            Reaction::CheckNoop if opaque == self.noop_opaque && self.last_noop.is_some() => {
+                self.noop_unanswered = false
+            }
+            Reaction::CheckNoop => {
+                return Err(Disconnect::Protocol(
+                    "it answered a noop that was not the last one sent",
+                ));
+            }
+            Reaction::Acknowledge => {
+                self.with_opaque(opaque, |producer, id| producer.on_takeover_ack(id, opcode))
+            }
+            Reaction::EndStream => self.with_opaque(opaque, |producer, partition| {
+                tracing::warn!(
+                    partition,
+                    ?opcode,
+                    ?status,
+                    "the peer refused a message, so its stream ends"
+                );
+                producer.cut_stream(partition, StreamEndReason::STATE_CHANGED);
+            }),
+            Reaction::Disconnect if status == Status::SUCCESS => {
+                return Err(Disconnect::Unexpected(opcode));
+            }
+            Reaction::Disconnect => return Err(Disconnect::Refused { opcode, status }),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        (0..self.table.count()).for_each(|partition| self.stop_serving(partition));
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer")
+            .field("settings", &self.settings)
+            .field("streams", &self.served.iter().flatten().count())
+            .finish_non_exhaustive()
+    }
+}

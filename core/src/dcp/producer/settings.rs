@@ -1,0 +1,150 @@
+//! What the peer has asked of a producer, in its open and its controls.
+
+use std::time::Duration;
+
+use crate::dcp::link::{Features, node_name};
+use crate::dcp::wire::{Control, Open, OpenFlags, Status};
+
+#[derive(Debug)]
+pub(super) struct Settings {
+    pub(super) features: Features,
+    /// The connection's name, once it is open.
+    name: Option<String>,
+    pub(super) flags: OpenFlags,
+    noops: bool,
+    noop_interval: Duration,
+    pub(super) window_bytes: u32,
+    /// How much is sent before the caller's other connections get a turn. Priority sets it.
+    pub(super) bytes_per_turn: usize,
+    pub(super) compress: bool,
+    pub(super) end_on_close: bool,
+    pub(super) expirations: bool,
+    pub(super) sync_writes: bool,
+    consumer_name: Option<String>,
+    pub(super) v7_statuses: bool,
+    pub(super) purge_in_markers: bool,
+}
+
+impl Settings {
+    pub(super) fn new(features: Features) -> Self {
+        Self {
+            features,
+            name: None,
+            flags: OpenFlags::empty(),
+            noops: false,
+            noop_interval: Duration::from_secs(20),
+            window_bytes: 0,
+            bytes_per_turn: 256 << 10,
+            compress: false,
+            end_on_close: false,
+            expirations: false,
+            sync_writes: false,
+            consumer_name: None,
+            v7_statuses: false,
+            purge_in_markers: false,
+        }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.name.is_some()
+    }
+
+    pub(super) fn noop_interval(&self) -> Option<Duration> {
+        self.noops.then_some(self.noop_interval)
+    }
+
+    /// The peer's name in a topology, if it takes part in synchronous replication.
+    pub(super) fn replica_name(&self) -> Option<&str> {
+        self.consumer_name.as_deref().filter(|_| self.sync_writes)
+    }
+
+    /// The name under which the peer would take a partition over.
+    pub(super) fn node_name(&self) -> &str {
+        self.consumer_name
+            .as_ref()
+            .or(self.name.as_ref())
+            .map_or("", String::as_str)
+    }
+
+    pub(super) fn omits_values(&self) -> bool {
+        self.flags
+            .intersects(OpenFlags::NO_VALUE | OpenFlags::NO_VALUE_KEEP_DATATYPE)
+    }
+
+    pub(super) fn open(&mut self, open: &Open<'_>) -> Result<(), Status> {
+        let lacks_xattrs = open.flags.contains(OpenFlags::INCLUDE_XATTRS) && !self.features.xattrs;
+        if self.is_open()
+            || !open.flags.contains(OpenFlags::PRODUCER)
+            || !open.json.is_empty()
+            || lacks_xattrs
+        {
+            return Err(Status::EINVAL);
+        }
+        if open.flags.contains(OpenFlags::SKIP_BACKFILL_DELETIONS) {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        self.name = Some(node_name(open.name).ok_or(Status::EINVAL)?);
+        self.flags = open.flags;
+        Ok(())
+    }
+
+    /// What is not implemented is refused, never accepted and ignored.
+    pub(super) fn control(
+        &mut self,
+        control: &Control<'_>,
+        has_streams: bool,
+    ) -> Result<(), Status> {
+        let text = |bytes| str::from_utf8(bytes).map_err(|_| Status::EINVAL);
+        let (name, setting) = (text(control.name)?, text(control.setting)?);
+        let on = setting == "true";
+        match (name, setting) {
+            ("enable_noop", _) => self.noops = on,
+            ("set_noop_interval", _) => {
+                let seconds = setting.parse().ok().filter(|&seconds| seconds >= 0.1);
+                let interval =
+                    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+                self.noop_interval = interval.ok_or(Status::EINVAL)?;
+            }
+            ("connection_buffer_size", _) => {
+                self.window_bytes = setting.parse().map_err(|_| Status::EINVAL)?
+            }
+            ("set_priority", "high") => self.bytes_per_turn = 1 << 20,
+            ("set_priority", "medium") => self.bytes_per_turn = 256 << 10,
+            ("set_priority", "low") => self.bytes_per_turn = 64 << 10,
+            ("force_value_compression", _) if self.features.snappy => self.compress = on,
+            ("send_stream_end_on_client_close_stream", _) if on || !self.end_on_close => {
+                self.end_on_close = on
+            }
+            ("enable_expiry_opcode", _) => self.expirations = on,
+            // A stream could not change what it sends half way.
+            ("enable_sync_writes", "true") if !has_streams => self.sync_writes = true,
+            ("consumer_name", _) if !has_streams => {
+                self.consumer_name = Some(node_name(control.setting).ok_or(Status::EINVAL)?);
+            }
+            ("v7_dcp_status_codes", "true") => self.v7_statuses = true,
+            ("max_marker_version", "2.2") if self.features.collections => {
+                self.purge_in_markers = true
+            }
+            // These ask for what is always so. The eviction hint is zero, which is in either range.
+            ("supports_cursor_dropping" | "supports_cursor_dropping_vulcan", "true")
+            | ("backfill_order", "round-robin")
+            | ("supports_hifi_MFU", _) => {}
+            ("include_deleted_user_xattrs", "true")
+                if self.flags.contains(OpenFlags::INCLUDE_DELETED_USER_XATTRS) => {}
+            ("supports_cursor_dropping" | "supports_cursor_dropping_vulcan", _)
+            | ("backfill_order", "sequential")
+            | ("max_marker_version", "2.2")
+            | (
+                "stream_buffer_size"
+                | "enable_stream_id"
+                | "enable_out_of_order_snapshots"
+                | "flatbuffers_system_events"
+                | "change_streams"
+                | "cache_transfer",
+                _,
+            ) => return Err(Status::NOT_SUPPORTED),
+            _ => return Err(Status::EINVAL),
+        }
+        Ok(())
+    }
+}
