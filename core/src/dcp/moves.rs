@@ -110,7 +110,7 @@ pub fn undo_move(source: &Engine, destination: &Engine, id: PartitionId) -> Resu
     match look(source, destination, id)?.0 {
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
             destination.appoint(id, Appointment::ReplicaUnlessActive)?;
-            Ok(source.set_role(id, Role::Active)?)
+            Ok(source.appoint(id, Appointment::ActiveAfresh)?)
         }
         step => Err(MoveError::WrongStep(step)),
     }

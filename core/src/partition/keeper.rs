@@ -41,9 +41,14 @@ impl PartitionTable {
     fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
         let mut books = self.books.lock();
         let _ordering = guard(|| store.writer()).map(Guarded::new);
-        if self.open_epoch(partition).is_ok()
-            && let Ok(lease) = self.suspend(partition)
-        {
+        // Recovering from a failed commit would only lead to the same commit again.
+        let abandoned = self.log.inherit(partition).ok();
+        let open = || {
+            self.open_epoch(partition)
+                .and_then(|_| self.suspend(partition))
+                .ok()
+        };
+        if let Some(lease) = abandoned.or_else(open) {
             let _ = self.settle(&mut books, lease, Err(cause.clone()));
         }
     }

@@ -19,6 +19,8 @@ pub(crate) enum Appointment {
     ActiveAcceptingLoss,
     /// Fences the destination of a takeover, unless it is too late for that.
     ReplicaUnlessActive,
+    /// Starts a branch even if it is active, which also stops a takeover that was about to fence it.
+    ActiveAfresh,
 }
 
 impl PartitionTable {
@@ -33,7 +35,7 @@ impl PartitionTable {
         let epoch = self.open_epoch(partition)?;
         let role = match to {
             Appointment::To(role) => role,
-            Appointment::ActiveAcceptingLoss => Role::Active,
+            Appointment::ActiveAcceptingLoss | Appointment::ActiveAfresh => Role::Active,
             Appointment::ReplicaUnlessActive if epoch.standing.role == Role::Active => {
                 return Err(AdminError::Active(partition));
             }
@@ -45,7 +47,11 @@ impl PartitionTable {
             unconfirmed: false,
             ..epoch.standing.clone()
         };
-        if next == epoch.standing && to != Appointment::ReplicaUnlessActive {
+        let undoes_a_move = matches!(
+            to,
+            Appointment::ReplicaUnlessActive | Appointment::ActiveAfresh
+        );
+        if next == epoch.standing && !undoes_a_move {
             return Ok(());
         }
         if role == Role::Active {

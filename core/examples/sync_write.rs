@@ -1,0 +1,58 @@
+//! A write that is confirmed only once a majority has it, and so outlives its node.
+
+mod common;
+
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use common::{Connection, Node, Result};
+use seqfeed::{Ambiguous, DurabilityLevel, Edit, Request, Requirement, Role, Topology};
+
+fn main() -> Result {
+    let (a, b) = (
+        Node::open("a", Role::Active)?,
+        Node::open("b", Role::Replica)?,
+    );
+    a.engine.set_topology(0, Topology::new(["a", "b"])?)?;
+
+    // With no replica connected, all that a writer can learn is that it cannot be sure.
+    let brief = Requirement::new(DurabilityLevel::Majority, Some(Duration::from_millis(10)));
+    let outcome = a
+        .engine
+        .prepare(0, Edit::put(b"balance", b"50"), brief)?
+        .wait();
+    println!("without b: {outcome:?}");
+    assert_eq!((outcome, a.get("balance")), (Err(Ambiguous::Timeout), None));
+
+    // This one is awaited, since the same thread carries the connection.
+    let edit = Edit::put(b"balance", b"100");
+    let mut write = pin!(
+        a.engine
+            .prepare(0, edit, DurabilityLevel::PersistOnMajority)?
+    );
+    let mut outcome = Poll::Pending;
+    Connection::open(&a, &b)?.run_until(|_, context| {
+        outcome = write.as_mut().poll(context);
+        outcome.is_ready()
+    })?;
+    println!("with b: {outcome:?}");
+    assert!(matches!(outcome, Poll::Ready(Ok(_))));
+
+    // b may never have heard of the commit. It has the prepare, and commits that by itself.
+    drop(a);
+    b.engine.set_role(0, Role::Active)?;
+    b.engine.set_topology(0, Topology::new(["b"])?)?;
+    let mut feed = b.engine.subscribe(Request::from_start())?;
+    while b.get("balance").is_none() {
+        feed.recv_timeout(Duration::from_secs(60))?;
+    }
+    println!("after the failover: {:?}", b.get("balance"));
+    assert_eq!(b.get("balance").as_deref(), Some("100"));
+    Ok(())
+}
+
+#[test]
+fn runs() -> Result {
+    main()
+}

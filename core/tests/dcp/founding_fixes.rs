@@ -1,0 +1,285 @@
+//! The five fixes that the project starts from.
+
+use seqfeed::dcp::wire::{Body, Opcode, ResponseBody, Status, StreamFlags};
+use seqfeed::dcp::{ConsumerConfig, Disconnect, Features, MoveStep};
+use seqfeed::{Durability, DurabilityLevel::Majority, Edit, Role, Seqno};
+use std::time::Duration;
+
+use crate::harness::*;
+
+fn credit_of(frames: &[Bytes]) -> u32 {
+    frames
+        .iter()
+        .map(|bytes| with_frame(bytes, |frame| frame.credit()))
+        .sum()
+}
+
+#[test]
+fn mb_34850_data_between_a_close_and_its_end_is_accepted_and_not_applied() {
+    let (source, replica) = (Node::active(), Node::replica());
+    let mut relay = Relay::between(&source, &replica);
+    source.put("k", "v");
+    relay.add_stream(StreamFlags::TAKEOVER);
+    relay.run_until_down("memory 0-1");
+    relay.tell_consumer(Body::CloseStream);
+    relay.up.take_frames();
+
+    // The marker is passed over in silence, so the controller answers it, to get a set-state too.
+    let opaque = opaque_of(&relay.down.waiting[0]);
+    relay.producer.feed(&response(
+        Opcode::SNAPSHOT_MARKER,
+        Status::SUCCESS,
+        opaque,
+        ResponseBody::Empty,
+    ));
+    relay.settle();
+    relay.tell_producer(Body::CloseStream);
+    assert_eq!(
+        describe_all(&relay.down.waiting),
+        "memory 0-1, put 1, become Pending, end CLOSED"
+    );
+    let late = Vec::from(relay.down.waiting.clone());
+    relay.release();
+    assert_eq!(
+        (replica.high(), replica.get("k"), replica.role()),
+        (0, None, Role::Replica)
+    );
+    assert_eq!(relay.credit_given(), credit_of(&late));
+    assert_eq!(
+        relay.up.take_log(),
+        format!("SET_VBUCKET_STATE SUCCESS, credit {}", credit_of(&late))
+    );
+
+    relay.down.waiting.extend(late[..3].iter().cloned());
+    relay.settle();
+    let refusals = "SNAPSHOT_MARKER KEY_ENOENT, MUTATION KEY_ENOENT, SET_VBUCKET_STATE KEY_ENOENT";
+    assert_eq!(
+        (relay.up.take_log().as_str(), replica.high()),
+        (refusals, 0)
+    );
+}
+
+#[test]
+fn mb_34951_the_old_streams_end_does_not_end_the_takeover() {
+    let (source, replica) = (Node::active(), Node::replica());
+    let mut relay = Relay::following(&source, &replica);
+    source.put("k", "v");
+    relay.settle();
+    relay.down.held = true;
+    relay.start_takeover();
+    relay.settle();
+    let [end, reply] = [0, 1].map(|index| relay.down.waiting[index].clone());
+    assert_eq!(
+        describe_all([&end, &reply]),
+        "end CLOSED, STREAM_REQUEST SUCCESS"
+    );
+    assert_ne!(opaque_of(&end), opaque_of(&reply));
+
+    relay.up.take_frames();
+    relay.pass_down();
+    relay.settle();
+    assert_eq!(
+        (relay.up.take_log().as_str(), relay.consumer_events().len()),
+        ("", 0)
+    );
+    relay.release();
+    assert_eq!(
+        MoveStep::of(&source.info(), &replica.info()),
+        MoveStep::Arrived
+    );
+    assert_eq!(replica.state(), source.state());
+}
+
+#[test]
+fn mb_36971_enoent_to_a_commit_disconnects_and_the_reconnect_heals() {
+    for aborted in [false, true] {
+        let (source, replica) = (Node::leading(["a", "b", "c"]), Node::replica());
+        let mut relay = Relay::following(&source, &replica);
+        source.put("before", "v");
+        relay.settle();
+
+        // The prepare's snapshot is lost, and a later one is not.
+        relay.down.held = true;
+        let mut write = source.prepare("k", "v", Majority);
+        relay.settle();
+        assert_eq!(
+            describe_all(&std::mem::take(&mut relay.down.waiting)),
+            "memory 2-2, prepare 2"
+        );
+        source.put("after", "v");
+        relay.release();
+        assert_eq!(replica.high(), 3);
+
+        if aborted {
+            source.pass(Duration::from_secs(30));
+        } else {
+            let mut other = Client::replicating(&source, "c");
+            other.stream(from(0, 0));
+            other.say(Body::SeqnoAck(Seqno(2)));
+        }
+        relay.settle();
+        assert_eq!(write.outcome().unwrap().is_err(), aborted);
+        let (opcode, status) = if aborted {
+            (Opcode::ABORT, Status::EINVAL)
+        } else {
+            (Opcode::COMMIT, Status::KEY_ENOENT)
+        };
+        assert_eq!(
+            relay.producer.disconnect,
+            Some(Disconnect::Refused { opcode, status })
+        );
+        drop(relay);
+
+        let mut relay = Relay::between(&source, &replica);
+        relay.add_stream(StreamFlags::empty());
+        relay.settle();
+        assert!(relay.up.take_log().contains("request 1 in 1-1") && relay.is_connected());
+        assert_eq!((replica.high(), replica.state()), (4, source.state()));
+    }
+}
+
+#[test]
+fn mb_36971_only_enoent_disconnects_and_not_etmpfail_or_enomem() {
+    for opcode in [Opcode::PREPARE, Opcode::COMMIT, Opcode::ABORT] {
+        for status in [Status::KEY_ENOENT, Status::ETMPFAIL, Status::ENOMEM] {
+            let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+            let mut relay = Relay::following(&source, &replica);
+            relay.up.held = opcode == Opcode::ABORT;
+            let _write = source.prepare("k", "v", Majority);
+            if opcode == Opcode::ABORT {
+                relay.settle();
+                source.pass(Duration::from_secs(30));
+            }
+            relay.run_until_down(match opcode {
+                Opcode::PREPARE => "prepare 1",
+                Opcode::COMMIT => "commit 2 of 1",
+                _ => "abort 2 of 1",
+            });
+
+            // The relay refuses it in the consumer's place.
+            let refused = relay.down.waiting.pop_front().unwrap();
+            relay.producer.feed(&response(
+                opcode,
+                status,
+                opaque_of(&refused),
+                ResponseBody::Empty,
+            ));
+            source.put("past the hole", "v");
+            relay.down.take_frames();
+            relay.release();
+            if status == Status::KEY_ENOENT {
+                assert_eq!(
+                    relay.producer.disconnect,
+                    Some(Disconnect::Refused { opcode, status })
+                );
+                drop(relay);
+                relay = Relay::between(&source, &replica);
+            } else {
+                assert_eq!(
+                    (relay.down.take_log().as_str(), relay.is_connected()),
+                    ("end STATE_CHANGED", true)
+                );
+            }
+            relay.add_stream(StreamFlags::empty());
+            relay.settle();
+            assert_eq!(
+                (replica.high(), replica.state()),
+                (3, source.state()),
+                "{opcode:?} {status:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut relay = Relay::following(&source, &replica);
+    relay.down.held = true;
+    source.write(
+        0,
+        &[
+            Edit::put(b"a", b"v"),
+            Edit::delete(b"b"),
+            Edit::expire(b"c"),
+        ],
+        Durability::Synced,
+    );
+    source.engine.create_collection(8, "orders").unwrap();
+    let _aborted = source.prepare("d", "v", Majority);
+    source.work();
+    source.pass(Duration::from_secs(30));
+    let _committed = source.prepare("e", "v", Majority);
+    source
+        .engine
+        .set_topology(0, seqfeed::Topology::new(["a"]).unwrap())
+        .unwrap();
+    relay.settle();
+    let stale = Vec::from_iter(relay.down.waiting.iter().map(|frame| opcode_of(frame)));
+    for opcode in [0x56, 0x57, 0x58, 0x59, 0x5f, 0x60, 0x62, 0x63].map(Opcode) {
+        assert!(stale.contains(&opcode), "{opcode:?}");
+    }
+
+    // The producer hears of the close only later, so the refusals find its old stream live.
+    relay.tell_consumer(Body::CloseStream);
+    relay.up.held = true;
+    relay.add_stream(StreamFlags::TAKEOVER);
+    relay.settle();
+    let request = relay.up.waiting.pop_front().unwrap();
+    relay.up.take_frames();
+    relay.release();
+    let refusals = Vec::from_iter(stale.iter().map(|opcode| format!("{opcode:?} KEY_EEXISTS")));
+    assert_eq!(
+        (relay.up.take_log(), replica.high()),
+        (refusals.join(", "), 0)
+    );
+    assert!(relay.is_connected());
+
+    relay.tell_producer(Body::CloseStream);
+    relay.up.waiting.push_back(request);
+    relay.settle();
+    assert_eq!(
+        MoveStep::of(&source.info(), &replica.info()),
+        MoveStep::Arrived
+    );
+    assert_eq!(replica.state(), source.state());
+}
+
+/// The backfill completes at each point between the producer's steps in turn. `loom-tests` has it
+/// complete inside them.
+#[test]
+fn mb_37468_a_backfill_that_completes_while_the_producer_steps_still_ends_its_stream() {
+    let (mut tried, quiet) = (0, ConsumerConfig::new("b").noop_interval(None));
+    for flags in [StreamFlags::TO_LATEST, StreamFlags::TAKEOVER] {
+        for head_start in 0..64_u32 {
+            let source = Node::new(tiny(1));
+            source.fill(0, 6, 250);
+            let (source, replica) = (source.crashed(), Node::replica());
+            let mut relay = Relay::open(&source, &replica, quiet.clone(), Features::NONE);
+            relay.add_stream(flags);
+            relay.run_until_requested();
+            for step in 0..6 {
+                source.step();
+                if head_start >> step & 1 == 1 {
+                    relay.collect();
+                }
+            }
+            relay.release();
+            let log = relay.down.take_log();
+            let ending = if flags == StreamFlags::TAKEOVER {
+                "become Pending, become Active, end OK"
+            } else {
+                "end OK"
+            };
+            assert!(
+                log.ends_with(&format!(
+                    "disk 0-6, put 1, put 2, put 3, put 4, put 5, put 6, {ending}"
+                )),
+                "{log}"
+            );
+            assert_eq!(replica.state(), source.state());
+            tried += source.engine.stats().backfills;
+        }
+    }
+    assert_eq!(tried, 128);
+}

@@ -1,0 +1,230 @@
+//! Nodes, the ends of connections, and a relay between them. The test decides every interleaving,
+//! and time stands still unless it moves it.
+
+mod frames;
+mod relay;
+mod scripted;
+
+pub use frames::*;
+pub use relay::Relay;
+pub use scripted::{Client, Source};
+
+pub use crate::support::*;
+
+use std::cell::{Cell, RefCell};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use seqfeed::dcp::{Consumer, Disconnect, Producer};
+use seqfeed::{Config, DurabilityLevel, Edit, PartitionInfo, Role, Stepper, SyncWrite, Topology};
+
+/// The tests use partition 0. The other is for [`Node::evict`].
+pub fn config() -> Config {
+    Config::new().partitions(2).memory_budget_bytes(256 << 10)
+}
+
+/// An engine, and its background work.
+pub struct Node {
+    rig: Rig,
+    config: Config,
+    pub stepper: RefCell<Stepper<'static>>,
+    pub now: Cell<Instant>,
+}
+
+impl Node {
+    pub fn on(store: Probe, config: Config) -> Self {
+        let (rig, background) = Rig::stepped_on(store, config.clone());
+        Self {
+            rig,
+            config,
+            stepper: RefCell::new(Box::leak(Box::new(background)).stepper()),
+            now: Cell::new(Instant::now()),
+        }
+    }
+
+    pub fn new(config: Config) -> Self {
+        Self::on(Probe::default(), config)
+    }
+
+    pub fn active() -> Self {
+        Self::new(config())
+    }
+
+    pub fn replica() -> Self {
+        Self::new(config().role(Role::Replica))
+    }
+
+    /// Active, and first in the chain `names`.
+    pub fn leading<const N: usize>(names: [&str; N]) -> Self {
+        let node = Self::active();
+        node.engine
+            .set_topology(0, Topology::new(names).unwrap())
+            .unwrap();
+        node
+    }
+
+    /// Opened again, with nothing in memory and only what had been synced.
+    pub fn crashed(&self) -> Self {
+        Self::on(self.store.after_crash(), self.config.clone())
+    }
+
+    pub fn step(&self) -> bool {
+        self.stepper.borrow_mut().step(self.now.get())
+    }
+
+    pub fn work(&self) {
+        assert!(!(0..1_000_000).all(|_| self.step()), "the work never ends");
+    }
+
+    pub fn pass(&self, time: Duration) {
+        self.now.set(self.now.get() + time);
+        self.work();
+    }
+
+    pub fn info(&self) -> PartitionInfo {
+        self.partition(0).info()
+    }
+
+    pub fn high(&self) -> u64 {
+        self.info().high_seqno.0
+    }
+
+    pub fn role(&self) -> Role {
+        self.info().role.unwrap()
+    }
+
+    pub fn get(&self, key: &str) -> Option<String> {
+        self.store
+            .data
+            .get(0, key.as_bytes())
+            .map(|value| String::from_utf8(value).unwrap())
+    }
+
+    pub fn prepare(&self, key: &str, value: &str, level: DurabilityLevel) -> SyncWrite {
+        self.engine
+            .prepare(0, Edit::put(key.as_bytes(), value.as_bytes()), level)
+            .unwrap()
+    }
+
+    pub fn transcript(&self, feed: &mut seqfeed::Subscription) -> String {
+        transcript(feed, &mut self.stepper.borrow_mut())
+    }
+
+    /// Pushes all that is in memory out of it, without taking a seqno.
+    pub fn evict(&self) {
+        let partition = self.partition(1);
+        for _ in 0..20 {
+            let mut transaction = partition.begin().unwrap();
+            (0..15).for_each(|_| _ = transaction.put(b"ballast", &[0; 4000]));
+            transaction.abort();
+        }
+    }
+}
+
+impl Deref for Node {
+    type Target = Rig;
+
+    fn deref(&self) -> &Rig {
+        &self.rig
+    }
+}
+
+pub trait Endpoint {
+    fn take(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect>;
+    fn give(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Instant,
+        out: &mut Vec<u8>,
+    ) -> Poll<Result<(), Disconnect>>;
+}
+
+macro_rules! endpoints {
+    ($($end:ty),*) => {$(
+        impl Endpoint for $end {
+            fn take(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
+                self.receive(bytes, now)
+            }
+
+            fn give(&mut self, context: &mut Context<'_>, now: Instant, out: &mut Vec<u8>) -> Poll<Result<(), Disconnect>> {
+                self.poll_transmit(context, now, out)
+            }
+        }
+    )*};
+}
+
+endpoints!(Producer, Consumer);
+
+/// An end that is polled only when its contract says that it must be, so a lost wake-up shows.
+pub struct Driven<E> {
+    end: E,
+    bell: Arc<Bell>,
+    waker: Waker,
+    rings_heard: usize,
+    must_poll: bool,
+    pub now: Instant,
+    pub disconnect: Option<Disconnect>,
+}
+
+impl<E: Endpoint> Driven<E> {
+    pub fn new(end: E) -> Self {
+        let (bell, waker) = Bell::new();
+        Self {
+            end,
+            bell,
+            waker,
+            rings_heard: 0,
+            must_poll: true,
+            now: Instant::now(),
+            disconnect: None,
+        }
+    }
+
+    pub fn end(&mut self) -> &mut E {
+        self.must_poll = true;
+        &mut self.end
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        (self.now, self.must_poll) = (self.now + time, true);
+    }
+
+    /// Each frame is split, to keep the decoder honest.
+    pub fn feed(&mut self, frame: &[u8]) {
+        let (first, second) = frame.split_at(frame.len() / 3);
+        let now = self.now;
+        self.disconnect = self
+            .end()
+            .take(first, now)
+            .and_then(|()| self.end.take(second, now))
+            .err();
+    }
+
+    pub fn output(&mut self) -> Vec<Bytes> {
+        let mut out = Vec::new();
+        while std::mem::take(&mut self.must_poll) || self.bell.rings() != self.rings_heard {
+            self.rings_heard = self.bell.rings();
+            match self
+                .end
+                .give(&mut Context::from_waker(&self.waker), self.now, &mut out)
+            {
+                Poll::Ready(Ok(())) => self.must_poll = true,
+                Poll::Ready(Err(reason)) => self.disconnect = Some(reason),
+                Poll::Pending => {}
+            }
+        }
+        split(&out)
+    }
+
+    pub fn assert_rightly_asleep(&mut self) {
+        self.must_poll = true;
+        let missed = self.output();
+        assert!(
+            missed.is_empty(),
+            "it was asleep on {:?}",
+            describe_all(&missed)
+        );
+    }
+}

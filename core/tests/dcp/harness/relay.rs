@@ -1,0 +1,258 @@
+//! A real producer and a real consumer, and a controller that relays between them.
+
+use std::collections::VecDeque;
+
+use seqfeed::dcp::wire::{Body, Kind, Opcode, Open, OpenFlags, Request, StreamFlags};
+use seqfeed::dcp::{
+    Consumer, ConsumerConfig, ConsumerEvent, Features, Producer, ProducerConfig, ProducerEvent,
+};
+
+use super::*;
+
+/// The controller's own requests have this opaque, and their replies are not relayed.
+const CONTROLLER: u32 = 0xc0de_0000;
+
+/// One direction.
+#[derive(Default)]
+pub struct Lane {
+    pub waiting: VecDeque<Bytes>,
+    /// Nothing is delivered but by hand.
+    pub held: bool,
+    sent: Vec<Bytes>,
+}
+
+impl Lane {
+    /// All that has entered it since the last call.
+    pub fn take_frames(&mut self) -> Vec<Bytes> {
+        std::mem::take(&mut self.sent)
+    }
+
+    pub fn take_log(&mut self) -> String {
+        describe_all(&self.take_frames())
+    }
+}
+
+pub struct Relay<'a> {
+    nodes: [&'a Node; 2],
+    pub producer: Driven<Producer>,
+    pub consumer: Driven<Consumer>,
+    /// From the producer to the consumer.
+    pub down: Lane,
+    pub up: Lane,
+    replies: Vec<Bytes>,
+}
+
+impl<'a> Relay<'a> {
+    /// Both ends open, and no stream.
+    pub fn open(
+        source: &'a Node,
+        replica: &'a Node,
+        config: ConsumerConfig,
+        features: Features,
+    ) -> Self {
+        let producer =
+            Producer::new(&source.engine, ProducerConfig::new().features(features)).unwrap();
+        let mut relay = Self {
+            nodes: [source, replica],
+            producer: Driven::new(producer),
+            consumer: Driven::new(
+                Consumer::new(&replica.engine, config.features(features)).unwrap(),
+            ),
+            down: Lane::default(),
+            up: Lane::default(),
+            replies: Vec::new(),
+        };
+        let mut flags = OpenFlags::PRODUCER | OpenFlags::INCLUDE_DELETE_TIMES;
+        flags.set(OpenFlags::INCLUDE_XATTRS, features.xattrs);
+        let open = |flags| {
+            Body::Open(Open {
+                flags,
+                name: b"replication",
+                json: b"",
+            })
+        };
+        relay.tell_producer(open(flags));
+        relay.tell_consumer(open(OpenFlags::empty()));
+        assert_eq!(relay.take_replies(), "OPEN SUCCESS, OPEN SUCCESS");
+        relay
+    }
+
+    /// Open, for a consumer named `b`.
+    pub fn between(source: &'a Node, replica: &'a Node) -> Self {
+        Self::open(
+            source,
+            replica,
+            ConsumerConfig::new("b"),
+            Features::default(),
+        )
+    }
+
+    /// With a stream of partition 0 that has caught up, and empty logs.
+    pub fn following_as(source: &'a Node, replica: &'a Node, config: ConsumerConfig) -> Self {
+        let mut relay = Self::open(source, replica, config, Features::default());
+        relay.add_stream(StreamFlags::empty());
+        relay.settle();
+        assert_eq!(relay.take_replies(), "ADD_STREAM SUCCESS");
+        let _ = (
+            relay.up.take_frames(),
+            relay.down.take_frames(),
+            relay.consumer_events(),
+            relay.producer_events(),
+        );
+        relay
+    }
+
+    pub fn following(source: &'a Node, replica: &'a Node) -> Self {
+        Self::following_as(source, replica, ConsumerConfig::new("b"))
+    }
+
+    pub fn tell_producer(&mut self, body: Body<'_>) {
+        self.producer.feed(&request_in(0, CONTROLLER, body));
+        self.collect();
+    }
+
+    pub fn tell_consumer(&mut self, body: Body<'_>) {
+        self.consumer.feed(&request_in(0, CONTROLLER, body));
+        self.collect();
+    }
+
+    pub fn add_stream(&mut self, flags: StreamFlags) {
+        self.tell_consumer(Body::AddStream(flags));
+    }
+
+    /// As Couchbase's cluster manager does it: no end is waited for.
+    pub fn start_takeover(&mut self) {
+        self.tell_consumer(Body::CloseStream);
+        self.tell_producer(Body::CloseStream);
+        self.add_stream(StreamFlags::TAKEOVER);
+    }
+
+    pub fn take_replies(&mut self) -> String {
+        describe_all(&std::mem::take(&mut self.replies))
+    }
+
+    pub fn producer_events(&mut self) -> Vec<ProducerEvent> {
+        std::iter::from_fn(|| self.producer.end().next_event()).collect()
+    }
+
+    pub fn consumer_events(&mut self) -> Vec<ConsumerEvent> {
+        std::iter::from_fn(|| self.consumer.end().next_event()).collect()
+    }
+
+    /// Takes what the ends have to send. Returns whether there was anything.
+    pub fn collect(&mut self) -> bool {
+        let outputs = [
+            (self.producer.output(), &mut self.down),
+            (self.consumer.output(), &mut self.up),
+        ];
+        let mut any = false;
+        for (frames, lane) in outputs {
+            for frame in frames {
+                any = true;
+                let is_response =
+                    with_frame(&frame, |frame| matches!(frame.kind, Kind::Response { .. }));
+                if is_response && opaque_of(&frame) == CONTROLLER {
+                    self.replies.push(frame);
+                } else {
+                    lane.sent.push(frame.clone());
+                    lane.waiting.push_back(frame);
+                }
+            }
+        }
+        any
+    }
+
+    /// Delivers one frame, held or not.
+    pub fn pass_down(&mut self) -> bool {
+        self.down
+            .waiting
+            .pop_front()
+            .map(|frame| self.consumer.feed(&frame))
+            .is_some()
+    }
+
+    pub fn pass_up(&mut self) -> bool {
+        self.up
+            .waiting
+            .pop_front()
+            .map(|frame| self.producer.feed(&frame))
+            .is_some()
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.producer.disconnect.is_none() && self.consumer.disconnect.is_none()
+    }
+
+    /// Does the one next thing, if there is any.
+    pub fn step(&mut self) -> bool {
+        self.is_connected()
+            && (self.collect()
+                || (!self.down.held && self.pass_down())
+                || (!self.up.held && self.pass_up())
+                || self.nodes.iter().any(|node| node.step()))
+    }
+
+    /// Runs until all is idle, and then checks that neither end had more to do.
+    pub fn settle(&mut self) {
+        while self.step() {}
+        if self.is_connected() {
+            self.producer.assert_rightly_asleep();
+            self.consumer.assert_rightly_asleep();
+            assert!(
+                !self.nodes.iter().any(|node| node.step()),
+                "an end was asleep on work for its engine"
+            );
+        }
+    }
+
+    /// Runs until the next frame for the consumer is the one described, and holds that lane.
+    pub fn run_until_down(&mut self, description: &str) {
+        self.down.held = true;
+        loop {
+            self.settle();
+            match self.down.waiting.front() {
+                Some(frame) if describe(frame) == description => return,
+                Some(_) => _ = self.pass_down(),
+                None => panic!("no {description:?} came, after {}", self.down.take_log()),
+            }
+        }
+    }
+
+    /// Runs until the producer has just taken a stream request, and its engine has done nothing since.
+    pub fn run_until_requested(&mut self) {
+        while !self
+            .down
+            .sent
+            .iter()
+            .any(|frame| opcode_of(frame) == Opcode::STREAM_REQUEST)
+        {
+            assert!(self.step(), "no stream was requested");
+        }
+    }
+
+    pub fn release(&mut self) {
+        (self.down.held, self.up.held) = (false, false);
+        self.settle();
+    }
+
+    /// The credit that the consumer gives for all that it has been sent, once its delay is over.
+    pub fn credit_given(&mut self) -> u32 {
+        self.settle();
+        self.consumer.pass(Duration::from_secs(5));
+        self.settle();
+        let credit = |bytes: &Bytes| {
+            with_frame(bytes, |frame| {
+                match Request::parse(frame, true).map(|request| request.body) {
+                    Ok(Body::BufferAck { bytes }) => bytes,
+                    _ => 0,
+                }
+            })
+        };
+        self.up
+            .sent
+            .iter()
+            .filter(|frame| opcode_of(frame) == Opcode::BUFFER_ACK)
+            .map(credit)
+            .sum()
+    }
+}

@@ -1,0 +1,217 @@
+//! One real end, with the test playing the other.
+
+use seqfeed::dcp::wire::{
+    Body, Opcode, Open, OpenFlags, ResponseBody, Status, StreamFlags, StreamRequest,
+};
+use seqfeed::dcp::{Consumer, ConsumerConfig, Features, Producer, ProducerConfig};
+use seqfeed::{Branch, Seqno};
+
+use super::*;
+
+pub const OPAQUE: u32 = 77;
+
+pub struct Scripted<'a, E> {
+    node: &'a Node,
+    pub driven: Driven<E>,
+    pub opaque: u32,
+}
+
+/// The test is a client of a real producer.
+pub type Client<'a> = Scripted<'a, Producer>;
+/// The test is the source of a real consumer.
+pub type Source<'a> = Scripted<'a, Consumer>;
+
+impl<E: Endpoint> Scripted<'_, E> {
+    /// All that it sends until both it and its engine are idle.
+    pub fn frames(&mut self) -> Vec<Bytes> {
+        let mut frames = self.driven.output();
+        while self.node.step() {
+            frames.extend(self.driven.output());
+        }
+        if self.driven.disconnect.is_none() {
+            self.driven.assert_rightly_asleep();
+        }
+        frames
+    }
+
+    pub fn hear(&mut self) -> String {
+        describe_all(&self.frames())
+    }
+
+    pub fn put(&mut self, body: Body<'_>) {
+        self.driven.feed(&request_in(0, self.opaque, body));
+    }
+
+    pub fn say(&mut self, body: Body<'_>) -> String {
+        self.say_all([body])
+    }
+
+    pub fn say_all<'b>(&mut self, bodies: impl IntoIterator<Item = Body<'b>>) -> String {
+        bodies.into_iter().for_each(|body| self.put(body));
+        self.hear()
+    }
+
+    pub fn respond(&mut self, opcode: Opcode, status: Status) -> String {
+        self.driven
+            .feed(&response(opcode, status, self.opaque, ResponseBody::Empty));
+        self.hear()
+    }
+}
+
+impl<'a> Client<'a> {
+    pub fn unopened(node: &'a Node, features: Features) -> Self {
+        let producer =
+            Producer::new(&node.engine, ProducerConfig::new().features(features)).unwrap();
+        Self {
+            node,
+            driven: Driven::new(producer),
+            opaque: OPAQUE,
+        }
+    }
+
+    pub fn with(
+        node: &'a Node,
+        features: Features,
+        flags: OpenFlags,
+        controls: &[(&str, &str)],
+    ) -> Self {
+        let mut client = Self::unopened(node, features);
+        let open = Open {
+            flags: flags | OpenFlags::PRODUCER,
+            name: b"client",
+            json: b"",
+        };
+        assert_eq!(client.say(Body::Open(open)), "OPEN SUCCESS");
+        for (name, setting) in controls {
+            assert_eq!(
+                client.say(control(name, setting)),
+                "CONTROL SUCCESS",
+                "{name}"
+            );
+        }
+        client
+    }
+
+    /// It has sent no HELLO and no control.
+    pub fn oldest(node: &'a Node) -> Self {
+        Self::with(node, Features::NONE, OpenFlags::empty(), &[])
+    }
+
+    pub fn new(node: &'a Node) -> Self {
+        Self::with(
+            node,
+            Features::default(),
+            OpenFlags::empty(),
+            &[("enable_noop", "true")],
+        )
+    }
+
+    pub fn replicating(node: &'a Node, name: &str) -> Self {
+        let controls = [
+            ("enable_noop", "true"),
+            ("enable_sync_writes", "true"),
+            ("consumer_name", name),
+        ];
+        Self::with(node, Features::default(), OpenFlags::empty(), &controls)
+    }
+
+    /// What follows a successful reply, or else the refusal.
+    pub fn stream(&mut self, request: StreamRequest<'_>) -> String {
+        let heard = self.say(Body::StreamRequest(request));
+        heard
+            .strip_prefix("STREAM_REQUEST SUCCESS")
+            .map_or(&*heard, |rest| rest.trim_start_matches(", "))
+            .to_owned()
+    }
+}
+
+impl<'a> Source<'a> {
+    pub fn new(node: &'a Node, config: ConsumerConfig) -> Self {
+        let mut source = Self {
+            node,
+            driven: Driven::new(Consumer::new(&node.engine, config).unwrap()),
+            opaque: OPAQUE,
+        };
+        let open = Open {
+            flags: OpenFlags::empty(),
+            name: b"source",
+            json: b"",
+        };
+        assert_eq!(source.say(Body::Open(open)), "OPEN SUCCESS");
+        source
+    }
+
+    /// Adds a stream, grants every control, and returns the stream request. Its opaque is used
+    /// from then on.
+    pub fn add(&mut self, flags: StreamFlags) -> String {
+        self.put(Body::AddStream(flags));
+        loop {
+            let frames = self.frames();
+            assert!(!frames.is_empty(), "no stream request came");
+            for frame in frames {
+                let (opcode, opaque) = (opcode_of(&frame), opaque_of(&frame));
+                if opcode != Opcode::CONTROL {
+                    self.opaque = opaque;
+                    return describe(&frame);
+                }
+                self.driven.feed(&response(
+                    opcode,
+                    Status::SUCCESS,
+                    opaque,
+                    ResponseBody::Empty,
+                ));
+            }
+        }
+    }
+
+    pub fn accept(&mut self, log: &[(u64, u64)]) -> String {
+        let log = Vec::from_iter(log.iter().map(|&(uuid, start)| Branch {
+            uuid,
+            start: Seqno(start),
+        }));
+        let body = ResponseBody::FailoverLog(log[..].into());
+        self.driven.feed(&response(
+            Opcode::STREAM_REQUEST,
+            Status::SUCCESS,
+            self.opaque,
+            body,
+        ));
+        self.hear()
+    }
+
+    pub fn roll_back(&mut self, to: u64) -> String {
+        let body = ResponseBody::Rollback(Seqno(to));
+        self.driven.feed(&response(
+            Opcode::STREAM_REQUEST,
+            Status::ROLLBACK,
+            self.opaque,
+            body,
+        ));
+        self.hear()
+    }
+
+    /// With a live stream, on the one branch 0xa.
+    pub fn streaming_as(node: &'a Node, config: ConsumerConfig, flags: StreamFlags) -> Self {
+        let mut source = Self::new(node, config);
+        source.add(flags);
+        assert!(source.accept(&[(0xa, 0)]).starts_with("ADD_STREAM SUCCESS"));
+        source
+    }
+
+    /// Each message goes to the store as it comes, whole snapshot or not.
+    pub fn streaming(node: &'a Node) -> Self {
+        Self::streaming_as(
+            node,
+            ConsumerConfig::new("b").batch_bytes(1),
+            StreamFlags::empty(),
+        )
+    }
+
+    /// One mutation for each seqno, each of its own key.
+    pub fn mutations(&mut self, seqnos: impl IntoIterator<Item = u64>) -> String {
+        seqnos
+            .into_iter()
+            .for_each(|seqno| self.put(mutation(seqno, &format!("k{seqno}"))));
+        self.hear()
+    }
+}

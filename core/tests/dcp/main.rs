@@ -1,0 +1,21 @@
+//! Replication, through the public API.
+
+#![cfg(feature = "memory")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod harness;
+
+mod collections;
+mod consumer_answers;
+mod flow_control;
+mod founding_fixes;
+mod hostile_peers;
+mod producer_reactions;
+mod replicas;
+mod roles;
+mod snapshots;
+mod stream_requests;
+mod sync_writes;
+mod takeover;
