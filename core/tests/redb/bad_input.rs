@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableHandle};
 use seqfeed::Durability::Synced;
-use seqfeed::stores::redb::{AttachError, Damage, FileError, Options, RedbFeed, WriteError};
+use seqfeed::stores::redb::{
+    AttachError, Damage, FileError, Options, RedbFeed, TableError, WriteError,
+};
 use seqfeed::{ConfigError, MAX_KEY_BYTES, MAX_VALUE_BYTES, Request, Seqno, TooLarge};
 
 use crate::disk::Disk;
@@ -144,7 +146,9 @@ fn bad_options_are_refused_before_anything_is_written() {
         AttachError::Config(ConfigError::Partitions(0))
     ));
     let error = refusal(&db, options(1).table(INDEX));
-    assert!(matches!(error, AttachError::ReservedName(name) if name == INDEX.name()));
+    assert!(
+        matches!(error, AttachError::Table(TableError::ReservedName(name)) if name == INDEX.name())
+    );
 }
 
 #[test]
@@ -184,7 +188,9 @@ fn a_table_of_another_type_is_refused() {
     let typed = TableDefinition::<u64, &str>::new("orders");
     plain_write(&db, |txn| drop(txn.open_table(typed).unwrap()));
     let error = refusal(&db, options(1).table(ORDERS));
-    assert!(matches!(error, AttachError::TableType { table, .. } if table == "orders"));
+    assert!(
+        matches!(error, AttachError::Table(TableError::Type { table, .. }) if table == "orders")
+    );
 }
 
 #[test]
@@ -194,7 +200,10 @@ fn an_oversized_existing_row_is_named() {
         rows.insert(b"z\n\xff".repeat(MAX_KEY_BYTES), Vec::new());
         plain_put(&db, ORDERS, &rows);
         let error = refusal(&db, options(1).table(ORDERS));
-        assert!(matches!(error, AttachError::RowTooLarge { .. }));
+        assert!(matches!(
+            error,
+            AttachError::Table(TableError::RowTooLarge { .. })
+        ));
         let text = error.to_string();
         assert!(
             text.contains(r#""z\n\xffz"#) && text.contains("orders"),

@@ -52,7 +52,8 @@ impl Run {
             disk,
             model: Model {
                 newest: BTreeMap::new(),
-                highs: vec![0; partitions.into()],
+                // Each partition begins with the announcements of two tables.
+                highs: vec![2; partitions.into()],
             },
         };
         // From here on the log lacks the start of every partition, so each read is a backfill.

@@ -128,5 +128,6 @@ fn a_deleted_partition_takes_its_rows_along_and_starts_again_from_zero() {
     assert_eq!(rollback_bound(&feed, positions), Seqno::ZERO);
     let (seen, _) = read(&feed, Request::from_start().partitions([1]));
     assert_eq!(seen.len(), 1);
-    assert_eq!((seen[0].seqno, &seen[0].key), (Seqno(1), &inside));
+    // The second table is announced first.
+    assert_eq!((seen[0].seqno, &seen[0].key), (Seqno(2), &inside));
 }

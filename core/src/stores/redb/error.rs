@@ -2,7 +2,7 @@
 
 use crate::change::{PartitionId, TooLarge};
 use crate::engine::{ConfigError, OpenError};
-use crate::partition::{StageError, Unavailable};
+use crate::partition::{CollectionError, StageError, Unavailable};
 
 /// How much of a key an error message shows.
 const SHOWN_KEY_BYTES: usize = 64;
@@ -33,12 +33,31 @@ pub enum AttachError {
         /// The count in the [`Config`](crate::Config).
         configured: u16,
     },
-    /// A table to be fed has a name that starts with `seqfeed.`.
+    /// A table cannot be fed.
+    #[error(transparent)]
+    Table(#[from] TableError),
+    /// [`verify`](super::Options::verify) found a write around the feed, and cannot adopt the
+    /// tables afresh, because this partition is not active.
+    #[error("the tables were written to around the feed, and partition {0} is not active")]
+    Diverged(PartitionId),
+    /// redb failed, or the feed's records are damaged.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// The engine could not be opened.
+    #[error(transparent)]
+    Engine(#[from] OpenError),
+}
+
+/// A table could not be added to the feed, or dropped. Its rows are as they were, unless redb failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TableError {
+    /// Its name starts with `seqfeed.`.
     #[error("the table name {0:?} is reserved for the feed's own records")]
     ReservedName(String),
-    /// A table to be fed exists, with other types or as a multimap.
+    /// It exists, with other types or as a multimap.
     #[error("table {table:?} must have `&[u8]` keys and values: {cause}")]
-    TableType {
+    Type {
         /// The table's name.
         table: String,
         /// What redb found.
@@ -54,12 +73,97 @@ pub enum AttachError {
         /// Which limit it is over.
         cause: TooLarge,
     },
-    /// redb failed, or the feed's records are damaged.
+    /// A row that was to be adopted is in a partition that is not active, or no partition is.
+    #[error("table {table:?} cannot be added or dropped here: {cause}")]
+    NotActive {
+        /// The table's name.
+        table: String,
+        /// What the partition is instead.
+        cause: Unavailable,
+    },
+    /// The first table cannot be dropped.
+    #[error("table {0:?} is the default collection, which cannot be dropped")]
+    Default(String),
+    /// The engine could not announce the change.
     #[error(transparent)]
-    File(#[from] FileError),
-    /// The engine could not be opened.
+    Collection(#[from] CollectionError),
+    /// The table to be dropped is not fed, or a write failed.
     #[error(transparent)]
-    Engine(#[from] OpenError),
+    Write(#[from] WriteError),
+}
+
+impl TableError {
+    pub(super) fn not_active(table: &str, cause: Unavailable) -> Self {
+        let table = table.to_owned();
+        Self::NotActive { table, cause }
+    }
+}
+
+impl From<FileError> for TableError {
+    fn from(error: FileError) -> Self {
+        Self::Write(error.into())
+    }
+}
+
+/// A collection can have no table here, so the engine's commit was refused and wrote nothing.
+///
+/// The engine reports it inside [`StoreError::Failed`](crate::StoreError::Failed).
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Conflict {
+    /// Its id belongs to another table.
+    #[error("collection {collection} is table {table:?} here, and may not be at its source")]
+    IdTaken {
+        /// The collection's id.
+        collection: u32,
+        /// The table that has the id.
+        table: String,
+    },
+    /// The table of its name is another collection.
+    #[error("collection {collection} cannot be table {table:?}, which is collection {other} here")]
+    NameTaken {
+        /// The collection's id.
+        collection: u32,
+        /// Its name.
+        table: String,
+        /// The id that the table has.
+        other: u32,
+    },
+    /// Its name is reserved, or is that of a table that is not fed.
+    #[error("collection {collection} cannot be table {table:?}, which is reserved or is not fed")]
+    NotFed {
+        /// The collection's id.
+        collection: u32,
+        /// Its name.
+        table: String,
+    },
+    /// The feed has 4,096 tables besides the first.
+    #[error("collection {collection} can have no table: the feed has too many")]
+    TooMany {
+        /// The collection's id.
+        collection: u32,
+    },
+}
+
+impl Conflict {
+    pub(super) fn id_taken(collection: u32, table: &str) -> Self {
+        let table = table.to_owned();
+        Self::IdTaken { collection, table }
+    }
+
+    pub(super) fn name_taken(collection: u32, table: &str, other: u32) -> Self {
+        let table = table.to_owned();
+        Self::NameTaken {
+            collection,
+            table,
+            other,
+        }
+    }
+
+    pub(super) fn not_fed(collection: u32, table: &str) -> Self {
+        let table = table.to_owned();
+        Self::NotFed { collection, table }
+    }
 }
 
 fn shown(key: &[u8]) -> String {
@@ -78,16 +182,21 @@ pub enum WriteError {
     /// The key's partition takes no writes. The transaction is as it was.
     #[error(transparent)]
     Unavailable(#[from] Unavailable),
-    /// The table has never been named in [`Options::table`](super::Options::table).
-    #[error("table {0:?} is not fed; name it in the options, or use `open_unfed_table`")]
+    /// The table has not been added to the feed, or has been dropped.
+    #[error("table {0:?} is not fed; add it with `create_table`, or use `open_unfed_table`")]
     NotFed(String),
+    /// The table is to be fed, but has no collection until a partition is active or a source
+    /// announces it.
+    #[error("table {0:?} has no collection yet, because no active partition has announced it")]
+    Unannounced(String),
     /// The table is fed, or is one of the feed's own, so it cannot be opened as unfed.
     #[error("table {0:?} belongs to the feed, and a plain write to it would go unseen")]
     Fed(String),
     /// The table is open already, or has other types. The transaction is as it was.
     #[error(transparent)]
     Table(redb::TableError),
-    /// The key's partition has no seqno left. The transaction is poisoned.
+    /// The key has a synchronous write open, or its partition has no seqno left. The transaction
+    /// is as it was.
     #[error(transparent)]
     Stage(#[from] StageError),
     /// redb failed, or the feed's records are damaged. The transaction is poisoned.
@@ -154,6 +263,9 @@ pub enum Damage {
     /// The high and purge seqnos of a partition.
     #[error("the seqnos of partition {0} cannot be read")]
     Head(PartitionId),
+    /// The open prepares and the collections of a partition.
+    #[error("one of the engine's records for partition {0} cannot be read")]
+    Ledger(PartitionId),
     /// The recent changes.
     #[error("a row of the journal is missing or cannot be read")]
     Journal,

@@ -2,16 +2,19 @@
 
 use std::fmt;
 
+use redb::{TableDefinition, TableHandle};
+
 use super::attach;
 use super::claim::Claim;
-use super::error::{AttachError, WriteError};
+use super::error::{AttachError, FileError, TableError, WriteError};
 use super::options::Options;
-use super::records::Retention;
+use super::records::{TIPS, Tip};
 use super::store::RedbStore;
-use super::transaction::{Unsynced, WriteTransaction};
+use super::tables::Tables;
+use super::transaction::WriteTransaction;
+use crate::change::PartitionId;
 use crate::engine::Engine;
-use crate::partition::Partition;
-use crate::sync::{Arc, Mutex};
+use crate::sync::{Arc, Counter, Mutex};
 
 /// A change feed over some tables of a redb database.
 ///
@@ -20,9 +23,10 @@ use crate::sync::{Arc, Mutex};
 pub struct RedbFeed {
     engine: Engine,
     store: Arc<RedbStore>,
-    partitions: Box<[Partition]>,
-    tombstones_each: u64,
-    writer: Mutex<Unsynced>,
+    /// Orders the changes to the set of tables.
+    tables_turn: Mutex<()>,
+    /// The store's count of saved states when the tables were last announced.
+    announced_at: Counter,
     /// Last, so that it outlasts the engine's threads.
     _claim: Claim,
 }
@@ -36,28 +40,100 @@ impl RedbFeed {
     ///
     /// If `db` has a feed already, the options are wrong or do not suit the file, an existing row
     /// is too large, or the feed's records are damaged or of a newer format: nothing has been
-    /// written then. Also if redb fails, or the engine cannot start.
+    /// written then. Also if rows would have to be adopted into a partition that is not active,
+    /// redb fails, or the engine cannot start.
     pub fn attach(
         db: impl Into<Arc<redb::Database>>,
         options: Options,
     ) -> Result<Self, AttachError> {
         let db = db.into();
         let claim = Claim::new(&db)?;
-        let store = Arc::new(attach::prepare(db, &options)?);
+        let store = attach::prepare(db, &options)?;
         let engine = Engine::open(Arc::clone(&store), options.config)?;
-        let count = engine.partition_count();
         let partition = |id| engine.partition(id).expect("the id is below the count");
-        Ok(Self {
-            partitions: (0..count).map(partition).collect(),
-            tombstones_each: options.keep_tombstones.div_ceil(count.into()),
-            writer: Mutex::default(),
+        let partitions = (0..engine.partition_count()).map(partition);
+        store.partitions.get_or_init(|| partitions.collect());
+        let feed = Self {
             engine,
             store,
+            tables_turn: Mutex::default(),
+            announced_at: Counter::default(),
             _claim: claim,
-        })
+        };
+        feed.add_tables(&options.tables)?;
+        Ok(feed)
     }
 
-    /// The engine: for subscribing, and for purging, deleting and creating partitions. Wait-free.
+    fn add_tables(&self, names: &[String]) -> Result<(), TableError> {
+        let tables = self.tables();
+        let catalog = self.store.catalog.load_full();
+        // An adoption that a crash cut short can wait for its partitions to be active.
+        for fed in catalog.tables.iter().filter(|fed| !fed.is_adopted) {
+            match tables.add(&fed.name) {
+                Err(
+                    TableError::NotActive { .. } | TableError::Write(WriteError::Unannounced(_)),
+                ) => {}
+                added => added?,
+            }
+        }
+        names.iter().try_for_each(|name| tables.add(name))?;
+        Ok(self.sync()?)
+    }
+
+    /// Blocks for its turn, and first announces the tables in any partition that has become active.
+    fn tables(&self) -> Tables<'_> {
+        let tables = Tables {
+            engine: &self.engine,
+            store: &self.store,
+            _turn: self.tables_turn.lock(),
+        };
+        let unheard = self.store.state_saves.get() - self.announced_at.get();
+        if unheard > 0 {
+            tables.announce_all();
+            self.announced_at.add(unheard);
+        }
+        tables
+    }
+
+    /// Feeds `table` from now on, as [`Options::table`] does at attach, and returns its collection.
+    /// A table that is fed already keeps the one that it has.
+    ///
+    /// Blocks while a transaction is under way, while it adopts the table's rows, and on the disk.
+    ///
+    /// # Errors
+    ///
+    /// If the name is reserved or over 251 bytes, the table has other types or too large a row, no
+    /// partition is active or that of a row is not, there are too many tables, or redb fails.
+    pub fn create_table(
+        &self,
+        table: TableDefinition<'_, &'static [u8], &'static [u8]>,
+    ) -> Result<u32, TableError> {
+        let (tables, name) = (self.tables(), table.name());
+        tables.check_any_active(name)?;
+        tables.add(name)?;
+        self.sync()?;
+        let unannounced = || WriteError::Unannounced(name.to_owned()).into();
+        self.collection(name).ok_or_else(unannounced)
+    }
+
+    /// Drops a fed table's collection, and its rows, in each active partition. Subscribers get
+    /// one event and no tombstones. The table is deleted once no partition holds it.
+    ///
+    /// Blocks while a transaction is under way, while it removes the rows, and on the disk.
+    ///
+    /// # Errors
+    ///
+    /// If the table is not fed or is the first, no partition is active, one of its keys has a
+    /// synchronous write open, or redb fails.
+    pub fn drop_table(&self, table: impl TableHandle) -> Result<(), TableError> {
+        let (tables, name) = (self.tables(), table.name());
+        tables.check_any_active(name)?;
+        tables.remove(name)?;
+        Ok(self.sync()?)
+    }
+
+    /// The engine: for subscribing, replication, synchronous writes, and managing partitions.
+    /// Wait-free.
     ///
     /// Begin transactions with [`begin_write`](Self::begin_write), never on its partitions.
     pub fn engine(&self) -> &Engine {
@@ -70,23 +146,45 @@ impl RedbFeed {
         &self.store.db
     }
 
-    /// The [collection](crate::Metadata::collection) of a table's changes, if it is fed. Wait-free.
+    /// The [collection](crate::Metadata::collection) of a table's changes, if it is fed and has
+    /// been announced. Lock-free.
     pub fn collection(&self, table_name: &str) -> Option<u32> {
-        Some(self.store.catalog.by_name(table_name)?.collection)
+        self.store.catalog.load().by_name(table_name)?.collection
     }
 
-    /// Starts a transaction. Blocks while another is under way.
+    /// Whether the rows that `txn` sees of `partition` are a state that the partition has had.
+    /// They are not while a replica has only part of a snapshot. A partition that is empty, or
+    /// does not exist, is consistent. Blocks on redb's file.
+    ///
+    /// # Errors
+    ///
+    /// If `txn` is of a database with no feed, the partition's record is damaged, or redb fails.
+    pub fn is_consistent(
+        &self,
+        txn: &redb::ReadTransaction,
+        partition: PartitionId,
+    ) -> Result<bool, FileError> {
+        Ok(!Tip::read(&txn.open_table(TIPS)?, partition)?.is_partial)
+    }
+
+    /// Starts a transaction. Blocks while another is under way, or the engine is writing.
+    ///
+    /// A partition that has become active since the last one first hears of the tables it lacks.
     ///
     /// # Errors
     ///
     /// If redb fails, as it does from a failed commit until the database is opened again.
     pub fn begin_write(&self) -> Result<WriteTransaction<'_>, WriteError> {
-        let retention = Retention {
-            tombstones_each: self.tombstones_each,
-            partitions: &self.partitions,
-        };
-        let writer = self.writer.lock();
-        Ok(WriteTransaction::begin(&self.store, retention, writer)?)
+        loop {
+            // Checked under the lock, which a change of role holds too.
+            let writer = self.store.lock();
+            if self.announced_at.get() == self.store.state_saves.get() {
+                return Ok(WriteTransaction::begin(writer)?);
+            }
+            // The engine takes that lock to announce.
+            drop(writer);
+            drop(self.tables());
+        }
     }
 
     /// Makes every buffered commit durable with one sync, and releases them to the subscribers.
@@ -96,10 +194,10 @@ impl RedbFeed {
     ///
     /// If redb fails. The watermarks then stay where they were.
     pub fn sync(&self) -> Result<(), WriteError> {
-        let mut unsynced = self.writer.lock();
+        let mut writer = self.store.lock();
         // Even with no partition to release, a buffered commit may have written to unfed tables.
         self.store.fsync()?;
-        unsynced.raise_watermarks(&self.partitions);
+        writer.unsynced.raise_watermarks(self.store.partitions());
         Ok(())
     }
 
@@ -116,7 +214,7 @@ impl RedbFeed {
 impl fmt::Debug for RedbFeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedbFeed")
-            .field("tables", &self.store.catalog.tables)
+            .field("tables", &self.store.catalog.load().tables)
             .field("engine", &self.engine)
             .finish_non_exhaustive()
     }

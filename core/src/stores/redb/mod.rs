@@ -35,6 +35,12 @@ mod catalog;
 mod claim;
 mod options;
 
+mod rows;
+
+mod collections;
+
+mod apply;
+
 mod view;
 
 mod store;
@@ -47,9 +53,11 @@ mod table;
 
 mod transaction;
 
+mod tables;
+
 mod feed;
 
-pub use error::{AttachError, Damage, FileError, WriteError};
+pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
 pub use feed::RedbFeed;
 pub use options::Options;
 pub use table::Table;

@@ -27,8 +27,9 @@ impl Options {
 
     /// Feeds `table`, which is created if need be. Its present rows are adopted as new changes.
     ///
-    /// The first table ever attached is collection 0, and later ones are 8, 9 and so on. The file
-    /// remembers them: a table stays fed, with its number, even if a later attach leaves it out.
+    /// The first table ever attached is collection 0. Later ones are announced as 8, 9 and so on,
+    /// or on a replica take the ids that its source announces. The file remembers them: a table
+    /// stays fed until it is [dropped](super::RedbFeed::drop_table), even if an attach leaves it out.
     pub fn table(mut self, table: TableDefinition<'_, &'static [u8], &'static [u8]>) -> Self {
         self.tables.push(table.name().to_owned());
         self
@@ -37,7 +38,7 @@ impl Options {
     /// Whether to compare every fed row with the feed's records at attach. Off by default.
     ///
     /// If something has written around the feed, the tables are adopted afresh, and every reader
-    /// is told to roll back to zero.
+    /// is told to roll back to zero. If a partition is not active, the attach fails instead.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
     }

@@ -57,8 +57,8 @@ impl Table<'_> {
     ///
     /// # Errors
     ///
-    /// If the key or the value is too long, or the key's partition is unavailable, the transaction
-    /// is as it was. A failure of redb poisons it.
+    /// If the key or the value is too long, the key's partition is not active, or the key has a
+    /// synchronous write open, the transaction is as it was. A failure of redb poisons it.
     pub fn apply(&mut self, mut edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
         edit.metadata.collection = self.collection;
         self.transaction.stage(&mut self.rows, edit)

@@ -3,31 +3,21 @@
 use std::cell::{Cell, RefCell};
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::sync::MutexGuard;
 
-use foldhash::{HashMap, HashSet};
-use redb::{TableDefinition, TableHandle};
+use foldhash::HashMap;
+use redb::{ReadableTable, TableDefinition, TableHandle};
 
 use super::catalog::Catalog;
-use super::error::{FileError, WriteError};
-use super::records::{Bytes, RESERVED_PREFIX, Recorder, Retention};
-use super::store::RedbStore;
+use super::error::{Damage, FileError, TableError, WriteError};
+use super::records::{Bytes, Folded, RESERVED_PREFIX, Recorder, Retention};
+use super::rows;
+use super::store::RedbWriter;
 use super::table::{Stager, Table};
-use crate::change::{Edit, PartitionId, Seqno, partition_of};
-use crate::partition::{Durability, Partition, Transaction};
-
-/// The partitions with buffered commits. Its mutex orders the writers, from begin to publish.
-#[derive(Default)]
-pub(super) struct Unsynced(HashSet<PartitionId>);
-
-impl Unsynced {
-    /// Call after a durable commit, which has made all the earlier ones durable too.
-    pub(super) fn raise_watermarks(&mut self, partitions: &[Partition]) {
-        for id in self.0.drain() {
-            partitions[usize::from(id)].sync_point().mark_durable();
-        }
-    }
-}
+use super::view::PartitionView;
+use crate::change::{Edit, KeySet, PartitionId, Seqno, partition_of};
+use crate::ledger::Ledger;
+use crate::partition::{Durability, Partition, StageError, Transaction};
+use crate::sync::Arc;
 
 /// The engine's transaction on each partition written to. A drop aborts them.
 #[derive(Default)]
@@ -51,45 +41,65 @@ pub struct WriteTransaction<'a> {
     recorder: RefCell<Recorder<'a>>,
     poisoned: Cell<bool>,
     durability: Durability,
-    catalog: &'a Catalog,
+    /// The keys with a synchronous write open, for the partitions where that has been asked.
+    prepared: RefCell<HashMap<PartitionId, KeySet>>,
+    catalog: Arc<Catalog>,
     partitions: &'a [Partition],
     /// Last, so that the next writer finds the leases free.
-    unsynced: MutexGuard<'a, Unsynced>,
+    writer: RedbWriter<'a>,
 }
 
 impl<'a> WriteTransaction<'a> {
-    pub(super) fn begin(
-        store: &'a RedbStore,
-        retention: Retention<'a>,
-        unsynced: MutexGuard<'a, Unsynced>,
-    ) -> Result<Self, FileError> {
+    pub(super) fn begin(writer: RedbWriter<'a>) -> Result<Self, FileError> {
+        let store = writer.store;
         Ok(Self {
             txn: store.db.begin_write()?,
             leases: RefCell::default(),
-            recorder: RefCell::new(Recorder::new(retention)),
+            recorder: RefCell::new(Recorder::new(store.retention())),
             poisoned: Cell::new(false),
             durability: Durability::Synced,
-            catalog: &store.catalog,
-            partitions: retention.partitions,
-            unsynced,
+            prepared: RefCell::default(),
+            catalog: store.catalog.load_full(),
+            partitions: store.partitions(),
+            writer,
         })
+    }
+
+    /// Commits each row of a table as a new change, and notes in the catalog that it has.
+    pub(super) fn adopt(mut self, name: &str, collection: u32) -> Result<(), TableError> {
+        rows::for_each(&self.txn, name, |mut edit| {
+            edit.metadata.collection = collection;
+            match self.record(edit, || Ok(())) {
+                Err(WriteError::Unavailable(cause)) => Err(TableError::not_active(name, cause)),
+                recorded => Ok(recorded.map(drop)?),
+            }
+        })?;
+        self.recorder.get_mut().flush(&self.txn)?;
+        Folded::fold(&self.txn, Retention::KEEP_ALL)?;
+        let catalog = Arc::make_mut(&mut self.catalog);
+        for fed in catalog.tables.iter_mut().filter(|fed| fed.name == name) {
+            fed.is_adopted = true;
+        }
+        catalog.write(&self.txn)?;
+        Ok(self.commit()?)
     }
 
     /// Opens a fed table. Several may be open at once. Blocks on redb's file.
     ///
     /// # Errors
     ///
-    /// If the table is not fed or is open already, or redb fails.
+    /// If the table is not fed, has no collection yet or is open already, or redb fails.
     pub fn open_table(
         &self,
         table: TableDefinition<'_, &'static [u8], &'static [u8]>,
     ) -> Result<Table<'_>, WriteError> {
-        let Some(fed) = self.catalog.by_name(table.name()) else {
-            return Err(WriteError::NotFed(table.name().to_owned()));
-        };
+        let name = table.name();
+        let fed = self.catalog.by_name(name).filter(|fed| fed.is_adopted);
+        let fed = fed.ok_or_else(|| WriteError::NotFed(name.to_owned()))?;
+        let unannounced = || WriteError::Unannounced(name.to_owned());
         Ok(Table {
+            collection: fed.collection.ok_or_else(unannounced)?,
             rows: self.open(table)?,
-            collection: fed.collection,
             transaction: self,
         })
     }
@@ -105,7 +115,7 @@ impl<'a> WriteTransaction<'a> {
         table: TableDefinition<'_, K, V>,
     ) -> Result<redb::Table<'_, K, V>, WriteError> {
         let name = table.name();
-        if name.starts_with(RESERVED_PREFIX) || self.catalog.by_name(name).is_some() {
+        if name.starts_with(RESERVED_PREFIX) || self.catalog.has(name) {
             return Err(WriteError::Fed(name.to_owned()));
         }
         self.open(table)
@@ -155,9 +165,13 @@ impl<'a> WriteTransaction<'a> {
             }
             Err(error) => return Err(WriteError::CommitInDoubt(error)),
         }
+        let (store, unsynced) = (self.writer.store, &mut self.writer.unsynced);
+        if !Arc::ptr_eq(&self.catalog, &store.catalog.load()) {
+            store.catalog.store(self.catalog);
+        }
         match self.durability {
-            Durability::Synced => self.unsynced.raise_watermarks(self.partitions),
-            Durability::Buffered => self.unsynced.0.extend(leases.keys()),
+            Durability::Synced => unsynced.raise_watermarks(self.partitions),
+            Durability::Buffered => unsynced.0.extend(leases.keys()),
         }
         for lease in leases.into_values() {
             lease.publish(self.durability);
@@ -167,6 +181,67 @@ impl<'a> WriteTransaction<'a> {
 
     /// Discards every change, in every partition, as a drop does. Blocks while redb rolls back.
     pub fn abort(self) {}
+
+    /// Runs `work` on the engine's transaction for the partition of `key`.
+    fn with_lease<T>(
+        &self,
+        key: &[u8],
+        work: impl FnOnce(PartitionId, &mut Transaction<'a>) -> Result<T, WriteError>,
+    ) -> Result<T, WriteError> {
+        let partition = partition_of(key, self.catalog.partitions);
+        let mut leases = self.leases.borrow_mut();
+        let lease = match leases.0.entry(partition) {
+            Entry::Occupied(held) => held.into_mut(),
+            Entry::Vacant(new) => new.insert(self.partitions[usize::from(partition)].begin()?),
+        };
+        work(partition, lease)
+    }
+
+    /// Gives `edit` to the engine, which may refuse it, and only then writes its row and records it.
+    fn record(
+        &self,
+        edit: Edit<'_>,
+        write_row: impl FnOnce() -> redb::Result<()>,
+    ) -> Result<Seqno, WriteError> {
+        self.with_lease(edit.key, |partition, lease| {
+            let seqno = lease.stage(edit)?;
+            // Any way out before the end, a panic included, may leave the three in disagreement.
+            self.poisoned.set(true);
+            write_row().map_err(FileError::from)?;
+            let mut recorder = self.recorder.borrow_mut();
+            recorder.record(&self.txn, partition, &edit.at(seqno))?;
+            self.poisoned.set(false);
+            Ok(seqno)
+        })
+    }
+
+    /// Refuses an edit that changes nothing, if the engine would have refused a change. The key
+    /// may be absent only because its synchronous write has not committed yet.
+    fn check_writable(&self, edit: Edit<'_>) -> Result<(), WriteError> {
+        self.with_lease(edit.key, |partition, _| {
+            let mut prepared = self.prepared.borrow_mut();
+            let keys = match prepared.entry(partition) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert(self.prepared_keys(partition).map_err(|e| self.poison(e))?)
+                }
+            };
+            match keys.contains(edit.metadata.collection, edit.key) {
+                true => Err(StageError::SyncWriteInProgress.into()),
+                false => Ok(()),
+            }
+        })
+    }
+
+    /// The engine cannot change these while we hold the writer, so the file has them all.
+    fn prepared_keys(&self, partition: PartitionId) -> Result<KeySet, FileError> {
+        if self.partitions[usize::from(partition)].info().open_prepares == 0 {
+            return Ok(KeySet::default());
+        }
+        let mut view = PartitionView::open(self.writer.store.read()?, partition)?;
+        let ledger = Ledger::read(&mut view).map_err(|_| Damage::Ledger(partition))?;
+        Ok(ledger.prepared_keys().clone())
+    }
 
     fn check_not_poisoned(&self) -> Result<(), WriteError> {
         match self.poisoned.get() {
@@ -184,27 +259,17 @@ impl Stager for WriteTransaction<'_> {
     ) -> Result<Option<Seqno>, WriteError> {
         self.check_not_poisoned()?;
         edit.check_size()?;
-        let partition = partition_of(edit.key, self.catalog.partitions);
-        let mut leases = self.leases.borrow_mut();
-        let lease = match leases.0.entry(partition) {
-            Entry::Occupied(held) => held.into_mut(),
-            Entry::Vacant(new) => new.insert(self.partitions[usize::from(partition)].begin()?),
-        };
-
-        // Any way out before the end, a panic included, may leave the three in disagreement.
-        self.poisoned.set(true);
-        let changed = match edit.op.is_tombstone() {
-            true => rows.remove(edit.key).map(|old| old.is_some()),
-            false => rows.insert(edit.key, edit.value).map(|_| true),
-        };
-        let changed = changed.map_err(FileError::from)?;
-        let seqno = changed.then(|| lease.stage(edit)).transpose()?;
-        if let Some(seqno) = seqno {
-            let mut recorder = self.recorder.borrow_mut();
-            recorder.record(&self.txn, partition, &edit.at(seqno))?;
+        if !edit.op.is_tombstone() {
+            let insert = || rows.insert(edit.key, edit.value).map(drop);
+            return self.record(edit, insert).map(Some);
         }
-        self.poisoned.set(false);
-        Ok(seqno)
+        let exists = rows.get(edit.key).map(|row| row.is_some());
+        match exists.map_err(|error| self.poison(error.into()))? {
+            true => self
+                .record(edit, || rows.remove(edit.key).map(drop))
+                .map(Some),
+            false => self.check_writable(edit).map(|()| None),
+        }
     }
 
     fn poison(&self, error: FileError) -> WriteError {

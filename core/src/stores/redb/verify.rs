@@ -1,6 +1,6 @@
 //! Finding out whether something has written around the feed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 use std::ops::ControlFlow;
 
 use redb::{ReadableTable, ReadableTableMetadata};
@@ -17,17 +17,23 @@ pub(super) fn tables_agree(
     txn: &redb::WriteTransaction,
     catalog: &Catalog,
 ) -> Result<bool, FileError> {
+    // By name, since a table that was dropped and created again may have two ids.
     let mut tables = BTreeMap::new();
     for fed in &catalog.tables {
-        tables.insert(fed.collection, (txn.open_table(fed.definition())?, 0));
+        if let btree_map::Entry::Vacant(new) = tables.entry(fed.name.as_str()) {
+            new.insert((txn.open_table(fed.definition())?, 0));
+        }
     }
+    let names = BTreeMap::from_iter(catalog.numbered().map(|(id, fed)| (id, fed.name.as_str())));
     let records = (&txn.open_table(BLOCKS)?, &txn.open_table(MARKS)?);
     for partition in 0..catalog.partitions {
         let walked = blocks::walk(records, partition, Seqno::ZERO, |entry| {
             if entry.op.is_tombstone() {
                 return Ok(ControlFlow::Continue(()));
             }
-            let table = tables.get_mut(&entry.collection);
+            let table = names
+                .get(&entry.collection)
+                .and_then(|name| tables.get_mut(name));
             let (table, recorded_rows) = table.ok_or(Damage::Entry)?;
             *recorded_rows += 1;
             Ok(match table.get(entry.key())? {
@@ -39,8 +45,8 @@ pub(super) fn tables_agree(
             return Ok(false);
         }
     }
-    for (table, recorded_rows) in tables.values() {
-        if table.len()? != *recorded_rows {
+    for (name, (table, recorded_rows)) in &tables {
+        if catalog.named(name).all(|fed| fed.is_adopted) && table.len()? != *recorded_rows {
             return Ok(false);
         }
     }

@@ -9,12 +9,14 @@ use redb::{ReadOnlyTable, ReadableTable};
 use super::catalog::Catalog;
 use super::error::{Damage, FileError};
 use super::records::entry::{Entries, Entry, Malformed, Value};
-use super::records::{BLOCKS, Bytes, HEADS, Head, JOURNAL, MARKS, blocks, journal};
+use super::records::{
+    BLOCKS, Bytes, HEADS, Head, JOURNAL, MARKS, TIPS, Tip, blocks, journal, ledger,
+};
 use crate::change::{PartitionId, Seqno};
 use crate::store::{BoxError, Chunk, Scanned, View};
 
-pub(super) struct PartitionView<'a> {
-    source: Source<'a>,
+pub(super) struct PartitionView {
+    source: Source,
     partition: PartitionId,
     high: Seqno,
     purged: Seqno,
@@ -22,22 +24,21 @@ pub(super) struct PartitionView<'a> {
     unfolded: Option<Unfolded>,
 }
 
-impl<'a> PartitionView<'a> {
+impl PartitionView {
     pub(super) fn open(
         txn: redb::ReadTransaction,
-        catalog: &'a Catalog,
         partition: PartitionId,
     ) -> Result<Self, FileError> {
         let head = Head::read(&txn.open_table(HEADS)?, partition)?;
         let last = journal::last_seqno(&txn.open_table(JOURNAL)?, partition)?;
+        let tip = Tip::read(&txn.open_table(TIPS)?, partition)?;
         Ok(Self {
             source: Source {
                 txn,
-                catalog,
                 tables: HashMap::default(),
             },
             partition,
-            high: last.unwrap_or(head.high),
+            high: last.unwrap_or(head.high).max(tip.high),
             purged: head.purged,
             unfolded: None,
         })
@@ -74,7 +75,7 @@ impl<'a> PartitionView<'a> {
     }
 }
 
-impl View for PartitionView<'_> {
+impl View for PartitionView {
     fn high_seqno(&self) -> Seqno {
         self.high
     }
@@ -85,6 +86,10 @@ impl View for PartitionView<'_> {
 
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
         Ok(self.fill(after, chunk)?)
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        Ok(ledger::read(&self.source.txn, self.partition)?)
     }
 }
 
@@ -136,13 +141,12 @@ impl Unfolded {
 }
 
 /// The read transaction, and the user's tables that large values have been fetched from.
-struct Source<'a> {
+struct Source {
     txn: redb::ReadTransaction,
-    catalog: &'a Catalog,
-    tables: HashMap<u32, ReadOnlyTable<Bytes, Bytes>>,
+    tables: HashMap<u32, (String, ReadOnlyTable<Bytes, Bytes>)>,
 }
 
-impl Source<'_> {
+impl Source {
     /// Pushes `entry`, or breaks if `chunk` is full.
     #[inline(always)]
     fn offer(
@@ -162,14 +166,20 @@ impl Source<'_> {
 
     #[inline(never)]
     fn push_from_table(&mut self, entry: &Entry<'_>, chunk: &mut Chunk) -> Result<(), FileError> {
-        let fed = self.catalog.by_collection(entry.collection)?;
-        let table = match self.tables.entry(fed.collection) {
+        let (name, table) = match self.tables.entry(entry.collection) {
             hash_map::Entry::Occupied(open) => open.into_mut(),
-            hash_map::Entry::Vacant(new) => new.insert(self.txn.open_table(fed.definition())?),
+            hash_map::Entry::Vacant(new) => {
+                // The table may have been dropped or renamed since the view was opened.
+                let catalog = Catalog::as_of(&self.txn)?;
+                let fed = catalog
+                    .by_collection(entry.collection)
+                    .ok_or(Damage::Entry)?;
+                new.insert((fed.name.clone(), self.txn.open_table(fed.definition())?))
+            }
         };
         let row = table.get(entry.key())?;
         let row = row.filter(|row| entry.value.matches(row.value()));
-        let row = row.ok_or_else(|| Damage::Bypassed(fed.name.clone()))?;
+        let row = row.ok_or_else(|| Damage::Bypassed(name.clone()))?;
         chunk.push(entry.with_value(row.value()));
         Ok(())
     }

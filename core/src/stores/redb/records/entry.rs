@@ -109,7 +109,7 @@ impl<'a> Entry<'a> {
 }
 
 #[inline]
-pub(crate) fn only_collection(collection: u32) -> Metadata {
+fn only_collection(collection: u32) -> Metadata {
     Metadata {
         collection,
         ..Metadata::default()

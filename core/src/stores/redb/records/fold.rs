@@ -1,4 +1,4 @@
-//! The fold, and the work that needs an empty journal: purging and clearing.
+//! The fold, and the work that needs an empty journal: purging, dropping and clearing.
 
 use super::blocks::Blocks;
 use super::entry::{Entries, Entry};
@@ -8,6 +8,9 @@ use super::{Bytes, HEADS, journal};
 use crate::change::{PartitionId, Seqno};
 use crate::partition::Partition;
 use crate::stores::redb::error::{Damage, FileError};
+
+/// Bounds the memory that dropping a collection takes.
+const DROP_BATCH_KEYS: usize = 1 << 16;
 
 /// Which tombstones a fold purges unasked.
 #[derive(Clone, Copy)]
@@ -145,6 +148,31 @@ impl<'t> Folded<'t> {
             table.remove(key)?;
             Ok(())
         })
+    }
+
+    /// Removes the keys of one collection from `partition`, tombstones too, and their rows from
+    /// its table.
+    pub(crate) fn remove_collection(
+        &mut self,
+        partition: PartitionId,
+        collection: u32,
+        table: &mut redb::Table<'_, Bytes, Bytes>,
+    ) -> Result<(), FileError> {
+        let mut head = self.head(partition)?;
+        loop {
+            let mut slots =
+                self.index
+                    .take_keys(partition, collection, DROP_BATCH_KEYS, |key| {
+                        table.remove(key)?;
+                        Ok(())
+                    })?;
+            if slots.is_empty() {
+                return head.write(&mut self.heads, partition);
+            }
+            slots.iter().for_each(|&slot| head.uncount(slot));
+            slots.sort_unstable_by_key(|slot| slot.seqno);
+            self.blocks.kill(partition, &slots)?;
+        }
     }
 
     /// Forgets every change to `partition`.

@@ -103,6 +103,31 @@ impl<'t> Index<'t> {
         Ok(())
     }
 
+    /// Removes up to `limit` of the keys that one collection has in `partition`, shows each to
+    /// `visit`, and returns their slots.
+    pub(super) fn take_keys(
+        &mut self,
+        partition: PartitionId,
+        collection: u32,
+        limit: usize,
+        mut visit: impl FnMut(&[u8]) -> Result<(), FileError>,
+    ) -> Result<Vec<Slot>, FileError> {
+        self.set_key(partition, &collection.to_be_bytes());
+        let prefix = self.key.as_slice();
+        let mut slots = Vec::new();
+        while slots.len() < limit {
+            let first = self.table.range(prefix..)?.next().transpose()?;
+            let first = first.map(|(key, row)| (key.value().to_vec(), Slot::decode(row.value())));
+            let Some((key, slot)) = first.filter(|(key, _)| key.starts_with(prefix)) else {
+                break;
+            };
+            slots.push(slot.ok_or(Damage::Index(partition))?);
+            self.table.remove(key.as_slice())?;
+            visit(&key[prefix.len()..])?;
+        }
+        Ok(slots)
+    }
+
     pub(super) fn clear(&mut self, partition: PartitionId) -> Result<(), FileError> {
         let (start, end) = (partition.to_be_bytes(), (partition + 1).to_be_bytes());
         Ok(self.table.retain_in(&start[..]..&end[..], |_, _| false)?)

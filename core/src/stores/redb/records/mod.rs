@@ -13,13 +13,18 @@ mod fold;
 mod head;
 mod index;
 pub(super) mod journal;
+pub(super) mod ledger;
 mod marks;
+mod members;
 mod recorder;
 pub(super) mod states;
+mod tip;
 
 pub(super) use fold::{Folded, Retention};
 pub(super) use head::Head;
+pub(super) use members::{Members, Membership};
 pub(super) use recorder::Recorder;
+pub(super) use tip::Tip;
 
 use redb::{TableDefinition, TableHandle};
 
@@ -41,6 +46,9 @@ pub(super) const JOURNAL: TableDefinition<u64, Bytes> = TableDefinition::new("se
 pub(super) const BLOCKS: TableDefinition<BlockKey, Bytes> = TableDefinition::new("seqfeed.blocks");
 pub(super) const MARKS: TableDefinition<BlockKey, Bytes> = TableDefinition::new("seqfeed.marks");
 const INDEX: TableDefinition<Bytes, Bytes> = TableDefinition::new("seqfeed.index");
+pub(super) const TIPS: TableDefinition<PartitionId, Bytes> = TableDefinition::new("seqfeed.tips");
+const LEDGER: TableDefinition<(PartitionId, u64), Bytes> = TableDefinition::new("seqfeed.ledger");
+const MEMBERS: TableDefinition<members::MemberKey, Bytes> = TableDefinition::new("seqfeed.members");
 
 /// Leaves every table but [`META`] there and empty.
 pub(super) fn reset(txn: &redb::WriteTransaction) -> Result<(), FileError> {
@@ -49,6 +57,9 @@ pub(super) fn reset(txn: &redb::WriteTransaction) -> Result<(), FileError> {
     empty(txn, JOURNAL)?;
     empty(txn, BLOCKS)?;
     empty(txn, MARKS)?;
+    empty(txn, TIPS)?;
+    empty(txn, LEDGER)?;
+    empty(txn, MEMBERS)?;
     empty(txn, INDEX)
 }
 
@@ -72,6 +83,9 @@ pub(super) fn check_tables(
     open_existing(txn, names, BLOCKS)?;
     open_existing(txn, names, MARKS)?;
     open_existing(txn, names, INDEX)?;
+    open_existing(txn, names, TIPS)?;
+    open_existing(txn, names, LEDGER)?;
+    open_existing(txn, names, MEMBERS)?;
     Ok(())
 }
 

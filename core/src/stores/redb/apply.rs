@@ -1,0 +1,78 @@
+//! One of the engine's updates, in a write transaction.
+
+use super::catalog::definition;
+use super::collections::Collections;
+use super::error::FileError;
+use super::records::{Recorder, Tip, ledger};
+use crate::change::{Change, CollectionChange};
+use crate::store::{BoxError, Update};
+
+/// After an error, the transaction must not be committed.
+pub(super) fn update(
+    mut collections: Collections<'_>,
+    recorder: &mut Recorder<'_>,
+    update: &Update<'_>,
+) -> Result<(), BoxError> {
+    let (txn, partition) = (collections.txn, update.partition);
+
+    // Drops go first, and what they would have removed is left out. The outcome is the same, but
+    // a table that is created again in this update keeps its new rows.
+    let mut dropped = Vec::new();
+    for change in &update.collections {
+        if let &CollectionChange::Dropped { id } = change {
+            recorder.flush(txn)?;
+            collections.remove(id)?;
+            dropped.push(id);
+        }
+    }
+    for change in &update.collections {
+        if let &CollectionChange::Created { id, name } = change
+            && !dropped.contains(&id)
+        {
+            collections.create(id, name)?;
+        }
+    }
+
+    // By collection, so that each table is opened once. The sort keeps each key's order.
+    let collection = |change: &Change<'_>| change.metadata().collection;
+    let kept = || (update.changes.iter()).filter(|change| !dropped.contains(&collection(change)));
+    let mut by_table = Vec::from_iter(kept());
+    by_table.sort_by_key(|change| collection(change));
+    for changes in by_table.chunk_by(|a, b| collection(a) == collection(b)) {
+        let name = collections.table_of(collection(changes[0]))?;
+        write_rows(txn, &name, changes)?;
+    }
+    for change in kept() {
+        change.edit.check_size()?;
+        recorder.record(txn, partition, change)?;
+    }
+
+    ledger::update(txn, partition, &update.records)?;
+    let tip = Tip {
+        high: update.high_seqno,
+        is_partial: !update.consistent,
+    };
+    Ok(tip.write(txn, partition)?)
+}
+
+fn write_rows(
+    txn: &redb::WriteTransaction,
+    table: &str,
+    changes: &[&Change<'_>],
+) -> Result<(), FileError> {
+    let mut rows = txn.open_table(definition(table))?;
+    for change in changes {
+        match change.op().is_tombstone() {
+            true => rows.remove(change.key())?,
+            false => rows.insert(change.key(), change.value())?,
+        };
+    }
+    Ok(())
+}
+
+/// Leaves the partition as if it had never been written to. Its saved state stays.
+pub(super) fn empty(mut collections: Collections<'_>) -> Result<(), FileError> {
+    collections.clear()?;
+    ledger::clear(collections.txn, collections.partition)?;
+    Tip::clear(collections.txn, collections.partition)
+}
