@@ -2,7 +2,7 @@
 
 use seqfeed::Durability::{Buffered, Synced};
 use seqfeed::stores::redb::{RedbFeed, WriteError};
-use seqfeed::{Request, Seqno, Unavailable};
+use seqfeed::{Request, Role, Seqno, Unavailable};
 
 use crate::disk::Disk;
 use crate::support::*;
@@ -92,4 +92,32 @@ fn a_failure_in_mid_transaction_poisons_it() {
     let partition = feed.engine().partition(0).unwrap();
     partition.wait_for_recovery(DEADLINE).unwrap();
     assert_eq!(partition.high_seqno(), Seqno(1000));
+}
+
+#[test]
+fn a_crash_straight_after_an_attach_keeps_the_new_branch() {
+    let disk = Disk::default();
+    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    put(&feed, &numbered(0..10, b"value"), Synced);
+    feed.close().unwrap();
+    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    let branches = feed.engine().partition(0).unwrap().failover_log();
+
+    let feed = RedbFeed::attach(disk.after_crash().open(), options(1)).unwrap();
+    let after = feed.engine().partition(0).unwrap().failover_log();
+    assert_eq!(after[1..], branches);
+}
+
+/// An attach ends with a sync of its own. Here the saved state is the last write.
+#[test]
+fn a_crash_straight_after_a_promotion_keeps_the_new_branch() {
+    let disk = Disk::default();
+    let feed = RedbFeed::attach(disk.open(), replica_options(1)).unwrap();
+    put_in_role(&feed, Role::Active);
+    let branches = feed.engine().partition(0).unwrap().failover_log();
+
+    let feed = RedbFeed::attach(disk.after_crash().open(), replica_options(1)).unwrap();
+    let partition = feed.engine().partition(0).unwrap();
+    assert_eq!(partition.info().role, Some(Role::Active));
+    assert_eq!(partition.failover_log()[1..], branches);
 }

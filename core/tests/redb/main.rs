@@ -7,7 +7,10 @@ mod support;
 
 mod adoption;
 mod bad_input;
+mod collections;
 mod crashes;
 mod model;
+mod roles;
 mod space;
+mod sync_writes;
 mod transactions;

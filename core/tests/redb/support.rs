@@ -1,12 +1,13 @@
 //! Short ways to write to a feed and to read it back.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableHandle};
 use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{
-    Batch, Config, Durability, Event, Metadata, Op, Positions, Request, Seqno, Subscription,
+    Batch, Config, Durability, Event, Metadata, Op, Positions, Request, Role, Seqno, Subscription,
+    SyncWrite,
 };
 
 pub type Definition = TableDefinition<'static, &'static [u8], &'static [u8]>;
@@ -32,6 +33,16 @@ pub fn options(partitions: u16) -> Options {
     Options::new(Config::new().partitions(partitions)).table(USERS)
 }
 
+pub fn replica_options(partitions: u16) -> Options {
+    Options::new(Config::new().partitions(partitions).role(Role::Replica)).table(USERS)
+}
+
+pub fn put_in_role(feed: &RedbFeed, role: Role) {
+    for id in 0..feed.engine().partition_count() {
+        feed.engine().set_role(id, role).unwrap();
+    }
+}
+
 pub fn key(number: u32) -> Vec<u8> {
     format!("key-{number:08}").into_bytes()
 }
@@ -42,9 +53,13 @@ pub fn numbered(numbers: impl IntoIterator<Item = u32>, value: &[u8]) -> Rows {
 }
 
 pub fn put(feed: &RedbFeed, rows: &Rows, durability: Durability) {
+    put_in(feed, USERS, rows, durability);
+}
+
+pub fn put_in(feed: &RedbFeed, table: Definition, rows: &Rows, durability: Durability) {
     let mut txn = feed.begin_write().unwrap();
     txn.set_durability(durability);
-    let mut table = txn.open_table(USERS).unwrap();
+    let mut table = txn.open_table(table).unwrap();
     for (key, value) in rows {
         table.insert(key, value).unwrap();
     }
@@ -83,6 +98,11 @@ pub fn plain_rows(db: &Database, table: Definition) -> Rows {
     let rows = table.iter().unwrap().map(Result::unwrap);
     rows.map(|(key, value)| (key.value().to_vec(), value.value().to_vec()))
         .collect()
+}
+
+pub fn has_table(db: &Database, table: Definition) -> bool {
+    let names = Vec::from_iter(db.begin_read().unwrap().list_tables().unwrap());
+    names.iter().any(|found| found.name() == table.name())
 }
 
 pub fn next(subscription: &mut Subscription) -> Option<Event> {
@@ -140,4 +160,18 @@ pub fn rollback_bound(feed: &RedbFeed, from: Positions) -> Seqno {
         Some(Event::Rollback(rollback)) => rollback.bound(),
         other => panic!("expected a rollback, not {other:?}"),
     }
+}
+
+/// Waits for what another thread is bringing about.
+pub fn until(mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + DEADLINE;
+    while !is_so() {
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::yield_now();
+    }
+}
+
+pub fn committed(mut write: SyncWrite) -> Seqno {
+    until(|| write.outcome().is_some());
+    write.wait().unwrap()
 }
