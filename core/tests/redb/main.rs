@@ -3,6 +3,7 @@
 #![cfg(feature = "redb")]
 
 mod disk;
+mod link;
 mod support;
 
 mod adoption;
@@ -10,6 +11,7 @@ mod bad_input;
 mod collections;
 mod crashes;
 mod model;
+mod replicas;
 mod roles;
 mod space;
 mod sync_writes;

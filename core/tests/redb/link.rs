@@ -1,0 +1,72 @@
+//! A DCP connection between two feeds, driven by the test's own thread.
+
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
+use seqfeed::stores::redb::RedbFeed;
+
+use crate::support::until;
+
+pub struct Link<'a> {
+    feeds: [&'a RedbFeed; 2],
+    producer: Producer,
+    consumer: Consumer,
+    /// How many more bytes may reach the consumer. The rest are lost.
+    pub allowance: usize,
+    pub events: Vec<ConsumerEvent>,
+}
+
+impl<'a> Link<'a> {
+    /// Streams every partition of `active`. The replica's node is "b".
+    pub fn new(active: &'a RedbFeed, replica: &'a RedbFeed) -> Self {
+        let config = ConsumerConfig::new("b").batch_bytes(32 << 10);
+        let mut consumer = Consumer::connect(replica.engine(), config).unwrap();
+        for partition in 0..active.engine().partition_count() {
+            consumer.add_stream(partition).unwrap();
+        }
+        Self {
+            feeds: [active, replica],
+            producer: Producer::new(active.engine(), ProducerConfig::new()).unwrap(),
+            consumer,
+            allowance: usize::MAX,
+            events: Vec::new(),
+        }
+    }
+
+    pub fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
+        until(|| {
+            self.exchange();
+            is_done(self)
+        });
+    }
+
+    /// Runs until the replica durably has all that the active has.
+    pub fn converge(&mut self) {
+        self.run_until(|link| {
+            (0..link.feeds[0].engine().partition_count()).all(|id| {
+                let [active, replica] = link.feeds.map(|feed| feed.engine().partition(id).unwrap());
+                active.failover_log() == replica.failover_log()
+                    && active.high_seqno() == replica.durable_seqno()
+            })
+        });
+    }
+
+    fn exchange(&mut self) {
+        let (mut context, now) = (Context::from_waker(Waker::noop()), Instant::now());
+        let mut bytes = Vec::new();
+        if let Poll::Ready(sent) = self.consumer.poll_transmit(&mut context, now, &mut bytes) {
+            sent.unwrap();
+            self.producer.receive(&bytes, now).unwrap();
+        }
+        bytes.clear();
+        if let Poll::Ready(sent) = self.producer.poll_transmit(&mut context, now, &mut bytes) {
+            sent.unwrap();
+            bytes.truncate(self.allowance);
+            self.allowance -= bytes.len();
+            self.consumer.receive(&bytes, now).unwrap();
+        }
+        let events = std::iter::from_fn(|| self.consumer.next_event());
+        self.events.extend(events);
+    }
+}
