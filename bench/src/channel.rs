@@ -1,9 +1,8 @@
 //! crossbeam-channel's round: a bounded channel for each subscriber.
 //!
 //! A message is one allocation that holds all its keys and values, the cheapest way for a channel
-//! to own borrowed bytes. With several subscribers they share it behind an `Arc`.
+//! to own borrowed bytes of any length. With several subscribers they share it behind an `Arc`.
 
-use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +27,16 @@ pub fn round(work: &Work) -> Result<Duration> {
     })
 }
 
+/// One change to a message, with no allocation. Only changes of one fixed size can be sent so.
+pub fn round_inline(work: &Work) -> Result<Duration> {
+    run(work, |index, _| {
+        let (mut bytes, (key, value)) = ([0; KEY_BYTES + VALUE_BYTES], work.change(index));
+        bytes[..KEY_BYTES].copy_from_slice(key);
+        bytes[KEY_BYTES..].copy_from_slice(value);
+        bytes
+    })
+}
+
 #[inline]
 fn pack(work: &Work, first: u64, bytes: &mut Vec<u8>) {
     for index in first..first + work.per_publish {
@@ -39,7 +48,7 @@ fn pack(work: &Work, first: u64, bytes: &mut Vec<u8>) {
 
 fn run<M>(work: &Work, message: impl Fn(u64, &mut Vec<u8>) -> M + Send) -> Result<Duration>
 where
-    M: Clone + Deref<Target = [u8]> + Send,
+    M: Clone + AsRef<[u8]> + Send,
 {
     let capacity = (WINDOW_CHANGES / work.per_publish) as usize;
     let (senders, receivers): (Vec<Sender<M>>, Vec<_>) =
@@ -63,7 +72,7 @@ where
 }
 
 /// Takes a run of messages from each channel in turn.
-fn read<M: Deref<Target = [u8]>>(
+fn read<M: AsRef<[u8]>>(
     work: &Work,
     receivers: &[Receiver<M>],
     tallies: &mut [Tally],
@@ -72,7 +81,11 @@ fn read<M: Deref<Target = [u8]>>(
     while tallies.iter().any(|tally| tally.changes < work.changes) {
         for (receiver, tally) in receivers.iter().zip(&mut *tallies) {
             for _ in 0..messages_per_turn {
-                for change in receiver.recv()?.chunks_exact(KEY_BYTES + VALUE_BYTES) {
+                for change in receiver
+                    .recv()?
+                    .as_ref()
+                    .chunks_exact(KEY_BYTES + VALUE_BYTES)
+                {
                     let (key, value) = change.split_at(KEY_BYTES);
                     tally.add(key, value);
                 }

@@ -205,7 +205,7 @@ impl Stored {
         let tally = read()?;
         let elapsed = start.elapsed();
         ensure!(
-            tally == self.expected,
+            tally.has_the_changes_of(&self.expected),
             "read {tally:?}, not {:?}",
             self.expected
         );

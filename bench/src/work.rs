@@ -50,14 +50,11 @@ impl Work {
 
     /// What each subscriber must have counted by the end of a round.
     fn expected(&self) -> Tally {
-        let mut lap = Tally::default();
-        self.samples
-            .iter()
-            .for_each(|(key, value)| lap.add(key, value));
-        Tally {
-            changes: self.changes,
-            checksum: lap.checksum.wrapping_mul(self.changes / SAMPLES as u64),
+        let mut tally = Tally::default();
+        for (key, value) in (0..self.changes).map(|index| self.change(index)) {
+            tally.add(key, value);
         }
+        tally
     }
 
     /// Runs `write` on a thread of its own and `read` on this one, and checks what was read.
@@ -92,6 +89,8 @@ impl Work {
 pub struct Tally {
     pub changes: u64,
     checksum: u64,
+    /// The sum of all the checksums so far, which differs if changes come in another order.
+    order: u64,
 }
 
 impl Tally {
@@ -103,6 +102,12 @@ impl Tally {
             .checksum
             .wrapping_add(sum(key))
             .wrapping_add(sum(value));
+        self.order = self.order.wrapping_add(self.checksum);
+    }
+
+    /// Whether both have read the same changes, in whatever order.
+    pub fn has_the_changes_of(&self, other: &Self) -> bool {
+        (self.changes, self.checksum) == (other.changes, other.checksum)
     }
 }
 
@@ -131,6 +136,16 @@ mod tests {
             Ok(())
         };
         work.time(|| Ok(()), read)
+    }
+
+    #[test]
+    fn the_order_of_changes_counts() {
+        let tally = |keys: [&[u8]; 2]| {
+            let mut tally = Tally::default();
+            keys.iter().for_each(|key| tally.add(key, b""));
+            tally
+        };
+        assert_ne!(tally([b"a", b"b"]), tally([b"b", b"a"]));
     }
 
     #[test]

@@ -1,32 +1,41 @@
 //! The writing side: one transaction's records, staged in place and published together.
 
 use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 
 use super::head::{Head, LeaseRefused, Marks};
 use super::pool::Pool;
-use super::segment::{Pin, SegmentId};
+use super::segment::{Pin, Segment, SegmentId};
 use super::{Log, record};
 use crate::change::{Entry, KeySet, PartitionId, Seqno};
-use crate::sync::UnsafeCell;
+use crate::sync::{Arc, UnsafeCell};
 
 /// A pin without a guard, so that it can outlast a transaction. It is not `Copy`.
+///
+/// It points straight at its slot. No load can pass the atomic operations of a transaction, so
+/// each step of a lookup through the pool would be paid for in full.
 #[derive(Debug)]
-struct Held(SegmentId);
+struct Held(SegmentId, NonNull<Segment>);
+
+// SAFETY: the pointer stands for a `&Segment`, which is `Send`.
+unsafe impl Send for Held {}
 
 impl Held {
     fn new(pin: Pin<'_>, id: SegmentId) -> Self {
+        let segment = NonNull::from(&*pin);
         pin.leak();
-        Self(id)
+        Self(id, segment)
     }
 
     #[inline(always)]
-    fn pin<'a>(&'a self, pool: &'a Pool) -> ManuallyDrop<Pin<'a>> {
-        // SAFETY: `self` stands for a leaked pin, and the result is not dropped.
-        unsafe { pool.segment(self.0.slot()).assume_pinned() }
+    fn pin(&self) -> ManuallyDrop<Pin<'_>> {
+        // SAFETY: a `Held` is only ever inside the log that owns its slot, which never moves.
+        // It stands for a leaked pin, and the result is not dropped.
+        unsafe { self.1.as_ref().assume_pinned() }
     }
 
     fn retire(self, pool: &Pool) {
-        pool.retire(ManuallyDrop::into_inner(self.pin(pool)));
+        pool.retire(ManuallyDrop::into_inner(self.pin()));
     }
 }
 
@@ -42,6 +51,8 @@ struct Writer {
     offset: usize,
     capacity: usize,
     last_record: usize,
+    /// That record's, so that ending the transaction need not read back what was just written.
+    last_flags: u8,
     staged: Seqno,
     published: Seqno,
     /// Keys with an open prepare, which the host may not write to.
@@ -102,25 +113,47 @@ pub(crate) struct Appender<'a> {
     head: &'a Head,
 }
 
-impl Log {
-    /// Lock-free. The fence keeps out the host, and not the engine's own writes.
+/// The log, and a short way to one of its partitions.
+#[derive(Clone, Debug)]
+pub(crate) struct PartitionLog {
+    log: Arc<Log>,
+    head: Arc<Head>,
+}
+
+impl PartitionLog {
+    pub(crate) fn new(log: &Arc<Log>, partition: PartitionId) -> Self {
+        let head = Arc::clone(&log.heads[usize::from(partition)]);
+        Self {
+            log: Arc::clone(log),
+            head,
+        }
+    }
+
+    /// Begins a transaction of the host's. Lock-free.
     #[inline(always)]
-    pub(crate) fn begin(
-        &self,
-        partition: PartitionId,
-        for_host: bool,
-    ) -> Result<Appender<'_>, LeaseRefused> {
-        let head = self.head(partition);
-        let has_pin = head.lease(for_host)?;
-        let mut appender = Appender { log: self, head };
+    pub(crate) fn begin(&self) -> Result<Appender<'_>, LeaseRefused> {
+        Appender::begin(&self.log, &self.head, true)
+    }
+}
+
+impl Log {
+    /// Begins a transaction of the engine's own, which the fence does not keep out.
+    pub(crate) fn begin_own(&self, partition: PartitionId) -> Result<Appender<'_>, LeaseRefused> {
+        Appender::begin(self, self.head(partition), false)
+    }
+}
+
+impl<'a> Appender<'a> {
+    #[inline(always)]
+    fn begin(log: &'a Log, head: &'a Head, heed_fence: bool) -> Result<Self, LeaseRefused> {
+        let has_pin = head.lease(heed_fence)?;
+        let mut appender = Self { log, head };
         if !has_pin {
             appender.with(|writer, _| writer.restart(head.high()));
         }
         Ok(appender)
     }
-}
 
-impl Appender<'_> {
     #[inline(always)]
     fn with<R>(&mut self, work: impl FnOnce(&mut Writer, &Pool) -> R) -> R {
         // SAFETY: we hold the lease, and are borrowed mutably.
@@ -188,16 +221,16 @@ impl Appender<'_> {
         let len = record::encoded_len(entry);
         self.with(
             #[inline(always)]
-            |writer, pool| {
+            |writer, _| {
                 if len > writer.capacity - writer.offset {
                     writer.make_room(log, head, len);
                 }
-                writer.staged = entry.seqno();
+                (writer.staged, writer.last_flags) = (entry.seqno(), record::flags_of(entry));
                 if let Some(segment) = &writer.current {
                     let record = writer.offset..writer.offset + len;
                     (writer.last_record, writer.offset) = (record.start, record.end);
                     // SAFETY: we hold the lease, and `offset` is never below the boundary.
-                    unsafe { segment.pin(pool).write(record, entry) };
+                    unsafe { segment.pin().write(record, entry) };
                 }
             },
         );
@@ -209,28 +242,31 @@ impl Appender<'_> {
     #[must_use]
     pub(crate) fn publish(mut self, synced: bool) -> Marks {
         let (log, head) = (self.log, self.head);
-        let (old_slot, new_slot) = self.with(
+        let moved = self.with(
             #[inline(always)]
-            |writer, pool| {
+            |writer, _| {
                 // An empty transaction wrote nothing, so it says nothing of what has been synced.
                 if writer.staged == writer.published {
-                    return (None, None);
+                    return None;
                 }
                 writer.published = writer.staged;
                 if let Some(segment) = &writer.current {
                     let record = writer.last_record..writer.offset;
                     // SAFETY: we hold the lease and staged this record, and `offset` is past it.
-                    unsafe { segment.pin(pool).end_transaction(record) };
+                    unsafe { segment.pin().end_transaction(record, writer.last_flags) };
                 }
-                let slots = match writer.detour {
-                    None => (None, None),
-                    Some(_) => writer.publish_detour(log, head),
-                };
+                let moved = writer
+                    .detour
+                    .is_some()
+                    .then(|| writer.publish_detour(log, head));
                 head.set_high(writer.staged, synced);
-                slots
+                moved
             },
         );
-        head.release(old_slot, new_slot)
+        match moved {
+            None => head.release(None, None),
+            Some((old_slot, new_slot)) => head.release(old_slot, new_slot),
+        }
     }
 
     /// Discards the staged changes and ends the lease.
@@ -241,8 +277,7 @@ impl Appender<'_> {
                 return writer.let_go(pool);
             }
             writer.staged = writer.published;
-            writer.offset =
-                (writer.current.as_ref()).map_or(0, |held| held.pin(pool).append_offset());
+            writer.offset = (writer.current.as_ref()).map_or(0, |held| held.pin().append_offset());
             None
         });
         self.head.release(old_slot, None);
@@ -317,7 +352,7 @@ impl Writer {
         match self.current.take() {
             Some(segment) if detour.rolled => {
                 // SAFETY: we hold the lease, and are leaving a segment that we started.
-                unsafe { segment.pin(pool).link_to(next, len) };
+                unsafe { segment.pin().link_to(next, len) };
                 segment.retire(pool);
             }
             Some(segment) => detour.origin = Some(Origin { segment, len, next }),
@@ -349,7 +384,7 @@ impl Writer {
         if let Some(Origin { segment, len, next }) = detour.origin {
             if !detour.hole {
                 // SAFETY: we hold the lease, and the tail moves past this segment just below.
-                unsafe { segment.pin(&log.pool).link_to(next, len) };
+                unsafe { segment.pin().link_to(next, len) };
             }
             segment.retire(&log.pool);
         }

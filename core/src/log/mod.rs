@@ -18,19 +18,19 @@ pub(crate) mod record;
 mod segment;
 mod span;
 
-pub(crate) use append::Appender;
+pub(crate) use append::{Appender, PartitionLog};
 pub(crate) use cursor::{Cursor, Read, ReadLimits};
 pub(crate) use head::{Head, LeaseRefused, Marks, Seized};
 pub(crate) use pool::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};
 pub(crate) use span::{Pieces, PinAccount, Records};
 
 use crate::change::PartitionId;
-use crate::sync::Counter;
+use crate::sync::{Arc, Counter};
 use pool::Pool;
 
 #[derive(Debug)]
 pub(crate) struct Log {
-    heads: Box<[Head]>,
+    heads: Box<[Arc<Head>]>,
     pool: Pool,
     /// Bytes of segments that subscribers' batches keep from eviction, counted once per batch.
     pinned_bytes: Counter,
@@ -42,7 +42,7 @@ impl Log {
     /// Every partition starts empty and fenced.
     pub(crate) fn new(partitions: u16, budget_bytes: usize) -> Self {
         Self {
-            heads: (0..partitions).map(Head::new).collect(),
+            heads: (0..partitions).map(Head::new).map(Arc::new).collect(),
             pool: Pool::new(partitions, budget_bytes),
             pinned_bytes: Counter::default(),
             holes: Counter::default(),

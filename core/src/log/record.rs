@@ -28,6 +28,13 @@ fn has_kind(entry: &Entry<'_>) -> bool {
 }
 
 #[inline(always)]
+pub(super) fn flags_of(entry: &Entry<'_>) -> u8 {
+    u8::from(has_metadata(entry)) * HAS_METADATA
+        + u8::from(has_kind(entry)) * HAS_KIND
+        + u8::from(entry.ends_transaction) * ENDS_TRANSACTION
+}
+
+#[inline(always)]
 pub(crate) fn encoded_len(entry: &Entry<'_>) -> usize {
     let optional = usize::from(has_metadata(entry)) * METADATA_BYTES
         + usize::from(has_kind(entry)) * KIND_BYTES;
@@ -43,9 +50,7 @@ fn encode(entry: &Entry<'_>, mut write: impl FnMut(&[u8])) {
         Op::Delete => 1,
         Op::Expire => 2,
     };
-    let flags = u8::from(has_metadata(entry)) * HAS_METADATA
-        + u8::from(has_kind(entry)) * HAS_KIND
-        + u8::from(entry.ends_transaction) * ENDS_TRANSACTION;
+    let flags = flags_of(entry);
     let lengths = edit.value.len() as u64 | (edit.key.len() as u64) << 32;
     write(&entry.seqno().0.to_le_bytes());
     write(&(lengths | op << 48 | u64::from(flags) << 56).to_le_bytes());

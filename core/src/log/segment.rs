@@ -275,12 +275,12 @@ impl Pin<'_> {
     ///
     /// As for [`write`](Self::write). The caller must not write below the record's end again.
     #[inline]
-    pub(super) unsafe fn end_transaction(&self, last_record: Range<usize>) {
+    pub(super) unsafe fn end_transaction(&self, last_record: Range<usize>, its_flags: u8) {
         let flags = last_record.start + record::FLAGS_OFFSET;
         self.contents(|contents| {
             // SAFETY: rule 4, by the contract.
             let flags = unsafe { contents.buffer.bytes_mut(flags..flags + 1) };
-            flags[0] |= record::ENDS_TRANSACTION;
+            flags[0] = its_flags | record::ENDS_TRANSACTION;
         });
         let boundary = (last_record.start as u64) << 32 | last_record.end as u64;
         // ORDERING: pairs with `extent`, so that a reader sees the records below the boundary.

@@ -33,6 +33,7 @@ use std::time::{Duration, Instant};
 
 use crate::change::{PartitionId, Seqno};
 use crate::history::Branch;
+use crate::log::PartitionLog;
 use crate::ready::block_on;
 use crate::sync::Arc;
 
@@ -42,6 +43,7 @@ use crate::sync::Arc;
 #[derive(Clone)]
 pub struct Partition {
     table: Arc<PartitionTable>,
+    log: PartitionLog,
     id: PartitionId,
 }
 
@@ -51,8 +53,8 @@ impl Partition {
         id: PartitionId,
     ) -> Result<Self, UnknownPartition> {
         table.check(id)?;
-        let table = Arc::clone(table);
-        Ok(Self { table, id })
+        let (log, table) = (PartitionLog::new(&table.log, id), Arc::clone(table));
+        Ok(Self { table, log, id })
     }
 
     /// Its number.
@@ -70,7 +72,7 @@ impl Partition {
     /// If another transaction is under way, or the partition is not active.
     #[inline(always)]
     pub fn begin(&self) -> Result<Transaction<'_>, Unavailable> {
-        Transaction::begin(&self.table, self.id)
+        Transaction::begin(self)
     }
 
     /// The last seqno published. Wait-free.
@@ -171,7 +173,7 @@ impl SyncPoint {
     /// Raises the durable watermark to here, and wakes the subscribers that were waiting for it.
     /// Lock-free, from any thread, in any order.
     pub fn mark_durable(self) {
-        let Partition { table, id } = &self.partition;
+        let Partition { table, id, .. } = &self.partition;
         table.mark_durable(*id, &self.epoch, self.seqno);
     }
 }

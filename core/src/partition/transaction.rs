@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::Partition;
 use super::epoch::Status;
 use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
@@ -42,16 +43,14 @@ const UNRESOLVED: &str = "only a method that consumes the transaction resolves i
 
 impl<'a> Transaction<'a> {
     #[inline(always)]
-    pub(super) fn begin(
-        table: &'a PartitionTable,
-        partition: PartitionId,
-    ) -> Result<Self, Unavailable> {
-        match table.log.begin(partition, true) {
+    pub(super) fn begin(partition: &'a Partition) -> Result<Self, Unavailable> {
+        let table = &*partition.table;
+        match partition.log.begin() {
             Ok(appender) => Ok(Self {
                 appender: Some(appender),
                 table,
             }),
-            Err(refused) => Err(table.explain(partition, refused)),
+            Err(refused) => Err(table.explain(partition.id, refused)),
         }
     }
 
@@ -115,6 +114,14 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
+    /// Whether `key` has a synchronous write open, so that no edit of it can be staged. Wait-free.
+    pub fn is_locked(&self, collection: u32, key: &[u8]) -> bool {
+        self.appender
+            .as_ref()
+            .expect(UNRESOLVED)
+            .is_locked(collection, key)
+    }
+
     /// The last seqno staged, or the partition's high seqno if there is none. Wait-free.
     #[inline]
     pub fn last_seqno(&self) -> Seqno {
@@ -152,7 +159,7 @@ impl<'a> Transaction<'a> {
         table: &'a PartitionTable,
         partition: PartitionId,
     ) -> Result<Self, Unavailable> {
-        let appender = table.log.begin(partition, false);
+        let appender = table.log.begin_own(partition);
         let appender = Some(appender.map_err(|refused| table.explain(partition, refused))?);
         Ok(Self { appender, table })
     }

@@ -27,21 +27,26 @@ pub const ROWS: &[Row] = &[
     Row {
         name: "one_vs_crossbeam",
         against: "a bounded crossbeam-channel; 1 subscriber, 1 change per publish",
-        set_up: || against_crossbeam(1, 1),
+        set_up: || against(channel::round, 1, 1),
+    },
+    Row {
+        name: "one_vs_fixed_size",
+        against: "the same channel with messages of one fixed size, and no allocation",
+        set_up: || against(channel::round_inline, 1, 1),
     },
     Row {
         name: "eight_vs_crossbeam",
         against: "a channel each for 8 subscribers, drained by one thread",
-        set_up: || against_crossbeam(1, 8),
+        set_up: || against(channel::round, 1, 8),
     },
     Row {
         name: "batch_vs_crossbeam",
         against: "64 changes per message, against 64 per transaction",
-        set_up: || against_crossbeam(64, 1),
+        set_up: || against(channel::round, 64, 1),
     },
     Row {
         name: "backfill_vs_scan",
-        against: "plain redb scanning the same rows",
+        against: "plain redb scanning the same rows, on one thread to our two",
         set_up: backfill_against_scan,
     },
     Row {
@@ -63,12 +68,16 @@ fn rate(changes: u64, elapsed: Duration) -> f64 {
     changes as f64 / elapsed.as_secs_f64()
 }
 
-fn against_crossbeam(per_publish: u64, subscribers: usize) -> Result<Contest> {
+fn against(
+    peer: fn(&Work) -> Result<Duration>,
+    per_publish: u64,
+    subscribers: usize,
+) -> Result<Contest> {
     let work = || Work::new(CHANGES_PER_ROUND, per_publish, subscribers);
     let (feed, ours, theirs) = (Feed::open()?, work(), work());
     Ok(Contest {
         ours: Box::new(move || Ok(rate(ours.changes, feed.round(&ours)?))),
-        theirs: Box::new(move || Ok(rate(theirs.changes, channel::round(&theirs)?))),
+        theirs: Box::new(move || Ok(rate(theirs.changes, peer(&theirs)?))),
     })
 }
 

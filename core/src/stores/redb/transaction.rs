@@ -8,14 +8,12 @@ use foldhash::HashMap;
 use redb::{ReadableTable, TableDefinition, TableHandle};
 
 use super::catalog::Catalog;
-use super::error::{Damage, FileError, TableError, WriteError};
+use super::error::{FileError, TableError, WriteError};
 use super::records::{Bytes, Folded, RESERVED_PREFIX, Recorder, Retention};
 use super::rows;
 use super::store::RedbWriter;
 use super::table::{Stager, Table};
-use super::view::PartitionView;
-use crate::change::{Edit, KeySet, PartitionId, Seqno, partition_of};
-use crate::ledger::Ledger;
+use crate::change::{Edit, PartitionId, Seqno, partition_of};
 use crate::partition::{Durability, Partition, StageError, Transaction};
 use crate::sync::Arc;
 
@@ -41,8 +39,6 @@ pub struct WriteTransaction<'a> {
     recorder: RefCell<Recorder<'a>>,
     poisoned: Cell<bool>,
     durability: Durability,
-    /// The keys with a synchronous write open, for the partitions where that has been asked.
-    prepared: RefCell<HashMap<PartitionId, KeySet>>,
     catalog: Arc<Catalog>,
     partitions: &'a [Partition],
     /// Last, so that the next writer finds the leases free.
@@ -58,7 +54,6 @@ impl<'a> WriteTransaction<'a> {
             recorder: RefCell::new(Recorder::new(store.retention())),
             poisoned: Cell::new(false),
             durability: Durability::Synced,
-            prepared: RefCell::default(),
             catalog: store.catalog.load_full(),
             partitions: store.partitions(),
             writer,
@@ -218,29 +213,12 @@ impl<'a> WriteTransaction<'a> {
     /// Refuses an edit that changes nothing, if the engine would have refused a change. The key
     /// may be absent only because its synchronous write has not committed yet.
     fn check_writable(&self, edit: Edit<'_>) -> Result<(), WriteError> {
-        self.with_lease(edit.key, |partition, _| {
-            let mut prepared = self.prepared.borrow_mut();
-            let keys = match prepared.entry(partition) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(self.prepared_keys(partition).map_err(|e| self.poison(e))?)
-                }
-            };
-            match keys.contains(edit.metadata.collection, edit.key) {
+        self.with_lease(edit.key, |_, lease| {
+            match lease.is_locked(edit.metadata.collection, edit.key) {
                 true => Err(StageError::SyncWriteInProgress.into()),
                 false => Ok(()),
             }
         })
-    }
-
-    /// The engine cannot change these while we hold the writer, so the file has them all.
-    fn prepared_keys(&self, partition: PartitionId) -> Result<KeySet, FileError> {
-        if self.partitions[usize::from(partition)].info().open_prepares == 0 {
-            return Ok(KeySet::default());
-        }
-        let mut view = PartitionView::open(self.writer.store.read()?, partition)?;
-        let ledger = Ledger::read(&mut view).map_err(|_| Damage::Ledger(partition))?;
-        Ok(ledger.prepared_keys().clone())
     }
 
     fn check_not_poisoned(&self) -> Result<(), WriteError> {
