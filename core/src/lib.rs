@@ -5,6 +5,7 @@
 //! A host implements [`Store`], or takes one from [`stores`], and opens an [`Engine`] on it. It
 //! wraps each of its commits in a [`Transaction`]. A [`Subscription`] gets the changes from memory
 //! while it keeps up, and from the store when it does not, and can resume from any [`Position`].
+//! [`dcp`] keeps other engines in step, and moves partitions between them.
 //!
 //! ```
 //! # #[cfg(feature = "memory")] {
