@@ -24,7 +24,7 @@ fn main() -> Result {
             let ended = |event: &_| matches!(event, ConsumerEvent::StreamEnded { .. });
             connection.run_until(|connection, _| connection.events.iter().any(ended))?;
             // This checks that b really is active, with all that a had.
-            Result::Ok(finish_move(&a.engine, &b.engine, 0)?)
+            Result::Ok(finish_move(&a.engine, &b.engine, b.name, 0)?)
         })();
         let moved = moved.inspect_err(|_| a.engine.close());
         moved.and(writer.join().map_err(|_| "the writer panicked")?)

@@ -27,9 +27,14 @@ pub enum MoveStep {
 impl MoveStep {
     /// Judges by what each side reports, because a takeover stream can end well without having had
     /// any effect: a consumer accepts, and ignores, all that follows a close.
-    pub fn of(source: &PartitionInfo, destination: &PartitionInfo) -> Self {
+    /// `name` is that of the destination's consumer.
+    pub fn of(source: &PartitionInfo, destination: &PartitionInfo, name: &str) -> Self {
         let follows = destination.role.is_some_and(Role::follows);
-        match (source.role, source.moving_to.is_some(), destination.role) {
+        match (
+            source.role,
+            source.moving_to.as_deref() == Some(name),
+            destination.role,
+        ) {
             (Some(Role::Active), _, Some(Role::Replica)) => Self::NotStarted,
             (Some(Role::Active), _, Some(Role::Pending)) => Self::DestinationPending,
             (Some(Role::Dead), true, _) if follows => Self::SourceFenced,
@@ -67,16 +72,17 @@ pub enum MoveError {
 fn look(
     source: &Engine,
     destination: &Engine,
+    name: &str,
     id: PartitionId,
 ) -> Result<(MoveStep, PartitionInfo), AdminError> {
     let info = source.partition(id)?.info();
     Ok((
-        MoveStep::of(&info, &destination.partition(id)?.info()),
+        MoveStep::of(&info, &destination.partition(id)?.info(), name),
         info,
     ))
 }
 
-/// Once a takeover has [arrived](MoveStep::Arrived), gives the destination the source's topology,
+/// Once the takeover by the consumer `name` has [arrived](MoveStep::Arrived), gives the destination the source's topology,
 /// with the two changing places, and makes the source a replica. Blocks on both stores.
 ///
 /// # Errors
@@ -85,13 +91,14 @@ fn look(
 pub fn finish_move(
     source: &Engine,
     destination: &Engine,
+    name: &str,
     id: PartitionId,
 ) -> Result<(), MoveError> {
-    match look(source, destination, id)? {
+    match look(source, destination, name, id)? {
         (MoveStep::Finished, _) => Ok(()),
         (MoveStep::Arrived, info) => {
-            if let Some((topology, node)) = info.topology.zip(info.moving_to) {
-                destination.set_topology(id, topology.moved_to(&node))?;
+            if let Some(topology) = info.topology {
+                destination.set_topology(id, topology.moved_to(name))?;
             }
             Ok(source.set_role(id, Role::Replica)?)
         }
@@ -99,18 +106,26 @@ pub fn finish_move(
     }
 }
 
-/// Gives up a takeover that has not arrived. The destination is fenced first, so that no message
+/// Gives up a takeover by the consumer `name` that has not arrived.
+///
+/// The destination is fenced first, so that no message
 /// still on its way can make it active, and only then does the source start a branch. Blocks on
 /// both stores.
 ///
 /// # Errors
 ///
-/// If the destination is active, even if it became so a moment ago, or a store fails.
-pub fn undo_move(source: &Engine, destination: &Engine, id: PartitionId) -> Result<(), MoveError> {
-    match look(source, destination, id)?.0 {
+/// If the destination is active, even if it became so a moment ago, the source is moving to another
+/// node, or a store fails.
+pub fn undo_move(
+    source: &Engine,
+    destination: &Engine,
+    name: &str,
+    id: PartitionId,
+) -> Result<(), MoveError> {
+    match look(source, destination, name, id)?.0 {
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
             destination.appoint(id, Appointment::ReplicaUnlessActive)?;
-            Ok(source.appoint(id, Appointment::ActiveAfresh)?)
+            Ok(source.appoint(id, Appointment::ActiveAfresh(name))?)
         }
         step => Err(MoveError::WrongStep(step)),
     }

@@ -26,11 +26,18 @@ struct Open {
 }
 
 #[derive(Debug, Default)]
+struct Ack {
+    through: Seqno,
+    /// A node without collections is sent only the default one's prepares, and vouches for no other.
+    all_collections: bool,
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct Quorum {
     topology: Option<Topology>,
     /// Each node's highest acknowledged prepare. A node outside the topology is kept for as long
     /// as its stream lasts, in case it is about to join.
-    acks: BTreeMap<String, Seqno>,
+    acks: BTreeMap<String, Ack>,
     open: VecDeque<Open>,
     progress: Progress,
     /// The high prepared seqno to go by until this snapshot from disk is durable. It may have left
@@ -120,17 +127,29 @@ impl Quorum {
             .any(|e| e.collection() == collection && e.key() == key)
     }
 
-    pub(crate) fn acknowledge(&mut self, node: &str, prepared: Seqno) {
+    pub(crate) fn acknowledge(&mut self, node: &str, through: Seqno, all_collections: bool) {
         match self.acks.get_mut(node) {
-            Some(acked) => *acked = prepared.max(*acked),
-            None => drop(self.acks.insert(node.to_owned(), prepared)),
+            Some(ack) if ack.through >= through => {}
+            Some(ack) => {
+                *ack = Ack {
+                    through,
+                    all_collections,
+                }
+            }
+            None => drop(self.acks.insert(
+                node.to_owned(),
+                Ack {
+                    through,
+                    all_collections,
+                },
+            )),
         }
     }
 
     /// A node that starts a stream at `start` has nothing above it, whatever it said before.
     pub(crate) fn stream_started(&mut self, node: &str, start: Seqno) {
         if let Some(acked) = self.acks.get_mut(node) {
-            *acked = start.min(*acked);
+            acked.through = start.min(acked.through);
         }
     }
 
@@ -179,8 +198,13 @@ impl Quorum {
         let (mut verdicts, possible) = (Verdicts::new(), self.allows_a_majority());
         let satisfied_here = self.high_prepared(durable, true);
         for open in &self.open {
-            let seqno = open.prepare.seqno();
-            let has_acked = |node: &str| self.acks.get(node).is_some_and(|&acked| acked >= seqno);
+            let (seqno, is_default) =
+                (open.prepare.seqno(), open.prepare.entry().collection() == 0);
+            let has_acked = |node: &str| {
+                self.acks
+                    .get(node)
+                    .is_some_and(|ack| ack.through >= seqno && (ack.all_collections || is_default))
+            };
             let is_satisfied =
                 |topology: &Topology| topology.is_satisfied(seqno <= satisfied_here, has_acked);
             let verdict = if self.topology.as_ref().is_some_and(is_satisfied) {

@@ -32,7 +32,7 @@ impl Engine {
         self.appoint(id, Appointment::ActiveAcceptingLoss)
     }
 
-    pub(crate) fn appoint(&self, id: PartitionId, to: Appointment) -> Result<(), AdminError> {
+    pub(crate) fn appoint(&self, id: PartitionId, to: Appointment<'_>) -> Result<(), AdminError> {
         let appointed = self.sources.table.appoint(&*self.store, id, to);
         self.sources.backfills.sweep();
         appointed
@@ -90,7 +90,7 @@ impl Engine {
     }
 
     /// Removes a collection and all its keys from each active partition. Blocks on the store.
-    /// The host must write no more to it.
+    /// Later edits in it are refused.
     ///
     /// # Errors
     ///

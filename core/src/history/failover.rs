@@ -68,6 +68,17 @@ impl FailoverLog {
         Some(index.checked_sub(1).map_or(high, |next| self.0[next].start))
     }
 
+    /// The last seqno that the two histories can have in common.
+    pub(crate) fn shared_with(&self, other: &Self) -> Seqno {
+        let in_both = |&Branch { uuid, .. }: &Branch| {
+            Some(
+                self.shared_through(uuid, Seqno::MAX)?
+                    .min(other.shared_through(uuid, Seqno::MAX)?),
+            )
+        };
+        other.0.iter().find_map(in_both).unwrap_or_default()
+    }
+
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         for branch in &self.0 {
             bytes.extend(branch.uuid.to_be_bytes());

@@ -40,6 +40,7 @@ pub(crate) enum Ending {
         start: Seqno,
         end: Seqno,
         purged: Seqno,
+        completed: Seqno,
     },
 }
 
@@ -124,15 +125,19 @@ impl Ledger {
         match ending {
             Ending::Whole => {}
             Ending::Summarised(source) => {
-                while let Some((&seqno, _)) = self.prepares.range(..=source.high_completed).next() {
-                    self.complete(seqno);
-                }
+                self.complete_through(source.high_completed);
                 let progress = &mut self.progress;
                 progress.high_completed = progress.high_completed.max(source.high_completed);
                 progress.high_prepared = progress.high_prepared.max(source.high_prepared);
                 progress.purged = progress.purged.max(source.purged);
             }
-            Ending::Partial { start, end, purged } => {
+            Ending::Partial {
+                start,
+                end,
+                purged,
+                completed,
+            } => {
+                self.complete_through(completed);
                 self.progress.partial = Some((start, end));
                 self.progress.purged = self.progress.purged.max(purged);
                 return;
@@ -150,6 +155,12 @@ impl Ledger {
             .high_prepared
             .max(progress.high_completed)
             .max(last_open);
+    }
+
+    pub(crate) fn complete_through(&mut self, completed: Seqno) {
+        while let Some((&seqno, _)) = self.prepares.range(..=completed).next() {
+            self.complete(seqno);
+        }
     }
 
     /// What has changed since the last call, in order.

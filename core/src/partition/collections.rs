@@ -1,12 +1,34 @@
 //! Creating and dropping collections, in every active partition at once.
 
-use super::error::CollectionError;
+use super::error::{CollectionError, StageError};
 use super::table::PartitionTable;
-use crate::change::{CollectionChange, Entry, FIRST_COLLECTION, Kind};
+use crate::change::{CollectionChange, Edit, Entry, FIRST_COLLECTION, Kind, PartitionId};
 use crate::ledger::{Ledger, MAX_COLLECTION_NAME_BYTES};
 use crate::store::Store;
 
 impl PartitionTable {
+    /// The caller must hold the books or the partition's lease, so that no drop can come between.
+    #[inline(always)]
+    pub(super) fn check_edit(
+        &self,
+        partition: PartitionId,
+        edit: &Edit<'_>,
+    ) -> Result<(), StageError> {
+        edit.check_size()?;
+        match edit.metadata.collection {
+            0 => Ok(()),
+            id => self.check_collection(partition, id),
+        }
+    }
+
+    fn check_collection(&self, partition: PartitionId, id: u32) -> Result<(), StageError> {
+        match self.manifest(partition).get(&id).map(|event| event.kind()) {
+            _ if id < FIRST_COLLECTION => Err(StageError::ReservedCollection(id)),
+            Some(Kind::Dropped(_)) => Err(StageError::CollectionDropped(id)),
+            _ => Ok(()),
+        }
+    }
+
     /// Passes over the partitions that have had this change already.
     pub(crate) fn change_collection(
         &self,

@@ -1,7 +1,7 @@
 //! What can go wrong in writing to a partition, or in changing one.
 
 use super::standing::Role;
-use crate::change::{Edit, FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
+use crate::change::{FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
 use crate::ledger::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
 use crate::store::StoreError;
 
@@ -75,6 +75,9 @@ pub enum StageError {
     /// The key has a synchronous write that is neither committed nor aborted yet.
     #[error("the key has a synchronous write open; try again once that is over")]
     SyncWriteInProgress,
+    /// The edit is in this collection, which has been dropped.
+    #[error("collection {0} has been dropped")]
+    CollectionDropped(u32),
     /// The collection is one of 1 to 7.
     #[error("collection {0} is reserved; use 0, or {FIRST_COLLECTION} and up")]
     ReservedCollection(u32),
@@ -86,17 +89,6 @@ pub enum StageError {
         /// The seqno before it.
         last: Seqno,
     },
-}
-
-impl StageError {
-    #[inline(always)]
-    pub(super) fn check(edit: &Edit<'_>) -> Result<(), Self> {
-        edit.check_size()?;
-        match edit.metadata.collection {
-            id @ 1..FIRST_COLLECTION => Err(Self::ReservedCollection(id)),
-            _ => Ok(()),
-        }
-    }
 }
 
 /// A synchronous write was refused.
@@ -115,9 +107,6 @@ pub enum PrepareError {
     /// The partition has no topology, or one with too many vacancies or more than two replicas.
     #[error("no majority is possible; set a topology of 1 to 3 nodes, most of them present")]
     Impossible,
-    /// The edit is in this collection, which has been dropped.
-    #[error("collection {0} has been dropped")]
-    CollectionDropped(u32),
     /// The partition has 4,096 open prepares, or 64 MiB of them.
     #[error("the partition has too many synchronous writes open; wait for some of them")]
     TooMany,

@@ -121,7 +121,8 @@ impl Partition {
             .to_vec()
     }
 
-    /// Blocks while the partition recovers from a dropped transaction.
+    /// Blocks while the partition recovers from a dropped transaction. Let go of the host's write
+    /// lock first: the thread that recovers may be waiting for it.
     ///
     /// # Errors
     ///

@@ -19,22 +19,15 @@ impl PartitionTable {
         Requirement { level, timeout }: Requirement,
     ) -> Result<SyncWrite, PrepareError> {
         self.check(partition)?;
-        StageError::check(&edit)?;
         let mut session = self.session(store)?;
         self.active_epoch(partition)?;
+        self.check_edit(partition, &edit)?;
         let (ledger, collection) = (&session.book(partition).ledger, edit.metadata.collection);
         if !self.board(partition).quorum.allows_a_majority() {
             return Err(PrepareError::Impossible);
         }
         if ledger.prepared_keys().contains(collection, edit.key) {
             return Err(StageError::SyncWriteInProgress.into());
-        }
-        if ledger
-            .manifest()
-            .get(&collection)
-            .is_some_and(|event| matches!(event.kind(), Kind::Dropped(_)))
-        {
-            return Err(PrepareError::CollectionDropped(collection));
         }
         if !ledger.has_room_for_prepare(edit.key.len() + edit.value.len(), 1) {
             return Err(PrepareError::TooMany);

@@ -147,12 +147,16 @@ impl PartitionTable {
             }
             Action::Adopt(failover) if failover == standing.failover => {}
             Action::Adopt(failover) => {
+                // What the new history has dropped can never be regained.
+                let regainable = failover.shared_with(&standing.failover).max(Seqno(1));
+                let lost_through = standing.lost_through.min(regainable);
                 self.restate(
                     session,
                     store,
                     partition,
                     Standing {
                         failover,
+                        lost_through,
                         ..standing.clone()
                     },
                 )?;
@@ -235,7 +239,7 @@ impl PartitionTable {
         // Saved first: once the store has gone back, nothing else says that it ever had more.
         let saved = Saved::Present(
             Standing {
-                lost_through: had.max(Seqno(1)),
+                lost_through: had.max(standing.lost_through).max(Seqno(1)),
                 ..standing
             },
             None,

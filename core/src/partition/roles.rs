@@ -14,13 +14,14 @@ use crate::sync::Arc;
 
 /// A role that the host asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Appointment {
+pub(crate) enum Appointment<'a> {
     To(Role),
     ActiveAcceptingLoss,
     /// Fences the destination of a takeover, unless it is too late for that.
     ReplicaUnlessActive,
     /// Starts a branch even if it is active, which also stops a takeover that was about to fence it.
-    ActiveAfresh,
+    /// Only a move to the node named is undone.
+    ActiveAfresh(&'a str),
 }
 
 impl PartitionTable {
@@ -28,14 +29,17 @@ impl PartitionTable {
         &self,
         store: &dyn Store,
         partition: PartitionId,
-        to: Appointment,
+        to: Appointment<'_>,
     ) -> Result<(), AdminError> {
         self.check(partition)?;
         let mut session = self.session(store)?;
         let epoch = self.open_epoch(partition)?;
         let role = match to {
             Appointment::To(role) => role,
-            Appointment::ActiveAcceptingLoss | Appointment::ActiveAfresh => Role::Active,
+            Appointment::ActiveAfresh(node) if !epoch.can_move_to(node) => {
+                return Err(epoch.not_active(partition).into());
+            }
+            Appointment::ActiveAcceptingLoss | Appointment::ActiveAfresh(_) => Role::Active,
             Appointment::ReplicaUnlessActive if epoch.standing.role == Role::Active => {
                 return Err(AdminError::Active(partition));
             }
@@ -49,7 +53,7 @@ impl PartitionTable {
         };
         let undoes_a_move = matches!(
             to,
-            Appointment::ReplicaUnlessActive | Appointment::ActiveAfresh
+            Appointment::ReplicaUnlessActive | Appointment::ActiveAfresh(_)
         );
         if next == epoch.standing && !undoes_a_move {
             return Ok(());
@@ -102,7 +106,11 @@ impl PartitionTable {
     ) -> Result<Arc<Epoch>, AdminError> {
         let mut session = self.session(store)?;
         let epoch = self.open_epoch(partition)?;
-        if !epoch.can_move_to(node) || !epoch.has_the_history_of(origin) {
+        // Of two takeovers that began while it was active, the second loses, whatever its name.
+        if !epoch.can_move_to(node)
+            || !epoch.has_the_history_of(origin)
+            || epoch.role() != origin.role()
+        {
             return Err(epoch.not_active(partition).into());
         }
         if epoch.standing.role == Role::Active {

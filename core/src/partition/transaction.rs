@@ -86,7 +86,7 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// If the key or the value is too long, or the key has a synchronous write open.
+    /// As [`put`](Self::put), or if its collection is reserved or has been dropped.
     #[inline(always)]
     pub fn stage(&mut self, edit: Edit<'_>) -> Result<Seqno, StageError> {
         // No change has the highest seqno, so this cannot overflow.
@@ -101,7 +101,8 @@ impl<'a> Transaction<'a> {
     /// As [`stage`](Self::stage), or if the seqno is not above the last.
     #[inline(always)]
     pub fn stage_at(&mut self, seqno: Seqno, edit: Edit<'_>) -> Result<(), StageError> {
-        StageError::check(&edit)?;
+        let partition = self.appender.as_ref().expect(UNRESOLVED).partition();
+        self.table.check_edit(partition, &edit)?;
         let last = self.last_seqno();
         if seqno <= last || seqno == Seqno::MAX {
             return Err(StageError::SeqnoOutOfOrder { seqno, last });

@@ -4,7 +4,7 @@ use seqfeed::dcp::Features;
 use seqfeed::dcp::wire::{Body, OpenFlags, StreamRequest};
 use seqfeed::{
     CollectionChange, CollectionError, Durability::Synced, DurabilityLevel::Majority, Edit,
-    Position, PrepareError, Request, ResumeError, Role, Seqno, SubscribeError,
+    Position, PrepareError, Request, ResumeError, Role, Seqno, StageError, SubscribeError,
 };
 
 use crate::harness::*;
@@ -120,8 +120,14 @@ fn a_collections_id_is_used_once_and_only_active_partitions_change() {
     node.engine.drop_collection(9).unwrap();
     assert!(matches!(
         prepare(9),
-        Err(PrepareError::CollectionDropped(9))
+        Err(PrepareError::Stage(StageError::CollectionDropped(9)))
     ));
+    let staged = node
+        .partition(0)
+        .begin()
+        .unwrap()
+        .stage(in_collection(9, Edit::put(b"k", b"v")));
+    assert_eq!(staged, Err(StageError::CollectionDropped(9)));
 }
 
 #[test]

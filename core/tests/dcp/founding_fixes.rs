@@ -84,7 +84,7 @@ fn mb_34951_the_old_streams_end_does_not_end_the_takeover() {
     );
     relay.release();
     assert_eq!(
-        MoveStep::of(&source.info(), &replica.info()),
+        MoveStep::of(&source.info(), &replica.info(), "b"),
         MoveStep::Arrived
     );
     assert_eq!(replica.state(), source.state());
@@ -239,47 +239,54 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
     relay.up.waiting.push_back(request);
     relay.settle();
     assert_eq!(
-        MoveStep::of(&source.info(), &replica.info()),
+        MoveStep::of(&source.info(), &replica.info(), "b"),
         MoveStep::Arrived
     );
     assert_eq!(replica.state(), source.state());
 }
 
-/// The backfill completes at each point between the producer's steps in turn. `loom-tests` has it
-/// complete inside them.
+/// The producer takes the last chunk, finds nothing more and goes to sleep, and only then does the
+/// backfill complete. `loom-tests` has it complete at every point inside that step as well.
 #[test]
 fn mb_37468_a_backfill_that_completes_while_the_producer_steps_still_ends_its_stream() {
-    let (mut tried, quiet) = (0, ConsumerConfig::new("b").noop_interval(None));
-    for flags in [StreamFlags::TO_LATEST, StreamFlags::TAKEOVER] {
-        for head_start in 0..64_u32 {
-            let source = Node::new(tiny(1));
-            source.fill(0, 6, 250);
-            let (source, replica) = (source.crashed(), Node::replica());
-            let mut relay = Relay::open(&source, &replica, quiet.clone(), Features::NONE);
-            relay.add_stream(flags);
-            relay.run_until_requested();
-            for step in 0..6 {
-                source.step();
-                if head_start >> step & 1 == 1 {
-                    relay.collect();
-                }
-            }
-            relay.release();
-            let log = relay.down.take_log();
-            let ending = if flags == StreamFlags::TAKEOVER {
-                "become Pending, become Active, end OK"
-            } else {
-                "end OK"
-            };
-            assert!(
-                log.ends_with(&format!(
-                    "disk 0-6, put 1, put 2, put 3, put 4, put 5, put 6, {ending}"
-                )),
-                "{log}"
-            );
-            assert_eq!(replica.state(), source.state());
-            tried += source.engine.stats().backfills;
+    let endings = [
+        (StreamFlags::TO_LATEST, "end OK"),
+        (
+            StreamFlags::TAKEOVER,
+            "become Pending, become Active, end OK",
+        ),
+    ];
+    for (flags, ending) in endings {
+        let written = Node::active();
+        written.fill(0, 3, 1);
+        let (source, replica) = (
+            Node::threaded_on(written.store.after_crash()),
+            Node::replica(),
+        );
+        let quiet = ConsumerConfig::new("b").noop_interval(None);
+        let mut relay = Relay::open(&source, &replica, quiet, Features::NONE);
+        source.store.inject(Call::CloseView, Fault::Hang);
+        relay.add_stream(flags);
+        while relay.step() {}
+        source.store.wait_until(|seen| seen.hanging == 1);
+        relay.settle();
+        assert!(
+            relay
+                .down
+                .take_log()
+                .ends_with("disk 0-3, put 1, put 2, put 3")
+        );
+
+        source.store.heal();
+        let mut sent = Vec::new();
+        while !describe_all(&sent).ends_with("end OK") {
+            relay.producer.wait_to_be_woken();
+            while relay.step() {}
+            sent.extend(relay.down.take_frames());
         }
+        assert_eq!(
+            (describe_all(&sent).as_str(), replica.state()),
+            (ending, source.state())
+        );
     }
-    assert_eq!(tried, 128);
 }

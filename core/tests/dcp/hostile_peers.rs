@@ -193,3 +193,14 @@ fn damaged_dropped_and_repeated_frames_cause_no_panic() {
     }
     assert!((20..380).contains(&disconnects), "{disconnects}");
 }
+
+#[test]
+fn markers_cannot_pile_up_answers_without_limit() {
+    let replica = Node::replica();
+    let mut source = Source::streaming(&replica);
+    let asking = marker(1, 1, seqfeed::dcp::wire::MarkerFlags::ACK);
+    assert_eq!(
+        source.say_all(std::iter::repeat_n(asking, 4097)),
+        "SNAPSHOT_MARKER ENOMEM"
+    );
+}

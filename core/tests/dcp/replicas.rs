@@ -298,3 +298,43 @@ fn a_required_control_that_is_refused_closes_the_connection() {
     };
     assert_eq!(source.driven.disconnect, Some(refused));
 }
+
+#[test]
+fn a_replica_that_is_merely_behind_rolls_back_no_better_one() {
+    let (source, lagging, better) = (Node::active(), Node::replica(), Node::replica());
+    source.fill(0, 1, 1);
+    let mut upstream = Relay::following(&source, &lagging);
+    source.fill(0, 2, 1);
+    drop(Relay::following(&source, &better));
+    let mut relay = Relay::between(&lagging, &better);
+    for expected in ["ADD_STREAM ETMPFAIL", "ADD_STREAM SUCCESS"] {
+        relay.add_stream(StreamFlags::empty());
+        relay.settle();
+        assert_eq!(
+            (relay.take_replies().as_str(), better.high()),
+            (expected, 2)
+        );
+        upstream.settle();
+    }
+}
+
+#[test]
+fn a_first_copy_under_an_old_marker_is_taken_to_lack_every_tombstone() {
+    let replica = Node::replica();
+    Source::streaming(&replica).say_all([disk(0, 6), mutation(6, "k")]);
+    assert_eq!(
+        [5, 6].map(|start| Client::new(&replica).stream(from(0xa, start))),
+        ["rollback 0", ""]
+    );
+}
+
+#[test]
+fn a_resumed_snapshot_may_not_end_sooner_than_it_was_to() {
+    let replica = Node::replica();
+    Source::streaming(&replica).say_all([disk(0, 8), mutation(4, "k")]);
+    assert_eq!(
+        Source::streaming(&replica).say_all([memory(5, 5), mutation(5, "j")]),
+        "SNAPSHOT_MARKER ERANGE"
+    );
+    assert!(!replica.info().consistent);
+}

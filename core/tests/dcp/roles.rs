@@ -235,3 +235,32 @@ fn a_subscription_goes_on_through_changes_of_role() {
         "ADD_STREAM NOT_MY_VBUCKET"
     );
 }
+
+#[test]
+fn a_replica_emptied_for_a_purge_is_behind_until_it_has_all_that_still_stands() {
+    for (log, regained_at) in [
+        (&[(0xa, 0)][..], 8),
+        (&[(0xb, 6), (0xa, 0)], 6),
+        (&[(0xf, 0)], 1),
+    ] {
+        let replica = Node::replica();
+        let mut source = Source::streaming(&replica);
+        source.say_all([
+            memory(1, 8),
+            mutation(8, "k"),
+            Body::StreamEnd(StreamEndReason::STATE_CHANGED),
+        ]);
+        source.add(StreamFlags::empty());
+        source.roll_back(0);
+        source.accept(log);
+        for seqno in 1..=8 {
+            assert_eq!(
+                replica.info().behind_itself,
+                seqno <= regained_at,
+                "{log:?} before {seqno}"
+            );
+            source.say_all([memory(seqno, seqno), mutation(seqno, "k")]);
+        }
+        assert!(!replica.info().behind_itself);
+    }
+}

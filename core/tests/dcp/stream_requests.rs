@@ -170,6 +170,13 @@ fn each_check_of_a_stream_request() {
             json(r#"{"uid":"a","collections":["0","8"],"unknown":1}"#),
             "",
         ),
+        (
+            StreamRequest {
+                flags: StreamFlags::TAKEOVER,
+                ..at(10)
+            },
+            "STREAM_REQUEST NOT_SUPPORTED",
+        ),
         (at(11), "rollback 10"),
         (from(0xbad, 5), "rollback 0"),
         (
@@ -254,7 +261,7 @@ fn only_an_active_or_a_replica_serves_a_stream() {
     for (role, expected) in rows {
         let node = Node::new(config().role(role));
         let ask = |flags| {
-            Client::new(&node).stream(StreamRequest {
+            Client::replicating(&node, "b").stream(StreamRequest {
                 flags,
                 ..from(0, 0)
             })

@@ -433,3 +433,73 @@ fn writers_block_or_await_on_the_engines_own_threads_beside_plain_writes() {
         );
     });
 }
+
+#[test]
+fn a_replica_without_collections_vouches_only_for_the_default_one() {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut relay = Relay::open(
+        &source,
+        &replica,
+        ConsumerConfig::new("b"),
+        seqfeed::dcp::Features::NONE,
+    );
+    relay.add_stream(Default::default());
+    let mut unsent = source
+        .engine
+        .prepare(0, in_collection(8, Edit::put(b"k", b"v")), Majority)
+        .unwrap();
+    let mut sent = source.prepare("k", "v", Majority);
+    relay.settle();
+    source.pass(Duration::from_secs(30));
+    assert_eq!(
+        [unsent.outcome(), sent.outcome()],
+        [Some(Err(Ambiguous::Timeout)), Some(Ok(Seqno(4)))]
+    );
+}
+
+#[test]
+fn a_snapshot_from_disk_is_acked_only_once_it_is_durable() {
+    let replica = Node::replica();
+    let mut source = Source::streaming(&replica);
+    let syncs = replica.store.calls(Call::Sync);
+    source.put(disk(0, 1));
+    source.put(mutation(1, "k"));
+    while replica.store.calls(Call::Sync) == syncs {
+        assert_eq!(describe_all(&source.driven.output()), "");
+        assert!(replica.step());
+    }
+    assert_eq!(source.hear(), "ack 1");
+}
+
+#[test]
+fn an_ack_on_a_stream_of_an_earlier_branch_does_not_count() {
+    let node = Node::leading(["a", "b"]);
+    let mut replica = replica_of(&node, "b");
+    let _write = node.prepare("k", "v", Majority);
+    replica.hear();
+    node.engine.set_role(0, Role::Dead).unwrap();
+    node.engine.set_role(0, Role::Active).unwrap();
+    assert_eq!(
+        (replica.say(ack(1)).as_str(), node.info().open_prepares),
+        ("end STATE_CHANGED", 1)
+    );
+}
+
+#[test]
+fn each_marker_from_disk_ends_the_prepares_that_it_says_are_over() {
+    let replica = Node::replica();
+    let mut source = Source::streaming(&replica);
+    for seqno in 1..=5 {
+        let Body::Marker(marker) = disk(0, 100 + seqno) else {
+            unreachable!()
+        };
+        let version = seqfeed::dcp::wire::MarkerVersion::V2_0;
+        let marker = seqfeed::dcp::wire::Marker {
+            version,
+            high_completed: Seqno(seqno - 1),
+            ..marker
+        };
+        source.say_all([Body::Marker(marker), prepare(seqno, &seqno.to_string())]);
+        assert_eq!(replica.info().open_prepares, 1);
+    }
+}

@@ -10,7 +10,7 @@ use seqfeed::{Ambiguous, Durability, DurabilityLevel::Majority, Edit, Role, Topo
 use crate::harness::*;
 
 fn step(source: &Node, destination: &Node) -> MoveStep {
-    MoveStep::of(&source.info(), &destination.info())
+    MoveStep::of(&source.info(), &destination.info(), "b")
 }
 
 fn try_put(node: &Node, key: &str) -> bool {
@@ -124,7 +124,7 @@ fn mb_66609_no_restriction_outlives_its_takeover() {
         let mut relay = Relay::following(from, to);
         relay.start_takeover();
         relay.settle();
-        finish_move(&from.engine, &to.engine, 0).unwrap();
+        finish_move(&from.engine, &to.engine, "b", 0).unwrap();
     }
     assert!(try_put(&source, "after moving back"));
     assert_eq!(source.info().failover_log.len(), 1);
@@ -181,7 +181,7 @@ fn a_stream_that_ends_well_in_the_close_window_is_not_a_move() {
         [PendingSent, SourceFenced, ActiveSent, ActiveAnswered]
     );
     assert!(relay.down.take_log().ends_with("end OK"));
-    let refused = finish_move(&source.engine, &destination.engine, 0);
+    let refused = finish_move(&source.engine, &destination.engine, "b", 0);
     assert!(matches!(
         refused,
         Err(MoveError::WrongStep(MoveStep::SourceFenced))
@@ -209,7 +209,7 @@ fn a_takeover_that_is_cut_anywhere_can_be_finished_or_undone() {
 
             // Undoing races with whatever the cut connection has left for the engines' threads.
             let reached = step(&source, &destination);
-            let undone = undo && undo_move(&source.engine, &destination.engine, 0).is_ok();
+            let undone = undo && undo_move(&source.engine, &destination.engine, "b", 0).is_ok();
             assert_eq!(undone, undo && reached != MoveStep::Arrived, "cut {cut}");
             source.work();
             destination.work();
@@ -229,7 +229,7 @@ fn a_takeover_that_is_cut_anywhere_can_be_finished_or_undone() {
                 (&destination, &source)
             };
             if !undone {
-                finish_move(&source.engine, &destination.engine, 0).unwrap();
+                finish_move(&source.engine, &destination.engine, "b", 0).unwrap();
             }
             assert_eq!(
                 (active.role(), replica.role(), active.state()),
@@ -267,7 +267,7 @@ fn an_undo_stops_a_handover_that_is_already_on_its_way() {
             relay.pass_down();
             relay.collect();
         }
-        undo_move(&source.engine, &destination.engine, 0).unwrap();
+        undo_move(&source.engine, &destination.engine, "b", 0).unwrap();
         relay.release();
         assert_eq!(
             (
@@ -281,25 +281,35 @@ fn an_undo_stops_a_handover_that_is_already_on_its_way() {
 }
 
 #[test]
-fn only_one_of_two_takeovers_succeeds() {
-    let (source, first, second) = (Node::active(), Node::replica(), Node::replica());
-    let mut relays = [("b", &first), ("c", &second)].map(|(name, node)| {
-        let mut relay = Relay::open(
-            &source,
-            node,
-            ConsumerConfig::new(name),
-            Features::default(),
-        );
-        relay.add_stream(StreamFlags::TAKEOVER);
-        relay.run_until_down("become Pending");
-        relay
-    });
-    relays.iter_mut().for_each(Relay::release);
-    assert_eq!([first.role(), second.role()], [Role::Active, Role::Pending]);
-    relays[1].take_replies();
-    relays[1].add_stream(StreamFlags::TAKEOVER);
-    relays[1].settle();
-    assert_eq!(relays[1].take_replies(), "ADD_STREAM NOT_MY_VBUCKET");
+fn only_one_of_two_takeovers_succeeds_and_the_loser_cannot_undo_it() {
+    for loser in ["c", "b"] {
+        let (source, first, second) = (Node::active(), Node::replica(), Node::replica());
+        let mut relays = [("b", &first), (loser, &second)].map(|(name, node)| {
+            let mut relay = Relay::open(
+                &source,
+                node,
+                ConsumerConfig::new(name),
+                Features::default(),
+            );
+            relay.add_stream(StreamFlags::TAKEOVER);
+            relay.run_until_down("become Pending");
+            relay
+        });
+        relays.iter_mut().for_each(Relay::release);
+        assert_eq!([first.role(), second.role()], [Role::Active, Role::Pending]);
+        if loser == "c" {
+            relays[1].take_replies();
+            relays[1].add_stream(StreamFlags::TAKEOVER);
+            relays[1].settle();
+            assert_eq!(relays[1].take_replies(), "ADD_STREAM NOT_MY_VBUCKET");
+            let undone = undo_move(&source.engine, &second.engine, loser, 0);
+            assert!(matches!(
+                undone,
+                Err(MoveError::WrongStep(MoveStep::Unrelated))
+            ));
+        }
+        assert_eq!(source.role(), Role::Dead);
+    }
 }
 
 #[test]
@@ -312,7 +322,7 @@ fn the_topology_and_open_prepares_move_too() {
     relay.release();
     assert_eq!(write.wait(), Err(Ambiguous::Interrupted));
     for _again in 0..2 {
-        finish_move(&source.engine, &destination.engine, 0).unwrap();
+        finish_move(&source.engine, &destination.engine, "b", 0).unwrap();
     }
     assert_eq!(
         [destination.info().topology, source.info().topology],

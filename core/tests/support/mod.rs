@@ -8,8 +8,7 @@ mod probe;
 pub use mirror::{Mirror, State};
 pub use probe::{Call, Fault, Probe};
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -173,7 +172,7 @@ pub fn until(request: impl Into<Request>, seqno: u64) -> Request {
 
 /// Counts its wake-ups.
 #[derive(Default)]
-pub struct Bell(AtomicUsize);
+pub struct Bell(Mutex<usize>, Condvar);
 
 impl Bell {
     pub fn new() -> (Arc<Self>, Waker) {
@@ -182,13 +181,22 @@ impl Bell {
     }
 
     pub fn rings(&self) -> usize {
-        self.0.load(SeqCst)
+        *self.0.lock().unwrap()
+    }
+
+    pub fn wait_for_more_than(&self, rings: usize) {
+        let waited = self
+            .1
+            .wait_timeout_while(self.0.lock().unwrap(), DEADLINE, |now| *now <= rings);
+        let timed_out = waited.unwrap().1.timed_out();
+        assert!(!timed_out, "no wake-up came");
     }
 }
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, SeqCst);
+        *self.0.lock().unwrap() += 1;
+        self.1.notify_all();
     }
 }
 

@@ -20,6 +20,8 @@ pub enum Call {
     Writer,
     Commit,
     Rewind,
+    /// It comes after a scan's last chunk, and before the scan is complete.
+    CloseView,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -204,6 +206,7 @@ impl View for ProbeView<'_> {
 
 impl Drop for ProbeView<'_> {
     fn drop(&mut self) {
+        let _ = self.probe.enter(Call::CloseView);
         self.probe.change(|seen| seen.open_views -= 1);
     }
 }

@@ -102,9 +102,10 @@ impl Consumer {
             ledger,
         }: Resume,
     ) {
+        let features = self.config.features;
         if let Some(stream) = self.stream(partition) {
             (stream.state, stream.generation, stream.claim) = (State::Located, generation, claim);
-            stream.intake = Intake::new(&claim, ledger);
+            stream.intake = Intake::new(&claim, ledger, features);
         }
         self.request(partition);
     }
@@ -170,14 +171,15 @@ impl Consumer {
             }
             (State::Requested, ResponseBody::Rollback(bound)) if bound < stream.claim.seqno => {
                 stream.state = State::Locating;
+                // Zero may be for a purge, which makes nothing that the replica had untrue.
+                let had = if bound == Seqno::ZERO {
+                    stream.claim.seqno
+                } else {
+                    bound
+                };
                 self.link
                     .emit(ConsumerEvent::RollingBack { partition, bound });
-                self.order(
-                    partition,
-                    Action::Rewind { bound, had: bound },
-                    0,
-                    Then::Nothing,
-                );
+                self.order(partition, Action::Rewind { bound, had }, 0, Then::Nothing);
             }
             // That includes a rollback which would leave the replica where it is, to ask for ever.
             (State::Requested, _) => {
@@ -272,9 +274,7 @@ impl Consumer {
             );
             return Ok(());
         }
-        stream
-            .intake
-            .accept(body, credit, self.config.features, &mut self.scratch)?;
+        stream.intake.accept(body, credit, &mut self.scratch)?;
         if !std::mem::replace(&mut stream.is_gathering, true) {
             self.gathering.push(partition);
         }

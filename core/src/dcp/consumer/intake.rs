@@ -14,6 +14,9 @@ use crate::ledger::{Ending, Ledger, MAX_COLLECTION_NAME_BYTES, Progress};
 use crate::log::record;
 use crate::partition::replica::Action;
 
+/// Markers that one snapshot may leave unanswered. A producer extends a snapshot once a minute.
+const MAX_ANSWERS: u32 = 4096;
+
 /// A message that cannot be applied. Nothing after it may be, either.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Refusal {
@@ -64,7 +67,10 @@ struct Mark {
 pub(super) struct Intake {
     /// As it will be once the store has all that has been accepted.
     ledger: Ledger,
+    features: Features,
     snapshot: Option<Snapshot>,
+    /// Where the snapshot that the stream resumed inside must end, at the earliest.
+    resumed_end: Seqno,
     /// The last consistent seqno that has been accepted.
     consistent: Seqno,
     /// The store has part of the snapshot after that.
@@ -79,7 +85,7 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(claim: &Claim, ledger: Ledger) -> Self {
+    pub(super) fn new(claim: &Claim, ledger: Ledger, features: Features) -> Self {
         let start = Mark {
             seqno: claim.seqno,
             ..Mark::default()
@@ -87,6 +93,13 @@ impl Intake {
         Self {
             is_split: ledger.progress.partial.is_some(),
             ledger,
+            features,
+            // Without collections, a marker ends at the last change that the stream can carry.
+            resumed_end: if features.collections {
+                claim.snapshot_end
+            } else {
+                Seqno::ZERO
+            },
             consistent: claim.snapshot_start,
             sealed_through: claim.seqno,
             whole: start,
@@ -112,9 +125,9 @@ impl Intake {
         &mut self,
         body: &Body<'_>,
         credit: u64,
-        features: Features,
         scratch: &mut Vec<u8>,
     ) -> Result<(), Refusal> {
+        let features = self.features;
         let mut document = |document, op, kind| to_entry(document, op, kind, features, scratch);
         let prepare;
         let entry = match *body {
@@ -173,10 +186,14 @@ impl Intake {
             self.last_seqno() < marker.end && marker.end < Seqno::MAX,
             Status::ERANGE,
         )?;
+        require(marker.end >= self.resumed_end, Status::ERANGE)?;
         if let Some(Snapshot {
-            marker: earlier, ..
+            marker: earlier,
+            answers,
+            ..
         }) = &self.snapshot
         {
+            require(*answers < MAX_ANSWERS, Status::ENOMEM)?;
             let skips_its_end = marker.start > earlier.start.max(self.last_seqno());
             require(!skips_its_end && marker.end >= earlier.end, Status::ERANGE)?;
         }
@@ -185,10 +202,11 @@ impl Intake {
             marker,
             from_disk: marker.flags.contains(MarkerFlags::DISK)
                 || earlier.as_ref().is_some_and(|s| s.from_disk),
-            answers: earlier
-                .map_or(0, |s| s.answers)
-                .saturating_add(marker.flags.contains(MarkerFlags::ACK).into()),
+            answers: earlier.map_or(0, |s| s.answers)
+                + u32::from(marker.flags.contains(MarkerFlags::ACK)),
         });
+        self.ledger.complete_through(completed_by(&marker));
+        self.ledger.take_deltas();
         self.all.credit += credit;
         Ok(())
     }
@@ -216,7 +234,7 @@ impl Intake {
             )?;
         }
         let has_room = match entry.kind {
-            // Twice the source's limit: its completed ones stay until a snapshot from disk ends.
+            // Twice our own limit, since another kind of source may have a higher one.
             Kind::Prepare(_) => self
                 .ledger
                 .has_room_for_prepare(entry.key().len() + entry.change.value().len(), 2),
@@ -234,6 +252,7 @@ impl Intake {
             .take_if(|snapshot| snapshot.marker.end == entry.seqno());
         entry.ends_transaction = finished.is_some();
         self.ledger.apply(&entry);
+        self.ledger.take_deltas();
         record::append(&entry, &mut self.records);
         self.all = Mark {
             len: self.records.len(),
@@ -251,7 +270,6 @@ impl Intake {
         } else {
             self.whole = self.all;
         }
-        self.ledger.take_deltas();
         (self.consistent, self.is_split) = (entry.seqno(), false);
         if snapshot.answers > 0 {
             self.seal_whole();
@@ -282,7 +300,7 @@ impl Intake {
             } else {
                 marker.end
             },
-            high_completed: marker.high_completed.min(marker.end),
+            high_completed: completed_by(marker),
             purged: if !is_full && is_first_copy {
                 marker.end
             } else {
@@ -313,6 +331,7 @@ impl Intake {
                     start: self.consistent,
                     end: marker.end,
                     purged: self.purged(&marker),
+                    completed: completed_by(&marker),
                 };
                 self.seal(self.all, ending);
                 self.is_split = true;
@@ -358,6 +377,14 @@ impl Intake {
         };
         (self.all.len, self.all.credit) =
             (self.all.len - through.len, self.all.credit - through.credit);
+    }
+}
+
+/// Every prepare through here is over, and the snapshot may say no more about it.
+fn completed_by(marker: &Marker) -> Seqno {
+    match marker.flags.contains(MarkerFlags::DISK) {
+        true => marker.high_completed.min(marker.end),
+        false => Seqno::ZERO,
     }
 }
 

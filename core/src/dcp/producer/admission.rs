@@ -8,7 +8,7 @@ use super::settings::Settings;
 use crate::backfill::ScanOptions;
 use crate::change::{Kind, PartitionId, Seqno};
 use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
-use crate::history::{Claim, Filter, Position};
+use crate::history::{Claim, Filter, Position, Source, rollback_bound};
 use crate::partition::{Epoch, PartitionTable, Role, Visibility};
 use crate::stream::Terms;
 
@@ -92,7 +92,8 @@ pub(super) fn admit(
         extras.collections.is_none() || !(settings.sync_writes || takeover),
         Status::NOT_SUPPORTED,
     )?;
-    require(!takeover || !settings.omits_values(), Status::NOT_SUPPORTED)?;
+    let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
+    require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
     require(!has_live_stream, Status::KEY_EEXISTS)?;
 
     let ignore_purge = has(StreamFlags::IGNORE_PURGED_TOMBSTONES) && !takeover;
@@ -102,6 +103,7 @@ pub(super) fn admit(
         extras.purge_seqno
     };
     if let (_, Some(bound)) = table.judge(partition, &claim) {
+        require(!may_yet_catch_up(&epoch, &claim, high), Status::ETMPFAIL)?;
         return Err(Refusal::Rollback(bound));
     }
     let end = match () {
@@ -140,6 +142,18 @@ pub(super) fn admit(
         Position::claimed(partition, &claim).with_filter(filter.as_ref()),
         terms,
     ))
+}
+
+/// A replica that is merely behind must not make a better copy give up what it has.
+fn may_yet_catch_up(epoch: &Epoch, claim: &Claim, high: Seqno) -> bool {
+    let standing = &epoch.standing;
+    let caught_up = Source {
+        failover: &standing.failover,
+        high: Seqno::MAX,
+        purged: epoch.purged(),
+    };
+    standing.role.follows()
+        && (high < standing.lost_through || rollback_bound(claim, caught_up).is_none())
 }
 
 fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {

@@ -201,7 +201,10 @@ impl Producer {
                 "it acknowledged a seqno that it has not been sent",
             ));
         }
-        self.with_quorum(partition, |quorum, node| quorum.acknowledge(node, prepared));
+        let collections = self.settings.features.collections;
+        self.with_quorum(partition, |quorum, node| {
+            quorum.acknowledge(node, prepared, collections)
+        });
         Ok(())
     }
 

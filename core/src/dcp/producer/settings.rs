@@ -8,8 +8,7 @@ use crate::dcp::wire::{Control, Open, OpenFlags, Status};
 #[derive(Debug)]
 pub(super) struct Settings {
     pub(super) features: Features,
-    /// The connection's name, once it is open.
-    name: Option<String>,
+    is_open: bool,
     pub(super) flags: OpenFlags,
     noops: bool,
     noop_interval: Duration,
@@ -29,7 +28,7 @@ impl Settings {
     pub(super) fn new(features: Features) -> Self {
         Self {
             features,
-            name: None,
+            is_open: false,
             flags: OpenFlags::empty(),
             noops: false,
             noop_interval: Duration::from_secs(20),
@@ -46,7 +45,7 @@ impl Settings {
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.name.is_some()
+        self.is_open
     }
 
     pub(super) fn noop_interval(&self) -> Option<Duration> {
@@ -58,12 +57,9 @@ impl Settings {
         self.consumer_name.as_deref().filter(|_| self.sync_writes)
     }
 
-    /// The name under which the peer would take a partition over.
+    /// The name under which the peer would take a partition over. Empty if it has given none.
     pub(super) fn node_name(&self) -> &str {
-        self.consumer_name
-            .as_ref()
-            .or(self.name.as_ref())
-            .map_or("", String::as_str)
+        self.consumer_name.as_deref().unwrap_or_default()
     }
 
     pub(super) fn omits_values(&self) -> bool {
@@ -83,8 +79,7 @@ impl Settings {
         if open.flags.contains(OpenFlags::SKIP_BACKFILL_DELETIONS) {
             return Err(Status::NOT_SUPPORTED);
         }
-        self.name = Some(node_name(open.name).ok_or(Status::EINVAL)?);
-        self.flags = open.flags;
+        (self.is_open, self.flags) = (true, open.flags);
         Ok(())
     }
 

@@ -48,6 +48,14 @@ impl Node {
         Self::on(Probe::default(), config)
     }
 
+    /// Its work is done by its own threads, and stepping it does nothing.
+    pub fn threaded_on(store: Probe) -> Self {
+        Self {
+            rig: Rig::threaded_on(store, config()),
+            ..Self::active()
+        }
+    }
+
     pub fn active() -> Self {
         Self::new(config())
     }
@@ -216,6 +224,10 @@ impl<E: Endpoint> Driven<E> {
             }
         }
         split(&out)
+    }
+
+    pub fn wait_to_be_woken(&self) {
+        self.bell.wait_for_more_than(self.rings_heard);
     }
 
     pub fn assert_rightly_asleep(&mut self) {

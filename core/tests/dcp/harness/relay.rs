@@ -218,18 +218,6 @@ impl<'a> Relay<'a> {
         }
     }
 
-    /// Runs until the producer has just taken a stream request, and its engine has done nothing since.
-    pub fn run_until_requested(&mut self) {
-        while !self
-            .down
-            .sent
-            .iter()
-            .any(|frame| opcode_of(frame) == Opcode::STREAM_REQUEST)
-        {
-            assert!(self.step(), "no stream was requested");
-        }
-    }
-
     pub fn release(&mut self) {
         (self.down.held, self.up.held) = (false, false);
         self.settle();
