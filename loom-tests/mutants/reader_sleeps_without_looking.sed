@@ -1,4 +1,4 @@
 # A subscription does not poll again after `prepare_to_sleep`.
-# Files: subscription/mod.rs
+# Files: subscription/streams.rs
 # Models: publish_vs_sleep waker_replaced
-s/^    streams.poll(pace)$/if MUTATED { return Poll::Pending; } &/
+s/^ *self.poll(pace)$/if MUTATED { return Poll::Pending; } &/
