@@ -1,8 +1,8 @@
-//! Recovery, deletion and creation of a partition, against its readers.
+//! Recovery, deletion, creation and a new role of a partition, against its readers.
 
 use std::time::Duration;
 
-use seqfeed_loom::{EndReason, Event, Request, Seqno};
+use seqfeed_loom::{EndReason, Event, Request, Role, Seqno};
 
 use crate::support::Bound::Preemptions;
 use crate::support::{CHUNK_BYTES, Host, Race, SMALL_BYTES, config, model};
@@ -100,5 +100,12 @@ fn delete_vs_backfill() {
 fn recovery_vs_backfill() {
     model(Preemptions(2), |race| {
         view_is_let_go(race, Host::drop_transaction)
+    });
+}
+
+#[test]
+fn role_change_vs_backfill() {
+    model(Preemptions(1), |race| {
+        view_is_let_go(race, |host| host.engine.set_role(0, Role::Dead).unwrap());
     });
 }

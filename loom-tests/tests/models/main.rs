@@ -7,7 +7,10 @@ mod support;
 
 mod backfill;
 mod close;
+mod consumer;
 mod controls;
 mod lifecycle;
 mod log;
+mod producer;
+mod sync_writes;
 mod waking;

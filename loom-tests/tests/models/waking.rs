@@ -1,13 +1,11 @@
 //! A writer against a reader that is going to sleep.
 
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Waker};
 
-use loom::sync::{Condvar, Mutex};
 use seqfeed_loom::{Durability, Request};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Host, Race, SMALL_BYTES, model};
+use crate::support::{Host, Race, SMALL_BYTES, block_on, model};
 
 fn read_from_memory(race: &mut Race, host: &Host, request: Request, count: usize) {
     let (mut reader, host) = (host.subscribe(request), host.clone());
@@ -68,29 +66,6 @@ fn publish_vs_two_sleepers() {
     });
 }
 
-/// An async task, which runs only when it has been woken.
-#[derive(Default)]
-struct Task {
-    woken: Mutex<bool>,
-    changed: Condvar,
-}
-
-impl Task {
-    fn wait(&self) {
-        let mut woken = self.woken.lock().unwrap();
-        while !std::mem::take(&mut *woken) {
-            woken = self.changed.wait(woken).unwrap();
-        }
-    }
-}
-
-impl Wake for Task {
-    fn wake(self: Arc<Self>) {
-        *self.woken.lock().unwrap() = true;
-        self.changed.notify_one();
-    }
-}
-
 /// The subscription has moved to another task, and a call of the old waker reaches nobody.
 #[test]
 fn waker_replaced() {
@@ -99,16 +74,11 @@ fn waker_replaced() {
         let mut reader = host.subscribe(Request::from_start());
         let mut old_task = Context::from_waker(Waker::noop());
         assert!(reader.feed.poll_recv(&mut old_task).is_pending());
-        let (task, writer) = (Arc::new(Task::default()), host.clone());
+        let writer = host.clone();
         race.role(move || writer.publish(&[SMALL_BYTES]));
         race.role(move || {
-            let waker = Waker::from(Arc::clone(&task));
-            while reader.count() == 0 {
-                match reader.feed.poll_recv(&mut Context::from_waker(&waker)) {
-                    Poll::Ready(event) => reader.accept(event.unwrap().unwrap()),
-                    Poll::Pending => task.wait(),
-                }
-            }
+            let event = block_on(|new_task| reader.feed.poll_recv(new_task));
+            reader.accept(event.unwrap().unwrap());
             assert_eq!((reader.count(), host.backfills()), (1, 0));
         });
     });

@@ -2,9 +2,12 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use seqfeed_loom::{Background, Config, Durability, Engine, Partition, Request, Transaction};
+use seqfeed_loom::{
+    Background, Config, Durability, Engine, Partition, Request, Seqno, Store, Transaction,
+    Unavailable,
+};
 
 use super::Reader;
 use super::store::{Row, TinyStore};
@@ -26,7 +29,15 @@ pub fn config() -> Config {
         .seed(1)
 }
 
+/// Does all the work that the engine has been told of.
+pub fn work_until_idle(background: &mut Background) {
+    let mut stepper = background.stepper();
+    while stepper.step(Instant::now()) {}
+}
+
 /// A handle on the engine and on one of its partitions, at first number 0.
+///
+/// A closure that names only `store` or `partition` captures no more, and lets the engine close.
 #[derive(Clone)]
 pub struct Host {
     pub engine: Rc<Engine>,
@@ -77,9 +88,27 @@ impl Host {
         txn.publish(durability);
     }
 
+    /// Publishes one record under the store's write lock, as a host must if the engine writes too.
+    /// The other ways take no lock, which would hide a missing ordering in the engine.
+    pub fn try_publish(&self) -> Result<(), Unavailable> {
+        let _lock = self.store.writer().unwrap();
+        let mut txn = self.partition.begin()?;
+        self.commit(&mut txn, &[SMALL_BYTES]);
+        txn.publish(Durability::Synced);
+        Ok(())
+    }
+
     /// Commits one record, and never tells the engine whether that worked.
     pub fn drop_transaction(&self) {
         self.commit(&mut self.partition.begin().unwrap(), &[SMALL_BYTES]);
+    }
+
+    pub fn stored_rows(&self) -> Vec<Row> {
+        self.store.rows(self.partition.id())
+    }
+
+    pub fn synced_seqno(&self) -> Seqno {
+        self.store.synced_seqno(self.partition.id())
     }
 
     pub fn backfills(&self) -> u64 {

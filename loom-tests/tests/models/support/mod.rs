@@ -1,11 +1,20 @@
-//! What the models share: a way to race roles, a host with a tiny store, and a checking reader.
+//! What the models share: a way to race roles, a host with a tiny store, a checking reader, and
+//! the far ends of DCP connections.
 
+mod downstream;
 mod host;
 mod race;
 mod reader;
 mod store;
+mod task;
+mod upstream;
+mod wire;
 
-pub use host::{CHUNK_BYTES, Host, SEGMENT_BYTES, SMALL_BYTES, config};
+pub use downstream::Downstream;
+pub use host::{CHUNK_BYTES, Host, SEGMENT_BYTES, SMALL_BYTES, config, work_until_idle};
 pub use race::{Bound, Race, model};
 pub use reader::Reader;
-pub use store::TinyStore;
+pub use store::{Row, TinyStore};
+pub use task::block_on;
+pub use upstream::Upstream;
+pub use wire::Message;

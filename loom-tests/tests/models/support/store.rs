@@ -1,9 +1,12 @@
-//! The least store that a backfill can read. Every key is written once.
+//! The least store that a backfill can read and the engine can write to. Every key is written once.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use loom::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use seqfeed_loom::{BoxError, Change, Chunk, Edit, PartitionId, Scanned, Seqno, Store, View};
+use seqfeed_loom::{
+    BoxError, Change, Chunk, Edit, PartitionId, Scanned, Seqno, Store, Update, View, Writer,
+};
 
 const HEADER_BYTES: usize = 16;
 
@@ -36,14 +39,27 @@ impl From<Change<'_>> for Row {
     }
 }
 
-/// Loom does not see the lock on the rows, so a commit orders nothing on the engine's behalf.
+/// One partition.
+#[derive(Clone, Default)]
+struct Data {
+    rows: Vec<Row>,
+    records: BTreeMap<u64, Vec<u8>>,
+    /// A prepare or an abort takes a seqno, and leaves no row.
+    high: Seqno,
+    synced: Seqno,
+}
+
+/// Loom does not see the lock on the data, so a commit orders nothing on the engine's behalf.
 #[derive(Default)]
 pub struct TinyStore {
-    rows: Mutex<[Vec<Row>; 2]>,
+    data: Mutex<[Data; 2]>,
     /// Has loom try commits and views in either order.
     accesses: AtomicUsize,
     views: loom::sync::Mutex<Views>,
     view_closed: loom::sync::Condvar,
+    /// Orders the host's transactions and the engine's own writes.
+    write_lock: loom::sync::Mutex<()>,
+    engine_wrote: loom::sync::Condvar,
 }
 
 #[derive(Default)]
@@ -65,12 +81,28 @@ impl TinyStore {
     }
 
     pub fn commit(&self, partition: PartitionId, rows: Vec<Row>) {
-        self.access(partition, |all| all.extend(rows));
+        self.access(partition, |data| {
+            data.high = rows.last().map_or(data.high, |row| row.seqno);
+            data.rows.extend(rows);
+        });
     }
 
     /// For assertions. It adds no schedules.
     pub fn rows(&self, partition: PartitionId) -> Vec<Row> {
-        self.rows.lock().unwrap()[usize::from(partition)].clone()
+        self.with_data(partition, |data| data.rows.clone())
+    }
+
+    /// The high seqno at the last sync. For assertions, as `rows` is.
+    pub(super) fn synced_seqno(&self, partition: PartitionId) -> Seqno {
+        self.with_data(partition, |data| data.synced)
+    }
+
+    /// Blocks until the engine has written `row`.
+    pub fn wait_for_row(&self, partition: PartitionId, row: &Row) {
+        let mut lock = self.write_lock.lock().unwrap();
+        while !self.rows(partition).contains(row) {
+            lock = self.engine_wrote.wait(lock).unwrap();
+        }
     }
 
     /// Blocks until no view is open.
@@ -90,9 +122,13 @@ impl TinyStore {
         }
     }
 
-    fn access<T>(&self, partition: PartitionId, with: impl FnOnce(&mut Vec<Row>) -> T) -> T {
+    fn access<T>(&self, partition: PartitionId, with: impl FnOnce(&mut Data) -> T) -> T {
         self.accesses.fetch_add(1, Relaxed);
-        with(&mut self.rows.lock().unwrap()[usize::from(partition)])
+        self.with_data(partition, with)
+    }
+
+    fn with_data<T>(&self, partition: PartitionId, with: impl FnOnce(&mut Data) -> T) -> T {
+        with(&mut self.data.lock().unwrap()[usize::from(partition)])
     }
 }
 
@@ -107,13 +143,16 @@ impl Store for TinyStore {
     }
 
     fn sync(&self) -> Result<(), BoxError> {
+        for data in self.data.lock().unwrap().iter_mut() {
+            data.synced = data.high;
+        }
         Ok(())
     }
 
     fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
         self.views.lock().unwrap().opened += 1;
-        let rows = self.access(partition, |rows| rows.clone());
-        Ok(Box::new(TinyView { store: self, rows }))
+        let data = self.access(partition, |data| data.clone());
+        Ok(Box::new(TinyView { store: self, data }))
     }
 
     fn purge(&self, _partition: PartitionId, _through: Seqno) -> Result<Seqno, BoxError> {
@@ -121,19 +160,55 @@ impl Store for TinyStore {
     }
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
-        self.access(partition, Vec::clear);
+        self.access(partition, std::mem::take);
         Ok(())
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        Ok(Box::new(TinyWriter {
+            store: self,
+            _lock: self.write_lock.lock().unwrap(),
+        }))
+    }
+}
+
+struct TinyWriter<'a> {
+    store: &'a TinyStore,
+    _lock: loom::sync::MutexGuard<'a, ()>,
+}
+
+impl Writer for TinyWriter<'_> {
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
+        for update in updates {
+            self.store.access(update.partition, |data| {
+                data.rows
+                    .extend(update.changes.iter().copied().map(Row::from));
+                for (key, record) in &update.records {
+                    match record {
+                        Some(record) => data.records.insert(*key, record.clone()),
+                        None => data.records.remove(key),
+                    };
+                }
+                data.high = update.high_seqno;
+            });
+        }
+        self.store.engine_wrote.notify_all();
+        Ok(())
+    }
+
+    fn rewind(&mut self, partition: PartitionId, _bound: Seqno) -> Result<(), BoxError> {
+        self.store.clear(partition)
     }
 }
 
 struct TinyView<'a> {
     store: &'a TinyStore,
-    rows: Vec<Row>,
+    data: Data,
 }
 
 impl View for TinyView<'_> {
     fn high_seqno(&self) -> Seqno {
-        self.rows.last().map_or(Seqno::ZERO, |row| row.seqno)
+        self.data.high
     }
 
     fn purge_seqno(&self) -> Seqno {
@@ -141,13 +216,17 @@ impl View for TinyView<'_> {
     }
 
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
-        for row in self.rows.iter().filter(|row| row.seqno > after) {
+        for row in self.data.rows.iter().filter(|row| row.seqno > after) {
             if chunk.is_full() {
                 return Ok(Scanned::Part);
             }
             chunk.push(Edit::put(&row.key, &row.value).at(row.seqno));
         }
         Ok(Scanned::All)
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        Ok(self.data.records.clone().into_iter().collect())
     }
 }
 

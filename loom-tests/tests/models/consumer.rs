@@ -1,0 +1,102 @@
+//! A DCP consumer that is going to sleep, against all that it must hear of.
+
+use std::convert::Infallible;
+use std::time::Instant;
+
+use seqfeed_loom::dcp::{ConsumerEvent, Disconnect, StreamFailure};
+use seqfeed_loom::{Background, DurabilityLevel, Role};
+
+use crate::support::Bound::{Exhaustive, Preemptions};
+use crate::support::{Host, Race, Row, SMALL_BYTES, Upstream, config, model, work_until_idle};
+
+fn open_replica() -> (Host, Background) {
+    Host::open_with(config().role(Role::Replica), &[])
+}
+
+/// The consumer asks for its stream only once the engine's thread has located the replica.
+#[test]
+fn job_vs_idle_thread() {
+    model(Preemptions(2), |race| {
+        let (host, background) = open_replica();
+        let mut active = Upstream::connect(&host);
+        race.background(background);
+        race.role(move || {
+            active.wait_for(|active| active.stream).unwrap();
+            host.engine.close();
+        });
+    });
+}
+
+/// The engine takes one step, and so never syncs. At this level the ack must not wait for that.
+#[test]
+fn seqno_ack_vs_apply() {
+    model(Preemptions(3), |race| {
+        let (host, mut background) = open_replica();
+        let mut active = Upstream::streaming(&host, &mut background);
+        let row = Row::new(1, SMALL_BYTES);
+        active.send_prepare(&row, DurabilityLevel::Majority);
+        race.role(move || assert!(background.stepper().step(Instant::now())));
+        race.role(move || {
+            assert_eq!(active.wait_for(|active| active.acked), Ok(row.seqno));
+            assert!(host.synced_seqno() < row.seqno);
+        });
+    });
+}
+
+#[test]
+fn seqno_ack_vs_sync() {
+    model(Preemptions(3), |race| {
+        let (host, mut background) = open_replica();
+        let mut active = Upstream::streaming(&host, &mut background);
+        let row = Row::new(1, SMALL_BYTES);
+        active.send_prepare(&row, DurabilityLevel::PersistOnMajority);
+        race.role(move || work_until_idle(&mut background));
+        race.role(move || {
+            assert_eq!(active.wait_for(|active| active.acked), Ok(row.seqno));
+            assert_eq!(host.synced_seqno(), row.seqno);
+        });
+    });
+}
+
+/// An idle stream must fail when `dismiss` takes its replica away.
+fn consumer_is_dismissed(race: &mut Race, dismiss: fn(&Host)) {
+    let (host, mut background) = open_replica();
+    let mut active = Upstream::streaming(&host, &mut background);
+    race.role(move || dismiss(&host));
+    race.role(
+        move || match active.wait_for(|active| active.event.clone()) {
+            Ok(ConsumerEvent::StreamFailed {
+                cause: StreamFailure::NotAReplica,
+                ..
+            }) => {}
+            other => panic!("the consumer was not dismissed: {other:?}"),
+        },
+    );
+}
+
+#[test]
+fn promotion_vs_consumer() {
+    model(Exhaustive, |race| {
+        consumer_is_dismissed(race, |host| host.engine.set_role(0, Role::Active).unwrap());
+    });
+}
+
+#[test]
+fn delete_vs_consumer() {
+    model(Exhaustive, |race| {
+        consumer_is_dismissed(race, |host| host.engine.delete_partition(0).unwrap());
+    });
+}
+
+#[test]
+fn close_vs_consumer() {
+    model(Exhaustive, |race| {
+        let (host, mut background) = open_replica();
+        let mut active = Upstream::streaming(&host, &mut background);
+        race.role(move || host.engine.close());
+        race.role(move || {
+            let Err(reason) = active.wait_for(|_| None::<Infallible>);
+            assert_eq!(reason, Disconnect::EngineClosed);
+        });
+    });
+}

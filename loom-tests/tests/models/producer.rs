@@ -1,0 +1,80 @@
+//! A DCP producer, against the end of its partition's time as the active copy.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Instant;
+
+use seqfeed_loom::dcp::Disconnect;
+use seqfeed_loom::dcp::wire::{Opcode, StreamEndReason, StreamFlags, VbucketState};
+use seqfeed_loom::{Role, Unavailable};
+
+use crate::support::Bound::{Exhaustive, Preemptions};
+use crate::support::Message::{End, Mutation, SetState};
+use crate::support::{Downstream, Host, Row, SMALL_BYTES, model};
+
+/// A takeover that has got as far as the job which fences its source.
+fn about_to_fence(host: &Host) -> Downstream {
+    let mut destination = Downstream::connect(host, StreamFlags::TAKEOVER);
+    let received = std::mem::take(&mut destination.received);
+    assert_eq!(received, [SetState(VbucketState::Pending)]);
+    destination.accept(Opcode::SET_VBUCKET_STATE);
+    destination
+}
+
+/// The host's change is refused, or the destination has it before it becomes active.
+#[test]
+fn takeover_vs_transaction() {
+    model(Preemptions(4), |race| {
+        let (host, mut background) = Host::open(&[]);
+        let destination = Rc::new(RefCell::new(about_to_fence(&host)));
+        let published = Rc::new(Cell::new(false));
+        let (writer, outcome, racer) =
+            (host.clone(), Rc::clone(&published), Rc::clone(&destination));
+        race.role(move || match writer.try_publish() {
+            Ok(()) => outcome.set(true),
+            Err(Unavailable::NotActive { role, .. }) => assert_eq!(role, Role::Dead),
+            Err(other) => panic!("refused because {other}"),
+        });
+        race.role(move || assert!(background.stepper().step(Instant::now())));
+        race.role(move || {
+            racer
+                .borrow_mut()
+                .read_through(&SetState(VbucketState::Active))
+        });
+        race.afterwards(move || {
+            let mut destination = destination.borrow_mut();
+            destination.accept(Opcode::SET_VBUCKET_STATE);
+            destination.read_until_idle();
+            let rows = Vec::from_iter(published.get().then(|| Row::new(1, SMALL_BYTES)));
+            assert_eq!(host.stored_rows(), rows);
+            let handover = [SetState(VbucketState::Active), End(StreamEndReason::OK)];
+            let expected = Vec::from_iter(rows.into_iter().map(Mutation).chain(handover));
+            assert_eq!(destination.received, expected);
+        });
+    });
+}
+
+/// No thread will run the job, and the producer has no stream through which to hear of the close.
+#[test]
+fn job_vs_close() {
+    model(Exhaustive, |race| {
+        let (host, _) = Host::open(&[]);
+        let mut destination = about_to_fence(&host);
+        race.role(move || host.engine.close());
+        race.role(move || assert_eq!(destination.read_to_disconnect(), Disconnect::EngineClosed));
+    });
+}
+
+#[test]
+fn role_change_vs_stream() {
+    model(Preemptions(3), |race| {
+        let (host, _) = Host::open(&[]);
+        let mut replica = Downstream::connect(&host, StreamFlags::empty());
+        race.role(move || host.engine.set_role(0, Role::Replica).unwrap());
+        race.role(move || {
+            let end = End(StreamEndReason::STATE_CHANGED);
+            replica.read_through(&end);
+            assert_eq!(replica.received, [end]);
+        });
+    });
+}

@@ -1,0 +1,138 @@
+//! Plays the active copy to a real consumer.
+
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use seqfeed_loom::dcp::wire::{
+    Body, Document, Frame, Kind, Marker, MarkerFlags, Request, Response, ResponseBody, Status,
+};
+use seqfeed_loom::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Features};
+use seqfeed_loom::{Background, Branch, DurabilityLevel, Seqno};
+
+use super::wire::{encode_request, for_each_frame};
+use super::{Host, Row, block_on, work_until_idle};
+
+const FAILOVER_LOG: &[Branch] = &[Branch {
+    uuid: 7,
+    start: Seqno::ZERO,
+}];
+
+pub struct Upstream {
+    consumer: Consumer,
+    /// The consumer's clock stands still, so that no buffer ack falls due.
+    now: Instant,
+    /// The opaque of its stream request.
+    pub stream: Option<u32>,
+    /// Its last seqno ack.
+    pub acked: Option<Seqno>,
+    /// Its last event.
+    pub event: Option<ConsumerEvent>,
+}
+
+impl Upstream {
+    /// A consumer that has added partition 0, and has yet to be polled.
+    pub fn connect(host: &Host) -> Self {
+        let config = ConsumerConfig::new("replica")
+            .features(Features::NONE)
+            .noop_interval(None);
+        let mut consumer = Consumer::connect(&host.engine, config).unwrap();
+        consumer.add_stream(0).unwrap();
+        Self {
+            consumer,
+            now: Instant::now(),
+            stream: None,
+            acked: None,
+            event: None,
+        }
+    }
+
+    /// A consumer whose stream has started, doing the engine's work on this thread.
+    pub fn streaming(host: &Host, background: &mut Background) -> Self {
+        let mut this = Self::connect(host);
+        // One job locates the replica, and the next saves the failover log.
+        for _ in 0..2 {
+            this.read_until_idle();
+            work_until_idle(background);
+        }
+        this.read_until_idle();
+        let event = this.event.take();
+        assert!(matches!(event, Some(ConsumerEvent::StreamStarted { .. })));
+        this
+    }
+
+    /// Sends a snapshot of one prepare, and has the consumer pass it to the engine.
+    pub fn send_prepare(&mut self, row: &Row, level: DurabilityLevel) {
+        let marker = Body::Marker(Marker {
+            start: row.seqno,
+            end: row.seqno,
+            flags: MarkerFlags::MEMORY,
+            ..Marker::default()
+        });
+        let document = Document {
+            seqno: row.seqno,
+            cas: 1,
+            key: &row.key,
+            value: &row.value,
+            ..Document::default()
+        };
+        let prepare = Body::Prepare {
+            document,
+            deleted: false,
+            level,
+        };
+        for body in [marker, prepare] {
+            let bytes = encode_request(self.stream.unwrap(), body);
+            self.consumer.receive(&bytes, self.now).unwrap();
+        }
+        self.read_until_idle();
+    }
+
+    /// Blocks until `found` gives something, or the consumer hangs up.
+    pub fn wait_for<T>(&mut self, found: impl Fn(&Self) -> Option<T>) -> Result<T, Disconnect> {
+        block_on(|task| {
+            self.drive(task)?;
+            found(self).map(Ok).map_or(Poll::Pending, Poll::Ready)
+        })
+    }
+
+    fn read_until_idle(&mut self) {
+        self.drive(&mut Context::from_waker(Waker::noop())).unwrap();
+    }
+
+    /// Polls the consumer until it is pending.
+    fn drive(&mut self, task: &mut Context<'_>) -> Result<(), Disconnect> {
+        let mut bytes = Vec::new();
+        while self
+            .consumer
+            .poll_transmit(task, self.now, &mut bytes)?
+            .is_ready()
+        {
+            for_each_frame(&std::mem::take(&mut bytes), |frame| self.take(frame));
+        }
+        while let Some(event) = self.consumer.next_event() {
+            self.event = Some(event);
+        }
+        Ok(())
+    }
+
+    /// Grants every request.
+    fn take(&mut self, frame: &Frame<'_>) {
+        // A refusal comes with an event, which says more.
+        if let Kind::Response { .. } = frame.kind {
+            return;
+        }
+        let mut answer = Response::empty(frame.opcode, Status::SUCCESS, frame.opaque);
+        match Request::parse(frame, false).unwrap().body {
+            Body::Open(_) | Body::Control(_) => {}
+            Body::StreamRequest(_) => {
+                self.stream = Some(frame.opaque);
+                answer.body = ResponseBody::FailoverLog(FAILOVER_LOG.into());
+            }
+            Body::SeqnoAck(seqno) => self.acked = Some(seqno),
+            other => panic!("unexpected {other:?}"),
+        }
+        let mut bytes = Vec::new();
+        answer.encode(&mut bytes).unwrap();
+        self.consumer.receive(&bytes, self.now).unwrap();
+    }
+}
