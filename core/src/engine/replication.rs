@@ -34,6 +34,8 @@ impl Engine {
 
     pub(crate) fn appoint(&self, id: PartitionId, to: Appointment<'_>) -> Result<(), AdminError> {
         let appointed = self.sources.table.appoint(&*self.store, id, to);
+        // WAKE: scans of the old epoch hold views that nobody will read.
+        // Models: `role_change_vs_backfill`.
         self.sources.backfills.sweep();
         appointed
     }

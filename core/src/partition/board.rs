@@ -96,6 +96,7 @@ impl PartitionTable {
         let book = &mut books[usize::from(partition)];
         (book.ledger, book.stored_high) = (ledger, stored_high);
         if !std::mem::take(&mut book.rewinding) {
+            // WAKE: the consumer, whose replica has changed under it. Models: `delete_vs_consumer`.
             self.dismiss_feeder(book, partition);
         }
     }
@@ -196,6 +197,7 @@ impl PartitionTable {
     /// Has the consumer look at what it can acknowledge.
     pub(super) fn notify_feeder(&self, partition: PartitionId) {
         let feeder = self.board(partition).feeder.clone();
+        // WAKE: the consumer may be asleep. Models: `seqno_ack_vs_sync`.
         feeder.inspect(|feeder| feeder.notify(partition));
     }
 
@@ -203,6 +205,7 @@ impl PartitionTable {
     pub(super) fn dismiss_feeder(&self, book: &mut Book, partition: PartitionId) {
         book.generation += 1;
         let feeder = self.board(partition).feeder.take();
+        // WAKE: the consumer, to end its stream. Models: `promotion_vs_consumer`.
         feeder.inspect(|feeder| feeder.notify(partition));
     }
 
@@ -210,6 +213,7 @@ impl PartitionTable {
     pub(super) fn close_board(&self, partition: PartitionId) {
         let waiters = self.board(partition).quorum.disown();
         drop(waiters);
+        // WAKE: the consumer, to disconnect. Models: `close_vs_consumer`.
         self.notify_feeder(partition);
     }
 }

@@ -159,7 +159,9 @@ impl<'a> Keeper<'a> {
                 continue;
             }
             table.mark_durable(partition, &epoch, high);
+            // WAKE: the consumer, to acknowledge what is now durable. Models: `seqno_ack_vs_sync`.
             table.notify_feeder(partition);
+            // WAKE: ourselves, to commit what waited for this. Models: `prepare_vs_idle_thread`.
             table.attention.notify(partition);
         }
         true

@@ -325,6 +325,7 @@ impl PartitionTable {
             Epoch::new(Status::Open, loaded.standing, loaded.purged),
         );
         if has_prepares {
+            // WAKE: the engine's thread, to commit them. Models: `recovery_commits_prepare`.
             self.attention.notify(partition);
         }
     }

@@ -71,6 +71,7 @@ impl PartitionTable {
             }
         }
         self.restate(&mut session, store, partition, next)?;
+        // WAKE: the consumer, whose stream was for the old role. Models: `promotion_vs_consumer`.
         self.dismiss_feeder(session.book(partition), partition);
         Ok(())
     }
@@ -152,8 +153,10 @@ impl PartitionTable {
         let waiters = board.quorum.disown();
         board.quorum.set_topology(topology);
         drop((board, waiters));
-        // WAKE: streams, which may have to end. Models: `takeover_vs_transaction`.
+        // WAKE: streams, which may have to end. Models: `role_change_vs_stream`.
         self.wake_all(partition);
+        // WAKE: the engine's thread, to commit inherited prepares.
+        // Models: `promotion_vs_idle_thread`.
         self.attention.notify(partition);
         Ok(())
     }
@@ -176,6 +179,8 @@ impl PartitionTable {
             &Saved::Present(epoch.standing.clone(), topology.clone()),
         )?;
         self.board(partition).quorum.set_topology(topology);
+        // WAKE: the engine's thread, to judge open prepares afresh.
+        // Models: `topology_vs_idle_thread`.
         self.attention.notify(partition);
         Ok(())
     }

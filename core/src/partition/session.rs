@@ -100,8 +100,10 @@ impl<'a> Session<'a> {
             self.post(&mut draft, deltas, &mut waiters);
             let partition = draft.partition;
             publish(draft);
+            // WAKE: the consumer, to acknowledge what needs no sync. Models: `seqno_ack_vs_apply`.
             self.table.notify_feeder(partition);
-            // WAKE: the engine's thread, to sync and to time a prepare. Models: `prepare_vs_idle_thread`.
+            // WAKE: the engine's thread, to sync and to time a prepare.
+            // Models: `prepare_vs_idle_thread`.
             self.table.attention.notify(partition);
         }
         Ok(waiters)

@@ -274,6 +274,7 @@ impl PartitionTable {
         self.closed.store(true, Release);
         // WAKE: every stream ends. Models: `close_vs_backfill`, `subscribe_vs_close`.
         (0..self.count()).for_each(|partition| self.wake_all(partition));
+        // WAKE: waiting writers and consumers. Models: `prepare_vs_close`, `close_vs_consumer`.
         (0..self.count()).for_each(|partition| self.close_board(partition));
         let jobs = self.jobs.lock().take();
         drop(jobs);

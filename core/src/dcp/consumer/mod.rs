@@ -256,6 +256,7 @@ impl Consumer {
     }
 
     fn catch_up(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Disconnect> {
+        // WAKE: asks for the next notice. Models: `seqno_ack_vs_sync`, `promotion_vs_consumer`.
         self.notices.sleeper.prepare_to_sleep(context.waker());
         let notices = Vec::from_iter((0..self.table.count()).map_while(|_| self.notices.pop()));
         self.link
