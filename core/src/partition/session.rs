@@ -100,6 +100,8 @@ impl<'a> Session<'a> {
             self.post(&mut draft, deltas, &mut waiters);
             let partition = draft.partition;
             publish(draft);
+            // Only now: a sync covers what had been published when it began.
+            self.table.board(partition).unsynced = true;
             // WAKE: the consumer, to acknowledge what needs no sync. Models: `seqno_ack_vs_apply`.
             self.table.notify_feeder(partition);
             // WAKE: the engine's thread, to sync and to time a prepare.
@@ -170,7 +172,6 @@ impl<'a> Session<'a> {
             }
         }
         board.quorum.set_progress(ledger.progress);
-        board.unsynced = true;
         drop(board);
         if manifest_changed {
             table.set_manifest(partition, ledger.manifest());
