@@ -148,8 +148,9 @@ impl PartitionTable {
         }
         tracing::info!(partition, role = %next.role, "a new role or history has been saved");
         lease.mark_synced();
-        self.open(lease, self.epoch(partition).with_standing(next));
+        // Locked first, so that no ack to the new epoch is cleared with those to the old.
         let mut board = self.board(partition);
+        self.open(lease, self.epoch(partition).with_standing(next));
         let waiters = board.quorum.disown();
         board.quorum.set_topology(topology);
         drop((board, waiters));
