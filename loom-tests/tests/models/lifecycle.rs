@@ -105,7 +105,7 @@ fn recovery_vs_backfill() {
 
 #[test]
 fn role_change_vs_backfill() {
-    model(Preemptions(1), |race| {
+    model(Preemptions(2), |race| {
         view_is_let_go(race, |host| host.engine.set_role(0, Role::Dead).unwrap());
     });
 }

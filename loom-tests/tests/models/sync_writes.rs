@@ -14,7 +14,7 @@ use seqfeed_loom::{
 };
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Downstream, Host, Message, Row, SMALL_BYTES, model, work_until_idle};
+use crate::support::{Downstream, Host, Message, Race, Row, SMALL_BYTES, model, work_until_idle};
 
 const ALONE: &[&str] = &["active"];
 const WITH_A_REPLICA: &[&str] = &["active", Downstream::NODE];
@@ -134,18 +134,33 @@ fn ack_vs_idle_thread() {
     });
 }
 
+fn prepare_and_persist(race: &mut Race, host: Host, background: Background) {
+    race.background(background);
+    race.role(move || {
+        let write = prepare(&host, MajorityAndPersistOnActive).unwrap();
+        assert_eq!(write.wait(), Ok(RESOLVED));
+        assert!(host.synced_seqno() >= PREPARED);
+        host.engine.close();
+    });
+}
+
 /// The thread must hear of the prepare, sync it, and then look at it again.
 #[test]
 fn prepare_vs_idle_thread() {
     model(Preemptions(2), |race| {
         let (host, background) = open(ALONE);
-        race.background(background);
-        race.role(move || {
-            let write = prepare(&host, MajorityAndPersistOnActive).unwrap();
-            assert_eq!(write.wait(), Ok(RESOLVED));
-            assert!(host.synced_seqno() >= PREPARED);
-            host.engine.close();
-        });
+        prepare_and_persist(race, host, background);
+    });
+}
+
+/// The thread looks at the partition for another reason, and may sync before the prepare is
+/// published. It must then sync again.
+#[test]
+fn prepare_vs_sync() {
+    model(Preemptions(2), |race| {
+        let (host, background) = Host::open(&[]);
+        set_topology(&host, ALONE);
+        prepare_and_persist(race, host, background);
     });
 }
 
@@ -180,7 +195,31 @@ fn promotion_vs_idle_thread() {
     });
 }
 
-/// So does one that has read the prepare back from its store.
+/// A replica acknowledges a prepare only once, so the promotion must not forget an ack that was
+/// sent to the copy as the active one.
+#[test]
+fn ack_vs_promotion() {
+    model(Preemptions(3), |race| {
+        let (host, mut background, _) = awaiting_ack();
+        host.engine.set_role(0, Role::Dead).unwrap();
+        let acked = Rc::new(Cell::new(false));
+        let (promoter, source, has_acked) = (host.clone(), host.clone(), Rc::clone(&acked));
+        race.role(move || promoter.engine.set_role(0, Role::Active).unwrap());
+        race.role(move || {
+            if source.partition.info().role == Some(Role::Active) {
+                Downstream::connect(&source, StreamFlags::empty()).send(Body::SeqnoAck(PREPARED));
+                has_acked.set(true);
+            }
+        });
+        race.afterwards(move || {
+            work_until_idle(&mut background);
+            let committed = acked.get().then(|| written_at(RESOLVED));
+            assert_eq!(host.stored_rows(), Vec::from_iter(committed));
+        });
+    });
+}
+
+/// Recovery reads the prepare back from the store, and must then have it committed.
 #[test]
 fn recovery_commits_prepare() {
     model(Preemptions(2), |race| {
