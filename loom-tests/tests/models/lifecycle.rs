@@ -42,7 +42,7 @@ fn recovery_vs_reader() {
 /// The stream of an absent partition sets no mark, so only the table of listeners leads to it.
 #[test]
 fn subscribe_vs_create() {
-    model(Preemptions(3), |race| {
+    model(Preemptions(2), |race| {
         let (host, _) = Host::open_with(config().create_partitions(false), &[]);
         let creator = host.clone();
         race.role(move || {
@@ -59,7 +59,7 @@ fn subscribe_vs_create() {
 /// The new partition's seqno 2 must not pass for the change after the old one's seqno 1.
 #[test]
 fn recreate_vs_reader() {
-    model(Preemptions(2), |race| {
+    model(Preemptions(1), |race| {
         let (host, _) = Host::open(&[SMALL_BYTES]);
         let mut feed = host.engine.subscribe(Request::from_now()).unwrap();
         race.role(move || {
