@@ -112,8 +112,10 @@ impl Stepper<'_> {
         let Some(keeper) = &mut self.keeper else {
             return false;
         };
+        let epochs = &self.background.sources.table.epochs;
+        let before = epochs.get();
         let stepped = keeper.step(now);
-        if std::mem::take(&mut keeper.changed_epochs) {
+        if epochs.get() != before {
             // WAKE: scans of the old epoch hold views that nobody will read.
             // Models: `recovery_vs_backfill`.
             self.background.sources.backfills.sweep();

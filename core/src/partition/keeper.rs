@@ -62,8 +62,6 @@ pub(crate) struct Keeper<'a> {
     unsynced: BTreeSet<PartitionId>,
     /// The kinds of work take turns, so that none can starve another.
     turn: usize,
-    /// Some partition's epoch may have been replaced.
-    pub(crate) changed_epochs: bool,
 }
 
 impl<'a> Keeper<'a> {
@@ -74,7 +72,6 @@ impl<'a> Keeper<'a> {
             deadlines: BTreeMap::new(),
             unsynced: BTreeSet::new(),
             turn: 0,
-            changed_epochs: false,
         }
     }
 
@@ -106,7 +103,6 @@ impl<'a> Keeper<'a> {
             self.deadlines.remove(&partition);
             if let Status::Recovering = table.epoch(partition).status {
                 table.recover(self.store, partition);
-                self.changed_epochs = true;
                 continue;
             }
             if std::mem::take(&mut table.board(partition).unsynced) {

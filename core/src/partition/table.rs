@@ -56,6 +56,8 @@ pub(crate) struct PartitionTable {
     closed: AtomicBool,
     seed: u64,
     draws: Counter,
+    /// How many epochs have been installed, in all the partitions.
+    pub(crate) epochs: Counter,
 }
 
 impl PartitionTable {
@@ -76,6 +78,7 @@ impl PartitionTable {
             closed: AtomicBool::new(false),
             seed,
             draws: Counter::default(),
+            epochs: Counter::default(),
         }
     }
 
@@ -116,6 +119,7 @@ impl PartitionTable {
         epoch.deletions =
             self.epoch(partition).deletions + u64::from(matches!(epoch.status, Status::Absent));
         self.entry(partition).epoch.store(Arc::new(epoch));
+        self.epochs.add(1);
     }
 
     /// The current epoch, and what `read` finds within it.

@@ -338,3 +338,18 @@ fn a_resumed_snapshot_may_not_end_sooner_than_it_was_to() {
     );
     assert!(!replica.info().consistent);
 }
+
+#[test]
+fn a_rewind_lets_go_of_a_stalled_readers_view() {
+    let replica = Node::replica();
+    let mut source = Source::streaming(&replica);
+    source.say(disk(0, 500));
+    source.mutations(1..=500);
+    let mut stalled = replica.subscribe(Request::from_start());
+    next_batch(&mut stalled, &mut replica.stepper.borrow_mut());
+    source.say(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
+    source.add(StreamFlags::empty());
+    assert_eq!(replica.store.seen().open_views, 1);
+    source.roll_back(0);
+    assert_eq!(replica.store.seen().open_views, 0);
+}
