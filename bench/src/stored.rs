@@ -49,7 +49,7 @@ enum Target {
     Fed(RedbFeed),
 }
 
-/// A redb file that takes [`Commits`], with no fsync.
+/// A redb file that takes transactions of random keys, with no fsync.
 pub struct RedbFile {
     target: Target,
     commits: Commits,
