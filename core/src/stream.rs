@@ -226,10 +226,7 @@ impl Stream {
 
     /// Checks the position against the partition's current epoch, and goes on in that epoch.
     fn join(&mut self, reader: &Reader) {
-        let mut claim = self.position.claim();
-        if self.terms.scan.ignore_purge {
-            claim.purge_waived_through = Seqno::MAX;
-        }
+        let claim = self.terms.scan.claim(&self.position);
         let (epoch, bound) = reader.table().judge(self.partition(), &claim);
         let was_deleted =
             epoch.deletions != self.epoch.deletions && !matches!(self.epoch.status, Status::Absent);

@@ -79,7 +79,8 @@ impl<'a> OpenView<'a> {
                 Ledger::read(&mut *view)?,
             ))
         })?;
-        let (claim, options) = (position.claim(), scan.request.options);
+        let options = scan.request.options;
+        let claim = options.claim(position);
         // A stream scans only for what has been published after its position.
         let needed = published
             .max(claim.snapshot_end)
@@ -90,7 +91,7 @@ impl<'a> OpenView<'a> {
         }
         let purged = purged.max(ledger.progress.purged);
         scan.request.epoch.note_purge(purged);
-        if claim.misses_tombstones(purged) && !options.ignore_purge {
+        if claim.misses_tombstones(purged) {
             return Err(Failure::Purged);
         }
 

@@ -2,7 +2,7 @@
 
 use super::{Inbox, Job, ViewFacts};
 use crate::change::{PartitionId, Seqno};
-use crate::history::Position;
+use crate::history::{Claim, Position};
 use crate::partition::{Epoch, Listener};
 use crate::ready::ItemsReady;
 use crate::store::StoreError;
@@ -26,6 +26,17 @@ pub(crate) struct ScanOptions {
     pub(crate) ignore_purge: bool,
     /// Find each view's last entry for the reader, since it cannot be sent a bare seqno.
     pub(crate) find_last: bool,
+}
+
+impl ScanOptions {
+    /// What a reader at `position` holds, and which tombstones it can do without.
+    pub(crate) fn claim(self, position: &Position) -> Claim {
+        let mut claim = position.claim();
+        if self.ignore_purge {
+            claim.purge_waived_through = Seqno::MAX;
+        }
+        claim
+    }
 }
 
 #[derive(Debug)]

@@ -1,6 +1,7 @@
 //! What a producer and a consumer have in common: one connection's frames, replies and health.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::wire::{
@@ -94,6 +95,14 @@ pub enum SetupError {
     Config(&'static str),
 }
 
+/// How long a peer may be silent. Without noops, silence means nothing.
+pub(super) fn silence_allowed(
+    idle_timeout: Duration,
+    noop_interval: Option<Duration>,
+) -> Option<Duration> {
+    Some(idle_timeout.max(noop_interval?.saturating_mul(2)))
+}
+
 pub(super) fn node_name(name: &[u8]) -> Option<String> {
     let name = str::from_utf8(name).ok()?;
     (1..=MAX_NODE_NAME_BYTES)
@@ -175,6 +184,21 @@ pub(super) trait End {
             Kind::Request { vbucket } => end.on_request(frame, vbucket, now),
             Kind::Response { status } => end.on_response(frame, status),
         })
+    }
+
+    /// Ready if `transmit` has appended anything.
+    fn give_bytes(
+        &mut self,
+        out: &mut Vec<u8>,
+        transmit: impl FnOnce(&mut Self, &mut Vec<u8>) -> Result<(), Disconnect>,
+    ) -> Poll<Result<(), Disconnect>> {
+        let before = out.len();
+        self.unless_closed(|end| transmit(end, out))?;
+        if out.len() > before {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
     }
 
     /// The first error is the answer to every later call.

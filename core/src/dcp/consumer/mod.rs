@@ -14,7 +14,7 @@ use std::fmt;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::link::{Disconnect, End, Link, SetupError, node_name};
+use super::link::{Disconnect, End, Link, SetupError, node_name, silence_allowed};
 use super::wire::{
     Body, Control, Frame, Opcode, Open, OpenFlags, Request, Response, Status, StreamEndReason,
     StreamFlags,
@@ -231,14 +231,11 @@ impl Consumer {
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Poll<Result<(), Disconnect>> {
-        let before = out.len();
-        self.unless_closed(|consumer| consumer.catch_up(context, now))?;
-        self.link.flush(out);
-        if out.len() > before {
-            Poll::Ready(Ok(()))
-        } else {
-            Poll::Pending
-        }
+        self.give_bytes(out, |consumer, out| {
+            consumer.catch_up(context, now)?;
+            consumer.link.flush(out);
+            Ok(())
+        })
     }
 
     /// When a buffer ack is due, or the producer will have been silent for too long.
@@ -274,8 +271,8 @@ impl Consumer {
     }
 
     fn silence_allowed(&self) -> Option<Duration> {
-        let interval = self.config.noop_interval.filter(|_| self.has_sent_wishes)?;
-        Some(self.config.idle_timeout.max(interval.saturating_mul(2)))
+        let interval = self.config.noop_interval.filter(|_| self.has_sent_wishes);
+        silence_allowed(self.config.idle_timeout, interval)
     }
 
     fn fresh_opaque(&mut self) -> u32 {

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use super::link::{
     DEFAULT_IDLE_TIMEOUT, Disconnect, End, Features, Link, MAX_UNSENT_BYTES, SetupError,
+    silence_allowed,
 };
 use super::wire::{Body, Frame, Request, ResponseBody, Status, StreamEndReason};
 use crate::change::PartitionId;
@@ -174,13 +175,7 @@ impl Producer {
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Poll<Result<(), Disconnect>> {
-        let before = out.len();
-        self.unless_closed(|producer| producer.transmit(context, now, out))?;
-        if out.len() > before {
-            Poll::Ready(Ok(()))
-        } else {
-            Poll::Pending
-        }
+        self.give_bytes(out, |producer, out| producer.transmit(context, now, out))
     }
 
     /// When the next noop is due, or the peer will have been silent for too long.
@@ -225,10 +220,7 @@ impl Producer {
     }
 
     fn silence_allowed(&self) -> Option<Duration> {
-        Some(
-            self.idle_timeout
-                .max(self.settings.noop_interval()?.saturating_mul(2)),
-        )
+        silence_allowed(self.idle_timeout, self.settings.noop_interval())
     }
 
     fn noop_due(&self) -> Option<Instant> {
