@@ -77,8 +77,8 @@ pub use engine::{Background, Config, ConfigError, Engine, OpenError, Stats, Step
 pub use event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 pub use history::{Branch, DecodeError, Position, Positions};
 pub use partition::{
-    AdminError, CollectionError, Durability, Partition, PartitionInfo, PrepareError, Role,
-    StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
+    AdminError, CollectionError, Durability, Partition, PartitionInfo, PrepareError, Prepares,
+    Role, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
 pub use store::{BoxError, Chunk, Scanned, Store, StoreError, Update, View, Writer};
 pub use subscription::{

@@ -4,7 +4,8 @@
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
 use crate::durability::{Requirement, SyncWrite, Topology};
-use crate::partition::{AdminError, Appointment, CollectionError, PrepareError, Role};
+use crate::partition::{AdminError, Appointment, CollectionError, PrepareError, Prepares, Role};
+use crate::store::StoreError;
 
 impl Engine {
     /// Gives a partition a role. Blocks for a transaction under way, and until the role is durable.
@@ -75,9 +76,20 @@ impl Engine {
         edit: Edit<'_>,
         requirement: impl Into<Requirement>,
     ) -> Result<SyncWrite, PrepareError> {
-        self.sources
-            .table
-            .prepare(&*self.store, id, edit, requirement.into())
+        let mut prepares = self.begin_prepares()?;
+        let write = prepares.add(id, edit, requirement)?;
+        prepares.commit()?;
+        Ok(write)
+    }
+
+    /// As [`prepare`](Self::prepare), for many writes in one commit, or one that has a condition.
+    /// Blocks for a transaction under way.
+    ///
+    /// # Errors
+    ///
+    /// If the store gives no writer.
+    pub fn begin_prepares(&self) -> Result<Prepares<'_>, StoreError> {
+        self.sources.table.begin_prepares(&*self.store)
     }
 
     /// Announces a collection in each active partition that does not have it yet. Blocks on the store.

@@ -69,7 +69,7 @@ pub(crate) fn open<T>(
 
 const TOO_SHORT: DecodeError = DecodeError::Damaged("they are too short");
 
-pub(crate) struct Fields<'a>(&'a [u8]);
+pub(crate) struct Fields<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Fields<'a> {
     pub(crate) fn is_empty(&self) -> bool {

@@ -40,7 +40,7 @@ impl Filter {
         collections && self.key_prefix.starts_with(&other.key_prefix)
     }
 
-    pub(super) fn encode(filter: Option<&Self>, bytes: &mut Vec<u8>) {
+    pub(crate) fn encode(filter: Option<&Self>, bytes: &mut Vec<u8>) {
         let Some(Self {
             collections,
             key_prefix,
@@ -62,7 +62,7 @@ impl Filter {
         }
     }
 
-    pub(super) fn decode(fields: &mut Fields<'_>) -> Result<Option<Arc<Self>>, DecodeError> {
+    pub(crate) fn decode(fields: &mut Fields<'_>) -> Result<Option<Arc<Self>>, DecodeError> {
         const IMPOSSIBLE: DecodeError = DecodeError::Damaged("the filter is impossible");
         let form = fields.u8()?;
         if form == ALL {

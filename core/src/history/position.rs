@@ -142,7 +142,7 @@ impl Position {
         }
     }
 
-    pub(super) fn encode(&self, bytes: &mut Vec<u8>) {
+    pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         bytes.extend(self.partition.to_be_bytes());
         bytes.extend(self.uuid.to_be_bytes());
         let seqnos = [
@@ -155,7 +155,7 @@ impl Position {
         Filter::encode(self.filter.as_deref(), bytes);
     }
 
-    pub(super) fn decode(fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
         let position = Self {
             partition: fields.u16()?,
             uuid: fields.u64()?,

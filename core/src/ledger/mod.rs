@@ -17,6 +17,15 @@ pub(crate) const MAX_COLLECTION_NAME_BYTES: usize = 251;
 /// Each collection's last event.
 pub(crate) type Manifest = BTreeMap<u32, Arc<OwnedEntry>>;
 
+/// Rises with each event.
+pub(crate) fn manifest_uid(manifest: &Manifest) -> u64 {
+    let uid = |event: &Arc<OwnedEntry>| match event.kind() {
+        Kind::Created(uid) | Kind::Dropped(uid) => uid,
+        _ => 0,
+    };
+    manifest.values().map(uid).max().unwrap_or(0)
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Progress {
     /// On a replica that has only part of a snapshot: its last consistent seqno, and its next.
@@ -86,9 +95,9 @@ impl Ledger {
         (entry.collection() == collection && entry.key() == key).then_some(prepare)
     }
 
-    /// Whether one more prepare of `bytes` is within so many times the limits.
-    pub(crate) fn has_room_for_prepare(&self, bytes: usize, times: usize) -> bool {
-        self.prepares.len() < times * MAX_OPEN_PREPARES
+    /// Whether `count` more prepares, of `bytes` in all, are within so many times the limits.
+    pub(crate) fn has_room_for_prepares(&self, count: usize, bytes: usize, times: usize) -> bool {
+        self.prepares.len() + count <= times * MAX_OPEN_PREPARES
             && self.prepared_bytes + bytes <= times * MAX_OPEN_PREPARE_BYTES
     }
 
@@ -97,11 +106,7 @@ impl Ledger {
     }
 
     pub(crate) fn manifest_uid(&self) -> u64 {
-        let uid = |event: &Arc<OwnedEntry>| match event.kind() {
-            Kind::Created(uid) | Kind::Dropped(uid) => uid,
-            _ => 0,
-        };
-        self.manifest.values().map(uid).max().unwrap_or(0)
+        manifest_uid(&self.manifest)
     }
 
     /// The caller has checked that `entry` may come next.

@@ -22,6 +22,7 @@ pub use error::{
 };
 pub(crate) use keeper::Keeper;
 pub(crate) use lifecycle::LoadError;
+pub use prepares::Prepares;
 pub(crate) use roles::Appointment;
 pub use standing::Role;
 pub(crate) use table::{Listener, PartitionTable};

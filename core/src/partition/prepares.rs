@@ -1,41 +1,85 @@
 //! Synchronous writes on the active copy: a prepare, and later its commit or its abort.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry as Slot;
+use std::fmt;
 use std::time::Instant;
 
 use super::error::{PrepareError, StageError};
+use super::session::{Draft, Session};
 use super::standing::Role;
 use super::table::PartitionTable;
-use crate::change::{Edit, Entry, Kind, Op, PartitionId, Seqno};
+use crate::change::{Edit, Entry, KeySet, Kind, Op, PartitionId, Seqno};
 use crate::durability::{Ambiguous, Requirement, SyncWrite, Waiter};
 use crate::ready::promise;
 use crate::store::{Store, StoreError};
 
-impl PartitionTable {
-    pub(crate) fn prepare(
-        &self,
-        store: &dyn Store,
+/// Synchronous writes that start with one commit of the store.
+///
+/// It holds the host's write ordering, so nothing else writes meanwhile: a key that the host reads
+/// from its store now, to check a condition, is still so when [`add`](Self::add) accepts it.
+/// Dropping it starts none of the writes.
+#[must_use = "the writes start at `commit`"]
+pub struct Prepares<'a> {
+    /// First, so that the leases end before the ordering does.
+    staged: BTreeMap<PartitionId, Staged<'a>>,
+    session: Session<'a>,
+    table: &'a PartitionTable,
+}
+
+struct Staged<'a> {
+    draft: Draft<'a>,
+    keys: KeySet,
+    bytes: usize,
+}
+
+impl Prepares<'_> {
+    /// Stages a write. Never blocks. What it returns makes progress only after the commit.
+    ///
+    /// An edit with no CAS gets the prepare's seqno as one, and an expiry becomes a deletion.
+    ///
+    /// # Errors
+    ///
+    /// If the partition is not active, its topology allows no majority, or the edit is refused.
+    /// The other writes are as they were.
+    pub fn add(
+        &mut self,
         partition: PartitionId,
         mut edit: Edit<'_>,
-        Requirement { level, timeout }: Requirement,
+        requirement: impl Into<Requirement>,
     ) -> Result<SyncWrite, PrepareError> {
-        self.check(partition)?;
-        let mut session = self.session(store)?;
-        self.active_epoch(partition)?;
-        self.check_edit(partition, &edit)?;
-        let (ledger, collection) = (&session.book(partition).ledger, edit.metadata.collection);
-        if !self.board(partition).quorum.allows_a_majority() {
+        let Requirement { level, timeout } = requirement.into();
+        self.table.check(partition)?;
+        self.table.active_epoch(partition)?;
+        self.table.check_edit(partition, &edit)?;
+        if !self.table.board(partition).quorum.allows_a_majority() {
             return Err(PrepareError::Impossible);
         }
-        if ledger.prepared_keys().contains(collection, edit.key) {
+        let staged = match self.staged.entry(partition) {
+            Slot::Occupied(staged) => staged.into_mut(),
+            Slot::Vacant(slot) => slot.insert(Staged {
+                draft: self.session.draft(partition)?,
+                keys: KeySet::default(),
+                bytes: 0,
+            }),
+        };
+        let (ledger, collection) = (
+            &self.session.book(partition).ledger,
+            edit.metadata.collection,
+        );
+        if [ledger.prepared_keys(), &staged.keys]
+            .iter()
+            .any(|keys| keys.contains(collection, edit.key))
+        {
             return Err(StageError::SyncWriteInProgress.into());
         }
-        if !ledger.has_room_for_prepare(edit.key.len() + edit.value.len(), 1) {
+        let bytes = staged.bytes + edit.key.len() + edit.value.len();
+        if !ledger.has_room_for_prepares(staged.draft.waiters.len() + 1, bytes, 1) {
             return Err(PrepareError::TooMany);
         }
 
-        let mut draft = session.draft(partition)?;
-        let last = draft.high;
-        let prepared = draft.add(|seqno| {
+        let last = staged.draft.high;
+        let prepared = staged.draft.add(|seqno| {
             // The wire has no prepare without a CAS, and none that expires a key.
             if edit.metadata.cas == 0 {
                 edit.metadata.cas = seqno.0;
@@ -50,9 +94,42 @@ impl PartitionTable {
             last,
         })?;
         let (promise, ticket) = promise();
-        draft.waiter = Some(Waiter { promise, timeout });
-        session.commit(vec![draft])?;
+        staged.draft.waiters.push_back(Waiter { promise, timeout });
+        staged.keys.insert(collection, edit.key);
+        staged.bytes = bytes;
         Ok(SyncWrite::new(prepared, ticket))
+    }
+
+    /// Starts the writes. Blocks while the store commits their prepares, but not for any replica.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. The writes may still take effect.
+    pub fn commit(mut self) -> Result<(), StoreError> {
+        let drafts = self.staged.into_values().map(|staged| staged.draft);
+        let drafts = drafts.filter(|draft| !draft.records.is_empty()).collect();
+        self.session.commit(drafts).map(drop)
+    }
+}
+
+impl fmt::Debug for Prepares<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Prepares")
+            .field("partitions", &self.staged.len())
+            .finish_non_exhaustive()
+    }
+}
+
+impl PartitionTable {
+    pub(crate) fn begin_prepares<'a>(
+        &'a self,
+        store: &'a dyn Store,
+    ) -> Result<Prepares<'a>, StoreError> {
+        Ok(Prepares {
+            staged: BTreeMap::new(),
+            session: self.session(store)?,
+            table: self,
+        })
     }
 
     /// Whether a prepare can be completed now, and when the next one times out.

@@ -1,6 +1,8 @@
 //! The engine's own writes. They enter through the store, so they take the host's ordering first
 //! and the lease second, as the host's do.
 
+use std::collections::VecDeque;
+
 use super::board::Book;
 use super::error::Unavailable;
 use super::table::PartitionTable;
@@ -29,8 +31,8 @@ pub(super) struct Draft<'a> {
     pub(super) records: Vec<u8>,
     pub(super) high: Seqno,
     pub(super) ending: Ending,
-    /// The writer of the prepare, if that is what this is.
-    pub(super) waiter: Option<Waiter>,
+    /// The writer of each of its prepares, unless they come from another copy.
+    pub(super) waiters: VecDeque<Waiter>,
 }
 
 impl Draft<'_> {
@@ -77,7 +79,7 @@ impl<'a> Session<'a> {
             partition,
             records: Vec::new(),
             ending: Ending::Whole,
-            waiter: None,
+            waiters: VecDeque::new(),
         })
     }
 
@@ -157,8 +159,8 @@ impl<'a> Session<'a> {
                     .transaction
                     .locked_keys(|keys| keys.insert(entry.collection(), entry.key()));
                 // Checked under the lock, which `close` takes after it has set the flag.
-                let waiter = draft.waiter.take_if(|_| !table.is_closed());
-                board.quorum.open(Arc::clone(prepare), waiter);
+                let waiter = (!table.is_closed()).then(|| draft.waiters.pop_front());
+                board.quorum.open(Arc::clone(prepare), waiter.flatten());
             } else {
                 draft
                     .transaction

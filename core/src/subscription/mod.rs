@@ -40,7 +40,7 @@ impl Subscription {
     ) -> Result<Self, SubscribeError> {
         let mut streams = Streams::new(sources, request.visibility, request.shape)?;
         let (table, filter) = (&sources.table, request.filter()?);
-        for partition in request.select(table, filter.as_ref())? {
+        for partition in request.select(table)? {
             streams.add(partition, |reader| {
                 let (start, terms) = request.range(table, partition);
                 Stream::new(reader, start.with_filter(filter.as_ref()), terms)
@@ -117,13 +117,7 @@ impl Subscription {
             .streams
             .get(partition)
             .and_then(|stream| Some((stream.rollback()?, stream.position())));
-        let (rollback, current) = pending.ok_or(ResumeError::NotRolledBack(partition))?;
-        if !position.covers(current.filter()) {
-            return Err(ResumeError::WiderFilter(partition));
-        }
-        if !rollback.allows(&position) {
-            return Err(ResumeError::NotAllowed(rollback));
-        }
+        check_resume(pending, &position)?;
         self.streams.resume(position);
         Ok(())
     }
@@ -149,6 +143,22 @@ impl Subscription {
             }),
         }
     }
+}
+
+/// `pending` is the unanswered rollback of the position's partition, and where its stream stands.
+pub(crate) fn check_resume(
+    pending: Option<(Rollback, &Position)>,
+    position: &Position,
+) -> Result<(), ResumeError> {
+    let partition = position.partition();
+    let (rollback, current) = pending.ok_or(ResumeError::NotRolledBack(partition))?;
+    if !position.covers(current.filter()) {
+        return Err(ResumeError::WiderFilter(partition));
+    }
+    if !rollback.allows(position) {
+        return Err(ResumeError::NotAllowed(rollback));
+    }
+    Ok(())
 }
 
 impl futures_core::Stream for Subscription {

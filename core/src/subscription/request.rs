@@ -17,14 +17,14 @@ use crate::sync::Arc;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request {
-    saved: Positions,
-    from_now: bool,
-    partitions: Option<BTreeSet<PartitionId>>,
-    ends: BTreeMap<PartitionId, Seqno>,
-    until_now: bool,
-    filter: Filter,
-    pub(super) shape: Shape,
-    pub(super) visibility: Visibility,
+    pub(crate) saved: Positions,
+    pub(crate) from_now: bool,
+    pub(crate) partitions: Option<BTreeSet<PartitionId>>,
+    pub(crate) ends: BTreeMap<PartitionId, Seqno>,
+    pub(crate) until_now: bool,
+    pub(crate) filter: Filter,
+    pub(crate) shape: Shape,
+    pub(crate) visibility: Visibility,
 }
 
 impl Request {
@@ -110,7 +110,8 @@ impl Request {
         self
     }
 
-    pub(super) fn filter(&self) -> Result<Option<Arc<Filter>>, SubscribeError> {
+    /// The filter, if it is valid and every position in use covers it.
+    pub(crate) fn filter(&self) -> Result<Option<Arc<Filter>>, SubscribeError> {
         let Filter {
             collections,
             key_prefix,
@@ -118,11 +119,20 @@ impl Request {
         if key_prefix.len() > MAX_KEY_BYTES {
             return Err(TooLarge::Key(key_prefix.len()).into());
         }
-        match collections.as_ref().map(BTreeSet::len) {
-            Some(count) if !(1..=MAX_COLLECTIONS).contains(&count) => {
-                Err(SubscribeError::Collections(count))
-            }
-            _ => Ok(self.filter.clone().shared()),
+        let count = collections.as_ref().map(BTreeSet::len);
+        if let Some(count) = count.filter(|count| !(1..=MAX_COLLECTIONS).contains(count)) {
+            return Err(SubscribeError::Collections(count));
+        }
+        let filter = self.filter.clone().shared();
+        let is_used = |at: &&Position| {
+            self.partitions
+                .as_ref()
+                .is_none_or(|ids| ids.contains(&at.partition()))
+        };
+        let mut used = self.saved.iter().filter(is_used);
+        match used.find(|at| !at.covers(filter.as_ref())) {
+            Some(narrower) => Err(SubscribeError::WiderFilter(narrower.partition())),
+            None => Ok(filter),
         }
     }
 
@@ -130,21 +140,7 @@ impl Request {
     pub(super) fn select(
         &self,
         table: &PartitionTable,
-        filter: Option<&Arc<Filter>>,
     ) -> Result<Vec<PartitionId>, SubscribeError> {
-        let is_used = |at: &&Position| {
-            self.partitions
-                .as_ref()
-                .is_none_or(|ids| ids.contains(&at.partition()))
-        };
-        if let Some(narrower) = self
-            .saved
-            .iter()
-            .filter(is_used)
-            .find(|at| !at.covers(filter))
-        {
-            return Err(SubscribeError::WiderFilter(narrower.partition()));
-        }
         let saved = self.saved.iter().map(Position::partition);
         let chosen = self.partitions.iter().flatten().copied();
         for partition in saved.chain(chosen).chain(self.ends.keys().copied()) {

@@ -97,7 +97,7 @@ impl Streams {
         self.slots.iter().filter_map(|slot| slot.stream.as_ref())
     }
 
-    pub(super) fn get(&self, partition: PartitionId) -> Option<&Stream> {
+    pub(crate) fn get(&self, partition: PartitionId) -> Option<&Stream> {
         self.slots.get(usize::from(partition))?.stream.as_ref()
     }
 

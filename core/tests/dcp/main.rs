@@ -11,6 +11,7 @@ mod collections;
 mod consumer_answers;
 mod flow_control;
 mod founding_fixes;
+mod grouped_prepares;
 mod hostile_peers;
 mod producer_reactions;
 mod replicas;

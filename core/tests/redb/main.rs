@@ -10,6 +10,7 @@ mod adoption;
 mod bad_input;
 mod collections;
 mod crashes;
+mod metadata;
 mod model;
 mod replicas;
 mod roles;

@@ -92,9 +92,9 @@ fn an_overrun_is_the_last_info() {
 fn codes_print_their_names() {
     let text = format!(
         "{:?}",
-        (Opcode(0x57), Opcode(0x01), Status(0x23), Status(0x1234))
+        (Opcode(0x57), Opcode(0x4f), Status(0x23), Status(0x1234))
     );
-    assert_eq!(text, "(MUTATION, Opcode(0x01), ROLLBACK, Status(0x1234))");
+    assert_eq!(text, "(MUTATION, Opcode(0x4f), ROLLBACK, Status(0x1234))");
 }
 
 #[test]

@@ -235,9 +235,11 @@ impl Intake {
         }
         let has_room = match entry.kind {
             // Twice our own limit, since another kind of source may have a higher one.
-            Kind::Prepare(_) => self
-                .ledger
-                .has_room_for_prepare(entry.key().len() + entry.change.value().len(), 2),
+            Kind::Prepare(_) => self.ledger.has_room_for_prepares(
+                1,
+                entry.key().len() + entry.change.value().len(),
+                2,
+            ),
             Kind::Created(_) | Kind::Dropped(_) => {
                 self.ledger.has_room_for_collection(entry.collection())
             }

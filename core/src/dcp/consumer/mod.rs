@@ -28,7 +28,7 @@ use crate::store::StoreError;
 use crate::sync::Arc;
 use answer::Message;
 use config::V7_CONTROL;
-use inbound::Inbound;
+use inbound::{Inbound, State};
 use tasks::{FollowUp, Job};
 use window::Window;
 
@@ -132,8 +132,15 @@ impl Consumer {
     ///
     /// If a setting is out of range.
     pub fn new(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
+        Self::on(&engine.sources.table, config)
+    }
+
+    pub(crate) fn on(
+        table: &Arc<PartitionTable>,
+        config: ConsumerConfig,
+    ) -> Result<Self, SetupError> {
         config.check()?;
-        let table = Arc::clone(&engine.sources.table);
+        let table = Arc::clone(table);
         Ok(Self {
             link: Link::new(),
             is_open: false,
@@ -159,17 +166,20 @@ impl Consumer {
     ///
     /// If a setting is out of range.
     pub fn connect(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
-        let mut consumer = Self::new(engine, config)?;
-        let (opaque, config) = (consumer.fresh_opaque(), &consumer.config);
+        Self::new(engine, config).map(Self::opening_its_producer)
+    }
+
+    pub(crate) fn opening_its_producer(mut self) -> Self {
+        let (opaque, config) = (self.fresh_opaque(), &self.config);
         let open = Open {
             flags: config.open_flags(),
             name: config.name.as_bytes(),
             json: &[],
         };
-        consumer.link.request(0, opaque, Body::Open(open));
-        consumer.unanswered.push((opaque, None));
-        consumer.is_open = true;
-        Ok(consumer)
+        self.link.request(0, opaque, Body::Open(open));
+        self.unanswered.push((opaque, None));
+        self.is_open = true;
+        self
     }
 
     /// Starts to follow a partition, from where the replica stands. An event says how that goes.
@@ -198,6 +208,13 @@ impl Consumer {
             let opaque = self.fresh_opaque();
             self.link.request(partition, opaque, Body::CloseStream);
         }
+    }
+
+    /// Whether a partition has a stream that is live, or starting. An event about its end can come
+    /// after the next one has been added.
+    pub fn has_stream(&self, partition: PartitionId) -> bool {
+        let stream = self.streams.get(usize::from(partition));
+        stream.is_some_and(|stream| stream.as_ref().is_some_and(|s| s.state != State::Dead))
     }
 
     /// Takes bytes from the peer.

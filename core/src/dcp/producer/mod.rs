@@ -20,10 +20,10 @@ use super::link::{
     silence_allowed,
 };
 use super::wire::{Body, Frame, Request, ResponseBody, Status, StreamEndReason};
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::{PartitionTable, Visibility};
-use crate::stream::Shape;
+use crate::stream::{Shape, Sources};
 use crate::subscription::Streams;
 use crate::sync::Arc;
 use outbox::Outbox;
@@ -127,9 +127,13 @@ impl Producer {
     ///
     /// If the engine is closed, or has too many subscriptions.
     pub fn new(engine: &Engine, config: ProducerConfig) -> Result<Self, SetupError> {
-        let table = Arc::clone(&engine.sources.table);
+        Self::on(&engine.sources, config)
+    }
+
+    pub(crate) fn on(sources: &Arc<Sources>, config: ProducerConfig) -> Result<Self, SetupError> {
+        let table = Arc::clone(&sources.table);
         Ok(Self {
-            streams: Streams::new(&engine.sources, Visibility::Published, Shape::Raw)?,
+            streams: Streams::new(sources, Visibility::Published, Shape::Raw)?,
             served: (0..table.count()).map(|_| None).collect(),
             table,
             link: Link::new(),
@@ -189,6 +193,21 @@ impl Producer {
     /// The oldest event not yet taken. The newest 16,384 are kept.
     pub fn next_event(&mut self) -> Option<ProducerEvent> {
         self.link.next_event()
+    }
+
+    /// The partition of each live stream, and the seqno through which it has been sent.
+    pub fn progress(&self) -> impl Iterator<Item = (PartitionId, Seqno)> {
+        let live = self.served.iter().flatten().filter(|served| !served.ended);
+        live.map(|served| {
+            let partition = served.id.partition;
+            // What the peer does not get has no message, but is behind it all the same.
+            let passed = self
+                .streams
+                .get(partition)
+                .filter(|_| self.outbox.is_empty());
+            let passed = passed.map_or(Seqno::ZERO, |stream| stream.position().seqno());
+            (partition, served.sent.max(passed))
+        })
     }
 
     fn transmit(

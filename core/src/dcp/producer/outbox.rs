@@ -52,8 +52,12 @@ impl Outbox {
         self.window == 0 || self.unacked < self.window
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.frames.is_empty()
+    }
+
     pub(super) fn wants_more(&self) -> bool {
-        self.frames.is_empty() && self.has_room()
+        self.is_empty() && self.has_room()
     }
 
     pub(super) fn stream_end_bytes(&self) -> usize {

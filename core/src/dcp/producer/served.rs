@@ -24,9 +24,9 @@ pub(super) struct Served {
     pub(super) snapshots: Snapshots,
     pub(super) takeover: Option<Takeover>,
     /// The last seqno that has left the outbox.
-    sent: Seqno,
+    pub(super) sent: Seqno,
     /// Its end is in the outbox.
-    ended: bool,
+    pub(super) ended: bool,
 }
 
 impl Producer {

@@ -32,6 +32,36 @@ macro_rules! open_code {
 open_code! {
     /// What a frame asks for or answers.
     Opcode(u8) {
+        /// Reads a document.
+        GET = 0x00,
+        /// Writes a document.
+        SET = 0x01,
+        /// Writes a document that does not exist.
+        ADD = 0x02,
+        /// Writes a document that exists.
+        REPLACE = 0x03,
+        /// Deletes a document.
+        DELETE = 0x04,
+        /// Ends the connection.
+        QUIT = 0x07,
+        /// A client's sign of life.
+        PING = 0x0a,
+        /// Asks for the server's version.
+        VERSION = 0x0b,
+        /// Lists a group of figures.
+        STAT = 0x10,
+        /// Agrees on features.
+        HELLO = 0x1f,
+        /// Lists the ways to log in.
+        SASL_MECHANISMS = 0x20,
+        /// Starts a login.
+        SASL_AUTH = 0x21,
+        /// Goes on with a login.
+        SASL_STEP = 0x22,
+        /// Gives a vbucket a role.
+        SET_ROLE = 0x3d,
+        /// Asks for a vbucket's role.
+        GET_ROLE = 0x3e,
         /// Lists every vbucket's high seqno.
         GET_ALL_SEQNOS = 0x48,
         /// Makes the receiver a producer or a consumer.
@@ -78,6 +108,18 @@ open_code! {
         SEQNO_ADVANCED = 0x64,
         /// Starts or ends an out-of-order snapshot.
         OSO_SNAPSHOT = 0x65,
+        /// Chooses the bucket that later requests are for.
+        SELECT_BUCKET = 0x89,
+        /// Asks how far a vbucket has been written and persisted.
+        OBSERVE_SEQNO = 0x91,
+        /// Asks which node has which vbucket.
+        CLUSTER_CONFIG = 0xb5,
+        /// Lists the collections.
+        MANIFEST = 0xba,
+        /// Finds a collection by name.
+        COLLECTION_ID = 0xbb,
+        /// Asks what the statuses mean.
+        ERROR_MAP = 0xfe,
     }
 }
 
@@ -233,7 +275,7 @@ pub enum VbucketState {
 }
 
 impl VbucketState {
-    pub(super) fn parse(code: u32) -> Result<Self, Invalid> {
+    pub(crate) fn parse(code: u32) -> Result<Self, Invalid> {
         match code {
             1 => Ok(Self::Active),
             2 => Ok(Self::Replica),

@@ -4,10 +4,11 @@ use std::fmt;
 
 use super::codes::{Opcode, Status};
 use super::debug::{Escaped, Hidden};
-use super::error::EncodeError;
+use super::error::{EncodeError, Invalid};
 use super::flags::Datatype;
 use super::framing::FrameInfos;
 use super::header::{HEADER_BYTES, Header, Kind};
+use super::key;
 
 /// A request or a response, cut into its sections but not interpreted.
 ///
@@ -68,6 +69,12 @@ impl<'a> Frame<'a> {
         FrameInfos::new(self.framing)
     }
 
+    /// The collection that a document's key starts with, and the key proper. With `collections`
+    /// off, every key is in collection 0.
+    pub fn split_key(&self, collections: bool) -> Result<(u32, &'a [u8]), Invalid> {
+        key::split(self.key, collections)
+    }
+
     /// Its length when encoded, header included.
     #[inline]
     pub fn wire_len(&self) -> usize {
@@ -86,6 +93,11 @@ impl<'a> Frame<'a> {
     /// Appends the frame to `out` and returns its length. On an error, `out` is unchanged.
     pub fn encode(&self, out: &mut Vec<u8>) -> Result<usize, EncodeError> {
         self.encode_with_key_prefix(&[], out)
+    }
+
+    /// As [`encode`](Self::encode), with `collection` before the key.
+    pub fn encode_in(&self, collection: u32, out: &mut Vec<u8>) -> Result<usize, EncodeError> {
+        key::encode_in_collection(self, collection, true, out)
     }
 
     #[inline(always)]

@@ -8,11 +8,11 @@ use super::attach;
 use super::claim::Claim;
 use super::error::{AttachError, FileError, TableError, WriteError};
 use super::options::Options;
-use super::records::{TIPS, Tip};
+use super::records::{TIPS, Tip, newest};
 use super::store::RedbStore;
 use super::tables::Tables;
 use super::transaction::WriteTransaction;
-use crate::change::PartitionId;
+use crate::change::{Metadata, PartitionId, Seqno, partition_of};
 use crate::engine::Engine;
 use crate::sync::{Arc, Counter, Mutex};
 
@@ -150,6 +150,28 @@ impl RedbFeed {
     /// been announced. Lock-free.
     pub fn collection(&self, table_name: &str) -> Option<u32> {
         self.store.catalog.load().by_name(table_name)?.collection
+    }
+
+    /// The name of the table that holds a collection. Lock-free.
+    pub fn table_name(&self, collection: u32) -> Option<String> {
+        let catalog = self.store.catalog.load();
+        Some(catalog.by_collection(collection)?.name.clone())
+    }
+
+    /// The seqno and metadata of the row that `txn` sees for `key`, if it sees one. Blocks on
+    /// redb's file, and reads as much of the journal as is the partition's: up to 4 MiB.
+    ///
+    /// # Errors
+    ///
+    /// If `txn` is of a database with no feed, the feed's records are damaged, or redb fails.
+    pub fn metadata(
+        &self,
+        txn: &redb::ReadTransaction,
+        collection: u32,
+        key: &[u8],
+    ) -> Result<Option<(Seqno, Metadata)>, FileError> {
+        let partition = partition_of(key, self.engine.partition_count());
+        newest::live(txn, partition, collection, key)
     }
 
     /// Whether the rows that `txn` sees of `partition` are a state that the partition has had.

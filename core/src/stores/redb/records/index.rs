@@ -1,4 +1,4 @@
-//! Where in the blocks each key's version is. Only folds, purges and deletions use it.
+//! Where in the blocks each key's version is. No commit but a fold uses it.
 
 use redb::ReadableTable;
 
@@ -41,6 +41,18 @@ impl Slot {
             is_tombstone: fields.u8()? != 0,
         })
     }
+}
+
+pub(super) fn find(
+    txn: &redb::ReadTransaction,
+    partition: PartitionId,
+    name: &[u8],
+) -> Result<Option<Slot>, FileError> {
+    let key = [&partition.to_be_bytes(), name].concat();
+    let index = txn.open_table(INDEX)?;
+    let row = index.get(&*key)?;
+    let slot = row.map(|row| Slot::decode(row.value()).ok_or(Damage::Index(partition)));
+    Ok(slot.transpose()?)
 }
 
 /// Keyed by the partition, big-endian, and then the entry's name.

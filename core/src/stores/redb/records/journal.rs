@@ -189,9 +189,14 @@ pub(crate) fn read(
     for row in journal.iter()? {
         let (key, row) = row?;
         size = follow(size, key.value(), row.value())?;
-        entries.extend_from_slice(Row::decode(row.value())?.find(partition)?);
+        entries.extend_from_slice(part_of(row.value(), partition)?);
     }
     Ok(entries)
+}
+
+/// The entries that one row has for `partition`.
+pub(super) fn part_of(row: &[u8], partition: PartitionId) -> Result<&[u8], Damage> {
+    Row::decode(row)?.find(partition)
 }
 
 /// The size with `row`. It differs from the row's key if a row before it has been lost.
@@ -206,7 +211,7 @@ pub(crate) fn last_seqno(
 ) -> Result<Option<Seqno>, FileError> {
     for row in journal.iter()?.rev() {
         let (_, row) = row?;
-        if let Some(last) = Entries::new(Row::decode(row.value())?.find(partition)?).last() {
+        if let Some(last) = Entries::new(part_of(row.value(), partition)?).last() {
             return Ok(Some(last?.seqno));
         }
     }

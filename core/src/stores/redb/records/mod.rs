@@ -16,6 +16,7 @@ pub(super) mod journal;
 pub(super) mod ledger;
 mod marks;
 mod members;
+pub(super) mod newest;
 mod recorder;
 pub(super) mod states;
 mod tip;
