@@ -65,6 +65,9 @@ mod engine;
 
 pub mod dcp;
 
+#[cfg(feature = "net")]
+pub mod net;
+
 pub mod stores;
 
 pub use batch::{Batch, Changes};

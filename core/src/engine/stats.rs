@@ -21,7 +21,7 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(super) fn read(sources: &Sources) -> Self {
+    pub(crate) fn read(sources: &Sources) -> Self {
         let log = &sources.table.log;
         Self {
             log_bytes: log.allocated_bytes(),

@@ -10,6 +10,7 @@ use crate::text::{Lines, TextError};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Document {
+    pub line: u64,
     /// A string's text, or a number as it was written.
     pub key: String,
     /// The line, without the white space around it.
@@ -67,6 +68,7 @@ impl<R: BufRead> Documents<R> {
             if !json.is_empty() {
                 let key = key_of(json, &self.key_field)?;
                 return Ok(Some(Document {
+                    line: self.line,
                     key,
                     json: json.to_owned(),
                 }));

@@ -1,0 +1,301 @@
+//! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`. Each is safe to run again.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use seqfeed::net::{Client, PartitionStatus};
+use seqfeed::{PartitionId, Role, Topology};
+
+use crate::access::{Access, Node, Selection};
+use crate::output::{counted, progress_bar, ranges, say, warn};
+use crate::status::standing;
+
+/// Partitions that move together. A write to one of them may wait for the slowest.
+const MOVED_AT_ONCE: usize = 32;
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
+
+fn ids_where(
+    partitions: &[PartitionStatus],
+    is_so: impl Fn(&PartitionStatus) -> bool,
+) -> Vec<PartitionId> {
+    partitions
+        .iter()
+        .filter(|partition| is_so(partition))
+        .map(|partition| partition.id)
+        .collect()
+}
+
+fn is_active(partition: &PartitionStatus) -> bool {
+    partition.info.role == Some(Role::Active)
+}
+
+#[derive(clap::Args)]
+pub struct Move {
+    /// The node that has them, as HOST:PORT. It ends as their replica
+    from: String,
+    /// The node to make active. Each node must be able to reach the other at these addresses
+    to: String,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Move {
+    pub async fn run(self) -> Result<()> {
+        let mut client = Client::connect(&self.to, &self.access.config()?).await?;
+        let partitions = self.selection.among(&client)?;
+        let bar = progress_bar(
+            Some(partitions.len() as u64),
+            "{wide_bar} {pos} of {len} partitions",
+        );
+        for some in partitions.chunks(MOVED_AT_ONCE) {
+            if let Err(cause) = client.take_over(some, &self.from, Some(&self.to)).await {
+                let (moved, all) = (bar.position(), partitions.len());
+                bail!(
+                    "{cause}. At least {moved} of {all} partitions have moved; the same command goes on from there"
+                );
+            }
+            bar.inc(some.len() as u64);
+        }
+        bar.finish_and_clear();
+        Ok(say(&format!(
+            "Moved {} to {}, which {} now follows.",
+            counted(partitions.len(), "partition"),
+            self.to,
+            self.from
+        ))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Promote {
+    #[command(flatten)]
+    node: Node,
+    /// Even a replica that has only part of a snapshot, or was emptied and has not caught up
+    #[arg(long)]
+    accept_loss: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Promote {
+    pub async fn run(self) -> Result<()> {
+        let mut client = self.node.connect(&self.access).await?;
+        let before = self.selection.status(&mut client).await?;
+        let promoted = ids_where(&before, |partition| !is_active(partition));
+        if self.accept_loss {
+            client.promote_accepting_loss(&promoted).await?;
+        } else {
+            let lacking = ids_where(&before, |partition| {
+                !partition.info.consistent || partition.info.behind_itself
+            });
+            ensure!(
+                lacking.is_empty(),
+                "partitions {} lack changes that they should have; promote another node, or give --accept-loss",
+                ranges(&lacking)
+            );
+            client.set_role(&promoted, Role::Active).await?;
+        }
+        if let Some(source) = before
+            .iter()
+            .filter(|partition| partition.is_streaming)
+            .find_map(|partition| partition.source.as_ref())
+        {
+            warn(&format!(
+                "{source} was still running. Stop it, or both nodes take writes; `seqfeed move` changes over safely"
+            ));
+        }
+        let after = self.selection.status(&mut client).await?;
+        let inherited = ids_where(&after, |partition| {
+            partition.info.topology.is_none() && partition.info.open_prepares > 0
+        });
+        commit_inherited(&mut client, &inherited).await?;
+        say(&format!(
+            "Promoted {}.",
+            counted(promoted.len(), "partition")
+        ))?;
+        if after
+            .iter()
+            .any(|partition| partition.info.topology.is_none())
+        {
+            say("Durable writes are refused until `seqfeed topology` says which nodes count.")?;
+        }
+        Ok(())
+    }
+}
+
+/// The lost node may have acknowledged these prepares, and they commit only under a topology. That
+/// is cleared again, so that "majority" does not come to mean one copy without anyone saying so.
+async fn commit_inherited(client: &mut Client, partitions: &[PartitionId]) -> Result<()> {
+    let (alone, began) = (Topology::new([client.name()])?, Instant::now());
+    client.set_topology(partitions, Some(&alone)).await?;
+    let is_open = |partition: &PartitionStatus| partition.info.open_prepares > 0;
+    while client
+        .status(partitions)
+        .await?
+        .partitions
+        .iter()
+        .any(is_open)
+    {
+        ensure!(
+            began.elapsed() < COMMIT_TIMEOUT,
+            "the open durable writes have not committed after {COMMIT_TIMEOUT:?}"
+        );
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    let committed = client.status(partitions).await?.partitions;
+    client.set_topology(partitions, None).await?;
+    // Subscribers see only what is durable, and whoever promoted may look straight away.
+    loop {
+        let now = client.status(partitions).await?.partitions;
+        if now
+            .iter()
+            .zip(&committed)
+            .all(|(now, then)| now.info.durable_seqno >= then.info.high_seqno)
+        {
+            return Ok(());
+        }
+        ensure!(
+            began.elapsed() < COMMIT_TIMEOUT,
+            "the node has not synced after {COMMIT_TIMEOUT:?}"
+        );
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Confirm {
+    #[command(flatten)]
+    node: Node,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Confirm {
+    pub async fn run(self) -> Result<()> {
+        let mut client = self.node.connect(&self.access).await?;
+        let unconfirmed = ids_where(&self.selection.status(&mut client).await?, |partition| {
+            partition.info.unconfirmed
+        });
+        client.set_role(&unconfirmed, Role::Active).await?;
+        Ok(say(&format!(
+            "Confirmed {}.",
+            counted(unconfirmed.len(), "partition")
+        ))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct SetTopology {
+    #[command(flatten)]
+    node: Node,
+    /// The name of this node, and then of up to two replicas. A - is a vacancy
+    #[arg(value_name = "NAME", num_args = 1..=3, required_unless_present = "clear")]
+    names: Vec<String>,
+    /// Have no topology, so that durable writes are refused
+    #[arg(long, conflicts_with = "names")]
+    clear: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl SetTopology {
+    pub async fn run(self) -> Result<()> {
+        let places = || {
+            self.names
+                .iter()
+                .map(|name| Some(name.as_str()).filter(|&name| name != "-"))
+        };
+        let topology = (!self.clear).then(|| Topology::new(places())).transpose()?;
+        let mut client = self.node.connect(&self.access).await?;
+        let partitions = self.selection.status(&mut client).await?;
+        let active = ids_where(&partitions, is_active);
+        ensure!(
+            !active.is_empty(),
+            "only an active partition has a topology: {}",
+            standing(&partitions[0])
+        );
+        client.set_topology(&active, topology.as_ref()).await?;
+        let readers = || partitions.iter().flat_map(|partition| &partition.readers);
+        for name in places()
+            .skip(1)
+            .flatten()
+            .filter(|&name| readers().all(|(reader, _)| reader != name))
+        {
+            warn(&format!("no replica named {name:?} is connected yet"));
+        }
+        Ok(say(&format!(
+            "{} the topology of {}.",
+            if self.clear { "Cleared" } else { "Set" },
+            counted(active.len(), "partition")
+        ))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Follow {
+    #[command(flatten)]
+    node: Node,
+    /// The node to follow, as HOST:PORT. A replica gives up whatever this lacks
+    source: String,
+    /// Also make replicas of partitions that are not, if they are active on the source
+    #[arg(long)]
+    demote: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Follow {
+    pub async fn run(self) -> Result<()> {
+        let config = self.access.config()?;
+        let mut client = Client::connect(&self.node.address, &config).await?;
+        let mut source = Client::connect(&self.source, &config).await?;
+        ensure!(
+            client.name() != source.name(),
+            "both nodes are named {:?}",
+            client.name()
+        );
+        let (here, there) = (client.partition_count(), source.partition_count());
+        ensure!(
+            here == there,
+            "the node has {here} partitions, and the source has {there}"
+        );
+        let (here, there) = (
+            self.selection.status(&mut client).await?,
+            self.selection.status(&mut source).await?,
+        );
+        let is_replica = |partition: &PartitionStatus| {
+            matches!(partition.info.role, Some(Role::Replica | Role::Pending))
+        };
+        let followers = here
+            .iter()
+            .zip(&there)
+            .filter(|(here, there)| is_replica(here) || (self.demote && is_active(there)));
+        let followers = Vec::from_iter(followers.map(|(here, _)| here.id));
+        if followers.is_empty() {
+            let advice = if self.demote {
+                "none is active on the source"
+            } else {
+                "--demote makes them so, and gives up what the source lacks"
+            };
+            return Err(anyhow!("none of the partitions is a replica; {advice}"));
+        }
+        client.follow(&followers, &self.source).await?;
+        client.set_role(&followers, Role::Replica).await?;
+        Ok(say(&format!(
+            "{} now follows {} for {}.",
+            self.node.address,
+            self.source,
+            counted(followers.len(), "partition")
+        ))?)
+    }
+}

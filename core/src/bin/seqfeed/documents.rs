@@ -1,0 +1,211 @@
+//! `seqfeed put`, `get` and `delete`.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read, Write as _};
+
+use anyhow::{Error, Result, anyhow, ensure};
+use seqfeed::net::{Client, Condition, Content, Key, Refusal, Write};
+use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement, partition_of};
+use serde_json::json;
+
+use crate::access::{Access, Node};
+use crate::output::{json_line, printable};
+use crate::status::standing;
+
+// The formats that Couchbase's SDKs keep in a document's flags.
+const JSON_FORMAT: u32 = 2 << 24;
+const BINARY_FORMAT: u32 = 3 << 24;
+const TEXT_FORMAT: u32 = 4 << 24;
+
+pub fn json_content(json: impl Into<Vec<u8>>) -> Content {
+    let mut content = Content::new(json);
+    (content.flags, content.is_json) = (JSON_FORMAT, true);
+    content
+}
+
+fn content_of(value: Vec<u8>) -> Content {
+    let flags = match str::from_utf8(&value) {
+        Ok(text) if serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() => {
+            return json_content(value);
+        }
+        Ok(_) => TEXT_FORMAT,
+        Err(_) => BINARY_FORMAT,
+    };
+    let mut content = Content::new(value);
+    content.flags = flags;
+    content
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Level {
+    /// A majority of the topology has it, and the active node has synced it
+    Majority,
+    /// A majority of the topology has synced it
+    PersistOnMajority,
+}
+
+impl From<Level> for Requirement {
+    fn from(level: Level) -> Self {
+        Self::from(match level {
+            Level::Majority => DurabilityLevel::Majority,
+            Level::PersistOnMajority => DurabilityLevel::PersistOnMajority,
+        })
+    }
+}
+
+pub async fn collection_id(client: &mut Client, name: Option<&str>) -> Result<u32> {
+    match name {
+        Some(name) => client
+            .collection(name)
+            .await
+            .map_err(|cause| anyhow!("collection {name:?}: {cause}")),
+        None => Ok(0),
+    }
+}
+
+#[derive(clap::Args)]
+struct Target {
+    #[command(flatten)]
+    node: Node,
+    /// The document's key
+    #[arg(allow_negative_numbers = true)]
+    key: OsString,
+    /// The document's collection [default: the default collection]
+    #[arg(long, value_name = "NAME")]
+    collection: Option<String>,
+}
+
+impl Target {
+    async fn connect(&self, access: &Access) -> Result<(Client, Key)> {
+        let mut client = self.node.connect(access).await?;
+        let collection = collection_id(&mut client, self.collection.as_deref()).await?;
+        Ok((
+            client,
+            Key {
+                collection,
+                bytes: self.key.as_encoded_bytes().to_vec(),
+            },
+        ))
+    }
+}
+
+async fn explain(client: &mut Client, key: &Key, refusal: Refusal) -> Error {
+    let (name, partition) = (
+        String::from_utf8_lossy(&key.bytes),
+        partition_of(&key.bytes, client.partition_count()),
+    );
+    if refusal == Refusal::NotActive
+        && let Ok(status) = client.status(&[partition]).await
+    {
+        return anyhow!("{name:.80}: {refusal}: {}", standing(&status.partitions[0]));
+    }
+    anyhow!("{name:.80}: {refusal}")
+}
+
+#[derive(clap::Args)]
+struct Terms {
+    /// Only if the document still has this CAS
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    cas: Option<u64>,
+    /// Wait for the replicas too
+    #[arg(long, value_name = "LEVEL")]
+    durability: Option<Level>,
+}
+
+impl Terms {
+    /// Prints the write's partition, seqno and CAS. A CAS is too large for a number in most JSON readers.
+    async fn write(&self, client: &mut Client, mut write: Write) -> Result<()> {
+        write.condition = self.cas.map_or(write.condition, Condition::Cas);
+        write.durability = self.durability.map(Requirement::from);
+        let written = match client.write([&write]).await?.remove(0) {
+            Ok(written) => written,
+            Err(refusal) => return Err(explain(client, &write.key, refusal).await),
+        };
+        let partition = partition_of(&write.key.bytes, client.partition_count());
+        let receipt = json!({"partition": partition, "seqno": written.seqno.0, "cas": written.cas.to_string()});
+        Ok(json_line(&receipt, &mut io::stdout())?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Put {
+    #[command(flatten)]
+    target: Target,
+    /// Its value, or - to read that from standard input
+    #[arg(allow_negative_numbers = true)]
+    value: OsString,
+    #[command(flatten)]
+    terms: Terms,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Put {
+    pub async fn run(self) -> Result<()> {
+        let mut value = self.value.into_encoded_bytes();
+        if value == b"-" {
+            value.clear();
+            io::stdin()
+                .take(MAX_VALUE_BYTES as u64 + 1)
+                .read_to_end(&mut value)?;
+            ensure!(
+                value.len() <= MAX_VALUE_BYTES,
+                "the value is longer than {MAX_VALUE_BYTES} bytes"
+            );
+        }
+        let (mut client, key) = self.target.connect(&self.access).await?;
+        self.terms
+            .write(&mut client, Write::set(key, content_of(value)))
+            .await
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Delete {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    terms: Terms,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Delete {
+    pub async fn run(self) -> Result<()> {
+        let (mut client, key) = self.target.connect(&self.access).await?;
+        self.terms.write(&mut client, Write::delete(key)).await
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Get {
+    #[command(flatten)]
+    target: Target,
+    /// Print its CAS instead
+    #[arg(long)]
+    cas: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Get {
+    /// A pipe or a file gets exactly the value's bytes.
+    pub async fn run(self) -> Result<()> {
+        let (mut client, key) = self.target.connect(&self.access).await?;
+        let document = match client.get(&key).await? {
+            Ok(document) => document,
+            Err(refusal) => return Err(explain(&mut client, &key, refusal).await),
+        };
+        let (mut out, value) = (io::stdout().lock(), document.content.value);
+        if self.cas {
+            writeln!(out, "{}", document.cas)?;
+        } else if out.is_terminal() {
+            String::from_utf8_lossy(&value)
+                .lines()
+                .try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+        } else {
+            out.write_all(&value)?;
+        }
+        Ok(out.flush()?)
+    }
+}

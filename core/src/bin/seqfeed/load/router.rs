@@ -1,0 +1,190 @@
+//! Getting writes to the active copy of each partition, even as it moves.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow, ensure};
+use seqfeed::net::{Client, ClientConfig, Refusal, Write};
+use seqfeed::{PartitionId, Role, partition_of};
+
+use crate::access::Selection;
+use crate::status::standing;
+
+/// How long to go on while every write that is left is refused.
+const PATIENCE: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_millis(20);
+const MAX_NODES: usize = 64;
+
+pub struct Router {
+    config: ClientConfig,
+    nodes: Vec<(String, Client)>,
+    /// Each partition's place in `nodes`.
+    routes: Vec<usize>,
+}
+
+/// Every write before `index` has been acknowledged.
+pub struct Failure {
+    pub index: usize,
+    pub cause: Error,
+}
+
+impl Router {
+    pub async fn connect(address: &str, config: ClientConfig) -> Result<Self> {
+        let mut client = Client::connect(address, &config).await?;
+        let partitions = Selection::default().status(&mut client).await?;
+        let is_active = partitions
+            .iter()
+            .any(|partition| partition.info.role == Some(Role::Active));
+        ensure!(
+            is_active,
+            "no partition is active on {address}: {}",
+            standing(&partitions[0])
+        );
+        Ok(Self {
+            config,
+            nodes: vec![(address.to_owned(), client)],
+            routes: vec![0; partitions.len()],
+        })
+    }
+
+    pub fn first(&mut self) -> &mut Client {
+        &mut self.nodes[0].1
+    }
+
+    fn partition_of(&self, write: &Write) -> PartitionId {
+        partition_of(&write.key.bytes, self.routes.len() as u16)
+    }
+
+    /// Each write must be a plain set, so that it is safe to repeat. A key ends with its last value.
+    pub async fn write(&mut self, writes: &[Write]) -> Result<(), Failure> {
+        let (mut left, mut last_progress) = (Vec::from_iter(0..writes.len()), Instant::now());
+        let mut moving = BTreeSet::new();
+        while let Some(&first) = left.first() {
+            let refused = self
+                .try_once(writes, &left)
+                .await
+                .map_err(|cause| Failure {
+                    index: first,
+                    cause,
+                })?;
+            let Some((index, refusal)) = refused.first().cloned() else {
+                break;
+            };
+            if refused.len() < left.len() {
+                last_progress = Instant::now();
+            }
+            let partitions = Vec::from_iter(
+                refused
+                    .iter()
+                    .map(|(index, _)| self.partition_of(&writes[*index])),
+            );
+            let mut elsewhere = BTreeSet::new();
+            for ((_, refusal), partition) in refused.iter().zip(partitions) {
+                match refusal {
+                    Refusal::NotActive => drop(elsewhere.insert(partition)),
+                    Refusal::Busy
+                    | Refusal::InProgress
+                    | Refusal::Recommitting
+                    | Refusal::Ambiguous => {}
+                    // A partition gets its topology a moment after it arrives.
+                    Refusal::Impossible if moving.contains(&partition) => {}
+                    _ => {
+                        return Err(Failure {
+                            index,
+                            cause: anyhow!("{refusal}"),
+                        });
+                    }
+                }
+            }
+            if last_progress.elapsed() > PATIENCE {
+                return Err(Failure {
+                    index,
+                    cause: anyhow!("{refusal}, after {PATIENCE:?} of trying"),
+                });
+            }
+            tokio::time::sleep(PAUSE).await;
+            self.reroute(&elsewhere)
+                .await
+                .map_err(|cause| Failure { index, cause })?;
+            moving.extend(elsewhere);
+            left = refused.into_iter().map(|(index, _)| index).collect();
+        }
+        Ok(())
+    }
+
+    /// The writes that are still to be made, in order.
+    async fn try_once(
+        &mut self,
+        writes: &[Write],
+        left: &[usize],
+    ) -> Result<Vec<(usize, Refusal)>> {
+        let mut outcomes = Vec::with_capacity(left.len());
+        for node in 0..self.nodes.len() {
+            let is_here = |&index: &usize| {
+                self.routes[usize::from(self.partition_of(&writes[index]))] == node
+            };
+            let share = Vec::from_iter(left.iter().copied().filter(is_here));
+            let (address, client) = &mut self.nodes[node];
+            let answers = client
+                .write(share.iter().map(|&index| &writes[index]))
+                .await;
+            outcomes.extend(
+                share
+                    .into_iter()
+                    .zip(answers.map_err(|cause| anyhow!("{address}: {cause}"))?),
+            );
+        }
+        if outcomes.iter().all(|(_, outcome)| outcome.is_ok()) {
+            return Ok(Vec::new());
+        }
+        // To repeat a write that a later one has replaced would bring the older value back.
+        outcomes.sort_unstable_by_key(|&(index, _)| std::cmp::Reverse(index));
+        let (mut replaced, mut refused) = (HashSet::new(), Vec::new());
+        for (index, outcome) in outcomes {
+            match outcome {
+                Ok(_) => drop(replaced.insert(&writes[index].key)),
+                Err(_) if replaced.contains(&writes[index].key) => {}
+                Err(refusal) => refused.push((index, refusal)),
+            }
+        }
+        refused.reverse();
+        Ok(refused)
+    }
+
+    /// A node that has given a partition up follows the one that has it now.
+    async fn reroute(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
+        for node in 0..self.nodes.len() {
+            let share = Vec::from_iter(
+                partitions
+                    .iter()
+                    .copied()
+                    .filter(|&id| self.routes[usize::from(id)] == node),
+            );
+            if share.is_empty() {
+                continue;
+            }
+            for partition in self.nodes[node].1.status(&share).await?.partitions {
+                if let Some(source) = partition
+                    .source
+                    .filter(|_| partition.info.role == Some(Role::Replica))
+                {
+                    self.routes[usize::from(partition.id)] = self.node_at(source).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn node_at(&mut self, address: String) -> Result<usize> {
+        if let Some(known) = self.nodes.iter().position(|(known, _)| *known == address) {
+            return Ok(known);
+        }
+        ensure!(
+            self.nodes.len() < MAX_NODES,
+            "the partitions are on more than {MAX_NODES} nodes"
+        );
+        let client = Client::connect(&address, &self.config).await?;
+        self.nodes.push((address, client));
+        Ok(self.nodes.len() - 1)
+    }
+}

@@ -1,0 +1,95 @@
+//! Writing users' text so that it cannot drive a terminal.
+
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use seqfeed::PartitionId;
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
+
+pub fn printable(text: &str) -> String {
+    let escape = |c: char| match c.is_control() {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// One line on standard output.
+pub fn say(line: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", printable(line))
+}
+
+pub fn warn(line: &str) {
+    let _ = writeln!(io::stderr(), "seqfeed: warning: {}", printable(line));
+}
+
+/// JSON allows DEL and the C1 controls to stand as they are, and some terminals obey those.
+struct NoControls;
+
+impl Formatter for NoControls {
+    fn write_string_fragment<W: ?Sized + Write>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        if text.bytes().all(|byte| byte != 0x7f && byte != 0xc2) {
+            return out.write_all(text.as_bytes());
+        }
+        text.chars().try_for_each(|c| match c.is_control() {
+            true => write!(out, "\\u{:04x}", u32::from(c)),
+            false => write!(out, "{c}"),
+        })
+    }
+}
+
+pub fn json_line(value: &impl Serialize, out: &mut impl Write) -> io::Result<()> {
+    value.serialize(&mut Serializer::with_formatter(&mut *out, NoControls))?;
+    out.write_all(b"\n")
+}
+
+/// On standard error, and only if that is a terminal.
+pub fn progress_bar(length: Option<u64>, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the templates are ours");
+    length
+        .map_or_else(ProgressBar::no_length, ProgressBar::new)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear)
+}
+
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(u64::MAX);
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Such as `0-3,7`. `partitions` must be in order.
+pub fn ranges(partitions: &[PartitionId]) -> String {
+    let runs = partitions
+        .chunk_by(|a, b| a + 1 == *b)
+        .map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+    Vec::from_iter(runs).join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_has_no_control_character_and_reads_back_the_same() {
+        let (text, mut line) = ("a\x1b\x7f\u{9b}¢\n", Vec::new());
+        json_line(&text, &mut line).unwrap();
+        assert_eq!(
+            str::from_utf8(&line),
+            Ok("\"a\\u001b\\u007f\\u009b¢\\n\"\n")
+        );
+        assert_eq!(serde_json::from_slice::<String>(&line).unwrap(), text);
+    }
+
+    #[test]
+    fn runs_of_partitions_become_ranges() {
+        assert_eq!(ranges(&[0, 1, 2, 4, 6, 7]), "0-2,4,6-7");
+    }
+}

@@ -1,0 +1,249 @@
+//! `seqfeed status`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::Duration;
+
+use anyhow::Result;
+use seqfeed::net::{Client, ClientConfig, PartitionStatus};
+use seqfeed::{PartitionId, Topology};
+use serde_json::json;
+
+use crate::access::{Access, Node, Selection};
+use crate::output::{counted, json_line, printable, ranges, say};
+
+/// With more partitions than this, those that are alike share a row.
+const MAX_ROWS: usize = 32;
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    node: Node,
+    /// Print one JSON object, with every partition
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+fn role(partition: &PartitionStatus) -> String {
+    match partition.info.role {
+        _ if partition.info.unconfirmed => "unconfirmed".to_owned(),
+        Some(role) => role.to_string(),
+        None => "unavailable".to_owned(),
+    }
+}
+
+/// Why a partition takes no writes here, and what to do about it.
+pub fn standing(partition: &PartitionStatus) -> String {
+    let state = match (&partition.source, &partition.info.moving_to) {
+        _ if partition.info.unconfirmed => {
+            "has replicas, and waits for `seqfeed confirm` after a restart".to_owned()
+        }
+        (Some(source), _) => format!("is a replica of {source}"),
+        (_, Some(node)) => {
+            format!("is moving to {node:?}; if that has stopped, run `seqfeed move` again")
+        }
+        _ => format!("is {}", role(partition)),
+    };
+    format!("partition {} {state}", partition.id)
+}
+
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let config = arguments.access.config()?;
+    let mut client = Client::connect(&arguments.node.address, &config).await?;
+    let partitions = arguments.selection.status(&mut client).await?;
+    let ahead = seqnos_of_sources(
+        &partitions,
+        &config
+            .connect_timeout(SOURCE_TIMEOUT)
+            .reply_timeout(SOURCE_TIMEOUT),
+    )
+    .await;
+    // How far a replica is behind its source, or else how far its slowest reader is behind it.
+    let lag = |partition: &PartitionStatus| match partition.source {
+        Some(_) => ahead
+            .get(&partition.id)
+            .map(|high| high.saturating_sub(partition.info.high_seqno.0)),
+        None => Some(
+            partition
+                .readers
+                .iter()
+                .map(|(_, lag)| *lag)
+                .max()
+                .unwrap_or(0),
+        ),
+    };
+    let partitions = Vec::from_iter(
+        partitions
+            .iter()
+            .map(|partition| (partition, lag(partition))),
+    );
+    if arguments.json {
+        let all = Vec::from_iter(
+            partitions
+                .into_iter()
+                .map(|(partition, lag)| to_json(partition, lag)),
+        );
+        return Ok(json_line(
+            &json!({"name": client.name(), "partitions": all}),
+            &mut io::stdout().lock(),
+        )?);
+    }
+    say(&format!(
+        "Node {:?}, with {}",
+        client.name(),
+        counted(client.partition_count(), "partition")
+    ))?;
+    print_table(&rows(&partitions))?;
+    let collections = BTreeSet::from_iter(
+        partitions
+            .iter()
+            .flat_map(|(partition, _)| &partition.info.collections),
+    );
+    Ok(collections
+        .iter()
+        .try_for_each(|(id, name)| say(&format!("Collection {id} is {name:?}")))?)
+}
+
+/// A source that cannot be asked is left out.
+async fn seqnos_of_sources(
+    partitions: &[PartitionStatus],
+    config: &ClientConfig,
+) -> BTreeMap<PartitionId, u64> {
+    let mut by_source = BTreeMap::<_, Vec<_>>::new();
+    for partition in partitions {
+        by_source
+            .entry(partition.source.as_ref())
+            .or_default()
+            .push(partition.id);
+    }
+    let asked = by_source
+        .iter()
+        .filter_map(|(source, ids)| source.zip(Some(ids)));
+    let asked =
+        asked.map(async |(source, ids)| Client::connect(source, config).await?.status(ids).await);
+    let answers = futures_util::future::join_all(asked)
+        .await
+        .into_iter()
+        .flatten();
+    answers
+        .flat_map(|status| status.partitions)
+        .map(|partition| (partition.id, partition.info.high_seqno.0))
+        .collect()
+}
+
+fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
+    let info = &partition.info;
+    json!({
+        "partition": partition.id,
+        "role": role(partition),
+        "high_seqno": info.high_seqno.0,
+        "durable_seqno": info.durable_seqno.0,
+        "high_prepared_seqno": info.high_prepared_seqno.0,
+        "open_prepares": info.open_prepares,
+        "lag": lag,
+        "source": partition.source,
+        "streaming": partition.is_streaming,
+        "moving_to": info.moving_to,
+        "topology": info.topology.as_ref().map(|topology| Vec::from_iter(topology.chains())),
+        "readers": Vec::from_iter(partition.readers.iter().map(|(name, lag)| json!({"name": name, "lag": lag}))),
+    })
+}
+
+fn chains(topology: &Topology) -> String {
+    let names = |chain: &[Option<String>]| {
+        Vec::from_iter(chain.iter().map(|name| name.as_deref().unwrap_or("-"))).join(" ")
+    };
+    Vec::from_iter(topology.chains().map(names)).join(" / ")
+}
+
+fn peer(partition: &PartitionStatus) -> String {
+    match (&partition.source, &partition.info.moving_to) {
+        (Some(source), _) if partition.is_streaming => source.clone(),
+        (Some(source), _) => format!("{source} (no stream)"),
+        (_, Some(node)) => format!("(moving to {node})"),
+        _ => "-".to_owned(),
+    }
+}
+
+const HEADINGS: [&str; 8] = [
+    "PARTITION",
+    "ROLE",
+    "SEQNO",
+    "DURABLE",
+    "LAG",
+    "PREPARES",
+    "TOPOLOGY",
+    "SOURCE",
+];
+
+/// A row of several partitions has the sums of their figures.
+fn rows(partitions: &[(&PartitionStatus, Option<u64>)]) -> Vec<[String; 8]> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for &(partition, lag) in partitions {
+        let topology = partition
+            .info
+            .topology
+            .as_ref()
+            .map_or("-".to_owned(), chains);
+        let own_row = (partitions.len() <= MAX_ROWS).then_some(partition.id);
+        groups
+            .entry((own_row, role(partition), topology, peer(partition)))
+            .or_default()
+            .push((partition, lag));
+    }
+    let rows = groups
+        .into_iter()
+        .map(|((_, role, topology, peer), group)| {
+            let sum = |figure: fn(&PartitionStatus) -> u64| {
+                group
+                    .iter()
+                    .map(|(partition, _)| u128::from(figure(partition)))
+                    .sum::<u128>()
+                    .to_string()
+            };
+            let lag: Option<u128> = group.iter().map(|(_, lag)| lag.map(u128::from)).sum();
+            let ids = ranges(&Vec::from_iter(
+                group.iter().map(|(partition, _)| partition.id),
+            ));
+            [
+                if ids.len() > 40 {
+                    format!("({} of them)", group.len())
+                } else {
+                    ids
+                },
+                role,
+                sum(|partition| partition.info.high_seqno.0),
+                sum(|partition| partition.info.durable_seqno.0),
+                lag.map_or("?".to_owned(), |lag| lag.to_string()),
+                sum(|partition| partition.info.open_prepares as u64),
+                topology,
+                peer,
+            ]
+        });
+    let escaped = rows.map(|row| row.map(|cell| printable(&cell)));
+    [HEADINGS.map(String::from)]
+        .into_iter()
+        .chain(escaped)
+        .collect()
+}
+
+fn print_table(rows: &[[String; 8]]) -> io::Result<()> {
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count().min(200))
+            .max()
+            .unwrap_or(0)
+    };
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().enumerate().map(|(column, cell)| match column {
+            2..=5 => format!("{cell:>0$}", width(column)),
+            _ => format!("{cell:<0$}", width(column)),
+        });
+        say(Vec::from_iter(cells).join("  ").trim_end())
+    })
+}

@@ -1,0 +1,284 @@
+//! `seqfeed tail`: a node's changes, as JSON Lines.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, StdoutLock, Write};
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use futures_util::FutureExt;
+use seqfeed::net::RemoteSubscription;
+use seqfeed::{Batch, CollectionChange, EndReason, Event, Op, PartitionId, Positions, Request};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::access::{Access, Node, Selection};
+use crate::output::json_line;
+use crate::signals;
+
+/// While changes keep coming, the position is saved this often.
+const SAVE_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a reader that has stopped reading can delay an exit.
+const STOP_TIME: Duration = Duration::from_secs(2);
+const MAX_POSITION_BYTES: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    node: Node,
+    /// Resume from this file if it exists, and keep it up to date
+    #[arg(long, value_name = "FILE")]
+    position: Option<PathBuf>,
+    /// Stop once all that the node has now has been printed
+    #[arg(long)]
+    to_now: bool,
+    /// With no saved position, print only what comes next
+    #[arg(long, conflicts_with = "to_now")]
+    from_now: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Bytes<'a> {
+    Text(&'a str),
+    Binary { base64: String },
+}
+
+impl<'a> Bytes<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        str::from_utf8(bytes).map_or_else(
+            |_| Self::Binary {
+                base64: BASE64.encode(bytes),
+            },
+            Self::Text,
+        )
+    }
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    partition: PartitionId,
+    seqno: u64,
+    op: &'static str,
+    key: Option<Bytes<'a>>,
+    value: Option<Bytes<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    collection: Option<u32>,
+}
+
+impl Line<'_> {
+    fn notice(partition: PartitionId, seqno: u64, op: &'static str) -> Self {
+        Self {
+            partition,
+            seqno,
+            op,
+            key: None,
+            value: None,
+            collection: None,
+        }
+    }
+}
+
+struct Tail {
+    feed: RemoteSubscription,
+    out: BufWriter<StdoutLock<'static>>,
+    file: Option<PathBuf>,
+    /// Also those of partitions that are not being read.
+    saved: Positions,
+    /// When to save, if there is anything to.
+    save_at: Option<Instant>,
+}
+
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let saved = arguments
+        .position
+        .as_deref()
+        .map(read_positions)
+        .transpose()?
+        .flatten();
+    let mut request = match &saved {
+        Some(saved) => Request::from_positions(saved.clone()),
+        None if arguments.from_now => Request::from_now(),
+        None => Request::from_start(),
+    };
+    if arguments.to_now {
+        request = request.until_now();
+    }
+    if let Some(partitions) = arguments.selection.chosen() {
+        request = request.partitions(partitions);
+    }
+    let mut tail = Tail {
+        feed: RemoteSubscription::connect(
+            &arguments.node.address,
+            &arguments.access.config()?,
+            request,
+        )
+        .await?,
+        out: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
+        file: arguments.position,
+        saved: saved.unwrap_or_default(),
+        save_at: None,
+    };
+    // A file that cannot be written should stop us before the first line.
+    tail.save()?;
+    let failure = tail.follow().await?;
+    tail.save()?;
+    failure.map_or(Ok(()), Err)
+}
+
+impl Tail {
+    /// An error is the output's, and then the position is ahead of it. The node's failure is a value.
+    async fn follow(&mut self) -> Result<Option<anyhow::Error>> {
+        let (stop, stopped) = tokio::sync::oneshot::channel();
+        let request = signals::stop_request()?;
+        tokio::spawn(async move {
+            request.await;
+            let _ = stop.send(());
+            tokio::time::sleep(STOP_TIME).await;
+            std::process::exit(1);
+        });
+        let (mut stopped, mut closed) = (pin!(stopped), pin!(signals::closed_output()));
+        loop {
+            if stopped.try_recv().is_ok() {
+                return Ok(None);
+            }
+            if self.save_at.is_some_and(|at| at <= Instant::now()) {
+                self.save()?;
+            }
+            let mut next = self.feed.recv().now_or_never();
+            if next.is_none() {
+                self.out.flush()?;
+                tokio::select! {
+                    event = self.feed.recv() => next = Some(event),
+                    _ = &mut stopped => return Ok(None),
+                    () = &mut closed => bail!(io::Error::from(io::ErrorKind::BrokenPipe)),
+                    () = tokio::time::sleep_until(self.save_at.unwrap_or_else(Instant::now)), if self.save_at.is_some() => {}
+                }
+            }
+            match next {
+                None => continue,
+                Some(Ok(None)) => return Ok(None),
+                Some(Ok(Some(Event::End(end)))) if end.reason() == EndReason::Closed => {
+                    return Ok(Some(anyhow!("the node has shut down")));
+                }
+                Some(Ok(Some(event))) => self.print(event)?,
+                Some(Err(cause)) => return Ok(Some(cause.into())),
+            }
+            self.save_at
+                .get_or_insert_with(|| Instant::now() + SAVE_INTERVAL);
+        }
+    }
+
+    fn print(&mut self, event: Event) -> Result<()> {
+        // Lines that have been printed cannot be taken back, so the only place to go is the start.
+        let start_over = |partition| Line::notice(partition, 0, "rollback");
+        match event {
+            Event::Batch(batch) => self.print_batch(&batch)?,
+            Event::Rollback(rollback) => {
+                json_line(&start_over(rollback.partition()), &mut self.out)?;
+                self.feed.resume(rollback.start_over())?;
+            }
+            Event::End(end) if end.reason() == EndReason::Deleted => {
+                json_line(&start_over(end.partition()), &mut self.out)?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn print_batch(&mut self, batch: &Batch) -> io::Result<()> {
+        let partition = batch.partition();
+        for change in batch {
+            let op = change.op();
+            let line = Line {
+                partition,
+                seqno: change.seqno().0,
+                op: match op {
+                    Op::Put => "put",
+                    Op::Expire => "expire",
+                    _ => "delete",
+                },
+                key: Some(Bytes::new(change.key())),
+                value: (!op.is_tombstone() || !change.value().is_empty())
+                    .then(|| Bytes::new(change.value())),
+                collection: Some(change.metadata().collection).filter(|&id| id != 0),
+            };
+            json_line(&line, &mut self.out)?;
+        }
+        for change in batch.collection_changes() {
+            if let CollectionChange::Dropped { id } = change {
+                let line = Line::notice(partition, batch.position().seqno().0, "drop_collection");
+                json_line(
+                    &Line {
+                        collection: Some(id),
+                        ..line
+                    },
+                    &mut self.out,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.out.flush()?;
+        self.save_at = None;
+        let Some(path) = &self.file else {
+            return Ok(());
+        };
+        sync_output()?;
+        self.feed
+            .positions()
+            .into_iter()
+            .for_each(|position| self.saved.set(position));
+        let written = replace(path, &self.saved.to_bytes());
+        written.map_err(|cause| anyhow!("cannot save the position in {}: {cause}", path.display()))
+    }
+}
+
+/// Otherwise a power cut could keep the position and lose the lines before it.
+fn sync_output() -> io::Result<()> {
+    #[cfg(unix)]
+    {
+        let output = File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
+        if output.metadata()?.is_file() {
+            output.sync_data()?;
+        }
+    }
+    Ok(())
+}
+
+/// After a crash the file is the old one or the new. The old one only repeats some lines.
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    file.write_all(bytes)?;
+    file.as_file().sync_data()?;
+    Ok(file.persist(path).map(drop)?)
+}
+
+fn read_positions(path: &Path) -> Result<Option<Positions>> {
+    let read = || {
+        let metadata = match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            metadata => metadata?,
+        };
+        ensure!(
+            metadata.is_file() && metadata.len() <= MAX_POSITION_BYTES,
+            "it is not a position file"
+        );
+        // An empty one is what `mktemp` and `touch` leave. We never do.
+        if metadata.len() == 0 {
+            return Ok(None);
+        }
+        Ok(Some(Positions::from_bytes(&fs::read(path)?)?))
+    };
+    read().with_context(|| format!("cannot resume from {}", path.display()))
+}

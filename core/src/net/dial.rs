@@ -1,0 +1,287 @@
+//! The client's end of a connection: connecting, logging in, and waiting for replies.
+
+use std::future::poll_fn;
+use std::io;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::{self, pki_types::ServerName};
+
+use super::control::refusal_in;
+use super::error::Error;
+use super::hello::{Agreed, BUCKET};
+use super::login::Credentials;
+use super::login::scram::{Attempt, Hash, random_text};
+use super::socket::{self, Inbox, Outbox};
+use crate::dcp::wire::{Frame, Kind, Opcode, Status};
+use crate::sync::Arc;
+
+const AGENT: &str = concat!("seqfeed/", env!("CARGO_PKG_VERSION"));
+
+/// How to connect to a server.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientConfig {
+    credentials: Option<Credentials>,
+    tls: Option<Arc<rustls::ClientConfig>>,
+    connect_timeout: Duration,
+    reply_timeout: Duration,
+    pub(super) max_batch_bytes: usize,
+}
+
+impl Default for ClientConfig {
+    fn default() -> Self {
+        Self {
+            credentials: None,
+            tls: None,
+            connect_timeout: Duration::from_secs(10),
+            reply_timeout: Duration::from_secs(90),
+            max_batch_bytes: 1 << 30,
+        }
+    }
+}
+
+impl ClientConfig {
+    /// The defaults: plain TCP, and no login.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Logs in with SCRAM, which never sends the password, and makes the server prove that it
+    /// knows it too. So a server with no user is refused.
+    pub fn user(self, credentials: Credentials) -> Self {
+        Self {
+            credentials: Some(credentials),
+            ..self
+        }
+    }
+
+    /// Uses TLS. The certificate must be for the host in the address.
+    pub fn tls(self, tls: impl Into<Arc<rustls::ClientConfig>>) -> Self {
+        Self {
+            tls: Some(tls.into()),
+            ..self
+        }
+    }
+
+    /// How long connecting and logging in may take. 10 s by default.
+    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
+        Self {
+            connect_timeout,
+            ..self
+        }
+    }
+
+    /// How long to wait for each reply, but for that to a takeover. 90 s by default, which is longer
+    /// than any synchronous write takes.
+    pub fn reply_timeout(self, reply_timeout: Duration) -> Self {
+        Self {
+            reply_timeout,
+            ..self
+        }
+    }
+
+    /// The largest batch that a subscription takes. 1 GiB by default. A batch holds whole
+    /// transactions, of up to a quarter of the server's memory budget each.
+    pub fn max_batch_bytes(self, max_batch_bytes: usize) -> Self {
+        Self {
+            max_batch_bytes,
+            ..self
+        }
+    }
+}
+
+/// The host, without the brackets of an IPv6 address, and the port.
+pub(super) fn host_and_port(address: &str) -> Result<(&str, u16), Error> {
+    let parts = address.rsplit_once(':').and_then(|(host, port)| {
+        let host = host
+            .strip_prefix('[')
+            .map_or(Some(host), |host| host.strip_suffix(']'))?;
+        let is_plausible = (1..=253).contains(&host.len())
+            && host
+                .bytes()
+                .all(|byte| byte.is_ascii_graphic() && byte != b'/');
+        Some((host, port.parse().ok()?)).filter(|_| is_plausible)
+    });
+    parts.ok_or_else(|| Error::Address(address.chars().take(300).collect()))
+}
+
+pub(super) struct Connection {
+    pub(super) inbox: Inbox,
+    pub(super) outbox: Outbox,
+    pub(super) agreed: Agreed,
+    pub(super) reply_timeout: Duration,
+    last_opaque: u32,
+}
+
+impl Connection {
+    pub(super) async fn open(address: &str, config: &ClientConfig) -> Result<Self, Error> {
+        let (host, port) = host_and_port(address)?;
+        let unreachable = |cause| Error::Connect {
+            address: address.to_owned(),
+            cause,
+        };
+        let opening = async {
+            let (inbox, outbox) = dial(host, port, config).await.map_err(unreachable)?;
+            let mut connection = Self {
+                inbox,
+                outbox,
+                agreed: Agreed::default(),
+                reply_timeout: config.reply_timeout,
+                last_opaque: 0,
+            };
+            connection.greet(config).await.map(|()| connection)
+        };
+        let opened = tokio::time::timeout(config.connect_timeout, opening).await;
+        opened.map_err(|_| unreachable(io::ErrorKind::TimedOut.into()))?
+    }
+
+    async fn greet(&mut self, config: &ClientConfig) -> Result<(), Error> {
+        let granted = self
+            .ask(Opcode::HELLO, AGENT, &Agreed::all().to_bytes())
+            .await?
+            .value;
+        self.agreed = Agreed::parse(granted)
+            .ok_or(Error::protocol("it answered HELLO with half a feature"))?;
+        if let Some(credentials) = &config.credentials {
+            self.log_in(credentials).await?;
+        }
+        match self.ask(Opcode::SELECT_BUCKET, BUCKET, &[]).await {
+            Err(Error::Refused {
+                status: Status::EACCESS,
+                ..
+            }) => Err(Error::Login("the server needs a user and a password")),
+            selected => selected.map(drop),
+        }
+    }
+
+    async fn log_in(&mut self, credentials: &Credentials) -> Result<(), Error> {
+        let offered = self.ask(Opcode::SASL_MECHANISMS, "", &[]).await?.value;
+        let is_offered = |hash: &Hash| {
+            offered
+                .split(|&byte| byte == b' ')
+                .any(|name| name == hash.mechanism().as_bytes())
+        };
+        let hash = Hash::ALL.into_iter().find(is_offered);
+        let hash = hash.ok_or(Error::Login("the server has no user; connect without one"))?;
+        let nonce = &random_text().map_err(|_| Error::Login("the system gave no random nonce"))?;
+        let attempt = Attempt {
+            hash,
+            credentials,
+            nonce,
+        };
+
+        let opaque = self.send(
+            Opcode::SASL_AUTH,
+            hash.mechanism(),
+            attempt.client_first().as_bytes(),
+        )?;
+        let answered = attempt.client_final(self.reply(opaque).await?.value);
+        let (last, expected) =
+            answered.ok_or(Error::Login("the server's challenge is not acceptable"))?;
+        match self
+            .ask(Opcode::SASL_STEP, hash.mechanism(), last.as_bytes())
+            .await
+        {
+            Ok(reply) if expected.is(reply.value) => Ok(()),
+            Ok(_) => Err(Error::Login("the server does not know the password")),
+            Err(Error::Refused { .. }) => Err(Error::Login("the user or the password is wrong")),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn fresh_opaque(&mut self) -> u32 {
+        self.last_opaque = self.last_opaque.wrapping_add(1);
+        self.last_opaque
+    }
+
+    /// Queues a request, and returns its opaque.
+    pub(super) fn send(&mut self, opcode: Opcode, key: &str, value: &[u8]) -> Result<u32, Error> {
+        let base = Frame::request(opcode, 0, self.fresh_opaque());
+        Frame {
+            key: key.as_bytes(),
+            value,
+            ..base
+        }
+        .encode(&mut self.outbox.bytes)?;
+        Ok(base.opaque)
+    }
+
+    /// Sends what is queued while it waits for the next reply, which must be to `opaque`.
+    pub(super) async fn reply(&mut self, opaque: u32) -> Result<Frame<'_>, Error> {
+        let arrival = poll_fn(|context| {
+            let _ = self.outbox.poll_flush(context)?;
+            self.inbox.poll_wait(context)
+        });
+        let timeout = self.reply_timeout;
+        tokio::time::timeout(timeout, arrival)
+            .await
+            .map_err(|_| Error::Timeout(timeout))??;
+        let is_ours = |frame: &Frame<'_>| {
+            frame.opaque == opaque && matches!(frame.kind, Kind::Response { .. })
+        };
+        self.inbox
+            .take()?
+            .filter(is_ours)
+            .ok_or(Error::protocol("it answered out of turn"))
+    }
+
+    /// As [`reply`](Self::reply), but a refusal is an error.
+    pub(super) async fn success(&mut self, opaque: u32) -> Result<Frame<'_>, Error> {
+        let reply = self.reply(opaque).await?;
+        refusal_in(&reply).map_or(Ok(reply), |(status, message)| {
+            Err(Error::Refused { status, message })
+        })
+    }
+
+    pub(super) async fn ask(
+        &mut self,
+        opcode: Opcode,
+        key: &str,
+        value: &[u8],
+    ) -> Result<Frame<'_>, Error> {
+        let opaque = self.send(opcode, key, value)?;
+        self.success(opaque).await
+    }
+}
+
+async fn dial(host: &str, port: u16, config: &ClientConfig) -> io::Result<(Inbox, Outbox)> {
+    let stream = TcpStream::connect((host, port)).await?;
+    socket::tune(&stream)?;
+    let Some(tls) = &config.tls else {
+        return Ok(socket::split(stream));
+    };
+    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+    Ok(socket::split(
+        TlsConnector::from(Arc::clone(tls))
+            .connect(name, stream)
+            .await?,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port() {
+        assert_eq!(host_and_port("db.example:1").unwrap(), ("db.example", 1));
+        assert_eq!(host_and_port("[::1]:11210").unwrap(), ("::1", 11210));
+        for bad in [
+            "host",
+            ":1",
+            "host:",
+            "host:65536",
+            "[::1:1",
+            "a b:1",
+            "tcp://host:1",
+            "\x1b:1",
+        ] {
+            assert!(
+                matches!(host_and_port(bad), Err(Error::Address(_))),
+                "{bad}"
+            );
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! What can go wrong over the network.
+
+use std::io;
+use std::time::Duration;
+
+use crate::change::PartitionId;
+use crate::dcp::wire::{EncodeError, FrameError, Invalid, Status};
+use crate::dcp::{Disconnect, SetupError};
+use crate::event::RecvError;
+use crate::history::DecodeError;
+use crate::partition::{AdminError, UnknownPartition};
+use crate::store::BoxError;
+use crate::subscription::SubscribeError;
+
+/// Something could not be done over the network. A message may quote the peer's text.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The address is not a host and a port.
+    #[error("{0:?} is not an address of the form HOST:PORT")]
+    Address(String),
+    /// No connection could be made, or its TLS handshake failed.
+    #[error("cannot connect to {address}: {cause}")]
+    Connect {
+        /// Where to.
+        address: String,
+        /// Why not.
+        cause: io::Error,
+    },
+    /// The connection failed.
+    #[error("the connection failed: {0}")]
+    Io(io::Error),
+    /// The peer closed the connection.
+    #[error("the peer closed the connection")]
+    Closed,
+    /// The peer took longer than this.
+    #[error("the peer did not answer within {0:?}")]
+    Timeout(Duration),
+    /// The login failed, for this reason.
+    #[error("cannot log in: {0}")]
+    Login(&'static str),
+    /// The server refused a request. The connection can still be used.
+    #[error("{message}")]
+    Refused {
+        /// Its status code.
+        status: Status,
+        /// Its explanation.
+        message: String,
+    },
+    /// The peer broke the protocol, or a DCP connection must close.
+    #[error(transparent)]
+    Disconnect(#[from] Disconnect),
+    /// The peer sent more at once than this end takes.
+    #[error("the peer sent {bytes} bytes at once; the limit is {limit}")]
+    TooLarge {
+        /// How much, at least.
+        bytes: usize,
+        /// The limit.
+        limit: usize,
+    },
+    /// A request does not fit in a frame. Nothing was sent.
+    #[error(transparent)]
+    Encode(#[from] EncodeError),
+    /// A setting is out of range, or the engine takes no more subscribers.
+    #[error(transparent)]
+    Setup(#[from] SetupError),
+    /// A subscription's request is not valid.
+    #[error(transparent)]
+    Subscribe(#[from] SubscribeError),
+    /// A subscription has something wrong to report. It can still be used.
+    #[error(transparent)]
+    Recv(#[from] RecvError),
+    /// The local engine refused a change.
+    #[error(transparent)]
+    Admin(#[from] AdminError),
+    /// Two nodes cannot replicate, because they divide their keys differently.
+    #[error("this node has {here} partitions, and its source has {there}")]
+    PartitionCount {
+        /// The local engine's count.
+        here: u16,
+        /// The server's.
+        there: u16,
+    },
+    /// Two nodes cannot replicate, because both have this name.
+    #[error("this node and its source are both named {0:?}; each node needs a name of its own")]
+    SameName(String),
+    /// A partition has not moved. At most one copy is active, and it is safe to try again.
+    #[error("partition {partition} has not moved: {reason}")]
+    NotMoved {
+        /// The first such partition.
+        partition: PartitionId,
+        /// Why not.
+        reason: String,
+    },
+    /// The host's own code failed.
+    #[error("{0}")]
+    Host(BoxError),
+}
+
+impl Error {
+    pub(super) fn protocol(rule: &'static str) -> Self {
+        Disconnect::Protocol(rule).into()
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::UnexpectedEof => Self::Closed,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+impl From<FrameError> for Error {
+    fn from(error: FrameError) -> Self {
+        Disconnect::Frame(error).into()
+    }
+}
+
+impl From<UnknownPartition> for Error {
+    fn from(error: UnknownPartition) -> Self {
+        AdminError::from(error).into()
+    }
+}
+
+/// A reply or an event whose fields cannot be read.
+pub(super) fn malformed(_: DecodeError) -> Error {
+    Error::protocol("it sent a malformed message")
+}
+
+/// Refuses a request with `status`, unless `condition` holds.
+pub(super) fn require(
+    condition: bool,
+    status: Status,
+    reason: &'static str,
+) -> Result<(), Invalid> {
+    condition.then_some(()).ok_or(Invalid { status, reason })
+}

@@ -1,0 +1,197 @@
+//! Keeping an engine's replicas in step with servers.
+
+mod backoff;
+mod link;
+mod moves;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::admin::checked;
+use super::dial::{ClientConfig, host_and_port};
+use super::error::Error;
+use crate::change::PartitionId;
+use crate::dcp::{Consumer, ConsumerConfig};
+use crate::engine::Engine;
+use crate::partition::PartitionTable;
+use crate::store::BoxError;
+use crate::sync::{Arc, Mutex};
+use link::Link;
+
+type Remember = dyn Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync;
+
+/// How to make a [`Follower`].
+#[derive(Clone)]
+#[must_use]
+pub struct FollowerConfig {
+    name: String,
+    client: ClientConfig,
+    remember: Option<Arc<Remember>>,
+}
+
+impl FollowerConfig {
+    /// `name` is this node's in a [`Topology`](crate::Topology), of 1 to 250 bytes.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            client: ClientConfig::new(),
+            remember: None,
+        }
+    }
+
+    /// How to connect to each source.
+    pub fn client(self, client: ClientConfig) -> Self {
+        Self { client, ..self }
+    }
+
+    /// Has `remember` called with an address and the partitions that are about to follow it, so
+    /// that the host can follow the same after a restart. It may block. If it fails, nothing changes.
+    pub fn remember(
+        self,
+        remember: impl Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            remember: Some(Arc::new(remember)),
+            ..self
+        }
+    }
+
+    /// A source that has been silent for 30 s is given up, and dialled again.
+    fn consumer(&self) -> ConsumerConfig {
+        ConsumerConfig::new(&self.name)
+            .noop_interval(Some(Duration::from_secs(5)))
+            .idle_timeout(Duration::from_secs(30))
+    }
+}
+
+impl fmt::Debug for FollowerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FollowerConfig")
+            .field("name", &self.name)
+            .field("client", &self.client)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Keeps an engine's replicas in step with their sources, over one connection to each.
+///
+/// It reconnects, and asks for a stream again, with a backoff of 50 ms to 5 s, and each replica
+/// resumes from what it has stored. It is cheap to clone, and stops when the last clone is dropped.
+#[derive(Clone)]
+pub struct Follower(Arc<Inner>);
+
+struct Inner {
+    table: Arc<PartitionTable>,
+    config: FollowerConfig,
+    /// Orders the changes of source, from the host's remembering to their taking effect.
+    turn: tokio::sync::Mutex<()>,
+    links: Mutex<Links>,
+}
+
+#[derive(Default)]
+struct Links {
+    by_address: BTreeMap<String, Arc<Link>>,
+    tasks: JoinSet<()>,
+}
+
+/// How a [`Follower`] is doing with one source.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SourceStats {
+    /// Its address.
+    pub address: String,
+    /// The replicas that follow it.
+    pub replicas: Vec<PartitionId>,
+    /// Those of them that have a live stream.
+    pub streaming: Vec<PartitionId>,
+    /// How many times it has been connected to.
+    pub connections: u64,
+    /// What last went wrong, unless every replica has a live stream.
+    pub problem: Option<String>,
+}
+
+/// Why a takeover failed, unless it has not.
+type Taken = oneshot::Receiver<Option<String>>;
+
+impl Follower {
+    /// A follower that follows nothing yet.
+    ///
+    /// # Errors
+    ///
+    /// If its name is empty or too long.
+    pub fn new(engine: &Engine, config: FollowerConfig) -> Result<Self, Error> {
+        Consumer::new(engine, config.consumer())?;
+        let table = Arc::clone(&engine.sources.table);
+        Ok(Self(Arc::new(Inner {
+            table,
+            config,
+            turn: Default::default(),
+            links: Mutex::default(),
+        })))
+    }
+
+    /// Has `partitions` follow the server at `source`, which is `HOST:PORT`, whenever they are
+    /// replicas. It changes no role, and does not wait for the source.
+    ///
+    /// A replica gives up whatever its source lacks.
+    ///
+    /// # Errors
+    ///
+    /// If the address or a partition is not valid, or the host fails to
+    /// [remember](FollowerConfig::remember).
+    pub async fn follow(
+        &self,
+        source: &str,
+        partitions: impl IntoIterator<Item = PartitionId>,
+    ) -> Result<(), Error> {
+        let partitions = checked(&self.0.table, partitions)?;
+        if !partitions.is_empty() {
+            self.assign(source, &partitions).await?;
+        }
+        Ok(())
+    }
+
+    /// Each source that a replica follows at the moment.
+    pub fn sources(&self) -> Vec<SourceStats> {
+        let links = self.0.links.lock();
+        let all = links.by_address.values().map(|link| link.stats());
+        all.filter(|source| !source.replicas.is_empty()).collect()
+    }
+
+    /// `partitions` is not empty.
+    async fn assign(&self, source: &str, partitions: &[PartitionId]) -> Result<Arc<Link>, Error> {
+        host_and_port(source)?;
+        let _turn = self.0.turn.lock().await;
+        if let Some(remember) = self.0.config.remember.clone() {
+            let (source, partitions) = (source.to_owned(), partitions.to_vec());
+            let remembered =
+                tokio::task::spawn_blocking(move || remember(&source, &partitions)).await;
+            remembered
+                .map_err(BoxError::from)
+                .flatten()
+                .map_err(Error::Host)?;
+        }
+        let Links { by_address, tasks } = &mut *self.0.links.lock();
+        while tasks.try_join_next().is_some() {}
+        by_address.retain(|address, link| address == source || link.release(partitions));
+        let link = by_address.entry(source.to_owned()).or_insert_with(|| {
+            let link = Link::new(&self.0.table, source);
+            tasks.spawn(link::run(Arc::clone(&link), self.0.config.clone()));
+            link
+        });
+        link.assign(partitions);
+        Ok(Arc::clone(link))
+    }
+}
+
+impl fmt::Debug for Follower {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Follower")
+            .field("config", &self.0.config)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,228 @@
+//! Taking partitions over from a server, from wherever an earlier attempt got to.
+
+use super::{Follower, FollowerConfig};
+use crate::change::{PartitionId, Seqno};
+use crate::dcp::MoveStep;
+use crate::net::admin::{change, checked};
+use crate::net::client::Client;
+use crate::net::control::PartitionStatus;
+use crate::net::dial::host_and_port;
+use crate::net::error::Error;
+use crate::partition::{AdminError, Appointment, PartitionInfo, PartitionTable, Role};
+use crate::store::Store;
+
+/// Connects to a source that this node can replicate from.
+pub(super) async fn connect(
+    table: &PartitionTable,
+    source: &str,
+    config: &FollowerConfig,
+) -> Result<Client, Error> {
+    let client = Client::connect(source, &config.client).await?;
+    let (here, there) = (table.count(), client.partition_count());
+    if here != there {
+        return Err(Error::PartitionCount { here, there });
+    }
+    if client.name() == config.name {
+        return Err(Error::SameName(config.name.clone()));
+    }
+    Ok(client)
+}
+
+/// What a partition needs before its takeover, or in place of one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Plan {
+    Take,
+    /// The source has restarted, and this copy has not taken its place.
+    ConfirmSourceAndTake,
+    /// This copy was created active, and has never been written to.
+    StepDownAndTake,
+    /// This copy has restarted since it took over.
+    Confirm,
+    Nothing,
+}
+
+fn plan(source: &PartitionInfo, here: &PartitionInfo, name: &str) -> Option<Plan> {
+    let with_role = |info: &PartitionInfo, role| PartitionInfo {
+        role: Some(role),
+        ..info.clone()
+    };
+    let has_arrived = || {
+        let fenced = PartitionInfo {
+            moving_to: Some(name.to_owned()),
+            ..with_role(source, Role::Dead)
+        };
+        let has_yielded =
+            source.moving_to == fenced.moving_to || source.role == Some(Role::Replica);
+        has_yielded
+            && MoveStep::of(&fenced, &with_role(here, Role::Active), name) == MoveStep::Arrived
+    };
+    let is_unused = here.role == Some(Role::Active) && here.high_seqno == Seqno::ZERO;
+    match MoveStep::of(source, here, name) {
+        MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
+            Some(Plan::Take)
+        }
+        MoveStep::Arrived | MoveStep::Finished => Some(Plan::Nothing),
+        _ if source.unconfirmed && here.role.is_some_and(Role::follows) => {
+            Some(Plan::ConfirmSourceAndTake)
+        }
+        _ if is_unused && source.role == Some(Role::Active) => Some(Plan::StepDownAndTake),
+        _ if here.unconfirmed && has_arrived() => Some(Plan::Confirm),
+        _ => None,
+    }
+}
+
+fn describe(info: &PartitionInfo) -> String {
+    match (info.role, &info.moving_to) {
+        _ if info.unconfirmed => "waiting to be confirmed as active".to_owned(),
+        (Some(_), Some(node)) => format!("moving to {node:?}"),
+        (Some(role), None) => role.to_string(),
+        (None, _) => "out of service".to_owned(),
+    }
+}
+
+fn not_moved(source: &PartitionStatus, here: &PartitionInfo) -> Error {
+    let reason = format!(
+        "it is {} at the source and {} at the destination",
+        describe(&source.info),
+        describe(here)
+    );
+    Error::NotMoved {
+        partition: source.id,
+        reason,
+    }
+}
+
+/// No stream can begin between the steps, since this runs on the engine's thread.
+fn step_down_if_unused(
+    table: &PartitionTable,
+    store: &dyn Store,
+    partition: PartitionId,
+) -> Result<(), AdminError> {
+    table.appoint(store, partition, Appointment::To(Role::Replica))?;
+    if table.head(partition).high() == Seqno::ZERO {
+        return Ok(());
+    }
+    table.appoint(store, partition, Appointment::To(Role::Active))?;
+    Err(AdminError::Active(partition))
+}
+
+impl Follower {
+    /// Moves `partitions` here from the server at `source`, which must
+    /// [allow control](crate::net::ServerConfig::allow_control). Its writers are refused only for
+    /// the last round trips. It ends as a replica, and its topology comes here. If `own_address`
+    /// is given, it then follows this node there.
+    ///
+    /// Each must be a replica here, or have never been written to. Calling this again finishes a
+    /// move that was cut, even by a restart of either node.
+    ///
+    /// # Errors
+    ///
+    /// If the source cannot be reached or refuses, or a partition has [not moved](Error::NotMoved).
+    /// Those that did move are finished all the same.
+    pub async fn take_over(
+        &self,
+        source: &str,
+        partitions: impl IntoIterator<Item = PartitionId>,
+        own_address: Option<&str>,
+    ) -> Result<(), Error> {
+        let partitions = checked(&self.0.table, partitions)?;
+        own_address.map(host_and_port).transpose()?;
+        let mut client = connect(&self.0.table, source, &self.0.config).await?;
+        // A source that would refuse the last step should do so before the first.
+        match own_address {
+            Some(address) => client.follow(&[], address).await?,
+            None => client.set_role(&[], Role::Replica).await?,
+        }
+        let to_take = self.get_ready(&mut client, &partitions).await?;
+        let taken = self.take(source, &to_take).await;
+        let finished = self.finish(&mut client, &partitions, own_address).await;
+        taken.and(finished)
+    }
+
+    /// Changes nothing unless every partition can move. Returns those that need a takeover.
+    async fn get_ready(
+        &self,
+        client: &mut Client,
+        partitions: &[PartitionId],
+    ) -> Result<Vec<PartitionId>, Error> {
+        let (table, name) = (&self.0.table, &self.0.config.name);
+        let mut plans = Vec::new();
+        for source in client.status(partitions).await?.partitions {
+            let here = table.info(source.id);
+            plans.push((
+                source.id,
+                plan(&source.info, &here, name).ok_or_else(|| not_moved(&source, &here))?,
+            ));
+        }
+        for &(id, plan) in &plans {
+            match plan {
+                Plan::ConfirmSourceAndTake => client.set_role(&[id], Role::Active).await?,
+                Plan::StepDownAndTake => {
+                    change(table, move |table, store| {
+                        step_down_if_unused(table, store, id)
+                    })
+                    .await?
+                }
+                Plan::Confirm => {
+                    change(table, move |table, store| {
+                        table.appoint(store, id, Appointment::To(Role::Active))
+                    })
+                    .await?
+                }
+                Plan::Take | Plan::Nothing => {}
+            }
+        }
+        plans.retain(|(_, plan)| !matches!(plan, Plan::Confirm | Plan::Nothing));
+        Ok(plans.into_iter().map(|(id, _)| id).collect())
+    }
+
+    async fn take(&self, source: &str, partitions: &[PartitionId]) -> Result<(), Error> {
+        if partitions.is_empty() {
+            return Ok(());
+        }
+        let link = self.assign(source, partitions).await?;
+        let takeovers = Vec::from_iter(partitions.iter().map(|&id| (id, link.take_over(id))));
+        let mut outcome = Ok(());
+        for (partition, taken) in takeovers {
+            let problem = taken
+                .await
+                .unwrap_or_else(|_| Some("another change took its place".to_owned()));
+            outcome = outcome
+                .and(problem.map_or(Ok(()), |reason| Err(Error::NotMoved { partition, reason })));
+        }
+        outcome
+    }
+
+    /// The source's role changes last, so until all is done, the move shows as unfinished.
+    async fn finish(
+        &self,
+        client: &mut Client,
+        partitions: &[PartitionId],
+        own_address: Option<&str>,
+    ) -> Result<(), Error> {
+        let (table, name) = (&self.0.table, &self.0.config.name);
+        let (mut arrived, mut outcome) = (Vec::new(), Ok(()));
+        for source in client.status(partitions).await?.partitions {
+            let (id, here) = (source.id, table.info(source.id));
+            match MoveStep::of(&source.info, &here, name) {
+                MoveStep::Arrived => arrived.push(id),
+                MoveStep::Finished => continue,
+                _ => {
+                    outcome = outcome.and(Err(not_moved(&source, &here)));
+                    continue;
+                }
+            }
+            if let Some(topology) = source.info.topology.map(|topology| topology.moved_to(name)) {
+                change(table, move |table, store| {
+                    table.set_topology(store, id, Some(topology))
+                })
+                .await?;
+            }
+        }
+        if let Some(address) = own_address {
+            client.follow(&arrived, address).await?;
+        }
+        client.set_role(&arrived, Role::Replica).await?;
+        outcome
+    }
+}

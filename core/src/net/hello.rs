@@ -1,0 +1,68 @@
+//! The features that a client and a server agree on.
+
+use crate::dcp::Features;
+
+/// The name of the one bucket.
+pub(super) const BUCKET: &str = "default";
+
+const NO_DELAY: u16 = 0x03;
+pub(super) const MUTATION_TOKENS: u16 = 0x04;
+const XATTRS: u16 = 0x06;
+pub(super) const EXTENDED_ERRORS: u16 = 0x07;
+const SELECT_BUCKET: u16 = 0x08;
+pub(super) const SNAPPY: u16 = 0x0a;
+pub(super) const JSON: u16 = 0x0b;
+const FLEXIBLE_FRAMES: u16 = 0x10;
+const SYNC_WRITES: u16 = 0x11;
+pub(super) const COLLECTIONS: u16 = 0x12;
+
+const SUPPORTED: [u16; 10] = [
+    NO_DELAY,
+    MUTATION_TOKENS,
+    XATTRS,
+    EXTENDED_ERRORS,
+    SELECT_BUCKET,
+    SNAPPY,
+    JSON,
+    FLEXIBLE_FRAMES,
+    SYNC_WRITES,
+    COLLECTIONS,
+];
+
+/// Some of the features that we support, one bit each.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Agreed(u32);
+
+impl Agreed {
+    pub(super) fn all() -> Self {
+        Self::among(SUPPORTED)
+    }
+
+    fn among(codes: impl IntoIterator<Item = u16>) -> Self {
+        let supported = codes.into_iter().filter(|code| SUPPORTED.contains(code));
+        Self(supported.fold(0, |bits, code| bits | 1 << code))
+    }
+
+    pub(super) fn parse(value: &[u8]) -> Option<Self> {
+        let (codes, rest) = value.as_chunks();
+        rest.is_empty()
+            .then(|| Self::among(codes.iter().copied().map(u16::from_be_bytes)))
+    }
+
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        let agreed = SUPPORTED.into_iter().filter(|&code| self.has(code));
+        agreed.flat_map(u16::to_be_bytes).collect()
+    }
+
+    pub(super) fn has(self, code: u16) -> bool {
+        self.0 & 1 << code != 0
+    }
+
+    pub(super) fn for_dcp(self) -> Features {
+        Features {
+            collections: self.has(COLLECTIONS),
+            snappy: self.has(SNAPPY),
+            xattrs: self.has(XATTRS),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The server's side of one connection's login.
+
+use ring::hmac;
+use subtle::ConstantTimeEq;
+
+use super::Credentials;
+use super::scram::{Challenge, Hash, Verifier, random_text};
+use crate::dcp::wire::Status;
+use crate::sync::Arc;
+
+/// A client may try each mechanism in turn.
+const MAX_FAILURES: u32 = 4;
+
+/// A server's one user. It does not hold the password.
+pub(crate) struct Account {
+    user: String,
+    salt: String,
+    /// Compared in place of the password, so that the time does not depend even on its length.
+    password_tag: hmac::Tag,
+    verifiers: [Verifier; 3],
+}
+
+impl Account {
+    pub(crate) fn new(Credentials { user, password }: Credentials) -> Result<Self, &'static str> {
+        if [&user, &password]
+            .iter()
+            .any(|text| !(1..=512).contains(&text.len()) || text.contains('\0'))
+        {
+            return Err("a user's name and password have 1 to 512 bytes, and no NUL");
+        }
+        let salt = random_text().map_err(|_| "the system gave no random salt")?;
+        Ok(Self {
+            password_tag: Hash::Sha256.sign(salt.as_bytes(), password.as_bytes()),
+            verifiers: Hash::ALL.map(|hash| Verifier::new(hash, &password, salt.as_bytes())),
+            user,
+            salt,
+        })
+    }
+
+    fn accepts_plain(&self, message: &[u8]) -> bool {
+        let [acting_as, user, password] = Vec::from_iter(message.split(|&byte| byte == 0))[..]
+        else {
+            return false;
+        };
+        let tag = Hash::Sha256.sign(self.salt.as_bytes(), password);
+        let is_right =
+            user.ct_eq(self.user.as_bytes()) & tag.as_ref().ct_eq(self.password_tag.as_ref());
+        bool::from(is_right) && (acting_as.is_empty() || acting_as == user)
+    }
+
+    fn verifier(&self, mechanism: &[u8]) -> Option<&Verifier> {
+        let is_named = |verifier: &&Verifier| verifier.hash.mechanism().as_bytes() == mechanism;
+        self.verifiers.iter().find(is_named)
+    }
+}
+
+/// With no account it is open from the start, and takes any PLAIN login.
+pub(crate) struct Gate {
+    account: Option<Arc<Account>>,
+    challenge: Option<Challenge>,
+    is_open: bool,
+    failures: u32,
+}
+
+impl Gate {
+    pub(crate) fn new(account: Option<Arc<Account>>) -> Self {
+        Self {
+            is_open: account.is_none(),
+            account,
+            challenge: None,
+            failures: 0,
+        }
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(crate) fn has_had_enough(&self) -> bool {
+        self.failures >= MAX_FAILURES
+    }
+
+    /// SCRAM proves that the server knows the password too, so it needs one.
+    pub(crate) fn mechanisms(&self) -> String {
+        let scram = self
+            .account
+            .iter()
+            .flat_map(|_| Hash::ALL.map(Hash::mechanism));
+        Vec::from_iter(scram.chain(["PLAIN"])).join(" ")
+    }
+
+    pub(crate) fn start(&mut self, mechanism: &[u8], message: &[u8]) -> (Status, String) {
+        self.challenge = None;
+        let account = self.account.as_deref();
+        if mechanism == b"PLAIN" {
+            let is_right = account.is_none_or(|account| account.accepts_plain(message));
+            return self.conclude(is_right.then(String::new));
+        }
+        let started = account.and_then(|account| {
+            let (verifier, message) = (account.verifier(mechanism)?, str::from_utf8(message).ok()?);
+            Challenge::new(verifier, &account.user, message, &random_text().ok()?)
+        });
+        let Some((challenge, server_first)) = started else {
+            return self.conclude(None);
+        };
+        self.challenge = Some(challenge);
+        (Status::AUTH_CONTINUE, server_first)
+    }
+
+    pub(crate) fn step(&mut self, message: &[u8]) -> (Status, String) {
+        let server_final = self.challenge.take().and_then(|challenge| {
+            let verifier = self
+                .account
+                .as_ref()?
+                .verifier(challenge.hash.mechanism().as_bytes())?;
+            challenge.check(verifier, str::from_utf8(message).ok()?)
+        });
+        self.conclude(server_final)
+    }
+
+    fn conclude(&mut self, last_message: Option<String>) -> (Status, String) {
+        self.is_open |= last_message.is_some();
+        self.failures += u32::from(last_message.is_none());
+        last_message.map_or((Status::AUTH_ERROR, String::new()), |last| {
+            (Status::SUCCESS, last)
+        })
+    }
+}

@@ -1,0 +1,33 @@
+//! Logging in, with SCRAM or PLAIN. It does no I/O.
+
+mod gate;
+pub(super) mod scram;
+
+pub(super) use gate::{Account, Gate};
+
+use std::fmt;
+
+/// A user's name and password. `Debug` leaves the password out.
+#[derive(Clone)]
+pub struct Credentials {
+    user: String,
+    password: String,
+}
+
+impl Credentials {
+    /// Both are used as they are, with no Unicode normalisation, as Couchbase's clients do.
+    pub fn new(user: impl Into<String>, password: impl Into<String>) -> Self {
+        Self {
+            user: user.into(),
+            password: password.into(),
+        }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials")
+            .field("user", &self.user)
+            .finish_non_exhaustive()
+    }
+}

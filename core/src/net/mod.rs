@@ -1,0 +1,70 @@
+//! An engine on the network, over TCP or TLS, on tokio.
+//!
+//! | To | Use |
+//! |---|---|
+//! | serve an engine to subscribers, replicas and Couchbase's clients | [`Server`] |
+//! | keep replicas in step with a server, or take partitions over from it | [`Follower`] |
+//! | subscribe to a server | [`RemoteSubscription`] |
+//! | read and write a server's documents, or control it | [`Client`] |
+//!
+//! None of them calls the store on the runtime's threads, or keeps the engine from closing.
+//!
+//! ```
+//! # #[cfg(feature = "memory")]
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! use seqfeed::net::{Follower, FollowerConfig, Server, ServerConfig};
+//! use seqfeed::stores::memory::MemoryStore;
+//! use seqfeed::{Config, Engine, Role};
+//!
+//! let active = Engine::open(MemoryStore::new(), Config::new())?;
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+//! let address = listener.local_addr()?.to_string();
+//! let server = Server::new(&active, ServerConfig::new("a").allow_control())?;
+//! tokio::spawn(server.serve(listener));
+//!
+//! let replica = Engine::open(MemoryStore::new(), Config::new().role(Role::Replica))?;
+//! let follower = Follower::new(&replica, FollowerConfig::new("b"))?;
+//! follower.follow(&address, [0]).await?;
+//!
+//! follower.take_over(&address, [0], None).await?;
+//! assert_eq!(replica.partition(0)?.info().role, Some(Role::Active));
+//! # Ok(()) }
+//! # #[cfg(not(feature = "memory"))] fn main() {}
+//! ```
+
+// Each module uses only those before it.
+mod error;
+
+mod socket;
+
+mod login;
+
+mod hello;
+
+mod document;
+
+mod control;
+
+mod admin;
+
+mod dial;
+
+mod client;
+
+mod remote;
+
+mod follower;
+
+mod server;
+
+pub use client::Client;
+pub use control::{NodeStatus, PartitionStatus};
+pub use dial::ClientConfig;
+pub use document::{Answer, Condition, Content, Document, Documents, Key, Refusal, Write, Written};
+pub use error::Error;
+pub use follower::{Follower, FollowerConfig, SourceStats};
+pub use login::Credentials;
+pub use remote::RemoteSubscription;
+pub use server::{Server, ServerConfig, ServerStats, StreamStats};
+/// The version of rustls whose configurations this module takes.
+pub use tokio_rustls::rustls;

@@ -1,0 +1,246 @@
+//! A subscription on the wire.
+//!
+//! DCP drops superseded versions, sends what is not yet durable, and has no key filter. So to give
+//! the very events of a local subscription, the server runs one, and sends those.
+
+use std::collections::BTreeMap;
+
+use crate::batch::Batch;
+use crate::change::{Kind as EntryKind, PartitionId, Seqno};
+use crate::dcp::wire::{Frame, Kind};
+use crate::event::{EndReason, Event, Rollback, StreamEnd};
+use crate::history::envelope::Fields;
+use crate::history::{DecodeError, Filter, Position, Positions};
+use crate::log::record;
+use crate::net::control::EVENT;
+use crate::partition::Visibility;
+use crate::stream::Shape;
+use crate::subscription::Request;
+
+const VERSION: u8 = 1;
+/// A longer batch is sent in parts.
+const PART_BYTES: usize = 256 << 10;
+const MALFORMED: DecodeError = DecodeError::Damaged("the message is malformed");
+
+// The flags of a request.
+const FROM_NOW: u8 = 1;
+const UNTIL_NOW: u8 = 2;
+const LATEST_ONLY: u8 = 4;
+const INCLUDE_BUFFERED: u8 = 8;
+const HAS_PARTITIONS: u8 = 16;
+
+// The one byte of an event's extras.
+const PART: u8 = 1;
+const BATCH: u8 = 2;
+const ROLLBACK: u8 = 3;
+const END: u8 = 4;
+const FAILED: u8 = 5;
+const STALLED: u8 = 6;
+const DONE: u8 = 7;
+
+const REASONS: [EndReason; 5] = [
+    EndReason::Reached,
+    EndReason::Deleted,
+    EndReason::FilterEmpty,
+    EndReason::StateChanged,
+    EndReason::Closed,
+];
+
+/// Both ends know the subscription's filter, so no position carries it.
+pub(crate) fn encode_positions<'a>(positions: impl IntoIterator<Item = &'a Position>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for position in positions {
+        position.clone().with_filter(None).encode(&mut bytes);
+    }
+    bytes
+}
+
+pub(crate) fn decode_position(bytes: &[u8]) -> Result<Position, DecodeError> {
+    Position::decode(&mut Fields(bytes))
+}
+
+pub(crate) fn decode_positions(mut fields: Fields<'_>) -> Result<Positions, DecodeError> {
+    std::iter::from_fn(|| (!fields.is_empty()).then(|| Position::decode(&mut fields))).collect()
+}
+
+/// Its filter must have been checked.
+pub(super) fn encode_request(request: &Request) -> Vec<u8> {
+    let flags = [
+        (request.from_now, FROM_NOW),
+        (request.until_now, UNTIL_NOW),
+        (request.shape == Shape::FilteredLatestOnly, LATEST_ONLY),
+        (
+            request.visibility == Visibility::Published,
+            INCLUDE_BUFFERED,
+        ),
+        (request.partitions.is_some(), HAS_PARTITIONS),
+    ];
+    let mut bytes = vec![
+        VERSION,
+        flags
+            .iter()
+            .map(|&(is_set, flag)| u8::from(is_set) * flag)
+            .sum(),
+    ];
+    if let Some(partitions) = &request.partitions {
+        bytes.extend((partitions.len() as u32).to_be_bytes());
+        bytes.extend(partitions.iter().flat_map(|id| id.to_be_bytes()));
+    }
+    bytes.extend((request.ends.len() as u32).to_be_bytes());
+    for (partition, end) in &request.ends {
+        bytes.extend(partition.to_be_bytes());
+        bytes.extend(end.0.to_be_bytes());
+    }
+    Filter::encode(request.filter.clone().shared().as_deref(), &mut bytes);
+    bytes.extend(encode_positions(request.saved.iter()));
+    bytes
+}
+
+pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
+    let mut fields = Fields(bytes);
+    let (version, flags) = (fields.u8()?, fields.u8()?);
+    if version != VERSION || flags >= 2 * HAS_PARTITIONS {
+        return Err(DecodeError::NewerFormat(version));
+    }
+    let mut request = Request::from_start();
+    (request.from_now, request.until_now) = (flags & FROM_NOW != 0, flags & UNTIL_NOW != 0);
+    if flags & LATEST_ONLY != 0 {
+        request = request.latest_only();
+    }
+    if flags & INCLUDE_BUFFERED != 0 {
+        request = request.include_buffered();
+    }
+    if flags & HAS_PARTITIONS != 0 {
+        request.partitions = Some(
+            (0..fields.u32()?)
+                .map(|_| fields.u16())
+                .collect::<Result<_, _>>()?,
+        );
+    }
+    let ends = (0..fields.u32()?).map(|_| Ok((fields.u16()?, Seqno(fields.u64()?))));
+    request.ends = ends.collect::<Result<BTreeMap<_, _>, _>>()?;
+    request.filter = Filter::decode(&mut fields)?
+        .as_deref()
+        .cloned()
+        .unwrap_or_default();
+    request.saved = decode_positions(fields)?;
+    Ok(request)
+}
+
+/// What a server says to its subscriber. Positions come without their filter.
+pub(crate) enum Message<'a> {
+    /// Records of the batch that follows.
+    Part(&'a [u8]),
+    /// The last records of a batch, and the position after it.
+    Batch(&'a [u8], Position),
+    Rollback(Rollback),
+    End(StreamEnd),
+    Failed(PartitionId, &'a str),
+    /// Every stream that is left waits for a resume, after this many.
+    Stalled(u64),
+    Done,
+}
+
+impl<'a> Message<'a> {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        let mut send = |kind, partition, key: &[u8], value: &[u8]| {
+            let frame = Frame {
+                extras: &[kind],
+                key,
+                value,
+                ..Frame::request(EVENT, partition, 0)
+            };
+            let encoded = frame.encode(out);
+            debug_assert!(encoded.is_ok(), "a part and one change fit in a frame");
+        };
+        match self {
+            Self::Part(records) => send(PART, 0, &[], records),
+            Self::Batch(records, at) => {
+                send(BATCH, at.partition(), &encode_positions([at]), records)
+            }
+            Self::Rollback(to) => send(ROLLBACK, to.partition, &[], &to.bound.0.to_be_bytes()),
+            Self::End(end) => {
+                let reason = REASONS
+                    .iter()
+                    .take_while(|&&known| known != end.reason)
+                    .count();
+                send(
+                    END,
+                    end.partition(),
+                    &encode_positions([&end.position]),
+                    &[reason as u8],
+                );
+            }
+            Self::Failed(partition, cause) => send(
+                FAILED,
+                *partition,
+                &[],
+                String::from_iter(cause.chars().take(4096)).as_bytes(),
+            ),
+            Self::Stalled(resumes) => send(STALLED, 0, &[], &resumes.to_be_bytes()),
+            Self::Done => send(DONE, 0, &[], &[]),
+        }
+    }
+
+    pub(super) fn decode(frame: &Frame<'a>) -> Result<Self, DecodeError> {
+        let (EVENT, Kind::Request { vbucket: partition }, &[kind]) =
+            (frame.opcode, frame.kind, frame.extras)
+        else {
+            return Err(MALFORMED);
+        };
+        let mut value = Fields(frame.value);
+        Ok(match kind {
+            PART => Self::Part(frame.value),
+            BATCH => Self::Batch(frame.value, decode_position(frame.key)?),
+            ROLLBACK => Self::Rollback(Rollback {
+                partition,
+                bound: Seqno(value.u64()?),
+            }),
+            END => Self::End(StreamEnd {
+                reason: *REASONS.get(usize::from(value.u8()?)).ok_or(MALFORMED)?,
+                position: decode_position(frame.key)?,
+            }),
+            FAILED => Self::Failed(
+                partition,
+                str::from_utf8(frame.value).map_err(|_| MALFORMED)?,
+            ),
+            STALLED => Self::Stalled(value.u64()?),
+            DONE => Self::Done,
+            _ => return Err(MALFORMED),
+        })
+    }
+}
+
+pub(crate) fn encode_event(event: Event, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
+    match event {
+        Event::Batch(batch) => encode_batch(&batch, scratch, out),
+        Event::Rollback(rollback) => Message::Rollback(rollback).encode(out),
+        Event::End(end) => Message::End(end).encode(out),
+    }
+}
+
+fn encode_batch(batch: &Batch, part: &mut Vec<u8>, out: &mut Vec<u8>) {
+    let is_shown = |kind| {
+        !matches!(
+            kind,
+            EntryKind::Prepare(_) | EntryKind::Abort(_) | EntryKind::Advance
+        )
+    };
+    for entry in batch.entries().filter(|entry| is_shown(entry.kind)) {
+        if part.len() >= PART_BYTES {
+            Message::Part(part).encode(out);
+            part.clear();
+        }
+        record::append(&entry, part);
+    }
+    Message::Batch(part, batch.position().clone()).encode(out);
+    part.clear();
+    part.shrink_to(2 * PART_BYTES);
+}
+
+/// Whether `records` are whole, and lead in order from above `after` to no further than `through`.
+pub(super) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> bool {
+    let mut reader = record::Reader(records);
+    let in_order = reader.all(|entry| std::mem::replace(&mut after, entry.seqno()) < entry.seqno());
+    in_order && reader.0.is_empty() && after <= through
+}

@@ -1,0 +1,248 @@
+//! Subscribing to a server.
+
+pub(super) mod codec;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use super::control::{RESUME, SUBSCRIBE};
+use super::dial::{ClientConfig, Connection};
+use super::error::{Error, malformed};
+use crate::batch::Batch;
+use crate::change::PartitionId;
+use crate::event::{EndReason, Event, RecvError, Rollback};
+use crate::history::envelope::Fields;
+use crate::history::{Filter, Position, Positions};
+use crate::log::Records;
+use crate::store::{BoxError, StoreError};
+use crate::subscription::{Request, ResumeError, check_resume};
+use crate::sync::Arc;
+use codec::Message;
+
+/// A [`Subscription`](crate::Subscription) to the engine of a [`Server`](super::Server).
+///
+/// It gets the same events for the same request, and positions from either are good for both.
+/// If the connection is lost, connect again from the [positions](Self::positions).
+///
+/// It is also a [`futures_core::Stream`] of `Result<Event, Error>`, which ends after a lost connection.
+pub struct RemoteSubscription {
+    /// `None` once it has failed.
+    connection: Option<Connection>,
+    streams: Streams,
+}
+
+/// What the events so far have said of the server's streams.
+struct Streams {
+    filter: Option<Arc<Filter>>,
+    positions: Positions,
+    rollbacks: BTreeMap<PartitionId, Rollback>,
+    /// The start of a batch.
+    records: Vec<u8>,
+    max_batch_bytes: usize,
+    resumes: u64,
+    /// No event will come before the next resume.
+    is_stalled: bool,
+    is_done: bool,
+}
+
+impl RemoteSubscription {
+    /// Connects to `address`, which is `HOST:PORT`, and subscribes. It is live on return.
+    ///
+    /// # Errors
+    ///
+    /// If the connection or the login fails, or either end refuses the request.
+    pub async fn connect(
+        address: &str,
+        config: &ClientConfig,
+        request: impl Into<Request>,
+    ) -> Result<Self, Error> {
+        let request = request.into();
+        let filter = request.filter()?;
+        let mut connection = Connection::open(address, config).await?;
+        let reply = connection
+            .ask(SUBSCRIBE, "", &codec::encode_request(&request))
+            .await?;
+        let positions = codec::decode_positions(Fields(reply.value)).map_err(malformed)?;
+        let streams = Streams {
+            positions: positions
+                .into_iter()
+                .map(|at| at.with_filter(filter.as_ref()))
+                .collect(),
+            filter,
+            rollbacks: BTreeMap::new(),
+            records: Vec::new(),
+            max_batch_bytes: config.max_batch_bytes,
+            resumes: 0,
+            is_stalled: false,
+            is_done: false,
+        };
+        Ok(Self {
+            connection: Some(connection),
+            streams,
+        })
+    }
+
+    /// The next event. `None` once every stream has ended. Dropping the future loses nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Recv`] where a local subscription would fail, and this one too can go on. After any
+    /// other error the connection is gone, and every later call gives [`Error::Closed`].
+    pub async fn recv(&mut self) -> Result<Option<Event>, Error> {
+        poll_fn(|context| self.poll_recv(context)).await
+    }
+
+    /// As [`recv`](Self::recv), but arranges for the task to be woken.
+    pub fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
+        let next = ready!(self.poll_connection(context));
+        if next
+            .as_ref()
+            .is_err_and(|error| !matches!(error, Error::Recv(_)))
+        {
+            self.connection = None;
+        }
+        Poll::Ready(next)
+    }
+
+    fn poll_connection(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
+        let (connection, streams) = (
+            self.connection.as_mut().ok_or(Error::Closed)?,
+            &mut self.streams,
+        );
+        while !streams.is_done {
+            if let Some(&rollback) = streams
+                .rollbacks
+                .values()
+                .next()
+                .filter(|_| streams.is_stalled)
+            {
+                return Poll::Ready(Err(RecvError::MustResume(rollback).into()));
+            }
+            let _ = connection.outbox.poll_flush(context)?;
+            ready!(connection.inbox.poll_wait(context))?;
+            if let Some(frame) = connection.inbox.take()?
+                && let Some(event) = streams.hear(Message::decode(&frame).map_err(malformed)?)?
+            {
+                return Poll::Ready(Ok(Some(event)));
+            }
+        }
+        Poll::Ready(Ok(None))
+    }
+
+    /// As [`Subscription::positions`](crate::Subscription::positions). Never waits.
+    pub fn positions(&self) -> Positions {
+        self.streams.positions.clone()
+    }
+
+    /// As [`Subscription::resume`](crate::Subscription::resume). Never waits: the next
+    /// [`recv`](Self::recv) tells the server.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
+        let (streams, partition) = (&mut self.streams, position.partition());
+        let rollback = streams.rollbacks.get(&partition).copied();
+        check_resume(rollback.zip(streams.positions.get(partition)), &position)?;
+        if let Some(connection) = &mut self.connection {
+            let sent = connection.send(RESUME, "", &codec::encode_positions([&position]));
+            debug_assert!(sent.is_ok(), "a position is small");
+        }
+        streams.rollbacks.remove(&partition);
+        streams.move_to(position);
+        (streams.resumes, streams.is_stalled) = (streams.resumes + 1, false);
+        Ok(())
+    }
+}
+
+impl Streams {
+    fn move_to(&mut self, position: Position) -> Position {
+        let position = position.with_filter(self.filter.as_ref());
+        self.positions.set(position.clone());
+        position
+    }
+
+    fn gather(&mut self, records: &[u8]) -> Result<(), Error> {
+        let (bytes, limit) = (self.records.len() + records.len(), self.max_batch_bytes);
+        if bytes > limit {
+            return Err(Error::TooLarge { bytes, limit });
+        }
+        self.records.extend_from_slice(records);
+        Ok(())
+    }
+
+    fn position(&self, partition: PartitionId) -> Result<&Position, Error> {
+        self.positions.get(partition).ok_or(Error::protocol(
+            "it sent an event of a partition that has no stream",
+        ))
+    }
+
+    fn hear(&mut self, message: Message<'_>) -> Result<Option<Event>, Error> {
+        match message {
+            Message::Part(records) => self.gather(records)?,
+            Message::Batch(records, position) => {
+                self.gather(records)?;
+                let records = std::mem::take(&mut self.records);
+                if !codec::are_between(
+                    &records,
+                    self.position(position.partition())?.seqno(),
+                    position.seqno(),
+                ) {
+                    return Err(Error::protocol(
+                        "it sent a batch that is malformed or out of order",
+                    ));
+                }
+                return Ok(Some(Event::Batch(Batch::new(
+                    Records::owned(records),
+                    self.move_to(position),
+                    None,
+                ))));
+            }
+            Message::Rollback(rollback) => {
+                self.position(rollback.partition)?;
+                self.rollbacks.insert(rollback.partition, rollback);
+                return Ok(Some(Event::Rollback(rollback)));
+            }
+            Message::End(mut end) => {
+                self.position(end.partition())?;
+                self.rollbacks.remove(&end.partition());
+                end.position = self.move_to(end.position);
+                if end.reason == EndReason::Deleted {
+                    self.move_to(Position::start(end.partition()));
+                }
+                return Ok(Some(Event::End(end)));
+            }
+            Message::Failed(partition, cause) => {
+                self.rollbacks.remove(&partition);
+                let cause = StoreError::Failed(BoxError::from(cause).into());
+                return Err(RecvError::Store { partition, cause }.into());
+            }
+            // A resume may have crossed it on the wire.
+            Message::Stalled(resumes) => self.is_stalled = resumes == self.resumes,
+            Message::Done => self.is_done = true,
+        }
+        Ok(None)
+    }
+}
+
+impl futures_core::Stream for RemoteSubscription {
+    type Item = Result<Event, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        match self.connection {
+            Some(_) => self.poll_recv(context).map(Result::transpose),
+            None => Poll::Ready(None),
+        }
+    }
+}
+
+impl fmt::Debug for RemoteSubscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteSubscription")
+            .field("streams", &self.streams.positions.iter().len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,93 @@
+//! The cluster config: which node a client should ask about each partition.
+//!
+//! A node knows only of itself and of the sources of its replicas.
+
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::Shared;
+use crate::net::control::to_json;
+use crate::net::dial::host_and_port;
+use crate::net::hello::BUCKET;
+use crate::partition::Role;
+
+const HERE: i32 = 0;
+const NOWHERE: i32 = -1;
+
+#[derive(Default)]
+pub(super) struct Map {
+    layout: Layout,
+    /// When this layout was first given out, in microseconds. Clients keep the config with the
+    /// highest, from whichever node, so it must also rise across nodes and restarts.
+    revision: u64,
+}
+
+#[derive(Default, PartialEq, Eq)]
+struct Layout {
+    sources: Vec<String>,
+    /// The node of each partition's active copy and of its replica. Sources count from 1.
+    places: Vec<[i32; 2]>,
+}
+
+impl Layout {
+    fn of(shared: &Shared) -> Self {
+        let place = |partition| match shared.table().epoch(partition).role() {
+            Some(Role::Active) => [HERE, NOWHERE],
+            Some(Role::Replica) => [NOWHERE, HERE],
+            _ => [NOWHERE, NOWHERE],
+        };
+        let mut layout = Self {
+            sources: Vec::new(),
+            places: (0..shared.table().count()).map(place).collect(),
+        };
+        for (node, source) in (1..).zip(shared.followed()) {
+            layout.sources.push(source.address);
+            for partition in source.replicas {
+                layout.places[usize::from(partition)][0] = node;
+            }
+        }
+        layout
+    }
+}
+
+/// `port` is the one that the client has dialled.
+pub(super) fn config(shared: &Shared, port: u16, has_bucket: bool) -> Vec<u8> {
+    let mut map = shared.map.lock();
+    let layout = Layout::of(shared);
+    if layout != map.layout {
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .map_or(0, |since| since.as_micros() as u64);
+        *map = Map {
+            layout,
+            revision: now.max(map.revision + 1),
+        };
+    }
+    let (kv, management) = match shared.config.tls {
+        Some(_) => ("kvSSL", "mgmtSSL"),
+        None => ("kv", "mgmt"),
+    };
+    let mut here = json!({"services": {kv: port}, "thisNode": true, "hostname": "$HOST"});
+    if let Some(http_port) = shared.config.http_port {
+        here["services"][management] = http_port.into();
+    }
+    let sources = map
+        .layout
+        .sources
+        .iter()
+        .flat_map(|address| host_and_port(address));
+    let sources = sources.map(|(host, port)| json!({"services": {kv: port}, "hostname": host}));
+    let nodes = Vec::from_iter([here].into_iter().chain(sources));
+    let mut config = json!({"rev": map.revision, "nodesExt": nodes});
+    if has_bucket {
+        config["name"] = BUCKET.into();
+        config["nodeLocator"] = "vbucket".into();
+        config["bucketCapabilities"] =
+            json!(["collections", "durableWrite", "dcp", "cccp", "nodesExt"]);
+        config["nodes"] = Value::from_iter(nodes.iter().map(|_| json!({})));
+        config["vBucketServerMap"] =
+            json!({"hashAlgorithm": "CRC", "numReplicas": 1, "vBucketMap": map.layout.places});
+    }
+    to_json(&config)
+}

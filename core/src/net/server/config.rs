@@ -1,0 +1,122 @@
+//! A server's settings.
+
+use std::fmt;
+use std::time::Duration;
+
+use tokio_rustls::rustls;
+
+use crate::net::document::Documents;
+use crate::net::follower::Follower;
+use crate::net::login::Credentials;
+use crate::sync::Arc;
+
+/// How to make a [`Server`](super::Server). By default anyone who can connect may read the feed,
+/// and nobody may change anything.
+#[derive(Clone)]
+#[must_use]
+pub struct ServerConfig {
+    pub(super) name: String,
+    pub(super) credentials: Option<Credentials>,
+    pub(super) tls: Option<Arc<rustls::ServerConfig>>,
+    pub(super) documents: Option<Arc<dyn Documents>>,
+    pub(super) allows_control: bool,
+    pub(super) follower: Option<Follower>,
+    pub(super) http_port: Option<u16>,
+    pub(super) max_connections: usize,
+    pub(super) login_timeout: Duration,
+}
+
+impl ServerConfig {
+    /// `name` is this node's in a [`Topology`](crate::Topology), of 1 to 250 bytes.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            credentials: None,
+            tls: None,
+            documents: None,
+            allows_control: false,
+            follower: None,
+            http_port: None,
+            max_connections: 1024,
+            login_timeout: Duration::from_secs(10),
+        }
+    }
+
+    /// Allows nothing but the handshake until a client has logged in as this user, with
+    /// SCRAM-SHA512, SCRAM-SHA256, SCRAM-SHA1 or PLAIN. The name and the password have 1 to 512 bytes.
+    pub fn user(self, credentials: Credentials) -> Self {
+        Self {
+            credentials: Some(credentials),
+            ..self
+        }
+    }
+
+    /// Takes only TLS connections.
+    pub fn tls(self, tls: impl Into<Arc<rustls::ServerConfig>>) -> Self {
+        Self {
+            tls: Some(tls.into()),
+            ..self
+        }
+    }
+
+    /// Passes get, set, add, replace and delete on to the host. Without this they are refused.
+    pub fn documents(self, documents: impl Documents) -> Self {
+        Self {
+            documents: Some(Arc::new(documents)),
+            ..self
+        }
+    }
+
+    /// Lets clients set roles and topologies, take partitions over, and feed replicas.
+    pub fn allow_control(self) -> Self {
+        Self {
+            allows_control: true,
+            ..self
+        }
+    }
+
+    /// Reports on this node's follower, and sends clients on to its sources. With
+    /// [`allow_control`](Self::allow_control), clients can also tell it what to follow or take over.
+    pub fn follower(self, follower: Follower) -> Self {
+        Self {
+            follower: Some(follower),
+            ..self
+        }
+    }
+
+    /// Tells clients of a port on which the host answers HTTP, even if only with 404. gocbcore
+    /// does not start without one.
+    pub fn http_port(self, port: u16) -> Self {
+        Self {
+            http_port: Some(port),
+            ..self
+        }
+    }
+
+    /// How many connections there can be at once: 1,024 by default. Any more are closed unanswered.
+    pub fn max_connections(self, max_connections: usize) -> Self {
+        Self {
+            max_connections,
+            ..self
+        }
+    }
+
+    /// How long a client has for its TLS handshake and its login together. 10 s by default.
+    pub fn login_timeout(self, login_timeout: Duration) -> Self {
+        Self {
+            login_timeout,
+            ..self
+        }
+    }
+}
+
+impl fmt::Debug for ServerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerConfig")
+            .field("name", &self.name)
+            .field("has_tls", &self.tls.is_some())
+            .field("allows_control", &self.allows_control)
+            .field("max_connections", &self.max_connections)
+            .finish_non_exhaustive()
+    }
+}

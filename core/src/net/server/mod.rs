@@ -1,0 +1,215 @@
+//! Serving an engine.
+
+mod cluster;
+mod config;
+mod feed;
+mod handshake;
+mod orders;
+mod queries;
+mod replies;
+mod session;
+mod stats;
+
+pub use config::ServerConfig;
+pub use stats::{ServerStats, StreamStats};
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+use tracing::Instrument;
+
+use super::error::Error;
+use super::follower::{Follower, SourceStats};
+use super::login::Account;
+use super::socket::{self, Io};
+use crate::dcp::{Consumer, ConsumerConfig, SetupError};
+use crate::engine::Engine;
+use crate::partition::PartitionTable;
+use crate::stream::Sources;
+use crate::sync::{Arc, Mutex};
+use cluster::Map;
+use feed::Reader;
+use stats::Counters;
+
+/// How long requests that are under way have to finish, once a connection or the server is closing.
+const GRACE: Duration = Duration::from_secs(5);
+/// Accepting fails while the process has no file descriptor to spare.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves an engine to [subscribers](super::RemoteSubscription), [followers](Follower),
+/// [clients](super::Client), and Couchbase's own clients. It is cheap to clone.
+///
+/// A frame has up to 30 MiB, and before login up to 4 KiB.
+#[derive(Clone)]
+pub struct Server(Arc<Shared>);
+
+struct Shared {
+    sources: Arc<Sources>,
+    /// Its credentials have been made into `account`.
+    config: ServerConfig,
+    account: Option<Arc<Account>>,
+    counters: Counters,
+    /// By the number of their connection.
+    readers: Mutex<BTreeMap<u64, Reader>>,
+    map: Mutex<Map>,
+    /// Each connection that may have requests to finish holds a receiver.
+    is_stopping: watch::Sender<bool>,
+}
+
+impl Shared {
+    fn table(&self) -> &Arc<PartitionTable> {
+        &self.sources.table
+    }
+
+    fn followed(&self) -> Vec<SourceStats> {
+        self.config
+            .follower
+            .as_ref()
+            .map_or(Vec::new(), Follower::sources)
+    }
+}
+
+/// One of the connections that a server may have.
+struct Place(Arc<Shared>);
+
+impl Place {
+    fn take(shared: &Arc<Shared>) -> Option<Self> {
+        let is_free = shared
+            .counters
+            .connections
+            .add_within(1, shared.config.max_connections as u64);
+        shared.counters.refused_connections.add((!is_free).into());
+        is_free.then(|| Self(Arc::clone(shared)))
+    }
+
+    async fn serve(self, io: impl Io + 'static, port: u16) -> Result<(), Error> {
+        let timeout = self.0.config.login_timeout;
+        let began = tokio::time::Instant::now();
+        let halves = match self.0.config.tls.clone() {
+            None => socket::split(io),
+            Some(tls) => {
+                let accepted =
+                    tokio::time::timeout(timeout, TlsAcceptor::from(tls).accept(io)).await;
+                socket::split(accepted.map_err(|_| Error::Timeout(timeout))??)
+            }
+        };
+        session::run(
+            &self.0,
+            halves,
+            port,
+            timeout.saturating_sub(began.elapsed()),
+        )
+        .await
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.counters.connections.sub(1);
+    }
+}
+
+impl Server {
+    /// A server that does not listen yet. With a user, this computes for a few milliseconds.
+    ///
+    /// # Errors
+    ///
+    /// If its name, or its user's name or password, is empty or too long.
+    pub fn new(engine: &Engine, mut config: ServerConfig) -> Result<Self, Error> {
+        Consumer::new(engine, ConsumerConfig::new(&config.name))?;
+        let account = config.credentials.take().map(Account::new).transpose();
+        Ok(Self(Arc::new(Shared {
+            sources: Arc::clone(&engine.sources),
+            account: account.map_err(SetupError::Config)?.map(Arc::new),
+            config,
+            counters: Counters::default(),
+            readers: Mutex::default(),
+            map: Mutex::default(),
+            is_stopping: watch::Sender::new(false),
+        })))
+    }
+
+    /// Serves each connection to `listener` on a task of its own, until [`stop`](Self::stop).
+    /// Dropping the future closes them all at once.
+    pub async fn serve(self, listener: TcpListener) {
+        let (mut tasks, mut is_stopping) = (JoinSet::new(), self.0.is_stopping.subscribe());
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                Some(_) = tasks.join_next() => continue,
+                _ = is_stopping.wait_for(|&is_so| is_so) => break,
+            };
+            let (stream, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(cause) => {
+                    tracing::warn!(%cause, "a connection could not be accepted");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            let Some(place) = Place::take(&self.0) else {
+                tracing::debug!(%peer, "a connection is one too many");
+                continue;
+            };
+            let connection = async move {
+                let served = async {
+                    socket::tune(&stream)?;
+                    let port = stream.local_addr()?.port();
+                    place.serve(stream, port).await
+                };
+                match served.await {
+                    Ok(()) | Err(Error::Closed) => {}
+                    Err(cause) => {
+                        tracing::info!(cause = ?cause.to_string(), "a connection has failed")
+                    }
+                }
+            };
+            tasks.spawn(connection.instrument(tracing::info_span!("connection", %peer)));
+        }
+        drop((listener, is_stopping));
+        // Streams go on meanwhile, because a synchronous write needs its replicas.
+        let _ = tokio::time::timeout(GRACE, self.0.is_stopping.closed()).await;
+        tasks.shutdown().await;
+    }
+
+    /// Serves one connection of any kind, until it closes. Clients are told that they reach this
+    /// node on `port`.
+    ///
+    /// # Errors
+    ///
+    /// If there are too many connections, or this one fails or breaks the protocol.
+    pub async fn serve_connection(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        port: u16,
+    ) -> Result<(), Error> {
+        let place = Place::take(&self.0)
+            .ok_or(SetupError::Config("the server has too many connections"))?;
+        place.serve(io, port).await
+    }
+
+    /// Makes [`serve`](Self::serve) take no more connections or requests, give those under way up
+    /// to 5 s to be answered, and return. Never waits.
+    pub fn stop(&self) {
+        self.0.is_stopping.send_replace(true);
+    }
+
+    /// The figures of the server and its engine. Takes locks that are only ever held briefly.
+    pub fn stats(&self) -> ServerStats {
+        ServerStats::read(&self.0)
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("config", &self.0.config)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,280 @@
+//! Requests that only look at the engine, and never at its store.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::feed::Feed;
+use super::replies::{Asked, Denial};
+use super::{Shared, stats};
+use crate::change::{CollectionChange, PartitionId};
+use crate::dcp::wire::{Frame, Invalid, Opcode, Status, VbucketState};
+use crate::ledger::{Manifest, manifest_uid};
+use crate::net::control::{NodeJson, PartitionJson, PartitionStatus, to_json};
+use crate::net::error::require;
+use crate::partition::{PartitionInfo, PartitionTable, Role};
+use crate::sync::Arc;
+
+/// Clients choose their features by the number, so it is that of the protocol that we speak.
+const VERSION: &str = concat!("7.0.0-seqfeed-", env!("CARGO_PKG_VERSION"));
+/// The name of the one scope, and of its first collection.
+const DEFAULT: &str = "_default";
+/// Enough for a list of every partition.
+pub(super) const MAX_JSON_BYTES: usize = 64 << 10;
+
+pub(super) fn answer(
+    shared: &Shared,
+    frame: &Frame<'_>,
+    vbucket: u16,
+    asked: Asked,
+    out: &mut Vec<u8>,
+) -> Result<(), Denial> {
+    let table = shared.table();
+    match frame.opcode {
+        Opcode::PING => asked.reply(&[], out),
+        Opcode::VERSION => asked.reply(VERSION.as_bytes(), out),
+        Opcode::GET_ROLE => {
+            let state = VbucketState::from(open(table, vbucket)?.0);
+            asked.reply(&(state as u32).to_be_bytes(), out);
+        }
+        // Either end of DCP answers this without being open.
+        Opcode::GET_ALL_SEQNOS => {
+            out.extend(Feed::consumer(shared, asked.agreed.for_dcp())?.ask(frame)?)
+        }
+        Opcode::OBSERVE_SEQNO => asked.reply(&observe(table, vbucket, frame.value)?, out),
+        Opcode::STAT => {
+            for (key, value) in seqno_figures(table, frame.key)? {
+                asked.send(
+                    Frame {
+                        key: key.as_bytes(),
+                        value: value.to_string().as_bytes(),
+                        ..asked.success()
+                    },
+                    out,
+                );
+            }
+            asked.reply(&[], out);
+        }
+        Opcode::MANIFEST => asked.reply_json(
+            Status::SUCCESS,
+            &manifest_json(&newest_manifest(table)),
+            out,
+        ),
+        Opcode::COLLECTION_ID => {
+            let path = if frame.value.is_empty() {
+                frame.key
+            } else {
+                frame.value
+            };
+            collection_id(&newest_manifest(table), path, asked, out)?;
+        }
+        _ => {
+            return Err(Denial(
+                Status::UNKNOWN_COMMAND,
+                "seqfeed does not implement this command".to_owned(),
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn open(table: &PartitionTable, partition: PartitionId) -> Result<(Role, PartitionInfo), Invalid> {
+    let info = table.check(partition).ok().map(|()| table.info(partition));
+    info.and_then(|info| Some((info.role?, info)))
+        .ok_or(Invalid {
+            status: Status::NOT_MY_VBUCKET,
+            reason: "the vbucket is not here",
+        })
+}
+
+fn observe(
+    table: &PartitionTable,
+    partition: PartitionId,
+    uuid: &[u8],
+) -> Result<Vec<u8>, Invalid> {
+    let uuid = uuid.try_into().map(u64::from_be_bytes);
+    let uuid = uuid.map_err(|_| Invalid {
+        status: Status::EINVAL,
+        reason: "the value must be a uuid",
+    })?;
+    let (role, info) = open(table, partition)?;
+    require(
+        role != Role::Dead,
+        Status::NOT_MY_VBUCKET,
+        "the vbucket is dead",
+    )?;
+    let age = info
+        .failover_log
+        .iter()
+        .position(|branch| branch.uuid == uuid);
+    let age = age.ok_or(Invalid {
+        status: Status::KEY_ENOENT,
+        reason: "the vbucket has never had this uuid",
+    })?;
+    let mut fields = vec![
+        info.failover_log[0].uuid,
+        info.durable_seqno.0,
+        info.high_seqno.0,
+    ];
+    // An older branch is answered with how much of it has survived.
+    if let Some(next) = age.checked_sub(1) {
+        fields.extend([uuid, info.failover_log[next].start.0]);
+    }
+    let head = [u8::from(age > 0)]
+        .into_iter()
+        .chain(partition.to_be_bytes());
+    Ok(head
+        .chain(fields.into_iter().flat_map(u64::to_be_bytes))
+        .collect())
+}
+
+fn seqno_figures(table: &PartitionTable, group: &[u8]) -> Result<Vec<(String, u64)>, Invalid> {
+    let unknown = Invalid {
+        status: Status::KEY_ENOENT,
+        reason: "the only group is vbucket-seqno",
+    };
+    let partitions = match str::from_utf8(group)
+        .ok()
+        .and_then(|group| group.strip_prefix("vbucket-seqno"))
+    {
+        Some("") => {
+            Vec::from_iter((0..table.count()).filter_map(|id| Some((id, open(table, id).ok()?.1))))
+        }
+        argument => {
+            let id = argument
+                .and_then(|id| id.strip_prefix(' ')?.parse().ok())
+                .ok_or(unknown)?;
+            vec![(id, open(table, id)?.1)]
+        }
+    };
+    let figures = partitions.into_iter().flat_map(|(id, info)| {
+        let named = [
+            ("high_seqno", info.high_seqno.0),
+            ("abs_high_seqno", info.high_seqno.0),
+            ("last_persisted_seqno", info.durable_seqno.0),
+            ("high_prepared_seqno", info.high_prepared_seqno.0),
+            (
+                "uuid",
+                info.failover_log.first().map_or(0, |branch| branch.uuid),
+            ),
+        ];
+        named.map(|(name, value)| (format!("vb_{id}:{name}"), value))
+    });
+    Ok(figures.collect())
+}
+
+/// Each partition has its own, and a replica's can be behind.
+fn newest_manifest(table: &PartitionTable) -> Arc<Manifest> {
+    let all = (0..table.count()).map(|partition| table.manifest(partition));
+    all.max_by_key(|manifest| manifest_uid(manifest))
+        .unwrap_or_default()
+}
+
+fn collections(manifest: &Manifest) -> impl Iterator<Item = (u32, &str)> {
+    let created =
+        manifest
+            .values()
+            .filter_map(|event| match event.entry().collection_change()? {
+                CollectionChange::Created { id, name } => Some((id, name)),
+                CollectionChange::Dropped { .. } => None,
+            });
+    [(0, DEFAULT)].into_iter().chain(created)
+}
+
+fn manifest_json(manifest: &Manifest) -> Vec<u8> {
+    let collections = Vec::from_iter(
+        collections(manifest).map(|(id, name)| json!({"uid": format!("{id:x}"), "name": name})),
+    );
+    let scope = json!({"uid": "0", "name": DEFAULT, "collections": collections});
+    to_json(&json!({"uid": format!("{:x}", manifest_uid(manifest)), "scopes": [scope]}))
+}
+
+fn collection_id(
+    manifest: &Manifest,
+    path: &[u8],
+    asked: Asked,
+    out: &mut Vec<u8>,
+) -> Result<(), Invalid> {
+    let parts = str::from_utf8(path)
+        .ok()
+        .and_then(|path| path.split_once('.'));
+    let (scope, name) = parts.ok_or(Invalid {
+        status: Status::EINVAL,
+        reason: "the path must be scope.collection",
+    })?;
+    let (uid, name) = (
+        manifest_uid(manifest),
+        if name.is_empty() { DEFAULT } else { name },
+    );
+    let (status, context) = match collections(manifest).find(|&(_, known)| known == name) {
+        _ if !["", DEFAULT].contains(&scope) => {
+            (Status::UNKNOWN_SCOPE, "the only scope is _default")
+        }
+        None => (Status::UNKNOWN_COLLECTION, "there is no such collection"),
+        Some((id, _)) => {
+            let extras = [&uid.to_be_bytes()[..], &id.to_be_bytes()].concat();
+            asked.send(
+                Frame {
+                    extras: &extras,
+                    ..asked.success()
+                },
+                out,
+            );
+            return Ok(());
+        }
+    };
+    let refusal = json!({"manifest_uid": format!("{uid:x}"), "error": {"context": context}});
+    asked.reply_json(status, &to_json(&refusal), out);
+    Ok(())
+}
+
+pub(super) fn parse_json<T: serde::de::DeserializeOwned>(value: &[u8]) -> Result<T, Denial> {
+    require(
+        value.len() <= MAX_JSON_BYTES,
+        Status::E2BIG,
+        "the request is too long",
+    )?;
+    serde_json::from_slice(value)
+        .map_err(|cause| Denial(Status::EINVAL, format!("the request is malformed: {cause}")))
+}
+
+/// The value of each reply to a request for the status.
+pub(super) fn status<'a>(
+    shared: &'a Shared,
+    frame: &Frame<'_>,
+) -> Result<impl Iterator<Item = Vec<u8>> + use<'a>, Denial> {
+    let (table, partitions) = (shared.table(), parse_json::<Vec<PartitionId>>(frame.value)?);
+    for &partition in &partitions {
+        table
+            .check(partition)
+            .map_err(|unknown| Denial(Status::EINVAL, unknown.to_string()))?;
+    }
+    let (sources, streams) = match partitions.is_empty() {
+        true => Default::default(),
+        false => (shared.followed(), stats::streams(shared)),
+    };
+    let mut readers = BTreeMap::<_, Vec<_>>::new();
+    for stream in streams {
+        readers
+            .entry(stream.partition)
+            .or_default()
+            .push((stream.name, stream.lag));
+    }
+    let node = NodeJson {
+        name: shared.config.name.clone(),
+        partition_count: table.count(),
+    };
+    let partitions = partitions.into_iter().map(move |id| {
+        let source = sources
+            .iter()
+            .find(|source| source.replicas.binary_search(&id).is_ok());
+        to_json(&PartitionJson::from(PartitionStatus {
+            id,
+            info: table.info(id),
+            source: source.map(|source| source.address.clone()),
+            is_streaming: source.is_some_and(|source| source.streaming.binary_search(&id).is_ok()),
+            readers: readers.get(&id).cloned().unwrap_or_default(),
+        }))
+    });
+    Ok([to_json(&node)].into_iter().chain(partitions))
+}

@@ -1,0 +1,326 @@
+//! One connection: what arrives is routed, and whatever is ready is sent meanwhile.
+
+use std::future::{pending, poll_fn};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::feed::{self, Feed, Reader};
+use super::handshake::Handshake;
+use super::replies::{Asked, Denial, Replies};
+use super::{GRACE, Shared, cluster, orders, queries};
+use crate::dcp::Disconnect;
+use crate::dcp::wire::{Frame, Invalid, Kind, MAX_FRAME_BYTES, Opcode, Status};
+use crate::net::control;
+use crate::net::document::{Key, Write, codec};
+use crate::net::error::{Error, require};
+use crate::net::socket::{self, FULL_BYTES, Inbox, Outbox, Talker};
+use crate::sync::Arc;
+
+const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
+
+pub(super) async fn run(
+    shared: &Arc<Shared>,
+    (mut inbox, outbox): (Inbox, Outbox),
+    port: u16,
+    login_time: Duration,
+) -> Result<(), Error> {
+    let mut session = Session {
+        outbox,
+        owed: Owed {
+            shared,
+            number: shared.counters.accepted_connections.add(1),
+            replies: Replies::default(),
+            reader: None,
+        },
+        handshake: Handshake::new(shared),
+        port,
+    };
+    let served = async {
+        let login = tokio::time::timeout(login_time, session.log_in(&mut inbox)).await;
+        login.map_err(|_| Error::Timeout(shared.config.login_timeout))??;
+        session.serve(&mut inbox).await
+    };
+    let served = served.await;
+    // The peer may have closed only its own half, and the last reply may say why we close ours.
+    session.owed.end_feed();
+    let _ = tokio::time::timeout(GRACE, session.finish()).await;
+    served
+}
+
+/// All that a connection has to say.
+struct Owed<'a> {
+    shared: &'a Arc<Shared>,
+    number: u64,
+    replies: Replies,
+    reader: Option<Reader>,
+}
+
+impl Owed<'_> {
+    fn start_feed(&mut self, name: &[u8], feed: Feed) {
+        let reader = self.reader.insert(Reader::new(name, feed));
+        self.shared
+            .readers
+            .lock()
+            .insert(self.number, reader.clone());
+    }
+
+    fn end_feed(&mut self) {
+        if self.reader.take().is_some() {
+            let registered = self.shared.readers.lock().remove(&self.number);
+            drop(registered);
+        }
+    }
+}
+
+impl Drop for Owed<'_> {
+    fn drop(&mut self) {
+        self.end_feed();
+    }
+}
+
+impl Talker for Owed<'_> {
+    fn talk(
+        &mut self,
+        context: &mut Context<'_>,
+        now: Instant,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Error> {
+        self.replies.talk(context, &self.shared.counters, out);
+        self.reader
+            .as_ref()
+            .map_or(Ok(()), |reader| reader.feed.lock().talk(context, now, out))
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.reader.as_ref()?.feed.lock().deadline()
+    }
+}
+
+struct Session<'a> {
+    outbox: Outbox,
+    owed: Owed<'a>,
+    handshake: Handshake,
+    port: u16,
+}
+
+enum Operation {
+    Get(Key),
+    Write(Write),
+}
+
+impl Session<'_> {
+    async fn log_in(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+        inbox.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
+        while !self.handshake.is_logged_in() {
+            self.wait_for(inbox).await?;
+            if let Some(frame) = inbox.take()? {
+                self.route(&frame, socket::now()).await?;
+            }
+        }
+        inbox.max_frame_bytes = MAX_FRAME_BYTES;
+        Ok(())
+    }
+
+    async fn serve(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+        let mut is_stopping = Some(self.owed.shared.is_stopping.subscribe());
+        loop {
+            // A server that is stopping does not wait for a feed, and does not stop it until the end.
+            is_stopping.take_if(|_| self.owed.reader.is_some());
+            let stop = async {
+                match &mut is_stopping {
+                    Some(is_stopping) => drop(is_stopping.wait_for(|&is_so| is_so).await),
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                () = stop => return self.finish().await,
+                arrived = self.wait_for(inbox) => arrived?,
+            }
+            let now = socket::now();
+            while let Some(frame) = inbox.take()? {
+                self.route(&frame, now).await?;
+            }
+        }
+    }
+
+    async fn finish(&mut self) -> Result<(), Error> {
+        self.send_until(|session| session.owed.replies.is_empty())
+            .await?;
+        self.outbox.finish().await
+    }
+
+    fn pump(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
+        let pumped = self.outbox.pump(context, &mut self.owed);
+        let sent_bytes = std::mem::take(&mut self.outbox.unreported_bytes);
+        self.owed.shared.counters.sent_bytes.add(sent_bytes);
+        pumped
+    }
+
+    async fn wait_for(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+        poll_fn(|context| {
+            self.pump(context)?;
+            inbox.poll_wait(context)
+        })
+        .await
+    }
+
+    /// Nothing is read meanwhile, which is what slows a client that asks too much.
+    async fn send_until(&mut self, is_so: impl Fn(&Self) -> bool) -> Result<(), Error> {
+        poll_fn(|context| {
+            if !is_so(self) {
+                self.pump(context)?;
+            }
+            if is_so(self) {
+                Poll::Ready(Ok(()))
+            } else {
+                Poll::Pending
+            }
+        })
+        .await
+    }
+
+    fn has_room(&self) -> bool {
+        self.outbox.unsent_bytes() < FULL_BYTES && self.owed.replies.has_room()
+    }
+
+    /// Waits until a reply would be in its turn, and within bounds.
+    async fn settle(&mut self) -> Result<(), Error> {
+        self.send_until(|session| {
+            session.owed.replies.is_empty() && session.outbox.unsent_bytes() < 64 * FULL_BYTES
+        })
+        .await?;
+        // The feed may have replies of its own. It is polled again before the task sleeps.
+        let context = &mut Context::from_waker(Waker::noop());
+        self.owed
+            .talk(context, socket::now(), &mut self.outbox.bytes)
+    }
+
+    async fn route(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
+        let shared = self.owed.shared;
+        shared.counters.received_bytes.add(frame.wire_len() as u64);
+        if let Some(reader) = &self.owed.reader
+            && feed::is_for_a_feed(frame)
+            && feed::check_allowed(shared, frame).is_ok()
+        {
+            return reader.feed.lock().hear(frame, now);
+        }
+        let Kind::Request { vbucket } = frame.kind else {
+            return Err(Disconnect::Unexpected(frame.opcode).into());
+        };
+        let asked = Asked {
+            opcode: frame.opcode,
+            opaque: frame.opaque,
+            agreed: self.handshake.agreed,
+        };
+        if codec::is_for_a_document(frame.opcode) && self.handshake.is_logged_in() {
+            return self.pass_on(frame, asked).await;
+        }
+        self.settle().await?;
+        let has_feed = self.owed.reader.is_some();
+        if self
+            .handshake
+            .hear(shared, frame, asked, has_feed, &mut self.outbox.bytes)?
+        {
+            return Ok(());
+        }
+        let answered = match check_framing(frame).and(feed::check_allowed(shared, frame)) {
+            Err(invalid) => Err(invalid.into()),
+            Ok(()) if frame.opcode == control::STATUS => self.report(frame, asked).await?,
+            Ok(()) => self.answer(frame, vbucket, asked),
+        };
+        if let Err(denial) = answered {
+            asked.deny(denial, &mut self.outbox.bytes);
+        }
+        // What follows an order must find it carried out.
+        self.send_until(|session| session.owed.replies.is_empty())
+            .await
+    }
+
+    fn answer(&mut self, frame: &Frame<'_>, vbucket: u16, asked: Asked) -> Result<(), Denial> {
+        let (shared, out) = (self.owed.shared, &mut self.outbox.bytes);
+        match frame.opcode {
+            _ if feed::is_for_a_feed(frame) => {
+                let feed = Feed::open(shared, frame, asked.agreed.for_dcp())?;
+                self.owed.start_feed(frame.key, feed);
+                asked.reply(&[], out);
+            }
+            control::SUBSCRIBE => {
+                require(
+                    self.owed.reader.is_none(),
+                    Status::EINVAL,
+                    "the connection has a feed already",
+                )?;
+                let (feed, positions) = Feed::subscribe(shared, frame.value)
+                    .map_err(|message| Denial(Status::EINVAL, message))?;
+                self.owed.start_feed(b"subscriber", feed);
+                asked.reply(&positions, out);
+            }
+            Opcode::SET_ROLE | control::ORDER => self
+                .owed
+                .replies
+                .owe_outcome(asked, orders::start(shared, frame, vbucket)?),
+            Opcode::CLUSTER_CONFIG => {
+                let config = cluster::config(shared, self.port, self.handshake.has_bucket);
+                asked.reply_json(Status::SUCCESS, &config, out);
+            }
+            _ => queries::answer(shared, frame, vbucket, asked, out)?,
+        }
+        Ok(())
+    }
+
+    /// A status can be long, so it is made as the peer takes it.
+    async fn report(
+        &mut self,
+        frame: &Frame<'_>,
+        asked: Asked,
+    ) -> Result<Result<(), Denial>, Error> {
+        let parts = match queries::status(self.owed.shared, frame) {
+            Ok(parts) => parts,
+            Err(denial) => return Ok(Err(denial)),
+        };
+        for part in parts {
+            self.send_until(Self::has_room).await?;
+            asked.reply_json(Status::SUCCESS, &part, &mut self.outbox.bytes);
+        }
+        Ok(Ok(()))
+    }
+
+    async fn pass_on(&mut self, frame: &Frame<'_>, asked: Asked) -> Result<(), Error> {
+        let shared = self.owed.shared;
+        let (agreed, partitions) = (asked.agreed, shared.table().count());
+        let operation = match frame.opcode {
+            Opcode::GET => codec::parse_get(frame, agreed, partitions).map(Operation::Get),
+            _ => codec::parse_write(frame, agreed, partitions).map(Operation::Write),
+        };
+        let documents = shared.config.documents.as_ref();
+        let documents = documents.ok_or(Invalid {
+            status: Status::NOT_SUPPORTED,
+            reason: "the server has only a feed",
+        });
+        self.send_until(|session| {
+            let is_held = match &operation {
+                Ok(Operation::Get(key) | Operation::Write(Write { key, .. })) => {
+                    session.owed.replies.holds(key)
+                }
+                Err(_) => false,
+            };
+            session.has_room() && !is_held
+        })
+        .await?;
+        let replies = &mut self.owed.replies;
+        match documents.and_then(|documents| Ok((documents, operation?))) {
+            Ok((documents, Operation::Get(key))) => replies.owe_read(asked, documents.get(key)),
+            Ok((documents, Operation::Write(write))) => {
+                replies.owe_write(asked, write, |write| documents.write(write))
+            }
+            Err(invalid) => replies.owe_outcome(asked, async move { Err(invalid.into()) }),
+        }
+        Ok(())
+    }
+}
+
+fn check_framing(frame: &Frame<'_>) -> Result<(), Invalid> {
+    let is_plain = feed::is_for_a_feed(frame) || codec::parse_durability(frame)?.is_none();
+    require(is_plain, Status::EINVAL, "only a write can be durable")
+}
