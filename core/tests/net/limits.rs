@@ -1,0 +1,193 @@
+//! What a server does with peers that ask too much, say too little, or make no sense.
+
+use std::io::Write;
+use std::time::Duration;
+
+use seqfeed::dcp::wire::{
+    Body, Frame, Opcode, Request as DcpRequest, Status, StreamFlags, StreamRequest,
+};
+use seqfeed::net::{Credentials, Error, Server, ServerConfig};
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{Config, Engine, Role, Seqno};
+
+use crate::support::*;
+
+fn ping() -> Frame<'static> {
+    request(Opcode::PING, b"", b"")
+}
+
+#[test]
+fn a_connection_over_the_limit_is_closed_and_its_place_comes_back() {
+    run(async {
+        let node = Node::with(|config| config.max_connections(2)).await;
+        let mut clients = vec![node.raw(), node.raw()];
+        assert!(
+            clients
+                .iter_mut()
+                .all(|client| client.status_of(ping()) == Status::SUCCESS)
+        );
+        assert_eq!(node.raw().hear(), None);
+        assert_eq!(node.server.stats().refused_connections, 1);
+        clients.pop();
+        until(|| node.server.stats().connections == 1).await;
+        assert_eq!(node.raw().status_of(ping()), Status::SUCCESS);
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_does_not_log_in_is_given_up_and_one_that_need_not_is_kept() {
+    let engine = Engine::open(MemoryStore::new(), Config::new()).unwrap();
+    let serve = async |config| {
+        let (_client, io) = tokio::io::duplex(64);
+        let server = Server::new(&engine, config).unwrap();
+        tokio::time::timeout(Duration::from_secs(11), server.serve_connection(io, 1)).await
+    };
+    let guarded = serve(ServerConfig::new("a").user(Credentials::new("u", "p"))).await;
+    assert!(matches!(guarded, Ok(Err(Error::Timeout(limit))) if limit.as_secs() == 10));
+    assert!(serve(ServerConfig::new("a")).await.is_err());
+}
+
+#[test]
+fn bytes_that_are_no_frames_close_only_their_own_connection() {
+    run(async {
+        let node = Node::with(|config| config).await;
+        let mut oversized = [0; 24];
+        (oversized[0], oversized[8]) = (0x80, 2);
+        let mut response = [0; 24];
+        response[0] = 0x81;
+        for bytes in [
+            &b"GET /pools HTTP/1.1\r\nHost: localhost\r\n\r\n"[..],
+            &oversized,
+            &response,
+        ] {
+            let mut client = node.raw();
+            client.0.write_all(bytes).unwrap();
+            assert_eq!(client.hear(), None);
+        }
+        assert_eq!(node.raw().status_of(ping()), Status::SUCCESS);
+    });
+}
+
+#[test]
+fn every_opcode_gets_an_answer_whatever_comes_with_it() {
+    run(async {
+        let node = Node::new("a", Role::Active).await;
+        let mut random = fastrand::Rng::with_seed(1);
+        for opcode in (0..=255).map(Opcode) {
+            for _ in 0..4 {
+                let [extras, key, value] =
+                    [0; 3].map(|_| Vec::from_iter((0..random.usize(..10)).map(|_| random.u8(..))));
+                let frame = Frame {
+                    extras: &extras,
+                    key: &key,
+                    value: &value,
+                    ..Frame::request(opcode, random.u16(..8), 1)
+                };
+                node.raw().ask(frame);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_client_that_asks_and_never_reads_is_not_read_either() {
+    run(async {
+        let node = Node::with(|config| config).await;
+        let (mut client, mut bytes) = (node.raw(), Vec::new());
+        request(Opcode::STAT, b"vbucket-seqno", b"")
+            .encode(&mut bytes)
+            .unwrap();
+        let bytes = bytes.repeat(1000);
+        client
+            .0
+            .set_write_timeout(Some(Duration::from_millis(500)))
+            .unwrap();
+        // Each reply is twenty times its request, so a server that kept reading would have a gigabyte.
+        assert!((0..1500).any(|_| client.0.write_all(&bytes).is_err()));
+        assert_eq!(node.raw().status_of(ping()), Status::SUCCESS);
+    });
+}
+
+#[test]
+fn a_client_that_closes_its_half_still_gets_its_replies() {
+    run(async {
+        let node = Node::with(|config| config).await;
+        let mut client = node.raw();
+        client.send([ping(), ping()]);
+        client.0.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(std::iter::from_fn(|| client.hear()).count(), 2);
+    });
+}
+
+#[test]
+fn a_server_changes_nothing_unless_it_allows_control() {
+    run(async {
+        let node = Node::with(|config| config).await;
+        assert_eq!(node.raw().set_role(0, 4), Status::EACCESS);
+        assert_eq!(node.raw().open(false, "consumer"), Status::EACCESS);
+        assert_eq!(
+            node.raw().status_of(request(Opcode::GET, b"key", b"")),
+            Status::NOT_SUPPORTED
+        );
+        let refused = node.client().await.follow(&[0], &node.address).await;
+        assert!(matches!(
+            refused,
+            Err(Error::Refused {
+                status: Status::EACCESS,
+                ..
+            })
+        ));
+
+        let mut producer = node.raw();
+        assert_eq!(producer.open(true, "taker"), Status::SUCCESS);
+        assert_eq!(
+            producer.status_of(request(Opcode::CONTROL, b"consumer_name", b"b")),
+            Status::SUCCESS
+        );
+        for (flags, status) in [
+            (StreamFlags::TAKEOVER, Status::EACCESS),
+            (StreamFlags::empty(), Status::SUCCESS),
+        ] {
+            let body = Body::StreamRequest(StreamRequest {
+                flags,
+                end: Seqno::MAX,
+                ..StreamRequest::default()
+            });
+            let mut bytes = Vec::new();
+            DcpRequest {
+                vbucket: 0,
+                opaque: 1,
+                stream_id: None,
+                body,
+            }
+            .encode(false, &mut bytes)
+            .unwrap();
+            producer.0.write_all(&bytes).unwrap();
+            assert_eq!(producer.hear().unwrap().status(), status);
+        }
+        assert_eq!(node.roles(), [Some(Role::Active); 4]);
+    });
+}
+
+#[test]
+fn stopping_closes_every_connection_and_frees_its_subscription() {
+    run(async {
+        let mut node = Node::with(|config| config).await;
+        let (mut idle, mut producer) = (node.raw(), node.raw());
+        assert_eq!(
+            (idle.status_of(ping()), producer.open(true, "p")),
+            (Status::SUCCESS, Status::SUCCESS)
+        );
+        assert_eq!(node.engine.stats().subscriptions, 1);
+        node.server.stop();
+        (&mut node.serving).await.unwrap();
+        assert_eq!([idle.hear(), producer.hear()], [None, None]);
+        assert_eq!(
+            (
+                node.engine.stats().subscriptions,
+                node.server.stats().connections
+            ),
+            (0, 0)
+        );
+    });
+}

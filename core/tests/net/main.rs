@@ -1,0 +1,13 @@
+//! The transport, between engines in this process, on loopback.
+
+#![cfg(all(feature = "net", feature = "memory"))]
+
+mod raw;
+mod support;
+
+mod following;
+mod limits;
+mod login;
+mod moving;
+mod queries;
+mod subscribing;

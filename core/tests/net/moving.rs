@@ -1,0 +1,181 @@
+//! Taking partitions over, over the network.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use seqfeed::dcp::MoveStep;
+use seqfeed::net::Error;
+use seqfeed::{Durability, DurabilityLevel, Edit, Role, Topology};
+
+use crate::support::*;
+
+async fn pair() -> (Node, Node) {
+    let (source, destination) = (
+        Node::new("a", Role::Active).await,
+        Node::new("b", Role::Replica).await,
+    );
+    source.put_many(0..8);
+    source
+        .engine
+        .set_topology(0, Topology::new(["a", "b"]).unwrap())
+        .unwrap();
+    (source, destination)
+}
+
+#[test]
+fn partitions_move_there_and_back_under_a_writer_and_no_write_is_lost() {
+    run(async {
+        let (a, b) = pair().await;
+        b.follow(&a.address).await;
+        let (is_over, copies) = (
+            std::sync::Arc::new(AtomicBool::new(false)),
+            [&a, &b].map(|node| (node.store.clone(), node.engine.clone())),
+        );
+        let writer = std::thread::spawn({
+            let is_over = is_over.clone();
+            move || {
+                let mut written = 0_u16;
+                while !is_over.load(SeqCst) && written < 20_000 {
+                    let key = written.to_be_bytes();
+                    let write = |(store, engine): &(
+                        seqfeed::stores::memory::MemoryStore,
+                        std::sync::Arc<seqfeed::Engine>,
+                    )| {
+                        store
+                            .write(
+                                &engine.partition(written % PARTITIONS).unwrap(),
+                                [Edit::put(&key, b"")],
+                                Durability::Synced,
+                            )
+                            .is_ok()
+                    };
+                    written += u16::from(copies.iter().any(write));
+                    std::thread::yield_now();
+                }
+                written
+            }
+        });
+        for (from, to) in [(&a, &b), (&b, &a), (&a, &b)] {
+            to.client()
+                .await
+                .take_over(&[0, 1, 2, 3], &from.address, Some(&to.address))
+                .await
+                .unwrap();
+            assert_eq!(
+                [from.roles(), to.roles()],
+                [[Some(Role::Replica); 4], [Some(Role::Active); 4]]
+            );
+        }
+        is_over.store(true, SeqCst);
+        let written = writer.join().unwrap();
+        assert_eq!(b.state().len(), 8 + usize::from(written));
+        assert_eq!(b.info(0).topology, Topology::new(["b", "a"]).ok());
+        b.engine
+            .prepare(0, Edit::put(b"sync", b""), DurabilityLevel::Majority)
+            .unwrap()
+            .await
+            .unwrap();
+        a.until_equal_to(&b).await;
+    });
+}
+
+#[test]
+fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_after_restarts() {
+    run(async {
+        let mut steps = BTreeSet::new();
+        for (round, allowance) in (0..).step_by(23).enumerate() {
+            let (mut a, mut b) = pair().await;
+            let proxy = Proxy::to(&a.address).await;
+            proxy.allowance.store(allowance, SeqCst);
+            let is_whole = b
+                .follower
+                .take_over(&proxy.address, [0], None)
+                .await
+                .is_ok();
+            let roles = (b.info(0).role, a.info(0).role);
+            assert_ne!(roles, (Some(Role::Active), Some(Role::Active)));
+            steps.insert(format!("{:?}", MoveStep::of(&a.info(0), &b.info(0), "b")));
+            proxy.target.lock().unwrap().clear();
+            if round % 2 == 1 {
+                (a, b) = (a.restarted("a").await, b.restarted("b").await);
+            }
+            // Until what was on its way at the cut has landed, an attempt may find the roles changing.
+            let mut attempts = 0;
+            while let Err(cause) = b.follower.take_over(&a.address, [0], None).await {
+                attempts += 1;
+                assert!(attempts < 4, "at {allowance} bytes: {cause}");
+            }
+            assert_eq!(
+                (a.info(0).role, b.info(0).role),
+                (Some(Role::Replica), Some(Role::Active))
+            );
+            assert_eq!(
+                (b.state().len(), b.info(0).topology),
+                (2, Topology::new(["b", "a"]).ok())
+            );
+            if is_whole {
+                break;
+            }
+        }
+        assert_eq!(
+            Vec::from_iter(steps),
+            [
+                "Arrived",
+                "DestinationPending",
+                "Finished",
+                "NotStarted",
+                "SourceFenced"
+            ]
+        );
+    });
+}
+
+#[test]
+fn an_active_copy_is_replaced_only_if_it_has_never_been_written_to() {
+    run(async {
+        let (source, other) = (
+            Node::new("a", Role::Active).await,
+            Node::new("b", Role::Active).await,
+        );
+        source.put_many(0..8);
+        other.put(1, "own", "");
+        let refused = other
+            .follower
+            .take_over(&source.address, [0, 1], None)
+            .await;
+        assert!(
+            matches!(refused, Err(Error::NotMoved { partition: 1, .. })),
+            "{refused:?}"
+        );
+        assert_eq!(
+            [source.roles(), other.roles()],
+            [[Some(Role::Active); 4]; 2]
+        );
+        other
+            .follower
+            .take_over(&source.address, [0], None)
+            .await
+            .unwrap();
+        assert_eq!(
+            (source.info(0).role, other.state().len()),
+            (Some(Role::Replica), 3)
+        );
+    });
+}
+
+#[test]
+fn a_source_that_allows_no_control_refuses_before_anything_changes() {
+    run(async {
+        let (source, replica) = (
+            Node::with(|config| config).await,
+            Node::new("b", Role::Replica).await,
+        );
+        let refused = replica
+            .follower
+            .take_over(&source.address, [0], None)
+            .await
+            .unwrap_err();
+        assert_eq!(refused.to_string(), "the server does not allow control");
+        assert!(replica.follower.sources().is_empty());
+    });
+}
