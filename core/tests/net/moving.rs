@@ -99,12 +99,8 @@ fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_a
             if round % 2 == 1 {
                 (a, b) = (a.restarted("a").await, b.restarted("b").await);
             }
-            // Until what was on its way at the cut has landed, an attempt may find the roles changing.
-            let mut attempts = 0;
-            while let Err(cause) = b.follower.take_over(&a.address, [0], None).await {
-                attempts += 1;
-                assert!(attempts < 4, "at {allowance} bytes: {cause}");
-            }
+            let finished = b.follower.take_over(&a.address, [0], None).await;
+            assert!(finished.is_ok(), "at {allowance} bytes: {finished:?}");
             assert_eq!(
                 (a.info(0).role, b.info(0).role),
                 (Some(Role::Replica), Some(Role::Active))

@@ -135,8 +135,28 @@ impl Follower {
         }
         let to_take = self.get_ready(&mut client, &partitions).await?;
         let taken = self.take(source, &to_take).await;
+        if taken.is_err() {
+            // An earlier attempt that was cut may have fenced the source under this one, which
+            // ends this one's stream. That cannot happen twice.
+            let fenced = self.fenced_among(&mut client, &to_take).await?;
+            let _ = self.take(source, &fenced).await;
+        }
+        // The roles say whether it has worked, and a stream's failure says best why not.
         let finished = self.finish(&mut client, &partitions, own_address).await;
-        taken.and(finished)
+        finished.map_err(|cause| taken.err().unwrap_or(cause))
+    }
+
+    async fn fenced_among(
+        &self,
+        client: &mut Client,
+        partitions: &[PartitionId],
+    ) -> Result<Vec<PartitionId>, Error> {
+        let (table, name) = (&self.0.table, &self.0.config.name);
+        let is_fenced = |source: &PartitionStatus| {
+            MoveStep::of(&source.info, &table.info(source.id), name) == MoveStep::SourceFenced
+        };
+        let sources = client.status(partitions).await?.partitions.into_iter();
+        Ok(sources.filter(is_fenced).map(|source| source.id).collect())
     }
 
     /// Changes nothing unless every partition can move. Returns those that need a takeover.

@@ -1,7 +1,5 @@
 //! `seqfeed demo`, run as a user would run it.
 
-#![cfg(feature = "cli")]
-
 use std::process::{Command, Output};
 
 fn demo(arguments: &[&str]) -> Output {

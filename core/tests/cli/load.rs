@@ -1,0 +1,90 @@
+//! `seqfeed load`.
+
+use std::collections::BTreeMap;
+
+use crate::support::*;
+
+const CLEAN: &str = "{\"id\":\"café\",\"n\":1}\n{\"id\":7,\"n\":2}\n{\"id\":\"café\",\"n\":3}\n";
+
+fn load(node: &Node, contents: &[u8]) -> std::process::Output {
+    let file = node.path("my documents.jsonl");
+    std::fs::write(&file, contents).unwrap();
+    with_input(&["load", &node.address, text(&file), "--key", "id"], b"")
+}
+
+#[test]
+fn a_file_gives_the_same_documents_however_it_was_saved() {
+    let untidy = format!("\u{feff}\r\n{}", CLEAN.trim_end().replace('\n', "\r\n\r\n"));
+    let utf16 = Vec::from_iter(untidy.encode_utf16().flat_map(u16::to_le_bytes));
+    let expected = [
+        ("7", r#"{"id":7,"n":2}"#),
+        ("café", r#"{"id":"café","n":3}"#),
+    ];
+    for contents in [CLEAN.as_bytes(), untidy.as_bytes(), &utf16] {
+        let node = Node::with(&["--partitions", "4"]);
+        assert_eq!(printed(load(&node, contents)), "Loaded 3 documents.\n");
+        assert_eq!(
+            node.documents(),
+            BTreeMap::from(expected.map(|(key, value)| (key.into(), value.into())))
+        );
+    }
+}
+
+#[test]
+fn a_bad_line_is_named_with_what_had_been_loaded() {
+    let node = Node::single();
+    let message = complaint(load(
+        &node,
+        format!("{CLEAN}\n{{\"id\":}}\n{{\"id\":9}}\n").as_bytes(),
+    ));
+    assert!(
+        message.contains("my documents.jsonl: line 5: it is not valid JSON at column 7"),
+        "{message}"
+    );
+    assert!(
+        message.ends_with("Loaded 3 documents before that\n"),
+        "{message}"
+    );
+    assert_eq!(node.documents().len(), 2);
+    assert_eq!(printed(load(&node, b"")), "Loaded 0 documents.\n");
+    fails(
+        &[
+            "load",
+            &node.address,
+            text(&node.path("missing")),
+            "--key",
+            "id",
+        ],
+        "cannot read",
+    );
+}
+
+#[test]
+fn a_durable_load_ends_with_each_keys_last_value_on_both_nodes_and_a_replica_refuses_one() {
+    let (a, b) = Node::pair("4");
+    let lines = String::from_iter((0..300).map(|n| format!("{{\"id\":{},\"n\":{n}}}\n", n % 100)));
+    let load = |node: &Node| {
+        with_input(
+            &[
+                "load",
+                &node.address,
+                "-",
+                "--key",
+                "id",
+                "--durability",
+                "majority",
+            ],
+            lines.as_bytes(),
+        )
+    };
+    assert!(complaint(load(&b)).contains("no partition is active"));
+    assert_eq!(printed(load(&a)), "Loaded 300 documents.\n");
+    b.until_caught_up_with(&a);
+    let expected = BTreeMap::from_iter((0..100).map(|id| {
+        (
+            id.to_string(),
+            format!("{{\"id\":{id},\"n\":{}}}", id + 200),
+        )
+    }));
+    assert_eq!([a.documents(), b.documents()], [expected.clone(), expected]);
+}

@@ -1,0 +1,316 @@
+//! Real nodes, and the commands that talk to them.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub use crate::raw::*;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_seqfeed");
+
+pub fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command
+        .args(arguments)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    ["SEQFEED_USER", "SEQFEED_PASSWORD", "SEQFEED_TLS_CA"]
+        .iter()
+        .fold(&mut command, |command, name| command.env_remove(name));
+    command
+}
+
+pub fn until(mut is_so: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !is_so() {
+        assert!(began.elapsed() < DEADLINE, "it never became so");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A child that is killed if its test fails.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    pub fn signal(&self, name: &str) {
+        let sent = Command::new("sh")
+            .args(["-c", &format!("kill -{name} {}", self.0.id())])
+            .status();
+        assert!(sent.unwrap().success());
+    }
+
+    pub fn finish(mut self) -> Output {
+        fn drain(pipe: Option<impl Read + Send + 'static>) -> std::thread::JoinHandle<Vec<u8>> {
+            std::thread::spawn(|| {
+                let mut bytes = Vec::new();
+                pipe.map(|mut pipe| pipe.read_to_end(&mut bytes).unwrap());
+                bytes
+            })
+        }
+        drop(self.0.stdin.take());
+        let (stdout, stderr) = (drain(self.0.stdout.take()), drain(self.0.stderr.take()));
+        until(|| self.0.try_wait().unwrap().is_some());
+        Output {
+            status: self.0.wait().unwrap(),
+            stdout: stdout.join().unwrap(),
+            stderr: stderr.join().unwrap(),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn with_input(arguments: &[&str], input: &[u8]) -> Output {
+    let mut running = Running::start(command(arguments).stdin(Stdio::piped()));
+    // A command that fails need not read it all.
+    let _ = running.0.stdin.as_mut().unwrap().write_all(input);
+    running.finish()
+}
+
+#[track_caller]
+pub fn printed(output: Output) -> String {
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn complaint(output: Output) -> String {
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[track_caller]
+pub fn ok(arguments: &[&str]) -> String {
+    printed(with_input(arguments, b""))
+}
+
+#[track_caller]
+pub fn fails(arguments: &[&str], expected: &str) {
+    let message = complaint(with_input(arguments, b""));
+    assert!(message.contains(expected), "{message}");
+}
+
+pub fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+pub fn json_lines(text: &str) -> Vec<Value> {
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+/// What a reader of `tail` ends up with: each key's partition and value.
+#[derive(Default)]
+pub struct Mirror(BTreeMap<String, (Value, String)>);
+
+impl Mirror {
+    pub fn apply(&mut self, printed: &str) -> &mut Self {
+        for line in json_lines(printed) {
+            let field = |name: &str| line[name].as_str().unwrap().to_owned();
+            match &*field("op") {
+                "put" => drop(
+                    self.0
+                        .insert(field("key"), (line["partition"].clone(), field("value"))),
+                ),
+                "delete" => drop(self.0.remove(&field("key"))),
+                "rollback" => self
+                    .0
+                    .retain(|_, (partition, _)| *partition != line["partition"]),
+                other => panic!("{other}"),
+            }
+        }
+        self
+    }
+
+    pub fn documents(&self) -> BTreeMap<String, String> {
+        self.0
+            .iter()
+            .map(|(key, (_, value))| (key.clone(), value.clone()))
+            .collect()
+    }
+}
+
+/// No other node, of this run or another, has this host, so a restart finds its port free.
+fn fresh_host() -> String {
+    static NODES: AtomicU32 = AtomicU32::new(0);
+    let [_, _, high, low] = std::process::id().to_be_bytes();
+    format!(
+        "127.{}.{low}.{}",
+        high | 128,
+        1 + NODES.fetch_add(1, Relaxed) % 254
+    )
+}
+
+pub struct Node {
+    running: Option<Running>,
+    pub folder: tempfile::TempDir,
+    pub address: String,
+    pub http: String,
+}
+
+impl Node {
+    /// One that has not been started.
+    pub fn new() -> Self {
+        let address = format!("{}:0", fresh_host());
+        Self {
+            running: None,
+            folder: tempfile::tempdir().unwrap(),
+            address,
+            http: String::new(),
+        }
+    }
+
+    pub fn with(options: &[&str]) -> Self {
+        let mut node = Self::new();
+        node.start(options);
+        node
+    }
+
+    pub fn single() -> Self {
+        Self::with(&["--name", "a", "--partitions", "1"])
+    }
+
+    /// "a", which is active and needs "b" for a majority.
+    pub fn pair(partitions: &str) -> (Self, Self) {
+        let a = Self::with(&["--name", "a", "--partitions", partitions, "--memory", "2"]);
+        let b = Self::with(&["--name", "b", "--replica-of", &a.address, "--memory", "2"]);
+        ok(&["topology", &a.address, "a", "b"]);
+        (a, b)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn serve_command(&self, options: &[&str]) -> Command {
+        let mut command = command(&[
+            "serve",
+            "--data",
+            text(&self.path("data")),
+            "--listen",
+            &self.address,
+        ]);
+        command.args(options);
+        command
+    }
+
+    pub fn start(&mut self, options: &[&str]) {
+        self.start_as(&mut self.serve_command(options));
+    }
+
+    pub fn start_as(&mut self, command: &mut Command) {
+        let log = std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.path("log"))
+            .unwrap();
+        let mut running = Running::start(command.stdout(Stdio::piped()).stderr(log));
+        let mut line = String::new();
+        BufReader::new(running.0.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
+        let addresses = line
+            .split_once(" is listening on ")
+            .and_then(|(_, rest)| rest.trim().split_once(", with HTTP on "));
+        let (address, http) =
+            addresses.unwrap_or_else(|| panic!("the node did not start: {}", self.log()));
+        (self.address, self.http, self.running) =
+            (address.to_owned(), http.to_owned(), Some(running));
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    pub fn process(&self) -> &Running {
+        self.running.as_ref().unwrap()
+    }
+
+    /// With SIGKILL.
+    pub fn kill(&mut self) {
+        let exited = self.running.take().unwrap().0.try_wait().unwrap();
+        assert_eq!(exited, None, "{}", self.log());
+    }
+
+    pub fn stop(&mut self) {
+        self.process().signal("TERM");
+        assert_eq!(printed(self.running.take().unwrap().finish()), "Stopped.\n");
+    }
+
+    pub fn put(&self, key: &str, value: &str) {
+        ok(&["put", &self.address, key, value]);
+    }
+
+    pub fn documents(&self) -> BTreeMap<String, String> {
+        Mirror::default()
+            .apply(&ok(&["tail", &self.address, "--to-now"]))
+            .documents()
+    }
+
+    /// One field of each partition's status.
+    pub fn each(&self, field: &str) -> Vec<Value> {
+        let status = json_lines(&ok(&["status", &self.address, "--json"])).remove(0);
+        status["partitions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|partition| partition[field].clone())
+            .collect()
+    }
+
+    pub fn all_are(&self, field: &str, value: impl Into<Value>) -> bool {
+        let value = value.into();
+        self.each(field).iter().all(|each| *each == value)
+    }
+
+    pub fn until_caught_up_with(&self, source: &Self) {
+        until(|| {
+            self.all_are("streaming", true)
+                && self.each("durable_seqno") == source.each("high_seqno")
+        });
+    }
+
+    pub fn until_synced(&self) {
+        until(|| self.each("durable_seqno") == self.each("high_seqno"));
+    }
+
+    /// The status code and the body.
+    pub fn http_get(&self, path: &str) -> (u16, String) {
+        let (mut stream, mut response) = (TcpStream::connect(&self.http).unwrap(), String::new());
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: node\r\n\r\n").unwrap();
+        stream.read_to_string(&mut response).unwrap();
+        (
+            response[9..12].parse().unwrap(),
+            response.split_once("\r\n\r\n").unwrap().1.to_owned(),
+        )
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("The log of {}:\n{}", self.address, self.log());
+        }
+    }
+}

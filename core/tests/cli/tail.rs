@@ -1,0 +1,185 @@
+//! `seqfeed tail`.
+
+use std::io::{BufRead, BufReader};
+
+use seqfeed::dcp::wire::{Frame, Opcode};
+use serde_json::json;
+
+use crate::support::*;
+
+fn load(node: &Node, count: u32) {
+    let lines =
+        String::from_iter((0..count).map(|id| format!("{{\"id\":{id},\"text\":\"{id:0100}\"}}\n")));
+    printed(with_input(
+        &["load", &node.address, "-", "--key", "id"],
+        lines.as_bytes(),
+    ));
+}
+
+#[test]
+fn it_prints_each_change_without_loss_and_resumes_after_the_last() {
+    let node = Node::single();
+    let file = node.path("position");
+    let tail = || {
+        json_lines(&ok(&[
+            "tail",
+            &node.address,
+            "--to-now",
+            "--position",
+            text(&file),
+        ]))
+    };
+    node.put("café", "{\"a\": \"\x1b\"}");
+    node.put("empty", "");
+    let line = |seqno: u64, op: &str, key, value| json!({"partition": 0, "seqno": seqno, "op": op, "key": key, "value": value});
+    assert_eq!(
+        tail(),
+        [
+            line(1, "put", json!("café"), json!("{\"a\": \"\x1b\"}")),
+            line(2, "put", json!("empty"), json!(""))
+        ]
+    );
+    assert!(tail().is_empty());
+    Raw::connect(&node.address).ask(Frame {
+        extras: &[0; 8],
+        ..request(Opcode::SET, b"\xff\0", b"\xc3")
+    });
+    ok(&["delete", &node.address, "empty"]);
+    let binary = line(
+        3,
+        "put",
+        json!({"base64": "/wA="}),
+        json!({"base64": "ww=="}),
+    );
+    assert_eq!(
+        tail(),
+        [binary, line(4, "delete", json!("empty"), json!(null))]
+    );
+}
+
+#[test]
+fn it_follows_until_it_is_told_to_stop_or_its_node_goes_and_then_has_saved_exactly_what_it_printed()
+{
+    let mut node = Node::single();
+    let file = node.path("position");
+    for (key, is_interrupted) in [("first", true), ("second", false)] {
+        let mut tail = Running::start(&mut command(&[
+            "tail",
+            &node.address,
+            "--position",
+            text(&file),
+        ]));
+        node.put(key, "v");
+        let line = BufReader::new(tail.0.stdout.as_mut().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        assert_eq!(json_lines(&line)[0]["key"], key);
+        if is_interrupted {
+            tail.signal("INT");
+            assert_eq!(printed(tail.finish()), "");
+        } else {
+            node.kill();
+            assert!(complaint(tail.finish()).contains("connection"));
+        }
+    }
+    node.start(&[]);
+    assert_eq!(
+        ok(&["tail", &node.address, "--to-now", "--position", text(&file)]),
+        ""
+    );
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly_whether_it_is_busy_or_idle() {
+    let node = Node::single();
+    for count in [1, 20_000] {
+        load(&node, count);
+        let mut tail = Running::start(&mut command(&["tail", &node.address]));
+        BufReader::new(tail.0.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        let output = tail.finish();
+        assert_eq!((output.status.code(), &*output.stderr), (Some(0), &b""[..]));
+    }
+}
+
+#[test]
+fn its_position_is_never_ahead_of_its_output() {
+    let node = Node::with(&["--partitions", "4"]);
+    load(&node, 20_000);
+    let file = node.path("position");
+    let arguments = ["tail", &node.address, "--to-now", "--position", text(&file)];
+    let full =
+        Running::start(command(&arguments).stdout(std::fs::File::create("/dev/full").unwrap()))
+            .finish();
+    assert!(complaint(full).contains("No space left"));
+
+    // Read slowly until it has saved a position in mid-stream, and kill it with its pipe full.
+    let (start, mut tail, mut before) = (
+        std::fs::read(&file).unwrap(),
+        Running::start(&mut command(&arguments)),
+        String::new(),
+    );
+    let mut lines = BufReader::new(tail.0.stdout.take().unwrap());
+    until(|| {
+        (0..50).for_each(|_| drop(lines.read_line(&mut before)));
+        std::fs::read(&file).unwrap() != start
+    });
+    drop(tail);
+    std::io::Read::read_to_string(&mut lines, &mut before).unwrap();
+    let (before, after) = (&before[..=before.rfind('\n').unwrap()], ok(&arguments));
+    assert!((1..20_000).contains(&after.lines().count()));
+    assert_eq!(
+        Mirror::default()
+            .apply(before)
+            .apply(&after)
+            .documents()
+            .len(),
+        20_000
+    );
+}
+
+#[test]
+fn a_position_that_cannot_be_used_stops_it_before_any_output() {
+    let node = Node::single();
+    node.put("k", "v");
+    let file = node.path("notes.txt");
+    std::fs::write(&file, "not a position").unwrap();
+    for (path, cause) in [
+        (&file, "damaged"),
+        (&node.path("missing/position"), "cannot save the position"),
+    ] {
+        let output = with_input(
+            &["tail", &node.address, "--to-now", "--position", text(path)],
+            b"",
+        );
+        assert!(output.stdout.is_empty() && complaint(output).contains(cause));
+    }
+    assert_eq!(std::fs::read_to_string(file).unwrap(), "not a position");
+}
+
+#[test]
+fn a_position_from_another_history_gets_a_rollback_line_and_then_everything() {
+    let (first, second) = (Node::single(), Node::single());
+    let file = first.path("position");
+    first.put("old", "v");
+    second.put("new", "v");
+    let [_, lines] = [&first, &second].map(|node| {
+        json_lines(&ok(&[
+            "tail",
+            &node.address,
+            "--to-now",
+            "--position",
+            text(&file),
+        ]))
+    });
+    assert_eq!(
+        lines[0],
+        json!({"partition": 0, "seqno": 0, "op": "rollback", "key": null, "value": null})
+    );
+    assert_eq!((lines.len(), &lines[1]["key"]), (2, &json!("new")));
+}
