@@ -70,6 +70,9 @@ pub mod net;
 
 pub mod stores;
 
+#[cfg(feature = "capi")]
+mod capi;
+
 pub use batch::{Batch, Changes};
 pub use change::{
     Change, CollectionChange, DurabilityLevel, Edit, MAX_KEY_BYTES, MAX_PARTITIONS,
