@@ -1,1 +1,49 @@
-//! The C interface.
+//! The C interface, built on the public API alone. `include/seqfeed.h` is generated from it, so
+//! items have their C names, and their doc comments are written for the header.
+//!
+//! A handle arrives as a reference or a box, which makes most of this safe code. The rest relies
+//! on what the header asks of its callers:
+//!
+//! 1. A pointer is null or valid for the whole call. A struct has as many bytes as its `size`
+//!    says, and an array as many elements as its count, all initialised.
+//! 2. A handle is not used after the call that frees it, nor, but for an engine, by two threads at
+//!    once.
+//! 3. A store's callbacks can be called with its context, from any threads, until its engine has
+//!    been freed, and do not unwind.
+//!
+//! C can put any number in an enum, so one that comes from C is a `MaybeUninit`, which the header
+//! shows as the plain type.
+
+#![allow(unsafe_code)]
+#![allow(non_camel_case_types, reason = "the names are the header's")]
+
+// Each module uses only those before it.
+mod status;
+
+mod args;
+
+mod change;
+mod position;
+
+mod sinks;
+mod store;
+
+mod engine;
+
+mod transaction;
+mod watermark;
+
+mod batch;
+mod request;
+mod subscription;
+
+/// The header lets a handle move from thread to thread.
+const _: () = {
+    const fn moves<T: Send>() {}
+    const fn is_shared<T: Send + Sync>() {}
+    is_shared::<engine::seqfeed_engine>();
+    moves::<transaction::seqfeed_txn>();
+    moves::<watermark::seqfeed_sync_point>();
+    moves::<subscription::seqfeed_subscription>();
+    moves::<batch::seqfeed_batch>();
+};

@@ -1,0 +1,279 @@
+//! Subscriptions, their events, and the answers to a rollback.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::time::Duration;
+
+use super::args::{
+    Growable, Output, free, handle_slot, into_handle, partition_id, required, seqfeed_bytes,
+};
+use super::batch::seqfeed_batch;
+use super::engine::seqfeed_engine;
+use super::position;
+use super::request::seqfeed_request;
+use super::status::{Error, enter, seqfeed_status, seqfeed_status::*};
+use crate::{
+    EndReason, Event, PartitionId, Position, Positions, RecvError, RecvTimeoutError, Subscription,
+    TryRecvError,
+};
+use {seqfeed_end_reason::*, seqfeed_event_kind::*};
+
+/// What a subscriber must act on.
+#[repr(i32)]
+#[derive(Clone, Copy)]
+pub enum seqfeed_event_kind {
+    /// `seqfeed_recv` did not return `SEQFEED_OK`.
+    SEQFEED_EVENT_NONE = 0,
+    /// Changes to apply.
+    SEQFEED_EVENT_BATCH = 1,
+    /// The subscriber holds changes that the partition has lost, or lacks tombstones that it has
+    /// purged. The partition delivers nothing until `seqfeed_resume` or `seqfeed_start_over`.
+    SEQFEED_EVENT_ROLLBACK = 2,
+    /// The stream of one partition is over.
+    SEQFEED_EVENT_END = 3,
+}
+
+/// Why a stream ended.
+#[repr(i32)]
+#[derive(Clone, Copy)]
+pub enum seqfeed_end_reason {
+    /// The event is not an end.
+    SEQFEED_END_NONE = 0,
+    /// It got as far as it was asked to.
+    SEQFEED_END_REACHED = 1,
+    /// The partition was deleted: discard its keys and its position. A subscription to every
+    /// partition, for ever, goes on from zero if it is created again.
+    SEQFEED_END_DELETED = 2,
+    /// The engine was closed. The store may hold later changes, so resume from the position.
+    SEQFEED_END_CLOSED = 3,
+    /// Anything else. Subscribe again from the position to find out whether there is more.
+    SEQFEED_END_OTHER = 4,
+}
+
+/// What `seqfeed_recv` fills in.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct seqfeed_event {
+    pub size: usize,
+    /// Null but in a batch event. The caller must free it.
+    pub batch: *mut seqfeed_batch,
+    /// How far the stream has got. In a rollback, the highest seqno that the subscriber may keep.
+    pub seqno: u64,
+    pub kind: seqfeed_event_kind,
+    pub partition: u32,
+    pub end_reason: seqfeed_end_reason,
+    /// After a batch or an end, whether the subscriber holds just what the partition did at `seqno`.
+    pub consistent: bool,
+}
+
+// SAFETY: `size` is first, and every field may be zero.
+unsafe impl Growable for seqfeed_event {
+    const SHORTER_SIZES: &[usize] = &[];
+}
+
+impl seqfeed_event {
+    fn new(kind: seqfeed_event_kind, partition: PartitionId) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            batch: ptr::null_mut(),
+            seqno: 0,
+            kind,
+            partition: partition.into(),
+            end_reason: SEQFEED_END_NONE,
+            consistent: false,
+        }
+    }
+
+    fn at(kind: seqfeed_event_kind, position: &Position) -> Self {
+        Self {
+            seqno: position.seqno().0,
+            consistent: position.is_consistent(),
+            ..Self::new(kind, position.partition())
+        }
+    }
+
+    fn of(event: Event) -> Self {
+        match event {
+            Event::Batch(batch) => {
+                let event = Self::at(SEQFEED_EVENT_BATCH, batch.position());
+                let batch = into_handle(seqfeed_batch::new(batch));
+                Self { batch, ..event }
+            }
+            Event::Rollback(rollback) => Self {
+                seqno: rollback.bound().0,
+                ..Self::new(SEQFEED_EVENT_ROLLBACK, rollback.partition())
+            },
+            Event::End(end) => Self {
+                end_reason: match end.reason() {
+                    EndReason::Reached => SEQFEED_END_REACHED,
+                    EndReason::Deleted => SEQFEED_END_DELETED,
+                    EndReason::Closed => SEQFEED_END_CLOSED,
+                    _ => SEQFEED_END_OTHER,
+                },
+                ..Self::at(SEQFEED_EVENT_END, end.position())
+            },
+        }
+    }
+}
+
+/// The changes of some partitions, each in order, with the partitions taking turns. However slowly
+/// it is read, it holds up no writer and misses no key.
+pub struct seqfeed_subscription {
+    subscription: Subscription,
+    /// Kept until the streams move, so that asking for each in turn gathers them once.
+    positions: Option<Positions>,
+    /// The bytes that `seqfeed_subscription_position` last gave.
+    lent: Vec<u8>,
+}
+
+impl seqfeed_subscription {
+    fn advance(&mut self) -> &mut Subscription {
+        self.positions = None;
+        &mut self.subscription
+    }
+}
+
+/// Subscribes, and is live on return. It copies the request. A position that cannot be served is
+/// no error: its stream begins with a rollback.
+///
+/// Any thread. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_subscribe(
+    engine: Option<&seqfeed_engine>,
+    request: *const seqfeed_request,
+    subscription: Option<&mut MaybeUninit<*mut seqfeed_subscription>>,
+) -> seqfeed_status {
+    enter(|| {
+        let slot = handle_slot(subscription, "subscription")?;
+        let engine = &required(engine, "engine")?.engine;
+        // SAFETY: rule 1.
+        let request = unsafe { seqfeed_request::get(request) }?;
+        *slot = into_handle(seqfeed_subscription {
+            subscription: engine.subscribe(request)?,
+            positions: None,
+            lent: Vec::new(),
+        });
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
+/// ended. After `SEQFEED_ERR_STORE` the stream of `event->partition` has ended, and the others go
+/// on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
+///
+/// One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_recv(
+    subscription: Option<&mut seqfeed_subscription>,
+    timeout_ms: u64,
+    event: *mut seqfeed_event,
+) -> seqfeed_status {
+    enter(|| {
+        // SAFETY: rule 1.
+        let mut output = unsafe { Output::new(event, "event") }?;
+        output.write(seqfeed_event::new(SEQFEED_EVENT_NONE, 0));
+        let subscription = required(subscription, "subscription")?.advance();
+        match receive(subscription, timeout_ms) {
+            None => Ok(SEQFEED_TIMEOUT),
+            Some(Ok(None)) => Ok(SEQFEED_DONE),
+            Some(Ok(Some(event))) => {
+                output.write(seqfeed_event::of(event));
+                Ok(SEQFEED_OK)
+            }
+            Some(Err(error)) => {
+                let (partition, seqno) = match &error {
+                    RecvError::Store { partition, .. } => (*partition, 0),
+                    RecvError::MustResume(rollback) => (rollback.partition(), rollback.bound().0),
+                };
+                let none = seqfeed_event::new(SEQFEED_EVENT_NONE, partition);
+                output.write(seqfeed_event { seqno, ..none });
+                Err(error.into())
+            }
+        }
+    })
+}
+
+/// `None` if the time passes first.
+fn receive(from: &mut Subscription, timeout_ms: u64) -> Option<Result<Option<Event>, RecvError>> {
+    match timeout_ms {
+        0 => match from.try_recv() {
+            Ok(event) => Some(Ok(event)),
+            Err(TryRecvError::Recv(error)) => Some(Err(error)),
+            Err(TryRecvError::Empty) => None,
+        },
+        u64::MAX => Some(from.recv()),
+        _ => match from.recv_timeout(Duration::from_millis(timeout_ms)) {
+            Ok(event) => Some(Ok(event)),
+            Err(RecvTimeoutError::Recv(error)) => Some(Err(error)),
+            Err(RecvTimeoutError::Timeout) => None,
+        },
+    }
+}
+
+/// Answers a rollback: the subscriber has gone back to `position`, which is a consistent one that
+/// it held, at or below the rollback's seqno. If that cannot be served either, another follows.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_resume(
+    subscription: Option<&mut seqfeed_subscription>,
+    position: seqfeed_bytes,
+) -> seqfeed_status {
+    enter(|| {
+        let subscription = required(subscription, "subscription")?.advance();
+        // SAFETY: rule 1.
+        subscription.resume(unsafe { position::load(position) }?)?;
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Answers a rollback: the subscriber has discarded all that came from `partition`.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn seqfeed_start_over(
+    subscription: Option<&mut seqfeed_subscription>,
+    partition: u32,
+) -> seqfeed_status {
+    enter(|| {
+        let subscription = required(subscription, "subscription")?.advance();
+        subscription.resume(Position::start(partition_id(partition)?))?;
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Gives the position in `partition` after the events so far. Its bytes last until this is next
+/// called on `subscription`, or that is freed. After `SEQFEED_FROM_NOW`, save each partition's at
+/// once, so that a quiet one has a position too.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn seqfeed_subscription_position(
+    subscription: Option<&mut seqfeed_subscription>,
+    partition: u32,
+    position: Option<&mut MaybeUninit<seqfeed_bytes>>,
+) -> seqfeed_status {
+    enter(|| {
+        let handle = required(subscription, "subscription")?;
+        let output = required(position, "position")?;
+        let gather = || handle.subscription.positions();
+        let positions = handle.positions.get_or_insert_with(gather);
+        let position = positions.get(partition_id(partition)?).ok_or_else(|| {
+            let message = format_args!("the subscription does not cover partition {partition}");
+            Error::new(SEQFEED_ERR_NO_PARTITION, message)
+        })?;
+        handle.lent = position.to_bytes();
+        output.write(seqfeed_bytes::new(&handle.lent));
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Unsubscribes, and frees `subscription`. Its batches stay valid.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn seqfeed_subscription_free(
+    subscription: Option<Box<seqfeed_subscription>>,
+) -> seqfeed_status {
+    free(subscription, "subscription")
+}
