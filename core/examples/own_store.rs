@@ -1,1 +1,150 @@
-fn main() {}
+//! A store written from scratch: one partition, in memory, with the commit path around it.
+//!
+//! Nothing here outlives the process, so `sync` has nothing to do. docs/adding.md says what a store
+//! on disk must add.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use seqfeed::{
+    BoxError, Chunk, Config, Durability, Edit, Engine, Event, Op, Partition, PartitionId, Request,
+    Scanned, Seqno, Store, View,
+};
+
+/// A view is a copy of this. A real store would use its own snapshots.
+#[derive(Clone, Default)]
+struct Table {
+    /// Each key's newest change, in the order in which a backfill wants them.
+    by_seqno: BTreeMap<Seqno, (Op, Vec<u8>, Vec<u8>)>,
+    by_key: HashMap<Vec<u8>, Seqno>,
+    /// Kept apart from the changes, because a purge may remove the last one.
+    high: Seqno,
+    purged: Seqno,
+}
+
+impl View for Table {
+    fn high_seqno(&self) -> Seqno {
+        self.high
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.purged
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        for (&seqno, (op, key, value)) in self.by_seqno.range((Excluded(after), Unbounded)) {
+            if chunk.is_full() {
+                return Ok(Scanned::Part);
+            }
+            chunk.push(Edit::new(*op, key, value).at(seqno));
+        }
+        Ok(Scanned::All)
+    }
+}
+
+#[derive(Default)]
+struct Database {
+    table: Mutex<Table>,
+    states: Mutex<BTreeMap<PartitionId, Vec<u8>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>, BoxError> {
+    mutex.lock().map_err(|_| "a writer panicked".into())
+}
+
+impl Database {
+    fn write(&self, feed: &Partition, op: Op, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
+        // Held from `begin` to `publish`, so it orders the writers.
+        let mut table = lock(&self.table)?;
+        let mut txn = feed.begin()?;
+        // If this fails, nothing is staged, and the drop is an abort.
+        let seqno = txn.stage(Edit::new(op, key, value))?;
+        if let Some(replaced) = table.by_key.insert(key.into(), seqno) {
+            table.by_seqno.remove(&replaced);
+        }
+        table.by_seqno.insert(seqno, (op, key.into(), value.into()));
+        table.high = seqno;
+        txn.publish(Durability::Synced);
+        Ok(())
+    }
+}
+
+impl Store for Database {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        Ok(lock(&self.states)?.clone().into_iter().collect())
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        lock(&self.states)?.extend(states.iter().cloned());
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn view(&self, _: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        Ok(Box::new(lock(&self.table)?.clone()))
+    }
+
+    fn purge(&self, _: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        let table = &mut *lock(&self.table)?;
+        table.by_seqno.retain(|&seqno, (op, key, _)| {
+            let goes = op.is_tombstone() && seqno <= through;
+            if goes {
+                table.by_key.remove(key);
+                table.purged = table.purged.max(seqno);
+            }
+            !goes
+        });
+        Ok(table.purged)
+    }
+
+    fn clear(&self, _: PartitionId) -> Result<(), BoxError> {
+        *lock(&self.table)? = Table::default();
+        Ok(())
+    }
+}
+
+/// What a new subscriber gets.
+fn read_all(engine: &Engine) -> Result<Vec<String>, BoxError> {
+    let (mut feed, mut lines) = (engine.subscribe(Request::from_start().until_now())?, vec![]);
+    while let Some(Event::Batch(batch)) = feed.recv()? {
+        lines.extend(batch.changes().map(|change| {
+            let (key, value) = (change.key().escape_ascii(), change.value().escape_ascii());
+            format!("{} {:?} {key}={value}", change.seqno(), change.op())
+        }));
+    }
+    println!("{lines:?}");
+    Ok(lines)
+}
+
+fn main() -> Result<(), BoxError> {
+    let database = Arc::new(Database::default());
+    let engine = Engine::open(Arc::clone(&database), Config::new())?;
+    let partition = engine.partition(0)?;
+    database.write(&partition, Op::Put, b"tea", b"2")?;
+    database.write(&partition, Op::Put, b"tea", b"3")?;
+    database.write(&partition, Op::Delete, b"milk", b"")?;
+    let from_memory = read_all(&engine)?;
+    assert_eq!(
+        from_memory,
+        ["1 Put tea=2", "2 Put tea=3", "3 Delete milk="]
+    );
+
+    // A new engine has nothing in memory, so now the store answers.
+    drop(engine);
+    let engine = Engine::open(database, Config::new())?;
+    assert_eq!(read_all(&engine)?, ["2 Put tea=3", "3 Delete milk="]);
+    assert_eq!(engine.purge(0, Seqno::MAX)?, Seqno(3));
+    assert_eq!(read_all(&engine)?, ["2 Put tea=3"]);
+    engine.delete_partition(0)?;
+    assert_eq!(engine.create_partition(0)?.high_seqno(), Seqno::ZERO);
+    Ok(())
+}
+
+#[test]
+fn runs() -> Result<(), BoxError> {
+    main()
+}
