@@ -59,7 +59,8 @@ void WriteSome(Feed& feed, std::mt19937& random, int transactions) {
   mirror.Follow(feed.engine(), 0, [&](const seqfeed_event& /*event*/, size_t changes) {
     seen += changes;
     if (seen < kChangesBeforeKill) return;
-    feed.Write({{"receipt", "paid"}}, SEQFEED_SYNCED);
+    feed.Write({{"receipt", "paid"}}, SEQFEED_BUFFERED);
+    feed.Sync();
     Require(write(ready, "!", 1) == 1, "the parent is listening");
     for (;;) pause();
   });
@@ -142,8 +143,7 @@ void BackfillUnderWrites(Mirror& late, Feed& feed, std::mt19937& random) {
             << tally.changes << " changes\n";
 }
 
-void PurgeUnder(Mirror& stale, Mirror& current, Feed& feed) {
-  feed.Purge();
+void FollowPurge(Mirror& stale, Mirror& current, const Feed& feed) {
   Require(CatchUp(current, feed).rollbacks == 0, "a purge costs a current subscriber nothing");
   const Tally tally = CatchUp(stale, feed);
   Require(tally.rollbacks == rocksfeed::kPartitions, "a stale subscriber starts over");
@@ -162,14 +162,19 @@ int main(int argc, char** argv) try {
   alarm(kDeadlineSeconds);
   KillInMidStream(folder);
 
-  Feed feed(folder + "/source", SmallLog());
   Mirror mirror(folder + "/mirror");
   Mirror late(folder + "/late");
-  std::mt19937 random(2);
-  Resume(mirror, feed, random);
-  RefuseAnEdit(mirror, feed);
-  BackfillUnderWrites(late, feed, random);
-  PurgeUnder(mirror, late, feed);
+  {
+    Feed feed(folder + "/source", SmallLog());
+    std::mt19937 random(2);
+    Resume(mirror, feed, random);
+    RefuseAnEdit(mirror, feed);
+    BackfillUnderWrites(late, feed, random);
+    feed.Purge();
+    feed.Sync();
+  }
+  // After a restart, only the store knows of the purge.
+  FollowPurge(mirror, late, Feed(folder + "/source", SmallLog()));
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
