@@ -3,7 +3,7 @@
 // - A negative status is an error, and `seqfeed_error_message` says why.
 // - Zero a struct and set its `size` with sizeof, even one for seqfeed to fill in.
 // - A null pointer is an error, unless it comes with a length of zero or is said to be allowed.
-//   Any other must be valid, and what one call fills in must not overlap.
+//   Any other must be valid, and the outputs of one call must not overlap each other.
 // - A function that makes a handle gives null on an error. One that frees a handle always does.
 // - Threads may share an engine. Any other handle may move between them, and is used by one at a
 //   time. Handles may be freed in any order: each stays valid after its engine has gone.
