@@ -60,6 +60,17 @@ impl Engine {
             .set_topology(&*self.store, id, topology.into())
     }
 
+    /// Commits the open prepares of an active partition that has no topology, as after promoting
+    /// the last copy. Unlike a topology of one node, it lets no new write pass for having a
+    /// majority. Blocks until the commits are durable.
+    ///
+    /// # Errors
+    ///
+    /// If the partition is not active, or the store fails.
+    pub fn commit_inherited(&self, id: PartitionId) -> Result<(), AdminError> {
+        self.sources.table.commit_inherited(&*self.store, id)
+    }
+
     /// Starts a synchronous write. Blocks while the store commits its prepare, but not for any
     /// replica. The engine writes the change to the store once enough copies have the prepare.
     /// Until then readers see the key's old value, and writes to it are refused.

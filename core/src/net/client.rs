@@ -169,6 +169,11 @@ impl Client {
         self.order(partitions, Command::PromoteAcceptingLoss).await
     }
 
+    /// As [`Engine::commit_inherited`](crate::Engine::commit_inherited).
+    pub async fn commit_inherited(&mut self, partitions: &[PartitionId]) -> Result<(), Error> {
+        self.order(partitions, Command::CommitInherited).await
+    }
+
     /// As [`Engine::set_topology`](crate::Engine::set_topology). It must start with the server's name.
     pub async fn set_topology(
         &mut self,
@@ -183,6 +188,17 @@ impl Client {
     pub async fn follow(&mut self, partitions: &[PartitionId], source: &str) -> Result<(), Error> {
         let source = source.to_owned();
         self.order(partitions, Command::Follow { source }).await
+    }
+
+    /// Has the server [follow afresh](super::Follower::follow_afresh) the one at `source`.
+    pub async fn follow_afresh(
+        &mut self,
+        partitions: &[PartitionId],
+        source: &str,
+    ) -> Result<(), Error> {
+        let source = source.to_owned();
+        self.order(partitions, Command::FollowAfresh { source })
+            .await
     }
 
     /// Has the server [take over](super::Follower::take_over) from the one at `source`, and waits

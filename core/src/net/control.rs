@@ -89,8 +89,12 @@ pub(super) struct Order {
 pub(super) enum Command {
     SetRole(Named),
     PromoteAcceptingLoss,
+    CommitInherited,
     SetTopology(Chains),
     Follow {
+        source: String,
+    },
+    FollowAfresh {
         source: String,
     },
     TakeOver {

@@ -84,6 +84,11 @@ pub enum Error {
     /// Two nodes cannot replicate, because both have this name.
     #[error("this node and its source are both named {0:?}; each node needs a name of its own")]
     SameName(String),
+    /// A source is not followed, because this replica would have to give up all that it holds.
+    #[error(
+        "partition {0} shares no history with its source; promote this node, or follow afresh to empty it"
+    )]
+    Unrelated(PartitionId),
     /// A partition has not moved. At most one copy is active, and it is safe to try again.
     #[error("partition {partition} has not moved: {reason}")]
     NotMoved {

@@ -4,6 +4,7 @@ mod board;
 mod collections;
 mod epoch;
 mod error;
+mod inherited;
 mod keeper;
 mod lifecycle;
 mod prepares;

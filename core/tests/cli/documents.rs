@@ -211,12 +211,7 @@ fn a_durable_write_waits_for_its_replica_and_holds_up_only_what_follows_on_its_k
     let (a, b) = Node::pair("1");
     a.put("k", "old");
     b.until_caught_up_with(&a);
-    b.process().signal("STOP");
-    until(|| {
-        std::fs::read_to_string(format!("/proc/{}/stat", b.process().0.id()))
-            .unwrap()
-            .contains(") T ")
-    });
+    b.pause();
     let (mut writer, mut other) = (connect(&a), connect(&a));
     assert_eq!(
         writer.status_of(Frame {

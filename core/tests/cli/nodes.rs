@@ -199,11 +199,13 @@ fn a_promoted_node_keeps_its_writes_when_its_old_source_is_back_and_its_command_
     b.until_caught_up_with(&a);
     a.kill();
     ok(&["promote", &b.address]);
-    b.put("new", "v");
+    b.stop();
+    b.start(&["--replica-of", &source]);
+    assert!(b.log().contains("cannot be asked"));
     b.stop();
     a.start(&[]);
     b.start(&["--replica-of", &source]);
-    assert!(b.all_are("role", "active") && b.documents().len() == 2);
+    assert!(b.all_are("role", "active") && b.documents().len() == 1);
     assert!(b.log().contains("has not taken their place"));
 }
 
@@ -220,4 +222,39 @@ fn a_topology_starts_with_its_node_and_a_replica_has_none() {
     assert_eq!(a.each("topology"), [json!([["a", "c", null]])]);
     ok(&["topology", &a.address, "--clear"]);
     assert_eq!(a.each("topology"), [json!(null)]);
+}
+
+#[test]
+fn a_replica_keeps_its_data_when_its_source_comes_back_empty() {
+    let (mut a, b) = Node::pair("1");
+    ok(&[
+        "put",
+        &a.address,
+        "k",
+        "v",
+        "--durability",
+        "persist-on-majority",
+    ]);
+    b.until_caught_up_with(&a);
+    a.kill();
+    std::fs::remove_dir_all(a.path("data")).unwrap();
+    a.start(&["--name", "a", "--partitions", "1"]);
+    until(|| b.http_get("/health").1.contains("shares no history"));
+    fails(&["follow", &b.address, &a.address], "--demote empties it");
+    assert_eq!(b.documents().len(), 1);
+}
+
+#[test]
+fn a_replica_that_has_gone_back_and_not_caught_up_is_promoted_only_with_consent() {
+    let (a, b) = (
+        Node::single(),
+        Node::with(&["--name", "b", "--partitions", "1"]),
+    );
+    b.put("own", "v");
+    ok(&["follow", &b.address, &a.address, "--demote"]);
+    until(|| b.all_are("streaming", true));
+    fails(&["promote", &b.address], "give --accept-loss");
+    let promoted = with_input(&["promote", &b.address, "--accept-loss"], b"");
+    assert!(String::from_utf8_lossy(&promoted.stderr).contains("was still running"));
+    assert!(b.all_are("role", "active"));
 }

@@ -186,3 +186,24 @@ fn health_tells_a_lost_source_from_a_node_that_needs_its_operator() {
     ok(&["put", &a.address, "k", "v", "--durability", "majority"]);
     until(|| health(&a) == "200 ok" && health(&b) == "200 ok");
 }
+
+#[test]
+fn a_node_that_is_told_to_stop_first_answers_the_durable_write_under_way() {
+    let (mut a, b) = Node::pair("1");
+    b.until_caught_up_with(&a);
+    b.pause();
+    let put = Running::start(&mut command(&[
+        "put",
+        &a.address,
+        "k",
+        "v",
+        "--durability",
+        "majority",
+    ]));
+    until(|| a.all_are("open_prepares", 1));
+    a.process().signal("TERM");
+    until(|| std::net::TcpStream::connect(&a.address).is_err());
+    b.process().signal("CONT");
+    printed(put.finish());
+    a.stop();
+}

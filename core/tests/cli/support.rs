@@ -247,6 +247,22 @@ impl Node {
         self.running.as_ref().unwrap()
     }
 
+    /// Until it is sent SIGCONT.
+    pub fn pause(&self) {
+        self.process().signal("STOP");
+        let threads = || {
+            std::fs::read_dir(format!("/proc/{}/task", self.process().0.id()))
+                .unwrap()
+                .flatten()
+        };
+        until(|| {
+            threads().all(|thread| {
+                std::fs::read_to_string(thread.path().join("stat"))
+                    .is_ok_and(|stat| stat.contains(") T "))
+            })
+        });
+    }
+
     /// With SIGKILL.
     pub fn kill(&mut self) {
         let exited = self.running.take().unwrap().0.try_wait().unwrap();

@@ -183,3 +183,35 @@ fn a_position_from_another_history_gets_a_rollback_line_and_then_everything() {
     );
     assert_eq!((lines.len(), &lines[1]["key"]), (2, &json!("new")));
 }
+
+#[test]
+fn a_dump_that_is_interrupted_does_not_pass_for_complete() {
+    let node = Node::single();
+    load(&node, 20_000);
+    let mut tail = Running::start(&mut command(&["tail", &node.address, "--to-now"]));
+    std::io::Read::read_exact(tail.0.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    tail.signal("TERM");
+    assert_eq!(tail.finish().status.code(), Some(1));
+}
+
+#[test]
+fn from_now_passes_over_what_is_there() {
+    let node = Node::single();
+    node.put("old", "v");
+    let file = node.path("position");
+    let mut tail = Running::start(&mut command(&[
+        "tail",
+        &node.address,
+        "--from-now",
+        "--position",
+        text(&file),
+    ]));
+    until(|| file.exists());
+    node.put("new", "v");
+    let line = BufReader::new(tail.0.stdout.as_mut().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
+    assert_eq!(json_lines(&line)[0]["key"], "new");
+}

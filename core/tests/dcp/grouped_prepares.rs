@@ -53,3 +53,24 @@ fn the_limit_on_open_prepares_counts_those_in_the_group() {
     prepares.commit().unwrap();
     assert_eq!(node.info().open_prepares, 4096);
 }
+
+#[test]
+fn inherited_prepares_can_be_committed_without_letting_a_new_write_through() {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut relay = Relay::following(&source, &replica);
+    relay.up.held = true;
+    let _write = source.prepare("k", "v", Majority);
+    relay.settle();
+    source.engine.commit_inherited(0).unwrap();
+    assert_eq!(source.get("k"), None);
+    assert!(replica.engine.commit_inherited(0).is_err());
+
+    replica.engine.set_role(0, seqfeed::Role::Active).unwrap();
+    replica.engine.commit_inherited(0).unwrap();
+    assert_eq!(
+        (replica.get("k"), replica.info().durable_seqno),
+        (Some("v".into()), Seqno(2))
+    );
+    let refused = replica.engine.prepare(0, Edit::put(b"k", b"w"), Majority);
+    assert!(matches!(refused, Err(PrepareError::Impossible)));
+}

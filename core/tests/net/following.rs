@@ -124,7 +124,7 @@ fn a_stream_comes_and_goes_with_the_roles_at_both_ends() {
 }
 
 #[test]
-fn a_partition_can_change_its_source_unless_the_host_cannot_remember_that() {
+fn a_partition_changes_its_source_only_if_the_host_remembers_that_and_to_a_stranger_only_afresh() {
     run(async {
         let (first, second) = (
             Node::new("a", Role::Active).await,
@@ -152,6 +152,15 @@ fn a_partition_can_change_its_source_unless_the_host_cannot_remember_that() {
             "disk full"
         );
         follower.follow(&second.address, [1]).await.unwrap();
+        let is_refused = |source: &seqfeed::net::SourceStats| {
+            source
+                .problem
+                .as_ref()
+                .is_some_and(|problem| problem.starts_with("partition 1 shares no history"))
+        };
+        until(|| follower.sources().iter().any(is_refused)).await;
+        assert_eq!(values(), ["first"; 3]);
+        follower.follow_afresh(&second.address, [1]).await.unwrap();
         until(|| values() == ["first", "second", "first"]).await;
         drop(follower);
         until(|| first.server.stats().connections + second.server.stats().connections == 0).await;

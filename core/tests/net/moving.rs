@@ -127,35 +127,71 @@ fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_a
 }
 
 #[test]
-fn an_active_copy_is_replaced_only_if_it_has_never_been_written_to() {
+fn a_node_that_is_active_is_moved_to_only_if_it_has_never_been_written_to_and_then_all_of_it_steps_down()
+ {
     run(async {
-        let (source, other) = (
+        let (source, used) = (
             Node::new("a", Role::Active).await,
             Node::new("b", Role::Active).await,
         );
         source.put_many(0..8);
-        other.put(1, "own", "");
-        let refused = other
-            .follower
-            .take_over(&source.address, [0, 1], None)
-            .await;
+        used.put(1, "own", "");
+        let refused = used.follower.take_over(&source.address, [0], None).await;
         assert!(
             matches!(refused, Err(Error::NotMoved { partition: 1, .. })),
             "{refused:?}"
         );
-        assert_eq!(
-            [source.roles(), other.roles()],
-            [[Some(Role::Active); 4]; 2]
-        );
-        other
+        assert_eq!([source.roles(), used.roles()], [[Some(Role::Active); 4]; 2]);
+
+        let unused = Node::new("c", Role::Active).await;
+        unused
             .follower
             .take_over(&source.address, [0], None)
             .await
             .unwrap();
         assert_eq!(
-            (source.info(0).role, other.state().len()),
-            (Some(Role::Replica), 3)
+            unused.roles(),
+            [Role::Active, Role::Replica, Role::Replica, Role::Replica].map(Some)
         );
+        unused.until_equal_to(&source).await;
+    });
+}
+
+#[test]
+fn nothing_moves_from_a_replica_or_from_a_node_that_has_been_replaced() {
+    run(async {
+        let ((old, successor), replica) = (pair().await, Node::new("c", Role::Replica).await);
+        successor.follow(&old.address).await;
+        successor.until_equal_to(&old).await;
+        let unused = Node::new("d", Role::Active).await;
+        let refused = unused
+            .follower
+            .take_over(&successor.address, [0], None)
+            .await;
+        assert!(
+            refused
+                .unwrap_err()
+                .to_string()
+                .ends_with("it is replica at the source and active at the destination")
+        );
+
+        successor.engine.set_role(0, Role::Active).unwrap();
+        successor.put(0, "new", "");
+        replica.follow(&successor.address).await;
+        replica.until_equal_to(&successor).await;
+        successor.follow(&replica.address).await;
+        let old = old.restarted("a").await;
+        for _ in ["unconfirmed", "confirmed"] {
+            let refused = replica.follower.take_over(&old.address, [0], None).await;
+            assert!(
+                refused
+                    .unwrap_err()
+                    .to_string()
+                    .contains("a history that the source lacks")
+            );
+            old.engine.set_role(0, Role::Active).unwrap();
+        }
+        assert_eq!(replica.state(), successor.state());
     });
 }
 

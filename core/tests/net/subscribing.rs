@@ -312,3 +312,30 @@ fn a_bad_request_is_refused_with_its_cause() {
         ));
     });
 }
+
+#[test]
+fn an_end_that_crosses_a_resume_does_not_bring_the_old_position_back() {
+    run(async {
+        let (stranger, node) = (
+            Node::new("a", Role::Active).await,
+            Node::new("b", Role::Active).await,
+        );
+        stranger.put(0, "key", "");
+        let foreign = stranger
+            .engine
+            .subscribe(Request::from_now().partitions([0]))
+            .unwrap()
+            .positions();
+        let mut feed = subscribe(&node.address, Request::from_positions(foreign)).await;
+        let Some(Event::Rollback(rollback)) = feed.recv().await.unwrap() else {
+            panic!("no rollback came")
+        };
+        // The resume is sent only by the next `recv`, and by then the server has ended every stream.
+        feed.resume(rollback.start_over()).unwrap();
+        let sent_bytes = node.server.stats().sent_bytes;
+        node.engine.close();
+        until(|| node.server.stats().sent_bytes > sent_bytes + 4 * 60).await;
+        while feed.recv().await.unwrap().is_some() {}
+        assert_eq!(feed.positions().get(0), Some(&rollback.start_over()));
+    });
+}

@@ -1,7 +1,5 @@
 //! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`. Each is safe to run again.
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Result, anyhow, bail, ensure};
 use seqfeed::net::{Client, PartitionStatus};
 use seqfeed::{PartitionId, Role, Topology};
@@ -12,7 +10,6 @@ use crate::status::standing;
 
 /// Partitions that move together. A write to one of them may wait for the slowest.
 const MOVED_AT_ONCE: usize = 32;
-const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn ids_where(
     partitions: &[PartitionStatus],
@@ -27,6 +24,13 @@ fn ids_where(
 
 fn is_active(partition: &PartitionStatus) -> bool {
     partition.info.role == Some(Role::Active)
+}
+
+fn are_related(a: &PartitionStatus, b: &PartitionStatus) -> bool {
+    a.info
+        .failover_log
+        .iter()
+        .any(|branch| b.info.failover_log.contains(branch))
 }
 
 #[derive(clap::Args)]
@@ -108,11 +112,20 @@ impl Promote {
                 "{source} was still running. Stop it, or both nodes take writes; `seqfeed move` changes over safely"
             ));
         }
+        if let Some(node) = before
+            .iter()
+            .find_map(|partition| partition.info.moving_to.as_ref())
+        {
+            warn(&format!(
+                "some partitions were moving to {node:?}, and may be active there. Make sure that it is down"
+            ));
+        }
         let after = self.selection.status(&mut client).await?;
         let inherited = ids_where(&after, |partition| {
             partition.info.topology.is_none() && partition.info.open_prepares > 0
         });
-        commit_inherited(&mut client, &inherited).await?;
+        // The lost node may have acknowledged these.
+        client.commit_inherited(&inherited).await?;
         say(&format!(
             "Promoted {}.",
             counted(promoted.len(), "partition")
@@ -124,45 +137,6 @@ impl Promote {
             say("Durable writes are refused until `seqfeed topology` says which nodes count.")?;
         }
         Ok(())
-    }
-}
-
-/// The lost node may have acknowledged these prepares, and they commit only under a topology. That
-/// is cleared again, so that "majority" does not come to mean one copy without anyone saying so.
-async fn commit_inherited(client: &mut Client, partitions: &[PartitionId]) -> Result<()> {
-    let (alone, began) = (Topology::new([client.name()])?, Instant::now());
-    client.set_topology(partitions, Some(&alone)).await?;
-    let is_open = |partition: &PartitionStatus| partition.info.open_prepares > 0;
-    while client
-        .status(partitions)
-        .await?
-        .partitions
-        .iter()
-        .any(is_open)
-    {
-        ensure!(
-            began.elapsed() < COMMIT_TIMEOUT,
-            "the open durable writes have not committed after {COMMIT_TIMEOUT:?}"
-        );
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    let committed = client.status(partitions).await?.partitions;
-    client.set_topology(partitions, None).await?;
-    // Subscribers see only what is durable, and whoever promoted may look straight away.
-    loop {
-        let now = client.status(partitions).await?.partitions;
-        if now
-            .iter()
-            .zip(&committed)
-            .all(|(now, then)| now.info.durable_seqno >= then.info.high_seqno)
-        {
-            return Ok(());
-        }
-        ensure!(
-            began.elapsed() < COMMIT_TIMEOUT,
-            "the node has not synced after {COMMIT_TIMEOUT:?}"
-        );
-        tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
 
@@ -245,7 +219,8 @@ pub struct Follow {
     node: Node,
     /// The node to follow, as HOST:PORT. A replica gives up whatever this lacks
     source: String,
-    /// Also make replicas of partitions that are not, if they are active on the source
+    /// Even if that loses data: make replicas of partitions that are active on the source too, and
+    /// empty those that share no history with it
     #[arg(long)]
     demote: bool,
     #[command(flatten)]
@@ -280,6 +255,15 @@ impl Follow {
             .iter()
             .zip(&there)
             .filter(|(here, there)| is_replica(here) || (self.demote && is_active(there)));
+        let mut strangers = followers
+            .clone()
+            .filter(|(here, there)| here.info.high_seqno.0 > 0 && !are_related(here, there));
+        if let Some((here, _)) = strangers.next().filter(|_| !self.demote) {
+            bail!(
+                "partition {} shares no history with the source; --demote empties it",
+                here.id
+            );
+        }
         let followers = Vec::from_iter(followers.map(|(here, _)| here.id));
         if followers.is_empty() {
             let advice = if self.demote {
@@ -289,7 +273,10 @@ impl Follow {
             };
             return Err(anyhow!("none of the partitions is a replica; {advice}"));
         }
-        client.follow(&followers, &self.source).await?;
+        match self.demote {
+            true => client.follow_afresh(&followers, &self.source).await?,
+            false => client.follow(&followers, &self.source).await?,
+        }
         client.set_role(&followers, Role::Replica).await?;
         Ok(say(&format!(
             "{} now follows {} for {}.",

@@ -86,6 +86,12 @@ impl Line<'_> {
     }
 }
 
+enum Ending {
+    Complete,
+    Interrupted,
+    Failed(anyhow::Error),
+}
+
 struct Tail {
     feed: RemoteSubscription,
     out: BufWriter<StdoutLock<'static>>,
@@ -128,14 +134,18 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     };
     // A file that cannot be written should stop us before the first line.
     tail.save()?;
-    let failure = tail.follow().await?;
+    let ending = tail.follow().await?;
     tail.save()?;
-    failure.map_or(Ok(()), Err)
+    match ending {
+        Ending::Interrupted if arguments.to_now => bail!("stopped before the end"),
+        Ending::Complete | Ending::Interrupted => Ok(()),
+        Ending::Failed(cause) => Err(cause),
+    }
 }
 
 impl Tail {
-    /// An error is the output's, and then the position is ahead of it. The node's failure is a value.
-    async fn follow(&mut self) -> Result<Option<anyhow::Error>> {
+    /// An error is the output's, and then the position is ahead of it.
+    async fn follow(&mut self) -> Result<Ending> {
         let (stop, stopped) = tokio::sync::oneshot::channel();
         let request = signals::stop_request()?;
         tokio::spawn(async move {
@@ -147,7 +157,7 @@ impl Tail {
         let (mut stopped, mut closed) = (pin!(stopped), pin!(signals::closed_output()));
         loop {
             if stopped.try_recv().is_ok() {
-                return Ok(None);
+                return Ok(Ending::Interrupted);
             }
             if self.save_at.is_some_and(|at| at <= Instant::now()) {
                 self.save()?;
@@ -157,19 +167,19 @@ impl Tail {
                 self.out.flush()?;
                 tokio::select! {
                     event = self.feed.recv() => next = Some(event),
-                    _ = &mut stopped => return Ok(None),
+                    _ = &mut stopped => return Ok(Ending::Interrupted),
                     () = &mut closed => bail!(io::Error::from(io::ErrorKind::BrokenPipe)),
                     () = tokio::time::sleep_until(self.save_at.unwrap_or_else(Instant::now)), if self.save_at.is_some() => {}
                 }
             }
             match next {
                 None => continue,
-                Some(Ok(None)) => return Ok(None),
+                Some(Ok(None)) => return Ok(Ending::Complete),
                 Some(Ok(Some(Event::End(end)))) if end.reason() == EndReason::Closed => {
-                    return Ok(Some(anyhow!("the node has shut down")));
+                    return Ok(Ending::Failed(anyhow!("the node has shut down")));
                 }
                 Some(Ok(Some(event))) => self.print(event)?,
-                Some(Err(cause)) => return Ok(Some(cause.into())),
+                Some(Err(cause)) => return Ok(Ending::Failed(cause.into())),
             }
             self.save_at
                 .get_or_insert_with(|| Instant::now() + SAVE_INTERVAL);

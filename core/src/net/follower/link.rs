@@ -12,6 +12,7 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use super::backoff::Backoff;
+use super::plan::{are_related, is_empty};
 use super::{FollowerConfig, SourceStats, Taken};
 use crate::change::PartitionId;
 use crate::dcp::{Consumer, ConsumerEvent};
@@ -33,6 +34,8 @@ pub(super) struct Link {
 #[derive(Default)]
 struct State {
     assigned: BTreeSet<PartitionId>,
+    /// Those that may give up all that they hold.
+    afresh: BTreeSet<PartitionId>,
     /// No partition is left, and none will be added.
     is_retired: bool,
     takeovers: BTreeMap<PartitionId, Takeover>,
@@ -58,8 +61,11 @@ impl Link {
         })
     }
 
-    pub(super) fn assign(&self, partitions: &[PartitionId]) {
-        self.state.lock().assigned.extend(partitions);
+    pub(super) fn assign(&self, partitions: &[PartitionId], is_afresh: bool) {
+        let mut state = self.state.lock();
+        state.assigned.extend(partitions);
+        state.afresh.extend(partitions.iter().filter(|_| is_afresh));
+        drop(state);
         self.notify(partitions);
     }
 
@@ -68,6 +74,7 @@ impl Link {
         let mut state = self.state.lock();
         for partition in partitions {
             state.assigned.remove(partition);
+            state.afresh.remove(partition);
             state.takeovers.remove(partition);
         }
         state.is_retired = state.assigned.is_empty();
@@ -212,9 +219,23 @@ pub(super) async fn run(link: Arc<Link>, config: FollowerConfig) {
     }
 }
 
+async fn check_kinship(link: &Link, client: &mut Client) -> Result<(), Error> {
+    let mut guarded = {
+        let state = link.state.lock();
+        Vec::from_iter(state.assigned.difference(&state.afresh).copied())
+    };
+    guarded.retain(|&id| link.is_replica(id) && !is_empty(&link.table.info(id)));
+    let sources = client.status(&guarded).await?.partitions;
+    let stranger = sources
+        .iter()
+        .find(|source| !are_related(&source.info, &link.table.info(source.id)));
+    stranger.map_or(Ok(()), |source| Err(Error::Unrelated(source.id)))
+}
+
 /// Returns once nothing is left to follow.
 async fn follow(link: &Link, config: &FollowerConfig) -> Result<(), Error> {
-    let client = super::moves::connect(&link.table, &link.address, config).await?;
+    let mut client = super::moves::connect(&link.table, &link.address, config).await?;
+    check_kinship(link, &mut client).await?;
     let Client {
         connection:
             Connection {
@@ -321,7 +342,9 @@ impl Streams<'_> {
                 ConsumerEvent::StreamStarted { partition }
                     if self.consumer.has_stream(partition) =>
                 {
-                    self.link.state.lock().streaming.insert(partition);
+                    let mut state = self.link.state.lock();
+                    state.streaming.insert(partition);
+                    state.afresh.remove(&partition);
                 }
                 ConsumerEvent::StreamEnded { partition, reason } => {
                     self.stopped(

@@ -3,6 +3,7 @@
 mod backoff;
 mod link;
 mod moves;
+mod plan;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -137,7 +138,9 @@ impl Follower {
     /// Has `partitions` follow the server at `source`, which is `HOST:PORT`, whenever they are
     /// replicas. It changes no role, and does not wait for the source.
     ///
-    /// A replica gives up whatever its source lacks.
+    /// A replica gives up whatever its source lacks. But a source that has come back empty, or is
+    /// the wrong node, would have it give up everything. So a connection is dropped at its start if
+    /// a replica that holds anything shares no history with the source.
     ///
     /// # Errors
     ///
@@ -148,9 +151,33 @@ impl Follower {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        let partitions = checked(&self.0.table, partitions)?;
+        self.assign_some(source, checked(&self.0.table, partitions)?, false)
+            .await
+    }
+
+    /// As [`follow`](Self::follow), even if the replicas must give up all that they hold. That
+    /// leave lasts until each has a stream.
+    ///
+    /// # Errors
+    ///
+    /// As `follow`.
+    pub async fn follow_afresh(
+        &self,
+        source: &str,
+        partitions: impl IntoIterator<Item = PartitionId>,
+    ) -> Result<(), Error> {
+        self.assign_some(source, checked(&self.0.table, partitions)?, true)
+            .await
+    }
+
+    async fn assign_some(
+        &self,
+        source: &str,
+        partitions: Vec<PartitionId>,
+        is_afresh: bool,
+    ) -> Result<(), Error> {
         if !partitions.is_empty() {
-            self.assign(source, &partitions).await?;
+            self.assign(source, &partitions, is_afresh).await?;
         }
         Ok(())
     }
@@ -163,7 +190,12 @@ impl Follower {
     }
 
     /// `partitions` is not empty.
-    async fn assign(&self, source: &str, partitions: &[PartitionId]) -> Result<Arc<Link>, Error> {
+    async fn assign(
+        &self,
+        source: &str,
+        partitions: &[PartitionId],
+        is_afresh: bool,
+    ) -> Result<Arc<Link>, Error> {
         host_and_port(source)?;
         let _turn = self.0.turn.lock().await;
         if let Some(remember) = self.0.config.remember.clone() {
@@ -183,7 +215,7 @@ impl Follower {
             tasks.spawn(link::run(Arc::clone(&link), self.0.config.clone()));
             link
         });
-        link.assign(partitions);
+        link.assign(partitions, is_afresh);
         Ok(Arc::clone(link))
     }
 }

@@ -1,5 +1,6 @@
 //! Taking partitions over from a server, from wherever an earlier attempt got to.
 
+use super::plan::{Plan, is_unused, plan, standings};
 use super::{Follower, FollowerConfig};
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::MoveStep;
@@ -8,7 +9,7 @@ use crate::net::client::Client;
 use crate::net::control::PartitionStatus;
 use crate::net::dial::host_and_port;
 use crate::net::error::Error;
-use crate::partition::{AdminError, Appointment, PartitionInfo, PartitionTable, Role};
+use crate::partition::{AdminError, Appointment, PartitionTable, Role};
 use crate::store::Store;
 
 /// Connects to a source that this node can replicate from.
@@ -26,70 +27,6 @@ pub(super) async fn connect(
         return Err(Error::SameName(config.name.clone()));
     }
     Ok(client)
-}
-
-/// What a partition needs before its takeover, or in place of one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Plan {
-    Take,
-    /// The source has restarted, and this copy has not taken its place.
-    ConfirmSourceAndTake,
-    /// This copy was created active, and has never been written to.
-    StepDownAndTake,
-    /// This copy has restarted since it took over.
-    Confirm,
-    Nothing,
-}
-
-fn plan(source: &PartitionInfo, here: &PartitionInfo, name: &str) -> Option<Plan> {
-    let with_role = |info: &PartitionInfo, role| PartitionInfo {
-        role: Some(role),
-        ..info.clone()
-    };
-    let has_arrived = || {
-        let fenced = PartitionInfo {
-            moving_to: Some(name.to_owned()),
-            ..with_role(source, Role::Dead)
-        };
-        let has_yielded =
-            source.moving_to == fenced.moving_to || source.role == Some(Role::Replica);
-        has_yielded
-            && MoveStep::of(&fenced, &with_role(here, Role::Active), name) == MoveStep::Arrived
-    };
-    let is_unused = here.role == Some(Role::Active) && here.high_seqno == Seqno::ZERO;
-    match MoveStep::of(source, here, name) {
-        MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
-            Some(Plan::Take)
-        }
-        MoveStep::Arrived | MoveStep::Finished => Some(Plan::Nothing),
-        _ if source.unconfirmed && here.role.is_some_and(Role::follows) => {
-            Some(Plan::ConfirmSourceAndTake)
-        }
-        _ if is_unused && source.role == Some(Role::Active) => Some(Plan::StepDownAndTake),
-        _ if here.unconfirmed && has_arrived() => Some(Plan::Confirm),
-        _ => None,
-    }
-}
-
-fn describe(info: &PartitionInfo) -> String {
-    match (info.role, &info.moving_to) {
-        _ if info.unconfirmed => "waiting to be confirmed as active".to_owned(),
-        (Some(_), Some(node)) => format!("moving to {node:?}"),
-        (Some(role), None) => role.to_string(),
-        (None, _) => "out of service".to_owned(),
-    }
-}
-
-fn not_moved(source: &PartitionStatus, here: &PartitionInfo) -> Error {
-    let reason = format!(
-        "it is {} at the source and {} at the destination",
-        describe(&source.info),
-        describe(here)
-    );
-    Error::NotMoved {
-        partition: source.id,
-        reason,
-    }
 }
 
 /// No stream can begin between the steps, since this runs on the engine's thread.
@@ -112,8 +49,9 @@ impl Follower {
     /// the last round trips. It ends as a replica, and its topology comes here. If `own_address`
     /// is given, it then follows this node there.
     ///
-    /// Each must be a replica here, or have never been written to. Calling this again finishes a
-    /// move that was cut, even by a restart of either node.
+    /// Each must be a replica here, with no history that the source lacks. If this node was created
+    /// active and has never been written to, all of it becomes the source's replica first. Calling
+    /// this again finishes a move that was cut, even by a restart of either node.
     ///
     /// # Errors
     ///
@@ -133,7 +71,7 @@ impl Follower {
             Some(address) => client.follow(&[], address).await?,
             None => client.set_role(&[], Role::Replica).await?,
         }
-        let to_take = self.get_ready(&mut client, &partitions).await?;
+        let to_take = self.get_ready(&mut client, source, &partitions).await?;
         let taken = self.take(source, &to_take).await;
         if taken.is_err() {
             // An earlier attempt that was cut may have fenced the source under this one, which
@@ -163,44 +101,77 @@ impl Follower {
     async fn get_ready(
         &self,
         client: &mut Client,
+        source: &str,
         partitions: &[PartitionId],
     ) -> Result<Vec<PartitionId>, Error> {
         let (table, name) = (&self.0.table, &self.0.config.name);
         let mut plans = Vec::new();
-        for source in client.status(partitions).await?.partitions {
-            let here = table.info(source.id);
+        for PartitionStatus {
+            id: partition,
+            info,
+            ..
+        } in client.status(partitions).await?.partitions
+        {
+            let plan = plan(&info, &table.info(partition), name);
             plans.push((
-                source.id,
-                plan(&source.info, &here, name).ok_or_else(|| not_moved(&source, &here))?,
+                partition,
+                plan.map_err(|reason| Error::NotMoved { partition, reason })?,
             ));
+        }
+        if plans.iter().any(|&(_, plan)| plan == Plan::StepDownAndTake) {
+            self.step_down(client, source).await?;
         }
         for &(id, plan) in &plans {
             match plan {
                 Plan::ConfirmSourceAndTake => client.set_role(&[id], Role::Active).await?,
-                Plan::StepDownAndTake => {
-                    change(table, move |table, store| {
-                        step_down_if_unused(table, store, id)
-                    })
-                    .await?
-                }
                 Plan::Confirm => {
                     change(table, move |table, store| {
                         table.appoint(store, id, Appointment::To(Role::Active))
                     })
                     .await?
                 }
-                Plan::Take | Plan::Nothing => {}
+                Plan::Take | Plan::StepDownAndTake | Plan::Nothing => {}
             }
         }
         plans.retain(|(_, plan)| !matches!(plan, Plan::Confirm | Plan::Nothing));
         Ok(plans.into_iter().map(|(id, _)| id).collect())
     }
 
+    /// Clients hear of this node with the first partition that moves, and would write to any other
+    /// that it claims. So all step down, whether they are to move or not.
+    async fn step_down(&self, client: &mut Client, source: &str) -> Result<(), Error> {
+        let table = &self.0.table;
+        let mut unused = Vec::new();
+        for there in client
+            .status(&Vec::from_iter(0..table.count()))
+            .await?
+            .partitions
+        {
+            let here = table.info(there.id);
+            if is_unused(&there.info, &here) {
+                unused.push(there.id);
+            } else if [here.role, there.info.role] == [Some(Role::Active); 2] {
+                return Err(Error::NotMoved {
+                    partition: there.id,
+                    reason: standings(&there.info, &here),
+                });
+            }
+        }
+        self.follow(source, unused.iter().copied()).await?;
+        for id in unused {
+            change(table, move |table, store| {
+                step_down_if_unused(table, store, id)
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
     async fn take(&self, source: &str, partitions: &[PartitionId]) -> Result<(), Error> {
         if partitions.is_empty() {
             return Ok(());
         }
-        let link = self.assign(source, partitions).await?;
+        let link = self.assign(source, partitions, false).await?;
         let takeovers = Vec::from_iter(partitions.iter().map(|&id| (id, link.take_over(id))));
         let mut outcome = Ok(());
         for (partition, taken) in takeovers {
@@ -226,9 +197,16 @@ impl Follower {
             let (id, here) = (source.id, table.info(source.id));
             match MoveStep::of(&source.info, &here, name) {
                 MoveStep::Arrived => arrived.push(id),
-                MoveStep::Finished => continue,
+                MoveStep::Finished => {
+                    arrived.push(id);
+                    continue;
+                }
                 _ => {
-                    outcome = outcome.and(Err(not_moved(&source, &here)));
+                    let reason = standings(&source.info, &here);
+                    outcome = outcome.and(Err(Error::NotMoved {
+                        partition: id,
+                        reason,
+                    }));
                     continue;
                 }
             }

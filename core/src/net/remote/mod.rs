@@ -207,7 +207,11 @@ impl Streams {
                 return Ok(Some(Event::Rollback(rollback)));
             }
             Message::End(mut end) => {
-                self.position(end.partition())?;
+                // If a resume has crossed this on the wire, the server's position is from before it.
+                let ours = self.position(end.partition())?;
+                if ours.seqno() != end.position.seqno() {
+                    end.position = ours.clone();
+                }
                 self.rollbacks.remove(&end.partition());
                 end.position = self.move_to(end.position);
                 if end.reason == EndReason::Deleted {

@@ -100,14 +100,14 @@ fn check(shared: &Shared, command: &Command) -> Result<(), Denial> {
                 ));
             }
         }
-        Command::Follow { .. } | Command::TakeOver { .. } => {
+        Command::Follow { .. } | Command::FollowAfresh { .. } | Command::TakeOver { .. } => {
             require(
                 shared.config.follower.is_some(),
                 Status::NOT_SUPPORTED,
                 "the server has no follower",
             )?;
         }
-        Command::SetRole(_) | Command::PromoteAcceptingLoss => {}
+        Command::SetRole(_) | Command::PromoteAcceptingLoss | Command::CommitInherited => {}
     }
     Ok(())
 }
@@ -145,6 +145,13 @@ async fn carry_out(
             }
             Ok(())
         }
+        Command::CommitInherited => {
+            for id in all {
+                change(table, move |table, store| table.commit_inherited(store, id)).await?;
+            }
+            Ok(())
+        }
+        Command::FollowAfresh { source } => follower().follow_afresh(&source, all).await,
         Command::Follow { source } => follower().follow(&source, all).await,
         Command::TakeOver {
             source,

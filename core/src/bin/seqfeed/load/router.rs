@@ -1,6 +1,6 @@
 //! Getting writes to the active copy of each partition, even as it moves.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow, ensure};
@@ -57,7 +57,27 @@ impl Router {
 
     /// Each write must be a plain set, so that it is safe to repeat. A key ends with its last value.
     pub async fn write(&mut self, writes: &[Write]) -> Result<(), Failure> {
-        let (mut left, mut last_progress) = (Vec::from_iter(0..writes.len()), Instant::now());
+        let all = 0..writes.len();
+        if writes.iter().all(|write| write.durability.is_none()) {
+            return self.persevere(writes, all.collect()).await;
+        }
+        // Durable writes to one key would each wait for the one before, so only the last is sent.
+        let lasts =
+            HashMap::<_, _>::from_iter(all.clone().map(|index| (&writes[index].key, index)));
+        let last = |index: usize| lasts[&writes[index].key];
+        let written = self
+            .persevere(writes, all.filter(|&index| last(index) == index).collect())
+            .await;
+        written.map_err(|Failure { index, cause }| Failure {
+            index: (0..index)
+                .find(|&earlier| last(earlier) >= index)
+                .unwrap_or(index),
+            cause,
+        })
+    }
+
+    async fn persevere(&mut self, writes: &[Write], mut left: Vec<usize>) -> Result<(), Failure> {
+        let mut last_progress = Instant::now();
         let mut moving = BTreeSet::new();
         while let Some(&first) = left.first() {
             let refused = self

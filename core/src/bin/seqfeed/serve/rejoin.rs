@@ -3,6 +3,8 @@
 //! After a failover, the old active node should become a replica. But a node that was promoted, or
 //! moved to, is often restarted with its old command line, and must not give up its writes.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use seqfeed::net::{Client, ClientConfig, Error};
 use seqfeed::{Engine, PartitionId, PartitionInfo, Role, Seqno};
@@ -10,14 +12,30 @@ use seqfeed::{Engine, PartitionId, PartitionInfo, Role, Seqno};
 use super::settings::Settings;
 use crate::output::{ranges, warn};
 
-/// Whether `source` has been made active since it replicated the branch of our last write.
-fn has_succeeded(source: &PartitionInfo, here: &PartitionInfo) -> bool {
-    let last_written = here
-        .failover_log
-        .iter()
-        .find(|branch| branch.start < here.high_seqno);
-    let is_known = |uuid| source.failover_log.iter().any(|branch| branch.uuid == uuid);
-    source.role == Some(Role::Active) && last_written.is_none_or(|branch| is_known(branch.uuid))
+const ASK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Whether `source` is active, and has replicated enough of our history to be its successor.
+///
+/// An address that is new is an instruction, so it need only know the branch of our last write.
+/// An old one must know all our branches but this start's, or we may be its successor instead.
+fn has_succeeded(source: &PartitionInfo, here: &PartitionInfo, is_new: bool) -> bool {
+    let needed = match is_new {
+        true => here
+            .failover_log
+            .iter()
+            .find(|branch| branch.start < here.high_seqno),
+        false => here
+            .failover_log
+            .get(usize::from(here.role == Some(Role::Active))),
+    };
+    source.role == Some(Role::Active)
+        && needed.is_none_or(|branch| source.failover_log.contains(branch))
+}
+
+/// The source of a move is left for `seqfeed move` to finish, unless its destination has been promoted.
+fn is_still_moving(source: &PartitionInfo, here: &PartitionInfo) -> bool {
+    here.moving_to.is_some()
+        && (source.role != Some(Role::Active) || source.failover_log == here.failover_log)
 }
 
 async fn ask(
@@ -52,7 +70,9 @@ pub async fn plan(
     let mut active = Vec::new();
     for &id in &all {
         let info = engine.partition(id)?.info();
-        active.extend((info.unconfirmed || info.role == Some(Role::Active)).then_some((id, info)));
+        let was_active =
+            info.unconfirmed || info.moving_to.is_some() || info.role == Some(Role::Active);
+        active.extend(was_active.then_some((id, info)));
     }
     let ids = Vec::from_iter(active.iter().map(|(id, _)| *id));
     let is_unused = active
@@ -61,9 +81,7 @@ pub async fn plan(
     let mut demoted = Vec::new();
     match ask(
         source,
-        &config
-            .clone()
-            .connect_timeout(std::time::Duration::from_secs(5)),
+        &config.clone().connect_timeout(ASK_TIMEOUT),
         settings,
         &ids,
     )
@@ -72,7 +90,8 @@ pub async fn plan(
         Ok(there) => {
             let mut rivals = Vec::new();
             for ((id, here), there) in active.iter().zip(there) {
-                match has_succeeded(&there, here) {
+                match has_succeeded(&there, here, is_new) {
+                    _ if is_still_moving(&there, here) => {}
                     true => demoted.push(*id),
                     false => {
                         rivals.extend((is_new || there.role == Some(Role::Active)).then_some(*id))
@@ -96,7 +115,11 @@ pub async fn plan(
         Err(cause) if is_new => bail!(
             "this node has active partitions, and cannot ask whether {source} has taken their place: {cause}"
         ),
-        Err(_) => {}
+        Err(_) if ids.is_empty() => {}
+        Err(cause) => warn(&format!(
+            "partitions {} stay as they are, since {source} cannot be asked whether it has taken their place: {cause}",
+            ranges(&ids)
+        )),
     }
     settings.set_source(source, if is_new { &all } else { &demoted });
     Ok(demoted)
