@@ -1,0 +1,201 @@
+//! The cases that run an engine on the store.
+
+use std::error::Error;
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use super::failure::Finding;
+use super::harness::{Harness, PARTITIONS};
+use super::picture::{Picture, Version, mismatch, same_versions};
+use super::trial::{Outcome, PATIENCE, Trial, churn, key};
+use crate::change::{DurabilityLevel, Edit, PartitionId, Seqno};
+use crate::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
+use crate::durability::Topology;
+use crate::engine::{Config, Engine};
+use crate::event::Event;
+use crate::history::Positions;
+use crate::partition::{Durability, Role};
+use crate::ready::block_on;
+use crate::store::{BoxError, Store, View};
+use crate::subscription::Request;
+
+fn failed(error: impl Error + Send + Sync + 'static) -> Finding {
+    BoxError::from(error).into()
+}
+
+/// The budget is too small for what a case writes, so readers need the store.
+fn open(store: impl Store, role: Role) -> Result<Engine, Finding> {
+    let config = Config::new().partitions(PARTITIONS).role(role);
+    Engine::open(store, config.memory_budget_bytes(32 << 10)).map_err(failed)
+}
+
+/// Publishes and commits `versions` to partition 0, and makes them durable.
+fn write<H: Harness>(trial: &mut Trial<'_, H>, engine: &Engine, versions: &[Version]) -> Outcome {
+    let partition = engine.partition(0).map_err(failed)?;
+    for versions in versions.chunks(50) {
+        let mut transaction = partition.begin().map_err(failed)?;
+        for version in versions {
+            let staged = transaction.stage_at(version.seqno, version.change().edit());
+            staged.map_err(failed)?;
+        }
+        trial.commit(0, versions)?;
+        transaction.publish(Durability::Buffered);
+    }
+    let point = partition.sync_point();
+    trial.store.sync()?;
+    point.mark_durable();
+    Ok(())
+}
+
+/// Brings `held` up to date as a subscriber would, and returns its positions then.
+fn follow(engine: &Engine, from: Positions, held: &mut Picture) -> Result<Positions, Finding> {
+    let request = Request::from_positions(from).partitions([0]).until_now();
+    let mut subscription = engine.subscribe(request).map_err(failed)?;
+    while let Some(event) = subscription.recv_timeout(PATIENCE).map_err(failed)? {
+        match event {
+            Event::Batch(batch) => held.apply(&Vec::from_iter(batch.changes().map(Version::of))),
+            Event::Rollback(rollback) => {
+                let bound = rollback.bound();
+                return mismatch(format!("a subscriber had to roll back to {bound}"));
+            }
+            Event::End(_) => {}
+        }
+    }
+    Ok(subscription.positions())
+}
+
+pub(super) fn a_subscriber_catches_up_and_resumes<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let (engine, mut held) = (open(trial.store.clone(), Role::Active)?, Picture::default());
+    write(&mut trial, &engine, &churn(0, 301, 1..=900))?;
+    let positions = follow(&engine, Positions::new(), &mut held)?;
+    same_versions(
+        &held.versions,
+        &trial.model[0].versions,
+        "a late subscriber",
+    )?;
+    write(&mut trial, &engine, &churn(0, 301, 901..=1000))?;
+    drop(engine);
+
+    let mut trial = trial.reopen()?;
+    let engine = open(trial.store.clone(), Role::Active)?;
+    write(&mut trial, &engine, &churn(0, 301, 1001..=1020))?;
+    follow(&engine, positions, &mut held)?;
+    let what = "a subscriber that resumed after a restart";
+    same_versions(&held.versions, &trial.model[0].versions, what)
+}
+
+/// The store of a source that takes no writes and is opened once. Only partition 0 has changes.
+struct Source(Picture);
+
+impl Store for Source {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        Ok(Vec::new())
+    }
+
+    fn save_state(&self, _: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        let picture = (partition == 0).then(|| self.0.clone());
+        Ok(Box::new(picture.unwrap_or_default()))
+    }
+
+    fn purge(&self, _: PartitionId, _: Seqno) -> Result<Seqno, BoxError> {
+        Err("the source takes no writes".into())
+    }
+
+    fn clear(&self, _: PartitionId) -> Result<(), BoxError> {
+        Err("the source takes no writes".into())
+    }
+}
+
+/// Has `replica` follow a source that holds `picture`, on a history of its own.
+fn replicate(picture: &Picture, replica: &Engine) -> Result<(), BoxError> {
+    let source = open(Source(picture.clone()), Role::Active).map_err(Box::new)?;
+    let (theirs, ours) = (source.partition(0)?, replica.partition(0)?);
+    let mut producer = Producer::new(&source, ProducerConfig::new())?;
+    // Small batches, so that the store gets a snapshot in parts.
+    let config = ConsumerConfig::new("replica").batch_bytes(4 << 10);
+    let mut consumer = Consumer::connect(replica, config)?;
+    consumer.add_stream(0)?;
+
+    let mut exchange = |context: &mut Context<'_>| loop {
+        let (now, mut down, mut up) = (Instant::now(), Vec::new(), Vec::new());
+        let went_down = producer.poll_transmit(context, now, &mut down)?.is_ready();
+        consumer.receive(&down, now)?;
+        let went_up = consumer.poll_transmit(context, now, &mut up)?.is_ready();
+        producer.receive(&up, now)?;
+        while let Some(event) = consumer.next_event() {
+            if let ConsumerEvent::StreamFailed { cause, .. } = event {
+                return Poll::Ready(Err(cause.into()));
+            }
+        }
+        if (ours.failover_log(), ours.high_seqno()) == (theirs.failover_log(), picture.high) {
+            return Poll::Ready(Ok(()));
+        }
+        if !went_down && !went_up {
+            return Poll::Pending;
+        }
+    };
+    let deadline = Instant::now() + PATIENCE;
+    let outcome = block_on(Some(deadline), |waker| {
+        exchange(&mut Context::from_waker(waker))
+    });
+    outcome.unwrap_or_else(|| Err("the replica never caught up".into()))
+}
+
+pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
+    trial: Trial<'_, H>,
+) -> Outcome {
+    let (engine, mut expected) = (
+        open(trial.store.clone(), Role::Replica)?,
+        Picture::default(),
+    );
+    for (keys, high, what) in [
+        (301, 600, "a replica"),
+        (97, 400, "a second source's replica"),
+    ] {
+        expected = Picture::default();
+        expected.apply(&churn(0, keys, 1..=high));
+        replicate(&expected, &engine)?;
+        same_versions(&trial.picture(0)?.versions, &expected.versions, what)?;
+    }
+    engine.set_role(0, Role::Active).map_err(failed)?;
+    engine.create_collection(8, "eight").map_err(failed)?;
+    let alone = Topology::new(["replica"]).map_err(failed)?;
+    engine.set_topology(0, alone).map_err(failed)?;
+
+    let key = key(0, 1);
+    let mut edit = Edit::put(&key, b"synchronous");
+    (edit.metadata.collection, edit.metadata.cas) = (8, 1);
+    let write = engine.prepare(0, edit, DurabilityLevel::PersistOnMajority);
+    let mut write = pin!(write.map_err(failed)?);
+    let committed = block_on(Some(Instant::now() + PATIENCE), |waker| {
+        write.as_mut().poll(&mut Context::from_waker(waker))
+    });
+    let Some(committed) = committed else {
+        return mismatch("a synchronous write never ended");
+    };
+    expected.apply(&[Version::of(edit.at(committed.map_err(failed)?))]);
+    drop(engine);
+
+    let trial = trial.reopen()?;
+    let (engine, mut held) = (
+        open(trial.store.clone(), Role::Replica)?,
+        Picture::default(),
+    );
+    let info = engine.partition(0).map_err(failed)?.info();
+    let has_collection = info.collections == [(8, "eight".to_owned())];
+    if info.role != Some(Role::Active) || info.open_prepares != 0 || !has_collection {
+        return mismatch(format!("a promoted replica reopened as {info:?}"));
+    }
+    follow(&engine, Positions::new(), &mut held)?;
+    let what = "a subscriber of a promoted replica";
+    same_versions(&held.versions, &expected.versions, what)
+}

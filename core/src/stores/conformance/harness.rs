@@ -1,0 +1,50 @@
+//! What the suite needs from the author of a store.
+
+use super::failure::Duty;
+use crate::change::{Change, PartitionId};
+use crate::store::{BoxError, Store};
+
+/// How many partitions the suite uses. Each key goes where [`partition_of`](crate::partition_of)
+/// puts it for this count.
+pub const PARTITIONS: u16 = 4;
+
+/// Makes stores for the suite, and plays their host.
+///
+/// The suite has one store at a time, and calls the harness only from the caller's thread. Any
+/// method may block. An error or a panic in one is a [`Failure`](super::Failure) of that case.
+pub trait Harness {
+    /// The store to check.
+    type Store: Store;
+
+    /// Makes an empty store. The one before has been dropped.
+    fn create(&mut self) -> Result<Self::Store, BoxError>;
+
+    /// Commits `changes` as one transaction, as the host would between `begin` and `publish`.
+    /// It need not be durable before the next [`Store::sync`].
+    ///
+    /// There is at least one change. Their seqnos rise from above the high seqno, with gaps.
+    fn commit(
+        &mut self,
+        store: &Self::Store,
+        partition: PartitionId,
+        changes: &[Change<'_>],
+    ) -> Result<(), BoxError>;
+
+    /// Closes `store`, which has been synced, and opens its files again.
+    fn reopen(&mut self, store: Self::Store) -> Result<Self::Store, BoxError>;
+
+    /// Opens what a crash would leave of `store`: as little as possible of what was not synced.
+    ///
+    /// By default this only reopens, and so cannot show a missing sync.
+    fn crash(&mut self, store: Self::Store) -> Result<Self::Store, BoxError> {
+        self.reopen(store)
+    }
+
+    /// Whether to leave out the cases of `duty`. By default none are.
+    ///
+    /// It is for a host that never writes what they do, such as [`Duty::Metadata`].
+    fn waives(&self, duty: Duty) -> bool {
+        let _ = duty;
+        false
+    }
+}

@@ -1,0 +1,141 @@
+//! Checks that a [`Store`](crate::Store) does its duties.
+//!
+//! Write a [`Harness`], and call [`check_store`] from a test. If the store has a
+//! [`writer`](crate::Store::writer), call [`check_replica`] as well.
+//!
+//! ```no_run
+//! # #[cfg(feature = "memory")] {
+//! use seqfeed::stores::conformance::{Harness, check_replica, check_store};
+//! use seqfeed::stores::memory::MemoryStore;
+//! use seqfeed::{BoxError, Change, Durability, PartitionId};
+//!
+//! struct InMemory;
+//!
+//! impl Harness for InMemory {
+//!     type Store = MemoryStore;
+//!
+//!     fn create(&mut self) -> Result<MemoryStore, BoxError> {
+//!         Ok(MemoryStore::new())
+//!     }
+//!
+//!     fn commit(
+//!         &mut self,
+//!         store: &MemoryStore,
+//!         partition: PartitionId,
+//!         changes: &[Change<'_>],
+//!     ) -> Result<(), BoxError> {
+//!         store.commit(partition, changes, Durability::Buffered);
+//!         Ok(())
+//!     }
+//!
+//!     fn reopen(&mut self, store: MemoryStore) -> Result<MemoryStore, BoxError> {
+//!         Ok(store)
+//!     }
+//! }
+//!
+//! check_store(&mut InMemory)?;
+//! check_replica(&mut InMemory)?;
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+// Each module uses only those before it.
+mod failure;
+mod harness;
+
+mod picture;
+
+mod trial;
+
+mod engine;
+mod replica;
+mod scans;
+mod upkeep;
+
+pub use failure::{Duty, Failure, Finding};
+pub use harness::{Harness, PARTITIONS};
+
+use crate::store::guard;
+use trial::{Outcome, Trial};
+
+/// A duty, what the case that checks it is called, and the case.
+type Case<H> = (Duty, &'static str, fn(Trial<'_, H>) -> Outcome);
+
+macro_rules! cases {
+    ($($duty:ident: $module:ident::$case:ident,)*) => {
+        &[$((Duty::$duty, stringify!($case), $module::$case)),*]
+    };
+}
+
+/// Checks all that a change feed needs of a store, each case on a fresh one. Blocks on the store.
+///
+/// # Errors
+///
+/// At the first duty that is broken, or in whose case the store or the harness fails or panics.
+/// The cases build on each other, so the first is the one to mend.
+pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
+    let cases: &[Case<H>] = cases! {
+        Order: scans::a_new_partition_is_empty,
+        Order: scans::changes_come_in_seqno_order,
+        EachKeyOnce: scans::a_key_comes_at_its_newest_seqno,
+        Tombstones: scans::deletions_and_expiries_come_as_tombstones,
+        Metadata: scans::metadata_comes_back,
+        Collections: scans::equal_keys_in_two_collections_are_unrelated,
+        Chunks: scans::a_scan_starts_anywhere_and_stops_when_full,
+        Limits: scans::keys_and_values_may_be_empty_or_large,
+        Limits: scans::seqnos_take_all_64_bits,
+        Partitions: scans::partitions_are_apart,
+        FixedView: scans::a_view_ignores_later_commits,
+        WholeTransactions: scans::a_view_has_no_part_of_a_transaction,
+        Purge: upkeep::a_purge_keeps_to_its_boundary,
+        FixedView: upkeep::a_view_ignores_a_later_purge,
+        SavedState: upkeep::the_newest_states_are_loaded,
+        Clear: upkeep::a_cleared_partition_starts_again,
+        Reopen: upkeep::a_reopened_store_is_the_same,
+        Durability: upkeep::a_crash_keeps_what_was_synced,
+        Durability: upkeep::a_crash_keeps_a_saved_state,
+        Durability: upkeep::a_crash_does_not_undo_a_clear,
+        Feed: engine::a_subscriber_catches_up_and_resumes,
+    };
+    run(harness, cases)
+}
+
+/// Checks what roles, replicas, synchronous writes and collections need besides: the
+/// [`Writer`](crate::Writer), and [`View::records`](crate::View::records). Blocks on the store.
+///
+/// # Errors
+///
+/// As [`check_store`], which the store should pass first.
+pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
+    let cases: &[Case<H>] = cases! {
+        Apply: replica::updates_are_stored_as_commits_are,
+        WriterLock: replica::a_writer_shuts_out_another,
+        WriterLock: replica::a_writers_thread_can_sync_save_and_view,
+        Records: replica::records_are_set_and_removed,
+        DropCollection: replica::a_drop_removes_one_partitions_keys,
+        AtomicApply: replica::a_view_has_no_part_of_an_update,
+        Rewind: replica::a_rewind_ends_at_a_consistent_point,
+        Rewind: replica::a_rewind_to_zero_leaves_nothing,
+        Clear: replica::a_clear_removes_the_records,
+        Reopen: replica::updates_survive_a_reopen,
+        AtomicApply: replica::a_crash_leaves_whole_updates,
+        Replication: engine::a_replica_follows_rolls_back_and_is_promoted,
+    };
+    run(harness, cases)
+}
+
+fn run<H: Harness>(harness: &mut H, cases: &[Case<H>]) -> Result<(), Failure> {
+    for &(duty, case, check) in cases {
+        let outcome = guard(|| match harness.waives(duty) {
+            true => Ok(Ok(())),
+            false => Trial::new(harness).map(check),
+        });
+        let finding = outcome.unwrap_or_else(|error| Err(error.into()));
+        finding.map_err(|finding| Failure {
+            duty,
+            case,
+            finding,
+        })?;
+    }
+    Ok(())
+}

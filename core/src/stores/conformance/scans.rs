@@ -1,0 +1,173 @@
+//! The cases about what a view gives.
+
+use super::harness::{Harness, PARTITIONS};
+use super::picture::{Picture, Version, same_versions, scan, scan_once};
+use super::trial::{Outcome, Trial, belonging_in, churn, delete, key, put};
+use crate::change::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Metadata, Op, Seqno};
+use crate::store::Store;
+
+pub(super) fn a_new_partition_is_empty<H: Harness>(trial: Trial<'_, H>) -> Outcome {
+    trial.check("in a new store")
+}
+
+pub(super) fn changes_come_in_seqno_order<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    // These sort otherwise as text, and as little-endian bytes.
+    let transactions: [&[u64]; 4] = [&[1], &[2, 3, 9], &[10, 255, 256, 257], &[65_536]];
+    let mut numbers = 0..;
+    for seqnos in transactions {
+        let puts = (seqnos.iter().zip(&mut numbers)).map(|(&seqno, n)| put(&key(0, n), seqno));
+        trial.commit(0, &Vec::from_iter(puts))?;
+        let seen = trial.picture(0)?;
+        seen.must_be(&trial.model[0], "a view after a commit")?;
+    }
+    Ok(())
+}
+
+pub(super) fn a_key_comes_at_its_newest_seqno<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let [a, b, c] = [0, 1, 2].map(|number| key(0, number));
+    let longer = belonging_in(0, &a);
+    trial.commit(0, &[put(&a, 1), put(&longer, 2), put(&b, 3)])?;
+    trial.commit(0, &[put(&a, 4)])?;
+    let seen = trial.picture(0)?;
+    seen.must_be(&trial.model[0], "after a key's second write, a view")?;
+    trial.commit(0, &[put(&c, 5), put(&b, 6), put(&c, 7), put(&c, 8)])?;
+    let seen = trial.picture(0)?;
+    seen.must_be(&trial.model[0], "after three writes in one commit, a view")
+}
+
+pub(super) fn deletions_and_expiries_come_as_tombstones<H: Harness>(
+    mut trial: Trial<'_, H>,
+) -> Outcome {
+    let [a, b, c, d, e] = [0, 1, 2, 3, 4].map(|number| key(0, number));
+    let expire = |key, seqno| Version {
+        op: Op::Expire,
+        ..delete(key, seqno)
+    };
+    let transactions = [
+        vec![put(&a, 1), put(&b, 2), put(&c, 3)],
+        vec![delete(&a, 4), expire(&b, 5)],
+        // A key that never had a value, and one whose value no view could see.
+        vec![delete(&d, 6), put(&e, 7), delete(&e, 8)],
+        vec![put(&a, 9), delete(&b, 10)],
+    ];
+    for versions in transactions {
+        trial.commit(0, &versions)?;
+        trial.picture(0)?.must_be(&trial.model[0], "a view")?;
+    }
+    Ok(())
+}
+
+pub(super) fn metadata_comes_back<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let [a, b, c] = [0, 1, 2].map(|number| key(0, number));
+    let with_metadata = |version: Version| Version {
+        metadata: Metadata {
+            collection: 0,
+            cas: u64::MAX - version.seqno.0,
+            revision: (1 << 63) + version.seqno.0,
+            flags: 0xf1f2_f3f4,
+            expiry: 0xe1e2_e3e4,
+            datatype: 0x85,
+        },
+        ..version
+    };
+    let tombstone = delete(&b, 2).with_value("a tombstone's attributes");
+    trial.commit(0, &[put(&a, 1), tombstone, put(&c, 3)].map(with_metadata))?;
+    // The older version's metadata must not linger.
+    trial.commit(0, &[put(&c, 4)])?;
+    trial.picture(0)?.must_be(&trial.model[0], "a view")
+}
+
+pub(super) fn equal_keys_in_two_collections_are_unrelated<H: Harness>(
+    mut trial: Trial<'_, H>,
+) -> Outcome {
+    let same = key(0, 0);
+    let puts = [(1, 0), (2, 8), (3, 0x0100_0008)];
+    let puts = puts.map(|(seqno, collection)| put(&same, seqno).in_collection(collection));
+    trial.commit(0, &puts)?;
+    trial.commit(0, &[delete(&same, 4).in_collection(8)])?;
+    trial.picture(0)?.must_be(&trial.model[0], "a view")
+}
+
+pub(super) fn a_scan_starts_anywhere_and_stops_when_full<H: Harness>(
+    mut trial: Trial<'_, H>,
+) -> Outcome {
+    for start in [1, 31, 61] {
+        trial.commit(0, &churn(0, 37, (start..start + 30).step_by(2)))?;
+    }
+    let (expected, mut view) = (&trial.model[0], trial.store.view(0)?);
+    for chunk_bytes in [1, 200] {
+        let seen = scan(&mut *view, Seqno::ZERO, chunk_bytes)?;
+        let what = format_args!("a scan in chunks of {chunk_bytes} bytes");
+        same_versions(&seen, &expected.versions, what)?;
+    }
+    // Back and forth on one view: from gaps, superseded seqnos, changes and the very end.
+    let places = expected.high.0 + 1;
+    for after in (0..places).map(|step| Seqno(step * 37 % places)) {
+        let what = format!("a scan above {after}");
+        let (first, _) = scan_once(&mut *view, after, 1)?;
+        let due = expected.above(after);
+        same_versions(&first, &due[..due.len().min(1)], &what)?;
+        same_versions(&scan(&mut *view, after, 300)?, due, &what)?;
+    }
+    Ok(())
+}
+
+pub(super) fn keys_and_values_may_be_empty_or_large<H: Harness>(
+    mut trial: Trial<'_, H>,
+) -> Outcome {
+    let every_byte = Vec::from_iter(0..=u8::MAX);
+    let filled = |len: usize| every_byte.repeat(len / every_byte.len());
+    let longest = belonging_in(0, &filled(MAX_KEY_BYTES)[2..]);
+    let transactions = [
+        vec![put(b"", 1), put(&key(0, 0), 2).with_value([])],
+        vec![put(&longest, 3), put(&belonging_in(0, &[0xff, 0]), 4)],
+        vec![put(b"", 5).with_value(filled(1 << 16)), delete(&longest, 6)],
+        vec![
+            put(&key(0, 1), 7).with_value(filled(MAX_VALUE_BYTES)),
+            delete(b"", 8),
+        ],
+    ];
+    for versions in transactions {
+        trial.commit(0, &versions)?;
+        trial.picture(0)?.must_be(&trial.model[0], "a view")?;
+    }
+    Ok(())
+}
+
+pub(super) fn seqnos_take_all_64_bits<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    for (number, seqno) in (0..).zip([1, 1 << 32, 1 << 63, u64::MAX - 1]) {
+        trial.commit(0, &[put(&key(0, number), seqno)])?;
+    }
+    trial.picture(0)?.must_be(&trial.model[0], "a view")
+}
+
+pub(super) fn partitions_are_apart<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    // Each uses the same seqnos, and ends at another.
+    for partition in [1, 0, PARTITIONS - 1, 2] {
+        let seqnos = 1..=u64::from(partition) + 7;
+        trial.commit(partition, &churn(partition, 6, seqnos))?;
+        trial.check(&format!("after a commit to partition {partition}"))?;
+    }
+    Ok(())
+}
+
+pub(super) fn a_view_ignores_later_commits<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let store = trial.store.clone();
+    let empty = (store.view(0)?, Picture::default(), "an empty view");
+    trial.commit(0, &churn(0, 11, 1..=20))?;
+    let unread = (store.view(0)?, trial.model[0].clone(), "an unread view");
+    let mut begun = (store.view(0)?, trial.model[0].clone(), "a half-read view");
+    scan_once(&mut *begun.0, Seqno::ZERO, 100)?;
+
+    trial.commit(0, &churn(0, 13, 21..=60))?;
+    store.sync()?;
+    for (mut view, expected, what) in [empty, unread, begun] {
+        let seen = Picture::read(&mut *view)?;
+        seen.must_be(&expected, format_args!("after a later commit, {what}"))?;
+    }
+    Ok(())
+}
+
+pub(super) fn a_view_has_no_part_of_a_transaction<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    trial.watch(|trial, round| trial.commit(0, &churn(0, 13, round * 10 + 1..=round * 10 + 10)))
+}

@@ -1,0 +1,134 @@
+//! One partition of the flawed store, and a view of it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use seqfeed::{
+    BoxError, Change, Chunk, CollectionChange, Edit, Metadata, Op, Scanned, Seqno, Update, View,
+};
+
+use super::Flaw;
+
+pub struct Version {
+    op: Op,
+    key: Vec<u8>,
+    value: Vec<u8>,
+    metadata: Metadata,
+}
+
+#[derive(Clone, Default)]
+pub struct Data {
+    pub versions: BTreeMap<Seqno, Arc<Version>>,
+    pub records: BTreeMap<u64, Arc<[u8]>>,
+    pub high: Seqno,
+    pub purged: Seqno,
+}
+
+impl Data {
+    pub fn apply(&mut self, changes: &[Change<'_>], flaw: Flaw) {
+        for change in changes {
+            self.high = change.seqno();
+            let mut new = Version {
+                op: change.op(),
+                key: change.key().to_vec(),
+                value: change.value().to_vec(),
+                metadata: change.metadata(),
+            };
+            self.versions.retain(|_, old| match flaw {
+                Flaw::KeepsOldVersions => true,
+                Flaw::MergesCollections => old.key != new.key,
+                _ => old.key != new.key || old.metadata.collection != new.metadata.collection,
+            });
+            match flaw {
+                Flaw::DeletesWithoutTombstones if new.op.is_tombstone() => continue,
+                Flaw::SkipsTheEmptyKey if new.key.is_empty() => continue,
+                Flaw::ExpiresAsDeletions if new.op == Op::Expire => new.op = Op::Delete,
+                Flaw::DropsTheCas => new.metadata.cas = 0,
+                _ => {}
+            }
+            self.versions.insert(change.seqno(), Arc::new(new));
+        }
+    }
+
+    /// All of an update but its changes.
+    pub fn finish(&mut self, update: &Update<'_>, flaw: Flaw) {
+        for change in &update.collections {
+            if let &CollectionChange::Dropped { id } = change {
+                self.versions.retain(|_, old| {
+                    let is_missed = flaw == Flaw::DropKeepsTombstones && old.op.is_tombstone();
+                    old.metadata.collection != id || is_missed
+                });
+            }
+        }
+        for (key, record) in &update.records {
+            match record {
+                Some(record) => self.records.insert(*key, record[..].into()),
+                None if flaw == Flaw::NeverRemovesRecords => None,
+                None => self.records.remove(key),
+            };
+        }
+        if flaw != Flaw::IgnoresTheUpdatesHighSeqno {
+            self.high = update.high_seqno;
+        }
+    }
+
+    pub fn purge(&mut self, through: Seqno, flaw: Flaw) -> Seqno {
+        let through = Seqno(through.0 + u64::from(flaw == Flaw::PurgesOneTooFar));
+        self.versions.retain(|&seqno, old| {
+            let goes = seqno <= through && old.op.is_tombstone();
+            if goes && flaw != Flaw::PurgesSilently {
+                self.purged = self.purged.max(seqno);
+            }
+            !goes
+        });
+        if flaw == Flaw::PurgeLowersTheHighSeqno {
+            self.high = self.versions.keys().last().copied().unwrap_or_default();
+        }
+        self.purged
+    }
+}
+
+pub struct DataView<'a> {
+    pub data: Data,
+    pub current: Box<dyn Fn() -> Data + 'a>,
+    pub last_pushed: Seqno,
+    pub flaw: Flaw,
+}
+
+impl View for DataView<'_> {
+    fn high_seqno(&self) -> Seqno {
+        self.data.high
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.data.purged
+    }
+
+    fn scan(&mut self, mut after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        match self.flaw {
+            Flaw::ReadsLiveData => self.data.versions = (self.current)().versions,
+            Flaw::OnlyScansForwards => after = after.max(self.last_pushed),
+            Flaw::ScansFromTheSeqnoItself => after = Seqno(after.0.saturating_sub(1)),
+            _ => {}
+        }
+        let is_wanted = |(seqno, _): &(&Seqno, _)| after < **seqno && **seqno <= self.data.high;
+        let mut wanted = Vec::from_iter(self.data.versions.iter().filter(is_wanted));
+        if self.flaw == Flaw::ScansInKeyOrder {
+            wanted.sort_by_key(|(_, version)| &version.key);
+        }
+        for (&seqno, version) in wanted {
+            if chunk.is_full() && self.flaw != Flaw::IgnoresAFullChunk {
+                return Ok(Scanned::Part);
+            }
+            let edit = Edit::new(version.op, &version.key, &version.value);
+            chunk.push(edit.with_metadata(version.metadata).at(seqno));
+            self.last_pushed = seqno;
+        }
+        Ok(Scanned::All)
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        let records = self.data.records.iter();
+        Ok(records.map(|(&key, bytes)| (key, bytes.to_vec())).collect())
+    }
+}

@@ -1,0 +1,182 @@
+//! The flawed store itself.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard};
+use std::thread::{self, ThreadId};
+
+use seqfeed::stores::conformance::PARTITIONS;
+use seqfeed::{BoxError, Change, PartitionId, Seqno, Store, Update, View, Writer};
+
+use super::Flaw;
+use super::data::{Data, DataView};
+
+#[derive(Default)]
+struct Slot {
+    data: Data,
+    synced: Data,
+    /// What other threads see, if they are shown a write halfway.
+    halfway: Option<Data>,
+    rewind_points: Vec<Data>,
+}
+
+pub struct FlawedStore {
+    flaw: Flaw,
+    slots: [Mutex<Slot>; PARTITIONS as usize],
+    states: Mutex<BTreeMap<PartitionId, Vec<u8>>>,
+    ordering: Mutex<()>,
+    host: ThreadId,
+}
+
+impl FlawedStore {
+    pub fn new(flaw: Flaw) -> Self {
+        Self {
+            flaw,
+            slots: Default::default(),
+            states: Mutex::default(),
+            ordering: Mutex::default(),
+            host: thread::current().id(),
+        }
+    }
+
+    fn slot(&self, partition: PartitionId) -> MutexGuard<'_, Slot> {
+        self.slots[usize::from(partition)].lock().unwrap()
+    }
+
+    fn each_slot(&self, mut change: impl FnMut(&mut Slot)) {
+        (0..PARTITIONS).for_each(|partition| change(&mut self.slot(partition)));
+    }
+
+    pub fn commit(&self, partition: PartitionId, changes: &[Change<'_>]) {
+        let (mut slot, (first, rest)) = (self.slot(partition), changes.split_at(1));
+        slot.data.apply(first, self.flaw);
+        slot.halfway = (self.flaw == Flaw::ShowsHalfACommit).then(|| slot.data.clone());
+        slot.data.apply(rest, self.flaw);
+        let high = slot.data.high;
+        drop(slot);
+        if self.flaw == Flaw::SharesTheHighSeqno && partition != 0 {
+            self.each_slot(|slot| slot.data.high = slot.data.high.max(high));
+        }
+    }
+
+    pub fn reopened(self) -> Self {
+        if self.flaw == Flaw::ReopenForgetsThePurgeSeqno {
+            self.each_slot(|slot| slot.data.purged = Seqno::ZERO);
+        }
+        self
+    }
+
+    pub fn crashed(self) -> Self {
+        self.each_slot(|slot| {
+            let lost = std::mem::replace(&mut slot.data, slot.synced.clone());
+            if self.flaw == Flaw::RecordsOutliveACrash {
+                slot.data.records = lost.records;
+            }
+            slot.rewind_points.clear();
+        });
+        if self.flaw == Flaw::SaveIsNotDurable {
+            self.states.lock().unwrap().clear();
+        }
+        self
+    }
+}
+
+impl Store for FlawedStore {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        Ok(self.states.lock().unwrap().clone().into_iter().collect())
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        let mut saved = self.states.lock().unwrap();
+        if self.flaw == Flaw::SaveForgetsOtherStates {
+            saved.clear();
+        }
+        saved.extend(states.iter().cloned());
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        if self.flaw != Flaw::SyncDoesNothing {
+            self.each_slot(|slot| slot.synced = slot.data.clone());
+        }
+        Ok(())
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        let thread = thread::current();
+        let is_engines = (thread.name()).is_some_and(|name| name.starts_with("seqfeed-"));
+        if self.flaw == Flaw::ViewsFailOnEngineThreads && is_engines {
+            return Err("this thread has no connection".into());
+        }
+        let slot = self.slot(partition);
+        let halfway = slot.halfway.as_ref().filter(|_| thread.id() != self.host);
+        Ok(Box::new(DataView {
+            data: halfway.unwrap_or(&slot.data).clone(),
+            current: Box::new(move || self.slot(partition).data.clone()),
+            last_pushed: Seqno::ZERO,
+            flaw: self.flaw,
+        }))
+    }
+
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        assert!(self.flaw != Flaw::PurgePanics, "no purging here");
+        Ok(self.slot(partition).data.purge(through, self.flaw))
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        let mut slot = self.slot(partition);
+        let old = std::mem::take(&mut *slot);
+        match self.flaw {
+            Flaw::ClearFails => return Err("the disk is full".into()),
+            Flaw::ClearKeepsThePurgeSeqno => slot.data.purged = old.data.purged,
+            Flaw::ClearRemovesTheState => _ = self.states.lock().unwrap().remove(&partition),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        let _ordering = match self.flaw {
+            Flaw::HasNoWriter => return Err("there is no writer".into()),
+            Flaw::WriterTakesNoLock => None,
+            _ => Some(self.ordering.lock().unwrap()),
+        };
+        let store = self;
+        Ok(Box::new(FlawedWriter { store, _ordering }))
+    }
+}
+
+struct FlawedWriter<'a> {
+    store: &'a FlawedStore,
+    _ordering: Option<MutexGuard<'a, ()>>,
+}
+
+impl Writer for FlawedWriter<'_> {
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
+        let flaw = self.store.flaw;
+        for update in updates {
+            let slot = &mut *self.store.slot(update.partition);
+            slot.data.apply(&update.changes, flaw);
+            slot.halfway = (flaw == Flaw::ShowsChangesBeforeRecords).then(|| Data {
+                high: update.high_seqno,
+                ..slot.data.clone()
+            });
+            slot.data.finish(update, flaw);
+            if update.consistent || flaw == Flaw::RewindsIntoASnapshot {
+                slot.rewind_points.push(slot.data.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
+        let slot = &mut *self.store.slot(partition);
+        slot.rewind_points.retain(|point| point.high <= bound);
+        let mut point = slot.rewind_points.last().cloned().unwrap_or_default();
+        if self.store.flaw == Flaw::RewindOnlyTruncates {
+            slot.data.versions.retain(|&seqno, _| seqno <= point.high);
+            point.versions = slot.data.versions.clone();
+        }
+        slot.data = point;
+        Ok(())
+    }
+}

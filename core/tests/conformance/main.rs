@@ -1,0 +1,11 @@
+//! The conformance suite: it passes a right store, and names the duty that a wrong one breaks.
+//!
+//! The redb and fjall stores are private, so their adapters' unit tests run it on them.
+
+#![cfg(feature = "testing")]
+
+mod flawed;
+
+#[cfg(feature = "memory")]
+mod memory;
+mod wrong_stores;
