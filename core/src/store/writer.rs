@@ -38,3 +38,19 @@ pub struct Update<'a> {
     /// partition ever had, which the host's own readers may want to know.
     pub consistent: bool,
 }
+
+impl<'a> Update<'a> {
+    /// A consistent update that has only `changes`, and ends at the last of them, or at zero.
+    ///
+    /// It is for a store's own tests, and for a host that commits through its [`Writer`].
+    pub fn new(partition: PartitionId, changes: &[Change<'a>]) -> Self {
+        Self {
+            partition,
+            changes: changes.to_vec(),
+            collections: Vec::new(),
+            records: Vec::new(),
+            high_seqno: changes.last().map_or(Seqno::ZERO, Change::seqno),
+            consistent: true,
+        }
+    }
+}

@@ -1,5 +1,8 @@
 //! Stores that come with the crate, each behind the feature of its name, and checks for your own.
 
+#[cfg(any(feature = "fjall", feature = "redb"))]
+mod adapter;
+
 #[cfg(feature = "testing")]
 pub mod conformance;
 #[cfg(feature = "memory")]

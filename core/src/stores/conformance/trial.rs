@@ -55,14 +55,10 @@ pub(super) fn churn(
 
 /// A consistent update that has only `versions`, and ends with them.
 pub(super) fn update(partition: PartitionId, versions: &[Version]) -> Update<'_> {
-    Update {
+    Update::new(
         partition,
-        changes: versions.iter().map(Version::change).collect(),
-        collections: Vec::new(),
-        records: Vec::new(),
-        high_seqno: versions.last().map_or(Seqno::ZERO, |last| last.seqno),
-        consistent: true,
-    }
+        &Vec::from_iter(versions.iter().map(Version::change)),
+    )
 }
 
 pub(super) struct Trial<'a, H: Harness> {

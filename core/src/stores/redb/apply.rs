@@ -1,37 +1,23 @@
 //! One of the engine's updates, in a write transaction.
 
 use super::catalog::definition;
-use super::collections::Collections;
 use super::error::FileError;
 use super::records::{Recorder, Tip, ledger};
-use crate::change::{Change, CollectionChange};
+use crate::change::Change;
 use crate::store::{BoxError, Update};
+use crate::stores::adapter::collections::Collections;
 
 /// After an error, the transaction must not be committed.
 pub(super) fn update(
-    mut collections: Collections<'_>,
+    mut collections: Collections<'_, &redb::WriteTransaction>,
     recorder: &mut Recorder<'_>,
     update: &Update<'_>,
 ) -> Result<(), BoxError> {
-    let (txn, partition) = (collections.txn, update.partition);
-
-    // Drops go first, and what they would have removed is left out. The outcome is the same, but
-    // a table that is created again in this update keeps its new rows.
-    let mut dropped = Vec::new();
-    for change in &update.collections {
-        if let &CollectionChange::Dropped { id } = change {
-            recorder.flush(txn)?;
-            collections.remove(id)?;
-            dropped.push(id);
-        }
+    let (txn, partition) = (collections.storage, update.partition);
+    if !update.collections.is_empty() {
+        recorder.flush(txn)?;
     }
-    for change in &update.collections {
-        if let &CollectionChange::Created { id, name } = change
-            && !dropped.contains(&id)
-        {
-            collections.create(id, name)?;
-        }
-    }
+    let dropped = collections.apply(&update.collections)?;
 
     // By collection, so that each table is opened once. The sort keeps each key's order.
     let collection = |change: &Change<'_>| change.metadata().collection;
@@ -71,8 +57,10 @@ fn write_rows(
 }
 
 /// Leaves the partition as if it had never been written to. Its saved state stays.
-pub(super) fn empty(mut collections: Collections<'_>) -> Result<(), FileError> {
+pub(super) fn empty(
+    mut collections: Collections<'_, &redb::WriteTransaction>,
+) -> Result<(), BoxError> {
     collections.clear()?;
-    ledger::clear(collections.txn, collections.partition)?;
-    Tip::clear(collections.txn, collections.partition)
+    ledger::clear(collections.storage, collections.partition)?;
+    Ok(Tip::clear(collections.storage, collections.partition)?)
 }

@@ -2,15 +2,15 @@
 
 use redb::{ReadableDatabase, TableHandle};
 
-use super::catalog::Catalog;
+use super::catalog;
 use super::error::{AttachError, FileError};
 use super::options::Options;
-use super::records::{self, Folded, META, RESERVED_PREFIX, Retention, states};
+use super::records::{self, Folded, META, Retention, states};
 use super::rows;
 use super::store::RedbStore;
 use super::verify::tables_agree;
-use crate::engine::{Config, Engine};
-use crate::partition::Role;
+use crate::stores::adapter::catalog::{Catalog, RESERVED_PREFIX};
+use crate::stores::adapter::feed::start_afresh;
 use crate::sync::Arc;
 
 /// Opens the feed's records, or starts them. Every check comes before the first commit.
@@ -32,7 +32,7 @@ pub(super) fn prepare(
     }
     if is_new {
         records::reset(&txn)?;
-        catalog.write(&txn)?;
+        catalog::write(&txn, &catalog)?;
     } else {
         check_records(&db, &txn, partitions)?;
     }
@@ -46,36 +46,14 @@ pub(super) fn prepare(
 
     let store = Arc::new(RedbStore::new(db, catalog, options.keep_tombstones));
     if is_bypassed {
-        start_afresh(&store, &options.config)?;
+        start_afresh(&store, &options.config, AttachError::Diverged, || {
+            Ok(store.lock().write(|txn, catalog| {
+                Arc::make_mut(catalog).forget_rows();
+                records::reset(txn)
+            })?)
+        })?;
     }
     Ok(store)
-}
-
-/// Discards the feed's records, so that every table is adopted again.
-fn start_afresh(store: &Arc<RedbStore>, config: &Config) -> Result<(), AttachError> {
-    // Only an engine can read the roles. A replica that lost its own would be a second active copy.
-    let open = |config| Engine::open_unthreaded(Arc::clone(store), config);
-    let (engine, _) = open(config.clone())?;
-    let role = |id| engine.partition(id).ok()?.info().role;
-    let is_passive = |&id: &_| role(id).is_some_and(|role| role != Role::Active);
-    if let Some(partition) = (0..engine.partition_count()).find(is_passive) {
-        return Err(AttachError::Diverged(partition));
-    }
-    drop(engine);
-
-    tracing::warn!("the tables were written to around the feed, and are adopted afresh");
-    store.lock().write(|txn, catalog| {
-        let tables = &mut Arc::make_mut(catalog).tables;
-        tables.retain(|fed| !fed.is_dropped);
-        tables.iter_mut().for_each(|fed| fed.is_adopted = false);
-        // The saved states go too, so no reader's position is on a known branch.
-        records::reset(txn)
-    })?;
-    // The partitions were active, whatever role `config` gives to new ones.
-    drop(open(
-        config.clone().role(Role::Active).create_partitions(true),
-    )?);
-    Ok(())
 }
 
 /// `None` if the file has never had a feed.
@@ -92,11 +70,10 @@ fn read_catalog(
         return Ok(None);
     }
     // The format comes first: a newer one may have other tables.
-    let catalog = Catalog::read(&records::open_existing(txn, &ours, META)?)?;
-    let stored = catalog.partitions;
-    if stored != configured {
-        return Err(AttachError::PartitionCount { stored, configured });
-    }
+    let meta = records::open_existing(txn, &ours, META)?;
+    catalog::check_format(&meta)?;
+    let catalog = catalog::read(&meta)?;
+    AttachError::check_partitions(catalog.partitions, configured)?;
     records::check_tables(txn, &ours)?;
     Ok(Some(catalog))
 }

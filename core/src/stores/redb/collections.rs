@@ -1,208 +1,72 @@
-//! Keeps the catalog in step with what the partitions hear of collections.
-//!
-//! A table gets its id only from a `Created` event, whether this engine announced it or a source
-//! did. So a replica assigns no id that could shadow its source's, and an id that no partition
-//! holds any more is free again.
-//!
-//! Partitions hear of a drop at different times. A table that was dropped and created again may
-//! therefore have several ids for a while, but never two in one partition.
+//! The tables and memberships of collections, in a write transaction.
 
 use redb::{MultimapTableHandle, ReadableTableMetadata, TableHandle};
 
-use super::catalog::{Catalog, DEFAULT_COLLECTION, FedTable, MAX_TABLES, definition};
-use super::error::{Conflict, FileError};
-use super::records::{Folded, Members, Membership, RESERVED_PREFIX, Retention};
+use super::catalog::definition;
+use super::records::{Folded, Members, Retention};
 use crate::change::PartitionId;
 use crate::store::BoxError;
-use crate::sync::Arc;
+use crate::stores::adapter::catalog::Catalog;
+use crate::stores::adapter::collections::{Membership, Storage};
 
-/// The table of a collection that was never announced.
-fn stand_in_name(collection: u32) -> String {
-    format!("collection-{collection}")
-}
-
-/// The collections of one partition, in a write transaction. No fed table may be open meanwhile.
-pub(super) struct Collections<'a> {
-    pub(super) txn: &'a redb::WriteTransaction,
-    /// Copied at its first change, which tells the caller to save it.
-    pub(super) catalog: &'a mut Arc<Catalog>,
-    pub(super) partition: PartitionId,
-    /// Whether the partition's events are this engine's own, and not a source's.
-    pub(super) is_active: &'a dyn Fn() -> bool,
-}
-
-impl Collections<'_> {
-    pub(super) fn create(&mut self, id: u32, name: &str) -> Result<(), BoxError> {
-        match self.catalog.by_collection(id) {
-            Some(fed) if fed.name == name => {}
-            Some(fed) if fed.name == stand_in_name(id) => self.rename_stand_in(id, name)?,
-            Some(fed) => return Err(Conflict::id_taken(id, &fed.name).into()),
-            None => self.bind(id, name)?,
-        }
-        if !(self.is_active)() {
-            self.edit(id, |fed| fed.is_numbered_here = false);
-        }
-        self.hold(id, name)
+/// No fed table may be open meanwhile, and before a removal the recorder must be flushed.
+impl Storage for &redb::WriteTransaction {
+    fn holds(&mut self, partition: PartitionId, id: u32) -> Result<bool, BoxError> {
+        Ok(Members::open(self)?.holds(partition, id)?)
     }
 
-    /// The name of the table for a change in collection `id`.
-    pub(super) fn table_of(&mut self, id: u32) -> Result<String, BoxError> {
-        let Some(fed) = self.catalog.by_collection(id).cloned() else {
-            let name = stand_in_name(id);
-            return self.create(id, &name).map(|()| name);
-        };
-        if id != DEFAULT_COLLECTION && !self.members()?.holds(self.partition, id)? {
-            // The source has not said what it means by the id, and need not mean what we do.
-            if fed.is_numbered_here && !(self.is_active)() {
-                return Err(Conflict::id_taken(id, &fed.name).into());
-            }
-            self.hold(id, &fed.name)?;
-        }
-        Ok(fed.name)
+    fn any(&mut self, membership: Membership, id: u32) -> Result<bool, BoxError> {
+        Ok(Members::open(self)?.any(membership, id)?)
     }
 
-    /// Removes the partition's share of a collection. The last to do so removes the table.
-    pub(super) fn remove(&mut self, id: u32) -> Result<(), FileError> {
-        self.members()?
-            .set(self.partition, Membership::Dropped, id)?;
-        let Some(fed) = self.catalog.by_collection(id) else {
-            return Ok(());
-        };
-        let mut rows = self.txn.open_table(fed.definition())?;
-        let mut folded = Folded::fold(self.txn, Retention::KEEP_ALL)?;
-        folded.remove_collection(self.partition, id, &mut rows)?;
-        drop((rows, folded));
-        if id == DEFAULT_COLLECTION {
-            return Ok(());
-        }
-        self.edit(id, |fed| fed.is_dropped = true);
-        if !self.members()?.any(Membership::Holds, id)? {
-            self.retire(id)?;
-        }
-        Ok(())
+    fn set(&mut self, partition: PartitionId, to: Membership, id: u32) -> Result<(), BoxError> {
+        Ok(Members::open(self)?.set(partition, to, id)?)
     }
 
-    /// Removes all the partition's rows and changes, and frees the ids that only it held.
-    pub(super) fn clear(&mut self) -> Result<(), FileError> {
-        let catalog = Arc::clone(self.catalog);
-        let mut folded = Folded::fold(self.txn, Retention::KEEP_ALL)?;
+    fn remove_keys(
+        &mut self,
+        partition: PartitionId,
+        id: u32,
+        table: &str,
+    ) -> Result<(), BoxError> {
+        let mut rows = self.open_table(definition(table))?;
+        let mut folded = Folded::fold(self, Retention::KEEP_ALL)?;
+        Ok(folded.remove_collection(partition, id, &mut rows)?)
+    }
+
+    fn clear(&mut self, partition: PartitionId, catalog: &Catalog) -> Result<(), BoxError> {
+        let mut folded = Folded::fold(self, Retention::KEEP_ALL)?;
         for (id, fed) in catalog.numbered() {
-            let mut rows = self.txn.open_table(fed.definition())?;
-            folded.remove_rows(self.partition, id, &mut rows)?;
+            let mut rows = self.open_table(definition(&fed.name))?;
+            folded.remove_rows(partition, id, &mut rows)?;
         }
-        folded.clear(self.partition)?;
-        self.members()?.clear(self.partition)?;
+        folded.clear(partition)?;
+        Ok(Members::open(self)?.clear(partition)?)
+    }
 
-        for (id, fed) in catalog.numbered() {
-            if id == DEFAULT_COLLECTION {
-                continue;
-            }
-            let is_dropped = self.members()?.any(Membership::Dropped, id)?;
-            let is_shared = self.catalog.named(&fed.name).count() > 1;
-            if self.members()?.any(Membership::Holds, id)? {
-                self.edit(id, |fed| fed.is_dropped = is_dropped);
-            } else if is_dropped || is_shared || fed.name == stand_in_name(id) {
-                self.retire(id)?;
-            } else {
-                self.edit(id, |fed| *fed = FedTable::new(&fed.name, fed.is_adopted));
-            }
+    fn is_free(&mut self, table: &str) -> Result<bool, BoxError> {
+        Ok(self.list_tables()?.all(|other| other.name() != table)
+            && (self.list_multimap_tables()?).all(|other| other.name() != table))
+    }
+
+    fn create_table(&mut self, table: &str) -> Result<(), BoxError> {
+        self.open_table(definition(table))?;
+        Ok(())
+    }
+
+    fn delete_if_empty(&mut self, table: &str) -> Result<(), BoxError> {
+        if self.open_table(definition(table))?.is_empty()? {
+            self.delete_table(definition(table))?;
         }
         Ok(())
     }
 
-    /// Gives `id`, which no table has, to the table `name`, and creates that if need be.
-    fn bind(&mut self, id: u32, name: &str) -> Result<(), BoxError> {
-        let is_dropped = self.members()?.any(Membership::Dropped, id)?;
-        let is_active = (self.is_active)();
-        let mut bound = FedTable {
-            collection: Some(id),
-            is_dropped,
-            is_numbered_here: is_active,
-            ..FedTable::new(name, true)
-        };
-        match self.catalog.by_name(name) {
-            // Its rows are the user's own until they are adopted, which a replica never does.
-            Some(fed) if !fed.is_adopted && !is_active => {
-                return Err(Conflict::not_fed(id, name).into());
-            }
-            // A partition that lags is hearing of the table's previous life.
-            Some(fed) if is_dropped && fed.collection != Some(DEFAULT_COLLECTION) => {}
-            Some(fed) => match fed.collection {
-                Some(other) => return Err(Conflict::name_taken(id, name, other).into()),
-                None => bound.is_adopted = fed.is_adopted,
-            },
-            None if self.catalog.has(name) => {}
-            None => self.check_unused(id, name)?,
+    fn replace_table(&mut self, table: &str, with: &str) -> Result<bool, BoxError> {
+        if !self.open_table(definition(table))?.is_empty()? {
+            return Ok(false);
         }
-        let tables = &mut Arc::make_mut(self.catalog).tables;
-        let is_waiting = |fed: &&mut FedTable| fed.name == name && fed.collection.is_none();
-        if let Some(waiting) = tables.iter_mut().find(is_waiting).filter(|_| !is_dropped) {
-            *waiting = bound;
-        } else if tables.len() < MAX_TABLES {
-            tables.push(bound);
-        } else {
-            return Err(Conflict::TooMany { collection: id }.into());
-        }
-        self.txn.open_table(definition(name))?;
-        Ok(())
-    }
-
-    /// Moves the rows that came before their collection's name to the table of that name.
-    fn rename_stand_in(&mut self, id: u32, name: &str) -> Result<(), BoxError> {
-        let tables = &mut Arc::make_mut(self.catalog).tables;
-        tables.retain(|fed| fed.collection != Some(id));
-        self.bind(id, name)?;
-        if !self.txn.open_table(definition(name))?.is_empty()? {
-            return Err(Conflict::id_taken(id, &stand_in_name(id)).into());
-        }
-        self.txn.delete_table(definition(name))?;
-        let stand_in = stand_in_name(id);
-        Ok((self.txn).rename_table(definition(&stand_in), definition(name))?)
-    }
-
-    /// A name from a peer must open no table that the catalog does not list.
-    fn check_unused(&self, id: u32, name: &str) -> Result<(), BoxError> {
-        let is_unusable = name.is_empty()
-            || name.starts_with(RESERVED_PREFIX)
-            || self.txn.list_tables()?.any(|table| table.name() == name)
-            || (self.txn.list_multimap_tables()?).any(|table| table.name() == name);
-        match is_unusable {
-            true => Err(Conflict::not_fed(id, name).into()),
-            false => Ok(()),
-        }
-    }
-
-    fn hold(&mut self, id: u32, name: &str) -> Result<(), BoxError> {
-        let mut members = self.members()?;
-        for other in self.catalog.named(name).filter_map(|fed| fed.collection) {
-            if other != id && members.holds(self.partition, other)? {
-                return Err(Conflict::name_taken(id, name, other).into());
-            }
-        }
-        Ok(members.set(self.partition, Membership::Holds, id)?)
-    }
-
-    /// Forgets a collection. Its table goes too, unless another id or unrecorded rows need it.
-    fn retire(&mut self, id: u32) -> Result<(), FileError> {
-        let catalog = Arc::make_mut(self.catalog);
-        let has_id = |fed: &FedTable| fed.collection == Some(id);
-        if let Some(place) = catalog.tables.iter().position(has_id) {
-            let fed = catalog.tables.remove(place);
-            if !catalog.has(&fed.name) && self.txn.open_table(fed.definition())?.is_empty()? {
-                self.txn.delete_table(fed.definition())?;
-            }
-        }
-        Ok(())
-    }
-
-    fn edit(&mut self, id: u32, change: impl FnOnce(&mut FedTable)) {
-        let mut tables = Arc::make_mut(self.catalog).tables.iter_mut();
-        if let Some(fed) = tables.find(|fed| fed.collection == Some(id)) {
-            change(fed);
-        }
-    }
-
-    fn members(&self) -> Result<Members<'_>, FileError> {
-        Members::open(self.txn)
+        self.delete_table(definition(table))?;
+        self.rename_table(definition(with), definition(table))?;
+        Ok(true)
     }
 }

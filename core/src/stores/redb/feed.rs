@@ -5,30 +5,26 @@ use std::fmt;
 use redb::{TableDefinition, TableHandle};
 
 use super::attach;
-use super::claim::Claim;
 use super::error::{AttachError, FileError, TableError, WriteError};
 use super::options::Options;
 use super::records::{TIPS, Tip, newest};
 use super::store::RedbStore;
-use super::tables::Tables;
 use super::transaction::WriteTransaction;
 use crate::change::{Metadata, PartitionId, Seqno, partition_of};
 use crate::engine::Engine;
-use crate::sync::{Arc, Counter, Mutex};
+use crate::partition::SyncPoint;
+use crate::stores::adapter::claim::Claim;
+use crate::stores::adapter::feed::Feed;
+use crate::sync::Arc;
 
 /// A change feed over some tables of a redb database.
 ///
 /// Share it by reference or in an `Arc`. Dropping it closes the engine and lets go of the
 /// database; [`close`](Self::close) syncs first.
 pub struct RedbFeed {
-    engine: Engine,
-    store: Arc<RedbStore>,
-    /// Orders the changes to the set of tables.
-    tables_turn: Mutex<()>,
-    /// The store's count of saved states when the tables were last announced.
-    announced_at: Counter,
+    feed: Feed<RedbStore>,
     /// Last, so that it outlasts the engine's threads.
-    _claim: Claim,
+    _claim: Claim<Arc<redb::Database>>,
 }
 
 impl RedbFeed {
@@ -47,52 +43,12 @@ impl RedbFeed {
         options: Options,
     ) -> Result<Self, AttachError> {
         let db = db.into();
-        let claim = Claim::new(&db)?;
-        let store = attach::prepare(db, &options)?;
-        let engine = Engine::open(Arc::clone(&store), options.config)?;
-        let partition = |id| engine.partition(id).expect("the id is below the count");
-        let partitions = (0..engine.partition_count()).map(partition);
-        store.partitions.get_or_init(|| partitions.collect());
-        let feed = Self {
-            engine,
-            store,
-            tables_turn: Mutex::default(),
-            announced_at: Counter::default(),
-            _claim: claim,
-        };
-        feed.add_tables(&options.tables)?;
-        Ok(feed)
-    }
-
-    fn add_tables(&self, names: &[String]) -> Result<(), TableError> {
-        let tables = self.tables();
-        let catalog = self.store.catalog.load_full();
-        // An adoption that a crash cut short can wait for its partitions to be active.
-        for fed in catalog.tables.iter().filter(|fed| !fed.is_adopted) {
-            match tables.add(&fed.name) {
-                Err(
-                    TableError::NotActive { .. } | TableError::Write(WriteError::Unannounced(_)),
-                ) => {}
-                added => added?,
-            }
-        }
-        names.iter().try_for_each(|name| tables.add(name))?;
-        Ok(self.sync()?)
-    }
-
-    /// Blocks for its turn, and first announces the tables in any partition that has become active.
-    fn tables(&self) -> Tables<'_> {
-        let tables = Tables {
-            engine: &self.engine,
-            store: &self.store,
-            _turn: self.tables_turn.lock(),
-        };
-        let unheard = self.store.state_saves.get() - self.announced_at.get();
-        if unheard > 0 {
-            tables.announce_all();
-            self.announced_at.add(unheard);
-        }
-        tables
+        let _claim = Claim::new(Arc::clone(&db)).ok_or(AttachError::AlreadyAttached)?;
+        let feed = Feed::open(attach::prepare(db, &options)?, options.config)?;
+        let attached = Self { feed, _claim };
+        attached.feed.add_tables(&options.tables)?;
+        attached.sync().map_err(TableError::from)?;
+        Ok(attached)
     }
 
     /// Feeds `table` from now on, as [`Options::table`] does at attach, and returns its collection.
@@ -108,12 +64,9 @@ impl RedbFeed {
         &self,
         table: TableDefinition<'_, &'static [u8], &'static [u8]>,
     ) -> Result<u32, TableError> {
-        let (tables, name) = (self.tables(), table.name());
-        tables.check_any_active(name)?;
-        tables.add(name)?;
+        let collection = self.feed.create_table(table.name())?;
         self.sync()?;
-        let unannounced = || WriteError::Unannounced(name.to_owned()).into();
-        self.collection(name).ok_or_else(unannounced)
+        Ok(collection)
     }
 
     /// Drops a fed table's collection, and its rows, in each active partition. Subscribers get
@@ -126,9 +79,7 @@ impl RedbFeed {
     /// If the table is not fed or is the first, no partition is active, one of its keys has a
     /// synchronous write open, or redb fails.
     pub fn drop_table(&self, table: impl TableHandle) -> Result<(), TableError> {
-        let (tables, name) = (self.tables(), table.name());
-        tables.check_any_active(name)?;
-        tables.remove(name)?;
+        self.feed.drop_table(table.name())?;
         Ok(self.sync()?)
     }
 
@@ -137,25 +88,24 @@ impl RedbFeed {
     ///
     /// Begin transactions with [`begin_write`](Self::begin_write), never on its partitions.
     pub fn engine(&self) -> &Engine {
-        &self.engine
+        &self.feed.engine
     }
 
     /// The database, for reading. A write to a fed table through it reaches no subscriber.
     /// Wait-free.
     pub fn database(&self) -> &redb::Database {
-        &self.store.db
+        &self.feed.store.db
     }
 
     /// The [collection](crate::Metadata::collection) of a table's changes, if it is fed and has
     /// been announced. Lock-free.
     pub fn collection(&self, table_name: &str) -> Option<u32> {
-        self.store.catalog.load().by_name(table_name)?.collection
+        self.feed.collection(table_name)
     }
 
     /// The name of the table that holds a collection. Lock-free.
     pub fn table_name(&self, collection: u32) -> Option<String> {
-        let catalog = self.store.catalog.load();
-        Some(catalog.by_collection(collection)?.name.clone())
+        self.feed.table_name(collection)
     }
 
     /// The seqno and metadata of the row that `txn` sees for `key`, if it sees one. Blocks on
@@ -170,7 +120,7 @@ impl RedbFeed {
         collection: u32,
         key: &[u8],
     ) -> Result<Option<(Seqno, Metadata)>, FileError> {
-        let partition = partition_of(key, self.engine.partition_count());
+        let partition = partition_of(key, self.feed.engine.partition_count());
         newest::live(txn, partition, collection, key)
     }
 
@@ -197,16 +147,7 @@ impl RedbFeed {
     ///
     /// If redb fails, as it does from a failed commit until the database is opened again.
     pub fn begin_write(&self) -> Result<WriteTransaction<'_>, WriteError> {
-        loop {
-            // Checked under the lock, which a change of role holds too.
-            let writer = self.store.lock();
-            if self.announced_at.get() == self.store.state_saves.get() {
-                return Ok(WriteTransaction::begin(writer)?);
-            }
-            // The engine takes that lock to announce.
-            drop(writer);
-            drop(self.tables());
-        }
+        Ok(WriteTransaction::begin(self.feed.lock())?)
     }
 
     /// Makes every buffered commit durable with one sync, and releases them to the subscribers.
@@ -216,10 +157,11 @@ impl RedbFeed {
     ///
     /// If redb fails. The watermarks then stay where they were.
     pub fn sync(&self) -> Result<(), WriteError> {
-        let mut writer = self.store.lock();
+        let mut writer = self.feed.store.lock();
         // Even with no partition to release, a buffered commit may have written to unfed tables.
-        self.store.fsync()?;
-        writer.unsynced.raise_watermarks(self.store.partitions());
+        self.feed.store.fsync()?;
+        let points = writer.unsynced.take(self.feed.store.roster.partitions());
+        points.for_each(SyncPoint::mark_durable);
         Ok(())
     }
 
@@ -235,9 +177,6 @@ impl RedbFeed {
 
 impl fmt::Debug for RedbFeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RedbFeed")
-            .field("tables", &self.store.catalog.load().tables)
-            .field("engine", &self.engine)
-            .finish_non_exhaustive()
+        self.feed.debug("RedbFeed", f)
     }
 }

@@ -32,7 +32,6 @@ mod error;
 mod records;
 
 mod catalog;
-mod claim;
 mod options;
 
 mod rows;
@@ -56,6 +55,9 @@ mod transaction;
 mod tables;
 
 mod feed;
+
+#[cfg(all(test, feature = "testing"))]
+mod conformance;
 
 pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
 pub use feed::RedbFeed;

@@ -3,6 +3,7 @@
 use redb::{TableDefinition, TableHandle};
 
 use crate::engine::Config;
+use crate::stores::adapter::roster::DEFAULT_KEPT_TOMBSTONES;
 
 /// How to [attach](super::RedbFeed::attach) a feed to a database.
 #[derive(Clone, Debug)]
@@ -21,7 +22,7 @@ impl Options {
             config,
             tables: Vec::new(),
             verify: false,
-            keep_tombstones: 1_000_000,
+            keep_tombstones: DEFAULT_KEPT_TOMBSTONES,
         }
     }
 

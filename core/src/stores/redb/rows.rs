@@ -4,8 +4,9 @@ use redb::ReadableTable;
 
 use super::catalog::definition;
 use super::error::{FileError, TableError};
-use super::records::{Bytes, RESERVED_PREFIX};
+use super::records::Bytes;
 use crate::change::Edit;
+use crate::stores::adapter::catalog::RESERVED_PREFIX;
 
 /// Opens a table that is to be fed. That creates it, so readers can open it before any write.
 pub(super) fn open<'t>(
@@ -35,11 +36,7 @@ pub(super) fn for_each(
     for row in table.iter().map_err(FileError::from)? {
         let (key, value) = row.map_err(FileError::from)?;
         let edit = Edit::put(key.value(), value.value());
-        edit.check_size().map_err(|cause| TableError::RowTooLarge {
-            table: name.to_owned(),
-            key: edit.key.to_vec(),
-            cause,
-        })?;
+        TableError::check_row(name, edit)?;
         visit(edit)?;
     }
     Ok(())

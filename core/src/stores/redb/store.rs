@@ -1,41 +1,22 @@
 //! The database, as the engine sees it.
 
-use foldhash::HashSet;
 use redb::ReadableDatabase;
 
-use super::apply;
-use super::catalog::Catalog;
-use super::collections::Collections;
 use super::error::FileError;
 use super::records::{Folded, Recorder, Retention, states};
 use super::view::PartitionView;
+use super::{apply, catalog};
 use crate::change::{PartitionId, Seqno};
-use crate::partition::{Partition, Role};
 use crate::store::{BoxError, Store, Update, View, Writer};
-use crate::sync::{Arc, ArcSwap, Counter, Mutex, MutexGuard, OnceLock};
-
-/// The partitions with buffered commits.
-#[derive(Default)]
-pub(super) struct Unsynced(pub(super) HashSet<PartitionId>);
-
-impl Unsynced {
-    /// Call after a durable commit, which has made all the earlier ones durable too.
-    pub(super) fn raise_watermarks(&mut self, partitions: &[Partition]) {
-        for id in self.0.drain() {
-            partitions[usize::from(id)].sync_point().mark_durable();
-        }
-    }
-}
+use crate::stores::adapter::catalog::Catalog;
+use crate::stores::adapter::collections::Collections;
+use crate::stores::adapter::leases::Unsynced;
+use crate::stores::adapter::roster::Roster;
+use crate::sync::{Arc, Mutex, MutexGuard};
 
 pub(super) struct RedbStore {
     pub(super) db: Arc<redb::Database>,
-    /// As last committed. Only a [`RedbWriter`] or a host's transaction replaces it.
-    pub(super) catalog: ArcSwap<Catalog>,
-    /// Set once the engine is open. Until then no fold purges.
-    pub(super) partitions: OnceLock<Box<[Partition]>>,
-    /// Rises before any partition becomes active, since that saves its state.
-    pub(super) state_saves: Counter,
-    tombstones_each: u64,
+    pub(super) roster: Roster,
     /// Orders the writers, from begin to publish. Syncs, purges and saved states publish nothing,
     /// so redb's own lock is all that they need.
     ordering: Mutex<Unsynced>,
@@ -45,22 +26,15 @@ impl RedbStore {
     pub(super) fn new(db: Arc<redb::Database>, catalog: Catalog, keep_tombstones: u64) -> Self {
         Self {
             db,
-            tombstones_each: keep_tombstones.div_ceil(catalog.partitions.into()),
-            catalog: ArcSwap::from_pointee(catalog),
-            partitions: OnceLock::new(),
-            state_saves: Counter::default(),
+            roster: Roster::new(catalog, keep_tombstones),
             ordering: Mutex::default(),
         }
     }
 
-    pub(super) fn partitions(&self) -> &[Partition] {
-        self.partitions.get().map_or(&[], |all| all)
-    }
-
     pub(super) fn retention(&self) -> Retention<'_> {
         Retention {
-            tombstones_each: self.tombstones_each,
-            partitions: self.partitions(),
+            tombstones_each: self.roster.tombstones_each,
+            partitions: self.roster.partitions(),
         }
     }
 
@@ -90,11 +64,6 @@ impl RedbStore {
     pub(super) fn read(&self) -> Result<redb::ReadTransaction, FileError> {
         Ok(self.db.begin_read()?)
     }
-
-    fn is_active(&self, partition: PartitionId) -> bool {
-        let handle = self.partitions().get(usize::from(partition));
-        handle.is_some_and(|handle| handle.info().role == Some(Role::Active))
-    }
 }
 
 impl Store for RedbStore {
@@ -103,7 +72,7 @@ impl Store for RedbStore {
     }
 
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
-        self.state_saves.add(1);
+        self.roster.state_saves.add(1);
         Ok(self.write(|txn| states::save(txn, states))?)
     }
 
@@ -141,17 +110,17 @@ impl RedbWriter<'_> {
         &mut self,
         work: impl FnOnce(&redb::WriteTransaction, &mut Arc<Catalog>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let before = self.store.catalog.load_full();
+        let before = self.store.roster.catalog.load_full();
         let mut catalog = Arc::clone(&before);
         let mut txn = self.store.db.begin_write().map_err(FileError::from)?;
         let buffered = txn.set_durability(redb::Durability::None);
         buffered.map_err(FileError::from)?;
         let outcome = work(&txn, &mut catalog)?;
         if !Arc::ptr_eq(&catalog, &before) {
-            catalog.write(&txn)?;
+            catalog::write(&txn, &catalog)?;
         }
         txn.commit().map_err(FileError::from)?;
-        self.store.catalog.store(catalog);
+        self.store.roster.catalog.store(catalog);
         Ok(outcome)
     }
 }
@@ -162,31 +131,21 @@ impl Writer for RedbWriter<'_> {
         self.write(|txn, catalog| {
             let mut recorder = Recorder::new(store.retention());
             for update in updates {
-                let collections = Collections {
-                    txn,
-                    catalog,
-                    partition: update.partition,
-                    is_active: &|| store.is_active(update.partition),
-                };
+                let collections = Collections::of(update.partition, txn, catalog, &store.roster);
                 apply::update(collections, &mut recorder, update)?;
             }
             recorder.flush(txn).map_err(BoxError::from)
         })?;
         let written = updates.iter().map(|update| update.partition);
-        self.unsynced.0.extend(written);
+        self.unsynced.extend(written);
         Ok(())
     }
 
     /// The file has only each key's newest version, so the one point to go back to is the start.
     fn rewind(&mut self, partition: PartitionId, _bound: Seqno) -> Result<(), BoxError> {
         let store = self.store;
-        Ok(self.write(|txn, catalog| {
-            apply::empty(Collections {
-                txn,
-                catalog,
-                partition,
-                is_active: &|| store.is_active(partition),
-            })
-        })?)
+        self.write(|txn, catalog| {
+            apply::empty(Collections::of(partition, txn, catalog, &store.roster))
+        })
     }
 }

@@ -1,31 +1,20 @@
 //! One redb transaction, and the engine's transactions that share its fate.
 
 use std::cell::{Cell, RefCell};
-use std::collections::hash_map::Entry;
 use std::fmt;
 
-use foldhash::HashMap;
 use redb::{ReadableTable, TableDefinition, TableHandle};
 
-use super::catalog::Catalog;
 use super::error::{FileError, TableError, WriteError};
-use super::records::{Bytes, Folded, RESERVED_PREFIX, Recorder, Retention};
-use super::rows;
+use super::records::{Bytes, Folded, Recorder, Retention};
 use super::store::RedbWriter;
 use super::table::{Stager, Table};
-use crate::change::{Edit, PartitionId, Seqno, partition_of};
-use crate::partition::{Durability, Partition, StageError, Transaction};
+use super::{catalog, rows};
+use crate::change::{Edit, Seqno};
+use crate::partition::{Durability, SyncPoint};
+use crate::stores::adapter::catalog::Catalog;
+use crate::stores::adapter::leases::Leases;
 use crate::sync::Arc;
-
-/// The engine's transaction on each partition written to. A drop aborts them.
-#[derive(Default)]
-struct Leases<'a>(HashMap<PartitionId, Transaction<'a>>);
-
-impl Drop for Leases<'_> {
-    fn drop(&mut self) {
-        self.0.drain().for_each(|(_, lease)| lease.abort());
-    }
-}
 
 /// A redb write transaction whose changes to fed tables reach subscribers when it commits.
 ///
@@ -40,7 +29,6 @@ pub struct WriteTransaction<'a> {
     poisoned: Cell<bool>,
     durability: Durability,
     catalog: Arc<Catalog>,
-    partitions: &'a [Partition],
     /// Last, so that the next writer finds the leases free.
     writer: RedbWriter<'a>,
 }
@@ -50,12 +38,11 @@ impl<'a> WriteTransaction<'a> {
         let store = writer.store;
         Ok(Self {
             txn: store.db.begin_write()?,
-            leases: RefCell::default(),
+            leases: RefCell::new(Leases::new(store.roster.partitions())),
             recorder: RefCell::new(Recorder::new(store.retention())),
             poisoned: Cell::new(false),
             durability: Durability::Synced,
-            catalog: store.catalog.load_full(),
-            partitions: store.partitions(),
+            catalog: store.roster.catalog.load_full(),
             writer,
         })
     }
@@ -64,18 +51,13 @@ impl<'a> WriteTransaction<'a> {
     pub(super) fn adopt(mut self, name: &str, collection: u32) -> Result<(), TableError> {
         rows::for_each(&self.txn, name, |mut edit| {
             edit.metadata.collection = collection;
-            match self.record(edit, || Ok(())) {
-                Err(WriteError::Unavailable(cause)) => Err(TableError::not_active(name, cause)),
-                recorded => Ok(recorded.map(drop)?),
-            }
+            let recorded = self.record(edit, || Ok(()));
+            (recorded.map(drop)).map_err(|error| TableError::adopting(name, error))
         })?;
         self.recorder.get_mut().flush(&self.txn)?;
         Folded::fold(&self.txn, Retention::KEEP_ALL)?;
-        let catalog = Arc::make_mut(&mut self.catalog);
-        for fed in catalog.tables.iter_mut().filter(|fed| fed.name == name) {
-            fed.is_adopted = true;
-        }
-        catalog.write(&self.txn)?;
+        Arc::make_mut(&mut self.catalog).mark_adopted(name);
+        catalog::write(&self.txn, &self.catalog)?;
         Ok(self.commit()?)
     }
 
@@ -88,12 +70,8 @@ impl<'a> WriteTransaction<'a> {
         &self,
         table: TableDefinition<'_, &'static [u8], &'static [u8]>,
     ) -> Result<Table<'_>, WriteError> {
-        let name = table.name();
-        let fed = self.catalog.by_name(name).filter(|fed| fed.is_adopted);
-        let fed = fed.ok_or_else(|| WriteError::NotFed(name.to_owned()))?;
-        let unannounced = || WriteError::Unannounced(name.to_owned());
         Ok(Table {
-            collection: fed.collection.ok_or_else(unannounced)?,
+            collection: WriteError::check_fed(&self.catalog, table.name())?,
             rows: self.open(table)?,
             transaction: self,
         })
@@ -109,10 +87,7 @@ impl<'a> WriteTransaction<'a> {
         &self,
         table: TableDefinition<'_, K, V>,
     ) -> Result<redb::Table<'_, K, V>, WriteError> {
-        let name = table.name();
-        if name.starts_with(RESERVED_PREFIX) || self.catalog.has(name) {
-            return Err(WriteError::Fed(name.to_owned()));
-        }
+        WriteError::check_unfed(&self.catalog, table.name())?;
         self.open(table)
     }
 
@@ -151,46 +126,31 @@ impl<'a> WriteTransaction<'a> {
         self.recorder.get_mut().flush(&self.txn)?;
 
         // From here an error or a panic drops the leases unresolved, which starts their recovery.
-        let leases = std::mem::take(&mut self.leases.get_mut().0);
+        let leases = self.leases.get_mut().put_in_doubt();
         match self.txn.commit() {
             Ok(()) => {}
             Err(redb::CommitError::TransactionPoisoned) => {
-                drop(Leases(leases));
+                leases.abort();
                 return Err(WriteError::Poisoned);
             }
             Err(error) => return Err(WriteError::CommitInDoubt(error)),
         }
         let (store, unsynced) = (self.writer.store, &mut self.writer.unsynced);
-        if !Arc::ptr_eq(&self.catalog, &store.catalog.load()) {
-            store.catalog.store(self.catalog);
+        if !Arc::ptr_eq(&self.catalog, &store.roster.catalog.load()) {
+            store.roster.catalog.store(self.catalog);
         }
         match self.durability {
-            Durability::Synced => unsynced.raise_watermarks(self.partitions),
-            Durability::Buffered => unsynced.0.extend(leases.keys()),
+            Durability::Synced => {
+                (unsynced.take(store.roster.partitions())).for_each(SyncPoint::mark_durable)
+            }
+            Durability::Buffered => unsynced.extend(leases.partitions()),
         }
-        for lease in leases.into_values() {
-            lease.publish(self.durability);
-        }
+        leases.publish(self.durability);
         Ok(())
     }
 
     /// Discards every change, in every partition, as a drop does. Blocks while redb rolls back.
     pub fn abort(self) {}
-
-    /// Runs `work` on the engine's transaction for the partition of `key`.
-    fn with_lease<T>(
-        &self,
-        key: &[u8],
-        work: impl FnOnce(PartitionId, &mut Transaction<'a>) -> Result<T, WriteError>,
-    ) -> Result<T, WriteError> {
-        let partition = partition_of(key, self.catalog.partitions);
-        let mut leases = self.leases.borrow_mut();
-        let lease = match leases.0.entry(partition) {
-            Entry::Occupied(held) => held.into_mut(),
-            Entry::Vacant(new) => new.insert(self.partitions[usize::from(partition)].begin()?),
-        };
-        work(partition, lease)
-    }
 
     /// Gives `edit` to the engine, which may refuse it, and only then writes its row and records it.
     fn record(
@@ -198,27 +158,14 @@ impl<'a> WriteTransaction<'a> {
         edit: Edit<'_>,
         write_row: impl FnOnce() -> redb::Result<()>,
     ) -> Result<Seqno, WriteError> {
-        self.with_lease(edit.key, |partition, lease| {
-            let seqno = lease.stage(edit)?;
-            // Any way out before the end, a panic included, may leave the three in disagreement.
-            self.poisoned.set(true);
-            write_row().map_err(FileError::from)?;
-            let mut recorder = self.recorder.borrow_mut();
-            recorder.record(&self.txn, partition, &edit.at(seqno))?;
-            self.poisoned.set(false);
-            Ok(seqno)
-        })
-    }
-
-    /// Refuses an edit that changes nothing, if the engine would have refused a change. The key
-    /// may be absent only because its synchronous write has not committed yet.
-    fn check_writable(&self, edit: Edit<'_>) -> Result<(), WriteError> {
-        self.with_lease(edit.key, |_, lease| {
-            match lease.is_locked(edit.metadata.collection, edit.key) {
-                true => Err(StageError::SyncWriteInProgress.into()),
-                false => Ok(()),
-            }
-        })
+        let (partition, seqno) = self.leases.borrow_mut().stage::<WriteError>(edit)?;
+        // Any way out before the end, a panic included, may leave the three in disagreement.
+        self.poisoned.set(true);
+        write_row().map_err(FileError::from)?;
+        let mut recorder = self.recorder.borrow_mut();
+        recorder.record(&self.txn, partition, &edit.at(seqno))?;
+        self.poisoned.set(false);
+        Ok(seqno)
     }
 
     fn check_not_poisoned(&self) -> Result<(), WriteError> {
@@ -246,7 +193,7 @@ impl Stager for WriteTransaction<'_> {
             true => self
                 .record(edit, || rows.remove(edit.key).map(drop))
                 .map(Some),
-            false => self.check_writable(edit).map(|()| None),
+            false => self.leases.borrow_mut().check_writable(edit).map(|()| None),
         }
     }
 

@@ -5,10 +5,11 @@ use std::ops::ControlFlow;
 
 use redb::{ReadableTable, ReadableTableMetadata};
 
-use super::catalog::Catalog;
+use super::catalog::definition;
 use super::error::{Damage, FileError};
 use super::records::{BLOCKS, MARKS, blocks};
 use crate::change::Seqno;
+use crate::stores::adapter::catalog::Catalog;
 
 /// Whether the fed tables hold just what a backfill would give. The journal must be empty.
 ///
@@ -21,7 +22,7 @@ pub(super) fn tables_agree(
     let mut tables = BTreeMap::new();
     for fed in &catalog.tables {
         if let btree_map::Entry::Vacant(new) = tables.entry(fed.name.as_str()) {
-            new.insert((txn.open_table(fed.definition())?, 0));
+            new.insert((txn.open_table(definition(&fed.name))?, 0));
         }
     }
     let names = BTreeMap::from_iter(catalog.numbered().map(|(id, fed)| (id, fed.name.as_str())));

@@ -6,14 +6,14 @@ use std::ops::ControlFlow;
 use foldhash::{HashMap, HashSet, HashSetExt};
 use redb::{ReadOnlyTable, ReadableTable};
 
-use super::catalog::Catalog;
+use super::catalog::{self, definition};
 use super::error::{Damage, FileError};
-use super::records::entry::{Entries, Entry, Malformed, Value};
 use super::records::{
-    BLOCKS, Bytes, HEADS, Head, JOURNAL, MARKS, TIPS, Tip, blocks, journal, ledger,
+    BLOCKS, Bytes, HEADS, JOURNAL, MARKS, META, TIPS, Tip, blocks, head, journal, ledger,
 };
 use crate::change::{PartitionId, Seqno};
 use crate::store::{BoxError, Chunk, Scanned, View};
+use crate::stores::adapter::entry::{Entries, Entry, Malformed, Value};
 
 pub(super) struct PartitionView {
     source: Source,
@@ -29,7 +29,7 @@ impl PartitionView {
         txn: redb::ReadTransaction,
         partition: PartitionId,
     ) -> Result<Self, FileError> {
-        let head = Head::read(&txn.open_table(HEADS)?, partition)?;
+        let head = head::read(&txn.open_table(HEADS)?, partition)?;
         let last = journal::last_seqno(&txn.open_table(JOURNAL)?, partition)?;
         let tip = Tip::read(&txn.open_table(TIPS)?, partition)?;
         Ok(Self {
@@ -170,11 +170,14 @@ impl Source {
             hash_map::Entry::Occupied(open) => open.into_mut(),
             hash_map::Entry::Vacant(new) => {
                 // The table may have been dropped or renamed since the view was opened.
-                let catalog = Catalog::as_of(&self.txn)?;
+                let catalog = catalog::read(&self.txn.open_table(META)?)?;
                 let fed = catalog
                     .by_collection(entry.collection)
                     .ok_or(Damage::Entry)?;
-                new.insert((fed.name.clone(), self.txn.open_table(fed.definition())?))
+                new.insert((
+                    fed.name.clone(),
+                    self.txn.open_table(definition(&fed.name))?,
+                ))
             }
         };
         let row = table.get(entry.key())?;

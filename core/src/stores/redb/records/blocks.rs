@@ -4,12 +4,12 @@ use std::ops::{Bound, ControlFlow};
 
 use redb::ReadableTable;
 
-use super::codec::seal;
-use super::entry::Entry;
-use super::index::Slot;
 use super::marks::Marks;
 use super::{BLOCKS, BlockKey, Bytes, MARKS};
 use crate::change::{PartitionId, Seqno};
+use crate::stores::adapter::codec::seal;
+use crate::stores::adapter::entry::Entry;
+use crate::stores::adapter::figures::Slot;
 use crate::stores::redb::error::{Damage, FileError};
 
 /// redb rounds a page up to a power of two. This leaves room for its header, the key and the

@@ -1,12 +1,12 @@
 //! The fold, and the work that needs an empty journal: purging, dropping and clearing.
 
 use super::blocks::Blocks;
-use super::entry::{Entries, Entry};
-use super::head::Head;
-use super::index::{Index, Slot};
-use super::{Bytes, HEADS, journal};
+use super::index::Index;
+use super::{Bytes, HEADS, head, journal};
 use crate::change::{PartitionId, Seqno};
 use crate::partition::Partition;
+use crate::stores::adapter::entry::{Entries, Entry};
+use crate::stores::adapter::figures::{Head, Slot};
 use crate::stores::redb::error::{Damage, FileError};
 
 /// Bounds the memory that dropping a collection takes.
@@ -49,19 +49,19 @@ impl<'t> Folded<'t> {
         for (partition, entries) in journal::drain(txn)? {
             let mut head = tables.head(partition)?;
             tables.absorb(partition, &mut head, &entries)?;
-            let kept = head.live_keys.max(retention.tombstones_each);
+            let kept = head.tombstones_kept(retention.tombstones_each);
             if head.tombstones > kept
                 && let Some(handle) = retention.partitions.get(usize::from(partition))
             {
                 tables.purge_oldest(partition, &mut head, handle.durable_seqno(), kept)?;
             }
-            head.write(&mut tables.heads, partition)?;
+            head::write(&mut tables.heads, partition, &head)?;
         }
         Ok(tables)
     }
 
     pub(crate) fn head(&self, partition: PartitionId) -> Result<Head, FileError> {
-        Head::read(&self.heads, partition)
+        head::read(&self.heads, partition)
     }
 
     fn absorb(
@@ -106,7 +106,7 @@ impl<'t> Folded<'t> {
     ) -> Result<Seqno, FileError> {
         let mut head = self.head(partition)?;
         self.purge_oldest(partition, &mut head, through, 0)?;
-        head.write(&mut self.heads, partition)?;
+        head::write(&mut self.heads, partition, &head)?;
         Ok(head.purged)
     }
 
@@ -167,7 +167,7 @@ impl<'t> Folded<'t> {
                         Ok(())
                     })?;
             if slots.is_empty() {
-                return head.write(&mut self.heads, partition);
+                return head::write(&mut self.heads, partition, &head);
             }
             slots.iter().for_each(|&slot| head.uncount(slot));
             slots.sort_unstable_by_key(|slot| slot.seqno);

@@ -2,46 +2,10 @@
 
 use redb::ReadableTable;
 
-use super::codec::{Fields, seal, unseal};
-use super::entry::Entry;
 use super::{Bytes, INDEX};
-use crate::change::{PartitionId, Seqno};
+use crate::change::PartitionId;
+use crate::stores::adapter::figures::Slot;
 use crate::stores::redb::error::{Damage, FileError};
-
-/// Enough about an entry to mark it dead without reading its block.
-#[derive(Clone, Copy)]
-pub(super) struct Slot {
-    pub(super) seqno: Seqno,
-    pub(super) bytes: u32,
-    pub(super) is_tombstone: bool,
-}
-
-impl Slot {
-    pub(super) fn of(entry: &Entry<'_>) -> Self {
-        Self {
-            seqno: entry.seqno,
-            bytes: entry.bytes.len() as u32,
-            is_tombstone: entry.op.is_tombstone(),
-        }
-    }
-
-    fn encode(self, row: &mut Vec<u8>) {
-        row.clear();
-        row.extend(self.seqno.0.to_le_bytes());
-        row.extend(self.bytes.to_le_bytes());
-        row.push(self.is_tombstone.into());
-        seal(row);
-    }
-
-    fn decode(row: &[u8]) -> Option<Self> {
-        let mut fields = Fields(unseal(row)?);
-        Some(Self {
-            seqno: Seqno(fields.u64()?),
-            bytes: fields.u32()?,
-            is_tombstone: fields.u8()? != 0,
-        })
-    }
-}
 
 pub(super) fn find(
     txn: &redb::ReadTransaction,

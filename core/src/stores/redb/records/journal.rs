@@ -13,10 +13,10 @@ use std::ops::Range;
 
 use redb::{ReadableTable, ReadableTableMetadata};
 
-use super::codec::{Fields, SEAL_BYTES, seal, unseal};
-use super::entry::{self, Entries};
 use super::{Bytes, JOURNAL};
 use crate::change::{Change, PartitionId, Seqno};
+use crate::stores::adapter::codec::{Fields, SEAL_BYTES, seal, unseal};
+use crate::stores::adapter::entry::{self, Entries};
 use crate::stores::redb::error::{Damage, FileError};
 
 /// A transaction that is larger than this is cut into several rows.

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use redb::ReadableTable;
 
 use super::LEDGER;
-use super::codec::{seal, unseal};
 use crate::change::PartitionId;
+use crate::stores::adapter::codec::{seal, unseal};
 use crate::stores::redb::error::{Damage, FileError};
 
 fn all_of(partition: PartitionId) -> RangeInclusive<(PartitionId, u64)> {

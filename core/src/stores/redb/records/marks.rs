@@ -1,9 +1,9 @@
 //! The small row beside each block, so that an overwrite need not touch the block itself.
 
-use super::codec::{Fields, seal, unseal};
-use super::entry::Entries;
-use super::index::Slot;
 use crate::change::{PartitionId, Seqno};
+use crate::stores::adapter::codec::{Fields, seal, unseal};
+use crate::stores::adapter::entry::Entries;
+use crate::stores::adapter::figures::Slot;
 use crate::stores::redb::error::Damage;
 
 #[derive(Default)]

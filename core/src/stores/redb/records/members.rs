@@ -4,16 +4,11 @@ use redb::ReadableTable;
 
 use super::{Bytes, MEMBERS};
 use crate::change::PartitionId;
+use crate::stores::adapter::collections::Membership;
 use crate::stores::redb::error::FileError;
 
 /// A collection, a [`Membership`] and a partition. The row's value is empty.
 pub(super) type MemberKey = (u32, u8, PartitionId);
-
-#[derive(Clone, Copy)]
-pub(crate) enum Membership {
-    Holds = 0,
-    Dropped = 1,
-}
 
 pub(crate) struct Members<'t>(redb::Table<'t, MemberKey, Bytes>);
 

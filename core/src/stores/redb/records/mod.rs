@@ -7,10 +7,8 @@
 //! Nothing here is cached between redb transactions, so an abort or a crash needs no repair.
 
 pub(super) mod blocks;
-pub(super) mod codec;
-pub(super) mod entry;
 mod fold;
-mod head;
+pub(super) mod head;
 mod index;
 pub(super) mod journal;
 pub(super) mod ledger;
@@ -22,8 +20,7 @@ pub(super) mod states;
 mod tip;
 
 pub(super) use fold::{Folded, Retention};
-pub(super) use head::Head;
-pub(super) use members::{Members, Membership};
+pub(super) use members::Members;
 pub(super) use recorder::Recorder;
 pub(super) use tip::Tip;
 
@@ -36,9 +33,6 @@ pub(super) type Bytes = &'static [u8];
 
 /// A partition, and the last seqno in one of its blocks.
 pub(super) type BlockKey = (PartitionId, u64);
-
-/// Every table of ours, now or in a later format, has a name that starts with this.
-pub(super) const RESERVED_PREFIX: &str = "seqfeed.";
 
 pub(super) const META: TableDefinition<&str, Bytes> = TableDefinition::new("seqfeed.meta");
 const STATES: TableDefinition<PartitionId, Bytes> = TableDefinition::new("seqfeed.states");

@@ -4,9 +4,9 @@ use std::ops::ControlFlow;
 
 use redb::ReadableTable;
 
-use super::entry::{Entries, Entry};
 use super::{BLOCKS, JOURNAL, MARKS, blocks, index, journal};
 use crate::change::{Metadata, PartitionId, Seqno};
+use crate::stores::adapter::entry::Entries;
 use crate::stores::redb::error::{Damage, FileError};
 
 /// The seqno and metadata of a key's last change, unless that removed it.
@@ -17,9 +17,6 @@ pub(crate) fn live(
     key: &[u8],
 ) -> Result<Option<(Seqno, Metadata)>, FileError> {
     let name = [&collection.to_be_bytes(), key].concat();
-    let unless_removed = |entry: &Entry<'_>| {
-        (!entry.op.is_tombstone()).then(|| (entry.seqno, entry.with_value(&[]).metadata()))
-    };
     for row in txn.open_table(JOURNAL)?.iter()?.rev() {
         let (_, row) = row?;
         let mut last = None;
@@ -27,7 +24,7 @@ pub(crate) fn live(
             last = Some(entry?).filter(|entry| entry.name == name).or(last);
         }
         if let Some(entry) = last {
-            return Ok(unless_removed(&entry));
+            return Ok(entry.unless_removed());
         }
     }
     let Some(slot) = index::find(txn, partition, &name)? else {
@@ -36,7 +33,7 @@ pub(crate) fn live(
     let (tables, mut found) = ((&txn.open_table(BLOCKS)?, &txn.open_table(MARKS)?), None);
     let before = Seqno(slot.seqno.0.saturating_sub(1));
     let _ = blocks::walk(tables, partition, before, |entry| {
-        found = (entry.name == name).then(|| unless_removed(entry));
+        found = (entry.name == name).then(|| entry.unless_removed());
         Ok(ControlFlow::Break(()))
     })?;
     found.ok_or(Damage::Index(partition).into())

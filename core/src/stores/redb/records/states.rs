@@ -3,8 +3,8 @@
 use redb::ReadableTable;
 
 use super::STATES;
-use super::codec::{seal, unseal};
 use crate::change::PartitionId;
+use crate::stores::adapter::codec::{seal, unseal};
 use crate::stores::redb::error::{Damage, FileError};
 
 pub(crate) fn load(txn: &redb::ReadTransaction) -> Result<Vec<(PartitionId, Vec<u8>)>, FileError> {

@@ -2,9 +2,9 @@
 
 use redb::ReadableTable;
 
-use super::codec::{Fields, seal, unseal};
 use super::{Bytes, TIPS};
 use crate::change::{PartitionId, Seqno};
+use crate::stores::adapter::codec::{Fields, seal, unseal};
 use crate::stores::redb::error::{Damage, FileError};
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! One stored change, the same in the journal and in a block.
+//! One stored change.
 //!
 //! ```text
 //! seqno:u64  kind:u8  flags:u8  key_len:u16  value_len:u32  [metadata]  name  (value | crc:u32)
@@ -6,7 +6,6 @@
 
 use super::codec::Fields;
 use crate::change::{Change, Edit, Metadata, Op, Seqno};
-use crate::stores::redb::error::{Damage, FileError};
 
 /// A longer value is not copied: a view gives only a key's newest version, and the user's table
 /// holds that. Up to here, the copy costs less than a lookup for each change would.
@@ -76,6 +75,11 @@ impl<'a> Entry<'a> {
         edit.with_metadata(metadata).at(self.seqno)
     }
 
+    /// Its seqno and metadata, unless it removed its key.
+    pub(crate) fn unless_removed(&self) -> Option<(Seqno, Metadata)> {
+        (!self.op.is_tombstone()).then(|| (self.seqno, self.with_value(&[]).metadata()))
+    }
+
     #[inline(always)]
     fn decode(bytes: &'a [u8]) -> Option<Self> {
         let mut fields = Fields(bytes);
@@ -117,7 +121,7 @@ fn only_collection(collection: u32) -> Metadata {
 }
 
 /// Appends `change`, which must have passed its size check.
-pub(super) fn encode(change: &Change<'_>, out: &mut Vec<u8>) {
+pub(crate) fn encode(change: &Change<'_>, out: &mut Vec<u8>) {
     let (key, value, metadata) = (change.key(), change.value(), change.metadata());
     let kind = match change.op() {
         Op::Put => PUT,
@@ -161,7 +165,7 @@ impl<'a> Entries<'a> {
     }
 
     /// Leaves out the entries at `skipped`, which must be in order.
-    pub(super) fn without(bytes: &'a [u8], skipped: &'a [Seqno]) -> Self {
+    pub(crate) fn without(bytes: &'a [u8], skipped: &'a [Seqno]) -> Self {
         Self {
             rest: bytes,
             skipped,
@@ -189,11 +193,5 @@ impl<'a> Iterator for Entries<'a> {
     }
 }
 
-/// [`Damage::Entry`], with no size to slow a scan down.
+/// [`Damage::Entry`](super::error::Damage::Entry), with no size to slow a scan down.
 pub(crate) struct Malformed;
-
-impl From<Malformed> for FileError {
-    fn from(_: Malformed) -> Self {
-        Damage::Entry.into()
-    }
-}

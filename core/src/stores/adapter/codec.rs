@@ -1,6 +1,6 @@
 //! Little-endian fields, and the checksum that ends a row.
 
-pub(super) const SEAL_BYTES: usize = 4;
+pub(crate) const SEAL_BYTES: usize = 4;
 
 /// Appends the CRC-32 of `row` to it.
 pub(crate) fn seal(row: &mut Vec<u8>) {

@@ -1,0 +1,133 @@
+//! An adapter's store with its engine.
+
+use std::fmt;
+
+use super::error::TableFault;
+use super::tables::{Adapter, Tables};
+use crate::change::PartitionId;
+use crate::engine::{Config, Engine, OpenError};
+use crate::partition::Role;
+use crate::store::Store;
+use crate::sync::{Arc, Counter, Mutex};
+
+pub(crate) struct Feed<A> {
+    pub(crate) engine: Engine,
+    pub(crate) store: Arc<A>,
+    /// Orders the changes to the set of tables.
+    tables_turn: Mutex<()>,
+    /// The store's count of saved states when the tables were last announced.
+    announced_at: Counter,
+}
+
+/// No method syncs what it has written.
+impl<A: Adapter> Feed<A> {
+    pub(crate) fn open(store: Arc<A>, config: Config) -> Result<Self, OpenError> {
+        let engine = Engine::open(Arc::clone(&store), config)?;
+        let partition = |id| engine.partition(id).expect("the id is below the count");
+        let partitions = (0..engine.partition_count()).map(partition);
+        (store.roster().partitions).get_or_init(|| partitions.collect());
+        Ok(Self {
+            engine,
+            store,
+            tables_turn: Mutex::default(),
+            announced_at: Counter::default(),
+        })
+    }
+
+    /// Adds the tables of an attach.
+    pub(crate) fn add_tables(&self, names: &[String]) -> Result<(), A::Error> {
+        let tables = self.tables();
+        let catalog = self.store.roster().catalog.load_full();
+        // An adoption that a crash cut short can wait for its partitions to be active.
+        for fed in catalog.tables.iter().filter(|fed| !fed.is_adopted) {
+            match tables.add(&fed.name) {
+                Err(error) if error.is_premature() => {}
+                added => added?,
+            }
+        }
+        names.iter().try_for_each(|name| tables.add(name))
+    }
+
+    pub(crate) fn create_table(&self, name: &str) -> Result<u32, A::Error> {
+        let tables = self.tables();
+        tables.check_any_active(name)?;
+        tables.add(name)?;
+        (self.collection(name)).ok_or_else(|| A::Error::unannounced(name))
+    }
+
+    pub(crate) fn drop_table(&self, name: &str) -> Result<(), A::Error> {
+        let tables = self.tables();
+        tables.check_any_active(name)?;
+        tables.remove(name)
+    }
+
+    pub(crate) fn collection(&self, name: &str) -> Option<u32> {
+        self.store.roster().catalog.load().by_name(name)?.collection
+    }
+
+    pub(crate) fn table_name(&self, collection: u32) -> Option<String> {
+        let catalog = self.store.roster().catalog.load();
+        Some(catalog.by_collection(collection)?.name.clone())
+    }
+
+    /// Blocks for the right to write, at a moment when each active partition knows the tables.
+    pub(crate) fn lock(&self) -> A::Writer<'_> {
+        loop {
+            // Checked under the lock, which a change of role holds too.
+            let writer = self.store.lock_for_host();
+            if self.announced_at.get() == self.store.roster().state_saves.get() {
+                return writer;
+            }
+            // The engine takes that lock to announce.
+            drop(writer);
+            drop(self.tables());
+        }
+    }
+
+    pub(crate) fn debug(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(name)
+            .field("tables", &self.store.roster().catalog.load().tables)
+            .field("engine", &self.engine)
+            .finish_non_exhaustive()
+    }
+
+    /// Blocks for its turn, and first announces the tables in any partition that has become active.
+    fn tables(&self) -> Tables<'_, A> {
+        let tables = Tables {
+            engine: &self.engine,
+            store: &*self.store,
+            _turn: self.tables_turn.lock(),
+        };
+        let unheard = self.store.roster().state_saves.get() - self.announced_at.get();
+        if unheard > 0 {
+            tables.announce_all();
+            self.announced_at.add(unheard);
+        }
+        tables
+    }
+}
+
+/// Has `reset` discard the feed's records, so that every table is adopted again. It must take the
+/// saved states too, so that no reader's position is on a known branch.
+pub(crate) fn start_afresh<E: From<OpenError>>(
+    store: &Arc<impl Store>,
+    config: &Config,
+    diverged: fn(PartitionId) -> E,
+    reset: impl FnOnce() -> Result<(), E>,
+) -> Result<(), E> {
+    // Only an engine can read the roles. A replica that lost its own would be a second active copy.
+    let open = |config| Engine::open_unthreaded(Arc::clone(store), config);
+    let (engine, _) = open(config.clone())?;
+    let role = |id| engine.partition(id).ok()?.info().role;
+    let is_passive = |&id: &_| role(id).is_some_and(|role| role != Role::Active);
+    if let Some(partition) = (0..engine.partition_count()).find(is_passive) {
+        return Err(diverged(partition));
+    }
+    drop(engine);
+
+    tracing::warn!("the tables were written to around the feed, and are adopted afresh");
+    reset()?;
+    // The partitions were active, whatever role `config` gives to new ones.
+    let as_active = config.clone().role(Role::Active).create_partitions(true);
+    Ok(open(as_active).map(drop)?)
+}
