@@ -5,6 +5,8 @@ mod adapter;
 
 #[cfg(feature = "testing")]
 pub mod conformance;
+#[cfg(feature = "fjall")]
+pub mod fjall;
 #[cfg(feature = "memory")]
 pub mod memory;
 #[cfg(feature = "redb")]

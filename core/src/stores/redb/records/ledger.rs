@@ -6,7 +6,7 @@ use redb::ReadableTable;
 
 use super::LEDGER;
 use crate::change::PartitionId;
-use crate::stores::adapter::codec::{seal, unseal};
+use crate::stores::adapter::codec::{sealed, unseal};
 use crate::stores::redb::error::{Damage, FileError};
 
 fn all_of(partition: PartitionId) -> RangeInclusive<(PartitionId, u64)> {
@@ -33,11 +33,8 @@ pub(crate) fn update(
 ) -> Result<(), FileError> {
     let mut table = txn.open_table(LEDGER)?;
     for (key, record) in records {
-        match record.clone() {
-            Some(mut row) => {
-                seal(&mut row);
-                table.insert((partition, *key), row.as_slice())?
-            }
+        match record {
+            Some(record) => table.insert((partition, *key), sealed(record).as_slice())?,
             None => table.remove((partition, *key))?,
         };
     }

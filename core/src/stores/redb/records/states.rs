@@ -4,7 +4,7 @@ use redb::ReadableTable;
 
 use super::STATES;
 use crate::change::PartitionId;
-use crate::stores::adapter::codec::{seal, unseal};
+use crate::stores::adapter::codec::{sealed, unseal};
 use crate::stores::redb::error::{Damage, FileError};
 
 pub(crate) fn load(txn: &redb::ReadTransaction) -> Result<Vec<(PartitionId, Vec<u8>)>, FileError> {
@@ -23,9 +23,7 @@ pub(crate) fn save(
 ) -> Result<(), FileError> {
     let mut table = txn.open_table(STATES)?;
     for (partition, state) in states {
-        let mut row = state.clone();
-        seal(&mut row);
-        table.insert(partition, row.as_slice())?;
+        table.insert(partition, sealed(state).as_slice())?;
     }
     Ok(())
 }
