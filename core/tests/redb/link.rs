@@ -4,12 +4,11 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
-use seqfeed::stores::redb::RedbFeed;
 
-use crate::support::until;
+use crate::feeds::{Feed, until};
 
 pub struct Link<'a> {
-    feeds: [&'a RedbFeed; 2],
+    feeds: [&'a dyn Feed; 2],
     producer: Producer,
     consumer: Consumer,
     /// How many more bytes may reach the consumer. The rest are lost.
@@ -19,7 +18,7 @@ pub struct Link<'a> {
 
 impl<'a> Link<'a> {
     /// Streams every partition of `active`. The replica's node is "b".
-    pub fn new(active: &'a RedbFeed, replica: &'a RedbFeed) -> Self {
+    pub fn new(active: &'a impl Feed, replica: &'a impl Feed) -> Self {
         let config = ConsumerConfig::new("b").batch_bytes(32 << 10);
         let mut consumer = Consumer::connect(replica.engine(), config).unwrap();
         for partition in 0..active.engine().partition_count() {

@@ -3,6 +3,7 @@
 #![cfg(feature = "redb")]
 
 mod disk;
+mod feeds;
 mod link;
 mod support;
 
@@ -10,6 +11,7 @@ mod adoption;
 mod bad_input;
 mod collections;
 mod crashes;
+mod format;
 mod metadata;
 mod model;
 mod replicas;

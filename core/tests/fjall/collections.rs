@@ -1,0 +1,108 @@
+//! Dropping tables and deleting partitions, whose rows go in several batches.
+
+use seqfeed::Durability::{Buffered, Synced};
+use seqfeed::stores::fjall::{FjallFeed, TableError, WriteError};
+use seqfeed::{Config, Request, partition_of};
+
+use crate::support::*;
+
+#[test]
+fn a_dropped_table_is_deleted_and_comes_back_under_a_new_id() {
+    let folder = Folder::new();
+    let feed = folder.attach(options(2).table(ORDERS));
+    let mut orders = numbered(0..2500, b"old");
+    orders.insert(Vec::new(), b"empty".to_vec());
+    put_in(&feed, ORDERS, &orders, Buffered);
+    put(&feed, &numbered(0..5, b"user"), Synced);
+    assert!(matches!(
+        feed.drop_table(USERS),
+        Err(TableError::Default(_))
+    ));
+    feed.drop_table(ORDERS).unwrap();
+    assert!(!feed.database().keyspace_exists(ORDERS));
+    let refused = try_put(&feed, ORDERS, &orders, Synced);
+    assert!(matches!(refused, Err(WriteError::NotFed(_))));
+
+    assert_eq!(feed.create_table(ORDERS).unwrap(), 9);
+    assert_eq!(feed.table_name(9).as_deref(), Some(ORDERS));
+    put_in(&feed, ORDERS, &numbered(0..3, b"new"), Synced);
+    let (_, positions) = read(&feed, Request::from_now());
+    feed.close().unwrap();
+
+    let feed = folder.attach(options(2).verify(true));
+    assert!(read(&feed, positions.into()).0.is_empty());
+    let seen = read_all(&feed);
+    assert_eq!(seen.len(), 8);
+    assert_eq!(applied(&seen, 9), plain_rows(feed.database(), ORDERS));
+}
+
+#[test]
+fn a_deleted_partition_takes_its_rows_and_no_others() {
+    let feed = fresh(options(2).table(ORDERS));
+    let mut rows = numbered(0..2500, b"v");
+    for table in [USERS, ORDERS] {
+        put_in(&feed, table, &rows, Buffered);
+    }
+    feed.engine().delete_partition(1).unwrap();
+    rows.retain(|key, _| partition_of(key, 2) == 0);
+    for table in [USERS, ORDERS] {
+        assert!(plain_rows(feed.database(), table) == rows);
+    }
+    feed.engine().create_partition(1).unwrap();
+    assert!(
+        read(&feed, Request::from_start().partitions([1]))
+            .0
+            .is_empty()
+    );
+}
+
+#[test]
+fn a_backfill_under_way_reads_on_from_a_deleted_keyspace() {
+    let folder = Folder::new();
+    let config = Config::new().memory_budget_bytes(64 << 10);
+    let options = seqfeed::stores::fjall::Options::new(config);
+    let feed = folder.attach(options.table(USERS).table(ORDERS));
+    let orders = numbered(0..300, &[1; 3000]);
+    put_in(&feed, ORDERS, &orders, Synced);
+    let request = Request::from_start().until_now();
+    let mut reader = feed.engine().subscribe(request).unwrap();
+    let Some(seqfeed::Event::Batch(first)) = next(&mut reader) else {
+        panic!("there are changes to read");
+    };
+    assert!(!first.is_consistent());
+    feed.drop_table(ORDERS).unwrap();
+    let seen = Vec::from_iter(seen_in(&first).chain(drain(&mut reader)));
+    assert!(applied(&seen, 8) == orders);
+}
+
+#[test]
+fn a_drop_that_stops_halfway_is_whole_to_readers_and_is_finished_later() {
+    let folder = Folder::new();
+    let feed = folder.attach(options(1).table(ORDERS));
+    put(&feed, &numbered(0..5, b"user"), Buffered);
+    put_in(&feed, ORDERS, &numbered(0..2500, b"order"), Synced);
+    let records = keyspace(feed.database(), "seqfeed.records");
+    let index_key = [b"i\0\0\0\0\0\x08", &key(2000)[..]].concat();
+    let intact = records.get(&index_key).unwrap().unwrap();
+    records.insert(&index_key, "damaged").unwrap();
+
+    assert!(matches!(
+        feed.drop_table(ORDERS),
+        Err(TableError::Collection(_))
+    ));
+    let partition = feed.engine().partition(0).unwrap();
+    partition.wait_for_recovery(DEADLINE).unwrap();
+    assert!((1..2500).contains(&plain_rows(feed.database(), ORDERS).len()));
+    assert_eq!(read_all(&feed).len(), 5);
+    let snapshot = feed.snapshot();
+    assert!(!feed.is_consistent(&snapshot, 0).unwrap());
+    assert_eq!(feed.metadata(&snapshot, 8, &key(2400)).unwrap(), None);
+    assert!(matches!(feed.begin_write(), Err(WriteError::File(_))));
+
+    records.insert(&index_key, intact).unwrap();
+    let db = feed.database().clone();
+    feed.close().unwrap();
+    let feed = FjallFeed::attach(db, options(1)).unwrap();
+    assert!(!feed.database().keyspace_exists(ORDERS));
+    assert!(feed.is_consistent(&feed.snapshot(), 0).unwrap());
+}
