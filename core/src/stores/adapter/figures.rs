@@ -1,7 +1,6 @@
 //! What an adapter knows of each key's newest entry, and of all those of a partition.
 
 use super::codec::{Fields, seal, unseal};
-use super::entry::Entry;
 use crate::change::Seqno;
 
 /// Enough about an entry to replace it without reading it.
@@ -13,14 +12,6 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    pub(crate) fn of(entry: &Entry<'_>) -> Self {
-        Self {
-            seqno: entry.seqno,
-            bytes: entry.bytes.len() as u32,
-            is_tombstone: entry.op.is_tombstone(),
-        }
-    }
-
     pub(crate) fn encode(self, row: &mut Vec<u8>) {
         row.clear();
         row.extend(self.seqno.0.to_le_bytes());

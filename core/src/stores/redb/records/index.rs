@@ -4,8 +4,19 @@ use redb::ReadableTable;
 
 use super::{Bytes, INDEX};
 use crate::change::PartitionId;
+use crate::stores::adapter::entry::Entry;
 use crate::stores::adapter::figures::Slot;
 use crate::stores::redb::error::{Damage, FileError};
+
+impl Slot {
+    pub(super) fn of(entry: &Entry<'_>) -> Self {
+        Self {
+            seqno: entry.seqno,
+            bytes: entry.bytes.len() as u32,
+            is_tombstone: entry.op.is_tombstone(),
+        }
+    }
+}
 
 pub(super) fn find(
     txn: &redb::ReadTransaction,
