@@ -16,6 +16,8 @@ use crate::support::*;
 
 const FOLDER_VARIABLE: &str = "SEQFEED_TEST_CHILD_FOLDER";
 const SIGKILL: i32 = 9;
+/// A synced round. With no later write to push it out of fjall's buffer, only its sync saves it.
+const IDLE_AFTER_ROUND: u32 = 10;
 
 /// The database, if this process is the child. It exits by itself if its parent has gone.
 fn childs_database() -> Option<Database> {
@@ -29,6 +31,12 @@ fn childs_database() -> Option<Database> {
 
 fn report(text: impl std::fmt::Display) {
     println!("\nreport {text}");
+}
+
+fn await_the_kill() -> ! {
+    loop {
+        thread::park();
+    }
 }
 
 /// Runs `test` as a child, kills it after `count` reports, and returns all that it made.
@@ -95,6 +103,9 @@ fn write_for_ever(feed: &FjallFeed) {
             round / 5 * 5 + 1,
             String::from_iter(bytes)
         ));
+        if round == IDLE_AFTER_ROUND {
+            await_the_kill();
+        }
     }
 }
 
@@ -105,7 +116,7 @@ fn a_kill_keeps_whole_transactions_and_every_synced_one() {
         return write_for_ever(&FjallFeed::attach(db, options()).unwrap());
     }
     let folder = Folder::new();
-    for count in [3, 14, 27] {
+    for count in [IDLE_AFTER_ROUND as usize + 1, 3, 27] {
         let test = "a_kill_keeps_whole_transactions_and_every_synced_one";
         let last = kill_after(count, test, &folder).pop().unwrap();
         let mut numbers = last.split(' ').map(|number| number.parse::<u32>().unwrap());
@@ -146,9 +157,7 @@ fn an_adoption_that_is_killed_goes_on_at_the_next_attach() {
             until(|| feed.engine().partition(0).unwrap().high_seqno().0 > 1);
             feed.sync().unwrap();
             report("under way");
-            loop {
-                thread::park();
-            }
+            await_the_kill();
         });
     }
     let folder = Folder::new();

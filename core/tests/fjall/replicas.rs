@@ -135,6 +135,36 @@ fn a_source_cannot_write_to_an_unfed_keyspace_of_the_replica() {
     assert_same_rows(&active, &replica, &[ORDERS, NOTES]);
 }
 
+#[cfg(feature = "memory")]
+#[test]
+fn a_collection_that_is_named_after_its_changes_is_refused_and_keeps_its_rows() {
+    use seqfeed::stores::memory::MemoryStore;
+    use seqfeed::{Config, Engine, Metadata};
+
+    struct Bare(Engine);
+
+    impl Feed for Bare {
+        fn engine(&self) -> &Engine {
+            &self.0
+        }
+    }
+
+    let (store, replica) = (MemoryStore::new(), fresh(replica_options(1)));
+    let active = Bare(Engine::open(store.clone(), Config::new()).unwrap());
+    let mut metadata = Metadata::default();
+    metadata.collection = 8;
+    let edit = Edit::put(b"k", b"v").with_metadata(metadata);
+    store
+        .write(&active.0.partition(0).unwrap(), [edit], Synced)
+        .unwrap();
+    Link::new(&active, &replica).converge();
+
+    active.0.create_collection(8, ORDERS).unwrap();
+    let reason = refusal(&active, &replica);
+    assert!(matches!(reason, Conflict::IdTaken { .. }), "{reason}");
+    assert_eq!(plain_rows(replica.database(), "collection-8").len(), 1);
+}
+
 #[cfg(feature = "redb")]
 mod of_redb {
     use redb::{ReadableDatabase, ReadableTable, TableDefinition};
