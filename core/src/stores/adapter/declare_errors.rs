@@ -35,7 +35,8 @@ macro_rules! declare_errors {
                 /// The newest that this version reads.
                 supported: u32,
             },
-            /// The count is fixed when a feed is first attached, because it decides where each key goes.
+            /// The count is fixed when a feed is first attached, because it decides where each key
+            /// goes.
             #[error("the feed has {stored} partitions, but the engine was given {configured}")]
             PartitionCount {
                 /// The count in the file.
@@ -46,8 +47,8 @@ macro_rules! declare_errors {
             /// A table cannot be fed.
             #[error(transparent)]
             Table(#[from] TableError),
-            /// [`verify`](super::Options::verify) found a write around the feed, and cannot adopt the
-            /// tables afresh, because this partition is not active.
+            /// [`verify`](super::Options::verify) found a write around the feed, and cannot adopt
+            /// the tables afresh, because this partition is not active.
             #[error("the tables were written to around the feed, and partition {0} is not active")]
             Diverged(PartitionId),
             /// The database failed, or the feed's records are damaged.
@@ -96,7 +97,8 @@ macro_rules! declare_errors {
                 /// Which limit it is over.
                 cause: TooLarge,
             },
-            /// A row that was to be adopted is in a partition that is not active, or no partition is.
+            /// A row that was to be adopted is in a partition that is not active, or no partition
+            /// is.
             #[error("table {table:?} cannot be added or dropped here: {cause}")]
             NotActive {
                 /// The table's name.
@@ -176,22 +178,23 @@ macro_rules! declare_errors {
             /// The table has not been added to the feed, or has been dropped.
             #[error("table {0:?} is not fed; add it with `create_table`, or use `open_unfed_table`")]
             NotFed(String),
-            /// The table is to be fed, but has no collection until a partition is active or a source
-            /// announces it.
+            /// The table is to be fed, but has no collection until a partition is active or a
+            /// source announces it.
             #[error("table {0:?} has no collection yet, because no active partition has announced it")]
             Unannounced(String),
             /// The table is fed, or is one of the feed's own, so it cannot be opened as unfed.
             #[error("table {0:?} belongs to the feed, and a plain write to it would go unseen")]
             Fed(String),
-            /// The key has a synchronous write open, or its partition has no seqno left. The transaction
-            /// is as it was.
+            /// The key has a synchronous write open, or its partition has no seqno left. The
+            /// transaction is as it was.
             #[error(transparent)]
             Stage(#[from] StageError),
             /// The database failed, or the feed's records are damaged. The transaction is
             /// poisoned.
             #[error(transparent)]
             File(#[from] FileError),
-            /// An earlier failure left the transaction half done. None of it is, or can be, committed.
+            /// An earlier failure left the transaction half done. None of it is, or can be,
+            /// committed.
             #[error("the transaction cannot be committed, because an earlier operation in it failed")]
             Poisoned,
             $($write)*

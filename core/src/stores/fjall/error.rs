@@ -26,7 +26,8 @@ declare_errors! {
             value_bytes: usize,
         },
         /// The commit or its sync failed, and it may or may not be on the disk. fjall takes no more
-        /// writes until the database is opened again, and the feed then has whatever the tables have.
+        /// writes until the database is opened again, and the feed then has whatever the tables
+        /// have.
         #[error("the commit failed, and may have happened; open the database again: {0}")]
         CommitInDoubt(fjall::Error),
     }

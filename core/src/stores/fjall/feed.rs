@@ -131,7 +131,8 @@ impl FjallFeed {
 
     /// Whether the rows that a [snapshot](Self::snapshot) of this feed has of `partition` are a
     /// state that the partition has had. They are not while a replica has only part of its source's
-    /// snapshot, or while the rows of a drop or a rollback are being removed. Blocks on fjall's files.
+    /// snapshot, or while the rows of a drop or a rollback are being removed. Blocks on fjall's
+    /// files.
     ///
     /// # Errors
     ///

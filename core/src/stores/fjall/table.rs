@@ -9,7 +9,8 @@ use crate::change::{Edit, MAX_KEY_BYTES, Seqno};
 
 /// What a table needs of its transaction. As a trait object, it hides the feed's lifetime.
 ///
-/// A table is only a name. A keyspace's handle would keep the database locked for as long as it lived.
+/// A table is only a name. A keyspace's handle would keep the database locked for as long as it
+/// lived.
 pub(super) trait Stager {
     /// Makes the change in `table`, in the feed's records and in the engine, or in none of them.
     fn stage(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError>;

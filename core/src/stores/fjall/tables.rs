@@ -58,7 +58,8 @@ impl Adapter for FjallStore {
 }
 
 impl FjallStore {
-    /// Commits some of the rows after the key `last` as changes, and returns the last of their keys.
+    /// Commits some of the rows after the key `last` as changes, and returns the last of their
+    /// keys.
     fn adopt_some(
         &self,
         rows: &Rows,

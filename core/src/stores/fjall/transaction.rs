@@ -160,7 +160,8 @@ fn fence(store: &FjallStore, written: &[PartitionId]) {
     for &id in written {
         // One that takes no transaction is out of service already.
         if let Ok(mut lease) = store.files.roster.partitions()[usize::from(id)].begin() {
-            // Only a lease with a change in it starts a recovery. Any key that is not locked will do.
+            // Only a lease with a change in it starts a recovery. Any key that is not locked will
+            // do.
             let _ = (0..=MAX_OPEN_PREPARES).find(|key| lease.delete(&key.to_le_bytes()).is_ok());
         }
     }

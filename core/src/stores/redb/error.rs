@@ -19,8 +19,8 @@ declare_errors! {
         /// The table is open already, or has other types. The transaction is as it was.
         #[error("{0}")]
         Table(redb::TableError),
-        /// The commit failed, and may or may not be in the file. redb takes no more writes until the
-        /// database is opened again, and the feed then has whatever the tables have.
+        /// The commit failed, and may or may not be in the file. redb takes no more writes until
+        /// the database is opened again, and the feed then has whatever the tables have.
         #[error("the commit failed, and may have happened; open the database again: {0}")]
         CommitInDoubt(redb::CommitError),
     }
