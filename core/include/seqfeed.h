@@ -496,7 +496,15 @@ seqfeed_status seqfeed_sync_point_take(const struct seqfeed_engine *engine,
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_sync_point_mark_durable(struct seqfeed_sync_point *point);
 
-// The sync has failed: frees `point`, and leaves the watermark where it is.
+// The sync has failed, as `message` says: frees `point`. Unless all that it covers is durable
+// already, or a transaction is under way, the partition is soon fenced and its streams end, so
+// that no subscriber waits for ever. Report every failure.
+//
+// One thread at a time. Never blocks.
+seqfeed_status seqfeed_sync_point_mark_failed(struct seqfeed_sync_point *point,
+                                              const char *message);
+
+// There has been no sync: frees `point`, and leaves the watermark where it is.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_sync_point_free(struct seqfeed_sync_point *point);

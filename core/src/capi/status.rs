@@ -138,13 +138,21 @@ pub extern "C" fn seqfeed_error_message() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn seqfeed_store_fail(message: *const c_char) -> seqfeed_status {
     enter(|| {
-        if message.is_null() {
-            return Err(Error::null("message"));
-        }
-        // SAFETY: rule 1, and it is not null.
-        let message = unsafe { CStr::from_ptr(message) };
-        Err(Error::new(SEQFEED_ERR_STORE, message.to_string_lossy()))
+        // SAFETY: rule 1.
+        Err(unsafe { store_error(message) }?)
     })
+}
+
+/// # Safety
+///
+/// Rule 1.
+pub(super) unsafe fn store_error(message: *const c_char) -> Result<Error> {
+    if message.is_null() {
+        return Err(Error::null("message"));
+    }
+    // SAFETY: by the contract, and it is not null.
+    let message = unsafe { CStr::from_ptr(message) };
+    Ok(Error::new(SEQFEED_ERR_STORE, message.to_string_lossy()))
 }
 
 impl From<UnknownPartition> for Error {

@@ -13,7 +13,7 @@ use super::position;
 use super::request::seqfeed_request;
 use super::status::{Error, enter, seqfeed_status, seqfeed_status::*};
 use crate::{
-    EndReason, Event, PartitionId, Position, Positions, RecvError, RecvTimeoutError, Subscription,
+    EndReason, Event, PartitionId, Position, RecvError, RecvTimeoutError, Subscription,
     TryRecvError,
 };
 use {seqfeed_end_reason::*, seqfeed_event_kind::*};
@@ -120,17 +120,8 @@ impl seqfeed_event {
 /// it is read, it holds up no writer and misses no key.
 pub struct seqfeed_subscription {
     subscription: Subscription,
-    /// Kept until the streams move, so that asking for each in turn gathers them once.
-    positions: Option<Positions>,
     /// The bytes that `seqfeed_subscription_position` last gave.
     lent: Vec<u8>,
-}
-
-impl seqfeed_subscription {
-    fn advance(&mut self) -> &mut Subscription {
-        self.positions = None;
-        &mut self.subscription
-    }
 }
 
 /// Subscribes, and is live on return. It copies the request. A position that cannot be served is
@@ -150,7 +141,6 @@ pub unsafe extern "C" fn seqfeed_subscribe(
         let request = unsafe { seqfeed_request::get(request) }?;
         *slot = into_handle(seqfeed_subscription {
             subscription: engine.subscribe(request)?,
-            positions: None,
             lent: Vec::new(),
         });
         Ok(SEQFEED_OK)
@@ -172,7 +162,7 @@ pub unsafe extern "C" fn seqfeed_recv(
         // SAFETY: rule 1.
         let mut output = unsafe { Output::new(event, "event") }?;
         output.write(seqfeed_event::new(SEQFEED_EVENT_NONE, 0));
-        let subscription = required(subscription, "subscription")?.advance();
+        let subscription = &mut required(subscription, "subscription")?.subscription;
         match receive(subscription, timeout_ms) {
             None => Ok(SEQFEED_TIMEOUT),
             Some(Ok(None)) => Ok(SEQFEED_DONE),
@@ -220,7 +210,7 @@ pub unsafe extern "C" fn seqfeed_resume(
     position: seqfeed_bytes,
 ) -> seqfeed_status {
     enter(|| {
-        let subscription = required(subscription, "subscription")?.advance();
+        let subscription = &mut required(subscription, "subscription")?.subscription;
         // SAFETY: rule 1.
         subscription.resume(unsafe { position::load(position) }?)?;
         Ok(SEQFEED_OK)
@@ -236,7 +226,7 @@ pub extern "C" fn seqfeed_start_over(
     partition: u32,
 ) -> seqfeed_status {
     enter(|| {
-        let subscription = required(subscription, "subscription")?.advance();
+        let subscription = &mut required(subscription, "subscription")?.subscription;
         subscription.resume(Position::start(partition_id(partition)?))?;
         Ok(SEQFEED_OK)
     })
@@ -256,12 +246,13 @@ pub extern "C" fn seqfeed_subscription_position(
     enter(|| {
         let handle = required(subscription, "subscription")?;
         let output = required(position, "position")?;
-        let gather = || handle.subscription.positions();
-        let positions = handle.positions.get_or_insert_with(gather);
-        let position = positions.get(partition_id(partition)?).ok_or_else(|| {
-            let message = format_args!("the subscription does not cover partition {partition}");
-            Error::new(SEQFEED_ERR_NO_PARTITION, message)
-        })?;
+        let position = handle
+            .subscription
+            .position(partition_id(partition)?)
+            .ok_or_else(|| {
+                let message = format_args!("the subscription does not cover partition {partition}");
+                Error::new(SEQFEED_ERR_NO_PARTITION, message)
+            })?;
         handle.lent = position.to_bytes();
         output.write(seqfeed_bytes::new(&handle.lent));
         Ok(SEQFEED_OK)

@@ -1,10 +1,11 @@
 //! The durable watermark, for a host that syncs after it publishes.
 
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
 use super::args::{free, handle_slot, into_handle, required};
 use super::engine::seqfeed_engine;
-use super::status::{enter, seqfeed_status, seqfeed_status::*};
+use super::status::{enter, seqfeed_status, seqfeed_status::*, store_error};
 use crate::SyncPoint;
 
 /// How far a partition had been published at one moment. Take one, sync the store, and then mark
@@ -62,7 +63,25 @@ pub extern "C" fn seqfeed_sync_point_mark_durable(
     })
 }
 
-/// The sync has failed: frees `point`, and leaves the watermark where it is.
+/// The sync has failed, as `message` says: frees `point`. Unless all that it covers is durable
+/// already, or a transaction is under way, the partition is soon fenced and its streams end, so
+/// that no subscriber waits for ever. Report every failure.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_sync_point_mark_failed(
+    point: Option<Box<seqfeed_sync_point>>,
+    message: *const c_char,
+) -> seqfeed_status {
+    enter(|| {
+        let point = required(point, "point")?;
+        // SAFETY: rule 1.
+        point.0.mark_failed(unsafe { store_error(message) }?);
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// There has been no sync: frees `point`, and leaves the watermark where it is.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]

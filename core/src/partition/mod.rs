@@ -37,6 +37,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::history::Branch;
 use crate::log::PartitionLog;
 use crate::ready::block_on;
+use crate::store::{BoxError, StoreError};
 use crate::sync::Arc;
 
 /// A host's handle for writing to one partition.
@@ -178,5 +179,24 @@ impl SyncPoint {
     pub fn mark_durable(self) {
         let Partition { table, id, .. } = &self.partition;
         table.mark_durable(*id, &self.epoch, self.seqno);
+    }
+
+    /// Reports that the sync has failed, so that subscribers do not wait for ever for what it
+    /// should have covered. The engine's thread soon fences the partition, and its streams end
+    /// with `cause`, until it is [reopened](crate::Engine::reopen_partition).
+    ///
+    /// Does nothing if all of that is durable already. Nor can it fence a partition in the middle of
+    /// a transaction, if the store has no [`writer`](crate::Store::writer) to wait for; so report
+    /// every failure. Takes a lock that is only ever held briefly.
+    pub fn mark_failed(self, cause: impl Into<BoxError>) {
+        let (table, id) = (Arc::clone(&self.partition.table), self.partition.id);
+        let Self { epoch, seqno, .. } = self;
+        let is_owed = move |table: &PartitionTable| {
+            table.is_current(id, &epoch) && table.watermark(id).1 < seqno
+        };
+        if is_owed(&table) {
+            let cause = StoreError::Failed(cause.into().into());
+            table.submit(move |table, store| is_owed(table).then(|| table.fail(store, id, &cause)));
+        }
     }
 }

@@ -103,6 +103,11 @@ impl Subscription {
             .collect()
     }
 
+    /// Where the stream of one partition stands, if there is one. Wait-free.
+    pub fn position(&self, partition: PartitionId) -> Option<&Position> {
+        self.streams.get(partition).map(Stream::position)
+    }
+
     /// Answers an [`Event::Rollback`]: the subscriber has gone back to `position`. Never blocks.
     ///
     /// If that position cannot be served either, another rollback follows.

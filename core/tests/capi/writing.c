@@ -117,6 +117,21 @@ static void buffered_changes_wait_for_the_watermark(void) {
   host_close(&host);
 }
 
+static void a_failed_sync_ends_the_streams_that_wait_for_it(void) {
+  test_host host = host_open();
+  seqfeed_subscription* feed = subscribe(&host, first_partition(0));
+  seqfeed_sync_point* point;
+  seqfeed_event event = {.size = sizeof event};
+  commit(&host, 0, put("a", "1"), SEQFEED_BUFFERED);
+  OK(seqfeed_sync_point_take(host.engine, 0, &point));
+  FAILS(seqfeed_sync_point_mark_failed(point, NULL), SEQFEED_ERR_NULL, "message");
+  OK(seqfeed_sync_point_take(host.engine, 0, &point));
+  OK(seqfeed_sync_point_mark_failed(point, "the disk is gone"));
+  FAILS(seqfeed_recv(feed, DEADLINE_MS, &event), SEQFEED_ERR_STORE, "the disk is gone");
+  OK(seqfeed_subscription_free(feed));
+  host_close(&host);
+}
+
 void writing_tests(void) {
   RUN(a_transaction_is_unseen_until_it_is_published);
   RUN(metadata_is_carried);
@@ -124,4 +139,5 @@ void writing_tests(void) {
   RUN(the_store_decides_an_abandoned_transaction);
   RUN(a_bad_durability_loses_no_commit);
   RUN(buffered_changes_wait_for_the_watermark);
+  RUN(a_failed_sync_ends_the_streams_that_wait_for_it);
 }

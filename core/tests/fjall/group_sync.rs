@@ -145,9 +145,9 @@ fn a_failed_sync_fences_and_tells_the_readers() {
     let mut reader = feed.engine().subscribe(Request::from_now()).unwrap();
     let outcome = commit_ahead_of_a_holder(&feed, |_| break_database(feed.database()));
     assert!(matches!(outcome, Err(WriteError::CommitInDoubt(_))));
-    assert_fenced(&feed);
     let told = reader.recv_timeout(DEADLINE);
     assert!(matches!(told, Err(RecvTimeoutError::Recv(_))), "{told:?}");
+    assert_fenced(&feed);
 }
 
 #[test]

@@ -121,3 +121,24 @@ fn a_crash_straight_after_a_promotion_keeps_the_new_branch() {
     assert_eq!(partition.info().role, Some(Role::Active));
     assert_eq!(partition.failover_log()[1..], branches);
 }
+
+#[test]
+fn a_failed_sync_ends_the_streams_that_wait_for_it_and_no_others() {
+    let disk = Disk::default();
+    let feed = RedbFeed::attach(disk.open(), options(2)).unwrap();
+    let mut waiting = feed.engine().subscribe(Request::from_now()).unwrap();
+    put(&feed, &numbered([1], b"buffered"), Buffered);
+    disk.fail_syncs();
+    assert!(feed.sync().is_err());
+    let written = seqfeed::partition_of(&key(1), 2);
+    let message = waiting.recv_timeout(DEADLINE).unwrap_err().to_string();
+    assert!(
+        message.starts_with(&format!("the stream of partition {written} has ended"))
+            && message.contains("the sync failed"),
+        "{message}"
+    );
+    assert_eq!(
+        feed.engine().partition(1 - written).unwrap().info().role,
+        Some(Role::Active)
+    );
+}

@@ -75,7 +75,13 @@ void Feed::Sync() {
     Check(seqfeed_sync_point_take(engine(), partition, &point));
     points[partition].reset(point);
   }
-  store_.Sync();
+  try {
+    store_.Sync();
+  } catch (const std::exception& error) {
+    // Subscribers would otherwise wait for the watermark for ever.
+    for (auto& point : points) seqfeed_sync_point_mark_failed(point.release(), error.what());
+    throw;
+  }
   for (auto& point : points) Check(seqfeed_sync_point_mark_durable(point.release()));
 }
 

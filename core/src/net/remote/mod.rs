@@ -137,6 +137,11 @@ impl RemoteSubscription {
         self.streams.positions.clone()
     }
 
+    /// As [`Subscription::position`](crate::Subscription::position). Never waits.
+    pub fn position(&self, partition: PartitionId) -> Option<&Position> {
+        self.streams.positions.get(partition)
+    }
+
     /// As [`Subscription::resume`](crate::Subscription::resume). Never waits: the next
     /// [`recv`](Self::recv) tells the server.
     ///

@@ -1,6 +1,7 @@
 //! The engine's side of a host's transaction over many partitions.
 
 use std::collections::hash_map::Entry;
+use std::fmt::Display;
 
 use foldhash::{HashMap, HashSet};
 
@@ -83,6 +84,18 @@ impl InDoubt<'_> {
     pub(crate) fn abort(self) {
         self.0.into_values().for_each(Transaction::abort);
     }
+}
+
+/// Reports the outcome of the sync that `points` were taken for, and returns it.
+pub(crate) fn report<E: Display>(
+    points: impl IntoIterator<Item = SyncPoint>,
+    synced: Result<(), E>,
+) -> Result<(), E> {
+    points.into_iter().for_each(|point| match &synced {
+        Ok(()) => point.mark_durable(),
+        Err(cause) => point.mark_failed(cause.to_string()),
+    });
+    synced
 }
 
 /// The partitions with buffered commits.

@@ -161,7 +161,7 @@ impl FjallFeed {
     ///
     /// # Errors
     ///
-    /// If fjall fails. The watermarks then stay where they were.
+    /// If fjall fails. The partitions with buffered commits are then fenced.
     pub fn sync(&self) -> Result<(), WriteError> {
         Ok(self.files().sync().map_err(FileError::from)?)
     }

@@ -10,9 +10,9 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use crate::change::PartitionId;
-use crate::partition::{Partition, SyncPoint};
+use crate::partition::Partition;
 use crate::ready::block_on;
-use crate::stores::adapter::leases::Unsynced;
+use crate::stores::adapter::leases::{Unsynced, report};
 use crate::sync::{Mutex, MutexGuard};
 
 /// How well commits share their syncs. See [`FjallFeed::sync_stats`](super::FjallFeed::sync_stats).
@@ -82,8 +82,7 @@ impl Group {
         };
         // Taken before the sync, so they cover nothing that it might miss.
         let points = Vec::from_iter(self.0.lock().unsynced.take(partitions));
-        fsync()?;
-        points.into_iter().for_each(SyncPoint::mark_durable);
+        report(points, fsync())?;
         lead.has_succeeded = true;
         Ok(())
     }

@@ -9,10 +9,9 @@ use super::batch::Batch;
 use super::error::{FileError, WriteError};
 use super::layout::is_keyspace_name;
 use super::rows::Rows;
-use super::store::{FjallStore, FjallWriter};
+use super::store::FjallWriter;
 use super::table::{Stager, Table, UnfedTable};
 use crate::change::{Change, Edit, PartitionId, Seqno};
-use crate::ledger::MAX_OPEN_PREPARES;
 use crate::partition::Durability;
 use crate::stores::adapter::leases::Leases;
 use crate::sync::Arc;
@@ -106,13 +105,12 @@ impl<'a> WriteTransaction<'a> {
         batch.commit().map_err(WriteError::CommitInDoubt)?;
         let written = Vec::from_iter(leases.partitions());
         leases.publish(Durability::Buffered);
-        let round = store.files.group.next_round(written.iter().copied());
+        let round = store.files.group.next_round(written);
         drop(self.writer);
 
         if self.durability == Durability::Synced
             && let Err(error) = store.files.wait_for(round, store.group_window)
         {
-            fence(store, &written);
             return Err(WriteError::CommitInDoubt(error));
         }
         Ok(())
@@ -149,20 +147,6 @@ impl<'a> WriteTransaction<'a> {
         match self.poisoned.get() {
             true => Err(WriteError::Poisoned),
             false => Ok(()),
-        }
-    }
-}
-
-/// Has the engine ask the store about partitions whose published commit could not be synced. Their
-/// readers would otherwise wait for the watermark for ever.
-fn fence(store: &FjallStore, written: &[PartitionId]) {
-    let _writer = store.lock();
-    for &id in written {
-        // One that takes no transaction is out of service already.
-        if let Ok(mut lease) = store.files.roster.partitions()[usize::from(id)].begin() {
-            // Only a lease with a change in it starts a recovery. Any key that is not locked will
-            // do.
-            let _ = (0..=MAX_OPEN_PREPARES).find(|key| lease.delete(&key.to_le_bytes()).is_ok());
         }
     }
 }

@@ -12,9 +12,9 @@ use super::store::RedbStore;
 use super::transaction::WriteTransaction;
 use crate::change::{Metadata, PartitionId, Seqno, partition_of};
 use crate::engine::Engine;
-use crate::partition::SyncPoint;
 use crate::stores::adapter::claim::Claim;
 use crate::stores::adapter::feed::Feed;
+use crate::stores::adapter::leases::report;
 use crate::sync::Arc;
 
 /// A change feed over some tables of a redb database.
@@ -155,14 +155,12 @@ impl RedbFeed {
     ///
     /// # Errors
     ///
-    /// If redb fails. The watermarks then stay where they were.
+    /// If redb fails. The partitions with buffered commits are then fenced.
     pub fn sync(&self) -> Result<(), WriteError> {
         let mut writer = self.feed.store.lock();
         // Even with no partition to release, a buffered commit may have written to unfed tables.
-        self.feed.store.fsync()?;
         let points = writer.unsynced.take(self.feed.store.roster.partitions());
-        points.for_each(SyncPoint::mark_durable);
-        Ok(())
+        Ok(report(points, self.feed.store.fsync())?)
     }
 
     /// Syncs, [closes the engine](Engine::close) and lets go of the database. Blocks on all three.
