@@ -191,12 +191,14 @@ impl SyncPoint {
     pub fn mark_failed(self, cause: impl Into<BoxError>) {
         let (table, id) = (Arc::clone(&self.partition.table), self.partition.id);
         let Self { epoch, seqno, .. } = self;
-        let is_owed = move |table: &PartitionTable| {
-            table.is_current(id, &epoch) && table.watermark(id).1 < seqno
-        };
-        if is_owed(&table) {
+        if table.watermark(id).1 < seqno {
             let cause = StoreError::Failed(cause.into().into());
-            table.submit(move |table, store| is_owed(table).then(|| table.fail(store, id, &cause)));
+            // Even if a later sync succeeds meanwhile: the system may have dropped what this one had.
+            table.submit(move |table, store| {
+                table
+                    .is_current(id, &epoch)
+                    .then(|| table.fail(store, id, &cause))
+            });
         }
     }
 }
