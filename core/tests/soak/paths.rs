@@ -1,0 +1,66 @@
+//! Counts what the soak is meant to bring about, so that it cannot pass by missing it.
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+// Anything stronger would order the threads, and hide their races from ThreadSanitizer.
+use std::sync::atomic::Ordering::Relaxed;
+
+macro_rules! paths {
+    ($($(#[$doc:meta])* $path:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Path {
+            $($(#[$doc])* $path,)*
+        }
+
+        const ALL: &[Path] = &[$(Path::$path,)*];
+    };
+}
+
+paths! {
+    Transaction,
+    Hole,
+    Recovery,
+    Subscription,
+    /// A consistent point was checked against its tallies.
+    ConsistentPoint,
+    BatchFromMemory,
+    /// A record larger than a segment was read from memory.
+    LargeRecord,
+    /// A stream that was reading from memory went back to the store.
+    FallBack,
+    Rollback,
+    StallInSnapshot,
+    /// A subscriber held more from memory than it may pin.
+    PinLimit,
+    BatchOnAnotherThread,
+    ReplicaConnection,
+    ReplicaRollback,
+}
+
+#[derive(Default)]
+pub struct Paths([AtomicU64; ALL.len()]);
+
+impl Paths {
+    pub fn take(&self, path: Path) {
+        self.add(path, 1);
+    }
+
+    pub fn add(&self, path: Path, times: u64) {
+        self.0[path as usize].fetch_add(times, Relaxed);
+    }
+
+    pub fn untaken(&self) -> Vec<Path> {
+        Vec::from_iter(ALL.iter().copied().filter(|&path| self.count(path) == 0))
+    }
+
+    fn count(&self, path: Path) -> u64 {
+        self.0[path as usize].load(Relaxed)
+    }
+}
+
+impl fmt::Display for Paths {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        ALL.iter()
+            .try_for_each(|&path| writeln!(f, "{:>12} {path:?}", self.count(path)))
+    }
+}
