@@ -3,6 +3,7 @@
 //! A stream asks for chunks one at a time, and its thread answers each request with one reply.
 //! A reader that stops asking therefore parks its scan, and never a thread.
 
+mod allowance;
 mod reading;
 mod scan;
 mod worker;
@@ -17,9 +18,8 @@ use std::time::Duration;
 
 use crate::ready::{ItemsReady, Raised, Sleeper};
 use crate::sync::{Arc, Counter, SegQueue};
+use allowance::Allowance;
 use scan::Scan;
-
-const MAX_CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
 enum Job {
@@ -35,6 +35,8 @@ pub(crate) struct Inbox {
     jobs: SegQueue<Job>,
     sweep: ItemsReady,
     pub(crate) sleeper: Sleeper,
+    /// Shared by all the threads.
+    allowance: Arc<Allowance>,
 }
 
 impl Inbox {
@@ -51,23 +53,25 @@ impl Inbox {
 #[derive(Debug)]
 pub(crate) struct Backfills {
     inboxes: Box<[Arc<Inbox>]>,
-    chunk_bytes: usize,
+    allowance: Arc<Allowance>,
     view_timeout: Duration,
     started: Counter,
 }
 
 impl Backfills {
     pub(crate) fn new(threads: usize, budget_bytes: usize, view_timeout: Duration) -> Self {
+        let allowance = Allowance::new(budget_bytes);
         let inbox = |_| {
             Arc::new(Inbox {
                 jobs: SegQueue::new(),
                 sweep: ItemsReady::new(),
                 sleeper: Sleeper::new(),
+                allowance: Arc::clone(&allowance),
             })
         };
         Self {
             inboxes: (0..threads).map(inbox).collect(),
-            chunk_bytes: (budget_bytes / 256).clamp(256, MAX_CHUNK_BYTES),
+            allowance,
             view_timeout,
             started: Counter::default(),
         }

@@ -133,7 +133,7 @@ impl<'a> OpenView<'a> {
         let mut chunk = Chunk::new(
             after,
             self.facts.high,
-            context.backfills.chunk_bytes,
+            context.backfills.allowance.chunk_bytes(),
             &self.own,
         );
         let scanned = guard(|| self.view.scan(after, &mut chunk))?;

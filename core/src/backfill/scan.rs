@@ -1,5 +1,6 @@
 //! One scan: the state that a stream shares with a backfill thread.
 
+use super::allowance::{Allowance, Charge};
 use super::{Inbox, Job, ViewFacts};
 use crate::change::{PartitionId, Seqno};
 use crate::history::{Claim, Position};
@@ -71,7 +72,9 @@ pub(super) struct Scan {
     asked: AtomicU64,
     cancelled: AtomicBool,
     /// One for each request, so no more than [`CHUNKS_IN_FLIGHT`].
-    replies: SegQueue<Reply>,
+    /// Boxed, because the queue allocates room for 31 at a time, and every stream can have a scan.
+    replies: SegQueue<Box<(Reply, Charge)>>,
+    allowance: Arc<Allowance>,
     failure: OnceLock<Failure>,
     complete: AtomicBool,
 }
@@ -91,7 +94,11 @@ impl Scan {
     }
 
     pub(super) fn reply(&self, reply: Reply) {
-        self.replies.push(reply);
+        let charge = self.allowance.charge(match &reply {
+            Reply::Chunk(records, ..) => records.capacity(),
+            Reply::NotVisible(_) => 0,
+        });
+        self.replies.push(Box::new((reply, charge)));
         // WAKE: the stream waits for this reply. Models: `backfill_in_chunks`.
         self.request.listener.ready.notify(self.partition());
     }
@@ -132,6 +139,7 @@ impl ScanHandle {
             asked: AtomicU64::new(0),
             cancelled: AtomicBool::new(false),
             replies: SegQueue::new(),
+            allowance: Arc::clone(&inbox.allowance),
             failure: OnceLock::new(),
             complete: AtomicBool::new(false),
         });
@@ -160,7 +168,8 @@ impl ScanHandle {
         // the last reply could arrive in between. Models: `last_chunk_vs_complete`.
         let complete = self.scan.complete.load(Acquire);
         match self.scan.replies.pop() {
-            Some(reply) => {
+            Some(charged) => {
+                let (reply, _refunded) = *charged;
                 self.in_flight -= 1;
                 Progress::Reply(reply)
             }

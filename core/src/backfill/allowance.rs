@@ -1,0 +1,81 @@
+//! The memory of chunks that wait for their readers.
+//!
+//! A scan is never refused, since it would then wait for other subscribers. Its chunks shrink as
+//! the allowance fills, so all that can pass the allowance is a few small chunks a subscription.
+
+use crate::sync::{Arc, Counter};
+
+const MAX_CHUNK_BYTES: usize = 256 << 10;
+/// A chunk shrinks no further than this, which still spreads the cost of a turn over many changes.
+const SMALL_CHUNK_BYTES: usize = 8 << 10;
+/// A chunk may take this share of what is left.
+const SHARES: usize = 8;
+
+#[derive(Debug)]
+pub(super) struct Allowance {
+    bytes: usize,
+    full_chunk_bytes: usize,
+    waiting_bytes: Counter,
+}
+
+impl Allowance {
+    pub(super) fn new(budget_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            bytes: budget_bytes / 8,
+            full_chunk_bytes: (budget_bytes / 256).clamp(256, MAX_CHUNK_BYTES),
+            waiting_bytes: Counter::default(),
+        })
+    }
+
+    /// The size at which the next chunk is full.
+    pub(super) fn chunk_bytes(&self) -> usize {
+        let left = self.bytes.saturating_sub(self.waiting_bytes.get() as usize);
+        (left / SHARES)
+            .max(SMALL_CHUNK_BYTES)
+            .min(self.full_chunk_bytes)
+    }
+
+    pub(super) fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
+        self.waiting_bytes.add(bytes as u64);
+        Charge {
+            allowance: Arc::clone(self),
+            bytes,
+        }
+    }
+}
+
+/// Counts against the allowance until it is dropped.
+#[derive(Debug)]
+pub(super) struct Charge {
+    allowance: Arc<Allowance>,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.allowance.waiting_bytes.sub(self.bytes as u64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chunks_shrink_while_others_wait_and_grow_again() {
+        let allowance = Allowance::new(64 << 20);
+        let waiting = Vec::from_iter((0..400).map(|_| allowance.charge(allowance.chunk_bytes())));
+        assert_eq!(waiting[24].bytes, MAX_CHUNK_BYTES);
+        assert_eq!(waiting[399].bytes, SMALL_CHUNK_BYTES);
+        let sizes = waiting.iter().map(|charge| charge.bytes);
+        assert!(
+            sizes
+                .filter(|&bytes| bytes > SMALL_CHUNK_BYTES)
+                .sum::<usize>()
+                <= 8 << 20
+        );
+
+        drop(waiting);
+        assert_eq!(allowance.chunk_bytes(), MAX_CHUNK_BYTES);
+    }
+}
