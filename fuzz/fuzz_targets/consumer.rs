@@ -1,0 +1,7 @@
+//! A consumer, fed arbitrary messages.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    seqfeed_fuzz::consumer::run(input);
+});

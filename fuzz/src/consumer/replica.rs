@@ -1,0 +1,203 @@
+//! The rules that a replica must keep, whatever its consumer is sent.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use seqfeed::dcp::wire::{Body, Frame, ManifestChange, Opcode, Request};
+use seqfeed::dcp::{ConsumerEvent, Features, StreamFailure};
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{
+    AdminError, Batch, Engine, Event, Partition, PartitionId, Positions, Role, Seqno, Stepper,
+    Subscription, TryRecvError,
+};
+
+use crate::Reached;
+use crate::node::{self, Keys, PARTITIONS};
+
+#[derive(Default)]
+pub struct Replica {
+    pub reached: Reached,
+    store: MemoryStore,
+    partitions: Vec<Partition>,
+    copies: [Watched; PARTITIONS as usize],
+    feed: Option<Subscription>,
+}
+
+#[derive(Default)]
+struct Watched {
+    high: Seqno,
+    /// It may be lower after a crash, but not lower than this.
+    durable: Seqno,
+    /// It has been told to go back, or has found that it must.
+    may_fall: bool,
+    /// The seqno, collection and key of each mutation and commit that it has been sent.
+    sent: BTreeSet<(Seqno, u32, Vec<u8>)>,
+    /// No source writes to a collection that it has dropped, so nothing is promised of these.
+    dropped: BTreeSet<u32>,
+    subscriber: Keys,
+}
+
+impl Replica {
+    /// Call after each open.
+    pub fn attach(&mut self, engine: &Engine, store: &MemoryStore) {
+        self.store = store.clone();
+        self.partitions = Vec::from_iter((0..PARTITIONS).map(|id| engine.partition(id).unwrap()));
+        self.subscribe(engine);
+        for copy in &mut self.copies {
+            copy.high = copy.durable;
+        }
+        self.check_seqnos();
+    }
+
+    fn subscribe(&mut self, engine: &Engine) {
+        self.feed = Some(engine.subscribe(Positions::new()).unwrap());
+        for copy in &mut self.copies {
+            copy.subscriber.clear();
+        }
+    }
+
+    pub fn note_sent(&mut self, frame: &Frame<'_>, features: Features) {
+        if let Ok(request) = Request::parse(frame, features.collections)
+            && let Some(copy) = self.copies.get_mut(usize::from(request.vbucket))
+        {
+            match request.body {
+                Body::Mutation(at) => {
+                    _ = copy.sent.insert((at.seqno, at.collection, at.key.into()))
+                }
+                Body::Commit(at) => _ = copy.sent.insert((at.seqno, at.collection, at.key.into())),
+                Body::SystemEvent(event) => {
+                    if let ManifestChange::EndCollection { collection, .. } = event.change {
+                        copy.dropped.insert(collection);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn note_event(&mut self, event: &ConsumerEvent) {
+        self.reached.insert(match *event {
+            ConsumerEvent::StreamStarted { .. } => "stream",
+            ConsumerEvent::StreamEnded { .. } => "stream end",
+            ConsumerEvent::RoleChanged { role, .. } if role == Role::Active => "takeover",
+            ConsumerEvent::RoleChanged { .. } => "takeover begun",
+            ConsumerEvent::RollingBack { partition, .. } => {
+                self.copies[usize::from(partition)].may_fall = true;
+                "rollback"
+            }
+            ConsumerEvent::StreamFailed {
+                partition,
+                cause: StreamFailure::BadMessage { opcode, .. },
+            } => {
+                // It goes back to before a prepare that it lacks.
+                self.copies[usize::from(partition)].may_fall |=
+                    matches!(opcode, Opcode::COMMIT | Opcode::ABORT);
+                "refusal"
+            }
+            ConsumerEvent::StreamFailed {
+                cause: StreamFailure::Store(ref cause),
+                ..
+            } => panic!("a sound store was blamed: {cause}"),
+            _ => "other event",
+        });
+    }
+
+    pub fn check_ack(&mut self, id: PartitionId, seqno: Seqno) {
+        let high = self.partitions[usize::from(id)].high_seqno();
+        assert!(seqno <= high, "it acknowledged {seqno}, but is at {high}");
+        self.reached.insert("seqno ack");
+    }
+
+    pub fn change_role(&mut self, engine: &Engine, id: PartitionId, role: Role) {
+        match engine.set_role(id, role) {
+            Err(AdminError::WouldLose(_)) => engine.promote_accepting_loss(id).unwrap(),
+            changed => changed.unwrap(),
+        }
+        self.check_seqnos();
+    }
+
+    pub fn step(&mut self, stepper: &mut Stepper<'_>, now: Instant) -> bool {
+        let stepped = stepper.step(now);
+        self.check_seqnos();
+        stepped
+    }
+
+    /// Call when the consumer has given the engine all that it has.
+    pub fn settle(&mut self, engine: &Engine, stepper: &mut Stepper<'_>, now: Instant) {
+        while self.read() || self.step(stepper, now) {}
+        if self.copies.iter().any(|copy| copy.may_fall) {
+            // This source may use the same seqnos again on the same branch, which no reader can tell.
+            self.subscribe(engine);
+            while self.read() || self.step(stepper, now) {}
+        }
+        let positions = self.feed.as_ref().unwrap().positions();
+        for (partition, copy) in self.partitions.iter().zip(&mut self.copies) {
+            let (id, info) = (partition.id(), partition.info());
+            assert!(info.role.is_some(), "it is out of service");
+            assert_eq!(info.durable_seqno, info.high_seqno, "it has not synced");
+            copy.may_fall = false;
+
+            let mut stored = node::keys_in(&self.store, id);
+            for ((collection, key), &seqno) in &stored {
+                let was_sent = copy.sent.contains(&(seqno, *collection, key.clone()));
+                assert!(was_sent, "{key:?} at {seqno} was never sent");
+            }
+            if !info.consistent {
+                self.reached.insert("partial snapshot");
+                continue;
+            }
+            assert_eq!(positions.get(id).unwrap().seqno(), info.high_seqno);
+            for keys in [&mut stored, &mut copy.subscriber] {
+                keys.retain(|key, _| !copy.dropped.contains(&key.0));
+            }
+            assert_eq!(copy.subscriber, stored, "its subscriber differs");
+            let milestones = [
+                (!stored.is_empty()).then_some("whole snapshot"),
+                (info.open_prepares > 0).then_some("open prepare"),
+                (!info.collections.is_empty()).then_some("collection"),
+            ];
+            self.reached.extend(milestones.into_iter().flatten());
+        }
+    }
+
+    fn check_seqnos(&mut self) {
+        for (partition, copy) in self.partitions.iter().zip(&mut self.copies) {
+            let (before, high) = (copy.high, partition.high_seqno());
+            assert!(
+                high >= before || copy.may_fall,
+                "it fell from {before} to {high}"
+            );
+            self.reached.extend((high < before).then_some("rewind"));
+            (copy.high, copy.durable) = (high, partition.durable_seqno());
+        }
+    }
+
+    /// Returns whether the subscriber had an event.
+    fn read(&mut self) -> bool {
+        let feed = self.feed.as_mut().unwrap();
+        match feed.try_recv() {
+            Ok(Some(Event::Batch(batch))) => {
+                self.copies[usize::from(batch.partition())].apply(&batch)
+            }
+            Ok(Some(Event::Rollback(rollback))) => {
+                (self.copies[usize::from(rollback.partition())].subscriber).clear();
+                feed.resume(rollback.start_over()).unwrap();
+            }
+            Err(TryRecvError::Empty) => return false,
+            other => panic!("its subscriber got {other:?}"),
+        }
+        true
+    }
+}
+
+impl Watched {
+    fn apply(&mut self, batch: &Batch) {
+        for change in batch {
+            let key = (change.metadata().collection, change.key().to_vec());
+            match change.op().is_tombstone() {
+                true => self.subscriber.remove(&key),
+                false => self.subscriber.insert(key, change.seqno()),
+            };
+        }
+    }
+}

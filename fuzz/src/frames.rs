@@ -1,0 +1,102 @@
+//! The codec: a stream gives the same frames however it is split, in memory that follows what has
+//! arrived, and whatever is understood survives a round trip.
+
+use seqfeed::dcp::wire::{
+    Datatype, Decoder, Frame, FrameError, Request, Response, Xattrs, decompress, strip_xattrs,
+};
+
+use crate::end::{any_frame, for_each_frame};
+use crate::{Choices, Reached};
+
+const VALUE_LIMIT_BYTES: usize = 256;
+
+pub fn run(input: &[u8]) -> Reached {
+    let mut reached = Reached::new();
+    let Some((piece_sizes, rest)) = input.split_first_chunk::<4>() else {
+        return reached;
+    };
+    // Few mutations keep a header's lengths right, so the input also fills frames that have them so.
+    let (mut choices, mut framed) = (Choices::new(rest), Vec::new());
+    while !choices.is_over() {
+        framed.extend(any_frame(&mut choices, 0));
+    }
+    for stream in [rest, &framed] {
+        let sizes = piece_sizes.iter().map(|&size| usize::from(size));
+        let whole = decode(stream, [stream.len()].into_iter(), |frame| {
+            check_message(frame, &mut reached);
+            check_value(frame, &mut reached);
+        });
+        assert_eq!(decode(stream, sizes.chain([1]).cycle(), |_| ()), whole);
+        reached.extend(whole.1.is_err().then_some("bad header"));
+    }
+    reached
+}
+
+/// The frames, encoded again, and whether the stream ended inside one.
+fn decode(
+    stream: &[u8],
+    mut sizes: impl Iterator<Item = usize>,
+    mut visit: impl FnMut(&Frame<'_>),
+) -> (Vec<u8>, Result<bool, FrameError>) {
+    let (mut decoder, mut rest, mut encoded) = (Decoder::new(), stream, Vec::new());
+    while !rest.is_empty() {
+        let size = sizes.next().unwrap().min(rest.len());
+        let mut piece = rest.split_off(..size).unwrap();
+        loop {
+            match decoder.next(&mut piece) {
+                Ok(Some(frame)) => {
+                    let start = encoded.len();
+                    assert_eq!(frame.encode(&mut encoded), Ok(frame.wire_len()));
+                    for_each_frame(&encoded[start..], |again| assert_eq!(again, &frame));
+                    visit(&frame);
+                }
+                Ok(None) => break assert!(piece.is_empty()),
+                Err(error) => {
+                    assert_eq!(decoder.next(&mut rest), Err(error), "an error is final");
+                    return (encoded, Err(error));
+                }
+            }
+        }
+        assert!(decoder.reserved_bytes() <= 2 * (stream.len() - rest.len()));
+    }
+    assert_eq!(decoder.is_mid_frame(), encoded.len() < stream.len());
+    (encoded, Ok(decoder.is_mid_frame()))
+}
+
+fn check_message(frame: &Frame<'_>, reached: &mut Reached) {
+    for collections in [false, true] {
+        if let Ok(request) = Request::parse(frame, collections) {
+            let mut bytes = Vec::new();
+            assert_eq!(request.encode(collections, &mut bytes), Ok(bytes.len()));
+            for_each_frame(&bytes, |again| {
+                assert_eq!(Request::parse(again, collections), Ok(request));
+            });
+            reached.insert("request");
+        }
+    }
+    if let Ok(response) = Response::parse(frame) {
+        let mut bytes = Vec::new();
+        assert_eq!(response.encode(&mut bytes), Ok(bytes.len()));
+        for_each_frame(&bytes, |again| {
+            assert_eq!(Response::parse(again), Ok(response));
+        });
+        reached.insert("response");
+    }
+}
+
+fn check_value(frame: &Frame<'_>, reached: &mut Reached) {
+    let (value, mut scratch) = (frame.value, Vec::new());
+    if let Ok((xattrs, body)) = Xattrs::split(value) {
+        let sizes = xattrs
+            .iter()
+            .map(|(name, text)| 6 + name.len() + text.len());
+        assert_eq!(4 + sizes.sum::<usize>() + body.len(), value.len());
+    }
+    if decompress(value, VALUE_LIMIT_BYTES, &mut scratch).is_ok() {
+        reached.insert("compressed value");
+    }
+    if let Ok((left, _)) = strip_xattrs(frame.datatype, value, VALUE_LIMIT_BYTES, &mut scratch) {
+        assert!(!left.contains(Datatype::XATTR));
+    }
+    assert!(scratch.len() <= VALUE_LIMIT_BYTES);
+}

@@ -1,0 +1,299 @@
+//! What the peer has been sent, and the rules that a producer must keep whatever it is asked.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use seqfeed::dcp::Features;
+use seqfeed::dcp::wire::{
+    Body, Frame, Kind, ManifestChange, MarkerFlags, Opcode, Request, Response, Status,
+    StreamEndReason, StreamFlags, StreamRequest, VbucketState,
+};
+use seqfeed::{PartitionId, Role, Seqno};
+
+use super::host::Host;
+use super::requests::ONLY_COLLECTION_8;
+use crate::Reached;
+use crate::end::Message;
+use crate::node::Keys;
+
+pub struct Client<'a> {
+    host: &'a Host<'a>,
+    pub features: Features,
+    reached: &'a mut Reached,
+    /// What the success of each request would mean, by opaque.
+    asked: BTreeMap<u32, Asked>,
+    /// By opaque, so the newest is the last.
+    streams: BTreeMap<u32, Stream>,
+    pub unanswered: Vec<(Opcode, u32)>,
+    window_bytes: u64,
+    unacked_bytes: u64,
+}
+
+enum Asked {
+    Stream(Stream),
+    Close(PartitionId),
+    Window(u64),
+}
+
+struct Stream {
+    partition: PartitionId,
+    flags: StreamFlags,
+    start: Seqno,
+    /// The collections that it must bring whole. None, if the request waives anything.
+    promised: &'static [u32],
+    last: Seqno,
+    marker: Option<RangeInclusive<Seqno>>,
+    keys: Keys,
+    /// Whether each key's open prepare is a deletion.
+    prepares: BTreeMap<(u32, Vec<u8>), bool>,
+    is_closed: bool,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(host: &'a Host<'a>, features: Features, reached: &'a mut Reached) -> Self {
+        Self {
+            host,
+            features,
+            reached,
+            asked: BTreeMap::new(),
+            streams: BTreeMap::new(),
+            unanswered: Vec::new(),
+            window_bytes: 0,
+            unacked_bytes: 0,
+        }
+    }
+
+    pub fn opaque(&self, partition: PartitionId) -> u32 {
+        let newest = (self.streams.iter()).rfind(|(_, stream)| stream.partition == partition);
+        newest.map_or(0, |(&opaque, _)| opaque)
+    }
+
+    pub fn last_seqno(&self, partition: PartitionId) -> Seqno {
+        let stream = self.streams.get(&self.opaque(partition));
+        stream.map_or(Seqno::ZERO, |stream| stream.last)
+    }
+
+    /// Reads it back, since it may have been damaged into something else.
+    pub fn note_sent(&mut self, frame: &Frame<'_>) {
+        let Ok(request) = Request::parse(frame, self.features.collections) else {
+            return;
+        };
+        let asked = match request.body {
+            Body::StreamRequest(stream) => {
+                Asked::Stream(Stream::new(request.vbucket, &stream, self.features))
+            }
+            Body::CloseStream => Asked::Close(request.vbucket),
+            Body::Control(control) if control.name == b"connection_buffer_size" => Asked::Window(
+                String::from_utf8_lossy(control.setting)
+                    .parse()
+                    .unwrap_or(0),
+            ),
+            Body::BufferAck { bytes } => {
+                self.unacked_bytes = self.unacked_bytes.saturating_sub(bytes.into());
+                return;
+            }
+            _ => return,
+        };
+        self.asked.insert(request.opaque, asked);
+    }
+
+    pub fn check(&mut self, frame: &Frame<'_>) {
+        if frame.credit() > 0 {
+            assert!(self.has_room(), "{frame:?} is past the window");
+            self.unacked_bytes += u64::from(frame.credit());
+        }
+        if let Kind::Response { status } = frame.kind {
+            self.reached
+                .extend((status == Status::ROLLBACK).then_some("rollback"));
+        }
+        match Message::valid(frame, self.features.collections) {
+            Message::Response(response) => self.on_response(&response),
+            Message::Request(request) if request.body == Body::Noop => {
+                self.unanswered.push((frame.opcode, frame.opaque));
+            }
+            Message::Request(request) => self.on_stream_message(&request),
+        }
+    }
+
+    /// Call when the producer is idle, with the partitions that it says it is streaming.
+    pub fn assert_has_all(&mut self, live: &[PartitionId]) {
+        assert!(self.asked.is_empty(), "a request has had no answer");
+        if !self.has_room() {
+            self.reached.insert("full window");
+            return;
+        }
+        for stream in self.streams.values().filter(|stream| !stream.is_closed) {
+            assert!(live.contains(&stream.partition), "a stream has vanished");
+            if !stream.flags.contains(StreamFlags::TAKEOVER) {
+                stream.assert_has_all(self.host);
+                self.reached
+                    .extend((!stream.keys.is_empty()).then_some("caught up"));
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.window_bytes == 0 || self.unacked_bytes < self.window_bytes
+    }
+
+    fn on_response(&mut self, response: &Response<'_>) {
+        let asked = self.asked.remove(&response.opaque);
+        match asked.filter(|_| response.status == Status::SUCCESS) {
+            Some(Asked::Stream(stream)) => _ = self.streams.insert(response.opaque, stream),
+            Some(Asked::Close(partition)) => {
+                let stream = self.streams.get_mut(&self.opaque(partition));
+                stream.expect("it closed no stream").is_closed = true;
+            }
+            Some(Asked::Window(bytes)) => self.window_bytes = bytes,
+            None => {}
+        }
+    }
+
+    fn on_stream_message(&mut self, request: &Request<'_>) {
+        let (body, opaque) = (request.body, request.opaque);
+        let stream = self.streams.get_mut(&opaque);
+        let stream = stream.unwrap_or_else(|| panic!("no stream is open for {request:?}"));
+        assert_eq!(request.vbucket, stream.partition);
+        let is_end = matches!(body, Body::StreamEnd(_));
+        assert!(is_end || !stream.is_closed, "{request:?} follows a close");
+        let milestone = match body {
+            Body::StreamEnd(reason) => {
+                let is_whole = stream
+                    .marker
+                    .as_ref()
+                    .is_none_or(|m| *m.end() == stream.last);
+                assert!(is_whole || reason != StreamEndReason::OK, "a cut snapshot");
+                self.streams.remove(&opaque);
+                "stream end"
+            }
+            Body::SetVbucketState(state) => {
+                assert!(stream.flags.contains(StreamFlags::TAKEOVER));
+                self.unanswered.push((body.opcode(), opaque));
+                if state != VbucketState::Active {
+                    "takeover begun"
+                } else if self.host.info(stream.partition).role == Some(Role::Dead)
+                    && self.host.info(stream.partition).high_seqno == stream.last
+                {
+                    stream.assert_has_all(self.host);
+                    "handover"
+                } else {
+                    // The host can give the source a role while the message waits for credit.
+                    "handover overtaken"
+                }
+            }
+            Body::Marker(marker) => {
+                stream.mark(marker.start..=marker.end);
+                if marker.flags.contains(MarkerFlags::ACK) {
+                    self.unanswered.push((body.opcode(), opaque));
+                }
+                match marker.flags.contains(MarkerFlags::DISK) {
+                    true => "disk snapshot",
+                    false => "memory snapshot",
+                }
+            }
+            _ => stream.apply(&body),
+        };
+        self.reached.insert(milestone);
+    }
+}
+
+impl Stream {
+    fn new(partition: PartitionId, request: &StreamRequest<'_>, features: Features) -> Self {
+        let waives = StreamFlags::FROM_LATEST | StreamFlags::IGNORE_PURGED_TOMBSTONES;
+        let from_latest = request.flags.contains(StreamFlags::FROM_LATEST);
+        Self {
+            partition,
+            flags: request.flags,
+            start: request.start,
+            promised: match request.json {
+                _ if request.flags.intersects(waives) => &[],
+                b"" if features.collections => &[0, 8, 9],
+                b"" => &[0],
+                ONLY_COLLECTION_8 => &[8],
+                _ => &[],
+            },
+            last: if from_latest {
+                Seqno::ZERO
+            } else {
+                request.start
+            },
+            marker: None,
+            keys: Keys::new(),
+            prepares: BTreeMap::new(),
+            is_closed: false,
+        }
+    }
+
+    fn mark(&mut self, range: RangeInclusive<Seqno>) {
+        assert!(*range.end() > self.last, "{range:?} after {}", self.last);
+        if let Some(before) = &self.marker {
+            let follows = *before.end() == self.last && *range.start() > self.last;
+            let extends = range.start() == before.start() && range.end() > before.end();
+            assert!(follows || extends, "{range:?} after {before:?}");
+        }
+        self.marker = Some(range);
+    }
+
+    fn apply(&mut self, body: &Body<'_>) -> &'static str {
+        let (seqno, milestone) = match *body {
+            Body::Mutation(put) => {
+                self.keys
+                    .insert((put.collection, put.key.into()), put.seqno);
+                (put.seqno, "mutation")
+            }
+            Body::Deletion { document, .. } | Body::Expiration(document) => {
+                self.keys
+                    .remove(&(document.collection, document.key.into()));
+                (document.seqno, "tombstone")
+            }
+            Body::Prepare {
+                document, deleted, ..
+            } => {
+                (self.prepares).insert((document.collection, document.key.into()), deleted);
+                (document.seqno, "prepare")
+            }
+            Body::Commit(commit) => {
+                let key = (commit.collection, commit.key.to_vec());
+                match self.prepares.remove(&key) {
+                    Some(true) => _ = self.keys.remove(&key),
+                    Some(false) => _ = self.keys.insert(key, commit.seqno),
+                    None => {
+                        let start = if self.promised.is_empty() {
+                            Seqno::MAX
+                        } else {
+                            self.start
+                        };
+                        assert!(commit.prepared <= start, "{commit:?} has no prepare");
+                        self.promised = &[];
+                    }
+                }
+                (commit.seqno, "commit")
+            }
+            Body::Abort(abort) => (abort.seqno, "abort"),
+            Body::SystemEvent(event) => {
+                if let ManifestChange::EndCollection { collection, .. } = event.change {
+                    self.keys.retain(|key, _| key.0 != collection);
+                }
+                (event.seqno, "collection event")
+            }
+            Body::SeqnoAdvanced(seqno) => (seqno, "seqno advanced"),
+            _ => panic!("a producer sent {body:?}"),
+        };
+        let is_marked = self.marker.as_ref().is_some_and(|m| m.contains(&seqno));
+        let (last, marker) = (self.last, &self.marker);
+        assert!(
+            seqno > last && is_marked,
+            "{body:?} after {last}, in {marker:?}"
+        );
+        self.last = seqno;
+        milestone
+    }
+
+    fn assert_has_all(&self, host: &Host<'_>) {
+        let [sent, stored] = [self.keys.clone(), host.keys_in(self.partition)].map(|mut keys| {
+            keys.retain(|key, seqno| self.promised.contains(&key.0) && *seqno > self.start);
+            keys
+        });
+        assert_eq!(sent, stored, "the peer differs from the store");
+    }
+}

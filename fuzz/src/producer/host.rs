@@ -1,0 +1,56 @@
+//! The host of the producer's engine.
+
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{
+    Durability, Edit, Engine, Metadata, Op, PartitionId, PartitionInfo, Role, Seqno, Topology,
+};
+
+use crate::Choices;
+use crate::node::{self, COLLECTIONS, KEYS, Keys, LEVELS, PARTITIONS};
+
+pub struct Host<'a> {
+    engine: &'a Engine,
+    store: &'a MemoryStore,
+}
+
+impl<'a> Host<'a> {
+    pub fn new(engine: &'a Engine, store: &'a MemoryStore) -> Self {
+        engine.create_collection(8, "eight").unwrap();
+        for id in 0..PARTITIONS {
+            let topology = Topology::new(["a", "b"]).unwrap();
+            engine.set_topology(id, topology).unwrap();
+        }
+        Self { engine, store }
+    }
+
+    pub fn info(&self, id: PartitionId) -> PartitionInfo {
+        self.engine.partition(id).unwrap().info()
+    }
+
+    pub fn keys_in(&self, id: PartitionId) -> Keys {
+        node::keys_in(self.store, id)
+    }
+
+    /// The engine may refuse any of these, as a takeover or an open prepare has it.
+    pub fn act(&self, choices: &mut Choices<'_>, id: PartitionId) {
+        let (engine, partition) = (self.engine, self.engine.partition(id).unwrap());
+        let (datatype, value) = node::value(choices);
+        let mut metadata = Metadata::default();
+        (metadata.collection, metadata.datatype) = (choices.pick(&COLLECTIONS), datatype.bits());
+        let op = choices.pick(&[Op::Put, Op::Put, Op::Put, Op::Delete, Op::Expire]);
+        let edit = Edit::new(op, choices.pick(&KEYS), &value).with_metadata(metadata);
+        match choices.below(32) {
+            ..16 => _ = self.store.write(&partition, [edit], Durability::Synced),
+            16..20 => {
+                let edits = [Edit::put(choices.pick(&KEYS), b"first"), edit];
+                _ = self.store.write(&partition, edits, Durability::Buffered);
+            }
+            20..26 => _ = engine.prepare(id, edit, choices.pick(&LEVELS)),
+            26..28 => _ = engine.purge(id, Seqno::MAX),
+            28 => _ = engine.create_collection(9, "nine"),
+            29 => _ = engine.drop_collection(choices.pick(&[8, 9])),
+            30 => drop(partition.begin()),
+            _ => _ = engine.set_role(id, choices.pick(&[Role::Active, Role::Replica, Role::Dead])),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! A producer with an arbitrary peer, on an engine that a host goes on writing to.
+
+mod client;
+mod host;
+mod requests;
+
+use std::time::{Duration, Instant};
+
+use seqfeed::dcp::wire::{Body, Opcode, Response, Status};
+use seqfeed::dcp::{Producer, ProducerConfig};
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{Engine, PartitionId, Stepper};
+
+use crate::end::{self, Driven};
+use crate::node::{self, MOST_STEPS};
+use crate::{Choices, Reached};
+use client::Client;
+use host::Host;
+
+pub fn run(input: &[u8]) -> Reached {
+    let (mut choices, store) = (Choices::new(input), MemoryStore::new());
+    let (engine, mut background) = Engine::open_unthreaded(store.clone(), node::config(1)).unwrap();
+    let (mut stepper, mut now) = (background.stepper(), Instant::now());
+    let (host, mut reached) = (Host::new(&engine, &store), Reached::new());
+    while !choices.is_over() {
+        let features = node::features(&mut choices);
+        let producer = Producer::new(&engine, ProducerConfig::new().features(features)).unwrap();
+        let mut connection = Connection {
+            choices: &mut choices,
+            host: &host,
+            stepper: &mut stepper,
+            now: &mut now,
+            producer: Driven::new(producer),
+            client: Client::new(&host, features, &mut reached),
+            last_opaque: 0,
+        };
+        connection.greet();
+        while !connection.choices.is_over() && !connection.producer.is_closed() {
+            connection.act();
+        }
+        connection.settle();
+    }
+    node::work(&mut stepper, now);
+    let stats = engine.stats();
+    assert_eq!((stats.subscriptions, stats.pinned_bytes), (0, 0));
+    reached
+}
+
+struct Connection<'a, 'input, 'engine> {
+    choices: &'a mut Choices<'input>,
+    host: &'a Host<'a>,
+    stepper: &'a mut Stepper<'engine>,
+    now: &'a mut Instant,
+    producer: Driven<Producer>,
+    client: Client<'a>,
+    /// No two requests share one, so that every message can be put down to its stream.
+    last_opaque: u32,
+}
+
+impl Connection<'_, '_, '_> {
+    fn greet(&mut self) {
+        let open = requests::open(self.choices, self.client.features);
+        self.request(0, open);
+        for control in requests::GREETING {
+            if !self.choices.one_in(8) {
+                self.request(0, requests::control(control));
+            }
+        }
+    }
+
+    fn act(&mut self) {
+        let partition = node::partition(self.choices);
+        match self.choices.below(32) {
+            ..6 => self.settle(),
+            6..8 => self.listen(),
+            8..10 => _ = self.stepper.step(*self.now),
+            10..19 => self.host.act(self.choices, partition),
+            19..22 => {
+                let request = requests::stream(self.choices, &self.host.info(partition));
+                let partition = self.choices.mostly(partition);
+                self.request(partition, request);
+            }
+            22..26 => self.answer(),
+            26 => {
+                let seqno = self.choices.near(self.client.last_seqno(partition).0);
+                self.request(partition, Body::SeqnoAck(seqno));
+            }
+            27 => {
+                let bytes = self.choices.pick(&[u32::MAX, 100, 1, 0]);
+                self.request(0, Body::BufferAck { bytes });
+            }
+            28..30 => {
+                let request = requests::other(self.choices);
+                self.request(partition, request);
+            }
+            30 => {
+                *self.now += Duration::from_secs(self.choices.pick(&[1, 21, 61, 400]));
+                self.producer.call();
+            }
+            _ if self.choices.one_in(2) => {
+                let opaque = self.fresh_opaque();
+                let frame = end::any_frame(self.choices, opaque);
+                self.send(&frame);
+            }
+            _ => {
+                let opcode = self.choices.pick(&[Opcode::MUTATION, Opcode::PREPARE]);
+                let status = self.choices.pick(&[Status::ETMPFAIL, Status::KEY_ENOENT]);
+                self.respond(opcode, status, self.client.opaque(partition));
+            }
+        }
+    }
+
+    /// Answers the markers, set-states and noops that have come.
+    fn answer(&mut self) {
+        self.settle();
+        for (opcode, opaque) in std::mem::take(&mut self.client.unanswered) {
+            let (status, opaque) = (Status(self.choices.mostly(0)), self.choices.mostly(opaque));
+            self.respond(opcode, status, opaque);
+        }
+    }
+
+    fn respond(&mut self, opcode: Opcode, status: Status, opaque: u32) {
+        let bytes = end::response(self.choices, Response::empty(opcode, status, opaque));
+        self.send(&bytes);
+    }
+
+    fn request(&mut self, partition: PartitionId, body: Body<'_>) {
+        let (to, features) = ((partition, self.fresh_opaque()), self.client.features);
+        let bytes = end::request(self.choices, to, body, features.collections);
+        self.send(&bytes);
+    }
+
+    fn fresh_opaque(&mut self) -> u32 {
+        self.last_opaque += 1;
+        self.last_opaque
+    }
+
+    fn send(&mut self, bytes: &[u8]) {
+        end::for_each_frame(bytes, |frame| self.client.note_sent(frame));
+        self.producer.send(bytes, self.choices, *self.now);
+    }
+
+    fn listen(&mut self) {
+        let output = self.producer.output(*self.now);
+        end::for_each_frame(&output, |frame| self.client.check(frame));
+    }
+
+    /// Runs the producer and its engine until both are idle.
+    fn settle(&mut self) {
+        let rests = (0..MOST_STEPS).any(|_| {
+            self.listen();
+            !self.stepper.step(*self.now)
+        });
+        assert!(rests, "the work never ends");
+        if !self.producer.is_closed() {
+            self.producer.assert_rightly_asleep(*self.now);
+            let live = Vec::from_iter(self.producer.peek().progress().map(|(id, _)| id));
+            self.client.assert_has_all(&live);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What a producer's peer may ask.
+
+use seqfeed::dcp::Features;
+use seqfeed::dcp::wire::{Body, Control, Open, OpenFlags, StreamFlags, StreamRequest};
+use seqfeed::{PartitionInfo, Seqno};
+
+use crate::Choices;
+
+/// What a replica would send before its first stream.
+pub const GREETING: [(&str, &str); 3] = [
+    ("enable_noop", "true"),
+    ("consumer_name", "b"),
+    ("enable_sync_writes", "true"),
+];
+
+const CONTROLS: [(&str, &str); 12] = [
+    ("connection_buffer_size", "200"),
+    ("connection_buffer_size", "1"),
+    ("connection_buffer_size", "0"),
+    ("max_marker_version", "2.2"),
+    ("force_value_compression", "true"),
+    ("send_stream_end_on_client_close_stream", "true"),
+    ("enable_expiry_opcode", "true"),
+    ("v7_dcp_status_codes", "true"),
+    ("set_noop_interval", "0.1"),
+    ("set_noop_interval", "1e19"),
+    ("set_priority", "low"),
+    ("consumer_name", "c"),
+];
+
+pub const ONLY_COLLECTION_8: &[u8] = br#"{"collections":["8"]}"#;
+
+pub fn open(choices: &mut Choices<'_>, features: Features) -> Body<'static> {
+    let mut flags = OpenFlags::PRODUCER;
+    flags.set(OpenFlags::INCLUDE_XATTRS, features.xattrs);
+    if choices.one_in(8) {
+        flags ^= OpenFlags::from_bits_truncate(choices.any::<u16>().into());
+    }
+    Body::Open(Open {
+        flags,
+        name: b"peer",
+        json: b"",
+    })
+}
+
+pub fn control<'a>((name, setting): (&'a str, &'a str)) -> Body<'a> {
+    Body::Control(Control {
+        name: name.as_bytes(),
+        setting: setting.as_bytes(),
+    })
+}
+
+pub fn stream<'a>(choices: &mut Choices<'a>, info: &PartitionInfo) -> Body<'a> {
+    let high = info.high_seqno.0;
+    let start = choices.pick(&[0, 0, high / 2, high]);
+    let (before, after) = choices.pick(&[(0, 0), (0, 0), (2, 2), (0, 1)]);
+    let end = choices.pick(&[u64::MAX, u64::MAX, high, high + 2]);
+    let uuid = choices.pick(&info.failover_log).uuid;
+    Body::StreamRequest(StreamRequest {
+        flags: match choices.below(8) {
+            ..5 => StreamFlags::empty(),
+            5..7 => StreamFlags::TAKEOVER,
+            _ => StreamFlags::from_bits_truncate(choices.any::<u16>().into()),
+        },
+        start: choices.near(start),
+        end: Seqno(choices.mostly(end)),
+        uuid: choices.mostly(uuid),
+        snapshot_start: choices.near(start.saturating_sub(before)),
+        snapshot_end: choices.near(start + after),
+        json: match choices.below(16) {
+            ..12 => b"",
+            12..14 => ONLY_COLLECTION_8,
+            14 => br#"{"purge_seqno":"9","uid":"1"}"#,
+            _ => choices.bytes(40),
+        },
+    })
+}
+
+pub fn other<'a>(choices: &mut Choices<'a>) -> Body<'a> {
+    match choices.below(8) {
+        ..4 => {
+            let (name, setting) = choices.pick(&CONTROLS);
+            control((choices.mostly(name), choices.mostly(setting)))
+        }
+        4..6 => Body::CloseStream,
+        6 => Body::FailoverLog,
+        _ => Body::GetAllSeqnos {
+            state: None,
+            collection: choices.mostly(None),
+        },
+    }
+}

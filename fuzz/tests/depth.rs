@@ -1,0 +1,59 @@
+//! Even unguided, each target gets past the first checks and into what it is meant to test.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use seqfeed_fuzz::{Reached, consumer, frames, producer, saved_bytes};
+
+const INPUTS: u64 = 500;
+const INPUT_BYTES: usize = 1000;
+
+fn assert_reaches(run: fn(&[u8]) -> Reached, milestones: &str) {
+    let mut counts = BTreeMap::<&str, u64>::new();
+    for seed in 0..INPUTS {
+        let mut input = [0; INPUT_BYTES];
+        Rng::with_seed(seed).fill(&mut input);
+        for milestone in run(&input) {
+            *counts.entry(milestone).or_default() += 1;
+        }
+    }
+    println!("of {INPUTS} inputs: {counts:?}");
+    for milestone in milestones.split(", ") {
+        assert!(counts.contains_key(milestone), "none reached {milestone}");
+    }
+}
+
+#[test]
+fn frames_are_understood_and_refused() {
+    assert_reaches(
+        frames::run,
+        "request, response, bad header, compressed value",
+    );
+}
+
+#[test]
+fn a_producer_streams_and_hands_over() {
+    assert_reaches(
+        producer::run,
+        "memory snapshot, disk snapshot, caught up, tombstone, collection event, prepare, commit, \
+         rollback, full window, stream end, handover",
+    );
+}
+
+#[test]
+fn a_consumer_applies_and_takes_over() {
+    assert_reaches(
+        consumer::run,
+        "whole snapshot, partial snapshot, collection, open prepare, seqno ack, refusal, rewind, \
+         stream end, takeover",
+    );
+}
+
+#[test]
+fn saved_bytes_are_used_and_refused() {
+    assert_reaches(
+        saved_bytes::run,
+        "position, position in a snapshot, positions, topology, open prepare, collection, \
+         partial snapshot, write, state refused, records refused",
+    );
+}
