@@ -6,6 +6,8 @@ mod filter;
 mod position;
 mod positions;
 mod rollback;
+#[cfg(test)]
+mod small_histories;
 
 pub use envelope::DecodeError;
 pub use failover::Branch;
