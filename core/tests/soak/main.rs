@@ -12,6 +12,7 @@
 mod support;
 
 mod data;
+mod held;
 mod host;
 mod paths;
 mod reader;
@@ -28,10 +29,11 @@ use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Engine, Role};
 
 use data::{BUDGET_BYTES, PARTITIONS};
+use held::Held;
 use host::Host;
 use paths::{Path, Paths};
 use replica::Replica;
-use subscriber::{Held, Subscriber};
+use subscriber::Subscriber;
 use watchdog::Watchdog;
 
 const WRITERS: usize = 3;
@@ -129,8 +131,14 @@ fn play(
         drop(to_auditor);
         watchdog.spawn(scope, "auditor".into(), |status| {
             status.set("waiting for the subscribers' batches");
-            subscriber::audit(batches, round);
+            held::audit(batches, round);
         });
+        if round.number.is_multiple_of(3) {
+            watchdog.spawn(scope, "squatter".into(), |status| {
+                status.set("pinning the log while the writers go on");
+                held::squat(round);
+            });
+        }
         let replica_rng = rng.fork();
         watchdog.spawn(scope, "replica".into(), move |status| {
             replica.follow(round, replica_rng, status);

@@ -31,7 +31,9 @@ paths! {
     Rollback,
     StallInSnapshot,
     /// A subscriber held more from memory than it may pin.
-    PinLimit,
+    SubscriptionPinLimit,
+    /// Half of the budget was pinned.
+    EnginePinLimit,
     BatchOnAnotherThread,
     ReplicaConnection,
     ReplicaRollback,

@@ -1,23 +1,23 @@
 //! Subscribers that come, stall and go, and that keep their batches or send them away.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{Receiver, SyncSender};
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 use std::{fmt, thread};
 
 use fastrand::Rng;
 use futures::StreamExt;
 use futures::executor::block_on;
-use seqfeed::{Batch, Event, RecvTimeoutError, Subscription, TryRecvError};
+use seqfeed::{Event, RecvTimeoutError, Subscription, TryRecvError};
 
 use crate::Round;
 use crate::data::{self, Family, PARTITIONS};
+use crate::held::{Held, release_all_but};
 use crate::paths::Path;
 use crate::reader::Reader;
 use crate::watchdog::Status;
 
 const HOARDED_BATCHES: usize = 24;
-const AUDITED_BATCHES: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 enum Face {
@@ -86,7 +86,14 @@ impl Subscriber {
             }
             match visit.habit {
                 Habit::Drop => held.release(),
-                Habit::Hoard => visit.hoard(held, round),
+                Habit::Hoard => {
+                    visit.hoard.push_back(held);
+                    // What has been through a filter is a copy anyway.
+                    if self.only.is_none() && visit.hoards_more_than_it_may_pin() {
+                        round.paths.take(Path::SubscriptionPinLimit);
+                    }
+                    release_all_but(&mut visit.hoard, HOARDED_BATCHES);
+                }
                 Habit::Send => to_auditor.send(held).unwrap(),
             }
             if rng.u8(..150) == 0 {
@@ -176,63 +183,8 @@ impl Visit {
         }
     }
 
-    fn hoard(&mut self, held: Held, round: &Round<'_>) {
-        self.hoard.push_back(held);
+    fn hoards_more_than_it_may_pin(&self) -> bool {
         let from_memory = self.hoard.iter().filter(|held| held.is_from_memory);
-        if from_memory.count() * data::SEGMENT_BYTES > data::PIN_LIMIT_BYTES {
-            round.paths.take(Path::PinLimit);
-        }
-        release_all_but(&mut self.hoard, HOARDED_BATCHES);
+        from_memory.count() * data::SEGMENT_BYTES > data::PIN_LIMIT_BYTES
     }
-}
-
-/// A batch, and what it said when it came.
-pub struct Held {
-    batch: Batch,
-    fingerprint: u32,
-    /// Certainly so, since it has a key twice. Others may be from memory too.
-    is_from_memory: bool,
-}
-
-impl Held {
-    fn new(batch: Batch) -> Self {
-        let mut keys = Vec::from_iter(batch.changes().map(|change| change.key()));
-        keys.sort_unstable();
-        Self {
-            is_from_memory: keys.windows(2).any(|pair| pair[0] == pair[1]),
-            fingerprint: fingerprint(&batch),
-            batch,
-        }
-    }
-
-    fn release(self) {
-        let batch = &self.batch;
-        assert_eq!(fingerprint(batch), self.fingerprint, "{batch:?} changed");
-    }
-}
-
-fn fingerprint(batch: &Batch) -> u32 {
-    let mut hasher = crc32fast::Hasher::new();
-    for change in batch {
-        hasher.update(&change.seqno().0.to_be_bytes());
-        hasher.update(change.key());
-        hasher.update(change.value());
-    }
-    hasher.finalize()
-}
-
-fn release_all_but(held: &mut VecDeque<Held>, newest: usize) {
-    let surplus = held.len().saturating_sub(newest);
-    held.drain(..surplus).for_each(Held::release);
-}
-
-/// Keeps other threads' batches for a while, reads them, and drops them.
-pub fn audit(batches: Receiver<Held>, round: &Round<'_>) {
-    let mut kept = VecDeque::new();
-    for held in batches {
-        round.paths.take(Path::BatchOnAnotherThread);
-        kept.push_back(held);
-        release_all_but(&mut kept, AUDITED_BATCHES);
-    }
-    release_all_but(&mut kept, 0);
 }
