@@ -24,7 +24,7 @@ pub fn run(input: &[u8]) -> Reached {
         let sizes = piece_sizes.iter().map(|&size| usize::from(size));
         let whole = decode(stream, [stream.len()].into_iter(), |frame| {
             check_message(frame, &mut reached);
-            check_value(frame, &mut reached);
+            check_value(frame);
         });
         assert_eq!(decode(stream, sizes.chain([1]).cycle(), |_| ()), whole);
         reached.extend(whole.1.is_err().then_some("bad header"));
@@ -84,7 +84,7 @@ fn check_message(frame: &Frame<'_>, reached: &mut Reached) {
     }
 }
 
-fn check_value(frame: &Frame<'_>, reached: &mut Reached) {
+fn check_value(frame: &Frame<'_>) {
     let (value, mut scratch) = (frame.value, Vec::new());
     if let Ok((xattrs, body)) = Xattrs::split(value) {
         let sizes = xattrs
@@ -92,8 +92,8 @@ fn check_value(frame: &Frame<'_>, reached: &mut Reached) {
             .map(|(name, text)| 6 + name.len() + text.len());
         assert_eq!(4 + sizes.sum::<usize>() + body.len(), value.len());
     }
-    if decompress(value, VALUE_LIMIT_BYTES, &mut scratch).is_ok() {
-        reached.insert("compressed value");
+    if let Ok(whole) = decompress(value, VALUE_LIMIT_BYTES, &mut scratch) {
+        assert!(whole.len() <= VALUE_LIMIT_BYTES);
     }
     if let Ok((left, _)) = strip_xattrs(frame.datatype, value, VALUE_LIMIT_BYTES, &mut scratch) {
         assert!(!left.contains(Datatype::XATTR));

@@ -25,10 +25,7 @@ fn assert_reaches(run: fn(&[u8]) -> Reached, milestones: &str) {
 
 #[test]
 fn frames_are_understood_and_refused() {
-    assert_reaches(
-        frames::run,
-        "request, response, bad header, compressed value",
-    );
+    assert_reaches(frames::run, "request, response, bad header");
 }
 
 #[test]

@@ -79,7 +79,9 @@ impl Replica {
         self.reached.insert(match *event {
             ConsumerEvent::StreamStarted { .. } => "stream",
             ConsumerEvent::StreamEnded { .. } => "stream end",
-            ConsumerEvent::RoleChanged { role, .. } if role == Role::Active => "takeover",
+            ConsumerEvent::RoleChanged {
+                role: Role::Active, ..
+            } => "takeover",
             ConsumerEvent::RoleChanged { .. } => "takeover begun",
             ConsumerEvent::RollingBack { partition, .. } => {
                 self.copies[usize::from(partition)].may_fall = true;
