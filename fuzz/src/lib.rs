@@ -7,6 +7,7 @@ mod node;
 
 pub mod consumer;
 pub mod frames;
+pub mod login;
 pub mod producer;
 pub mod saved_bytes;
 

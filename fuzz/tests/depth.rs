@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use seqfeed_fuzz::{Reached, consumer, frames, producer, saved_bytes};
+use seqfeed_fuzz::{Reached, consumer, frames, login, producer, saved_bytes};
 
 const INPUTS: u64 = 500;
 const INPUT_BYTES: usize = 1000;
@@ -26,6 +26,14 @@ fn assert_reaches(run: fn(&[u8]) -> Reached, milestones: &str) {
 #[test]
 fn frames_are_understood_and_refused() {
     assert_reaches(frames::run, "request, response, bad header");
+}
+
+#[test]
+fn logins_succeed_and_fail_and_requests_follow() {
+    assert_reaches(
+        login::run,
+        "challenge, wrong proof, closed, login, answer, subscription",
+    );
 }
 
 #[test]
