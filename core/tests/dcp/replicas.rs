@@ -353,3 +353,16 @@ fn a_rewind_lets_go_of_a_stalled_readers_view() {
     source.roll_back(0);
     assert_eq!(replica.store.seen().open_views, 0);
 }
+
+#[test]
+fn an_emptied_replica_of_an_empty_source_still_rolls_back_its_own_replica() {
+    let (lost, middle, last) = (Node::active(), Node::replica(), Node::replica());
+    lost.fill(0, 2, 1);
+    drop(Relay::following(&lost, &middle));
+    drop(Relay::following(&lost, &last));
+    let empty = Node::active();
+    let _upstream = Relay::following(&empty, &middle);
+    assert!(middle.info().behind_itself);
+    let _downstream = Relay::following(&middle, &last);
+    assert_eq!((last.high(), last.state()), (0, empty.state()));
+}

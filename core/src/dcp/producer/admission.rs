@@ -152,8 +152,9 @@ fn may_yet_catch_up(epoch: &Epoch, claim: &Claim, high: Seqno) -> bool {
         high: Seqno::MAX,
         purged: epoch.purged(),
     };
-    standing.role.follows()
-        && (high < standing.lost_through || rollback_bound(claim, caught_up).is_none())
+    // An emptied replica waits for seqno 1 even if it has nothing to regain. That may never come.
+    let is_regaining = high.max(Seqno(1)) < standing.lost_through;
+    standing.role.follows() && (is_regaining || rollback_bound(claim, caught_up).is_none())
 }
 
 fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {
