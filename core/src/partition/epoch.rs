@@ -141,6 +141,12 @@ impl Epoch {
         Seqno(self.purged.load(Relaxed))
     }
 
+    /// A replica that was promoted in mid-snapshot has heard of a purge that it never reached.
+    /// Left above `high`, that would send every reader back to zero, again and again.
+    pub(super) fn cap_purge(&mut self, high: Seqno) {
+        self.purged = AtomicU64::new(self.purged().min(high).0);
+    }
+
     pub(crate) fn note_purge(&self, purged: Seqno) {
         self.purged.fetch_max(purged.0, Relaxed);
     }

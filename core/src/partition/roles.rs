@@ -94,6 +94,9 @@ impl PartitionTable {
         self.dismiss_feeder(session.book(partition), partition);
         let mut draft = session.draft(partition)?;
         draft.ending = Ending::Summarised(Progress::default());
+        // What the source had purged beyond this part is no longer of this history.
+        let progress = &mut session.book(partition).ledger.progress;
+        progress.purged = progress.purged.min(draft.high);
         Ok(session.commit(vec![draft]).map(drop)?)
     }
 
@@ -148,9 +151,13 @@ impl PartitionTable {
         }
         tracing::info!(partition, role = %next.role, "a new role or history has been saved");
         lease.mark_synced();
+        let mut epoch = self.epoch(partition).with_standing(next);
+        if epoch.standing.role == Role::Active {
+            epoch.cap_purge(self.head(partition).high());
+        }
         // Locked first, so that no ack to the new epoch is cleared with those to the old.
         let mut board = self.board(partition);
-        self.open(lease, self.epoch(partition).with_standing(next));
+        self.open(lease, epoch);
         let waiters = board.quorum.disown();
         board.quorum.set_topology(topology);
         drop((board, waiters));

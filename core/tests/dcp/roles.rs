@@ -1,8 +1,8 @@
 //! Promotion, and what a change of role waits for.
 
-use seqfeed::dcp::wire::{Body, StreamEndReason, StreamFlags};
+use seqfeed::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, StreamEndReason, StreamFlags};
 use seqfeed::dcp::{ConsumerConfig, ConsumerEvent, StreamFailure};
-use seqfeed::{AdminError, Durability, Edit, Request, Role, Store, Topology, Unavailable};
+use seqfeed::{AdminError, Durability, Edit, Request, Role, Seqno, Store, Topology, Unavailable};
 
 use crate::harness::*;
 
@@ -262,5 +262,29 @@ fn a_replica_emptied_for_a_purge_is_behind_until_it_has_all_that_still_stands() 
             source.say_all([memory(seqno, seqno), mutation(seqno, "k")]);
         }
         assert!(!replica.info().behind_itself);
+    }
+}
+
+#[test]
+fn a_promotion_in_mid_snapshot_forgets_a_purge_that_it_never_reached() {
+    for restarts in [false, true] {
+        let replica = Node::replica();
+        let mut source = Source::streaming(&replica);
+        source.say(Body::Marker(Marker {
+            version: MarkerVersion::V2_2,
+            end: Seqno(9),
+            purge: Seqno(8),
+            flags: MarkerFlags::DISK,
+            ..Marker::default()
+        }));
+        source.mutations(1..=2);
+        drop(source);
+        replica.engine.promote_accepting_loss(0).unwrap();
+        let promoted = if restarts { replica.crashed() } else { replica };
+        promoted.engine.set_role(1, Role::Active).unwrap();
+        let mut feed = promoted.subscribe(promoted.now());
+        promoted.put("k", "v");
+        promoted.evict();
+        assert_eq!(promoted.transcript(&mut feed), "3", "restarts: {restarts}");
     }
 }
