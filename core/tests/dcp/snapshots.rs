@@ -117,6 +117,47 @@ fn a_view_that_is_let_go_extends_its_snapshot_with_a_second_marker() {
     assert_eq!((replica.high(), replica.state()), (9, node.state()));
 }
 
+/// Asks for all of `node` as a peer without collections, and stalls after the first marker until
+/// the view has been let go and `meanwhile` has run. Returns what comes from then on.
+fn read_across_views(node: &Node, meanwhile: impl Fn()) -> (Client<'_>, String) {
+    let window = [("connection_buffer_size", "1")];
+    let mut client = Client::with(node, Features::NONE, OpenFlags::empty(), &window);
+    let first = client.stream(from(0, 0));
+    node.pass(Duration::from_secs(61));
+    meanwhile();
+    client.put(control("connection_buffer_size", "0"));
+    let rest = client.hear().replace("CONTROL SUCCESS", &first);
+    (client, rest)
+}
+
+#[test]
+fn a_snapshot_that_is_complete_before_its_view_is_not_extended() {
+    let node = Node::new(tiny(1));
+    node.fill(0, 2, 250);
+    for index in 0..30 {
+        let key = [index];
+        node.write(0, &[in_collection(8, Edit::put(&key, &[0; 250]))], Synced);
+    }
+    let node = node.crashed();
+    let (_, heard) = read_across_views(&node, || _ = node.put("k", "v"));
+    assert_eq!(heard, "disk 0-2, put 1, put 2, disk 3-33, put 33");
+}
+
+#[test]
+fn a_snapshot_whose_last_change_is_purged_is_extended_by_the_next() {
+    let node = Node::new(tiny(1));
+    node.fill(0, 8, 250);
+    node.delete("gone");
+    let node = node.crashed();
+    let (mut client, heard) = read_across_views(&node, || _ = node.engine.purge(0, Seqno(9)));
+    assert!(
+        heard.starts_with("disk 0-9") && heard.ends_with("put 8"),
+        "{heard}"
+    );
+    node.put("k", "v");
+    assert_eq!(client.hear(), "memory 0-10, put 10");
+}
+
 fn first_marker(frames: &[Bytes]) -> Marker {
     let bytes = frames
         .iter()

@@ -116,9 +116,11 @@ impl Encoder<'_> {
         if batch.is_consistent() || self.state.staged == before {
             self.advance_to(batch.position().seqno());
         }
-        if batch.is_consistent() {
-            self.finish(view.high);
-        }
+        // A marker that ends at the peer's last change is complete before its view is.
+        self.finish(match batch.is_consistent() {
+            true => view.high,
+            false => self.state.staged,
+        });
         Ok(())
     }
 
@@ -210,9 +212,10 @@ impl Encoder<'_> {
         }
     }
 
-    /// The stream is consistent at `seqno`. Until it has sent a marker, the request's start stands.
+    /// Has the next marker start after `seqno`, if the last one has been completed. Otherwise the
+    /// next extends it. Until there has been one, the request's start stands.
     fn finish(&mut self, seqno: Seqno) {
-        if self.state.has_marked {
+        if self.state.has_marked && self.state.staged >= self.state.marker_end {
             self.state.next_start = Seqno(seqno.0 + 1);
         }
     }
