@@ -1,0 +1,95 @@
+//! Runs the [simulation] over a range of seeds.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `SIM_FIRST_SEED` | Where to start | 0 |
+//! | `SIM_SEEDS` | How many seeds to run | a quick batch |
+//! | `SIM_TRACE` | If set, print every step of every seed | |
+
+mod simulation;
+
+use std::env;
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use simulation::{Dice, Report};
+
+/// Enough to reach every rare path.
+const QUICK_BATCH: u64 = 400;
+const MAX_FAILURES: usize = 10;
+
+fn setting(name: &str, default: u64) -> u64 {
+    env::var(name).map_or(default, |text| {
+        (text.parse()).unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}"))
+    })
+}
+
+fn trace_of(dice: Dice<'_>) -> String {
+    let mut report = Report::default();
+    report.trace = Some(String::new());
+    simulation::run(dice, &mut report);
+    report.trace.unwrap()
+}
+
+#[test]
+fn every_seed_keeps_the_invariants() {
+    let (first, count) = (
+        setting("SIM_FIRST_SEED", 0),
+        setting("SIM_SEEDS", QUICK_BATCH),
+    );
+    let (mut report, began) = (Report::default(), Instant::now());
+    let traces = env::var_os("SIM_TRACE").is_some();
+    let mut failed = Vec::new();
+    for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
+        report.trace = traces.then(String::new);
+        let run = || simulation::run(Dice::from_seed(seed), &mut report);
+        let outcome = catch_unwind(AssertUnwindSafe(run));
+        print!("{}", report.trace.take().unwrap_or_default());
+        if outcome.is_err() {
+            println!(
+                "Seed {seed} failed. To replay it: SIM_FIRST_SEED={seed} SIM_SEEDS=1 SIM_TRACE=1 \
+                 cargo test -p seqfeed --test sim every_seed"
+            );
+            failed.push(seed);
+            if failed.len() == MAX_FAILURES {
+                break;
+            }
+        }
+    }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    // Not `println!`, which the harness would hide.
+    let time = began.elapsed();
+    writeln!(
+        io::stdout(),
+        "\n{count} seeds from {first}, in {time:.1?}:\n{report}"
+    )
+    .unwrap();
+    if count >= QUICK_BATCH {
+        let missed = Vec::from_iter(report.paths().filter(|&(_, count)| count == 0));
+        assert!(missed.is_empty(), "never reached: {missed:?}");
+    }
+}
+
+#[test]
+fn a_seed_replays_step_for_step() {
+    let traces = [0, 1, 2, 3, 4, 5].map(|seed| trace_of(Dice::from_seed(seed)));
+    for (seed, trace) in (0..).zip(&traces) {
+        assert!(
+            *trace == trace_of(Dice::from_seed(seed)),
+            "seed {seed} took another course"
+        );
+    }
+    assert!(traces.windows(2).all(|pair| pair[0] != pair[1]));
+}
+
+#[test]
+fn bytes_replay_too_and_end_the_run_when_they_are_spent() {
+    let mut bytes = [0; 4096];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    let [none, few, all] =
+        [0, 200, bytes.len()].map(|len| trace_of(Dice::from_bytes(&bytes[..len])));
+    assert!(all == trace_of(Dice::from_bytes(&bytes)));
+    let writes = [none, few, all].map(|trace| trace.matches(" writes, ").count());
+    assert!(writes[0] == 0 && writes[1] < writes[2], "{writes:?}");
+}

@@ -1,0 +1,228 @@
+//! What a host does with its engine: transactions, syncs, synchronous writes, collections, purges.
+
+use std::time::Duration;
+
+use seqfeed::DurabilityLevel::{Majority, MajorityAndPersistOnActive, PersistOnMajority};
+use seqfeed::{Durability, Op, PartitionId, Requirement, Role, Seqno, StageError, Store};
+
+use super::World;
+use super::audit::Cause;
+use super::bell::Bell;
+use super::invariant::{broken, check};
+use super::node::{NODES, NodeId};
+use super::report::{Path, trace};
+use super::state::{COLLECTIONS, Commit, Version, Write};
+use super::sync_writes::{Proposal, Waiter};
+
+/// How a host's transaction goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    Publish,
+    /// Subscribers and backfills run between the commit and the publish.
+    PublishLate,
+    Abort,
+    /// The commit may or may not have happened, so the transaction is dropped.
+    Unknown,
+}
+
+impl World<'_, '_> {
+    fn draw_write(&mut self) -> Write {
+        self.last_write_id += 1;
+        Write::draw(self.last_write_id, self.dice)
+    }
+
+    /// Nearly always the active copy. Any other must refuse.
+    fn draw_target(&mut self, partition: PartitionId) -> NodeId {
+        let active = (0..NODES).find(|&id| self.nodes[id].role(partition) == Some(Role::Active));
+        let active = active.filter(|_| !self.dice.one_in(16));
+        active.unwrap_or_else(|| self.dice.below(NODES))
+    }
+
+    pub(super) fn transact(&mut self, partition: PartitionId, ending: Ending) {
+        let id = self.draw_target(partition);
+        if ending == Ending::PublishLate {
+            // The engine's own writes would wait for the host's lock, so none may be due.
+            while self.step(id) {}
+        }
+        let Some(process) = &self.nodes[id].process else {
+            return;
+        };
+        let handle = process.partitions[usize::from(partition)].clone();
+        let (begun, role) = (handle.begin(), self.nodes[id].role(partition));
+        check!(
+            Roles,
+            begun.is_ok() == (role == Some(Role::Active)),
+            "n{id} p{partition} is {role:?}, and a transaction gets {begun:?}"
+        );
+        let Ok(mut transaction) = begun else {
+            return;
+        };
+
+        let (store, mut commit) = (self.nodes[id].store.clone(), Commit::default());
+        let before = store.image(partition);
+        for _ in 0..self.dice.pick(&[1, 1, 1, 2, 3, 8]) {
+            let write = self.draw_write();
+            let seqno = Seqno(transaction.last_seqno().0 + self.dice.pick(&[1, 1, 1, 1, 1, 3]));
+            let staged =
+                self.nodes[id].without_the_store(|| transaction.stage_at(seqno, write.edit()));
+            let is_locked = self.sync_writes.is_locked(&before.state, write.key);
+            let is_dropped = before.state.dropped.contains(&write.key.collection);
+            match staged {
+                Ok(()) if !is_locked && !is_dropped => {
+                    commit.changes.push(Version { seqno, write })
+                }
+                Err(StageError::SyncWriteInProgress) if is_locked => {}
+                Err(StageError::CollectionDropped(_)) if is_dropped => {}
+                _ => broken!(SyncWrites, "{write:?} got {staged:?} in {:?}", before.state),
+            }
+        }
+        if ending == Ending::Abort || commit.changes.is_empty() {
+            return transaction.abort();
+        }
+
+        let durability = self.dice.pick(&[Durability::Synced, Durability::Buffered]);
+        trace!(
+            self.report,
+            "n{id} p{partition} writes, {durability:?}, {ending:?}"
+        );
+        commit.high = transaction.last_seqno();
+        if ending != Ending::Unknown || self.dice.one_in(2) {
+            let disk = &mut store.device().disk;
+            disk.commit(partition, commit, false);
+            if durability == Durability::Synced {
+                disk.sync(partition);
+            }
+        }
+        if ending == Ending::Unknown {
+            self.report.count(Path::CommitAmbiguous);
+            drop(transaction);
+            return self.audit(id, Cause::Write);
+        }
+        if ending == Ending::PublishLate {
+            self.read_during_a_commit(id);
+        }
+        let process = self.nodes[id].process.as_mut().expect("it is up");
+        if durability == Durability::Buffered {
+            process.buffered.push(partition);
+        }
+        let holes = process.engine.stats().holes;
+        self.nodes[id].without_the_store(|| transaction.publish(durability));
+        let engine = self.nodes[id].engine().expect("it is up");
+        self.report
+            .count_if(Path::Hole, engine.stats().holes > holes);
+        self.audit(id, Cause::Write);
+    }
+
+    /// There is no audit meanwhile, so a subscriber that is given the commit fails its check.
+    fn read_during_a_commit(&mut self, id: NodeId) {
+        let views = self.nodes[id].store.device().open_views;
+        for index in 0..self.readers.len() {
+            if self.readers[index].node() == Some(id) && self.readers[index].is_ready() {
+                self.poll_reader(index);
+            }
+        }
+        self.nodes[id].step_unaudited(self.now);
+        let has_opened_one = self.nodes[id].store.device().open_views > views;
+        self.report.count_if(Path::ViewAheadOfLog, has_opened_one);
+    }
+
+    /// The host's group sync. It may report the sync only with its next.
+    pub(super) fn sync(&mut self, id: NodeId, reports_late: bool) {
+        let node = &mut self.nodes[id];
+        let Some(process) = &mut node.process else {
+            return;
+        };
+        trace!(self.report, "n{id} syncs {:?}", process.buffered);
+        let points = process.buffered.iter();
+        let points =
+            points.map(|&partition| process.partitions[usize::from(partition)].sync_point());
+        let points = Vec::from_iter(points);
+        let mut due = std::mem::take(&mut process.unreported);
+        if !points.is_empty() && node.store.sync().is_ok() {
+            process.buffered.clear();
+            match reports_late {
+                true => process.unreported = points,
+                false => due.extend(points),
+            }
+        }
+        due.into_iter().rev().for_each(|point| point.mark_durable());
+        self.audit(id, Cause::Admin);
+    }
+
+    fn draw_proposal(&mut self, partition: PartitionId) -> Proposal {
+        let mut write = self.draw_write();
+        if write.op == Op::Expire {
+            write.op = Op::Delete;
+        }
+        Proposal {
+            partition,
+            write,
+            level: (self.dice).pick(&[Majority, MajorityAndPersistOnActive, PersistOnMajority]),
+            timeout: self
+                .dice
+                .pick(&[None, Some(1), Some(30)])
+                .map(Duration::from_secs),
+        }
+    }
+
+    /// Starts one write or a few, in one commit.
+    pub(super) fn write_synchronously(&mut self, partition: PartitionId) {
+        let id = self.draw_target(partition);
+        let mut proposals = vec![self.draw_proposal(partition)];
+        while proposals.len() < 4 && self.dice.one_in(4) {
+            let partition = self.dice.below(self.partitions.into()) as PartitionId;
+            proposals.push(self.draw_proposal(partition));
+        }
+        let Some(engine) = self.nodes[id].engine() else {
+            return;
+        };
+        if let Ok(mut prepares) = engine.begin_prepares() {
+            proposals.retain(
+                |&Proposal {
+                     partition,
+                     write,
+                     level,
+                     timeout,
+                 }| {
+                    let added =
+                        prepares.add(partition, write.edit(), Requirement::new(level, timeout));
+                    let waiter = |future| Waiter {
+                        node: id,
+                        write_id: write.id,
+                        future,
+                        bell: Bell::new(),
+                    };
+                    added
+                        .map(|future| self.sync_writes.waiters.push(waiter(future)))
+                        .is_ok()
+                },
+            );
+            // After an error the writers must be told too, through their futures.
+            let committed = prepares.commit();
+            trace!(self.report, "n{id} prepares {proposals:?}: {committed:?}");
+        }
+        self.audit(id, Cause::Prepares(&proposals));
+    }
+
+    /// A refusal is as good as a change: the model goes by what reaches the store.
+    pub(super) fn change_collection(&mut self, id: NodeId) {
+        let (collection, drops) = (self.dice.pick(&COLLECTIONS), self.dice.one_in(3));
+        trace!(
+            self.report,
+            "n{id} changes collection {collection}, dropping: {drops}"
+        );
+        self.call(id, Cause::Write, |engine| match drops {
+            true => engine.drop_collection(collection),
+            false => engine.create_collection(collection, "name"),
+        });
+    }
+
+    pub(super) fn purge(&mut self, id: NodeId, partition: PartitionId) {
+        let high = self.nodes[id].store.image(partition).state.high;
+        let through = Seqno(high.0.saturating_sub(self.dice.pick(&[0, 0, 3, 10])));
+        trace!(self.report, "n{id} p{partition} purges through {through}");
+        self.call(id, Cause::Admin, |engine| engine.purge(partition, through));
+        let purged = &mut self.model.ever_purged[usize::from(partition)];
+        *purged = through.max(*purged);
+    }
+}

@@ -1,0 +1,118 @@
+//! The truth: every state that a partition has had, on every branch, with nothing ever forgotten.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use seqfeed::{Branch, Seqno};
+
+use super::invariant::{broken, check};
+use super::state::{Commit, State, Version};
+
+/// The end of a transaction. Branches that share it hold the same `Rc`.
+#[derive(Default)]
+pub(super) struct Point {
+    pub state: State,
+    changes: Vec<Version>,
+}
+
+pub(super) struct Model {
+    /// Each branch's points from seqno zero on, by uuid.
+    branches: BTreeMap<u64, Vec<Rc<Point>>>,
+    /// For each partition, the highest seqno through which any copy may have been purged.
+    pub ever_purged: Vec<Seqno>,
+}
+
+/// The branch of `log` that a copy at `seqno` is on.
+pub(super) fn branch_at(log: &[Branch], seqno: Seqno) -> u64 {
+    let begun = log.iter().find(|branch| branch.start <= seqno);
+    begun.map_or(0, |branch| branch.uuid)
+}
+
+impl Model {
+    /// Uuid zero stands for the empty history, which every other comes from.
+    pub fn new(partitions: u16) -> Self {
+        Self {
+            branches: [(0, vec![Rc::default()])].into(),
+            ever_purged: vec![Seqno::ZERO; partitions.into()],
+        }
+    }
+
+    fn points(&self, uuid: u64) -> &[Rc<Point>] {
+        let points = self.branches.get(&uuid);
+        points.unwrap_or_else(|| broken!(History, "no node has had the branch {uuid:x}"))
+    }
+
+    /// Those at or above `seqno`.
+    pub fn points_from(&self, uuid: u64, seqno: Seqno) -> &[Rc<Point>] {
+        let points = self.points(uuid);
+        &points[points.partition_point(|point| point.state.high < seqno)..]
+    }
+
+    pub fn find(&self, uuid: u64, seqno: Seqno) -> Option<&Rc<Point>> {
+        let next = self.points_from(uuid, seqno).first();
+        next.filter(|point| point.state.high == seqno)
+    }
+
+    /// For a seqno that the engine has called consistent.
+    pub fn point(&self, uuid: u64, seqno: Seqno) -> &Rc<Point> {
+        self.find(uuid, seqno)
+            .unwrap_or_else(|| broken!(Snapshots, "no transaction of {uuid:x} ends at {seqno}"))
+    }
+
+    pub fn tip(&self, uuid: u64) -> &Rc<Point> {
+        self.points(uuid).last().expect("it has seqno zero")
+    }
+
+    pub fn passes_through(&self, uuid: u64, point: &Rc<Point>) -> bool {
+        self.find(uuid, point.state.high)
+            .is_some_and(|ours| Rc::ptr_eq(ours, point))
+    }
+
+    pub fn has_change(&self, uuid: u64, version: &Version) -> bool {
+        let point = self.points_from(uuid, version.seqno).first();
+        point.is_some_and(|point| point.changes.contains(version))
+    }
+
+    /// Takes in the new branches of a failover log, and checks the old ones.
+    pub fn learn(&mut self, log: &[Branch]) {
+        let mut parent = 0;
+        for &Branch { uuid, start } in log.iter().rev() {
+            let fork = self.point(parent, start);
+            if self.branches.contains_key(&uuid) {
+                let agrees = self.passes_through(uuid, fork);
+                check!(History, agrees, "{uuid:x} has another past in {log:x?}");
+            } else {
+                let shared = self.points(parent).iter();
+                let shared = shared.take_while(|point| point.state.high <= start);
+                self.branches.insert(uuid, shared.cloned().collect());
+            }
+            parent = uuid;
+        }
+    }
+
+    /// Records a transaction that an active copy has committed on top of seqno `after`.
+    pub fn append(&mut self, uuid: u64, after: Seqno, commit: Commit) {
+        let mut state = self.tip(uuid).state.clone();
+        check!(
+            History,
+            state.high == after && after < commit.high,
+            "{uuid:x} is at {}, and was written from {after} to {}",
+            state.high,
+            commit.high
+        );
+        state.apply(&commit);
+        self.push(uuid, state, commit.changes);
+    }
+
+    /// Records that part of a snapshot has been made the first transaction of a branch.
+    pub fn adopt(&mut self, uuid: u64, state: &State) {
+        let start = self.tip(uuid).state.high;
+        let changes = state.versions.values().filter(|v| v.seqno > start);
+        self.push(uuid, state.clone(), changes.copied().collect());
+    }
+
+    fn push(&mut self, uuid: u64, state: State, changes: Vec<Version>) {
+        let points = self.branches.entry(uuid).or_default();
+        points.push(Rc::new(Point { state, changes }));
+    }
+}

@@ -1,0 +1,211 @@
+//! Writes, and the state of a partition, as small plain values.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use seqfeed::dcp::wire::Document;
+use seqfeed::{Change, Edit, Metadata, Op, Seqno};
+
+use super::Dice;
+
+/// Few, so that keys are often written again.
+const NAMES: [&str; 8] = ["a0", "a1", "a2", "a3", "b0", "b1", "b2", "b3"];
+pub(super) const COLLECTIONS: [u32; 2] = [8, 9];
+
+/// Every value is a stretch of this.
+static PATTERN: [u8; 4096] = {
+    let (mut pattern, mut at) = ([0; 4096], 0);
+    while at < pattern.len() {
+        pattern[at] = (at * at / 7 + at) as u8;
+        at += 1;
+    }
+    pattern
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    pub collection: u32,
+    name: u8,
+}
+
+impl Key {
+    pub fn name(self) -> &'static str {
+        NAMES[usize::from(self.name)]
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.collection, self.name())
+    }
+}
+
+/// An edit. Its value and its metadata follow from its id, which no other has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Write {
+    pub key: Key,
+    pub op: Op,
+    pub id: u32,
+    value_bytes: usize,
+}
+
+impl Write {
+    /// Stands for an edit that nobody made, so it matches nothing in the model.
+    const GARBLED: u32 = 0;
+
+    pub fn draw(id: u32, dice: &mut Dice<'_>) -> Self {
+        let key = Key {
+            collection: dice.pick(&[0, 0, 0, 0, COLLECTIONS[0], COLLECTIONS[1]]),
+            name: dice.below(NAMES.len()) as u8,
+        };
+        let op = dice.pick(&[Op::Put, Op::Put, Op::Put, Op::Put, Op::Delete, Op::Expire]);
+        // Against segments of 1 KiB and chunks of 256 bytes.
+        let value_bytes = match op {
+            Op::Put => dice.pick(&[0, 8, 8, 100, 100, 100, 300, 300, 700, 2500]),
+            _ => 0,
+        };
+        Self {
+            key,
+            op,
+            id,
+            value_bytes,
+        }
+    }
+
+    pub fn edit(&self) -> Edit<'static> {
+        let mut metadata = Metadata::default();
+        metadata.collection = self.key.collection;
+        (metadata.cas, metadata.revision) = (self.id.into(), u64::from(self.id) + 1);
+        // The wire has no flags for a tombstone.
+        metadata.flags = if self.op == Op::Put { !self.id } else { 0 };
+        let value = &PATTERN[self.id as usize % 1024..][..self.value_bytes];
+        Edit::new(self.op, self.key.name().as_bytes(), value).with_metadata(metadata)
+    }
+}
+
+impl fmt::Debug for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {:?} #{}", self.op, self.key, self.id)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Version {
+    pub seqno: Seqno,
+    pub write: Write,
+}
+
+impl Version {
+    pub fn of(op: Op, document: &Document<'_>) -> Self {
+        let mut metadata = Metadata::default();
+        (metadata.collection, metadata.flags) = (document.collection, document.flags);
+        (metadata.cas, metadata.revision) = (document.cas, document.revision);
+        let edit = Edit::new(op, document.key, document.value).with_metadata(metadata);
+        edit.at(document.seqno).into()
+    }
+
+    pub fn change(&self) -> Change<'static> {
+        self.write.edit().at(self.seqno)
+    }
+}
+
+impl From<Change<'_>> for Version {
+    fn from(change: Change<'_>) -> Self {
+        let name = NAMES
+            .iter()
+            .position(|name| name.as_bytes() == change.key());
+        let mut write = Write {
+            key: Key {
+                collection: change.metadata().collection,
+                name: name.unwrap_or_default() as u8,
+            },
+            op: change.op(),
+            id: change.metadata().cas as u32,
+            value_bytes: change.value().len().min(PATTERN.len() - 1024),
+        };
+        if write.edit() != change.edit() {
+            write.id = Write::GARBLED;
+        }
+        Self {
+            seqno: change.seqno(),
+            write,
+        }
+    }
+}
+
+impl fmt::Debug for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} at {}", self.write, self.seqno)
+    }
+}
+
+/// One of the engine's records. That of a prepare is the same on every copy, and like no other.
+pub(super) type Record = Arc<[u8]>;
+
+/// One atomic write to a partition.
+#[derive(Clone, Default)]
+pub(super) struct Commit {
+    pub changes: Vec<Version>,
+    pub dropped: Vec<u32>,
+    pub records: Vec<(u64, Option<Record>)>,
+    pub high: Seqno,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct State {
+    pub versions: BTreeMap<Key, Version>,
+    pub dropped: BTreeSet<u32>,
+    pub records: BTreeMap<u64, Record>,
+    pub high: Seqno,
+}
+
+impl State {
+    pub fn apply(&mut self, commit: &Commit) {
+        let changes = commit.changes.iter();
+        self.versions
+            .extend(changes.map(|&version| (version.write.key, version)));
+        for &id in &commit.dropped {
+            self.dropped.insert(id);
+            self.versions.retain(|key, _| key.collection != id);
+        }
+        for (key, record) in &commit.records {
+            match record {
+                Some(record) => self.records.insert(*key, Arc::clone(record)),
+                None => self.records.remove(key),
+            };
+        }
+        self.high = commit.high;
+    }
+
+    /// Tombstones are left out, because each copy purges its own.
+    pub fn values(&self) -> impl Iterator<Item = &Version> + Clone {
+        self.versions
+            .values()
+            .filter(|version| version.write.op == Op::Put)
+    }
+
+    /// Open prepares and collection events, by seqno. Record zero is each copy's own progress.
+    pub fn entries(&self) -> impl Iterator<Item = (Seqno, &Record)> {
+        self.records
+            .range(1..)
+            .map(|(&seqno, record)| (Seqno(seqno), record))
+    }
+
+    pub fn matches(&self, other: &Self) -> bool {
+        self.values().eq(other.values())
+            && self.entries().eq(other.entries())
+            && self.dropped == other.dropped
+    }
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("State")
+            .field("high", &self.high.0)
+            .field("values", &Vec::from_iter(self.values()))
+            .field("entries", &Vec::from_iter(self.entries().map(|e| e.0.0)))
+            .field("dropped", &self.dropped)
+            .finish()
+    }
+}

@@ -1,0 +1,184 @@
+//! A [`Store`] on a simulated disk, which fails when it is told to.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use seqfeed::{
+    BoxError, Chunk, CollectionChange, PartitionId, Scanned, Seqno, Store, Update, View, Writer,
+};
+
+use super::disk::{Disk, Image};
+use super::state::Commit;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    /// The call fails, and does nothing.
+    Refuse,
+    /// The call takes effect, and fails all the same.
+    LoseReply,
+    /// No call does anything any more. This is a crash in the middle of an operation.
+    PowerCut,
+}
+
+#[derive(Default)]
+pub(super) struct Device {
+    pub disk: Disk,
+    /// A fault, and how many calls succeed before it.
+    pub fault: Option<(Fault, usize)>,
+    pub has_no_power: bool,
+    pub rewind_overshoot: usize,
+    pub calls: u64,
+    pub open_views: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct SimStore(Arc<Mutex<Device>>);
+
+impl SimStore {
+    pub fn new(partitions: u16, rewind_overshoot: usize) -> Self {
+        Self(Arc::new(Mutex::new(Device {
+            disk: Disk::new(partitions),
+            rewind_overshoot,
+            ..Device::default()
+        })))
+    }
+
+    pub fn device(&self) -> MutexGuard<'_, Device> {
+        // Views are dropped while a failed check unwinds.
+        self.0.lock().unwrap_or_else(|poison| poison.into_inner())
+    }
+
+    pub fn image(&self, partition: PartitionId) -> Arc<Image> {
+        Arc::clone(self.device().disk.slot(partition).image())
+    }
+
+    fn call<T>(&self, work: impl FnOnce(&mut Device) -> T) -> Result<T, BoxError> {
+        let device = &mut *self.device();
+        device.calls += 1;
+        let due = device.fault.take_if(|(_, calls_left)| *calls_left == 0);
+        if let Some((_, calls_left)) = &mut device.fault {
+            *calls_left -= 1;
+        }
+        match due {
+            _ if device.has_no_power => {}
+            None => return Ok(work(device)),
+            Some((Fault::Refuse, _)) => {}
+            Some((Fault::LoseReply, _)) => drop(work(device)),
+            Some((Fault::PowerCut, _)) => device.has_no_power = true,
+        }
+        Err("an injected fault".into())
+    }
+}
+
+impl Store for SimStore {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        self.call(|device| {
+            let slots = (0..).zip(&device.disk.slots);
+            let states = slots.filter_map(|(id, slot)| Some((id, slot.engine_state.clone()?)));
+            states.collect()
+        })
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        // A call for each, since a crash may keep some and not others.
+        states.iter().try_for_each(|(id, state)| {
+            self.call(|device| device.disk.slot(*id).engine_state = Some(state.clone()))
+        })
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        self.call(|Device { disk, .. }| {
+            (0..disk.slots.len() as PartitionId).for_each(|partition| disk.sync(partition));
+        })
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        let image = self.call(|device| Arc::clone(device.disk.slot(partition).image()))?;
+        self.device().open_views += 1;
+        Ok(Box::new(SimView { store: self, image }))
+    }
+
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        self.call(|device| device.disk.purge(partition, through))
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        self.call(|device| {
+            device.disk.rewind(partition, Seqno::ZERO, usize::MAX);
+            device.disk.sync(partition);
+        })
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        self.call(|_| ())?;
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Writer for SimStore {
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
+        // A call for each, since only a single update has to be atomic.
+        updates.iter().try_for_each(|update| {
+            let dropped = update.collections.iter().filter_map(|change| match change {
+                CollectionChange::Created { .. } => None,
+                CollectionChange::Dropped { id } => Some(*id),
+            });
+            let records = (update.records.iter())
+                .map(|(key, record)| (*key, record.as_deref().map(Arc::from)));
+            let commit = Commit {
+                changes: update.changes.iter().map(|&change| change.into()).collect(),
+                dropped: dropped.collect(),
+                records: records.collect(),
+                high: update.high_seqno,
+            };
+            self.call(|device| (device.disk).commit(update.partition, commit, !update.consistent))
+        })
+    }
+
+    fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
+        self.call(|device| (device.disk).rewind(partition, bound, device.rewind_overshoot))
+    }
+}
+
+struct SimView<'a> {
+    store: &'a SimStore,
+    image: Arc<Image>,
+}
+
+impl View for SimView<'_> {
+    fn high_seqno(&self) -> Seqno {
+        self.image.state.high
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.image.purged
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        self.store.call(|_| ())?;
+        let versions = self.image.state.versions.values();
+        let mut rest = Vec::from_iter(versions.filter(|version| version.seqno > after));
+        rest.sort_unstable_by_key(|version| version.seqno);
+        for version in rest {
+            if chunk.is_full() {
+                return Ok(Scanned::Part);
+            }
+            chunk.push(version.change());
+        }
+        Ok(Scanned::All)
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        let records = self.image.state.records.iter();
+        self.store.call(|_| {
+            records
+                .map(|(&key, record)| (key, record.to_vec()))
+                .collect()
+        })
+    }
+}
+
+impl Drop for SimView<'_> {
+    fn drop(&mut self) {
+        self.store.device().open_views -= 1;
+    }
+}
