@@ -1,0 +1,3 @@
+# A stream goes on from memory although the next change is only in the store.
+# File: log/cursor.rs
+s/pin.base()) > after {/pin.base()).0 > after.0 + u64::from(MUTATED) {/
