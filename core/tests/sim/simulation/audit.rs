@@ -145,6 +145,9 @@ impl World<'_, '_> {
             "n{id} p{partition} is active at {high}, on a branch that was written to {tip}"
         );
         self.sync_writes.audit_copy(id, partition, info, truth);
+        if role == Role::Active && self.plans[usize::from(partition)].may_be_active(id) {
+            self.active_logs[usize::from(partition)].clone_from(&info.failover_log);
+        }
     }
 
     /// Not part of the audit of one node: the coordinator gets to shut out one that has just started.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use seqfeed::Role;
+
 use super::audit::Cause;
 use super::host::Ending;
 use super::link::Part;
@@ -28,7 +30,8 @@ pub(super) enum Action {
     StartMove,
     UndoMove,
     FailOver,
-    DeleteReplica,
+    SetRole,
+    DeletePartition,
     ReopenStream,
     ForgeRefusal,
     Cut,
@@ -49,7 +52,7 @@ const ALWAYS: [(Action, usize); 4] = [
     (Action::Sync, 3),
 ];
 
-const SOMETIMES: [(Action, usize); 25] = [
+const SOMETIMES: [(Action, usize); 26] = [
     (Action::Transact(Ending::PublishLate), 3),
     (Action::Transact(Ending::Abort), 1),
     (Action::Transact(Ending::Unknown), 1),
@@ -64,7 +67,8 @@ const SOMETIMES: [(Action, usize); 25] = [
     (Action::StartMove, 3),
     (Action::UndoMove, 1),
     (Action::FailOver, 1),
-    (Action::DeleteReplica, 1),
+    (Action::SetRole, 1),
+    (Action::DeletePartition, 1),
     (Action::ReopenStream, 3),
     (Action::ForgeRefusal, 1),
     (Action::Cut, 2),
@@ -112,6 +116,7 @@ impl World<'_, '_> {
         let (node, reader) = (self.dice.below(NODES), self.dice.below(self.readers.len()));
         let plan = *self.plan(partition);
         let is_up = self.nodes[node].process.is_some();
+        let is_moving = plan.moving_to.is_some() && plan.may_be_active(node);
         match action {
             Action::Transact(ending) => self.transact(partition, ending),
             Action::WriteSynchronously => self.write_synchronously(partition),
@@ -138,7 +143,14 @@ impl World<'_, '_> {
             Action::StartMove => self.start_move(partition, node),
             Action::UndoMove => self.end_move(partition, false),
             Action::FailOver => self.fail_over(partition),
-            Action::DeleteReplica if !plan.may_be_active(node) => {
+            Action::SetRole if !is_moving => {
+                let role = self.dice.pick(&[Role::Replica, Role::Pending, Role::Dead]);
+                trace!(self.report, "n{node} p{partition} is made {role}");
+                self.call(node, Cause::Admin, |engine| {
+                    engine.set_role(partition, role)
+                });
+            }
+            Action::DeletePartition if !is_moving => {
                 trace!(self.report, "n{node} p{partition} is deleted");
                 self.call(node, Cause::Admin, |engine| {
                     engine.delete_partition(partition)
@@ -199,7 +211,7 @@ impl World<'_, '_> {
                 self.nodes[node].backup = Some(backup);
             }
             Action::Restore => self.restore(node),
-            Action::DeleteReplica | Action::Crash => {}
+            Action::SetRole | Action::DeletePartition | Action::Crash => {}
         }
     }
 

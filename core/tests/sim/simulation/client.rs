@@ -1,26 +1,23 @@
 //! Somebody else's DCP client: it reads one partition off the wire, takes no part in synchronous
 //! writes, and may know nothing of collections.
 
-use std::task::Poll;
 use std::time::Instant;
 
 use seqfeed::dcp::wire::{
-    Body, Control, Decoder, Document, Frame, Kind, ManifestChange, Opcode, Open, OpenFlags,
-    Request, Response, ResponseBody, Status, StreamEndReason, StreamRequest,
+    Body, Decoder, Document, Frame, Kind, ManifestChange, Opcode, Request, Response, ResponseBody,
+    Status, StreamEndReason, StreamRequest,
 };
-use seqfeed::dcp::{Features, Producer, ProducerConfig};
-use seqfeed::{Branch, Engine, Op, PartitionId, Seqno};
+use seqfeed::{Engine, Op, PartitionId, Seqno};
 
 use super::Dice;
-use super::bell::Bell;
 use super::invariant::{broken, check};
-use super::link::{describe, each_frame};
+use super::link::describe;
 use super::mirror::Filter;
 use super::model::{Model, branch_at};
 use super::node::NodeId;
 use super::report::{Path, Report, trace};
+use super::session::Session;
 use super::state::{COLLECTIONS, Commit, State, Version};
-use super::tap::Tap;
 
 /// What a client saves, with every message.
 #[derive(Clone, Debug, Default)]
@@ -38,38 +35,6 @@ pub(super) struct Client {
     /// Its progress at the end of each snapshot.
     checkpoints: Vec<Progress>,
     pub session: Option<Session>,
-}
-
-/// A connection with one stream. Both go when the stream ends, or is refused.
-pub(super) struct Session {
-    pub node: NodeId,
-    producer: Producer,
-    pub bell: Bell,
-    unread: Vec<u8>,
-    tap: Tap,
-    failover_log: Vec<Branch>,
-    marker: (Seqno, Seqno),
-}
-
-impl Session {
-    pub fn is_ready(&self) -> bool {
-        self.bell.has_rung() || !self.unread.is_empty()
-    }
-
-    fn send(&mut self, vbucket: PartitionId, body: Body<'_>, now: Instant, report: &mut Report) {
-        let (mut bytes, opaque, stream_id) = (Vec::new(), 1, None);
-        let request = Request {
-            vbucket,
-            opaque,
-            stream_id,
-            body,
-        };
-        request.encode(false, &mut bytes).expect("it is small");
-        each_frame(&bytes, |frame| self.tap.on_consumer_frame(frame, report));
-        self.bell.ring();
-        let taken = self.producer.receive(&bytes, now);
-        check!(Snapshots, taken.is_ok(), "{body:?} got {taken:?}");
-    }
 }
 
 impl Client {
@@ -104,39 +69,8 @@ impl Client {
             // See `end_snapshot`.
             self.progress = Progress::default();
         }
-        let features = if self.has_collections {
-            Features::default()
-        } else {
-            Features::NONE
-        };
-        let producer = Producer::new(engine, ProducerConfig::new().features(features));
-        let window_bytes = dice.pick(&[1, 500, 1 << 20]);
-        let session = self.session.insert(Session {
-            node,
-            producer: producer.expect("the engine is open"),
-            bell: Bell::new(),
-            unread: Vec::new(),
-            tap: Tap::new(window_bytes, self.has_collections),
-            failover_log: Vec::new(),
-            marker: self.progress.snapshot,
-        });
-        let mut send = |body: Body<'_>| session.send(self.partition, body, now, report);
-        let flags = OpenFlags::PRODUCER | OpenFlags::INCLUDE_DELETE_TIMES;
-        send(Body::Open(Open {
-            flags,
-            name: b"client",
-            json: b"",
-        }));
-        for (name, setting) in [
-            ("enable_noop", "true"),
-            // The links exercise noops. No run lasts long enough for one here.
-            ("set_noop_interval", "1000000"),
-            ("enable_expiry_opcode", "true"),
-            ("connection_buffer_size", &window_bytes.to_string()),
-        ] {
-            let (name, setting) = (name.as_bytes(), setting.as_bytes());
-            send(Body::Control(Control { name, setting }));
-        }
+        let mut session = Session::new(node, engine, self.has_collections, dice);
+        session.open(now, report);
         let ids = self.filter.collections.filter(|_| self.has_collections);
         let ids = ids.map(|ids| Vec::from_iter(ids.iter().map(|id| format!("{id:x}"))));
         let json = ids.map(|ids| format!(r#"{{"collections":{ids:?}}}"#));
@@ -149,7 +83,8 @@ impl Client {
             json: json.as_deref().unwrap_or_default().as_bytes(),
             ..StreamRequest::default()
         };
-        send(Body::StreamRequest(request));
+        session.send(self.partition, Body::StreamRequest(request), now, report);
+        self.session = Some(session);
         trace!(
             report,
             "the client asks n{node} p{} for {request:x?}", self.partition
@@ -161,21 +96,7 @@ impl Client {
         let Some(mut session) = self.session.take() else {
             return false;
         };
-        if session.bell.has_rung() {
-            let mut out = Vec::new();
-            let polled =
-                (session.producer).poll_transmit(&mut session.bell.answer(), now, &mut out);
-            check!(
-                Snapshots,
-                !matches!(polled, Poll::Ready(Err(_))),
-                "a client got {polled:?}"
-            );
-            each_frame(&out, |frame| session.tap.on_producer_frame(frame, report));
-            if polled.is_ready() {
-                session.bell.ring();
-            }
-            session.unread.append(&mut out);
-        }
+        session.poll_if_woken(now, report);
         let (unread, mut decoder) = (std::mem::take(&mut session.unread), Decoder::new());
         let mut rest = &unread[..];
         let frame = decoder.next(&mut rest).expect("the tap has read these");

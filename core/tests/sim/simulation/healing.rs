@@ -9,6 +9,7 @@ use super::invariant::{broken, check};
 use super::link::Part;
 use super::node::NODES;
 use super::report::trace;
+use super::state::State;
 
 /// Far more than any sound run needs. These only turn a livelock into a failure.
 const MAX_TURNS: usize = 100_000;
@@ -31,8 +32,8 @@ impl World<'_, '_> {
             }
         }
         self.converge_replicas();
+        (0..self.partitions).for_each(|partition| self.check_copies(partition));
         self.converge_readers();
-        (0..self.partitions).for_each(|partition| self.check_converged(partition));
         self.converge_client();
         self.check_rightly_asleep();
         self.check_all_released();
@@ -75,16 +76,46 @@ impl World<'_, '_> {
         must
     }
 
-    /// A subscription that is still whole is left alone, so that it shows any wake-up it has lost.
+    /// Subscriptions are first checked as they are, so that each shows any wake-up that it has lost.
     fn converge_readers(&mut self) {
+        (0..self.readers.len()).for_each(|index| self.check_reader(index));
         for index in 0..self.readers.len() {
             let feed = self.readers[index].feed.as_ref();
-            if feed.is_none_or(|feed| feed.until.is_some() || !feed.ended.is_empty()) {
+            if feed.is_none_or(|feed| !feed.ended.is_empty()) {
                 let node = self.dice.below(NODES);
                 self.subscribe(index, node);
+                self.settle();
+                self.check_reader(index);
             }
         }
-        self.settle();
+    }
+
+    fn truth(&self, partition: PartitionId) -> &State {
+        let newest = self.active_logs[usize::from(partition)][0];
+        &self.model.tip(newest.uuid).state
+    }
+
+    fn check_reader(&self, index: usize) {
+        let reader = &self.readers[index];
+        let Some(feed) = &reader.feed else {
+            return;
+        };
+        for partition in (0..self.partitions).filter(|partition| !feed.ended.contains(partition)) {
+            let (mirror, truth) = (
+                &reader.mirrors[usize::from(partition)],
+                self.truth(partition),
+            );
+            check!(
+                Waking,
+                mirror.position.seqno() == truth.high
+                    && feed.until.is_none_or(|end| truth.high < end),
+                "r{index} has stopped at {:?}, of {}, until {:?}",
+                mirror.position,
+                truth.high,
+                feed.until
+            );
+            mirror.check_equals(truth, reader.filter);
+        }
     }
 
     fn converge_client(&mut self) {
@@ -103,11 +134,7 @@ impl World<'_, '_> {
             "{:?} cannot be resumed",
             client.progress
         );
-        let log = &self.nodes[0]
-            .info(client.partition)
-            .expect("all are up")
-            .failover_log;
-        let (copy, truth) = (&client.progress.state, &self.model.tip(log[0].uuid).state);
+        let (copy, truth) = (&client.progress.state, self.truth(client.partition));
         check!(
             Waking,
             client.filter.agrees(copy, truth)
@@ -116,7 +143,7 @@ impl World<'_, '_> {
         );
     }
 
-    fn check_converged(&self, partition: PartitionId) {
+    fn check_copies(&self, partition: PartitionId) {
         let plan = self.plans[usize::from(partition)];
         let info_of = |id: usize| self.nodes[id].info(partition).expect("all are up");
         let active = info_of(plan.active);
@@ -148,22 +175,6 @@ impl World<'_, '_> {
                 info.high_prepared_seqno == active.high_prepared_seqno,
                 "n{id} p{partition} reports {info:?} for {active:?}"
             );
-        }
-        let truth = &self.model.tip(active.failover_log[0].uuid).state;
-        for (index, reader) in self.readers.iter().enumerate() {
-            let mirror = &reader.mirrors[usize::from(partition)];
-            let has_ended = reader
-                .feed
-                .as_ref()
-                .is_some_and(|feed| feed.ended.contains(&partition));
-            check!(
-                Waking,
-                has_ended || mirror.position.seqno() == truth.high,
-                "r{index} has stopped at {:?}, short of {}",
-                mirror.position,
-                truth.high
-            );
-            mirror.check_equals(truth, reader.filter);
         }
     }
 

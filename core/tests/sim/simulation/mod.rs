@@ -1,8 +1,8 @@
 //! A deterministic simulation of three engines, their connections and their subscribers.
 //!
-//! A run alternates between [chaos](chaos) and [healing](healing), on one thread and a simulated
+//! A run alternates between [chaos] and [healing], on one thread and a simulated
 //! clock. All the while it holds the engines to the [invariants](invariant::Invariant), against a
-//! [model](model) that remembers every state of every branch.
+//! [model] that remembers every state of every branch.
 //!
 //! It needs only `seqfeed` and `fastrand`, so that a fuzz target can include it by `#[path]`.
 
@@ -24,6 +24,7 @@ mod node;
 mod reader;
 mod report;
 mod schedule;
+mod session;
 mod state;
 mod store;
 mod sync_writes;
@@ -36,7 +37,7 @@ use std::collections::BTreeMap;
 use std::slice::IterMut;
 use std::time::Instant;
 
-use seqfeed::Background;
+use seqfeed::{Background, Branch};
 
 use client::Client;
 use coordinator::Plan;
@@ -63,11 +64,14 @@ struct World<'a, 'bytes> {
     nodes: [Node<'a>; NODES],
     /// A place for the background work of each start, which its stepper borrows.
     backgrounds: IterMut<'a, Option<Background>>,
+    /// Attempts to open an engine, each of which gets its own seed.
     opens: u64,
     links: BTreeMap<Route, Link>,
     readers: Vec<Reader>,
     client: Client,
     plans: Vec<Plan>,
+    /// For each partition, the failover log that its active copy last showed the coordinator.
+    active_logs: Vec<Vec<Branch>>,
     /// Parties that are not run, and for how many more actions.
     stalls: Vec<(Party, usize)>,
     /// Kept only for its capacity.
@@ -105,6 +109,7 @@ pub fn run(mut dice: Dice<'_>, report: &mut Report) {
         is_healing: false,
         backgrounds: backgrounds.iter_mut(),
         opens: 0,
+        active_logs: vec![Vec::new(); partitions.into()],
         links: BTreeMap::new(),
         stalls: Vec::new(),
         ready: Vec::new(),
@@ -115,7 +120,12 @@ pub fn run(mut dice: Dice<'_>, report: &mut Report) {
     (0..NODES).for_each(|id| world.start(id));
     (0..partitions).for_each(|partition| _ = world.repair(partition));
     for _ in 0..ROUNDS {
-        let actions = world.dice.pick(&[20, 60, 100, 160]);
+        let is_long = world.dice.one_in(32);
+        let actions = if is_long {
+            500
+        } else {
+            world.dice.pick(&[20, 50, 80, 140])
+        };
         world.run_chaos(&menu, actions);
         world.heal();
     }

@@ -28,6 +28,12 @@ pub(super) fn branch_at(log: &[Branch], seqno: Seqno) -> u64 {
     begun.map_or(0, |branch| branch.uuid)
 }
 
+/// Where the next branch of `log` leaves `uuid`, or `high` if none does.
+pub(super) fn end_of_branch(log: &[Branch], uuid: u64, high: Seqno) -> Option<Seqno> {
+    let place = log.iter().position(|branch| branch.uuid == uuid)?;
+    Some(log[..place].last().map_or(high, |next| next.start))
+}
+
 impl Model {
     /// Uuid zero stands for the empty history, which every other comes from.
     pub fn new(partitions: u16) -> Self {

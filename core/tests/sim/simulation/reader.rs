@@ -1,5 +1,6 @@
 //! Subscribers, which come and go, stall, and move from node to node with their positions.
 
+use std::collections::BTreeSet;
 use std::task::Poll;
 
 use seqfeed::{
@@ -10,6 +11,7 @@ use seqfeed::{
 use super::bell::Bell;
 use super::invariant::{broken, check};
 use super::mirror::{Filter, Mirror};
+use super::model::end_of_branch;
 use super::node::NodeId;
 use super::report::{Path, trace};
 use super::state::Version;
@@ -28,6 +30,7 @@ pub(super) struct Feed {
     subscription: Subscription,
     pub bell: Bell,
     sees_buffered: bool,
+    is_latest_only: bool,
     /// Where every stream was asked to end.
     pub until: Option<Seqno>,
     /// The partitions whose streams have ended.
@@ -94,7 +97,8 @@ impl World<'_, '_> {
         if sees_buffered {
             request = request.include_buffered();
         }
-        if dice.one_in(3) {
+        let is_latest_only = dice.one_in(3);
+        if is_latest_only {
             request = request.latest_only();
         }
         let until =
@@ -111,13 +115,17 @@ impl World<'_, '_> {
             let start = |position| Mirror::starting_at(position, reader.filter, &self.model);
             reader.mirrors = subscription.positions().into_iter().map(start).collect();
         }
+        // A bounded subscription has no stream for a partition that does not exist.
+        let positions = subscription.positions();
+        let ended = (0..self.partitions).filter(|&partition| positions.get(partition).is_none());
         reader.feed = Some(Feed {
             node: id,
             subscription,
             bell: Bell::new(),
             sees_buffered,
+            is_latest_only,
             until,
-            ended: Vec::new(),
+            ended: ended.collect(),
             owed: None,
             held: Vec::new(),
         });
@@ -154,6 +162,12 @@ impl World<'_, '_> {
                 );
                 let mirror = &mut reader.mirrors[usize::from(partition)];
                 let changes = mirror.apply(&batch, reader.filter, &self.model);
+                let keys = BTreeSet::from_iter(changes.iter().map(|change| change.write.key));
+                check!(
+                    Snapshots,
+                    !feed.is_latest_only || keys.len() == changes.len(),
+                    "r{index} got a key twice in {changes:?}"
+                );
                 feed.hold(batch, changes, reader.hoards);
             }
             Ok(Event::Rollback(rollback)) => {
@@ -241,12 +255,8 @@ impl World<'_, '_> {
         if info.role.is_none() || !position.is_consistent() || may_be_purged {
             return;
         }
-        let log = &info.failover_log;
-        let shared = match log.iter().position(|branch| branch.uuid == position.uuid()) {
-            None => Seqno::ZERO,
-            Some(0) => info.high_seqno,
-            Some(place) => log[place - 1].start,
-        };
+        let shared =
+            end_of_branch(&info.failover_log, position.uuid(), info.high_seqno).unwrap_or_default();
         let request = Request::from_positions(position.clone()).partitions([partition]);
         let probe = engine.subscribe(reader.filter.narrow(request));
         let told = match probe.expect("the partition exists").try_recv() {

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::World;
-use super::client::Session;
 use super::link::Part;
 use super::network::Route;
 use super::node::NodeId;
 use super::report::trace;
+use super::session::Session;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Party {

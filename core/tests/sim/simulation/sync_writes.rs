@@ -130,28 +130,24 @@ impl SyncWrites {
         );
     }
 
-    /// `winner` has the highest prepared seqno, so it must have all that `rival` vouched for.
-    /// Returns whether there was any such write.
+    /// `winner` has been elected by the rule, so it must have every write of the branch `lost` that
+    /// `rival` vouched for. Returns whether there was any.
     pub fn audit_election(
         &self,
         model: &Model,
-        partition: PartitionId,
+        (partition, lost): (PartitionId, u64),
         winner: &PartitionInfo,
-        (rival, rivals_info): (NodeId, &PartitionInfo),
+        rival: NodeId,
     ) -> bool {
-        let branch = |info: &PartitionInfo| branch_at(&info.failover_log, info.high_seqno);
-        let (won, lost) = (branch(winner), branch(rivals_info));
-        let shared = winner.high_seqno.min(rivals_info.high_seqno);
-        // Seqnos of two histories cannot be compared.
-        if !model
-            .find(won, shared)
-            .is_some_and(|point| model.passes_through(lost, point))
-        {
-            return false;
-        }
+        let won = branch_at(&winner.failover_log, winner.high_seqno);
+        let owed = self.vouched_by(rival, partition);
+        let mut owed = owed
+            .filter(|promise| model.passes_through(lost, &promise.point))
+            .peekable();
+        let has_any = owed.peek().is_some();
         for Promise {
             prepared, point, ..
-        } in self.vouched_by(rival, partition)
+        } in owed
         {
             let survives = *prepared <= winner.high_seqno && model.passes_through(won, point);
             check!(
@@ -160,7 +156,7 @@ impl SyncWrites {
                 "a failover of p{partition} loses the prepare {prepared}"
             );
         }
-        self.vouched_by(rival, partition).next().is_some()
+        has_any
     }
 }
 
