@@ -12,7 +12,7 @@ impl Engine {
     ///
     /// Making it active is a promotion, and starts a branch. The engine holds no election: the
     /// caller must have shut out the old active copy, and should choose the replica with the
-    /// highest [prepared seqno](crate::PartitionInfo::high_prepared_seqno). Any change of role ends
+    /// highest [prepared seqno](crate::PartitionInfo::high_prepared_on). Any change of role ends
     /// the partition's DCP streams, and a replica or pending one forgets its topology.
     ///
     /// # Errors

@@ -10,7 +10,7 @@ use super::standing::Role;
 use super::table::PartitionTable;
 use crate::change::{CollectionChange, PartitionId, Seqno};
 use crate::durability::{Quorum, Topology};
-use crate::history::Branch;
+use crate::history::{Branch, FailoverLog};
 use crate::ledger::Ledger;
 use crate::log::Seized;
 use crate::ready::ReadySet;
@@ -56,7 +56,8 @@ pub struct PartitionInfo {
     pub high_seqno: Seqno,
     /// Its durable watermark.
     pub durable_seqno: Seqno,
-    /// It has every prepare up to here, as their levels ask. Promote the replica with the highest.
+    /// It has every prepare of its own history up to here, as their levels ask. To choose a
+    /// replica to promote, use [`high_prepared_on`](Self::high_prepared_on).
     pub high_prepared_seqno: Seqno,
     /// Prepares that are neither committed nor aborted.
     pub open_prepares: usize,
@@ -70,6 +71,20 @@ pub struct PartitionInfo {
     pub moving_to: Option<String>,
     /// The id and name of each collection but the default one.
     pub collections: Vec<(u32, String)>,
+}
+
+impl PartitionInfo {
+    /// How far this copy has the prepares of an active copy whose failover log was `lost`. Promote
+    /// the replica with the highest.
+    ///
+    /// Bare prepared seqnos cannot be compared: a replica that has yet to roll back after an
+    /// earlier failover may have a higher one, and lack a write that was confirmed since.
+    pub fn high_prepared_on(&self, lost: &[Branch]) -> Seqno {
+        let [lost, own] =
+            [lost, &self.failover_log].map(|log| FailoverLog::from_branches(log.iter().copied()));
+        let shared = lost.zip(own).map(|(lost, own)| lost.shared_with(&own));
+        self.high_prepared_seqno.min(shared.unwrap_or_default())
+    }
 }
 
 impl PartitionTable {

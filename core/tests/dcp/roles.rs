@@ -1,5 +1,6 @@
 //! Promotion, and what a change of role waits for.
 
+use seqfeed::DurabilityLevel::Majority;
 use seqfeed::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, StreamEndReason, StreamFlags};
 use seqfeed::dcp::{ConsumerConfig, ConsumerEvent, StreamFailure};
 use seqfeed::{AdminError, Durability, Edit, Request, Role, Seqno, Store, Topology, Unavailable};
@@ -287,4 +288,29 @@ fn a_promotion_in_mid_snapshot_forgets_a_purge_that_it_never_reached() {
         promoted.evict();
         assert_eq!(promoted.transcript(&mut feed), "3", "restarts: {restarts}");
     }
+}
+
+#[test]
+fn a_replica_that_has_yet_to_roll_back_does_not_outrank_one_with_a_confirmed_write() {
+    let (a, b, c) = (
+        Node::leading(["a", "b", "c"]),
+        Node::replica(),
+        Node::replica(),
+    );
+    a.put("shared", "v");
+    drop(Relay::following(&a, &b));
+    let _unconfirmed = ["k2", "k3"].map(|key| a.prepare(key, "v", Majority));
+    a.engine.set_role(0, Role::Replica).unwrap();
+
+    b.engine.set_role(0, Role::Active).unwrap();
+    let chain = Topology::new(["b", "c", "a"]).unwrap();
+    b.engine.set_topology(0, chain).unwrap();
+    let mut write = b.prepare("k", "v", Majority);
+    drop(Relay::following_as(&b, &c, ConsumerConfig::new("c")));
+    assert_eq!(write.outcome(), Some(Ok(Seqno(3))));
+
+    let (lost, infos) = (b.info().failover_log, [a.info(), c.info()]);
+    let ranks = infos.map(|info| (info.high_prepared_seqno.0, info.high_prepared_on(&lost).0));
+    assert_eq!(ranks, [(3, 1), (2, 2)]);
+    assert_eq!(c.info().high_prepared_on(&[]), Seqno::ZERO);
 }

@@ -1,12 +1,12 @@
 //! The coordinator that the engine leaves to its host. It goes only by what the engines report.
 
 use seqfeed::dcp::{MoveStep, finish_move, undo_move};
-use seqfeed::{AdminError, Branch, PartitionId, PartitionInfo, Role, Seqno, Topology, Unavailable};
+use seqfeed::{AdminError, PartitionId, Role, Seqno, Topology, Unavailable};
 
 use super::World;
 use super::audit::Cause;
 use super::link::Purpose;
-use super::model::{branch_at, end_of_branch};
+use super::model::branch_at;
 use super::network::Route;
 use super::node::{NAMES, NODES, NodeId};
 use super::report::{Path, trace};
@@ -31,17 +31,6 @@ impl Plan {
             .filter(|_| self.chained == Some(replica))
             .unwrap_or(self.active)
     }
-}
-
-/// A replica's high prepared seqno, as far as it shares the history of the active copy that was
-/// lost. One that has yet to roll back may have a higher seqno, of other prepares.
-fn rank(replica: &PartitionInfo, lost: &[Branch]) -> Seqno {
-    let in_both = |branch: &Branch| {
-        let end_in = |log| end_of_branch(log, branch.uuid, Seqno::MAX);
-        Some(end_in(lost)?.min(end_in(&replica.failover_log)?))
-    };
-    let shared = replica.failover_log.iter().find_map(in_both);
-    replica.high_prepared_seqno.min(shared.unwrap_or_default())
 }
 
 impl World<'_, '_> {
@@ -184,7 +173,10 @@ impl World<'_, '_> {
             });
         let candidates = Vec::from_iter(candidates);
         let lost = &self.active_logs[usize::from(partition)];
-        let Some(&(best, info)) = candidates.iter().max_by_key(|(_, info)| rank(info, lost)) else {
+        let Some(&(best, info)) = candidates
+            .iter()
+            .max_by_key(|(_, info)| info.high_prepared_on(lost))
+        else {
             return;
         };
         let winner = if self.dice.one_in(4) {
