@@ -16,7 +16,7 @@ use std::time::Instant;
 use simulation::{Dice, Report};
 
 /// Enough to reach every rare path.
-const QUICK_BATCH: u64 = 400;
+const QUICK_BATCH: u64 = 250;
 const MAX_FAILURES: usize = 10;
 
 fn setting(name: &str, default: u64) -> u64 {

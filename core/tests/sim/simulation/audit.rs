@@ -150,7 +150,7 @@ impl World<'_, '_> {
         }
     }
 
-    /// Not part of the audit of one node: the coordinator gets to shut out one that has just started.
+    /// Apart from the audit of one node, since one that has just started is shut out first.
     pub(super) fn audit_roles(&self) {
         for partition in 0..self.partitions {
             let roles = self.nodes.iter().map(|node| node.role(partition));

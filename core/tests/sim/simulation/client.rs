@@ -194,7 +194,7 @@ impl Client {
         };
         let (progress, (start, end)) = (&mut self.progress, session.marker);
         progress.uuid = branch_at(&session.failover_log, end);
-        // A marker starts at its first seqno, and a request's snapshot at the consistent one before.
+        // A marker starts at its first seqno, and a request at the consistent one before that.
         let last_whole = self
             .checkpoints
             .last()

@@ -76,7 +76,7 @@ impl World<'_, '_> {
         must
     }
 
-    /// Subscriptions are first checked as they are, so that each shows any wake-up that it has lost.
+    /// Subscriptions are first checked as they are, so that a lost wake-up shows.
     fn converge_readers(&mut self) {
         (0..self.readers.len()).for_each(|index| self.check_reader(index));
         for index in 0..self.readers.len() {

@@ -1,0 +1,3 @@
+# Replicas are ranked by their prepared seqnos, whatever history those belong to.
+# File: partition/board.rs
+s/\.min(shared\.unwrap_or_default())/.min(if MUTATED { Seqno::MAX } else { shared.unwrap_or_default() })/
