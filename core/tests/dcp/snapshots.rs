@@ -117,6 +117,27 @@ fn a_view_that_is_let_go_extends_its_snapshot_with_a_second_marker() {
     assert_eq!((replica.high(), replica.state()), (9, node.state()));
 }
 
+#[test]
+fn a_purge_between_two_views_with_one_end_reaches_the_replicas_readers() {
+    let node = Node::new(tiny(1));
+    node.put("gone", "v");
+    let reader = node.now();
+    node.fill(0, 9, 250);
+    node.delete("gone");
+    node.put("last", "v");
+    let (node, replica) = (node.crashed(), Node::replica());
+    let config = seqfeed::dcp::ConsumerConfig::new("b").window_bytes(400);
+    let mut relay = Relay::open(&node, &replica, config, Features::default());
+    relay.add_stream(Default::default());
+    relay.run_until_down("disk 0-11");
+    node.pass(Duration::from_secs(61));
+    node.engine.purge(0, Seqno(10)).unwrap();
+    relay.release();
+    assert_eq!((replica.high(), replica.state()), (11, node.state()));
+    let mut feed = replica.subscribe(seqfeed::Request::from(reader).partitions([0]));
+    assert_eq!(replica.transcript(&mut feed), "rollback 0");
+}
+
 /// Asks for all of `node` as a peer without collections, and stalls after the first marker until
 /// the view has been let go and `meanwhile` has run. Returns what comes from then on.
 fn read_across_views(node: &Node, meanwhile: impl Fn()) -> (Client<'_>, String) {

@@ -33,6 +33,8 @@ pub(super) struct Snapshots {
     next_start: Seqno,
     has_marked: bool,
     marker_end: Seqno,
+    /// The purge seqno in the last marker.
+    marker_purge: Seqno,
     /// The last seqno that has been given a message.
     staged: Seqno,
     /// Markers that asked for an answer, and have had none.
@@ -55,6 +57,7 @@ impl Snapshots {
             next_start: from.claim().snapshot_start,
             has_marked: false,
             marker_end: from.seqno(),
+            marker_purge: Seqno::ZERO,
             staged: from.seqno(),
             unanswered: 0,
         }
@@ -107,7 +110,11 @@ impl Encoder<'_> {
         // The marker comes with the first chunk that has a message, and again if a later view goes on further.
         let has_a_message =
             self.can_advance() || batch.entries().any(|entry| self.is_wanted(&entry));
-        if has_a_message && view.last > self.state.marker_end {
+        // A later view with the same end may lack more tombstones. A replica that did not know
+        // would let its own readers miss those deletions.
+        let has_purged_more =
+            self.settings.purge_in_markers && view.progress.purged > self.state.marker_purge;
+        if has_a_message && (view.last > self.state.marker_end || has_purged_more) {
             self.marker(view.last, view.last, Some(view));
         }
         let before = self.state.staged;
@@ -189,7 +196,7 @@ impl Encoder<'_> {
             ..Marker::default()
         };
         let progress = view.map(|view| view.progress).unwrap_or_default();
-        marker.purge = progress.purged;
+        (marker.purge, self.state.marker_purge) = (progress.purged, progress.purged);
         if replicates {
             marker.max_visible = max_visible;
             (marker.high_completed, marker.high_prepared) =
