@@ -9,7 +9,7 @@ use super::invariant::{broken, check};
 use super::model::branch_at;
 use super::node::NodeId;
 use super::report::{Path, trace};
-use super::state::Commit;
+use super::state::{Commit, Version};
 use super::sync_writes::Proposal;
 
 /// What was asked of the node, which says what its commits may be.
@@ -130,6 +130,19 @@ impl World<'_, '_> {
             image.is_partial || (image.state.high == high && image.state.matches(truth)),
             "n{id} p{partition} holds {:?}, not {truth:?}",
             image.state
+        );
+        let is_lacking =
+            |version: &&Version| image.state.versions.get(&version.write.key) != Some(version);
+        let lacking = truth
+            .versions
+            .values()
+            .filter(is_lacking)
+            .map(|version| version.seqno)
+            .max();
+        check!(
+            Completeness,
+            image.is_partial || lacking <= Some(image.admitted_purge()),
+            "n{id} p{partition} lacks the tombstone at {lacking:?}, and does not know it"
         );
         let synced = node.store.device().disk.slot(partition).synced_high();
         check!(

@@ -16,6 +16,19 @@ pub(super) struct Image {
     pub is_partial: bool,
 }
 
+impl Image {
+    /// Its own purge seqno, or its source's, which is the last field of the engine's record zero.
+    pub fn admitted_purge(&self) -> Seqno {
+        let field = self
+            .state
+            .records
+            .get(&0)
+            .and_then(|record| record[34..].first_chunk());
+        self.purged
+            .max(Seqno(field.map_or(0, |&bytes| u64::from_be_bytes(bytes))))
+    }
+}
+
 #[derive(Clone, Default)]
 pub(super) struct Slot {
     synced: Arc<Image>,

@@ -184,7 +184,7 @@ impl Watched {
                 let follows_on = match snapshot {
                     None => marker.start <= last && last < marker.end,
                     Some((_, end)) if is_whole => end < marker.start,
-                    Some((start, end)) => marker.start == start && end < marker.end,
+                    Some((start, end)) => marker.start == start && end <= marker.end,
                 };
                 check!(
                     Snapshots,
