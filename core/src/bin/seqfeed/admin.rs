@@ -1,7 +1,7 @@
 //! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`. Each is safe to run again.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use seqfeed::net::{Client, PartitionStatus};
+use seqfeed::net::{Client, ClientConfig, PartitionStatus};
 use seqfeed::{PartitionId, Role, Topology};
 
 use crate::access::{Access, Node, Selection};
@@ -46,9 +46,33 @@ pub struct Move {
 }
 
 impl Move {
+    /// A destination that was killed may have replicated more than it synced, so the library will
+    /// not confirm it. But a node acknowledges nothing before its sync, so no write needs that tail.
+    async fn confirm_moved(&self, client: &mut Client, config: &ClientConfig) -> Result<()> {
+        let mut here = self.selection.status(client).await?;
+        here.retain(|partition| partition.info.unconfirmed);
+        if here.is_empty() {
+            return Ok(());
+        }
+        let mut source = Client::connect(&self.from, config).await?;
+        let there = source.status(&ids_where(&here, |_| true)).await?.partitions;
+        let moved = here.iter().zip(&there).filter(|(here, there)| {
+            there.info.role == Some(Role::Replica)
+                && there.info.failover_log == here.info.failover_log
+        });
+        Ok(client
+            .set_role(
+                &Vec::from_iter(moved.map(|(here, _)| here.id)),
+                Role::Active,
+            )
+            .await?)
+    }
+
     pub async fn run(self) -> Result<()> {
-        let mut client = Client::connect(&self.to, &self.access.config()?).await?;
+        let config = self.access.config()?;
+        let mut client = Client::connect(&self.to, &config).await?;
         let partitions = self.selection.among(&client)?;
+        self.confirm_moved(&mut client, &config).await?;
         let bar = progress_bar(
             Some(partitions.len() as u64),
             "{wide_bar} {pos} of {len} partitions",
