@@ -13,6 +13,7 @@ namespace {
 
 // How many records a purge looks at before it lets writers in.
 constexpr int kPurgeStep = 1024;
+constexpr const char* kRecordsFamily = "seqfeed";
 
 using Iterator = std::unique_ptr<rocksdb::Iterator>;
 
@@ -31,6 +32,23 @@ bool IsEmpty(rocksdb::DB& db, rocksdb::ColumnFamilyHandle* family) {
   const Iterator it(db.NewIterator({}, family));
   it->SeekToFirst();
   return !IsWithin(it, "");
+}
+
+std::runtime_error UnfedKeys(const std::string& path) {
+  return std::runtime_error(path + " has keys that the feed would miss; copy them in through it");
+}
+
+// Read-only, since a database that has got our column family fails a plain `DB::Open`.
+void RefuseUnfedKeys(const std::string& path) {
+  std::vector<std::string> names;
+  const rocksdb::Status listed = rocksdb::DB::ListColumnFamilies({}, path, &names);
+  if (listed.IsPathNotFound()) return;
+  Check(listed);
+  if (std::find(names.begin(), names.end(), kRecordsFamily) != names.end()) return;
+  rocksdb::DB* opened = nullptr;
+  Check(rocksdb::DB::OpenForReadOnly({}, path, &opened));
+  const std::unique_ptr<rocksdb::DB> db(opened);
+  if (!IsEmpty(*db, db->DefaultColumnFamily())) throw UnfedKeys(path);
 }
 
 // No exception may cross into the engine.
@@ -58,22 +76,21 @@ struct Store::View {
 };
 
 Store::Store(const std::string& path) {
+  RefuseUnfedKeys(path);
   rocksdb::DBOptions options;
   options.create_if_missing = true;
   options.create_missing_column_families = true;
   // A buffered commit then makes no system call, and even a killed process loses it.
   options.manual_wal_flush = true;
   const std::vector<rocksdb::ColumnFamilyDescriptor> families = {
-      {rocksdb::kDefaultColumnFamilyName, {}}, {"seqfeed", {}}};
+      {rocksdb::kDefaultColumnFamilyName, {}}, {kRecordsFamily, {}}};
   std::vector<rocksdb::ColumnFamilyHandle*> handles;
   rocksdb::DB* opened = nullptr;
   Check(rocksdb::DB::Open(options, path, families, &handles, &opened));
   db_.reset(opened);
   data_.reset(handles[0]);
   records_.reset(handles[1]);
-  if (IsEmpty(*db_, records_.get()) && !IsEmpty(*db_, data_.get())) {
-    throw std::runtime_error(path + " has keys that the feed would miss; copy them in through it");
-  }
+  if (IsEmpty(*db_, records_.get()) && !IsEmpty(*db_, data_.get())) throw UnfedKeys(path);
 }
 
 seqfeed_store Store::Callbacks() {

@@ -151,6 +151,28 @@ void FollowPurge(Mirror& stale, Mirror& current, const Feed& feed) {
   std::cout << "purge: a stale subscriber started over, with " << tally.changes << " keys\n";
 }
 
+std::unique_ptr<rocksdb::DB> OpenPlain(const std::string& path) {
+  rocksdb::Options options;
+  options.create_if_missing = true;
+  rocksdb::DB* opened = nullptr;
+  rocksfeed::Check(rocksdb::DB::Open(options, path, &opened));
+  return std::unique_ptr<rocksdb::DB>(opened);
+}
+
+void RefuseExistingKeys(const std::string& path) {
+  rocksfeed::Check(OpenPlain(path)->Put({}, "older", "than the feed"));
+  std::string refusal;
+  try {
+    const Feed feed(path, SmallLog());
+  } catch (const std::runtime_error& error) {
+    refusal = error.what();
+  }
+  Require(refusal.find("would miss") != std::string::npos, "a database with keys is refused");
+  Require(ReadAll(*OpenPlain(path)) == Contents{{"older", "than the feed"}},
+          "a refused database opens as before");
+  std::cout << "existing keys: " << refusal << '\n';
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -175,6 +197,7 @@ int main(int argc, char** argv) try {
   }
   // After a restart, only the store knows of the purge.
   FollowPurge(mirror, late, Feed(folder + "/source", SmallLog()));
+  RefuseExistingKeys(folder + "/plain");
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
