@@ -122,7 +122,9 @@ pub unsafe extern "C" fn seqfeed_engine_open(
 /// Refuses new transactions and subscriptions, and stops the threads. Each stream delivers what it
 /// can still see in memory and ends, so this is the way to release a blocked `seqfeed_recv`.
 ///
-/// Any thread, at any time, more than once. Blocks for callbacks under way, and for no subscriber.
+/// Any thread, at any time, more than once. The first call blocks for the engine's own threads, and
+/// none blocks for a subscriber. A callback may still be running on return: only
+/// `seqfeed_engine_free` guarantees that none is.
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_engine_close(engine: Option<&seqfeed_engine>) -> seqfeed_status {
     enter(|| {
@@ -134,7 +136,8 @@ pub extern "C" fn seqfeed_engine_close(engine: Option<&seqfeed_engine>) -> seqfe
 /// Closes the engine, and frees it. On return every view has been closed, and no callback is
 /// running or will run. Other handles stay valid, and must still be freed.
 ///
-/// Any thread, once no other call is using `engine`. Blocks as `seqfeed_engine_close` does.
+/// Any thread, once no other call is using `engine`. Blocks for callbacks under way, and for no
+/// subscriber.
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_engine_free(engine: Option<Box<seqfeed_engine>>) -> seqfeed_status {
     free(engine, "engine")
