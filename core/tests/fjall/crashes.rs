@@ -152,13 +152,12 @@ fn an_adoption_that_is_killed_goes_on_at_the_next_attach() {
     if let Some(db) = childs_database() {
         plain_put(&db, ORDERS, &numbered(0..ROWS, b"v"));
         let feed = FjallFeed::attach(db, options(1)).unwrap();
-        return thread::scope(|scope| {
-            scope.spawn(|| feed.create_table(ORDERS).unwrap());
-            until(|| feed.engine().partition(0).unwrap().high_seqno().0 > 1);
-            feed.sync().unwrap();
-            report("under way");
-            await_the_kill();
-        });
+        while_locked(&feed, &key(ROWS / 2), || feed.create_table(ORDERS)).unwrap_err();
+        // With no replica, the partition reopens active.
+        set_all_nodes(&feed, &["a"]);
+        feed.sync().unwrap();
+        report("under way");
+        await_the_kill();
     }
     let folder = Folder::new();
     kill_after(
@@ -169,13 +168,13 @@ fn an_adoption_that_is_killed_goes_on_at_the_next_attach() {
     let recorded = keyspace(&folder.open(), "seqfeed.records")
         .prefix("c")
         .count();
-    println!("{recorded} of {ROWS} rows had been adopted");
+    assert!((1000..ROWS as usize).contains(&recorded), "{recorded} rows");
 
     let feed = folder.attach(options(1));
     assert!(applied(&read_all(&feed), 8) == numbered(0..ROWS, b"v"));
-    // The table's announcement, and each row once.
+    // The table's announcement, the prepare, and each row once.
     assert_eq!(
         feed.engine().partition(0).unwrap().high_seqno().0,
-        u64::from(ROWS) + 1
+        u64::from(ROWS) + 2
     );
 }

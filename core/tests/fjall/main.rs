@@ -18,3 +18,4 @@ mod group_sync;
 mod model;
 mod replicas;
 mod transactions;
+mod unfinished_adoption;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use seqfeed::{
-    Batch, Engine, Event, Metadata, Op, Positions, Request, Role, Seqno, Subscription, SyncWrite,
+    Batch, DurabilityLevel, Edit, Engine, Event, Metadata, Op, Positions, Request, Requirement,
+    Role, Seqno, Subscription, SyncWrite, Topology, partition_of,
 };
 
 pub trait Feed {
@@ -109,6 +110,34 @@ pub fn until(mut is_so: impl FnMut() -> bool) {
 pub fn committed(mut write: SyncWrite) -> Seqno {
     until(|| write.outcome().is_some());
     write.wait().unwrap()
+}
+
+pub fn set_all_nodes(feed: &impl Feed, nodes: &[&str]) {
+    for id in 0..feed.engine().partition_count() {
+        let topology = Topology::new(nodes.iter().copied()).unwrap();
+        feed.engine().set_topology(id, topology).unwrap();
+    }
+}
+
+/// Opens a synchronous write of `v` to `key` in collection 8, which stops an adoption there.
+pub fn lock_key(feed: &impl Feed, key: &[u8]) -> SyncWrite {
+    let mut metadata = Metadata::default();
+    metadata.collection = 8;
+    let (engine, edit) = (feed.engine(), Edit::put(key, b"v").with_metadata(metadata));
+    let requirement = Requirement::new(DurabilityLevel::PersistOnMajority, None);
+    let partition = partition_of(key, engine.partition_count());
+    engine.prepare(partition, edit, requirement).unwrap()
+}
+
+/// Runs `work` while `key` is locked. The write then commits, and each partition keeps a replica.
+pub fn while_locked<T>(feed: &impl Feed, key: &[u8], work: impl FnOnce() -> T) -> T {
+    set_all_nodes(feed, &["a", "b"]);
+    let write = lock_key(feed, key);
+    let outcome = work();
+    set_all_nodes(feed, &["a"]);
+    committed(write);
+    set_all_nodes(feed, &["a", "b"]);
+    outcome
 }
 
 /// In format 1: the catalog, head, row of the index and entry, after `k` is set to `v` in the one

@@ -19,3 +19,4 @@ mod roles;
 mod space;
 mod sync_writes;
 mod transactions;
+mod unfinished_adoption;

@@ -86,6 +86,12 @@ impl Catalog {
         (self.tables.iter()).filter_map(|fed| Some((fed.collection?, fed)))
     }
 
+    /// The names of the tables whose adoption is unfinished.
+    pub(crate) fn unadopted(&self) -> impl Iterator<Item = &str> {
+        let waiting = (self.tables.iter()).filter(|fed| !fed.is_adopted && !fed.is_dropped);
+        waiting.map(|fed| fed.name.as_str())
+    }
+
     /// Has every table that has not been dropped wait to be adopted again.
     pub(crate) fn forget_rows(&mut self) {
         self.tables.retain(|fed| !fed.is_dropped);

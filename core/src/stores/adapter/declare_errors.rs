@@ -154,8 +154,13 @@ macro_rules! declare_errors {
                 Self::Default(table.to_owned())
             }
 
+            fn is_held_up(&self) -> bool {
+                matches!(self, Self::Write(WriteError::Stage(StageError::SyncWriteInProgress)))
+            }
+
             fn is_premature(&self) -> bool {
                 matches!(self, Self::NotActive { .. } | Self::Write(WriteError::Unannounced(_)))
+                    || self.is_held_up()
             }
         }
 

@@ -15,7 +15,11 @@ pub(crate) trait TableFault: From<CollectionError> + fmt::Display {
     fn unannounced(table: &str) -> Self;
     fn undroppable(table: &str) -> Self;
 
-    /// Whether the same call could succeed once more partitions are active.
+    /// Whether a key has a synchronous write open.
+    fn is_held_up(&self) -> bool;
+
+    /// Whether the same call could succeed once more partitions are active, or once it is no longer
+    /// held up.
     fn is_premature(&self) -> bool;
 }
 

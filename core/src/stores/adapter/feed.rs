@@ -8,7 +8,7 @@ use crate::change::PartitionId;
 use crate::engine::{Config, Engine, OpenError};
 use crate::partition::Role;
 use crate::store::Store;
-use crate::sync::{Arc, Counter, Mutex};
+use crate::sync::{Arc, AtomicBool, Counter, Mutex, Relaxed};
 
 pub(crate) struct Feed<A> {
     pub(crate) engine: Engine,
@@ -17,9 +17,11 @@ pub(crate) struct Feed<A> {
     tables_turn: Mutex<()>,
     /// The store's count of saved states when the tables were last announced.
     announced_at: Counter,
+    /// An adoption waits for a synchronous write, whose end saves no state.
+    is_held_up: AtomicBool,
 }
 
-/// No method syncs what it has written.
+/// No method syncs what its caller asked it to write.
 impl<A: Adapter> Feed<A> {
     pub(crate) fn open(store: Arc<A>, config: Config) -> Result<Self, OpenError> {
         let engine = Engine::open(Arc::clone(&store), config)?;
@@ -31,6 +33,7 @@ impl<A: Adapter> Feed<A> {
             store,
             tables_turn: Mutex::default(),
             announced_at: Counter::default(),
+            is_held_up: AtomicBool::new(false),
         })
     }
 
@@ -38,14 +41,14 @@ impl<A: Adapter> Feed<A> {
     pub(crate) fn add_tables(&self, names: &[String]) -> Result<(), A::Error> {
         let tables = self.tables();
         let catalog = self.store.roster().catalog.load_full();
-        // An adoption that a crash cut short can wait for its partitions to be active.
-        for fed in catalog.tables.iter().filter(|fed| !fed.is_adopted) {
-            match tables.add(&fed.name) {
-                Err(error) if error.is_premature() => {}
+        for name in catalog.unadopted().chain(names.iter().map(String::as_str)) {
+            match tables.add(name) {
+                // A listed table can wait. Without an engine, nothing could end the wait.
+                Err(error) if error.is_premature() && catalog.by_name(name).is_some() => {}
                 added => added?,
             }
         }
-        names.iter().try_for_each(|name| tables.add(name))
+        Ok(())
     }
 
     pub(crate) fn create_table(&self, name: &str) -> Result<u32, A::Error> {
@@ -72,6 +75,9 @@ impl<A: Adapter> Feed<A> {
 
     /// Blocks for the right to write, at a moment when each active partition knows the tables.
     pub(crate) fn lock(&self) -> A::Writer<'_> {
+        if self.is_held_up.load(Relaxed) {
+            drop(self.tables());
+        }
         loop {
             // Checked under the lock, which a change of role holds too.
             let writer = self.store.lock_for_host();
@@ -91,18 +97,23 @@ impl<A: Adapter> Feed<A> {
             .finish_non_exhaustive()
     }
 
-    /// Blocks for its turn, and first announces the tables in any partition that has become active.
+    /// Blocks for its turn. It first announces the tables in any partition that has become active,
+    /// and goes on with the adoptions that were waiting.
     fn tables(&self) -> Tables<'_, A> {
         let tables = Tables {
             engine: &self.engine,
             store: &*self.store,
+            is_held_up: &self.is_held_up,
             _turn: self.tables_turn.lock(),
         };
         let unheard = self.store.roster().state_saves.get() - self.announced_at.get();
         if unheard > 0 {
             tables.announce_all();
-            self.announced_at.add(unheard);
         }
+        if self.is_held_up.swap(false, Relaxed) || unheard > 0 {
+            tables.resume_adoptions();
+        }
+        self.announced_at.add(unheard);
         tables
     }
 }

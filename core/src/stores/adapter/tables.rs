@@ -7,7 +7,7 @@ use crate::change::FIRST_COLLECTION;
 use crate::engine::Engine;
 use crate::partition::CollectionError;
 use crate::store::Store;
-use crate::sync::MutexGuard;
+use crate::sync::{AtomicBool, MutexGuard, Relaxed};
 
 /// A store whose tables are fed. Each method but `roster` takes the writers' lock.
 pub(crate) trait Adapter: Store {
@@ -33,6 +33,8 @@ pub(crate) trait Adapter: Store {
 pub(super) struct Tables<'a, A> {
     pub(super) engine: &'a Engine,
     pub(super) store: &'a A,
+    /// Set when an adoption meets a key that has a synchronous write open.
+    pub(super) is_held_up: &'a AtomicBool,
     pub(super) _turn: MutexGuard<'a, ()>,
 }
 
@@ -53,11 +55,16 @@ impl<A: Adapter> Tables<'_, A> {
     }
 
     pub(super) fn remove(&self, name: &str) -> Result<(), A::Error> {
-        let id = self.entry(name).and_then(|fed| fed.collection);
-        match id.ok_or_else(|| A::Error::not_fed(name))? {
-            DEFAULT_COLLECTION => Err(A::Error::undroppable(name)),
-            id => Ok(self.engine.drop_collection(id)?),
+        let fed = self.entry(name).ok_or_else(|| A::Error::not_fed(name))?;
+        let id = fed.collection.ok_or_else(|| A::Error::not_fed(name))?;
+        if id == DEFAULT_COLLECTION {
+            return Err(A::Error::undroppable(name));
         }
+        // A drop removes only the rows that have been recorded.
+        if !fed.is_adopted {
+            self.adopt(&fed)?;
+        }
+        Ok(self.engine.drop_collection(id)?)
     }
 
     /// Tells the active partitions what they missed while they were not active.
@@ -71,6 +78,20 @@ impl<A: Adapter> Tables<'_, A> {
         for fed in dropped.into_iter().chain(live) {
             if let Err(cause) = self.announce(fed) {
                 tracing::warn!(table = ?fed.name, %cause, "a table could not be announced");
+            }
+        }
+    }
+
+    /// Takes each unfinished adoption as far as it can go. As above, a failure stops no other.
+    pub(super) fn resume_adoptions(&self) {
+        let catalog = self.store.roster().catalog.load_full();
+        for table in catalog.unadopted() {
+            if let Err(cause) = self.add(table) {
+                tracing::warn!(?table, %cause, "subscribers lack rows that are yet to be adopted");
+            }
+            // The caller may commit nothing, and subscribers get the rows only after a sync.
+            if let Err(cause) = self.store.sync() {
+                tracing::warn!(?table, %cause, "adopted rows could not be synced");
             }
         }
     }
@@ -108,6 +129,10 @@ impl<A: Adapter> Tables<'_, A> {
 
     fn adopt(&self, fed: &FedTable) -> Result<(), A::Error> {
         let collection = (fed.collection).ok_or_else(|| A::Error::unannounced(&fed.name))?;
-        self.store.adopt(&fed.name, collection)
+        let adopted = self.store.adopt(&fed.name, collection);
+        if adopted.as_ref().is_err_and(A::Error::is_held_up) {
+            self.is_held_up.store(true, Relaxed);
+        }
+        adopted
     }
 }

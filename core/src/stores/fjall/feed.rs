@@ -35,7 +35,7 @@ impl FjallFeed {
     ///
     /// If `db` has a feed already, the options are wrong or do not suit the database, an existing
     /// row is too large, or the feed's records are damaged or of a newer format: nothing has been
-    /// written then. Also if rows would have to be adopted into a partition that is not active,
+    /// written then. Also if a new table has rows in a partition that is not active,
     /// fjall fails, or the engine cannot start.
     pub fn attach(db: Database, options: Options) -> Result<Self, AttachError> {
         let _claim = Claim::new(db.clone()).ok_or(AttachError::AlreadyAttached)?;
@@ -73,7 +73,7 @@ impl FjallFeed {
     /// # Errors
     ///
     /// If the table is not fed or is the first, no partition is active, one of its keys has a
-    /// synchronous write open, or fjall fails.
+    /// synchronous write open, its adoption is unfinished and cannot be finished, or fjall fails.
     pub fn drop_table(&self, name: &str) -> Result<(), TableError> {
         self.feed.drop_table(name)?;
         Ok(self.sync()?)
@@ -147,7 +147,8 @@ impl FjallFeed {
 
     /// Starts a transaction. Blocks while another is under way, or the engine is writing.
     ///
-    /// A partition that has become active since the last one first hears of the tables it lacks.
+    /// A partition that has become active since the last one first hears of the tables it lacks,
+    /// and an adoption that was cut short goes on. That blocks while it reads the table's rows.
     ///
     /// # Errors
     ///

@@ -36,7 +36,7 @@ impl RedbFeed {
     ///
     /// If `db` has a feed already, the options are wrong or do not suit the file, an existing row
     /// is too large, or the feed's records are damaged or of a newer format: nothing has been
-    /// written then. Also if rows would have to be adopted into a partition that is not active,
+    /// written then. Also if a new table has rows in a partition that is not active,
     /// redb fails, or the engine cannot start.
     pub fn attach(
         db: impl Into<Arc<redb::Database>>,
@@ -77,7 +77,7 @@ impl RedbFeed {
     /// # Errors
     ///
     /// If the table is not fed or is the first, no partition is active, one of its keys has a
-    /// synchronous write open, or redb fails.
+    /// synchronous write open, its adoption is unfinished and cannot be finished, or redb fails.
     pub fn drop_table(&self, table: impl TableHandle) -> Result<(), TableError> {
         self.feed.drop_table(table.name())?;
         Ok(self.sync()?)
@@ -141,7 +141,8 @@ impl RedbFeed {
 
     /// Starts a transaction. Blocks while another is under way, or the engine is writing.
     ///
-    /// A partition that has become active since the last one first hears of the tables it lacks.
+    /// A partition that has become active since the last one first hears of the tables it lacks,
+    /// and an adoption that was cut short goes on. That blocks while it reads the table's rows.
     ///
     /// # Errors
     ///
