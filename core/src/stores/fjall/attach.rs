@@ -135,14 +135,19 @@ fn tables_agree(files: &Files) -> Result<bool, FileError> {
     Ok(true)
 }
 
-/// Discards the records. The mark lets the next attach finish that after a crash.
+/// Discards the records.
 fn reset(store: &FjallStore) -> Result<(), FileError> {
+    begin_reset(store)?;
+    Ok(finish_reset(&store.files)?)
+}
+
+/// The mark lets the next attach finish the reset after a crash.
+fn begin_reset(store: &FjallStore) -> Result<(), FileError> {
     store.lock().write(|batch, catalog| {
         Arc::make_mut(catalog).forget_rows();
         (batch.draft).set(&store.files.meta, RESETTING_KEY.as_bytes(), Some(&[]));
-        Ok::<_, FileError>(())
-    })?;
-    Ok(finish_reset(&store.files)?)
+        Ok(())
+    })
 }
 
 fn finish_reset(files: &Files) -> fjall::Result<()> {
@@ -155,4 +160,58 @@ fn finish_reset(files: &Files) -> fjall::Result<()> {
     let mut draft = Draft::new(files);
     draft.set(&files.meta, RESETTING_KEY.as_bytes(), None);
     files.commit(draft.into_batch(), None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stores::fjall::FjallFeed;
+    use crate::{Config, Event, Request};
+
+    /// The values that `request` gives, or `None` if it must roll back to zero.
+    fn values(feed: &FjallFeed, request: Request) -> Option<Vec<Vec<u8>>> {
+        let mut reader = feed.engine().subscribe(request.until_now()).unwrap();
+        let mut values = Vec::new();
+        while let Some(event) = reader.recv().unwrap() {
+            match event {
+                Event::Batch(batch) => values.extend(batch.changes().map(|c| c.value().to_vec())),
+                Event::Rollback(rollback) if rollback.bound() == Seqno::ZERO => return None,
+                _ => {}
+            }
+        }
+        Some(values)
+    }
+
+    #[test]
+    fn the_next_attach_finishes_a_reset_that_was_cut_short() {
+        for is_cleared in [false, true] {
+            let folder = tempfile::TempDir::new().unwrap();
+            let open = || Database::builder(&folder).open().unwrap();
+            let options = || Options::new(Config::new()).table("users");
+            let feed = FjallFeed::attach(open(), options()).unwrap();
+            let txn = feed.begin_write().unwrap();
+            (txn.open_table("users").unwrap().insert(b"key", b"fed")).unwrap();
+            txn.commit().unwrap();
+            let positions = (feed.engine().subscribe(Request::from_now()).unwrap()).positions();
+            feed.close().unwrap();
+
+            let store = prepare(open(), &options()).unwrap();
+            let users = existing(&store.files.db, "users").unwrap().unwrap();
+            users.insert("key", "around the feed").unwrap();
+            begin_reset(&store).unwrap();
+            store.files.sync().unwrap();
+            if is_cleared {
+                store.files.records.clear().unwrap();
+            }
+            assert!(store.files.meta.contains_key(RESETTING_KEY).unwrap());
+            drop((users, store));
+
+            let feed = FjallFeed::attach(open(), options()).unwrap();
+            let meta = existing(feed.database(), META).unwrap().unwrap();
+            assert!(!meta.contains_key(RESETTING_KEY).unwrap());
+            assert_eq!(values(&feed, positions.into()), None);
+            let seen = values(&feed, Request::from_start()).unwrap();
+            assert_eq!(seen, [b"around the feed"]);
+        }
+    }
 }
