@@ -39,6 +39,8 @@ fn wrong_scans_are_caught() {
         (Flaw::SharesTheHighSeqno, Duty::Partitions),
         (Flaw::ReadsLiveData, Duty::FixedView),
         (Flaw::ShowsHalfACommit, Duty::WholeTransactions),
+        (Flaw::ReadsLargeValuesLive, Duty::FixedView),
+        (Flaw::EndsAfterAPage, Duty::Chunks),
     ];
     assert_caught(check_store, &flaws);
 }
@@ -49,6 +51,8 @@ fn wrong_upkeep_is_caught() {
         (Flaw::PurgesOneTooFar, Duty::Purge),
         (Flaw::PurgesSilently, Duty::Purge),
         (Flaw::PurgeLowersTheHighSeqno, Duty::Purge),
+        (Flaw::RaisesThePurgeSeqnoLate, Duty::Purge),
+        (Flaw::PurgeSeqnoIsNotDurable, Duty::Purge),
         (Flaw::SaveForgetsOtherStates, Duty::SavedState),
         (Flaw::ClearKeepsThePurgeSeqno, Duty::Clear),
         (Flaw::ClearRemovesTheState, Duty::Clear),
@@ -72,6 +76,9 @@ fn wrong_replicas_are_caught() {
         (Flaw::RecordsOutliveACrash, Duty::AtomicApply),
         (Flaw::RewindOnlyTruncates, Duty::Rewind),
         (Flaw::RewindsIntoASnapshot, Duty::Rewind),
+        (Flaw::RewindHidesAPurge, Duty::Rewind),
+        (Flaw::HalfARewindOutlivesACrash, Duty::Rewind),
+        (Flaw::SyncMissesARewind, Duty::Rewind),
         (Flaw::ViewsFailOnEngineThreads, Duty::Replication),
     ];
     assert_caught(check_replica, &flaws);

@@ -86,8 +86,10 @@ pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         Limits: scans::seqnos_take_all_64_bits,
         Partitions: scans::partitions_are_apart,
         FixedView: scans::a_view_ignores_later_commits,
+        FixedView: scans::a_view_keeps_its_large_values,
         WholeTransactions: scans::a_view_has_no_part_of_a_transaction,
         Purge: upkeep::a_purge_keeps_to_its_boundary,
+        Purge: upkeep::a_view_has_no_part_of_a_purge,
         FixedView: upkeep::a_view_ignores_a_later_purge,
         SavedState: upkeep::the_newest_states_are_loaded,
         Clear: upkeep::a_cleared_partition_starts_again,
@@ -95,6 +97,8 @@ pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         Durability: upkeep::a_crash_keeps_what_was_synced,
         Durability: upkeep::a_crash_keeps_a_saved_state,
         Durability: upkeep::a_crash_does_not_undo_a_clear,
+        Purge: upkeep::a_crash_leaves_no_purge_unreported,
+        Chunks: scans::a_long_scan_reaches_the_end,
         Feed: engine::a_subscriber_catches_up_and_resumes,
     };
     run(harness, cases)
@@ -116,9 +120,12 @@ pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         AtomicApply: replica::a_view_has_no_part_of_an_update,
         Rewind: replica::a_rewind_ends_at_a_consistent_point,
         Rewind: replica::a_rewind_to_zero_leaves_nothing,
+        Rewind: replica::a_rewind_leaves_no_purge_unreported,
         Clear: replica::a_clear_removes_the_records,
         Reopen: replica::updates_survive_a_reopen,
         AtomicApply: replica::a_crash_leaves_whole_updates,
+        Rewind: replica::a_crash_leaves_no_part_of_a_rewind,
+        Rewind: replica::a_crash_keeps_a_synced_rewind,
         Replication: engine::a_replica_follows_rolls_back_and_is_promoted,
     };
     run(harness, cases)

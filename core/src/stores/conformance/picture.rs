@@ -140,10 +140,49 @@ impl Picture {
         }
     }
 
+    /// Fails unless this is `before`, less some tombstones through `through` that it owns up to.
+    pub(super) fn must_be_purged_from(
+        &self,
+        before: &Self,
+        through: Seqno,
+        what: &str,
+    ) -> Result<(), Finding> {
+        let (purged, limit) = (self.purged, before.purged.max(through));
+        if !(before.purged..=limit).contains(&purged) {
+            let before = before.purged;
+            return mismatch(format!(
+                "{what} has the purge seqno {purged}, from {before}"
+            ));
+        }
+        let mut expected = Self {
+            purged,
+            ..before.clone()
+        };
+        let is_gone = |old: &mut Version| {
+            old.op != Op::Put && old.seqno <= limit && !self.versions.contains(old)
+        };
+        match expected.versions.extract_if(.., is_gone).last() {
+            Some(gone) if gone.seqno > purged => mismatch(format!(
+                "{what} lacks {gone}, but has the purge seqno {purged}"
+            )),
+            _ => self.must_be(&expected, what),
+        }
+    }
+
     /// Fails unless this is the one of `allowed` that has its high seqno.
     pub(super) fn must_be_among(&self, allowed: &[Self], what: &str) -> Result<(), Finding> {
+        let expected = self.counterpart(allowed, what)?;
+        self.must_be(expected, format_args!("{what}, at {},", self.high))
+    }
+
+    /// The one of `allowed` that has this one's high seqno.
+    pub(super) fn counterpart<'a>(
+        &self,
+        allowed: &'a [Self],
+        what: &str,
+    ) -> Result<&'a Self, Finding> {
         match allowed.iter().find(|allowed| allowed.high == self.high) {
-            Some(expected) => self.must_be(expected, format_args!("{what}, at {},", self.high)),
+            Some(expected) => Ok(expected),
             None => {
                 let highs = Vec::from_iter(allowed.iter().map(|allowed| allowed.high.0));
                 let high = self.high;

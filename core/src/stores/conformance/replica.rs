@@ -213,6 +213,54 @@ pub(super) fn a_rewind_to_zero_leaves_nothing<H: Harness>(mut trial: Trial<'_, H
     trial.reopen()?.check("after a rewind and a reopen")
 }
 
+/// Applies consistent updates that end at 20, 40 and 60, and returns the points below the last.
+fn rewind_points<H: Harness>(trial: &mut Trial<'_, H>) -> Result<Vec<Picture>, Finding> {
+    let mut points = Vec::new();
+    for round in 0..3 {
+        points.push(trial.model[0].clone());
+        apply_round(trial, round, true)?;
+    }
+    Ok(points)
+}
+
+pub(super) fn a_rewind_leaves_no_purge_unreported<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let points = rewind_points(&mut trial)?;
+    trial.purge(0, 60)?;
+    trial.store.writer()?.rewind(0, Seqno(59))?;
+    let (seen, what) = (
+        trial.picture(0)?,
+        "after a purge and a rewind, the partition",
+    );
+    seen.must_be_purged_from(seen.counterpart(&points, what)?, Seqno(60), what)
+}
+
+/// Syncs three updates and rewinds the last. Returns the partition from before and from after.
+fn sync_and_rewind<H: Harness>(trial: &mut Trial<'_, H>) -> Result<Vec<Picture>, Finding> {
+    let points = rewind_points(trial)?;
+    trial.store.sync()?;
+    trial.store.writer()?.rewind(0, Seqno(59))?;
+    let after = trial.picture(0)?;
+    after.must_be_among(&points, "after a rewind to 59, the partition")?;
+    let before = std::mem::replace(&mut trial.model[0], after.clone());
+    Ok(vec![before, after])
+}
+
+pub(super) fn a_crash_leaves_no_part_of_a_rewind<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let mut allowed = sync_and_rewind(&mut trial)?;
+    // These must not outlast the rewind that freed their seqnos.
+    let high = trial.model[0].high.0;
+    trial.apply(&[update(0, &churn(0, 29, high + 1..=70))])?;
+    allowed.push(trial.model[0].clone());
+    let seen = trial.crash()?.picture(0)?;
+    seen.must_be_among(&allowed, "after a rewind and a crash, the partition")
+}
+
+pub(super) fn a_crash_keeps_a_synced_rewind<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    sync_and_rewind(&mut trial)?;
+    trial.store.sync()?;
+    trial.crash()?.check("after a rewind, a sync and a crash")
+}
+
 pub(super) fn a_clear_removes_the_records<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
     apply_round(&mut trial, 0, false)?;
     trial.clear(0)?;

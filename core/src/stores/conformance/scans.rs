@@ -112,6 +112,19 @@ pub(super) fn a_scan_starts_anywhere_and_stops_when_full<H: Harness>(
     Ok(())
 }
 
+pub(super) fn a_long_scan_reaches_the_end<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    // More than a store is likely to read in one page, and few enough for one chunk.
+    const KEYS: u32 = 5003;
+    let puts = (1..=KEYS).map(|number| put(&key(0, number), number.into()));
+    for versions in Vec::from_iter(puts).chunks(500) {
+        trial.commit(0, versions)?;
+    }
+    trial.check("with thousands of keys")?;
+    trial
+        .reopen()?
+        .check("with thousands of keys, after a reopen")
+}
+
 pub(super) fn keys_and_values_may_be_empty_or_large<H: Harness>(
     mut trial: Trial<'_, H>,
 ) -> Outcome {
@@ -166,6 +179,27 @@ pub(super) fn a_view_ignores_later_commits<H: Harness>(mut trial: Trial<'_, H>) 
         seen.must_be(&expected, format_args!("after a later commit, {what}"))?;
     }
     Ok(())
+}
+
+/// A store may keep large values apart from its changes, and must read them from the same moment.
+pub(super) fn a_view_keeps_its_large_values<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let [a, b] = [0, 1].map(|number| key(0, number));
+    let large = |key, seqno| put(key, seqno).with_value(vec![seqno as u8; 64 << 10]);
+    let (store, mut views) = (trial.store.clone(), Vec::new());
+    let transactions = [
+        [large(&a, 1), large(&b, 2)],
+        [large(&a, 3), delete(&b, 4)],
+        [delete(&a, 5), large(&b, 6)],
+    ];
+    for versions in transactions {
+        trial.commit(0, &versions)?;
+        views.push((store.view(0)?, trial.model[0].clone()));
+    }
+    store.sync()?;
+    views.into_iter().try_for_each(|(mut view, expected)| {
+        let what = "after its large values were replaced and deleted, a view";
+        Picture::read(&mut *view)?.must_be(&expected, what)
+    })
 }
 
 pub(super) fn a_view_has_no_part_of_a_transaction<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {

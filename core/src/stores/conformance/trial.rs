@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::failure::Finding;
 use super::harness::{Harness, PARTITIONS};
 use super::picture::{Picture, Shown, Version, mismatch};
-use crate::change::{CollectionChange, Edit, Op, PartitionId, Seqno, partition_of};
+use crate::change::{CollectionChange, Edit, PartitionId, Seqno, partition_of};
 use crate::store::{BoxError, Store, Update};
 use crate::sync::{Arc, thread};
 
@@ -15,6 +15,9 @@ pub(super) type Outcome = Result<(), Finding>;
 
 /// How long the suite waits for another thread before it takes the store to be stuck.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// How many writes another thread watches.
+pub(super) const ROUNDS: u64 = 60;
 
 /// A key that belongs in `partition`. A higher number sorts lower, so key order is never mistaken
 /// for seqno order.
@@ -116,28 +119,15 @@ impl<'a, H: Harness> Trial<'a, H> {
         let seen = self.picture(partition)?;
         let model = &mut self.model[usize::from(partition)];
         let what = format!("after a purge through {through}, partition {partition}");
-        let limit = model.purged.max(Seqno(through));
-        for purged in [answer, seen.purged] {
-            if !(model.purged..=limit).contains(&purged) {
-                let before = model.purged;
-                return mismatch(format!(
-                    "{what} has the purge seqno {purged}, from {before}"
-                ));
-            }
-        }
-        let is_gone = |old: &mut Version| {
-            old.op != Op::Put && old.seqno <= limit && !seen.versions.contains(old)
+        seen.must_be_purged_from(model, Seqno(through), &what)?;
+        // The engine relies on the answer as it does on a view.
+        let answered = Picture {
+            purged: answer,
+            ..seen.clone()
         };
-        let reported = answer.min(seen.purged);
-        match model.versions.extract_if(.., is_gone).last() {
-            Some(gone) if gone.seqno > reported => mismatch(format!(
-                "{what} lacks {gone}, but has the purge seqno {reported}"
-            )),
-            _ => {
-                model.purged = seen.purged;
-                seen.must_be(model, what)
-            }
-        }
+        answered.must_be_purged_from(model, Seqno(through), &what)?;
+        *model = seen;
+        Ok(())
     }
 
     pub(super) fn clear(&mut self, partition: PartitionId) -> Outcome {
@@ -174,8 +164,22 @@ impl<'a, H: Harness> Trial<'a, H> {
     /// Runs `write` many times while another thread reads partition 0, which must always see the
     /// outcome of one of them.
     pub(super) fn watch(&mut self, mut write: impl FnMut(&mut Self, u64) -> Outcome) -> Outcome {
-        const ROUNDS: u64 = 60;
-        let (store, mut allowed) = (Arc::clone(&self.store), vec![Picture::default()]);
+        let mut allowed = vec![Picture::default()];
+        let seen = self.pictures_during(|trial, round| {
+            write(trial, round)?;
+            allowed.push(trial.model[0].clone());
+            Ok(())
+        })?;
+        let what = "a view that was opened during the writes";
+        (seen.iter()).try_for_each(|seen| seen.must_be_among(&allowed, what))
+    }
+
+    /// What another thread sees of partition 0 while `write` runs for each of the [`ROUNDS`].
+    pub(super) fn pictures_during(
+        &mut self,
+        mut write: impl FnMut(&mut Self, u64) -> Outcome,
+    ) -> Result<Vec<Picture>, Finding> {
+        let store = Arc::clone(&self.store);
         let (writing, is_over) = mpsc::channel::<()>();
         let (started, has_started) = mpsc::channel::<()>();
         let watch = move || {
@@ -185,25 +189,22 @@ impl<'a, H: Harness> Trial<'a, H> {
                 let is_last = is_over.try_recv() == Err(TryRecvError::Disconnected);
                 seen.push(Picture::read(&mut *store.view(0)?)?);
                 seen.dedup();
-                // With more pictures than there have been states, one is wrong already.
-                if is_last || seen.len() as u64 > ROUNDS + 1 {
+                // No round has more than two right outcomes, so by then one is wrong already.
+                if is_last || seen.len() as u64 > 2 * ROUNDS + 1 {
                     return Ok::<_, Finding>(seen);
                 }
             }
         };
-        let seen = thread::scope(|scope| {
+        thread::scope(|scope| {
             let watcher = thread::Builder::new().spawn_scoped(scope, watch);
             let watcher = watcher.map_err(BoxError::from)?;
             let _ = has_started.recv();
             for round in 0..ROUNDS {
                 write(self, round)?;
-                allowed.push(self.model[0].clone());
             }
             drop(writing);
             watcher.join().unwrap_or_else(|panic| resume_unwind(panic))
-        })?;
-        let what = "a view that was opened during the writes";
-        (seen.iter()).try_for_each(|seen| seen.must_be_among(&allowed, what))
+        })
     }
 
     pub(super) fn reopen(self) -> Result<Self, Finding> {

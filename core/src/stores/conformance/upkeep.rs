@@ -2,7 +2,8 @@
 
 use super::harness::Harness;
 use super::picture::Picture;
-use super::trial::{Outcome, Trial, churn, delete, key, put};
+use super::trial::{Outcome, ROUNDS, Trial, churn, delete, key, put};
+use crate::change::Seqno;
 use crate::store::Store;
 
 /// A state is under 20 KiB.
@@ -19,6 +20,15 @@ pub(super) fn a_purge_keeps_to_its_boundary<H: Harness>(mut trial: Trial<'_, H>)
     }
     trial.commit(0, &[put(&b, 8), delete(&a, 9)])?;
     trial.check("after purges of partition 0 and a commit")
+}
+
+pub(super) fn a_view_has_no_part_of_a_purge<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    let tombstones = (1..=ROUNDS).map(|seqno| delete(&key(0, seqno as u32), seqno));
+    trial.commit(0, &Vec::from_iter(tombstones))?;
+    let before = trial.model[0].clone();
+    let seen = trial.pictures_during(|trial, round| trial.purge(0, round + 1))?;
+    let what = "a view that was opened during the purges";
+    (seen.iter()).try_for_each(|seen| seen.must_be_purged_from(&before, Seqno(ROUNDS), what))
 }
 
 pub(super) fn a_view_ignores_a_later_purge<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
@@ -107,4 +117,20 @@ pub(super) fn a_crash_does_not_undo_a_clear<H: Harness>(mut trial: Trial<'_, H>)
     trial.store.sync()?;
     trial.clear(0)?;
     trial.crash()?.check("after a clear and a crash")
+}
+
+pub(super) fn a_crash_leaves_no_purge_unreported<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+    trial.commit(0, &churn(0, 41, 1..=40))?;
+    for (through, is_synced) in [(20, false), (40, true)] {
+        let before = trial.model[0].clone();
+        trial.purge(0, through)?;
+        if is_synced {
+            trial.store.sync()?;
+        }
+        trial = trial.crash()?;
+        trial.model[0] = trial.picture(0)?;
+        let what = "after a purge and a crash, the partition";
+        trial.model[0].must_be_purged_from(&before, Seqno(through), what)?;
+    }
+    Ok(())
 }

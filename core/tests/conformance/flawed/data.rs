@@ -116,11 +116,26 @@ impl View for DataView<'_> {
         if self.flaw == Flaw::ScansInKeyOrder {
             wanted.sort_by_key(|(_, version)| &version.key);
         }
+        if self.flaw == Flaw::EndsAfterAPage {
+            wanted.truncate(1000);
+        }
         for (&seqno, version) in wanted {
             if chunk.is_full() && self.flaw != Flaw::IgnoresAFullChunk {
                 return Ok(Scanned::Part);
             }
-            let edit = Edit::new(version.op, &version.key, &version.value);
+            let live = (self.flaw == Flaw::ReadsLargeValuesLive && version.value.len() > 1024)
+                .then(|| {
+                    (self.current)()
+                        .versions
+                        .into_values()
+                        .find(|live| live.key == version.key)
+                });
+            let value = &live
+                .as_ref()
+                .and_then(Option::as_ref)
+                .unwrap_or(version)
+                .value;
+            let edit = Edit::new(version.op, &version.key, value);
             chunk.push(edit.with_metadata(version.metadata).at(seqno));
             self.last_pushed = seqno;
         }

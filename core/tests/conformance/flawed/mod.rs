@@ -45,6 +45,13 @@ pub enum Flaw {
     RecordsOutliveACrash,
     RewindOnlyTruncates,
     RewindsIntoASnapshot,
+    ReadsLargeValuesLive,
+    EndsAfterAPage,
+    RaisesThePurgeSeqnoLate,
+    PurgeSeqnoIsNotDurable,
+    RewindHidesAPurge,
+    HalfARewindOutlivesACrash,
+    SyncMissesARewind,
 }
 
 pub struct Flawed {

@@ -17,6 +17,8 @@ struct Slot {
     /// What other threads see, if they are shown a write halfway.
     halfway: Option<Data>,
     rewind_points: Vec<Data>,
+    /// The last write was a rewind.
+    is_rewound: bool,
 }
 
 pub struct FlawedStore {
@@ -96,7 +98,11 @@ impl Store for FlawedStore {
 
     fn sync(&self) -> Result<(), BoxError> {
         if self.flaw != Flaw::SyncDoesNothing {
-            self.each_slot(|slot| slot.synced = slot.data.clone());
+            self.each_slot(|slot| {
+                if !(self.flaw == Flaw::SyncMissesARewind && slot.is_rewound) {
+                    slot.synced = slot.data.clone();
+                }
+            });
         }
         Ok(())
     }
@@ -119,7 +125,19 @@ impl Store for FlawedStore {
 
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
         assert!(self.flaw != Flaw::PurgePanics, "no purging here");
-        Ok(self.slot(partition).data.purge(through, self.flaw))
+        let slot = &mut *self.slot(partition);
+        let purged = slot.data.purged;
+        let answer = slot.data.purge(through, self.flaw);
+        let unreported = Data {
+            purged,
+            ..slot.data.clone()
+        };
+        match self.flaw {
+            Flaw::RaisesThePurgeSeqnoLate => slot.halfway = Some(unreported),
+            Flaw::PurgeSeqnoIsNotDurable => slot.synced = unreported,
+            _ => {}
+        }
+        Ok(answer)
     }
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
@@ -161,6 +179,7 @@ impl Writer for FlawedWriter<'_> {
                 ..slot.data.clone()
             });
             slot.data.finish(update, flaw);
+            slot.is_rewound = false;
             if update.consistent || flaw == Flaw::RewindsIntoASnapshot {
                 slot.rewind_points.push(slot.data.clone());
             }
@@ -172,11 +191,19 @@ impl Writer for FlawedWriter<'_> {
         let slot = &mut *self.store.slot(partition);
         slot.rewind_points.retain(|point| point.high <= bound);
         let mut point = slot.rewind_points.last().cloned().unwrap_or_default();
-        if self.store.flaw == Flaw::RewindOnlyTruncates {
-            slot.data.versions.retain(|&seqno, _| seqno <= point.high);
-            point.versions = slot.data.versions.clone();
+        match self.store.flaw {
+            Flaw::RewindOnlyTruncates => {
+                slot.data.versions.retain(|&seqno, _| seqno <= point.high);
+                point.versions = slot.data.versions.clone();
+            }
+            Flaw::RewindHidesAPurge => _ = point.purge(slot.data.purged, Flaw::PurgesSilently),
+            Flaw::HalfARewindOutlivesACrash => {
+                slot.synced.versions.retain(|&seqno, _| seqno <= point.high);
+            }
+            _ => {}
         }
         slot.data = point;
+        slot.is_rewound = true;
         Ok(())
     }
 }
