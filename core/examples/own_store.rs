@@ -1,4 +1,4 @@
-//! A store written from scratch: one partition, in memory, with the commit path around it.
+//! A store written from scratch: in memory, with the commit path around it.
 //!
 //! Nothing here outlives the process, so `sync` has nothing to do. docs/adding.md says what a store
 //! on disk must add.
@@ -12,7 +12,7 @@ use seqfeed::{
     Scanned, Seqno, Store, View,
 };
 
-/// A view is a copy of this. A real store would use its own snapshots.
+/// One partition. A view is a copy of this. A real store would use its own snapshots.
 #[derive(Clone, Default)]
 struct Table {
     /// Each key's newest change, in the order in which a backfill wants them.
@@ -21,6 +21,16 @@ struct Table {
     /// Kept apart from the changes, because a purge may remove the last one.
     high: Seqno,
     purged: Seqno,
+}
+
+impl Table {
+    fn record(&mut self, seqno: Seqno, op: Op, key: &[u8], value: &[u8]) {
+        if let Some(replaced) = self.by_key.insert(key.into(), seqno) {
+            self.by_seqno.remove(&replaced);
+        }
+        self.by_seqno.insert(seqno, (op, key.into(), value.into()));
+        self.high = seqno;
+    }
 }
 
 impl View for Table {
@@ -45,7 +55,7 @@ impl View for Table {
 
 #[derive(Default)]
 struct Database {
-    table: Mutex<Table>,
+    tables: Mutex<HashMap<PartitionId, Table>>,
     states: Mutex<BTreeMap<PartitionId, Vec<u8>>>,
 }
 
@@ -56,15 +66,12 @@ fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>, BoxError> {
 impl Database {
     fn write(&self, feed: &Partition, op: Op, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
         // Held from `begin` to `publish`, so it orders the writers.
-        let mut table = lock(&self.table)?;
+        let mut tables = lock(&self.tables)?;
         let mut txn = feed.begin()?;
         // If this fails, nothing is staged, and the drop is an abort.
         let seqno = txn.stage(Edit::new(op, key, value))?;
-        if let Some(replaced) = table.by_key.insert(key.into(), seqno) {
-            table.by_seqno.remove(&replaced);
-        }
-        table.by_seqno.insert(seqno, (op, key.into(), value.into()));
-        table.high = seqno;
+        let table = tables.entry(feed.id()).or_default();
+        table.record(seqno, op, key, value);
         txn.publish(Durability::Synced);
         Ok(())
     }
@@ -84,12 +91,13 @@ impl Store for Database {
         Ok(())
     }
 
-    fn view(&self, _: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        Ok(Box::new(lock(&self.table)?.clone()))
+    fn view(&self, id: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        Ok(Box::new(lock(&self.tables)?.entry(id).or_default().clone()))
     }
 
-    fn purge(&self, _: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
-        let table = &mut *lock(&self.table)?;
+    fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        let mut tables = lock(&self.tables)?;
+        let table = tables.entry(id).or_default();
         table.by_seqno.retain(|&seqno, (op, key, _)| {
             let goes = op.is_tombstone() && seqno <= through;
             if goes {
@@ -101,8 +109,8 @@ impl Store for Database {
         Ok(table.purged)
     }
 
-    fn clear(&self, _: PartitionId) -> Result<(), BoxError> {
-        *lock(&self.table)? = Table::default();
+    fn clear(&self, id: PartitionId) -> Result<(), BoxError> {
+        lock(&self.tables)?.remove(&id);
         Ok(())
     }
 }
@@ -147,4 +155,50 @@ fn main() -> Result<(), BoxError> {
 #[test]
 fn runs() -> Result<(), BoxError> {
     main()
+}
+
+#[cfg(all(test, feature = "testing"))]
+mod conformance {
+    use seqfeed::Change;
+    use seqfeed::stores::conformance::{Duty, Harness, check_store};
+
+    use super::*;
+
+    struct Host;
+
+    impl Harness for Host {
+        type Store = Database;
+
+        fn create(&mut self) -> Result<Database, BoxError> {
+            Ok(Database::default())
+        }
+
+        fn commit(
+            &mut self,
+            store: &Database,
+            id: PartitionId,
+            changes: &[Change<'_>],
+        ) -> Result<(), BoxError> {
+            let mut tables = lock(&store.tables)?;
+            let table = tables.entry(id).or_default();
+            for change in changes {
+                table.record(change.seqno(), change.op(), change.key(), change.value());
+            }
+            Ok(())
+        }
+
+        fn reopen(&mut self, store: Database) -> Result<Database, BoxError> {
+            Ok(store)
+        }
+
+        /// `write` sets neither.
+        fn waives(&self, duty: Duty) -> bool {
+            matches!(duty, Duty::Metadata | Duty::Collections)
+        }
+    }
+
+    #[test]
+    fn the_store_conforms() {
+        check_store(&mut Host).unwrap();
+    }
 }
