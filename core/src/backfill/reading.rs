@@ -47,7 +47,7 @@ impl Context<'_> {
 pub(crate) struct ViewFacts {
     pub(crate) high: Seqno,
     pub(crate) progress: Progress,
-    /// The last entry for the reader, if it asked to know, and otherwise `high`.
+    /// If the reader asked to know, its last entry or the last purge, and otherwise `high`.
     pub(crate) last: Seqno,
 }
 
@@ -114,7 +114,14 @@ impl<'a> OpenView<'a> {
             was_read: false,
         };
         if options.find_last {
-            open.facts.last = open.find_last(context, position)?;
+            // A marker that ended below a purged deletion would name a state that the reader does
+            // not hold, and a copy that never had the deletion would let it go on from there.
+            let unheard = if options.ignore_purge {
+                Seqno::ZERO
+            } else {
+                purged.min(high)
+            };
+            open.facts.last = open.find_last(context, position)?.max(unheard);
         }
         Ok(open)
     }

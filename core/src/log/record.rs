@@ -1,4 +1,5 @@
-//! The layout of an entry in memory, in segments and backfill chunks alike. It is never stored.
+//! The layout of an entry in memory, in segments and backfill chunks alike. It is never stored,
+//! but remote subscriptions send it, so a change here needs a conversion in `net::remote::codec`.
 //!
 //! ```text
 //! seqno:u64  value_len:u32  key_len:u16  op:u8  flags:u8  [metadata]  [kind]  key  value

@@ -74,12 +74,24 @@ pub struct PartitionInfo {
 }
 
 impl PartitionInfo {
+    /// Whether one of the two copies has ever replicated the other, or both a third.
+    pub fn is_related_to(&self, other: &Self) -> bool {
+        (self.failover_log.iter()).any(|branch| other.failover_log.contains(branch))
+    }
+
     /// How far this copy has the prepares of an active copy whose failover log was `lost`. Promote
     /// the replica with the highest.
     ///
     /// Bare prepared seqnos cannot be compared: a replica that has yet to roll back after an
     /// earlier failover may have a higher one, and lack a write that was confirmed since.
     pub fn high_prepared_on(&self, lost: &[Branch]) -> Seqno {
+        // The lost copy may have started a branch, in a recovery, since its log was last read.
+        if lost
+            .first()
+            .is_some_and(|newest| self.failover_log.contains(newest))
+        {
+            return self.high_prepared_seqno;
+        }
         let [lost, own] =
             [lost, &self.failover_log].map(|log| FailoverLog::from_branches(log.iter().copied()));
         let shared = lost.zip(own).map(|(lost, own)| lost.shared_with(&own));

@@ -12,8 +12,8 @@ pub trait Writer {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError>;
 
     /// Puts `partition` back as it was at the end of some transaction or
-    /// [consistent](Update::consistent) update at or below `bound`: its keys, its records and its
-    /// high seqno. It must be atomic. Emptying the partition is always right.
+    /// [consistent](Update::consistent) update at or below `bound`: its keys, its tombstones, its
+    /// records, and its high and purge seqnos. It must be atomic. Emptying the partition is always right.
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError>;
 }
 

@@ -313,4 +313,6 @@ fn a_replica_that_has_yet_to_roll_back_does_not_outrank_one_with_a_confirmed_wri
     let ranks = infos.map(|info| (info.high_prepared_seqno.0, info.high_prepared_on(&lost).0));
     assert_eq!(ranks, [(3, 1), (2, 2)]);
     assert_eq!(c.info().high_prepared_on(&[]), Seqno::ZERO);
+    // A log that was read before the lost copy's last branch does not hold the replica back.
+    assert_eq!(c.info().high_prepared_on(&lost[1..]), Seqno(2));
 }

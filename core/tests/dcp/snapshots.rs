@@ -179,6 +179,56 @@ fn a_snapshot_whose_last_change_is_purged_is_extended_by_the_next() {
     assert_eq!(client.hear(), "memory 0-10, put 10");
 }
 
+/// Has `a` at 1 and `b` at 2, and has purged the deletion of `a` at 3.
+fn with_its_last_deletion_purged(before_deleting: impl FnOnce(&Node)) -> Node {
+    let node = Node::new(tiny(1));
+    node.put("a", "v");
+    node.put("b", "v");
+    before_deleting(&node);
+    node.delete("a");
+    node.engine.purge(0, Seqno(3)).unwrap();
+    node.crashed()
+}
+
+#[test]
+fn a_first_copy_without_collections_does_not_pass_for_the_state_before_a_purged_deletion() {
+    let successor = Node::replica();
+    let node = with_its_last_deletion_purged(|node| drop(Relay::following(node, &successor)));
+    assert_eq!(Client::oldest(&node).stream(from(0, 0)), "disk 0-3, put 2");
+
+    let uuid = successor.info().failover_log[0].uuid;
+    successor.engine.set_role(0, seqfeed::Role::Active).unwrap();
+    let inside = seqfeed::dcp::wire::StreamRequest {
+        snapshot_start: Seqno(0),
+        snapshot_end: Seqno(3),
+        ..from(uuid, 2)
+    };
+    assert_eq!(Client::oldest(&successor).stream(inside), "rollback 0");
+}
+
+#[test]
+fn a_replica_without_collections_knows_of_a_purge_after_its_last_change() {
+    let mut before = None;
+    let node = with_its_last_deletion_purged(|node| {
+        before = Some(node.subscribe(seqfeed::Request::from_now()).positions())
+    });
+    let replica = Node::replica();
+    let mut relay = Relay::open(
+        &node,
+        &replica,
+        seqfeed::dcp::ConsumerConfig::new("b"),
+        Features::NONE,
+    );
+    relay.add_stream(seqfeed::dcp::wire::StreamFlags::empty());
+    relay.settle();
+    assert_eq!((replica.high(), replica.info().consistent), (3, true));
+    let event = replica.subscribe(before.unwrap()).try_recv();
+    assert!(
+        matches!(event, Ok(Some(seqfeed::Event::Rollback(_)))),
+        "{event:?}"
+    );
+}
+
 fn first_marker(frames: &[Bytes]) -> Marker {
     let bytes = frames
         .iter()

@@ -83,7 +83,8 @@ fn partitions_move_there_and_back_under_a_writer_and_no_write_is_lost() {
 fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_after_restarts() {
     run(async {
         let mut steps = BTreeSet::new();
-        for (round, allowance) in (0..).step_by(23).enumerate() {
+        // The shortest step lasts for one frame of 25 bytes, and its place varies by a few.
+        for (round, allowance) in (0..).step_by(11).enumerate() {
             let (mut a, mut b) = pair().await;
             let proxy = Proxy::to(&a.address).await;
             proxy.allowance.store(allowance, SeqCst);
@@ -92,6 +93,14 @@ fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_a
                 .take_over(&proxy.address, [0], None)
                 .await
                 .is_ok();
+            // An order is carried out after all that the cut connections have left to the engine.
+            until(|| a.server.stats().connections == 0).await;
+            a.client().await.set_role(&[1], Role::Active).await.unwrap();
+            b.client()
+                .await
+                .set_role(&[1], Role::Replica)
+                .await
+                .unwrap();
             let roles = (b.info(0).role, a.info(0).role);
             assert_ne!(roles, (Some(Role::Active), Some(Role::Active)));
             steps.insert(format!("{:?}", MoveStep::of(&a.info(0), &b.info(0), "b")));

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Plants one fault at a time in the engine, and exits 0 only if every one is caught: by the
-# simulation, or failing that by the other tests.
+# simulation, or if its script says that it is rare, by the other tests.
 #
 # Usage: core/tests/sim/plant-faults.sh [FILTER]
 #
@@ -103,7 +103,8 @@ passes none "$simulation" every_seed || die "the simulation fails with no fault:
 
 survivors=0
 for fault in "${faults[@]}"; do
-    if simulation_catches "$fault" || tests_catch "$fault"; then
+    if simulation_catches "$fault" ||
+        { grep -q '^# Rare: ' "$here/faults/$fault.sed" && tests_catch "$fault"; }; then
         printf 'caught    %-22s %s\n' "$fault" "$verdict"
     else
         echo "SURVIVED  $fault"

@@ -26,13 +26,6 @@ fn is_active(partition: &PartitionStatus) -> bool {
     partition.info.role == Some(Role::Active)
 }
 
-fn are_related(a: &PartitionStatus, b: &PartitionStatus) -> bool {
-    a.info
-        .failover_log
-        .iter()
-        .any(|branch| b.info.failover_log.contains(branch))
-}
-
 #[derive(clap::Args)]
 pub struct Move {
     /// The node that has them, as HOST:PORT. It ends as their replica
@@ -279,9 +272,9 @@ impl Follow {
             .iter()
             .zip(&there)
             .filter(|(here, there)| is_replica(here) || (self.demote && is_active(there)));
-        let mut strangers = followers
-            .clone()
-            .filter(|(here, there)| here.info.high_seqno.0 > 0 && !are_related(here, there));
+        let mut strangers = followers.clone().filter(|(here, there)| {
+            here.info.high_seqno.0 > 0 && !here.info.is_related_to(&there.info)
+        });
         if let Some((here, _)) = strangers.next().filter(|_| !self.demote) {
             bail!(
                 "partition {} shares no history with the source; --demote empties it",

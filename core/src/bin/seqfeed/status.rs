@@ -144,7 +144,7 @@ fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
         "high_seqno": info.high_seqno.0,
         "durable_seqno": info.durable_seqno.0,
         "high_prepared_seqno": info.high_prepared_seqno.0,
-        "branch": info.failover_log.first().map(|branch| format!("{:016x}", branch.uuid)),
+        "failover_log": Vec::from_iter(info.failover_log.iter().map(|branch| json!({"uuid": format!("{:016x}", branch.uuid), "start": branch.start.0}))),
         "open_prepares": info.open_prepares,
         "lag": lag,
         "source": partition.source,

@@ -135,7 +135,7 @@ pub(super) fn admit(
         scan: ScanOptions {
             prepares: settings.sync_writes || takeover,
             ignore_purge,
-            find_last: !settings.features.collections && !takeover,
+            find_last: !settings.takes_seqno_advanced() && !takeover,
         },
     };
     Ok((

@@ -62,6 +62,12 @@ impl Settings {
         self.consumer_name.as_deref().unwrap_or_default()
     }
 
+    /// Whether the peer can be sent a bare seqno. A replica must be, or it might never finish a
+    /// snapshot that ends in a purged deletion.
+    pub(super) fn takes_seqno_advanced(&self) -> bool {
+        self.features.collections || self.replica_name().is_some()
+    }
+
     pub(super) fn omits_values(&self) -> bool {
         self.flags
             .intersects(OpenFlags::NO_VALUE | OpenFlags::NO_VALUE_KEEP_DATATYPE)

@@ -103,7 +103,7 @@ impl Encoder<'_> {
 
     /// Whether the peer can be sent a bare seqno. If not, a marker must end at a change.
     fn can_advance(&self) -> bool {
-        self.settings.features.collections || self.state.takeover
+        self.settings.takes_seqno_advanced() || self.state.takeover
     }
 
     fn chunk(&mut self, batch: &Batch, view: &ViewFacts) -> Result<(), Unsendable> {

@@ -4,6 +4,7 @@ mod backoff;
 mod link;
 mod moves;
 mod plan;
+mod task;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -212,7 +213,7 @@ impl Follower {
         by_address.retain(|address, link| address == source || link.release(partitions));
         let link = by_address.entry(source.to_owned()).or_insert_with(|| {
             let link = Link::new(&self.0.table, source);
-            tasks.spawn(link::run(Arc::clone(&link), self.0.config.clone()));
+            tasks.spawn(task::run(Arc::clone(&link), self.0.config.clone()));
             link
         });
         link.assign(partitions, is_afresh);

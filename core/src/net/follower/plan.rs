@@ -20,28 +20,17 @@ pub(super) fn is_empty(info: &PartitionInfo) -> bool {
     info.high_seqno == Seqno::ZERO && info.consistent
 }
 
-fn has_branch(info: &PartitionInfo, uuid: u64) -> bool {
-    info.failover_log.iter().any(|branch| branch.uuid == uuid)
-}
-
-/// Whether one copy has ever replicated the other, or both a third.
-pub(super) fn are_related(a: &PartitionInfo, b: &PartitionInfo) -> bool {
-    a.failover_log
-        .iter()
-        .any(|branch| has_branch(b, branch.uuid))
-}
-
 /// Whether `info` knows of every restart and promotion that `other` does.
 fn is_as_recent_as(info: &PartitionInfo, other: &PartitionInfo) -> bool {
     other
         .failover_log
         .first()
-        .is_some_and(|newest| has_branch(info, newest.uuid))
+        .is_some_and(|newest| info.failover_log.contains(newest))
 }
 
 /// Active only because it was created so.
 pub(super) fn is_unused(source: &PartitionInfo, here: &PartitionInfo) -> bool {
-    here.role == Some(Role::Active) && is_empty(here) && !are_related(source, here)
+    here.role == Some(Role::Active) && is_empty(here) && !here.is_related_to(source)
 }
 
 /// Or else why it cannot move.

@@ -244,3 +244,53 @@ pub(super) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> b
     let in_order = reader.all(|entry| std::mem::replace(&mut after, entry.seqno()) < entry.seqno());
     in_order && reader.0.is_empty() && after <= through
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::{Edit, Entry, Metadata};
+
+    /// Other releases are at the other end, so these bytes cannot change without a new version.
+    #[test]
+    fn version_1_has_these_bytes() {
+        let request = Request::from_now()
+            .latest_only()
+            .partitions([2])
+            .until(2, Seqno(9))
+            .key_prefix("k");
+        let expected = [
+            &[1, 21, 0, 0, 0, 1, 0, 2, 0, 0, 0, 1, 0, 2][..],
+            &9_u64.to_be_bytes(),
+            &[1, 0, 0, 0, 1, b'k'],
+        ];
+        assert_eq!(encode_request(&request), expected.concat());
+
+        let metadata = Metadata {
+            cas: 1,
+            revision: 2,
+            collection: 8,
+            flags: 3,
+            expiry: 4,
+            datatype: 5,
+        };
+        let change = Edit::put(b"k", b"vv").with_metadata(metadata).at(Seqno(7));
+        let mut bytes = Vec::new();
+        record::append(&Entry::new(change, EntryKind::Commit(Seqno(6))), &mut bytes);
+        let long = |number: u64| number.to_le_bytes();
+        let expected = [
+            &long(7)[..],
+            &[2, 0, 0, 0, 1, 0, 0, 3],
+            &long(1),
+            &long(2),
+            &[8, 0, 0, 0, 3, 0, 0, 0, 4, 0, 0, 0, 5, 1],
+            &long(6),
+            b"kvv",
+        ];
+        assert_eq!(bytes, expected.concat());
+        assert!(are_between(&bytes, Seqno(6), Seqno(7)));
+        assert!(
+            !are_between(&bytes, Seqno(7), Seqno(9)) && !are_between(&bytes, Seqno(0), Seqno(6))
+        );
+        assert!(!are_between(&bytes[..bytes.len() - 1], Seqno(6), Seqno(7)));
+    }
+}

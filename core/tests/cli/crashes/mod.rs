@@ -131,7 +131,9 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
             names.reverse();
         }
 
-        assert!(active.all_are("role", "active") && replica.all_are("role", "replica"));
+        assert!(active.all_are("role", "active"));
+        // A replica has no role for the moment in which it rolls back.
+        until(|| replica.all_are("role", "replica"));
         until(|| active.all_are("open_prepares", 0));
         replica.until_caught_up_with(&active);
         active.until_synced();
@@ -145,6 +147,7 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
             "the replica differs from the active copy"
         );
     }
+    assert!(kills < 50 || cut_moves > 0, "no kill came in mid-move");
     println!(
         "{kills} kills, {cut_moves} of them in mid-move; {} writes acknowledged; {} rollbacks of the subscriber",
         model.acknowledged, subscriber.rollbacks

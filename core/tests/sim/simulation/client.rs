@@ -65,10 +65,6 @@ impl Client {
         dice: &mut Dice<'_>,
         report: &mut Report,
     ) {
-        if self.checkpoints.is_empty() && self.progress.snapshot.0 > Seqno::ZERO {
-            // See `end_snapshot`.
-            self.progress = Progress::default();
-        }
         let mut session = Session::new(node, engine, self.has_collections, dice);
         session.open(now, report);
         let ids = self.filter.collections.filter(|_| self.has_collections);
@@ -213,33 +209,25 @@ impl Client {
         progress.state.apply(&commit);
         if commit.high == end {
             progress.snapshot = (end, end);
-            self.end_snapshot(model, session.failover_log[0].uuid);
+            self.end_snapshot(model);
             report.count_if(Path::LegacySnapshot, !self.has_collections);
         }
         true
     }
 
-    fn end_snapshot(&mut self, model: &Model, newest_uuid: u64) {
+    fn end_snapshot(&mut self, model: &Model) {
         let Progress { uuid, state, .. } = &self.progress;
         // Without collections, a snapshot ends at its last change, and not with its transaction.
         let truth = match self.has_collections {
             true => model.point(*uuid, state.high),
             false => &model.points_from(*uuid, state.high)[0],
         };
-        if self.filter.agrees(state, &truth.state) {
-            return self.checkpoints.push(self.progress.clone());
-        }
-        // So a first copy that had purged deletions after its last change holds a later state than
-        // it can name. Its source would refuse that position, and the client does not keep it.
-        let is_below_a_purge = !self.has_collections
-            && self.checkpoints.is_empty()
-            && state.high < model.ever_purged[usize::from(self.partition)];
-        let mut later = model.points_from(newest_uuid, state.high).iter();
         check!(
             Completeness,
-            is_below_a_purge && later.any(|point| self.filter.agrees(state, &point.state)),
+            self.filter.agrees(state, &truth.state),
             "a client holds {state:?}, not {:?}",
             truth.state
         );
+        self.checkpoints.push(self.progress.clone());
     }
 }

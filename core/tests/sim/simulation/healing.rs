@@ -88,6 +88,10 @@ impl World<'_, '_> {
                 self.check_reader(index);
             }
         }
+        // Faults may follow, and their effects outlast the start of the next healing.
+        for feed in self.readers.iter_mut().flat_map(|reader| &mut reader.feed) {
+            feed.began_healed = false;
+        }
     }
 
     fn truth(&self, partition: PartitionId) -> &State {

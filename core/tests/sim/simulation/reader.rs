@@ -35,6 +35,8 @@ pub(super) struct Feed {
     pub until: Option<Seqno>,
     /// The partitions whose streams have ended.
     pub ended: Vec<PartitionId>,
+    /// Every fault had been healed when it was made.
+    pub began_healed: bool,
     /// A rollback that is answered at its next turn.
     owed: Option<Rollback>,
     held: Vec<(Batch, Vec<Version>)>,
@@ -126,6 +128,7 @@ impl World<'_, '_> {
             is_latest_only,
             until,
             ended: ended.collect(),
+            began_healed: self.is_healing,
             owed: None,
             held: Vec::new(),
         });
@@ -183,6 +186,11 @@ impl World<'_, '_> {
                 partition,
                 cause: StoreError::Failed(_),
             }) => {
+                check!(
+                    Completeness,
+                    !(feed.began_healed && self.is_healing),
+                    "r{index} failed in p{partition}, with no fault"
+                );
                 self.report.count(Path::StoreFailure);
                 feed.ended.push(partition);
             }
