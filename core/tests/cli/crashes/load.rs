@@ -194,8 +194,12 @@ impl Model {
 }
 
 impl Load {
+    pub fn acknowledged(&self) -> usize {
+        self.acknowledged.load(SeqCst)
+    }
+
     pub fn until_acknowledged(&self, count: usize) {
-        until(|| self.acknowledged.load(SeqCst) >= count);
+        until(|| self.acknowledged() >= count);
     }
 
     pub fn stop(self) -> Model {

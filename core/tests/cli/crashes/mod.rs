@@ -93,6 +93,12 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
         });
         let load = model.start(&[&active, &replica]);
         load.until_acknowledged(random.usize(1..600));
+        // A replica that has been away lacks plain writes, so its promotion rolls the subscriber back.
+        let is_away = victim == Victim::ActiveThatIsReplaced && kill % 2 == 0;
+        if is_away {
+            replica.stop();
+            load.until_acknowledged(load.acknowledged() + 100);
+        }
         let is_moving = matches!(victim, Victim::SourceOfAMove | Victim::DestinationOfAMove);
         let (from, to) = (active.address.clone(), replica.address.clone());
         let moving = is_moving.then(|| {
@@ -116,6 +122,9 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
             Victim::Active | Victim::SourceOfAMove => active.start(&["--memory", "2"]),
             Victim::Replica | Victim::DestinationOfAMove => replica.start(&["--memory", "2"]),
             Victim::ActiveThatIsReplaced => {
+                if is_away {
+                    replica.start(&["--memory", "2"]);
+                }
                 ok(&["promote", &to]);
                 ok(&["topology", &to, names[1], names[0]]);
                 active.start(&["--memory", "2", "--replica-of", &to]);
@@ -147,7 +156,10 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
             "the replica differs from the active copy"
         );
     }
-    assert!(kills < 50 || cut_moves > 0, "no kill came in mid-move");
+    assert!(
+        kills < 50 || (cut_moves > 0 && subscriber.rollbacks > 0),
+        "a rare path was never reached"
+    );
     println!(
         "{kills} kills, {cut_moves} of them in mid-move; {} writes acknowledged; {} rollbacks of the subscriber",
         model.acknowledged, subscriber.rollbacks
