@@ -5,7 +5,7 @@ mod stored;
 
 use std::collections::BTreeMap;
 
-use crate::change::{Entry, KeySet, Kind, OwnedEntry, Seqno};
+use crate::change::{CollectionChange, Entry, KeySet, Kind, OwnedEntry, Seqno};
 use crate::sync::Arc;
 
 pub(crate) const MAX_OPEN_PREPARES: usize = 4096;
@@ -16,6 +16,16 @@ pub(crate) const MAX_COLLECTION_NAME_BYTES: usize = 251;
 
 /// Each collection's last event.
 pub(crate) type Manifest = BTreeMap<u32, Arc<OwnedEntry>>;
+
+/// The id and name of each collection that has been created, and not dropped.
+pub(crate) fn live_collections(manifest: &Manifest) -> impl Iterator<Item = (u32, &str)> {
+    manifest
+        .values()
+        .filter_map(|event| match event.entry().collection_change()? {
+            CollectionChange::Created { id, name } => Some((id, name)),
+            CollectionChange::Dropped { .. } => None,
+        })
+}
 
 /// Rises with each event.
 pub(crate) fn manifest_uid(manifest: &Manifest) -> u64 {

@@ -8,10 +8,10 @@
 use super::epoch::{Epoch, Status, Visibility};
 use super::standing::Role;
 use super::table::PartitionTable;
-use crate::change::{CollectionChange, PartitionId, Seqno};
+use crate::change::{PartitionId, Seqno};
 use crate::durability::{Quorum, Topology};
 use crate::history::{Branch, FailoverLog};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, live_collections};
 use crate::log::Seized;
 use crate::ready::ReadySet;
 use crate::sync::Arc;
@@ -133,14 +133,9 @@ impl PartitionTable {
             (head.high(), epoch.visible(head, Visibility::Durable))
         });
         let manifest = self.manifest(partition);
-        let collections =
-            manifest
-                .values()
-                .filter_map(|event| match event.entry().collection_change()? {
-                    CollectionChange::Created { id, name } => Some((id, name.to_owned())),
-                    CollectionChange::Dropped { .. } => None,
-                });
-        let collections = collections.collect();
+        let collections = live_collections(&manifest)
+            .map(|(id, name)| (id, name.to_owned()))
+            .collect();
         let quorum = &self.board(partition).quorum;
         PartitionInfo {
             role: epoch.role(),

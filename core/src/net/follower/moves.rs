@@ -4,7 +4,7 @@ use super::plan::{Plan, is_unused, plan, standings};
 use super::{Follower, FollowerConfig};
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::MoveStep;
-use crate::net::admin::{change, checked};
+use crate::net::admin::{change, change_each, checked};
 use crate::net::client::Client;
 use crate::net::control::PartitionStatus;
 use crate::net::dial::host_and_port;
@@ -158,13 +158,7 @@ impl Follower {
             }
         }
         self.follow(source, unused.iter().copied()).await?;
-        for id in unused {
-            change(table, move |table, store| {
-                step_down_if_unused(table, store, id)
-            })
-            .await?;
-        }
-        Ok(())
+        change_each(table, &unused, step_down_if_unused).await
     }
 
     async fn take(&self, source: &str, partitions: &[PartitionId]) -> Result<(), Error> {

@@ -8,10 +8,10 @@ use super::queries::parse_json;
 use super::replies::Denial;
 use crate::change::PartitionId;
 use crate::dcp::wire::{Frame, Opcode, Status, VbucketState};
-use crate::net::admin::{change, checked};
+use crate::net::admin::{change_each, checked};
 use crate::net::control::{Chains, Command, Named, Order, topology_of};
 use crate::net::error::{Error, require};
-use crate::partition::{AdminError, Appointment, Role};
+use crate::partition::{AdminError, Appointment, PartitionTable, Role};
 use crate::sync::Arc;
 
 /// The value that may come with Couchbase's set vbucket state.
@@ -112,18 +112,16 @@ fn check(shared: &Shared, command: &Command) -> Result<(), Denial> {
     Ok(())
 }
 
-/// One partition at a time, so that replicas and synchronous writes get their turns between.
 async fn carry_out(
     shared: &Shared,
     partitions: &[PartitionId],
     command: Command,
 ) -> Result<(), Error> {
     let (table, all) = (shared.table(), partitions.iter().copied());
-    let appoint = async |to| {
-        for id in partitions.iter().copied() {
-            change(table, move |table, store| table.appoint(store, id, to)).await?;
-        }
-        Ok(())
+    let appoint = |to| {
+        change_each(table, partitions, move |table, store, id| {
+            table.appoint(store, id, to)
+        })
     };
     let follower = || {
         shared
@@ -136,20 +134,14 @@ async fn carry_out(
         Command::SetRole(Named(role)) => appoint(Appointment::To(role)).await,
         Command::PromoteAcceptingLoss => appoint(Appointment::ActiveAcceptingLoss).await,
         Command::SetTopology(chains) => {
-            for id in all {
-                let topology = topology_of(&chains).map_err(Error::Host)?;
-                change(table, move |table, store| {
-                    table.set_topology(store, id, topology)
-                })
-                .await?;
-            }
-            Ok(())
+            let topology = topology_of(&chains).map_err(Error::Host)?;
+            change_each(table, partitions, move |table, store, id| {
+                table.set_topology(store, id, topology)
+            })
+            .await
         }
         Command::CommitInherited => {
-            for id in all {
-                change(table, move |table, store| table.commit_inherited(store, id)).await?;
-            }
-            Ok(())
+            change_each(table, partitions, PartitionTable::commit_inherited).await
         }
         Command::FollowAfresh { source } => follower().follow_afresh(&source, all).await,
         Command::Follow { source } => follower().follow(&source, all).await,

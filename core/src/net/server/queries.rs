@@ -7,9 +7,9 @@ use serde_json::json;
 use super::feed::Feed;
 use super::replies::{Asked, Denial};
 use super::{Shared, stats};
-use crate::change::{CollectionChange, PartitionId};
+use crate::change::PartitionId;
 use crate::dcp::wire::{Frame, Invalid, Opcode, Status, VbucketState};
-use crate::ledger::{Manifest, manifest_uid};
+use crate::ledger::{Manifest, live_collections, manifest_uid};
 use crate::net::control::{NodeJson, PartitionJson, PartitionStatus, to_json};
 use crate::net::error::require;
 use crate::partition::{PartitionInfo, PartitionTable, Role};
@@ -171,14 +171,7 @@ fn newest_manifest(table: &PartitionTable) -> Arc<Manifest> {
 }
 
 fn collections(manifest: &Manifest) -> impl Iterator<Item = (u32, &str)> {
-    let created =
-        manifest
-            .values()
-            .filter_map(|event| match event.entry().collection_change()? {
-                CollectionChange::Created { id, name } => Some((id, name)),
-                CollectionChange::Dropped { .. } => None,
-            });
-    [(0, DEFAULT)].into_iter().chain(created)
+    [(0, DEFAULT)].into_iter().chain(live_collections(manifest))
 }
 
 fn manifest_json(manifest: &Manifest) -> Vec<u8> {
