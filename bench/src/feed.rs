@@ -1,16 +1,15 @@
 //! seqfeed's round: the engine alone, through its public API, with default settings.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use crossbeam_utils::{Backoff, CachePadded};
 use seqfeed::{
-    BoxError, Chunk, Config, Durability, Engine, Event, Partition, PartitionId, Request, Scanned,
-    Seqno, Store, Subscription, View,
+    Batch, BoxError, Chunk, Config, Durability, Engine, Event, Partition, PartitionId, Request,
+    Scanned, Seqno, Store, Subscription, View,
 };
 
-use crate::work::{Tally, WINDOW_CHANGES, Work};
+use crate::pacing::Window;
+use crate::work::{Tally, Work, race};
 
 /// A store that costs nothing per write, because it keeps nothing. It cannot serve a backfill, so
 /// a round in which a reader falls out of memory fails.
@@ -57,28 +56,32 @@ impl View for NoStore {
     }
 }
 
-/// An engine of one partition, kept from round to round as a host would keep it.
+/// An engine, kept from round to round as a host would keep it.
 #[derive(Debug)]
 pub struct Feed {
-    engine: Engine,
-    partition: Partition,
+    pub engine: Engine,
+    partitions: Vec<Partition>,
 }
 
 impl Feed {
-    pub fn open() -> Result<Self> {
-        let engine = Engine::open(NoStore, Config::new())?;
-        let partition = engine.partition(0)?;
-        Ok(Self { engine, partition })
+    /// `partitions` is a power of two.
+    pub fn open(partitions: u16) -> Result<Self> {
+        let engine = Engine::open(NoStore, Config::new().partitions(partitions))?;
+        let partitions = (0..partitions).map(|id| engine.partition(id));
+        let partitions = partitions.collect::<Result<_, _>>()?;
+        Ok(Self { engine, partitions })
     }
 
     pub fn subscribe(&self) -> Result<Subscription> {
         Ok(self.engine.subscribe(Request::from_now())?)
     }
 
-    /// Publishes one transaction, whose first change is number `first`.
+    /// Publishes one transaction, whose first change is number `first`. The partitions take turns
+    /// in a scattered order, so that no two changes in a row are near each other in memory.
     #[inline(always)]
     pub fn publish(&self, work: &Work, first: u64) -> Result<()> {
-        let mut transaction = self.partition.begin()?;
+        let partition = (first as usize * 397) & (self.partitions.len() - 1);
+        let mut transaction = self.partitions[partition].begin()?;
         for index in first..first + work.per_publish {
             let (key, value) = work.change(index);
             transaction.put(key, value)?;
@@ -87,42 +90,98 @@ impl Feed {
         Ok(())
     }
 
-    pub fn round(&self, work: &Work) -> Result<Duration> {
-        let subscribe = |_| self.subscribe();
-        let mut feeds = (0..work.subscribers)
-            .map(subscribe)
-            .collect::<Result<Vec<_>>>()?;
-        let read_through = CachePadded::new(AtomicU64::new(0));
-        let write = || {
-            let written = self.write(work, &read_through);
-            // The reader must not wait for changes that will never come.
-            written.inspect_err(|_| self.engine.close())
-        };
-        let elapsed = work.time(write, |tallies| {
-            let read = read(work, &mut feeds, tallies, &read_through);
-            read_through.store(work.changes, Relaxed);
-            read
-        })?;
-        ensure!(self.engine.stats().backfills == 0, "a backfill ran");
-        Ok(elapsed)
+    /// The writer, with nobody reading.
+    pub fn write(&self, work: &Work) -> Result<Duration> {
+        let start = Instant::now();
+        work.publishes()
+            .try_for_each(|first| self.publish(work, first))?;
+        Ok(start.elapsed())
     }
 
-    /// The engine never holds a writer back, so the harness does, as a channel's capacity would.
-    fn write(&self, work: &Work, read_through: &AtomicU64) -> Result<()> {
-        let (mut written, mut allowed) = (0, WINDOW_CHANGES);
-        while written < work.changes {
-            if written + work.per_publish > allowed {
-                let backoff = Backoff::new();
-                while written + work.per_publish > allowed {
-                    allowed = read_through.load(Relaxed) + WINDOW_CHANGES;
-                    backoff.snooze();
+    /// Subscribers that each took a batch, keep it, and read no more.
+    pub fn stall(&self, work: &Work, subscribers: usize) -> Result<Vec<(Subscription, Batch)>> {
+        let stall = |_| {
+            let mut feed = self.subscribe()?;
+            self.publish(work, 0)?;
+            let batch = next_batch(&mut feed)?;
+            Ok((feed, batch))
+        };
+        (0..subscribers).map(stall).collect()
+    }
+
+    /// For one partition.
+    pub fn round(&self, work: &Work) -> Result<Duration> {
+        let feeds = (0..work.subscribers).map(|_| self.subscribe());
+        let (mut feeds, window) = (feeds.collect::<Result<Vec<_>>>()?, Window::default());
+        let elapsed = work.time(
+            || self.write_within(&window, work),
+            |tallies| window.read(|| read(work, &mut feeds, tallies, &window)),
+        )?;
+        self.check_no_backfill().map(|()| elapsed)
+    }
+
+    /// For one subscriber to any number of partitions. They have no order among themselves, so
+    /// order is checked by seqno.
+    pub fn round_by_seqno(&self, work: &Work) -> Result<Duration> {
+        let (mut feed, window, mut tally) =
+            (self.subscribe()?, Window::default(), Tally::default());
+        let mut seqnos = Vec::from_iter(self.partitions.iter().map(|each| each.high_seqno().0));
+        let read = || {
+            while tally.changes < work.changes {
+                let batch = next_batch(&mut feed)?;
+                let (seqno, mut sum) = (&mut seqnos[usize::from(batch.partition())], tally);
+                for change in batch.changes() {
+                    *seqno += 1;
+                    ensure!(change.seqno().0 == *seqno, "a change is out of order");
+                    sum.add(change.key(), change.value());
                 }
+                // Telling the writer of every small batch would cost both more than the batch.
+                if sum.changes / 256 > tally.changes / 256 {
+                    window.mark_read(sum.changes);
+                }
+                tally = sum;
             }
-            self.publish(work, written)?;
-            written += work.per_publish;
-        }
+            Ok(())
+        };
+        let elapsed = race(|| self.write_within(&window, work), || window.read(read))?;
+        ensure!(
+            tally.has_the_changes_of(&work.expected()),
+            "other changes were read"
+        );
+        self.check_no_backfill().map(|()| elapsed)
+    }
+
+    fn write_within(&self, window: &Window, work: &Work) -> Result<()> {
+        let written = window.write(
+            work,
+            #[inline(always)]
+            |first| self.publish(work, first),
+        );
+        // The reader must not wait for changes that will never come.
+        written.inspect_err(|_| self.engine.close())
+    }
+
+    pub fn check_no_backfill(&self) -> Result<()> {
+        ensure!(self.engine.stats().backfills == 0, "a backfill ran");
         Ok(())
     }
+}
+
+#[inline]
+pub fn next_batch(feed: &mut Subscription) -> Result<Batch> {
+    match feed.recv()? {
+        Some(Event::Batch(batch)) => Ok(batch),
+        other => bail!("the feed gave {other:?}"),
+    }
+}
+
+#[inline]
+pub fn count(batch: &Batch, tally: &mut Tally) {
+    let mut sum = *tally;
+    for change in batch.changes() {
+        sum.add(change.key(), change.value());
+    }
+    *tally = sum;
 }
 
 /// Always reads the subscriber that is furthest behind.
@@ -130,7 +189,7 @@ fn read(
     work: &Work,
     feeds: &mut [Subscription],
     tallies: &mut [Tally],
-    read_through: &AtomicU64,
+    window: &Window,
 ) -> Result<()> {
     loop {
         let slowest = feeds
@@ -140,15 +199,7 @@ fn read(
         let Some((feed, tally)) = slowest.filter(|(_, tally)| tally.changes < work.changes) else {
             return Ok(());
         };
-        read_through.store(tally.changes, Relaxed);
-        let batch = match feed.recv()? {
-            Some(Event::Batch(batch)) => batch,
-            other => bail!("the feed gave {other:?}"),
-        };
-        let mut sum = *tally;
-        for change in batch.changes() {
-            sum.add(change.key(), change.value());
-        }
-        *tally = sum;
+        window.mark_read(tally.changes);
+        count(&next_batch(feed)?, tally);
     }
 }

@@ -1,9 +1,15 @@
 //! What the criterion benchmarks and `versus` share: the work, and the ways of doing it.
 
-pub mod channel;
-pub mod feed;
-pub mod stored;
+pub mod pacing;
 pub mod work;
+
+pub mod feed;
+pub mod peers;
+pub mod stored;
+pub mod tcp;
+pub mod wake;
+
+pub mod alone;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

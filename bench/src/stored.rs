@@ -10,37 +10,55 @@ use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{Config, Durability, Edit, Engine, Event, Request};
 use tempfile::TempDir;
 
-use crate::work::{KEY_BYTES, Tally, VALUE_BYTES};
+use crate::feed::count;
+use crate::work::{KEY_BYTES, Size, Tally};
 
-const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
+pub const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 pub const KEYS_PER_COMMIT: usize = 100;
 
-type Row = ([u8; KEY_BYTES], [u8; VALUE_BYTES]);
+/// A key, and where in the noise its value starts.
+type Row = ([u8; KEY_BYTES], u8);
 
 /// Transactions of random keys, half of which are overwrites. Every instance gives the same ones.
 #[derive(Debug)]
 struct Commits {
     random: fastrand::Rng,
     keys: u64,
+    noise: Vec<u8>,
+    size: Size,
 }
 
 impl Commits {
-    fn new() -> Self {
-        let random = fastrand::Rng::with_seed(1);
-        Self { random, keys: 0 }
+    fn new(size: Size) -> Self {
+        let mut random = fastrand::Rng::with_seed(1);
+        let noise = (0..256 + size.value_bytes())
+            .map(|_| random.u8(..))
+            .collect();
+        Self {
+            random,
+            keys: 0,
+            noise,
+            size,
+        }
     }
 
-    fn next(&mut self) -> [Row; KEYS_PER_COMMIT] {
-        std::array::from_fn(|index| {
+    fn next(&mut self, rows: usize) -> Vec<Row> {
+        let row = |index| {
             self.keys += u64::from(index % 2 == 0);
-            let id = if index % 2 == 0 {
-                self.keys
-            } else {
-                self.random.u64(1..=self.keys)
+            let id = match index % 2 {
+                0 => self.keys,
+                _ => self.random.u64(1..=self.keys),
             };
             let key = fastrand::Rng::with_seed(id).u128(..).to_be_bytes();
-            (key, [self.random.u8(..); VALUE_BYTES])
-        })
+            (key, self.random.u8(..))
+        };
+        (0..rows).map(row).collect()
+    }
+
+    fn edits<'a>(&'a self, rows: &'a [Row]) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let value = |start| &self.noise[usize::from(start)..][..self.size.value_bytes()];
+        rows.iter()
+            .map(move |(key, start)| (&key[..], value(*start)))
     }
 }
 
@@ -58,8 +76,8 @@ pub struct RedbFile {
 
 impl RedbFile {
     /// With a feed of so many partitions, or with none.
-    pub fn create(partitions: Option<u16>) -> Result<Self> {
-        Self::open(tempfile::tempdir()?, partitions, Commits::new())
+    pub fn create(partitions: Option<u16>, size: Size) -> Result<Self> {
+        Self::open(tempfile::tempdir()?, partitions, Commits::new(size))
     }
 
     fn open(folder: TempDir, partitions: Option<u16>, commits: Commits) -> Result<Self> {
@@ -78,31 +96,38 @@ impl RedbFile {
         })
     }
 
-    pub fn commit(&mut self, transactions: u64) -> Result<Duration> {
+    pub fn commit(&mut self, transactions: u64, rows_each: usize) -> Result<Duration> {
         let start = Instant::now();
         for _ in 0..transactions {
-            let rows = self.commits.next();
+            let rows = self.commits.next(rows_each);
+            let rows = self.commits.edits(&rows);
             match &self.target {
-                Target::Plain(database) => commit_plain(database, &rows)?,
-                Target::Fed(feed) => commit_fed(feed, &rows)?,
+                Target::Plain(database) => commit_plain(database, rows)?,
+                Target::Fed(feed) => commit_fed(feed, rows)?,
             }
         }
         Ok(start.elapsed())
     }
 }
 
-fn commit_plain(database: &Database, rows: &[Row]) -> Result<()> {
+fn commit_plain<'a>(
+    database: &Database,
+    rows: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+) -> Result<()> {
     let mut transaction = database.begin_write()?;
     transaction.set_durability(redb::Durability::None)?;
     let mut table = transaction.open_table(TABLE)?;
     for (key, value) in rows {
-        table.insert(&key[..], &value[..])?;
+        table.insert(key, value)?;
     }
     drop(table);
     Ok(transaction.commit()?)
 }
 
-fn commit_fed(feed: &RedbFeed, rows: &[Row]) -> Result<()> {
+pub fn commit_fed<'a>(
+    feed: &RedbFeed,
+    rows: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+) -> Result<()> {
     let mut transaction = feed.begin_write()?;
     transaction.set_durability(Durability::Buffered);
     let mut table = transaction.open_table(TABLE)?;
@@ -126,11 +151,13 @@ pub struct Stored {
 
 impl Stored {
     pub fn in_memory(keys: u64) -> Result<Self> {
-        let (store, mut commits) = (MemoryStore::new(), Commits::new());
+        let (store, mut commits) = (MemoryStore::new(), Commits::new(Size::Small));
         let engine = Engine::open(store.clone(), Config::new())?;
         while commits.keys < keys {
-            let rows = commits.next();
-            let edits = rows.iter().map(|(key, value)| Edit::put(key, value));
+            let rows = commits.next(KEYS_PER_COMMIT);
+            let edits = commits
+                .edits(&rows)
+                .map(|(key, value)| Edit::put(key, value));
             store.write(&engine.partition(0)?, edits, Durability::Synced)?;
         }
         drop(engine);
@@ -140,9 +167,10 @@ impl Stored {
         Ok(Self { source, expected })
     }
 
-    pub fn in_redb(keys: u64) -> Result<Self> {
-        let mut file = RedbFile::create(Some(1))?;
-        file.commit(keys * 2 / KEYS_PER_COMMIT as u64)?;
+    pub fn in_redb(keys: u64, size: Size) -> Result<Self> {
+        const TRANSACTIONS: u64 = 100;
+        let mut file = RedbFile::create(Some(1), size)?;
+        file.commit(TRANSACTIONS, (2 * keys / TRANSACTIONS) as usize)?;
         let RedbFile {
             target,
             commits,
@@ -177,9 +205,7 @@ impl Stored {
             let mut feed = engine.subscribe(Request::from_start().until_now())?;
             let mut tally = Tally::default();
             while let Some(Event::Batch(batch)) = feed.recv()? {
-                batch
-                    .changes()
-                    .for_each(|change| tally.add(change.key(), change.value()));
+                count(&batch, &mut tally);
             }
             Ok(tally)
         })

@@ -1,23 +1,52 @@
 //! The work of a round, which is the same for every contestant.
 
 use std::hint::black_box;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
 pub const KEY_BYTES: usize = 16;
-pub const VALUE_BYTES: usize = 100;
-
-/// How far a writer may be ahead of its reader: a channel's capacity, and seqfeed's window.
-pub const WINDOW_CHANGES: u64 = 16_384;
 
 /// Distinct keys and values, few enough to stay in the writer's cache.
 const SAMPLES: usize = 128;
 
+/// The size of every value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    Small = 100,
+    Large = 1024,
+}
+
+impl Size {
+    pub const fn value_bytes(self) -> usize {
+        self as usize
+    }
+
+    pub const fn change_bytes(self) -> usize {
+        KEY_BYTES + self.value_bytes()
+    }
+
+    /// As many changes as hold about the bytes of `count` small ones.
+    pub fn scale(self, count: u64) -> u64 {
+        match self {
+            Self::Small => count,
+            Self::Large => count / 8,
+        }
+    }
+
+    /// How far a writer may be ahead of its reader, in changes: a peer's capacity, and seqfeed's
+    /// window. About 2 MB.
+    pub fn window(self) -> u64 {
+        self.scale(16_384)
+    }
+}
+
 /// The changes to write, and how.
 #[derive(Debug)]
 pub struct Work {
-    samples: Vec<(Vec<u8>, Vec<u8>)>,
+    samples: Box<[(Vec<u8>, Vec<u8>); SAMPLES]>,
+    pub size: Size,
     /// How many changes a round writes.
     pub changes: u64,
     /// How many go in one transaction, or one message.
@@ -27,18 +56,24 @@ pub struct Work {
 }
 
 impl Work {
-    /// `changes` is rounded up to whole windows.
-    pub fn new(changes: u64, per_publish: u64, subscribers: usize) -> Self {
+    /// One subscriber, one change per publish, and eight times the default memory budget.
+    pub fn new(size: Size) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
         let mut bytes = |len| (0..len).map(|_| random.u8(..)).collect::<Vec<u8>>();
+        let sample = |_| (bytes(KEY_BYTES), bytes(size.value_bytes()));
         Self {
-            samples: (0..SAMPLES)
-                .map(|_| (bytes(KEY_BYTES), bytes(VALUE_BYTES)))
-                .collect(),
-            changes: changes.max(1).next_multiple_of(WINDOW_CHANGES),
-            per_publish,
-            subscribers,
+            samples: Box::new(std::array::from_fn(sample)),
+            size,
+            changes: size.scale(4 << 20),
+            per_publish: 1,
+            subscribers: 1,
         }
+    }
+
+    /// The numbers of the changes that start a publish.
+    pub fn publishes(&self) -> impl Iterator<Item = u64> + use<> {
+        let per_publish = self.per_publish;
+        (0..self.changes / per_publish).map(move |index| index * per_publish)
     }
 
     /// The key and the value of change number `index`. The compiler cannot know their lengths.
@@ -48,8 +83,54 @@ impl Work {
         (key, value)
     }
 
+    /// One publish's keys and values, end to end.
+    #[inline]
+    pub fn pack(&self, first: u64, bytes: &mut Vec<u8>) {
+        for index in first..first + self.per_publish {
+            let (key, value) = self.change(index);
+            bytes.extend_from_slice(key);
+            bytes.extend_from_slice(value);
+        }
+    }
+
+    /// The same in one allocation, the cheapest way for a message to own borrowed bytes.
+    #[inline]
+    pub fn packed(&self, first: u64) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.per_publish as usize * self.size.change_bytes());
+        self.pack(first, &mut bytes);
+        bytes
+    }
+
+    /// The same, for several owners.
+    #[inline]
+    pub fn shared(&self, first: u64, scratch: &mut Vec<u8>) -> Arc<[u8]> {
+        scratch.clear();
+        self.pack(first, scratch);
+        Arc::from(&scratch[..])
+    }
+
+    /// One change with no allocation, as only changes of one fixed size can be sent.
+    #[inline]
+    pub fn fill<const BYTES: usize>(&self, index: u64, slot: &mut [u8; BYTES]) {
+        let (key, value) = self.change(index);
+        slot[..KEY_BYTES].copy_from_slice(key);
+        slot[KEY_BYTES..].copy_from_slice(value);
+    }
+
+    /// Counts the changes of a message.
+    #[inline]
+    pub fn unpack(&self, mut message: &[u8], tally: &mut Tally) {
+        let mut sum = *tally;
+        while let Some((change, rest)) = message.split_at_checked(self.size.change_bytes()) {
+            let (key, value) = change.split_at(KEY_BYTES);
+            sum.add(key, value);
+            message = rest;
+        }
+        *tally = sum;
+    }
+
     /// What each subscriber must have counted by the end of a round.
-    fn expected(&self) -> Tally {
+    pub fn expected(&self) -> Tally {
         let mut tally = Tally::default();
         for (key, value) in (0..self.changes).map(|index| self.change(index)) {
             tally.add(key, value);
@@ -57,22 +138,14 @@ impl Work {
         tally
     }
 
-    /// Runs `write` on a thread of its own and `read` on this one, and checks what was read.
-    /// Returns the time from the start to the reader's last checksum.
+    /// As [`race`], and checks what each subscriber has read.
     pub fn time(
         &self,
         write: impl FnOnce() -> Result<()> + Send,
         read: impl FnOnce(&mut [Tally]) -> Result<()>,
     ) -> Result<Duration> {
         let mut tallies = vec![Tally::default(); self.subscribers];
-        let elapsed = std::thread::scope(|scope| {
-            let start = Instant::now();
-            let writer = scope.spawn(write);
-            let read = read(&mut tallies);
-            let elapsed = start.elapsed();
-            let written = writer.join().map_err(|_| anyhow!("the writer panicked"))?;
-            read.and(written).map(|()| elapsed)
-        })?;
+        let elapsed = race(write, || read(&mut tallies))?;
         let expected = self.expected();
         for tally in black_box(tallies) {
             ensure!(
@@ -82,6 +155,22 @@ impl Work {
         }
         Ok(elapsed)
     }
+}
+
+/// Runs `write` on a thread of its own and `read` on this one. Returns the time from the start to
+/// the reader's last checksum.
+pub fn race(
+    write: impl FnOnce() -> Result<()> + Send,
+    read: impl FnOnce() -> Result<()>,
+) -> Result<Duration> {
+    std::thread::scope(|scope| {
+        let start = Instant::now();
+        let writer = scope.spawn(write);
+        let read = read();
+        let elapsed = start.elapsed();
+        let written = writer.join().map_err(|_| anyhow!("the writer panicked"))?;
+        read.and(written).map(|()| elapsed)
+    })
 }
 
 /// What one subscriber has read.
@@ -124,7 +213,8 @@ mod tests {
     use super::*;
 
     fn round(spoil: impl Fn(u64, &mut Vec<u8>) -> bool) -> Result<Duration> {
-        let work = Work::new(1, 1, 1);
+        let mut work = Work::new(Size::Small);
+        work.changes = 1000;
         let read = |tallies: &mut [Tally]| {
             for index in 0..work.changes {
                 let (key, value) = work.change(index);
@@ -152,7 +242,7 @@ mod tests {
     fn a_round_fails_on_a_lost_change_or_any_wrong_byte() {
         assert!(round(|_, _| true).is_ok());
         assert!(round(|index, _| index != 7).is_err());
-        for byte in [0, 50, VALUE_BYTES - 1] {
+        for byte in [0, 50, 99] {
             let flip = |index, value: &mut Vec<u8>| {
                 value[byte] ^= u8::from(index == 7);
                 true

@@ -4,102 +4,245 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
-use seqfeed_bench::channel;
 use seqfeed_bench::feed::Feed;
+use seqfeed_bench::peers::redis::Redis;
+use seqfeed_bench::peers::{broadcast, crossbeam, mutex, rings};
 use seqfeed_bench::stored::{KEYS_PER_COMMIT, RedbFile, Stored};
-use seqfeed_bench::work::Work;
+use seqfeed_bench::tcp::Backlog;
+use seqfeed_bench::wake;
+use seqfeed_bench::work::{Size, Work};
 
-/// Runs one round, and returns its rate in changes a second.
-type Side = Box<dyn FnMut() -> Result<f64>>;
+use crate::contest::{Contest, Side};
 
-pub struct Contest {
-    pub ours: Side,
-    pub theirs: Side,
-}
+/// A contest, or why there can be none on this machine.
+pub type SetUp = Result<Result<Contest, &'static str>>;
 
 pub struct Row {
     pub name: &'static str,
     pub against: &'static str,
-    pub set_up: fn() -> Result<Contest>,
+    /// The ratio that it must reach with small values.
+    pub target: Option<f64>,
+    pub set_up: fn(Size) -> SetUp,
 }
 
 pub const ROWS: &[Row] = &[
     Row {
         name: "one_vs_crossbeam",
         against: "a bounded crossbeam-channel; 1 subscriber, 1 change per publish",
-        set_up: || against(channel::round, 1, 1),
+        target: Some(6.0),
+        set_up: |size| against(crossbeam::round, Work::new(size)),
     },
     Row {
-        name: "one_vs_fixed_size",
-        against: "the same channel with messages of one fixed size, and no allocation",
-        set_up: || against(channel::round_inline, 1, 1),
+        name: "one_vs_broadcast",
+        against: "tokio's broadcast channel",
+        target: Some(10.0),
+        set_up: |size| against(broadcast::round, Work::new(size)),
+    },
+    Row {
+        name: "one_vs_mutex",
+        against: "a queue under a mutex and a condition variable",
+        target: Some(7.0),
+        set_up: |size| against(mutex::round, Work::new(size)),
     },
     Row {
         name: "eight_vs_crossbeam",
         against: "a channel each for 8 subscribers, drained by one thread",
-        set_up: || against(channel::round, 1, 8),
+        target: Some(2.5),
+        set_up: |size| {
+            let mut work = Work::new(size);
+            work.subscribers = 8;
+            against(crossbeam::round, work)
+        },
     },
     Row {
         name: "batch_vs_crossbeam",
         against: "64 changes per message, against 64 per transaction",
-        set_up: || against(channel::round, 64, 1),
+        target: Some(1.0),
+        set_up: |size| against(crossbeam::round, batched(size)),
+    },
+    Row {
+        name: "batch_vs_ring",
+        against: "rtrb copying the same bytes, paced and batched",
+        target: Some(0.6),
+        set_up: |size| against(rings::rtrb, batched(size)),
+    },
+    Row {
+        name: "writer_with_64_stalled",
+        against: "its own writer with no subscriber",
+        target: Some(0.9),
+        set_up: stalled_against_none,
+    },
+    Row {
+        name: "partitions_1024",
+        against: "itself with one partition",
+        target: Some(0.4),
+        set_up: many_against_one,
+    },
+    Row {
+        name: "wake_vs_crossbeam",
+        against: "the median wake of crossbeam's parked reader",
+        target: Some(0.85),
+        set_up: wake_against_crossbeam,
     },
     Row {
         name: "backfill_vs_scan",
         against: "plain redb scanning the same rows, on one thread to our two",
+        target: Some(0.7),
         set_up: backfill_against_scan,
     },
     Row {
         name: "commit_vs_plain",
         against: "plain redb; 100 random keys per transaction, half overwrites, no fsync",
-        set_up: || commit_against_plain(1),
+        target: Some(0.6),
+        set_up: |size| commit_against_plain(1, size),
+    },
+    Row {
+        name: "tcp_vs_redis",
+        against: "Redis Streams' XRANGE over loopback; 1,000 at a time, two in flight",
+        target: Some(5.0),
+        set_up: tcp_against_redis,
+    },
+    Row {
+        name: "backfill_tenfold",
+        against: "its own backfill of a tenth of the data",
+        target: Some(10.0 / 12.0),
+        set_up: backfill_against_a_tenth,
     },
     Row {
         name: "commit_1024_vs_plain",
-        against: "the same, with 1,024 partitions",
-        set_up: || commit_against_plain(1024),
+        against: "plain redb, when the feed has 1,024 partitions",
+        target: None,
+        set_up: |size| commit_against_plain(1024, size),
+    },
+    Row {
+        name: "one_vs_paced_crossbeam",
+        against: "the bounded channel, with a reader that looks every 20 µs",
+        target: None,
+        set_up: |size| against(crossbeam::paced, Work::new(size)),
+    },
+    Row {
+        name: "one_vs_fixed_size",
+        against: "the bounded channel, with messages of one fixed size and no allocation",
+        target: None,
+        set_up: |size| against(crossbeam::fixed_size, Work::new(size)),
+    },
+    Row {
+        name: "one_vs_swapped_mutex",
+        against: "the queue under a mutex, with a reader that takes all of it at once",
+        target: None,
+        set_up: |size| against(mutex::swapped, Work::new(size)),
+    },
+    Row {
+        name: "one_vs_disruptor",
+        against: "a paced disruptor ring, with slots of one fixed size",
+        target: None,
+        set_up: |size| against(rings::disruptor, Work::new(size)),
     },
 ];
 
-/// Eight times the default memory budget.
-const CHANGES_PER_ROUND: u64 = 4 << 20;
-
-fn rate(changes: u64, elapsed: Duration) -> f64 {
-    changes as f64 / elapsed.as_secs_f64()
+fn side(changes: u64, mut round: impl FnMut() -> Result<Duration> + 'static) -> Side {
+    Box::new(move || Ok(changes as f64 / round()?.as_secs_f64()))
 }
 
-fn against(
-    peer: fn(&Work) -> Result<Duration>,
-    per_publish: u64,
-    subscribers: usize,
-) -> Result<Contest> {
-    let work = || Work::new(CHANGES_PER_ROUND, per_publish, subscribers);
-    let (feed, ours, theirs) = (Feed::open()?, work(), work());
-    Ok(Contest {
-        ours: Box::new(move || Ok(rate(ours.changes, feed.round(&ours)?))),
-        theirs: Box::new(move || Ok(rate(theirs.changes, peer(&theirs)?))),
-    })
+/// Both sides do the same work.
+fn contest(
+    work: Work,
+    ours: impl Fn(&Work) -> Result<Duration> + 'static,
+    theirs: impl Fn(&Work) -> Result<Duration> + 'static,
+) -> SetUp {
+    let (changes, work) = (work.changes, Rc::new(work));
+    let same = Rc::clone(&work);
+    Ok(Ok(Contest {
+        ours: side(changes, move || ours(&work)),
+        theirs: side(changes, move || theirs(&same)),
+    }))
 }
 
-fn backfill_against_scan() -> Result<Contest> {
-    const KEYS: u64 = 300_000;
-    let ours = Rc::new(Stored::in_redb(KEYS)?);
-    let theirs = Rc::clone(&ours);
-    Ok(Contest {
-        ours: Box::new(move || Ok(rate(KEYS, ours.backfill()?))),
-        theirs: Box::new(move || Ok(rate(KEYS, theirs.scan()?))),
-    })
+fn batched(size: Size) -> Work {
+    let mut work = Work::new(size);
+    work.per_publish = 64;
+    work
 }
 
-fn commit_against_plain(partitions: u16) -> Result<Contest> {
-    /// Enough that every round pays for several folds of the journal.
-    const TRANSACTIONS: u64 = 1000;
-    let side = |mut file: RedbFile| -> Side {
-        let changes = TRANSACTIONS * KEYS_PER_COMMIT as u64;
-        Box::new(move || Ok(rate(changes, file.commit(TRANSACTIONS)?)))
+fn against(peer: fn(&Work) -> Result<Duration>, work: Work) -> SetUp {
+    let feed = Feed::open(1)?;
+    contest(work, move |work| feed.round(work), peer)
+}
+
+fn stalled_against_none(size: Size) -> SetUp {
+    let (feed, alone) = (Feed::open(1)?, Feed::open(1)?);
+    let ours = move |work: &Work| {
+        let _stalled = feed.stall(work, 64)?;
+        feed.write(work)
     };
-    Ok(Contest {
-        ours: side(RedbFile::create(Some(partitions))?),
-        theirs: side(RedbFile::create(None)?),
-    })
+    contest(Work::new(size), ours, move |work| alone.write(work))
+}
+
+fn many_against_one(size: Size) -> SetUp {
+    let (many, one) = (Feed::open(1024)?, Feed::open(1)?);
+    let ours = move |work: &Work| many.round_by_seqno(work);
+    contest(Work::new(size), ours, move |work| one.round_by_seqno(work))
+}
+
+fn wake_against_crossbeam(size: Size) -> SetUp {
+    let work = || {
+        let mut work = Work::new(size);
+        work.changes = 500;
+        work
+    };
+    let (feed, ours, theirs) = (Feed::open(1)?, work(), work());
+    Ok(Ok(Contest {
+        ours: side(1, move || wake::of_feed(&feed, &ours)),
+        theirs: side(1, move || wake::of_crossbeam(&theirs)),
+    }))
+}
+
+fn backfill_against_scan(size: Size) -> SetUp {
+    let keys = size.scale(320_000);
+    let ours = Rc::new(Stored::in_redb(keys, size)?);
+    let theirs = Rc::clone(&ours);
+    Ok(Ok(Contest {
+        ours: side(keys, move || ours.backfill()),
+        theirs: side(keys, move || theirs.scan()),
+    }))
+}
+
+fn backfill_against_a_tenth(size: Size) -> SetUp {
+    let backfill = |keys| {
+        let stored = Stored::in_redb(keys, size)?;
+        anyhow::Ok(side(keys, move || stored.backfill()))
+    };
+    let keys = size.scale(200_000);
+    Ok(Ok(Contest {
+        ours: backfill(10 * keys)?,
+        theirs: backfill(keys)?,
+    }))
+}
+
+fn commit_against_plain(partitions: u16, size: Size) -> SetUp {
+    // Enough that every round pays for several folds of the journal.
+    let transactions = size.scale(1000);
+    let commit = |mut file: RedbFile| {
+        let changes = transactions * KEYS_PER_COMMIT as u64;
+        side(changes, move || file.commit(transactions, KEYS_PER_COMMIT))
+    };
+    Ok(Ok(Contest {
+        ours: commit(RedbFile::create(Some(partitions), size)?),
+        theirs: commit(RedbFile::create(None, size)?),
+    }))
+}
+
+fn tcp_against_redis(size: Size) -> SetUp {
+    let mut work = Work::new(size);
+    // Most of the default memory budget.
+    work.changes = size.scale(400_000);
+    let Some(redis) = Redis::start(&work)? else {
+        return Ok(Err("redis-server is not installed"));
+    };
+    let backlog = Backlog::start(&work)?;
+    contest(
+        work,
+        move |work| backlog.catch_up(work),
+        move |work| redis.catch_up(work),
+    )
 }

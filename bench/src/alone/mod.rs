@@ -1,0 +1,23 @@
+//! Figures that have no peer.
+
+mod idle;
+mod latency;
+mod replication;
+
+pub use idle::idle_cpu;
+pub use latency::latency;
+pub use replication::{replica_apply, takeover_pause};
+
+/// One measured quantity.
+#[derive(Debug)]
+pub struct Figure {
+    pub name: &'static str,
+    pub value: f64,
+}
+
+impl Figure {
+    fn micros(name: &'static str, time: std::time::Duration) -> Self {
+        let value = time.as_secs_f64() * 1e6;
+        Self { name, value }
+    }
+}
