@@ -81,21 +81,14 @@ impl Feed {
     #[inline(always)]
     pub fn publish(&self, work: &Work, first: u64) -> Result<()> {
         let partition = (first as usize * 397) & (self.partitions.len() - 1);
-        let mut transaction = self.partitions[partition].begin()?;
-        for index in first..first + work.per_publish {
-            let (key, value) = work.change(index);
-            transaction.put(key, value)?;
-        }
-        transaction.publish(Durability::Synced);
-        Ok(())
+        publish(&self.partitions[partition], work, first, work.per_publish)
     }
 
     /// The writer, with nobody reading.
     pub fn write(&self, work: &Work) -> Result<Duration> {
-        let start = Instant::now();
-        work.publishes()
-            .try_for_each(|first| self.publish(work, first))?;
-        Ok(start.elapsed())
+        let (start, open) = (Instant::now(), Window::default());
+        open.mark_read(u64::MAX);
+        self.write_within(&open, work).map(|()| start.elapsed())
     }
 
     /// Subscribers that each took a batch, keep it, and read no more.
@@ -152,11 +145,11 @@ impl Feed {
     }
 
     fn write_within(&self, window: &Window, work: &Work) -> Result<()> {
-        let written = window.write(
-            work,
-            #[inline(always)]
-            |first| self.publish(work, first),
-        );
+        // A host with one partition, or one change a commit, has no loop over them either.
+        let written = match (&self.partitions[..], work.per_publish) {
+            ([only], 1) => window.write(work, #[inline(always)] |first| publish(only, work, first, 1)),
+            _ => window.write(work, #[inline(always)] |first| self.publish(work, first)),
+        };
         // The reader must not wait for changes that will never come.
         written.inspect_err(|_| self.engine.close())
     }
@@ -165,6 +158,17 @@ impl Feed {
         ensure!(self.engine.stats().backfills == 0, "a backfill ran");
         Ok(())
     }
+}
+
+#[inline(always)]
+fn publish(partition: &Partition, work: &Work, first: u64, changes: u64) -> Result<()> {
+    let mut transaction = partition.begin()?;
+    for index in 0..changes {
+        let (key, value) = work.change(first + index);
+        transaction.put(key, value)?;
+    }
+    transaction.publish(Durability::Synced);
+    Ok(())
 }
 
 #[inline]

@@ -1,7 +1,9 @@
 //! What the criterion benchmarks and `versus` share: the work, and the ways of doing it.
 
-pub mod pacing;
+pub mod placement;
 pub mod work;
+
+pub mod pacing;
 
 pub mod feed;
 pub mod peers;

@@ -30,7 +30,7 @@ pub fn of_crossbeam(work: &Work) -> Result<Duration> {
 fn median(
     work: &Work,
     write: impl FnMut(u64) -> Result<()> + Send,
-    read: impl FnMut(&mut Tally) -> Result<()>,
+    read: impl FnMut(&mut Tally) -> Result<()> + Send,
 ) -> Result<Duration> {
     let mut due = Instant::now();
     let quiet = move |_| {
@@ -47,7 +47,7 @@ pub fn delays(
     work: &Work,
     mut wait: impl FnMut(u64) -> Instant + Send,
     mut write: impl FnMut(u64) -> Result<()> + Send,
-    mut read: impl FnMut(&mut Tally) -> Result<()>,
+    mut read: impl FnMut(&mut Tally) -> Result<()> + Send,
 ) -> Result<Vec<Duration>> {
     // Filled now, so that no page fault is timed.
     let [mut due, mut delivered] = [(); 2].map(|()| vec![Instant::now(); work.changes as usize]);

@@ -4,7 +4,9 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
+
+use crate::placement::on_two_cores;
 
 pub const KEY_BYTES: usize = 16;
 
@@ -142,7 +144,7 @@ impl Work {
     pub fn time(
         &self,
         write: impl FnOnce() -> Result<()> + Send,
-        read: impl FnOnce(&mut [Tally]) -> Result<()>,
+        read: impl FnOnce(&mut [Tally]) -> Result<()> + Send,
     ) -> Result<Duration> {
         let mut tallies = vec![Tally::default(); self.subscribers];
         let elapsed = race(write, || read(&mut tallies))?;
@@ -157,20 +159,17 @@ impl Work {
     }
 }
 
-/// Runs `write` on a thread of its own and `read` on this one. Returns the time from the start to
-/// the reader's last checksum.
+/// Runs `write` and `read` on a core each. Returns the time from the start to the reader's last
+/// checksum.
 pub fn race(
     write: impl FnOnce() -> Result<()> + Send,
-    read: impl FnOnce() -> Result<()>,
+    read: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Duration> {
-    std::thread::scope(|scope| {
+    let (written, read) = on_two_cores(write, || {
         let start = Instant::now();
-        let writer = scope.spawn(write);
-        let read = read();
-        let elapsed = start.elapsed();
-        let written = writer.join().map_err(|_| anyhow!("the writer panicked"))?;
-        read.and(written).map(|()| elapsed)
-    })
+        read().map(|()| start.elapsed())
+    });
+    read.and_then(|elapsed| written.map(|()| elapsed))
 }
 
 /// What one subscriber has read.
@@ -212,7 +211,7 @@ fn sum(bytes: &[u8]) -> u64 {
 mod tests {
     use super::*;
 
-    fn round(spoil: impl Fn(u64, &mut Vec<u8>) -> bool) -> Result<Duration> {
+    fn round(spoil: impl Fn(u64, &mut Vec<u8>) -> bool + Sync) -> Result<Duration> {
         let mut work = Work::new(Size::Small);
         work.changes = 1000;
         let read = |tallies: &mut [Tally]| {

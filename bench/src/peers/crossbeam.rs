@@ -39,7 +39,7 @@ pub fn fixed_size(work: &Work) -> Result<Duration> {
 fn run<M: Clone + Send>(
     work: &Work,
     message: impl Fn(u64, &mut Vec<u8>) -> M + Send,
-    read: impl FnOnce(&Work, &[Receiver<M>], &mut [Tally]) -> Result<()>,
+    read: impl FnOnce(&Work, &[Receiver<M>], &mut [Tally]) -> Result<()> + Send,
 ) -> Result<Duration> {
     let capacity = (work.size.window() / work.per_publish) as usize;
     let (senders, receivers): (Vec<Sender<M>>, Vec<_>) =

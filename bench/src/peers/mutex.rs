@@ -66,7 +66,7 @@ pub fn swapped(work: &Work) -> Result<Duration> {
     })
 }
 
-fn run(work: &Work, mut read_some: impl FnMut(&Queue, &mut Tally)) -> Result<Duration> {
+fn run(work: &Work, mut read_some: impl FnMut(&Queue, &mut Tally) + Send) -> Result<Duration> {
     let (queue, window) = (Queue::default(), Window::default());
     let write = || {
         window.write(work, |first| {

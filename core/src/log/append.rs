@@ -147,11 +147,20 @@ impl<'a> Appender<'a> {
     #[inline(always)]
     fn begin(log: &'a Log, head: &'a Head, heed_fence: bool) -> Result<Self, LeaseRefused> {
         let has_pin = head.lease(heed_fence)?;
-        let mut appender = Self { log, head };
-        if !has_pin {
-            appender.with(|writer, _| writer.restart(head.high()));
-        }
-        Ok(appender)
+        let appender = Self { log, head };
+        Ok(if has_pin { appender } else { appender.restart() })
+    }
+
+    /// The word has no pin: the pool took it, the log was cut, or the last transaction was a hole.
+    #[cold]
+    #[inline(never)]
+    fn restart(mut self) -> Self {
+        let high = self.head.high();
+        self.with(|writer, _| {
+            (writer.current, writer.offset, writer.capacity) = (None, 0, 0);
+            (writer.staged, writer.published) = (high, high);
+        });
+        self
     }
 
     #[inline(always)]
@@ -291,13 +300,6 @@ impl<'a> Appender<'a> {
 }
 
 impl Writer {
-    /// The word has no pin: the pool took it, the log was cut, or the last transaction was a hole.
-    #[cold]
-    fn restart(&mut self, high: Seqno) {
-        (self.current, self.offset, self.capacity) = (None, 0, 0);
-        (self.staged, self.published) = (high, high);
-    }
-
     fn slot(&self) -> Option<usize> {
         self.current.as_ref().map(|held| held.0.slot())
     }

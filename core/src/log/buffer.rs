@@ -4,17 +4,20 @@ use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use super::prefetch::{self, CACHE_LINE_BYTES};
 use crate::sync::ByteAccess;
 
-const CACHE_LINE_BYTES: usize = 64;
 /// Far enough ahead that a line has arrived from memory by the time that the writer gets to it.
-const PREFETCH_DISTANCE_BYTES: usize = 1024;
+const MAX_PREFETCH_DISTANCE_BYTES: usize = 4096;
+const SHORT_RECORD_LINES: usize = 3;
 
 /// Not a `Box<[u8]>`, because no reference to the whole may exist while parts are shared.
 #[derive(Debug)]
 pub(super) struct Buffer {
     start: NonNull<u8>,
     len: usize,
+    /// Less in a small buffer, which means many partitions, whose lines would crowd each other out.
+    prefetch_distance: usize,
     access: ByteAccess,
 }
 
@@ -26,6 +29,7 @@ impl Buffer {
         Self {
             start: NonNull::dangling(),
             len: 0,
+            prefetch_distance: 0,
             access: ByteAccess::new(0),
         }
     }
@@ -35,8 +39,7 @@ impl Buffer {
         let layout = Self::layout(len)?;
         // SAFETY: `layout` gives nothing of size zero.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-        let access = ByteAccess::new(len);
-        Some(Self { start, len, access })
+        Some(Self { start, len, prefetch_distance: (len / 16).min(MAX_PREFETCH_DISTANCE_BYTES), access: ByteAccess::new(len) })
     }
 
     fn layout(len: usize) -> Option<Layout> {
@@ -48,14 +51,21 @@ impl Buffer {
         self.len
     }
 
+    #[inline(always)]
+    fn check(&self, range: &Range<usize>) {
+        // Two branches are cheaper than the flags that one would need.
+        assert!(range.end <= self.len);
+        assert!(range.start <= range.end);
+    }
+
     /// # Safety
     ///
     /// For `'a`, the buffer must live and nobody may write to `range`.
     #[inline]
     pub(super) unsafe fn bytes<'a>(&self, range: Range<usize>) -> &'a [u8] {
-        assert!(range.start <= range.end && range.end <= self.len);
+        self.check(&range);
         self.access.read(range.clone());
-        // SAFETY: in bounds by the assertion, zeroed at birth, and unchanging by the contract.
+        // SAFETY: in bounds by the check, zeroed at birth, and unchanging by the contract.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(range.start), range.len()) }
     }
 
@@ -64,24 +74,29 @@ impl Buffer {
     /// For `'a`, the buffer must live and nobody else may touch `range`.
     #[inline]
     pub(super) unsafe fn bytes_mut<'a>(&self, range: Range<usize>) -> &'a mut [u8] {
-        assert!(range.start <= range.end && range.end <= self.len);
+        self.check(&range);
         self.access.write(range.clone());
         let len = range.end - range.start;
-        // SAFETY: in bounds by the assertion, zeroed at birth, and exclusive by the contract.
+        // SAFETY: in bounds by the check, zeroed at birth, and exclusive by the contract.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(range.start), len) }
     }
 
-    /// Asks for the lines that will be written some way after `offset`. Without this, the atomic
+    /// Asks for the lines of a record like `record`, some way further on. Without this, the atomic
     /// operation that ends a publish waits for each line to leave memory or a reader's cache.
-    #[inline]
-    pub(super) fn prefetch_after(&self, offset: usize) {
-        let ahead = self
-            .start
-            .as_ptr()
-            .wrapping_add(offset + PREFETCH_DISTANCE_BYTES);
-        for line in 0..3 {
-            prefetch_for_write(ahead.wrapping_add(line * CACHE_LINE_BYTES));
+    #[inline(always)]
+    pub(super) fn prefetch_after(&self, record: Range<usize>) {
+        let ahead = (self.start.as_ptr()).wrapping_add(record.start + self.prefetch_distance);
+        let len = record.end - record.start;
+        prefetch::for_writing(ahead, 0..SHORT_RECORD_LINES);
+        if len > SHORT_RECORD_LINES * CACHE_LINE_BYTES {
+            self.prefetch_the_rest(ahead, len);
         }
+    }
+
+    #[inline(never)]
+    fn prefetch_the_rest(&self, ahead: *const u8, len: usize) {
+        let lines = len.min(self.prefetch_distance) / CACHE_LINE_BYTES + 1;
+        prefetch::for_writing(ahead, SHORT_RECORD_LINES..lines);
     }
 }
 
@@ -92,16 +107,4 @@ impl Drop for Buffer {
             unsafe { alloc::dealloc(self.start.as_ptr(), layout) };
         }
     }
-}
-
-#[inline(always)]
-fn prefetch_for_write(address: *const u8) {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    // SAFETY: a prefetch is a hint. It faults on no address and changes nothing that a program can
-    // see. The intrinsic is no use here: without a target feature it prefetches for reading.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
-    let _ = address;
 }

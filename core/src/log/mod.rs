@@ -14,6 +14,7 @@ mod buffer;
 mod cursor;
 mod head;
 mod pool;
+mod prefetch;
 pub(crate) mod record;
 mod segment;
 mod span;

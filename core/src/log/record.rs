@@ -7,12 +7,15 @@
 
 use std::iter::FusedIterator;
 
+use super::prefetch::{self, CACHE_LINE_BYTES};
 use crate::change::{Edit, Entry, Kind, Metadata, Op, Seqno};
 
 const HEADER_BYTES: usize = 16;
 const METADATA_BYTES: usize = 29;
 const KIND_BYTES: usize = 9;
 pub(super) const FLAGS_OFFSET: usize = 15;
+
+const READ_DISTANCE_BYTES: usize = 2048;
 
 const HAS_METADATA: u8 = 1;
 const HAS_KIND: u8 = 2;
@@ -76,7 +79,7 @@ fn encode(entry: &Entry<'_>, mut write: impl FnMut(&[u8])) {
 /// `record` must be [`encoded_len`] long.
 #[inline(always)]
 pub(super) fn encode_into(entry: &Entry<'_>, mut record: &mut [u8]) {
-    encode(entry, |part| {
+    encode(entry, #[inline(always)] |part| {
         let (target, rest) = std::mem::take(&mut record).split_at_mut(part.len());
         target.copy_from_slice(part);
         record = rest;
@@ -109,6 +112,11 @@ impl<'a> Iterator for Reader<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Entry<'a>> {
         let mut bytes = self.0;
+        // Where a record starts depends on the one before, so the processor cannot run ahead by
+        // itself. Not past the end, where the writer may be.
+        if let Some(ahead) = bytes.get(READ_DISTANCE_BYTES..READ_DISTANCE_BYTES + 2 * CACHE_LINE_BYTES) {
+            prefetch::for_reading(ahead);
+        }
         let header = u128::from_le_bytes(take(&mut bytes)?);
         let (seqno, shape) = (Seqno(header as u64), (header >> 64) as u64);
         let flags = (shape >> 56) as u8;

@@ -49,7 +49,9 @@ impl SegmentId {
     }
 }
 
+/// On a cache line that readers only read, so that a writer finds its buffer without waiting.
 #[derive(Debug)]
+#[repr(align(64))]
 struct Contents {
     buffer: Buffer,
     /// The seqno of the change just before this segment's first.
@@ -262,7 +264,7 @@ impl Pin<'_> {
     #[inline(always)]
     pub(super) unsafe fn write(&self, range: Range<usize>, entry: &Entry<'_>) {
         let record = self.contents(|contents| {
-            contents.buffer.prefetch_after(range.start);
+            contents.buffer.prefetch_after(range.clone());
             // SAFETY: rule 4, by the contract.
             unsafe { contents.buffer.bytes_mut(range) }
         });

@@ -1,0 +1,31 @@
+//! Hints to the processor's caches. A hint faults on no address, and changes nothing that a program
+//! can see.
+
+use std::ops::Range;
+
+pub(super) const CACHE_LINE_BYTES: usize = 64;
+
+/// `lines` are counted from `start`.
+#[inline(always)]
+pub(super) fn for_writing(start: *const u8, lines: Range<usize>) {
+    for _address in lines.map(|line| start.wrapping_add(line * CACHE_LINE_BYTES)) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: it is a hint. The intrinsic is no use here: without a target feature it
+        // prefetches for reading.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn for_reading(bytes: &[u8]) {
+    for _line in bytes.chunks(CACHE_LINE_BYTES) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: it is a hint.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(_line.as_ptr().cast());
+        }
+    }
+}
