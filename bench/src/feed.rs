@@ -147,8 +147,16 @@ impl Feed {
     fn write_within(&self, window: &Window, work: &Work) -> Result<()> {
         // A host with one partition, or one change a commit, has no loop over them either.
         let written = match (&self.partitions[..], work.per_publish) {
-            ([only], 1) => window.write(work, #[inline(always)] |first| publish(only, work, first, 1)),
-            _ => window.write(work, #[inline(always)] |first| self.publish(work, first)),
+            ([only], 1) => window.write(
+                work,
+                #[inline(always)]
+                |first| publish(only, work, first, 1),
+            ),
+            _ => window.write(
+                work,
+                #[inline(always)]
+                |first| self.publish(work, first),
+            ),
         };
         // The reader must not wait for changes that will never come.
         written.inspect_err(|_| self.engine.close())

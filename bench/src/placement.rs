@@ -16,7 +16,10 @@ pub fn on_two_cores<A: Send, B: Send>(
     first: impl FnOnce() -> A + Send,
     second: impl FnOnce() -> B + Send,
 ) -> (A, B) {
-    let (cores, arrived) = (core_affinity::get_core_ids().unwrap_or_default(), AtomicU32::new(0));
+    let (cores, arrived) = (
+        core_affinity::get_core_ids().unwrap_or_default(),
+        AtomicU32::new(0),
+    );
     let start_on = |index: usize| {
         if let Some(&core) = cores.get(index) {
             core_affinity::set_for_current(core);

@@ -3,10 +3,8 @@
 use std::fmt;
 use std::iter::FusedIterator;
 
-use foldhash::{HashMap, HashMapExt};
-
 use crate::backfill::ViewFacts;
-use crate::change::{Change, CollectionChange, Entry, PartitionId, Seqno};
+use crate::change::{Change, CollectionChange, Entry, PartitionId, Superseded};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
 
@@ -69,6 +67,12 @@ impl Batch {
         }
     }
 
+    /// Its records, in runs of whole ones.
+    #[cfg(feature = "net")]
+    pub(crate) fn pieces(&self) -> Pieces<'_> {
+        self.records.pieces()
+    }
+
     /// Copies the entries to keep, unless that is all of them.
     pub(crate) fn retain(self, mut keep: impl FnMut(&Entry<'_>) -> bool) -> Self {
         let mut entries = self.entries();
@@ -88,21 +92,10 @@ impl Batch {
     }
 
     /// Drops each change that a later one in the batch supersedes.
-    pub(crate) fn into_latest_only(self) -> Self {
-        let mut superseded = superseded(self.changes()).into_iter().peekable();
-        self.retain(|entry| superseded.next_if_eq(&entry.seqno()).is_none())
+    pub(crate) fn into_latest_only(self, superseded: &mut Superseded) -> Self {
+        superseded.search(self.changes());
+        self.retain(|entry| !superseded.take(entry.seqno()))
     }
-}
-
-/// The seqnos, in order, of those `changes` whose key comes again.
-pub(crate) fn superseded<'a>(changes: impl Iterator<Item = Change<'a>>) -> Vec<Seqno> {
-    let mut newest = HashMap::new();
-    let earlier = |change: Change<'a>| {
-        newest.insert((change.metadata().collection, change.key()), change.seqno())
-    };
-    let mut superseded = Vec::from_iter(changes.filter_map(earlier));
-    superseded.sort_unstable();
-    superseded
 }
 
 impl fmt::Debug for Batch {

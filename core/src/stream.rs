@@ -7,7 +7,7 @@ use crate::backfill::{
     Backfills, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest, ViewFacts,
 };
 use crate::batch::Batch;
-use crate::change::{Kind, PartitionId, Seqno};
+use crate::change::{Kind, PartitionId, Seqno, Superseded};
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
@@ -32,6 +32,7 @@ pub(crate) struct Reader {
     pub(crate) listener: Arc<Listener>,
     pub(crate) pins: Arc<PinAccount>,
     pub(crate) shape: Shape,
+    pub(crate) superseded: Superseded,
 }
 
 /// What is done to a batch before it is handed out.
@@ -190,7 +191,7 @@ impl Stream {
     }
 
     /// Lock-free. The caller must have cleared the stream's `items_ready` flag.
-    pub(crate) fn step(&mut self, reader: &Reader) -> Step {
+    pub(crate) fn step(&mut self, reader: &mut Reader) -> Step {
         let (table, partition) = (reader.table(), self.partition());
         let mut armed = false;
         loop {
@@ -409,7 +410,7 @@ impl Stream {
         }
     }
 
-    fn deliver(&mut self, reader: &Reader, mut batch: Batch, cursor: Option<Cursor>) -> Step {
+    fn deliver(&mut self, reader: &mut Reader, mut batch: Batch, cursor: Option<Cursor>) -> Step {
         self.position = batch.position().clone();
         if let Some(filter) = self
             .position
@@ -423,7 +424,7 @@ impl Stream {
             self.phase = Phase::Memory(cursor);
             caught_up = cursor.reached_the_tail() && self.position.seqno() < self.terms.end;
             if reader.shape == Shape::FilteredLatestOnly {
-                batch = batch.into_latest_only();
+                batch = batch.into_latest_only(&mut reader.superseded);
             }
         }
         let event = Ok(Event::Batch(batch));

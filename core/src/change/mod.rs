@@ -2,10 +2,12 @@
 
 mod entry;
 mod key_set;
+mod superseded;
 
 pub use entry::{CollectionChange, DurabilityLevel};
 pub(crate) use entry::{Entry, FIRST_COLLECTION, Kind, OwnedEntry};
 pub(crate) use key_set::KeySet;
+pub(crate) use superseded::Superseded;
 
 use std::fmt;
 

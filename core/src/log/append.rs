@@ -148,7 +148,11 @@ impl<'a> Appender<'a> {
     fn begin(log: &'a Log, head: &'a Head, heed_fence: bool) -> Result<Self, LeaseRefused> {
         let has_pin = head.lease(heed_fence)?;
         let appender = Self { log, head };
-        Ok(if has_pin { appender } else { appender.restart() })
+        Ok(if has_pin {
+            appender
+        } else {
+            appender.restart()
+        })
     }
 
     /// The word has no pin: the pool took it, the log was cut, or the last transaction was a hole.

@@ -39,7 +39,12 @@ impl Buffer {
         let layout = Self::layout(len)?;
         // SAFETY: `layout` gives nothing of size zero.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-        Some(Self { start, len, prefetch_distance: (len / 16).min(MAX_PREFETCH_DISTANCE_BYTES), access: ByteAccess::new(len) })
+        Some(Self {
+            start,
+            len,
+            prefetch_distance: (len / 16).min(MAX_PREFETCH_DISTANCE_BYTES),
+            access: ByteAccess::new(len),
+        })
     }
 
     fn layout(len: usize) -> Option<Layout> {

@@ -79,11 +79,15 @@ fn encode(entry: &Entry<'_>, mut write: impl FnMut(&[u8])) {
 /// `record` must be [`encoded_len`] long.
 #[inline(always)]
 pub(super) fn encode_into(entry: &Entry<'_>, mut record: &mut [u8]) {
-    encode(entry, #[inline(always)] |part| {
-        let (target, rest) = std::mem::take(&mut record).split_at_mut(part.len());
-        target.copy_from_slice(part);
-        record = rest;
-    });
+    encode(
+        entry,
+        #[inline(always)]
+        |part| {
+            let (target, rest) = std::mem::take(&mut record).split_at_mut(part.len());
+            target.copy_from_slice(part);
+            record = rest;
+        },
+    );
 }
 
 #[inline]
@@ -114,7 +118,9 @@ impl<'a> Iterator for Reader<'a> {
         let mut bytes = self.0;
         // Where a record starts depends on the one before, so the processor cannot run ahead by
         // itself. Not past the end, where the writer may be.
-        if let Some(ahead) = bytes.get(READ_DISTANCE_BYTES..READ_DISTANCE_BYTES + 2 * CACHE_LINE_BYTES) {
+        if let Some(ahead) =
+            bytes.get(READ_DISTANCE_BYTES..READ_DISTANCE_BYTES + 2 * CACHE_LINE_BYTES)
+        {
             prefetch::for_reading(ahead);
         }
         let header = u128::from_le_bytes(take(&mut bytes)?);

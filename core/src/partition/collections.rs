@@ -22,7 +22,7 @@ impl PartitionTable {
     }
 
     fn check_collection(&self, partition: PartitionId, id: u32) -> Result<(), StageError> {
-        match self.manifest(partition).get(&id).map(|event| event.kind()) {
+        match self.with_manifest(partition, |all| all.get(&id).map(|event| event.kind())) {
             _ if id < FIRST_COLLECTION => Err(StageError::ReservedCollection(id)),
             Some(Kind::Dropped(_)) => Err(StageError::CollectionDropped(id)),
             _ => Ok(()),

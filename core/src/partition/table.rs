@@ -185,6 +185,15 @@ impl PartitionTable {
         self.entry(partition).manifest.load_full()
     }
 
+    /// As [`manifest`](Self::manifest), without a count that every writer would share.
+    pub(super) fn with_manifest<T>(
+        &self,
+        partition: PartitionId,
+        read: impl FnOnce(&Manifest) -> T,
+    ) -> T {
+        read(&self.entry(partition).manifest.load())
+    }
+
     pub(super) fn set_manifest(&self, partition: PartitionId, manifest: &Manifest) {
         if !(manifest.is_empty() && self.manifest(partition).is_empty()) {
             self.entry(partition)

@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 
 use super::request::SubscribeError;
 use crate::backfill::CHUNKS_IN_FLIGHT;
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Superseded};
 use crate::event::{Event, RecvError};
 use crate::history::Position;
 use crate::log::PinAccount;
@@ -62,6 +62,7 @@ impl Streams {
                 listener: Listener::new(table.count(), visibility),
                 pins: PinAccount::new(Arc::clone(&table.log)),
                 shape,
+                superseded: Superseded::default(),
             },
             slots: (0..table.count()).map(|_| Slot::default()).collect(),
             this_round: VecDeque::new(),
@@ -176,13 +177,13 @@ impl Streams {
     fn update<T>(
         &mut self,
         partition: PartitionId,
-        change: impl FnOnce(&mut Stream, &Reader) -> T,
+        change: impl FnOnce(&mut Stream, &mut Reader) -> T,
     ) -> Option<T> {
         let slot = &mut self.slots[usize::from(partition)];
         let stream = slot.stream.as_mut().filter(|stream| !stream.has_ended())?;
         self.chunks_in_flight -= stream.chunks_in_flight();
         self.rolled_back -= usize::from(stream.rollback().is_some());
-        let result = change(stream, &self.reader);
+        let result = change(stream, &mut self.reader);
         self.chunks_in_flight += stream.chunks_in_flight();
         self.rolled_back += usize::from(stream.rollback().is_some());
         if stream.has_ended() {

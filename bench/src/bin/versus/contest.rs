@@ -4,6 +4,7 @@
 //! the pairs of rounds.
 
 use anyhow::Result;
+use seqfeed_bench::placement::round_trip;
 
 /// Runs one round, and returns its rate in changes a second.
 pub type Side = Box<dyn FnMut() -> Result<f64>>;
@@ -14,13 +15,14 @@ pub struct Contest {
 }
 
 /// Medians over the rounds.
-#[derive(Debug, PartialEq)]
 pub struct Outcome {
     pub ours: f64,
     pub theirs: f64,
     pub ratio: f64,
     pub lowest_ratio: f64,
     pub highest_ratio: f64,
+    /// Between the two cores, just before each pair.
+    pub round_trip_ns: f64,
 }
 
 impl Contest {
@@ -30,21 +32,23 @@ impl Contest {
         (self.theirs)()?;
         let mut pairs = Vec::new();
         for _ in 0..rounds {
-            pairs.push(((self.ours)()?, (self.theirs)()?));
+            let apart = round_trip().as_nanos() as f64;
+            pairs.push(((self.ours)()?, (self.theirs)()?, apart));
         }
-        let sorted = |figure: fn(&(f64, f64)) -> f64| {
+        let sorted = |figure: fn(&(f64, f64, f64)) -> f64| {
             let mut figures = Vec::from_iter(pairs.iter().map(figure));
             figures.sort_by(f64::total_cmp);
             figures
         };
         let median = |all: &[f64]| f64::midpoint(all[(all.len() - 1) / 2], all[all.len() / 2]);
-        let ratios = sorted(|(ours, theirs)| ours / theirs);
+        let ratios = sorted(|(ours, theirs, _)| ours / theirs);
         Ok(Outcome {
             ours: median(&sorted(|pair| pair.0)),
             theirs: median(&sorted(|pair| pair.1)),
             ratio: median(&ratios),
             lowest_ratio: ratios[0],
             highest_ratio: ratios[ratios.len() - 1],
+            round_trip_ns: median(&sorted(|pair| pair.2)),
         })
     }
 }
@@ -59,12 +63,10 @@ fn the_ratio_is_the_median_of_the_pairs_after_the_first() {
         ours: side([1000.0, 2.0, 30.0, 40.0]),
         theirs: side([1.0, 1.0, 30.0, 10.0]),
     };
-    let expected = Outcome {
-        ours: 30.0,
-        theirs: 10.0,
-        ratio: 2.0,
-        lowest_ratio: 1.0,
-        highest_ratio: 4.0,
-    };
-    assert_eq!(contest.run(3).unwrap(), expected);
+    let outcome = contest.run(3).unwrap();
+    assert_eq!((outcome.ours, outcome.theirs), (30.0, 10.0));
+    assert_eq!(
+        (outcome.lowest_ratio, outcome.ratio, outcome.highest_ratio),
+        (1.0, 2.0, 4.0)
+    );
 }

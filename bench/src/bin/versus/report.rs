@@ -20,18 +20,20 @@ impl Report {
             "{KEY_BYTES} B keys and 100 B values, or 1 KiB values in a row that ends in _1k. One thread writes, and one\n\
              checksums every byte. Against channels and rings, seqfeed is the engine alone, over a store that keeps\n\
              nothing. Its writer is held to about 2 MB ahead of the reader, which is the peers' capacity, and a backfill\n\
-             fails the round. Medians of {rounds} alternating rounds; rates in million changes a second.\n"
+             fails the round. Medians of {rounds} alternating rounds; rates in million changes a second. The trip is a cache\n\
+             line's from one core to the other and back, in nanoseconds: the peers' rates depend on it.\n"
         );
         match self {
             Self::Table => writeln!(
                 io::stdout(),
-                "{:<27}{:>9}{:>9}{:>8}{:>8}  {:<14}against",
+                "{:<27}{:>9}{:>9}{:>8}{:>8}  {:<13}{:>5}  against",
                 "",
                 "seqfeed",
                 "peer",
                 "ratio",
                 "target",
-                "range"
+                "range",
+                "trip"
             ),
             Self::Json => Ok(()),
         }
@@ -50,6 +52,7 @@ impl Report {
             ratio,
             lowest_ratio,
             highest_ratio,
+            round_trip_ns,
         } = outcome;
         let range = format!("{lowest_ratio:.2}-{highest_ratio:.2}");
         let goal = target.map_or(String::new(), |target| format!("{target:.2}"));
@@ -60,7 +63,7 @@ impl Report {
         };
         self.line(
             &format!(
-                "{name:<27}{:>9.2}{:>9.2}{ratio:>8.2}{goal:>8}  {range:<14}{short}{against}",
+                "{name:<27}{:>9.2}{:>9.2}{ratio:>8.2}{goal:>8}  {range:<13}{round_trip_ns:>5.0}  {short}{against}",
                 ours / 1e6,
                 theirs / 1e6
             ),
@@ -68,6 +71,7 @@ impl Report {
                 "name": name,
                 "ratio": rounded(ratio),
                 "range": [rounded(lowest_ratio), rounded(highest_ratio)],
+                "round_trip_ns": round_trip_ns,
                 "target": target.map(rounded),
                 "seqfeed_per_second": ours.round(),
                 "peer_per_second": theirs.round(),

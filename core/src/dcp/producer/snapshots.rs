@@ -4,7 +4,7 @@ use super::outbox::{Outbox, StreamId};
 use super::settings::Settings;
 use super::values::Scratch;
 use crate::backfill::ViewFacts;
-use crate::batch::{Batch, superseded};
+use crate::batch::{Batch, Entries};
 use crate::change::{Entry, Kind, Op, Seqno};
 use crate::dcp::wire::{
     Body, DeletionVersion, Document, EncodeError, ManifestChange, Marker, MarkerFlags,
@@ -63,6 +63,20 @@ impl Snapshots {
         }
     }
 
+    fn is_wanted(&self, settings: &Settings, entry: &Entry<'_>) -> bool {
+        let is_understood = match entry.kind {
+            Kind::Plain | Kind::Commit(_) => true,
+            Kind::Prepare(_) | Kind::Abort(_) => settings.sync_writes,
+            Kind::Created(_) | Kind::Dropped(_) => settings.features.collections,
+            Kind::Advance => false,
+        };
+        is_understood
+            && self
+                .filter
+                .as_ref()
+                .is_none_or(|filter| filter.passes(entry))
+    }
+
     pub(super) fn encode(
         &mut self,
         batch: &Batch,
@@ -80,27 +94,12 @@ impl Snapshots {
         };
         match &batch.view {
             Some(view) => encoder.chunk(batch, view),
-            None => encoder.transactions(&Vec::from_iter(batch.entries())),
+            None => encoder.transactions(batch.entries()),
         }
     }
 }
 
 impl Encoder<'_> {
-    fn is_wanted(&self, entry: &Entry<'_>) -> bool {
-        let is_understood = match entry.kind {
-            Kind::Plain | Kind::Commit(_) => true,
-            Kind::Prepare(_) | Kind::Abort(_) => self.settings.sync_writes,
-            Kind::Created(_) | Kind::Dropped(_) => self.settings.features.collections,
-            Kind::Advance => false,
-        };
-        is_understood
-            && self
-                .state
-                .filter
-                .as_ref()
-                .is_none_or(|filter| filter.passes(entry))
-    }
-
     /// Whether the peer can be sent a bare seqno. If not, a marker must end at a change.
     fn can_advance(&self) -> bool {
         self.settings.takes_seqno_advanced() || self.state.takeover
@@ -108,8 +107,10 @@ impl Encoder<'_> {
 
     fn chunk(&mut self, batch: &Batch, view: &ViewFacts) -> Result<(), Unsendable> {
         // The marker comes with the first chunk that has a message, and again if a later view goes on further.
-        let has_a_message =
-            self.can_advance() || batch.entries().any(|entry| self.is_wanted(&entry));
+        let has_a_message = self.can_advance()
+            || batch
+                .entries()
+                .any(|entry| self.state.is_wanted(self.settings, &entry));
         // A later view with the same end may lack more tombstones. A replica that did not know
         // would let its own readers miss those deletions.
         let has_purged_more =
@@ -133,47 +134,57 @@ impl Encoder<'_> {
 
     /// A snapshot has each key once. So a transaction with a step of a synchronous write, which
     /// may not be dropped, is a snapshot by itself, and each run of others is another.
-    fn transactions(&mut self, entries: &[Entry<'_>]) -> Result<(), Unsendable> {
-        let (mut run_start, mut end) = (0, 0);
-        for transaction in entries.split_inclusive(|entry| entry.ends_transaction) {
-            let start = end;
-            end += transaction.len();
-            if self.settings.sync_writes
-                && transaction.iter().any(|entry| entry.kind.is_synchronous())
-            {
-                self.memory_snapshot(&entries[run_start..start])?;
-                self.memory_snapshot(transaction)?;
-                run_start = end;
-            }
+    fn transactions(&mut self, mut rest: Entries<'_>) -> Result<(), Unsendable> {
+        if !self.settings.sync_writes {
+            return self.memory_snapshot(rest);
         }
-        self.memory_snapshot(&entries[run_start..])
+        let (mut run, mut run_len) = (rest.clone(), 0);
+        let (mut transaction, mut len, mut is_synchronous) = (rest.clone(), 0, false);
+        while let Some(entry) = rest.next() {
+            (len, is_synchronous) = (len + 1, is_synchronous || entry.kind.is_synchronous());
+            if !entry.ends_transaction {
+                continue;
+            }
+            if is_synchronous {
+                self.memory_snapshot(run.take(run_len))?;
+                self.memory_snapshot(transaction.take(len))?;
+                (run, run_len) = (rest.clone(), 0);
+            } else {
+                run_len += len;
+            }
+            (transaction, len, is_synchronous) = (rest.clone(), 0, false);
+        }
+        self.memory_snapshot(run)
     }
 
-    fn memory_snapshot(&mut self, entries: &[Entry<'_>]) -> Result<(), Unsendable> {
-        let Some(last) = entries.last().map(Entry::seqno) else {
+    fn memory_snapshot<'e>(
+        &mut self,
+        entries: impl Iterator<Item = Entry<'e>> + Clone,
+    ) -> Result<(), Unsendable> {
+        let (mut last, mut last_wanted, mut max_visible) = (None, None, Seqno::ZERO);
+        let may_be_dropped = entries.clone().filter_map(|entry| {
+            last = Some(entry.seqno());
+            if !self.state.is_wanted(self.settings, &entry) {
+                return None;
+            }
+            last_wanted = last;
+            if !matches!(entry.kind, Kind::Prepare(_) | Kind::Abort(_)) {
+                max_visible = entry.seqno();
+            }
+            let can_drop =
+                entry.kind == Kind::Plain || (entry.kind.is_change() && !self.settings.sync_writes);
+            can_drop.then_some(entry.change)
+        });
+        self.scratch.superseded.search(may_be_dropped);
+        let Some(last) = last else {
             return Ok(());
         };
-        let wanted = || entries.iter().filter(|entry| self.is_wanted(entry));
-        let end = if self.can_advance() {
-            Some(last)
-        } else {
-            wanted().next_back().map(Entry::seqno)
-        };
-        let max_visible =
-            wanted().rfind(|entry| !matches!(entry.kind, Kind::Prepare(_) | Kind::Abort(_)));
-        let max_visible = max_visible.map_or(Seqno::ZERO, Entry::seqno);
-        let can_drop = |entry: &&Entry<'_>| {
-            entry.kind == Kind::Plain || (entry.kind.is_change() && !self.settings.sync_writes)
-        };
-        let mut dropped = superseded(wanted().filter(can_drop).map(|entry| entry.change))
-            .into_iter()
-            .peekable();
-        if let Some(end) = end {
+        if let Some(end) = self.can_advance().then_some(last).or(last_wanted) {
             self.marker(end, max_visible, None);
         }
         for entry in entries {
-            if dropped.next_if_eq(&entry.seqno()).is_none() {
-                self.entry(entry)?;
+            if !self.scratch.superseded.take(entry.seqno()) {
+                self.entry(&entry)?;
             }
         }
         self.advance_to(last);
@@ -230,7 +241,7 @@ impl Encoder<'_> {
     #[inline]
     fn entry(&mut self, entry: &Entry<'_>) -> Result<(), Unsendable> {
         let seqno = entry.seqno();
-        if !self.is_wanted(entry) {
+        if !self.state.is_wanted(self.settings, entry) {
             let is_lost = self.state.takeover && entry.kind != Kind::Advance;
             return if is_lost {
                 Err(Unsendable::Withheld(seqno))

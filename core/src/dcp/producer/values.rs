@@ -1,12 +1,13 @@
 //! A value in the form that one peer has asked for. Only the producer's own copy is ever changed.
 
 use super::settings::Settings;
-use crate::change::Edit;
+use crate::change::{Edit, Superseded};
 use crate::dcp::link::value_parts;
 use crate::dcp::wire::{Compressor, Datatype, OpenFlags};
 
 #[derive(Default)]
 pub(super) struct Scratch {
+    pub(super) superseded: Superseded,
     inflated: Vec<u8>,
     deflated: Vec<u8>,
     /// Made on first use: it has a table of its own.

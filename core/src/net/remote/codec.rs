@@ -47,10 +47,15 @@ const REASONS: [EndReason; 5] = [
 ];
 
 /// Both ends know the subscription's filter, so no position carries it.
+fn encode_position<'a>(position: &Position, bytes: &'a mut Vec<u8>) -> &'a [u8] {
+    position.clone().with_filter(None).encode(bytes);
+    bytes
+}
+
 pub(crate) fn encode_positions<'a>(positions: impl IntoIterator<Item = &'a Position>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for position in positions {
-        position.clone().with_filter(None).encode(&mut bytes);
+        encode_position(position, &mut bytes);
     }
     bytes
 }
@@ -142,7 +147,8 @@ pub(crate) enum Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+    pub(crate) fn encode(&self, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
+        scratch.clear();
         let mut send = |kind, partition, key: &[u8], value: &[u8]| {
             let frame = Frame {
                 extras: &[kind],
@@ -156,7 +162,7 @@ impl<'a> Message<'a> {
         match self {
             Self::Part(records) => send(PART, 0, &[], records),
             Self::Batch(records, at) => {
-                send(BATCH, at.partition(), &encode_positions([at]), records)
+                send(BATCH, at.partition(), encode_position(at, scratch), records)
             }
             Self::Rollback(to) => send(ROLLBACK, to.partition, &[], &to.bound.0.to_be_bytes()),
             Self::End(end) => {
@@ -167,7 +173,7 @@ impl<'a> Message<'a> {
                 send(
                     END,
                     end.partition(),
-                    &encode_positions([&end.position]),
+                    encode_position(&end.position, scratch),
                     &[reason as u8],
                 );
             }
@@ -214,28 +220,36 @@ impl<'a> Message<'a> {
 pub(crate) fn encode_event(event: Event, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     match event {
         Event::Batch(batch) => encode_batch(&batch, scratch, out),
-        Event::Rollback(rollback) => Message::Rollback(rollback).encode(out),
-        Event::End(end) => Message::End(end).encode(out),
+        Event::Rollback(rollback) => Message::Rollback(rollback).encode(scratch, out),
+        Event::End(end) => Message::End(end).encode(scratch, out),
     }
 }
 
-fn encode_batch(batch: &Batch, part: &mut Vec<u8>, out: &mut Vec<u8>) {
-    let is_shown = |kind| {
-        !matches!(
-            kind,
-            EntryKind::Prepare(_) | EntryKind::Abort(_) | EntryKind::Advance
-        )
-    };
-    for entry in batch.entries().filter(|entry| is_shown(entry.kind)) {
-        if part.len() >= PART_BYTES {
-            Message::Part(part).encode(out);
-            part.clear();
-        }
-        record::append(&entry, part);
+/// Records are sent as they lie, so each byte is copied once.
+fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
+    let mut parts = batch.pieces().flat_map(shown_parts);
+    let mut last = parts.next().unwrap_or_default();
+    for part in parts {
+        Message::Part(std::mem::replace(&mut last, part)).encode(scratch, out);
     }
-    Message::Batch(part, batch.position().clone()).encode(out);
-    part.clear();
-    part.shrink_to(2 * PART_BYTES);
+    Message::Batch(last, batch.position().clone()).encode(scratch, out);
+}
+
+/// The runs of `records` that a subscriber is shown, cut to fit in frames.
+fn shown_parts(records: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut reader = record::Reader(records);
+    let parts = std::iter::from_fn(move || {
+        let (start, mut len) = (Some(reader.0).filter(|rest| !rest.is_empty())?, 0);
+        while len < PART_BYTES {
+            match reader.next().map(|entry| entry.kind) {
+                Some(EntryKind::Prepare(_) | EntryKind::Abort(_) | EntryKind::Advance) => break,
+                Some(_) => len = start.len() - reader.0.len(),
+                None => return (len > 0).then(|| &start[..len]),
+            }
+        }
+        Some(&start[..len])
+    });
+    parts.filter(|part| !part.is_empty())
 }
 
 /// Whether `records` are whole, and lead in order from above `after` to no further than `through`.

@@ -216,10 +216,12 @@ impl Subscriber {
             self.has_no_more = matches!(next, Ok(None) | Err(RecvError::MustResume(_)));
             match next {
                 Ok(Some(event)) => codec::encode_event(event, &mut self.scratch, out),
-                Ok(None) => Message::Done.encode(out),
-                Err(RecvError::MustResume(_)) => Message::Stalled(self.resumes).encode(out),
+                Ok(None) => Message::Done.encode(&mut self.scratch, out),
+                Err(RecvError::MustResume(_)) => {
+                    Message::Stalled(self.resumes).encode(&mut self.scratch, out)
+                }
                 Err(RecvError::Store { partition, cause }) => {
-                    Message::Failed(partition, &cause.to_string()).encode(out)
+                    Message::Failed(partition, &cause.to_string()).encode(&mut self.scratch, out)
                 }
             }
         }

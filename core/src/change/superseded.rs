@@ -1,0 +1,117 @@
+//! Finding the changes of a run whose key comes again.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use super::{Change, Seqno};
+
+/// After a run with more than this, the memory is given back.
+const KEPT_KEYS: usize = 1 << 15;
+const KEPT_KEY_BYTES: usize = 1 << 20;
+
+#[derive(Debug)]
+struct Newest {
+    hash: u64,
+    collection: u32,
+    key: Range<usize>,
+    seqno: Seqno,
+}
+
+/// It copies the keys and borrows nothing, so that its memory can serve one run after another.
+#[derive(Debug, Default)]
+pub(crate) struct Superseded {
+    hasher: RandomState,
+    keys: Vec<u8>,
+    newest: HashTable<Newest>,
+    /// The next is the last.
+    found: Vec<Seqno>,
+}
+
+impl Superseded {
+    /// Starts on a run of changes, which are in seqno order, and goes through them all.
+    pub(crate) fn search<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) {
+        self.found.clear();
+        let mut changes = changes.peekable();
+        let Some(first) = changes.next().filter(|_| changes.peek().is_some()) else {
+            return;
+        };
+        self.note(first);
+        changes.for_each(|change| self.note(change));
+        self.found.sort_unstable_by(|a, b| b.cmp(a));
+        self.found.shrink_to(KEPT_KEYS);
+        self.keys.clear();
+        self.keys.shrink_to(KEPT_KEY_BYTES);
+        self.newest.clear();
+        self.newest.shrink_to(KEPT_KEYS, |newest| newest.hash);
+    }
+
+    /// Whether the change at `seqno` is superseded. Ask of each change of the run, in order.
+    #[inline]
+    pub(crate) fn take(&mut self, seqno: Seqno) -> bool {
+        self.found.pop_if(|next| *next == seqno).is_some()
+    }
+
+    #[inline]
+    fn note(&mut self, change: Change<'_>) {
+        let (collection, key, seqno) = (change.metadata().collection, change.key(), change.seqno);
+        let hash = self.hasher.hash_one((collection, key));
+        let is_same =
+            |known: &Newest| known.collection == collection && self.keys[known.key.clone()] == *key;
+        match self.newest.entry(hash, is_same, |known| known.hash) {
+            Entry::Occupied(known) => self
+                .found
+                .push(std::mem::replace(&mut known.into_mut().seqno, seqno)),
+            Entry::Vacant(new) => {
+                let start = self.keys.len();
+                self.keys.extend_from_slice(key);
+                new.insert(Newest {
+                    hash,
+                    collection,
+                    key: start..self.keys.len(),
+                    seqno,
+                });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::{Edit, Metadata};
+
+    fn dropped(superseded: &mut Superseded, keys: &[(u32, &str)]) -> Vec<u64> {
+        let changes = keys.iter().zip(1..).map(|(&(collection, key), seqno)| {
+            let metadata = Metadata {
+                collection,
+                ..Metadata::default()
+            };
+            Edit::put(key.as_bytes(), b"")
+                .with_metadata(metadata)
+                .at(Seqno(seqno))
+        });
+        superseded.search(changes);
+        Vec::from_iter((1..=keys.len() as u64).filter(|&seqno| superseded.take(Seqno(seqno))))
+    }
+
+    #[test]
+    fn only_a_later_change_of_the_same_run_and_collection_supersedes() {
+        let superseded = &mut Superseded::default();
+        let run = [
+            (0, "a"),
+            (0, "b"),
+            (8, "a"),
+            (0, "b"),
+            (0, "a"),
+            (0, "a"),
+            (0, ""),
+        ];
+        assert_eq!(dropped(superseded, &run), [1, 2, 5]);
+        assert_eq!(dropped(superseded, &[(0, "b"), (0, "a"), (0, "")]), [0; 0]);
+        assert_eq!(dropped(superseded, &[(0, "a")]), [0; 0]);
+    }
+}
