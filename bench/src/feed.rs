@@ -187,7 +187,7 @@ pub fn next_batch(feed: &mut Subscription) -> Result<Batch> {
     }
 }
 
-#[inline]
+#[inline(never)]
 pub fn count(batch: &Batch, tally: &mut Tally) {
     let mut sum = *tally;
     for change in batch.changes() {

@@ -1,4 +1,4 @@
-//! How long a reader that has parked takes to get one change.
+//! How long each change takes to reach a blocking reader.
 
 use std::time::{Duration, Instant};
 
@@ -8,52 +8,54 @@ use crate::feed::{Feed, count, next_batch};
 use crate::pacing::spin_until;
 use crate::work::{Tally, Work};
 
-/// Far longer than either reader spins before it parks.
-const QUIET: Duration = Duration::from_micros(300);
+/// Returns once the change of that number is due, and says when that was.
+pub trait Schedule: FnMut(u64) -> Instant + Send {}
 
-pub fn of_feed(feed: &Feed, work: &Work) -> Result<Duration> {
-    let mut subscription = feed.subscribe()?;
-    let read = |tally: &mut _| next_batch(&mut subscription).map(|batch| count(&batch, tally));
-    median(work, |index| feed.publish(work, index), read)
+impl<T: FnMut(u64) -> Instant + Send> Schedule for T {}
+
+/// Waits far longer than either reader spins, so that it has parked.
+pub fn once_parked(_: u64) -> Instant {
+    spin_until(Instant::now() + Duration::from_micros(300))
 }
 
-pub fn of_crossbeam(work: &Work) -> Result<Duration> {
+/// The time from when each change was due until it had been read, sorted.
+#[derive(Debug)]
+pub struct Delays(Vec<Duration>);
+
+impl Delays {
+    pub fn at(&self, per_mille: usize) -> Duration {
+        self.0[self.0.len() * per_mille / 1000]
+    }
+}
+
+pub fn of_feed(feed: &Feed, work: &Work, schedule: impl Schedule) -> Result<Delays> {
+    let mut subscription = feed.subscribe()?;
+    let write = |index| (feed.publish(work, index)).inspect_err(|_| feed.engine.close());
+    let read = |tally: &mut _| next_batch(&mut subscription).map(|batch| count(&batch, tally));
+    measure(work, schedule, write, read)
+}
+
+pub fn of_crossbeam(work: &Work, schedule: impl Schedule) -> Result<Delays> {
     let (sender, receiver) = crossbeam_channel::bounded(work.size.window() as usize);
     let write =
         move |index| (sender.send(work.packed(index))).map_err(|_| anyhow!("the reader has gone"));
-    median(work, write, move |tally| {
+    measure(work, schedule, write, move |tally| {
         work.unpack(&receiver.recv()?, tally);
         Ok(())
     })
 }
 
-fn median(
+fn measure(
     work: &Work,
-    write: impl FnMut(u64) -> Result<()> + Send,
-    read: impl FnMut(&mut Tally) -> Result<()> + Send,
-) -> Result<Duration> {
-    let mut due = Instant::now();
-    let quiet = move |_| {
-        due = spin_until(due.max(Instant::now()) + QUIET);
-        due
-    };
-    let delays = delays(work, quiet, write, read)?;
-    Ok(delays[delays.len() / 2])
-}
-
-/// The time from when each change was due until it had been read, sorted. `wait` returns once a
-/// change is due, and says when that was.
-pub fn delays(
-    work: &Work,
-    mut wait: impl FnMut(u64) -> Instant + Send,
+    mut schedule: impl Schedule,
     mut write: impl FnMut(u64) -> Result<()> + Send,
     mut read: impl FnMut(&mut Tally) -> Result<()> + Send,
-) -> Result<Vec<Duration>> {
+) -> Result<Delays> {
     // Filled now, so that no page fault is timed.
     let [mut due, mut delivered] = [(); 2].map(|()| vec![Instant::now(); work.changes as usize]);
     let write_all = || {
         for (index, due) in (0..).zip(&mut due) {
-            *due = wait(index);
+            *due = schedule(index);
             write(index)?;
         }
         Ok(())
@@ -70,5 +72,5 @@ pub fn delays(
     })?;
     let mut delays = Vec::from_iter(delivered.iter().zip(due).map(|(&at, due)| at - due));
     delays.sort_unstable();
-    Ok(delays)
+    Ok(Delays(delays))
 }

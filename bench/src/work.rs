@@ -182,14 +182,17 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Reads every byte.
-    #[inline]
+    /// Reads every byte. The usual lengths are spelled out, so that this is the same code for a
+    /// contestant whose lengths the compiler knows and for one whose lengths it does not.
+    #[inline(always)]
     pub fn add(&mut self, key: &[u8], value: &[u8]) {
+        const SMALL: usize = Size::Small.value_bytes();
+        let sum = match (key.len(), value.len()) {
+            (KEY_BYTES, SMALL) => sum(&key[..KEY_BYTES]).wrapping_add(sum(&value[..SMALL])),
+            _ => sum_of_any_length(key, value),
+        };
         self.changes += 1;
-        self.checksum = self
-            .checksum
-            .wrapping_add(sum(key))
-            .wrapping_add(sum(value));
+        self.checksum = self.checksum.wrapping_add(sum);
         self.order = self.order.wrapping_add(self.checksum);
     }
 
@@ -199,7 +202,12 @@ impl Tally {
     }
 }
 
-#[inline]
+#[inline(never)]
+fn sum_of_any_length(key: &[u8], value: &[u8]) -> u64 {
+    sum(key).wrapping_add(sum(value))
+}
+
+#[inline(always)]
 fn sum(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks();
     let words = words.iter().map(|&word| u64::from_le_bytes(word));

@@ -84,7 +84,13 @@ impl Batch {
             .entries()
             .take(kept)
             .chain(entries.filter(|entry| keep(entry)));
-        survivors.for_each(|entry| record::append(&entry, &mut bytes));
+        let most: usize = self.records.pieces().map(<[u8]>::len).sum();
+        survivors.for_each(|entry| {
+            // Not before, since a filter may well keep nothing.
+            bytes.reserve_exact(most - bytes.len());
+            record::append(&entry, &mut bytes);
+        });
+        bytes.shrink_to_fit();
         Self {
             records: Records::owned(bytes),
             ..self

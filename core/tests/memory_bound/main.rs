@@ -4,6 +4,7 @@
 //! The engine is stepped on the test's thread, so each figure is exact and the same in every run.
 //! `--nocapture` shows them.
 
+mod allocations;
 mod meter;
 mod store;
 

@@ -1,14 +1,22 @@
-//! An allocator that counts, for each thread, the bytes that it has asked for and not given back.
+//! An allocator that counts: for each thread, its calls and the bytes that it has not given back,
+//! and those bytes for the whole process.
 
+#![allow(dead_code, reason = "each test uses its own part")]
 #![allow(unsafe_code, reason = "an allocator cannot be written without it")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+static PROCESS_LIVE: AtomicUsize = AtomicUsize::new(0);
+static PROCESS_PEAK: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     // Constant and with no destructor, so that reaching them never allocates or fails.
     static LIVE: Cell<isize> = const { Cell::new(0) };
     static PEAK: Cell<isize> = const { Cell::new(0) };
+    static CALLS: Cell<u64> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -22,15 +30,32 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         LIVE.set(LIVE.get().wrapping_add_unsigned(layout.size()));
         PEAK.set(PEAK.get().max(LIVE.get()));
+        CALLS.set(CALLS.get() + 1);
+        let live = PROCESS_LIVE.fetch_add(layout.size(), Relaxed) + layout.size();
+        PROCESS_PEAK.fetch_max(live, Relaxed);
         // SAFETY: our caller's contract is the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         LIVE.set(LIVE.get().wrapping_sub_unsigned(layout.size()));
+        PROCESS_LIVE.fetch_sub(layout.size(), Relaxed);
         // SAFETY: `block` came from `System`, with this layout.
         unsafe { System.dealloc(block, layout) }
     }
+}
+
+/// How often this thread has allocated.
+pub fn allocations() -> u64 {
+    CALLS.get()
+}
+
+/// The most that the whole process held during `work`, above what it had before.
+pub fn process_peak_bytes(work: impl FnOnce()) -> usize {
+    let baseline = PROCESS_LIVE.load(Relaxed);
+    PROCESS_PEAK.store(baseline, Relaxed);
+    work();
+    PROCESS_PEAK.load(Relaxed) - baseline
 }
 
 /// This thread's memory, above what it had at the start.
@@ -57,8 +82,9 @@ impl Meter {
 
 #[test]
 fn the_peak_outlasts_what_was_freed() {
-    let meter = Meter::start();
+    let (meter, before) = (Meter::start(), allocations());
     let kept = std::hint::black_box(vec![0_u8; 100]);
     drop(std::hint::black_box(vec![1_u8; 1000]));
     assert_eq!((meter.live_bytes(), meter.peak_bytes()), (kept.len(), 1100));
+    assert_eq!(allocations() - before, 2);
 }

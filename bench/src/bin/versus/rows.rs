@@ -9,7 +9,7 @@ use seqfeed_bench::peers::redis::Redis;
 use seqfeed_bench::peers::{broadcast, crossbeam, mutex, rings};
 use seqfeed_bench::stored::{KEYS_PER_COMMIT, RedbFile, Stored};
 use seqfeed_bench::tcp::Backlog;
-use seqfeed_bench::wake;
+use seqfeed_bench::wake::{self, once_parked};
 use seqfeed_bench::work::{Size, Work};
 
 use crate::contest::{Contest, Side};
@@ -192,8 +192,12 @@ fn wake_against_crossbeam(size: Size) -> SetUp {
     };
     let (feed, ours, theirs) = (Feed::open(1)?, work(), work());
     Ok(Ok(Contest {
-        ours: side(1, move || wake::of_feed(&feed, &ours)),
-        theirs: side(1, move || wake::of_crossbeam(&theirs)),
+        ours: side(1, move || {
+            Ok(wake::of_feed(&feed, &ours, once_parked)?.at(500))
+        }),
+        theirs: side(1, move || {
+            Ok(wake::of_crossbeam(&theirs, once_parked)?.at(500))
+        }),
     }))
 }
 

@@ -1,0 +1,64 @@
+//! A backfill from redb takes the same memory, however much there is to read.
+//!
+//! It is alone in its process, because it counts every thread. `--nocapture` shows the figures.
+
+#![cfg(feature = "redb")]
+
+#[path = "memory_bound/meter.rs"]
+mod meter;
+
+use redb::{Database, TableDefinition};
+use seqfeed::stores::redb::{Options, RedbFeed};
+use seqfeed::{Config, Event, Request};
+
+const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
+const CACHE_BYTES: usize = 1 << 20;
+/// Four in flight, one in the reader's hands, and one for all else.
+const CHUNKS_BYTES: usize = 6 * (256 << 10);
+
+fn peak_bytes_of_a_backfill(rows: u128) -> usize {
+    let folder = tempfile::tempdir().unwrap();
+    let attach = |cache_bytes| {
+        let path = folder.path().join("rows.redb");
+        let database = Database::builder()
+            .set_cache_size(cache_bytes)
+            .create(path)
+            .unwrap();
+        RedbFeed::attach(database, Options::new(Config::new()).table(TABLE)).unwrap()
+    };
+    {
+        let feed = attach(1 << 30);
+        let transaction = feed.begin_write().unwrap();
+        let mut table = transaction.open_table(TABLE).unwrap();
+        for row in 0..rows {
+            table.insert(&row.to_be_bytes(), &[7; 100]).unwrap();
+        }
+        drop(table);
+        transaction.commit().unwrap();
+    }
+
+    let (feed, mut read) = (attach(CACHE_BYTES), 0);
+    let peak = meter::process_peak_bytes(|| {
+        let mut changes = feed
+            .engine()
+            .subscribe(Request::from_start().until_now())
+            .unwrap();
+        while let Some(Event::Batch(batch)) = changes.recv().unwrap() {
+            read += batch.changes().count() as u128;
+        }
+    });
+    assert_eq!((read, feed.engine().stats().backfills), (rows, 1));
+    peak
+}
+
+#[test]
+fn ten_times_the_rows_take_the_same_memory() {
+    for rows in [30_000, 300_000] {
+        let peak = peak_bytes_of_a_backfill(rows);
+        println!("{rows} rows: {} KiB", peak >> 10);
+        assert!(
+            (256 << 10..=CACHE_BYTES + CHUNKS_BYTES).contains(&peak),
+            "{peak} bytes"
+        );
+    }
+}
