@@ -85,7 +85,7 @@ impl<'t> Blocks<'t> {
     pub(super) fn append<'e>(
         &mut self,
         partition: PartitionId,
-        entries: impl Iterator<Item = &'e Entry<'e>>,
+        entries: impl Iterator<Item = Entry<'e>>,
     ) -> Result<(), FileError> {
         let mut entries = entries.peekable();
         if let Some(first) = entries.peek()
@@ -98,7 +98,7 @@ impl<'t> Blocks<'t> {
             if self.draft.entries.len() + entry.bytes.len() > BLOCK_BYTES {
                 self.write_draft(partition)?;
             }
-            self.draft.push(entry);
+            self.draft.push(&entry);
         }
         self.write_draft(partition)
     }

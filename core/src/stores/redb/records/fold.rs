@@ -1,5 +1,7 @@
 //! The fold, and the work that needs an empty journal: purging, dropping and clearing.
 
+use std::cmp::Reverse;
+
 use super::blocks::Blocks;
 use super::index::Index;
 use super::{Bytes, HEADS, head, journal};
@@ -26,6 +28,27 @@ impl Retention<'_> {
         tombstones_each: u64::MAX,
         partitions: &[],
     };
+}
+
+/// What a fold needs of an entry, in few enough bytes to sort.
+struct Version<'a> {
+    /// The first bytes of the name, which settle most comparisons without a look at it.
+    start: u128,
+    name: &'a [u8],
+    slot: Slot,
+}
+
+impl<'a> Version<'a> {
+    fn of(entry: &Entry<'a>) -> Self {
+        let (mut start, name) = ([0; 16], entry.name);
+        let len = name.len().min(start.len());
+        start[..len].copy_from_slice(&name[..len]);
+        Self {
+            start: u128::from_be_bytes(start),
+            name,
+            slot: Slot::of(entry),
+        }
+    }
 }
 
 /// The feed's tables, at a moment when the journal is empty.
@@ -70,32 +93,35 @@ impl<'t> Folded<'t> {
         head: &mut Head,
         entries: &[u8],
     ) -> Result<(), FileError> {
-        let entries = Entries::new(entries).collect::<Result<Vec<_>, _>>()?;
-        for entry in &entries {
+        let mut versions = Vec::with_capacity(Entries::new(entries).count());
+        for entry in Entries::new(entries) {
+            let entry = entry?;
             if entry.seqno <= head.high {
                 return Err(Damage::Journal.into());
             }
             head.high = entry.seqno;
+            versions.push(Version::of(&entry));
         }
 
         // In key order, the updates that share a page of the index copy it only once.
-        let mut newest: Vec<&Entry<'_>> = entries.iter().collect();
-        newest.sort_unstable_by(|a, b| a.name.cmp(b.name).then(b.seqno.cmp(&a.seqno)));
-        newest.dedup_by_key(|entry| entry.name);
-        let mut superseded = Vec::new();
-        for entry in &newest {
-            let slot = Slot::of(entry);
+        versions.sort_unstable_by_key(|each| (each.start, each.name, Reverse(each.slot.seqno)));
+        let (mut in_blocks, mut in_journal) = (Vec::with_capacity(versions.len()), Vec::new());
+        for of_one_key in versions.chunk_by(|a, b| (a.start, a.name) == (b.start, b.name)) {
+            let Version { name, slot, .. } = of_one_key[0];
             head.count(slot);
-            if let Some(old) = self.index.replace(partition, entry.name, slot)? {
+            if let Some(old) = self.index.replace(partition, name, slot)? {
                 head.uncount(old);
-                superseded.push(old);
+                in_blocks.push(old);
             }
+            in_journal.extend(of_one_key[1..].iter().map(|older| older.slot.seqno));
         }
 
-        superseded.sort_unstable_by_key(|slot| slot.seqno);
-        self.blocks.kill(partition, &superseded)?;
-        newest.sort_unstable_by_key(|entry| entry.seqno);
-        self.blocks.append(partition, newest.into_iter())
+        in_blocks.sort_unstable_by_key(|slot| slot.seqno);
+        self.blocks.kill(partition, &in_blocks)?;
+        in_journal.sort_unstable();
+        // The first loop has found none malformed.
+        let newest = Entries::without(entries, &in_journal).flatten();
+        self.blocks.append(partition, newest)
     }
 
     /// Removes the tombstones at or below `through`, and returns the purge seqno.

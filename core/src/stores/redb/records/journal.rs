@@ -113,11 +113,15 @@ impl<'a> Row<'a> {
 
     /// The partitions that have a part, in order.
     fn partitions(&self) -> impl Iterator<Item = PartitionId> {
-        let all = 0..self.bitmap.len() as PartitionId * 64;
-        all.filter(|&partition| {
-            let (index, bit) = bit_of(partition);
-            u64::from_le_bytes(self.bitmap[index]) & bit != 0
-        })
+        self.bitmap
+            .iter()
+            .zip(0..)
+            .flat_map(|(&word, index): (_, PartitionId)| {
+                let without_lowest = |word: &u64| Some(word & word.wrapping_sub(1));
+                std::iter::successors(Some(u64::from_le_bytes(word)), without_lowest)
+                    .take_while(|&word| word != 0)
+                    .map(move |word| index * 64 + word.trailing_zeros() as PartitionId)
+            })
     }
 
     /// A listing needs no checksum: if it is wrong, its part fails its own, or is empty.
@@ -164,19 +168,41 @@ pub(super) fn append(txn: &redb::WriteTransaction, row: &[u8]) -> Result<Appende
 pub(super) fn drain(
     txn: &redb::WriteTransaction,
 ) -> Result<BTreeMap<PartitionId, Vec<u8>>, FileError> {
-    let mut drained = BTreeMap::<_, Vec<u8>>::new();
+    let journal = txn.open_table(JOURNAL)?;
+    // Measured first: growing to megabytes costs more in fresh pages than a second pass does.
+    let mut lens = BTreeMap::<_, usize>::new();
+    for_each_part(&journal, |partition, part| {
+        *lens.entry(partition).or_default() += part.len()
+    })?;
+    let mut drained = BTreeMap::from_iter(
+        lens.into_iter()
+            .map(|(id, len)| (id, Vec::with_capacity(len))),
+    );
+    for_each_part(&journal, |partition, part| {
+        drained
+            .entry(partition)
+            .or_default()
+            .extend_from_slice(part)
+    })?;
+    drop(journal);
+    super::empty(txn, JOURNAL)?;
+    Ok(drained)
+}
+
+fn for_each_part(
+    journal: &impl ReadableTable<u64, Bytes>,
+    mut visit: impl FnMut(PartitionId, &[u8]),
+) -> Result<(), FileError> {
     let mut size = 0;
-    for row in txn.open_table(JOURNAL)?.iter()? {
+    for row in journal.iter()? {
         let (key, row) = row?;
         size = follow(size, key.value(), row.value())?;
         let row = Row::decode(row.value())?;
         for (rank, partition) in row.partitions().enumerate() {
-            let entries = drained.entry(partition).or_default();
-            entries.extend_from_slice(row.part(rank)?);
+            visit(partition, row.part(rank)?);
         }
     }
-    super::empty(txn, JOURNAL)?;
-    Ok(drained)
+    Ok(())
 }
 
 /// The entries of one partition, in seqno order.
