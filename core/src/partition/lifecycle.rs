@@ -18,6 +18,19 @@ pub(crate) enum LoadError {
     TooFewPartitions { stored: u32 },
 }
 
+impl LoadError {
+    /// The ledger is read inside a call to the store, but it is no fault of the store's if that is
+    /// damaged or newer.
+    fn reading(partition: PartitionId, error: StoreError) -> Self {
+        if let StoreError::Failed(cause) = &error
+            && let Some(cause) = cause.downcast_ref::<DecodeError>()
+        {
+            return Self::State(partition, cause.clone());
+        }
+        Self::Store(error)
+    }
+}
+
 impl From<StoreError> for LoadError {
     fn from(error: StoreError) -> Self {
         Self::Store(error)
@@ -88,19 +101,31 @@ impl PartitionTable {
         }
 
         guard(|| store.sync())?;
-        let mut opened = Vec::new();
+        let (mut opened, mut deleting) = (Vec::new(), Vec::new());
         for (id, state) in (0..).zip(states) {
+            if state == Saved::Deleting {
+                deleting.push(id);
+                continue;
+            }
+            let loaded = self.read(store, id, state, Continuity::Unknown);
             opened.extend(
-                self.read(store, id, state, Continuity::Unknown)?
+                loaded
+                    .map_err(|error| LoadError::reading(id, error))?
                     .map(|loaded| (id, loaded)),
             );
         }
         let encode = |(id, loaded): &(_, Loaded)| (*id, loaded.saved().to_bytes());
         guard(|| store.save_state(&opened.iter().map(encode).collect::<Vec<_>>()))?;
         let mut books = self.books.lock();
+        let seize = |id| self.log.seize(id).expect("nobody else has the table yet");
         for (id, loaded) in opened {
-            let lease = self.log.seize(id).expect("nobody else has the table yet");
-            self.install(&mut books, lease, loaded);
+            self.install(&mut books, seize(id), loaded);
+        }
+        for id in deleting {
+            // One that cannot be cleared stays fenced, and keeps none of the others from opening.
+            if let Err(cause) = finish_deleting(store, id) {
+                let _ = self.settle(&mut books, seize(id), Err(cause));
+            }
         }
         Ok(())
     }

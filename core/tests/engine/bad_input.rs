@@ -5,7 +5,7 @@ use std::time::Duration;
 use seqfeed::{
     AdminError, Config, ConfigError, DecodeError, Durability::Synced, Edit, Engine, MAX_KEY_BYTES,
     MAX_VALUE_BYTES, OpenError, Position, Positions, Request, Seqno, StageError, Store,
-    SubscribeError, TooLarge,
+    SubscribeError, TooLarge, Update,
 };
 
 use crate::support::*;
@@ -140,6 +140,26 @@ fn stored_state_that_cannot_be_read_is_left_untouched() {
         );
         assert_eq!(store.load_state().unwrap(), before);
     }
+}
+
+#[test]
+fn a_newer_record_is_refused_before_a_deletion_is_finished() {
+    let (rig, _background) = Rig::stepped(tiny(2));
+    rig.fill(0, 3, 1);
+    rig.store.inject(Call::Clear, Fault::Error);
+    rig.engine.delete_partition(0).unwrap_err();
+    let mut newer = vec![b'G', 2];
+    newer.extend(crc32fast::hash(&newer).to_be_bytes());
+    let mut update = Update::new(1, &[]);
+    update.records.push((0, Some(newer)));
+    rig.store.writer().unwrap().commit(&[update]).unwrap();
+    rig.store.sync().unwrap();
+
+    let store = rig.store.after_crash();
+    let opened = Engine::open(store.clone(), tiny(2));
+    let newer = DecodeError::NewerFormat(2);
+    assert!(matches!(opened, Err(OpenError::State { partition: 1, cause, .. }) if cause == newer));
+    assert_eq!((store.calls(Call::Clear), store.calls(Call::Save)), (0, 0));
 }
 
 #[test]

@@ -133,6 +133,34 @@ fn a_deletion_that_is_cut_short_is_finished_later() {
 }
 
 #[test]
+fn a_partition_that_cannot_be_cleared_keeps_no_other_from_opening() {
+    let (rig, _background) = Rig::stepped(tiny(2));
+    rig.fill(0, 3, 1);
+    rig.store.inject(Call::Clear, Fault::Error);
+    rig.engine.delete_partition(0).unwrap_err();
+    let store = rig.store.after_crash();
+    store.inject(Call::Clear, Fault::Error);
+
+    let (rig, _background) = Rig::stepped_on(store, tiny(2));
+    rig.partition(1).begin().unwrap().abort();
+    assert!(matches!(
+        rig.partition(0).begin(),
+        Err(Unavailable::Fenced { .. })
+    ));
+    assert!(matches!(
+        rig.engine.create_partition(0),
+        Err(AdminError::Exists(0))
+    ));
+    rig.store.heal();
+    rig.engine.reopen_partition(0).unwrap();
+    assert!(matches!(
+        rig.partition(0).begin(),
+        Err(Unavailable::Absent { .. })
+    ));
+    assert!(rig.state().is_empty());
+}
+
+#[test]
 fn one_subscription_covers_1024_partitions() {
     let config = Config::new().partitions(1024);
     let (rig, _background) = Rig::on_disk(config.clone(), |rig| {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
     Durability, Edit, Engine, Event, OpenError, Position, Positions, Seqno, Stepper, Store,
-    StoreError, Topology, TryRecvError,
+    Topology, TryRecvError,
 };
 
 use crate::node::{self, MOST_STEPS};
@@ -65,8 +65,11 @@ fn open_and_use(store: &MemoryStore, reached: &mut Reached) {
         Ok(opened) => opened,
         Err(refusal) => {
             reached.insert(match refusal {
+                // Only records are checked against that.
+                OpenError::State { cause, .. } if cause.to_string().contains("high seqno") => {
+                    "records refused"
+                }
                 OpenError::State { .. } => "state refused",
-                OpenError::Store(StoreError::Failed(_)) => "records refused",
                 other => panic!("{other}"),
             });
             return assert_eq!(store.load_state().unwrap(), states);
