@@ -23,7 +23,7 @@ pub enum Event {
 /// The bound is a limit, not a place to go on from. If a key was written at 50 and 140, a backfill
 /// to 150 gave only the second version; undoing to 100 and going on would lose the key. So go back
 /// to a consistent position that you held, at or below the bound, or else to the start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rollback {
     pub(crate) partition: PartitionId,
     pub(crate) bound: Seqno,
@@ -53,7 +53,7 @@ impl Rollback {
     }
 }
 
-/// The last event of one partition's stream.
+/// The end of one partition's stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StreamEnd {
     pub(crate) reason: EndReason,
@@ -83,12 +83,14 @@ impl StreamEnd {
 pub enum EndReason {
     /// It is at a consistent point at or above the seqno that it was asked to stop at.
     Reached,
-    /// The partition was deleted, with all its keys.
+    /// The partition was deleted, so discard what came from it. An endless subscription to all
+    /// partitions goes on, from zero, if it is created again.
     Deleted,
     /// Every collection in its filter has been dropped.
     FilterEmpty,
     /// The partition has another role or history than the peer was told of. Only a DCP stream ends
     /// for this: a subscription goes on, or is told to roll back.
+    #[doc(hidden)]
     StateChanged,
     /// The engine was closed. The store may hold later changes: resume from the position.
     Closed,
@@ -98,8 +100,11 @@ pub enum EndReason {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RecvError {
-    /// The stream of one partition has ended. The others go on.
-    #[error("the stream of partition {partition} has ended, because {cause}")]
+    /// The stream of one partition has ended. The others go on. It does not start again, even once
+    /// the partition is reopened: subscribe again from the [positions](crate::Subscription::positions).
+    #[error(
+        "the stream of partition {partition} has ended, because {cause}; subscribe again from its position"
+    )]
     Store {
         /// The partition.
         partition: PartitionId,

@@ -15,11 +15,7 @@
 //! let store = MemoryStore::new();
 //! let engine = Engine::open(store.clone(), Config::new())?;
 //! let partition = engine.partition(0)?;
-//!
-//! let mut txn = partition.begin()?;
-//! let seqno = txn.put(b"key", b"value")?;
-//! store.commit(0, &[Edit::put(b"key", b"value").at(seqno)], Durability::Synced);
-//! txn.publish(Durability::Synced);
+//! store.write(&partition, [Edit::put(b"key", b"value")], Durability::Synced)?;
 //!
 //! let mut feed = engine.subscribe(Request::from_start().until_now())?;
 //! while let Some(event) = feed.recv()? {
@@ -32,6 +28,24 @@
 //! # }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Blocking
+//!
+//! A function blocks, or takes a lock, only if its documentation or its type's says so.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `memory` (default) | `stores::memory`, a store that keeps everything in memory |
+//! | `redb`, `fjall` | `stores::redb` and `stores::fjall`, feeds over those databases |
+//! | `testing` | `stores::conformance`, checks for your own [`Store`] |
+//! | `net` | `net`: serving, following and subscribing over TCP and TLS, on tokio |
+//! | `capi` | The C interface |
+//! | `cli` | The `seqfeed` command |
+//!
+//! The default brings no async runtime, no allocator and no socket. The oldest Rust that builds it
+//! is 1.90.
 
 #![warn(missing_docs)]
 

@@ -249,9 +249,7 @@ impl Stream {
             (Status::Open, ..) if has_moved_on => Phase::Ending(Ok(EndReason::StateChanged)),
             (Status::Open, _, Some(bound)) => Phase::RolledBack { bound, told: false },
             (Status::Open, _, None) => {
-                let reached = self.joined_at.max(claim.snapshot_end);
-                self.position
-                    .move_to_branch(epoch.standing.failover.newest_uuid_by(reached));
+                name_branch(&mut self.position, &epoch, self.joined_at);
                 Phase::Memory(Cursor::default())
             }
         };
@@ -364,8 +362,7 @@ impl Stream {
     }
 
     fn batch(&self, records: Records, mut position: Position, view: Option<ViewFacts>) -> Batch {
-        let reached = self.joined_at.max(position.claim().snapshot_end);
-        position.move_to_branch(self.epoch.standing.failover.newest_uuid_by(reached));
+        name_branch(&mut position, &self.epoch, self.joined_at);
         Batch::new(records, position, view)
     }
 
@@ -430,4 +427,10 @@ impl Stream {
         let event = Ok(Event::Batch(batch));
         Step::Yield { event, caught_up }
     }
+}
+
+/// Puts `position` on the newest branch that the partition is known to have reached.
+fn name_branch(position: &mut Position, epoch: &Epoch, joined_at: Seqno) {
+    let reached = joined_at.max(position.claim().snapshot_end);
+    position.move_to_branch(epoch.standing.failover.newest_uuid_by(reached));
 }

@@ -7,6 +7,7 @@ pub(crate) const FIRST_COLLECTION: u32 = 8;
 
 /// What a synchronous write waits for, from weakest to strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum DurabilityLevel {
     /// A majority of the copies has it in memory.
     Majority = 1,

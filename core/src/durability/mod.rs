@@ -7,6 +7,7 @@ pub(crate) use quorum::{Quorum, Waiter};
 pub(crate) use topology::MAX_NODE_NAME_BYTES;
 pub use topology::{Topology, TopologyError};
 
+use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -56,7 +57,6 @@ pub(crate) type Outcome = Result<Seqno, Ambiguous>;
 /// A prepared write. Block on it or await it, for the seqno of its commit.
 ///
 /// Dropping it changes nothing: the write is committed or aborted all the same.
-#[derive(Debug)]
 #[must_use = "the write is not durable until this says so"]
 pub struct SyncWrite {
     prepared: Seqno,
@@ -87,7 +87,7 @@ impl SyncWrite {
         block_on(None, |waker| self.poll_outcome(waker)).expect("only a deadline ends the wait")
     }
 
-    /// The outcome, if there is one yet. Never waits for it.
+    /// The outcome, if there is one yet. Takes a lock that is only ever held briefly.
     pub fn outcome(&mut self) -> Option<Result<Seqno, Ambiguous>> {
         let _ = self.poll_outcome(Waker::noop());
         self.outcome
@@ -108,5 +108,14 @@ impl Future for SyncWrite {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.get_mut().poll_outcome(context.waker())
+    }
+}
+
+impl fmt::Debug for SyncWrite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SyncWrite")
+            .field("prepared_seqno", &self.prepared)
+            .field("outcome", &self.outcome)
+            .finish_non_exhaustive()
     }
 }

@@ -1,13 +1,10 @@
-//! The engine's settings, and what can go wrong in opening it.
+//! The engine's settings.
 
-use std::io;
 use std::time::Duration;
 
-use crate::change::{MAX_PARTITIONS, PartitionId};
-use crate::history::DecodeError;
+use crate::change::MAX_PARTITIONS;
 use crate::log::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};
 use crate::partition::Role;
-use crate::store::StoreError;
 
 const MAX_BACKFILL_THREADS: usize = 256;
 const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(1);
@@ -168,35 +165,4 @@ pub enum ConfigError {
     /// See [`Config::look_interval`].
     #[error("the look interval must be at most {MAX_LOOK_INTERVAL:?}, not {0:?}")]
     LookInterval(Duration),
-}
-
-/// The engine could not be opened. The host's data is as it was.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum OpenError {
-    /// A setting is out of range.
-    #[error(transparent)]
-    Config(#[from] ConfigError),
-    /// The store failed.
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    /// The state that the store holds for a partition cannot be read.
-    #[error("the state of partition {partition} cannot be read: {cause}")]
-    State {
-        /// The partition.
-        partition: PartitionId,
-        /// What is wrong with it.
-        cause: DecodeError,
-    },
-    /// The store has partitions that this engine would leave out.
-    #[error("the store has {stored} partitions, but the engine was given {configured}")]
-    TooFewPartitions {
-        /// One more than the highest partition in the store.
-        stored: u32,
-        /// The count in the [`Config`].
-        configured: u16,
-    },
-    /// The operating system gave no thread, or no random seed.
-    #[error("the system refused a thread or a random seed: {0}")]
-    System(io::Error),
 }

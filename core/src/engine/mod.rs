@@ -2,18 +2,20 @@
 
 mod background;
 mod config;
+mod error;
 mod replication;
 mod stats;
 
 pub use background::{Background, Stepper};
-pub use config::{Config, ConfigError, OpenError};
+pub use config::{Config, ConfigError};
+pub use error::OpenError;
 pub use stats::Stats;
 
 use std::{fmt, io};
 
 use crate::backfill::Backfills;
 use crate::change::{PartitionId, Seqno};
-use crate::partition::{AdminError, LoadError, Partition, PartitionTable, UnknownPartition};
+use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition};
 use crate::store::Store;
 use crate::stream::Sources;
 use crate::subscription::{Request, SubscribeError, Subscription};
@@ -24,8 +26,9 @@ use crate::sync::{Arc, Counter, Mutex, thread};
 /// Share it by reference or in an `Arc`. Dropping it closes it and lets go of the store, even if
 /// partitions, subscriptions and batches are still held.
 ///
-/// A method that blocks on the store may need the host's write lock, so do not call one while
-/// holding that.
+/// A method that blocks on the store may need the host's write lock. So do not call one, or drop
+/// the engine, while holding that or a [`Prepares`](crate::Prepares). Each that takes a partition
+/// also fails if there is no such number, or the engine is closed.
 pub struct Engine {
     store: Arc<dyn Store>,
     pub(crate) sources: Arc<Sources>,
@@ -53,7 +56,8 @@ impl Engine {
         Ok(engine)
     }
 
-    /// As [`open`](Self::open), but starts no thread. The caller runs the [`Background`] work.
+    /// As [`open`](Self::open), but starts no thread. The caller runs the [`Background`] work,
+    /// and [`Config::backfill_threads`] is ignored.
     ///
     /// # Errors
     ///
@@ -75,14 +79,7 @@ impl Engine {
         let table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table
             .load(&*store, config.create_partitions.then_some(config.role))
-            .map_err(|error| match error {
-                LoadError::Store(error) => OpenError::Store(error),
-                LoadError::State(partition, cause) => OpenError::State { partition, cause },
-                LoadError::TooFewPartitions { stored } => OpenError::TooFewPartitions {
-                    stored,
-                    configured: config.partitions,
-                },
-            })?;
+            .map_err(|error| OpenError::loading(error, config.partitions))?;
         let sources = Arc::new(Sources {
             table: Arc::new(table),
             backfills: Backfills::new(config.backfill_threads, budget_bytes, config.view_timeout),
@@ -133,8 +130,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If a partition is unknown or absent, there are too many subscriptions, or the engine is
-    /// closed.
+    /// If a partition is unknown or absent, the filter is invalid or wider than that of a position,
+    /// there are too many subscriptions, or the engine is closed.
     pub fn subscribe(&self, request: impl Into<Request>) -> Result<Subscription, SubscribeError> {
         Subscription::new(&self.sources, &request.into(), self.config.look_interval)
     }
@@ -166,7 +163,7 @@ impl Engine {
     }
 
     /// Asks the store again about a partition that is fenced, and brings it back as the store has
-    /// it. Does nothing to an active one. Blocks on the store.
+    /// it. Does nothing to one that is open, in any role. Blocks on the store.
     ///
     /// # Errors
     ///
@@ -195,8 +192,9 @@ impl Engine {
     /// Refuses new transactions and subscriptions, and stops the threads. Each stream delivers
     /// what it can still see in memory, and ends.
     ///
-    /// Safe from any thread, at any time, more than once. The first call blocks until the calls
-    /// that the threads are making to the store have returned. It waits for no subscriber.
+    /// Safe from any thread, and more than once. The first call blocks until the calls that the
+    /// threads are making to the store have returned, and those may wait for the host's write lock
+    /// or for a [`Prepares`](crate::Prepares). It waits for no subscriber.
     pub fn close(&self) {
         self.sources.table.close();
         // WAKE: the backfill threads. Models: `threads_stop_at_close`.

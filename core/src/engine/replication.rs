@@ -1,5 +1,4 @@
-//! What a host, or its coordinator, asks of the engine for replication. All of it needs
-//! [`Store::writer`](crate::Store::writer), and blocks on the store.
+//! What a host, or its coordinator, asks of the engine for replication.
 
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
@@ -18,7 +17,7 @@ impl Engine {
     /// # Errors
     ///
     /// If the partition is absent or fenced, a promotion [would lose](AdminError::WouldLose)
-    /// changes, or the store fails.
+    /// changes, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn set_role(&self, id: PartitionId, role: Role) -> Result<(), AdminError> {
         self.appoint(id, Appointment::To(role))
     }
@@ -28,7 +27,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the partition is absent or fenced, or the store fails.
+    /// If the partition is absent or fenced, or
+    /// the store fails or has no [`writer`](crate::Store::writer).
     pub fn promote_accepting_loss(&self, id: PartitionId) -> Result<(), AdminError> {
         self.appoint(id, Appointment::ActiveAcceptingLoss)
     }
@@ -62,11 +62,12 @@ impl Engine {
 
     /// Commits the open prepares of an active partition that has no topology, as after promoting
     /// the last copy. Unlike a topology of one node, it lets no new write pass for having a
-    /// majority. Blocks until the commits are durable.
+    /// majority. Does nothing to one that has a topology. Blocks until the commits are durable.
     ///
     /// # Errors
     ///
-    /// If the partition is not active, or the store fails.
+    /// If the partition is not active, or
+    /// the store fails or has no [`writer`](crate::Store::writer).
     pub fn commit_inherited(&self, id: PartitionId) -> Result<(), AdminError> {
         self.sources.table.commit_inherited(&*self.store, id)
     }
@@ -79,8 +80,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the partition is not active, its topology allows no majority, the edit is refused, or
-    /// the store fails.
+    /// If the partition is not active, its topology allows no majority, it has too many writes
+    /// open, the edit is refused, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn prepare(
         &self,
         id: PartitionId,
@@ -107,7 +108,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the id is below 8 or has been used, the name is empty or too long, or the store fails.
+    /// If the id is below 8 or has been used, the name is empty or too long, a partition has had
+    /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn create_collection(&self, id: u32, name: &str) -> Result<(), CollectionError> {
         self.sources
             .table
@@ -119,7 +121,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the id is below 8, one of its keys has a synchronous write open, or the store fails.
+    /// If the id is below 8, one of its keys has a synchronous write open, a partition has had
+    /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn drop_collection(&self, id: u32) -> Result<(), CollectionError> {
         self.sources
             .table

@@ -1,6 +1,6 @@
 //! Where a reader stands in many partitions.
 
-use std::collections::{BTreeMap, btree_map};
+use std::collections::BTreeMap;
 
 use super::Position;
 use super::envelope::{self, DecodeError, Kind};
@@ -67,16 +67,24 @@ impl From<Position> for Positions {
 impl FromIterator<Position> for Positions {
     fn from_iter<I: IntoIterator<Item = Position>>(positions: I) -> Self {
         let mut all = Self::new();
-        positions.into_iter().for_each(|position| all.set(position));
+        all.extend(positions);
         all
+    }
+}
+
+impl Extend<Position> for Positions {
+    fn extend<I: IntoIterator<Item = Position>>(&mut self, positions: I) {
+        positions
+            .into_iter()
+            .for_each(|position| self.set(position));
     }
 }
 
 impl IntoIterator for Positions {
     type Item = Position;
-    type IntoIter = btree_map::IntoValues<PartitionId, Position>;
+    type IntoIter = std::vec::IntoIter<Position>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.0.into_values()
+        Vec::from_iter(self.0.into_values()).into_iter()
     }
 }

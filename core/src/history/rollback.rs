@@ -14,17 +14,12 @@ pub(crate) struct Claim {
     pub(crate) strict: bool,
     /// The reader needs no tombstone at or below this seqno, even above its own.
     pub(crate) purge_waived_through: Seqno,
-    /// The last seqno that passes the reader's filter, if it has one.
-    pub(crate) filter_high: Option<Seqno>,
 }
 
 impl Claim {
     /// Whether a purge through `purged` may have removed a tombstone that the reader needs.
     pub(crate) fn misses_tombstones(&self, purged: Seqno) -> bool {
-        let past_its_filter = self.filter_high.is_some_and(|high| self.seqno >= high);
-        self.seqno != Seqno::ZERO
-            && purged > self.seqno.max(self.purge_waived_through)
-            && !past_its_filter
+        self.seqno != Seqno::ZERO && purged > self.seqno.max(self.purge_waived_through)
     }
 }
 
@@ -114,7 +109,5 @@ mod tests {
         at_the_purge: C, 50, [40, 60], purged 50 => OK;
         below_a_purge_that_it_knew: C, 40, [40, 40], purged 50, purge_waived_through = Seqno(50) => OK;
         below_a_later_purge: C, 40, [40, 40], purged 51, purge_waived_through = Seqno(50) => back_to(0);
-        below_the_purge_and_past_its_filter: C, 40, [40, 40], purged 50, filter_high = Some(Seqno(30)) => OK;
-        below_the_purge_and_its_filter: C, 40, [40, 40], purged 50, filter_high = Some(Seqno(41)) => back_to(0);
     }
 }

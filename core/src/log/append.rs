@@ -129,6 +129,10 @@ impl PartitionLog {
         }
     }
 
+    pub(crate) fn partition(&self) -> PartitionId {
+        self.head.partition
+    }
+
     /// Begins a transaction of the host's. Lock-free.
     #[inline(always)]
     pub(crate) fn begin(&self) -> Result<Appender<'_>, LeaseRefused> {

@@ -60,7 +60,7 @@ impl Epoch {
     }
 
     pub(super) fn absent() -> Self {
-        Self::new(Status::Absent, Standing::default(), Seqno::ZERO)
+        Self::new(Status::Absent, Standing::new(Role::Active), Seqno::ZERO)
     }
 
     pub(super) fn with_status(&self, status: Status) -> Self {

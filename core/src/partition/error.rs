@@ -33,7 +33,9 @@ pub enum Unavailable {
         partition: PartitionId,
     },
     /// The store could not say what the partition holds.
-    #[error("partition {partition} is fenced until it is reopened, because {cause}")]
+    #[error(
+        "partition {partition} is fenced, because {cause}; mend the store, and then reopen the partition"
+    )]
     Fenced {
         /// The partition.
         partition: PartitionId,
@@ -47,7 +49,7 @@ pub enum Unavailable {
         partition: PartitionId,
     },
     /// Another copy is the active one, or none is.
-    #[error("partition {partition} is {role}, not active")]
+    #[error("partition {partition} is {role}, not active; write to its active copy")]
     NotActive {
         /// The partition.
         partition: PartitionId,
@@ -55,7 +57,9 @@ pub enum Unavailable {
         role: Role,
     },
     /// It was opened with replicas in its topology, one of which may be ahead of it by now.
-    #[error("partition {partition} has replicas, and waits for its role to be set")]
+    #[error(
+        "partition {partition} has replicas, and waits for its role; check that no other copy was promoted, and then set it"
+    )]
     Unconfirmed {
         /// The partition.
         partition: PartitionId,

@@ -19,6 +19,9 @@ use crate::store::{Store, StoreError};
 /// It holds the host's write ordering, so nothing else writes meanwhile: a key that the host reads
 /// from its store now, to check a condition, is still so when [`add`](Self::add) accepts it.
 /// Dropping it starts none of the writes.
+///
+/// Until it is committed or dropped, its thread must not begin a transaction, wait for a
+/// [`SyncWrite`], or call a method of the engine that blocks on the store: that deadlocks.
 #[must_use = "the writes start at `commit`"]
 pub struct Prepares<'a> {
     /// First, so that the leases end before the ordering does.
@@ -34,14 +37,15 @@ struct Staged<'a> {
 }
 
 impl Prepares<'_> {
-    /// Stages a write. Never blocks. What it returns makes progress only after the commit.
+    /// Stages a write. Takes a lock that is only ever held briefly. What it returns makes progress
+    /// only after the commit.
     ///
     /// An edit with no CAS gets the prepare's seqno as one, and an expiry becomes a deletion.
     ///
     /// # Errors
     ///
-    /// If the partition is not active, its topology allows no majority, or the edit is refused.
-    /// The other writes are as they were.
+    /// If the partition is not active, its topology allows no majority, it has too many writes
+    /// open, or the edit is refused. The other writes are as they were.
     pub fn add(
         &mut self,
         partition: PartitionId,

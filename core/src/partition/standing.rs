@@ -8,10 +8,9 @@ use crate::history::envelope::{self, Fields, Kind, put_bytes};
 use crate::history::{DecodeError, FailoverLog};
 
 /// What a copy of a partition is for. Subscribers can read it in any role.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     /// It takes the host's writes. There must be at most one such copy.
-    #[default]
     Active,
     /// It follows another copy, and gives up whatever that one does not have.
     Replica,
@@ -38,7 +37,7 @@ impl fmt::Display for Role {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Standing {
     pub(crate) role: Role,
     pub(crate) failover: FailoverLog,
@@ -49,6 +48,19 @@ pub(crate) struct Standing {
     pub(crate) moving_to: Option<String>,
     /// Saved as active, but not to act as such until the host says so. Never saved itself.
     pub(crate) unconfirmed: bool,
+}
+
+impl Standing {
+    /// With no history yet.
+    pub(super) fn new(role: Role) -> Self {
+        Self {
+            role,
+            failover: FailoverLog::default(),
+            lost_through: Seqno::ZERO,
+            moving_to: None,
+            unconfirmed: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,13 +82,7 @@ const ROLES: [(u8, Role); 4] = [
 
 impl Saved {
     pub(super) fn new(role: Role) -> Self {
-        Self::Present(
-            Standing {
-                role,
-                ..Standing::default()
-            },
-            None,
-        )
+        Self::Present(Standing::new(role), None)
     }
 
     pub(super) fn to_bytes(&self) -> Vec<u8> {

@@ -2,12 +2,11 @@
 
 use std::fmt;
 
-use super::Partition;
 use super::epoch::Status;
 use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
 use crate::change::{Edit, Entry, KeySet, Kind, PartitionId, Seqno};
-use crate::log::{Appender, Marks};
+use crate::log::{Appender, Marks, PartitionLog};
 
 /// Whether a commit will survive a crash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,9 +28,23 @@ pub enum Durability {
 /// | may have happened | nothing: drop the transaction |
 ///
 /// A drop with changes staged fences the partition while the engine asks the store what it holds.
-/// [`wait_for_recovery`](super::Partition::wait_for_recovery) waits for that.
+/// The drop does not wait for that; [`wait_for_recovery`](crate::Partition::wait_for_recovery) does.
 ///
 /// No method waits for a subscriber, calls the store, or fails for want of memory.
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Durability, Edit, Engine};
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// let mut txn = partition.begin()?;
+/// let seqno = txn.put(b"key", b"value")?;
+/// store.commit(0, &[Edit::put(b"key", b"value").at(seqno)], Durability::Synced);
+/// txn.publish(Durability::Synced);
+/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use = "a transaction that is dropped unresolved sends its partition into recovery"]
 pub struct Transaction<'a> {
     /// `None` once the transaction is resolved, which consumes it.
@@ -43,14 +56,16 @@ const UNRESOLVED: &str = "only a method that consumes the transaction resolves i
 
 impl<'a> Transaction<'a> {
     #[inline(always)]
-    pub(super) fn begin(partition: &'a Partition) -> Result<Self, Unavailable> {
-        let table = &*partition.table;
-        match partition.log.begin() {
+    pub(super) fn begin(
+        table: &'a PartitionTable,
+        log: &'a PartitionLog,
+    ) -> Result<Self, Unavailable> {
+        match log.begin() {
             Ok(appender) => Ok(Self {
                 appender: Some(appender),
                 table,
             }),
-            Err(refused) => Err(table.explain(partition.id, refused)),
+            Err(refused) => Err(table.explain(log.partition(), refused)),
         }
     }
 

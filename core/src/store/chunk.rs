@@ -44,7 +44,7 @@ impl Chunk {
         }
     }
 
-    /// Copies `change` in. A chunk that is not full has room for any one change.
+    /// Copies `change` in. A chunk that is not full has room for any one change. It may allocate.
     #[inline]
     pub fn push(&mut self, change: Change<'_>) {
         let in_order = self.last < change.seqno && change.seqno <= self.view_high;

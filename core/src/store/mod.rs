@@ -22,36 +22,65 @@ use crate::sync::Arc;
 /// made the call.
 pub trait Store: Send + Sync + 'static {
     /// Returns the newest state saved for each partition. A new store has none.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the open or the reopen.
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError>;
 
     /// Replaces the state of the partitions given, and returns once that is durable.
     ///
     /// A state is opaque, and under 20 KiB. After a crash each must be the old one or the new.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the operation that asked, and may fence the partitions.
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError>;
 
     /// Makes all that has been committed durable.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the operation that asked, and may fence the partitions that waited for it.
     fn sync(&self) -> Result<(), BoxError>;
 
     /// Opens a view of `partition` that holds whole transactions, including every one published
     /// so far. A partition that was never written to has an empty view.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the stream, the open or the recovery that asked.
     fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError>;
 
     /// Removes tombstones at or below `through`, and returns the partition's purge seqno.
     ///
     /// A view that lacks a tombstone must report a purge seqno at or above it. The high seqno
     /// must stay as it is, even if its own change is removed.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the purge, and nothing else.
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError>;
 
-    /// Durably removes all the keys and records of `partition`, and sets its high and purge seqnos to zero.
-    /// Its saved state stays. After a crash, the engine calls this again.
+    /// Durably removes all the keys and records of `partition`, and sets its high and purge seqnos
+    /// to zero. Its saved state stays. After a crash, the engine calls this again.
+    ///
+    /// # Errors
+    ///
+    /// An error fences the partition. Reopening it calls this again.
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError>;
 
     /// Waits for the lock that the host holds from a transaction's `begin` to its `publish`, and
-    /// holds it until the writer is dropped. Meanwhile the same thread may call
-    /// [`sync`](Self::sync), [`save_state`](Self::save_state) and [`view`](Self::view).
+    /// holds it until the writer is dropped. With a lock for each partition, take them all, in a
+    /// fixed order. Meanwhile the same thread may call [`sync`](Self::sync),
+    /// [`save_state`](Self::save_state) and [`view`](Self::view).
     ///
     /// Roles, replicas, synchronous writes and collections need this and [`View::records`]. A store
     /// for a plain change feed can leave both out.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the operation that asked. By default there always is one.
     fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
         Err("it has no `writer`, which roles, synchronous writes and collections need".into())
     }
@@ -59,7 +88,7 @@ pub trait Store: Send + Sync + 'static {
 
 /// One partition at one moment. Later writes and purges do not change it.
 ///
-/// A view stays on the thread that opened it.
+/// A view stays on the thread that opened it. Any method may block, and a panic counts as an error.
 pub trait View {
     /// The last seqno of the last transaction, or zero.
     fn high_seqno(&self) -> Seqno;
@@ -71,9 +100,20 @@ pub trait View {
     /// in seqno order, until there are no more or `chunk` [is full](Chunk::is_full).
     ///
     /// The next call usually goes on from the seqno last pushed, but may start anywhere.
+    ///
+    /// # Errors
+    ///
+    /// An error ends the stream that asked.
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError>;
 
     /// The [records](Update::records) that the engine had written by then, in key order.
+    ///
+    /// A store that has a [`writer`](Store::writer) must implement this, or its open prepares and
+    /// its collections are lost at the next open.
+    ///
+    /// # Errors
+    ///
+    /// As [`Store::view`].
     fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
         Ok(Vec::new())
     }
@@ -81,6 +121,7 @@ pub trait View {
 
 /// How far [`View::scan`] got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scanned {
     /// It pushed at least one change, and more may follow.
     Part,
@@ -88,32 +129,39 @@ pub enum Scanned {
     All,
 }
 
-impl<S: Store + ?Sized> Store for Arc<S> {
-    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
-        S::load_state(self)
-    }
+macro_rules! forward_store {
+    ($pointer:ident) => {
+        impl<S: Store + ?Sized> Store for $pointer<S> {
+            fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+                S::load_state(self)
+            }
 
-    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
-        S::save_state(self, states)
-    }
+            fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+                S::save_state(self, states)
+            }
 
-    fn sync(&self) -> Result<(), BoxError> {
-        S::sync(self)
-    }
+            fn sync(&self) -> Result<(), BoxError> {
+                S::sync(self)
+            }
 
-    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        S::view(self, partition)
-    }
+            fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+                S::view(self, partition)
+            }
 
-    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
-        S::purge(self, partition, through)
-    }
+            fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+                S::purge(self, partition, through)
+            }
 
-    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
-        S::clear(self, partition)
-    }
+            fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+                S::clear(self, partition)
+            }
 
-    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
-        S::writer(self)
-    }
+            fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+                S::writer(self)
+            }
+        }
+    };
 }
+
+forward_store!(Arc);
+forward_store!(Box);

@@ -1,12 +1,18 @@
 //! The way in for the engine's own writes.
 
+use std::fmt;
+
 use super::BoxError;
 use crate::change::{Change, CollectionChange, PartitionId, Seqno};
 
 /// The host's write ordering, held by the engine. See [`Store::writer`](super::Store::writer).
+///
+/// Any method may block, and a panic counts as an error.
 pub trait Writer {
     /// Applies each update atomically. It need not be durable until the next
     /// [`sync`](super::Store::sync), but a crash may lose only a partition's latest commits.
+    ///
+    /// # Errors
     ///
     /// After an error, the engine asks the store what it holds.
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError>;
@@ -14,12 +20,16 @@ pub trait Writer {
     /// Puts `partition` back as it was at the end of some transaction or
     /// [consistent](Update::consistent) update at or below `bound`: its keys, its tombstones, its
     /// records, and its high and purge seqnos. It must be atomic. Emptying the partition is always right.
+    ///
+    /// # Errors
+    ///
+    /// An error fences the partition.
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError>;
 }
 
 /// What the engine writes to one partition: a replica's batch, a step of a synchronous write, or a
 /// change of collections.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Update<'a> {
     /// The partition.
@@ -52,5 +62,19 @@ impl<'a> Update<'a> {
             high_seqno: changes.last().map_or(Seqno::ZERO, Change::seqno),
             consistent: true,
         }
+    }
+}
+
+/// Records hold the values of prepares, so they are only counted.
+impl fmt::Debug for Update<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Update")
+            .field("partition", &self.partition)
+            .field("changes", &self.changes)
+            .field("collections", &self.collections)
+            .field("records", &self.records.len())
+            .field("high_seqno", &self.high_seqno)
+            .field("consistent", &self.consistent)
+            .finish()
     }
 }

@@ -53,7 +53,8 @@ impl Subscription {
         })
     }
 
-    /// Blocks until there is an event. `None` once every stream has ended.
+    /// Blocks until there is an event. `None` once every stream has ended. While changes keep
+    /// coming it spins, for up to the [look interval](crate::Config::look_interval).
     ///
     /// # Errors
     ///
@@ -85,7 +86,11 @@ impl Subscription {
         }
     }
 
-    /// As [`try_recv`](Self::try_recv), but arranges for the task to be woken.
+    /// As [`try_recv`](Self::try_recv), but arranges for the task to be woken. Never blocks.
+    ///
+    /// # Errors
+    ///
+    /// As [`recv`](Self::recv).
     pub fn poll_recv(
         &mut self,
         context: &mut Context<'_>,

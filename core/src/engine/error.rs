@@ -1,0 +1,52 @@
+//! What can go wrong in opening an engine.
+
+use std::io;
+
+use super::ConfigError;
+use crate::change::PartitionId;
+use crate::history::DecodeError;
+use crate::partition::LoadError;
+use crate::store::StoreError;
+
+/// The engine could not be opened. The host's data is as it was.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// A setting is out of range.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The store failed.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// The state that the store holds for a partition cannot be read.
+    #[error("the state of partition {partition} cannot be read: {cause}")]
+    State {
+        /// The partition.
+        partition: PartitionId,
+        /// What is wrong with it.
+        cause: DecodeError,
+    },
+    /// The store has partitions that this engine would leave out.
+    #[error(
+        "the store has {stored} partitions, but the engine was given {configured}; open it with at least {stored}"
+    )]
+    TooFewPartitions {
+        /// One more than the highest partition in the store.
+        stored: u32,
+        /// The count in the [`Config`](super::Config).
+        configured: u16,
+    },
+    /// The operating system gave no thread, or no random seed.
+    #[error("the system refused a thread or a random seed: {0}")]
+    System(io::Error),
+}
+
+impl OpenError {
+    pub(super) fn loading(error: LoadError, configured: u16) -> Self {
+        match error {
+            LoadError::Store(error) => Self::Store(error),
+            LoadError::State(partition, cause) => Self::State { partition, cause },
+            LoadError::TooFewPartitions { stored } => Self::TooFewPartitions { stored, configured },
+        }
+    }
+}
