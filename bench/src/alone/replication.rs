@@ -110,6 +110,8 @@ pub fn replica_apply(rounds: u16) -> Result<Vec<Figure>> {
         replica.check_rows(KEYS).map(|()| elapsed)
     };
     let elapsed = median((0..rounds).map(round).collect::<Result<_>>()?);
+    let backfills = source.feed.engine().stats().backfills;
+    ensure!(backfills == 0, "a backfill ran");
     let value = KEYS as f64 / elapsed.as_secs_f64();
     Ok(vec![Figure {
         name: "changes_per_second",

@@ -11,31 +11,35 @@ use rtrb::RingBuffer;
 
 use super::{LARGE, SMALL};
 use crate::pacing::Pace;
-use crate::work::{KEY_BYTES, Size, Work};
+use crate::work::{Size, Work};
 
-/// A ring of bytes, written in place and committed once for each publish. Its capacity is a whole
-/// number of publishes, so none wraps.
+/// Written in place, and committed once for each publish. With slots of one fixed size, nothing is
+/// framed or cleared first, as a ring of bytes would need.
 pub fn rtrb(work: &Work) -> Result<Duration> {
-    let change_bytes = work.size.change_bytes();
-    let (mut producer, mut consumer) =
-        RingBuffer::<u8>::new(work.size.window() as usize * change_bytes);
+    match work.size {
+        Size::Small => rtrb_of::<SMALL>(work),
+        Size::Large => rtrb_of::<LARGE>(work),
+    }
+}
+
+fn rtrb_of<const BYTES: usize>(work: &Work) -> Result<Duration> {
+    let (mut producer, mut consumer) = RingBuffer::new(work.size.window() as usize);
+    let slot_for = |index| {
+        let mut slot = [0; BYTES];
+        work.fill(index, &mut slot);
+        slot
+    };
     let write = move || {
-        let bytes = work.per_publish as usize * change_bytes;
+        let slots = work.per_publish as usize;
         for first in work.publishes() {
             let backoff = Backoff::new();
-            while producer.cached_slots() < bytes && producer.slots() < bytes {
+            while producer.cached_slots() < slots && producer.slots() < slots {
                 ensure!(!producer.is_abandoned(), "the reader has gone");
                 backoff.snooze();
             }
-            let mut chunk = producer.write_chunk(bytes)?;
-            for (slot, index) in
-                (chunk.as_mut_slices().0.chunks_exact_mut(change_bytes)).zip(first..)
-            {
-                let (key, value) = work.change(index);
-                slot[..KEY_BYTES].copy_from_slice(key);
-                slot[KEY_BYTES..].copy_from_slice(value);
-            }
-            chunk.commit_all();
+            producer
+                .write_chunk_uninit(slots)?
+                .fill_from_iter((first..).map(slot_for));
         }
         Ok(())
     };
@@ -43,18 +47,18 @@ pub fn rtrb(work: &Work) -> Result<Duration> {
         let (tally, mut pace) = (&mut tallies[0], Pace::start());
         while tally.changes < work.changes {
             pace.wait();
-            let (is_abandoned, bytes) = (consumer.is_abandoned(), consumer.slots());
-            ensure!(bytes > 0 || !is_abandoned, "the writer has gone");
-            let chunk = consumer.read_chunk(bytes)?;
-            work.unpack(chunk.as_slices().0, tally);
-            work.unpack(chunk.as_slices().1, tally);
+            let (is_abandoned, slots) = (consumer.is_abandoned(), consumer.slots());
+            ensure!(slots > 0 || !is_abandoned, "the writer has gone");
+            let chunk = consumer.read_chunk(slots)?;
+            work.unpack(chunk.as_slices().0.as_flattened(), tally);
+            work.unpack(chunk.as_slices().1.as_flattened(), tally);
             chunk.commit_all();
         }
         Ok(())
     })
 }
 
-/// A ring of slots of one fixed size, published one at a time.
+/// The same slots, published one at a time.
 pub fn disruptor(work: &Work) -> Result<Duration> {
     match work.size {
         Size::Small => disruptor_of::<SMALL>(work),

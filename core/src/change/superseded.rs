@@ -9,9 +9,10 @@ use hashbrown::hash_table::Entry;
 
 use super::{Change, Seqno};
 
-/// After a run with more than this, the memory is given back.
-const KEPT_KEYS: usize = 1 << 15;
-const KEPT_KEY_BYTES: usize = 1 << 20;
+/// It is outside the budget, so a longer run gives its memory back. Its few allocations are then
+/// spread over that many changes.
+const KEPT_KEYS: usize = 512;
+const KEPT_KEY_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
 struct Newest {
@@ -35,6 +36,7 @@ impl Superseded {
     /// Starts on a run of changes, which are in seqno order, and goes through them all.
     pub(crate) fn search<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) {
         self.found.clear();
+        self.found.shrink_to(KEPT_KEYS);
         let mut changes = changes.peekable();
         let Some(first) = changes.next().filter(|_| changes.peek().is_some()) else {
             return;
@@ -42,7 +44,6 @@ impl Superseded {
         self.note(first);
         changes.for_each(|change| self.note(change));
         self.found.sort_unstable_by(|a, b| b.cmp(a));
-        self.found.shrink_to(KEPT_KEYS);
         self.keys.clear();
         self.keys.shrink_to(KEPT_KEY_BYTES);
         self.newest.clear();
@@ -113,5 +114,18 @@ mod tests {
         assert_eq!(dropped(superseded, &run), [1, 2, 5]);
         assert_eq!(dropped(superseded, &[(0, "b"), (0, "a"), (0, "")]), [0; 0]);
         assert_eq!(dropped(superseded, &[(0, "a")]), [0; 0]);
+    }
+
+    #[test]
+    fn a_long_run_gives_its_memory_back() {
+        let (superseded, keys) = (&mut Superseded::default(), 0..40_000);
+        let keys = Vec::from_iter(keys.map(|index| format!("key {}", index / 2)));
+        let run = Vec::from_iter(keys.iter().map(|key| (0, key.as_str())));
+        assert_eq!(dropped(superseded, &run).len(), 20_000);
+        dropped(superseded, &[(0, "a")]);
+        let kept = superseded.keys.capacity()
+            + superseded.newest.allocation_size()
+            + superseded.found.capacity() * 8;
+        assert!(kept <= 64 << 10, "{kept} bytes");
     }
 }

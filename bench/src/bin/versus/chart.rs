@@ -18,7 +18,7 @@ const TICKS: [f64; 9] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0];
 /// A bar for each row on a logarithmic scale, with its range and its target.
 pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
     let rows = results.len() as f64;
-    let canvas = SVGBackend::new(path, (820, 90 + 26 * results.len() as u32)).into_drawing_area();
+    let canvas = SVGBackend::new(path, (880, 90 + 26 * results.len() as u32)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let (least, most) = (TICKS[0], TICKS[TICKS.len() - 1]);
     let chart = ChartBuilder::on(&canvas)
@@ -28,7 +28,7 @@ pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
         )
         .margin(10)
         .margin_left(230)
-        .margin_right(25)
+        .margin_right(90)
         .margin_bottom(30)
         .build_cartesian_2d((least..most).log_scale(), 0.0..rows)?;
     let plot = chart.plotting_area();
@@ -60,6 +60,12 @@ pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
                 TARGET.stroke_width(2),
             ))?;
         }
+        label(
+            format!("{:.0} ns", outcome.round_trip_ns),
+            (most, y),
+            (85, 0),
+            HPos::Right,
+        )?;
         label(row.name.into(), (least, y), (-220, 0), HPos::Left)?;
         label(
             format!("{:.2}", outcome.ratio),
@@ -68,5 +74,6 @@ pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
             HPos::Right,
         )?;
     }
+    label("core trip".into(), (most, 0.0), (85, 14), HPos::Right)?;
     Ok(canvas.present()?)
 }

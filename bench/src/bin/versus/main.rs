@@ -4,6 +4,7 @@ mod chart;
 mod contest;
 mod report;
 mod rows;
+mod watchdog;
 
 use std::path::PathBuf;
 
@@ -14,6 +15,7 @@ use seqfeed_bench::work::Size;
 
 use report::Report;
 use rows::ROWS;
+use watchdog::watch;
 
 #[derive(Parser)]
 #[command(about = "Compares seqfeed with its peers")]
@@ -75,8 +77,12 @@ fn main() -> Result<()> {
     report.begin(rounds)?;
     let mut charted = Vec::new();
     for (name, row, size) in contests.iter().filter(|(name, ..)| is_chosen(name)) {
-        let outcome = match (row.set_up)(*size).context(name.clone())? {
-            Ok(contest) => contest.run(rounds).context(name.clone())?,
+        let run = || match (row.set_up)(*size)? {
+            Ok(contest) => contest.run(rounds).map(Ok),
+            Err(reason) => Ok(Err(reason)),
+        };
+        let outcome = match watch(name, rounds, run)? {
+            Ok(outcome) => outcome,
             Err(reason) => {
                 report.skipped(name, reason)?;
                 continue;
@@ -90,7 +96,7 @@ fn main() -> Result<()> {
         chart::draw(&path, &charted).context("the chart")?;
     }
     for &(name, measure) in ALONE.iter().filter(|(name, _)| is_chosen(name)) {
-        report.figures(name, &measure(rounds).context(name)?)?;
+        report.figures(name, &watch(name, rounds, || measure(rounds))?)?;
     }
     Ok(())
 }

@@ -63,7 +63,7 @@ impl Report {
         };
         self.line(
             &format!(
-                "{name:<27}{:>9.2}{:>9.2}{ratio:>8.2}{goal:>8}  {range:<13}{round_trip_ns:>5.0}  {short}{against}",
+                "{name:<27}{:>9.3}{:>9.3}{ratio:>8.2}{goal:>8}  {range:<13}{round_trip_ns:>5.0}  {short}{against}",
                 ours / 1e6,
                 theirs / 1e6
             ),

@@ -80,7 +80,7 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         name: "wake_vs_crossbeam",
-        against: "the median wake of crossbeam's parked reader",
+        against: "crossbeam's parked reader; a rate is one over the median wake",
         target: Some(0.85),
         set_up: wake_against_crossbeam,
     },
