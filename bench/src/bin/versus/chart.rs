@@ -13,7 +13,7 @@ const AHEAD: RGBColor = RGBColor(86, 160, 211);
 const BEHIND: RGBColor = RGBColor(240, 178, 96);
 const GRID: RGBColor = RGBColor(224, 224, 224);
 const TARGET: RGBColor = RGBColor(200, 30, 30);
-const TICKS: [f64; 9] = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0];
+const TICKS: [f64; 9] = [0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0];
 
 /// A bar for each row on a logarithmic scale, with its range and its target.
 pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
@@ -23,7 +23,7 @@ pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
     let (least, most) = (TICKS[0], TICKS[TICKS.len() - 1]);
     let chart = ChartBuilder::on(&canvas)
         .caption(
-            "seqfeed's speed over the other side's: median, range of the rounds, and target in red",
+            "Times as fast: the median, the range, and the target in red",
             ("sans-serif", 18),
         )
         .margin(10)
