@@ -2,7 +2,7 @@
 //! arrived, and whatever is understood survives a round trip.
 
 use seqfeed::dcp::wire::{
-    Datatype, Decoder, Frame, FrameError, Request, Response, Xattrs, decompress, strip_xattrs,
+    Datatype, Decoder, Frame, FrameError, Request, Response, Xattrs, decompress, value_parts,
 };
 
 use crate::end::{any_frame, for_each_frame};
@@ -95,8 +95,12 @@ fn check_value(frame: &Frame<'_>) {
     if let Ok(whole) = decompress(value, VALUE_LIMIT_BYTES, &mut scratch) {
         assert!(whole.len() <= VALUE_LIMIT_BYTES);
     }
-    if let Ok((left, _)) = strip_xattrs(frame.datatype, value, VALUE_LIMIT_BYTES, &mut scratch) {
-        assert!(!left.contains(Datatype::XATTR));
+    if let Ok((whole, body)) = value_parts(frame.datatype, value, VALUE_LIMIT_BYTES, &mut scratch) {
+        assert!(whole.ends_with(body));
+        assert_eq!(
+            body.len() < whole.len(),
+            frame.datatype.contains(Datatype::XATTR)
+        );
     }
     assert!(scratch.len() <= VALUE_LIMIT_BYTES);
 }

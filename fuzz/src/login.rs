@@ -181,13 +181,17 @@ async fn use_it(mut client: DuplexStream, choices: &mut Choices<'_>, reached: &m
     let mut bytes = Vec::new();
     while !choices.is_over() {
         let opcode = choices.pick(&AFTER_LOGIN);
-        let start = choices.pick(&[&b""[..], b"[0,1]", b"_default.", &[1, 0, 0, 0, 0, 0, 0]]);
+        let start = choices.pick(&[&b""[..], b"[0,1]", b"_default.", &[0; 6]]);
         let mut value = [start, choices.section(90)].concat();
         choices.damage(&mut value);
         let base = Frame::request(Opcode(choices.mostly(opcode)), choices.mostly(0), 0);
         let frame = Frame {
             framing: choices.mostly(&[][..]),
-            extras: choices.section(8),
+            extras: match opcode {
+                // The version.
+                0xea | 0xed if !choices.one_in(8) => &[1],
+                _ => choices.section(8),
+            },
             key: choices.section(16),
             value: &value,
             ..base

@@ -4,96 +4,18 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use super::error::Disconnect;
+use super::seqnos::reply_all_seqnos;
 use super::wire::{
-    Body, Datatype, Decoder, Frame, FrameError, Kind, Opcode, Request, Response, ResponseBody,
-    Status, ValueError, VbucketSeqno, VbucketState, Xattrs, decompress,
+    Body, Decoder, Frame, Kind, Opcode, Request, Response, ResponseBody, Status, VbucketState,
 };
-use crate::change::{MAX_VALUE_BYTES, PartitionId};
-use crate::durability::MAX_NODE_NAME_BYTES;
-use crate::partition::{PartitionTable, Role};
-use crate::subscription::SubscribeError;
+use crate::change::PartitionId;
+use crate::partition::PartitionTable;
 
 pub(super) const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(360);
-/// A value, with room for its system xattrs.
-const MAX_INFLATED_BYTES: usize = MAX_VALUE_BYTES + (1 << 20);
 /// Enough for a full failover log of every partition, twice.
 pub(super) const MAX_UNSENT_BYTES: usize = 40 << 20;
 const MAX_EVENTS: usize = 16_384;
-
-/// What the two ends agreed in their HELLO, which comes before DCP. All are on by default.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Features {
-    /// Keys start with their collection. Without this, only the default collection is sent.
-    pub collections: bool,
-    /// Values may be compressed.
-    pub snappy: bool,
-    /// Values may start with extended attributes.
-    pub xattrs: bool,
-}
-
-impl Features {
-    /// What a peer has that sent no HELLO.
-    pub const NONE: Self = Self {
-        collections: false,
-        snappy: false,
-        xattrs: false,
-    };
-}
-
-impl Default for Features {
-    fn default() -> Self {
-        Self {
-            collections: true,
-            snappy: true,
-            xattrs: true,
-        }
-    }
-}
-
-/// Why a connection must be closed. A new one can resume from where this one got to.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Disconnect {
-    /// The bytes are not frames.
-    #[error(transparent)]
-    Frame(#[from] FrameError),
-    /// The peer sent a message that this end never takes.
-    #[error("the peer sent {0:?}, which is not for this end of a connection")]
-    Unexpected(Opcode),
-    /// The peer broke this rule.
-    #[error("the peer broke the protocol: {0}")]
-    Protocol(&'static str),
-    /// The peer refused a message that the connection cannot do without.
-    #[error("the peer answered {opcode:?} with {status:?}")]
-    Refused {
-        /// What it refused.
-        opcode: Opcode,
-        /// How.
-        status: Status,
-    },
-    /// Nothing has arrived for this long, with noops on.
-    #[error("the peer has sent nothing for {0:?}")]
-    Silent(Duration),
-    /// The peer goes on asking, and does not take the answers.
-    #[error("the peer is not reading its replies")]
-    NotReading,
-    /// The engine has been closed.
-    #[error("the engine is closed")]
-    EngineClosed,
-}
-
-/// A producer or a consumer could not be made.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum SetupError {
-    /// The engine is closed, or has too many subscriptions. A producer counts as one.
-    #[error(transparent)]
-    Subscribe(#[from] SubscribeError),
-    /// A setting is out of range, as this says.
-    #[error("{0}")]
-    Config(&'static str),
-}
 
 /// How long a peer may be silent. Without noops, silence means nothing.
 pub(super) fn silence_allowed(
@@ -101,42 +23,6 @@ pub(super) fn silence_allowed(
     noop_interval: Option<Duration>,
 ) -> Option<Duration> {
     Some(idle_timeout.max(noop_interval?.saturating_mul(2)))
-}
-
-pub(super) fn node_name(name: &[u8]) -> Option<String> {
-    let name = str::from_utf8(name).ok()?;
-    (1..=MAX_NODE_NAME_BYTES)
-        .contains(&name.len())
-        .then(|| name.to_owned())
-}
-
-/// The uncompressed value, and the part of it after any xattrs.
-pub(super) fn value_parts<'a>(
-    datatype: Datatype,
-    value: &'a [u8],
-    scratch: &'a mut Vec<u8>,
-) -> Result<(&'a [u8], &'a [u8]), ValueError> {
-    let whole = match datatype.contains(Datatype::SNAPPY) {
-        true => decompress(value, MAX_INFLATED_BYTES, scratch)?,
-        false => value,
-    };
-    let body = if datatype.contains(Datatype::XATTR) {
-        Xattrs::split(whole)?.1
-    } else {
-        whole
-    };
-    Ok((whole, body))
-}
-
-impl From<Role> for VbucketState {
-    fn from(role: Role) -> Self {
-        match role {
-            Role::Active => Self::Active,
-            Role::Replica => Self::Replica,
-            Role::Pending => Self::Pending,
-            Role::Dead => Self::Dead,
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -261,7 +147,7 @@ impl<E> Link<E> {
         debug_assert!(encoded.is_ok(), "these requests are small");
     }
 
-    /// Either end answers this, open or not. Seqnos are not kept by collection.
+    /// Either end answers this, open or not.
     pub(super) fn reply_all_seqnos(
         &mut self,
         table: &PartitionTable,
@@ -269,19 +155,7 @@ impl<E> Link<E> {
         state: Option<VbucketState>,
         collection: Option<u32>,
     ) {
-        if collection.is_some() {
-            return self.reply(Opcode::GET_ALL_SEQNOS, Status::NOT_SUPPORTED, opaque);
-        }
-        let wanted = |role: Role| state.map_or(role != Role::Dead, |state| state == role.into());
-        let seqnos = Vec::from_iter((0..table.count()).filter_map(|vbucket| {
-            let (epoch, seqno) = table.within_epoch(vbucket, |_, head| head.high());
-            epoch
-                .role()
-                .is_some_and(wanted)
-                .then_some(VbucketSeqno { vbucket, seqno })
-        }));
-        let body = ResponseBody::AllSeqnos(seqnos[..].into());
-        self.reply_with(Opcode::GET_ALL_SEQNOS, Status::SUCCESS, opaque, body);
+        reply_all_seqnos(table, opaque, state, collection, &mut self.unsent);
     }
 
     pub(super) fn flush(&mut self, out: &mut Vec<u8>) {

@@ -9,7 +9,9 @@
 //! 3. Take its events.
 //! 4. Wait for more bytes, for its waker, or for its `deadline`.
 //!
-//! Neither calls the store, or waits for it. A [`Disconnect`] is final: close the connection.
+//! Nothing here blocks but [`finish_move`] and [`undo_move`]: neither end calls the store, or waits
+//! for it, and the engine's mutexes that they take are only ever held for a moment.
+//! A [`Disconnect`] is final: close the connection.
 //!
 //! ```
 //! # #[cfg(feature = "memory")] {
@@ -42,15 +44,30 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// Each module uses only those before it.
+#[doc(hidden)]
 pub mod wire;
+
+mod error;
+mod features;
+
+mod name;
+mod seqnos;
 
 mod link;
 
-mod consumer;
 mod moves;
+
+mod consumer;
 mod producer;
 
 pub use consumer::{Consumer, ConsumerConfig, ConsumerEvent, StreamFailure};
-pub use link::{Disconnect, Features, SetupError};
+pub use error::{Disconnect, SetupError};
+pub use features::Features;
 pub use moves::{MoveError, MoveStep, finish_move, undo_move};
 pub use producer::{Producer, ProducerConfig, ProducerEvent, TakeoverStep};
+#[doc(inline)]
+pub use wire::{FrameError, Opcode, Status, StreamEndReason};
+
+#[cfg(feature = "net")]
+pub(crate) use {error::require, name::check_node_name, seqnos::reply_all_seqnos};

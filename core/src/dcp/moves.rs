@@ -27,7 +27,7 @@ pub enum MoveStep {
 impl MoveStep {
     /// Judges by what each side reports, because a takeover stream can end well without having had
     /// any effect: a consumer accepts, and ignores, all that follows a close.
-    /// `name` is that of the destination's consumer.
+    /// `name` is the destination's, as its consumer gives it. Never blocks.
     pub fn of(source: &PartitionInfo, destination: &PartitionInfo, name: &str) -> Self {
         let follows = destination.role.is_some_and(Role::follows);
         match (
@@ -62,28 +62,39 @@ fn has_all_of(destination: &PartitionInfo, source: &PartitionInfo) -> bool {
 #[non_exhaustive]
 pub enum MoveError {
     /// The move is at a step that does not allow it. Nothing has changed.
-    #[error("the move is at the step {0:?}")]
+    #[error("the move is at the step {0:?}, and {advice}", advice = advice(*.0))]
     WrongStep(MoveStep),
     /// One of the engines refused. It is safe to try again.
     #[error(transparent)]
     Admin(#[from] AdminError),
 }
 
+fn advice(step: MoveStep) -> &'static str {
+    match step {
+        MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
+            "cannot be finished; take over again, or undo it"
+        }
+        MoveStep::Arrived | MoveStep::Finished => "cannot be undone; finish it, and then move back",
+        MoveStep::Unrelated => "is not one between these two; check their roles, and the name",
+    }
+}
+
 fn look(
     source: &Engine,
     destination: &Engine,
     name: &str,
-    id: PartitionId,
+    partition: PartitionId,
 ) -> Result<(MoveStep, PartitionInfo), AdminError> {
-    let info = source.partition(id)?.info();
+    let info = source.partition(partition)?.info();
     Ok((
-        MoveStep::of(&info, &destination.partition(id)?.info(), name),
+        MoveStep::of(&info, &destination.partition(partition)?.info(), name),
         info,
     ))
 }
 
-/// Once the takeover by the consumer `name` has [arrived](MoveStep::Arrived), gives the destination the source's topology,
-/// with the two changing places, and makes the source a replica. Blocks on both stores.
+/// Once the takeover by the consumer `name` has [arrived](MoveStep::Arrived), gives the destination
+/// the source's topology, with the two changing places, and makes the source a replica. Blocks on
+/// both stores.
 ///
 /// # Errors
 ///
@@ -92,15 +103,15 @@ pub fn finish_move(
     source: &Engine,
     destination: &Engine,
     name: &str,
-    id: PartitionId,
+    partition: PartitionId,
 ) -> Result<(), MoveError> {
-    match look(source, destination, name, id)? {
+    match look(source, destination, name, partition)? {
         (MoveStep::Finished, _) => Ok(()),
         (MoveStep::Arrived, info) => {
             if let Some(topology) = info.topology {
-                destination.set_topology(id, topology.moved_to(name))?;
+                destination.set_topology(partition, topology.moved_to(name))?;
             }
-            Ok(source.set_role(id, Role::Replica)?)
+            Ok(source.set_role(partition, Role::Replica)?)
         }
         (step, _) => Err(MoveError::WrongStep(step)),
     }
@@ -108,9 +119,8 @@ pub fn finish_move(
 
 /// Gives up a takeover by the consumer `name` that has not arrived.
 ///
-/// The destination is fenced first, so that no message
-/// still on its way can make it active, and only then does the source start a branch. Blocks on
-/// both stores.
+/// The destination is fenced first, so that no message still on its way can make it active, and
+/// only then does the source start a branch. Blocks on both stores.
 ///
 /// # Errors
 ///
@@ -120,12 +130,12 @@ pub fn undo_move(
     source: &Engine,
     destination: &Engine,
     name: &str,
-    id: PartitionId,
+    partition: PartitionId,
 ) -> Result<(), MoveError> {
-    match look(source, destination, name, id)?.0 {
+    match look(source, destination, name, partition)?.0 {
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
-            destination.appoint(id, Appointment::ReplicaUnlessActive)?;
-            Ok(source.appoint(id, Appointment::ActiveAfresh(name))?)
+            destination.appoint(partition, Appointment::ReplicaUnlessActive)?;
+            Ok(source.appoint(partition, Appointment::ActiveAfresh(name))?)
         }
         step => Err(MoveError::WrongStep(step)),
     }

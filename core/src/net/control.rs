@@ -1,48 +1,47 @@
-//! The requests that seqfeed adds to the protocol, and the JSON of its status and its commands.
+//! The requests that seqfeed adds to the protocol, their version, and the JSON of its orders.
 
 use serde::{Deserialize, Serialize};
 
-use crate::change::{PartitionId, Seqno};
-use crate::dcp::wire::{Datatype, Frame, Kind, Opcode, Status};
+use crate::change::PartitionId;
+use crate::dcp::wire::{Datatype, Frame, Invalid, Kind, Opcode, Status};
 use crate::durability::Topology;
-use crate::history::Branch;
-use crate::partition::{PartitionInfo, Role};
+use crate::partition::Role;
 use crate::store::BoxError;
 
 pub(super) const SUBSCRIBE: Opcode = Opcode(0xea);
 pub(super) const EVENT: Opcode = Opcode(0xeb);
 pub(super) const RESUME: Opcode = Opcode(0xec);
-/// Takes a list of partitions. Answered with a [`NodeJson`], and then a [`PartitionJson`] for each.
+/// Takes a list of partitions. Answered with the node, and then with each of them.
 pub(super) const STATUS: Opcode = Opcode(0xed);
 /// Takes an [`Order`].
 pub(super) const ORDER: Opcode = Opcode(0xee);
 
-/// A server, at about one moment.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct NodeStatus {
-    /// Its name in a [`Topology`].
-    pub name: String,
-    /// How many partitions its engine has.
-    pub partition_count: u16,
-    /// The partitions that were asked about.
-    pub partitions: Vec<PartitionStatus>,
+/// Of these requests, and of all that follows from one: its replies, events and resumes.
+const VERSION: u8 = 1;
+
+fn has_a_version(opcode: Opcode) -> bool {
+    [SUBSCRIBE, STATUS, ORDER].contains(&opcode)
 }
 
-/// One partition of a server.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PartitionStatus {
-    /// Its number.
-    pub id: PartitionId,
-    /// Its role, seqnos and topology.
-    pub info: PartitionInfo,
-    /// The address that it follows, while it is a replica.
-    pub source: Option<String>,
-    /// Whether it has a live stream from there.
-    pub is_streaming: bool,
-    /// The name of each connection that reads it, and how many seqnos that has yet to be sent.
-    pub readers: Vec<(String, u64)>,
+/// The extras of a request that has none but its version.
+pub(super) fn extras_of(opcode: Opcode) -> &'static [u8] {
+    if has_a_version(opcode) {
+        &[VERSION]
+    } else {
+        &[]
+    }
+}
+
+pub(super) fn check_version(request: &Frame<'_>) -> Result<(), Invalid> {
+    match request.extras {
+        _ if !has_a_version(request.opcode) => Ok(()),
+        [VERSION] => Ok(()),
+        [version, ..] if *version > VERSION => Err(Invalid::new(
+            Status::NOT_SUPPORTED,
+            "the request is from a newer release of seqfeed; upgrade the server",
+        )),
+        _ => Err(Invalid::einval("the extras must be a version")),
+    }
 }
 
 pub(super) type Chains = Vec<Vec<Option<String>>>;
@@ -101,99 +100,6 @@ pub(super) enum Command {
         source: String,
         own_address: Option<String>,
     },
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct NodeJson {
-    pub(super) name: String,
-    pub(super) partition_count: u16,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct PartitionJson {
-    id: PartitionId,
-    role: Option<Named>,
-    unconfirmed: bool,
-    failover_log: Vec<(u64, u64)>,
-    high_seqno: u64,
-    durable_seqno: u64,
-    high_prepared_seqno: u64,
-    open_prepares: usize,
-    consistent: bool,
-    behind_itself: bool,
-    topology: Chains,
-    moving_to: Option<String>,
-    collections: Vec<(u32, String)>,
-    source: Option<String>,
-    is_streaming: bool,
-    readers: Vec<(String, u64)>,
-}
-
-impl From<PartitionStatus> for PartitionJson {
-    fn from(
-        PartitionStatus {
-            id,
-            info,
-            source,
-            is_streaming,
-            readers,
-        }: PartitionStatus,
-    ) -> Self {
-        Self {
-            id,
-            role: info.role.map(Named),
-            unconfirmed: info.unconfirmed,
-            failover_log: Vec::from_iter(
-                info.failover_log
-                    .iter()
-                    .map(|branch| (branch.uuid, branch.start.0)),
-            ),
-            high_seqno: info.high_seqno.0,
-            durable_seqno: info.durable_seqno.0,
-            high_prepared_seqno: info.high_prepared_seqno.0,
-            open_prepares: info.open_prepares,
-            consistent: info.consistent,
-            behind_itself: info.behind_itself,
-            topology: chains_of(info.topology.as_ref()),
-            moving_to: info.moving_to,
-            collections: info.collections,
-            source,
-            is_streaming,
-            readers,
-        }
-    }
-}
-
-impl TryFrom<PartitionJson> for PartitionStatus {
-    type Error = BoxError;
-
-    fn try_from(json: PartitionJson) -> Result<Self, BoxError> {
-        let branch = |(uuid, start)| Branch {
-            uuid,
-            start: Seqno(start),
-        };
-        let info = PartitionInfo {
-            role: json.role.map(|Named(role)| role),
-            unconfirmed: json.unconfirmed,
-            failover_log: json.failover_log.into_iter().map(branch).collect(),
-            high_seqno: Seqno(json.high_seqno),
-            durable_seqno: Seqno(json.durable_seqno),
-            high_prepared_seqno: Seqno(json.high_prepared_seqno),
-            open_prepares: json.open_prepares,
-            consistent: json.consistent,
-            behind_itself: json.behind_itself,
-            topology: topology_of(&json.topology)?,
-            moving_to: json.moving_to,
-            collections: json.collections,
-        };
-        Ok(Self {
-            id: json.id,
-            info,
-            source: json.source,
-            is_streaming: json.is_streaming,
-            readers: json.readers,
-        })
-    }
 }
 
 pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {

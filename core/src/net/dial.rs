@@ -6,25 +6,26 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::{self, pki_types::ServerName};
+use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::control::refusal_in;
+use super::control::{extras_of, refusal_in};
 use super::error::Error;
 use super::hello::{Agreed, BUCKET};
 use super::login::Credentials;
 use super::login::scram::{Attempt, Hash, random_text};
 use super::socket::{self, Inbox, Outbox};
+use super::tls::ClientTls;
 use crate::dcp::wire::{Frame, Kind, Opcode, Status};
 use crate::sync::Arc;
 
 const AGENT: &str = concat!("seqfeed/", env!("CARGO_PKG_VERSION"));
 
-/// How to connect to a server.
+/// How to connect to a server. No method blocks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ClientConfig {
     credentials: Option<Credentials>,
-    tls: Option<Arc<rustls::ClientConfig>>,
+    tls: Option<ClientTls>,
     connect_timeout: Duration,
     reply_timeout: Duration,
     pub(super) max_batch_bytes: usize,
@@ -58,7 +59,7 @@ impl ClientConfig {
     }
 
     /// Uses TLS. The certificate must be for the host in the address.
-    pub fn tls(self, tls: impl Into<Arc<rustls::ClientConfig>>) -> Self {
+    pub fn tls(self, tls: impl Into<ClientTls>) -> Self {
         Self {
             tls: Some(tls.into()),
             ..self
@@ -200,11 +201,13 @@ impl Connection {
     pub(super) fn send(&mut self, opcode: Opcode, key: &str, value: &[u8]) -> Result<u32, Error> {
         let base = Frame::request(opcode, 0, self.fresh_opaque());
         Frame {
+            extras: extras_of(opcode),
             key: key.as_bytes(),
             value,
             ..base
         }
-        .encode(&mut self.outbox.bytes)?;
+        .encode(&mut self.outbox.bytes)
+        .map_err(|_| Error::RequestTooLarge)?;
         Ok(base.opaque)
     }
 
@@ -254,7 +257,7 @@ async fn dial(host: &str, port: u16, config: &ClientConfig) -> io::Result<(Inbox
     };
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
     Ok(socket::split(
-        TlsConnector::from(Arc::clone(tls))
+        TlsConnector::from(Arc::clone(&tls.0))
             .connect(name, stream)
             .await?,
     ))

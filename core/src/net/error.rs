@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use crate::change::PartitionId;
-use crate::dcp::wire::{EncodeError, FrameError, Invalid, Status};
+use crate::dcp::wire::{FrameError, Status};
 use crate::dcp::{Disconnect, SetupError};
 use crate::event::RecvError;
 use crate::history::DecodeError;
@@ -21,6 +21,7 @@ pub enum Error {
     Address(String),
     /// No connection could be made, or its TLS handshake failed.
     #[error("cannot connect to {address}: {cause}")]
+    #[non_exhaustive]
     Connect {
         /// Where to.
         address: String,
@@ -41,6 +42,7 @@ pub enum Error {
     Login(&'static str),
     /// The server refused a request. The connection can still be used.
     #[error("{message}")]
+    #[non_exhaustive]
     Refused {
         /// Its status code.
         status: Status,
@@ -51,16 +53,23 @@ pub enum Error {
     #[error(transparent)]
     Disconnect(#[from] Disconnect),
     /// The peer sent more at once than this end takes.
-    #[error("the peer sent {bytes} bytes at once; the limit is {limit}")]
+    #[error("the peer sent {bytes} bytes at once; the limit is {limit_bytes}")]
+    #[non_exhaustive]
     TooLarge {
         /// How much, at least.
         bytes: usize,
         /// The limit.
-        limit: usize,
+        limit_bytes: usize,
     },
-    /// A request does not fit in a frame. Nothing was sent.
-    #[error(transparent)]
-    Encode(#[from] EncodeError),
+    /// A request does not fit in a frame of 30 MiB. Nothing was sent.
+    #[error("the request does not fit in a frame")]
+    RequestTooLarge,
+    /// A certificate or a key cannot be used, as this says. It never quotes a key.
+    #[error("{0}")]
+    Tls(String),
+    /// The server has as many connections as it [allows](super::ServerConfig::max_connections).
+    #[error("the server has too many connections; try again later, or raise its limit")]
+    TooManyConnections,
     /// A setting is out of range, or the engine takes no more subscribers.
     #[error(transparent)]
     Setup(#[from] SetupError),
@@ -75,6 +84,7 @@ pub enum Error {
     Admin(#[from] AdminError),
     /// Two nodes cannot replicate, because they divide their keys differently.
     #[error("this node has {here} partitions, and its source has {there}")]
+    #[non_exhaustive]
     PartitionCount {
         /// The local engine's count.
         here: u16,
@@ -91,6 +101,7 @@ pub enum Error {
     Unrelated(PartitionId),
     /// A partition has not moved. At most one copy is active, and it is safe to try again.
     #[error("partition {partition} has not moved: {reason}")]
+    #[non_exhaustive]
     NotMoved {
         /// The first such partition.
         partition: PartitionId,
@@ -132,13 +143,4 @@ impl From<UnknownPartition> for Error {
 /// A reply or an event whose fields cannot be read.
 pub(super) fn malformed(_: DecodeError) -> Error {
     Error::protocol("it sent a malformed message")
-}
-
-/// Refuses a request with `status`, unless `condition` holds.
-pub(super) fn require(
-    condition: bool,
-    status: Status,
-    reason: &'static str,
-) -> Result<(), Invalid> {
-    condition.then_some(()).ok_or(Invalid { status, reason })
 }

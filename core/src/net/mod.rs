@@ -7,7 +7,9 @@
 //! | subscribe to a server | [`RemoteSubscription`] |
 //! | read and write a server's documents, or control it | [`Client`] |
 //!
-//! None of them calls the store on the runtime's threads, or keeps the engine from closing.
+//! Nothing here blocks: what waits is `async`, and the rest takes only locks that are held for a
+//! moment. Nothing calls the store on the runtime's threads, or keeps the engine from closing. Every
+//! future needs a tokio runtime with I/O and time enabled.
 //!
 //! ```
 //! # #[cfg(feature = "memory")]
@@ -36,6 +38,7 @@
 mod error;
 
 mod socket;
+mod tls;
 
 mod login;
 
@@ -44,6 +47,8 @@ mod hello;
 mod document;
 
 mod control;
+
+mod status;
 
 mod admin;
 
@@ -58,13 +63,12 @@ mod follower;
 mod server;
 
 pub use client::Client;
-pub use control::{NodeStatus, PartitionStatus};
 pub use dial::ClientConfig;
 pub use document::{Answer, Condition, Content, Document, Documents, Key, Refusal, Write, Written};
 pub use error::Error;
 pub use follower::{Follower, FollowerConfig, SourceStats};
 pub use login::Credentials;
 pub use remote::RemoteSubscription;
-pub use server::{Server, ServerConfig, ServerStats, StreamStats};
-/// The version of rustls whose configurations this module takes.
-pub use tokio_rustls::rustls;
+pub use server::{Server, ServerConfig, ServerStats};
+pub use status::{PartitionStatus, StreamStats};
+pub use tls::{ClientTls, ServerTls};

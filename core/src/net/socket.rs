@@ -80,17 +80,17 @@ impl Inbox {
             return Ok(false);
         };
         let body = u32::from_be_bytes([header[8], header[9], header[10], header[11]]);
-        let (bytes, limit) = (
+        let (bytes, limit_bytes) = (
             HEADER_BYTES.saturating_add(body as usize),
             self.max_frame_bytes,
         );
-        if bytes <= rest.len().min(limit) {
+        if bytes <= rest.len().min(limit_bytes) {
             return Ok(true);
         }
         // Something else than frames should be refused as that, and at once.
         Decoder::new().next(&mut &header[..])?;
-        match bytes > limit {
-            true => Err(Error::TooLarge { bytes, limit }),
+        match bytes > limit_bytes {
+            true => Err(Error::TooLarge { bytes, limit_bytes }),
             false => Ok(false),
         }
     }

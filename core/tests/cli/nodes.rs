@@ -116,7 +116,7 @@ fn each_node_follows_the_other_after_a_partial_move_even_when_restarted_as_befor
         &["load", &a.address, "-", "--key", "id"],
         lines.as_bytes(),
     ));
-    until(|| a.documents().len() == 50 && b.documents().len() == 50 && a.all_are("lag", 0));
+    until(|| a.documents().len() == 50 && b.documents().len() == 50 && a.all_are("lag_seqnos", 0));
     let table = ok(&["status", &a.address]);
     let rows = Vec::from_iter(
         table
@@ -153,7 +153,7 @@ fn the_old_active_node_comes_back_as_a_replica_and_gives_up_what_was_never_repli
     a.put("unreplicated", "v");
     a.kill();
     b.start(&[]);
-    assert_eq!(b.each("lag"), [json!(null)]);
+    assert_eq!(b.each("lag_seqnos"), [json!(null)]);
     ok(&["promote", &b.address]);
     b.put("new", "v");
     a.start(&["--replica-of", &b.address]);

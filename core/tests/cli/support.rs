@@ -193,8 +193,22 @@ impl Node {
 
     /// "a", which is active and needs "b" for a majority.
     pub fn pair(partitions: &str) -> (Self, Self) {
-        let a = Self::with(&["--name", "a", "--partitions", partitions, "--memory", "2"]);
-        let b = Self::with(&["--name", "b", "--replica-of", &a.address, "--memory", "2"]);
+        let a = Self::with(&[
+            "--name",
+            "a",
+            "--partitions",
+            partitions,
+            "--memory-mib",
+            "2",
+        ]);
+        let b = Self::with(&[
+            "--name",
+            "b",
+            "--replica-of",
+            &a.address,
+            "--memory-mib",
+            "2",
+        ]);
         ok(&["topology", &a.address, "a", "b"]);
         (a, b)
     }

@@ -4,7 +4,7 @@ use seqfeed::dcp::wire::{
     Body, DeletionVersion, Document, ManifestChange, Opcode, Status, StreamEndReason, StreamFlags,
     SystemEvent, VbucketState,
 };
-use seqfeed::dcp::{ConsumerConfig, ConsumerEvent, StreamFailure};
+use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, StreamFailure};
 use seqfeed::{Role, Seqno};
 
 use crate::harness::*;
@@ -278,4 +278,15 @@ fn mb_59350_a_stream_request_goes_out_with_no_further_input() {
     assert!(source.driven.output().is_empty());
     replica.work();
     assert_eq!(describe_all(&source.driven.output()), "request 0 in 0-0");
+}
+
+#[test]
+fn a_consumer_that_its_controller_has_not_opened_starts_no_stream() {
+    let replica = Node::replica();
+    let mut consumer = Consumer::for_controller(&replica.engine, ConsumerConfig::new("b")).unwrap();
+    assert!(matches!(
+        consumer.add_stream(0),
+        Err(StreamFailure::NotOpen)
+    ));
+    assert!(!consumer.has_stream(0));
 }

@@ -1,7 +1,7 @@
 //! The five fixes that the project starts from.
 
 use seqfeed::dcp::wire::{Body, Opcode, ResponseBody, Status, StreamFlags};
-use seqfeed::dcp::{ConsumerConfig, Disconnect, Features, MoveStep};
+use seqfeed::dcp::{ConsumerConfig, Features, MoveStep};
 use seqfeed::{Durability, DurabilityLevel::Majority, Edit, Role, Seqno};
 use std::time::Duration;
 
@@ -124,10 +124,7 @@ fn mb_36971_enoent_to_a_commit_disconnects_and_the_reconnect_heals() {
         } else {
             (Opcode::COMMIT, Status::KEY_ENOENT)
         };
-        assert_eq!(
-            relay.producer.disconnect,
-            Some(Disconnect::Refused { opcode, status })
-        );
+        assert_eq!(refusal(&relay.producer.disconnect), Some((opcode, status)));
         drop(relay);
 
         let mut relay = Relay::between(&source, &replica);
@@ -168,10 +165,7 @@ fn mb_36971_only_enoent_disconnects_and_not_etmpfail_or_enomem() {
             relay.down.take_frames();
             relay.release();
             if status == Status::KEY_ENOENT {
-                assert_eq!(
-                    relay.producer.disconnect,
-                    Some(Disconnect::Refused { opcode, status })
-                );
+                assert_eq!(refusal(&relay.producer.disconnect), Some((opcode, status)));
                 drop(relay);
                 relay = Relay::between(&source, &replica);
             } else {

@@ -126,7 +126,7 @@ fn a_consumers_settings_are_checked() {
         named().noop_interval(short),
     ] {
         assert!(matches!(
-            Consumer::new(&replica.engine, config),
+            Consumer::for_controller(&replica.engine, config),
             Err(SetupError::Config(_))
         ));
     }

@@ -292,11 +292,8 @@ fn a_required_control_that_is_refused_closes_the_connection() {
     source.put(Body::AddStream(StreamFlags::empty()));
     source.opaque = opaque_of(&source.frames()[0]);
     source.respond(Opcode::CONTROL, Status::EINVAL);
-    let refused = seqfeed::dcp::Disconnect::Refused {
-        opcode: Opcode::CONTROL,
-        status: Status::EINVAL,
-    };
-    assert_eq!(source.driven.disconnect, Some(refused));
+    let refused = (Opcode::CONTROL, Status::EINVAL);
+    assert_eq!(refusal(&source.driven.disconnect), Some(refused));
 }
 
 #[test]

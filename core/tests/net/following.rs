@@ -36,7 +36,11 @@ fn a_replica_catches_up_follows_and_counts_towards_a_majority() {
         replica.until_equal_to(&source).await;
         let streams = source.server.stats().streams;
         assert_eq!(
-            Vec::from_iter(streams.iter().map(|stream| (&*stream.name, stream.lag))),
+            Vec::from_iter(
+                streams
+                    .iter()
+                    .map(|stream| (&*stream.name, stream.lag_seqnos))
+            ),
             [("b", 0); 4]
         );
     });
@@ -64,7 +68,7 @@ fn it_reconnects_after_every_cut_and_resumes_rather_than_starting_again() {
             proxy.allowance.store(usize::MAX, SeqCst);
             replica.until_equal_to(&source).await;
         }
-        assert_eq!(replica.follower.sources()[0].connections, 4);
+        assert_eq!(replica.follower.sources()[0].connections_made, 4);
         assert!(!String::from_utf8_lossy(&proxy.transcript.lock().unwrap()).contains("key999"));
     });
 }

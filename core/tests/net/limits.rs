@@ -28,6 +28,11 @@ fn a_connection_over_the_limit_is_closed_and_its_place_comes_back() {
         );
         assert_eq!(node.raw().hear(), None);
         assert_eq!(node.server.stats().refused_connections, 1);
+        let other = node
+            .server
+            .serve_connection(tokio::io::duplex(64).0, 1)
+            .await;
+        assert!(matches!(other, Err(Error::TooManyConnections)));
         clients.pop();
         until(|| node.server.stats().connections == 1).await;
         assert_eq!(node.raw().status_of(ping()), Status::SUCCESS);
@@ -129,7 +134,7 @@ fn a_server_changes_nothing_unless_it_allows_control() {
             node.raw().status_of(request(Opcode::GET, b"key", b"")),
             Status::NOT_SUPPORTED
         );
-        let refused = node.client().await.follow(&[0], &node.address).await;
+        let refused = node.client().await.follow(&node.address, [0]).await;
         assert!(matches!(
             refused,
             Err(Error::Refused {

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use seqfeed::dcp::wire::{Frame, Opcode, Status};
-use seqfeed::net::rustls::pki_types::PrivateKeyDer;
 use seqfeed::net::{
-    Client, ClientConfig, Credentials, Error, Follower, FollowerConfig, RemoteSubscription,
-    ServerConfig, rustls,
+    Client, ClientConfig, ClientTls, Credentials, Error, Follower, FollowerConfig,
+    RemoteSubscription, ServerConfig, ServerTls,
 };
 use seqfeed::{Event, Request, Role};
+use tokio_rustls::rustls::{self, pki_types::PrivateKeyDer};
 
 use crate::support::*;
 
@@ -204,4 +204,32 @@ fn a_replica_and_a_subscriber_work_over_tls_and_nothing_is_in_the_clear() {
                 .is_err()
         );
     });
+}
+
+#[test]
+fn pem_that_cannot_be_used_is_refused_without_quoting_the_key() {
+    let [(certificate, key), (_, other_key)] = [(); 2].map(|()| {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        (made.cert.pem(), made.signing_key.serialize_pem())
+    });
+    let server = |chain: &str, key: &str| ServerTls::from_pem(chain.as_bytes(), key.as_bytes());
+    assert_eq!(
+        format!("{:?}", server(&certificate, &key).unwrap()),
+        "ServerTls { .. }"
+    );
+    let run_together = key.replace(['\r', '\n'], "x");
+    for (chain, key, cause) in [
+        (&*certificate, &*other_key, "cannot be used"),
+        (&certificate, &run_together, "no valid PEM private key"),
+        (&run_together, &key, "not valid PEM"),
+        (&key, &key, "no PEM certificate"),
+    ] {
+        let message = server(chain, key).unwrap_err().to_string();
+        assert!(
+            message.contains(cause) && !message.contains("BEGIN"),
+            "{message}"
+        );
+    }
+    assert!(ClientTls::from_pem(certificate.as_bytes()).is_ok());
+    assert!(matches!(ClientTls::from_pem(b""), Err(Error::Tls(_))));
 }

@@ -58,7 +58,7 @@ fn partitions_move_there_and_back_under_a_writer_and_no_write_is_lost() {
         for (from, to) in [(&a, &b), (&b, &a), (&a, &b)] {
             to.client()
                 .await
-                .take_over(&[0, 1, 2, 3], &from.address, Some(&to.address))
+                .take_over(&from.address, 0..4, Some(&to.address))
                 .await
                 .unwrap();
             assert_eq!(
@@ -95,12 +95,8 @@ fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_a
                 .is_ok();
             // An order is carried out after all that the cut connections have left to the engine.
             until(|| a.server.stats().connections == 0).await;
-            a.client().await.set_role(&[1], Role::Active).await.unwrap();
-            b.client()
-                .await
-                .set_role(&[1], Role::Replica)
-                .await
-                .unwrap();
+            a.client().await.set_role([1], Role::Active).await.unwrap();
+            b.client().await.set_role([1], Role::Replica).await.unwrap();
             let roles = (b.info(0).role, a.info(0).role);
             assert_ne!(roles, (Some(Role::Active), Some(Role::Active)));
             steps.insert(format!("{:?}", MoveStep::of(&a.info(0), &b.info(0), "b")));

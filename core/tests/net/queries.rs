@@ -182,7 +182,7 @@ fn a_role_is_set_with_its_topology_and_a_bad_request_changes_nothing() {
             seqfeed::Topology::new([Some("a"), None]).ok()
         );
         assert_eq!(
-            node.client().await.status(&[0]).await.unwrap().partitions[0].info,
+            node.client().await.status([0]).await.unwrap()[0].info,
             node.info(0)
         );
     });

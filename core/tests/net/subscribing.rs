@@ -131,7 +131,7 @@ fn it_is_woken_by_a_write_and_sees_it_only_once_that_is_durable_unless_it_asks()
                     .streams
                     .iter()
                     .filter(|stream| stream.partition == 0)
-                    .map(|stream| stream.lag),
+                    .map(|stream| stream.lag_seqnos),
             )
         };
         assert_eq!(lags(), [1, 0]);
@@ -277,7 +277,7 @@ fn one_that_stops_reading_holds_up_no_writer_and_catches_up_from_the_store() {
         .await;
         let value = "v".repeat(10_000);
         (0..4000).for_each(|n| node.put(0, &n.to_string(), &value));
-        assert!(node.server.stats().streams[0].lag > 1000);
+        assert!(node.server.stats().streams[0].lag_seqnos > 1000);
         let mut count = 0;
         while let Some(Event::Batch(batch)) = feed.recv().await.unwrap() {
             count += batch.changes().count();

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use futures::executor::block_on;
-use seqfeed::dcp::wire::Status as WireStatus;
+use seqfeed::dcp::Status as WireStatus;
 use seqfeed::dcp::{
     Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig, StreamFailure,
 };
@@ -115,6 +115,7 @@ impl Connection {
                 | ConsumerEvent::StreamFailed {
                     partition,
                     cause: StreamFailure::Refused(WireStatus::NOT_MY_VBUCKET),
+                    ..
                 } => self.consumer.add_stream(partition).unwrap(),
                 other => panic!("{other:?}"),
             }

@@ -1,4 +1,4 @@
-//! The DCP codec, through its public API.
+//! The DCP codec.
 
 mod decoder;
 mod frames;

@@ -169,9 +169,9 @@ proptest! {
         prop_assert_eq!(rest, &body);
 
         let (packed, datatype) = (compressed(&value), Datatype::all());
-        let stripped = strip_xattrs(datatype, &packed, value.len(), &mut scratch);
-        prop_assert_eq!(stripped, Ok((Datatype::JSON, &body[..])));
-        let over = strip_xattrs(datatype, &packed, value.len() - 1, &mut scratch);
+        let parts = value_parts(datatype, &packed, value.len(), &mut scratch);
+        prop_assert_eq!(parts, Ok((&value[..], &body[..])));
+        let over = value_parts(datatype, &packed, value.len() - 1, &mut scratch);
         prop_assert_eq!(over, Err(ValueError::TooLarge(value.len())));
     }
 
@@ -181,8 +181,8 @@ proptest! {
     ) {
         const LIMIT_BYTES: usize = 100;
         let (datatype, mut scratch) = (Datatype::XATTR | Datatype::SNAPPY, Vec::new());
-        if let Ok((left, body)) = strip_xattrs(datatype, &value, LIMIT_BYTES, &mut scratch) {
-            prop_assert!(left.is_empty() && body.len() <= LIMIT_BYTES);
+        if let Ok((whole, body)) = value_parts(datatype, &value, LIMIT_BYTES, &mut scratch) {
+            prop_assert!(whole.ends_with(body) && whole.len() <= LIMIT_BYTES);
         }
         prop_assert!(scratch.capacity() <= LIMIT_BYTES);
     }

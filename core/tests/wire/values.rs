@@ -1,7 +1,7 @@
 //! Snappy and extended attributes.
 
 use seqfeed::dcp::wire::{
-    Compressor, Datatype, Status, ValueError, Xattrs, decompress, strip_xattrs,
+    Compressor, Datatype, Status, ValueError, Xattrs, decompress, value_parts,
 };
 
 use crate::util::hex;
@@ -105,32 +105,34 @@ fn malformed_attributes_are_refused() {
 }
 
 #[test]
-fn stripping_decompresses_only_when_it_must() {
+fn a_value_is_decompressed_and_split_only_as_its_datatype_says() {
     let (json, snappy, xattr) = (Datatype::JSON, Datatype::SNAPPY, Datatype::XATTR);
     let value = hex(WITH_XATTRS);
     let compressed = Compressor::new()
         .compress(&value, &mut Vec::new())
         .unwrap()
         .to_vec();
-    let strip = |datatype, value: &[u8], limit_bytes| {
+    let parts = |datatype, value: &[u8], limit_bytes| {
         let mut scratch = Vec::new();
-        let (datatype, body) = strip_xattrs(datatype, value, limit_bytes, &mut scratch)?;
-        Ok((datatype, body.to_vec()))
+        let (whole, body) = value_parts(datatype, value, limit_bytes, &mut scratch)?;
+        Ok((whole.to_vec(), body.to_vec()))
     };
-    assert_eq!(strip(json | xattr, &value, 0), Ok((json, b"{}".to_vec())));
+    let split = Ok((value.clone(), b"{}".to_vec()));
+    assert_eq!(parts(json | xattr, &value, 0), split);
+    assert_eq!(parts(json | xattr | snappy, &compressed, 22), split);
     assert_eq!(
-        strip(json | xattr | snappy, &compressed, 22),
-        Ok((json, b"{}".to_vec()))
+        parts(snappy, &compressed, 22),
+        Ok((value.clone(), value.clone()))
     );
     assert_eq!(
-        strip(snappy, &compressed, 0),
-        Ok((snappy, compressed.clone()))
+        parts(json, &compressed, 0),
+        Ok((compressed.clone(), compressed.clone()))
     );
     assert_eq!(
-        strip(xattr | snappy, &compressed, 21),
+        parts(xattr | snappy, &compressed, 21),
         Err(ValueError::TooLarge(22))
     );
-    assert_eq!(strip(xattr, b"{}", 0), Err(ValueError::Xattrs));
+    assert_eq!(parts(xattr, b"{}", 0), Err(ValueError::Xattrs));
 }
 
 #[test]

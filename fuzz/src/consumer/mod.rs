@@ -58,7 +58,7 @@ fn consumer(choices: &mut Choices<'_>, engine: &Engine, features: Features) -> C
         .window_bytes(choices.pick(&[1 << 20, 1 << 20, 4000]))
         .batch_bytes(choices.pick(&[u32::MAX, 200, 1]))
         .v7_statuses(choices.any());
-    Consumer::new(engine, config).unwrap()
+    Consumer::for_controller(engine, config).unwrap()
 }
 
 struct Connection<'a, 'input, 'engine> {

@@ -90,6 +90,7 @@ impl Replica {
             ConsumerEvent::StreamFailed {
                 partition,
                 cause: StreamFailure::BadMessage { opcode, .. },
+                ..
             } => {
                 // It goes back to before a prepare that it lacks.
                 self.copies[usize::from(partition)].may_fall |=

@@ -1,23 +1,17 @@
-//! The options for logging in, for TLS, and for choosing partitions.
+//! The options for reaching a node: its address, the login and TLS.
 
-use std::collections::BTreeSet;
 use std::env;
 use std::fs::File;
-use std::io::BufReader;
-use std::ops::RangeInclusive;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use seqfeed::PartitionId;
-use seqfeed::net::rustls::pki_types::pem::PemObject;
-use seqfeed::net::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use seqfeed::net::rustls::{self, RootCertStore};
-use seqfeed::net::{Client, ClientConfig, Credentials, PartitionStatus};
+use seqfeed::net::{Client, ClientConfig, ClientTls, Credentials, ServerTls};
 
 use crate::text::Lines;
 
 const PASSWORD_VARIABLE: &str = "SEQFEED_PASSWORD";
+const MAX_PEM_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -62,15 +56,8 @@ impl Access {
         let Some(path) = &self.tls_ca else {
             return Ok(config);
         };
-        let mut roots = RootCertStore::empty();
-        for certificate in certificates(path)? {
-            roots
-                .add(certificate)
-                .with_context(|| format!("cannot trust {}", path.display()))?;
-        }
-        let tls = rustls::ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?;
-        Ok(config.tls(tls.with_root_certificates(roots).with_no_client_auth()))
+        let tls = ClientTls::from_pem(&read_pem(path)?);
+        Ok(config.tls(tls.with_context(|| format!("cannot trust {}", path.display()))?))
     }
 
     pub fn config(&self) -> Result<ClientConfig> {
@@ -84,35 +71,22 @@ fn first_line(path: &Path) -> Result<String> {
         .unwrap_or_default())
 }
 
-/// ring has no post-quantum key exchange, but builds in seconds, and SCRAM uses it already.
-#[allow(deprecated)]
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let certificates =
-        read.with_context(|| format!("cannot read the certificates in {}", path.display()))?;
+fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let mut pem = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_end(&mut pem))
+        .with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(
-        !certificates.is_empty(),
-        "{} has no PEM certificate",
+        pem.len() as u64 <= MAX_PEM_BYTES,
+        "{} is too long for a PEM file",
         path.display()
     );
-    Ok(certificates)
+    Ok(pem)
 }
 
-pub fn server_tls(chain: &Path, key: &Path) -> Result<rustls::ServerConfig> {
-    // The parser's own error can quote a line of the key.
-    let private = PrivateKeyDer::from_pem_file(key).ok();
-    let private =
-        private.with_context(|| format!("cannot read a PEM private key from {}", key.display()))?;
-    let tls = rustls::ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?;
-    let tls = tls
-        .with_no_client_auth()
-        .with_single_cert(certificates(chain)?, private);
-    tls.context("the certificate and the key cannot be used together")
+pub fn server_tls(chain: &Path, key: &Path) -> Result<ServerTls> {
+    ServerTls::from_pem(&read_pem(chain)?, &read_pem(key)?)
+        .with_context(|| format!("cannot use {} and {}", chain.display(), key.display()))
 }
 
 #[derive(clap::Args)]
@@ -125,46 +99,5 @@ pub struct Node {
 impl Node {
     pub async fn connect(&self, access: &Access) -> Result<Client> {
         Ok(Client::connect(&self.address, &access.config()?).await?)
-    }
-}
-
-#[derive(clap::Args, Default)]
-pub struct Selection {
-    /// Only these partitions, such as 7 or 0-511,600 [default: all]
-    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = parse_range)]
-    partition: Vec<RangeInclusive<PartitionId>>,
-}
-
-fn parse_range(text: &str) -> Result<RangeInclusive<PartitionId>, &'static str> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let range = first
-        .trim()
-        .parse()
-        .ok()
-        .zip(last.trim().parse().ok())
-        .map(|(first, last)| first..=last);
-    range
-        .filter(|range| !range.is_empty())
-        .ok_or("give a number, or a rising range such as 0-511")
-}
-
-impl Selection {
-    /// `None` for all.
-    pub fn chosen(&self) -> Option<BTreeSet<PartitionId>> {
-        (!self.partition.is_empty()).then(|| self.partition.iter().cloned().flatten().collect())
-    }
-
-    /// In order, and each once.
-    pub fn among(&self, client: &Client) -> Result<Vec<PartitionId>> {
-        let count = client.partition_count();
-        let chosen = self.chosen().unwrap_or_else(|| (0..count).collect());
-        if let Some(unknown) = chosen.range(count..).next() {
-            bail!("there is no partition {unknown}: the node has {count}, numbered from 0");
-        }
-        Ok(chosen.into_iter().collect())
-    }
-
-    pub async fn status(&self, client: &mut Client) -> Result<Vec<PartitionStatus>> {
-        Ok(client.status(&self.among(client)?).await?.partitions)
     }
 }

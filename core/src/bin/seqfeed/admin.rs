@@ -4,8 +4,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 use seqfeed::net::{Client, ClientConfig, PartitionStatus};
 use seqfeed::{PartitionId, Role, Topology};
 
-use crate::access::{Access, Node, Selection};
+use crate::access::{Access, Node};
 use crate::output::{counted, progress_bar, ranges, say, warn};
+use crate::selection::{Selection, check_partition_count};
 use crate::status::standing;
 
 /// Partitions that move together. A write to one of them may wait for the slowest.
@@ -48,16 +49,13 @@ impl Move {
             return Ok(());
         }
         let mut source = Client::connect(&self.from, config).await?;
-        let there = source.status(&ids_where(&here, |_| true)).await?.partitions;
+        let there = source.status(ids_where(&here, |_| true)).await?;
         let moved = here.iter().zip(&there).filter(|(here, there)| {
             there.info.role == Some(Role::Replica)
                 && there.info.failover_log == here.info.failover_log
         });
         Ok(client
-            .set_role(
-                &Vec::from_iter(moved.map(|(here, _)| here.id)),
-                Role::Active,
-            )
+            .set_role(moved.map(|(here, _)| here.id), Role::Active)
             .await?)
     }
 
@@ -71,7 +69,10 @@ impl Move {
             "{wide_bar} {pos} of {len} partitions",
         );
         for some in partitions.chunks(MOVED_AT_ONCE) {
-            if let Err(cause) = client.take_over(some, &self.from, Some(&self.to)).await {
+            if let Err(cause) = client
+                .take_over(&self.from, some.to_vec(), Some(&self.to))
+                .await
+            {
                 let (moved, all) = (bar.position(), partitions.len());
                 bail!(
                     "{cause}. At least {moved} of {all} partitions have moved; the same command goes on from there"
@@ -108,7 +109,7 @@ impl Promote {
         let before = self.selection.status(&mut client).await?;
         let promoted = ids_where(&before, |partition| !is_active(partition));
         if self.accept_loss {
-            client.promote_accepting_loss(&promoted).await?;
+            client.promote_accepting_loss(promoted.clone()).await?;
         } else {
             let lacking = ids_where(&before, |partition| {
                 !partition.info.consistent || partition.info.behind_itself
@@ -118,7 +119,7 @@ impl Promote {
                 "partitions {} lack changes that they should have; promote another node, or give --accept-loss",
                 ranges(&lacking)
             );
-            client.set_role(&promoted, Role::Active).await?;
+            client.set_role(promoted.clone(), Role::Active).await?;
         }
         if let Some(source) = before
             .iter()
@@ -142,7 +143,7 @@ impl Promote {
             partition.info.topology.is_none() && partition.info.open_prepares > 0
         });
         // The lost node may have acknowledged these.
-        client.commit_inherited(&inherited).await?;
+        client.commit_inherited(inherited).await?;
         say(&format!(
             "Promoted {}.",
             counted(promoted.len(), "partition")
@@ -173,7 +174,7 @@ impl Confirm {
         let unconfirmed = ids_where(&self.selection.status(&mut client).await?, |partition| {
             partition.info.unconfirmed
         });
-        client.set_role(&unconfirmed, Role::Active).await?;
+        client.set_role(unconfirmed.clone(), Role::Active).await?;
         Ok(say(&format!(
             "Confirmed {}.",
             counted(unconfirmed.len(), "partition")
@@ -213,12 +214,14 @@ impl SetTopology {
             "only an active partition has a topology: {}",
             standing(&partitions[0])
         );
-        client.set_topology(&active, topology.as_ref()).await?;
+        client
+            .set_topology(active.clone(), topology.as_ref())
+            .await?;
         let readers = || partitions.iter().flat_map(|partition| &partition.readers);
         for name in places()
             .skip(1)
             .flatten()
-            .filter(|&name| readers().all(|(reader, _)| reader != name))
+            .filter(|&name| readers().all(|reader| reader.name != name))
         {
             warn(&format!("no replica named {name:?} is connected yet"));
         }
@@ -256,11 +259,7 @@ impl Follow {
             "both nodes are named {:?}",
             client.name()
         );
-        let (here, there) = (client.partition_count(), source.partition_count());
-        ensure!(
-            here == there,
-            "the node has {here} partitions, and the source has {there}"
-        );
+        check_partition_count(client.partition_count(), &source)?;
         let (here, there) = (
             self.selection.status(&mut client).await?,
             self.selection.status(&mut source).await?,
@@ -291,10 +290,14 @@ impl Follow {
             return Err(anyhow!("none of the partitions is a replica; {advice}"));
         }
         match self.demote {
-            true => client.follow_afresh(&followers, &self.source).await?,
-            false => client.follow(&followers, &self.source).await?,
+            true => {
+                client
+                    .follow_afresh(&self.source, followers.clone())
+                    .await?
+            }
+            false => client.follow(&self.source, followers.clone()).await?,
         }
-        client.set_role(&followers, Role::Replica).await?;
+        client.set_role(followers.clone(), Role::Replica).await?;
         Ok(say(&format!(
             "{} now follows {} for {}.",
             self.node.address,

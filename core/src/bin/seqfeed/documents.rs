@@ -56,7 +56,7 @@ impl From<Level> for Requirement {
 pub async fn collection_id(client: &mut Client, name: Option<&str>) -> Result<u32> {
     match name {
         Some(name) => client
-            .collection(name)
+            .collection_id(name)
             .await
             .map_err(|cause| anyhow!("collection {name:?}: {cause}")),
         None => Ok(0),
@@ -79,13 +79,7 @@ impl Target {
     async fn connect(&self, access: &Access) -> Result<(Client, Key)> {
         let mut client = self.node.connect(access).await?;
         let collection = collection_id(&mut client, self.collection.as_deref()).await?;
-        Ok((
-            client,
-            Key {
-                collection,
-                bytes: self.key.as_encoded_bytes().to_vec(),
-            },
-        ))
+        Ok((client, Key::new(collection, self.key.as_encoded_bytes())))
     }
 }
 
@@ -95,9 +89,9 @@ async fn explain(client: &mut Client, key: &Key, refusal: Refusal) -> Error {
         partition_of(&key.bytes, client.partition_count()),
     );
     if refusal == Refusal::NotActive
-        && let Ok(status) = client.status(&[partition]).await
+        && let Ok(status) = client.status([partition]).await
     {
-        return anyhow!("{name:.80}: {refusal}: {}", standing(&status.partitions[0]));
+        return anyhow!("{name:.80}: {refusal}: {}", standing(&status[0]));
     }
     anyhow!("{name:.80}: {refusal}")
 }

@@ -1,7 +1,9 @@
 //! JSON Lines: one object on each line, with its key in one of its fields.
 
 use std::collections::BTreeMap;
-use std::io::BufRead;
+use std::fs::File;
+use std::io::{self, BufRead, Read};
+use std::path::Path;
 
 use seqfeed::{MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
 use serde_json::value::RawValue;
@@ -40,6 +42,16 @@ enum Cause {
     BadKey(String),
     #[error(transparent)]
     TooLarge(TooLarge),
+}
+
+/// The file, or standard input for `-`, and its length if it has one.
+pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
+    if path == "-" {
+        return Ok((Box::new(io::stdin()), None));
+    }
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    Ok((Box::new(file), metadata.is_file().then_some(metadata.len())))
 }
 
 /// Reads documents, passing over blank lines.

@@ -7,6 +7,7 @@ mod documents;
 mod jsonl;
 mod load;
 mod output;
+mod selection;
 mod serve;
 mod signals;
 mod status;

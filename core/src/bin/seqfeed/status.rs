@@ -9,8 +9,9 @@ use seqfeed::net::{Client, ClientConfig, PartitionStatus};
 use seqfeed::{PartitionId, Topology};
 use serde_json::json;
 
-use crate::access::{Access, Node, Selection};
+use crate::access::{Access, Node};
 use crate::output::{counted, json_line, printable, ranges, say};
+use crate::selection::Selection;
 
 /// With more partitions than this, those that are alike share a row.
 const MAX_ROWS: usize = 32;
@@ -72,7 +73,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             partition
                 .readers
                 .iter()
-                .map(|(_, lag)| *lag)
+                .map(|reader| reader.lag_seqnos)
                 .max()
                 .unwrap_or(0),
         ),
@@ -124,14 +125,18 @@ async fn seqnos_of_sources(
     let asked = by_source
         .iter()
         .filter_map(|(source, ids)| source.zip(Some(ids)));
-    let asked =
-        asked.map(async |(source, ids)| Client::connect(source, config).await?.status(ids).await);
+    let asked = asked.map(async |(source, ids)| {
+        Client::connect(source, config)
+            .await?
+            .status(ids.clone())
+            .await
+    });
     let answers = futures_util::future::join_all(asked)
         .await
         .into_iter()
         .flatten();
     answers
-        .flat_map(|status| status.partitions)
+        .flatten()
         .map(|partition| (partition.id, partition.info.high_seqno.0))
         .collect()
 }
@@ -146,12 +151,12 @@ fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
         "high_prepared_seqno": info.high_prepared_seqno.0,
         "failover_log": Vec::from_iter(info.failover_log.iter().map(|branch| json!({"uuid": format!("{:016x}", branch.uuid), "start": branch.start.0}))),
         "open_prepares": info.open_prepares,
-        "lag": lag,
+        "lag_seqnos": lag,
         "source": partition.source,
         "streaming": partition.is_streaming,
         "moving_to": info.moving_to,
         "topology": info.topology.as_ref().map(|topology| Vec::from_iter(topology.chains())),
-        "readers": Vec::from_iter(partition.readers.iter().map(|(name, lag)| json!({"name": name, "lag": lag}))),
+        "readers": Vec::from_iter(partition.readers.iter().map(|reader| json!({"name": reader.name, "lag_seqnos": reader.lag_seqnos}))),
     })
 }
 

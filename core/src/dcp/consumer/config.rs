@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use crate::dcp::link::{DEFAULT_IDLE_TIMEOUT, Features, SetupError, node_name};
+use crate::dcp::error::SetupError;
+use crate::dcp::features::Features;
+use crate::dcp::link::DEFAULT_IDLE_TIMEOUT;
+use crate::dcp::name::check_node_name;
 use crate::dcp::wire::OpenFlags;
 
-/// How to make a [`Consumer`](super::Consumer).
+/// How to make a [`Consumer`](super::Consumer). No method blocks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConsumerConfig {
@@ -92,11 +95,9 @@ impl ConsumerConfig {
     }
 
     pub(super) fn check(&self) -> Result<(), SetupError> {
+        check_node_name(&self.name)?;
         let needs_noops = self.features.collections || self.features.xattrs;
         let problem = match self.noop_interval {
-            _ if node_name(self.name.as_bytes()).is_none() => {
-                "a consumer's name has 1 to 250 bytes"
-            }
             _ if self.window_bytes == 0 => "a consumer's window cannot be zero",
             Some(interval) if interval < Duration::from_millis(100) => {
                 "the noop interval must be at least 0.1 s"

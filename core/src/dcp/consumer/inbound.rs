@@ -1,11 +1,12 @@
 //! The life of one of a consumer's streams, from its add to its end.
 
+use super::Consumer;
 use super::answer::{Answer, Message, Situation, answer, no_stream};
+use super::event::{ConsumerEvent, StreamFailure};
 use super::intake::{Intake, Refusal};
 use super::tasks::Then;
-use super::{Consumer, ConsumerEvent, StreamFailure};
 use crate::change::{PartitionId, Seqno};
-use crate::dcp::link::Disconnect;
+use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{
     Body, Frame, Opcode, Request, Response, ResponseBody, Status, StreamFlags, StreamRequest,
     VbucketState,
@@ -18,7 +19,7 @@ use crate::partition::{FeedRefused, Role};
 const MAX_QUEUED_ORDERS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+enum State {
     /// The engine's thread is finding where the replica stands, or taking it back.
     Locating,
     /// The producer has controls to answer first.
@@ -32,7 +33,7 @@ pub(super) enum State {
 #[derive(Debug)]
 pub(super) struct Inbound {
     pub(super) opaque: u32,
-    pub(super) state: State,
+    state: State,
     pub(super) generation: u64,
     pub(super) intake: Intake,
     /// Whether it is in the consumer's `gathering`.
@@ -43,6 +44,12 @@ pub(super) struct Inbound {
     claim: Claim,
     /// The opaque of a controller's add stream that has not been answered.
     controller: Option<u32>,
+}
+
+impl Inbound {
+    pub(super) fn is_live(&self) -> bool {
+        self.state != State::Dead
+    }
 }
 
 impl Consumer {
@@ -211,7 +218,7 @@ impl Consumer {
         let situation = match self.stream(partition) {
             None => Situation::NoStream,
             Some(stream) if stream.opaque != frame.opaque => Situation::OtherOpaque,
-            Some(stream) if stream.state == State::Dead => Situation::Dead,
+            Some(stream) if !stream.is_live() => Situation::Dead,
             Some(_) => Situation::Live,
         };
         let parsed = Request::parse(frame, self.config.features.collections)
@@ -345,10 +352,7 @@ impl Consumer {
     /// The whole snapshots that it has accepted are still applied, and nothing else. A controller
     /// that still waits for the stream is given `status`.
     pub(super) fn stop(&mut self, partition: PartitionId, status: Status) {
-        let Some(stream) = self
-            .stream(partition)
-            .filter(|stream| stream.state != State::Dead)
-        else {
+        let Some(stream) = self.stream(partition).filter(|stream| stream.is_live()) else {
             return;
         };
         stream.state = State::Dead;
@@ -367,7 +371,7 @@ impl Consumer {
             .streams
             .get_mut(usize::from(partition))
             .and_then(Option::as_mut);
-        let Some(stream) = stream.filter(|stream| stream.state != State::Dead) else {
+        let Some(stream) = stream.filter(|stream| stream.is_live()) else {
             return;
         };
         match self.table.ack_for(partition, &self.notices) {

@@ -3,14 +3,13 @@
 //! Whole snapshots from memory go to the store together, and on to the replica's own log. One from
 //! disk goes by itself, and so does each part of one that is too large to wait for.
 
-use crate::change::{Edit, Entry, Kind, Metadata, Op, Seqno};
-use crate::dcp::link::{Features, value_parts};
-use crate::dcp::wire::{
-    Body, Datatype, Document, ManifestChange, Marker, MarkerFlags, MarkerVersion, Status,
-    SystemEvent,
-};
+use super::entries::{advance, document_entry, event_entry};
+use crate::change::{Entry, Kind, Op, Seqno};
+use crate::dcp::error::require;
+use crate::dcp::features::Features;
+use crate::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, Status};
 use crate::history::Claim;
-use crate::ledger::{Ending, Ledger, MAX_COLLECTION_NAME_BYTES, Progress};
+use crate::ledger::{Ending, Ledger, Progress};
 use crate::log::record;
 use crate::partition::replica::Action;
 
@@ -32,10 +31,6 @@ impl From<Status> for Refusal {
             missing_prepare: None,
         }
     }
-}
-
-fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
-    condition.then_some(()).ok_or(otherwise)
 }
 
 /// For the engine's thread, with the credit that is due once it is done.
@@ -128,7 +123,8 @@ impl Intake {
         scratch: &mut Vec<u8>,
     ) -> Result<(), Refusal> {
         let features = self.features;
-        let mut document = |document, op, kind| to_entry(document, op, kind, features, scratch);
+        let mut document =
+            |document, op, kind| document_entry(document, op, kind, features, scratch);
         let prepare;
         let entry = match *body {
             Body::Marker(marker) => return Ok(self.marker(marker, credit)?),
@@ -388,80 +384,4 @@ fn completed_by(marker: &Marker) -> Seqno {
         true => marker.high_completed.min(marker.end),
         false => Seqno::ZERO,
     }
-}
-
-fn advance(seqno: Seqno) -> Entry<'static> {
-    Entry::about(Kind::Advance, seqno, 0, &[])
-}
-
-#[inline]
-fn to_entry<'a>(
-    document: Document<'a>,
-    op: Op,
-    kind: Kind,
-    features: Features,
-    scratch: &mut Vec<u8>,
-) -> Result<Entry<'a>, Status> {
-    let Document {
-        cas,
-        revision,
-        flags,
-        expiry,
-        collection,
-        datatype,
-        ..
-    } = document;
-    let metadata = Metadata {
-        collection,
-        cas,
-        revision,
-        flags,
-        expiry,
-        datatype: datatype.bits(),
-    };
-    let edit = Edit::new(op, document.key, document.value).with_metadata(metadata);
-    edit.check_size().map_err(|_| Status::E2BIG)?;
-    if datatype.intersects(Datatype::SNAPPY | Datatype::XATTR) {
-        require(
-            features.snappy || !datatype.contains(Datatype::SNAPPY),
-            Status::EINVAL,
-        )?;
-        require(
-            features.xattrs || !datatype.contains(Datatype::XATTR),
-            Status::EINVAL,
-        )?;
-        value_parts(datatype, document.value, scratch).map_err(|error| error.status())?;
-    }
-    Ok(Entry::new(edit.at(document.seqno), kind))
-}
-
-fn event_entry<'a>(&SystemEvent { seqno, change }: &SystemEvent<'a>) -> Result<Entry<'a>, Status> {
-    let (kind, collection, name) = match change {
-        ManifestChange::BeginCollection {
-            manifest_uid,
-            collection,
-            name,
-            ..
-        } => {
-            let is_a_name = (1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())
-                && str::from_utf8(name).is_ok();
-            require(is_a_name, Status::EINVAL)?;
-            (Kind::Created(manifest_uid), collection, name)
-        }
-        ManifestChange::EndCollection {
-            manifest_uid,
-            collection,
-            ..
-        } => (Kind::Dropped(manifest_uid), collection, &[][..]),
-        // There are no scopes here, and a scope's collections have events of their own.
-        ManifestChange::CreateScope { .. } | ManifestChange::DropScope { .. } => {
-            return Ok(advance(seqno));
-        }
-        ManifestChange::Raw(_) => return Err(Status::NOT_SUPPORTED),
-    };
-    require(
-        collection >= crate::change::FIRST_COLLECTION,
-        Status::EINVAL,
-    )?;
-    Ok(Entry::about(kind, seqno, collection, name))
 }

@@ -2,105 +2,40 @@
 
 mod answer;
 mod config;
+mod entries;
+mod event;
 mod inbound;
 mod intake;
+mod setup;
 mod tasks;
 mod window;
 
 pub use config::ConsumerConfig;
+pub use event::{ConsumerEvent, StreamFailure};
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::link::{Disconnect, End, Link, SetupError, node_name, silence_allowed};
-use super::wire::{
-    Body, Control, Frame, Opcode, Open, OpenFlags, Request, Response, Status, StreamEndReason,
-    StreamFlags,
-};
-use crate::change::{PartitionId, Seqno};
+use super::error::{Disconnect, SetupError};
+use super::link::{End, Link, silence_allowed};
+use super::wire::{Body, Frame, Opcode, Request, Response, Status, StreamFlags};
+use crate::change::PartitionId;
 use crate::engine::Engine;
+use crate::partition::PartitionTable;
 use crate::partition::replica::Order;
-use crate::partition::{PartitionTable, Role};
 use crate::ready::ReadySet;
-use crate::store::StoreError;
 use crate::sync::Arc;
 use answer::Message;
-use config::V7_CONTROL;
-use inbound::{Inbound, State};
+use inbound::Inbound;
 use tasks::{FollowUp, Job};
 use window::Window;
-
-/// Something that has happened to one of a [`Consumer`]'s streams.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum ConsumerEvent {
-    /// The producer has accepted it, and the replica has saved the producer's failover log.
-    StreamStarted {
-        /// The partition.
-        partition: PartitionId,
-    },
-    /// The replica has what the producer lacks, so it goes back, and then asks again.
-    RollingBack {
-        /// The partition.
-        partition: PartitionId,
-        /// The highest seqno that it may keep.
-        bound: Seqno,
-    },
-    /// A takeover has given the partition this role, durably.
-    RoleChanged {
-        /// The partition.
-        partition: PartitionId,
-        /// Pending, or active.
-        role: Role,
-    },
-    /// The producer has ended it, and the store has every whole snapshot from before that.
-    StreamEnded {
-        /// The partition.
-        partition: PartitionId,
-        /// The reason that the producer gave.
-        reason: StreamEndReason,
-    },
-    /// It applies no more. Add it again once the cause has passed.
-    StreamFailed {
-        /// The partition.
-        partition: PartitionId,
-        /// Why.
-        cause: StreamFailure,
-    },
-}
-
-/// Why a consumer's stream could not start, or go on.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StreamFailure {
-    /// The partition is not a replica, or has been given a role, deleted or recovered meanwhile.
-    #[error("the partition is not a replica, or has changed under its stream")]
-    NotAReplica,
-    /// This consumer, or another, has a live stream for the partition.
-    #[error("the partition has a stream already")]
-    HasAStream,
-    /// The producer refused it, or the consumer is not open (`EINVAL`) or too busy (`ETMPFAIL`).
-    #[error("the stream was refused with {0:?}")]
-    Refused(Status),
-    /// The consumer had to refuse one of the producer's messages.
-    #[error("{opcode:?} from the producer was refused with {status:?}")]
-    BadMessage {
-        /// The message.
-        opcode: Opcode,
-        /// The answer to it.
-        status: Status,
-    },
-    /// The replica's store failed.
-    #[error(transparent)]
-    Store(StoreError),
-}
 
 /// Keeps an engine's replicas in step with one DCP producer. See [the module](super) for how to
 /// drive it.
 ///
-/// No method waits for the store. Dropping it ends its streams; the whole snapshots that it has
+/// No method blocks. Dropping it ends its streams; the whole snapshots that it has
 /// accepted are still applied.
 pub struct Consumer {
     table: Arc<PartitionTable>,
@@ -125,13 +60,22 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// A consumer whose bytes go straight to its producer, which it opens.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range.
+    pub fn connect(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
+        Self::for_controller(engine, config).map(Self::opening_its_producer)
+    }
+
     /// A consumer that a controller will open, and tell what to stream. The controller opens the
     /// producer too, and relays between the two.
     ///
     /// # Errors
     ///
     /// If a setting is out of range.
-    pub fn new(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
+    pub fn for_controller(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
         Self::on(&engine.sources.table, config)
     }
 
@@ -160,33 +104,12 @@ impl Consumer {
         })
     }
 
-    /// A consumer that is connected straight to its producer, and opens it.
-    ///
-    /// # Errors
-    ///
-    /// If a setting is out of range.
-    pub fn connect(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
-        Self::new(engine, config).map(Self::opening_its_producer)
-    }
-
-    pub(crate) fn opening_its_producer(mut self) -> Self {
-        let (opaque, config) = (self.fresh_opaque(), &self.config);
-        let open = Open {
-            flags: config.open_flags(),
-            name: config.name.as_bytes(),
-            json: &[],
-        };
-        self.link.request(0, opaque, Body::Open(open));
-        self.unanswered.push((opaque, None));
-        self.is_open = true;
-        self
-    }
-
     /// Starts to follow a partition, from where the replica stands. An event says how that goes.
     ///
     /// # Errors
     ///
-    /// If the partition is not a replica, or has a stream.
+    /// If the partition is not a replica, or has a stream, or a controller has yet to open the
+    /// consumer.
     pub fn add_stream(&mut self, partition: PartitionId) -> Result<(), StreamFailure> {
         self.add_own(partition, StreamFlags::empty())
     }
@@ -196,7 +119,7 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// If the partition is not a replica, or another consumer has a stream for it.
+    /// As [`add_stream`](Self::add_stream), where the stream is another consumer's.
     pub fn take_over(&mut self, partition: PartitionId) -> Result<(), StreamFailure> {
         self.close_stream(partition);
         self.add_own(partition, StreamFlags::TAKEOVER)
@@ -214,7 +137,7 @@ impl Consumer {
     /// after the next one has been added.
     pub fn has_stream(&self, partition: PartitionId) -> bool {
         let stream = self.streams.get(usize::from(partition));
-        stream.is_some_and(|stream| stream.as_ref().is_some_and(|s| s.state != State::Dead))
+        stream.is_some_and(|stream| stream.as_ref().is_some_and(|s| s.is_live()))
     }
 
     /// Takes bytes from the peer.
@@ -226,11 +149,8 @@ impl Consumer {
         self.take_bytes(bytes, now)
     }
 
-    /// As [`receive`](Self::receive), for a caller that has cut the bytes into frames itself.
-    ///
-    /// # Errors
-    ///
-    /// If the connection must be closed.
+    /// As `receive`, for a caller that has the frame already. Like `wire`, it is not in the API.
+    #[doc(hidden)]
     pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
         self.take_frame(frame, now)
     }
@@ -298,83 +218,16 @@ impl Consumer {
     }
 
     fn add_own(&mut self, partition: PartitionId, flags: StreamFlags) -> Result<(), StreamFailure> {
-        let added = if self.is_open {
-            self.add(partition, flags, None)
-        } else {
-            Err(Status::EINVAL)
-        };
-        added.map_err(|status| match status {
-            Status::NOT_MY_VBUCKET => StreamFailure::NotAReplica,
-            Status::KEY_EEXISTS => StreamFailure::HasAStream,
-            other => StreamFailure::Refused(other),
-        })
+        if !self.is_open {
+            return Err(StreamFailure::NotOpen);
+        }
+        self.add(partition, flags, None)
+            .map_err(|status| match status {
+                Status::NOT_MY_VBUCKET => StreamFailure::NotAReplica,
+                Status::KEY_EEXISTS => StreamFailure::HasAStream,
+                other => StreamFailure::Refused(other),
+            })
     }
-
-    /// Not before the first add stream, since a controller may open the producer after us.
-    fn send_wishes(&mut self) {
-        if std::mem::replace(&mut self.has_sent_wishes, true) {
-            return;
-        }
-        for wish in self.config.wishes() {
-            let opaque = self.fresh_opaque();
-            let control = Control {
-                name: wish.name.as_bytes(),
-                setting: wish.setting.as_bytes(),
-            };
-            self.link.request(0, opaque, Body::Control(control));
-            self.unanswered
-                .push((opaque, wish.optional.then_some(wish.name)));
-        }
-    }
-
-    fn on_setup_reply(
-        &mut self,
-        &Response {
-            opcode,
-            status,
-            opaque,
-            ..
-        }: &Response<'_>,
-    ) -> Result<(), Disconnect> {
-        let index = self
-            .unanswered
-            .iter()
-            .position(|&(awaited, _)| awaited == opaque);
-        let (_, optional) = self
-            .unanswered
-            .swap_remove(index.ok_or(Disconnect::Unexpected(opcode))?);
-        match status {
-            Status::SUCCESS => self.v7_statuses |= optional == Some(V7_CONTROL),
-            _ if optional.is_some() => {}
-            _ => return Err(Disconnect::Refused { opcode, status }),
-        }
-        (0..self.table.count()).for_each(|partition| self.request(partition));
-        Ok(())
-    }
-
-    fn on_open(&mut self, open: &Open<'_>) -> Result<(), Status> {
-        if self.is_open || open.flags.contains(OpenFlags::PRODUCER) {
-            return Err(Status::EINVAL);
-        }
-        if !open.json.is_empty() {
-            self.config.name = consumer_name(open.json).ok_or(Status::EINVAL)?;
-        }
-        self.is_open = true;
-        Ok(())
-    }
-}
-
-fn consumer_name(json: &[u8]) -> Option<String> {
-    const MAX_JSON_BYTES: usize = 4096;
-    let object: serde_json::Map<_, _> =
-        serde_json::from_slice(json.get(..json.len().min(MAX_JSON_BYTES))?).ok()?;
-    node_name(
-        object
-            .get("consumer_name")
-            .filter(|_| object.len() == 1)?
-            .as_str()?
-            .as_bytes(),
-    )
 }
 
 impl End for Consumer {

@@ -5,10 +5,10 @@
 
 use std::task::{Poll, Waker};
 
-use super::inbound::State;
-use super::{Consumer, ConsumerEvent, StreamFailure};
+use super::Consumer;
+use super::event::{ConsumerEvent, StreamFailure};
 use crate::change::PartitionId;
-use crate::dcp::link::Disconnect;
+use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{Opcode, ResponseBody, Status, StreamEndReason};
 use crate::partition::Role;
 use crate::partition::replica::{Action, Disobeyed, Obeyed, Order};
@@ -163,7 +163,7 @@ impl Consumer {
         };
         let is_ours = self
             .stream(partition)
-            .is_some_and(|stream| stream.opaque == opaque && stream.state != State::Dead);
+            .is_some_and(|stream| stream.opaque == opaque && stream.is_live());
         match then {
             Then::Nothing => {}
             Then::Accept(controller) => {

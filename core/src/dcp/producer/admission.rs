@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use super::settings::Settings;
 use crate::backfill::ScanOptions;
 use crate::change::{Kind, PartitionId, Seqno};
+use crate::dcp::error::require;
 use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
 use crate::history::{Claim, Filter, Position, Source, rollback_bound};
 use crate::partition::{Epoch, PartitionTable, Role, Visibility};
@@ -24,10 +25,6 @@ impl From<Status> for Refusal {
     fn from(status: Status) -> Self {
         Self::Status(status)
     }
-}
-
-fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
-    condition.then_some(()).ok_or(otherwise)
 }
 
 pub(super) fn admit(

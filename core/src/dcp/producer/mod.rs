@@ -1,6 +1,8 @@
 //! The producer: a subscription, and an encoder.
 
 mod admission;
+mod config;
+mod event;
 mod outbox;
 mod reaction;
 mod served;
@@ -9,17 +11,16 @@ mod snapshots;
 mod takeover;
 mod values;
 
-pub use takeover::TakeoverStep;
+pub use config::ProducerConfig;
+pub use event::{ProducerEvent, TakeoverStep};
 
 use std::fmt;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::link::{
-    DEFAULT_IDLE_TIMEOUT, Disconnect, End, Features, Link, MAX_UNSENT_BYTES, SetupError,
-    silence_allowed,
-};
-use super::wire::{Body, Frame, Request, ResponseBody, Status, StreamEndReason};
+use super::error::{Disconnect, SetupError};
+use super::link::{End, Link, MAX_UNSENT_BYTES, silence_allowed};
+use super::wire::{Body, Frame, Open, Request, ResponseBody, Status, StreamEndReason};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::{PartitionTable, Visibility};
@@ -36,72 +37,9 @@ const FIRST_NOOP_OPAQUE: u32 = 10_000_001;
 /// Batches that may be passed over in one call, when none of them has anything for the peer.
 const BATCHES_PER_CALL: usize = 1024;
 
-/// How to make a [`Producer`]. The peer chooses the rest, with its open and its controls.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct ProducerConfig {
-    features: Features,
-    idle_timeout: Duration,
-}
-
-impl Default for ProducerConfig {
-    fn default() -> Self {
-        Self {
-            features: Features::default(),
-            idle_timeout: DEFAULT_IDLE_TIMEOUT,
-        }
-    }
-}
-
-impl ProducerConfig {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// What the peer has agreed to. Everything by default.
-    pub fn features(self, features: Features) -> Self {
-        Self { features, ..self }
-    }
-
-    /// With noops on, how long the peer may be silent: 360 s by default, and never less than two
-    /// noop intervals.
-    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
-        Self {
-            idle_timeout,
-            ..self
-        }
-    }
-}
-
-/// Something that a [`Producer`] has done.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ProducerEvent {
-    /// It has accepted a stream request.
-    StreamStarted {
-        /// The partition.
-        partition: PartitionId,
-    },
-    /// A stream is over.
-    StreamEnded {
-        /// The partition.
-        partition: PartitionId,
-        /// The true reason, which the peer may be given in an older form.
-        reason: StreamEndReason,
-    },
-    /// A takeover has reached a step. The last one says how far a takeover got that was cut.
-    Takeover {
-        /// The partition.
-        partition: PartitionId,
-        /// The step.
-        step: TakeoverStep,
-    },
-}
-
 /// Serves an engine's partitions to one DCP peer. See [the module](super) for how to drive it.
 ///
-/// No method waits for the store or for a writer. Dropping it ends its streams.
+/// No method blocks. Dropping it ends its streams.
 pub struct Producer {
     table: Arc<PartitionTable>,
     link: Link<ProducerEvent>,
@@ -158,11 +96,8 @@ impl Producer {
         self.take_bytes(bytes, now)
     }
 
-    /// As [`receive`](Self::receive), for a caller that has cut the bytes into frames itself.
-    ///
-    /// # Errors
-    ///
-    /// If the connection must be closed.
+    /// As `receive`, for a caller that has the frame already. Like `wire`, it is not in the API.
+    #[doc(hidden)]
     pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
         self.take_frame(frame, now)
     }
@@ -259,6 +194,10 @@ impl Producer {
         }
     }
 
+    pub(crate) fn on_open(&mut self, open: &Open<'_>) -> Result<(), Status> {
+        self.settings.open(open)
+    }
+
     fn on_valid_request(&mut self, request: &Request<'_>, now: Instant) -> Result<(), Disconnect> {
         let (partition, opcode, opaque) = (request.vbucket, request.body.opcode(), request.opaque);
         let outcome = match request.body {
@@ -267,7 +206,7 @@ impl Producer {
                     .reply_all_seqnos(&self.table, opaque, state, collection);
                 return Ok(());
             }
-            Body::Open(open) => self.settings.open(&open),
+            Body::Open(open) => self.on_open(&open),
             _ if !self.settings.is_open() => Err(Status::EINVAL),
             Body::StreamRequest(_) | Body::CloseStream if request.stream_id.is_some() => {
                 Err(Status::STREAM_ID_INVALID)

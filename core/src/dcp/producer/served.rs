@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
+use super::Producer;
 use super::admission::{Refusal, admit};
+use super::event::ProducerEvent;
 use super::outbox::StreamId;
 use super::snapshots::Snapshots;
 use super::takeover::Takeover;
-use super::{Producer, ProducerEvent};
 use crate::change::{PartitionId, Seqno};
-use crate::dcp::link::Disconnect;
+use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{
     Body, Opcode, ResponseBody, Status, StreamEndReason, StreamFlags, StreamRequest,
 };

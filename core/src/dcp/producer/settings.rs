@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::dcp::link::{Features, node_name};
+use crate::dcp::features::Features;
+use crate::dcp::name::node_name;
 use crate::dcp::wire::{Control, Open, OpenFlags, Status};
 
 #[derive(Debug)]

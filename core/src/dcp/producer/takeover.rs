@@ -7,7 +7,8 @@
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Producer, ProducerEvent};
+use super::Producer;
+use super::event::{ProducerEvent, TakeoverStep};
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::wire::{Body, Opcode, StreamEndReason, VbucketState};
 use crate::history::Position;
@@ -19,20 +20,6 @@ use crate::sync::Arc;
 /// chasing the writer any further.
 const CATCH_UP_ROUNDS: u32 = 8;
 const CATCH_UP_TIME: Duration = Duration::from_secs(60);
-
-/// How far the source of a takeover has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum TakeoverStep {
-    /// The destination has caught up, and has been told to become pending.
-    PendingSent,
-    /// The source is dead, durably. It is sending the last of its changes.
-    SourceFenced,
-    /// The destination has them all, and has been told to become active.
-    ActiveSent,
-    /// It has answered. [`MoveStep::of`](crate::dcp::MoveStep::of) says whether it really is.
-    ActiveAnswered,
-}
 
 #[derive(Debug)]
 pub(super) struct Takeover {

@@ -2,8 +2,7 @@
 
 use super::settings::Settings;
 use crate::change::{Edit, Superseded};
-use crate::dcp::link::value_parts;
-use crate::dcp::wire::{Compressor, Datatype, OpenFlags};
+use crate::dcp::wire::{Compressor, Datatype, MAX_INFLATED_BYTES, OpenFlags, value_parts};
 
 #[derive(Default)]
 pub(super) struct Scratch {
@@ -37,10 +36,11 @@ impl Scratch {
     ) -> (Datatype, &'a [u8]) {
         // A value that is not what its host said goes as raw bytes. The peer would refuse it else,
         // and the stream could never get past it.
-        let (stored, (whole, body)) = match value_parts(stored, value, &mut self.inflated) {
-            Ok(parts) => (stored, parts),
-            Err(_) => (Datatype::empty(), (value, value)),
-        };
+        let (stored, (whole, body)) =
+            match value_parts(stored, value, MAX_INFLATED_BYTES, &mut self.inflated) {
+                Ok(parts) => (stored, parts),
+                Err(_) => (Datatype::empty(), (value, value)),
+            };
         let with_xattrs = settings.flags.contains(OpenFlags::INCLUDE_XATTRS);
         let xattr_bytes = whole.len() - body.len();
         let start = if with_xattrs { 0 } else { xattr_bytes };

@@ -2,9 +2,6 @@
 
 use std::fmt;
 
-use super::error::Invalid;
-use crate::change::DurabilityLevel;
-
 /// A number that has names for some values, and lets the others pass through.
 macro_rules! open_code {
     ($(#[$doc:meta])* $type:ident($repr:ty) {
@@ -30,7 +27,7 @@ macro_rules! open_code {
 }
 
 open_code! {
-    /// What a frame asks for or answers.
+    /// What a message asks for or answers, by its number on the wire.
     Opcode(u8) {
         /// Reads a document.
         GET = 0x00,
@@ -58,11 +55,11 @@ open_code! {
         SASL_AUTH = 0x21,
         /// Goes on with a login.
         SASL_STEP = 0x22,
-        /// Gives a vbucket a role.
+        /// Gives a partition a role.
         SET_ROLE = 0x3d,
-        /// Asks for a vbucket's role.
+        /// Asks for a partition's role.
         GET_ROLE = 0x3e,
-        /// Lists every vbucket's high seqno.
+        /// Lists every partition's high seqno.
         GET_ALL_SEQNOS = 0x48,
         /// Makes the receiver a producer or a consumer.
         OPEN = 0x50,
@@ -110,9 +107,9 @@ open_code! {
         OSO_SNAPSHOT = 0x65,
         /// Chooses the bucket that later requests are for.
         SELECT_BUCKET = 0x89,
-        /// Asks how far a vbucket has been written and persisted.
+        /// Asks how far a partition has been written and persisted.
         OBSERVE_SEQNO = 0x91,
-        /// Asks which node has which vbucket.
+        /// Asks which node has which partition.
         CLUSTER_CONFIG = 0xb5,
         /// Lists the collections.
         MANIFEST = 0xba,
@@ -126,9 +123,7 @@ open_code! {
 impl Opcode {
     /// How much of the flow-control window a request of `wire_len` bytes takes; zero if requests
     /// with this opcode are not counted. Responses never are.
-    ///
-    /// Pass the length that [`Request::encode`](super::Request::encode) returns. For a received
-    /// frame, [`Frame::credit`](super::Frame::credit) calls this.
+    #[doc(hidden)]
     #[inline]
     pub fn credit(self, wire_len: usize) -> u32 {
         let bytes = u32::try_from(wire_len).unwrap_or(u32::MAX);
@@ -168,7 +163,7 @@ impl Opcode {
 }
 
 open_code! {
-    /// The outcome of a request.
+    /// The outcome of a request, by its number on the wire.
     Status(u16) {
         /// Done.
         SUCCESS = 0x00,
@@ -182,7 +177,7 @@ open_code! {
         EINVAL = 0x04,
         /// The write's condition failed.
         NOT_STORED = 0x05,
-        /// The vbucket is elsewhere, or in the wrong state.
+        /// The partition is elsewhere, or in the wrong state.
         NOT_MY_VBUCKET = 0x07,
         /// No bucket is selected.
         NO_BUCKET = 0x08,
@@ -244,7 +239,7 @@ open_code! {
         OK = 0,
         /// It was closed on request.
         CLOSED = 1,
-        /// The vbucket changed state.
+        /// The partition changed state.
         STATE_CHANGED = 2,
         /// The connection is closing.
         DISCONNECTED = 3,
@@ -252,40 +247,11 @@ open_code! {
         SLOW = 4,
         /// Storage could not be read.
         BACKFILL_FAILED = 5,
-        /// The vbucket rolled back.
+        /// The partition rolled back.
         ROLLBACK = 6,
         /// Every collection of its filter was dropped.
         FILTER_EMPTY = 7,
         /// The consumer may no longer read it.
         LOST_PRIVILEGES = 8,
     }
-}
-
-/// The role of one copy of a vbucket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum VbucketState {
-    /// Takes writes.
-    Active = 1,
-    /// Follows the active copy.
-    Replica = 2,
-    /// About to become active.
-    Pending = 3,
-    /// Serves nothing.
-    Dead = 4,
-}
-
-impl VbucketState {
-    pub(crate) fn parse(code: u32) -> Result<Self, Invalid> {
-        match code {
-            1 => Ok(Self::Active),
-            2 => Ok(Self::Replica),
-            3 => Ok(Self::Pending),
-            4 => Ok(Self::Dead),
-            _ => Err(Invalid::einval("unknown vbucket state")),
-        }
-    }
-}
-
-pub(super) fn parse_level(code: u8) -> Result<DurabilityLevel, Invalid> {
-    DurabilityLevel::from_code(code.into()).ok_or(Invalid::einval("unknown durability level"))
 }

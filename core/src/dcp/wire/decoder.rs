@@ -5,7 +5,8 @@ use std::fmt;
 use super::debug::Hidden;
 use super::error::FrameError;
 use super::frame::Frame;
-use super::header::{HEADER_BYTES, Header};
+use super::header::Header;
+use super::limits::HEADER_BYTES;
 
 /// A buffer larger than this is freed after its frame, so an idle connection holds little.
 const MAX_KEPT_BYTES: usize = 128 << 10;

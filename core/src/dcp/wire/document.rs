@@ -2,15 +2,13 @@
 
 use std::fmt;
 
-use super::codes::parse_level;
 use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
 use super::fields::{Fields, Packed};
 use super::flags::Datatype;
 use super::frame::Frame;
 use super::key;
-use crate::change::DurabilityLevel;
-use crate::change::Seqno;
+use crate::change::{DurabilityLevel, Seqno};
 
 const DELETION_V1_EXTRAS_BYTES: usize = 18;
 
@@ -191,8 +189,12 @@ impl<'a> Document<'a> {
             value: self.value,
             ..*base
         };
-        key::encode_in_collection(&frame, self.collection, collections, out)
+        frame.encode_in_collection(self.collection, collections, out)
     }
+}
+
+fn parse_level(code: u8) -> Result<DurabilityLevel, Invalid> {
+    DurabilityLevel::from_code(code.into()).ok_or(Invalid::einval("unknown durability level"))
 }
 
 /// Reads `nmeta`, the length of trailing metadata that the protocol has since dropped.
@@ -257,7 +259,7 @@ impl<'a> Resolution<'a> {
             key: self.key,
             ..base
         };
-        key::encode_in_collection(&frame, self.collection, collections, out)
+        frame.encode_in_collection(self.collection, collections, out)
     }
 }
 

@@ -1,19 +1,21 @@
 //! What can go wrong, by what the caller should do about it.
 
 use super::codes::{Opcode, Status};
-use super::header::MAX_FRAME_BYTES;
+use super::limits::MAX_FRAME_BYTES;
 
-/// The byte stream cannot be trusted, so there is no finding the next frame. Disconnect.
+/// A peer's bytes are not frames, so there is no finding the next one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum FrameError {
     /// The first byte is that of neither a request nor a response.
-    #[error("a frame starts with the unknown magic {0:#04x}")]
+    #[error(
+        "a frame starts with the unknown magic {0:#04x}; the peer may be speaking another protocol"
+    )]
     Magic(u8),
     /// The framing extras, extras and key are together longer than the body.
     #[error("a frame's sections are longer than its body")]
     Lengths,
-    /// The frame would be longer than [`MAX_FRAME_BYTES`]. Holds its stated length.
+    /// The frame would be longer than 30 MiB. Holds its stated length.
     #[error("a frame claims {0} bytes; the limit is {MAX_FRAME_BYTES}")]
     TooLarge(u64),
 }
@@ -29,11 +31,12 @@ pub struct Invalid {
 }
 
 impl Invalid {
-    pub(super) fn einval(reason: &'static str) -> Self {
-        Self {
-            status: Status::EINVAL,
-            reason,
-        }
+    pub(crate) const fn new(status: Status, reason: &'static str) -> Self {
+        Self { status, reason }
+    }
+
+    pub(crate) const fn einval(reason: &'static str) -> Self {
+        Self::new(Status::EINVAL, reason)
     }
 }
 

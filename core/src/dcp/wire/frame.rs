@@ -7,8 +7,9 @@ use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid};
 use super::flags::Datatype;
 use super::framing::FrameInfos;
-use super::header::{HEADER_BYTES, Header, Kind};
+use super::header::{Header, Kind};
 use super::key;
+use super::limits::HEADER_BYTES;
 
 /// A request or a response, cut into its sections but not interpreted.
 ///
@@ -97,11 +98,22 @@ impl<'a> Frame<'a> {
 
     /// As [`encode`](Self::encode), with `collection` before the key.
     pub fn encode_in(&self, collection: u32, out: &mut Vec<u8>) -> Result<usize, EncodeError> {
-        key::encode_in_collection(self, collection, true, out)
+        self.encode_in_collection(collection, true, out)
     }
 
     #[inline(always)]
-    pub(super) fn encode_with_key_prefix(
+    pub(super) fn encode_in_collection(
+        &self,
+        collection: u32,
+        collections: bool,
+        out: &mut Vec<u8>,
+    ) -> Result<usize, EncodeError> {
+        let mut buffer = [0; key::MAX_PREFIX_BYTES];
+        self.encode_with_key_prefix(key::prefix(collection, collections, &mut buffer)?, out)
+    }
+
+    #[inline(always)]
+    fn encode_with_key_prefix(
         &self,
         prefix: &[u8],
         out: &mut Vec<u8>,

@@ -8,11 +8,7 @@
 use super::codes::{Opcode, Status};
 use super::error::{EncodeError, FrameError};
 use super::flags::Datatype;
-
-/// The length of a frame's header.
-pub const HEADER_BYTES: usize = 24;
-/// The longest frame, header included.
-pub const MAX_FRAME_BYTES: usize = 30 << 20;
+use super::limits::{HEADER_BYTES, MAX_FRAME_BYTES};
 
 const REQUEST: u8 = 0x80;
 const RESPONSE: u8 = 0x81;

@@ -3,10 +3,9 @@
 use std::ops::RangeInclusive;
 
 use super::error::{EncodeError, Invalid, require};
-use super::frame::Frame;
 
 const RESERVED_COLLECTIONS: RangeInclusive<u32> = 1..=7;
-const MAX_PREFIX_BYTES: usize = 5;
+pub(super) const MAX_PREFIX_BYTES: usize = 5;
 /// Set in every byte of a prefix but its last.
 const MORE: u8 = 0x80;
 
@@ -37,24 +36,21 @@ pub(super) fn split(key: &[u8], collections: bool) -> Result<(u32, &[u8]), Inval
     Ok((id, key))
 }
 
-/// Appends `frame`, whose key is in `collection`, to `out`.
+/// What goes before a key of `collection`.
 #[inline(always)]
-pub(super) fn encode_in_collection(
-    frame: &Frame<'_>,
+pub(super) fn prefix(
     collection: u32,
     collections: bool,
-    out: &mut Vec<u8>,
-) -> Result<usize, EncodeError> {
-    let mut buffer = [0; MAX_PREFIX_BYTES];
-    let prefix = match (collections, collection) {
-        (false, 0) => &[],
-        (false, id) => return Err(EncodeError::CollectionsOff(id)),
+    buffer: &mut [u8; MAX_PREFIX_BYTES],
+) -> Result<&[u8], EncodeError> {
+    match (collections, collection) {
+        (false, 0) => Ok(&[]),
+        (false, id) => Err(EncodeError::CollectionsOff(id)),
         (true, id) if RESERVED_COLLECTIONS.contains(&id) => {
-            return Err(EncodeError::ReservedCollection(id));
+            Err(EncodeError::ReservedCollection(id))
         }
-        (true, id) => write_prefix(id, &mut buffer),
-    };
-    frame.encode_with_key_prefix(prefix, out)
+        (true, id) => Ok(write_prefix(id, buffer)),
+    }
 }
 
 #[inline]

@@ -1,5 +1,8 @@
 //! DCP's wire format, with no I/O and no allocation per message.
 //!
+//! **This is not part of the API, and can change in any release.** It is reachable only so that the
+//! project's tests, models and fuzz targets can play a peer.
+//!
 //! There are two layers. A [`Decoder`] cuts a byte stream into [`Frame`]s of any opcode.
 //! [`Request`] and [`Response`] give DCP's frames their meaning, and make every check that needs
 //! no knowledge of the connection. What was negotiated, what may come next and how long a key or
@@ -30,27 +33,35 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// Each module uses only those before it.
 mod codes;
 mod debug;
-mod decoder;
-mod document;
-mod entries;
-mod error;
-mod fields;
 mod flags;
-mod frame;
+mod limits;
+
+mod error;
+
+mod fields;
 mod framing;
 mod header;
 mod key;
-mod marker;
-mod request;
-mod response;
-mod setup;
 mod snappy;
-mod system_event;
+mod state;
+
+mod entries;
+mod frame;
 mod xattr;
 
-pub use codes::{Opcode, Status, StreamEndReason, VbucketState};
+mod decoder;
+mod document;
+mod marker;
+mod setup;
+mod system_event;
+
+mod request;
+mod response;
+
+pub use codes::{Opcode, Status, StreamEndReason};
 pub use decoder::Decoder;
 pub use document::{DeletionVersion, Document, Resolution};
 pub use entries::Entries;
@@ -58,11 +69,14 @@ pub use error::{EncodeError, FrameError, Invalid, ValueError};
 pub use flags::{Datatype, MarkerFlags, OpenFlags, StreamFlags};
 pub use frame::Frame;
 pub use framing::{FrameInfo, FrameInfos};
-pub use header::{HEADER_BYTES, Kind, MAX_FRAME_BYTES};
+pub use header::Kind;
+pub(crate) use limits::MAX_INFLATED_BYTES;
+pub use limits::{HEADER_BYTES, MAX_FRAME_BYTES};
 pub use marker::{Marker, MarkerVersion};
 pub use request::{Body, Request};
 pub use response::{Response, ResponseBody, VbucketSeqno};
 pub use setup::{Control, Open, StreamRequest};
 pub use snappy::{Compressor, decompress};
+pub use state::VbucketState;
 pub use system_event::{ManifestChange, RawEvent, SystemEvent};
-pub use xattr::{Xattrs, strip_xattrs};
+pub use xattr::{Xattrs, value_parts};

@@ -45,24 +45,24 @@ impl fmt::Debug for Xattrs<'_> {
     }
 }
 
-/// `value` without its extended attributes, and the datatype of what is left.
+/// The uncompressed value, and the part of it after any extended attributes.
 ///
-/// A value that has none is returned as it is. One that has them and is compressed is first
-/// [decompressed](decompress) into `scratch`, up to `limit_bytes`, and stays so.
-pub fn strip_xattrs<'a>(
+/// One that is compressed is first [decompressed](decompress) into `scratch`, up to `limit_bytes`.
+pub fn value_parts<'a>(
     datatype: Datatype,
-    mut value: &'a [u8],
+    value: &'a [u8],
     limit_bytes: usize,
     scratch: &'a mut Vec<u8>,
-) -> Result<(Datatype, &'a [u8]), ValueError> {
-    if !datatype.contains(Datatype::XATTR) {
-        return Ok((datatype, value));
-    }
-    if datatype.contains(Datatype::SNAPPY) {
-        value = decompress(value, limit_bytes, scratch)?;
-    }
-    let (_, body) = Xattrs::split(value)?;
-    Ok((datatype - Datatype::XATTR - Datatype::SNAPPY, body))
+) -> Result<(&'a [u8], &'a [u8]), ValueError> {
+    let whole = match datatype.contains(Datatype::SNAPPY) {
+        true => decompress(value, limit_bytes, scratch)?,
+        false => value,
+    };
+    let body = match datatype.contains(Datatype::XATTR) {
+        true => Xattrs::split(whole)?.1,
+        false => whole,
+    };
+    Ok((whole, body))
 }
 
 /// Takes a length, and then that many bytes.

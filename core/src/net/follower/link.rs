@@ -10,10 +10,28 @@ use std::task::{Poll, Waker};
 
 use tokio::sync::oneshot;
 
-use super::{SourceStats, Taken};
 use crate::change::PartitionId;
 use crate::partition::{Listener, PartitionTable, Visibility};
 use crate::sync::{Arc, Mutex};
+
+/// How a [`Follower`](super::Follower) is doing with one source.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SourceStats {
+    /// Its address.
+    pub address: String,
+    /// The replicas that follow it.
+    pub replicas: Vec<PartitionId>,
+    /// Those of them that have a live stream.
+    pub streaming: Vec<PartitionId>,
+    /// How many times it has been connected to.
+    pub connections_made: u64,
+    /// What last went wrong, unless every replica has a live stream.
+    pub problem: Option<String>,
+}
+
+/// Why a takeover failed, unless it has not.
+pub(super) type Taken = oneshot::Receiver<Option<String>>;
 
 pub(super) struct Link {
     pub(super) address: String,
@@ -32,7 +50,7 @@ pub(super) struct State {
     is_retired: bool,
     pub(super) takeovers: BTreeMap<PartitionId, Takeover>,
     pub(super) streaming: BTreeSet<PartitionId>,
-    pub(super) connections: u64,
+    pub(super) connections_made: u64,
     pub(super) problem: Option<String>,
 }
 
@@ -115,7 +133,7 @@ impl Link {
                 .problem
                 .clone()
                 .filter(|_| streaming.len() < replicas.len()),
-            connections: state.connections,
+            connections_made: state.connections_made,
             replicas,
             streaming,
         }

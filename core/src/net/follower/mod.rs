@@ -1,88 +1,36 @@
 //! Keeping an engine's replicas in step with servers.
 
 mod backoff;
+mod config;
 mod link;
 mod moves;
 mod plan;
 mod task;
 
+pub use config::FollowerConfig;
+pub use link::SourceStats;
+
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
-use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::admin::checked;
-use super::dial::{ClientConfig, host_and_port};
+use super::dial::host_and_port;
 use super::error::Error;
 use crate::change::PartitionId;
-use crate::dcp::{Consumer, ConsumerConfig};
+use crate::dcp::check_node_name;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
 use crate::store::BoxError;
 use crate::sync::{Arc, Mutex};
 use link::Link;
 
-type Remember = dyn Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync;
-
-/// How to make a [`Follower`].
-#[derive(Clone)]
-#[must_use]
-pub struct FollowerConfig {
-    name: String,
-    client: ClientConfig,
-    remember: Option<Arc<Remember>>,
-}
-
-impl FollowerConfig {
-    /// `name` is this node's in a [`Topology`](crate::Topology), of 1 to 250 bytes.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            client: ClientConfig::new(),
-            remember: None,
-        }
-    }
-
-    /// How to connect to each source.
-    pub fn client(self, client: ClientConfig) -> Self {
-        Self { client, ..self }
-    }
-
-    /// Has `remember` called with an address and the partitions that are about to follow it, so
-    /// that the host can follow the same after a restart. It may block. If it fails, nothing changes.
-    pub fn remember(
-        self,
-        remember: impl Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            remember: Some(Arc::new(remember)),
-            ..self
-        }
-    }
-
-    /// A source that has been silent for 30 s is given up, and dialled again.
-    fn consumer(&self) -> ConsumerConfig {
-        ConsumerConfig::new(&self.name)
-            .noop_interval(Some(Duration::from_secs(5)))
-            .idle_timeout(Duration::from_secs(30))
-    }
-}
-
-impl fmt::Debug for FollowerConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FollowerConfig")
-            .field("name", &self.name)
-            .field("client", &self.client)
-            .finish_non_exhaustive()
-    }
-}
-
 /// Keeps an engine's replicas in step with their sources, over one connection to each.
 ///
 /// It reconnects, and asks for a stream again, with a backoff of 50 ms to 5 s, and each replica
 /// resumes from what it has stored. It is cheap to clone, and stops when the last clone is dropped.
+/// No method blocks.
 #[derive(Clone)]
 pub struct Follower(Arc<Inner>);
 
@@ -100,25 +48,6 @@ struct Links {
     tasks: JoinSet<()>,
 }
 
-/// How a [`Follower`] is doing with one source.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SourceStats {
-    /// Its address.
-    pub address: String,
-    /// The replicas that follow it.
-    pub replicas: Vec<PartitionId>,
-    /// Those of them that have a live stream.
-    pub streaming: Vec<PartitionId>,
-    /// How many times it has been connected to.
-    pub connections: u64,
-    /// What last went wrong, unless every replica has a live stream.
-    pub problem: Option<String>,
-}
-
-/// Why a takeover failed, unless it has not.
-type Taken = oneshot::Receiver<Option<String>>;
-
 impl Follower {
     /// A follower that follows nothing yet.
     ///
@@ -126,7 +55,7 @@ impl Follower {
     ///
     /// If its name is empty or too long.
     pub fn new(engine: &Engine, config: FollowerConfig) -> Result<Self, Error> {
-        Consumer::new(engine, config.consumer())?;
+        check_node_name(&config.name)?;
         let table = Arc::clone(&engine.sources.table);
         Ok(Self(Arc::new(Inner {
             table,
@@ -152,8 +81,7 @@ impl Follower {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.assign_some(source, checked(&self.0.table, partitions)?, false)
-            .await
+        self.assign_some(source, partitions, false).await
     }
 
     /// As [`follow`](Self::follow), even if the replicas must give up all that they hold. That
@@ -167,16 +95,16 @@ impl Follower {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.assign_some(source, checked(&self.0.table, partitions)?, true)
-            .await
+        self.assign_some(source, partitions, true).await
     }
 
     async fn assign_some(
         &self,
         source: &str,
-        partitions: Vec<PartitionId>,
+        partitions: impl IntoIterator<Item = PartitionId>,
         is_afresh: bool,
     ) -> Result<(), Error> {
+        let partitions = checked(&self.0.table, partitions)?;
         if !partitions.is_empty() {
             self.assign(source, &partitions, is_afresh).await?;
         }

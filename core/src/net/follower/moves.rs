@@ -1,33 +1,16 @@
 //! Taking partitions over from a server, from wherever an earlier attempt got to.
 
+use super::Follower;
 use super::plan::{Plan, is_unused, plan, standings};
-use super::{Follower, FollowerConfig};
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::MoveStep;
 use crate::net::admin::{change, change_each, checked};
 use crate::net::client::Client;
-use crate::net::control::PartitionStatus;
 use crate::net::dial::host_and_port;
 use crate::net::error::Error;
+use crate::net::status::PartitionStatus;
 use crate::partition::{AdminError, Appointment, PartitionTable, Role};
 use crate::store::Store;
-
-/// Connects to a source that this node can replicate from.
-pub(super) async fn connect(
-    table: &PartitionTable,
-    source: &str,
-    config: &FollowerConfig,
-) -> Result<Client, Error> {
-    let client = Client::connect(source, &config.client).await?;
-    let (here, there) = (table.count(), client.partition_count());
-    if here != there {
-        return Err(Error::PartitionCount { here, there });
-    }
-    if client.name() == config.name {
-        return Err(Error::SameName(config.name.clone()));
-    }
-    Ok(client)
-}
 
 /// No stream can begin between the steps, since this runs on the engine's thread.
 fn step_down_if_unused(
@@ -65,11 +48,11 @@ impl Follower {
     ) -> Result<(), Error> {
         let partitions = checked(&self.0.table, partitions)?;
         own_address.map(host_and_port).transpose()?;
-        let mut client = connect(&self.0.table, source, &self.0.config).await?;
+        let mut client = self.0.config.connect(&self.0.table, source).await?;
         // A source that would refuse the last step should do so before the first.
         match own_address {
-            Some(address) => client.follow(&[], address).await?,
-            None => client.set_role(&[], Role::Replica).await?,
+            Some(address) => client.follow(address, []).await?,
+            None => client.set_role([], Role::Replica).await?,
         }
         let to_take = self.get_ready(&mut client, source, &partitions).await?;
         let taken = self.take(source, &to_take).await;
@@ -93,7 +76,7 @@ impl Follower {
         let is_fenced = |source: &PartitionStatus| {
             MoveStep::of(&source.info, &table.info(source.id), name) == MoveStep::SourceFenced
         };
-        let sources = client.status(partitions).await?.partitions.into_iter();
+        let sources = client.status(partitions.to_vec()).await?.into_iter();
         Ok(sources.filter(is_fenced).map(|source| source.id).collect())
     }
 
@@ -110,7 +93,7 @@ impl Follower {
             id: partition,
             info,
             ..
-        } in client.status(partitions).await?.partitions
+        } in client.status(partitions.to_vec()).await?
         {
             let plan = plan(&info, &table.info(partition), name);
             plans.push((
@@ -123,7 +106,7 @@ impl Follower {
         }
         for &(id, plan) in &plans {
             match plan {
-                Plan::ConfirmSourceAndTake => client.set_role(&[id], Role::Active).await?,
+                Plan::ConfirmSourceAndTake => client.set_role([id], Role::Active).await?,
                 Plan::Confirm => {
                     change(table, move |table, store| {
                         table.appoint(store, id, Appointment::To(Role::Active))
@@ -142,11 +125,7 @@ impl Follower {
     async fn step_down(&self, client: &mut Client, source: &str) -> Result<(), Error> {
         let table = &self.0.table;
         let mut unused = Vec::new();
-        for there in client
-            .status(&Vec::from_iter(0..table.count()))
-            .await?
-            .partitions
-        {
+        for there in client.status(0..table.count()).await? {
             let here = table.info(there.id);
             if is_unused(&there.info, &here) {
                 unused.push(there.id);
@@ -187,7 +166,7 @@ impl Follower {
     ) -> Result<(), Error> {
         let (table, name) = (&self.0.table, &self.0.config.name);
         let (mut arrived, mut outcome) = (Vec::new(), Ok(()));
-        for source in client.status(partitions).await?.partitions {
+        for source in client.status(partitions.to_vec()).await? {
             let (id, here) = (source.id, table.info(source.id));
             match MoveStep::of(&source.info, &here, name) {
                 MoveStep::Arrived => arrived.push(id),
@@ -212,9 +191,9 @@ impl Follower {
             }
         }
         if let Some(address) = own_address {
-            client.follow(&arrived, address).await?;
+            client.follow(address, arrived.clone()).await?;
         }
-        client.set_role(&arrived, Role::Replica).await?;
+        client.set_role(arrived, Role::Replica).await?;
         outcome
     }
 }

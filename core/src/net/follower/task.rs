@@ -5,8 +5,8 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use super::FollowerConfig;
 use super::backoff::Backoff;
+use super::config::FollowerConfig;
 use super::link::Link;
 use super::plan::is_empty;
 use crate::change::PartitionId;
@@ -48,7 +48,7 @@ async fn check_kinship(link: &Link, client: &mut Client) -> Result<(), Error> {
         Vec::from_iter(state.assigned.difference(&state.afresh).copied())
     };
     guarded.retain(|&id| link.is_replica(id) && !is_empty(&link.table.info(id)));
-    let sources = client.status(&guarded).await?.partitions;
+    let sources = client.status(guarded).await?;
     let stranger = sources
         .iter()
         .find(|source| !source.info.is_related_to(&link.table.info(source.id)));
@@ -57,7 +57,7 @@ async fn check_kinship(link: &Link, client: &mut Client) -> Result<(), Error> {
 
 /// Returns once nothing is left to follow.
 async fn follow(link: &Link, config: &FollowerConfig) -> Result<(), Error> {
-    let mut client = super::moves::connect(&link.table, &link.address, config).await?;
+    let mut client = config.connect(&link.table, &link.address).await?;
     check_kinship(link, &mut client).await?;
     let Client {
         connection:
@@ -77,7 +77,7 @@ async fn follow(link: &Link, config: &FollowerConfig) -> Result<(), Error> {
         retries: BTreeSet::new(),
         is_idle: false,
     };
-    link.state.lock().connections += 1;
+    link.state.lock().connections_made += 1;
     tracing::info!(source = link.address, "connected to a source");
     link.notify(&Vec::from_iter(0..link.table.count()));
     loop {

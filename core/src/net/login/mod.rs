@@ -7,7 +7,7 @@ pub(super) use gate::{Account, Gate};
 
 use std::fmt;
 
-/// A user's name and password. `Debug` leaves the password out.
+/// A user's name and password. `Debug` leaves the password out. No method blocks.
 #[derive(Clone)]
 pub struct Credentials {
     user: String,

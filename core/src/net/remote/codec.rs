@@ -17,7 +17,6 @@ use crate::partition::Visibility;
 use crate::stream::Shape;
 use crate::subscription::Request;
 
-const VERSION: u8 = 1;
 /// A longer batch is sent in parts.
 const PART_BYTES: usize = 256 << 10;
 const MALFORMED: DecodeError = DecodeError::Damaged("the message is malformed");
@@ -81,7 +80,6 @@ pub(super) fn encode_request(request: &Request) -> Vec<u8> {
         (request.partitions.is_some(), HAS_PARTITIONS),
     ];
     let mut bytes = vec![
-        VERSION,
         flags
             .iter()
             .map(|&(is_set, flag)| u8::from(is_set) * flag)
@@ -103,9 +101,9 @@ pub(super) fn encode_request(request: &Request) -> Vec<u8> {
 
 pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
     let mut fields = Fields(bytes);
-    let (version, flags) = (fields.u8()?, fields.u8()?);
-    if version != VERSION || flags >= 2 * HAS_PARTITIONS {
-        return Err(DecodeError::NewerFormat(version));
+    let flags = fields.u8()?;
+    if flags >= 2 * HAS_PARTITIONS {
+        return Err(MALFORMED);
     }
     let mut request = Request::from_start();
     (request.from_now, request.until_now) = (flags & FROM_NOW != 0, flags & UNTIL_NOW != 0);
@@ -273,7 +271,7 @@ mod tests {
             .until(2, Seqno(9))
             .key_prefix("k");
         let expected = [
-            &[1, 21, 0, 0, 0, 1, 0, 2, 0, 0, 0, 1, 0, 2][..],
+            &[21, 0, 0, 0, 1, 0, 2, 0, 0, 0, 1, 0, 2][..],
             &9_u64.to_be_bytes(),
             &[1, 0, 0, 0, 1, b'k'],
         ];
@@ -306,5 +304,28 @@ mod tests {
             !are_between(&bytes, Seqno(7), Seqno(9)) && !are_between(&bytes, Seqno(0), Seqno(6))
         );
         assert!(!are_between(&bytes[..bytes.len() - 1], Seqno(6), Seqno(7)));
+    }
+
+    /// Those that the conversations in `tests/net/formats.rs` do not reach.
+    #[test]
+    fn version_1_has_these_events() {
+        let check = |message: Message<'_>, kind: u8, value: &[u8]| {
+            let mut bytes = Vec::new();
+            message.encode(&mut Vec::new(), &mut bytes);
+            let mut decoder = crate::dcp::wire::Decoder::new();
+            let frame = decoder.next(&mut &bytes[..]).unwrap().unwrap();
+            assert_eq!((frame.extras, frame.value), (&[kind][..], value));
+        };
+        check(Message::Part(b"records"), 1, b"records");
+        check(Message::Failed(0, "why"), 5, b"why");
+        for (reason, code) in [
+            (EndReason::Deleted, 1),
+            (EndReason::FilterEmpty, 2),
+            (EndReason::StateChanged, 3),
+            (EndReason::Closed, 4),
+        ] {
+            let position = Position::start(0);
+            check(Message::End(StreamEnd { reason, position }), 4, &[code]);
+        }
     }
 }

@@ -25,7 +25,7 @@ use codec::Message;
 /// A [`Subscription`](crate::Subscription) to the engine of a [`Server`](super::Server).
 ///
 /// It gets the same events for the same request, and positions from either are good for both.
-/// If the connection is lost, connect again from the [positions](Self::positions).
+/// If the connection is lost, connect again from the [positions](Self::positions). No method blocks.
 ///
 /// It is also a [`futures_core::Stream`] of `Result<Event, Error>`, which ends after a lost connection.
 pub struct RemoteSubscription {
@@ -96,6 +96,10 @@ impl RemoteSubscription {
     }
 
     /// As [`recv`](Self::recv), but arranges for the task to be woken.
+    ///
+    /// # Errors
+    ///
+    /// As `recv`.
     pub fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
         let next = ready!(self.poll_connection(context));
         if next
@@ -132,17 +136,17 @@ impl RemoteSubscription {
         Poll::Ready(Ok(None))
     }
 
-    /// As [`Subscription::positions`](crate::Subscription::positions). Never waits.
+    /// As [`Subscription::positions`](crate::Subscription::positions).
     pub fn positions(&self) -> Positions {
         self.streams.positions.clone()
     }
 
-    /// As [`Subscription::position`](crate::Subscription::position). Never waits.
+    /// As [`Subscription::position`](crate::Subscription::position).
     pub fn position(&self, partition: PartitionId) -> Option<&Position> {
         self.streams.positions.get(partition)
     }
 
-    /// As [`Subscription::resume`](crate::Subscription::resume). Never waits: the next
+    /// As [`Subscription::resume`](crate::Subscription::resume). The next
     /// [`recv`](Self::recv) tells the server.
     ///
     /// # Errors
@@ -171,9 +175,9 @@ impl Streams {
     }
 
     fn gather(&mut self, records: &[u8]) -> Result<(), Error> {
-        let (bytes, limit) = (self.records.len() + records.len(), self.max_batch_bytes);
-        if bytes > limit {
-            return Err(Error::TooLarge { bytes, limit });
+        let (bytes, limit_bytes) = (self.records.len() + records.len(), self.max_batch_bytes);
+        if bytes > limit_bytes {
+            return Err(Error::TooLarge { bytes, limit_bytes });
         }
         self.records.extend_from_slice(records);
         Ok(())

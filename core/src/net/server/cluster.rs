@@ -6,11 +6,11 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::Shared;
+use super::config::ServerConfig;
 use crate::net::control::to_json;
 use crate::net::dial::host_and_port;
 use crate::net::hello::BUCKET;
-use crate::partition::Role;
+use crate::partition::{PartitionTable, Role};
 
 const HERE: i32 = 0;
 const NOWHERE: i32 = -1;
@@ -31,17 +31,17 @@ struct Layout {
 }
 
 impl Layout {
-    fn of(shared: &Shared) -> Self {
-        let place = |partition| match shared.table().epoch(partition).role() {
+    fn of(table: &PartitionTable, server: &ServerConfig) -> Self {
+        let place = |partition| match table.epoch(partition).role() {
             Some(Role::Active) => [HERE, NOWHERE],
             Some(Role::Replica) => [NOWHERE, HERE],
             _ => [NOWHERE, NOWHERE],
         };
         let mut layout = Self {
             sources: Vec::new(),
-            places: (0..shared.table().count()).map(place).collect(),
+            places: (0..table.count()).map(place).collect(),
         };
-        for (node, source) in (1..).zip(shared.followed()) {
+        for (node, source) in (1..).zip(server.followed()) {
             layout.sources.push(source.address);
             for partition in source.replicas {
                 layout.places[usize::from(partition)][0] = node;
@@ -52,9 +52,14 @@ impl Layout {
 }
 
 /// `port` is the one that the client has dialled.
-pub(super) fn config(shared: &Shared, port: u16, has_bucket: bool) -> Vec<u8> {
-    let mut map = shared.map.lock();
-    let layout = Layout::of(shared);
+pub(super) fn config(
+    map: &mut Map,
+    table: &PartitionTable,
+    server: &ServerConfig,
+    port: u16,
+    has_bucket: bool,
+) -> Vec<u8> {
+    let layout = Layout::of(table, server);
     if layout != map.layout {
         let now = SystemTime::UNIX_EPOCH
             .elapsed()
@@ -64,12 +69,12 @@ pub(super) fn config(shared: &Shared, port: u16, has_bucket: bool) -> Vec<u8> {
             revision: now.max(map.revision + 1),
         };
     }
-    let (kv, management) = match shared.config.tls {
+    let (kv, management) = match server.tls {
         Some(_) => ("kvSSL", "mgmtSSL"),
         None => ("kv", "mgmt"),
     };
     let mut here = json!({"services": {kv: port}, "thisNode": true, "hostname": "$HOST"});
-    if let Some(http_port) = shared.config.http_port {
+    if let Some(http_port) = server.http_port {
         here["services"][management] = http_port.into();
     }
     let sources = map

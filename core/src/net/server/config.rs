@@ -3,21 +3,22 @@
 use std::fmt;
 use std::time::Duration;
 
-use tokio_rustls::rustls;
-
+use crate::dcp::require;
+use crate::dcp::wire::{Invalid, Status};
 use crate::net::document::Documents;
-use crate::net::follower::Follower;
+use crate::net::follower::{Follower, SourceStats};
 use crate::net::login::Credentials;
+use crate::net::tls::ServerTls;
 use crate::sync::Arc;
 
 /// How to make a [`Server`](super::Server). By default anyone who can connect may read the feed,
-/// and nobody may change anything.
+/// and nobody may change anything. No method blocks.
 #[derive(Clone)]
 #[must_use]
 pub struct ServerConfig {
     pub(super) name: String,
     pub(super) credentials: Option<Credentials>,
-    pub(super) tls: Option<Arc<rustls::ServerConfig>>,
+    pub(super) tls: Option<ServerTls>,
     pub(super) documents: Option<Arc<dyn Documents>>,
     pub(super) allows_control: bool,
     pub(super) follower: Option<Follower>,
@@ -52,7 +53,7 @@ impl ServerConfig {
     }
 
     /// Takes only TLS connections.
-    pub fn tls(self, tls: impl Into<Arc<rustls::ServerConfig>>) -> Self {
+    pub fn tls(self, tls: impl Into<ServerTls>) -> Self {
         Self {
             tls: Some(tls.into()),
             ..self
@@ -107,6 +108,17 @@ impl ServerConfig {
             login_timeout,
             ..self
         }
+    }
+
+    pub(super) fn check_control(&self) -> Result<(), Invalid> {
+        require(
+            self.allows_control,
+            Invalid::new(Status::EACCESS, "the server does not allow control"),
+        )
+    }
+
+    pub(super) fn followed(&self) -> Vec<SourceStats> {
+        self.follower.as_ref().map_or(Vec::new(), Follower::sources)
     }
 }
 

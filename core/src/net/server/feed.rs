@@ -1,27 +1,29 @@
 //! What a connection becomes once it streams: a producer, a consumer or a subscription.
 
-use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::task::Context;
+use std::time::Instant;
 
-use super::Shared;
+use super::config::ServerConfig;
+use super::subscriber::Subscriber;
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::wire::{
-    Body, Decoder, Frame, Invalid, Kind, Opcode, OpenFlags, Request, Status, StreamFlags,
+    Body, Frame, Invalid, Kind, Opcode, OpenFlags, Request, Status, StreamFlags,
 };
-use crate::dcp::{Consumer, ConsumerConfig, Disconnect, Features, Producer, ProducerConfig};
-use crate::event::RecvError;
+use crate::dcp::{
+    Consumer, ConsumerConfig, Disconnect, Features, Producer, ProducerConfig, require,
+};
 use crate::net::control::RESUME;
-use crate::net::error::{Error, malformed, require};
-use crate::net::remote::codec::{self, Message};
-use crate::net::socket::{self, FULL_BYTES, Talker};
-use crate::subscription::Subscription;
+use crate::net::error::Error;
+use crate::net::remote::codec;
+use crate::net::socket::Talker;
+use crate::stream::Sources;
 use crate::sync::{Arc, Mutex};
 
 const MAX_NAME_BYTES: usize = 250;
-const BUSY: Invalid = Invalid {
-    status: Status::ETMPFAIL,
-    reason: "the engine is closed, or has too many subscribers",
-};
+const BUSY: Invalid = Invalid::new(
+    Status::ETMPFAIL,
+    "the engine is closed, or has too many subscribers",
+);
 
 pub(super) enum Feed {
     Producer(Box<Producer>),
@@ -52,21 +54,13 @@ pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
     is_dcp || frame.opcode == RESUME || matches!(frame.kind, Kind::Response { .. })
 }
 
-pub(super) fn check_control(shared: &Shared) -> Result<(), Invalid> {
-    require(
-        shared.config.allows_control,
-        Status::EACCESS,
-        "the server does not allow control",
-    )
-}
-
 /// A takeover would end with the partition dead here.
-pub(super) fn check_allowed(shared: &Shared, frame: &Frame<'_>) -> Result<(), Invalid> {
+pub(super) fn check_allowed(config: &ServerConfig, frame: &Frame<'_>) -> Result<(), Invalid> {
     let is_request =
         frame.opcode == Opcode::STREAM_REQUEST && matches!(frame.kind, Kind::Request { .. });
     let flags = frame.extras.first_chunk().filter(|_| is_request);
     match flags.map(|&flags| StreamFlags::from_bits_retain(u32::from_be_bytes(flags))) {
-        Some(flags) if flags.contains(StreamFlags::TAKEOVER) => check_control(shared),
+        Some(flags) if flags.contains(StreamFlags::TAKEOVER) => config.check_control(),
         _ => Ok(()),
     }
 }
@@ -74,70 +68,37 @@ pub(super) fn check_allowed(shared: &Shared, frame: &Frame<'_>) -> Result<(), In
 impl Feed {
     /// The end that an open asks for, if it accepts the open. The caller sends the reply.
     pub(super) fn open(
-        shared: &Shared,
+        sources: &Arc<Sources>,
+        config: &ServerConfig,
         frame: &Frame<'_>,
         features: Features,
     ) -> Result<Self, Invalid> {
         let Body::Open(open) = Request::parse(frame, features.collections)?.body else {
-            return Err(Invalid {
-                status: Status::EINVAL,
-                reason: "the connection has not been opened for DCP",
-            });
+            return Err(Invalid::einval(
+                "the connection has not been opened for DCP",
+            ));
         };
-        let mut feed = if open.flags.contains(OpenFlags::PRODUCER) {
-            let producer = Producer::on(&shared.sources, ProducerConfig::new().features(features));
-            Self::Producer(Box::new(producer.map_err(|_| BUSY)?))
+        let opened = if open.flags.contains(OpenFlags::PRODUCER) {
+            let config = ProducerConfig::new().features(features);
+            let mut producer = Box::new(Producer::on(sources, config).map_err(|_| BUSY)?);
+            producer.on_open(&open).map(|()| Self::Producer(producer))
         } else {
-            check_control(shared)?;
-            Self::consumer(shared, features)?
+            config.check_control()?;
+            let config = ConsumerConfig::new(&config.name).features(features);
+            let mut consumer = Box::new(Consumer::on(&sources.table, config).map_err(|_| BUSY)?);
+            consumer.on_open(&open).map(|()| Self::Consumer(consumer))
         };
-        let reply = feed.ask(frame)?;
-        match Decoder::new()
-            .next(&mut &reply[..])
-            .ok()
-            .flatten()
-            .map(|reply| reply.kind)
-        {
-            Some(Kind::Response {
-                status: Status::SUCCESS,
-            }) => Ok(feed),
-            Some(Kind::Response { status }) => Err(Invalid {
-                status,
-                reason: "the open's flags or value are not accepted",
-            }),
-            _ => Err(BUSY),
-        }
-    }
-
-    pub(super) fn consumer(shared: &Shared, features: Features) -> Result<Self, Invalid> {
-        let config = ConsumerConfig::new(&shared.config.name).features(features);
-        let consumer = Consumer::on(shared.table(), config).map_err(|_| BUSY)?;
-        Ok(Self::Consumer(Box::new(consumer)))
-    }
-
-    /// The reply of a feed that has no stream yet.
-    pub(super) fn ask(&mut self, frame: &Frame<'_>) -> Result<Vec<u8>, Invalid> {
-        let (now, mut reply) = (socket::now(), Vec::new());
-        let context = &mut Context::from_waker(Waker::noop());
-        let answered = self
-            .hear(frame, now)
-            .and_then(|()| self.talk(context, now, &mut reply));
-        answered.map(|()| reply).map_err(|_| BUSY)
+        require(!sources.table.is_closed(), BUSY)?;
+        opened.map_err(|status| Invalid::new(status, "the open's flags or value are not accepted"))
     }
 
     /// Also returns where its streams start.
-    pub(super) fn subscribe(shared: &Shared, request: &[u8]) -> Result<(Self, Vec<u8>), String> {
-        let request = codec::decode_request(request)
-            .map_err(|_| "the request is malformed, or from a newer release")?;
-        let subscription = Subscription::new(&shared.sources, &request, Duration::ZERO)
-            .map_err(|refused| refused.to_string())?;
-        let positions = codec::encode_positions(subscription.positions().iter());
-        let subscriber = Subscriber {
-            subscription,
-            resumes: 0,
-            has_no_more: false,
-            scratch: Vec::new(),
-        };
+    pub(super) fn subscribe(
+        sources: &Arc<Sources>,
+        request: &[u8],
+    ) -> Result<(Self, Vec<u8>), String> {
+        let subscriber = Subscriber::new(sources, request)?;
+        let positions = codec::encode_positions(subscriber.positions().iter());
         Ok((Self::Subscriber(Box::new(subscriber)), positions))
     }
 
@@ -157,7 +118,7 @@ impl Feed {
             Self::Producer(producer) => producer.progress().collect(),
             Self::Consumer(_) => Vec::new(),
             Self::Subscriber(subscriber) => {
-                let positions = subscriber.subscription.positions();
+                let positions = subscriber.positions();
                 positions
                     .iter()
                     .map(|at| (at.partition(), at.seqno()))
@@ -195,44 +156,5 @@ impl Talker for Feed {
             Self::Consumer(consumer) => consumer.deadline(),
             Self::Subscriber(_) => None,
         }
-    }
-}
-
-pub(super) struct Subscriber {
-    subscription: Subscription,
-    resumes: u64,
-    /// The peer has been told that nothing comes, unless it resumes.
-    has_no_more: bool,
-    scratch: Vec<u8>,
-}
-
-impl Subscriber {
-    fn talk(&mut self, context: &mut Context<'_>, out: &mut Vec<u8>) {
-        let enough = out.len() + 4 * FULL_BYTES;
-        while !self.has_no_more
-            && out.len() < enough
-            && let Poll::Ready(next) = self.subscription.poll_recv(context)
-        {
-            self.has_no_more = matches!(next, Ok(None) | Err(RecvError::MustResume(_)));
-            match next {
-                Ok(Some(event)) => codec::encode_event(event, &mut self.scratch, out),
-                Ok(None) => Message::Done.encode(&mut self.scratch, out),
-                Err(RecvError::MustResume(_)) => {
-                    Message::Stalled(self.resumes).encode(&mut self.scratch, out)
-                }
-                Err(RecvError::Store { partition, cause }) => {
-                    Message::Failed(partition, &cause.to_string()).encode(&mut self.scratch, out)
-                }
-            }
-        }
-    }
-
-    fn resume(&mut self, position: &[u8]) -> Result<(), Error> {
-        // It is refused if the stream has ended meanwhile, as the peer is about to hear.
-        let _ = self
-            .subscription
-            .resume(codec::decode_position(position).map_err(malformed)?);
-        (self.resumes, self.has_no_more) = (self.resumes + 1, false);
-        Ok(())
     }
 }

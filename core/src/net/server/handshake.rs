@@ -1,7 +1,7 @@
 //! What a client may ask before it has logged in, and its choice of bucket.
 
-use super::Shared;
 use super::replies::{Asked, Denial};
+use super::shared::Shared;
 use crate::dcp::wire::{Frame, Opcode, Status};
 use crate::net::error::Error;
 use crate::net::hello::{Agreed, BUCKET};

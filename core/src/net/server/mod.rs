@@ -1,19 +1,28 @@
 //! Serving an engine.
 
-mod cluster;
+// Each module uses only those before it.
 mod config;
+mod counters;
+mod subscriber;
+
+mod cluster;
 mod feed;
-mod handshake;
-mod orders;
-mod queries;
 mod replies;
-mod session;
+
+mod shared;
+
+mod handshake;
 mod stats;
 
-pub use config::ServerConfig;
-pub use stats::{ServerStats, StreamStats};
+mod queries;
 
-use std::collections::BTreeMap;
+mod orders;
+
+mod session;
+
+pub use config::ServerConfig;
+pub use stats::ServerStats;
+
 use std::fmt;
 use std::time::Duration;
 
@@ -25,55 +34,24 @@ use tokio_rustls::TlsAcceptor;
 use tracing::Instrument;
 
 use super::error::Error;
-use super::follower::{Follower, SourceStats};
 use super::login::Account;
 use super::socket::{self, Io};
-use crate::dcp::{Consumer, ConsumerConfig, SetupError};
+use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
-use crate::partition::PartitionTable;
-use crate::stream::Sources;
 use crate::sync::{Arc, Mutex};
-use cluster::Map;
-use feed::Reader;
-use stats::Counters;
+use counters::Counters;
+use session::GRACE;
+use shared::Shared;
 
-/// How long requests that are under way have to finish, once a connection or the server is closing.
-const GRACE: Duration = Duration::from_secs(5);
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Serves an engine to [subscribers](super::RemoteSubscription), [followers](Follower),
+/// Serves an engine to [subscribers](super::RemoteSubscription), [followers](super::Follower),
 /// [clients](super::Client), and Couchbase's own clients. It is cheap to clone.
 ///
-/// A frame has up to 30 MiB, and before login up to 4 KiB.
+/// A frame has up to 30 MiB, and before login up to 4 KiB. No method blocks.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
-
-struct Shared {
-    sources: Arc<Sources>,
-    /// Its credentials have been made into `account`.
-    config: ServerConfig,
-    account: Option<Arc<Account>>,
-    counters: Counters,
-    /// By the number of their connection.
-    readers: Mutex<BTreeMap<u64, Reader>>,
-    map: Mutex<Map>,
-    /// Each connection that may have requests to finish holds a receiver.
-    is_stopping: watch::Sender<bool>,
-}
-
-impl Shared {
-    fn table(&self) -> &Arc<PartitionTable> {
-        &self.sources.table
-    }
-
-    fn followed(&self) -> Vec<SourceStats> {
-        self.config
-            .follower
-            .as_ref()
-            .map_or(Vec::new(), Follower::sources)
-    }
-}
 
 /// One of the connections that a server may have.
 struct Place(Arc<Shared>);
@@ -95,7 +73,7 @@ impl Place {
             None => socket::split(io),
             Some(tls) => {
                 let accepted =
-                    tokio::time::timeout(timeout, TlsAcceptor::from(tls).accept(io)).await;
+                    tokio::time::timeout(timeout, TlsAcceptor::from(tls.0).accept(io)).await;
                 socket::split(accepted.map_err(|_| Error::Timeout(timeout))??)
             }
         };
@@ -122,7 +100,7 @@ impl Server {
     ///
     /// If its name, or its user's name or password, is empty or too long.
     pub fn new(engine: &Engine, mut config: ServerConfig) -> Result<Self, Error> {
-        Consumer::new(engine, ConsumerConfig::new(&config.name))?;
+        check_node_name(&config.name)?;
         let account = config.credentials.take().map(Account::new).transpose();
         Ok(Self(Arc::new(Shared {
             sources: Arc::clone(&engine.sources),
@@ -189,18 +167,17 @@ impl Server {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         port: u16,
     ) -> Result<(), Error> {
-        let place = Place::take(&self.0)
-            .ok_or(SetupError::Config("the server has too many connections"))?;
+        let place = Place::take(&self.0).ok_or(Error::TooManyConnections)?;
         place.serve(io, port).await
     }
 
     /// Makes [`serve`](Self::serve) take no more connections or requests, give those under way up
-    /// to 5 s to be answered, and return. Never waits.
+    /// to 5 s to be answered, and return. This call does not wait for that.
     pub fn stop(&self) {
         self.0.is_stopping.send_replace(true);
     }
 
-    /// The figures of the server and its engine. Takes locks that are only ever held briefly.
+    /// The figures of the server and its engine.
     pub fn stats(&self) -> ServerStats {
         ServerStats::read(&self.0)
     }

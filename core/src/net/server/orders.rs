@@ -2,15 +2,15 @@
 
 use serde::Deserialize;
 
-use super::Shared;
-use super::feed::check_control;
 use super::queries::parse_json;
 use super::replies::Denial;
+use super::shared::Shared;
 use crate::change::PartitionId;
-use crate::dcp::wire::{Frame, Opcode, Status, VbucketState};
+use crate::dcp::require;
+use crate::dcp::wire::{Frame, Invalid, Opcode, Status, VbucketState};
 use crate::net::admin::{change_each, checked};
 use crate::net::control::{Chains, Command, Named, Order, topology_of};
-use crate::net::error::{Error, require};
+use crate::net::error::Error;
 use crate::partition::{AdminError, Appointment, PartitionTable, Role};
 use crate::sync::Arc;
 
@@ -27,12 +27,11 @@ pub(super) fn start(
     frame: &Frame<'_>,
     vbucket: PartitionId,
 ) -> Result<impl Future<Output = Result<(), Denial>> + use<>, Denial> {
-    check_control(shared)?;
+    shared.config.check_control()?;
     let (partitions, commands) = if frame.opcode == Opcode::SET_ROLE {
         require(
             shared.table().check(vbucket).is_ok(),
-            Status::NOT_MY_VBUCKET,
-            "there is no such vbucket",
+            Invalid::new(Status::NOT_MY_VBUCKET, "there is no such vbucket"),
         )?;
         (vec![vbucket], parse_set_role(frame)?)
     } else {
@@ -74,8 +73,7 @@ fn parse_set_role(frame: &Frame<'_>) -> Result<Vec<Command>, Denial> {
     if !frame.value.is_empty() {
         require(
             role == Role::Active,
-            Status::EINVAL,
-            "only an active vbucket has a topology",
+            Invalid::einval("only an active vbucket has a topology"),
         )?;
         commands.push(Command::SetTopology(
             parse_json::<Extras>(frame.value)?.topology,
@@ -103,8 +101,7 @@ fn check(shared: &Shared, command: &Command) -> Result<(), Denial> {
         Command::Follow { .. } | Command::FollowAfresh { .. } | Command::TakeOver { .. } => {
             require(
                 shared.config.follower.is_some(),
-                Status::NOT_SUPPORTED,
-                "the server has no follower",
+                Invalid::new(Status::NOT_SUPPORTED, "the server has no follower"),
             )?;
         }
         Command::SetRole(_) | Command::PromoteAcceptingLoss | Command::CommitInherited => {}

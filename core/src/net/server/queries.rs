@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::feed::Feed;
 use super::replies::{Asked, Denial};
-use super::{Shared, stats};
+use super::shared::Shared;
+use super::stats;
 use crate::change::PartitionId;
-use crate::dcp::wire::{Frame, Invalid, Opcode, Status, VbucketState};
+use crate::dcp::wire::{Body, Frame, Invalid, Opcode, Request, Status, VbucketState};
+use crate::dcp::{reply_all_seqnos, require};
 use crate::ledger::{Manifest, live_collections, manifest_uid};
-use crate::net::control::{NodeJson, PartitionJson, PartitionStatus, to_json};
-use crate::net::error::require;
+use crate::net::control::to_json;
+use crate::net::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::partition::{PartitionInfo, PartitionTable, Role};
 use crate::sync::Arc;
 
@@ -20,7 +21,7 @@ const VERSION: &str = concat!("7.0.0-seqfeed-", env!("CARGO_PKG_VERSION"));
 /// The name of the one scope, and of its first collection.
 const DEFAULT: &str = "_default";
 /// Enough for a list of every partition.
-pub(super) const MAX_JSON_BYTES: usize = 64 << 10;
+const MAX_JSON_BYTES: usize = 64 << 10;
 
 pub(super) fn answer(
     shared: &Shared,
@@ -37,9 +38,14 @@ pub(super) fn answer(
             let state = VbucketState::from(open(table, vbucket)?.0);
             asked.reply(&(state as u32).to_be_bytes(), out);
         }
-        // Either end of DCP answers this without being open.
         Opcode::GET_ALL_SEQNOS => {
-            out.extend(Feed::consumer(shared, asked.agreed.for_dcp())?.ask(frame)?)
+            require(
+                !table.is_closed(),
+                Invalid::new(Status::ETMPFAIL, "the engine is closed"),
+            )?;
+            if let Body::GetAllSeqnos { state, collection } = Request::parse(frame, false)?.body {
+                reply_all_seqnos(table, asked.opaque, state, collection, out);
+            }
         }
         Opcode::OBSERVE_SEQNO => asked.reply(&observe(table, vbucket, frame.value)?, out),
         Opcode::STAT => {
@@ -81,10 +87,10 @@ pub(super) fn answer(
 fn open(table: &PartitionTable, partition: PartitionId) -> Result<(Role, PartitionInfo), Invalid> {
     let info = table.check(partition).ok().map(|()| table.info(partition));
     info.and_then(|info| Some((info.role?, info)))
-        .ok_or(Invalid {
-            status: Status::NOT_MY_VBUCKET,
-            reason: "the vbucket is not here",
-        })
+        .ok_or(Invalid::new(
+            Status::NOT_MY_VBUCKET,
+            "the vbucket is not here",
+        ))
 }
 
 fn observe(
@@ -93,24 +99,20 @@ fn observe(
     uuid: &[u8],
 ) -> Result<Vec<u8>, Invalid> {
     let uuid = uuid.try_into().map(u64::from_be_bytes);
-    let uuid = uuid.map_err(|_| Invalid {
-        status: Status::EINVAL,
-        reason: "the value must be a uuid",
-    })?;
+    let uuid = uuid.map_err(|_| Invalid::einval("the value must be a uuid"))?;
     let (role, info) = open(table, partition)?;
     require(
         role != Role::Dead,
-        Status::NOT_MY_VBUCKET,
-        "the vbucket is dead",
+        Invalid::new(Status::NOT_MY_VBUCKET, "the vbucket is dead"),
     )?;
     let age = info
         .failover_log
         .iter()
         .position(|branch| branch.uuid == uuid);
-    let age = age.ok_or(Invalid {
-        status: Status::KEY_ENOENT,
-        reason: "the vbucket has never had this uuid",
-    })?;
+    let age = age.ok_or(Invalid::new(
+        Status::KEY_ENOENT,
+        "the vbucket has never had this uuid",
+    ))?;
     let mut fields = vec![
         info.failover_log[0].uuid,
         info.durable_seqno.0,
@@ -129,10 +131,7 @@ fn observe(
 }
 
 fn seqno_figures(table: &PartitionTable, group: &[u8]) -> Result<Vec<(String, u64)>, Invalid> {
-    let unknown = Invalid {
-        status: Status::KEY_ENOENT,
-        reason: "the only group is vbucket-seqno",
-    };
+    let unknown = Invalid::new(Status::KEY_ENOENT, "the only group is vbucket-seqno");
     let partitions = match str::from_utf8(group)
         .ok()
         .and_then(|group| group.strip_prefix("vbucket-seqno"))
@@ -191,10 +190,7 @@ fn collection_id(
     let parts = str::from_utf8(path)
         .ok()
         .and_then(|path| path.split_once('.'));
-    let (scope, name) = parts.ok_or(Invalid {
-        status: Status::EINVAL,
-        reason: "the path must be scope.collection",
-    })?;
+    let (scope, name) = parts.ok_or(Invalid::einval("the path must be scope.collection"))?;
     let (uid, name) = (
         manifest_uid(manifest),
         if name.is_empty() { DEFAULT } else { name },
@@ -224,8 +220,7 @@ fn collection_id(
 pub(super) fn parse_json<T: serde::de::DeserializeOwned>(value: &[u8]) -> Result<T, Denial> {
     require(
         value.len() <= MAX_JSON_BYTES,
-        Status::E2BIG,
-        "the request is too long",
+        Invalid::new(Status::E2BIG, "the request is too long"),
     )?;
     serde_json::from_slice(value)
         .map_err(|cause| Denial(Status::EINVAL, format!("the request is malformed: {cause}")))
@@ -244,14 +239,11 @@ pub(super) fn status<'a>(
     }
     let (sources, streams) = match partitions.is_empty() {
         true => Default::default(),
-        false => (shared.followed(), stats::streams(shared)),
+        false => (shared.config.followed(), stats::streams(shared)),
     };
     let mut readers = BTreeMap::<_, Vec<_>>::new();
     for stream in streams {
-        readers
-            .entry(stream.partition)
-            .or_default()
-            .push((stream.name, stream.lag));
+        readers.entry(stream.partition).or_default().push(stream);
     }
     let node = NodeJson {
         name: shared.config.name.clone(),

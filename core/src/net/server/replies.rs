@@ -6,11 +6,11 @@ use std::task::{Context, Poll};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 
-use super::stats::Counters;
+use super::counters::Counters;
 use crate::change::KeySet;
 use crate::dcp::wire::{Datatype, Frame, Invalid, Opcode, Status};
 use crate::net::control::explanation;
-use crate::net::document::{Answer, Document, Key, Refusal, Write, Written, codec};
+use crate::net::document::{Answer, Document, Key, Refusal, Write, Written, server_side};
 use crate::net::hello::{self, Agreed};
 use crate::net::socket::FULL_BYTES;
 
@@ -207,11 +207,11 @@ impl Replies {
             let (counter, encoded) = match outcome {
                 Outcome::Read(Ok(document)) => (
                     &counters.reads,
-                    codec::reply_document(asked.success(), &document, asked.agreed, out),
+                    server_side::reply_document(asked.success(), &document, asked.agreed, out),
                 ),
                 Outcome::Wrote(Ok(written)) => (
                     &counters.writes,
-                    codec::reply_written(asked.success(), &written, asked.agreed, out),
+                    server_side::reply_written(asked.success(), &written, asked.agreed, out),
                 ),
                 Outcome::Read(Err(refusal)) | Outcome::Wrote(Err(refusal)) => {
                     asked.refuse(refusal, out);

@@ -7,15 +7,18 @@ use std::time::{Duration, Instant};
 use super::feed::{self, Feed, Reader};
 use super::handshake::Handshake;
 use super::replies::{Asked, Denial, Replies};
-use super::{GRACE, Shared, cluster, orders, queries};
-use crate::dcp::Disconnect;
+use super::shared::Shared;
+use super::{cluster, orders, queries};
 use crate::dcp::wire::{Frame, Invalid, Kind, MAX_FRAME_BYTES, Opcode, Status};
+use crate::dcp::{Disconnect, require};
 use crate::net::control;
-use crate::net::document::{Key, Write, codec};
-use crate::net::error::{Error, require};
+use crate::net::document::{Key, Write, server_side};
+use crate::net::error::Error;
 use crate::net::socket::{self, FULL_BYTES, Inbox, Outbox, Talker};
 use crate::sync::Arc;
 
+/// How long requests that are under way have to finish, once a connection or the server is closing.
+pub(super) const GRACE: Duration = Duration::from_secs(5);
 const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 
 pub(super) async fn run(
@@ -201,7 +204,7 @@ impl Session<'_> {
         shared.counters.received_bytes.add(frame.wire_len() as u64);
         if let Some(reader) = &self.owed.reader
             && feed::is_for_a_feed(frame)
-            && feed::check_allowed(shared, frame).is_ok()
+            && feed::check_allowed(&shared.config, frame).is_ok()
         {
             return reader.feed.lock().hear(frame, now);
         }
@@ -213,7 +216,7 @@ impl Session<'_> {
             opaque: frame.opaque,
             agreed: self.handshake.agreed,
         };
-        if codec::is_for_a_document(frame.opcode) && self.handshake.is_logged_in() {
+        if server_side::is_for_a_document(frame.opcode) && self.handshake.is_logged_in() {
             return self.pass_on(frame, asked).await;
         }
         self.settle().await?;
@@ -224,7 +227,10 @@ impl Session<'_> {
         {
             return Ok(());
         }
-        let answered = match check_framing(frame).and(feed::check_allowed(shared, frame)) {
+        let checked = check_framing(frame)
+            .and(control::check_version(frame))
+            .and(feed::check_allowed(&shared.config, frame));
+        let answered = match checked {
             Err(invalid) => Err(invalid.into()),
             Ok(()) if frame.opcode == control::STATUS => self.report(frame, asked).await?,
             Ok(()) => self.answer(frame, vbucket, asked),
@@ -241,17 +247,21 @@ impl Session<'_> {
         let (shared, out) = (self.owed.shared, &mut self.outbox.bytes);
         match frame.opcode {
             _ if feed::is_for_a_feed(frame) => {
-                let feed = Feed::open(shared, frame, asked.agreed.for_dcp())?;
+                let feed = Feed::open(
+                    &shared.sources,
+                    &shared.config,
+                    frame,
+                    asked.agreed.for_dcp(),
+                )?;
                 self.owed.start_feed(frame.key, feed);
                 asked.reply(&[], out);
             }
             control::SUBSCRIBE => {
                 require(
                     self.owed.reader.is_none(),
-                    Status::EINVAL,
-                    "the connection has a feed already",
+                    Invalid::einval("the connection has a feed already"),
                 )?;
-                let (feed, positions) = Feed::subscribe(shared, frame.value)
+                let (feed, positions) = Feed::subscribe(&shared.sources, frame.value)
                     .map_err(|message| Denial(Status::EINVAL, message))?;
                 self.owed.start_feed(b"subscriber", feed);
                 asked.reply(&positions, out);
@@ -261,7 +271,13 @@ impl Session<'_> {
                 .replies
                 .owe_outcome(asked, orders::start(shared, frame, vbucket)?),
             Opcode::CLUSTER_CONFIG => {
-                let config = cluster::config(shared, self.port, self.handshake.has_bucket);
+                let config = cluster::config(
+                    &mut shared.map.lock(),
+                    shared.table(),
+                    &shared.config,
+                    self.port,
+                    self.handshake.has_bucket,
+                );
                 asked.reply_json(Status::SUCCESS, &config, out);
             }
             _ => queries::answer(shared, frame, vbucket, asked, out)?,
@@ -290,14 +306,14 @@ impl Session<'_> {
         let shared = self.owed.shared;
         let (agreed, partitions) = (asked.agreed, shared.table().count());
         let operation = match frame.opcode {
-            Opcode::GET => codec::parse_get(frame, agreed, partitions).map(Operation::Get),
-            _ => codec::parse_write(frame, agreed, partitions).map(Operation::Write),
+            Opcode::GET => server_side::parse_get(frame, agreed, partitions).map(Operation::Get),
+            _ => server_side::parse_write(frame, agreed, partitions).map(Operation::Write),
         };
         let documents = shared.config.documents.as_ref();
-        let documents = documents.ok_or(Invalid {
-            status: Status::NOT_SUPPORTED,
-            reason: "the server has only a feed",
-        });
+        let documents = documents.ok_or(Invalid::new(
+            Status::NOT_SUPPORTED,
+            "the server has only a feed",
+        ));
         self.send_until(|session| {
             let is_held = match &operation {
                 Ok(Operation::Get(key) | Operation::Write(Write { key, .. })) => {
@@ -321,6 +337,6 @@ impl Session<'_> {
 }
 
 fn check_framing(frame: &Frame<'_>) -> Result<(), Invalid> {
-    let is_plain = feed::is_for_a_feed(frame) || codec::parse_durability(frame)?.is_none();
-    require(is_plain, Status::EINVAL, "only a write can be durable")
+    let is_plain = feed::is_for_a_feed(frame) || server_side::parse_durability(frame)?.is_none();
+    require(is_plain, Invalid::einval("only a write can be durable"))
 }

@@ -1,25 +1,10 @@
 //! A server's figures.
 
-use super::Shared;
-use crate::change::{PartitionId, Seqno};
+use super::shared::Shared;
 use crate::engine::Stats;
 use crate::net::follower::SourceStats;
+use crate::net::status::StreamStats;
 use crate::partition::PartitionInfo;
-use crate::sync::Counter;
-
-#[derive(Default)]
-pub(super) struct Counters {
-    pub(super) connections: Counter,
-    /// Also the source of their numbers.
-    pub(super) accepted_connections: Counter,
-    pub(super) refused_connections: Counter,
-    pub(super) failed_logins: Counter,
-    pub(super) reads: Counter,
-    pub(super) writes: Counter,
-    pub(super) refusals: Counter,
-    pub(super) received_bytes: Counter,
-    pub(super) sent_bytes: Counter,
-}
 
 /// The figures of a server and its engine. Each is read on its own, so they need not agree to the
 /// instant. Totals count from the server's start: the rise of one between two readings is a rate.
@@ -52,22 +37,6 @@ pub struct ServerStats {
     pub sent_bytes: u64,
 }
 
-/// One partition's stream to one peer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct StreamStats {
-    /// The number of its connection.
-    pub connection: u64,
-    /// The name that the peer gave. A follower gives its node's.
-    pub name: String,
-    /// The partition.
-    pub partition: PartitionId,
-    /// How far it has been sent.
-    pub sent_seqno: Seqno,
-    /// How many seqnos the partition has above that.
-    pub lag: u64,
-}
-
 impl ServerStats {
     pub(super) fn read(shared: &Shared) -> Self {
         let (table, counters) = (shared.table(), &shared.counters);
@@ -75,7 +44,7 @@ impl ServerStats {
             engine: Stats::read(&shared.sources),
             partitions: (0..table.count()).map(|id| table.info(id)).collect(),
             streams: streams(shared),
-            sources: shared.followed(),
+            sources: shared.config.followed(),
             connections: counters.connections.get(),
             refused_connections: counters.refused_connections.get(),
             failed_logins: counters.failed_logins.get(),
@@ -99,7 +68,7 @@ pub(super) fn streams(shared: &Shared) -> Vec<StreamStats> {
                 name: reader.name.clone(),
                 partition,
                 sent_seqno,
-                lag: shared
+                lag_seqnos: shared
                     .table()
                     .head(partition)
                     .high()

@@ -119,15 +119,15 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
         cut_moves += moving.map_or(0, |moving| usize::from(!moving.finish().status.success()));
 
         match victim {
-            Victim::Active | Victim::SourceOfAMove => active.start(&["--memory", "2"]),
-            Victim::Replica | Victim::DestinationOfAMove => replica.start(&["--memory", "2"]),
+            Victim::Active | Victim::SourceOfAMove => active.start(&["--memory-mib", "2"]),
+            Victim::Replica | Victim::DestinationOfAMove => replica.start(&["--memory-mib", "2"]),
             Victim::ActiveThatIsReplaced => {
                 if is_away {
-                    replica.start(&["--memory", "2"]);
+                    replica.start(&["--memory-mib", "2"]);
                 }
                 ok(&["promote", &to]);
                 ok(&["topology", &to, names[1], names[0]]);
-                active.start(&["--memory", "2", "--replica-of", &to]);
+                active.start(&["--memory-mib", "2", "--replica-of", &to]);
             }
         }
         if victim == Victim::Active {

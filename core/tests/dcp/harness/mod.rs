@@ -17,12 +17,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use seqfeed::dcp::{Consumer, Disconnect, Producer};
+use seqfeed::dcp::{Consumer, Disconnect, Opcode, Producer, Status};
 use seqfeed::{Config, DurabilityLevel, Edit, PartitionInfo, Role, Stepper, SyncWrite, Topology};
 
 /// The tests use partition 0. The other is for [`Node::evict`].
 pub fn config() -> Config {
     Config::new().partitions(2).memory_budget_bytes(256 << 10)
+}
+
+/// What the peer refused and how, if that is why a connection closed.
+pub fn refusal(disconnect: &Option<Disconnect>) -> Option<(Opcode, Status)> {
+    match *disconnect {
+        Some(Disconnect::Refused { opcode, status, .. }) => Some((opcode, status)),
+        _ => None,
+    }
 }
 
 /// An engine, and its background work.

@@ -56,7 +56,7 @@ impl<'a> Relay<'a> {
             nodes: [source, replica],
             producer: Driven::new(producer),
             consumer: Driven::new(
-                Consumer::new(&replica.engine, config.features(features)).unwrap(),
+                Consumer::for_controller(&replica.engine, config.features(features)).unwrap(),
             ),
             down: Lane::default(),
             up: Lane::default(),

@@ -129,7 +129,7 @@ impl<'a> Source<'a> {
     pub fn new(node: &'a Node, config: ConsumerConfig) -> Self {
         let mut source = Self {
             node,
-            driven: Driven::new(Consumer::new(&node.engine, config).unwrap()),
+            driven: Driven::new(Consumer::for_controller(&node.engine, config).unwrap()),
             opaque: OPAQUE,
         };
         let open = Open {

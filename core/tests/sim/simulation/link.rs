@@ -232,7 +232,9 @@ impl Link {
             ConsumerEvent::StreamEnded { partition, .. } => {
                 self.streams[usize::from(partition)] = None
             }
-            ConsumerEvent::StreamFailed { partition, cause } => {
+            ConsumerEvent::StreamFailed {
+                partition, cause, ..
+            } => {
                 self.streams[usize::from(partition)] = None;
                 self.tap.on_give_up(partition);
                 match cause {

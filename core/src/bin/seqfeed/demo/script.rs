@@ -1,14 +1,13 @@
 //! What the demo's writers write.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::BufReader;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::State;
-use crate::jsonl::Documents;
+use crate::jsonl::{self, Documents};
 
 /// The demo keeps several copies of its input in memory.
 const MAX_INPUT_MIB: usize = 256;
@@ -41,10 +40,7 @@ pub fn generate() -> Vec<Step> {
 /// Reads the whole file, so that a bad line stops the demo before anything is written.
 pub fn read(path: &Path, key_field: &str) -> Result<Vec<Step>> {
     let read = || {
-        let input: Box<dyn BufRead> = match path.to_str() {
-            Some("-") => Box::new(io::stdin().lock()),
-            _ => Box::new(BufReader::new(File::open(path)?)),
-        };
+        let input = BufReader::new(jsonl::open(path)?.0);
         let (mut steps, mut bytes) = (Vec::new(), 0);
         for document in Documents::new(input, key_field)? {
             let document = document?;

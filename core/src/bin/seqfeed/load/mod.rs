@@ -2,7 +2,6 @@
 
 mod router;
 
-use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,7 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::access::{Access, Node};
 use crate::documents::{Level, collection_id, json_content};
-use crate::jsonl::{Document, Documents};
+use crate::jsonl::{self, Document, Documents};
 use crate::output::{counted, progress_bar, say};
 use router::{Failure, Router};
 
@@ -69,13 +68,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         let bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
         let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
         for (Document { line, key, json }, permit) in items.drain(..).flatten() {
-            let mut write = Write::set(
-                Key {
-                    collection,
-                    bytes: key.into(),
-                },
-                json_content(json),
-            );
+            let mut write = Write::set(Key::new(collection, key), json_content(json));
             write.durability = arguments.durability.map(Requirement::from);
             writes.push(write);
             lines.push(line);
@@ -107,15 +100,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {
-    let (input, length): (Box<dyn Read + Send>, _) = if path == "-" {
-        (Box::new(io::stdin()), None)
-    } else {
-        let file = File::open(path)?;
-        let length = Some(file.metadata()?)
-            .filter(|metadata| metadata.is_file())
-            .map(|metadata| metadata.len());
-        (Box::new(file), length)
-    };
+    let (input, length) = jsonl::open(path)?;
     let bar = progress_bar(
         length,
         length.map_or(

@@ -7,7 +7,7 @@ use anyhow::{Error, Result, anyhow, ensure};
 use seqfeed::net::{Client, ClientConfig, Refusal, Write};
 use seqfeed::{PartitionId, Role, partition_of};
 
-use crate::access::Selection;
+use crate::selection::Selection;
 use crate::status::standing;
 
 /// How long to go on while every write that is left is refused.
@@ -183,7 +183,7 @@ impl Router {
             if share.is_empty() {
                 continue;
             }
-            for partition in self.nodes[node].1.status(&share).await?.partitions {
+            for partition in self.nodes[node].1.status(share).await? {
                 if let Some(source) = partition
                     .source
                     .filter(|_| partition.info.role == Some(Role::Replica))

@@ -181,7 +181,7 @@ impl Committer {
                     .admit(write)?
                     .map(|uuid| (uuid, table.apply(write.edit(cas))))
                 {
-                    Ok((uuid, Ok(Some(seqno)))) => Ok(Written { cas, uuid, seqno }),
+                    Ok((uuid, Ok(Some(seqno)))) => Ok(Written::new(cas, seqno, uuid)),
                     Ok((_, Ok(None))) => Err(Refusal::NotFound),
                     Ok((_, Err(WriteError::TooLarge(_)))) => Err(Refusal::TooLarge),
                     Ok((_, Err(WriteError::Unavailable(cause)))) => Err(cause.into()),
@@ -216,14 +216,7 @@ impl Committer {
                 feed.table_name(write.key.collection)
                     .ok_or(Refusal::UnknownCollection)?;
                 let prepared = prepares.add(partition, write.edit(cas), *requirement)?;
-                Ok((
-                    Written {
-                        cas,
-                        uuid,
-                        seqno: prepared.prepared_seqno(),
-                    },
-                    prepared,
-                ))
+                Ok((Written::new(cas, prepared.prepared_seqno(), uuid), prepared))
             }));
         }
         drop(checks);

@@ -87,7 +87,7 @@ impl Documents for Host {
                 let _ = jobs.send(Job::Sync(reply)).await;
                 answered(answer).await.map_err(|_| Refusal::Ambiguous)?;
             }
-            Ok(Written { seqno, ..written })
+            Ok(Written::new(written.cas, seqno, written.uuid))
         })
     }
 }

@@ -123,7 +123,7 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
             .set(gauge(count));
     }
     let lags = family(
-        "stream_lag",
+        "stream_lag_seqnos",
         "Seqnos that a stream has yet to be sent.",
         &["connection", "name", "partition"],
     )?;
@@ -133,7 +133,8 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
             printable(&stream.name),
             stream.partition.to_string(),
         ];
-        lags.with_label_values(&labels).set(gauge(stream.lag));
+        lags.with_label_values(&labels)
+            .set(gauge(stream.lag_seqnos));
     }
     let waiting = family(
         "source_waiting_partitions",
@@ -151,7 +152,7 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
             .set(gauge(source.replicas.len() - source.streaming.len()));
         dialled
             .with_label_values(&[&source.address])
-            .inc_by(source.connections);
+            .inc_by(source.connections_made);
     }
     TextEncoder::new().encode_to_string(&registry.gather())
 }

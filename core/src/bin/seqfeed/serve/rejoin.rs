@@ -11,6 +11,7 @@ use seqfeed::{Engine, PartitionId, PartitionInfo, Role, Seqno};
 
 use super::settings::Settings;
 use crate::output::{ranges, warn};
+use crate::selection::check_partition_count;
 
 const ASK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -43,19 +44,21 @@ async fn ask(
     config: &ClientConfig,
     settings: &Settings,
     partitions: &[PartitionId],
-) -> Result<Vec<PartitionInfo>, Error> {
+) -> Result<Vec<PartitionInfo>> {
     let mut client = Client::connect(source, config).await?;
-    let (here, there) = (settings.partitions, client.partition_count());
-    if here != there {
-        return Err(Error::PartitionCount { here, there });
-    }
-    Ok(client
-        .status(partitions)
-        .await?
-        .partitions
+    check_partition_count(settings.partitions, &client)?;
+    let partitions = client.status(partitions.to_vec()).await?;
+    Ok(partitions
         .into_iter()
         .map(|partition| partition.info)
         .collect())
+}
+
+/// Whether the source has only failed to answer. Any other failure is a mistake in the options.
+fn is_silence(cause: &anyhow::Error) -> bool {
+    cause
+        .downcast_ref::<Error>()
+        .is_some_and(|cause| !matches!(cause, Error::Address(_)))
 }
 
 /// Enters `source` in the settings, and returns the partitions to make replicas once they are saved.
@@ -110,7 +113,7 @@ pub async fn plan(
                 warn(&problem);
             }
         }
-        Err(cause @ (Error::Address(_) | Error::PartitionCount { .. })) if is_new => bail!(cause),
+        Err(cause) if is_new && !is_silence(&cause) => return Err(cause),
         Err(_) if is_new && is_unused => demoted = ids,
         Err(cause) if is_new => bail!(
             "this node has active partitions, and cannot ask whether {source} has taken their place: {cause}"

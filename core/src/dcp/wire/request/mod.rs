@@ -3,11 +3,12 @@
 mod encode;
 mod parse;
 
-use super::codes::{Opcode, StreamEndReason, VbucketState};
+use super::codes::{Opcode, StreamEndReason};
 use super::document::{DeletionVersion, Document, Resolution};
 use super::flags::StreamFlags;
 use super::marker::Marker;
 use super::setup::{Control, Open, StreamRequest};
+use super::state::VbucketState;
 use super::system_event::SystemEvent;
 use crate::change::{DurabilityLevel, Seqno};
 

@@ -1,29 +1,27 @@
 //! `seqfeed tail`: a node's changes, as JSON Lines.
 
-use std::fs::{self, File};
+mod lines;
+mod position_file;
+
 use std::io::{self, BufWriter, StdoutLock, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD as BASE64;
+use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
 use seqfeed::net::RemoteSubscription;
-use seqfeed::{Batch, CollectionChange, EndReason, Event, Op, PartitionId, Positions, Request};
-use serde::Serialize;
+use seqfeed::{EndReason, Event, Positions, Request};
 use tokio::time::Instant;
 
-use crate::access::{Access, Node, Selection};
-use crate::output::json_line;
+use crate::access::{Access, Node};
+use crate::selection::Selection;
 use crate::signals;
 
 /// While changes keep coming, the position is saved this often.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a reader that has stopped reading can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
-const MAX_POSITION_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,48 +40,6 @@ pub struct Arguments {
     selection: Selection,
     #[command(flatten)]
     access: Access,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Bytes<'a> {
-    Text(&'a str),
-    Binary { base64: String },
-}
-
-impl<'a> Bytes<'a> {
-    fn new(bytes: &'a [u8]) -> Self {
-        str::from_utf8(bytes).map_or_else(
-            |_| Self::Binary {
-                base64: BASE64.encode(bytes),
-            },
-            Self::Text,
-        )
-    }
-}
-
-#[derive(Serialize)]
-struct Line<'a> {
-    partition: PartitionId,
-    seqno: u64,
-    op: &'static str,
-    key: Option<Bytes<'a>>,
-    value: Option<Bytes<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    collection: Option<u32>,
-}
-
-impl Line<'_> {
-    fn notice(partition: PartitionId, seqno: u64, op: &'static str) -> Self {
-        Self {
-            partition,
-            seqno,
-            op,
-            key: None,
-            value: None,
-            collection: None,
-        }
-    }
 }
 
 enum Ending {
@@ -106,7 +62,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let saved = arguments
         .position
         .as_deref()
-        .map(read_positions)
+        .map(position_file::read)
         .transpose()?
         .flatten();
     let mut request = match &saved {
@@ -187,52 +143,16 @@ impl Tail {
     }
 
     fn print(&mut self, event: Event) -> Result<()> {
-        // Lines that have been printed cannot be taken back, so the only place to go is the start.
-        let start_over = |partition| Line::notice(partition, 0, "rollback");
         match event {
-            Event::Batch(batch) => self.print_batch(&batch)?,
+            Event::Batch(batch) => lines::print_batch(&batch, &mut self.out)?,
             Event::Rollback(rollback) => {
-                json_line(&start_over(rollback.partition()), &mut self.out)?;
+                lines::print_rollback(rollback.partition(), &mut self.out)?;
                 self.feed.resume(rollback.start_over())?;
             }
             Event::End(end) if end.reason() == EndReason::Deleted => {
-                json_line(&start_over(end.partition()), &mut self.out)?
+                lines::print_rollback(end.partition(), &mut self.out)?
             }
             _ => {}
-        }
-        Ok(())
-    }
-
-    fn print_batch(&mut self, batch: &Batch) -> io::Result<()> {
-        let partition = batch.partition();
-        for change in batch {
-            let op = change.op();
-            let line = Line {
-                partition,
-                seqno: change.seqno().0,
-                op: match op {
-                    Op::Put => "put",
-                    Op::Expire => "expire",
-                    _ => "delete",
-                },
-                key: Some(Bytes::new(change.key())),
-                value: (!op.is_tombstone() || !change.value().is_empty())
-                    .then(|| Bytes::new(change.value())),
-                collection: Some(change.metadata().collection).filter(|&id| id != 0),
-            };
-            json_line(&line, &mut self.out)?;
-        }
-        for change in batch.collection_changes() {
-            if let CollectionChange::Dropped { id } = change {
-                let line = Line::notice(partition, batch.position().seqno().0, "drop_collection");
-                json_line(
-                    &Line {
-                        collection: Some(id),
-                        ..line
-                    },
-                    &mut self.out,
-                )?;
-            }
         }
         Ok(())
     }
@@ -248,7 +168,7 @@ impl Tail {
             .positions()
             .into_iter()
             .for_each(|position| self.saved.set(position));
-        let written = replace(path, &self.saved.to_bytes());
+        let written = position_file::replace(path, &self.saved);
         written.map_err(|cause| anyhow!("cannot save the position in {}: {cause}", path.display()))
     }
 }
@@ -257,38 +177,11 @@ impl Tail {
 fn sync_output() -> io::Result<()> {
     #[cfg(unix)]
     {
-        let output = File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
+        let output =
+            std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
         if output.metadata()?.is_file() {
             output.sync_data()?;
         }
     }
     Ok(())
-}
-
-/// After a crash the file is the old one or the new. The old one only repeats some lines.
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    file.write_all(bytes)?;
-    file.as_file().sync_data()?;
-    Ok(file.persist(path).map(drop)?)
-}
-
-fn read_positions(path: &Path) -> Result<Option<Positions>> {
-    let read = || {
-        let metadata = match fs::metadata(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            metadata => metadata?,
-        };
-        ensure!(
-            metadata.is_file() && metadata.len() <= MAX_POSITION_BYTES,
-            "it is not a position file"
-        );
-        // An empty one is what `mktemp` and `touch` leave. We never do.
-        if metadata.len() == 0 {
-            return Ok(None);
-        }
-        Ok(Some(Positions::from_bytes(&fs::read(path)?)?))
-    };
-    read().with_context(|| format!("cannot resume from {}", path.display()))
 }

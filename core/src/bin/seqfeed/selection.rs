@@ -1,0 +1,59 @@
+//! Which of a node's partitions a command is about.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, bail, ensure};
+use seqfeed::PartitionId;
+use seqfeed::net::{Client, PartitionStatus};
+
+#[derive(clap::Args, Default)]
+pub struct Selection {
+    /// Only these partitions, such as 7 or 0-511,600 [default: all]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = parse_range)]
+    partition: Vec<RangeInclusive<PartitionId>>,
+}
+
+fn parse_range(text: &str) -> Result<RangeInclusive<PartitionId>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first
+        .trim()
+        .parse()
+        .ok()
+        .zip(last.trim().parse().ok())
+        .map(|(first, last)| first..=last);
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or("give a number, or a rising range such as 0-511")
+}
+
+impl Selection {
+    /// `None` for all.
+    pub fn chosen(&self) -> Option<BTreeSet<PartitionId>> {
+        (!self.partition.is_empty()).then(|| self.partition.iter().cloned().flatten().collect())
+    }
+
+    /// In order, and each once.
+    pub fn among(&self, client: &Client) -> Result<Vec<PartitionId>> {
+        let count = client.partition_count();
+        let chosen = self.chosen().unwrap_or_else(|| (0..count).collect());
+        if let Some(unknown) = chosen.range(count..).next() {
+            bail!("there is no partition {unknown}: the node has {count}, numbered from 0");
+        }
+        Ok(chosen.into_iter().collect())
+    }
+
+    pub async fn status(&self, client: &mut Client) -> Result<Vec<PartitionStatus>> {
+        Ok(client.status(self.among(client)?).await?)
+    }
+}
+
+/// Whether a number means the same partition on a node that has `here` of them, and on `source`.
+pub fn check_partition_count(here: u16, source: &Client) -> Result<()> {
+    let there = source.partition_count();
+    ensure!(
+        here == there,
+        "the node has {here} partitions, and its source has {there}"
+    );
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! A node's options.
+
+use std::path::PathBuf;
+
+use seqfeed::MAX_PARTITIONS;
+use tracing::level_filters::LevelFilter;
+
+use crate::access::Access;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The folder for this node's data, which is created if need be
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+    /// Where to listen. Any address but loopback needs --user
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:11210")]
+    pub listen: String,
+    /// Where to serve /metrics and /health, which need no login [default: a free port on loopback]
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<String>,
+    /// How many partitions new data has [default: as many as --replica-of has, or else 1024]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PARTITIONS)))]
+    pub partitions: Option<u16>,
+    /// Be a replica of this node
+    #[arg(long, value_name = "ADDR")]
+    pub replica_of: Option<String>,
+    /// This node's name in topologies [default: as before, or at first the address it listens on]
+    #[arg(long, value_parser = parse_name)]
+    pub name: Option<String>,
+    /// Have a collection with this name too. Can be given more than once
+    #[arg(long, value_name = "NAME", value_parser = parse_collection)]
+    pub collection: Vec<String>,
+    /// MiB of memory for recent changes. Readers that fall further behind are served from the disk
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(2..=1 << 18))]
+    pub memory_mib: u32,
+    /// How many connections there can be at once
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_connections: u32,
+    /// What to log on standard error: off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "warn")]
+    pub log: LevelFilter,
+    #[command(flatten)]
+    pub access: Access,
+    /// Take only TLS connections, with the certificate chain in this PEM file
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in a PEM file
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+fn parse_name(name: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=250).contains(&name.len()) && name != "-";
+    is_valid
+        .then(|| name.to_owned())
+        .ok_or("a name has 1 to 250 bytes, and is not \"-\"")
+}
+
+/// As Couchbase's clients demand, which also keeps it apart from our own tables.
+fn parse_collection(name: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=251).contains(&name.len())
+        && !name.starts_with(['_', '%'])
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"_-%".contains(&byte));
+    is_valid
+        .then(|| name.to_owned())
+        .ok_or("use 1 to 251 of A-Z, a-z, 0-9, _, - and %, and start with neither _ nor %")
+}

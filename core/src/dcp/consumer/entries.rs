@@ -1,0 +1,85 @@
+//! From one message to the entry that it stands for, with the checks that need no stream.
+
+use crate::change::{Edit, Entry, FIRST_COLLECTION, Kind, Metadata, Op, Seqno};
+use crate::dcp::error::require;
+use crate::dcp::features::Features;
+use crate::dcp::wire::{
+    Datatype, Document, MAX_INFLATED_BYTES, ManifestChange, Status, SystemEvent, value_parts,
+};
+use crate::ledger::MAX_COLLECTION_NAME_BYTES;
+
+pub(super) fn advance(seqno: Seqno) -> Entry<'static> {
+    Entry::about(Kind::Advance, seqno, 0, &[])
+}
+
+#[inline]
+pub(super) fn document_entry<'a>(
+    document: Document<'a>,
+    op: Op,
+    kind: Kind,
+    features: Features,
+    scratch: &mut Vec<u8>,
+) -> Result<Entry<'a>, Status> {
+    let Document {
+        cas,
+        revision,
+        flags,
+        expiry,
+        collection,
+        datatype,
+        ..
+    } = document;
+    let metadata = Metadata {
+        collection,
+        cas,
+        revision,
+        flags,
+        expiry,
+        datatype: datatype.bits(),
+    };
+    let edit = Edit::new(op, document.key, document.value).with_metadata(metadata);
+    edit.check_size().map_err(|_| Status::E2BIG)?;
+    if datatype.intersects(Datatype::SNAPPY | Datatype::XATTR) {
+        require(
+            features.snappy || !datatype.contains(Datatype::SNAPPY),
+            Status::EINVAL,
+        )?;
+        require(
+            features.xattrs || !datatype.contains(Datatype::XATTR),
+            Status::EINVAL,
+        )?;
+        value_parts(datatype, document.value, MAX_INFLATED_BYTES, scratch)
+            .map_err(|error| error.status())?;
+    }
+    Ok(Entry::new(edit.at(document.seqno), kind))
+}
+
+pub(super) fn event_entry<'a>(
+    &SystemEvent { seqno, change }: &SystemEvent<'a>,
+) -> Result<Entry<'a>, Status> {
+    let (kind, collection, name) = match change {
+        ManifestChange::BeginCollection {
+            manifest_uid,
+            collection,
+            name,
+            ..
+        } => {
+            let is_a_name = (1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())
+                && str::from_utf8(name).is_ok();
+            require(is_a_name, Status::EINVAL)?;
+            (Kind::Created(manifest_uid), collection, name)
+        }
+        ManifestChange::EndCollection {
+            manifest_uid,
+            collection,
+            ..
+        } => (Kind::Dropped(manifest_uid), collection, &[][..]),
+        // There are no scopes here, and a scope's collections have events of their own.
+        ManifestChange::CreateScope { .. } | ManifestChange::DropScope { .. } => {
+            return Ok(advance(seqno));
+        }
+        ManifestChange::Raw(_) => return Err(Status::NOT_SUPPORTED),
+    };
+    require(collection >= FIRST_COLLECTION, Status::EINVAL)?;
+    Ok(Entry::about(kind, seqno, collection, name))
+}

@@ -1,0 +1,82 @@
+//! What a consumer tells its host.
+
+use crate::change::{PartitionId, Seqno};
+use crate::dcp::wire::{Opcode, Status, StreamEndReason};
+use crate::partition::Role;
+use crate::store::StoreError;
+
+/// Something that has happened to one of a [`Consumer`](super::Consumer)'s streams.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum ConsumerEvent {
+    /// The producer has accepted it, and the replica has saved the producer's failover log.
+    #[non_exhaustive]
+    StreamStarted {
+        /// The partition.
+        partition: PartitionId,
+    },
+    /// The replica has what the producer lacks, so it goes back, and then asks again.
+    #[non_exhaustive]
+    RollingBack {
+        /// The partition.
+        partition: PartitionId,
+        /// The highest seqno that it may keep.
+        bound: Seqno,
+    },
+    /// A takeover has given the partition this role, durably.
+    #[non_exhaustive]
+    RoleChanged {
+        /// The partition.
+        partition: PartitionId,
+        /// Pending, or active.
+        role: Role,
+    },
+    /// The producer has ended it, and the store has every whole snapshot from before that.
+    #[non_exhaustive]
+    StreamEnded {
+        /// The partition.
+        partition: PartitionId,
+        /// The reason that the producer gave.
+        reason: StreamEndReason,
+    },
+    /// It applies no more. Add it again once the cause has passed.
+    #[non_exhaustive]
+    StreamFailed {
+        /// The partition.
+        partition: PartitionId,
+        /// Why.
+        cause: StreamFailure,
+    },
+}
+
+/// Why a consumer's stream could not start, or go on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StreamFailure {
+    /// The partition is not a replica, or has been given a role, deleted or recovered meanwhile.
+    #[error("the partition is not a replica, or has changed under its stream")]
+    NotAReplica,
+    /// This consumer, or another, has a live stream for the partition.
+    #[error("the partition has a stream already; close that first")]
+    HasAStream,
+    /// The consumer is [for a controller](super::Consumer::for_controller), which has not opened it.
+    #[error(
+        "the consumer has not been opened; wait for its controller, or use `Consumer::connect`"
+    )]
+    NotOpen,
+    /// The producer refused it, or the consumer is too busy. After `ETMPFAIL`, try again later.
+    #[error("the stream was refused with {0:?}")]
+    Refused(Status),
+    /// The consumer had to refuse one of the producer's messages.
+    #[error("{opcode:?} from the producer was refused with {status:?}")]
+    #[non_exhaustive]
+    BadMessage {
+        /// The message.
+        opcode: Opcode,
+        /// The answer to it.
+        status: Status,
+    },
+    /// The replica's store failed.
+    #[error(transparent)]
+    Store(StoreError),
+}

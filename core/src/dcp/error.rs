@@ -1,0 +1,55 @@
+//! Why an end of a connection cannot be made, or cannot go on.
+
+use std::time::Duration;
+
+use super::wire::{FrameError, Opcode, Status};
+use crate::subscription::SubscribeError;
+
+/// Why a connection must be closed. A new one can resume from where this one got to.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Disconnect {
+    /// The bytes are not frames.
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    /// The peer sent a message that this end never takes.
+    #[error("the peer sent {0:?}, which is not for this end of a connection")]
+    Unexpected(Opcode),
+    /// The peer broke this rule.
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(&'static str),
+    /// The peer refused a message that the connection cannot do without.
+    #[error("the peer answered {opcode:?} with {status:?}")]
+    #[non_exhaustive]
+    Refused {
+        /// What it refused.
+        opcode: Opcode,
+        /// How.
+        status: Status,
+    },
+    /// Nothing has arrived for this long, with noops on.
+    #[error("the peer has sent nothing for {0:?}")]
+    Silent(Duration),
+    /// The peer goes on asking, and does not take the answers.
+    #[error("the peer is not reading its replies")]
+    NotReading,
+    /// The engine has been closed.
+    #[error("the engine is closed")]
+    EngineClosed,
+}
+
+/// A producer, a consumer, or something that drives one could not be made.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SetupError {
+    /// The engine is closed, or has too many subscriptions. A producer counts as one.
+    #[error(transparent)]
+    Subscribe(#[from] SubscribeError),
+    /// A setting is out of range, as this says.
+    #[error("{0}")]
+    Config(&'static str),
+}
+
+pub(crate) fn require<E>(condition: bool, otherwise: E) -> Result<(), E> {
+    condition.then_some(()).ok_or(otherwise)
+}

@@ -1,0 +1,17 @@
+//! The name by which a topology knows a node.
+
+use super::error::{SetupError, require};
+use crate::durability::MAX_NODE_NAME_BYTES;
+
+pub(crate) fn check_node_name(name: &str) -> Result<(), SetupError> {
+    require(
+        (1..=MAX_NODE_NAME_BYTES).contains(&name.len()),
+        SetupError::Config("a node's name must have 1 to 250 bytes"),
+    )
+}
+
+/// A name that a peer has given.
+pub(super) fn node_name(name: &[u8]) -> Option<String> {
+    let name = str::from_utf8(name).ok()?;
+    check_node_name(name).ok().map(|()| name.to_owned())
+}

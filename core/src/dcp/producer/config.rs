@@ -1,0 +1,45 @@
+//! What a host decides for its producer.
+
+use std::time::Duration;
+
+use crate::dcp::features::Features;
+use crate::dcp::link::DEFAULT_IDLE_TIMEOUT;
+
+/// How to make a [`Producer`](super::Producer). The peer chooses the rest, with its open and its
+/// controls. No method blocks.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ProducerConfig {
+    pub(super) features: Features,
+    pub(super) idle_timeout: Duration,
+}
+
+impl Default for ProducerConfig {
+    fn default() -> Self {
+        Self {
+            features: Features::default(),
+            idle_timeout: DEFAULT_IDLE_TIMEOUT,
+        }
+    }
+}
+
+impl ProducerConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What the peer has agreed to. Everything by default.
+    pub fn features(self, features: Features) -> Self {
+        Self { features, ..self }
+    }
+
+    /// With noops on, how long the peer may be silent: 360 s by default, and never less than two
+    /// noop intervals.
+    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self {
+            idle_timeout,
+            ..self
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The list of every partition's seqno, which any connection may ask for.
+
+use super::wire::{Opcode, Response, ResponseBody, Status, VbucketSeqno, VbucketState};
+use crate::partition::{PartitionTable, Role};
+
+/// Appends the reply to `out`. Seqnos are not kept by collection.
+pub(crate) fn reply_all_seqnos(
+    table: &PartitionTable,
+    opaque: u32,
+    state: Option<VbucketState>,
+    collection: Option<u32>,
+    out: &mut Vec<u8>,
+) {
+    let wanted = |role: Role| state.map_or(role != Role::Dead, |state| state == role.into());
+    let seqnos = Vec::from_iter((0..table.count()).filter_map(|vbucket| {
+        let (epoch, seqno) = table.within_epoch(vbucket, |_, head| head.high());
+        epoch
+            .role()
+            .is_some_and(wanted)
+            .then_some(VbucketSeqno { vbucket, seqno })
+    }));
+    let reply = |status| Response::empty(Opcode::GET_ALL_SEQNOS, status, opaque);
+    let reply = match collection {
+        Some(_) => reply(Status::NOT_SUPPORTED),
+        None => Response {
+            body: ResponseBody::AllSeqnos(seqnos[..].into()),
+            ..reply(Status::SUCCESS)
+        },
+    };
+    let encoded = reply.encode(out);
+    debug_assert!(encoded.is_ok(), "the list is short");
+}

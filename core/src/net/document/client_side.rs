@@ -1,0 +1,104 @@
+//! Documents on the wire, as a client writes the requests and reads the replies.
+
+use super::refusal::Refusal;
+use super::values::{Condition, Content, Document, Key, Write, Written};
+use crate::change::{Seqno, partition_of};
+use crate::dcp::wire::{EncodeError, Frame, FrameInfo, Opcode};
+use crate::durability::Requirement;
+use crate::history::envelope::Fields;
+use crate::net::error::{Error, malformed};
+
+pub(crate) fn encode_get(
+    key: &Key,
+    partitions: u16,
+    opaque: u32,
+    out: &mut Vec<u8>,
+) -> Result<(), Refusal> {
+    let base = Frame::request(Opcode::GET, partition_of(&key.bytes, partitions), opaque);
+    encode_for(key, base, out)
+}
+
+fn encode_for(key: &Key, frame: Frame<'_>, out: &mut Vec<u8>) -> Result<(), Refusal> {
+    match (Frame {
+        key: &key.bytes,
+        ..frame
+    })
+    .encode_in(key.collection, out)
+    {
+        Ok(_) => Ok(()),
+        Err(EncodeError::ReservedCollection(_)) => Err(Refusal::UnknownCollection),
+        Err(_) => Err(Refusal::TooLarge),
+    }
+}
+
+/// After a refusal, `out` is unchanged.
+pub(crate) fn encode_write(
+    write: &Write,
+    partitions: u16,
+    opaque: u32,
+    out: &mut Vec<u8>,
+) -> Result<(), Refusal> {
+    let (opcode, cas) = match (&write.content, write.condition) {
+        // On the wire, both of these would be writes with no condition.
+        (_, Condition::Cas(0)) | (None, Condition::Absent) => {
+            return Err(Refusal::Failed(
+                "the write's condition can never hold".to_owned(),
+            ));
+        }
+        (None, Condition::Cas(cas)) => (Opcode::DELETE, cas),
+        (None, _) => (Opcode::DELETE, 0),
+        (Some(_), Condition::Always) => (Opcode::SET, 0),
+        (Some(_), Condition::Absent) => (Opcode::ADD, 0),
+        (Some(_), Condition::Present) => (Opcode::REPLACE, 0),
+        (Some(_), Condition::Cas(cas)) => (Opcode::REPLACE, cas),
+    };
+    let framing = write
+        .durability
+        .map_or(Vec::new(), |Requirement { level, timeout }| {
+            let millis = timeout.map(|timeout| timeout.as_millis().clamp(1, 0xfffe) as u16);
+            let nibbles = (FrameInfo::DURABILITY as u8) << 4 | millis.map_or(1, |_| 3);
+            Vec::from_iter(
+                [nibbles, level as u8]
+                    .into_iter()
+                    .chain(millis.into_iter().flat_map(u16::to_be_bytes)),
+            )
+        });
+    let partition = partition_of(&write.key.bytes, partitions);
+    let base = Frame {
+        cas,
+        framing: &framing,
+        ..Frame::request(opcode, partition, opaque)
+    };
+    let Some(content) = &write.content else {
+        return encode_for(&write.key, base, out);
+    };
+    let extras = [content.flags.to_be_bytes(), [0; 4]];
+    encode_for(
+        &write.key,
+        Frame {
+            datatype: content.datatype(),
+            extras: extras.as_flattened(),
+            value: &content.value,
+            ..base
+        },
+        out,
+    )
+}
+
+pub(crate) fn parse_document(reply: &Frame<'_>) -> Result<Document, Error> {
+    let flags = Fields(reply.extras).u32().map_err(malformed)?;
+    Ok(Document {
+        content: Content::of(reply, flags).map_err(|_| Error::protocol("it sent bad Snappy"))?,
+        cas: reply.cas,
+    })
+}
+
+pub(crate) fn parse_written(reply: &Frame<'_>) -> Result<Written, Error> {
+    let mut token = Fields(reply.extras);
+    let mut field = || token.u64().map_err(malformed);
+    Ok(Written {
+        cas: reply.cas,
+        uuid: field()?,
+        seqno: Seqno(field()?),
+    })
+}

@@ -1,0 +1,190 @@
+//! Documents on the wire, as a server reads the requests and writes the replies.
+
+use std::time::Duration;
+
+use super::values::{Condition, Content, Document, Key, Write, Written};
+use crate::change::{DurabilityLevel, MAX_KEY_BYTES, MAX_VALUE_BYTES, partition_of};
+use crate::dcp::require;
+use crate::dcp::wire::{Datatype, EncodeError, Frame, FrameInfo, Invalid, Kind, Opcode, Status};
+use crate::durability::Requirement;
+use crate::net::hello::{self, Agreed};
+
+pub(crate) fn is_for_a_document(opcode: Opcode) -> bool {
+    [
+        Opcode::GET,
+        Opcode::SET,
+        Opcode::ADD,
+        Opcode::REPLACE,
+        Opcode::DELETE,
+    ]
+    .contains(&opcode)
+}
+
+fn parse_key(frame: &Frame<'_>, agreed: Agreed, partitions: u16) -> Result<Key, Invalid> {
+    let (collection, bytes) = frame.split_key(agreed.has(hello::COLLECTIONS))?;
+    require(!bytes.is_empty(), Invalid::einval("the key is empty"))?;
+    require(
+        bytes.len() <= MAX_KEY_BYTES,
+        Invalid::new(Status::E2BIG, "the key is too long"),
+    )?;
+    let expected = Kind::Request {
+        vbucket: partition_of(bytes, partitions),
+    };
+    require(
+        frame.kind == expected,
+        Invalid::new(Status::NOT_MY_VBUCKET, "the key belongs to another vbucket"),
+    )?;
+    Ok(Key {
+        collection,
+        bytes: bytes.to_vec(),
+    })
+}
+
+/// Requests are answered in order anyway, so a barrier asks for nothing.
+pub(crate) fn parse_durability(frame: &Frame<'_>) -> Result<Option<Requirement>, Invalid> {
+    let mut requirement = None;
+    for info in frame.infos() {
+        let FrameInfo { id, data } = info?;
+        let (level, timeout) = match (id, data) {
+            (FrameInfo::BARRIER, []) => continue,
+            (FrameInfo::DURABILITY, &[level]) => (level, None),
+            (FrameInfo::DURABILITY, &[level, high, low]) => {
+                (level, Some(u16::from_be_bytes([high, low])))
+            }
+            (FrameInfo::BARRIER | FrameInfo::DURABILITY, _) => {
+                return Err(Invalid::einval("a framing info has the wrong length"));
+            }
+            _ => {
+                return Err(Invalid::new(
+                    Status::UNKNOWN_FRAME_INFO,
+                    "a framing info is not supported",
+                ));
+            }
+        };
+        require(
+            !matches!(timeout, Some(0 | u16::MAX)),
+            Invalid::einval("the timeout is reserved"),
+        )?;
+        let level = DurabilityLevel::from_code(level.into()).ok_or(Invalid::new(
+            Status::DURABILITY_INVALID_LEVEL,
+            "there is no such durability level",
+        ))?;
+        let timeout = timeout.map(|millis| Duration::from_millis(millis.into()));
+        requirement = Some(timeout.map_or(level.into(), |_| Requirement::new(level, timeout)));
+    }
+    Ok(requirement)
+}
+
+fn require_only_a_key(frame: &Frame<'_>) -> Result<(), Invalid> {
+    let is_bare = frame.extras.is_empty() && frame.value.is_empty();
+    require(is_bare, Invalid::einval("the request takes only a key"))
+}
+
+pub(crate) fn parse_get(
+    frame: &Frame<'_>,
+    agreed: Agreed,
+    partitions: u16,
+) -> Result<Key, Invalid> {
+    require_only_a_key(frame)?;
+    require(
+        parse_durability(frame)?.is_none(),
+        Invalid::einval("a read has no durability"),
+    )?;
+    parse_key(frame, agreed, partitions)
+}
+
+pub(crate) fn parse_write(
+    frame: &Frame<'_>,
+    agreed: Agreed,
+    partitions: u16,
+) -> Result<Write, Invalid> {
+    let condition = match (frame.opcode, frame.cas) {
+        (Opcode::SET, 0) => Condition::Always,
+        (Opcode::ADD, 0) => Condition::Absent,
+        (Opcode::ADD, _) => return Err(Invalid::einval("an add takes no CAS")),
+        (_, 0) => Condition::Present,
+        (_, cas) => Condition::Cas(cas),
+    };
+    Ok(Write {
+        durability: parse_durability(frame)?,
+        content: match frame.opcode {
+            Opcode::DELETE => require_only_a_key(frame).map(|()| None)?,
+            _ => Some(parse_content(frame, agreed)?),
+        },
+        key: parse_key(frame, agreed, partitions)?,
+        condition,
+    })
+}
+
+fn parse_content(frame: &Frame<'_>, agreed: Agreed) -> Result<Content, Invalid> {
+    let (&[flags, expiry], []) = frame.extras.as_chunks() else {
+        return Err(Invalid::einval("the extras must be flags and an expiry"));
+    };
+    require(
+        expiry == [0; 4],
+        Invalid::new(Status::NOT_SUPPORTED, "documents cannot expire"),
+    )?;
+    let has = |bit| frame.datatype.contains(bit);
+    require(
+        !has(Datatype::XATTR),
+        Invalid::new(
+            Status::NOT_SUPPORTED,
+            "extended attributes cannot be written",
+        ),
+    )?;
+    let is_agreed = Datatype::all().contains(frame.datatype)
+        && (!has(Datatype::JSON) || agreed.has(hello::JSON))
+        && (!has(Datatype::SNAPPY) || agreed.has(hello::SNAPPY));
+    require(is_agreed, Invalid::einval("the datatype was not agreed"))?;
+    require(
+        has(Datatype::SNAPPY) || frame.value.len() <= MAX_VALUE_BYTES,
+        Invalid::new(Status::E2BIG, "the value is too long"),
+    )?;
+    Content::of(frame, u32::from_be_bytes(flags)).map_err(|cause| {
+        Invalid::new(
+            cause.status(),
+            "the value is not valid Snappy, or is too long",
+        )
+    })
+}
+
+/// `base` is an empty reply to the request.
+pub(crate) fn reply_document(
+    base: Frame<'_>,
+    Document { content, cas }: &Document,
+    agreed: Agreed,
+    out: &mut Vec<u8>,
+) -> Result<usize, EncodeError> {
+    let datatype = match agreed.has(hello::JSON) {
+        true => content.datatype(),
+        false => Datatype::empty(),
+    };
+    Frame {
+        cas: *cas,
+        datatype,
+        extras: &content.flags.to_be_bytes(),
+        value: &content.value,
+        ..base
+    }
+    .encode(out)
+}
+
+pub(crate) fn reply_written(
+    base: Frame<'_>,
+    written: &Written,
+    agreed: Agreed,
+    out: &mut Vec<u8>,
+) -> Result<usize, EncodeError> {
+    let token = [written.uuid, written.seqno.0].map(u64::to_be_bytes);
+    let extras = if agreed.has(hello::MUTATION_TOKENS) {
+        token.as_flattened()
+    } else {
+        &[]
+    };
+    Frame {
+        cas: written.cas,
+        extras,
+        ..base
+    }
+    .encode(out)
+}

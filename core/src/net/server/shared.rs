@@ -1,0 +1,33 @@
+//! What all of a server's connections have in common.
+
+use std::collections::BTreeMap;
+
+use tokio::sync::watch;
+
+use super::cluster::Map;
+use super::config::ServerConfig;
+use super::counters::Counters;
+use super::feed::Reader;
+use crate::net::login::Account;
+use crate::partition::PartitionTable;
+use crate::stream::Sources;
+use crate::sync::{Arc, Mutex};
+
+pub(super) struct Shared {
+    pub(super) sources: Arc<Sources>,
+    /// Its credentials have been made into `account`.
+    pub(super) config: ServerConfig,
+    pub(super) account: Option<Arc<Account>>,
+    pub(super) counters: Counters,
+    /// By the number of their connection.
+    pub(super) readers: Mutex<BTreeMap<u64, Reader>>,
+    pub(super) map: Mutex<Map>,
+    /// Each connection that may have requests to finish holds a receiver.
+    pub(super) is_stopping: watch::Sender<bool>,
+}
+
+impl Shared {
+    pub(super) fn table(&self) -> &Arc<PartitionTable> {
+        &self.sources.table
+    }
+}

@@ -1,0 +1,155 @@
+//! A server's status, and its JSON on the wire. A reader passes over fields that it does not know.
+
+use serde::{Deserialize, Serialize};
+
+use super::control::{Chains, Named, chains_of, topology_of};
+use crate::change::{PartitionId, Seqno};
+use crate::history::Branch;
+use crate::partition::PartitionInfo;
+use crate::store::BoxError;
+
+/// One partition of a server.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PartitionStatus {
+    /// Its number.
+    pub id: PartitionId,
+    /// Its role, seqnos and topology.
+    pub info: PartitionInfo,
+    /// The address that it follows, while it is a replica.
+    pub source: Option<String>,
+    /// Whether it has a live stream from there.
+    pub is_streaming: bool,
+    /// The stream of each connection that reads it.
+    pub readers: Vec<StreamStats>,
+}
+
+/// One partition's stream to one peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StreamStats {
+    /// The number of its connection.
+    pub connection: u64,
+    /// The name that the peer gave. A follower gives its node's.
+    pub name: String,
+    /// The partition.
+    pub partition: PartitionId,
+    /// How far it has been sent.
+    pub sent_seqno: Seqno,
+    /// How many seqnos the partition has above that.
+    pub lag_seqnos: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct NodeJson {
+    pub(super) name: String,
+    pub(super) partition_count: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct PartitionJson {
+    id: PartitionId,
+    role: Option<Named>,
+    unconfirmed: bool,
+    failover_log: Vec<(u64, u64)>,
+    high_seqno: u64,
+    durable_seqno: u64,
+    high_prepared_seqno: u64,
+    open_prepares: usize,
+    consistent: bool,
+    behind_itself: bool,
+    topology: Chains,
+    moving_to: Option<String>,
+    collections: Vec<(u32, String)>,
+    source: Option<String>,
+    is_streaming: bool,
+    readers: Vec<ReaderJson>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ReaderJson {
+    connection: u64,
+    name: String,
+    sent_seqno: u64,
+    lag_seqnos: u64,
+}
+
+impl From<PartitionStatus> for PartitionJson {
+    fn from(
+        PartitionStatus {
+            id,
+            info,
+            source,
+            is_streaming,
+            readers,
+        }: PartitionStatus,
+    ) -> Self {
+        let reader = |stream: StreamStats| ReaderJson {
+            connection: stream.connection,
+            name: stream.name,
+            sent_seqno: stream.sent_seqno.0,
+            lag_seqnos: stream.lag_seqnos,
+        };
+        Self {
+            id,
+            role: info.role.map(Named),
+            unconfirmed: info.unconfirmed,
+            failover_log: Vec::from_iter(
+                info.failover_log
+                    .iter()
+                    .map(|branch| (branch.uuid, branch.start.0)),
+            ),
+            high_seqno: info.high_seqno.0,
+            durable_seqno: info.durable_seqno.0,
+            high_prepared_seqno: info.high_prepared_seqno.0,
+            open_prepares: info.open_prepares,
+            consistent: info.consistent,
+            behind_itself: info.behind_itself,
+            topology: chains_of(info.topology.as_ref()),
+            moving_to: info.moving_to,
+            collections: info.collections,
+            source,
+            is_streaming,
+            readers: readers.into_iter().map(reader).collect(),
+        }
+    }
+}
+
+impl TryFrom<PartitionJson> for PartitionStatus {
+    type Error = BoxError;
+
+    fn try_from(json: PartitionJson) -> Result<Self, BoxError> {
+        let branch = |(uuid, start)| Branch {
+            uuid,
+            start: Seqno(start),
+        };
+        let reader = |reader: ReaderJson| StreamStats {
+            connection: reader.connection,
+            name: reader.name,
+            partition: json.id,
+            sent_seqno: Seqno(reader.sent_seqno),
+            lag_seqnos: reader.lag_seqnos,
+        };
+        let info = PartitionInfo {
+            role: json.role.map(|Named(role)| role),
+            unconfirmed: json.unconfirmed,
+            failover_log: json.failover_log.into_iter().map(branch).collect(),
+            high_seqno: Seqno(json.high_seqno),
+            durable_seqno: Seqno(json.durable_seqno),
+            high_prepared_seqno: Seqno(json.high_prepared_seqno),
+            open_prepares: json.open_prepares,
+            consistent: json.consistent,
+            behind_itself: json.behind_itself,
+            topology: topology_of(&json.topology)?,
+            moving_to: json.moving_to,
+            collections: json.collections,
+        };
+        Ok(Self {
+            id: json.id,
+            info,
+            source: json.source,
+            is_streaming: json.is_streaming,
+            readers: json.readers.into_iter().map(reader).collect(),
+        })
+    }
+}

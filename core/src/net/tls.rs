@@ -1,0 +1,109 @@
+//! The settings of TLS, for either end. They keep rustls's types out of our signatures.
+
+use std::fmt;
+
+use tokio_rustls::rustls::crypto::CryptoProvider;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{self, RootCertStore};
+
+use super::error::Error;
+use crate::sync::Arc;
+
+/// Which servers a client trusts. No method blocks.
+///
+/// For more, such as a client certificate, make it [from](From) a `ClientConfig` of rustls 0.23.
+#[derive(Clone)]
+pub struct ClientTls(pub(super) Arc<rustls::ClientConfig>);
+
+impl ClientTls {
+    /// TLS 1.2 and 1.3, trusting only the certificates in `trusted`.
+    ///
+    /// # Errors
+    ///
+    /// If it has no certificate, or one that is malformed.
+    pub fn from_pem(trusted: &[u8]) -> Result<Self, Error> {
+        let mut roots = RootCertStore::empty();
+        for certificate in certificates(trusted)? {
+            roots.add(certificate).map_err(unusable)?;
+        }
+        let builder = rustls::ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(unusable)?;
+        Ok(builder
+            .with_root_certificates(roots)
+            .with_no_client_auth()
+            .into())
+    }
+}
+
+/// How a server proves who it is. No method blocks.
+///
+/// For more, such as client certificates, make it [from](From) a `ServerConfig` of rustls 0.23.
+#[derive(Clone)]
+pub struct ServerTls(pub(super) Arc<rustls::ServerConfig>);
+
+impl ServerTls {
+    /// TLS 1.2 and 1.3, with a chain of certificates that starts with the server's own, and the
+    /// private key of that one.
+    ///
+    /// # Errors
+    ///
+    /// If either is missing or malformed, or they do not belong together.
+    pub fn from_pem(chain: &[u8], private_key: &[u8]) -> Result<Self, Error> {
+        // The parser's own error can quote a line of the key.
+        let key = PrivateKeyDer::from_pem_slice(private_key)
+            .map_err(|_| Error::Tls("there is no valid PEM private key".to_owned()))?;
+        let builder = rustls::ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(unusable)?;
+        let config = builder
+            .with_no_client_auth()
+            .with_single_cert(certificates(chain)?, key);
+        config.map(Self::from).map_err(unusable)
+    }
+}
+
+impl From<rustls::ClientConfig> for ClientTls {
+    fn from(config: rustls::ClientConfig) -> Self {
+        Self(Arc::new(config))
+    }
+}
+
+impl From<rustls::ServerConfig> for ServerTls {
+    fn from(config: rustls::ServerConfig) -> Self {
+        Self(Arc::new(config))
+    }
+}
+
+impl fmt::Debug for ClientTls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientTls").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ServerTls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerTls").finish_non_exhaustive()
+    }
+}
+
+/// ring has no post-quantum key exchange, but builds in seconds, and SCRAM uses it already.
+#[allow(deprecated)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// The parser's error is left out here too, since a key may be in the same file.
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let problem = match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
+        Ok(all) if all.is_empty() => "there is no PEM certificate",
+        Ok(all) => return Ok(all),
+        Err(_) => "the certificates are not valid PEM",
+    };
+    Err(Error::Tls(problem.to_owned()))
+}
+
+fn unusable(cause: rustls::Error) -> Error {
+    Error::Tls(format!("a certificate or its key cannot be used: {cause}"))
+}
