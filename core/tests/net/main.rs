@@ -6,6 +6,7 @@ mod raw;
 mod support;
 
 mod following;
+mod formats;
 mod limits;
 mod login;
 mod moving;

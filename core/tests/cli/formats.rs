@@ -1,0 +1,162 @@
+//! What the command stores: a node's folder, and the position of `tail`.
+//!
+//! Each folder in `fixtures` was written by the first release with that format, and never changes.
+//! For a new format, raise `FORMAT`, and run this once:
+//!
+//! ```sh
+//! cargo test --features cli --test cli -- --ignored write_the_fixture
+//! ```
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use redb::{CompactionMode, Database, TableDefinition};
+use serde_json::json;
+
+use crate::support::*;
+
+const FORMAT: u32 = 1;
+const DATA: &str = "data/seqfeed.redb";
+/// In Snappy's frame format.
+const PACKED_DATA: &str = "seqfeed.redb.sz";
+
+fn fixture(format: u32) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/fixtures/format-{format}"))
+}
+
+/// A node that has the fixture's files, and has not been started.
+fn unpacked(format: u32) -> Node {
+    let (node, fixture) = (Node::new(), fixture(format));
+    fs::create_dir(node.path("data")).unwrap();
+    let mut packed = snap::read::FrameDecoder::new(File::open(fixture.join(PACKED_DATA)).unwrap());
+    io::copy(&mut packed, &mut File::create(node.path(DATA)).unwrap()).unwrap();
+    fs::copy(fixture.join("position"), node.path("position")).unwrap();
+    node
+}
+
+fn tail_command(node: &Node, position: &str) -> std::process::Output {
+    let file = node.path(position);
+    with_input(
+        &["tail", &node.address, "--to-now", "--position", text(&file)],
+        b"",
+    )
+}
+
+/// Partitions come in no particular order.
+fn tail(node: &Node, position: &str) -> String {
+    let printed = printed(tail_command(node, position));
+    let mut lines = Vec::from_iter(printed.lines());
+    lines.sort_unstable();
+    lines.join("\n")
+}
+
+/// All that the node holds, as the command prints it once the node has been started again.
+fn contents(node: &mut Node) -> String {
+    node.start(&[]);
+    let mut status = format!(
+        "name {}\n",
+        json_lines(&ok(&["status", &node.address, "--json"]))[0]["name"]
+    );
+    for field in ["role", "high_seqno", "high_prepared_seqno", "topology"] {
+        status += &format!("{field} {}\n", json!(node.each(field)));
+    }
+    ok(&["confirm", &node.address]);
+    let (all, rest) = (tail(node, "new"), tail(node, "position"));
+    let mut documents = String::new();
+    for line in json_lines(&all).iter().filter(|line| line["op"] == "put") {
+        let key = line["key"].as_str().unwrap();
+        let collection = line.get("collection").map_or("_default", |_| "orders");
+        let get = ["get", &node.address, key, "--collection", collection];
+        let cas = ok(&[&get[..], &["--cas"]].concat());
+        documents += &format!("{collection} {key} {} {cas}", json!(ok(&get)));
+    }
+    format!("{status}\n{all}\n\nAfter the position:\n{rest}\n\n{documents}")
+}
+
+#[test]
+#[ignore = "it writes a fixture"]
+fn write_the_fixture() {
+    let mut a = Node::with(&["--name", "a", "--partitions", "2", "--collection", "orders"]);
+    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
+    ok(&["topology", &a.address, "a", "b"]);
+    for key in ["kept", "replaced", "deleted", "café"] {
+        a.put(key, "first");
+    }
+    tail(&a, "position");
+    ok(&["move", &a.address, &b.address]);
+    b.put("replaced", "{\"n\":2}");
+    ok(&["delete", &b.address, "deleted"]);
+    ok(&["put", &b.address, "durable", "", "--durability", "majority"]);
+    ok(&[
+        "put",
+        &b.address,
+        "kept",
+        "elsewhere",
+        "--collection",
+        "orders",
+    ]);
+    a.stop();
+    b.stop();
+
+    let folder = fixture(FORMAT);
+    fs::create_dir_all(folder.parent().unwrap()).unwrap();
+    fs::create_dir(&folder).expect("a fixture is written only once");
+    Database::open(b.path(DATA))
+        .unwrap()
+        .compact(CompactionMode::default())
+        .unwrap();
+    let mut packed =
+        snap::write::FrameEncoder::new(File::create(folder.join(PACKED_DATA)).unwrap());
+    io::copy(&mut File::open(b.path(DATA)).unwrap(), &mut packed).unwrap();
+    packed.into_inner().unwrap();
+    fs::copy(a.path("position"), folder.join("position")).unwrap();
+    fs::write(folder.join("contents.txt"), contents(&mut unpacked(FORMAT))).unwrap();
+}
+
+#[test]
+fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
+    for format in 1..=FORMAT {
+        let mut node = unpacked(format);
+        let expected = fs::read_to_string(fixture(format).join("contents.txt")).unwrap();
+        assert_eq!(contents(&mut node), expected);
+        node.put("new", "v");
+        assert_eq!(json_lines(&tail(&node, "position"))[0]["key"], "new");
+        node.stop();
+    }
+}
+
+#[test]
+fn a_folder_of_a_newer_format_is_refused_untouched() {
+    let node = unpacked(FORMAT);
+    let database = Database::open(node.path(DATA)).unwrap();
+    let txn = database.begin_write().unwrap();
+    txn.open_table(TableDefinition::<(), (u32, &str)>::new("serve.settings"))
+        .unwrap()
+        .insert((), (FORMAT + 1, "anything"))
+        .unwrap();
+    txn.commit().unwrap();
+    drop(database);
+    let before = fs::read(node.path(DATA)).unwrap();
+
+    let refused = complaint(Running::start(&mut node.serve_command(&[])).finish());
+    assert!(refused.contains("upgrade seqfeed"), "{refused}");
+    assert!(fs::read(node.path(DATA)).unwrap() == before);
+    assert_eq!(fs::read_dir(node.path("data")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_position_of_a_newer_format_is_refused_untouched() {
+    let node = Node::single();
+    node.put("k", "v");
+    // Every format has a kind, a version, its fields and a checksum.
+    let mut newer = fs::read(fixture(FORMAT).join("position")).unwrap();
+    newer.truncate(newer.len() - 4);
+    newer[1] += 1;
+    newer.extend(crc32fast::hash(&newer).to_be_bytes());
+    fs::write(node.path("position"), &newer).unwrap();
+
+    let output = tail_command(&node, "position");
+    assert!(output.stdout.is_empty() && complaint(output).contains("upgrade seqfeed"));
+    assert_eq!(fs::read(node.path("position")).unwrap(), newer);
+}
