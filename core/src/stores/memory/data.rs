@@ -1,0 +1,137 @@
+//! One partition at one moment.
+
+use std::ops::Bound;
+
+use rpds::RedBlackTreeMapSync as Map;
+
+use crate::change::{Change, CollectionChange, Edit, Metadata, Op, Seqno};
+use crate::store::{BoxError, Chunk, Scanned, Update, View};
+use crate::sync::Arc;
+
+/// A collection and a key.
+type Key = (u32, Arc<[u8]>);
+
+struct Version {
+    op: Op,
+    key: Arc<[u8]>,
+    value: Box<[u8]>,
+    metadata: Metadata,
+}
+
+impl Version {
+    fn at(&self, seqno: Seqno) -> Change<'_> {
+        let edit = Edit::new(self.op, &self.key, &self.value);
+        edit.with_metadata(self.metadata).at(seqno)
+    }
+}
+
+/// The maps are persistent, so a view is a copy that costs nothing and holds up no writer.
+#[derive(Clone, Default)]
+pub(super) struct Data {
+    by_seqno: Map<Seqno, Version>,
+    by_key: Map<Key, Seqno>,
+    records: Map<u64, Vec<u8>>,
+    high: Seqno,
+    purged: Seqno,
+}
+
+impl Data {
+    pub(super) fn apply(&mut self, change: Change<'_>) {
+        let key: Key = (change.metadata().collection, change.key().into());
+        if let Some(superseded) = self.by_key.get(&key) {
+            self.by_seqno.remove_mut(superseded);
+        }
+        let version = Version {
+            op: change.op(),
+            key: Arc::clone(&key.1),
+            value: change.value().into(),
+            metadata: change.metadata(),
+        };
+        self.by_seqno.insert_mut(change.seqno(), version);
+        self.by_key.insert_mut(key, change.seqno());
+        self.high = change.seqno();
+    }
+
+    pub(super) fn update(&mut self, update: &Update<'_>) {
+        update.changes.iter().for_each(|&change| self.apply(change));
+        for change in &update.collections {
+            if let &CollectionChange::Dropped { id } = change {
+                let keys = self.by_key.clone();
+                for (key, seqno) in keys
+                    .range((id, Arc::default())..)
+                    .take_while(|(key, _)| key.0 == id)
+                {
+                    self.by_key.remove_mut(key);
+                    self.by_seqno.remove_mut(seqno);
+                }
+            }
+        }
+        for (key, record) in &update.records {
+            match record {
+                Some(record) => self.records.insert_mut(*key, record.clone()),
+                None => _ = self.records.remove_mut(key),
+            }
+        }
+        self.high = update.high_seqno;
+    }
+
+    /// Returns the purge seqno.
+    pub(super) fn purge(&mut self, through: Seqno) -> Seqno {
+        for (seqno, version) in self.by_seqno.clone().range(..=through) {
+            if version.op.is_tombstone() {
+                let key = (version.metadata.collection, Arc::clone(&version.key));
+                self.by_key.remove_mut(&key);
+                self.by_seqno.remove_mut(seqno);
+                self.purged = self.purged.max(*seqno);
+            }
+        }
+        self.purged
+    }
+
+    /// The value of `key` in the default collection.
+    pub(super) fn get(&self, key: &[u8]) -> Option<&[u8]> {
+        let change = self.put_at(self.by_key.get(&(0, key.into()))?)?;
+        Some(change.value())
+    }
+
+    /// The newest change of each key that has a value, in key order.
+    pub(super) fn live(&self) -> impl Iterator<Item = Change<'_>> {
+        self.by_key.values().filter_map(|seqno| self.put_at(seqno))
+    }
+
+    fn put_at(&self, seqno: &Seqno) -> Option<Change<'_>> {
+        let version = self.by_seqno.get(seqno)?;
+        (!version.op.is_tombstone()).then(|| version.at(*seqno))
+    }
+}
+
+impl View for Data {
+    fn high_seqno(&self) -> Seqno {
+        self.high
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.purged
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        for (&seqno, version) in self
+            .by_seqno
+            .range((Bound::Excluded(after), Bound::Unbounded))
+        {
+            if chunk.is_full() {
+                return Ok(Scanned::Part);
+            }
+            chunk.push(version.at(seqno));
+        }
+        Ok(Scanned::All)
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        Ok(self
+            .records
+            .iter()
+            .map(|(&key, record)| (key, record.clone()))
+            .collect())
+    }
+}

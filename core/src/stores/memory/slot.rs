@@ -1,0 +1,69 @@
+//! One partition, with the earlier moments that it can go back to.
+
+use std::collections::VecDeque;
+
+use super::data::Data;
+use crate::change::{Change, Seqno};
+use crate::partition::Durability;
+use crate::store::{Update, View};
+
+/// How many of the engine's last consistent updates a replica can go back to without being emptied.
+const REWIND_POINTS: usize = 16;
+
+#[derive(Clone, Default)]
+pub(super) struct Slot {
+    pub(super) data: Data,
+    /// The data as of the last sync, if it has changed since.
+    synced: Option<Data>,
+    /// Newest first.
+    rewind_points: VecDeque<Data>,
+    pub(super) state: Option<Vec<u8>>,
+}
+
+impl Slot {
+    pub(super) fn commit(&mut self, changes: &[Change<'_>], durability: Durability) {
+        let data = match durability {
+            Durability::Synced => {
+                self.sync();
+                &mut self.data
+            }
+            Durability::Buffered => self.buffered(),
+        };
+        changes.iter().for_each(|&change| data.apply(change));
+    }
+
+    pub(super) fn update(&mut self, update: &Update<'_>) {
+        self.buffered().update(update);
+        if update.consistent {
+            self.rewind_points.push_front(self.data.clone());
+            self.rewind_points.truncate(REWIND_POINTS);
+        }
+    }
+
+    pub(super) fn rewind(&mut self, bound: Seqno) {
+        (self.rewind_points).retain(|point| point.high_seqno() <= bound);
+        *self.buffered() = self.rewind_points.front().cloned().unwrap_or_default();
+    }
+
+    pub(super) fn sync(&mut self) {
+        self.synced = None;
+    }
+
+    pub(super) fn lose_unsynced(&mut self) {
+        if let Some(synced) = self.synced.take() {
+            self.data = synced;
+            self.rewind_points.clear();
+        }
+    }
+
+    /// The saved state stays.
+    pub(super) fn clear(&mut self) {
+        (self.data, self.synced, self.rewind_points) = Default::default();
+    }
+
+    /// The data, to be changed in a way that a crash would undo.
+    fn buffered(&mut self) -> &mut Data {
+        self.synced.get_or_insert_with(|| self.data.clone());
+        &mut self.data
+    }
+}
