@@ -60,7 +60,8 @@ fn a_database_has_one_feed_with_one_partition_count() {
         error,
         AttachError::PartitionCount {
             stored: 2,
-            configured: 3
+            configured: 3,
+            ..
         }
     ));
     let _first = FjallFeed::attach(db.clone(), options(2)).unwrap();
@@ -84,7 +85,8 @@ fn a_newer_format_is_refused_untouched() {
         error,
         AttachError::NewerFormat {
             found: 2,
-            supported: 1
+            supported: 1,
+            ..
         }
     ));
 }

@@ -16,7 +16,7 @@ fn a_dropped_table_is_deleted_and_comes_back_under_a_new_id() {
     put(&feed, &numbered(0..5, b"user"), Synced);
     assert!(matches!(
         feed.drop_table(USERS),
-        Err(TableError::Default(_))
+        Err(TableError::DefaultCollection(_))
     ));
     feed.drop_table(ORDERS).unwrap();
     assert!(!feed.database().keyspace_exists(ORDERS));

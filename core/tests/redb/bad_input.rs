@@ -164,7 +164,10 @@ fn a_second_feed_on_one_database_is_refused() {
 #[test]
 fn another_partition_count_is_refused() {
     let error = refusal(&used_file(), options(2));
-    let AttachError::PartitionCount { stored, configured } = error else {
+    let AttachError::PartitionCount {
+        stored, configured, ..
+    } = error
+    else {
         panic!("unexpected {error:?}");
     };
     assert_eq!((stored, configured), (1, 2));

@@ -83,7 +83,7 @@ fn a_table_that_cannot_be_added_or_dropped_is_refused() {
     assert!(matches!(
         refused,
         [
-            TableError::Default(_),
+            TableError::DefaultCollection(_),
             TableError::Write(WriteError::NotFed(_)),
             TableError::ReservedName(_),
             TableError::Collection(CollectionError::Name),

@@ -27,17 +27,25 @@ macro_rules! declare_errors {
             /// The database is shared, and another feed is attached to it.
             #[error("the database has a feed already; share that one, or close it first")]
             AlreadyAttached,
-            /// A later version of this crate wrote the file.
-            #[error("the feed has format {found}, and this version of seqfeed reads up to {supported}")]
+            /// A later release wrote the feed's records. Nothing has been written.
+            #[error(
+                "the feed has format {found}, and this release reads up to {supported}; \
+                 upgrade seqfeed"
+            )]
+            #[non_exhaustive]
             NewerFormat {
                 /// The file's format.
                 found: u32,
-                /// The newest that this version reads.
+                /// The newest that this release reads.
                 supported: u32,
             },
             /// The count is fixed when a feed is first attached, because it decides where each key
             /// goes.
-            #[error("the feed has {stored} partitions, but the engine was given {configured}")]
+            #[error(
+                "the feed has {stored} partitions, but the engine was given {configured}; \
+                 the count cannot change, so give it {stored}"
+            )]
+            #[non_exhaustive]
             PartitionCount {
                 /// The count in the file.
                 stored: u16,
@@ -49,7 +57,10 @@ macro_rules! declare_errors {
             Table(#[from] TableError),
             /// [`verify`](super::Options::verify) found a write around the feed, and cannot adopt
             /// the tables afresh, because this partition is not active.
-            #[error("the tables were written to around the feed, and partition {0} is not active")]
+            #[error(
+                "the tables were written to around the feed, and partition {0} is not active; \
+                 restore a backup, or fill an empty database from the active copy"
+            )]
             Diverged(PartitionId),
             /// The database failed, or the feed's records are damaged.
             #[error(transparent)]
@@ -84,11 +95,15 @@ macro_rules! declare_errors {
         #[non_exhaustive]
         pub enum TableError {
             /// Its name starts with `seqfeed.`.
-            #[error("the table name {0:?} is reserved for the feed's own records")]
+            #[error("the table name {0:?} is reserved; take one that does not start with `seqfeed.`")]
             ReservedName(String),
             $($table)*
             /// A row that was to be adopted is over a size limit.
-            #[error("key \"{}\" of table {table:?} cannot be adopted: {cause}", shown(key))]
+            #[error(
+                "key \"{}\" of table {table:?} cannot be adopted: {cause}; shorten or remove the row",
+                shown(key)
+            )]
+            #[non_exhaustive]
             RowTooLarge {
                 /// The table's name.
                 table: String,
@@ -100,6 +115,7 @@ macro_rules! declare_errors {
             /// A row that was to be adopted is in a partition that is not active, or no partition
             /// is.
             #[error("table {table:?} cannot be added or dropped here: {cause}")]
+            #[non_exhaustive]
             NotActive {
                 /// The table's name.
                 table: String,
@@ -107,8 +123,8 @@ macro_rules! declare_errors {
                 cause: Unavailable,
             },
             /// The first table cannot be dropped.
-            #[error("table {0:?} is the default collection, which cannot be dropped")]
-            Default(String),
+            #[error("table {0:?} is the default collection, which cannot be dropped; remove its rows")]
+            DefaultCollection(String),
             /// The engine could not announce the change.
             #[error(transparent)]
             Collection(#[from] CollectionError),
@@ -151,7 +167,7 @@ macro_rules! declare_errors {
             }
 
             fn undroppable(table: &str) -> Self {
-                Self::Default(table.to_owned())
+                Self::DefaultCollection(table.to_owned())
             }
 
             fn is_held_up(&self) -> bool {
@@ -185,10 +201,10 @@ macro_rules! declare_errors {
             NotFed(String),
             /// The table is to be fed, but has no collection until a partition is active or a
             /// source announces it.
-            #[error("table {0:?} has no collection yet, because no active partition has announced it")]
+            #[error("table {0:?} has no collection yet; make a partition active, or follow a source")]
             Unannounced(String),
             /// The table is fed, or is one of the feed's own, so it cannot be opened as unfed.
-            #[error("table {0:?} belongs to the feed, and a plain write to it would go unseen")]
+            #[error("table {0:?} belongs to the feed; write to a fed table through `open_table`")]
             Fed(String),
             /// The key has a synchronous write open, or its partition has no seqno left. The
             /// transaction is as it was.
@@ -200,7 +216,7 @@ macro_rules! declare_errors {
             File(#[from] FileError),
             /// An earlier failure left the transaction half done. None of it is, or can be,
             /// committed.
-            #[error("the transaction cannot be committed, because an earlier operation in it failed")]
+            #[error("an earlier operation in the transaction failed; abort it, and begin another")]
             Poisoned,
             $($write)*
         }
@@ -227,7 +243,7 @@ macro_rules! declare_errors {
         pub enum FileError {
             $($file)*
             /// The feed's records are not as it wrote them.
-            #[error("the feed's records are damaged: {0}")]
+            #[error("the feed's records are damaged: {0}; {remedy}", remedy = .0.remedy())]
             Damaged(Damage),
         }
 

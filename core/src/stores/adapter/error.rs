@@ -7,6 +7,7 @@ use crate::partition::{CollectionError, Unavailable};
 
 /// How much of a key an error message shows.
 const SHOWN_KEY_BYTES: usize = 64;
+const RENUMBER: &str = "to take a source's ids, delete the partitions here and create them again";
 
 /// An adapter's `TableError`, as far as the code that adds and drops tables needs to know it.
 pub(crate) trait TableFault: From<CollectionError> + fmt::Display {
@@ -30,7 +31,10 @@ pub(crate) trait TableFault: From<CollectionError> + fmt::Display {
 #[non_exhaustive]
 pub enum Conflict {
     /// Its id belongs to another table.
-    #[error("collection {collection} is table {table:?} here, and may not be at its source")]
+    #[error(
+        "collection {collection} is table {table:?} here, and may not be at its source; {RENUMBER}"
+    )]
+    #[non_exhaustive]
     IdTaken {
         /// The collection's id.
         collection: u32,
@@ -38,7 +42,11 @@ pub enum Conflict {
         table: String,
     },
     /// The table of its name is another collection.
-    #[error("collection {collection} cannot be table {table:?}, which is collection {other} here")]
+    #[error(
+        "collection {collection} cannot be table {table:?}, which is collection {other} here; \
+         {RENUMBER}"
+    )]
+    #[non_exhaustive]
     NameTaken {
         /// The collection's id.
         collection: u32,
@@ -48,7 +56,11 @@ pub enum Conflict {
         other: u32,
     },
     /// Its name is reserved, or is that of a table that is not fed.
-    #[error("collection {collection} cannot be table {table:?}, which is reserved or is not fed")]
+    #[error(
+        "collection {collection} cannot be table {table:?}, which is reserved or is not fed; \
+         use another name for one of them"
+    )]
+    #[non_exhaustive]
     NotFed {
         /// The collection's id.
         collection: u32,
@@ -56,7 +68,8 @@ pub enum Conflict {
         table: String,
     },
     /// The feed has 4,096 tables besides the first.
-    #[error("collection {collection} can have no table: the feed has too many")]
+    #[error("collection {collection} can have no table: the feed has too many; drop some")]
+    #[non_exhaustive]
     TooMany {
         /// The collection's id.
         collection: u32,
@@ -90,7 +103,7 @@ pub(crate) fn shown(key: &[u8]) -> String {
     format!("{}{ellipsis}", start.escape_ascii())
 }
 
-/// Which of the feed's records is damaged.
+/// Which of the feed's records is damaged. A later format may keep other records, and name those.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Damage {
@@ -125,6 +138,15 @@ pub enum Damage {
     #[error("a change is malformed, or of an unknown kind or collection")]
     Entry,
     /// A large value, which only the user's table holds, is not the one that was recorded.
-    #[error("table {0:?} was written to around the feed; attach with `verify` to adopt it afresh")]
+    #[error("table {0:?} was written to around the feed")]
     Bypassed(String),
+}
+
+impl Damage {
+    pub(crate) fn remedy(&self) -> &'static str {
+        match self {
+            Self::Bypassed(_) => "attach with `verify` to adopt it afresh",
+            _ => "restore a backup, or replace the records as the adapter's manual says",
+        }
+    }
 }

@@ -17,12 +17,20 @@ pub trait Harness {
     type Store: Store;
 
     /// Makes an empty store. The one before has been dropped.
+    ///
+    /// # Errors
+    ///
+    /// If the store cannot be made.
     fn create(&mut self) -> Result<Self::Store, BoxError>;
 
     /// Commits `changes` as one transaction, as the host would between `begin` and `publish`.
     /// It need not be durable before the next [`Store::sync`].
     ///
     /// There is at least one change. Their seqnos rise from above the high seqno, with gaps.
+    ///
+    /// # Errors
+    ///
+    /// If the commit fails.
     fn commit(
         &mut self,
         store: &Self::Store,
@@ -31,11 +39,19 @@ pub trait Harness {
     ) -> Result<(), BoxError>;
 
     /// Closes `store`, which has been synced, and opens its files again.
+    ///
+    /// # Errors
+    ///
+    /// If the store cannot be closed or opened.
     fn reopen(&mut self, store: Self::Store) -> Result<Self::Store, BoxError>;
 
     /// Opens what a crash would leave of `store`: as little as possible of what was not synced.
     ///
     /// By default this only reopens, and so cannot show a missing sync.
+    ///
+    /// # Errors
+    ///
+    /// If what is left cannot be opened.
     fn crash(&mut self, store: Self::Store) -> Result<Self::Store, BoxError> {
         self.reopen(store)
     }

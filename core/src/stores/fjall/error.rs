@@ -19,6 +19,7 @@ declare_errors! {
             "fjall takes keys of 1 to 65,535 bytes and values under 4 GiB, \
              not {key_bytes} and {value_bytes} bytes"
         )]
+        #[non_exhaustive]
         UnfedRow {
             /// The length of the key.
             key_bytes: usize,

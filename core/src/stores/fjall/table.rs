@@ -13,7 +13,10 @@ use crate::change::{Edit, MAX_KEY_BYTES, Seqno};
 /// lived.
 pub(super) trait Stager {
     /// Makes the change in `table`, in the feed's records and in the engine, or in none of them.
-    fn stage(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError>;
+    fn stage(&self, table: &str, edit: Edit<'_>) -> Result<Seqno, WriteError>;
+
+    /// Whether `edit` would change `table`. If not, it fails wherever a change would have.
+    fn is_change(&self, table: &str, edit: Edit<'_>) -> Result<bool, WriteError>;
 
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Slice>, WriteError>;
 
@@ -37,8 +40,9 @@ impl Table<'_> {
     ///
     /// As [`apply`](Self::apply).
     pub fn insert(&mut self, key: &[u8], value: &[u8]) -> Result<Seqno, WriteError> {
-        let seqno = self.apply(Edit::put(key, value))?;
-        Ok(seqno.expect("a put is always a change"))
+        let mut edit = Edit::put(key, value);
+        edit.metadata.collection = self.collection;
+        self.transaction.stage(&self.name, edit)
     }
 
     /// Deletes `key`, and returns the seqno of the change. If it is absent, there is none.
@@ -60,7 +64,8 @@ impl Table<'_> {
     /// synchronous write open, the transaction is as it was. A failure of fjall poisons it.
     pub fn apply(&mut self, mut edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
         edit.metadata.collection = self.collection;
-        self.transaction.stage(&self.name, edit)
+        let is_change = self.transaction.is_change(&self.name, edit)?;
+        (is_change.then(|| self.transaction.stage(&self.name, edit))).transpose()
     }
 
     /// The value of `key`, as this transaction has left it so far.

@@ -143,6 +143,11 @@ impl<'a> WriteTransaction<'a> {
         FileError::from(error).into()
     }
 
+    fn check_edit(&self, edit: Edit<'_>) -> Result<(), WriteError> {
+        self.check_not_poisoned()?;
+        Ok(edit.check_size()?)
+    }
+
     fn check_not_poisoned(&self) -> Result<(), WriteError> {
         match self.poisoned.get() {
             true => Err(WriteError::Poisoned),
@@ -152,15 +157,18 @@ impl<'a> WriteTransaction<'a> {
 }
 
 impl Stager for WriteTransaction<'_> {
-    fn stage(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
-        self.check_not_poisoned()?;
-        edit.check_size()?;
-        if edit.op.is_tombstone() && self.get(table, edit.key)?.is_none() {
-            return self.leases.borrow_mut().check_writable(edit).map(|()| None);
-        }
+    fn stage(&self, table: &str, edit: Edit<'_>) -> Result<Seqno, WriteError> {
+        self.check_edit(edit)?;
         let rows = self.rows(table)?;
-        let seqno = self.record(edit, |batch, id, change| batch.write(&rows, id, change))?;
-        Ok(Some(seqno))
+        self.record(edit, |batch, id, change| batch.write(&rows, id, change))
+    }
+
+    fn is_change(&self, table: &str, edit: Edit<'_>) -> Result<bool, WriteError> {
+        self.check_edit(edit)?;
+        if !edit.op.is_tombstone() || self.get(table, edit.key)?.is_some() {
+            return Ok(true);
+        }
+        (self.leases.borrow_mut().check_writable(edit)).map(|()| false)
     }
 
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Slice>, WriteError> {

@@ -7,6 +7,7 @@ declare_errors! {
     enum TableError {
         /// It exists, with other types or as a multimap.
         #[error("table {table:?} must have `&[u8]` keys and values: {cause}")]
+        #[non_exhaustive]
         Type {
             /// The table's name.
             table: String,

@@ -5,7 +5,7 @@ use redb::{TableDefinition, TableHandle};
 use crate::engine::Config;
 use crate::stores::adapter::roster::DEFAULT_KEPT_TOMBSTONES;
 
-/// How to [attach](super::RedbFeed::attach) a feed to a database.
+/// How to [attach](super::RedbFeed::attach) a feed to a database. No method blocks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
