@@ -20,4 +20,7 @@ pub(super) mod tables;
 
 pub(super) mod feed;
 
+#[cfg(all(test, feature = "testing"))]
+pub(super) mod harness;
+
 pub(super) use declare_errors::declare_errors;

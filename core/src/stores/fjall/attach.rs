@@ -1,20 +1,17 @@
 //! Checking a database, and making it ready for an engine.
 
-use std::collections::BTreeMap;
-use std::ops::ControlFlow;
-
 use fjall::{Database, Keyspace};
 
 use super::batch::decode_head;
-use super::draft::Draft;
 use super::error::{AttachError, Damage, FileError, TableError};
 use super::files::{Files, existing, unfed_rows};
-use super::layout::{FORMAT, Kind, META, RECORDS, RESETTING_KEY, is_keyspace_name};
+use super::layout::{FORMAT, Kind, META, RECORDS, is_keyspace_name};
 use super::options::Options;
+use super::reset;
 use super::store::{FjallStore, load_states};
 use super::tidy::tidy;
-use super::view::PartitionView;
-use crate::change::{Edit, Seqno};
+use super::verify::tables_agree;
+use crate::change::Edit;
 use crate::stores::adapter::catalog::{CATALOG_KEY, Catalog, FORMAT_KEY, RESERVED_PREFIX};
 use crate::stores::adapter::feed::start_afresh;
 use crate::stores::adapter::roster::Roster;
@@ -41,15 +38,17 @@ pub(super) fn prepare(db: Database, options: &Options) -> Result<Arc<FjallStore>
         // A changed copy is what gets saved.
         (store.lock()).write(|_, catalog| Ok::<_, FileError>(_ = Arc::make_mut(catalog)))?;
     }
-    finish_reset(&store.files).map_err(FileError::from)?;
+    reset::finish(&store.files).map_err(FileError::from)?;
     tidy(&store.files)?;
 
     if options.verify && !tables_agree(&store.files)? {
         for fed in &store.files.listed().catalog.tables {
             check_rows(&store.files.db, &fed.name)?;
         }
-        let reset = || Ok(reset(&store)?);
-        start_afresh(&store, &options.config, AttachError::Diverged, reset)?;
+        start_afresh(&store, &options.config, AttachError::Diverged, || {
+            reset::begin(&store)?;
+            Ok(reset::finish(&store.files).map_err(FileError::from)?)
+        })?;
     }
     Ok(store)
 }
@@ -102,71 +101,12 @@ fn has_feed(db: &Database) -> fjall::Result<bool> {
     Ok(false)
 }
 
-/// Whether the fed tables hold just what a backfill would give.
-///
-/// They do if every recorded value is in its table, and no table has more rows than that.
-fn tables_agree(files: &Files) -> Result<bool, FileError> {
-    let listed = files.listed();
-    // By name, since a table that was dropped and created again may have two ids.
-    let mut recorded = BTreeMap::<String, usize>::new();
-    for partition in 0..listed.catalog.partitions {
-        let view = PartitionView::open(files, partition)?;
-        let walked = view.walk(Seqno::ZERO, |entry| {
-            if !entry.op.is_tombstone() {
-                let (rows, Some(_)) = view.row_of(entry)? else {
-                    return Ok(ControlFlow::Break(()));
-                };
-                *recorded.entry(rows.name().to_owned()).or_default() += 1;
-            }
-            Ok(ControlFlow::Continue(()))
-        })?;
-        if walked.is_break() {
-            return Ok(false);
-        }
-    }
-    for (name, keyspace) in &listed.keyspaces {
-        let rows = files.rows(keyspace.clone());
-        let held = (rows.after(None)).try_fold(0, |count, row| row.map(|_| count + 1))?;
-        let is_adopted = listed.catalog.named(name).all(|fed| fed.is_adopted);
-        if is_adopted && held != recorded.get(name).copied().unwrap_or(0) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
-/// Discards the records.
-fn reset(store: &FjallStore) -> Result<(), FileError> {
-    begin_reset(store)?;
-    Ok(finish_reset(&store.files)?)
-}
-
-/// The mark lets the next attach finish the reset after a crash.
-fn begin_reset(store: &FjallStore) -> Result<(), FileError> {
-    store.lock().write(|batch, catalog| {
-        Arc::make_mut(catalog).forget_rows();
-        (batch.draft).set(&store.files.meta, RESETTING_KEY.as_bytes(), Some(&[]));
-        Ok(())
-    })
-}
-
-fn finish_reset(files: &Files) -> fjall::Result<()> {
-    if !files.meta.contains_key(RESETTING_KEY)? {
-        return Ok(());
-    }
-    // Part of a clear is durable at once, so the mark must be so already.
-    files.sync()?;
-    files.records.clear()?;
-    let mut draft = Draft::new(files);
-    draft.set(&files.meta, RESETTING_KEY.as_bytes(), None);
-    files.commit(draft.into_batch(), None)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::stores::fjall::FjallFeed;
-    use crate::{Config, Event, Request};
+    use crate::stores::fjall::layout::RESETTING_KEY;
+    use crate::{Config, Event, Request, Seqno};
 
     /// The values that `request` gives, or `None` if it must roll back to zero.
     fn values(feed: &FjallFeed, request: Request) -> Option<Vec<Vec<u8>>> {
@@ -198,7 +138,7 @@ mod tests {
             let store = prepare(open(), &options()).unwrap();
             let users = existing(&store.files.db, "users").unwrap().unwrap();
             users.insert("key", "around the feed").unwrap();
-            begin_reset(&store).unwrap();
+            reset::begin(&store).unwrap();
             store.files.sync().unwrap();
             if is_cleared {
                 store.files.records.clear().unwrap();

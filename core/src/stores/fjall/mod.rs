@@ -44,6 +44,9 @@ mod view;
 
 mod store;
 
+mod reset;
+mod verify;
+
 mod attach;
 
 mod table;
