@@ -9,7 +9,7 @@ use crate::support::*;
 #[test]
 fn existing_rows_become_changes_once() {
     let (folder, users, orders) = (
-        Folder::new(),
+        Folder::default(),
         numbered(0..2500, b"u"),
         numbered(0..9, &[1; 4000]),
     );
@@ -34,7 +34,7 @@ fn verify_finds_each_kind_of_write_around_the_feed() {
         |users| users.insert(key(1), "changed"),
         |users| users.remove(key(2)),
     ];
-    let folder = Folder::new();
+    let folder = Folder::default();
     let mut feed = folder.attach(options(1));
     put(&feed, &numbered(0..9, b"v"), Synced);
     put(
@@ -58,7 +58,7 @@ fn verify_finds_each_kind_of_write_around_the_feed() {
 
 #[test]
 fn a_large_value_that_was_replaced_around_the_feed_fails_the_stream() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(1));
     put(&feed, &numbered([0], &[1; 4000]), Synced);
     plain_put(feed.database(), USERS, &numbered([0], &[2; 4000]));
@@ -79,7 +79,7 @@ fn a_large_value_that_was_replaced_around_the_feed_fails_the_stream() {
 
 #[test]
 fn a_replica_adopts_nothing() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(2));
     feed.engine().set_role(1, Role::Replica).unwrap();
     plain_put(feed.database(), NOTES, &numbered(0..20, b"v"));

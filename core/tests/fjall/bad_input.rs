@@ -28,7 +28,7 @@ fn refused_untouched(db: &Database, options: Options) -> AttachError {
 
 #[test]
 fn options_that_do_not_suit_are_refused_before_any_write() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let db = folder.open();
     let error = refused_untouched(&db, Options::new(Config::new().partitions(0)));
     assert!(matches!(error, AttachError::Config(_)));
@@ -53,7 +53,7 @@ fn options_that_do_not_suit_are_refused_before_any_write() {
 
 #[test]
 fn a_database_has_one_feed_with_one_partition_count() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let db = with_a_feed(&folder);
     let error = refused_untouched(&db, options(3));
     assert!(matches!(
@@ -73,7 +73,7 @@ fn a_database_has_one_feed_with_one_partition_count() {
 
 #[test]
 fn a_newer_format_is_refused_untouched() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let db = with_a_feed(&folder);
     let meta = keyspace(&db, "seqfeed.meta");
     meta.insert("format", 2_u32.to_le_bytes()).unwrap();
@@ -93,7 +93,7 @@ fn a_newer_format_is_refused_untouched() {
 
 #[test]
 fn damaged_records_are_named_and_can_be_replaced() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let db = with_a_feed(&folder);
     let damage = || match refused_untouched(&db, options(2)) {
         AttachError::File(FileError::Damaged(damage)) => damage,
@@ -127,7 +127,7 @@ fn damaged_records_are_named_and_can_be_replaced() {
 
 #[test]
 fn a_damaged_change_fails_its_stream() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let db = with_a_feed(&folder);
     let records = keyspace(&db, "seqfeed.records");
     let (key, row) = records.prefix("c").next().unwrap().into_inner().unwrap();

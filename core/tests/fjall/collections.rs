@@ -8,7 +8,7 @@ use crate::support::*;
 
 #[test]
 fn a_dropped_table_is_deleted_and_comes_back_under_a_new_id() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(2).table(ORDERS));
     let mut orders = numbered(0..2500, b"old");
     orders.insert(Vec::new(), b"empty".to_vec());
@@ -58,7 +58,7 @@ fn a_deleted_partition_takes_its_rows_and_no_others() {
 
 #[test]
 fn a_backfill_under_way_reads_on_from_a_deleted_keyspace() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let config = Config::new().memory_budget_bytes(64 << 10);
     let options = seqfeed::stores::fjall::Options::new(config);
     let feed = folder.attach(options.table(USERS).table(ORDERS));
@@ -77,7 +77,7 @@ fn a_backfill_under_way_reads_on_from_a_deleted_keyspace() {
 
 #[test]
 fn a_drop_that_stops_halfway_is_whole_to_readers_and_is_finished_later() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(1).table(ORDERS));
     put(&feed, &numbered(0..5, b"user"), Buffered);
     put_in(&feed, ORDERS, &numbered(0..2500, b"order"), Synced);

@@ -115,7 +115,7 @@ fn a_kill_keeps_whole_transactions_and_every_synced_one() {
     if let Some(db) = childs_database() {
         return write_for_ever(&FjallFeed::attach(db, options()).unwrap());
     }
-    let folder = Folder::new();
+    let folder = Folder::default();
     for count in [IDLE_AFTER_ROUND as usize + 1, 3, 27] {
         let test = "a_kill_keeps_whole_transactions_and_every_synced_one";
         let last = kill_after(count, test, &folder).pop().unwrap();
@@ -159,7 +159,7 @@ fn an_adoption_that_is_killed_goes_on_at_the_next_attach() {
         report("under way");
         await_the_kill();
     }
-    let folder = Folder::new();
+    let folder = Folder::default();
     kill_after(
         1,
         "an_adoption_that_is_killed_goes_on_at_the_next_attach",

@@ -152,7 +152,7 @@ fn a_failed_sync_fences_and_tells_the_readers() {
 
 #[test]
 fn a_failed_commit_fences_until_the_database_is_opened_again() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(1));
     put(&feed, &numbered(0..5, b"kept"), Synced);
     let (_, positions) = read(&feed, Request::from_start());

@@ -2,10 +2,8 @@
 
 #![cfg(feature = "fjall")]
 
-#[path = "../redb/feeds.rs"]
-mod feeds;
-#[path = "../redb/link.rs"]
-mod link;
+#[path = "../adapters/mod.rs"]
+mod adapters;
 mod support;
 
 mod adoption;
@@ -18,4 +16,3 @@ mod group_sync;
 mod model;
 mod replicas;
 mod transactions;
-mod unfinished_adoption;

@@ -1,72 +1,16 @@
 //! A fjall replica, over DCP.
 
 use seqfeed::Durability::Synced;
-use seqfeed::dcp::{ConsumerEvent, StreamFailure};
-use seqfeed::stores::fjall::{Conflict, FjallFeed};
-use seqfeed::{DurabilityLevel, Edit, Seqno, StoreError, Topology, Unavailable};
+use seqfeed::stores::fjall::FjallFeed;
+use seqfeed::{DurabilityLevel, Edit, Seqno, Topology};
 
-use crate::link::Link;
+use crate::adapters::link::Link;
+use crate::adapters::replicas::assert_same_rows;
 use crate::support::*;
-
-fn assert_same_rows(active: &FjallFeed, replica: &FjallFeed, tables: &[&str]) {
-    for table in tables {
-        let rows = plain_rows(active.database(), table);
-        assert!(plain_rows(replica.database(), table) == rows, "{table}");
-    }
-}
-
-/// Runs until the replica's store has failed a stream, and returns its reason.
-fn refusal(active: &impl Feed, replica: &FjallFeed) -> Conflict {
-    let conflict = |event: &ConsumerEvent| match event {
-        ConsumerEvent::StreamFailed {
-            cause: StreamFailure::Store(StoreError::Failed(cause)),
-            ..
-        } => cause.downcast_ref::<Conflict>().cloned(),
-        _ => None,
-    };
-    let mut link = Link::new(active, replica);
-    link.run_until(|link| link.events.iter().find_map(conflict).is_some());
-    link.events.iter().find_map(conflict).unwrap()
-}
-
-#[test]
-fn a_table_that_is_dropped_and_created_again_keeps_only_its_new_rows() {
-    let active = fresh(options(2).table(ORDERS).table(NOTES));
-    let replica = fresh(replica_options(2));
-    for table in [ORDERS, NOTES] {
-        put_in(&active, table, &numbered(0..50, b"old"), Synced);
-    }
-    Link::new(&active, &replica).converge();
-    assert_same_rows(&active, &replica, &[ORDERS, NOTES]);
-
-    active.drop_table(NOTES).unwrap();
-    active.drop_table(ORDERS).unwrap();
-    active.create_table(ORDERS).unwrap();
-    put_in(&active, ORDERS, &numbered(40..60, b"new"), Synced);
-    Link::new(&active, &replica).converge();
-    assert!(!replica.database().keyspace_exists(NOTES));
-    assert_eq!(replica.collection(ORDERS), Some(10));
-    assert_same_rows(&active, &replica, &[ORDERS]);
-}
-
-#[test]
-fn a_rollback_empties_the_replica_and_frees_its_ids() {
-    let (lost, replica) = (fresh(options(1).table(NOTES)), fresh(replica_options(1)));
-    put(&lost, &numbered(0..1500, b"lost"), Synced);
-    put_in(&lost, NOTES, &numbered(0..50, b"lost"), Synced);
-    Link::new(&lost, &replica).converge();
-
-    let active = fresh(options(1).table(ORDERS).table(NOTES));
-    put(&active, &numbered(40..60, b"user"), Synced);
-    put_in(&active, ORDERS, &numbered(0..5, b"order"), Synced);
-    Link::new(&active, &replica).converge();
-    assert_same_rows(&active, &replica, &[USERS, ORDERS, NOTES]);
-    assert_eq!(read_all(&replica).len(), 25);
-}
 
 #[test]
 fn part_of_a_snapshot_shows_as_such_and_resumes_after_a_reopen() {
-    let (source, folder) = (Folder::new(), Folder::new());
+    let (source, folder) = (Folder::default(), Folder::default());
     put(
         &source.attach(options(1)),
         &numbered(0..1000, &[1; 900]),
@@ -111,56 +55,25 @@ fn a_synchronous_write_waits_for_the_replicas_sync() {
     assert_eq!(plain_rows(replica.database(), USERS).len(), 1);
 }
 
-#[test]
-fn a_source_cannot_write_to_an_unfed_keyspace_of_the_replica() {
-    let active = fresh(options(1).table(ORDERS).table(NOTES));
-    let replica = fresh(replica_options(1));
-    put_in(&active, NOTES, &numbered(0..5, b"theirs"), Synced);
-    let private = numbered(0..5, b"private");
-    plain_put(replica.database(), NOTES, &private);
-    let reason = refusal(&active, &replica);
-    assert!(matches!(reason, Conflict::NotFed { .. }), "{reason}");
-    assert_eq!(plain_rows(replica.database(), NOTES), private);
-
-    // The keyspace that the refused update had created is not then taken for the user's.
-    let db = replica.database();
-    db.delete_keyspace(keyspace(db, NOTES)).unwrap();
-    let recovered = replica
-        .engine()
-        .partition(0)
-        .unwrap()
-        .wait_for_recovery(DEADLINE);
-    assert!(matches!(recovered, Err(Unavailable::NotActive { .. })));
-    Link::new(&active, &replica).converge();
-    assert_same_rows(&active, &replica, &[ORDERS, NOTES]);
-}
-
 #[cfg(feature = "memory")]
 #[test]
 fn a_collection_that_is_named_after_its_changes_is_refused_and_keeps_its_rows() {
+    use seqfeed::stores::fjall::Conflict;
     use seqfeed::stores::memory::MemoryStore;
     use seqfeed::{Config, Engine, Metadata};
 
-    struct Bare(Engine);
-
-    impl Feed for Bare {
-        fn engine(&self) -> &Engine {
-            &self.0
-        }
-    }
-
     let (store, replica) = (MemoryStore::new(), fresh(replica_options(1)));
-    let active = Bare(Engine::open(store.clone(), Config::new()).unwrap());
+    let active = Engine::open(store.clone(), Config::new()).unwrap();
     let mut metadata = Metadata::default();
     metadata.collection = 8;
     let edit = Edit::put(b"k", b"v").with_metadata(metadata);
     store
-        .write(&active.0.partition(0).unwrap(), [edit], Synced)
+        .write(&active.partition(0).unwrap(), [edit], Synced)
         .unwrap();
     Link::new(&active, &replica).converge();
 
-    active.0.create_collection(8, ORDERS).unwrap();
-    let reason = refusal(&active, &replica);
+    active.create_collection(8, ORDERS).unwrap();
+    let reason: Conflict = Link::new(&active, &replica).refusal();
     assert!(matches!(reason, Conflict::IdTaken { .. }), "{reason}");
     assert_eq!(plain_rows(replica.database(), "collection-8").len(), 1);
 }
@@ -218,7 +131,7 @@ mod of_redb {
 
     #[test]
     fn a_redb_active_replicates_to_fjall_and_follows_it_after_a_promotion() {
-        let folder = Folder::new();
+        let folder = Folder::default();
         let db = redb::Database::create(folder.0.path().join("active.redb")).unwrap();
         let options = Options::new(Config::new().partitions(4));
         let redb = RedbFeed::attach(db, options.table(table(USERS)).table(table(ORDERS))).unwrap();

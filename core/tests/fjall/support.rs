@@ -1,15 +1,27 @@
 //! Short ways to write to a feed and to read its tables.
 
+use std::ops::Range;
+
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
-use seqfeed::stores::fjall::{FjallFeed, Options, WriteError};
+use seqfeed::stores::fjall::{FjallFeed, Options, Table, WriteError};
 use seqfeed::{Config, Durability, Engine, Role};
 use tempfile::TempDir;
 
-pub use crate::feeds::*;
+pub use seqfeed::stores::fjall as adapter;
+
+pub use crate::adapters::feeds::*;
+
+pub type Attached = FjallFeed;
+pub type Place = Folder;
+pub type Definition = &'static str;
 
 pub const USERS: &str = "users";
 pub const ORDERS: &str = "orders";
 pub const NOTES: &str = "notes";
+
+pub const TABLES_HOLD_THE_EMPTY_KEY: bool = false;
+/// An adoption takes many commits, and one that is cut short keeps those that it has made.
+pub const ROWS_OF_A_CUT_ADOPTION: Range<usize> = 1000..3000;
 
 impl Feed for FjallFeed {
     fn engine(&self) -> &Engine {
@@ -19,11 +31,13 @@ impl Feed for FjallFeed {
 
 pub struct Folder(pub TempDir);
 
-impl Folder {
-    pub fn new() -> Self {
+impl Default for Folder {
+    fn default() -> Self {
         Self(TempDir::new().unwrap())
     }
+}
 
+impl Folder {
     pub fn open(&self) -> Database {
         Database::builder(&self.0).open().unwrap()
     }
@@ -80,6 +94,14 @@ pub fn remove(feed: &FjallFeed, numbers: impl IntoIterator<Item = u32>, durabili
     txn.commit().unwrap();
 }
 
+pub fn value_in(table: &Table<'_>, key: &[u8]) -> Option<Vec<u8>> {
+    table.get(key).unwrap().map(|row| row.to_vec())
+}
+
+pub fn has_table(db: &Database, name: &str) -> bool {
+    db.keyspace_exists(name)
+}
+
 pub fn keyspace(db: &Database, name: &str) -> Keyspace {
     db.keyspace(name, KeyspaceCreateOptions::default).unwrap()
 }
@@ -90,6 +112,10 @@ pub fn plain_put(db: &Database, table: &str, rows: &Rows) {
         batch.insert(&keyspace, key, value);
     }
     batch.commit().unwrap();
+}
+
+pub fn plain_delete(db: &Database, table: &str) {
+    db.delete_keyspace(keyspace(db, table)).unwrap();
 }
 
 pub fn plain_rows(db: &Database, table: &str) -> Rows {

@@ -43,7 +43,7 @@ fn fed_and_unfed_tables_commit_or_abort_together() {
 
 #[test]
 fn a_reader_resumes_after_a_reopen() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(4));
     put(&feed, &numbered(0..30, b"old"), Synced);
     let (_, positions) = read(&feed, Request::from_start());
@@ -80,7 +80,7 @@ fn a_rows_metadata_is_as_of_the_snapshot() {
 
 #[test]
 fn a_snapshot_has_whole_transactions_while_fjall_flushes() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let db = folder.open();
     let tiny = || KeyspaceCreateOptions::default().max_memtable_size(1);
     let users = db.keyspace(USERS, tiny).unwrap();
@@ -103,7 +103,7 @@ fn a_snapshot_has_whole_transactions_while_fjall_flushes() {
 
 #[test]
 fn tombstones_are_purged_once_they_are_too_many_and_durable() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let options = || options(1).keep_tombstones(10);
     let feed = folder.attach(options());
     put(&feed, &numbered(0..50, b"v"), Synced);
@@ -135,7 +135,7 @@ fn a_purge_goes_on_past_one_batch() {
 
 #[test]
 fn an_open_synchronous_write_locks_its_key_and_outlasts_a_reopen() {
-    let folder = Folder::new();
+    let folder = Folder::default();
     let feed = folder.attach(options(1));
     let set_nodes = |feed: &FjallFeed, nodes: &[&str]| {
         let topology = Topology::new(nodes.iter().copied()).unwrap();

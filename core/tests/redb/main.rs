@@ -2,9 +2,9 @@
 
 #![cfg(feature = "redb")]
 
+#[path = "../adapters/mod.rs"]
+mod adapters;
 mod disk;
-mod feeds;
-mod link;
 mod support;
 
 mod adoption;
@@ -19,4 +19,3 @@ mod roles;
 mod space;
 mod sync_writes;
 mod transactions;
-mod unfinished_adoption;

@@ -2,24 +2,13 @@
 
 use redb::{ReadableDatabase, ReadableTableMetadata};
 use seqfeed::Durability::Synced;
-use seqfeed::dcp::{ConsumerEvent, StreamFailure};
-use seqfeed::stores::redb::{Conflict, Options, RedbFeed};
-use seqfeed::{DurabilityLevel, Edit, Op, Request, Role, Seqno, StoreError, Topology};
+use seqfeed::stores::redb::RedbFeed;
+use seqfeed::{DurabilityLevel, Edit, Op, Role, Seqno, Topology};
 
+use crate::adapters::link::Link;
+use crate::adapters::replicas::assert_same_rows;
 use crate::disk::Disk;
-use crate::link::Link;
 use crate::support::*;
-
-fn fresh(options: Options) -> RedbFeed {
-    RedbFeed::attach(Disk::default().open(), options).unwrap()
-}
-
-fn assert_same_rows(active: &RedbFeed, replica: &RedbFeed, tables: &[Definition]) {
-    for &table in tables {
-        let rows = plain_rows(active.database(), table);
-        assert!(plain_rows(replica.database(), table) == rows, "{table}");
-    }
-}
 
 fn is_consistent(feed: &RedbFeed) -> bool {
     let txn = feed.database().begin_read().unwrap();
@@ -29,20 +18,6 @@ fn is_consistent(feed: &RedbFeed) -> bool {
 fn user_count(feed: &RedbFeed) -> u64 {
     let txn = feed.database().begin_read().unwrap();
     txn.open_table(USERS).unwrap().len().unwrap()
-}
-
-/// Runs until the replica's store has failed a stream, and returns its reason.
-fn refusal(active: &RedbFeed, replica: &RedbFeed) -> Conflict {
-    let conflict = |event: &ConsumerEvent| match event {
-        ConsumerEvent::StreamFailed {
-            cause: StreamFailure::Store(StoreError::Failed(cause)),
-            ..
-        } => cause.downcast_ref::<Conflict>().cloned(),
-        _ => None,
-    };
-    let mut link = Link::new(active, replica);
-    link.run_until(|link| link.events.iter().find_map(conflict).is_some());
-    link.events.iter().find_map(conflict).unwrap()
 }
 
 #[test]
@@ -71,43 +46,6 @@ fn a_replica_converges_under_its_sources_ids_and_plain_redb_reads_it() {
     }
     let replica = RedbFeed::attach(db, replica_options(4).verify(true)).unwrap();
     assert!(applied(&read_all(&replica), 8) == plain_rows(active.database(), ORDERS));
-}
-
-#[test]
-fn a_dropped_table_goes_from_the_replica_and_can_come_back() {
-    let active = fresh(options(4).table(ORDERS).table(NOTES));
-    let replica = fresh(replica_options(4));
-    for table in [ORDERS, NOTES] {
-        put_in(&active, table, &numbered(0..50, b"old"), Synced);
-    }
-    Link::new(&active, &replica).converge();
-
-    active.drop_table(NOTES).unwrap();
-    active.drop_table(ORDERS).unwrap();
-    active.create_table(ORDERS).unwrap();
-    put_in(&active, ORDERS, &numbered(40..60, b"new"), Synced);
-    Link::new(&active, &replica).converge();
-    assert!(!has_table(replica.database(), NOTES));
-    assert_eq!(replica.collection("orders"), Some(10));
-    assert_eq!(
-        plain_rows(replica.database(), ORDERS),
-        numbered(40..60, b"new")
-    );
-}
-
-#[test]
-fn a_rollback_empties_the_replica_and_frees_its_ids() {
-    let (lost, replica) = (fresh(options(1).table(NOTES)), fresh(replica_options(1)));
-    put(&lost, &numbered(0..50, b"lost"), Synced);
-    put_in(&lost, NOTES, &numbered(0..50, b"lost"), Synced);
-    Link::new(&lost, &replica).converge();
-
-    let active = fresh(options(1).table(ORDERS).table(NOTES));
-    put(&active, &numbered(40..60, b"user"), Synced);
-    put_in(&active, ORDERS, &numbered(0..5, b"order"), Synced);
-    Link::new(&active, &replica).converge();
-    assert_same_rows(&active, &replica, &[USERS, ORDERS, NOTES]);
-    assert_eq!(read_all(&replica).len(), 25);
 }
 
 #[test]
@@ -168,47 +106,4 @@ fn a_persisted_synchronous_write_survives_the_active_and_a_crash_of_the_replica(
     heir.engine().set_topology(0, alone).unwrap();
     until(|| user_count(&heir) == 1);
     assert_same_rows(&active, &heir, &[USERS]);
-}
-
-#[test]
-fn a_promoted_replica_takes_writes_and_the_old_active_follows_it() {
-    let (old, new) = (fresh(options(4).table(ORDERS)), fresh(replica_options(4)));
-    put_in(&old, ORDERS, &numbered(0..40, b"shared"), Synced);
-    Link::new(&old, &new).converge();
-    put_in(&old, ORDERS, &numbered(100..140, b"lost"), Synced);
-
-    put_in_role(&old, Role::Replica);
-    put_in_role(&new, Role::Active);
-    let (_, positions) = read(&new, Request::from_start());
-    put_in(&new, ORDERS, &numbered(30..50, b"later"), Synced);
-    assert_eq!(new.create_table(NOTES).unwrap(), 9);
-    let (seen, _) = read(&new, positions.into());
-    assert_eq!(applied(&seen, 8), numbered(30..50, b"later"));
-
-    Link::new(&new, &old).converge();
-    assert_same_rows(&new, &old, &[USERS, ORDERS, NOTES]);
-}
-
-#[test]
-fn a_source_cannot_write_to_an_unfed_table_of_the_replica() {
-    let (active, replica) = (fresh(options(1).table(NOTES)), fresh(replica_options(1)));
-    put_in(&active, NOTES, &numbered(0..5, b"theirs"), Synced);
-    let private = numbered(0..5, b"private");
-    plain_put(replica.database(), NOTES, &private);
-    let reason = refusal(&active, &replica);
-    assert!(matches!(reason, Conflict::NotFed { .. }), "{reason}");
-    assert_eq!(plain_rows(replica.database(), NOTES), private);
-}
-
-#[test]
-fn an_id_that_an_active_partition_holds_is_not_taken_for_the_sources() {
-    let (active, mixed) = (
-        fresh(options(1).table(ORDERS)),
-        fresh(options(2).table(NOTES)),
-    );
-    put_in(&active, ORDERS, &numbered(0..20, b"order"), Synced);
-    mixed.engine().set_role(0, Role::Replica).unwrap();
-    let reason = refusal(&active, &mixed);
-    assert!(matches!(reason, Conflict::IdTaken { .. }), "{reason}");
-    assert_eq!(plain_rows(mixed.database(), NOTES), Rows::new());
 }

@@ -1,10 +1,18 @@
 //! Short ways to write to a feed and to read its tables.
 
+use std::ops::Range;
+
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableHandle};
-use seqfeed::stores::redb::{Options, RedbFeed};
+use seqfeed::stores::redb::{Options, RedbFeed, Table};
 use seqfeed::{Config, Durability, Engine, Role};
 
-pub use crate::feeds::*;
+pub use seqfeed::stores::redb as adapter;
+
+pub use crate::adapters::feeds::*;
+use crate::disk::Disk;
+
+pub type Attached = RedbFeed;
+pub type Place = Disk;
 
 pub type Definition = TableDefinition<'static, &'static [u8], &'static [u8]>;
 
@@ -12,10 +20,18 @@ pub const USERS: Definition = TableDefinition::new("users");
 pub const ORDERS: Definition = TableDefinition::new("orders");
 pub const NOTES: Definition = TableDefinition::new("notes");
 
+pub const TABLES_HOLD_THE_EMPTY_KEY: bool = true;
+/// An adoption is one commit, so of one that is cut short there is only the write that stopped it.
+pub const ROWS_OF_A_CUT_ADOPTION: Range<usize> = 1..2;
+
 impl Feed for RedbFeed {
     fn engine(&self) -> &Engine {
         self.engine()
     }
+}
+
+pub fn fresh(options: Options) -> RedbFeed {
+    RedbFeed::attach(Disk::default().open(), options).unwrap()
 }
 
 pub fn options(partitions: u16) -> Options {
@@ -52,6 +68,10 @@ pub fn remove(feed: &RedbFeed, numbers: impl IntoIterator<Item = u32>, durabilit
     txn.commit().unwrap();
 }
 
+pub fn value_in(table: &Table<'_>, key: &[u8]) -> Option<Vec<u8>> {
+    table.get(key).unwrap().map(|row| row.value().to_vec())
+}
+
 pub fn plain_write(db: &Database, work: impl FnOnce(&redb::WriteTransaction)) {
     let txn = db.begin_write().unwrap();
     work(&txn);
@@ -65,6 +85,10 @@ pub fn plain_put(db: &Database, table: Definition, rows: &Rows) {
             table.insert(&**key, &**value).unwrap();
         }
     });
+}
+
+pub fn plain_delete(db: &Database, table: Definition) {
+    plain_write(db, |txn| assert!(txn.delete_table(table).unwrap()));
 }
 
 pub fn plain_rows(db: &Database, table: Definition) -> Rows {

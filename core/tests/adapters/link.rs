@@ -1,33 +1,48 @@
 //! A DCP connection between two feeds, driven by the test's own thread.
 
+use std::error::Error;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
+use seqfeed::StoreError;
+use seqfeed::dcp::{
+    Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig, StreamFailure,
+};
 
-use crate::feeds::{Feed, until};
+use super::feeds::{Feed, until};
 
 pub struct Link<'a> {
     feeds: [&'a dyn Feed; 2],
     producer: Producer,
-    consumer: Consumer,
+    pub consumer: Consumer,
+    partitions: Vec<u16>,
     /// How many more bytes may reach the consumer. The rest are lost.
     pub allowance: usize,
-    pub events: Vec<ConsumerEvent>,
+    events: Vec<ConsumerEvent>,
 }
 
 impl<'a> Link<'a> {
     /// Streams every partition of `active`. The replica's node is "b".
     pub fn new(active: &'a impl Feed, replica: &'a impl Feed) -> Self {
+        Self::of(0..active.engine().partition_count(), active, replica)
+    }
+
+    pub fn of(
+        partitions: impl IntoIterator<Item = u16>,
+        active: &'a impl Feed,
+        replica: &'a impl Feed,
+    ) -> Self {
+        let partitions = Vec::from_iter(partitions);
         let config = ConsumerConfig::new("b").batch_bytes(32 << 10);
         let mut consumer = Consumer::connect(replica.engine(), config).unwrap();
-        for partition in 0..active.engine().partition_count() {
+        for &partition in &partitions {
             consumer.add_stream(partition).unwrap();
         }
         Self {
             feeds: [active, replica],
             producer: Producer::new(active.engine(), ProducerConfig::new()).unwrap(),
             consumer,
+            partitions,
             allowance: usize::MAX,
             events: Vec::new(),
         }
@@ -43,12 +58,25 @@ impl<'a> Link<'a> {
     /// Runs until the replica durably has all that the active has.
     pub fn converge(&mut self) {
         self.run_until(|link| {
-            (0..link.feeds[0].engine().partition_count()).all(|id| {
+            link.partitions.iter().all(|&id| {
                 let [active, replica] = link.feeds.map(|feed| feed.engine().partition(id).unwrap());
                 active.failover_log() == replica.failover_log()
                     && active.high_seqno() == replica.durable_seqno()
             })
         });
+    }
+
+    /// Runs until the replica's store has failed a stream with an `E`.
+    pub fn refusal<E: Error + Clone + 'static>(mut self) -> E {
+        let reason = |event: &ConsumerEvent| match event {
+            ConsumerEvent::StreamFailed {
+                cause: StreamFailure::Store(StoreError::Failed(cause)),
+                ..
+            } => cause.downcast_ref::<E>().cloned(),
+            _ => None,
+        };
+        self.run_until(|link| link.events.iter().find_map(reason).is_some());
+        self.events.iter().find_map(reason).unwrap()
     }
 
     fn exchange(&mut self) {

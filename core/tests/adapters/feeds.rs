@@ -1,4 +1,4 @@
-//! Short ways to read any adapter's feed. The fjall tests use them too.
+//! Short ways to read any adapter's feed.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,6 +10,12 @@ use seqfeed::{
 
 pub trait Feed {
     fn engine(&self) -> &Engine;
+}
+
+impl Feed for Engine {
+    fn engine(&self) -> &Engine {
+        self
+    }
 }
 
 pub type Rows = BTreeMap<Vec<u8>, Vec<u8>>;

@@ -1,0 +1,109 @@
+//! A replica of an active on the same adapter, over DCP.
+
+use seqfeed::Durability::Synced;
+use seqfeed::{Request, Role, Unavailable};
+
+use super::link::Link;
+use crate::support::adapter::Conflict;
+use crate::support::*;
+
+pub fn assert_same_rows(active: &Attached, replica: &Attached, tables: &[Definition]) {
+    for &table in tables {
+        let rows = plain_rows(active.database(), table);
+        assert!(plain_rows(replica.database(), table) == rows, "{table}");
+    }
+}
+
+#[test]
+fn a_dropped_table_goes_from_the_replica_and_can_come_back() {
+    let active = fresh(options(4).table(ORDERS).table(NOTES));
+    let replica = fresh(replica_options(4));
+    for table in [ORDERS, NOTES] {
+        put_in(&active, table, &numbered(0..50, b"old"), Synced);
+    }
+    Link::new(&active, &replica).converge();
+    assert_same_rows(&active, &replica, &[ORDERS, NOTES]);
+
+    active.drop_table(NOTES).unwrap();
+    active.drop_table(ORDERS).unwrap();
+    active.create_table(ORDERS).unwrap();
+    put_in(&active, ORDERS, &numbered(40..60, b"new"), Synced);
+    Link::new(&active, &replica).converge();
+    assert!(!has_table(replica.database(), NOTES));
+    assert_eq!(replica.collection("orders"), Some(10));
+    assert_eq!(
+        plain_rows(replica.database(), ORDERS),
+        numbered(40..60, b"new")
+    );
+    assert_same_rows(&active, &replica, &[ORDERS]);
+}
+
+#[test]
+fn a_rollback_empties_the_replica_and_frees_its_ids() {
+    let (lost, replica) = (fresh(options(1).table(NOTES)), fresh(replica_options(1)));
+    put(&lost, &numbered(0..1500, b"lost"), Synced);
+    put_in(&lost, NOTES, &numbered(0..50, b"lost"), Synced);
+    Link::new(&lost, &replica).converge();
+
+    let active = fresh(options(1).table(ORDERS).table(NOTES));
+    put(&active, &numbered(40..60, b"user"), Synced);
+    put_in(&active, ORDERS, &numbered(0..5, b"order"), Synced);
+    Link::new(&active, &replica).converge();
+    assert_same_rows(&active, &replica, &[USERS, ORDERS, NOTES]);
+    assert_eq!(read_all(&replica).len(), 25);
+}
+
+#[test]
+fn a_promoted_replica_takes_writes_and_the_old_active_follows_it() {
+    let (old, new) = (fresh(options(4).table(ORDERS)), fresh(replica_options(4)));
+    put_in(&old, ORDERS, &numbered(0..40, b"shared"), Synced);
+    Link::new(&old, &new).converge();
+    put_in(&old, ORDERS, &numbered(100..140, b"lost"), Synced);
+
+    put_in_role(&old, Role::Replica);
+    put_in_role(&new, Role::Active);
+    let (_, positions) = read(&new, Request::from_start());
+    put_in(&new, ORDERS, &numbered(30..50, b"later"), Synced);
+    assert_eq!(new.create_table(NOTES).unwrap(), 9);
+    let (seen, _) = read(&new, positions.into());
+    assert_eq!(applied(&seen, 8), numbered(30..50, b"later"));
+
+    Link::new(&new, &old).converge();
+    assert_same_rows(&new, &old, &[USERS, ORDERS, NOTES]);
+}
+
+#[test]
+fn a_source_cannot_write_to_an_unfed_table_of_the_replica() {
+    let active = fresh(options(1).table(ORDERS).table(NOTES));
+    let replica = fresh(replica_options(1));
+    put_in(&active, NOTES, &numbered(0..5, b"theirs"), Synced);
+    let private = numbered(0..5, b"private");
+    plain_put(replica.database(), NOTES, &private);
+    let reason: Conflict = Link::new(&active, &replica).refusal();
+    assert!(matches!(reason, Conflict::NotFed { .. }), "{reason}");
+    assert_eq!(plain_rows(replica.database(), NOTES), private);
+
+    // The table that the refused update had created is not then taken for the user's.
+    plain_delete(replica.database(), NOTES);
+    let recovered = replica
+        .engine()
+        .partition(0)
+        .unwrap()
+        .wait_for_recovery(DEADLINE);
+    assert!(matches!(recovered, Err(Unavailable::NotActive { .. })));
+    Link::new(&active, &replica).converge();
+    assert_same_rows(&active, &replica, &[ORDERS, NOTES]);
+}
+
+#[test]
+fn an_id_that_an_active_partition_holds_is_not_taken_for_the_sources() {
+    let (active, mixed) = (
+        fresh(options(1).table(ORDERS)),
+        fresh(options(2).table(NOTES)),
+    );
+    put_in(&active, ORDERS, &numbered(0..20, b"order"), Synced);
+    mixed.engine().set_role(0, Role::Replica).unwrap();
+    let reason: Conflict = Link::new(&active, &mixed).refusal();
+    assert!(matches!(reason, Conflict::IdTaken { .. }), "{reason}");
+    assert_eq!(plain_rows(mixed.database(), NOTES), Rows::new());
+}
