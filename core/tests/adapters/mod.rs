@@ -6,3 +6,4 @@ pub mod model;
 
 pub mod replicas;
 mod unfinished_adoption;
+mod verify;

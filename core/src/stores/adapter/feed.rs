@@ -6,7 +6,7 @@ use super::error::TableFault;
 use super::tables::{Adapter, Tables};
 use crate::change::PartitionId;
 use crate::engine::{Config, Engine, OpenError};
-use crate::partition::Role;
+use crate::partition::{AdminError, Role};
 use crate::store::Store;
 use crate::sync::{Arc, AtomicBool, Counter, Mutex, Relaxed};
 
@@ -134,11 +134,20 @@ pub(crate) fn start_afresh<E: From<OpenError>>(
     if let Some(partition) = (0..engine.partition_count()).find(is_passive) {
         return Err(diverged(partition));
     }
+    let absent = Vec::from_iter((0..engine.partition_count()).filter(|&id| role(id).is_none()));
     drop(engine);
 
     tracing::warn!("the tables were written to around the feed, and are adopted afresh");
     reset()?;
     // The partitions were active, whatever role `config` gives to new ones.
     let as_active = config.clone().role(Role::Active).create_partitions(true);
-    Ok(open(as_active).map(drop)?)
+    let (engine, _) = open(as_active)?;
+    // One that was absent may be active on another node.
+    for id in absent {
+        engine.delete_partition(id).map_err(|error| match error {
+            AdminError::Store(cause) => OpenError::Store(cause).into(),
+            _ => diverged(id),
+        })?;
+    }
+    Ok(())
 }
