@@ -1,7 +1,8 @@
 // seqfeed: a change feed for storage engines. docs/c.md is the manual.
 //
 // - A negative status is an error, and `seqfeed_error_message` says why.
-// - Zero a struct and set its `size` with sizeof, even one for seqfeed to fill in.
+// - Zero a struct and set its `size` with sizeof, even one for seqfeed to fill in. A compiled
+//   program then works with the library of this header, and with every later one.
 // - A null pointer is an error, unless it comes with a length of zero or is said to be allowed.
 //   Any other must be valid, and the outputs of one call must not overlap each other.
 // - A function that makes a handle gives null on an error. One that frees a handle always does.
@@ -33,7 +34,8 @@
 // A request's flag: do not wait for the durable watermark. A crash may then cause a rollback.
 #define SEQFEED_INCLUDE_BUFFERED 8
 
-// What a call came to. Every error is negative, and has a `seqfeed_error_message`.
+// What a call came to. Every error is negative, and has a `seqfeed_error_message`. A later
+// release may add errors, and gives a function no other new status.
 enum seqfeed_status
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
@@ -92,7 +94,7 @@ typedef int32_t seqfeed_status;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// What happened to a key.
+// What happened to a key. A later release gives a new one only to a request that asks for it.
 enum seqfeed_op
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
@@ -132,7 +134,7 @@ typedef int32_t seqfeed_durability;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// What a subscriber must act on.
+// What a subscriber must act on. A later release gives a new kind only to a request that asks.
 enum seqfeed_event_kind
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
@@ -156,7 +158,7 @@ typedef int32_t seqfeed_event_kind;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// Why a stream ended.
+// Why a stream ended. Take a reason that you do not know for `SEQFEED_END_OTHER`.
 enum seqfeed_end_reason
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t

@@ -7,7 +7,7 @@ use super::status::{Error, Result};
 use crate::{Change, Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, Metadata, Op, Seqno};
 use seqfeed_op::*;
 
-/// What happened to a key.
+/// What happened to a key. A later release gives a new one only to a request that asks for it.
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_op {

@@ -16,6 +16,7 @@
 
 #![allow(unsafe_code)]
 #![allow(non_camel_case_types, reason = "the names are the header's")]
+#![allow(unreachable_pub, reason = "cbindgen exports only what is `pub`")]
 
 // Each module uses only those before it.
 mod status;
@@ -36,6 +37,9 @@ mod watermark;
 mod batch;
 mod request;
 mod subscription;
+
+#[cfg(test)]
+mod released;
 
 /// The header lets a handle move from thread to thread.
 const _: () = {

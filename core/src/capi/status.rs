@@ -13,7 +13,8 @@ use seqfeed_status::*;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-/// What a call came to. Every error is negative, and has a `seqfeed_error_message`.
+/// What a call came to. Every error is negative, and has a `seqfeed_error_message`. A later
+/// release may add errors, and gives a function no other new status.
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum seqfeed_status {

@@ -18,7 +18,7 @@ use crate::{
 };
 use {seqfeed_end_reason::*, seqfeed_event_kind::*};
 
-/// What a subscriber must act on.
+/// What a subscriber must act on. A later release gives a new kind only to a request that asks.
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_event_kind {
@@ -33,7 +33,7 @@ pub enum seqfeed_event_kind {
     SEQFEED_EVENT_END = 3,
 }
 
-/// Why a stream ended.
+/// Why a stream ended. Take a reason that you do not know for `SEQFEED_END_OTHER`.
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_end_reason {
