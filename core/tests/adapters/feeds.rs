@@ -97,7 +97,7 @@ pub fn applied(changes: &[Seen], collection: u32) -> Rows {
 }
 
 /// The bound of the rollback with which a subscription must begin.
-pub fn rollback_bound(feed: &impl Feed, from: Positions) -> Seqno {
+pub fn rollback_bound(feed: &impl Feed, from: impl Into<Request>) -> Seqno {
     match next(&mut feed.engine().subscribe(from).unwrap()) {
         Some(Event::Rollback(rollback)) => rollback.bound(),
         other => panic!("expected a rollback, not {other:?}"),

@@ -60,7 +60,7 @@ impl<'a> Link<'a> {
         self.run_until(|link| {
             link.partitions.iter().all(|&id| {
                 let [active, replica] = link.feeds.map(|feed| feed.engine().partition(id).unwrap());
-                active.failover_log() == replica.failover_log()
+                active.info().failover_log == replica.info().failover_log
                     && active.high_seqno() == replica.durable_seqno()
             })
         });

@@ -1,0 +1,57 @@
+//! The fixtures' files.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use crate::archive;
+
+/// Saved bytes by name. In a file, each is a line: the name, a space, and the bytes in hex.
+pub type Named = BTreeMap<String, Vec<u8>>;
+
+/// The fixtures of one format.
+#[derive(Clone, Copy)]
+pub struct Fixtures(pub u8);
+
+impl Fixtures {
+    fn folder(self) -> PathBuf {
+        let all = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/compatibility/fixtures");
+        all.join(self.0.to_string())
+    }
+
+    pub fn read(self, name: &str) -> Named {
+        let text = fs::read_to_string(self.folder().join(name)).unwrap();
+        let parse = |line: &str| {
+            let (name, hex) = line.rsplit_once(' ').unwrap();
+            let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+            (name.into(), (0..hex.len()).step_by(2).map(byte).collect())
+        };
+        text.lines().map(parse).collect()
+    }
+
+    /// A copy of a database.
+    pub fn unpack(self, name: &str) -> TempDir {
+        let copy = TempDir::new().unwrap();
+        archive::unpack(&fs::read(self.folder().join(name)).unwrap(), copy.path()).unwrap();
+        copy
+    }
+
+    pub fn create(self) {
+        fs::create_dir(self.folder()).expect("a format's fixtures are written only once");
+    }
+
+    pub fn write(self, name: &str, named: &Named) {
+        let line = |(name, bytes): (&String, &Vec<u8>)| {
+            let hex = String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
+            format!("{name} {hex}\n")
+        };
+        let text = String::from_iter(named.iter().map(line));
+        fs::write(self.folder().join(name), text).unwrap();
+    }
+
+    pub fn pack(self, name: &str, database: &Path) {
+        fs::write(self.folder().join(name), archive::pack(database).unwrap()).unwrap();
+    }
+}
