@@ -15,8 +15,8 @@ pub(super) trait Stager {
     /// Makes the change in `table`, in the feed's records and in the engine, or in none of them.
     fn stage(&self, table: &str, edit: Edit<'_>) -> Result<Seqno, WriteError>;
 
-    /// Whether `edit` would change `table`. If not, it fails wherever a change would have.
-    fn is_change(&self, table: &str, edit: Edit<'_>) -> Result<bool, WriteError>;
+    /// Whether the key of `edit` has a row. If not, it fails wherever a change would have.
+    fn has_row(&self, table: &str, edit: Edit<'_>) -> Result<bool, WriteError>;
 
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Slice>, WriteError>;
 
@@ -64,8 +64,10 @@ impl Table<'_> {
     /// synchronous write open, the transaction is as it was. A failure of fjall poisons it.
     pub fn apply(&mut self, mut edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
         edit.metadata.collection = self.collection;
-        let is_change = self.transaction.is_change(&self.name, edit)?;
-        (is_change.then(|| self.transaction.stage(&self.name, edit))).transpose()
+        if edit.op.is_tombstone() && !self.transaction.has_row(&self.name, edit)? {
+            return Ok(None);
+        }
+        self.transaction.stage(&self.name, edit).map(Some)
     }
 
     /// The value of `key`, as this transaction has left it so far.

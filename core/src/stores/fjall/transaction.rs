@@ -163,12 +163,12 @@ impl Stager for WriteTransaction<'_> {
         self.record(edit, |batch, id, change| batch.write(&rows, id, change))
     }
 
-    fn is_change(&self, table: &str, edit: Edit<'_>) -> Result<bool, WriteError> {
+    fn has_row(&self, table: &str, edit: Edit<'_>) -> Result<bool, WriteError> {
         self.check_edit(edit)?;
-        if !edit.op.is_tombstone() || self.get(table, edit.key)?.is_some() {
-            return Ok(true);
+        match self.get(table, edit.key)? {
+            Some(_) => Ok(true),
+            None => (self.leases.borrow_mut().check_writable(edit)).map(|()| false),
         }
-        (self.leases.borrow_mut().check_writable(edit)).map(|()| false)
     }
 
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Slice>, WriteError> {

@@ -15,7 +15,14 @@ pub(super) trait Stager {
         &self,
         rows: &mut redb::Table<'_, Bytes, Bytes>,
         edit: Edit<'_>,
-    ) -> Result<Option<Seqno>, WriteError>;
+    ) -> Result<Seqno, WriteError>;
+
+    /// Whether the key of `edit` has a row. If not, it fails wherever a change would have.
+    fn has_row(
+        &self,
+        rows: &redb::Table<'_, Bytes, Bytes>,
+        edit: Edit<'_>,
+    ) -> Result<bool, WriteError>;
 
     /// Rules out a commit, because of `error`.
     fn poison(&self, error: FileError) -> WriteError;
@@ -38,8 +45,9 @@ impl Table<'_> {
     ///
     /// As [`apply`](Self::apply).
     pub fn insert(&mut self, key: &[u8], value: &[u8]) -> Result<Seqno, WriteError> {
-        let seqno = self.apply(Edit::put(key, value))?;
-        Ok(seqno.expect("a put is always a change"))
+        let mut edit = Edit::put(key, value);
+        edit.metadata.collection = self.collection;
+        self.transaction.stage(&mut self.rows, edit)
     }
 
     /// Deletes `key`, and returns the seqno of the change. If it is absent, there is none.
@@ -61,7 +69,10 @@ impl Table<'_> {
     /// synchronous write open, the transaction is as it was. A failure of redb poisons it.
     pub fn apply(&mut self, mut edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
         edit.metadata.collection = self.collection;
-        self.transaction.stage(&mut self.rows, edit)
+        if edit.op.is_tombstone() && !self.transaction.has_row(&self.rows, edit)? {
+            return Ok(None);
+        }
+        self.transaction.stage(&mut self.rows, edit).map(Some)
     }
 
     /// The value of `key`, as this transaction has left it so far.

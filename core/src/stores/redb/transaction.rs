@@ -168,6 +168,11 @@ impl<'a> WriteTransaction<'a> {
         Ok(seqno)
     }
 
+    fn check_edit(&self, edit: Edit<'_>) -> Result<(), WriteError> {
+        self.check_not_poisoned()?;
+        Ok(edit.check_size()?)
+    }
+
     fn check_not_poisoned(&self) -> Result<(), WriteError> {
         match self.poisoned.get() {
             true => Err(WriteError::Poisoned),
@@ -181,19 +186,24 @@ impl Stager for WriteTransaction<'_> {
         &self,
         rows: &mut redb::Table<'_, Bytes, Bytes>,
         edit: Edit<'_>,
-    ) -> Result<Option<Seqno>, WriteError> {
-        self.check_not_poisoned()?;
-        edit.check_size()?;
-        if !edit.op.is_tombstone() {
-            let insert = || rows.insert(edit.key, edit.value).map(drop);
-            return self.record(edit, insert).map(Some);
-        }
-        let exists = rows.get(edit.key).map(|row| row.is_some());
-        match exists.map_err(|error| self.poison(error.into()))? {
-            true => self
-                .record(edit, || rows.remove(edit.key).map(drop))
-                .map(Some),
-            false => self.leases.borrow_mut().check_writable(edit).map(|()| None),
+    ) -> Result<Seqno, WriteError> {
+        self.check_edit(edit)?;
+        self.record(edit, || match edit.op.is_tombstone() {
+            true => rows.remove(edit.key).map(drop),
+            false => rows.insert(edit.key, edit.value).map(drop),
+        })
+    }
+
+    fn has_row(
+        &self,
+        rows: &redb::Table<'_, Bytes, Bytes>,
+        edit: Edit<'_>,
+    ) -> Result<bool, WriteError> {
+        self.check_edit(edit)?;
+        let row = rows.get(edit.key);
+        match row.map_err(|error| self.poison(error.into()))? {
+            Some(_) => Ok(true),
+            None => (self.leases.borrow_mut().check_writable(edit)).map(|()| false),
         }
     }
 
