@@ -5,7 +5,7 @@ use std::ops::{Bound, ControlFlow};
 use redb::ReadableTable;
 
 use super::marks::Marks;
-use super::{BLOCKS, BlockKey, Bytes, MARKS};
+use super::schema::{BLOCKS, BlockKey, Bytes, MARKS};
 use crate::change::{PartitionId, Seqno};
 use crate::stores::adapter::codec::seal;
 use crate::stores::adapter::entry::Entry;

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use super::blocks::Blocks;
 use super::index::Index;
-use super::{Bytes, HEADS, head, journal};
+use super::schema::{Bytes, HEADS};
+use super::{head, journal};
 use crate::change::{PartitionId, Seqno};
 use crate::partition::Partition;
 use crate::stores::adapter::entry::{Entries, Entry};

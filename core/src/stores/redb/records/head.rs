@@ -2,7 +2,7 @@
 
 use redb::ReadableTable;
 
-use super::Bytes;
+use super::schema::Bytes;
 use crate::change::PartitionId;
 use crate::stores::adapter::figures::Head;
 use crate::stores::redb::error::{Damage, FileError};

@@ -2,7 +2,7 @@
 
 use redb::ReadableTable;
 
-use super::{Bytes, INDEX};
+use super::schema::{Bytes, INDEX};
 use crate::change::PartitionId;
 use crate::stores::adapter::entry::Entry;
 use crate::stores::adapter::figures::Slot;

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use redb::{ReadableTable, ReadableTableMetadata};
 
-use super::{Bytes, JOURNAL};
+use super::schema::{self, Bytes, JOURNAL};
 use crate::change::{Change, PartitionId, Seqno};
 use crate::stores::adapter::codec::{Fields, SEAL_BYTES, seal, unseal};
 use crate::stores::adapter::entry::{self, Entries};
@@ -185,7 +185,7 @@ pub(super) fn drain(
             .extend_from_slice(part)
     })?;
     drop(journal);
-    super::empty(txn, JOURNAL)?;
+    schema::empty(txn, JOURNAL)?;
     Ok(drained)
 }
 

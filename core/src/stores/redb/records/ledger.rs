@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use redb::ReadableTable;
 
-use super::LEDGER;
+use super::schema::LEDGER;
 use crate::change::PartitionId;
 use crate::stores::adapter::codec::{sealed, unseal};
 use crate::stores::redb::error::{Damage, FileError};

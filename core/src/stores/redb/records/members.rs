@@ -2,13 +2,10 @@
 
 use redb::ReadableTable;
 
-use super::{Bytes, MEMBERS};
+use super::schema::{Bytes, MEMBERS, MemberKey};
 use crate::change::PartitionId;
 use crate::stores::adapter::collections::Membership;
 use crate::stores::redb::error::FileError;
-
-/// A collection, a [`Membership`] and a partition. The row's value is empty.
-pub(super) type MemberKey = (u32, u8, PartitionId);
 
 pub(crate) struct Members<'t>(redb::Table<'t, MemberKey, Bytes>);
 

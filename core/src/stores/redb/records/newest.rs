@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 
 use redb::ReadableTable;
 
-use super::{BLOCKS, JOURNAL, MARKS, blocks, index, journal};
+use super::schema::{BLOCKS, JOURNAL, MARKS};
+use super::{blocks, index, journal};
 use crate::change::{Metadata, PartitionId, Seqno};
 use crate::stores::adapter::entry::Entries;
 use crate::stores::redb::error::{Damage, FileError};

@@ -2,7 +2,7 @@
 
 use redb::ReadableTable;
 
-use super::STATES;
+use super::schema::STATES;
 use crate::change::PartitionId;
 use crate::stores::adapter::codec::{sealed, unseal};
 use crate::stores::redb::error::{Damage, FileError};

@@ -2,7 +2,7 @@
 
 use redb::ReadableTable;
 
-use super::{Bytes, TIPS};
+use super::schema::{Bytes, TIPS};
 use crate::change::{PartitionId, Seqno};
 use crate::stores::adapter::codec::{Fields, seal, unseal};
 use crate::stores::redb::error::{Damage, FileError};
