@@ -176,7 +176,7 @@ pub extern "C" fn seqfeed_partition_delete(
 ) -> seqfeed_status {
     enter(|| {
         let engine = required(engine, "engine")?;
-        // Once begun, a deletion that cannot be finished would fail every later open.
+        // Once begun, a deletion that cannot be finished would leave the partition fenced for ever.
         if !engine.has_clear {
             return Err(Error::null("store.clear"));
         }
