@@ -26,6 +26,41 @@ fn folded_bytes(feed: &RedbFeed) -> u64 {
     total
 }
 
+/// A fold sorts keys by their first bytes, padded with zeros.
+#[test]
+fn a_fold_keeps_keys_apart_that_start_alike() {
+    let feed = fresh(options(1));
+    let long = |end: &str| format!("customers/europe/{end}").into_bytes();
+    let keys = [
+        long("b"),
+        long("a"),
+        long(""),
+        b"k\0".to_vec(),
+        b"k".to_vec(),
+    ];
+    for value in [b"old", b"new"] {
+        put(
+            &feed,
+            &keys
+                .iter()
+                .map(|key| (key.clone(), value.to_vec()))
+                .collect(),
+            Synced,
+        );
+    }
+    // A purge folds first.
+    feed.engine().purge(0, Seqno::ZERO).unwrap();
+    let txn = feed.database().begin_read().unwrap();
+    let index = txn
+        .open_untyped_table(Definition::new("seqfeed.index"))
+        .unwrap();
+    assert_eq!(index.len().unwrap(), 5);
+    assert!(
+        keys.iter()
+            .all(|key| feed.metadata(&txn, 0, key).unwrap().unwrap().0 > Seqno(5))
+    );
+}
+
 /// Makes a fold happen, in commits that add only one key.
 fn force_fold(feed: &RedbFeed) {
     (0..1024).for_each(|_| put(feed, &numbered([u32::MAX], b""), Buffered));

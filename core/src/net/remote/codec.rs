@@ -328,4 +328,39 @@ mod tests {
             check(Message::End(StreamEnd { reason, position }), 4, &[code]);
         }
     }
+
+    /// A record for each letter: `p` is a prepare, `c` a change, and `L` one of a whole part's length.
+    /// Returns the parts' letters.
+    fn parts_of(letters: &str) -> Vec<String> {
+        let (mut records, long) = (Vec::new(), vec![0; PART_BYTES - 17]);
+        for (letter, seqno) in letters.as_bytes().chunks(1).zip(1..) {
+            let (kind, value) = match letter {
+                b"p" => (
+                    EntryKind::Prepare(crate::DurabilityLevel::Majority),
+                    &b"unseen"[..],
+                ),
+                b"a" => (EntryKind::Abort(Seqno(1)), &[][..]),
+                b"L" => (EntryKind::Plain, &long[..]),
+                _ => (EntryKind::Plain, &[][..]),
+            };
+            record::append(
+                &Entry::new(Edit::put(letter, value).at(Seqno(seqno)), kind),
+                &mut records,
+            );
+        }
+        let letters = |part| {
+            record::Reader(part)
+                .map(|entry| char::from(entry.key()[0]))
+                .collect()
+        };
+        shown_parts(&records).map(letters).collect()
+    }
+
+    #[test]
+    fn the_parts_have_every_change_and_no_prepare() {
+        assert_eq!(parts_of("ccc"), ["ccc"]);
+        assert_eq!(parts_of("pccpacp"), ["cc", "c"]);
+        assert_eq!(parts_of("pap"), [""; 0]);
+        assert_eq!(parts_of("LcLpLLc"), ["L", "cL", "L", "L", "c"]);
+    }
 }
