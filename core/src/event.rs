@@ -105,6 +105,7 @@ pub enum RecvError {
     #[error(
         "the stream of partition {partition} has ended, because {cause}; subscribe again from its position"
     )]
+    #[non_exhaustive]
     Store {
         /// The partition.
         partition: PartitionId,

@@ -47,7 +47,12 @@
 //! The default brings no async runtime, no allocator and no socket. The oldest Rust that builds it
 //! is 1.90.
 
-#![warn(missing_docs)]
+#![warn(
+    missing_docs,
+    unnameable_types,
+    unreachable_pub,
+    clippy::missing_errors_doc
+)]
 
 // Each module uses only those before it.
 mod sync;

@@ -7,7 +7,7 @@ use crate::backfill::{
     Backfills, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest, ViewFacts,
 };
 use crate::batch::Batch;
-use crate::change::{Kind, PartitionId, Seqno, Superseded};
+use crate::change::{PartitionId, Seqno, Superseded};
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
@@ -352,13 +352,9 @@ impl Stream {
             return false;
         };
         let manifest = reader.table().manifest(self.partition());
-        let seen = |id| {
-            manifest
-                .get(id)
-                .filter(|event| event.seqno() <= self.position.seqno())
-        };
+        let seen = self.position.seqno();
         ids.iter()
-            .all(|id| seen(id).is_some_and(|event| matches!(event.kind(), Kind::Dropped(_))))
+            .all(|&id| manifest.dropped_at(id).is_some_and(|at| at <= seen))
     }
 
     fn batch(&self, records: Records, mut position: Position, view: Option<ViewFacts>) -> Batch {

@@ -96,7 +96,7 @@ impl<'a> OpenView<'a> {
         }
 
         let prepares = ledger.prepares().filter(|_| options.prepares);
-        let mut own = Vec::from_iter(ledger.manifest().values().chain(prepares).cloned());
+        let mut own = Vec::from_iter(ledger.manifest().events().chain(prepares).cloned());
         own.sort_by_key(|entry| entry.seqno());
         let mut open = Self {
             view,

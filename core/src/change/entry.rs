@@ -30,8 +30,10 @@ impl DurabilityLevel {
 
 /// A collection was created or dropped. An id is never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CollectionChange<'a> {
     /// Keys of this collection may follow.
+    #[non_exhaustive]
     Created {
         /// What its changes have as [`Metadata::collection`].
         id: u32,

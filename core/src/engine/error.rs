@@ -20,6 +20,7 @@ pub enum OpenError {
     Store(#[from] StoreError),
     /// The state that the store holds for a partition cannot be read.
     #[error("the state of partition {partition} cannot be read: {cause}")]
+    #[non_exhaustive]
     State {
         /// The partition.
         partition: PartitionId,
@@ -30,6 +31,7 @@ pub enum OpenError {
     #[error(
         "the store has {stored} partitions, but the engine was given {configured}; open it with at least {stored}"
     )]
+    #[non_exhaustive]
     TooFewPartitions {
         /// One more than the highest partition in the store.
         stored: u32,

@@ -1,40 +1,18 @@
 //! What the engine keeps beside a partition's keys: open prepares, collections, and how far a
 //! replica has got. It is stored with the keys, in one transaction, as the store's *records*.
 
+mod manifest;
 mod stored;
+
+pub(crate) use manifest::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS, Manifest};
 
 use std::collections::BTreeMap;
 
-use crate::change::{CollectionChange, Entry, KeySet, Kind, OwnedEntry, Seqno};
+use crate::change::{Entry, KeySet, Kind, OwnedEntry, Seqno};
 use crate::sync::Arc;
 
 pub(crate) const MAX_OPEN_PREPARES: usize = 4096;
 pub(crate) const MAX_OPEN_PREPARE_BYTES: usize = 64 << 20;
-/// Dropped ones count, since a late reader must still hear of them.
-pub(crate) const MAX_COLLECTIONS: usize = 4096;
-pub(crate) const MAX_COLLECTION_NAME_BYTES: usize = 251;
-
-/// Each collection's last event.
-pub(crate) type Manifest = BTreeMap<u32, Arc<OwnedEntry>>;
-
-/// The id and name of each collection that has been created, and not dropped.
-pub(crate) fn live_collections(manifest: &Manifest) -> impl Iterator<Item = (u32, &str)> {
-    manifest
-        .values()
-        .filter_map(|event| match event.entry().collection_change()? {
-            CollectionChange::Created { id, name } => Some((id, name)),
-            CollectionChange::Dropped { .. } => None,
-        })
-}
-
-/// Rises with each event.
-pub(crate) fn manifest_uid(manifest: &Manifest) -> u64 {
-    let uid = |event: &Arc<OwnedEntry>| match event.kind() {
-        Kind::Created(uid) | Kind::Dropped(uid) => uid,
-        _ => 0,
-    };
-    manifest.values().map(uid).max().unwrap_or(0)
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Progress {
@@ -111,14 +89,6 @@ impl Ledger {
             && self.prepared_bytes + bytes <= times * MAX_OPEN_PREPARE_BYTES
     }
 
-    pub(crate) fn has_room_for_collection(&self, id: u32) -> bool {
-        self.manifest.len() < MAX_COLLECTIONS || self.manifest.contains_key(&id)
-    }
-
-    pub(crate) fn manifest_uid(&self) -> u64 {
-        manifest_uid(&self.manifest)
-    }
-
     /// The caller has checked that `entry` may come next.
     #[inline]
     pub(crate) fn apply(&mut self, entry: &Entry<'_>) {
@@ -189,7 +159,7 @@ impl Ledger {
             self.prepared_keys.insert(entry.collection(), entry.key());
             self.prepared_bytes += owned.bytes();
             self.prepares.insert(entry.seqno(), Arc::clone(&owned));
-        } else if let Some(earlier) = self.manifest.insert(entry.collection(), Arc::clone(&owned)) {
+        } else if let Some(earlier) = self.manifest.insert(Arc::clone(&owned)) {
             self.deltas.push(Delta::Removed(earlier));
         }
         self.deltas.push(Delta::Added(owned));

@@ -22,10 +22,12 @@ impl PartitionTable {
     }
 
     fn check_collection(&self, partition: PartitionId, id: u32) -> Result<(), StageError> {
-        match self.with_manifest(partition, |all| all.get(&id).map(|event| event.kind())) {
-            _ if id < FIRST_COLLECTION => Err(StageError::ReservedCollection(id)),
-            Some(Kind::Dropped(_)) => Err(StageError::CollectionDropped(id)),
-            _ => Ok(()),
+        if id < FIRST_COLLECTION {
+            return Err(StageError::ReservedCollection(id));
+        }
+        match self.with_manifest(partition, |manifest| manifest.dropped_at(id)) {
+            Some(_) => Err(StageError::CollectionDropped(id)),
+            None => Ok(()),
         }
     }
 
@@ -53,7 +55,7 @@ impl PartitionTable {
             if !is_news(ledger, change)? {
                 continue;
             }
-            let uid = ledger.manifest_uid().saturating_add(1);
+            let uid = ledger.manifest().uid().saturating_add(1);
             let (kind, key) =
                 name.map_or((Kind::Dropped(uid), ""), |name| (Kind::Created(uid), name));
             let mut draft = session.draft(partition)?;
@@ -70,13 +72,10 @@ impl PartitionTable {
 
 fn is_news(ledger: &Ledger, change: CollectionChange<'_>) -> Result<bool, CollectionError> {
     let (CollectionChange::Created { id, .. } | CollectionChange::Dropped { id }) = change;
-    let last = ledger
-        .manifest()
-        .get(&id)
-        .and_then(|event| event.entry().collection_change());
+    let last = ledger.manifest().last_change(id);
     match (change, last) {
         _ if last == Some(change) => Ok(false),
-        _ if !ledger.has_room_for_collection(id) => Err(CollectionError::TooMany),
+        _ if !ledger.manifest().has_room_for(id) => Err(CollectionError::TooMany),
         (CollectionChange::Created { .. }, Some(_)) => Err(CollectionError::Used(id)),
         (CollectionChange::Dropped { .. }, _)
             if ledger.prepares().any(|p| p.entry().collection() == id) =>

@@ -22,12 +22,14 @@ pub struct UnknownPartition {
 pub enum Unavailable {
     /// Another transaction, or a change to the whole partition, is under way.
     #[error("partition {partition} is in use; the host must order its writers")]
+    #[non_exhaustive]
     Busy {
         /// The partition.
         partition: PartitionId,
     },
     /// A transaction was dropped unresolved, and the engine is asking the store what happened.
     #[error("partition {partition} is recovering from a dropped transaction; wait for it")]
+    #[non_exhaustive]
     Recovering {
         /// The partition.
         partition: PartitionId,
@@ -36,6 +38,7 @@ pub enum Unavailable {
     #[error(
         "partition {partition} is fenced, because {cause}; mend the store, and then reopen the partition"
     )]
+    #[non_exhaustive]
     Fenced {
         /// The partition.
         partition: PartitionId,
@@ -44,12 +47,14 @@ pub enum Unavailable {
     },
     /// The partition was deleted, or has not been created.
     #[error("partition {partition} does not exist; create it first")]
+    #[non_exhaustive]
     Absent {
         /// The partition.
         partition: PartitionId,
     },
     /// Another copy is the active one, or none is.
     #[error("partition {partition} is {role}, not active; write to its active copy")]
+    #[non_exhaustive]
     NotActive {
         /// The partition.
         partition: PartitionId,
@@ -60,6 +65,7 @@ pub enum Unavailable {
     #[error(
         "partition {partition} has replicas, and waits for its role; check that no other copy was promoted, and then set it"
     )]
+    #[non_exhaustive]
     Unconfirmed {
         /// The partition.
         partition: PartitionId,

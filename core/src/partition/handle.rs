@@ -10,7 +10,6 @@ use super::info::PartitionInfo;
 use super::table::{Listener, PartitionTable};
 use super::transaction::Transaction;
 use crate::change::{PartitionId, Seqno};
-use crate::history::Branch;
 use crate::log::PartitionLog;
 use crate::ready::block_on;
 use crate::store::{BoxError, StoreError};
@@ -83,21 +82,11 @@ impl Partition {
     /// Whether a key has a prepare that was open at a restart or a promotion. Another copy may
     /// have committed that already, so the host should not serve reads of the key until this one
     /// has. Takes a lock that is only ever held briefly.
-    pub fn is_recommitting(&self, collection: u32, key: &[u8]) -> bool {
+    pub fn has_inherited_prepare(&self, collection: u32, key: &[u8]) -> bool {
         self.table
             .board(self.id)
             .quorum
             .is_inherited(collection, key)
-    }
-
-    /// The failover log, newest branch first. Empty if the partition does not exist. Lock-free.
-    pub fn failover_log(&self) -> Vec<Branch> {
-        self.table
-            .epoch(self.id)
-            .standing
-            .failover
-            .branches()
-            .to_vec()
     }
 
     /// Blocks while the partition recovers from a dropped transaction. Let go of the host's write

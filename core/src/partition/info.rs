@@ -6,7 +6,6 @@ use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::durability::Topology;
 use crate::history::{Branch, FailoverLog};
-use crate::ledger::live_collections;
 
 /// A partition at one moment, as a coordinator needs to see it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,7 +70,8 @@ impl PartitionTable {
             (head.high(), epoch.visible(head, Visibility::Durable))
         });
         let manifest = self.manifest(partition);
-        let collections = live_collections(&manifest)
+        let collections = manifest
+            .live()
             .map(|(id, name)| (id, name.to_owned()))
             .collect();
         let quorum = &self.board(partition).quorum;

@@ -130,7 +130,7 @@ impl<'a> Session<'a> {
         let update = Update {
             partition: draft.partition,
             changes,
-            collections,
+            collection_changes: collections,
             records: book.ledger.records(&deltas, before),
             high_seqno: draft.high,
             consistent: book.ledger.progress.partial.is_none(),

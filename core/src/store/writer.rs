@@ -38,7 +38,7 @@ pub struct Update<'a> {
     pub changes: Vec<Change<'a>>,
     /// Create collections before the changes. After them, remove every key of a dropped one from
     /// this partition, tombstones and all.
-    pub collections: Vec<CollectionChange<'a>>,
+    pub collection_changes: Vec<CollectionChange<'a>>,
     /// The engine's own records for [`View::records`](super::View::records), in order: set each
     /// to the bytes given, or remove it. They are opaque, and up to 21 MiB long.
     pub records: Vec<(u64, Option<Vec<u8>>)>,
@@ -57,7 +57,7 @@ impl<'a> Update<'a> {
         Self {
             partition,
             changes: changes.to_vec(),
-            collections: Vec::new(),
+            collection_changes: Vec::new(),
             records: Vec::new(),
             high_seqno: changes.last().map_or(Seqno::ZERO, Change::seqno),
             consistent: true,
@@ -71,7 +71,7 @@ impl fmt::Debug for Update<'_> {
         f.debug_struct("Update")
             .field("partition", &self.partition)
             .field("changes", &self.changes)
-            .field("collections", &self.collections)
+            .field("collection_changes", &self.collection_changes)
             .field("records", &self.records.len())
             .field("high_seqno", &self.high_seqno)
             .field("consistent", &self.consistent)

@@ -43,11 +43,13 @@ fn a_drop_reaches_readers_and_replicas_from_memory_and_from_the_store() {
         let mut relay = Relay::following(&source, &replica);
         let (mut feed, mut mirror) = (replica.subscribe(Request::from_start()), Mirror::default());
         let batch = next_batch(&mut feed, &mut replica.stepper.borrow_mut());
-        let created =
-            [(8, "orders"), (9, "users")].map(|(id, name)| CollectionChange::Created { id, name });
+        let created = batch.collection_changes().map(|change| match change {
+            CollectionChange::Created { id, name, .. } => (id, name),
+            other => panic!("{other:?}"),
+        });
         assert_eq!(
-            (Vec::from_iter(batch.collection_changes()), seqnos(&batch)),
-            (created.to_vec(), vec![3, 4, 5])
+            (Vec::from_iter(created), seqnos(&batch)),
+            (vec![(8, "orders"), (9, "users")], vec![3, 4, 5])
         );
         mirror.apply(&batch);
 

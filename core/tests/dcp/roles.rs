@@ -198,7 +198,7 @@ fn an_active_with_replicas_reopens_fenced_until_its_role_is_confirmed() {
     assert!(source.info().unconfirmed && branch_starts(&source) == [0]);
     assert!(matches!(
         source.partition(0).begin(),
-        Err(Unavailable::Unconfirmed { partition: 0 })
+        Err(Unavailable::Unconfirmed { partition: 0, .. })
     ));
     let mut relay = Relay::between(&source, &replica);
     relay.add_stream(StreamFlags::empty());

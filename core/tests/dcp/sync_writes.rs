@@ -334,7 +334,7 @@ fn an_open_prepare_outlives_a_restart_and_a_promotion_and_never_times_out() {
     relay.up.held = true;
     let write = source.prepare("k", "v", PersistOnMajority);
     relay.settle();
-    assert!(!source.partition(0).is_recommitting(0, b"k"));
+    assert!(!source.partition(0).has_inherited_prepare(0, b"k"));
     source.engine.close();
     assert_eq!(write.wait(), Err(Ambiguous::Interrupted));
 
@@ -343,13 +343,13 @@ fn an_open_prepare_outlives_a_restart_and_a_promotion_and_never_times_out() {
         set_topology(&heir, [Some("heir"), None]);
         heir.pass(Duration::from_secs(3600));
         let partition = heir.partition(0);
-        assert!(partition.is_recommitting(0, b"k") && heir.get("k").is_none());
+        assert!(partition.has_inherited_prepare(0, b"k") && heir.get("k").is_none());
         assert_eq!(
             partition.begin().unwrap().put(b"k", b"v"),
             Err(StageError::SyncWriteInProgress)
         );
         set_topology(&heir, [Some("heir")]);
-        assert!(!partition.is_recommitting(0, b"k") && heir.crashed().get("k").is_some());
+        assert!(!partition.has_inherited_prepare(0, b"k") && heir.crashed().get("k").is_some());
     }
 }
 

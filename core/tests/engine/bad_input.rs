@@ -136,7 +136,7 @@ fn stored_state_that_cannot_be_read_is_left_untouched() {
         let before = store.load_state().unwrap();
         let opened = Engine::open(store.clone(), tiny(2));
         assert!(
-            matches!(opened, Err(OpenError::State { partition: 1, cause }) if cause == expected)
+            matches!(opened, Err(OpenError::State { partition: 1, cause, .. }) if cause == expected)
         );
         assert_eq!(store.load_state().unwrap(), before);
     }
@@ -170,7 +170,8 @@ fn an_engine_may_not_leave_stored_partitions_out() {
         error,
         OpenError::TooFewPartitions {
             stored: 4,
-            configured: 3
+            configured: 3,
+            ..
         }
     ));
 }

@@ -14,7 +14,7 @@ fn every_open_starts_a_branch_that_costs_a_reader_nothing() {
         rig.fill(0, high, 1);
     }
     let (rig, mut background) = Rig::stepped_on(rig.store.clone(), tiny(1));
-    let log = rig.partition(0).failover_log();
+    let log = rig.partition(0).info().failover_log;
     assert_eq!(
         Vec::from_iter(log.iter().map(|branch| branch.start.0)),
         [5, 4, 3, 2, 0]
@@ -31,8 +31,8 @@ fn the_branch_of_an_open_outlives_a_crash() {
     let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 2, 1));
     let (after, _background) = Rig::stepped_on(rig.store.after_crash(), tiny(1));
     assert_eq!(
-        after.partition(0).failover_log()[1..],
-        rig.partition(0).failover_log()
+        after.partition(0).info().failover_log[1..],
+        rig.partition(0).info().failover_log
     );
 }
 

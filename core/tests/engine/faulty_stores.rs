@@ -13,6 +13,7 @@ fn failure(feed: &mut Subscription) -> StoreError {
         Err(RecvTimeoutError::Recv(RecvError::Store {
             partition: 0,
             cause,
+            ..
         })) => cause,
         other => panic!("expected the store's failure, not {other:?}"),
     }

@@ -11,10 +11,10 @@ fn a_deleted_partition_stays_deleted_until_it_is_created() {
         rig.engine.delete_partition(1).unwrap();
     });
     let partition = rig.partition(1);
-    assert!(rig.state().is_empty() && partition.failover_log().is_empty());
+    assert!(rig.state().is_empty() && partition.info().failover_log.is_empty());
     assert!(matches!(
         partition.begin(),
-        Err(Unavailable::Absent { partition: 1 })
+        Err(Unavailable::Absent { partition: 1, .. })
     ));
     assert!(matches!(
         rig.engine.delete_partition(1),
@@ -24,7 +24,8 @@ fn a_deleted_partition_stays_deleted_until_it_is_created() {
     assert!(matches!(
         chosen,
         Err(SubscribeError::Unavailable(Unavailable::Absent {
-            partition: 1
+            partition: 1,
+            ..
         }))
     ));
 

@@ -31,7 +31,10 @@ fn subscribers_get_the_change_if_and_only_if_the_store_has_it() {
         let (partition, high) = (rig.partition(0), 1 + u64::from(committed));
         partition.wait_for_recovery(DEADLINE).unwrap();
         assert_eq!(
-            [partition.durable_seqno(), partition.failover_log()[0].start],
+            [
+                partition.durable_seqno(),
+                partition.info().failover_log[0].start
+            ],
             [Seqno(high); 2]
         );
         assert_eq!(
@@ -58,7 +61,7 @@ fn the_partition_is_fenced_until_recovery_has_run() {
     let mut feed = rig.subscribe(Request::from_now());
     assert!(matches!(
         partition.begin(),
-        Err(Unavailable::Recovering { partition: 0 })
+        Err(Unavailable::Recovering { partition: 0, .. })
     ));
     assert!(matches!(
         partition.wait_for_recovery(Duration::ZERO),
@@ -91,6 +94,7 @@ fn if_the_store_cannot_say_the_streams_end_and_the_partition_stays_fenced() {
         let Err(TryRecvError::Recv(RecvError::Store {
             partition: 0,
             cause,
+            ..
         })) = feed.try_recv()
         else {
             panic!("the stream must end with the cause");

@@ -103,7 +103,7 @@ fn an_overlapping_begin_is_an_error_and_not_a_wait() {
     let transaction = first.begin().unwrap();
     assert!(matches!(
         first.begin(),
-        Err(Unavailable::Busy { partition: 0 })
+        Err(Unavailable::Busy { partition: 0, .. })
     ));
     second.begin().unwrap().abort();
     drop(transaction);

@@ -15,8 +15,9 @@ fn events(feed: &RedbFeed) -> Vec<(u32, Option<String>)> {
     let mut events = Vec::new();
     while let Some(Event::Batch(batch)) = next(&mut subscription) {
         events.extend(batch.collection_changes().map(|change| match change {
-            CollectionChange::Created { id, name } => (id, Some(name.to_owned())),
+            CollectionChange::Created { id, name, .. } => (id, Some(name.to_owned())),
             CollectionChange::Dropped { id } => (id, None),
+            other => panic!("{other:?}"),
         }));
     }
     events

@@ -101,10 +101,10 @@ fn a_crash_straight_after_an_attach_keeps_the_new_branch() {
     put(&feed, &numbered(0..10, b"value"), Synced);
     feed.close().unwrap();
     let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
-    let branches = feed.engine().partition(0).unwrap().failover_log();
+    let branches = feed.engine().partition(0).unwrap().info().failover_log;
 
     let feed = RedbFeed::attach(disk.after_crash().open(), options(1)).unwrap();
-    let after = feed.engine().partition(0).unwrap().failover_log();
+    let after = feed.engine().partition(0).unwrap().info().failover_log;
     assert_eq!(after[1..], branches);
 }
 
@@ -114,12 +114,12 @@ fn a_crash_straight_after_a_promotion_keeps_the_new_branch() {
     let disk = Disk::default();
     let feed = RedbFeed::attach(disk.open(), replica_options(1)).unwrap();
     put_in_role(&feed, Role::Active);
-    let branches = feed.engine().partition(0).unwrap().failover_log();
+    let branches = feed.engine().partition(0).unwrap().info().failover_log;
 
     let feed = RedbFeed::attach(disk.after_crash().open(), replica_options(1)).unwrap();
     let partition = feed.engine().partition(0).unwrap();
     assert_eq!(partition.info().role, Some(Role::Active));
-    assert_eq!(partition.failover_log()[1..], branches);
+    assert_eq!(partition.info().failover_log[1..], branches);
 }
 
 #[test]

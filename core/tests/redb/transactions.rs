@@ -42,7 +42,7 @@ fn a_transaction_that_is_not_committed_leaves_no_trace_in_any_partition() {
         assert_eq!(applied(&read_all(&feed), 0), rows);
         assert_eq!(plain_rows(feed.database(), USERS), rows);
         let partitions = [0, 1, 2, 3].map(|id| feed.engine().partition(id).unwrap());
-        assert!(partitions.iter().all(|p| p.failover_log().len() == 1));
+        assert!(partitions.iter().all(|p| p.info().failover_log.len() == 1));
         assert_eq!(partitions.iter().map(|p| p.high_seqno().0).sum::<u64>(), 40);
     }
 }
@@ -116,7 +116,7 @@ fn a_deleted_partition_takes_its_rows_along_and_starts_again_from_zero() {
         .unwrap();
     let txn = feed.begin_write().unwrap();
     let refused = txn.open_table(USERS).unwrap().insert(&inside, b"early");
-    let Err(WriteError::Unavailable(Unavailable::Absent { partition: 1 })) = refused else {
+    let Err(WriteError::Unavailable(Unavailable::Absent { partition: 1, .. })) = refused else {
         panic!("unexpected {refused:?}");
     };
     txn.commit().unwrap();

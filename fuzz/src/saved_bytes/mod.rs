@@ -22,7 +22,7 @@ pub fn run(input: &[u8]) -> Reached {
     let partition = engine.partition(0).unwrap();
     let edits = node::KEYS.map(|key| Edit::put(key, &value));
     store.write(&partition, edits, Durability::Synced).unwrap();
-    let uuid = partition.failover_log()[0].uuid;
+    let uuid = partition.info().failover_log[0].uuid;
 
     if choices.one_in(2) {
         let bytes = layouts::positions(&mut choices, uuid);

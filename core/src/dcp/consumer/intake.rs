@@ -237,7 +237,7 @@ impl Intake {
                 2,
             ),
             Kind::Created(_) | Kind::Dropped(_) => {
-                self.ledger.has_room_for_collection(entry.collection())
+                self.ledger.manifest().has_room_for(entry.collection())
             }
             _ => true,
         };

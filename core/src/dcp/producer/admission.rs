@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::settings::Settings;
 use crate::backfill::ScanOptions;
-use crate::change::{Kind, PartitionId, Seqno};
+use crate::change::{PartitionId, Seqno};
 use crate::dcp::error::require;
 use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
 use crate::history::{Claim, Filter, Position, Source, rollback_bound};
@@ -74,12 +74,7 @@ pub(super) fn admit(
 
     let extras = Extras::parse(request.json)?;
     let manifest = table.manifest(partition);
-    let exists = |id: &u32| {
-        *id == 0
-            || manifest
-                .get(id)
-                .is_some_and(|event| matches!(event.kind(), Kind::Created(_)))
-    };
+    let exists = |&id: &u32| id == 0 || manifest.is_live(id);
     require(
         extras.collections.iter().flatten().all(exists),
         Status::UNKNOWN_COLLECTION,

@@ -10,7 +10,7 @@ use super::stats;
 use crate::change::PartitionId;
 use crate::dcp::wire::{Body, Frame, Invalid, Opcode, Request, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
-use crate::ledger::{Manifest, live_collections, manifest_uid};
+use crate::ledger::Manifest;
 use crate::net::control::to_json;
 use crate::net::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::partition::{PartitionInfo, PartitionTable, Role};
@@ -165,12 +165,12 @@ fn seqno_figures(table: &PartitionTable, group: &[u8]) -> Result<Vec<(String, u6
 /// Each partition has its own, and a replica's can be behind.
 fn newest_manifest(table: &PartitionTable) -> Arc<Manifest> {
     let all = (0..table.count()).map(|partition| table.manifest(partition));
-    all.max_by_key(|manifest| manifest_uid(manifest))
+    all.max_by_key(|manifest| manifest.uid())
         .unwrap_or_default()
 }
 
 fn collections(manifest: &Manifest) -> impl Iterator<Item = (u32, &str)> {
-    [(0, DEFAULT)].into_iter().chain(live_collections(manifest))
+    [(0, DEFAULT)].into_iter().chain(manifest.live())
 }
 
 fn manifest_json(manifest: &Manifest) -> Vec<u8> {
@@ -178,7 +178,7 @@ fn manifest_json(manifest: &Manifest) -> Vec<u8> {
         collections(manifest).map(|(id, name)| json!({"uid": format!("{id:x}"), "name": name})),
     );
     let scope = json!({"uid": "0", "name": DEFAULT, "collections": collections});
-    to_json(&json!({"uid": format!("{:x}", manifest_uid(manifest)), "scopes": [scope]}))
+    to_json(&json!({"uid": format!("{:x}", manifest.uid()), "scopes": [scope]}))
 }
 
 fn collection_id(
@@ -191,10 +191,7 @@ fn collection_id(
         .ok()
         .and_then(|path| path.split_once('.'));
     let (scope, name) = parts.ok_or(Invalid::einval("the path must be scope.collection"))?;
-    let (uid, name) = (
-        manifest_uid(manifest),
-        if name.is_empty() { DEFAULT } else { name },
-    );
+    let (uid, name) = (manifest.uid(), if name.is_empty() { DEFAULT } else { name });
     let (status, context) = match collections(manifest).find(|&(_, known)| known == name) {
         _ if !["", DEFAULT].contains(&scope) => {
             (Status::UNKNOWN_SCOPE, "the only scope is _default")

@@ -136,7 +136,9 @@ fn replicate(picture: &Picture, replica: &Engine) -> Result<(), BoxError> {
                 return Poll::Ready(Err(cause.into()));
             }
         }
-        if (ours.failover_log(), ours.high_seqno()) == (theirs.failover_log(), picture.high) {
+        if (ours.info().failover_log, ours.high_seqno())
+            == (theirs.info().failover_log, picture.high)
+        {
             return Poll::Ready(Ok(()));
         }
         if !went_down && !went_up {

@@ -151,7 +151,7 @@ pub(super) fn a_drop_removes_one_partitions_keys<H: Harness>(mut trial: Trial<'_
         };
         let versions = Vec::from_iter(churn(partition, 7, 3..=30).into_iter().map(spread));
         trial.apply(&[Update {
-            collections: vec![created(8, "eight"), created(9, "nine")],
+            collection_changes: vec![created(8, "eight"), created(9, "nine")],
             ..update(partition, &versions)
         }])?;
     }
@@ -166,7 +166,7 @@ pub(super) fn a_drop_removes_one_partitions_keys<H: Harness>(mut trial: Trial<'_
         delete(&key(0, 1), 35).in_collection(9),
     ];
     trial.apply(&[Update {
-        collections: vec![CollectionChange::Dropped { id: 8 }, created(10, "eight")],
+        collection_changes: vec![CollectionChange::Dropped { id: 8 }, created(10, "eight")],
         ..update(0, &versions)
     }])?;
     trial.check("after collection 8 was dropped from partition 0")?;

@@ -94,7 +94,7 @@ impl<'a, H: Harness> Trial<'a, H> {
             let model = &mut self.model[usize::from(update.partition)];
             let changes = update.changes.iter().copied();
             model.apply(&Vec::from_iter(changes.map(Version::of)));
-            for change in &update.collections {
+            for change in &update.collection_changes {
                 if let &CollectionChange::Dropped { id } = change {
                     model.versions.retain(|old| old.metadata.collection != id);
                 }

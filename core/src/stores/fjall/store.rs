@@ -172,7 +172,7 @@ fn apply(
 ) -> Result<(), BoxError> {
     let (partition, roster) = (update.partition, &batch.draft.files.roster);
     let mut collections = Collections::of(partition, batch, catalog, roster);
-    let dropped = collections.apply(&update.collections)?;
+    let dropped = collections.apply(&update.collection_changes)?;
 
     let collection = |change: &Change<'_>| change.metadata().collection;
     for run in (update.changes).chunk_by(|a, b| collection(a) == collection(b)) {

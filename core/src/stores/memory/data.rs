@@ -54,7 +54,7 @@ impl Data {
 
     pub(super) fn update(&mut self, update: &Update<'_>) {
         update.changes.iter().for_each(|&change| self.apply(change));
-        for change in &update.collections {
+        for change in &update.collection_changes {
             if let &CollectionChange::Dropped { id } = change {
                 let keys = self.by_key.clone();
                 for (key, seqno) in keys

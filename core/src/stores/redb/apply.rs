@@ -14,10 +14,10 @@ pub(super) fn update(
     update: &Update<'_>,
 ) -> Result<(), BoxError> {
     let (txn, partition) = (collections.storage, update.partition);
-    if !update.collections.is_empty() {
+    if !update.collection_changes.is_empty() {
         recorder.flush(txn)?;
     }
-    let dropped = collections.apply(&update.collections)?;
+    let dropped = collections.apply(&update.collection_changes)?;
 
     // By collection, so that each table is opened once. The sort keeps each key's order.
     let collection = |change: &Change<'_>| change.metadata().collection;

@@ -52,7 +52,7 @@ impl Data {
 
     /// All of an update but its changes.
     pub fn finish(&mut self, update: &Update<'_>, flaw: Flaw) {
-        for change in &update.collections {
+        for change in &update.collection_changes {
             if let &CollectionChange::Dropped { id } = change {
                 self.versions.retain(|_, old| {
                     let is_missed = flaw == Flaw::DropKeepsTombstones && old.op.is_tombstone();

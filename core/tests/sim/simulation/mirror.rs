@@ -110,8 +110,8 @@ impl Mirror {
         let dropped = batch
             .collection_changes()
             .filter_map(|change| match change {
-                CollectionChange::Created { .. } => None,
                 CollectionChange::Dropped { id } => Some(id),
+                _ => None,
             });
         let commit = Commit {
             changes,

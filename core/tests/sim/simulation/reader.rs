@@ -185,6 +185,7 @@ impl World<'_, '_> {
             Err(RecvError::Store {
                 partition,
                 cause: StoreError::Failed(_),
+                ..
             }) => {
                 check!(
                     Completeness,

@@ -118,10 +118,13 @@ impl Writer for SimStore {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
         // A call for each, since only a single update has to be atomic.
         updates.iter().try_for_each(|update| {
-            let dropped = update.collections.iter().filter_map(|change| match change {
-                CollectionChange::Created { .. } => None,
-                CollectionChange::Dropped { id } => Some(*id),
-            });
+            let dropped = update
+                .collection_changes
+                .iter()
+                .filter_map(|change| match change {
+                    CollectionChange::Dropped { id } => Some(*id),
+                    _ => None,
+                });
             let records = (update.records.iter())
                 .map(|(key, record)| (*key, record.as_deref().map(Arc::from)));
             let commit = Commit {

@@ -135,14 +135,14 @@ impl Committer {
     fn read(&self, key: &Key) -> Outcome<Document> {
         let partition = partition_for(&self.feed, key)?;
         let is_active = || partition.info().role == Some(Role::Active);
-        let (was_active, is_recommitting) = (
+        let (was_active, has_inherited_prepare) = (
             is_active(),
-            partition.is_recommitting(key.collection, &key.bytes),
+            partition.has_inherited_prepare(key.collection, &key.bytes),
         );
         let txn = self.feed.database().begin_read()?;
         let name = match self.feed.table_name(key.collection) {
             _ if !(was_active && is_active()) => return Ok(Err(Refusal::NotActive)),
-            _ if is_recommitting => return Ok(Err(Refusal::Recommitting)),
+            _ if has_inherited_prepare => return Ok(Err(Refusal::Recommitting)),
             None => return Ok(Err(Refusal::UnknownCollection)),
             Some(name) => name,
         };
@@ -265,7 +265,7 @@ impl<'a> Checks<'a> {
         };
         let current = match self.changed.get(key) {
             _ if *condition == Condition::Always => return Ok(Ok(uuid)),
-            _ if partition.is_recommitting(key.collection, &key.bytes) => {
+            _ if partition.has_inherited_prepare(key.collection, &key.bytes) => {
                 return Ok(Err(Refusal::Recommitting));
             }
             Some(&cas) => cas,
