@@ -11,35 +11,34 @@ use rtrb::RingBuffer;
 
 use super::{LARGE, SMALL};
 use crate::pacing::Pace;
-use crate::work::{Size, Work};
+use crate::work::{KEY_BYTES, Size, Work};
 
-/// Written in place, and committed once for each publish. With slots of one fixed size, nothing is
-/// framed or cleared first, as a ring of bytes would need.
+/// A ring of bytes, written in place and committed once for each publish. Its capacity is a whole
+/// number of publishes, so none wraps.
+///
+/// A chunk is cleared before it is written. That is still the fastest form without `unsafe`: slots of
+/// one fixed size, filled from an iterator, are a third slower.
 pub fn rtrb(work: &Work) -> Result<Duration> {
-    match work.size {
-        Size::Small => rtrb_of::<SMALL>(work),
-        Size::Large => rtrb_of::<LARGE>(work),
-    }
-}
-
-fn rtrb_of<const BYTES: usize>(work: &Work) -> Result<Duration> {
-    let (mut producer, mut consumer) = RingBuffer::new(work.size.window() as usize);
-    let slot_for = |index| {
-        let mut slot = [0; BYTES];
-        work.fill(index, &mut slot);
-        slot
-    };
+    let change_bytes = work.size.change_bytes();
+    let (mut producer, mut consumer) =
+        RingBuffer::<u8>::new(work.size.window() as usize * change_bytes);
     let write = move || {
-        let slots = work.per_publish as usize;
+        let bytes = work.per_publish as usize * change_bytes;
         for first in work.publishes() {
             let backoff = Backoff::new();
-            while producer.cached_slots() < slots && producer.slots() < slots {
+            while producer.cached_slots() < bytes && producer.slots() < bytes {
                 ensure!(!producer.is_abandoned(), "the reader has gone");
                 backoff.snooze();
             }
-            producer
-                .write_chunk_uninit(slots)?
-                .fill_from_iter((first..).map(slot_for));
+            let mut chunk = producer.write_chunk(bytes)?;
+            for (slot, index) in
+                (chunk.as_mut_slices().0.chunks_exact_mut(change_bytes)).zip(first..)
+            {
+                let (key, value) = work.change(index);
+                slot[..KEY_BYTES].copy_from_slice(key);
+                slot[KEY_BYTES..].copy_from_slice(value);
+            }
+            chunk.commit_all();
         }
         Ok(())
     };
@@ -47,18 +46,18 @@ fn rtrb_of<const BYTES: usize>(work: &Work) -> Result<Duration> {
         let (tally, mut pace) = (&mut tallies[0], Pace::start());
         while tally.changes < work.changes {
             pace.wait();
-            let (is_abandoned, slots) = (consumer.is_abandoned(), consumer.slots());
-            ensure!(slots > 0 || !is_abandoned, "the writer has gone");
-            let chunk = consumer.read_chunk(slots)?;
-            work.unpack(chunk.as_slices().0.as_flattened(), tally);
-            work.unpack(chunk.as_slices().1.as_flattened(), tally);
+            let (is_abandoned, bytes) = (consumer.is_abandoned(), consumer.slots());
+            ensure!(bytes > 0 || !is_abandoned, "the writer has gone");
+            let chunk = consumer.read_chunk(bytes)?;
+            work.unpack(chunk.as_slices().0, tally);
+            work.unpack(chunk.as_slices().1, tally);
             chunk.commit_all();
         }
         Ok(())
     })
 }
 
-/// The same slots, published one at a time.
+/// A ring of slots of one fixed size, published one at a time.
 pub fn disruptor(work: &Work) -> Result<Duration> {
     match work.size {
         Size::Small => disruptor_of::<SMALL>(work),
