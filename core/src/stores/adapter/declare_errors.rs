@@ -56,7 +56,7 @@ macro_rules! declare_errors {
             #[error(transparent)]
             Table(#[from] TableError),
             /// [`verify`](super::Options::verify) found a write around the feed, and cannot adopt
-            /// the tables afresh, because this partition is not active.
+            /// the tables afresh, because this partition is absent, or has another role than active.
             #[error(
                 "the tables were written to around the feed, and partition {0} is not active; \
                  restore a backup, or fill an empty database from the active copy"

@@ -6,7 +6,7 @@ use super::error::TableFault;
 use super::tables::{Adapter, Tables};
 use crate::change::PartitionId;
 use crate::engine::{Config, Engine, OpenError};
-use crate::partition::{AdminError, Role};
+use crate::partition::Role;
 use crate::store::Store;
 use crate::sync::{Arc, AtomicBool, Counter, Mutex, Relaxed};
 
@@ -126,28 +126,21 @@ pub(crate) fn start_afresh<E: From<OpenError>>(
     diverged: fn(PartitionId) -> E,
     reset: impl FnOnce() -> Result<(), E>,
 ) -> Result<(), E> {
-    // Only an engine can read the roles. A replica that lost its own would be a second active copy.
+    // Only an engine can read the roles. A partition that is a replica, or is not here, may be active
+    // on another node, and would come out of the reset as a second active copy.
     let open = |config| Engine::open_unthreaded(Arc::clone(store), config);
     let (engine, _) = open(config.clone())?;
     let role = |id| engine.partition(id).ok()?.info().role;
-    let is_passive = |&id: &_| role(id).is_some_and(|role| role != Role::Active);
-    if let Some(partition) = (0..engine.partition_count()).find(is_passive) {
+    let other = (0..engine.partition_count()).find(|&id| role(id) != Some(Role::Active));
+    if let Some(partition) = other {
         return Err(diverged(partition));
     }
-    let absent = Vec::from_iter((0..engine.partition_count()).filter(|&id| role(id).is_none()));
     drop(engine);
 
     tracing::warn!("the tables were written to around the feed, and are adopted afresh");
     reset()?;
     // The partitions were active, whatever role `config` gives to new ones.
     let as_active = config.clone().role(Role::Active).create_partitions(true);
-    let (engine, _) = open(as_active)?;
-    // One that was absent may be active on another node.
-    for id in absent {
-        engine.delete_partition(id).map_err(|error| match error {
-            AdminError::Store(cause) => OpenError::Store(cause).into(),
-            _ => diverged(id),
-        })?;
-    }
+    drop(open(as_active)?);
     Ok(())
 }
