@@ -4,20 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::epoch::Status;
-use super::table::PartitionTable;
+use super::table::{Job, PartitionTable};
 use crate::change::PartitionId;
 use crate::ready::{Ticket, promise};
 use crate::store::{Guarded, Store, StoreError, guard};
-
-type Work = dyn FnOnce(&PartitionTable, &dyn Store) + Send;
-
-pub(super) struct Job(Box<Work>);
-
-impl std::fmt::Debug for Job {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Job")
-    }
-}
 
 impl PartitionTable {
     /// Has the thread do `work`, after all that was submitted before. The ticket yields nothing if

@@ -9,6 +9,7 @@ mod info;
 mod inherited;
 mod keeper;
 mod lifecycle;
+mod posting;
 mod prepares;
 pub(crate) mod replica;
 mod roles;
@@ -17,7 +18,6 @@ mod standing;
 mod table;
 mod transaction;
 
-pub(crate) use board::FeedRefused;
 pub(crate) use epoch::{Epoch, Status, Visibility};
 pub use error::{
     AdminError, CollectionError, PrepareError, StageError, Unavailable, UnknownPartition,
@@ -26,6 +26,7 @@ pub use handle::{Partition, SyncPoint};
 pub use info::PartitionInfo;
 pub(crate) use keeper::Keeper;
 pub(crate) use lifecycle::LoadError;
+pub(crate) use posting::FeedRefused;
 pub use prepares::Prepares;
 pub(crate) use roles::Appointment;
 pub use standing::Role;

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use super::board::{Board, Book};
 use super::epoch::{Epoch, Status, Visibility};
 use super::error::{Unavailable, UnknownPartition};
-use super::keeper::Job;
 use crate::change::{PartitionId, Seqno};
 use crate::history::{Claim, Source, rollback_bound};
 use crate::ledger::Manifest;
 use crate::log::{Head, LeaseRefused, Log, Marks};
 use crate::ready::ReadySet;
+use crate::store::Store;
 use crate::sync::{
     Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, MutexGuard, Relaxed, Release,
 };
@@ -32,6 +32,16 @@ impl Listener {
             visibility,
             armed: (0..partitions).map(|_| AtomicBool::new(false)).collect(),
         })
+    }
+}
+
+type Work = dyn FnOnce(&PartitionTable, &dyn Store) + Send;
+
+pub(super) struct Job(pub(super) Box<Work>);
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Job")
     }
 }
 
