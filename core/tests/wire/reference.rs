@@ -1,7 +1,6 @@
-//! Reference frames that are kept outside the repository. `SEQFEED_FRAMES` names their file.
+//! Reference frames that are kept outside the repository. `SEQFEED_FRAMES` names their file: a
+//! JSON list, in which each frame has a `name`, its bytes as `hex`, and the `fields` that they mean.
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use seqfeed::dcp::wire::*;
@@ -10,20 +9,9 @@ use serde_json::{Value, json};
 use crate::util::{encoded, hex, with_frame};
 
 #[test]
+#[ignore = "it needs a file of frames"]
 fn reference_frames_decode_to_their_fields_and_encode_back() {
-    let default = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/protocol/frames.json");
-    let path = match env::var_os("SEQFEED_FRAMES") {
-        Some(path) => PathBuf::from(path),
-        None if default.exists() => default,
-        None => {
-            // Not `eprintln`, whose output the harness hides when a test passes.
-            return writeln!(
-                io::stderr(),
-                "skipped: no reference frames; set SEQFEED_FRAMES"
-            )
-            .unwrap();
-        }
-    };
+    let path = env::var_os("SEQFEED_FRAMES").expect("SEQFEED_FRAMES names no file");
     let entries: Vec<Value> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     assert!(!entries.is_empty());
     for entry in entries {
