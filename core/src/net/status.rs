@@ -153,3 +153,25 @@ impl TryFrom<PartitionJson> for PartitionStatus {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With a value in each field that the conversations in `tests/net/formats.rs` leave empty.
+    #[test]
+    fn version_1_has_this_json() {
+        let text = concat!(
+            r#"{"id":7,"role":"dead","unconfirmed":true,"failover_log":[[9,2],[8,0]],"#,
+            r#""high_seqno":5,"durable_seqno":4,"high_prepared_seqno":3,"open_prepares":1,"#,
+            r#""consistent":false,"behind_itself":true,"topology":[["a"],["a","b"]],"#,
+            r#""moving_to":"b","collections":[[8,"orders"]],"source":"c:1","is_streaming":true,"#,
+            r#""readers":[]}"#,
+        );
+        let json: PartitionJson = serde_json::from_str(text).unwrap();
+        let status = PartitionStatus::try_from(json).unwrap();
+        assert_eq!(status.info.collections, [(8, "orders".to_owned())]);
+        let again = serde_json::to_string(&PartitionJson::from(status));
+        assert_eq!(again.unwrap(), text);
+    }
+}

@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use redb::{CompactionMode, Database, TableDefinition};
+use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
 use serde_json::json;
 
 use crate::support::*;
@@ -20,6 +20,7 @@ const FORMAT: u32 = 1;
 const DATA: &str = "data/seqfeed.redb";
 /// In Snappy's frame format.
 const PACKED_DATA: &str = "seqfeed.redb.sz";
+const SETTINGS: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
 
 fn fixture(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/fixtures/format-{format}"))
@@ -126,12 +127,27 @@ fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
     }
 }
 
+/// `serve` looks only at its own version before it opens the file to write.
+#[test]
+fn the_folders_format_rises_with_the_feeds() {
+    let mut node = Node::single();
+    node.stop();
+    let database = Database::open(node.path(DATA)).unwrap();
+    let txn = database.begin_read().unwrap();
+    let meta = TableDefinition::<&str, &[u8]>::new("seqfeed.meta");
+    let (meta, settings) = (txn.open_table(meta), txn.open_table(SETTINGS));
+    let (meta, settings) = (meta.unwrap(), settings.unwrap());
+    let of_feed = meta.get("format").unwrap().unwrap();
+    assert_eq!(of_feed.value(), FORMAT.to_le_bytes());
+    assert_eq!(settings.get(()).unwrap().unwrap().value().0, FORMAT);
+}
+
 #[test]
 fn a_folder_of_a_newer_format_is_refused_untouched() {
     let node = unpacked(FORMAT);
     let database = Database::open(node.path(DATA)).unwrap();
     let txn = database.begin_write().unwrap();
-    txn.open_table(TableDefinition::<(), (u32, &str)>::new("serve.settings"))
+    txn.open_table(SETTINGS)
         .unwrap()
         .insert((), (FORMAT + 1, "anything"))
         .unwrap();

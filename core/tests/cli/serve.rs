@@ -1,5 +1,7 @@
 //! Starting, guarding, watching and stopping a node.
 
+use std::collections::BTreeSet;
+
 use seqfeed::dcp::wire::Status;
 
 use crate::support::*;
@@ -126,6 +128,30 @@ fn a_file_that_is_not_a_store_is_refused_untouched() {
     );
 }
 
+/// Dashboards depend on these, so none may go or change.
+const METRICS: [&str; 20] = [
+    "backfills_total counter",
+    "changes_total counter",
+    "failed_logins_total counter",
+    "holes_total counter",
+    "reads_total counter",
+    "received_bytes_total counter",
+    "refusals_total counter",
+    "refused_connections_total counter",
+    "rollbacks_total counter",
+    "sent_bytes_total counter",
+    "source_connections_total counter",
+    "writes_total counter",
+    "connections gauge",
+    "memory_bytes gauge",
+    "open_prepares gauge",
+    "partitions gauge",
+    "pinned_memory_bytes gauge",
+    "source_waiting_partitions gauge",
+    "stream_lag_seqnos gauge",
+    "subscriptions gauge",
+];
+
 #[test]
 fn metrics_count_what_has_happened_and_keep_a_name_as_text() {
     let node = Node::with(&["--name", "a", "--partitions", "1"]);
@@ -159,6 +185,9 @@ fn metrics_count_what_has_happened_and_keep_a_name_as_text() {
             .lines()
             .all(|line| line.starts_with("# ") || line.starts_with("seqfeed_"))
     );
+    let of_both = metrics + &replica.http_get("/metrics").1;
+    let names = (of_both.lines()).filter_map(|line| line.strip_prefix("# TYPE seqfeed_"));
+    assert_eq!(BTreeSet::from_iter(names), BTreeSet::from(METRICS));
     assert_eq!(ok(&["status", &replica.address]).lines().count(), 3);
     assert_eq!(node.http_get("/pools").0, 404);
 }

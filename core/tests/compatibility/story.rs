@@ -57,7 +57,7 @@ pub fn tell<H: Host>() -> (H, Elsewhere) {
         Edit::delete(b"vera"),
         Edit::expire(b"adele").with_metadata(stamped(USERS)),
         Edit::put(b"joan", b""),
-        Edit::put(b"claude", b"in two partitions"),
+        Edit::put(b"emmy", b"in two partitions"),
     ]);
     leave_prepares(engine);
     (host, Elsewhere { positions, source })

@@ -16,6 +16,15 @@ fn the_story_leaves_what_the_newest_fixtures_hold() {
     check::<OnFjall>();
 }
 
+/// Other bytes need another format, or an earlier release would take them for its own.
+#[test]
+fn the_engine_writes_the_bytes_of_the_newest_fixtures() {
+    let (own, elsewhere) = tell::<OwnStore>();
+    let saved = saved_by(&own.store.data);
+    assert_eq!(saved, newest::FIXTURES.read("engine.txt"));
+    assert_eq!(elsewhere, newest::elsewhere());
+}
+
 #[test]
 #[ignore = "run once for each format, as docs/compatibility.md says"]
 fn write_the_fixtures() {

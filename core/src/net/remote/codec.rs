@@ -276,6 +276,19 @@ mod tests {
             &[1, 0, 0, 0, 1, b'k'],
         ];
         assert_eq!(encode_request(&request), expected.concat());
+        for (request, flag) in [
+            (Request::from_now(), 1),
+            (Request::from_start().until_now(), 2),
+            (Request::from_start().latest_only(), 4),
+            (Request::from_start().include_buffered(), 8),
+        ] {
+            assert_eq!(encode_request(&request), [flag, 0, 0, 0, 0, 0]);
+        }
+
+        let mut bytes = Vec::new();
+        let expiry = Entry::new(Edit::expire(b"k").at(Seqno(1)), EntryKind::Plain);
+        record::append(&expiry, &mut bytes);
+        assert_eq!(bytes[8..], [0, 0, 0, 0, 1, 0, 2, 0, b'k']);
 
         let metadata = Metadata {
             cas: 1,

@@ -84,7 +84,7 @@ pub fn feed() -> Vec<Seen> {
         change((0, 16), Op::Expire, "adele", "", stamped(USERS)),
         put((0, 17), "joan", ""),
         put((1, 3), "barbara", "in 1"),
-        put((1, 5), "claude", "in two partitions"),
+        put((1, 5), "emmy", "in two partitions"),
         change((1, 7), Op::Put, "anita", "committed", prepared_at(USERS, 6)),
         change((3, 3), Op::Put, "grace", "replicated", stamped(USERS)),
         change((4, 3), Op::Put, "brian", "in 4", only(NOTES)),
