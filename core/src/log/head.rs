@@ -15,7 +15,7 @@ use super::append::WriterCell;
 use super::pool::Pool;
 use super::segment::{Pin, SegmentId};
 use crate::change::{KeySet, PartitionId, Seqno};
-use crate::sync::{AcqRel, Acquire, AtomicU64, Relaxed, Release};
+use crate::sync::{AcqRel, Acquire, AtomicU64, Counter, Relaxed, Release};
 
 /// A transaction, or an operation on the whole partition, is under way.
 const LEASED: u64 = 1;
@@ -76,6 +76,9 @@ fn slot_bits(slot: Option<usize>) -> u64 {
 #[repr(align(64))]
 pub(crate) struct Head {
     word: AtomicU64,
+    /// The word as the last lease found it, which the next one is likely to find too. Loading the
+    /// word itself just after the operation that ended a transaction stalls for a sixth of a publish.
+    last_taken: Counter,
     high: AtomicU64,
     /// The last seqno that was durable when it was published.
     synced: AtomicU64,
@@ -89,6 +92,7 @@ impl Head {
     pub(super) fn new(partition: PartitionId) -> Self {
         Self {
             word: AtomicU64::new(FENCED),
+            last_taken: Counter::default(),
             high: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             tail: AtomicU64::new(0),
@@ -148,10 +152,35 @@ impl Head {
     /// Sets `LEASED` and clears `expected`, if the bits of `mask` are as `expected`.
     #[inline]
     fn take(&self, mask: u64, expected: u64) -> Result<u64, u64> {
-        let take = |word: u64| (word & mask == expected).then_some(word & !expected | LEASED);
+        let guess = self.last_taken.get();
+        if guess & mask == expected && self.take_from(guess, expected) {
+            return Ok(guess);
+        }
+        self.take_unguessed(mask, expected)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_unguessed(&self, mask: u64, expected: u64) -> Result<u64, u64> {
+        loop {
+            let word = self.word.load(Relaxed);
+            if word & mask != expected {
+                return Err(word);
+            }
+            if self.take_from(word, expected) {
+                self.last_taken.set(word);
+                return Ok(word);
+            }
+        }
+    }
+
+    #[inline]
+    fn take_from(&self, word: u64, cleared: u64) -> bool {
+        let leased = word & !cleared | LEASED;
         // ORDERING: pairs with `give_back`, so that each holder sees the last one's work.
         // Models: `writers_take_turns`.
-        self.word.fetch_update(Acquire, Relaxed, take)
+        let taken = self.word.compare_exchange(word, leased, Acquire, Relaxed);
+        taken.is_ok()
     }
 
     /// Ends the lease. Unless they are equal, the word's pin moves from slot `old` to `new`.

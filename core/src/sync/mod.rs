@@ -22,15 +22,21 @@ pub(crate) use std::sync::{Arc, OnceLock};
 
 use std::sync::PoisonError;
 
-/// A number that orders no other memory: a statistic, a quota or a source of ids.
+/// A number that orders no other memory: a statistic, a quota, a guess or a source of ids.
 ///
 /// Loom does not see it, so it can neither hide a race nor multiply the schedules.
 #[derive(Debug, Default)]
 pub(crate) struct Counter(std::sync::atomic::AtomicU64);
 
 impl Counter {
+    #[inline]
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
     }
 
     /// Returns the value before the addition.
