@@ -8,7 +8,7 @@ use super::prefetch::{self, CACHE_LINE_BYTES};
 use crate::sync::ByteAccess;
 
 /// Far enough ahead that a line has arrived from memory by the time that the writer gets to it.
-const MAX_PREFETCH_DISTANCE_BYTES: usize = 8192;
+const MAX_PREFETCH_DISTANCE_BYTES: usize = 4096;
 const SHORT_RECORD_LINES: usize = 3;
 
 /// Not a `Box<[u8]>`, because no reference to the whole may exist while parts are shared.
@@ -42,7 +42,7 @@ impl Buffer {
         Some(Self {
             start,
             len,
-            prefetch_distance: (len / 16).min(MAX_PREFETCH_DISTANCE_BYTES),
+            prefetch_distance: (len / 64).min(MAX_PREFETCH_DISTANCE_BYTES),
             access: ByteAccess::new(len),
         })
     }

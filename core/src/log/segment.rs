@@ -18,7 +18,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 
 use super::buffer::Buffer;
-use super::record;
+use super::{prefetch, record};
 use crate::change::{Entry, PartitionId, Seqno};
 use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, UnsafeCell};
 
@@ -263,6 +263,8 @@ impl Pin<'_> {
     /// The caller must hold the partition's lease, and `range` must not be published.
     #[inline(always)]
     pub(super) unsafe fn write(&self, range: Range<usize>, entry: &Entry<'_>) {
+        // A reader may have this line, and the end of the transaction would wait for it.
+        prefetch::for_writing(std::ptr::from_ref(&self.boundary).cast(), 0..1);
         let record = self.contents(|contents| {
             contents.buffer.prefetch_after(range.clone());
             // SAFETY: rule 4, by the contract.
