@@ -46,7 +46,7 @@ enum Cause {
 
 /// The file, or standard input for `-`, and its length if it has one.
 pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
-    if path == "-" {
+    if path == Path::new("-") {
         return Ok((Box::new(io::stdin()), None));
     }
     let file = File::open(path)?;
