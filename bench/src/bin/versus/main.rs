@@ -22,6 +22,9 @@ use watchdog::watch;
 struct Arguments {
     /// Rows to run; all by default
     names: Vec<String>,
+    /// Leave this row out
+    #[arg(long, value_name = "NAME")]
+    skip: Vec<String>,
     /// Print one line of JSON for each row
     #[arg(long)]
     json: bool,
@@ -55,6 +58,7 @@ fn seconds(rounds: u16) -> u32 {
 fn main() -> Result<()> {
     let Arguments {
         names,
+        skip,
         json,
         rounds,
         chart,
@@ -65,13 +69,17 @@ fn main() -> Result<()> {
     }));
     let mut known = Vec::from_iter(contests.iter().map(|(name, ..)| name.as_str()));
     known.extend(ALONE.iter().map(|&(name, _)| name));
-    if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {
+    if let Some(unknown) = (names.iter().chain(&skip)).find(|name| !known.contains(&name.as_str()))
+    {
         bail!(
             "there is no row {unknown:?}; the rows are {}",
             known.join(", ")
         );
     }
-    let is_chosen = |name: &str| names.is_empty() || names.iter().any(|chosen| chosen == name);
+    let is_chosen = |name: &str| {
+        let is_in = |list: &[String]| list.iter().any(|listed| listed == name);
+        (names.is_empty() || is_in(&names)) && !is_in(&skip)
+    };
 
     let report = if json { Report::Json } else { Report::Table };
     report.begin(rounds)?;
