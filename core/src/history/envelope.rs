@@ -3,7 +3,8 @@
 //! One byte for the kind, one for the format version, big-endian fields, and a CRC-32 of all that.
 //! Every version keeps this wrapping, so damage can be told from a newer format.
 
-const VERSION: u8 = 1;
+/// The format that is written. Every earlier one is still read.
+const VERSION: u8 = 2;
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -23,7 +24,9 @@ pub enum DecodeError {
     #[error("the saved bytes are damaged: {0}")]
     Damaged(&'static str),
     /// A later release wrote them, in the format version given.
-    #[error("the saved bytes have format {0}, and this release reads {VERSION}; upgrade seqfeed")]
+    #[error(
+        "the saved bytes have format {0}, and this release reads up to {VERSION}; upgrade seqfeed"
+    )]
     NewerFormat(u8),
 }
 
@@ -41,11 +44,20 @@ pub(crate) fn put_bytes(bytes: &mut Vec<u8>, field: &[u8]) {
     bytes.extend_from_slice(field);
 }
 
-/// Checks the wrapping, and that `parse` uses up the fields.
+/// As [`open_versioned`], for a kind that has the same fields in every format.
 pub(crate) fn open<T>(
     kind: Kind,
     bytes: &[u8],
     parse: impl FnOnce(&mut Fields<'_>) -> Result<T, DecodeError>,
+) -> Result<T, DecodeError> {
+    open_versioned(kind, bytes, |_, fields| parse(fields))
+}
+
+/// Checks the wrapping, and that `parse` uses up the fields. It is told which format they have.
+pub(crate) fn open_versioned<T>(
+    kind: Kind,
+    bytes: &[u8],
+    parse: impl FnOnce(u8, &mut Fields<'_>) -> Result<T, DecodeError>,
 ) -> Result<T, DecodeError> {
     let (body, checksum) = bytes.split_last_chunk().ok_or(TOO_SHORT)?;
     if crc32fast::hash(body) != u32::from_be_bytes(*checksum) {
@@ -55,12 +67,12 @@ pub(crate) fn open<T>(
     if fields.u8()? != kind as u8 {
         return Err(DecodeError::Damaged("they hold another kind of value"));
     }
-    match fields.u8()? {
-        VERSION => {}
+    let version = match fields.u8()? {
+        known @ 1..=VERSION => known,
         0 => return Err(DecodeError::Damaged("there is no format 0")),
         newer => return Err(DecodeError::NewerFormat(newer)),
-    }
-    let value = parse(&mut fields)?;
+    };
+    let value = parse(version, &mut fields)?;
     if !fields.is_empty() {
         return Err(DecodeError::Damaged("they are too long"));
     }
@@ -109,5 +121,24 @@ impl<'a> Fields<'a> {
         let (field, rest) = self.0.split_first_chunk().ok_or(TOO_SHORT)?;
         self.0 = rest;
         Ok(*field)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parser_is_told_the_format_that_was_read() {
+        let read = |version: u8| {
+            let mut bytes = vec![Kind::Progress as u8, version, 7];
+            bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+            open_versioned(Kind::Progress, &bytes, |version, fields| {
+                Ok((version, fields.u8()?))
+            })
+        };
+        assert_eq!(read(0), Err(DecodeError::Damaged("there is no format 0")));
+        assert_eq!([read(1), read(2)], [Ok((1, 7)), Ok((2, 7))]);
+        assert_eq!(read(3), Err(DecodeError::NewerFormat(3)));
     }
 }

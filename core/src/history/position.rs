@@ -142,6 +142,7 @@ impl Position {
         }
     }
 
+    /// Version 1 of our own requests carries these bytes too, so they cannot change with a format.
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         bytes.extend(self.partition.to_be_bytes());
         bytes.extend(self.uuid.to_be_bytes());
@@ -205,7 +206,7 @@ mod tests {
 
     #[test]
     fn the_layout_is_as_documented() {
-        let mut expected = vec![b'P', 1, 0, 3];
+        let mut expected = vec![b'P', 2, 0, 3];
         for field in [0xabcd_u64, 70, 0, 150, 100] {
             expected.extend(field.to_be_bytes());
         }
@@ -229,11 +230,11 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_named() {
-        let mut bytes = vec![b'P', 2, 9, 9, 9];
+        let mut bytes = vec![b'P', 3, 9, 9, 9];
         bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
         assert_eq!(
             Position::from_bytes(&bytes),
-            Err(DecodeError::NewerFormat(2))
+            Err(DecodeError::NewerFormat(3))
         );
     }
 

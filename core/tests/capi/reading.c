@@ -61,11 +61,11 @@ static void a_quiet_partition_has_a_position(void) {
 }
 
 static void a_position_from_a_later_release_is_named(void) {
-  // The kind, format 2, and the CRC-32 of those.
-  const unsigned char newer[] = {'P', 2, 0x15, 0x6c, 0x2e, 0x87};
+  // The kind, format 3, and the CRC-32 of those.
+  const unsigned char newer[] = {'P', 3, 0x62, 0x6b, 0x1e, 0x11};
   seqfeed_position_info info = {.size = sizeof info};
   FAILS(seqfeed_position_describe((seqfeed_bytes){newer, sizeof newer}, &info),
-        SEQFEED_ERR_NEWER_FORMAT, "format 2");
+        SEQFEED_ERR_NEWER_FORMAT, "format 3");
 }
 
 static void filters_narrow_a_stream(void) {

@@ -1,7 +1,7 @@
 //! What the command stores: a node's folder, and the position of `tail`.
 //!
 //! Each folder in `fixtures` was written by the first release with that format, and never changes.
-//! For a new format, raise `FORMAT`, and run this once:
+//! When `FORMAT` is released, raise `RELEASED` to it, and run this once:
 //!
 //! ```sh
 //! cargo test --features cli --test cli -- --ignored write_the_fixture
@@ -16,7 +16,9 @@ use serde_json::json;
 
 use crate::support::*;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+/// The newest format that has a fixture.
+const RELEASED: u32 = 1;
 const DATA: &str = "data/seqfeed.redb";
 /// In Snappy's frame format.
 const PACKED_DATA: &str = "seqfeed.redb.sz";
@@ -117,7 +119,7 @@ fn write_the_fixture() {
 
 #[test]
 fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
-    for format in 1..=FORMAT {
+    for format in 1..=RELEASED {
         let mut node = unpacked(format);
         let expected = fs::read_to_string(fixture(format).join("contents.txt")).unwrap();
         assert_eq!(contents(&mut node), expected);
@@ -127,24 +129,38 @@ fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
     }
 }
 
-/// `serve` looks only at its own version before it opens the file to write.
-#[test]
-fn the_folders_format_rises_with_the_feeds() {
-    let mut node = Node::single();
-    node.stop();
+/// The format of a stopped node's folder, and that of its feed.
+fn formats(node: &Node) -> [u32; 2] {
     let database = Database::open(node.path(DATA)).unwrap();
     let txn = database.begin_read().unwrap();
     let meta = TableDefinition::<&str, &[u8]>::new("seqfeed.meta");
     let (meta, settings) = (txn.open_table(meta), txn.open_table(SETTINGS));
     let (meta, settings) = (meta.unwrap(), settings.unwrap());
     let of_feed = meta.get("format").unwrap().unwrap();
-    assert_eq!(of_feed.value(), FORMAT.to_le_bytes());
-    assert_eq!(settings.get(()).unwrap().unwrap().value().0, FORMAT);
+    let of_feed = u32::from_le_bytes(of_feed.value().try_into().unwrap());
+    [settings.get(()).unwrap().unwrap().value().0, of_feed]
+}
+
+/// `serve` looks only at its own version before it opens the file to write.
+#[test]
+fn the_folders_format_rises_before_the_feeds() {
+    let mut new = Node::single();
+    new.stop();
+    assert_eq!(formats(&new), [FORMAT; 2]);
+
+    let mut old = unpacked(1);
+    assert_eq!(formats(&old), [1, 1]);
+    // The adapter refuses this count, so the start ends between the two steps.
+    complaint(Running::start(&mut old.serve_command(&["--partitions", "3"])).finish());
+    assert_eq!(formats(&old), [FORMAT, 1]);
+    old.start(&[]);
+    old.stop();
+    assert_eq!(formats(&old), [FORMAT; 2]);
 }
 
 #[test]
 fn a_folder_of_a_newer_format_is_refused_untouched() {
-    let node = unpacked(FORMAT);
+    let node = unpacked(RELEASED);
     let database = Database::open(node.path(DATA)).unwrap();
     let txn = database.begin_write().unwrap();
     txn.open_table(SETTINGS)
@@ -166,9 +182,9 @@ fn a_position_of_a_newer_format_is_refused_untouched() {
     let node = Node::single();
     node.put("k", "v");
     // Every format has a kind, a version, its fields and a checksum.
-    let mut newer = fs::read(fixture(FORMAT).join("position")).unwrap();
+    let mut newer = fs::read(fixture(RELEASED).join("position")).unwrap();
     newer.truncate(newer.len() - 4);
-    newer[1] += 1;
+    newer[1] = FORMAT as u8 + 1;
     newer.extend(crc32fast::hash(&newer).to_be_bytes());
     fs::write(node.path("position"), &newer).unwrap();
 

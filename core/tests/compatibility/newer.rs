@@ -1,6 +1,4 @@
 //! The next format is refused, with what to do about it, and is left as it was.
-//!
-//! These fail once that format exists, until it has fixtures of its own.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,9 +11,9 @@ use seqfeed::{DecodeError, Engine, OpenError, Position, Positions};
 use crate::format_1::{FIXTURES, check_whole, elsewhere, own_store};
 use crate::hosts::{OnFjall, OnRedb, config, saved_by};
 use crate::support::{Call, Probe};
+use crate::today::FORMAT;
 
-const NEWEST: u8 = FIXTURES.0;
-const NEXT: u8 = NEWEST + 1;
+const NEXT: u8 = FORMAT + 1;
 
 /// The wrapping of `saved`, which every format keeps, around fields that this release cannot read.
 fn in_the_next_format(saved: &[u8]) -> Vec<u8> {
@@ -102,11 +100,11 @@ fn a_newer_redb_file_is_refused_untouched() {
     else {
         panic!("unexpected {error:?}");
     };
-    assert_eq!([found, supported], [NEXT, NEWEST].map(u32::from));
+    assert_eq!([found, supported], [NEXT, FORMAT].map(u32::from));
     assert_says_what_to_do(error);
 
     drop(db);
-    set_format(NEWEST);
+    set_format(FIXTURES.0);
     check_whole(OnRedb::open(folder, config()), &elsewhere());
 }
 
@@ -135,10 +133,10 @@ fn a_newer_fjall_directory_is_refused_untouched() {
     else {
         panic!("unexpected {error:?}");
     };
-    assert_eq!([found, supported], [NEXT, NEWEST].map(u32::from));
+    assert_eq!([found, supported], [NEXT, FORMAT].map(u32::from));
     assert_says_what_to_do(error);
 
-    set_format(NEWEST);
+    set_format(FIXTURES.0);
     drop(db);
     check_whole(OnFjall::open(folder, config()), &elsewhere());
 }

@@ -1,8 +1,14 @@
 //! What this version writes.
 
+use redb::{ReadableDatabase, ReadableTable, TableDefinition};
+
+use crate::files::Fixtures;
 use crate::format_1 as newest;
 use crate::hosts::{Host, OnFjall, OnRedb, OwnStore, config, saved_by};
 use crate::story::tell;
+
+/// It is not released yet, and so has no fixtures.
+pub const FORMAT: u8 = 2;
 
 fn check<H: Host>() {
     let (host, elsewhere) = tell::<H>();
@@ -16,13 +22,50 @@ fn the_story_leaves_what_the_newest_fixtures_hold() {
     check::<OnFjall>();
 }
 
-/// Other bytes need another format, or an earlier release would take them for its own.
+/// Otherwise an earlier release would take the bytes for its own.
 #[test]
-fn the_engine_writes_the_bytes_of_the_newest_fixtures() {
+fn all_that_the_engine_saves_names_todays_format() {
     let (own, elsewhere) = tell::<OwnStore>();
     let saved = saved_by(&own.store.data);
-    assert_eq!(saved, newest::FIXTURES.read("engine.txt"));
-    assert_eq!(elsewhere, newest::elsewhere());
+    assert!(saved.keys().eq(newest::FIXTURES.read("engine.txt").keys()));
+    for (name, bytes) in [saved, elsewhere.positions, elsewhere.source]
+        .iter()
+        .flatten()
+    {
+        assert_eq!(bytes[1], FORMAT, "{name}");
+    }
+}
+
+#[test]
+fn a_position_has_the_fields_that_it_had_in_format_1() {
+    let fields = |sealed: &[u8]| sealed[2..sealed.len() - 4].to_vec();
+    let (_, today) = tell::<OwnStore>();
+    for (name, bytes) in newest::elsewhere().positions {
+        assert_eq!(fields(&today.positions[&name]), fields(&bytes), "{name}");
+    }
+}
+
+#[test]
+fn an_attach_raises_the_format_of_an_earlier_redb_file() {
+    let format = |db: &redb::Database| {
+        let meta = TableDefinition::<&str, &[u8]>::new("seqfeed.meta");
+        let meta = db.begin_read().unwrap().open_table(meta).unwrap();
+        meta.get("format").unwrap().unwrap().value().to_vec()
+    };
+    let folder = newest::FIXTURES.unpack("redb.sz");
+    assert_eq!(format(&OnRedb::database(&folder)), [1, 0, 0, 0]);
+    let folder = OnRedb::open(folder, config()).close();
+    assert_eq!(format(&OnRedb::database(&folder)), [FORMAT, 0, 0, 0]);
+}
+
+#[test]
+fn an_attach_raises_the_format_of_an_earlier_fjall_directory() {
+    let format =
+        |db: &fjall::Database| OnFjall::plain_rows(db, "seqfeed.meta")[&b"format"[..]].clone();
+    let folder = newest::FIXTURES.unpack("fjall.sz");
+    assert_eq!(format(&OnFjall::database(&folder)), [1, 0, 0, 0]);
+    let folder = OnFjall::open(folder, config()).close();
+    assert_eq!(format(&OnFjall::database(&folder)), [FORMAT, 0, 0, 0]);
 }
 
 #[test]
@@ -33,7 +76,7 @@ fn write_the_fixtures() {
     let (on_fjall, of_fjall) = tell::<OnFjall>();
     assert_eq!([&of_redb, &of_fjall], [&elsewhere; 2]);
 
-    let fixtures = newest::FIXTURES;
+    let fixtures = Fixtures(FORMAT);
     fixtures.create();
     fixtures.write("positions.txt", &elsewhere.positions);
     fixtures.write("source.txt", &elsewhere.source);

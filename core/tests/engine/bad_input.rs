@@ -117,10 +117,10 @@ fn a_setting_out_of_range_is_refused_before_the_store_is_touched() {
 
 #[test]
 fn stored_state_that_cannot_be_read_is_left_untouched() {
-    let mut newer = vec![b'E', 2];
+    let mut newer = vec![b'E', 3];
     newer.extend(crc32fast::hash(&newer).to_be_bytes());
     let cases = [
-        (newer, DecodeError::NewerFormat(2)),
+        (newer, DecodeError::NewerFormat(3)),
         (
             b"rubbish".to_vec(),
             DecodeError::Damaged("the checksum does not match"),
@@ -148,7 +148,7 @@ fn a_newer_record_is_refused_before_a_deletion_is_finished() {
     rig.fill(0, 3, 1);
     rig.store.inject(Call::Clear, Fault::Error);
     rig.engine.delete_partition(0).unwrap_err();
-    let mut newer = vec![b'G', 2];
+    let mut newer = vec![b'G', 3];
     newer.extend(crc32fast::hash(&newer).to_be_bytes());
     let mut update = Update::new(1, &[]);
     update.records.push((0, Some(newer)));
@@ -157,7 +157,7 @@ fn a_newer_record_is_refused_before_a_deletion_is_finished() {
 
     let store = rig.store.after_crash();
     let opened = Engine::open(store.clone(), tiny(2));
-    let newer = DecodeError::NewerFormat(2);
+    let newer = DecodeError::NewerFormat(3);
     assert!(matches!(opened, Err(OpenError::State { partition: 1, cause, .. }) if cause == newer));
     assert_eq!((store.calls(Call::Clear), store.calls(Call::Save)), (0, 0));
 }

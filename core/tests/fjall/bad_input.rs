@@ -76,7 +76,7 @@ fn a_newer_format_is_refused_untouched() {
     let folder = Folder::default();
     let db = with_a_feed(&folder);
     let meta = keyspace(&db, "seqfeed.meta");
-    meta.insert("format", 2_u32.to_le_bytes()).unwrap();
+    meta.insert("format", 3_u32.to_le_bytes()).unwrap();
     // It need not have the same keyspaces.
     db.delete_keyspace(keyspace(&db, "seqfeed.records"))
         .unwrap();
@@ -84,8 +84,8 @@ fn a_newer_format_is_refused_untouched() {
     assert!(matches!(
         error,
         AttachError::NewerFormat {
-            found: 2,
-            supported: 1,
+            found: 3,
+            supported: 2,
             ..
         }
     ));

@@ -5,14 +5,14 @@ use seqfeed::Durability::Synced;
 use crate::support::*;
 
 #[test]
-fn format_1_has_not_changed() {
+fn the_rows_are_as_documented() {
     let feed = fresh(options(1));
     put(&feed, &Rows::from([(b"k".to_vec(), b"v".to_vec())]), Synced);
 
     let [catalog, head, slot, entry] = rows_of_one_put();
     let meta = [
         (b"catalog".to_vec(), catalog),
-        (b"format".to_vec(), vec![1, 0, 0, 0]),
+        (b"format".to_vec(), vec![2, 0, 0, 0]),
     ];
     assert_eq!(plain_rows(feed.database(), "seqfeed.meta"), meta.into());
     let mut records = plain_rows(feed.database(), "seqfeed.records");

@@ -49,7 +49,7 @@ impl Fields {
 }
 
 fn seal(kind: u8, fields: &[u8]) -> Vec<u8> {
-    let body = [&[kind, 1], fields].concat();
+    let body = [&[kind, 2], fields].concat();
     [&body[..], &crc32fast::hash(&body).to_be_bytes()].concat()
 }
 

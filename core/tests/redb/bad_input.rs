@@ -178,11 +178,11 @@ fn a_newer_format_is_refused_whatever_its_tables() {
     let db = used_file();
     plain_write(&db, |txn| {
         let mut meta = txn.open_table(META).unwrap();
-        meta.insert("format", &2u32.to_le_bytes()[..]).unwrap();
+        meta.insert("format", &3u32.to_le_bytes()[..]).unwrap();
         txn.delete_table(MARKS).unwrap();
     });
     let error = refusal(&db, options(1));
-    assert!(matches!(error, AttachError::NewerFormat { found: 2, .. }));
+    assert!(matches!(error, AttachError::NewerFormat { found: 3, .. }));
 }
 
 #[test]

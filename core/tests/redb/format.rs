@@ -15,7 +15,7 @@ fn first_row<K: redb::Key + 'static>(feed: &RedbFeed, table: &str) -> Vec<u8> {
 }
 
 #[test]
-fn format_1_has_not_changed() {
+fn the_rows_are_as_documented() {
     let disk = Disk::default();
     let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
     put(&feed, &Rows::from([(b"k".to_vec(), b"v".to_vec())]), Synced);

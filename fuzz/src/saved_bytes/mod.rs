@@ -44,7 +44,9 @@ pub fn run(input: &[u8]) -> Reached {
 
 fn read_positions(bytes: &[u8], reached: &mut Reached) -> Option<Positions> {
     if let Ok(position) = Position::from_bytes(bytes) {
-        assert_eq!(position.to_bytes(), bytes);
+        // A position of an earlier format is written with another version, and so another checksum.
+        let fields = |sealed: &[u8]| sealed[2..sealed.len() - 4].to_vec();
+        assert_eq!(fields(&position.to_bytes()), fields(bytes));
         reached.insert(match position.is_consistent() {
             true => "position",
             false => "position in a snapshot",

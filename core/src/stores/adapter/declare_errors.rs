@@ -72,10 +72,10 @@ macro_rules! declare_errors {
 
         impl AttachError {
             /// The row of the format is a bare `u32` in every format, so that any version can tell
-            /// what it has met.
-            pub(super) fn check_format(row: Option<&[u8]>, supported: u32) -> Result<(), Self> {
+            /// what it has met. Returns that format, which may be an earlier one.
+            pub(super) fn check_format(row: Option<&[u8]>, supported: u32) -> Result<u32, Self> {
                 match row.and_then(|row| row.try_into().ok()).map(u32::from_le_bytes) {
-                    Some(found) if found == supported => Ok(()),
+                    Some(found) if (1..=supported).contains(&found) => Ok(found),
                     Some(found) if found > supported => Err(Self::NewerFormat { found, supported }),
                     _ => Err(FileError::Damaged(Damage::Catalog).into()),
                 }

@@ -3,6 +3,7 @@
 use fjall::{Database, Keyspace};
 
 use super::batch::decode_head;
+use super::draft::Draft;
 use super::error::{AttachError, Damage, FileError, TableError};
 use super::files::{Files, existing, unfed_rows};
 use super::layout::{FORMAT, Kind, META, RECORDS, is_keyspace_name};
@@ -26,7 +27,7 @@ pub(super) fn prepare(db: Database, options: &Options) -> Result<Arc<FjallStore>
     let partitions = options.config.partitions;
     let stored = read_catalog(&db, partitions)?;
     let is_new = stored.is_none();
-    let catalog = stored.unwrap_or_else(|| Catalog::new(partitions));
+    let (format, catalog) = stored.unwrap_or_else(|| (FORMAT, Catalog::new(partitions)));
     for name in options.tables.iter().filter(|name| !catalog.has(name)) {
         check_rows(&db, name)?;
     }
@@ -37,6 +38,9 @@ pub(super) fn prepare(db: Database, options: &Options) -> Result<Arc<FjallStore>
     if is_new {
         // A changed copy is what gets saved.
         (store.lock()).write(|_, catalog| Ok::<_, FileError>(_ = Arc::make_mut(catalog)))?;
+    }
+    if format < FORMAT {
+        raise_format(&store.files).map_err(FileError::from)?;
     }
     reset::finish(&store.files).map_err(FileError::from)?;
     tidy(&store.files)?;
@@ -53,6 +57,19 @@ pub(super) fn prepare(db: Database, options: &Options) -> Result<Arc<FjallStore>
     Ok(store)
 }
 
+/// This comes before the engine saves anything, so an earlier release refuses the database as a
+/// whole, and never meets a state that it cannot read.
+fn raise_format(files: &Files) -> fjall::Result<()> {
+    let mut draft = Draft::new(files);
+    draft.set(
+        &files.meta,
+        FORMAT_KEY.as_bytes(),
+        Some(&FORMAT.to_le_bytes()),
+    );
+    files.commit(draft.into_batch(), None)?;
+    files.sync()
+}
+
 /// Fails if `name` cannot be fed, or has a row that is too large.
 fn check_rows(db: &Database, name: &str) -> Result<(), TableError> {
     for row in unfed_rows(db, name)?.iter().flat_map(Keyspace::iter) {
@@ -62,8 +79,9 @@ fn check_rows(db: &Database, name: &str) -> Result<(), TableError> {
     Ok(())
 }
 
-/// `None` if the database has never had a feed. It also reads what the engine will need.
-fn read_catalog(db: &Database, configured: u16) -> Result<Option<Catalog>, AttachError> {
+/// The format and the catalog, or `None` if the database has never had a feed. It also reads what
+/// the engine will need.
+fn read_catalog(db: &Database, configured: u16) -> Result<Option<(u32, Catalog)>, AttachError> {
     if !has_feed(db).map_err(FileError::from)? {
         return Ok(None);
     }
@@ -72,7 +90,7 @@ fn read_catalog(db: &Database, configured: u16) -> Result<Option<Catalog>, Attac
     let meta = own(META)?;
     let row = |key| meta.get(key).map_err(FileError::from);
     // The format comes first: a newer one may have other keyspaces.
-    AttachError::check_format(row(FORMAT_KEY)?.as_deref(), FORMAT)?;
+    let format = AttachError::check_format(row(FORMAT_KEY)?.as_deref(), FORMAT)?;
     let catalog = Catalog::from_row(row(CATALOG_KEY)?.as_deref()).map_err(FileError::from)?;
     if !catalog.tables.iter().all(|fed| is_keyspace_name(&fed.name)) {
         return Err(FileError::from(Damage::Catalog).into());
@@ -85,7 +103,7 @@ fn read_catalog(db: &Database, configured: u16) -> Result<Option<Catalog>, Attac
         let row = (records.get(Kind::Head.of(partition))).map_err(FileError::from)?;
         decode_head(row, partition).map_err(FileError::from)?;
     }
-    Ok(Some(catalog))
+    Ok(Some((format, catalog)))
 }
 
 /// A crash in the first attach may leave keyspaces of ours that are empty.

@@ -2,7 +2,7 @@
 
 use crate::change::{PartitionId, Seqno};
 
-pub(super) const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 /// Holds the format and the catalog, and outlasts a fresh start.
 pub(super) const META: &str = "seqfeed.meta";

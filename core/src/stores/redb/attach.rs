@@ -2,7 +2,7 @@
 
 use redb::{ReadableDatabase, TableHandle};
 
-use super::catalog;
+use super::catalog::{self, FORMAT};
 use super::error::{AttachError, FileError};
 use super::options::Options;
 use super::records::{self, Folded, META, Retention, states};
@@ -26,15 +26,19 @@ pub(super) fn prepare(
     let partitions = options.config.partitions;
     let stored = read_catalog(&txn, partitions)?;
     let is_new = stored.is_none();
-    let catalog = stored.unwrap_or_else(|| Catalog::new(partitions));
+    let (format, catalog) = stored.unwrap_or_else(|| (FORMAT, Catalog::new(partitions)));
     for fed in &catalog.tables {
         rows::open(&txn, &fed.name)?;
     }
     if is_new {
         records::reset(&txn)?;
-        catalog::write(&txn, &catalog)?;
     } else {
         check_records(&db, &txn, partitions)?;
+    }
+    // The format rises before the engine saves anything, so an earlier release refuses the file
+    // as a whole, and never meets a state that it cannot read.
+    if is_new || format < FORMAT {
+        catalog::write(&txn, &catalog)?;
     }
     let is_bypassed = options.verify && !tables_agree(&txn, &catalog)?;
     let listed = catalog.tables.iter().map(|fed| &fed.name);
@@ -56,11 +60,11 @@ pub(super) fn prepare(
     Ok(store)
 }
 
-/// `None` if the file has never had a feed.
+/// The format and the catalog, or `None` if the file has never had a feed.
 fn read_catalog(
     txn: &redb::WriteTransaction,
     configured: u16,
-) -> Result<Option<Catalog>, AttachError> {
+) -> Result<Option<(u32, Catalog)>, AttachError> {
     let tables = txn.list_tables().map_err(FileError::from)?;
     let ours: Vec<_> = tables
         .map(|table| table.name().to_owned())
@@ -71,11 +75,11 @@ fn read_catalog(
     }
     // The format comes first: a newer one may have other tables.
     let meta = records::open_existing(txn, &ours, META)?;
-    catalog::check_format(&meta)?;
+    let format = catalog::check_format(&meta)?;
     let catalog = catalog::read(&meta)?;
     AttachError::check_partitions(catalog.partitions, configured)?;
     records::check_tables(txn, &ours)?;
-    Ok(Some(catalog))
+    Ok(Some((format, catalog)))
 }
 
 /// Reads what the engine will need.

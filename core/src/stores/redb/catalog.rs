@@ -6,14 +6,16 @@ use super::error::{AttachError, FileError};
 use super::records::{Bytes, META};
 use crate::stores::adapter::catalog::{CATALOG_KEY, Catalog, FORMAT_KEY};
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 /// `name` must not be empty, or redb panics.
 pub(super) fn definition(name: &str) -> TableDefinition<'_, Bytes, Bytes> {
     TableDefinition::new(name)
 }
 
-pub(super) fn check_format(meta: &redb::Table<'_, &'static str, Bytes>) -> Result<(), AttachError> {
+pub(super) fn check_format(
+    meta: &redb::Table<'_, &'static str, Bytes>,
+) -> Result<u32, AttachError> {
     let row = meta.get(FORMAT_KEY).map_err(FileError::from)?;
     AttachError::check_format(row.as_ref().map(|row| row.value()), FORMAT)
 }

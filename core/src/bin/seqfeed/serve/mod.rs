@@ -129,10 +129,11 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, std::thread::Join
     let (listener, http_listener) = (listen(&addresses).await?, listen(&http_addresses).await?);
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
     let table = SettingsTable(Arc::clone(&database));
-    let mut settings = match settings::read(&*database)? {
+    // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
+    let mut settings = table.write(match settings::read(&*database)? {
         Some(settings) => settings,
-        None => table.write(first_settings(&arguments, address, &client).await)?,
-    };
+        None => first_settings(&arguments, address, &client).await,
+    })?;
     let feed = Arc::new(attach(
         &database,
         arguments.partitions.unwrap_or(settings.partitions),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// One row: the format's version, and JSON. No collection can have this name.
 const TABLE: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
 /// Of the whole folder, so it rises with the feed's format too. The row's type never changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -58,7 +58,7 @@ pub fn read(database: &impl ReadableDatabase) -> Result<Option<Settings>> {
     let (version, json) = row.value();
     ensure!(
         version <= VERSION,
-        "the node's data has format {version}, and this release reads {VERSION}; upgrade seqfeed"
+        "the node's data has format {version}, and this release reads up to {VERSION}; upgrade seqfeed"
     );
     let settings = serde_json::from_str(json).context("the node's settings are damaged")?;
     ensure!(version > 0, "the node's settings are damaged");
