@@ -5,8 +5,6 @@ use crate::history::envelope::{Fields, put_bytes};
 
 pub(crate) const MAX_NODE_NAME_BYTES: usize = 250;
 const MAX_CHAIN_NODES: usize = 4;
-/// A longer chain can replicate, but not take synchronous writes.
-const MAX_SYNCHRONOUS_NODES: usize = 3;
 
 type Chain = Vec<Option<String>>;
 
@@ -118,10 +116,6 @@ impl Topology {
 
     pub(super) fn allows_a_majority(&self) -> bool {
         self.is_satisfied(true, |_| true)
-            && self
-                .0
-                .iter()
-                .all(|chain| chain.len() <= MAX_SYNCHRONOUS_NODES)
     }
 
     pub(super) fn is_satisfied(&self, locally: bool, has_acked: impl Fn(&str) -> bool) -> bool {
@@ -183,6 +177,9 @@ mod tests {
             ("a b", "ab", true),
             ("a b c", "ac", true),
             ("a b c", "bc", false),
+            ("a b c d", "ab", false),
+            ("a b c d", "abd", true),
+            ("a b c d", "bcd", false),
             ("a - c", "a", false),
             ("a - c", "ac", true),
             ("a b c / d a e", "abe", false),
@@ -197,12 +194,14 @@ mod tests {
     }
 
     #[test]
-    fn too_many_vacancies_or_replicas_rule_out_a_majority() {
+    fn too_many_vacancies_rule_out_a_majority() {
         for (chains, expected) in [
             ("a -", false),
             ("a - -", false),
             ("a b -", true),
-            ("a b c d", false),
+            ("a b c d", true),
+            ("a b c -", true),
+            ("a b - -", false),
             ("a / b -", false),
         ] {
             assert_eq!(of(chains).allows_a_majority(), expected, "{chains}");

@@ -114,8 +114,8 @@ pub enum PrepareError {
     /// The edit is one that a transaction would refuse too.
     #[error(transparent)]
     Stage(#[from] StageError),
-    /// The partition has no topology, or one with too many vacancies or more than two replicas.
-    #[error("no majority is possible; set a topology of 1 to 3 nodes, most of them present")]
+    /// The partition has no topology, or one with too many vacancies.
+    #[error("no majority is possible; set a topology of 1 to 4 nodes, most of them present")]
     Impossible,
     /// The partition has 4,096 open prepares, or 64 MiB of them.
     #[error("the partition has too many synchronous writes open; wait for some of them")]

@@ -6,6 +6,11 @@ use crate::change::PartitionId;
 use crate::store::{Store, guard};
 
 impl PartitionTable {
+    /// Whether it has one, in any role. Takes a lock that is only ever held briefly.
+    pub(crate) fn has_topology(&self, partition: PartitionId) -> bool {
+        self.board(partition).quorum.topology().is_some()
+    }
+
     /// Does nothing to a partition with a topology, which commits them itself.
     pub(crate) fn commit_inherited(
         &self,
@@ -15,7 +20,7 @@ impl PartitionTable {
         self.check(partition)?;
         let mut session = self.session(store)?;
         let epoch = self.active_epoch(partition)?;
-        if self.board(partition).quorum.topology().is_some() {
+        if self.has_topology(partition) {
             return Ok(());
         }
         let mut draft = session.draft(partition)?;

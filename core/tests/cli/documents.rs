@@ -134,6 +134,20 @@ fn what_is_not_implemented_is_refused_and_writes_nothing() {
         ),
         (
             Frame {
+                framing: &[0xf0, 0xe1],
+                ..plain
+            },
+            Status::EINVAL,
+        ),
+        (
+            Frame {
+                framing: &[0x11, 3, 0xf1, 0xe1, 0],
+                ..plain
+            },
+            Status::EINVAL,
+        ),
+        (
+            Frame {
                 framing: &[0x11, 4],
                 ..plain
             },
@@ -209,7 +223,7 @@ fn of_many_connections_that_race_with_one_cas_exactly_one_wins() {
 #[test]
 fn a_durable_write_waits_for_its_replica_and_holds_up_only_what_follows_on_its_key() {
     let (a, b) = Node::pair("1");
-    a.put("k", "old");
+    a.put_plainly("k", "old");
     b.until_caught_up_with(&a);
     b.pause();
     let (mut writer, mut other) = (connect(&a), connect(&a));

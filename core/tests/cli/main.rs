@@ -10,6 +10,7 @@ mod support;
 mod crashes;
 mod demo;
 mod documents;
+mod durability;
 mod formats;
 mod load;
 mod nodes;

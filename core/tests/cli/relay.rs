@@ -66,7 +66,7 @@ fn it_can_replicate_a_partition_and_then_move_it() {
     ]);
     tell(&to_consumer, Opcode::CLOSE_STREAM, &[]);
     tell(&to_producer, Opcode::CLOSE_STREAM, &[]);
-    a.put("after", "v");
+    a.put_plainly("after", "v");
     tell(&to_consumer, Opcode::ADD_STREAM, &[0, 0, 0, 1]);
     until(|| controller.role(0) == 1);
     assert_eq!(Raw::connect(&a.address).role(0), 4);
@@ -74,7 +74,7 @@ fn it_can_replicate_a_partition_and_then_move_it() {
         Vec::from_iter(b.documents().into_keys()),
         ["after", "before", "durable"]
     );
-    b.put("moved", "v");
+    b.put_plainly("moved", "v");
 
     for end in [to_producer, to_consumer] {
         end.lock().unwrap().0.shutdown(Shutdown::Both).unwrap();

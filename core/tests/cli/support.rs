@@ -292,6 +292,11 @@ impl Node {
         ok(&["put", &self.address, key, value]);
     }
 
+    /// Waits for no replica, even with a topology.
+    pub fn put_plainly(&self, key: &str, value: &str) {
+        ok(&["put", &self.address, key, value, "--durability", "none"]);
+    }
+
     pub fn documents(&self) -> BTreeMap<String, String> {
         Mirror::default()
             .apply(&ok(&["tail", &self.address, "--to-now"]))

@@ -211,6 +211,17 @@ fn a_new_topology_applies_to_open_prepares_and_keeps_known_acks() {
 }
 
 #[test]
+fn a_chain_of_four_commits_once_three_have_the_write() {
+    let node = Node::leading(["a", "b", "c", "d"]);
+    let mut write = node.prepare("k", "v", Majority);
+    let [mut b, mut d] = ["b", "d"].map(|name| replica_of(&node, name));
+    b.say(ack(1));
+    assert_eq!(write.outcome(), None);
+    d.say(ack(1));
+    assert_eq!(write.outcome(), Some(Ok(Seqno(2))));
+}
+
+#[test]
 fn an_ack_is_forgotten_with_its_stream_or_when_its_replica_has_gone_back() {
     for (name, comes_back) in [("d", false), ("b", true)] {
         let node = Node::active();

@@ -37,20 +37,45 @@ fn content_of(value: Vec<u8>) -> Content {
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Level {
+enum Level {
+    /// The active node has synced it, and no replica is waited for
+    None,
     /// A majority of the topology has it, and the active node has synced it
     Majority,
     /// A majority of the topology has synced it
     PersistOnMajority,
 }
 
-impl From<Level> for Requirement {
-    fn from(level: Level) -> Self {
-        Self::from(match level {
-            Level::Majority => DurabilityLevel::Majority,
-            Level::PersistOnMajority => DurabilityLevel::PersistOnMajority,
-        })
+#[derive(Clone, Copy, clap::Args)]
+pub struct Durability {
+    /// What a write waits for [default: persist-on-majority if its partition has a topology, and
+    /// otherwise none]
+    #[arg(long = "durability", value_name = "LEVEL")]
+    level: Option<Level>,
+}
+
+impl Durability {
+    /// The default is left to the server, since a topology can change at any time.
+    pub fn apply_to(self, write: &mut Write) {
+        let level = match self.level {
+            Some(Level::None) => None,
+            Some(Level::Majority) => Some(DurabilityLevel::Majority),
+            Some(Level::PersistOnMajority) | None => Some(DurabilityLevel::PersistOnMajority),
+        };
+        write.durability = level.map(Requirement::from);
+        write.plain_without_topology = self.level.is_none();
     }
+}
+
+/// A refusal, and what the user can do about it.
+pub fn with_advice(refusal: &Refusal) -> String {
+    let advice = match refusal {
+        Refusal::ServerTooOld => ", or give --durability",
+        Refusal::Impossible => ", or give --durability none",
+        Refusal::Ambiguous => "; check that a majority of its topology is up",
+        _ => "",
+    };
+    format!("{refusal}{advice}")
 }
 
 pub async fn collection_id(client: &mut Client, name: Option<&str>) -> Result<u32> {
@@ -93,7 +118,7 @@ async fn explain(client: &mut Client, key: &Key, refusal: Refusal) -> Error {
     {
         return anyhow!("{name:.80}: {refusal}: {}", standing(&status[0]));
     }
-    anyhow!("{name:.80}: {refusal}")
+    anyhow!("{name:.80}: {}", with_advice(&refusal))
 }
 
 #[derive(clap::Args)]
@@ -101,16 +126,15 @@ struct Terms {
     /// Only if the document still has this CAS
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     cas: Option<u64>,
-    /// Wait for the replicas too
-    #[arg(long, value_name = "LEVEL")]
-    durability: Option<Level>,
+    #[command(flatten)]
+    durability: Durability,
 }
 
 impl Terms {
     /// Prints the write's partition, seqno and CAS. A CAS is too large for a number in most JSON readers.
     async fn write(&self, client: &mut Client, mut write: Write) -> Result<()> {
         write.condition = self.cas.map_or(write.condition, Condition::Cas);
-        write.durability = self.durability.map(Requirement::from);
+        self.durability.apply_to(&mut write);
         let written = match client.write([&write]).await?.remove(0) {
             Ok(written) => written,
             Err(refusal) => return Err(explain(client, &write.key, refusal).await),

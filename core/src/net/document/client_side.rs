@@ -1,7 +1,7 @@
 //! Documents on the wire, as a client writes the requests and reads the replies.
 
 use super::refusal::Refusal;
-use super::values::{Condition, Content, Document, Key, Write, Written};
+use super::values::{Condition, Content, Document, Key, PLAIN_WITHOUT_TOPOLOGY, Write, Written};
 use crate::change::{Seqno, partition_of};
 use crate::dcp::wire::{EncodeError, Frame, FrameInfo, Opcode};
 use crate::durability::Requirement;
@@ -31,6 +31,21 @@ fn encode_for(key: &Key, frame: Frame<'_>, out: &mut Vec<u8>) -> Result<(), Refu
     }
 }
 
+fn framing_of(write: &Write) -> Vec<u8> {
+    let Some(Requirement { level, timeout }) = write.durability else {
+        return Vec::new();
+    };
+    let millis = timeout.map(|timeout| timeout.as_millis().clamp(1, 0xfffe) as u16);
+    let nibbles = (FrameInfo::DURABILITY as u8) << 4 | millis.map_or(1, |_| 3);
+    let mut framing = vec![nibbles, level as u8];
+    framing.extend(millis.into_iter().flat_map(u16::to_be_bytes));
+    if write.plain_without_topology {
+        // An id of 15 or more is a full nibble, and then a byte with the rest.
+        framing.extend([0xf0, (PLAIN_WITHOUT_TOPOLOGY - 15) as u8]);
+    }
+    framing
+}
+
 /// After a refusal, `out` is unchanged.
 pub(crate) fn encode_write(
     write: &Write,
@@ -52,17 +67,7 @@ pub(crate) fn encode_write(
         (Some(_), Condition::Present) => (Opcode::REPLACE, 0),
         (Some(_), Condition::Cas(cas)) => (Opcode::REPLACE, cas),
     };
-    let framing = write
-        .durability
-        .map_or(Vec::new(), |Requirement { level, timeout }| {
-            let millis = timeout.map(|timeout| timeout.as_millis().clamp(1, 0xfffe) as u16);
-            let nibbles = (FrameInfo::DURABILITY as u8) << 4 | millis.map_or(1, |_| 3);
-            Vec::from_iter(
-                [nibbles, level as u8]
-                    .into_iter()
-                    .chain(millis.into_iter().flat_map(u16::to_be_bytes)),
-            )
-        });
+    let framing = framing_of(write);
     let partition = partition_of(&write.key.bytes, partitions);
     let base = Frame {
         cas,

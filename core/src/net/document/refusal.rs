@@ -39,12 +39,15 @@ pub enum Refusal {
     /// The write may or may not take effect.
     #[error("the write was not confirmed as durable, and may or may not take effect")]
     Ambiguous,
+    /// The server does not know [`plain_without_topology`](super::Write::plain_without_topology).
+    #[error("the node is too old to choose a write's durability by its topology; upgrade it")]
+    ServerTooOld,
     /// The request is not valid, or the store failed, as this says. A write may have happened.
     #[error("{0}")]
     Failed(String),
 }
 
-const REFUSALS: [(Status, Refusal); 10] = [
+const REFUSALS: [(Status, Refusal); 11] = [
     (Status::KEY_ENOENT, Refusal::NotFound),
     (Status::KEY_EEXISTS, Refusal::Exists),
     (Status::E2BIG, Refusal::TooLarge),
@@ -58,6 +61,7 @@ const REFUSALS: [(Status, Refusal); 10] = [
         Refusal::Recommitting,
     ),
     (Status::SYNC_WRITE_AMBIGUOUS, Refusal::Ambiguous),
+    (Status::UNKNOWN_FRAME_INFO, Refusal::ServerTooOld),
 ];
 
 impl Refusal {

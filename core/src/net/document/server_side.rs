@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::values::{Condition, Content, Document, Key, Write, Written};
+use super::values::{Condition, Content, Document, Key, PLAIN_WITHOUT_TOPOLOGY, Write, Written};
 use crate::change::{DurabilityLevel, MAX_KEY_BYTES, MAX_VALUE_BYTES, partition_of};
 use crate::dcp::require;
 use crate::dcp::wire::{Datatype, EncodeError, Frame, FrameInfo, Invalid, Kind, Opcode, Status};
@@ -40,18 +40,28 @@ fn parse_key(frame: &Frame<'_>, agreed: Agreed, partitions: u16) -> Result<Key, 
     })
 }
 
+/// What a request's framing infos ask for, as in a [`Write`].
+pub(crate) struct Framing {
+    pub(crate) durability: Option<Requirement>,
+    plain_without_topology: bool,
+}
+
 /// Requests are answered in order anyway, so a barrier asks for nothing.
-pub(crate) fn parse_durability(frame: &Frame<'_>) -> Result<Option<Requirement>, Invalid> {
-    let mut requirement = None;
+pub(crate) fn parse_framing(frame: &Frame<'_>) -> Result<Framing, Invalid> {
+    let (mut durability, mut plain_without_topology) = (None, false);
     for info in frame.infos() {
         let FrameInfo { id, data } = info?;
         let (level, timeout) = match (id, data) {
             (FrameInfo::BARRIER, []) => continue,
+            (PLAIN_WITHOUT_TOPOLOGY, []) => {
+                plain_without_topology = true;
+                continue;
+            }
             (FrameInfo::DURABILITY, &[level]) => (level, None),
             (FrameInfo::DURABILITY, &[level, high, low]) => {
                 (level, Some(u16::from_be_bytes([high, low])))
             }
-            (FrameInfo::BARRIER | FrameInfo::DURABILITY, _) => {
+            (FrameInfo::BARRIER | FrameInfo::DURABILITY | PLAIN_WITHOUT_TOPOLOGY, _) => {
                 return Err(Invalid::einval("a framing info has the wrong length"));
             }
             _ => {
@@ -70,9 +80,16 @@ pub(crate) fn parse_durability(frame: &Frame<'_>) -> Result<Option<Requirement>,
             "there is no such durability level",
         ))?;
         let timeout = timeout.map(|millis| Duration::from_millis(millis.into()));
-        requirement = Some(timeout.map_or(level.into(), |_| Requirement::new(level, timeout)));
+        durability = Some(timeout.map_or(level.into(), |_| Requirement::new(level, timeout)));
     }
-    Ok(requirement)
+    require(
+        durability.is_some() || !plain_without_topology,
+        Invalid::einval("only a durable write can depend on the topology"),
+    )?;
+    Ok(Framing {
+        durability,
+        plain_without_topology,
+    })
 }
 
 fn require_only_a_key(frame: &Frame<'_>) -> Result<(), Invalid> {
@@ -87,7 +104,7 @@ pub(crate) fn parse_get(
 ) -> Result<Key, Invalid> {
     require_only_a_key(frame)?;
     require(
-        parse_durability(frame)?.is_none(),
+        parse_framing(frame)?.durability.is_none(),
         Invalid::einval("a read has no durability"),
     )?;
     parse_key(frame, agreed, partitions)
@@ -105,8 +122,13 @@ pub(crate) fn parse_write(
         (_, 0) => Condition::Present,
         (_, cas) => Condition::Cas(cas),
     };
+    let Framing {
+        durability,
+        plain_without_topology,
+    } = parse_framing(frame)?;
     Ok(Write {
-        durability: parse_durability(frame)?,
+        durability,
+        plain_without_topology,
         content: match frame.opcode {
             Opcode::DELETE => require_only_a_key(frame).map(|()| None)?,
             _ => Some(parse_content(frame, agreed)?),

@@ -7,6 +7,10 @@ use crate::change::{Edit, MAX_VALUE_BYTES, Metadata, Op, Seqno};
 use crate::dcp::wire::{Datatype, Frame, ValueError, decompress};
 use crate::durability::Requirement;
 
+/// The id of our own framing info for [`Write::plain_without_topology`], which has no data. It is
+/// far above Couchbase's ids, and a server refuses an id that it does not know.
+pub(super) const PLAIN_WITHOUT_TOPOLOGY: u16 = 0xf0;
+
 /// The name of a document. No method blocks.
 #[derive(Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -163,6 +167,10 @@ pub struct Write {
     pub condition: Condition,
     /// Makes it a synchronous write. The wire has room for a timeout of 1 ms to 65 s; none means 30 s.
     pub durability: Option<Requirement>,
+    /// Makes it a plain write after all, if its partition has no topology when the server gets it.
+    /// The server settles this, so a host's [`Documents`](super::Documents) never sees it set.
+    /// A server of format 1 refuses it with [`Refusal::ServerTooOld`].
+    pub plain_without_topology: bool,
 }
 
 impl Write {
@@ -173,6 +181,7 @@ impl Write {
             content: Some(content),
             condition: Condition::Always,
             durability: None,
+            plain_without_topology: false,
         }
     }
 
@@ -183,6 +192,7 @@ impl Write {
             content: None,
             condition: Condition::Present,
             durability: None,
+            plain_without_topology: false,
         }
     }
 

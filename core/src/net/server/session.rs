@@ -9,6 +9,7 @@ use super::handshake::Handshake;
 use super::replies::{Asked, Denial, Replies};
 use super::shared::Shared;
 use super::{cluster, orders, queries};
+use crate::change::partition_of;
 use crate::dcp::wire::{Frame, Invalid, Kind, MAX_FRAME_BYTES, Opcode, Status};
 use crate::dcp::{Disconnect, require};
 use crate::net::control;
@@ -327,7 +328,15 @@ impl Session<'_> {
         let replies = &mut self.owed.replies;
         match documents.and_then(|documents| Ok((documents, operation?))) {
             Ok((documents, Operation::Get(key))) => replies.owe_read(asked, documents.get(key)),
-            Ok((documents, Operation::Write(write))) => {
+            Ok((documents, Operation::Write(mut write))) => {
+                // This comes after the wait, since the topology may have changed during it.
+                if std::mem::take(&mut write.plain_without_topology)
+                    && !shared
+                        .table()
+                        .has_topology(partition_of(&write.key.bytes, partitions))
+                {
+                    write.durability = None;
+                }
                 replies.owe_write(asked, write, |write| documents.write(write))
             }
             Err(invalid) => replies.owe_outcome(asked, async move { Err(invalid.into()) }),
@@ -337,6 +346,7 @@ impl Session<'_> {
 }
 
 fn check_framing(frame: &Frame<'_>) -> Result<(), Invalid> {
-    let is_plain = feed::is_for_a_feed(frame) || server_side::parse_durability(frame)?.is_none();
+    let is_plain =
+        feed::is_for_a_feed(frame) || server_side::parse_framing(frame)?.durability.is_none();
     require(is_plain, Invalid::einval("only a write can be durable"))
 }

@@ -9,13 +9,12 @@ use std::thread;
 
 use anyhow::{Context, Error, Result, anyhow};
 use indicatif::ProgressBar;
-use seqfeed::Requirement;
 use seqfeed::net::{Key, Write};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::access::{Access, Node};
-use crate::documents::{Level, collection_id, json_content};
+use crate::documents::{Durability, collection_id, json_content};
 use crate::jsonl::{self, Document, Documents};
 use crate::output::{counted, progress_bar, say};
 use router::{Failure, Router};
@@ -37,9 +36,8 @@ pub struct Arguments {
     /// The documents' collection [default: the default collection]
     #[arg(long, value_name = "NAME")]
     collection: Option<String>,
-    /// Wait for the replicas too
-    #[arg(long, value_name = "LEVEL")]
-    durability: Option<Level>,
+    #[command(flatten)]
+    durability: Durability,
     #[command(flatten)]
     access: Access,
 }
@@ -69,7 +67,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
         for (Document { line, key, json }, permit) in items.drain(..).flatten() {
             let mut write = Write::set(Key::new(collection, key), json_content(json));
-            write.durability = arguments.durability.map(Requirement::from);
+            arguments.durability.apply_to(&mut write);
             writes.push(write);
             lines.push(line);
             permits.push(permit);

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow, ensure};
-use seqfeed::net::{Client, ClientConfig, Refusal, Write};
+use seqfeed::net::{Client, ClientConfig, PartitionStatus, Refusal, Write};
 use seqfeed::{PartitionId, Role, partition_of};
 
+use crate::documents::with_advice;
 use crate::selection::Selection;
 use crate::status::standing;
 
@@ -65,9 +66,15 @@ impl Router {
         let lasts =
             HashMap::<_, _>::from_iter(all.clone().map(|index| (&writes[index].key, index)));
         let last = |index: usize| lasts[&writes[index].key];
-        let written = self
-            .persevere(writes, all.filter(|&index| last(index) == index).collect())
+        let (kept, replaced): (Vec<_>, Vec<_>) =
+            all.clone().partition(|&index| last(index) == index);
+        let is_any_durable = self
+            .is_any_durable(replaced.iter().map(|&index| &writes[index]))
             .await;
+        if !is_any_durable.map_err(|cause| Failure { index: 0, cause })? {
+            return self.persevere(writes, all.collect()).await;
+        }
+        let written = self.persevere(writes, kept).await;
         written.map_err(|Failure { index, cause }| Failure {
             index: (0..index)
                 .find(|&earlier| last(earlier) >= index)
@@ -76,9 +83,22 @@ impl Router {
         })
     }
 
+    /// Only a forecast, for speed: the server decides as each write arrives.
+    async fn is_any_durable(&mut self, writes: impl Iterator<Item = &Write>) -> Result<bool> {
+        let mut undecided = BTreeSet::new();
+        for write in writes.filter(|write| write.durability.is_some()) {
+            if !write.plain_without_topology {
+                return Ok(true);
+            }
+            undecided.insert(self.partition_of(write));
+        }
+        let statuses = self.statuses(&undecided).await?;
+        Ok(statuses.iter().any(|status| status.info.topology.is_some()))
+    }
+
     async fn persevere(&mut self, writes: &[Write], mut left: Vec<usize>) -> Result<(), Failure> {
         let mut last_progress = Instant::now();
-        let mut moving = BTreeSet::new();
+        let (mut moving, mut had_no_majority) = (BTreeSet::new(), BTreeSet::new());
         while let Some(&first) = left.first() {
             let refused = self
                 .try_once(writes, &left)
@@ -98,8 +118,8 @@ impl Router {
                     .iter()
                     .map(|(index, _)| self.partition_of(&writes[*index])),
             );
-            let mut elsewhere = BTreeSet::new();
-            for ((_, refusal), partition) in refused.iter().zip(partitions) {
+            let (mut elsewhere, mut has_no_majority) = (BTreeSet::new(), BTreeSet::new());
+            for ((place, refusal), partition) in refused.iter().zip(partitions) {
                 match refusal {
                     Refusal::NotActive => drop(elsewhere.insert(partition)),
                     Refusal::Busy
@@ -108,10 +128,17 @@ impl Router {
                     | Refusal::Ambiguous => {}
                     // A partition gets its topology a moment after it arrives.
                     Refusal::Impossible if moving.contains(&partition) => {}
+                    // The topology may have been cleared while the write was queued.
+                    Refusal::Impossible
+                        if writes[*place].plain_without_topology
+                            && !had_no_majority.contains(&partition) =>
+                    {
+                        has_no_majority.insert(partition);
+                    }
                     _ => {
                         return Err(Failure {
                             index,
-                            cause: anyhow!("{refusal}"),
+                            cause: anyhow!(with_advice(refusal)),
                         });
                     }
                 }
@@ -119,7 +146,7 @@ impl Router {
             if last_progress.elapsed() > PATIENCE {
                 return Err(Failure {
                     index,
-                    cause: anyhow!("{refusal}, after {PATIENCE:?} of trying"),
+                    cause: anyhow!("after {PATIENCE:?} of trying, {}", with_advice(&refusal)),
                 });
             }
             tokio::time::sleep(PAUSE).await;
@@ -127,6 +154,7 @@ impl Router {
                 .await
                 .map_err(|cause| Failure { index, cause })?;
             moving.extend(elsewhere);
+            had_no_majority = has_no_majority;
             left = refused.into_iter().map(|(index, _)| index).collect();
         }
         Ok(())
@@ -171,25 +199,31 @@ impl Router {
         Ok(refused)
     }
 
+    /// Asks about each partition at the node that its writes go to.
+    async fn statuses(
+        &mut self,
+        partitions: &BTreeSet<PartitionId>,
+    ) -> Result<Vec<PartitionStatus>> {
+        let mut statuses = Vec::with_capacity(partitions.len());
+        for (node, (address, client)) in self.nodes.iter_mut().enumerate() {
+            let is_here = |&id: &PartitionId| self.routes[usize::from(id)] == node;
+            let share = Vec::from_iter(partitions.iter().copied().filter(is_here));
+            if !share.is_empty() {
+                let answers = client.status(share).await;
+                statuses.extend(answers.map_err(|cause| anyhow!("{address}: {cause}"))?);
+            }
+        }
+        Ok(statuses)
+    }
+
     /// A node that has given a partition up follows the one that has it now.
     async fn reroute(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
-        for node in 0..self.nodes.len() {
-            let share = Vec::from_iter(
-                partitions
-                    .iter()
-                    .copied()
-                    .filter(|&id| self.routes[usize::from(id)] == node),
-            );
-            if share.is_empty() {
-                continue;
-            }
-            for partition in self.nodes[node].1.status(share).await? {
-                if let Some(source) = partition
-                    .source
-                    .filter(|_| partition.info.role == Some(Role::Replica))
-                {
-                    self.routes[usize::from(partition.id)] = self.node_at(source).await?;
-                }
+        for partition in self.statuses(partitions).await? {
+            if let Some(source) = partition
+                .source
+                .filter(|_| partition.info.role == Some(Role::Replica))
+            {
+                self.routes[usize::from(partition.id)] = self.node_at(source).await?;
             }
         }
         Ok(())
