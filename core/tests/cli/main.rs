@@ -13,6 +13,7 @@ mod documents;
 mod durability;
 mod formats;
 mod load;
+mod load_from_tail;
 mod nodes;
 mod relay;
 mod serve;

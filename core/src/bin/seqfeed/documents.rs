@@ -23,7 +23,7 @@ pub fn json_content(json: impl Into<Vec<u8>>) -> Content {
     content
 }
 
-fn content_of(value: Vec<u8>) -> Content {
+pub fn content_of(value: Vec<u8>) -> Content {
     let flags = match str::from_utf8(&value) {
         Ok(text) if serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() => {
             return json_content(value);

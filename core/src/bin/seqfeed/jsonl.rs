@@ -10,6 +10,8 @@ use serde_json::value::RawValue;
 
 use crate::text::{Lines, TextError};
 
+const TAIL_FIELDS: [&str; 5] = ["partition", "seqno", "op", "key", "value"];
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Document {
     pub line: u64,
@@ -17,17 +19,19 @@ pub struct Document {
     pub key: String,
     /// The line, without the white space around it.
     pub json: String,
+    /// It has every field that a line of `tail` has.
+    pub is_from_tail: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]
-pub struct BadLine {
+pub struct BadLine<C = Cause> {
     line: u64,
-    cause: Cause,
+    cause: C,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Cause {
+pub enum Cause {
     #[error(transparent)]
     Text(#[from] TextError),
     #[error("it is not a JSON object; JSON Lines has one whole object on each line")]
@@ -42,6 +46,8 @@ enum Cause {
     BadKey(String),
     #[error(transparent)]
     TooLarge(TooLarge),
+    #[error("{0}. It is a line of `seqfeed tail`, which `seqfeed load --from-tail` applies")]
+    FromTail(Box<Cause>),
 }
 
 /// The file, or standard input for `-`, and its length if it has one.
@@ -54,38 +60,72 @@ pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
     Ok((Box::new(file), metadata.is_file().then_some(metadata.len())))
 }
 
-/// Reads documents, passing over blank lines.
-pub struct Documents<R> {
+/// The fields of one line, as they were written.
+pub type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
+/// One line's object.
+pub struct Object<'a> {
+    pub line: u64,
+    /// The line, without the white space around it.
+    pub json: &'a str,
+    pub fields: Fields<'a>,
+}
+
+/// Reads objects, passing over blank lines.
+pub struct Objects<R> {
     lines: Lines<R>,
-    key_field: String,
     line: u64,
+}
+
+impl<R: BufRead> Objects<R> {
+    pub fn new(input: R, max_line_bytes: usize) -> Result<Self, TextError> {
+        Ok(Self {
+            lines: Lines::new(input, max_line_bytes)?,
+            line: 0,
+        })
+    }
+
+    /// What `parse` makes of the next object, or `None` at the end.
+    pub fn next_with<T, C: From<Cause>>(
+        &mut self,
+        parse: impl FnOnce(Object<'_>) -> Result<T, C>,
+    ) -> Option<Result<T, BadLine<C>>> {
+        let text = self.next_line().transpose()?;
+        let line = self.line;
+        let parsed = text.map_err(C::from).and_then(|text| {
+            let json = text.trim();
+            parse(Object {
+                line,
+                json,
+                fields: fields_of(json)?,
+            })
+        });
+        Some(parsed.map_err(|cause| BadLine { line, cause }))
+    }
+
+    fn next_line(&mut self) -> Result<Option<String>, Cause> {
+        loop {
+            self.line += 1;
+            match self.lines.next_line()? {
+                Some(line) if line.trim().is_empty() => {}
+                line => return Ok(line),
+            }
+        }
+    }
+}
+
+/// Reads each object as a document.
+pub struct Documents<R> {
+    objects: Objects<R>,
+    key_field: String,
 }
 
 impl<R: BufRead> Documents<R> {
     pub fn new(input: R, key_field: &str) -> Result<Self, TextError> {
         Ok(Self {
-            lines: Lines::new(input, MAX_VALUE_BYTES)?,
+            objects: Objects::new(input, MAX_VALUE_BYTES)?,
             key_field: key_field.to_owned(),
-            line: 0,
         })
-    }
-
-    fn read(&mut self) -> Result<Option<Document>, Cause> {
-        loop {
-            self.line += 1;
-            let Some(line) = self.lines.next_line()? else {
-                return Ok(None);
-            };
-            let json = line.trim();
-            if !json.is_empty() {
-                let key = key_of(json, &self.key_field)?;
-                return Ok(Some(Document {
-                    line: self.line,
-                    key,
-                    json: json.to_owned(),
-                }));
-            }
-        }
     }
 }
 
@@ -93,20 +133,30 @@ impl<R: BufRead> Iterator for Documents<R> {
     type Item = Result<Document, BadLine>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let read = self.read();
-        read.map_err(|cause| BadLine {
-            line: self.line,
-            cause,
+        self.objects.next_with(|Object { line, json, fields }| {
+            let is_from_tail = TAIL_FIELDS.iter().all(|&name| fields.contains_key(name));
+            let key = key_of(&fields, &self.key_field).map_err(|cause| match is_from_tail {
+                true => Cause::FromTail(Box::new(cause)),
+                false => cause,
+            })?;
+            Ok(Document {
+                line,
+                key,
+                json: json.to_owned(),
+                is_from_tail,
+            })
         })
-        .transpose()
     }
 }
 
-fn key_of(json: &str, field: &str) -> Result<String, Cause> {
+fn fields_of(json: &str) -> Result<Fields<'_>, Cause> {
     if !json.starts_with('{') {
         return Err(Cause::NotAnObject);
     }
-    let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json).map_err(syntax_error)?;
+    serde_json::from_str(json).map_err(syntax_error)
+}
+
+fn key_of(fields: &Fields<'_>, field: &str) -> Result<String, Cause> {
     let Some(raw) = fields.get(field).map(|raw| raw.get()) else {
         let shorten = |name: &String| name.chars().take(40).collect();
         let others = fields.keys().take(8).map(shorten).collect();

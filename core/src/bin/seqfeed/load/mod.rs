@@ -1,13 +1,14 @@
 //! `seqfeed load`: JSON Lines into a node.
 
 mod router;
+mod tail_lines;
 
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use indicatif::ProgressBar;
 use seqfeed::net::{Key, Write};
 use tokio::runtime::Handle;
@@ -15,8 +16,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::access::{Access, Node};
 use crate::documents::{Durability, collection_id, json_content};
-use crate::jsonl::{self, Document, Documents};
-use crate::output::{counted, progress_bar, say};
+use crate::jsonl::{self, Document, Documents, Object, Objects};
+use crate::output::{counted, progress_bar, say, warn};
 use router::{Failure, Router};
 
 /// Documents that are sent together, and then all waited for.
@@ -31,8 +32,11 @@ pub struct Arguments {
     /// One JSON object on each line, or - for standard input
     file: PathBuf,
     /// The field that holds each document's key
-    #[arg(long, value_name = "FIELD")]
-    key: String,
+    #[arg(long, value_name = "FIELD", required_unless_present = "from_tail")]
+    key: Option<String>,
+    /// Apply the changes that `seqfeed tail` has printed, each in the collection with its id
+    #[arg(long, conflicts_with_all = ["key", "collection"])]
+    from_tail: bool,
     /// The documents' collection [default: the default collection]
     #[arg(long, value_name = "NAME")]
     collection: Option<String>,
@@ -42,8 +46,13 @@ pub struct Arguments {
     access: Access,
 }
 
-/// An error is the last item.
-type Item = Result<(Document, OwnedSemaphorePermit)>;
+enum Format {
+    Documents { key_field: String, collection: u32 },
+    Tail,
+}
+
+/// A line's number, and its write. An error is the last item.
+type Item = Result<(u64, Write, OwnedSemaphorePermit)>;
 
 pub async fn run(arguments: Arguments) -> Result<()> {
     let name = match arguments.file.to_str() {
@@ -54,47 +63,60 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let mut router = Router::connect(&arguments.node.address, arguments.access.config()?).await?;
     let collection = collection_id(router.first(), arguments.collection.as_deref()).await?;
     let (sender, mut receiver) = mpsc::channel(ROUND_DOCUMENTS);
-    let (field, runtime) = (arguments.key, Handle::current());
+    let (format, noun) = match arguments.key {
+        Some(key_field) => (
+            Format::Documents {
+                key_field,
+                collection,
+            },
+            "document",
+        ),
+        None => (Format::Tail, "change"),
+    };
+    let runtime = Handle::current();
     let reader = thread::Builder::new().spawn(move || {
-        if let Err(error) = read(input, &field, &sender, &runtime) {
+        if let Err(error) = read(input, &format, &sender, &runtime) {
             let _ = sender.blocking_send(Err(error));
         }
     })?;
 
     let (mut loaded, mut items) = (0, Vec::new());
     while receiver.recv_many(&mut items, ROUND_DOCUMENTS).await > 0 {
-        let bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
+        let mut bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
         let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
-        for (Document { line, key, json }, permit) in items.drain(..).flatten() {
-            let mut write = Write::set(Key::new(collection, key), json_content(json));
+        for (line, mut write, permit) in items.drain(..).flatten() {
+            // The node would refuse it too, but only after the rest of the round had been sent.
+            if arguments.from_tail
+                && let Err(cause) = router.check_collection(&write).await
+            {
+                bad_line = Some(cause.context(format!("line {line}")));
+                break;
+            }
             arguments.durability.apply_to(&mut write);
             writes.push(write);
             lines.push(line);
             permits.push(permit);
         }
         if let Err(Failure { index, cause }) = router.write(&writes).await {
-            let (line, before) = (lines[index], counted(loaded + index, "document"));
+            let (line, before) = (lines[index], counted(loaded + index, noun));
             return Err(anyhow!(
                 "{name}: line {line}: {cause:#}. Loaded {before} before that line, and perhaps some from there on"
             ));
         }
         loaded += writes.len();
-        bar.set_message(counted(loaded, "document"));
+        bar.set_message(counted(loaded, noun));
         if let Some(cause) = bad_line {
             return Err(anyhow!(
                 "{name}: {cause:#}. Loaded {} before that",
-                counted(loaded, "document")
+                counted(loaded, noun)
             ));
         }
     }
-    reader.join().map_err(|_| {
-        anyhow!(
-            "reading {name} failed after {}",
-            counted(loaded, "document")
-        )
-    })?;
+    reader
+        .join()
+        .map_err(|_| anyhow!("reading {name} failed after {}", counted(loaded, noun)))?;
     bar.finish_and_clear();
-    Ok(say(&format!("Loaded {}.", counted(loaded, "document")))?)
+    Ok(say(&format!("Loaded {}.", counted(loaded, noun)))?)
 }
 
 fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {
@@ -112,17 +134,54 @@ fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {
 /// Runs on its own thread, so that the next round is read while the node writes this one.
 fn read(
     input: impl Read,
-    field: &str,
+    format: &Format,
     sender: &mpsc::Sender<Item>,
     runtime: &Handle,
-) -> Result<(), Error> {
+) -> Result<()> {
+    let input = BufReader::with_capacity(256 << 10, input);
     let room = Arc::new(Semaphore::new(AHEAD_BYTES));
-    for document in Documents::new(BufReader::with_capacity(256 << 10, input), field)? {
-        let document = document?;
-        let bytes = (document.key.len() + document.json.len()) as u32;
+    let send = |line: u64, write: Write| {
+        let value_bytes = write
+            .content
+            .as_ref()
+            .map_or(0, |content| content.value.len());
+        let bytes = (write.key.bytes.len() + value_bytes) as u32;
         let permit = runtime.block_on(Arc::clone(&room).acquire_many_owned(bytes))?;
-        if sender.blocking_send(Ok((document, permit))).is_err() {
-            break;
+        let sent = sender.blocking_send(Ok((line, write, permit)));
+        sent.map_err(|_| anyhow!("the load has ended"))
+    };
+    match format {
+        Format::Documents {
+            key_field,
+            collection,
+        } => {
+            for (index, document) in Documents::new(input, key_field)?.enumerate() {
+                let Document {
+                    line,
+                    key,
+                    json,
+                    is_from_tail,
+                } = document?;
+                // It is no error, since someone may want to keep such lines as documents.
+                if index == 0 && is_from_tail {
+                    warn(&format!(
+                        "line {line} is a line of `seqfeed tail`, and is stored whole as a document; to apply its change, give --from-tail instead of --key"
+                    ));
+                }
+                send(
+                    line,
+                    Write::set(Key::new(*collection, key), json_content(json)),
+                )?;
+            }
+        }
+        Format::Tail => {
+            let mut objects = Objects::new(input, tail_lines::MAX_LINE_BYTES)?;
+            let parse = |object: Object<'_>| {
+                tail_lines::write_of(&object.fields).map(|write| (object.line, write))
+            };
+            while let Some((line, write)) = objects.next_with(parse).transpose()? {
+                send(line, write)?;
+            }
         }
     }
     Ok(())

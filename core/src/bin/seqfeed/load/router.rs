@@ -21,6 +21,8 @@ pub struct Router {
     nodes: Vec<(String, Client)>,
     /// Each partition's place in `nodes`.
     routes: Vec<usize>,
+    /// The ids that have been found to exist.
+    collections: HashSet<u32>,
 }
 
 /// Every write before `index` has been acknowledged.
@@ -45,6 +47,7 @@ impl Router {
             config,
             nodes: vec![(address.to_owned(), client)],
             routes: vec![0; partitions.len()],
+            collections: HashSet::from([0]),
         })
     }
 
@@ -56,7 +59,24 @@ impl Router {
         partition_of(&write.key.bytes, self.routes.len() as u16)
     }
 
-    /// Each write must be a plain set, so that it is safe to repeat. A key ends with its last value.
+    /// Fails if the write's collection does not exist. Each one is asked about once.
+    pub async fn check_collection(&mut self, write: &Write) -> Result<()> {
+        let id = write.key.collection;
+        if !self.collections.contains(&id) {
+            for status in self.statuses(&[self.partition_of(write)].into()).await? {
+                self.collections
+                    .extend(status.info.collections.iter().map(|(id, _)| id));
+            }
+        }
+        ensure!(
+            self.collections.contains(&id),
+            "the node has no collection with the id {id}; `seqfeed status` lists its collections"
+        );
+        Ok(())
+    }
+
+    /// No write may have a CAS, so that each is safe to repeat. A key ends as its last write leaves
+    /// it, and deleting one that is missing is no error.
     pub async fn write(&mut self, writes: &[Write]) -> Result<(), Failure> {
         let all = 0..writes.len();
         if writes.iter().all(|write| write.durability.is_none()) {
@@ -190,7 +210,7 @@ impl Router {
         let (mut replaced, mut refused) = (HashSet::new(), Vec::new());
         for (index, outcome) in outcomes {
             match outcome {
-                Ok(_) => drop(replaced.insert(&writes[index].key)),
+                Ok(_) | Err(Refusal::NotFound) => drop(replaced.insert(&writes[index].key)),
                 Err(_) if replaced.contains(&writes[index].key) => {}
                 Err(refusal) => refused.push((index, refusal)),
             }

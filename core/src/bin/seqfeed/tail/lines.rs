@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use seqfeed::{Batch, CollectionChange, Op, PartitionId};
+use seqfeed::{Batch, Change, CollectionChange, Op, PartitionId};
 use serde::Serialize;
 
 use crate::output::json_line;
@@ -56,24 +56,33 @@ pub fn print_rollback(partition: PartitionId, out: &mut impl Write) -> io::Resul
     json_line(&Line::notice(partition, 0, "rollback"), out)
 }
 
+/// Writes the line that `load --from-tail` reads back.
+pub fn print_change(
+    partition: PartitionId,
+    change: Change<'_>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let op = change.op();
+    let line = Line {
+        partition,
+        seqno: change.seqno().0,
+        op: match op {
+            Op::Put => "put",
+            Op::Expire => "expire",
+            _ => "delete",
+        },
+        key: Some(Bytes::new(change.key())),
+        value: (!op.is_tombstone() || !change.value().is_empty())
+            .then(|| Bytes::new(change.value())),
+        collection: Some(change.metadata().collection).filter(|&id| id != 0),
+    };
+    json_line(&line, out)
+}
+
 pub fn print_batch(batch: &Batch, out: &mut impl Write) -> io::Result<()> {
     let partition = batch.partition();
     for change in batch {
-        let op = change.op();
-        let line = Line {
-            partition,
-            seqno: change.seqno().0,
-            op: match op {
-                Op::Put => "put",
-                Op::Expire => "expire",
-                _ => "delete",
-            },
-            key: Some(Bytes::new(change.key())),
-            value: (!op.is_tombstone() || !change.value().is_empty())
-                .then(|| Bytes::new(change.value())),
-            collection: Some(change.metadata().collection).filter(|&id| id != 0),
-        };
-        json_line(&line, out)?;
+        print_change(partition, change, out)?;
     }
     for change in batch.collection_changes() {
         if let CollectionChange::Dropped { id } = change {

@@ -1,6 +1,6 @@
 //! `seqfeed tail`: a node's changes, as JSON Lines.
 
-mod lines;
+pub mod lines;
 mod position_file;
 
 use std::io::{self, BufWriter, StdoutLock, Write};
