@@ -109,7 +109,8 @@ fn damaged_records_are_named_and_can_be_replaced() {
         let own = keyspace(&db, name);
         let intact = own.get(key).unwrap().unwrap();
         let mut flipped = intact.to_vec();
-        flipped[0] ^= 1;
+        // The format has no checksum, and any number but zero names a format.
+        flipped[0] = if key == b"format" { 0 } else { intact[0] ^ 1 };
         for row in [&flipped[..], &intact[1..], &[]] {
             own.insert(key, row).unwrap();
             assert_eq!(damage(), expected);
