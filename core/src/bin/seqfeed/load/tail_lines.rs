@@ -37,8 +37,8 @@ pub enum Cause {
     Base64(&'static str, String),
     #[error("its key is empty")]
     EmptyKey,
-    #[error("its field \"collection\" must be a collection's id, as a number")]
-    BadCollection,
+    #[error("its field \"collection\" must be a collection's id, in digits alone, and is {0}")]
+    BadCollection(String),
     #[error(transparent)]
     TooLarge(TooLarge),
 }
@@ -72,10 +72,9 @@ fn bytes(fields: &Fields<'_>, name: &'static str) -> Result<Vec<u8>, Cause> {
 }
 
 fn key(fields: &Fields<'_>) -> Result<Key, Cause> {
-    let collection = match fields.contains_key("collection") {
-        true => field::<Option<u32>>(fields, "collection").ok_or(Cause::BadCollection)?,
-        false => None,
-    };
+    let id = fields.get("collection").map_or("null", |raw| raw.get());
+    let collection: Option<u32> =
+        serde_json::from_str(id).map_err(|_| Cause::BadCollection(format!("{id:.40}")))?;
     let key = bytes(fields, "key")?;
     match key.len() {
         0 => Err(Cause::EmptyKey),
@@ -157,8 +156,8 @@ mod tests {
                 "collection's id",
             ),
             (
-                r#"{"op":"delete","key":"k","collection":-1}"#,
-                "collection's id",
+                r#"{"op":"delete","key":"k","collection":8.0}"#,
+                "in digits alone, and is 8.0",
             ),
             (&long_key, "the key has 16385 bytes"),
             (&long_value, "the value has 20971521 bytes"),
