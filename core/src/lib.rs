@@ -71,6 +71,9 @@ mod ledger;
 
 mod durability;
 
+#[doc(hidden)]
+pub mod cluster;
+
 mod partition;
 
 mod backfill;
@@ -97,13 +100,15 @@ pub use change::{
     Change, CollectionChange, DurabilityLevel, Edit, MAX_KEY_BYTES, MAX_PARTITIONS,
     MAX_VALUE_BYTES, Metadata, Op, PartitionId, Seqno, TooLarge, partition_of,
 };
+#[doc(inline)]
+pub use cluster::{Role, RoleError};
 pub use durability::{Ambiguous, Requirement, SyncWrite, Topology, TopologyError};
 pub use engine::{Background, Config, ConfigError, Engine, OpenError, Stats, Stepper};
 pub use event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 pub use history::{Branch, DecodeError, Position, Positions};
 pub use partition::{
-    AdminError, CollectionError, Durability, Partition, PartitionInfo, PrepareError, Prepares,
-    Role, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
+    AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
+    Prepares, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
 pub use store::{BoxError, Chunk, Scanned, Store, StoreError, Update, View, Writer};
 pub use subscription::{

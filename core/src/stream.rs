@@ -428,5 +428,5 @@ impl Stream {
 /// Puts `position` on the newest branch that the partition is known to have reached.
 fn name_branch(position: &mut Position, epoch: &Epoch, joined_at: Seqno) {
     let reached = joined_at.max(position.claim().snapshot_end);
-    position.move_to_branch(epoch.standing.failover.newest_uuid_by(reached));
+    position.move_to_branch(epoch.state.failover.newest_uuid_by(reached));
 }

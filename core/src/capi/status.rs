@@ -229,6 +229,7 @@ impl From<SubscribeError> for Error {
             SubscribeError::Unknown(error) => error.into(),
             SubscribeError::Unavailable(error) => error.into(),
             SubscribeError::WiderFilter(_) => Self::new(SEQFEED_ERR_POSITION, error),
+            SubscribeError::Incomplete(_) => Self::new(SEQFEED_ERR_BUSY, error),
             SubscribeError::TooMany(_) => Self::new(SEQFEED_ERR_TOO_MANY, error),
             SubscribeError::TooLarge(_) | SubscribeError::Collections(_) => {
                 Self::new(SEQFEED_ERR_TOO_LARGE, error)

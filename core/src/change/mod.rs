@@ -34,6 +34,7 @@ pub fn partition_of(key: &[u8], count: u16) -> PartitionId {
 
 /// The place of a change in its partition's history. Seqnos rise, and may have gaps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 pub struct Seqno(pub u64);
 
 impl Seqno {

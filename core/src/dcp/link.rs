@@ -10,11 +10,16 @@ use super::wire::{
     Body, Decoder, Frame, Kind, Opcode, Request, Response, ResponseBody, Status, VbucketState,
 };
 use crate::change::PartitionId;
+use crate::cluster::Report;
 use crate::partition::PartitionTable;
 
 pub(super) const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(360);
-/// Enough for a full failover log of every partition, twice.
+/// Enough for the longest report and failover log of every partition.
 pub(super) const MAX_UNSENT_BYTES: usize = 40 << 20;
+/// Has each end send its report with every stream. A stock producer refuses it.
+pub(super) const REPORTS_CONTROL: &str = "seqfeed_reports";
+/// Promises that the consumer is never silent for this many seconds.
+pub(super) const HEARTBEAT_CONTROL: &str = "seqfeed_heartbeat";
 const MAX_EVENTS: usize = 16_384;
 
 /// How long a peer may be silent. Without noops, silence means nothing.
@@ -147,6 +152,23 @@ impl<E> Link<E> {
         debug_assert!(encoded.is_ok(), "these requests are small");
     }
 
+    pub(super) fn send_report(
+        &mut self,
+        vbucket: PartitionId,
+        opaque: u32,
+        address: &str,
+        report: &Report,
+    ) {
+        let (address, report) = (address.as_bytes(), &report.to_bytes());
+        self.request(vbucket, opaque, Body::Report { address, report });
+    }
+
+    /// Bytes have arrived, though perhaps no whole frame.
+    #[cfg(feature = "net")]
+    pub(super) fn note_life(&mut self, now: Instant) {
+        self.last_heard = Some(now);
+    }
+
     /// Either end answers this, open or not.
     pub(super) fn reply_all_seqnos(
         &mut self,
@@ -194,4 +216,8 @@ impl<E> Link<E> {
             None => Ok(()),
         }
     }
+}
+
+pub(super) fn parse_report(bytes: &[u8]) -> Result<Report, Disconnect> {
+    Report::from_bytes(bytes).map_err(|_| Disconnect::Protocol("its report is malformed"))
 }

@@ -2,9 +2,11 @@
 //! producer and a consumer; this is the controller's part.
 
 use crate::change::PartitionId;
+use crate::cluster::compare::held_in;
+use crate::cluster::{Expected, Role, Step, step};
 use crate::engine::Engine;
 use crate::history::FailoverLog;
-use crate::partition::{AdminError, Appointment, PartitionInfo, Role};
+use crate::partition::{AdminError, Decision, Feeder, PartitionInfo};
 
 /// How far a move has got. No step has two active copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,13 +50,12 @@ impl MoveStep {
 }
 
 fn has_all_of(destination: &PartitionInfo, source: &PartitionInfo) -> bool {
-    let log = FailoverLog::from_branches(destination.failover_log.iter().copied());
-    let shared = |uuid| log?.shared_through(uuid, destination.high_seqno);
-    let shared = source
-        .failover_log
-        .first()
-        .and_then(|branch| shared(branch.uuid));
-    shared.is_some_and(|seqno| seqno >= source.high_seqno)
+    let [ours, theirs] = [destination, source]
+        .map(|info| FailoverLog::from_branches(info.failover_log.iter().copied()));
+    ours.zip(theirs).is_some_and(|(ours, theirs)| {
+        ours.has_branch(theirs.newest_uuid())
+            && held_in((&ours, destination.high_seqno), &theirs) >= source.high_seqno
+    })
 }
 
 /// A move could not be finished or undone.
@@ -79,22 +80,24 @@ fn advice(step: MoveStep) -> &'static str {
     }
 }
 
+/// The step, and the source as it was before that was judged.
 fn look(
     source: &Engine,
     destination: &Engine,
     name: &str,
     partition: PartitionId,
-) -> Result<(MoveStep, PartitionInfo), AdminError> {
-    let info = source.partition(partition)?.info();
-    Ok((
-        MoveStep::of(&info, &destination.partition(partition)?.info(), name),
-        info,
-    ))
+) -> Result<(MoveStep, Expected), AdminError> {
+    let (from, to) = (
+        source.partition(partition)?,
+        destination.partition(partition)?,
+    );
+    let expected = Expected::of(&source.report(partition));
+    Ok((MoveStep::of(&from.info(), &to.info(), name), expected))
 }
 
-/// Once the takeover by the consumer `name` has [arrived](MoveStep::Arrived), gives the destination
-/// the source's topology, with the two changing places, and makes the source a replica. Blocks on
-/// both stores.
+/// Once the takeover by the consumer `name` has [arrived](MoveStep::Arrived), makes the source a
+/// replica. The destination has had the source's topology since it arrived, with the two changing
+/// places. Blocks on the source's store.
 ///
 /// # Errors
 ///
@@ -107,11 +110,10 @@ pub fn finish_move(
 ) -> Result<(), MoveError> {
     match look(source, destination, name, partition)? {
         (MoveStep::Finished, _) => Ok(()),
-        (MoveStep::Arrived, info) => {
-            if let Some(topology) = info.topology {
-                destination.set_topology(partition, topology.moved_to(name))?;
-            }
-            Ok(source.set_role(partition, Role::Replica)?)
+        (MoveStep::Arrived, expected) => {
+            let (role, accepts_loss) = (Role::Replica, false);
+            let decision = Step::SetRole { role, accepts_loss }.decision(Some(expected));
+            Ok(source.change_state(partition, decision, Feeder::DismissIfChanged)?)
         }
         (step, _) => Err(MoveError::WrongStep(step)),
     }
@@ -120,7 +122,7 @@ pub fn finish_move(
 /// Gives up a takeover by the consumer `name` that has not arrived.
 ///
 /// The destination is fenced first, so that no message still on its way can make it active, and
-/// only then does the source start a branch. Blocks on both stores.
+/// only then does the source start a branch and a term. Blocks on both stores.
 ///
 /// # Errors
 ///
@@ -134,8 +136,17 @@ pub fn undo_move(
 ) -> Result<(), MoveError> {
     match look(source, destination, name, partition)?.0 {
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
-            destination.appoint(partition, Appointment::ReplicaUnlessActive)?;
-            Ok(source.appoint(partition, Appointment::ActiveAfresh(name))?)
+            let fence: Decision = Box::new(|copy, _| step::cancel_takeover(copy));
+            destination
+                .change_state(partition, fence, Feeder::Dismiss)
+                .map_err(|error| match error {
+                    AdminError::Refused { .. } => AdminError::Active(partition),
+                    other => other,
+                })?;
+            let name = name.to_owned();
+            let resume: Decision =
+                Box::new(move |copy, random| step::take_back(copy, &name, random));
+            Ok(source.change_state(partition, resume, Feeder::DismissIfChanged)?)
         }
         step => Err(MoveError::WrongStep(step)),
     }

@@ -1,7 +1,8 @@
 //! The list of every partition's seqno, which any connection may ask for.
 
 use super::wire::{Opcode, Response, ResponseBody, Status, VbucketSeqno, VbucketState};
-use crate::partition::{PartitionTable, Role};
+use crate::cluster::Role;
+use crate::partition::PartitionTable;
 
 /// Appends the reply to `out`. Seqnos are not kept by collection.
 pub(crate) fn reply_all_seqnos(
@@ -14,9 +15,8 @@ pub(crate) fn reply_all_seqnos(
     let wanted = |role: Role| state.map_or(role != Role::Dead, |state| state == role.into());
     let seqnos = Vec::from_iter((0..table.count()).filter_map(|vbucket| {
         let (epoch, seqno) = table.within_epoch(vbucket, |_, head| head.high());
-        epoch
-            .role()
-            .is_some_and(wanted)
+        // A client would take the seqno of a replica that is not whole for the partition's end.
+        (epoch.role().is_some_and(wanted) && seqno >= epoch.state.whole_at)
             .then_some(VbucketSeqno { vbucket, seqno })
     }));
     let reply = |status| Response::empty(Opcode::GET_ALL_SEQNOS, status, opaque);

@@ -94,6 +94,12 @@ impl Quorum {
         self.open.len()
     }
 
+    /// The last open prepare at or below `seqno`, or zero.
+    pub(crate) fn last_open_through(&self, seqno: Seqno) -> Seqno {
+        let count = (self.open).partition_point(|open| open.prepare.seqno() <= seqno);
+        (count.checked_sub(1)).map_or(Seqno::ZERO, |last| self.open[last].prepare.seqno())
+    }
+
     pub(crate) fn open(&mut self, prepare: Arc<OwnedEntry>, waiter: Option<Waiter>) {
         self.open.push_back(Open {
             prepare,

@@ -1,5 +1,7 @@
 //! The nodes that hold a partition.
 
+use std::collections::BTreeSet;
+
 use crate::history::DecodeError;
 use crate::history::envelope::{Fields, put_bytes};
 
@@ -14,7 +16,22 @@ type Chain = Vec<Option<String>>;
 /// them. While nodes are being replaced there can be a second chain, and a write needs both.
 /// A replica is known by the name of its [`Consumer`](crate::dcp::Consumer).
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "net", serde(try_from = "Vec<Vec<Option<String>>>"))]
 pub struct Topology(Vec<Chain>);
+
+impl TryFrom<Vec<Vec<Option<String>>>> for Topology {
+    type Error = TopologyError;
+
+    /// Takes one or two chains, as [`chains`](Self::chains) gives them.
+    fn try_from(chains: Vec<Chain>) -> Result<Self, TopologyError> {
+        if !(1..=2).contains(&chains.len()) {
+            return Err(TopologyError::Chains(chains.len()));
+        }
+        let checked = (chains.iter()).map(|names| chain(names.iter().map(Option::as_deref)));
+        checked.collect::<Result<_, _>>().map(Self)
+    }
+}
 
 /// A chain was refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,6 +40,9 @@ pub enum TopologyError {
     /// It has this many places.
     #[error("a chain has 1 to {MAX_CHAIN_NODES} places, not {0}")]
     Length(usize),
+    /// There are this many chains.
+    #[error("a topology has one or two chains, not {0}")]
+    Chains(usize),
     /// Its first place is vacant.
     #[error("a chain must start with its active node")]
     NoActive,
@@ -102,7 +122,7 @@ impl Topology {
         Self(vec![chain])
     }
 
-    fn local(&self) -> Option<&str> {
+    pub(crate) fn local(&self) -> Option<&str> {
         self.0[0][0].as_deref()
     }
 
@@ -110,7 +130,13 @@ impl Topology {
         self.nodes().any(|node| Some(node) != self.local())
     }
 
-    pub(super) fn nodes(&self) -> impl Iterator<Item = &str> {
+    /// Each node but the active one, once.
+    pub(crate) fn replicas(&self) -> BTreeSet<&str> {
+        let replicas = self.nodes().filter(|&node| Some(node) != self.local());
+        replicas.collect()
+    }
+
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &str> {
         self.0.iter().flatten().flatten().map(String::as_str)
     }
 
@@ -118,7 +144,7 @@ impl Topology {
         self.is_satisfied(true, |_| true)
     }
 
-    pub(super) fn is_satisfied(&self, locally: bool, has_acked: impl Fn(&str) -> bool) -> bool {
+    pub(crate) fn is_satisfied(&self, locally: bool, has_acked: impl Fn(&str) -> bool) -> bool {
         let has_it = |place: &Option<String>| match place.as_deref() {
             None => false,
             node if node == self.local() => locally,

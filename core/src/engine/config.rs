@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::change::MAX_PARTITIONS;
+use crate::cluster::Role;
 use crate::log::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};
-use crate::partition::Role;
 
 const MAX_BACKFILL_THREADS: usize = 256;
 const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(1);
@@ -21,6 +21,7 @@ pub struct Config {
     pub(super) view_timeout: Duration,
     pub(super) look_interval: Duration,
     pub(super) max_subscriptions: usize,
+    pub(super) syncs_before_acknowledging: bool,
     pub(super) seed: Option<u64>,
 }
 
@@ -35,6 +36,7 @@ impl Default for Config {
             view_timeout: Duration::from_secs(60),
             look_interval: Duration::from_micros(20),
             max_subscriptions: 4096,
+            syncs_before_acknowledging: false,
             seed: None,
         }
     }
@@ -103,6 +105,18 @@ impl Config {
     pub fn max_subscriptions(self, max_subscriptions: usize) -> Self {
         Self {
             max_subscriptions,
+            ..self
+        }
+    }
+
+    /// Promises that the host syncs every commit promptly, and acknowledges no write before that,
+    /// not even a synchronous one that has its majority. Off by default.
+    ///
+    /// DCP peers are then sent only what is durable, so a crash never leaves this copy behind its
+    /// replicas. And a prepare that is open after a crash is known not to have been acknowledged.
+    pub fn syncs_before_acknowledging(self, syncs_before_acknowledging: bool) -> Self {
+        Self {
+            syncs_before_acknowledging,
             ..self
         }
     }

@@ -76,7 +76,8 @@ impl Engine {
         let seed = config.seed.map_or_else(getrandom::u64, Ok);
         let seed = seed.map_err(|error| OpenError::System(io::Error::other(error)))?;
         let budget_bytes = config.memory_budget_bytes;
-        let table = PartitionTable::new(config.partitions, budget_bytes, seed);
+        let mut table = PartitionTable::new(config.partitions, budget_bytes, seed);
+        table.syncs_before_acknowledging = config.syncs_before_acknowledging;
         table
             .load(&*store, config.create_partitions.then_some(config.role))
             .map_err(|error| OpenError::loading(error, config.partitions))?;
@@ -223,5 +224,11 @@ impl fmt::Debug for Engine {
             .field("config", &self.config)
             .field("stats", &self.stats())
             .finish_non_exhaustive()
+    }
+}
+
+impl AsRef<Self> for Engine {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }

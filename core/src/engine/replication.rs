@@ -2,62 +2,114 @@
 
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
+use crate::cluster::commands::Steps;
+use crate::cluster::{Report, Role, RoleError, Step};
 use crate::durability::{Requirement, SyncWrite, Topology};
-use crate::partition::{AdminError, Appointment, CollectionError, PrepareError, Prepares, Role};
-use crate::store::StoreError;
+use crate::partition::{
+    AdminError, CollectionError, Decision, Discarded, Feeder, PrepareError, Prepares,
+};
+use crate::store::{BoxError, StoreError};
 
 impl Engine {
     /// Gives a partition a role. Blocks for a transaction under way, and until the role is durable.
     ///
-    /// Making it active is a promotion, and starts a branch. The engine holds no election: the
-    /// caller must have shut out the old active copy, and should choose the replica with the
-    /// highest [prepared seqno](crate::PartitionInfo::high_prepared_on). Any change of role ends
-    /// the partition's DCP streams, and a replica or pending one forgets its topology.
+    /// Making it active starts a branch. For a replica that is a promotion, which also starts a
+    /// term and leaves no topology. Only this copy's own guards apply: the caller must have shut
+    /// out the old active copy, and should choose the replica with the highest
+    /// [prepared seqno](crate::PartitionInfo::high_prepared_on). `net::Node` does both. Any change
+    /// of role ends the partition's DCP streams.
     ///
     /// # Errors
     ///
-    /// If the partition is absent or fenced, a promotion [would lose](AdminError::WouldLose)
-    /// changes, or the store fails or has no [`writer`](crate::Store::writer).
+    /// If the partition is absent or fenced, or the store fails or has no
+    /// [`writer`](crate::Store::writer). It does not become active if it is
+    /// [not whole](AdminError::WouldLose), or has [granted a later term](RoleError::Superseded).
     pub fn set_role(&self, id: PartitionId, role: Role) -> Result<(), AdminError> {
-        self.appoint(id, Appointment::To(role))
+        let accepts_loss = false;
+        self.take_step(id, Step::SetRole { role, accepts_loss })
     }
 
-    /// Makes a partition active even if it was emptied, or has only part of a snapshot. That part
-    /// stays, and the branch starts at the last consistent seqno before it. Blocks on the store.
+    /// Makes a partition active even if it is not whole, or has granted a later term. Any part of a
+    /// snapshot stays, and the branch starts at the last consistent seqno before it. Blocks on the
+    /// store.
     ///
     /// # Errors
     ///
     /// If the partition is absent or fenced, or
     /// the store fails or has no [`writer`](crate::Store::writer).
     pub fn promote_accepting_loss(&self, id: PartitionId) -> Result<(), AdminError> {
-        self.appoint(id, Appointment::ActiveAcceptingLoss)
-    }
-
-    pub(crate) fn appoint(&self, id: PartitionId, to: Appointment<'_>) -> Result<(), AdminError> {
-        let appointed = self.sources.table.appoint(&*self.store, id, to);
-        // WAKE: scans of the old epoch hold views that nobody will read.
-        // Models: `role_change_vs_backfill`.
-        self.sources.backfills.sweep();
-        appointed
+        let (role, accepts_loss) = (Role::Active, true);
+        self.take_step(id, Step::SetRole { role, accepts_loss })
     }
 
     /// Says which nodes count for the synchronous writes of an active partition, those that are
-    /// open included. Blocks until that is durable.
+    /// open included. Blocks for a transaction under way, and until that is durable. Its replicas
+    /// store it too.
     ///
     /// A partition with replicas in its topology reopens
     /// [unconfirmed](crate::Unavailable::Unconfirmed).
     ///
     /// # Errors
     ///
-    /// If the partition is not active, or the store fails.
+    /// If the partition is not active, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn set_topology(
         &self,
         id: PartitionId,
         topology: impl Into<Option<Topology>>,
     ) -> Result<(), AdminError> {
-        self.sources
-            .table
-            .set_topology(&*self.store, id, topology.into())
+        match self.take_step(id, Step::SetTopology(topology.into())) {
+            Err(AdminError::Refused { .. }) => {
+                Err(self.sources.table.epoch(id).not_active(id).into())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Has `handler` called with the changes that a rollback is about to discard, so that the host
+    /// can save them. It replaces any earlier handler. Takes a lock that is only ever held briefly.
+    ///
+    /// These are plain writes that the new source never got, and synchronous writes that were never
+    /// acknowledged or whose loss was accepted. The handler runs on the thread `seqfeed-write`,
+    /// under the host's write lock, and may block. If it fails, nothing is discarded and the stream
+    /// fails. After a crash it may be given the same changes again.
+    pub fn on_discard(
+        &self,
+        handler: impl Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) {
+        self.sources.table.set_on_discard(handler);
+    }
+
+    /// Like the `cluster` module, this is not in the API. The partition must be in range.
+    #[doc(hidden)]
+    pub fn report(&self, id: PartitionId) -> Report {
+        self.sources.table.report(id)
+    }
+
+    /// Like the `cluster` module, this is not in the API.
+    #[doc(hidden)]
+    pub fn take_steps(&self, steps: Steps) -> Vec<Result<(), RoleError>> {
+        let outcomes = self.sources.table.take_steps(&*self.store, steps);
+        self.sources.backfills.sweep();
+        outcomes
+    }
+
+    fn take_step(&self, id: PartitionId, step: Step) -> Result<(), AdminError> {
+        self.change_state(id, step.decision(None), Feeder::DismissIfChanged)
+    }
+
+    pub(crate) fn change_state(
+        &self,
+        id: PartitionId,
+        decision: Decision,
+        feeder: Feeder,
+    ) -> Result<(), AdminError> {
+        let table = &self.sources.table;
+        table.check(id)?;
+        let mut outcomes = table.change_states(&*self.store, vec![(id, decision)], feeder);
+        // WAKE: scans of the old epoch hold views that nobody will read.
+        // Models: `role_change_vs_backfill`.
+        self.sources.backfills.sweep();
+        outcomes.swap_remove(0)
     }
 
     /// Commits the open prepares of an active partition that has no topology, as after promoting
@@ -69,7 +121,7 @@ impl Engine {
     /// If the partition is not active, or
     /// the store fails or has no [`writer`](crate::Store::writer).
     pub fn commit_inherited(&self, id: PartitionId) -> Result<(), AdminError> {
-        self.sources.table.commit_inherited(&*self.store, id)
+        self.sources.table.commit_inherited(&*self.store, &[id])
     }
 
     /// Starts a synchronous write. Blocks while the store commits its prepare, but not for any

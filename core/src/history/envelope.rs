@@ -14,6 +14,7 @@ pub(crate) enum Kind {
     PartitionState = b'E',
     Progress = b'G',
     Entry = b'N',
+    Report = b'R',
 }
 
 /// Saved bytes could not be read back.

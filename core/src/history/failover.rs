@@ -2,6 +2,7 @@
 
 use super::envelope::{DecodeError, Fields};
 use crate::change::Seqno;
+use crate::sync::Arc;
 
 /// Every open starts a branch, so this is how many restarts a saved position outlives.
 const MAX_BRANCHES: usize = 1024;
@@ -17,7 +18,7 @@ pub struct Branch {
 
 /// A partition's branches, newest first. Empty only while the partition does not exist.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct FailoverLog(Vec<Branch>);
+pub(crate) struct FailoverLog(Arc<[Branch]>);
 
 impl FailoverLog {
     pub(crate) fn branches(&self) -> &[Branch] {
@@ -27,6 +28,10 @@ impl FailoverLog {
     /// Zero if there is no branch.
     pub(crate) fn newest_uuid(&self) -> u64 {
         self.0.first().map_or(0, |branch| branch.uuid)
+    }
+
+    pub(crate) fn has_branch(&self, uuid: u64) -> bool {
+        self.0.iter().any(|branch| branch.uuid == uuid)
     }
 
     /// The newest branch that has begun by `high`. A replica knows of branches that it has yet to
@@ -48,7 +53,7 @@ impl FailoverLog {
     pub(crate) fn branch(&self, start: Seqno, mut random: impl FnMut() -> u64) -> Self {
         let uuid = loop {
             let uuid = random();
-            if uuid != 0 && self.0.iter().all(|branch| branch.uuid != uuid) {
+            if uuid != 0 && !self.has_branch(uuid) {
                 break uuid;
             }
         };
@@ -79,8 +84,9 @@ impl FailoverLog {
         other.0.iter().find_map(in_both).unwrap_or_default()
     }
 
-    pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
-        for branch in &self.0 {
+    /// Writes the newest branches that fit in `room_bytes`.
+    pub(crate) fn encode(&self, room_bytes: usize, bytes: &mut Vec<u8>) {
+        for branch in self.0.iter().take(room_bytes / size_of::<[u64; 2]>()) {
             bytes.extend(branch.uuid.to_be_bytes());
             bytes.extend(branch.start.0.to_be_bytes());
         }
@@ -101,7 +107,7 @@ impl FailoverLog {
         let branches = Vec::from_iter(branches.into_iter().take(MAX_BRANCHES));
         let in_order = branches.is_sorted_by(|newer, older| newer.start >= older.start);
         let named = !branches.is_empty() && branches.iter().all(|branch| branch.uuid != 0);
-        (in_order && named).then_some(Self(branches))
+        (in_order && named).then(|| Self(branches.into()))
     }
 }
 

@@ -21,6 +21,9 @@ pub(crate) struct Progress {
     /// As of the last consistent point.
     pub(crate) high_prepared: Seqno,
     pub(crate) high_completed: Seqno,
+    /// The last prepare that was committed. A snapshot from disk does not say how its prepares
+    /// ended, so they all count.
+    pub(crate) high_committed: Seqno,
     /// The source had purged tombstones through here before a replica could get them.
     pub(crate) purged: Seqno,
 }
@@ -100,7 +103,11 @@ impl Ledger {
                 self.supersede(entry);
                 self.add(Arc::new(OwnedEntry::new(entry)));
             }
-            Kind::Commit(prepared) | Kind::Abort(prepared) => self.complete(prepared),
+            Kind::Commit(prepared) => {
+                self.note_commit(prepared);
+                self.complete(prepared);
+            }
+            Kind::Abort(prepared) => self.complete(prepared),
             Kind::Created(_) | Kind::Dropped(_) => self.add(Arc::new(OwnedEntry::new(entry))),
             Kind::Advance => {}
         }
@@ -142,7 +149,11 @@ impl Ledger {
             .max(last_open);
     }
 
+    /// Ends the prepares that a snapshot from disk has left out.
     pub(crate) fn complete_through(&mut self, completed: Seqno) {
+        if completed > self.progress.high_completed {
+            self.note_commit(completed);
+        }
         while let Some((&seqno, _)) = self.prepares.range(..=completed).next() {
             self.complete(seqno);
         }
@@ -173,8 +184,13 @@ impl Ledger {
                 .keys()
                 .find(|&&at| self.prepare(at, collection, key).is_some())
         {
+            self.note_commit(seqno);
             self.complete(seqno);
         }
+    }
+
+    fn note_commit(&mut self, prepared: Seqno) {
+        self.progress.high_committed = self.progress.high_committed.max(prepared);
     }
 
     fn complete(&mut self, prepared: Seqno) {

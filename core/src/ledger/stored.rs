@@ -15,7 +15,7 @@ impl Ledger {
         for (key, bytes) in view.records()? {
             if key == PROGRESS_KEY {
                 ledger.progress =
-                    envelope::open(envelope::Kind::Progress, &bytes, decode_progress)?;
+                    envelope::open_versioned(envelope::Kind::Progress, &bytes, decode_progress)?;
             } else {
                 let entry = envelope::open(envelope::Kind::Entry, &bytes, |f| {
                     decode_entry(Seqno(key), f)
@@ -61,19 +61,28 @@ fn encode_progress(progress: &Progress) -> Vec<u8> {
         progress.high_prepared,
         progress.high_completed,
         progress.purged,
+        progress.high_committed,
     ];
     envelope::seal(envelope::Kind::Progress, |bytes| {
         bytes.extend(seqnos.iter().flat_map(|seqno| seqno.0.to_be_bytes()));
     })
 }
 
-fn decode_progress(fields: &mut Fields<'_>) -> Result<Progress, DecodeError> {
+fn decode_progress(format: u8, fields: &mut Fields<'_>) -> Result<Progress, DecodeError> {
     let mut seqno = || fields.u64().map(Seqno);
+    let partial = Some((seqno()?, seqno()?)).filter(|&(_, end)| end > Seqno::ZERO);
+    let (high_prepared, high_completed, purged) = (seqno()?, seqno()?, seqno()?);
     Ok(Progress {
-        partial: Some((seqno()?, seqno()?)).filter(|&(_, end)| end > Seqno::ZERO),
-        high_prepared: seqno()?,
-        high_completed: seqno()?,
-        purged: seqno()?,
+        partial,
+        high_prepared,
+        high_completed,
+        // Format 1 does not tell commits from aborts.
+        high_committed: if format == 1 {
+            high_completed
+        } else {
+            seqno()?
+        },
+        purged,
     })
 }
 

@@ -18,22 +18,6 @@ pub(super) async fn change<T: Send + 'static>(
     Ok(outcome.ok_or(Disconnect::EngineClosed)??)
 }
 
-/// One partition at a time, so that replicas and synchronous writes get their turns between.
-pub(super) async fn change_each(
-    table: &PartitionTable,
-    partitions: &[PartitionId],
-    work: impl FnOnce(&PartitionTable, &dyn Store, PartitionId) -> Result<(), AdminError>
-    + Clone
-    + Send
-    + 'static,
-) -> Result<(), Error> {
-    for &partition in partitions {
-        let work = work.clone();
-        change(table, move |table, store| work(table, store, partition)).await?;
-    }
-    Ok(())
-}
-
 /// The partitions in order, each once.
 pub(super) fn checked(
     table: &PartitionTable,

@@ -1,36 +1,36 @@
 //! Requests to one server.
 
 use std::fmt;
-use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::control::{self, Command, Named, Order, chains_of, refusal_in, to_json};
+use super::control::{self, refusal_in, to_json};
 use super::dial::{ClientConfig, Connection};
 use super::document::{Document, Key, Refusal, Write, Written, client_side};
 use super::error::{Error, malformed};
 use super::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::change::{MAX_PARTITIONS, PartitionId};
+use crate::cluster::Report;
 use crate::dcp::wire::{Frame, Opcode};
-use crate::durability::Topology;
 use crate::history::envelope::Fields;
-use crate::partition::Role;
 
 /// A connection to a [`Server`](super::Server), for its documents and for controlling it.
 ///
-/// No method blocks. After any error but [`Error::Refused`], or if a call is dropped half way,
-/// connect again. A change of roles, topologies or sources needs a server that
-/// [allows control](super::ServerConfig::allow_control). It is made to one partition after another,
-/// and is safe to repeat.
+/// No method blocks. After any error but [`Error::Refused`] and [`Error::RoleChange`], or if a call
+/// is dropped half way, connect again. A change of roles, topologies or sources needs a server that
+/// [allows control](super::ServerConfig::allow_control), and is safe to repeat.
 pub struct Client {
     pub(super) connection: Connection,
     name: String,
     partition_count: u16,
+    pub(super) address: String,
+    /// Whether the server is of a release that has terms.
+    has_terms: bool,
 }
 
 const MALFORMED_STATUS: &str = "its status is malformed";
 
-fn json_in<T: DeserializeOwned>(reply: Frame<'_>) -> Result<T, Error> {
+pub(super) fn json_in<T: DeserializeOwned>(reply: Frame<'_>) -> Result<T, Error> {
     serde_json::from_slice(reply.value).map_err(|_| Error::protocol(MALFORMED_STATUS))
 }
 
@@ -55,7 +55,15 @@ impl Client {
         let NodeJson {
             name,
             partition_count,
-        } = json_in(connection.ask(control::STATUS, "", b"[]").await?)?;
+            orders,
+        } = {
+            // This is the last step of connecting, so it has no longer than the others.
+            let usual = connection.reply_timeout;
+            connection.reply_timeout = usual.min(config.connect_timeout);
+            let node = json_in(connection.ask(control::STATUS, "", b"[]").await?)?;
+            connection.reply_timeout = usual;
+            node
+        };
         if !(1..=MAX_PARTITIONS).contains(&partition_count) {
             return Err(Error::protocol(MALFORMED_STATUS));
         }
@@ -63,10 +71,17 @@ impl Client {
             connection,
             name,
             partition_count,
+            address: address.to_owned(),
+            has_terms: orders >= control::ORDER_VERSION,
         })
     }
 
-    /// The server's name in a [`Topology`].
+    pub(super) fn check_terms(&self) -> Result<(), Error> {
+        let older = || Error::OlderNode(self.address.clone());
+        self.has_terms.then_some(()).ok_or_else(older)
+    }
+
+    /// The server's name in a [`Topology`](crate::Topology).
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -175,126 +190,21 @@ impl Client {
         Ok(statuses)
     }
 
-    /// As [`Engine::set_role`](crate::Engine::set_role).
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server or its engine refuses.
-    pub async fn set_role(
+    pub(super) async fn reports(
         &mut self,
-        partitions: impl IntoIterator<Item = PartitionId>,
-        role: Role,
-    ) -> Result<(), Error> {
-        self.order(partitions, Command::SetRole(Named(role))).await
-    }
-
-    /// As [`Engine::promote_accepting_loss`](crate::Engine::promote_accepting_loss).
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server or its engine refuses.
-    pub async fn promote_accepting_loss(
-        &mut self,
-        partitions: impl IntoIterator<Item = PartitionId>,
-    ) -> Result<(), Error> {
-        self.order(partitions, Command::PromoteAcceptingLoss).await
-    }
-
-    /// As [`Engine::commit_inherited`](crate::Engine::commit_inherited).
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server or its engine refuses.
-    pub async fn commit_inherited(
-        &mut self,
-        partitions: impl IntoIterator<Item = PartitionId>,
-    ) -> Result<(), Error> {
-        self.order(partitions, Command::CommitInherited).await
-    }
-
-    /// As [`Engine::set_topology`](crate::Engine::set_topology). It must start with the server's name.
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server or its engine refuses.
-    pub async fn set_topology(
-        &mut self,
-        partitions: impl IntoIterator<Item = PartitionId>,
-        topology: Option<&Topology>,
-    ) -> Result<(), Error> {
-        self.order(partitions, Command::SetTopology(chains_of(topology)))
-            .await
-    }
-
-    /// Has the server [follow](super::Follower::follow) the one at `source`.
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server has no follower, or either of those refuses.
-    pub async fn follow(
-        &mut self,
-        source: &str,
-        partitions: impl IntoIterator<Item = PartitionId>,
-    ) -> Result<(), Error> {
-        let source = source.to_owned();
-        self.order(partitions, Command::Follow { source }).await
-    }
-
-    /// Has the server [follow afresh](super::Follower::follow_afresh) the one at `source`.
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server has no follower, or either of those refuses.
-    pub async fn follow_afresh(
-        &mut self,
-        source: &str,
-        partitions: impl IntoIterator<Item = PartitionId>,
-    ) -> Result<(), Error> {
-        let source = source.to_owned();
-        self.order(partitions, Command::FollowAfresh { source })
-            .await
-    }
-
-    /// Has the server [take over](super::Follower::take_over) from the one at `source`, and waits
-    /// for as long as that takes. The source then follows it at `own_address`.
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, or the server has no follower, or either of those refuses.
-    pub async fn take_over(
-        &mut self,
-        source: &str,
-        partitions: impl IntoIterator<Item = PartitionId>,
-        own_address: Option<&str>,
-    ) -> Result<(), Error> {
-        let (source, own_address) = (source.to_owned(), own_address.map(String::from));
-        let usual = std::mem::replace(&mut self.connection.reply_timeout, Duration::MAX);
-        let outcome = self
-            .order(
-                partitions,
-                Command::TakeOver {
-                    source,
-                    own_address,
-                },
-            )
-            .await;
-        self.connection.reply_timeout = usual;
-        outcome
-    }
-
-    async fn order(
-        &mut self,
-        partitions: impl IntoIterator<Item = PartitionId>,
-        command: Command,
-    ) -> Result<(), Error> {
-        let order = to_json(&Order {
-            partitions: Vec::from_iter(partitions),
-            command,
-        });
-        self.connection
-            .ask(control::ORDER, "", &order)
-            .await
-            .map(drop)
+        partitions: &[PartitionId],
+    ) -> Result<Vec<Report>, Error> {
+        self.check_terms()?;
+        let node = self
+            .connection
+            .ask(control::REPORTS, "", &to_json(&partitions))
+            .await?;
+        let (opaque, mut reports) = (node.opaque, Vec::new());
+        for _ in partitions {
+            let reply = self.connection.success(opaque).await?;
+            reports.push(Report::from_bytes(reply.value).map_err(malformed)?);
+        }
+        Ok(reports)
     }
 }
 

@@ -1,100 +1,82 @@
 //! The requests that seqfeed adds to the protocol, their version, and the JSON of its orders.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::change::PartitionId;
+use crate::cluster::Role;
+use crate::cluster::commands::{Follow, Steps};
 use crate::dcp::wire::{Datatype, Frame, Invalid, Kind, Opcode, Status};
 use crate::durability::Topology;
-use crate::partition::Role;
-use crate::store::BoxError;
 
 pub(super) const SUBSCRIBE: Opcode = Opcode(0xea);
 pub(super) const EVENT: Opcode = Opcode(0xeb);
 pub(super) const RESUME: Opcode = Opcode(0xec);
 /// Takes a list of partitions. Answered with the node, and then with each of them.
 pub(super) const STATUS: Opcode = Opcode(0xed);
-/// Takes an [`Order`].
+/// Takes an [`Order`]. Answered with an empty frame now and then, and at last with its outcome.
 pub(super) const ORDER: Opcode = Opcode(0xee);
+/// As [`STATUS`], but each partition is answered with its report.
+pub(super) const REPORTS: Opcode = Opcode(0xef);
 
-/// Of these requests, and of all that follows from one: its replies, events and resumes.
-const VERSION: u8 = 1;
+/// How often a server shows that it is still carrying out an order.
+pub(super) const ORDER_HEARTBEAT: Duration = Duration::from_secs(2);
+/// How long another node may be silent before it is given up.
+pub(super) const SILENCE: Duration = Duration::from_secs(12);
+pub(super) const ORDER_VERSION: u8 = 2;
 
-fn has_a_version(opcode: Opcode) -> bool {
-    [SUBSCRIBE, STATUS, ORDER].contains(&opcode)
-}
-
-/// The extras of a request that has none but its version.
+/// The extras of a request: its version, if it has one. That also governs all that follows from
+/// it, which is its replies, events and resumes.
 pub(super) fn extras_of(opcode: Opcode) -> &'static [u8] {
-    if has_a_version(opcode) {
-        &[VERSION]
-    } else {
-        &[]
+    match opcode {
+        SUBSCRIBE | STATUS => &[1],
+        ORDER | REPORTS => &[ORDER_VERSION],
+        _ => &[],
     }
 }
 
 pub(super) fn check_version(request: &Frame<'_>) -> Result<(), Invalid> {
-    match request.extras {
-        _ if !has_a_version(request.opcode) => Ok(()),
-        [VERSION] => Ok(()),
-        [version, ..] if *version > VERSION => Err(Invalid::new(
-            Status::NOT_SUPPORTED,
-            "the request is from a newer release of seqfeed; upgrade the server",
-        )),
+    let refuse = |reason| Err(Invalid::new(Status::NOT_SUPPORTED, reason));
+    match (request.extras, extras_of(request.opcode)) {
+        (theirs, ours) if ours.is_empty() || theirs == ours => Ok(()),
+        ([theirs, ..], [ours]) if theirs > ours => {
+            refuse("the request is from a newer release of seqfeed; upgrade the server")
+        }
+        ([1..=u8::MAX], _) => refuse(
+            "the request is from an older release of seqfeed, whose changes of role are not safe; upgrade the tool or node that sent it",
+        ),
         _ => Err(Invalid::einval("the extras must be a version")),
     }
 }
 
-pub(super) type Chains = Vec<Vec<Option<String>>>;
-
-pub(super) fn chains_of(topology: Option<&Topology>) -> Chains {
-    topology
-        .into_iter()
-        .flat_map(Topology::chains)
-        .map(<[_]>::to_vec)
-        .collect()
-}
-
-pub(super) fn topology_of(chains: &Chains) -> Result<Option<Topology>, BoxError> {
-    let names = |index: usize| chains[index].iter().map(Option::as_deref);
-    Ok(match chains.len() {
-        0 => None,
-        1 => Some(Topology::new(names(0))?),
-        2 => Some(Topology::new(names(0))?.with_second_chain(names(1))?),
-        _ => return Err("a topology has at most two chains".into()),
-    })
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Role", rename_all = "snake_case")]
-enum RoleJson {
-    Active,
-    Replica,
-    Pending,
-    Dead,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Named(#[serde(with = "RoleJson")] pub(super) Role);
-
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Order {
-    pub(super) partitions: Vec<PartitionId>,
-    pub(super) command: Command,
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub(super) enum Order {
+    /// Steps that another node has decided on. The outcome is one result for each.
+    Steps(Steps),
+    /// A command for the server to run. The outcome is the partitions that it changed, or else
+    /// those that it was refused for.
+    Run {
+        partitions: Vec<PartitionId>,
+        command: Command,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(super) enum Command {
-    SetRole(Named),
-    PromoteAcceptingLoss,
+    SetRole(Role),
+    Promote {
+        others: Vec<String>,
+        accepts_loss: bool,
+    },
+    Confirm,
     CommitInherited,
-    SetTopology(Chains),
+    SetTopology(Option<Topology>),
     Follow {
         source: String,
-    },
-    FollowAfresh {
-        source: String,
+        mode: Follow,
     },
     TakeOver {
         source: String,

@@ -2,13 +2,14 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::control::{extras_of, refusal_in};
+use super::control::{SILENCE, extras_of, refusal_in};
 use super::error::Error;
 use super::hello::{Agreed, BUCKET};
 use super::login::Credentials;
@@ -26,7 +27,7 @@ const AGENT: &str = concat!("seqfeed/", env!("CARGO_PKG_VERSION"));
 pub struct ClientConfig {
     credentials: Option<Credentials>,
     tls: Option<ClientTls>,
-    connect_timeout: Duration,
+    pub(super) connect_timeout: Duration,
     reply_timeout: Duration,
     pub(super) max_batch_bytes: usize,
 }
@@ -74,13 +75,19 @@ impl ClientConfig {
         }
     }
 
-    /// How long to wait for each reply, but for that to a takeover. 90 s by default, which is longer
-    /// than any synchronous write takes.
+    /// How long to wait for each reply. 90 s by default, which is longer than any synchronous write
+    /// takes. A change of roles may take any time, and is given up after 12 s of silence.
     pub fn reply_timeout(self, reply_timeout: Duration) -> Self {
         Self {
             reply_timeout,
             ..self
         }
+    }
+
+    /// For asking another node. One that is frozen takes the connection, and then says nothing.
+    pub(super) fn for_a_peer(&self) -> Self {
+        let connect_timeout = self.connect_timeout.min(Duration::from_secs(4));
+        (self.clone().connect_timeout(connect_timeout)).reply_timeout(SILENCE)
     }
 
     /// The largest batch that a subscription takes. 1 GiB by default. A batch holds whole
@@ -113,6 +120,8 @@ pub(super) struct Connection {
     pub(super) outbox: Outbox,
     pub(super) agreed: Agreed,
     pub(super) reply_timeout: Duration,
+    /// The address of this end.
+    pub(super) local_ip: IpAddr,
     last_opaque: u32,
 }
 
@@ -124,12 +133,14 @@ impl Connection {
             cause,
         };
         let opening = async {
-            let (inbox, outbox) = dial(host, port, config).await.map_err(unreachable)?;
+            let ((inbox, outbox), local_ip) =
+                dial(host, port, config).await.map_err(unreachable)?;
             let mut connection = Self {
                 inbox,
                 outbox,
                 agreed: Agreed::default(),
                 reply_timeout: config.reply_timeout,
+                local_ip,
                 last_opaque: 0,
             };
             connection.greet(config).await.map(|()| connection)
@@ -249,17 +260,22 @@ impl Connection {
     }
 }
 
-async fn dial(host: &str, port: u16, config: &ClientConfig) -> io::Result<(Inbox, Outbox)> {
+async fn dial(
+    host: &str,
+    port: u16,
+    config: &ClientConfig,
+) -> io::Result<((Inbox, Outbox), IpAddr)> {
     let stream = TcpStream::connect((host, port)).await?;
     socket::tune(&stream)?;
+    let local_ip = stream.local_addr()?.ip();
     let Some(tls) = &config.tls else {
-        return Ok(socket::split(stream));
+        return Ok((socket::split(stream), local_ip));
     };
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-    Ok(socket::split(
-        TlsConnector::from(Arc::clone(&tls.0))
-            .connect(name, stream)
-            .await?,
+    let connector = TlsConnector::from(Arc::clone(&tls.0));
+    Ok((
+        socket::split(connector.connect(name, stream).await?),
+        local_ip,
     ))
 }
 

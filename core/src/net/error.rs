@@ -4,6 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use crate::change::PartitionId;
+use crate::cluster::RoleError;
+use crate::cluster::commands::Refused;
 use crate::dcp::wire::{FrameError, Status};
 use crate::dcp::{Disconnect, SetupError};
 use crate::event::RecvError;
@@ -24,6 +26,15 @@ pub enum Error {
     #[non_exhaustive]
     Connect {
         /// Where to.
+        address: String,
+        /// Why not.
+        cause: io::Error,
+    },
+    /// A node cannot listen on its address.
+    #[error("cannot listen on {address}: {cause}")]
+    #[non_exhaustive]
+    Listen {
+        /// Where.
         address: String,
         /// Why not.
         cause: io::Error,
@@ -91,22 +102,20 @@ pub enum Error {
         /// The server's.
         there: u16,
     },
-    /// Two nodes cannot replicate, because both have this name.
-    #[error("this node and its source are both named {0:?}; each node needs a name of its own")]
-    SameName(String),
-    /// A source is not followed, because this replica would have to give up all that it holds.
+    /// The node at this address is of a release that has no terms.
     #[error(
-        "partition {0} shares no history with its source; promote this node, or follow afresh to empty it"
+        "the node at {0} is of an older release, whose changes of role are not safe; upgrade it"
     )]
-    Unrelated(PartitionId),
-    /// A partition has not moved. At most one copy is active, and it is safe to try again.
-    #[error("partition {partition} has not moved: {reason}")]
+    OlderNode(String),
+    /// A change of roles or sources was refused, or was cut. No write is at risk, the connection
+    /// can still be used, and it is safe to try again.
+    #[error("{}: {cause}", list(partitions))]
     #[non_exhaustive]
-    NotMoved {
-        /// The first such partition.
-        partition: PartitionId,
-        /// Why not.
-        reason: String,
+    RoleChange {
+        /// The partitions that it failed for, in order. It may have failed for others too.
+        partitions: Vec<PartitionId>,
+        /// Why.
+        cause: RoleError,
     },
     /// The host's own code failed.
     #[error("{0}")]
@@ -125,6 +134,30 @@ impl From<io::Error> for Error {
             io::ErrorKind::UnexpectedEof => Self::Closed,
             _ => Self::Io(error),
         }
+    }
+}
+
+impl From<Refused> for Error {
+    fn from(Refused { partitions, cause }: Refused) -> Self {
+        Self::RoleChange { partitions, cause }
+    }
+}
+
+/// Such as `partitions 0-3,7`. `partitions` must be in order.
+pub(super) fn list(partitions: &[PartitionId]) -> String {
+    const MAX_RUNS: usize = 8;
+    let runs = partitions.chunk_by(|a, b| a.checked_add(1) == Some(*b));
+    let runs = Vec::from_iter(runs.map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    }));
+    match (
+        partitions.len(),
+        runs.get(..MAX_RUNS).filter(|_| runs.len() > MAX_RUNS),
+    ) {
+        (1, _) => format!("partition {}", runs[0]),
+        (count, Some(first)) => format!("{count} partitions ({},...)", first.join(",")),
+        (_, None) => format!("partitions {}", runs.join(",")),
     }
 }
 

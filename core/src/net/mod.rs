@@ -2,6 +2,7 @@
 //!
 //! | To | Use |
 //! |---|---|
+//! | run a replicated node, with moves, failover and a safe rejoin | [`Node`] |
 //! | serve an engine to subscribers, replicas and Couchbase's clients | [`Server`] |
 //! | keep replicas in step with a server, or take partitions over from it | [`Follower`] |
 //! | subscribe to a server | [`RemoteSubscription`] |
@@ -56,18 +57,25 @@ mod dial;
 
 mod client;
 
+mod orders;
+
 mod remote;
 
 mod follower;
 
 mod server;
 
+mod node;
+
+#[doc(inline)]
+pub use crate::cluster::Severity;
 pub use client::Client;
 pub use dial::ClientConfig;
 pub use document::{Answer, Condition, Content, Document, Documents, Key, Refusal, Write, Written};
 pub use error::Error;
 pub use follower::{Follower, FollowerConfig, SourceStats};
 pub use login::Credentials;
+pub use node::{Health, Node, NodeBuilder};
 pub use remote::RemoteSubscription;
 pub use server::{Server, ServerConfig, ServerStats};
 pub use status::{PartitionStatus, StreamStats};

@@ -50,6 +50,7 @@ pub(super) fn split(io: impl Io + 'static) -> (Inbox, Outbox) {
         reader,
         bytes: Vec::new(),
         taken: 0,
+        has_heard: false,
         decoder: Decoder::new(),
         max_frame_bytes: MAX_FRAME_BYTES,
     };
@@ -68,6 +69,8 @@ pub(super) struct Inbox {
     /// It grows with what arrives, not with what a header claims.
     bytes: Vec<u8>,
     taken: usize,
+    /// Bytes have arrived since the owner last took this.
+    pub(super) has_heard: bool,
     /// It is given only whole frames, so it copies nothing.
     decoder: Decoder,
     pub(super) max_frame_bytes: usize,
@@ -116,12 +119,9 @@ impl Inbox {
             if ready!(pin!(self.reader.read_buf(&mut self.bytes)).poll(context))? == 0 {
                 return Poll::Ready(Err(Error::Closed));
             }
+            self.has_heard = true;
         }
         Poll::Ready(Ok(()))
-    }
-
-    pub(super) async fn wait(&mut self) -> Result<(), Error> {
-        poll_fn(|context| self.poll_wait(context)).await
     }
 }
 

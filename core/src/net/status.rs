@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::control::{Chains, Named, chains_of, topology_of};
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::Role;
+use crate::durability::Topology;
 use crate::history::Branch;
 use crate::partition::PartitionInfo;
 use crate::store::BoxError;
@@ -22,6 +23,9 @@ pub struct PartitionStatus {
     pub is_streaming: bool,
     /// The stream of each connection that reads it.
     pub readers: Vec<StreamStats>,
+    /// While it is active, each replica in its topology that has no stream, and how many seqnos
+    /// that has yet to be sent.
+    pub absent_replicas: Vec<(String, u64)>,
 }
 
 /// One partition's stream to one peer.
@@ -44,12 +48,15 @@ pub struct StreamStats {
 pub(super) struct NodeJson {
     pub(super) name: String,
     pub(super) partition_count: u16,
+    /// The version of its orders. A node of format 1 does not say.
+    #[serde(default)]
+    pub(super) orders: u8,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct PartitionJson {
     id: PartitionId,
-    role: Option<Named>,
+    role: Option<Role>,
     unconfirmed: bool,
     failover_log: Vec<(u64, u64)>,
     high_seqno: u64,
@@ -58,12 +65,16 @@ pub(super) struct PartitionJson {
     open_prepares: usize,
     consistent: bool,
     behind_itself: bool,
-    topology: Chains,
+    topology: Vec<Vec<Option<String>>>,
     moving_to: Option<String>,
     collections: Vec<(u32, String)>,
     source: Option<String>,
     is_streaming: bool,
     readers: Vec<ReaderJson>,
+    #[serde(default)]
+    term: u64,
+    #[serde(default)]
+    absent_replicas: Vec<(String, u64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,6 +93,7 @@ impl From<PartitionStatus> for PartitionJson {
             source,
             is_streaming,
             readers,
+            absent_replicas,
         }: PartitionStatus,
     ) -> Self {
         let reader = |stream: StreamStats| ReaderJson {
@@ -92,7 +104,7 @@ impl From<PartitionStatus> for PartitionJson {
         };
         Self {
             id,
-            role: info.role.map(Named),
+            role: info.role,
             unconfirmed: info.unconfirmed,
             failover_log: Vec::from_iter(
                 info.failover_log
@@ -105,12 +117,19 @@ impl From<PartitionStatus> for PartitionJson {
             open_prepares: info.open_prepares,
             consistent: info.consistent,
             behind_itself: info.behind_itself,
-            topology: chains_of(info.topology.as_ref()),
+            topology: (info
+                .topology
+                .iter()
+                .flat_map(Topology::chains)
+                .map(<[_]>::to_vec))
+            .collect(),
             moving_to: info.moving_to,
             collections: info.collections,
             source,
             is_streaming,
             readers: readers.into_iter().map(reader).collect(),
+            term: info.term,
+            absent_replicas,
         }
     }
 }
@@ -131,7 +150,8 @@ impl TryFrom<PartitionJson> for PartitionStatus {
             lag_seqnos: reader.lag_seqnos,
         };
         let info = PartitionInfo {
-            role: json.role.map(|Named(role)| role),
+            role: json.role,
+            term: json.term,
             unconfirmed: json.unconfirmed,
             failover_log: json.failover_log.into_iter().map(branch).collect(),
             high_seqno: Seqno(json.high_seqno),
@@ -140,7 +160,9 @@ impl TryFrom<PartitionJson> for PartitionStatus {
             open_prepares: json.open_prepares,
             consistent: json.consistent,
             behind_itself: json.behind_itself,
-            topology: topology_of(&json.topology)?,
+            topology: (Some(json.topology).filter(|chains| !chains.is_empty()))
+                .map(Topology::try_from)
+                .transpose()?,
             moving_to: json.moving_to,
             collections: json.collections,
         };
@@ -150,6 +172,7 @@ impl TryFrom<PartitionJson> for PartitionStatus {
             source: json.source,
             is_streaming: json.is_streaming,
             readers: json.readers.into_iter().map(reader).collect(),
+            absent_replicas: json.absent_replicas,
         })
     }
 }

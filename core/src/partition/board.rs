@@ -6,6 +6,7 @@
 //! for a look. The order is: books, the store's writer, the lease, a board.
 
 use crate::change::Seqno;
+use crate::cluster::{Membership, ReplicaStream, SourceStream};
 use crate::durability::Quorum;
 use crate::ledger::Ledger;
 use crate::ready::ReadySet;
@@ -27,6 +28,22 @@ pub(super) struct Board {
     pub(super) quorum: Quorum,
     /// The consumer that has a stream for this replica.
     pub(super) feeder: Option<Arc<ReadySet>>,
+    /// The source of that stream, once the replica has taken its history.
+    pub(super) source: Option<SourceStream>,
+    /// As it was last saved. The quorum has a copy of its topology.
+    pub(super) membership: Membership,
+    pub(super) replicas: Vec<ReplicaStream>,
+    /// The high seqno when the partition was last read from the store.
+    pub(super) opened_at: Seqno,
+    /// From this seqno on, a replica holds all that it has ever acknowledged.
+    pub(super) witness_at: Option<Seqno>,
     /// The engine has written since it last synced.
     pub(super) unsynced: bool,
+}
+
+impl Board {
+    pub(super) fn set_membership(&mut self, membership: Membership) {
+        self.quorum.set_topology(membership.topology.clone());
+        self.membership = membership;
+    }
 }

@@ -5,8 +5,8 @@
 //! epoch still current *after* it has read knows that all it read belongs to that epoch.
 
 use super::error::Unavailable;
-use super::standing::{Role, Standing};
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::{PartitionState, Role};
 use crate::log::{Head, Marks};
 use crate::store::StoreError;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
@@ -38,7 +38,7 @@ impl Visibility {
 #[derive(Debug)]
 pub(crate) struct Epoch {
     pub(crate) status: Status,
-    pub(crate) standing: Standing,
+    pub(crate) state: PartitionState,
     /// How many times the partition has been deleted since the engine opened.
     pub(crate) deletions: u64,
     /// What has been synced since it was published. Kept here so that a late report from an
@@ -49,10 +49,10 @@ pub(crate) struct Epoch {
 }
 
 impl Epoch {
-    pub(super) fn new(status: Status, standing: Standing, purged: Seqno) -> Self {
+    pub(super) fn new(status: Status, state: PartitionState, purged: Seqno) -> Self {
         Self {
             status,
-            standing,
+            state,
             deletions: 0,
             marked: AtomicU64::new(0),
             purged: AtomicU64::new(purged.0),
@@ -60,60 +60,54 @@ impl Epoch {
     }
 
     pub(super) fn absent() -> Self {
-        Self::new(Status::Absent, Standing::new(Role::Active), Seqno::ZERO)
+        Self::new(
+            Status::Absent,
+            PartitionState::new(Role::Active),
+            Seqno::ZERO,
+        )
     }
 
     pub(super) fn with_status(&self, status: Status) -> Self {
         Self {
             status,
-            ..self.with_standing(self.standing.clone())
+            ..self.with_state(self.state.clone())
         }
     }
 
-    pub(super) fn with_standing(&self, standing: Standing) -> Self {
+    pub(super) fn with_state(&self, state: PartitionState) -> Self {
         Self {
             marked: AtomicU64::new(self.marked.load(Relaxed)),
-            ..Self::new(self.status.clone(), standing, self.purged())
+            ..Self::new(self.status.clone(), state, self.purged())
         }
     }
 
     /// The role in which it acts.
     pub(crate) fn role(&self) -> Option<Role> {
-        let role = if self.standing.unconfirmed {
-            Role::Dead
-        } else {
-            self.standing.role
-        };
-        matches!(self.status, Status::Open).then_some(role)
+        matches!(self.status, Status::Open).then(|| self.state.acting_role())
     }
 
     pub(crate) fn has_the_history_of(&self, other: &Self) -> bool {
-        self.standing.failover == other.standing.failover
+        self.state.failover == other.state.failover
     }
 
     /// Whether a peer that was told of `origin` still knows all that it must. The source of a
     /// takeover keeps its other streams.
     pub(crate) fn continues(&self, origin: &Self) -> bool {
-        let is_moving = origin.role() == Some(Role::Active) && self.standing.moving_to.is_some();
+        let is_moving = origin.role() == Some(Role::Active) && self.state.moving_to.is_some();
         self.has_the_history_of(origin) && (self.role() == origin.role() || is_moving)
     }
 
     /// Whether `node` may take it over, or finish taking it over.
     pub(crate) fn can_move_to(&self, node: &str) -> bool {
-        match self.role() {
-            Some(Role::Dead) => self.standing.moving_to.as_deref() == Some(node),
-            role => role == Some(Role::Active),
-        }
+        self.role().is_some() && self.state.can_move_to(node)
     }
 
     /// Why the host cannot write to a partition that is fenced in this epoch.
-    pub(super) fn not_active(&self, partition: PartitionId) -> Unavailable {
-        match (self.status.clone(), self.standing.role) {
+    pub(crate) fn not_active(&self, partition: PartitionId) -> Unavailable {
+        match (self.status.clone(), self.state.role) {
             (Status::Absent, _) => Unavailable::Absent { partition },
             (Status::Fenced(cause), _) => Unavailable::Fenced { partition, cause },
-            (Status::Open, _) if self.standing.unconfirmed => {
-                Unavailable::Unconfirmed { partition }
-            }
+            (Status::Open, _) if self.state.unconfirmed => Unavailable::Unconfirmed { partition },
             // An active epoch is installed a moment before the fence is lifted.
             (Status::Recovering, _) | (Status::Open, Role::Active) => {
                 Unavailable::Recovering { partition }

@@ -1,7 +1,7 @@
 //! What can go wrong in writing to a partition, or in changing one.
 
-use super::standing::Role;
 use crate::change::{FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
+use crate::cluster::{Role, RoleError};
 use crate::ledger::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
 use crate::store::StoreError;
 
@@ -61,7 +61,7 @@ pub enum Unavailable {
         /// What it is instead.
         role: Role,
     },
-    /// It was opened with replicas in its topology, one of which may be ahead of it by now.
+    /// It was opened with replicas, one of which may have taken its place by now.
     #[error(
         "partition {partition} has replicas, and waits for its role; check that no other copy was promoted, and then set it"
     )]
@@ -165,13 +165,41 @@ pub enum AdminError {
     /// The partition to be created is there already.
     #[error("partition {0} exists already")]
     Exists(PartitionId),
-    /// The replica to be promoted has part of a snapshot, or has gone back and not caught up.
+    /// The replica to be promoted is not [whole](super::PartitionInfo::is_whole).
     #[error("partition {0} lacks changes that it should have; promote another, or accept the loss")]
     WouldLose(PartitionId),
+    /// The change would put the partition's writes at risk. Nothing has changed.
+    #[error("partition {partition}: {cause}")]
+    #[non_exhaustive]
+    Refused {
+        /// The partition.
+        partition: PartitionId,
+        /// Why.
+        cause: RoleError,
+    },
     /// The destination of the move to be undone is active already.
     #[error("partition {0} is active at its destination; finish the move instead")]
     Active(PartitionId),
     /// The store failed. If that has left the partition in doubt, it is fenced until it is reopened.
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+impl AdminError {
+    pub(crate) fn refused(partition: PartitionId, cause: RoleError) -> Self {
+        match cause {
+            RoleError::Incomplete => Self::WouldLose(partition),
+            cause => Self::Refused { partition, cause },
+        }
+    }
+}
+
+impl From<AdminError> for RoleError {
+    fn from(error: AdminError) -> Self {
+        match error {
+            AdminError::Refused { cause, .. } => cause,
+            AdminError::WouldLose(_) => Self::Incomplete,
+            other => Self::Node(other.to_string()),
+        }
+    }
 }

@@ -1,9 +1,9 @@
 //! What a coordinator is told of a partition.
 
 use super::epoch::Visibility;
-use super::standing::Role;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::Role;
 use crate::durability::Topology;
 use crate::history::{Branch, FailoverLog};
 
@@ -15,6 +15,8 @@ pub struct PartitionInfo {
     pub role: Option<Role>,
     /// It was active, with replicas, when it was opened, and waits for the host to set its role.
     pub unconfirmed: bool,
+    /// The highest term that it has granted or followed. Each promotion and move starts one.
+    pub term: u64,
     /// Its branches, newest first.
     pub failover_log: Vec<Branch>,
     /// Its last consistent seqno.
@@ -28,9 +30,10 @@ pub struct PartitionInfo {
     pub open_prepares: usize,
     /// False while a replica's store holds part of a snapshot.
     pub consistent: bool,
-    /// A replica was emptied, or went back further than it had to, and has not yet caught up.
+    /// It lacks changes that it knows of: it is in its first copy, has gone back further than it
+    /// had to, or has heard of durable writes that it has yet to get.
     pub behind_itself: bool,
-    /// The nodes that count for a synchronous write.
+    /// The nodes that count for a synchronous write. A replica has that of its source.
     pub topology: Option<Topology>,
     /// The node whose takeover made it dead.
     pub moving_to: Option<String>,
@@ -39,9 +42,10 @@ pub struct PartitionInfo {
 }
 
 impl PartitionInfo {
-    /// Whether one of the two copies has ever replicated the other, or both a third.
-    pub fn is_related_to(&self, other: &Self) -> bool {
-        (self.failover_log.iter()).any(|branch| other.failover_log.contains(branch))
+    /// Whether it can be promoted with no loss accepted: it is [consistent](Self::consistent), and
+    /// not [behind itself](Self::behind_itself).
+    pub fn is_whole(&self) -> bool {
+        self.consistent && !self.behind_itself
     }
 
     /// How far this copy has the prepares of an active copy whose failover log was `lost`. Promote
@@ -77,16 +81,17 @@ impl PartitionTable {
         let quorum = &self.board(partition).quorum;
         PartitionInfo {
             role: epoch.role(),
-            unconfirmed: epoch.standing.unconfirmed,
-            failover_log: epoch.standing.failover.branches().to_vec(),
+            unconfirmed: epoch.state.unconfirmed,
+            term: epoch.state.term,
+            failover_log: epoch.state.failover.branches().to_vec(),
             high_seqno: high,
             durable_seqno: durable.min(high),
             high_prepared_seqno: quorum.high_prepared(durable, epoch.role() == Some(Role::Active)),
             open_prepares: quorum.open_prepares(),
             consistent: quorum.progress().partial.is_none(),
-            behind_itself: high < epoch.standing.lost_through,
+            behind_itself: high < epoch.state.whole_at,
             topology: quorum.topology().cloned(),
-            moving_to: epoch.standing.moving_to.clone(),
+            moving_to: epoch.state.moving_to.clone(),
             collections,
         }
     }

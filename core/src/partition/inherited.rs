@@ -11,29 +11,36 @@ impl PartitionTable {
         self.board(partition).quorum.topology().is_some()
     }
 
-    /// Does nothing to a partition with a topology, which commits them itself.
+    /// Passes over a partition with a topology, which commits them itself.
     pub(crate) fn commit_inherited(
         &self,
         store: &dyn Store,
-        partition: PartitionId,
+        partitions: &[PartitionId],
     ) -> Result<(), AdminError> {
-        self.check(partition)?;
         let mut session = self.session(store)?;
-        let epoch = self.active_epoch(partition)?;
-        if self.has_topology(partition) {
-            return Ok(());
+        let (mut drafts, mut ends) = (Vec::new(), Vec::new());
+        for &partition in partitions {
+            self.check(partition)?;
+            let epoch = self.active_epoch(partition)?;
+            if self.has_topology(partition) {
+                continue;
+            }
+            let mut draft = session.draft(partition)?;
+            for prepare in session.book(partition).ledger.prepares() {
+                draft.add(|seqno| prepare.commit_at(seqno));
+            }
+            ends.push((partition, epoch, draft.high));
+            drafts.extend((!draft.records.is_empty()).then_some(draft));
         }
-        let mut draft = session.draft(partition)?;
-        for prepare in session.book(partition).ledger.prepares() {
-            draft.add(|seqno| prepare.commit_at(seqno));
-        }
-        let high = draft.high;
         // A writer that still waits is told that its write is ambiguous, since no majority has it.
-        let waiters =
-            session.commit(Vec::from_iter((!draft.records.is_empty()).then_some(draft)))?;
+        let waiters = session.commit(drafts)?;
         drop((session, waiters));
-        guard(|| store.sync())?;
-        self.mark_durable(partition, &epoch, high);
+        if !ends.is_empty() {
+            guard(|| store.sync())?;
+        }
+        for (partition, epoch, high) in ends {
+            self.mark_durable(partition, &epoch, high);
+        }
         Ok(())
     }
 }

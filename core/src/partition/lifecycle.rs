@@ -3,10 +3,10 @@
 use super::board::Book;
 use super::epoch::{Epoch, Status};
 use super::error::{AdminError, Unavailable};
-use super::standing::{Role, Saved, Standing};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::durability::Topology;
+use crate::cluster::codec::Saved;
+use crate::cluster::{Membership, PartitionState, Role};
 use crate::history::DecodeError;
 use crate::ledger::Ledger;
 use crate::log::{LeaseRefused, Seized};
@@ -39,8 +39,8 @@ impl From<StoreError> for LoadError {
 
 /// A partition as the store has it.
 pub(super) struct Loaded {
-    pub(super) standing: Standing,
-    pub(super) topology: Option<Topology>,
+    state: PartitionState,
+    membership: Membership,
     pub(super) ledger: Ledger,
     pub(super) stored_high: Seqno,
     purged: Seqno,
@@ -56,7 +56,7 @@ impl Loaded {
     }
 
     fn saved(&self) -> Saved {
-        Saved::Present(self.standing.clone(), self.topology.clone())
+        Saved::Present(self.state.clone(), self.membership.clone())
     }
 }
 
@@ -238,8 +238,8 @@ impl PartitionTable {
 
     /// What the store was last given.
     pub(super) fn saved(&self, partition: PartitionId) -> Saved {
-        let topology = self.board(partition).quorum.topology().cloned();
-        Saved::Present(self.epoch(partition).standing.clone(), topology)
+        let membership = self.board(partition).membership.clone();
+        Saved::Present(self.epoch(partition).state.clone(), membership)
     }
 
     /// A branch is saved after the data below it is durable, and before any write on it.
@@ -265,10 +265,10 @@ impl PartitionTable {
         saved: Saved,
         continuity: Continuity,
     ) -> Result<Option<Loaded>, StoreError> {
-        let (standing, topology) = match saved {
+        let (state, membership) = match saved {
             Saved::Absent => return Ok(None),
             Saved::Deleting => return finish_deleting(store, partition).map(|()| None),
-            Saved::Present(standing, topology) => (standing, topology),
+            Saved::Present(state, membership) => (state, membership),
         };
         let mut loaded = guard(|| {
             let mut view = store.view(partition)?;
@@ -276,8 +276,8 @@ impl PartitionTable {
             Ok(Loaded {
                 stored_high: view.high_seqno(),
                 purged: view.purge_seqno().max(ledger.progress.purged),
-                standing,
-                topology,
+                state,
+                membership,
                 ledger,
             })
         })?;
@@ -288,14 +288,14 @@ impl PartitionTable {
             );
             return Err(StoreError::BrokeContract(fault));
         }
-        // It may have lost a tail that a majority acknowledged, and would roll them all back.
-        let has_replicas = loaded.topology.as_ref().is_some_and(Topology::has_replicas);
-        let (high, standing) = (loaded.high(), &mut loaded.standing);
-        let is_active = standing.role == Role::Active;
-        standing.unconfirmed = is_active && has_replicas && continuity == Continuity::Unknown;
+        let (high, state) = (loaded.high(), &mut loaded.state);
+        let is_active = state.role == Role::Active;
+        // Another copy may have been promoted, or hold a tail that this one has lost.
+        state.unconfirmed =
+            is_active && loaded.membership.has_other_copies() && continuity == Continuity::Unknown;
         // The files may be a restored copy, so an active partition always starts a branch.
-        if (is_active && !standing.unconfirmed) || standing.failover.branches().is_empty() {
-            standing.failover = standing.failover.branch(high, || self.random());
+        if (is_active && !state.unconfirmed) || state.failover.branches().is_empty() {
+            state.failover = state.failover.branch(high, || self.random());
         }
         Ok(Some(loaded))
     }
@@ -314,13 +314,25 @@ impl PartitionTable {
             Ok(None) => {
                 lease.cut(Seqno::ZERO);
                 lease.free_segments();
-                self.start_books(books, &mut lease, Ledger::default(), None, Seqno::ZERO);
+                self.start_books(
+                    books,
+                    &mut lease,
+                    Ledger::default(),
+                    Membership::default(),
+                    Seqno::ZERO,
+                );
                 self.set_epoch(partition, Epoch::absent());
                 drop(lease);
             }
             Err(cause) => {
                 tracing::error!(partition, ?cause, "the partition stays fenced");
-                self.start_books(books, &mut lease, Ledger::default(), None, Seqno::ZERO);
+                self.start_books(
+                    books,
+                    &mut lease,
+                    Ledger::default(),
+                    Membership::default(),
+                    Seqno::ZERO,
+                );
                 self.set_epoch(
                     partition,
                     self.epoch(partition).with_status(Status::Fenced(cause)),
@@ -341,14 +353,11 @@ impl PartitionTable {
             books,
             &mut lease,
             loaded.ledger,
-            loaded.topology,
+            loaded.membership,
             loaded.stored_high,
         );
         let partition = lease.partition();
-        self.open(
-            lease,
-            Epoch::new(Status::Open, loaded.standing, loaded.purged),
-        );
+        self.open(lease, Epoch::new(Status::Open, loaded.state, loaded.purged));
         if has_prepares {
             // WAKE: the engine's thread, to commit them. Models: `recovery_commits_prepare`.
             self.attention.notify(partition);

@@ -2,10 +2,10 @@
 
 use super::board::Book;
 use super::epoch::{Epoch, Status};
-use super::standing::Role;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::durability::{Quorum, Topology};
+use crate::cluster::{Membership, ReplicaStream, Role};
+use crate::durability::Quorum;
 use crate::ledger::Ledger;
 use crate::log::Seized;
 use crate::ready::ReadySet;
@@ -24,21 +24,24 @@ impl PartitionTable {
         books: &mut [Book],
         lease: &mut Seized<'_>,
         ledger: Ledger,
-        topology: Option<Topology>,
+        membership: Membership,
         stored_high: Seqno,
     ) {
         let partition = lease.partition();
         let mut quorum = Quorum::default();
-        quorum.set_topology(topology);
+        quorum.set_topology(membership.topology.clone());
         quorum.set_progress(ledger.progress);
         ledger
             .prepares()
             .for_each(|prepare| quorum.open(Arc::clone(prepare), None));
-        let old = std::mem::replace(&mut self.board(partition).quorum, quorum);
-        drop(old);
+        let book = &mut books[usize::from(partition)];
+        let mut board = self.board(partition);
+        let old = std::mem::replace(&mut board.quorum, quorum);
+        (board.membership, board.opened_at) = (membership, stored_high);
+        board.witness_at.take_if(|_| !book.rewinding);
+        drop((board, old));
         lease.set_locked_keys(ledger.prepared_keys().clone());
         self.set_manifest(partition, ledger.manifest());
-        let book = &mut books[usize::from(partition)];
         (book.ledger, book.stored_high) = (ledger, stored_high);
         if !std::mem::take(&mut book.rewinding) {
             // WAKE: the consumer, whose replica has changed under it. Models: `delete_vs_consumer`.
@@ -82,7 +85,7 @@ impl PartitionTable {
         let mut board = self.board(partition);
         // One that is going back will be a replica again by the time that the stream begins.
         let epoch = self.epoch(partition);
-        if !epoch.standing.role.follows() || matches!(epoch.status, Status::Fenced(_)) {
+        if !epoch.state.role.follows() || matches!(epoch.status, Status::Fenced(_)) {
             return Err(FeedRefused::NotAReplica);
         }
         if board.feeder.is_some() {
@@ -93,9 +96,34 @@ impl PartitionTable {
     }
 
     pub(crate) fn release_feed(&self, partition: PartitionId, feeder: &Arc<ReadySet>) {
-        self.board(partition)
-            .feeder
-            .take_if(|holder| Arc::ptr_eq(holder, feeder));
+        let mut board = self.board(partition);
+        if (board.feeder.take_if(|holder| Arc::ptr_eq(holder, feeder))).is_some() {
+            board.source = None;
+        }
+    }
+
+    /// Notes that the replica `name` has a stream. [`Self::replica_left`] must follow.
+    pub(crate) fn replica_joined(&self, partition: PartitionId, name: &str) {
+        let replicas = &mut self.board(partition).replicas;
+        match replicas.iter_mut().find(|replica| replica.name == name) {
+            Some(replica) => replica.streams += 1,
+            None => replicas.push(ReplicaStream {
+                name: name.to_owned(),
+                streams: 1,
+                sent: Seqno::ZERO,
+            }),
+        }
+    }
+
+    /// Only a member of the chain is remembered, for its lag.
+    pub(crate) fn replica_left(&self, partition: PartitionId, name: &str, sent: Seqno) {
+        let board = &mut *self.board(partition);
+        board.replicas.retain_mut(|replica| {
+            if replica.name == name {
+                (replica.streams, replica.sent) = (replica.streams.saturating_sub(1), sent);
+            }
+            replica.streams > 0 || board.membership.is_in_chain(&replica.name)
+        });
     }
 
     /// The seqno for a consumer to acknowledge. `None` if it has been dismissed.
@@ -119,7 +147,10 @@ impl PartitionTable {
     /// Nothing more that the consumer has sent, or will send, is applied.
     pub(super) fn dismiss_feeder(&self, book: &mut Book, partition: PartitionId) {
         book.generation += 1;
-        let feeder = self.board(partition).feeder.take();
+        let mut board = self.board(partition);
+        let feeder = board.feeder.take();
+        board.source = None;
+        drop(board);
         // WAKE: the consumer, to end its stream. Models: `promotion_vs_consumer`.
         feeder.inspect(|feeder| feeder.notify(partition));
     }

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use super::error::{PrepareError, StageError};
 use super::session::{Draft, Session};
-use super::standing::Role;
 use super::table::PartitionTable;
 use crate::change::{Edit, Entry, KeySet, Kind, Op, PartitionId, Seqno};
+use crate::cluster::Role;
 use crate::durability::{Ambiguous, Requirement, SyncWrite, Waiter};
 use crate::ready::promise;
 use crate::store::{Store, StoreError};

@@ -1,12 +1,17 @@
 //! What a consumer has the engine's thread do to a replica.
 
+use std::collections::{BTreeMap, VecDeque};
+
 use super::error::AdminError;
 use super::lifecycle::{Continuity, save};
+use super::roles::{Decision, Feeder};
 use super::session::{Draft, Session};
-use super::standing::{Role, Saved, Standing};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::history::{Claim, FailoverLog};
+use crate::cluster::codec::Saved;
+use crate::cluster::stream::{self, Accepted};
+use crate::cluster::{Report, Role, RoleError, SourceStream, step};
+use crate::history::Claim;
 use crate::ledger::{Ending, Ledger};
 use crate::store::{Store, StoreError, guard};
 
@@ -18,23 +23,37 @@ pub(crate) struct Order {
     pub(crate) action: Action,
 }
 
+/// A `source` is the report that came with the stream. A stock DCP source sends none.
 #[derive(Debug)]
 pub(crate) enum Action {
     /// Starts a generation.
     Begin,
-    /// Goes back to `bound` or below. The replica is behind itself until it reaches `had`.
-    Rewind {
+    /// Goes back to `bound` or below, because the source has another history.
+    RollBack {
+        bound: Seqno,
+        source: Option<Box<Report>>,
+    },
+    /// Goes back to `bound` or below, to get a prepare that it has missed. The source has all that
+    /// the replica has, through `had`.
+    Refetch {
         bound: Seqno,
         had: Seqno,
     },
-    Adopt(FailoverLog),
+    Adopt(Box<Accepted>),
+    /// Takes the source's new chain and peers.
+    Update(Box<Report>),
     Apply {
         records: Vec<u8>,
         after: Seqno,
         high: Seqno,
         ending: Ending,
     },
-    SetRole(Role),
+    BecomePending,
+    /// Ends a takeover by the node of this name.
+    BecomeActive {
+        name: String,
+        source: Option<Box<Report>>,
+    },
     /// Succeeds if all before it has.
     Confirm,
 }
@@ -45,12 +64,14 @@ pub(crate) struct Resume {
     pub(crate) generation: u64,
     pub(crate) claim: Claim,
     pub(crate) ledger: Ledger,
+    pub(crate) report: Report,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Disobeyed {
     /// The partition has changed under the consumer, or an earlier order failed.
     Stale,
+    Refused(RoleError),
     Store(StoreError),
 }
 
@@ -60,10 +81,17 @@ impl From<StoreError> for Disobeyed {
     }
 }
 
+impl From<RoleError> for Disobeyed {
+    fn from(error: RoleError) -> Self {
+        Self::Refused(error)
+    }
+}
+
 impl From<AdminError> for Disobeyed {
     fn from(error: AdminError) -> Self {
         match error {
             AdminError::Store(error) => Self::Store(error),
+            AdminError::Refused { .. } | AdminError::WouldLose(_) => Self::Refused(error.into()),
             _ => Self::Stale,
         }
     }
@@ -71,58 +99,102 @@ impl From<AdminError> for Disobeyed {
 
 pub(crate) type Obeyed = Result<Option<Box<Resume>>, Disobeyed>;
 
+/// What is left of an order once it has been checked. A round does those of a kind together.
+enum Work<'a> {
+    Done(Option<Box<Resume>>),
+    Commit(Draft<'a>),
+    Save(Decision, Then),
+}
+
+/// What follows the saving of a state.
+enum Then {
+    Nothing,
+    Resume,
+    /// The stream has started. The source had this high seqno, if it is active.
+    Stream(SourceStream, Option<Seqno>),
+}
+
 impl PartitionTable {
-    /// Returns a result for each order. A run of applies to different partitions is one commit.
+    /// Returns a result for each order. Each round takes the next order of every partition, so
+    /// that they share one commit and one save.
     pub(crate) fn obey(&self, store: &dyn Store, orders: Vec<Order>) -> Vec<Obeyed> {
-        let mut results = Vec::with_capacity(orders.len());
-        let mut orders = orders.into_iter().peekable();
-        while let Some(first) = orders.next() {
-            let mut run = vec![first];
-            let is_apply = |order: &Order| matches!(order.action, Action::Apply { .. });
-            // Applies are given in the order of their partitions, so a run has none twice.
-            while let Some(last) = run
-                .last()
-                .filter(|last| is_apply(last))
-                .map(|last| last.partition)
-                && let Some(next) = orders.next_if(|next| is_apply(next) && next.partition > last)
-            {
-                run.push(next);
-            }
-            let given = Vec::from_iter(run.iter().map(|order| (order.partition, order.generation)));
+        let mut results = Vec::from_iter(orders.iter().map(|_| Ok(None)));
+        let mut queues = BTreeMap::<_, VecDeque<_>>::new();
+        for (index, order) in orders.into_iter().enumerate() {
+            queues
+                .entry(order.partition)
+                .or_default()
+                .push_back((index, order));
+        }
+        while !queues.is_empty() {
+            let (indices, round): (Vec<_>, Vec<_>) =
+                queues.values_mut().flat_map(VecDeque::pop_front).unzip();
+            queues.retain(|_, queue| !queue.is_empty());
+            let given = Vec::from_iter(
+                round
+                    .iter()
+                    .map(|order| (order.partition, order.generation)),
+            );
             let outcomes = match self.session(store) {
-                Ok(mut session) => self.obey_run(&mut session, store, run),
-                Err(cause) => run.iter().map(|_| Err(cause.clone().into())).collect(),
+                Ok(mut session) => self.obey_round(&mut session, store, round),
+                Err(cause) => round.iter().map(|_| Err(cause.clone().into())).collect(),
             };
-            for ((partition, generation), outcome) in given.into_iter().zip(outcomes) {
+            for ((index, (partition, generation)), outcome) in
+                indices.into_iter().zip(given).zip(outcomes)
+            {
                 if outcome.is_err() {
                     // Nothing may be applied past what has failed.
                     let book = &mut self.books.lock()[usize::from(partition)];
                     book.generation += u64::from(book.generation == generation);
                 }
-                results.push(outcome);
+                results[index] = outcome;
             }
         }
         results
     }
 
-    fn obey_run<'a>(
+    fn obey_round<'a>(
         &'a self,
         session: &mut Session<'a>,
         store: &dyn Store,
-        run: Vec<Order>,
+        round: Vec<Order>,
     ) -> Vec<Obeyed> {
-        let mut drafts = Vec::new();
-        let results = Vec::from_iter(
-            run.into_iter()
-                .map(|order| self.obey_one(session, store, order, &mut drafts)),
-        );
+        let mut results = Vec::with_capacity(round.len());
+        let (mut drafts, mut committed) = (Vec::new(), Vec::new());
+        let (mut decisions, mut saved) = (Vec::new(), Vec::new());
+        for (index, order) in round.into_iter().enumerate() {
+            let partition = order.partition;
+            results.push(
+                self.begin_order(session, store, order)
+                    .map(|work| match work {
+                        Work::Done(resume) => resume,
+                        Work::Commit(draft) => {
+                            drafts.push(draft);
+                            committed.push(index);
+                            None
+                        }
+                        Work::Save(decision, then) => {
+                            decisions.push((partition, decision));
+                            saved.push((index, partition, then));
+                            None
+                        }
+                    }),
+            );
+        }
         if let Err(cause) = session.commit(drafts) {
-            return results.iter().map(|_| Err(cause.clone().into())).collect();
+            (committed.into_iter()).for_each(|index| results[index] = Err(cause.clone().into()));
+        }
+        if !decisions.is_empty() {
+            let outcomes = self.change_states_in(session, store, decisions, Feeder::Keep);
+            for ((index, partition, then), outcome) in saved.into_iter().zip(outcomes) {
+                results[index] = (outcome.map_err(Disobeyed::from))
+                    .map(|()| self.after_saving(session, partition, then));
+            }
         }
         results
     }
 
-    fn obey_one<'a>(
+    fn begin_order<'a>(
         &'a self,
         session: &mut Session<'a>,
         store: &dyn Store,
@@ -131,36 +203,59 @@ impl PartitionTable {
             generation,
             action,
         }: Order,
-        drafts: &mut Vec<Draft<'a>>,
-    ) -> Obeyed {
+    ) -> Result<Work<'a>, Disobeyed> {
         let epoch = self.open_epoch(partition).map_err(|_| Disobeyed::Stale)?;
-        let (standing, book) = (&epoch.standing, session.book(partition));
-        let is_current = book.generation == generation || matches!(action, Action::Begin);
-        if !is_current || !(standing.role.follows() || matches!(action, Action::Confirm)) {
+        let is_current =
+            session.book(partition).generation == generation || matches!(action, Action::Begin);
+        if !is_current || !(epoch.state.role.follows() || matches!(action, Action::Confirm)) {
             return Err(Disobeyed::Stale);
         }
-        match action {
-            Action::Begin => return Ok(Some(self.resume(session, partition))),
-            Action::Rewind { bound, had } => {
-                self.rewind(session, store, partition, bound, had)?;
-                return Ok(Some(self.resume(session, partition)));
-            }
-            Action::Adopt(failover) if failover == standing.failover => {}
-            Action::Adopt(failover) => {
-                // What the new history has dropped can never be regained.
-                let regainable = failover.shared_with(&standing.failover).max(Seqno(1));
-                let lost_through = standing.lost_through.min(regainable);
-                self.restate(
+        let infallible = |change: Box<dyn FnOnce(&mut Report) + Send>, then| {
+            let decision: Decision = Box::new(|copy, _| {
+                change(copy);
+                Ok(())
+            });
+            Work::Save(decision, then)
+        };
+        Ok(match action {
+            Action::Begin => infallible(Box::new(step::start_following), Then::Resume),
+            Action::RollBack { bound, source } => {
+                let mut copy = self.report(partition);
+                let kept = stream::roll_back(&mut copy, source.as_deref(), bound)?;
+                let ledger = &session.book(partition).ledger;
+                self.hand_over_discarded(store, (partition, &copy), ledger, kept)?;
+                Work::Done(Some(self.rewind(
                     session,
                     store,
-                    partition,
-                    Standing {
-                        failover,
-                        lost_through,
-                        ..standing.clone()
-                    },
-                )?;
+                    (partition, copy),
+                    bound,
+                )?))
             }
+            Action::Refetch { bound, had } => {
+                let mut copy = self.report(partition);
+                stream::must_regain(&mut copy, had);
+                Work::Done(Some(self.rewind(
+                    session,
+                    store,
+                    (partition, copy),
+                    bound,
+                )?))
+            }
+            Action::Adopt(accepted) => {
+                let source = accepted.source.as_ref();
+                let stream = SourceStream {
+                    instance: source.map_or(0, |source| source.instance),
+                    is_active: source.is_none_or(Report::is_active),
+                };
+                let high = source.filter(|it| it.is_active()).map(|it| it.high);
+                let adopt =
+                    Box::new(|copy: &mut _, _: step::Random<'_>| stream::adopt(copy, *accepted));
+                Work::Save(adopt, Then::Stream(stream, high))
+            }
+            Action::Update(source) => infallible(
+                Box::new(|copy| stream::update(copy, *source)),
+                Then::Nothing,
+            ),
             Action::Apply {
                 records,
                 after,
@@ -172,42 +267,52 @@ impl PartitionTable {
                     return Err(Disobeyed::Stale);
                 }
                 (draft.records, draft.high, draft.ending) = (records, high, ending);
-                drafts.push(draft);
+                Work::Commit(draft)
             }
-            Action::SetRole(role) => {
-                // No branch: the source has given all that it had, and will write no more.
-                let lost_through = if role == Role::Active {
-                    Seqno::ZERO
-                } else {
-                    standing.lost_through
+            Action::BecomePending => infallible(
+                Box::new(|copy| copy.state.role = Role::Pending),
+                Then::Nothing,
+            ),
+            Action::BecomeActive { name, source } => Work::Save(
+                Box::new(move |copy, random| {
+                    stream::take_over(copy, &name, source.as_deref(), random)
+                }),
+                Then::Nothing,
+            ),
+            Action::Confirm => Work::Done(None),
+        })
+    }
+
+    fn after_saving(
+        &self,
+        session: &mut Session<'_>,
+        partition: PartitionId,
+        then: Then,
+    ) -> Option<Box<Resume>> {
+        match then {
+            Then::Nothing => {}
+            Then::Resume => return Some(self.resume(session, partition)),
+            Then::Stream(stream, source_high) => {
+                let high = self.head(partition).high();
+                let mut board = self.board(partition);
+                // The consumer may have closed the stream meanwhile.
+                board.source = board.feeder.is_some().then_some(stream);
+                board.witness_at = match board.witness_at {
+                    Some(seqno) if high >= seqno => Some(Seqno::ZERO),
+                    unreached => source_high.or(unreached),
                 };
-                self.restate(
-                    session,
-                    store,
-                    partition,
-                    Standing {
-                        role,
-                        lost_through,
-                        ..standing.clone()
-                    },
-                )?;
             }
-            Action::Confirm => {}
         }
-        Ok(None)
+        None
     }
 
     fn resume(&self, session: &mut Session<'_>, partition: PartitionId) -> Box<Resume> {
-        let (book, high) = (session.book(partition), self.head(partition).high());
+        let (book, report) = (session.book(partition), self.report(partition));
         book.generation += 1;
-        let progress = book.ledger.progress;
+        let (progress, high) = (book.ledger.progress, report.high);
         let (snapshot_start, snapshot_end) = progress.partial.unwrap_or((high, high));
         let claim = Claim {
-            uuid: self
-                .epoch(partition)
-                .standing
-                .failover
-                .oldest_uuid_with(snapshot_end),
+            uuid: report.state.failover.oldest_uuid_with(snapshot_end),
             seqno: progress.partial.map_or(high, |_| book.stored_high),
             snapshot_start,
             snapshot_end,
@@ -218,32 +323,25 @@ impl PartitionTable {
             generation: book.generation,
             claim,
             ledger: book.ledger.clone(),
+            report,
         })
     }
 
+    /// `copy` has the state that says what the replica must regain.
     fn rewind(
         &self,
         session: &mut Session<'_>,
         store: &dyn Store,
-        partition: PartitionId,
+        (partition, copy): (PartitionId, Report),
         bound: Seqno,
-        had: Seqno,
-    ) -> Result<(), AdminError> {
-        let is_consistent = session.book(partition).ledger.progress.partial.is_none();
-        if is_consistent && self.head(partition).high() <= bound {
-            return Ok(());
+    ) -> Result<Box<Resume>, AdminError> {
+        if !copy.is_partial && copy.high <= bound {
+            return Ok(self.resume(session, partition));
         }
         tracing::warn!(partition, bound = bound.0, "a replica is going back");
         let lease = self.suspend(partition)?;
-        let standing = self.epoch(partition).standing.clone();
         // Saved first: once the store has gone back, nothing else says that it ever had more.
-        let saved = Saved::Present(
-            Standing {
-                lost_through: had.max(standing.lost_through).max(Seqno(1)),
-                ..standing
-            },
-            None,
-        );
+        let saved = Saved::Present(copy.state, copy.membership);
         let loaded = save(store, partition, &saved)
             .and_then(|()| guard(|| session.writer.rewind(partition, bound)))
             .and_then(|()| self.reload(store, partition, saved, Continuity::Unbroken))
@@ -257,6 +355,7 @@ impl PartitionTable {
                 _ => Ok(loaded),
             });
         session.book(partition).rewinding = loaded.is_ok();
-        Ok(self.settle(&mut session.books, lease, loaded)?)
+        self.settle(&mut session.books, lease, loaded)?;
+        Ok(self.resume(session, partition))
     }
 }

@@ -1,196 +1,291 @@
-//! Changes of role and of topology.
+//! Carrying out what `cluster` decides: saving the new states of partitions, and acting on them.
+//!
+//! Any number of partitions change with one sync and one save. A state is saved after the data
+//! below it is durable, and before anyone can act on it.
 
 use super::epoch::Epoch;
 use super::error::{AdminError, Unavailable};
-use super::lifecycle::save;
 use super::session::Session;
-use super::standing::{Role, Saved, Standing};
 use super::table::PartitionTable;
-use crate::change::{PartitionId, Seqno};
-use crate::durability::Topology;
+use crate::change::PartitionId;
+use crate::cluster::codec::Saved;
+use crate::cluster::commands::Steps;
+use crate::cluster::step::Random;
+use crate::cluster::{Expected, Membership, PartitionState, Report, Role, RoleError, Step};
 use crate::ledger::{Ending, Progress};
-use crate::store::{Store, guard};
+use crate::log::Seized;
+use crate::store::{Store, StoreError, guard};
 use crate::sync::Arc;
 
-/// A role that the host asks for.
+/// Changes the state and the membership in a copy's report, or refuses to.
+pub(crate) type Decision = Box<dyn FnOnce(&mut Report, Random<'_>) -> Result<(), RoleError> + Send>;
+
+/// What a change does to the stream that a replica has.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Appointment<'a> {
-    To(Role),
-    ActiveAcceptingLoss,
-    /// Fences the destination of a takeover, unless it is too late for that.
-    ReplicaUnlessActive,
-    /// Starts a branch even if it is active, which also stops a takeover that was about to fence it.
-    /// Only a move to the node named is undone.
-    ActiveAfresh(&'a str),
+pub(crate) enum Feeder {
+    /// It goes on, since the change came by that stream.
+    Keep,
+    /// It ends if the role, the term or the history changes.
+    DismissIfChanged,
+    Dismiss,
+}
+
+/// What one partition is to become.
+struct Next {
+    /// Its place among the changes that were asked for.
+    index: usize,
+    partition: PartitionId,
+    state: PartitionState,
+    membership: Membership,
+}
+
+pub(super) type Outcomes = Vec<Result<(), AdminError>>;
+
+impl Step {
+    /// The step as a decision, which is refused unless the copy is as `expected`.
+    pub(crate) fn decision(self, expected: Option<Expected>) -> Decision {
+        Box::new(move |copy, random| {
+            expected.map_or(Ok(()), |expected| expected.check(copy))?;
+            self.apply(copy, random)
+        })
+    }
 }
 
 impl PartitionTable {
-    pub(crate) fn appoint(
+    /// Blocks for a transaction under way, and until the changes are durable. Returns the outcome
+    /// of each.
+    pub(crate) fn change_states(
         &self,
         store: &dyn Store,
-        partition: PartitionId,
-        to: Appointment<'_>,
-    ) -> Result<(), AdminError> {
-        self.check(partition)?;
-        let mut session = self.session(store)?;
-        let epoch = self.open_epoch(partition)?;
-        let role = match to {
-            Appointment::To(role) => role,
-            Appointment::ActiveAfresh(node) if !epoch.can_move_to(node) => {
-                return Err(epoch.not_active(partition).into());
-            }
-            Appointment::ActiveAcceptingLoss | Appointment::ActiveAfresh(_) => Role::Active,
-            Appointment::ReplicaUnlessActive if epoch.standing.role == Role::Active => {
-                return Err(AdminError::Active(partition));
-            }
-            Appointment::ReplicaUnlessActive => Role::Replica,
-        };
-        let mut next = Standing {
-            role,
-            moving_to: None,
-            unconfirmed: false,
-            ..epoch.standing.clone()
-        };
-        let undoes_a_move = matches!(
-            to,
-            Appointment::ReplicaUnlessActive | Appointment::ActiveAfresh(_)
+        changes: Vec<(PartitionId, Decision)>,
+        feeder: Feeder,
+    ) -> Outcomes {
+        match self.session(store) {
+            Ok(mut session) => self.change_states_in(&mut session, store, changes, feeder),
+            Err(cause) => changes.iter().map(|_| Err(cause.clone().into())).collect(),
+        }
+    }
+
+    /// As [`Self::change_states`], for the steps of a command.
+    pub(crate) fn take_steps(&self, store: &dyn Store, steps: Steps) -> Vec<Result<(), RoleError>> {
+        let commits = Vec::from_iter(
+            steps
+                .iter()
+                .map(|(id, _, step)| (*step == Step::CommitInherited).then_some(*id)),
         );
-        if next == epoch.standing && !undoes_a_move {
-            return Ok(());
-        }
-        if role == Role::Active {
-            let high = self.head(partition).high();
-            let partial = session.book(partition).ledger.progress.partial.is_some();
-            if (partial || high < next.lost_through) && to != Appointment::ActiveAcceptingLoss {
-                return Err(AdminError::WouldLose(partition));
-            }
-            next.failover = next.failover.branch(high, || self.random());
-            next.lost_through = Seqno::ZERO;
-            if partial {
-                self.close_snapshot(&mut session, store, partition, &next)?;
-            }
-        }
-        self.restate(&mut session, store, partition, next)?;
-        // WAKE: the consumer, whose stream was for the old role. Models: `promotion_vs_consumer`.
-        self.dismiss_feeder(session.book(partition), partition);
-        Ok(())
-    }
-
-    /// Makes the part of a snapshot that a replica has into the start of the branch of `next`.
-    /// The branch is saved first, so that no crash can leave it passing for the old history.
-    fn close_snapshot(
-        &self,
-        session: &mut Session<'_>,
-        store: &dyn Store,
-        partition: PartitionId,
-        next: &Standing,
-    ) -> Result<(), AdminError> {
-        let meanwhile = Standing {
-            role: Role::Dead,
-            lost_through: Seqno::MAX,
-            ..next.clone()
+        let changes =
+            (steps.into_iter()).map(|(id, expected, step)| (id, step.decision(Some(expected))));
+        let outcomes = self.change_states(store, changes.collect(), Feeder::DismissIfChanged);
+        let due = commits
+            .iter()
+            .zip(&outcomes)
+            .filter_map(|(id, outcome)| id.filter(|_| outcome.is_ok()));
+        let committed = match &Vec::from_iter(due)[..] {
+            [] => Ok(()),
+            due => self.commit_inherited(store, due),
         };
-        self.restate(session, store, partition, meanwhile)?;
-        self.dismiss_feeder(session.book(partition), partition);
-        let mut draft = session.draft(partition)?;
-        draft.ending = Ending::Summarised(Progress::default());
-        // What the source had purged beyond this part is no longer of this history.
-        let progress = &mut session.book(partition).ledger.progress;
-        progress.purged = progress.purged.min(draft.high);
-        Ok(session.commit(vec![draft]).map(drop)?)
+        let finish = |(commit, outcome): (Option<_>, Result<_, _>)| {
+            Ok(outcome.and(commit.map_or(Ok(()), |_| committed.clone()))?)
+        };
+        commits.into_iter().zip(outcomes).map(finish).collect()
     }
 
-    /// Fences the source of a takeover by `node`, whose stream began in `origin`.
-    pub(crate) fn retire(
-        &self,
-        store: &dyn Store,
-        partition: PartitionId,
-        origin: &Epoch,
-        node: &str,
-    ) -> Result<Arc<Epoch>, AdminError> {
-        let mut session = self.session(store)?;
-        let epoch = self.open_epoch(partition)?;
-        // Of two takeovers that began while it was active, the second loses, whatever its name.
-        if !epoch.can_move_to(node)
-            || !epoch.has_the_history_of(origin)
-            || epoch.role() != origin.role()
-        {
-            return Err(epoch.not_active(partition).into());
-        }
-        if epoch.standing.role == Role::Active {
-            let next = Standing {
-                role: Role::Dead,
-                moving_to: Some(node.to_owned()),
-                ..epoch.standing.clone()
-            };
-            self.restate(&mut session, store, partition, next)?;
-        }
-        Ok(self.epoch(partition))
-    }
-
-    /// The new standing is saved after the data is durable, and before anyone can act on it.
-    pub(super) fn restate(
+    pub(super) fn change_states_in(
         &self,
         session: &mut Session<'_>,
         store: &dyn Store,
-        partition: PartitionId,
-        next: Standing,
-    ) -> Result<(), AdminError> {
-        let mut lease = self.seize(partition)?;
-        lease.fence();
-        // A dead copy keeps its topology, for its successor or in case the move is undone.
-        let topology = self
-            .board(partition)
-            .quorum
-            .topology()
-            .filter(|_| !next.role.follows())
-            .cloned();
-        let saved = Saved::Present(next.clone(), topology.clone());
-        if let Err(cause) = guard(|| store.sync()).and_then(|()| save(store, partition, &saved)) {
-            return Ok(self.settle(&mut session.books, lease, Err(cause))?);
+        changes: Vec<(PartitionId, Decision)>,
+        feeder: Feeder,
+    ) -> Outcomes {
+        let (mut outcomes, mut nexts, mut dismissed) = (Vec::new(), Vec::new(), Vec::new());
+        let mut is_taken = vec![false; self.count().into()];
+        for (index, (partition, decision)) in changes.into_iter().enumerate() {
+            let decided = self.decide(partition, decision, &mut is_taken);
+            outcomes.push(decided.map(|(before, after)| {
+                let summary = |it: &PartitionState| (it.acting_role(), it.term, it.consent);
+                let has_changed = summary(&before.state) != summary(&after.state);
+                if feeder == Feeder::Dismiss || (feeder != Feeder::Keep && has_changed) {
+                    dismissed.push(partition);
+                }
+                if before != after {
+                    nexts.push(Next {
+                        index,
+                        partition,
+                        state: after.state,
+                        membership: after.membership,
+                    });
+                }
+            }));
         }
-        tracing::info!(partition, role = %next.role, "a new role or history has been saved");
+        self.close_snapshots(session, store, &nexts, &mut outcomes);
+        nexts.retain(|next| outcomes[next.index].is_ok());
+        self.save_states(session, store, nexts, &mut outcomes);
+        for partition in dismissed {
+            // WAKE: the consumer, whose stream was for the old role. Models: `promotion_vs_consumer`.
+            self.dismiss_feeder(session.book(partition), partition);
+        }
+        outcomes
+    }
+
+    /// The report before the decision, and after. A partition can have one decision at a time.
+    fn decide(
+        &self,
+        partition: PartitionId,
+        decision: Decision,
+        is_taken: &mut [bool],
+    ) -> Result<(Report, Report), AdminError> {
+        self.check(partition)?;
+        self.open_epoch(partition)?;
+        if std::mem::replace(&mut is_taken[usize::from(partition)], true) {
+            return Err(AdminError::refused(partition, RoleError::Changed));
+        }
+        let before = self.report(partition);
+        let mut after = before.clone();
+        let decided = decision(&mut after, &|| self.random());
+        decided.map_err(|cause| AdminError::refused(partition, cause))?;
+        Ok((before, after))
+    }
+
+    /// Where a replica is promoted with part of a snapshot, makes that part the start of its branch.
+    /// The branch is saved first, so that no crash can leave the part passing for the old history.
+    fn close_snapshots(
+        &self,
+        session: &mut Session<'_>,
+        store: &dyn Store,
+        nexts: &[Next],
+        outcomes: &mut Outcomes,
+    ) {
+        let partial = || {
+            let promoted = nexts.iter().filter(|next| next.state.role == Role::Active);
+            promoted.filter(|next| !self.is_consistent(next.partition))
+        };
+        let meanwhile = partial().map(|next| Next {
+            state: PartitionState {
+                role: Role::Dead,
+                whole_at: PartitionState::UNKNOWN,
+                ..next.state.clone()
+            },
+            membership: next.membership.clone(),
+            ..*next
+        });
+        self.save_states(session, store, meanwhile.collect(), outcomes);
+        let (mut drafts, mut indices) = (Vec::new(), Vec::new());
+        for &Next {
+            index, partition, ..
+        } in partial()
+        {
+            self.dismiss_feeder(session.book(partition), partition);
+            match outcomes[index]
+                .clone()
+                .and_then(|()| Ok(session.draft(partition)?))
+            {
+                Ok(mut draft) => {
+                    draft.ending = Ending::Summarised(Progress::default());
+                    // What the source had done beyond this part is no longer of this history.
+                    let progress = &mut session.book(partition).ledger.progress;
+                    progress.purged = progress.purged.min(draft.high);
+                    progress.high_committed = progress.high_committed.min(draft.high);
+                    drafts.push(draft);
+                    indices.push(index);
+                }
+                Err(error) => outcomes[index] = Err(error),
+            }
+        }
+        if let Err(cause) = session.commit(drafts) {
+            (indices.into_iter()).for_each(|index| outcomes[index] = Err(cause.clone().into()));
+        }
+    }
+
+    fn save_states(
+        &self,
+        session: &mut Session<'_>,
+        store: &dyn Store,
+        nexts: Vec<Next>,
+        outcomes: &mut Outcomes,
+    ) {
+        let mut seized = Vec::new();
+        for next in nexts {
+            match self.seize(next.partition) {
+                Ok(lease) => seized.push((lease, next)),
+                Err(cause) => outcomes[next.index] = Err(cause.into()),
+            }
+        }
+        let saved = self.sync_and_save(store, seized.iter().map(|(_, next)| next));
+        for (mut lease, next) in seized {
+            let keeps_its_state = next.state == self.epoch(next.partition).state;
+            match &saved {
+                Ok(()) if keeps_its_state => self.set_membership(next),
+                Ok(()) => self.set_state(lease, next),
+                Err(cause) => {
+                    outcomes[next.index] = Err(cause.clone().into());
+                    // The store may have either state, and only reading it again can tell which.
+                    lease.fence();
+                    let _ = self.settle(&mut session.books, lease, Err(cause.clone()));
+                }
+            }
+        }
+    }
+
+    fn sync_and_save<'a>(
+        &self,
+        store: &dyn Store,
+        nexts: impl Iterator<Item = &'a Next> + Clone,
+    ) -> Result<(), StoreError> {
+        let is_synced = |&Next { partition, .. }: &Next| {
+            self.watermark(partition).1 >= self.head(partition).high()
+                && self.is_consistent(partition)
+        };
+        if !nexts.clone().all(is_synced) {
+            guard(|| store.sync())?;
+        }
+        let states = Vec::from_iter(nexts.map(|next| {
+            let saved = Saved::Present(next.state.clone(), next.membership.clone());
+            (next.partition, saved.to_bytes())
+        }));
+        match states.is_empty() {
+            true => Ok(()),
+            false => guard(|| store.save_state(&states)),
+        }
+    }
+
+    fn set_state(&self, mut lease: Seized<'_>, next: Next) {
+        let (partition, role, term) = (next.partition, next.state.role, next.state.term);
+        tracing::info!(partition, %role, term, "a new role or history has been saved");
+        lease.fence();
         lease.mark_synced();
-        let mut epoch = self.epoch(partition).with_standing(next);
-        if epoch.standing.role == Role::Active {
+        let mut epoch = self.epoch(partition).with_state(next.state);
+        if role == Role::Active {
             epoch.cap_purge(self.head(partition).high());
         }
         // Locked first, so that no ack to the new epoch is cleared with those to the old.
         let mut board = self.board(partition);
         self.open(lease, epoch);
         let waiters = board.quorum.disown();
-        board.quorum.set_topology(topology);
+        board.set_membership(next.membership);
+        board.witness_at.take_if(|_| !role.follows());
         drop((board, waiters));
         // WAKE: streams, which may have to end. Models: `role_change_vs_stream`.
         self.wake_all(partition);
         // WAKE: the engine's thread, to commit inherited prepares.
         // Models: `promotion_vs_idle_thread`.
         self.attention.notify(partition);
-        Ok(())
     }
 
-    pub(crate) fn set_topology(
+    /// Open prepares keep their writers and their acknowledgements, and no stream ends.
+    fn set_membership(
         &self,
-        store: &dyn Store,
-        partition: PartitionId,
-        topology: Option<Topology>,
-    ) -> Result<(), AdminError> {
-        self.check(partition)?;
-        let _books = self.books.lock();
-        let epoch = self.open_epoch(partition)?;
-        if epoch.standing.role != Role::Active {
-            return Err(epoch.not_active(partition).into());
-        }
-        save(
-            store,
+        Next {
             partition,
-            &Saved::Present(epoch.standing.clone(), topology.clone()),
-        )?;
-        self.board(partition).quorum.set_topology(topology);
+            membership,
+            ..
+        }: Next,
+    ) {
+        self.board(partition).set_membership(membership);
+        // WAKE: producers, to tell their replicas. Models: `topology_vs_producer`.
+        self.wake_all(partition);
         // WAKE: the engine's thread, to judge open prepares afresh.
         // Models: `topology_vs_idle_thread`.
         self.attention.notify(partition);
-        Ok(())
     }
 
     /// The current epoch, if the partition is active.

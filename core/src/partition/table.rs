@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 
 use super::board::{Board, Book};
+use super::discarded::Handler;
 use super::epoch::{Epoch, Status, Visibility};
 use super::error::{Unavailable, UnknownPartition};
+use super::names::Names;
 use crate::change::{PartitionId, Seqno};
 use crate::history::{Claim, Source, rollback_bound};
 use crate::ledger::Manifest;
@@ -64,6 +66,12 @@ pub(crate) struct PartitionTable {
     /// Connections' work for that thread. `None` once the engine has closed.
     pub(super) jobs: Mutex<Option<VecDeque<Job>>>,
     closed: AtomicBool,
+    /// Tells this engine from every other, and from itself before a restart.
+    pub(crate) instance: u64,
+    /// See [`Config::syncs_before_acknowledging`](crate::Config::syncs_before_acknowledging).
+    pub(crate) syncs_before_acknowledging: bool,
+    pub(super) names: Mutex<Names>,
+    pub(super) on_discard: Mutex<Option<Handler>>,
     seed: u64,
     draws: Counter,
     /// How many epochs have been installed, in all the partitions.
@@ -86,6 +94,10 @@ impl PartitionTable {
             attention: ReadySet::new(partitions),
             jobs: Mutex::new(Some(VecDeque::new())),
             closed: AtomicBool::new(false),
+            instance: fastrand::Rng::with_seed(!seed).u64(1..),
+            syncs_before_acknowledging: false,
+            names: Mutex::default(),
+            on_discard: Mutex::default(),
             seed,
             draws: Counter::default(),
             epochs: Counter::default(),
@@ -168,7 +180,7 @@ impl PartitionTable {
     ) -> (Arc<Epoch>, Option<Seqno>) {
         self.within_epoch(partition, |epoch, head| {
             let source = Source {
-                failover: &epoch.standing.failover,
+                failover: &epoch.state.failover,
                 high: head.high(),
                 purged: epoch.purged(),
             };
@@ -275,7 +287,7 @@ impl PartitionTable {
         }
     }
 
-    /// Call after a change of epoch, or the close.
+    /// Call after a change of epoch or of membership, or the close.
     pub(super) fn wake_all(&self, partition: PartitionId) {
         // WAKE: meets `listen` on the partition's word. Models: `subscribe_vs_create`.
         let _ = self.head(partition).take_marks(Marks::NONE);
@@ -300,6 +312,7 @@ impl PartitionTable {
         // WAKE: waiting writers and consumers. Models: `prepare_vs_close`, `close_vs_consumer`.
         (0..self.count()).for_each(|partition| self.close_board(partition));
         let jobs = self.jobs.lock().take();
-        drop(jobs);
+        // The handler is the host's, and may hold its store.
+        drop((jobs, self.on_discard.lock().take()));
     }
 }

@@ -6,7 +6,8 @@ use crate::backfill::ScanOptions;
 use crate::change::{MAX_KEY_BYTES, PartitionId, Seqno, TooLarge};
 use crate::history::{Filter, Position, Positions};
 use crate::ledger::MAX_COLLECTIONS;
-use crate::partition::{PartitionTable, Status, Unavailable, UnknownPartition, Visibility};
+use crate::log::Head;
+use crate::partition::{Epoch, PartitionTable, Status, Unavailable, UnknownPartition, Visibility};
 use crate::stream::{Shape, Terms};
 use crate::sync::Arc;
 
@@ -154,13 +155,23 @@ impl Request {
                 .is_some_and(|at| at.seqno() > Seqno::ZERO);
             matches!(table.epoch(partition).status, Status::Absent) && !holds_some
         };
-        let Some(chosen) = &self.partitions else {
-            let wanted = |partition: &_| self.follows(*partition) || !absent(partition);
-            return Ok((0..table.count()).filter(wanted).collect());
+        let wanted = |partition: &_| self.follows(*partition) || !absent(partition);
+        let selected = match &self.partitions {
+            None => Vec::from_iter((0..table.count()).filter(wanted)),
+            Some(chosen) => match chosen.iter().copied().find(absent) {
+                Some(partition) => return Err(Unavailable::Absent { partition }.into()),
+                None => chosen.iter().copied().collect(),
+            },
         };
-        match chosen.iter().copied().find(absent) {
-            Some(partition) => Err(Unavailable::Absent { partition }.into()),
-            None => Ok(chosen.iter().copied().collect()),
+        let would_end_short = |partition: &PartitionId| {
+            let is_behind = |epoch: &Epoch, head: &Head| head.high() < epoch.state.whole_at;
+            self.until_now
+                && !self.ends.contains_key(partition)
+                && table.within_epoch(*partition, is_behind).1
+        };
+        match selected.iter().copied().find(would_end_short) {
+            Some(partition) => Err(SubscribeError::Incomplete(partition)),
+            None => Ok(selected),
         }
     }
 
@@ -180,7 +191,7 @@ impl Request {
         });
         let start = match (
             self.saved.get(partition),
-            epoch.standing.failover.newest_uuid_by(now),
+            epoch.state.failover.newest_uuid_by(now),
         ) {
             (Some(saved), _) => saved.clone(),
             (None, uuid) if self.from_now && uuid != 0 => {
@@ -189,6 +200,11 @@ impl Request {
             (None, _) => Position::start(partition),
         };
         let end = self.ends.get(&partition).copied();
+        // A replica may have become whole since its last sync.
+        let now = match now < epoch.state.whole_at {
+            true => table.head(partition).high().max(epoch.state.whole_at),
+            false => now,
+        };
         let terms = Terms {
             end: end.unwrap_or(if self.until_now { now } else { Seqno::MAX }),
             follows: self.follows(partition),
@@ -225,6 +241,9 @@ pub enum SubscribeError {
     /// lacks changes below it.
     #[error("the position in partition {0} is from a narrower filter; use that, or start over")]
     WiderFilter(PartitionId),
+    /// The request ends [now](Request::until_now), but this replica lacks changes that it knows of.
+    #[error("partition {0} is a replica that is not whole yet; wait for it, or read its source")]
+    Incomplete(PartitionId),
     /// The filter names this many collections.
     #[error("a filter has 1 to {MAX_COLLECTIONS} collections, not {0}")]
     Collections(usize),

@@ -1,16 +1,46 @@
 //! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`. Each is safe to run again.
 
-use anyhow::{Result, anyhow, bail, ensure};
-use seqfeed::net::{Client, ClientConfig, PartitionStatus};
-use seqfeed::{PartitionId, Role, Topology};
+use anyhow::{Error, Result, anyhow, bail, ensure};
+use seqfeed::net::{self, Client, PartitionStatus};
+use seqfeed::{PartitionId, Role, RoleError, Topology};
 
 use crate::access::{Access, Node};
 use crate::output::{counted, progress_bar, ranges, say, warn};
-use crate::selection::{Selection, check_partition_count};
+use crate::selection::Selection;
 use crate::status::standing;
 
-/// Partitions that move together. A write to one of them may wait for the slowest.
-const MOVED_AT_ONCE: usize = 32;
+/// Partitions that move together, and share their syncs. A write to one may wait for the slowest.
+const MOVED_AT_ONCE: usize = 128;
+
+/// Adds the command line that does what a refusal advises.
+pub fn with_advice(error: net::Error) -> Error {
+    let net::Error::RoleChange { cause, .. } = &error else {
+        return error.into();
+    };
+    let advice = match cause {
+        RoleError::Behind(_) => {
+            "Run `seqfeed promote` with the addresses of all the nodes that run"
+        }
+        RoleError::Incomplete | RoleError::TooFewCopies(_) => {
+            "To promote it all the same, run `seqfeed promote ADDR --accept-loss`"
+        }
+        RoleError::Superseded => {
+            "Run `seqfeed follow` to rejoin the active node, or `seqfeed promote` if there is none"
+        }
+        RoleError::ActiveElsewhere(_) => {
+            "`seqfeed move` changes over safely, and `seqfeed follow` rejoins that node"
+        }
+        RoleError::Unrelated
+        | RoleError::DurableWrites
+        | RoleError::NotReplaced
+        | RoleError::StaleSource => {
+            "`seqfeed follow ADDR SOURCE --demote` gives up its writes, and saves them in its folder first"
+        }
+        RoleError::NotActive(_) => "If no node is active, run `seqfeed promote`",
+        _ => return error.into(),
+    };
+    anyhow!("{error}. {advice}")
+}
 
 fn ids_where(
     partitions: &[PartitionStatus],
@@ -40,30 +70,10 @@ pub struct Move {
 }
 
 impl Move {
-    /// A destination that was killed may have replicated more than it synced, so the library will
-    /// not confirm it. But a node acknowledges nothing before its sync, so no write needs that tail.
-    async fn confirm_moved(&self, client: &mut Client, config: &ClientConfig) -> Result<()> {
-        let mut here = self.selection.status(client).await?;
-        here.retain(|partition| partition.info.unconfirmed);
-        if here.is_empty() {
-            return Ok(());
-        }
-        let mut source = Client::connect(&self.from, config).await?;
-        let there = source.status(ids_where(&here, |_| true)).await?;
-        let moved = here.iter().zip(&there).filter(|(here, there)| {
-            there.info.role == Some(Role::Replica)
-                && there.info.failover_log == here.info.failover_log
-        });
-        Ok(client
-            .set_role(moved.map(|(here, _)| here.id), Role::Active)
-            .await?)
-    }
-
     pub async fn run(self) -> Result<()> {
         let config = self.access.config()?;
         let mut client = Client::connect(&self.to, &config).await?;
         let partitions = self.selection.among(&client)?;
-        self.confirm_moved(&mut client, &config).await?;
         let bar = progress_bar(
             Some(partitions.len() as u64),
             "{wide_bar} {pos} of {len} partitions",
@@ -73,7 +83,7 @@ impl Move {
                 .take_over(&self.from, some.to_vec(), Some(&self.to))
                 .await
             {
-                let (moved, all) = (bar.position(), partitions.len());
+                let (cause, moved, all) = (with_advice(cause), bar.position(), partitions.len());
                 bail!(
                     "{cause}. At least {moved} of {all} partitions have moved; the same command goes on from there"
                 );
@@ -94,7 +104,10 @@ impl Move {
 pub struct Promote {
     #[command(flatten)]
     node: Node,
-    /// Even a replica that has only part of a snapshot, or was emptied and has not caught up
+    /// The other nodes that have survived. Each partition becomes active on whichever has the most
+    #[arg(value_name = "ADDR", conflicts_with = "accept_loss")]
+    others: Vec<String>,
+    /// Make this node active even if it lacks writes, or another node is active
     #[arg(long)]
     accept_loss: bool,
     #[command(flatten)]
@@ -105,54 +118,42 @@ pub struct Promote {
 
 impl Promote {
     pub async fn run(self) -> Result<()> {
-        let mut client = self.node.connect(&self.access).await?;
-        let before = self.selection.status(&mut client).await?;
-        let promoted = ids_where(&before, |partition| !is_active(partition));
-        if self.accept_loss {
-            client.promote_accepting_loss(promoted.clone()).await?;
-        } else {
-            let lacking = ids_where(&before, |partition| {
-                !partition.info.consistent || partition.info.behind_itself
+        let config = self.access.config()?;
+        let mut client = Client::connect(&self.node.address, &config).await?;
+        let partitions = self.selection.among(&client)?;
+        let others = Vec::from_iter(self.others.iter().map(String::as_str));
+        let promoted = if self.accept_loss {
+            let inactive = ids_where(&client.status(partitions.clone()).await?, |it| {
+                !is_active(it)
             });
-            ensure!(
-                lacking.is_empty(),
-                "partitions {} lack changes that they should have; promote another node, or give --accept-loss",
-                ranges(&lacking)
-            );
-            client.set_role(promoted.clone(), Role::Active).await?;
-        }
-        if let Some(source) = before
-            .iter()
-            .filter(|partition| partition.is_streaming)
-            .find_map(|partition| partition.source.as_ref())
-        {
-            warn(&format!(
-                "{source} was still running. Stop it, or both nodes take writes; `seqfeed move` changes over safely"
-            ));
-        }
-        if let Some(node) = before
-            .iter()
-            .find_map(|partition| partition.info.moving_to.as_ref())
-        {
-            warn(&format!(
-                "some partitions were moving to {node:?}, and may be active there. Make sure that it is down"
-            ));
-        }
-        let after = self.selection.status(&mut client).await?;
-        let inherited = ids_where(&after, |partition| {
-            partition.info.topology.is_none() && partition.info.open_prepares > 0
-        });
-        // The lost node may have acknowledged these.
-        client.commit_inherited(inherited).await?;
+            let promoted = client.promote_accepting_loss(partitions.clone()).await;
+            promoted.map(|()| inactive)
+        } else {
+            client.promote(partitions.clone(), &others).await
+        };
+        let promoted = promoted.map_err(with_advice)?;
         say(&format!(
             "Promoted {}.",
             counted(promoted.len(), "partition")
         ))?;
-        if after
-            .iter()
-            .any(|partition| partition.info.topology.is_none())
-        {
-            say("Durable writes are refused until `seqfeed topology` says which nodes count.")?;
+
+        let mut lacks_topology = false;
+        for address in [self.node.address.as_str()].iter().chain(&others) {
+            let mut node = Client::connect(address, &config).await?;
+            let mut active = node.status(partitions.clone()).await?;
+            active.retain(is_active);
+            lacks_topology |= active.iter().any(|it| it.info.topology.is_none());
+            if !others.is_empty() && !active.is_empty() {
+                say(&format!(
+                    "Active on {address}: {}",
+                    ranges(&ids_where(&active, is_active))
+                ))?;
+            }
+        }
+        if lacks_topology {
+            say(
+                "Until `seqfeed topology` says which nodes count, writes wait for no replica, and durable ones are refused.",
+            )?;
         }
         Ok(())
     }
@@ -171,13 +172,11 @@ pub struct Confirm {
 impl Confirm {
     pub async fn run(self) -> Result<()> {
         let mut client = self.node.connect(&self.access).await?;
-        let unconfirmed = ids_where(&self.selection.status(&mut client).await?, |partition| {
-            partition.info.unconfirmed
-        });
-        client.set_role(unconfirmed.clone(), Role::Active).await?;
+        let partitions = self.selection.among(&client)?;
+        let confirmed = client.confirm(partitions).await.map_err(with_advice)?;
         Ok(say(&format!(
             "Confirmed {}.",
-            counted(unconfirmed.len(), "partition")
+            counted(confirmed.len(), "partition")
         ))?)
     }
 }
@@ -186,8 +185,8 @@ impl Confirm {
 pub struct SetTopology {
     #[command(flatten)]
     node: Node,
-    /// The name of this node, and then of up to two replicas. A - is a vacancy
-    #[arg(value_name = "NAME", num_args = 1..=3, required_unless_present = "clear")]
+    /// The name of this node, and then of up to three replicas. A - is a vacancy
+    #[arg(value_name = "NAME", num_args = 1..=4, required_unless_present = "clear")]
     names: Vec<String>,
     /// Have no topology, so that durable writes are refused
     #[arg(long, conflicts_with = "names")]
@@ -237,10 +236,10 @@ impl SetTopology {
 pub struct Follow {
     #[command(flatten)]
     node: Node,
-    /// The node to follow, as HOST:PORT. A replica gives up whatever this lacks
+    /// The node to follow, as HOST:PORT. What this lacks is saved in the folder, and given up
     source: String,
-    /// Even if that loses data: make replicas of partitions that are active on the source too, and
-    /// empty those that share no history with it
+    /// Even if that gives up durable writes, or all that a partition holds. This counts once, and
+    /// only for the history that the source has now
     #[arg(long)]
     demote: bool,
     #[command(flatten)]
@@ -251,53 +250,22 @@ pub struct Follow {
 
 impl Follow {
     pub async fn run(self) -> Result<()> {
-        let config = self.access.config()?;
-        let mut client = Client::connect(&self.node.address, &config).await?;
-        let mut source = Client::connect(&self.source, &config).await?;
-        ensure!(
-            client.name() != source.name(),
-            "both nodes are named {:?}",
-            client.name()
-        );
-        check_partition_count(client.partition_count(), &source)?;
-        let (here, there) = (
-            self.selection.status(&mut client).await?,
-            self.selection.status(&mut source).await?,
-        );
-        let is_replica = |partition: &PartitionStatus| {
-            matches!(partition.info.role, Some(Role::Replica | Role::Pending))
+        let mut client = self.node.connect(&self.access).await?;
+        let partitions = self.selection.among(&client)?;
+        let followed = match self.demote {
+            true => client.follow_afresh(&self.source, partitions.clone()).await,
+            false => client
+                .rejoin(&self.source, partitions.clone())
+                .await
+                .map(drop),
         };
-        let followers = here
-            .iter()
-            .zip(&there)
-            .filter(|(here, there)| is_replica(here) || (self.demote && is_active(there)));
-        let mut strangers = followers.clone().filter(|(here, there)| {
-            here.info.high_seqno.0 > 0 && !here.info.is_related_to(&there.info)
-        });
-        if let Some((here, _)) = strangers.next().filter(|_| !self.demote) {
-            bail!(
-                "partition {} shares no history with the source; --demote empties it",
-                here.id
-            );
-        }
-        let followers = Vec::from_iter(followers.map(|(here, _)| here.id));
-        if followers.is_empty() {
-            let advice = if self.demote {
-                "none is active on the source"
-            } else {
-                "--demote makes them so, and gives up what the source lacks"
-            };
-            return Err(anyhow!("none of the partitions is a replica; {advice}"));
-        }
-        match self.demote {
-            true => {
-                client
-                    .follow_afresh(&self.source, followers.clone())
-                    .await?
-            }
-            false => client.follow(&self.source, followers.clone()).await?,
-        }
-        client.set_role(followers.clone(), Role::Replica).await?;
+        followed.map_err(with_advice)?;
+        let follows = |partition: &PartitionStatus| partition.source.as_ref() == Some(&self.source);
+        let followers = ids_where(&client.status(partitions).await?, follows);
+        ensure!(
+            !followers.is_empty(),
+            "none of the partitions is a replica, and none is active on the source"
+        );
         Ok(say(&format!(
             "{} now follows {} for {}.",
             self.node.address,

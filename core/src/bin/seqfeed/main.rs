@@ -49,13 +49,13 @@ enum Command {
     Status(status::Arguments),
     /// Move partitions to another node, while writes go on
     Move(admin::Move),
-    /// Make a node's partitions active, once their old node is gone
+    /// Make the best surviving copy of each partition active, once its old node is gone
     Promote(admin::Promote),
     /// Let a node that has restarted take writes again, if no replica has taken its place
     Confirm(admin::Confirm),
     /// Say which nodes count for durable writes
     Topology(admin::SetTopology),
-    /// Have a node's replicas follow another source
+    /// Have a node follow another source, or rejoin the node that has replaced it
     Follow(admin::Follow),
     /// Show a live, a late and a stalled subscriber ending up equal to the store
     Demo(demo::Arguments),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use seqfeed::PartitionId;
 use seqfeed::net::{Client, PartitionStatus};
 
@@ -46,14 +46,4 @@ impl Selection {
     pub async fn status(&self, client: &mut Client) -> Result<Vec<PartitionStatus>> {
         Ok(client.status(self.among(client)?).await?)
     }
-}
-
-/// Whether a number means the same partition on a node that has `here` of them, and on `source`.
-pub fn check_partition_count(here: u16, source: &Client) -> Result<()> {
-    let there = source.partition_count();
-    ensure!(
-        here == there,
-        "the node has {here} partitions, and its source has {there}"
-    );
-    Ok(())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use seqfeed::net::{Client, ClientConfig, PartitionStatus};
-use seqfeed::{PartitionId, Topology};
+use seqfeed::{PartitionId, Role, Topology};
 use serde_json::json;
 
 use crate::access::{Access, Node};
@@ -15,6 +15,8 @@ use crate::selection::Selection;
 
 /// With more partitions than this, those that are alike share a row.
 const MAX_ROWS: usize = 32;
+/// Replicas may follow each other in a circle.
+const MAX_SOURCES_IN_A_ROW: usize = 8;
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -48,6 +50,9 @@ pub fn standing(partition: &PartitionStatus) -> String {
         (_, Some(node)) => {
             format!("is moving to {node:?}; if that has stopped, run `seqfeed move` again")
         }
+        _ if partition.info.role == Some(Role::Dead) => {
+            "is dead; if another node has been promoted, write to that one".to_owned()
+        }
         _ => format!("is {}", role(partition)),
     };
     format!("partition {} {state}", partition.id)
@@ -57,26 +62,22 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let config = arguments.access.config()?;
     let mut client = Client::connect(&arguments.node.address, &config).await?;
     let partitions = arguments.selection.status(&mut client).await?;
-    let ahead = seqnos_of_sources(
+    let ahead = seqnos_of_active_copies(
         &partitions,
         &config
             .connect_timeout(SOURCE_TIMEOUT)
             .reply_timeout(SOURCE_TIMEOUT),
     )
     .await;
-    // How far a replica is behind its source, or else how far its slowest reader is behind it.
-    let lag = |partition: &PartitionStatus| match partition.source {
-        Some(_) => ahead
-            .get(&partition.id)
-            .map(|high| high.saturating_sub(partition.info.high_seqno.0)),
-        None => Some(
-            partition
-                .readers
-                .iter()
-                .map(|reader| reader.lag_seqnos)
-                .max()
-                .unwrap_or(0),
-        ),
+    // How far a replica is behind the active copy, or else how far that is ahead of any other.
+    let lag = |partition: &PartitionStatus| {
+        if matches!(partition.info.role, Some(Role::Replica | Role::Pending)) {
+            let active = ahead.get(&partition.id);
+            return active.map(|high| high.saturating_sub(partition.info.high_seqno.0));
+        }
+        let readers = partition.readers.iter().map(|reader| reader.lag_seqnos);
+        let absent = partition.absent_replicas.iter().map(|&(_, lag)| lag);
+        Some(readers.chain(absent).max().unwrap_or(0))
     };
     let partitions = Vec::from_iter(
         partitions
@@ -110,35 +111,30 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         .try_for_each(|(id, name)| say(&format!("Collection {id} is {name:?}")))?)
 }
 
-/// A source that cannot be asked is left out.
-async fn seqnos_of_sources(
+/// Goes from source to source. A partition is left out if that leads to no active copy.
+async fn seqnos_of_active_copies(
     partitions: &[PartitionStatus],
     config: &ClientConfig,
 ) -> BTreeMap<PartitionId, u64> {
-    let mut by_source = BTreeMap::<_, Vec<_>>::new();
-    for partition in partitions {
-        by_source
-            .entry(partition.source.as_ref())
-            .or_default()
-            .push(partition.id);
+    let (mut seqnos, mut replicas) = (BTreeMap::new(), partitions.to_vec());
+    for _ in 0..MAX_SOURCES_IN_A_ROW {
+        let mut by_source = BTreeMap::<_, Vec<_>>::new();
+        for partition in replicas {
+            if let Some(source) = partition.source {
+                by_source.entry(source).or_default().push(partition.id);
+            }
+        }
+        let asked = by_source
+            .into_iter()
+            .map(async |(source, ids)| Client::connect(&source, config).await?.status(ids).await);
+        let answers = futures_util::future::join_all(asked).await;
+        replicas = answers.into_iter().flatten().flatten().collect();
+        let active = replicas
+            .iter()
+            .filter(|it| it.info.role == Some(Role::Active));
+        seqnos.extend(active.map(|partition| (partition.id, partition.info.high_seqno.0)));
     }
-    let asked = by_source
-        .iter()
-        .filter_map(|(source, ids)| source.zip(Some(ids)));
-    let asked = asked.map(async |(source, ids)| {
-        Client::connect(source, config)
-            .await?
-            .status(ids.clone())
-            .await
-    });
-    let answers = futures_util::future::join_all(asked)
-        .await
-        .into_iter()
-        .flatten();
-    answers
-        .flatten()
-        .map(|partition| (partition.id, partition.info.high_seqno.0))
-        .collect()
+    seqnos
 }
 
 fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
@@ -146,6 +142,8 @@ fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
     json!({
         "partition": partition.id,
         "role": role(partition),
+        "term": info.term,
+        "whole": info.is_whole(),
         "high_seqno": info.high_seqno.0,
         "durable_seqno": info.durable_seqno.0,
         "high_prepared_seqno": info.high_prepared_seqno.0,
@@ -157,6 +155,7 @@ fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
         "moving_to": info.moving_to,
         "topology": info.topology.as_ref().map(|topology| Vec::from_iter(topology.chains())),
         "readers": Vec::from_iter(partition.readers.iter().map(|reader| json!({"name": reader.name, "lag_seqnos": reader.lag_seqnos}))),
+        "absent_replicas": Vec::from_iter(partition.absent_replicas.iter().map(|(name, lag)| json!({"name": name, "lag_seqnos": lag}))),
     })
 }
 
@@ -169,7 +168,8 @@ fn chains(topology: &Topology) -> String {
 
 fn peer(partition: &PartitionStatus) -> String {
     match (&partition.source, &partition.info.moving_to) {
-        (Some(source), _) if partition.is_streaming => source.clone(),
+        (Some(source), _) if partition.is_streaming && partition.info.is_whole() => source.clone(),
+        (Some(source), _) if partition.is_streaming => format!("{source} (not whole yet)"),
         (Some(source), _) => format!("{source} (no stream)"),
         (_, Some(node)) => format!("(moving to {node})"),
         _ => "-".to_owned(),

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use crate::cluster::Peer;
 use crate::dcp::error::SetupError;
 use crate::dcp::features::Features;
-use crate::dcp::link::DEFAULT_IDLE_TIMEOUT;
+use crate::dcp::link::{DEFAULT_IDLE_TIMEOUT, HEARTBEAT_CONTROL, REPORTS_CONTROL};
 use crate::dcp::name::check_node_name;
 use crate::dcp::wire::OpenFlags;
 
@@ -19,6 +20,14 @@ pub struct ConsumerConfig {
     pub(super) noop_interval: Option<Duration>,
     pub(super) idle_timeout: Duration,
     pub(super) v7_statuses: bool,
+    pub(super) between_nodes: Option<BetweenNodes>,
+}
+
+/// What a consumer knows if a node drives it, and its source is one too.
+#[derive(Clone, Debug)]
+pub(super) struct BetweenNodes {
+    pub(super) source: Peer,
+    pub(super) own_address: Option<String>,
 }
 
 /// A control, and whether the connection can do without it.
@@ -40,6 +49,7 @@ impl ConsumerConfig {
             noop_interval: Some(Duration::from_secs(20)),
             idle_timeout: DEFAULT_IDLE_TIMEOUT,
             v7_statuses: false,
+            between_nodes: None,
         }
     }
 
@@ -94,6 +104,26 @@ impl ConsumerConfig {
         }
     }
 
+    /// Insists on reports, sends heartbeats, and has each side remember the other's address. Like
+    /// the `cluster` module, this is not in the API.
+    #[doc(hidden)]
+    pub fn between_nodes(self, source: Peer, own_address: Option<String>) -> Self {
+        let between_nodes = Some(BetweenNodes {
+            source,
+            own_address,
+        });
+        Self {
+            between_nodes,
+            ..self
+        }
+    }
+
+    /// How often the consumer shows that it is alive. A noop can wait behind a window of data, so
+    /// its answer alone would let a slow link pass for a dead replica.
+    pub(super) fn heartbeat_interval(&self) -> Option<Duration> {
+        self.noop_interval.filter(|_| self.between_nodes.is_some())
+    }
+
     pub(super) fn check(&self) -> Result<(), SetupError> {
         check_node_name(&self.name)?;
         let needs_noops = self.features.collections || self.features.xattrs;
@@ -134,7 +164,10 @@ impl ConsumerConfig {
             wish("enable_sync_writes", &true, false),
             wish("consumer_name", &self.name, false),
             wish("enable_expiry_opcode", &true, true),
+            wish(REPORTS_CONTROL, &true, self.between_nodes.is_none()),
         ];
+        let timeout = (self.heartbeat_interval()).map(|_| self.idle_timeout.as_secs_f64());
+        wishes.extend(timeout.map(|seconds| wish(HEARTBEAT_CONTROL, &seconds, false)));
         if let Some(interval) = self.noop_interval {
             wishes.push(wish("enable_noop", &true, false));
             wishes.push(wish("set_noop_interval", &interval.as_secs_f64(), false));

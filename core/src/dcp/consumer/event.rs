@@ -1,8 +1,8 @@
 //! What a consumer tells its host.
 
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::{Role, RoleError};
 use crate::dcp::wire::{Opcode, Status, StreamEndReason};
-use crate::partition::Role;
 use crate::store::StoreError;
 
 /// Something that has happened to one of a [`Consumer`](super::Consumer)'s streams.
@@ -67,6 +67,9 @@ pub enum StreamFailure {
     /// The producer refused it, or the consumer is too busy. After `ETMPFAIL`, try again later.
     #[error("the stream was refused with {0:?}")]
     Refused(Status),
+    /// Following this source would put writes at risk, so the replica keeps what it has.
+    #[error(transparent)]
+    Guard(RoleError),
     /// The consumer had to refuse one of the producer's messages.
     #[error("{opcode:?} from the producer was refused with {status:?}")]
     #[non_exhaustive]

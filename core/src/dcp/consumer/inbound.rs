@@ -4,16 +4,19 @@ use super::Consumer;
 use super::answer::{Answer, Message, Situation, answer, no_stream};
 use super::event::{ConsumerEvent, StreamFailure};
 use super::intake::{Intake, Refusal};
+use super::reports::Reports;
 use super::tasks::Then;
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::Role;
+use crate::cluster::stream::Accepted;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{
     Body, Frame, Opcode, Request, Response, ResponseBody, Status, StreamFlags, StreamRequest,
     VbucketState,
 };
 use crate::history::{Claim, FailoverLog};
+use crate::partition::FeedRefused;
 use crate::partition::replica::{Action, Resume};
-use crate::partition::{FeedRefused, Role};
 
 /// Past this, an add stream is refused until the engine's thread has caught up.
 const MAX_QUEUED_ORDERS: usize = 8192;
@@ -42,6 +45,7 @@ pub(super) struct Inbound {
     acked: Seqno,
     flags: StreamFlags,
     claim: Claim,
+    pub(super) reports: Reports,
     /// The opaque of a controller's add stream that has not been answered.
     controller: Option<u32>,
 }
@@ -49,6 +53,10 @@ pub(super) struct Inbound {
 impl Inbound {
     pub(super) fn is_live(&self) -> bool {
         self.state != State::Dead
+    }
+
+    pub(super) fn is_reading(&self) -> bool {
+        self.state == State::Reading
     }
 }
 
@@ -94,6 +102,7 @@ impl Consumer {
             acked: Seqno::ZERO,
             flags,
             claim: Claim::default(),
+            reports: Reports::default(),
             controller,
         }));
         self.order(partition, Action::Begin, 0, Then::Nothing);
@@ -107,12 +116,17 @@ impl Consumer {
             generation,
             claim,
             ledger,
+            report,
         }: Resume,
     ) {
         let features = self.config.features;
         if let Some(stream) = self.stream(partition) {
             (stream.state, stream.generation, stream.claim) = (State::Located, generation, claim);
             stream.intake = Intake::new(&claim, ledger, features);
+            stream.reports = Reports {
+                own: Some(Box::new(report)),
+                source: None,
+            };
         }
         self.request(partition);
     }
@@ -144,6 +158,7 @@ impl Consumer {
             snapshot_end: claim.snapshot_end,
             json: json.as_bytes(),
         };
+        self.send_report(partition);
         self.link
             .request(partition, opaque, Body::StreamRequest(request));
     }
@@ -164,7 +179,16 @@ impl Consumer {
                 "it answered a stream request that was never sent",
             ));
         };
+        let source = stream.reports.source.clone();
+        let lacks_report = self.has_reports && source.is_none();
         match (stream.state, reply.body) {
+            (State::Requested, ResponseBody::FailoverLog(_) | ResponseBody::Rollback(_))
+                if lacks_report =>
+            {
+                return Err(Disconnect::Protocol(
+                    "it answered a stream request without its report",
+                ));
+            }
             (State::Dead, ResponseBody::FailoverLog(_)) => {}
             (State::Dead, _) => self.streams[usize::from(partition)] = None,
             (State::Requested, ResponseBody::FailoverLog(log)) => {
@@ -174,28 +198,23 @@ impl Consumer {
                 ))?;
                 stream.state = State::Reading;
                 let controller = stream.controller.take();
-                self.order(partition, Action::Adopt(log), 0, Then::Accept(controller));
+                let adopt = Action::Adopt(Box::new(Accepted {
+                    failover: log,
+                    source: source.map(|source| *source),
+                    is_takeover: stream.flags.contains(StreamFlags::TAKEOVER),
+                }));
+                self.order(partition, adopt, 0, Then::Accept(controller));
             }
             (State::Requested, ResponseBody::Rollback(bound)) if bound < stream.claim.seqno => {
                 stream.state = State::Locating;
-                // Zero may be for a purge, which makes nothing that the replica had untrue.
-                let had = if bound == Seqno::ZERO {
-                    stream.claim.seqno
-                } else {
-                    bound
-                };
-                self.link
-                    .emit(ConsumerEvent::RollingBack { partition, bound });
-                self.order(partition, Action::Rewind { bound, had }, 0, Then::Nothing);
+                let roll_back = Action::RollBack { bound, source };
+                self.order(partition, roll_back, 0, Then::RolledBack(bound));
             }
             // That includes a rollback which would leave the replica where it is, to ask for ever.
             (State::Requested, _) => {
                 stream.state = State::Located;
-                self.give_up(
-                    partition,
-                    reply.status,
-                    StreamFailure::Refused(reply.status),
-                );
+                let cause = stream.reports.explain(reply.status, self.has_reports);
+                self.give_up(partition, reply.status, cause);
             }
             _ => return Err(Disconnect::Protocol("it answered a stream request twice")),
         }
@@ -267,18 +286,16 @@ impl Consumer {
         if let Body::SetVbucketState(state) = *body {
             let is_due =
                 stream.flags.contains(StreamFlags::TAKEOVER) && stream.intake.is_consistent();
-            let role = match state {
-                VbucketState::Pending if is_due => Role::Pending,
-                VbucketState::Active if is_due => Role::Active,
+            let (name, source) = (self.config.name.clone(), stream.reports.source.clone());
+            let (role, action) = match state {
+                VbucketState::Pending if is_due => (Role::Pending, Action::BecomePending),
+                VbucketState::Active if is_due => {
+                    (Role::Active, Action::BecomeActive { name, source })
+                }
                 _ => return Err(Status::EINVAL.into()),
             };
             stream.intake.seal_whole();
-            self.order(
-                partition,
-                Action::SetRole(role),
-                credit,
-                Then::AnswerSetState(role),
-            );
+            self.order(partition, action, credit, Then::AnswerSetState(role));
             return Ok(());
         }
         stream.intake.accept(body, credit, &mut self.scratch)?;
@@ -310,7 +327,7 @@ impl Consumer {
         if let Some(prepared) = missing_prepare {
             // Otherwise the next stream would start after the prepare too, and fail as this one has.
             let bound = Seqno(prepared.0.saturating_sub(1));
-            self.order(partition, Action::Rewind { bound, had }, 0, Then::Nothing);
+            self.order(partition, Action::Refetch { bound, had }, 0, Then::Nothing);
             self.submit();
         }
         let cause = StreamFailure::BadMessage { opcode, status };

@@ -292,7 +292,6 @@ impl Intake {
         let is_full = marker.version == MarkerVersion::V2_2;
         let is_first_copy = self.consistent == Seqno::ZERO;
         Progress {
-            partial: None,
             high_prepared: if is_full {
                 marker.high_prepared.min(marker.end)
             } else {
@@ -304,6 +303,7 @@ impl Intake {
             } else {
                 self.purged(marker)
             },
+            ..Progress::default()
         }
     }
 

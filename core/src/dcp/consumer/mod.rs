@@ -6,6 +6,7 @@ mod entries;
 mod event;
 mod inbound;
 mod intake;
+mod reports;
 mod setup;
 mod tasks;
 mod window;
@@ -46,6 +47,9 @@ pub struct Consumer {
     /// The opaque of each open and control that awaits its reply, and the control if it is optional.
     unanswered: Vec<(u32, Option<&'static str>)>,
     v7_statuses: bool,
+    /// The producer is one of ours, and the two exchange reports.
+    has_reports: bool,
+    last_heartbeat: Option<Instant>,
     last_opaque: u32,
     /// Indexed by partition.
     streams: Box<[Option<Box<Inbound>>]>,
@@ -91,6 +95,8 @@ impl Consumer {
             has_sent_wishes: false,
             unanswered: Vec::new(),
             v7_statuses: false,
+            has_reports: config.between_nodes.is_some(),
+            last_heartbeat: None,
             last_opaque: 0,
             streams: (0..table.count()).map(|_| None).collect(),
             gathering: Vec::new(),
@@ -181,6 +187,7 @@ impl Consumer {
             .deadline()
             .into_iter()
             .chain(self.link.silent_at(self.silence_allowed()))
+            .chain(self.heartbeat_due())
             .min()
     }
 
@@ -204,7 +211,24 @@ impl Consumer {
         while let Some(bytes) = self.window.take_ack(now) {
             self.link.request(0, 0, Body::BufferAck { bytes });
         }
+        let is_due = self.heartbeat_due().is_some_and(|due| due <= now);
+        if is_due {
+            self.link.request(0, 0, Body::BufferAck { bytes: 0 });
+        }
+        if is_due || self.last_heartbeat.is_none() {
+            self.last_heartbeat = Some(now);
+        }
         Ok(())
+    }
+
+    fn heartbeat_due(&self) -> Option<Instant> {
+        (self.last_heartbeat?).checked_add(self.config.heartbeat_interval()?)
+    }
+
+    /// Bytes have arrived from the peer, though perhaps no whole frame.
+    #[cfg(feature = "net")]
+    pub(crate) fn note_life(&mut self, now: Instant) {
+        self.link.note_life(now);
     }
 
     fn silence_allowed(&self) -> Option<Duration> {
@@ -265,6 +289,9 @@ impl End for Consumer {
             },
             Ok((_, Body::CloseStream)) => self.close(partition),
             Ok((_, Body::Noop)) => Ok(()),
+            Ok((_, Body::Report { report, .. })) if self.has_reports => {
+                return self.on_report(partition, opaque, report);
+            }
             Ok(_) => return Err(Disconnect::Unexpected(opcode)),
         };
         self.link

@@ -3,6 +3,7 @@
 use super::Consumer;
 use super::config::V7_CONTROL;
 use crate::dcp::error::Disconnect;
+use crate::dcp::link::REPORTS_CONTROL;
 use crate::dcp::name::node_name;
 use crate::dcp::wire::{Body, Control, Open, OpenFlags, Response, Status};
 
@@ -54,7 +55,10 @@ impl Consumer {
             .unanswered
             .swap_remove(index.ok_or(Disconnect::Unexpected(opcode))?);
         match status {
-            Status::SUCCESS => self.v7_statuses |= optional == Some(V7_CONTROL),
+            Status::SUCCESS => {
+                self.v7_statuses |= optional == Some(V7_CONTROL);
+                self.has_reports |= optional == Some(REPORTS_CONTROL);
+            }
             _ if optional.is_some() => {}
             _ => return Err(Disconnect::Refused { opcode, status }),
         }

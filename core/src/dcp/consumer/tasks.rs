@@ -7,10 +7,10 @@ use std::task::{Poll, Waker};
 
 use super::Consumer;
 use super::event::{ConsumerEvent, StreamFailure};
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
+use crate::cluster::Role;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{Opcode, ResponseBody, Status, StreamEndReason};
-use crate::partition::Role;
 use crate::partition::replica::{Action, Disobeyed, Obeyed, Order};
 use crate::ready::Ticket;
 
@@ -19,6 +19,7 @@ pub(super) enum Then {
     Nothing,
     /// The stream is under way. Answer the controller's add stream, if this is its opaque.
     Accept(Option<u32>),
+    RolledBack(Seqno),
     AnswerMarkers(u32),
     AnswerSetState(Role),
     Ended(StreamEndReason),
@@ -117,8 +118,6 @@ impl Consumer {
         });
         self.gathering = gathering;
         if !self.queued.is_empty() {
-            // In this order, many partitions can share one commit. The sort keeps each one's order.
-            self.queued.sort_by_key(|(order, _)| order.partition);
             let (orders, follow_ups) = self.queued.drain(..).unzip();
             let ticket = self.table.submit(|table, store| table.obey(store, orders));
             self.jobs.push_back(Job { ticket, follow_ups });
@@ -159,7 +158,7 @@ impl Consumer {
         let status = match &result {
             Ok(_) => Status::SUCCESS,
             Err(Disobeyed::Stale) => Status::NOT_MY_VBUCKET,
-            Err(Disobeyed::Store(_)) => Status::ETMPFAIL,
+            Err(Disobeyed::Refused(_) | Disobeyed::Store(_)) => Status::ETMPFAIL,
         };
         let is_ours = self
             .stream(partition)
@@ -187,6 +186,10 @@ impl Consumer {
                     self.acknowledge(partition);
                 }
             }
+            Then::RolledBack(bound) if result.is_ok() => self
+                .link
+                .emit(ConsumerEvent::RollingBack { partition, bound }),
+            Then::RolledBack(_) => {}
             Then::AnswerMarkers(count) => {
                 (0..count).for_each(|_| self.link.reply(Opcode::SNAPSHOT_MARKER, status, opaque))
             }
@@ -206,6 +209,9 @@ impl Consumer {
             Err(Disobeyed::Stale) if is_ours => {
                 self.give_up(partition, status, StreamFailure::NotAReplica)
             }
+            Err(Disobeyed::Refused(cause)) if is_ours => {
+                self.give_up(partition, status, StreamFailure::Guard(cause))
+            }
             Err(Disobeyed::Store(cause)) if is_ours => {
                 self.give_up(partition, status, StreamFailure::Store(cause))
             }
@@ -215,7 +221,7 @@ impl Consumer {
                     cause: StreamFailure::Store(cause),
                 });
             }
-            Ok(_) | Err(Disobeyed::Stale) => {}
+            Ok(_) | Err(Disobeyed::Stale | Disobeyed::Refused(_)) => {}
         }
     }
 }

@@ -7,10 +7,11 @@ use serde_json::{Map, Value};
 use super::settings::Settings;
 use crate::backfill::ScanOptions;
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::{PartitionState, Role};
 use crate::dcp::error::require;
 use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
 use crate::history::{Claim, Filter, Position, Source, rollback_bound};
-use crate::partition::{Epoch, PartitionTable, Role, Visibility};
+use crate::partition::{Epoch, PartitionTable, Visibility};
 use crate::stream::Terms;
 
 /// Far more than a filter of every collection needs.
@@ -63,7 +64,7 @@ pub(super) fn admit(
     if has(StreamFlags::FROM_LATEST) {
         (claim.seqno, claim.snapshot_start, claim.snapshot_end) = (high, high, high);
         if claim.uuid == 0 {
-            claim.uuid = epoch.standing.failover.newest_uuid();
+            claim.uuid = epoch.state.failover.newest_uuid();
         }
     }
     let in_its_snapshot = (claim.snapshot_start..=claim.snapshot_end).contains(&claim.seqno);
@@ -87,6 +88,15 @@ pub(super) fn admit(
     let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
     require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
     require(!has_live_stream, Status::KEY_EEXISTS)?;
+
+    // A replica that has yet to hear from its source has no history to give. One that is not whole
+    // has no end to stop at.
+    let stops_early = has(StreamFlags::TO_LATEST) || has(StreamFlags::DISK_ONLY);
+    let whole_at = epoch.state.whole_at;
+    require(
+        whole_at != PartitionState::UNKNOWN && !(stops_early && high < whole_at),
+        Status::ETMPFAIL,
+    )?;
 
     let ignore_purge = has(StreamFlags::IGNORE_PURGED_TOMBSTONES) && !takeover;
     claim.purge_waived_through = if ignore_purge {
@@ -138,15 +148,15 @@ pub(super) fn admit(
 
 /// A replica that is merely behind must not make a better copy give up what it has.
 fn may_yet_catch_up(epoch: &Epoch, claim: &Claim, high: Seqno) -> bool {
-    let standing = &epoch.standing;
+    let state = &epoch.state;
     let caught_up = Source {
-        failover: &standing.failover,
+        failover: &state.failover,
         high: Seqno::MAX,
         purged: epoch.purged(),
     };
     // An emptied replica waits for seqno 1 even if it has nothing to regain. That may never come.
-    let is_regaining = high.max(Seqno(1)) < standing.lost_through;
-    standing.role.follows() && (is_regaining || rollback_bound(claim, caught_up).is_none())
+    let is_regaining = high.max(Seqno(1)) < state.whole_at;
+    state.role.follows() && (is_regaining || rollback_bound(claim, caught_up).is_none())
 }
 
 fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {

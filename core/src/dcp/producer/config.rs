@@ -12,6 +12,8 @@ use crate::dcp::link::DEFAULT_IDLE_TIMEOUT;
 pub struct ProducerConfig {
     pub(super) features: Features,
     pub(super) idle_timeout: Duration,
+    pub(crate) takes_terms: bool,
+    pub(super) remembers_peers: bool,
 }
 
 impl Default for ProducerConfig {
@@ -19,6 +21,8 @@ impl Default for ProducerConfig {
         Self {
             features: Features::default(),
             idle_timeout: DEFAULT_IDLE_TIMEOUT,
+            takes_terms: true,
+            remembers_peers: false,
         }
     }
 }
@@ -32,6 +36,16 @@ impl ProducerConfig {
     /// What the peer has agreed to. Everything by default.
     pub fn features(self, features: Features) -> Self {
         Self { features, ..self }
+    }
+
+    /// Has each partition save the address of a replica before it accepts its stream. It then
+    /// reopens unconfirmed. Like the `cluster` module, this is not in the API.
+    #[doc(hidden)]
+    pub fn remember_peers(self, remembers_peers: bool) -> Self {
+        Self {
+            remembers_peers,
+            ..self
+        }
     }
 
     /// With noops on, how long the peer may be silent: 360 s by default, and never less than two

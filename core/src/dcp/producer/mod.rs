@@ -1,10 +1,12 @@
 //! The producer: a subscription, and an encoder.
 
 mod admission;
+mod changes;
 mod config;
 mod event;
 mod outbox;
 mod reaction;
+mod replica;
 mod served;
 mod settings;
 mod snapshots;
@@ -15,7 +17,7 @@ pub use config::ProducerConfig;
 pub use event::{ProducerEvent, TakeoverStep};
 
 use std::fmt;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::error::{Disconnect, SetupError};
@@ -27,8 +29,10 @@ use crate::partition::{PartitionTable, Visibility};
 use crate::stream::{Shape, Sources};
 use crate::subscription::Streams;
 use crate::sync::Arc;
+use changes::{Changes, Reason};
 use outbox::Outbox;
 use reaction::{Reaction, reaction};
+use replica::Replica;
 use served::Served;
 use settings::Settings;
 use values::Scratch;
@@ -48,8 +52,11 @@ pub struct Producer {
     /// Indexed by partition.
     served: Box<[Option<Box<Served>>]>,
     streams_started: u64,
-    /// Takeovers that wait for the engine's thread.
-    retiring: Vec<PartitionId>,
+    changes: Changes,
+    replica: Replica,
+    /// Whether a later term from the peer stops this copy.
+    takes_terms: bool,
+    remembers_peers: bool,
     outbox: Outbox,
     scratch: Scratch,
     idle_timeout: Duration,
@@ -70,14 +77,21 @@ impl Producer {
 
     pub(crate) fn on(sources: &Arc<Sources>, config: ProducerConfig) -> Result<Self, SetupError> {
         let table = Arc::clone(&sources.table);
+        let visibility = match table.syncs_before_acknowledging {
+            true => Visibility::Durable,
+            false => Visibility::Published,
+        };
         Ok(Self {
-            streams: Streams::new(sources, Visibility::Published, Shape::Raw)?,
+            streams: Streams::new(sources, visibility, Shape::Raw)?,
             served: (0..table.count()).map(|_| None).collect(),
             table,
             link: Link::new(),
             settings: Settings::new(config.features),
             streams_started: 0,
-            retiring: Vec::new(),
+            changes: Changes::default(),
+            replica: Replica::default(),
+            takes_terms: config.takes_terms,
+            remembers_peers: config.remembers_peers,
             outbox: Outbox::default(),
             scratch: Scratch::default(),
             idle_timeout: config.idle_timeout,
@@ -155,9 +169,11 @@ impl Producer {
         self.link
             .check_health(&self.table, self.silence_allowed(), now)?;
         self.send_noop(now);
-        self.poll_retirements(context.waker());
-        self.link.flush(out);
+        self.poll_changes(context.waker(), now);
+        self.wait_for_updates(context.waker());
         for _ in 0..BATCHES_PER_CALL {
+            self.update_reports();
+            self.link.flush(out);
             self.release(out, enough);
             if !self.outbox.wants_more() || out.len() >= enough {
                 return Ok(());
@@ -173,8 +189,26 @@ impl Producer {
         Ok(())
     }
 
+    fn poll_changes(&mut self, waker: &Waker, now: Instant) {
+        loop {
+            let outcomes = self.changes.poll(&self.table, waker);
+            if outcomes.is_empty() {
+                return;
+            }
+            for ((partition, reason), changed) in outcomes {
+                match reason {
+                    Reason::Seal => {}
+                    Reason::HandOver(serial) => self.on_fenced(partition, serial, changed),
+                    Reason::AddPeer => self.on_peer_saved(partition, changed.is_some(), now),
+                }
+            }
+        }
+    }
+
     fn silence_allowed(&self) -> Option<Duration> {
-        silence_allowed(self.idle_timeout, self.settings.noop_interval())
+        let timeout = self.settings.heartbeat_timeout;
+        let timeout = timeout.map_or(self.idle_timeout, |it| it.min(self.idle_timeout));
+        silence_allowed(timeout, self.settings.noop_interval())
     }
 
     fn noop_due(&self) -> Option<Instant> {
@@ -219,8 +253,10 @@ impl Producer {
                 applied
             }
             Body::StreamRequest(stream) => {
-                self.on_stream_request(partition, opaque, &stream, now);
-                return Ok(());
+                return self.on_stream_request(partition, opaque, &stream, now);
+            }
+            Body::Report { address, report } if self.settings.has_reports => {
+                return self.on_report(partition, address, report);
             }
             Body::CloseStream => self.on_close(partition),
             Body::FailoverLog => match self
@@ -230,7 +266,7 @@ impl Producer {
                 .map(|()| self.table.epoch(partition))
             {
                 Some(epoch) if epoch.role().is_some() => {
-                    let log = ResponseBody::FailoverLog(epoch.standing.failover.branches().into());
+                    let log = ResponseBody::FailoverLog(epoch.state.failover.branches().into());
                     self.link.reply_with(opcode, Status::SUCCESS, opaque, log);
                     return Ok(());
                 }
@@ -317,6 +353,8 @@ impl End for Producer {
 impl Drop for Producer {
     fn drop(&mut self) {
         (0..self.table.count()).for_each(|partition| self.stop_serving(partition));
+        self.stop_listening();
+        self.changes.finish(&self.table);
     }
 }
 

@@ -9,6 +9,7 @@ use super::outbox::StreamId;
 use super::snapshots::Snapshots;
 use super::takeover::Takeover;
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::Report;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{
     Body, Opcode, ResponseBody, Status, StreamEndReason, StreamFlags, StreamRequest,
@@ -50,33 +51,40 @@ impl Producer {
         }
     }
 
-    pub(super) fn on_stream_request(
+    /// `replica` is the report that came with the request, from a replica of our own.
+    pub(super) fn answer_stream_request(
         &mut self,
         partition: PartitionId,
         opaque: u32,
         request: &StreamRequest<'_>,
+        replica: Option<&Report>,
         now: Instant,
     ) {
         const OPCODE: Opcode = Opcode::STREAM_REQUEST;
         let is_live = self.live(partition).is_some();
-        let (position, terms) =
-            match admit(&self.table, &self.settings, partition, request, is_live) {
-                Ok(admitted) => admitted,
-                Err(Refusal::Status(status)) => return self.link.reply(OPCODE, status, opaque),
-                Err(Refusal::Rollback(to)) => {
-                    self.streams.count_rollback();
-                    return self.link.reply_with(
-                        OPCODE,
-                        Status::ROLLBACK,
-                        opaque,
-                        ResponseBody::Rollback(to),
-                    );
-                }
-            };
+        let admitted = admit(&self.table, &self.settings, partition, request, is_live);
+        // After the checks, so that the report is at least as new as all that they saw.
+        let may_follow = replica.is_none_or(|it| self.exchange_reports(partition, opaque, it));
+        let (position, terms) = match admitted {
+            Ok(_) | Err(Refusal::Rollback(_)) if !may_follow => {
+                return self.link.reply(OPCODE, Status::ETMPFAIL, opaque);
+            }
+            Ok(admitted) => admitted,
+            Err(Refusal::Status(status)) => return self.link.reply(OPCODE, status, opaque),
+            Err(Refusal::Rollback(to)) => {
+                self.streams.count_rollback();
+                return self.link.reply_with(
+                    OPCODE,
+                    Status::ROLLBACK,
+                    opaque,
+                    ResponseBody::Rollback(to),
+                );
+            }
+        };
         let log = terms
             .origin
             .as_ref()
-            .map_or(&[][..], |epoch| epoch.standing.failover.branches());
+            .map_or(&[][..], |epoch| epoch.state.failover.branches());
         self.link.reply_with(
             OPCODE,
             Status::SUCCESS,
@@ -103,6 +111,9 @@ impl Producer {
             ended: false,
         }));
         self.with_quorum(partition, |quorum, node| quorum.stream_started(node, start));
+        if let Some(name) = self.settings.replica_name() {
+            self.table.replica_joined(partition, name);
+        }
         self.read_from(position);
     }
 
@@ -180,6 +191,7 @@ impl Producer {
         } else {
             Status::KEY_ENOENT
         };
+        self.refuse_deferred(partition);
         let id = self.live(partition).ok_or(missing)?.id;
         self.cut_stream(partition, StreamEndReason::CLOSED);
         if !self.settings.end_on_close {
@@ -254,7 +266,11 @@ impl Producer {
         self.with_quorum(partition, |quorum, node| quorum.stream_ended(node));
         if let Some(served) = self.live(partition) {
             (served.ended, served.takeover) = (true, None);
+            let sent = served.sent;
             self.streams.remove(partition);
+            if let Some(name) = self.settings.replica_name() {
+                self.table.replica_left(partition, name, sent);
+            }
         }
     }
 

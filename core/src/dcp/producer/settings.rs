@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::dcp::features::Features;
+use crate::dcp::link::{HEARTBEAT_CONTROL, REPORTS_CONTROL};
 use crate::dcp::name::node_name;
 use crate::dcp::wire::{Control, Open, OpenFlags, Status};
 
@@ -23,6 +24,10 @@ pub(super) struct Settings {
     consumer_name: Option<String>,
     pub(super) v7_statuses: bool,
     pub(super) purge_in_markers: bool,
+    /// The peer is a replica of our own, and the two exchange reports.
+    pub(super) has_reports: bool,
+    /// The peer has promised never to be silent for this long.
+    pub(super) heartbeat_timeout: Option<Duration>,
 }
 
 impl Settings {
@@ -42,6 +47,8 @@ impl Settings {
             consumer_name: None,
             v7_statuses: false,
             purge_in_markers: false,
+            has_reports: false,
+            heartbeat_timeout: None,
         }
     }
 
@@ -101,11 +108,10 @@ impl Settings {
         let on = setting == "true";
         match (name, setting) {
             ("enable_noop", _) => self.noops = on,
-            ("set_noop_interval", _) => {
-                let seconds = setting.parse().ok().filter(|&seconds| seconds >= 0.1);
-                let interval =
-                    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-                self.noop_interval = interval.ok_or(Status::EINVAL)?;
+            ("set_noop_interval", _) => self.noop_interval = parse_seconds(setting)?,
+            (HEARTBEAT_CONTROL, _) => self.heartbeat_timeout = Some(parse_seconds(setting)?),
+            (REPORTS_CONTROL, "true") if !has_streams && self.replica_name().is_some() => {
+                self.has_reports = true
             }
             ("connection_buffer_size", _) => {
                 self.window_bytes = setting.parse().map_err(|_| Status::EINVAL)?
@@ -149,4 +155,10 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+fn parse_seconds(setting: &str) -> Result<Duration, Status> {
+    let seconds = setting.parse().ok().filter(|&seconds| seconds >= 0.1);
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or(Status::EINVAL)
 }

@@ -4,16 +4,16 @@
 //! the host writes, and no writer is ever throttled. The last is bounded by the high seqno of a
 //! partition that is already dead, so nothing can come after it.
 
-use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::Producer;
+use super::changes::{Changed, Reason};
 use super::event::{ProducerEvent, TakeoverStep};
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::step::hand_over;
 use crate::dcp::wire::{Body, Opcode, StreamEndReason, VbucketState};
 use crate::history::Position;
-use crate::partition::{AdminError, Epoch};
-use crate::ready::Ticket;
+use crate::partition::{Decision, Epoch};
 use crate::sync::Arc;
 
 /// Each round leaves less for the time in which writes are refused. After these, it is not worth
@@ -37,7 +37,8 @@ enum Stage {
     /// Waiting for the answers to its markers.
     Drained(VbucketState),
     Told(VbucketState),
-    Retiring(Ticket<Result<Arc<Epoch>, AdminError>>),
+    /// Waiting for the engine's thread to fence the source.
+    Fencing,
 }
 
 impl Takeover {
@@ -119,6 +120,8 @@ impl Producer {
         }
         takeover.stage = Stage::Told(state);
         let id = served.id;
+        // The destination becomes active in the term that the fenced source has granted it.
+        self.update_report(partition);
         self.outbox
             .stage_bare(id, Seqno::ZERO, Body::SetVbucketState(state));
         let step = if state == VbucketState::Active {
@@ -143,15 +146,17 @@ impl Producer {
             served.terms.origin.clone(),
         ) {
             (Some(Stage::Told(VbucketState::Pending)), Some(origin)) => {
-                let node = self.settings.node_name().to_owned();
-                let ticket = self
-                    .table
-                    .submit(move |table, store| table.retire(store, partition, &origin, &node));
+                let reason = Reason::HandOver(served.id.serial);
+                let (node, has_terms) = (
+                    self.settings.node_name().to_owned(),
+                    self.settings.has_reports,
+                );
+                let fence: Decision =
+                    Box::new(move |copy, _| hand_over(copy, (&node, has_terms), &origin.state));
+                self.changes.push(partition, reason, fence);
                 if let Some(takeover) = self.takeover(partition) {
-                    takeover.stage = Stage::Retiring(ticket);
+                    takeover.stage = Stage::Fencing;
                 }
-                self.retiring.retain(|&other| other != partition);
-                self.retiring.push(partition);
             }
             (Some(Stage::Told(_)), _) => {
                 self.report(partition, TakeoverStep::ActiveAnswered);
@@ -161,33 +166,27 @@ impl Producer {
         }
     }
 
-    pub(super) fn poll_retirements(&mut self, waker: &Waker) {
-        for partition in std::mem::take(&mut self.retiring) {
-            let Some(Takeover {
-                stage: Stage::Retiring(ticket),
-                ..
-            }) = self.takeover(partition)
-            else {
-                continue;
-            };
-            match ticket.poll(waker) {
-                Poll::Pending => self.retiring.push(partition),
-                Poll::Ready(Some(Ok(dead))) => {
-                    self.live(partition)
-                        .into_iter()
-                        .for_each(|served| served.terms.origin = Some(Arc::clone(&dead)));
-                    self.report(partition, TakeoverStep::SourceFenced);
-                    self.send_the_rest(partition, VbucketState::Active);
-                }
-                Poll::Ready(failure) => {
-                    tracing::warn!(
-                        partition,
-                        ?failure,
-                        "the source of a takeover could not be fenced"
-                    );
-                    self.end_stream(partition, StreamEndReason::STATE_CHANGED);
-                }
-            }
+    pub(super) fn on_fenced(&mut self, partition: PartitionId, serial: u64, dead: Changed) {
+        let Some(served) = self
+            .live(partition)
+            .filter(|served| served.id.serial == serial)
+        else {
+            return;
+        };
+        // The host may have undone the move between the fence and this look.
+        let is_fenced = |(dead, origin): (&Arc<Epoch>, &Arc<Epoch>)| {
+            dead.state.moving_to.is_some() && dead.has_the_history_of(origin)
+        };
+        if !dead
+            .as_ref()
+            .zip(served.terms.origin.as_ref())
+            .is_some_and(is_fenced)
+        {
+            tracing::warn!(partition, "the source of a takeover could not be fenced");
+            return self.end_stream(partition, StreamEndReason::STATE_CHANGED);
         }
+        served.terms.origin = dead;
+        self.report(partition, TakeoverStep::SourceFenced);
+        self.send_the_rest(partition, VbucketState::Active);
     }
 }

@@ -115,6 +115,8 @@ open_code! {
         MANIFEST = 0xba,
         /// Finds a collection by name.
         COLLECTION_ID = 0xbb,
+        /// Our own: one end's report on its copy of a partition.
+        REPORT = 0xe9,
         /// Asks what the statuses mean.
         ERROR_MAP = 0xfe,
     }

@@ -1,7 +1,7 @@
 //! A partition's role on the wire.
 
 use super::error::Invalid;
-use crate::partition::Role;
+use crate::cluster::Role;
 
 /// The role of one copy of a vbucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,11 +1,13 @@
 //! A follower's settings, and the connections that they lead to.
 
 use std::fmt;
-use std::time::Duration;
+use std::net::SocketAddr;
 
 use crate::change::PartitionId;
+use crate::cluster::Peer;
 use crate::dcp::ConsumerConfig;
 use crate::net::client::Client;
+use crate::net::control::SILENCE;
 use crate::net::dial::ClientConfig;
 use crate::net::error::Error;
 use crate::partition::PartitionTable;
@@ -14,12 +16,22 @@ use crate::sync::Arc;
 
 type Remember = dyn Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync;
 
+/// How the other nodes reach this one.
+#[derive(Clone, Debug)]
+pub(in crate::net) enum OwnAddress {
+    Fixed(String),
+    /// It listens on every interface, so each source is given the one that leads to it.
+    Port(u16),
+}
+
 /// How to make a [`Follower`](super::Follower). No method blocks.
 #[derive(Clone)]
 #[must_use]
 pub struct FollowerConfig {
     pub(super) name: String,
-    client: ClientConfig,
+    pub(super) client: ClientConfig,
+    /// Where this node listens, if it is a [`Node`](crate::net::Node).
+    pub(in crate::net) address: Option<OwnAddress>,
     pub(super) remember: Option<Arc<Remember>>,
 }
 
@@ -29,6 +41,7 @@ impl FollowerConfig {
         Self {
             name: name.into(),
             client: ClientConfig::new(),
+            address: None,
             remember: None,
         }
     }
@@ -40,7 +53,7 @@ impl FollowerConfig {
 
     /// Has `remember` called with an address and the partitions that are about to follow it, so
     /// that the host can follow the same after a restart. It may block. If it fails,
-    /// nothing changes.
+    /// nothing changes. A [`Node`](crate::net::Node) needs none, and goes on by itself.
     pub fn remember(
         self,
         remember: impl Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync + 'static,
@@ -51,28 +64,36 @@ impl FollowerConfig {
         }
     }
 
-    /// Connects to a source that this node can replicate from.
+    /// Connects to a node that has the same partitions.
     pub(super) async fn connect(
         &self,
         table: &PartitionTable,
-        source: &str,
+        address: &str,
     ) -> Result<Client, Error> {
-        let client = Client::connect(source, &self.client).await?;
+        let client = Client::connect(address, &self.client.for_a_peer()).await?;
         let (here, there) = (table.count(), client.partition_count());
-        if here != there {
-            return Err(Error::PartitionCount { here, there });
+        match here == there {
+            true => client.check_terms().map(|()| client),
+            false => Err(Error::PartitionCount { here, there }),
         }
-        if client.name() == self.name {
-            return Err(Error::SameName(self.name.clone()));
-        }
-        Ok(client)
     }
 
-    /// A source that has been silent for 30 s is given up, and dialled again.
-    pub(super) fn consumer(&self) -> ConsumerConfig {
+    pub(super) fn consumer(&self, source: &Client) -> ConsumerConfig {
+        let own_address = self.address.as_ref().map(|address| match address {
+            OwnAddress::Fixed(address) => address.clone(),
+            &OwnAddress::Port(port) => {
+                SocketAddr::new(source.connection.local_ip, port).to_string()
+            }
+        });
+        let peer = Peer {
+            name: source.name().to_owned(),
+            address: source.address.clone(),
+        };
         ConsumerConfig::new(&self.name)
-            .noop_interval(Some(Duration::from_secs(5)))
-            .idle_timeout(Duration::from_secs(30))
+            .features(source.connection.agreed.for_dcp())
+            .noop_interval(Some(SILENCE / 4))
+            .idle_timeout(SILENCE)
+            .between_nodes(peer, own_address)
     }
 }
 

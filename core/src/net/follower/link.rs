@@ -44,8 +44,8 @@ pub(super) struct Link {
 #[derive(Default)]
 pub(super) struct State {
     pub(super) assigned: BTreeSet<PartitionId>,
-    /// Those that may give up all that they hold.
-    pub(super) afresh: BTreeSet<PartitionId>,
+    /// Someone has just asked for this source, so the next try need not wait for its backoff.
+    pub(super) is_urgent: bool,
     /// No partition is left, and none will be added.
     is_retired: bool,
     pub(super) takeovers: BTreeMap<PartitionId, Takeover>,
@@ -71,10 +71,10 @@ impl Link {
         })
     }
 
-    pub(super) fn assign(&self, partitions: &[PartitionId], is_afresh: bool) {
+    pub(super) fn assign(&self, partitions: &[PartitionId]) {
         let mut state = self.state.lock();
         state.assigned.extend(partitions);
-        state.afresh.extend(partitions.iter().filter(|_| is_afresh));
+        state.is_urgent = true;
         drop(state);
         self.notify(partitions);
     }
@@ -84,7 +84,6 @@ impl Link {
         let mut state = self.state.lock();
         for partition in partitions {
             state.assigned.remove(partition);
-            state.afresh.remove(partition);
             state.takeovers.remove(partition);
         }
         state.is_retired = state.assigned.is_empty();
@@ -94,22 +93,21 @@ impl Link {
         is_needed
     }
 
-    /// The receiver fails if another takeover, or another source, takes this one's place.
-    pub(super) fn take_over(&self, partition: PartitionId) -> Taken {
-        let (outcome, taken) = oneshot::channel();
+    /// `None` if the partition has another source. The receiver fails if another takeover, or
+    /// another source, takes this one's place.
+    pub(super) fn take_over(&self, partition: PartitionId) -> Option<Taken> {
         let mut state = self.state.lock();
-        if state.assigned.contains(&partition) && !self.table.is_closed() {
-            state.takeovers.insert(
-                partition,
-                Takeover {
-                    has_begun: false,
-                    outcome,
-                },
-            );
+        if !state.assigned.contains(&partition) || self.table.is_closed() {
+            return None;
         }
+        let ((outcome, taken), has_begun) = (oneshot::channel(), false);
+        state
+            .takeovers
+            .insert(partition, Takeover { has_begun, outcome });
+        state.is_urgent = true;
         drop(state);
         self.notify(&[partition]);
-        taken
+        Some(taken)
     }
 
     pub(super) fn stats(&self) -> SourceStats {
@@ -154,7 +152,7 @@ impl Link {
 
     /// One that is going back has no role for the moment, and stays a replica.
     pub(super) fn is_replica(&self, partition: PartitionId) -> bool {
-        self.table.epoch(partition).standing.role.follows()
+        self.table.epoch(partition).state.role.follows()
     }
 
     pub(super) fn is_over(&self) -> bool {

@@ -3,12 +3,13 @@
 mod backoff;
 mod config;
 mod link;
-mod moves;
-mod plan;
 mod task;
+mod transport;
 
 pub use config::FollowerConfig;
+pub(super) use config::OwnAddress;
 pub use link::SourceStats;
+pub(super) use transport::Tcp;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,10 +20,10 @@ use super::admin::checked;
 use super::dial::host_and_port;
 use super::error::Error;
 use crate::change::PartitionId;
+use crate::cluster::commands::{self, Follow};
 use crate::dcp::check_node_name;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
-use crate::store::BoxError;
 use crate::sync::{Arc, Mutex};
 use link::Link;
 
@@ -65,50 +66,107 @@ impl Follower {
         })))
     }
 
-    /// Has `partitions` follow the server at `source`, which is `HOST:PORT`, whenever they are
-    /// replicas. It changes no role, and does not wait for the source.
+    /// Has the replicas `partitions` follow the server at `source`, which is `HOST:PORT`. It does not
+    /// wait for the source.
     ///
-    /// A replica gives up whatever its source lacks. But a source that has come back empty, or is
-    /// the wrong node, would have it give up everything. So a connection is dropped at its start if
-    /// a replica that holds anything shares no history with the source.
+    /// A replica gives up the plain writes that its source lacks. It takes no stream from a source
+    /// that lacks a durable write, is of an older term, or shares no history with it.
+    /// [`sources`](Self::sources) then says so.
     ///
     /// # Errors
     ///
-    /// If the address or a partition is not valid, or the host fails to
-    /// [remember](FollowerConfig::remember).
+    /// If the address or a partition is not valid, a partition is not a replica, or the host fails
+    /// to [remember](FollowerConfig::remember). Then nothing has changed.
     pub async fn follow(
         &self,
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.assign_some(source, partitions, false).await
+        self.run(source, partitions, Follow::Replicas)
+            .await
+            .map(drop)
     }
 
-    /// As [`follow`](Self::follow), even if the replicas must give up all that they hold. That
-    /// leave lasts until each has a stream.
+    /// As [`follow`](Self::follow), but it asks the source first, and a partition that was active
+    /// here becomes a replica if the source has taken its place. One that is not active on the
+    /// source is left as it is. Returns the partitions that now follow.
+    ///
+    /// The changes that the source lacks go to [`Engine::on_discard`].
     ///
     /// # Errors
     ///
-    /// As `follow`.
+    /// As `follow`, or if the source cannot be asked, or would be refused for any partition.
+    pub async fn rejoin(
+        &self,
+        source: &str,
+        partitions: impl IntoIterator<Item = PartitionId>,
+    ) -> Result<Vec<PartitionId>, Error> {
+        self.run(source, partitions, Follow::WhereActive).await
+    }
+
+    /// As [`rejoin`](Self::rejoin), even if the partitions must give up durable writes, or all that
+    /// they hold. That is accepted once, and only for the history that the source has now.
+    ///
+    /// # Errors
+    ///
+    /// If the address or a partition is not valid, or the source cannot be asked.
     pub async fn follow_afresh(
         &self,
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.assign_some(source, partitions, true).await
+        self.run(source, partitions, Follow::AcceptingLoss)
+            .await
+            .map(drop)
     }
 
-    async fn assign_some(
+    pub(super) async fn run(
         &self,
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
-        is_afresh: bool,
-    ) -> Result<(), Error> {
+        mode: Follow,
+    ) -> Result<Vec<PartitionId>, Error> {
         let partitions = checked(&self.0.table, partitions)?;
-        if !partitions.is_empty() {
-            self.assign(source, &partitions, is_afresh).await?;
+        host_and_port(source)?;
+        Ok(commands::follow(&self.transport(), source, &partitions, mode).await?)
+    }
+
+    /// Moves `partitions` here from the server at `source`, which must
+    /// [allow control](crate::net::ServerConfig::allow_control). Its writers are refused only for
+    /// the last round trips. It ends as a replica, and its topology comes here. If `own_address`
+    /// is given, it then follows this node there, and so do its other replicas that can be reached.
+    ///
+    /// The source must hold all that any copy within reach does. If this node was created
+    /// active and has never been written to, all of it becomes the source's replica first. Calling
+    /// this again finishes a move that was cut, even by a restart of either node.
+    ///
+    /// # Errors
+    ///
+    /// If the source cannot be reached or refuses, or a partition has
+    /// [not moved](Error::RoleChange). Those that did move are finished all the same.
+    pub async fn take_over(
+        &self,
+        source: &str,
+        partitions: impl IntoIterator<Item = PartitionId>,
+        own_address: Option<&str>,
+    ) -> Result<(), Error> {
+        let table = &self.0.table;
+        let (partitions, all) = (
+            checked(table, partitions)?,
+            Vec::from_iter(0..table.count()),
+        );
+        host_and_port(source)?;
+        own_address.map(host_and_port).transpose()?;
+        let transport = self.transport();
+        Ok(commands::take_over(&transport, source, (&partitions, &all), own_address).await?)
+    }
+
+    pub(super) fn transport(&self) -> Tcp<'_> {
+        Tcp {
+            table: &self.0.table,
+            name: &self.0.config.name,
+            follower: Some(self),
         }
-        Ok(())
     }
 
     /// Each source that a replica follows at the moment.
@@ -118,34 +176,28 @@ impl Follower {
         all.filter(|source| !source.replicas.is_empty()).collect()
     }
 
-    /// `partitions` is not empty.
-    async fn assign(
-        &self,
-        source: &str,
-        partitions: &[PartitionId],
-        is_afresh: bool,
-    ) -> Result<Arc<Link>, Error> {
-        host_and_port(source)?;
-        let _turn = self.0.turn.lock().await;
-        if let Some(remember) = self.0.config.remember.clone() {
-            let (source, partitions) = (source.to_owned(), partitions.to_vec());
-            let remembered =
-                tokio::task::spawn_blocking(move || remember(&source, &partitions)).await;
-            remembered
-                .map_err(BoxError::from)
-                .flatten()
-                .map_err(Error::Host)?;
+    /// Has each of `partitions` that has a saved source streamed from there.
+    pub(super) fn follow_saved(&self, partitions: impl IntoIterator<Item = PartitionId>) {
+        let mut by_source = BTreeMap::<_, Vec<_>>::new();
+        for partition in partitions {
+            if let Some(source) = self.0.table.report(partition).source() {
+                by_source
+                    .entry(source.to_owned())
+                    .or_default()
+                    .push(partition);
+            }
         }
         let Links { by_address, tasks } = &mut *self.0.links.lock();
         while tasks.try_join_next().is_some() {}
-        by_address.retain(|address, link| address == source || link.release(partitions));
-        let link = by_address.entry(source.to_owned()).or_insert_with(|| {
-            let link = Link::new(&self.0.table, source);
-            tasks.spawn(task::run(Arc::clone(&link), self.0.config.clone()));
-            link
-        });
-        link.assign(partitions, is_afresh);
-        Ok(Arc::clone(link))
+        for (source, partitions) in by_source {
+            by_address.retain(|address, link| *address == source || link.release(&partitions));
+            let link = by_address.entry(source).or_insert_with_key(|source| {
+                let link = Link::new(&self.0.table, source);
+                tasks.spawn(task::run(Arc::clone(&link), self.0.config.clone()));
+                link
+            });
+            link.assign(&partitions);
+        }
     }
 }
 

@@ -8,10 +8,9 @@ use std::time::Instant;
 use super::backoff::Backoff;
 use super::config::FollowerConfig;
 use super::link::Link;
-use super::plan::is_empty;
 use crate::change::PartitionId;
-use crate::dcp::{Consumer, ConsumerEvent};
-use crate::net::client::Client;
+use crate::cluster::RoleError;
+use crate::dcp::{Consumer, ConsumerEvent, StreamFailure};
 use crate::net::dial::Connection;
 use crate::net::error::Error;
 use crate::net::socket::{self, Talker};
@@ -28,6 +27,7 @@ pub(super) async fn run(link: Arc<Link>, config: FollowerConfig) {
                     .then(|| "the engine is closed".to_owned()),
             );
         }
+        link.state.lock().is_urgent = false;
         let problem = follow(&link, &config)
             .await
             .err()
@@ -35,60 +35,50 @@ pub(super) async fn run(link: Arc<Link>, config: FollowerConfig) {
         let has_failed = problem.is_some();
         link.disconnected(problem);
         if has_failed {
-            // Someone waits for a takeover, and has just reached the source.
-            let is_urgent = link.wait_until(|link| !link.state.lock().takeovers.is_empty());
+            let is_urgent = link.wait_until(|link| link.state.lock().is_urgent);
             let _ = tokio::time::timeout_at(backoff.failed(socket::now()).into(), is_urgent).await;
         }
     }
 }
 
-async fn check_kinship(link: &Link, client: &mut Client) -> Result<(), Error> {
-    let mut guarded = {
-        let state = link.state.lock();
-        Vec::from_iter(state.assigned.difference(&state.afresh).copied())
-    };
-    guarded.retain(|&id| link.is_replica(id) && !is_empty(&link.table.info(id)));
-    let sources = client.status(guarded).await?;
-    let stranger = sources
-        .iter()
-        .find(|source| !source.info.is_related_to(&link.table.info(source.id)));
-    stranger.map_or(Ok(()), |source| Err(Error::Unrelated(source.id)))
-}
-
 /// Returns once nothing is left to follow.
 async fn follow(link: &Link, config: &FollowerConfig) -> Result<(), Error> {
-    let mut client = config.connect(&link.table, &link.address).await?;
-    check_kinship(link, &mut client).await?;
-    let Client {
-        connection:
-            Connection {
-                mut inbox,
-                mut outbox,
-                agreed,
-                ..
-            },
+    let client = config.connect(&link.table, &link.address).await?;
+    if client.name() == config.name {
+        return Err(Error::Host(RoleError::SameName(config.name.clone()).into()));
+    }
+    let consumer = Consumer::on(&link.table, config.consumer(&client))?;
+    let Connection {
+        mut inbox,
+        mut outbox,
         ..
-    } = client;
-    let consumer = Consumer::on(&link.table, config.consumer().features(agreed.for_dcp()))?;
+    } = client.connection;
     let mut streams = Streams {
         link,
         consumer: consumer.opening_its_producer(),
         backoffs: vec![Backoff::default(); link.table.count().into()],
         retries: BTreeSet::new(),
         is_idle: false,
+        last_guard: None,
     };
     link.state.lock().connections_made += 1;
     tracing::info!(source = link.address, "connected to a source");
     link.notify(&Vec::from_iter(0..link.table.count()));
     loop {
-        let sending = poll_fn(|context| match outbox.pump(context, &mut streams) {
-            Ok(()) if !streams.is_idle => Poll::Pending,
-            stopped => Poll::Ready(stopped),
+        let is_idle = poll_fn(|context| {
+            // Read first, so that the bytes of a frame that is still arriving count as life.
+            let arrived = inbox.poll_wait(context)?;
+            if std::mem::take(&mut inbox.has_heard) {
+                streams.consumer.note_life(socket::now());
+            }
+            outbox.pump(context, &mut streams)?;
+            match streams.is_idle {
+                true => Poll::Ready(Ok::<_, Error>(true)),
+                false => arrived.map(|()| Ok(false)),
+            }
         });
-        tokio::select! {
-            biased;
-            stopped = sending => return stopped,
-            arrived = inbox.wait() => arrived?,
+        if is_idle.await? {
+            return Ok(());
         }
         let now = socket::now();
         while let Some(frame) = inbox.take()? {
@@ -105,6 +95,8 @@ struct Streams<'a> {
     backoffs: Vec<Backoff>,
     retries: BTreeSet<(Instant, PartitionId)>,
     is_idle: bool,
+    /// The refusal that was logged last. It is usually the same for every partition and try.
+    last_guard: Option<RoleError>,
 }
 
 impl Streams<'_> {
@@ -165,9 +157,7 @@ impl Streams<'_> {
                 ConsumerEvent::StreamStarted { partition }
                     if self.consumer.has_stream(partition) =>
                 {
-                    let mut state = self.link.state.lock();
-                    state.streaming.insert(partition);
-                    state.afresh.remove(&partition);
+                    self.link.state.lock().streaming.insert(partition);
                 }
                 ConsumerEvent::StreamEnded { partition, reason } => {
                     self.stopped(
@@ -177,6 +167,17 @@ impl Streams<'_> {
                     );
                 }
                 ConsumerEvent::StreamFailed { partition, cause } => {
+                    if let StreamFailure::Guard(cause) = &cause
+                        && self.last_guard.replace(cause.clone()).as_ref() != Some(cause)
+                    {
+                        let (source, cause) = (&self.link.address, cause.to_string());
+                        tracing::warn!(
+                            source,
+                            partition,
+                            ?cause,
+                            "a replica does not follow its source"
+                        );
+                    }
                     self.stopped(partition, cause.to_string(), now)
                 }
                 _ => {}

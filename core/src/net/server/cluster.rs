@@ -7,10 +7,11 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::config::ServerConfig;
+use crate::cluster::Role;
 use crate::net::control::to_json;
 use crate::net::dial::host_and_port;
 use crate::net::hello::BUCKET;
-use crate::partition::{PartitionTable, Role};
+use crate::partition::PartitionTable;
 
 const HERE: i32 = 0;
 const NOWHERE: i32 = -1;

@@ -17,10 +17,12 @@ use crate::sync::Arc;
 #[must_use]
 pub struct ServerConfig {
     pub(super) name: String,
-    pub(super) credentials: Option<Credentials>,
+    pub(in crate::net) credentials: Option<Credentials>,
     pub(super) tls: Option<ServerTls>,
     pub(super) documents: Option<Arc<dyn Documents>>,
     pub(super) allows_control: bool,
+    /// It is a [`Node`](crate::net::Node)'s, which asks its replicas after a restart.
+    pub(in crate::net) remembers_peers: bool,
     pub(super) follower: Option<Follower>,
     pub(super) http_port: Option<u16>,
     pub(super) max_connections: usize,
@@ -36,6 +38,7 @@ impl ServerConfig {
             tls: None,
             documents: None,
             allows_control: false,
+            remembers_peers: false,
             follower: None,
             http_port: None,
             max_connections: 1024,
@@ -68,7 +71,8 @@ impl ServerConfig {
         }
     }
 
-    /// Lets clients set roles and topologies, take partitions over, and feed replicas.
+    /// Lets clients set roles and topologies, take partitions over, and feed replicas. It also lets
+    /// a replica that has a later term stop this node's copy.
     pub fn allow_control(self) -> Self {
         Self {
             allows_control: true,

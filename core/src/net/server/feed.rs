@@ -51,7 +51,9 @@ impl Reader {
 /// Whether a frame is for a connection's feed, if it has one.
 pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
     let is_dcp = (Opcode::OPEN.0..=Opcode::OSO_SNAPSHOT.0).contains(&frame.opcode.0);
-    is_dcp || frame.opcode == RESUME || matches!(frame.kind, Kind::Response { .. })
+    is_dcp
+        || [Opcode::REPORT, RESUME].contains(&frame.opcode)
+        || matches!(frame.kind, Kind::Response { .. })
 }
 
 /// A takeover would end with the partition dead here.
@@ -79,8 +81,10 @@ impl Feed {
             ));
         };
         let opened = if open.flags.contains(OpenFlags::PRODUCER) {
-            let config = ProducerConfig::new().features(features);
-            let mut producer = Box::new(Producer::on(sources, config).map_err(|_| BUSY)?);
+            let mut settings =
+                (ProducerConfig::new().features(features)).remember_peers(config.remembers_peers);
+            settings.takes_terms = config.allows_control;
+            let mut producer = Box::new(Producer::on(sources, settings).map_err(|_| BUSY)?);
             producer.on_open(&open).map(|()| Self::Producer(producer))
         } else {
             config.check_control()?;

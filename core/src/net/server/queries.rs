@@ -8,12 +8,13 @@ use super::replies::{Asked, Denial};
 use super::shared::Shared;
 use super::stats;
 use crate::change::PartitionId;
+use crate::cluster::Role;
 use crate::dcp::wire::{Body, Frame, Invalid, Opcode, Request, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
 use crate::ledger::Manifest;
-use crate::net::control::to_json;
+use crate::net::control::{ORDER_VERSION, REPORTS, to_json};
 use crate::net::status::{NodeJson, PartitionJson, PartitionStatus};
-use crate::partition::{PartitionInfo, PartitionTable, Role};
+use crate::partition::{PartitionInfo, PartitionTable};
 use crate::sync::Arc;
 
 /// Clients choose their features by the number, so it is that of the protocol that we speak.
@@ -214,27 +215,34 @@ fn collection_id(
     Ok(())
 }
 
-pub(super) fn parse_json<T: serde::de::DeserializeOwned>(value: &[u8]) -> Result<T, Denial> {
+pub(super) fn parse_json<T: serde::de::DeserializeOwned>(
+    value: &[u8],
+    max_bytes: usize,
+) -> Result<T, Denial> {
     require(
-        value.len() <= MAX_JSON_BYTES,
+        value.len() <= max_bytes,
         Invalid::new(Status::E2BIG, "the request is too long"),
     )?;
     serde_json::from_slice(value)
         .map_err(|cause| Denial(Status::EINVAL, format!("the request is malformed: {cause}")))
 }
 
-/// The value of each reply to a request for the status.
+/// The value of each reply to a request for the status, or for the reports.
 pub(super) fn status<'a>(
     shared: &'a Shared,
     frame: &Frame<'_>,
 ) -> Result<impl Iterator<Item = Vec<u8>> + use<'a>, Denial> {
-    let (table, partitions) = (shared.table(), parse_json::<Vec<PartitionId>>(frame.value)?);
+    let (table, partitions) = (
+        shared.table(),
+        parse_json::<Vec<PartitionId>>(frame.value, MAX_JSON_BYTES)?,
+    );
     for &partition in &partitions {
         table
             .check(partition)
             .map_err(|unknown| Denial(Status::EINVAL, unknown.to_string()))?;
     }
-    let (sources, streams) = match partitions.is_empty() {
+    let is_for_reports = frame.opcode == REPORTS;
+    let (sources, streams) = match partitions.is_empty() || is_for_reports {
         true => Default::default(),
         false => (shared.config.followed(), stats::streams(shared)),
     };
@@ -245,8 +253,13 @@ pub(super) fn status<'a>(
     let node = NodeJson {
         name: shared.config.name.clone(),
         partition_count: table.count(),
+        orders: ORDER_VERSION,
     };
     let partitions = partitions.into_iter().map(move |id| {
+        let report = table.report(id);
+        if is_for_reports {
+            return report.to_bytes();
+        }
         let source = sources
             .iter()
             .find(|source| source.replicas.binary_search(&id).is_ok());
@@ -256,6 +269,7 @@ pub(super) fn status<'a>(
             source: source.map(|source| source.address.clone()),
             is_streaming: source.is_some_and(|source| source.streaming.binary_search(&id).is_ok()),
             readers: readers.get(&id).cloned().unwrap_or_default(),
+            absent_replicas: report.absent_replicas(),
         }))
     });
     Ok([to_json(&node)].into_iter().chain(partitions))

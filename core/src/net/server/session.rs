@@ -1,6 +1,7 @@
 //! One connection: what arrives is routed, and whatever is ready is sent meanwhile.
 
 use std::future::{pending, poll_fn};
+use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -233,7 +234,10 @@ impl Session<'_> {
             .and(feed::check_allowed(&shared.config, frame));
         let answered = match checked {
             Err(invalid) => Err(invalid.into()),
-            Ok(()) if frame.opcode == control::STATUS => self.report(frame, asked).await?,
+            Ok(()) if [control::STATUS, control::REPORTS].contains(&frame.opcode) => {
+                self.report(frame, asked).await?
+            }
+            Ok(()) if frame.opcode == control::ORDER => self.carry_out(frame, asked).await?,
             Ok(()) => self.answer(frame, vbucket, asked),
         };
         if let Err(denial) = answered {
@@ -267,10 +271,10 @@ impl Session<'_> {
                 self.owed.start_feed(b"subscriber", feed);
                 asked.reply(&positions, out);
             }
-            Opcode::SET_ROLE | control::ORDER => self
+            Opcode::SET_ROLE => self
                 .owed
                 .replies
-                .owe_outcome(asked, orders::start(shared, frame, vbucket)?),
+                .owe_outcome(asked, orders::set_state(shared, frame, vbucket)?),
             Opcode::CLUSTER_CONFIG => {
                 let config = cluster::config(
                     &mut shared.map.lock(),
@@ -298,9 +302,36 @@ impl Session<'_> {
         };
         for part in parts {
             self.send_until(Self::has_room).await?;
-            asked.reply_json(Status::SUCCESS, &part, &mut self.outbox.bytes);
+            match frame.opcode {
+                control::STATUS => asked.reply_json(Status::SUCCESS, &part, &mut self.outbox.bytes),
+                _ => asked.reply(&part, &mut self.outbox.bytes),
+            }
         }
         Ok(Ok(()))
+    }
+
+    /// An order can take any time, so the peer is shown meanwhile that this node is alive.
+    async fn carry_out(
+        &mut self,
+        frame: &Frame<'_>,
+        asked: Asked,
+    ) -> Result<Result<(), Denial>, Error> {
+        let mut work = pin!(orders::carry_out(self.owed.shared, frame.value));
+        loop {
+            let waiting = async {
+                tokio::select! {
+                    biased;
+                    outcome = &mut work => Ok(outcome),
+                    Err(cause) = self.send_until(|_| false) => Err(cause),
+                }
+            };
+            let Ok(outcome) = tokio::time::timeout(control::ORDER_HEARTBEAT, waiting).await else {
+                asked.reply(&[], &mut self.outbox.bytes);
+                continue;
+            };
+            return Ok(outcome?
+                .map(|json| asked.reply_json(Status::SUCCESS, &json, &mut self.outbox.bytes)));
+        }
     }
 
     async fn pass_on(&mut self, frame: &Frame<'_>, asked: Asked) -> Result<(), Error> {

@@ -5,8 +5,8 @@ use std::fmt;
 use super::error::TableFault;
 use super::tables::{Adapter, Tables};
 use crate::change::PartitionId;
+use crate::cluster::Role;
 use crate::engine::{Config, Engine, OpenError};
-use crate::partition::Role;
 use crate::store::Store;
 use crate::sync::{Arc, AtomicBool, Counter, Mutex, Relaxed};
 

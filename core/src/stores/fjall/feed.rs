@@ -183,6 +183,12 @@ impl FjallFeed {
     }
 }
 
+impl AsRef<Engine> for FjallFeed {
+    fn as_ref(&self) -> &Engine {
+        self.engine()
+    }
+}
+
 impl fmt::Debug for FjallFeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.feed.debug("FjallFeed", f)

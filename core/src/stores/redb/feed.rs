@@ -174,6 +174,12 @@ impl RedbFeed {
     }
 }
 
+impl AsRef<Engine> for RedbFeed {
+    fn as_ref(&self) -> &Engine {
+        self.engine()
+    }
+}
+
 impl fmt::Debug for RedbFeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.feed.debug("RedbFeed", f)

@@ -15,10 +15,13 @@ pub struct Arguments {
     /// Where to listen. Any address but loopback needs --user
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:11210")]
     pub listen: String,
+    /// Where the other nodes reach this one [default: where it listens]
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
     /// Where to serve /metrics and /health, which need no login [default: a free port on loopback]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
-    /// How many partitions new data has [default: as many as --replica-of has, or else 1024]
+    /// How many partitions new data has [default: as many as --replica-of has, which it waits for, or else 1024]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PARTITIONS)))]
     pub partitions: Option<u16>,
     /// Be a replica of this node

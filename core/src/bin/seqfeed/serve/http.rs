@@ -10,22 +10,31 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use seqfeed::net::{Server, ServerStats};
-use seqfeed::{PartitionInfo, Role};
+use seqfeed::net::{Node, Severity};
 use serde_json::json;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::host::Host;
 use super::metrics;
-use crate::output::{counted, json_line};
+use super::rollback::RollbackFolder;
+use crate::output::json_line;
 
+const NOT_RUNNING: &str = "the node is waiting for its source, starting or stopping";
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// A connection has one request, and this long for all of it.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn serve(listener: TcpListener, server: Server, host: Host) {
+/// What there is to report on, once the node has started.
+pub struct Running {
+    pub node: Node,
+    pub host: Host,
+    pub rollbacks: RollbackFolder,
+}
+
+pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<Running>>) {
     let mut tasks = JoinSet::new();
     loop {
         let accepted = listener.accept().await;
@@ -39,9 +48,12 @@ pub async fn serve(listener: TcpListener, server: Server, host: Host) {
                 continue;
             }
         };
-        let (server, host) = (server.clone(), host.clone());
+        let running = running.clone();
         let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(answer(&request, &server, &host)))
+            std::future::ready(Ok::<_, Infallible>(answer(
+                &request,
+                running.borrow().as_ref(),
+            )))
         });
         let connection = http1::Builder::new()
             .keep_alive(false)
@@ -52,22 +64,23 @@ pub async fn serve(listener: TcpListener, server: Server, host: Host) {
     }
 }
 
-fn answer(request: &Request<Incoming>, server: &Server, host: &Host) -> Response<Full<Bytes>> {
+fn answer(request: &Request<Incoming>, running: Option<&Running>) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     let (status, content_type, body) = match request.uri().path() {
         "/metrics" | "/health" if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "Use GET.\n".into())
         }
-        "/metrics" => match metrics::encode(&server.stats()) {
-            Ok(text) => (StatusCode::OK, prometheus::TEXT_FORMAT, text.into()),
-            Err(cause) => (
+        "/metrics" => match running.map(|it| metrics::encode(&it.node.server().stats())) {
+            None => (StatusCode::SERVICE_UNAVAILABLE, TEXT, NOT_RUNNING.into()),
+            Some(Ok(text)) => (StatusCode::OK, prometheus::TEXT_FORMAT, text.into()),
+            Some(Err(cause)) => (
                 StatusCode::INTERNAL_SERVER_ERROR,
                 TEXT,
                 cause.to_string().into(),
             ),
         },
         "/health" => {
-            let (status, body) = health(&server.stats(), host);
+            let (status, body) = health(running);
             (status, "application/json", body)
         }
         _ => (
@@ -84,39 +97,27 @@ fn answer(request: &Request<Incoming>, server: &Server, host: &Host) -> Response
     response
 }
 
-/// A node fails if it needs its operator. It is only degraded by what another node may put right.
-fn health(stats: &ServerStats, host: &Host) -> (StatusCode, Vec<u8>) {
-    let count = |what: &str, is_so: fn(&PartitionInfo) -> bool| {
-        let count = stats.partitions.iter().filter(|info| is_so(info)).count();
-        (count > 0).then(|| format!("{}: {what}", counted(count, "partition")))
-    };
-    let failures = [
-        host.failure().map(String::from),
-        count("out of service", |info| info.role.is_none()),
-        count("waiting for `seqfeed confirm`", |info| info.unconfirmed),
-    ];
-    let mut problems = Vec::from_iter(failures.into_iter().flatten());
-    let has_failed = !problems.is_empty();
-    problems.extend(count("dead", |info| {
-        info.role == Some(Role::Dead) && !info.unconfirmed
-    }));
-    for source in stats
-        .sources
-        .iter()
-        .filter(|source| source.streaming.len() < source.replicas.len())
-    {
-        problems.push(format!(
-            "following {}: {}",
-            source.address,
-            source.problem.as_deref().unwrap_or("starting")
-        ));
+fn health(running: Option<&Running>) -> (StatusCode, Vec<u8>) {
+    let (mut severity, mut problems) = (Some(Severity::Incomplete), vec![NOT_RUNNING.to_owned()]);
+    if let Some(Running { node, host, .. }) = running {
+        let health = node.health();
+        (severity, problems) = (health.severity, health.problems);
+        if let Some(failure) = host.failure() {
+            severity = Some(Severity::Failing);
+            problems.insert(0, failure.to_owned());
+        }
     }
-    let (status, word) = match (has_failed, problems.is_empty()) {
-        (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
-        (false, false) => (StatusCode::OK, "degraded"),
-        (false, true) => (StatusCode::OK, "ok"),
+    let (status, word) = match severity {
+        None => (StatusCode::OK, "ok"),
+        Some(Severity::Degraded) => (StatusCode::OK, "degraded"),
+        Some(Severity::Incomplete) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
+        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
     };
+    let mut json = json!({"status": word, "problems": problems});
+    if let Some(count @ 1..) = running.map(|it| it.rollbacks.count()) {
+        json["rollback_files"] = count.into();
+    }
     let mut body = Vec::new();
-    let _ = json_line(&json!({"status": word, "problems": problems}), &mut body);
+    let _ = json_line(&json, &mut body);
     (status, body)
 }

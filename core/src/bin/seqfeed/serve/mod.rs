@@ -6,28 +6,37 @@ mod folder;
 mod host;
 mod http;
 mod metrics;
-mod rejoin;
+mod rollback;
 mod settings;
 
 pub use arguments::Arguments;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::pin::pin;
 use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use redb::{Database, TableDefinition};
-use seqfeed::net::{Client, ClientConfig, Follower, FollowerConfig, Server, ServerConfig};
+use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node, ServerConfig};
 use seqfeed::stores::redb::{Options, RedbFeed};
-use seqfeed::{Config, MAX_PARTITIONS, Role};
+use seqfeed::{Config, Engine, MAX_PARTITIONS, Role};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 use crate::access::server_tls;
+use crate::admin::with_advice;
 use crate::output::{counted, say, warn};
 use crate::signals;
 use host::Host;
-use settings::{Settings, SettingsTable};
+use http::Running;
+use rollback::RollbackFolder;
+use settings::Settings;
 
+/// How often a new replica asks for its source, until that has started.
+const SOURCE_INTERVAL: Duration = Duration::from_millis(250);
 const DEFAULT_COLLECTION: &str = "_default";
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -75,21 +84,36 @@ async fn listen(addresses: &[SocketAddr]) -> Result<TcpListener> {
     })
 }
 
-async fn first_settings(
-    arguments: &Arguments,
-    address: SocketAddr,
-    client: &ClientConfig,
-) -> Settings {
-    let mut partitions = arguments.partitions;
-    if let (None, Some(source)) = (partitions, &arguments.replica_of) {
+/// The count is fixed for good, so a new replica waits until its source can say what it is.
+async fn first_partition_count(arguments: &Arguments, client: &ClientConfig) -> Result<u16> {
+    let (None, Some(source)) = (arguments.partitions, &arguments.replica_of) else {
+        return Ok(arguments.partitions.unwrap_or(MAX_PARTITIONS));
+    };
+    let mut has_warned = false;
+    loop {
         match Client::connect(source, client).await {
-            Ok(source) => partitions = Some(source.partition_count()),
+            Ok(source) => return Ok(source.partition_count()),
+            Err(cause @ (net::Error::Address(_) | net::Error::Login(_))) => {
+                return Err(cause.into());
+            }
+            Err(_) if std::mem::replace(&mut has_warned, true) => {}
             Err(cause) => warn(&format!(
-                "taking {MAX_PARTITIONS} partitions, since the source cannot be asked: {cause}"
+                "waiting for the source, to learn its partitions: {cause}"
             )),
         }
+        tokio::time::sleep(SOURCE_INTERVAL).await;
     }
-    Settings::new(address.to_string(), partitions.unwrap_or(MAX_PARTITIONS))
+}
+
+/// Saves the sources of a format 1 folder with the partitions that follow them.
+async fn migrate_sources(engine: &Engine, settings: &mut Settings) -> Result<()> {
+    let follower = Follower::new(engine, FollowerConfig::new(&settings.name))?;
+    for (source, mut partitions) in std::mem::take(&mut settings.sources) {
+        let role = |id| engine.partition(id).ok()?.info().role;
+        partitions.retain(|&id| matches!(role(id), Some(Role::Replica | Role::Pending)));
+        follower.follow(&source, partitions).await?;
+    }
+    Ok(())
 }
 
 fn attach(database: &Arc<Database>, partitions: u16, arguments: &Arguments) -> Result<RedbFeed> {
@@ -102,6 +126,7 @@ fn attach(database: &Arc<Database>, partitions: u16, arguments: &Arguments) -> R
     let config = Config::new()
         .partitions(partitions)
         .role(role)
+        .syncs_before_acknowledging(true)
         .memory_budget_bytes(budget_bytes);
     let tables = [DEFAULT_COLLECTION]
         .into_iter()
@@ -113,8 +138,8 @@ fn attach(database: &Arc<Database>, partitions: u16, arguments: &Arguments) -> R
         .with_context(|| format!("cannot use {}", arguments.data.display()))
 }
 
-async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, std::thread::JoinHandle<()>)> {
-    let stop_request = signals::stop_request()?;
+async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
+    let mut stop_request = pin!(signals::stop_request()?);
     let credentials = arguments.access.credentials()?;
     let client = arguments.access.config_as(credentials.clone())?;
     let tls = arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref());
@@ -128,46 +153,60 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, std::thread::Join
     let database = Arc::new(folder::open(&arguments.data)?);
     let (listener, http_listener) = (listen(&addresses).await?, listen(&http_addresses).await?);
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
-    let table = SettingsTable(Arc::clone(&database));
-    // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
-    let mut settings = table.write(match settings::read(&*database)? {
+    let running = watch::Sender::new(None);
+    tokio::spawn(http::serve(http_listener, running.subscribe()));
+    let mut settings = match settings::read(&*database)? {
         Some(settings) => settings,
-        None => first_settings(&arguments, address, &client).await,
-    })?;
-    let feed = Arc::new(attach(
-        &database,
-        arguments.partitions.unwrap_or(settings.partitions),
-        &arguments,
-    )?);
-    settings.name = arguments.name.clone().unwrap_or(settings.name);
-    let demoted = match &arguments.replica_of {
-        Some(source) => rejoin::plan(feed.engine(), &mut settings, source, &client).await?,
-        None => Vec::new(),
+        None => tokio::select! {
+            count = first_partition_count(&arguments, &client) => Settings::new(address.to_string(), count?),
+            () = &mut stop_request => bail!("stopped before its source had answered"),
+        },
     };
-    let settings = table.write(settings)?;
-    demoted
-        .into_iter()
-        .try_for_each(|partition| feed.engine().set_role(partition, Role::Replica))?;
+    // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
+    settings::write(&database, &settings)?;
+    let partitions = arguments.partitions.unwrap_or(settings.partitions);
+    let feed = Arc::new(attach(&database, partitions, &arguments)?);
+    settings.name = arguments.name.clone().unwrap_or(settings.name);
+    let rollbacks = RollbackFolder::of(&arguments.data);
+    let saver = rollbacks.clone();
+    (feed.engine())
+        .on_discard(move |discarded| saver.save(discarded).map_err(|it| format!("{it:#}").into()));
+    migrate_sources(feed.engine(), &mut settings).await?;
 
-    let follower = FollowerConfig::new(&settings.name).client(client);
-    let follower =
-        follower.remember(move |source, partitions| Ok(table.set_source(source, partitions)?));
-    let follower = Follower::new(feed.engine(), follower)?;
-    for (source, partitions) in &settings.sources {
-        follower.follow(source, partitions.iter().copied()).await?;
-    }
     let (host, committer) = Host::start(Arc::clone(&feed))?;
-    let mut config = ServerConfig::new(&settings.name)
-        .documents(host.clone())
-        .allow_control()
-        .follower(follower)
-        .http_port(http_address.port())
-        .max_connections(arguments.max_connections as usize);
-    config = credentials.into_iter().fold(config, ServerConfig::user);
-    config = tls.into_iter().fold(config, ServerConfig::tls);
-    let server = Server::new(feed.engine(), config)?;
+    let advertised = arguments.advertise.as_ref().unwrap_or(&arguments.listen);
+    let mut builder = Node::builder(&*feed, &settings.name, advertised)
+        .listener(listener)
+        .client(client)
+        .server(|config| {
+            let config = (config
+                .documents(host.clone())
+                .http_port(http_address.port()))
+            .max_connections(arguments.max_connections as usize);
+            let config = credentials.into_iter().fold(config, ServerConfig::user);
+            tls.into_iter().fold(config, ServerConfig::tls)
+        });
+    // A new source is an instruction. The old one is only the command line that the node still has.
+    if let Some(source) = &arguments.replica_of {
+        builder = match settings.replica_of.replace(source.clone()).as_ref() == Some(source) {
+            true => builder.replica_of(source),
+            false => builder.rejoin(source),
+        };
+    }
+    let node = builder
+        .start()
+        .await
+        .map_err(with_advice)
+        .with_context(|| match &arguments.replica_of {
+            Some(source) => format!("cannot start with --replica-of {source}"),
+            None => "cannot start".to_owned(),
+        })?;
+    settings::write(&database, &settings)?;
+    // A transaction first announces any new collection in the partitions that have become active.
+    drop(feed.begin_write()?);
 
-    let unconfirmed = server
+    let unconfirmed = node
+        .server()
         .stats()
         .partitions
         .iter()
@@ -179,15 +218,19 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, std::thread::Join
             counted(unconfirmed, "partition")
         ));
     }
+    running.send_replace(Some(Running {
+        node,
+        host,
+        rollbacks,
+    }));
     // Whoever started us may not be reading.
     let _ = say(&format!(
         "Node {:?} is listening on {address}, with HTTP on {http_address}",
         settings.name
     ));
-    tokio::spawn(http::serve(http_listener, server.clone(), host));
-    let serving = tokio::spawn(server.clone().serve(listener));
     stop_request.await;
-    server.stop();
-    serving.await?;
+    if let Some(Running { node, .. }) = running.send_replace(None) {
+        node.stop().await;
+    }
     Ok((feed, committer))
 }

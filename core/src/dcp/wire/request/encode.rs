@@ -5,6 +5,7 @@ use crate::dcp::wire::error::EncodeError;
 use crate::dcp::wire::fields::Packed;
 use crate::dcp::wire::frame::Frame;
 use crate::dcp::wire::framing::stream_id_framing;
+use crate::dcp::wire::setup::Control;
 
 impl Request<'_> {
     /// Appends the request to `out` and returns its length. On an error, `out` is unchanged.
@@ -47,12 +48,14 @@ impl Request<'_> {
             Body::SystemEvent(event) => event.encode(base, out),
             Body::Open(open) => open.encode(base, out),
             Body::StreamRequest(request) => request.encode(base, out),
-            Body::Control(control) => Frame {
-                key: control.name,
-                value: control.setting,
-                ..base
-            }
-            .encode(out),
+            &Body::Control(Control {
+                name: key,
+                setting: value,
+            })
+            | &Body::Report {
+                address: key,
+                report: value,
+            } => Frame { key, value, ..base }.encode(out),
             Body::CloseStream
             | Body::FailoverLog
             | Body::Noop

@@ -102,6 +102,13 @@ pub enum Body<'a> {
     OsoStart,
     /// The changes out of seqno order are over.
     OsoEnd,
+    /// Our own: the sender's report on its copy. It is sent only once a control has agreed that.
+    Report {
+        /// Where a replica's node can be reached, or nothing.
+        address: &'a [u8],
+        /// The report.
+        report: &'a [u8],
+    },
 }
 
 impl Body<'_> {
@@ -131,6 +138,7 @@ impl Body<'_> {
             Self::Abort(_) => Opcode::ABORT,
             Self::SeqnoAdvanced(_) => Opcode::SEQNO_ADVANCED,
             Self::OsoStart | Self::OsoEnd => Opcode::OSO_SNAPSHOT,
+            Self::Report { .. } => Opcode::REPORT,
         }
     }
 }

@@ -68,7 +68,7 @@ impl Shape {
             | Opcode::PREPARE
             | Opcode::SYSTEM_EVENT => key_and_value(Datatype::all()),
             Opcode::OPEN => key_and_value(Datatype::JSON),
-            Opcode::CONTROL => key_and_value(Datatype::empty()),
+            Opcode::CONTROL | Opcode::REPORT => key_and_value(Datatype::empty()),
             Opcode::STREAM_REQUEST | Opcode::SNAPSHOT_MARKER => Self {
                 value: true,
                 ..bare
@@ -174,6 +174,10 @@ fn parse_small_body<'a>(frame: &Frame<'a>, extras: &mut Fields<'_>) -> Result<Bo
             name: frame.key,
             setting: frame.value,
         }),
+        Opcode::REPORT => Body::Report {
+            address: frame.key,
+            report: frame.value,
+        },
         Opcode::ADD_STREAM => Body::AddStream(extras.flags()?),
         Opcode::STREAM_END => Body::StreamEnd(StreamEndReason(extras.u32()?)),
         Opcode::SET_VBUCKET_STATE => {

@@ -1,0 +1,73 @@
+//! The files in which a node saves the changes that a rollback discards.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use seqfeed::Discarded;
+
+use super::folder;
+use crate::output::{counted, warn};
+use crate::tail::lines::print_change;
+
+const EXTENSION: &str = "jsonl";
+
+#[derive(Clone)]
+pub struct RollbackFolder(PathBuf);
+
+impl RollbackFolder {
+    pub fn of(data: &Path) -> Self {
+        Self(data.join("rollback"))
+    }
+
+    /// A file has its name only once all of it is on the disk. The name says which changes it has,
+    /// so a rollback that is cut and begun again writes the same file.
+    pub fn save(&self, discarded: Discarded<'_>) -> Result<()> {
+        let (partition, branch) = (discarded.partition(), discarded.branch());
+        let (first, last) = (discarded.bound().0 + 1, discarded.high_seqno());
+        let name = format!("{partition:04}-{branch:016x}-{first}-{last}.{EXTENSION}");
+        let path = self.0.join(name);
+        let count = self
+            .write(discarded, &path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        warn(&format!(
+            "partition {partition} gives up {} that its source lacks, and has saved them in {}",
+            counted(count, "change"),
+            path.display()
+        ));
+        Ok(())
+    }
+
+    fn write(&self, discarded: Discarded<'_>, path: &Path) -> Result<u64> {
+        folder::create(&self.0)?;
+        // One name for all, so that crashes leave no more than one such file.
+        let unfinished = self.0.join("unfinished");
+        let mut options = File::options();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        let file = options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .open(&unfinished)?;
+        let (partition, mut out, mut count) = (discarded.partition(), BufWriter::new(&file), 0);
+        let written = discarded.for_each(|change| {
+            count += 1;
+            Ok(print_change(partition, change, &mut out)?)
+        });
+        written.map_err(|cause| anyhow!(cause))?;
+        out.flush()?;
+        file.sync_all()?;
+        fs::rename(&unfinished, path)?;
+        folder::sync(&self.0)?;
+        Ok(count)
+    }
+
+    /// How many files wait for the operator to load or delete them.
+    pub fn count(&self) -> usize {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let is_saved = |path: PathBuf| path.extension().is_some_and(|it| it == EXTENSION);
+        entries.filter(|entry| is_saved(entry.path())).count()
+    }
+}

@@ -1,0 +1,147 @@
+//! Promoting a copy of each partition, and confirming one that has restarted.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::in_rounds;
+use super::nodes::{Nodes, OWN, copy_on, flatten};
+use super::transport::{Refused, Transport};
+use crate::change::PartitionId;
+use crate::cluster::election::{Election, activation, confirmation, elect, enlistment};
+use crate::cluster::step::require;
+use crate::cluster::survey::Copy;
+use crate::cluster::{RoleError, Step};
+
+/// Makes the best copy of each partition active, among this node and those at `others`. Returns the
+/// partitions that were not active before.
+///
+/// It seals every copy that it can reach, and decides on what they report once they are sealed.
+/// Those that can then follow the winner without a loss are told to.
+///
+/// # Errors
+///
+/// If any partition has no copy that qualifies. That is found before anything is sealed, unless
+/// the copies change meanwhile.
+pub async fn promote(
+    transport: &impl Transport,
+    others: &[String],
+    partitions: &[PartitionId],
+    accepts_loss: bool,
+) -> Result<Vec<PartitionId>, Refused> {
+    if partitions.is_empty() {
+        return Ok(Vec::new());
+    }
+    in_rounds(|| promote_once(transport, others, partitions, accepts_loss)).await
+}
+
+async fn promote_once(
+    transport: &impl Transport,
+    others: &[String],
+    partitions: &[PartitionId],
+    accepts_loss: bool,
+) -> Result<Vec<PartitionId>, Refused> {
+    let refused = |cause| Refused::new(partitions, cause);
+    let mut nodes = Nodes::own(transport, partitions).await?;
+    for address in others {
+        nodes.name(Some(address)).await.map_err(refused)?;
+    }
+    nodes.find_peers(|_, _| true).await;
+    if let Some(refusal) = nodes.refusal.take().filter(|_| !accepts_loss) {
+        return Err(refused(refusal.into()));
+    }
+
+    // For each partition, its new term and the nodes that are asked to grant it.
+    let mut grants = BTreeMap::new();
+    let seals = nodes.decide(|partition, copies| {
+        let Election::Seal(term) = elect(copies, accepts_loss)? else {
+            return Ok(Vec::new());
+        };
+        let open = || copies.iter().filter(|copy| copy.report.is_open);
+        grants.insert(
+            partition,
+            (term, BTreeSet::from_iter(open().map(|it| it.node))),
+        );
+        Ok(open().map(|copy| copy.plan(Step::Seal(term))).collect())
+    })?;
+    nodes.apply(flatten(seals)).await?;
+
+    nodes.refresh().await;
+    let activations = nodes.decide(|partition, copies| {
+        let Some((term, granted)) = grants.get(&partition) else {
+            return Ok(None);
+        };
+        let sealed = Vec::from_iter(
+            copies
+                .iter()
+                .filter(|it| granted.contains(&it.node))
+                .copied(),
+        );
+        let is_unchanged =
+            |copy: &Copy<'_>| copy.report.state.term == *term && copy.report.state.is_sealed();
+        require(sealed.iter().all(is_unchanged), RoleError::Changed)?;
+        activation(&sealed, accepts_loss).map(Some)
+    })?;
+    nodes.apply(flatten(activations)).await?;
+
+    nodes.refresh().await;
+    let mut commits = Vec::new();
+    let enlistments = nodes.decide(|partition, copies| {
+        let active = copies
+            .iter()
+            .find(|copy| copy.is_named && copy.report.is_active());
+        let active = active.ok_or(RoleError::Changed)?;
+        if active.report.has_stranded_prepares() {
+            commits.push((partition, active.plan(Step::CommitInherited)));
+        }
+        // A replica that has a stream keeps it, since it may have been told to follow another.
+        let unfed = copies.iter().filter(|copy| copy.report.stream.is_none());
+        Ok(Vec::from_iter(
+            unfed.filter_map(|copy| enlistment(copy, active)),
+        ))
+    })?;
+    nodes.apply(commits).await?;
+    // A node that misses this finds the active copy by itself.
+    let _ = nodes.apply(flatten(enlistments)).await;
+    Ok(grants.into_keys().collect())
+}
+
+/// Lets those of `partitions` take writes again that were active before this node restarted.
+/// Returns them.
+///
+/// # Errors
+///
+/// If a copy that can be reached is active, has granted a later term, or is ahead. Then none is
+/// confirmed.
+pub async fn confirm(
+    transport: &impl Transport,
+    partitions: &[PartitionId],
+) -> Result<Vec<PartitionId>, Refused> {
+    if partitions.is_empty() {
+        return Ok(Vec::new());
+    }
+    in_rounds(|| confirm_once(transport, partitions)).await
+}
+
+async fn confirm_once(
+    transport: &impl Transport,
+    partitions: &[PartitionId],
+) -> Result<Vec<PartitionId>, Refused> {
+    let mut nodes = Nodes::own(transport, partitions).await?;
+    nodes.find_peers(|_, _| true).await;
+    if let Some(refusal) = nodes.refusal.take() {
+        return Err(Refused::new(partitions, refusal));
+    }
+    let confirmations = flatten(nodes.decide(|_, copies| {
+        let own = copy_on(copies, OWN)?;
+        let state = &own.report.state;
+        // It was waiting for this, until it heard that it had been replaced.
+        let is_replaced = !state.role.follows() && state.is_sealed() && state.moving_to.is_none();
+        require(!is_replaced, RoleError::Superseded)?;
+        (state.unconfirmed.then(|| confirmation(&own, copies))).transpose()
+    })?);
+    let confirmed = confirmations
+        .iter()
+        .map(|(partition, _)| *partition)
+        .collect();
+    nodes.apply(confirmations).await?;
+    Ok(confirmed)
+}

@@ -1,0 +1,137 @@
+//! Which copy of a partition becomes active, and what the others then do.
+
+use super::compare::{are_related, held, lacks};
+use super::error::RoleError;
+use super::role::Role;
+use super::state::Origin;
+use super::step::{Step, require};
+use super::stream::check_source;
+use super::survey::{Copy, Planned};
+use crate::durability::Topology;
+
+/// What a promotion must do for one partition.
+#[derive(Debug)]
+pub(super) enum Election {
+    /// One of the named nodes is active already, and rightly so.
+    Done,
+    /// Every copy must grant this term. Then [`activation`] decides on their new reports.
+    Seal(u64),
+}
+
+/// Decides before anything is sealed, so that a promotion which must fail stops no working copy.
+pub(super) fn elect(copies: &[Copy<'_>], accepts_loss: bool) -> Result<Election, RoleError> {
+    let leads = |copy: &&Copy<'_>| copy.report.is_active() && copy.check_leads(copies).is_ok();
+    match copies.iter().find(leads) {
+        Some(active) if active.is_named => return Ok(Election::Done),
+        Some(active) if !accepts_loss => {
+            return Err(RoleError::ActiveElsewhere(active.name.to_owned()));
+        }
+        _ => {}
+    }
+    choose(copies, accepts_loss)?;
+    let highest = copies.iter().map(|copy| copy.report.state.term).max();
+    Ok(Election::Seal(highest.unwrap_or(0).saturating_add(1)))
+}
+
+/// The step that makes one of `sealed` active. They must all have granted the same term.
+pub(super) fn activation(sealed: &[Copy<'_>], accepts_loss: bool) -> Result<Planned, RoleError> {
+    let winner = choose(sealed, accepts_loss)?;
+    let covered = || {
+        let copies = sealed.iter();
+        copies
+            .filter(|copy| copy.node == winner.node || lacks(winner.report, copy.report).is_none())
+    };
+    let known = winner.report.membership.topology.as_ref();
+    // A chain without a majority would stop every durable write, and a shorter one would weaken
+    // them unasked. So the operator sets the next.
+    let topology = known.map(|topology| topology.moved_to(winner.name));
+    let can_follow = |name: &str| covered().any(|copy| copy.name == name);
+    let topology = topology.filter(|topology| topology.is_satisfied(true, can_follow));
+    let witnesses = covered()
+        .filter(|copy| copy.report.is_witness && copy.report.is_whole())
+        .filter(|copy| winner.report.membership.is_in_chain(copy.name));
+    Ok(winner.plan(Step::Activate {
+        topology,
+        witnesses: witnesses.map(|copy| copy.name.to_owned()).collect(),
+        accepts_loss,
+    }))
+}
+
+fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleError> {
+    let mut named = Vec::from_iter(copies.iter().filter(|it| it.is_named && it.report.is_open));
+    // Of equals, the old active copy stays so, and otherwise the first that was named wins.
+    named.sort_by_key(|copy| copy.report.state.origin != Origin::Own);
+    let mut refusal = RoleError::OutOfService;
+    for &candidate in &named {
+        match check_candidate(candidate, copies) {
+            Ok(()) => return Ok(*candidate),
+            // Of all the reasons, one that names a node outside the command helps most.
+            Err(RoleError::Behind(name))
+                if named.iter().any(|it| it.name == name) && refusal != RoleError::OutOfService => {
+            }
+            Err(error) => refusal = error,
+        }
+    }
+    let rank = |copy: &&&Copy<'a>| {
+        let report = copy.report;
+        (report.is_whole(), report.state.history_term, report.high)
+    };
+    let best = named.iter().rev().max_by_key(rank).filter(|_| accepts_loss);
+    best.map(|copy| **copy).ok_or(refusal)
+}
+
+fn check_candidate(candidate: &Copy<'_>, copies: &[Copy<'_>]) -> Result<(), RoleError> {
+    candidate.check_covers(copies)?;
+    require(candidate.report.is_whole(), RoleError::Incomplete)?;
+    let tells = |copy: &&Copy<'_>| {
+        let report = copy.report;
+        report.is_open && report.knows_its_end() && are_related(candidate.report, report)
+    };
+    let is_heard = |name: &str| copies.iter().filter(tells).any(|copy| copy.name == name);
+    // Any of the newest chains may be the one that was in force last.
+    let term = candidate.report.state.history_term;
+    let newest = (copies.iter().filter(tells)).filter(|it| it.report.state.history_term >= term);
+    let mut topologies = newest.filter_map(|copy| copy.report.membership.topology.as_ref());
+    topologies.try_for_each(|topology| check_heard(topology, is_heard))
+}
+
+/// Fails if the members of a chain that have not reported make a majority of it by themselves.
+fn check_heard(topology: &Topology, is_heard: impl Fn(&str) -> bool) -> Result<(), RoleError> {
+    let silent = |chain: &[Option<String>]| {
+        let silent = chain.iter().flatten().filter(|name| !is_heard(name));
+        let silent = Vec::from_iter(silent.cloned());
+        (silent.len() > chain.len() / 2).then_some(silent)
+    };
+    // A write needs a majority of each chain, so one that has been heard is enough.
+    match topology.chains().map(silent).collect::<Option<Vec<_>>>() {
+        Some(mut silent) => Err(RoleError::TooFewCopies(silent.swap_remove(0))),
+        None => Ok(()),
+    }
+}
+
+/// The step that lets `copy` take writes again after a restart.
+///
+/// It keeps its term, and needs no other copy to answer. One that it cannot reach keeps whatever
+/// durable writes this one lacks, and stops it if it has been promoted.
+pub(super) fn confirmation(copy: &Copy<'_>, copies: &[Copy<'_>]) -> Result<Planned, RoleError> {
+    copy.check_leads(copies)?;
+    require(copy.report.is_whole(), RoleError::Incomplete)?;
+    Ok(copy.plan(Step::SetRole {
+        role: Role::Active,
+        accepts_loss: false,
+    }))
+}
+
+/// The step that has `copy` follow `active`, if it loses nothing by that which it wrote itself.
+pub(super) fn enlistment(copy: &Copy<'_>, active: &Copy<'_>) -> Option<Planned> {
+    let (report, source) = (copy.report, active.report);
+    let address = copy.address_of(active)?;
+    let is_due = match report.role()? {
+        Role::Replica | Role::Pending => report.source() != Some(address),
+        Role::Dead => {
+            source.state.term > report.state.history_term && held(source, report) >= report.high
+        }
+        Role::Active => false,
+    };
+    (is_due && check_source(report, source).is_ok()).then(|| copy.plan_to_follow(Some(address)))
+}

@@ -1,0 +1,115 @@
+//! What is wrong with a copy of a partition, if anything.
+
+use super::report::Report;
+use super::review::Finding;
+use super::role::Role;
+use super::step::Expected;
+
+/// How bad a node's worst problem is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Severity {
+    /// It serves what it has, and another node may put the rest right.
+    Degraded,
+    /// A replica is not whole yet, so it can be neither read to its end nor promoted.
+    Incomplete,
+    /// It needs its operator.
+    Failing,
+}
+
+/// One thing that is wrong with a copy. Its text follows a list of partitions.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what it is")]
+pub enum Problem {
+    #[error("out of service")]
+    OutOfService,
+    #[error("restarted, and waiting to be confirmed")]
+    Unconfirmed,
+    #[error("behind {0:?}, which has changes that this node lacks; include it in a promotion")]
+    Behind(String),
+    #[error(
+        "{0:?} has durable writes that this node lacks; it keeps them until their loss is accepted"
+    )]
+    Diverged(String),
+    #[error("replaced by {0:?}; follow that node")]
+    Replaced(String),
+    #[error("active on {0:?} too")]
+    ActiveElsewhere(String),
+    #[error(
+        "stopped for a promotion that has not been heard of; promote again, or follow its winner"
+    )]
+    Sealed,
+    #[error("moving to {0:?}; if that has stopped, move them again")]
+    Moving(String),
+    #[error("pending, as the destination of a move; if that has stopped, move them again")]
+    Pending,
+    #[error(
+        "durable writes from before a promotion are still open; promote again, or set a topology"
+    )]
+    StrandedPrepares,
+    #[error("dead")]
+    Dead,
+    #[error("not whole yet")]
+    Incomplete,
+    #[error("no stream from a source")]
+    NoStream,
+    #[error("following replicas that lead to no active copy")]
+    NoActive,
+    #[error("a replica in the topology has no stream")]
+    ReplicaAbsent,
+}
+
+impl Problem {
+    /// How bad it is.
+    pub fn severity(&self) -> Severity {
+        match self {
+            Self::OutOfService
+            | Self::Unconfirmed
+            | Self::Behind(_)
+            | Self::Replaced(_)
+            | Self::ActiveElsewhere(_)
+            | Self::Sealed => Severity::Failing,
+            Self::Incomplete => Severity::Incomplete,
+            _ => Severity::Degraded,
+        }
+    }
+}
+
+/// The worst problem of a copy. `finding` is from its last review, if it needs those.
+pub fn problem(report: &Report, finding: Option<&Finding>) -> Option<Problem> {
+    let state = &report.state;
+    let finding = finding.filter(|finding| finding.of == Some(Expected::of(report)));
+    let Finding {
+        active,
+        ahead,
+        is_fed,
+        ..
+    } = finding.cloned().unwrap_or_default();
+    let Some(role) = report.role() else {
+        return Some(Problem::OutOfService);
+    };
+    match (role, active, ahead) {
+        (Role::Active, Some(rival), _) => Some(Problem::ActiveElsewhere(rival)),
+        (Role::Active, _, Some(ahead)) => Some(Problem::Diverged(ahead)),
+        (Role::Active, ..) if report.has_stranded_prepares() => Some(Problem::StrandedPrepares),
+        (Role::Active, ..) => {
+            (!report.absent_replicas().is_empty()).then_some(Problem::ReplicaAbsent)
+        }
+        (Role::Dead, ..) if state.moving_to.is_some() => {
+            state.moving_to.clone().map(Problem::Moving)
+        }
+        (Role::Dead, Some(active), _) => Some(Problem::Replaced(active)),
+        (Role::Dead, _, Some(ahead)) => Some(Problem::Behind(ahead)),
+        (Role::Dead, ..) if state.unconfirmed => Some(Problem::Unconfirmed),
+        (Role::Dead, ..) if state.is_sealed() => Some(Problem::Sealed),
+        (Role::Dead, ..) => Some(Problem::Dead),
+        _ if report.high < state.whole_at => Some(Problem::Incomplete),
+        (Role::Pending, ..) => Some(Problem::Pending),
+        (Role::Replica, ..) => match report.stream {
+            _ if report.is_partial => Some(Problem::Incomplete),
+            None => Some(Problem::NoStream),
+            Some(stream) if stream.is_active || is_fed => None,
+            Some(_) => Some(Problem::NoActive),
+        },
+    }
+}

@@ -1,0 +1,35 @@
+//! The role of one copy of a partition.
+
+use std::fmt;
+
+/// What a copy of a partition is for. Subscribers can read it in any role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "net", serde(rename_all = "snake_case"))]
+pub enum Role {
+    /// It takes the host's writes. There must be at most one such copy.
+    Active,
+    /// It follows another copy.
+    Replica,
+    /// A replica that a takeover is about to make active.
+    Pending,
+    /// It takes no writes from anywhere.
+    Dead,
+}
+
+impl Role {
+    pub(crate) fn follows(self) -> bool {
+        matches!(self, Self::Replica | Self::Pending)
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Active => "active",
+            Self::Replica => "replica",
+            Self::Pending => "pending",
+            Self::Dead => "dead",
+        })
+    }
+}

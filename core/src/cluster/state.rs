@@ -1,0 +1,151 @@
+//! What a copy of a partition saves about its role, its history and the other copies.
+
+use super::role::Role;
+use crate::change::Seqno;
+use crate::durability::Topology;
+use crate::history::FailoverLog;
+
+/// Enough for two chains, and for as many other replicas.
+pub(super) const MAX_PEERS: usize = 8;
+/// A host name, brackets and a port.
+pub(crate) const MAX_ADDRESS_BYTES: usize = 262;
+
+/// A copy's role and history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PartitionState {
+    pub(crate) role: Role,
+    /// It is saved as active, but does not act as such until it is confirmed. This is never saved.
+    pub(crate) unconfirmed: bool,
+    pub(crate) failover: FailoverLog,
+    pub(crate) origin: Origin,
+    /// The highest term that it has granted or followed.
+    pub(crate) term: u64,
+    /// The term of the active copy that its failover log is from. It is at most `term`.
+    pub(crate) history_term: u64,
+    /// It lacks changes that it should have until it reaches this seqno. That is
+    /// [`UNKNOWN`](Self::UNKNOWN) until a new replica's source has said how far it is.
+    pub(crate) whole_at: Seqno,
+    /// The node whose takeover made this copy dead. No other may finish it.
+    pub(crate) moving_to: Option<String>,
+    pub(crate) consent: Option<Consent>,
+    pub(crate) promotion: Option<Promotion>,
+}
+
+/// Where a copy's newest branch comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// It has neither followed a source nor been written to.
+    Created,
+    /// It started the branch as the active copy.
+    Own,
+    /// It took the failover log of a source.
+    Adopted,
+}
+
+/// A loss that the operator has accepted. It ends with the first stream that starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
+pub struct Consent {
+    /// Only a source with this branch in its failover log may cause the loss.
+    pub(crate) branch: u64,
+    /// That source must still hold the copy's changes through this seqno.
+    pub(crate) keeps: Seqno,
+}
+
+/// The last promotion in a history. It tells the old active copy which writes had no majority.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Promotion {
+    /// The branch that it ended.
+    pub(crate) branch: u64,
+    /// The sealed replicas whose every acknowledgement the promoted copy held.
+    pub(crate) witnesses: Vec<String>,
+}
+
+impl PartitionState {
+    pub(crate) const UNKNOWN: Seqno = Seqno::MAX;
+
+    /// The state of a new partition, which has no history yet.
+    pub(crate) fn new(role: Role) -> Self {
+        Self {
+            role,
+            unconfirmed: false,
+            failover: FailoverLog::default(),
+            origin: match role {
+                Role::Active => Origin::Own,
+                _ => Origin::Created,
+            },
+            term: 0,
+            history_term: 0,
+            whole_at: Seqno::ZERO,
+            moving_to: None,
+            consent: None,
+            promotion: None,
+        }
+    }
+
+    /// The role in which the copy acts.
+    pub(crate) fn acting_role(&self) -> Role {
+        match self.unconfirmed {
+            true => Role::Dead,
+            false => self.role,
+        }
+    }
+
+    /// Whether `node` may take it over, or finish taking it over.
+    pub(crate) fn can_move_to(&self, node: &str) -> bool {
+        self.acting_role() == Role::Active || self.moving_to.as_deref() == Some(node)
+    }
+
+    /// Whether it has granted a term whose history it has not got.
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.term > self.history_term
+    }
+}
+
+/// A node that has a copy of the partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
+pub struct Peer {
+    /// Its name in a topology.
+    pub name: String,
+    /// Where it can be reached.
+    pub address: String,
+}
+
+/// What a copy knows of the other copies. A replica gets the chain and the peers from its source.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Membership {
+    pub(crate) topology: Option<Topology>,
+    /// The oldest is first.
+    pub(crate) peers: Vec<Peer>,
+    /// The address that it follows, while it is a replica.
+    pub(crate) source: Option<String>,
+}
+
+impl Membership {
+    /// Whether another copy may have been promoted while this one was down.
+    pub(crate) fn has_other_copies(&self) -> bool {
+        !self.peers.is_empty() || self.topology.as_ref().is_some_and(Topology::has_replicas)
+    }
+
+    pub(crate) fn is_in_chain(&self, name: &str) -> bool {
+        (self.topology.iter().flat_map(Topology::nodes)).any(|member| member == name)
+    }
+
+    pub(crate) fn address_of(&self, name: &str) -> Option<&str> {
+        let peer = self.peers.iter().find(|peer| peer.name == name)?;
+        Some(&peer.address)
+    }
+
+    /// When the list is full, the oldest peer outside the chain makes room.
+    pub(crate) fn add_peer(&mut self, peer: Peer) {
+        if let Some(known) = self.peers.iter_mut().find(|known| known.name == peer.name) {
+            return *known = peer;
+        }
+        if self.peers.len() == MAX_PEERS {
+            let outsider = (self.peers.iter()).position(|known| !self.is_in_chain(&known.name));
+            self.peers.remove(outsider.unwrap_or(0));
+        }
+        self.peers.push(peer);
+    }
+}

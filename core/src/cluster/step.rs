@@ -1,0 +1,270 @@
+//! The steps that change one copy's role, term or membership, and the guards of each.
+
+use super::codec::MAX_WITNESSES;
+use super::error::RoleError;
+use super::report::Report;
+use super::role::Role;
+use super::state::{Consent, MAX_ADDRESS_BYTES, Origin, PartitionState, Peer, Promotion};
+use crate::change::Seqno;
+use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
+
+/// The copy as it was when a step was decided on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
+pub struct Expected {
+    instance: u64,
+    role: Option<Role>,
+    term: u64,
+    branch: u64,
+}
+
+impl Expected {
+    pub(crate) fn of(report: &Report) -> Self {
+        Self {
+            instance: report.instance,
+            role: report.role(),
+            term: report.state.term,
+            branch: report.state.failover.newest_uuid(),
+        }
+    }
+
+    pub(crate) fn check(&self, report: &Report) -> Result<(), RoleError> {
+        require(*self == Self::of(report), RoleError::Changed)
+    }
+}
+
+/// One change to one copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "net", serde(rename_all = "snake_case"))]
+pub enum Step {
+    /// Grants this term. The copy then takes no writes, and no stream of an older term.
+    Seal(u64),
+    /// Makes a copy active in the term that it was sealed for.
+    Activate {
+        /// The chain that it starts with.
+        topology: Option<Topology>,
+        /// The sealed replicas whose every acknowledgement it holds.
+        witnesses: Vec<String>,
+        /// It need not be whole.
+        accepts_loss: bool,
+    },
+    /// Makes a copy a replica, or gives a replica another source.
+    Follow {
+        /// The address of the source. `None` leaves that to the host.
+        source: Option<String>,
+        /// A copy that is not a replica yet must not have been written to beyond this.
+        high: Seqno,
+        /// The loss that is accepted, and the source's term, which replaces the copy's own.
+        consent: Option<(Consent, u64)>,
+    },
+    /// Records that another copy has this history through the given seqno.
+    Behind(Seqno),
+    /// Gives a copy a role on its own word, as a host's coordinator does.
+    SetRole {
+        /// The role.
+        role: Role,
+        /// It becomes active even if it is not whole, or has granted a later term.
+        accepts_loss: bool,
+    },
+    /// Commits the prepares that an active copy with no topology has inherited. The old active copy
+    /// may have acknowledged them. This changes no state, and the engine does the rest.
+    CommitInherited,
+    /// Changes the chain of an active copy.
+    SetTopology(Option<Topology>),
+    /// Remembers where another copy can be reached.
+    AddPeer(Peer),
+}
+
+/// Draws the uuid of a new branch.
+pub(crate) type Random<'a> = &'a dyn Fn() -> u64;
+
+pub(super) fn require(condition: bool, otherwise: RoleError) -> Result<(), RoleError> {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+fn check_length(text: &str, max_bytes: usize) -> Result<(), RoleError> {
+    let error = || RoleError::Node("a name or an address is empty or too long".to_owned());
+    ((1..=max_bytes).contains(&text.len()).then_some(())).ok_or_else(error)
+}
+
+impl Step {
+    /// Changes the state and the membership in `copy`. After an error they must be discarded.
+    pub(crate) fn apply(self, copy: &mut Report, random: Random<'_>) -> Result<(), RoleError> {
+        match self {
+            Self::Seal(term) => seal(copy, term),
+            Self::Activate {
+                topology,
+                mut witnesses,
+                accepts_loss,
+            } => {
+                require(copy.state.is_sealed(), RoleError::Changed)?;
+                require(copy.is_whole() || accepts_loss, RoleError::Incomplete)?;
+                witnesses.truncate(MAX_WITNESSES);
+                (witnesses.iter()).try_for_each(|name| check_length(name, MAX_NODE_NAME_BYTES))?;
+                let branch = copy.state.failover.newest_uuid();
+                copy.state.promotion = Some(Promotion { branch, witnesses });
+                copy.membership.topology = topology;
+                activate(copy, copy.state.term, random);
+                Ok(())
+            }
+            Self::Follow {
+                source,
+                high,
+                consent,
+            } => follow(copy, source, high, consent),
+            Self::Behind(seqno) => {
+                require(!copy.is_active(), RoleError::Changed)?;
+                copy.state.whole_at = copy.state.whole_at.max(seqno);
+                Ok(())
+            }
+            Self::SetRole { role, accepts_loss } => match role {
+                Role::Active => promote_alone(copy, accepts_loss, random),
+                _ => {
+                    stand_down(copy, role);
+                    Ok(())
+                }
+            },
+            Self::CommitInherited => require(copy.is_active(), RoleError::Changed),
+            Self::SetTopology(topology) => {
+                require(copy.state.role == Role::Active, RoleError::Changed)?;
+                copy.membership.topology = topology;
+                Ok(())
+            }
+            Self::AddPeer(peer) => {
+                check_length(&peer.name, MAX_NODE_NAME_BYTES)?;
+                check_length(&peer.address, MAX_ADDRESS_BYTES)?;
+                copy.membership.add_peer(peer);
+                Ok(())
+            }
+        }
+    }
+}
+
+fn seal(copy: &mut Report, term: u64) -> Result<(), RoleError> {
+    require(term > copy.state.term, RoleError::Changed)?;
+    let role = match copy.state.role.follows() {
+        true => Role::Replica,
+        false => Role::Dead,
+    };
+    stand_down(copy, role);
+    (copy.state.term, copy.state.consent) = (term, None);
+    Ok(())
+}
+
+/// Gives the copy a role in which it takes no writes. It keeps its chain, which says who may have
+/// acknowledged the writes that it holds.
+fn stand_down(copy: &mut Report, role: Role) {
+    if role.follows() && copy.is_unused() {
+        copy.state.origin = Origin::Created;
+    }
+    let state = &mut copy.state;
+    (state.role, state.unconfirmed, state.moving_to) = (role, false, None);
+}
+
+/// Starts a branch at the copy's last consistent seqno, on which it takes writes in `term`.
+pub(super) fn activate(copy: &mut Report, term: u64, random: Random<'_>) {
+    copy.state = PartitionState {
+        failover: copy.state.failover.branch(copy.high, random),
+        term,
+        history_term: term,
+        promotion: copy.state.promotion.take(),
+        ..PartitionState::new(Role::Active)
+    };
+    copy.membership.source = None;
+}
+
+/// The guards that a copy can apply without the reports of the others.
+fn promote_alone(
+    copy: &mut Report,
+    accepts_loss: bool,
+    random: Random<'_>,
+) -> Result<(), RoleError> {
+    if copy.is_active() {
+        return Ok(());
+    }
+    require(copy.is_whole() || accepts_loss, RoleError::Incomplete)?;
+    require(
+        !copy.state.is_sealed() || accepts_loss,
+        RoleError::Superseded,
+    )?;
+    // A chain that is headed by another node would let that node's name stand for this one.
+    if copy.state.role.follows() || copy.state.origin != Origin::Own {
+        copy.membership.topology = None;
+    }
+    // A restart keeps its term, so that it cannot outrank a promotion which it has not heard of.
+    let term = copy
+        .state
+        .term
+        .saturating_add((!copy.state.unconfirmed).into());
+    activate(copy, term, random);
+    Ok(())
+}
+
+fn follow(
+    copy: &mut Report,
+    source: Option<String>,
+    high: Seqno,
+    consent: Option<(Consent, u64)>,
+) -> Result<(), RoleError> {
+    if !copy.follows() {
+        require(copy.high <= high || consent.is_some(), RoleError::Changed)?;
+        stand_down(copy, Role::Replica);
+    }
+    if let Some(source) = source {
+        check_length(&source, MAX_ADDRESS_BYTES)?;
+        copy.membership.source = Some(source);
+        start_following(copy);
+    }
+    if let Some((consent, term)) = consent {
+        let state = &mut copy.state;
+        (state.term, state.history_term) = (term, state.history_term.min(term));
+        (state.consent, state.whole_at) = (Some(consent), PartitionState::UNKNOWN);
+    }
+    Ok(())
+}
+
+/// A new replica is not whole from the moment that it is told to follow, though no byte has come.
+pub(crate) fn start_following(copy: &mut Report) {
+    if copy.state.origin == Origin::Created && copy.high == Seqno::ZERO {
+        copy.state.whole_at = PartitionState::UNKNOWN;
+    }
+}
+
+/// Fences the source of a takeover by `node`, whose stream began while it was as `origin` says. The
+/// term that it grants is the destination's, unless that is a stock DCP peer, which has none.
+pub(crate) fn hand_over(
+    copy: &mut Report,
+    (node, has_terms): (&str, bool),
+    origin: &PartitionState,
+) -> Result<(), RoleError> {
+    // Of two takeovers that began while it was active, the second loses, whatever its name.
+    let is_unchanged = copy.state.failover == origin.failover && copy.state.role == origin.role;
+    require(
+        is_unchanged && copy.state.can_move_to(node),
+        RoleError::Changed,
+    )?;
+    stand_down(copy, Role::Dead);
+    copy.state.moving_to = Some(node.to_owned());
+    copy.state.term = copy.state.term.saturating_add(has_terms.into());
+    Ok(())
+}
+
+/// Makes the destination of a takeover a replica again, unless it is too late for that.
+pub(crate) fn cancel_takeover(copy: &mut Report) -> Result<(), RoleError> {
+    require(copy.state.role.follows(), RoleError::Changed)?;
+    stand_down(copy, Role::Replica);
+    Ok(())
+}
+
+/// Makes the source of a takeover by `node` active again, once that can no longer become so. The
+/// new branch also stops a takeover that was about to fence it.
+pub(crate) fn take_back(
+    copy: &mut Report,
+    node: &str,
+    random: Random<'_>,
+) -> Result<(), RoleError> {
+    require(copy.state.can_move_to(node), RoleError::Changed)?;
+    activate(copy, copy.state.term.saturating_add(1), random);
+    Ok(())
+}

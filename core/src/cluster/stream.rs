@@ -1,0 +1,194 @@
+//! What a replica may do for its source: go back, take its history, and take over from it.
+//!
+//! The replica judges each of these when it is about to happen. `source` is the report that came
+//! with the stream, or `None` for a stock DCP source, which sends none.
+
+use super::compare::{Lack, are_related, held, is_accepted, lacks};
+use super::error::RoleError;
+use super::report::Report;
+use super::role::Role;
+use super::state::{Origin, PartitionState, Peer};
+use super::step::{Random, activate, require};
+use crate::change::Seqno;
+use crate::history::FailoverLog;
+
+/// Whether `replica` may give up all that `source` lacks, and follow it.
+pub(crate) fn check_source(replica: &Report, source: &Report) -> Result<(), RoleError> {
+    require(source.is_open, RoleError::SourceBehind)?;
+    let is_related = are_related(replica, source);
+    let is_stale = is_related && offered_term(source) < replica.state.term;
+    require(!is_stale, RoleError::StaleSource)?;
+    if is_accepted(source, replica) {
+        return Ok(());
+    }
+    let is_empty = replica.recorded() == Seqno::ZERO;
+    require(is_related || is_empty, RoleError::Unrelated)?;
+    let lack = lacks(source, replica);
+    if !source.is_active() && source.state.moving_to.is_none() {
+        require(lack.is_none(), RoleError::SourceBehind)?;
+    }
+    require(lack != Some(Lack::Durable), RoleError::DurableWrites)?;
+    require(has_replaced(source, replica), RoleError::NotReplaced)
+}
+
+/// The source of a takeover offers the term that it has granted to the destination.
+fn offered_term(source: &Report) -> u64 {
+    match source.state.moving_to {
+        Some(_) => source.state.term,
+        None => source.state.history_term,
+    }
+}
+
+/// A copy that was active gives up its own writes only to one that has replicated their branch.
+fn has_replaced(source: &Report, replica: &Report) -> bool {
+    let branch = replica.state.failover.oldest_uuid_with(replica.high);
+    replica.state.origin != Origin::Own || branch == 0 || source.state.failover.has_branch(branch)
+}
+
+/// The term that `source` must grant, because its `replica` shows that it has been replaced.
+pub(crate) fn later_term(source: &Report, replica: &Report) -> Option<u64> {
+    let is_later = replica.state.term > source.state.term && are_related(source, replica);
+    (is_later && !source.state.role.follows()).then_some(replica.state.term)
+}
+
+/// Allows `replica` to go back to `bound` or below, and records what it must then regain. Returns
+/// the seqno above which its changes are given up for good.
+pub(crate) fn roll_back(
+    replica: &mut Report,
+    source: Option<&Report>,
+    bound: Seqno,
+) -> Result<Seqno, RoleError> {
+    let (kept, regained) = match source {
+        Some(source) => {
+            check_source(replica, source)?;
+            let kept = held(source, replica);
+            (kept, kept.min(replica.recorded()))
+        }
+        None => {
+            let durable = [replica.committed, replica.inherited, replica.reopened];
+            require(
+                durable.iter().all(|&at| at <= bound),
+                RoleError::DurableWrites,
+            )?;
+            // Zero may be for a purge, which makes nothing that a replica had untrue.
+            match (bound, replica.state.origin) {
+                (Seqno::ZERO, Origin::Own) => (bound, replica.recorded()),
+                (Seqno::ZERO, _) => (Seqno::MAX, replica.recorded()),
+                _ => (bound, bound),
+            }
+        }
+    };
+    must_regain(replica, regained);
+    Ok(kept)
+}
+
+/// The store may go back further than it is asked to, and even empty the partition.
+pub(crate) fn must_regain(replica: &mut Report, seqno: Seqno) {
+    replica.state.whole_at = replica.state.whole_at.max(seqno).max(Seqno(1));
+}
+
+/// What a source said when it accepted a stream.
+#[derive(Clone, Debug)]
+pub(crate) struct Accepted {
+    pub(crate) failover: FailoverLog,
+    pub(crate) source: Option<Report>,
+    pub(crate) is_takeover: bool,
+}
+
+/// Has `replica` take the history of the source that has accepted its stream.
+pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), RoleError> {
+    let Accepted {
+        failover, source, ..
+    } = accepted;
+    let whole_at = match source {
+        Some(source) => {
+            // The two were read a moment apart, and the source may have changed in between.
+            require(source.state.failover == failover, RoleError::Changed)?;
+            check_source(replica, &source)?;
+            let is_copying = replica.high < replica.state.whole_at;
+            // A replica that is only behind in plain writes can be promoted, and loses those.
+            let whole_at = match is_copying {
+                true => source.high.max(source.state.whole_at),
+                false => source.committed.min(source.high),
+            };
+            let state = &mut replica.state;
+            if !accepted.is_takeover {
+                // A takeover was cut, so the copy no longer waits to become active.
+                state.role = Role::Replica;
+            }
+            state.history_term = source.state.history_term;
+            state.term = match source.state.moving_to {
+                Some(_) => state.term.min(source.state.term).max(state.history_term),
+                None => state.history_term,
+            };
+            state.promotion.clone_from(&source.state.promotion);
+            take_membership(replica, source);
+            whole_at
+        }
+        None => {
+            require(!replica.state.is_sealed(), RoleError::StaleSource)?;
+            replica.membership.topology = None;
+            match replica.knows_its_end() {
+                // What the new history has dropped can never be regained.
+                true => (failover.shared_with(&replica.state.failover).max(Seqno(1)))
+                    .min(replica.state.whole_at),
+                // A stock source does not say how far it is, but it has reached its newest branch.
+                false => failover.branches()[0].start,
+            }
+        }
+    };
+    replica.state = PartitionState {
+        failover,
+        origin: Origin::Adopted,
+        whole_at: Some(whole_at)
+            .filter(|&at| at > replica.high)
+            .unwrap_or_default(),
+        consent: None,
+        ..replica.state.clone()
+    };
+    Ok(())
+}
+
+/// Has `replica` take a change of its source's chain or peers, in the middle of a stream.
+pub(crate) fn update(replica: &mut Report, source: Report) {
+    if source.state.failover == replica.state.failover {
+        take_membership(replica, source);
+    }
+}
+
+fn take_membership(replica: &mut Report, source: Report) {
+    replica.membership.topology = source.membership.topology;
+    replica.membership.peers = source.membership.peers;
+}
+
+/// Enters the source itself among its peers, at the address by which the replica reaches it.
+pub(crate) fn introduce(source: &mut Report, itself: Peer) {
+    source.membership.add_peer(itself);
+}
+
+/// Makes the destination `name` of a takeover active, with the term and the chain of its source.
+///
+/// It starts a branch, so that a second takeover from a restored source is another history.
+pub(crate) fn take_over(
+    replica: &mut Report,
+    name: &str,
+    source: Option<&Report>,
+    random: Random<'_>,
+) -> Result<(), RoleError> {
+    let term = match source {
+        Some(source) => {
+            let is_granted = source.state.moving_to.as_deref() == Some(name);
+            require(
+                is_granted && source.state.term >= replica.state.term,
+                RoleError::Changed,
+            )?;
+            require(lacks(replica, source).is_none(), RoleError::Incomplete)?;
+            source.state.term
+        }
+        None => replica.state.term.saturating_add(1),
+    };
+    let topology = source.and_then(|source| source.membership.topology.as_ref());
+    replica.membership.topology = topology.map(|topology| topology.moved_to(name));
+    activate(replica, term, random);
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! How the commands of `cluster` reach this node's engine, and the other nodes over TCP.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+
+use super::{Follower, OwnAddress};
+use crate::change::PartitionId;
+use crate::cluster::commands::{Answer, Failure, Steps, Transport};
+use crate::cluster::{RoleError, Step};
+use crate::dcp::wire::Status;
+use crate::net::admin::change;
+use crate::net::client::Client;
+use crate::net::control::Order;
+use crate::net::error::Error;
+use crate::partition::PartitionTable;
+use crate::store::BoxError;
+
+pub(in crate::net) struct Tcp<'a> {
+    pub(in crate::net) table: &'a PartitionTable,
+    pub(in crate::net) name: &'a str,
+    /// Without one there is no way to log in to another node, so none is asked.
+    pub(in crate::net) follower: Option<&'a Follower>,
+}
+
+type Outcomes = Vec<Result<(), RoleError>>;
+
+fn failure(address: Option<&str>, error: &Error) -> Failure {
+    let message = match (address, error) {
+        (_, Error::Connect { .. } | Error::OlderNode(_)) | (None, _) => error.to_string(),
+        (Some(address), _) => format!("{address}: {error}"),
+    };
+    match error {
+        Error::Refused { status, .. } if *status == Status::ETMPFAIL => Failure::Silent(message),
+        Error::Refused { .. } | Error::Login(_) | Error::OlderNode(_) => Failure::Refused(message),
+        _ => Failure::Silent(message),
+    }
+}
+
+impl Tcp<'_> {
+    async fn connect(&self, address: &str) -> Result<Client, Error> {
+        let follower = self
+            .follower
+            .ok_or_else(|| Error::Host("the server has no follower".into()))?;
+        follower.0.config.connect(self.table, address).await
+    }
+
+    async fn ask(&self, node: Option<&str>, partitions: &[PartitionId]) -> Result<Answer, Error> {
+        let Some(address) = node else {
+            return Ok(Answer {
+                name: self.name.to_owned(),
+                reports: partitions.iter().map(|&id| self.table.report(id)).collect(),
+            });
+        };
+        let mut client = self.connect(address).await?;
+        Ok(Answer {
+            reports: client.reports(partitions).await?,
+            name: client.name().to_owned(),
+        })
+    }
+
+    async fn send(&self, address: &str, steps: Steps) -> Result<Outcomes, Error> {
+        let count = steps.len();
+        let outcomes: Outcomes = self
+            .connect(address)
+            .await?
+            .order(&Order::Steps(steps))
+            .await?;
+        let miscount = || Error::protocol("it answered for other steps than it was sent");
+        (outcomes.len() == count)
+            .then_some(outcomes)
+            .ok_or_else(miscount)
+    }
+
+    /// Has this node take `steps`. Once polled, that is done even if the future is dropped.
+    pub(in crate::net) async fn take_steps(&self, steps: Steps) -> Result<Outcomes, Error> {
+        match self.follower.cloned() {
+            _ if steps.is_empty() => Ok(Vec::new()),
+            None => take_in_engine(self.table, steps).await,
+            Some(follower) => {
+                let task = tokio::spawn(async move { follower.take_steps(steps).await });
+                task.await.map_err(|cause| Error::Host(cause.into()))?
+            }
+        }
+    }
+}
+
+async fn take_in_engine(table: &PartitionTable, steps: Steps) -> Result<Outcomes, Error> {
+    change(table, |table, store| Ok(table.take_steps(store, steps))).await
+}
+
+impl Follower {
+    /// Takes `steps`, and starts the streams of the sources that they give.
+    async fn take_steps(&self, steps: Steps) -> Result<Outcomes, Error> {
+        let mut followers = BTreeMap::<_, Vec<_>>::new();
+        for (partition, _, step) in &steps {
+            if let Step::Follow {
+                source: Some(source),
+                ..
+            } = step
+            {
+                self.0.table.check(*partition)?;
+                followers
+                    .entry(source.clone())
+                    .or_default()
+                    .push(*partition);
+            }
+        }
+        let partitions = Vec::from_iter(followers.values().flatten().copied());
+        let _turn = self.0.turn.lock().await;
+        if let Some(remember) = self
+            .0
+            .config
+            .remember
+            .clone()
+            .filter(|_| !partitions.is_empty())
+        {
+            let remember_all = move || {
+                (followers.iter()).try_for_each(|(source, partitions)| remember(source, partitions))
+            };
+            let remembered = tokio::task::spawn_blocking(remember_all).await;
+            (remembered.map_err(BoxError::from).flatten()).map_err(Error::Host)?;
+        }
+        let outcomes = take_in_engine(&self.0.table, steps).await?;
+        self.follow_saved(partitions);
+        Ok(outcomes)
+    }
+}
+
+impl Transport for Tcp<'_> {
+    fn own_address(&self) -> Option<&str> {
+        match self.follower?.0.config.address.as_ref()? {
+            OwnAddress::Fixed(address) => Some(address),
+            OwnAddress::Port(_) => None,
+        }
+    }
+
+    async fn reports(
+        &self,
+        nodes: &[Option<&str>],
+        partitions: &[PartitionId],
+    ) -> Vec<Result<Answer, Failure>> {
+        let mut asked = Vec::new();
+        for &node in nodes {
+            asked.push(async move {
+                self.ask(node, partitions)
+                    .await
+                    .map_err(|it| failure(node, &it))
+            });
+        }
+        join_all(asked).await
+    }
+
+    async fn apply(&self, node: Option<&str>, steps: Steps) -> Result<Outcomes, Failure> {
+        let outcomes = match node {
+            None => self.take_steps(steps).await,
+            Some(address) => self.send(address, steps).await,
+        };
+        outcomes.map_err(|error| failure(node, &error))
+    }
+
+    async fn take_over(&self, partitions: &[PartitionId]) -> Option<String> {
+        let takeovers = {
+            let links = self.follower?.0.links.lock();
+            let start = |&id| {
+                links
+                    .by_address
+                    .values()
+                    .find_map(|link| link.take_over(id))
+            };
+            Vec::from_iter(partitions.iter().map(start))
+        };
+        let mut first_problem = None;
+        for taken in takeovers {
+            let outcome = match taken {
+                Some(taken) => taken.await.ok(),
+                None => None,
+            };
+            let replaced = || Some("another change took the place of the move".to_owned());
+            first_problem = first_problem.or(outcome.unwrap_or_else(replaced));
+        }
+        first_problem
+    }
+}

@@ -1,0 +1,184 @@
+//! A node's settings, and its start.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use super::{Findings, Node, watch};
+use crate::cluster::commands::{self, Follow};
+use crate::dcp::SetupError;
+use crate::engine::Engine;
+use crate::net::dial::{ClientConfig, host_and_port};
+use crate::net::error::Error;
+use crate::net::follower::{Follower, FollowerConfig, OwnAddress};
+use crate::net::login::Credentials;
+use crate::net::server::{Server, ServerConfig};
+use crate::partition::Discarded;
+use crate::store::BoxError;
+
+/// How to start a [`Node`]. No method blocks.
+#[must_use]
+pub struct NodeBuilder<'a> {
+    engine: &'a Engine,
+    name: String,
+    address: String,
+    listener: Option<TcpListener>,
+    source: Option<(String, Follow)>,
+    credentials: Option<Credentials>,
+    server: ServerConfig,
+    client: ClientConfig,
+}
+
+impl<'a> NodeBuilder<'a> {
+    pub(super) fn new(engine: &'a Engine, name: String, address: String) -> Self {
+        Self {
+            engine,
+            server: ServerConfig::new(&name),
+            name,
+            address,
+            listener: None,
+            source: None,
+            credentials: None,
+            client: ClientConfig::new(),
+        }
+    }
+
+    /// Has the node follow the one at `source`. It is safe to give this at every start: it undoes no
+    /// move or promotion, and a partition that was active follows only if `source` has replaced it.
+    ///
+    /// Open a new replica's engine with [`Config::role`](crate::Config::role) set to replica.
+    pub fn replica_of(self, source: impl Into<String>) -> Self {
+        let source = Some((source.into(), Follow::ByDefault));
+        Self { source, ..self }
+    }
+
+    /// As [`replica_of`](Self::replica_of), but for every partition, whatever source it has now. The
+    /// start fails if one was active, and `source` cannot show that it has taken its place.
+    pub fn rejoin(self, source: impl Into<String>) -> Self {
+        let source = Some((source.into(), Follow::Rejoin));
+        Self { source, ..self }
+    }
+
+    /// Sets the engine's [handler](Engine::on_discard) for the changes that a rollback discards.
+    /// Without one, a partition that was active keeps those, and does not follow its source.
+    pub fn on_discard(
+        self,
+        handler: impl Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        self.engine.on_discard(handler);
+        self
+    }
+
+    /// The user that clients log in as, and that this node logs in to the others as. Any address but
+    /// loopback needs one.
+    pub fn user(self, credentials: Credentials) -> Self {
+        let credentials = Some(credentials);
+        Self {
+            credentials,
+            ..self
+        }
+    }
+
+    /// Changes the server's other settings, such as its TLS and its documents.
+    pub fn server(self, change: impl FnOnce(ServerConfig) -> ServerConfig) -> Self {
+        let server = change(self.server);
+        Self { server, ..self }
+    }
+
+    /// How to connect to the other nodes.
+    pub fn client(self, client: ClientConfig) -> Self {
+        Self { client, ..self }
+    }
+
+    /// Serves `listener`. The node's address is then only what the other nodes are told.
+    pub fn listener(self, listener: TcpListener) -> Self {
+        let listener = Some(listener);
+        Self { listener, ..self }
+    }
+
+    /// Asks the peers that can be reached about its partitions, and starts to serve and to follow.
+    /// A peer that says nothing holds it up for 4 s each time that it is asked.
+    ///
+    /// A partition that was active with no replica in its topology takes writes again, unless a peer
+    /// has replaced it or is ahead. One with replicas there waits to be [confirmed](Node::confirm).
+    ///
+    /// # Errors
+    ///
+    /// If a setting is not valid, it cannot listen, or a partition may not follow the source given.
+    pub async fn start(mut self) -> Result<Node, Error> {
+        let (host, port) = host_and_port(&self.address)?;
+        let listener = match self.listener {
+            Some(listener) => listener,
+            None => TcpListener::bind((host, port))
+                .await
+                .map_err(|cause| Error::Listen {
+                    address: self.address.clone(),
+                    cause,
+                })?,
+        };
+        let address = listener.local_addr()?;
+        if let Some(credentials) = self.credentials {
+            self.server = self.server.user(credentials.clone());
+            self.client = self.client.user(credentials);
+        }
+        if self.server.credentials.is_none() && !address.ip().to_canonical().is_loopback() {
+            let reason = "a node that listens beyond loopback needs a user, since it takes orders";
+            return Err(SetupError::Config(reason).into());
+        }
+
+        let mut config = FollowerConfig::new(self.name).client(self.client);
+        let port = if port == 0 { address.port() } else { port };
+        config.address = Some(match host.parse::<IpAddr>() {
+            Ok(ip) if ip.is_unspecified() => OwnAddress::Port(port),
+            Ok(IpAddr::V6(ip)) => OwnAddress::Fixed(format!("[{ip}]:{port}")),
+            _ => OwnAddress::Fixed(format!("{host}:{port}")),
+        });
+        let follower = Follower::new(self.engine, config)?;
+        let mut config = self.server.allow_control().follower(follower.clone());
+        config.remembers_peers = true;
+        let server = Server::new(self.engine, config)?;
+        if !self.engine.sources.table.has_discard_handler() {
+            self.engine.on_discard(keep_own_writes);
+        }
+
+        let all = Vec::from_iter(0..self.engine.partition_count());
+        if let Some((source, mode)) = &self.source {
+            follower.run(source, all.clone(), *mode).await?;
+        }
+        commands::start(&follower.transport(), &all).await;
+        follower.follow_saved(all);
+
+        let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
+        let findings = Findings::default();
+        serving.spawn(server.clone().serve(listener));
+        watching.spawn(watch(follower.clone(), findings.clone()));
+        Ok(Node {
+            address,
+            server,
+            follower,
+            findings,
+            serving,
+            watching,
+        })
+    }
+}
+
+/// The writes that a copy took itself are on no other disk.
+fn keep_own_writes(discarded: Discarded<'_>) -> Result<(), BoxError> {
+    match discarded.was_active() {
+        true => Err("the host has set no handler; give the node one with `on_discard`".into()),
+        false => Ok(()),
+    }
+}
+
+impl fmt::Debug for NodeBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NodeBuilder")
+            .field("name", &self.name)
+            .field("address", &self.address)
+            .field("source", &self.source)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! A whole node: a server and a follower on one engine, which rejoins its cluster safely.
+
+mod builder;
+mod health;
+
+pub use builder::NodeBuilder;
+pub use health::Health;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+
+use super::admin::checked;
+use super::error::Error;
+use super::follower::Follower;
+use super::server::Server;
+use crate::change::PartitionId;
+use crate::cluster::{Finding, commands};
+use crate::engine::Engine;
+use crate::sync::{Arc, Mutex};
+
+/// How long a node waits before it asks again about the copies that no stream connects it to.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+type Findings = Arc<Mutex<BTreeMap<PartitionId, Finding>>>;
+
+/// An engine that serves its partitions to other nodes, and follows them.
+///
+/// It saves its sources and its peers' addresses with each partition. At its start it asks them
+/// whether it has been replaced, before it takes a write. While any link is missing it asks again
+/// every second: it stops a copy that has been replaced, and has replicas follow the new one.
+///
+/// It holds no election. Other nodes and the `seqfeed` command can give it orders. Dropping it
+/// closes its connections at once, and leaves the engine open. No method blocks.
+pub struct Node {
+    address: SocketAddr,
+    server: Server,
+    follower: Follower,
+    findings: Findings,
+    serving: JoinSet<()>,
+    watching: JoinSet<()>,
+}
+
+impl Node {
+    /// Describes a node on `engine`, which may be an adapter's feed. `name` is its own in a
+    /// [`Topology`](crate::Topology). It listens on `address`, which is `HOST:PORT`, and the other
+    /// nodes are told to reach it there.
+    pub fn builder<'a>(
+        engine: &'a impl AsRef<Engine>,
+        name: impl Into<String>,
+        address: impl Into<String>,
+    ) -> NodeBuilder<'a> {
+        NodeBuilder::new(engine.as_ref(), name.into(), address.into())
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its server, for the figures.
+    pub fn server(&self) -> &Server {
+        &self.server
+    }
+
+    /// Its follower, to change sources, to rejoin, or to take partitions over.
+    pub fn follower(&self) -> &Follower {
+        &self.follower
+    }
+
+    /// Makes the best copy of each partition active, among this node's and those at `others`.
+    /// Returns the partitions that were not active before.
+    ///
+    /// It first seals every copy that it can reach. The winner keeps the topology if those copies
+    /// make a majority of it, and they follow the winner. Otherwise it has none.
+    ///
+    /// # Errors
+    ///
+    /// If, for any partition, another copy is active or ahead, the copy is not whole, or too few
+    /// members of the topology answer to rule out a durable write that it lacks.
+    /// [`Engine::promote_accepting_loss`] overrides that.
+    pub async fn promote(
+        &self,
+        partitions: impl IntoIterator<Item = PartitionId>,
+        others: &[&str],
+    ) -> Result<Vec<PartitionId>, Error> {
+        let transport = self.follower.transport();
+        let partitions = checked(transport.table, partitions)?;
+        let others = Vec::from_iter(others.iter().map(|&address| address.to_owned()));
+        Ok(commands::promote(&transport, &others, &partitions, false).await?)
+    }
+
+    /// Lets the partitions that were active before a restart, with replicas in their topology, take
+    /// writes again. Returns them.
+    ///
+    /// # Errors
+    ///
+    /// If, for any partition, a copy that can be reached has been promoted or is ahead.
+    pub async fn confirm(
+        &self,
+        partitions: impl IntoIterator<Item = PartitionId>,
+    ) -> Result<Vec<PartitionId>, Error> {
+        let transport = self.follower.transport();
+        Ok(commands::confirm(&transport, &checked(transport.table, partitions)?).await?)
+    }
+
+    /// What is wrong with this node, or with the chains of its partitions.
+    pub fn health(&self) -> Health {
+        Health::of(&self.follower, &self.findings.lock())
+    }
+
+    /// Takes no more requests, gives those under way up to 5 s to be answered, and stops following.
+    pub async fn stop(mut self) {
+        self.watching.shutdown().await;
+        self.server.stop();
+        self.serving.join_next().await;
+    }
+}
+
+async fn watch(follower: Follower, findings: Findings) {
+    let transport = follower.transport();
+    let all = Vec::from_iter(0..transport.table.count());
+    while !transport.table.is_closed() {
+        let found = commands::watch(&transport, &all).await;
+        *findings.lock() = found.into_iter().collect();
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("address", &self.address)
+            .field("server", &self.server)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,45 @@
+//! The report that a partition gives of itself, on which every change of role is decided.
+
+use super::epoch::Status;
+use super::table::PartitionTable;
+use crate::change::{PartitionId, Seqno};
+use crate::cluster::{Origin, Report};
+
+impl PartitionTable {
+    /// It is exact while the caller holds a session. Otherwise the seqnos may be a moment old.
+    pub(crate) fn report(&self, partition: PartitionId) -> Report {
+        // Locked first, since a change of state installs its epoch and its membership under it.
+        let board = self.board(partition);
+        let (epoch, high) = self.within_epoch(partition, |_, head| head.high());
+        let (state, progress) = (epoch.state.clone(), board.quorum.progress());
+        let wrote_above = match (state.origin, state.failover.branches().first()) {
+            (Origin::Own, Some(newest)) => newest.start,
+            _ => Seqno::MAX,
+        };
+        // Such a host has acknowledged no write whose commit a crash could take.
+        let may_have_lost_commits = !self.syncs_before_acknowledging;
+        let reopened = board.quorum.last_open_through(board.opened_at);
+        let is_open = match epoch.status {
+            Status::Open => true,
+            // A replica is out of service for a moment while it goes back, and stays what it was.
+            Status::Recovering => state.role.follows(),
+            Status::Fenced(_) | Status::Absent => false,
+        };
+        Report {
+            instance: self.instance,
+            is_open: is_open && !self.is_closed(),
+            state,
+            membership: board.membership.clone(),
+            high,
+            is_partial: progress.partial.is_some(),
+            committed: progress.high_committed,
+            inherited: board.quorum.last_open_through(wrote_above),
+            reopened: Some(reopened)
+                .filter(|_| may_have_lost_commits)
+                .unwrap_or_default(),
+            is_witness: board.witness_at.is_some_and(|seqno| high >= seqno),
+            stream: board.source,
+            replicas: board.replicas.clone(),
+        }
+    }
+}
