@@ -79,7 +79,13 @@ impl Report {
             stream.is_some_and(|stream| stream.is_active),
         ];
         let ids = [self.instance, stream.map_or(0, |stream| stream.instance)];
-        let seqnos = [self.high, self.committed, self.inherited, self.reopened];
+        let seqnos = [
+            self.high,
+            self.sendable,
+            self.committed,
+            self.inherited,
+            self.reopened,
+        ];
         envelope::seal(Kind::Report, |bytes| {
             bytes.push((0..).zip(flags).map(|(bit, on)| u8::from(on) << bit).sum());
             put_numbers(bytes, ids.into_iter().chain(seqnos.map(|seqno| seqno.0)));
@@ -94,7 +100,8 @@ impl Report {
             let has = |bit: u8| flags & 1 << bit != 0;
             let (instance, source) = (fields.u64()?, fields.u64()?);
             let mut seqno = || fields.u64().map(Seqno);
-            let [high, committed, inherited, reopened] = [seqno()?, seqno()?, seqno()?, seqno()?];
+            let (high, sendable) = (seqno()?, seqno()?);
+            let [committed, inherited, reopened] = [seqno()?, seqno()?, seqno()?];
             let (mut state, membership) = decode(fields.u8()?, false, fields)?;
             state.unconfirmed = has(1);
             // An absent partition has no failover log.
@@ -107,6 +114,7 @@ impl Report {
                 state,
                 membership,
                 high,
+                sendable,
                 is_partial: has(2),
                 committed,
                 inherited,

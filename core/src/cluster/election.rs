@@ -47,12 +47,13 @@ pub(super) fn activation(sealed: &[Copy<'_>], accepts_loss: bool) -> Result<Plan
     let topology = known.map(|topology| topology.moved_to(winner.name));
     let can_follow = |name: &str| covered().any(|copy| copy.name == name);
     let topology = topology.filter(|topology| topology.is_satisfied(true, can_follow));
-    let witnesses = covered()
-        .filter(|copy| copy.report.is_witness && copy.report.is_whole())
-        .filter(|copy| winner.report.membership.is_in_chain(copy.name));
+    let witnesses = covered().filter(|copy| copy.report.is_witness && copy.report.is_whole());
+    let mut witnesses = Vec::from_iter(witnesses.map(|copy| copy.name.to_owned()));
+    // Only a few are kept.
+    witnesses.sort_by_key(|name| !winner.report.membership.is_in_chain(name));
     Ok(winner.plan(Step::Activate {
         topology,
-        witnesses: witnesses.map(|copy| copy.name.to_owned()).collect(),
+        witnesses,
         accepts_loss,
     }))
 }
@@ -61,17 +62,20 @@ fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleE
     let mut named = Vec::from_iter(copies.iter().filter(|it| it.is_named && it.report.is_open));
     // Of equals, the old active copy stays so, and otherwise the first that was named wins.
     named.sort_by_key(|copy| copy.report.state.origin != Origin::Own);
-    let mut refusal = RoleError::OutOfService;
+    let mut refusals = Vec::new();
     for &candidate in &named {
         match check_candidate(candidate, copies) {
             Ok(()) => return Ok(*candidate),
-            // Of all the reasons, one that names a node outside the command helps most.
-            Err(RoleError::Behind(name))
-                if named.iter().any(|it| it.name == name) && refusal != RoleError::OutOfService => {
-            }
-            Err(error) => refusal = error,
+            Err(RoleError::Behind(name)) if named.iter().any(|it| it.name == name) => {}
+            Err(error) => refusals.push(error),
         }
     }
+    // If nothing else stands in the way, each of the named copies is behind another of them.
+    let parted = || RoleError::Parted(named.iter().map(|copy| copy.name.to_owned()).collect());
+    let refusal = match refusals.into_iter().next() {
+        None if named.is_empty() => RoleError::OutOfService,
+        first => first.unwrap_or_else(parted),
+    };
     let rank = |copy: &&&Copy<'a>| {
         let report = copy.report;
         (report.is_whole(), report.state.history_term, report.high)
@@ -109,17 +113,34 @@ fn check_heard(topology: &Topology, is_heard: impl Fn(&str) -> bool) -> Result<(
     }
 }
 
-/// The step that lets `copy` take writes again after a restart.
+/// The steps that let `copy` take writes again after a restart. Its own is the last.
 ///
 /// It keeps its term, and needs no other copy to answer. One that it cannot reach keeps whatever
 /// durable writes this one lacks, and stops it if it has been promoted.
-pub(super) fn confirmation(copy: &Copy<'_>, copies: &[Copy<'_>]) -> Result<Planned, RoleError> {
+pub(super) fn confirmation(
+    copy: &Copy<'_>,
+    copies: &[Copy<'_>],
+) -> Result<Vec<Planned>, RoleError> {
     copy.check_leads(copies)?;
     require(copy.report.is_whole(), RoleError::Incomplete)?;
-    Ok(copy.plan(Step::SetRole {
+    // Another copy that has restarted may have found this one down, and be about to go on.
+    let is_waiting = |other: &&Copy<'_>| {
+        other.node != copy.node
+            && other.report.state.unconfirmed
+            && are_related(copy.report, other.report)
+    };
+    let term = copy.report.state.term;
+    let seal = |other: &Copy<'_>| match other.report.state.term < term {
+        true => Ok(other.plan(Step::Seal(term))),
+        false => Err(RoleError::Rival(other.name.to_owned())),
+    };
+    let confirm = copy.plan(Step::SetRole {
         role: Role::Active,
         accepts_loss: false,
-    }))
+    });
+    (copies.iter().filter(is_waiting).map(seal))
+        .chain([Ok(confirm)])
+        .collect()
 }
 
 /// The step that has `copy` follow `active`, if it loses nothing by that which it wrote itself.

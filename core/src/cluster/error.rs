@@ -22,9 +22,15 @@ pub enum RoleError {
     /// The node of this name takes the partition's writes.
     #[error("{0:?} is active and answers; move the partition from there, or stop it first")]
     ActiveElsewhere(String),
+    /// The node of this name was active in the same term, and has restarted too.
+    #[error("{0:?} also waits to be confirmed; include it in a promotion")]
+    Rival(String),
     /// The node of this name has changes that the copy lacks.
     #[error("{0:?} is ahead; include it in a promotion, or accept the loss")]
     Behind(String),
+    /// Each of the nodes of these names lacks changes that another of them has.
+    #[error("none of {0:?} has all that the others have; choose one, and accept the loss")]
+    Parted(Vec<String>),
     /// The nodes of these names may have acknowledged durable writes that no other copy has.
     #[error(
         "{0:?} may have durable writes that the others lack, and cannot tell; start one of them, or accept the loss"

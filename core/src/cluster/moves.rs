@@ -11,7 +11,7 @@ use super::survey::{Copy, Planned};
 #[derive(Debug)]
 pub(super) enum Next {
     /// One of the two must be confirmed after a restart, or a dead destination must become a replica.
-    Prepare(Planned),
+    Prepare(Vec<Planned>),
     /// The destination was created active and never written to. It must become a replica.
     StepDown,
     TakeOver,
@@ -48,7 +48,9 @@ pub(super) fn next(
     check_source(to, from)?;
     match to.follows() {
         true => Ok(Next::TakeOver),
-        false => Ok(Next::Prepare(destination.plan_to_follow(source.address))),
+        false => Ok(Next::Prepare(vec![
+            destination.plan_to_follow(source.address),
+        ])),
     }
 }
 

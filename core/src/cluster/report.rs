@@ -15,6 +15,8 @@ pub struct Report {
     pub(crate) membership: Membership,
     /// Its last consistent seqno.
     pub(crate) high: Seqno,
+    /// The last seqno that it sends to replicas. A crash may take the rest before any has it.
+    pub(crate) sendable: Seqno,
     /// Its store also holds part of the snapshot after `high`.
     pub(crate) is_partial: bool,
     /// The prepare of the last synchronous write that it has committed.
@@ -83,6 +85,11 @@ impl Report {
         let needed = Some(self.state.whole_at).filter(|_| self.knows_its_end());
         let held = Seqno(self.high.0.saturating_add(self.is_partial.into()));
         held.max(needed.unwrap_or_default())
+    }
+
+    /// The last of its prepares that may have been acknowledged, as far as it has got.
+    pub(crate) fn durable_through(&self) -> Seqno {
+        self.committed.max(self.inherited).min(self.sendable)
     }
 
     /// Whether it is active only because it was created so.

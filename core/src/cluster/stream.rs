@@ -108,8 +108,8 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
             let is_copying = replica.high < replica.state.whole_at;
             // A replica that is only behind in plain writes can be promoted, and loses those.
             let whole_at = match is_copying {
-                true => source.high.max(source.state.whole_at),
-                false => source.committed.min(source.high),
+                true => source.sendable.max(source.state.whole_at),
+                false => source.durable_through(),
             };
             let state = &mut replica.state;
             if !accepted.is_takeover {
@@ -151,9 +151,16 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
 
 /// Has `replica` take a change of its source's chain or peers, in the middle of a stream.
 pub(crate) fn update(replica: &mut Report, source: Report) {
-    if source.state.failover == replica.state.failover {
-        take_membership(replica, source);
+    if source.state.failover != replica.state.failover {
+        return;
     }
+    // A new chain says nothing of who has the writes that were made under the old one.
+    if source.membership.topology != replica.membership.topology
+        && source.durable_through() > replica.high
+    {
+        replica.state.whole_at = replica.state.whole_at.max(source.durable_through());
+    }
+    take_membership(replica, source);
 }
 
 fn take_membership(replica: &mut Report, source: Report) {

@@ -5,6 +5,9 @@ use super::error::RoleError;
 use super::report::Report;
 use super::step::{Expected, Step};
 
+/// The place of the node that runs the command.
+pub(super) const OWN: usize = 0;
+
 /// One node's copy of a partition.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Copy<'a> {
@@ -13,6 +16,8 @@ pub(super) struct Copy<'a> {
     pub(super) name: &'a str,
     /// How the node that runs the command reaches it. That node may not know its own.
     pub(super) address: Option<&'a str>,
+    /// Every address at which it has answered.
+    pub(super) aliases: &'a [String],
     /// The command was given this node. Otherwise it has found it among the peers.
     pub(super) is_named: bool,
     pub(super) report: &'a Report,
@@ -46,7 +51,14 @@ impl<'a> Copy<'a> {
 
     /// The address at which this copy reaches `other`, which need not be the one that we use.
     pub(super) fn address_of(&self, other: &Self) -> Option<&'a str> {
-        (self.report.membership.address_of(other.name)).or(other.address)
+        let known = self.report.membership.address_of(other.name);
+        if self.node != OWN {
+            return known.or(other.address);
+        }
+        // The node that runs the command has tried what it remembers, which may be out of date.
+        let works = |address: &&str| other.aliases.iter().any(|it| it == address);
+        let remembered = self.report.source().into_iter().chain(known).find(works);
+        remembered.or(other.address)
     }
 
     /// Fails if `copies` has one with changes that this one lacks.

@@ -252,10 +252,16 @@ impl PartitionTable {
                     Box::new(|copy: &mut _, _: step::Random<'_>| stream::adopt(copy, *accepted));
                 Work::Save(adopt, Then::Stream(stream, high))
             }
-            Action::Update(source) => infallible(
-                Box::new(|copy| stream::update(copy, *source)),
-                Then::Nothing,
-            ),
+            Action::Update(source) => {
+                // The source of a takeover keeps its other streams, though it is no longer active.
+                if let Some(stream) = &mut self.board(partition).source {
+                    stream.is_active &= source.is_active();
+                }
+                infallible(
+                    Box::new(|copy| stream::update(copy, *source)),
+                    Then::Nothing,
+                )
+            }
             Action::Apply {
                 records,
                 after,

@@ -1,16 +1,26 @@
 //! The report that a partition gives of itself, on which every change of role is decided.
 
-use super::epoch::Status;
+use super::epoch::{Status, Visibility};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Origin, Report};
 
 impl PartitionTable {
+    /// Which changes go to DCP peers.
+    pub(crate) fn replica_visibility(&self) -> Visibility {
+        match self.syncs_before_acknowledging {
+            true => Visibility::Durable,
+            false => Visibility::Published,
+        }
+    }
+
     /// It is exact while the caller holds a session. Otherwise the seqnos may be a moment old.
     pub(crate) fn report(&self, partition: PartitionId) -> Report {
         // Locked first, since a change of state installs its epoch and its membership under it.
         let board = self.board(partition);
-        let (epoch, high) = self.within_epoch(partition, |_, head| head.high());
+        let (epoch, (high, sendable)) = self.within_epoch(partition, |epoch, head| {
+            (head.high(), epoch.visible(head, self.replica_visibility()))
+        });
         let (state, progress) = (epoch.state.clone(), board.quorum.progress());
         let wrote_above = match (state.origin, state.failover.branches().first()) {
             (Origin::Own, Some(newest)) => newest.start,
@@ -31,6 +41,7 @@ impl PartitionTable {
             state,
             membership: board.membership.clone(),
             high,
+            sendable: sendable.min(high),
             is_partial: progress.partial.is_some(),
             committed: progress.high_committed,
             inherited: board.quorum.last_open_through(wrote_above),

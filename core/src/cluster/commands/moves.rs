@@ -52,7 +52,7 @@ async fn take_over_once(
             _ => None,
         }));
         if !steps.is_empty() {
-            nodes.apply(steps).await?;
+            nodes.apply(flatten(steps)).await?;
             nodes.refresh().await;
             plan = decide(&nodes)?;
         }

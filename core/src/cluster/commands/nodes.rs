@@ -4,18 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::transport::{Answer, Failure, Refused, Steps, Transport};
 use crate::change::PartitionId;
+pub(super) use crate::cluster::survey::OWN;
 use crate::cluster::survey::{Copy, Planned, relevant};
-use crate::cluster::{Report, RoleError};
+use crate::cluster::{Report, RoleError, Step};
 
 /// No command asks more addresses than this, whatever the peers say.
 const MAX_ADDRESSES: usize = 64;
 
-/// The place of the node that runs the command.
-pub(super) const OWN: usize = 0;
-
 struct Node {
     /// `None` for the node that runs the command.
     address: Option<String>,
+    aliases: Vec<String>,
     is_named: bool,
     /// False once it has failed to answer, or has restarted.
     is_heard: bool,
@@ -79,6 +78,7 @@ impl<'a, T: Transport> Nodes<'a, T> {
     fn add(&mut self, address: Option<&str>, answer: Answer, is_named: bool) -> usize {
         let node = Node {
             address: address.map(String::from),
+            aliases: Vec::new(),
             is_named,
             is_heard: true,
             answer,
@@ -87,10 +87,12 @@ impl<'a, T: Transport> Nodes<'a, T> {
             .nodes
             .iter()
             .position(|it| it.instance() == node.instance());
-        known.unwrap_or_else(|| {
+        let place = known.unwrap_or_else(|| {
             self.nodes.push(node);
             self.nodes.len() - 1
-        })
+        });
+        self.nodes[place].aliases.extend(address.map(String::from));
+        place
     }
 
     /// Asks the sources and the peers of the nodes that have answered, and then theirs. It passes
@@ -135,6 +137,18 @@ impl<'a, T: Transport> Nodes<'a, T> {
         }
     }
 
+    /// Asks again every address, even one that was silent.
+    pub(super) async fn ask_all_again(&mut self) {
+        self.refresh().await;
+        self.nodes
+            .iter_mut()
+            .filter(|node| !node.is_heard)
+            .for_each(|node| node.answer.reports.clear());
+        let heard = self.nodes.iter().filter(|node| node.is_heard);
+        self.asked = heard.flat_map(|node| node.aliases.clone()).collect();
+        self.find_peers(|_, _| true).await;
+    }
+
     /// Asks again each node that has answered. One that has restarted meanwhile no longer counts.
     pub(super) async fn refresh(&mut self) {
         self.refresh_where(|_| true).await;
@@ -169,6 +183,7 @@ impl<'a, T: Transport> Nodes<'a, T> {
                     node: place,
                     name: &node.answer.name,
                     address: node.address.as_deref().or(self.transport.own_address()),
+                    aliases: &node.aliases,
                     is_named: node.is_named,
                     report: &node.answer.reports[index],
                 });
@@ -191,7 +206,8 @@ impl<'a, T: Transport> Nodes<'a, T> {
         &mut self,
         planned: impl IntoIterator<Item = (PartitionId, Planned)>,
     ) -> Result<(), Refused> {
-        // In the order of their names, so that of two commands at once, one gets to all first.
+        // Seals go first, and in the order of the nodes' names, so that of two commands at once,
+        // one gets to every node before the other.
         let mut by_node = BTreeMap::<_, Steps>::new();
         for (
             partition,
@@ -202,9 +218,12 @@ impl<'a, T: Transport> Nodes<'a, T> {
             },
         ) in planned
         {
-            let key = (self.nodes[node].answer.name.clone(), node);
+            let order = (
+                !matches!(step, Step::Seal(_)),
+                self.nodes[node].answer.name.clone(),
+            );
             by_node
-                .entry(key)
+                .entry((order, node))
                 .or_default()
                 .push((partition, expected, step));
         }

@@ -64,21 +64,21 @@ async fn promote_once(
     })?;
     nodes.apply(flatten(seals)).await?;
 
-    nodes.refresh().await;
+    // A node that was down may have started since, and have asked before the seals. Any that starts
+    // from now on finds them.
+    if !grants.is_empty() {
+        nodes.ask_all_again().await;
+    }
     let activations = nodes.decide(|partition, copies| {
         let Some((term, granted)) = grants.get(&partition) else {
             return Ok(None);
         };
-        let sealed = Vec::from_iter(
-            copies
-                .iter()
-                .filter(|it| granted.contains(&it.node))
-                .copied(),
-        );
-        let is_unchanged =
-            |copy: &Copy<'_>| copy.report.state.term == *term && copy.report.state.is_sealed();
-        require(sealed.iter().all(is_unchanged), RoleError::Changed)?;
-        activation(&sealed, accepts_loss).map(Some)
+        let open = Vec::from_iter(copies.iter().filter(|it| it.report.is_open).copied());
+        let is_sealed = |Copy { node, report, .. }: &Copy<'_>| {
+            granted.contains(node) && report.state.term == *term && report.state.is_sealed()
+        };
+        require(open.iter().all(is_sealed), RoleError::Changed)?;
+        activation(&open, accepts_loss).map(Some)
     })?;
     nodes.apply(flatten(activations)).await?;
 
@@ -130,18 +130,19 @@ async fn confirm_once(
     if let Some(refusal) = nodes.refusal.take() {
         return Err(Refused::new(partitions, refusal));
     }
-    let confirmations = flatten(nodes.decide(|_, copies| {
+    let mut confirmed = Vec::new();
+    let steps = nodes.decide(|partition, copies| {
         let own = copy_on(copies, OWN)?;
         let state = &own.report.state;
         // It was waiting for this, until it heard that it had been replaced.
         let is_replaced = !state.role.follows() && state.is_sealed() && state.moving_to.is_none();
         require(!is_replaced, RoleError::Superseded)?;
-        (state.unconfirmed.then(|| confirmation(&own, copies))).transpose()
-    })?);
-    let confirmed = confirmations
-        .iter()
-        .map(|(partition, _)| *partition)
-        .collect();
-    nodes.apply(confirmations).await?;
+        if !state.unconfirmed {
+            return Ok(Vec::new());
+        }
+        confirmed.push(partition);
+        confirmation(&own, copies)
+    })?;
+    nodes.apply(flatten(steps)).await?;
     Ok(confirmed)
 }

@@ -1,36 +1,68 @@
 //! What a node asks of the others by itself: at its start, and then while any link is missing.
 
-use super::nodes::{Nodes, OWN, copy_on};
-use super::transport::Transport;
+use super::follow::follow;
+use super::nodes::{Nodes, OWN, copy_on, flatten};
+use super::transport::{Refused, Transport};
+use super::{Follow, in_rounds};
 use crate::change::PartitionId;
+use crate::cluster::Report;
 use crate::cluster::election::confirmation;
 use crate::cluster::review::{Finding, needs_review, review};
 use crate::durability::Topology;
 
-/// Confirms each partition that was active with no replica in its topology, unless a peer that can
-/// be reached has replaced it or is ahead. Call it before the node serves anything.
-pub async fn start(transport: &impl Transport, partitions: &[PartitionId]) {
-    let Ok(mut nodes) = Nodes::own(transport, partitions).await else {
-        return;
+/// Brings a node into its cluster. It follows `source`, if there is one. Then it confirms each
+/// partition that was active with no replica in its topology, unless a peer has replaced it or is
+/// ahead.
+///
+/// It calls `answer_peers` as soon as no partition takes writes that may have to step down. Two
+/// nodes that start together must find each other, and not take each other to be down.
+///
+/// # Errors
+///
+/// If a partition may not follow `source`.
+pub async fn start(
+    transport: &impl Transport,
+    source: Option<(&str, Follow)>,
+    partitions: &[PartitionId],
+    answer_peers: impl FnOnce(),
+) -> Result<(), Refused> {
+    let own = Nodes::own(transport, partitions).await?;
+    let is_active = (own.by_partition()).any(|(_, copies)| copies[OWN].report.is_active());
+    let mut answer_peers = Some(answer_peers);
+    answer_peers
+        .take_if(|_| !is_active)
+        .into_iter()
+        .for_each(|call| call());
+    if let Some((source, mode)) = source {
+        follow(transport, source, partitions, mode).await?;
+    }
+    answer_peers.into_iter().for_each(|call| call());
+    // A partition that is not confirmed takes no writes, and the node's health says so.
+    let _ = in_rounds(|| confirm_unless_chained(transport, partitions)).await;
+    Ok(())
+}
+
+async fn confirm_unless_chained(
+    transport: &impl Transport,
+    partitions: &[PartitionId],
+) -> Result<(), Refused> {
+    let is_due = |report: &Report| {
+        let topology = report.membership.topology.as_ref();
+        report.state.unconfirmed && !topology.is_some_and(Topology::has_replicas)
     };
-    if !(nodes.by_partition()).any(|(_, copies)| copies[OWN].report.state.unconfirmed) {
-        return;
+    let mut nodes = Nodes::own(transport, partitions).await?;
+    if !(nodes.by_partition()).any(|(_, copies)| is_due(copies[OWN].report)) {
+        return Ok(());
     }
     nodes.find_peers(|_, _| true).await;
-    let is_sure = nodes.refusal.is_none();
-    let confirmations = nodes.by_partition().filter_map(|(partition, copies)| {
-        let own = copy_on(&copies, OWN).ok()?;
-        let has_chain =
-            (own.report.membership.topology.as_ref()).is_some_and(Topology::has_replicas);
-        let is_due = own.report.state.unconfirmed && !has_chain && is_sure;
-        Some((
-            partition,
-            confirmation(&own, &copies).ok().filter(|_| is_due)?,
-        ))
-    });
-    let confirmations = Vec::from_iter(confirmations);
-    // A partition that is not confirmed takes no writes, and the node's health says so.
-    let _ = nodes.apply(confirmations).await;
+    if let Some(refusal) = nodes.refusal.take() {
+        return Err(Refused::new(partitions, refusal));
+    }
+    let steps = nodes.decide(|_, copies| {
+        let own = Some(copy_on(copies, OWN)?).filter(|own| is_due(own.report));
+        Ok((own.and_then(|own| confirmation(&own, copies).ok())).unwrap_or_default())
+    })?;
+    nodes.apply(flatten(steps)).await
 }
 
 /// Reviews the partitions that need it, and takes the steps that follow. Returns what it found.

@@ -1,7 +1,7 @@
 //! The reports that a consumer exchanges with a producer of our own.
 //!
 //! The consumer sends its replica's before each stream request. The producer sends its own before
-//! its answer, and again whenever its chain, its peers or its term change.
+//! its answer, and again whenever its role, its term, its chain or its peers change.
 
 use super::Consumer;
 use super::event::StreamFailure;
@@ -66,7 +66,9 @@ impl Consumer {
             return Ok(());
         };
         let earlier = stream.reports.source.replace(report.clone());
-        if stream.is_reading() && earlier.is_some_and(|it| it.membership != report.membership) {
+        let has_changed =
+            |it: Box<Report>| it.membership != report.membership || it.role() != report.role();
+        if stream.is_reading() && earlier.is_some_and(has_changed) {
             self.queue_update(partition, report);
         }
         Ok(())

@@ -25,7 +25,7 @@ use super::link::{End, Link, MAX_UNSENT_BYTES, silence_allowed};
 use super::wire::{Body, Frame, Open, Request, ResponseBody, Status, StreamEndReason};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
-use crate::partition::{PartitionTable, Visibility};
+use crate::partition::PartitionTable;
 use crate::stream::{Shape, Sources};
 use crate::subscription::Streams;
 use crate::sync::Arc;
@@ -77,12 +77,8 @@ impl Producer {
 
     pub(crate) fn on(sources: &Arc<Sources>, config: ProducerConfig) -> Result<Self, SetupError> {
         let table = Arc::clone(&sources.table);
-        let visibility = match table.syncs_before_acknowledging {
-            true => Visibility::Durable,
-            false => Visibility::Published,
-        };
         Ok(Self {
-            streams: Streams::new(sources, visibility, Shape::Raw)?,
+            streams: Streams::new(sources, table.replica_visibility(), Shape::Raw)?,
             served: (0..table.count()).map(|_| None).collect(),
             table,
             link: Link::new(),
@@ -332,15 +328,18 @@ impl End for Producer {
             Reaction::Acknowledge => {
                 self.with_opaque(opaque, |producer, id| producer.on_takeover_ack(id, opcode))
             }
-            Reaction::EndStream => self.with_opaque(opaque, |producer, partition| {
-                tracing::warn!(
-                    partition,
-                    ?opcode,
-                    ?status,
-                    "the peer refused a message, so its stream ends"
-                );
-                producer.cut_stream(partition, StreamEndReason::STATE_CHANGED);
-            }),
+            Reaction::EndStream => {
+                self.refuse_deferred_with(opaque);
+                self.with_opaque(opaque, |producer, partition| {
+                    tracing::warn!(
+                        partition,
+                        ?opcode,
+                        ?status,
+                        "the peer refused a message, so its stream ends"
+                    );
+                    producer.cut_stream(partition, StreamEndReason::STATE_CHANGED);
+                })
+            }
             Reaction::Disconnect if status == Status::SUCCESS => {
                 return Err(Disconnect::Unexpected(opcode));
             }

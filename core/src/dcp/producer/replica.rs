@@ -8,7 +8,7 @@ use super::Producer;
 use super::changes::Reason;
 use crate::change::PartitionId;
 use crate::cluster::stream::{check_source, later_term};
-use crate::cluster::{MAX_ADDRESS_BYTES, Membership, Peer, Report, Step};
+use crate::cluster::{MAX_ADDRESS_BYTES, Membership, Peer, Report, Role, Step};
 use crate::dcp::error::{Disconnect, require};
 use crate::dcp::link::parse_report;
 use crate::dcp::wire::{Opcode, Status, StreamRequest};
@@ -24,8 +24,8 @@ pub(super) struct Replica {
     deferred: BTreeMap<PartitionId, Deferred>,
     /// It hears of each change to a state or a membership, since it is never armed.
     listener: Option<Arc<Listener>>,
-    /// The term and the membership that were last reported, for each partition that it listens to.
-    reported: BTreeMap<PartitionId, (u64, Membership)>,
+    /// What was last reported, for each partition that it listens to.
+    reported: BTreeMap<PartitionId, Summary>,
 }
 
 #[derive(Debug)]
@@ -42,6 +42,13 @@ struct Deferred {
     request: StreamRequest<'static>,
     json: Vec<u8>,
     report: Report,
+}
+
+/// The part of a report whose changes a replica must hear of.
+type Summary = (Option<Role>, u64, Membership);
+
+fn summary(report: &Report) -> Summary {
+    (report.role(), report.state.term, report.membership.clone())
 }
 
 /// No stream request of ours has more JSON than this.
@@ -161,6 +168,15 @@ impl Producer {
         }
     }
 
+    /// The peer has given up the stream with this opaque, which may not have been accepted yet.
+    pub(super) fn refuse_deferred_with(&mut self, opaque: u32) {
+        let deferred = self.replica.deferred.iter();
+        let given_up = deferred.filter(|(_, request)| request.opaque == opaque);
+        for partition in Vec::from_iter(given_up.map(|(&partition, _)| partition)) {
+            self.refuse_deferred(partition);
+        }
+    }
+
     pub(super) fn refuse_deferred(&mut self, partition: PartitionId) {
         if let Some(Deferred { opaque, .. }) = self.replica.deferred.remove(&partition) {
             self.link
@@ -204,17 +220,15 @@ impl Producer {
 
     fn send_report(&mut self, partition: PartitionId, opaque: u32, report: Report) {
         self.link.send_report(partition, opaque, "", &report);
-        (self.replica.reported).insert(partition, (report.state.term, report.membership));
+        (self.replica.reported).insert(partition, summary(&report));
     }
 
-    /// Tells the replica if the term or the membership of a partition that it streams has changed.
+    /// Tells the replica if the role, the term or the membership of a partition that it streams has changed.
     pub(super) fn update_report(&mut self, partition: PartitionId) {
         let opaque = self.live(partition).map(|served| served.id.opaque);
-        if let Some((opaque, (term, membership))) =
-            opaque.zip(self.replica.reported.get(&partition))
-        {
+        if let Some((opaque, reported)) = opaque.zip(self.replica.reported.get(&partition)) {
             let report = self.table.report(partition);
-            if report.is_open && (report.state.term, &report.membership) != (*term, membership) {
+            if report.is_open && summary(&report) != *reported {
                 self.send_report(partition, opaque, report);
             }
         }

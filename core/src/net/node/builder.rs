@@ -144,15 +144,16 @@ impl<'a> NodeBuilder<'a> {
         }
 
         let all = Vec::from_iter(0..self.engine.partition_count());
-        if let Some((source, mode)) = &self.source {
-            follower.run(source, all.clone(), *mode).await?;
-        }
-        commands::start(&follower.transport(), &all).await;
+        let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
+        let serve = || drop(serving.spawn(server.clone().serve(listener)));
+        let source = (self.source.as_ref()).map(|(source, mode)| (source.as_str(), *mode));
+        source
+            .map(|(source, _)| host_and_port(source))
+            .transpose()?;
+        commands::start(&follower.transport(), source, &all, serve).await?;
         follower.follow_saved(all);
 
-        let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
         let findings = Findings::default();
-        serving.spawn(server.clone().serve(listener));
         watching.spawn(watch(follower.clone(), findings.clone()));
         Ok(Node {
             address,

@@ -1,0 +1,145 @@
+//! A node's store, which can lose its power, and which notes the writes that it gains and loses.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{BoxError, PartitionId, Seqno, Store, Update, View, Writer};
+
+use super::writes::{Id, id_in};
+
+pub(super) type Ids = BTreeSet<Id>;
+
+/// The writes that one partition holds.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Held {
+    pub values: Ids,
+    pub prepares: Ids,
+}
+
+impl Held {
+    pub fn all(&self) -> Ids {
+        &self.values | &self.prepares
+    }
+}
+
+/// A rewind, with what the partition held before it.
+pub(super) struct Rewind {
+    pub partition: PartitionId,
+    pub before: Held,
+}
+
+#[derive(Default)]
+pub(super) struct Notes {
+    /// How many more calls succeed before the power is cut.
+    pub calls_left: Option<usize>,
+    pub rewinds: Vec<Rewind>,
+    /// Every write that it has held since it was opened.
+    pub ever_held: Ids,
+    /// The writes that the host was handed before a rollback.
+    pub handed_over: Ids,
+    /// The host cannot save what a rollback discards.
+    pub is_full: bool,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Disk {
+    pub store: MemoryStore,
+    notes: Arc<Mutex<Notes>>,
+}
+
+impl Disk {
+    /// What a crash at this moment would leave.
+    pub fn synced_copy(&self) -> Self {
+        Self {
+            store: self.store.after_crash(),
+            notes: Arc::default(),
+        }
+    }
+
+    pub fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap()
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.store.load_state().unwrap().is_empty()
+    }
+
+    pub fn has_no_power(&self) -> bool {
+        self.notes().calls_left == Some(0)
+    }
+
+    pub fn held(&self, partition: PartitionId) -> Held {
+        let mut held = Held::default();
+        (self.store).for_each(partition, |change| held.values.extend(id_in(change.key())));
+        let records = self.store.view(partition).unwrap().records().unwrap();
+        let prepares = records.iter().filter(|(key, _)| *key > 0);
+        held.prepares
+            .extend(prepares.filter_map(|(_, record)| id_in(record)));
+        held
+    }
+
+    fn check_power(&self) -> Result<(), BoxError> {
+        match &mut self.notes().calls_left {
+            Some(0) => return Err("the power is off".into()),
+            Some(calls) => *calls -= 1,
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+impl Store for Disk {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        self.store.load_state()
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        // One at a time, since a crash may keep some and not others.
+        (states.chunks(1)).try_for_each(|state| {
+            self.check_power()
+                .and_then(|()| self.store.save_state(state))
+        })
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        self.check_power()?;
+        self.store.sync()
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        self.store.view(partition)
+    }
+
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        self.store.purge(partition, through)
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        self.store.clear(partition)
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Writer for Disk {
+    fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
+        self.check_power()?;
+        for update in updates {
+            let records = update.records.iter().filter(|(key, _)| *key > 0);
+            let prepares = records.filter_map(|(_, record)| record.as_deref());
+            let keys = update.changes.iter().map(|change| change.key());
+            (self.notes().ever_held).extend(keys.chain(prepares).filter_map(id_in));
+        }
+        self.store.writer()?.commit(updates)
+    }
+
+    fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
+        self.check_power()?;
+        let before = self.held(partition);
+        self.notes().rewinds.push(Rewind { partition, before });
+        self.store.writer()?.rewind(partition, bound)
+    }
+}
