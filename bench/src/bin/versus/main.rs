@@ -14,7 +14,7 @@ use seqfeed_bench::alone::{self, Figure};
 use seqfeed_bench::work::Size;
 
 use report::Report;
-use rows::ROWS;
+use rows::{ROWS, Scale};
 use watchdog::watch;
 
 #[derive(Parser)]
@@ -31,6 +31,9 @@ struct Arguments {
     /// Timed rounds for each side
     #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// Work on less data, to check that the rows verify; the figures then mean nothing
+    #[arg(long, conflicts_with = "chart")]
+    brief: bool,
     /// Draw the ratios for 100 B values in this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -61,6 +64,7 @@ fn main() -> Result<()> {
         skip,
         json,
         rounds,
+        brief,
         chart,
     } = Arguments::parse();
     let sizes = [(Size::Small, ""), (Size::Large, "_1k")];
@@ -85,7 +89,7 @@ fn main() -> Result<()> {
     report.begin(rounds)?;
     let mut charted = Vec::new();
     for (name, row, size) in contests.iter().filter(|(name, ..)| is_chosen(name)) {
-        let run = || match (row.set_up)(*size)? {
+        let run = || match (row.set_up)(Scale { size: *size, brief })? {
             Ok(contest) => contest.run(rounds).map(Ok),
             Err(reason) => Ok(Err(reason)),
         };

@@ -17,12 +17,35 @@ use crate::contest::{Contest, Side};
 /// A contest, or why there can be none on this machine.
 pub type SetUp = Result<Result<Contest, &'static str>>;
 
+/// How much data a row works on.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    pub size: Size,
+    pub brief: bool,
+}
+
+impl Scale {
+    fn work(self) -> Work {
+        let mut work = Work::new(self.size);
+        if self.brief {
+            // This is still twice the memory budget, so the log reuses its segments.
+            work.changes /= 4;
+        }
+        work
+    }
+
+    /// How many keys fill a file, where a full run of small values has `count`.
+    fn stored(self, count: u64) -> u64 {
+        self.size.scale(if self.brief { count / 10 } else { count })
+    }
+}
+
 pub struct Row {
     pub name: &'static str,
     pub against: &'static str,
     /// The ratio that it must reach with small values.
     pub target: Option<f64>,
-    pub set_up: fn(Size) -> SetUp,
+    pub set_up: fn(Scale) -> SetUp,
 }
 
 pub const ROWS: &[Row] = &[
@@ -30,26 +53,26 @@ pub const ROWS: &[Row] = &[
         name: "one_vs_crossbeam",
         against: "a bounded crossbeam-channel; 1 subscriber, 1 change per publish",
         target: Some(6.0),
-        set_up: |size| against(crossbeam::round, Work::new(size)),
+        set_up: |scale| against(crossbeam::round, scale.work()),
     },
     Row {
         name: "one_vs_broadcast",
         against: "tokio's broadcast channel",
         target: Some(10.0),
-        set_up: |size| against(broadcast::round, Work::new(size)),
+        set_up: |scale| against(broadcast::round, scale.work()),
     },
     Row {
         name: "one_vs_mutex",
         against: "a queue under a mutex and a condition variable",
         target: Some(7.0),
-        set_up: |size| against(mutex::round, Work::new(size)),
+        set_up: |scale| against(mutex::round, scale.work()),
     },
     Row {
         name: "eight_vs_crossbeam",
         against: "a channel each for 8 subscribers, drained by one thread",
         target: Some(2.5),
-        set_up: |size| {
-            let mut work = Work::new(size);
+        set_up: |scale| {
+            let mut work = scale.work();
             work.subscribers = 8;
             against(crossbeam::round, work)
         },
@@ -58,13 +81,13 @@ pub const ROWS: &[Row] = &[
         name: "batch_vs_crossbeam",
         against: "64 changes per message, against 64 per transaction",
         target: Some(1.0),
-        set_up: |size| against(crossbeam::round, batched(size)),
+        set_up: |scale| against(crossbeam::round, batched(scale)),
     },
     Row {
         name: "batch_vs_ring",
         against: "rtrb copying the same bytes, paced and batched",
         target: Some(0.6),
-        set_up: |size| against(rings::rtrb, batched(size)),
+        set_up: |scale| against(rings::rtrb, batched(scale)),
     },
     Row {
         name: "writer_with_64_stalled",
@@ -94,7 +117,7 @@ pub const ROWS: &[Row] = &[
         name: "commit_vs_plain",
         against: "plain redb; 100 random keys per transaction, half overwrites, no fsync",
         target: Some(0.6),
-        set_up: |size| commit_against_plain(1, size),
+        set_up: |scale| commit_against_plain(1, scale),
     },
     Row {
         name: "tcp_vs_redis",
@@ -112,31 +135,31 @@ pub const ROWS: &[Row] = &[
         name: "commit_1024_vs_plain",
         against: "plain redb, when the feed has 1,024 partitions",
         target: None,
-        set_up: |size| commit_against_plain(1024, size),
+        set_up: |scale| commit_against_plain(1024, scale),
     },
     Row {
         name: "one_vs_paced_crossbeam",
         against: "the bounded channel, with a reader that looks every 20 µs",
         target: None,
-        set_up: |size| against(crossbeam::paced, Work::new(size)),
+        set_up: |scale| against(crossbeam::paced, scale.work()),
     },
     Row {
         name: "one_vs_fixed_size",
         against: "the bounded channel, with messages of one fixed size and no allocation",
         target: None,
-        set_up: |size| against(crossbeam::fixed_size, Work::new(size)),
+        set_up: |scale| against(crossbeam::fixed_size, scale.work()),
     },
     Row {
         name: "one_vs_swapped_mutex",
         against: "the queue under a mutex, with a reader that takes all of it at once",
         target: None,
-        set_up: |size| against(mutex::swapped, Work::new(size)),
+        set_up: |scale| against(mutex::swapped, scale.work()),
     },
     Row {
         name: "one_vs_disruptor",
         against: "a paced disruptor ring, with slots of one fixed size",
         target: None,
-        set_up: |size| against(rings::disruptor, Work::new(size)),
+        set_up: |scale| against(rings::disruptor, scale.work()),
     },
 ];
 
@@ -158,8 +181,8 @@ fn contest(
     }))
 }
 
-fn batched(size: Size) -> Work {
-    let mut work = Work::new(size);
+fn batched(scale: Scale) -> Work {
+    let mut work = scale.work();
     work.per_publish = 64;
     work
 }
@@ -169,24 +192,24 @@ fn against(peer: fn(&Work) -> Result<Duration>, work: Work) -> SetUp {
     contest(work, move |work| feed.round(work), peer)
 }
 
-fn stalled_against_none(size: Size) -> SetUp {
+fn stalled_against_none(scale: Scale) -> SetUp {
     let (feed, alone) = (Feed::open(1)?, Feed::open(1)?);
     let ours = move |work: &Work| {
         let _stalled = feed.stall(work, 64)?;
         feed.write(work)
     };
-    contest(Work::new(size), ours, move |work| alone.write(work))
+    contest(scale.work(), ours, move |work| alone.write(work))
 }
 
-fn many_against_one(size: Size) -> SetUp {
+fn many_against_one(scale: Scale) -> SetUp {
     let (many, one) = (Feed::open(1024)?, Feed::open(1)?);
     let ours = move |work: &Work| many.round_by_seqno(work);
-    contest(Work::new(size), ours, move |work| one.round_by_seqno(work))
+    contest(scale.work(), ours, move |work| one.round_by_seqno(work))
 }
 
-fn wake_against_crossbeam(size: Size) -> SetUp {
+fn wake_against_crossbeam(scale: Scale) -> SetUp {
     let work = || {
-        let mut work = Work::new(size);
+        let mut work = scale.work();
         work.changes = 500;
         work
     };
@@ -201,9 +224,9 @@ fn wake_against_crossbeam(size: Size) -> SetUp {
     }))
 }
 
-fn backfill_against_scan(size: Size) -> SetUp {
-    let keys = size.scale(320_000);
-    let ours = Rc::new(Stored::in_redb(keys, size)?);
+fn backfill_against_scan(scale: Scale) -> SetUp {
+    let keys = scale.stored(320_000);
+    let ours = Rc::new(Stored::in_redb(keys, scale.size)?);
     let theirs = Rc::clone(&ours);
     Ok(Ok(Contest {
         ours: side(keys, move || ours.backfill()),
@@ -211,35 +234,35 @@ fn backfill_against_scan(size: Size) -> SetUp {
     }))
 }
 
-fn backfill_against_a_tenth(size: Size) -> SetUp {
+fn backfill_against_a_tenth(scale: Scale) -> SetUp {
     let backfill = |keys| {
-        let stored = Stored::in_redb(keys, size)?;
+        let stored = Stored::in_redb(keys, scale.size)?;
         anyhow::Ok(side(keys, move || stored.backfill()))
     };
-    let keys = size.scale(200_000);
+    let keys = scale.stored(200_000);
     Ok(Ok(Contest {
         ours: backfill(10 * keys)?,
         theirs: backfill(keys)?,
     }))
 }
 
-fn commit_against_plain(partitions: u16, size: Size) -> SetUp {
-    // Enough that every round pays for several folds of the journal.
-    let transactions = size.scale(1000);
+fn commit_against_plain(partitions: u16, scale: Scale) -> SetUp {
+    // Enough that every round pays for several folds of the journal, or for one if it is brief.
+    let transactions = scale.size.scale(if scale.brief { 500 } else { 1000 });
     let commit = |mut file: RedbFile| {
         let changes = transactions * KEYS_PER_COMMIT as u64;
         side(changes, move || file.commit(transactions, KEYS_PER_COMMIT))
     };
     Ok(Ok(Contest {
-        ours: commit(RedbFile::create(Some(partitions), size)?),
-        theirs: commit(RedbFile::create(None, size)?),
+        ours: commit(RedbFile::create(Some(partitions), scale.size)?),
+        theirs: commit(RedbFile::create(None, scale.size)?),
     }))
 }
 
-fn tcp_against_redis(size: Size) -> SetUp {
-    let mut work = Work::new(size);
+fn tcp_against_redis(scale: Scale) -> SetUp {
+    let mut work = scale.work();
     // Most of the default memory budget.
-    work.changes = size.scale(400_000);
+    work.changes = scale.size.scale(400_000);
     let Some(redis) = Redis::start(&work)? else {
         return Ok(Err("redis-server is not installed"));
     };
