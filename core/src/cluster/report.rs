@@ -92,6 +92,11 @@ impl Report {
         self.committed.max(self.inherited).min(self.sendable)
     }
 
+    /// Whether it has neither had a stream nor been written to.
+    pub(crate) fn is_new(&self) -> bool {
+        self.state.origin == Origin::Created && self.high == Seqno::ZERO
+    }
+
     /// Whether it is active only because it was created so.
     pub(crate) fn is_unused(&self) -> bool {
         let has_no_past = self.state.history_term == 0 && self.state.origin != Origin::Adopted;

@@ -226,7 +226,7 @@ fn follow(
 
 /// A new replica is not whole from the moment that it is told to follow, though no byte has come.
 pub(crate) fn start_following(copy: &mut Report) {
-    if copy.state.origin == Origin::Created && copy.high == Seqno::ZERO {
+    if copy.is_new() {
         copy.state.whole_at = PartitionState::UNKNOWN;
     }
 }

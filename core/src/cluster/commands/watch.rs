@@ -5,9 +5,9 @@ use super::nodes::{Nodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
 use super::{Follow, in_rounds};
 use crate::change::PartitionId;
-use crate::cluster::Report;
 use crate::cluster::election::confirmation;
 use crate::cluster::review::{Finding, needs_review, review};
+use crate::cluster::{PartitionState, Report, Step};
 use crate::durability::Topology;
 
 /// Brings a node into its cluster. It follows `source`, if there is one. Then it confirms each
@@ -26,8 +26,15 @@ pub async fn start(
     partitions: &[PartitionId],
     answer_peers: impl FnOnce(),
 ) -> Result<(), Refused> {
-    let own = Nodes::own(transport, partitions).await?;
+    let mut own = Nodes::own(transport, partitions).await?;
     let is_active = (own.by_partition()).any(|(_, copies)| copies[OWN].report.is_active());
+    // An earlier start may have been cut between creating a replica and giving it its source.
+    let unfinished = own.decide(|_, copies| {
+        let own = copy_on(copies, OWN)?;
+        let is_due = own.report.follows() && own.report.is_new() && own.report.knows_its_end();
+        Ok((is_due && source.is_none()).then(|| own.plan(Step::Behind(PartitionState::UNKNOWN))))
+    })?;
+    own.apply(flatten(unfinished)).await?;
     let mut answer_peers = Some(answer_peers);
     answer_peers
         .take_if(|_| !is_active)
