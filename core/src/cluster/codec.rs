@@ -26,7 +26,6 @@ const ORIGINS: [(u8, Origin); 3] = [(0, Origin::Created), (1, Origin::Own), (2, 
 
 /// What the store has for one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "nearly every one is present")]
 pub(crate) enum Saved {
     Absent,
     /// Absent, but its data may still be in the store.

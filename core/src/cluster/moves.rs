@@ -80,6 +80,7 @@ pub(super) fn finish(
         lacks(to, from).is_none(),
         RoleError::Behind(source.name.to_owned()),
     )?;
+    check_source(from, to)?;
     let is_left_behind = |copy: &&Copy<'_>| {
         let followed = copy.report.source();
         let follows_the_source = followed.is_some() && followed == copy.address_of(source);

@@ -14,7 +14,12 @@ use super::{Dice, World};
 pub(super) enum Action {
     Write,
     WriteDurably,
+    /// Writes durably, and goes on just until that is acknowledged.
+    AwaitAcknowledgement,
+    /// Starts any node that is down, with any source.
     Start,
+    StartAlone,
+    StartFollowing,
     Retry,
     Watch,
     Settle,
@@ -107,14 +112,22 @@ impl World<'_> {
 
     pub(super) fn run_chaos(&mut self, menu: &[Action], actions: usize) {
         let most_turns = self.dice.pick(&[6, 20, 60]);
-        for _ in 0..actions {
-            let action = self.dice.pick(menu);
-            self.act(action);
-            self.poll_commands();
-            for _ in 0..self.dice.below(most_turns) {
-                self.run_someone();
+        let tells_stories = self.dice.one_in(2);
+        for round in 0..actions {
+            let existing = Vec::from_iter((0..NODES).filter(|&id| self.nodes[id].exists));
+            let (node, other) = (self.dice.pick(&existing), self.dice.pick(&existing));
+            let steps = match tells_stories && self.dice.one_in(2 + round) {
+                true => self.draw_story(),
+                false => vec![(self.dice.pick(menu), node, other)],
+            };
+            for (action, node, other) in steps {
+                self.act(action, node, other);
+                self.poll_commands();
+                for _ in 0..self.dice.below(most_turns) {
+                    self.run_someone();
+                }
+                self.check_wholeness();
             }
-            self.check_wholeness();
         }
     }
 
@@ -141,12 +154,10 @@ impl World<'_> {
         self.poll_commands();
     }
 
-    fn act(&mut self, action: Action) {
+    fn act(&mut self, action: Action, node: usize, other: usize) {
         let partition = self.dice.below(self.partitions.into()) as u16;
-        let existing = Vec::from_iter((0..NODES).filter(|&id| self.nodes[id].exists));
-        let (node, other) = (self.dice.pick(&existing), self.dice.pick(&existing));
         let only = self.dice.one_in(4).then_some(partition);
-        let others = Vec::from_iter(existing.iter().copied().filter(|&id| id != node));
+        let others = Vec::from_iter((0..NODES).filter(|&id| id != node));
         let kind = match action {
             Action::Promote | Action::PromoteAcceptingLoss => {
                 let accepts_loss = matches!(action, Action::PromoteAcceptingLoss);
@@ -180,26 +191,28 @@ impl World<'_> {
         match action {
             Action::Write => self.write(partition, false),
             Action::WriteDurably => self.write(partition, true),
-            Action::Start => {
-                let down = (0..NODES)
-                    .filter(|&id| self.nodes[id].exists && self.nodes[id].process.is_none());
-                let down = Vec::from_iter(down);
-                // Healing needs starts of its own.
-                if !down.is_empty() && self.backgrounds.len() > 4 * NODES {
-                    let id = self.dice.pick(&down);
-                    let old = self.nodes[id].replica_of;
-                    let source = self.dice.pick(&[old, old, old, Some(other), None]);
-                    // A new node that is given no source starts a cluster of its own.
-                    self.excuses.has_replaced_a_folder |=
-                        source.is_none() && self.nodes[id].folder.disk.is_new();
-                    self.start(
-                        id,
-                        source
-                            .filter(|&source| source != id)
-                            .or(old.filter(|_| source.is_some())),
-                    );
+            Action::AwaitAcknowledgement => {
+                self.write(partition, true);
+                for _ in 0..200 {
+                    if !self.waiters.is_empty() {
+                        self.run_someone();
+                    }
                 }
             }
+            Action::Start => {
+                let is_down =
+                    |&id: &usize| self.nodes[id].exists && self.nodes[id].process.is_none();
+                let down = Vec::from_iter((0..NODES).filter(is_down));
+                if !down.is_empty() {
+                    let id = self.dice.pick(&down);
+                    let old = self.nodes[id].replica_of;
+                    let other = Some(other).filter(|&other| other != id).or(old);
+                    let source = self.dice.pick(&[old, old, old, other, None]);
+                    self.start_if_down(id, source);
+                }
+            }
+            Action::StartAlone => self.start_if_down(node, None),
+            Action::StartFollowing => self.start_if_down(node, Some(other)),
             Action::Retry => (0..NODES).for_each(|id| self.retry(id)),
             Action::Watch => self.watch(node),
             Action::Settle => self.settle(),
@@ -262,6 +275,16 @@ impl World<'_> {
         }
     }
 
+    fn start_if_down(&mut self, id: usize, source: Option<usize>) {
+        // Healing needs starts of its own.
+        if self.nodes[id].process.is_none() && self.backgrounds.len() > 4 * NODES {
+            // A new node that is given no source starts a cluster of its own.
+            let is_new = self.nodes[id].folder.disk.is_new();
+            self.excuses.has_replaced_a_folder |= source.is_none() && is_new;
+            self.start(id, source);
+        }
+    }
+
     pub(super) fn retry(&mut self, id: usize) {
         if self.is_serving(id) {
             self.ask_for_streams(id);
@@ -291,6 +314,8 @@ impl World<'_> {
         };
         trace!(self.report, "n{node} is given the topology {names:?}");
         let topology = Topology::new(names).unwrap();
+        let earlier = (0..self.partitions).flat_map(|it| self.durable_writes(it));
+        self.chains.push((topology.clone(), earlier.collect()));
         let is_active = |&it: &u16| self.role(node, it) == Some(Role::Active);
         let active = Vec::from_iter((0..self.partitions).filter(is_active));
         // The power may be cut before it is saved, or after.

@@ -9,6 +9,7 @@ use super::World;
 use super::commands::Kind;
 use super::node::NODES;
 use super::report::{Path, trace};
+use super::rules::are_related;
 
 /// Far more than any sound run needs. This only turns a livelock into a failure.
 const MAX_TURNS: usize = 2000;
@@ -96,13 +97,13 @@ impl World<'_> {
     /// With every link mended, the nodes must have found each other, and must own up to the rest.
     fn check_at_rest(&self, partition: PartitionId) {
         let active = self.active_nodes(partition);
-        let may_be_apart = self.excuses.has_replaced_a_folder
-            || self.excuses.has_a_stranger
-            || self.excuses.has_accepted_loss;
-        assert!(
-            active.len() <= 1 || may_be_apart,
-            "rule 3: p{partition} stays active on {active:?}"
-        );
+        if !self.excuses.allow_strangers() {
+            assert!(
+                active.len() <= 1,
+                "rule 3: p{partition} stays active on {active:?}"
+            );
+            self.check_all_have_heard(partition, active.is_empty());
+        }
         let values = |id: usize| self.nodes[id].folder.disk.held(partition).values;
         for id in (0..NODES).filter(|&id| self.is_serving(id) && self.is_healthy(id, partition)) {
             let is_level = active.iter().any(|&it| values(it) == values(id));
@@ -129,6 +130,26 @@ impl World<'_> {
         }
     }
 
+    /// No copy is active under a later term. With none active, each knows if another is ahead.
+    fn check_all_have_heard(&self, partition: PartitionId, none_is_active: bool) {
+        let copies = || (0..NODES).filter_map(|id| Some((id, self.info(id, partition)?)));
+        for (id, info) in copies() {
+            for (other, theirs) in copies().filter(|(_, it)| are_related(info, it)) {
+                assert!(
+                    info.role != Some(Role::Active) || theirs.term <= info.term,
+                    "rule 3: n{id} stays active under the later term of n{other}"
+                );
+                let is_behind = theirs.failover_log[0] == info.failover_log[0]
+                    && theirs.high_seqno > info.high_seqno;
+                assert!(
+                    !(is_behind && none_is_active && info.is_whole())
+                        || self.excuses.allow_parted_histories(),
+                    "rule 5: n{id} passes for whole, and is behind n{other}"
+                );
+            }
+        }
+    }
+
     fn is_healthy(&self, node: usize, partition: PartitionId) -> bool {
         let process = self.nodes[node].process.as_ref().unwrap();
         problem(
@@ -150,10 +171,7 @@ impl World<'_> {
             partition,
         ) {
             let it = &self.excuses;
-            let may_have_parted = it.has_parted
-                || it.has_replaced_a_folder
-                || it.has_accepted_loss
-                || it.has_lost_a_tail;
+            let may_have_parted = it.allow_parted_histories();
             // Nodes that have all been told to follow each other before any write have no first copy.
             let is_empty =
                 |&id: &usize| self.nodes[id].folder.disk.held(partition).all().is_empty();
@@ -215,6 +233,8 @@ impl World<'_> {
                 values(active),
                 "rule 6: n{id} has not caught up"
             );
+            let [own, given] = [id, active].map(|id| &self.info(id, partition).unwrap().topology);
+            assert_eq!(own, given, "rule 3: n{id} has another chain");
             assert!(
                 self.is_healthy(id, partition),
                 "rule 6: n{id} is not healthy again"

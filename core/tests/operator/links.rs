@@ -158,7 +158,7 @@ impl World<'_> {
                 if link.consumer.has_stream(partition) =>
             {
                 link.streaming.insert(partition);
-                return;
+                return self.check_one_of_a_name(route);
             }
             ConsumerEvent::StreamEnded {
                 partition, reason, ..
@@ -189,6 +189,19 @@ impl World<'_> {
         if !link.consumer.has_stream(partition) {
             link.end(partition, Some(problem));
         }
+    }
+
+    /// A clone must not acknowledge for the replica that it was copied from.
+    fn check_one_of_a_name(&self, (replica, source): Route) {
+        let name = self.nodes[replica].folder.name;
+        let namesakes = self.links.iter().filter(|&(&(other, to), link)| {
+            to == source && self.nodes[other].folder.name == name && !link.streaming.is_empty()
+        });
+        assert_eq!(
+            namesakes.count(),
+            1,
+            "rule 1: two replicas stream as {name}"
+        );
     }
 
     /// Whatever was on its way is lost, even part of a frame.

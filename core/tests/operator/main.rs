@@ -6,6 +6,7 @@
 
 mod chaos;
 mod commands;
+mod decisions;
 #[path = "../sim/simulation/dice.rs"]
 mod dice;
 mod disk;
@@ -14,6 +15,7 @@ mod links;
 mod node;
 mod report;
 mod rules;
+mod stories;
 mod transport;
 mod writes;
 
@@ -22,7 +24,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice::IterMut;
 use std::time::Instant;
 
-use seqfeed::Background;
+use seqfeed::{Background, Topology};
 
 use commands::Command;
 use dice::Dice;
@@ -56,6 +58,10 @@ struct World<'a> {
     writes: Vec<Write>,
     waiters: Vec<Waiter>,
     active_branches: BTreeSet<(u16, u64)>,
+    /// The term in which each of those branches took writes.
+    active_terms: BTreeMap<u64, u64>,
+    /// Each topology that was set, with the writes that had been acknowledged before.
+    chains: Vec<(Topology, disk::Ids)>,
     excuses: rules::Excuses,
 }
 
@@ -77,11 +83,13 @@ fn run(mut dice: Dice<'static>, report: &mut Report) {
         writes: Vec::new(),
         waiters: Vec::new(),
         active_branches: BTreeSet::new(),
+        active_terms: BTreeMap::new(),
+        chains: Vec::new(),
         excuses: rules::Excuses::default(),
     };
     world.set_up();
     let menu = chaos::draw_menu(&mut world.dice);
-    let actions = world.dice.pick(&[15, 30, 60, 120]);
+    let actions = world.dice.pick(&[3, 15, 30, 60, 120]);
     world.run_chaos(&menu, actions);
     world.heal();
 }
@@ -99,7 +107,7 @@ fn every_seed_keeps_the_rules() {
         if outcome.is_err() {
             println!("Seed {seed} failed.");
             failed.push(seed);
-            if failed.len() == 12 {
+            if failed.len() == setting("SIM_MAX", 1) as usize {
                 break;
             }
         }

@@ -10,7 +10,7 @@ use super::World;
 use super::commands::Kind;
 use super::disk::{Disk, Ids};
 use super::report::{Path, trace};
-use super::writes::id_in;
+use super::writes::{Id, id_in};
 
 /// Up to four are in the cluster. The last is only for clones.
 pub(super) const NODES: usize = 5;
@@ -28,8 +28,8 @@ pub(super) struct Folder {
     pub disk: Disk,
     /// It has been put back from an old copy, or is a clone.
     pub is_a_copy: bool,
-    /// The writes whose loss the operator has accepted for it.
-    pub accepted: Ids,
+    /// The writes whose loss the operator has accepted for it, each to a source with that branch.
+    pub accepted: BTreeSet<(Id, u64)>,
     /// The writes that it took itself, since it last followed a source.
     pub authored: Ids,
     /// The partitions that were created as replicas, and have not been told to follow or promoted.

@@ -10,12 +10,11 @@
 //! 5. A copy that is not whole, or is behind one that answered, is not promoted, healthy or read
 //!    to its end.
 //!
-//! Rule 6, that commands end and finish their work, is in [`healing`](super::healing).
+//! The checks of single steps are in [`decisions`](super::decisions). Rule 6, that commands end and finish their work, is in [`healing`](super::healing).
 
 use std::collections::BTreeSet;
 
-use seqfeed::cluster::commands::Follow;
-use seqfeed::cluster::{Step, problem};
+use seqfeed::cluster::problem;
 use seqfeed::{PartitionId, PartitionInfo, Request, Role};
 
 use super::World;
@@ -24,7 +23,6 @@ use super::disk::Rewind;
 use super::links::Route;
 use super::node::{NODES, Node, Source};
 use super::report::Path;
-use super::transport::Context;
 use super::writes::{Id, Write};
 
 /// What has happened in a run that no software can make up for. Rules 1, 2, 4 and 5 need none of it.
@@ -47,7 +45,18 @@ pub(super) struct Excuses {
 
 impl Excuses {
     fn allow_two_active(&self) -> bool {
-        self.has_cut || self.has_replaced_a_folder || self.has_a_stranger || self.has_accepted_loss
+        self.has_cut || self.allow_strangers()
+    }
+
+    pub fn allow_strangers(&self) -> bool {
+        self.has_replaced_a_folder || self.has_a_stranger || self.has_accepted_loss
+    }
+
+    pub fn allow_parted_histories(&self) -> bool {
+        self.has_parted
+            || self.has_replaced_a_folder
+            || self.has_accepted_loss
+            || self.has_lost_a_tail
     }
 
     fn allow_a_missing_write(&self) -> bool {
@@ -55,7 +64,11 @@ impl Excuses {
     }
 }
 
-fn branches(info: &PartitionInfo) -> BTreeSet<u64> {
+pub(super) fn are_related(one: &PartitionInfo, other: &PartitionInfo) -> bool {
+    !branches(one).is_disjoint(&branches(other))
+}
+
+pub(super) fn branches(info: &PartitionInfo) -> BTreeSet<u64> {
     info.failover_log.iter().map(|branch| branch.uuid).collect()
 }
 
@@ -82,6 +95,10 @@ impl World<'_> {
         before: &PartitionInfo,
         info: &PartitionInfo,
     ) {
+        self.check_term(node, partition, before, info);
+        if info.role == Some(Role::Replica) && info.topology != before.topology {
+            self.check_new_chain(node, partition, info);
+        }
         let processes = self.nodes.iter_mut().flat_map(|node| &mut node.process);
         let sources = processes.flat_map(|process| &mut process.recent_sources);
         for source in sources.filter(|source| source.node == node) {
@@ -98,7 +115,7 @@ impl World<'_> {
         }
         let follows = matches!(info.role, Some(Role::Replica | Role::Pending));
         if follows && info.failover_log != before.failover_log {
-            if branches(before).is_disjoint(&branches(info)) {
+            if !are_related(before, info) {
                 // The terms that it has granted were those of another history.
                 (process.as_mut().unwrap().granted).retain(|&(granted, _)| granted != partition);
             }
@@ -119,91 +136,46 @@ impl World<'_> {
         }
     }
 
-    pub(super) fn check_step(
-        &mut self,
-        context: &Context,
-        (node, partition): (usize, PartitionId),
-        step: &Step,
-        is_sure: bool,
-    ) {
-        let process = self.nodes[node].process.as_mut().unwrap();
-        let info = process.infos[usize::from(partition)].clone();
-        match (step, &context.kind) {
-            (&Step::Seal(term), _) if is_sure => {
-                let is_first = process.granted.insert((partition, term));
-                assert!(is_first, "rule 3: n{node} grants term {term} twice");
-                let is_stopped = process
-                    .engine
-                    .partition(partition)
-                    .unwrap()
-                    .begin()
-                    .is_err();
-                assert!(is_stopped, "rule 3: n{node} takes writes after its seal");
-            }
-            (
-                Step::Follow {
-                    consent: Some(_), ..
-                },
-                &Kind::Follow(source, Follow::AcceptingLoss),
-            ) => {
-                process.granted.retain(|&(granted, _)| granted != partition);
-                let (seen, folder) = (context.seen.borrow(), &mut self.nodes[node].folder);
-                let there = seen
-                    .iter()
-                    .find(|it| (it.node, it.partition) == (source, partition));
-                let lost = &folder.disk.held(partition).all() - &there.unwrap().held;
-                folder.accepted.extend(lost);
-                self.excuses.has_accepted_loss = true;
-            }
-            (
-                Step::Activate { .. },
-                Kind::Promote {
-                    accepts_loss: true, ..
-                },
-            ) => {
-                self.excuses.has_accepted_loss = true;
-                self.nodes[node].folder.first_copies.remove(&partition);
-            }
-            (
-                Step::Activate { .. }
-                | Step::SetRole {
-                    role: Role::Active, ..
-                },
-                _,
-            ) if is_sure => {
-                self.check_not_behind(context, (node, partition), &info);
-            }
-            _ => {}
-        }
-        let folder = &mut self.nodes[node].folder;
-        if is_sure && matches!(step, Step::Follow { .. }) && folder.never_used.remove(&partition) {
-            folder.first_copies.insert(partition, None);
-        }
-    }
-
-    fn check_not_behind(
+    /// A copy never goes back on a term that it has granted.
+    fn check_term(
         &self,
-        context: &Context,
-        (node, partition): (usize, PartitionId),
+        node: usize,
+        partition: PartitionId,
+        before: &PartitionInfo,
         info: &PartitionInfo,
     ) {
+        let granted = &self.nodes[node].process.as_ref().unwrap().granted;
+        let later = granted.range((partition, info.term + 1)..(partition + 1, 0));
+        assert!(
+            later.count() == 0 || !are_related(before, info),
+            "rule 3: n{node} goes back to term {}",
+            info.term
+        );
+    }
+
+    /// A replica with a new chain may be promoted by its rules, so it needs the writes of the old.
+    fn check_new_chain(&self, node: usize, partition: PartitionId, info: &PartitionInfo) {
+        let first_set = (self.chains.iter()).find(|(it, _)| Some(it) == info.topology.as_ref());
+        let Some((_, earlier)) = first_set else {
+            return;
+        };
+        let process = self.nodes[node].process.as_ref().unwrap();
+        let has_written = |source: &Source, id: Id| {
+            let there = self.info(source.node, partition);
+            there.is_some_and(|it| it.failover_log[0].uuid == self.writes[id].branch)
+                && self.nodes[source.node].folder.authored.contains(&id)
+        };
         let held = self.nodes[node].folder.disk.held(partition).all();
-        for other in context
-            .seen
-            .borrow()
-            .iter()
-            .filter(|it| it.partition == partition && it.node != node)
-        {
-            let is_gone = self.nodes[other.node].process.is_none() || !self.cuts.is_empty();
-            let is_ahead = other.info.failover_log[0] == info.failover_log[0]
-                && other.info.high_seqno > info.high_seqno
-                && !other.held.is_subset(&held);
-            assert!(
-                !is_ahead || is_gone || self.excuses.has_accepted_loss,
-                "rule 5: n{node} becomes active behind n{}",
-                other.node
-            );
-        }
+        let is_missing = |id: &&Id| {
+            (process.recent_sources.iter()).all(|it| has_written(it, **id))
+                && self.writes[**id].partition == partition
+                && !held.contains(id)
+        };
+        let missing = Vec::from_iter(earlier.iter().filter(is_missing));
+        assert!(
+            missing.is_empty() || !info.is_whole(),
+            "rule 5: n{node} is whole in a new chain, without {missing:?}"
+        );
     }
 
     pub(super) fn check_activation(
@@ -221,6 +193,16 @@ impl World<'_> {
             Some(_) => Path::Confirmed,
             None => Path::Moved,
         });
+        let term = self.info(node, partition).unwrap().term;
+        match by {
+            // A sealed copy has its new term already.
+            Some(Kind::Promote { .. }) => {}
+            Some(_) => assert_eq!(term, before.term, "rule 3: a restart takes a new term"),
+            None => assert!(
+                self.active_terms.get(&before.failover_log[0].uuid) < Some(&term),
+                "rule 3: a move takes no new term"
+            ),
+        }
         self.check_one_active(partition);
         self.note_parting(node, partition);
         let (name, held) = (
@@ -258,6 +240,7 @@ impl World<'_> {
         self.excuses.has_parted |= self.active_branches.iter().any(is_unknown);
         let newest = self.info(node, partition).unwrap().failover_log[0].uuid;
         self.active_branches.insert((partition, newest));
+        (self.active_terms).insert(newest, self.info(node, partition).unwrap().term);
     }
 
     pub(super) fn check_acknowledgement(&self, node: usize, id: Id) {
@@ -327,6 +310,11 @@ impl World<'_> {
         );
         let sources = || process.recent_sources.iter();
         let mut lost = &before.all() - &folder.disk.held(*partition).all();
+        let is_kept = |id: &Id| sources().all(|it| it.at_first.contains(id));
+        assert!(
+            !(lost.iter().any(is_kept) && self.info(node, *partition).unwrap().is_whole()),
+            "rule 5: n{node} is whole, and has gone back further than it must"
+        );
         lost.retain(|id| sources().all(|it| !it.disk.notes().ever_held.contains(id)));
         let source_knows = |uuid: &u64| sources().any(|it| it.branches.contains(uuid));
         for id in lost {
@@ -337,7 +325,8 @@ impl World<'_> {
                 "rule 2: n{node} discards #{id} without saving it"
             );
             self.report.count_if(Path::SavedDiscarded, is_saved);
-            if folder.accepted.contains(&id) {
+            let mut consents = folder.accepted.range((id, 0)..(id + 1, 0));
+            if consents.any(|(_, branch)| source_knows(branch)) {
                 self.report
                     .count_if(Path::DiscardedWithConsent, write.is_acknowledged);
                 continue;
@@ -352,6 +341,10 @@ impl World<'_> {
             assert!(
                 branches(info).iter().any(source_knows),
                 "rule 1: n{node} discards #{id} for an unrelated source"
+            );
+            assert!(
+                sources().any(|it| !it.branches.is_subset(&branches(info))),
+                "rule 1: n{node} discards #{id} for a source that is only behind"
             );
             assert!(
                 !folder.authored.contains(&id) || source_knows(&write.branch),

@@ -45,6 +45,7 @@ enum Call {
 /// What one of a command's requests found a copy to be.
 pub(super) struct Seen {
     pub node: usize,
+    pub name: &'static str,
     pub partition: PartitionId,
     pub info: PartitionInfo,
     pub held: Ids,
@@ -156,7 +157,10 @@ impl World<'_> {
                 let is_heard = is_reached && self.nodes[target].process.is_some();
                 slot.fill(is_heard.then_some(outcomes).ok_or_else(silence));
             }
-            Call::TakeOver(partition, slot) => self.ask_for_stream(target, partition, Some(slot)),
+            Call::TakeOver(partition, slot) => {
+                self.check_takeover(&context, partition);
+                self.ask_for_stream(target, partition, Some(slot));
+            }
         }
     }
 
@@ -167,18 +171,17 @@ impl World<'_> {
         );
         let mut seen = context.seen.borrow_mut();
         seen.retain(|it| it.node != node || !partitions.contains(&it.partition));
-        let is_audited = !matches!(context.kind, Kind::Watch);
-        seen.extend(
-            partitions
-                .iter()
-                .filter(|_| is_audited)
-                .map(|&partition| Seen {
-                    node,
-                    partition,
-                    info: process.infos[usize::from(partition)].clone(),
-                    held: folder.disk.held(partition).all(),
-                }),
-        );
+        seen.extend(partitions.iter().map(|&partition| Seen {
+            node,
+            name: folder.name,
+            partition,
+            info: process.infos[usize::from(partition)].clone(),
+            // Reviews are many, and no check asks what they have seen held.
+            held: match context.kind {
+                Kind::Watch => Ids::new(),
+                _ => folder.disk.held(partition).all(),
+            },
+        }));
         Answer {
             name: folder.name.to_owned(),
             reports: partitions
