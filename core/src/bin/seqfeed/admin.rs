@@ -83,7 +83,17 @@ impl Move {
                 .take_over(&self.from, some.to_vec(), Some(&self.to))
                 .await
             {
-                let (cause, moved, all) = (with_advice(cause), bar.position(), partitions.len());
+                let cause = match cause {
+                    net::Error::RoleChange {
+                        cause: RoleError::ActiveElsewhere(_),
+                        ..
+                    } => anyhow!(
+                        "{cause}. FROM must be the only active node; `seqfeed follow ADDR SOURCE --demote` makes another its replica"
+                    ),
+                    net::Error::RoleChange { .. } => with_advice(cause),
+                    cause => anyhow!("{}: {cause}", self.to),
+                };
+                let (moved, all) = (bar.position(), partitions.len());
                 bail!(
                     "{cause}. At least {moved} of {all} partitions have moved; the same command goes on from there"
                 );
@@ -173,7 +183,19 @@ impl Confirm {
     pub async fn run(self) -> Result<()> {
         let mut client = self.node.connect(&self.access).await?;
         let partitions = self.selection.among(&client)?;
-        let confirmed = client.confirm(partitions).await.map_err(with_advice)?;
+        let confirmed = client
+            .confirm(partitions.clone())
+            .await
+            .map_err(with_advice)?;
+        if confirmed.is_empty() {
+            // Success must mean that the node takes writes.
+            let partitions = client.status(partitions).await?;
+            ensure!(
+                partitions.iter().any(is_active),
+                "there is nothing to confirm: {}",
+                standing(&partitions[0])
+            );
+        }
         Ok(say(&format!(
             "Confirmed {}.",
             counted(confirmed.len(), "partition")

@@ -22,7 +22,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use redb::{Database, TableDefinition};
 use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node, ServerConfig};
 use seqfeed::stores::redb::{Options, RedbFeed};
-use seqfeed::{Config, Engine, MAX_PARTITIONS, Role};
+use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -138,6 +138,25 @@ fn attach(database: &Arc<Database>, partitions: u16, arguments: &Arguments) -> R
         .with_context(|| format!("cannot use {}", arguments.data.display()))
 }
 
+/// Says where the node has not started as its command line may lead one to expect.
+fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
+    let (partitions, address) = (node.server().stats().partitions, node.local_addr());
+    let count = |is_so: fn(&PartitionInfo) -> bool| {
+        let count = partitions.iter().filter(|info| is_so(info)).count();
+        (count > 0).then(|| counted(count, "partition"))
+    };
+    if let Some((active, source)) = count(|it| it.role == Some(Role::Active)).zip(replica_of) {
+        warn(&format!(
+            "this node stays active for {active}: {source} has not taken their place, or cannot be asked"
+        ));
+    }
+    if let Some(unconfirmed) = count(|it| it.unconfirmed) {
+        warn(&format!(
+            "{unconfirmed} had replicas, and take no writes yet. Unless a replica has been promoted, run `seqfeed confirm {address}`"
+        ));
+    }
+}
+
 async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
     let mut stop_request = pin!(signals::stop_request()?);
     let credentials = arguments.access.credentials()?;
@@ -198,26 +217,16 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> 
         .await
         .map_err(with_advice)
         .with_context(|| match &arguments.replica_of {
-            Some(source) => format!("cannot start with --replica-of {source}"),
+            Some(source) => format!(
+                "cannot start with --replica-of {source}; start without it, and then put this right"
+            ),
             None => "cannot start".to_owned(),
         })?;
     settings::write(&database, &settings)?;
     // A transaction first announces any new collection in the partitions that have become active.
     drop(feed.begin_write()?);
 
-    let unconfirmed = node
-        .server()
-        .stats()
-        .partitions
-        .iter()
-        .filter(|info| info.unconfirmed)
-        .count();
-    if unconfirmed > 0 {
-        warn(&format!(
-            "{} had replicas, and take no writes yet. Unless a replica has been promoted, run `seqfeed confirm {address}`",
-            counted(unconfirmed, "partition")
-        ));
-    }
+    warn_of_roles(&node, arguments.replica_of.as_deref());
     running.send_replace(Some(Running {
         node,
         host,
