@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use seqfeed::net::{Follower, FollowerConfig, Server, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
-    BoxError, Durability, DurabilityLevel, Edit, Engine, PartitionId, Role, Seqno, Store, Topology,
-    View, Writer,
+    BoxError, Durability, DurabilityLevel, Edit, Engine, PartitionId, Role, RoleError, Seqno,
+    Store, Topology, View, Writer,
 };
 
 use crate::support::*;
@@ -107,9 +107,11 @@ fn a_stream_comes_and_goes_with_the_roles_at_both_ends() {
         );
         source.put_many(0..8);
         source.engine.set_role(1, Role::Dead).unwrap();
-        node.follow(&source.address).await;
-        assert!(node.follower.sources().is_empty());
         (0..2).for_each(|partition| node.engine.set_role(partition, Role::Replica).unwrap());
+        let refused = node.follower.follow(&source.address, 0..4).await;
+        assert!(is_refused(&refused, &[2, 3], &RoleError::NotAReplica));
+        assert!(node.follower.sources().is_empty());
+        node.follower.follow(&source.address, 0..2).await.unwrap();
         let refused =
             |problem: &str| problem == "partition 1: the stream was refused with NOT_MY_VBUCKET";
         until(|| {
@@ -153,14 +155,14 @@ fn a_partition_changes_its_source_only_if_the_host_remembers_that_and_to_a_stran
                 .await
                 .unwrap_err()
                 .to_string(),
-            "disk full"
+            "partition 2: disk full"
         );
         follower.follow(&second.address, [1]).await.unwrap();
         let is_refused = |source: &seqfeed::net::SourceStats| {
             source
                 .problem
                 .as_ref()
-                .is_some_and(|problem| problem.starts_with("partition 1 shares no history"))
+                .is_some_and(|problem| problem.starts_with("partition 1: it shares no history"))
         };
         until(|| follower.sources().iter().any(is_refused)).await;
         assert_eq!(values(), ["first"; 3]);

@@ -1,7 +1,8 @@
-//! Version 1 of our own requests, and the documents' requests, byte for byte.
+//! Each version of our own requests, and the documents' requests, byte for byte.
 //!
 //! Other releases are at the other end, so each conversation is played to a real server and to a
 //! real client. Never change one: a later version gets its own, and the server still plays these.
+//! There are two exceptions. A status may gain fields, and an order of version 1 is refused.
 
 use std::io::Write as _;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use seqfeed::net::{
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
     Config, Durability, DurabilityLevel, Edit, EndReason, Event, Metadata, Op, Position, Positions,
-    RecvError, Request, Requirement, Role, Seqno, Topology,
+    RecvError, Request, Requirement, Role, RoleError, Seqno, Topology,
 };
 
 use crate::support::*;
@@ -24,6 +25,7 @@ const EVENT: Opcode = Opcode(0xeb);
 const RESUME: Opcode = Opcode(0xec);
 const STATUS: Opcode = Opcode(0xed);
 const ORDER: Opcode = Opcode(0xee);
+const REPORTS: Opcode = Opcode(0xef);
 const FEATURES: [u16; 10] = [3, 4, 6, 7, 8, 0x0a, 0x0b, 0x10, 0x11, 0x12];
 /// The branch of a server that the test plays.
 const UUID: u64 = 0x0102_0304_0506_0708;
@@ -50,6 +52,10 @@ fn versioned<'a>(opcode: Opcode, version: &'a [u8], value: &'a [u8]) -> Frame<'a
 
 fn ask(opcode: Opcode, value: &[u8]) -> Line {
     Line::Client(encoded(versioned(opcode, &[1], value)))
+}
+
+fn ask_in_version_2(opcode: Opcode, value: &str) -> Line {
+    Line::Client(encoded(versioned(opcode, &[2], value.as_bytes())))
 }
 
 fn success(opcode: Opcode) -> Frame<'static> {
@@ -111,65 +117,192 @@ fn subscription(uuid: u64) -> Vec<Line> {
     ]
 }
 
-fn introduction() -> Vec<Line> {
+/// The server's release, by the format that it stores.
+#[derive(Clone, Copy)]
+enum Release {
+    First,
+    Second,
+}
+
+impl Release {
+    /// The answer to a status of version 1, which ends with `added` from the second release on.
+    fn status(self, fields: &str, added: &str) -> Line {
+        let object = match self {
+            Self::First => format!("{{{fields}}}"),
+            Self::Second => format!("{{{fields},{added}}}"),
+        };
+        json(STATUS, Status::SUCCESS, &object)
+    }
+}
+
+fn introduction(release: Release) -> Vec<Line> {
     vec![
         ask(STATUS, b"[]"),
-        json(
-            STATUS,
-            Status::SUCCESS,
-            r#"{"name":"a","partition_count":1}"#,
+        release.status(r#""name":"a","partition_count":1"#, r#""orders":2"#),
+    ]
+}
+
+fn status(release: Release, uuid: u64) -> Vec<Line> {
+    let partition = concat!(
+        r#""id":0,"role":"active","unconfirmed":false,"failover_log":[[UUID,0]],"#,
+        r#""high_seqno":2,"durable_seqno":2,"high_prepared_seqno":0,"open_prepares":0,"#,
+        r#""consistent":true,"behind_itself":false,"topology":[["a","b",null]],"#,
+        r#""moving_to":null,"collections":[],"source":null,"is_streaming":false,"#,
+        r#""readers":[{"connection":0,"name":"subscriber","sent_seqno":2,"lag_seqnos":0}]"#,
+    );
+    vec![
+        ask(STATUS, b"[0]"),
+        introduction(release).remove(1),
+        release.status(
+            &partition.replace("UUID", &uuid.to_string()),
+            r#""term":0,"absent_replicas":[["b",2]]"#,
         ),
     ]
 }
 
-/// Every order, and then the status. None of the orders has the server dial anything.
-fn control(uuid: u64) -> Vec<Line> {
-    let mut lines = introduction();
-    for order in [
+/// Every order of version 1.
+fn first_orders() -> Vec<Line> {
+    let refusal = concat!(
+        r#"{"error":{"context":"the request is from an older release of seqfeed, whose changes "#,
+        r#"of role are not safe; upgrade the tool or node that sent it"}}"#,
+    );
+    let orders = [
         r#"{"partitions":[0],"command":{"set_role":"active"}}"#,
         r#"{"partitions":[],"command":"promote_accepting_loss"}"#,
         r#"{"partitions":[0],"command":"commit_inherited"}"#,
         r#"{"partitions":[0],"command":{"set_topology":[["a","b",null]]}}"#,
         r#"{"partitions":[],"command":{"follow":{"source":"b:1"}}}"#,
         r#"{"partitions":[],"command":{"follow_afresh":{"source":"b:1"}}}"#,
+        r#"{"partitions":[0],"command":{"take_over":{"source":"b","own_address":"a:1"}}}"#,
+    ];
+    let refused = |order: &str| {
+        [
+            ask(ORDER, order.as_bytes()),
+            json(ORDER, Status::NOT_SUPPORTED, refusal),
+        ]
+    };
+    orders.into_iter().flat_map(refused).collect()
+}
+
+/// Every command of version 2, and then the status. None of them has the server dial anything.
+fn control(uuid: u64) -> Vec<Line> {
+    let run = |partitions: &str, command: &str| {
+        let order = format!(r#"{{"run":{{"partitions":{partitions},"command":{command}}}}}"#);
+        ask_in_version_2(ORDER, &order)
+    };
+    let mut lines = introduction(Release::Second);
+    let none = r#"{"Ok":[]}"#;
+    for (partitions, command, outcome) in [
+        ("[0]", r#"{"set_role":"active"}"#, none),
+        (
+            "[]",
+            r#"{"promote":{"others":["b:1"],"accepts_loss":false}}"#,
+            none,
+        ),
+        (
+            "[]",
+            r#"{"promote":{"others":[],"accepts_loss":true}}"#,
+            none,
+        ),
+        ("[0]", r#""confirm""#, none),
+        ("[0]", r#""commit_inherited""#, r#"{"Ok":[0]}"#),
+        (
+            "[0]",
+            r#"{"set_topology":[["a","b",null]]}"#,
+            r#"{"Ok":[0]}"#,
+        ),
+        (
+            "[]",
+            r#"{"follow":{"source":"b:1","mode":"where_active"}}"#,
+            none,
+        ),
+        (
+            "[]",
+            r#"{"follow":{"source":"b:1","mode":"accepting_loss"}}"#,
+            none,
+        ),
+        (
+            "[0]",
+            r#"{"follow":{"source":"b:1","mode":"replicas"}}"#,
+            r#"{"Err":{"partitions":[0],"cause":"NotAReplica"}}"#,
+        ),
     ] {
         lines.extend([
-            ask(ORDER, order.as_bytes()),
-            Line::Server(encoded(success(ORDER))),
+            run(partitions, command),
+            json(ORDER, Status::SUCCESS, outcome),
         ]);
     }
-    let partition = concat!(
-        r#"{"id":0,"role":"active","unconfirmed":false,"failover_log":[[UUID,0]],"#,
-        r#""high_seqno":2,"durable_seqno":2,"high_prepared_seqno":0,"open_prepares":0,"#,
-        r#""consistent":true,"behind_itself":false,"topology":[["a","b",null]],"#,
-        r#""moving_to":null,"collections":[],"source":null,"is_streaming":false,"#,
-        r#""readers":[{"connection":0,"name":"subscriber","sent_seqno":2,"lag_seqnos":0}]}"#,
-    );
     lines.extend([
-        ask(
-            ORDER,
-            br#"{"partitions":[0],"command":{"take_over":{"source":"b","own_address":"a:1"}}}"#,
-        ),
+        run("[0]", r#"{"take_over":{"source":"b","own_address":"a:1"}}"#),
         json(
             ORDER,
             Status::EINVAL,
             r#"{"error":{"context":"\"b\" is not an address of the form HOST:PORT"}}"#,
         ),
-        ask(STATUS, b"[0]"),
-        introduction().remove(1),
-        json(
-            STATUS,
-            Status::SUCCESS,
-            &partition.replace("UUID", &uuid.to_string()),
-        ),
     ]);
+    lines.extend(status(Release::Second, uuid));
     lines
 }
 
+/// The report of the partition that [`control`] leaves.
+fn reports(instance: u64, uuid: u64) -> Vec<Line> {
+    let numbers = |numbers: &[u64]| Vec::from_iter(numbers.iter().flat_map(|it| it.to_be_bytes()));
+    let fields: [&[u8]; 10] = [
+        // The kind, the format and the flags.
+        b"R\x02\x01",
+        // Its instance, its source's, and its high, committed, inherited and reopened seqnos.
+        &numbers(&[instance, 0, 2, 0, 0, 0]),
+        // It is active, whole from seqno zero, and moving nowhere.
+        &[2],
+        &[0; 12],
+        b"\x01\x03\0\0\0\x01a\0\0\0\x01b\0\0\0\0",
+        // It wrote its branch, and has no terms, consent or promotion.
+        &[1],
+        &numbers(&[0; 5]),
+        // It has no witness, source or peer.
+        &[0],
+        &[0; 5],
+        &numbers(&[uuid, 0]),
+    ];
+    let mut report = fields.concat();
+    report.extend(crc32fast::hash(&report).to_be_bytes());
+    let reply = |value| {
+        Line::Server(encoded(Frame {
+            value,
+            ..success(REPORTS)
+        }))
+    };
+    vec![
+        ask_in_version_2(REPORTS, "[0]"),
+        reply(br#"{"name":"a","partition_count":1,"orders":2}"#),
+        reply(&report),
+    ]
+}
+
+/// Every step that a node sends to another. They are for another process, so none is taken.
+fn steps() -> Vec<Line> {
+    let expected = r#"{"instance":0,"role":"active","term":0,"branch":1}"#;
+    let steps = [
+        r#"{"seal":1}"#,
+        r#"{"activate":{"topology":[["a","b"]],"witnesses":["b"],"accepts_loss":false}}"#,
+        r#"{"follow":{"source":"b:1","high":2,"consent":[{"branch":1,"keeps":2},3]}}"#,
+        r#"{"behind":3}"#,
+        r#"{"set_role":{"role":"dead","accepts_loss":false}}"#,
+        r#""commit_inherited""#,
+    ];
+    let refused = |step| {
+        [
+            ask_in_version_2(ORDER, &format!(r#"{{"steps":[[0,{expected},{step}]]}}"#)),
+            json(ORDER, Status::SUCCESS, r#"[{"Err":"Changed"}]"#),
+        ]
+    };
+    steps.into_iter().flat_map(refused).collect()
+}
+
 /// A read, and then the two of [`writes`].
-fn documents() -> Vec<Line> {
+fn documents(release: Release) -> Vec<Line> {
     let token = [UUID, 3].map(u64::to_be_bytes);
-    let mut lines = introduction();
+    let mut lines = introduction(release);
     lines.extend([
         Line::Client(encoded(request(Opcode::GET, b"\x08k", b""))),
         Line::Server(encoded(Frame {
@@ -298,7 +431,7 @@ fn play_the_server(lines: Vec<Line>, client: impl AsyncFnOnce(&str)) {
 }
 
 #[test]
-fn a_server_speaks_version_1() {
+fn a_server_plays_every_conversation() {
     run(async {
         let config = Config::new().partitions(1);
         let node = Node::on("a", MemoryStore::new(), config, |config| {
@@ -312,8 +445,15 @@ fn a_server_speaks_version_1() {
         );
         let uuid = node.info(0).failover_log[0].uuid;
         let _reader = play_the_client(&node, subscription(uuid));
-        play_the_client(&node, control(uuid));
-        play_the_client(&node, documents());
+        play_the_client(&node, first_orders());
+        assert_eq!(node.info(0).topology, None);
+        play_the_client(&node, steps());
+        let mut server = play_the_client(&node, control(uuid));
+        // The instance is drawn at random, and only a report shows it.
+        server.ask(versioned(REPORTS, &[2], b"[0]"));
+        let instance = server.hear().unwrap().bytes[27..35].try_into().unwrap();
+        play_the_client(&node, reports(u64::from_be_bytes(instance), uuid));
+        play_the_client(&node, documents(Release::Second));
     });
 }
 
@@ -359,39 +499,88 @@ fn a_subscriber_speaks_version_1() {
     });
 }
 
+async fn connect(address: &str) -> Client {
+    let client = Client::connect(address, &ClientConfig::new())
+        .await
+        .unwrap();
+    assert_eq!((client.name(), client.partition_count()), ("a", 1));
+    client
+}
+
+fn topology() -> Option<Topology> {
+    Topology::new([Some("a"), Some("b"), None]).ok()
+}
+
+/// Returns the absent replicas.
+async fn check_status(client: &mut Client) -> Vec<(String, u64)> {
+    let status = client.status([0]).await.unwrap().remove(0);
+    let (info, reader) = (status.info, &status.readers[0]);
+    assert_eq!((info.role, info.topology), (Some(Role::Active), topology()));
+    assert_eq!(
+        (info.failover_log[0].uuid, info.high_seqno),
+        (UUID, Seqno(2))
+    );
+    assert_eq!((&*reader.name, reader.sent_seqno), ("subscriber", Seqno(2)));
+    status.absent_replicas
+}
+
 #[test]
-fn a_client_speaks_version_1() {
+fn a_client_reads_the_status_of_the_first_release_and_gives_it_no_order() {
+    let lines = [introduction(Release::First), status(Release::First, UUID)].concat();
+    play_the_server(lines, async |address| {
+        let mut client = connect(address).await;
+        let refused = client.set_role([0], Role::Active).await.unwrap_err();
+        assert!(matches!(refused, Error::OlderNode(_)), "{refused:?}");
+        assert!(refused.to_string().ends_with("upgrade it"));
+        assert_eq!(check_status(&mut client).await, []);
+    });
+}
+
+#[test]
+fn a_client_gives_orders_of_version_2() {
     play_the_server(control(UUID), async |address| {
-        let mut client = Client::connect(address, &ClientConfig::new())
-            .await
-            .unwrap();
-        assert_eq!((client.name(), client.partition_count()), ("a", 1));
-        let topology = Topology::new([Some("a"), Some("b"), None]).ok();
+        let mut client = connect(address).await;
         client.set_role([0], Role::Active).await.unwrap();
+        client.promote([], &["b:1"]).await.unwrap();
         client.promote_accepting_loss([]).await.unwrap();
+        client.confirm([0]).await.unwrap();
         client.commit_inherited([0]).await.unwrap();
-        client.set_topology([0], topology.as_ref()).await.unwrap();
-        client.follow("b:1", []).await.unwrap();
+        client.set_topology([0], topology().as_ref()).await.unwrap();
+        client.rejoin("b:1", []).await.unwrap();
         client.follow_afresh("b:1", []).await.unwrap();
+        let refused = client.follow("b:1", [0]).await;
+        assert!(is_refused(&refused, &[0], &RoleError::NotAReplica));
         let refused = client.take_over("b", [0], Some("a:1")).await.unwrap_err();
         assert!(refused.to_string().starts_with("\"b\" is not an address"));
-        let status = client.status([0]).await.unwrap().remove(0);
-        let (info, reader) = (status.info, &status.readers[0]);
-        assert_eq!((info.role, info.topology), (Some(Role::Active), topology));
-        assert_eq!(
-            (info.failover_log[0].uuid, info.high_seqno),
-            (UUID, Seqno(2))
+        assert_eq!(check_status(&mut client).await, [("b".to_owned(), 2)]);
+    });
+}
+
+#[test]
+fn a_node_reads_reports_of_version_2() {
+    let lines = [introduction(Release::Second), reports(7, UUID)].concat();
+    play_the_server(lines, async |address| {
+        let config = Config::new().partitions(1);
+        let node = Node::on("c", MemoryStore::new(), config, |config| config).await;
+        node.put(0, "own", "");
+        let refused = node.follower.rejoin(address, [0]).await;
+        assert!(
+            is_refused(&refused, &[0], &RoleError::Unrelated),
+            "{refused:?}"
         );
-        assert_eq!((&*reader.name, reader.sent_seqno), ("subscriber", Seqno(2)));
     });
-    play_the_server(documents(), async |address| {
-        let mut client = Client::connect(address, &ClientConfig::new())
-            .await
-            .unwrap();
-        assert_eq!(client.get(&Key::new(8, "k")).await.unwrap(), Ok(document()));
-        let (writes, outcomes): (Vec<_>, Vec<_>) = writes().into_iter().unzip();
-        assert_eq!(client.write(&writes).await.unwrap(), outcomes);
-    });
+}
+
+#[test]
+fn a_client_reads_and_writes_the_documents_of_every_release() {
+    for release in [Release::First, Release::Second] {
+        play_the_server(documents(release), async |address| {
+            let mut client = connect(address).await;
+            assert_eq!(client.get(&Key::new(8, "k")).await.unwrap(), Ok(document()));
+            let (writes, outcomes): (Vec<_>, Vec<_>) = writes().into_iter().unzip();
+            assert_eq!(client.write(&writes).await.unwrap(), outcomes);
+        });
+    }
 }
 
 #[test]
@@ -399,15 +588,14 @@ fn a_request_of_another_version_is_refused_and_changes_nothing() {
     run(async {
         let node = Node::new("a", Role::Active).await;
         let mut server = node.raw().hello(&FEATURES);
-        for (opcode, value) in [
-            (SUBSCRIBE, &[0; 6][..]),
-            (STATUS, b"[]"),
-            (
-                ORDER,
-                br#"{"partitions":[0],"command":{"set_role":"dead"}}"#,
-            ),
+        let order = br#"{"run":{"partitions":[0],"command":{"set_role":"dead"}}}"#;
+        for (opcode, ours, value) in [
+            (SUBSCRIBE, 1, &[0; 6][..]),
+            (STATUS, 1, b"[]"),
+            (ORDER, 2, order),
+            (REPORTS, 2, b"[]"),
         ] {
-            let newer = server.ask(versioned(opcode, &[2], value));
+            let newer = server.ask(versioned(opcode, &[ours + 1], value));
             assert_eq!(
                 newer.kind,
                 Kind::Response {
@@ -420,7 +608,7 @@ fn a_request_of_another_version_is_refused_and_changes_nothing() {
                     .unwrap()
                     .ends_with("upgrade the server")
             );
-            for version in [&[][..], &[0], &[1, 0]] {
+            for version in [&[][..], &[0], &[ours, 0]] {
                 assert_eq!(
                     server.status_of(versioned(opcode, version, value)),
                     Status::EINVAL

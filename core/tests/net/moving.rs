@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use seqfeed::dcp::MoveStep;
-use seqfeed::net::Error;
-use seqfeed::{Durability, DurabilityLevel, Edit, Role, Topology};
+use seqfeed::{Durability, DurabilityLevel, Edit, Role, RoleError, Topology};
 
 use crate::support::*;
 
@@ -143,7 +142,7 @@ fn a_node_that_is_active_is_moved_to_only_if_it_has_never_been_written_to_and_th
         used.put(1, "own", "");
         let refused = used.follower.take_over(&source.address, [0], None).await;
         assert!(
-            matches!(refused, Err(Error::NotMoved { partition: 1, .. })),
+            is_refused(&refused, &[1], &RoleError::ActiveElsewhere("b".into())),
             "{refused:?}"
         );
         assert_eq!([source.roles(), used.roles()], [[Some(Role::Active); 4]; 2]);
@@ -174,25 +173,25 @@ fn nothing_moves_from_a_replica_or_from_a_node_that_has_been_replaced() {
             .take_over(&successor.address, [0], None)
             .await;
         assert!(
-            refused
-                .unwrap_err()
-                .to_string()
-                .ends_with("it is replica at the source and active at the destination")
+            is_refused(&refused, &[0], &RoleError::ActiveElsewhere("a".into())),
+            "{refused:?}"
         );
 
         successor.engine.set_role(0, Role::Active).unwrap();
         successor.put(0, "new", "");
         replica.follow(&successor.address).await;
         replica.until_equal_to(&successor).await;
-        successor.follow(&replica.address).await;
+        successor
+            .follower
+            .follow(&replica.address, 1..4)
+            .await
+            .unwrap();
         let old = old.restarted("a").await;
         for _ in ["unconfirmed", "confirmed"] {
             let refused = replica.follower.take_over(&old.address, [0], None).await;
             assert!(
-                refused
-                    .unwrap_err()
-                    .to_string()
-                    .contains("a history that the source lacks")
+                is_refused(&refused, &[0], &RoleError::ActiveElsewhere("b".into())),
+                "{refused:?}"
             );
             old.engine.set_role(0, Role::Active).unwrap();
         }
@@ -212,7 +211,13 @@ fn a_source_that_allows_no_control_refuses_before_anything_changes() {
             .take_over(&source.address, [0], None)
             .await
             .unwrap_err();
-        assert_eq!(refused.to_string(), "the server does not allow control");
+        assert_eq!(
+            refused.to_string(),
+            format!(
+                "partition 0: {}: the server does not allow control",
+                source.address
+            )
+        );
         assert!(replica.follower.sources().is_empty());
     });
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use seqfeed::net::{Client, ClientConfig, Follower, FollowerConfig, Server, ServerConfig};
+use seqfeed::net::{Client, ClientConfig, Error, Follower, FollowerConfig, Server, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
-use seqfeed::{Config, Durability, Edit, Engine, PartitionInfo, Role};
+use seqfeed::{Config, Durability, Edit, Engine, PartitionInfo, Role, RoleError};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
@@ -36,6 +36,11 @@ pub async fn until(mut is_so: impl FnMut() -> bool) {
         assert!(began.elapsed() < DEADLINE, "it never became so");
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
+}
+
+/// Whether a change of roles was refused for just these partitions, with this cause.
+pub fn is_refused<T>(outcome: &Result<T, Error>, ids: &[u16], expected: &RoleError) -> bool {
+    matches!(outcome, Err(Error::RoleChange { partitions, cause, .. }) if partitions == ids && cause == expected)
 }
 
 pub async fn listen() -> (TcpListener, String) {
