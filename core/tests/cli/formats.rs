@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
 use serde_json::json;
 
+use crate::link::Link;
 use crate::support::*;
 
 const FORMAT: u32 = 2;
 /// The newest format that has a fixture.
 const RELEASED: u32 = 1;
-const DATA: &str = "data/seqfeed.redb";
 /// In Snappy's frame format.
 const PACKED_DATA: &str = "seqfeed.redb.sz";
 const SETTINGS: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
@@ -156,6 +156,56 @@ fn the_folders_format_rises_before_the_feeds() {
     old.start(&[]);
     old.stop();
     assert_eq!(formats(&old), [FORMAT; 2]);
+}
+
+/// The fixture of format 1, turned into a replica "a" whose partitions follow `sources`.
+fn first_format_replica(sources: [&str; 2]) -> Node {
+    const REPLICA: u8 = 3;
+    let node = unpacked(1);
+    let database = Database::open(node.path(DATA)).unwrap();
+    let txn = database.begin_write().unwrap();
+    let mut states = txn
+        .open_table(TableDefinition::<u16, &[u8]>::new("seqfeed.states"))
+        .unwrap();
+    for partition in 0..2 {
+        // The role follows the kind and the format. The engine and the adapter each add a checksum.
+        let mut row = states.get(partition).unwrap().unwrap().value().to_vec();
+        row.truncate(row.len() - 8);
+        row[2] = REPLICA;
+        row.extend(crc32fast::hash(&row).to_be_bytes());
+        row.extend(crc32fast::hash(&row).to_le_bytes());
+        states.insert(partition, &row[..]).unwrap();
+    }
+    drop(states);
+    let [first, second] = sources;
+    let settings = json!({"name": "a", "partitions": 2, "replica_of": first, "sources": {first: [0], second: [1]}});
+    txn.open_table(SETTINGS)
+        .unwrap()
+        .insert((), (1, &*settings.to_string()))
+        .unwrap();
+    txn.commit().unwrap();
+    node
+}
+
+#[test]
+fn the_sources_that_format_1_saved_are_followed_after_the_upgrade() {
+    let mut source = unpacked(1);
+    source.start(&[]);
+    ok(&["confirm", &source.address]);
+    let (first, second) = (source.address.clone(), Link::to(&source));
+    let mut replica = first_format_replica([&first, &second.address]);
+    for (options, key) in [
+        (&["--replica-of", &first][..], "upgraded"),
+        (&[], "restarted"),
+    ] {
+        replica.start(options);
+        assert_eq!(replica.each("source"), [&*first, &*second.address]);
+        source.put(key, "v");
+        replica.until_caught_up_with(&source);
+        assert_eq!(replica.documents(), source.documents());
+        assert!(replica.documents().contains_key(key) && replica.rollback_files().is_empty());
+        replica.stop();
+    }
 }
 
 #[test]

@@ -7,14 +7,22 @@
 mod raw;
 mod support;
 
+mod link;
+mod operator;
+
 mod crashes;
 mod demo;
 mod documents;
 mod durability;
 mod formats;
+mod health;
 mod load;
 mod load_from_tail;
+mod moves;
 mod nodes;
+mod promotions;
+mod rejoins;
 mod relay;
+mod restores;
 mod serve;
 mod tail;

@@ -3,8 +3,10 @@
 use std::io::Write;
 use std::process::Stdio;
 
+use seqfeed::dcp::wire::Opcode;
 use serde_json::json;
 
+use crate::link::Link;
 use crate::support::*;
 
 #[test]
@@ -70,8 +72,8 @@ fn every_majority_write_outlives_a_move_a_kill_and_a_promotion() {
 #[test]
 fn a_promotion_commits_a_write_that_the_replica_has_only_as_a_prepare() {
     let (mut a, b) = Node::pair("1");
-    // "c" never answers, so the write stays open.
-    ok(&["topology", &a.address, "a", "c"]);
+    // A majority is three, and "c" never answers, so the write stays open.
+    ok(&["topology", &a.address, "a", "b", "c", "-"]);
     let put = Running::start(&mut command(&[
         "put",
         &a.address,
@@ -173,14 +175,14 @@ fn writes_that_a_source_never_had_are_given_up_only_on_request() {
     let start = |node: &Node| {
         complaint(Running::start(&mut node.serve_command(&["--replica-of", &source])).finish())
     };
-    assert!(start(&node).contains("has not taken their place"));
+    assert!(start(&node).contains("shares no history with its source"));
     stranger.stop();
-    assert!(start(&node).contains("cannot ask whether"));
+    assert!(start(&node).contains(&format!("cannot connect to {source}")));
     stranger.start(&[]);
     node.start(&[]);
     fails(
         &["move", &source, &node.address],
-        "it is active at the source and active at the destination",
+        "FROM must be the only active node",
     );
     fails(&["follow", &node.address, &source], "--demote");
     assert_eq!(node.documents().len(), 1);
@@ -201,12 +203,18 @@ fn a_promoted_node_keeps_its_writes_when_its_old_source_is_back_and_its_command_
     ok(&["promote", &b.address]);
     b.stop();
     b.start(&["--replica-of", &source]);
-    assert!(b.log().contains("cannot be asked"));
+    let warnings = |node: &Node| {
+        node.log()
+            .matches("has not taken their place, or cannot be asked")
+            .count()
+    };
+    assert_eq!(warnings(&b), 1);
     b.stop();
     a.start(&[]);
     b.start(&["--replica-of", &source]);
+    assert_ne!(a.each("role"), ["active"]);
     assert!(b.all_are("role", "active") && b.documents().len() == 1);
-    assert!(b.log().contains("has not taken their place"));
+    assert_eq!(warnings(&b), 2);
 }
 
 #[test]
@@ -240,21 +248,27 @@ fn a_replica_keeps_its_data_when_its_source_comes_back_empty() {
     std::fs::remove_dir_all(a.path("data")).unwrap();
     a.start(&["--name", "a", "--partitions", "1"]);
     until(|| b.http_get("/health").1.contains("shares no history"));
-    fails(&["follow", &b.address, &a.address], "--demote empties it");
+    fails(
+        &["follow", &b.address, &a.address],
+        "--demote` gives up its writes",
+    );
     assert_eq!(b.documents().len(), 1);
 }
 
 #[test]
 fn a_replica_that_has_gone_back_and_not_caught_up_is_promoted_only_with_consent() {
-    let (a, b) = (
+    let (mut a, b) = (
         Node::single(),
         Node::with(&["--name", "b", "--partitions", "1"]),
     );
+    a.put("theirs", "v");
     b.put("own", "v");
-    ok(&["follow", &b.address, &a.address, "--demote"]);
+    let link = Link::to(&a);
+    link.hold_after(0, Opcode::MUTATION);
+    ok(&["follow", &b.address, &link.address, "--demote"]);
     until(|| b.all_are("streaming", true));
-    fails(&["promote", &b.address], "give --accept-loss");
-    let promoted = with_input(&["promote", &b.address, "--accept-loss"], b"");
-    assert!(String::from_utf8_lossy(&promoted.stderr).contains("was still running"));
-    assert!(b.all_are("role", "active"));
+    a.kill();
+    fails(&["promote", &b.address], "--accept-loss");
+    ok(&["promote", &b.address, "--accept-loss"]);
+    assert!(b.all_are("role", "active") && b.documents().is_empty());
 }

@@ -13,6 +13,8 @@ use serde_json::Value;
 pub use crate::raw::*;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_seqfeed");
+/// A node's file, in its folder.
+pub const DATA: &str = "data/seqfeed.redb";
 
 pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(PROGRAM);
@@ -152,14 +154,15 @@ impl Mirror {
 }
 
 /// No other node, of this run or another, has this host, so a restart finds its port free.
-fn fresh_host() -> String {
+pub fn fresh_host() -> String {
     static NODES: AtomicU32 = AtomicU32::new(0);
-    let [_, _, high, low] = std::process::id().to_be_bytes();
-    format!(
-        "127.{}.{low}.{}",
-        high | 128,
-        1 + NODES.fetch_add(1, Relaxed) % 254
-    )
+    let (node, [_, _, high, low]) = (
+        NODES.fetch_add(1, Relaxed),
+        std::process::id().to_be_bytes(),
+    );
+    // A run has more nodes than one byte can number, so they take two bits of the first.
+    let first = 128 | (node / 254 % 4) << 5 | u32::from(high) & 31;
+    format!("127.{first}.{low}.{}", 1 + node % 254)
 }
 
 pub struct Node {
@@ -234,14 +237,23 @@ impl Node {
     }
 
     pub fn start_as(&mut self, command: &mut Command) {
+        self.spawn(command);
+        self.until_listening();
+    }
+
+    /// Starts it, and does not wait for it.
+    pub fn spawn(&mut self, command: &mut Command) {
         let log = std::fs::File::options()
             .create(true)
             .append(true)
             .open(self.path("log"))
             .unwrap();
-        let mut running = Running::start(command.stdout(Stdio::piped()).stderr(log));
+        self.running = Some(Running::start(command.stdout(Stdio::piped()).stderr(log)));
+    }
+
+    pub fn until_listening(&mut self) {
         let mut line = String::new();
-        BufReader::new(running.0.stdout.as_mut().unwrap())
+        BufReader::new(self.running.as_mut().unwrap().0.stdout.as_mut().unwrap())
             .read_line(&mut line)
             .unwrap();
         let addresses = line
@@ -249,8 +261,7 @@ impl Node {
             .and_then(|(_, rest)| rest.trim().split_once(", with HTTP on "));
         let (address, http) =
             addresses.unwrap_or_else(|| panic!("the node did not start: {}", self.log()));
-        (self.address, self.http, self.running) =
-            (address.to_owned(), http.to_owned(), Some(running));
+        (self.address, self.http) = (address.to_owned(), http.to_owned());
     }
 
     pub fn log(&self) -> String {
