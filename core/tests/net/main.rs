@@ -10,5 +10,7 @@ mod formats;
 mod limits;
 mod login;
 mod moving;
+mod nodes;
 mod queries;
 mod subscribing;
+mod syncs;
