@@ -5,8 +5,10 @@ use super::nodes::{Nodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
 use super::{Follow, in_rounds};
 use crate::change::PartitionId;
+use crate::cluster::compare::are_related;
 use crate::cluster::election::confirmation;
 use crate::cluster::review::{Finding, needs_review, review};
+use crate::cluster::survey::Copy;
 use crate::cluster::{PartitionState, Report, Step};
 use crate::durability::Topology;
 
@@ -64,6 +66,19 @@ async fn confirm_unless_chained(
     nodes.find_peers(|_, _| true).await;
     if let Some(refusal) = nodes.refusal.take() {
         return Err(Refused::new(partitions, refusal));
+    }
+    // A copy that this one has replaced may have started again while this one was down.
+    let seals = flatten(nodes.decide(|_, copies| {
+        let own = copy_on(copies, OWN)?.report;
+        let term = own.state.term;
+        let replaced = copies.iter().filter(|Copy { report, .. }| {
+            report.is_active() && report.state.term < term && are_related(own, report)
+        });
+        Ok(Vec::from_iter(replaced.map(|it| it.plan(Step::Seal(term)))))
+    })?);
+    if !seals.is_empty() {
+        nodes.apply(seals).await?;
+        nodes.refresh().await;
     }
     let steps = nodes.decide(|_, copies| {
         let own = Some(copy_on(copies, OWN)?).filter(|own| is_due(own.report));
