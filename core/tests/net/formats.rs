@@ -250,8 +250,8 @@ fn reports(instance: u64, uuid: u64) -> Vec<Line> {
     let fields: [&[u8]; 10] = [
         // The kind, the format and the flags.
         b"R\x02\x01",
-        // Its instance, its source's, and its high, committed, inherited and reopened seqnos.
-        &numbers(&[instance, 0, 2, 0, 0, 0]),
+        // Its instance, its source's, and its seqnos: high, sendable, and three of prepares.
+        &numbers(&[instance, 0, 2, 2, 0, 0, 0]),
         // It is active, whole from seqno zero, and moving nowhere.
         &[2],
         &[0; 12],
