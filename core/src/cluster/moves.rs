@@ -88,10 +88,9 @@ pub(super) fn finish(
     };
     let others = copies.iter().filter(is_left_behind);
     let others = others.filter_map(|copy| enlistment(copy, destination));
-    Ok(
-        [source.plan_to_follow(address.or(source.address_of(destination)))]
-            .into_iter()
-            .chain(others)
-            .collect(),
-    )
+    let address = address.or(source.address_of(destination));
+    // A source that follows already is taking the new history, which would fail any step.
+    let is_due = !from.follows() || from.source() != address;
+    let last = is_due.then(|| source.plan_to_follow(address));
+    Ok(others.chain(last).collect())
 }

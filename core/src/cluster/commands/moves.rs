@@ -86,7 +86,11 @@ async fn take_over_once(
             finished.map(|planned| steps.push((partition, planned))),
         ));
     }
-    nodes.apply(flatten(steps)).await?;
+    let (last, others): (Vec<_>, _) =
+        (flatten(steps).into_iter()).partition(|(_, planned)| planned.node == there);
+    // The other replicas look for the active copy too, so a step may find them changed already.
+    let _ = nodes.apply(others).await;
+    nodes.apply(last).await?;
     Refused::gather(outcomes).map(drop).map_err(|mut refused| {
         if let Some(failure) = failure.take_if(|_| refused.cause != RoleError::Changed) {
             refused.cause = RoleError::Node(failure);
