@@ -67,7 +67,8 @@ impl Saved {
 }
 
 impl Report {
-    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+    /// As it goes to another node.
+    pub fn to_bytes(&self) -> Vec<u8> {
         let stream = self.stream;
         let flags = [
             self.is_open,

@@ -19,7 +19,8 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub(crate) fn of(report: &Report) -> Self {
+    /// The copy as `report` shows it.
+    pub fn of(report: &Report) -> Self {
         Self {
             instance: report.instance,
             role: report.role(),
