@@ -65,6 +65,7 @@ pub(crate) fn roll_back(
             (kept, kept.min(replica.recorded()))
         }
         None => {
+            require(!replica.state.is_sealed(), RoleError::StaleSource)?;
             let durable = [replica.committed, replica.inherited, replica.reopened];
             require(
                 durable.iter().all(|&at| at <= bound),
@@ -105,7 +106,8 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
             // The two were read a moment apart, and the source may have changed in between.
             require(source.state.failover == failover, RoleError::Changed)?;
             check_source(replica, &source)?;
-            let is_copying = replica.high < replica.state.whole_at;
+            let is_copying =
+                replica.high < replica.state.whole_at || !are_related(replica, &source);
             // A replica that is only behind in plain writes can be promoted, and loses those.
             let whole_at = match is_copying {
                 true => source.sendable.max(source.state.whole_at),
