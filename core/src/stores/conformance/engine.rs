@@ -10,12 +10,13 @@ use super::harness::{Harness, PARTITIONS};
 use super::picture::{Picture, Version, mismatch, same_versions};
 use super::trial::{Outcome, PATIENCE, Trial, churn, key};
 use crate::change::{DurabilityLevel, Edit, PartitionId, Seqno};
-use crate::cluster::Role;
+use crate::cluster::codec::Saved;
+use crate::cluster::{Membership, PartitionState, Role};
 use crate::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
 use crate::durability::Topology;
 use crate::engine::{Config, Engine};
 use crate::event::Event;
-use crate::history::Positions;
+use crate::history::{Branch, FailoverLog, Positions};
 use crate::partition::Durability;
 use crate::ready::block_on;
 use crate::store::{BoxError, Store, View};
@@ -87,11 +88,22 @@ pub(super) fn a_subscriber_catches_up_and_resumes<H: Harness>(mut trial: Trial<'
 }
 
 /// The store of a source that takes no writes and is opened once. Only partition 0 has changes.
-struct Source(Picture);
+struct Source {
+    picture: Picture,
+    /// The uuids of its branches, newest first. Each starts at zero.
+    uuids: &'static [u64],
+}
 
 impl Store for Source {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
-        Ok(Vec::new())
+        let start = Seqno::ZERO;
+        let branches = self.uuids.iter().map(|&uuid| Branch { uuid, start });
+        let state = PartitionState {
+            failover: FailoverLog::from_branches(branches).ok_or("the source has no branch")?,
+            ..PartitionState::new(Role::Active)
+        };
+        let saved = Saved::Present(state, Membership::default());
+        Ok(vec![(0, saved.to_bytes())])
     }
 
     fn save_state(&self, _: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
@@ -103,7 +115,7 @@ impl Store for Source {
     }
 
     fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        let picture = (partition == 0).then(|| self.0.clone());
+        let picture = (partition == 0).then(|| self.picture.clone());
         Ok(Box::new(picture.unwrap_or_default()))
     }
 
@@ -116,9 +128,10 @@ impl Store for Source {
     }
 }
 
-/// Has `replica` follow a source that holds `picture`, on a history of its own.
-fn replicate(picture: &Picture, replica: &Engine) -> Result<(), BoxError> {
-    let source = open(Source(picture.clone()), Role::Active).map_err(Box::new)?;
+/// Has `replica` follow an engine on `source`, until it has caught up.
+fn replicate(source: Source, replica: &Engine) -> Result<(), BoxError> {
+    let high = source.picture.high;
+    let source = open(source, Role::Active).map_err(Box::new)?;
     let (theirs, ours) = (source.partition(0)?, replica.partition(0)?);
     let mut producer = Producer::new(&source, ProducerConfig::new())?;
     // Small batches, so that the store gets a snapshot in parts.
@@ -137,9 +150,7 @@ fn replicate(picture: &Picture, replica: &Engine) -> Result<(), BoxError> {
                 return Poll::Ready(Err(cause.into()));
             }
         }
-        if (ours.info().failover_log, ours.high_seqno())
-            == (theirs.info().failover_log, picture.high)
-        {
+        if (ours.info().failover_log, ours.high_seqno()) == (theirs.info().failover_log, high) {
             return Poll::Ready(Ok(()));
         }
         if !went_down && !went_up {
@@ -160,13 +171,15 @@ pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
         open(trial.store.clone(), Role::Replica)?,
         Picture::default(),
     );
-    for (keys, high, what) in [
-        (301, 600, "a replica"),
-        (97, 400, "a second source's replica"),
+    // The two histories part at zero. A replica would refuse a source with no branch in common.
+    for (uuids, keys, high, what) in [
+        (&[1][..], 301, 600, "a replica"),
+        (&[2, 1], 97, 400, "a second source's replica"),
     ] {
         expected = Picture::default();
         expected.apply(&churn(0, keys, 1..=high));
-        replicate(&expected, &engine)?;
+        let picture = expected.clone();
+        replicate(Source { picture, uuids }, &engine)?;
         same_versions(&trial.picture(0)?.versions, &expected.versions, what)?;
     }
     engine.set_role(0, Role::Active).map_err(failed)?;
