@@ -93,7 +93,15 @@ impl<'a> Link<'a> {
             self.allowance -= bytes.len();
             self.consumer.receive(&bytes, now).unwrap();
         }
-        let events = std::iter::from_fn(|| self.consumer.next_event());
-        self.events.extend(events);
+        while let Some(event) = self.consumer.next_event() {
+            if let ConsumerEvent::StreamFailed {
+                cause: StreamFailure::Guard(cause),
+                ..
+            } = event
+            {
+                panic!("the replica refused its source: {cause}");
+            }
+            self.events.push(event);
+        }
     }
 }

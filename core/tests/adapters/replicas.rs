@@ -1,7 +1,7 @@
 //! A replica of an active on the same adapter, over DCP.
 
 use seqfeed::Durability::Synced;
-use seqfeed::{Request, Role, Unavailable};
+use seqfeed::{Request, Role, Seqno, Unavailable};
 
 use super::link::Link;
 use crate::support::adapter::Conflict;
@@ -38,14 +38,57 @@ fn a_dropped_table_goes_from_the_replica_and_can_come_back() {
     assert_same_rows(&active, &replica, &[ORDERS]);
 }
 
+/// Active copies whose histories have a branch in common, and no change.
+fn two_of_one_origin() -> [Attached; 2] {
+    let origin = fresh(options(1));
+    [(); 2].map(|()| {
+        let copy = fresh(replica_options(1));
+        Link::new(&origin, &copy).converge();
+        put_in_role(&copy, Role::Active);
+        copy
+    })
+}
+
+#[test]
+fn a_replica_is_not_consistent_until_its_rows_have_got_as_far_as_they_must() {
+    let ([first, second], replica) = (two_of_one_origin(), fresh(replica_options(1)));
+    put(&first, &numbered(0..10, &[1; 5000]), Synced);
+    put(&second, &numbered(0..5, &[2; 5000]), Synced);
+    assert!(is_consistent_in(&replica, &read_point(&replica)));
+
+    // First it has had no byte. Then a rollback has emptied it, and no change has come since.
+    for (source, allowance) in [(&first, 0), (&second, 2000)] {
+        let (mut link, partition) = (
+            Link::new(source, &replica),
+            replica.engine().partition(0).unwrap(),
+        );
+        link.allowance = allowance;
+        link.run_until(|_| {
+            let info = partition.info();
+            info.role.is_some() && info.behind_itself && info.high_seqno == Seqno::ZERO
+        });
+        drop(link);
+        let short = read_point(&replica);
+        assert!(!is_consistent_in(&replica, &short));
+
+        Link::new(source, &replica).converge();
+        assert!(is_consistent_in(&replica, &read_point(&replica)));
+        assert!(!is_consistent_in(&replica, &short));
+    }
+}
+
 #[test]
 fn a_rollback_empties_the_replica_and_frees_its_ids() {
-    let (lost, replica) = (fresh(options(1).table(NOTES)), fresh(replica_options(1)));
+    let ([lost, active], replica) = (two_of_one_origin(), fresh(replica_options(1)));
+    assert_eq!(lost.create_table(NOTES).unwrap(), 8);
     put(&lost, &numbered(0..1500, b"lost"), Synced);
     put_in(&lost, NOTES, &numbered(0..50, b"lost"), Synced);
     Link::new(&lost, &replica).converge();
 
-    let active = fresh(options(1).table(ORDERS).table(NOTES));
+    assert_eq!(
+        [ORDERS, NOTES].map(|table| active.create_table(table).unwrap()),
+        [8, 9]
+    );
     put(&active, &numbered(40..60, b"user"), Synced);
     put_in(&active, ORDERS, &numbered(0..5, b"order"), Synced);
     Link::new(&active, &replica).converge();
@@ -102,6 +145,8 @@ fn an_id_that_an_active_partition_holds_is_not_taken_for_the_sources() {
         fresh(options(2).table(NOTES)),
     );
     put_in(&active, ORDERS, &numbered(0..20, b"order"), Synced);
+    mixed.engine().delete_partition(0).unwrap();
+    mixed.engine().create_partition(0).unwrap();
     mixed.engine().set_role(0, Role::Replica).unwrap();
     let reason: Conflict = Link::new(&active, &mixed).refusal();
     assert!(matches!(reason, Conflict::IdTaken { .. }), "{reason}");

@@ -143,3 +143,11 @@ pub fn break_database(db: &Database) {
     doomed.insert("key", "value").unwrap();
     until(|| db.persist(PersistMode::Buffer).is_err());
 }
+
+pub fn read_point(feed: &FjallFeed) -> fjall::Snapshot {
+    feed.snapshot()
+}
+
+pub fn is_consistent_in(feed: &FjallFeed, snapshot: &fjall::Snapshot) -> bool {
+    feed.is_consistent(snapshot, 0).unwrap()
+}

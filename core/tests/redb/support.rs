@@ -102,3 +102,11 @@ pub fn has_table(db: &Database, table: Definition) -> bool {
     let names = Vec::from_iter(db.begin_read().unwrap().list_tables().unwrap());
     names.iter().any(|found| found.name() == table.name())
 }
+
+pub fn read_point(feed: &RedbFeed) -> redb::ReadTransaction {
+    feed.database().begin_read().unwrap()
+}
+
+pub fn is_consistent_in(feed: &RedbFeed, txn: &redb::ReadTransaction) -> bool {
+    feed.is_consistent(txn, 0).unwrap()
+}

@@ -10,6 +10,7 @@ pub(super) mod catalog;
 pub(super) mod claim;
 pub(super) mod entry;
 pub(super) mod leases;
+pub(super) mod whole;
 
 mod declare_errors;
 pub(super) mod figures;

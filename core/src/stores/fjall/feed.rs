@@ -130,19 +130,19 @@ impl FjallFeed {
     }
 
     /// Whether the rows that a [snapshot](Self::snapshot) of this feed has of `partition` are a
-    /// state that the partition has had. They are not while a replica has only part of its source's
-    /// snapshot, or while the rows of a drop or a rollback are being removed. Blocks on fjall's
-    /// files.
+    /// state that the partition has had. It is false while a replica has only part of its source's
+    /// snapshot, or is otherwise not [whole](crate::PartitionInfo::is_whole), and while the rows of
+    /// a drop or a rollback are being removed. Blocks on fjall's files.
     ///
     /// # Errors
     ///
-    /// If fjall fails.
+    /// If the partition's records are damaged, or fjall fails.
     pub fn is_consistent(
         &self,
         snapshot: &Snapshot,
         partition: PartitionId,
     ) -> Result<bool, FileError> {
-        Ok(view::is_consistent(self.files(), snapshot, partition)?)
+        view::is_consistent(self.files(), snapshot, partition)
     }
 
     /// Starts a transaction. Blocks while another is under way, or the engine is writing.

@@ -15,6 +15,7 @@ use crate::store::{BoxError, Chunk, Scanned, View};
 use crate::stores::adapter::codec::unseal;
 use crate::stores::adapter::entry::{Entries, Entry, Value};
 use crate::stores::adapter::figures::Head;
+use crate::stores::adapter::whole::whole_at;
 use crate::sync::Arc;
 
 fn decode_entry(row: &[u8]) -> Result<Entry<'_>, FileError> {
@@ -44,10 +45,15 @@ pub(super) fn is_consistent(
     files: &Files,
     snapshot: &Snapshot,
     partition: PartitionId,
-) -> fjall::Result<bool> {
+) -> Result<bool, FileError> {
     let sweep = (snapshot.prefix(&files.records, Kind::Sweep.of(partition))).next();
     let is_sweeping = sweep.map(|row| row.key()).transpose()?.is_some();
-    Ok(!is_sweeping && !snapshot.contains_key(&files.records, Kind::Partial.of(partition))?)
+    if is_sweeping || snapshot.contains_key(&files.records, Kind::Partial.of(partition))? {
+        return Ok(false);
+    }
+    let record = |kind: Kind| snapshot.get(&files.records, kind.of(partition));
+    let whole_at = whole_at(record(Kind::State)?.as_deref(), partition)?;
+    Ok(decode_head(record(Kind::Head)?, partition)?.high >= whole_at)
 }
 
 pub(super) struct PartitionView<'a> {

@@ -4,12 +4,12 @@ use std::fmt;
 
 use redb::{TableDefinition, TableHandle};
 
-use super::attach;
 use super::error::{AttachError, FileError, TableError, WriteError};
 use super::options::Options;
-use super::records::{TIPS, Tip, newest};
+use super::records::newest;
 use super::store::RedbStore;
 use super::transaction::WriteTransaction;
+use super::{attach, view};
 use crate::change::{Metadata, PartitionId, Seqno, partition_of};
 use crate::engine::Engine;
 use crate::stores::adapter::claim::Claim;
@@ -125,18 +125,20 @@ impl RedbFeed {
     }
 
     /// Whether the rows that `txn` sees of `partition` are a state that the partition has had.
-    /// They are not while a replica has only part of a snapshot. A partition that is empty, or
-    /// does not exist, is consistent. Blocks on redb's file.
+    /// It is false while a replica has only part of a snapshot, or is otherwise not
+    /// [whole](crate::PartitionInfo::is_whole), as in its first copy or after a rollback. A
+    /// partition that does not exist, or has never been told to follow, is consistent. Blocks on
+    /// redb's file.
     ///
     /// # Errors
     ///
-    /// If `txn` is of a database with no feed, the partition's record is damaged, or redb fails.
+    /// If `txn` is of a database with no feed, the partition's records are damaged, or redb fails.
     pub fn is_consistent(
         &self,
         txn: &redb::ReadTransaction,
         partition: PartitionId,
     ) -> Result<bool, FileError> {
-        Ok(!Tip::read(&txn.open_table(TIPS)?, partition)?.is_partial)
+        view::is_consistent(txn, partition)
     }
 
     /// Starts a transaction. Blocks while another is under way, or the engine is writing.

@@ -9,11 +9,32 @@ use redb::{ReadOnlyTable, ReadableTable};
 use super::catalog::{self, definition};
 use super::error::{Damage, FileError};
 use super::records::{
-    BLOCKS, Bytes, HEADS, JOURNAL, MARKS, META, TIPS, Tip, blocks, head, journal, ledger,
+    BLOCKS, Bytes, HEADS, JOURNAL, MARKS, META, TIPS, Tip, blocks, head, journal, ledger, states,
 };
 use crate::change::{PartitionId, Seqno};
 use crate::store::{BoxError, Chunk, Scanned, View};
 use crate::stores::adapter::entry::{Entries, Entry, Malformed, Value};
+
+pub(super) fn is_consistent(
+    txn: &redb::ReadTransaction,
+    partition: PartitionId,
+) -> Result<bool, FileError> {
+    let tip = Tip::read(&txn.open_table(TIPS)?, partition)?;
+    let whole_at = states::whole_at(txn, partition)?;
+    // The tip is short of the high seqno only where the host has written since the engine did.
+    Ok(!tip.is_partial && (tip.high >= whole_at || seqnos(txn, partition)?.0 >= whole_at))
+}
+
+/// The high seqno and the purge seqno.
+fn seqnos(
+    txn: &redb::ReadTransaction,
+    partition: PartitionId,
+) -> Result<(Seqno, Seqno), FileError> {
+    let head = head::read(&txn.open_table(HEADS)?, partition)?;
+    let last = journal::last_seqno(&txn.open_table(JOURNAL)?, partition)?;
+    let tip = Tip::read(&txn.open_table(TIPS)?, partition)?;
+    Ok((last.unwrap_or(head.high).max(tip.high), head.purged))
+}
 
 pub(super) struct PartitionView {
     source: Source,
@@ -29,17 +50,15 @@ impl PartitionView {
         txn: redb::ReadTransaction,
         partition: PartitionId,
     ) -> Result<Self, FileError> {
-        let head = head::read(&txn.open_table(HEADS)?, partition)?;
-        let last = journal::last_seqno(&txn.open_table(JOURNAL)?, partition)?;
-        let tip = Tip::read(&txn.open_table(TIPS)?, partition)?;
+        let (high, purged) = seqnos(&txn, partition)?;
         Ok(Self {
             source: Source {
                 txn,
                 tables: HashMap::default(),
             },
             partition,
-            high: last.unwrap_or(head.high).max(tip.high),
-            purged: head.purged,
+            high,
+            purged,
             unfolded: None,
         })
     }

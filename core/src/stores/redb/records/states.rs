@@ -3,8 +3,9 @@
 use redb::ReadableTable;
 
 use super::schema::STATES;
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
 use crate::stores::adapter::codec::{sealed, unseal};
+use crate::stores::adapter::whole;
 use crate::stores::redb::error::{Damage, FileError};
 
 pub(crate) fn load(txn: &redb::ReadTransaction) -> Result<Vec<(PartitionId, Vec<u8>)>, FileError> {
@@ -15,6 +16,17 @@ pub(crate) fn load(txn: &redb::ReadTransaction) -> Result<Vec<(PartitionId, Vec<
         states.push((partition.value(), state.to_vec()));
     }
     Ok(states)
+}
+
+/// The seqno below which the partition lacks changes that it knows of.
+pub(crate) fn whole_at(
+    txn: &redb::ReadTransaction,
+    partition: PartitionId,
+) -> Result<Seqno, FileError> {
+    let table = txn.open_table(STATES)?;
+    let row = table.get(partition)?;
+    let row = row.as_ref().map(|row| row.value());
+    Ok(whole::whole_at(row, partition)?)
 }
 
 pub(crate) fn save(
