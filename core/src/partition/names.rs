@@ -42,6 +42,10 @@ impl NameClaim {
         Self { table, key }
     }
 
+    pub(crate) fn is_for(&self, name: &str) -> bool {
+        self.key.name == name
+    }
+
     pub(crate) fn is_refused(&self) -> bool {
         self.key.is_refused
     }

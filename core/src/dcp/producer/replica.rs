@@ -134,6 +134,8 @@ impl Producer {
         let Some(name) = self.settings.replica_name() else {
             return true;
         };
+        // A peer that has no stream can change its name.
+        self.replica.claim.take_if(|claim| !claim.is_for(name));
         let was_refused = self.replica.claim.as_ref().map(NameClaim::is_refused);
         if was_refused != Some(false) {
             let claim = self
