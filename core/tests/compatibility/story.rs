@@ -4,8 +4,8 @@
 //! |---|---|
 //! | 0 | active, with each kind of change, a purge, a dropped collection and two branches |
 //! | 1 | active, with two chains of nodes and two open prepares |
-//! | 2 | a replica that has gone back, and has part of a snapshot |
-//! | 3 | a replica with its source's purge and an open prepare |
+//! | 2 | a replica that is not whole, and has part of a snapshot |
+//! | 3 | a replica with its source's purge and chain, and an open prepare |
 //! | 4 | pending, with a collection that the active partitions have dropped |
 //! | 5 | dead, in a move |
 //! | 6, 7 | deleted, and in a host's own store, being deleted |
@@ -40,6 +40,11 @@ pub fn tell<H: Host>() -> (H, Elsewhere) {
     let host = host.reopen(config().seed(200));
     positions.insert("first-copy".into(), inside_a_first_copy(&host));
     let engine = host.engine();
+    // Otherwise they would refuse a source with which they share no history.
+    for id in [2, 3] {
+        engine.delete_partition(id).unwrap();
+        engine.create_partition(id).unwrap();
+    }
     for (id, role) in [(2, Role::Replica), (3, Role::Replica), (4, Role::Pending)] {
         engine.set_role(id, role).unwrap();
     }

@@ -12,7 +12,13 @@ pub const FORMAT: u8 = 2;
 
 fn check<H: Host>() {
     let (host, elsewhere) = tell::<H>();
-    newest::check_whole(host.reopen(config()), &elsewhere);
+    // Format 1 has no terms, and no chain on a replica.
+    let mut partitions = newest::PARTITIONS;
+    partitions[3] = "replica at 5, purged 2, prepared 5, branches from [3, 0], +orders, 1 open, \
+                     nodes [source away]";
+    partitions[5] = "dead at 4, purged 0, prepared 0, branches from [3, 0], +orders -9, term 1, \
+                     moving to b";
+    newest::check_described_as(host.reopen(config()), &elsewhere, partitions);
 }
 
 #[test]

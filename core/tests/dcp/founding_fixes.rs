@@ -68,10 +68,10 @@ fn mb_34951_the_old_streams_end_does_not_end_the_takeover() {
     relay.down.held = true;
     relay.start_takeover();
     relay.settle();
-    let [end, reply] = [0, 1].map(|index| relay.down.waiting[index].clone());
+    let [end, report, reply] = [0, 1, 2].map(|index| relay.down.waiting[index].clone());
     assert_eq!(
-        describe_all([&end, &reply]),
-        "end CLOSED, STREAM_REQUEST SUCCESS"
+        describe_all([&end, &report, &reply]),
+        "end CLOSED, REPORT, STREAM_REQUEST SUCCESS"
     );
     assert_ne!(opaque_of(&end), opaque_of(&reply));
 
@@ -209,7 +209,8 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
         .set_topology(0, seqfeed::Topology::new(["a"]).unwrap())
         .unwrap();
     relay.settle();
-    let stale = Vec::from_iter(relay.down.waiting.iter().map(|frame| opcode_of(frame)));
+    let mut stale = Vec::from_iter(relay.down.waiting.iter().map(|frame| opcode_of(frame)));
+    assert_eq!(stale.remove(0), Opcode::REPORT, "which is never answered");
     for opcode in [0x56, 0x57, 0x58, 0x59, 0x5f, 0x60, 0x62, 0x63].map(Opcode) {
         assert!(stale.contains(&opcode), "{opcode:?}");
     }
@@ -219,7 +220,8 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
     relay.up.held = true;
     relay.add_stream(StreamFlags::TAKEOVER);
     relay.settle();
-    let request = relay.up.waiting.pop_front().unwrap();
+    let request = std::mem::take(&mut relay.up.waiting);
+    assert_eq!(describe_all(&request), "REPORT, request 0 in 0-0");
     relay.up.take_frames();
     relay.release();
     let refusals = Vec::from_iter(stale.iter().map(|opcode| format!("{opcode:?} KEY_EEXISTS")));
@@ -230,7 +232,7 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
     assert!(relay.is_connected());
 
     relay.tell_producer(Body::CloseStream);
-    relay.up.waiting.push_back(request);
+    relay.up.waiting.extend(request);
     relay.settle();
     assert_eq!(
         MoveStep::of(&source.info(), &replica.info(), "b"),
@@ -247,7 +249,7 @@ fn mb_37468_a_backfill_that_completes_while_the_producer_steps_still_ends_its_st
         (StreamFlags::TO_LATEST, "end OK"),
         (
             StreamFlags::TAKEOVER,
-            "become Pending, become Active, end OK",
+            "become Pending, REPORT, become Active, end OK",
         ),
     ];
     for (flags, ending) in endings {

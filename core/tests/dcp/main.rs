@@ -9,13 +9,17 @@ mod harness;
 
 mod collections;
 mod consumer_answers;
+mod discarded;
 mod flow_control;
 mod founding_fixes;
 mod grouped_prepares;
+mod guards;
 mod hostile_peers;
 mod producer_reactions;
 mod replicas;
+mod reports;
 mod roles;
+mod saved_states;
 mod snapshots;
 mod stream_requests;
 mod sync_writes;

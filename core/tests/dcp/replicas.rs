@@ -250,7 +250,7 @@ fn a_position_from_the_source_waits_on_a_replica_that_is_behind_it() {
     source.mutations(1..=2);
     let saved = replica.now();
     assert_eq!(saved.uuid(), 0xa, "the branch that it is really on");
-    replica.engine.set_role(0, Role::Active).unwrap();
+    replica.engine.promote_accepting_loss(0).unwrap();
     replica.put("k", "v");
     assert_eq!(replica.transcript(&mut replica.subscribe(saved)), "3");
 }
@@ -302,7 +302,11 @@ fn a_replica_that_is_merely_behind_rolls_back_no_better_one() {
     source.fill(0, 1, 1);
     let mut upstream = Relay::following(&source, &lagging);
     source.fill(0, 2, 1);
-    drop(Relay::following(&source, &better));
+    drop(Relay::following_as(
+        &source,
+        &better,
+        ConsumerConfig::new("c"),
+    ));
     let mut relay = Relay::between(&lagging, &better);
     for expected in ["ADD_STREAM ETMPFAIL", "ADD_STREAM SUCCESS"] {
         relay.add_stream(StreamFlags::empty());
@@ -354,12 +358,24 @@ fn a_rewind_lets_go_of_a_stalled_readers_view() {
 #[test]
 fn an_emptied_replica_of_an_empty_source_still_rolls_back_its_own_replica() {
     let (lost, middle, last) = (Node::active(), Node::replica(), Node::replica());
+    let empty = lost.crashed();
     lost.fill(0, 2, 1);
     drop(Relay::following(&lost, &middle));
     drop(Relay::following(&lost, &last));
-    let empty = Node::active();
     let _upstream = Relay::following(&empty, &middle);
-    assert!(middle.info().behind_itself);
+    assert!(middle.info().is_whole(), "its source has no more");
     let _downstream = Relay::following(&middle, &last);
     assert_eq!((last.high(), last.state()), (0, empty.state()));
+}
+
+#[test]
+fn an_emptied_replica_of_an_empty_stock_source_does_so_too() {
+    let middle = Node::replica();
+    Source::streaming(&middle).say_all([memory(1, 2), mutation(2, "k")]);
+    let mut source = Source::new(&middle, ConsumerConfig::new("b"));
+    source.add(StreamFlags::empty());
+    source.roll_back(0);
+    source.accept(&[(0xf, 0)]);
+    assert!(middle.info().behind_itself);
+    assert_eq!(Client::new(&middle).stream(from(0xa, 2)), "rollback 0");
 }

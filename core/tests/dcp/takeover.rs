@@ -68,7 +68,7 @@ fn mb_17766_writes_up_to_the_fence_come_before_the_handover_and_none_after() {
     relay.release();
     assert_eq!(
         relay.down.take_log(),
-        "memory 6-8, put 7, put 8, become Active, end OK"
+        "REPORT, memory 6-8, put 7, put 8, become Active, end OK"
     );
     assert!(!try_put(&source, "nine"));
     assert_eq!(
@@ -76,11 +76,9 @@ fn mb_17766_writes_up_to_the_fence_come_before_the_handover_and_none_after() {
         "memory 7-8, put 7, put 8",
         "its other streams stay open"
     );
-    assert_eq!(
-        destination.info().failover_log,
-        source.info().failover_log,
-        "no branch is needed"
-    );
+    let (old, new) = (source.info(), destination.info());
+    assert_eq!(new.failover_log[1..], old.failover_log);
+    assert_eq!((new.failover_log[0].start.0, old.term, new.term), (8, 1, 1));
     assert_eq!(
         (destination.crashed().state(), destination.put("nine", "v")),
         (source.state(), 9)
@@ -127,7 +125,8 @@ fn mb_66609_no_restriction_outlives_its_takeover() {
         finish_move(&from.engine, &to.engine, "b", 0).unwrap();
     }
     assert!(try_put(&source, "after moving back"));
-    assert_eq!(source.info().failover_log.len(), 1);
+    let info = source.info();
+    assert_eq!((info.failover_log.len(), info.term), (3, 2));
 }
 
 #[test]
@@ -282,34 +281,41 @@ fn an_undo_stops_a_handover_that_is_already_on_its_way() {
 
 #[test]
 fn only_one_of_two_takeovers_succeeds_and_the_loser_cannot_undo_it() {
-    for loser in ["c", "b"] {
-        let (source, first, second) = (Node::active(), Node::replica(), Node::replica());
-        let mut relays = [("b", &first), (loser, &second)].map(|(name, node)| {
-            let mut relay = Relay::open(
-                &source,
-                node,
-                ConsumerConfig::new(name),
-                Features::default(),
-            );
-            relay.add_stream(StreamFlags::TAKEOVER);
-            relay.run_until_down("become Pending");
-            relay
-        });
-        relays.iter_mut().for_each(Relay::release);
-        assert_eq!([first.role(), second.role()], [Role::Active, Role::Pending]);
-        if loser == "c" {
-            relays[1].take_replies();
-            relays[1].add_stream(StreamFlags::TAKEOVER);
-            relays[1].settle();
-            assert_eq!(relays[1].take_replies(), "ADD_STREAM NOT_MY_VBUCKET");
-            let undone = undo_move(&source.engine, &second.engine, loser, 0);
-            assert!(matches!(
-                undone,
-                Err(MoveError::WrongStep(MoveStep::Unrelated))
-            ));
-        }
-        assert_eq!(source.role(), Role::Dead);
-    }
+    let (source, first, second) = (Node::active(), Node::replica(), Node::replica());
+    let mut relays = [("b", &first), ("c", &second)].map(|(name, node)| {
+        let mut relay = Relay::named(&source, node, name);
+        relay.add_stream(StreamFlags::TAKEOVER);
+        relay.run_until_down("become Pending");
+        relay
+    });
+    relays.iter_mut().for_each(Relay::release);
+    assert_eq!([first.role(), second.role()], [Role::Active, Role::Pending]);
+    relays[1].take_replies();
+    relays[1].add_stream(StreamFlags::TAKEOVER);
+    relays[1].settle();
+    assert_eq!(relays[1].take_replies(), "ADD_STREAM NOT_MY_VBUCKET");
+    let undone = undo_move(&source.engine, &second.engine, "c", 0);
+    assert!(matches!(
+        undone,
+        Err(MoveError::WrongStep(MoveStep::Unrelated))
+    ));
+    assert_eq!(source.role(), Role::Dead);
+}
+
+/// Stock peers do not say which process they are, so neither is refused for its name.
+#[test]
+fn only_one_of_two_takeovers_under_one_name_succeeds() {
+    let source = Node::active();
+    let clients = [(); 2].map(|()| {
+        let mut client = Client::replicating(&source, "b");
+        assert_eq!(client.stream(takeover()), "become Pending");
+        client
+    });
+    assert_eq!(
+        clients.map(|mut client| client.respond(Opcode::SET_VBUCKET_STATE, Status::SUCCESS)),
+        ["become Active", "end STATE_CHANGED"]
+    );
+    assert_eq!(source.role(), Role::Dead);
 }
 
 #[test]
@@ -321,12 +327,13 @@ fn the_topology_and_open_prepares_move_too() {
     let write = source.prepare("k", "v", Majority);
     relay.release();
     assert_eq!(write.wait(), Err(Ambiguous::Interrupted));
+    assert_eq!(destination.info().topology, Topology::new(["b", "a"]).ok());
     for _again in 0..2 {
         finish_move(&source.engine, &destination.engine, "b", 0).unwrap();
     }
     assert_eq!(
         [destination.info().topology, source.info().topology],
-        [Topology::new(["b", "a"]).ok(), None]
+        [["b", "a"], ["a", "b"]].map(|chain| Topology::new(chain).ok())
     );
     assert_eq!(destination.get("k"), None);
     drop(Relay::following_as(
@@ -338,6 +345,7 @@ fn the_topology_and_open_prepares_move_too() {
         [source.get("k"), destination.get("k")],
         [Some("v".into()), Some("v".into())]
     );
+    assert_eq!(source.info().topology, destination.info().topology);
 }
 
 #[test]

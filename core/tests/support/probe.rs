@@ -38,6 +38,8 @@ pub struct Seen {
     pub calls: HashMap<Call, usize>,
     pub open_views: usize,
     pub hanging: usize,
+    /// Set this for a store that keeps no past states, as the adapters keep none.
+    pub empties_on_rewind: bool,
     /// The `after` of each scan.
     pub scans: Vec<u64>,
     pub scanning_threads: BTreeSet<String>,
@@ -171,7 +173,9 @@ impl Writer for ProbeWriter<'_> {
 
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
         self.0.enter(Call::Rewind)?;
-        self.1.rewind(partition, bound)
+        let empties = self.0.seen().empties_on_rewind;
+        self.1
+            .rewind(partition, if empties { Seqno::ZERO } else { bound })
     }
 }
 

@@ -216,6 +216,10 @@ impl Parts {
                 name,
                 setting: &self.value,
             }),
+            Body::Report {
+                address: name,
+                report: &self.value,
+            },
             Body::StreamRequest(StreamRequest {
                 flags,
                 start: Seqno(start),

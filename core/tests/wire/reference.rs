@@ -124,6 +124,7 @@ fn request_fields(body: Body<'_>) -> Value {
         Body::SeqnoAdvanced(seqno) => json!({ "by_seqno": seqno.0 }),
         Body::OsoStart => json!({ "flags": 1 }),
         Body::OsoEnd => json!({ "flags": 2 }),
+        Body::Report { .. } => panic!("stock DCP has no report"),
     }
 }
 

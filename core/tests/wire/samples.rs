@@ -82,6 +82,13 @@ fn setup() -> Vec<(Raw, Body<'static>)> {
                 setting: b"b",
             }),
         ),
+        (
+            raw(0xe9, "").key("a").value("b"),
+            Body::Report {
+                address: b"a",
+                report: b"b",
+            },
+        ),
     ]
 }
 

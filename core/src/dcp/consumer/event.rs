@@ -15,7 +15,7 @@ pub enum ConsumerEvent {
         /// The partition.
         partition: PartitionId,
     },
-    /// The replica has what the producer lacks, so it goes back, and then asks again.
+    /// The replica had what the producer lacks. It has gone back, and now asks again.
     #[non_exhaustive]
     RollingBack {
         /// The partition.

@@ -112,6 +112,9 @@ impl Consumer {
 
     /// Starts to follow a partition, from where the replica stands. An event says how that goes.
     ///
+    /// A new replica is saved as not [whole](crate::PartitionInfo::is_whole) before the stream is
+    /// requested, and stays so until it has what its source had when the stream began.
+    ///
     /// # Errors
     ///
     /// If the partition is not a replica, or has a stream, or a controller has yet to open the

@@ -16,8 +16,15 @@ use crate::story::Elsewhere;
 
 /// `host` has just been opened.
 pub fn check_whole(host: impl Host, elsewhere: &Elsewhere) {
+    check_described_as(host, elsewhere, contents::PARTITIONS);
+}
+
+/// As [`check_whole`], for a later format that saves more about a partition.
+pub fn check_described_as(host: impl Host, elsewhere: &Elsewhere, partitions: [&str; 8]) {
     let described = Vec::from_iter((0..8).map(|id| describe(host.engine(), id)));
-    assert_eq!(described, contents::PARTITIONS);
+    assert_eq!(described, partitions);
+    let until_now = host.engine().subscribe(Request::from_start().until_now());
+    assert!(matches!(until_now, Err(SubscribeError::Incomplete(2))));
     let (mut feed, partial) = (contents::feed(), contents::partial());
     assert_holds(&host, &feed, &partial);
 
@@ -63,6 +70,7 @@ fn describe(engine: &Engine, id: PartitionId) -> String {
         info.behind_itself.then(|| "behind".into()),
         (info.open_prepares > 0).then(|| format!("{} open", info.open_prepares)),
         info.topology.map(|it| format!("nodes{}", nodes(it))),
+        (info.term > 0).then(|| format!("term {}", info.term)),
         info.moving_to.map(|node| format!("moving to {node}")),
     ];
     Vec::from_iter(facts.into_iter().flatten()).join(", ")
@@ -70,7 +78,8 @@ fn describe(engine: &Engine, id: PartitionId) -> String {
 
 /// `+name` for a creation, and `-id` for a drop.
 fn collection_changes(engine: &Engine, id: PartitionId) -> String {
-    let request = Request::from_start().partitions([id]).until_now();
+    let high = engine.partition(id).unwrap().high_seqno();
+    let request = Request::from_start().partitions([id]).until(id, high);
     let (mut subscription, mut changes) = (engine.subscribe(request).unwrap(), Vec::new());
     while let Some(Event::Batch(batch)) = next(&mut subscription) {
         for change in batch.collection_changes() {
@@ -93,7 +102,9 @@ fn in_order(host: &impl Feed, request: Request) -> Vec<Seen> {
 
 /// The tables have the rows of `hidden` too.
 fn assert_holds(host: &impl Host, feed: &[Seen], hidden: &[Seen]) {
-    assert_eq!(in_order(host, Request::from_start()), feed);
+    // Partition 2 may not be whole, and then needs an end of its own.
+    let high = host.engine().partition(2).unwrap().high_seqno();
+    assert_eq!(in_order(host, Request::from_start().until(2, high)), feed);
     for table in [USERS, ORDERS, NOTES] {
         let rows = applied(&[feed, hidden].concat(), table.1);
         assert_eq!(host.rows(table), rows, "{table:?}");

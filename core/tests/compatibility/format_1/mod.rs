@@ -6,5 +6,6 @@ mod checks;
 
 mod fixtures;
 
-pub use checks::check_whole;
+pub use checks::{check_described_as, check_whole};
+pub use contents::PARTITIONS;
 pub use fixtures::{FIXTURES, elsewhere, own_store};

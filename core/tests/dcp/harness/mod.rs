@@ -17,8 +17,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use seqfeed::dcp::{Consumer, Disconnect, Opcode, Producer, Status};
-use seqfeed::{Config, DurabilityLevel, Edit, PartitionInfo, Role, Stepper, SyncWrite, Topology};
+use seqfeed::cluster::{Expected, Step};
+use seqfeed::dcp::wire::StreamFlags;
+use seqfeed::dcp::{
+    Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Opcode, Producer, Status, StreamFailure,
+};
+use seqfeed::{
+    Config, DurabilityLevel, Edit, PartitionInfo, Role, RoleError, Stepper, SyncWrite, Topology,
+};
 
 /// The tests use partition 0. The other is for [`Node::evict`].
 pub fn config() -> Config {
@@ -30,6 +36,19 @@ pub fn refusal(disconnect: &Option<Disconnect>) -> Option<(Opcode, Status)> {
     match *disconnect {
         Some(Disconnect::Refused { opcode, status, .. }) => Some((opcode, status)),
         _ => None,
+    }
+}
+
+/// The guard that has stopped a stream, which must be all that has happened to it.
+pub fn only_refusal(events: &[ConsumerEvent]) -> RoleError {
+    match events {
+        [
+            ConsumerEvent::StreamFailed {
+                cause: StreamFailure::Guard(cause),
+                ..
+            },
+        ] => cause.clone(),
+        other => panic!("expected one refusal, not {other:?}"),
     }
 }
 
@@ -122,6 +141,32 @@ impl Node {
         self.engine
             .prepare(0, Edit::put(key.as_bytes(), value.as_bytes()), level)
             .unwrap()
+    }
+
+    /// Takes a step of a command, on partition 0 as it is now.
+    pub fn take_step(&self, step: Step) {
+        let expected = Expected::of(&self.engine.report(0));
+        assert_eq!(self.engine.take_steps(vec![(0, expected, step)]), [Ok(())]);
+    }
+
+    /// Catches up with `source` under `name`, and hangs up.
+    pub fn copy_from(&self, source: &Self, name: &str) {
+        drop(Relay::following_as(source, self, ConsumerConfig::new(name)));
+    }
+
+    /// Why it will not follow `source`. That must leave it with all that it had.
+    pub fn refusal_of(&self, source: &Self) -> RoleError {
+        let contents = |node: &Self| (node.state(), node.high(), node.info().failover_log);
+        let before = contents(self);
+        let mut relay = Relay::between(source, self);
+        relay.add_stream(StreamFlags::empty());
+        relay.settle();
+        assert!(relay.is_connected());
+        assert_eq!(
+            [contents(self), contents(&self.crashed())],
+            [before.clone(), before]
+        );
+        only_refusal(&relay.consumer_events())
     }
 
     pub fn transcript(&self, feed: &mut seqfeed::Subscription) -> String {

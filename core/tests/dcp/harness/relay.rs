@@ -79,10 +79,14 @@ impl<'a> Relay<'a> {
 
     /// Open, for a consumer named `b`.
     pub fn between(source: &'a Node, replica: &'a Node) -> Self {
+        Self::named(source, replica, "b")
+    }
+
+    pub fn named(source: &'a Node, replica: &'a Node, name: &str) -> Self {
         Self::open(
             source,
             replica,
-            ConsumerConfig::new("b"),
+            ConsumerConfig::new(name),
             Features::default(),
         )
     }

@@ -3,7 +3,7 @@
 use seqfeed::dcp::wire::{
     Body, Opcode, Open, OpenFlags, ResponseBody, Status, StreamFlags, StreamRequest,
 };
-use seqfeed::dcp::{Consumer, ConsumerConfig, Features, Producer, ProducerConfig};
+use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Features, Producer, ProducerConfig};
 use seqfeed::{Branch, Seqno};
 
 use super::*;
@@ -141,8 +141,8 @@ impl<'a> Source<'a> {
         source
     }
 
-    /// Adds a stream, grants every control, and returns the stream request. Its opaque is used
-    /// from then on.
+    /// Adds a stream, grants every control that a stock producer would, and returns the stream
+    /// request. Its opaque is used from then on.
     pub fn add(&mut self, flags: StreamFlags) -> String {
         self.put(Body::AddStream(flags));
         loop {
@@ -154,14 +154,18 @@ impl<'a> Source<'a> {
                     self.opaque = opaque;
                     return describe(&frame);
                 }
-                self.driven.feed(&response(
-                    opcode,
-                    Status::SUCCESS,
-                    opaque,
-                    ResponseBody::Empty,
-                ));
+                let status = match with_frame(&frame, |it| it.key.starts_with(b"seqfeed_")) {
+                    true => Status::EINVAL,
+                    false => Status::SUCCESS,
+                };
+                self.driven
+                    .feed(&response(opcode, status, opaque, ResponseBody::Empty));
             }
         }
+    }
+
+    pub fn events(&mut self) -> Vec<ConsumerEvent> {
+        std::iter::from_fn(|| self.driven.end().next_event()).collect()
     }
 
     pub fn accept(&mut self, log: &[(u64, u64)]) -> String {
