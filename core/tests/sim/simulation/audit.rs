@@ -181,8 +181,9 @@ fn describe(info: &PartitionInfo) -> String {
     let branches = info.failover_log.iter();
     let branches = branches.map(|branch| format!("{:x}@{}", branch.uuid, branch.start));
     format!(
-        "{:?} at {}, durable {}, prepared {}, whole {}, behind {}, on {}",
+        "{:?} in term {} at {}, durable {}, prepared {}, whole {}, behind {}, on {}",
         info.role,
+        info.term,
         info.high_seqno,
         info.durable_seqno,
         info.high_prepared_seqno,

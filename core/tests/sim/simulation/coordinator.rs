@@ -1,7 +1,7 @@
 //! The coordinator that the engine leaves to its host. It goes only by what the engines report.
 
 use seqfeed::dcp::{MoveStep, finish_move, undo_move};
-use seqfeed::{AdminError, PartitionId, Role, Seqno, Topology, Unavailable};
+use seqfeed::{AdminError, PartitionId, Role, RoleError, Seqno, Topology, Unavailable};
 
 use super::World;
 use super::audit::Cause;
@@ -132,7 +132,15 @@ impl World<'_, '_> {
         let promoted = self.call(id, Cause::Admin, |engine| {
             engine.set_role(partition, Role::Active)
         });
-        if let Some(Err(AdminError::WouldLose(_))) = promoted {
+        let is_superseded = matches!(
+            promoted,
+            Some(Err(AdminError::Refused {
+                cause: RoleError::Superseded,
+                ..
+            }))
+        );
+        self.report.count_if(Path::Superseded, is_superseded);
+        if is_superseded || matches!(promoted, Some(Err(AdminError::WouldLose(_)))) {
             self.call(id, Cause::Promotion, |engine| {
                 engine.promote_accepting_loss(partition)
             });

@@ -7,7 +7,7 @@ use seqfeed::dcp::wire::{Decoder, Frame, Opcode, Request, Response, Status};
 use seqfeed::dcp::{
     Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Producer, ProducerConfig, StreamFailure,
 };
-use seqfeed::{Engine, PartitionId, StoreError};
+use seqfeed::{Engine, PartitionId, RoleError, StoreError};
 
 use super::Dice;
 use super::bell::Bell;
@@ -57,6 +57,8 @@ pub(super) struct Link {
     closing: Vec<PartitionId>,
     /// Each partition's stream, as far as the consumer's events have told.
     pub streams: Vec<Option<Purpose>>,
+    /// For each partition, whether a guard has refused its last stream for want of consent.
+    pub needs_consent: Vec<bool>,
     pub tap: Tap,
 }
 
@@ -97,6 +99,7 @@ impl Link {
             fatal_at: None,
             closing: Vec::new(),
             streams: vec![None; source.partition_count().into()],
+            needs_consent: vec![false; source.partition_count().into()],
             tap: Tap::new(window_bytes, true),
         }
     }
@@ -244,6 +247,18 @@ impl Link {
                         Status::NOT_MY_VBUCKET | Status::ETMPFAIL | Status::ERANGE,
                     )
                     | StreamFailure::NotAReplica => {}
+                    StreamFailure::Guard(
+                        RoleError::StaleSource
+                        | RoleError::Unrelated
+                        | RoleError::DurableWrites
+                        | RoleError::NotReplaced
+                        | RoleError::SourceBehind,
+                    ) => {
+                        report.count(Path::SourceRefused);
+                        self.needs_consent[usize::from(partition)] = true;
+                    }
+                    // One of the two changed its role while the stream was starting.
+                    StreamFailure::Guard(RoleError::Changed) => {}
                     StreamFailure::Store(StoreError::Failed(_)) => report.count(Path::StoreFailure),
                     other => broken!(Snapshots, "a replica's stream failed: {other}"),
                 }

@@ -10,6 +10,7 @@ mod audit;
 mod bell;
 mod chaos;
 mod client;
+mod consent;
 mod coordinator;
 mod dice;
 mod disk;

@@ -139,6 +139,9 @@ impl World<'_, '_> {
         if link.streams[usize::from(partition)] == Some(purpose) {
             return false;
         }
+        if std::mem::take(&mut link.needs_consent[usize::from(partition)]) {
+            self.accept_loss(route.replica, partition);
+        }
         if let Err(StreamFailure::HasAStream) = self.add_stream(route, partition, purpose) {
             (0..NODES).for_each(|source| self.close_stream(Route { source, ..route }, partition));
             let added = self.add_stream(route, partition, purpose);
