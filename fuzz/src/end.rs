@@ -66,6 +66,10 @@ impl<E: End> Driven<E> {
         self.closed.is_some()
     }
 
+    pub fn has_refused_a_report(&self) -> bool {
+        self.closed == Some(Disconnect::Protocol("its report is malformed"))
+    }
+
     /// For a call after which no poll is due.
     pub fn peek(&mut self) -> &mut E {
         &mut self.end

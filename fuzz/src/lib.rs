@@ -3,7 +3,9 @@
 
 mod choices;
 mod end;
+mod envelope;
 mod node;
+mod state;
 
 pub mod consumer;
 pub mod frames;

@@ -41,7 +41,7 @@ fn a_producer_streams_and_hands_over() {
     assert_reaches(
         producer::run,
         "memory snapshot, disk snapshot, caught up, tombstone, collection event, prepare, commit, \
-         rollback, full window, stream end, handover",
+         rollback, full window, stream end, handover, report, later term, bad report",
     );
 }
 
@@ -50,7 +50,7 @@ fn a_consumer_applies_and_takes_over() {
     assert_reaches(
         consumer::run,
         "whole snapshot, partial snapshot, collection, open prepare, seqno ack, refusal, rewind, \
-         stream end, takeover",
+         stream end, takeover, guard, chain, takeover with a chain, bad report",
     );
 }
 
@@ -58,7 +58,7 @@ fn a_consumer_applies_and_takes_over() {
 fn saved_bytes_are_used_and_refused() {
     assert_reaches(
         saved_bytes::run,
-        "position, position in a snapshot, positions, topology, open prepare, collection, \
+        "position, position in a snapshot, positions, topology, term, open prepare, collection, \
          partial snapshot, write, state refused, records refused",
     );
 }

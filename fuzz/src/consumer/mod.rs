@@ -32,7 +32,7 @@ pub fn run(input: &[u8]) -> Reached {
             let features = node::features(&mut choices);
             Connection {
                 consumer: Driven::new(consumer(&mut choices, &engine, features)),
-                source: Source::new(features),
+                source: Source::new(features, choices.one_in(2)),
                 choices: &mut choices,
                 engine: &engine,
                 stepper: &mut stepper,
@@ -86,6 +86,10 @@ impl Connection<'_, '_, '_> {
             self.assert_all_credit_returns();
         }
         self.take_events();
+        let has_refused = self.consumer.has_refused_a_report();
+        self.replica
+            .reached
+            .extend(has_refused.then_some("bad report"));
     }
 
     fn act(&mut self) {
@@ -131,7 +135,7 @@ impl Connection<'_, '_, '_> {
         // The controls, and then the stream request.
         for _ in 0..2 {
             self.settle();
-            while let Some(answer) = self.source.next_answer(self.choices) {
+            while let Some(answer) = self.source.next_answer(self.choices, self.engine) {
                 self.send(&answer);
             }
         }
@@ -145,7 +149,7 @@ impl Connection<'_, '_, '_> {
     fn send(&mut self, bytes: &[u8]) {
         self.consumer.send(bytes, self.choices, *self.now);
         end::for_each_frame(bytes, |frame| {
-            self.source.note_sent(frame);
+            self.source.note_sent(frame, self.replica);
             self.replica.note_sent(frame, self.source.features);
         });
         if !self.source.is_open {

@@ -7,8 +7,8 @@ use seqfeed::dcp::wire::{Body, Frame, ManifestChange, Opcode, Request};
 use seqfeed::dcp::{ConsumerEvent, Features, StreamFailure};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
-    AdminError, Batch, Engine, Event, Partition, PartitionId, Positions, Role, Seqno, Stepper,
-    Subscription, TryRecvError,
+    AdminError, Batch, Engine, Event, Partition, PartitionId, Positions, Role, RoleError, Seqno,
+    Stepper, Subscription, TryRecvError,
 };
 
 use crate::Reached;
@@ -75,18 +75,29 @@ impl Replica {
         }
     }
 
+    /// The consumer's event comes only once it has gone back.
+    pub fn note_rollback_sent(&mut self, id: PartitionId) {
+        self.copies[usize::from(id)].may_fall = true;
+    }
+
     pub fn note_event(&mut self, event: &ConsumerEvent) {
         self.reached.insert(match *event {
             ConsumerEvent::StreamStarted { .. } => "stream",
             ConsumerEvent::StreamEnded { .. } => "stream end",
             ConsumerEvent::RoleChanged {
-                role: Role::Active, ..
-            } => "takeover",
+                partition,
+                role: Role::Active,
+                ..
+            } => match self.partitions[usize::from(partition)].info().topology {
+                Some(_) => "takeover with a chain",
+                None => "takeover",
+            },
             ConsumerEvent::RoleChanged { .. } => "takeover begun",
-            ConsumerEvent::RollingBack { partition, .. } => {
-                self.copies[usize::from(partition)].may_fall = true;
-                "rollback"
-            }
+            ConsumerEvent::RollingBack { .. } => "rollback",
+            ConsumerEvent::StreamFailed {
+                cause: StreamFailure::Guard(_),
+                ..
+            } => "guard",
             ConsumerEvent::StreamFailed {
                 partition,
                 cause: StreamFailure::BadMessage { opcode, .. },
@@ -113,7 +124,13 @@ impl Replica {
 
     pub fn change_role(&mut self, engine: &Engine, id: PartitionId, role: Role) {
         match engine.set_role(id, role) {
-            Err(AdminError::WouldLose(_)) => engine.promote_accepting_loss(id).unwrap(),
+            Err(
+                AdminError::WouldLose(_)
+                | AdminError::Refused {
+                    cause: RoleError::Superseded,
+                    ..
+                },
+            ) => engine.promote_accepting_loss(id).unwrap(),
             changed => changed.unwrap(),
         }
         self.check_seqnos();
@@ -156,6 +173,7 @@ impl Replica {
             assert_eq!(copy.subscriber, stored, "its subscriber differs");
             let milestones = [
                 (!stored.is_empty()).then_some("whole snapshot"),
+                info.topology.is_some().then_some("chain"),
                 (info.open_prepares > 0).then_some("open prepare"),
                 (!info.collections.is_empty()).then_some("collection"),
             ];

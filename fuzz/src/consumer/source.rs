@@ -4,21 +4,28 @@ use std::collections::VecDeque;
 
 use seqfeed::dcp::Features;
 use seqfeed::dcp::wire::{
-    Body, DeletionVersion, Document, Frame, ManifestChange, Marker, MarkerFlags, MarkerVersion,
-    Opcode, Resolution, Response, ResponseBody, Status, StreamEndReason, StreamFlags, SystemEvent,
-    VbucketState,
+    Body, DeletionVersion, Document, Frame, Kind, ManifestChange, Marker, MarkerFlags,
+    MarkerVersion, Opcode, Resolution, Response, ResponseBody, Status, StreamEndReason,
+    StreamFlags, SystemEvent, VbucketState,
 };
-use seqfeed::{Branch, PartitionId, Seqno};
+use seqfeed::{Branch, Engine, PartitionId, Seqno};
 
 use super::replica::Replica;
 use crate::Choices;
 use crate::end::{self, Message};
 use crate::node::{self, COLLECTIONS, KEYS, LEVELS, PARTITIONS};
+use crate::state::{ACTIVE, DEAD, State};
 
 pub struct Source {
     pub features: Features,
     pub is_open: bool,
     pub unacked_bytes: u64,
+    /// It refuses the control that asks for reports.
+    is_stock: bool,
+    /// The opaque of that control.
+    reports_control: Option<u32>,
+    /// The consumer has sent one, so it expects them too.
+    has_reports: bool,
     unanswered: VecDeque<(Opcode, PartitionId, u32)>,
     streams: [Stream; PARTITIONS as usize],
 }
@@ -34,14 +41,19 @@ struct Stream {
     snapshot_end: u64,
     is_marked: bool,
     prepares: VecDeque<(Seqno, u32, &'static [u8])>,
+    log: Vec<Branch>,
+    term: u64,
 }
 
 impl Source {
-    pub fn new(features: Features) -> Self {
+    pub fn new(features: Features, is_stock: bool) -> Self {
         Self {
             features,
             is_open: false,
             unacked_bytes: 0,
+            is_stock,
+            reports_control: None,
+            has_reports: false,
             unanswered: VecDeque::new(),
             streams: Default::default(),
         }
@@ -55,7 +67,11 @@ impl Source {
         self.streams[usize::from(partition)].opaque
     }
 
-    pub fn note_sent(&mut self, frame: &Frame<'_>) {
+    pub fn note_sent(&mut self, frame: &Frame<'_>, replica: &mut Replica) {
+        if matches!(frame.kind, Kind::Response { status } if status == Status::ROLLBACK) {
+            let ids = (0..PARTITIONS).filter(|&id| self.opaque(id) == frame.opaque);
+            ids.for_each(|id| replica.note_rollback_sent(id));
+        }
         if self.is_open {
             self.unacked_bytes += u64::from(frame.credit());
         }
@@ -75,7 +91,13 @@ impl Source {
         let (partition, opaque) = (request.vbucket, request.opaque);
         let stream = &mut self.streams[usize::from(partition)];
         match request.body {
-            Body::Control(_) => self.unanswered.push_back((frame.opcode, partition, opaque)),
+            Body::Control(control) => {
+                if control.name == b"seqfeed_reports" {
+                    self.reports_control = Some(opaque);
+                }
+                self.unanswered.push_back((frame.opcode, partition, opaque));
+            }
+            Body::Report { .. } => self.has_reports = true,
             Body::StreamRequest(from) => {
                 let snapshot = from.snapshot_start..=from.snapshot_end;
                 assert!(snapshot.contains(&from.start), "{from:?} is impossible");
@@ -98,22 +120,35 @@ impl Source {
         }
     }
 
-    pub fn next_answer(&mut self, choices: &mut Choices<'_>) -> Option<Vec<u8>> {
+    pub fn next_answer(&mut self, choices: &mut Choices<'_>, replica: &Engine) -> Option<Vec<u8>> {
         let (opcode, partition, opaque) = self.unanswered.pop_front()?;
         let stream = &mut self.streams[usize::from(partition)];
         let mut answer = Response::empty(opcode, Status::SUCCESS, opaque);
         let newer = (choices.below(4) as u64 + 0xa, choices.near(stream.last));
         let log = [newer, (0xa, Seqno::ZERO)].map(|(uuid, start)| Branch { uuid, start });
+        let log = &log[usize::from(newer.0 == 0xa)..];
+        let mut bytes = Vec::new();
+        if opcode == Opcode::STREAM_REQUEST && self.has_reports {
+            let term = replica.partition(partition).unwrap().info().term;
+            (stream.log, stream.term) =
+                (log.to_vec(), term.saturating_add(choices.one_in(4).into()));
+            if !choices.one_in(64) {
+                bytes = stream.report(choices, partition, false);
+            }
+        }
         if choices.one_in(128) {
             (answer.status, answer.opaque) = (Status(choices.any()), choices.mostly(opaque));
+        } else if self.is_stock && self.reports_control == Some(opaque) {
+            answer.status = Status::EINVAL;
         } else if opcode == Opcode::STREAM_REQUEST && choices.one_in(6) {
             answer.status = Status::ROLLBACK;
             answer.body = ResponseBody::Rollback(choices.near(stream.last / 2));
         } else if opcode == Opcode::STREAM_REQUEST {
             stream.is_live = true;
-            answer.body = ResponseBody::FailoverLog(log[usize::from(newer.0 == 0xa)..].into());
+            answer.body = ResponseBody::FailoverLog(log.into());
         }
-        Some(end::response(choices, answer))
+        bytes.extend(end::response(choices, answer));
+        Some(bytes)
     }
 
     pub fn next_message(&mut self, choices: &mut Choices<'_>, partition: PartitionId) -> Vec<u8> {
@@ -121,6 +156,9 @@ impl Source {
             &mut self.streams[usize::from(partition)],
             self.features.collections,
         );
+        if choices.one_in(if self.has_reports { 24 } else { 256 }) {
+            return stream.report(choices, partition, false);
+        }
         let (datatype, value) = node::value(choices);
         let is_consistent = stream.last >= stream.snapshot_end;
         let body = if choices.one_in(48) {
@@ -149,12 +187,37 @@ impl Source {
             };
             stream.item(choices, key, document)
         };
+        let mut bytes = Vec::new();
+        if self.has_reports && body == Body::SetVbucketState(VbucketState::Active) {
+            bytes = stream.report(choices, partition, true);
+        }
         let to = (partition, choices.mostly(stream.opaque));
-        end::request(choices, to, body, collections)
+        bytes.extend(end::request(choices, to, body, collections));
+        bytes
     }
 }
 
 impl Stream {
+    /// A frame with the source's report, which has a chain and peers of its own each time.
+    fn report(
+        &self,
+        choices: &mut Choices<'_>,
+        partition: PartitionId,
+        is_fenced: bool,
+    ) -> Vec<u8> {
+        let state = State {
+            role: if is_fenced { DEAD } else { ACTIVE },
+            whole_at: 0,
+            moving_to: if is_fenced { "b" } else { "" },
+            term: self.term.saturating_add(is_fenced.into()),
+            history_term: self.term,
+            log: &self.log,
+        };
+        let (address, report) = (b"", &state.report(choices, self.last));
+        let body = Body::Report { address, report };
+        end::request(choices, (partition, self.opaque), body, false)
+    }
+
     fn marker(&mut self, choices: &mut Choices<'_>) -> Marker {
         let (last, more) = (self.last, 1 + choices.below(4) as u64);
         let end = choices.near(last.saturating_add(more).max(self.snapshot_end));

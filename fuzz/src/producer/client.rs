@@ -14,7 +14,7 @@ use super::host::Host;
 use super::requests::ONLY_COLLECTION_8;
 use crate::Reached;
 use crate::end::Message;
-use crate::node::Keys;
+use crate::node::{Keys, PARTITIONS};
 
 pub struct Client<'a> {
     host: &'a Host<'a>,
@@ -27,12 +27,14 @@ pub struct Client<'a> {
     pub unanswered: Vec<(Opcode, u32)>,
     window_bytes: u64,
     unacked_bytes: u64,
+    has_reports: bool,
 }
 
 enum Asked {
     Stream(Stream),
     Close(PartitionId),
     Window(u64),
+    Reports,
 }
 
 struct Stream {
@@ -60,6 +62,7 @@ impl<'a> Client<'a> {
             unanswered: Vec::new(),
             window_bytes: 0,
             unacked_bytes: 0,
+            has_reports: false,
         }
     }
 
@@ -88,6 +91,7 @@ impl<'a> Client<'a> {
                     .parse()
                     .unwrap_or(0),
             ),
+            Body::Control(control) if control.name == b"seqfeed_reports" => Asked::Reports,
             Body::BufferAck { bytes } => {
                 self.unacked_bytes = self.unacked_bytes.saturating_sub(bytes.into());
                 return;
@@ -111,6 +115,10 @@ impl<'a> Client<'a> {
             Message::Request(request) if request.body == Body::Noop => {
                 self.unanswered.push((frame.opcode, frame.opaque));
             }
+            Message::Request(request) if frame.opcode == Opcode::REPORT => {
+                assert!(self.has_reports, "a stock peer was sent {request:?}");
+                self.reached.insert("report");
+            }
             Message::Request(request) => self.on_stream_message(&request),
         }
     }
@@ -118,6 +126,8 @@ impl<'a> Client<'a> {
     /// Call when the producer is idle, with the partitions that it says it is streaming.
     pub fn assert_has_all(&mut self, live: &[PartitionId]) {
         assert!(self.asked.is_empty(), "a request has had no answer");
+        let is_sealed = (0..PARTITIONS).any(|id| self.host.is_sealed(id));
+        self.reached.extend(is_sealed.then_some("later term"));
         if !self.has_room() {
             self.reached.insert("full window");
             return;
@@ -145,6 +155,7 @@ impl<'a> Client<'a> {
                 stream.expect("it closed no stream").is_closed = true;
             }
             Some(Asked::Window(bytes)) => self.window_bytes = bytes,
+            Some(Asked::Reports) => self.has_reports = true,
             None => {}
         }
     }

@@ -1,5 +1,7 @@
 //! The host of the producer's engine.
 
+use std::cell::Cell;
+
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
     Durability, Edit, Engine, Metadata, Op, PartitionId, PartitionInfo, Role, Seqno, Topology,
@@ -11,6 +13,8 @@ use crate::node::{self, COLLECTIONS, KEYS, Keys, LEVELS, PARTITIONS};
 pub struct Host<'a> {
     engine: &'a Engine,
     store: &'a MemoryStore,
+    /// Of each partition, after the host last gave it a role.
+    terms: [Cell<u64>; PARTITIONS as usize],
 }
 
 impl<'a> Host<'a> {
@@ -20,11 +24,23 @@ impl<'a> Host<'a> {
             let topology = Topology::new(["a", "b"]).unwrap();
             engine.set_topology(id, topology).unwrap();
         }
-        Self { engine, store }
+        Self {
+            engine,
+            store,
+            terms: Default::default(),
+        }
     }
 
     pub fn info(&self, id: PartitionId) -> PartitionInfo {
         self.engine.partition(id).unwrap().info()
+    }
+
+    /// Whether a peer's later term has stopped it since the host last gave it a role.
+    pub fn is_sealed(&self, id: PartitionId) -> bool {
+        let info = self.info(id);
+        info.role == Some(Role::Dead)
+            && info.moving_to.is_none()
+            && info.term > self.terms[usize::from(id)].get()
     }
 
     pub fn keys_in(&self, id: PartitionId) -> Keys {
@@ -50,7 +66,16 @@ impl<'a> Host<'a> {
             28 => _ = engine.create_collection(9, "nine"),
             29 => _ = engine.drop_collection(choices.pick(&[8, 9])),
             30 => drop(partition.begin()),
-            _ => _ = engine.set_role(id, choices.pick(&[Role::Active, Role::Replica, Role::Dead])),
+            _ => self.set_role(id, choices.pick(&[Role::Active, Role::Replica, Role::Dead])),
         }
+    }
+
+    fn set_role(&self, id: PartitionId, role: Role) {
+        let _ = match role {
+            // A peer's later term would otherwise stop it for good.
+            Role::Active => self.engine.promote_accepting_loss(id),
+            _ => self.engine.set_role(id, role),
+        };
+        self.terms[usize::from(id)].set(self.info(id).term);
     }
 }

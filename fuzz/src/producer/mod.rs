@@ -24,7 +24,10 @@ pub fn run(input: &[u8]) -> Reached {
     let (host, mut reached) = (Host::new(&engine, &store), Reached::new());
     while !choices.is_over() {
         let features = node::features(&mut choices);
-        let producer = Producer::new(&engine, ProducerConfig::new().features(features)).unwrap();
+        let config = ProducerConfig::new()
+            .features(features)
+            .remember_peers(choices.any());
+        let producer = Producer::new(&engine, config).unwrap();
         let mut connection = Connection {
             choices: &mut choices,
             host: &host,
@@ -33,12 +36,16 @@ pub fn run(input: &[u8]) -> Reached {
             producer: Driven::new(producer),
             client: Client::new(&host, features, &mut reached),
             last_opaque: 0,
+            sends_reports: false,
         };
         connection.greet();
         while !connection.choices.is_over() && !connection.producer.is_closed() {
             connection.act();
         }
         connection.settle();
+        let has_refused = connection.producer.has_refused_a_report();
+        drop(connection);
+        reached.extend(has_refused.then_some("bad report"));
     }
     node::work(&mut stepper, now);
     let stats = engine.stats();
@@ -55,6 +62,7 @@ struct Connection<'a, 'input, 'engine> {
     client: Client<'a>,
     /// No two requests share one, so that every message can be put down to its stream.
     last_opaque: u32,
+    sends_reports: bool,
 }
 
 impl Connection<'_, '_, '_> {
@@ -66,6 +74,10 @@ impl Connection<'_, '_, '_> {
                 self.request(0, requests::control(control));
             }
         }
+        self.sends_reports = self.choices.one_in(2);
+        if self.sends_reports {
+            self.request(0, requests::control(("seqfeed_reports", "true")));
+        }
     }
 
     fn act(&mut self) {
@@ -76,8 +88,15 @@ impl Connection<'_, '_, '_> {
             8..10 => _ = self.stepper.step(*self.now),
             10..19 => self.host.act(self.choices, partition),
             19..22 => {
-                let request = requests::stream(self.choices, &self.host.info(partition));
+                let info = self.host.info(partition);
+                let request = requests::stream(self.choices, &info);
                 let partition = self.choices.mostly(partition);
+                if self.sends_reports != self.choices.one_in(64) {
+                    let report = &requests::report(self.choices, &info);
+                    let address = self.choices.pick(&["", "b:1", "b:2"]).as_bytes();
+                    let address = self.choices.mostly(address);
+                    self.request(partition, Body::Report { address, report });
+                }
                 self.request(partition, request);
             }
             22..26 => self.answer(),

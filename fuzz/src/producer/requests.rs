@@ -5,6 +5,7 @@ use seqfeed::dcp::wire::{Body, Control, Open, OpenFlags, StreamFlags, StreamRequ
 use seqfeed::{PartitionInfo, Seqno};
 
 use crate::Choices;
+use crate::state::{REPLICA, State};
 
 /// What a replica would send before its first stream.
 pub const GREETING: [(&str, &str); 3] = [
@@ -13,7 +14,7 @@ pub const GREETING: [(&str, &str); 3] = [
     ("enable_sync_writes", "true"),
 ];
 
-const CONTROLS: [(&str, &str); 12] = [
+const CONTROLS: [(&str, &str); 14] = [
     ("connection_buffer_size", "200"),
     ("connection_buffer_size", "1"),
     ("connection_buffer_size", "0"),
@@ -26,6 +27,8 @@ const CONTROLS: [(&str, &str); 12] = [
     ("set_noop_interval", "1e19"),
     ("set_priority", "low"),
     ("consumer_name", "c"),
+    ("seqfeed_reports", "true"),
+    ("seqfeed_heartbeat", "30"),
 ];
 
 pub const ONLY_COLLECTION_8: &[u8] = br#"{"collections":["8"]}"#;
@@ -74,6 +77,20 @@ pub fn stream<'a>(choices: &mut Choices<'a>, info: &PartitionInfo) -> Body<'a> {
             _ => choices.bytes(40),
         },
     })
+}
+
+/// That of a replica of the copy that `info` describes. Now and then it has a later term.
+pub fn report(choices: &mut Choices<'_>, info: &PartitionInfo) -> Vec<u8> {
+    let state = State {
+        role: REPLICA,
+        whole_at: 0,
+        moving_to: "",
+        term: info.term.saturating_add(choices.one_in(8).into()),
+        history_term: info.term,
+        log: &info.failover_log,
+    };
+    let high = choices.pick(&[0, info.high_seqno.0]);
+    state.report(choices, high)
 }
 
 pub fn other<'a>(choices: &mut Choices<'a>) -> Body<'a> {

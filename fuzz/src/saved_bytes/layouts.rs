@@ -1,57 +1,31 @@
 //! Saved bytes in the documented layouts, with fields that are usually plausible.
 
+use seqfeed::Branch;
+
 use crate::Choices;
+use crate::envelope::Envelope;
 use crate::node::{COLLECTIONS, KEYS};
+use crate::state::{ACTIVE, DEAD, PENDING, REPLICA, State};
 
 pub const KEY_PREFIX: &[u8] = b"a";
 /// The partition's high seqno is this.
 const HIGH: usize = KEYS.len();
 
-struct Saved(Vec<u8>);
-
-impl Saved {
-    fn new(kind: u8) -> Self {
-        Self(vec![kind, 1])
-    }
-
-    fn seqno(&mut self, choices: &mut Choices<'_>, usual: usize) {
-        self.0.extend(choices.near(usual as u64).0.to_be_bytes());
-    }
-
-    fn field(&mut self, bytes: &[u8]) {
-        self.0.extend((bytes.len() as u32).to_be_bytes());
-        self.0.extend(bytes);
-    }
-
-    /// Damage comes before the checksum, which a fuzzer would never get past by itself.
-    fn seal(mut self, choices: &mut Choices<'_>) -> Vec<u8> {
-        choices.damage(&mut self.0);
-        if choices.one_in(16) {
-            self.0.truncate(choices.below(self.0.len()));
-            self.0.extend(choices.bytes(255));
-        }
-        if !choices.one_in(64) {
-            self.0.extend(crc32fast::hash(&self.0).to_be_bytes());
-        }
-        self.0
-    }
-}
-
 pub fn positions(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
     let (kind, count) = choices.pick(&[(b'P', 1), (b'S', 2)]);
-    let mut saved = Saved::new(kind);
+    let mut saved = Envelope::of_any_format(kind, choices);
     for partition in 0..count {
         saved
-            .0
+            .bytes
             .extend(choices.mostly::<u16>(partition).to_be_bytes());
-        saved.0.extend(choices.mostly(uuid).to_be_bytes());
+        saved.bytes.extend(choices.mostly(uuid).to_be_bytes());
         let seqno = 1 + choices.below(HIGH + 1);
         let inside = [seqno, seqno - 1, seqno + 1, seqno];
         for usual in choices.pick(&[[seqno, seqno, seqno, 0], inside]) {
-            saved.seqno(choices, usual);
+            saved.number(choices, usual as u64);
         }
         let filter = choices.below(3);
-        saved.0.push(filter as u8);
+        saved.bytes.push(filter as u8);
         if filter > 0 {
             saved.field(choices.mostly(KEY_PREFIX));
         }
@@ -63,47 +37,50 @@ pub fn positions(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
 }
 
 pub fn state(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
-    let (mut saved, role) = (Saved::new(b'E'), choices.pick(&[2, 3, 3, 4, 5, 0, 1]));
-    saved.0.push(role);
-    if role < 2 {
+    let mut saved = Envelope::of_any_format(b'E', choices);
+    let role = choices.pick(&[ACTIVE, REPLICA, REPLICA, PENDING, DEAD, 0, 1]);
+    if role < ACTIVE {
+        saved.bytes.push(role);
         return saved.seal(choices);
     }
-    let lost_through = choices.below(HIGH + 2);
-    saved.seqno(choices, lost_through);
-    let moving_to = choices.pick(&["", "b"]);
-    saved.field(choices.mostly(moving_to.as_bytes()));
-    let chains = choices.below(3);
-    saved.0.push(chains as u8);
-    for _ in 0..chains {
-        let names = choices.pick::<&[&str]>(&[&["a"], &["a", "b"], &["b", "", "c", "d"]]);
-        saved.0.push(names.len() as u8);
-        for name in names {
-            saved.field(choices.mostly(name.as_bytes()));
-        }
-    }
-    for age in (0..=choices.below(3)).rev() {
-        let uuid = choices.mostly(uuid.wrapping_add(age as u64));
-        saved.0.extend(uuid.to_be_bytes());
-        saved.seqno(choices, 3 * age);
-    }
+    let log = Vec::from_iter((0..=choices.below(3) as u64).rev().map(|age| Branch {
+        uuid: choices.mostly(uuid.wrapping_add(age)),
+        start: choices.near(3 * age),
+    }));
+    let history_term = choices.below(3) as u64;
+    let state = State {
+        role,
+        whole_at: choices.below(HIGH + 2) as u64,
+        moving_to: choices.pick(&["", "b"]),
+        term: history_term + u64::from(choices.one_in(4)),
+        history_term,
+        log: &log,
+    };
+    state.write(choices, &mut saved);
     saved.seal(choices)
 }
 
 /// With its key.
 pub fn record(choices: &mut Choices<'_>) -> (u64, Vec<u8>) {
     let key = choices.below(HIGH + 1);
-    let mut saved = Saved::new(if key == 0 { b'G' } else { b'N' });
+    let mut saved = Envelope::of_any_format(if key == 0 { b'G' } else { b'N' }, choices);
     if key == 0 {
         let (start, end) = choices.pick(&[(0, 0), (2, HIGH + 2)]);
         let [prepared, completed, purged] = [(); 3].map(|()| choices.below(HIGH + 1));
-        for usual in [start, end, prepared, completed, purged] {
-            saved.seqno(choices, usual);
+        let committed = (saved.format() > 1).then(|| choices.below(completed + 1));
+        for usual in [start, end, prepared, completed, purged]
+            .into_iter()
+            .chain(committed)
+        {
+            saved.number(choices, usual as u64);
         }
     } else {
         let kind = choices.pick(&[2, 2, 4, 5]);
-        saved.0.extend([kind, choices.mostly(0), choices.mostly(0)]);
+        saved
+            .bytes
+            .extend([kind, choices.mostly(0), choices.mostly(0)]);
         for level_cas_or_revision in [1 + choices.below(3), 1, 0] {
-            saved.seqno(choices, level_cas_or_revision);
+            saved.number(choices, level_cas_or_revision as u64);
         }
         let collection = if kind == 2 {
             choices.pick(&COLLECTIONS)
@@ -111,7 +88,7 @@ pub fn record(choices: &mut Choices<'_>) -> (u64, Vec<u8>) {
             8
         };
         for field in [collection, 0, 0] {
-            saved.0.extend(choices.mostly(field).to_be_bytes());
+            saved.bytes.extend(choices.mostly(field).to_be_bytes());
         }
         for _ in ["key", "value"] {
             let usual = choices.pick(&KEYS);

@@ -82,6 +82,7 @@ fn open_and_use(store: &MemoryStore, reached: &mut Reached) {
     if info.role.is_some() {
         let milestones = [
             info.topology.is_some().then_some("topology"),
+            (info.term > 0).then_some("term"),
             (info.open_prepares > 0).then_some("open prepare"),
             (!info.collections.is_empty()).then_some("collection"),
             (!info.consistent).then_some("partial snapshot"),
