@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::task::{Poll, Waker};
 
 use crate::change::PartitionId;
-use crate::partition::{Decision, Epoch, Feeder, PartitionTable};
+use crate::dcp::error::Disconnect;
+use crate::partition::{AdminError, Decision, Epoch, Feeder, PartitionTable};
 use crate::ready::Ticket;
 use crate::sync::Arc;
 
@@ -43,15 +44,20 @@ impl Changes {
     }
 
     /// The outcomes of a job that has ended. If there are none, `waker` is called when there are.
-    pub(super) fn poll(&mut self, table: &PartitionTable, waker: &Waker) -> Vec<(Key, Changed)> {
+    pub(super) fn poll(
+        &mut self,
+        table: &PartitionTable,
+        waker: &Waker,
+    ) -> Result<Vec<(Key, Changed)>, Disconnect> {
         if self.running.is_none() && !self.waiting.is_empty() {
             self.running = Some(self.submit(table));
         }
         let Some(Poll::Ready(outcomes)) = self.running.as_ref().map(|job| job.poll(waker)) else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
         self.running = None;
-        outcomes.unwrap_or_default()
+        // The producer may have no stream through which to hear of the close.
+        outcomes.ok_or(Disconnect::EngineClosed)
     }
 
     /// A later term must stop the copy even if the connection that brought it has closed.
@@ -76,16 +82,13 @@ impl Changes {
         }
         table.submit(|table, store| {
             let outcomes = table.change_states(store, changes, Feeder::DismissIfChanged);
-            let changed =
-                keys.into_iter()
-                    .zip(outcomes)
-                    .map(|(key @ (partition, reason), outcome)| {
-                        let saved = outcome.inspect_err(|cause| {
-                    tracing::debug!(partition, ?reason, %cause, "a producer's change was refused")
-                });
-                        (key, saved.ok().map(|()| table.epoch(partition)))
-                    });
-            changed.collect()
+            let changed = |(key @ (partition, reason), outcome): (Key, Result<(), AdminError>)| {
+                if let Err(cause) = &outcome {
+                    tracing::debug!(partition, ?reason, %cause, "a producer's change was refused");
+                }
+                (key, outcome.ok().map(|()| table.epoch(partition)))
+            };
+            keys.into_iter().zip(outcomes).map(changed).collect()
         })
     }
 }

@@ -165,7 +165,7 @@ impl Producer {
         self.link
             .check_health(&self.table, self.silence_allowed(), now)?;
         self.send_noop(now);
-        self.poll_changes(context.waker(), now);
+        self.poll_changes(context.waker(), now)?;
         self.wait_for_updates(context.waker());
         for _ in 0..BATCHES_PER_CALL {
             self.update_reports();
@@ -185,11 +185,11 @@ impl Producer {
         Ok(())
     }
 
-    fn poll_changes(&mut self, waker: &Waker, now: Instant) {
+    fn poll_changes(&mut self, waker: &Waker, now: Instant) -> Result<(), Disconnect> {
         loop {
-            let outcomes = self.changes.poll(&self.table, waker);
+            let outcomes = self.changes.poll(&self.table, waker)?;
             if outcomes.is_empty() {
-                return;
+                return Ok(());
             }
             for ((partition, reason), changed) in outcomes {
                 match reason {
