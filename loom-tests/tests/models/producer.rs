@@ -1,4 +1,4 @@
-//! A DCP producer, against the end of its partition's time as the active copy.
+//! A DCP producer, against a change to its partition's role or chain.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use seqfeed_loom::dcp::Disconnect;
 use seqfeed_loom::dcp::wire::{Opcode, StreamEndReason, StreamFlags, VbucketState};
-use seqfeed_loom::{Role, Unavailable};
+use seqfeed_loom::{Role, Topology, Unavailable};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::Message::{End, Mutation, SetState};
+use crate::support::Message::{End, Mutation, Report, SetState};
 use crate::support::{Downstream, Host, Row, SMALL_BYTES, model};
 
-/// A takeover that has got as far as the job which fences its source.
+/// A takeover whose next poll submits the job which fences its source.
 fn about_to_fence(host: &Host) -> Downstream {
     let mut destination = Downstream::connect(host, StreamFlags::TAKEOVER);
     let received = std::mem::take(&mut destination.received);
@@ -27,6 +27,7 @@ fn takeover_vs_transaction() {
     model(Preemptions(4), |race| {
         let (host, mut background) = Host::open(&[]);
         let destination = Rc::new(RefCell::new(about_to_fence(&host)));
+        destination.borrow_mut().read_until_idle();
         let published = Rc::new(Cell::new(false));
         let (writer, outcome, racer) =
             (host.clone(), Rc::clone(&published), Rc::clone(&destination));
@@ -75,6 +76,49 @@ fn role_change_vs_stream() {
             let end = End(StreamEndReason::STATE_CHANGED);
             replica.read_through(&end);
             assert_eq!(replica.received, [end]);
+        });
+    });
+}
+
+/// A replica of our own, whose stream is idle, and which has had the first report.
+fn reporting_replica(host: &Host) -> Downstream {
+    let mut replica = Downstream::connect_with_reports(host);
+    assert_eq!(std::mem::take(&mut replica.received), [Report]);
+    replica
+}
+
+fn set_chain(host: &Host) {
+    let topology = Topology::new(["active", Downstream::NODE]).unwrap();
+    host.engine.set_topology(0, topology).unwrap();
+}
+
+/// No write follows the new chain, so only the change itself can wake the producer.
+#[test]
+fn topology_vs_producer() {
+    model(Preemptions(3), |race| {
+        let (host, _) = Host::open(&[]);
+        let mut replica = reporting_replica(&host);
+        race.role(move || set_chain(&host));
+        race.role(move || {
+            replica.read_through(&Report);
+            assert_eq!(replica.received, [Report]);
+        });
+    });
+}
+
+#[test]
+fn topology_then_publish() {
+    model(Preemptions(2), |race| {
+        let (host, _) = Host::open(&[]);
+        let mut replica = reporting_replica(&host);
+        race.role(move || {
+            set_chain(&host);
+            host.publish(&[SMALL_BYTES]);
+        });
+        race.role(move || {
+            let change = Mutation(Row::new(1, SMALL_BYTES));
+            replica.read_through(&change);
+            assert_eq!(replica.received, [Report, change]);
         });
     });
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use loom::sync::atomic::AtomicBool;
 use seqfeed_loom::DurabilityLevel::{Majority, MajorityAndPersistOnActive};
+use seqfeed_loom::cluster::{Expected, Step};
 use seqfeed_loom::dcp::wire::{Body, StreamFlags};
 use seqfeed_loom::{
     Ambiguous, Background, DurabilityLevel, Edit, PrepareError, Requirement, Role, Seqno,
@@ -256,4 +257,60 @@ fn role_change_vs_writer() {
         race.role(move || host.engine.set_role(0, Role::Replica).unwrap());
         race.role(move || assert_eq!(wait(&mut write), Err(Ambiguous::Interrupted)));
     });
+}
+
+/// A promotion goes by the report that follows a seal, so nothing may be written after it.
+#[test]
+fn seal_vs_commit() {
+    model(Preemptions(2), |race| {
+        let (host, mut background, mut write) = awaiting_ack();
+        let mut replica = Downstream::connect(&host, StreamFlags::empty());
+        work_until_idle(&mut background);
+        replica.send(Body::SeqnoAck(PREPARED));
+        let expected = Expected::of(&host.engine.report(0));
+        let background = Rc::new(RefCell::new(background));
+        let sealed = Rc::new(RefCell::new(None));
+        let published = Rc::new(Cell::new(false));
+        race.role({
+            let background = Rc::clone(&background);
+            move || _ = background.borrow_mut().stepper().step(Instant::now())
+        });
+        race.role({
+            let (host, sealed) = (host.clone(), Rc::clone(&sealed));
+            move || {
+                let outcomes = host.engine.take_steps(vec![(0, expected, Step::Seal(1))]);
+                assert_eq!(outcomes, [Ok(())]);
+                let is_committed = host.stored_rows().iter().any(is_the_write);
+                sealed.replace(Some((host.engine.report(0), is_committed)));
+            }
+        });
+        race.role({
+            let (host, published) = (host.clone(), Rc::clone(&published));
+            move || match host.try_publish() {
+                Ok(()) => published.set(true),
+                Err(Unavailable::NotActive { role, .. }) => assert_eq!(role, Role::Dead),
+                Err(other) => panic!("refused because {other}"),
+            }
+        });
+        race.afterwards(move || {
+            work_until_idle(&mut background.borrow_mut());
+            assert!(host.try_publish().is_err(), "a write follows the seal");
+            let (report, was_committed) = sealed.take().unwrap();
+            assert!(host.engine.report(0) == report, "the report is out of date");
+            let rows = host.stored_rows();
+            let commit = rows.iter().find(|row| is_the_write(row));
+            assert_eq!(commit.is_some(), was_committed);
+            assert_eq!(
+                wait(&mut write),
+                commit.map(|row| row.seqno).ok_or(Ambiguous::Interrupted)
+            );
+            let count = usize::from(was_committed) + usize::from(published.get());
+            assert_eq!(rows.len(), count);
+            drop(replica);
+        });
+    });
+}
+
+fn is_the_write(row: &Row) -> bool {
+    *row == written_at(row.seqno)
 }

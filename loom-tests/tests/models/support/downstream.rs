@@ -27,6 +27,27 @@ impl Downstream {
 
     /// Opens a producer, asks it for partition 0 from the start, and takes what it has.
     pub fn connect(host: &Host, flags: StreamFlags) -> Self {
+        let mut this = Self::open(host);
+        this.request(flags);
+        this
+    }
+
+    /// As `connect`, for a replica of our own that has all of the source's history.
+    pub fn connect_with_reports(host: &Host) -> Self {
+        let mut this = Self::open(host);
+        this.send(Body::Control(Control {
+            name: b"seqfeed_reports",
+            setting: b"true",
+        }));
+        this.send(Body::Report {
+            address: b"",
+            report: &host.engine.report(0).to_bytes(),
+        });
+        this.request(StreamFlags::empty());
+        this
+    }
+
+    fn open(host: &Host) -> Self {
         let config = ProducerConfig::new().features(Features::NONE);
         let mut this = Self {
             producer: Producer::new(&host.engine, config).unwrap(),
@@ -44,13 +65,16 @@ impl Downstream {
             let (name, setting) = (name.as_bytes(), setting.as_bytes());
             this.send(Body::Control(Control { name, setting }));
         }
-        this.send(Body::StreamRequest(StreamRequest {
+        this
+    }
+
+    fn request(&mut self, flags: StreamFlags) {
+        self.send(Body::StreamRequest(StreamRequest {
             flags,
             end: Seqno::MAX,
             ..StreamRequest::default()
         }));
-        this.read_until_idle();
-        this
+        self.read_until_idle();
     }
 
     pub fn send(&mut self, body: Body<'_>) {

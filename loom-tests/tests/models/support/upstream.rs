@@ -115,7 +115,7 @@ impl Upstream {
         Ok(())
     }
 
-    /// Grants every request.
+    /// Grants every request that a stock producer would.
     fn take(&mut self, frame: &Frame<'_>) {
         // A refusal comes with an event, which says more.
         if let Kind::Response { .. } = frame.kind {
@@ -123,6 +123,9 @@ impl Upstream {
         }
         let mut answer = Response::empty(frame.opcode, Status::SUCCESS, frame.opaque);
         match Request::parse(frame, false).unwrap().body {
+            Body::Control(control) if control.name == b"seqfeed_reports" => {
+                answer.status = Status::EINVAL;
+            }
             Body::Open(_) | Body::Control(_) => {}
             Body::StreamRequest(_) => {
                 self.stream = Some(frame.opaque);

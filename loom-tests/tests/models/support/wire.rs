@@ -16,6 +16,7 @@ pub enum Message {
     Abort { prepared: Seqno },
     SetState(VbucketState),
     End(StreamEndReason),
+    Report,
 }
 
 impl From<Body<'_>> for Message {
@@ -36,6 +37,7 @@ impl From<Body<'_>> for Message {
             },
             Body::SetVbucketState(state) => Self::SetState(state),
             Body::StreamEnd(reason) => Self::End(reason),
+            Body::Report { .. } => Self::Report,
             other => panic!("unexpected {other:?}"),
         }
     }
