@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use seqfeed::dcp::wire::{Body, Frame, ManifestChange, Opcode, Request};
+use seqfeed::dcp::wire::{Body, Frame, ManifestChange, Opcode, Request, VbucketState};
 use seqfeed::dcp::{ConsumerEvent, Features, StreamFailure};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
@@ -32,6 +32,10 @@ struct Watched {
     may_fall: bool,
     /// The seqno, collection and key of each mutation and commit that it has been sent.
     sent: BTreeSet<(Seqno, u32, Vec<u8>)>,
+    /// The collection and key of each prepare that it has been sent.
+    prepared: BTreeSet<(u32, Vec<u8>)>,
+    /// It has been told to take over, and the chain that comes with that lets it commit those.
+    may_commit: bool,
     /// No source writes to a collection that it has dropped, so nothing is promised of these.
     dropped: BTreeSet<u32>,
     subscriber: Keys,
@@ -65,6 +69,10 @@ impl Replica {
                     _ = copy.sent.insert((at.seqno, at.collection, at.key.into()))
                 }
                 Body::Commit(at) => _ = copy.sent.insert((at.seqno, at.collection, at.key.into())),
+                Body::Prepare { document: at, .. } => {
+                    _ = copy.prepared.insert((at.collection, at.key.into()))
+                }
+                Body::SetVbucketState(VbucketState::Active) => copy.may_commit = true,
                 Body::SystemEvent(event) => {
                     if let ManifestChange::EndCollection { collection, .. } = event.change {
                         copy.dropped.insert(collection);
@@ -160,7 +168,8 @@ impl Replica {
             let mut stored = node::keys_in(&self.store, id);
             for ((collection, key), &seqno) in &stored {
                 let was_sent = copy.sent.contains(&(seqno, *collection, key.clone()));
-                assert!(was_sent, "{key:?} at {seqno} was never sent");
+                let is_own = copy.may_commit && copy.prepared.contains(&(*collection, key.clone()));
+                assert!(was_sent || is_own, "{key:?} at {seqno} was never sent");
             }
             if !info.consistent {
                 self.reached.insert("partial snapshot");

@@ -169,10 +169,12 @@ impl<'a> Client<'a> {
         assert!(is_end || !stream.is_closed, "{request:?} follows a close");
         let milestone = match body {
             Body::StreamEnd(reason) => {
-                let is_whole = stream
-                    .marker
-                    .as_ref()
-                    .is_none_or(|m| *m.end() == stream.last);
+                // A peer that takes no bare seqno gets no message for a deletion that was purged.
+                let is_purged = |end| {
+                    !self.features.collections && end <= self.host.purge_seqno(stream.partition)
+                };
+                let is_whole = (stream.marker.as_ref())
+                    .is_none_or(|m| *m.end() == stream.last || is_purged(*m.end()));
                 assert!(is_whole || reason != StreamEndReason::OK, "a cut snapshot");
                 self.streams.remove(&opaque);
                 "stream end"

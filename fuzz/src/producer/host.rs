@@ -4,7 +4,8 @@ use std::cell::Cell;
 
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
-    Durability, Edit, Engine, Metadata, Op, PartitionId, PartitionInfo, Role, Seqno, Topology,
+    Durability, Edit, Engine, Metadata, Op, PartitionId, PartitionInfo, Role, Seqno, Store,
+    Topology,
 };
 
 use crate::Choices;
@@ -41,6 +42,10 @@ impl<'a> Host<'a> {
         info.role == Some(Role::Dead)
             && info.moving_to.is_none()
             && info.term > self.terms[usize::from(id)].get()
+    }
+
+    pub fn purge_seqno(&self, id: PartitionId) -> Seqno {
+        self.store.view(id).unwrap().purge_seqno()
     }
 
     pub fn keys_in(&self, id: PartitionId) -> Keys {
