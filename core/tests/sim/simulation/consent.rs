@@ -8,18 +8,19 @@ use seqfeed::{Engine, PartitionId, RoleError};
 
 use super::World;
 use super::audit::Cause;
+use super::network::Route;
 use super::node::{NAMES, NodeId};
 use super::report::{Path, trace};
 
-/// A replica and the active copy, each of which answers at once.
+/// A replica and a source, each of which answers at once.
 struct Pair<'a> {
     replica: (NodeId, &'a Engine),
-    active: (NodeId, &'a Engine),
+    source: (NodeId, &'a Engine),
 }
 
 impl Pair<'_> {
     fn at(&self, address: Option<&str>) -> (NodeId, &Engine) {
-        address.map_or(self.replica, |_| self.active)
+        address.map_or(self.replica, |_| self.source)
     }
 }
 
@@ -57,15 +58,24 @@ impl Transport for Pair<'_> {
 }
 
 impl World<'_, '_> {
-    /// Lets a replica that has refused its source give up whatever the active copy lacks.
-    pub(super) fn accept_loss(&mut self, id: NodeId, partition: PartitionId) {
-        let source = self.plan(partition).active;
-        let [Some(replica), Some(active)] = [id, source].map(|id| self.nodes[id].engine()) else {
+    /// Lets a replica that has refused its source give up whatever the active copy lacks. A source
+    /// that is a replica too stands for that copy only once it has caught up.
+    pub(super) fn accept_loss(&mut self, route: Route, partition: PartitionId) {
+        let (id, active) = (route.replica, self.plan(partition).active);
+        let tip = |id: NodeId| {
+            let info = self.nodes[id].info(partition)?;
+            Some((&info.failover_log, info.high_seqno))
+        };
+        let source = match tip(route.source) == tip(active) {
+            true => route.source,
+            false => active,
+        };
+        let [Some(replica), Some(engine)] = [id, source].map(|id| self.nodes[id].engine()) else {
             return;
         };
         let pair = Pair {
             replica: (id, replica),
-            active: (source, active),
+            source: (source, engine),
         };
         let partitions = [partition];
         let Poll::Ready(outcome) = pin!(follow(

@@ -140,7 +140,7 @@ impl World<'_, '_> {
             return false;
         }
         if std::mem::take(&mut link.needs_consent[usize::from(partition)]) {
-            self.accept_loss(route.replica, partition);
+            self.accept_loss(route, partition);
         }
         if let Err(StreamFailure::HasAStream) = self.add_stream(route, partition, purpose) {
             (0..NODES).for_each(|source| self.close_stream(Route { source, ..route }, partition));
