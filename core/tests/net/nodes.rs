@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
-use seqfeed::net::{Credentials, Error, Node, NodeBuilder, Severity};
+use seqfeed::net::{Client, ClientConfig, Credentials, Error, Node, NodeBuilder, Severity};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Durability, DurabilityLevel, Edit, Engine, Role, RoleError, Topology};
 
@@ -325,5 +325,29 @@ fn nodes_log_in_to_each_other_and_one_that_is_refused_promotes_nothing() {
         let refused = b.node().promote([0], &[]).await.unwrap_err();
         assert!(refused.to_string().contains("cannot log in"), "{refused}");
         assert_eq!(b.role(), Some(Role::Replica));
+    });
+}
+
+#[test]
+fn a_client_waits_until_a_node_has_started() {
+    run(async {
+        let (mut a, mut b) = (Host::new("a", Role::Active), Host::new("b", Role::Replica));
+        a.start(|it| it).await.unwrap();
+        b.start(|it| it.replica_of(&a.address)).await.unwrap();
+        assert!(a.put("1"));
+        b.until_it_has(&["1"]).await;
+        // Its port stays open and silent, which holds up the start of the other.
+        b.node.take().unwrap().stop().await;
+        a.crash().await;
+        a.doorman.take().unwrap().abort();
+
+        let address = a.address.clone();
+        let role = async {
+            let client = Client::connect(&address, &ClientConfig::new()).await;
+            client.unwrap().status([0]).await.unwrap()[0].info.role
+        };
+        let (started, role) = tokio::join!(a.start(|it| it), role);
+        started.unwrap();
+        assert_eq!(role, Some(Role::Active));
     });
 }

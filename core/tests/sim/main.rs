@@ -1,11 +1,13 @@
-//! Runs the [simulation] over a range of seeds.
+//! Runs the [simulation] of the engines, and that of the [operator], over a range of seeds.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `SIM_FIRST_SEED` | Where to start | 0 |
 //! | `SIM_SEEDS` | How many seeds to run | a quick batch |
+//! | `SIM_FAILURES` | After how many failed seeds to stop | 10 |
 //! | `SIM_TRACE` | If set, print every step of every seed | |
 
+mod operator;
 mod simulation;
 
 use std::env;
@@ -13,11 +15,11 @@ use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
+use simulation::report::RarePath;
 use simulation::{Dice, Report};
 
 /// Enough to reach every rare path.
 const QUICK_BATCH: u64 = 250;
-const MAX_FAILURES: usize = 10;
 
 fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| {
@@ -25,15 +27,25 @@ fn setting(name: &str, default: u64) -> u64 {
     })
 }
 
-fn trace_of(dice: Dice<'_>) -> String {
+fn trace_of<'a, P: RarePath>(run: impl Fn(Dice<'a>, &mut Report<P>), dice: Dice<'a>) -> String {
     let mut report = Report::default();
     report.trace = Some(String::new());
-    simulation::run(dice, &mut report);
+    run(dice, &mut report);
     report.trace.unwrap()
 }
 
 #[test]
-fn every_seed_keeps_the_invariants() {
+fn every_seed_keeps_the_engines_invariants() {
+    run_seeds("engines", simulation::run);
+}
+
+#[test]
+fn every_seed_keeps_the_operators_rules() {
+    run_seeds("operators", operator::run);
+}
+
+/// `filter` is a part of the calling test's name.
+fn run_seeds<P: RarePath>(filter: &str, run: impl Fn(Dice<'static>, &mut Report<P>)) {
     let (first, count) = (
         setting("SIM_FIRST_SEED", 0),
         setting("SIM_SEEDS", QUICK_BATCH),
@@ -43,16 +55,16 @@ fn every_seed_keeps_the_invariants() {
     let mut failed = Vec::new();
     for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
         report.trace = traces.then(String::new);
-        let run = || simulation::run(Dice::from_seed(seed), &mut report);
+        let run = || run(Dice::from_seed(seed), &mut report);
         let outcome = catch_unwind(AssertUnwindSafe(run));
         print!("{}", report.trace.take().unwrap_or_default());
         if outcome.is_err() {
             println!(
                 "Seed {seed} failed. To replay it: SIM_FIRST_SEED={seed} SIM_SEEDS=1 SIM_TRACE=1 \
-                 cargo test -p seqfeed --test sim every_seed"
+                 cargo test -p seqfeed --test sim {filter}"
             );
             failed.push(seed);
-            if failed.len() == MAX_FAILURES {
+            if failed.len() as u64 == setting("SIM_FAILURES", 10) {
                 break;
             }
         }
@@ -60,11 +72,8 @@ fn every_seed_keeps_the_invariants() {
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     // Not `println!`, which the harness would hide.
     let time = began.elapsed();
-    writeln!(
-        io::stdout(),
-        "\n{count} seeds from {first}, in {time:.1?}:\n{report}"
-    )
-    .unwrap();
+    let summary = format!("\n{filter}, {count} seeds from {first}, in {time:.1?}:\n{report}\n");
+    io::stdout().write_all(summary.as_bytes()).unwrap();
     if count >= QUICK_BATCH {
         let missed = Vec::from_iter(report.paths().filter(|&(_, count)| count == 0));
         assert!(missed.is_empty(), "never reached: {missed:?}");
@@ -73,10 +82,15 @@ fn every_seed_keeps_the_invariants() {
 
 #[test]
 fn a_seed_replays_step_for_step() {
-    let traces = [0, 1, 2, 3, 4, 5].map(|seed| trace_of(Dice::from_seed(seed)));
+    check_replay(simulation::run);
+    check_replay(operator::run);
+}
+
+fn check_replay<P: RarePath>(run: impl Fn(Dice<'static>, &mut Report<P>)) {
+    let traces = [0, 1, 2, 3, 4, 5].map(|seed| trace_of(&run, Dice::from_seed(seed)));
     for (seed, trace) in (0..).zip(&traces) {
         assert!(
-            *trace == trace_of(Dice::from_seed(seed)),
+            *trace == trace_of(&run, Dice::from_seed(seed)),
             "seed {seed} took another course"
         );
     }
@@ -88,8 +102,8 @@ fn bytes_replay_too_and_end_the_run_when_they_are_spent() {
     let mut bytes = [0; 4096];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     let [none, few, all] =
-        [0, 200, bytes.len()].map(|len| trace_of(Dice::from_bytes(&bytes[..len])));
-    assert!(all == trace_of(Dice::from_bytes(&bytes)));
+        [0, 200, bytes.len()].map(|len| trace_of(simulation::run, Dice::from_bytes(&bytes[..len])));
+    assert!(all == trace_of(simulation::run, Dice::from_bytes(&bytes)));
     let writes = [none, few, all].map(|trace| trace.matches(" writes, ").count());
     assert!(writes[0] == 0 && writes[1] < writes[2], "{writes:?}");
 }

@@ -18,7 +18,10 @@ pub fn with_advice(error: net::Error) -> Error {
         return error.into();
     };
     let advice = match cause {
-        RoleError::Behind(_) => {
+        RoleError::Parted(_) => {
+            "Run `seqfeed promote ADDR --accept-loss` on the node whose writes matter most"
+        }
+        RoleError::Behind(_) | RoleError::Rival(_) => {
             "Run `seqfeed promote` with the addresses of all the nodes that run"
         }
         RoleError::Incomplete | RoleError::TooFewCopies(_) => {

@@ -145,12 +145,14 @@ impl<'a> NodeBuilder<'a> {
 
         let all = Vec::from_iter(0..self.engine.partition_count());
         let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
+        server.set_starting(true);
         let serve = || drop(serving.spawn(server.clone().serve(listener)));
         let source = (self.source.as_ref()).map(|(source, mode)| (source.as_str(), *mode));
         source
             .map(|(source, _)| host_and_port(source))
             .transpose()?;
         commands::start(&follower.transport(), source, &all, serve).await?;
+        server.set_starting(false);
         follower.follow_saved(all);
 
         let findings = Findings::default();

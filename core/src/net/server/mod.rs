@@ -109,6 +109,7 @@ impl Server {
             counters: Counters::default(),
             readers: Mutex::default(),
             map: Mutex::default(),
+            is_starting: watch::Sender::new(false),
             is_stopping: watch::Sender::new(false),
         })))
     }
@@ -175,6 +176,11 @@ impl Server {
     /// to 5 s to be answered, and return. This call does not wait for that.
     pub fn stop(&self) {
         self.0.is_stopping.send_replace(true);
+    }
+
+    /// While this is set, only other nodes are answered. Clients wait.
+    pub(super) fn set_starting(&self, is_starting: bool) {
+        self.0.is_starting.send_replace(is_starting);
     }
 
     /// The figures of the server and its engine.

@@ -185,6 +185,14 @@ impl Session<'_> {
         .await
     }
 
+    async fn wait_for_start(&mut self) -> Result<(), Error> {
+        let mut is_starting = self.owed.shared.is_starting.subscribe();
+        tokio::select! {
+            _ = is_starting.wait_for(|&is_so| !is_so) => Ok(()),
+            Err(cause) = self.send_until(|_| false) => Err(cause),
+        }
+    }
+
     fn has_room(&self) -> bool {
         self.outbox.unsent_bytes() < FULL_BYTES && self.owed.replies.has_room()
     }
@@ -218,6 +226,10 @@ impl Session<'_> {
             opaque: frame.opaque,
             agreed: self.handshake.agreed,
         };
+        if *shared.is_starting.borrow() && self.handshake.is_logged_in() && depends_on_roles(frame)
+        {
+            self.wait_for_start().await?;
+        }
         if server_side::is_for_a_document(frame.opcode) && self.handshake.is_logged_in() {
             return self.pass_on(frame, asked).await;
         }
@@ -373,6 +385,16 @@ impl Session<'_> {
             Err(invalid) => replies.owe_outcome(asked, async move { Err(invalid.into()) }),
         }
         Ok(())
+    }
+}
+
+/// Whether a client would be misled by the roles of a node that has not finished starting.
+fn depends_on_roles(request: &Frame<'_>) -> bool {
+    match request.opcode {
+        // A status of no partitions is part of connecting.
+        control::STATUS => request.value != b"[]",
+        control::SUBSCRIBE | Opcode::CLUSTER_CONFIG => true,
+        opcode => server_side::is_for_a_document(opcode) || feed::is_for_a_feed(request),
     }
 }
 

@@ -22,6 +22,8 @@ pub(super) struct Shared {
     /// By the number of their connection.
     pub(super) readers: Mutex<BTreeMap<u64, Reader>>,
     pub(super) map: Mutex<Map>,
+    /// Its node has yet to settle the roles that it starts with.
+    pub(super) is_starting: watch::Sender<bool>,
     /// Each connection that may have requests to finish holds a receiver.
     pub(super) is_stopping: watch::Sender<bool>,
 }

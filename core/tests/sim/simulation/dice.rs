@@ -29,12 +29,12 @@ impl<'a> Dice<'a> {
 }
 
 impl Dice<'_> {
-    pub(super) fn is_spent(&self) -> bool {
+    pub(crate) fn is_spent(&self) -> bool {
         self.bytes.is_some_and(<[u8]>::is_empty)
     }
 
     /// A number in `0..bound`.
-    pub(super) fn below(&mut self, bound: usize) -> usize {
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
         let width = if bound <= 256 { 1 } else { 2 };
         let Some(bytes) = self.bytes.as_mut().filter(|bytes| !bytes.is_empty()) else {
             // Not `usize`, so that a seed means the same on every target.
@@ -48,11 +48,11 @@ impl Dice<'_> {
             % bound
     }
 
-    pub(super) fn one_in(&mut self, times: usize) -> bool {
+    pub(crate) fn one_in(&mut self, times: usize) -> bool {
         self.below(times) == times - 1
     }
 
-    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
 }

@@ -23,7 +23,7 @@ mod model;
 mod network;
 mod node;
 mod reader;
-mod report;
+pub mod report;
 mod schedule;
 mod session;
 mod state;

@@ -1,16 +1,30 @@
 //! What runs leave behind: how often each rare path was reached and, on request, every step.
 
 use std::fmt;
+use std::marker::PhantomData;
 
+/// Something that a batch of runs must reach, or its checks have proved little.
+pub trait RarePath {
+    const MEANINGS: &[&str];
+
+    fn index(self) -> usize;
+}
+
+/// Declares `Path`, with a variant for each rare path.
 macro_rules! paths {
     ($($path:ident: $meaning:literal,)*) => {
-        /// Something that a batch of runs must reach, or its checks have proved little.
         #[derive(Clone, Copy, Debug)]
-        pub(super) enum Path {
+        pub enum Path {
             $($path,)*
         }
 
-        const MEANINGS: &[&str] = &[$($meaning,)*];
+        impl RarePath for Path {
+            const MEANINGS: &[&str] = &[$($meaning,)*];
+
+            fn index(self) -> usize {
+                self as usize
+            }
+        }
     };
 }
 
@@ -50,29 +64,40 @@ paths! {
 }
 
 /// Adds up over any number of runs.
-#[derive(Debug, Default)]
-pub struct Report {
-    counts: [u64; MEANINGS.len()],
+#[derive(Debug)]
+pub struct Report<P = Path> {
+    counts: Vec<u64>,
     /// Every step, if this is `Some` to begin with.
     pub trace: Option<String>,
+    paths: PhantomData<P>,
 }
 
-impl Report {
-    pub(super) fn count(&mut self, path: Path) {
+impl<P: RarePath> Default for Report<P> {
+    fn default() -> Self {
+        Self {
+            counts: vec![0; P::MEANINGS.len()],
+            trace: None,
+            paths: PhantomData,
+        }
+    }
+}
+
+impl<P: RarePath> Report<P> {
+    pub(crate) fn count(&mut self, path: P) {
         self.count_if(path, true);
     }
 
-    pub(super) fn count_if(&mut self, path: Path, reached: bool) {
-        self.counts[path as usize] += u64::from(reached);
+    pub(crate) fn count_if(&mut self, path: P, reached: bool) {
+        self.counts[path.index()] += u64::from(reached);
     }
 
     /// Each rare path, and how often it was reached.
     pub fn paths(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        MEANINGS.iter().copied().zip(self.counts)
+        P::MEANINGS.iter().copied().zip(self.counts.iter().copied())
     }
 }
 
-impl fmt::Display for Report {
+impl<P: RarePath> fmt::Display for Report<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.paths()
             .try_for_each(|(meaning, count)| writeln!(f, "{count:>10}  {meaning}"))
@@ -89,4 +114,5 @@ macro_rules! trace {
     };
 }
 
-pub(super) use trace;
+#[allow(unused_imports, reason = "a fuzz target has only one simulation")]
+pub(crate) use {paths, trace};

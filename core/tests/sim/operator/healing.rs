@@ -1,6 +1,8 @@
 //! The end of every fault. The operator now does as the manual says, and that must bring the
 //! cluster back: every command ends, and running one again finishes its work.
 
+use std::iter::repeat;
+
 use seqfeed::cluster::commands::Follow;
 use seqfeed::cluster::problem;
 use seqfeed::{PartitionId, Role, RoleError};
@@ -35,7 +37,8 @@ impl World<'_> {
             self.poll_commands();
             if !has_worked && self.requests.is_empty() {
                 let stuck = Vec::from_iter(self.commands.iter().map(|it| &it.context.kind));
-                return assert!(stuck.is_empty(), "rule 6: {stuck:?} never ends");
+                let may_wait = !self.delayed.is_empty();
+                return assert!(stuck.is_empty() || may_wait, "rule 6: {stuck:?} never ends");
             }
         }
         panic!("rule 6: the work never ends");
@@ -65,6 +68,7 @@ impl World<'_> {
     pub(super) fn heal(&mut self) {
         trace!(self.report, "== healing");
         self.cuts.clear();
+        self.requests.append(&mut self.delayed);
         for node in &self.nodes {
             let mut notes = node.folder.disk.notes();
             (notes.calls_left, notes.is_full) = (None, false);
@@ -79,6 +83,7 @@ impl World<'_> {
             }
             self.settle();
         }
+        self.check_terms_reach_sources();
         self.wait();
         (0..self.partitions).for_each(|partition| self.check_at_rest(partition));
 
@@ -92,6 +97,26 @@ impl World<'_> {
             self.check_converged(&nodes, partition);
         }
         self.move_with_a_cut(&nodes);
+    }
+
+    /// A replica that asks for a stream stops a source of an older term, with no review.
+    fn check_terms_reach_sources(&mut self) {
+        (0..NODES).for_each(|id| self.retry(id));
+        self.settle();
+        let routes = self.links.keys();
+        for (&(replica, source), partition) in
+            routes.flat_map(|it| repeat(it).zip(0..self.partitions))
+        {
+            let [here, there] = [replica, source].map(|id| self.info(id, partition).unwrap());
+            let is_stale = self.source_of(replica, partition) == Some(source)
+                && there.role == Some(Role::Active)
+                && there.term < here.term
+                && are_related(here, there);
+            assert!(
+                !is_stale || self.excuses.has_replaced_a_folder,
+                "rule 3: n{source} stays active, though its replica n{replica} has a later term"
+            );
+        }
     }
 
     /// With every link mended, the nodes must have found each other, and must own up to the rest.

@@ -15,12 +15,18 @@ const Z: usize = 2;
 #[rustfmt::skip]
 const STORIES: &[&[(Action, usize, usize)]] = &[
     // The old active copy comes back in the middle of a promotion.
-    &[(Crash, X, X), (Promote, Y, Y), (StartAlone, X, X), (Confirm, X, X)],
+    &[
+        (Crash, X, X), (Promote, Y, Y), (Delay, Y, Y), (StartAlone, X, X), (Settle, X, X),
+        (Confirm, X, X), (Settle, X, X), (Release, X, X),
+    ],
     // It comes back together with its successor.
     &[
         (Crash, X, X), (Promote, Y, Y), (Settle, X, X), (Crash, Y, Y), (StartAlone, X, X),
-        (StartAlone, Y, Y), (Confirm, X, X), (Confirm, Y, Y),
+        (Delay, X, X), (Confirm, X, X), (Delay, X, X), (StartAlone, Y, Y), (Settle, X, X),
+        (Confirm, Y, Y), (Settle, X, X), (Release, X, X),
     ],
+    // Two moves race.
+    &[(Move, Y, X), (Move, Z, X), (Settle, X, X)],
     // The one copy that lacks a durable write is promoted.
     &[
         (Isolate, Z, Z), (AwaitAcknowledgement, X, X), (Crash, X, X), (PromoteAcceptingLoss, Z, Z),
@@ -67,8 +73,9 @@ const STORIES: &[&[(Action, usize, usize)]] = &[
     ],
     // The destination of a move goes back to before it.
     &[
-        (BackUp, Y, Y), (Move, Y, X), (BackUp, X, X), (Settle, X, X), (Restore, X, X),
-        (Restore, Y, Y), (StartAlone, X, X), (StartAlone, Y, Y), (Settle, X, X), (Move, Y, X),
+        (BackUp, Y, Y), (Move, Y, X), (AwaitActive, Y, Y), (Crash, X, X), (Follow, Z, Y),
+        (Settle, X, X), (Restore, Y, Y), (StartAlone, X, X), (StartAlone, Y, Y), (Settle, X, X),
+        (Move, Y, X),
     ],
 ];
 

@@ -66,6 +66,12 @@ pub(super) struct Request {
     call: Call,
 }
 
+impl Request {
+    pub fn has_steps(&self) -> bool {
+        matches!(&self.call, Call::Apply(steps, _) if !steps.is_empty())
+    }
+}
+
 impl Context {
     pub fn new(node: usize, kind: Kind) -> Rc<Self> {
         let (seen, outbox) = Default::default();

@@ -7,8 +7,6 @@
 mod chaos;
 mod commands;
 mod decisions;
-#[path = "../sim/simulation/dice.rs"]
-mod dice;
 mod disk;
 mod healing;
 mod links;
@@ -20,14 +18,13 @@ mod transport;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice::IterMut;
 use std::time::Instant;
 
 use seqfeed::{Background, Topology};
 
+use crate::simulation::Dice;
 use commands::Command;
-use dice::Dice;
 use links::{Link, Route};
 use node::{NODES, Node};
 use report::Report;
@@ -53,6 +50,7 @@ struct World<'a> {
     links: BTreeMap<Route, Link>,
     commands: Vec<Command>,
     requests: Vec<Request>,
+    delayed: Vec<Request>,
 
     /// Indexed by their ids.
     writes: Vec<Write>,
@@ -65,7 +63,7 @@ struct World<'a> {
     excuses: rules::Excuses,
 }
 
-fn run(mut dice: Dice<'static>, report: &mut Report) {
+pub fn run(mut dice: Dice<'static>, report: &mut Report) {
     let mut backgrounds = [const { None }; MAX_STARTS];
     let mut world = World {
         partitions: dice.pick(&[1, 1, 1, 2]),
@@ -80,6 +78,7 @@ fn run(mut dice: Dice<'static>, report: &mut Report) {
         links: BTreeMap::new(),
         commands: Vec::new(),
         requests: Vec::new(),
+        delayed: Vec::new(),
         writes: Vec::new(),
         waiters: Vec::new(),
         active_branches: BTreeSet::new(),
@@ -92,26 +91,4 @@ fn run(mut dice: Dice<'static>, report: &mut Report) {
     let actions = world.dice.pick(&[3, 15, 30, 60, 120]);
     world.run_chaos(&menu, actions);
     world.heal();
-}
-
-#[test]
-fn every_seed_keeps_the_rules() {
-    let setting =
-        |name, default| std::env::var(name).map_or(default, |it: String| it.parse().unwrap());
-    let (first, count): (u64, u64) = (setting("SIM_FIRST_SEED", 0), setting("SIM_SEEDS", 500));
-    let (mut report, mut failed, began) = (Report::default(), Vec::new(), Instant::now());
-    for seed in first..first + count {
-        report.trace = std::env::var_os("SIM_TRACE").map(|_| String::new());
-        let outcome = catch_unwind(AssertUnwindSafe(|| run(Dice::from_seed(seed), &mut report)));
-        print!("{}", report.trace.take().unwrap_or_default());
-        if outcome.is_err() {
-            println!("Seed {seed} failed.");
-            failed.push(seed);
-            if failed.len() == setting("SIM_MAX", 1) as usize {
-                break;
-            }
-        }
-    }
-    println!("{:?}\n{report}", began.elapsed());
-    assert!(failed.is_empty(), "{failed:?}");
 }

@@ -143,7 +143,10 @@ impl World<'_> {
             if disk.notes().is_full {
                 return Err("the disk is full".into());
             }
-            discarded.for_each(|change| Ok(disk.notes().handed_over.extend(id_in(change.key()))))
+            discarded.for_each(|change| {
+                disk.notes().handed_over.extend(id_in(change.key()));
+                Ok(())
+            })
         });
         let place = self.backgrounds.next().expect("starts are rationed");
         node.exists = true;

@@ -164,7 +164,9 @@ impl World<'_> {
     /// What it has sent to other nodes is still on its way.
     pub(super) fn drop_commands_of(&mut self, node: usize) {
         self.commands.retain(|command| command.context.node != node);
-        (self.requests).retain(|request| request.context.node != node || request.target != node);
+        for requests in [&mut self.requests, &mut self.delayed] {
+            requests.retain(|request| request.context.node != node || request.target != node);
+        }
     }
 
     /// As a node does once a second.

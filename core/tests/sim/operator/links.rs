@@ -28,7 +28,7 @@ pub(super) struct Link {
 }
 
 impl World<'_> {
-    fn source_of(&self, replica: usize, partition: PartitionId) -> Option<usize> {
+    pub(super) fn source_of(&self, replica: usize, partition: PartitionId) -> Option<usize> {
         let report = self.nodes[replica]
             .process
             .as_ref()?

@@ -8,6 +8,7 @@ use seqfeed::{Role, Topology};
 use super::commands::Kind;
 use super::node::{Folder, NODES};
 use super::report::{Path, trace};
+use super::transport::Request;
 use super::{Dice, World};
 
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +32,10 @@ pub(super) enum Action {
     Move,
     SetTopology,
     DropCommand,
+    /// Goes on until a command of the node gives a step, and holds that back.
+    Delay,
+    Release,
+    AwaitActive,
     Crash,
     CutPower,
     Cut,
@@ -44,7 +49,8 @@ pub(super) enum Action {
     Clone,
 }
 
-const ALWAYS: [(Action, usize); 6] = [
+const ALWAYS: [(Action, usize); 7] = [
+    (Action::Release, 2),
     (Action::Write, 5),
     (Action::WriteDurably, 10),
     (Action::Start, 6),
@@ -55,7 +61,8 @@ const ALWAYS: [(Action, usize); 6] = [
 
 /// Each is in a run's menu with the odds given, so that many runs have none of the faults that
 /// excuse a rule.
-const SOMETIMES: [(Action, usize, usize); 19] = [
+const SOMETIMES: [(Action, usize, usize); 20] = [
+    (Action::Delay, 3, 3),
     (Action::Watch, 6, 4),
     (Action::Promote, 6, 5),
     (Action::Confirm, 4, 4),
@@ -131,6 +138,15 @@ impl World<'_> {
         }
     }
 
+    /// It gives up after a while.
+    fn run_until(&mut self, is_so: impl Fn(&Self) -> bool) {
+        for _ in 0..200 {
+            if !is_so(self) {
+                self.run_someone();
+            }
+        }
+    }
+
     /// Gives a turn to a request, an engine, or one end of a link.
     pub(super) fn run_someone(&mut self) {
         let (requests, links) = (2 * self.requests.len(), 2 * self.links.len());
@@ -193,12 +209,17 @@ impl World<'_> {
             Action::WriteDurably => self.write(partition, true),
             Action::AwaitAcknowledgement => {
                 self.write(partition, true);
-                for _ in 0..200 {
-                    if !self.waiters.is_empty() {
-                        self.run_someone();
-                    }
-                }
+                self.run_until(|world| world.waiters.is_empty());
             }
+            Action::AwaitActive => {
+                self.run_until(|world| world.role(node, 0) == Some(Role::Active));
+            }
+            Action::Delay => {
+                let is_due = |it: &Request| it.context.node == node && it.has_steps();
+                self.run_until(|world| world.requests.iter().any(is_due));
+                (self.delayed).extend(self.requests.extract_if(.., |it| is_due(it)));
+            }
+            Action::Release => self.requests.append(&mut self.delayed),
             Action::Start => {
                 let is_down =
                     |&id: &usize| self.nodes[id].exists && self.nodes[id].process.is_none();
