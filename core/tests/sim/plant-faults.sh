@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # Plants one fault at a time in the engine, and exits 0 only if every one is caught: by the
-# simulation, or if its script says that it is rare, by the other tests.
+# simulations, or if its script says that it is rare, by the other tests.
 #
 # Usage: core/tests/sim/plant-faults.sh [FILTER]
 #
-# FILTER keeps the faults whose name contains it. Each is a script in faults/ that names its file
-# in a comment, and writes MUTATED for its switch. A scratch copy is built once, with all of them,
-# and every run turns on one switch or none. SIM_SEEDS is passed on to the simulation.
+# FILTER keeps the scripts in faults/ whose name contains it. Each names its file in a comment, and
+# writes MUTATED(name) for the switch of each of its faults. A scratch copy is built once, with all
+# of them, and every run turns on one switch or none. The scripts named guards_* are for the
+# operator's simulation, and the others for that of the engines. SIM_SEEDS replaces the number of
+# seeds that each is given to catch a fault.
 set -euo pipefail
 
 filter=${1:-}
@@ -17,6 +19,7 @@ scratch=$target/planted-faults
 log=$scratch/last.log
 # A fault may make a test hang. That is reported, and does not count as catching it.
 time_limit_s=600
+declare -A seeds=([engines]=250 [operators]=10000)
 
 die() {
     echo "plant-faults.sh: $*" >&2
@@ -38,12 +41,19 @@ fn mutated(name: &str) -> bool {
 RUST
 }
 
+# faults_in SCRIPT
+faults_in() {
+    grep -o 'MUTATED([a-z_0-9]*)' "$1" | cut -d '(' -f 2 | tr -d ')' | sort -u
+}
+
 plant() {
-    local script=$here/faults/$1.sed source mutated
-    source=$scratch/core/src/$(sed -n 's/^# File: //p' "$script")
-    mutated=$(sed -f "$script" "$source")
-    [[ $mutated == *MUTATED* ]] || die "$1.sed no longer matches the source"
-    printf '%s\n' "${mutated//MUTATED/crate::mutated(\"$1\")}" >"$source"
+    local source fault
+    source=$scratch/core/src/$(sed -n 's/^# File: //p' "$1")
+    sed -i -f "$1" "$source"
+    for fault in $(faults_in "$1"); do
+        grep -qF "MUTATED($fault)" "$source" || die "$fault no longer matches the source"
+    done
+    sed -i 's/MUTATED(\([a-z_0-9]*\))/crate::mutated("\1")/g' "$source"
 }
 
 # build TARGETS... prints the paths of their test binaries.
@@ -65,10 +75,15 @@ passes() {
     ((status == 0))
 }
 
+# simulation_passes FAULT SIMULATION
+simulation_passes() {
+    SIM_FAILURES=1 SIM_SEEDS=${SIM_SEEDS:-${seeds[$2]}} passes "$1" "$simulation" "$2"
+}
+
 # Leaves in `verdict` the seed and the check that caught the fault. A batch that only misses a rare
 # path has caught nothing.
 simulation_catches() {
-    passes "$1" "$simulation" every_seed && return 1
+    simulation_passes "$@" && return 1
     local seed
     seed=$(sed -n '/^Seed [0-9]* failed/ { s/^Seed \([0-9]*\).*/\1/p; q; }' "$log")
     verdict="simulation, seed $seed: $(sed -n '/panicked at/ { n; p; q; }' "$log" | cut -c 1-70)"
@@ -88,28 +103,32 @@ tests_catch() {
     return 1
 }
 
-faults=()
-for script in "$here"/faults/*"$filter"*.sed; do
-    [[ -f $script ]] || die "no fault matches '$filter'"
-    faults+=("$(basename "$script" .sed)")
-done
+scripts=("$here"/faults/*"$filter"*.sed)
+[[ -f ${scripts[0]} ]] || die "no script matches '$filter'"
 
 copy_workspace
-for fault in "${faults[@]}"; do
-    plant "$fault"
+for script in "${scripts[@]}"; do
+    plant "$script"
 done
-simulation=$(build --test sim)
-passes none "$simulation" every_seed || die "the simulation fails with no fault: see $log"
+simulation=$(build --profile checked --test sim)
+for which in "${!seeds[@]}"; do
+    simulation_passes none "$which" || die "a simulation fails with no fault: see $log"
+done
 
-survivors=0
-for fault in "${faults[@]}"; do
-    if simulation_catches "$fault" ||
-        { grep -q '^# Rare: ' "$here/faults/$fault.sed" && tests_catch "$fault"; }; then
-        printf 'caught    %-22s %s\n' "$fault" "$verdict"
-    else
-        echo "SURVIVED  $fault"
-        survivors=$((survivors + 1))
-    fi
+faults=0 survivors=0
+for script in "${scripts[@]}"; do
+    which=engines
+    [[ $script != */guards_*.sed ]] || which=operators
+    for fault in $(faults_in "$script"); do
+        faults=$((faults + 1))
+        if simulation_catches "$fault" "$which" ||
+            { grep -q "^# Rare, $fault: " "$script" && tests_catch "$fault"; }; then
+            printf 'caught    %-29s %s\n' "$fault" "$verdict"
+        else
+            echo "SURVIVED  $fault"
+            survivors=$((survivors + 1))
+        fi
+    done
 done
-echo "$((${#faults[@]} - survivors)) of ${#faults[@]} faults caught, in $SECONDS s"
+echo "$((faults - survivors)) of $faults faults caught, in $SECONDS s"
 ((survivors == 0))

@@ -311,9 +311,11 @@ impl World<'_> {
         let sources = || process.recent_sources.iter();
         let mut lost = &before.all() - &folder.disk.held(*partition).all();
         let is_kept = |id: &Id| sources().all(|it| it.at_first.contains(id));
+        // A forced promotion may keep part of a snapshot, above the start of its branch.
+        let must_regain = lost.iter().any(is_kept) && !self.excuses.has_accepted_loss;
         assert!(
-            !(lost.iter().any(is_kept) && self.info(node, *partition).unwrap().is_whole()),
-            "rule 5: n{node} is whole, and has gone back further than it must"
+            !(must_regain && self.info(node, *partition).unwrap().is_whole()),
+            "rule 5: n{node} is whole, and has gone back too far: it has lost {lost:?}"
         );
         lost.retain(|id| sources().all(|it| !it.disk.notes().ever_held.contains(id)));
         let source_knows = |uuid: &u64| sources().any(|it| it.branches.contains(uuid));
