@@ -309,36 +309,24 @@ impl PartitionTable {
     ) -> Result<(), StoreError> {
         let partition = lease.partition();
         let result = outcome.as_ref().map(|_| ()).map_err(StoreError::clone);
-        match outcome {
-            Ok(Some(loaded)) => self.install(books, lease, loaded),
-            Ok(None) => {
-                lease.cut(Seqno::ZERO);
-                lease.free_segments();
-                self.start_books(
-                    books,
-                    &mut lease,
-                    Ledger::default(),
-                    Membership::default(),
-                    Seqno::ZERO,
-                );
-                self.set_epoch(partition, Epoch::absent());
-                drop(lease);
-            }
-            Err(cause) => {
-                tracing::error!(partition, ?cause, "the partition stays fenced");
-                self.start_books(
-                    books,
-                    &mut lease,
-                    Ledger::default(),
-                    Membership::default(),
-                    Seqno::ZERO,
-                );
-                self.set_epoch(
-                    partition,
-                    self.epoch(partition).with_status(Status::Fenced(cause)),
-                );
-                drop(lease);
-            }
+        if let Ok(Some(loaded)) = outcome {
+            self.install(books, lease, loaded);
+        } else {
+            let epoch = match outcome {
+                Err(cause) => {
+                    tracing::error!(partition, ?cause, "the partition stays fenced");
+                    self.epoch(partition).with_status(Status::Fenced(cause))
+                }
+                Ok(_) => {
+                    lease.cut(Seqno::ZERO);
+                    lease.free_segments();
+                    Epoch::absent()
+                }
+            };
+            let (ledger, membership) = (Ledger::default(), Membership::default());
+            self.start_books(books, &mut lease, ledger, membership, Seqno::ZERO);
+            self.set_epoch(partition, epoch);
+            drop(lease);
         }
         // WAKE: streams and `wait_for_recovery`.
         // Models: `dropped_transaction_recovers`, `recovery_vs_reader`.

@@ -224,22 +224,14 @@ impl PartitionTable {
                 let kept = stream::roll_back(&mut copy, source.as_deref(), bound)?;
                 let ledger = &session.book(partition).ledger;
                 self.hand_over_discarded(store, (partition, &copy), ledger, kept)?;
-                Work::Done(Some(self.rewind(
-                    session,
-                    store,
-                    (partition, copy),
-                    bound,
-                )?))
+                let resume = self.rewind(session, store, (partition, copy), bound)?;
+                Work::Done(Some(resume))
             }
             Action::Refetch { bound, had } => {
                 let mut copy = self.report(partition);
                 stream::must_regain(&mut copy, had);
-                Work::Done(Some(self.rewind(
-                    session,
-                    store,
-                    (partition, copy),
-                    bound,
-                )?))
+                let resume = self.rewind(session, store, (partition, copy), bound)?;
+                Work::Done(Some(resume))
             }
             Action::Adopt(accepted) => {
                 let source = accepted.source.as_ref();
