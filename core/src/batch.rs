@@ -7,6 +7,7 @@ use crate::backfill::ViewFacts;
 use crate::change::{Change, CollectionChange, Entry, PartitionId, Superseded};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
+use crate::sync::{Arc, Counter};
 
 /// Changes to one partition, in seqno order, and the position after them.
 ///
@@ -20,6 +21,39 @@ pub struct Batch {
     position: Position,
     /// The view that it came from, unless it came from memory.
     pub(crate) view: Option<ViewFacts>,
+    pub(crate) is_compacted: bool,
+    notice: Option<Box<DropNotice>>,
+}
+
+/// Where a subscription's batches say that one of them was let go with a drop unread. It is zero,
+/// or else the partition and the collection, whose id is never zero.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct IgnoredDrop(Arc<Counter>);
+
+impl IgnoredDrop {
+    #[inline]
+    pub(crate) fn take(&self) -> Option<(PartitionId, u32)> {
+        let both = Some(self.0.get()).filter(|&both| both != 0)?;
+        self.0.set(0);
+        Some(((both >> 32) as PartitionId, both as u32))
+    }
+}
+
+/// A collection that a batch drops, and of which the reader may hold keys. It is reported only once
+/// the batch is let go, since another thread may read that at any time.
+struct DropNotice {
+    partition: PartitionId,
+    collection: u32,
+    reads: Counter,
+    report: Option<IgnoredDrop>,
+}
+
+impl Drop for DropNotice {
+    fn drop(&mut self) {
+        if let (Some(report), 0) = (&self.report, self.reads.get()) {
+            (report.0).set(u64::from(self.partition) << 32 | u64::from(self.collection));
+        }
+    }
 }
 
 impl Batch {
@@ -28,7 +62,35 @@ impl Batch {
             records,
             position,
             view,
+            is_compacted: view.is_some(),
+            notice: None,
         }
+    }
+
+    /// Notes that it drops a collection of which the reader may hold keys.
+    pub(crate) fn set_dropped(&mut self, collection: u32) {
+        self.notice = Some(Box::new(DropNotice {
+            partition: self.partition(),
+            collection,
+            reads: Counter::default(),
+            report: None,
+        }));
+    }
+
+    #[cfg(feature = "net")]
+    pub(crate) fn dropped(&self) -> Option<u32> {
+        self.notice.as_ref().map(|notice| notice.collection)
+    }
+
+    #[inline]
+    pub(crate) fn report_to(&mut self, report: &IgnoredDrop) {
+        if let Some(notice) = &mut self.notice {
+            notice.report = Some(report.clone());
+        }
+    }
+
+    pub(crate) fn mark_drops_read(&self) {
+        self.notice.iter().for_each(|notice| notice.reads.set(1));
     }
 
     /// The partition that changed.
@@ -44,7 +106,11 @@ impl Batch {
 
     /// The collections that were created or dropped. Create before applying the changes, and drop
     /// afterwards: a dropped collection's keys get no tombstones.
+    ///
+    /// If a batch drops a collection whose keys the reader may hold, and is let go without this
+    /// call, the next read fails with [`IgnoredDrop`](crate::RecvError::IgnoredDrop).
     pub fn collection_changes(&self) -> impl Iterator<Item = CollectionChange<'_>> {
+        self.mark_drops_read();
         self.entries().filter_map(|entry| entry.collection_change())
     }
 
@@ -57,6 +123,14 @@ impl Batch {
     /// That is never the case inside a transaction.
     pub fn is_consistent(&self) -> bool {
         self.position.is_consistent()
+    }
+
+    /// Whether it may lack versions that later ones have replaced. No key's newest is ever missing.
+    ///
+    /// That is so for a batch from the store, for one that came to this copy by replication, and
+    /// under [`latest_only`](crate::Request::latest_only).
+    pub fn is_compacted(&self) -> bool {
+        self.is_compacted
     }
 
     #[inline]
@@ -98,7 +172,8 @@ impl Batch {
     }
 
     /// Drops each change that a later one in the batch supersedes.
-    pub(crate) fn into_latest_only(self, superseded: &mut Superseded) -> Self {
+    pub(crate) fn into_latest_only(mut self, superseded: &mut Superseded) -> Self {
+        self.is_compacted = true;
         superseded.search(self.changes());
         self.retain(|entry| !superseded.take(entry.seqno()))
     }

@@ -12,9 +12,11 @@ pub enum Event {
     /// Changes to apply.
     Batch(Batch),
     /// The subscriber holds changes that the partition has lost, or lacks tombstones that it has
-    /// purged. The partition delivers nothing until [`resume`](crate::Subscription::resume).
+    /// purged. Until [`resume`](crate::Subscription::resume), every read fails with
+    /// [`MustResume`](RecvError::MustResume).
     Rollback(Rollback),
-    /// The stream of one partition is over.
+    /// The stream of one partition is over. Unless it was deleted, this comes only after the last
+    /// batch of every stream that has an end.
     End(StreamEnd),
 }
 
@@ -77,7 +79,7 @@ impl StreamEnd {
     }
 }
 
-/// Why a stream ended. One that fails ends with [`RecvError::Store`] instead.
+/// Why a stream ended. One that fails or is cut short ends with a [`RecvError`] instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EndReason {
@@ -92,7 +94,7 @@ pub enum EndReason {
     /// for this: a subscription goes on, or is told to roll back.
     #[doc(hidden)]
     StateChanged,
-    /// The engine was closed. The store may hold later changes: resume from the position.
+    /// The engine was closed, and the stream, which has no end, had given all that it could see.
     Closed,
 }
 
@@ -112,7 +114,47 @@ pub enum RecvError {
         /// What the store did.
         cause: StoreError,
     },
-    /// Waiting would be for ever: every stream that is left has been told to roll back.
+    /// The subscriber has yet to answer this with [`resume`](crate::Subscription::resume).
     #[error("partition {} must be resumed at or below seqno {}", .0.partition, .0.bound)]
     MustResume(Rollback),
+    /// The engine was closed before the stream of one partition had reached its end, or had given
+    /// all that it could see. Subscribe again from the [positions](crate::Subscription::positions).
+    #[error("the engine was closed before all of partition {partition} had been read")]
+    #[non_exhaustive]
+    Closed {
+        /// The partition.
+        partition: PartitionId,
+    },
+    /// A batch dropped a collection, and was let go without a call of
+    /// [`collection_changes`](Batch::collection_changes). The streams go on.
+    #[error(
+        "collection {collection} was dropped in partition {partition}, and its keys get no deletions; forget them, and read each batch's `collection_changes`"
+    )]
+    #[non_exhaustive]
+    IgnoredDrop {
+        /// The partition.
+        partition: PartitionId,
+        /// The collection's id.
+        collection: u32,
+    },
+    /// [`EndReason::Deleted`], for a reader of [batches](crate::Subscription::batches) alone.
+    #[error("partition {partition} was deleted; discard what came from it")]
+    #[non_exhaustive]
+    Deleted {
+        /// The partition.
+        partition: PartitionId,
+    },
+}
+
+impl RecvError {
+    /// The partition that it is about.
+    pub fn partition(&self) -> PartitionId {
+        match *self {
+            Self::MustResume(rollback) => rollback.partition,
+            Self::Store { partition, .. }
+            | Self::Closed { partition }
+            | Self::IgnoredDrop { partition, .. }
+            | Self::Deleted { partition } => partition,
+        }
+    }
 }

@@ -10,7 +10,7 @@
 //! ```
 //! # #[cfg(feature = "memory")] {
 //! use seqfeed::stores::memory::MemoryStore;
-//! use seqfeed::{Config, Durability, Edit, Engine, Event, Request};
+//! use seqfeed::{Config, Durability, Edit, Engine, Request};
 //!
 //! let store = MemoryStore::new();
 //! let engine = Engine::open(store.clone(), Config::new())?;
@@ -18,12 +18,8 @@
 //! store.write(&partition, [Edit::put(b"key", b"value")], Durability::Synced)?;
 //!
 //! let mut feed = engine.subscribe(Request::from_start().until_now())?;
-//! while let Some(event) = feed.recv()? {
-//!     match event {
-//!         Event::Batch(batch) => batch.changes().for_each(|change| println!("{change:?}")),
-//!         Event::Rollback(rollback) => feed.resume(rollback.start_over())?,
-//!         _ => {}
-//!     }
+//! for batch in feed.batches() {
+//!     batch?.changes().for_each(|change| println!("{change:?}"));
 //! }
 //! # }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -112,7 +108,8 @@ pub use partition::{
 };
 pub use store::{BoxError, Chunk, Scanned, Store, StoreError, Update, View, Writer};
 pub use subscription::{
-    RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription, TryRecvError,
+    BatchStream, Batches, RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription,
+    TryRecvError,
 };
 
 /// Runs the README's example.

@@ -8,6 +8,7 @@ use crate::backfill::{
 };
 use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno, Superseded};
+use crate::cluster::PartitionState;
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
@@ -66,6 +67,8 @@ impl Reader {
 enum Phase {
     /// Waits for the partition to become active.
     Dormant,
+    /// The reader is ahead of a replica, and waits for that to catch up.
+    Ahead,
     Memory(Cursor),
     Backfill(Backfill),
     /// Waits for the subscriber to resume.
@@ -146,13 +149,18 @@ impl Stream {
         matches!(self.phase, Phase::Ended)
     }
 
-    /// The rollback that the subscriber has been told of, and has yet to answer.
-    pub(crate) fn rollback(&self) -> Option<Rollback> {
-        let partition = self.partition();
-        match self.phase {
-            Phase::RolledBack { bound, told: true } => Some(Rollback { partition, bound }),
-            _ => None,
-        }
+    pub(crate) fn is_bounded(&self) -> bool {
+        self.terms.end != Seqno::MAX
+    }
+
+    pub(crate) fn is_in_backfill(&self) -> bool {
+        matches!(self.phase, Phase::Backfill(_))
+    }
+
+    /// Whether it has yet to reach its end, or to give what it can see.
+    pub(crate) fn is_cut_short(&self, reader: &Reader) -> bool {
+        let position = &self.position;
+        self.is_bounded() || !position.is_consistent() || position.seqno() < self.visible(reader)
     }
 
     /// The pending rollback must allow `position`.
@@ -238,6 +246,8 @@ impl Stream {
             .as_ref()
             .is_some_and(|origin| !epoch.continues(origin));
         self.joined_at = reader.table().head(self.partition()).high();
+        // A DCP peer is told to ask again instead.
+        let may_wait = reader.shape != Shape::Raw && epoch.may_yet_reach(&claim);
         self.phase = match (&epoch.status, &self.phase, bound) {
             _ if was_deleted => Phase::Ending(Ok(EndReason::Deleted)),
             (Status::Absent, ..) if awaits_creation => Phase::Dormant,
@@ -247,6 +257,7 @@ impl Stream {
             (_, &Phase::RolledBack { bound, told }, _) => Phase::RolledBack { bound, told },
             (Status::Recovering, ..) => Phase::Dormant,
             (Status::Open, ..) if has_moved_on => Phase::Ending(Ok(EndReason::StateChanged)),
+            (Status::Open, _, Some(_)) if may_wait => Phase::Ahead,
             (Status::Open, _, Some(bound)) => Phase::RolledBack { bound, told: false },
             (Status::Open, _, None) => {
                 name_branch(&mut self.position, &epoch, self.joined_at);
@@ -301,7 +312,21 @@ impl Stream {
         match self.phase {
             Phase::Memory(cursor) => self.look_in_memory(reader, cursor),
             Phase::Backfill(_) => self.look_at_scan(reader),
+            Phase::Ahead => self.look_for_replica(reader),
             _ => Found::Nothing,
+        }
+    }
+
+    fn look_for_replica(&self, reader: &Reader) -> Found {
+        let has_history = self.epoch.state.whole_at != PartitionState::UNKNOWN;
+        if !has_history {
+            Found::Nothing
+        } else if self.position.is_consistent() && self.position.seqno() >= self.terms.end {
+            Found::Phase(Phase::Ending(Ok(EndReason::Reached)))
+        } else if self.visible(reader) >= self.position.claim().snapshot_end {
+            Found::Phase(Phase::Memory(Cursor::default()))
+        } else {
+            Found::CaughtUp
         }
     }
 
@@ -403,7 +428,31 @@ impl Stream {
         }
     }
 
+    /// A collection that the next batch drops, unless the reader can hold none of its keys.
+    fn dropped_in(&self, reader: &Reader, batch: &Batch) -> Option<u32> {
+        let position = &self.position;
+        // A first copy has no key of a collection that its first view had dropped.
+        let after = match batch.view.filter(|_| position.seqno() == Seqno::ZERO) {
+            Some(view) => view.high,
+            None => position.seqno().max(position.claim().purge_waived_through),
+        };
+        reader.table().with_manifest(self.partition(), |manifest| {
+            let mut drops = manifest.drops_after(after).map(|event| event.entry());
+            let dropped = drops.find(|entry| {
+                entry.seqno() <= batch.position().seqno()
+                    && position.filter().is_none_or(|filter| filter.passes(entry))
+            });
+            dropped.map(|entry| entry.collection())
+        })
+    }
+
     fn deliver(&mut self, reader: &mut Reader, mut batch: Batch, cursor: Option<Cursor>) -> Step {
+        if reader.shape != Shape::Raw {
+            batch.is_compacted |= self.epoch.may_be_replicated_after(self.position.seqno());
+            if let Some(collection) = self.dropped_in(reader, &batch) {
+                batch.set_dropped(collection);
+            }
+        }
         self.position = batch.position().clone();
         if let Some(filter) = self
             .position

@@ -20,9 +20,11 @@ pub(crate) struct ScanRequest {
     pub(crate) options: ScanOptions,
 }
 
-/// What only a DCP stream asks for.
+/// All but the first are only for DCP streams.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ScanOptions {
+    /// Sync the store at once if a view is not durable, since the reader is not to wait for the host.
+    pub(crate) syncs: bool,
     pub(crate) prepares: bool,
     pub(crate) ignore_purge: bool,
     /// Find each view's last entry for the reader, since it cannot be sent a bare seqno.

@@ -174,7 +174,7 @@ impl<'a> Running<'a> {
             return Ok(Answered::Partly);
         }
         // With writes going on, each new view would be above the watermark in its turn.
-        if self.starved {
+        if self.starved || self.scan.request.options.syncs {
             context.sync_through(&self.scan, open.facts.high)?;
         }
         // Stopping short of the view's end is no way out: it would omit a key whose visible

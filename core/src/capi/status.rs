@@ -241,8 +241,9 @@ impl From<SubscribeError> for Error {
 impl From<RecvError> for Error {
     fn from(error: RecvError) -> Self {
         match error {
-            RecvError::Store { .. } => Self::new(SEQFEED_ERR_STORE, error),
             RecvError::MustResume(_) => Self::new(SEQFEED_ERR_MUST_RESUME, error),
+            RecvError::Closed { .. } => Self::new(SEQFEED_ERR_CLOSED, error),
+            _ => Self::new(SEQFEED_ERR_STORE, error),
         }
     }
 }

@@ -171,11 +171,11 @@ pub unsafe extern "C" fn seqfeed_recv(
                 Ok(SEQFEED_OK)
             }
             Some(Err(error)) => {
-                let (partition, seqno) = match &error {
-                    RecvError::Store { partition, .. } => (*partition, 0),
-                    RecvError::MustResume(rollback) => (rollback.partition(), rollback.bound().0),
+                let seqno = match &error {
+                    RecvError::MustResume(rollback) => rollback.bound().0,
+                    _ => 0,
                 };
-                let none = seqfeed_event::new(SEQFEED_EVENT_NONE, partition);
+                let none = seqfeed_event::new(SEQFEED_EVENT_NONE, error.partition());
                 output.write(seqfeed_event { seqno, ..none });
                 Err(error.into())
             }

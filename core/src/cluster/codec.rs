@@ -22,7 +22,12 @@ const ROLES: [(u8, Role); 4] = [
     (4, Role::Pending),
     (5, Role::Dead),
 ];
-const ORIGINS: [(u8, Origin); 3] = [(0, Origin::Created), (1, Origin::Own), (2, Origin::Adopted)];
+const ORIGINS: [(u8, Origin); 4] = [
+    (0, Origin::Created),
+    (1, Origin::Own),
+    (2, Origin::Adopted),
+    (3, Origin::Relayed),
+];
 
 /// What the store has for one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]

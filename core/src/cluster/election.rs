@@ -91,7 +91,10 @@ fn check_candidate(candidate: &Copy<'_>, copies: &[Copy<'_>]) -> Result<(), Role
         let report = copy.report;
         report.is_open && report.knows_its_end() && are_related(candidate.report, report)
     };
-    let is_heard = |name: &str| copies.iter().filter(tells).any(|copy| copy.name == name);
+    let is_heard = |name: &str| {
+        let mut heard = copies.iter().filter(tells);
+        heard.any(|copy| copy.name == name && copy.report.state.origin != Origin::Relayed)
+    };
     // Any of the newest chains may be the one that was in force last.
     let term = candidate.report.state.history_term;
     let newest = (copies.iter().filter(tells)).filter(|it| it.report.state.history_term >= term);

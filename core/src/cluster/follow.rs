@@ -3,6 +3,7 @@
 use super::compare::{are_related, held};
 use super::error::RoleError;
 use super::report::Report;
+use super::role::Role;
 use super::state::Consent;
 use super::step::{Step, require};
 use super::stream::check_source;
@@ -80,11 +81,15 @@ fn yields_by_default(
         let refusal = source.map_or_else(Clone::clone, |_| RoleError::Unrelated);
         return require(copy.is_unused(), refusal).map(|()| true);
     }
-    Ok(source.is_ok_and(|source| {
-        source.is_active()
-            && source.state.term > copy.state.history_term
-            && check_source(copy, source).is_ok()
-    }))
+    let Some(source) = source.ok().filter(|source| source.is_active()) else {
+        return Ok(false);
+    };
+    // Both were active in one term, as after a promotion under format 1, which had none. They may
+    // not know each other, so nothing else would stop either.
+    if is_related && copy.state.role == Role::Active && source.state.term == copy.state.term {
+        return check_source(copy, source).map(|()| true);
+    }
+    Ok(source.state.term > copy.state.history_term && check_source(copy, source).is_ok())
 }
 
 /// The consent is recorded only if there is a loss now, and covers no more than that.

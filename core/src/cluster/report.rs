@@ -99,7 +99,8 @@ impl Report {
 
     /// Whether it is active only because it was created so.
     pub(crate) fn is_unused(&self) -> bool {
-        let has_no_past = self.state.history_term == 0 && self.state.origin != Origin::Adopted;
+        let has_no_past = self.state.history_term == 0
+            && matches!(self.state.origin, Origin::Created | Origin::Own);
         has_no_past && self.recorded() == Seqno::ZERO && !self.follows()
     }
 

@@ -7,6 +7,7 @@ use super::compare::{Lack, are_related, held, lacks};
 use super::election::enlistment;
 use super::report::Report;
 use super::role::Role;
+use super::state::Peer;
 use super::step::{Expected, Step};
 use super::survey::{Copy, Planned};
 
@@ -65,7 +66,7 @@ pub(super) fn review(own: &Copy<'_>, copies: &[Copy<'_>]) -> (Vec<Planned>, Find
         (Some(term), _) if !state.role.follows() => vec![own.plan(Step::Seal(term))],
         _ if own.report.is_active() => {
             let rivals = others.iter().filter(|other| other.report.is_active());
-            rivals.filter_map(|rival| settle(own, rival)).collect()
+            rivals.map(|rival| settle(own, rival)).collect()
         }
         (_, Some(active)) => {
             Vec::from_iter(enlistment(own, active).filter(|_| must_change_source(own, active)))
@@ -76,26 +77,33 @@ pub(super) fn review(own: &Copy<'_>, copies: &[Copy<'_>]) -> (Vec<Planned>, Find
 }
 
 /// Stops one of two active copies. `own` is not of an older term than a related `rival`.
-fn settle(own: &Copy<'_>, rival: &Copy<'_>) -> Option<Planned> {
+fn settle(own: &Copy<'_>, rival: &Copy<'_>) -> Planned {
     let (ours, theirs) = (own.report, rival.report);
-    if ours.state.term > theirs.state.term {
-        return Some(rival.plan(Step::Seal(ours.state.term)));
-    }
-    // Both were started in one term, so the one that holds all of the other stays. Each decides on
-    // the same two reports, but a write may come between, and then both may stop.
     let stop = Step::SetRole {
         role: Role::Dead,
         accepts_loss: false,
     };
+    if !are_related(ours, theirs) {
+        // It has lost its files. If it has been promoted since, the operator has chosen it.
+        let address = rival.address_of(own).map(String::from);
+        let name = own.name.to_owned();
+        return match theirs.state.term > ours.state.term {
+            true => own.plan(stop),
+            false => rival.plan(Step::Exclude(address.map(|address| Peer { name, address }))),
+        };
+    }
+    if ours.state.term > theirs.state.term {
+        return rival.plan(Step::Seal(ours.state.term));
+    }
+    // Both were started in one term, so the one that holds all of the other stays. Each decides on
+    // the same two reports, but a write may come between, and then both may stop.
     let holds_all = |holder, other: &Report| held(holder, other) >= other.high;
     let stays = match (holds_all(ours, theirs), holds_all(theirs, ours)) {
         (true, true) => ours.instance > theirs.instance,
         (stays, _) => stays,
     };
-    match stays {
-        true => Some(rival.plan(stop)),
-        false => are_related(ours, theirs).then(|| own.plan(stop)),
-    }
+    let stopped = if stays { rival } else { own };
+    stopped.plan(stop)
 }
 
 /// A replica outside the chain keeps the source that it was given, until the active copy changes.

@@ -40,6 +40,9 @@ pub(crate) enum Origin {
     Own,
     /// It took the failover log of a source.
     Adopted,
+    /// As `Adopted`, but it has only ever had this history from other replicas. It may have lost
+    /// files with later writes, which it acknowledged under the same name.
+    Relayed,
 }
 
 /// A loss that the operator has accepted. It ends with the first stream that starts.
@@ -94,6 +97,11 @@ impl PartitionState {
     /// Whether `node` may take it over, or finish taking it over.
     pub(crate) fn can_move_to(&self, node: &str) -> bool {
         self.acting_role() == Role::Active || self.moving_to.as_deref() == Some(node)
+    }
+
+    /// Whether it was active until it heard of a later term.
+    pub(crate) fn is_replaced(&self) -> bool {
+        !self.role.follows() && self.is_sealed() && self.moving_to.is_none()
     }
 
     /// Whether it has granted a term whose history it has not got.

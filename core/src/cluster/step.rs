@@ -29,6 +29,10 @@ impl Expected {
         }
     }
 
+    pub(super) fn follows(&self) -> bool {
+        self.role.is_some_and(Role::follows)
+    }
+
     pub(crate) fn check(&self, report: &Report) -> Result<(), RoleError> {
         require(*self == Self::of(report), RoleError::Changed)
     }
@@ -59,6 +63,9 @@ pub enum Step {
         /// The loss that is accepted, and the source's term, which replaces the copy's own.
         consent: Option<(Consent, u64)>,
     },
+    /// Stops an active copy that shares no history with this other one, which is the partition's.
+    /// It is then not whole, and remembers where the other is, if that is known.
+    Exclude(Option<Peer>),
     /// Records that another copy has this history through the given seqno.
     Behind(Seqno),
     /// Gives a copy a role on its own word, as a host's coordinator does.
@@ -114,6 +121,11 @@ impl Step {
                 high,
                 consent,
             } => follow(copy, source, high, consent),
+            Self::Exclude(by) => {
+                stand_down(copy, Role::Dead);
+                copy.state.whole_at = PartitionState::UNKNOWN;
+                by.map_or(Ok(()), |peer| Self::AddPeer(peer).apply(copy, random))
+            }
             Self::Behind(seqno) => {
                 require(!copy.is_active(), RoleError::Changed)?;
                 copy.state.whole_at = copy.state.whole_at.max(seqno);

@@ -7,7 +7,7 @@ use super::compare::{Lack, are_related, held, is_accepted, lacks};
 use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
-use super::state::{Origin, PartitionState, Peer};
+use super::state::{MAX_PEERS, Origin, PartitionState, Peer};
 use super::step::{Random, activate, require};
 use crate::change::Seqno;
 use crate::history::FailoverLog;
@@ -71,10 +71,9 @@ pub(crate) fn roll_back(
                 durable.iter().all(|&at| at <= bound),
                 RoleError::DurableWrites,
             )?;
-            // Zero may be for a purge, which makes nothing that a replica had untrue.
-            match (bound, replica.state.origin) {
-                (Seqno::ZERO, Origin::Own) => (bound, replica.recorded()),
-                (Seqno::ZERO, _) => (Seqno::MAX, replica.recorded()),
+            // Zero may be for a purge, which makes nothing that the replica had untrue.
+            match bound {
+                Seqno::ZERO => (bound, replica.recorded()),
                 _ => (bound, bound),
             }
         }
@@ -101,6 +100,10 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
     let Accepted {
         failover, source, ..
     } = accepted;
+    let is_relayed = source.as_ref().is_some_and(|source| {
+        let is_new = replica.state.origin == Origin::Relayed || !are_related(replica, source);
+        is_new && source.follows()
+    });
     let whole_at = match source {
         Some(source) => {
             // The two were read a moment apart, and the source may have changed in between.
@@ -141,7 +144,11 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
     };
     replica.state = PartitionState {
         failover,
-        origin: Origin::Adopted,
+        origin: if is_relayed {
+            Origin::Relayed
+        } else {
+            Origin::Adopted
+        },
         whole_at: Some(whole_at)
             .filter(|&at| at > replica.high)
             .unwrap_or_default(),
@@ -166,8 +173,16 @@ pub(crate) fn update(replica: &mut Report, source: Report) {
 }
 
 fn take_membership(replica: &mut Report, source: Report) {
-    replica.membership.topology = source.membership.topology;
-    replica.membership.peers = source.membership.peers;
+    let is_related = are_related(replica, &source);
+    let membership = &mut replica.membership;
+    membership.topology = source.membership.topology;
+    let known = std::mem::replace(&mut membership.peers, source.membership.peers);
+    // The source has not heard of the replicas that follow this one.
+    for peer in known.into_iter().filter(|_| is_related) {
+        if membership.address_of(&peer.name).is_none() && membership.peers.len() < MAX_PEERS {
+            membership.peers.push(peer);
+        }
+    }
 }
 
 /// Enters the source itself among its peers, at the address by which the replica reaches it.

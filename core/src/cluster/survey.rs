@@ -89,7 +89,7 @@ impl<'a> Copy<'a> {
 
 /// Leaves out the copies that have gone on to hold other data, at an address that is remembered.
 ///
-/// One that was created active stays in: it is a peer that has come back with an empty store.
+/// One that is active stays in: it may be a peer that has come back with an empty store.
 pub(super) fn relevant(mut copies: Vec<Copy<'_>>) -> Vec<Copy<'_>> {
     let named = Vec::from_iter(copies.iter().filter(|it| it.is_named).map(|it| it.report));
     copies.retain(
@@ -97,8 +97,7 @@ pub(super) fn relevant(mut copies: Vec<Copy<'_>>) -> Vec<Copy<'_>> {
              report, is_named, ..
          }| {
             let is_related = || named.iter().any(|named| are_related(named, report));
-            let was_created_active = report.state.history_term == 0 && report.is_active();
-            *is_named || (report.is_open && (was_created_active || is_related()))
+            *is_named || (report.is_open && (report.is_active() || is_related()))
         },
     );
     copies

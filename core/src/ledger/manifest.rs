@@ -9,21 +9,24 @@ use crate::sync::Arc;
 pub(crate) const MAX_COLLECTIONS: usize = 4096;
 pub(crate) const MAX_COLLECTION_NAME_BYTES: usize = 251;
 
-/// Each collection's last event.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Manifest(BTreeMap<u32, Arc<OwnedEntry>>);
+pub(crate) struct Manifest {
+    /// Each collection's last event.
+    events: BTreeMap<u32, Arc<OwnedEntry>>,
+    last_drop: Seqno,
+}
 
 impl Manifest {
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.events.is_empty()
     }
 
     pub(crate) fn events(&self) -> impl Iterator<Item = &Arc<OwnedEntry>> {
-        self.0.values()
+        self.events.values()
     }
 
     pub(crate) fn last_change(&self, id: u32) -> Option<CollectionChange<'_>> {
-        self.0.get(&id)?.entry().collection_change()
+        self.events.get(&id)?.entry().collection_change()
     }
 
     pub(crate) fn is_live(&self, id: u32) -> bool {
@@ -31,8 +34,15 @@ impl Manifest {
     }
 
     pub(crate) fn dropped_at(&self, id: u32) -> Option<Seqno> {
-        let event = self.0.get(&id)?;
+        let event = self.events.get(&id)?;
         matches!(event.kind(), Kind::Dropped(_)).then(|| event.seqno())
+    }
+
+    /// The drops above `seqno`. It takes constant time if there is none.
+    pub(crate) fn drops_after(&self, seqno: Seqno) -> impl Iterator<Item = &Arc<OwnedEntry>> {
+        let events = (self.last_drop > seqno).then(|| self.events());
+        (events.into_iter().flatten())
+            .filter(move |it| matches!(it.kind(), Kind::Dropped(_)) && it.seqno() > seqno)
     }
 
     /// The id and name of each collection that has been created, and not dropped.
@@ -54,11 +64,14 @@ impl Manifest {
     }
 
     pub(crate) fn has_room_for(&self, id: u32) -> bool {
-        self.0.len() < MAX_COLLECTIONS || self.0.contains_key(&id)
+        self.events.len() < MAX_COLLECTIONS || self.events.contains_key(&id)
     }
 
     /// Returns the event that it replaces.
     pub(super) fn insert(&mut self, event: Arc<OwnedEntry>) -> Option<Arc<OwnedEntry>> {
-        self.0.insert(event.entry().collection(), event)
+        if matches!(event.kind(), Kind::Dropped(_)) {
+            self.last_drop = self.last_drop.max(event.seqno());
+        }
+        self.events.insert(event.entry().collection(), event)
     }
 }

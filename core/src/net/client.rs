@@ -11,6 +11,7 @@ use super::error::{Error, malformed};
 use super::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::change::{MAX_PARTITIONS, PartitionId};
 use crate::cluster::Report;
+use crate::dcp::check_node_name;
 use crate::dcp::wire::{Frame, Opcode};
 use crate::history::envelope::Fields;
 
@@ -64,7 +65,7 @@ impl Client {
             connection.reply_timeout = usual;
             node
         };
-        if !(1..=MAX_PARTITIONS).contains(&partition_count) {
+        if !(1..=MAX_PARTITIONS).contains(&partition_count) || check_node_name(&name).is_err() {
             return Err(Error::protocol(MALFORMED_STATUS));
         }
         Ok(Self {

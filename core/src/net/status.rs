@@ -181,7 +181,7 @@ impl TryFrom<PartitionJson> for PartitionStatus {
 mod tests {
     use super::*;
 
-    /// With a value in each field that the conversations in `tests/net/formats.rs` leave empty.
+    /// With a value in each field that the conversations in `tests/net/formats` leave empty.
     #[test]
     fn version_1_has_this_json() {
         let text = concat!(
@@ -189,7 +189,7 @@ mod tests {
             r#""high_seqno":5,"durable_seqno":4,"high_prepared_seqno":3,"open_prepares":1,"#,
             r#""consistent":false,"behind_itself":true,"topology":[["a"],["a","b"]],"#,
             r#""moving_to":"b","collections":[[8,"orders"]],"source":"c:1","is_streaming":true,"#,
-            r#""readers":[]}"#,
+            r#""readers":[],"term":3,"absent_replicas":[["b",2]]}"#,
         );
         let json: PartitionJson = serde_json::from_str(text).unwrap();
         let status = PartitionStatus::try_from(json).unwrap();

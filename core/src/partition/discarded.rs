@@ -34,6 +34,7 @@ pub struct Discarded<'a> {
     view: &'a mut dyn View,
     /// The open prepares, in order.
     prepares: Vec<Arc<OwnedEntry>>,
+    ledger: &'a Ledger,
 }
 
 impl Discarded<'_> {
@@ -60,6 +61,11 @@ impl Discarded<'_> {
     /// Whether this copy took the writes itself. Otherwise it had replicated them.
     pub fn was_active(&self) -> bool {
         self.was_active
+    }
+
+    /// The id and name of each collection. The source may have given one of these ids to another.
+    pub fn collections(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.ledger.manifest().live()
     }
 
     /// Shows `visit` the newest change of each key, in seqno order. Among them are synchronous
@@ -135,6 +141,7 @@ impl PartitionTable {
                 bound,
                 view: &mut *view,
                 prepares: ledger.prepares().cloned().collect(),
+                ledger,
             };
             match bound >= discarded.high_seqno() || discarded.read(bound)?.0.is_empty() {
                 true => Ok(()),

@@ -6,7 +6,8 @@
 
 use super::error::Unavailable;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::{PartitionState, Role};
+use crate::cluster::{Origin, PartitionState, Role};
+use crate::history::{Claim, Source, rollback_bound};
 use crate::log::{Head, Marks};
 use crate::store::StoreError;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
@@ -100,6 +101,26 @@ impl Epoch {
     /// Whether `node` may take it over, or finish taking it over.
     pub(crate) fn can_move_to(&self, node: &str) -> bool {
         self.role().is_some() && self.state.can_move_to(node)
+    }
+
+    /// Whether it is a replica that could serve `claim` once it has caught up, or that has yet to
+    /// learn its history.
+    pub(crate) fn may_yet_reach(&self, claim: &Claim) -> bool {
+        let caught_up = Source {
+            failover: &self.state.failover,
+            high: Seqno::MAX,
+            purged: self.purged(),
+        };
+        let has_no_history = self.state.whole_at == PartitionState::UNKNOWN;
+        self.state.role.follows() && (has_no_history || rollback_bound(claim, caught_up).is_none())
+    }
+
+    /// Whether the changes after `seqno` may have come from a source, which sends only the newest
+    /// version of a key in each snapshot.
+    #[inline]
+    pub(crate) fn may_be_replicated_after(&self, seqno: Seqno) -> bool {
+        let newest = self.state.failover.branches().first();
+        self.state.origin != Origin::Own || newest.is_some_and(|branch| seqno < branch.start)
     }
 
     /// Why the host cannot write to a partition that is fenced in this epoch.

@@ -8,7 +8,7 @@ use super::epoch::{Epoch, Visibility};
 use super::error::{Unavailable, UnknownPartition};
 use super::info::PartitionInfo;
 use super::table::{Listener, PartitionTable};
-use super::transaction::Transaction;
+use super::transaction::{Durability, Transaction};
 use crate::change::{PartitionId, Seqno};
 use crate::log::PartitionLog;
 use crate::ready::block_on;
@@ -51,6 +51,37 @@ impl Partition {
     #[inline(always)]
     pub fn begin(&self) -> Result<Transaction<'_>, Unavailable> {
         Transaction::begin(&self.table, &self.log)
+    }
+
+    /// Runs a transaction in two steps, so that an error in either needs no care. Lock-free, but for
+    /// what the two do.
+    ///
+    /// `stage` stages the changes, and gets the store's own transaction ready. If it fails or
+    /// panics, the transaction is aborted. `commit` is given what `stage` returned, commits that to
+    /// the store, and says how durable it is. If that fails, it may have happened all the same, so
+    /// the partition is fenced while the engine asks the store what it holds.
+    ///
+    /// # Errors
+    ///
+    /// As [`begin`](Self::begin), or as either step.
+    pub fn transact<T, E: From<Unavailable>>(
+        &self,
+        stage: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+        commit: impl FnOnce(T) -> Result<Durability, E>,
+    ) -> Result<(), E> {
+        struct AbortOnDrop<'a>(Option<Transaction<'a>>);
+
+        impl Drop for AbortOnDrop<'_> {
+            fn drop(&mut self) {
+                self.0.take().into_iter().for_each(Transaction::abort);
+            }
+        }
+
+        let mut staging = AbortOnDrop(None);
+        let staged = stage(staging.0.insert(self.begin()?))?;
+        let transaction = staging.0.take().expect("it was put there above");
+        transaction.publish(commit(staged)?);
+        Ok(())
     }
 
     /// The last seqno published. Wait-free.

@@ -27,6 +27,13 @@ impl PartitionTable {
         ticket
     }
 
+    /// Has the thread sync the store, and raise the partition's watermark.
+    pub(crate) fn sync_soon(&self, partition: PartitionId) {
+        self.board(partition).unsynced = true;
+        // WAKE: the thread. Models: `until_now_vs_idle_thread`.
+        self.attention.notify(partition);
+    }
+
     /// Takes a partition out of service, because the store has failed it.
     pub(super) fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
         let mut books = self.books.lock();

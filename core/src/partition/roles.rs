@@ -103,7 +103,8 @@ impl PartitionTable {
             let decided = self.decide(partition, decision, &mut is_taken);
             outcomes.push(decided.map(|(before, after)| {
                 let summary = |it: &PartitionState| (it.acting_role(), it.term, it.consent);
-                let has_changed = summary(&before.state) != summary(&after.state);
+                let has_changed = summary(&before.state) != summary(&after.state)
+                    || (before.source()).is_some_and(|old| Some(old) != after.source());
                 if feeder == Feeder::Dismiss || (feeder != Feeder::Keep && has_changed) {
                     dismissed.push(partition);
                 }

@@ -208,7 +208,7 @@ impl PartitionTable {
     }
 
     /// As [`manifest`](Self::manifest), without a count that every writer would share.
-    pub(super) fn with_manifest<T>(
+    pub(crate) fn with_manifest<T>(
         &self,
         partition: PartitionId,
         read: impl FnOnce(&Manifest) -> T,

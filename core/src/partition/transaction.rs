@@ -29,6 +29,7 @@ pub enum Durability {
 ///
 /// A drop with changes staged fences the partition while the engine asks the store what it holds.
 /// The drop does not wait for that; [`wait_for_recovery`](crate::Partition::wait_for_recovery) does.
+/// A `?` before the commit is such a drop, which [`Partition::transact`](crate::Partition::transact) avoids.
 ///
 /// No method waits for a subscriber, calls the store, or fails for want of memory.
 ///

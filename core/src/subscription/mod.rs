@@ -1,14 +1,19 @@
 //! Subscriptions. Blocking, timed, non-blocking and async reads are four faces of one poll.
 
+mod batches;
+mod duties;
+mod ends;
 mod request;
 mod streams;
 
+pub use batches::{BatchStream, Batches};
+pub(crate) use duties::Duties;
 pub use request::{Request, SubscribeError};
 pub(crate) use streams::Streams;
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use crate::change::PartitionId;
@@ -17,17 +22,27 @@ use crate::history::{Position, Positions};
 use crate::ready::block_on;
 use crate::stream::{Sources, Stream};
 use crate::sync::{Arc, spin_until};
+use ends::Ends;
 use streams::Next;
+
+/// How many events a task takes from the stream before it lets other tasks run.
+const EVENTS_PER_TURN: u8 = 8;
 
 /// The changes of some partitions, each in order, with the partitions taking turns.
 ///
 /// However slowly it is read, it holds up no writer and misses no key: what it has not taken from
 /// memory in time, it gets from the store. Dropping it unsubscribes, and never waits.
 ///
-/// It is also a [`futures_core::Stream`] of `Result<Event, RecvError>`, on any runtime. Its waker
-/// is called on a writer's thread, and must not block.
+/// A loop that reads until `None`, and ignores all but batches, gets everything or an error.
+///
+/// It is also a [`futures_core::Stream`] of `Result<Event, RecvError>`, on any runtime, which yields
+/// to other tasks while it is busy. Its waker is called on a writer's thread, and must not block.
 pub struct Subscription {
     streams: Streams,
+    ends: Ends,
+    duties: Duties,
+    /// The events that it has given as a stream since it last yielded.
+    streak: u8,
     look_interval: Duration,
     last_look: Option<Instant>,
 }
@@ -47,10 +62,26 @@ impl Subscription {
             });
         }
         Ok(Self {
+            ends: Ends::new(&streams),
+            duties: Duties::default(),
+            streak: 0,
             streams,
             look_interval,
             last_look: None,
         })
+    }
+
+    /// Its batches, each of which is waited for as by [`recv`](Self::recv).
+    ///
+    /// A rollback, a deleted partition and a close that cuts it short are errors, and an error is
+    /// the last item. After [`resume`](Self::resume), or any other answer, call this again to go on.
+    pub fn batches(&mut self) -> Batches<'_> {
+        Batches(Some(self))
+    }
+
+    /// As [`batches`](Self::batches), for a task.
+    pub fn batch_stream(&mut self) -> BatchStream<'_, Self> {
+        BatchStream(Some(self))
     }
 
     /// Blocks until there is an event. `None` once every stream has ended. While changes keep
@@ -58,7 +89,8 @@ impl Subscription {
     ///
     /// # Errors
     ///
-    /// If a stream has failed, or none can go on without [`resume`](Self::resume).
+    /// If a stream has failed or been cut short, the last rollback has not been answered with
+    /// [`resume`](Self::resume), or the drop of a collection has been ignored.
     pub fn recv(&mut self) -> Result<Option<Event>, RecvError> {
         self.block(None).expect("only a deadline ends the wait")
     }
@@ -80,7 +112,7 @@ impl Subscription {
     /// As `recv`, or if there is no event yet. That can be so while a backfill is under way; to
     /// read exactly what exists now, use [`Request::until_now`].
     pub fn try_recv(&mut self) -> Result<Option<Event>, TryRecvError> {
-        match self.streams.poll(|_| ()) {
+        match self.poll_with(|streams| streams.poll(|_| ())) {
             Poll::Ready(next) => Ok(next?),
             Poll::Pending => Err(TryRecvError::Empty),
         }
@@ -95,7 +127,17 @@ impl Subscription {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Option<Event>, RecvError>> {
-        self.streams.poll_or_sleep(context.waker(), |_| ())
+        self.poll_with(|streams| streams.poll_or_sleep(context.waker(), |_| ()))
+    }
+
+    #[inline]
+    fn poll_with(&mut self, poll: impl FnMut(&mut Streams) -> Poll<Next>) -> Poll<Next> {
+        self.duties.check()?;
+        let mut next = self.ends.next(&mut self.streams, poll);
+        if let Poll::Ready(Ok(Some(event))) = &mut next {
+            self.duties.note(event);
+        }
+        next
     }
 
     /// Where each stream stands, after the events returned so far. Never blocks.
@@ -122,12 +164,8 @@ impl Subscription {
     /// If its partition was not told to roll back, or the rollback does not
     /// [allow](Rollback::allows) it, or it is from a narrower filter.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
-        let partition = position.partition();
-        let pending = self
-            .streams
-            .get(partition)
-            .and_then(|stream| Some((stream.rollback()?, stream.position())));
-        check_resume(pending, &position)?;
+        let current = self.streams.get(position.partition());
+        (self.duties).resume(current.map(Stream::position), &position)?;
         self.streams.resume(position);
         Ok(())
     }
@@ -136,46 +174,41 @@ impl Subscription {
         // A reader that chased the tail would take the writer's cache lines away at every change,
         // and one that armed at once would have it make a system call. So one that has just caught
         // up lets a few microseconds pass, looks once more, and arms only if there is nothing.
+        let (look_interval, mut last_look) = (self.look_interval, self.last_look);
         let mut pace = |caught_up: bool| {
-            if self.look_interval.is_zero() {
+            if look_interval.is_zero() {
                 return;
             }
-            if let Some(last) = self.last_look.filter(|_| caught_up) {
-                let due = last + self.look_interval;
+            if let Some(last) = last_look.filter(|_| caught_up) {
+                let due = last + look_interval;
                 spin_until(deadline.map_or(due, |deadline| deadline.min(due)));
             }
-            self.last_look = Some(Instant::now());
+            last_look = Some(Instant::now());
         };
-        match self.streams.poll(&mut pace) {
+        let next = match self.poll_with(|streams| streams.poll(&mut pace)) {
             Poll::Ready(next) => Some(next),
             Poll::Pending => block_on(deadline, |waker| {
-                self.streams.poll_or_sleep(waker, &mut pace)
+                self.poll_with(|streams| streams.poll_or_sleep(waker, &mut pace))
             }),
-        }
+        };
+        self.last_look = last_look;
+        next
     }
-}
-
-/// `pending` is the unanswered rollback of the position's partition, and where its stream stands.
-pub(crate) fn check_resume(
-    pending: Option<(Rollback, &Position)>,
-    position: &Position,
-) -> Result<(), ResumeError> {
-    let partition = position.partition();
-    let (rollback, current) = pending.ok_or(ResumeError::NotRolledBack(partition))?;
-    if !position.covers(current.filter()) {
-        return Err(ResumeError::WiderFilter(partition));
-    }
-    if !rollback.allows(position) {
-        return Err(ResumeError::NotAllowed(rollback));
-    }
-    Ok(())
 }
 
 impl futures_core::Stream for Subscription {
     type Item = Result<Event, RecvError>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.get_mut().poll_recv(context).map(Result::transpose)
+        let this = self.get_mut();
+        let streak = std::mem::take(&mut this.streak);
+        if streak == EVENTS_PER_TURN {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let next = ready!(this.poll_recv(context));
+        this.streak = streak + 1;
+        Poll::Ready(next.transpose())
     }
 }
 

@@ -74,8 +74,11 @@ impl Request {
         self
     }
 
-    /// Ends each stream once it has all that it could see when the subscription was made.
+    /// Ends each stream once it has all that was committed when the subscription was made.
     /// [`until`](Self::until) overrides this for its partition.
+    ///
+    /// If some of that is not durable yet, the engine's thread syncs the store. Subscribing may then,
+    /// or on a replica, take a lock that is only ever held briefly.
     pub fn until_now(mut self) -> Self {
         self.until_now = true;
         self
@@ -164,10 +167,13 @@ impl Request {
             },
         };
         let would_end_short = |partition: &PartitionId| {
-            let is_behind = |epoch: &Epoch, head: &Head| head.high() < epoch.state.whole_at;
+            let is_behind = |Epoch { state, .. }: &Epoch, head: &Head| {
+                head.high() < state.whole_at || state.is_replaced()
+            };
+            let is_partial = |id| table.epoch(id).state.role.follows() && !table.is_consistent(id);
             self.until_now
                 && !self.ends.contains_key(partition)
-                && table.within_epoch(*partition, is_behind).1
+                && (table.within_epoch(*partition, is_behind).1 || is_partial(*partition))
         };
         match selected.iter().copied().find(would_end_short) {
             Some(partition) => Err(SubscribeError::Incomplete(partition)),
@@ -185,10 +191,11 @@ impl Request {
         table: &PartitionTable,
         partition: PartitionId,
     ) -> (Position, Terms) {
-        let (epoch, now) = table.within_epoch(partition, |epoch, head| match epoch.status {
-            Status::Absent => Seqno::ZERO,
-            _ => epoch.visible(head, self.visibility),
-        });
+        let (epoch, (now, high)) =
+            table.within_epoch(partition, |epoch, head| match epoch.status {
+                Status::Absent => Default::default(),
+                _ => (epoch.visible(head, self.visibility), head.high()),
+            });
         let start = match (
             self.saved.get(partition),
             epoch.state.failover.newest_uuid_by(now),
@@ -200,16 +207,18 @@ impl Request {
             (None, _) => Position::start(partition),
         };
         let end = self.ends.get(&partition).copied();
-        // A replica may have become whole since its last sync.
-        let now = match now < epoch.state.whole_at {
-            true => table.head(partition).high().max(epoch.state.whole_at),
-            false => now,
-        };
+        let ends_now = self.until_now && end.is_none();
+        if ends_now && now < high {
+            table.sync_soon(partition);
+        }
         let terms = Terms {
-            end: end.unwrap_or(if self.until_now { now } else { Seqno::MAX }),
+            end: end.unwrap_or(if ends_now { high } else { Seqno::MAX }),
             follows: self.follows(partition),
             origin: None,
-            scan: ScanOptions::default(),
+            scan: ScanOptions {
+                syncs: ends_now,
+                ..ScanOptions::default()
+            },
         };
         (start, terms)
     }
@@ -241,8 +250,10 @@ pub enum SubscribeError {
     /// lacks changes below it.
     #[error("the position in partition {0} is from a narrower filter; use that, or start over")]
     WiderFilter(PartitionId),
-    /// The request ends [now](Request::until_now), but this replica lacks changes that it knows of.
-    #[error("partition {0} is a replica that is not whole yet; wait for it, or read its source")]
+    /// The request ends [now](Request::until_now), but this copy is not whole, or has been replaced.
+    #[error(
+        "partition {0} is not whole yet, or has been replaced; wait for it, or read the active copy"
+    )]
     Incomplete(PartitionId),
     /// The filter names this many collections.
     #[error("a filter has 1 to {MAX_COLLECTIONS} collections, not {0}")]

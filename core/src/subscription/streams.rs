@@ -38,9 +38,8 @@ pub(crate) struct Streams {
     /// Streams in backfill, in the order in which they will be let ask for a chunk.
     scanning: VecDeque<PartitionId>,
     chunks_in_flight: usize,
-    /// Streams that have not ended, and those of them that wait for `resume`.
+    /// Streams that have not ended.
     open: usize,
-    rolled_back: usize,
 }
 
 impl Streams {
@@ -71,7 +70,6 @@ impl Streams {
             scanning: VecDeque::new(),
             chunks_in_flight: 0,
             open: 0,
-            rolled_back: 0,
         })
     }
 
@@ -102,6 +100,20 @@ impl Streams {
         self.slots.get(usize::from(partition))?.stream.as_ref()
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.reader.sources.table.is_closed()
+    }
+
+    /// Whether any stream waits for the store.
+    pub(super) fn is_scanning(&self) -> bool {
+        self.iter().any(Stream::is_in_backfill)
+    }
+
+    /// Whether the stream of `partition`, which the close has ended, had more to give.
+    pub(super) fn is_cut_short(&self, partition: PartitionId) -> bool {
+        (self.get(partition)).is_some_and(|stream| stream.is_cut_short(&self.reader))
+    }
+
     pub(super) fn resume(&mut self, position: Position) {
         let partition = position.partition();
         self.update(partition, |stream, reader| stream.resume(reader, position));
@@ -122,7 +134,10 @@ impl Streams {
             }
             self.collect_ready();
             if self.next_round.is_empty() {
-                return self.when_idle();
+                return match self.open {
+                    0 => Poll::Ready(Ok(None)),
+                    _ => Poll::Pending,
+                };
             }
             pace(!std::mem::take(&mut self.backlog));
             std::mem::swap(&mut self.this_round, &mut self.next_round);
@@ -144,16 +159,6 @@ impl Streams {
         // WAKE: asks for the next one. Models: `publish_vs_sleep`.
         self.reader.listener.ready.sleeper.prepare_to_sleep(waker);
         self.poll(pace)
-    }
-
-    fn when_idle(&self) -> Poll<Next> {
-        if self.open > self.rolled_back {
-            return Poll::Pending;
-        }
-        Poll::Ready(match self.iter().find_map(Stream::rollback) {
-            Some(rollback) => Err(RecvError::MustResume(rollback)),
-            None => Ok(None),
-        })
     }
 
     /// Takes no more than one id for each partition, so that busy writers cannot keep us here.
@@ -182,10 +187,8 @@ impl Streams {
         let slot = &mut self.slots[usize::from(partition)];
         let stream = slot.stream.as_mut().filter(|stream| !stream.has_ended())?;
         self.chunks_in_flight -= stream.chunks_in_flight();
-        self.rolled_back -= usize::from(stream.rollback().is_some());
         let result = change(stream, &mut self.reader);
         self.chunks_in_flight += stream.chunks_in_flight();
-        self.rolled_back += usize::from(stream.rollback().is_some());
         if stream.has_ended() {
             self.open -= 1;
             (self.reader.sources.table).stop_listening(partition, &self.reader.listener);

@@ -51,7 +51,9 @@ pub fn next(subscription: &mut Subscription) -> Option<Event> {
     subscription.recv_timeout(DEADLINE).unwrap()
 }
 
+/// The callers check drops through the store.
 pub fn seen_in(batch: &Batch) -> impl Iterator<Item = Seen> {
+    batch.collection_changes().for_each(drop);
     batch.changes().map(|change| Seen {
         partition: batch.partition(),
         seqno: change.seqno(),

@@ -48,7 +48,8 @@ fn tail_command(node: &Node, position: &str) -> std::process::Output {
 
 /// Partitions come in no particular order.
 fn tail(node: &Node, position: &str) -> String {
-    let printed = printed(tail_command(node, position));
+    // The first release had no such field.
+    let printed = printed(tail_command(node, position)).replace(r#","compacted":true"#, "");
     let mut lines = Vec::from_iter(printed.lines());
     lines.sort_unstable();
     lines.join("\n")
@@ -241,4 +242,24 @@ fn a_position_of_a_newer_format_is_refused_untouched() {
     let output = tail_command(&node, "position");
     assert!(output.stdout.is_empty() && complaint(output).contains("upgrade seqfeed"));
     assert_eq!(fs::read(node.path("position")).unwrap(), newer);
+}
+
+#[test]
+fn a_node_that_was_replaced_under_format_1_follows_its_successor() {
+    // Both are active in term 0, and neither has the other among its peers.
+    let (mut old, mut new) = (unpacked(1), unpacked(1));
+    new.start(&["--name", "c"]);
+    ok(&["confirm", &new.address]);
+    new.put_plainly("later", "v");
+    let settings = json!({"name": "b", "partitions": 2, "replica_of": new.address, "sources": {}});
+    let database = Database::open(old.path(DATA)).unwrap();
+    let txn = database.begin_write().unwrap();
+    let row = (1, &*settings.to_string());
+    txn.open_table(SETTINGS).unwrap().insert((), row).unwrap();
+    txn.commit().unwrap();
+    drop(database);
+
+    old.start(&["--replica-of", &new.address]);
+    assert!(old.all_are("role", "replica"));
+    old.until_caught_up_with(&new);
 }

@@ -14,6 +14,7 @@ mod crashes;
 mod demo;
 mod documents;
 mod durability;
+mod empty_folders;
 mod formats;
 mod health;
 mod load;

@@ -223,3 +223,19 @@ fn a_chain_of_four_takes_durable_writes_with_one_replica_down_and_not_with_two()
             .all(|it| it.all_are("whole", true) && it.documents() == numbered(0..41))
     });
 }
+
+#[test]
+fn the_replicas_that_a_promotion_seals_do_not_stop_its_candidate() {
+    let (mut a, mut b, mut c) = trio();
+    a.load_durably(0..20);
+    // The active node is now the last by name.
+    ok(&["move", &a.address, &c.address]);
+    for _ in 0..3 {
+        for node in [&mut c, &mut b, &mut a] {
+            node.kill();
+            node.start(&[]);
+        }
+        ok(&["promote", &a.address, &b.address, &c.address]);
+        assert!(c.all_are("role", "active"));
+    }
+}

@@ -106,10 +106,46 @@ fn a_former_active_node_with_its_old_command_line_keeps_what_its_successor_lacks
     a.assert_takes_no_write();
     a.until_health("failing", "replaced by \"b\"");
     fails(&["confirm", &a.address], "seqfeed follow");
-    a.assert_holds(0..70);
+    assert_eq!(a.sum("high_seqno"), 70);
 
     ok(&["follow", &a.address, &b.address]);
     a.until_caught_up_with(&b);
     a.assert_holds(0..20);
     assert_eq!(a.rolled_back(), numbered(20..70));
+}
+
+#[test]
+fn a_rollback_file_is_loaded_into_the_collection_of_the_same_name() {
+    let (mut a, mut b, _link) = cut_pair(&[]);
+    a.kill();
+    a.start(&["--collection", "x"]);
+    ok(&["put", &a.address, "k", "v", "--collection", "x"]);
+    a.kill();
+    ok(&["promote", &b.address]);
+    b.kill();
+    b.start(&["--collection", "y"]);
+    a.start(&[]);
+    until(|| a.all_are("role", "dead"));
+    fails(&["tail", &a.address, "--to-now"], "has been replaced");
+
+    // Nothing can be saved while a file has the folder's name.
+    let (follow, folder) = (
+        ["follow", &a.address, &b.address, "--demote"],
+        a.path("data/rollback"),
+    );
+    std::fs::write(&folder, "").unwrap();
+    fails(&follow, "no stream");
+    std::fs::remove_file(folder).unwrap();
+    ok(&follow);
+
+    let [file] = &a.rollback_files()[..] else {
+        panic!("one partition had a write");
+    };
+    let address = b.address.clone();
+    let load = ["load", &address, text(file), "--from-tail"];
+    fails(&load, "no collection \"x\"");
+    b.kill();
+    b.start(&["--collection", "x"]);
+    ok(&load);
+    assert_eq!(ok(&["get", &b.address, "k", "--collection", "x"]), "v");
 }

@@ -133,10 +133,11 @@ fn a_replica_keeps_the_new_address_of_a_source_that_has_changed_it() {
             _ => Verdict::Pass,
         }
     });
-    ok(&["follow", &b.address, &link.address]);
+    let follow = Running::start(&mut command(&["follow", &b.address, &link.address]));
     (0..2).for_each(|_| questions.recv_timeout(DEADLINE).unwrap());
     assert!(b.all_are("source", &*link.address));
     link.mend();
+    printed(follow.finish());
     a.load_durably(10..20);
     b.until_caught_up_with(&a);
     b.assert_holds(0..20);

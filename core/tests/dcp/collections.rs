@@ -163,16 +163,20 @@ fn a_filter_gives_what_passes_and_ends_when_its_collections_are_gone() {
             if evicted { "disk" } else { "memory" }
         );
         assert_eq!(client.stream(only_orders(from(0, 0))), expected);
-        node.engine.drop_collection(8).unwrap();
+        for (id, rest) in [(8, ""), (9, "end FilterEmpty")] {
+            node.engine.drop_collection(id).unwrap();
+            let batch = next_batch(&mut feed, &mut node.stepper.borrow_mut());
+            assert!(
+                batch
+                    .collection_changes()
+                    .eq([seqfeed::CollectionChange::Dropped { id }])
+            );
+            assert_eq!(node.transcript(&mut feed), rest);
+        }
         assert_eq!(
-            (node.transcript(&mut feed), client.hear()),
-            (
-                "to 7".into(),
-                "memory 7-7, drop 7 #8, end FILTER_EMPTY".into()
-            )
+            client.hear(),
+            "memory 7-8, drop 7 #8, advance 8, end FILTER_EMPTY"
         );
-        node.engine.drop_collection(9).unwrap();
-        assert_eq!(node.transcript(&mut feed), "to 8 | end FilterEmpty");
     }
 }
 

@@ -138,13 +138,15 @@ fn the_host_is_not_called_if_no_change_is_lost() {
 
 #[test]
 fn a_stock_sources_rollback_is_handed_over_too() {
-    let replica = Node::replica();
-    Source::streaming(&replica).say_all([memory(1, 2), mutation(1, "kept"), mutation(2, "lost")]);
-    let calls = record_discards(&replica);
-    let mut source = Source::new(&replica, ConsumerConfig::new("b"));
-    source.add(StreamFlags::empty());
-    source.roll_back(1);
-    assert_eq!(calls.lock().unwrap()[0].changes, ["2 Put lost 1"]);
+    for (bound, changes) in [(1, &["2 Put b 1"][..]), (0, &["1 Put a 1", "2 Put b 1"])] {
+        let replica = Node::replica();
+        Source::streaming(&replica).say_all([memory(1, 2), mutation(1, "a"), mutation(2, "b")]);
+        let calls = record_discards(&replica);
+        let mut source = Source::new(&replica, ConsumerConfig::new("b"));
+        source.add(StreamFlags::empty());
+        source.roll_back(bound);
+        assert_eq!(calls.lock().unwrap()[0].changes, changes);
+    }
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! The sources that a replica refuses, and the copies that do not pass for whole ones.
 
+use std::time::Duration;
+
 use seqfeed::DurabilityLevel::Majority;
-use seqfeed::cluster::Step;
+use seqfeed::cluster::{Peer, Step};
 use seqfeed::dcp::wire::{Body, StreamEndReason, StreamFlags};
-use seqfeed::dcp::{ConsumerConfig, ConsumerEvent};
+use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Disconnect};
 use seqfeed::{
     AdminError, Ambiguous, Durability, Edit, Request, Role, RoleError, Seqno, Store, SubscribeError,
 };
@@ -204,6 +206,75 @@ fn a_second_engine_under_one_name_is_refused_while_the_first_is_connected() {
         "ADD_STREAM KEY_EEXISTS, ADD_STREAM SUCCESS"
     );
     assert_eq!(write.outcome(), Some(Ok(Seqno(2))));
+}
+
+fn between_nodes(source: &str) -> ConsumerConfig {
+    let (name, address) = (source.to_owned(), "a:1".to_owned());
+    ConsumerConfig::new("b")
+        .noop_interval(Some(Duration::from_secs(3)))
+        .idle_timeout(Duration::from_secs(12))
+        .between_nodes(Peer { name, address }, None)
+}
+
+#[test]
+fn an_idle_replica_keeps_its_name_and_a_silent_one_loses_it() {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut first = Relay::following_as(&source, &replica, between_nodes("a"));
+    let clone = replica.crashed();
+    // No noop gets through, so only its heartbeats show that it is alive.
+    first.down.held = true;
+    for _ in 0..3 {
+        first.producer.pass(Duration::from_secs(6));
+        first.consumer.pass(Duration::from_secs(3));
+        first.settle();
+    }
+    assert_eq!(clone.refusal_of(&source), RoleError::NameInUse);
+
+    first.producer.pass(Duration::from_secs(12));
+    first.settle();
+    assert!(matches!(
+        first.producer.disconnect,
+        Some(Disconnect::Silent(_))
+    ));
+    drop(first);
+    clone.copy_from(&source, "b");
+}
+
+#[test]
+fn a_source_with_a_name_that_could_not_be_saved_is_refused() {
+    for name in ["", &"a".repeat(251)] {
+        assert!(Consumer::connect(&Node::replica().engine, between_nodes(name)).is_err());
+    }
+}
+
+#[test]
+fn a_replica_with_part_of_a_snapshot_is_not_read_to_its_end() {
+    let replica = Node::replica();
+    let config = ConsumerConfig::new("b").batch_bytes(1);
+    let mut source = Source::streaming_as(&replica, config, StreamFlags::empty());
+    source.say_all([memory(1, 1), mutation(1, "a"), disk(2, 9), mutation(2, "b")]);
+    assert_not_whole(&replica);
+}
+
+#[test]
+fn a_reader_that_is_ahead_of_a_replica_waits_for_it_and_rolls_back_if_it_is_promoted() {
+    for is_promoted in [false, true] {
+        let [a, b, _] = trio();
+        a.put("ahead", "v");
+        let mut feed = b.subscribe(a.now());
+        assert_eq!(b.transcript(&mut feed), "");
+        let mut bounded = b.subscribe(Request::from(a.now()).partitions([0]).until_now());
+        assert_eq!(b.transcript(&mut bounded), "end Reached");
+        a.put("next", "v");
+        if is_promoted {
+            set_role(&b, Role::Active);
+            assert_eq!(b.transcript(&mut feed), "rollback 1");
+        } else {
+            b.copy_from(&a, "b");
+            let batch = next_batch(&mut feed, &mut b.stepper.borrow_mut());
+            assert_eq!((seqnos(&batch), batch.is_compacted()), (vec![3], true));
+        }
+    }
 }
 
 #[test]

@@ -102,7 +102,7 @@ fn a_rollback_is_a_bound_and_not_a_place_to_go_on_from() {
 }
 
 #[test]
-fn other_partitions_go_on_while_one_waits_to_be_resumed() {
+fn only_the_partition_that_was_rolled_back_can_be_resumed() {
     let [(rig, mut background), (other, _)] = [(); 2].map(|()| Rig::stepped(tiny(2)));
     let mut stepper = background.stepper();
     other.fill(0, 1, 1);
@@ -110,7 +110,6 @@ fn other_partitions_go_on_while_one_waits_to_be_resumed() {
     assert_eq!(transcript(&mut feed, &mut stepper), "rollback 0");
     rig.fill(0, 2, 1);
     rig.fill(1, 1, 1);
-    assert_eq!(transcript(&mut feed, &mut stepper), "1");
     assert_eq!(
         feed.resume(Position::start(1)),
         Err(ResumeError::NotRolledBack(1))
@@ -120,7 +119,7 @@ fn other_partitions_go_on_while_one_waits_to_be_resumed() {
         Err(ResumeError::NotRolledBack(9))
     );
     feed.resume(Position::start(0)).unwrap();
-    assert_eq!(transcript(&mut feed, &mut stepper), "1 2");
+    assert_eq!(transcript(&mut feed, &mut stepper), "1 | 1 2");
 }
 
 #[test]
@@ -175,7 +174,7 @@ fn a_rollback_is_told_once_and_outlasts_a_recovery() {
         .unwrap()
         .put(b"dropped", b"v")
         .unwrap();
-    assert_eq!(transcript(&mut feed, &mut stepper), "");
+    while stepper.step(std::time::Instant::now()) {}
     rig.fill(0, 1, 1);
     feed.resume(Position::start(0)).unwrap();
     assert_eq!(transcript(&mut feed, &mut stepper), "1");

@@ -14,6 +14,7 @@ mod faulty_stores;
 mod known_faults;
 mod memory;
 mod model;
+mod obvious_loops;
 mod partitions;
 mod purge;
 mod reading;

@@ -210,7 +210,10 @@ fn a_closed_engine_still_gives_what_is_in_memory() {
     rig.engine.close();
     rig.engine.close();
     assert_eq!(transcript(&mut live, &mut stepper), "3 4 | end Closed");
-    assert_eq!(transcript(&mut late, &mut stepper), "end Closed");
+    assert!(matches!(
+        late.recv(),
+        Err(seqfeed::RecvError::Closed { .. })
+    ));
     assert!(matches!(rig.partition(0).begin(), Err(Unavailable::Closed)));
     let refused = rig.engine.subscribe(Request::from_now());
     assert!(matches!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 use std::thread;
 
-use seqfeed::{Config, Durability, Edit, EndReason, Engine, Event, Request, Store, TryRecvError};
+use seqfeed::{Config, Durability, Edit, Engine, Event, Request, Store, TryRecvError};
 
 use crate::support::*;
 
@@ -93,7 +93,7 @@ fn parallel_writers_and_readers_agree_under_a_small_budget() {
 fn close_waits_for_the_store_and_readers_do_not() {
     let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 3, 1));
     let rig = Rig::threaded_on(rig.store.clone(), tiny(1));
-    let (mut feed, mut mirror) = (rig.subscribe(Request::from_start()), Mirror::default());
+    let mut feed = rig.subscribe(Request::from_start());
     rig.store.inject(Call::Scan, Fault::Hang);
     assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
     rig.store.wait_until(|seen| seen.hanging == 1);
@@ -102,9 +102,9 @@ fn close_waits_for_the_store_and_readers_do_not() {
             rig.engine.close();
             rig.store.seen().open_views
         });
-        mirror.follow(&mut feed, |_| false);
-        assert_eq!(mirror.ends, [(0, EndReason::Closed)]);
+        let cut = feed.recv();
         rig.store.heal();
+        assert!(matches!(cut, Err(seqfeed::RecvError::Closed { .. })));
         assert_eq!(closer.join().unwrap(), 0);
     });
 }

@@ -351,3 +351,44 @@ fn a_client_waits_until_a_node_has_started() {
         assert_eq!(role, Some(Role::Active));
     });
 }
+
+#[test]
+fn a_replica_of_a_replica_is_found_by_the_copy_that_it_has_replaced() {
+    run(async {
+        let (mut a, mut b) = pair().await;
+        let mut c = Host::new("c", Role::Replica);
+        c.start(|it| it.replica_of(&b.address)).await.unwrap();
+        c.until_it_has(&["1"]).await;
+        // Each change of the topology sends the source's peers along.
+        a.engine
+            .set_topology(0, Topology::new(["a"]).unwrap())
+            .unwrap();
+        a.engine.set_topology(0, None).unwrap();
+        assert!(a.put("2"));
+        b.until_it_has(&["1", "2"]).await;
+        c.until_it_has(&["1", "2"]).await;
+        a.crash().await;
+        b.crash().await;
+        assert_eq!(c.node().promote([0], &[]).await.unwrap(), [0]);
+
+        b.start(|it| it).await.unwrap();
+        a.start(|it| it).await.unwrap();
+        assert!(c.put("3") && !a.put("4"));
+    });
+}
+
+#[test]
+fn a_new_replica_is_not_promoted_while_it_waits_for_its_source() {
+    run(async {
+        // The source's port is open and silent.
+        let (a, mut b) = (Host::new("a", Role::Active), Host::new("b", Role::Replica));
+        let address = b.address.clone();
+        let promotion = async {
+            let client = Client::connect(&address, &ClientConfig::new()).await;
+            client.unwrap().promote([0], &[]).await
+        };
+        let (started, promoted) = tokio::join!(b.start(|it| it.rejoin(&a.address)), promotion);
+        started.unwrap();
+        assert!(is_refused(&promoted, &[0], &RoleError::Incomplete));
+    });
+}

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
+use futures_util::StreamExt;
 use seqfeed::net::{ClientConfig, Error, RemoteSubscription, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
@@ -314,28 +315,43 @@ fn a_bad_request_is_refused_with_its_cause() {
 }
 
 #[test]
-fn an_end_that_crosses_a_resume_does_not_bring_the_old_position_back() {
+fn a_remote_reader_is_told_of_compaction_and_fails_if_it_ignores_a_drop() {
     run(async {
-        let (stranger, node) = (
-            Node::new("a", Role::Active).await,
-            Node::new("b", Role::Active).await,
-        );
-        stranger.put(0, "key", "");
-        let foreign = stranger
-            .engine
-            .subscribe(Request::from_now().partitions([0]))
-            .unwrap()
-            .positions();
-        let mut feed = subscribe(&node.address, Request::from_positions(foreign)).await;
-        let Some(Event::Rollback(rollback)) = feed.recv().await.unwrap() else {
-            panic!("no rollback came")
+        let node = Node::new("a", Role::Active).await;
+        node.put(0, "k", "v");
+        let request = Request::from_start().partitions([0]).until_now();
+        for (request, is_compacted) in [(request.clone(), false), (request.latest_only(), true)] {
+            let mut feed = subscribe(&node.address, request).await;
+            let batches = feed.batch_stream().collect::<Vec<_>>().await;
+            let flags = batches.into_iter().map(|it| it.unwrap().is_compacted());
+            assert_eq!(Vec::from_iter(flags), [is_compacted]);
+        }
+
+        let mut feed = subscribe(&node.address, Request::from_now().partitions([0])).await;
+        node.engine.create_collection(8, "gone").unwrap();
+        node.engine.drop_collection(8).unwrap();
+        let error = loop {
+            if let Err(error) = feed.recv().await {
+                break error;
+            }
         };
-        // The resume is sent only by the next `recv`, and by then the server has ended every stream.
-        feed.resume(rollback.start_over()).unwrap();
-        let sent_bytes = node.server.stats().sent_bytes;
+        assert!(matches!(
+            error,
+            Error::Recv(RecvError::IgnoredDrop { collection: 8, .. })
+        ));
+    });
+}
+
+#[test]
+fn a_remote_read_that_a_close_cuts_short_is_an_error() {
+    run(async {
+        let node = Node::new("a", Role::Active).await;
+        let mut feed = subscribe(&node.address, Request::from_start().until(2, Seqno(1))).await;
         node.engine.close();
-        until(|| node.server.stats().sent_bytes > sent_bytes + 4 * 60).await;
-        while feed.recv().await.unwrap().is_some() {}
-        assert_eq!(feed.positions().get(0), Some(&rollback.start_over()));
+        let error = feed.recv().await.unwrap_err();
+        assert!(matches!(
+            error,
+            Error::Recv(RecvError::Closed { partition: 2, .. })
+        ));
     });
 }

@@ -2,7 +2,7 @@
 
 use seqfeed::Durability::{Buffered, Synced};
 use seqfeed::stores::redb::{RedbFeed, WriteError};
-use seqfeed::{Request, Role, Seqno, Unavailable};
+use seqfeed::{Request, Role, Seqno, TryRecvError, Unavailable};
 
 use crate::disk::Disk;
 use crate::support::*;
@@ -12,10 +12,13 @@ fn a_crash_rolls_back_only_the_reader_that_took_buffered_changes() {
     let disk = Disk::default();
     let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
     put(&feed, &numbered(0..10, b"synced"), Synced);
+    let mut careful = feed.engine().subscribe(Request::from_start()).unwrap();
     put(&feed, &numbered(5..15, b"lost"), Buffered);
     let (eager, eager_at) = read(&feed, Request::from_start().include_buffered());
-    let (careful, careful_at) = read(&feed, Request::from_start());
-    assert_eq!((eager.len(), careful.len()), (20, 10));
+    let durable = careful.batches().next().unwrap().unwrap();
+    assert_eq!((eager.len(), durable.changes().count()), (20, 10));
+    assert!(matches!(careful.try_recv(), Err(TryRecvError::Empty)));
+    let careful_at = careful.positions();
 
     let feed = RedbFeed::attach(disk.after_crash().open(), options(1)).unwrap();
     let rows = plain_rows(feed.database(), USERS);
@@ -36,10 +39,11 @@ fn a_sync_or_a_synced_commit_makes_every_partition_durable() {
         let (disk, rows) = (Disk::default(), numbered(0..100, b"value"));
         let feed = RedbFeed::attach(disk.open(), options(8)).unwrap();
         put(&feed, &rows, Buffered);
-        assert_eq!(read_all(&feed), []);
+        let durable = || (0..8).map(|id| feed.engine().partition(id).unwrap().durable_seqno().0);
+        assert_eq!(durable().sum::<u64>(), 0);
 
         make_durable(&feed);
-        assert_eq!(applied(&read_all(&feed), 0), rows);
+        assert!(durable().sum::<u64>() >= 100);
         let feed = RedbFeed::attach(disk.after_crash().open(), options(8)).unwrap();
         assert_eq!(applied(&read_all(&feed), 0), rows);
     }

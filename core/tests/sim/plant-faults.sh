@@ -115,12 +115,15 @@ for which in "${!seeds[@]}"; do
     simulation_passes none "$which" || die "a simulation fails with no fault: see $log"
 done
 
-faults=0 survivors=0
+declare -A tried
+survivors=0
 for script in "${scripts[@]}"; do
     which=engines
     [[ $script != */guards_*.sed ]] || which=operators
     for fault in $(faults_in "$script"); do
-        faults=$((faults + 1))
+        # A guard that is kept in two files is removed from both at once.
+        [[ ! ${tried[$fault]:-} ]] || continue
+        tried[$fault]=yes
         if simulation_catches "$fault" "$which" ||
             { grep -q "^# Rare, $fault: " "$script" && tests_catch "$fault"; }; then
             printf 'caught    %-29s %s\n' "$fault" "$verdict"
@@ -130,5 +133,5 @@ for script in "${scripts[@]}"; do
         fi
     done
 done
-echo "$((faults - survivors)) of $faults faults caught, in $SECONDS s"
+echo "$((${#tried[@]} - survivors)) of ${#tried[@]} faults caught, in $SECONDS s"
 ((survivors == 0))

@@ -45,6 +45,20 @@ fn watermark_vs_sleep() {
     });
 }
 
+/// Nobody but the engine's thread syncs what the reader waits for.
+#[test]
+fn until_now_vs_idle_thread() {
+    model(Preemptions(2), |race| {
+        let (host, background) = Host::open(&[]);
+        host.publish_as(Durability::Buffered, &[SMALL_BYTES]);
+        race.background(background);
+        race.role(move || {
+            host.subscribe(Request::from_start().until_now()).read(1);
+            host.engine.close();
+        });
+    });
+}
+
 /// The reader arms again while the writer is still disarming it, and its queue slot is used again.
 #[test]
 fn publish_vs_rearm() {

@@ -1,8 +1,10 @@
 //! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`. Each is safe to run again.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use seqfeed::net::{self, Client, PartitionStatus};
-use seqfeed::{PartitionId, Role, RoleError, Topology};
+use seqfeed::{MAX_PARTITIONS, PartitionId, Role, RoleError, Topology};
 
 use crate::access::{Access, Node};
 use crate::output::{counted, progress_bar, ranges, say, warn};
@@ -11,6 +13,11 @@ use crate::status::standing;
 
 /// Partitions that move together, and share their syncs. A write to one may wait for the slowest.
 const MOVED_AT_ONCE: usize = 128;
+// Each such group costs a node about four syncs, and a whole move may cost it 256.
+const _: () = assert!(MAX_PARTITIONS as usize / MOVED_AT_ONCE <= 32);
+/// How long `follow` waits for one more stream to start, and how often it asks.
+const STREAM_PATIENCE: Duration = Duration::from_secs(12);
+const STREAM_POLL: Duration = Duration::from_millis(50);
 
 /// Adds the command line that does what a refusal advises.
 pub fn with_advice(error: net::Error) -> Error {
@@ -39,7 +46,9 @@ pub fn with_advice(error: net::Error) -> Error {
         | RoleError::StaleSource => {
             "`seqfeed follow ADDR SOURCE --demote` gives up its writes, and saves them in its folder first"
         }
-        RoleError::NotActive(_) => "If no node is active, run `seqfeed promote`",
+        RoleError::NotActive(_) => {
+            "`seqfeed status` shows what it follows. If no node is active, run `seqfeed promote`"
+        }
         _ => return error.into(),
     };
     anyhow!("{error}. {advice}")
@@ -91,7 +100,7 @@ impl Move {
                         cause: RoleError::ActiveElsewhere(_),
                         ..
                     } => anyhow!(
-                        "{cause}. FROM must be the only active node; `seqfeed follow ADDR SOURCE --demote` makes another its replica"
+                        "{cause}. FROM must be the only active node; if TO is active too, `seqfeed follow TO FROM --demote` gives up its data"
                     ),
                     net::Error::RoleChange { .. } => with_advice(cause),
                     cause => anyhow!("{}: {cause}", self.to),
@@ -257,6 +266,29 @@ impl SetTopology {
     }
 }
 
+/// A copy may still fail to follow, as when it cannot save what it must give up.
+async fn wait_for_streams(client: &mut Client, mut waiting: Vec<PartitionId>) -> Result<()> {
+    let mut deadline = Instant::now() + STREAM_PATIENCE;
+    loop {
+        let left = ids_where(&client.status(waiting.clone()).await?, |it| {
+            !it.is_streaming
+        });
+        if left.is_empty() {
+            return Ok(());
+        }
+        if left.len() < waiting.len() {
+            deadline = Instant::now() + STREAM_PATIENCE;
+        }
+        ensure!(
+            Instant::now() < deadline,
+            "the node has its new source, but no stream for partitions {}; it goes on trying, and its /health says why",
+            ranges(&left)
+        );
+        waiting = left;
+        tokio::time::sleep(STREAM_POLL).await;
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Follow {
     #[command(flatten)]
@@ -289,8 +321,9 @@ impl Follow {
         let followers = ids_where(&client.status(partitions).await?, follows);
         ensure!(
             !followers.is_empty(),
-            "none of the partitions is a replica, and none is active on the source"
+            "none of the partitions is a replica, and none is active on the source; give the active node as SOURCE, or run `seqfeed promote` if there is none"
         );
+        wait_for_streams(&mut client, followers.clone()).await?;
         Ok(say(&format!(
             "{} now follows {} for {}.",
             self.node.address,

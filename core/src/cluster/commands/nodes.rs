@@ -207,7 +207,8 @@ impl<'a, T: Transport> Nodes<'a, T> {
         planned: impl IntoIterator<Item = (PartitionId, Planned)>,
     ) -> Result<(), Refused> {
         // Seals go first, and in the order of the nodes' names, so that of two commands at once,
-        // one gets to every node before the other.
+        // one gets to every node before the other. Replicas come last, since a sealed one would stop
+        // its source before that had granted the term.
         let mut by_node = BTreeMap::<_, Steps>::new();
         for (
             partition,
@@ -220,6 +221,7 @@ impl<'a, T: Transport> Nodes<'a, T> {
         {
             let order = (
                 !matches!(step, Step::Seal(_)),
+                matches!(step, Step::Seal(_)) && expected.follows(),
                 self.nodes[node].answer.name.clone(),
             );
             by_node

@@ -134,9 +134,7 @@ async fn confirm_once(
     let steps = nodes.decide(|partition, copies| {
         let own = copy_on(copies, OWN)?;
         let state = &own.report.state;
-        // It was waiting for this, until it heard that it had been replaced.
-        let is_replaced = !state.role.follows() && state.is_sealed() && state.moving_to.is_none();
-        require(!is_replaced, RoleError::Superseded)?;
+        require(!state.is_replaced(), RoleError::Superseded)?;
         if !state.unconfirmed {
             return Ok(Vec::new());
         }

@@ -30,11 +30,11 @@ pub async fn start(
 ) -> Result<(), Refused> {
     let mut own = Nodes::own(transport, partitions).await?;
     let is_active = (own.by_partition()).any(|(_, copies)| copies[OWN].report.is_active());
-    // An earlier start may have been cut between creating a replica and giving it its source.
+    // A new replica must not pass for whole while it has yet to be given its source.
     let unfinished = own.decide(|_, copies| {
         let own = copy_on(copies, OWN)?;
         let is_due = own.report.follows() && own.report.is_new() && own.report.knows_its_end();
-        Ok((is_due && source.is_none()).then(|| own.plan(Step::Behind(PartitionState::UNKNOWN))))
+        Ok(is_due.then(|| own.plan(Step::Behind(PartitionState::UNKNOWN))))
     })?;
     own.apply(flatten(unfinished)).await?;
     let mut answer_peers = Some(answer_peers);

@@ -126,6 +126,8 @@ impl ConsumerConfig {
 
     pub(super) fn check(&self) -> Result<(), SetupError> {
         check_node_name(&self.name)?;
+        // The replica saves it.
+        (self.between_nodes.iter()).try_for_each(|it| check_node_name(&it.source.name))?;
         let needs_noops = self.features.collections || self.features.xattrs;
         let problem = match self.noop_interval {
             _ if self.window_bytes == 0 => "a consumer's window cannot be zero",

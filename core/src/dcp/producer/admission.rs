@@ -10,7 +10,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::{PartitionState, Role};
 use crate::dcp::error::require;
 use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
-use crate::history::{Claim, Filter, Position, Source, rollback_bound};
+use crate::history::{Claim, Filter, Position};
 use crate::partition::{Epoch, PartitionTable, Visibility};
 use crate::stream::Terms;
 
@@ -93,8 +93,9 @@ pub(super) fn admit(
     // has no end to stop at.
     let stops_early = has(StreamFlags::TO_LATEST) || has(StreamFlags::DISK_ONLY);
     let whole_at = epoch.state.whole_at;
+    let is_whole = || high >= whole_at && table.is_consistent(partition);
     require(
-        whole_at != PartitionState::UNKNOWN && !(stops_early && high < whole_at),
+        whole_at != PartitionState::UNKNOWN && (!stops_early || is_whole()),
         Status::ETMPFAIL,
     )?;
 
@@ -135,6 +136,7 @@ pub(super) fn admit(
         // Should it have changed since the checks, the stream ends before it sends anything.
         origin: Some(epoch),
         scan: ScanOptions {
+            syncs: false,
             prepares: settings.sync_writes || takeover,
             ignore_purge,
             find_last: !settings.takes_seqno_advanced() && !takeover,
@@ -149,14 +151,9 @@ pub(super) fn admit(
 /// A replica that is merely behind must not make a better copy give up what it has.
 fn may_yet_catch_up(epoch: &Epoch, claim: &Claim, high: Seqno) -> bool {
     let state = &epoch.state;
-    let caught_up = Source {
-        failover: &state.failover,
-        high: Seqno::MAX,
-        purged: epoch.purged(),
-    };
     // An emptied replica waits for seqno 1 even if it has nothing to regain. That may never come.
     let is_regaining = high.max(Seqno(1)) < state.whole_at;
-    state.role.follows() && (is_regaining || rollback_bound(claim, caught_up).is_none())
+    (state.role.follows() && is_regaining) || epoch.may_yet_reach(claim)
 }
 
 fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {

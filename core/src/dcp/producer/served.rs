@@ -175,14 +175,7 @@ impl Producer {
 
     pub(super) fn on_stream_error(&mut self, error: &RecvError) {
         tracing::error!(?error, "a stream cannot go on");
-        match *error {
-            RecvError::Store { partition, .. } => {
-                self.end_stream(partition, StreamEndReason::BACKFILL_FAILED)
-            }
-            RecvError::MustResume(rollback) => {
-                self.end_stream(rollback.partition(), StreamEndReason::ROLLBACK)
-            }
-        }
+        self.end_stream(error.partition(), StreamEndReason::BACKFILL_FAILED);
     }
 
     pub(super) fn on_close(&mut self, partition: PartitionId) -> Result<(), Status> {

@@ -176,8 +176,14 @@ impl Follower {
         all.filter(|source| !source.replicas.is_empty()).collect()
     }
 
-    /// Has each of `partitions` that has a saved source streamed from there.
-    pub(super) fn follow_saved(&self, partitions: impl IntoIterator<Item = PartitionId>) {
+    /// Has every partition that has a saved source streamed from there.
+    pub(super) async fn follow_all_saved(&self) {
+        let _turn = self.0.turn.lock().await;
+        self.follow_saved(0..self.0.table.count());
+    }
+
+    /// The caller must hold the turn, or a step could save another source meanwhile.
+    fn follow_saved(&self, partitions: impl IntoIterator<Item = PartitionId>) {
         let mut by_source = BTreeMap::<_, Vec<_>>::new();
         for partition in partitions {
             if let Some(source) = self.0.table.report(partition).source() {

@@ -153,7 +153,7 @@ impl<'a> NodeBuilder<'a> {
             .transpose()?;
         commands::start(&follower.transport(), source, &all, serve).await?;
         server.set_starting(false);
-        follower.follow_saved(all);
+        follower.follow_all_saved().await;
 
         let findings = Findings::default();
         watching.spawn(watch(follower.clone(), findings.clone()));

@@ -37,6 +37,12 @@ const FAILED: u8 = 5;
 const STALLED: u8 = 6;
 const DONE: u8 = 7;
 
+// The flags that may follow a batch's position. The id of the collection follows the second.
+const COMPACTED: u8 = 1;
+const DROPS: u8 = 2;
+/// Follows the reason `Closed`.
+const CUT_SHORT: u8 = 1;
+
 const REASONS: [EndReason; 5] = [
     EndReason::Reached,
     EndReason::Deleted,
@@ -44,6 +50,10 @@ const REASONS: [EndReason; 5] = [
     EndReason::StateChanged,
     EndReason::Closed,
 ];
+
+fn code_of(reason: EndReason) -> u8 {
+    REASONS.iter().take_while(|&&it| it != reason).count() as u8
+}
 
 /// Both ends know the subscription's filter, so no position carries it.
 fn encode_position<'a>(position: &Position, bytes: &'a mut Vec<u8>) -> &'a [u8] {
@@ -134,12 +144,19 @@ pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
 pub(crate) enum Message<'a> {
     /// Records of the batch that follows.
     Part(&'a [u8]),
-    /// The last records of a batch, and the position after it.
-    Batch(&'a [u8], Position),
+    /// The last records of a batch.
+    Batch {
+        records: &'a [u8],
+        position: Position,
+        is_compacted: bool,
+        dropped: Option<u32>,
+    },
     Rollback(Rollback),
     End(StreamEnd),
+    /// The close has ended a stream early, at this position.
+    CutShort(Position),
     Failed(PartitionId, &'a str),
-    /// Every stream that is left waits for a resume, after this many.
+    /// Nothing comes before the next resume, after this many.
     Stalled(u64),
     Done,
 }
@@ -159,21 +176,26 @@ impl<'a> Message<'a> {
         };
         match self {
             Self::Part(records) => send(PART, 0, &[], records),
-            Self::Batch(records, at) => {
-                send(BATCH, at.partition(), encode_position(at, scratch), records)
+            &Self::Batch {
+                records,
+                ref position,
+                is_compacted,
+                dropped,
+            } => {
+                encode_position(position, scratch);
+                let flags = u8::from(is_compacted) * COMPACTED + dropped.map_or(0, |_| DROPS);
+                scratch.extend((flags != 0).then_some(flags));
+                scratch.extend(dropped.into_iter().flat_map(u32::to_be_bytes));
+                send(BATCH, position.partition(), scratch, records)
+            }
+            Self::CutShort(at) => {
+                let value = [code_of(EndReason::Closed), CUT_SHORT];
+                send(END, at.partition(), encode_position(at, scratch), &value)
             }
             Self::Rollback(to) => send(ROLLBACK, to.partition, &[], &to.bound.0.to_be_bytes()),
             Self::End(end) => {
-                let reason = REASONS
-                    .iter()
-                    .take_while(|&&known| known != end.reason)
-                    .count();
-                send(
-                    END,
-                    end.partition(),
-                    encode_position(&end.position, scratch),
-                    &[reason as u8],
-                );
+                let at = encode_position(&end.position, scratch);
+                send(END, end.partition(), at, &[code_of(end.reason)]);
             }
             Self::Failed(partition, cause) => send(
                 FAILED,
@@ -195,7 +217,20 @@ impl<'a> Message<'a> {
         let mut value = Fields(frame.value);
         Ok(match kind {
             PART => Self::Part(frame.value),
-            BATCH => Self::Batch(frame.value, decode_position(frame.key)?),
+            BATCH => {
+                let mut key = Fields(frame.key);
+                let position = Position::decode(&mut key)?;
+                let flags = key.u8().unwrap_or(0);
+                Self::Batch {
+                    records: frame.value,
+                    position,
+                    is_compacted: flags & COMPACTED != 0,
+                    dropped: (flags & DROPS != 0).then(|| key.u32()).transpose()?,
+                }
+            }
+            END if frame.value.get(1) == Some(&CUT_SHORT) => {
+                Self::CutShort(decode_position(frame.key)?)
+            }
             ROLLBACK => Self::Rollback(Rollback {
                 partition,
                 bound: Seqno(value.u64()?),
@@ -230,7 +265,15 @@ fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     for part in parts {
         Message::Part(std::mem::replace(&mut last, part)).encode(scratch, out);
     }
-    Message::Batch(last, batch.position().clone()).encode(scratch, out);
+    // The subscriber's own end sees to it that a drop is read.
+    batch.mark_drops_read();
+    let last = Message::Batch {
+        records: last,
+        position: batch.position().clone(),
+        is_compacted: batch.is_compacted,
+        dropped: batch.dropped(),
+    };
+    last.encode(scratch, out);
 }
 
 /// The runs of `records` that a subscriber is shown, cut to fit in frames.
@@ -319,7 +362,7 @@ mod tests {
         assert!(!are_between(&bytes[..bytes.len() - 1], Seqno(6), Seqno(7)));
     }
 
-    /// Those that the conversations in `tests/net/formats.rs` do not reach.
+    /// Those that the conversations in `tests/net/formats` do not reach.
     #[test]
     fn version_1_has_these_events() {
         let check = |message: Message<'_>, kind: u8, value: &[u8]| {
@@ -331,6 +374,7 @@ mod tests {
         };
         check(Message::Part(b"records"), 1, b"records");
         check(Message::Failed(0, "why"), 5, b"why");
+        check(Message::CutShort(Position::start(0)), 4, &[4, 1]);
         for (reason, code) in [
             (EndReason::Deleted, 1),
             (EndReason::FilterEmpty, 2),

@@ -2,7 +2,6 @@
 
 pub(super) mod codec;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -13,12 +12,12 @@ use super::dial::{ClientConfig, Connection};
 use super::error::{Error, malformed};
 use crate::batch::Batch;
 use crate::change::PartitionId;
-use crate::event::{EndReason, Event, RecvError, Rollback};
+use crate::event::{EndReason, Event, RecvError};
 use crate::history::envelope::Fields;
 use crate::history::{Filter, Position, Positions};
 use crate::log::Records;
 use crate::store::{BoxError, StoreError};
-use crate::subscription::{Request, ResumeError, check_resume};
+use crate::subscription::{BatchStream, Duties, Request, ResumeError};
 use crate::sync::Arc;
 use codec::Message;
 
@@ -38,13 +37,10 @@ pub struct RemoteSubscription {
 struct Streams {
     filter: Option<Arc<Filter>>,
     positions: Positions,
-    rollbacks: BTreeMap<PartitionId, Rollback>,
+    duties: Duties,
     /// The start of a batch.
     records: Vec<u8>,
     max_batch_bytes: usize,
-    resumes: u64,
-    /// No event will come before the next resume.
-    is_stalled: bool,
     is_done: bool,
 }
 
@@ -72,17 +68,20 @@ impl RemoteSubscription {
                 .map(|at| at.with_filter(filter.as_ref()))
                 .collect(),
             filter,
-            rollbacks: BTreeMap::new(),
+            duties: Duties::default(),
             records: Vec::new(),
             max_batch_bytes: config.max_batch_bytes,
-            resumes: 0,
-            is_stalled: false,
             is_done: false,
         };
         Ok(Self {
             connection: Some(connection),
             streams,
         })
+    }
+
+    /// As [`Subscription::batch_stream`](crate::Subscription::batch_stream).
+    pub fn batch_stream(&mut self) -> BatchStream<'_, Self> {
+        BatchStream(Some(self))
     }
 
     /// The next event. `None` once every stream has ended. Dropping the future loses nothing.
@@ -116,20 +115,15 @@ impl RemoteSubscription {
             self.connection.as_mut().ok_or(Error::Closed)?,
             &mut self.streams,
         );
+        streams.duties.check()?;
         while !streams.is_done {
-            if let Some(&rollback) = streams
-                .rollbacks
-                .values()
-                .next()
-                .filter(|_| streams.is_stalled)
-            {
-                return Poll::Ready(Err(RecvError::MustResume(rollback).into()));
-            }
             let _ = connection.outbox.poll_flush(context)?;
             ready!(connection.inbox.poll_wait(context))?;
             if let Some(frame) = connection.inbox.take()?
-                && let Some(event) = streams.hear(Message::decode(&frame).map_err(malformed)?)?
+                && let Some(mut event) =
+                    streams.hear(Message::decode(&frame).map_err(malformed)?)?
             {
+                streams.duties.note(&mut event);
                 return Poll::Ready(Ok(Some(event)));
             }
         }
@@ -154,15 +148,12 @@ impl RemoteSubscription {
     /// As there.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let (streams, partition) = (&mut self.streams, position.partition());
-        let rollback = streams.rollbacks.get(&partition).copied();
-        check_resume(rollback.zip(streams.positions.get(partition)), &position)?;
+        (streams.duties).resume(streams.positions.get(partition), &position)?;
         if let Some(connection) = &mut self.connection {
             let sent = connection.send(RESUME, "", &codec::encode_positions([&position]));
             debug_assert!(sent.is_ok(), "a position is small");
         }
-        streams.rollbacks.remove(&partition);
         streams.move_to(position);
-        (streams.resumes, streams.is_stalled) = (streams.resumes + 1, false);
         Ok(())
     }
 }
@@ -192,7 +183,12 @@ impl Streams {
     fn hear(&mut self, message: Message<'_>) -> Result<Option<Event>, Error> {
         match message {
             Message::Part(records) => self.gather(records)?,
-            Message::Batch(records, position) => {
+            Message::Batch {
+                records,
+                position,
+                is_compacted,
+                dropped,
+            } => {
                 self.gather(records)?;
                 let records = std::mem::take(&mut self.records);
                 if !codec::are_between(
@@ -204,24 +200,21 @@ impl Streams {
                         "it sent a batch that is malformed or out of order",
                     ));
                 }
-                return Ok(Some(Event::Batch(Batch::new(
-                    Records::owned(records),
-                    self.move_to(position),
-                    None,
-                ))));
+                let mut batch = Batch::new(Records::owned(records), self.move_to(position), None);
+                batch.is_compacted = is_compacted;
+                dropped.into_iter().for_each(|id| batch.set_dropped(id));
+                return Ok(Some(Event::Batch(batch)));
             }
             Message::Rollback(rollback) => {
                 self.position(rollback.partition)?;
-                self.rollbacks.insert(rollback.partition, rollback);
                 return Ok(Some(Event::Rollback(rollback)));
             }
             Message::End(mut end) => {
-                // If a resume has crossed this on the wire, the server's position is from before it.
+                // A server of the first release may send this while a resume is on its way.
                 let ours = self.position(end.partition())?;
                 if ours.seqno() != end.position.seqno() {
                     end.position = ours.clone();
                 }
-                self.rollbacks.remove(&end.partition());
                 end.position = self.move_to(end.position);
                 if end.reason == EndReason::Deleted {
                     self.move_to(Position::start(end.partition()));
@@ -229,12 +222,15 @@ impl Streams {
                 return Ok(Some(Event::End(end)));
             }
             Message::Failed(partition, cause) => {
-                self.rollbacks.remove(&partition);
                 let cause = StoreError::Failed(BoxError::from(cause).into());
                 return Err(RecvError::Store { partition, cause }.into());
             }
-            // A resume may have crossed it on the wire.
-            Message::Stalled(resumes) => self.is_stalled = resumes == self.resumes,
+            Message::CutShort(at) => {
+                let partition = at.partition();
+                return Err(RecvError::Closed { partition }.into());
+            }
+            // This end reads nothing between a rollback and its resume.
+            Message::Stalled(_) => {}
             Message::Done => self.is_done = true,
         }
         Ok(None)

@@ -44,16 +44,28 @@ impl Subscriber {
             && let Poll::Ready(next) = self.subscription.poll_recv(context)
         {
             self.has_no_more = matches!(next, Ok(None) | Err(RecvError::MustResume(_)));
-            match next {
-                Ok(Some(event)) => codec::encode_event(event, &mut self.scratch, out),
-                Ok(None) => Message::Done.encode(&mut self.scratch, out),
-                Err(RecvError::MustResume(_)) => {
-                    Message::Stalled(self.resumes).encode(&mut self.scratch, out)
+            let scratch = &mut self.scratch;
+            let cause;
+            let message = match next {
+                Ok(Some(event)) => {
+                    codec::encode_event(event, scratch, out);
+                    continue;
                 }
-                Err(RecvError::Store { partition, cause }) => {
-                    Message::Failed(partition, &cause.to_string()).encode(&mut self.scratch, out)
+                Ok(None) => Message::Done,
+                Err(RecvError::MustResume(_)) => Message::Stalled(self.resumes),
+                Err(RecvError::Closed { partition }) => {
+                    let at = self.subscription.position(partition);
+                    Message::CutShort(at.expect("it has a stream").clone())
                 }
-            }
+                Err(error) => {
+                    cause = match &error {
+                        RecvError::Store { cause, .. } => cause.to_string(),
+                        _ => error.to_string(),
+                    };
+                    Message::Failed(error.partition(), &cause)
+                }
+            };
+            message.encode(scratch, out);
         }
     }
 

@@ -13,8 +13,8 @@ s/must_regain(replica, regained);/if !MUTATED(whole_after_rollback) { & }/
     s/consent: None,/consent: replica.state.consent.filter(|_| MUTATED(consent_lasts)),/
 }
 s/&& source.durable_through() > replica.high/& \&\& !MUTATED(whole_after_new_chain)/
-s/replica.membership.topology = source.membership.topology;/if !MUTATED(replica_has_no_chain) { & }/
-s/replica.membership.peers = source.membership.peers;/if !MUTATED(replica_has_no_peers) { & }/
+s/membership.topology = source.membership.topology;/if !MUTATED(replica_has_no_chain) { & }/
+s/&mut membership.peers, source.membership.peers/&.into_iter().filter(|_| !MUTATED(replica_has_no_peers)).collect()/
 s/is_granted && source.state.term >= replica.state.term/MUTATED(takes_over_ungranted) || &/
 s/require(lacks(replica, source).is_none()/& || MUTATED(takes_over_early)/
 # Rare, takes_over_ungranted: no sound source hands over without its grant.

@@ -111,8 +111,9 @@ impl World<'_> {
             let polled =
                 (command.future.as_mut()).poll(&mut task::Context::from_waker(Waker::noop()));
             self.requests.extend(command.context.take_requests());
-            let process = self.nodes[command.context.node].process.as_mut().unwrap();
-            process.answers_peers |= command.answers_peers.get();
+            if command.answers_peers.take() {
+                self.nodes[command.context.node].begin_to_answer();
+            }
             let Poll::Ready(outcome) = polled else {
                 return true;
             };

@@ -53,10 +53,6 @@ impl World<'_> {
             }
             _ => {}
         }
-        let folder = &mut self.nodes[node].folder;
-        if is_sure && matches!(step, Step::Follow { .. }) && folder.never_used.remove(&partition) {
-            folder.first_copies.insert(partition, None);
-        }
     }
 
     fn note_consent(&mut self, (node, partition): Copy, source: &Seen) {

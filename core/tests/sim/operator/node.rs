@@ -32,7 +32,7 @@ pub(super) struct Folder {
     pub accepted: BTreeSet<(Id, u64)>,
     /// The writes that it took itself, since it last followed a source.
     pub authored: Ids,
-    /// The partitions that were created as replicas, and have not been told to follow or promoted.
+    /// The partitions that were created as replicas, by a node that has yet to answer anyone.
     pub never_used: BTreeSet<PartitionId>,
     /// For each partition in its first copy, the writes that it must get. `None` until its source
     /// has answered.
@@ -96,6 +96,13 @@ impl Node<'_> {
             replica_of: None,
             process: None,
         }
+    }
+
+    /// From now on it can be given orders, so a new replica must know that it is not whole.
+    pub fn begin_to_answer(&mut self) {
+        self.process.as_mut().unwrap().answers_peers = true;
+        let new = std::mem::take(&mut self.folder.never_used);
+        (self.folder.first_copies).extend(new.into_iter().map(|partition| (partition, None)));
     }
 }
 

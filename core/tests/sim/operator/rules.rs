@@ -384,10 +384,10 @@ impl World<'_> {
                 "rule 5: n{node} is healthy, and is not whole"
             );
             let request = Request::from_start().partitions([partition]).until_now();
-            let is_readable = !has_first_copy && process.engine.subscribe(request).is_ok();
+            let is_readable = process.engine.subscribe(request).is_ok();
             assert!(
                 !is_readable,
-                "rule 5: n{node} is read to its end in its first copy"
+                "rule 5: n{node} is read to its end, and is not whole"
             );
         }
     }

@@ -40,6 +40,15 @@ const STORIES: &[&[(Action, usize, usize)]] = &[
     &[
         (Crash, X, X), (Wipe, Y, Y), (StartFollowing, Y, X), (Settle, X, X), (Promote, Z, Z),
     ],
+    &[
+        (Isolate, Z, Z), (AwaitAcknowledgement, X, X), (Crash, X, X), (Wipe, Y, Y), (Mend, Z, Z),
+        (StartFollowing, Y, Z), (Settle, X, X), (Promote, Z, Z),
+    ],
+    // A node comes back empty, and active.
+    &[
+        (Wipe, Y, Y), (StartAlone, Y, Y), (Settle, X, X), (Write, X, X), (Watch, X, X),
+        (Settle, X, X), (Promote, Y, Y),
+    ],
     // The active copy forgets it.
     &[
         (BackUp, X, X), (AwaitAcknowledgement, X, X), (Restore, X, X), (Isolate, X, X),

@@ -104,7 +104,24 @@ impl World<'_, '_> {
         let Some(feed) = &reader.feed else {
             return;
         };
-        for partition in (0..self.partitions).filter(|partition| !feed.ended.contains(partition)) {
+        let open = || (0..self.partitions).filter(|partition| !feed.ended.contains(partition));
+        let is_short = |&partition: &PartitionId| {
+            let at = &reader.mirrors[usize::from(partition)].position;
+            let is_emptied = |ids: &[u32]| {
+                let dropped = &self.model.point(at.uuid(), at.seqno()).state.dropped;
+                ids.iter().all(|id| dropped.contains(id))
+            };
+            !at.is_consistent()
+                || (feed.until.is_none_or(|end| at.seqno() < end)
+                    && !reader.filter.collections.is_some_and(is_emptied))
+        };
+        // An end is told only once every stream has reached its own.
+        check!(
+            Waking,
+            open().count() == 0 || open().any(|it| is_short(&it)),
+            "r{index} has not been told of its ends"
+        );
+        for partition in open().filter(is_short) {
             let (mirror, truth) = (
                 &reader.mirrors[usize::from(partition)],
                 self.truth(partition),

@@ -195,6 +195,7 @@ impl World<'_, '_> {
                 self.report.count(Path::StoreFailure);
                 feed.ended.push(partition);
             }
+            Err(RecvError::Closed { partition, .. }) => feed.ended.push(partition),
             other => broken!(Completeness, "r{index} got {other:?}"),
         }
         true
@@ -272,7 +273,17 @@ impl World<'_, '_> {
             Ok(Some(Event::Rollback(rollback))) => Some(rollback.bound()),
             _ => None,
         };
-        let expected = (shared < position.seqno()).then_some(shared);
+        // A replica that is only behind, or that has no history yet, has the reader wait.
+        let follows = matches!(
+            info.role,
+            Some(seqfeed::Role::Replica | seqfeed::Role::Pending)
+        );
+        let in_the_end = end_of_branch(&info.failover_log, position.uuid(), Seqno::MAX);
+        let waits = follows && in_the_end >= Some(position.seqno());
+        if follows && !info.is_whole() && told.is_none() {
+            return;
+        }
+        let expected = (shared < position.seqno() && !waits).then_some(shared);
         check!(
             History,
             told == expected,

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use seqfeed_loom::{Background, EndReason, Event, Seqno, Subscription, TryRecvError};
+use seqfeed_loom::{Background, EndReason, Event, RecvError, Seqno, Subscription, TryRecvError};
 
 use super::Host;
 use super::store::Row;
@@ -71,8 +71,13 @@ impl Reader {
     }
 
     fn read_event(&mut self) {
-        let event = self.feed.recv().unwrap();
-        self.accept(event.expect("the stream is open"));
+        match self.feed.recv() {
+            Err(RecvError::Closed { .. }) => {
+                assert!(self.count() < self.host.stored_rows().len());
+                self.end = Some(EndReason::Closed);
+            }
+            event => self.accept(event.unwrap().expect("the stream is open")),
+        }
     }
 
     /// Takes an event if one is ready.

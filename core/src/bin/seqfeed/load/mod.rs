@@ -34,7 +34,7 @@ pub struct Arguments {
     /// The field that holds each document's key
     #[arg(long, value_name = "FIELD", required_unless_present = "from_tail")]
     key: Option<String>,
-    /// Apply the changes that `seqfeed tail` has printed, each in the collection with its id
+    /// Apply the changes that `seqfeed tail` has printed, each in the collection with its name or its id
     #[arg(long, conflicts_with_all = ["key", "collection"])]
     from_tail: bool,
     /// The documents' collection [default: the default collection]
@@ -51,8 +51,8 @@ enum Format {
     Tail,
 }
 
-/// A line's number, and its write. An error is the last item.
-type Item = Result<(u64, Write, OwnedSemaphorePermit)>;
+/// A line's number, its write, and any name that it gives its collection. An error is the last item.
+type Item = Result<(u64, Write, Option<String>, OwnedSemaphorePermit)>;
 
 pub async fn run(arguments: Arguments) -> Result<()> {
     let name = match arguments.file.to_str() {
@@ -84,10 +84,12 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     while receiver.recv_many(&mut items, ROUND_DOCUMENTS).await > 0 {
         let mut bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
         let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
-        for (line, mut write, permit) in items.drain(..).flatten() {
+        for (line, mut write, collection, permit) in items.drain(..).flatten() {
             // The node would refuse it too, but only after the rest of the round had been sent.
             if arguments.from_tail
-                && let Err(cause) = router.check_collection(&write).await
+                && let Err(cause) = router
+                    .find_collection(&mut write, collection.as_deref())
+                    .await
             {
                 bad_line = Some(cause.context(format!("line {line}")));
                 break;
@@ -140,14 +142,14 @@ fn read(
 ) -> Result<()> {
     let input = BufReader::with_capacity(256 << 10, input);
     let room = Arc::new(Semaphore::new(AHEAD_BYTES));
-    let send = |line: u64, write: Write| {
+    let send = |line: u64, write: Write, collection: Option<String>| {
         let value_bytes = write
             .content
             .as_ref()
             .map_or(0, |content| content.value.len());
         let bytes = (write.key.bytes.len() + value_bytes) as u32;
         let permit = runtime.block_on(Arc::clone(&room).acquire_many_owned(bytes))?;
-        let sent = sender.blocking_send(Ok((line, write, permit)));
+        let sent = sender.blocking_send(Ok((line, write, collection, permit)));
         sent.map_err(|_| anyhow!("the load has ended"))
     };
     match format {
@@ -171,16 +173,18 @@ fn read(
                 send(
                     line,
                     Write::set(Key::new(*collection, key), json_content(json)),
+                    None,
                 )?;
             }
         }
         Format::Tail => {
             let mut objects = Objects::new(input, tail_lines::MAX_LINE_BYTES)?;
             let parse = |object: Object<'_>| {
-                tail_lines::write_of(&object.fields).map(|write| (object.line, write))
+                let collection = tail_lines::collection_name(&object.fields);
+                tail_lines::write_of(&object.fields).map(|write| (object.line, write, collection))
             };
-            while let Some((line, write)) = objects.next_with(parse).transpose()? {
-                send(line, write)?;
+            while let Some((line, write, collection)) = objects.next_with(parse).transpose()? {
+                send(line, write, collection)?;
             }
         }
     }

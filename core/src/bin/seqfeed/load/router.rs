@@ -22,7 +22,7 @@ pub struct Router {
     /// Each partition's place in `nodes`.
     routes: Vec<usize>,
     /// The ids that have been found to exist.
-    collections: HashSet<u32>,
+    collections: HashMap<u32, String>,
 }
 
 /// Every write before `index` has been acknowledged.
@@ -47,7 +47,7 @@ impl Router {
             config,
             nodes: vec![(address.to_owned(), client)],
             routes: vec![0; partitions.len()],
-            collections: HashSet::from([0]),
+            collections: HashMap::new(),
         })
     }
 
@@ -59,19 +59,23 @@ impl Router {
         partition_of(&write.key.bytes, self.routes.len() as u16)
     }
 
-    /// Fails if the write's collection does not exist. Each one is asked about once.
-    pub async fn check_collection(&mut self, write: &Write) -> Result<()> {
+    /// Puts the write in the collection `name`, if it has one. Fails if its collection does not
+    /// exist. Each one is asked about once.
+    pub async fn find_collection(&mut self, write: &mut Write, name: Option<&str>) -> Result<()> {
         let id = write.key.collection;
-        if !self.collections.contains(&id) {
+        let find = |known: &HashMap<u32, String>| match name {
+            Some(name) => (known.iter().find(|(_, it)| *it == name)).map(|(&id, _)| id),
+            None => (id == 0 || known.contains_key(&id)).then_some(id),
+        };
+        if find(&self.collections).is_none() {
             for status in self.statuses(&[self.partition_of(write)].into()).await? {
-                self.collections
-                    .extend(status.info.collections.iter().map(|(id, _)| id));
+                self.collections.extend(status.info.collections);
             }
         }
-        ensure!(
-            self.collections.contains(&id),
-            "the node has no collection with the id {id}; `seqfeed status` lists its collections"
-        );
+        write.key.collection = find(&self.collections).ok_or_else(|| {
+            let which = name.map_or(format!("with the id {id}"), |name| format!("{name:?}"));
+            anyhow!("the node has no collection {which}; `seqfeed status` lists its collections")
+        })?;
         Ok(())
     }
 

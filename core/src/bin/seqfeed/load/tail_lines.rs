@@ -83,6 +83,11 @@ fn key(fields: &Fields<'_>) -> Result<Key, Cause> {
     }
 }
 
+/// A rollback file names each collection, since the node's new source may have other ids.
+pub fn collection_name(fields: &Fields<'_>) -> Option<String> {
+    field(fields, "collection_name")
+}
+
 /// The partition and the seqno are passed over, since the node gives the change its own.
 pub fn write_of(fields: &Fields<'_>) -> Result<Write, Cause> {
     let op = fields.get("op").ok_or(Cause::NoOp)?;

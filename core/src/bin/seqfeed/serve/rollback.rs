@@ -1,5 +1,6 @@
 //! The files in which a node saves the changes that a rollback discards.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -52,9 +53,15 @@ impl RollbackFolder {
             .truncate(true)
             .open(&unfinished)?;
         let (partition, mut out, mut count) = (discarded.partition(), BufWriter::new(&file), 0);
+        let names = discarded
+            .collections()
+            .map(|(id, name)| (id, name.to_owned()));
+        let names = BTreeMap::from_iter(names);
         let written = discarded.for_each(|change| {
             count += 1;
-            Ok(print_change(partition, change, &mut out)?)
+            let id = change.metadata().collection;
+            let name = names.get(&id).filter(|_| id != 0).map(String::as_str);
+            Ok(print_change(partition, change, name, &mut out)?)
         });
         written.map_err(|cause| anyhow!(cause))?;
         out.flush()?;

@@ -36,6 +36,10 @@ struct Line<'a> {
     value: Option<Bytes<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     collection: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    collection_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    compacted: bool,
 }
 
 impl Line<'_> {
@@ -47,6 +51,8 @@ impl Line<'_> {
             key: None,
             value: None,
             collection: None,
+            collection_name: None,
+            compacted: false,
         }
     }
 }
@@ -60,10 +66,22 @@ pub fn print_rollback(partition: PartitionId, out: &mut impl Write) -> io::Resul
 pub fn print_change(
     partition: PartitionId,
     change: Change<'_>,
+    collection_name: Option<&str>,
     out: &mut impl Write,
 ) -> io::Result<()> {
+    let line = line_of(partition, change);
+    json_line(
+        &Line {
+            collection_name,
+            ..line
+        },
+        out,
+    )
+}
+
+fn line_of(partition: PartitionId, change: Change<'_>) -> Line<'_> {
     let op = change.op();
-    let line = Line {
+    Line {
         partition,
         seqno: change.seqno().0,
         op: match op {
@@ -75,14 +93,17 @@ pub fn print_change(
         value: (!op.is_tombstone() || !change.value().is_empty())
             .then(|| Bytes::new(change.value())),
         collection: Some(change.metadata().collection).filter(|&id| id != 0),
-    };
-    json_line(&line, out)
+        collection_name: None,
+        compacted: false,
+    }
 }
 
 pub fn print_batch(batch: &Batch, out: &mut impl Write) -> io::Result<()> {
     let partition = batch.partition();
     for change in batch {
-        print_change(partition, change, out)?;
+        let mut line = line_of(partition, change);
+        line.compacted = batch.is_compacted();
+        json_line(&line, out)?;
     }
     for change in batch.collection_changes() {
         if let CollectionChange::Dropped { id } = change {

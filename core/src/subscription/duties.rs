@@ -1,0 +1,62 @@
+//! What a subscriber must do before it may go on. Local and remote subscriptions both insist on it,
+//! so that a loop which ignores an event gets an error, and never a wrong result.
+
+use crate::batch::IgnoredDrop;
+use crate::event::{Event, RecvError, Rollback};
+use crate::history::Position;
+
+use super::ResumeError;
+
+#[derive(Debug, Default)]
+pub(crate) struct Duties {
+    /// The rollback that it has yet to answer.
+    rollback: Option<Rollback>,
+    ignored_drop: IgnoredDrop,
+}
+
+impl Duties {
+    /// Call before each read.
+    #[inline]
+    pub(crate) fn check(&mut self) -> Result<(), RecvError> {
+        if let Some(rollback) = self.rollback {
+            return Err(RecvError::MustResume(rollback));
+        }
+        match self.ignored_drop.take() {
+            None => Ok(()),
+            Some((partition, collection)) => Err(RecvError::IgnoredDrop {
+                partition,
+                collection,
+            }),
+        }
+    }
+
+    /// Call with each event that is handed out.
+    #[inline]
+    pub(crate) fn note(&mut self, event: &mut Event) {
+        match event {
+            Event::Batch(batch) => batch.report_to(&self.ignored_drop),
+            Event::Rollback(rollback) => self.rollback = Some(*rollback),
+            Event::End(_) => {}
+        }
+    }
+
+    /// Takes `position` as the answer to the rollback. `current` is where its stream stands.
+    pub(crate) fn resume(
+        &mut self,
+        current: Option<&Position>,
+        position: &Position,
+    ) -> Result<(), ResumeError> {
+        let partition = position.partition();
+        let pending = self.rollback.filter(|it| it.partition == partition);
+        let (rollback, current) =
+            (pending.zip(current)).ok_or(ResumeError::NotRolledBack(partition))?;
+        if !position.covers(current.filter()) {
+            return Err(ResumeError::WiderFilter(partition));
+        }
+        if !rollback.allows(position) {
+            return Err(ResumeError::NotAllowed(rollback));
+        }
+        self.rollback = None;
+        Ok(())
+    }
+}
