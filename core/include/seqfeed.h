@@ -145,7 +145,7 @@ enum seqfeed_event_kind
   // Changes to apply.
   SEQFEED_EVENT_BATCH = 1,
   // The subscriber holds changes that the partition has lost, or lacks tombstones that it has
-  // purged. The partition delivers nothing until `seqfeed_resume` or `seqfeed_start_over`.
+  // purged. Nothing is delivered until `seqfeed_resume` or `seqfeed_start_over`.
   SEQFEED_EVENT_ROLLBACK = 2,
   // The stream of one partition is over.
   SEQFEED_EVENT_END = 3,
@@ -171,7 +171,7 @@ enum seqfeed_end_reason
   // The partition was deleted: discard its keys and its position. A subscription to every
   // partition, for ever, goes on from zero if it is created again.
   SEQFEED_END_DELETED = 2,
-  // The engine was closed. The store may hold later changes, so resume from the position.
+  // The engine was closed, and the stream, which has no end, had given all that it could see.
   SEQFEED_END_CLOSED = 3,
   // Anything else. Subscribe again from the position to find out whether there is more.
   SEQFEED_END_OTHER = 4,
@@ -301,7 +301,7 @@ typedef struct seqfeed_store {
 } seqfeed_store;
 
 // The engine's settings. Zero takes the default, and the struct may end before
-// `memory_budget_bytes` or `view_timeout_ms`.
+// `memory_budget_bytes`, `view_timeout_ms` or `add_partitions`.
 typedef struct seqfeed_config {
   size_t size;
   // Up to 1,024, numbered from 0. The default is 1.
@@ -316,6 +316,8 @@ typedef struct seqfeed_config {
   uint32_t view_timeout_ms;
   // How long a busy reader spins between looks: up to 1,000. The default is 20.
   uint32_t look_interval_us;
+  // Unless this is 1, a store with data in fewer partitions is refused.
+  uint32_t add_partitions;
 } seqfeed_config;
 
 // Where a subscription starts and ends, and what it sees. With only `size` set, that is every
@@ -352,6 +354,8 @@ typedef struct seqfeed_event {
   seqfeed_end_reason end_reason;
   // After a batch or an end, whether the subscriber holds just what the partition did at `seqno`.
   bool consistent;
+  // The batch may lack versions that later ones have replaced.
+  bool compacted;
 } seqfeed_event;
 
 #ifdef __cplusplus
@@ -444,6 +448,11 @@ seqfeed_status seqfeed_partition_reopen(const struct seqfeed_engine *engine, uin
 seqfeed_status seqfeed_partition_wait_for_recovery(const struct seqfeed_engine *engine,
                                                    uint32_t partition,
                                                    uint64_t timeout_ms);
+
+// Has every backfill close its view. One whose reader goes on then opens another.
+//
+// Any thread but the store's callbacks. Blocks until each has.
+seqfeed_status seqfeed_release_views(const struct seqfeed_engine *engine);
 
 // Starts a transaction. The host orders a partition's writers, from here to the transaction's
 // end: an overlapping one is `SEQFEED_ERR_BUSY`, not a wait.
@@ -540,8 +549,8 @@ seqfeed_status seqfeed_subscribe(const struct seqfeed_engine *engine,
                                  struct seqfeed_subscription **subscription);
 
 // Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
-// ended. After `SEQFEED_ERR_STORE` the stream of `event->partition` has ended, and the others go
-// on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
+// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED` the stream of `event->partition` has
+// ended early, and the others go on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
 //
 // One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
 seqfeed_status seqfeed_recv(struct seqfeed_subscription *subscription,

@@ -106,7 +106,7 @@ pub use partition::{
     AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
     Prepares, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
-pub use store::{BoxError, Chunk, Scanned, Store, StoreError, Update, View, Writer};
+pub use store::{BoxError, Chunk, Limits, Scanned, Store, StoreError, Update, View, Writer};
 pub use subscription::{
     BatchStream, Batches, RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription,
     TryRecvError,

@@ -16,8 +16,8 @@ pub(crate) use worker::Worker;
 
 use std::time::Duration;
 
-use crate::ready::{ItemsReady, Raised, Sleeper};
-use crate::sync::{Arc, Counter, SegQueue};
+use crate::ready::{ItemsReady, Promise, Raised, Sleeper, block_on, promise};
+use crate::sync::{Arc, Counter, Mutex, SegQueue};
 use allowance::Allowance;
 use scan::Scan;
 
@@ -27,13 +27,18 @@ enum Job {
     Turn(Arc<Scan>),
     /// Let go of views that are no longer needed.
     Sweep,
+    /// Let go of every view.
+    Release,
 }
 
-/// The ready queue of one thread. Flags keep it to one entry for each scan, and one sweep.
+/// The ready queue of one thread. Flags keep it to one entry for each scan, and one of each other job.
 #[derive(Debug)]
 pub(crate) struct Inbox {
     jobs: SegQueue<Job>,
     sweep: ItemsReady,
+    release: ItemsReady,
+    /// Those who wait for the release. `None` once the thread has ended.
+    askers: Mutex<Option<Vec<Promise<()>>>>,
     pub(crate) sleeper: Sleeper,
     /// Shared by all the threads.
     allowance: Arc<Allowance>,
@@ -65,6 +70,8 @@ impl Backfills {
             Arc::new(Inbox {
                 jobs: SegQueue::new(),
                 sweep: ItemsReady::new(),
+                release: ItemsReady::new(),
+                askers: Mutex::new(Some(Vec::new())),
                 sleeper: Sleeper::new(),
                 allowance: Arc::clone(&allowance),
             })
@@ -90,6 +97,20 @@ impl Backfills {
         let id = self.started.add(1);
         let inbox = &self.inboxes[(id % self.inboxes.len() as u64) as usize];
         ScanHandle::new(id, request, Arc::clone(inbox))
+    }
+
+    /// Blocks until every thread has let go of its views, or has ended.
+    pub(crate) fn release_views(&self) {
+        for inbox in &self.inboxes {
+            let (promise, ticket) = promise();
+            match &mut *inbox.askers.lock() {
+                Some(askers) => askers.push(promise),
+                None => continue,
+            }
+            // WAKE: the backfill thread. Models: `release_vs_backfill`.
+            inbox.post(&inbox.release, || Job::Release);
+            block_on(None, |waker| ticket.poll(waker));
+        }
     }
 
     /// Has every thread look over its views, and at whether the engine has closed.

@@ -1,6 +1,6 @@
 //! Opening a view of the store for a scan, checking it, and reading from it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Backfills;
 use super::scan::{Failure, Scan};
@@ -11,6 +11,9 @@ use crate::log::record;
 use crate::partition::PartitionTable;
 use crate::store::{Chunk, Guarded, Store, StoreError, View, guard};
 use crate::sync::Arc;
+
+/// A view may keep its store from reusing space, so a stalled reader has none.
+const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 pub(super) struct Context<'a> {
@@ -58,7 +61,9 @@ pub(super) struct OpenView<'a> {
     pub(super) facts: ViewFacts,
     /// It has only part of the snapshot that ends here.
     pub(super) partial_until: Option<Seqno>,
-    pub(super) expires: Option<Instant>,
+    /// When it will have been held for too long, however busy it is.
+    too_old_at: Option<Instant>,
+    pub(super) used_at: Instant,
     pub(super) was_read: bool,
 }
 
@@ -110,7 +115,8 @@ impl<'a> OpenView<'a> {
                 last: high,
             },
             partial_until: ledger.progress.partial.map(|(_, end)| end),
-            expires: now.checked_add(context.backfills.view_timeout),
+            too_old_at: now.checked_add(context.backfills.view_timeout),
+            used_at: now,
             was_read: false,
         };
         if options.find_last {
@@ -124,6 +130,11 @@ impl<'a> OpenView<'a> {
             open.facts.last = open.find_last(context, position)?.max(unheard);
         }
         Ok(open)
+    }
+
+    /// When it must be let go, unless it is used again before.
+    pub(super) fn expires(&self) -> Option<Instant> {
+        Some(self.too_old_at?.min(self.used_at + MAX_IDLE_TIME))
     }
 
     /// One chunk's records, and the seqno through which they cover the view.

@@ -6,15 +6,21 @@ use std::time::Instant;
 use super::reading::{Context, OpenView};
 use super::scan::{Failure, Reply, Scan};
 use super::{Backfills, Inbox, Job};
+use crate::change::Seqno;
 use crate::history::Position;
 use crate::partition::PartitionTable;
 use crate::store::{BoxError, Store, StoreError};
 use crate::sync::Arc;
 
+/// How many scans of one thread may keep their views between chunks. Any other opens one for each.
+const KEPT_VIEWS: usize = 7;
+
 pub(crate) struct Worker<'a> {
     context: Context<'a>,
     inbox: &'a Inbox,
     scans: BTreeMap<u64, Running<'a>>,
+    /// The scans that keep a view.
+    keepers: Vec<u64>,
     /// No view is due to be let go before this.
     next_expiry: Option<Instant>,
 }
@@ -25,8 +31,8 @@ struct Running<'a> {
     position: Position,
     answered: u64,
     view: Option<OpenView<'a>>,
-    /// The last view was let go before any of it was read, for want of a sync.
-    starved: bool,
+    /// The end of the first view that was let go before any of it was read, for want of a sync.
+    missed: Option<Seqno>,
 }
 
 impl From<StoreError> for Failure {
@@ -50,6 +56,7 @@ impl<'a> Worker<'a> {
             },
             inbox,
             scans: BTreeMap::new(),
+            keepers: Vec::new(),
             next_expiry: None,
         }
     }
@@ -63,7 +70,7 @@ impl<'a> Worker<'a> {
     pub(crate) fn step(&mut self, now: Instant) -> bool {
         let expired = self.next_expiry.is_some_and(|at| at <= now);
         if expired {
-            self.sweep(now);
+            self.let_go(|view| view.expires().is_some_and(|at| at <= now));
         }
         match self.inbox.jobs.pop() {
             Some(Job::Turn(scan)) => {
@@ -72,7 +79,13 @@ impl<'a> Worker<'a> {
             }
             Some(Job::Sweep) => {
                 self.inbox.sweep.clear();
-                self.sweep(now);
+                self.sweep();
+            }
+            Some(Job::Release) => {
+                self.inbox.release.clear();
+                let askers = self.inbox.askers.lock().replace(Vec::new());
+                self.let_go(|_| true);
+                askers.into_iter().flatten().for_each(|it| it.keep(()));
             }
             None => return expired,
         }
@@ -89,21 +102,19 @@ impl<'a> Worker<'a> {
             position: scan.request.from.clone(),
             answered: 0,
             view: None,
-            starved: false,
+            missed: None,
         });
         if running.answered == scan.asked() {
             return;
         }
         let failure = match running.answer(self.context, now) {
             Ok(Answered::Partly) => {
-                let expires = running.view.as_ref().and_then(|view| view.expires);
-                self.next_expiry = self.next_expiry.into_iter().chain(expires).min();
                 if running.answered < scan.asked() {
                     // WAKE: ourselves, behind the other scans.
                     // Models: `scan_runs_ahead_of_reader`.
                     scan.schedule(self.inbox);
                 }
-                return;
+                return self.keep_view(scan.id);
             }
             Ok(Answered::Wholly) => None,
             Err(failure) => Some(failure),
@@ -112,28 +123,46 @@ impl<'a> Worker<'a> {
         scan.complete_backfill(failure);
     }
 
-    /// Lets go of views that are too old, and of scans whose partition has moved on.
-    fn sweep(&mut self, now: Instant) {
+    /// Lets a scan that has just had its turn keep its view, if there is room.
+    fn keep_view(&mut self, id: u64) {
+        self.keepers.retain(|&it| it != id);
+        self.let_go(|_| false);
+        let running = self.scans.get_mut(&id).expect("it has just had its turn");
+        if self.keepers.len() == KEPT_VIEWS {
+            running.let_go();
+        } else if let Some(view) = &running.view {
+            self.next_expiry = self.next_expiry.into_iter().chain(view.expires()).min();
+            self.keepers.push(id);
+        }
+    }
+
+    /// Lets go of the views that `is_due` is true of, and forgets the scans that have none.
+    fn let_go(&mut self, is_due: impl Fn(&OpenView<'_>) -> bool) {
+        self.keepers.retain(|id| {
+            let Some(running) = self.scans.get_mut(id) else {
+                return false;
+            };
+            if running.view.as_ref().is_some_and(&is_due) {
+                running.let_go();
+            }
+            running.view.is_some()
+        });
+        let expiry = |id| self.scans.get(id)?.view.as_ref()?.expires();
+        self.next_expiry = self.keepers.iter().filter_map(expiry).min();
+    }
+
+    /// Ends the scans whose partition has moved on.
+    fn sweep(&mut self) {
         let context = self.context;
-        self.scans.retain(|_, running| {
-            let Running {
-                scan,
-                view,
-                starved,
-                ..
-            } = running;
-            if context.is_stale(scan) {
+        self.scans.retain(|_, Running { scan, view, .. }| {
+            let is_stale = context.is_stale(scan);
+            if is_stale {
                 *view = None;
                 scan.complete_backfill(None);
-                return false;
             }
-            if let Some(expired) = view.take_if(|view| view.expires.is_some_and(|at| at <= now)) {
-                *starved = !expired.was_read;
-            }
-            true
+            !is_stale
         });
-        let expiry = |running: &Running<'_>| running.view.as_ref()?.expires;
-        self.next_expiry = self.scans.values().filter_map(expiry).min();
+        self.let_go(|_| false);
     }
 }
 
@@ -148,6 +177,10 @@ impl Drop for Worker<'_> {
                 scan.complete_backfill(Some(StoreError::Failed(cause.into()).into()));
             }
         }
+        if closed {
+            let askers = self.inbox.askers.lock().take();
+            drop(askers);
+        }
     }
 }
 
@@ -157,6 +190,12 @@ enum Answered {
 }
 
 impl<'a> Running<'a> {
+    fn let_go(&mut self) {
+        if let Some(view) = self.view.take().filter(|view| !view.was_read) {
+            self.missed.get_or_insert(view.facts.high);
+        }
+    }
+
     fn answer(&mut self, context: Context<'a>, now: Instant) -> Result<Answered, Failure> {
         if context.is_stale(&self.scan) {
             return Ok(Answered::Wholly);
@@ -168,13 +207,15 @@ impl<'a> Running<'a> {
                 .view
                 .insert(OpenView::open(context, &self.scan, &self.position, now)?),
         };
+        open.used_at = now;
         if let Some(end) = open.partial_until {
             self.view = None;
             self.scan.reply(Reply::NotVisible(end));
             return Ok(Answered::Partly);
         }
         // With writes going on, each new view would be above the watermark in its turn.
-        if self.starved || self.scan.request.options.syncs {
+        let is_starved = (self.missed).is_some_and(|end| end <= context.visible(&self.scan));
+        if is_starved || self.scan.request.options.syncs {
             context.sync_through(&self.scan, open.facts.high)?;
         }
         // Stopping short of the view's end is no way out: it would omit a key whose visible
@@ -183,7 +224,7 @@ impl<'a> Running<'a> {
             self.scan.reply(Reply::NotVisible(open.facts.high));
             return Ok(Answered::Partly);
         }
-        self.starved = false;
+        self.missed = None;
         let (records, through) = open.read(context, self.position.seqno())?;
         self.position.advance_in_view(through, open.facts.high);
         self.scan

@@ -10,7 +10,7 @@ use crate::sync::Arc;
 use crate::{Config, Engine, MAX_PARTITIONS, Partition, Seqno};
 
 /// The engine's settings. Zero takes the default, and the struct may end before
-/// `memory_budget_bytes` or `view_timeout_ms`.
+/// `memory_budget_bytes`, `view_timeout_ms` or `add_partitions`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_config {
@@ -27,6 +27,8 @@ pub struct seqfeed_config {
     pub view_timeout_ms: u32,
     /// How long a busy reader spins between looks: up to 1,000. The default is 20.
     pub look_interval_us: u32,
+    /// Unless this is 1, a store with data in fewer partitions is refused.
+    pub add_partitions: u32,
 }
 
 // SAFETY: `size` is first, and every field may be zero.
@@ -34,12 +36,13 @@ unsafe impl Growable for seqfeed_config {
     const SHORTER_SIZES: &[usize] = &[
         offset_of!(Self, memory_budget_bytes),
         offset_of!(Self, view_timeout_ms),
+        offset_of!(Self, add_partitions),
     ];
 }
 
 impl seqfeed_config {
     fn to_config(self) -> Result<Config> {
-        let mut config = Config::new();
+        let mut config = Config::new().add_partitions(self.add_partitions == 1);
         if let count @ 1.. = self.partitions {
             config = config.partitions(count.try_into().map_err(|_| {
                 Error::invalid(format_args!(
@@ -228,6 +231,17 @@ pub extern "C" fn seqfeed_partition_wait_for_recovery(
     enter(|| {
         let partition = required(engine, "engine")?.partition(partition)?;
         partition.wait_for_recovery(Duration::from_millis(timeout_ms))?;
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Has every backfill close its view. One whose reader goes on then opens another.
+///
+/// Any thread but the store's callbacks. Blocks until each has.
+#[unsafe(no_mangle)]
+pub extern "C" fn seqfeed_release_views(engine: Option<&seqfeed_engine>) -> seqfeed_status {
+    enter(|| {
+        required(engine, "engine")?.engine.release_views();
         Ok(SEQFEED_OK)
     })
 }

@@ -36,9 +36,10 @@ fn no_field_has_moved() {
         seqfeed_bytes, 16: data 0 len 8;
         seqfeed_change, 88: size 0 key 8 value 24 seqno 40 op 48 collection 52 cas 56 revision 64
             flags 72 expiry 76 datatype 80;
-        seqfeed_config, 40: size 0 partitions 8 backfill_threads 12 memory_budget_bytes 16
-            max_subscriptions 24 view_timeout_ms 32 look_interval_us 36;
-        seqfeed_event, 40: size 0 batch 8 seqno 16 kind 24 partition 28 end_reason 32 consistent 36;
+        seqfeed_config, 48: size 0 partitions 8 backfill_threads 12 memory_budget_bytes 16
+            max_subscriptions 24 view_timeout_ms 32 look_interval_us 36 add_partitions 40;
+        seqfeed_event, 40: size 0 batch 8 seqno 16 kind 24 partition 28 end_reason 32 consistent 36
+            compacted 37;
         seqfeed_position_info, 24: size 0 seqno 8 partition 16 consistent 20;
         seqfeed_request, 88: size 0 positions 8 position_count 16 flags 24 partitions 32
             partition_count 40 until 48 key_prefix 56 collections 72 collection_count 80;

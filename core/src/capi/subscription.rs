@@ -27,7 +27,7 @@ pub enum seqfeed_event_kind {
     /// Changes to apply.
     SEQFEED_EVENT_BATCH = 1,
     /// The subscriber holds changes that the partition has lost, or lacks tombstones that it has
-    /// purged. The partition delivers nothing until `seqfeed_resume` or `seqfeed_start_over`.
+    /// purged. Nothing is delivered until `seqfeed_resume` or `seqfeed_start_over`.
     SEQFEED_EVENT_ROLLBACK = 2,
     /// The stream of one partition is over.
     SEQFEED_EVENT_END = 3,
@@ -44,7 +44,7 @@ pub enum seqfeed_end_reason {
     /// The partition was deleted: discard its keys and its position. A subscription to every
     /// partition, for ever, goes on from zero if it is created again.
     SEQFEED_END_DELETED = 2,
-    /// The engine was closed. The store may hold later changes, so resume from the position.
+    /// The engine was closed, and the stream, which has no end, had given all that it could see.
     SEQFEED_END_CLOSED = 3,
     /// Anything else. Subscribe again from the position to find out whether there is more.
     SEQFEED_END_OTHER = 4,
@@ -64,6 +64,8 @@ pub struct seqfeed_event {
     pub end_reason: seqfeed_end_reason,
     /// After a batch or an end, whether the subscriber holds just what the partition did at `seqno`.
     pub consistent: bool,
+    /// The batch may lack versions that later ones have replaced.
+    pub compacted: bool,
 }
 
 // SAFETY: `size` is first, and every field may be zero.
@@ -81,6 +83,7 @@ impl seqfeed_event {
             partition: partition.into(),
             end_reason: SEQFEED_END_NONE,
             consistent: false,
+            compacted: false,
         }
     }
 
@@ -96,8 +99,13 @@ impl seqfeed_event {
         match event {
             Event::Batch(batch) => {
                 let event = Self::at(SEQFEED_EVENT_BATCH, batch.position());
+                let compacted = batch.is_compacted();
                 let batch = into_handle(seqfeed_batch::new(batch));
-                Self { batch, ..event }
+                Self {
+                    batch,
+                    compacted,
+                    ..event
+                }
             }
             Event::Rollback(rollback) => Self {
                 seqno: rollback.bound().0,
@@ -148,8 +156,8 @@ pub unsafe extern "C" fn seqfeed_subscribe(
 }
 
 /// Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
-/// ended. After `SEQFEED_ERR_STORE` the stream of `event->partition` has ended, and the others go
-/// on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
+/// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED` the stream of `event->partition` has
+/// ended early, and the others go on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
 ///
 /// One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
 #[unsafe(no_mangle)]

@@ -221,6 +221,24 @@ pub enum TooLarge {
     /// The value is longer than [`MAX_VALUE_BYTES`].
     #[error("the value has {0} bytes; the limit is {MAX_VALUE_BYTES}")]
     Value(usize),
+    /// The key is longer than the store's [limit](crate::Store::limits).
+    #[error("the key has {bytes} bytes; the store's limit is {limit_bytes}")]
+    #[non_exhaustive]
+    KeyForStore {
+        /// Its length.
+        bytes: u32,
+        /// The limit.
+        limit_bytes: u32,
+    },
+    /// The value is longer than the store's [limit](crate::Store::limits).
+    #[error("the value has {bytes} bytes; the store's limit is {limit_bytes}")]
+    #[non_exhaustive]
+    ValueForStore {
+        /// Its length.
+        bytes: u32,
+        /// The limit.
+        limit_bytes: u32,
+    },
 }
 
 #[cfg(test)]

@@ -7,9 +7,9 @@
 //!
 //! Its invariants:
 //!
-//! 1. A copy gives up history only if [`check_source`](stream::check_source) allows it, which is
+//! 1. A copy gives up history only if `stream::check_source` allows it, which is
 //!    judged at that moment, by the copy itself.
-//! 2. Whether one copy holds what another does is answered by [`lacks`](compare::lacks) alone.
+//! 2. Whether one copy holds what another does is answered by `compare::lacks` alone.
 //! 3. A step from another node names the process, role, term and branch that it was decided on.
 //! 4. A copy grants each term once, and applies nothing from a history of an older term.
 //!

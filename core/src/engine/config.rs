@@ -15,6 +15,7 @@ const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(1);
 pub struct Config {
     pub(crate) partitions: u16,
     pub(super) create_partitions: bool,
+    pub(super) add_partitions: bool,
     pub(super) role: Role,
     pub(super) memory_budget_bytes: usize,
     pub(super) backfill_threads: usize,
@@ -30,6 +31,7 @@ impl Default for Config {
         Self {
             partitions: 1,
             create_partitions: true,
+            add_partitions: false,
             role: Role::Active,
             memory_budget_bytes: 64 << 20,
             backfill_threads: 2,
@@ -61,6 +63,15 @@ impl Config {
         }
     }
 
+    /// Whether the open may create partitions above those of a store that has data. Off by default,
+    /// since [`partition_of`](crate::partition_of) then puts keys in other partitions than before.
+    pub fn add_partitions(self, add_partitions: bool) -> Self {
+        Self {
+            add_partitions,
+            ..self
+        }
+    }
+
     /// The role in which partitions are created. Active by default. One that exists keeps its own.
     pub fn role(self, role: Role) -> Self {
         Self { role, ..self }
@@ -84,7 +95,8 @@ impl Config {
     }
 
     /// How long a backfill may hold one view of the store, after which it goes on with a new one.
-    /// A minute by default, and at least a millisecond.
+    /// A minute by default, and at least a millisecond. A view that nobody has read for half a second
+    /// is let go sooner, unless this is [`Duration::MAX`].
     pub fn view_timeout(self, view_timeout: Duration) -> Self {
         Self {
             view_timeout,

@@ -29,10 +29,22 @@ pub enum OpenError {
     },
     /// The store has partitions that this engine would leave out.
     #[error(
-        "the store has {stored} partitions, but the engine was given {configured}; open it with at least {stored}"
+        "the store has {stored} partitions, but the engine was given {configured}; open it with {stored}"
     )]
     #[non_exhaustive]
     TooFewPartitions {
+        /// One more than the highest partition in the store.
+        stored: u32,
+        /// The count in the [`Config`](super::Config).
+        configured: u16,
+    },
+    /// The store has data in fewer partitions, and the host has not asked to
+    /// [add](super::Config::add_partitions) any.
+    #[error(
+        "the store has {stored} partitions, but the engine was given {configured}; open it with {stored}, or ask to add partitions"
+    )]
+    #[non_exhaustive]
+    TooManyPartitions {
         /// One more than the highest partition in the store.
         stored: u32,
         /// The count in the [`Config`](super::Config).
@@ -48,7 +60,10 @@ impl OpenError {
         match error {
             LoadError::Store(error) => Self::Store(error),
             LoadError::State(partition, cause) => Self::State { partition, cause },
-            LoadError::TooFewPartitions { stored } => Self::TooFewPartitions { stored, configured },
+            LoadError::Count { stored } if stored > configured.into() => {
+                Self::TooFewPartitions { stored, configured }
+            }
+            LoadError::Count { stored } => Self::TooManyPartitions { stored, configured },
         }
     }
 }

@@ -16,7 +16,7 @@ use std::{fmt, io};
 use crate::backfill::Backfills;
 use crate::change::{PartitionId, Seqno};
 use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition};
-use crate::store::Store;
+use crate::store::{Store, guard};
 use crate::stream::Sources;
 use crate::subscription::{Request, SubscribeError, Subscription};
 use crate::sync::{Arc, Counter, Mutex, thread};
@@ -78,8 +78,13 @@ impl Engine {
         let budget_bytes = config.memory_budget_bytes;
         let mut table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table.syncs_before_acknowledging = config.syncs_before_acknowledging;
+        table.limits = guard(|| Ok(store.limits()))?;
         table
-            .load(&*store, config.create_partitions.then_some(config.role))
+            .load(
+                &*store,
+                config.create_partitions.then_some(config.role),
+                config.add_partitions,
+            )
             .map_err(|error| OpenError::loading(error, config.partitions))?;
         let sources = Arc::new(Sources {
             table: Arc::new(table),
@@ -183,6 +188,14 @@ impl Engine {
     /// If the partition is absent or fenced, or the store fails.
     pub fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, AdminError> {
         self.sources.table.purge(&*self.store, id, through)
+    }
+
+    /// Has every backfill let go of its view, and blocks until each has. One whose reader goes on
+    /// then opens another, so keep [`Store::view`] waiting for as long as there must be none.
+    pub fn release_views(&self) {
+        if !self.sources.table.is_closed() {
+            self.sources.backfills.release_views();
+        }
     }
 
     /// The engine's figures. Wait-free.

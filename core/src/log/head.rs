@@ -191,7 +191,7 @@ impl Head {
 
     /// Fences the partition, and leaves its lease for [`Log::inherit`].
     pub(super) fn abandon(&self, old: Option<usize>) {
-        self.word.fetch_or(FENCED, Relaxed);
+        self.fence();
         self.give_back(slot_bits(old), ABANDONED);
     }
 
@@ -234,6 +234,11 @@ impl Head {
         // ORDERING: pairs with `set_marks`, in both directions.
         // Models: `publish_vs_sleep`, `watermark_vs_sleep`.
         Marks(self.word.fetch_and(!marks.0, AcqRel) & marks.0)
+    }
+
+    /// Keeps the host out. A transaction that is under way runs to its end.
+    pub(crate) fn fence(&self) {
+        self.word.fetch_or(FENCED, Relaxed);
     }
 
     /// Refuses all later leases. One that is held runs to its end.
@@ -291,7 +296,7 @@ impl Seized<'_> {
 
     /// Keeps transactions out after the lease ends.
     pub(crate) fn fence(&mut self) {
-        self.head.word.fetch_or(FENCED, Relaxed);
+        self.head.fence();
         self.fenced = true;
     }
 

@@ -14,7 +14,7 @@ impl PartitionTable {
         partition: PartitionId,
         edit: &Edit<'_>,
     ) -> Result<(), StageError> {
-        edit.check_size()?;
+        self.limits.check(edit)?;
         match edit.metadata.collection {
             0 => Ok(()),
             id => self.check_collection(partition, id),

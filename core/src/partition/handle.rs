@@ -181,9 +181,7 @@ impl SyncPoint {
     /// should have covered. The engine's thread soon fences the partition, and its streams end
     /// with `cause`, until it is [reopened](crate::Engine::reopen_partition).
     ///
-    /// Does nothing if all of that is durable already. Nor can it fence a partition in the middle of
-    /// a transaction, if the store has no [`writer`](crate::Store::writer) to wait for; so report
-    /// every failure. Takes a lock that is only ever held briefly.
+    /// Does nothing if all of that is durable already. Takes a lock that is only ever held briefly.
     pub fn mark_failed(self, cause: impl Into<BoxError>) {
         let (table, id) = (Arc::clone(&self.partition.table), self.partition.id);
         let Self { epoch, seqno, .. } = self;

@@ -2,13 +2,19 @@
 
 use super::error::AdminError;
 use super::table::PartitionTable;
-use crate::change::PartitionId;
+use crate::change::{OwnedEntry, PartitionId};
 use crate::store::{Store, guard};
 
 impl PartitionTable {
     /// Whether it has one, in any role. Takes a lock that is only ever held briefly.
     pub(crate) fn has_topology(&self, partition: PartitionId) -> bool {
         self.board(partition).quorum.topology().is_some()
+    }
+
+    /// A prepare may be from before the store declared its limits. Its commit would fail for ever,
+    /// so it is aborted.
+    pub(super) fn can_hold(&self, prepare: &OwnedEntry) -> bool {
+        self.limits.check(&prepare.entry().change.edit).is_ok()
     }
 
     /// Passes over a partition with a topology, which commits them itself.
@@ -27,7 +33,10 @@ impl PartitionTable {
             }
             let mut draft = session.draft(partition)?;
             for prepare in session.book(partition).ledger.prepares() {
-                draft.add(|seqno| prepare.commit_at(seqno));
+                draft.add(|seqno| match self.can_hold(prepare) {
+                    true => prepare.commit_at(seqno),
+                    false => prepare.abort_at(seqno),
+                });
             }
             ends.push((partition, epoch, draft.high));
             drafts.extend((!draft.records.is_empty()).then_some(draft));

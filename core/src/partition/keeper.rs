@@ -47,6 +47,13 @@ impl PartitionTable {
         };
         if let Some(lease) = abandoned.or_else(open) {
             let _ = self.settle(&mut books, lease, Err(cause.clone()));
+        } else if let Ok(epoch) = self.open_epoch(partition) {
+            // The host has a transaction, and no writer to wait for. It runs to its end unseen.
+            tracing::error!(partition, ?cause, "the partition is fenced");
+            self.set_epoch(partition, epoch.with_status(Status::Fenced(cause.clone())));
+            self.head(partition).fence();
+            // WAKE: its streams. Models: `failure_vs_transaction`.
+            self.wake_all(partition);
         }
     }
 }

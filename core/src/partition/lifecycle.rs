@@ -15,7 +15,10 @@ use crate::store::{Store, StoreError, guard};
 pub(crate) enum LoadError {
     Store(StoreError),
     State(PartitionId, DecodeError),
-    TooFewPartitions { stored: u32 },
+    /// The store has another number of partitions than the engine may open it with.
+    Count {
+        stored: u32,
+    },
 }
 
 impl LoadError {
@@ -83,17 +86,17 @@ fn finish_deleting(store: &dyn Store, partition: PartitionId) -> Result<(), Stor
 impl PartitionTable {
     /// Brings up what the store has. A partition that it has never heard of is created in the role
     /// `new`, if there is one. Nothing is written until every state has been understood.
-    pub(crate) fn load(&self, store: &dyn Store, new: Option<Role>) -> Result<(), LoadError> {
+    pub(crate) fn load(
+        &self,
+        store: &dyn Store,
+        new: Option<Role>,
+        may_add: bool,
+    ) -> Result<(), LoadError> {
         let mut states = vec![new.map_or(Saved::Absent, Saved::new); self.count().into()];
         let stored = guard(|| store.load_state())?;
-        if let Some(last) = stored
-            .iter()
-            .map(|&(id, _)| id)
-            .max()
-            .filter(|&id| id >= self.count())
-        {
-            let stored = u32::from(last) + 1;
-            return Err(LoadError::TooFewPartitions { stored });
+        let count = stored.iter().map(|&(id, _)| u32::from(id) + 1).max();
+        if let Some(stored) = count.filter(|&count| count > self.count().into()) {
+            return Err(LoadError::Count { stored });
         }
         for (id, bytes) in stored {
             let state = Saved::from_bytes(&bytes).map_err(|cause| LoadError::State(id, cause))?;
@@ -113,6 +116,12 @@ impl PartitionTable {
                     .map_err(|error| LoadError::reading(id, error))?
                     .map(|loaded| (id, loaded)),
             );
+        }
+        // A store with no data may be one whose first open was cut.
+        let has_data = opened.iter().any(|(_, it)| it.stored_high > Seqno::ZERO);
+        let must_match = has_data && new.is_some() && !may_add;
+        if let Some(stored) = count.filter(|&count| must_match && count < self.count().into()) {
+            return Err(LoadError::Count { stored });
         }
         let encode = |(id, loaded): &(_, Loaded)| (*id, loaded.saved().to_bytes());
         guard(|| store.save_state(&opened.iter().map(encode).collect::<Vec<_>>()))?;
@@ -218,7 +227,15 @@ impl PartitionTable {
 
     /// The caller must hold the books.
     pub(super) fn seize(&self, partition: PartitionId) -> Result<Seized<'_>, Unavailable> {
-        self.log.seize(partition).map_err(|refused| match refused {
+        let lease =
+            self.log
+                .seize(partition)
+                .or_else(|refused| match self.epoch(partition).status {
+                    // A transaction that was under way at the failure may have been dropped since.
+                    Status::Fenced(_) => self.log.inherit(partition),
+                    _ => Err(refused),
+                });
+        lease.map_err(|refused| match refused {
             LeaseRefused::Closed => Unavailable::Closed,
             LeaseRefused::Busy | LeaseRefused::Fenced => Unavailable::Busy { partition },
         })

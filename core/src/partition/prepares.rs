@@ -175,6 +175,11 @@ impl PartitionTable {
             let (_, durable) = self.watermark(partition);
             let (verdicts, _) = self.board(partition).quorum.verdicts(durable, now);
             for (prepare, verdict) in verdicts {
+                let verdict = verdict.and(
+                    self.can_hold(&prepare)
+                        .then_some(())
+                        .ok_or(Ambiguous::Impossible),
+                );
                 let completed = draft.add(|seqno| match verdict {
                     Ok(()) => prepare.commit_at(seqno),
                     Err(_) => prepare.abort_at(seqno),

@@ -12,7 +12,7 @@ use crate::history::{Claim, Source, rollback_bound};
 use crate::ledger::Manifest;
 use crate::log::{Head, LeaseRefused, Log, Marks};
 use crate::ready::ReadySet;
-use crate::store::Store;
+use crate::store::{Limits, Store};
 use crate::sync::{
     Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, MutexGuard, Relaxed, Release,
 };
@@ -70,6 +70,7 @@ pub(crate) struct PartitionTable {
     pub(crate) instance: u64,
     /// See [`Config::syncs_before_acknowledging`](crate::Config::syncs_before_acknowledging).
     pub(crate) syncs_before_acknowledging: bool,
+    pub(crate) limits: Limits,
     pub(super) names: Mutex<Names>,
     pub(super) on_discard: Mutex<Option<Handler>>,
     seed: u64,
@@ -96,6 +97,7 @@ impl PartitionTable {
             closed: AtomicBool::new(false),
             instance: fastrand::Rng::with_seed(!seed).u64(1..),
             syncs_before_acknowledging: false,
+            limits: Limits::default(),
             names: Mutex::default(),
             on_discard: Mutex::default(),
             seed,
@@ -136,7 +138,7 @@ impl PartitionTable {
         Arc::ptr_eq(&self.entry(partition).epoch.load(), epoch)
     }
 
-    /// The caller must hold the partition's lease, and must wake its listeners in the end.
+    /// The caller must hold the partition's lease, or the books to fence it, and must wake its listeners in the end.
     pub(super) fn set_epoch(&self, partition: PartitionId, mut epoch: Epoch) {
         epoch.deletions =
             self.epoch(partition).deletions + u64::from(matches!(epoch.status, Status::Absent));

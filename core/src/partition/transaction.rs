@@ -222,10 +222,11 @@ fn drop_unresolved(table: &PartitionTable, appender: Appender<'_>) {
 
 fn start_recovery(table: &PartitionTable, appender: Appender<'_>) {
     let partition = appender.partition();
-    table.set_epoch(
-        partition,
-        table.epoch(partition).with_status(Status::Recovering),
-    );
+    let epoch = table.epoch(partition);
+    // One that has failed meanwhile stays fenced until it is reopened.
+    if !matches!(epoch.status, Status::Fenced(_)) {
+        table.set_epoch(partition, epoch.with_status(Status::Recovering));
+    }
     appender.abandon();
     // WAKE: the engine's writing thread. Models: `dropped_transaction_recovers`.
     table.attention.notify(partition);

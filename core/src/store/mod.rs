@@ -2,11 +2,13 @@
 
 mod chunk;
 mod error;
+mod limits;
 mod writer;
 
 pub use chunk::Chunk;
 pub use error::{BoxError, StoreError};
 pub(crate) use error::{Guarded, guard};
+pub use limits::Limits;
 pub use writer::{Update, Writer};
 
 use crate::change::{PartitionId, Seqno};
@@ -84,6 +86,12 @@ pub trait Store: Send + Sync + 'static {
     fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
         Err("it has no `writer`, which roles, synchronous writes and collections need".into())
     }
+
+    /// The longest key and value that it can hold. The engine asks once, as it opens, and refuses
+    /// any longer change before it is staged, prepared or replicated.
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
 }
 
 /// One partition at one moment. Later writes and purges do not change it.
@@ -158,6 +166,10 @@ macro_rules! forward_store {
 
             fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
                 S::writer(self)
+            }
+
+            fn limits(&self) -> Limits {
+                S::limits(self)
             }
         }
     };

@@ -278,6 +278,17 @@ fn a_reader_that_is_ahead_of_a_replica_waits_for_it_and_rolls_back_if_it_is_prom
 }
 
 #[test]
+fn a_replica_refuses_a_key_that_its_store_cannot_hold_and_is_not_fenced() {
+    let store = Probe::default();
+    store.seen().limits = seqfeed::Limits::default().key_bytes(3);
+    let replica = Node::on(store, config().role(Role::Replica));
+    let mut source = Source::streaming(&replica);
+    let answer = source.say_all([memory(1, 1), mutation(1, "long")]);
+    assert!(answer.contains("E2BIG"), "{answer}");
+    assert_eq!((replica.role(), replica.high()), (Role::Replica, 0));
+}
+
+#[test]
 fn a_peer_that_changes_its_name_gives_up_the_old_one_and_must_claim_the_new() {
     let (source, b, c) = (Node::active(), Node::replica(), Node::replica());
     let _first = Relay::following(&source, &b);

@@ -89,7 +89,7 @@ fn of_format_1(role_code: u8) -> Node {
         .save_state(&[(0, in_format_1(b'E', &fields))])
         .unwrap();
     store.sync().unwrap();
-    Node::on(store, config())
+    Node::on(store, config().add_partitions(true))
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn a_new_view_extends_the_snapshot_to_where_a_key_has_moved() {
         Mirror::default(),
     );
     mirror.apply(&next_batch(&mut feed, &mut stepper));
-    while stepper.step(Instant::now()) {}
+    while stepper.step(still_time()) {}
     assert!(stepper.step(Instant::now() + LONG_AFTER));
     assert_eq!((rig.store.seen().open_views, stepper.deadline()), (0, None));
 
@@ -135,7 +135,7 @@ fn a_stalled_reader_parks_its_scan_and_not_the_thread() {
     let mut stepper = background.stepper();
     let mut stalled = rig.subscribe(Request::from_start());
     assert!(matches!(stalled.try_recv(), Err(TryRecvError::Empty)));
-    while stepper.step(Instant::now()) {}
+    while stepper.step(still_time()) {}
     assert_eq!(
         rig.store.calls(Call::Scan),
         4,
@@ -146,7 +146,7 @@ fn a_stalled_reader_parks_its_scan_and_not_the_thread() {
     mirror.drain(&mut rig.subscribe(Request::from_start()), &mut stepper);
     assert_eq!(mirror.state, rig.state());
     drop(stalled);
-    while stepper.step(Instant::now()) {}
+    while stepper.step(still_time()) {}
     assert_eq!(rig.store.seen().open_views, 0);
 }
 
@@ -183,7 +183,7 @@ fn every_step_of_a_backfill_wakes_its_reader() {
             Poll::Pending => {
                 let rings = bell.rings();
                 while bell.rings() == rings {
-                    assert!(stepper.step(Instant::now()), "the reader was left asleep");
+                    assert!(stepper.step(still_time()), "the reader was left asleep");
                 }
             }
         }

@@ -174,7 +174,7 @@ fn a_rollback_is_told_once_and_outlasts_a_recovery() {
         .unwrap()
         .put(b"dropped", b"v")
         .unwrap();
-    while stepper.step(std::time::Instant::now()) {}
+    while stepper.step(still_time()) {}
     rig.fill(0, 1, 1);
     feed.resume(Position::start(0)).unwrap();
     assert_eq!(transcript(&mut feed, &mut stepper), "1");

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use seqfeed::{Config, Durability, Edit, EndReason, Event, Request, Seqno, TryRecvError};
 
@@ -92,7 +92,7 @@ fn mb_24151_a_partition_is_deleted_under_a_backfill() {
     );
 
     rig.engine.delete_partition(0).unwrap();
-    while stepper.step(Instant::now()) {}
+    while stepper.step(still_time()) {}
     assert_eq!(
         (rig.store.seen().open_views, rig.engine.stats().log_bytes),
         (0, 0)
@@ -242,7 +242,7 @@ fn mb_9897_a_reader_stalls_in_a_snapshot_while_twenty_budgets_are_written() {
 
     for through in (200..=21_100).step_by(100) {
         rig.fill(0, through, 1000);
-        while stepper.step(Instant::now()) {}
+        while stepper.step(still_time()) {}
         quick_mirror.drain(&mut quick, &mut stepper);
         assert_eq!(quick_mirror.seqno(0), through);
         assert!(rig.engine.stats().log_bytes <= BUDGET);

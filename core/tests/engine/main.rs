@@ -11,6 +11,7 @@ mod bad_input;
 mod durability;
 mod failover;
 mod faulty_stores;
+mod hosts;
 mod known_faults;
 mod memory;
 mod model;

@@ -49,7 +49,7 @@ fn first_copy(then: impl FnOnce(&Rig), resubscribe: bool) -> Mirror {
     let mut stepper = background.stepper();
     let (mut feed, mut mirror) = (rig.subscribe(Request::from_start()), Mirror::default());
     mirror.apply(&next_batch(&mut feed, &mut stepper));
-    while stepper.step(Instant::now()) {}
+    while stepper.step(still_time()) {}
     stepper.step(Instant::now() + Duration::from_secs(3600));
     then(&rig);
     rig.engine.purge(0, Seqno::MAX).unwrap();

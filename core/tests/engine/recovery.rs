@@ -1,6 +1,6 @@
 //! A transaction that is dropped unresolved.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use seqfeed::{AdminError, Durability, Edit, RecvError, Request, Seqno, TryRecvError, Unavailable};
 
@@ -72,7 +72,7 @@ fn the_partition_is_fenced_until_recovery_has_run() {
         Err(AdminError::Unavailable(_))
     ));
     assert!(rig.partition(1).begin().is_ok());
-    while stepper.step(Instant::now()) {}
+    while stepper.step(still_time()) {}
     assert!(partition.begin().is_ok());
     assert_eq!(transcript(&mut feed, &mut stepper), "1");
 }
@@ -89,7 +89,7 @@ fn if_the_store_cannot_say_the_streams_end_and_the_partition_stays_fenced() {
         let mut feed = rig.subscribe(Request::from_start());
         rig.store.inject(call, fault);
         drop_transaction(&rig, true);
-        while stepper.step(Instant::now()) {}
+        while stepper.step(still_time()) {}
 
         let Err(TryRecvError::Recv(RecvError::Store {
             partition: 0,

@@ -115,12 +115,18 @@ pub fn tiny(partitions: u16) -> Config {
         .memory_budget_bytes(2048 * usize::from(partitions))
 }
 
+/// The time for a stepped engine. It stands still, so that no view expires unless a test says so.
+pub fn still_time() -> Instant {
+    static START: std::sync::OnceLock<Instant> = std::sync::OnceLock::new();
+    *START.get_or_init(Instant::now)
+}
+
 /// The next event, stepping the backfill only as far as that needs. `None` if there is none.
 pub fn next(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> Option<Event> {
     loop {
         match feed.try_recv() {
             Ok(event) => return event,
-            Err(TryRecvError::Empty) if stepper.step(Instant::now()) => {}
+            Err(TryRecvError::Empty) if stepper.step(still_time()) => {}
             Err(TryRecvError::Empty) => return None,
             Err(error) => panic!("{error}"),
         }

@@ -36,6 +36,7 @@ pub enum Fault {
 pub struct Seen {
     faults: HashMap<Call, Fault>,
     pub calls: HashMap<Call, usize>,
+    pub limits: seqfeed::Limits,
     pub open_views: usize,
     pub hanging: usize,
     /// Set this for a store that keeps no past states, as the adapters keep none.
@@ -125,6 +126,10 @@ impl Probe {
 }
 
 impl Store for Probe {
+    fn limits(&self) -> seqfeed::Limits {
+        self.seen().limits
+    }
+
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         self.enter(Call::Load)?;
         self.data.load_state()

@@ -109,3 +109,36 @@ fn role_change_vs_backfill() {
         view_is_let_go(race, |host| host.engine.set_role(0, Role::Dead).unwrap());
     });
 }
+
+#[test]
+fn release_vs_backfill() {
+    model(Preemptions(2), |race| {
+        let (host, background) = Host::open(&[CHUNK_BYTES; 5]);
+        let mut stalled = host.subscribe(Request::from_start());
+        stalled.start_backfill();
+        race.background(background);
+        race.role(move || {
+            host.engine.release_views();
+            host.engine.close();
+        });
+        race.afterwards(move || drop(stalled));
+    });
+}
+
+/// The transaction stays open, so the engine's thread cannot get the lease.
+#[test]
+fn failure_vs_transaction() {
+    model(Preemptions(2), |race| {
+        let (host, background) = Host::open(&[]);
+        host.publish_as(seqfeed_loom::Durability::Buffered, &[CHUNK_BYTES]);
+        let mut feed = host.engine.subscribe(Request::from_start()).unwrap();
+        race.background(background);
+        race.role(move || {
+            let txn = host.partition.begin().unwrap();
+            host.partition.sync_point().mark_failed("the sync failed");
+            feed.recv().unwrap_err();
+            txn.abort();
+            host.engine.close();
+        });
+    });
+}

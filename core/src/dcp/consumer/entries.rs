@@ -7,6 +7,7 @@ use crate::dcp::wire::{
     Datatype, Document, MAX_INFLATED_BYTES, ManifestChange, Status, SystemEvent, value_parts,
 };
 use crate::ledger::MAX_COLLECTION_NAME_BYTES;
+use crate::store::Limits;
 
 pub(super) fn advance(seqno: Seqno) -> Entry<'static> {
     Entry::about(Kind::Advance, seqno, 0, &[])
@@ -17,7 +18,7 @@ pub(super) fn document_entry<'a>(
     document: Document<'a>,
     op: Op,
     kind: Kind,
-    features: Features,
+    (features, limits): (Features, Limits),
     scratch: &mut Vec<u8>,
 ) -> Result<Entry<'a>, Status> {
     let Document {
@@ -38,7 +39,7 @@ pub(super) fn document_entry<'a>(
         datatype: datatype.bits(),
     };
     let edit = Edit::new(op, document.key, document.value).with_metadata(metadata);
-    edit.check_size().map_err(|_| Status::E2BIG)?;
+    limits.check(&edit).map_err(|_| Status::E2BIG)?;
     if datatype.intersects(Datatype::SNAPPY | Datatype::XATTR) {
         require(
             features.snappy || !datatype.contains(Datatype::SNAPPY),

@@ -119,10 +119,10 @@ impl Consumer {
             report,
         }: Resume,
     ) {
-        let features = self.config.features;
+        let (features, limits) = (self.config.features, self.table.limits);
         if let Some(stream) = self.stream(partition) {
             (stream.state, stream.generation, stream.claim) = (State::Located, generation, claim);
-            stream.intake = Intake::new(&claim, ledger, features);
+            stream.intake = Intake::new(&claim, ledger, features, limits);
             stream.reports = Reports {
                 own: Some(Box::new(report)),
                 source: None,

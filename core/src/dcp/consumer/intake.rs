@@ -12,6 +12,7 @@ use crate::history::Claim;
 use crate::ledger::{Ending, Ledger, Progress};
 use crate::log::record;
 use crate::partition::replica::Action;
+use crate::store::Limits;
 
 /// Markers that one snapshot may leave unanswered. A producer extends a snapshot once a minute.
 const MAX_ANSWERS: u32 = 4096;
@@ -63,6 +64,7 @@ pub(super) struct Intake {
     /// As it will be once the store has all that has been accepted.
     ledger: Ledger,
     features: Features,
+    limits: Limits,
     snapshot: Option<Snapshot>,
     /// Where the snapshot that the stream resumed inside must end, at the earliest.
     resumed_end: Seqno,
@@ -80,7 +82,7 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(claim: &Claim, ledger: Ledger, features: Features) -> Self {
+    pub(super) fn new(claim: &Claim, ledger: Ledger, features: Features, limits: Limits) -> Self {
         let start = Mark {
             seqno: claim.seqno,
             ..Mark::default()
@@ -89,6 +91,7 @@ impl Intake {
             is_split: ledger.progress.partial.is_some(),
             ledger,
             features,
+            limits,
             // Without collections, a marker ends at the last change that the stream can carry.
             resumed_end: if features.collections {
                 claim.snapshot_end
@@ -122,9 +125,9 @@ impl Intake {
         credit: u64,
         scratch: &mut Vec<u8>,
     ) -> Result<(), Refusal> {
-        let features = self.features;
+        let allowed = (self.features, self.limits);
         let mut document =
-            |document, op, kind| document_entry(document, op, kind, features, scratch);
+            |document, op, kind| document_entry(document, op, kind, allowed, scratch);
         let prepare;
         let entry = match *body {
             Body::Marker(marker) => return Ok(self.marker(marker, credit)?),

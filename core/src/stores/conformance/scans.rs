@@ -3,7 +3,7 @@
 use super::harness::{Harness, PARTITIONS};
 use super::picture::{Picture, Version, same_versions, scan, scan_once};
 use super::trial::{Outcome, Trial, belonging_in, churn, delete, key, put};
-use crate::change::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Metadata, Op, Seqno};
+use crate::change::{Metadata, Op, Seqno};
 use crate::store::Store;
 
 pub(super) fn a_new_partition_is_empty<H: Harness>(trial: Trial<'_, H>) -> Outcome {
@@ -129,14 +129,22 @@ pub(super) fn keys_and_values_may_be_empty_or_large<H: Harness>(
     mut trial: Trial<'_, H>,
 ) -> Outcome {
     let every_byte = Vec::from_iter(0..=u8::MAX);
-    let filled = |len: usize| every_byte.repeat(len / every_byte.len());
-    let longest = belonging_in(0, &filled(MAX_KEY_BYTES)[2..]);
+    let filled = |len: usize| {
+        let mut bytes = every_byte.repeat(len.div_ceil(every_byte.len()));
+        bytes.truncate(len);
+        bytes
+    };
+    let limits = trial.store.limits();
+    let longest = belonging_in(0, &filled(limits.key_bytes.saturating_sub(2)));
     let transactions = [
         vec![put(b"", 1), put(&key(0, 0), 2).with_value([])],
         vec![put(&longest, 3), put(&belonging_in(0, &[0xff, 0]), 4)],
-        vec![put(b"", 5).with_value(filled(1 << 16)), delete(&longest, 6)],
         vec![
-            put(&key(0, 1), 7).with_value(filled(MAX_VALUE_BYTES)),
+            put(b"", 5).with_value(filled(limits.value_bytes.min(1 << 16))),
+            delete(&longest, 6),
+        ],
+        vec![
+            put(&key(0, 1), 7).with_value(filled(limits.value_bytes)),
             delete(b"", 8),
         ],
     ];

@@ -67,7 +67,7 @@ impl Node {
             rig,
             config,
             stepper: RefCell::new(Box::leak(Box::new(background)).stepper()),
-            now: Cell::new(Instant::now()),
+            now: Cell::new(still_time()),
         }
     }
 

@@ -1,0 +1,63 @@
+//! The longest key and value that a store can hold.
+
+use crate::change::{Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
+
+/// What a [`Store`](super::Store) can hold. By default, all that the engine can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Limits {
+    pub(crate) key_bytes: usize,
+    pub(crate) value_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            key_bytes: MAX_KEY_BYTES,
+            value_bytes: MAX_VALUE_BYTES,
+        }
+    }
+}
+
+impl Limits {
+    /// The longest key of a change. It cannot be raised above [`MAX_KEY_BYTES`].
+    pub fn key_bytes(self, key_bytes: usize) -> Self {
+        let key_bytes = key_bytes.min(MAX_KEY_BYTES);
+        Self { key_bytes, ..self }
+    }
+
+    /// The longest value of a change. It cannot be raised above [`MAX_VALUE_BYTES`]. The engine's
+    /// [record](super::Update::records) of a prepare has its key, its value and under 64 bytes more.
+    pub fn value_bytes(self, value_bytes: usize) -> Self {
+        let value_bytes = value_bytes.min(MAX_VALUE_BYTES);
+        Self {
+            value_bytes,
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn check(&self, edit: &Edit<'_>) -> Result<(), TooLarge> {
+        match edit.key.len() > self.key_bytes || edit.value.len() > self.value_bytes {
+            true => Err(self.refusal(edit.key.len(), edit.value.len())),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, key: usize, value: usize) -> TooLarge {
+        // Each is within the engine's limits by then, so it fits.
+        let pair = |bytes: usize, limit: usize| (bytes as u32, limit as u32);
+        if key > MAX_KEY_BYTES {
+            TooLarge::Key(key)
+        } else if value > MAX_VALUE_BYTES {
+            TooLarge::Value(value)
+        } else if key > self.key_bytes {
+            let (bytes, limit_bytes) = pair(key, self.key_bytes);
+            TooLarge::KeyForStore { bytes, limit_bytes }
+        } else {
+            let (bytes, limit_bytes) = pair(value, self.value_bytes);
+            TooLarge::ValueForStore { bytes, limit_bytes }
+        }
+    }
+}
