@@ -54,7 +54,10 @@ fn a_load_heeds_a_topology_that_comes_and_goes_while_it_runs() {
     until(|| node.all_are("high_seqno", 30));
     ok(&["topology", &node.address, "--clear"]);
     feed(&mut load, &documents(15..25));
-    assert_eq!(printed(load.finish()), "Loaded 30 documents.\n");
+    assert_eq!(
+        printed(load.finish()),
+        "Loaded 30 documents; 5 of them replaced an earlier one with the same key.\n"
+    );
     assert_eq!(node.each("high_seqno"), [40]);
 }
 
@@ -69,7 +72,10 @@ fn a_load_outlasts_the_limit_on_open_prepares_and_ends_with_each_keys_last_value
     )
     .unwrap();
     let load = ok(&["load", &a.address, text(&file), "--key", "id"]);
-    assert_eq!(load, "Loaded 12000 documents.\n");
+    assert_eq!(
+        load,
+        "Loaded 12000 documents; 6000 of them replaced an earlier one with the same key.\n"
+    );
     b.until_caught_up_with(&a);
     let expected = BTreeMap::from_iter((0..6000).map(|id| (id.to_string(), line(id + 6000))));
     assert!(a.documents() == expected && b.documents() == expected);

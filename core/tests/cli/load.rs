@@ -22,7 +22,10 @@ fn a_file_gives_the_same_documents_however_it_was_saved() {
     ];
     for contents in [CLEAN.as_bytes(), untidy.as_bytes(), &utf16] {
         let node = Node::with(&["--partitions", "4"]);
-        assert_eq!(printed(load(&node, contents)), "Loaded 3 documents.\n");
+        assert_eq!(
+            printed(load(&node, contents)),
+            "Loaded 3 documents; 1 of them replaced an earlier one with the same key.\n"
+        );
         assert_eq!(
             node.documents(),
             BTreeMap::from(expected.map(|(key, value)| (key.into(), value.into())))
@@ -42,7 +45,9 @@ fn a_bad_line_is_named_with_what_had_been_loaded() {
         "{message}"
     );
     assert!(
-        message.ends_with("Loaded 3 documents before that\n"),
+        message.ends_with(
+            "Loaded 3 documents before that; 1 of them replaced an earlier one with the same key\n"
+        ),
         "{message}"
     );
     assert_eq!(node.documents().len(), 2);
@@ -78,7 +83,10 @@ fn a_durable_load_ends_with_each_keys_last_value_on_both_nodes_and_a_replica_ref
         )
     };
     assert!(complaint(load(&b)).contains("no partition is active"));
-    assert_eq!(printed(load(&a)), "Loaded 300 documents.\n");
+    assert_eq!(
+        printed(load(&a)),
+        "Loaded 300 documents; 200 of them replaced an earlier one with the same key.\n"
+    );
     b.until_caught_up_with(&a);
     let expected = BTreeMap::from_iter((0..100).map(|id| {
         (
@@ -87,4 +95,20 @@ fn a_durable_load_ends_with_each_keys_last_value_on_both_nodes_and_a_replica_ref
         )
     }));
     assert_eq!([a.documents(), b.documents()], [expected.clone(), expected]);
+}
+
+#[test]
+fn it_says_how_many_documents_replaced_another() {
+    let node = Node::single();
+    let line = |n: u32| match n % 2 {
+        0 => format!("{{\"id\":{}}}\n", n % 37),
+        _ => format!("{{\"id\":\"{}\"}}\n", n % 37),
+    };
+    let lines = |count: u32| String::from_iter((0..count).map(line)).into_bytes();
+    assert_eq!(
+        printed(load(&node, &lines(500))),
+        "Loaded 500 documents; 463 of them replaced an earlier one with the same key.\n"
+    );
+    assert_eq!(node.documents().len(), 37);
+    assert_eq!(printed(load(&node, &lines(37))), "Loaded 37 documents.\n");
 }

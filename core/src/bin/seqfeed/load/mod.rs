@@ -1,5 +1,6 @@
 //! `seqfeed load`: JSON Lines into a node.
 
+mod repeats;
 mod router;
 mod tail_lines;
 
@@ -18,6 +19,7 @@ use crate::access::{Access, Node};
 use crate::documents::{Durability, collection_id, json_content};
 use crate::jsonl::{self, Document, Documents, Object, Objects};
 use crate::output::{counted, progress_bar, say, warn};
+use repeats::Repeats;
 use router::{Failure, Router};
 
 /// Documents that are sent together, and then all waited for.
@@ -81,6 +83,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     })?;
 
     let (mut loaded, mut items) = (0, Vec::new());
+    let mut repeats = Repeats::new();
     while receiver.recv_many(&mut items, ROUND_DOCUMENTS).await > 0 {
         let mut bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
         let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
@@ -99,18 +102,26 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             lines.push(line);
             permits.push(permit);
         }
-        if let Err(Failure { index, cause }) = router.write(&writes).await {
+        let outcome = router.write(&writes).await;
+        // Changes are meant to follow each other, so only documents are counted.
+        if !arguments.from_tail {
+            let failure = outcome.as_ref().err();
+            repeats.note(&writes[..failure.map_or(writes.len(), |it| it.index)]);
+        }
+        if let Err(Failure { index, cause }) = outcome {
             let (line, before) = (lines[index], counted(loaded + index, noun));
             return Err(anyhow!(
-                "{name}: line {line}: {cause:#}. Loaded {before} before that line, and perhaps some from there on"
+                "{name}: line {line}: {cause:#}. Loaded {before} before that line, and perhaps some from there on{}",
+                repeats.remark()
             ));
         }
         loaded += writes.len();
         bar.set_message(counted(loaded, noun));
         if let Some(cause) = bad_line {
             return Err(anyhow!(
-                "{name}: {cause:#}. Loaded {} before that",
-                counted(loaded, noun)
+                "{name}: {cause:#}. Loaded {} before that{}",
+                counted(loaded, noun),
+                repeats.remark()
             ));
         }
     }
@@ -118,7 +129,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         .join()
         .map_err(|_| anyhow!("reading {name} failed after {}", counted(loaded, noun)))?;
     bar.finish_and_clear();
-    Ok(say(&format!("Loaded {}.", counted(loaded, noun)))?)
+    let (loaded, remark) = (counted(loaded, noun), repeats.remark());
+    Ok(say(&format!("Loaded {loaded}{remark}."))?)
 }
 
 fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {
