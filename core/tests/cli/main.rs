@@ -27,3 +27,4 @@ mod relay;
 mod restores;
 mod serve;
 mod tail;
+mod tail_position;

@@ -118,16 +118,16 @@ fn its_position_is_never_ahead_of_its_output() {
             .finish();
     assert!(complaint(full).contains("No space left"));
 
-    // Read slowly until it has saved a position in mid-stream, and kill it with its pipe full.
-    let (start, mut tail, mut before) = (
-        std::fs::read(&file).unwrap(),
-        Running::start(&mut command(&arguments)),
-        String::new(),
-    );
+    // Read half, wait for a save that comes after that, and kill it with its pipe full.
+    let (mut tail, mut before) = (Running::start(&mut command(&arguments)), String::new());
     let mut lines = BufReader::new(tail.0.stdout.take().unwrap());
+    (0..10_000).for_each(|_| drop(lines.read_line(&mut before)));
     until(|| {
-        (0..50).for_each(|_| drop(lines.read_line(&mut before)));
-        std::fs::read(&file).unwrap() != start
+        // A copy shows what the next run would print.
+        let copy = node.path("copy");
+        std::fs::copy(&file, &copy).unwrap();
+        let rest = ok(&["tail", &node.address, "--to-now", "--position", text(&copy)]);
+        rest.lines().count() < 20_000
     });
     drop(tail);
     std::io::Read::read_to_string(&mut lines, &mut before).unwrap();

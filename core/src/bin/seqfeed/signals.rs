@@ -23,6 +23,54 @@ pub fn stop_request() -> io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
 }
 
+/// The signals that end a command which has something to tidy first.
+pub struct Interruptions {
+    #[cfg(unix)]
+    signals: Vec<tokio::signal::unix::Signal>,
+}
+
+#[cfg(unix)]
+impl Interruptions {
+    /// From this call on, SIGTERM, SIGINT, SIGQUIT and SIGHUP do not end the process by themselves.
+    pub fn catch() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        let kinds = [
+            SignalKind::terminate(),
+            SignalKind::interrupt(),
+            SignalKind::quit(),
+        ];
+        let hangup = ends_at_hangup().then(SignalKind::hangup);
+        let signals = kinds.into_iter().chain(hangup).map(signal);
+        Ok(Self {
+            signals: signals.collect::<io::Result<_>>()?,
+        })
+    }
+
+    pub async fn next(&mut self) {
+        let signals = self.signals.iter_mut().map(|it| Box::pin(it.recv()));
+        futures_util::future::select_all(signals).await;
+    }
+}
+
+#[cfg(not(unix))]
+impl Interruptions {
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self {})
+    }
+
+    pub async fn next(&mut self) {
+        drop(tokio::signal::ctrl_c().await);
+    }
+}
+
+/// Under `nohup` SIGHUP is ignored, and must stay so. Where we cannot tell, it is left alone.
+#[cfg(unix)]
+fn ends_at_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    ignored.is_some_and(|mask| u128::from_str_radix(mask.trim(), 16).is_ok_and(|it| it & 1 == 0))
+}
+
 /// Resolves once standard output is a pipe with no reader, without having to write to it.
 pub async fn closed_output() {
     #[cfg(unix)]

@@ -4,57 +4,14 @@
 //! seed repeats the plan and not the timing.
 
 mod load;
+mod subscriber;
 
-use std::fs::{self, File};
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use crate::support::*;
 use load::Model;
-
-/// `seqfeed tail`, run again and again from its saved position.
-struct Subscriber {
-    position: PathBuf,
-    output: PathBuf,
-    mirror: Mirror,
-    rollbacks: usize,
-}
-
-impl Subscriber {
-    fn new(folder: &Node) -> Self {
-        Self {
-            position: folder.path("position"),
-            output: folder.path("output"),
-            mirror: Mirror::default(),
-            rollbacks: 0,
-        }
-    }
-
-    fn follow(&self, node: &Node) -> Running {
-        let mut tail = command(&["tail", &node.address, "--position", text(&self.position)]);
-        Running::start(tail.stdout(File::create(&self.output).unwrap()))
-    }
-
-    fn stop_and_catch_up(
-        &mut self,
-        tail: Running,
-        node: &Node,
-    ) -> std::collections::BTreeMap<String, String> {
-        tail.signal("TERM");
-        tail.finish();
-        let printed = fs::read_to_string(&self.output).unwrap()
-            + &ok(&[
-                "tail",
-                &node.address,
-                "--to-now",
-                "--position",
-                text(&self.position),
-            ]);
-        self.rollbacks += printed.matches("\"rollback\"").count();
-        self.mirror.apply(&printed).documents()
-    }
-}
+use subscriber::Subscriber;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Victim {
@@ -86,13 +43,18 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
     );
     for (kill, victim) in VICTIMS.into_iter().cycle().take(kills).enumerate() {
         println!("kill {kill}: {victim:?}");
-        let tail = subscriber.follow(if random.u8(..4) == 0 {
+        let followed = if random.u8(..4) == 0 {
             &replica
         } else {
             &active
-        });
+        };
+        let mut tail = subscriber.follow(followed);
         let load = model.start(&[&active, &replica]);
         load.until_acknowledged(random.usize(1..600));
+        if random.bool() {
+            drop(tail);
+            tail = subscriber.follow(followed);
+        }
         // A replica that has been away lacks plain writes, so its promotion rolls the subscriber back.
         let is_away = victim == Victim::ActiveThatIsReplaced && kill % 2 == 0;
         if is_away {
@@ -111,6 +73,10 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
             moving
         });
         std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+        // It dies first, or it would notice the node's death and save exactly what it has printed.
+        if random.u8(..4) > 0 {
+            tail.0.kill().unwrap();
+        }
         match victim {
             Victim::Active | Victim::SourceOfAMove | Victim::ActiveThatIsReplaced => active.kill(),
             Victim::Replica | Victim::DestinationOfAMove => replica.kill(),
@@ -147,8 +113,10 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
         replica.until_caught_up_with(&active);
         active.until_synced();
         let documents = model.check(&active, victim == Victim::ActiveThatIsReplaced);
+        drop(tail);
+        subscriber.kill_at_random(&active, &mut random);
         assert!(
-            subscriber.stop_and_catch_up(tail, &active) == documents,
+            subscriber.catch_up(&active) == documents,
             "the subscriber differs from the store"
         );
         assert!(
@@ -164,6 +132,36 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
         "{kills} kills, {cut_moves} of them in mid-move; {} writes acknowledged; {} rollbacks of the subscriber",
         model.acknowledged, subscriber.rollbacks
     );
+}
+
+#[test]
+fn a_subscriber_that_is_killed_again_and_again_between_two_histories_ends_equal_to_the_store() {
+    let mut nodes = [Node::with(&["--partitions", "4"]), Node::new()];
+    let write = |node: &Node, seed| {
+        let load = Model::new(seed, false).start(&[node]);
+        load.until_acknowledged(300);
+        load.stop();
+    };
+    write(&nodes[0], 1);
+    nodes[0].stop();
+    std::fs::create_dir(nodes[1].path("data")).unwrap();
+    std::fs::copy(nodes[0].path(DATA), nodes[1].path(DATA)).unwrap();
+    for (node, seed) in nodes.iter_mut().zip(2..) {
+        node.start(&[]);
+        write(node, seed);
+    }
+    let documents = nodes.each_ref().map(Node::documents);
+    let (mut subscriber, mut random) = (Subscriber::new(&nodes[0]), fastrand::Rng::with_seed(1));
+    for round in 0..12 {
+        subscriber.kill_at_random(&nodes[round % 2], &mut random);
+        subscriber.kill_at_random(&nodes[random.usize(..2)], &mut random);
+        let last = random.usize(..2);
+        assert!(
+            subscriber.catch_up(&nodes[last]) == documents[last],
+            "round {round}"
+        );
+    }
+    assert!(subscriber.rollbacks > 0);
 }
 
 /// A write past the limit on a file's size fails as one to a full disk does, and needs no privileges.
@@ -213,10 +211,8 @@ fn a_node_whose_disk_is_full_refuses_writes_and_has_lost_none_once_it_has_room()
     );
     node.kill();
     node.start(&[]);
-    let (documents, mirrored) = (
-        model.check(&node, false),
-        subscriber.stop_and_catch_up(tail, &node),
-    );
+    drop(tail);
+    let (documents, mirrored) = (model.check(&node, false), subscriber.catch_up(&node));
     assert!(
         mirrored == node.documents()
             && documents.iter().all(|(key, value)| mirrored[key] == *value)

@@ -1,26 +1,30 @@
 //! `seqfeed tail`: a node's changes, as JSON Lines.
 
+#[cfg(unix)]
+mod cut_line;
 pub mod lines;
 mod position_file;
+mod printer;
+mod progress;
+mod sink;
+mod source;
 
-use std::io::{self, BufWriter, StdoutLock, Write};
+use std::io;
 use std::path::PathBuf;
-use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
-use seqfeed::net::RemoteSubscription;
-use seqfeed::{EndReason, Event, Positions, Request};
-use tokio::time::Instant;
+use seqfeed::{EndReason, Event};
+use tokio::time::timeout;
 
 use crate::access::{Access, Node};
 use crate::selection::Selection;
-use crate::signals;
+use crate::signals::{self, Interruptions};
+use printer::Printer;
+use source::{Feed, Source};
 
-/// While changes keep coming, the position is saved this often.
-const SAVE_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a reader that has stopped reading can delay an exit.
+/// How long a reader that has stopped reading between two lines can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -33,7 +37,7 @@ pub struct Arguments {
     /// Stop once all that the node has now has been printed
     #[arg(long)]
     to_now: bool,
-    /// With no saved position, print only what comes next
+    /// Print only what comes next, in each partition that has no saved position
     #[arg(long, conflicts_with = "to_now")]
     from_now: bool,
     #[command(flatten)]
@@ -42,146 +46,132 @@ pub struct Arguments {
     access: Access,
 }
 
+/// Why a subscription was given up.
 enum Ending {
     Complete,
-    Interrupted,
+    /// Lines of an earlier run must be checked against the partition's new history.
+    Branched,
     Failed(anyhow::Error),
 }
 
-struct Tail {
-    feed: RemoteSubscription,
-    out: BufWriter<StdoutLock<'static>>,
-    file: Option<PathBuf>,
-    /// Also those of partitions that are not being read.
-    saved: Positions,
-    /// When to save, if there is anything to.
-    save_at: Option<Instant>,
-}
-
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let saved = arguments
-        .position
-        .as_deref()
-        .map(position_file::read)
-        .transpose()?
-        .flatten();
-    let mut request = match &saved {
-        Some(saved) => Request::from_positions(saved.clone()),
-        None if arguments.from_now => Request::from_now(),
-        None => Request::from_start(),
+    let source = Source {
+        address: arguments.node.address,
+        config: arguments.access.config()?,
+        partitions: arguments.selection.chosen(),
+        to_now: arguments.to_now,
     };
-    if arguments.to_now {
-        request = request.until_now();
-    }
-    if let Some(partitions) = arguments.selection.chosen() {
-        request = request.partitions(partitions);
-    }
-    let mut tail = Tail {
-        feed: RemoteSubscription::connect(
-            &arguments.node.address,
-            &arguments.access.config()?,
-            request,
-        )
-        .await?,
-        out: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
-        file: arguments.position,
-        saved: saved.unwrap_or_default(),
-        save_at: None,
+    let mut interruptions = Interruptions::catch()?;
+    let mut printer = Printer::open(arguments.position.as_deref())?;
+    let mut feed = tokio::select! {
+        feed = start(&source, arguments.from_now, &mut printer) => feed?,
+        () = interruptions.next() => return interrupted(&source),
     };
-    // A file that cannot be written should stop us before the first line.
-    tail.save()?;
-    let ending = tail.follow().await?;
-    tail.save()?;
-    match ending {
-        Ending::Interrupted if arguments.to_now => bail!("stopped before the end"),
-        Ending::Complete | Ending::Interrupted => Ok(()),
-        Ending::Failed(cause) => Err(cause),
-    }
+    let outcome = tokio::select! {
+        biased;
+        () = interruptions.next() => interrupted(&source),
+        outcome = print_all(&source, &mut feed, &mut printer) => outcome,
+        () = signals::closed_output() => Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
+    };
+    let finished = tokio::select! {
+        finished = finish(&mut printer) => finished,
+        () = interruptions.next() => Err(anyhow!("stopped, perhaps in mid-line")),
+    };
+    printer.stop();
+    printer.save().and(outcome).and(finished)
 }
 
-impl Tail {
-    /// An error is the output's, and then the position is ahead of it.
-    async fn follow(&mut self) -> Result<Ending> {
-        let (stop, stopped) = tokio::sync::oneshot::channel();
-        let request = signals::stop_request()?;
-        tokio::spawn(async move {
-            request.await;
-            let _ = stop.send(());
-            tokio::time::sleep(STOP_TIME).await;
-            std::process::exit(1);
-        });
-        let (mut stopped, mut closed) = (pin!(stopped), pin!(signals::closed_output()));
-        loop {
-            if stopped.try_recv().is_ok() {
-                return Ok(Ending::Interrupted);
-            }
-            if self.save_at.is_some_and(|at| at <= Instant::now()) {
-                self.save()?;
-            }
-            let mut next = self.feed.recv().now_or_never();
-            if next.is_none() {
-                self.out.flush()?;
-                tokio::select! {
-                    event = self.feed.recv() => next = Some(event),
-                    _ = &mut stopped => return Ok(Ending::Interrupted),
-                    () = &mut closed => bail!(io::Error::from(io::ErrorKind::BrokenPipe)),
-                    () = tokio::time::sleep_until(self.save_at.unwrap_or_else(Instant::now)), if self.save_at.is_some() => {}
-                }
-            }
-            match next {
-                None => continue,
-                Some(Ok(None)) => return Ok(Ending::Complete),
-                Some(Ok(Some(Event::End(end)))) if end.reason() == EndReason::Closed => {
-                    return Ok(Ending::Failed(anyhow!("the node has shut down")));
-                }
-                Some(Ok(Some(event))) => self.print(event)?,
-                Some(Err(cause)) => return Ok(Ending::Failed(cause.into())),
-            }
-            self.save_at
-                .get_or_insert_with(|| Instant::now() + SAVE_INTERVAL);
+fn interrupted(source: &Source) -> Result<()> {
+    if source.to_now {
+        bail!("stopped before the end");
+    }
+    Ok(())
+}
+
+async fn start(source: &Source, from_now: bool, printer: &mut Printer) -> Result<Feed> {
+    if from_now {
+        printer.start_at(source.positions_now().await?);
+    }
+    let feed = subscribe(source, printer).await?;
+    // A file that cannot be written should stop us even if there is nothing to print.
+    printer.save()?;
+    Ok(feed)
+}
+
+async fn subscribe(source: &Source, printer: &mut Printer) -> Result<Feed> {
+    let feed = source.subscribe(printer.resume_point()).await?;
+    // A quiet partition's position is saved too, under the name of its newest branch.
+    for position in feed.events.positions() {
+        if !feed.rollbacks.contains(&position.partition()) {
+            printer.add_position(position);
         }
     }
+    for &partition in &feed.rollbacks {
+        printer.add_rollback(partition)?;
+    }
+    Ok(feed)
+}
 
-    fn print(&mut self, event: Event) -> Result<()> {
+async fn print_all(source: &Source, feed: &mut Feed, printer: &mut Printer) -> Result<()> {
+    loop {
+        let ending = follow(feed, printer).await?;
+        printer.flush().await?;
+        match ending {
+            Ending::Complete => return printer.until_taken().await,
+            Ending::Branched => *feed = subscribe(source, printer).await?,
+            Ending::Failed(cause) => return Err(cause),
+        }
+    }
+}
+
+async fn follow(feed: &mut Feed, printer: &mut Printer) -> Result<Ending> {
+    loop {
+        // However busy the feed is, a signal gets its turn.
+        tokio::task::coop::consume_budget().await;
+        let next = match printer.patience() {
+            _ if printer.is_full() => None,
+            None => Some(feed.events.recv().await),
+            Some(Duration::ZERO) => feed.events.recv().now_or_never(),
+            Some(patience) => timeout(patience, feed.events.recv()).await.ok(),
+        };
+        let event = match next {
+            None => {
+                printer.flush().await?;
+                continue;
+            }
+            Some(Ok(Some(event))) => event,
+            Some(Ok(None)) => return Ok(Ending::Complete),
+            Some(Err(cause)) => return Ok(Ending::Failed(cause.into())),
+        };
         match event {
-            Event::Batch(batch) => lines::print_batch(&batch, &mut self.out)?,
+            Event::Batch(batch) if feed.needs_new_check(batch.position()) => {
+                return Ok(Ending::Branched);
+            }
+            Event::Batch(batch) => printer.add_batch(&batch)?,
             Event::Rollback(rollback) => {
-                lines::print_rollback(rollback.partition(), &mut self.out)?;
-                self.feed.resume(rollback.start_over())?;
+                printer.add_rollback(rollback.partition())?;
+                feed.events.resume(rollback.start_over())?;
             }
             Event::End(end) if end.reason() == EndReason::Deleted => {
-                lines::print_rollback(end.partition(), &mut self.out)?
+                printer.add_rollback(end.partition())?;
+            }
+            Event::End(end) if end.reason() == EndReason::Closed => {
+                return Ok(Ending::Failed(anyhow!("the node has shut down")));
             }
             _ => {}
         }
-        Ok(())
-    }
-
-    fn save(&mut self) -> Result<()> {
-        self.out.flush()?;
-        self.save_at = None;
-        let Some(path) = &self.file else {
-            return Ok(());
-        };
-        sync_output()?;
-        self.feed
-            .positions()
-            .into_iter()
-            .for_each(|position| self.saved.set(position));
-        let written = position_file::replace(path, &self.saved);
-        written.map_err(|cause| anyhow!("cannot save the position in {}: {cause}", path.display()))
     }
 }
 
-/// Otherwise a power cut could keep the position and lose the lines before it.
-fn sync_output() -> io::Result<()> {
-    #[cfg(unix)]
-    {
-        let output =
-            std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
-        if output.metadata()?.is_file() {
-            output.sync_data()?;
-        }
+/// Gives the reader a moment to take what is being written, and then ends any line that is begun.
+async fn finish(printer: &mut Printer) -> Result<()> {
+    tokio::select! {
+        taken = timeout(STOP_TIME, printer.until_taken()) => taken.unwrap_or(Ok(()))?,
+        () = signals::closed_output() => return Ok(()),
+    }
+    printer.stop();
+    if printer.is_in_line() {
+        printer.until_written().await?;
     }
     Ok(())
 }

@@ -1,0 +1,186 @@
+//! Printing lines and saving the position, in an order that a kill at any point cannot spoil.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use seqfeed::{Batch, PartitionId, Position, Positions};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::lines;
+use super::position_file::PositionFile;
+use super::progress::{Progress, Saved, Step};
+use super::sink::Sink;
+
+/// What the reader has taken is saved this often.
+const SAVE_INTERVAL: Duration = Duration::from_millis(100);
+/// Lines wait this long after a save for others to share the next one.
+const GATHER_TIME: Duration = Duration::from_millis(10);
+const GATHER_BYTES: usize = 4 << 20;
+/// With no save to share, a few writes' worth is enough.
+const UNSAVED_GATHER_BYTES: usize = 256 << 10;
+/// Batches with no lines never fill a pipe, so they need a bound of their own.
+const MAX_STEPS_UNDER_WAY: usize = 1 << 16;
+/// No event says that a pipe has been read, so it is looked at this often.
+const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+pub struct Printer {
+    sink: Arc<Sink>,
+    file: Option<PositionFile>,
+    progress: Progress,
+    /// Lines that have not been given to the sink.
+    lines: Vec<u8>,
+    /// The offset in the output at which they will start.
+    offset: u64,
+    writing: Option<JoinHandle<io::Result<()>>>,
+    synced_bytes: u64,
+    saved_at: Instant,
+}
+
+impl Printer {
+    pub fn open(position: Option<&Path>) -> Result<Self> {
+        let (file, saved) = position.map(PositionFile::open).transpose()?.unzip();
+        let (sink, saved) = (Sink::stdout()?, saved.unwrap_or_default());
+        #[cfg(unix)]
+        if let Some(out) = sink.as_file() {
+            super::cut_line::mend(out, !saved.is_exact())
+                .context("cannot end the last line of the output")?;
+        }
+        Ok(Self {
+            sink,
+            file,
+            progress: Progress::new(saved),
+            lines: Vec::new(),
+            offset: 0,
+            writing: None,
+            synced_bytes: 0,
+            saved_at: Instant::now(),
+        })
+    }
+
+    /// Where to go on from, after all the lines so far.
+    pub fn resume_point(&self) -> Saved {
+        self.progress.once_delivered()
+    }
+
+    /// Takes from `positions` those of the partitions that have none.
+    pub fn start_at(&mut self, positions: Positions) {
+        (positions.into_iter()).for_each(|position| self.progress.start_at(position));
+    }
+
+    pub fn add_batch(&mut self, batch: &Batch) -> io::Result<()> {
+        lines::print_batch(batch, &mut self.lines)?;
+        self.add_position(batch.position().clone());
+        Ok(())
+    }
+
+    pub fn add_position(&mut self, position: Position) {
+        self.add_step(Step::Reach(position));
+    }
+
+    pub fn add_rollback(&mut self, partition: PartitionId) -> io::Result<()> {
+        lines::print_rollback(partition, &mut self.lines)?;
+        self.add_step(Step::RollBack(partition));
+        Ok(())
+    }
+
+    fn add_step(&mut self, step: Step) {
+        let end_offset = self.offset + self.lines.len() as u64;
+        self.progress.push(end_offset, step);
+    }
+
+    pub fn is_full(&self) -> bool {
+        let limit = (self.file.as_ref()).map_or(UNSAVED_GATHER_BYTES, |_| GATHER_BYTES);
+        self.lines.len() >= limit || self.progress.steps_under_way() >= MAX_STEPS_UNDER_WAY
+    }
+
+    /// How long to wait for another event before a flush. `None` if there is nothing to flush.
+    pub fn patience(&self) -> Option<Duration> {
+        let interval = match &self.file {
+            _ if self.progress.steps_under_way() == 0 => return None,
+            None => Duration::ZERO,
+            Some(_) if self.lines.is_empty() => SAVE_INTERVAL,
+            Some(_) => GATHER_TIME,
+        };
+        Some(interval.saturating_sub(self.saved_at.elapsed()))
+    }
+
+    /// Saves that the lines may be printed, and then prints them. It may be dropped half way.
+    pub async fn flush(&mut self) -> Result<()> {
+        self.save()?;
+        if !self.lines.is_empty() {
+            self.offset += self.lines.len() as u64;
+            self.writing = Some(self.sink.write(std::mem::take(&mut self.lines)));
+            self.until_written().await?;
+        }
+        if self.is_full() {
+            self.until_taken().await?;
+            self.save()?;
+        }
+        Ok(())
+    }
+
+    pub async fn until_written(&mut self) -> Result<()> {
+        while let Some(writing) = &mut self.writing {
+            match timeout(SAVE_INTERVAL, writing).await {
+                Ok(outcome) => {
+                    self.writing = None;
+                    outcome??;
+                }
+                Err(_) => self.save()?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the reader has taken all that was written, if there is a position to save.
+    pub async fn until_taken(&mut self) -> Result<()> {
+        self.until_written().await?;
+        while self.taken_bytes()? < self.sink.written_bytes() {
+            sleep(PIPE_POLL_INTERVAL).await;
+            if self.saved_at.elapsed() >= SAVE_INTERVAL {
+                self.save()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn taken_bytes(&self) -> io::Result<u64> {
+        match self.file {
+            Some(_) => self.sink.taken_bytes(),
+            None => Ok(self.sink.written_bytes()),
+        }
+    }
+
+    /// Gives up the lines whose write has not begun.
+    pub fn stop(&mut self) {
+        self.progress.abandon(self.sink.stop());
+    }
+
+    /// Whether an exit now could cut a line.
+    pub fn is_in_line(&self) -> bool {
+        self.writing.is_some() && self.sink.is_in_line()
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        let taken = self.taken_bytes()?;
+        // Otherwise a power cut could keep the position and lose the lines before it.
+        if let (Some(out), Some(_)) = (self.sink.as_file(), &self.file)
+            && taken > self.synced_bytes
+        {
+            // A sync that has failed can succeed next time, though the lines are lost.
+            let synced = out.sync_data().inspect_err(|_| self.file = None);
+            synced.context("cannot sync the output")?;
+            self.synced_bytes = taken;
+        }
+        self.progress.deliver(taken);
+        if let Some(file) = &mut self.file {
+            file.save(&self.progress.to_saved())?;
+        }
+        self.saved_at = Instant::now();
+        Ok(())
+    }
+}

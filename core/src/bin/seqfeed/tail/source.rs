@@ -1,0 +1,124 @@
+//! Subscribing from what has been saved.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use seqfeed::net::{ClientConfig, RemoteSubscription};
+use seqfeed::{EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
+
+use super::progress::Saved;
+
+pub struct Source {
+    pub address: String,
+    pub config: ClientConfig,
+    /// `None` for all.
+    pub partitions: Option<BTreeSet<PartitionId>>,
+    pub to_now: bool,
+}
+
+pub struct Feed {
+    pub events: RemoteSubscription,
+    /// The partitions whose reader must get a `rollback` line first. They are read from the start.
+    pub rollbacks: BTreeSet<PartitionId>,
+    /// Where an earlier run may have printed more: how far, and the branch that was found to have it.
+    repeats: BTreeMap<PartitionId, (Seqno, u64)>,
+}
+
+impl Feed {
+    /// Whether the history has branched while lines were being repeated, and so may have lost them.
+    pub fn needs_new_check(&mut self, reached: &Position) -> bool {
+        let Some(&(end, branch)) = self.repeats.get(&reached.partition()) else {
+            return false;
+        };
+        if reached.seqno() >= end {
+            self.repeats.remove(&reached.partition());
+        }
+        reached.uuid() != branch
+    }
+}
+
+impl Source {
+    async fn connect(&self, request: Request) -> Result<RemoteSubscription> {
+        Ok(RemoteSubscription::connect(&self.address, &self.config, request).await?)
+    }
+
+    fn narrowed(&self, request: Request) -> Request {
+        match &self.partitions {
+            Some(partitions) => request.partitions(partitions.iter().copied()),
+            None => request,
+        }
+    }
+
+    fn reads(&self, partition: PartitionId) -> bool {
+        (self.partitions.as_ref()).is_none_or(|chosen| chosen.contains(&partition))
+    }
+
+    pub async fn positions_now(&self) -> Result<Positions> {
+        let request = self.narrowed(Request::from_now());
+        Ok(self.connect(request).await?.positions())
+    }
+
+    pub async fn subscribe(&self, mut saved: Saved) -> Result<Feed> {
+        saved.owed_rollbacks.retain(|&id| self.reads(id));
+        let (mut rollbacks, mut printed) = (saved.owed_rollbacks, saved.printed);
+        loop {
+            printed.retain(|id, _| self.reads(*id) && !rollbacks.contains(id));
+            (saved.delivered).extend(rollbacks.iter().copied().map(Position::start));
+            let request = self.narrowed(saved.delivered.clone().into());
+            let events = match self.to_now {
+                true => self.connect(request.until_now()).await?,
+                false => self.connect(request).await?,
+            };
+            // This comes second, so that a failover is seen either by it or by the subscription.
+            let lost = self.lost(&printed).await?;
+            if lost.is_empty() {
+                let repeats = printed
+                    .iter()
+                    .filter_map(|(&id, at)| Some((id, (at.seqno(), events.position(id)?.uuid()))));
+                return Ok(Feed {
+                    repeats: repeats.collect(),
+                    events,
+                    rollbacks,
+                });
+            }
+            rollbacks.extend(lost);
+        }
+    }
+
+    /// The partitions in which a reader at `printed` would have to roll back.
+    async fn lost(&self, printed: &BTreeMap<PartitionId, Position>) -> Result<Vec<PartitionId>> {
+        // Asked together, the consistent ones would not be answered before every snapshot's end.
+        let groups: (Vec<_>, Vec<_>) = printed.values().cloned().partition(Position::is_consistent);
+        let mut lost = Vec::new();
+        for group in <[_; 2]>::from(groups) {
+            if group.is_empty() {
+                continue;
+            }
+            let mut unanswered = BTreeSet::from_iter(group.iter().map(Position::partition));
+            let request = Request::from_positions(Positions::from_iter(group));
+            let request = request.partitions(unanswered.iter().copied());
+            let ends_at_once = |request: Request, &id| request.until(id, Seqno::ZERO);
+            let request = unanswered.iter().fold(request, ends_at_once);
+            let mut events = self.connect(request).await?;
+            while !unanswered.is_empty() {
+                let (partition, is_lost) = match events.recv().await? {
+                    Some(Event::Batch(batch)) => {
+                        // The subscription that prints will meet any drop of a collection itself.
+                        batch.collection_changes().for_each(drop);
+                        (batch.partition(), false)
+                    }
+                    Some(Event::Rollback(rollback)) => {
+                        events.resume(rollback.start_over())?;
+                        (rollback.partition(), true)
+                    }
+                    Some(Event::End(end)) => (end.partition(), end.reason() == EndReason::Deleted),
+                    Some(_) => continue,
+                    None => bail!("the node has shut down"),
+                };
+                unanswered.remove(&partition);
+                lost.extend(is_lost.then_some(partition));
+            }
+        }
+        Ok(lost)
+    }
+}

@@ -1,0 +1,313 @@
+//! What `tail` has saved is never ahead of what its reader has got, however it is stopped.
+
+use std::fs::{self, File, Permissions};
+use std::io::Read;
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::*;
+
+fn load(node: &Node, ids: Range<u32>, value_bytes: usize) {
+    let text = ".".repeat(value_bytes);
+    let lines = String::from_iter(ids.map(|id| format!("{{\"id\":{id},\"text\":\"{text}\"}}\n")));
+    let arguments = ["load", &node.address, "-", "--key", "id"];
+    printed(with_input(&arguments, lines.as_bytes()));
+}
+
+fn tail(node: &Node, position: &Path) -> Command {
+    command(&["tail", &node.address, "--position", text(position)])
+}
+
+fn catch_up(node: &Node, position: &Path) -> String {
+    printed(Running::start(tail(node, position).arg("--to-now")).finish())
+}
+
+/// Takes no byte of the next line out of the pipe.
+fn next_line(tail: &mut Running) -> String {
+    let (stdout, mut line) = (tail.0.stdout.as_mut().unwrap(), Vec::new());
+    while !line.ends_with(b"\n") {
+        until(|| rustix::io::ioctl_fionread(&*stdout).unwrap() > 0);
+        let mut byte = [0];
+        stdout.read_exact(&mut byte).unwrap();
+        line.extend(byte);
+    }
+    String::from_utf8(line).unwrap()
+}
+
+fn until_printing(tail: &Running) {
+    until(|| rustix::io::ioctl_fionread(tail.0.stdout.as_ref().unwrap()).unwrap() > 0);
+}
+
+/// Kills it, and returns what was left in its pipe.
+fn kill(mut tail: Running) -> String {
+    tail.0.kill().unwrap();
+    String::from_utf8(tail.finish().stdout).unwrap()
+}
+
+/// Two nodes that share the keys 0 to 9, and then go their own ways.
+/// The file `shared` of the first has the position at which they part.
+fn forked() -> (Node, Node) {
+    let (mut a, mut b) = (Node::single(), Node::new());
+    load(&a, 0..10, 100);
+    catch_up(&a, &a.path("shared"));
+    a.stop();
+    fs::create_dir(b.path("data")).unwrap();
+    fs::copy(a.path(DATA), b.path(DATA)).unwrap();
+    a.start(&[]);
+    b.start(&[]);
+    (a, b)
+}
+
+#[test]
+fn a_reader_that_got_a_rollback_line_just_before_a_kill_gets_everything_again() {
+    let (a, b) = forked();
+    load(&a, 10..20, 100);
+    load(&b, 100..2100, 100);
+    let (file, mut mirror) = (a.path("position"), Mirror::default());
+    mirror.apply(&catch_up(&a, &file));
+    let mut killed = Running::start(&mut tail(&b, &file));
+    let line = next_line(&mut killed);
+    assert!(line.contains("\"rollback\""), "{line}");
+    mirror.apply(&line).apply(&kill(killed));
+    assert_eq!(mirror.apply(&catch_up(&a, &file)).documents().len(), 20);
+    assert_eq!(catch_up(&a, &file), "");
+}
+
+#[test]
+fn a_rollback_line_that_the_reader_never_took_is_printed_again() {
+    let (a, b) = forked();
+    load(&a, 10..20, 100);
+    load(&b, 100..105, 100);
+    let (file, mut mirror) = (a.path("position"), Mirror::default());
+    mirror.apply(&catch_up(&a, &file));
+    let killed = Running::start(&mut tail(&b, &file));
+    until_printing(&killed);
+    kill(killed);
+    assert_eq!(
+        mirror.apply(&catch_up(&b, &file)).documents(),
+        b.documents()
+    );
+}
+
+#[test]
+fn lines_past_the_saved_position_are_taken_back_only_if_the_history_has_lost_them() {
+    let (mut a, b) = forked();
+    let (file, copy) = (a.path("shared"), a.path("copy"));
+    let mut before = ok(&["tail", &a.address, "--to-now"]);
+    load(&a, 10..20, 100);
+    let killed = Running::start(&mut tail(&a, &file));
+    until_printing(&killed);
+    before += &kill(killed);
+    fs::copy(&file, &copy).unwrap();
+
+    let mut mirror = Mirror::default();
+    assert!(mirror.apply(&before).documents().len() > 10);
+    assert_eq!(
+        mirror.apply(&catch_up(&b, &file)).documents(),
+        b.documents()
+    );
+    a.kill();
+    a.start(&[]);
+    let repeated = catch_up(&a, &copy);
+    assert!(repeated.lines().count() == 10 && !repeated.contains("rollback"));
+}
+
+#[test]
+fn what_is_still_in_the_pipe_when_its_reader_fails_is_printed_again() {
+    let node = Node::single();
+    load(&node, 0..100, 10);
+    for (name, options) in [("endless", &[][..]), ("bounded", &["--to-now"])] {
+        let file = node.path(name);
+        let mut first = Running::start(tail(&node, &file).args(options));
+        until_printing(&first);
+        drop(first.0.stdout.take());
+        printed(first.finish());
+        assert_eq!(catch_up(&node, &file).lines().count(), 100);
+    }
+}
+
+#[test]
+fn a_line_that_was_cut_in_a_file_is_removed_and_other_text_is_only_ended() {
+    let node = Node::single();
+    load(&node, 0..100, 100);
+    let (file, out) = (node.path("position"), node.path("out"));
+    let append = || {
+        File::options()
+            .create(true)
+            .append(true)
+            .open(&out)
+            .unwrap()
+    };
+    let run =
+        || printed(Running::start(tail(&node, &file).arg("--to-now").stdout(append())).finish());
+    // The limit on a file's size ends it in mid-line, as a kill can.
+    let mut limited = Command::new("sh");
+    limited.args(["-c", "ulimit -c 0; ulimit -f 1; exec \"$@\"", "sh", PROGRAM]);
+    Running::start(limited.args(tail(&node, &file).get_args()).stdout(append())).finish();
+    let read = || fs::read_to_string(&out).unwrap();
+    assert!(!read().is_empty() && !read().ends_with('\n'));
+    run();
+    assert_eq!(
+        Mirror::default().apply(&read()).documents(),
+        node.documents()
+    );
+
+    fs::write(&out, "a note").unwrap();
+    node.put("k", "v");
+    run();
+    assert_eq!(
+        json_lines(read().strip_prefix("a note\n").unwrap()).len(),
+        1
+    );
+}
+
+#[test]
+fn a_signal_ends_it_at_the_end_of_a_line_though_its_reader_has_stalled() {
+    let node = Node::single();
+    load(&node, 0..2000, 100);
+    let mut short = Running::start(&mut tail(&node, &node.path("short")));
+    until_printing(&short);
+    short.signal("TERM");
+    until(|| short.0.try_wait().unwrap().is_some());
+    let lines = printed(short.finish());
+    assert!(lines.ends_with('\n') && json_lines(&lines).len() < 2000);
+
+    let node = Node::single();
+    load(&node, 0..1, 1 << 20);
+    let mut long = Running::start(&mut tail(&node, &node.path("long")));
+    until_printing(&long);
+    long.signal("TERM");
+    // This reader is slow on purpose: the line takes it longer than a stalled one is waited for.
+    let (mut stdout, mut line) = (long.0.stdout.take().unwrap(), String::new());
+    while (&mut stdout)
+        .take(32 << 10)
+        .read_to_string(&mut line)
+        .unwrap()
+        > 0
+    {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    printed(long.finish());
+    assert!(line.ends_with('\n') && json_lines(&line).len() == 1);
+}
+
+#[test]
+fn a_second_signal_ends_it_even_in_mid_line() {
+    let node = Node::single();
+    load(&node, 0..1, 1 << 20);
+    let mut stalled = Running::start(&mut tail(&node, &node.path("position")));
+    until_printing(&stalled);
+    until(|| {
+        stalled.signal("TERM");
+        stalled.0.try_wait().unwrap().is_some()
+    });
+    assert!(complaint(stalled.finish()).contains("mid-line"));
+    assert_eq!(catch_up(&node, &node.path("position")).lines().count(), 1);
+}
+
+#[test]
+fn a_position_that_is_ahead_of_a_replica_waits_for_it() {
+    let mut a = Node::single();
+    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
+    a.put("first", "v");
+    b.until_caught_up_with(&a);
+    b.stop();
+    a.put("second", "v");
+    let file = a.path("position");
+    catch_up(&a, &file);
+    a.stop();
+    b.start(&[]);
+    let mut waiting = Running::start(&mut tail(&b, &file));
+    until(|| b.each("readers")[0][0].is_object());
+    a.start(&[]);
+    ok(&["confirm", &a.address]);
+    a.put("third", "v");
+    assert_eq!(json_lines(&next_line(&mut waiting))[0]["key"], "third");
+}
+
+#[test]
+fn a_second_tail_on_one_file_is_refused_until_the_first_has_gone() {
+    let node = Node::single();
+    let (file, link) = (node.path("position"), node.path("link"));
+    std::os::unix::fs::symlink(&file, &link).unwrap();
+    let mut first = Running::start(&mut tail(&node, &file));
+    for path in [&file, &link] {
+        node.put("k", "v");
+        next_line(&mut first);
+        let second = Running::start(&mut tail(&node, path)).finish();
+        assert!(second.stdout.is_empty() && complaint(second).contains("another `tail`"));
+    }
+    kill(first);
+    catch_up(&node, &link);
+    assert!(link.is_symlink());
+}
+
+#[test]
+fn a_new_file_is_private_and_a_save_keeps_its_mode_and_leaves_nothing_beside_it() {
+    let (node, folder) = (Node::single(), tempfile::tempdir().unwrap());
+    let file = folder.path().join("position");
+    let mode = || fs::metadata(&file).unwrap().permissions().mode() & 0o777;
+    catch_up(&node, &file);
+    assert_eq!(mode(), 0o600);
+    fs::set_permissions(&file, Permissions::from_mode(0o664)).unwrap();
+    fs::write(folder.path().join(".position.new"), "left by a kill").unwrap();
+    node.put("k", "v");
+    let mut running = Running::start(&mut tail(&node, &file));
+    next_line(&mut running);
+    running.signal("QUIT");
+    printed(running.finish());
+    assert_eq!((mode(), fs::read_dir(&folder).unwrap().count()), (0o664, 1));
+    let positions = seqfeed::Positions::from_bytes(&fs::read(&file).unwrap()).unwrap();
+    assert_eq!(positions.get(0).unwrap().seqno().0, 1);
+}
+
+#[test]
+fn from_now_holds_for_a_partition_that_is_added_later() {
+    let node = Node::with(&["--partitions", "2"]);
+    let key_in = |partition, name: &str| {
+        let mut keys = (0..).map(|n: u32| format!("{name}{n}"));
+        keys.find(|key| seqfeed::partition_of(key.as_bytes(), 2) == partition)
+            .unwrap()
+    };
+    let file = node.path("position");
+    node.put(&key_in(1, "old"), "v");
+    let first = Running::start(tail(&node, &file).args(["--from-now", "--partition", "0"]));
+    until(|| file.exists());
+    kill(first);
+    node.put(&key_in(0, "missed"), "v");
+    let mut second = Running::start(tail(&node, &file).arg("--from-now"));
+    let mut next_key = || json_lines(&next_line(&mut second))[0]["key"].clone();
+    assert_eq!(next_key(), key_in(0, "missed"));
+    node.put(&key_in(1, "new"), "v");
+    assert_eq!(next_key(), key_in(1, "new"));
+}
+
+#[test]
+fn lines_past_the_saved_position_are_taken_back_if_a_failover_loses_them_during_the_next_run() {
+    let mut a = Node::single();
+    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
+    a.put("kept", "v");
+    b.until_caught_up_with(&a);
+    b.stop();
+    let (file, mut mirror) = (a.path("position"), Mirror::default());
+    mirror.apply(&catch_up(&a, &file));
+    a.put("lost", "v");
+    let killed = Running::start(&mut tail(&a, &file));
+    until_printing(&killed);
+    mirror.apply(&kill(killed));
+    a.kill();
+
+    b.start(&[]);
+    // A run saves once it has checked its position, and a save replaces the file.
+    let before = File::open(&file).unwrap();
+    let mut waiting = Running::start(&mut tail(&b, &file));
+    until(|| before.metadata().unwrap().nlink() == 0);
+    ok(&["promote", &b.address, "--accept-loss"]);
+    b.put("new", "v");
+    while !mirror.documents().contains_key("new") {
+        mirror.apply(&next_line(&mut waiting));
+    }
+    assert_eq!(mirror.documents(), b.documents());
+}
