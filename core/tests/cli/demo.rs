@@ -1,6 +1,10 @@
 //! `seqfeed demo`, run as a user would run it.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
+
+use crate::support::{Running, command, until};
 
 fn demo(arguments: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_seqfeed"));
@@ -75,4 +79,33 @@ fn bad_input_is_named_and_cannot_drive_the_terminal() {
     assert!(complaint(&demo(&["some.jsonl"])).contains("--key"));
     let output = demo(&["no\x1b[2Jfile", "--key", "id"]);
     assert!(complaint(&output).starts_with(r"seqfeed: no\u{1b}[2Jfile: "));
+}
+
+#[test]
+fn its_files_are_private_and_go_on_a_signal() {
+    for signal in ["TERM", "INT", "QUIT"] {
+        let temporary = tempfile::tempdir().unwrap();
+        // Its output is a full pipe, so it cannot end before the signal comes.
+        let (_reader, mut writer) = std::io::pipe().unwrap();
+        rustix::io::ioctl_fionbio(&writer, true).unwrap();
+        while std::io::Write::write(&mut writer, &[0; 4096]).is_ok() {}
+        rustix::io::ioctl_fionbio(&writer, false).unwrap();
+        let demo = Running::start(
+            command(&["demo"])
+                .env("TMPDIR", temporary.path())
+                .stdout(writer),
+        );
+        let entries = || fs::read_dir(&temporary).unwrap().flatten();
+        until(|| entries().any(|folder| folder.path().join("demo.redb").exists()));
+        let folder = entries().next().unwrap().path();
+        for path in [folder.join("demo.redb"), folder] {
+            assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o77, 0);
+        }
+        demo.signal(signal);
+        assert_eq!(
+            complaint(&demo.finish()),
+            "seqfeed: stopped before the end\n"
+        );
+        assert_eq!(entries().count(), 0);
+    }
 }

@@ -1,5 +1,6 @@
 //! `seqfeed demo`: writers, three kinds of subscriber and a restart, on a temporary redb file.
 
+mod folder;
 mod script;
 mod subscriber;
 
@@ -41,8 +42,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         (Some(file), Some(key)) => script::read(file, key)?,
         _ => script::generate(),
     };
-    let folder = tempfile::tempdir()?;
+    let folder = folder::create()?;
     let file = folder.path().join("demo.redb");
+    folder::private_file(&file)?;
     let mut subscribers =
         ["live", "late", "stalled"].map(|name| Subscriber::new(name, folder.path()));
     writeln!(

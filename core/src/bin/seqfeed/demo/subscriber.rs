@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use seqfeed::{Batch, EndReason, Engine, Event, Positions, Request, Seqno, Subscription};
 
 use super::State;
+use super::folder::private_file;
 
 pub struct Subscriber {
     name: &'static str,
@@ -76,10 +77,8 @@ impl Subscriber {
 
     /// Afterwards the positions are only in the file.
     pub fn save_and_report(&mut self, out: &mut impl Write) -> Result<()> {
-        fs::write(
-            &self.positions_file,
-            std::mem::take(&mut self.positions).to_bytes(),
-        )?;
+        let positions = std::mem::take(&mut self.positions);
+        private_file(&self.positions_file)?.write_all(&positions.to_bytes())?;
         let (changes, batches) = (
             std::mem::take(&mut self.changes),
             std::mem::take(&mut self.batches),
