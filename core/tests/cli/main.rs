@@ -26,5 +26,6 @@ mod rejoins;
 mod relay;
 mod restores;
 mod serve;
+mod status;
 mod tail;
 mod tail_position;

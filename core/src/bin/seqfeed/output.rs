@@ -43,8 +43,12 @@ impl Formatter for NoControls {
     }
 }
 
+pub fn write_json(value: &impl Serialize, out: &mut impl Write) -> io::Result<()> {
+    Ok(value.serialize(&mut Serializer::with_formatter(out, NoControls))?)
+}
+
 pub fn json_line(value: &impl Serialize, out: &mut impl Write) -> io::Result<()> {
-    value.serialize(&mut Serializer::with_formatter(&mut *out, NoControls))?;
+    write_json(value, out)?;
     out.write_all(b"\n")
 }
 

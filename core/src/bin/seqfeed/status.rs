@@ -1,7 +1,7 @@
 //! `seqfeed status`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,11 +10,13 @@ use seqfeed::{PartitionId, Role, Topology};
 use serde_json::json;
 
 use crate::access::{Access, Node};
-use crate::output::{counted, json_line, printable, ranges, say};
+use crate::output::{counted, printable, ranges, say, write_json};
 use crate::selection::Selection;
 
 /// With more partitions than this, those that are alike share a row.
 const MAX_ROWS: usize = 32;
+/// So many partitions are asked about at once, which bounds the memory of both ends.
+const PAGE_PARTITIONS: usize = 64;
 /// Replicas may follow each other in a circle.
 const MAX_SOURCES_IN_A_ROW: usize = 8;
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -61,39 +63,23 @@ pub fn standing(partition: &PartitionStatus) -> String {
 pub async fn run(arguments: Arguments) -> Result<()> {
     let config = arguments.access.config()?;
     let mut client = Client::connect(&arguments.node.address, &config).await?;
-    let partitions = arguments.selection.status(&mut client).await?;
-    let ahead = seqnos_of_active_copies(
-        &partitions,
-        &config
+    let ids = arguments.selection.among(&client)?;
+    let mut sources = Sources {
+        config: config
             .connect_timeout(SOURCE_TIMEOUT)
             .reply_timeout(SOURCE_TIMEOUT),
-    )
-    .await;
-    // How far a replica is behind the active copy, or else how far that is ahead of any other.
-    let lag = |partition: &PartitionStatus| {
-        if matches!(partition.info.role, Some(Role::Replica | Role::Pending)) {
-            let active = ahead.get(&partition.id);
-            return active.map(|high| high.saturating_sub(partition.info.high_seqno.0));
-        }
-        let readers = partition.readers.iter().map(|reader| reader.lag_seqnos);
-        let absent = partition.absent_replicas.iter().map(|&(_, lag)| lag);
-        Some(readers.chain(absent).max().unwrap_or(0))
+        clients: BTreeMap::new(),
     };
-    let partitions = Vec::from_iter(
-        partitions
-            .iter()
-            .map(|partition| (partition, lag(partition))),
-    );
     if arguments.json {
-        let all = Vec::from_iter(
-            partitions
-                .into_iter()
-                .map(|(partition, lag)| to_json(partition, lag)),
-        );
-        return Ok(json_line(
-            &json!({"name": client.name(), "partitions": all}),
-            &mut io::stdout().lock(),
-        )?);
+        return print_json(&mut client, &ids, &mut sources).await;
+    }
+    let mut partitions = Vec::new();
+    for page in ids.chunks(PAGE_PARTITIONS) {
+        for (mut partition, lag) in with_lags(&mut client, page, &mut sources).await? {
+            // The table shows neither, and they are the parts that grow.
+            (partition.info.failover_log, partition.readers) = (Vec::new(), Vec::new());
+            partitions.push((partition, lag));
+        }
     }
     say(&format!(
         "Node {:?}, with {}",
@@ -111,30 +97,91 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         .try_for_each(|(id, name)| say(&format!("Collection {id} is {name:?}")))?)
 }
 
-/// Goes from source to source. A partition is left out if that leads to no active copy.
-async fn seqnos_of_active_copies(
-    partitions: &[PartitionStatus],
-    config: &ClientConfig,
-) -> BTreeMap<PartitionId, u64> {
-    let (mut seqnos, mut replicas) = (BTreeMap::new(), partitions.to_vec());
-    for _ in 0..MAX_SOURCES_IN_A_ROW {
-        let mut by_source = BTreeMap::<_, Vec<_>>::new();
-        for partition in replicas {
-            if let Some(source) = partition.source {
-                by_source.entry(source).or_default().push(partition.id);
-            }
+/// Prints each page before it asks for the next. A failure leaves the object unclosed.
+async fn print_json(client: &mut Client, ids: &[PartitionId], sources: &mut Sources) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    out.write_all(b"{\"name\":")?;
+    write_json(&client.name(), &mut out)?;
+    out.write_all(b",\"partitions\":[")?;
+    let mut separator = "";
+    for page in ids.chunks(PAGE_PARTITIONS) {
+        for (partition, lag) in with_lags(client, page, sources).await? {
+            out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
+            write_json(&to_json(&partition, lag), &mut out)?;
         }
-        let asked = by_source
-            .into_iter()
-            .map(async |(source, ids)| Client::connect(&source, config).await?.status(ids).await);
-        let answers = futures_util::future::join_all(asked).await;
-        replicas = answers.into_iter().flatten().flatten().collect();
-        let active = replicas
-            .iter()
-            .filter(|it| it.info.role == Some(Role::Active));
-        seqnos.extend(active.map(|partition| (partition.id, partition.info.high_seqno.0)));
     }
-    seqnos
+    out.write_all(b"]}\n")?;
+    Ok(out.flush()?)
+}
+
+/// A lag is how far a replica is behind the active copy, or else how far that is ahead of any other.
+async fn with_lags(
+    client: &mut Client,
+    ids: &[PartitionId],
+    sources: &mut Sources,
+) -> Result<Vec<(PartitionStatus, Option<u64>)>> {
+    let partitions = client.status(ids.iter().copied()).await?;
+    let ahead = sources.seqnos_of_active_copies(&partitions).await;
+    let lag = |partition: &PartitionStatus| {
+        if matches!(partition.info.role, Some(Role::Replica | Role::Pending)) {
+            let active = ahead.get(&partition.id);
+            return active.map(|high| high.saturating_sub(partition.info.high_seqno.0));
+        }
+        let readers = partition.readers.iter().map(|reader| reader.lag_seqnos);
+        let absent = partition.absent_replicas.iter().map(|&(_, lag)| lag);
+        Some(readers.chain(absent).max().unwrap_or(0))
+    };
+    let lags = Vec::from_iter(partitions.iter().map(lag));
+    Ok(partitions.into_iter().zip(lags).collect())
+}
+
+/// The nodes that replicas follow.
+struct Sources {
+    config: ClientConfig,
+    /// `None` for one that has failed, so that it is waited for only once.
+    clients: BTreeMap<String, Option<Client>>,
+}
+
+impl Sources {
+    /// Goes from source to source. A partition is left out if that leads to no active copy.
+    async fn seqnos_of_active_copies(
+        &mut self,
+        partitions: &[PartitionStatus],
+    ) -> BTreeMap<PartitionId, u64> {
+        let (mut seqnos, mut replicas) = (BTreeMap::new(), partitions.to_vec());
+        for _ in 0..MAX_SOURCES_IN_A_ROW {
+            let mut by_source = BTreeMap::<_, Vec<_>>::new();
+            for partition in std::mem::take(&mut replicas) {
+                if let Some(source) = partition.source {
+                    by_source.entry(source).or_default().push(partition.id);
+                }
+            }
+            let asked = by_source.into_iter().map(|(source, ids)| {
+                let (known, config) = (self.clients.remove(&source), &self.config);
+                async move {
+                    let answer = async {
+                        let mut client = match known {
+                            Some(client) => client?,
+                            None => Client::connect(&source, config).await.ok()?,
+                        };
+                        let statuses = client.status(ids).await.ok()?;
+                        Some((client, statuses))
+                    };
+                    let answer = answer.await;
+                    (source, answer.unzip())
+                }
+            });
+            for (source, (client, statuses)) in futures_util::future::join_all(asked).await {
+                self.clients.insert(source, client);
+                replicas.extend(statuses.into_iter().flatten());
+            }
+            let active = replicas
+                .iter()
+                .filter(|it| it.info.role == Some(Role::Active));
+            seqnos.extend(active.map(|partition| (partition.id, partition.info.high_seqno.0)));
+        }
+        seqnos
+    }
 }
 
 fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
@@ -188,9 +235,9 @@ const HEADINGS: [&str; 8] = [
 ];
 
 /// A row of several partitions has the sums of their figures.
-fn rows(partitions: &[(&PartitionStatus, Option<u64>)]) -> Vec<[String; 8]> {
+fn rows(partitions: &[(PartitionStatus, Option<u64>)]) -> Vec<[String; 8]> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for &(partition, lag) in partitions {
+    for &(ref partition, lag) in partitions {
         let topology = partition
             .info
             .topology
