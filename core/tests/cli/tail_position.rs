@@ -47,11 +47,9 @@ fn kill(mut tail: Running) -> String {
 }
 
 /// Two nodes that share the keys 0 to 9, and then go their own ways.
-/// The file `shared` of the first has the position at which they part.
 fn forked() -> (Node, Node) {
     let (mut a, mut b) = (Node::single(), Node::new());
     load(&a, 0..10, 100);
-    catch_up(&a, &a.path("shared"));
     a.stop();
     fs::create_dir(b.path("data")).unwrap();
     fs::copy(a.path(DATA), b.path(DATA)).unwrap();
@@ -91,27 +89,39 @@ fn a_rollback_line_that_the_reader_never_took_is_printed_again() {
     );
 }
 
-#[test]
-fn lines_past_the_saved_position_are_taken_back_only_if_the_history_has_lost_them() {
-    let (mut a, b) = forked();
-    let (file, copy) = (a.path("shared"), a.path("copy"));
-    let mut before = ok(&["tail", &a.address, "--to-now"]);
-    load(&a, 10..20, 100);
+/// A node, its replica and a reader of a killed `tail`. The key "lost" was printed but not saved
+/// in the file `position`, and the replica lacks it. Neither node is running.
+fn killed_past_its_position() -> (Node, Node, Mirror) {
+    let mut a = Node::single();
+    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
+    a.put("kept", "v");
+    b.until_caught_up_with(&a);
+    b.stop();
+    let (file, mut mirror) = (a.path("position"), Mirror::default());
+    mirror.apply(&catch_up(&a, &file));
+    a.put("lost", "v");
     let killed = Running::start(&mut tail(&a, &file));
     until_printing(&killed);
-    before += &kill(killed);
-    fs::copy(&file, &copy).unwrap();
+    mirror.apply(&kill(killed));
+    a.kill();
+    (a, b, mirror)
+}
 
-    let mut mirror = Mirror::default();
-    assert!(mirror.apply(&before).documents().len() > 10);
+#[test]
+fn lines_past_the_saved_position_are_taken_back_only_if_the_history_has_lost_them() {
+    let (mut a, mut b, mut mirror) = killed_past_its_position();
+    let (file, copy) = (a.path("position"), a.path("copy"));
+    fs::copy(&file, &copy).unwrap();
+    b.start(&[]);
+    ok(&["promote", &b.address, "--accept-loss"]);
     assert_eq!(
         mirror.apply(&catch_up(&b, &file)).documents(),
         b.documents()
     );
-    a.kill();
+    b.stop();
     a.start(&[]);
-    let repeated = catch_up(&a, &copy);
-    assert!(repeated.lines().count() == 10 && !repeated.contains("rollback"));
+    let repeated = json_lines(&catch_up(&a, &copy));
+    assert!(repeated.len() == 1 && repeated[0]["key"] == "lost");
 }
 
 #[test]
@@ -286,19 +296,8 @@ fn from_now_holds_for_a_partition_that_is_added_later() {
 
 #[test]
 fn lines_past_the_saved_position_are_taken_back_if_a_failover_loses_them_during_the_next_run() {
-    let mut a = Node::single();
-    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
-    a.put("kept", "v");
-    b.until_caught_up_with(&a);
-    b.stop();
-    let (file, mut mirror) = (a.path("position"), Mirror::default());
-    mirror.apply(&catch_up(&a, &file));
-    a.put("lost", "v");
-    let killed = Running::start(&mut tail(&a, &file));
-    until_printing(&killed);
-    mirror.apply(&kill(killed));
-    a.kill();
-
+    let (a, mut b, mut mirror) = killed_past_its_position();
+    let file = a.path("position");
     b.start(&[]);
     // A run saves once it has checked its position, and a save replaces the file.
     let before = File::open(&file).unwrap();
