@@ -141,7 +141,15 @@ pub(super) fn confirmation(
         role: Role::Active,
         accepts_loss: false,
     });
+    // A promotion that found this one down may be about to make a sealed copy active.
+    let is_sealed = |other: &&Copy<'_>| {
+        other.node != copy.node
+            && other.report.state.is_sealed()
+            && are_related(copy.report, other.report)
+    };
+    let overrule = |other: &Copy<'_>| Ok(other.plan(Step::Overrule));
     (copies.iter().filter(is_waiting).map(seal))
+        .chain(copies.iter().filter(is_sealed).map(overrule))
         .chain([Ok(confirm)])
         .collect()
 }

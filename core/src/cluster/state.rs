@@ -16,6 +16,9 @@ pub struct PartitionState {
     pub(crate) role: Role,
     /// It is saved as active, but does not act as such until it is confirmed. This is never saved.
     pub(crate) unconfirmed: bool,
+    /// Another copy has gone on as active since this one was sealed, so the promotion that sealed it
+    /// may not make it active. This is never saved, since a restart ends that promotion too.
+    pub(crate) is_overruled: bool,
     pub(crate) failover: FailoverLog,
     pub(crate) origin: Origin,
     /// The highest term that it has granted or followed.
@@ -72,6 +75,7 @@ impl PartitionState {
         Self {
             role,
             unconfirmed: false,
+            is_overruled: false,
             failover: FailoverLog::default(),
             origin: match role {
                 Role::Active => Origin::Own,

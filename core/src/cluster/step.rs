@@ -45,6 +45,8 @@ impl Expected {
 pub enum Step {
     /// Grants this term. The copy then takes no writes, and no stream of an older term.
     Seal(u64),
+    /// Keeps a promotion that has sealed the copy from making it active.
+    Overrule,
     /// Makes a copy active in the term that it was sealed for.
     Activate {
         /// The chain that it starts with.
@@ -101,12 +103,19 @@ impl Step {
     pub(crate) fn apply(self, copy: &mut Report, random: Random<'_>) -> Result<(), RoleError> {
         match self {
             Self::Seal(term) => seal(copy, term),
+            Self::Overrule => {
+                copy.state.is_overruled = true;
+                Ok(())
+            }
             Self::Activate {
                 topology,
                 mut witnesses,
                 accepts_loss,
             } => {
-                require(copy.state.is_sealed(), RoleError::Changed)?;
+                require(
+                    copy.state.is_sealed() && !copy.state.is_overruled,
+                    RoleError::Changed,
+                )?;
                 require(copy.is_whole() || accepts_loss, RoleError::Incomplete)?;
                 witnesses.truncate(MAX_WITNESSES);
                 (witnesses.iter()).try_for_each(|name| check_length(name, MAX_NODE_NAME_BYTES))?;
@@ -162,6 +171,7 @@ fn seal(copy: &mut Report, term: u64) -> Result<(), RoleError> {
     };
     stand_down(copy, role);
     (copy.state.term, copy.state.consent) = (term, None);
+    copy.state.is_overruled = false;
     Ok(())
 }
 

@@ -35,6 +35,8 @@ async fn take_over_once(
 ) -> Result<(), Refused> {
     let (mut nodes, there) = both(transport, source, partitions).await?;
     nodes.find_peers(|_, _| true).await;
+    // A source that has just restarted is confirmed only on what the others have said since.
+    nodes.refresh_where(|place| place == OWN).await;
     let decide = |nodes: &Nodes<'_, _>| {
         nodes.decide(|_, copies| next(&copy_on(copies, there)?, &copy_on(copies, OWN)?, copies))
     };

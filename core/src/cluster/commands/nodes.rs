@@ -87,10 +87,11 @@ impl<'a, T: Transport> Nodes<'a, T> {
             .nodes
             .iter()
             .position(|it| it.instance() == node.instance());
-        let place = known.unwrap_or_else(|| {
-            self.nodes.push(node);
-            self.nodes.len() - 1
-        });
+        let place = known.unwrap_or(self.nodes.len());
+        match self.nodes.get_mut(place) {
+            Some(known) => known.answer = node.answer,
+            None => self.nodes.push(node),
+        }
         self.nodes[place].aliases.extend(address.map(String::from));
         place
     }
@@ -220,7 +221,7 @@ impl<'a, T: Transport> Nodes<'a, T> {
         ) in planned
         {
             let order = (
-                !matches!(step, Step::Seal(_)),
+                !matches!(step, Step::Seal(_) | Step::Overrule),
                 matches!(step, Step::Seal(_)) && expected.follows(),
                 self.nodes[node].answer.name.clone(),
             );

@@ -10,3 +10,4 @@ s/saturating_add(has_terms.into())/saturating_add((has_terms \&\& !MUTATED(move_
 s/saturating_add((!copy.state.unconfirmed).into())/saturating_add((!copy.state.unconfirmed || MUTATED(restart_raises_its_term)).into())/
 s/term: report.state.term,/term: if MUTATED(grants_a_term_twice) { 0 } else { report.state.term },/
 /Self::Activate {/,/Self::Follow/ s/require(copy.is_whole() || accepts_loss/& || MUTATED(promotes_a_partial_copy)/
+s/copy.state.is_overruled = true;/copy.state.is_overruled = !MUTATED(confirms_during_a_promotion);/

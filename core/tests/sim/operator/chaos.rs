@@ -36,6 +36,7 @@ pub(super) enum Action {
     Delay,
     Release,
     AwaitActive,
+    AwaitSeal,
     Crash,
     CutPower,
     Cut,
@@ -213,6 +214,11 @@ impl World<'_> {
             }
             Action::AwaitActive => {
                 self.run_until(|world| world.role(node, 0) == Some(Role::Active));
+            }
+            Action::AwaitSeal => {
+                let term = |world: &Self| world.info(node, 0).map(|info| info.term);
+                let before = term(self);
+                self.run_until(|world| term(world) != before);
             }
             Action::Delay => {
                 let is_due = |it: &Request| it.context.node == node && it.has_steps();

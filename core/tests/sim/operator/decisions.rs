@@ -67,6 +67,7 @@ impl World<'_> {
 
     fn check_seal(&mut self, context: &Context, copy: Copy, term: u64, others: &[&Seen]) {
         let (node, partition) = copy;
+        let held = self.nodes[node].folder.disk.held(partition).all();
         let process = self.nodes[node].process.as_mut().unwrap();
         let is_first = process.granted.insert((partition, term));
         assert!(is_first, "rule 3: n{node} grants term {term} twice");
@@ -78,6 +79,7 @@ impl World<'_> {
 
         let before = &process.infos[usize::from(partition)];
         let is_in_charge = before.role == Some(Role::Active)
+            && others.iter().all(|it| it.held.is_subset(&held))
             && (others.iter()).all(|it| it.info.role != before.role && it.info.term <= before.term);
         let is_unforced =
             matches!(context.kind, Kind::Promote { accepts_loss, .. } if !accepts_loss);

@@ -158,6 +158,8 @@ impl World<'_> {
                 if link.consumer.has_stream(partition) =>
             {
                 link.streaming.insert(partition);
+                let authored = &mut self.nodes[route.0].folder.authored;
+                authored.retain(|&id| self.writes[id].partition != partition);
                 return self.check_one_of_a_name(route);
             }
             ConsumerEvent::StreamEnded {

@@ -313,8 +313,9 @@ impl World<'_> {
         let is_kept = |id: &Id| sources().all(|it| it.at_first.contains(id));
         // A forced promotion may keep part of a snapshot, above the start of its branch.
         let must_regain = lost.iter().any(is_kept) && !self.excuses.has_accepted_loss;
+        let after = self.info(node, *partition).unwrap();
         assert!(
-            !(must_regain && self.info(node, *partition).unwrap().is_whole()),
+            !(must_regain && after.role.is_some() && after.is_whole()),
             "rule 5: n{node} is whole, and has gone back too far: it has lost {lost:?}"
         );
         lost.retain(|id| sources().all(|it| !it.disk.notes().ever_held.contains(id)));

@@ -25,6 +25,12 @@ const STORIES: &[&[(Action, usize, usize)]] = &[
         (Delay, X, X), (Confirm, X, X), (Delay, X, X), (StartAlone, Y, Y), (Settle, X, X),
         (Confirm, Y, Y), (Settle, X, X), (Release, X, X),
     ],
+    // It is promoted again while its successor starts.
+    &[
+        (Crash, X, X), (Promote, Y, Y), (Settle, X, X), (Crash, Y, Y), (StartAlone, X, X),
+        (Settle, X, X), (Promote, X, X), (AwaitSeal, X, X), (Delay, X, X), (StartAlone, Y, Y),
+        (Settle, X, X), (Confirm, Y, Y), (Settle, X, X), (Release, X, X),
+    ],
     // Two moves race.
     &[(Move, Y, X), (Move, Z, X), (Settle, X, X)],
     // The one copy that lacks a durable write is promoted.

@@ -150,7 +150,10 @@ impl World<'_> {
         let is_reached = is_up && (target == context.node || self.can_reach(context.node, target));
         let silence = || Failure::Silent(format!("n{target} is silent"));
         match call {
-            Call::Reports(_, slot) if !is_reached => slot.fill(Err(silence())),
+            Call::Reports(_, slot) if !is_reached => {
+                context.seen.borrow_mut().retain(|it| it.node != target);
+                slot.fill(Err(silence()));
+            }
             Call::Reports(partitions, slot) => {
                 slot.fill(Ok(self.report_to(&context, target, &partitions)))
             }
