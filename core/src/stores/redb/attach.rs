@@ -1,15 +1,18 @@
 //! Checking a file, and making it ready for an engine.
 
+use std::collections::BTreeSet;
+
 use redb::{ReadableDatabase, TableHandle};
 
 use super::catalog::{self, FORMAT};
-use super::error::{AttachError, FileError};
+use super::error::{AttachError, FileError, TableError};
 use super::options::Options;
 use super::records::{self, Folded, META, Retention, states};
 use super::rows;
 use super::store::RedbStore;
 use super::verify::tables_agree;
-use crate::stores::adapter::catalog::{Catalog, RESERVED_PREFIX};
+use crate::partition::CollectionError;
+use crate::stores::adapter::catalog::{Catalog, MAX_TABLES, RESERVED_PREFIX};
 use crate::stores::adapter::feed::start_afresh;
 use crate::sync::Arc;
 
@@ -27,6 +30,11 @@ pub(super) fn prepare(
     let stored = read_catalog(&txn, partitions)?;
     let is_new = stored.is_none();
     let (format, catalog) = stored.unwrap_or_else(|| (FORMAT, Catalog::new(partitions)));
+    let new = BTreeSet::from_iter(options.tables.iter().filter(|name| !catalog.has(name)));
+    // Tables are added one commit at a time, so those that fit would stay.
+    if catalog.tables.len() + new.len() > MAX_TABLES {
+        return Err(TableError::from(CollectionError::TooMany).into());
+    }
     for fed in &catalog.tables {
         rows::open(&txn, &fed.name)?;
     }
@@ -42,7 +50,6 @@ pub(super) fn prepare(
     }
     let is_bypassed = options.verify && !tables_agree(&txn, &catalog)?;
     let listed = catalog.tables.iter().map(|fed| &fed.name);
-    let new = options.tables.iter().filter(|name| !catalog.has(name));
     for name in listed.filter(|_| is_bypassed).chain(new) {
         rows::for_each(&txn, name, |_| Ok(()))?;
     }
