@@ -10,7 +10,9 @@ mod support;
 mod link;
 mod operator;
 
+mod bounds;
 mod crashes;
+mod damage;
 mod demo;
 mod documents;
 mod durability;
@@ -21,6 +23,7 @@ mod load;
 mod load_from_tail;
 mod moves;
 mod nodes;
+mod privacy;
 mod promotions;
 mod rejoins;
 mod relay;

@@ -129,7 +129,7 @@ fn a_file_that_is_not_a_store_is_refused_untouched() {
 }
 
 /// Dashboards depend on these, so none may go or change.
-const METRICS: [&str; 20] = [
+const METRICS: [&str; 21] = [
     "backfills_total counter",
     "changes_total counter",
     "failed_logins_total counter",
@@ -149,6 +149,7 @@ const METRICS: [&str; 20] = [
     "pinned_memory_bytes gauge",
     "source_waiting_partitions gauge",
     "stream_lag_seqnos gauge",
+    "streams gauge",
     "subscriptions gauge",
 ];
 

@@ -294,6 +294,11 @@ impl Node {
         assert_eq!(exited, None, "{}", self.log());
     }
 
+    /// Waits for it to end.
+    pub fn exit_code(&mut self) -> Option<i32> {
+        self.running.take().unwrap().finish().status.code()
+    }
+
     pub fn stop(&mut self) {
         self.process().signal("TERM");
         assert_eq!(printed(self.running.take().unwrap().finish()), "Stopped.\n");

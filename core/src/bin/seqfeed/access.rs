@@ -6,7 +6,7 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use seqfeed::net::{Client, ClientConfig, ClientTls, Credentials, ServerTls};
+use seqfeed::net::{Client, ClientConfig, ClientTls, Credentials};
 
 use crate::text::Lines;
 
@@ -71,7 +71,7 @@ fn first_line(path: &Path) -> Result<String> {
         .unwrap_or_default())
 }
 
-fn read_pem(path: &Path) -> Result<Vec<u8>> {
+pub fn read_pem(path: &Path) -> Result<Vec<u8>> {
     let mut pem = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_end(&mut pem))
@@ -82,11 +82,6 @@ fn read_pem(path: &Path) -> Result<Vec<u8>> {
         path.display()
     );
     Ok(pem)
-}
-
-pub fn server_tls(chain: &Path, key: &Path) -> Result<ServerTls> {
-    ServerTls::from_pem(&read_pem(chain)?, &read_pem(key)?)
-        .with_context(|| format!("cannot use {} and {}", chain.display(), key.display()))
 }
 
 #[derive(clap::Args)]

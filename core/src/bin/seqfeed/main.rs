@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod check;
 mod demo;
 mod documents;
 mod jsonl;
@@ -57,6 +58,8 @@ enum Command {
     Topology(admin::SetTopology),
     /// Have a node follow another source, or rejoin the node that has replaced it
     Follow(admin::Follow),
+    /// Look for damage in the folder of a node that is not running
+    Check(check::Arguments),
     /// Show a live, a late and a stalled subscriber ending up equal to the store
     Demo(demo::Arguments),
 }
@@ -75,6 +78,7 @@ fn run(command: Command) -> Result<()> {
         Command::Confirm(command) => block_on(command.run()),
         Command::Topology(command) => block_on(command.run()),
         Command::Follow(command) => block_on(command.run()),
+        Command::Check(arguments) => check::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments, &mut io::stdout().lock()),
     }
 }

@@ -20,6 +20,10 @@ pub fn say(line: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(line))
 }
 
+pub fn note(line: &str) {
+    let _ = writeln!(io::stderr(), "seqfeed: {}", printable(line));
+}
+
 pub fn warn(line: &str) {
     let _ = writeln!(io::stderr(), "seqfeed: warning: {}", printable(line));
 }

@@ -1,11 +1,15 @@
 //! A node's options.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use seqfeed::MAX_PARTITIONS;
 use tracing::level_filters::LevelFilter;
 
 use crate::access::Access;
+
+const MAX_COLLECTIONS: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,9 +40,12 @@ pub struct Arguments {
     /// MiB of memory for recent changes. Readers that fall further behind are served from the disk
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(2..=1 << 18))]
     pub memory_mib: u32,
-    /// How many connections there can be at once
-    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
-    pub max_connections: u32,
+    /// MiB of memory for the store's cache of its file
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(..=1 << 18))]
+    pub cache_mib: u32,
+    /// How many connections there can be at once [default: 1024, if the limit on open files allows]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_connections: Option<u32>,
     /// What to log on standard error: off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "warn")]
     pub log: LevelFilter,
@@ -50,6 +57,24 @@ pub struct Arguments {
     /// The certificate's private key, in a PEM file
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+    /// Serve with no login, though this node had a user
+    #[arg(long, conflicts_with = "user")]
+    pub drop_user: bool,
+    /// Serve without TLS, though this node had it
+    #[arg(long, conflicts_with = "tls_cert")]
+    pub drop_tls: bool,
+}
+
+impl Arguments {
+    /// The store would refuse them too, but only once a new folder had been set up.
+    pub fn check_collections(&self) -> Result<()> {
+        let count = BTreeSet::from_iter(&self.collection).len();
+        ensure!(
+            count <= MAX_COLLECTIONS,
+            "a node can have {MAX_COLLECTIONS} collections, and --collection names {count}"
+        );
+        Ok(())
+    }
 }
 
 fn parse_name(name: &str) -> Result<String, &'static str> {

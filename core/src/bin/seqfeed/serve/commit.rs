@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::mem::discriminant;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -11,6 +11,8 @@ use seqfeed::net::{Condition, Document, Key, Refusal, Write, Written};
 use seqfeed::stores::redb::{RedbFeed, WriteError};
 use seqfeed::{Durability, Partition, PartitionId, Requirement, Role, SyncWrite, partition_of};
 use tokio::sync::{mpsc, oneshot};
+
+use super::failure::Failure;
 
 const MAX_GROUP_JOBS: usize = 16_384;
 
@@ -39,12 +41,12 @@ type Outcome<T> = Result<Result<T, Refusal>>;
 pub struct Committer {
     feed: Arc<RedbFeed>,
     /// After an I/O error, redb does nothing more until it is opened again.
-    failure: Arc<OnceLock<String>>,
+    failure: Failure,
     last_cas: u64,
 }
 
 impl Committer {
-    pub fn new(feed: Arc<RedbFeed>, failure: Arc<OnceLock<String>>) -> Self {
+    pub fn new(feed: Arc<RedbFeed>, failure: Failure) -> Self {
         Self {
             feed,
             failure,
@@ -67,7 +69,7 @@ impl Committer {
             if needs_sync {
                 self.unless_failed(|this| Ok(this.feed.sync()?));
             }
-            let failure = self.failure.get().map(String::as_str);
+            let failure = self.failure.get();
             deliveries.into_iter().for_each(|deliver| deliver(failure));
         }
     }
@@ -76,10 +78,9 @@ impl Committer {
         let outcome = self.failure.get().is_none().then(|| work(self))?;
         outcome
             .inspect_err(|cause| {
-                let failure = self.failure.get_or_init(|| {
-                    format!("the node's store has failed, and it must be restarted: {cause:#}")
-                });
-                tracing::error!(?failure);
+                // An adapter's error may quote a key, so only the log has it.
+                tracing::error!(cause = ?format!("{cause:#}"), "the store has failed");
+                self.failure.set("the node's log says why");
             })
             .ok()
     }

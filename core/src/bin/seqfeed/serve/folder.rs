@@ -3,13 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use redb::{Database, DatabaseError};
-
-use super::settings;
-
-const FILE_NAME: &str = "seqfeed.redb";
-const CACHE_BYTES: usize = 256 << 20;
+use anyhow::{Context, Result};
 
 /// Creates a folder that only its owner can read, unless it is there.
 pub fn create(folder: &Path) -> Result<()> {
@@ -33,23 +27,20 @@ pub fn sync(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn open(folder: &Path) -> Result<Database> {
-    create(folder)?;
-    let path = folder.join(FILE_NAME);
-    // Opening a file to write changes its header, so one of a newer format is refused before that.
-    // redb reads no file that a crash has left until it has repaired it, which changes no row.
-    if let Ok(database) = Database::builder().open_read_only(&path) {
-        settings::read(&database).with_context(|| format!("cannot use {}", folder.display()))?;
-    }
-    let database = match Database::builder()
-        .set_cache_size(CACHE_BYTES)
-        .create(&path)
-    {
-        Err(DatabaseError::DatabaseAlreadyOpen) => {
-            bail!("another process is using {}", folder.display())
+/// Closes a file or a folder to other accounts, as an earlier release or a copy may not have.
+pub fn make_private(path: &Path) {
+    #[cfg(unix)]
+    if let Ok(metadata) = fs::metadata(path) {
+        use std::os::unix::fs::PermissionsExt;
+        let mode = metadata.permissions().mode();
+        // Some file systems have no modes, and a node must still be able to start on those.
+        if mode & 0o077 != 0
+            && let Err(cause) = fs::set_permissions(path, PermissionsExt::from_mode(mode & !0o077))
+        {
+            crate::output::warn(&format!(
+                "other accounts can use {}, and its mode cannot be changed: {cause}",
+                path.display()
+            ));
         }
-        opened => opened.with_context(|| format!("cannot open {}", path.display()))?,
-    };
-    sync(folder)?;
-    Ok(database)
+    }
 }

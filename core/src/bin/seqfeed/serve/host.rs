@@ -1,6 +1,6 @@
 //! The node's documents, as the server sees them. One thread does all the work, in order.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use seqfeed::net::{Answer, Document, Documents, Key, Refusal, Write, Written};
@@ -9,6 +9,7 @@ use seqfeed::stores::redb::RedbFeed;
 use tokio::sync::{mpsc, oneshot};
 
 use super::commit::{Committer, Job, Reply};
+use super::failure::Failure;
 
 /// Past this, requests are refused as busy. The server bounds the bytes of each connection's.
 const MAX_QUEUED_JOBS: usize = 65_536;
@@ -17,14 +18,14 @@ const MAX_QUEUED_JOBS: usize = 65_536;
 pub struct Host {
     feed: Arc<RedbFeed>,
     jobs: mpsc::Sender<Job>,
-    failure: Arc<OnceLock<String>>,
+    failure: Failure,
 }
 
 impl Host {
     /// The thread ends once every clone has been dropped.
-    pub fn start(feed: Arc<RedbFeed>) -> std::io::Result<(Self, JoinHandle<()>)> {
-        let ((jobs, queue), failure) = (mpsc::channel(MAX_QUEUED_JOBS), Arc::default());
-        let committer = Committer::new(Arc::clone(&feed), Arc::clone(&failure));
+    pub fn start(feed: Arc<RedbFeed>, failure: Failure) -> std::io::Result<(Self, JoinHandle<()>)> {
+        let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
+        let committer = Committer::new(Arc::clone(&feed), failure.clone());
         let thread = thread::Builder::new()
             .name("seqfeed-commit".to_owned())
             .spawn(|| committer.run(queue))?;
@@ -40,7 +41,7 @@ impl Host {
 
     /// What the store did, if it has failed.
     pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
+        self.failure.get()
     }
 
     fn ask<T, F: FnOnce(Reply<T>) -> Job>(
@@ -48,19 +49,19 @@ impl Host {
         job: F,
     ) -> impl Future<Output = Result<T, Refusal>> + use<T, F> {
         let (reply, answer) = oneshot::channel();
-        let queued = self.jobs.try_send(job(reply));
-        let queued = queued.map_err(|_| Refusal::Busy);
-        async {
+        let queued = match self.failure() {
+            Some(failure) => Err(Refusal::Failed(failure.to_owned())),
+            None => self.jobs.try_send(job(reply)).map_err(|_| Refusal::Busy),
+        };
+        let failure = self.failure.clone();
+        async move {
             queued?;
-            answered(answer).await
+            answer.await.unwrap_or_else(|_| {
+                let cause = failure.get().unwrap_or("the node is stopping");
+                Err(Refusal::Failed(cause.to_owned()))
+            })
         }
     }
-}
-
-async fn answered<T>(answer: oneshot::Receiver<Result<T, Refusal>>) -> Result<T, Refusal> {
-    answer
-        .await
-        .unwrap_or_else(|_| Err(Refusal::Failed("the node is stopping".to_owned())))
 }
 
 impl Documents for Host {
@@ -85,7 +86,7 @@ impl Documents for Host {
             if !partition.is_ok_and(|partition| partition.durable_seqno() >= seqno) {
                 let (reply, answer) = oneshot::channel();
                 let _ = jobs.send(Job::Sync(reply)).await;
-                answered(answer).await.map_err(|_| Refusal::Ambiguous)?;
+                (answer.await.ok().and_then(Result::ok)).ok_or(Refusal::Ambiguous)?;
             }
             Ok(Written::new(written.cas, seqno, written.uuid))
         })

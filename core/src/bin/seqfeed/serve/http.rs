@@ -1,5 +1,6 @@
 //! `/metrics` and `/health`. All else is 404, which is all that Couchbase's clients need of it.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -14,15 +15,15 @@ use seqfeed::net::{Node, Severity};
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::JoinHandle;
 
 use super::host::Host;
-use super::metrics;
+use super::metrics::Metrics;
 use super::rollback::RollbackFolder;
 use crate::output::json_line;
 
 const NOT_RUNNING: &str = "the node is waiting for its source, starting or stopping";
-const MAX_CONNECTIONS: usize = 64;
+pub const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// A connection has one request, and this long for all of it.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,23 +32,26 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Running {
     pub node: Node,
     pub host: Host,
+    pub metrics: Metrics,
     pub rollbacks: RollbackFolder,
 }
 
 pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<Running>>) {
-    let mut tasks = JoinSet::new();
+    let mut tasks = VecDeque::<JoinHandle<_>>::new();
     loop {
-        let accepted = listener.accept().await;
-        while tasks.try_join_next().is_some() {}
-        let stream = match accepted {
-            Ok((stream, _)) if tasks.len() < MAX_CONNECTIONS => stream,
-            Ok(_) => continue,
+        let Ok((stream, _)) = listener.accept().await else {
             // The process has no file descriptor to spare, for now.
-            Err(_) => {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
         };
+        tasks.retain(|task| !task.is_finished());
+        // A request takes a moment, so the oldest connection is the likeliest to be a silent one.
+        if tasks.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = tasks.pop_front()
+        {
+            oldest.abort();
+            let _ = oldest.await;
+        }
         let running = running.clone();
         let service = service_fn(move |request| {
             std::future::ready(Ok::<_, Infallible>(answer(
@@ -60,7 +64,7 @@ pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<Runnin
             .half_close(true)
             .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), service);
-        tasks.spawn(tokio::time::timeout(TIMEOUT, connection));
+        tasks.push_back(tokio::spawn(tokio::time::timeout(TIMEOUT, connection)));
     }
 }
 
@@ -70,7 +74,7 @@ fn answer(request: &Request<Incoming>, running: Option<&Running>) -> Response<Fu
         "/metrics" | "/health" if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "Use GET.\n".into())
         }
-        "/metrics" => match running.map(|it| metrics::encode(&it.node.server().stats())) {
+        "/metrics" => match running.map(|it| it.metrics.encode(it.node.server())) {
             None => (StatusCode::SERVICE_UNAVAILABLE, TEXT, NOT_RUNNING.into()),
             Some(Ok(text)) => (StatusCode::OK, prometheus::TEXT_FORMAT, text.into()),
             Some(Err(cause)) => (

@@ -1,18 +1,92 @@
 //! The server's figures, in Prometheus's text format.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
 use prometheus::{
     IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, TextEncoder,
 };
-use seqfeed::net::ServerStats;
+use seqfeed::net::{Server, ServerStats};
 use seqfeed::{PartitionInfo, Role};
 
 use crate::output::printable;
+
+/// These two keep the page under 1 MB, however many streams and sources there are.
+const STREAMS_BYTES: usize = 256 << 10;
+const SOURCES_BYTES: usize = 128 << 10;
+/// The most that a line takes besides the text in its labels.
+const LINE_BYTES: usize = 128;
+/// Past this, the counts of the sources that are no longer followed are forgotten.
+const MAX_REMEMBERED_SOURCES: usize = 4096;
+
+/// The sum of the rises of a figure that can fall.
+#[derive(Clone, Default)]
+struct Rises {
+    last: u64,
+    total: u64,
+}
+
+impl Rises {
+    fn observe(&mut self, now: u64) {
+        self.total = self.total.saturating_add(now.saturating_sub(self.last));
+        self.last = now;
+    }
+}
+
+/// A high seqno falls at a rollback, and a source's count when it is followed anew. No counter may.
+#[derive(Default)]
+struct Totals {
+    changes: Vec<Rises>,
+    connections: HashMap<String, Rises>,
+}
+
+impl Totals {
+    fn observe(&mut self, stats: &ServerStats) {
+        (self.changes).resize(stats.partitions.len(), Rises::default());
+        for (changes, info) in self.changes.iter_mut().zip(&stats.partitions) {
+            changes.observe(info.high_seqno.0);
+        }
+        if self.connections.len() > MAX_REMEMBERED_SOURCES {
+            let is_followed = |address: &str| stats.sources.iter().any(|it| it.address == address);
+            self.connections.retain(|address, _| is_followed(address));
+        }
+        for source in &stats.sources {
+            let connections = self.connections.entry(source.address.clone());
+            connections.or_default().observe(source.connections_made);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Metrics(Mutex<Totals>);
+
+impl Metrics {
+    pub fn encode(&self, server: &Server) -> Result<String> {
+        // The figures are read under the lock, so that the totals see them in order.
+        let mut totals = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut stats = server.stats();
+        totals.observe(&stats);
+        (stats.streams).sort_by_key(|stream| Reverse(stream.lag_seqnos));
+        (stats.sources)
+            .sort_by_key(|source| Reverse(source.replicas.len() - source.streaming.len()));
+        encode(&stats, &totals)
+    }
+}
+
+/// Takes a line's room out of `left_bytes`, if that has it. Escapes can double a label.
+fn fits(left_bytes: &mut usize, label: &str) -> bool {
+    let left = left_bytes.checked_sub(LINE_BYTES + 2 * label.len());
+    *left_bytes = left.unwrap_or(0);
+    left.is_some()
+}
 
 fn gauge(value: impl TryInto<i64>) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
 
-pub fn encode(stats: &ServerStats) -> Result<String> {
+/// The worst streams and sources must come first.
+fn encode(stats: &ServerStats, totals: &Totals) -> Result<String> {
     let registry = Registry::new_custom(Some("seqfeed".to_owned()), None)?;
     let sum = |figure: fn(&PartitionInfo) -> u64| {
         stats
@@ -25,8 +99,8 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
     for (name, help, value) in [
         (
             "changes_total",
-            "The sum of the partitions' high seqnos. It falls at a rollback.",
-            sum(|info| info.high_seqno.0),
+            "How far the partitions' high seqnos have risen.",
+            (totals.changes.iter().map(|it| it.total)).fold(0, u64::saturating_add),
         ),
         ("reads_total", "Documents read.", stats.reads),
         ("writes_total", "Writes acknowledged.", stats.writes),
@@ -87,6 +161,11 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
             engine.subscriptions,
         ),
         (
+            "streams",
+            "Streams that are being sent, one for each reader and partition.",
+            stats.streams.len() as u64,
+        ),
+        (
             "memory_bytes",
             "Memory allocated for recent changes.",
             engine.log_bytes,
@@ -124,13 +203,18 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
     }
     let lags = family(
         "stream_lag_seqnos",
-        "Seqnos that a stream has yet to be sent.",
+        "Seqnos that a stream has yet to be sent. Only the worst streams are listed.",
         &["connection", "name", "partition"],
     )?;
+    let mut left_bytes = STREAMS_BYTES;
     for stream in &stats.streams {
+        let name = printable(&stream.name);
+        if !fits(&mut left_bytes, &name) {
+            break;
+        }
         let labels = [
             stream.connection.to_string(),
-            printable(&stream.name),
+            name,
             stream.partition.to_string(),
         ];
         lags.with_label_values(&labels)
@@ -146,13 +230,14 @@ pub fn encode(stats: &ServerStats) -> Result<String> {
         &["source"],
     )?;
     registry.register(Box::new(dialled.clone()))?;
-    for source in &stats.sources {
+    let mut left_bytes = SOURCES_BYTES;
+    for source in (stats.sources.iter()).take_while(|it| fits(&mut left_bytes, &it.address)) {
         waiting
             .with_label_values(&[&source.address])
             .set(gauge(source.replicas.len() - source.streaming.len()));
         dialled
             .with_label_values(&[&source.address])
-            .inc_by(source.connections_made);
+            .inc_by(totals.connections[&source.address].total);
     }
     TextEncoder::new().encode_to_string(&registry.gather())
 }

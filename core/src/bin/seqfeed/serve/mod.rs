@@ -1,13 +1,20 @@
 //! `seqfeed serve`: a small host on redb.
 
 mod arguments;
+mod certificate;
+mod checksums;
 mod commit;
+mod failure;
+mod file;
 mod folder;
 mod host;
 mod http;
 mod metrics;
+mod open_files;
 mod rollback;
 mod settings;
+mod start;
+pub mod store;
 
 pub use arguments::Arguments;
 
@@ -18,7 +25,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use redb::{Database, TableDefinition};
 use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node, ServerConfig};
 use seqfeed::stores::redb::{Options, RedbFeed};
@@ -26,14 +33,17 @@ use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::access::server_tls;
 use crate::admin::with_advice;
 use crate::output::{counted, say, warn};
 use crate::signals;
+use certificate::Certificate;
+use failure::Failure;
 use host::Host;
 use http::Running;
+use metrics::Metrics;
 use rollback::RollbackFolder;
 use settings::Settings;
+use start::Start;
 
 /// How often a new replica asks for its source, until that has started.
 const SOURCE_INTERVAL: Duration = Duration::from_millis(250);
@@ -45,13 +55,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .with_writer(io::stderr)
         .log_internal_errors(false)
         .init();
+    let failure = Failure::default();
+    failure.set_at_any_panic();
     let runtime = tokio::runtime::Runtime::new()?;
     // This thread opens the store and closes it. The runtime's own never call it.
-    let (feed, committer) = runtime.block_on(serve(arguments))?;
+    let (feed, committer) = runtime.block_on(serve(arguments, &failure))?;
     drop(runtime);
-    committer
-        .join()
-        .map_err(|_| anyhow!("the thread that writes has failed"))?;
+    let has_panicked = committer.join().is_err();
+    if let Some(failure) = failure.get() {
+        bail!("{failure}");
+    }
+    ensure!(!has_panicked, "the thread that writes has failed");
     feed.sync().context("the last sync failed")?;
     let _ = say("Stopped.");
     Ok(())
@@ -157,23 +171,42 @@ fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
     }
 }
 
-async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
+/// A command line that has lost an option must not open the node's data to everyone.
+fn check_protection(settings: &Settings, arguments: &Arguments, has_user: bool) -> Result<()> {
+    ensure!(
+        !settings.has_user || has_user || arguments.drop_user,
+        "this node had a user; give --user and a password, or --drop-user to serve with no login"
+    );
+    ensure!(
+        !settings.has_tls || arguments.tls_cert.is_some() || arguments.drop_tls,
+        "this node had TLS; give --tls-cert and --tls-key, or --drop-tls to serve without it"
+    );
+    Ok(())
+}
+
+async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
     let mut stop_request = pin!(signals::stop_request()?);
+    let start = Start::begin()?;
+    arguments.check_collections()?;
+    let max_connections = open_files::max_connections(arguments.max_connections)?;
     let credentials = arguments.access.credentials()?;
     let client = arguments.access.config_as(credentials.clone())?;
     let tls = arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref());
-    let tls = tls.map(|(chain, key)| server_tls(chain, key)).transpose()?;
-    let addresses = resolve(&arguments.listen, credentials.is_some())?;
-    let http_addresses = resolve(
-        arguments.http.as_deref().unwrap_or("127.0.0.1:0"),
-        credentials.is_some(),
-    )?;
+    let certificate = (tls.map(|(chain, key)| Certificate::load(chain, key))).transpose()?;
+    certificate::reload_at_hangup(certificate.clone())?;
+    let tls = certificate.map(Certificate::into_config).transpose()?;
+    let (has_user, has_tls) = (credentials.is_some(), tls.is_some());
+    let addresses = resolve(&arguments.listen, has_user)?;
+    let http_addresses = resolve(arguments.http.as_deref().unwrap_or("127.0.0.1:0"), has_user)?;
 
-    let database = Arc::new(folder::open(&arguments.data)?);
+    start.step("verifying its store");
+    let cache_bytes = (arguments.cache_mib as usize).saturating_mul(1 << 20);
+    let database = Arc::new(store::open(&arguments.data, cache_bytes, failure)?);
     let (listener, http_listener) = (listen(&addresses).await?, listen(&http_addresses).await?);
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
     let running = watch::Sender::new(None);
     tokio::spawn(http::serve(http_listener, running.subscribe()));
+    start.step("waiting for its source");
     let mut settings = match settings::read(&*database)? {
         Some(settings) => settings,
         None => tokio::select! {
@@ -181,6 +214,11 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> 
             () = &mut stop_request => bail!("stopped before its source had answered"),
         },
     };
+    check_protection(&settings, &arguments, has_user)?;
+    // They are dropped only by a start that succeeds.
+    settings.has_user |= has_user;
+    settings.has_tls |= has_tls;
+    start.step("opening its partitions and collections");
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
     settings::write(&database, &settings)?;
     let partitions = arguments.partitions.unwrap_or(settings.partitions);
@@ -192,7 +230,7 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> 
         .on_discard(move |discarded| saver.save(discarded).map_err(|it| format!("{it:#}").into()));
     migrate_sources(feed.engine(), &mut settings).await?;
 
-    let (host, committer) = Host::start(Arc::clone(&feed))?;
+    let (host, committer) = Host::start(Arc::clone(&feed), failure.clone())?;
     let advertised = arguments.advertise.as_ref().unwrap_or(&arguments.listen);
     let mut builder = Node::builder(&*feed, &settings.name, advertised)
         .listener(listener)
@@ -201,7 +239,7 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> 
             let config = (config
                 .documents(host.clone())
                 .http_port(http_address.port()))
-            .max_connections(arguments.max_connections as usize);
+            .max_connections(max_connections);
             let config = credentials.into_iter().fold(config, ServerConfig::user);
             tls.into_iter().fold(config, ServerConfig::tls)
         });
@@ -212,6 +250,7 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> 
             false => builder.rejoin(source),
         };
     }
+    start.step("asking the other nodes about its partitions");
     let node = builder
         .start()
         .await
@@ -222,14 +261,18 @@ async fn serve(arguments: Arguments) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> 
             ),
             None => "cannot start".to_owned(),
         })?;
+    (settings.has_user, settings.has_tls) = (has_user, has_tls);
+    start.step("announcing its collections");
     settings::write(&database, &settings)?;
     // A transaction first announces any new collection in the partitions that have become active.
     drop(feed.begin_write()?);
 
+    drop(start);
     warn_of_roles(&node, arguments.replica_of.as_deref());
     running.send_replace(Some(Running {
         node,
         host,
+        metrics: Metrics::default(),
         rollbacks,
     }));
     // Whoever started us may not be reading.

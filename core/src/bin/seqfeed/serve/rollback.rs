@@ -19,7 +19,9 @@ pub struct RollbackFolder(PathBuf);
 
 impl RollbackFolder {
     pub fn of(data: &Path) -> Self {
-        Self(data.join("rollback"))
+        let path = data.join("rollback");
+        folder::make_private(&path);
+        Self(path)
     }
 
     /// A file has its name only once all of it is on the disk. The name says which changes it has,
@@ -52,6 +54,7 @@ impl RollbackFolder {
             .create(true)
             .truncate(true)
             .open(&unfinished)?;
+        folder::make_private(&unfinished);
         let (partition, mut out, mut count) = (discarded.partition(), BufWriter::new(&file), 0);
         let names = discarded
             .collections()

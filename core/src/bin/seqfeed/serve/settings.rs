@@ -18,6 +18,12 @@ pub struct Settings {
     pub partitions: u16,
     /// The last `--replica-of`. Given again, it does not undo the moves made since.
     pub replica_of: Option<String>,
+    /// Whether the node has been started with a user, and has not dropped that since.
+    #[serde(default)]
+    pub has_user: bool,
+    /// The same, for TLS.
+    #[serde(default)]
+    pub has_tls: bool,
     /// Format 1 kept here which partitions follow each address. The first start after that moves
     /// them to the partitions' own states.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -30,6 +36,8 @@ impl Settings {
             name,
             partitions,
             replica_of: None,
+            has_user: false,
+            has_tls: false,
             sources: BTreeMap::new(),
         }
     }

@@ -1,0 +1,94 @@
+//! A node's certificate, which is read again at SIGHUP.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+use seqfeed::net::ServerTls;
+use tokio_rustls::rustls::crypto::CryptoProvider;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
+use tokio_rustls::rustls::sign::CertifiedKey;
+use tokio_rustls::rustls::{self, ServerConfig};
+
+use crate::access::read_pem;
+use crate::output::{note, warn};
+
+#[derive(Debug)]
+pub struct Certificate {
+    chain: PathBuf,
+    key: PathBuf,
+    current: ArcSwap<CertifiedKey>,
+}
+
+impl Certificate {
+    pub fn load(chain: &Path, key: &Path) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            current: ArcSwap::from_pointee(read(chain, key)?),
+            chain: chain.to_owned(),
+            key: key.to_owned(),
+        }))
+    }
+
+    pub fn into_config(self: Arc<Self>) -> Result<ServerConfig> {
+        Ok(ServerConfig::builder_with_provider(Arc::new(provider()))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(self))
+    }
+
+    /// Connections that are open stay so.
+    pub fn reload(&self) {
+        match read(&self.chain, &self.key) {
+            Ok(new) => {
+                self.current.store(Arc::new(new));
+                note("the certificate has been reloaded");
+            }
+            Err(cause) => warn(&format!("the old certificate stays in use: {cause:#}")),
+        }
+    }
+}
+
+impl ResolvesServerCert for Certificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current.load_full())
+    }
+}
+
+#[allow(deprecated, reason = "it is the one that the library uses")]
+fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+fn read(chain: &Path, key: &Path) -> Result<CertifiedKey> {
+    parse(&read_pem(chain)?, &read_pem(key)?)
+        .with_context(|| format!("cannot use {} and {}", chain.display(), key.display()))
+}
+
+fn parse(chain: &[u8], key: &[u8]) -> Result<CertifiedKey> {
+    // The library judges them first, because its errors never quote the key.
+    ServerTls::from_pem(chain, key)?;
+    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
+    let key = PrivateKeyDer::from_pem_slice(key)?;
+    Ok(CertifiedKey::from_der(chain, key, &provider())?)
+}
+
+/// From this call on, SIGHUP does not end the process, even if it has no certificate.
+pub fn reload_at_hangup(certificate: Option<Arc<Certificate>>) -> Result<()> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let mut hangups = signal(SignalKind::hangup())?;
+        tokio::spawn(async move {
+            while hangups.recv().await.is_some() {
+                match certificate.clone() {
+                    Some(it) => drop(tokio::task::spawn_blocking(move || it.reload()).await),
+                    None => note("there is no certificate to reload"),
+                }
+            }
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Why a node has failed. It then takes no reads or writes until it is restarted.
+
+use std::fmt::Display;
+use std::sync::{Arc, OnceLock};
+use std::{panic, thread};
+
+#[derive(Clone, Debug, Default)]
+pub struct Failure(Arc<OnceLock<String>>);
+
+impl Failure {
+    /// The first cause stays. `/health` shows it with no login, so it must quote no key or value.
+    pub fn set(&self, cause: impl Display) {
+        let text = format!("the node's store has failed, and it must be restarted: {cause}");
+        if self.0.set(text).is_ok() {
+            tracing::error!(failure = self.get());
+        }
+    }
+
+    pub fn get(&self) -> Option<&str> {
+        self.0.get().map(String::as_str)
+    }
+
+    /// A hook also sees the panics that the engine or tokio would catch and keep to themselves.
+    pub fn set_at_any_panic(&self) {
+        let (failure, print) = (self.clone(), panic::take_hook());
+        panic::set_hook(Box::new(move |panic| {
+            print(panic);
+            // The panic's own message may quote a document.
+            failure.set(format_args!(
+                "the thread {:?} has panicked, and the node's log says why",
+                thread::current().name().unwrap_or_default()
+            ));
+        }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_on_any_thread_is_a_failure_that_does_not_quote_it() {
+        let failure = Failure::default();
+        failure.set_at_any_panic();
+        let thread = thread::Builder::new().name("worker".to_owned());
+        let thread = thread.spawn(|| panic!("a secret")).unwrap();
+        assert!(thread.join().is_err());
+        let text = failure.get().unwrap();
+        assert!(text.contains("has panicked") && !text.contains("secret"));
+    }
+}

@@ -1,0 +1,115 @@
+//! Opening the redb file in a node's folder, and verifying every page of it.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use redb::backends::FileBackend;
+use redb::{Builder, Database, DatabaseError, StorageError};
+
+use super::checksums::Checksums;
+use super::failure::Failure;
+use super::file::StoreFile;
+use super::{folder, settings};
+
+const FILE_NAME: &str = "seqfeed.redb";
+/// A check reads each page about once, so a larger cache would not help it.
+const CHECK_CACHE_BYTES: usize = 16 << 20;
+const REMEDY: &str =
+    "restore a backup, or move the folder aside and start again as a replica of another node";
+
+fn builder(verifies: bool) -> Builder {
+    let mut builder = Database::builder();
+    builder
+        .set_cache_size(CHECK_CACHE_BYTES)
+        .set_check_integrity_on_open(verifies);
+    builder
+}
+
+fn cannot_open(path: &Path, cause: impl Into<DatabaseError>) -> Error {
+    let path = path.display();
+    match cause.into() {
+        DatabaseError::DatabaseAlreadyOpen => anyhow!("another process is using {path}"),
+        DatabaseError::Storage(StorageError::Io(cause))
+            if ![ErrorKind::InvalidData, ErrorKind::UnexpectedEof].contains(&cause.kind()) =>
+        {
+            anyhow!("cannot open {path}: {cause}")
+        }
+        cause => anyhow!("cannot open {path}, which is damaged or not a store ({cause}); {REMEDY}"),
+    }
+}
+
+/// A store gets its name only once it has been set up, so that no crash leaves an empty one.
+fn create(folder: &Path, path: &Path) -> Result<()> {
+    let new = tempfile::NamedTempFile::with_prefix_in("new-store-", folder)?;
+    let backend = FileBackend::new(new.reopen()?);
+    builder(false).create_with_backend(backend)?.close()?;
+    match new.persist_noclobber(path) {
+        Err(refused) if refused.error.kind() != ErrorKind::AlreadyExists => {
+            Err(refused.error.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Verifies the file and its format, and changes nothing. If redb passes it, this returns the
+/// checksums of its pages. If not, it is damaged or a crash has left it: only a repair can tell.
+fn verify_untouched(path: &Path) -> Result<Option<Arc<Checksums>>> {
+    let file = File::open(path).map_err(|cause| cannot_open(path, cause))?;
+    // redb would take it for a new store.
+    ensure!(
+        file.metadata()?.len() > 0,
+        "{} is empty, so its data has been lost; {REMEDY}",
+        path.display()
+    );
+    let checksums = Arc::<Checksums>::default();
+    let file = StoreFile::new(file, path, Arc::clone(&checksums), Failure::default())?;
+    match builder(true).open_read_only_with_backend(file) {
+        Ok(database) => {
+            settings::read(&database).with_context(|| format!("cannot use {}", path.display()))?;
+            Ok(Some(checksums))
+        }
+        Err(cause @ DatabaseError::DatabaseAlreadyOpen) => Err(cannot_open(path, cause)),
+        Err(_) => Ok(None),
+    }
+}
+
+pub fn open(folder: &Path, cache_bytes: usize, failure: &Failure) -> Result<Database> {
+    folder::create(folder)?;
+    let path = folder.join(FILE_NAME);
+    if fs::symlink_metadata(&path).is_err() {
+        create(folder, &path).with_context(|| format!("cannot create {}", path.display()))?;
+    }
+    // Opening a file to write changes its header, so one of a newer format is refused before that.
+    // redb reads no file that a crash has left until it has repaired it, which changes no row.
+    let verified = verify_untouched(&path)?;
+    let mut builder = builder(verified.is_none());
+    builder.set_cache_size(cache_bytes);
+    let file = File::options().read(true).write(true).open(&path);
+    let file = file.map_err(|cause| cannot_open(&path, cause))?;
+    let file = StoreFile::new(file, &path, verified.unwrap_or_default(), failure.clone())?;
+    file.watch()?;
+    let database = builder.create_with_backend(file);
+    let database = database.map_err(|cause| cannot_open(&path, cause))?;
+    folder::make_private(&path);
+    folder::sync(folder)?;
+    Ok(database)
+}
+
+/// Fails if [`open`] would find damage. A repair is tried only on a copy, which has no name.
+pub fn check(folder: &Path) -> Result<()> {
+    let path = folder.join(FILE_NAME);
+    if verify_untouched(&path)?.is_some() {
+        return Ok(());
+    }
+    let copy = tempfile::tempfile_in(folder)
+        .or_else(|_| tempfile::tempfile())
+        .and_then(|mut copy| io::copy(&mut File::open(&path)?, &mut copy).map(|_| copy))
+        .with_context(|| format!("cannot copy {}, to try a repair", path.display()))?;
+    let database = builder(true).create_with_backend(FileBackend::new(copy));
+    let database = database.map_err(|cause| cannot_open(&path, cause))?;
+    settings::read(&database).with_context(|| format!("cannot use {}", path.display()))?;
+    Ok(())
+}

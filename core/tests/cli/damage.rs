@@ -1,0 +1,190 @@
+//! A node whose file is damaged, emptied or replaced.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Output;
+
+use crate::operator::numbered;
+use crate::support::*;
+
+const PAGE_BYTES: usize = 4096;
+/// It is too long to have a second copy in the feed's records.
+const VALUE_BYTES: usize = 3000;
+
+fn check(node: &Node) -> Output {
+    let mut command = command(&["check", text(&node.path("data"))]);
+    command.output().unwrap()
+}
+
+/// A stopped node, whose one document has a long value.
+fn with_one_value() -> Node {
+    let mut node = Node::single();
+    node.put("the-key", &"v".repeat(VALUE_BYTES));
+    node.stop();
+    node
+}
+
+fn flip_a_bit_of_the_value(node: &Node) {
+    let file = File::options().write(true).open(node.path(DATA)).unwrap();
+    let bytes = fs::read(node.path(DATA)).unwrap();
+    let is_value = |window: &[u8]| window == [b'v'; VALUE_BYTES];
+    let offset = bytes.windows(VALUE_BYTES).position(is_value).unwrap();
+    file.write_all_at(b"w", offset as u64 + 100).unwrap();
+}
+
+#[test]
+fn a_store_cut_to_nothing_is_refused() {
+    let node = with_one_value();
+    File::create(node.path(DATA)).unwrap();
+    assert!(node.refuses_to_start(&[]).contains("is empty"));
+    assert!(complaint(check(&node)).contains("is empty"));
+    assert_eq!(fs::read(node.path(DATA)).unwrap(), b"");
+}
+
+#[test]
+fn a_store_cut_short_is_refused() {
+    let node = with_one_value();
+    let whole = fs::read(node.path(DATA)).unwrap();
+    for length in [1, 100, PAGE_BYTES, 2 * PAGE_BYTES + 1] {
+        fs::write(node.path(DATA), &whole[..length]).unwrap();
+        assert!(node.refuses_to_start(&[]).contains("is damaged"));
+        assert!(complaint(check(&node)).contains("is damaged"));
+    }
+}
+
+#[test]
+fn a_node_with_no_cache_finds_no_damage_in_what_it_has_written() {
+    let node = Node::with(&["--partitions", "2", "--cache-mib", "0", "--memory-mib", "2"]);
+    node.load_plainly(0..2000);
+    for _ in 0..3 {
+        let load = node.start_loading(&numbered(0..2000), &[]);
+        node.assert_holds(0..2000);
+        printed(load.finish());
+    }
+    node.until_health("ok", "");
+}
+
+#[test]
+fn a_node_whose_folder_is_replaced_acknowledges_no_write() {
+    let mut node = Node::single();
+    let backup = node.backup();
+    fs::rename(node.path("data"), node.path("old")).unwrap();
+    fs::rename(backup.path("data"), node.path("data")).unwrap();
+    fails(&["put", &node.address, "k", "v"], "replaced");
+    node.until_health("failing", "replaced");
+    node.process().signal("TERM");
+    assert_eq!(node.exit_code(), Some(1));
+}
+
+#[test]
+fn an_idle_node_notices_a_copy_over_its_file() {
+    let node = Node::single();
+    let backup = node.backup();
+    node.put("k", "v");
+    node.restore(&backup);
+    node.until_health("failing", "overwritten");
+    fails(&["get", &node.address, "k"], "overwritten");
+}
+
+#[test]
+fn a_replica_whose_folder_is_gone_acknowledges_no_write() {
+    let (a, b) = Node::pair("1");
+    b.until_caught_up_with(&a);
+    fs::remove_dir_all(b.path("data")).unwrap();
+    let _put = Running::start(&mut command(&["put", &a.address, "k", "v"]));
+    b.until_health("failing", "removed");
+    until(|| a.all_are("open_prepares", 1));
+    a.until_health("degraded", "\"b\" has no stream");
+    assert!(a.all_are("open_prepares", 1));
+}
+
+#[test]
+fn check_changes_nothing_and_passes_a_file_that_a_crash_has_left() {
+    let mut node = Node::single();
+    node.put("k", "v");
+    assert!(complaint(check(&node)).contains("another process is using"));
+    node.kill();
+    let before = fs::read(node.path(DATA)).unwrap();
+    assert_eq!(printed(check(&node)), "No damage was found.\n");
+    assert!(fs::read(node.path(DATA)).unwrap() == before);
+    assert_eq!(fs::read_dir(node.path("data")).unwrap().count(), 1);
+    assert!(complaint(check(&Node::new())).contains("No such file"));
+}
+
+#[test]
+fn a_value_damaged_while_the_node_is_stopped_is_refused() {
+    let node = with_one_value();
+    flip_a_bit_of_the_value(&node);
+    assert!(complaint(check(&node)).contains("is damaged"));
+    assert!(node.refuses_to_start(&[]).contains("is damaged"));
+}
+
+#[test]
+fn a_value_damaged_under_a_running_node_is_not_served() {
+    let mut node = with_one_value();
+    let start_and_damage = |node: &mut Node| {
+        // A page in the cache would be served as it was before the damage.
+        node.start(&["--cache-mib", "0"]);
+        flip_a_bit_of_the_value(node);
+    };
+    let whole = fs::read(node.path(DATA)).unwrap();
+    start_and_damage(&mut node);
+    let refused = complaint(with_input(&["get", &node.address, "the-key"], b""));
+    assert!(
+        refused.contains("the-key: ") && refused.contains("is damaged"),
+        "{refused}"
+    );
+    node.until_health("failing", "is damaged");
+    node.kill();
+
+    fs::write(node.path(DATA), whole).unwrap();
+    start_and_damage(&mut node);
+    let tail = with_input(&["tail", &node.address, "--to-now"], b"");
+    assert!(tail.stdout.is_empty() && !tail.status.success());
+    node.until_health("failing", "is damaged");
+}
+
+/// `SEQFEED_DAMAGE_PLACES` sets how many places are tried.
+#[test]
+fn check_finds_all_damage_that_changes_the_data() {
+    let places = std::env::var("SEQFEED_DAMAGE_PLACES").map_or(1000, |it| it.parse().unwrap());
+    let mut node = Node::with(&["--partitions", "2"]);
+    node.load_plainly(0..300);
+    node.stop();
+    // The start folds the journal, so the file has every kind of record.
+    node.start(&[]);
+    node.load_plainly(300..400);
+    node.put("long", &"v".repeat(VALUE_BYTES));
+    ok(&["delete", &node.address, "7"]);
+    let expected = node.documents();
+    node.stop();
+    let whole = fs::read(node.path(DATA)).unwrap();
+    // Most of the file is room to grow, and damage there would show nothing.
+    let used = Vec::from_iter((0..whole.len()).filter(|&offset| whole[offset] != 0));
+
+    let mut found = 0;
+    for seed in 0..places {
+        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), whole.clone());
+        // The header is small, and decides which commit is read.
+        let offset = used[random.usize(..if seed % 10 == 0 { 100 } else { used.len() })];
+        match seed % 3 {
+            0 => bytes[offset - offset % PAGE_BYTES..][..PAGE_BYTES].fill(0),
+            _ => bytes[offset] ^= 1 << random.u8(..8),
+        }
+        fs::write(node.path(DATA), bytes).unwrap();
+        println!("seed {seed}, at byte {offset}");
+        let checked = check(&node);
+        if checked.status.success() {
+            node.start(&[]);
+            assert!(node.documents() == expected);
+            assert_eq!(ok(&["get", &node.address, "long"]), expected["long"]);
+            node.kill();
+        } else {
+            found += 1;
+            assert!(complaint(checked).contains("is damaged"));
+            assert!(node.refuses_to_start(&[]).contains("is damaged"));
+        }
+    }
+    println!("{found} of {places} were found, and the rest changed nothing");
+    assert!(found > places / 4);
+}
