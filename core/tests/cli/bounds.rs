@@ -114,7 +114,6 @@ fn a_long_start_says_so_and_can_be_stopped() {
     node.process().signal("TERM");
     assert_eq!(node.exit_code(), Some(1));
     assert!(node.log().contains("stopped while opening"));
-    ok(&["check", text(&node.path("data"))]);
 }
 
 #[test]

@@ -120,6 +120,18 @@ fn a_value_damaged_while_the_node_is_stopped_is_refused() {
 }
 
 #[test]
+fn damage_to_the_last_commit_before_a_crash_is_reported() {
+    let mut node = Node::single();
+    node.put("the-key", &"v".repeat(VALUE_BYTES));
+    node.kill();
+    flip_a_bit_of_the_value(&node);
+    assert!(complaint(check(&node)).contains("the last commit"));
+    node.start(&[]);
+    assert!(node.log().contains("the last commit"));
+    assert!(node.documents().is_empty());
+}
+
+#[test]
 fn a_value_damaged_under_a_running_node_is_not_served() {
     let mut node = with_one_value();
     let start_and_damage = |node: &mut Node| {

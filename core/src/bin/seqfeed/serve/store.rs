@@ -4,15 +4,17 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use redb::backends::FileBackend;
-use redb::{Builder, Database, DatabaseError, StorageError};
+use redb::{Builder, Database, DatabaseError, StorageBackend, StorageError};
 
 use super::checksums::Checksums;
 use super::failure::Failure;
 use super::file::StoreFile;
 use super::{folder, settings};
+use crate::output::warn;
 
 const FILE_NAME: &str = "seqfeed.redb";
 /// A check reads each page about once, so a larger cache would not help it.
@@ -20,12 +22,32 @@ const CHECK_CACHE_BYTES: usize = 16 << 20;
 const REMEDY: &str =
     "restore a backup, or move the folder aside and start again as a replica of another node";
 
+const LAST_COMMIT_LOST: &str = "is not whole, and a start leaves it out. Either a crash cut it short before it was acknowledged, or it has been damaged since, and its writes are lost";
+/// redb reports this progress only when a repair goes back to the commit before the last.
+const FALLBACK_PROGRESS: f64 = 0.3;
+
 fn builder(verifies: bool) -> Builder {
     let mut builder = Database::builder();
     builder
         .set_cache_size(CHECK_CACHE_BYTES)
         .set_check_integrity_on_open(verifies);
     builder
+}
+
+/// Opens the file to write. The flag says that a repair has left out its last commit.
+fn open_and_repair(
+    mut builder: Builder,
+    file: impl StorageBackend,
+    path: &Path,
+) -> Result<(Database, bool)> {
+    let has_fallen_back = Arc::new(AtomicBool::new(false));
+    let flag = Arc::clone(&has_fallen_back);
+    builder.set_repair_callback(move |repair| {
+        flag.fetch_or(repair.progress() == FALLBACK_PROGRESS, Relaxed);
+    });
+    let database = builder.create_with_backend(file);
+    let database = database.map_err(|cause| cannot_open(path, cause))?;
+    Ok((database, has_fallen_back.load(Relaxed)))
 }
 
 fn cannot_open(path: &Path, cause: impl Into<DatabaseError>) -> Error {
@@ -91,8 +113,14 @@ pub fn open(folder: &Path, cache_bytes: usize, failure: &Failure) -> Result<Data
     let file = file.map_err(|cause| cannot_open(&path, cause))?;
     let file = StoreFile::new(file, &path, verified.unwrap_or_default(), failure.clone())?;
     file.watch()?;
-    let database = builder.create_with_backend(file);
-    let database = database.map_err(|cause| cannot_open(&path, cause))?;
+    let (database, has_fallen_back) = open_and_repair(builder, file, &path)?;
+    // A node must start by itself after a power cut, which looks the same.
+    if has_fallen_back {
+        warn(&format!(
+            "the last commit in {} {LAST_COMMIT_LOST}",
+            path.display()
+        ));
+    }
     folder::make_private(&path);
     folder::sync(folder)?;
     Ok(database)
@@ -108,8 +136,13 @@ pub fn check(folder: &Path) -> Result<()> {
         .or_else(|_| tempfile::tempfile())
         .and_then(|mut copy| io::copy(&mut File::open(&path)?, &mut copy).map(|_| copy))
         .with_context(|| format!("cannot copy {}, to try a repair", path.display()))?;
-    let database = builder(true).create_with_backend(FileBackend::new(copy));
-    let database = database.map_err(|cause| cannot_open(&path, cause))?;
+    let (database, has_fallen_back) =
+        open_and_repair(builder(true), FileBackend::new(copy), &path)?;
+    ensure!(
+        !has_fallen_back,
+        "the last commit in {} {LAST_COMMIT_LOST}",
+        path.display()
+    );
     settings::read(&database).with_context(|| format!("cannot use {}", path.display()))?;
     Ok(())
 }
