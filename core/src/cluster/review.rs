@@ -71,7 +71,7 @@ pub(super) fn review(own: &Copy<'_>, copies: &[Copy<'_>]) -> (Vec<Planned>, Find
         (_, Some(active)) => {
             Vec::from_iter(enlistment(own, active).filter(|_| must_change_source(own, active)))
         }
-        (_, None) => Vec::from_iter(ahead.and_then(|other| record_lag(own, other))),
+        (_, None) => Vec::from_iter(record_lag(own, related())),
     };
     (steps, finding)
 }
@@ -113,11 +113,12 @@ fn must_change_source(own: &Copy<'_>, active: &Copy<'_>) -> bool {
     is_related && (is_new || active.report.membership.is_in_chain(own.name))
 }
 
-/// Has a copy remember that it is behind, so that it is not promoted once the other has gone too.
-fn record_lag(own: &Copy<'_>, other: &Copy<'_>) -> Option<Planned> {
-    let (ours, theirs) = (&own.report.state, &other.report.state);
-    let shared = ours.failover.shared_with(&theirs.failover);
-    let seqno = other.report.recorded().min(shared);
+/// Has a copy remember that it is behind, so that it is not promoted once the others have gone too.
+fn record_lag<'a>(own: &Copy<'_>, others: impl Iterator<Item = &'a Copy<'a>>) -> Option<Planned> {
+    let ours = &own.report.state;
+    let shared = |theirs: &Report| ours.failover.shared_with(&theirs.state.failover);
+    let ahead = others.filter(|other| lacks(own.report, other.report).is_some());
+    let seqno = (ahead.map(|other| other.report.recorded().min(shared(other.report)))).max()?;
     (seqno > own.report.high.max(ours.whole_at)).then(|| own.plan(Step::Behind(seqno)))
 }
 
