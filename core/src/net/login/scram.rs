@@ -186,8 +186,13 @@ pub(crate) struct Attempt<'a> {
 pub(crate) struct Expected(String);
 
 impl Expected {
+    /// Extensions may follow the signature, and are ignored.
     pub(crate) fn is(&self, server_final: &[u8]) -> bool {
-        self.0.as_bytes().ct_eq(server_final).into()
+        let signature = server_final.split(|&byte| byte == b',').next();
+        self.0
+            .as_bytes()
+            .ct_eq(signature.unwrap_or_default())
+            .into()
     }
 }
 
@@ -271,6 +276,31 @@ mod tests {
             assert_eq!(answer, format!("v={signature}"));
             assert!(expected.is(answer.as_bytes()) && !expected.is(b"v="));
         }
+    }
+
+    #[test]
+    fn every_message_may_have_extensions_but_no_mandatory_one() {
+        let credentials = &Credentials::new("user", "pencil");
+        let attempt = Attempt {
+            hash: Hash::Sha1,
+            credentials,
+            nonce: "c",
+        };
+        assert!(attempt.client_final(b"m=1,r=cs,s=AAAA,i=4096").is_none());
+        let (_, expected) = attempt.client_final(b"r=cs,s=AAAA,i=4096,x=1").unwrap();
+        let passes = |form: &str| expected.is(form.replace("SIGNATURE", &expected.0).as_bytes());
+        assert!(passes("SIGNATURE,x=1") && passes("SIGNATURE,x=1,y=a=b"));
+        assert!(!passes("SIGNATUREx") && !passes("e=other-error,SIGNATURE") && !passes(""));
+
+        let (verifier, client_key) =
+            Verifier::with_client_key(Hash::Sha1, "pencil", b"salt", ITERATIONS);
+        assert!(Challenge::new(&verifier, "user", "n,,m=1,n=user,r=c", "s").is_none());
+        let (challenge, first) =
+            Challenge::new(&verifier, "user", "n,,n=user,r=c,x=1", "s").unwrap();
+        let transcript = format!("n=user,r=c,x=1,{first},c=biws,r=cs,y=2");
+        let proof = BASE64.encode(verifier.mask(client_key.as_ref(), &transcript));
+        let last = format!("c=biws,r=cs,y=2,p={proof}");
+        assert!(challenge.check(&verifier, &last).is_some());
     }
 
     #[test]
