@@ -15,7 +15,7 @@ use super::hello::{Agreed, BUCKET};
 use super::login::Credentials;
 use super::login::scram::{Attempt, Hash, random_text};
 use super::socket::{self, Inbox, Outbox};
-use super::tls::ClientTls;
+use super::tls::{ClientTls, with_advice};
 use crate::dcp::wire::{Frame, Kind, Opcode, Status};
 use crate::sync::Arc;
 
@@ -273,10 +273,9 @@ async fn dial(
     };
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
     let connector = TlsConnector::from(Arc::clone(&tls.0));
-    Ok((
-        socket::split(connector.connect(name, stream).await?),
-        local_ip,
-    ))
+    let connected = connector.connect(name, stream).await;
+    let stream = connected.map_err(|cause| with_advice(cause, host))?;
+    Ok((socket::split(stream), local_ip))
 }
 
 #[cfg(test)]

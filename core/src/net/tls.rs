@@ -1,11 +1,11 @@
 //! The settings of TLS, for either end. They keep rustls's types out of our signatures.
 
-use std::fmt;
+use std::{fmt, io};
 
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{self, RootCertStore};
+use tokio_rustls::rustls::{self, CertificateError, RootCertStore};
 
 use super::error::Error;
 use crate::sync::Arc;
@@ -86,6 +86,38 @@ impl fmt::Debug for ServerTls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerTls").finish_non_exhaustive()
     }
+}
+
+/// Adds what to change, if a handshake with `host` has failed over the server's certificate.
+pub(super) fn with_advice(error: io::Error, host: &str) -> io::Error {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    let Some(rustls::Error::InvalidCertificate(cause)) = cause else {
+        return error;
+    };
+    let kind = if host.parse::<std::net::IpAddr>().is_ok() {
+        "IP"
+    } else {
+        "DNS"
+    };
+    let remake = format!(
+        "make one with `openssl req -x509 -addext basicConstraints=critical,CA:FALSE -addext subjectAltName={kind}:{host} ...`"
+    );
+    let message = match cause {
+        // rustls has no variant for this one, and passes on webpki's.
+        CertificateError::Other(other) if other.to_string() == "CaUsedAsEndEntity" => {
+            format!("the server's certificate is marked as an authority's (CA:TRUE); {remake}")
+        }
+        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
+            format!("{error}; connect by a name in its subjectAltName, or {remake}")
+        }
+        CertificateError::UnknownIssuer => {
+            format!(
+                "{error}; have the client trust the server's certificate, or the one that signed it"
+            )
+        }
+        _ => return error,
+    };
+    io::Error::new(error.kind(), message)
 }
 
 /// ring has no post-quantum key exchange, but builds in seconds, and SCRAM uses it already.

@@ -216,7 +216,8 @@ fn serving_a_remote_subscriber() {
     here.spawn(
         Server::new(&host.engine, ServerConfig::new("a"))
             .unwrap()
-            .serve(listener),
+            .serve(listener)
+            .unwrap(),
     );
     let (elsewhere, (report, mut reached)) =
         (Runtime::new().unwrap(), tokio::sync::watch::channel(0));

@@ -261,7 +261,8 @@ fn only_the_engines_own_threads_call_the_store() {
         tokio::spawn(
             Server::new(&engine, ServerConfig::new("b").allow_control())
                 .unwrap()
-                .serve(listener),
+                .serve(listener)
+                .unwrap(),
         );
         other.put_many(0..100);
         other

@@ -144,7 +144,7 @@ fn a_frame_before_login_has_at_most_4_kib() {
 }
 
 #[allow(deprecated, reason = "ring is the provider that the command uses")]
-fn tls_for(host: &str) -> (rustls::ServerConfig, rustls::ClientConfig) {
+pub fn tls_for(host: &str) -> (rustls::ServerConfig, rustls::ClientConfig) {
     let provider = std::sync::Arc::new(rustls::crypto::ring::default_provider());
     let made = rcgen::generate_simple_self_signed([host.to_owned()]).unwrap();
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());

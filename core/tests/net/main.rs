@@ -11,6 +11,7 @@ mod limits;
 mod login;
 mod moving;
 mod nodes;
+mod privacy;
 mod queries;
 mod subscribing;
 mod syncs;

@@ -77,7 +77,7 @@ impl Node {
         )
         .unwrap();
         let (listener, address) = listen().await;
-        let serving = tokio::spawn(server.clone().serve(listener));
+        let serving = tokio::spawn(server.clone().serve(listener).unwrap());
         Self {
             store,
             engine,

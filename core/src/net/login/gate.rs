@@ -10,6 +10,7 @@ use crate::sync::Arc;
 
 /// A client may try each mechanism in turn.
 const MAX_FAILURES: u32 = 4;
+const NO_PLAIN: &str = "PLAIN needs TLS on a server that listens beyond loopback; use SCRAM or TLS";
 
 /// A server's one user. It does not hold the password.
 pub(crate) struct Account {
@@ -57,16 +58,18 @@ impl Account {
 /// With no account it is open from the start, and takes any PLAIN login.
 pub(crate) struct Gate {
     account: Option<Arc<Account>>,
+    takes_plain: bool,
     challenge: Option<Challenge>,
     is_open: bool,
     failures: u32,
 }
 
 impl Gate {
-    pub(crate) fn new(account: Option<Arc<Account>>) -> Self {
+    pub(crate) fn new(account: Option<Arc<Account>>, takes_plain: bool) -> Self {
         Self {
             is_open: account.is_none(),
             account,
+            takes_plain,
             challenge: None,
             failures: 0,
         }
@@ -86,11 +89,15 @@ impl Gate {
             .account
             .iter()
             .flat_map(|_| Hash::ALL.map(Hash::mechanism));
-        Vec::from_iter(scram.chain(["PLAIN"])).join(" ")
+        Vec::from_iter(scram.chain(self.takes_plain.then_some("PLAIN"))).join(" ")
     }
 
     pub(crate) fn start(&mut self, mechanism: &[u8], message: &[u8]) -> (Status, String) {
         self.challenge = None;
+        if mechanism == b"PLAIN" && !self.takes_plain {
+            // The password is not looked at, so the answer says nothing about it.
+            return (self.conclude(None).0, NO_PLAIN.to_owned());
+        }
         let account = self.account.as_deref();
         if mechanism == b"PLAIN" {
             let is_right = account.is_none_or(|account| account.accepts_plain(message));

@@ -70,13 +70,11 @@ pub(super) fn config(
             revision: now.max(map.revision + 1),
         };
     }
-    let (kv, management) = match server.tls {
-        Some(_) => ("kvSSL", "mgmtSSL"),
-        None => ("kv", "mgmt"),
-    };
+    let kv = if server.tls.is_some() { "kvSSL" } else { "kv" };
     let mut here = json!({"services": {kv: port}, "thisNode": true, "hostname": "$HOST"});
     if let Some(http_port) = server.http_port {
-        here["services"][management] = http_port.into();
+        // The host's HTTP is plain, whatever this server's own port is.
+        here["services"]["mgmt"] = http_port.into();
     }
     let sources = map
         .layout

@@ -11,8 +11,8 @@ use crate::net::login::Credentials;
 use crate::net::tls::ServerTls;
 use crate::sync::Arc;
 
-/// How to make a [`Server`](super::Server). By default anyone who can connect may read the feed,
-/// and nobody may change anything. No method blocks.
+/// How to make a [`Server`](super::Server). By default it serves only loopback, where anyone may
+/// read the feed, and nobody may change anything. No method blocks.
 #[derive(Clone)]
 #[must_use]
 pub struct ServerConfig {
@@ -21,6 +21,7 @@ pub struct ServerConfig {
     pub(super) tls: Option<ServerTls>,
     pub(super) documents: Option<Arc<dyn Documents>>,
     pub(super) allows_control: bool,
+    pub(super) allows_plain_without_tls: bool,
     /// It is a [`Node`](crate::net::Node)'s, which asks its replicas after a restart.
     pub(in crate::net) remembers_peers: bool,
     pub(super) follower: Option<Follower>,
@@ -38,6 +39,7 @@ impl ServerConfig {
             tls: None,
             documents: None,
             allows_control: false,
+            allows_plain_without_tls: false,
             remembers_peers: false,
             follower: None,
             http_port: None,
@@ -48,9 +50,19 @@ impl ServerConfig {
 
     /// Allows nothing but the handshake until a client has logged in as this user, with
     /// SCRAM-SHA512, SCRAM-SHA256, SCRAM-SHA1 or PLAIN. The name and the password have 1 to 512 bytes.
+    ///
+    /// A listener beyond loopback needs a user, and there PLAIN needs TLS.
     pub fn user(self, credentials: Credentials) -> Self {
         Self {
             credentials: Some(credentials),
+            ..self
+        }
+    }
+
+    /// Takes PLAIN logins without TLS beyond loopback too, where anyone on the path can read the password.
+    pub fn allow_plain_without_tls(self) -> Self {
+        Self {
+            allows_plain_without_tls: true,
             ..self
         }
     }
@@ -89,7 +101,7 @@ impl ServerConfig {
         }
     }
 
-    /// Tells clients of a port on which the host answers HTTP, even if only with 404. gocbcore
+    /// Tells clients of a port on which the host answers plain HTTP, even if only with 404. gocbcore
     /// does not start without one.
     pub fn http_port(self, port: u16) -> Self {
         Self {

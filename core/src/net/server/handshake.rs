@@ -19,9 +19,9 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub(super) fn new(shared: &Shared) -> Self {
+    pub(super) fn new(shared: &Shared, takes_plain: bool) -> Self {
         Self {
-            gate: Gate::new(shared.account.clone()),
+            gate: Gate::new(shared.account.clone(), takes_plain),
             agreed: Agreed::default(),
             has_bucket: false,
         }

@@ -40,7 +40,7 @@ use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
 use counters::Counters;
-use session::GRACE;
+use session::{Entrance, GRACE};
 use shared::Shared;
 
 /// Accepting fails while the process has no file descriptor to spare.
@@ -66,7 +66,7 @@ impl Place {
         is_free.then(|| Self(Arc::clone(shared)))
     }
 
-    async fn serve(self, io: impl Io + 'static, port: u16) -> Result<(), Error> {
+    async fn serve(self, io: impl Io + 'static, entrance: Entrance) -> Result<(), Error> {
         let timeout = self.0.config.login_timeout;
         let began = tokio::time::Instant::now();
         let halves = match self.0.config.tls.clone() {
@@ -80,7 +80,7 @@ impl Place {
         session::run(
             &self.0,
             halves,
-            port,
+            entrance,
             timeout.saturating_sub(began.elapsed()),
         )
         .await
@@ -114,9 +114,27 @@ impl Server {
         })))
     }
 
-    /// Serves each connection to `listener` on a task of its own, until [`stop`](Self::stop).
-    /// Dropping the future closes them all at once.
-    pub async fn serve(self, listener: TcpListener) {
+    /// Returns a future that serves each connection to `listener` on a task of its own, until
+    /// [`stop`](Self::stop). Dropping the future closes them all at once.
+    ///
+    /// # Errors
+    ///
+    /// If `listener` is not on loopback, and the server has no [user](ServerConfig::user).
+    pub fn serve(self, listener: TcpListener) -> Result<impl Future<Output = ()> + Send, Error> {
+        let (address, config) = (listener.local_addr()?, &self.0.config);
+        let is_loopback = address.ip().to_canonical().is_loopback();
+        if !is_loopback && self.0.account.is_none() {
+            let reason = "a server that listens beyond loopback needs a user";
+            return Err(SetupError::Config(reason).into());
+        }
+        let entrance = Entrance {
+            port: address.port(),
+            takes_plain: is_loopback || config.tls.is_some() || config.allows_plain_without_tls,
+        };
+        Ok(self.accept(listener, entrance))
+    }
+
+    async fn accept(self, listener: TcpListener, entrance: Entrance) {
         let (mut tasks, mut is_stopping) = (JoinSet::new(), self.0.is_stopping.subscribe());
         loop {
             let accepted = tokio::select! {
@@ -139,8 +157,7 @@ impl Server {
             let connection = async move {
                 let served = async {
                     socket::tune(&stream)?;
-                    let port = stream.local_addr()?.port();
-                    place.serve(stream, port).await
+                    place.serve(stream, entrance).await
                 };
                 match served.await {
                     Ok(()) | Err(Error::Closed) => {}
@@ -158,7 +175,8 @@ impl Server {
     }
 
     /// Serves one connection of any kind, until it closes. Clients are told that they reach this
-    /// node on `port`.
+    /// node on `port`. The server cannot tell where `io` leads, so the caller answers for its
+    /// privacy: it needs no user, and takes PLAIN.
     ///
     /// # Errors
     ///
@@ -169,7 +187,15 @@ impl Server {
         port: u16,
     ) -> Result<(), Error> {
         let place = Place::take(&self.0).ok_or(Error::TooManyConnections)?;
-        place.serve(io, port).await
+        place
+            .serve(
+                io,
+                Entrance {
+                    port,
+                    takes_plain: true,
+                },
+            )
+            .await
     }
 
     /// Makes [`serve`](Self::serve) take no more connections or requests, give those under way up

@@ -23,10 +23,17 @@ use crate::sync::Arc;
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 
+/// How a connection has reached the server.
+#[derive(Clone, Copy)]
+pub(super) struct Entrance {
+    pub(super) port: u16,
+    pub(super) takes_plain: bool,
+}
+
 pub(super) async fn run(
     shared: &Arc<Shared>,
     (mut inbox, outbox): (Inbox, Outbox),
-    port: u16,
+    Entrance { port, takes_plain }: Entrance,
     login_time: Duration,
 ) -> Result<(), Error> {
     let mut session = Session {
@@ -37,7 +44,7 @@ pub(super) async fn run(
             replies: Replies::default(),
             reader: None,
         },
-        handshake: Handshake::new(shared),
+        handshake: Handshake::new(shared, takes_plain),
         port,
     };
     let served = async {

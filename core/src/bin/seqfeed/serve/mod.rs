@@ -240,6 +240,10 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
                 .documents(host.clone())
                 .http_port(http_address.port()))
             .max_connections(max_connections);
+            let config = match arguments.allow_plain_without_tls {
+                true => config.allow_plain_without_tls(),
+                false => config,
+            };
             let config = credentials.into_iter().fold(config, ServerConfig::user);
             tls.into_iter().fold(config, ServerConfig::tls)
         });
