@@ -1,5 +1,6 @@
 //! The requests that seqfeed adds to the protocol, their version, and the JSON of its orders.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::durability::Topology;
 
 pub(super) const SUBSCRIBE: Opcode = Opcode(0xea);
 pub(super) const EVENT: Opcode = Opcode(0xeb);
+/// With no position, it is a subscriber's heartbeat.
 pub(super) const RESUME: Opcode = Opcode(0xec);
 /// Takes a list of partitions. Answered with the node, and then with each of them.
 pub(super) const STATUS: Opcode = Opcode(0xed);
@@ -25,12 +27,18 @@ pub(super) const ORDER_HEARTBEAT: Duration = Duration::from_secs(2);
 /// How long another node may be silent before it is given up.
 pub(super) const SILENCE: Duration = Duration::from_secs(12);
 pub(super) const ORDER_VERSION: u8 = 2;
+/// The intervals between heartbeats that a subscriber may ask for.
+pub(super) const HEARTBEAT_INTERVALS: RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(30);
+/// Either end of a subscription gives up after this many intervals of silence.
+pub(super) const MISSED_HEARTBEATS: u32 = 6;
 
 /// The extras of a request: its version, if it has one. That also governs all that follows from
 /// it, which is its replies, events and resumes.
 pub(super) fn extras_of(opcode: Opcode) -> &'static [u8] {
     match opcode {
-        SUBSCRIBE | STATUS => &[1],
+        STATUS => &[1],
+        SUBSCRIBE => &[2],
         ORDER | REPORTS => &[ORDER_VERSION],
         _ => &[],
     }
@@ -40,6 +48,7 @@ pub(super) fn check_version(request: &Frame<'_>) -> Result<(), Invalid> {
     let refuse = |reason| Err(Invalid::new(Status::NOT_SUPPORTED, reason));
     match (request.extras, extras_of(request.opcode)) {
         (theirs, ours) if ours.is_empty() || theirs == ours => Ok(()),
+        ([1], _) if request.opcode == SUBSCRIBE => Ok(()),
         ([theirs, ..], [ours]) if theirs > ours => {
             refuse("the request is from a newer release of seqfeed; upgrade the server")
         }

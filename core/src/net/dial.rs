@@ -3,18 +3,21 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::control::{SILENCE, extras_of, refusal_in};
+use super::control::{HEARTBEAT_INTERVALS, MISSED_HEARTBEATS, SILENCE, extras_of, refusal_in};
 use super::error::Error;
 use super::hello::{Agreed, BUCKET};
 use super::login::Credentials;
 use super::login::scram::{Attempt, Hash, random_text};
 use super::socket::{self, Inbox, Outbox};
+use super::tcp;
 use super::tls::{ClientTls, with_advice};
 use crate::dcp::wire::{Frame, Kind, Opcode, Status};
 use crate::sync::Arc;
@@ -29,6 +32,7 @@ pub struct ClientConfig {
     tls: Option<ClientTls>,
     pub(super) connect_timeout: Duration,
     reply_timeout: Duration,
+    pub(super) heartbeat_interval: Duration,
     pub(super) max_batch_bytes: usize,
 }
 
@@ -39,6 +43,7 @@ impl Default for ClientConfig {
             tls: None,
             connect_timeout: Duration::from_secs(10),
             reply_timeout: Duration::from_secs(90),
+            heartbeat_interval: Duration::from_secs(5),
             max_batch_bytes: 1 << 30,
         }
     }
@@ -75,11 +80,22 @@ impl ClientConfig {
         }
     }
 
-    /// How long to wait for each reply. 90 s by default, which is longer than any synchronous write
+    /// How long to wait for a reply while no byte moves. 90 s by default, which is longer than any synchronous write
     /// takes. A change of roles may take any time, and is given up after 12 s of silence.
     pub fn reply_timeout(self, reply_timeout: Duration) -> Self {
         Self {
             reply_timeout,
+            ..self
+        }
+    }
+
+    /// How long either end of a subscription may be silent before the other gives up. 30 s by
+    /// default, and kept within 60 ms to 3 minutes. A reader that is merely slow is not silent.
+    pub fn silence_timeout(self, silence_timeout: Duration) -> Self {
+        let interval = (silence_timeout / MISSED_HEARTBEATS)
+            .clamp(*HEARTBEAT_INTERVALS.start(), *HEARTBEAT_INTERVALS.end());
+        Self {
+            heartbeat_interval: interval,
             ..self
         }
     }
@@ -224,14 +240,24 @@ impl Connection {
 
     /// Sends what is queued while it waits for the next reply, which must be to `opaque`.
     pub(super) async fn reply(&mut self, opaque: u32) -> Result<Frame<'_>, Error> {
+        let timeout = self.reply_timeout;
+        let mut timer = pin!(tokio::time::sleep(timeout));
         let arrival = poll_fn(|context| {
             let _ = self.outbox.poll_flush(context)?;
-            self.inbox.poll_wait(context)
+            if self.inbox.poll_wait(context)?.is_ready() {
+                return Poll::Ready(Ok(()));
+            }
+            // A large request or reply on a slow link is not silence.
+            let has_sent = std::mem::take(&mut self.outbox.unreported_bytes) > 0;
+            if std::mem::take(&mut self.inbox.has_heard) || has_sent {
+                timer.set(tokio::time::sleep(timeout));
+            }
+            timer
+                .as_mut()
+                .poll(context)
+                .map(|()| Err(Error::Timeout(timeout)))
         });
-        let timeout = self.reply_timeout;
-        tokio::time::timeout(timeout, arrival)
-            .await
-            .map_err(|_| Error::Timeout(timeout))??;
+        arrival.await?;
         let is_ours = |frame: &Frame<'_>| {
             frame.opaque == opaque && matches!(frame.kind, Kind::Response { .. })
         };
@@ -266,7 +292,7 @@ async fn dial(
     config: &ClientConfig,
 ) -> io::Result<((Inbox, Outbox), IpAddr)> {
     let stream = TcpStream::connect((host, port)).await?;
-    socket::tune(&stream)?;
+    tcp::tune(&stream)?;
     let local_ip = stream.local_addr()?.ip();
     let Some(tls) = &config.tls else {
         return Ok((socket::split(stream), local_ip));

@@ -38,7 +38,9 @@
 // Each module uses only those before it.
 mod error;
 
+mod pulse;
 mod socket;
+mod tcp;
 mod tls;
 
 mod login;

@@ -1,14 +1,11 @@
 //! The two buffered halves of a connection. Every wait on either can be cancelled without loss.
 
 use std::future::poll_fn;
-use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf};
-use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
 use super::error::Error;
@@ -28,16 +25,6 @@ const WRITES_PER_TURN: usize = 4;
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
-/// A peer that has vanished is noticed within about a minute, even on a quiet connection.
-pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
-    let keepalive = TcpKeepalive::new()
-        .with_time(Duration::from_secs(30))
-        .with_interval(Duration::from_secs(10))
-        .with_retries(3);
-    SockRef::from(stream).set_tcp_keepalive(&keepalive)?;
-    stream.set_nodelay(true)
-}
 
 /// The runtime's time, which a test can control.
 pub(super) fn now() -> Instant {

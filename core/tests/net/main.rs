@@ -4,6 +4,7 @@
 
 mod raw;
 mod support;
+mod wire;
 
 mod following;
 mod formats;
@@ -13,5 +14,6 @@ mod moving;
 mod nodes;
 mod privacy;
 mod queries;
+mod silence;
 mod subscribing;
 mod syncs;

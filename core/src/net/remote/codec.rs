@@ -4,6 +4,7 @@
 //! the very events of a local subscription, the server runs one, and sends those.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::batch::Batch;
 use crate::change::{Kind as EntryKind, PartitionId, Seqno};
@@ -12,7 +13,7 @@ use crate::event::{EndReason, Event, Rollback, StreamEnd};
 use crate::history::envelope::Fields;
 use crate::history::{DecodeError, Filter, Position, Positions};
 use crate::log::record;
-use crate::net::control::EVENT;
+use crate::net::control::{EVENT, HEARTBEAT_INTERVALS};
 use crate::partition::Visibility;
 use crate::stream::Shape;
 use crate::subscription::Request;
@@ -36,6 +37,7 @@ const END: u8 = 4;
 const FAILED: u8 = 5;
 const STALLED: u8 = 6;
 const DONE: u8 = 7;
+const HEARTBEAT: u8 = 8;
 
 // The flags that may follow a batch's position. The id of the collection follows the second.
 const COMPACTED: u8 = 1;
@@ -75,6 +77,20 @@ pub(crate) fn decode_position(bytes: &[u8]) -> Result<Position, DecodeError> {
 
 pub(crate) fn decode_positions(mut fields: Fields<'_>) -> Result<Positions, DecodeError> {
     std::iter::from_fn(|| (!fields.is_empty()).then(|| Position::decode(&mut fields))).collect()
+}
+
+/// A request of version 2 is this, and then one of version 1.
+pub(super) fn encode_interval(heartbeat_interval: Duration) -> [u8; 4] {
+    (heartbeat_interval.as_millis() as u32).to_be_bytes()
+}
+
+/// Also returns the rest of the request. `None` if the interval is missing or out of range.
+pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
+    let (millis, rest) = request.split_first_chunk()?;
+    let interval = Duration::from_millis(u32::from_be_bytes(*millis).into());
+    HEARTBEAT_INTERVALS
+        .contains(&interval)
+        .then_some((interval, rest))
 }
 
 /// Its filter must have been checked.
@@ -159,6 +175,8 @@ pub(crate) enum Message<'a> {
     /// Nothing comes before the next resume, after this many.
     Stalled(u64),
     Done,
+    /// Only from version 2 on.
+    Heartbeat,
 }
 
 impl<'a> Message<'a> {
@@ -205,6 +223,7 @@ impl<'a> Message<'a> {
             ),
             Self::Stalled(resumes) => send(STALLED, 0, &[], &resumes.to_be_bytes()),
             Self::Done => send(DONE, 0, &[], &[]),
+            Self::Heartbeat => send(HEARTBEAT, 0, &[], &[]),
         }
     }
 
@@ -245,6 +264,7 @@ impl<'a> Message<'a> {
             ),
             STALLED => Self::Stalled(value.u64()?),
             DONE => Self::Done,
+            HEARTBEAT => Self::Heartbeat,
             _ => return Err(MALFORMED),
         })
     }

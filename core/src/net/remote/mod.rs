@@ -1,17 +1,21 @@
 //! Subscribing to a server.
 
 pub(super) mod codec;
+mod uplink;
 
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::control::{RESUME, SUBSCRIBE};
+use super::control::{MISSED_HEARTBEATS, SUBSCRIBE};
 use super::dial::{ClientConfig, Connection};
 use super::error::{Error, malformed};
+use super::pulse::Pulse;
+use super::socket::Inbox;
 use crate::batch::Batch;
 use crate::change::PartitionId;
+use crate::dcp::Disconnect;
 use crate::event::{EndReason, Event, RecvError};
 use crate::history::envelope::Fields;
 use crate::history::{Filter, Position, Positions};
@@ -20,17 +24,46 @@ use crate::store::{BoxError, StoreError};
 use crate::subscription::{BatchStream, Duties, Request, ResumeError};
 use crate::sync::Arc;
 use codec::Message;
+use uplink::Uplink;
 
 /// A [`Subscription`](crate::Subscription) to the engine of a [`Server`](super::Server).
 ///
 /// It gets the same events for the same request, and positions from either are good for both.
 /// If the connection is lost, connect again from the [positions](Self::positions). No method blocks.
 ///
+/// A thread of its own sends heartbeats, so a reader may take any time between calls. A server that
+/// stays [silent](ClientConfig::silence_timeout) is an error.
+///
 /// It is also a [`futures_core::Stream`] of `Result<Event, Error>`, which ends after a lost connection.
 pub struct RemoteSubscription {
     /// `None` once it has failed.
-    connection: Option<Connection>,
+    connection: Option<Halves>,
     streams: Streams,
+}
+
+struct Halves {
+    inbox: Inbox,
+    uplink: Uplink,
+    pulse: Pulse,
+}
+
+impl Halves {
+    /// Ready once a frame has arrived, or the server has been silent for too long.
+    fn poll_wait(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.uplink.flush(context);
+        if self.inbox.poll_wait(context)?.is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        if std::mem::take(&mut self.inbox.has_heard) {
+            self.pulse.note_life();
+        }
+        loop {
+            let silence = ready!(self.pulse.poll_beat(context));
+            if silence >= self.pulse.interval() * MISSED_HEARTBEATS {
+                return Poll::Ready(Err(Disconnect::Silent(silence).into()));
+            }
+        }
+    }
 }
 
 /// What the events so far have said of the server's streams.
@@ -58,9 +91,13 @@ impl RemoteSubscription {
         let request = request.into();
         let filter = request.filter()?;
         let mut connection = Connection::open(address, config).await?;
-        let reply = connection
-            .ask(SUBSCRIBE, "", &codec::encode_request(&request))
-            .await?;
+        let interval = config.heartbeat_interval;
+        let asked = [
+            &codec::encode_interval(interval)[..],
+            &codec::encode_request(&request),
+        ]
+        .concat();
+        let reply = connection.ask(SUBSCRIBE, "", &asked).await?;
         let positions = codec::decode_positions(Fields(reply.value)).map_err(malformed)?;
         let streams = Streams {
             positions: positions
@@ -74,7 +111,11 @@ impl RemoteSubscription {
             is_done: false,
         };
         Ok(Self {
-            connection: Some(connection),
+            connection: Some(Halves {
+                inbox: connection.inbox,
+                uplink: Uplink::start(connection.outbox, interval)?,
+                pulse: Pulse::new(interval),
+            }),
             streams,
         })
     }
@@ -117,8 +158,7 @@ impl RemoteSubscription {
         );
         streams.duties.check()?;
         while !streams.is_done {
-            let _ = connection.outbox.poll_flush(context)?;
-            ready!(connection.inbox.poll_wait(context))?;
+            ready!(connection.poll_wait(context))?;
             if let Some(frame) = connection.inbox.take()?
                 && let Some(mut event) =
                     streams.hear(Message::decode(&frame).map_err(malformed)?)?
@@ -150,8 +190,9 @@ impl RemoteSubscription {
         let (streams, partition) = (&mut self.streams, position.partition());
         (streams.duties).resume(streams.positions.get(partition), &position)?;
         if let Some(connection) = &mut self.connection {
-            let sent = connection.send(RESUME, "", &codec::encode_positions([&position]));
-            debug_assert!(sent.is_ok(), "a position is small");
+            connection
+                .uplink
+                .resume(&codec::encode_positions([&position]));
         }
         streams.move_to(position);
         Ok(())
@@ -210,11 +251,7 @@ impl Streams {
                 return Ok(Some(Event::Rollback(rollback)));
             }
             Message::End(mut end) => {
-                // A server of the first release may send this while a resume is on its way.
-                let ours = self.position(end.partition())?;
-                if ours.seqno() != end.position.seqno() {
-                    end.position = ours.clone();
-                }
+                self.position(end.partition())?;
                 end.position = self.move_to(end.position);
                 if end.reason == EndReason::Deleted {
                     self.move_to(Position::start(end.partition()));
@@ -231,6 +268,7 @@ impl Streams {
             }
             // This end reads nothing between a rollback and its resume.
             Message::Stalled(_) => {}
+            Message::Heartbeat => {}
             Message::Done => self.is_done = true,
         }
         Ok(None)

@@ -3,6 +3,7 @@
 // Each module uses only those before it.
 mod config;
 mod counters;
+mod liveness;
 mod subscriber;
 
 mod cluster;
@@ -36,6 +37,7 @@ use tracing::Instrument;
 use super::error::Error;
 use super::login::Account;
 use super::socket::{self, Io};
+use super::tcp::SharedStream;
 use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
@@ -66,7 +68,12 @@ impl Place {
         is_free.then(|| Self(Arc::clone(shared)))
     }
 
-    async fn serve(self, io: impl Io + 'static, entrance: Entrance) -> Result<(), Error> {
+    async fn serve(
+        self,
+        io: impl Io + 'static,
+        entrance: Entrance,
+        stream: Option<SharedStream>,
+    ) -> Result<(), Error> {
         let timeout = self.0.config.login_timeout;
         let began = tokio::time::Instant::now();
         let halves = match self.0.config.tls.clone() {
@@ -81,6 +88,7 @@ impl Place {
             &self.0,
             halves,
             entrance,
+            stream,
             timeout.saturating_sub(began.elapsed()),
         )
         .await
@@ -156,8 +164,8 @@ impl Server {
             };
             let connection = async move {
                 let served = async {
-                    socket::tune(&stream)?;
-                    place.serve(stream, entrance).await
+                    let stream = SharedStream::new(stream)?;
+                    place.serve(stream.clone(), entrance, Some(stream)).await
                 };
                 match served.await {
                     Ok(()) | Err(Error::Closed) => {}
@@ -194,6 +202,7 @@ impl Server {
                     port,
                     takes_plain: true,
                 },
+                None,
             )
             .await
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::feed::{self, Feed, Reader};
 use super::handshake::Handshake;
+use super::liveness::Liveness;
 use super::replies::{Asked, Denial, Replies};
 use super::shared::Shared;
 use super::{cluster, orders, queries};
@@ -16,7 +17,9 @@ use crate::dcp::{Disconnect, require};
 use crate::net::control;
 use crate::net::document::{Key, Write, server_side};
 use crate::net::error::Error;
+use crate::net::remote::codec;
 use crate::net::socket::{self, FULL_BYTES, Inbox, Outbox, Talker};
+use crate::net::tcp::SharedStream;
 use crate::sync::Arc;
 
 /// How long requests that are under way have to finish, once a connection or the server is closing.
@@ -34,6 +37,7 @@ pub(super) async fn run(
     shared: &Arc<Shared>,
     (mut inbox, outbox): (Inbox, Outbox),
     Entrance { port, takes_plain }: Entrance,
+    stream: Option<SharedStream>,
     login_time: Duration,
 ) -> Result<(), Error> {
     let mut session = Session {
@@ -45,6 +49,7 @@ pub(super) async fn run(
             reader: None,
         },
         handshake: Handshake::new(shared, takes_plain),
+        liveness: Liveness::new(stream),
         port,
     };
     let served = async {
@@ -112,6 +117,7 @@ struct Session<'a> {
     outbox: Outbox,
     owed: Owed<'a>,
     handshake: Handshake,
+    liveness: Liveness,
     port: u16,
 }
 
@@ -166,13 +172,20 @@ impl Session<'_> {
         let pumped = self.outbox.pump(context, &mut self.owed);
         let sent_bytes = std::mem::take(&mut self.outbox.unreported_bytes);
         self.owed.shared.counters.sent_bytes.add(sent_bytes);
-        pumped
+        pumped?;
+        let has_unsent = self.outbox.unsent_bytes() > 0;
+        self.liveness
+            .check_sending(context, sent_bytes > 0, has_unsent)
     }
 
     async fn wait_for(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
         poll_fn(|context| {
+            let arrived = inbox.poll_wait(context);
+            let has_heard = std::mem::take(&mut inbox.has_heard);
+            self.liveness
+                .exchange_heartbeats(context, has_heard, &mut self.outbox)?;
             self.pump(context)?;
-            inbox.poll_wait(context)
+            arrived
         })
         .await
     }
@@ -219,6 +232,9 @@ impl Session<'_> {
     async fn route(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
         let shared = self.owed.shared;
         shared.counters.received_bytes.add(frame.wire_len() as u64);
+        if self.liveness.is_heartbeat(frame) {
+            return Ok(());
+        }
         if let Some(reader) = &self.owed.reader
             && feed::is_for_a_feed(frame)
             && feed::check_allowed(&shared.config, frame).is_ok()
@@ -285,8 +301,19 @@ impl Session<'_> {
                     self.owed.reader.is_none(),
                     Invalid::einval("the connection has a feed already"),
                 )?;
-                let (feed, positions) = Feed::subscribe(&shared.sources, frame.value)
+                let (interval, request) = match frame.extras {
+                    [1] => (None, frame.value),
+                    _ => codec::split_interval(frame.value)
+                        .map(|(interval, request)| (Some(interval), request))
+                        .ok_or(Invalid::einval("heartbeats must be 10 ms to 30 s apart"))?,
+                };
+                let (feed, positions) = Feed::subscribe(&shared.sources, request)
                     .map_err(|message| Denial(Status::EINVAL, message))?;
+                if let Some(interval) = interval {
+                    self.liveness
+                        .start_heartbeats(interval)
+                        .map_err(Error::from)?;
+                }
                 self.owed.start_feed(b"subscriber", feed);
                 asked.reply(&positions, out);
             }

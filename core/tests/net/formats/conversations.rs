@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Datatype, Frame, Opcode, Status};
+use seqfeed::dcp::wire::{Datatype, Frame, HEADER_BYTES, Opcode, Status};
 use seqfeed::net::{Condition, Content, Document, Key, Refusal, Write, Written};
 use seqfeed::{DurabilityLevel, Metadata, Requirement, Seqno};
 
@@ -102,6 +102,28 @@ pub fn subscription(uuid: u64) -> Vec<Line> {
         event(2, &position(uuid, 2), &records.concat()),
         event(4, &position(uuid, 2), &[0]),
         event(7, b"", b""),
+    ]
+}
+
+/// The request starts with the interval between heartbeats, here 30 s. The rest is the same.
+pub fn subscription_of_version_2(uuid: u64) -> Vec<Line> {
+    let mut lines = subscription(uuid);
+    if let Line::Client(first) = &lines[0] {
+        let request = [&30_000_u32.to_be_bytes(), &first[HEADER_BYTES + 1..]].concat();
+        lines[0] = Line::Client(encoded(versioned(SUBSCRIBE, &[2], &request)));
+    }
+    lines
+}
+
+/// A subscription to no partition, with 1 s between heartbeats, and then one of them each way.
+pub fn heartbeats() -> Vec<Line> {
+    let request = [0, 0, 0x03, 0xe8, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    vec![
+        Line::Client(encoded(versioned(SUBSCRIBE, &[2], &request))),
+        Line::Server(encoded(success(SUBSCRIBE))),
+        Line::Client(encoded(versioned(RESUME, &[], b""))),
+        event(7, b"", b""),
+        event(8, b"", b""),
     ]
 }
 

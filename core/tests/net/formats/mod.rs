@@ -7,6 +7,7 @@
 mod conversations;
 
 use std::io::Write as _;
+use std::time::Duration;
 
 use seqfeed::dcp::wire::{Frame, Kind, Opcode, Status};
 use seqfeed::net::{
@@ -61,40 +62,42 @@ fn play_the_client(node: &Node, lines: Vec<Line>) -> Raw {
 fn play_the_server(lines: Vec<Line>, client: impl AsyncFnOnce(&str)) {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let server = std::thread::spawn(move || {
-        let mut client = Raw(listener.accept().unwrap().0);
-        let features = FEATURES.map(u16::to_be_bytes);
-        for (opcode, value) in [
-            (Opcode::HELLO, features.as_flattened()),
-            (Opcode::SELECT_BUCKET, &[]),
-        ] {
-            let Heard {
-                opaque,
-                opcode: asked,
-                ..
-            } = client.hear().unwrap();
-            assert_eq!(asked, opcode);
-            client.send([Frame {
-                opaque,
-                value,
-                ..success(opcode)
-            }]);
-        }
-        // No two requests with one opcode are under way at once.
-        let mut opaques = [0_u32; 256];
-        for line in lines {
-            match line {
-                Line::Client(bytes) => opaques[usize::from(bytes[1])] = expect(&mut client, &bytes),
-                Line::Server(mut bytes) => {
-                    let opaque = opaques[usize::from(bytes[1])];
-                    bytes[12..16].copy_from_slice(&opaque.to_be_bytes());
-                    client.0.write_all(&bytes).unwrap();
-                }
-            }
-        }
-    });
+    let server = std::thread::spawn(move || play_on(&listener, lines));
     run(client(&address));
     server.join().unwrap();
+}
+
+fn play_on(listener: &std::net::TcpListener, lines: Vec<Line>) {
+    let mut client = Raw(listener.accept().unwrap().0);
+    let features = FEATURES.map(u16::to_be_bytes);
+    for (opcode, value) in [
+        (Opcode::HELLO, features.as_flattened()),
+        (Opcode::SELECT_BUCKET, &[]),
+    ] {
+        let Heard {
+            opaque,
+            opcode: asked,
+            ..
+        } = client.hear().unwrap();
+        assert_eq!(asked, opcode);
+        client.send([Frame {
+            opaque,
+            value,
+            ..success(opcode)
+        }]);
+    }
+    // No two requests with one opcode are under way at once.
+    let mut opaques = [0_u32; 256];
+    for line in lines {
+        match line {
+            Line::Client(bytes) => opaques[usize::from(bytes[1])] = expect(&mut client, &bytes),
+            Line::Server(mut bytes) => {
+                let opaque = opaques[usize::from(bytes[1])];
+                bytes[12..16].copy_from_slice(&opaque.to_be_bytes());
+                client.0.write_all(&bytes).unwrap();
+            }
+        }
+    }
 }
 
 #[test]
@@ -121,19 +124,22 @@ fn a_server_plays_every_conversation() {
         let instance = server.hear().unwrap().bytes[27..35].try_into().unwrap();
         play_the_client(&node, reports(u64::from_be_bytes(instance), uuid));
         play_the_client(&node, documents(Release::Second));
+        play_the_client(&node, subscription_of_version_2(uuid));
+        play_the_client(&node, heartbeats());
     });
 }
 
 #[test]
-fn a_subscriber_speaks_version_1() {
+fn a_subscriber_speaks_version_2() {
     let mut saved = [&b"P\x01"[..], &position(9, 5)].concat();
     saved.extend(crc32fast::hash(&saved).to_be_bytes());
     let saved = Positions::from_iter([Position::from_bytes(&saved).unwrap()]);
     let request = Request::from_positions(saved)
         .partitions([0])
         .until(0, Seqno(2));
-    play_the_server(subscription(UUID), async |address| {
-        let mut feed = RemoteSubscription::connect(address, &ClientConfig::new(), request)
+    play_the_server(subscription_of_version_2(UUID), async |address| {
+        let config = ClientConfig::new().silence_timeout(Duration::from_secs(180));
+        let mut feed = RemoteSubscription::connect(address, &config, request)
             .await
             .unwrap();
         let Ok(Some(Event::Rollback(rollback))) = feed.recv().await else {
@@ -164,6 +170,28 @@ fn a_subscriber_speaks_version_1() {
         );
         assert!(matches!(feed.recv().await, Ok(None)));
     });
+}
+
+#[test]
+fn a_subscriber_sends_heartbeats_while_its_runtime_is_blocked() {
+    let (played, is_played) = std::sync::mpsc::channel();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let server = std::thread::spawn(move || {
+        play_on(&listener, heartbeats());
+        played.send(()).unwrap();
+    });
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build().unwrap().block_on(async {
+        let config = ClientConfig::new().silence_timeout(Duration::from_secs(6));
+        let request = Request::from_start().partitions([]);
+        let mut feed = RemoteSubscription::connect(&address, &config, request)
+            .await
+            .unwrap();
+        is_played.recv_timeout(DEADLINE).unwrap();
+        assert!(matches!(feed.recv().await, Ok(None)));
+    });
+    server.join().unwrap();
 }
 
 async fn connect(address: &str) -> Client {
@@ -257,7 +285,7 @@ fn a_request_of_another_version_is_refused_and_changes_nothing() {
         let mut server = node.raw().hello(&FEATURES);
         let order = br#"{"run":{"partitions":[0],"command":{"set_role":"dead"}}}"#;
         for (opcode, ours, value) in [
-            (SUBSCRIBE, 1, &[0; 6][..]),
+            (SUBSCRIBE, 2, &[0; 10][..]),
             (STATUS, 1, b"[]"),
             (ORDER, 2, order),
             (REPORTS, 2, b"[]"),
