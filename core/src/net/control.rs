@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::error::Error;
 use crate::change::PartitionId;
 use crate::cluster::Role;
 use crate::cluster::commands::{Follow, Steps};
@@ -100,6 +101,27 @@ pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {
 /// The value of a refusal, in the form that Couchbase's clients show to their users.
 pub(super) fn explanation(message: &str) -> Vec<u8> {
     to_json(&serde_json::json!({"error": {"context": message}}))
+}
+
+/// The value of the refusal of a connection past the limit.
+pub(super) fn no_place(limit: usize) -> Vec<u8> {
+    let message = Error::TooManyConnections { limit }.to_string();
+    to_json(&serde_json::json!({"error": {"context": message}, "max_connections": limit}))
+}
+
+/// The server's limit on connections, if `reply` says that it has been reached.
+pub(super) fn connection_limit_in(reply: &Frame<'_>) -> Option<usize> {
+    #[derive(Deserialize)]
+    struct NoPlace {
+        max_connections: usize,
+    }
+    let value = (reply.kind
+        == Kind::Response {
+            status: Status::EBUSY,
+        })
+    .then_some(reply.value)?;
+    let NoPlace { max_connections } = serde_json::from_slice(value).ok()?;
+    Some(max_connections)
 }
 
 /// The status and the explanation of a reply that is not a success.

@@ -11,7 +11,9 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::control::{HEARTBEAT_INTERVALS, MISSED_HEARTBEATS, SILENCE, extras_of, refusal_in};
+use super::control::{
+    HEARTBEAT_INTERVALS, MISSED_HEARTBEATS, SILENCE, connection_limit_in, extras_of, refusal_in,
+};
 use super::error::Error;
 use super::hello::{Agreed, BUCKET};
 use super::login::Credentials;
@@ -261,8 +263,12 @@ impl Connection {
         let is_ours = |frame: &Frame<'_>| {
             frame.opaque == opaque && matches!(frame.kind, Kind::Response { .. })
         };
-        self.inbox
-            .take()?
+        let frame = self.inbox.take()?;
+        // A connection that loses its place during the handshake is told so out of turn.
+        if let Some(limit) = frame.as_ref().and_then(connection_limit_in) {
+            return Err(Error::TooManyConnections { limit });
+        }
+        frame
             .filter(is_ours)
             .ok_or(Error::protocol("it answered out of turn"))
     }

@@ -79,8 +79,14 @@ pub enum Error {
     #[error("{0}")]
     Tls(String),
     /// The server has as many connections as it [allows](super::ServerConfig::max_connections).
-    #[error("the server has too many connections; try again later, or raise its limit")]
-    TooManyConnections,
+    #[error(
+        "the server is at its limit of {limit} connections; try again later, or raise the limit"
+    )]
+    #[non_exhaustive]
+    TooManyConnections {
+        /// How many it allows.
+        limit: usize,
+    },
     /// A setting is out of range, or the engine takes no more subscribers.
     #[error(transparent)]
     Setup(#[from] SetupError),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use seqfeed::dcp::wire::{
     Body, Frame, Opcode, Request as DcpRequest, Status, StreamFlags, StreamRequest,
 };
-use seqfeed::net::{Credentials, Error, Server, ServerConfig};
+use seqfeed::net::{Client, ClientConfig, Credentials, Error, Server, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Engine, Role, Seqno};
 
@@ -17,7 +17,7 @@ fn ping() -> Frame<'static> {
 }
 
 #[test]
-fn a_connection_over_the_limit_is_closed_and_its_place_comes_back() {
+fn a_connection_over_the_limit_is_told_so_and_its_place_comes_back() {
     run(async {
         let node = Node::with(|config| config.max_connections(2)).await;
         let mut clients = vec![node.raw(), node.raw()];
@@ -26,16 +26,53 @@ fn a_connection_over_the_limit_is_closed_and_its_place_comes_back() {
                 .iter_mut()
                 .all(|client| client.status_of(ping()) == Status::SUCCESS)
         );
-        assert_eq!(node.raw().hear(), None);
+        let mut extra = node.raw();
+        let refusal = extra.ask(ping());
+        assert_eq!((refusal.status(), extra.hear()), (Status::EBUSY, None));
+        assert_eq!(refusal.json()["max_connections"], 2);
         assert_eq!(node.server.stats().refused_connections, 1);
+        // Those that wait in silence to be refused do not keep the next from being told.
+        let _silent = Vec::from_iter((0..40).map(|_| node.raw()));
+        let refused = Client::connect(&node.address, &ClientConfig::new()).await;
+        let message = refused.unwrap_err().to_string();
+        assert!(message.contains("limit of 2 connections"), "{message}");
         let other = node
             .server
             .serve_connection(tokio::io::duplex(64).0, 1)
             .await;
-        assert!(matches!(other, Err(Error::TooManyConnections)));
+        assert!(matches!(
+            other,
+            Err(Error::TooManyConnections { limit: 2, .. })
+        ));
         clients.pop();
         until(|| node.server.stats().connections == 1).await;
         assert_eq!(node.raw().status_of(ping()), Status::SUCCESS);
+    });
+}
+
+#[test]
+fn silent_clients_lock_nobody_out() {
+    run(async {
+        for user in [None, Some(Credentials::new("u", "p"))] {
+            let config = user
+                .iter()
+                .cloned()
+                .fold(ClientConfig::new(), ClientConfig::user);
+            let node = Node::with(|config| {
+                let config = config.max_connections(3).login_timeout(DEADLINE);
+                user.into_iter().fold(config, ServerConfig::user)
+            })
+            .await;
+            let mut first = Client::connect(&node.address, &config).await.unwrap();
+            let mut silent = Vec::from_iter((0..10).map(|_| node.raw()));
+            let mut second = Client::connect(&node.address, &config).await.unwrap();
+            second.status([0]).await.unwrap();
+            first.status([0]).await.unwrap();
+            assert_eq!(node.server.stats().connections, 3);
+            while let Some(notice) = silent[0].hear() {
+                assert_eq!(notice.status(), Status::EBUSY);
+            }
+        }
     });
 }
 

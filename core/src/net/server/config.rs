@@ -110,7 +110,8 @@ impl ServerConfig {
         }
     }
 
-    /// How many connections there can be at once: 1,024 by default. Any more are closed unanswered.
+    /// How many connections there can be at once: 1,024 by default. One more takes the place of the
+    /// oldest that has yet to log in or to ask anything. If there is none, it is told the limit.
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self {
             max_connections,

@@ -4,9 +4,6 @@ use crate::sync::Counter;
 
 #[derive(Default)]
 pub(super) struct Counters {
-    pub(super) connections: Counter,
-    /// Also the source of their numbers.
-    pub(super) accepted_connections: Counter,
     pub(super) refused_connections: Counter,
     pub(super) failed_logins: Counter,
     pub(super) reads: Counter,

@@ -10,6 +10,8 @@ mod cluster;
 mod feed;
 mod replies;
 
+mod places;
+
 mod shared;
 
 mod handshake;
@@ -24,29 +26,32 @@ mod session;
 pub use config::ServerConfig;
 pub use stats::ServerStats;
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 use tracing::Instrument;
 
 use super::error::Error;
 use super::login::Account;
-use super::socket::{self, Io};
+use super::socket::{self, Inbox, Io, Outbox};
 use super::tcp::SharedStream;
 use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
 use counters::Counters;
+use places::{MAX_REFUSALS, Place, REFUSAL_TIME};
 use session::{Entrance, GRACE};
 use shared::Shared;
 
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 
 /// Serves an engine to [subscribers](super::RemoteSubscription), [followers](super::Follower),
 /// [clients](super::Client), and Couchbase's own clients. It is cheap to clone.
@@ -54,52 +59,6 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A frame has up to 30 MiB, and before login up to 4 KiB. No method blocks.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
-
-/// One of the connections that a server may have.
-struct Place(Arc<Shared>);
-
-impl Place {
-    fn take(shared: &Arc<Shared>) -> Option<Self> {
-        let is_free = shared
-            .counters
-            .connections
-            .add_within(1, shared.config.max_connections as u64);
-        shared.counters.refused_connections.add((!is_free).into());
-        is_free.then(|| Self(Arc::clone(shared)))
-    }
-
-    async fn serve(
-        self,
-        io: impl Io + 'static,
-        entrance: Entrance,
-        stream: Option<SharedStream>,
-    ) -> Result<(), Error> {
-        let timeout = self.0.config.login_timeout;
-        let began = tokio::time::Instant::now();
-        let halves = match self.0.config.tls.clone() {
-            None => socket::split(io),
-            Some(tls) => {
-                let accepted =
-                    tokio::time::timeout(timeout, TlsAcceptor::from(tls.0).accept(io)).await;
-                socket::split(accepted.map_err(|_| Error::Timeout(timeout))??)
-            }
-        };
-        session::run(
-            &self.0,
-            halves,
-            entrance,
-            stream,
-            timeout.saturating_sub(began.elapsed()),
-        )
-        .await
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.counters.connections.sub(1);
-    }
-}
 
 impl Server {
     /// A server that does not listen yet. With a user, this computes for a few milliseconds.
@@ -115,6 +74,7 @@ impl Server {
             account: account.map_err(SetupError::Config)?.map(Arc::new),
             config,
             counters: Counters::default(),
+            places: Arc::default(),
             readers: Mutex::default(),
             map: Mutex::default(),
             is_starting: watch::Sender::new(false),
@@ -144,6 +104,7 @@ impl Server {
 
     async fn accept(self, listener: TcpListener, entrance: Entrance) {
         let (mut tasks, mut is_stopping) = (JoinSet::new(), self.0.is_stopping.subscribe());
+        let mut refusals = VecDeque::<AbortHandle>::new();
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
@@ -158,23 +119,32 @@ impl Server {
                     continue;
                 }
             };
-            let Some(place) = Place::take(&self.0) else {
-                tracing::debug!(%peer, "a connection is one too many");
-                continue;
-            };
+            let (server, place) = (self.clone(), self.take_place());
+            let is_refused = place.is_err();
             let connection = async move {
                 let served = async {
                     let stream = SharedStream::new(stream)?;
-                    place.serve(stream.clone(), entrance, Some(stream)).await
+                    server
+                        .attend(place, stream.clone(), entrance, Some(stream))
+                        .await
                 };
                 match served.await {
-                    Ok(()) | Err(Error::Closed) => {}
+                    Ok(()) | Err(Error::Closed | Error::TooManyConnections { .. }) => {}
                     Err(cause) => {
                         tracing::info!(cause = ?cause.to_string(), "a connection has failed")
                     }
                 }
             };
-            tasks.spawn(connection.instrument(tracing::info_span!("connection", %peer)));
+            let task = tasks.spawn(connection.instrument(tracing::info_span!("connection", %peer)));
+            if is_refused {
+                refusals.retain(|refusal| !refusal.is_finished());
+                if refusals.len() == MAX_REFUSALS
+                    && let Some(oldest) = refusals.pop_front()
+                {
+                    oldest.abort();
+                }
+                refusals.push_back(task);
+            }
         }
         drop((listener, is_stopping));
         // Streams go on meanwhile, because a synchronous write needs its replicas.
@@ -194,17 +164,53 @@ impl Server {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         port: u16,
     ) -> Result<(), Error> {
-        let place = Place::take(&self.0).ok_or(Error::TooManyConnections)?;
-        place
-            .serve(
-                io,
-                Entrance {
-                    port,
-                    takes_plain: true,
-                },
-                None,
-            )
-            .await
+        let entrance = Entrance {
+            port,
+            takes_plain: true,
+        };
+        self.attend(self.take_place(), io, entrance, None).await
+    }
+
+    fn take_place(&self) -> Result<Place, Error> {
+        Place::take(&self.0.places, self.0.config.max_connections).ok_or_else(|| self.0.turn_away())
+    }
+
+    /// Serves a connection that has a place, and tells any other why it has none.
+    async fn attend(
+        &self,
+        place: Result<Place, Error>,
+        io: impl Io + 'static,
+        entrance: Entrance,
+        stream: Option<SharedStream>,
+    ) -> Result<(), Error> {
+        let mut place = match place {
+            Ok(place) => place,
+            Err(refused) => {
+                let told = async {
+                    let (inbox, outbox) = self.open(io).await?;
+                    places::refuse(inbox, outbox, self.0.config.max_connections).await
+                };
+                let _ = tokio::time::timeout(REFUSAL_TIME, told).await;
+                return Err(refused);
+            }
+        };
+        let (timeout, began) = (self.0.config.login_timeout, tokio::time::Instant::now());
+        let halves = tokio::select! {
+            opened = tokio::time::timeout(timeout, self.open(io)) => opened.map_err(|_| Error::Timeout(timeout))??,
+            () = place.lost() => return Err(self.0.turn_away()),
+        };
+        let login_time = timeout.saturating_sub(began.elapsed());
+        session::run(&self.0, place, halves, entrance, stream, login_time).await
+    }
+
+    /// Makes the TLS handshake, if the server has TLS.
+    async fn open(&self, io: impl Io + 'static) -> Result<(Inbox, Outbox), Error> {
+        let (mut inbox, outbox) = match self.0.config.tls.clone() {
+            None => socket::split(io),
+            Some(tls) => socket::split(TlsAcceptor::from(tls.0).accept(io).await?),
+        };
+        inbox.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
+        Ok((inbox, outbox))
     }
 
     /// Makes [`serve`](Self::serve) take no more connections or requests, give those under way up

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::feed::{self, Feed, Reader};
 use super::handshake::Handshake;
 use super::liveness::Liveness;
+use super::places::{self, Place};
 use super::replies::{Asked, Denial, Replies};
 use super::shared::Shared;
 use super::{cluster, orders, queries};
@@ -24,7 +25,6 @@ use crate::sync::Arc;
 
 /// How long requests that are under way have to finish, once a connection or the server is closing.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
-const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 
 /// How a connection has reached the server.
 #[derive(Clone, Copy)]
@@ -35,6 +35,7 @@ pub(super) struct Entrance {
 
 pub(super) async fn run(
     shared: &Arc<Shared>,
+    mut place: Place,
     (mut inbox, outbox): (Inbox, Outbox),
     Entrance { port, takes_plain }: Entrance,
     stream: Option<SharedStream>,
@@ -44,7 +45,7 @@ pub(super) async fn run(
         outbox,
         owed: Owed {
             shared,
-            number: shared.counters.accepted_connections.add(1),
+            number: place.number,
             replies: Replies::default(),
             reader: None,
         },
@@ -52,15 +53,31 @@ pub(super) async fn run(
         liveness: Liveness::new(stream),
         port,
     };
-    let served = async {
-        let login = tokio::time::timeout(login_time, session.log_in(&mut inbox)).await;
-        login.map_err(|_| Error::Timeout(shared.config.login_timeout))??;
-        session.serve(&mut inbox).await
+    let arrived = tokio::select! {
+        biased;
+        () = place.lost() => None,
+        arrived = session.arrive(&mut inbox, login_time) => Some(arrived),
     };
-    let served = served.await;
+    let served = match arrived {
+        Some(Ok(())) if place.settle() => session.serve(&mut inbox).await,
+        Some(Err(cause)) => Err(cause),
+        _ => {
+            // It is no longer counted, so it may not linger.
+            let limit = shared.config.max_connections;
+            places::name_limit(Opcode::HELLO, 0, limit, &mut session.outbox.bytes);
+            let _ = session
+                .outbox
+                .poll_flush(&mut Context::from_waker(Waker::noop()));
+            return Err(shared.turn_away());
+        }
+    };
     // The peer may have closed only its own half, and the last reply may say why we close ours.
     session.owed.end_feed();
-    let _ = tokio::time::timeout(GRACE, session.finish()).await;
+    tokio::select! {
+        biased;
+        _ = tokio::time::timeout(GRACE, session.finish()) => {}
+        () = place.lost() => {}
+    }
     served
 }
 
@@ -127,8 +144,18 @@ enum Operation {
 }
 
 impl Session<'_> {
+    /// Returns once the peer has logged in, or if it need not, has sent its first request.
+    async fn arrive(&mut self, inbox: &mut Inbox, login_time: Duration) -> Result<(), Error> {
+        let shared = self.owed.shared;
+        if self.handshake.is_logged_in() {
+            inbox.max_frame_bytes = MAX_FRAME_BYTES;
+            return self.wait_for(inbox).await;
+        }
+        let login = tokio::time::timeout(login_time, self.log_in(inbox)).await;
+        login.map_err(|_| Error::Timeout(shared.config.login_timeout))?
+    }
+
     async fn log_in(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
-        inbox.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
         while !self.handshake.is_logged_in() {
             self.wait_for(inbox).await?;
             if let Some(frame) = inbox.take()? {

@@ -8,6 +8,8 @@ use super::cluster::Map;
 use super::config::ServerConfig;
 use super::counters::Counters;
 use super::feed::Reader;
+use super::places::Places;
+use crate::net::error::Error;
 use crate::net::login::Account;
 use crate::partition::PartitionTable;
 use crate::stream::Sources;
@@ -19,6 +21,7 @@ pub(super) struct Shared {
     pub(super) config: ServerConfig,
     pub(super) account: Option<Arc<Account>>,
     pub(super) counters: Counters,
+    pub(super) places: Arc<Mutex<Places>>,
     /// By the number of their connection.
     pub(super) readers: Mutex<BTreeMap<u64, Reader>>,
     pub(super) map: Mutex<Map>,
@@ -29,6 +32,17 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    /// Counts a connection that the limit has turned away, and returns its error.
+    pub(super) fn turn_away(&self) -> Error {
+        let limit = self.config.max_connections;
+        let refused = self.counters.refused_connections.add(1) + 1;
+        // A flood of connections must not become a flood of lines.
+        if refused.is_power_of_two() {
+            tracing::warn!(limit, refused, "the limit on connections has been reached");
+        }
+        Error::TooManyConnections { limit }
+    }
+
     pub(super) fn table(&self) -> &Arc<PartitionTable> {
         &self.sources.table
     }

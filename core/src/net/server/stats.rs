@@ -21,7 +21,7 @@ pub struct ServerStats {
     pub sources: Vec<SourceStats>,
     /// Connections that are open now.
     pub connections: u64,
-    /// Connections that were closed for being over the limit.
+    /// Connections that were closed for being over the limit, or lost their place to another.
     pub refused_connections: u64,
     /// Logins that failed.
     pub failed_logins: u64,
@@ -45,7 +45,7 @@ impl ServerStats {
             partitions: (0..table.count()).map(|id| table.info(id)).collect(),
             streams: streams(shared),
             sources: shared.config.followed(),
-            connections: counters.connections.get(),
+            connections: shared.places.lock().taken() as u64,
             refused_connections: counters.refused_connections.get(),
             failed_logins: counters.failed_logins.get(),
             reads: counters.reads.get(),
