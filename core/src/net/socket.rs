@@ -10,7 +10,7 @@ use tokio::time::Sleep;
 
 use super::error::Error;
 use crate::dcp::Disconnect;
-use crate::dcp::wire::{Decoder, Frame, HEADER_BYTES, MAX_FRAME_BYTES};
+use crate::dcp::wire::{Datatype, Decoder, Frame, HEADER_BYTES, MAX_FRAME_BYTES};
 
 const READ_BYTES: usize = 64 << 10;
 /// A larger buffer is given back once it is empty.
@@ -40,6 +40,7 @@ pub(super) fn split(io: impl Io + 'static) -> (Inbox, Outbox) {
         has_heard: false,
         decoder: Decoder::new(),
         max_frame_bytes: MAX_FRAME_BYTES,
+        admitted_bytes: usize::MAX,
     };
     let outbox = Outbox {
         writer,
@@ -61,19 +62,36 @@ pub(super) struct Inbox {
     /// It is given only whole frames, so it copies nothing.
     decoder: Decoder,
     pub(super) max_frame_bytes: usize,
+    /// Reading stops at the header of a longer frame, until the owner raises this.
+    pub(super) admitted_bytes: usize,
+}
+
+fn frame_bytes(header: &[u8; HEADER_BYTES]) -> usize {
+    let body = u32::from_be_bytes([header[8], header[9], header[10], header[11]]);
+    HEADER_BYTES.saturating_add(body as usize)
 }
 
 impl Inbox {
+    /// The length and the datatype of the next frame, if it has not been admitted.
+    pub(super) fn held_back(&self) -> Option<(usize, Datatype)> {
+        let header = self.bytes[self.taken..].first_chunk()?;
+        let bytes = frame_bytes(header);
+        (bytes > self.admitted_bytes).then(|| (bytes, Datatype::from_bits_retain(header[5])))
+    }
+
+    /// Gives back the memory of a long frame that has been taken.
+    pub(super) fn release(&mut self) {
+        if self.taken > KEPT_BYTES {
+            self.bytes = self.bytes[std::mem::take(&mut self.taken)..].to_vec();
+        }
+    }
+
     fn has_frame(&self) -> Result<bool, Error> {
         let rest = &self.bytes[self.taken..];
         let Some(header) = rest.first_chunk::<HEADER_BYTES>() else {
             return Ok(false);
         };
-        let body = u32::from_be_bytes([header[8], header[9], header[10], header[11]]);
-        let (bytes, limit_bytes) = (
-            HEADER_BYTES.saturating_add(body as usize),
-            self.max_frame_bytes,
-        );
+        let (bytes, limit_bytes) = (frame_bytes(header), self.max_frame_bytes);
         if bytes <= rest.len().min(limit_bytes) {
             return Ok(true);
         }
@@ -95,15 +113,21 @@ impl Inbox {
         Ok(frame)
     }
 
-    /// Ready once [`take`](Self::take) has a frame to give.
+    /// Ready once [`take`](Self::take) has a frame to give. No wake is arranged for one that is
+    /// [held back](Self::held_back).
     pub(super) fn poll_wait(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
         while !self.has_frame()? {
             self.bytes.drain(..std::mem::take(&mut self.taken));
             if self.bytes.is_empty() {
                 self.bytes.shrink_to(KEPT_BYTES);
             }
+            if self.held_back().is_some() {
+                return Poll::Pending;
+            }
             self.bytes.reserve(READ_BYTES.min(self.max_frame_bytes));
-            if ready!(pin!(self.reader.read_buf(&mut self.bytes)).poll(context))? == 0 {
+            // A buffer that has grown for one long frame must not fill with the next.
+            let mut reader = (&mut self.reader).take(KEPT_BYTES as u64);
+            if ready!(pin!(reader.read_buf(&mut self.bytes)).poll(context))? == 0 {
                 return Poll::Ready(Err(Error::Closed));
             }
             self.has_heard = true;
@@ -145,6 +169,7 @@ impl Outbox {
         while self.unsent_bytes() > 0 {
             if self.written > self.unsent_bytes() {
                 self.bytes.drain(..std::mem::take(&mut self.written));
+                self.bytes.shrink_to(KEPT_BYTES.max(2 * self.bytes.len()));
             }
             let unsent = &self.bytes[self.written..];
             let count = ready!(Pin::new(&mut self.writer).poll_write(context, unsent))?;

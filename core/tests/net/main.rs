@@ -6,6 +6,7 @@ mod raw;
 mod support;
 mod wire;
 
+mod buffers;
 mod following;
 mod formats;
 mod limits;

@@ -27,6 +27,7 @@ pub struct ServerConfig {
     pub(super) follower: Option<Follower>,
     pub(super) http_port: Option<u16>,
     pub(super) max_connections: usize,
+    pub(super) max_buffered_bytes: usize,
     pub(super) login_timeout: Duration,
 }
 
@@ -44,6 +45,7 @@ impl ServerConfig {
             follower: None,
             http_port: None,
             max_connections: 1024,
+            max_buffered_bytes: 256 << 20,
             login_timeout: Duration::from_secs(10),
         }
     }
@@ -115,6 +117,19 @@ impl ServerConfig {
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self {
             max_connections,
+            ..self
+        }
+    }
+
+    /// How much all connections together may hold: 256 MiB by default. Half is for requests under
+    /// way and their replies, and half for what feeds have yet to send. A request, or a batch for
+    /// each of the runtime's threads, may overshoot it.
+    ///
+    /// At the limit connections wait their turn. One that keeps others waiting, and has moved no
+    /// byte for 5 s, is closed.
+    pub fn max_buffered_bytes(self, max_buffered_bytes: usize) -> Self {
+        Self {
+            max_buffered_bytes,
             ..self
         }
     }

@@ -117,6 +117,11 @@ impl Feed {
         }
     }
 
+    /// A consumer sends only short replies.
+    pub(super) fn sends_changes(&self) -> bool {
+        !matches!(self, Self::Consumer(_))
+    }
+
     pub(super) fn progress(&self) -> Vec<(PartitionId, Seqno)> {
         match self {
             Self::Producer(producer) => producer.progress().collect(),

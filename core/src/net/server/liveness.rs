@@ -13,12 +13,16 @@ use crate::net::remote::codec::Message;
 use crate::net::socket::Outbox;
 use crate::net::tcp::{SEND_DEADLINE, SharedStream};
 
-pub(super) const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a peer may move no byte while others wait for the memory that it holds.
+const STALL_IN_THE_WAY: Duration = Duration::from_secs(5);
 
 pub(super) struct Liveness {
     /// `None` if the host has brought a connection of its own.
     stream: Option<SharedStream>,
     sending: Pulse,
+    /// Unlike `sending`, it is not satisfied by heartbeats.
+    holding: Pulse,
     /// A subscriber's, from version 2 on.
     heartbeats: Option<Pulse>,
 }
@@ -28,6 +32,7 @@ impl Liveness {
         Self {
             stream,
             sending: Pulse::new(STALL_CHECK_INTERVAL),
+            holding: Pulse::new(STALL_CHECK_INTERVAL),
             heartbeats: None,
         }
     }
@@ -65,6 +70,30 @@ impl Liveness {
             }
             if outbox.unsent_bytes() == 0 {
                 Message::Heartbeat.encode(&mut Vec::new(), &mut outbox.bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes that a reply or a long request has made progress.
+    pub(super) fn note_progress(&mut self) {
+        self.holding.note_life();
+    }
+
+    /// Call with whether it is the peer's turn to send or to take bytes that are held for it.
+    pub(super) fn check_holding(
+        &mut self,
+        context: &mut Context<'_>,
+        is_holding: bool,
+        is_in_the_way: impl Fn() -> bool,
+    ) -> Result<(), Error> {
+        if !is_holding {
+            self.note_progress();
+        }
+        while is_holding && let Poll::Ready(stall) = self.holding.poll_beat(context) {
+            if stall >= STALL_IN_THE_WAY && is_in_the_way() {
+                tracing::warn!("a stalled connection is closed, since others wait for its memory");
+                return Err(Error::Timeout(STALL_IN_THE_WAY));
             }
         }
         Ok(())

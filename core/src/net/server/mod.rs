@@ -4,8 +4,10 @@
 mod config;
 mod counters;
 mod liveness;
+mod pool;
 mod subscriber;
 
+mod budget;
 mod cluster;
 mod feed;
 mod replies;
@@ -15,6 +17,7 @@ mod places;
 mod shared;
 
 mod handshake;
+mod owed;
 mod stats;
 
 mod queries;
@@ -44,6 +47,7 @@ use super::tcp::SharedStream;
 use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
+use budget::Budget;
 use counters::Counters;
 use places::{MAX_REFUSALS, Place, REFUSAL_TIME};
 use session::{Entrance, GRACE};
@@ -72,6 +76,7 @@ impl Server {
         Ok(Self(Arc::new(Shared {
             sources: Arc::clone(&engine.sources),
             account: account.map_err(SetupError::Config)?.map(Arc::new),
+            budget: Budget::new(config.max_buffered_bytes),
             config,
             counters: Counters::default(),
             places: Arc::default(),

@@ -18,8 +18,20 @@ use crate::net::socket::FULL_BYTES;
 const BUDGET_BYTES: usize = 32 << 20;
 /// Besides its key and its value.
 const WRITE_BYTES: usize = 2 << 10;
-/// How large the document is cannot be known, so only a few reads are under way at once.
-const READ_BYTES: usize = 2 << 20;
+const MIN_READ_BYTES: usize = 2 << 20;
+
+/// How large the document is cannot be known, so it is taken to be as large as any so far.
+pub(super) fn read_cost_bytes(counters: &Counters) -> usize {
+    MIN_READ_BYTES.max(counters.longest_value_bytes.get() as usize)
+}
+
+pub(super) fn write_cost_bytes(write: &Write) -> usize {
+    let value_bytes = write
+        .content
+        .as_ref()
+        .map_or(0, |content| content.value.len());
+    WRITE_BYTES + write.key.bytes.len() + value_bytes
+}
 
 /// A request, for answering.
 #[derive(Clone, Copy)]
@@ -121,6 +133,10 @@ impl Replies {
         self.owed.is_empty()
     }
 
+    pub(super) fn cost_bytes(&self) -> usize {
+        self.cost_bytes
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.cost_bytes < BUDGET_BYTES
     }
@@ -151,8 +167,8 @@ impl Replies {
         }));
     }
 
-    pub(super) fn owe_read(&mut self, asked: Asked, answer: Answer<Document>) {
-        self.owe(asked, READ_BYTES, None, async {
+    pub(super) fn owe_read(&mut self, asked: Asked, cost_bytes: usize, answer: Answer<Document>) {
+        self.owe(asked, cost_bytes, None, async {
             Outcome::Read(answer.await)
         });
     }
@@ -163,11 +179,7 @@ impl Replies {
         write: Write,
         start: impl FnOnce(Write) -> Answer<Written>,
     ) {
-        let value_bytes = write
-            .content
-            .as_ref()
-            .map_or(0, |content| content.value.len());
-        let cost_bytes = WRITE_BYTES + write.key.bytes.len() + value_bytes;
+        let cost_bytes = write_cost_bytes(&write);
         let (held, answer) = (write.durability.map(|_| write.key.clone()), start(write));
         self.owe(asked, cost_bytes, held, async {
             Outcome::Wrote(answer.await)
@@ -203,6 +215,9 @@ impl Replies {
             self.cost_bytes -= cost_bytes;
             if let Some(key) = held {
                 self.held.remove(key.collection, &key.bytes);
+            }
+            if let Outcome::Read(Ok(document)) = &outcome {
+                counters.note_value(document.content.value.len());
             }
             let (counter, encoded) = match outcome {
                 Outcome::Read(Ok(document)) => (

@@ -5,11 +5,13 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::feed::{self, Feed, Reader};
+use super::budget::{FREE_BYTES, Share};
+use super::feed::{self, Feed};
 use super::handshake::Handshake;
 use super::liveness::Liveness;
+use super::owed::Owed;
 use super::places::{self, Place};
-use super::replies::{Asked, Denial, Replies};
+use super::replies::{Asked, Denial, Replies, read_cost_bytes, write_cost_bytes};
 use super::shared::Shared;
 use super::{cluster, orders, queries};
 use crate::change::partition_of;
@@ -48,11 +50,13 @@ pub(super) async fn run(
             number: place.number,
             replies: Replies::default(),
             reader: None,
+            share: Share::new(&shared.budget),
         },
         handshake: Handshake::new(shared, takes_plain),
         liveness: Liveness::new(stream),
         port,
     };
+    inbox.admitted_bytes = FREE_BYTES;
     let arrived = tokio::select! {
         biased;
         () = place.lost() => None,
@@ -73,61 +77,21 @@ pub(super) async fn run(
     };
     // The peer may have closed only its own half, and the last reply may say why we close ours.
     session.owed.end_feed();
+    session.owed.share.end_request();
+    drop(inbox);
+    let is_stalled = matches!(
+        served,
+        Err(Error::Timeout(_) | Error::Disconnect(Disconnect::NotReading | Disconnect::Silent(_)))
+    );
+    if is_stalled {
+        return served;
+    }
     tokio::select! {
         biased;
         _ = tokio::time::timeout(GRACE, session.finish()) => {}
         () = place.lost() => {}
     }
     served
-}
-
-/// All that a connection has to say.
-struct Owed<'a> {
-    shared: &'a Arc<Shared>,
-    number: u64,
-    replies: Replies,
-    reader: Option<Reader>,
-}
-
-impl Owed<'_> {
-    fn start_feed(&mut self, name: &[u8], feed: Feed) {
-        let reader = self.reader.insert(Reader::new(name, feed));
-        self.shared
-            .readers
-            .lock()
-            .insert(self.number, reader.clone());
-    }
-
-    fn end_feed(&mut self) {
-        if self.reader.take().is_some() {
-            let registered = self.shared.readers.lock().remove(&self.number);
-            drop(registered);
-        }
-    }
-}
-
-impl Drop for Owed<'_> {
-    fn drop(&mut self) {
-        self.end_feed();
-    }
-}
-
-impl Talker for Owed<'_> {
-    fn talk(
-        &mut self,
-        context: &mut Context<'_>,
-        now: Instant,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Error> {
-        self.replies.talk(context, &self.shared.counters, out);
-        self.reader
-            .as_ref()
-            .map_or(Ok(()), |reader| reader.feed.lock().talk(context, now, out))
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        self.reader.as_ref()?.feed.lock().deadline()
-    }
 }
 
 struct Session<'a> {
@@ -185,6 +149,10 @@ impl Session<'_> {
             let now = socket::now();
             while let Some(frame) = inbox.take()? {
                 self.route(&frame, now).await?;
+                inbox.release();
+                inbox.admitted_bytes = FREE_BYTES;
+                self.owed.charge(&self.outbox);
+                self.owed.share.end_request();
             }
         }
     }
@@ -195,23 +163,38 @@ impl Session<'_> {
         self.outbox.finish().await
     }
 
-    fn pump(&mut self, context: &mut Context<'_>) -> Result<(), Error> {
+    /// `is_reading` says that the connection is waiting for the peer's bytes.
+    fn pump(&mut self, context: &mut Context<'_>, is_reading: bool) -> Result<(), Error> {
         let pumped = self.outbox.pump(context, &mut self.owed);
         let sent_bytes = std::mem::take(&mut self.outbox.unreported_bytes);
         self.owed.shared.counters.sent_bytes.add(sent_bytes);
         pumped?;
+        self.owed.charge(&self.outbox);
         let has_unsent = self.outbox.unsent_bytes() > 0;
+        if sent_bytes > 0 {
+            self.liveness.note_progress();
+        }
+        let share = &self.owed.share;
+        let is_holding = has_unsent || (is_reading && share.has_request());
+        self.liveness
+            .check_holding(context, is_holding, || share.is_in_the_way())?;
         self.liveness
             .check_sending(context, sent_bytes > 0, has_unsent)
     }
 
     async fn wait_for(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
         poll_fn(|context| {
-            let arrived = inbox.poll_wait(context);
+            let mut arrived = inbox.poll_wait(context);
+            if arrived.is_pending() && self.owed.share.poll_admit(context, inbox).is_ready() {
+                arrived = inbox.poll_wait(context);
+            }
             let has_heard = std::mem::take(&mut inbox.has_heard);
+            if has_heard && self.owed.share.has_request() {
+                self.liveness.note_progress();
+            }
             self.liveness
                 .exchange_heartbeats(context, has_heard, &mut self.outbox)?;
-            self.pump(context)?;
+            self.pump(context, true)?;
             arrived
         })
         .await
@@ -221,7 +204,7 @@ impl Session<'_> {
     async fn send_until(&mut self, is_so: impl Fn(&Self) -> bool) -> Result<(), Error> {
         poll_fn(|context| {
             if !is_so(self) {
-                self.pump(context)?;
+                self.pump(context, false)?;
             }
             if is_so(self) {
                 Poll::Ready(Ok(()))
@@ -429,10 +412,30 @@ impl Session<'_> {
             session.has_room() && !is_held
         })
         .await?;
+        let cost_bytes = match &operation {
+            Ok(Operation::Get(_)) => read_cost_bytes(&shared.counters),
+            Ok(Operation::Write(write)) => write_cost_bytes(write),
+            Err(_) => 0,
+        };
+        if self.owed.replies.cost_bytes() + cost_bytes > FREE_BYTES {
+            poll_fn(
+                |context| match self.owed.share.poll_request(context, cost_bytes) {
+                    Poll::Ready(()) => Poll::Ready(Ok(())),
+                    Poll::Pending => match self.pump(context, false) {
+                        Ok(()) => Poll::Pending,
+                        failed => Poll::Ready(failed),
+                    },
+                },
+            )
+            .await?;
+        }
         let replies = &mut self.owed.replies;
         match documents.and_then(|documents| Ok((documents, operation?))) {
-            Ok((documents, Operation::Get(key))) => replies.owe_read(asked, documents.get(key)),
+            Ok((documents, Operation::Get(key))) => {
+                replies.owe_read(asked, cost_bytes, documents.get(key))
+            }
             Ok((documents, Operation::Write(mut write))) => {
+                shared.counters.note_value(cost_bytes);
                 // This comes after the wait, since the topology may have changed during it.
                 if std::mem::take(&mut write.plain_without_topology)
                     && !shared

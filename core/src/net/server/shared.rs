@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::watch;
 
+use super::budget::Budget;
 use super::cluster::Map;
 use super::config::ServerConfig;
 use super::counters::Counters;
@@ -20,6 +21,7 @@ pub(super) struct Shared {
     /// Its credentials have been made into `account`.
     pub(super) config: ServerConfig,
     pub(super) account: Option<Arc<Account>>,
+    pub(super) budget: Budget,
     pub(super) counters: Counters,
     pub(super) places: Arc<Mutex<Places>>,
     /// By the number of their connection.

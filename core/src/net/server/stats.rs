@@ -23,6 +23,8 @@ pub struct ServerStats {
     pub connections: u64,
     /// Connections that were closed for being over the limit, or lost their place to another.
     pub refused_connections: u64,
+    /// What connections hold of the [limit](super::ServerConfig::max_buffered_bytes) that they share.
+    pub buffered_bytes: u64,
     /// Logins that failed.
     pub failed_logins: u64,
     /// Documents read.
@@ -47,6 +49,7 @@ impl ServerStats {
             sources: shared.config.followed(),
             connections: shared.places.lock().taken() as u64,
             refused_connections: counters.refused_connections.get(),
+            buffered_bytes: shared.budget.used_bytes(),
             failed_logins: counters.failed_logins.get(),
             reads: counters.reads.get(),
             writes: counters.writes.get(),
