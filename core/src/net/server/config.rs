@@ -45,7 +45,7 @@ impl ServerConfig {
             follower: None,
             http_port: None,
             max_connections: 1024,
-            max_buffered_bytes: 256 << 20,
+            max_buffered_bytes: 128 << 20,
             login_timeout: Duration::from_secs(10),
         }
     }
@@ -121,7 +121,7 @@ impl ServerConfig {
         }
     }
 
-    /// How much all connections together may hold: 256 MiB by default. Half is for requests under
+    /// How much all connections together may hold: 128 MiB by default. Half is for requests under
     /// way and their replies, and half for what feeds have yet to send. A request, or a batch for
     /// each of the runtime's threads, may overshoot it.
     ///
