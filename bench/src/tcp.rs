@@ -31,7 +31,7 @@ impl Served {
         let server = Server::new(engine, ServerConfig::new("source").allow_control())?;
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
         let address = listener.local_addr()?.to_string();
-        runtime.spawn(server.serve(listener)?);
+        runtime.spawn(server.serve(listener));
         let thread = thread::spawn(move || drop(runtime.block_on(stopped)));
         Ok(Self {
             address,

@@ -23,7 +23,7 @@
 //! let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
 //! let address = listener.local_addr()?.to_string();
 //! let server = Server::new(&active, ServerConfig::new("a").allow_control())?;
-//! tokio::spawn(server.serve(listener)?);
+//! tokio::spawn(server.serve(listener));
 //!
 //! let replica = Engine::open(MemoryStore::new(), Config::new().role(Role::Replica))?;
 //! let follower = Follower::new(&replica, FollowerConfig::new("b"))?;

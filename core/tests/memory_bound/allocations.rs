@@ -216,8 +216,7 @@ fn serving_a_remote_subscriber() {
     here.spawn(
         Server::new(&host.engine, ServerConfig::new("a"))
             .unwrap()
-            .serve(listener)
-            .unwrap(),
+            .serve(listener),
     );
     let (elsewhere, (report, mut reached)) =
         (Runtime::new().unwrap(), tokio::sync::watch::channel(0));

@@ -261,8 +261,7 @@ fn only_the_engines_own_threads_call_the_store() {
         tokio::spawn(
             Server::new(&engine, ServerConfig::new("b").allow_control())
                 .unwrap()
-                .serve(listener)
-                .unwrap(),
+                .serve(listener),
         );
         other.put_many(0..100);
         other

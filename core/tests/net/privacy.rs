@@ -27,7 +27,7 @@ async fn serve_widely(engine: &Engine, config: ServerConfig) -> String {
     let listener = TcpListener::bind("0.0.0.0:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     let server = Server::new(engine, config.user(user())).unwrap();
-    tokio::spawn(server.serve(listener).unwrap());
+    tokio::spawn(server.serve(listener));
     format!("127.0.0.1:{port}")
 }
 
@@ -56,7 +56,7 @@ fn a_server_with_no_user_refuses_a_listener_beyond_loopback() {
         let engine = Engine::open(MemoryStore::new(), Config::new()).unwrap();
         let server = Server::new(&engine, ServerConfig::new("a")).unwrap();
         let listener = TcpListener::bind("0.0.0.0:0").await.unwrap();
-        let refused = server.serve(listener).err().unwrap();
+        let refused = server.serve(listener).await.unwrap_err();
         assert!(refused.to_string().contains("needs a user"), "{refused}");
     });
 }

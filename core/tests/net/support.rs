@@ -77,7 +77,10 @@ impl Node {
         )
         .unwrap();
         let (listener, address) = listen().await;
-        let serving = tokio::spawn(server.clone().serve(listener).unwrap());
+        let serving = tokio::spawn(futures_util::FutureExt::map(
+            server.clone().serve(listener),
+            Result::unwrap,
+        ));
         Self {
             store,
             engine,

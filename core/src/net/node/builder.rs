@@ -146,7 +146,7 @@ impl<'a> NodeBuilder<'a> {
         let all = Vec::from_iter(0..self.engine.partition_count());
         let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
         server.set_starting(true);
-        let accepting = server.clone().serve(listener)?;
+        let accepting = server.clone().admit(listener)?;
         let serve = || drop(serving.spawn(accepting));
         let source = (self.source.as_ref()).map(|(source, mode)| (source.as_str(), *mode));
         source

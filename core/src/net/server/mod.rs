@@ -87,13 +87,24 @@ impl Server {
         })))
     }
 
-    /// Returns a future that serves each connection to `listener` on a task of its own, until
-    /// [`stop`](Self::stop). Dropping the future closes them all at once.
+    /// Serves each connection to `listener` on a task of its own, until [`stop`](Self::stop).
+    /// Dropping the future closes them all at once.
     ///
     /// # Errors
     ///
-    /// If `listener` is not on loopback, and the server has no [user](ServerConfig::user).
-    pub fn serve(self, listener: TcpListener) -> Result<impl Future<Output = ()> + Send, Error> {
+    /// If `listener` is not on loopback, and the server has no [user](ServerConfig::user). That is
+    /// logged too, since few callers wait for this future.
+    pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
+        let serving = self.admit(listener);
+        (serving.inspect_err(|cause| tracing::error!(%cause, "the server does not start"))?).await;
+        Ok(())
+    }
+
+    /// As [`serve`](Self::serve), but it fails at once.
+    pub(super) fn admit(
+        self,
+        listener: TcpListener,
+    ) -> Result<impl Future<Output = ()> + Send, Error> {
         let (address, config) = (listener.local_addr()?, &self.0.config);
         let is_loopback = address.ip().to_canonical().is_loopback();
         if !is_loopback && self.0.account.is_none() {

@@ -6,7 +6,8 @@ use super::http;
 use crate::output::warn;
 
 const DEFAULT_CONNECTIONS: u64 = 1024;
-/// These are for HTTP, and for the store, the runtime and connections to other nodes.
+/// These are for HTTP, and for the store, the runtime connections to other nodes, and the 32
+/// that are being told of the limit.
 const RESERVED_FILES: u64 = http::MAX_CONNECTIONS as u64 + 64;
 
 /// Raises the limit as far as is needed and allowed. Returns how many connections to take.
