@@ -24,7 +24,8 @@ pub(crate) struct Feed<A> {
 /// No method syncs what its caller asked it to write.
 impl<A: Adapter> Feed<A> {
     pub(crate) fn open(store: Arc<A>, config: Config) -> Result<Self, OpenError> {
-        let engine = Engine::open(Arc::clone(&store), config)?;
+        // The adapter has compared the count with the one that it keeps itself.
+        let engine = Engine::open(Arc::clone(&store), config.add_partitions(true))?;
         let partition = |id| engine.partition(id).expect("the id is below the count");
         let partitions = (0..engine.partition_count()).map(partition);
         (store.roster().partitions).get_or_init(|| partitions.collect());
@@ -128,7 +129,8 @@ pub(crate) fn start_afresh<E: From<OpenError>>(
 ) -> Result<(), E> {
     // Only an engine can read the roles. A partition that is a replica, or is not here, may be active
     // on another node, and would come out of the reset as a second active copy.
-    let open = |config| Engine::open_unthreaded(Arc::clone(store), config);
+    let open =
+        |config: Config| Engine::open_unthreaded(Arc::clone(store), config.add_partitions(true));
     let (engine, _) = open(config.clone())?;
     let role = |id| engine.partition(id).ok()?.info().role;
     let other = (0..engine.partition_count()).find(|&id| role(id) != Some(Role::Active));

@@ -28,7 +28,10 @@ fn failed(error: impl Error + Send + Sync + 'static) -> Finding {
 
 /// The budget is too small for what a case writes, so readers need the store.
 fn open(store: impl Store, role: Role) -> Result<Engine, Finding> {
-    let config = Config::new().partitions(PARTITIONS).role(role);
+    let config = Config::new()
+        .partitions(PARTITIONS)
+        .role(role)
+        .add_partitions(true);
     Engine::open(store, config.memory_budget_bytes(32 << 10)).map_err(failed)
 }
 
