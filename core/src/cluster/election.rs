@@ -1,5 +1,7 @@
 //! Which copy of a partition becomes active, and what the others then do.
 
+use std::cmp::Reverse;
+
 use super::compare::{are_related, held, lacks};
 use super::error::RoleError;
 use super::role::Role;
@@ -60,8 +62,11 @@ pub(super) fn activation(sealed: &[Copy<'_>], accepts_loss: bool) -> Result<Plan
 
 fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleError> {
     let mut named = Vec::from_iter(copies.iter().filter(|it| it.is_named && it.report.is_open));
-    // Of equals, the old active copy stays so, and otherwise the first that was named wins.
-    named.sort_by_key(|copy| copy.report.state.origin != Origin::Own);
+    // Of equals, the last active copy stays so, and otherwise the first that was named wins.
+    named.sort_by_key(|copy| {
+        let state = &copy.report.state;
+        (Reverse(state.history_term), state.origin != Origin::Own)
+    });
     let mut refusals = Vec::new();
     for &candidate in &named {
         match check_candidate(candidate, copies) {

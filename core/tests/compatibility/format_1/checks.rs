@@ -162,7 +162,7 @@ fn check_positions(host: &impl Host, saved: &Named) {
 /// The source has only what the replica lacks, so a replica that started again would lose rows.
 fn finish_the_snapshot(host: &impl Host, saved: &Named) {
     let store = restore(saved, &[contents::rest_of_the_snapshot()], &[(2, 3)]);
-    let source = Engine::open(store, config()).unwrap();
+    let source = Engine::open(store, config().add_partitions(true)).unwrap();
     Link::of([2], &source, host).converge();
 }
 
