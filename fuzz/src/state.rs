@@ -63,7 +63,7 @@ impl State<'_> {
         let mut report = Envelope::new(b'R', 2);
         report.bytes.push(choices.mostly(1));
         let (instance, committed) = (1, choices.pick(&[0, 0, 0, high]));
-        for usual in [instance, 0, high, committed, 0, 0] {
+        for usual in [instance, 0, high, high, committed, 0, 0] {
             report.number(choices, usual);
         }
         self.write(choices, &mut report);

@@ -22,7 +22,8 @@ pub struct Workload {
 
 impl Workload {
     fn attach(&self, place: &Place, partitions: u16) -> Attached {
-        let config = Config::new().partitions(partitions);
+        // No view expires, however slow the machine is.
+        let config = (Config::new().partitions(partitions)).view_timeout(std::time::Duration::MAX);
         let options = Options::new(config.memory_budget_bytes(self.memory_budget_bytes));
         (self.attach)(
             place,

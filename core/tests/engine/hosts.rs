@@ -46,7 +46,9 @@ fn a_host_can_have_every_view_released() {
     let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 50, 250));
     let rig = Rig::threaded_on(rig.store.clone(), tiny(1).view_timeout(Duration::MAX));
     let mut feeds = [(); 4].map(|()| rig.subscribe(Request::from_start()));
-    (feeds.iter_mut()).for_each(|feed| drop(feed.try_recv()));
+    rig.store.inject(Call::Scan, Fault::Hang);
+    (feeds.iter_mut()).for_each(|feed| drop(feed.try_recv().unwrap_err()));
+    rig.store.heal();
     // Each has been given its four chunks, and asks for no more.
     (rig.store).wait_until(|seen| seen.open_views == 4 && seen.scans.len() >= 16);
     rig.engine.release_views();

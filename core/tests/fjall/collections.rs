@@ -59,7 +59,9 @@ fn a_deleted_partition_takes_its_rows_and_no_others() {
 #[test]
 fn a_backfill_under_way_reads_on_from_a_deleted_keyspace() {
     let folder = Folder::default();
-    let config = Config::new().memory_budget_bytes(64 << 10);
+    let config = Config::new()
+        .memory_budget_bytes(64 << 10)
+        .view_timeout(std::time::Duration::MAX);
     let options = seqfeed::stores::fjall::Options::new(config);
     let feed = folder.attach(options.table(USERS).table(ORDERS));
     let orders = numbered(0..300, &[1; 3000]);

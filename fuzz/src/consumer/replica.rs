@@ -207,6 +207,8 @@ impl Replica {
         let feed = self.feed.as_mut().unwrap();
         match feed.try_recv() {
             Ok(Some(Event::Batch(batch))) => {
+                // A drop must be read, or the next call fails.
+                batch.collection_changes().for_each(drop);
                 self.copies[usize::from(batch.partition())].apply(&batch)
             }
             Ok(Some(Event::Rollback(rollback))) => {
