@@ -61,11 +61,11 @@ static void freeing_the_engine_closes_a_parked_view(void) {
   host_close(&host);
 
   seqfeed_event event = {.size = sizeof event};
-  do {
-    OK(seqfeed_recv(feed, DEADLINE_MS, &event));
-    if (event.batch != NULL) OK(seqfeed_batch_free(event.batch));
-  } while (event.kind == SEQFEED_EVENT_BATCH);
-  CHECK(event.end_reason == SEQFEED_END_CLOSED && !event.consistent);
+  while (seqfeed_recv(feed, DEADLINE_MS, &event) == SEQFEED_OK) {
+    CHECK(event.kind == SEQFEED_EVENT_BATCH && event.compacted && !event.consistent);
+    OK(seqfeed_batch_free(event.batch));
+  }
+  CHECK(strstr(seqfeed_error_message(), "closed before all of partition 0") != NULL);
   OK(seqfeed_subscription_free(feed));
 }
 
