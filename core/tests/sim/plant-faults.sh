@@ -19,7 +19,7 @@ scratch=$target/planted-faults
 log=$scratch/last.log
 # A fault may make a test hang. That is reported, and does not count as catching it.
 time_limit_s=600
-declare -A seeds=([engines]=250 [operators]=10000)
+declare -A seeds=([engines]=250 [operators]=25000)
 
 die() {
     echo "plant-faults.sh: $*" >&2
