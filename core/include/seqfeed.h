@@ -449,10 +449,13 @@ seqfeed_status seqfeed_partition_wait_for_recovery(const struct seqfeed_engine *
                                                    uint32_t partition,
                                                    uint64_t timeout_ms);
 
-// Has every backfill close its view. One whose reader goes on then opens another.
+// Calls `work(context)` while the engine has no view open, and calls no other of the store's
+// callbacks but `sync` and `purge`. Backfills go on afterwards. `work` must not call the engine.
 //
-// Any thread but the store's callbacks. Blocks until each has.
-seqfeed_status seqfeed_release_views(const struct seqfeed_engine *engine);
+// Any thread but the store's callbacks. Blocks until the views are closed.
+seqfeed_status seqfeed_without_views(const struct seqfeed_engine *engine,
+                                     void (*work)(void *context),
+                                     void *context);
 
 // Starts a transaction. The host orders a partition's writers, from here to the transaction's
 // end: an overlapping one is `SEQFEED_ERR_BUSY`, not a wait.

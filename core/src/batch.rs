@@ -7,7 +7,7 @@ use crate::backfill::ViewFacts;
 use crate::change::{Change, CollectionChange, Entry, PartitionId, Superseded};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
-use crate::sync::{Arc, Counter};
+use crate::notice::{Notice, Unread};
 
 /// Changes to one partition, in seqno order, and the position after them.
 ///
@@ -22,38 +22,7 @@ pub struct Batch {
     /// The view that it came from, unless it came from memory.
     pub(crate) view: Option<ViewFacts>,
     pub(crate) is_compacted: bool,
-    notice: Option<Box<DropNotice>>,
-}
-
-/// Where a subscription's batches say that one of them was let go with a drop unread. It is zero,
-/// or else the partition and the collection, whose id is never zero.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct IgnoredDrop(Arc<Counter>);
-
-impl IgnoredDrop {
-    #[inline]
-    pub(crate) fn take(&self) -> Option<(PartitionId, u32)> {
-        let both = Some(self.0.get()).filter(|&both| both != 0)?;
-        self.0.set(0);
-        Some(((both >> 32) as PartitionId, both as u32))
-    }
-}
-
-/// A collection that a batch drops, and of which the reader may hold keys. It is reported only once
-/// the batch is let go, since another thread may read that at any time.
-struct DropNotice {
-    partition: PartitionId,
-    collection: u32,
-    reads: Counter,
-    report: Option<IgnoredDrop>,
-}
-
-impl Drop for DropNotice {
-    fn drop(&mut self) {
-        if let (Some(report), 0) = (&self.report, self.reads.get()) {
-            (report.0).set(u64::from(self.partition) << 32 | u64::from(self.collection));
-        }
-    }
+    notice: Option<Box<Notice>>,
 }
 
 impl Batch {
@@ -69,28 +38,23 @@ impl Batch {
 
     /// Notes that it drops a collection of which the reader may hold keys.
     pub(crate) fn set_dropped(&mut self, collection: u32) {
-        self.notice = Some(Box::new(DropNotice {
-            partition: self.partition(),
-            collection,
-            reads: Counter::default(),
-            report: None,
-        }));
+        self.notice = Some(Box::new(Notice::new(self.partition(), Some(collection))));
     }
 
     #[cfg(feature = "net")]
     pub(crate) fn dropped(&self) -> Option<u32> {
-        self.notice.as_ref().map(|notice| notice.collection)
+        self.notice.as_ref()?.collection
     }
 
     #[inline]
-    pub(crate) fn report_to(&mut self, report: &IgnoredDrop) {
+    pub(crate) fn report_to(&mut self, unread: &Unread) {
         if let Some(notice) = &mut self.notice {
-            notice.report = Some(report.clone());
+            notice.report_to(unread);
         }
     }
 
     pub(crate) fn mark_drops_read(&self) {
-        self.notice.iter().for_each(|notice| notice.reads.set(1));
+        self.notice.iter().for_each(|notice| notice.mark_read());
     }
 
     /// The partition that changed.

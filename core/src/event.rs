@@ -3,7 +3,9 @@
 use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno};
 use crate::history::Position;
+use crate::notice::{Notice, Unread};
 use crate::store::StoreError;
+use crate::sync::Arc;
 
 /// Something that a subscriber must act on.
 #[derive(Debug)]
@@ -56,20 +58,48 @@ impl Rollback {
 }
 
 /// The end of one partition's stream.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct StreamEnd {
     pub(crate) reason: EndReason,
     pub(crate) position: Position,
+    notice: Option<Arc<Notice>>,
 }
 
+impl PartialEq for StreamEnd {
+    fn eq(&self, other: &Self) -> bool {
+        (self.reason, &self.position) == (other.reason, &other.position)
+    }
+}
+
+impl Eq for StreamEnd {}
+
 impl StreamEnd {
+    pub(crate) fn new(reason: EndReason, position: Position) -> Self {
+        Self {
+            reason,
+            position,
+            notice: None,
+        }
+    }
+
+    /// If the subscriber must discard something, has `unread` told should it not look at the reason.
+    pub(crate) fn report_to(&mut self, unread: &Unread) {
+        if self.reason == EndReason::Deleted && self.position.seqno() > Seqno::ZERO {
+            let mut notice = Notice::new(self.partition(), None);
+            notice.report_to(unread);
+            self.notice = Some(Arc::new(notice));
+        }
+    }
+
     /// The partition whose stream has ended.
     pub fn partition(&self) -> PartitionId {
         self.position.partition()
     }
 
-    /// Why it ended.
+    /// Why it ended. If that is [`EndReason::Deleted`], and this is dropped without the call, the
+    /// next read fails with [`RecvError::Deleted`].
     pub fn reason(&self) -> EndReason {
+        self.notice.iter().for_each(|notice| notice.mark_read());
         self.reason
     }
 
@@ -137,7 +167,8 @@ pub enum RecvError {
         /// The collection's id.
         collection: u32,
     },
-    /// [`EndReason::Deleted`], for a reader of [batches](crate::Subscription::batches) alone.
+    /// [`EndReason::Deleted`], for a reader of [batches](crate::Subscription::batches) alone, or
+    /// one that has ignored that event. The other streams go on.
     #[error("partition {partition} was deleted; discard what came from it")]
     #[non_exhaustive]
     Deleted {

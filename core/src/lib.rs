@@ -74,6 +74,8 @@ mod partition;
 
 mod backfill;
 
+mod notice;
+
 mod batch;
 mod event;
 mod stream;

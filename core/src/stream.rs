@@ -12,7 +12,7 @@ use crate::cluster::PartitionState;
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
-use crate::partition::{Epoch, Listener, PartitionTable, Status};
+use crate::partition::{Epoch, Listener, PartitionTable, Status, Visibility};
 use crate::store::StoreError;
 use crate::sync::{Arc, Counter};
 
@@ -184,7 +184,7 @@ impl Stream {
     }
 
     /// Call only if it [wants one](Self::wants_chunk).
-    pub(crate) fn ask_for_chunk(&mut self, reader: &Reader) {
+    pub(crate) fn ask_for_chunk(&mut self, reader: &Reader, is_needed: bool) {
         if let Phase::Backfill(backfill) = &mut self.phase {
             let start = || {
                 reader.sources.backfills.start(ScanRequest {
@@ -194,7 +194,7 @@ impl Stream {
                     options: self.terms.scan,
                 })
             };
-            backfill.scan.get_or_insert_with(start).ask();
+            backfill.scan.get_or_insert_with(start).ask(is_needed);
         }
     }
 
@@ -288,7 +288,7 @@ impl Stream {
                     }
                 }
                 Some(match outcome {
-                    Ok(reason) => Ok(Event::End(StreamEnd { reason, position })),
+                    Ok(reason) => Ok(Event::End(StreamEnd::new(reason, position))),
                     Err(cause) => Err(RecvError::Store { partition, cause }),
                 })
             }
@@ -406,6 +406,7 @@ impl Stream {
                     *held_until = Some(seqno);
                     continue;
                 }
+                Progress::Reply(Reply::Declined) => continue,
                 Progress::Complete(None) => Found::Phase(Phase::Memory(Cursor::default())),
                 Progress::Complete(Some(Failure::Purged)) => Found::Phase(Phase::RolledBack {
                     bound: Seqno::ZERO,
@@ -415,7 +416,11 @@ impl Stream {
                     Found::Phase(Phase::Ending(Err(cause)))
                 }
                 Progress::Waiting => {
-                    let visibility = reader.listener.visibility;
+                    // A scan that syncs the store makes visible whatever has been published.
+                    let visibility = match self.terms.scan.syncs {
+                        true => Visibility::Published,
+                        false => reader.listener.visibility,
+                    };
                     held_until.take_if(|&mut seqno| {
                         seqno <= self.epoch.visible(table.head(partition), visibility)
                     });

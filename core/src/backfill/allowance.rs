@@ -1,7 +1,8 @@
 //! The memory of chunks that wait for their readers.
 //!
-//! A scan is never refused, since it would then wait for other subscribers. Its chunks shrink as
-//! the allowance fills, so all that can pass the allowance is a few small chunks a subscription.
+//! Chunks shrink as the allowance fills, and once it is full no scan reads ahead of its reader. A
+//! chunk that a reader waits for is never refused, since that reader would then wait for other
+//! subscribers. So each subscription can pass the allowance by one chunk.
 
 use crate::sync::{Arc, Counter};
 
@@ -10,6 +11,8 @@ const MAX_CHUNK_BYTES: usize = 256 << 10;
 const SMALL_CHUNK_BYTES: usize = 8 << 10;
 /// A chunk may take this share of what is left.
 const SHARES: usize = 8;
+/// Scans read ahead until this much waits, however small the budget is.
+const MIN_READ_AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(super) struct Allowance {
@@ -33,6 +36,11 @@ impl Allowance {
         (left / SHARES)
             .max(SMALL_CHUNK_BYTES)
             .min(self.full_chunk_bytes)
+    }
+
+    /// Whether a scan may read a chunk that its reader does not need yet.
+    pub(super) fn allows_read_ahead(&self) -> bool {
+        (self.waiting_bytes.get() as usize) < self.bytes.max(MIN_READ_AHEAD_BYTES)
     }
 
     pub(super) fn charge(self: &Arc<Self>, bytes: usize) -> Charge {

@@ -27,8 +27,16 @@ enum Job {
     Turn(Arc<Scan>),
     /// Let go of views that are no longer needed.
     Sweep,
-    /// Let go of every view.
-    Release,
+    /// Look at whether a host wants no view to be open.
+    Pause,
+}
+
+/// The hosts' calls that want one thread to have no view open.
+#[derive(Debug, Default)]
+struct Pauses {
+    count: usize,
+    /// The calls that still wait for the thread to close its views.
+    waiting: Vec<Promise<()>>,
 }
 
 /// The ready queue of one thread. Flags keep it to one entry for each scan, and one of each other job.
@@ -36,9 +44,9 @@ enum Job {
 pub(crate) struct Inbox {
     jobs: SegQueue<Job>,
     sweep: ItemsReady,
-    release: ItemsReady,
-    /// Those who wait for the release. `None` once the thread has ended.
-    askers: Mutex<Option<Vec<Promise<()>>>>,
+    pause: ItemsReady,
+    /// `None` once the thread has ended.
+    pauses: Mutex<Option<Pauses>>,
     pub(crate) sleeper: Sleeper,
     /// Shared by all the threads.
     allowance: Arc<Allowance>,
@@ -51,6 +59,12 @@ impl Inbox {
             // WAKE: the backfill thread may be parked. Models: `request_vs_idle_thread`.
             self.sleeper.wake();
         }
+    }
+
+    fn change_pauses(&self, change: impl FnOnce(&mut Pauses)) {
+        self.pauses.lock().as_mut().map(change);
+        // WAKE: the backfill thread. Models: `pause_vs_backfill`.
+        self.post(&self.pause, || Job::Pause);
     }
 }
 
@@ -70,8 +84,8 @@ impl Backfills {
             Arc::new(Inbox {
                 jobs: SegQueue::new(),
                 sweep: ItemsReady::new(),
-                release: ItemsReady::new(),
-                askers: Mutex::new(Some(Vec::new())),
+                pause: ItemsReady::new(),
+                pauses: Mutex::new(Some(Pauses::default())),
                 sleeper: Sleeper::new(),
                 allowance: Arc::clone(&allowance),
             })
@@ -92,6 +106,11 @@ impl Backfills {
         self.started.get()
     }
 
+    /// Whether it is worth asking for a chunk before the reader needs it.
+    pub(crate) fn allows_read_ahead(&self) -> bool {
+        self.allowance.allows_read_ahead()
+    }
+
     /// The scan does nothing until it is asked for a chunk.
     pub(crate) fn start(&self, request: ScanRequest) -> ScanHandle {
         let id = self.started.add(1);
@@ -99,18 +118,18 @@ impl Backfills {
         ScanHandle::new(id, request, Arc::clone(inbox))
     }
 
-    /// Blocks until every thread has let go of its views, or has ended.
-    pub(crate) fn release_views(&self) {
+    /// Blocks until every thread has closed its views, or has ended. None opens another until the
+    /// result is dropped.
+    pub(crate) fn pause(&self) -> Paused<'_> {
         for inbox in &self.inboxes {
             let (promise, ticket) = promise();
-            match &mut *inbox.askers.lock() {
-                Some(askers) => askers.push(promise),
-                None => continue,
-            }
-            // WAKE: the backfill thread. Models: `release_vs_backfill`.
-            inbox.post(&inbox.release, || Job::Release);
+            inbox.change_pauses(|pauses| {
+                pauses.count += 1;
+                pauses.waiting.push(promise);
+            });
             block_on(None, |waker| ticket.poll(waker));
         }
+        Paused(self)
     }
 
     /// Has every thread look over its views, and at whether the engine has closed.
@@ -118,6 +137,18 @@ impl Backfills {
         for inbox in &self.inboxes {
             // WAKE: each backfill thread. Models: `delete_vs_backfill`, `threads_stop_at_close`.
             inbox.post(&inbox.sweep, || Job::Sweep);
+        }
+    }
+}
+
+/// Keeps the backfill threads from opening views.
+#[must_use]
+pub(crate) struct Paused<'a>(&'a Backfills);
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        for inbox in &self.0.inboxes {
+            inbox.change_pauses(|pauses| pauses.count -= 1);
         }
     }
 }

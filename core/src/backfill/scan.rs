@@ -7,7 +7,9 @@ use crate::history::{Claim, Position};
 use crate::partition::{Epoch, Listener};
 use crate::ready::ItemsReady;
 use crate::store::StoreError;
-use crate::sync::{Acquire, Arc, AtomicBool, AtomicU64, OnceLock, Relaxed, Release, SegQueue};
+use crate::sync::{
+    Acquire, Arc, AtomicBool, AtomicU64, Counter, OnceLock, Relaxed, Release, SegQueue,
+};
 
 /// How many chunks one subscription may have asked for and not yet taken, over all its streams.
 pub(crate) const CHUNKS_IN_FLIGHT: usize = 4;
@@ -48,6 +50,8 @@ pub(crate) enum Reply {
     Chunk(Vec<u8>, Position, ViewFacts),
     /// The view ends at this seqno, which the reader may not see yet. Ask again once it may.
     NotVisible(Seqno),
+    /// The request was for reading ahead, and too much waits for readers already.
+    Declined,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +76,9 @@ pub(super) struct Scan {
     /// Whether the scan is in its thread's inbox. Its swaps order `asked` and `cancelled`.
     pub(super) scheduled: ItemsReady,
     asked: AtomicU64,
+    /// The number of the last request that must not be declined. If the thread reads an old value,
+    /// it declines that request, and the stream asks again.
+    needed: Counter,
     cancelled: AtomicBool,
     /// One for each request, so no more than [`CHUNKS_IN_FLIGHT`].
     /// Boxed, because the queue allocates room for 31 at a time, and every stream can have a scan.
@@ -91,6 +98,11 @@ impl Scan {
         self.asked.load(Relaxed)
     }
 
+    /// Whether to read a chunk for the request with this number. The first is number 1.
+    pub(super) fn may_read(&self, request: u64) -> bool {
+        request == self.needed.get() || self.allowance.allows_read_ahead()
+    }
+
     pub(super) fn is_over(&self) -> bool {
         self.cancelled.load(Relaxed) || self.complete.load(Relaxed)
     }
@@ -98,7 +110,7 @@ impl Scan {
     pub(super) fn reply(&self, reply: Reply) {
         let charge = self.allowance.charge(match &reply {
             Reply::Chunk(records, ..) => records.capacity(),
-            Reply::NotVisible(_) => 0,
+            Reply::NotVisible(_) | Reply::Declined => 0,
         });
         self.replies.push(Box::new((reply, charge)));
         // WAKE: the stream waits for this reply. Models: `backfill_in_chunks`.
@@ -129,6 +141,7 @@ impl Scan {
 pub(crate) struct ScanHandle {
     scan: Arc<Scan>,
     inbox: Arc<Inbox>,
+    asked: u64,
     in_flight: usize,
 }
 
@@ -139,6 +152,7 @@ impl ScanHandle {
             request,
             scheduled: ItemsReady::new(),
             asked: AtomicU64::new(0),
+            needed: Counter::default(),
             cancelled: AtomicBool::new(false),
             replies: SegQueue::new(),
             allowance: Arc::clone(&inbox.allowance),
@@ -148,6 +162,7 @@ impl ScanHandle {
         Self {
             scan,
             inbox,
+            asked: 0,
             in_flight: 0,
         }
     }
@@ -157,8 +172,13 @@ impl ScanHandle {
         self.in_flight
     }
 
-    pub(crate) fn ask(&mut self) {
+    /// Asks for one chunk. The thread may decline, unless the reader needs it to go on.
+    pub(crate) fn ask(&mut self, is_needed: bool) {
         debug_assert!(self.in_flight < CHUNKS_IN_FLIGHT);
+        self.asked += 1;
+        if is_needed {
+            self.scan.needed.set(self.asked);
+        }
         self.in_flight += 1;
         self.scan.asked.fetch_add(1, Relaxed);
         // WAKE: the backfill thread. Models: `request_vs_idle_thread`.

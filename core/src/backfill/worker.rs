@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::reading::{Context, OpenView};
 use super::scan::{Failure, Reply, Scan};
-use super::{Backfills, Inbox, Job};
+use super::{Backfills, Inbox, Job, Pauses};
 use crate::change::Seqno;
 use crate::history::Position;
 use crate::partition::PartitionTable;
@@ -23,6 +23,8 @@ pub(crate) struct Worker<'a> {
     keepers: Vec<u64>,
     /// No view is due to be let go before this.
     next_expiry: Option<Instant>,
+    /// During a pause, the scans whose turn has come. Their flags stay raised, so each is here once.
+    paused: Option<Vec<Arc<Scan>>>,
 }
 
 struct Running<'a> {
@@ -58,6 +60,7 @@ impl<'a> Worker<'a> {
             scans: BTreeMap::new(),
             keepers: Vec::new(),
             next_expiry: None,
+            paused: None,
         }
     }
 
@@ -73,23 +76,43 @@ impl<'a> Worker<'a> {
             self.let_go(|view| view.expires().is_some_and(|at| at <= now));
         }
         match self.inbox.jobs.pop() {
-            Some(Job::Turn(scan)) => {
-                scan.scheduled.clear();
-                self.turn(&scan, now);
-            }
+            Some(Job::Turn(scan)) => match &mut self.paused {
+                Some(waiting) => waiting.push(scan),
+                None => {
+                    scan.scheduled.clear();
+                    self.turn(&scan, now);
+                }
+            },
             Some(Job::Sweep) => {
                 self.inbox.sweep.clear();
                 self.sweep();
             }
-            Some(Job::Release) => {
-                self.inbox.release.clear();
-                let askers = self.inbox.askers.lock().replace(Vec::new());
-                self.let_go(|_| true);
-                askers.into_iter().flatten().for_each(|it| it.keep(()));
+            Some(Job::Pause) => {
+                self.inbox.pause.clear();
+                self.pause_or_resume();
             }
             None => return expired,
         }
         true
+    }
+
+    fn pause_or_resume(&mut self) {
+        let take = |pauses: &mut Pauses| (pauses.count, std::mem::take(&mut pauses.waiting));
+        let (count, waiting) = self
+            .inbox
+            .pauses
+            .lock()
+            .as_mut()
+            .map(take)
+            .unwrap_or_default();
+        if count == 0 {
+            let scans = self.paused.take().into_iter().flatten();
+            scans.for_each(|scan| self.inbox.jobs.push(Job::Turn(scan)));
+        } else {
+            self.paused.get_or_insert_default();
+            self.let_go(|_| true);
+            waiting.into_iter().for_each(|promise| promise.keep(()));
+        }
     }
 
     fn turn(&mut self, scan: &Arc<Scan>, now: Instant) {
@@ -170,6 +193,9 @@ impl<'a> Worker<'a> {
 impl Drop for Worker<'_> {
     fn drop(&mut self) {
         let closed = self.context.table.is_closed();
+        // The next stepper answers these.
+        let scans = self.paused.take().into_iter().flatten();
+        scans.for_each(|scan| self.inbox.jobs.push(Job::Turn(scan)));
         for Running { scan, view, .. } in std::mem::take(&mut self.scans).into_values() {
             drop(view);
             if !closed {
@@ -178,8 +204,8 @@ impl Drop for Worker<'_> {
             }
         }
         if closed {
-            let askers = self.inbox.askers.lock().take();
-            drop(askers);
+            let pauses = self.inbox.pauses.lock().take();
+            drop(pauses);
         }
     }
 }
@@ -201,6 +227,10 @@ impl<'a> Running<'a> {
             return Ok(Answered::Wholly);
         }
         self.answered += 1;
+        if !self.scan.may_read(self.answered) {
+            self.scan.reply(Reply::Declined);
+            return Ok(Answered::Partly);
+        }
         let open = match &mut self.view {
             Some(open) => open,
             None => self

@@ -1,5 +1,6 @@
 //! Opening and closing an engine, and what it does to whole partitions.
 
+use std::ffi::c_void;
 use std::mem::{MaybeUninit, offset_of};
 use std::time::Duration;
 
@@ -235,13 +236,19 @@ pub extern "C" fn seqfeed_partition_wait_for_recovery(
     })
 }
 
-/// Has every backfill close its view. One whose reader goes on then opens another.
+/// Calls `work(context)` while the engine has no view open, and calls no other of the store's
+/// callbacks but `sync` and `purge`. Backfills go on afterwards. `work` must not call the engine.
 ///
-/// Any thread but the store's callbacks. Blocks until each has.
+/// Any thread but the store's callbacks. Blocks until the views are closed.
 #[unsafe(no_mangle)]
-pub extern "C" fn seqfeed_release_views(engine: Option<&seqfeed_engine>) -> seqfeed_status {
+pub extern "C" fn seqfeed_without_views(
+    engine: Option<&seqfeed_engine>,
+    work: Option<extern "C" fn(context: *mut c_void)>,
+    context: *mut c_void,
+) -> seqfeed_status {
     enter(|| {
-        required(engine, "engine")?.engine.release_views();
+        let (engine, work) = (required(engine, "engine")?, required(work, "work")?);
+        engine.engine.without_views(|| work(context));
         Ok(SEQFEED_OK)
     })
 }

@@ -190,12 +190,14 @@ impl Engine {
         self.sources.table.purge(&*self.store, id, through)
     }
 
-    /// Has every backfill let go of its view, and blocks until each has. One whose reader goes on
-    /// then opens another, so keep [`Store::view`] waiting for as long as there must be none.
-    pub fn release_views(&self) {
-        if !self.sources.table.is_closed() {
-            self.sources.backfills.release_views();
-        }
+    /// Runs `work` while the engine has no view of the store open, and makes no write of its own,
+    /// as resizing an LMDB file needs. Blocks until that is so. Backfills and replicas go on afterwards.
+    ///
+    /// `work` may take the host's write lock. It must not call the engine, or wait for a backfill.
+    pub fn without_views<T>(&self, work: impl FnOnce() -> T) -> T {
+        let table = &self.sources.table;
+        let _paused = (!table.is_closed()).then(|| self.sources.backfills.pause());
+        table.without_own_writes(work)
     }
 
     /// The engine's figures. Wait-free.

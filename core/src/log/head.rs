@@ -82,6 +82,8 @@ pub(crate) struct Head {
     high: AtomicU64,
     /// The last seqno that was durable when it was published.
     synced: AtomicU64,
+    /// Where the durable watermark stops, after a sync has failed.
+    durable_limit: Counter,
     /// The segment that ends at `high`, unless that transaction was a hole.
     tail: AtomicU64,
     pub(super) partition: PartitionId,
@@ -90,7 +92,10 @@ pub(crate) struct Head {
 
 impl Head {
     pub(super) fn new(partition: PartitionId) -> Self {
+        let durable_limit = Counter::default();
+        durable_limit.set(Seqno::MAX.0);
         Self {
+            durable_limit,
             word: AtomicU64::new(FENCED),
             last_taken: Counter::default(),
             high: AtomicU64::new(0),
@@ -110,6 +115,15 @@ impl Head {
     pub(crate) fn synced(&self) -> Seqno {
         // ORDERING: pairs with `set_high`. Models: `publish_vs_sleep`.
         Seqno(self.synced.load(Acquire))
+    }
+
+    /// Read it after the seqno that it limits: whoever set it before a publish has then been seen.
+    pub(crate) fn durable_limit(&self) -> Seqno {
+        Seqno(self.durable_limit.get())
+    }
+
+    pub(crate) fn set_durable_limit(&self, limit: Seqno) {
+        self.durable_limit.set(limit.0);
     }
 
     #[inline]

@@ -53,6 +53,10 @@ pub(super) struct NodeJson {
     pub(super) orders: u8,
 }
 
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct PartitionJson {
     id: PartitionId,
@@ -73,6 +77,8 @@ pub(super) struct PartitionJson {
     readers: Vec<ReaderJson>,
     #[serde(default)]
     term: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    purge_seqno: u64,
     #[serde(default)]
     absent_replicas: Vec<(String, u64)>,
 }
@@ -113,6 +119,7 @@ impl From<PartitionStatus> for PartitionJson {
             ),
             high_seqno: info.high_seqno.0,
             durable_seqno: info.durable_seqno.0,
+            purge_seqno: info.purge_seqno.0,
             high_prepared_seqno: info.high_prepared_seqno.0,
             open_prepares: info.open_prepares,
             consistent: info.consistent,
@@ -156,6 +163,7 @@ impl TryFrom<PartitionJson> for PartitionStatus {
             failover_log: json.failover_log.into_iter().map(branch).collect(),
             high_seqno: Seqno(json.high_seqno),
             durable_seqno: Seqno(json.durable_seqno),
+            purge_seqno: Seqno(json.purge_seqno),
             high_prepared_seqno: Seqno(json.high_prepared_seqno),
             open_prepares: json.open_prepares,
             consistent: json.consistent,
@@ -189,7 +197,7 @@ mod tests {
             r#""high_seqno":5,"durable_seqno":4,"high_prepared_seqno":3,"open_prepares":1,"#,
             r#""consistent":false,"behind_itself":true,"topology":[["a"],["a","b"]],"#,
             r#""moving_to":"b","collections":[[8,"orders"]],"source":"c:1","is_streaming":true,"#,
-            r#""readers":[],"term":3,"absent_replicas":[["b",2]]}"#,
+            r#""readers":[],"term":3,"purge_seqno":2,"absent_replicas":[["b",2]]}"#,
         );
         let json: PartitionJson = serde_json::from_str(text).unwrap();
         let status = PartitionStatus::try_from(json).unwrap();

@@ -10,6 +10,7 @@ use crate::cluster::{Membership, ReplicaStream, SourceStream};
 use crate::durability::Quorum;
 use crate::ledger::Ledger;
 use crate::ready::ReadySet;
+use crate::store::StoreError;
 use crate::sync::Arc;
 
 #[derive(Debug, Default)]
@@ -39,6 +40,8 @@ pub(super) struct Board {
     pub(super) witness_at: Option<Seqno>,
     /// The engine has written since it last synced.
     pub(super) unsynced: bool,
+    /// The host has reported that a sync failed, so the partition must end up fenced.
+    pub(super) failed_sync: Option<StoreError>,
 }
 
 impl Board {

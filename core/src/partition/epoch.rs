@@ -25,6 +25,8 @@ pub(crate) enum Status {
 pub(crate) enum Visibility {
     Published,
     Durable,
+    /// As `Durable`, for a reader whose backfill syncs the store, and so is woken by any publish.
+    DurableOnDemand,
 }
 
 impl Visibility {
@@ -32,6 +34,7 @@ impl Visibility {
         match self {
             Self::Published => Marks::PUBLISHED,
             Self::Durable => Marks::DURABLE,
+            Self::DurableOnDemand => Marks::BOTH,
         }
     }
 }
@@ -139,11 +142,12 @@ impl Epoch {
 
     /// The last seqno that a reader may see.
     pub(crate) fn visible(&self, head: &Head, visibility: Visibility) -> Seqno {
-        match visibility {
-            Visibility::Published => head.high(),
-            // ORDERING: pairs with `mark`. Models: `watermark_vs_sleep`.
-            Visibility::Durable => Seqno(self.marked.load(Acquire)).max(head.synced()),
+        if visibility == Visibility::Published {
+            return head.high();
         }
+        // ORDERING: pairs with `mark`. Models: `watermark_vs_sleep`.
+        let marked = Seqno(self.marked.load(Acquire));
+        marked.max(head.synced()).min(head.durable_limit())
     }
 
     pub(super) fn mark(&self, durable: Seqno) {

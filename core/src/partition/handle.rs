@@ -178,22 +178,15 @@ impl SyncPoint {
     }
 
     /// Reports that the sync has failed, so that subscribers do not wait for ever for what it
-    /// should have covered. The engine's thread soon fences the partition, and its streams end
-    /// with `cause`, until it is [reopened](crate::Engine::reopen_partition).
+    /// should have covered. The durable watermark stops at once. The engine's thread soon fences
+    /// the partition, and its streams end with `cause`, until it is
+    /// [reopened](crate::Engine::reopen_partition).
     ///
     /// Does nothing if all of that is durable already. Takes a lock that is only ever held briefly.
     pub fn mark_failed(self, cause: impl Into<BoxError>) {
-        let (table, id) = (Arc::clone(&self.partition.table), self.partition.id);
-        let Self { epoch, seqno, .. } = self;
-        if table.watermark(id).1 < seqno {
-            let cause = StoreError::Failed(cause.into().into());
-            // Even if a later sync succeeds meanwhile: the system may have dropped what this one had.
-            table.submit(move |table, store| {
-                table
-                    .is_current(id, &epoch)
-                    .then(|| table.fail(store, id, &cause))
-            });
-        }
+        let Partition { table, id, .. } = &self.partition;
+        let cause = StoreError::Failed(cause.into().into());
+        table.mark_failed(*id, &self.epoch, self.seqno, cause);
     }
 }
 

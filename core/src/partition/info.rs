@@ -23,6 +23,8 @@ pub struct PartitionInfo {
     pub high_seqno: Seqno,
     /// Its durable watermark.
     pub durable_seqno: Seqno,
+    /// Tombstones at or below this may have been [purged](crate::Engine::purge).
+    pub purge_seqno: Seqno,
     /// It has every prepare of its own history up to here, as their levels ask. To choose a
     /// replica to promote, use [`high_prepared_on`](Self::high_prepared_on).
     pub high_prepared_seqno: Seqno,
@@ -86,6 +88,7 @@ impl PartitionTable {
             failover_log: epoch.state.failover.branches().to_vec(),
             high_seqno: high,
             durable_seqno: durable.min(high),
+            purge_seqno: epoch.purged(),
             high_prepared_seqno: quorum.high_prepared(durable, epoch.role() == Some(Role::Active)),
             open_prepares: quorum.open_prepares(),
             consistent: quorum.progress().partial.is_none(),

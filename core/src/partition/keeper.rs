@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::epoch::Status;
+use super::epoch::{Epoch, Status};
 use super::table::{Job, PartitionTable};
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
 use crate::ready::{Ticket, promise};
 use crate::store::{Guarded, Store, StoreError, guard};
+use crate::sync::Arc;
 
 impl PartitionTable {
     /// Has the thread do `work`, after all that was submitted before. The ticket yields nothing if
@@ -34,6 +35,35 @@ impl PartitionTable {
         self.attention.notify(partition);
     }
 
+    /// Records that the host could not sync `epoch` through `seqno`. The partition is fenced even
+    /// if a later sync succeeds, since the system may have dropped the pages that this one had.
+    pub(super) fn mark_failed(
+        &self,
+        partition: PartitionId,
+        epoch: &Arc<Epoch>,
+        seqno: Seqno,
+        cause: StoreError,
+    ) {
+        let mut board = self.board(partition);
+        let (current, durable) = self.watermark(partition);
+        // A dropped transaction starts a new epoch before its recovery syncs the same pages again.
+        let applies = match current.status {
+            Status::Open => Arc::ptr_eq(&current, epoch),
+            Status::Recovering => current.has_the_history_of(epoch),
+            Status::Fenced(_) | Status::Absent => false,
+        };
+        if !applies || seqno <= durable {
+            return;
+        }
+        self.head(partition).set_durable_limit(durable);
+        board.failed_sync = Some(cause);
+        drop(board);
+        self.submit(move |table, store| {
+            let cause = table.board(partition).failed_sync.clone();
+            cause.inspect(|cause| table.fail(store, partition, cause));
+        });
+    }
+
     /// Takes a partition out of service, because the store has failed it.
     pub(super) fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
         let mut books = self.books.lock();
@@ -54,6 +84,7 @@ impl PartitionTable {
             self.head(partition).fence();
             // WAKE: its streams. Models: `failure_vs_transaction`.
             self.wake_all(partition);
+            self.close_board(partition);
         }
     }
 }

@@ -202,6 +202,7 @@ impl PartitionTable {
             return Ok(self.open_epoch(partition).map(drop)?);
         }
         let lease = self.seize(partition)?;
+        self.board(partition).failed_sync = None;
         let saved = guard(|| {
             let mut states = store.load_state()?.into_iter();
             let bytes = states.find_map(|(id, bytes)| (id == partition).then_some(bytes));
@@ -325,6 +326,11 @@ impl PartitionTable {
         outcome: Result<Option<Loaded>, StoreError>,
     ) -> Result<(), StoreError> {
         let partition = lease.partition();
+        let failed_sync = self.board(partition).failed_sync.take();
+        let outcome = match (outcome, failed_sync) {
+            (Ok(Some(_)), Some(cause)) => Err(cause),
+            (outcome, _) => outcome,
+        };
         let result = outcome.as_ref().map(|_| ()).map_err(StoreError::clone);
         if let Ok(Some(loaded)) = outcome {
             self.install(books, lease, loaded);
@@ -362,6 +368,7 @@ impl PartitionTable {
             loaded.stored_high,
         );
         let partition = lease.partition();
+        self.head(partition).set_durable_limit(Seqno::MAX);
         self.open(lease, Epoch::new(Status::Open, loaded.state, loaded.purged));
         if has_prepares {
             // WAKE: the engine's thread, to commit them. Models: `recovery_commits_prepare`.

@@ -200,6 +200,12 @@ impl PartitionTable {
         }
     }
 
+    /// Runs `work` while the engine neither writes nor reads a partition from the store.
+    pub(crate) fn without_own_writes<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _books = self.books.lock();
+        work()
+    }
+
     pub(super) fn board(&self, partition: PartitionId) -> MutexGuard<'_, Board> {
         self.entry(partition).board.lock()
     }

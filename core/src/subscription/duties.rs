@@ -1,9 +1,9 @@
 //! What a subscriber must do before it may go on. Local and remote subscriptions both insist on it,
 //! so that a loop which ignores an event gets an error, and never a wrong result.
 
-use crate::batch::IgnoredDrop;
 use crate::event::{Event, RecvError, Rollback};
 use crate::history::Position;
+use crate::notice::Unread;
 
 use super::ResumeError;
 
@@ -11,7 +11,7 @@ use super::ResumeError;
 pub(crate) struct Duties {
     /// The rollback that it has yet to answer.
     rollback: Option<Rollback>,
-    ignored_drop: IgnoredDrop,
+    unread: Unread,
 }
 
 impl Duties {
@@ -21,9 +21,10 @@ impl Duties {
         if let Some(rollback) = self.rollback {
             return Err(RecvError::MustResume(rollback));
         }
-        match self.ignored_drop.take() {
+        match self.unread.take() {
             None => Ok(()),
-            Some((partition, collection)) => Err(RecvError::IgnoredDrop {
+            Some((partition, None)) => Err(RecvError::Deleted { partition }),
+            Some((partition, Some(collection))) => Err(RecvError::IgnoredDrop {
                 partition,
                 collection,
             }),
@@ -34,9 +35,9 @@ impl Duties {
     #[inline]
     pub(crate) fn note(&mut self, event: &mut Event) {
         match event {
-            Event::Batch(batch) => batch.report_to(&self.ignored_drop),
+            Event::Batch(batch) => batch.report_to(&self.unread),
             Event::Rollback(rollback) => self.rollback = Some(*rollback),
-            Event::End(_) => {}
+            Event::End(end) => end.report_to(&self.unread),
         }
     }
 

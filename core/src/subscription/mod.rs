@@ -53,7 +53,7 @@ impl Subscription {
         request: &Request,
         look_interval: Duration,
     ) -> Result<Self, SubscribeError> {
-        let mut streams = Streams::new(sources, request.visibility, request.shape)?;
+        let mut streams = Streams::new(sources, request.visibility(), request.shape)?;
         let (table, filter) = (&sources.table, request.filter()?);
         for partition in request.select(table)? {
             streams.add(partition, |reader| {

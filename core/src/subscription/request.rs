@@ -185,6 +185,13 @@ impl Request {
         self.partitions.is_none() && !self.until_now && !self.ends.contains_key(&partition)
     }
 
+    pub(super) fn visibility(&self) -> Visibility {
+        match self.visibility {
+            Visibility::Durable if self.until_now => Visibility::DurableOnDemand,
+            other => other,
+        }
+    }
+
     /// Where the stream of `partition` starts, and when it ends.
     pub(super) fn range(
         &self,

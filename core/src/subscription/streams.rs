@@ -132,6 +132,8 @@ impl Streams {
                     return Poll::Ready(event.map(Some));
                 }
             }
+            // The reader has come for more, so it gets one chunk even where none is read ahead.
+            self.ask_for_chunks(1);
             self.collect_ready();
             if self.next_round.is_empty() {
                 return match self.open {
@@ -196,20 +198,22 @@ impl Streams {
         if stream.wants_chunk() && !std::mem::replace(&mut slot.in_line, true) {
             self.scanning.push_back(partition);
         }
-        self.ask_for_chunks();
+        if !self.scanning.is_empty() && self.reader.sources.backfills.allows_read_ahead() {
+            self.ask_for_chunks(CHUNKS_IN_FLIGHT);
+        }
         Some(result)
     }
 
-    /// Shares the subscription's few chunks among its streams in backfill, round robin.
-    fn ask_for_chunks(&mut self) {
-        while self.chunks_in_flight < CHUNKS_IN_FLIGHT
+    /// Has the streams in backfill ask for chunks, round robin, until `limit` are in flight.
+    fn ask_for_chunks(&mut self, limit: usize) {
+        while self.chunks_in_flight < limit
             && let Some(partition) = self.scanning.pop_front()
         {
             let slot = &mut self.slots[usize::from(partition)];
             let stream = slot.stream.as_mut().filter(|stream| stream.wants_chunk());
             slot.in_line = stream.is_some();
             if let Some(stream) = stream {
-                stream.ask_for_chunk(&self.reader);
+                stream.ask_for_chunk(&self.reader, self.chunks_in_flight == 0);
                 self.chunks_in_flight += 1;
                 self.scanning.push_back(partition);
             }

@@ -12,7 +12,9 @@ seqfeed_config small_config(void) {
 
 static void start(test_host* host) {
   const seqfeed_store callbacks = store_callbacks(host->store);
-  const seqfeed_config config = small_config();
+  seqfeed_config config = small_config();
+  // The tests count open views, which must not expire meanwhile.
+  config.view_timeout_ms = UINT32_MAX;
   OK(seqfeed_engine_open(&callbacks, &config, &host->engine));
 }
 

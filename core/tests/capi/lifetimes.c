@@ -48,15 +48,49 @@ static void a_batch_outlives_all_else(void) {
   OK(seqfeed_batch_free(batch));
 }
 
+static int open_views(const test_host* host) {
+  pthread_mutex_lock(&host->store->lock);
+  const int count = host->store->open_views;
+  pthread_mutex_unlock(&host->store->lock);
+  return count;
+}
+
+static void check_that_no_view_is_open(void* host) { CHECK(open_views(host) == 0); }
+
+static void a_host_can_work_while_no_view_is_open(void) {
+  test_host host = host_open();
+  fill(&host, MAX_ROWS);
+  host_restart(&host);
+  seqfeed_subscription* feed = subscribe(&host, first_partition(0));
+  OK(seqfeed_batch_free(expect(feed, SEQFEED_EVENT_BATCH).batch));
+  CHECK(open_views(&host) == 1);
+  OK(seqfeed_without_views(host.engine, check_that_no_view_is_open, &host));
+  OK(seqfeed_subscription_free(feed));
+  host_close(&host);
+}
+
+static void partitions_are_added_only_on_request(void) {
+  test_host host = {.store = store_new()};
+  const seqfeed_store callbacks = store_callbacks(host.store);
+  seqfeed_config config = small_config();
+  config.partitions = 1;
+  OK(seqfeed_engine_open(&callbacks, &config, &host.engine));
+  OK(seqfeed_engine_free(host.engine));
+  config.partitions = PARTITIONS;
+  CHECK(seqfeed_engine_open(&callbacks, &config, &host.engine) != SEQFEED_OK);
+  CHECK(strstr(seqfeed_error_message(), "partition") != NULL);
+  config.add_partitions = 1;
+  OK(seqfeed_engine_open(&callbacks, &config, &host.engine));
+  host_close(&host);
+}
+
 static void freeing_the_engine_closes_a_parked_view(void) {
   test_host host = host_open();
   fill(&host, MAX_ROWS);
   host_restart(&host);
   seqfeed_subscription* feed = subscribe(&host, first_partition(0));
   OK(seqfeed_batch_free(expect(feed, SEQFEED_EVENT_BATCH).batch));
-  pthread_mutex_lock(&host.store->lock);
-  CHECK(host.store->open_views == 1);
-  pthread_mutex_unlock(&host.store->lock);
+  CHECK(open_views(&host) == 1);
   // This checks that no view is open, and frees the callbacks' context.
   host_close(&host);
 
@@ -108,6 +142,8 @@ void lifetime_tests(void) {
   RUN(a_transaction_outlives_its_engine);
   RUN(a_subscription_and_a_sync_point_outlive_their_engine);
   RUN(a_batch_outlives_all_else);
+  RUN(a_host_can_work_while_no_view_is_open);
+  RUN(partitions_are_added_only_on_request);
   RUN(freeing_the_engine_closes_a_parked_view);
   RUN(closing_releases_a_reader_on_another_thread);
 }

@@ -1,11 +1,11 @@
-//! A node at its limits: of connections, files, collections, time to start and size of metrics.
+//! A node at its limits: of connections, files, memory, collections, time to start and size of metrics.
 
 use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
 
 use seqfeed::Request;
-use seqfeed::net::{ClientConfig, RemoteSubscription};
+use seqfeed::net::{Client, ClientConfig, Content, Key, RemoteSubscription, Write};
 
 use crate::link::Link;
 use crate::support::*;
@@ -80,6 +80,44 @@ fn a_soft_limit_on_files_is_raised() {
     ));
     let _silent = connect_silently(&node.address, 80);
     node.put("k", "v");
+}
+
+fn peak_mib(node: &Node) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", node.process().0.id()));
+    let status = status.unwrap();
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    kib.unwrap()
+        .trim_end_matches("kB")
+        .trim()
+        .parse::<u64>()
+        .unwrap()
+        >> 10
+}
+
+#[test]
+fn many_writers_and_stalled_readers_of_the_largest_values_take_under_700_mib() {
+    let options = ["--partitions", "1", "--memory-mib", "64"];
+    let mut node = Node::with(&options);
+    let (runtime, config) = (tokio::runtime::Runtime::new().unwrap(), ClientConfig::new());
+    let writes = Vec::from_iter((0..12).map(|key| {
+        let value = vec![key; seqfeed::MAX_VALUE_BYTES];
+        Write::set(Key::new(0, [key]), Content::new(value))
+    }));
+    let write = async |write| {
+        let mut client = Client::connect(&node.address, &config).await.unwrap();
+        client.write([write]).await.unwrap().remove(0).unwrap();
+    };
+    let writers = writes.iter().cycle().take(48).map(write);
+    runtime.block_on(futures::future::join_all(writers));
+    assert!(peak_mib(&node) < 700, "{} MiB", peak_mib(&node));
+
+    node.stop();
+    node.start(&options);
+    let subscribe = |_| RemoteSubscription::connect(&node.address, &config, Request::from_start());
+    let _stalled = runtime.block_on(futures::future::join_all((0..10).map(subscribe)));
+    // By then the node has done all that it can for them.
+    until(|| node.log().contains("a stalled connection is closed"));
+    assert!(peak_mib(&node) < 700, "{} MiB", peak_mib(&node));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A node whose file is damaged, emptied or replaced.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::Output;
@@ -157,34 +158,80 @@ fn a_value_damaged_under_a_running_node_is_not_served() {
 }
 
 /// `SEQFEED_DAMAGE_PLACES` sets how many places are tried.
-#[test]
-fn check_finds_all_damage_that_changes_the_data() {
-    let places = std::env::var("SEQFEED_DAMAGE_PLACES").map_or(1000, |it| it.parse().unwrap());
+fn places() -> u64 {
+    std::env::var("SEQFEED_DAMAGE_PLACES").map_or(1000, |it| it.parse().unwrap())
+}
+
+/// A stopped node whose file has every kind of record, and its documents.
+fn with_every_kind_of_record() -> (Node, BTreeMap<String, String>) {
     let mut node = Node::with(&["--partitions", "2"]);
     node.load_plainly(0..300);
     node.stop();
-    // The start folds the journal, so the file has every kind of record.
+    // The start folds the journal, which adds the other kinds.
     node.start(&[]);
     node.load_plainly(300..400);
     node.put("long", &"v".repeat(VALUE_BYTES));
     ok(&["delete", &node.address, "7"]);
     let expected = node.documents();
     node.stop();
-    let whole = fs::read(node.path(DATA)).unwrap();
-    // Most of the file is room to grow, and damage there would show nothing.
-    let used = Vec::from_iter((0..whole.len()).filter(|&offset| whole[offset] != 0));
+    (node, expected)
+}
 
+/// Flips a bit or zeroes a page. It writes in place, as a failing disk would.
+fn damage(node: &Node, seed: u64) {
+    let (mut random, bytes) = (
+        fastrand::Rng::with_seed(seed),
+        fs::read(node.path(DATA)).unwrap(),
+    );
+    // The header is small, and decides which commit is read.
+    let end = if seed.is_multiple_of(10) {
+        100
+    } else {
+        bytes.len()
+    };
+    // Most of the file is room to grow, and damage there would show nothing.
+    let offsets = std::iter::repeat_with(|| random.usize(..end));
+    let offset = { offsets }.find(|&offset| bytes[offset] != 0).unwrap();
+    println!("seed {seed}, at byte {offset}");
+    let file = File::options().write(true).open(node.path(DATA)).unwrap();
+    let written = match seed % 3 {
+        0 => file.write_all_at(&[0; PAGE_BYTES], (offset - offset % PAGE_BYTES) as u64),
+        _ => file.write_all_at(&[bytes[offset] ^ 1 << random.u8(..8)], offset as u64),
+    };
+    written.unwrap();
+}
+
+#[test]
+fn a_running_node_serves_the_right_documents_or_fails_wherever_it_is_damaged() {
+    let (mut node, expected) = with_every_kind_of_record();
+    let (whole, mut failures) = (fs::read(node.path(DATA)).unwrap(), 0);
+    for seed in 0..places() / 5 {
+        fs::write(node.path(DATA), &whole).unwrap();
+        node.start(&["--cache-mib", "0"]);
+        damage(&node, seed);
+        let tail = with_input(&["tail", &node.address, "--to-now"], b"");
+        let given = str::from_utf8(&tail.stdout).unwrap();
+        let given = Mirror::default().apply(given).documents();
+        if tail.status.success() {
+            assert!(given == expected);
+        } else {
+            failures += 1;
+            assert!(given.iter().all(|(key, value)| expected[key] == *value));
+            node.until_health("failing", "");
+        }
+        node.kill();
+    }
+    assert!(failures > places() / 50, "{failures}");
+}
+
+#[test]
+fn check_finds_all_damage_that_changes_the_data() {
+    let (mut node, expected) = with_every_kind_of_record();
+    let (whole, places) = (fs::read(node.path(DATA)).unwrap(), places());
     let mut found = 0;
     for seed in 0..places {
-        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), whole.clone());
-        // The header is small, and decides which commit is read.
-        let offset = used[random.usize(..if seed % 10 == 0 { 100 } else { used.len() })];
-        match seed % 3 {
-            0 => bytes[offset - offset % PAGE_BYTES..][..PAGE_BYTES].fill(0),
-            _ => bytes[offset] ^= 1 << random.u8(..8),
-        }
-        fs::write(node.path(DATA), bytes).unwrap();
-        println!("seed {seed}, at byte {offset}");
+        fs::write(node.path(DATA), &whole).unwrap();
+        damage(&node, seed);
         let checked = check(&node);
         if checked.status.success() {
             node.start(&[]);

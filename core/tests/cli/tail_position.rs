@@ -7,6 +7,10 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
 
+use seqfeed::net::{Server, ServerConfig};
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{Config, Durability, Edit, Engine, Seqno};
+
 use crate::support::*;
 
 fn load(node: &Node, ids: Range<u32>, value_bytes: usize) {
@@ -136,6 +140,34 @@ fn what_is_still_in_the_pipe_when_its_reader_fails_is_printed_again() {
         printed(first.finish());
         assert_eq!(catch_up(&node, &file).lines().count(), 100);
     }
+}
+
+#[test]
+fn a_first_run_that_is_repeated_after_a_purge_starts_with_a_rollback() {
+    let (store, runtime) = (MemoryStore::new(), tokio::runtime::Runtime::new().unwrap());
+    let config = Config::new().memory_budget_bytes(64 << 10);
+    let engine = Engine::open(store.clone(), config).unwrap();
+    let write = |edit| {
+        let partition = engine.partition(0).unwrap();
+        store.write(&partition, [edit], Durability::Synced).unwrap()
+    };
+    let listener = runtime.block_on(tokio::net::TcpListener::bind((fresh_host(), 0)));
+    let (listener, mut node) = (listener.unwrap(), Node::new());
+    node.address = listener.local_addr().unwrap().to_string();
+    let server = Server::new(&engine, ServerConfig::new("a")).unwrap();
+    runtime.spawn(async move { server.serve(listener).await });
+
+    write(Edit::put(b"gone", b"v"));
+    write(Edit::delete(b"gone"));
+    let (file, mut mirror) = (node.path("position"), Mirror::default());
+    let mut first = Running::start(&mut tail(&node, &file));
+    assert_eq!(mirror.apply(&next_line(&mut first)).documents().len(), 1);
+    kill(first);
+    // This is too large for memory, so the next run reads the store.
+    write(Edit::put(b"kept", &[b'v'; 40_000]));
+    engine.purge(0, Seqno(2)).unwrap();
+    let documents = mirror.apply(&catch_up(&node, &file)).documents();
+    assert_eq!(Vec::from_iter(documents.into_keys()), ["kept"]);
 }
 
 #[test]

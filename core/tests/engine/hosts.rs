@@ -1,5 +1,6 @@
 //! The engine does not harm its host: its views, its limits, its partitions and its failed syncs.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use seqfeed::{
@@ -42,22 +43,50 @@ fn few_views_are_open_however_many_readers_there_are() {
 }
 
 #[test]
-fn a_host_can_have_every_view_released() {
-    let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 50, 250));
-    let rig = Rig::threaded_on(rig.store.clone(), tiny(1).view_timeout(Duration::MAX));
-    let mut feeds = [(); 4].map(|()| rig.subscribe(Request::from_start()));
-    rig.store.inject(Call::Scan, Fault::Hang);
+fn stalled_readers_of_large_values_are_read_no_more_than_one_chunk_ahead() {
+    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 8, 2 << 20));
+    let (mut stepper, now) = (background.stepper(), Instant::now());
+    let mut feeds = [(); 3].map(|()| rig.subscribe(Request::from_start()));
     (feeds.iter_mut()).for_each(|feed| drop(feed.try_recv().unwrap_err()));
-    rig.store.heal();
-    // Each has been given its four chunks, and asks for no more.
-    (rig.store).wait_until(|seen| seen.open_views == 4 && seen.scans.len() >= 16);
-    rig.engine.release_views();
-    assert_eq!(rig.store.seen().open_views, 0);
+    while stepper.step(now) {}
+    assert_eq!(rig.store.seen().scans.len(), 3);
+
+    // One of them reads on, though the chunks of the other two fill the allowance.
     for feed in &mut feeds {
-        Mirror::default().follow(feed, |mirror| mirror.changes == 50);
+        let mut mirror = Mirror::default();
+        mirror.drain(feed, &mut stepper);
+        assert_eq!((mirror.changes, mirror.state), (8, rig.state()));
     }
+}
+
+#[test]
+fn no_view_is_open_while_a_host_asks_for_none() {
+    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 50, 250));
+    let (mut stepper, mut mirror) = (background.stepper(), Mirror::default());
+    let mut feed = rig.subscribe(Request::from_start());
+    mirror.apply(&next_batch(&mut feed, &mut stepper));
+    assert_eq!(rig.store.seen().open_views, 1);
+
+    let ((entered, has_entered), (leave, may_leave)) = (mpsc::channel(), mpsc::channel::<()>());
+    std::thread::scope(|scope| {
+        let work = move || (entered.send(()).unwrap(), may_leave.recv());
+        scope.spawn(|| rig.engine.without_views(work));
+        let deadline = Instant::now() + DEADLINE;
+        while has_entered.try_recv().is_err() {
+            assert!(Instant::now() < deadline);
+            stepper.step(still_time());
+        }
+        let views = rig.store.calls(Call::View);
+        mirror.drain(&mut feed, &mut stepper);
+        assert!(mirror.changes < 50);
+        assert_eq!(rig.store.calls(Call::View), views);
+        assert_eq!(rig.store.seen().open_views, 0);
+        drop(leave);
+    });
+    mirror.drain(&mut feed, &mut stepper);
+    assert_eq!(mirror.changes, 50);
     rig.engine.close();
-    rig.engine.release_views();
+    rig.engine.without_views(|| ());
 }
 
 fn limited(store: Probe) -> Probe {
@@ -141,7 +170,8 @@ fn a_store_with_data_gains_partitions_only_if_the_host_asks() {
 
 #[test]
 fn a_failed_sync_fences_a_partition_in_a_transaction_on_a_store_with_no_writer() {
-    for ending in ["publish", "abort", "drop"] {
+    let endings = ["publish", "abort", "drop"].into_iter();
+    for (ending, fences_first) in endings.flat_map(|it| [(it, true), (it, false)]) {
         let (rig, mut background) = Rig::stepped(Config::new());
         let (mut stepper, partition) = (background.stepper(), rig.partition(0));
         rig.store.inject(Call::Writer, Fault::Error);
@@ -150,7 +180,7 @@ fn a_failed_sync_fences_a_partition_in_a_transaction_on_a_store_with_no_writer()
         let mut txn = partition.begin().unwrap();
         let change = Edit::put(b"k", b"v").at(txn.put(b"k", b"v").unwrap());
         partition.sync_point().mark_failed("the disk has failed");
-        while stepper.step(still_time()) {}
+        while fences_first && stepper.step(still_time()) {}
         match ending {
             "publish" => {
                 rig.store.data.commit(0, &[change], Durability::Synced);
@@ -160,6 +190,7 @@ fn a_failed_sync_fences_a_partition_in_a_transaction_on_a_store_with_no_writer()
             _ => drop(txn),
         }
         partition.sync_point().mark_durable();
+        assert_eq!(partition.durable_seqno(), Seqno::ZERO);
         while stepper.step(still_time()) {}
         assert!(matches!(feed.recv(), Err(RecvError::Store { .. })));
         assert!(matches!(partition.begin(), Err(Unavailable::Fenced { .. })));
@@ -167,4 +198,21 @@ fn a_failed_sync_fences_a_partition_in_a_transaction_on_a_store_with_no_writer()
         rig.engine.reopen_partition(0).unwrap();
         rig.put("after", "v");
     }
+}
+
+#[test]
+fn a_fence_during_a_transaction_ends_the_wait_of_a_synchronous_write() {
+    let (rig, mut background) = Rig::stepped(Config::new());
+    let (mut stepper, partition) = (background.stepper(), rig.partition(0));
+    let topology = Topology::new(["a", "b"]).unwrap();
+    rig.engine.set_topology(0, topology).unwrap();
+    let write = (rig.engine).prepare(0, Edit::put(b"k", b"v"), DurabilityLevel::Majority);
+    let mut write = write.unwrap();
+    rig.write(0, &[Edit::put(b"unsynced", b"v")], Durability::Buffered);
+    rig.store.inject(Call::Writer, Fault::Error);
+    let txn = partition.begin().unwrap();
+    partition.sync_point().mark_failed("the disk has failed");
+    while stepper.step(still_time()) {}
+    assert!(matches!(write.outcome(), Some(Err(_))));
+    txn.abort();
 }

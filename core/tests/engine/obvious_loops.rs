@@ -103,6 +103,43 @@ fn until_now_covers_buffered_commits_and_has_them_synced() {
     }
 }
 
+#[test]
+fn until_now_goes_on_when_its_view_has_a_commit_that_is_published_later() {
+    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 1, 1));
+    let (mut stepper, partition) = (background.stepper(), rig.partition(0));
+    let mut feed = rig.subscribe(Request::from_start().until_now());
+    let mut txn = partition.begin().unwrap();
+    let change = Edit::put(b"late", b"v").at(txn.put(b"late", b"v").unwrap());
+    rig.store.data.commit(0, &[change], Durability::Buffered);
+    assert_eq!(transcript(&mut feed, &mut stepper), "");
+
+    txn.publish(Durability::Buffered);
+    assert_eq!(transcript(&mut feed, &mut stepper), "1 2 | end Reached");
+}
+
+#[test]
+fn a_deleted_partition_is_an_error_only_for_a_reader_that_ignores_it() {
+    for reads_the_reason in [false, true] {
+        let rig = Rig::threaded(Config::new());
+        rig.put("k", "v");
+        let mut feed = rig.subscribe(Request::from_start());
+        assert!(matches!(feed.recv(), Ok(Some(Event::Batch(_)))));
+        rig.engine.delete_partition(0).unwrap();
+        let Ok(Some(Event::End(end))) = feed.recv() else {
+            panic!("the stream ends");
+        };
+        if reads_the_reason {
+            assert_eq!(end.reason(), EndReason::Deleted);
+        }
+        drop(end);
+        rig.engine.close();
+        match feed.recv() {
+            Err(RecvError::Deleted { partition: 0, .. }) => assert!(!reads_the_reason),
+            other => assert!(reads_the_reason && other.unwrap().is_none()),
+        }
+    }
+}
+
 /// Collection 8 has had three keys, and has been dropped.
 fn drop_a_collection(rig: &Rig) {
     rig.engine.create_collection(8, "gone").unwrap();

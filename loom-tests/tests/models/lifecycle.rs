@@ -111,17 +111,17 @@ fn role_change_vs_backfill() {
 }
 
 #[test]
-fn release_vs_backfill() {
+fn pause_vs_backfill() {
     model(Preemptions(2), |race| {
-        let (host, background) = Host::open(&[CHUNK_BYTES; 5]);
-        let mut stalled = host.subscribe(Request::from_start());
-        stalled.start_backfill();
+        let (host, background) = Host::open(&[CHUNK_BYTES; 2]);
+        let mut reader = host.subscribe(Request::from_start());
+        reader.start_backfill();
         race.background(background);
         race.role(move || {
-            host.engine.release_views();
+            host.engine.without_views(|| ());
+            reader.read(2);
             host.engine.close();
         });
-        race.afterwards(move || drop(stalled));
     });
 }
 

@@ -213,7 +213,7 @@ impl<'a> Message<'a> {
             Self::Rollback(to) => send(ROLLBACK, to.partition, &[], &to.bound.0.to_be_bytes()),
             Self::End(end) => {
                 let at = encode_position(&end.position, scratch);
-                send(END, end.partition(), at, &[code_of(end.reason)]);
+                send(END, end.partition(), at, &[code_of(end.reason())]);
             }
             Self::Failed(partition, cause) => send(
                 FAILED,
@@ -254,10 +254,10 @@ impl<'a> Message<'a> {
                 partition,
                 bound: Seqno(value.u64()?),
             }),
-            END => Self::End(StreamEnd {
-                reason: *REASONS.get(usize::from(value.u8()?)).ok_or(MALFORMED)?,
-                position: decode_position(frame.key)?,
-            }),
+            END => Self::End(StreamEnd::new(
+                *REASONS.get(usize::from(value.u8()?)).ok_or(MALFORMED)?,
+                decode_position(frame.key)?,
+            )),
             FAILED => Self::Failed(
                 partition,
                 str::from_utf8(frame.value).map_err(|_| MALFORMED)?,
@@ -402,7 +402,7 @@ mod tests {
             (EndReason::Closed, 4),
         ] {
             let position = Position::start(0);
-            check(Message::End(StreamEnd { reason, position }), 4, &[code]);
+            check(Message::End(StreamEnd::new(reason, position)), 4, &[code]);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::task::Context;
 use std::time::Instant;
 
-use super::budget::Share;
+use super::budget::{FREE_BYTES, Share};
 use super::feed::{Feed, Reader};
 use super::replies::Replies;
 use super::shared::Shared;
@@ -27,6 +27,15 @@ impl Owed<'_> {
             .readers
             .lock()
             .insert(self.number, reader.clone());
+    }
+
+    /// The longest frame that may be read without a wait for the budget. A source that pushes
+    /// never waits, since the writes that fill the budget may be waiting for its messages.
+    pub(super) fn free_frame_bytes(&self) -> usize {
+        match &self.reader {
+            Some(reader) if !reader.feed.lock().sends_changes() => usize::MAX,
+            _ => FREE_BYTES,
+        }
     }
 
     /// Tells the budget what the connection holds now.

@@ -150,7 +150,7 @@ impl Session<'_> {
             while let Some(frame) = inbox.take()? {
                 self.route(&frame, now).await?;
                 inbox.release();
-                inbox.admitted_bytes = FREE_BYTES;
+                inbox.admitted_bytes = self.owed.free_frame_bytes();
                 self.owed.charge(&self.outbox);
                 self.owed.share.end_request();
             }

@@ -114,7 +114,7 @@ async fn subscribe(source: &Source, printer: &mut Printer) -> Result<Feed> {
 
 async fn print_all(source: &Source, feed: &mut Feed, printer: &mut Printer) -> Result<()> {
     loop {
-        let ending = follow(feed, printer).await?;
+        let ending = follow(source, feed, printer).await?;
         printer.flush().await?;
         match ending {
             Ending::Complete => return printer.until_taken().await,
@@ -124,7 +124,7 @@ async fn print_all(source: &Source, feed: &mut Feed, printer: &mut Printer) -> R
     }
 }
 
-async fn follow(feed: &mut Feed, printer: &mut Printer) -> Result<Ending> {
+async fn follow(source: &Source, feed: &mut Feed, printer: &mut Printer) -> Result<Ending> {
     loop {
         // However busy the feed is, a signal gets its turn.
         tokio::task::coop::consume_budget().await;
@@ -147,7 +147,12 @@ async fn follow(feed: &mut Feed, printer: &mut Printer) -> Result<Ending> {
             Event::Batch(batch) if feed.needs_new_check(batch.position()) => {
                 return Ok(Ending::Branched);
             }
-            Event::Batch(batch) => printer.add_batch(&batch)?,
+            Event::Batch(batch) => {
+                if feed.needs_rollback(source, &batch).await? {
+                    printer.add_rollback(batch.partition())?;
+                }
+                printer.add_batch(&batch)?;
+            }
             Event::Rollback(rollback) => {
                 printer.add_rollback(rollback.partition())?;
                 feed.events.resume(rollback.start_over())?;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use seqfeed::net::{ClientConfig, RemoteSubscription};
-use seqfeed::{EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
+use seqfeed::net::{Client, ClientConfig, RemoteSubscription};
+use seqfeed::{Batch, EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
 
 use super::progress::Saved;
 
@@ -22,6 +22,10 @@ pub struct Feed {
     pub rollbacks: BTreeSet<PartitionId>,
     /// Where an earlier run may have printed more: how far, and the branch that was found to have it.
     repeats: BTreeMap<PartitionId, (Seqno, u64)>,
+    /// Those of `repeats` that are read from the start, until their first batch.
+    restarted: BTreeSet<PartitionId>,
+    /// For asking whether one of those has been purged.
+    client: Option<Client>,
 }
 
 impl Feed {
@@ -34,6 +38,21 @@ impl Feed {
             self.repeats.remove(&reached.partition());
         }
         reached.uuid() != branch
+    }
+
+    /// Whether the reader must forget the partition before it gets `batch`. A copy from the start
+    /// leaves out purged deletions, but an earlier run may have printed the keys that they delete.
+    pub async fn needs_rollback(&mut self, source: &Source, batch: &Batch) -> Result<bool> {
+        let partition = batch.partition();
+        if !(self.restarted.remove(&partition) && batch.is_compacted()) {
+            return Ok(false);
+        }
+        let client = match &mut self.client {
+            Some(client) => client,
+            none => none.insert(Client::connect(&source.address, &source.config).await?),
+        };
+        let status = client.status([partition]).await?;
+        Ok(status.iter().any(|it| it.info.purge_seqno > Seqno::ZERO))
     }
 }
 
@@ -75,7 +94,14 @@ impl Source {
                 let repeats = printed
                     .iter()
                     .filter_map(|(&id, at)| Some((id, (at.seqno(), events.position(id)?.uuid()))));
+                let is_at_start = |id: &_| {
+                    events
+                        .position(*id)
+                        .is_some_and(|at| at.seqno() == Seqno::ZERO)
+                };
                 return Ok(Feed {
+                    restarted: printed.keys().copied().filter(is_at_start).collect(),
+                    client: None,
                     repeats: repeats.collect(),
                     events,
                     rollbacks,
