@@ -172,3 +172,20 @@ pub(super) fn enlistment(copy: &Copy<'_>, active: &Copy<'_>) -> Option<Planned> 
     };
     (is_due && check_source(report, source).is_ok()).then(|| copy.plan_to_follow(Some(address)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Report;
+    use crate::cluster::survey::named;
+
+    #[test]
+    fn of_equal_copies_the_one_that_was_active_last_wins() {
+        let mut reports = [Role::Dead; 2].map(|role| Report::sample(role, 5));
+        for (term, report) in (0..).zip(&mut reports) {
+            let state = &mut report.state;
+            (state.origin, state.term, state.history_term) = (Origin::Own, 2, term);
+        }
+        assert_eq!(choose(&named(&reports), false).unwrap().name, "b");
+    }
+}

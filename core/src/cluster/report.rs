@@ -132,3 +132,28 @@ impl Report {
         absent.map(|name| (name.to_owned(), lag(name))).collect()
     }
 }
+
+#[cfg(test)]
+impl Report {
+    /// A copy of the one history that all of them share.
+    pub(super) fn sample(role: Role, high: u64) -> Self {
+        Self {
+            instance: 1,
+            is_open: true,
+            state: PartitionState {
+                failover: crate::history::FailoverLog::default().branch(Seqno::ZERO, || 1),
+                ..PartitionState::new(role)
+            },
+            membership: Membership::default(),
+            high: Seqno(high),
+            sendable: Seqno(high),
+            is_partial: false,
+            committed: Seqno(high),
+            inherited: Seqno::ZERO,
+            reopened: Seqno::ZERO,
+            is_witness: false,
+            stream: None,
+            replicas: Vec::new(),
+        }
+    }
+}

@@ -139,3 +139,19 @@ fn is_fed<'a>(mut report: &'a Report, others: &[Copy<'a>]) -> bool {
     }
     false
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::Seqno;
+    use crate::cluster::survey::named;
+
+    #[test]
+    fn with_no_active_copy_a_replica_records_the_furthest_of_the_others() {
+        let reports = [3, 5, 9].map(|high| Report::sample(Role::Replica, high));
+        let copies = named(&reports);
+        let (steps, _) = review(&copies[0], &copies);
+        let steps = Vec::from_iter(steps.into_iter().map(|planned| planned.step));
+        assert_eq!(steps, [Step::Behind(Seqno(9))]);
+    }
+}

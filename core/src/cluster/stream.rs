@@ -220,46 +220,27 @@ pub(crate) fn take_over(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::state::{Consent, Membership};
-
-    /// A copy of the one history that all of them share.
-    fn copy(role: Role, high: u64) -> Report {
-        Report {
-            instance: 1,
-            is_open: true,
-            state: PartitionState {
-                failover: FailoverLog::default().branch(Seqno::ZERO, || 1),
-                ..PartitionState::new(role)
-            },
-            membership: Membership::default(),
-            high: Seqno(high),
-            sendable: Seqno(high),
-            is_partial: false,
-            committed: Seqno(high),
-            inherited: Seqno::ZERO,
-            reopened: Seqno::ZERO,
-            is_witness: false,
-            stream: None,
-            replicas: Vec::new(),
-        }
-    }
+    use crate::cluster::state::Consent;
 
     #[test]
     fn an_accepted_loss_covers_no_greater_one() {
-        let mut replica = copy(Role::Replica, 9);
+        let mut replica = Report::sample(Role::Replica, 9);
         let (branch, keeps) = (1, Seqno(5));
         replica.state.consent = Some(Consent { branch, keeps });
-        assert_eq!(check_source(&replica, &copy(Role::Replica, 5)), Ok(()));
-        let refusal = check_source(&replica, &copy(Role::Replica, 4));
+        assert_eq!(
+            check_source(&replica, &Report::sample(Role::Replica, 5)),
+            Ok(())
+        );
+        let refusal = check_source(&replica, &Report::sample(Role::Replica, 4));
         assert_eq!(refusal, Err(RoleError::SourceBehind));
     }
 
     #[test]
     fn a_handover_needs_the_sources_grant_and_all_its_changes() {
         let hand_over = |granted_to: Option<&str>, term, high| {
-            let mut source = copy(Role::Dead, 9);
+            let mut source = Report::sample(Role::Dead, 9);
             (source.state.moving_to, source.state.term) = (granted_to.map(String::from), 1);
-            let mut destination = copy(Role::Pending, high);
+            let mut destination = Report::sample(Role::Pending, high);
             destination.state.term = term;
             take_over(&mut destination, "b", Some(&source), &|| 2)
         };

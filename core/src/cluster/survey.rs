@@ -102,3 +102,17 @@ pub(super) fn relevant(mut copies: Vec<Copy<'_>>) -> Vec<Copy<'_>> {
     );
     copies
 }
+
+/// Takes each report for that of a node which the command was given.
+#[cfg(test)]
+pub(super) fn named(reports: &[Report]) -> Vec<Copy<'_>> {
+    let copy = |(node, report)| Copy {
+        node,
+        name: ["a", "b", "c"][node],
+        address: None,
+        aliases: &[],
+        is_named: true,
+        report,
+    };
+    reports.iter().enumerate().map(copy).collect()
+}

@@ -4,8 +4,8 @@ use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
 
-use seqfeed::Request;
 use seqfeed::net::{Client, ClientConfig, Content, Key, RemoteSubscription, Write};
+use seqfeed::{Request, Seqno};
 
 use crate::link::Link;
 use crate::support::*;
@@ -165,8 +165,17 @@ fn metrics_stay_small_with_many_streams() {
     };
     let _readers = Vec::from_iter((0..20).map(subscribe));
     until(|| metric(&node, "streams") == 20 * 1024);
-    let (_, page) = node.http_get("/metrics");
-    assert!(page.len() < 500_000 && page.contains("seqfeed_stream_lag_seqnos{"));
+    // The last stream of all has ended before the write, so it is the worst.
+    let partition = seqfeed::partition_of(b"k", 1024);
+    let ended = Request::from_start().partitions([partition]);
+    let ended = ended.until(partition, Seqno::ZERO);
+    let ended = runtime.block_on(RemoteSubscription::connect(&node.address, &config, ended));
+    let mut ended = ended.unwrap();
+    while runtime.block_on(ended.recv()).unwrap().is_some() {}
+    node.put("k", "v");
+    let worst = format!("partition=\"{partition}\"}} 1\n");
+    until(|| node.http_get("/metrics").1.matches(&worst).count() == 1);
+    assert!(node.http_get("/metrics").1.len() < 500_000);
 }
 
 #[test]

@@ -99,6 +99,26 @@ async fn writers_wait_their_turn_unread_and_all_get_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_source_that_pushes_is_read_while_writers_fill_the_limit() {
+    let config = limited(&SlowHost::default()).allow_control();
+    let ((_engine, server), value) = (server_with(1, config), vec![0; MIB]);
+    let writers = join_all((0..16).map(|_| succeed(&server, set(&value))));
+    let meanwhile = async {
+        until_idle().await;
+        let (mut source, began) = (Wire::to(&server), tokio::time::Instant::now());
+        let open = Frame {
+            extras: &[0; 8],
+            ..request(Opcode::OPEN, b"source", b"")
+        };
+        source.send(open).await;
+        assert_eq!(source.hear().await[6..8], [0, 0]);
+        source.send(request(Opcode::MUTATION, b"k", &value)).await;
+        assert_eq!(began.elapsed(), Duration::ZERO);
+    };
+    tokio::join!(writers, meanwhile);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_read_counts_as_the_longest_value_so_far() {
     let host = SlowHost::default();
     let (_engine, server) = server_with(1, limited(&host));
