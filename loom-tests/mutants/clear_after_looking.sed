@@ -5,4 +5,4 @@ s/^    queue: ArrayQueue<PartitionId>,$/& popped: crate::sync::Mutex<Vec<Partiti
 s/^ *queue: ArrayQueue::new(.*,$/& popped: Default::default(),/
 s/^impl ReadySet {$/& pub(crate) fn clear_popped(\&self) { let ids = std::mem::take(\&mut *self.popped.lock()); for id in ids { self.flags[usize::from(id)].clear(); } }/
 s/^ *self.flags\[usize::from(partition)\].clear();$/if MUTATED { self.popped.lock().push(partition); } else { & }/
-s/^ *return self.when_idle();$/if MUTATED { self.reader.listener.ready.clear_popped(); } &/
+s/^ *return match self.open {$/if MUTATED { self.reader.listener.ready.clear_popped(); } &/

@@ -16,7 +16,7 @@ use std::{fmt, io};
 use crate::backfill::Backfills;
 use crate::change::{PartitionId, Seqno};
 use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition};
-use crate::store::{Store, guard};
+use crate::store::{BoxError, Store, StoreError, guard};
 use crate::stream::Sources;
 use crate::subscription::{Request, SubscribeError, Subscription};
 use crate::sync::{Arc, Counter, Mutex, thread};
@@ -166,6 +166,26 @@ impl Engine {
         // WAKE: its scans hold views that nobody will read. Models: `delete_vs_backfill`.
         self.sources.backfills.sweep();
         deleted
+    }
+
+    /// Takes a partition out of service, because the host has found its store to be failing. Its
+    /// streams end with `cause`, and other nodes no longer take it for active, until it is
+    /// [reopened](Self::reopen_partition). Blocks on the store.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such partition.
+    pub fn fence_partition(
+        &self,
+        id: PartitionId,
+        cause: impl Into<BoxError>,
+    ) -> Result<(), UnknownPartition> {
+        let (table, cause) = (&self.sources.table, StoreError::Failed(cause.into().into()));
+        table.check(id)?;
+        table.fail(&*self.store, id, &cause);
+        // Its scans hold views that nobody will read.
+        self.sources.backfills.sweep();
+        Ok(())
     }
 
     /// Asks the store again about a partition that is fenced, and brings it back as the store has

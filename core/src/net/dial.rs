@@ -161,7 +161,13 @@ impl Connection {
                 local_ip,
                 last_opaque: 0,
             };
-            connection.greet(config).await.map(|()| connection)
+            match connection.greet(config).await {
+                // A TLS server hangs up at the first bytes of a plain client.
+                Err(Error::Closed) if config.tls.is_none() => Err(unreachable(io::Error::other(
+                    "it closed the connection at once; if it has TLS, connect with TLS",
+                ))),
+                greeted => greeted.map(|()| connection),
+            }
         };
         let opened = tokio::time::timeout(config.connect_timeout, opening).await;
         opened.map_err(|_| unreachable(io::ErrorKind::TimedOut.into()))?

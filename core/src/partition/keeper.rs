@@ -65,7 +65,7 @@ impl PartitionTable {
     }
 
     /// Takes a partition out of service, because the store has failed it.
-    pub(super) fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
+    pub(crate) fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
         let mut books = self.books.lock();
         let _ordering = guard(|| store.writer()).map(Guarded::new);
         // Recovering from a failed commit would only lead to the same commit again.

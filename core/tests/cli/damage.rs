@@ -88,6 +88,53 @@ fn an_idle_node_notices_a_copy_over_its_file() {
 }
 
 #[test]
+fn a_node_whose_file_is_cut_short_fails_though_its_cache_has_every_page() {
+    let node = Node::single();
+    node.load_plainly(0..200);
+    let file = File::options().write(true).open(node.path(DATA)).unwrap();
+    file.set_len(2 * PAGE_BYTES as u64).unwrap();
+    fails(&["put", &node.address, "k", "v"], "cut short");
+    node.until_health("failing", "cut short");
+}
+
+#[test]
+fn a_failed_node_ends_its_streams_and_can_be_replaced_while_it_runs() {
+    let (a, b) = Node::pair("1");
+    a.put("k", "v");
+    let tail = Running::start(&mut command(&["tail", &a.address]));
+    until(|| ok(&["status", &a.address, "--json"]).contains("subscriber"));
+    fs::remove_dir_all(a.path("data")).unwrap();
+    assert!(complaint(tail.finish()).contains("has been removed"));
+    assert!(a.all_are("role", "unavailable"));
+    fails(&["tail", &a.address, "--to-now"], "has been removed");
+    b.until_health("degraded", "");
+    ok(&["promote", &b.address]);
+    assert_eq!(ok(&["get", &b.address, "k"]), "v");
+}
+
+#[test]
+fn a_folder_that_has_lost_its_store_does_not_start_as_a_new_node() {
+    let node = with_one_value();
+    fs::rename(node.path(DATA), node.path("data/seqfeed.redb.1")).unwrap();
+    assert!(node.refuses_to_start(&[]).contains("lost or renamed"));
+    fs::remove_file(node.path("data/seqfeed.redb.1")).unwrap();
+    fs::create_dir(node.path("data/rollback")).unwrap();
+    assert!(node.refuses_to_start(&[]).contains("lost or renamed"));
+}
+
+#[test]
+fn check_reads_the_rollback_files() {
+    let node = with_one_value();
+    let path = node.path("data/rollback/0000-01-1-2.jsonl");
+    let line = r#"{"partition":0,"seqno":1,"op":"put","key":"k","value":"v"}"#;
+    fs::create_dir(node.path("data/rollback")).unwrap();
+    fs::write(&path, format!("{line}\n")).unwrap();
+    printed(check(&node));
+    fs::write(&path, format!("{line}\n{}\0\0", &line[..9])).unwrap();
+    assert!(complaint(check(&node)).contains("1-2.jsonl is damaged: line 2"));
+}
+
+#[test]
 fn a_replica_whose_folder_is_gone_acknowledges_no_write() {
     let (a, b) = Node::pair("1");
     b.until_caught_up_with(&a);

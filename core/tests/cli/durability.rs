@@ -127,7 +127,7 @@ fn pass_on_as_to_format_1(mut from: &TcpStream, mut to: &TcpStream) -> io::Resul
         if header[0] == FLEXIBLE_REQUEST
             && let [.., 0xf0, id @ 0xe1] = &mut body[..header[2].into()]
         {
-            *id = 0xe2;
+            *id = 0xff;
         }
         to.write_all(&[&header[..], &body].concat())?;
     }
@@ -161,4 +161,19 @@ fn a_node_that_cannot_choose_refuses_the_default_and_takes_a_level() {
     assert_eq!(node.each("high_seqno"), [0]);
     ok(&["put", &old, "k", "v", "--durability", "none"]);
     assert_eq!(node.each("high_seqno"), [1]);
+}
+
+#[test]
+fn a_key_of_any_allowed_length_can_be_written_with_and_without_a_topology() {
+    let (single, (a, _b)) = (Node::single(), Node::pair("1"));
+    for node in [single, a] {
+        for key in [254, 255, 16 << 10].map(|bytes| "k".repeat(bytes)) {
+            node.put(&key, "v");
+            assert_eq!(ok(&["get", &node.address, &key]), "v");
+            ok(&["delete", &node.address, &key]);
+            fails(&["get", &node.address, &key], "no such document");
+        }
+        let too_long = "k".repeat((16 << 10) + 1);
+        fails(&["put", &node.address, &too_long, "v"], "16 KiB");
+    }
 }

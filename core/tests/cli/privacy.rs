@@ -72,6 +72,15 @@ fn a_node_that_had_a_user_starts_without_one_only_if_told_to() {
 }
 
 #[test]
+fn a_start_that_is_refused_does_not_give_a_node_a_user() {
+    let mut node = Node::single();
+    node.stop();
+    let mut refused = node.serve_command(&["--partitions", "2", "--user", "admin"]);
+    complaint(refused.env("SEQFEED_PASSWORD", "s3cret").output().unwrap());
+    node.start(&[]);
+}
+
+#[test]
 fn a_node_that_had_tls_starts_without_it_only_if_told_to() {
     let mut node = Node::new();
     start_with_tls(&mut node);
@@ -95,6 +104,18 @@ fn a_hangup_reloads_the_certificate_unless_the_new_one_is_bad() {
     fs::write(node.path("key.pem"), "half written").unwrap();
     node.process().signal("HUP");
     until(|| node.log().contains("the old certificate stays in use"));
+    let mut expired = rcgen::CertificateParams::default();
+    expired.not_after = rcgen::date_time_ymd(2001, 1, 1);
+    let key = rcgen::KeyPair::generate().unwrap();
+    fs::write(
+        node.path("cert.pem"),
+        expired.self_signed(&key).unwrap().pem(),
+    )
+    .unwrap();
+    fs::write(node.path("key.pem"), key.serialize_pem()).unwrap();
+    node.process().signal("HUP");
+    until(|| node.log().contains("would refuse the new one"));
+    fails(&["status", &node.address], "connect with TLS");
     renew_certificate(&node, "second.pem");
     assert!(is_trusted_by("first.pem") && !is_trusted_by("second.pem"));
 

@@ -171,6 +171,37 @@ fn a_first_run_that_is_repeated_after_a_purge_starts_with_a_rollback() {
 }
 
 #[test]
+fn lines_in_an_output_that_was_removed_are_printed_again() {
+    let node = Node::single();
+    let (file, out) = (node.path("position"), node.path("out"));
+    let first = Running::start(tail(&node, &file).stdout(File::create(&out).unwrap()));
+    until(|| file.exists());
+    fs::remove_file(&out).unwrap();
+    node.put("k", "v");
+    assert!(complaint(first.finish()).contains("has been removed"));
+    assert_eq!(catch_up(&node, &file).lines().count(), 1);
+}
+
+#[test]
+fn the_position_file_cannot_be_the_output() {
+    let node = Node::single();
+    let file = node.path("position");
+    let refused = tail(&node, &file)
+        .stdout(File::create(&file).unwrap())
+        .output();
+    assert!(complaint(refused.unwrap()).contains("also the output"));
+}
+
+#[test]
+fn a_position_with_more_partitions_than_the_node_is_named_as_the_cause() {
+    let (small, large) = (Node::single(), Node::with(&["--partitions", "2"]));
+    let file = small.path("position");
+    catch_up(&large, &file);
+    let refused = tail(&small, &file).output().unwrap();
+    assert!(complaint(refused).contains("may be another node's"));
+}
+
+#[test]
 fn a_line_that_was_cut_in_a_file_is_removed_and_other_text_is_only_ended() {
     let node = Node::single();
     load(&node, 0..100, 100);

@@ -1,11 +1,12 @@
-//! `seqfeed check`: whether a stopped node's store is as the node wrote it.
+//! `seqfeed check`: whether a stopped node's folder is as the node wrote it.
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+use crate::load;
 use crate::output::say;
-use crate::serve::store;
+use crate::serve::{rollback, store};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,5 +17,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     store::check(&arguments.data)?;
+    for path in rollback::saved_files(&arguments.data.join(rollback::FOLDER_NAME)) {
+        load::check_tail_lines(&path).with_context(|| format!("{} is damaged", path.display()))?;
+    }
     Ok(say("No damage was found.")?)
 }

@@ -1,7 +1,9 @@
 //! Documents on the wire, as a client writes the requests and reads the replies.
 
 use super::refusal::Refusal;
-use super::values::{Condition, Content, Document, Key, PLAIN_WITHOUT_TOPOLOGY, Write, Written};
+use super::values::{
+    Condition, Content, Document, Key, LONG_KEY, PLAIN_WITHOUT_TOPOLOGY, Write, Written,
+};
 use crate::change::{Seqno, partition_of};
 use crate::dcp::wire::{EncodeError, Frame, FrameInfo, Opcode};
 use crate::durability::Requirement;
@@ -67,27 +69,36 @@ pub(crate) fn encode_write(
         (Some(_), Condition::Present) => (Opcode::REPLACE, 0),
         (Some(_), Condition::Cas(cas)) => (Opcode::REPLACE, cas),
     };
-    let framing = framing_of(write);
+    let mut framing = framing_of(write);
+    let extras = (write.content.as_ref()).map(|content| [content.flags.to_be_bytes(), [0; 4]]);
     let partition = partition_of(&write.key.bytes, partitions);
-    let base = Frame {
+    let mut frame = Frame {
         cas,
-        framing: &framing,
+        extras: extras.as_ref().map_or(&[], |extras| extras.as_flattened()),
         ..Frame::request(opcode, partition, opaque)
     };
-    let Some(content) = &write.content else {
-        return encode_for(&write.key, base, out);
-    };
-    let extras = [content.flags.to_be_bytes(), [0; 4]];
-    encode_for(
-        &write.key,
+    if let Some(content) = &write.content {
+        (frame.datatype, frame.value) = (content.datatype(), &content.value);
+    }
+    let key = &write.key;
+    match encode_for(
+        key,
         Frame {
-            datatype: content.datatype(),
-            extras: extras.as_flattened(),
-            value: &content.value,
-            ..base
+            framing: &framing,
+            ..frame
         },
         out,
-    )
+    ) {
+        Err(Refusal::TooLarge) if !framing.is_empty() => {}
+        encoded => return encoded,
+    }
+    // A frame with framing infos has one byte for the length of its key.
+    let key_bytes = u16::try_from(key.bytes.len()).map_err(|_| Refusal::TooLarge)?;
+    framing.extend([0xf2, (LONG_KEY - 15) as u8]);
+    framing.extend(key_bytes.to_be_bytes());
+    let value = [&key.bytes, frame.value].concat();
+    (frame.framing, frame.value) = (&framing, &value);
+    encode_for(&Key::new(key.collection, []), frame, out)
 }
 
 pub(crate) fn parse_document(reply: &Frame<'_>) -> Result<Document, Error> {

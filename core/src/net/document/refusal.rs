@@ -16,7 +16,7 @@ pub enum Refusal {
     #[error("the document exists already, or has changed since it was read")]
     Exists,
     /// The key or the value is too long.
-    #[error("the key or the value is too long")]
+    #[error("the key or the value is too long; at most, a key has 16 KiB and a value 20 MiB")]
     TooLarge,
     /// The key's partition is not active on this node.
     #[error("its partition is not active on this node")]

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::values::{Condition, Content, Document, Key, PLAIN_WITHOUT_TOPOLOGY, Write, Written};
+use super::values::{
+    Condition, Content, Document, Key, LONG_KEY, PLAIN_WITHOUT_TOPOLOGY, Write, Written,
+};
 use crate::change::{DurabilityLevel, MAX_KEY_BYTES, MAX_VALUE_BYTES, partition_of};
 use crate::dcp::require;
 use crate::dcp::wire::{Datatype, EncodeError, Frame, FrameInfo, Invalid, Kind, Opcode, Status};
@@ -20,8 +22,19 @@ pub(crate) fn is_for_a_document(opcode: Opcode) -> bool {
     .contains(&opcode)
 }
 
-fn parse_key(frame: &Frame<'_>, agreed: Agreed, partitions: u16) -> Result<Key, Invalid> {
+/// `long_key` is the key that was sent in the value, if any was.
+fn parse_key(
+    frame: &Frame<'_>,
+    long_key: &[u8],
+    agreed: Agreed,
+    partitions: u16,
+) -> Result<Key, Invalid> {
     let (collection, bytes) = frame.split_key(agreed.has(hello::COLLECTIONS))?;
+    require(
+        bytes.is_empty() || long_key.is_empty(),
+        Invalid::einval("there are two keys"),
+    )?;
+    let bytes = if bytes.is_empty() { long_key } else { bytes };
     require(!bytes.is_empty(), Invalid::einval("the key is empty"))?;
     require(
         bytes.len() <= MAX_KEY_BYTES,
@@ -44,11 +57,14 @@ fn parse_key(frame: &Frame<'_>, agreed: Agreed, partitions: u16) -> Result<Key, 
 pub(crate) struct Framing {
     pub(crate) durability: Option<Requirement>,
     plain_without_topology: bool,
+    /// How much of the value is the key.
+    long_key_bytes: usize,
 }
 
 /// Requests are answered in order anyway, so a barrier asks for nothing.
 pub(crate) fn parse_framing(frame: &Frame<'_>) -> Result<Framing, Invalid> {
     let (mut durability, mut plain_without_topology) = (None, false);
+    let mut long_key_bytes = 0;
     for info in frame.infos() {
         let FrameInfo { id, data } = info?;
         let (level, timeout) = match (id, data) {
@@ -57,11 +73,15 @@ pub(crate) fn parse_framing(frame: &Frame<'_>) -> Result<Framing, Invalid> {
                 plain_without_topology = true;
                 continue;
             }
+            (LONG_KEY, &[high, low]) => {
+                long_key_bytes = u16::from_be_bytes([high, low]).into();
+                continue;
+            }
             (FrameInfo::DURABILITY, &[level]) => (level, None),
             (FrameInfo::DURABILITY, &[level, high, low]) => {
                 (level, Some(u16::from_be_bytes([high, low])))
             }
-            (FrameInfo::BARRIER | FrameInfo::DURABILITY | PLAIN_WITHOUT_TOPOLOGY, _) => {
+            (FrameInfo::BARRIER | FrameInfo::DURABILITY | PLAIN_WITHOUT_TOPOLOGY | LONG_KEY, _) => {
                 return Err(Invalid::einval("a framing info has the wrong length"));
             }
             _ => {
@@ -89,6 +109,7 @@ pub(crate) fn parse_framing(frame: &Frame<'_>) -> Result<Framing, Invalid> {
     Ok(Framing {
         durability,
         plain_without_topology,
+        long_key_bytes,
     })
 }
 
@@ -107,7 +128,7 @@ pub(crate) fn parse_get(
         parse_framing(frame)?.durability.is_none(),
         Invalid::einval("a read has no durability"),
     )?;
-    parse_key(frame, agreed, partitions)
+    parse_key(frame, &[], agreed, partitions)
 }
 
 pub(crate) fn parse_write(
@@ -125,7 +146,11 @@ pub(crate) fn parse_write(
     let Framing {
         durability,
         plain_without_topology,
+        long_key_bytes,
     } = parse_framing(frame)?;
+    let split = frame.value.split_at_checked(long_key_bytes);
+    let (long_key, value) = split.ok_or(Invalid::einval("the key is longer than the frame"))?;
+    let frame = &Frame { value, ..*frame };
     Ok(Write {
         durability,
         plain_without_topology,
@@ -133,7 +158,7 @@ pub(crate) fn parse_write(
             Opcode::DELETE => require_only_a_key(frame).map(|()| None)?,
             _ => Some(parse_content(frame, agreed)?),
         },
-        key: parse_key(frame, agreed, partitions)?,
+        key: parse_key(frame, long_key, agreed, partitions)?,
         condition,
     })
 }

@@ -10,6 +10,9 @@ use crate::durability::Requirement;
 /// The id of our own framing info for [`Write::plain_without_topology`], which has no data. It is
 /// far above Couchbase's ids, and a server refuses an id that it does not know.
 pub(super) const PLAIN_WITHOUT_TOPOLOGY: u16 = 0xf0;
+/// Our framing info for a key that is too long for a frame with framing infos. Its data is the
+/// length of the key, as two bytes, and the key stands at the start of the value.
+pub(super) const LONG_KEY: u16 = PLAIN_WITHOUT_TOPOLOGY + 1;
 
 /// The name of a document. No method blocks.
 #[derive(Clone, PartialEq, Eq, Hash)]

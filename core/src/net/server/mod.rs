@@ -121,9 +121,11 @@ impl Server {
     async fn accept(self, listener: TcpListener, entrance: Entrance) {
         let (mut tasks, mut is_stopping) = (JoinSet::new(), self.0.is_stopping.subscribe());
         let mut refusals = VecDeque::<AbortHandle>::new();
+        // With more than this, one has been told to go, and has yet to close its file.
+        let max_tasks = self.0.config.max_connections.saturating_add(MAX_REFUSALS);
         loop {
             let accepted = tokio::select! {
-                accepted = listener.accept() => accepted,
+                accepted = listener.accept(), if tasks.len() <= max_tasks => accepted,
                 Some(_) = tasks.join_next() => continue,
                 _ = is_stopping.wait_for(|&is_so| is_so) => break,
             };

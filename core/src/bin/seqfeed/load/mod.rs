@@ -19,6 +19,7 @@ use crate::access::{Access, Node};
 use crate::documents::{Durability, collection_id, json_content};
 use crate::jsonl::{self, Document, Documents, Object, Objects};
 use crate::output::{counted, progress_bar, say, warn};
+use crate::signals::Interruptions;
 use repeats::Repeats;
 use router::{Failure, Router};
 
@@ -57,6 +58,17 @@ enum Format {
 type Item = Result<(u64, Write, Option<String>, OwnedSemaphorePermit)>;
 
 pub async fn run(arguments: Arguments) -> Result<()> {
+    let (mut interruptions, mut loaded) = (Interruptions::catch()?, 0);
+    tokio::select! {
+        outcome = load(arguments, &mut loaded) => outcome,
+        () = interruptions.next() => Err(anyhow!(
+            "stopped by a signal. Loaded the first {}, and perhaps more",
+            counted(loaded, "line")
+        )),
+    }
+}
+
+async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
     let name = match arguments.file.to_str() {
         Some("-") => "standard input".to_owned(),
         _ => arguments.file.display().to_string(),
@@ -82,7 +94,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         }
     })?;
 
-    let (mut loaded, mut items) = (0, Vec::new());
+    let mut items = Vec::new();
     let mut repeats = Repeats::new();
     while receiver.recv_many(&mut items, ROUND_DOCUMENTS).await > 0 {
         let mut bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
@@ -109,28 +121,37 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             repeats.note(&writes[..failure.map_or(writes.len(), |it| it.index)]);
         }
         if let Err(Failure { index, cause }) = outcome {
-            let (line, before) = (lines[index], counted(loaded + index, noun));
+            let (line, before) = (lines[index], counted(*loaded + index, noun));
             return Err(anyhow!(
                 "{name}: line {line}: {cause:#}. Loaded {before} before that line, and perhaps some from there on{}",
                 repeats.remark()
             ));
         }
-        loaded += writes.len();
-        bar.set_message(counted(loaded, noun));
+        *loaded += writes.len();
+        bar.set_message(counted(*loaded, noun));
         if let Some(cause) = bad_line {
             return Err(anyhow!(
                 "{name}: {cause:#}. Loaded {} before that{}",
-                counted(loaded, noun),
+                counted(*loaded, noun),
                 repeats.remark()
             ));
         }
     }
     reader
         .join()
-        .map_err(|_| anyhow!("reading {name} failed after {}", counted(loaded, noun)))?;
+        .map_err(|_| anyhow!("reading {name} failed after {}", counted(*loaded, noun)))?;
     bar.finish_and_clear();
-    let (loaded, remark) = (counted(loaded, noun), repeats.remark());
+    let (loaded, remark) = (counted(*loaded, noun), repeats.remark());
     Ok(say(&format!("Loaded {loaded}{remark}."))?)
+}
+
+/// Fails unless `--from-tail` could read every line of the file.
+pub fn check_tail_lines(path: &Path) -> Result<()> {
+    let input = BufReader::new(jsonl::open(path)?.0);
+    let mut objects = Objects::new(input, tail_lines::MAX_LINE_BYTES)?;
+    let parse = |object: Object<'_>| tail_lines::write_of(&object.fields);
+    while objects.next_with(parse).transpose()?.is_some() {}
+    Ok(())
 }
 
 fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {

@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use arc_swap::ArcSwap;
 use seqfeed::net::ServerTls;
+use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{self, ServerConfig};
+use tokio_rustls::rustls::{self, CertificateError, RootCertStore, ServerConfig};
 
 use crate::access::read_pem;
 use crate::output::{note, warn};
@@ -41,7 +42,11 @@ impl Certificate {
 
     /// Connections that are open stay so.
     pub fn reload(&self) {
-        match read(&self.chain, &self.key) {
+        let no_worse = |new| match (defect(&new), defect(&self.current.load())) {
+            (Some(defect), None) => Err(anyhow!("clients would refuse the new one: {defect}")),
+            _ => Ok(new),
+        };
+        match read(&self.chain, &self.key).and_then(no_worse) {
             Ok(new) => {
                 self.current.store(Arc::new(new));
                 note("the certificate has been reloaded");
@@ -60,6 +65,18 @@ impl ResolvesServerCert for Certificate {
 #[allow(deprecated, reason = "it is the one that the library uses")]
 fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+/// Why a client would refuse the certificate even if it trusted its issuer.
+fn defect(certified: &CertifiedKey) -> Option<rustls::Error> {
+    let parsed = ParsedCertificate::try_from(certified.end_entity_cert().ok()?).ok()?;
+    let algorithms = provider().signature_verification_algorithms.all;
+    // The dates and the purpose are checked before the issuer is looked for.
+    let (roots, now) = (RootCertStore::empty(), UnixTime::now());
+    let verified = verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &[], now, algorithms);
+    verified
+        .err()
+        .filter(|error| *error != CertificateError::UnknownIssuer.into())
 }
 
 fn read(chain: &Path, key: &Path) -> Result<CertifiedKey> {

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
-use std::{panic, thread};
+use std::{io, panic, thread};
+
+use seqfeed::stores::redb::RedbFeed;
 
 #[derive(Clone, Debug, Default)]
 pub struct Failure(Arc<OnceLock<String>>);
@@ -14,6 +16,22 @@ impl Failure {
         if self.0.set(text).is_ok() {
             tracing::error!(failure = self.get());
         }
+    }
+
+    /// Has every partition fenced once the node fails, so that its subscribers and replicas hear of
+    /// it, and a replica can be promoted. The thread does not keep the store open.
+    pub fn fence_when_set(&self, feed: &Arc<RedbFeed>) -> io::Result<()> {
+        let (failure, feed) = (self.clone(), Arc::downgrade(feed));
+        let fence = move || {
+            let cause = failure.0.wait();
+            if let Some(engine) = feed.upgrade().as_ref().map(|feed| feed.engine()) {
+                for id in 0..engine.partition_count() {
+                    let _ = engine.fence_partition(id, cause.as_str());
+                }
+            }
+        };
+        let thread = thread::Builder::new().name("seqfeed-fence".to_owned());
+        thread.spawn(fence).map(drop)
     }
 
     pub fn get(&self) -> Option<&str> {

@@ -27,10 +27,17 @@ struct Inner {
     file: FileBackend,
     path: PathBuf,
     identity: Option<(u64, u64)>,
-    /// What redb last wrote at the start of the file. It changes with each sync.
-    header: Mutex<Vec<u8>>,
+    written: Mutex<Written>,
     checksums: Arc<Checksums>,
     failure: Failure,
+}
+
+/// What the file must look like, unless someone else has changed it.
+#[derive(Debug)]
+struct Written {
+    /// What redb last wrote at the start of the file. It changes with each sync.
+    header: Vec<u8>,
+    length: u64,
 }
 
 /// The device and the inode, where the system lets an open file be replaced.
@@ -51,11 +58,13 @@ impl StoreFile {
         checksums: Arc<Checksums>,
         failure: Failure,
     ) -> io::Result<Self> {
+        let (metadata, header) = (file.metadata()?, Vec::new());
+        let length = metadata.len();
         Ok(Self(Arc::new(Inner {
-            identity: identity(&file.metadata()?),
+            identity: identity(&metadata),
             file: FileBackend::new(file),
             path: path::absolute(path)?,
-            header: Mutex::default(),
+            written: Mutex::new(Written { header, length }),
             checksums,
             failure,
         })))
@@ -65,7 +74,7 @@ impl StoreFile {
     pub fn watch(&self) -> io::Result<()> {
         let inner = Arc::downgrade(&self.0);
         let watch = move || {
-            while Weak::upgrade(&inner).is_some_and(|it| it.check_in_place(&it.header()).is_ok()) {
+            while Weak::upgrade(&inner).is_some_and(|it| it.check_in_place(&it.written()).is_ok()) {
                 thread::sleep(WATCH_INTERVAL);
             }
         };
@@ -75,8 +84,8 @@ impl StoreFile {
 }
 
 impl Inner {
-    fn header(&self) -> MutexGuard<'_, Vec<u8>> {
-        self.header.lock().unwrap_or_else(PoisonError::into_inner)
+    fn written(&self) -> MutexGuard<'_, Written> {
+        self.written.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn fail(&self, cause: String) -> BackendError {
@@ -92,16 +101,17 @@ impl Inner {
         (self.failure.get()).map_or(Ok(()), |failure| Err(io::Error::other(failure).into()))
     }
 
-    /// A copy over the file keeps its inode, and shows only in its header.
-    fn check_in_place(&self, header: &[u8]) -> Outcome {
+    /// A copy over the file keeps its inode, and shows only in its header or its length.
+    fn check_in_place(&self, Written { header, length }: &Written) -> Outcome {
         let mut found = vec![0; header.len()];
-        let is_in_place = fs::metadata(&self.path).is_ok_and(|it| identity(&it) == self.identity)
+        let is_ours = |it: fs::Metadata| identity(&it) == self.identity && it.len() >= *length;
+        let is_in_place = fs::metadata(&self.path).is_ok_and(is_ours)
             && self.file.read(0, &mut found).is_ok()
-            && found == header;
+            && found == *header;
         match is_in_place {
             true => Ok(()),
             false => Err(self.fail(
-                "its file has been removed, replaced or overwritten; stop a node before you change its folder".to_owned(),
+                "its file has been removed, cut short, replaced or overwritten; stop a node before you change its folder".to_owned(),
             )),
         }
     }
@@ -123,22 +133,26 @@ impl StorageBackend for StoreFile {
 
     fn set_len(&self, len: u64) -> Outcome {
         self.0.check_not_failed()?;
+        let mut written = self.0.written();
+        self.0.check_in_place(&written)?;
         self.0.checksums.truncate(len);
-        self.0.noting_failure(self.0.file.set_len(len))
+        self.0.noting_failure(self.0.file.set_len(len))?;
+        written.length = len;
+        Ok(())
     }
 
     fn sync_data(&self) -> Outcome {
         self.0.check_not_failed()?;
         self.0.noting_failure(self.0.file.sync_data())?;
-        self.0.check_in_place(&self.0.header())
+        self.0.check_in_place(&self.0.written())
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Outcome {
         self.0.check_not_failed()?;
-        let mut header = (offset == 0).then(|| self.0.header());
-        if let Some(header) = &mut header {
-            self.0.check_in_place(header)?;
-            data.clone_into(header);
+        let mut written = (offset == 0).then(|| self.0.written());
+        if let Some(written) = &mut written {
+            self.0.check_in_place(written)?;
+            data.clone_into(&mut written.header);
         }
         self.0.noting_failure(self.0.file.write(offset, data))?;
         self.0.checksums.record(offset, data);

@@ -11,7 +11,7 @@ mod host;
 mod http;
 mod metrics;
 mod open_files;
-mod rollback;
+pub mod rollback;
 mod settings;
 mod start;
 pub mod store;
@@ -215,14 +215,18 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
         },
     };
     check_protection(&settings, &arguments, has_user)?;
-    // They are dropped only by a start that succeeds.
-    settings.has_user |= has_user;
-    settings.has_tls |= has_tls;
     start.step("opening its partitions and collections");
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
     settings::write(&database, &settings)?;
     let partitions = arguments.partitions.unwrap_or(settings.partitions);
     let feed = Arc::new(attach(&database, partitions, &arguments)?);
+    failure.fence_when_set(&feed)?;
+    // These are saved before the node serves, and dropped only by a start that succeeds.
+    if (has_user && !settings.has_user) || (has_tls && !settings.has_tls) {
+        settings.has_user |= has_user;
+        settings.has_tls |= has_tls;
+        settings::write(&database, &settings)?;
+    }
     settings.name = arguments.name.clone().unwrap_or(settings.name);
     let rollbacks = RollbackFolder::of(&arguments.data);
     let saver = rollbacks.clone();

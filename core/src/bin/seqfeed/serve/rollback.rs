@@ -12,6 +12,7 @@ use super::folder;
 use crate::output::{counted, warn};
 use crate::tail::lines::print_change;
 
+pub const FOLDER_NAME: &str = "rollback";
 const EXTENSION: &str = "jsonl";
 
 #[derive(Clone)]
@@ -19,7 +20,7 @@ pub struct RollbackFolder(PathBuf);
 
 impl RollbackFolder {
     pub fn of(data: &Path) -> Self {
-        let path = data.join("rollback");
+        let path = data.join(FOLDER_NAME);
         folder::make_private(&path);
         Self(path)
     }
@@ -76,8 +77,13 @@ impl RollbackFolder {
 
     /// How many files wait for the operator to load or delete them.
     pub fn count(&self) -> usize {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        let is_saved = |path: PathBuf| path.extension().is_some_and(|it| it == EXTENSION);
-        entries.filter(|entry| is_saved(entry.path())).count()
+        saved_files(&self.0).count()
     }
+}
+
+/// The finished files in a folder of rollbacks.
+pub fn saved_files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    (entries.map(|entry| entry.path()))
+        .filter(|path| path.extension().is_some_and(|it| it == EXTENSION))
 }

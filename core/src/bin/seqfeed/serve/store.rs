@@ -13,7 +13,7 @@ use redb::{Builder, Database, DatabaseError, StorageBackend, StorageError};
 use super::checksums::Checksums;
 use super::failure::Failure;
 use super::file::StoreFile;
-use super::{folder, settings};
+use super::{folder, rollback, settings};
 use crate::output::warn;
 
 const FILE_NAME: &str = "seqfeed.redb";
@@ -63,6 +63,20 @@ fn cannot_open(path: &Path, cause: impl Into<DatabaseError>) -> Error {
     }
 }
 
+/// Fails if a folder with no store shows that it has had one.
+fn check_unused(folder: &Path) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        let name = name.to_string_lossy();
+        ensure!(
+            name != rollback::FOLDER_NAME && !name.starts_with(FILE_NAME),
+            "{} has {name:?} but no {FILE_NAME}, so its store has been lost or renamed; {REMEDY}",
+            folder.display()
+        );
+    }
+    Ok(())
+}
+
 /// A store gets its name only once it has been set up, so that no crash leaves an empty one.
 fn create(folder: &Path, path: &Path) -> Result<()> {
     let new = tempfile::NamedTempFile::with_prefix_in("new-store-", folder)?;
@@ -79,10 +93,13 @@ fn create(folder: &Path, path: &Path) -> Result<()> {
 /// Verifies the file and its format, and changes nothing. If redb passes it, this returns the
 /// checksums of its pages. If not, it is damaged or a crash has left it: only a repair can tell.
 fn verify_untouched(path: &Path) -> Result<Option<Arc<Checksums>>> {
+    // Opening a named pipe would wait for a writer.
+    let metadata = fs::metadata(path).map_err(|cause| cannot_open(path, cause))?;
+    ensure!(metadata.is_file(), "{} is not a file", path.display());
     let file = File::open(path).map_err(|cause| cannot_open(path, cause))?;
     // redb would take it for a new store.
     ensure!(
-        file.metadata()?.len() > 0,
+        metadata.len() > 0,
         "{} is empty, so its data has been lost; {REMEDY}",
         path.display()
     );
@@ -102,6 +119,7 @@ pub fn open(folder: &Path, cache_bytes: usize, failure: &Failure) -> Result<Data
     folder::create(folder)?;
     let path = folder.join(FILE_NAME);
     if fs::symlink_metadata(&path).is_err() {
+        check_unused(folder)?;
         create(folder, &path).with_context(|| format!("cannot create {}", path.display()))?;
     }
     // Opening a file to write changes its header, so one of a newer format is refused before that.

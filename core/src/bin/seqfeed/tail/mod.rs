@@ -9,9 +9,9 @@ mod progress;
 mod sink;
 mod source;
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
@@ -19,6 +19,7 @@ use seqfeed::{EndReason, Event};
 use tokio::time::timeout;
 
 use crate::access::{Access, Node};
+use crate::output::warn;
 use crate::selection::Selection;
 use crate::signals::{self, Interruptions};
 use printer::Printer;
@@ -63,6 +64,18 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     };
     let mut interruptions = Interruptions::catch()?;
     let mut printer = Printer::open(arguments.position.as_deref())?;
+    let is_empty = |path: &&PathBuf| fs::metadata(path).is_ok_and(|it| it.len() == 0);
+    if let Some(path) = arguments
+        .position
+        .as_ref()
+        .filter(is_empty)
+        .filter(|_| arguments.from_now)
+    {
+        warn(&format!(
+            "{} is empty, so this run starts from now",
+            path.display()
+        ));
+    }
     let mut feed = tokio::select! {
         feed = start(&source, arguments.from_now, &mut printer) => feed?,
         () = interruptions.next() => return interrupted(&source),

@@ -49,6 +49,13 @@ impl PositionFile {
         open().with_context(|| format!("cannot resume from {}", path.display()))
     }
 
+    #[cfg(unix)]
+    pub fn is_same_file(&self, other: &File) -> bool {
+        use std::os::unix::fs::MetadataExt;
+        let identity = |file: &File| file.metadata().ok().map(|it| (it.dev(), it.ino()));
+        (self.held.as_ref().and_then(identity)).is_some_and(|it| Some(it) == identity(other))
+    }
+
     /// After a crash the file is the old one or the new. On return it is the new one for good.
     pub fn save(&mut self, saved: &Saved) -> Result<()> {
         let contents = saved.to_bytes();

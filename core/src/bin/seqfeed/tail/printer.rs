@@ -46,6 +46,8 @@ impl Printer {
         let (sink, saved) = (Sink::stdout()?, saved.unwrap_or_default());
         #[cfg(unix)]
         if let Some(out) = sink.as_file() {
+            let is_position = file.as_ref().is_some_and(|file| file.is_same_file(out));
+            anyhow::ensure!(!is_position, "the position file is also the output");
             super::cut_line::mend(out, !saved.is_exact())
                 .context("cannot end the last line of the output")?;
         }

@@ -30,6 +30,8 @@ struct State {
 pub struct Sink {
     out: File,
     kind: Kind,
+    /// Whether it is a file that had a name at the start.
+    had_name: bool,
     state: Mutex<State>,
 }
 
@@ -47,7 +49,13 @@ impl Sink {
             _ => Kind::Other,
         };
         let state = Mutex::default();
-        Ok(Arc::new(Self { out, kind, state }))
+        let had_name = kind == Kind::File && has_name(&out)?;
+        Ok(Arc::new(Self {
+            out,
+            kind,
+            had_name,
+            state,
+        }))
     }
 
     pub fn as_file(&self) -> Option<&File> {
@@ -105,12 +113,22 @@ impl Sink {
     pub fn taken_bytes(&self) -> io::Result<u64> {
         // This is read first, so that a write in between can only make the answer smaller.
         let written = self.written_bytes();
+        if self.had_name && !has_name(&self.out)? {
+            return Err(io::Error::other("the output file has been removed"));
+        }
         #[cfg(unix)]
         if self.kind == Kind::Pipe {
             return Ok(written.saturating_sub(rustix::io::ioctl_fionread(&self.out)?));
         }
         Ok(written)
     }
+}
+
+fn has_name(file: &File) -> io::Result<bool> {
+    #[cfg(unix)]
+    return Ok(std::os::unix::fs::MetadataExt::nlink(&file.metadata()?) > 0);
+    #[cfg(not(unix))]
+    file.metadata().map(|_| true)
 }
 
 /// The length of the lines that fit in `limit`, or of the first one if that is longer.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use seqfeed::net::{Client, ClientConfig, RemoteSubscription};
+use seqfeed::net::{self, Client, ClientConfig, RemoteSubscription};
 use seqfeed::{Batch, EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
 
 use super::progress::Saved;
@@ -85,9 +85,15 @@ impl Source {
             (saved.delivered).extend(rollbacks.iter().copied().map(Position::start));
             let request = self.narrowed(saved.delivered.clone().into());
             let events = match self.to_now {
-                true => self.connect(request.until_now()).await?,
-                false => self.connect(request).await?,
+                true => self.connect(request.until_now()).await,
+                false => self.connect(request).await,
             };
+            let is_resuming = saved.delivered.iter().next().is_some();
+            let events = events.map_err(|cause| match cause.downcast_ref() {
+                Some(net::Error::Refused { .. }) if is_resuming => cause
+                    .context("cannot resume from the position file, which may be another node's"),
+                _ => cause,
+            })?;
             // This comes second, so that a failover is seen either by it or by the subscription.
             let lost = self.lost(&printed).await?;
             if lost.is_empty() {
