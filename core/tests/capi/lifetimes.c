@@ -75,6 +75,7 @@ static void partitions_are_added_only_on_request(void) {
   seqfeed_config config = small_config();
   config.partitions = 1;
   OK(seqfeed_engine_open(&callbacks, &config, &host.engine));
+  fill(&host, 1);
   OK(seqfeed_engine_free(host.engine));
   config.partitions = PARTITIONS;
   CHECK(seqfeed_engine_open(&callbacks, &config, &host.engine) != SEQFEED_OK);
