@@ -5,6 +5,8 @@
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-cfg=seqfeed_loom");
-    // The source names the features of `seqfeed`. All are off here, and `seqfeed` checks the names.
+    println!(r#"cargo::rustc-cfg=feature="dcp""#);
+    println!(r#"cargo::rustc-cfg=feature="internals""#);
+    // The source names the other features of `seqfeed` too, and that package checks the names.
     println!("cargo::rustc-check-cfg=cfg(feature, values(any()))");
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::iter::FusedIterator;
 
-use crate::backfill::ViewFacts;
+use crate::backfill::ViewSummary;
 use crate::change::{Change, CollectionChange, Entry, PartitionId, Superseded};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
@@ -20,13 +20,13 @@ pub struct Batch {
     records: Records,
     position: Position,
     /// The view that it came from, unless it came from memory.
-    pub(crate) view: Option<ViewFacts>,
+    pub(crate) view: Option<ViewSummary>,
     pub(crate) is_compacted: bool,
     notice: Option<Box<Notice>>,
 }
 
 impl Batch {
-    pub(crate) fn new(records: Records, position: Position, view: Option<ViewFacts>) -> Self {
+    pub(crate) fn new(records: Records, position: Position, view: Option<ViewSummary>) -> Self {
         Self {
             records,
             position,
@@ -100,7 +100,7 @@ impl Batch {
     #[inline]
     pub(crate) fn entries(&self) -> Entries<'_> {
         Entries {
-            piece: record::Reader::default(),
+            piece: record::RecordReader::default(),
             later: self.records.pieces(),
         }
     }
@@ -164,7 +164,7 @@ impl<'a> IntoIterator for &'a Batch {
 
 #[derive(Clone)]
 pub(crate) struct Entries<'a> {
-    piece: record::Reader<'a>,
+    piece: record::RecordReader<'a>,
     later: Pieces<'a>,
 }
 
@@ -174,7 +174,7 @@ impl<'a> Iterator for Entries<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Entry<'a>> {
         while self.piece.0.is_empty() {
-            self.piece = record::Reader(self.later.next()?);
+            self.piece = record::RecordReader(self.later.next()?);
         }
         self.piece.next()
     }

@@ -4,7 +4,7 @@ use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno};
 use crate::history::Position;
 use crate::notice::{Notice, Unread};
-use crate::store::StoreError;
+use crate::store_api::StoreError;
 use crate::sync::Arc;
 
 /// Something that a subscriber must act on.

@@ -5,7 +5,7 @@
 //! A host implements [`Store`], or takes one from [`stores`], and opens an [`Engine`] on it. It
 //! wraps each of its commits in a [`Transaction`]. A [`Subscription`] gets the changes from memory
 //! while it keeps up, and from the store when it does not, and can resume from any [`Position`].
-//! [`dcp`] keeps other engines in step, and moves partitions between them.
+//! `dcp` keeps other engines in step, and moves partitions between them.
 //!
 //! ```
 //! # #[cfg(feature = "memory")] {
@@ -33,6 +33,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `dcp` (default) | `dcp`: replicas, and moves of partitions. A local feed does not need it. |
 //! | `memory` (default) | `stores::memory`, a store that keeps everything in memory |
 //! | `redb`, `fjall` | `stores::redb` and `stores::fjall`, feeds over those databases |
 //! | `testing` | `stores::conformance`, checks for your own [`Store`] |
@@ -49,11 +50,15 @@
     unreachable_pub,
     clippy::missing_errors_doc
 )]
+// Only `dcp` drives the code that keeps a replica in step, which lives with the partitions.
+#![cfg_attr(not(feature = "dcp"), allow(dead_code, unused_imports))]
 
 // Each module uses only those before it.
 mod sync;
 
 mod change;
+
+mod encoding;
 
 mod history;
 
@@ -61,14 +66,24 @@ mod log;
 
 mod ready;
 
-mod store;
+mod store_api;
 
-mod ledger;
+mod engine_records;
 
 mod durability;
 
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod cluster;
+#[cfg(not(feature = "internals"))]
+#[allow(
+    dead_code,
+    unused_imports,
+    unnameable_types,
+    unreachable_pub,
+    reason = "parts of it are for tests and fuzzers"
+)]
+mod cluster;
 
 mod partition;
 
@@ -83,6 +98,7 @@ mod subscription;
 
 mod engine;
 
+#[cfg(feature = "dcp")]
 pub mod dcp;
 
 #[cfg(feature = "net")]
@@ -101,14 +117,15 @@ pub use change::{
 #[doc(inline)]
 pub use cluster::{Role, RoleError};
 pub use durability::{Ambiguous, Requirement, SyncWrite, Topology, TopologyError};
+pub use encoding::DecodeError;
 pub use engine::{Background, Config, ConfigError, Engine, OpenError, Stats, Stepper};
 pub use event::{EndReason, Event, RecvError, Rollback, StreamEnd};
-pub use history::{Branch, DecodeError, Position, Positions};
+pub use history::{Branch, Position, Positions};
 pub use partition::{
     AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
     Prepares, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
-pub use store::{BoxError, Chunk, Limits, Scanned, Store, StoreError, Update, View, Writer};
+pub use store_api::{BoxError, Chunk, Limits, Scanned, Store, StoreError, Update, View, Writer};
 pub use subscription::{
     BatchStream, Batches, RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription,
     TryRecvError,

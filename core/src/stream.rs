@@ -4,7 +4,7 @@
 //! that position. So no handover between them can leave a gap or a repeat.
 
 use crate::backfill::{
-    Backfills, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest, ViewFacts,
+    BackfillPool, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest, ViewSummary,
 };
 use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno, Superseded};
@@ -12,15 +12,15 @@ use crate::cluster::PartitionState;
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
-use crate::partition::{Epoch, Listener, PartitionTable, Status, Visibility};
-use crate::store::StoreError;
+use crate::partition::{Epoch, EpochStatus, Listener, PartitionTable, Visibility};
+use crate::store_api::StoreError;
 use crate::sync::{Arc, Counter};
 
 /// What all the streams of an engine share.
 #[derive(Debug)]
-pub(crate) struct Sources {
+pub(crate) struct EngineInternals {
     pub(crate) table: Arc<PartitionTable>,
-    pub(crate) backfills: Backfills,
+    pub(crate) backfills: BackfillPool,
     pub(crate) rollbacks: Counter,
     pub(crate) subscriptions: Counter,
     pub(crate) max_subscriptions: usize,
@@ -28,17 +28,17 @@ pub(crate) struct Sources {
 
 /// What the streams of one subscription share.
 #[derive(Debug)]
-pub(crate) struct Reader {
-    pub(crate) sources: Arc<Sources>,
+pub(crate) struct SubscriptionState {
+    pub(crate) internals: Arc<EngineInternals>,
     pub(crate) listener: Arc<Listener>,
     pub(crate) pins: Arc<PinAccount>,
-    pub(crate) shape: Shape,
+    pub(crate) shape: BatchMode,
     pub(crate) superseded: Superseded,
 }
 
 /// What is done to a batch before it is handed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shape {
+pub(crate) enum BatchMode {
     Filtered,
     FilteredLatestOnly,
     /// Nothing: a DCP producer leaves things out as it encodes.
@@ -47,7 +47,7 @@ pub(crate) enum Shape {
 
 /// When a stream ends.
 #[derive(Clone, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct StreamOptions {
     /// At the first consistent point at or above this.
     pub(crate) end: Seqno,
     /// Not with its partition: it starts again from zero if that is created again.
@@ -57,9 +57,9 @@ pub(crate) struct Terms {
     pub(crate) scan: ScanOptions,
 }
 
-impl Reader {
+impl SubscriptionState {
     fn table(&self) -> &PartitionTable {
-        &self.sources.table
+        &self.internals.table
     }
 }
 
@@ -112,7 +112,7 @@ enum Found {
 #[derive(Debug)]
 pub(crate) struct Stream {
     position: Position,
-    terms: Terms,
+    terms: StreamOptions,
     epoch: Arc<Epoch>,
     /// The partition's high seqno when the stream joined that epoch.
     joined_at: Seqno,
@@ -121,7 +121,11 @@ pub(crate) struct Stream {
 
 impl Stream {
     /// The reader's listener must be listening to the partition already.
-    pub(crate) fn new(reader: &Reader, position: Position, terms: Terms) -> Self {
+    pub(crate) fn new(
+        reader: &SubscriptionState,
+        position: Position,
+        terms: StreamOptions,
+    ) -> Self {
         let mut stream = Self {
             epoch: reader.table().epoch(position.partition()),
             position,
@@ -158,13 +162,13 @@ impl Stream {
     }
 
     /// Whether it has yet to reach its end, or to give what it can see.
-    pub(crate) fn is_cut_short(&self, reader: &Reader) -> bool {
+    pub(crate) fn is_cut_short(&self, reader: &SubscriptionState) -> bool {
         let position = &self.position;
         self.is_bounded() || !position.is_consistent() || position.seqno() < self.visible(reader)
     }
 
     /// The pending rollback must allow `position`.
-    pub(crate) fn resume(&mut self, reader: &Reader, position: Position) {
+    pub(crate) fn resume(&mut self, reader: &SubscriptionState, position: Position) {
         self.position = position.with_filter(self.position.filter());
         self.phase = Phase::Dormant;
         self.join(reader);
@@ -184,10 +188,10 @@ impl Stream {
     }
 
     /// Call only if it [wants one](Self::wants_chunk).
-    pub(crate) fn ask_for_chunk(&mut self, reader: &Reader, is_needed: bool) {
+    pub(crate) fn ask_for_chunk(&mut self, reader: &SubscriptionState, is_needed: bool) {
         if let Phase::Backfill(backfill) = &mut self.phase {
             let start = || {
-                reader.sources.backfills.start(ScanRequest {
+                reader.internals.backfills.start(ScanRequest {
                     from: self.position.clone(),
                     epoch: Arc::clone(&self.epoch),
                     listener: Arc::clone(&reader.listener),
@@ -199,7 +203,7 @@ impl Stream {
     }
 
     /// Lock-free. The caller must have cleared the stream's `items_ready` flag.
-    pub(crate) fn step(&mut self, reader: &mut Reader) -> Step {
+    pub(crate) fn step(&mut self, reader: &mut SubscriptionState) -> Step {
         let (table, partition) = (reader.table(), self.partition());
         let mut armed = false;
         loop {
@@ -234,11 +238,11 @@ impl Stream {
     }
 
     /// Checks the position against the partition's current epoch, and goes on in that epoch.
-    fn join(&mut self, reader: &Reader) {
+    fn join(&mut self, reader: &SubscriptionState) {
         let claim = self.terms.scan.claim(&self.position);
-        let (epoch, bound) = reader.table().judge(self.partition(), &claim);
-        let was_deleted =
-            epoch.deletions != self.epoch.deletions && !matches!(self.epoch.status, Status::Absent);
+        let (epoch, bound) = reader.table().rollback_for(self.partition(), &claim);
+        let was_deleted = epoch.deletions != self.epoch.deletions
+            && !matches!(self.epoch.status, EpochStatus::Absent);
         let awaits_creation = self.terms.follows && claim.seqno == Seqno::ZERO;
         let has_moved_on = self
             .terms
@@ -247,19 +251,19 @@ impl Stream {
             .is_some_and(|origin| !epoch.continues(origin));
         self.joined_at = reader.table().head(self.partition()).high();
         // A DCP peer is told to ask again instead.
-        let may_wait = reader.shape != Shape::Raw && epoch.may_yet_reach(&claim);
+        let may_wait = reader.shape != BatchMode::Raw && epoch.may_yet_reach(&claim);
         self.phase = match (&epoch.status, &self.phase, bound) {
             _ if was_deleted => Phase::Ending(Ok(EndReason::Deleted)),
-            (Status::Absent, ..) if awaits_creation => Phase::Dormant,
-            (Status::Absent, ..) => Phase::Ending(Ok(EndReason::Deleted)),
-            (Status::Fenced(cause), ..) => Phase::Ending(Err(cause.clone())),
+            (EpochStatus::Absent, ..) if awaits_creation => Phase::Dormant,
+            (EpochStatus::Absent, ..) => Phase::Ending(Ok(EndReason::Deleted)),
+            (EpochStatus::Fenced(cause), ..) => Phase::Ending(Err(cause.clone())),
             // The subscriber may be half way through going back. `resume` checks afresh.
             (_, &Phase::RolledBack { bound, told }, _) => Phase::RolledBack { bound, told },
-            (Status::Recovering, ..) => Phase::Dormant,
-            (Status::Open, ..) if has_moved_on => Phase::Ending(Ok(EndReason::StateChanged)),
-            (Status::Open, _, Some(_)) if may_wait => Phase::Ahead,
-            (Status::Open, _, Some(bound)) => Phase::RolledBack { bound, told: false },
-            (Status::Open, _, None) => {
+            (EpochStatus::Recovering, ..) => Phase::Dormant,
+            (EpochStatus::Open, ..) if has_moved_on => Phase::Ending(Ok(EndReason::StateChanged)),
+            (EpochStatus::Open, _, Some(_)) if may_wait => Phase::Ahead,
+            (EpochStatus::Open, _, Some(bound)) => Phase::RolledBack { bound, told: false },
+            (EpochStatus::Open, _, None) => {
                 name_branch(&mut self.position, &epoch, self.joined_at);
                 Phase::Memory(Cursor::default())
             }
@@ -268,13 +272,13 @@ impl Stream {
     }
 
     /// The event that the phase owes the subscriber, if any.
-    fn take_notice(&mut self, reader: &Reader) -> Option<Result<Event, RecvError>> {
+    fn take_notice(&mut self, reader: &SubscriptionState) -> Option<Result<Event, RecvError>> {
         let partition = self.partition();
         match &mut self.phase {
             Phase::RolledBack { bound, told } if !*told => {
                 *told = true;
                 let bound = *bound;
-                reader.sources.rollbacks.add(1);
+                reader.internals.rollbacks.add(1);
                 tracing::info!(partition, bound = bound.0, "a subscriber must roll back");
                 Some(Ok(Event::Rollback(Rollback { partition, bound })))
             }
@@ -298,17 +302,17 @@ impl Stream {
 
     fn closing_phase(&self) -> Phase {
         match self.epoch.status {
-            Status::Absent => Phase::Ended,
+            EpochStatus::Absent => Phase::Ended,
             _ => Phase::Ending(Ok(EndReason::Closed)),
         }
     }
 
-    fn visible(&self, reader: &Reader) -> Seqno {
+    fn visible(&self, reader: &SubscriptionState) -> Seqno {
         let head = reader.table().head(self.partition());
         self.epoch.visible(head, reader.listener.visibility)
     }
 
-    fn look(&mut self, reader: &Reader) -> Found {
+    fn look(&mut self, reader: &SubscriptionState) -> Found {
         match self.phase {
             Phase::Memory(cursor) => self.look_in_memory(reader, cursor),
             Phase::Backfill(_) => self.look_at_scan(reader),
@@ -317,7 +321,7 @@ impl Stream {
         }
     }
 
-    fn look_for_replica(&self, reader: &Reader) -> Found {
+    fn look_for_replica(&self, reader: &SubscriptionState) -> Found {
         let has_history = self.epoch.state.whole_at != PartitionState::UNKNOWN;
         if !has_history {
             Found::Nothing
@@ -330,7 +334,7 @@ impl Stream {
         }
     }
 
-    fn look_in_memory(&self, reader: &Reader, cursor: Cursor) -> Found {
+    fn look_in_memory(&self, reader: &SubscriptionState, cursor: Cursor) -> Found {
         // A snapshot is finished from the store. The log may hold versions that were deleted
         // since, and a first copy does not insist on their tombstones.
         if !self.position.is_consistent() {
@@ -353,7 +357,7 @@ impl Stream {
             visible: || self.visible(reader),
             stop: self.terms.end,
             // The more it takes at once, the more versions it can drop.
-            wanted_bytes: usize::from(reader.shape != Shape::Filtered)
+            wanted_bytes: usize::from(reader.shape != BatchMode::Filtered)
                 * reader.table().log.pin_limit_bytes()
                 / 2,
         };
@@ -368,7 +372,7 @@ impl Stream {
         }
     }
 
-    fn has_seen_its_collections_dropped(&self, reader: &Reader) -> bool {
+    fn has_seen_its_collections_dropped(&self, reader: &SubscriptionState) -> bool {
         let Some(ids) = self
             .position
             .filter()
@@ -382,12 +386,12 @@ impl Stream {
             .all(|&id| manifest.dropped_at(id).is_some_and(|at| at <= seen))
     }
 
-    fn batch(&self, records: Records, mut position: Position, view: Option<ViewFacts>) -> Batch {
+    fn batch(&self, records: Records, mut position: Position, view: Option<ViewSummary>) -> Batch {
         name_branch(&mut position, &self.epoch, self.joined_at);
         Batch::new(records, position, view)
     }
 
-    fn look_at_scan(&mut self, reader: &Reader) -> Found {
+    fn look_at_scan(&mut self, reader: &SubscriptionState) -> Found {
         let (table, partition) = (reader.table(), self.partition());
         let Phase::Backfill(Backfill {
             scan: Some(scan),
@@ -434,7 +438,7 @@ impl Stream {
     }
 
     /// A collection that the next batch drops, unless the reader can hold none of its keys.
-    fn dropped_in(&self, reader: &Reader, batch: &Batch) -> Option<u32> {
+    fn dropped_in(&self, reader: &SubscriptionState, batch: &Batch) -> Option<u32> {
         let position = &self.position;
         // A first copy has no key of a collection that its first view had dropped.
         let after = match batch.view.filter(|_| position.seqno() == Seqno::ZERO) {
@@ -451,8 +455,13 @@ impl Stream {
         })
     }
 
-    fn deliver(&mut self, reader: &mut Reader, mut batch: Batch, cursor: Option<Cursor>) -> Step {
-        if reader.shape != Shape::Raw {
+    fn deliver(
+        &mut self,
+        reader: &mut SubscriptionState,
+        mut batch: Batch,
+        cursor: Option<Cursor>,
+    ) -> Step {
+        if reader.shape != BatchMode::Raw {
             batch.is_compacted |= self.epoch.may_be_replicated_after(self.position.seqno());
             if let Some(collection) = self.dropped_in(reader, &batch) {
                 batch.set_dropped(collection);
@@ -462,7 +471,7 @@ impl Stream {
         if let Some(filter) = self
             .position
             .filter()
-            .filter(|_| reader.shape != Shape::Raw)
+            .filter(|_| reader.shape != BatchMode::Raw)
         {
             batch = batch.retain(|entry| filter.passes(entry));
         }
@@ -470,7 +479,7 @@ impl Stream {
         if let Some(cursor) = cursor {
             self.phase = Phase::Memory(cursor);
             caught_up = cursor.reached_the_tail() && self.position.seqno() < self.terms.end;
-            if reader.shape == Shape::FilteredLatestOnly {
+            if reader.shape == BatchMode::FilteredLatestOnly {
                 batch = batch.into_latest_only(&mut reader.superseded);
             }
         }

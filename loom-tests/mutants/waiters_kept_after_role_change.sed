@@ -1,4 +1,4 @@
 # A change of role does not tell the writers of open prepares.
 # Files: partition/roles.rs
 # Models: role_change_vs_writer
-s/let waiters = board.quorum.disown();$/let waiters = (!MUTATED).then(|| board.quorum.disown());/
+s/let waiters = replication.quorum.disown();$/let waiters = (!MUTATED).then(|| replication.quorum.disown());/

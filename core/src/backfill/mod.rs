@@ -3,12 +3,12 @@
 //! A stream asks for chunks one at a time, and its thread answers each request with one reply.
 //! A reader that stops asking therefore parks its scan, and never a thread.
 
-mod allowance;
+mod chunk_budget;
 mod reading;
 mod scan;
 mod worker;
 
-pub(crate) use reading::ViewFacts;
+pub(crate) use reading::ViewSummary;
 pub(crate) use scan::{
     CHUNKS_IN_FLIGHT, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest,
 };
@@ -16,9 +16,9 @@ pub(crate) use worker::Worker;
 
 use std::time::Duration;
 
-use crate::ready::{ItemsReady, Promise, Raised, Sleeper, block_on, promise};
+use crate::ready::{ItemsReady, OneshotSender, Raised, WakerSlot, block_on, oneshot};
 use crate::sync::{Arc, Counter, Mutex, SegQueue};
-use allowance::Allowance;
+use chunk_budget::ChunkBudget;
 use scan::Scan;
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ enum Job {
 struct Pauses {
     count: usize,
     /// The calls that still wait for the thread to close its views.
-    waiting: Vec<Promise<()>>,
+    waiting: Vec<OneshotSender<()>>,
 }
 
 /// The ready queue of one thread. Flags keep it to one entry for each scan, and one of each other job.
@@ -47,9 +47,9 @@ pub(crate) struct Inbox {
     pause: ItemsReady,
     /// `None` once the thread has ended.
     pauses: Mutex<Option<Pauses>>,
-    pub(crate) sleeper: Sleeper,
+    pub(crate) waker_slot: WakerSlot,
     /// Shared by all the threads.
-    allowance: Arc<Allowance>,
+    chunk_budget: Arc<ChunkBudget>,
 }
 
 impl Inbox {
@@ -57,7 +57,7 @@ impl Inbox {
         if flag.raise() == Raised::MustQueue {
             self.jobs.push(job());
             // WAKE: the backfill thread may be parked. Models: `request_vs_idle_thread`.
-            self.sleeper.wake();
+            self.waker_slot.wake();
         }
     }
 
@@ -70,29 +70,29 @@ impl Inbox {
 
 /// What streams share with the backfill threads.
 #[derive(Debug)]
-pub(crate) struct Backfills {
+pub(crate) struct BackfillPool {
     inboxes: Box<[Arc<Inbox>]>,
-    allowance: Arc<Allowance>,
+    chunk_budget: Arc<ChunkBudget>,
     view_timeout: Duration,
     started: Counter,
 }
 
-impl Backfills {
+impl BackfillPool {
     pub(crate) fn new(threads: usize, budget_bytes: usize, view_timeout: Duration) -> Self {
-        let allowance = Allowance::new(budget_bytes);
+        let chunk_budget = ChunkBudget::new(budget_bytes);
         let inbox = |_| {
             Arc::new(Inbox {
                 jobs: SegQueue::new(),
                 sweep: ItemsReady::new(),
                 pause: ItemsReady::new(),
                 pauses: Mutex::new(Some(Pauses::default())),
-                sleeper: Sleeper::new(),
-                allowance: Arc::clone(&allowance),
+                waker_slot: WakerSlot::new(),
+                chunk_budget: Arc::clone(&chunk_budget),
             })
         };
         Self {
             inboxes: (0..threads).map(inbox).collect(),
-            allowance,
+            chunk_budget,
             view_timeout,
             started: Counter::default(),
         }
@@ -108,7 +108,7 @@ impl Backfills {
 
     /// Whether it is worth asking for a chunk before the reader needs it.
     pub(crate) fn allows_read_ahead(&self) -> bool {
-        self.allowance.allows_read_ahead()
+        self.chunk_budget.allows_read_ahead()
     }
 
     /// The scan does nothing until it is asked for a chunk.
@@ -122,12 +122,12 @@ impl Backfills {
     /// result is dropped.
     pub(crate) fn pause(&self) -> Paused<'_> {
         for inbox in &self.inboxes {
-            let (promise, ticket) = promise();
+            let (sender, receiver) = oneshot();
             inbox.change_pauses(|pauses| {
                 pauses.count += 1;
-                pauses.waiting.push(promise);
+                pauses.waiting.push(sender);
             });
-            block_on(None, |waker| ticket.poll(waker));
+            block_on(None, |waker| receiver.poll(waker));
         }
         Paused(self)
     }
@@ -143,7 +143,7 @@ impl Backfills {
 
 /// Keeps the backfill threads from opening views.
 #[must_use]
-pub(crate) struct Paused<'a>(&'a Backfills);
+pub(crate) struct Paused<'a>(&'a BackfillPool);
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {

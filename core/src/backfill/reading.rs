@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::Backfills;
+use super::BackfillPool;
 use super::scan::{Failure, Scan};
 use crate::change::{OwnedEntry, Seqno};
+use crate::engine_records::{EngineRecords, Progress};
 use crate::history::Position;
-use crate::ledger::{Ledger, Progress};
 use crate::log::record;
 use crate::partition::PartitionTable;
-use crate::store::{Chunk, Guarded, Store, StoreError, View, guard};
+use crate::store_api::{Chunk, Guarded, Store, StoreError, View, guard};
 use crate::sync::Arc;
 
 /// A view may keep its store from reusing space, so a stalled reader has none.
@@ -19,7 +19,7 @@ const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 pub(super) struct Context<'a> {
     pub(super) store: &'a dyn Store,
     pub(super) table: &'a PartitionTable,
-    pub(super) backfills: &'a Backfills,
+    pub(super) backfills: &'a BackfillPool,
 }
 
 impl Context<'_> {
@@ -47,7 +47,7 @@ impl Context<'_> {
 
 /// What a snapshot marker says of a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct ViewFacts {
+pub(crate) struct ViewSummary {
     pub(crate) high: Seqno,
     pub(crate) progress: Progress,
     /// If the reader asked to know, its last entry or the last purge, and otherwise `high`.
@@ -58,7 +58,7 @@ pub(super) struct OpenView<'a> {
     view: Guarded<dyn View + 'a>,
     /// The entries of its ledger that the reader gets, in order.
     own: Vec<Arc<OwnedEntry>>,
-    pub(super) facts: ViewFacts,
+    pub(super) facts: ViewSummary,
     /// It has only part of the snapshot that ends here.
     pub(super) partial_until: Option<Seqno>,
     /// When it will have been held for too long, however busy it is.
@@ -77,11 +77,11 @@ impl<'a> OpenView<'a> {
         // The log's position is fixed first, so the view can be ahead of it but never behind.
         let published = context.table.head(scan.partition()).high();
         let mut view = Guarded::new(guard(|| context.store.view(scan.partition()))?);
-        let (high, purged, ledger) = guard(|| {
+        let (high, purged, engine_records) = guard(|| {
             Ok((
                 view.high_seqno(),
                 view.purge_seqno(),
-                Ledger::read(&mut *view)?,
+                EngineRecords::read(&mut *view)?,
             ))
         })?;
         let options = scan.request.options;
@@ -94,27 +94,27 @@ impl<'a> OpenView<'a> {
             let fault = format!("seqno {needed} was published, but a later view ends at {high}");
             return Err(StoreError::BrokeContract(fault).into());
         }
-        let purged = purged.max(ledger.progress.purged);
+        let purged = purged.max(engine_records.progress.purged);
         scan.request.epoch.note_purge(purged);
         if claim.misses_tombstones(purged) {
             return Err(Failure::Purged);
         }
 
-        let prepares = ledger.prepares().filter(|_| options.prepares);
-        let mut own = Vec::from_iter(ledger.manifest().events().chain(prepares).cloned());
+        let prepares = engine_records.prepares().filter(|_| options.prepares);
+        let mut own = Vec::from_iter(engine_records.manifest().events().chain(prepares).cloned());
         own.sort_by_key(|entry| entry.seqno());
         let mut open = Self {
             view,
             own,
-            facts: ViewFacts {
+            facts: ViewSummary {
                 high,
                 progress: Progress {
                     purged,
-                    ..ledger.progress
+                    ..engine_records.progress
                 },
                 last: high,
             },
-            partial_until: ledger.progress.partial.map(|(_, end)| end),
+            partial_until: engine_records.progress.partial.map(|(_, end)| end),
             too_old_at: now.checked_add(context.backfills.view_timeout),
             used_at: now,
             was_read: false,
@@ -151,7 +151,7 @@ impl<'a> OpenView<'a> {
         let mut chunk = Chunk::new(
             after,
             self.facts.high,
-            context.backfills.allowance.chunk_bytes(),
+            context.backfills.chunk_budget.chunk_bytes(),
             &self.own,
         );
         let scanned = guard(|| self.view.scan(after, &mut chunk))?;
@@ -171,7 +171,7 @@ impl<'a> OpenView<'a> {
             while after < end {
                 let records;
                 (records, after) = self.scan(context, after)?;
-                let wanted = record::Reader(&records)
+                let wanted = record::RecordReader(&records)
                     .filter(|e| position.filter().is_none_or(|f| f.passes(e)));
                 last = wanted.last().map(|entry| entry.seqno()).or(last);
             }

@@ -1,12 +1,12 @@
 //! One scan: the state that a stream shares with a backfill thread.
 
-use super::allowance::{Allowance, Charge};
-use super::{Inbox, Job, ViewFacts};
+use super::chunk_budget::{Charge, ChunkBudget};
+use super::{Inbox, Job, ViewSummary};
 use crate::change::{PartitionId, Seqno};
-use crate::history::{Claim, Position};
+use crate::history::{Position, ReaderState};
 use crate::partition::{Epoch, Listener};
 use crate::ready::ItemsReady;
-use crate::store::StoreError;
+use crate::store_api::StoreError;
 use crate::sync::{
     Acquire, Arc, AtomicBool, AtomicU64, Counter, OnceLock, Relaxed, Release, SegQueue,
 };
@@ -35,7 +35,7 @@ pub(crate) struct ScanOptions {
 
 impl ScanOptions {
     /// What a reader at `position` holds, and which tombstones it can do without.
-    pub(crate) fn claim(self, position: &Position) -> Claim {
+    pub(crate) fn claim(self, position: &Position) -> ReaderState {
         let mut claim = position.claim();
         if self.ignore_purge {
             claim.purge_waived_through = Seqno::MAX;
@@ -47,7 +47,7 @@ impl ScanOptions {
 #[derive(Debug)]
 pub(crate) enum Reply {
     /// Encoded records, and the position after them.
-    Chunk(Vec<u8>, Position, ViewFacts),
+    Chunk(Vec<u8>, Position, ViewSummary),
     /// The view ends at this seqno, which the reader may not see yet. Ask again once it may.
     NotVisible(Seqno),
     /// The request was for reading ahead, and too much waits for readers already.
@@ -83,7 +83,7 @@ pub(super) struct Scan {
     /// One for each request, so no more than [`CHUNKS_IN_FLIGHT`].
     /// Boxed, because the queue allocates room for 31 at a time, and every stream can have a scan.
     replies: SegQueue<Box<(Reply, Charge)>>,
-    allowance: Arc<Allowance>,
+    chunk_budget: Arc<ChunkBudget>,
     failure: OnceLock<Failure>,
     complete: AtomicBool,
 }
@@ -100,7 +100,7 @@ impl Scan {
 
     /// Whether to read a chunk for the request with this number. The first is number 1.
     pub(super) fn may_read(&self, request: u64) -> bool {
-        request == self.needed.get() || self.allowance.allows_read_ahead()
+        request == self.needed.get() || self.chunk_budget.allows_read_ahead()
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -108,7 +108,7 @@ impl Scan {
     }
 
     pub(super) fn reply(&self, reply: Reply) {
-        let charge = self.allowance.charge(match &reply {
+        let charge = self.chunk_budget.charge(match &reply {
             Reply::Chunk(records, ..) => records.capacity(),
             Reply::NotVisible(_) | Reply::Declined => 0,
         });
@@ -155,7 +155,7 @@ impl ScanHandle {
             needed: Counter::default(),
             cancelled: AtomicBool::new(false),
             replies: SegQueue::new(),
-            allowance: Arc::clone(&inbox.allowance),
+            chunk_budget: Arc::clone(&inbox.chunk_budget),
             failure: OnceLock::new(),
             complete: AtomicBool::new(false),
         });

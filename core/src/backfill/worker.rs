@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use super::reading::{Context, OpenView};
 use super::scan::{Failure, Reply, Scan};
-use super::{Backfills, Inbox, Job, Pauses};
+use super::{BackfillPool, Inbox, Job, Pauses};
 use crate::change::Seqno;
 use crate::history::Position;
 use crate::partition::PartitionTable;
-use crate::store::{BoxError, Store, StoreError};
+use crate::store_api::{BoxError, Store, StoreError};
 use crate::sync::Arc;
 
 /// How many scans of one thread may keep their views between chunks. Any other opens one for each.
@@ -47,7 +47,7 @@ impl<'a> Worker<'a> {
     pub(crate) fn new(
         store: &'a dyn Store,
         table: &'a PartitionTable,
-        backfills: &'a Backfills,
+        backfills: &'a BackfillPool,
         inbox: &'a Inbox,
     ) -> Self {
         Self {
@@ -111,7 +111,7 @@ impl<'a> Worker<'a> {
         } else {
             self.paused.get_or_insert_default();
             self.let_go(|_| true);
-            waiting.into_iter().for_each(|promise| promise.keep(()));
+            waiting.into_iter().for_each(|sender| sender.send(()));
         }
     }
 

@@ -7,8 +7,9 @@ use super::state::{
 };
 use crate::change::Seqno;
 use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
-use crate::history::envelope::{self, Fields, Kind, put_bytes};
-use crate::history::{DecodeError, FailoverLog};
+use crate::encoding::envelope::{self, Kind};
+use crate::encoding::{DecodeError, Fields, put_bytes};
+use crate::history::FailoverLog;
 
 /// Stores are promised states of under 20 KiB. The rest is for the wrapping and a report's fields.
 const MAX_STATE_BYTES: usize = (20 << 10) - 64;
@@ -44,7 +45,7 @@ impl Saved {
     }
 
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        envelope::seal(Kind::PartitionState, |bytes| match self {
+        envelope::wrap(Kind::PartitionState, |bytes| match self {
             Self::Absent => bytes.push(ABSENT),
             Self::Deleting => bytes.push(DELETING),
             Self::Present(state, membership) => {
@@ -57,7 +58,7 @@ impl Saved {
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::open_versioned(Kind::PartitionState, bytes, |format, fields| {
+        envelope::unwrap_versioned(Kind::PartitionState, bytes, |format, fields| {
             match fields.u8()? {
                 ABSENT => Ok(Self::Absent),
                 DELETING => Ok(Self::Deleting),
@@ -91,7 +92,7 @@ impl Report {
             self.inherited,
             self.reopened,
         ];
-        envelope::seal(Kind::Report, |bytes| {
+        envelope::wrap(Kind::Report, |bytes| {
             bytes.push((0..).zip(flags).map(|(bit, on)| u8::from(on) << bit).sum());
             put_numbers(bytes, ids.into_iter().chain(seqnos.map(|seqno| seqno.0)));
             encode(&self.state, &self.membership, bytes);
@@ -100,7 +101,7 @@ impl Report {
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::open(Kind::Report, bytes, |fields| {
+        envelope::unwrap(Kind::Report, bytes, |fields| {
             let flags = fields.u8()?;
             let has = |bit: u8| flags & 1 << bit != 0;
             let (instance, source) = (fields.u64()?, fields.u64()?);

@@ -31,7 +31,7 @@ pub(super) fn silence_allowed(
 }
 
 #[derive(Debug)]
-pub(super) struct Link<E> {
+pub(crate) struct ConnectionState<E> {
     decoder: Decoder,
     /// Frames that flow control does not hold back.
     unsent: Vec<u8>,
@@ -41,10 +41,10 @@ pub(super) struct Link<E> {
 }
 
 /// One end of a connection.
-pub(super) trait End {
+pub(crate) trait End {
     type Event;
 
-    fn link(&mut self) -> &mut Link<Self::Event>;
+    fn link(&mut self) -> &mut ConnectionState<Self::Event>;
     fn on_request(
         &mut self,
         frame: &Frame<'_>,
@@ -108,7 +108,7 @@ pub(super) trait End {
     }
 }
 
-impl<E> Link<E> {
+impl<E> ConnectionState<E> {
     pub(super) fn new() -> Self {
         Self {
             decoder: Decoder::new(),

@@ -45,8 +45,17 @@
 //! ```
 
 // Each module uses only those before it.
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod wire;
+#[cfg(not(feature = "internals"))]
+#[allow(
+    dead_code,
+    unused_imports,
+    unreachable_pub,
+    reason = "parts of it are for tests and fuzzers"
+)]
+pub(crate) mod wire;
 
 mod error;
 mod features;
@@ -70,4 +79,7 @@ pub use producer::{Producer, ProducerConfig, ProducerEvent, TakeoverStep};
 pub use wire::{FrameError, Opcode, Status, StreamEndReason};
 
 #[cfg(feature = "net")]
-pub(crate) use {error::require, name::check_node_name, seqnos::reply_all_seqnos};
+pub(crate) use {
+    consumer::BetweenNodes, error::require, link::End, name::check_node_name,
+    seqnos::reply_all_seqnos,
+};

@@ -6,7 +6,7 @@ use crate::cluster::compare::held_in;
 use crate::cluster::{Expected, Role, Step, step};
 use crate::engine::Engine;
 use crate::history::FailoverLog;
-use crate::partition::{AdminError, Decision, Feeder, PartitionInfo};
+use crate::partition::{AdminError, Decision, PartitionInfo, StreamAction};
 
 /// How far a move has got. No step has two active copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ fn look(
         source.partition(partition)?,
         destination.partition(partition)?,
     );
-    let expected = Expected::of(&source.report(partition));
+    let expected = Expected::of(&source.internals.table.report(partition));
     Ok((MoveStep::of(&from.info(), &to.info(), name), expected))
 }
 
@@ -113,7 +113,7 @@ pub fn finish_move(
         (MoveStep::Arrived, expected) => {
             let (role, accepts_loss) = (Role::Replica, false);
             let decision = Step::SetRole { role, accepts_loss }.decision(Some(expected));
-            Ok(source.change_state(partition, decision, Feeder::DismissIfChanged)?)
+            Ok(source.change_state(partition, decision, StreamAction::DismissIfChanged)?)
         }
         (step, _) => Err(MoveError::WrongStep(step)),
     }
@@ -138,7 +138,7 @@ pub fn undo_move(
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
             let fence: Decision = Box::new(|copy, _| step::cancel_takeover(copy));
             destination
-                .change_state(partition, fence, Feeder::Dismiss)
+                .change_state(partition, fence, StreamAction::Dismiss)
                 .map_err(|error| match error {
                     AdminError::Refused { .. } => AdminError::Active(partition),
                     other => other,
@@ -146,7 +146,7 @@ pub fn undo_move(
             let name = name.to_owned();
             let resume: Decision =
                 Box::new(move |copy, random| step::take_back(copy, &name, random));
-            Ok(source.change_state(partition, resume, Feeder::DismissIfChanged)?)
+            Ok(source.change_state(partition, resume, StreamAction::DismissIfChanged)?)
         }
         step => Err(MoveError::WrongStep(step)),
     }

@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::change::{DurabilityLevel, Seqno};
-use crate::ready::{Ticket, block_on};
+use crate::ready::{OneshotReceiver, block_on};
 
 /// What a synchronous write waits for, and for how long. A bare level waits for 30 seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,15 +60,15 @@ pub(crate) type Outcome = Result<Seqno, Ambiguous>;
 #[must_use = "the write is not durable until this says so"]
 pub struct SyncWrite {
     prepared: Seqno,
-    ticket: Ticket<Outcome>,
+    receiver: OneshotReceiver<Outcome>,
     outcome: Option<Outcome>,
 }
 
 impl SyncWrite {
-    pub(crate) fn new(prepared: Seqno, ticket: Ticket<Outcome>) -> Self {
+    pub(crate) fn new(prepared: Seqno, receiver: OneshotReceiver<Outcome>) -> Self {
         Self {
             prepared,
-            ticket,
+            receiver,
             outcome: None,
         }
     }
@@ -95,7 +95,7 @@ impl SyncWrite {
 
     fn poll_outcome(&mut self, waker: &Waker) -> Poll<Outcome> {
         if self.outcome.is_none()
-            && let Poll::Ready(outcome) = self.ticket.poll(waker)
+            && let Poll::Ready(outcome) = self.receiver.poll(waker)
         {
             self.outcome = Some(outcome.unwrap_or(Err(Ambiguous::Interrupted)));
         }

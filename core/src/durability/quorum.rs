@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::{Ambiguous, Outcome, Topology};
 use crate::change::{DurabilityLevel, Kind, OwnedEntry, Seqno};
-use crate::ledger::Progress;
-use crate::ready::Promise;
+use crate::engine_records::Progress;
+use crate::ready::OneshotSender;
 use crate::sync::Arc;
 
 /// The writer of a prepare. One that was inherited, by a restart or a promotion, has none, and so
 /// never times out: another copy may have committed it already.
 #[derive(Debug)]
 pub(crate) struct Waiter {
-    pub(crate) promise: Promise<Outcome>,
+    pub(crate) sender: OneshotSender<Outcome>,
     pub(crate) timeout: Option<Duration>,
 }
 

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::history::DecodeError;
-use crate::history::envelope::{Fields, put_bytes};
+use crate::encoding::{DecodeError, Fields, put_bytes};
 
 pub(crate) const MAX_NODE_NAME_BYTES: usize = 250;
 const MAX_CHAIN_NODES: usize = 4;
@@ -14,7 +13,7 @@ type Chain = Vec<Option<String>>;
 ///
 /// A write needs a majority of the chain, counting vacancies, and its active node must be among
 /// them. While nodes are being replaced there can be a second chain, and a write needs both.
-/// A replica is known by the name of its [`Consumer`](crate::dcp::Consumer).
+/// A replica is known by the name of its `dcp::Consumer`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "net", serde(try_from = "Vec<Vec<Option<String>>>"))]

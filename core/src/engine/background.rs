@@ -5,10 +5,10 @@ use std::task::Poll;
 use std::time::Instant;
 
 use crate::backfill::Worker;
-use crate::partition::Keeper;
+use crate::partition::WriterThread;
 use crate::ready::block_on;
-use crate::store::Store;
-use crate::stream::Sources;
+use crate::store_api::Store;
+use crate::stream::EngineInternals;
 use crate::sync::Arc;
 
 /// Work that an engine from [`Engine::open_unthreaded`](super::Engine::open_unthreaded) needs
@@ -17,7 +17,7 @@ use crate::sync::Arc;
 #[must_use = "without it, no backfill ever runs"]
 pub struct Background {
     pub(super) store: Arc<dyn Store>,
-    pub(super) sources: Arc<Sources>,
+    pub(super) internals: Arc<EngineInternals>,
     /// The backfill thread that this is, if any.
     pub(super) backfills: Option<usize>,
     pub(super) writes: bool,
@@ -27,9 +27,9 @@ impl Background {
     /// Does the work on this thread, and returns when the engine is closed.
     pub fn run(mut self) {
         let mut stepper = self.stepper();
-        let table = &stepper.background.sources.table;
+        let table = &stepper.background.internals.table;
         let inbox = (stepper.background.backfills)
-            .map(|thread| stepper.background.sources.backfills.inbox(thread));
+            .map(|thread| stepper.background.internals.backfills.inbox(thread));
         while !table.is_closed() {
             if stepper.step(Instant::now()) {
                 continue;
@@ -37,11 +37,11 @@ impl Background {
             block_on(stepper.deadline(), |waker| {
                 if let Some(inbox) = inbox {
                     // WAKE: asks for the next job. Models: `request_vs_idle_thread`.
-                    inbox.sleeper.prepare_to_sleep(waker);
+                    inbox.waker_slot.prepare_to_sleep(waker);
                 }
                 if stepper.background.writes {
                     // WAKE: asks for its next work. Models: `dropped_transaction_recovers`.
-                    table.attention.sleeper.prepare_to_sleep(waker);
+                    table.due_partitions.waker_slot.prepare_to_sleep(waker);
                 }
                 match table.is_closed() || stepper.step(Instant::now()) {
                     true => Poll::Ready(()),
@@ -56,13 +56,13 @@ impl Background {
     /// Keep the stepper for as long as the engine is open: it holds the scans under way, and
     /// dropping it fails their streams.
     pub fn stepper(&mut self) -> Stepper<'_> {
-        let Sources {
+        let EngineInternals {
             table, backfills, ..
-        } = &*self.sources;
+        } = &*self.internals;
         let worker = |thread| Worker::new(&*self.store, table, backfills, backfills.inbox(thread));
         Stepper {
             worker: self.backfills.map(worker),
-            keeper: self.writes.then(|| Keeper::new(&*self.store, table)),
+            writer_thread: self.writes.then(|| WriterThread::new(&*self.store, table)),
             worker_first: false,
             background: self,
         }
@@ -79,7 +79,7 @@ impl fmt::Debug for Background {
 pub struct Stepper<'a> {
     background: &'a Background,
     worker: Option<Worker<'a>>,
-    keeper: Option<Keeper<'a>>,
+    writer_thread: Option<WriterThread<'a>>,
     worker_first: bool,
 }
 
@@ -100,7 +100,7 @@ impl Stepper<'_> {
         let views = self.worker.as_ref().and_then(Worker::deadline);
         views
             .into_iter()
-            .chain(self.keeper.as_ref().and_then(Keeper::deadline))
+            .chain(self.writer_thread.as_ref().and_then(WriterThread::deadline))
             .min()
     }
 
@@ -109,16 +109,16 @@ impl Stepper<'_> {
     }
 
     fn write(&mut self, now: Instant) -> bool {
-        let Some(keeper) = &mut self.keeper else {
+        let Some(writer_thread) = &mut self.writer_thread else {
             return false;
         };
-        let epochs = &self.background.sources.table.epochs;
+        let epochs = &self.background.internals.table.epochs;
         let before = epochs.get();
-        let stepped = keeper.step(now);
+        let stepped = writer_thread.step(now);
         if epochs.get() != before {
             // WAKE: scans of the old epoch hold views that nobody will read.
             // Models: `recovery_vs_backfill`.
-            self.background.sources.backfills.sweep();
+            self.background.internals.backfills.sweep();
         }
         stepped
     }

@@ -4,9 +4,9 @@ use std::io;
 
 use super::ConfigError;
 use crate::change::PartitionId;
-use crate::history::DecodeError;
+use crate::encoding::DecodeError;
 use crate::partition::LoadError;
-use crate::store::StoreError;
+use crate::store_api::StoreError;
 
 /// The engine could not be opened. The host's data is as it was.
 #[derive(Debug, thiserror::Error)]

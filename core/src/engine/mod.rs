@@ -13,11 +13,11 @@ pub use stats::Stats;
 
 use std::{fmt, io};
 
-use crate::backfill::Backfills;
+use crate::backfill::BackfillPool;
 use crate::change::{PartitionId, Seqno};
 use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition};
-use crate::store::{BoxError, Store, StoreError, guard};
-use crate::stream::Sources;
+use crate::store_api::{BoxError, Store, StoreError, guard};
+use crate::stream::EngineInternals;
 use crate::subscription::{Request, SubscribeError, Subscription};
 use crate::sync::{Arc, Counter, Mutex, thread};
 
@@ -31,7 +31,7 @@ use crate::sync::{Arc, Counter, Mutex, thread};
 /// also fails if there is no such number, or the engine is closed.
 pub struct Engine {
     store: Arc<dyn Store>,
-    pub(crate) sources: Arc<Sources>,
+    pub(crate) internals: Arc<EngineInternals>,
     config: Config,
     threads: Mutex<Vec<thread::JoinHandle<()>>>,
 }
@@ -86,16 +86,20 @@ impl Engine {
                 config.add_partitions,
             )
             .map_err(|error| OpenError::loading(error, config.partitions))?;
-        let sources = Arc::new(Sources {
+        let internals = Arc::new(EngineInternals {
             table: Arc::new(table),
-            backfills: Backfills::new(config.backfill_threads, budget_bytes, config.view_timeout),
+            backfills: BackfillPool::new(
+                config.backfill_threads,
+                budget_bytes,
+                config.view_timeout,
+            ),
             rollbacks: Counter::default(),
             subscriptions: Counter::default(),
             max_subscriptions: config.max_subscriptions,
         });
         Ok(Self {
             store,
-            sources,
+            internals,
             config,
             threads: Mutex::new(Vec::new()),
         })
@@ -104,7 +108,7 @@ impl Engine {
     fn background(&self, backfills: Option<usize>, writes: bool) -> Background {
         Background {
             store: Arc::clone(&self.store),
-            sources: Arc::clone(&self.sources),
+            internals: Arc::clone(&self.internals),
             backfills,
             writes,
         }
@@ -127,7 +131,7 @@ impl Engine {
     ///
     /// If `id` is not below the [count](Self::partition_count).
     pub fn partition(&self, id: PartitionId) -> Result<Partition, UnknownPartition> {
-        Partition::new(&self.sources.table, id)
+        Partition::new(&self.internals.table, id)
     }
 
     /// Subscribes. Lock-free: it calls no store, and the subscription is live on return.
@@ -139,7 +143,7 @@ impl Engine {
     /// If a partition is unknown or absent, the filter is invalid or wider than that of a position,
     /// there are too many subscriptions, or the engine is closed.
     pub fn subscribe(&self, request: impl Into<Request>) -> Result<Subscription, SubscribeError> {
-        Subscription::new(&self.sources, &request.into(), self.config.look_interval)
+        Subscription::new(&self.internals, &request.into(), self.config.look_interval)
     }
 
     /// Creates a partition in the [configured role](Config::role), with a history of its own.
@@ -149,7 +153,7 @@ impl Engine {
     ///
     /// If it exists, or the store fails.
     pub fn create_partition(&self, id: PartitionId) -> Result<Partition, AdminError> {
-        self.sources
+        self.internals
             .table
             .create(&*self.store, id, self.config.role)?;
         Ok(self.partition(id)?)
@@ -162,9 +166,9 @@ impl Engine {
     ///
     /// If it does not exist, a transaction is under way, or the store fails.
     pub fn delete_partition(&self, id: PartitionId) -> Result<(), AdminError> {
-        let deleted = self.sources.table.delete(&*self.store, id);
+        let deleted = self.internals.table.delete(&*self.store, id);
         // WAKE: its scans hold views that nobody will read. Models: `delete_vs_backfill`.
-        self.sources.backfills.sweep();
+        self.internals.backfills.sweep();
         deleted
     }
 
@@ -180,11 +184,14 @@ impl Engine {
         id: PartitionId,
         cause: impl Into<BoxError>,
     ) -> Result<(), UnknownPartition> {
-        let (table, cause) = (&self.sources.table, StoreError::Failed(cause.into().into()));
+        let (table, cause) = (
+            &self.internals.table,
+            StoreError::Failed(cause.into().into()),
+        );
         table.check(id)?;
         table.fail(&*self.store, id, &cause);
         // Its scans hold views that nobody will read.
-        self.sources.backfills.sweep();
+        self.internals.backfills.sweep();
         Ok(())
     }
 
@@ -195,7 +202,7 @@ impl Engine {
     ///
     /// If it is absent or recovering, or the store fails again.
     pub fn reopen_partition(&self, id: PartitionId) -> Result<(), AdminError> {
-        self.sources.table.reopen(&*self.store, id)
+        self.internals.table.reopen(&*self.store, id)
     }
 
     /// Has the store remove tombstones at or below `through`, but none above the durable
@@ -207,7 +214,7 @@ impl Engine {
     ///
     /// If the partition is absent or fenced, or the store fails.
     pub fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, AdminError> {
-        self.sources.table.purge(&*self.store, id, through)
+        self.internals.table.purge(&*self.store, id, through)
     }
 
     /// Runs `work` while the engine has no view of the store open, and makes no write of its own,
@@ -215,14 +222,14 @@ impl Engine {
     ///
     /// `work` may take the host's write lock. It must not call the engine, or wait for a backfill.
     pub fn without_views<T>(&self, work: impl FnOnce() -> T) -> T {
-        let table = &self.sources.table;
-        let _paused = (!table.is_closed()).then(|| self.sources.backfills.pause());
+        let table = &self.internals.table;
+        let _paused = (!table.is_closed()).then(|| self.internals.backfills.pause());
         table.without_own_writes(work)
     }
 
     /// The engine's figures. Wait-free.
     pub fn stats(&self) -> Stats {
-        Stats::read(&self.sources)
+        Stats::read(&self.internals)
     }
 
     /// Refuses new transactions and subscriptions, and stops the threads. Each stream delivers
@@ -232,11 +239,11 @@ impl Engine {
     /// threads are making to the store have returned, and those may wait for the host's write lock
     /// or for a [`Prepares`](crate::Prepares). It waits for no subscriber.
     pub fn close(&self) {
-        self.sources.table.close();
+        self.internals.table.close();
         // WAKE: the backfill threads. Models: `threads_stop_at_close`.
-        self.sources.backfills.sweep();
+        self.internals.backfills.sweep();
         // WAKE: the writing thread. Models: `threads_stop_at_close`.
-        self.sources.table.attention.sleeper.wake();
+        self.internals.table.due_partitions.waker_slot.wake();
         let threads = std::mem::take(&mut *self.threads.lock());
         let this_thread = thread::current().id();
         for thread in threads {

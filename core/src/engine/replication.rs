@@ -2,13 +2,14 @@
 
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
-use crate::cluster::commands::Steps;
-use crate::cluster::{Report, Role, RoleError, Step};
+#[cfg(feature = "internals")]
+use crate::cluster::{Report, RoleError, commands::Steps};
+use crate::cluster::{Role, Step};
 use crate::durability::{Requirement, SyncWrite, Topology};
 use crate::partition::{
-    AdminError, CollectionError, Decision, Discarded, Feeder, PrepareError, Prepares,
+    AdminError, CollectionError, Decision, Discarded, PrepareError, Prepares, StreamAction,
 };
-use crate::store::{BoxError, StoreError};
+use crate::store_api::{BoxError, StoreError};
 
 impl Engine {
     /// Gives a partition a role. Blocks for a transaction under way, and until the role is durable.
@@ -59,7 +60,7 @@ impl Engine {
     ) -> Result<(), AdminError> {
         match self.take_step(id, Step::SetTopology(topology.into())) {
             Err(AdminError::Refused { .. }) => {
-                Err(self.sources.table.epoch(id).not_active(id).into())
+                Err(self.internals.table.epoch(id).not_active(id).into())
             }
             outcome => outcome,
         }
@@ -76,39 +77,41 @@ impl Engine {
         &self,
         handler: impl Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) {
-        self.sources.table.set_on_discard(handler);
+        self.internals.table.set_on_discard(handler);
     }
 
     /// Like the `cluster` module, this is not in the API. The partition must be in range.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn report(&self, id: PartitionId) -> Report {
-        self.sources.table.report(id)
+        self.internals.table.report(id)
     }
 
     /// Like the `cluster` module, this is not in the API.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn take_steps(&self, steps: Steps) -> Vec<Result<(), RoleError>> {
-        let outcomes = self.sources.table.take_steps(&*self.store, steps);
-        self.sources.backfills.sweep();
+        let outcomes = self.internals.table.take_steps(&*self.store, steps);
+        self.internals.backfills.sweep();
         outcomes
     }
 
     fn take_step(&self, id: PartitionId, step: Step) -> Result<(), AdminError> {
-        self.change_state(id, step.decision(None), Feeder::DismissIfChanged)
+        self.change_state(id, step.decision(None), StreamAction::DismissIfChanged)
     }
 
     pub(crate) fn change_state(
         &self,
         id: PartitionId,
         decision: Decision,
-        feeder: Feeder,
+        feeder: StreamAction,
     ) -> Result<(), AdminError> {
-        let table = &self.sources.table;
+        let table = &self.internals.table;
         table.check(id)?;
         let mut outcomes = table.change_states(&*self.store, vec![(id, decision)], feeder);
         // WAKE: scans of the old epoch hold views that nobody will read.
         // Models: `role_change_vs_backfill`.
-        self.sources.backfills.sweep();
+        self.internals.backfills.sweep();
         outcomes.swap_remove(0)
     }
 
@@ -121,7 +124,7 @@ impl Engine {
     /// If the partition is not active, or
     /// the store fails or has no [`writer`](crate::Store::writer).
     pub fn commit_inherited(&self, id: PartitionId) -> Result<(), AdminError> {
-        self.sources.table.commit_inherited(&*self.store, &[id])
+        self.internals.table.commit_inherited(&*self.store, &[id])
     }
 
     /// Starts a synchronous write. Blocks while the store commits its prepare, but not for any
@@ -153,7 +156,7 @@ impl Engine {
     ///
     /// If the store gives no writer.
     pub fn begin_prepares(&self) -> Result<Prepares<'_>, StoreError> {
-        self.sources.table.begin_prepares(&*self.store)
+        self.internals.table.begin_prepares(&*self.store)
     }
 
     /// Announces a collection in each active partition that does not have it yet. Blocks on the store.
@@ -163,7 +166,7 @@ impl Engine {
     /// If the id is below 8 or has been used, the name is empty or too long, a partition has had
     /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn create_collection(&self, id: u32, name: &str) -> Result<(), CollectionError> {
-        self.sources
+        self.internals
             .table
             .change_collection(&*self.store, CollectionChange::Created { id, name })
     }
@@ -176,7 +179,7 @@ impl Engine {
     /// If the id is below 8, one of its keys has a synchronous write open, a partition has had
     /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn drop_collection(&self, id: u32) -> Result<(), CollectionError> {
-        self.sources
+        self.internals
             .table
             .change_collection(&*self.store, CollectionChange::Dropped { id })
     }

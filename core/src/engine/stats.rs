@@ -1,6 +1,6 @@
 //! Figures for monitoring.
 
-use crate::stream::Sources;
+use crate::stream::EngineInternals;
 
 /// An engine's figures. Each is read on its own, so they need not agree to the instant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,15 +21,15 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(crate) fn read(sources: &Sources) -> Self {
-        let log = &sources.table.log;
+    pub(crate) fn read(internals: &EngineInternals) -> Self {
+        let log = &internals.table.log;
         Self {
             log_bytes: log.allocated_bytes(),
             pinned_bytes: log.pinned_bytes(),
-            subscriptions: sources.subscriptions.get(),
+            subscriptions: internals.subscriptions.get(),
             holes: log.holes(),
-            backfills: sources.backfills.started(),
-            rollbacks: sources.rollbacks.get(),
+            backfills: internals.backfills.started(),
+            rollbacks: internals.rollbacks.get(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The failover log: the points at which a partition's seqnos may have been reused.
 
-use super::envelope::{DecodeError, Fields};
 use crate::change::Seqno;
+use crate::encoding::{DecodeError, Fields};
 use crate::sync::Arc;
 
 /// Every open starts a branch, so this is how many restarts a saved position outlives.

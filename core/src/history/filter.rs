@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::envelope::{DecodeError, Fields, put_bytes};
 use crate::change::{Entry, Kind};
+use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::sync::Arc;
 
 /// The default lets everything through.

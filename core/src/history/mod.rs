@@ -1,6 +1,5 @@
 //! Which history a seqno belongs to, where a reader stands in it, and when it must go back.
 
-pub(crate) mod envelope;
 mod failover;
 mod filter;
 mod position;
@@ -9,10 +8,9 @@ mod rollback;
 #[cfg(test)]
 mod small_histories;
 
-pub use envelope::DecodeError;
 pub use failover::Branch;
 pub(crate) use failover::FailoverLog;
 pub(crate) use filter::Filter;
 pub use position::Position;
 pub use positions::Positions;
-pub(crate) use rollback::{Claim, Source, rollback_bound};
+pub(crate) use rollback::{HistoryBounds, ReaderState, rollback_bound};

@@ -1,8 +1,9 @@
 //! Where a reader stands in one partition.
 
-use super::envelope::{self, DecodeError, Fields, Kind};
-use super::{Claim, Filter};
+use super::{Filter, ReaderState};
 use crate::change::{MAX_PARTITIONS, PartitionId, Seqno};
+use crate::encoding::envelope::{self, Kind};
+use crate::encoding::{DecodeError, Fields};
 use crate::sync::Arc;
 
 /// A place to resume from. Save it together with the effects of the changes that led to it.
@@ -44,7 +45,7 @@ impl Position {
     }
 
     /// Where a peer says that it is. `claim` must have its seqno within its snapshot.
-    pub(crate) fn claimed(partition: PartitionId, claim: &Claim) -> Self {
+    pub(crate) fn claimed(partition: PartitionId, claim: &ReaderState) -> Self {
         let mut position = Self::consistent(partition, claim.uuid, claim.seqno);
         if claim.snapshot_start < claim.seqno && claim.seqno < claim.snapshot_end {
             (position.snapshot_start, position.snapshot_end) =
@@ -94,7 +95,7 @@ impl Position {
 
     /// The position as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        envelope::seal(Kind::Position, |bytes| self.encode(bytes))
+        envelope::wrap(Kind::Position, |bytes| self.encode(bytes))
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
@@ -103,7 +104,7 @@ impl Position {
     ///
     /// If the bytes are damaged, or of a newer format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::open(Kind::Position, bytes, Self::decode)
+        envelope::unwrap(Kind::Position, bytes, Self::decode)
     }
 
     /// Moves to the consistent point `seqno`.
@@ -131,14 +132,14 @@ impl Position {
         self.uuid = uuid;
     }
 
-    pub(crate) fn claim(&self) -> Claim {
-        Claim {
+    pub(crate) fn claim(&self) -> ReaderState {
+        ReaderState {
             uuid: self.uuid,
             seqno: self.seqno,
             snapshot_start: self.snapshot_start,
             snapshot_end: self.snapshot_end,
             purge_waived_through: self.first_view_high,
-            ..Claim::default()
+            ..ReaderState::default()
         }
     }
 

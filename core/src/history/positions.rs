@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::Position;
-use super::envelope::{self, DecodeError, Kind};
 use crate::change::PartitionId;
+use crate::encoding::DecodeError;
+use crate::encoding::envelope::{self, Kind};
 
 /// At most one [`Position`] for each partition, to save and resume as one value.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,7 +34,7 @@ impl Positions {
 
     /// The positions as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        envelope::seal(Kind::Positions, |bytes| {
+        envelope::wrap(Kind::Positions, |bytes| {
             self.iter().for_each(|position| position.encode(bytes));
         })
     }
@@ -44,7 +45,7 @@ impl Positions {
     ///
     /// If the bytes are damaged, or of a newer format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::open(Kind::Positions, bytes, |fields| {
+        envelope::unwrap(Kind::Positions, bytes, |fields| {
             let mut positions = BTreeMap::new();
             while !fields.is_empty() {
                 let position = Position::decode(fields)?;

@@ -5,7 +5,7 @@ use crate::change::Seqno;
 
 /// What a reader says that it holds.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Claim {
+pub(crate) struct ReaderState {
     pub(crate) uuid: u64,
     pub(crate) seqno: Seqno,
     pub(crate) snapshot_start: Seqno,
@@ -16,7 +16,7 @@ pub(crate) struct Claim {
     pub(crate) purge_waived_through: Seqno,
 }
 
-impl Claim {
+impl ReaderState {
     /// Whether a purge through `purged` may have removed a tombstone that the reader needs.
     pub(crate) fn misses_tombstones(&self, purged: Seqno) -> bool {
         self.seqno != Seqno::ZERO && purged > self.seqno.max(self.purge_waived_through)
@@ -25,14 +25,14 @@ impl Claim {
 
 /// What the partition holds.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Source<'a> {
+pub(crate) struct HistoryBounds<'a> {
     pub(crate) failover: &'a FailoverLog,
     pub(crate) high: Seqno,
     pub(crate) purged: Seqno,
 }
 
 /// `None` if the reader can go on from its claim. Otherwise, the highest seqno that it may keep.
-pub(crate) fn rollback_bound(claim: &Claim, source: Source<'_>) -> Option<Seqno> {
+pub(crate) fn rollback_bound(claim: &ReaderState, source: HistoryBounds<'_>) -> Option<Seqno> {
     if claim.seqno == Seqno::ZERO && !(claim.strict && claim.uuid != 0) {
         return None;
     }
@@ -75,15 +75,15 @@ mod tests {
                     .branch(Seqno(0), || A)
                     .branch(Seqno(100), || B)
                     .branch(Seqno(200), || C);
-                let claim = Claim {
+                let claim = ReaderState {
                     uuid: $uuid,
                     seqno: Seqno($seqno),
                     snapshot_start: Seqno($start),
                     snapshot_end: Seqno($end),
                     $($field: $value,)*
-                    ..Claim::default()
+                    ..ReaderState::default()
                 };
-                let source = Source { failover: &failover, high: Seqno(300), purged: Seqno($purged) };
+                let source = HistoryBounds { failover: &failover, high: Seqno(300), purged: Seqno($purged) };
                 assert_eq!(rollback_bound(&claim, source), $answer);
             }
         )*};

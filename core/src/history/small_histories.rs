@@ -3,7 +3,7 @@
 //! The model knows no uuids. It gives each change an identity, and remembers which changes a
 //! reader's position stands on, so it can see for itself whether the reader has diverged.
 
-use super::{Claim, FailoverLog, Position, Source, rollback_bound};
+use super::{FailoverLog, HistoryBounds, Position, ReaderState, rollback_bound};
 use crate::change::Seqno;
 
 const STEPS: usize = 7;
@@ -75,8 +75,8 @@ impl Partition {
         })
     }
 
-    fn answer(&self, claim: &Claim) -> Option<usize> {
-        let source = Source {
+    fn answer(&self, claim: &ReaderState) -> Option<usize> {
+        let source = HistoryBounds {
             failover: &self.failover,
             high: Seqno(self.changes.len() as u64),
             purged: Seqno(self.purged as u64),
@@ -164,7 +164,7 @@ impl World {
                 }
             }
             Step::ReadFromMemory | Step::ReadFromStore => {
-                world.obey();
+                world.apply_commands();
                 world.read(step)?;
             }
         }
@@ -172,7 +172,7 @@ impl World {
     }
 
     /// Goes back to the newest consistent position that each answer allows, until there is none.
-    fn obey(&mut self) {
+    fn apply_commands(&mut self) {
         while let Some(bound) = self.partition.answer(&self.held().position.claim()) {
             assert!(bound < self.held().seqno(), "it would ask for ever");
             (self.reader).retain(|held| held.position.is_consistent() && held.seqno() <= bound);
@@ -216,18 +216,19 @@ impl World {
 
         // A peer may name the snapshot that it has just finished, or has yet to begin.
         let (zero, beyond) = (Seqno::ZERO, Seqno(claim.seqno.0 + 2));
-        let other_forms = [(zero, claim.seqno), (claim.seqno, beyond)].map(|(start, end)| Claim {
-            snapshot_start: start,
-            snapshot_end: end,
-            ..claim
-        });
+        let other_forms =
+            [(zero, claim.seqno), (claim.seqno, beyond)].map(|(start, end)| ReaderState {
+                snapshot_start: start,
+                snapshot_end: end,
+                ..claim
+            });
         let differs = |form| partition.answer(form) != answer;
         if held.position.is_consistent() && other_forms.iter().any(differs) {
             return Err("the same place has two answers");
         }
 
         let mut world = self.clone();
-        world.obey();
+        world.apply_commands();
         while world.read(Step::ReadFromStore).is_some() {}
         match world.held().values == partition.values() {
             true => Ok(answer),

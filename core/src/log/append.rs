@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use super::head::{Head, LeaseRefused, Marks};
+use super::head::{LeaseRefused, LogHead, WaitFlags};
 use super::pool::Pool;
 use super::segment::{Pin, Segment, SegmentId};
 use super::{Log, record};
@@ -110,14 +110,14 @@ impl WriterCell {
 #[must_use]
 pub(crate) struct Appender<'a> {
     log: &'a Log,
-    head: &'a Head,
+    head: &'a LogHead,
 }
 
 /// The log, and a short way to one of its partitions.
 #[derive(Clone, Debug)]
 pub(crate) struct PartitionLog {
     log: Arc<Log>,
-    head: Arc<Head>,
+    head: Arc<LogHead>,
 }
 
 impl PartitionLog {
@@ -149,7 +149,7 @@ impl Log {
 
 impl<'a> Appender<'a> {
     #[inline(always)]
-    fn begin(log: &'a Log, head: &'a Head, heed_fence: bool) -> Result<Self, LeaseRefused> {
+    fn begin(log: &'a Log, head: &'a LogHead, heed_fence: bool) -> Result<Self, LeaseRefused> {
         let has_pin = head.lease(heed_fence)?;
         let appender = Self { log, head };
         Ok(if has_pin {
@@ -257,7 +257,7 @@ impl<'a> Appender<'a> {
     /// Returns the marks that were set; the caller must take them and wake their readers.
     #[inline(always)]
     #[must_use]
-    pub(crate) fn publish(mut self, synced: bool) -> Marks {
+    pub(crate) fn publish(mut self, synced: bool) -> WaitFlags {
         let (log, head) = (self.log, self.head);
         let moved = self.with(
             #[inline(always)]
@@ -314,7 +314,7 @@ impl Writer {
 
     /// Leaves either room for `len` bytes in `current`, or no `current`.
     #[cold]
-    fn make_room(&mut self, log: &Log, head: &Head, len: usize) {
+    fn make_room(&mut self, log: &Log, head: &LogHead, len: usize) {
         let mut detour = self
             .detour
             .take()
@@ -327,7 +327,7 @@ impl Writer {
         self.detour = Some(detour);
     }
 
-    fn start_detour(&mut self, pool: &Pool, head: &Head) -> Detour {
+    fn start_detour(&mut self, pool: &Pool, head: &LogHead) -> Detour {
         let leased_slot = self.slot();
         // The pool took our pin while we were idle, but may not have evicted the segment yet.
         if self.current.is_none()
@@ -346,7 +346,7 @@ impl Writer {
     }
 
     /// Moves on to a new segment, if there is one to be had.
-    fn roll(&mut self, log: &Log, head: &Head, detour: &mut Detour, len: usize) -> bool {
+    fn roll(&mut self, log: &Log, head: &LogHead, detour: &mut Detour, len: usize) -> bool {
         let pool = &log.pool;
         let capacity = pool.capacity_for(len);
         detour.claimed_bytes += capacity;
@@ -387,7 +387,7 @@ impl Writer {
 
     /// Returns the slot that the word names, and the one that it must name instead.
     #[cold]
-    fn publish_detour(&mut self, log: &Log, head: &Head) -> (Option<usize>, Option<usize>) {
+    fn publish_detour(&mut self, log: &Log, head: &LogHead) -> (Option<usize>, Option<usize>) {
         let Some(detour) = self.detour.take() else {
             return (None, None);
         };

@@ -1,6 +1,6 @@
 //! The reading side: finding a seqno in the log, and taking whole transactions from there.
 
-use super::record::Reader;
+use super::record::RecordReader;
 use super::segment::{Extent, Pin};
 use super::span::{Chain, PinAccount, Place, Records};
 use crate::change::{PartitionId, Seqno};
@@ -153,7 +153,7 @@ fn records<'a>(
 ) -> impl Iterator<Item = Located> + 'a {
     let len = extent.len;
     // SAFETY: rule 3: an extent is published, and the iterator borrows the pin.
-    let mut reader = Reader(unsafe { pin.bytes(from..len) });
+    let mut reader = RecordReader(unsafe { pin.bytes(from..len) });
     std::iter::from_fn(move || {
         let record = reader.next()?;
         Some(Located {

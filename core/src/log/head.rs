@@ -30,9 +30,9 @@ const SLOT_SHIFT: u32 = 32;
 
 /// What readers are waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Marks(u64);
+pub(crate) struct WaitFlags(u64);
 
-impl Marks {
+impl WaitFlags {
     pub(crate) const NONE: Self = Self(0);
     pub(crate) const PUBLISHED: Self = Self(1 << 4);
     pub(crate) const DURABLE: Self = Self(1 << 5);
@@ -74,7 +74,7 @@ fn slot_bits(slot: Option<usize>) -> u64 {
 /// Aligned so that writers of different partitions share no cache line.
 #[derive(Debug)]
 #[repr(align(64))]
-pub(crate) struct Head {
+pub(crate) struct LogHead {
     word: AtomicU64,
     /// The word as the last lease found it, which the next one is likely to find too. Loading the
     /// word itself just after the operation that ended a transaction stalls for a sixth of a publish.
@@ -90,7 +90,7 @@ pub(crate) struct Head {
     pub(super) writer: WriterCell,
 }
 
-impl Head {
+impl LogHead {
     pub(super) fn new(partition: PartitionId) -> Self {
         let durable_limit = Counter::default();
         durable_limit.set(Seqno::MAX.0);
@@ -199,11 +199,11 @@ impl Head {
 
     /// Ends the lease. Unless they are equal, the word's pin moves from slot `old` to `new`.
     #[inline]
-    pub(super) fn release(&self, old: Option<usize>, new: Option<usize>) -> Marks {
+    pub(super) fn release(&self, old: Option<usize>, new: Option<usize>) -> WaitFlags {
         self.give_back(LEASED | slot_bits(old), slot_bits(new))
     }
 
-    /// Fences the partition, and leaves its lease for [`Log::inherit`].
+    /// Fences the partition, and leaves its lease for [`Log::take_abandoned_lease`].
     pub(super) fn abandon(&self, old: Option<usize>) {
         self.fence();
         self.give_back(slot_bits(old), ABANDONED);
@@ -212,11 +212,11 @@ impl Head {
     /// Only the holder of the lease changes these bits, so an addition can swap them, and unlike a
     /// compare-and-swap it cannot be made to retry by readers that are setting marks.
     #[inline]
-    fn give_back(&self, cleared: u64, set: u64) -> Marks {
-        // ORDERING: pairs with `take` and `surrender`, and with `set_marks` for a reader whose
+    fn give_back(&self, cleared: u64, set: u64) -> WaitFlags {
+        // ORDERING: pairs with `take` and `surrender`, and with `set_wait_flags` for a reader whose
         // mark comes too late to be seen here. Models: `writers_take_turns`, `publish_vs_sleep`.
         let word = self.word.fetch_add(set.wrapping_sub(cleared), Release);
-        Marks(word & Marks::BOTH.0)
+        WaitFlags(word & WaitFlags::BOTH.0)
     }
 
     /// Takes the word's pin on `slot`, if it has one and no transaction is under way.
@@ -235,8 +235,8 @@ impl Head {
     }
 
     /// Asks to be woken. The caller must look for work once more afterwards.
-    pub(crate) fn set_marks(&self, marks: Marks) {
-        // ORDERING: pairs with `give_back` and `take_marks`. Acquire shows us the work of one
+    pub(crate) fn set_wait_flags(&self, marks: WaitFlags) {
+        // ORDERING: pairs with `give_back` and `take_wait_flags`. Acquire shows us the work of one
         // that missed the mark. Release shows who we are to one that sees it.
         // Models: `publish_vs_sleep`.
         self.word.fetch_or(marks.0, AcqRel);
@@ -244,10 +244,10 @@ impl Head {
 
     /// Clears `marks`, and returns those that were set. The caller must wake their readers.
     #[must_use]
-    pub(crate) fn take_marks(&self, marks: Marks) -> Marks {
-        // ORDERING: pairs with `set_marks`, in both directions.
+    pub(crate) fn take_wait_flags(&self, marks: WaitFlags) -> WaitFlags {
+        // ORDERING: pairs with `set_wait_flags`, in both directions.
         // Models: `publish_vs_sleep`, `watermark_vs_sleep`.
-        Marks(self.word.fetch_and(!marks.0, AcqRel) & marks.0)
+        WaitFlags(self.word.fetch_and(!marks.0, AcqRel) & marks.0)
     }
 
     /// Keeps the host out. A transaction that is under way runs to its end.
@@ -263,9 +263,9 @@ impl Head {
 
 /// The lease, held for an operation on the whole partition.
 #[derive(Debug)]
-pub(crate) struct Seized<'a> {
+pub(crate) struct ExclusiveLease<'a> {
     log: &'a Log,
-    head: &'a Head,
+    head: &'a LogHead,
     fenced: bool,
     slot: Option<usize>,
     was_cut: bool,
@@ -274,12 +274,18 @@ pub(crate) struct Seized<'a> {
 
 impl Log {
     /// Takes the lease of a partition, fenced or not.
-    pub(crate) fn seize(&self, partition: PartitionId) -> Result<Seized<'_>, LeaseRefused> {
+    pub(crate) fn lease_exclusively(
+        &self,
+        partition: PartitionId,
+    ) -> Result<ExclusiveLease<'_>, LeaseRefused> {
         self.seize_if(partition, CLOSED | LEASED, 0)
     }
 
     /// Takes over the lease of a transaction that was dropped unresolved.
-    pub(crate) fn inherit(&self, partition: PartitionId) -> Result<Seized<'_>, LeaseRefused> {
+    pub(crate) fn take_abandoned_lease(
+        &self,
+        partition: PartitionId,
+    ) -> Result<ExclusiveLease<'_>, LeaseRefused> {
         self.seize_if(partition, CLOSED | ABANDONED, ABANDONED)
     }
 
@@ -288,11 +294,11 @@ impl Log {
         partition: PartitionId,
         mask: u64,
         expected: u64,
-    ) -> Result<Seized<'_>, LeaseRefused> {
+    ) -> Result<ExclusiveLease<'_>, LeaseRefused> {
         let head = self.head(partition);
         let word = head.take(mask, expected);
         let word = word.map_err(|word| refusal(word).unwrap_or(LeaseRefused::Busy))?;
-        Ok(Seized {
+        Ok(ExclusiveLease {
             log: self,
             head,
             fenced: word & FENCED != 0,
@@ -303,7 +309,7 @@ impl Log {
     }
 }
 
-impl Seized<'_> {
+impl ExclusiveLease<'_> {
     pub(crate) fn partition(&self) -> PartitionId {
         self.head.partition
     }
@@ -348,7 +354,7 @@ impl Seized<'_> {
     }
 }
 
-impl Drop for Seized<'_> {
+impl Drop for ExclusiveLease<'_> {
     fn drop(&mut self) {
         let fence = if self.fenced && self.reopen {
             FENCED

@@ -21,7 +21,7 @@ mod span;
 
 pub(crate) use append::{Appender, PartitionLog};
 pub(crate) use cursor::{Cursor, Read, ReadLimits};
-pub(crate) use head::{Head, LeaseRefused, Marks, Seized};
+pub(crate) use head::{ExclusiveLease, LeaseRefused, LogHead, WaitFlags};
 pub(crate) use pool::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};
 pub(crate) use span::{Pieces, PinAccount, Records};
 
@@ -31,7 +31,7 @@ use pool::Pool;
 
 #[derive(Debug)]
 pub(crate) struct Log {
-    heads: Box<[Arc<Head>]>,
+    heads: Box<[Arc<LogHead>]>,
     pool: Pool,
     /// Bytes of segments that subscribers' batches keep from eviction, counted once per batch.
     pinned_bytes: Counter,
@@ -43,7 +43,7 @@ impl Log {
     /// Every partition starts empty and fenced.
     pub(crate) fn new(partitions: u16, budget_bytes: usize) -> Self {
         Self {
-            heads: (0..partitions).map(Head::new).map(Arc::new).collect(),
+            heads: (0..partitions).map(LogHead::new).map(Arc::new).collect(),
             pool: Pool::new(partitions, budget_bytes),
             pinned_bytes: Counter::default(),
             holes: Counter::default(),
@@ -51,7 +51,7 @@ impl Log {
     }
 
     #[inline]
-    pub(crate) fn head(&self, partition: PartitionId) -> &Head {
+    pub(crate) fn head(&self, partition: PartitionId) -> &LogHead {
         &self.heads[usize::from(partition)]
     }
 

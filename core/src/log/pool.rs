@@ -4,7 +4,7 @@
 //! slot, whichever partition's that was. There is no free list for a stalled thread to hold up.
 
 use super::buffer::Buffer;
-use super::head::Head;
+use super::head::LogHead;
 use super::segment::{Claimed, MAX_SLOTS, Pin, Segment, SegmentId};
 use crate::change::PartitionId;
 use crate::sync::{Arc, Counter};
@@ -69,7 +69,7 @@ impl Pool {
     }
 
     /// A slot with a buffer of `capacity` bytes, or `None` if too much is pinned. Never waits.
-    pub(super) fn claim(&self, capacity: usize, heads: &[Arc<Head>]) -> Option<Claimed<'_>> {
+    pub(super) fn claim(&self, capacity: usize, heads: &[Arc<LogHead>]) -> Option<Claimed<'_>> {
         (0..LAPS * self.segments.len()).find_map(|_| {
             let tick = self.hand.add(1);
             let slot = (tick % self.segments.len() as u64) as usize;

@@ -108,9 +108,9 @@ pub(super) fn seqno_of(mut record: &[u8]) -> Seqno {
 
 /// Reads whole records from a run of bytes.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+pub(crate) struct RecordReader<'a>(pub(crate) &'a [u8]);
 
-impl<'a> Iterator for Reader<'a> {
+impl<'a> Iterator for RecordReader<'a> {
     type Item = Entry<'a>;
 
     #[inline(always)]
@@ -160,4 +160,4 @@ impl<'a> Iterator for Reader<'a> {
     }
 }
 
-impl FusedIterator for Reader<'_> {}
+impl FusedIterator for RecordReader<'_> {}

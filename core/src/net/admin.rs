@@ -6,15 +6,15 @@ use super::error::Error;
 use crate::change::PartitionId;
 use crate::dcp::Disconnect;
 use crate::partition::{AdminError, PartitionTable, UnknownPartition};
-use crate::store::Store;
+use crate::store_api::Store;
 
 /// Once polled, the change is made even if the future is dropped.
 pub(super) async fn change<T: Send + 'static>(
     table: &PartitionTable,
     work: impl FnOnce(&PartitionTable, &dyn Store) -> Result<T, AdminError> + Send + 'static,
 ) -> Result<T, Error> {
-    let ticket = table.submit(work);
-    let outcome = poll_fn(|context| ticket.poll(context.waker())).await;
+    let receiver = table.submit(work);
+    let outcome = poll_fn(|context| receiver.poll(context.waker())).await;
     Ok(outcome.ok_or(Disconnect::EngineClosed)??)
 }
 

@@ -13,7 +13,7 @@ use crate::change::{MAX_PARTITIONS, PartitionId};
 use crate::cluster::Report;
 use crate::dcp::check_node_name;
 use crate::dcp::wire::{Frame, Opcode};
-use crate::history::envelope::Fields;
+use crate::encoding::Fields;
 
 /// A connection to a [`Server`](super::Server), for its documents and for controlling it.
 ///
@@ -99,7 +99,7 @@ impl Client {
     /// If the connection fails, or the server has no such collection.
     pub async fn collection_id(&mut self, name: &str) -> Result<u32, Error> {
         let path = format!("_default.{name}");
-        let mut extras = Fields(
+        let mut extras = Fields::new(
             self.connection
                 .ask(Opcode::COLLECTION_ID, "", path.as_bytes())
                 .await?

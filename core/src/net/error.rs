@@ -8,10 +8,10 @@ use crate::cluster::RoleError;
 use crate::cluster::commands::Refused;
 use crate::dcp::wire::{FrameError, Status};
 use crate::dcp::{Disconnect, SetupError};
+use crate::encoding::DecodeError;
 use crate::event::RecvError;
-use crate::history::DecodeError;
 use crate::partition::{AdminError, UnknownPartition};
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 use crate::subscription::SubscribeError;
 
 /// Something could not be done over the network. A message may quote the peer's text.

@@ -7,7 +7,7 @@ use crate::cluster::Role;
 use crate::durability::Topology;
 use crate::history::Branch;
 use crate::partition::PartitionInfo;
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 
 /// One partition of a server.
 #[derive(Clone, Debug)]

@@ -3,8 +3,8 @@
 use super::error::{CollectionError, StageError};
 use super::table::PartitionTable;
 use crate::change::{CollectionChange, Edit, Entry, FIRST_COLLECTION, Kind, PartitionId};
-use crate::ledger::{Ledger, MAX_COLLECTION_NAME_BYTES};
-use crate::store::Store;
+use crate::engine_records::{EngineRecords, MAX_COLLECTION_NAME_BYTES};
+use crate::store_api::Store;
 
 impl PartitionTable {
     /// The caller must hold the books or the partition's lease, so that no drop can come between.
@@ -47,18 +47,18 @@ impl PartitionTable {
         if name.is_some_and(|name| !(1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())) {
             return Err(CollectionError::Name);
         }
-        let mut session = self.session(store)?;
+        let mut write = self.begin_engine_write(store)?;
         let mut drafts = Vec::new();
         for partition in (0..self.count()).filter(|&partition| self.active_epoch(partition).is_ok())
         {
-            let ledger = &session.book(partition).ledger;
-            if !is_news(ledger, change)? {
+            let engine_records = &write.write_state(partition).engine_records;
+            if !is_news(engine_records, change)? {
                 continue;
             }
-            let uid = ledger.manifest().uid().saturating_add(1);
+            let uid = engine_records.manifest().uid().saturating_add(1);
             let (kind, key) =
                 name.map_or((Kind::Dropped(uid), ""), |name| (Kind::Created(uid), name));
-            let mut draft = session.draft(partition)?;
+            let mut draft = write.draft(partition)?;
             if draft
                 .add(|seqno| Entry::about(kind, seqno, id, key.as_bytes()))
                 .is_some()
@@ -66,19 +66,24 @@ impl PartitionTable {
                 drafts.push(draft);
             }
         }
-        Ok(session.commit(drafts).map(drop)?)
+        Ok(write.commit(drafts).map(drop)?)
     }
 }
 
-fn is_news(ledger: &Ledger, change: CollectionChange<'_>) -> Result<bool, CollectionError> {
+fn is_news(
+    engine_records: &EngineRecords,
+    change: CollectionChange<'_>,
+) -> Result<bool, CollectionError> {
     let (CollectionChange::Created { id, .. } | CollectionChange::Dropped { id }) = change;
-    let last = ledger.manifest().last_change(id);
+    let last = engine_records.manifest().last_change(id);
     match (change, last) {
         _ if last == Some(change) => Ok(false),
-        _ if !ledger.manifest().has_room_for(id) => Err(CollectionError::TooMany),
+        _ if !engine_records.manifest().has_room_for(id) => Err(CollectionError::TooMany),
         (CollectionChange::Created { .. }, Some(_)) => Err(CollectionError::Used(id)),
         (CollectionChange::Dropped { .. }, _)
-            if ledger.prepares().any(|p| p.entry().collection() == id) =>
+            if engine_records
+                .prepares()
+                .any(|p| p.entry().collection() == id) =>
         {
             Err(CollectionError::SyncWriteInProgress(id))
         }

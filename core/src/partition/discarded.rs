@@ -5,9 +5,9 @@ use std::fmt;
 use super::table::PartitionTable;
 use crate::change::{Change, OwnedEntry, PartitionId, Seqno};
 use crate::cluster::{Origin, Report, RoleError};
-use crate::ledger::Ledger;
+use crate::engine_records::EngineRecords;
 use crate::log::record;
-use crate::store::{BoxError, Chunk, Guarded, Store, StoreError, View, guard};
+use crate::store_api::{BoxError, Chunk, Guarded, Store, StoreError, View, guard};
 use crate::sync::Arc;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -34,7 +34,7 @@ pub struct Discarded<'a> {
     view: &'a mut dyn View,
     /// The open prepares, in order.
     prepares: Vec<Arc<OwnedEntry>>,
-    ledger: &'a Ledger,
+    engine_records: &'a EngineRecords,
 }
 
 impl Discarded<'_> {
@@ -65,7 +65,7 @@ impl Discarded<'_> {
 
     /// The id and name of each collection. The source may have given one of these ids to another.
     pub fn collections(&self) -> impl Iterator<Item = (u32, &str)> {
-        self.ledger.manifest().live()
+        self.engine_records.manifest().live()
     }
 
     /// Shows `visit` the newest change of each key, in seqno order. Among them are synchronous
@@ -82,7 +82,7 @@ impl Discarded<'_> {
         while after < self.high_seqno() {
             let records;
             (records, after) = self.read(after)?;
-            record::Reader(&records).try_for_each(|entry| visit(entry.change))?;
+            record::RecordReader(&records).try_for_each(|entry| visit(entry.change))?;
         }
         Ok(())
     }
@@ -124,7 +124,7 @@ impl PartitionTable {
         &self,
         store: &dyn Store,
         (partition, copy): (PartitionId, &Report),
-        ledger: &Ledger,
+        engine_records: &EngineRecords,
         bound: Seqno,
     ) -> Result<(), RoleError> {
         let handler = self.on_discard.lock().clone();
@@ -140,8 +140,8 @@ impl PartitionTable {
                 was_active: copy.state.origin == Origin::Own,
                 bound,
                 view: &mut *view,
-                prepares: ledger.prepares().cloned().collect(),
-                ledger,
+                prepares: engine_records.prepares().cloned().collect(),
+                engine_records,
             };
             match bound >= discarded.high_seqno() || discarded.read(bound)?.0.is_empty() {
                 true => Ok(()),

@@ -7,13 +7,13 @@
 use super::error::Unavailable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Origin, PartitionState, Role};
-use crate::history::{Claim, Source, rollback_bound};
-use crate::log::{Head, Marks};
-use crate::store::StoreError;
+use crate::history::{HistoryBounds, ReaderState, rollback_bound};
+use crate::log::{LogHead, WaitFlags};
+use crate::store_api::StoreError;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 
 #[derive(Clone, Debug)]
-pub(crate) enum Status {
+pub(crate) enum EpochStatus {
     Open,
     Recovering,
     Fenced(StoreError),
@@ -30,18 +30,18 @@ pub(crate) enum Visibility {
 }
 
 impl Visibility {
-    pub(super) fn mark(self) -> Marks {
+    pub(super) fn mark(self) -> WaitFlags {
         match self {
-            Self::Published => Marks::PUBLISHED,
-            Self::Durable => Marks::DURABLE,
-            Self::DurableOnDemand => Marks::BOTH,
+            Self::Published => WaitFlags::PUBLISHED,
+            Self::Durable => WaitFlags::DURABLE,
+            Self::DurableOnDemand => WaitFlags::BOTH,
         }
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct Epoch {
-    pub(crate) status: Status,
+    pub(crate) status: EpochStatus,
     pub(crate) state: PartitionState,
     /// How many times the partition has been deleted since the engine opened.
     pub(crate) deletions: u64,
@@ -53,7 +53,7 @@ pub(crate) struct Epoch {
 }
 
 impl Epoch {
-    pub(super) fn new(status: Status, state: PartitionState, purged: Seqno) -> Self {
+    pub(super) fn new(status: EpochStatus, state: PartitionState, purged: Seqno) -> Self {
         Self {
             status,
             state,
@@ -65,13 +65,13 @@ impl Epoch {
 
     pub(super) fn absent() -> Self {
         Self::new(
-            Status::Absent,
+            EpochStatus::Absent,
             PartitionState::new(Role::Active),
             Seqno::ZERO,
         )
     }
 
-    pub(super) fn with_status(&self, status: Status) -> Self {
+    pub(super) fn with_status(&self, status: EpochStatus) -> Self {
         Self {
             status,
             ..self.with_state(self.state.clone())
@@ -87,7 +87,7 @@ impl Epoch {
 
     /// The role in which it acts.
     pub(crate) fn role(&self) -> Option<Role> {
-        matches!(self.status, Status::Open).then(|| self.state.acting_role())
+        matches!(self.status, EpochStatus::Open).then(|| self.state.acting_role())
     }
 
     pub(crate) fn has_the_history_of(&self, other: &Self) -> bool {
@@ -108,8 +108,8 @@ impl Epoch {
 
     /// Whether it is a replica that could serve `claim` once it has caught up, or that has yet to
     /// learn its history.
-    pub(crate) fn may_yet_reach(&self, claim: &Claim) -> bool {
-        let caught_up = Source {
+    pub(crate) fn may_yet_reach(&self, claim: &ReaderState) -> bool {
+        let caught_up = HistoryBounds {
             failover: &self.state.failover,
             high: Seqno::MAX,
             purged: self.purged(),
@@ -129,19 +129,21 @@ impl Epoch {
     /// Why the host cannot write to a partition that is fenced in this epoch.
     pub(crate) fn not_active(&self, partition: PartitionId) -> Unavailable {
         match (self.status.clone(), self.state.role) {
-            (Status::Absent, _) => Unavailable::Absent { partition },
-            (Status::Fenced(cause), _) => Unavailable::Fenced { partition, cause },
-            (Status::Open, _) if self.state.unconfirmed => Unavailable::Unconfirmed { partition },
+            (EpochStatus::Absent, _) => Unavailable::Absent { partition },
+            (EpochStatus::Fenced(cause), _) => Unavailable::Fenced { partition, cause },
+            (EpochStatus::Open, _) if self.state.unconfirmed => {
+                Unavailable::Unconfirmed { partition }
+            }
             // An active epoch is installed a moment before the fence is lifted.
-            (Status::Recovering, _) | (Status::Open, Role::Active) => {
+            (EpochStatus::Recovering, _) | (EpochStatus::Open, Role::Active) => {
                 Unavailable::Recovering { partition }
             }
-            (Status::Open, role) => Unavailable::NotActive { partition, role },
+            (EpochStatus::Open, role) => Unavailable::NotActive { partition, role },
         }
     }
 
     /// The last seqno that a reader may see.
-    pub(crate) fn visible(&self, head: &Head, visibility: Visibility) -> Seqno {
+    pub(crate) fn visible(&self, head: &LogHead, visibility: Visibility) -> Seqno {
         if visibility == Visibility::Published {
             return head.high();
         }

@@ -2,8 +2,8 @@
 
 use crate::change::{FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
 use crate::cluster::{Role, RoleError};
-use crate::ledger::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
-use crate::store::StoreError;
+use crate::engine_records::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
+use crate::store_api::StoreError;
 
 /// The engine was not opened with so many partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

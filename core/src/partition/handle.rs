@@ -12,7 +12,7 @@ use super::transaction::{Durability, Transaction};
 use crate::change::{PartitionId, Seqno};
 use crate::log::PartitionLog;
 use crate::ready::block_on;
-use crate::store::{BoxError, StoreError};
+use crate::store_api::{BoxError, StoreError};
 use crate::sync::Arc;
 
 /// A host's handle for writing to one partition.
@@ -115,7 +115,7 @@ impl Partition {
     /// has. Takes a lock that is only ever held briefly.
     pub fn has_inherited_prepare(&self, collection: u32, key: &[u8]) -> bool {
         self.table
-            .board(self.id)
+            .replication(self.id)
             .quorum
             .is_inherited(collection, key)
     }
@@ -131,7 +131,7 @@ impl Partition {
         self.table.listen(self.id, &listener);
         let outcome = block_on(Instant::now().checked_add(timeout), |waker| {
             // WAKE: asks to hear how it ends. Models: `dropped_transaction_recovers`.
-            listener.ready.sleeper.prepare_to_sleep(waker);
+            listener.ready.waker_slot.prepare_to_sleep(waker);
             while listener.ready.pop().is_some() {}
             match self.table.check_active(self.id) {
                 Err(Unavailable::Recovering { .. }) => Poll::Pending,

@@ -80,7 +80,7 @@ impl PartitionTable {
             .live()
             .map(|(id, name)| (id, name.to_owned()))
             .collect();
-        let quorum = &self.board(partition).quorum;
+        let quorum = &self.replication(partition).quorum;
         PartitionInfo {
             role: epoch.role(),
             unconfirmed: epoch.state.unconfirmed,

@@ -3,12 +3,12 @@
 use super::error::AdminError;
 use super::table::PartitionTable;
 use crate::change::{OwnedEntry, PartitionId};
-use crate::store::{Store, guard};
+use crate::store_api::{Store, guard};
 
 impl PartitionTable {
     /// Whether it has one, in any role. Takes a lock that is only ever held briefly.
     pub(crate) fn has_topology(&self, partition: PartitionId) -> bool {
-        self.board(partition).quorum.topology().is_some()
+        self.replication(partition).quorum.topology().is_some()
     }
 
     /// A prepare may be from before the store declared its limits. Its commit would fail for ever,
@@ -23,7 +23,7 @@ impl PartitionTable {
         store: &dyn Store,
         partitions: &[PartitionId],
     ) -> Result<(), AdminError> {
-        let mut session = self.session(store)?;
+        let mut write = self.begin_engine_write(store)?;
         let (mut drafts, mut ends) = (Vec::new(), Vec::new());
         for &partition in partitions {
             self.check(partition)?;
@@ -31,8 +31,8 @@ impl PartitionTable {
             if self.has_topology(partition) {
                 continue;
             }
-            let mut draft = session.draft(partition)?;
-            for prepare in session.book(partition).ledger.prepares() {
+            let mut draft = write.draft(partition)?;
+            for prepare in write.write_state(partition).engine_records.prepares() {
                 draft.add(|seqno| match self.can_hold(prepare) {
                     true => prepare.commit_at(seqno),
                     false => prepare.abort_at(seqno),
@@ -42,8 +42,8 @@ impl PartitionTable {
             drafts.extend((!draft.records.is_empty()).then_some(draft));
         }
         // A writer that still waits is told that its write is ambiguous, since no majority has it.
-        let waiters = session.commit(drafts)?;
-        drop((session, waiters));
+        let waiters = write.commit(drafts)?;
+        drop((write, waiters));
         if !ends.is_empty() {
             guard(|| store.sync())?;
         }

@@ -1,16 +1,16 @@
 //! Opening, recovering, creating, deleting and purging partitions. All of these call the store.
 
-use super::board::Book;
-use super::epoch::{Epoch, Status};
+use super::epoch::{Epoch, EpochStatus};
 use super::error::{AdminError, Unavailable};
+use super::replication_state::WriteState;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::codec::Saved;
 use crate::cluster::{Membership, PartitionState, Role};
-use crate::history::DecodeError;
-use crate::ledger::Ledger;
-use crate::log::{LeaseRefused, Seized};
-use crate::store::{Store, StoreError, guard};
+use crate::encoding::DecodeError;
+use crate::engine_records::EngineRecords;
+use crate::log::{ExclusiveLease, LeaseRefused};
+use crate::store_api::{Store, StoreError, guard};
 
 pub(crate) enum LoadError {
     Store(StoreError),
@@ -44,7 +44,7 @@ impl From<StoreError> for LoadError {
 pub(super) struct Loaded {
     state: PartitionState,
     membership: Membership,
-    pub(super) ledger: Ledger,
+    pub(super) engine_records: EngineRecords,
     pub(super) stored_high: Seqno,
     purged: Seqno,
 }
@@ -52,7 +52,7 @@ pub(super) struct Loaded {
 impl Loaded {
     /// The last consistent seqno.
     pub(super) fn high(&self) -> Seqno {
-        self.ledger
+        self.engine_records
             .progress
             .partial
             .map_or(self.stored_high, |(start, _)| start)
@@ -125,15 +125,19 @@ impl PartitionTable {
         }
         let encode = |(id, loaded): &(_, Loaded)| (*id, loaded.saved().to_bytes());
         guard(|| store.save_state(&opened.iter().map(encode).collect::<Vec<_>>()))?;
-        let mut books = self.books.lock();
-        let seize = |id| self.log.seize(id).expect("nobody else has the table yet");
+        let mut write_states = self.write_lock.lock();
+        let lease_exclusively = |id| {
+            self.log
+                .lease_exclusively(id)
+                .expect("nobody else has the table yet")
+        };
         for (id, loaded) in opened {
-            self.install(&mut books, seize(id), loaded);
+            self.install(&mut write_states, lease_exclusively(id), loaded);
         }
         for id in deleting {
             // One that cannot be cleared stays fenced, and keeps none of the others from opening.
             if let Err(cause) = finish_deleting(store, id) {
-                let _ = self.settle(&mut books, seize(id), Err(cause));
+                let _ = self.finish_reload(&mut write_states, lease_exclusively(id), Err(cause));
             }
         }
         Ok(())
@@ -141,8 +145,8 @@ impl PartitionTable {
 
     /// Finds out what became of a transaction that was dropped unresolved.
     pub(super) fn recover(&self, store: &dyn Store, partition: PartitionId) {
-        let mut books = self.books.lock();
-        let Ok(lease) = self.log.inherit(partition) else {
+        let mut write_states = self.write_lock.lock();
+        let Ok(lease) = self.log.take_abandoned_lease(partition) else {
             return;
         };
         tracing::warn!(
@@ -155,7 +159,7 @@ impl PartitionTable {
             self.saved(partition),
             Continuity::Unbroken,
         );
-        let _ = self.settle(&mut books, lease, loaded);
+        let _ = self.finish_reload(&mut write_states, lease, loaded);
     }
 
     pub(crate) fn create(
@@ -165,13 +169,13 @@ impl PartitionTable {
         role: Role,
     ) -> Result<(), AdminError> {
         self.check(partition)?;
-        let mut books = self.books.lock();
-        if !matches!(self.epoch(partition).status, Status::Absent) {
+        let mut write_states = self.write_lock.lock();
+        if !matches!(self.epoch(partition).status, EpochStatus::Absent) {
             return Err(AdminError::Exists(partition));
         }
-        let lease = self.seize(partition)?;
+        let lease = self.lease_exclusively(partition)?;
         let loaded = self.reload(store, partition, Saved::new(role), Continuity::Unbroken);
-        Ok(self.settle(&mut books, lease, loaded)?)
+        Ok(self.finish_reload(&mut write_states, lease, loaded)?)
     }
 
     pub(crate) fn delete(
@@ -180,14 +184,14 @@ impl PartitionTable {
         partition: PartitionId,
     ) -> Result<(), AdminError> {
         self.check(partition)?;
-        let mut books = self.books.lock();
-        if matches!(self.epoch(partition).status, Status::Absent) {
+        let mut write_states = self.write_lock.lock();
+        if matches!(self.epoch(partition).status, EpochStatus::Absent) {
             return Err(Unavailable::Absent { partition }.into());
         }
         let lease = self.suspend(partition)?;
         let deleted = save(store, partition, &Saved::Deleting)
             .and_then(|()| finish_deleting(store, partition));
-        Ok(self.settle(&mut books, lease, deleted.map(|()| None))?)
+        Ok(self.finish_reload(&mut write_states, lease, deleted.map(|()| None))?)
     }
 
     /// Does for one fenced partition what [`Self::load`] does for all.
@@ -197,12 +201,12 @@ impl PartitionTable {
         partition: PartitionId,
     ) -> Result<(), AdminError> {
         self.check(partition)?;
-        let mut books = self.books.lock();
-        if !matches!(self.epoch(partition).status, Status::Fenced(_)) {
+        let mut write_states = self.write_lock.lock();
+        if !matches!(self.epoch(partition).status, EpochStatus::Fenced(_)) {
             return Ok(self.open_epoch(partition).map(drop)?);
         }
-        let lease = self.seize(partition)?;
-        self.board(partition).failed_sync = None;
+        let lease = self.lease_exclusively(partition)?;
+        self.replication(partition).failed_sync = None;
         let saved = guard(|| {
             let mut states = store.load_state()?.into_iter();
             let bytes = states.find_map(|(id, bytes)| (id == partition).then_some(bytes));
@@ -210,7 +214,7 @@ impl PartitionTable {
         });
         let loaded =
             saved.and_then(|saved| self.reload(store, partition, saved, Continuity::Unknown));
-        Ok(self.settle(&mut books, lease, loaded)?)
+        Ok(self.finish_reload(&mut write_states, lease, loaded)?)
     }
 
     pub(crate) fn purge(
@@ -227,15 +231,17 @@ impl PartitionTable {
     }
 
     /// The caller must hold the books.
-    pub(super) fn seize(&self, partition: PartitionId) -> Result<Seized<'_>, Unavailable> {
-        let lease =
-            self.log
-                .seize(partition)
-                .or_else(|refused| match self.epoch(partition).status {
-                    // A transaction that was under way at the failure may have been dropped since.
-                    Status::Fenced(_) => self.log.inherit(partition),
-                    _ => Err(refused),
-                });
+    pub(super) fn lease_exclusively(
+        &self,
+        partition: PartitionId,
+    ) -> Result<ExclusiveLease<'_>, Unavailable> {
+        let lease = self.log.lease_exclusively(partition).or_else(|refused| {
+            match self.epoch(partition).status {
+                // A transaction that was under way at the failure may have been dropped since.
+                EpochStatus::Fenced(_) => self.log.take_abandoned_lease(partition),
+                _ => Err(refused),
+            }
+        });
         lease.map_err(|refused| match refused {
             LeaseRefused::Closed => Unavailable::Closed,
             LeaseRefused::Busy | LeaseRefused::Fenced => Unavailable::Busy { partition },
@@ -243,12 +249,15 @@ impl PartitionTable {
     }
 
     /// Takes a partition out of service, so that no stream takes what the store holds next for
-    /// more of the same history. [`Self::settle`] must follow.
-    pub(super) fn suspend(&self, partition: PartitionId) -> Result<Seized<'_>, Unavailable> {
-        let mut lease = self.seize(partition)?;
+    /// more of the same history. [`Self::finish_reload`] must follow.
+    pub(super) fn suspend(
+        &self,
+        partition: PartitionId,
+    ) -> Result<ExclusiveLease<'_>, Unavailable> {
+        let mut lease = self.lease_exclusively(partition)?;
         self.set_epoch(
             partition,
-            self.epoch(partition).with_status(Status::Recovering),
+            self.epoch(partition).with_status(EpochStatus::Recovering),
         );
         lease.fence();
         Ok(lease)
@@ -256,7 +265,7 @@ impl PartitionTable {
 
     /// What the store was last given.
     pub(super) fn saved(&self, partition: PartitionId) -> Saved {
-        let membership = self.board(partition).membership.clone();
+        let membership = self.replication(partition).membership.clone();
         Saved::Present(self.epoch(partition).state.clone(), membership)
     }
 
@@ -290,13 +299,13 @@ impl PartitionTable {
         };
         let mut loaded = guard(|| {
             let mut view = store.view(partition)?;
-            let ledger = Ledger::read(&mut *view)?;
+            let engine_records = EngineRecords::read(&mut *view)?;
             Ok(Loaded {
                 stored_high: view.high_seqno(),
-                purged: view.purge_seqno().max(ledger.progress.purged),
+                purged: view.purge_seqno().max(engine_records.progress.purged),
                 state,
                 membership,
-                ledger,
+                engine_records,
             })
         })?;
         if loaded.stored_high == Seqno::MAX {
@@ -319,26 +328,27 @@ impl PartitionTable {
     }
 
     /// Leaves a fenced partition open, absent (`None`) or out of service, and tells its streams.
-    pub(super) fn settle(
+    pub(super) fn finish_reload(
         &self,
-        books: &mut [Book],
-        mut lease: Seized<'_>,
+        write_states: &mut [WriteState],
+        mut lease: ExclusiveLease<'_>,
         outcome: Result<Option<Loaded>, StoreError>,
     ) -> Result<(), StoreError> {
         let partition = lease.partition();
-        let failed_sync = self.board(partition).failed_sync.take();
+        let failed_sync = self.replication(partition).failed_sync.take();
         let outcome = match (outcome, failed_sync) {
             (Ok(Some(_)), Some(cause)) => Err(cause),
             (outcome, _) => outcome,
         };
         let result = outcome.as_ref().map(|_| ()).map_err(StoreError::clone);
         if let Ok(Some(loaded)) = outcome {
-            self.install(books, lease, loaded);
+            self.install(write_states, lease, loaded);
         } else {
             let epoch = match outcome {
                 Err(cause) => {
                     tracing::error!(partition, ?cause, "the partition stays fenced");
-                    self.epoch(partition).with_status(Status::Fenced(cause))
+                    self.epoch(partition)
+                        .with_status(EpochStatus::Fenced(cause))
                 }
                 Ok(_) => {
                     lease.cut(Seqno::ZERO);
@@ -346,8 +356,14 @@ impl PartitionTable {
                     Epoch::absent()
                 }
             };
-            let (ledger, membership) = (Ledger::default(), Membership::default());
-            self.start_books(books, &mut lease, ledger, membership, Seqno::ZERO);
+            let (engine_records, membership) = (EngineRecords::default(), Membership::default());
+            self.reset_write_state(
+                write_states,
+                &mut lease,
+                engine_records,
+                membership,
+                Seqno::ZERO,
+            );
             self.set_epoch(partition, epoch);
             drop(lease);
         }
@@ -357,27 +373,35 @@ impl PartitionTable {
         result
     }
 
-    fn install(&self, books: &mut [Book], mut lease: Seized<'_>, loaded: Loaded) {
+    fn install(
+        &self,
+        write_states: &mut [WriteState],
+        mut lease: ExclusiveLease<'_>,
+        loaded: Loaded,
+    ) {
         lease.cut(loaded.high());
-        let has_prepares = loaded.ledger.prepares().len() > 0;
-        self.start_books(
-            books,
+        let has_prepares = loaded.engine_records.prepares().len() > 0;
+        self.reset_write_state(
+            write_states,
             &mut lease,
-            loaded.ledger,
+            loaded.engine_records,
             loaded.membership,
             loaded.stored_high,
         );
         let partition = lease.partition();
         self.head(partition).set_durable_limit(Seqno::MAX);
-        self.open(lease, Epoch::new(Status::Open, loaded.state, loaded.purged));
+        self.open(
+            lease,
+            Epoch::new(EpochStatus::Open, loaded.state, loaded.purged),
+        );
         if has_prepares {
             // WAKE: the engine's thread, to commit them. Models: `recovery_commits_prepare`.
-            self.attention.notify(partition);
+            self.due_partitions.notify(partition);
         }
     }
 
     /// Ends the lease of a fenced partition, and lets the host in if `epoch` says so.
-    pub(super) fn open(&self, lease: Seized<'_>, epoch: Epoch) {
+    pub(super) fn open(&self, lease: ExclusiveLease<'_>, epoch: Epoch) {
         let is_active = epoch.role() == Some(Role::Active);
         self.set_epoch(lease.partition(), epoch);
         if is_active {

@@ -5,14 +5,14 @@ use std::collections::btree_map::Entry as Slot;
 use std::fmt;
 use std::time::Instant;
 
+use super::engine_write::{EngineWrite, PendingUpdate};
 use super::error::{PrepareError, StageError};
-use super::session::{Draft, Session};
 use super::table::PartitionTable;
 use crate::change::{Edit, Entry, KeySet, Kind, Op, PartitionId, Seqno};
 use crate::cluster::Role;
 use crate::durability::{Ambiguous, Requirement, SyncWrite, Waiter};
-use crate::ready::promise;
-use crate::store::{Store, StoreError};
+use crate::ready::oneshot;
+use crate::store_api::{Store, StoreError};
 
 /// Synchronous writes that start with one commit of the store.
 ///
@@ -26,12 +26,12 @@ use crate::store::{Store, StoreError};
 pub struct Prepares<'a> {
     /// First, so that the leases end before the ordering does.
     staged: BTreeMap<PartitionId, Staged<'a>>,
-    session: Session<'a>,
+    write: EngineWrite<'a>,
     table: &'a PartitionTable,
 }
 
 struct Staged<'a> {
-    draft: Draft<'a>,
+    draft: PendingUpdate<'a>,
     keys: KeySet,
     bytes: usize,
 }
@@ -56,29 +56,29 @@ impl Prepares<'_> {
         self.table.check(partition)?;
         self.table.active_epoch(partition)?;
         self.table.check_edit(partition, &edit)?;
-        if !self.table.board(partition).quorum.allows_a_majority() {
+        if !self.table.replication(partition).quorum.allows_a_majority() {
             return Err(PrepareError::Impossible);
         }
         let staged = match self.staged.entry(partition) {
             Slot::Occupied(staged) => staged.into_mut(),
             Slot::Vacant(slot) => slot.insert(Staged {
-                draft: self.session.draft(partition)?,
+                draft: self.write.draft(partition)?,
                 keys: KeySet::default(),
                 bytes: 0,
             }),
         };
-        let (ledger, collection) = (
-            &self.session.book(partition).ledger,
+        let (engine_records, collection) = (
+            &self.write.write_state(partition).engine_records,
             edit.metadata.collection,
         );
-        if [ledger.prepared_keys(), &staged.keys]
+        if [engine_records.prepared_keys(), &staged.keys]
             .iter()
             .any(|keys| keys.contains(collection, edit.key))
         {
             return Err(StageError::SyncWriteInProgress.into());
         }
         let bytes = staged.bytes + edit.key.len() + edit.value.len();
-        if !ledger.has_room_for_prepares(staged.draft.waiters.len() + 1, bytes, 1) {
+        if !engine_records.has_room_for_prepares(staged.draft.waiters.len() + 1, bytes, 1) {
             return Err(PrepareError::TooMany);
         }
 
@@ -97,11 +97,11 @@ impl Prepares<'_> {
             seqno: Seqno::MAX,
             last,
         })?;
-        let (promise, ticket) = promise();
-        staged.draft.waiters.push_back(Waiter { promise, timeout });
+        let (sender, receiver) = oneshot();
+        staged.draft.waiters.push_back(Waiter { sender, timeout });
         staged.keys.insert(collection, edit.key);
         staged.bytes = bytes;
-        Ok(SyncWrite::new(prepared, ticket))
+        Ok(SyncWrite::new(prepared, receiver))
     }
 
     /// Starts the writes. Blocks while the store commits their prepares, but not for any replica.
@@ -112,7 +112,7 @@ impl Prepares<'_> {
     pub fn commit(mut self) -> Result<(), StoreError> {
         let drafts = self.staged.into_values().map(|staged| staged.draft);
         let drafts = drafts.filter(|draft| !draft.records.is_empty()).collect();
-        self.session.commit(drafts).map(drop)
+        self.write.commit(drafts).map(drop)
     }
 }
 
@@ -131,7 +131,7 @@ impl PartitionTable {
     ) -> Result<Prepares<'a>, StoreError> {
         Ok(Prepares {
             staged: BTreeMap::new(),
-            session: self.session(store)?,
+            write: self.begin_engine_write(store)?,
             table: self,
         })
     }
@@ -146,7 +146,7 @@ impl PartitionTable {
         if epoch.role() != Some(Role::Active) {
             return (false, None);
         }
-        let (verdicts, deadline) = self.board(partition).quorum.verdicts(durable, now);
+        let (verdicts, deadline) = self.replication(partition).quorum.verdicts(durable, now);
         (!verdicts.is_empty(), deadline)
     }
 
@@ -157,23 +157,23 @@ impl PartitionTable {
         partitions: &[PartitionId],
         now: Instant,
     ) -> Result<(), StoreError> {
-        let mut session = self.session(store)?;
+        let mut write = self.begin_engine_write(store)?;
         let (mut drafts, mut outcomes) = (Vec::new(), Vec::new());
         for &partition in partitions
             .iter()
             .filter(|&&id| self.active_epoch(id).is_ok())
         {
-            let Ok(mut draft) = session.draft(partition) else {
+            let Ok(mut draft) = write.draft(partition) else {
                 tracing::error!(
                     partition,
                     "the host has a transaction outside the store's writer lock"
                 );
-                let waiters = self.board(partition).quorum.disown();
+                let waiters = self.replication(partition).quorum.disown();
                 drop(waiters);
                 continue;
             };
             let (_, durable) = self.watermark(partition);
-            let (verdicts, _) = self.board(partition).quorum.verdicts(durable, now);
+            let (verdicts, _) = self.replication(partition).quorum.verdicts(durable, now);
             for (prepare, verdict) in verdicts {
                 let verdict = verdict.and(
                     self.can_hold(&prepare)
@@ -190,15 +190,15 @@ impl PartitionTable {
             }
             drafts.extend((!draft.records.is_empty()).then_some(draft));
         }
-        let waiters = session.commit(drafts)?;
-        drop(session);
+        let waiters = write.commit(drafts)?;
+        drop(write);
         // Both are in the order of the commit, but an inherited prepare has no waiter.
         let mut outcomes = outcomes.into_iter();
         for (prepare, waiter) in waiters {
             let outcome = outcomes.find(|(completed, _)| *completed == prepare);
             waiter
-                .promise
-                .keep(outcome.map_or(Err(Ambiguous::Interrupted), |(_, outcome)| outcome));
+                .sender
+                .send(outcome.map_or(Err(Ambiguous::Interrupted), |(_, outcome)| outcome));
         }
         Ok(())
     }

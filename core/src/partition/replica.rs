@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::engine_write::{EngineWrite, PendingUpdate};
 use super::error::AdminError;
 use super::lifecycle::{Continuity, save};
-use super::roles::{Decision, Feeder};
-use super::session::{Draft, Session};
+use super::roles::{Decision, StreamAction};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::codec::Saved;
 use crate::cluster::stream::{self, Accepted};
 use crate::cluster::{Report, Role, RoleError, SourceStream, step};
-use crate::history::Claim;
-use crate::ledger::{Ending, Ledger};
-use crate::store::{Store, StoreError, guard};
+use crate::engine_records::{Ending, EngineRecords};
+use crate::history::ReaderState;
+use crate::store_api::{Store, StoreError, guard};
 
 #[derive(Debug)]
-pub(crate) struct Order {
+pub(crate) struct ReplicaCommand {
     pub(crate) partition: PartitionId,
     /// From the last [`Resume`]. An order of an earlier generation is refused.
     pub(crate) generation: u64,
@@ -62,32 +62,32 @@ pub(crate) enum Action {
 #[derive(Debug)]
 pub(crate) struct Resume {
     pub(crate) generation: u64,
-    pub(crate) claim: Claim,
-    pub(crate) ledger: Ledger,
+    pub(crate) claim: ReaderState,
+    pub(crate) engine_records: EngineRecords,
     pub(crate) report: Report,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Disobeyed {
+pub(crate) enum CommandFailure {
     /// The partition has changed under the consumer, or an earlier order failed.
     Stale,
     Refused(RoleError),
     Store(StoreError),
 }
 
-impl From<StoreError> for Disobeyed {
+impl From<StoreError> for CommandFailure {
     fn from(error: StoreError) -> Self {
         Self::Store(error)
     }
 }
 
-impl From<RoleError> for Disobeyed {
+impl From<RoleError> for CommandFailure {
     fn from(error: RoleError) -> Self {
         Self::Refused(error)
     }
 }
 
-impl From<AdminError> for Disobeyed {
+impl From<AdminError> for CommandFailure {
     fn from(error: AdminError) -> Self {
         match error {
             AdminError::Store(error) => Self::Store(error),
@@ -97,12 +97,12 @@ impl From<AdminError> for Disobeyed {
     }
 }
 
-pub(crate) type Obeyed = Result<Option<Box<Resume>>, Disobeyed>;
+pub(crate) type CommandOutcome = Result<Option<Box<Resume>>, CommandFailure>;
 
 /// What is left of an order once it has been checked. A round does those of a kind together.
 enum Work<'a> {
     Done(Option<Box<Resume>>),
-    Commit(Draft<'a>),
+    Commit(PendingUpdate<'a>),
     Save(Decision, Then),
 }
 
@@ -117,7 +117,11 @@ enum Then {
 impl PartitionTable {
     /// Returns a result for each order. Each round takes the next order of every partition, so
     /// that they share one commit and one save.
-    pub(crate) fn obey(&self, store: &dyn Store, orders: Vec<Order>) -> Vec<Obeyed> {
+    pub(crate) fn apply_commands(
+        &self,
+        store: &dyn Store,
+        orders: Vec<ReplicaCommand>,
+    ) -> Vec<CommandOutcome> {
         let mut results = Vec::from_iter(orders.iter().map(|_| Ok(None)));
         let mut queues = BTreeMap::<_, VecDeque<_>>::new();
         for (index, order) in orders.into_iter().enumerate() {
@@ -135,8 +139,8 @@ impl PartitionTable {
                     .iter()
                     .map(|order| (order.partition, order.generation)),
             );
-            let outcomes = match self.session(store) {
-                Ok(mut session) => self.obey_round(&mut session, store, round),
+            let outcomes = match self.begin_engine_write(store) {
+                Ok(mut write) => self.apply_round(&mut write, store, round),
                 Err(cause) => round.iter().map(|_| Err(cause.clone().into())).collect(),
             };
             for ((index, (partition, generation)), outcome) in
@@ -144,8 +148,8 @@ impl PartitionTable {
             {
                 if outcome.is_err() {
                     // Nothing may be applied past what has failed.
-                    let book = &mut self.books.lock()[usize::from(partition)];
-                    book.generation += u64::from(book.generation == generation);
+                    let write_state = &mut self.write_lock.lock()[usize::from(partition)];
+                    write_state.generation += u64::from(write_state.generation == generation);
                 }
                 results[index] = outcome;
             }
@@ -153,19 +157,19 @@ impl PartitionTable {
         results
     }
 
-    fn obey_round<'a>(
+    fn apply_round<'a>(
         &'a self,
-        session: &mut Session<'a>,
+        write: &mut EngineWrite<'a>,
         store: &dyn Store,
-        round: Vec<Order>,
-    ) -> Vec<Obeyed> {
+        round: Vec<ReplicaCommand>,
+    ) -> Vec<CommandOutcome> {
         let mut results = Vec::with_capacity(round.len());
         let (mut drafts, mut committed) = (Vec::new(), Vec::new());
         let (mut decisions, mut saved) = (Vec::new(), Vec::new());
         for (index, order) in round.into_iter().enumerate() {
             let partition = order.partition;
             results.push(
-                self.begin_order(session, store, order)
+                self.begin_command(write, store, order)
                     .map(|work| match work {
                         Work::Done(resume) => resume,
                         Work::Commit(draft) => {
@@ -181,34 +185,36 @@ impl PartitionTable {
                     }),
             );
         }
-        if let Err(cause) = session.commit(drafts) {
+        if let Err(cause) = write.commit(drafts) {
             (committed.into_iter()).for_each(|index| results[index] = Err(cause.clone().into()));
         }
         if !decisions.is_empty() {
-            let outcomes = self.change_states_in(session, store, decisions, Feeder::Keep);
+            let outcomes = self.change_states_in(write, store, decisions, StreamAction::Keep);
             for ((index, partition, then), outcome) in saved.into_iter().zip(outcomes) {
-                results[index] = (outcome.map_err(Disobeyed::from))
-                    .map(|()| self.after_saving(session, partition, then));
+                results[index] = (outcome.map_err(CommandFailure::from))
+                    .map(|()| self.after_saving(write, partition, then));
             }
         }
         results
     }
 
-    fn begin_order<'a>(
+    fn begin_command<'a>(
         &'a self,
-        session: &mut Session<'a>,
+        write: &mut EngineWrite<'a>,
         store: &dyn Store,
-        Order {
+        ReplicaCommand {
             partition,
             generation,
             action,
-        }: Order,
-    ) -> Result<Work<'a>, Disobeyed> {
-        let epoch = self.open_epoch(partition).map_err(|_| Disobeyed::Stale)?;
-        let is_current =
-            session.book(partition).generation == generation || matches!(action, Action::Begin);
+        }: ReplicaCommand,
+    ) -> Result<Work<'a>, CommandFailure> {
+        let epoch = self
+            .open_epoch(partition)
+            .map_err(|_| CommandFailure::Stale)?;
+        let is_current = write.write_state(partition).generation == generation
+            || matches!(action, Action::Begin);
         if !is_current || !(epoch.state.role.follows() || matches!(action, Action::Confirm)) {
-            return Err(Disobeyed::Stale);
+            return Err(CommandFailure::Stale);
         }
         let infallible = |change: Box<dyn FnOnce(&mut Report) + Send>, then| {
             let decision: Decision = Box::new(|copy, _| {
@@ -222,15 +228,15 @@ impl PartitionTable {
             Action::RollBack { bound, source } => {
                 let mut copy = self.report(partition);
                 let kept = stream::roll_back(&mut copy, source.as_deref(), bound)?;
-                let ledger = &session.book(partition).ledger;
-                self.hand_over_discarded(store, (partition, &copy), ledger, kept)?;
-                let resume = self.rewind(session, store, (partition, copy), bound)?;
+                let engine_records = &write.write_state(partition).engine_records;
+                self.hand_over_discarded(store, (partition, &copy), engine_records, kept)?;
+                let resume = self.rewind(write, store, (partition, copy), bound)?;
                 Work::Done(Some(resume))
             }
             Action::Refetch { bound, had } => {
                 let mut copy = self.report(partition);
                 stream::must_regain(&mut copy, had);
-                let resume = self.rewind(session, store, (partition, copy), bound)?;
+                let resume = self.rewind(write, store, (partition, copy), bound)?;
                 Work::Done(Some(resume))
             }
             Action::Adopt(accepted) => {
@@ -246,7 +252,7 @@ impl PartitionTable {
             }
             Action::Update(source) => {
                 // The source of a takeover keeps its other streams, though it is no longer active.
-                if let Some(stream) = &mut self.board(partition).source {
+                if let Some(stream) = &mut self.replication(partition).source {
                     stream.is_active &= source.is_active();
                 }
                 infallible(
@@ -260,9 +266,9 @@ impl PartitionTable {
                 high,
                 ending,
             } => {
-                let mut draft = session.draft(partition).map_err(|_| Disobeyed::Stale)?;
+                let mut draft = write.draft(partition).map_err(|_| CommandFailure::Stale)?;
                 if draft.high != after {
-                    return Err(Disobeyed::Stale);
+                    return Err(CommandFailure::Stale);
                 }
                 (draft.records, draft.high, draft.ending) = (records, high, ending);
                 Work::Commit(draft)
@@ -283,19 +289,19 @@ impl PartitionTable {
 
     fn after_saving(
         &self,
-        session: &mut Session<'_>,
+        write: &mut EngineWrite<'_>,
         partition: PartitionId,
         then: Then,
     ) -> Option<Box<Resume>> {
         match then {
             Then::Nothing => {}
-            Then::Resume => return Some(self.resume(session, partition)),
+            Then::Resume => return Some(self.resume(write, partition)),
             Then::Stream(stream, source_high) => {
                 let high = self.head(partition).high();
-                let mut board = self.board(partition);
+                let mut replication = self.replication(partition);
                 // The consumer may have closed the stream meanwhile.
-                board.source = board.feeder.is_some().then_some(stream);
-                board.witness_at = match board.witness_at {
+                replication.source = replication.consumer.is_some().then_some(stream);
+                replication.witness_at = match replication.witness_at {
                     Some(seqno) if high >= seqno => Some(Seqno::ZERO),
                     unreached => source_high.or(unreached),
                 };
@@ -304,23 +310,23 @@ impl PartitionTable {
         None
     }
 
-    fn resume(&self, session: &mut Session<'_>, partition: PartitionId) -> Box<Resume> {
-        let (book, report) = (session.book(partition), self.report(partition));
-        book.generation += 1;
-        let (progress, high) = (book.ledger.progress, report.high);
+    fn resume(&self, write: &mut EngineWrite<'_>, partition: PartitionId) -> Box<Resume> {
+        let (write_state, report) = (write.write_state(partition), self.report(partition));
+        write_state.generation += 1;
+        let (progress, high) = (write_state.engine_records.progress, report.high);
         let (snapshot_start, snapshot_end) = progress.partial.unwrap_or((high, high));
-        let claim = Claim {
+        let claim = ReaderState {
             uuid: report.state.failover.oldest_uuid_with(snapshot_end),
-            seqno: progress.partial.map_or(high, |_| book.stored_high),
+            seqno: progress.partial.map_or(high, |_| write_state.stored_high),
             snapshot_start,
             snapshot_end,
             purge_waived_through: progress.partial.map_or(Seqno::ZERO, |_| progress.purged),
-            ..Claim::default()
+            ..ReaderState::default()
         };
         Box::new(Resume {
-            generation: book.generation,
+            generation: write_state.generation,
             claim,
-            ledger: book.ledger.clone(),
+            engine_records: write_state.engine_records.clone(),
             report,
         })
     }
@@ -328,20 +334,20 @@ impl PartitionTable {
     /// `copy` has the state that says what the replica must regain.
     fn rewind(
         &self,
-        session: &mut Session<'_>,
+        write: &mut EngineWrite<'_>,
         store: &dyn Store,
         (partition, copy): (PartitionId, Report),
         bound: Seqno,
     ) -> Result<Box<Resume>, AdminError> {
         if !copy.is_partial && copy.high <= bound {
-            return Ok(self.resume(session, partition));
+            return Ok(self.resume(write, partition));
         }
         tracing::warn!(partition, bound = bound.0, "a replica is going back");
         let lease = self.suspend(partition)?;
         // Saved first: once the store has gone back, nothing else says that it ever had more.
         let saved = Saved::Present(copy.state, copy.membership);
         let loaded = save(store, partition, &saved)
-            .and_then(|()| guard(|| session.writer.rewind(partition, bound)))
+            .and_then(|()| guard(|| write.writer.rewind(partition, bound)))
             .and_then(|()| self.reload(store, partition, saved, Continuity::Unbroken))
             .and_then(|loaded| match &loaded {
                 Some(at) if at.stored_high > bound || at.stored_high != at.high() => {
@@ -352,8 +358,8 @@ impl PartitionTable {
                 }
                 _ => Ok(loaded),
             });
-        session.book(partition).rewinding = loaded.is_ok();
-        self.settle(&mut session.books, lease, loaded)?;
-        Ok(self.resume(session, partition))
+        write.write_state(partition).rewinding = loaded.is_ok();
+        self.finish_reload(&mut write.write_states, lease, loaded)?;
+        Ok(self.resume(write, partition))
     }
 }

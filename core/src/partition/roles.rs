@@ -3,18 +3,17 @@
 //! Any number of partitions change with one sync and one save. A state is saved after the data
 //! below it is durable, and before anyone can act on it.
 
+use super::engine_write::EngineWrite;
 use super::epoch::Epoch;
 use super::error::{AdminError, Unavailable};
-use super::session::Session;
 use super::table::PartitionTable;
 use crate::change::PartitionId;
 use crate::cluster::codec::Saved;
-use crate::cluster::commands::Steps;
 use crate::cluster::step::Random;
 use crate::cluster::{Expected, Membership, PartitionState, Report, Role, RoleError, Step};
-use crate::ledger::{Ending, Progress};
-use crate::log::Seized;
-use crate::store::{Store, StoreError, guard};
+use crate::engine_records::{Ending, Progress};
+use crate::log::ExclusiveLease;
+use crate::store_api::{Store, StoreError, guard};
 use crate::sync::Arc;
 
 /// Changes the state and the membership in a copy's report, or refuses to.
@@ -22,7 +21,7 @@ pub(crate) type Decision = Box<dyn FnOnce(&mut Report, Random<'_>) -> Result<(),
 
 /// What a change does to the stream that a replica has.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Feeder {
+pub(crate) enum StreamAction {
     /// It goes on, since the change came by that stream.
     Keep,
     /// It ends if the role, the term or the history changes.
@@ -58,16 +57,21 @@ impl PartitionTable {
         &self,
         store: &dyn Store,
         changes: Vec<(PartitionId, Decision)>,
-        feeder: Feeder,
+        stream_action: StreamAction,
     ) -> Outcomes {
-        match self.session(store) {
-            Ok(mut session) => self.change_states_in(&mut session, store, changes, feeder),
+        match self.begin_engine_write(store) {
+            Ok(mut write) => self.change_states_in(&mut write, store, changes, stream_action),
             Err(cause) => changes.iter().map(|_| Err(cause.clone().into())).collect(),
         }
     }
 
     /// As [`Self::change_states`], for the steps of a command.
-    pub(crate) fn take_steps(&self, store: &dyn Store, steps: Steps) -> Vec<Result<(), RoleError>> {
+    #[cfg(any(feature = "internals", feature = "net"))]
+    pub(crate) fn take_steps(
+        &self,
+        store: &dyn Store,
+        steps: Vec<(PartitionId, Expected, Step)>,
+    ) -> Vec<Result<(), RoleError>> {
         let commits = Vec::from_iter(
             steps
                 .iter()
@@ -75,7 +79,7 @@ impl PartitionTable {
         );
         let changes =
             (steps.into_iter()).map(|(id, expected, step)| (id, step.decision(Some(expected))));
-        let outcomes = self.change_states(store, changes.collect(), Feeder::DismissIfChanged);
+        let outcomes = self.change_states(store, changes.collect(), StreamAction::DismissIfChanged);
         let due = commits
             .iter()
             .zip(&outcomes)
@@ -92,10 +96,10 @@ impl PartitionTable {
 
     pub(super) fn change_states_in(
         &self,
-        session: &mut Session<'_>,
+        write: &mut EngineWrite<'_>,
         store: &dyn Store,
         changes: Vec<(PartitionId, Decision)>,
-        feeder: Feeder,
+        stream_action: StreamAction,
     ) -> Outcomes {
         let (mut outcomes, mut nexts, mut dismissed) = (Vec::new(), Vec::new(), Vec::new());
         let mut is_taken = vec![false; self.count().into()];
@@ -105,7 +109,9 @@ impl PartitionTable {
                 let summary = |it: &PartitionState| (it.acting_role(), it.term, it.consent);
                 let has_changed = summary(&before.state) != summary(&after.state)
                     || (before.source()).is_some_and(|old| Some(old) != after.source());
-                if feeder == Feeder::Dismiss || (feeder != Feeder::Keep && has_changed) {
+                if stream_action == StreamAction::Dismiss
+                    || (stream_action != StreamAction::Keep && has_changed)
+                {
                     dismissed.push(partition);
                 }
                 if before != after {
@@ -118,12 +124,12 @@ impl PartitionTable {
                 }
             }));
         }
-        self.close_snapshots(session, store, &nexts, &mut outcomes);
+        self.close_snapshots(write, store, &nexts, &mut outcomes);
         nexts.retain(|next| outcomes[next.index].is_ok());
-        self.save_states(session, store, nexts, &mut outcomes);
+        self.save_states(write, store, nexts, &mut outcomes);
         for partition in dismissed {
             // WAKE: the consumer, whose stream was for the old role. Models: `promotion_vs_consumer`.
-            self.dismiss_feeder(session.book(partition), partition);
+            self.dismiss_consumer(write.write_state(partition), partition);
         }
         outcomes
     }
@@ -151,7 +157,7 @@ impl PartitionTable {
     /// The branch is saved first, so that no crash can leave the part passing for the old history.
     fn close_snapshots(
         &self,
-        session: &mut Session<'_>,
+        write: &mut EngineWrite<'_>,
         store: &dyn Store,
         nexts: &[Next],
         outcomes: &mut Outcomes,
@@ -169,21 +175,21 @@ impl PartitionTable {
             membership: next.membership.clone(),
             ..*next
         });
-        self.save_states(session, store, meanwhile.collect(), outcomes);
+        self.save_states(write, store, meanwhile.collect(), outcomes);
         let (mut drafts, mut indices) = (Vec::new(), Vec::new());
         for &Next {
             index, partition, ..
         } in partial()
         {
-            self.dismiss_feeder(session.book(partition), partition);
+            self.dismiss_consumer(write.write_state(partition), partition);
             match outcomes[index]
                 .clone()
-                .and_then(|()| Ok(session.draft(partition)?))
+                .and_then(|()| Ok(write.draft(partition)?))
             {
                 Ok(mut draft) => {
                     draft.ending = Ending::Summarised(Progress::default());
                     // What the source had done beyond this part is no longer of this history.
-                    let progress = &mut session.book(partition).ledger.progress;
+                    let progress = &mut write.write_state(partition).engine_records.progress;
                     progress.purged = progress.purged.min(draft.high);
                     progress.high_committed = progress.high_committed.min(draft.high);
                     drafts.push(draft);
@@ -192,21 +198,21 @@ impl PartitionTable {
                 Err(error) => outcomes[index] = Err(error),
             }
         }
-        if let Err(cause) = session.commit(drafts) {
+        if let Err(cause) = write.commit(drafts) {
             (indices.into_iter()).for_each(|index| outcomes[index] = Err(cause.clone().into()));
         }
     }
 
     fn save_states(
         &self,
-        session: &mut Session<'_>,
+        write: &mut EngineWrite<'_>,
         store: &dyn Store,
         nexts: Vec<Next>,
         outcomes: &mut Outcomes,
     ) {
         let mut seized = Vec::new();
         for next in nexts {
-            match self.seize(next.partition) {
+            match self.lease_exclusively(next.partition) {
                 Ok(lease) => seized.push((lease, next)),
                 Err(cause) => outcomes[next.index] = Err(cause.into()),
             }
@@ -221,7 +227,7 @@ impl PartitionTable {
                     outcomes[next.index] = Err(cause.clone().into());
                     // The store may have either state, and only reading it again can tell which.
                     lease.fence();
-                    let _ = self.settle(&mut session.books, lease, Err(cause.clone()));
+                    let _ = self.finish_reload(&mut write.write_states, lease, Err(cause.clone()));
                 }
             }
         }
@@ -249,7 +255,7 @@ impl PartitionTable {
         }
     }
 
-    fn set_state(&self, mut lease: Seized<'_>, next: Next) {
+    fn set_state(&self, mut lease: ExclusiveLease<'_>, next: Next) {
         let (partition, role, term) = (next.partition, next.state.role, next.state.term);
         tracing::info!(partition, %role, term, "a new role or history has been saved");
         lease.fence();
@@ -259,17 +265,17 @@ impl PartitionTable {
             epoch.cap_purge(self.head(partition).high());
         }
         // Locked first, so that no ack to the new epoch is cleared with those to the old.
-        let mut board = self.board(partition);
+        let mut replication = self.replication(partition);
         self.open(lease, epoch);
-        let waiters = board.quorum.disown();
-        board.set_membership(next.membership);
-        board.witness_at.take_if(|_| !role.follows());
-        drop((board, waiters));
+        let waiters = replication.quorum.disown();
+        replication.set_membership(next.membership);
+        replication.witness_at.take_if(|_| !role.follows());
+        drop((replication, waiters));
         // WAKE: streams, which may have to end. Models: `role_change_vs_stream`.
         self.wake_all(partition);
         // WAKE: the engine's thread, to commit inherited prepares.
         // Models: `promotion_vs_idle_thread`.
-        self.attention.notify(partition);
+        self.due_partitions.notify(partition);
     }
 
     /// Open prepares keep their writers and their acknowledgements, and no stream ends.
@@ -281,12 +287,12 @@ impl PartitionTable {
             ..
         }: Next,
     ) {
-        self.board(partition).set_membership(membership);
+        self.replication(partition).set_membership(membership);
         // WAKE: producers, to tell their replicas. Models: `topology_vs_producer`.
         self.wake_all(partition);
         // WAKE: the engine's thread, to judge open prepares afresh.
         // Models: `topology_vs_idle_thread`.
-        self.attention.notify(partition);
+        self.due_partitions.notify(partition);
     }
 
     /// The current epoch, if the partition is active.

@@ -2,17 +2,17 @@
 
 use std::collections::VecDeque;
 
-use super::board::{Board, Book};
 use super::discarded::Handler;
-use super::epoch::{Epoch, Status, Visibility};
+use super::epoch::{Epoch, EpochStatus, Visibility};
 use super::error::{Unavailable, UnknownPartition};
 use super::names::Names;
+use super::replication_state::{ReplicationState, WriteState};
 use crate::change::{PartitionId, Seqno};
-use crate::history::{Claim, Source, rollback_bound};
-use crate::ledger::Manifest;
-use crate::log::{Head, LeaseRefused, Log, Marks};
+use crate::engine_records::Manifest;
+use crate::history::{HistoryBounds, ReaderState, rollback_bound};
+use crate::log::{LeaseRefused, Log, LogHead, WaitFlags};
 use crate::ready::ReadySet;
-use crate::store::{Limits, Store};
+use crate::store_api::{Limits, Store};
 use crate::sync::{
     Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, MutexGuard, Relaxed, Release,
 };
@@ -52,7 +52,7 @@ struct Entry {
     epoch: ArcSwap<Epoch>,
     listeners: ArcSwap<Vec<Arc<Listener>>>,
     manifest: ArcSwap<Manifest>,
-    board: Mutex<Board>,
+    replication: Mutex<ReplicationState>,
 }
 
 /// It holds no store, so that handles and batches cannot keep the host's files open.
@@ -60,9 +60,9 @@ struct Entry {
 pub(crate) struct PartitionTable {
     pub(crate) log: Arc<Log>,
     entries: Box<[Entry]>,
-    pub(super) books: Mutex<Vec<Book>>,
+    pub(super) write_lock: Mutex<Vec<WriteState>>,
     /// Partitions for the engine's writing thread to look at.
-    pub(crate) attention: ReadySet,
+    pub(crate) due_partitions: ReadySet,
     /// Connections' work for that thread. `None` once the engine has closed.
     pub(super) jobs: Mutex<Option<VecDeque<Job>>>,
     closed: AtomicBool,
@@ -86,13 +86,13 @@ impl PartitionTable {
             epoch: ArcSwap::new(Arc::new(Epoch::absent())),
             listeners: ArcSwap::new(Arc::default()),
             manifest: ArcSwap::new(Arc::default()),
-            board: Mutex::default(),
+            replication: Mutex::default(),
         };
         Self {
             log: Arc::new(Log::new(partitions, budget_bytes)),
             entries: (0..partitions).map(entry).collect(),
-            books: Mutex::new((0..partitions).map(|_| Book::default()).collect()),
-            attention: ReadySet::new(partitions),
+            write_lock: Mutex::new((0..partitions).map(|_| WriteState::default()).collect()),
+            due_partitions: ReadySet::new(partitions),
             jobs: Mutex::new(Some(VecDeque::new())),
             closed: AtomicBool::new(false),
             instance: fastrand::Rng::with_seed(!seed).u64(1..),
@@ -126,7 +126,7 @@ impl PartitionTable {
     }
 
     #[inline]
-    pub(crate) fn head(&self, partition: PartitionId) -> &Head {
+    pub(crate) fn head(&self, partition: PartitionId) -> &LogHead {
         self.log.head(partition)
     }
 
@@ -140,8 +140,8 @@ impl PartitionTable {
 
     /// The caller must hold the partition's lease, or the books to fence it, and must wake its listeners in the end.
     pub(super) fn set_epoch(&self, partition: PartitionId, mut epoch: Epoch) {
-        epoch.deletions =
-            self.epoch(partition).deletions + u64::from(matches!(epoch.status, Status::Absent));
+        epoch.deletions = self.epoch(partition).deletions
+            + u64::from(matches!(epoch.status, EpochStatus::Absent));
         self.entry(partition).epoch.store(Arc::new(epoch));
         self.epochs.add(1);
     }
@@ -150,7 +150,7 @@ impl PartitionTable {
     pub(crate) fn within_epoch<T>(
         &self,
         partition: PartitionId,
-        read: impl Fn(&Epoch, &Head) -> T,
+        read: impl Fn(&Epoch, &LogHead) -> T,
     ) -> (Arc<Epoch>, T) {
         loop {
             let epoch = self.epoch(partition);
@@ -171,17 +171,17 @@ impl PartitionTable {
     pub(crate) fn mark_durable(&self, partition: PartitionId, epoch: &Epoch, seqno: Seqno) {
         epoch.mark(seqno);
         // WAKE: durable-only readers wait for this. Models: `watermark_vs_sleep`.
-        self.wake_armed(partition, Marks::DURABLE);
+        self.wake_armed(partition, WaitFlags::DURABLE);
     }
 
     /// The current epoch, and how far back a reader with `claim` must go in it.
-    pub(crate) fn judge(
+    pub(crate) fn rollback_for(
         &self,
         partition: PartitionId,
-        claim: &Claim,
+        claim: &ReaderState,
     ) -> (Arc<Epoch>, Option<Seqno>) {
         self.within_epoch(partition, |epoch, head| {
-            let source = Source {
+            let source = HistoryBounds {
                 failover: &epoch.state.failover,
                 high: head.high(),
                 purged: epoch.purged(),
@@ -195,19 +195,19 @@ impl PartitionTable {
         let epoch = self.epoch(partition);
         match epoch.status {
             _ if self.is_closed() => Err(Unavailable::Closed),
-            Status::Open => Ok(epoch),
+            EpochStatus::Open => Ok(epoch),
             _ => Err(epoch.not_active(partition)),
         }
     }
 
     /// Runs `work` while the engine neither writes nor reads a partition from the store.
     pub(crate) fn without_own_writes<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _books = self.books.lock();
+        let _lock = self.write_lock.lock();
         work()
     }
 
-    pub(super) fn board(&self, partition: PartitionId) -> MutexGuard<'_, Board> {
-        self.entry(partition).board.lock()
+    pub(super) fn replication(&self, partition: PartitionId) -> MutexGuard<'_, ReplicationState> {
+        self.entry(partition).replication.lock()
     }
 
     /// It has each event before the log does.
@@ -260,7 +260,7 @@ impl PartitionTable {
         });
         // WAKE: meets `wake_all` on the partition's word. Either that finds us in the table, or we
         // find what it came to tell. Models: `subscribe_vs_create`.
-        self.head(partition).set_marks(Marks::NONE);
+        self.head(partition).set_wait_flags(WaitFlags::NONE);
     }
 
     pub(crate) fn stop_listening(&self, partition: PartitionId, listener: &Arc<Listener>) {
@@ -275,14 +275,15 @@ impl PartitionTable {
     /// Asks to hear when more is visible. The caller must look once more afterwards.
     pub(crate) fn arm(&self, partition: PartitionId, listener: &Listener) {
         listener.armed[usize::from(partition)].swap(true, Relaxed);
-        self.head(partition).set_marks(listener.visibility.mark());
+        self.head(partition)
+            .set_wait_flags(listener.visibility.mark());
     }
 
     /// Lock-free, but for the readers' wakers.
     #[cold]
-    pub(super) fn wake_armed(&self, partition: PartitionId, marks: Marks) {
-        let marks = self.head(partition).take_marks(marks);
-        if marks == Marks::NONE {
+    pub(super) fn wake_armed(&self, partition: PartitionId, marks: WaitFlags) {
+        let marks = self.head(partition).take_wait_flags(marks);
+        if marks == WaitFlags::NONE {
             return;
         }
         for listener in self.entry(partition).listeners.load().iter() {
@@ -298,7 +299,7 @@ impl PartitionTable {
     /// Call after a change of epoch or of membership, or the close.
     pub(super) fn wake_all(&self, partition: PartitionId) {
         // WAKE: meets `listen` on the partition's word. Models: `subscribe_vs_create`.
-        let _ = self.head(partition).take_marks(Marks::NONE);
+        let _ = self.head(partition).take_wait_flags(WaitFlags::NONE);
         for listener in self.entry(partition).listeners.load().iter() {
             // WAKE: armed or not, it must hear. Models: `subscribe_vs_close`.
             listener.ready.notify(partition);
@@ -318,7 +319,7 @@ impl PartitionTable {
         // WAKE: every stream ends. Models: `close_vs_backfill`, `subscribe_vs_close`.
         (0..self.count()).for_each(|partition| self.wake_all(partition));
         // WAKE: waiting writers and consumers. Models: `prepare_vs_close`, `close_vs_consumer`.
-        (0..self.count()).for_each(|partition| self.close_board(partition));
+        (0..self.count()).for_each(|partition| self.close_replication(partition));
         let jobs = self.jobs.lock().take();
         // The handler is the host's, and may hold its store.
         drop((jobs, self.on_discard.lock().take()));

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::epoch::Status;
+use super::epoch::EpochStatus;
 use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
 use crate::change::{Edit, Entry, KeySet, Kind, PartitionId, Seqno};
-use crate::log::{Appender, Marks, PartitionLog};
+use crate::log::{Appender, PartitionLog, WaitFlags};
 
 /// Whether a commit will survive a crash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,8 +154,8 @@ impl<'a> Transaction<'a> {
         let appender = self.appender.take().expect(UNRESOLVED);
         let partition = appender.partition();
         let (synced, due) = match durability {
-            Durability::Synced => (true, Marks::BOTH),
-            Durability::Buffered => (false, Marks::PUBLISHED),
+            Durability::Synced => (true, WaitFlags::BOTH),
+            Durability::Buffered => (false, WaitFlags::PUBLISHED),
         };
         if appender.publish(synced).overlaps(due) {
             // WAKE: a reader had caught up. Models: `publish_vs_sleep`.
@@ -224,12 +224,12 @@ fn start_recovery(table: &PartitionTable, appender: Appender<'_>) {
     let partition = appender.partition();
     let epoch = table.epoch(partition);
     // One that has failed meanwhile stays fenced until it is reopened.
-    if !matches!(epoch.status, Status::Fenced(_)) {
-        table.set_epoch(partition, epoch.with_status(Status::Recovering));
+    if !matches!(epoch.status, EpochStatus::Fenced(_)) {
+        table.set_epoch(partition, epoch.with_status(EpochStatus::Recovering));
     }
     appender.abandon();
     // WAKE: the engine's writing thread. Models: `dropped_transaction_recovers`.
-    table.attention.notify(partition);
+    table.due_partitions.notify(partition);
 }
 
 impl fmt::Debug for Transaction<'_> {

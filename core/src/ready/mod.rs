@@ -15,13 +15,13 @@
 //! second sees all that the other side did before its own. A plain load or store has no such
 //! order, and stalls on real x86.
 
+mod oneshot;
 mod set;
-mod sleeper;
-mod ticket;
+mod waker_slot;
 
+pub(crate) use oneshot::{OneshotReceiver, OneshotSender, oneshot};
 pub(crate) use set::ReadySet;
-pub(crate) use sleeper::{Sleeper, block_on};
-pub(crate) use ticket::{Promise, Ticket, promise};
+pub(crate) use waker_slot::{WakerSlot, block_on};
 
 use crate::sync::{AcqRel, AtomicBool};
 

@@ -1,6 +1,6 @@
 //! A ready queue of partition ids.
 
-use super::{ItemsReady, Raised, Sleeper};
+use super::{ItemsReady, Raised, WakerSlot};
 use crate::change::PartitionId;
 use crate::sync::ArrayQueue;
 
@@ -12,7 +12,7 @@ use crate::sync::ArrayQueue;
 pub(crate) struct ReadySet {
     flags: Box<[ItemsReady]>,
     queue: ArrayQueue<PartitionId>,
-    pub(crate) sleeper: Sleeper,
+    pub(crate) waker_slot: WakerSlot,
 }
 
 impl ReadySet {
@@ -20,7 +20,7 @@ impl ReadySet {
         Self {
             flags: (0..partitions).map(|_| ItemsReady::new()).collect(),
             queue: ArrayQueue::new(partitions.into()),
-            sleeper: Sleeper::new(),
+            waker_slot: WakerSlot::new(),
         }
     }
 
@@ -30,7 +30,7 @@ impl ReadySet {
             let pushed = self.queue.push(partition);
             debug_assert!(pushed.is_ok(), "there is a slot for every id");
             // WAKE: the consumer may be parked. Models: `publish_vs_sleep`.
-            self.sleeper.wake();
+            self.waker_slot.wake();
         }
     }
 

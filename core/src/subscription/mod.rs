@@ -1,14 +1,14 @@
 //! Subscriptions. Blocking, timed, non-blocking and async reads are four faces of one poll.
 
 mod batches;
-mod duties;
 mod ends;
 mod request;
+mod required_actions;
 mod streams;
 
 pub use batches::{BatchStream, Batches};
-pub(crate) use duties::Duties;
 pub use request::{Request, SubscribeError};
+pub(crate) use required_actions::RequiredActions;
 pub(crate) use streams::Streams;
 
 use std::fmt;
@@ -20,7 +20,7 @@ use crate::change::PartitionId;
 use crate::event::{Event, RecvError, Rollback};
 use crate::history::{Position, Positions};
 use crate::ready::block_on;
-use crate::stream::{Sources, Stream};
+use crate::stream::{EngineInternals, Stream};
 use crate::sync::{Arc, spin_until};
 use ends::Ends;
 use streams::Next;
@@ -40,7 +40,7 @@ const EVENTS_PER_TURN: u8 = 8;
 pub struct Subscription {
     streams: Streams,
     ends: Ends,
-    duties: Duties,
+    required_actions: RequiredActions,
     /// The events that it has given as a stream since it last yielded.
     streak: u8,
     look_interval: Duration,
@@ -49,12 +49,12 @@ pub struct Subscription {
 
 impl Subscription {
     pub(crate) fn new(
-        sources: &Arc<Sources>,
+        internals: &Arc<EngineInternals>,
         request: &Request,
         look_interval: Duration,
     ) -> Result<Self, SubscribeError> {
-        let mut streams = Streams::new(sources, request.visibility(), request.shape)?;
-        let (table, filter) = (&sources.table, request.filter()?);
+        let mut streams = Streams::new(internals, request.visibility(), request.shape)?;
+        let (table, filter) = (&internals.table, request.filter()?);
         for partition in request.select(table)? {
             streams.add(partition, |reader| {
                 let (start, terms) = request.range(table, partition);
@@ -63,7 +63,7 @@ impl Subscription {
         }
         Ok(Self {
             ends: Ends::new(&streams),
-            duties: Duties::default(),
+            required_actions: RequiredActions::default(),
             streak: 0,
             streams,
             look_interval,
@@ -132,10 +132,10 @@ impl Subscription {
 
     #[inline]
     fn poll_with(&mut self, poll: impl FnMut(&mut Streams) -> Poll<Next>) -> Poll<Next> {
-        self.duties.check()?;
+        self.required_actions.check()?;
         let mut next = self.ends.next(&mut self.streams, poll);
         if let Poll::Ready(Ok(Some(event))) = &mut next {
-            self.duties.note(event);
+            self.required_actions.note(event);
         }
         next
     }
@@ -165,7 +165,7 @@ impl Subscription {
     /// [allow](Rollback::allows) it, or it is from a narrower filter.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let current = self.streams.get(position.partition());
-        (self.duties).resume(current.map(Stream::position), &position)?;
+        (self.required_actions).resume(current.map(Stream::position), &position)?;
         self.streams.resume(position);
         Ok(())
     }

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::backfill::ScanOptions;
 use crate::change::{MAX_KEY_BYTES, PartitionId, Seqno, TooLarge};
+use crate::engine_records::MAX_COLLECTIONS;
 use crate::history::{Filter, Position, Positions};
-use crate::ledger::MAX_COLLECTIONS;
-use crate::log::Head;
-use crate::partition::{Epoch, PartitionTable, Status, Unavailable, UnknownPartition, Visibility};
-use crate::stream::{Shape, Terms};
+use crate::log::LogHead;
+use crate::partition::{
+    Epoch, EpochStatus, PartitionTable, Unavailable, UnknownPartition, Visibility,
+};
+use crate::stream::{BatchMode, StreamOptions};
 use crate::sync::Arc;
 
 /// Where a subscription starts and ends, and what it sees.
@@ -24,7 +26,7 @@ pub struct Request {
     pub(crate) ends: BTreeMap<PartitionId, Seqno>,
     pub(crate) until_now: bool,
     pub(crate) filter: Filter,
-    pub(crate) shape: Shape,
+    pub(crate) shape: BatchMode,
     pub(crate) visibility: Visibility,
 }
 
@@ -51,7 +53,7 @@ impl Request {
             ends: BTreeMap::new(),
             until_now: false,
             filter: Filter::default(),
-            shape: Shape::Filtered,
+            shape: BatchMode::Filtered,
             visibility: Visibility::Durable,
         }
     }
@@ -103,7 +105,7 @@ impl Request {
 
     /// Gives each key at most once in a batch, at its newest version.
     pub fn latest_only(mut self) -> Self {
-        self.shape = Shape::FilteredLatestOnly;
+        self.shape = BatchMode::FilteredLatestOnly;
         self
     }
 
@@ -156,7 +158,7 @@ impl Request {
                 .saved
                 .get(partition)
                 .is_some_and(|at| at.seqno() > Seqno::ZERO);
-            matches!(table.epoch(partition).status, Status::Absent) && !holds_some
+            matches!(table.epoch(partition).status, EpochStatus::Absent) && !holds_some
         };
         let wanted = |partition: &_| self.follows(*partition) || !absent(partition);
         let selected = match &self.partitions {
@@ -167,7 +169,7 @@ impl Request {
             },
         };
         let would_end_short = |partition: &PartitionId| {
-            let is_behind = |Epoch { state, .. }: &Epoch, head: &Head| {
+            let is_behind = |Epoch { state, .. }: &Epoch, head: &LogHead| {
                 head.high() < state.whole_at || state.is_replaced()
             };
             let is_partial = |id| table.epoch(id).state.role.follows() && !table.is_consistent(id);
@@ -197,10 +199,10 @@ impl Request {
         &self,
         table: &PartitionTable,
         partition: PartitionId,
-    ) -> (Position, Terms) {
+    ) -> (Position, StreamOptions) {
         let (epoch, (now, high)) =
             table.within_epoch(partition, |epoch, head| match epoch.status {
-                Status::Absent => Default::default(),
+                EpochStatus::Absent => Default::default(),
                 _ => (epoch.visible(head, self.visibility), head.high()),
             });
         let start = match (
@@ -218,7 +220,7 @@ impl Request {
         if ends_now && now < high {
             table.sync_soon(partition);
         }
-        let terms = Terms {
+        let terms = StreamOptions {
             end: end.unwrap_or(if ends_now { high } else { Seqno::MAX }),
             follows: self.follows(partition),
             origin: None,

@@ -10,7 +10,7 @@ use crate::event::{Event, RecvError};
 use crate::history::Position;
 use crate::log::PinAccount;
 use crate::partition::{Listener, Unavailable, Visibility};
-use crate::stream::{Reader, Shape, Sources, Step, Stream};
+use crate::stream::{BatchMode, EngineInternals, Step, Stream, SubscriptionState};
 use crate::sync::Arc;
 
 pub(crate) type Next = Result<Option<Event>, RecvError>;
@@ -28,7 +28,7 @@ struct Slot {
 /// In each round, every stream that may have something to say gets one step.
 #[derive(Debug)]
 pub(crate) struct Streams {
-    reader: Reader,
+    reader: SubscriptionState,
     /// Indexed by partition.
     slots: Box<[Slot]>,
     this_round: VecDeque<PartitionId>,
@@ -44,20 +44,20 @@ pub(crate) struct Streams {
 
 impl Streams {
     pub(crate) fn new(
-        sources: &Arc<Sources>,
+        internals: &Arc<EngineInternals>,
         visibility: Visibility,
-        shape: Shape,
+        shape: BatchMode,
     ) -> Result<Self, SubscribeError> {
-        let (table, limit) = (&sources.table, sources.max_subscriptions);
+        let (table, limit) = (&internals.table, internals.max_subscriptions);
         if table.is_closed() {
             return Err(Unavailable::Closed.into());
         }
-        if !sources.subscriptions.add_within(1, limit as u64) {
+        if !internals.subscriptions.add_within(1, limit as u64) {
             return Err(SubscribeError::TooMany(limit));
         }
         Ok(Self {
-            reader: Reader {
-                sources: Arc::clone(sources),
+            reader: SubscriptionState {
+                internals: Arc::clone(internals),
                 listener: Listener::new(table.count(), visibility),
                 pins: PinAccount::new(Arc::clone(&table.log)),
                 shape,
@@ -74,9 +74,13 @@ impl Streams {
     }
 
     /// Takes the place of any stream that `partition` has.
-    pub(crate) fn add(&mut self, partition: PartitionId, make: impl FnOnce(&Reader) -> Stream) {
+    pub(crate) fn add(
+        &mut self,
+        partition: PartitionId,
+        make: impl FnOnce(&SubscriptionState) -> Stream,
+    ) {
         self.remove(partition);
-        (self.reader.sources.table).listen(partition, &self.reader.listener);
+        (self.reader.internals.table).listen(partition, &self.reader.listener);
         self.slots[usize::from(partition)].stream = Some(make(&self.reader));
         self.open += 1;
         self.schedule(partition, true);
@@ -89,7 +93,7 @@ impl Streams {
 
     /// For a rollback that is given in place of a stream.
     pub(crate) fn count_rollback(&self) {
-        self.reader.sources.rollbacks.add(1);
+        self.reader.internals.rollbacks.add(1);
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Stream> {
@@ -101,7 +105,7 @@ impl Streams {
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        self.reader.sources.table.is_closed()
+        self.reader.internals.table.is_closed()
     }
 
     /// Whether any stream waits for the store.
@@ -159,7 +163,11 @@ impl Streams {
             return Poll::Ready(next);
         }
         // WAKE: asks for the next one. Models: `publish_vs_sleep`.
-        self.reader.listener.ready.sleeper.prepare_to_sleep(waker);
+        self.reader
+            .listener
+            .ready
+            .waker_slot
+            .prepare_to_sleep(waker);
         self.poll(pace)
     }
 
@@ -184,7 +192,7 @@ impl Streams {
     fn update<T>(
         &mut self,
         partition: PartitionId,
-        change: impl FnOnce(&mut Stream, &mut Reader) -> T,
+        change: impl FnOnce(&mut Stream, &mut SubscriptionState) -> T,
     ) -> Option<T> {
         let slot = &mut self.slots[usize::from(partition)];
         let stream = slot.stream.as_mut().filter(|stream| !stream.has_ended())?;
@@ -193,12 +201,12 @@ impl Streams {
         self.chunks_in_flight += stream.chunks_in_flight();
         if stream.has_ended() {
             self.open -= 1;
-            (self.reader.sources.table).stop_listening(partition, &self.reader.listener);
+            (self.reader.internals.table).stop_listening(partition, &self.reader.listener);
         }
         if stream.wants_chunk() && !std::mem::replace(&mut slot.in_line, true) {
             self.scanning.push_back(partition);
         }
-        if !self.scanning.is_empty() && self.reader.sources.backfills.allows_read_ahead() {
+        if !self.scanning.is_empty() && self.reader.internals.backfills.allows_read_ahead() {
             self.ask_for_chunks(CHUNKS_IN_FLIGHT);
         }
         Some(result)
@@ -224,9 +232,9 @@ impl Streams {
 impl Drop for Streams {
     fn drop(&mut self) {
         for stream in self.iter().filter(|stream| !stream.has_ended()) {
-            (self.reader.sources.table).stop_listening(stream.partition(), &self.reader.listener);
+            (self.reader.internals.table).stop_listening(stream.partition(), &self.reader.listener);
         }
-        self.reader.listener.ready.sleeper.forget_waker();
-        self.reader.sources.subscriptions.sub(1);
+        self.reader.listener.ready.waker_slot.forget_waker();
+        self.reader.internals.subscriptions.sub(1);
     }
 }

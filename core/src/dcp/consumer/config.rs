@@ -20,18 +20,18 @@ pub struct ConsumerConfig {
     pub(super) noop_interval: Option<Duration>,
     pub(super) idle_timeout: Duration,
     pub(super) v7_statuses: bool,
-    pub(super) between_nodes: Option<BetweenNodes>,
+    pub(crate) between_nodes: Option<BetweenNodes>,
 }
 
 /// What a consumer knows if a node drives it, and its source is one too.
 #[derive(Clone, Debug)]
-pub(super) struct BetweenNodes {
-    pub(super) source: Peer,
-    pub(super) own_address: Option<String>,
+pub(crate) struct BetweenNodes {
+    pub(crate) source: Peer,
+    pub(crate) own_address: Option<String>,
 }
 
 /// A control, and whether the connection can do without it.
-pub(super) struct Wish {
+pub(super) struct RequestedControl {
     pub(super) name: &'static str,
     pub(super) setting: String,
     pub(super) optional: bool,
@@ -106,6 +106,7 @@ impl ConsumerConfig {
 
     /// Insists on reports, sends heartbeats, and has each side remember the other's address. Like
     /// the `cluster` module, this is not in the API.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn between_nodes(self, source: Peer, own_address: Option<String>) -> Self {
         let between_nodes = Some(BetweenNodes {
@@ -154,8 +155,8 @@ impl ConsumerConfig {
         flags
     }
 
-    pub(super) fn wishes(&self) -> Vec<Wish> {
-        let wish = |name, setting: &dyn ToString, optional| Wish {
+    pub(super) fn wishes(&self) -> Vec<RequestedControl> {
+        let wish = |name, setting: &dyn ToString, optional| RequestedControl {
             name,
             setting: setting.to_string(),
             optional,

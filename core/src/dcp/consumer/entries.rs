@@ -6,8 +6,8 @@ use crate::dcp::features::Features;
 use crate::dcp::wire::{
     Datatype, Document, MAX_INFLATED_BYTES, ManifestChange, Status, SystemEvent, value_parts,
 };
-use crate::ledger::MAX_COLLECTION_NAME_BYTES;
-use crate::store::Limits;
+use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
+use crate::store_api::Limits;
 
 pub(super) fn advance(seqno: Seqno) -> Entry<'static> {
     Entry::about(Kind::Advance, seqno, 0, &[])

@@ -3,7 +3,7 @@
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Role, RoleError};
 use crate::dcp::wire::{Opcode, Status, StreamEndReason};
-use crate::store::StoreError;
+use crate::store_api::StoreError;
 
 /// Something that has happened to one of a [`Consumer`](super::Consumer)'s streams.
 #[derive(Clone, Debug)]

@@ -14,8 +14,8 @@ use crate::dcp::wire::{
     Body, Frame, Opcode, Request, Response, ResponseBody, Status, StreamFlags, StreamRequest,
     VbucketState,
 };
-use crate::history::{Claim, FailoverLog};
-use crate::partition::FeedRefused;
+use crate::history::{FailoverLog, ReaderState};
+use crate::partition::ConsumerRefused;
 use crate::partition::replica::{Action, Resume};
 
 /// Past this, an add stream is refused until the engine's thread has caught up.
@@ -44,7 +44,7 @@ pub(super) struct Inbound {
     pub(super) may_ack: bool,
     acked: Seqno,
     flags: StreamFlags,
-    claim: Claim,
+    claim: ReaderState,
     pub(super) reports: Reports,
     /// The opaque of a controller's add stream that has not been answered.
     controller: Option<u32>,
@@ -86,10 +86,10 @@ impl Consumer {
         // One that has been dismissed, and has not heard yet, must not pass for this one.
         self.acknowledge(partition);
         self.table
-            .claim_feed(partition, &self.notices)
+            .attach_consumer(partition, &self.notices)
             .map_err(|refused| match refused {
-                FeedRefused::NotAReplica => Status::NOT_MY_VBUCKET,
-                FeedRefused::Taken => Status::KEY_EEXISTS,
+                ConsumerRefused::NotAReplica => Status::NOT_MY_VBUCKET,
+                ConsumerRefused::Taken => Status::KEY_EEXISTS,
             })?;
         self.send_wishes();
         self.streams[usize::from(partition)] = Some(Box::new(Inbound {
@@ -101,7 +101,7 @@ impl Consumer {
             may_ack: false,
             acked: Seqno::ZERO,
             flags,
-            claim: Claim::default(),
+            claim: ReaderState::default(),
             reports: Reports::default(),
             controller,
         }));
@@ -115,14 +115,14 @@ impl Consumer {
         Resume {
             generation,
             claim,
-            ledger,
+            engine_records,
             report,
         }: Resume,
     ) {
         let (features, limits) = (self.config.features, self.table.limits);
         if let Some(stream) = self.stream(partition) {
             (stream.state, stream.generation, stream.claim) = (State::Located, generation, claim);
-            stream.intake = Intake::new(&claim, ledger, features, limits);
+            stream.intake = Intake::new(&claim, engine_records, features, limits);
             stream.reports = Reports {
                 own: Some(Box::new(report)),
                 source: None,
@@ -376,7 +376,7 @@ impl Consumer {
         let (credit, controller) = (stream.intake.stop(), stream.controller.take());
         self.window.release(credit);
         self.queue_sealed(partition);
-        self.table.release_feed(partition, &self.notices);
+        self.table.detach_consumer(partition, &self.notices);
         if let Some(controller) = controller {
             self.link.reply(Opcode::ADD_STREAM, status, controller);
         }

@@ -8,11 +8,11 @@ use crate::change::{Entry, Kind, Op, Seqno};
 use crate::dcp::error::require;
 use crate::dcp::features::Features;
 use crate::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, Status};
-use crate::history::Claim;
-use crate::ledger::{Ending, Ledger, Progress};
+use crate::engine_records::{Ending, EngineRecords, Progress};
+use crate::history::ReaderState;
 use crate::log::record;
 use crate::partition::replica::Action;
-use crate::store::Limits;
+use crate::store_api::Limits;
 
 /// Markers that one snapshot may leave unanswered. A producer extends a snapshot once a minute.
 const MAX_ANSWERS: u32 = 4096;
@@ -62,7 +62,7 @@ struct Mark {
 #[derive(Debug, Default)]
 pub(super) struct Intake {
     /// As it will be once the store has all that has been accepted.
-    ledger: Ledger,
+    engine_records: EngineRecords,
     features: Features,
     limits: Limits,
     snapshot: Option<Snapshot>,
@@ -82,14 +82,19 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(claim: &Claim, ledger: Ledger, features: Features, limits: Limits) -> Self {
+    pub(super) fn new(
+        claim: &ReaderState,
+        engine_records: EngineRecords,
+        features: Features,
+        limits: Limits,
+    ) -> Self {
         let start = Mark {
             seqno: claim.seqno,
             ..Mark::default()
         };
         Self {
-            is_split: ledger.progress.partial.is_some(),
-            ledger,
+            is_split: engine_records.progress.partial.is_some(),
+            engine_records,
             features,
             limits,
             // Without collections, a marker ends at the last change that the stream can carry.
@@ -148,7 +153,7 @@ impl Intake {
             Body::Commit(step) | Body::Abort(step) => {
                 self.check_range(step.seqno)?;
                 prepare = self
-                    .ledger
+                    .engine_records
                     .prepare(step.prepared, step.collection, step.key)
                     .cloned();
                 let lacking = |status| Refusal {
@@ -204,8 +209,8 @@ impl Intake {
             answers: earlier.map_or(0, |s| s.answers)
                 + u32::from(marker.flags.contains(MarkerFlags::ACK)),
         });
-        self.ledger.complete_through(completed_by(&marker));
-        self.ledger.take_deltas();
+        self.engine_records.complete_through(completed_by(&marker));
+        self.engine_records.take_deltas();
         self.all.credit += credit;
         Ok(())
     }
@@ -221,10 +226,10 @@ impl Intake {
 
     fn check_against_ledger(&self, entry: &Entry<'_>) -> Result<(), Status> {
         if matches!(entry.kind, Kind::Plain | Kind::Prepare(_))
-            && !self.ledger.prepared_keys().is_empty()
+            && !self.engine_records.prepared_keys().is_empty()
         {
             let is_prepared = self
-                .ledger
+                .engine_records
                 .prepared_keys()
                 .contains(entry.collection(), entry.key());
             require(
@@ -234,14 +239,15 @@ impl Intake {
         }
         let has_room = match entry.kind {
             // Twice our own limit, since another kind of source may have a higher one.
-            Kind::Prepare(_) => self.ledger.has_room_for_prepares(
+            Kind::Prepare(_) => self.engine_records.has_room_for_prepares(
                 1,
                 entry.key().len() + entry.change.value().len(),
                 2,
             ),
-            Kind::Created(_) | Kind::Dropped(_) => {
-                self.ledger.manifest().has_room_for(entry.collection())
-            }
+            Kind::Created(_) | Kind::Dropped(_) => self
+                .engine_records
+                .manifest()
+                .has_room_for(entry.collection()),
             _ => true,
         };
         require(has_room, Status::ENOMEM)
@@ -252,8 +258,8 @@ impl Intake {
             .snapshot
             .take_if(|snapshot| snapshot.marker.end == entry.seqno());
         entry.ends_transaction = finished.is_some();
-        self.ledger.apply(&entry);
-        self.ledger.take_deltas();
+        self.engine_records.apply(&entry);
+        self.engine_records.take_deltas();
         record::append(&entry, &mut self.records);
         self.all = Mark {
             len: self.records.len(),
@@ -265,7 +271,7 @@ impl Intake {
         };
         if snapshot.from_disk || self.is_split {
             let ending = Ending::Summarised(self.summary(&snapshot));
-            self.ledger.end(ending);
+            self.engine_records.end(ending);
             self.seal_whole();
             self.seal(self.all, ending);
         } else {

@@ -11,6 +11,8 @@ mod setup;
 mod tasks;
 mod window;
 
+#[cfg(feature = "net")]
+pub(crate) use config::BetweenNodes;
 pub use config::ConsumerConfig;
 pub use event::{ConsumerEvent, StreamFailure};
 
@@ -20,12 +22,12 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::error::{Disconnect, SetupError};
-use super::link::{End, Link, silence_allowed};
+use super::link::{ConnectionState, End, silence_allowed};
 use super::wire::{Body, Frame, Opcode, Request, Response, Status, StreamFlags};
 use crate::change::PartitionId;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
-use crate::partition::replica::Order;
+use crate::partition::replica::ReplicaCommand;
 use crate::ready::ReadySet;
 use crate::sync::Arc;
 use answer::Message;
@@ -41,7 +43,7 @@ use window::Window;
 pub struct Consumer {
     table: Arc<PartitionTable>,
     config: ConsumerConfig,
-    link: Link<ConsumerEvent>,
+    link: ConnectionState<ConsumerEvent>,
     is_open: bool,
     has_sent_wishes: bool,
     /// The opaque of each open and control that awaits its reply, and the control if it is optional.
@@ -55,7 +57,7 @@ pub struct Consumer {
     streams: Box<[Option<Box<Inbound>>]>,
     /// Streams that have accepted more than they have sealed.
     gathering: Vec<PartitionId>,
-    queued: Vec<(Order, FollowUp)>,
+    queued: Vec<(ReplicaCommand, FollowUp)>,
     jobs: VecDeque<Job>,
     /// Partitions that have more to acknowledge, or have dismissed their stream.
     notices: Arc<ReadySet>,
@@ -80,7 +82,7 @@ impl Consumer {
     ///
     /// If a setting is out of range.
     pub fn for_controller(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
-        Self::on(&engine.sources.table, config)
+        Self::on(&engine.internals.table, config)
     }
 
     pub(crate) fn on(
@@ -90,7 +92,7 @@ impl Consumer {
         config.check()?;
         let table = Arc::clone(table);
         Ok(Self {
-            link: Link::new(),
+            link: ConnectionState::new(),
             is_open: false,
             has_sent_wishes: false,
             unanswered: Vec::new(),
@@ -159,6 +161,7 @@ impl Consumer {
     }
 
     /// As `receive`, for a caller that has the frame already. Like `wire`, it is not in the API.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
         self.take_frame(frame, now)
@@ -201,7 +204,7 @@ impl Consumer {
 
     fn catch_up(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Disconnect> {
         // WAKE: asks for the next notice. Models: `seqno_ack_vs_sync`, `promotion_vs_consumer`.
-        self.notices.sleeper.prepare_to_sleep(context.waker());
+        self.notices.waker_slot.prepare_to_sleep(context.waker());
         let notices = Vec::from_iter((0..self.table.count()).map_while(|_| self.notices.pop()));
         self.link
             .check_health(&self.table, self.silence_allowed(), now)?;
@@ -260,7 +263,7 @@ impl Consumer {
 impl End for Consumer {
     type Event = ConsumerEvent;
 
-    fn link(&mut self) -> &mut Link<ConsumerEvent> {
+    fn link(&mut self) -> &mut ConnectionState<ConsumerEvent> {
         &mut self.link
     }
 
@@ -323,7 +326,7 @@ impl Drop for Consumer {
     fn drop(&mut self) {
         (0..self.table.count()).for_each(|partition| self.stop(partition, Status::KEY_ENOENT));
         self.submit();
-        self.notices.sleeper.forget_waker();
+        self.notices.waker_slot.forget_waker();
     }
 }
 

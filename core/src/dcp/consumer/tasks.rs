@@ -11,8 +11,8 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{Opcode, ResponseBody, Status, StreamEndReason};
-use crate::partition::replica::{Action, Disobeyed, Obeyed, Order};
-use crate::ready::Ticket;
+use crate::partition::replica::{Action, CommandFailure, CommandOutcome, ReplicaCommand};
+use crate::ready::OneshotReceiver;
 
 #[derive(Debug)]
 pub(super) enum Then {
@@ -35,7 +35,7 @@ pub(super) struct FollowUp {
 
 #[derive(Debug)]
 pub(super) struct Job {
-    ticket: Ticket<Vec<Obeyed>>,
+    receiver: OneshotReceiver<Vec<CommandOutcome>>,
     follow_ups: Vec<FollowUp>,
 }
 
@@ -57,7 +57,7 @@ impl Consumer {
             .stream(partition)
             .map(|stream| (stream.opaque, stream.generation))
         {
-            let order = Order {
+            let order = ReplicaCommand {
                 partition,
                 generation,
                 action,
@@ -119,8 +119,13 @@ impl Consumer {
         self.gathering = gathering;
         if !self.queued.is_empty() {
             let (orders, follow_ups) = self.queued.drain(..).unzip();
-            let ticket = self.table.submit(|table, store| table.obey(store, orders));
-            self.jobs.push_back(Job { ticket, follow_ups });
+            let receiver = self
+                .table
+                .submit(|table, store| table.apply_commands(store, orders));
+            self.jobs.push_back(Job {
+                receiver,
+                follow_ups,
+            });
         }
     }
 
@@ -129,7 +134,7 @@ impl Consumer {
             if self.jobs.is_empty() {
                 self.submit();
             }
-            let Some(Poll::Ready(results)) = self.jobs.front().map(|job| job.ticket.poll(waker))
+            let Some(Poll::Ready(results)) = self.jobs.front().map(|job| job.receiver.poll(waker))
             else {
                 return Ok(());
             };
@@ -152,13 +157,13 @@ impl Consumer {
             credit,
             then,
         }: FollowUp,
-        result: Obeyed,
+        result: CommandOutcome,
     ) {
         self.window.release(credit);
         let status = match &result {
             Ok(_) => Status::SUCCESS,
-            Err(Disobeyed::Stale) => Status::NOT_MY_VBUCKET,
-            Err(Disobeyed::Refused(_) | Disobeyed::Store(_)) => Status::ETMPFAIL,
+            Err(CommandFailure::Stale) => Status::NOT_MY_VBUCKET,
+            Err(CommandFailure::Refused(_) | CommandFailure::Store(_)) => Status::ETMPFAIL,
         };
         let is_ours = self
             .stream(partition)
@@ -206,22 +211,22 @@ impl Consumer {
         }
         match result {
             Ok(Some(resume)) if is_ours => self.on_located(partition, *resume),
-            Err(Disobeyed::Stale) if is_ours => {
+            Err(CommandFailure::Stale) if is_ours => {
                 self.give_up(partition, status, StreamFailure::NotAReplica)
             }
-            Err(Disobeyed::Refused(cause)) if is_ours => {
+            Err(CommandFailure::Refused(cause)) if is_ours => {
                 self.give_up(partition, status, StreamFailure::Guard(cause))
             }
-            Err(Disobeyed::Store(cause)) if is_ours => {
+            Err(CommandFailure::Store(cause)) if is_ours => {
                 self.give_up(partition, status, StreamFailure::Store(cause))
             }
-            Err(Disobeyed::Store(cause)) => {
+            Err(CommandFailure::Store(cause)) => {
                 self.link.emit(ConsumerEvent::StreamFailed {
                     partition,
                     cause: StreamFailure::Store(cause),
                 });
             }
-            Ok(_) | Err(Disobeyed::Stale | Disobeyed::Refused(_)) => {}
+            Ok(_) | Err(CommandFailure::Stale | CommandFailure::Refused(_)) => {}
         }
     }
 }

@@ -10,9 +10,9 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::{PartitionState, Role};
 use crate::dcp::error::require;
 use crate::dcp::wire::{OpenFlags, Status, StreamFlags, StreamRequest};
-use crate::history::{Claim, Filter, Position};
+use crate::history::{Filter, Position, ReaderState};
 use crate::partition::{Epoch, PartitionTable, Visibility};
-use crate::stream::Terms;
+use crate::stream::StreamOptions;
 
 /// Far more than a filter of every collection needs.
 const MAX_JSON_BYTES: usize = 64 << 10;
@@ -34,7 +34,7 @@ pub(super) fn admit(
     partition: PartitionId,
     request: &StreamRequest<'_>,
     has_live_stream: bool,
-) -> Result<(Position, Terms), Refusal> {
+) -> Result<(Position, StreamOptions), Refusal> {
     let has = |flag| request.flags.contains(flag);
     let takeover = has(StreamFlags::TAKEOVER);
     require(!has(StreamFlags::CACHE_TRANSFER), Status::NOT_SUPPORTED)?;
@@ -53,13 +53,13 @@ pub(super) fn admit(
         Status::NOT_SUPPORTED,
     )?;
 
-    let mut claim = Claim {
+    let mut claim = ReaderState {
         uuid: request.uuid,
         seqno: request.start,
         snapshot_start: request.snapshot_start,
         snapshot_end: request.snapshot_end,
         strict: has(StreamFlags::STRICT_UUID),
-        ..Claim::default()
+        ..ReaderState::default()
     };
     if has(StreamFlags::FROM_LATEST) {
         (claim.seqno, claim.snapshot_start, claim.snapshot_end) = (high, high, high);
@@ -105,7 +105,7 @@ pub(super) fn admit(
     } else {
         extras.purge_seqno
     };
-    if let (_, Some(bound)) = table.judge(partition, &claim) {
+    if let (_, Some(bound)) = table.rollback_for(partition, &claim) {
         require(!may_yet_catch_up(&epoch, &claim, high), Status::ETMPFAIL)?;
         return Err(Refusal::Rollback(bound));
     }
@@ -130,7 +130,7 @@ pub(super) fn admit(
         ..Filter::default()
     }
     .shared();
-    let terms = Terms {
+    let terms = StreamOptions {
         end,
         follows: false,
         // Should it have changed since the checks, the stream ends before it sends anything.
@@ -149,7 +149,7 @@ pub(super) fn admit(
 }
 
 /// A replica that is merely behind must not make a better copy give up what it has.
-fn may_yet_catch_up(epoch: &Epoch, claim: &Claim, high: Seqno) -> bool {
+fn may_yet_catch_up(epoch: &Epoch, claim: &ReaderState, high: Seqno) -> bool {
     let state = &epoch.state;
     // An emptied replica waits for seqno 1 even if it has nothing to regain. That may never come.
     let is_regaining = high.max(Seqno(1)) < state.whole_at;

@@ -7,8 +7,8 @@ use std::task::{Poll, Waker};
 
 use crate::change::PartitionId;
 use crate::dcp::error::Disconnect;
-use crate::partition::{AdminError, Decision, Epoch, Feeder, PartitionTable};
-use crate::ready::Ticket;
+use crate::partition::{AdminError, Decision, Epoch, PartitionTable, StreamAction};
+use crate::ready::OneshotReceiver;
 use crate::sync::Arc;
 
 /// Why a state changes. A partition has at most one of each waiting.
@@ -30,7 +30,7 @@ type Key = (PartitionId, Reason);
 #[derive(Default)]
 pub(super) struct Changes {
     waiting: BTreeMap<Key, Decision>,
-    running: Option<Ticket<Vec<(Key, Changed)>>>,
+    running: Option<OneshotReceiver<Vec<(Key, Changed)>>>,
 }
 
 impl Changes {
@@ -70,7 +70,7 @@ impl Changes {
     }
 
     /// A job changes each partition once, so a second change to it waits for the next.
-    fn submit(&mut self, table: &PartitionTable) -> Ticket<Vec<(Key, Changed)>> {
+    fn submit(&mut self, table: &PartitionTable) -> OneshotReceiver<Vec<(Key, Changed)>> {
         let (mut keys, mut changes) = (Vec::<Key>::new(), Vec::new());
         for (key @ (partition, _), decision) in std::mem::take(&mut self.waiting) {
             if keys.last().is_some_and(|&(last, _)| last == partition) {
@@ -81,7 +81,7 @@ impl Changes {
             }
         }
         table.submit(|table, store| {
-            let outcomes = table.change_states(store, changes, Feeder::DismissIfChanged);
+            let outcomes = table.change_states(store, changes, StreamAction::DismissIfChanged);
             let changed = |(key @ (partition, reason), outcome): (Key, Result<(), AdminError>)| {
                 if let Err(cause) = &outcome {
                     tracing::debug!(partition, ?reason, %cause, "a producer's change was refused");

@@ -13,7 +13,7 @@ pub struct ProducerConfig {
     pub(super) features: Features,
     pub(super) idle_timeout: Duration,
     pub(crate) takes_terms: bool,
-    pub(super) remembers_peers: bool,
+    pub(crate) remembers_peers: bool,
 }
 
 impl Default for ProducerConfig {
@@ -40,6 +40,7 @@ impl ProducerConfig {
 
     /// Has each partition save the address of a replica before it accepts its stream. It then
     /// reopens unconfirmed. Like the `cluster` module, this is not in the API.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn remember_peers(self, remembers_peers: bool) -> Self {
         Self {

@@ -21,12 +21,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::error::{Disconnect, SetupError};
-use super::link::{End, Link, MAX_UNSENT_BYTES, silence_allowed};
+use super::link::{ConnectionState, End, MAX_UNSENT_BYTES, silence_allowed};
 use super::wire::{Body, Frame, Open, Request, ResponseBody, Status, StreamEndReason};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
-use crate::stream::{Shape, Sources};
+use crate::stream::{BatchMode, EngineInternals};
 use crate::subscription::Streams;
 use crate::sync::Arc;
 use changes::{Changes, Reason};
@@ -46,7 +46,7 @@ const BATCHES_PER_CALL: usize = 1024;
 /// No method blocks. Dropping it ends its streams.
 pub struct Producer {
     table: Arc<PartitionTable>,
-    link: Link<ProducerEvent>,
+    link: ConnectionState<ProducerEvent>,
     settings: Settings,
     streams: Streams,
     /// Indexed by partition.
@@ -72,16 +72,19 @@ impl Producer {
     ///
     /// If the engine is closed, or has too many subscriptions.
     pub fn new(engine: &Engine, config: ProducerConfig) -> Result<Self, SetupError> {
-        Self::on(&engine.sources, config)
+        Self::on(&engine.internals, config)
     }
 
-    pub(crate) fn on(sources: &Arc<Sources>, config: ProducerConfig) -> Result<Self, SetupError> {
-        let table = Arc::clone(&sources.table);
+    pub(crate) fn on(
+        internals: &Arc<EngineInternals>,
+        config: ProducerConfig,
+    ) -> Result<Self, SetupError> {
+        let table = Arc::clone(&internals.table);
         Ok(Self {
-            streams: Streams::new(sources, table.replica_visibility(), Shape::Raw)?,
+            streams: Streams::new(internals, table.replica_visibility(), BatchMode::Raw)?,
             served: (0..table.count()).map(|_| None).collect(),
             table,
-            link: Link::new(),
+            link: ConnectionState::new(),
             settings: Settings::new(config.features),
             streams_started: 0,
             changes: Changes::default(),
@@ -107,6 +110,7 @@ impl Producer {
     }
 
     /// As `receive`, for a caller that has the frame already. Like `wire`, it is not in the API.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
         self.take_frame(frame, now)
@@ -287,7 +291,7 @@ impl Producer {
 impl End for Producer {
     type Event = ProducerEvent;
 
-    fn link(&mut self) -> &mut Link<ProducerEvent> {
+    fn link(&mut self) -> &mut ConnectionState<ProducerEvent> {
         &mut self.link
     }
 

@@ -251,7 +251,7 @@ impl Producer {
     pub(super) fn wait_for_updates(&self, waker: &Waker) {
         if let Some(listener) = &self.replica.listener {
             // WAKE: asks to hear of the next change. Models: `topology_vs_producer`.
-            listener.ready.sleeper.prepare_to_sleep(waker);
+            listener.ready.waker_slot.prepare_to_sleep(waker);
         }
     }
 
@@ -260,7 +260,7 @@ impl Producer {
             for &partition in self.replica.reported.keys() {
                 self.table.stop_listening(partition, &listener);
             }
-            listener.ready.sleeper.forget_waker();
+            listener.ready.waker_slot.forget_waker();
         }
     }
 }

@@ -17,12 +17,12 @@ use crate::dcp::wire::{
 use crate::durability::Quorum;
 use crate::event::{EndReason, Event, RecvError};
 use crate::history::Position;
-use crate::stream::{Stream, Terms};
+use crate::stream::{Stream, StreamOptions};
 
 #[derive(Debug)]
 pub(super) struct Served {
     pub(super) id: StreamId,
-    pub(super) terms: Terms,
+    pub(super) terms: StreamOptions,
     pub(super) snapshots: Snapshots,
     pub(super) takeover: Option<Takeover>,
     /// The last seqno that has left the outbox.

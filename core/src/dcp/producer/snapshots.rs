@@ -3,7 +3,7 @@
 use super::outbox::{Outbox, StreamId};
 use super::settings::Settings;
 use super::values::Scratch;
-use crate::backfill::ViewFacts;
+use crate::backfill::ViewSummary;
 use crate::batch::{Batch, Entries};
 use crate::change::{Entry, Kind, Op, Seqno};
 use crate::dcp::wire::{
@@ -105,7 +105,7 @@ impl Encoder<'_> {
         self.settings.takes_seqno_advanced() || self.state.takeover
     }
 
-    fn chunk(&mut self, batch: &Batch, view: &ViewFacts) -> Result<(), Unsendable> {
+    fn chunk(&mut self, batch: &Batch, view: &ViewSummary) -> Result<(), Unsendable> {
         // The marker comes with the first chunk that has a message, and again if a later view goes on further.
         let has_a_message = self.can_advance()
             || batch
@@ -192,7 +192,7 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    fn marker(&mut self, end: Seqno, max_visible: Seqno, view: Option<&ViewFacts>) {
+    fn marker(&mut self, end: Seqno, max_visible: Seqno, view: Option<&ViewSummary>) {
         let replicates = self.settings.replica_name().is_some();
         let mut marker = Marker {
             version: match (view.is_some() && self.settings.purge_in_markers, replicates) {

@@ -4,11 +4,12 @@ use std::fmt;
 
 use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
-use super::fields::{Fields, Packed};
+use super::fields::Packed;
 use super::flags::Datatype;
 use super::frame::Frame;
 use super::key;
 use crate::change::{DurabilityLevel, Seqno};
+use crate::encoding::Fields;
 
 const DELETION_V1_EXTRAS_BYTES: usize = 18;
 
@@ -102,7 +103,7 @@ impl<'a> Document<'a> {
     fn parse_common(
         frame: &Frame<'a>,
         collections: bool,
-        extras: &mut Fields<'_>,
+        extras: &mut Fields<'_, Invalid>,
     ) -> Result<Self, Invalid> {
         let (collection, key) = key::split(frame.key, collections)?;
         Ok(Self {
@@ -122,7 +123,7 @@ impl<'a> Document<'a> {
     fn parse_live(
         frame: &Frame<'a>,
         collections: bool,
-        extras: &mut Fields<'_>,
+        extras: &mut Fields<'_, Invalid>,
     ) -> Result<Self, Invalid> {
         let common = Self::parse_common(frame, collections, extras)?;
         Ok(Self {
@@ -199,7 +200,7 @@ fn parse_level(code: u8) -> Result<DurabilityLevel, Invalid> {
 
 /// Reads `nmeta`, the length of trailing metadata that the protocol has since dropped.
 #[inline]
-fn require_no_metadata(extras: &mut Fields<'_>) -> Result<(), Invalid> {
+fn require_no_metadata(extras: &mut Fields<'_, Invalid>) -> Result<(), Invalid> {
     require(extras.u16()? == 0, "the document has extended metadata")
 }
 

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::error::{Invalid, require};
-use super::fields::Fields;
+use crate::encoding::Fields;
 
-type ReadEntry<T> = fn(&mut Fields<'_>) -> Result<T, Invalid>;
+type ReadEntry<T> = fn(&mut Fields<'_, Invalid>) -> Result<T, Invalid>;
 
 /// A borrowed list. To send one, make it [from](From) a slice.
 #[derive(Clone, Copy)]

@@ -6,62 +6,14 @@ use bitflags::Flags;
 
 use super::error::{Invalid, require};
 use crate::change::Seqno;
+use crate::encoding::{FieldError, Fields};
 
-/// Reads the fields of one section in order.
-pub(super) struct Fields<'a>(&'a [u8]);
+impl FieldError for Invalid {
+    const TOO_SHORT: Self = Self::einval("a section is too short for its message");
+    const TOO_LONG: Self = Self::einval("a section is too long for its message");
+}
 
-impl<'a> Fields<'a> {
-    /// Runs `read`, which must take all of `section`: that is how section sizes are checked.
-    #[inline]
-    pub(super) fn read_all<T>(
-        section: &'a [u8],
-        read: impl FnOnce(&mut Self) -> Result<T, Invalid>,
-    ) -> Result<T, Invalid> {
-        let mut fields = Self(section);
-        let result = read(&mut fields)?;
-        require(fields.is_empty(), "a section is too long for its message")?;
-        Ok(result)
-    }
-
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    #[inline]
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], Invalid> {
-        let Some((field, rest)) = self.0.split_first_chunk() else {
-            return Err(Invalid::einval("a section is too short for its message"));
-        };
-        self.0 = rest;
-        Ok(*field)
-    }
-
-    #[inline]
-    pub(super) fn u8(&mut self) -> Result<u8, Invalid> {
-        self.take().map(u8::from_be_bytes)
-    }
-
-    #[inline]
-    pub(super) fn u16(&mut self) -> Result<u16, Invalid> {
-        self.take().map(u16::from_be_bytes)
-    }
-
-    #[inline]
-    pub(super) fn u32(&mut self) -> Result<u32, Invalid> {
-        self.take().map(u32::from_be_bytes)
-    }
-
-    #[inline]
-    pub(super) fn u64(&mut self) -> Result<u64, Invalid> {
-        self.take().map(u64::from_be_bytes)
-    }
-
-    #[inline]
-    pub(super) fn seqno(&mut self) -> Result<Seqno, Invalid> {
-        self.u64().map(Seqno)
-    }
-
+impl Fields<'_, Invalid> {
     /// The seqno of a change, which unlike a position cannot be zero.
     #[inline]
     pub(super) fn change_seqno(&mut self) -> Result<Seqno, Invalid> {

@@ -2,10 +2,11 @@
 //! there, and the fields in the value.
 
 use super::error::{EncodeError, Invalid, require};
-use super::fields::{Fields, Packed};
+use super::fields::Packed;
 use super::flags::MarkerFlags;
 use super::frame::Frame;
 use crate::change::Seqno;
+use crate::encoding::Fields;
 
 const VERSION_2_0: u8 = 0;
 const VERSION_2_2: u8 = 2;

@@ -3,10 +3,11 @@
 use super::codes::{Opcode, Status};
 use super::entries::Entries;
 use super::error::{EncodeError, Invalid, require};
-use super::fields::{Fields, Packed};
+use super::fields::Packed;
 use super::frame::Frame;
 use super::header::{Header, Kind};
 use crate::change::Seqno;
+use crate::encoding::Fields;
 use crate::history::Branch;
 
 const BRANCH_BYTES: usize = 16;

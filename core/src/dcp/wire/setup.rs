@@ -4,10 +4,11 @@ use std::fmt;
 
 use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
-use super::fields::{Fields, Packed};
+use super::fields::Packed;
 use super::flags::{Datatype, OpenFlags, StreamFlags};
 use super::frame::Frame;
 use crate::change::Seqno;
+use crate::encoding::Fields;
 
 /// Gives the receiver its role.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

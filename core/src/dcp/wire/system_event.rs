@@ -4,10 +4,11 @@ use std::fmt;
 
 use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
-use super::fields::{Fields, Packed};
+use super::fields::Packed;
 use super::flags::Datatype;
 use super::frame::Frame;
 use crate::change::Seqno;
+use crate::encoding::Fields;
 
 const BEGIN_COLLECTION: u32 = 0;
 const END_COLLECTION: u32 = 1;

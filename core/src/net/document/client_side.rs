@@ -7,7 +7,7 @@ use super::values::{
 use crate::change::{Seqno, partition_of};
 use crate::dcp::wire::{EncodeError, Frame, FrameInfo, Opcode};
 use crate::durability::Requirement;
-use crate::history::envelope::Fields;
+use crate::encoding::Fields;
 use crate::net::error::{Error, malformed};
 
 pub(crate) fn encode_get(
@@ -102,7 +102,7 @@ pub(crate) fn encode_write(
 }
 
 pub(crate) fn parse_document(reply: &Frame<'_>) -> Result<Document, Error> {
-    let flags = Fields(reply.extras).u32().map_err(malformed)?;
+    let flags = Fields::new(reply.extras).u32().map_err(malformed)?;
     Ok(Document {
         content: Content::of(reply, flags).map_err(|_| Error::protocol("it sent bad Snappy"))?,
         cas: reply.cas,
@@ -110,7 +110,7 @@ pub(crate) fn parse_document(reply: &Frame<'_>) -> Result<Document, Error> {
 }
 
 pub(crate) fn parse_written(reply: &Frame<'_>) -> Result<Written, Error> {
-    let mut token = Fields(reply.extras);
+    let mut token = Fields::new(reply.extras);
     let mut field = || token.u64().map_err(malformed);
     Ok(Written {
         cas: reply.cas,

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 
 use crate::change::PartitionId;
 use crate::cluster::Peer;
-use crate::dcp::ConsumerConfig;
+use crate::dcp::{BetweenNodes, ConsumerConfig};
 use crate::net::client::Client;
 use crate::net::control::SILENCE;
 use crate::net::dial::ClientConfig;
 use crate::net::error::Error;
 use crate::partition::PartitionTable;
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 use crate::sync::Arc;
 
 type Remember = dyn Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync;
@@ -89,11 +89,15 @@ impl FollowerConfig {
             name: source.name().to_owned(),
             address: source.address.clone(),
         };
-        ConsumerConfig::new(&self.name)
+        let mut config = ConsumerConfig::new(&self.name)
             .features(source.connection.agreed.for_dcp())
             .noop_interval(Some(SILENCE / 4))
-            .idle_timeout(SILENCE)
-            .between_nodes(peer, own_address)
+            .idle_timeout(SILENCE);
+        config.between_nodes = Some(BetweenNodes {
+            source: peer,
+            own_address,
+        });
+        config
     }
 }
 

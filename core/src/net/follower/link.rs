@@ -1,7 +1,7 @@
 //! What a follower shares with the task that follows one source.
 //!
 //! Whatever may change what a partition needs puts it in one ready queue: a new role, through the
-//! engine, and a new source or a takeover, through the [`Link`]. The task then compares what is
+//! engine, and a new source or a takeover, through the [`SourceLink`]. The task then compares what is
 //! wanted with what its consumer has.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,7 +33,7 @@ pub struct SourceStats {
 /// Why a takeover failed, unless it has not.
 pub(super) type Taken = oneshot::Receiver<Option<String>>;
 
-pub(super) struct Link {
+pub(super) struct SourceLink {
     pub(super) address: String,
     pub(super) table: Arc<PartitionTable>,
     /// Never armed, so it hears only of changes of epoch, and of the close.
@@ -59,7 +59,7 @@ pub(super) struct Takeover {
     pub(super) outcome: oneshot::Sender<Option<String>>,
 }
 
-impl Link {
+impl SourceLink {
     pub(super) fn new(table: &Arc<PartitionTable>, address: &str) -> Arc<Self> {
         let listener = Listener::new(table.count(), Visibility::Published);
         (0..table.count()).for_each(|partition| table.listen(partition, &listener));
@@ -146,7 +146,7 @@ impl Link {
     /// The partitions to look at. `waker` is called when there are more.
     pub(super) fn notices(&self, waker: &Waker) -> Vec<PartitionId> {
         let ready = &self.listener.ready;
-        ready.sleeper.prepare_to_sleep(waker);
+        ready.waker_slot.prepare_to_sleep(waker);
         (0..self.table.count()).map_while(|_| ready.pop()).collect()
     }
 
@@ -194,10 +194,10 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for SourceLink {
     fn drop(&mut self) {
         (0..self.table.count())
             .for_each(|partition| self.table.stop_listening(partition, &self.listener));
-        self.listener.ready.sleeper.forget_waker();
+        self.listener.ready.waker_slot.forget_waker();
     }
 }

@@ -25,7 +25,7 @@ use crate::dcp::check_node_name;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
 use crate::sync::{Arc, Mutex};
-use link::Link;
+use link::SourceLink;
 
 /// Keeps an engine's replicas in step with their sources, over one connection to each.
 ///
@@ -45,7 +45,7 @@ struct Inner {
 
 #[derive(Default)]
 struct Links {
-    by_address: BTreeMap<String, Arc<Link>>,
+    by_address: BTreeMap<String, Arc<SourceLink>>,
     tasks: JoinSet<()>,
 }
 
@@ -57,7 +57,7 @@ impl Follower {
     /// If its name is empty or too long.
     pub fn new(engine: &Engine, config: FollowerConfig) -> Result<Self, Error> {
         check_node_name(&config.name)?;
-        let table = Arc::clone(&engine.sources.table);
+        let table = Arc::clone(&engine.internals.table);
         Ok(Self(Arc::new(Inner {
             table,
             config,
@@ -198,7 +198,7 @@ impl Follower {
         for (source, partitions) in by_source {
             by_address.retain(|address, link| *address == source || link.release(&partitions));
             let link = by_address.entry(source).or_insert_with_key(|source| {
-                let link = Link::new(&self.0.table, source);
+                let link = SourceLink::new(&self.0.table, source);
                 tasks.spawn(task::run(Arc::clone(&link), self.0.config.clone()));
                 link
             });

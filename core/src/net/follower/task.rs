@@ -7,19 +7,19 @@ use std::time::Instant;
 
 use super::backoff::Backoff;
 use super::config::FollowerConfig;
-use super::link::Link;
+use super::link::SourceLink;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
-use crate::dcp::{Consumer, ConsumerEvent, StreamFailure};
+use crate::dcp::{Consumer, ConsumerEvent, End as _, StreamFailure};
 use crate::net::dial::Connection;
 use crate::net::error::Error;
 use crate::net::socket::{self, Talker};
 use crate::sync::Arc;
 
-pub(super) async fn run(link: Arc<Link>, config: FollowerConfig) {
+pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
     let mut backoff = Backoff::default();
     loop {
-        link.wait_until(Link::has_work).await;
+        link.wait_until(SourceLink::has_work).await;
         if link.is_over() {
             return link.disconnected(
                 link.table
@@ -42,7 +42,7 @@ pub(super) async fn run(link: Arc<Link>, config: FollowerConfig) {
 }
 
 /// Returns once nothing is left to follow.
-async fn follow(link: &Link, config: &FollowerConfig) -> Result<(), Error> {
+async fn follow(link: &SourceLink, config: &FollowerConfig) -> Result<(), Error> {
     let client = config.connect(&link.table, &link.address).await?;
     if client.name() == config.name {
         return Err(Error::Host(RoleError::SameName(config.name.clone()).into()));
@@ -82,14 +82,14 @@ async fn follow(link: &Link, config: &FollowerConfig) -> Result<(), Error> {
         }
         let now = socket::now();
         while let Some(frame) = inbox.take()? {
-            streams.consumer.receive_frame(&frame, now)?;
+            streams.consumer.take_frame(&frame, now)?;
         }
     }
 }
 
 /// The streams of one connection.
 struct Streams<'a> {
-    link: &'a Link,
+    link: &'a SourceLink,
     consumer: Consumer,
     /// Indexed by partition.
     backoffs: Vec<Backoff>,

@@ -14,7 +14,7 @@ use crate::net::client::Client;
 use crate::net::control::Order;
 use crate::net::error::Error;
 use crate::partition::PartitionTable;
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 
 pub(in crate::net) struct Tcp<'a> {
     pub(in crate::net) table: &'a PartitionTable,

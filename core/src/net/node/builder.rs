@@ -16,7 +16,7 @@ use crate::net::follower::{Follower, FollowerConfig, OwnAddress};
 use crate::net::login::Credentials;
 use crate::net::server::{Server, ServerConfig};
 use crate::partition::Discarded;
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 
 /// How to start a [`Node`]. No method blocks.
 #[must_use]
@@ -139,7 +139,7 @@ impl<'a> NodeBuilder<'a> {
         let mut config = self.server.allow_control().follower(follower.clone());
         config.remembers_peers = true;
         let server = Server::new(self.engine, config)?;
-        if !self.engine.sources.table.has_discard_handler() {
+        if !self.engine.internals.table.has_discard_handler() {
             self.engine.on_discard(keep_own_writes);
         }
 

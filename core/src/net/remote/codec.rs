@@ -9,13 +9,13 @@ use std::time::Duration;
 use crate::batch::Batch;
 use crate::change::{Kind as EntryKind, PartitionId, Seqno};
 use crate::dcp::wire::{Frame, Kind};
+use crate::encoding::{DecodeError, Fields};
 use crate::event::{EndReason, Event, Rollback, StreamEnd};
-use crate::history::envelope::Fields;
-use crate::history::{DecodeError, Filter, Position, Positions};
+use crate::history::{Filter, Position, Positions};
 use crate::log::record;
 use crate::net::control::{EVENT, HEARTBEAT_INTERVALS};
 use crate::partition::Visibility;
-use crate::stream::Shape;
+use crate::stream::BatchMode;
 use crate::subscription::Request;
 
 /// A longer batch is sent in parts.
@@ -72,7 +72,7 @@ pub(crate) fn encode_positions<'a>(positions: impl IntoIterator<Item = &'a Posit
 }
 
 pub(crate) fn decode_position(bytes: &[u8]) -> Result<Position, DecodeError> {
-    Position::decode(&mut Fields(bytes))
+    Position::decode(&mut Fields::new(bytes))
 }
 
 pub(crate) fn decode_positions(mut fields: Fields<'_>) -> Result<Positions, DecodeError> {
@@ -98,7 +98,7 @@ pub(super) fn encode_request(request: &Request) -> Vec<u8> {
     let flags = [
         (request.from_now, FROM_NOW),
         (request.until_now, UNTIL_NOW),
-        (request.shape == Shape::FilteredLatestOnly, LATEST_ONLY),
+        (request.shape == BatchMode::FilteredLatestOnly, LATEST_ONLY),
         (
             request.visibility == Visibility::Published,
             INCLUDE_BUFFERED,
@@ -126,7 +126,7 @@ pub(super) fn encode_request(request: &Request) -> Vec<u8> {
 }
 
 pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
-    let mut fields = Fields(bytes);
+    let mut fields = Fields::new(bytes);
     let flags = fields.u8()?;
     if flags >= 2 * HAS_PARTITIONS {
         return Err(MALFORMED);
@@ -233,11 +233,11 @@ impl<'a> Message<'a> {
         else {
             return Err(MALFORMED);
         };
-        let mut value = Fields(frame.value);
+        let mut value = Fields::new(frame.value);
         Ok(match kind {
             PART => Self::Part(frame.value),
             BATCH => {
-                let mut key = Fields(frame.key);
+                let mut key = Fields::new(frame.key);
                 let position = Position::decode(&mut key)?;
                 let flags = key.u8().unwrap_or(0);
                 Self::Batch {
@@ -298,7 +298,7 @@ fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
 
 /// The runs of `records` that a subscriber is shown, cut to fit in frames.
 fn shown_parts(records: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut reader = record::Reader(records);
+    let mut reader = record::RecordReader(records);
     let parts = std::iter::from_fn(move || {
         let (start, mut len) = (Some(reader.0).filter(|rest| !rest.is_empty())?, 0);
         while len < PART_BYTES {
@@ -315,7 +315,7 @@ fn shown_parts(records: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// Whether `records` are whole, and lead in order from above `after` to no further than `through`.
 pub(super) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> bool {
-    let mut reader = record::Reader(records);
+    let mut reader = record::RecordReader(records);
     let in_order = reader.all(|entry| std::mem::replace(&mut after, entry.seqno()) < entry.seqno());
     in_order && reader.0.is_empty() && after <= through
 }
@@ -426,7 +426,7 @@ mod tests {
             );
         }
         let letters = |part| {
-            record::Reader(part)
+            record::RecordReader(part)
                 .map(|entry| char::from(entry.key()[0]))
                 .collect()
         };

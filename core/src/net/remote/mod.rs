@@ -16,12 +16,12 @@ use super::socket::Inbox;
 use crate::batch::Batch;
 use crate::change::PartitionId;
 use crate::dcp::Disconnect;
+use crate::encoding::Fields;
 use crate::event::{EndReason, Event, RecvError};
-use crate::history::envelope::Fields;
 use crate::history::{Filter, Position, Positions};
 use crate::log::Records;
-use crate::store::{BoxError, StoreError};
-use crate::subscription::{BatchStream, Duties, Request, ResumeError};
+use crate::store_api::{BoxError, StoreError};
+use crate::subscription::{BatchStream, Request, RequiredActions, ResumeError};
 use crate::sync::Arc;
 use codec::Message;
 use uplink::Uplink;
@@ -70,7 +70,7 @@ impl Halves {
 struct Streams {
     filter: Option<Arc<Filter>>,
     positions: Positions,
-    duties: Duties,
+    required_actions: RequiredActions,
     /// The start of a batch.
     records: Vec<u8>,
     max_batch_bytes: usize,
@@ -98,14 +98,14 @@ impl RemoteSubscription {
         ]
         .concat();
         let reply = connection.ask(SUBSCRIBE, "", &asked).await?;
-        let positions = codec::decode_positions(Fields(reply.value)).map_err(malformed)?;
+        let positions = codec::decode_positions(Fields::new(reply.value)).map_err(malformed)?;
         let streams = Streams {
             positions: positions
                 .into_iter()
                 .map(|at| at.with_filter(filter.as_ref()))
                 .collect(),
             filter,
-            duties: Duties::default(),
+            required_actions: RequiredActions::default(),
             records: Vec::new(),
             max_batch_bytes: config.max_batch_bytes,
             is_done: false,
@@ -156,14 +156,14 @@ impl RemoteSubscription {
             self.connection.as_mut().ok_or(Error::Closed)?,
             &mut self.streams,
         );
-        streams.duties.check()?;
+        streams.required_actions.check()?;
         while !streams.is_done {
             ready!(connection.poll_wait(context))?;
             if let Some(frame) = connection.inbox.take()?
                 && let Some(mut event) =
                     streams.hear(Message::decode(&frame).map_err(malformed)?)?
             {
-                streams.duties.note(&mut event);
+                streams.required_actions.note(&mut event);
                 return Poll::Ready(Ok(Some(event)));
             }
         }
@@ -188,7 +188,7 @@ impl RemoteSubscription {
     /// As there.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let (streams, partition) = (&mut self.streams, position.partition());
-        (streams.duties).resume(streams.positions.get(partition), &position)?;
+        (streams.required_actions).resume(streams.positions.get(partition), &position)?;
         if let Some(connection) = &mut self.connection {
             connection
                 .uplink

@@ -10,13 +10,13 @@ use crate::dcp::wire::{
     Body, Frame, Invalid, Kind, Opcode, OpenFlags, Request, Status, StreamFlags,
 };
 use crate::dcp::{
-    Consumer, ConsumerConfig, Disconnect, Features, Producer, ProducerConfig, require,
+    Consumer, ConsumerConfig, Disconnect, End as _, Features, Producer, ProducerConfig, require,
 };
 use crate::net::control::RESUME;
 use crate::net::error::Error;
 use crate::net::remote::codec;
 use crate::net::socket::Talker;
-use crate::stream::Sources;
+use crate::stream::EngineInternals;
 use crate::sync::{Arc, Mutex};
 
 const MAX_NAME_BYTES: usize = 250;
@@ -70,7 +70,7 @@ pub(super) fn check_allowed(config: &ServerConfig, frame: &Frame<'_>) -> Result<
 impl Feed {
     /// The end that an open asks for, if it accepts the open. The caller sends the reply.
     pub(super) fn open(
-        sources: &Arc<Sources>,
+        internals: &Arc<EngineInternals>,
         config: &ServerConfig,
         frame: &Frame<'_>,
         features: Features,
@@ -81,35 +81,35 @@ impl Feed {
             ));
         };
         let opened = if open.flags.contains(OpenFlags::PRODUCER) {
-            let mut settings =
-                (ProducerConfig::new().features(features)).remember_peers(config.remembers_peers);
+            let mut settings = ProducerConfig::new().features(features);
+            settings.remembers_peers = config.remembers_peers;
             settings.takes_terms = config.allows_control;
-            let mut producer = Box::new(Producer::on(sources, settings).map_err(|_| BUSY)?);
+            let mut producer = Box::new(Producer::on(internals, settings).map_err(|_| BUSY)?);
             producer.on_open(&open).map(|()| Self::Producer(producer))
         } else {
             config.check_control()?;
             let config = ConsumerConfig::new(&config.name).features(features);
-            let mut consumer = Box::new(Consumer::on(&sources.table, config).map_err(|_| BUSY)?);
+            let mut consumer = Box::new(Consumer::on(&internals.table, config).map_err(|_| BUSY)?);
             consumer.on_open(&open).map(|()| Self::Consumer(consumer))
         };
-        require(!sources.table.is_closed(), BUSY)?;
+        require(!internals.table.is_closed(), BUSY)?;
         opened.map_err(|status| Invalid::new(status, "the open's flags or value are not accepted"))
     }
 
     /// Also returns where its streams start.
     pub(super) fn subscribe(
-        sources: &Arc<Sources>,
+        internals: &Arc<EngineInternals>,
         request: &[u8],
     ) -> Result<(Self, Vec<u8>), String> {
-        let subscriber = Subscriber::new(sources, request)?;
+        let subscriber = Subscriber::new(internals, request)?;
         let positions = codec::encode_positions(subscriber.positions().iter());
         Ok((Self::Subscriber(Box::new(subscriber)), positions))
     }
 
     pub(super) fn hear(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
         match self {
-            Self::Producer(producer) => Ok(producer.receive_frame(frame, now)?),
-            Self::Consumer(consumer) => Ok(consumer.receive_frame(frame, now)?),
+            Self::Producer(producer) => Ok(producer.take_frame(frame, now)?),
+            Self::Consumer(consumer) => Ok(consumer.take_frame(frame, now)?),
             Self::Subscriber(subscriber) if frame.opcode == RESUME => {
                 subscriber.resume(frame.value)
             }

@@ -74,7 +74,7 @@ impl Server {
         check_node_name(&config.name)?;
         let account = config.credentials.take().map(Account::new).transpose();
         Ok(Self(Arc::new(Shared {
-            sources: Arc::clone(&engine.sources),
+            internals: Arc::clone(&engine.internals),
             account: account.map_err(SetupError::Config)?.map(Arc::new),
             budget: Budget::new(config.max_buffered_bytes),
             config,

@@ -15,7 +15,7 @@ use crate::net::admin::{change, checked};
 use crate::net::control::{Command, Order, to_json};
 use crate::net::error::Error;
 use crate::net::follower::Tcp;
-use crate::partition::{AdminError, Decision, Feeder};
+use crate::partition::{AdminError, Decision, StreamAction};
 use crate::sync::Arc;
 
 /// Enough for a step with the longest names for every partition.
@@ -73,7 +73,7 @@ pub(super) fn set_state(
         let changed = change(shared.table(), move |table, store| {
             let changes = vec![(vbucket, decision)];
             table
-                .change_states(store, changes, Feeder::DismissIfChanged)
+                .change_states(store, changes, StreamAction::DismissIfChanged)
                 .swap_remove(0)
         });
         Ok(changed.await?)

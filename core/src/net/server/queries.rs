@@ -11,7 +11,7 @@ use crate::change::PartitionId;
 use crate::cluster::Role;
 use crate::dcp::wire::{Body, Frame, Invalid, Opcode, Request, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
-use crate::ledger::Manifest;
+use crate::engine_records::Manifest;
 use crate::net::control::{ORDER_VERSION, REPORTS, to_json};
 use crate::net::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::partition::{PartitionInfo, PartitionTable};

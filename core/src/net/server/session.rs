@@ -298,7 +298,7 @@ impl Session<'_> {
         match frame.opcode {
             _ if feed::is_for_a_feed(frame) => {
                 let feed = Feed::open(
-                    &shared.sources,
+                    &shared.internals,
                     &shared.config,
                     frame,
                     asked.agreed.for_dcp(),
@@ -317,7 +317,7 @@ impl Session<'_> {
                         .map(|(interval, request)| (Some(interval), request))
                         .ok_or(Invalid::einval("heartbeats must be 10 ms to 30 s apart"))?,
                 };
-                let (feed, positions) = Feed::subscribe(&shared.sources, request)
+                let (feed, positions) = Feed::subscribe(&shared.internals, request)
                     .map_err(|message| Denial(Status::EINVAL, message))?;
                 if let Some(interval) = interval {
                     self.liveness

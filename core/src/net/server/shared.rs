@@ -13,11 +13,11 @@ use super::places::Places;
 use crate::net::error::Error;
 use crate::net::login::Account;
 use crate::partition::PartitionTable;
-use crate::stream::Sources;
+use crate::stream::EngineInternals;
 use crate::sync::{Arc, Mutex};
 
 pub(super) struct Shared {
-    pub(super) sources: Arc<Sources>,
+    pub(super) internals: Arc<EngineInternals>,
     /// Its credentials have been made into `account`.
     pub(super) config: ServerConfig,
     pub(super) account: Option<Arc<Account>>,
@@ -46,6 +46,6 @@ impl Shared {
     }
 
     pub(super) fn table(&self) -> &Arc<PartitionTable> {
-        &self.sources.table
+        &self.internals.table
     }
 }

@@ -43,7 +43,7 @@ impl ServerStats {
     pub(super) fn read(shared: &Shared) -> Self {
         let (table, counters) = (shared.table(), &shared.counters);
         Self {
-            engine: Stats::read(&shared.sources),
+            engine: Stats::read(&shared.internals),
             partitions: (0..table.count()).map(|id| table.info(id)).collect(),
             streams: streams(shared),
             sources: shared.config.followed(),

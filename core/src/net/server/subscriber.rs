@@ -8,7 +8,7 @@ use crate::history::Positions;
 use crate::net::error::{Error, malformed};
 use crate::net::remote::codec::{self, Message};
 use crate::net::socket::FULL_BYTES;
-use crate::stream::Sources;
+use crate::stream::EngineInternals;
 use crate::subscription::Subscription;
 use crate::sync::Arc;
 
@@ -21,9 +21,9 @@ pub(super) struct Subscriber {
 }
 
 impl Subscriber {
-    pub(super) fn new(sources: &Arc<Sources>, request: &[u8]) -> Result<Self, String> {
+    pub(super) fn new(internals: &Arc<EngineInternals>, request: &[u8]) -> Result<Self, String> {
         let request = codec::decode_request(request).map_err(|_| "the request is malformed")?;
-        let subscription = Subscription::new(sources, &request, Duration::ZERO)
+        let subscription = Subscription::new(internals, &request, Duration::ZERO)
             .map_err(|refused| refused.to_string())?;
         Ok(Self {
             subscription,

@@ -1,8 +1,9 @@
 //! What a database says about its feed: the partition count and the fed tables.
 
-use super::codec::{Fields, seal, unseal};
+use super::codec::{seal, unseal};
 use super::error::Damage;
-use crate::ledger::MAX_COLLECTIONS;
+use crate::encoding::Fields;
+use crate::engine_records::MAX_COLLECTIONS;
 
 /// Every table of a feed's own, now or in a later format, has a name that starts with this.
 pub(crate) const RESERVED_PREFIX: &str = "seqfeed.";
@@ -108,13 +109,13 @@ impl Catalog {
     }
 
     fn decode(row: &[u8]) -> Option<Self> {
-        let mut fields = Fields(unseal(row)?);
-        let mut catalog = Self::new(fields.u16()?);
-        while !fields.0.is_empty() {
-            let (flags, id) = (fields.u8()?, fields.u32()?);
+        let mut fields = Fields::new(unseal(row)?);
+        let mut catalog = Self::new(fields.u16_le()?);
+        while !fields.rest.is_empty() {
+            let (flags, id) = (fields.u8().ok()?, fields.u32_le()?);
             // Both libraries panic on an empty name.
-            let len = fields.u32().filter(|&len| len > 0)?;
-            let name = str::from_utf8(fields.bytes(len as usize)?).ok()?;
+            let len = fields.u32_le().filter(|&len| len > 0)?;
+            let name = str::from_utf8(fields.take(len as usize).ok()?).ok()?;
             catalog.tables.push(FedTable {
                 collection: (flags & NUMBERED != 0).then_some(id),
                 is_numbered_here: flags & NUMBERED_HERE != 0,

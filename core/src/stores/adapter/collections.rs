@@ -11,7 +11,7 @@ use super::catalog::{Catalog, DEFAULT_COLLECTION, FedTable, MAX_TABLES, RESERVED
 use super::error::Conflict;
 use super::roster::Roster;
 use crate::change::{CollectionChange, PartitionId};
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 use crate::sync::Arc;
 
 /// How a partition stands to a collection that it has heard of.

@@ -4,8 +4,8 @@
 //! seqno:u64  kind:u8  flags:u8  key_len:u16  value_len:u32  [metadata]  name  (value | crc:u32)
 //! ```
 
-use super::codec::Fields;
 use crate::change::{Change, Edit, Metadata, Op, Seqno};
+use crate::encoding::Fields;
 
 /// A longer value is not copied: a view gives only a key's newest version, and the user's table
 /// holds that. Up to here, the copy costs less than a lookup for each change would.
@@ -59,15 +59,15 @@ impl<'a> Entry<'a> {
 
     #[inline(always)]
     pub(crate) fn with_value<'v>(&'v self, value: &'v [u8]) -> Change<'v> {
-        let mut fields = Fields(self.metadata);
+        let mut fields = Fields::new(self.metadata);
         let mut decode = || {
             Some(Metadata {
                 collection: self.collection,
-                cas: fields.u64()?,
-                revision: fields.u64()?,
-                flags: fields.u32()?,
-                expiry: fields.u32()?,
-                datatype: fields.u8()?,
+                cas: fields.u64_le()?,
+                revision: fields.u64_le()?,
+                flags: fields.u32_le()?,
+                expiry: fields.u32_le()?,
+                datatype: fields.u8().ok()?,
             })
         };
         let metadata = decode().unwrap_or(only_collection(self.collection));
@@ -82,26 +82,28 @@ impl<'a> Entry<'a> {
 
     #[inline(always)]
     fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let mut fields = Fields(bytes);
-        let seqno = Seqno(fields.u64().filter(|&seqno| seqno != Seqno::MAX.0)?);
-        let op = match fields.u8()? {
+        let mut fields = Fields::new(bytes);
+        let seqno = Seqno(fields.u64_le().filter(|&seqno| seqno != Seqno::MAX.0)?);
+        let op = match fields.u8().ok()? {
             PUT => Op::Put,
             DELETE => Op::Delete,
             EXPIRE => Op::Expire,
             _ => return None,
         };
-        let flags = fields.u8()?;
-        let (key_len, len) = (usize::from(fields.u16()?), fields.u32()? as usize);
-        let metadata = fields.bytes(usize::from(flags & HAS_METADATA) * METADATA_BYTES)?;
-        let name = fields.bytes(COLLECTION_BYTES + key_len)?;
+        let flags = fields.u8().ok()?;
+        let (key_len, len) = (usize::from(fields.u16_le()?), fields.u32_le()? as usize);
+        let metadata = fields
+            .take(usize::from(flags & HAS_METADATA) * METADATA_BYTES)
+            .ok()?;
+        let name = fields.take(COLLECTION_BYTES + key_len).ok()?;
         let collection = u32::from_be_bytes(*name.first_chunk()?);
         let value = match flags & !HAS_METADATA {
-            0 => Value::Inline(fields.bytes(len)?),
-            VALUE_IN_TABLE => fields.u32().map(|crc| Value::InTable { len, crc })?,
+            0 => Value::Inline(fields.take(len).ok()?),
+            VALUE_IN_TABLE => fields.u32_le().map(|crc| Value::InTable { len, crc })?,
             _ => return None,
         };
         Some(Self {
-            bytes: &bytes[..bytes.len() - fields.0.len()],
+            bytes: &bytes[..bytes.len() - fields.rest.len()],
             seqno,
             op,
             name,

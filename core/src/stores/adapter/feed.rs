@@ -7,7 +7,7 @@ use super::tables::{Adapter, Tables};
 use crate::change::PartitionId;
 use crate::cluster::Role;
 use crate::engine::{Config, Engine, OpenError};
-use crate::store::Store;
+use crate::store_api::Store;
 use crate::sync::{Arc, AtomicBool, Counter, Mutex, Relaxed};
 
 pub(crate) struct Feed<A> {

@@ -1,7 +1,8 @@
 //! What an adapter knows of each key's newest entry, and of all those of a partition.
 
-use super::codec::{Fields, seal, unseal};
+use super::codec::{seal, unseal};
 use crate::change::Seqno;
+use crate::encoding::Fields;
 
 /// Enough about an entry to replace it without reading it.
 #[derive(Clone, Copy)]
@@ -21,11 +22,11 @@ impl Slot {
     }
 
     pub(crate) fn decode(row: &[u8]) -> Option<Self> {
-        let mut fields = Fields(unseal(row)?);
+        let mut fields = Fields::new(unseal(row)?);
         Some(Self {
-            seqno: Seqno(fields.u64()?),
-            bytes: fields.u32()?,
-            is_tombstone: fields.u8()? != 0,
+            seqno: Seqno(fields.u64_le()?),
+            bytes: fields.u32_le()?,
+            is_tombstone: fields.u8().ok()? != 0,
         })
     }
 }
@@ -41,12 +42,12 @@ pub(crate) struct Head {
 
 impl Head {
     pub(crate) fn decode(row: &[u8]) -> Option<Self> {
-        let mut fields = Fields(unseal(row)?);
+        let mut fields = Fields::new(unseal(row)?);
         Some(Self {
-            high: Seqno(fields.u64().filter(|&high| high != Seqno::MAX.0)?),
-            purged: Seqno(fields.u64()?),
-            live_keys: fields.u64()?,
-            tombstones: fields.u64()?,
+            high: Seqno(fields.u64_le().filter(|&high| high != Seqno::MAX.0)?),
+            purged: Seqno(fields.u64_le()?),
+            live_keys: fields.u64_le()?,
+            tombstones: fields.u64_le()?,
         })
     }
 

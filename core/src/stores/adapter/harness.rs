@@ -6,7 +6,7 @@ use std::{fs, io};
 use tempfile::TempDir;
 
 use crate::change::{Change, PartitionId};
-use crate::store::{BoxError, Store, Update};
+use crate::store_api::{BoxError, Store, Update};
 use crate::stores::conformance::Harness;
 
 /// A store whose files have only what was synced, for as long as it is open.

@@ -4,7 +4,7 @@ use super::catalog::{Catalog, DEFAULT_COLLECTION, FedTable, MAX_TABLES};
 use super::error::TableFault;
 use crate::change::{Edit, PartitionId, partition_of};
 use crate::cluster::Role;
-use crate::ledger::MAX_COLLECTION_NAME_BYTES;
+use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
 use crate::partition::{CollectionError, Partition, Unavailable};
 use crate::sync::{Arc, ArcSwap, Counter, OnceLock};
 

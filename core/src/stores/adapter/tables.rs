@@ -6,7 +6,7 @@ use super::roster::{Roster, check_active};
 use crate::change::FIRST_COLLECTION;
 use crate::engine::Engine;
 use crate::partition::CollectionError;
-use crate::store::Store;
+use crate::store_api::Store;
 use crate::sync::{AtomicBool, MutexGuard, Relaxed};
 
 /// A store whose tables are fed. Each method but `roster` takes the writers' lock.

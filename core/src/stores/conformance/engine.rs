@@ -19,7 +19,7 @@ use crate::event::Event;
 use crate::history::{Branch, FailoverLog, Positions};
 use crate::partition::Durability;
 use crate::ready::block_on;
-use crate::store::{BoxError, Store, View};
+use crate::store_api::{BoxError, Store, View};
 use crate::subscription::Request;
 
 fn failed(error: impl Error + Send + Sync + 'static) -> Finding {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::store::{BoxError, StoreError};
+use crate::store_api::{BoxError, StoreError};
 
 /// A store did not do its duty.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -36,7 +36,7 @@ impl From<BoxError> for Finding {
 }
 
 /// Gives each duty one sentence, as both its documentation and its message.
-macro_rules! duties {
+macro_rules! required_actions {
     ($($name:ident: $sentence:literal,)*) => {
         /// Something that a store must do. It displays as a sentence that says what.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,7 +55,7 @@ macro_rules! duties {
     };
 }
 
-duties! {
+required_actions! {
     Order: "A view has every commit so far, in seqno order, and ends at the last seqno",
     EachKeyOnce: "A scan gives each key once, at its newest seqno",
     Tombstones: "A scan gives deletions and expiries, as they were committed",

@@ -2,7 +2,7 @@
 
 use super::failure::Duty;
 use crate::change::{Change, PartitionId};
-use crate::store::{BoxError, Store};
+use crate::store_api::{BoxError, Store};
 
 /// How many partitions the suite uses. Each key goes where [`partition_of`](crate::partition_of)
 /// puts it for this count.

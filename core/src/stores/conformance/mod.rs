@@ -55,7 +55,7 @@ mod upkeep;
 pub use failure::{Duty, Failure, Finding};
 pub use harness::{Harness, PARTITIONS};
 
-use crate::store::guard;
+use crate::store_api::guard;
 use trial::{Outcome, Trial};
 
 /// A duty, what the case that checks it is called, and the case.

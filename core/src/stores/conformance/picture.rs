@@ -6,7 +6,7 @@ use std::fmt;
 use super::failure::Finding;
 use crate::change::{Change, Edit, Metadata, Op, Seqno};
 use crate::log::record;
-use crate::store::{BoxError, Chunk, Scanned, View};
+use crate::store_api::{BoxError, Chunk, Scanned, View};
 
 /// Large enough that only the cases about chunks and limits fill one.
 const ROOMY_CHUNK_BYTES: usize = 1 << 20;
@@ -225,7 +225,7 @@ pub(super) fn scan_once(
     let mut chunk = Chunk::new(after, view.high_seqno(), chunk_bytes, &[]);
     let scanned = view.scan(after, &mut chunk)?;
     let (bytes, _) = chunk.finish(scanned)?;
-    let versions = record::Reader(&bytes).map(|entry| Version::of(entry.change));
+    let versions = record::RecordReader(&bytes).map(|entry| Version::of(entry.change));
     Ok((versions.collect(), scanned))
 }
 

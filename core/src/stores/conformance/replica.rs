@@ -8,7 +8,7 @@ use super::harness::Harness;
 use super::picture::{Picture, Version, mismatch};
 use super::trial::{Outcome, PATIENCE, Trial, churn, delete, key, put, update};
 use crate::change::{CollectionChange, Seqno};
-use crate::store::{BoxError, Store, StoreError, Update, guard};
+use crate::store_api::{BoxError, Store, StoreError, Update, guard};
 use crate::sync::{Arc, thread};
 
 const LONGEST_RECORD_BYTES: usize = 21 << 20;

@@ -4,7 +4,7 @@ use super::harness::{Harness, PARTITIONS};
 use super::picture::{Picture, Version, same_versions, scan, scan_once};
 use super::trial::{Outcome, Trial, belonging_in, churn, delete, key, put};
 use crate::change::{Metadata, Op, Seqno};
-use crate::store::Store;
+use crate::store_api::Store;
 
 pub(super) fn a_new_partition_is_empty<H: Harness>(trial: Trial<'_, H>) -> Outcome {
     trial.check("in a new store")

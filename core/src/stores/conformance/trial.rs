@@ -8,7 +8,7 @@ use super::failure::Finding;
 use super::harness::{Harness, PARTITIONS};
 use super::picture::{Picture, Shown, Version, mismatch};
 use crate::change::{CollectionChange, Edit, PartitionId, Seqno, partition_of};
-use crate::store::{BoxError, Store, Update};
+use crate::store_api::{BoxError, Store, Update};
 use crate::sync::{Arc, thread};
 
 pub(super) type Outcome = Result<(), Finding>;

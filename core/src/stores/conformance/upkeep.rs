@@ -4,7 +4,7 @@ use super::harness::Harness;
 use super::picture::Picture;
 use super::trial::{Outcome, ROUNDS, Trial, churn, delete, key, put};
 use crate::change::Seqno;
-use crate::store::Store;
+use crate::store_api::Store;
 
 /// A state is under 20 KiB.
 const LONGEST_STATE_BYTES: usize = (20 << 10) - 1;

@@ -11,7 +11,7 @@ use super::error::{Damage, FileError};
 use super::files::Files;
 use super::layout::{Key, Kind, is_keyspace_name};
 use crate::change::{MAX_PARTITIONS, PartitionId};
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 use crate::stores::adapter::catalog::Catalog;
 use crate::stores::adapter::codec::{sealed, unseal};
 use crate::stores::adapter::collections::{Membership, Storage};

@@ -6,7 +6,7 @@ use super::attach::prepare;
 use super::options::Options;
 use super::store::FjallStore;
 use crate::engine::Config;
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 use crate::stores::adapter::harness::InFolder;
 use crate::stores::conformance::{PARTITIONS, check_replica, check_store};
 use crate::sync::Arc;

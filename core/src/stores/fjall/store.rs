@@ -11,7 +11,7 @@ use super::layout::{Kind, STEP_ROWS};
 use super::tidy::tidy;
 use super::view::PartitionView;
 use crate::change::{Change, PartitionId, Seqno};
-use crate::store::{BoxError, Store, Update, View, Writer};
+use crate::store_api::{BoxError, Store, Update, View, Writer};
 use crate::stores::adapter::catalog::Catalog;
 use crate::stores::adapter::codec::{sealed, unseal};
 use crate::stores::adapter::collections::Collections;

@@ -11,7 +11,7 @@ use super::files::{Files, Listed};
 use super::layout::{Key, Kind};
 use super::rows::Rows;
 use crate::change::{Metadata, PartitionId, Seqno};
-use crate::store::{BoxError, Chunk, Scanned, View};
+use crate::store_api::{BoxError, Chunk, Scanned, View};
 use crate::stores::adapter::codec::unseal;
 use crate::stores::adapter::entry::{Entries, Entry, Value};
 use crate::stores::adapter::figures::Head;

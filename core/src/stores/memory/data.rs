@@ -5,7 +5,7 @@ use std::ops::Bound;
 use rpds::RedBlackTreeMapSync as Map;
 
 use crate::change::{Change, CollectionChange, Edit, Metadata, Op, Seqno};
-use crate::store::{BoxError, Chunk, Scanned, Update, View};
+use crate::store_api::{BoxError, Chunk, Scanned, Update, View};
 use crate::sync::Arc;
 
 /// A collection and a key.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::data::Data;
 use crate::change::{Change, Seqno};
 use crate::partition::Durability;
-use crate::store::{Update, View};
+use crate::store_api::{Update, View};
 
 /// How many of the engine's last consistent updates a replica can go back to without being emptied.
 const REWIND_POINTS: usize = 16;

@@ -7,7 +7,7 @@ use super::data::Data;
 use super::slot::Slot;
 use crate::change::{Change, Edit, PartitionId, Seqno};
 use crate::partition::{Durability, Partition, StageError, Unavailable};
-use crate::store::{BoxError, Store, Update, View, Writer};
+use crate::store_api::{BoxError, Store, Update, View, Writer};
 use crate::sync::{Arc, Mutex, MutexGuard};
 
 #[derive(Default)]

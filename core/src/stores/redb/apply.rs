@@ -4,7 +4,7 @@ use super::catalog::definition;
 use super::error::FileError;
 use super::records::{Recorder, Tip, ledger};
 use crate::change::Change;
-use crate::store::{BoxError, Update};
+use crate::store_api::{BoxError, Update};
 use crate::stores::adapter::collections::Collections;
 
 /// After an error, the transaction must not be committed.

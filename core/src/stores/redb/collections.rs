@@ -5,7 +5,7 @@ use redb::{MultimapTableHandle, ReadableTableMetadata, TableHandle};
 use super::catalog::definition;
 use super::records::{Folded, Members, Retention};
 use crate::change::PartitionId;
-use crate::store::BoxError;
+use crate::store_api::BoxError;
 use crate::stores::adapter::catalog::Catalog;
 use crate::stores::adapter::collections::{Membership, Storage};
 

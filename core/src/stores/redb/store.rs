@@ -7,7 +7,7 @@ use super::records::{Folded, Recorder, Retention, states};
 use super::view::PartitionView;
 use super::{apply, catalog};
 use crate::change::{PartitionId, Seqno};
-use crate::store::{BoxError, Store, Update, View, Writer};
+use crate::store_api::{BoxError, Store, Update, View, Writer};
 use crate::stores::adapter::catalog::Catalog;
 use crate::stores::adapter::collections::Collections;
 use crate::stores::adapter::leases::Unsynced;

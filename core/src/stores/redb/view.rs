@@ -12,7 +12,7 @@ use super::records::{
     BLOCKS, Bytes, HEADS, JOURNAL, MARKS, META, TIPS, Tip, blocks, head, journal, ledger, states,
 };
 use crate::change::{PartitionId, Seqno};
-use crate::store::{BoxError, Chunk, Scanned, View};
+use crate::store_api::{BoxError, Chunk, Scanned, View};
 use crate::stores::adapter::entry::{Entries, Entry, Malformed, Value};
 
 pub(super) fn is_consistent(

@@ -1,3 +1,3 @@
 # A close does not tell the writers of synchronous writes.
-# File: partition/posting.rs
-/fn close_board/ s/$/ if MUTATED(close_forgets_writers) { return; }/
+# File: partition/replication.rs
+/fn close_replication/ s/$/ if MUTATED(close_forgets_writers) { return; }/

@@ -2,11 +2,11 @@
 
 use super::{ANY_LIVE_STATE, Body, OSO_END, OSO_START, Request};
 use crate::dcp::wire::error::{Invalid, require};
-use crate::dcp::wire::fields::Fields;
 use crate::dcp::wire::{
     Control, Datatype, Document, Frame, FrameInfo, Kind, Marker, Opcode, Open, Resolution, Status,
     StreamEndReason, StreamRequest, SystemEvent, VbucketState,
 };
+use crate::encoding::Fields;
 
 const UNKNOWN_OPCODE: Invalid = Invalid {
     status: Status::UNKNOWN_COMMAND,
@@ -165,7 +165,10 @@ fn parse_body<'a>(frame: &Frame<'a>, collections: bool) -> Result<Body<'a>, Inva
 }
 
 /// The messages that have two fields at most.
-fn parse_small_body<'a>(frame: &Frame<'a>, extras: &mut Fields<'_>) -> Result<Body<'a>, Invalid> {
+fn parse_small_body<'a>(
+    frame: &Frame<'a>,
+    extras: &mut Fields<'_, Invalid>,
+) -> Result<Body<'a>, Invalid> {
     Ok(match frame.opcode {
         Opcode::CLOSE_STREAM => Body::CloseStream,
         Opcode::FAILOVER_LOG => Body::FailoverLog,

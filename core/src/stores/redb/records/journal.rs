@@ -15,7 +15,8 @@ use redb::{ReadableTable, ReadableTableMetadata};
 
 use super::schema::{self, Bytes, JOURNAL};
 use crate::change::{Change, PartitionId, Seqno};
-use crate::stores::adapter::codec::{Fields, SEAL_BYTES, seal, unseal};
+use crate::encoding::Fields;
+use crate::stores::adapter::codec::{SEAL_BYTES, seal, unseal};
 use crate::stores::adapter::entry::{self, Entries};
 use crate::stores::redb::error::{Damage, FileError};
 
@@ -129,10 +130,12 @@ impl<'a> Row<'a> {
         let read = || {
             let listed_bytes = ones(self.bitmap) * LISTING_BYTES;
             let (listings, parts) = self.body.split_at_checked(listed_bytes)?;
-            let listing = |rank: usize| Fields(&listings[rank * LISTING_BYTES..]);
-            let start = rank.checked_sub(1).map_or(Some(0), |r| listing(r).u32())?;
+            let listing = |rank: usize| Fields::new(&listings[rank * LISTING_BYTES..]);
+            let start = rank
+                .checked_sub(1)
+                .map_or(Some(0), |r| listing(r).u32_le())?;
             let mut own = listing(rank);
-            let (end, crc) = (own.u32()?, own.u32()?);
+            let (end, crc) = (own.u32_le()?, own.u32_le()?);
             let part = parts.get(start as usize..end as usize)?;
             (!part.is_empty() && crc32fast::hash(part) == crc).then_some(part)
         };

@@ -1,7 +1,8 @@
 //! The small row beside each block, so that an overwrite need not touch the block itself.
 
 use crate::change::{PartitionId, Seqno};
-use crate::stores::adapter::codec::{Fields, seal, unseal};
+use crate::encoding::Fields;
+use crate::stores::adapter::codec::{seal, unseal};
 use crate::stores::adapter::entry::Entries;
 use crate::stores::adapter::figures::Slot;
 use crate::stores::redb::error::Damage;
@@ -19,12 +20,12 @@ pub(super) struct Marks {
 impl Marks {
     pub(super) fn decode(row: &[u8], partition: PartitionId) -> Result<Self, Damage> {
         let decode = || {
-            let mut fields = Fields(unseal(row)?);
+            let mut fields = Fields::new(unseal(row)?);
             Some(Self {
-                live_bytes: fields.u32()?,
-                dead_bytes: fields.u32()?,
-                has_tombstones: fields.u8()? != 0,
-                dead: (fields.0.as_chunks().0.iter())
+                live_bytes: fields.u32_le()?,
+                dead_bytes: fields.u32_le()?,
+                has_tombstones: fields.u8().ok()? != 0,
+                dead: (fields.rest.as_chunks().0.iter())
                     .map(|&seqno| Seqno(u64::from_le_bytes(seqno)))
                     .collect(),
             })

@@ -4,7 +4,8 @@ use redb::ReadableTable;
 
 use super::schema::{Bytes, TIPS};
 use crate::change::{PartitionId, Seqno};
-use crate::stores::adapter::codec::{Fields, seal, unseal};
+use crate::encoding::Fields;
+use crate::stores::adapter::codec::{seal, unseal};
 use crate::stores::redb::error::{Damage, FileError};
 
 #[derive(Default)]
@@ -27,10 +28,10 @@ impl Tip {
     }
 
     fn decode(row: &[u8]) -> Option<Self> {
-        let mut fields = Fields(unseal(row)?);
+        let mut fields = Fields::new(unseal(row)?);
         Some(Self {
-            high: Seqno(fields.u64()?),
-            is_partial: fields.u8()? != 0,
+            high: Seqno(fields.u64_le()?),
+            is_partial: fields.u8().ok()? != 0,
         })
     }
 

@@ -8,13 +8,13 @@ use crate::notice::Unread;
 use super::ResumeError;
 
 #[derive(Debug, Default)]
-pub(crate) struct Duties {
+pub(crate) struct RequiredActions {
     /// The rollback that it has yet to answer.
     rollback: Option<Rollback>,
     unread: Unread,
 }
 
-impl Duties {
+impl RequiredActions {
     /// Call before each read.
     #[inline]
     pub(crate) fn check(&mut self) -> Result<(), RecvError> {

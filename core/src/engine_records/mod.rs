@@ -52,7 +52,7 @@ pub(crate) enum Delta {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Ledger {
+pub(crate) struct EngineRecords {
     pub(crate) progress: Progress,
     prepares: BTreeMap<Seqno, Arc<OwnedEntry>>,
     prepared_keys: KeySet,
@@ -61,7 +61,7 @@ pub(crate) struct Ledger {
     deltas: Vec<Delta>,
 }
 
-impl Ledger {
+impl EngineRecords {
     pub(crate) fn prepares(&self) -> impl ExactSizeIterator<Item = &Arc<OwnedEntry>> {
         self.prepares.values()
     }

@@ -2,39 +2,39 @@
 
 use std::task::{Poll, Waker};
 
-use super::Sleeper;
+use super::WakerSlot;
 use crate::sync::{Arc, Mutex};
 
 #[derive(Debug)]
 struct Shared<T> {
     /// `Ready(None)` once the value has been taken, or will never come.
     value: Mutex<Poll<Option<T>>>,
-    sleeper: Sleeper,
+    waker_slot: WakerSlot,
 }
 
 /// Keeping it or dropping it calls the receiver's waker, so do neither under a lock that the
 /// receiver may take.
 #[derive(Debug)]
-pub(crate) struct Promise<T>(Arc<Shared<T>>);
+pub(crate) struct OneshotSender<T>(Arc<Shared<T>>);
 
 #[derive(Debug)]
-pub(crate) struct Ticket<T>(Arc<Shared<T>>);
+pub(crate) struct OneshotReceiver<T>(Arc<Shared<T>>);
 
-pub(crate) fn promise<T>() -> (Promise<T>, Ticket<T>) {
+pub(crate) fn oneshot<T>() -> (OneshotSender<T>, OneshotReceiver<T>) {
     let shared = Arc::new(Shared {
         value: Mutex::new(Poll::Pending),
-        sleeper: Sleeper::new(),
+        waker_slot: WakerSlot::new(),
     });
-    (Promise(Arc::clone(&shared)), Ticket(shared))
+    (OneshotSender(Arc::clone(&shared)), OneshotReceiver(shared))
 }
 
-impl<T> Promise<T> {
-    pub(crate) fn keep(self, value: T) {
+impl<T> OneshotSender<T> {
+    pub(crate) fn send(self, value: T) {
         *self.0.value.lock() = Poll::Ready(Some(value));
     }
 }
 
-impl<T> Drop for Promise<T> {
+impl<T> Drop for OneshotSender<T> {
     fn drop(&mut self) {
         let mut value = self.0.value.lock();
         if value.is_pending() {
@@ -42,15 +42,15 @@ impl<T> Drop for Promise<T> {
         }
         drop(value);
         // WAKE: whoever holds the ticket. Models: `ack_vs_timeout`.
-        self.0.sleeper.wake();
+        self.0.waker_slot.wake();
     }
 }
 
-impl<T> Ticket<T> {
+impl<T> OneshotReceiver<T> {
     /// `None` if the promise was dropped.
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<Option<T>> {
         // WAKE: asks for that. Models: `ack_vs_timeout`.
-        self.0.sleeper.prepare_to_sleep(waker);
+        self.0.waker_slot.prepare_to_sleep(waker);
         match &mut *self.0.value.lock() {
             Poll::Ready(value) => Poll::Ready(value.take()),
             Poll::Pending => Poll::Pending,

@@ -8,14 +8,14 @@
 use crate::change::Seqno;
 use crate::cluster::{Membership, ReplicaStream, SourceStream};
 use crate::durability::Quorum;
-use crate::ledger::Ledger;
+use crate::engine_records::EngineRecords;
 use crate::ready::ReadySet;
-use crate::store::StoreError;
+use crate::store_api::StoreError;
 use crate::sync::Arc;
 
 #[derive(Debug, Default)]
-pub(super) struct Book {
-    pub(super) ledger: Ledger,
+pub(super) struct WriteState {
+    pub(super) engine_records: EngineRecords,
     /// While a replica has part of a snapshot, how far the store has got.
     pub(super) stored_high: Seqno,
     /// Rises whenever what a consumer knows of the partition may have become untrue.
@@ -25,10 +25,10 @@ pub(super) struct Book {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Board {
+pub(super) struct ReplicationState {
     pub(super) quorum: Quorum,
     /// The consumer that has a stream for this replica.
-    pub(super) feeder: Option<Arc<ReadySet>>,
+    pub(super) consumer: Option<Arc<ReadySet>>,
     /// The source of that stream, once the replica has taken its history.
     pub(super) source: Option<SourceStream>,
     /// As it was last saved. The quorum has a copy of its topology.
@@ -44,7 +44,7 @@ pub(super) struct Board {
     pub(super) failed_sync: Option<StoreError>,
 }
 
-impl Board {
+impl ReplicationState {
     pub(super) fn set_membership(&mut self, membership: Membership) {
         self.quorum.set_topology(membership.topology.clone());
         self.membership = membership;

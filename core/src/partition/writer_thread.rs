@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::epoch::{Epoch, Status};
+use super::epoch::{Epoch, EpochStatus};
 use super::table::{Job, PartitionTable};
 use crate::change::{PartitionId, Seqno};
-use crate::ready::{Ticket, promise};
-use crate::store::{Guarded, Store, StoreError, guard};
+use crate::ready::{OneshotReceiver, oneshot};
+use crate::store_api::{Guarded, Store, StoreError, guard};
 use crate::sync::Arc;
 
 impl PartitionTable {
@@ -16,23 +16,23 @@ impl PartitionTable {
     pub(crate) fn submit<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self, &dyn Store) -> T + Send + 'static,
-    ) -> Ticket<T> {
-        let (promise, ticket) = promise();
+    ) -> OneshotReceiver<T> {
+        let (sender, receiver) = oneshot();
         if let Some(jobs) = &mut *self.jobs.lock() {
             jobs.push_back(Job(Box::new(|table, store| {
-                promise.keep(work(table, store))
+                sender.send(work(table, store))
             })));
         }
         // WAKE: the thread. Models: `job_vs_idle_thread`.
-        self.attention.sleeper.wake();
-        ticket
+        self.due_partitions.waker_slot.wake();
+        receiver
     }
 
     /// Has the thread sync the store, and raise the partition's watermark.
     pub(crate) fn sync_soon(&self, partition: PartitionId) {
-        self.board(partition).unsynced = true;
+        self.replication(partition).unsynced = true;
         // WAKE: the thread. Models: `until_now_vs_idle_thread`.
-        self.attention.notify(partition);
+        self.due_partitions.notify(partition);
     }
 
     /// Records that the host could not sync `epoch` through `seqno`. The partition is fenced even
@@ -44,52 +44,55 @@ impl PartitionTable {
         seqno: Seqno,
         cause: StoreError,
     ) {
-        let mut board = self.board(partition);
+        let mut replication = self.replication(partition);
         let (current, durable) = self.watermark(partition);
         // A dropped transaction starts a new epoch before its recovery syncs the same pages again.
         let applies = match current.status {
-            Status::Open => Arc::ptr_eq(&current, epoch),
-            Status::Recovering => current.has_the_history_of(epoch),
-            Status::Fenced(_) | Status::Absent => false,
+            EpochStatus::Open => Arc::ptr_eq(&current, epoch),
+            EpochStatus::Recovering => current.has_the_history_of(epoch),
+            EpochStatus::Fenced(_) | EpochStatus::Absent => false,
         };
         if !applies || seqno <= durable {
             return;
         }
         self.head(partition).set_durable_limit(durable);
-        board.failed_sync = Some(cause);
-        drop(board);
+        replication.failed_sync = Some(cause);
+        drop(replication);
         self.submit(move |table, store| {
-            let cause = table.board(partition).failed_sync.clone();
+            let cause = table.replication(partition).failed_sync.clone();
             cause.inspect(|cause| table.fail(store, partition, cause));
         });
     }
 
     /// Takes a partition out of service, because the store has failed it.
     pub(crate) fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
-        let mut books = self.books.lock();
+        let mut write_states = self.write_lock.lock();
         let _ordering = guard(|| store.writer()).map(Guarded::new);
         // Recovering from a failed commit would only lead to the same commit again.
-        let abandoned = self.log.inherit(partition).ok();
+        let abandoned = self.log.take_abandoned_lease(partition).ok();
         let open = || {
             self.open_epoch(partition)
                 .and_then(|_| self.suspend(partition))
                 .ok()
         };
         if let Some(lease) = abandoned.or_else(open) {
-            let _ = self.settle(&mut books, lease, Err(cause.clone()));
+            let _ = self.finish_reload(&mut write_states, lease, Err(cause.clone()));
         } else if let Ok(epoch) = self.open_epoch(partition) {
             // The host has a transaction, and no writer to wait for. It runs to its end unseen.
             tracing::error!(partition, ?cause, "the partition is fenced");
-            self.set_epoch(partition, epoch.with_status(Status::Fenced(cause.clone())));
+            self.set_epoch(
+                partition,
+                epoch.with_status(EpochStatus::Fenced(cause.clone())),
+            );
             self.head(partition).fence();
             // WAKE: its streams. Models: `failure_vs_transaction`.
             self.wake_all(partition);
-            self.close_board(partition);
+            self.close_replication(partition);
         }
     }
 }
 
-pub(crate) struct Keeper<'a> {
+pub(crate) struct WriterThread<'a> {
     store: &'a dyn Store,
     table: &'a PartitionTable,
     /// When each partition's oldest prepare times out.
@@ -99,7 +102,7 @@ pub(crate) struct Keeper<'a> {
     turn: usize,
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> WriterThread<'a> {
     pub(crate) fn new(store: &'a dyn Store, table: &'a PartitionTable) -> Self {
         Self {
             store,
@@ -126,7 +129,7 @@ impl<'a> Keeper<'a> {
 
     fn attend(&mut self, now: Instant) -> bool {
         let table = self.table;
-        let notified = (0..table.count()).map_while(|_| table.attention.pop());
+        let notified = (0..table.count()).map_while(|_| table.due_partitions.pop());
         let timed_out = self
             .deadlines
             .iter()
@@ -136,11 +139,11 @@ impl<'a> Keeper<'a> {
         let mut due = Vec::new();
         for &partition in &partitions {
             self.deadlines.remove(&partition);
-            if let Status::Recovering = table.epoch(partition).status {
+            if let EpochStatus::Recovering = table.epoch(partition).status {
                 table.recover(self.store, partition);
                 continue;
             }
-            if std::mem::take(&mut table.board(partition).unsynced) {
+            if std::mem::take(&mut table.replication(partition).unsynced) {
                 self.unsynced.insert(partition);
             }
             let (is_due, deadline) = table.prepares_due(partition, now);
@@ -191,9 +194,9 @@ impl<'a> Keeper<'a> {
             }
             table.mark_durable(partition, &epoch, high);
             // WAKE: the consumer, to acknowledge what is now durable. Models: `seqno_ack_vs_sync`.
-            table.notify_feeder(partition);
+            table.notify_consumer(partition);
             // WAKE: ourselves, to commit what waited for this. Models: `prepare_vs_idle_thread`.
-            table.attention.notify(partition);
+            table.due_partitions.notify(partition);
         }
         true
     }

@@ -7,12 +7,12 @@ use std::time::Instant;
 use crate::sync::{AcqRel, Arc, ArcSwapOption, AtomicBool, Parker};
 
 #[derive(Debug)]
-pub(crate) struct Sleeper {
+pub(crate) struct WakerSlot {
     asleep: AtomicBool,
     waker: ArcSwapOption<Waker>,
 }
 
-impl Sleeper {
+impl WakerSlot {
     pub(crate) fn new() -> Self {
         Self {
             asleep: AtomicBool::new(false),

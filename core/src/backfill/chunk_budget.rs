@@ -15,13 +15,13 @@ const SHARES: usize = 8;
 const MIN_READ_AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
-pub(super) struct Allowance {
+pub(super) struct ChunkBudget {
     bytes: usize,
     full_chunk_bytes: usize,
     waiting_bytes: Counter,
 }
 
-impl Allowance {
+impl ChunkBudget {
     pub(super) fn new(budget_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             bytes: budget_bytes / 8,
@@ -46,7 +46,7 @@ impl Allowance {
     pub(super) fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
         self.waiting_bytes.add(bytes as u64);
         Charge {
-            allowance: Arc::clone(self),
+            chunk_budget: Arc::clone(self),
             bytes,
         }
     }
@@ -55,13 +55,13 @@ impl Allowance {
 /// Counts against the allowance until it is dropped.
 #[derive(Debug)]
 pub(super) struct Charge {
-    allowance: Arc<Allowance>,
+    chunk_budget: Arc<ChunkBudget>,
     bytes: usize,
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.allowance.waiting_bytes.sub(self.bytes as u64);
+        self.chunk_budget.waiting_bytes.sub(self.bytes as u64);
     }
 }
 
@@ -71,8 +71,9 @@ mod tests {
 
     #[test]
     fn chunks_shrink_while_others_wait_and_grow_again() {
-        let allowance = Allowance::new(64 << 20);
-        let waiting = Vec::from_iter((0..400).map(|_| allowance.charge(allowance.chunk_bytes())));
+        let chunk_budget = ChunkBudget::new(64 << 20);
+        let waiting =
+            Vec::from_iter((0..400).map(|_| chunk_budget.charge(chunk_budget.chunk_bytes())));
         assert_eq!(waiting[24].bytes, MAX_CHUNK_BYTES);
         assert_eq!(waiting[399].bytes, SMALL_CHUNK_BYTES);
         let sizes = waiting.iter().map(|charge| charge.bytes);
@@ -84,6 +85,6 @@ mod tests {
         );
 
         drop(waiting);
-        assert_eq!(allowance.chunk_bytes(), MAX_CHUNK_BYTES);
+        assert_eq!(chunk_budget.chunk_bytes(), MAX_CHUNK_BYTES);
     }
 }

@@ -1,40 +1,40 @@
 //! The ledger as the store's records: progress under key zero, and each entry under its seqno.
 
-use super::{Delta, Ledger, Progress};
+use super::{Delta, EngineRecords, Progress};
 use crate::change::{Edit, Entry, Kind, Metadata, Op, OwnedEntry, Seqno};
-use crate::history::DecodeError;
-use crate::history::envelope::{self, Fields, put_bytes};
-use crate::store::{BoxError, View};
+use crate::encoding::envelope;
+use crate::encoding::{DecodeError, Fields, put_bytes};
+use crate::store_api::{BoxError, View};
 use crate::sync::Arc;
 
 const PROGRESS_KEY: u64 = 0;
 
-impl Ledger {
+impl EngineRecords {
     pub(crate) fn read(view: &mut dyn View) -> Result<Self, BoxError> {
-        let (mut ledger, high) = (Self::default(), view.high_seqno());
+        let (mut engine_records, high) = (Self::default(), view.high_seqno());
         for (key, bytes) in view.records()? {
             if key == PROGRESS_KEY {
-                ledger.progress =
-                    envelope::open_versioned(envelope::Kind::Progress, &bytes, decode_progress)?;
+                engine_records.progress =
+                    envelope::unwrap_versioned(envelope::Kind::Progress, &bytes, decode_progress)?;
             } else {
-                let entry = envelope::open(envelope::Kind::Entry, &bytes, |f| {
+                let entry = envelope::unwrap(envelope::Kind::Entry, &bytes, |f| {
                     decode_entry(Seqno(key), f)
                 })?;
-                ledger.add(Arc::new(entry));
+                engine_records.add(Arc::new(entry));
             }
             if key > high.0 {
                 return Err(DecodeError::Damaged("a record is above the high seqno").into());
             }
         }
-        if ledger
+        if engine_records
             .progress
             .partial
             .is_some_and(|(start, end)| high < start || end <= high)
         {
             return Err(DecodeError::Damaged("the high seqno is outside its snapshot").into());
         }
-        ledger.deltas.clear();
-        Ok(ledger)
+        engine_records.deltas.clear();
+        Ok(engine_records)
     }
 
     /// What brings the store up to date, after `deltas` and a change of progress from `before`.
@@ -63,7 +63,7 @@ fn encode_progress(progress: &Progress) -> Vec<u8> {
         progress.purged,
         progress.high_committed,
     ];
-    envelope::seal(envelope::Kind::Progress, |bytes| {
+    envelope::wrap(envelope::Kind::Progress, |bytes| {
         bytes.extend(seqnos.iter().flat_map(|seqno| seqno.0.to_be_bytes()));
     })
 }
@@ -96,7 +96,7 @@ fn encode_entry(entry: &Entry<'_>) -> Vec<u8> {
         },
         (tag, number),
     ) = (entry.change.edit, entry.kind.to_code());
-    envelope::seal(envelope::Kind::Entry, |bytes| {
+    envelope::wrap(envelope::Kind::Entry, |bytes| {
         bytes.extend([tag, op.is_tombstone().into(), metadata.datatype]);
         for field in [number, metadata.cas, metadata.revision] {
             bytes.extend(field.to_be_bytes());

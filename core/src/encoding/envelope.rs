@@ -1,0 +1,79 @@
+//! The wrapping of all that the engine hands out for safe keeping.
+//!
+//! One byte for the kind, one for the format version, big-endian fields, and a CRC-32 of all that.
+//! Every version keeps this wrapping, so damage can be told from a newer format.
+
+use super::{DecodeError, FieldError, Fields, VERSION};
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(crate) enum Kind {
+    Position = b'P',
+    Positions = b'S',
+    PartitionState = b'E',
+    Progress = b'G',
+    Entry = b'N',
+    Report = b'R',
+}
+
+pub(crate) fn wrap(kind: Kind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64);
+    bytes.extend([kind as u8, VERSION]);
+    fill(&mut bytes);
+    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+    bytes
+}
+
+/// As [`unwrap_versioned`], for a kind that has the same fields in every format.
+pub(crate) fn unwrap<T>(
+    kind: Kind,
+    bytes: &[u8],
+    parse: impl FnOnce(&mut Fields<'_>) -> Result<T, DecodeError>,
+) -> Result<T, DecodeError> {
+    unwrap_versioned(kind, bytes, |_, fields| parse(fields))
+}
+
+/// Checks the wrapping, and that `parse` uses up the fields. It is told which format they have.
+pub(crate) fn unwrap_versioned<T>(
+    kind: Kind,
+    bytes: &[u8],
+    parse: impl FnOnce(u8, &mut Fields<'_>) -> Result<T, DecodeError>,
+) -> Result<T, DecodeError> {
+    let (body, checksum) = bytes.split_last_chunk().ok_or(DecodeError::TOO_SHORT)?;
+    if crc32fast::hash(body) != u32::from_be_bytes(*checksum) {
+        return Err(DecodeError::Damaged("the checksum does not match"));
+    }
+    let mut fields = Fields::new(body);
+    if fields.u8()? != kind as u8 {
+        return Err(DecodeError::Damaged("they hold another kind of value"));
+    }
+    let version = match fields.u8()? {
+        known @ 1..=VERSION => known,
+        0 => return Err(DecodeError::Damaged("there is no format 0")),
+        newer => return Err(DecodeError::NewerFormat(newer)),
+    };
+    let value = parse(version, &mut fields)?;
+    if !fields.is_empty() {
+        return Err(DecodeError::TOO_LONG);
+    }
+    Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parser_is_told_the_format_that_was_read() {
+        let read = |version: u8| {
+            let mut bytes = vec![Kind::Progress as u8, version, 7];
+            bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+            unwrap_versioned(Kind::Progress, &bytes, |version, fields| {
+                Ok((version, fields.u8()?))
+            })
+        };
+        assert_eq!(read(0), Err(DecodeError::Damaged("there is no format 0")));
+        assert_eq!([read(1), read(2)], [Ok((1, 7)), Ok((2, 7))]);
+        assert_eq!(read(3), Err(DecodeError::NewerFormat(3)));
+    }
+}

@@ -1,0 +1,123 @@
+//! A cursor that takes fields off the front of some bytes.
+
+use std::marker::PhantomData;
+
+use super::DecodeError;
+use crate::change::Seqno;
+
+/// The errors that a [`Fields`] gives when its bytes have the wrong length.
+pub(crate) trait FieldError {
+    const TOO_SHORT: Self;
+    const TOO_LONG: Self;
+}
+
+/// Reads fields in order. Integers are big-endian, unless a method's name ends in `le`.
+pub(crate) struct Fields<'a, E = DecodeError> {
+    pub(crate) rest: &'a [u8],
+    error: PhantomData<E>,
+}
+
+impl<'a, E: FieldError> Fields<'a, E> {
+    /// Runs `read`, which must take all of `bytes`.
+    #[inline]
+    pub(crate) fn read_all<T>(
+        bytes: &'a [u8],
+        read: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut fields = Self {
+            rest: bytes,
+            error: PhantomData,
+        };
+        let value = read(&mut fields)?;
+        fields.is_empty().then_some(value).ok_or(E::TOO_LONG)
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self, len: usize) -> Result<&'a [u8], E> {
+        self.rest.split_off(..len).ok_or(E::TOO_SHORT)
+    }
+
+    #[inline]
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], E> {
+        let (field, rest) = self.rest.split_first_chunk().ok_or(E::TOO_SHORT)?;
+        self.rest = rest;
+        Ok(*field)
+    }
+
+    #[inline]
+    pub(crate) fn u8(&mut self) -> Result<u8, E> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn u16(&mut self) -> Result<u16, E> {
+        self.array().map(u16::from_be_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn u32(&mut self) -> Result<u32, E> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn u64(&mut self) -> Result<u64, E> {
+        self.array().map(u64::from_be_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn seqno(&mut self) -> Result<Seqno, E> {
+        self.u64().map(Seqno)
+    }
+}
+
+impl<'a> Fields<'a> {
+    #[inline]
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
+        Self {
+            rest: bytes,
+            error: PhantomData,
+        }
+    }
+
+    /// Reads what [`put_bytes`] wrote.
+    pub(crate) fn bytes(&mut self) -> Result<&'a [u8], DecodeError> {
+        let len = self.u32()? as usize;
+        self.take(len)
+    }
+
+    /// Reads text that [`put_bytes`] wrote. Returns `None` if it is empty.
+    pub(crate) fn name(&mut self) -> Result<Option<&'a str>, DecodeError> {
+        let name = str::from_utf8(self.bytes()?)
+            .map_err(|_| DecodeError::Damaged("a name is not UTF-8"))?;
+        Ok(Some(name).filter(|name| !name.is_empty()))
+    }
+}
+
+#[cfg(any(feature = "redb", feature = "fjall"))]
+impl Fields<'_> {
+    #[inline]
+    pub(crate) fn u16_le(&mut self) -> Option<u16> {
+        self.array().ok().map(u16::from_le_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn u32_le(&mut self) -> Option<u32> {
+        self.array().ok().map(u32::from_le_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn u64_le(&mut self) -> Option<u64> {
+        self.array().ok().map(u64::from_le_bytes)
+    }
+}
+
+/// Appends a field of any length up to 4 GiB, after that length.
+pub(crate) fn put_bytes(bytes: &mut Vec<u8>, field: &[u8]) {
+    bytes.extend((field.len() as u32).to_be_bytes());
+    bytes.extend_from_slice(field);
+}
