@@ -229,7 +229,7 @@ impl Stream {
                 Found::CaughtUp | Found::Nothing if closed => self.phase = self.closing_phase(),
                 Found::CaughtUp if !armed => {
                     // WAKE: asks for the next one. Models: `publish_vs_sleep`.
-                    table.arm(partition, &reader.listener);
+                    table.listeners.arm(partition, &reader.listener);
                     armed = true;
                 }
                 Found::CaughtUp | Found::Nothing => return Step::Idle,

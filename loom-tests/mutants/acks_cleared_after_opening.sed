@@ -1,4 +1,4 @@
-# The board is free between the start of a new role and the clearing of the old one's acks.
+# The replication state is unlocked between the start of a new role and the clearing of the old one's acks.
 # Files: partition/roles.rs
 # Models: ack_vs_promotion
-s/^ *self.open(lease, .*;$/& if MUTATED { drop(replication); replication = self.replication(partition); }/
+s/^ *reload::install_epoch(table, lease, .*;$/& if MUTATED { drop(replication); replication = table.replication(partition).lock(); }/

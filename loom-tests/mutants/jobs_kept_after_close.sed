@@ -1,4 +1,4 @@
-# The close leaves jobs in the queue, so their tickets never yield.
-# Files: partition/table.rs
+# The close leaves jobs in the queue, so their receivers never yield.
+# Files: partition/writer_thread.rs
 # Models: job_vs_close
-s/let jobs = self.jobs.lock().take();$/let jobs = self.jobs.lock().take_if(|_| !MUTATED);/
+s/self.jobs.lock().take()$/self.jobs.lock().take_if(|_| !MUTATED)/

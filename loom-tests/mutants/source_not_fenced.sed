@@ -1,4 +1,4 @@
 # A change of role lets the host's transactions in again.
 # Files: partition/roles.rs
 # Models: takeover_vs_transaction
-/fn set_state(/,/^    }/ s/^ *lease.fence();$/if !MUTATED { & }/
+/fn install_state(/,/^}/ s/^ *lease.fence();$/if !MUTATED { & }/

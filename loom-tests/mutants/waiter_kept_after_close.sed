@@ -1,4 +1,4 @@
-# A prepare does not check for the close before it leaves its writer on the board.
+# A prepare does not check for the close before it leaves its waiter in the quorum.
 # Files: partition/engine_write.rs
 # Models: prepare_vs_close
 s/(!table.is_closed()).then(/(MUTATED || !table.is_closed()).then(/

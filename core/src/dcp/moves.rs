@@ -3,10 +3,10 @@
 
 use crate::change::PartitionId;
 use crate::cluster::compare::held_in;
-use crate::cluster::{Expected, Role, Step, step};
+use crate::cluster::{Expected, Report, Role, Step, step};
 use crate::engine::Engine;
 use crate::history::FailoverLog;
-use crate::partition::{AdminError, Decision, PartitionInfo, StreamAction};
+use crate::partition::{AdminError, ConsumerAction, PartitionInfo, StateChange};
 
 /// How far a move has got. No step has two active copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ fn look(
         source.partition(partition)?,
         destination.partition(partition)?,
     );
-    let expected = Expected::of(&source.internals.table.report(partition));
+    let expected = Expected::of(&Report::read(&source.internals.table, partition));
     Ok((MoveStep::of(&from.info(), &to.info(), name), expected))
 }
 
@@ -112,8 +112,8 @@ pub fn finish_move(
         (MoveStep::Finished, _) => Ok(()),
         (MoveStep::Arrived, expected) => {
             let (role, accepts_loss) = (Role::Replica, false);
-            let decision = Step::SetRole { role, accepts_loss }.decision(Some(expected));
-            Ok(source.change_state(partition, decision, StreamAction::DismissIfChanged)?)
+            let change = Step::SetRole { role, accepts_loss }.into_change(Some(expected));
+            Ok(source.change_state(partition, change, ConsumerAction::DismissIfChanged)?)
         }
         (step, _) => Err(MoveError::WrongStep(step)),
     }
@@ -136,17 +136,17 @@ pub fn undo_move(
 ) -> Result<(), MoveError> {
     match look(source, destination, name, partition)?.0 {
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
-            let fence: Decision = Box::new(|copy, _| step::cancel_takeover(copy));
+            let fence: StateChange = Box::new(|copy, _| step::cancel_takeover(copy));
             destination
-                .change_state(partition, fence, StreamAction::Dismiss)
+                .change_state(partition, fence, ConsumerAction::Dismiss)
                 .map_err(|error| match error {
                     AdminError::Refused { .. } => AdminError::Active(partition),
                     other => other,
                 })?;
             let name = name.to_owned();
-            let resume: Decision =
+            let resume: StateChange =
                 Box::new(move |copy, random| step::take_back(copy, &name, random));
-            Ok(source.change_state(partition, resume, StreamAction::DismissIfChanged)?)
+            Ok(source.change_state(partition, resume, ConsumerAction::DismissIfChanged)?)
         }
         step => Err(MoveError::WrongStep(step)),
     }

@@ -1,4 +1,5 @@
-//! The engine's own work: backfill, and its own writes.
+//! The loop of the engine's threads. Each runs a backfill worker or the writer thread's work.
+//! With `Engine::open_unthreaded`, the host runs both, in this loop or a step at a time.
 
 use std::fmt;
 use std::task::Poll;
@@ -18,30 +19,34 @@ use crate::sync::Arc;
 pub struct Background {
     pub(super) store: Arc<dyn Store>,
     pub(super) internals: Arc<EngineInternals>,
-    /// The backfill thread that this is, if any.
-    pub(super) backfills: Option<usize>,
-    pub(super) writes: bool,
+    /// The index of the backfill thread whose scans this runs, if any.
+    pub(super) backfill_thread: Option<usize>,
+    pub(super) is_writer: bool,
 }
 
 impl Background {
     /// Does the work on this thread, and returns when the engine is closed.
     pub fn run(mut self) {
         let mut stepper = self.stepper();
-        let table = &stepper.background.internals.table;
-        let inbox = (stepper.background.backfills)
-            .map(|thread| stepper.background.internals.backfills.inbox(thread));
+        let background = stepper.background;
+        let (table, backfills) = (&background.internals.table, &background.internals.backfills);
+        let inbox = background
+            .backfill_thread
+            .map(|index| backfills.inbox(index));
         while !table.is_closed() {
             if stepper.step(Instant::now()) {
                 continue;
             }
             block_on(stepper.deadline(), |waker| {
                 if let Some(inbox) = inbox {
-                    // WAKE: asks for the next job. Models: `request_vs_idle_thread`.
+                    // WAKE: the next backfill request must wake us.
+                    // Models: `request_vs_idle_thread`.
                     inbox.waker_slot.prepare_to_sleep(waker);
                 }
-                if stepper.background.writes {
-                    // WAKE: asks for its next work. Models: `dropped_transaction_recovers`.
-                    table.due_partitions.waker_slot.prepare_to_sleep(waker);
+                if background.is_writer {
+                    // WAKE: the writer thread's next work must wake us.
+                    // Models: `dropped_transaction_recovers`.
+                    table.writer_queue.due.waker_slot.prepare_to_sleep(waker);
                 }
                 match table.is_closed() || stepper.step(Instant::now()) {
                     true => Poll::Ready(()),
@@ -56,13 +61,12 @@ impl Background {
     /// Keep the stepper for as long as the engine is open: it holds the scans under way, and
     /// dropping it fails their streams.
     pub fn stepper(&mut self) -> Stepper<'_> {
-        let EngineInternals {
-            table, backfills, ..
-        } = &*self.internals;
+        let (table, backfills) = (&self.internals.table, &self.internals.backfills);
         let worker = |thread| Worker::new(&*self.store, table, backfills, backfills.inbox(thread));
+        let writer = || WriterThread::new(&*self.store, table);
         Stepper {
-            worker: self.backfills.map(worker),
-            writer_thread: self.writes.then(|| WriterThread::new(&*self.store, table)),
+            worker: self.backfill_thread.map(worker),
+            writer_thread: self.is_writer.then(writer),
             worker_first: false,
             background: self,
         }
@@ -80,6 +84,7 @@ pub struct Stepper<'a> {
     background: &'a Background,
     worker: Option<Worker<'a>>,
     writer_thread: Option<WriterThread<'a>>,
+    /// Alternates, so that neither scans nor writes can starve the other.
     worker_first: bool,
 }
 
@@ -98,10 +103,8 @@ impl Stepper<'_> {
     /// synchronous write will time out.
     pub fn deadline(&self) -> Option<Instant> {
         let views = self.worker.as_ref().and_then(Worker::deadline);
-        views
-            .into_iter()
-            .chain(self.writer_thread.as_ref().and_then(WriterThread::deadline))
-            .min()
+        let prepares = self.writer_thread.as_ref().and_then(WriterThread::deadline);
+        views.into_iter().chain(prepares).min()
     }
 
     fn scan(&mut self, now: Instant) -> bool {

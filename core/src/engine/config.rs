@@ -1,4 +1,4 @@
-//! The engine's settings.
+//! The engine's settings. The setters accept any value, and the open checks the ranges.
 
 use std::time::Duration;
 
@@ -72,7 +72,7 @@ impl Config {
         }
     }
 
-    /// The role in which partitions are created. Active by default. One that exists keeps its own.
+    /// The role in which partitions are created. Active by default. Existing ones keep theirs.
     pub fn role(self, role: Role) -> Self {
         Self { role, ..self }
     }
@@ -95,8 +95,8 @@ impl Config {
     }
 
     /// How long a backfill may hold one view of the store, after which it goes on with a new one.
-    /// A minute by default, and at least a millisecond. A view that nobody has read for half a second
-    /// is let go sooner, unless this is [`Duration::MAX`].
+    /// A minute by default, and at least a millisecond. A view that nobody has read for half a
+    /// second is closed sooner, unless this is [`Duration::MAX`].
     pub fn view_timeout(self, view_timeout: Duration) -> Self {
         Self {
             view_timeout,
@@ -135,7 +135,7 @@ impl Config {
 
     /// Draws branch uuids from `seed`, so that a simulation can be replayed. By default the seed
     /// comes from the operating system. Never use one seed twice on real data: two histories
-    /// could then get one name.
+    /// could then get the same uuid.
     pub fn seed(self, seed: u64) -> Self {
         Self {
             seed: Some(seed),

@@ -1,14 +1,14 @@
-//! What can go wrong in opening an engine.
+//! The error that the host gets from opening an engine.
 
 use std::io;
 
 use super::ConfigError;
 use crate::change::PartitionId;
 use crate::encoding::DecodeError;
-use crate::partition::LoadError;
+use crate::partition::lifecycle::LoadError;
 use crate::store_api::StoreError;
 
-/// The engine could not be opened. The host's data is as it was.
+/// The engine could not be opened. The host's data is unchanged.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum OpenError {
@@ -50,7 +50,7 @@ pub enum OpenError {
         /// The count in the [`Config`](super::Config).
         configured: u16,
     },
-    /// The operating system gave no thread, or no random seed.
+    /// The operating system could not provide a thread or a random seed.
     #[error("the system refused a thread or a random seed: {0}")]
     System(io::Error),
 }
@@ -60,10 +60,10 @@ impl OpenError {
         match error {
             LoadError::Store(error) => Self::Store(error),
             LoadError::State(partition, cause) => Self::State { partition, cause },
-            LoadError::Count { stored } if stored > configured.into() => {
+            LoadError::Count(stored) if stored > configured.into() => {
                 Self::TooFewPartitions { stored, configured }
             }
-            LoadError::Count { stored } => Self::TooManyPartitions { stored, configured },
+            LoadError::Count(stored) => Self::TooManyPartitions { stored, configured },
         }
     }
 }

@@ -1,4 +1,7 @@
-//! The engine: open, close, and the way to partitions and subscriptions.
+//! [`Engine`], the host's entry point. It owns the store, the partition table and the threads.
+//!
+//! This file opens and closes it, and hands out partitions and subscriptions. `replication` has its
+//! methods for roles, synchronous writes and collections. Module `partition` does most of the work.
 
 mod background;
 mod config;
@@ -15,7 +18,7 @@ use std::{fmt, io};
 
 use crate::backfill::BackfillPool;
 use crate::change::{PartitionId, Seqno};
-use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition};
+use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition, lifecycle};
 use crate::store_api::{BoxError, Store, StoreError, guard};
 use crate::stream::EngineInternals;
 use crate::subscription::{Request, SubscribeError, Subscription};
@@ -23,12 +26,12 @@ use crate::sync::{Arc, Counter, Mutex, thread};
 
 /// A change feed over one [`Store`].
 ///
-/// Share it by reference or in an `Arc`. Dropping it closes it and lets go of the store, even if
+/// Share it by reference or in an `Arc`. Dropping it closes it and releases the store, even if
 /// partitions, subscriptions and batches are still held.
 ///
 /// A method that blocks on the store may need the host's write lock. So do not call one, or drop
-/// the engine, while holding that or a [`Prepares`](crate::Prepares). Each that takes a partition
-/// also fails if there is no such number, or the engine is closed.
+/// the engine, while holding that or a [`Prepares`](crate::Prepares). A method that takes a
+/// partition also fails if there is no such number, or the engine is closed.
 pub struct Engine {
     store: Arc<dyn Store>,
     pub(crate) internals: Arc<EngineInternals>,
@@ -46,12 +49,10 @@ impl Engine {
     pub fn open(store: impl Store, config: Config) -> Result<Self, OpenError> {
         let engine = Self::load(Arc::new(store), config)?;
         for thread in 0..engine.config.backfill_threads {
-            engine.spawn(
-                format!("seqfeed-fill-{thread}"),
-                engine.background(Some(thread), false),
-            )?;
+            let work = engine.background(Some(thread), false);
+            engine.spawn(format!("seqfeed-fill-{thread}"), work)?;
         }
-        // Apart from the scans, so that a slow one cannot hold up a replica or a recovery.
+        // The writer thread runs no scans, so a slow scan cannot delay a replica or a recovery.
         engine.spawn("seqfeed-write".to_owned(), engine.background(None, true))?;
         Ok(engine)
     }
@@ -79,20 +80,14 @@ impl Engine {
         let mut table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table.syncs_before_acknowledging = config.syncs_before_acknowledging;
         table.limits = guard(|| Ok(store.limits()))?;
-        table
-            .load(
-                &*store,
-                config.create_partitions.then_some(config.role),
-                config.add_partitions,
-            )
+        let create_as = config.create_partitions.then_some(config.role);
+        lifecycle::open_all(&table, &*store, create_as, config.add_partitions)
             .map_err(|error| OpenError::loading(error, config.partitions))?;
+        let backfills =
+            BackfillPool::new(config.backfill_threads, budget_bytes, config.view_timeout);
         let internals = Arc::new(EngineInternals {
             table: Arc::new(table),
-            backfills: BackfillPool::new(
-                config.backfill_threads,
-                budget_bytes,
-                config.view_timeout,
-            ),
+            backfills,
             rollbacks: Counter::default(),
             subscriptions: Counter::default(),
             max_subscriptions: config.max_subscriptions,
@@ -105,12 +100,16 @@ impl Engine {
         })
     }
 
-    fn background(&self, backfills: Option<usize>, writes: bool) -> Background {
+    fn table(&self) -> &Arc<PartitionTable> {
+        &self.internals.table
+    }
+
+    fn background(&self, backfill_thread: Option<usize>, is_writer: bool) -> Background {
         Background {
             store: Arc::clone(&self.store),
             internals: Arc::clone(&self.internals),
-            backfills,
-            writes,
+            backfill_thread,
+            is_writer,
         }
     }
 
@@ -131,7 +130,7 @@ impl Engine {
     ///
     /// If `id` is not below the [count](Self::partition_count).
     pub fn partition(&self, id: PartitionId) -> Result<Partition, UnknownPartition> {
-        Partition::new(&self.internals.table, id)
+        Partition::new(self.table(), id)
     }
 
     /// Subscribes. Lock-free: it calls no store, and the subscription is live on return.
@@ -153,9 +152,7 @@ impl Engine {
     ///
     /// If it exists, or the store fails.
     pub fn create_partition(&self, id: PartitionId) -> Result<Partition, AdminError> {
-        self.internals
-            .table
-            .create(&*self.store, id, self.config.role)?;
+        lifecycle::create(self.table(), &*self.store, id, self.config.role)?;
         Ok(self.partition(id)?)
     }
 
@@ -166,8 +163,9 @@ impl Engine {
     ///
     /// If it does not exist, a transaction is under way, or the store fails.
     pub fn delete_partition(&self, id: PartitionId) -> Result<(), AdminError> {
-        let deleted = self.internals.table.delete(&*self.store, id);
-        // WAKE: its scans hold views that nobody will read. Models: `delete_vs_backfill`.
+        let deleted = lifecycle::delete(self.table(), &*self.store, id);
+        // WAKE: the partition's scans hold views that nobody will read.
+        // Models: `delete_vs_backfill`.
         self.internals.backfills.sweep();
         deleted
     }
@@ -184,50 +182,48 @@ impl Engine {
         id: PartitionId,
         cause: impl Into<BoxError>,
     ) -> Result<(), UnknownPartition> {
-        let (table, cause) = (
-            &self.internals.table,
-            StoreError::Failed(cause.into().into()),
-        );
-        table.check(id)?;
-        table.fail(&*self.store, id, &cause);
-        // Its scans hold views that nobody will read.
+        let cause = StoreError::Failed(cause.into().into());
+        self.table().check(id)?;
+        lifecycle::fence(self.table(), &*self.store, id, &cause);
+        // The partition's scans hold views that nobody will read.
         self.internals.backfills.sweep();
         Ok(())
     }
 
-    /// Asks the store again about a partition that is fenced, and brings it back as the store has
-    /// it. Does nothing to one that is open, in any role. Blocks on the store.
+    /// Reads a fenced partition from the store again, and puts it back in service.
+    /// Does nothing to a partition that is open, in any role. Blocks on the store.
     ///
     /// # Errors
     ///
     /// If it is absent or recovering, or the store fails again.
     pub fn reopen_partition(&self, id: PartitionId) -> Result<(), AdminError> {
-        self.internals.table.reopen(&*self.store, id)
+        lifecycle::reopen(self.table(), &*self.store, id)
     }
 
-    /// Has the store remove tombstones at or below `through`, but none above the durable
+    /// Makes the store remove tombstones at or below `through`, but none above the durable
     /// watermark. Returns the partition's purge seqno. Blocks on the store.
     ///
-    /// A subscriber that then needs one of them is told to roll back to zero.
+    /// A subscriber that then needs one of them must roll back to zero.
     ///
     /// # Errors
     ///
     /// If the partition is absent or fenced, or the store fails.
     pub fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, AdminError> {
-        self.internals.table.purge(&*self.store, id, through)
+        lifecycle::purge(self.table(), &*self.store, id, through)
     }
 
     /// Runs `work` while the engine has no view of the store open, and makes no write of its own,
-    /// as resizing an LMDB file needs. Blocks until that is so. Backfills and replicas go on afterwards.
+    /// as resizing an LMDB file needs. Blocks until that is so. Backfills and replicas go on
+    /// afterwards.
     ///
     /// `work` may take the host's write lock. It must not call the engine, or wait for a backfill.
     pub fn without_views<T>(&self, work: impl FnOnce() -> T) -> T {
-        let table = &self.internals.table;
-        let _paused = (!table.is_closed()).then(|| self.internals.backfills.pause());
-        table.without_own_writes(work)
+        let _paused = (!self.table().is_closed()).then(|| self.internals.backfills.pause());
+        let _write_lock = self.table().write_lock.lock();
+        work()
     }
 
-    /// The engine's figures. Wait-free.
+    /// Returns the engine's statistics. Wait-free.
     pub fn stats(&self) -> Stats {
         Stats::read(&self.internals)
     }
@@ -239,11 +235,11 @@ impl Engine {
     /// threads are making to the store have returned, and those may wait for the host's write lock
     /// or for a [`Prepares`](crate::Prepares). It waits for no subscriber.
     pub fn close(&self) {
-        self.internals.table.close();
-        // WAKE: the backfill threads. Models: `threads_stop_at_close`.
+        self.table().close();
+        // WAKE: the backfill threads must exit. Models: `threads_stop_at_close`.
         self.internals.backfills.sweep();
-        // WAKE: the writing thread. Models: `threads_stop_at_close`.
-        self.internals.table.due_partitions.waker_slot.wake();
+        // WAKE: the writer thread must exit. Models: `threads_stop_at_close`.
+        self.table().writer_queue.due.waker_slot.wake();
         let threads = std::mem::take(&mut *self.threads.lock());
         let this_thread = thread::current().id();
         for thread in threads {

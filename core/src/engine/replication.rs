@@ -1,4 +1,5 @@
-//! What a host, or its coordinator, asks of the engine for replication.
+//! The methods of [`Engine`] for roles, topologies, synchronous writes and collections. The host
+//! calls them, or whatever coordinates its failovers. All but `on_discard` call the store.
 
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
@@ -7,9 +8,11 @@ use crate::cluster::{Report, RoleError, commands::Steps};
 use crate::cluster::{Role, Step};
 use crate::durability::{Requirement, SyncWrite, Topology};
 use crate::partition::{
-    AdminError, CollectionError, Decision, Discarded, PrepareError, Prepares, StreamAction,
+    AdminError, CollectionError, ConsumerAction, Discarded, PrepareError, Prepares, StateChange,
+    collections, resolve, roles,
 };
 use crate::store_api::{BoxError, StoreError};
+use crate::sync::Arc;
 
 impl Engine {
     /// Gives a partition a role. Blocks for a transaction under way, and until the role is durable.
@@ -36,14 +39,14 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the partition is absent or fenced, or
-    /// the store fails or has no [`writer`](crate::Store::writer).
+    /// If the partition is absent or fenced, or the store fails or has no
+    /// [`writer`](crate::Store::writer).
     pub fn promote_accepting_loss(&self, id: PartitionId) -> Result<(), AdminError> {
         let (role, accepts_loss) = (Role::Active, true);
         self.take_step(id, Step::SetRole { role, accepts_loss })
     }
 
-    /// Says which nodes count for the synchronous writes of an active partition, those that are
+    /// Sets which nodes count for the synchronous writes of an active partition, those that are
     /// open included. Blocks for a transaction under way, and until that is durable. Its replicas
     /// store it too.
     ///
@@ -52,22 +55,21 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the partition is not active, or the store fails or has no [`writer`](crate::Store::writer).
+    /// If the partition is not active, or the store fails or has no
+    /// [`writer`](crate::Store::writer).
     pub fn set_topology(
         &self,
         id: PartitionId,
         topology: impl Into<Option<Topology>>,
     ) -> Result<(), AdminError> {
         match self.take_step(id, Step::SetTopology(topology.into())) {
-            Err(AdminError::Refused { .. }) => {
-                Err(self.internals.table.epoch(id).not_active(id).into())
-            }
+            Err(AdminError::Refused { .. }) => Err(self.table().epoch(id).not_active(id).into()),
             outcome => outcome,
         }
     }
 
-    /// Has `handler` called with the changes that a rollback is about to discard, so that the host
-    /// can save them. It replaces any earlier handler. Takes a lock that is only ever held briefly.
+    /// Sets a `handler` to be called with the changes that a rollback is about to discard, so that
+    /// the host can save them. It replaces any earlier one. Takes a lock that is only held briefly.
     ///
     /// These are plain writes that the new source never got, and synchronous writes that were never
     /// acknowledged or whose loss was accepted. The handler runs on the thread `seqfeed-write`,
@@ -77,38 +79,38 @@ impl Engine {
         &self,
         handler: impl Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) {
-        self.internals.table.set_on_discard(handler);
+        self.table().discard_handler.set(Arc::new(handler));
     }
 
     /// Like the `cluster` module, this is not in the API. The partition must be in range.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn report(&self, id: PartitionId) -> Report {
-        self.internals.table.report(id)
+        Report::read(self.table(), id)
     }
 
     /// Like the `cluster` module, this is not in the API.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn take_steps(&self, steps: Steps) -> Vec<Result<(), RoleError>> {
-        let outcomes = self.internals.table.take_steps(&*self.store, steps);
+        let outcomes = roles::take_steps(self.table(), &*self.store, steps);
         self.internals.backfills.sweep();
         outcomes
     }
 
     fn take_step(&self, id: PartitionId, step: Step) -> Result<(), AdminError> {
-        self.change_state(id, step.decision(None), StreamAction::DismissIfChanged)
+        self.change_state(id, step.into_change(None), ConsumerAction::DismissIfChanged)
     }
 
     pub(crate) fn change_state(
         &self,
         id: PartitionId,
-        decision: Decision,
-        feeder: StreamAction,
+        change: StateChange,
+        consumer: ConsumerAction,
     ) -> Result<(), AdminError> {
-        let table = &self.internals.table;
-        table.check(id)?;
-        let mut outcomes = table.change_states(&*self.store, vec![(id, decision)], feeder);
+        self.table().check(id)?;
+        let changes = vec![(id, change)];
+        let mut outcomes = roles::change_states(self.table(), &*self.store, changes, consumer);
         // WAKE: scans of the old epoch hold views that nobody will read.
         // Models: `role_change_vs_backfill`.
         self.internals.backfills.sweep();
@@ -116,15 +118,15 @@ impl Engine {
     }
 
     /// Commits the open prepares of an active partition that has no topology, as after promoting
-    /// the last copy. Unlike a topology of one node, it lets no new write pass for having a
-    /// majority. Does nothing to one that has a topology. Blocks until the commits are durable.
+    /// the last copy. Unlike a topology of one node, this lets no new write count as having a
+    /// majority. Does nothing if there is a topology. Blocks until the commits are durable.
     ///
     /// # Errors
     ///
-    /// If the partition is not active, or
-    /// the store fails or has no [`writer`](crate::Store::writer).
+    /// If the partition is not active, or the store fails or has no
+    /// [`writer`](crate::Store::writer).
     pub fn commit_inherited(&self, id: PartitionId) -> Result<(), AdminError> {
-        self.internals.table.commit_inherited(&*self.store, &[id])
+        resolve::commit_inherited(self.table(), &*self.store, &[id])
     }
 
     /// Starts a synchronous write. Blocks while the store commits its prepare, but not for any
@@ -154,21 +156,21 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If the store gives no writer.
+    /// If the store fails or has no [`writer`](crate::Store::writer).
     pub fn begin_prepares(&self) -> Result<Prepares<'_>, StoreError> {
-        self.internals.table.begin_prepares(&*self.store)
+        Prepares::begin(self.table(), &*self.store)
     }
 
-    /// Announces a collection in each active partition that does not have it yet. Blocks on the store.
+    /// Announces a collection in each active partition that does not have it yet. Blocks on the
+    /// store.
     ///
     /// # Errors
     ///
     /// If the id is below 8 or has been used, the name is empty or too long, a partition has had
     /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn create_collection(&self, id: u32, name: &str) -> Result<(), CollectionError> {
-        self.internals
-            .table
-            .change_collection(&*self.store, CollectionChange::Created { id, name })
+        let change = CollectionChange::Created { id, name };
+        collections::apply(self.table(), &*self.store, change)
     }
 
     /// Removes a collection and all its keys from each active partition. Blocks on the store.
@@ -179,8 +181,6 @@ impl Engine {
     /// If the id is below 8, one of its keys has a synchronous write open, a partition has had
     /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
     pub fn drop_collection(&self, id: u32) -> Result<(), CollectionError> {
-        self.internals
-            .table
-            .change_collection(&*self.store, CollectionChange::Dropped { id })
+        collections::apply(self.table(), &*self.store, CollectionChange::Dropped { id })
     }
 }

@@ -1,8 +1,8 @@
-//! Figures for monitoring.
+//! The engine's statistics, for the host's monitoring and the server's.
 
 use crate::stream::EngineInternals;
 
-/// An engine's figures. Each is read on its own, so they need not agree to the instant.
+/// An engine's statistics. Each is read on its own, so they need not agree to the instant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -16,7 +16,7 @@ pub struct Stats {
     pub holes: u64,
     /// Backfills started since open.
     pub backfills: u64,
-    /// Rollbacks given to subscribers since open.
+    /// Rollbacks sent to subscribers since open.
     pub rollbacks: u64,
 }
 

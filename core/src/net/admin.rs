@@ -13,7 +13,7 @@ pub(super) async fn change<T: Send + 'static>(
     table: &PartitionTable,
     work: impl FnOnce(&PartitionTable, &dyn Store) -> Result<T, AdminError> + Send + 'static,
 ) -> Result<T, Error> {
-    let receiver = table.submit(work);
+    let receiver = table.writer_queue.submit(work);
     let outcome = poll_fn(|context| receiver.poll(context.waker())).await;
     Ok(outcome.ok_or(Disconnect::EngineClosed)??)
 }

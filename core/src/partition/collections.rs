@@ -1,90 +1,53 @@
-//! Creating and dropping collections, in every active partition at once.
+//! Creating and dropping a collection for `Engine`, in all active partitions with one commit.
 
-use super::error::{CollectionError, StageError};
+use super::engine_write::EngineWrite;
+use super::error::CollectionError;
 use super::table::PartitionTable;
-use crate::change::{CollectionChange, Edit, Entry, FIRST_COLLECTION, Kind, PartitionId};
+use crate::change::{CollectionChange, Entry, FIRST_COLLECTION, Kind};
 use crate::engine_records::{EngineRecords, MAX_COLLECTION_NAME_BYTES};
 use crate::store_api::Store;
 
-impl PartitionTable {
-    /// The caller must hold the books or the partition's lease, so that no drop can come between.
-    #[inline(always)]
-    pub(super) fn check_edit(
-        &self,
-        partition: PartitionId,
-        edit: &Edit<'_>,
-    ) -> Result<(), StageError> {
-        self.limits.check(edit)?;
-        match edit.metadata.collection {
-            0 => Ok(()),
-            id => self.check_collection(partition, id),
-        }
+/// Writes `change` to each active partition that does not have it yet.
+pub(crate) fn apply(
+    table: &PartitionTable,
+    store: &dyn Store,
+    change: CollectionChange<'_>,
+) -> Result<(), CollectionError> {
+    let (id, name) = match change {
+        CollectionChange::Created { id, name } => (id, Some(name)),
+        CollectionChange::Dropped { id } => (id, None),
+    };
+    if id < FIRST_COLLECTION {
+        return Err(CollectionError::Reserved(id));
     }
-
-    fn check_collection(&self, partition: PartitionId, id: u32) -> Result<(), StageError> {
-        if id < FIRST_COLLECTION {
-            return Err(StageError::ReservedCollection(id));
-        }
-        match self.with_manifest(partition, |manifest| manifest.dropped_at(id)) {
-            Some(_) => Err(StageError::CollectionDropped(id)),
-            None => Ok(()),
-        }
+    if name.is_some_and(|name| !(1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())) {
+        return Err(CollectionError::Name);
     }
-
-    /// Passes over the partitions that have had this change already.
-    pub(crate) fn change_collection(
-        &self,
-        store: &dyn Store,
-        change: CollectionChange<'_>,
-    ) -> Result<(), CollectionError> {
-        let (id, name) = match change {
-            CollectionChange::Created { id, name } => (id, Some(name)),
-            CollectionChange::Dropped { id } => (id, None),
-        };
-        if id < FIRST_COLLECTION {
-            return Err(CollectionError::Reserved(id));
+    let mut write = EngineWrite::begin(table, store)?;
+    let mut updates = Vec::new();
+    for partition in 0..table.count() {
+        let engine_records = &write.write_state(partition).engine_records;
+        if table.active_epoch(partition).is_err() || !is_needed(engine_records, change)? {
+            continue;
         }
-        if name.is_some_and(|name| !(1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())) {
-            return Err(CollectionError::Name);
-        }
-        let mut write = self.begin_engine_write(store)?;
-        let mut drafts = Vec::new();
-        for partition in (0..self.count()).filter(|&partition| self.active_epoch(partition).is_ok())
-        {
-            let engine_records = &write.write_state(partition).engine_records;
-            if !is_news(engine_records, change)? {
-                continue;
-            }
-            let uid = engine_records.manifest().uid().saturating_add(1);
-            let (kind, key) =
-                name.map_or((Kind::Dropped(uid), ""), |name| (Kind::Created(uid), name));
-            let mut draft = write.draft(partition)?;
-            if draft
-                .add(|seqno| Entry::about(kind, seqno, id, key.as_bytes()))
-                .is_some()
-            {
-                drafts.push(draft);
-            }
-        }
-        Ok(write.commit(drafts).map(drop)?)
+        let uid = engine_records.manifest().uid().saturating_add(1);
+        let (kind, key) = name.map_or((Kind::Dropped(uid), ""), |name| (Kind::Created(uid), name));
+        let mut update = write.update(partition)?;
+        let added = update.add(|seqno| Entry::about(kind, seqno, id, key.as_bytes()));
+        updates.extend(added.map(|_| update));
     }
+    Ok(write.commit(updates).map(drop)?)
 }
 
-fn is_news(
-    engine_records: &EngineRecords,
-    change: CollectionChange<'_>,
-) -> Result<bool, CollectionError> {
+/// Returns false if the partition has `change` already, and fails if it cannot take it.
+fn is_needed(records: &EngineRecords, change: CollectionChange) -> Result<bool, CollectionError> {
     let (CollectionChange::Created { id, .. } | CollectionChange::Dropped { id }) = change;
-    let last = engine_records.manifest().last_change(id);
-    match (change, last) {
-        _ if last == Some(change) => Ok(false),
-        _ if !engine_records.manifest().has_room_for(id) => Err(CollectionError::TooMany),
+    let has_prepare = || (records.prepares()).any(|prepare| prepare.entry().collection() == id);
+    match (change, records.manifest().last_change(id)) {
+        (_, last) if last == Some(change) => Ok(false),
+        _ if !records.manifest().has_room_for(id) => Err(CollectionError::TooMany),
         (CollectionChange::Created { .. }, Some(_)) => Err(CollectionError::Used(id)),
-        (CollectionChange::Dropped { .. }, _)
-            if engine_records
-                .prepares()
-                .any(|p| p.entry().collection() == id) =>
-        {
+        (CollectionChange::Dropped { .. }, _) if has_prepare() => {
             Err(CollectionError::SyncWriteInProgress(id))
         }
         _ => Ok(true),

@@ -1,27 +1,16 @@
-//! Handing the host the changes that a rollback is about to discard.
+//! The host's discard handler, which a replica calls before a rollback so that the host can save
+//! the changes that will be lost. If the handler fails, the rollback does not happen.
 
 use std::fmt;
 
-use super::table::PartitionTable;
 use crate::change::{Change, OwnedEntry, PartitionId, Seqno};
 use crate::cluster::{Origin, Report, RoleError};
 use crate::engine_records::EngineRecords;
 use crate::log::record;
 use crate::store_api::{BoxError, Chunk, Guarded, Store, StoreError, View, guard};
-use crate::sync::Arc;
+use crate::sync::{Arc, Mutex};
 
 const CHUNK_BYTES: usize = 256 << 10;
-
-type Callback = dyn Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync;
-
-#[derive(Clone)]
-pub(super) struct Handler(Arc<Callback>);
-
-impl fmt::Debug for Handler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Handler")
-    }
-}
 
 /// The changes of one partition that its new source lacks, and that a rollback will remove.
 ///
@@ -68,7 +57,7 @@ impl Discarded<'_> {
         self.engine_records.manifest().live()
     }
 
-    /// Shows `visit` the newest change of each key, in seqno order. Among them are synchronous
+    /// Calls `visit` with the newest change of each key, in seqno order. Among them are synchronous
     /// writes that were prepared and never resolved. Blocks on the store.
     ///
     /// # Errors
@@ -87,7 +76,7 @@ impl Discarded<'_> {
         Ok(())
     }
 
-    /// One chunk's records, and the seqno through which they cover the view.
+    /// Returns one chunk's records, and the seqno through which they cover the view.
     fn read(&mut self, after: Seqno) -> Result<(Vec<u8>, Seqno), BoxError> {
         let mut chunk = Chunk::new(after, self.high_seqno(), CHUNK_BYTES, &self.prepares);
         let scanned = self.view.scan(after, &mut chunk)?;
@@ -104,35 +93,42 @@ impl fmt::Debug for Discarded<'_> {
     }
 }
 
-impl PartitionTable {
-    pub(crate) fn set_on_discard(
-        &self,
-        handler: impl Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
-    ) {
-        let earlier = self.on_discard.lock().replace(Handler(Arc::new(handler)));
+type DiscardCallback = dyn Fn(Discarded<'_>) -> Result<(), BoxError> + Send + Sync;
+
+/// The host's callback is neither called nor dropped under the mutex.
+#[derive(Default)]
+pub(crate) struct DiscardHandler(Mutex<Option<Arc<DiscardCallback>>>);
+
+impl DiscardHandler {
+    pub(crate) fn set(&self, callback: Arc<DiscardCallback>) {
+        let earlier = self.0.lock().replace(callback);
         drop(earlier);
     }
 
     #[cfg(feature = "net")]
-    pub(crate) fn has_discard_handler(&self) -> bool {
-        self.on_discard.lock().is_some()
+    pub(crate) fn is_set(&self) -> bool {
+        self.0.lock().is_some()
     }
 
-    /// Gives the host's handler what `copy` holds above `bound`, if that is anything. The caller
-    /// must hold a session.
-    pub(super) fn hand_over_discarded(
+    pub(super) fn take(&self) -> Option<Arc<DiscardCallback>> {
+        self.0.lock().take()
+    }
+
+    /// Calls the handler with the changes that `copy` holds above `bound`, if there are any. The
+    /// caller must hold an `EngineWrite`.
+    pub(super) fn call(
         &self,
         store: &dyn Store,
-        (partition, copy): (PartitionId, &Report),
+        partition: PartitionId,
+        copy: &Report,
         engine_records: &EngineRecords,
         bound: Seqno,
     ) -> Result<(), RoleError> {
-        let handler = self.on_discard.lock().clone();
-        let Some(Handler(handler)) = handler.filter(|_| copy.is_partial || copy.high > bound)
-        else {
+        let handler = self.0.lock().clone();
+        let Some(handler) = handler.filter(|_| copy.is_partial || copy.high > bound) else {
             return Ok(());
         };
-        let handed = guard(|| {
+        let result = guard(|| {
             let mut view = Guarded::new(store.view(partition)?);
             let mut discarded = Discarded {
                 partition,
@@ -148,9 +144,15 @@ impl PartitionTable {
                 false => handler(discarded),
             }
         });
-        handed.map_err(|cause| match cause {
+        result.map_err(|cause| match cause {
             StoreError::Failed(cause) => RoleError::NotSaved(cause.to_string()),
             other => RoleError::NotSaved(other.to_string()),
         })
+    }
+}
+
+impl fmt::Debug for DiscardHandler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("DiscardHandler")
     }
 }

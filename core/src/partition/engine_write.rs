@@ -1,83 +1,106 @@
-//! The engine's own writes. They enter through the store, so they take the host's ordering first
-//! and the lease second, as the host's do.
+//! The engine's own writes to the store: a replica's changes, prepares and their commits, and
+//! collection events.
+//!
+//! The caller begins an [`EngineWrite`], fills a [`PendingUpdate`] for each partition, and commits
+//! them together. The changes reach the log only after the store has committed them.
 
 use std::collections::VecDeque;
 
 use super::error::Unavailable;
-use super::replication_state::WriteState;
 use super::table::PartitionTable;
 use super::transaction::{Durability, Transaction};
 use crate::change::{Entry, Kind, PartitionId, Seqno};
 use crate::durability::Waiter;
-use crate::engine_records::{Delta, Ending};
-use crate::log::record;
+use crate::engine_records::{Delta, Ending, EngineRecords};
+use crate::log::record::{self, RecordReader};
 use crate::store_api::{Guarded, Store, StoreError, Update, Writer, guard};
 use crate::sync::{Arc, MutexGuard};
 
-/// The writers of the prepares that a commit has completed, by partition and prepared seqno.
-pub(super) type Completed = Vec<((PartitionId, Seqno), Waiter)>;
+/// What the engine's write lock guards for one partition.
+#[derive(Debug, Default)]
+pub(crate) struct WriteState {
+    pub(super) engine_records: EngineRecords,
+    /// The store's high seqno. It is valid only while a replica holds part of a snapshot.
+    pub(super) stored_high: Seqno,
+    /// Rises whenever what a consumer knows of the partition may have become untrue.
+    pub(super) generation: u64,
+    /// The partition is being reloaded at its consumer's request, so the consumer stays attached.
+    pub(super) rewinding: bool,
+}
 
-/// The books and the host's ordering.
+/// The waiters of the prepares that a commit has resolved, by partition and prepared seqno.
+type ResolvedWaiters = Vec<((PartitionId, Seqno), Waiter)>;
+
+/// Holds the engine's write lock and the host's, so that nothing else writes to the store.
 pub(super) struct EngineWrite<'a> {
     pub(super) writer: Guarded<dyn Writer + 'a>,
     pub(super) write_states: MutexGuard<'a, Vec<WriteState>>,
-    table: &'a PartitionTable,
+    pub(super) table: &'a PartitionTable,
+    pub(super) store: &'a dyn Store,
 }
 
-/// What a session will write to one partition. Dropping it writes nothing.
+/// What will be written to one partition, whose lease it holds. Dropping it writes nothing.
 pub(super) struct PendingUpdate<'a> {
     transaction: Transaction<'a>,
     partition: PartitionId,
+    /// The entries, encoded as log records.
     pub(super) records: Vec<u8>,
     pub(super) high: Seqno,
     pub(super) ending: Ending,
-    /// The writer of each of its prepares, unless they come from another copy.
+    /// One waiter for each prepare in `records`, unless those come from another copy.
     pub(super) waiters: VecDeque<Waiter>,
 }
 
 impl PendingUpdate<'_> {
-    /// Adds the entry that `make` gives for the next seqno. `None` if the seqnos have run out.
+    /// Adds the entry that `make` builds for the next seqno. Returns `None` if no seqno is left.
     pub(super) fn add<'e>(&mut self, make: impl FnOnce(Seqno) -> Entry<'e>) -> Option<Seqno> {
         self.high = Some(Seqno(self.high.0 + 1)).filter(|&next| next < Seqno::MAX)?;
         record::append(&make(self.high), &mut self.records);
         Some(self.high)
     }
 
-    fn entries(&self) -> record::RecordReader<'_> {
-        record::RecordReader(&self.records)
-    }
-}
-
-impl PartitionTable {
-    /// Blocks until the host's transaction, if it has one, is over.
-    pub(super) fn begin_engine_write<'a>(
-        &'a self,
-        store: &'a dyn Store,
-    ) -> Result<EngineWrite<'a>, StoreError> {
-        let write_states = self.write_lock.lock();
-        Ok(EngineWrite {
-            writer: Guarded::new(guard(|| store.writer())?),
-            write_states,
-            table: self,
-        })
+    fn publish(mut self) {
+        match self.ending {
+            Ending::Whole => {
+                RecordReader(&self.records).for_each(|entry| self.transaction.push(&entry))
+            }
+            // This leaves a hole in the log. Readers then get the snapshot from the store, and a
+            // further replica is sent it as a snapshot from disk.
+            Ending::Summarised(_) => self.transaction.skip_to(self.high),
+            Ending::Partial { .. } => {}
+        }
+        self.transaction.publish(Durability::Buffered);
     }
 }
 
 impl<'a> EngineWrite<'a> {
+    /// Blocks until the host's transaction, if it has one, is over.
+    pub(super) fn begin(
+        table: &'a PartitionTable,
+        store: &'a dyn Store,
+    ) -> Result<Self, StoreError> {
+        let write_states = table.write_lock.lock();
+        Ok(Self {
+            writer: Guarded::new(guard(|| store.writer())?),
+            write_states,
+            table,
+            store,
+        })
+    }
+
     pub(super) fn write_state(&mut self, partition: PartitionId) -> &mut WriteState {
         &mut self.write_states[usize::from(partition)]
     }
 
-    /// The caller has checked the partition's role.
-    pub(super) fn draft(&self, partition: PartitionId) -> Result<PendingUpdate<'a>, Unavailable> {
+    /// Takes the partition's lease, even if it is fenced. The caller must have checked its role.
+    pub(super) fn update(&self, partition: PartitionId) -> Result<PendingUpdate<'a>, Unavailable> {
         let transaction = Transaction::begin_own(self.table, partition)?;
         let write_state = &self.write_states[usize::from(partition)];
         Ok(PendingUpdate {
-            high: write_state
-                .engine_records
-                .progress
-                .partial
-                .map_or(transaction.last_seqno(), |_| write_state.stored_high),
+            high: match write_state.engine_records.progress.partial {
+                Some(_) => write_state.stored_high,
+                None => transaction.last_seqno(),
+            },
             transaction,
             partition,
             records: Vec::new(),
@@ -86,77 +109,84 @@ impl<'a> EngineWrite<'a> {
         })
     }
 
-    /// Commits and publishes.
-    /// After an error the partitions recover, which also puts their books right.
+    /// Commits the updates to the store, and publishes them. If the store fails, their partitions
+    /// go into recovery, which also restores their write states.
     pub(super) fn commit(
         &mut self,
-        drafts: Vec<PendingUpdate<'a>>,
-    ) -> Result<Completed, StoreError> {
-        if drafts.is_empty() {
-            return Ok(Completed::new());
+        pending: Vec<PendingUpdate<'a>>,
+    ) -> Result<ResolvedWaiters, StoreError> {
+        let mut resolved = Vec::new();
+        if pending.is_empty() {
+            return Ok(resolved);
         }
-        let (updates, deltas): (Vec<_>, Vec<_>) =
-            drafts.iter().map(|draft| self.enter(draft)).unzip();
+        let applied = pending.iter().map(|update| self.apply(update));
+        let (updates, deltas): (Vec<_>, Vec<_>) = applied.unzip();
         if let Err(error) = guard(|| self.writer.commit(&updates)) {
-            drafts
-                .into_iter()
-                .for_each(|draft| draft.transaction.abandon());
+            for update in pending {
+                update.transaction.abandon();
+            }
             return Err(error);
         }
-        let mut waiters = Vec::new();
-        for (mut draft, deltas) in drafts.into_iter().zip(deltas) {
-            self.post(&mut draft, deltas, &mut waiters);
-            let partition = draft.partition;
-            publish(draft);
-            // Only now: a sync covers what had been published when it began.
-            self.table.replication(partition).unsynced = true;
-            // WAKE: the consumer, to acknowledge what needs no sync. Models: `seqno_ack_vs_apply`.
-            self.table.notify_consumer(partition);
-            // WAKE: the engine's thread, to sync and to time a prepare.
+        for (mut update, deltas) in pending.into_iter().zip(deltas) {
+            self.share(&mut update, deltas, &mut resolved);
+            let partition = update.partition;
+            update.publish();
+            // This must follow the publish: a sync covers only what was published when it began.
+            self.table.replication(partition).lock().unsynced = true;
+            // WAKE: the consumer can acknowledge what needs no sync. Models: `seqno_ack_vs_apply`.
+            self.table.replication(partition).notify_consumer();
+            // WAKE: the writer thread must sync, and start the timeout of a new prepare.
             // Models: `prepare_vs_idle_thread`.
-            self.table.due_partitions.notify(partition);
+            self.table.writer_queue.notify(partition);
         }
-        Ok(waiters)
+        Ok(resolved)
     }
 
-    /// Enters a draft in its book.
-    fn enter<'d>(&mut self, draft: &'d PendingUpdate<'_>) -> (Update<'d>, Vec<Delta>) {
-        let write_state = self.write_state(draft.partition);
-        let (before, mut changes, mut collections) =
-            (write_state.engine_records.progress, Vec::new(), Vec::new());
-        for entry in draft.entries() {
-            write_state.engine_records.apply(&entry);
+    /// Applies an update to its partition's write state. Returns what the store must commit, and
+    /// how the engine records have changed.
+    fn apply<'p>(&mut self, pending: &'p PendingUpdate<'_>) -> (Update<'p>, Vec<Delta>) {
+        let write_state = self.write_state(pending.partition);
+        write_state.stored_high = pending.high;
+        let engine_records = &mut write_state.engine_records;
+        let progress_before = engine_records.progress;
+        let (mut changes, mut collection_changes) = (Vec::new(), Vec::new());
+        for entry in RecordReader(&pending.records) {
+            engine_records.apply(&entry);
             match entry.kind.is_change() {
                 true => changes.push(entry.change),
-                false => collections.extend(entry.collection_change()),
+                false => collection_changes.extend(entry.collection_change()),
             }
         }
-        write_state.engine_records.end(draft.ending);
-        write_state.stored_high = draft.high;
-        let deltas = write_state.engine_records.take_deltas();
+        engine_records.end(pending.ending);
+        let deltas = engine_records.take_deltas();
         let update = Update {
-            partition: draft.partition,
+            partition: pending.partition,
             changes,
-            collection_changes: collections,
-            records: write_state.engine_records.records(&deltas, before),
-            high_seqno: draft.high,
-            consistent: write_state.engine_records.progress.partial.is_none(),
+            collection_changes,
+            records: engine_records.records(&deltas, progress_before),
+            high_seqno: pending.high,
+            consistent: engine_records.progress.partial.is_none(),
         };
         (update, deltas)
     }
 
-    /// Shows what has been committed to those who do not hold the books.
-    fn post(&mut self, draft: &mut PendingUpdate<'_>, deltas: Vec<Delta>, waiters: &mut Completed) {
-        let (table, partition) = (self.table, draft.partition);
+    /// Copies a committed update's effects to where threads without the write lock read them: the
+    /// purge seqno, the quorum, the locked keys and the manifest.
+    fn share(
+        &mut self,
+        update: &mut PendingUpdate<'_>,
+        deltas: Vec<Delta>,
+        resolved: &mut ResolvedWaiters,
+    ) {
+        let (table, partition) = (self.table, update.partition);
         let engine_records = &self.write_state(partition).engine_records;
         let (epoch, durable) = table.watermark(partition);
         epoch.note_purge(engine_records.progress.purged);
         let mut manifest_changed = false;
-        let mut replication = table.replication(partition);
-        if let Ending::Summarised(_) = draft.ending {
-            replication
-                .quorum
-                .hold_back_until_durable(draft.high, durable);
+        let mut replication = table.replication(partition).lock();
+        let (quorum, transaction) = (&mut replication.quorum, &mut update.transaction);
+        if let Ending::Summarised(_) = update.ending {
+            quorum.hold_back_until_durable(update.high, durable);
         }
         for delta in deltas {
             let (Delta::Added(owned) | Delta::Removed(owned)) = &delta;
@@ -164,42 +194,21 @@ impl<'a> EngineWrite<'a> {
             if !matches!(entry.kind, Kind::Prepare(_)) {
                 manifest_changed = true;
             } else if let Delta::Added(prepare) = &delta {
-                draft
-                    .transaction
-                    .locked_keys(|keys| keys.insert(entry.collection(), entry.key()));
-                // Checked under the lock, which `close` takes after it has set the flag.
-                let waiter = (!table.is_closed()).then(|| draft.waiters.pop_front());
-                replication
-                    .quorum
-                    .open(Arc::clone(prepare), waiter.flatten());
+                transaction.locked_keys(|keys| keys.insert(entry.collection(), entry.key()));
+                // The close sets its flag and then takes this lock, so it cannot miss the waiter.
+                let waiter = (!table.is_closed()).then(|| update.waiters.pop_front());
+                quorum.open(Arc::clone(prepare), waiter.flatten());
             } else {
-                draft
-                    .transaction
-                    .locked_keys(|keys| keys.remove(entry.collection(), entry.key()));
-                waiters.extend(
-                    replication
-                        .quorum
-                        .close(entry.seqno())
-                        .map(|waiter| ((partition, entry.seqno()), waiter)),
-                );
+                transaction.locked_keys(|keys| keys.remove(entry.collection(), entry.key()));
+                if let Some(waiter) = quorum.close(entry.seqno()) {
+                    resolved.push(((partition, entry.seqno()), waiter));
+                }
             }
         }
-        replication.quorum.set_progress(engine_records.progress);
+        quorum.set_progress(engine_records.progress);
         drop(replication);
         if manifest_changed {
             table.set_manifest(partition, engine_records.manifest());
         }
     }
-}
-
-fn publish(mut draft: PendingUpdate<'_>) {
-    match draft.ending {
-        Ending::Whole => {
-            record::RecordReader(&draft.records).for_each(|entry| draft.transaction.push(&entry))
-        }
-        // Readers get it from the store, and a replica further down is told so.
-        Ending::Summarised(_) => draft.transaction.skip_to(draft.high),
-        Ending::Partial { .. } => {}
-    }
-    draft.transaction.publish(Durability::Buffered);
 }

@@ -1,6 +1,6 @@
-//! A stretch of a partition's life in which its seqnos only rise.
+//! An epoch is a period in which a partition keeps one status and state, and its seqnos only rise.
 //!
-//! Recovery, deletion and a rewind may send the seqnos back. They first replace the epoch with one
+//! Recovery, deletion and a rewind may lower the seqnos. They first replace the epoch with one
 //! that is not open, then change the log, then install an open one. So a reader that finds its
 //! epoch still current *after* it has read knows that all it read belongs to that epoch.
 
@@ -16,6 +16,7 @@ use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 pub(crate) enum EpochStatus {
     Open,
     Recovering,
+    /// The store has failed, and the partition is out of service until it is reopened.
     Fenced(StoreError),
     Absent,
 }
@@ -30,7 +31,7 @@ pub(crate) enum Visibility {
 }
 
 impl Visibility {
-    pub(super) fn mark(self) -> WaitFlags {
+    pub(super) fn wait_flags(self) -> WaitFlags {
         match self {
             Self::Published => WaitFlags::PUBLISHED,
             Self::Durable => WaitFlags::DURABLE,
@@ -45,10 +46,10 @@ pub(crate) struct Epoch {
     pub(crate) state: PartitionState,
     /// How many times the partition has been deleted since the engine opened.
     pub(crate) deletions: u64,
-    /// What has been synced since it was published. Kept here so that a late report from an
-    /// earlier epoch cannot raise this one's watermark.
-    marked: AtomicU64,
-    /// The last purge seqno heard of. Only a view knows for certain.
+    /// The highest seqno that was synced after its publish. It is kept in the epoch so that a late
+    /// sync of an earlier epoch cannot raise this one's durable watermark.
+    synced: AtomicU64,
+    /// The highest purge seqno seen so far. Only a view of the store has the true one.
     purged: AtomicU64,
 }
 
@@ -58,17 +59,14 @@ impl Epoch {
             status,
             state,
             deletions: 0,
-            marked: AtomicU64::new(0),
+            synced: AtomicU64::new(0),
             purged: AtomicU64::new(purged.0),
         }
     }
 
     pub(super) fn absent() -> Self {
-        Self::new(
-            EpochStatus::Absent,
-            PartitionState::new(Role::Active),
-            Seqno::ZERO,
-        )
+        let state = PartitionState::new(Role::Active);
+        Self::new(EpochStatus::Absent, state, Seqno::ZERO)
     }
 
     pub(super) fn with_status(&self, status: EpochStatus) -> Self {
@@ -80,12 +78,12 @@ impl Epoch {
 
     pub(super) fn with_state(&self, state: PartitionState) -> Self {
         Self {
-            marked: AtomicU64::new(self.marked.load(Relaxed)),
+            synced: AtomicU64::new(self.synced.load(Relaxed)),
             ..Self::new(self.status.clone(), state, self.purged())
         }
     }
 
-    /// The role in which it acts.
+    /// Returns the role in which the partition acts, or `None` unless it is open.
     pub(crate) fn role(&self) -> Option<Role> {
         matches!(self.status, EpochStatus::Open).then(|| self.state.acting_role())
     }
@@ -94,28 +92,32 @@ impl Epoch {
         self.state.failover == other.state.failover
     }
 
-    /// Whether a peer that was told of `origin` still knows all that it must. The source of a
-    /// takeover keeps its other streams.
+    /// Whether a stream that began in the epoch `origin` can go on in this one. That needs the same
+    /// history and role, except that the source of a takeover keeps its other streams.
     pub(crate) fn continues(&self, origin: &Self) -> bool {
         let is_moving = origin.role() == Some(Role::Active) && self.state.moving_to.is_some();
         self.has_the_history_of(origin) && (self.role() == origin.role() || is_moving)
     }
 
-    /// Whether `node` may take it over, or finish taking it over.
+    /// Whether `node` may take the partition over, or finish doing so.
     pub(crate) fn can_move_to(&self, node: &str) -> bool {
         self.role().is_some() && self.state.can_move_to(node)
     }
 
-    /// Whether it is a replica that could serve `claim` once it has caught up, or that has yet to
-    /// learn its history.
-    pub(crate) fn may_yet_reach(&self, claim: &ReaderState) -> bool {
-        let caught_up = HistoryBounds {
+    pub(super) fn history_through(&self, high: Seqno) -> HistoryBounds<'_> {
+        HistoryBounds {
             failover: &self.state.failover,
-            high: Seqno::MAX,
+            high,
             purged: self.purged(),
-        };
+        }
+    }
+
+    /// Whether this is a replica that could serve `reader` once it has caught up, or that has yet
+    /// to learn its history.
+    pub(crate) fn may_yet_reach(&self, reader: &ReaderState) -> bool {
+        let caught_up = self.history_through(Seqno::MAX);
         let has_no_history = self.state.whole_at == PartitionState::UNKNOWN;
-        self.state.role.follows() && (has_no_history || rollback_bound(claim, caught_up).is_none())
+        self.state.role.follows() && (has_no_history || rollback_bound(reader, caught_up).is_none())
     }
 
     /// Whether the changes after `seqno` may have come from a source, which sends only the newest
@@ -126,7 +128,7 @@ impl Epoch {
         self.state.origin != Origin::Own || newest.is_some_and(|branch| seqno < branch.start)
     }
 
-    /// Why the host cannot write to a partition that is fenced in this epoch.
+    /// Returns why the host cannot write to the partition in this epoch.
     pub(crate) fn not_active(&self, partition: PartitionId) -> Unavailable {
         match (self.status.clone(), self.state.role) {
             (EpochStatus::Absent, _) => Unavailable::Absent { partition },
@@ -142,28 +144,28 @@ impl Epoch {
         }
     }
 
-    /// The last seqno that a reader may see.
+    /// Returns the last seqno that a reader may see.
     pub(crate) fn visible(&self, head: &LogHead, visibility: Visibility) -> Seqno {
         if visibility == Visibility::Published {
             return head.high();
         }
-        // ORDERING: pairs with `mark`. Models: `watermark_vs_sleep`.
-        let marked = Seqno(self.marked.load(Acquire));
-        marked.max(head.synced()).min(head.durable_limit())
+        // ORDERING: this pairs with `mark_durable`. Models: `watermark_vs_sleep`.
+        let synced = Seqno(self.synced.load(Acquire));
+        synced.max(head.synced()).min(head.durable_limit())
     }
 
-    pub(super) fn mark(&self, durable: Seqno) {
-        // ORDERING: pairs with `visible`, so that a reader finds the records of a durable seqno.
-        // Models: `watermark_vs_sleep`.
-        self.marked.fetch_max(durable.0, Release);
+    pub(super) fn mark_durable(&self, durable: Seqno) {
+        // ORDERING: this pairs with `visible`, so that a reader finds the records of a durable
+        // seqno. Models: `watermark_vs_sleep`.
+        self.synced.fetch_max(durable.0, Release);
     }
 
     pub(crate) fn purged(&self) -> Seqno {
         Seqno(self.purged.load(Relaxed))
     }
 
-    /// A replica that was promoted in mid-snapshot has heard of a purge that it never reached.
-    /// Left above `high`, that would send every reader back to zero, again and again.
+    /// A replica that was promoted in mid-snapshot may have a purge seqno that it never reached.
+    /// If that stayed above `high`, every reader would roll back to zero, again and again.
     pub(super) fn cap_purge(&mut self, high: Seqno) {
         self.purged = AtomicU64::new(self.purged().min(high).0);
     }

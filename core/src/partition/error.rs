@@ -1,4 +1,4 @@
-//! What can go wrong in writing to a partition, or in changing one.
+//! The errors that the host gets from writing to a partition, or from changing one.
 
 use crate::change::{FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
 use crate::cluster::{Role, RoleError};
@@ -34,7 +34,7 @@ pub enum Unavailable {
         /// The partition.
         partition: PartitionId,
     },
-    /// The store could not say what the partition holds.
+    /// The store has failed, so the engine does not know what the partition holds.
     #[error(
         "partition {partition} is fenced, because {cause}; mend the store, and then reopen the partition"
     )]
@@ -42,7 +42,7 @@ pub enum Unavailable {
     Fenced {
         /// The partition.
         partition: PartitionId,
-        /// What the store did.
+        /// How the store failed.
         cause: StoreError,
     },
     /// The partition was deleted, or has not been created.
@@ -58,10 +58,10 @@ pub enum Unavailable {
     NotActive {
         /// The partition.
         partition: PartitionId,
-        /// What it is instead.
+        /// This copy's role.
         role: Role,
     },
-    /// It was opened with replicas, one of which may have taken its place by now.
+    /// The partition was opened with replicas, one of which may have taken its place by now.
     #[error(
         "partition {partition} has replicas, and waits for its role; check that no other copy was promoted, and then set it"
     )]
@@ -75,7 +75,7 @@ pub enum Unavailable {
     Closed,
 }
 
-/// A change was refused. The transaction is as it was, and must still be resolved.
+/// A change was refused. The transaction is unchanged, and must still be resolved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum StageError {
@@ -159,7 +159,7 @@ pub enum AdminError {
     /// There is no such partition number.
     #[error(transparent)]
     Unknown(#[from] UnknownPartition),
-    /// The partition is in no state for it. Nothing has changed.
+    /// The partition is not in a state that allows the change. Nothing has changed.
     #[error(transparent)]
     Unavailable(#[from] Unavailable),
     /// The partition to be created is there already.
@@ -174,13 +174,14 @@ pub enum AdminError {
     Refused {
         /// The partition.
         partition: PartitionId,
-        /// Why.
+        /// Why the change was refused.
         cause: RoleError,
     },
     /// The destination of the move to be undone is active already.
     #[error("partition {0} is active at its destination; finish the move instead")]
     Active(PartitionId),
-    /// The store failed. If that has left the partition in doubt, it is fenced until it is reopened.
+    /// The store failed. If that has left the partition in doubt, it is fenced until it is
+    /// reopened.
     #[error(transparent)]
     Store(#[from] StoreError),
 }

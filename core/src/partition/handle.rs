@@ -1,23 +1,26 @@
-//! A host's handles on one partition.
+//! The host's handles on one partition: [`Partition`] begins transactions, and [`SyncPoint`]
+//! reports the host's syncs. Neither holds the store or calls it.
 
 use std::fmt;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::epoch::{Epoch, Visibility};
+use super::epoch::{Epoch, EpochStatus, Visibility};
 use super::error::{Unavailable, UnknownPartition};
 use super::info::PartitionInfo;
-use super::table::{Listener, PartitionTable};
+use super::lifecycle;
+use super::listeners::Listener;
+use super::table::PartitionTable;
 use super::transaction::{Durability, Transaction};
 use crate::change::{PartitionId, Seqno};
-use crate::log::PartitionLog;
+use crate::log::{LeaseRefused, PartitionLog};
 use crate::ready::block_on;
 use crate::store_api::{BoxError, StoreError};
 use crate::sync::Arc;
 
 /// A host's handle for writing to one partition.
 ///
-/// It is cheap to clone, and stays valid across recovery, deletion and creation.
+/// The handle is cheap to clone, and stays valid across recovery, deletion and creation.
 #[derive(Clone)]
 pub struct Partition {
     table: Arc<PartitionTable>,
@@ -35,7 +38,7 @@ impl Partition {
         Ok(Self { table, log, id })
     }
 
-    /// Its number.
+    /// The partition's number.
     pub fn id(&self) -> PartitionId {
         self.id
     }
@@ -53,13 +56,13 @@ impl Partition {
         Transaction::begin(&self.table, &self.log)
     }
 
-    /// Runs a transaction in two steps, so that an error in either needs no care. Lock-free, but for
-    /// what the two do.
+    /// Runs a transaction in two steps, so that an error in either needs no care. Lock-free, but
+    /// for what the two do.
     ///
     /// `stage` stages the changes, and gets the store's own transaction ready. If it fails or
     /// panics, the transaction is aborted. `commit` is given what `stage` returned, commits that to
-    /// the store, and says how durable it is. If that fails, it may have happened all the same, so
-    /// the partition is fenced while the engine asks the store what it holds.
+    /// the store, and returns how durable it is. If that fails, it may have happened all the same,
+    /// so the partition is fenced while the engine asks the store what it holds.
     ///
     /// # Errors
     ///
@@ -94,8 +97,8 @@ impl Partition {
         self.table.watermark(self.id).1
     }
 
-    /// Notes how far the partition has been published. Take one, sync the store, and then
-    /// [report](SyncPoint::mark_durable) it. Lock-free, and safe during a transaction.
+    /// Records how far the partition has been published. Take a sync point, sync the store, and
+    /// then [report](SyncPoint::mark_durable) it. Lock-free, and safe during a transaction.
     pub fn sync_point(&self) -> SyncPoint {
         let (epoch, seqno) = self.table.within_epoch(self.id, |_, head| head.high());
         SyncPoint {
@@ -105,22 +108,20 @@ impl Partition {
         }
     }
 
-    /// Its role, seqnos, topology and collections. Takes a lock that is only ever held briefly.
+    /// Returns the role, seqnos, topology and collections. Takes a lock that is only held briefly.
     pub fn info(&self) -> PartitionInfo {
-        self.table.info(self.id)
+        PartitionInfo::read(&self.table, self.id)
     }
 
     /// Whether a key has a prepare that was open at a restart or a promotion. Another copy may
     /// have committed that already, so the host should not serve reads of the key until this one
     /// has. Takes a lock that is only ever held briefly.
     pub fn has_inherited_prepare(&self, collection: u32, key: &[u8]) -> bool {
-        self.table
-            .replication(self.id)
-            .quorum
-            .is_inherited(collection, key)
+        let replication = self.table.replication(self.id).lock();
+        replication.quorum.is_inherited(collection, key)
     }
 
-    /// Blocks while the partition recovers from a dropped transaction. Let go of the host's write
+    /// Blocks while the partition recovers from a dropped transaction. Release the host's write
     /// lock first: the thread that recovers may be waiting for it.
     ///
     /// # Errors
@@ -128,17 +129,20 @@ impl Partition {
     /// [`Unavailable::Recovering`] if `timeout` passes first, or else why it is not active.
     pub fn wait_for_recovery(&self, timeout: Duration) -> Result<(), Unavailable> {
         let listener = Listener::new(self.table.count(), Visibility::Published);
-        self.table.listen(self.id, &listener);
+        self.table.listeners.add(self.id, &listener);
         let outcome = block_on(Instant::now().checked_add(timeout), |waker| {
-            // WAKE: asks to hear how it ends. Models: `dropped_transaction_recovers`.
+            // WAKE: the end of the recovery must wake us. Models: `dropped_transaction_recovers`.
             listener.ready.waker_slot.prepare_to_sleep(waker);
             while listener.ready.pop().is_some() {}
-            match self.table.check_active(self.id) {
-                Err(Unavailable::Recovering { .. }) => Poll::Pending,
-                settled => Poll::Ready(settled),
+            match self.table.head(self.id).refusal() {
+                None | Some(LeaseRefused::Busy) => Poll::Ready(Ok(())),
+                Some(refused) => match self.table.unavailable(self.id, refused) {
+                    Unavailable::Recovering { .. } => Poll::Pending,
+                    other => Poll::Ready(Err(other)),
+                },
             }
         });
-        self.table.stop_listening(self.id, &listener);
+        self.table.listeners.remove(self.id, &listener);
         outcome.unwrap_or(Err(Unavailable::Recovering { partition: self.id }))
     }
 }
@@ -154,8 +158,8 @@ impl fmt::Debug for Partition {
 
 /// The end of a transaction that has been published, and that a sync will make durable.
 ///
-/// It is tied to its history, so reporting it late, after the partition has recovered or has been
-/// deleted and created again, does nothing.
+/// A sync point is tied to its history, so reporting it late, after the partition has recovered or
+/// has been deleted and created again, does nothing.
 #[derive(Clone)]
 #[must_use]
 pub struct SyncPoint {
@@ -178,15 +182,33 @@ impl SyncPoint {
     }
 
     /// Reports that the sync has failed, so that subscribers do not wait for ever for what it
-    /// should have covered. The durable watermark stops at once. The engine's thread soon fences
+    /// should have covered. The durable watermark stops at once. The writer thread soon fences
     /// the partition, and its streams end with `cause`, until it is
     /// [reopened](crate::Engine::reopen_partition).
     ///
     /// Does nothing if all of that is durable already. Takes a lock that is only ever held briefly.
     pub fn mark_failed(self, cause: impl Into<BoxError>) {
-        let Partition { table, id, .. } = &self.partition;
+        let (table, partition) = (&self.partition.table, self.partition.id);
         let cause = StoreError::Failed(cause.into().into());
-        table.mark_failed(*id, &self.epoch, self.seqno, cause);
+        let mut replication = table.replication(partition).lock();
+        let (current, durable) = table.watermark(partition);
+        // A dropped transaction starts a new epoch before its recovery syncs the same pages again.
+        let applies = match current.status {
+            EpochStatus::Open => Arc::ptr_eq(&current, &self.epoch),
+            EpochStatus::Recovering => current.has_the_history_of(&self.epoch),
+            EpochStatus::Fenced(_) | EpochStatus::Absent => false,
+        };
+        if !applies || self.seqno <= durable {
+            return;
+        }
+        // No later sync can undo this, since the system may have dropped the unwritten pages.
+        table.head(partition).set_durable_limit(durable);
+        replication.failed_sync = Some(cause);
+        drop(replication);
+        table.writer_queue.submit(move |table, store| {
+            let cause = table.replication(partition).lock().failed_sync.clone();
+            cause.inspect(|cause| lifecycle::fence(table, store, partition, cause));
+        });
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a coordinator is told of a partition.
+//! The public description of a partition, for the host and for whatever coordinates its failovers.
 
 use super::epoch::Visibility;
 use super::table::PartitionTable;
@@ -11,9 +11,9 @@ use crate::history::{Branch, FailoverLog};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PartitionInfo {
-    /// `None` if it is absent, recovering or fenced. Dead while it is [unconfirmed](Self::unconfirmed).
+    /// `None` if the partition is absent, recovering or fenced. Dead while [`Self::unconfirmed`].
     pub role: Option<Role>,
-    /// It was active, with replicas, when it was opened, and waits for the host to set its role.
+    /// The partition was opened active with replicas, and waits for the host to set its role.
     pub unconfirmed: bool,
     /// The highest term that it has granted or followed. Each promotion and move starts one.
     pub term: u64,
@@ -25,27 +25,27 @@ pub struct PartitionInfo {
     pub durable_seqno: Seqno,
     /// Tombstones at or below this may have been [purged](crate::Engine::purge).
     pub purge_seqno: Seqno,
-    /// It has every prepare of its own history up to here, as their levels ask. To choose a
+    /// This copy has every prepare of its own history up to here, at the level of each. To choose a
     /// replica to promote, use [`high_prepared_on`](Self::high_prepared_on).
     pub high_prepared_seqno: Seqno,
     /// Prepares that are neither committed nor aborted.
     pub open_prepares: usize,
     /// False while a replica's store holds part of a snapshot.
     pub consistent: bool,
-    /// It lacks changes that it knows of: it is in its first copy, has gone back further than it
-    /// had to, or has heard of durable writes that it has yet to get.
+    /// This copy lacks changes that it knows of: it is in its first backfill, has rolled back
+    /// further than it had to, or has yet to receive durable writes that its source has reported.
     pub behind_itself: bool,
     /// The nodes that count for a synchronous write. A replica has that of its source.
     pub topology: Option<Topology>,
-    /// The node whose takeover made it dead.
+    /// The node whose takeover made this copy dead.
     pub moving_to: Option<String>,
     /// The id and name of each collection but the default one.
     pub collections: Vec<(u32, String)>,
 }
 
 impl PartitionInfo {
-    /// Whether it can be promoted with no loss accepted: it is [consistent](Self::consistent), and
-    /// not [behind itself](Self::behind_itself).
+    /// Whether the copy can be promoted with no loss accepted: it is
+    /// [consistent](Self::consistent), and not [behind itself](Self::behind_itself).
     pub fn is_whole(&self) -> bool {
         self.consistent && !self.behind_itself
     }
@@ -57,10 +57,8 @@ impl PartitionInfo {
     /// earlier failover may have a higher one, and lack a write that was confirmed since.
     pub fn high_prepared_on(&self, lost: &[Branch]) -> Seqno {
         // The lost copy may have started a branch, in a recovery, since its log was last read.
-        if lost
-            .first()
-            .is_some_and(|newest| self.failover_log.contains(newest))
-        {
+        let has_branch = |branch| self.failover_log.contains(branch);
+        if lost.first().is_some_and(has_branch) {
             return self.high_prepared_seqno;
         }
         let [lost, own] =
@@ -68,20 +66,15 @@ impl PartitionInfo {
         let shared = lost.zip(own).map(|(lost, own)| lost.shared_with(&own));
         self.high_prepared_seqno.min(shared.unwrap_or_default())
     }
-}
 
-impl PartitionTable {
-    pub(crate) fn info(&self, partition: PartitionId) -> PartitionInfo {
-        let (epoch, (high, durable)) = self.within_epoch(partition, |epoch, head| {
+    pub(crate) fn read(table: &PartitionTable, partition: PartitionId) -> Self {
+        let (epoch, (high, durable)) = table.within_epoch(partition, |epoch, head| {
             (head.high(), epoch.visible(head, Visibility::Durable))
         });
-        let manifest = self.manifest(partition);
-        let collections = manifest
-            .live()
-            .map(|(id, name)| (id, name.to_owned()))
-            .collect();
-        let quorum = &self.replication(partition).quorum;
-        PartitionInfo {
+        let manifest = table.manifest(partition);
+        let collections = Vec::from_iter(manifest.live().map(|(id, name)| (id, name.to_owned())));
+        let quorum = &table.replication(partition).lock().quorum;
+        Self {
             role: epoch.role(),
             unconfirmed: epoch.state.unconfirmed,
             term: epoch.state.term,

@@ -1,11 +1,15 @@
-//! What a consumer has the engine's thread do to a replica.
+//! The commands that a DCP consumer sends to the writer thread, and how they change a replica.
+//!
+//! A partition's commands are applied in order. Each carries a *generation*, which the replica
+//! raises when a command fails or the partition changes under the consumer. So no command is
+//! applied after one that has failed. A `Report` is a copy's description of its own state.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::engine_write::{EngineWrite, PendingUpdate};
 use super::error::AdminError;
-use super::lifecycle::{Continuity, save};
-use super::roles::{Decision, StreamAction};
+use super::reload::{self, Continuity};
+use super::roles::{self, ConsumerAction, StateChange};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::codec::Saved;
@@ -18,73 +22,61 @@ use crate::store_api::{Store, StoreError, guard};
 #[derive(Debug)]
 pub(crate) struct ReplicaCommand {
     pub(crate) partition: PartitionId,
-    /// From the last [`Resume`]. An order of an earlier generation is refused.
+    /// The generation of the last [`ResumePoint`]. A command of an earlier one is refused.
     pub(crate) generation: u64,
-    pub(crate) action: Action,
+    pub(crate) action: ReplicaAction,
 }
 
-/// A `source` is the report that came with the stream. A stock DCP source sends none.
+/// A `source` field holds the report that came with the stream. A stock DCP source sends none.
 #[derive(Debug)]
-pub(crate) enum Action {
+pub(crate) enum ReplicaAction {
     /// Starts a generation.
     Begin,
-    /// Goes back to `bound` or below, because the source has another history.
+    /// Rolls back to `bound` or lower, because the source has another history.
     RollBack {
         bound: Seqno,
         source: Option<Box<Report>>,
     },
-    /// Goes back to `bound` or below, to get a prepare that it has missed. The source has all that
-    /// the replica has, through `had`.
-    Refetch {
-        bound: Seqno,
-        had: Seqno,
-    },
+    /// Rolls back to `bound` or lower, to fetch a prepare that the replica has missed. The replica
+    /// is not whole until it has replicated up to `previous_high` again.
+    Refetch { bound: Seqno, previous_high: Seqno },
+    /// Takes the history of a source that has accepted the stream.
     Adopt(Box<Accepted>),
     /// Takes the source's new chain and peers.
     Update(Box<Report>),
+    /// Commits log records, which take the store from seqno `after` to `high`.
     Apply {
         records: Vec<u8>,
         after: Seqno,
         high: Seqno,
         ending: Ending,
     },
+    /// Starts a takeover.
     BecomePending,
-    /// Ends a takeover by the node of this name.
+    /// Ends a takeover by this node, which is called `name`.
     BecomeActive {
         name: String,
         source: Option<Box<Report>>,
     },
-    /// Succeeds if all before it has.
+    /// Does nothing, and so succeeds only if all earlier commands have.
     Confirm,
 }
 
-/// Where a replica stands.
+/// What a consumer needs to request a replica's stream.
 #[derive(Debug)]
-pub(crate) struct Resume {
+pub(crate) struct ResumePoint {
     pub(crate) generation: u64,
-    pub(crate) claim: ReaderState,
+    pub(crate) reader_state: ReaderState,
     pub(crate) engine_records: EngineRecords,
     pub(crate) report: Report,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum CommandFailure {
-    /// The partition has changed under the consumer, or an earlier order failed.
+    /// The partition has changed under the consumer, or an earlier command failed.
     Stale,
     Refused(RoleError),
     Store(StoreError),
-}
-
-impl From<StoreError> for CommandFailure {
-    fn from(error: StoreError) -> Self {
-        Self::Store(error)
-    }
-}
-
-impl From<RoleError> for CommandFailure {
-    fn from(error: RoleError) -> Self {
-        Self::Refused(error)
-    }
 }
 
 impl From<AdminError> for CommandFailure {
@@ -97,269 +89,254 @@ impl From<AdminError> for CommandFailure {
     }
 }
 
-pub(crate) type CommandOutcome = Result<Option<Box<Resume>>, CommandFailure>;
+/// `Begin`, `RollBack` and `Refetch` return a resume point.
+pub(crate) type CommandResult = Result<Option<Box<ResumePoint>>, CommandFailure>;
 
-/// What is left of an order once it has been checked. A round does those of a kind together.
-enum Work<'a> {
-    Done(Option<Box<Resume>>),
+/// What remains of a command once it has been checked.
+enum RemainingWork<'a> {
+    Done(Option<Box<ResumePoint>>),
     Commit(PendingUpdate<'a>),
-    Save(Decision, Then),
+    Save(StateChange, AfterSave),
 }
 
-/// What follows the saving of a state.
-enum Then {
+enum AfterSave {
     Nothing,
     Resume,
-    /// The stream has started. The source had this high seqno, if it is active.
-    Stream(SourceStream, Option<Seqno>),
+    /// Records the stream that has started. The seqno is the source's high seqno, if it is active.
+    StartStream(SourceStream, Option<Seqno>),
 }
 
-impl PartitionTable {
-    /// Returns a result for each order. Each round takes the next order of every partition, so
-    /// that they share one commit and one save.
-    pub(crate) fn apply_commands(
-        &self,
-        store: &dyn Store,
-        orders: Vec<ReplicaCommand>,
-    ) -> Vec<CommandOutcome> {
-        let mut results = Vec::from_iter(orders.iter().map(|_| Ok(None)));
-        let mut queues = BTreeMap::<_, VecDeque<_>>::new();
-        for (index, order) in orders.into_iter().enumerate() {
-            queues
-                .entry(order.partition)
-                .or_default()
-                .push_back((index, order));
+/// Returns a result for each command. Each round takes the next command of every partition, so
+/// that those share one commit and one save.
+pub(crate) fn apply_commands(
+    table: &PartitionTable,
+    store: &dyn Store,
+    commands: Vec<ReplicaCommand>,
+) -> Vec<CommandResult> {
+    let mut results = Vec::from_iter(commands.iter().map(|_| Ok(None)));
+    let mut queues = BTreeMap::<_, VecDeque<_>>::new();
+    for (index, command) in commands.into_iter().enumerate() {
+        let queue = queues.entry(command.partition).or_default();
+        queue.push_back(((index, command.partition, command.generation), command));
+    }
+    while !queues.is_empty() {
+        let (ids, round): (Vec<_>, Vec<_>) =
+            queues.values_mut().flat_map(VecDeque::pop_front).unzip();
+        queues.retain(|_, queue| !queue.is_empty());
+        let round_results = match EngineWrite::begin(table, store).map_err(CommandFailure::Store) {
+            Ok(mut write) => apply_round(&mut write, round),
+            Err(failure) => round.iter().map(|_| Err(failure.clone())).collect(),
+        };
+        for ((index, partition, generation), result) in ids.into_iter().zip(round_results) {
+            if result.is_err() {
+                // Ending the generation makes the partition's later commands stale.
+                let write_state = &mut table.write_lock.lock()[usize::from(partition)];
+                write_state.generation += u64::from(write_state.generation == generation);
+            }
+            results[index] = result;
         }
-        while !queues.is_empty() {
-            let (indices, round): (Vec<_>, Vec<_>) =
-                queues.values_mut().flat_map(VecDeque::pop_front).unzip();
-            queues.retain(|_, queue| !queue.is_empty());
-            let given = Vec::from_iter(
-                round
-                    .iter()
-                    .map(|order| (order.partition, order.generation)),
-            );
-            let outcomes = match self.begin_engine_write(store) {
-                Ok(mut write) => self.apply_round(&mut write, store, round),
-                Err(cause) => round.iter().map(|_| Err(cause.clone().into())).collect(),
+    }
+    results
+}
+
+fn apply_round(write: &mut EngineWrite<'_>, round: Vec<ReplicaCommand>) -> Vec<CommandResult> {
+    let mut results = Vec::from_iter(round.iter().map(|_| Ok(None)));
+    let (mut updates, mut committed) = (Vec::new(), Vec::new());
+    let (mut changes, mut saved) = (Vec::new(), Vec::new());
+    for (index, command) in round.into_iter().enumerate() {
+        let partition = command.partition;
+        match begin_command(write, command) {
+            Ok(RemainingWork::Done(resume_point)) => results[index] = Ok(resume_point),
+            Ok(RemainingWork::Commit(update)) => {
+                updates.push(update);
+                committed.push(index);
+            }
+            Ok(RemainingWork::Save(change, after)) => {
+                changes.push((partition, change));
+                saved.push((index, partition, after));
+            }
+            Err(failure) => results[index] = Err(failure),
+        }
+    }
+    if let Err(cause) = write.commit(updates) {
+        for index in committed {
+            results[index] = Err(CommandFailure::Store(cause.clone()));
+        }
+    }
+    if !changes.is_empty() {
+        let changed = roles::change_states_in(write, changes, ConsumerAction::Keep);
+        for ((index, partition, after), result) in saved.into_iter().zip(changed) {
+            results[index] = match result {
+                Ok(()) => Ok(after_save(write, partition, after)),
+                Err(error) => Err(error.into()),
             };
-            for ((index, (partition, generation)), outcome) in
-                indices.into_iter().zip(given).zip(outcomes)
-            {
-                if outcome.is_err() {
-                    // Nothing may be applied past what has failed.
-                    let write_state = &mut self.write_lock.lock()[usize::from(partition)];
-                    write_state.generation += u64::from(write_state.generation == generation);
-                }
-                results[index] = outcome;
-            }
         }
-        results
     }
+    results
+}
 
-    fn apply_round<'a>(
-        &'a self,
-        write: &mut EngineWrite<'a>,
-        store: &dyn Store,
-        round: Vec<ReplicaCommand>,
-    ) -> Vec<CommandOutcome> {
-        let mut results = Vec::with_capacity(round.len());
-        let (mut drafts, mut committed) = (Vec::new(), Vec::new());
-        let (mut decisions, mut saved) = (Vec::new(), Vec::new());
-        for (index, order) in round.into_iter().enumerate() {
-            let partition = order.partition;
-            results.push(
-                self.begin_command(write, store, order)
-                    .map(|work| match work {
-                        Work::Done(resume) => resume,
-                        Work::Commit(draft) => {
-                            drafts.push(draft);
-                            committed.push(index);
-                            None
-                        }
-                        Work::Save(decision, then) => {
-                            decisions.push((partition, decision));
-                            saved.push((index, partition, then));
-                            None
-                        }
-                    }),
-            );
-        }
-        if let Err(cause) = write.commit(drafts) {
-            (committed.into_iter()).for_each(|index| results[index] = Err(cause.clone().into()));
-        }
-        if !decisions.is_empty() {
-            let outcomes = self.change_states_in(write, store, decisions, StreamAction::Keep);
-            for ((index, partition, then), outcome) in saved.into_iter().zip(outcomes) {
-                results[index] = (outcome.map_err(CommandFailure::from))
-                    .map(|()| self.after_saving(write, partition, then));
-            }
-        }
-        results
+/// Checks a command, and does the part of it that cannot be shared with other partitions.
+fn begin_command<'a>(
+    write: &mut EngineWrite<'a>,
+    command: ReplicaCommand,
+) -> Result<RemainingWork<'a>, CommandFailure> {
+    use CommandFailure::{Refused, Stale};
+    let (table, store, partition) = (write.table, write.store, command.partition);
+    let epoch = table.open_epoch(partition).map_err(|_| Stale)?;
+    let is_current = write.write_state(partition).generation == command.generation
+        || matches!(command.action, ReplicaAction::Begin);
+    // A `Confirm` may follow the takeover that has made the partition active.
+    let role_allows =
+        epoch.state.role.follows() || matches!(command.action, ReplicaAction::Confirm);
+    if !is_current || !role_allows {
+        return Err(Stale);
     }
+    Ok(match command.action {
+        ReplicaAction::Begin => save(step::start_following, AfterSave::Resume),
+        ReplicaAction::RollBack { bound, source } => {
+            let mut copy = Report::read(table, partition);
+            let kept = stream::roll_back(&mut copy, source.as_deref(), bound).map_err(Refused)?;
+            let records = &write.write_state(partition).engine_records;
+            (table
+                .discard_handler
+                .call(store, partition, &copy, records, kept))
+            .map_err(Refused)?;
+            RemainingWork::Done(Some(rewind(write, partition, copy, bound)?))
+        }
+        ReplicaAction::Refetch {
+            bound,
+            previous_high,
+        } => {
+            let mut copy = Report::read(table, partition);
+            stream::must_regain(&mut copy, previous_high);
+            RemainingWork::Done(Some(rewind(write, partition, copy, bound)?))
+        }
+        ReplicaAction::Adopt(accepted) => {
+            let source = accepted.source.as_ref();
+            let stream = SourceStream {
+                instance: source.map_or(0, |source| source.instance),
+                is_active: source.is_none_or(Report::is_active),
+            };
+            let high = source.and_then(|source| source.is_active().then_some(source.high));
+            let adopt: StateChange = Box::new(|copy, _| stream::adopt(copy, *accepted));
+            RemainingWork::Save(adopt, AfterSave::StartStream(stream, high))
+        }
+        ReplicaAction::Update(source) => {
+            // The source of a takeover keeps its other streams, though it is no longer active.
+            if let Some(stream) = &mut table.replication(partition).lock().source {
+                stream.is_active &= source.is_active();
+            }
+            save(|copy| stream::update(copy, *source), AfterSave::Nothing)
+        }
+        ReplicaAction::Apply {
+            records,
+            after,
+            high,
+            ending,
+        } => {
+            let mut update = write.update(partition).map_err(|_| Stale)?;
+            if update.high != after {
+                return Err(Stale);
+            }
+            (update.records, update.high, update.ending) = (records, high, ending);
+            RemainingWork::Commit(update)
+        }
+        ReplicaAction::BecomePending => {
+            save(|copy| copy.state.role = Role::Pending, AfterSave::Nothing)
+        }
+        ReplicaAction::BecomeActive { name, source } => RemainingWork::Save(
+            Box::new(move |copy, random| stream::take_over(copy, &name, source.as_deref(), random)),
+            AfterSave::Nothing,
+        ),
+        ReplicaAction::Confirm => RemainingWork::Done(None),
+    })
+}
 
-    fn begin_command<'a>(
-        &'a self,
-        write: &mut EngineWrite<'a>,
-        store: &dyn Store,
-        ReplicaCommand {
-            partition,
-            generation,
-            action,
-        }: ReplicaCommand,
-    ) -> Result<Work<'a>, CommandFailure> {
-        let epoch = self
-            .open_epoch(partition)
-            .map_err(|_| CommandFailure::Stale)?;
-        let is_current = write.write_state(partition).generation == generation
-            || matches!(action, Action::Begin);
-        if !is_current || !(epoch.state.role.follows() || matches!(action, Action::Confirm)) {
-            return Err(CommandFailure::Stale);
-        }
-        let infallible = |change: Box<dyn FnOnce(&mut Report) + Send>, then| {
-            let decision: Decision = Box::new(|copy, _| {
-                change(copy);
-                Ok(())
-            });
-            Work::Save(decision, then)
-        };
-        Ok(match action {
-            Action::Begin => infallible(Box::new(step::start_following), Then::Resume),
-            Action::RollBack { bound, source } => {
-                let mut copy = self.report(partition);
-                let kept = stream::roll_back(&mut copy, source.as_deref(), bound)?;
-                let engine_records = &write.write_state(partition).engine_records;
-                self.hand_over_discarded(store, (partition, &copy), engine_records, kept)?;
-                let resume = self.rewind(write, store, (partition, copy), bound)?;
-                Work::Done(Some(resume))
-            }
-            Action::Refetch { bound, had } => {
-                let mut copy = self.report(partition);
-                stream::must_regain(&mut copy, had);
-                let resume = self.rewind(write, store, (partition, copy), bound)?;
-                Work::Done(Some(resume))
-            }
-            Action::Adopt(accepted) => {
-                let source = accepted.source.as_ref();
-                let stream = SourceStream {
-                    instance: source.map_or(0, |source| source.instance),
-                    is_active: source.is_none_or(Report::is_active),
-                };
-                let high = source.filter(|it| it.is_active()).map(|it| it.high);
-                let adopt =
-                    Box::new(|copy: &mut _, _: step::Random<'_>| stream::adopt(copy, *accepted));
-                Work::Save(adopt, Then::Stream(stream, high))
-            }
-            Action::Update(source) => {
-                // The source of a takeover keeps its other streams, though it is no longer active.
-                if let Some(stream) = &mut self.replication(partition).source {
-                    stream.is_active &= source.is_active();
-                }
-                infallible(
-                    Box::new(|copy| stream::update(copy, *source)),
-                    Then::Nothing,
-                )
-            }
-            Action::Apply {
-                records,
-                after,
-                high,
-                ending,
-            } => {
-                let mut draft = write.draft(partition).map_err(|_| CommandFailure::Stale)?;
-                if draft.high != after {
-                    return Err(CommandFailure::Stale);
-                }
-                (draft.records, draft.high, draft.ending) = (records, high, ending);
-                Work::Commit(draft)
-            }
-            Action::BecomePending => infallible(
-                Box::new(|copy| copy.state.role = Role::Pending),
-                Then::Nothing,
-            ),
-            Action::BecomeActive { name, source } => Work::Save(
-                Box::new(move |copy, random| {
-                    stream::take_over(copy, &name, source.as_deref(), random)
-                }),
-                Then::Nothing,
-            ),
-            Action::Confirm => Work::Done(None),
-        })
-    }
+/// Returns the work of saving a change of state that cannot be refused.
+fn save<'a>(
+    edit: impl FnOnce(&mut Report) + Send + 'static,
+    after: AfterSave,
+) -> RemainingWork<'a> {
+    let change: StateChange = Box::new(|copy, _| {
+        edit(copy);
+        Ok(())
+    });
+    RemainingWork::Save(change, after)
+}
 
-    fn after_saving(
-        &self,
-        write: &mut EngineWrite<'_>,
-        partition: PartitionId,
-        then: Then,
-    ) -> Option<Box<Resume>> {
-        match then {
-            Then::Nothing => {}
-            Then::Resume => return Some(self.resume(write, partition)),
-            Then::Stream(stream, source_high) => {
-                let high = self.head(partition).high();
-                let mut replication = self.replication(partition);
-                // The consumer may have closed the stream meanwhile.
-                replication.source = replication.consumer.is_some().then_some(stream);
-                replication.witness_at = match replication.witness_at {
-                    Some(seqno) if high >= seqno => Some(Seqno::ZERO),
-                    unreached => source_high.or(unreached),
-                };
-            }
+fn after_save(
+    write: &mut EngineWrite<'_>,
+    partition: PartitionId,
+    after: AfterSave,
+) -> Option<Box<ResumePoint>> {
+    match after {
+        AfterSave::Nothing => {}
+        AfterSave::Resume => return Some(start_generation(write, partition)),
+        AfterSave::StartStream(stream, source_high) => {
+            let high = write.table.head(partition).high();
+            let mut replication = write.table.replication(partition).lock();
+            // The consumer may have closed the stream meanwhile.
+            replication.source = replication.consumer.is_some().then_some(stream);
+            // A witness stays one. Any other replica becomes one by catching up with an active
+            // copy.
+            replication.witness_at = match replication.witness_at {
+                Some(seqno) if high >= seqno => Some(Seqno::ZERO),
+                unreached => source_high.or(unreached),
+            };
         }
-        None
     }
+    None
+}
 
-    fn resume(&self, write: &mut EngineWrite<'_>, partition: PartitionId) -> Box<Resume> {
-        let (write_state, report) = (write.write_state(partition), self.report(partition));
-        write_state.generation += 1;
-        let (progress, high) = (write_state.engine_records.progress, report.high);
-        let (snapshot_start, snapshot_end) = progress.partial.unwrap_or((high, high));
-        let claim = ReaderState {
-            uuid: report.state.failover.oldest_uuid_with(snapshot_end),
-            seqno: progress.partial.map_or(high, |_| write_state.stored_high),
-            snapshot_start,
-            snapshot_end,
-            purge_waived_through: progress.partial.map_or(Seqno::ZERO, |_| progress.purged),
-            ..ReaderState::default()
-        };
-        Box::new(Resume {
-            generation: write_state.generation,
-            claim,
-            engine_records: write_state.engine_records.clone(),
-            report,
-        })
-    }
+fn start_generation(write: &mut EngineWrite<'_>, partition: PartitionId) -> Box<ResumePoint> {
+    let report = Report::read(write.table, partition);
+    let write_state = write.write_state(partition);
+    write_state.generation += 1;
+    let (progress, high) = (write_state.engine_records.progress, report.high);
+    let (snapshot_start, snapshot_end) = progress.partial.unwrap_or((high, high));
+    let reader_state = ReaderState {
+        uuid: report.state.failover.oldest_uuid_with(snapshot_end),
+        seqno: progress.partial.map_or(high, |_| write_state.stored_high),
+        snapshot_start,
+        snapshot_end,
+        purge_waived_through: progress.partial.map_or(Seqno::ZERO, |_| progress.purged),
+        ..ReaderState::default()
+    };
+    Box::new(ResumePoint {
+        generation: write_state.generation,
+        reader_state,
+        engine_records: write_state.engine_records.clone(),
+        report,
+    })
+}
 
-    /// `copy` has the state that says what the replica must regain.
-    fn rewind(
-        &self,
-        write: &mut EngineWrite<'_>,
-        store: &dyn Store,
-        (partition, copy): (PartitionId, Report),
-        bound: Seqno,
-    ) -> Result<Box<Resume>, AdminError> {
-        if !copy.is_partial && copy.high <= bound {
-            return Ok(self.resume(write, partition));
-        }
-        tracing::warn!(partition, bound = bound.0, "a replica is going back");
-        let lease = self.suspend(partition)?;
-        // Saved first: once the store has gone back, nothing else says that it ever had more.
-        let saved = Saved::Present(copy.state, copy.membership);
-        let loaded = save(store, partition, &saved)
-            .and_then(|()| guard(|| write.writer.rewind(partition, bound)))
-            .and_then(|()| self.reload(store, partition, saved, Continuity::Unbroken))
-            .and_then(|loaded| match &loaded {
-                Some(at) if at.stored_high > bound || at.stored_high != at.high() => {
-                    Err(StoreError::BrokeContract(format!(
-                        "a rewind to {bound} left seqno {}, or part of a snapshot",
-                        at.stored_high
-                    )))
-                }
-                _ => Ok(loaded),
-            });
-        write.write_state(partition).rewinding = loaded.is_ok();
-        self.finish_reload(&mut write.write_states, lease, loaded)?;
-        Ok(self.resume(write, partition))
+/// Rewinds the replica's store to `bound` or lower. The state in `copy` is saved with it, and
+/// records how far the replica must replicate before it is whole again.
+fn rewind(
+    write: &mut EngineWrite<'_>,
+    partition: PartitionId,
+    copy: Report,
+    bound: Seqno,
+) -> Result<Box<ResumePoint>, AdminError> {
+    if !copy.is_partial && copy.high <= bound {
+        return Ok(start_generation(write, partition));
     }
+    tracing::warn!(partition, bound = bound.0, "a replica is rolling back");
+    let (table, store) = (write.table, write.store);
+    let lease = reload::suspend(table, partition)?;
+    // The state is saved first: after the rewind, nothing else shows that the store ever had more.
+    let saved = Saved::Present(copy.state, copy.membership);
+    let mut stored = reload::save(store, partition, &saved)
+        .and_then(|()| guard(|| write.writer.rewind(partition, bound)))
+        .and_then(|()| reload::load(table, store, partition, saved, Continuity::Unbroken));
+    if let Ok(Some(left)) = &stored
+        && (left.high > bound || left.high != left.consistent_high())
+    {
+        let high = left.high;
+        let fault = format!("a rewind to {bound} left seqno {high}, or part of a snapshot");
+        stored = Err(StoreError::BrokeContract(fault));
+    }
+    write.write_state(partition).rewinding = stored.is_ok();
+    reload::finish(table, &mut write.write_states, lease, stored)?;
+    Ok(start_generation(write, partition))
 }

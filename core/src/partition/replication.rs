@@ -1,15 +1,49 @@
-//! What connections and the engine tell each other through a partition's board.
+//! The state that a partition shares with its DCP connections: its consumer, its replicas, and the
+//! quorum of its synchronous writes.
+//!
+//! Connections reach it only through [`ReplicationHandle`], whose methods hold the mutex for a
+//! moment, and wake another thread only after they have released it.
 
+use super::engine_write::WriteState;
 use super::epoch::{Epoch, EpochStatus};
-use super::replication_state::WriteState;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::{Membership, ReplicaStream, Role};
+use crate::cluster::{Membership, ReplicaStream, Role, SourceStream};
 use crate::durability::Quorum;
-use crate::engine_records::EngineRecords;
-use crate::log::ExclusiveLease;
 use crate::ready::ReadySet;
-use crate::sync::Arc;
+use crate::store_api::StoreError;
+use crate::sync::{Arc, Mutex, MutexGuard};
+
+#[derive(Debug, Default)]
+pub(super) struct ReplicationState {
+    pub(super) quorum: Quorum,
+    /// The ready queue of the consumer that has a stream for this replica.
+    pub(super) consumer: Option<Arc<ReadySet>>,
+    /// The source of that stream, once the replica has adopted its history.
+    pub(super) source: Option<SourceStream>,
+    /// The membership as it was last saved. The quorum has a copy of its topology.
+    pub(super) membership: Membership,
+    pub(super) replicas: Vec<ReplicaStream>,
+    /// The high seqno when the partition was last read from the store.
+    pub(super) opened_at: Seqno,
+    /// From this seqno on, a replica is a witness: it holds all that it has ever acknowledged.
+    pub(super) witness_at: Option<Seqno>,
+    /// The writer thread must sync the store for this partition.
+    pub(super) unsynced: bool,
+    /// The host has reported that a sync failed, so the partition must end up fenced.
+    pub(super) failed_sync: Option<StoreError>,
+}
+
+impl ReplicationState {
+    pub(super) fn set_membership(&mut self, membership: Membership) {
+        self.quorum.set_topology(membership.topology.clone());
+        self.membership = membership;
+    }
+
+    fn is_attached(&self, consumer: &Arc<ReadySet>) -> bool {
+        (self.consumer.as_ref()).is_some_and(|attached| Arc::ptr_eq(attached, consumer))
+    }
+}
 
 /// Why a consumer cannot have a stream.
 pub(crate) enum ConsumerRefused {
@@ -17,102 +51,68 @@ pub(crate) enum ConsumerRefused {
     Taken,
 }
 
-impl PartitionTable {
-    /// Starts the book and the board afresh. Waiting writers and the consumer hear of it.
-    pub(super) fn reset_write_state(
-        &self,
-        write_states: &mut [WriteState],
-        lease: &mut ExclusiveLease<'_>,
-        engine_records: EngineRecords,
-        membership: Membership,
-        stored_high: Seqno,
-    ) {
-        let partition = lease.partition();
-        let mut quorum = Quorum::default();
-        quorum.set_topology(membership.topology.clone());
-        quorum.set_progress(engine_records.progress);
-        engine_records
-            .prepares()
-            .for_each(|prepare| quorum.open(Arc::clone(prepare), None));
-        let write_state = &mut write_states[usize::from(partition)];
-        let mut replication = self.replication(partition);
-        let old = std::mem::replace(&mut replication.quorum, quorum);
-        (replication.membership, replication.opened_at) = (membership, stored_high);
-        replication.witness_at.take_if(|_| !write_state.rewinding);
-        drop((replication, old));
-        lease.set_locked_keys(engine_records.prepared_keys().clone());
-        self.set_manifest(partition, engine_records.manifest());
-        (write_state.engine_records, write_state.stored_high) = (engine_records, stored_high);
-        if !std::mem::take(&mut write_state.rewinding) {
-            // WAKE: the consumer, whose replica has changed under it. Models: `delete_vs_consumer`.
-            self.dismiss_consumer(write_state, partition);
+/// Access to one partition's [`ReplicationState`]. The handle itself holds no lock.
+#[derive(Clone, Copy)]
+pub(crate) struct ReplicationHandle<'a> {
+    table: &'a PartitionTable,
+    partition: PartitionId,
+    state: &'a Mutex<ReplicationState>,
+}
+
+impl<'a> ReplicationHandle<'a> {
+    pub(super) fn new(
+        table: &'a PartitionTable,
+        partition: PartitionId,
+        state: &'a Mutex<ReplicationState>,
+    ) -> Self {
+        Self {
+            table,
+            partition,
+            state,
         }
     }
 
-    pub(crate) fn is_consistent(&self, partition: PartitionId) -> bool {
-        self.replication(partition)
-            .quorum
-            .progress()
-            .partial
-            .is_none()
+    pub(super) fn lock(self) -> MutexGuard<'a, ReplicationState> {
+        self.state.lock()
+    }
+
+    /// Returns false while a replica's store holds part of a snapshot.
+    pub(crate) fn is_consistent(self) -> bool {
+        self.lock().quorum.progress().partial.is_none()
+    }
+
+    pub(crate) fn has_topology(self) -> bool {
+        self.lock().quorum.topology().is_some()
+    }
+
+    /// Asks the writer thread to sync the store, and to raise the partition's durable watermark.
+    pub(crate) fn request_sync(self) {
+        self.lock().unsynced = true;
+        // WAKE: the writer thread may be idle. Models: `until_now_vs_idle_thread`.
+        self.table.writer_queue.notify(self.partition);
     }
 
     /// Runs `change` on the quorum, if the partition is still active on the history of `epoch`.
-    pub(crate) fn with_quorum(
-        &self,
-        partition: PartitionId,
-        epoch: &Epoch,
-        change: impl FnOnce(&mut Quorum),
-    ) {
-        let mut replication = self.replication(partition);
-        // Under the lock: a change of role replaces the epoch before it clears the acks.
-        let current = self.epoch(partition);
+    pub(crate) fn with_quorum(self, epoch: &Epoch, change: impl FnOnce(&mut Quorum)) {
+        let mut state = self.lock();
+        // Read under the lock, since a change of role replaces the epoch before it clears the acks.
+        let current = self.table.epoch(self.partition);
         if current.role() != Some(Role::Active) || !current.has_the_history_of(epoch) {
             return;
         }
-        change(&mut replication.quorum);
-        let may_resolve = replication.quorum.open_prepares() > 0;
-        drop(replication);
+        change(&mut state.quorum);
+        let may_resolve = state.quorum.open_prepares() > 0;
+        drop(state);
         if may_resolve {
-            // WAKE: the engine's thread, to commit. Models: `ack_vs_idle_thread`.
-            self.due_partitions.notify(partition);
+            // WAKE: the writer thread may now have a prepare to commit.
+            // Models: `ack_vs_idle_thread`.
+            self.table.writer_queue.notify(self.partition);
         }
     }
 
-    pub(crate) fn attach_consumer(
-        &self,
-        partition: PartitionId,
-        consumer: &Arc<ReadySet>,
-    ) -> Result<(), ConsumerRefused> {
-        self.check(partition)
-            .map_err(|_| ConsumerRefused::NotAReplica)?;
-        let mut replication = self.replication(partition);
-        // One that is going back will be a replica again by the time that the stream begins.
-        let epoch = self.epoch(partition);
-        if !epoch.state.role.follows() || matches!(epoch.status, EpochStatus::Fenced(_)) {
-            return Err(ConsumerRefused::NotAReplica);
-        }
-        if replication.consumer.is_some() {
-            return Err(ConsumerRefused::Taken);
-        }
-        replication.consumer = Some(Arc::clone(consumer));
-        Ok(())
-    }
-
-    pub(crate) fn detach_consumer(&self, partition: PartitionId, consumer: &Arc<ReadySet>) {
-        let mut replication = self.replication(partition);
-        if (replication
-            .consumer
-            .take_if(|holder| Arc::ptr_eq(holder, consumer)))
-        .is_some()
-        {
-            replication.source = None;
-        }
-    }
-
-    /// Notes that the replica `name` has a stream. [`Self::replica_left`] must follow.
-    pub(crate) fn replica_joined(&self, partition: PartitionId, name: &str) {
-        let replicas = &mut self.replication(partition).replicas;
+    /// Records that the replica `name` has a stream. [`Self::replica_left`] must follow.
+    pub(crate) fn replica_joined(self, name: &str) {
+        let replicas = &mut self.lock().replicas;
         match replicas.iter_mut().find(|replica| replica.name == name) {
             Some(replica) => replica.streams += 1,
             None => replicas.push(ReplicaStream {
@@ -123,55 +123,69 @@ impl PartitionTable {
         }
     }
 
-    /// Only a member of the chain is remembered, for its lag.
-    pub(crate) fn replica_left(&self, partition: PartitionId, name: &str, sent: Seqno) {
-        let replication = &mut *self.replication(partition);
-        replication.replicas.retain_mut(|replica| {
+    /// A replica with no stream left is remembered only if it is in the chain, to report its lag.
+    pub(crate) fn replica_left(self, name: &str, sent: Seqno) {
+        let state = &mut *self.lock();
+        state.replicas.retain_mut(|replica| {
             if replica.name == name {
                 (replica.streams, replica.sent) = (replica.streams.saturating_sub(1), sent);
             }
-            replica.streams > 0 || replication.membership.is_in_chain(&replica.name)
+            replica.streams > 0 || state.membership.is_in_chain(&replica.name)
         });
     }
 
-    /// The seqno for a consumer to acknowledge. `None` if it has been dismissed.
-    pub(crate) fn ack_for(
-        &self,
-        partition: PartitionId,
-        consumer: &Arc<ReadySet>,
-    ) -> Option<Seqno> {
-        let (_, durable) = self.watermark(partition);
-        let replication = self.replication(partition);
-        let is_attached = replication
-            .consumer
-            .as_ref()
-            .is_some_and(|holder| Arc::ptr_eq(holder, consumer));
-        is_attached.then(|| replication.quorum.high_prepared(durable, false))
+    pub(crate) fn attach_consumer(self, consumer: &Arc<ReadySet>) -> Result<(), ConsumerRefused> {
+        let mut state = self.lock();
+        // A replica that is rewinding is accepted: it will be open again before the stream begins.
+        let epoch = self.table.epoch(self.partition);
+        if !epoch.state.role.follows() || matches!(epoch.status, EpochStatus::Fenced(_)) {
+            return Err(ConsumerRefused::NotAReplica);
+        }
+        if state.consumer.is_some() {
+            return Err(ConsumerRefused::Taken);
+        }
+        state.consumer = Some(Arc::clone(consumer));
+        Ok(())
     }
 
-    /// Has the consumer look at what it can acknowledge.
-    pub(super) fn notify_consumer(&self, partition: PartitionId) {
-        let consumer = self.replication(partition).consumer.clone();
+    pub(crate) fn detach_consumer(self, consumer: &Arc<ReadySet>) {
+        let mut state = self.lock();
+        if state.is_attached(consumer) {
+            (state.consumer, state.source) = (None, None);
+        }
+    }
+
+    /// Returns the seqno for `consumer` to acknowledge, or `None` if it has been dismissed.
+    pub(crate) fn seqno_to_ack(self, consumer: &Arc<ReadySet>) -> Option<Seqno> {
+        let (_, durable) = self.table.watermark(self.partition);
+        let state = self.lock();
+        let is_attached = state.is_attached(consumer);
+        is_attached.then(|| state.quorum.high_prepared(durable, false))
+    }
+
+    /// Makes the consumer check what it can acknowledge.
+    pub(super) fn notify_consumer(self) {
+        let consumer = self.lock().consumer.clone();
         // WAKE: the consumer may be asleep. Models: `seqno_ack_vs_sync`.
-        consumer.inspect(|consumer| consumer.notify(partition));
+        consumer.inspect(|consumer| consumer.notify(self.partition));
     }
 
-    /// Nothing more that the consumer has sent, or will send, is applied.
-    pub(super) fn dismiss_consumer(&self, write_state: &mut WriteState, partition: PartitionId) {
+    /// Detaches the consumer. No further command of its is applied, even one already queued.
+    pub(super) fn dismiss_consumer(self, write_state: &mut WriteState) {
         write_state.generation += 1;
-        let mut replication = self.replication(partition);
-        let consumer = replication.consumer.take();
-        replication.source = None;
-        drop(replication);
-        // WAKE: the consumer, to end its stream. Models: `promotion_vs_consumer`.
-        consumer.inspect(|consumer| consumer.notify(partition));
+        let mut state = self.lock();
+        let consumer = state.consumer.take();
+        state.source = None;
+        drop(state);
+        // WAKE: the consumer must end its stream. Models: `promotion_vs_consumer`.
+        consumer.inspect(|consumer| consumer.notify(self.partition));
     }
 
-    /// Tells waiting writers and the consumer that the engine has closed.
-    pub(super) fn close_replication(&self, partition: PartitionId) {
-        let waiters = self.replication(partition).quorum.disown();
+    /// Interrupts the waiters of open prepares and wakes the consumer, at a close or a failure.
+    pub(super) fn close(self) {
+        let waiters = self.lock().quorum.disown();
         drop(waiters);
-        // WAKE: the consumer, to disconnect. Models: `close_vs_consumer`.
-        self.notify_consumer(partition);
+        // WAKE: the consumer must disconnect. Models: `close_vs_consumer`.
+        self.notify_consumer();
     }
 }

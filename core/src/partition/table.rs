@@ -1,80 +1,51 @@
-//! All the partitions of an engine, and the readers that listen to each.
+//! The state of all an engine's partitions, which the host, the streams and the threads share.
+//!
+//! The methods here read and replace what is lock-free: each partition's log head, epoch, durable
+//! watermark (the last seqno that survives a crash) and manifest of collections. Only `close` takes
+//! a lock. A method that takes a partition panics unless [`PartitionTable::check`] would accept it.
 
-use std::collections::VecDeque;
-
-use super::discarded::Handler;
+use super::discarded::DiscardHandler;
+use super::engine_write::WriteState;
 use super::epoch::{Epoch, EpochStatus, Visibility};
-use super::error::{Unavailable, UnknownPartition};
-use super::names::Names;
-use super::replication_state::{ReplicationState, WriteState};
-use crate::change::{PartitionId, Seqno};
+use super::error::{StageError, Unavailable, UnknownPartition};
+use super::listeners::Listeners;
+use super::names::NameRegistry;
+use super::replication::{ReplicationHandle, ReplicationState};
+use super::writer_thread::WriterQueue;
+use crate::change::{Edit, FIRST_COLLECTION, PartitionId, Seqno};
+use crate::cluster::Role;
 use crate::engine_records::Manifest;
-use crate::history::{HistoryBounds, ReaderState, rollback_bound};
+use crate::history::{ReaderState, rollback_bound};
 use crate::log::{LeaseRefused, Log, LogHead, WaitFlags};
-use crate::ready::ReadySet;
-use crate::store_api::{Limits, Store};
-use crate::sync::{
-    Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, MutexGuard, Relaxed, Release,
-};
-
-/// The part of a subscription that writers touch.
-#[derive(Debug)]
-pub(crate) struct Listener {
-    pub(crate) ready: ReadySet,
-    pub(crate) visibility: Visibility,
-    /// For each partition, whether this reader has caught up and wants to hear of more. A stalled
-    /// reader is not armed, so it costs a writer nothing. The partition's marks order these.
-    armed: Box<[AtomicBool]>,
-}
-
-impl Listener {
-    pub(crate) fn new(partitions: u16, visibility: Visibility) -> Arc<Self> {
-        Arc::new(Self {
-            ready: ReadySet::new(partitions),
-            visibility,
-            armed: (0..partitions).map(|_| AtomicBool::new(false)).collect(),
-        })
-    }
-}
-
-type Work = dyn FnOnce(&PartitionTable, &dyn Store) + Send;
-
-pub(super) struct Job(pub(super) Box<Work>);
-
-impl std::fmt::Debug for Job {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Job")
-    }
-}
+use crate::store_api::Limits;
+use crate::sync::{Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, Release};
 
 #[derive(Debug)]
-struct Entry {
+struct TableEntry {
     epoch: ArcSwap<Epoch>,
-    listeners: ArcSwap<Vec<Arc<Listener>>>,
     manifest: ArcSwap<Manifest>,
     replication: Mutex<ReplicationState>,
 }
 
-/// It holds no store, so that handles and batches cannot keep the host's files open.
+/// The table holds no store, so that handles and batches cannot keep the host's files open.
 #[derive(Debug)]
 pub(crate) struct PartitionTable {
     pub(crate) log: Arc<Log>,
-    entries: Box<[Entry]>,
-    pub(super) write_lock: Mutex<Vec<WriteState>>,
-    /// Partitions for the engine's writing thread to look at.
-    pub(crate) due_partitions: ReadySet,
-    /// Connections' work for that thread. `None` once the engine has closed.
-    pub(super) jobs: Mutex<Option<VecDeque<Job>>>,
+    entries: Box<[TableEntry]>,
+    pub(crate) listeners: Listeners,
+    /// The engine's write lock. It guards one `WriteState` for each partition.
+    pub(crate) write_lock: Mutex<Vec<WriteState>>,
+    pub(crate) writer_queue: WriterQueue,
     closed: AtomicBool,
-    /// Tells this engine from every other, and from itself before a restart.
+    /// Distinguishes this engine from every other, and from itself before a restart.
     pub(crate) instance: u64,
     /// See [`Config::syncs_before_acknowledging`](crate::Config::syncs_before_acknowledging).
     pub(crate) syncs_before_acknowledging: bool,
     pub(crate) limits: Limits,
-    pub(super) names: Mutex<Names>,
-    pub(super) on_discard: Mutex<Option<Handler>>,
+    pub(crate) names: Arc<NameRegistry>,
+    pub(crate) discard_handler: DiscardHandler,
     seed: u64,
-    draws: Counter,
+    random_draws: Counter,
     /// How many epochs have been installed, in all the partitions.
     pub(crate) epochs: Counter,
 }
@@ -82,26 +53,26 @@ pub(crate) struct PartitionTable {
 impl PartitionTable {
     /// Every partition starts absent.
     pub(crate) fn new(partitions: u16, budget_bytes: usize, seed: u64) -> Self {
-        let entry = |_| Entry {
+        let entry = |_| TableEntry {
             epoch: ArcSwap::new(Arc::new(Epoch::absent())),
-            listeners: ArcSwap::new(Arc::default()),
             manifest: ArcSwap::new(Arc::default()),
             replication: Mutex::default(),
         };
+        let log = Arc::new(Log::new(partitions, budget_bytes));
         Self {
-            log: Arc::new(Log::new(partitions, budget_bytes)),
             entries: (0..partitions).map(entry).collect(),
+            listeners: Listeners::new(partitions, Arc::clone(&log)),
+            log,
             write_lock: Mutex::new((0..partitions).map(|_| WriteState::default()).collect()),
-            due_partitions: ReadySet::new(partitions),
-            jobs: Mutex::new(Some(VecDeque::new())),
+            writer_queue: WriterQueue::new(partitions),
             closed: AtomicBool::new(false),
             instance: fastrand::Rng::with_seed(!seed).u64(1..),
             syncs_before_acknowledging: false,
             limits: Limits::default(),
-            names: Mutex::default(),
-            on_discard: Mutex::default(),
+            names: Arc::default(),
+            discard_handler: DiscardHandler::default(),
             seed,
-            draws: Counter::default(),
+            random_draws: Counter::default(),
             epochs: Counter::default(),
         }
     }
@@ -112,22 +83,27 @@ impl PartitionTable {
 
     pub(crate) fn check(&self, partition: PartitionId) -> Result<(), UnknownPartition> {
         let count = self.count();
-        (partition < count)
-            .then_some(())
-            .ok_or(UnknownPartition { partition, count })
+        if partition >= count {
+            return Err(UnknownPartition { partition, count });
+        }
+        Ok(())
     }
 
     pub(super) fn random(&self) -> u64 {
-        fastrand::Rng::with_seed(self.seed.wrapping_add(self.draws.add(1))).u64(..)
+        fastrand::Rng::with_seed(self.seed.wrapping_add(self.random_draws.add(1))).u64(..)
     }
 
-    fn entry(&self, partition: PartitionId) -> &Entry {
+    fn entry(&self, partition: PartitionId) -> &TableEntry {
         &self.entries[usize::from(partition)]
     }
 
     #[inline]
     pub(crate) fn head(&self, partition: PartitionId) -> &LogHead {
         self.log.head(partition)
+    }
+
+    pub(crate) fn replication(&self, partition: PartitionId) -> ReplicationHandle<'_> {
+        ReplicationHandle::new(self, partition, &self.entry(partition).replication)
     }
 
     pub(crate) fn epoch(&self, partition: PartitionId) -> Arc<Epoch> {
@@ -138,7 +114,8 @@ impl PartitionTable {
         Arc::ptr_eq(&self.entry(partition).epoch.load(), epoch)
     }
 
-    /// The caller must hold the partition's lease, or the books to fence it, and must wake its listeners in the end.
+    /// The caller must hold the partition's lease, and must see that its listeners are woken. To
+    /// install a fenced epoch, the engine's write lock is enough.
     pub(super) fn set_epoch(&self, partition: PartitionId, mut epoch: Epoch) {
         epoch.deletions = self.epoch(partition).deletions
             + u64::from(matches!(epoch.status, EpochStatus::Absent));
@@ -146,7 +123,7 @@ impl PartitionTable {
         self.epochs.add(1);
     }
 
-    /// The current epoch, and what `read` finds within it.
+    /// Runs `read` until the epoch does not change under it. Returns that epoch, and the result.
     pub(crate) fn within_epoch<T>(
         &self,
         partition: PartitionId,
@@ -161,36 +138,7 @@ impl PartitionTable {
         }
     }
 
-    pub(super) fn watermark(&self, partition: PartitionId) -> (Arc<Epoch>, Seqno) {
-        self.within_epoch(partition, |epoch, head| {
-            epoch.visible(head, Visibility::Durable)
-        })
-    }
-
-    /// `seqno` must have been the high seqno in `epoch`.
-    pub(crate) fn mark_durable(&self, partition: PartitionId, epoch: &Epoch, seqno: Seqno) {
-        epoch.mark(seqno);
-        // WAKE: durable-only readers wait for this. Models: `watermark_vs_sleep`.
-        self.wake_armed(partition, WaitFlags::DURABLE);
-    }
-
-    /// The current epoch, and how far back a reader with `claim` must go in it.
-    pub(crate) fn rollback_for(
-        &self,
-        partition: PartitionId,
-        claim: &ReaderState,
-    ) -> (Arc<Epoch>, Option<Seqno>) {
-        self.within_epoch(partition, |epoch, head| {
-            let source = HistoryBounds {
-                failover: &epoch.state.failover,
-                high: head.high(),
-                purged: epoch.purged(),
-            };
-            rollback_bound(claim, source)
-        })
-    }
-
-    /// The current epoch, if the partition is open in any role.
+    /// Returns the current epoch, if the partition is open in any role.
     pub(super) fn open_epoch(&self, partition: PartitionId) -> Result<Arc<Epoch>, Unavailable> {
         let epoch = self.epoch(partition);
         match epoch.status {
@@ -200,22 +148,53 @@ impl PartitionTable {
         }
     }
 
-    /// Runs `work` while the engine neither writes nor reads a partition from the store.
-    pub(crate) fn without_own_writes<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _lock = self.write_lock.lock();
-        work()
+    /// Returns the current epoch, if the partition is active.
+    pub(super) fn active_epoch(&self, partition: PartitionId) -> Result<Arc<Epoch>, Unavailable> {
+        let epoch = self.open_epoch(partition)?;
+        match epoch.role() {
+            Some(Role::Active) => Ok(epoch),
+            _ => Err(epoch.not_active(partition)),
+        }
     }
 
-    pub(super) fn replication(&self, partition: PartitionId) -> MutexGuard<'_, ReplicationState> {
-        self.entry(partition).replication.lock()
+    pub(super) fn watermark(&self, partition: PartitionId) -> (Arc<Epoch>, Seqno) {
+        self.within_epoch(partition, |epoch, head| {
+            epoch.visible(head, Visibility::Durable)
+        })
     }
 
-    /// It has each event before the log does.
+    /// Raises the durable watermark to `seqno`, which must have been the high seqno in `epoch`.
+    pub(crate) fn mark_durable(&self, partition: PartitionId, epoch: &Epoch, seqno: Seqno) {
+        epoch.mark_durable(seqno);
+        // WAKE: durable-only readers wait for this. Models: `watermark_vs_sleep`.
+        self.listeners.wake_armed(partition, WaitFlags::DURABLE);
+    }
+
+    /// Returns which changes are sent to DCP peers.
+    pub(crate) fn replica_visibility(&self) -> Visibility {
+        match self.syncs_before_acknowledging {
+            true => Visibility::Durable,
+            false => Visibility::Published,
+        }
+    }
+
+    /// Returns the current epoch, and the seqno that `reader` must roll back to in it, if any.
+    pub(crate) fn rollback_for(
+        &self,
+        partition: PartitionId,
+        reader: &ReaderState,
+    ) -> (Arc<Epoch>, Option<Seqno>) {
+        self.within_epoch(partition, |epoch, head| {
+            rollback_bound(reader, epoch.history_through(head.high()))
+        })
+    }
+
+    /// The manifest is replaced before a collection event is published, so it never lags the log.
     pub(crate) fn manifest(&self, partition: PartitionId) -> Arc<Manifest> {
         self.entry(partition).manifest.load_full()
     }
 
-    /// As [`manifest`](Self::manifest), without a count that every writer would share.
+    /// Borrows the manifest, which avoids a reference count that all writers would contend on.
     pub(crate) fn with_manifest<T>(
         &self,
         partition: PartitionId,
@@ -226,22 +205,39 @@ impl PartitionTable {
 
     pub(super) fn set_manifest(&self, partition: PartitionId, manifest: &Manifest) {
         if !(manifest.is_empty() && self.manifest(partition).is_empty()) {
-            self.entry(partition)
-                .manifest
-                .store(Arc::new(manifest.clone()));
+            let manifest = Arc::new(manifest.clone());
+            self.entry(partition).manifest.store(manifest);
         }
     }
 
-    /// `Ok` if a transaction could begin, or could but for another.
-    pub(super) fn check_active(&self, partition: PartitionId) -> Result<(), Unavailable> {
-        match self.head(partition).refusal() {
-            None | Some(LeaseRefused::Busy) => Ok(()),
-            Some(refused) => Err(self.explain(partition, refused)),
+    /// Checks an edit's size and collection. The caller must hold the engine's write lock or the
+    /// partition's lease, so that the collection cannot be dropped before the edit is written.
+    #[inline(always)]
+    pub(super) fn check_edit(
+        &self,
+        partition: PartitionId,
+        edit: &Edit<'_>,
+    ) -> Result<(), StageError> {
+        self.limits.check(edit)?;
+        match edit.metadata.collection {
+            0 => Ok(()),
+            id => self.check_collection(partition, id),
         }
     }
 
+    fn check_collection(&self, partition: PartitionId, id: u32) -> Result<(), StageError> {
+        if id < FIRST_COLLECTION {
+            return Err(StageError::ReservedCollection(id));
+        }
+        match self.with_manifest(partition, |manifest| manifest.dropped_at(id)) {
+            Some(_) => Err(StageError::CollectionDropped(id)),
+            None => Ok(()),
+        }
+    }
+
+    /// Turns a refused lease into the error that the host sees.
     #[cold]
-    pub(super) fn explain(&self, partition: PartitionId, refused: LeaseRefused) -> Unavailable {
+    pub(super) fn unavailable(&self, partition: PartitionId, refused: LeaseRefused) -> Unavailable {
         match refused {
             LeaseRefused::Closed => Unavailable::Closed,
             LeaseRefused::Busy => Unavailable::Busy { partition },
@@ -249,79 +245,22 @@ impl PartitionTable {
         }
     }
 
-    /// From now on, `listener` hears of every change of epoch, and of the close.
-    pub(crate) fn listen(&self, partition: PartitionId, listener: &Arc<Listener>) {
-        self.entry(partition).listeners.rcu(|listeners| {
-            listeners
-                .iter()
-                .chain([listener])
-                .cloned()
-                .collect::<Vec<_>>()
-        });
-        // WAKE: meets `wake_all` on the partition's word. Either that finds us in the table, or we
-        // find what it came to tell. Models: `subscribe_vs_create`.
-        self.head(partition).set_wait_flags(WaitFlags::NONE);
-    }
-
-    pub(crate) fn stop_listening(&self, partition: PartitionId, listener: &Arc<Listener>) {
-        self.entry(partition).listeners.rcu(|listeners| {
-            let others = listeners
-                .iter()
-                .filter(|other| !Arc::ptr_eq(other, listener));
-            others.cloned().collect::<Vec<_>>()
-        });
-    }
-
-    /// Asks to hear when more is visible. The caller must look once more afterwards.
-    pub(crate) fn arm(&self, partition: PartitionId, listener: &Listener) {
-        listener.armed[usize::from(partition)].swap(true, Relaxed);
-        self.head(partition)
-            .set_wait_flags(listener.visibility.mark());
-    }
-
-    /// Lock-free, but for the readers' wakers.
-    #[cold]
-    pub(super) fn wake_armed(&self, partition: PartitionId, marks: WaitFlags) {
-        let marks = self.head(partition).take_wait_flags(marks);
-        if marks == WaitFlags::NONE {
-            return;
-        }
-        for listener in self.entry(partition).listeners.load().iter() {
-            let armed = &listener.armed[usize::from(partition)];
-            if marks.overlaps(listener.visibility.mark()) && armed.load(Relaxed) {
-                armed.swap(false, Relaxed);
-                // WAKE: the reader had caught up. Models: `publish_vs_sleep`.
-                listener.ready.notify(partition);
-            }
-        }
-    }
-
-    /// Call after a change of epoch or of membership, or the close.
-    pub(super) fn wake_all(&self, partition: PartitionId) {
-        // WAKE: meets `listen` on the partition's word. Models: `subscribe_vs_create`.
-        let _ = self.head(partition).take_wait_flags(WaitFlags::NONE);
-        for listener in self.entry(partition).listeners.load().iter() {
-            // WAKE: armed or not, it must hear. Models: `subscribe_vs_close`.
-            listener.ready.notify(partition);
-        }
-    }
-
     pub(crate) fn is_closed(&self) -> bool {
-        // ORDERING: pairs with `close`. Models: `publish_then_close`.
+        // ORDERING: this pairs with `close`. Models: `publish_then_close`.
         self.closed.load(Acquire)
     }
 
     pub(crate) fn close(&self) {
         (0..self.count()).for_each(|partition| self.head(partition).close());
-        // ORDERING: pairs with `is_closed`, so that a stream ends only after what was published
-        // before the close. Models: `publish_then_close`.
+        // ORDERING: this pairs with `is_closed`, so that a stream ends only after what was
+        // published before the close. Models: `publish_then_close`.
         self.closed.store(true, Release);
-        // WAKE: every stream ends. Models: `close_vs_backfill`, `subscribe_vs_close`.
-        (0..self.count()).for_each(|partition| self.wake_all(partition));
-        // WAKE: waiting writers and consumers. Models: `prepare_vs_close`, `close_vs_consumer`.
-        (0..self.count()).for_each(|partition| self.close_replication(partition));
-        let jobs = self.jobs.lock().take();
-        // The handler is the host's, and may hold its store.
-        drop((jobs, self.on_discard.lock().take()));
+        // WAKE: every stream must end. Models: `close_vs_backfill`, `subscribe_vs_close`.
+        (0..self.count()).for_each(|partition| self.listeners.wake_all(partition));
+        // WAKE: this wakes the consumers, and those who wait for a synchronous write.
+        // Models: `prepare_vs_close`, `close_vs_consumer`.
+        (0..self.count()).for_each(|partition| self.replication(partition).close());
+        // The handler is the host's, and may keep its store open.
+        drop((self.writer_queue.close(), self.discard_handler.take()));
     }
 }

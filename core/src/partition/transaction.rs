@@ -1,4 +1,7 @@
-//! A host's transaction on one partition.
+//! A transaction on one partition: the host's hot path, which `engine_write` uses too.
+//!
+//! A transaction holds the partition's lease, the sole right to append to its log. It takes no
+//! lock, and never calls the store.
 
 use std::fmt;
 
@@ -11,9 +14,9 @@ use crate::log::{Appender, PartitionLog, WaitFlags};
 /// Whether a commit will survive a crash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
-    /// It will, and so will every earlier commit to its partition.
+    /// The commit will survive, and so will every earlier commit to its partition.
     Synced,
-    /// Not yet. The host reports it through a [`SyncPoint`](super::SyncPoint) once it will.
+    /// The commit is not durable yet. The host reports its sync through a [`super::SyncPoint`].
     Buffered,
 }
 
@@ -28,8 +31,9 @@ pub enum Durability {
 /// | may have happened | nothing: drop the transaction |
 ///
 /// A drop with changes staged fences the partition while the engine asks the store what it holds.
-/// The drop does not wait for that; [`wait_for_recovery`](crate::Partition::wait_for_recovery) does.
-/// A `?` before the commit is such a drop, which [`Partition::transact`](crate::Partition::transact) avoids.
+/// The drop does not wait for that; [`wait_for_recovery`](crate::Partition::wait_for_recovery)
+/// does. A `?` before the commit is such a drop, which
+/// [`Partition::transact`](crate::Partition::transact) avoids.
 ///
 /// No method waits for a subscriber, calls the store, or fails for want of memory.
 ///
@@ -66,7 +70,7 @@ impl<'a> Transaction<'a> {
                 appender: Some(appender),
                 table,
             }),
-            Err(refused) => Err(table.explain(log.partition(), refused)),
+            Err(refused) => Err(table.unavailable(log.partition(), refused)),
         }
     }
 
@@ -133,10 +137,8 @@ impl<'a> Transaction<'a> {
 
     /// Whether `key` has a synchronous write open, so that no edit of it can be staged. Wait-free.
     pub fn is_locked(&self, collection: u32, key: &[u8]) -> bool {
-        self.appender
-            .as_ref()
-            .expect(UNRESOLVED)
-            .is_locked(collection, key)
+        let appender = self.appender.as_ref().expect(UNRESOLVED);
+        appender.is_locked(collection, key)
     }
 
     /// The last seqno staged, or the partition's high seqno if there is none. Wait-free.
@@ -158,8 +160,8 @@ impl<'a> Transaction<'a> {
             Durability::Buffered => (false, WaitFlags::PUBLISHED),
         };
         if appender.publish(synced).overlaps(due) {
-            // WAKE: a reader had caught up. Models: `publish_vs_sleep`.
-            self.table.wake_armed(partition, due);
+            // WAKE: a reader had caught up, and may be asleep. Models: `publish_vs_sleep`.
+            self.table.listeners.wake_armed(partition, due);
         }
     }
 
@@ -177,7 +179,7 @@ impl<'a> Transaction<'a> {
         partition: PartitionId,
     ) -> Result<Self, Unavailable> {
         let appender = table.log.begin_own(partition);
-        let appender = Some(appender.map_err(|refused| table.explain(partition, refused))?);
+        let appender = Some(appender.map_err(|refused| table.unavailable(partition, refused))?);
         Ok(Self { appender, table })
     }
 
@@ -223,22 +225,20 @@ fn drop_unresolved(table: &PartitionTable, appender: Appender<'_>) {
 fn start_recovery(table: &PartitionTable, appender: Appender<'_>) {
     let partition = appender.partition();
     let epoch = table.epoch(partition);
-    // One that has failed meanwhile stays fenced until it is reopened.
+    // A partition that has failed meanwhile stays fenced until it is reopened.
     if !matches!(epoch.status, EpochStatus::Fenced(_)) {
         table.set_epoch(partition, epoch.with_status(EpochStatus::Recovering));
     }
     appender.abandon();
-    // WAKE: the engine's writing thread. Models: `dropped_transaction_recovers`.
-    table.due_partitions.notify(partition);
+    // WAKE: the writer thread does the recovery. Models: `dropped_transaction_recovers`.
+    table.writer_queue.notify(partition);
 }
 
 impl fmt::Debug for Transaction<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let partition = self.appender.as_ref().map(Appender::partition);
         f.debug_struct("Transaction")
-            .field(
-                "partition",
-                &self.appender.as_ref().map(Appender::partition),
-            )
+            .field("partition", &partition)
             .field("last_seqno", &self.last_seqno())
             .finish_non_exhaustive()
     }

@@ -1,94 +1,72 @@
-//! The engine's writing thread: recovery, the ends of synchronous writes, replicas, and syncs.
+//! The writer thread, `seqfeed-write`, and the queue that brings it work. `engine::Stepper` runs
+//! it.
+//!
+//! The thread recovers partitions from dropped transactions, commits and aborts prepares, runs the
+//! jobs that connections submit, and syncs the store after the engine's own writes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
+use std::{fmt, mem};
 
-use super::epoch::{Epoch, EpochStatus};
-use super::table::{Job, PartitionTable};
-use crate::change::{PartitionId, Seqno};
-use crate::ready::{OneshotReceiver, oneshot};
-use crate::store_api::{Guarded, Store, StoreError, guard};
-use crate::sync::Arc;
+use super::epoch::EpochStatus;
+use super::table::PartitionTable;
+use super::{lifecycle, resolve};
+use crate::change::PartitionId;
+use crate::ready::{OneshotReceiver, ReadySet, oneshot};
+use crate::store_api::{Store, guard};
+use crate::sync::Mutex;
 
-impl PartitionTable {
-    /// Has the thread do `work`, after all that was submitted before. The ticket yields nothing if
-    /// the engine closes first. Each connection keeps its own jobs to a few.
+type WriterJob = Box<dyn FnOnce(&PartitionTable, &dyn Store) + Send>;
+
+pub(crate) struct WriterQueue {
+    /// The partitions that the thread must check. Its waker slot wakes the thread for jobs too.
+    pub(crate) due: ReadySet,
+    /// `None` once the engine has closed.
+    jobs: Mutex<Option<VecDeque<WriterJob>>>,
+}
+
+impl WriterQueue {
+    pub(super) fn new(partitions: u16) -> Self {
+        Self {
+            due: ReadySet::new(partitions),
+            jobs: Mutex::new(Some(VecDeque::new())),
+        }
+    }
+
+    /// Makes the thread check whether `partition` needs a recovery, a sync or a prepare resolved.
+    pub(super) fn notify(&self, partition: PartitionId) {
+        self.due.notify(partition);
+    }
+
+    /// Runs `job` on the thread, after all earlier jobs. The receiver yields nothing if the engine
+    /// closes first. The queue has no bound, so each connection limits its own jobs.
     pub(crate) fn submit<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self, &dyn Store) -> T + Send + 'static,
+        job: impl FnOnce(&PartitionTable, &dyn Store) -> T + Send + 'static,
     ) -> OneshotReceiver<T> {
         let (sender, receiver) = oneshot();
         if let Some(jobs) = &mut *self.jobs.lock() {
-            jobs.push_back(Job(Box::new(|table, store| {
-                sender.send(work(table, store))
-            })));
+            jobs.push_back(Box::new(|table, store| sender.send(job(table, store))));
         }
-        // WAKE: the thread. Models: `job_vs_idle_thread`.
-        self.due_partitions.waker_slot.wake();
+        // WAKE: the thread may be idle. Models: `job_vs_idle_thread`.
+        self.due.waker_slot.wake();
         receiver
     }
 
-    /// Has the thread sync the store, and raise the partition's watermark.
-    pub(crate) fn sync_soon(&self, partition: PartitionId) {
-        self.replication(partition).unsynced = true;
-        // WAKE: the thread. Models: `until_now_vs_idle_thread`.
-        self.due_partitions.notify(partition);
+    fn pop_job(&self) -> Option<WriterJob> {
+        self.jobs.lock().as_mut()?.pop_front()
     }
 
-    /// Records that the host could not sync `epoch` through `seqno`. The partition is fenced even
-    /// if a later sync succeeds, since the system may have dropped the pages that this one had.
-    pub(super) fn mark_failed(
-        &self,
-        partition: PartitionId,
-        epoch: &Arc<Epoch>,
-        seqno: Seqno,
-        cause: StoreError,
-    ) {
-        let mut replication = self.replication(partition);
-        let (current, durable) = self.watermark(partition);
-        // A dropped transaction starts a new epoch before its recovery syncs the same pages again.
-        let applies = match current.status {
-            EpochStatus::Open => Arc::ptr_eq(&current, epoch),
-            EpochStatus::Recovering => current.has_the_history_of(epoch),
-            EpochStatus::Fenced(_) | EpochStatus::Absent => false,
-        };
-        if !applies || seqno <= durable {
-            return;
-        }
-        self.head(partition).set_durable_limit(durable);
-        replication.failed_sync = Some(cause);
-        drop(replication);
-        self.submit(move |table, store| {
-            let cause = table.replication(partition).failed_sync.clone();
-            cause.inspect(|cause| table.fail(store, partition, cause));
-        });
+    /// Refuses later jobs, and returns those that have not run. Dropping them wakes their
+    /// receivers.
+    pub(super) fn close(&self) -> Option<VecDeque<WriterJob>> {
+        self.jobs.lock().take()
     }
+}
 
-    /// Takes a partition out of service, because the store has failed it.
-    pub(crate) fn fail(&self, store: &dyn Store, partition: PartitionId, cause: &StoreError) {
-        let mut write_states = self.write_lock.lock();
-        let _ordering = guard(|| store.writer()).map(Guarded::new);
-        // Recovering from a failed commit would only lead to the same commit again.
-        let abandoned = self.log.take_abandoned_lease(partition).ok();
-        let open = || {
-            self.open_epoch(partition)
-                .and_then(|_| self.suspend(partition))
-                .ok()
-        };
-        if let Some(lease) = abandoned.or_else(open) {
-            let _ = self.finish_reload(&mut write_states, lease, Err(cause.clone()));
-        } else if let Ok(epoch) = self.open_epoch(partition) {
-            // The host has a transaction, and no writer to wait for. It runs to its end unseen.
-            tracing::error!(partition, ?cause, "the partition is fenced");
-            self.set_epoch(
-                partition,
-                epoch.with_status(EpochStatus::Fenced(cause.clone())),
-            );
-            self.head(partition).fence();
-            // WAKE: its streams. Models: `failure_vs_transaction`.
-            self.wake_all(partition);
-            self.close_replication(partition);
-        }
+impl fmt::Debug for WriterQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WriterQueue").finish_non_exhaustive()
     }
 }
 
@@ -119,7 +97,7 @@ impl<'a> WriterThread<'a> {
 
     /// Does one kind of work. Returns false if there was none of any kind.
     pub(crate) fn step(&mut self, now: Instant) -> bool {
-        let kinds = [Self::attend, Self::run_job, Self::sync];
+        let kinds = [Self::check_partitions, Self::run_job, Self::sync];
         (0..kinds.len()).any(|_| {
             let kind = kinds[self.turn];
             self.turn = (self.turn + 1) % kinds.len();
@@ -127,51 +105,40 @@ impl<'a> WriterThread<'a> {
         })
     }
 
-    fn attend(&mut self, now: Instant) -> bool {
-        let table = self.table;
-        let notified = (0..table.count()).map_while(|_| table.due_partitions.pop());
-        let timed_out = self
-            .deadlines
-            .iter()
-            .filter(|(_, at)| **at <= now)
-            .map(|(&partition, _)| partition);
-        let partitions = BTreeSet::from_iter(notified.chain(timed_out));
-        let mut due = Vec::new();
+    /// Handles the partitions that were notified, or that have a prepare that has timed out.
+    fn check_partitions(&mut self, now: Instant) -> bool {
+        let (table, store) = (self.table, self.store);
+        let notified = (0..table.count()).map_while(|_| table.writer_queue.due.pop());
+        let timed_out = self.deadlines.iter().filter(|(_, at)| **at <= now);
+        let partitions = BTreeSet::from_iter(notified.chain(timed_out.map(|(&id, _)| id)));
+        let mut resolvable = Vec::new();
         for &partition in &partitions {
             self.deadlines.remove(&partition);
             if let EpochStatus::Recovering = table.epoch(partition).status {
-                table.recover(self.store, partition);
+                lifecycle::recover(table, store, partition);
                 continue;
             }
-            if std::mem::take(&mut table.replication(partition).unsynced) {
+            if mem::take(&mut table.replication(partition).lock().unsynced) {
                 self.unsynced.insert(partition);
             }
-            let (is_due, deadline) = table.prepares_due(partition, now);
-            due.extend(is_due.then_some(partition));
+            let (is_due, deadline) = resolve::check_due(table, partition, now);
+            resolvable.extend(is_due.then_some(partition));
             self.deadlines.extend(deadline.map(|at| (partition, at)));
         }
-        if !due.is_empty() {
-            self.resolve(&due, now);
+        if !resolvable.is_empty()
+            && let Err(cause) = resolve::resolve_due(table, store, &resolvable, now)
+        {
+            // Fencing interrupts the waiters, whose prepares could otherwise stay open for ever.
+            for partition in resolvable {
+                lifecycle::fence(table, store, partition, &cause);
+            }
         }
         !partitions.is_empty()
     }
 
-    /// A prepare that can never be completed must not leave its writer waiting.
-    fn resolve(&mut self, due: &[PartitionId], now: Instant) {
-        if let Err(cause) = self.table.resolve(self.store, due, now) {
-            due.iter()
-                .for_each(|&partition| self.table.fail(self.store, partition, &cause));
-        }
-    }
-
     fn run_job(&mut self, _now: Instant) -> bool {
-        let job = self
-            .table
-            .jobs
-            .lock()
-            .as_mut()
-            .and_then(|jobs| jobs.pop_front());
-        job.map(|job| job.0(self.table, self.store)).is_some()
+        let job = self.table.writer_queue.pop_job();
+        job.map(|job| job(self.table, self.store)).is_some()
     }
 
     fn sync(&mut self, _now: Instant) -> bool {
@@ -179,24 +146,21 @@ impl<'a> WriterThread<'a> {
             return false;
         }
         let table = self.table;
-        let high = |partition| {
-            (
-                partition,
-                table.within_epoch(partition, |_, head| head.high()),
-            )
-        };
-        let written = Vec::from_iter(std::mem::take(&mut self.unsynced).into_iter().map(high));
+        // The high seqnos are read first, since the sync covers only what came before it.
+        let high = |id| (id, table.within_epoch(id, |_, head| head.high()));
+        let written = Vec::from_iter(mem::take(&mut self.unsynced).into_iter().map(high));
         let synced = guard(|| self.store.sync());
         for (partition, (epoch, high)) in written {
             if let Err(cause) = &synced {
-                table.fail(self.store, partition, cause);
+                lifecycle::fence(table, self.store, partition, cause);
                 continue;
             }
             table.mark_durable(partition, &epoch, high);
-            // WAKE: the consumer, to acknowledge what is now durable. Models: `seqno_ack_vs_sync`.
-            table.notify_consumer(partition);
-            // WAKE: ourselves, to commit what waited for this. Models: `prepare_vs_idle_thread`.
-            table.due_partitions.notify(partition);
+            // WAKE: the consumer can acknowledge what is now durable. Models: `seqno_ack_vs_sync`.
+            table.replication(partition).notify_consumer();
+            // WAKE: this thread must commit the prepares that waited for the sync.
+            // Models: `prepare_vs_idle_thread`.
+            table.writer_queue.notify(partition);
         }
         true
     }

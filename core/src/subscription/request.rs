@@ -172,7 +172,8 @@ impl Request {
             let is_behind = |Epoch { state, .. }: &Epoch, head: &LogHead| {
                 head.high() < state.whole_at || state.is_replaced()
             };
-            let is_partial = |id| table.epoch(id).state.role.follows() && !table.is_consistent(id);
+            let is_partial =
+                |id| table.epoch(id).state.role.follows() && !table.replication(id).is_consistent();
             self.until_now
                 && !self.ends.contains_key(partition)
                 && (table.within_epoch(*partition, is_behind).1 || is_partial(*partition))
@@ -218,7 +219,7 @@ impl Request {
         let end = self.ends.get(&partition).copied();
         let ends_now = self.until_now && end.is_none();
         if ends_now && now < high {
-            table.sync_soon(partition);
+            table.replication(partition).request_sync();
         }
         let terms = StreamOptions {
             end: end.unwrap_or(if ends_now { high } else { Seqno::MAX }),

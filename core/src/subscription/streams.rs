@@ -80,7 +80,8 @@ impl Streams {
         make: impl FnOnce(&SubscriptionState) -> Stream,
     ) {
         self.remove(partition);
-        (self.reader.internals.table).listen(partition, &self.reader.listener);
+        let listeners = &self.reader.internals.table.listeners;
+        listeners.add(partition, &self.reader.listener);
         self.slots[usize::from(partition)].stream = Some(make(&self.reader));
         self.open += 1;
         self.schedule(partition, true);
@@ -201,7 +202,8 @@ impl Streams {
         self.chunks_in_flight += stream.chunks_in_flight();
         if stream.has_ended() {
             self.open -= 1;
-            (self.reader.internals.table).stop_listening(partition, &self.reader.listener);
+            let listeners = &self.reader.internals.table.listeners;
+            listeners.remove(partition, &self.reader.listener);
         }
         if stream.wants_chunk() && !std::mem::replace(&mut slot.in_line, true) {
             self.scanning.push_back(partition);
@@ -232,7 +234,8 @@ impl Streams {
 impl Drop for Streams {
     fn drop(&mut self) {
         for stream in self.iter().filter(|stream| !stream.has_ended()) {
-            (self.reader.internals.table).stop_listening(stream.partition(), &self.reader.listener);
+            let listeners = &self.reader.internals.table.listeners;
+            listeners.remove(stream.partition(), &self.reader.listener);
         }
         self.reader.listener.ready.waker_slot.forget_waker();
         self.reader.internals.subscriptions.sub(1);

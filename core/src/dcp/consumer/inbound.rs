@@ -16,7 +16,7 @@ use crate::dcp::wire::{
 };
 use crate::history::{FailoverLog, ReaderState};
 use crate::partition::ConsumerRefused;
-use crate::partition::replica::{Action, Resume};
+use crate::partition::replica::{ReplicaAction, ResumePoint};
 
 /// Past this, an add stream is refused until the engine's thread has caught up.
 const MAX_QUEUED_ORDERS: usize = 8192;
@@ -85,8 +85,12 @@ impl Consumer {
         }
         // One that has been dismissed, and has not heard yet, must not pass for this one.
         self.acknowledge(partition);
+        if self.table.check(partition).is_err() {
+            return Err(Status::NOT_MY_VBUCKET);
+        }
         self.table
-            .attach_consumer(partition, &self.notices)
+            .replication(partition)
+            .attach_consumer(&self.notices)
             .map_err(|refused| match refused {
                 ConsumerRefused::NotAReplica => Status::NOT_MY_VBUCKET,
                 ConsumerRefused::Taken => Status::KEY_EEXISTS,
@@ -105,19 +109,19 @@ impl Consumer {
             reports: Reports::default(),
             controller,
         }));
-        self.order(partition, Action::Begin, 0, Then::Nothing);
+        self.order(partition, ReplicaAction::Begin, 0, Then::Nothing);
         Ok(())
     }
 
     pub(super) fn on_located(
         &mut self,
         partition: PartitionId,
-        Resume {
+        ResumePoint {
             generation,
-            claim,
+            reader_state: claim,
             engine_records,
             report,
-        }: Resume,
+        }: ResumePoint,
     ) {
         let (features, limits) = (self.config.features, self.table.limits);
         if let Some(stream) = self.stream(partition) {
@@ -198,7 +202,7 @@ impl Consumer {
                 ))?;
                 stream.state = State::Reading;
                 let controller = stream.controller.take();
-                let adopt = Action::Adopt(Box::new(Accepted {
+                let adopt = ReplicaAction::Adopt(Box::new(Accepted {
                     failover: log,
                     source: source.map(|source| *source),
                     is_takeover: stream.flags.contains(StreamFlags::TAKEOVER),
@@ -207,7 +211,7 @@ impl Consumer {
             }
             (State::Requested, ResponseBody::Rollback(bound)) if bound < stream.claim.seqno => {
                 stream.state = State::Locating;
-                let roll_back = Action::RollBack { bound, source };
+                let roll_back = ReplicaAction::RollBack { bound, source };
                 self.order(partition, roll_back, 0, Then::RolledBack(bound));
             }
             // That includes a rollback which would leave the replica where it is, to ask for ever.
@@ -252,7 +256,8 @@ impl Consumer {
                 (Answer::Apply, body) => return self.apply(partition, &body, credit),
                 (Answer::Remove, Body::StreamEnd(reason)) => {
                     self.stop(partition, Status::KEY_ENOENT);
-                    self.order(partition, Action::Confirm, credit, Then::Ended(reason));
+                    let then = Then::Ended(reason);
+                    self.order(partition, ReplicaAction::Confirm, credit, then);
                     self.streams[usize::from(partition)] = None;
                     return Ok(());
                 }
@@ -288,9 +293,9 @@ impl Consumer {
                 stream.flags.contains(StreamFlags::TAKEOVER) && stream.intake.is_consistent();
             let (name, source) = (self.config.name.clone(), stream.reports.source.clone());
             let (role, action) = match state {
-                VbucketState::Pending if is_due => (Role::Pending, Action::BecomePending),
+                VbucketState::Pending if is_due => (Role::Pending, ReplicaAction::BecomePending),
                 VbucketState::Active if is_due => {
-                    (Role::Active, Action::BecomeActive { name, source })
+                    (Role::Active, ReplicaAction::BecomeActive { name, source })
                 }
                 _ => return Err(Status::EINVAL.into()),
             };
@@ -320,14 +325,18 @@ impl Consumer {
             ?status,
             "a message was refused, so its stream stops"
         );
-        let had = self
+        let previous_high = self
             .stream(partition)
             .map_or(Seqno::ZERO, |stream| stream.intake.last_seqno());
         self.stop(partition, status);
         if let Some(prepared) = missing_prepare {
             // Otherwise the next stream would start after the prepare too, and fail as this one has.
             let bound = Seqno(prepared.0.saturating_sub(1));
-            self.order(partition, Action::Refetch { bound, had }, 0, Then::Nothing);
+            let refetch = ReplicaAction::Refetch {
+                bound,
+                previous_high,
+            };
+            self.order(partition, refetch, 0, Then::Nothing);
             self.submit();
         }
         let cause = StreamFailure::BadMessage { opcode, status };
@@ -376,7 +385,9 @@ impl Consumer {
         let (credit, controller) = (stream.intake.stop(), stream.controller.take());
         self.window.release(credit);
         self.queue_sealed(partition);
-        self.table.detach_consumer(partition, &self.notices);
+        self.table
+            .replication(partition)
+            .detach_consumer(&self.notices);
         if let Some(controller) = controller {
             self.link.reply(Opcode::ADD_STREAM, status, controller);
         }
@@ -391,7 +402,8 @@ impl Consumer {
         let Some(stream) = stream.filter(|stream| stream.is_live()) else {
             return;
         };
-        match self.table.ack_for(partition, &self.notices) {
+        let replication = self.table.replication(partition);
+        match replication.seqno_to_ack(&self.notices) {
             Some(prepared) if stream.may_ack && prepared > stream.acked => {
                 stream.acked = prepared;
                 self.link

@@ -11,7 +11,7 @@ use crate::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, Status};
 use crate::engine_records::{Ending, EngineRecords, Progress};
 use crate::history::ReaderState;
 use crate::log::record;
-use crate::partition::replica::Action;
+use crate::partition::replica::ReplicaAction;
 use crate::store_api::Limits;
 
 /// Markers that one snapshot may leave unanswered. A producer extends a snapshot once a minute.
@@ -37,7 +37,7 @@ impl From<Status> for Refusal {
 /// For the engine's thread, with the credit that is due once it is done.
 #[derive(Debug)]
 pub(super) struct Sealed {
-    pub(super) action: Action,
+    pub(super) action: ReplicaAction,
     pub(super) credit: u64,
     /// How many markers to answer then.
     pub(super) answers: u32,
@@ -281,7 +281,7 @@ impl Intake {
         if snapshot.answers > 0 {
             self.seal_whole();
             self.sealed.push(Sealed {
-                action: Action::Confirm,
+                action: ReplicaAction::Confirm,
                 credit: 0,
                 answers: snapshot.answers,
             });
@@ -347,7 +347,7 @@ impl Intake {
             _ if self.all.credit > 0 => {
                 let credit = std::mem::take(&mut self.all.credit);
                 self.sealed.push(Sealed {
-                    action: Action::Confirm,
+                    action: ReplicaAction::Confirm,
                     credit,
                     answers: 0,
                 });
@@ -367,7 +367,7 @@ impl Intake {
         let rest = self.records.split_off(through.len);
         let records = std::mem::replace(&mut self.records, rest);
         let after = std::mem::replace(&mut self.sealed_through, through.seqno);
-        let action = Action::Apply {
+        let action = ReplicaAction::Apply {
             records,
             after,
             high: through.seqno,

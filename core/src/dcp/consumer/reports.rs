@@ -12,7 +12,7 @@ use crate::cluster::{Report, RoleError};
 use crate::dcp::error::Disconnect;
 use crate::dcp::link::parse_report;
 use crate::dcp::wire::Status;
-use crate::partition::replica::Action;
+use crate::partition::replica::ReplicaAction;
 
 /// The two reports of one stream.
 #[derive(Debug, Default)]
@@ -78,7 +78,7 @@ impl Consumer {
     fn queue_update(&mut self, partition: PartitionId, report: Box<Report>) {
         let waiting =
             (self.queued.iter_mut().rev()).find_map(|(order, _)| match &mut order.action {
-                Action::Update(waiting) if order.partition == partition => {
+                ReplicaAction::Update(waiting) if order.partition == partition => {
                     Some((order.generation, waiting))
                 }
                 _ => None,
@@ -88,7 +88,7 @@ impl Consumer {
             .map(|it| it.generation);
         match waiting {
             Some((of, waiting)) if Some(of) == generation => *waiting = report,
-            _ => self.order(partition, Action::Update(report), 0, Then::Nothing),
+            _ => self.order(partition, ReplicaAction::Update(report), 0, Then::Nothing),
         }
     }
 }

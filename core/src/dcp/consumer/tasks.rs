@@ -11,7 +11,9 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{Opcode, ResponseBody, Status, StreamEndReason};
-use crate::partition::replica::{Action, CommandFailure, CommandOutcome, ReplicaCommand};
+use crate::partition::replica::{
+    CommandFailure, CommandResult, ReplicaAction, ReplicaCommand, apply_commands,
+};
 use crate::ready::OneshotReceiver;
 
 #[derive(Debug)]
@@ -35,7 +37,7 @@ pub(super) struct FollowUp {
 
 #[derive(Debug)]
 pub(super) struct Job {
-    receiver: OneshotReceiver<Vec<CommandOutcome>>,
+    receiver: OneshotReceiver<Vec<CommandResult>>,
     follow_ups: Vec<FollowUp>,
 }
 
@@ -44,7 +46,7 @@ impl Consumer {
     pub(super) fn order(
         &mut self,
         partition: PartitionId,
-        action: Action,
+        action: ReplicaAction,
         credit: u64,
         then: Then,
     ) {
@@ -52,7 +54,7 @@ impl Consumer {
         self.queue(partition, action, credit, then);
     }
 
-    fn queue(&mut self, partition: PartitionId, action: Action, credit: u64, then: Then) {
+    fn queue(&mut self, partition: PartitionId, action: ReplicaAction, credit: u64, then: Then) {
         if let Some((opaque, generation)) = self
             .stream(partition)
             .map(|stream| (stream.opaque, stream.generation))
@@ -121,7 +123,8 @@ impl Consumer {
             let (orders, follow_ups) = self.queued.drain(..).unzip();
             let receiver = self
                 .table
-                .submit(|table, store| table.apply_commands(store, orders));
+                .writer_queue
+                .submit(|table, store| apply_commands(table, store, orders));
             self.jobs.push_back(Job {
                 receiver,
                 follow_ups,
@@ -157,7 +160,7 @@ impl Consumer {
             credit,
             then,
         }: FollowUp,
-        result: CommandOutcome,
+        result: CommandResult,
     ) {
         self.window.release(credit);
         let status = match &result {

@@ -93,7 +93,7 @@ pub(super) fn admit(
     // has no end to stop at.
     let stops_early = has(StreamFlags::TO_LATEST) || has(StreamFlags::DISK_ONLY);
     let whole_at = epoch.state.whole_at;
-    let is_whole = || high >= whole_at && table.is_consistent(partition);
+    let is_whole = || high >= whole_at && table.replication(partition).is_consistent();
     require(
         whole_at != PartitionState::UNKNOWN && (!stops_early || is_whole()),
         Status::ETMPFAIL,
@@ -116,7 +116,7 @@ pub(super) fn admit(
     };
     require(claim.seqno <= end.min(high), Status::ERANGE)?;
     require(
-        high > Seqno::ZERO || table.is_consistent(partition),
+        high > Seqno::ZERO || table.replication(partition).is_consistent(),
         Status::ETMPFAIL,
     )?;
 

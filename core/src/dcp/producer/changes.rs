@@ -7,7 +7,7 @@ use std::task::{Poll, Waker};
 
 use crate::change::PartitionId;
 use crate::dcp::error::Disconnect;
-use crate::partition::{AdminError, Decision, Epoch, PartitionTable, StreamAction};
+use crate::partition::{AdminError, ConsumerAction, Epoch, PartitionTable, StateChange, roles};
 use crate::ready::OneshotReceiver;
 use crate::sync::Arc;
 
@@ -29,18 +29,18 @@ type Key = (PartitionId, Reason);
 
 #[derive(Default)]
 pub(super) struct Changes {
-    waiting: BTreeMap<Key, Decision>,
+    waiting: BTreeMap<Key, StateChange>,
     running: Option<OneshotReceiver<Vec<(Key, Changed)>>>,
 }
 
 impl Changes {
-    pub(super) fn push(&mut self, partition: PartitionId, reason: Reason, decision: Decision) {
+    pub(super) fn push(&mut self, partition: PartitionId, reason: Reason, change: StateChange) {
         if let Reason::HandOver(_) = reason {
             let earlier = (partition, Reason::HandOver(0))..(partition, reason);
             let earlier = self.waiting.range(earlier).next().map(|(&key, _)| key);
             earlier.inspect(|key| drop(self.waiting.remove(key)));
         }
-        self.waiting.insert((partition, reason), decision);
+        self.waiting.insert((partition, reason), change);
     }
 
     /// The outcomes of a job that has ended. If there are none, `waker` is called when there are.
@@ -72,16 +72,17 @@ impl Changes {
     /// A job changes each partition once, so a second change to it waits for the next.
     fn submit(&mut self, table: &PartitionTable) -> OneshotReceiver<Vec<(Key, Changed)>> {
         let (mut keys, mut changes) = (Vec::<Key>::new(), Vec::new());
-        for (key @ (partition, _), decision) in std::mem::take(&mut self.waiting) {
+        for (key @ (partition, _), change) in std::mem::take(&mut self.waiting) {
             if keys.last().is_some_and(|&(last, _)| last == partition) {
-                self.waiting.insert(key, decision);
+                self.waiting.insert(key, change);
             } else {
                 keys.push(key);
-                changes.push((partition, decision));
+                changes.push((partition, change));
             }
         }
-        table.submit(|table, store| {
-            let outcomes = table.change_states(store, changes, StreamAction::DismissIfChanged);
+        table.writer_queue.submit(|table, store| {
+            let outcomes =
+                roles::change_states(table, store, changes, ConsumerAction::DismissIfChanged);
             let changed = |(key @ (partition, reason), outcome): (Key, Result<(), AdminError>)| {
                 if let Err(cause) = &outcome {
                     tracing::debug!(partition, ?reason, %cause, "a producer's change was refused");

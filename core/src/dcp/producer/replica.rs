@@ -103,7 +103,7 @@ impl Producer {
             self.answer_stream_request(partition, opaque, request, None, now);
             return Ok(());
         };
-        let own = self.table.report(partition);
+        let own = Report::read(&self.table, partition);
         let name = self.settings.node_name().to_owned();
         let is_new = |address: &String| {
             own.membership.address_of(&name) != Some(address) && check_source(&report, &own).is_ok()
@@ -111,7 +111,7 @@ impl Producer {
         match address.filter(|address| self.remembers_peers && is_new(address)) {
             // If this node restarts, it must know whom to ask whether it has been replaced.
             Some(address) if request.json.len() <= MAX_DEFERRED_JSON_BYTES => {
-                let add = Step::AddPeer(Peer { name, address }).decision(None);
+                let add = Step::AddPeer(Peer { name, address }).into_change(None);
                 self.changes.push(partition, Reason::AddPeer, add);
                 let deferred = Deferred {
                     opaque,
@@ -141,7 +141,7 @@ impl Producer {
             let claim = self
                 .replica
                 .claim
-                .insert(NameClaim::new(&self.table, name, instance));
+                .insert(self.table.names.claim(name, instance));
             if claim.is_refused() && was_refused.is_none() {
                 tracing::warn!(?name, "a second replica of this name is refused");
             }
@@ -203,9 +203,9 @@ impl Producer {
         if !reported.contains_key(&partition) {
             let listener =
                 listener.get_or_insert_with(|| Listener::new(table.count(), Visibility::Published));
-            table.listen(partition, listener);
+            table.listeners.add(partition, listener);
         }
-        let own = table.report(partition);
+        let own = Report::read(table, partition);
         if let Some(term) = later_term(&own, replica).filter(|_| self.takes_terms) {
             tracing::warn!(
                 partition,
@@ -213,7 +213,7 @@ impl Producer {
                 "a replica has a later term, so this copy stops"
             );
             self.changes
-                .push(partition, Reason::Seal, Step::Seal(term).decision(None));
+                .push(partition, Reason::Seal, Step::Seal(term).into_change(None));
         }
         let may_follow = check_source(replica, &own).is_ok();
         self.send_report(partition, opaque, own);
@@ -229,7 +229,7 @@ impl Producer {
     pub(super) fn update_report(&mut self, partition: PartitionId) {
         let opaque = self.live(partition).map(|served| served.id.opaque);
         if let Some((opaque, reported)) = opaque.zip(self.replica.reported.get(&partition)) {
-            let report = self.table.report(partition);
+            let report = Report::read(&self.table, partition);
             if report.is_open && summary(&report) != *reported {
                 self.send_report(partition, opaque, report);
             }
@@ -258,7 +258,7 @@ impl Producer {
     pub(super) fn stop_listening(&mut self) {
         if let Some(listener) = self.replica.listener.take() {
             for &partition in self.replica.reported.keys() {
-                self.table.stop_listening(partition, &listener);
+                self.table.listeners.remove(partition, &listener);
             }
             listener.ready.waker_slot.forget_waker();
         }

@@ -112,7 +112,7 @@ impl Producer {
         }));
         self.with_quorum(partition, |quorum, node| quorum.stream_started(node, start));
         if let Some(name) = self.settings.replica_name() {
-            self.table.replica_joined(partition, name);
+            self.table.replication(partition).replica_joined(name);
         }
         self.read_from(position);
     }
@@ -220,7 +220,8 @@ impl Producer {
             .and_then(|served| served.terms.origin.clone());
         if let Some((origin, node)) = origin.zip(self.settings.replica_name()) {
             self.table
-                .with_quorum(partition, &origin, |quorum| change(quorum, node));
+                .replication(partition)
+                .with_quorum(&origin, |quorum| change(quorum, node));
         }
     }
 
@@ -262,7 +263,7 @@ impl Producer {
             let sent = served.sent;
             self.streams.remove(partition);
             if let Some(name) = self.settings.replica_name() {
-                self.table.replica_left(partition, name, sent);
+                self.table.replication(partition).replica_left(name, sent);
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::step::hand_over;
 use crate::dcp::wire::{Body, Opcode, StreamEndReason, VbucketState};
 use crate::history::Position;
-use crate::partition::{Decision, Epoch};
+use crate::partition::{Epoch, StateChange};
 use crate::sync::Arc;
 
 /// Each round leaves less for the time in which writes are refused. After these, it is not worth
@@ -151,7 +151,7 @@ impl Producer {
                     self.settings.node_name().to_owned(),
                     self.settings.has_reports,
                 );
-                let fence: Decision =
+                let fence: StateChange =
                     Box::new(move |copy, _| hand_over(copy, (&node, has_terms), &origin.state));
                 self.changes.push(partition, reason, fence);
                 if let Some(takeover) = self.takeover(partition) {

@@ -62,7 +62,7 @@ pub(super) struct Takeover {
 impl SourceLink {
     pub(super) fn new(table: &Arc<PartitionTable>, address: &str) -> Arc<Self> {
         let listener = Listener::new(table.count(), Visibility::Published);
-        (0..table.count()).for_each(|partition| table.listen(partition, &listener));
+        (0..table.count()).for_each(|partition| table.listeners.add(partition, &listener));
         Arc::new(Self {
             address: address.to_owned(),
             table: Arc::clone(table),
@@ -197,7 +197,7 @@ impl SourceLink {
 impl Drop for SourceLink {
     fn drop(&mut self) {
         (0..self.table.count())
-            .for_each(|partition| self.table.stop_listening(partition, &self.listener));
+            .for_each(|partition| self.table.listeners.remove(partition, &self.listener));
         self.listener.ready.waker_slot.forget_waker();
     }
 }

@@ -20,6 +20,7 @@ use super::admin::checked;
 use super::dial::host_and_port;
 use super::error::Error;
 use crate::change::PartitionId;
+use crate::cluster::Report;
 use crate::cluster::commands::{self, Follow};
 use crate::dcp::check_node_name;
 use crate::engine::Engine;
@@ -186,7 +187,7 @@ impl Follower {
     fn follow_saved(&self, partitions: impl IntoIterator<Item = PartitionId>) {
         let mut by_source = BTreeMap::<_, Vec<_>>::new();
         for partition in partitions {
-            if let Some(source) = self.0.table.report(partition).source() {
+            if let Some(source) = Report::read(&self.0.table, partition).source() {
                 by_source
                     .entry(source.to_owned())
                     .or_default()

@@ -7,13 +7,13 @@ use futures_util::future::join_all;
 use super::{Follower, OwnAddress};
 use crate::change::PartitionId;
 use crate::cluster::commands::{Answer, Failure, Steps, Transport};
-use crate::cluster::{RoleError, Step};
+use crate::cluster::{Report, RoleError, Step};
 use crate::dcp::wire::Status;
 use crate::net::admin::change;
 use crate::net::client::Client;
 use crate::net::control::Order;
 use crate::net::error::Error;
-use crate::partition::PartitionTable;
+use crate::partition::{PartitionTable, roles};
 use crate::store_api::BoxError;
 
 pub(in crate::net) struct Tcp<'a> {
@@ -49,7 +49,10 @@ impl Tcp<'_> {
         let Some(address) = node else {
             return Ok(Answer {
                 name: self.name.to_owned(),
-                reports: partitions.iter().map(|&id| self.table.report(id)).collect(),
+                reports: partitions
+                    .iter()
+                    .map(|&id| Report::read(self.table, id))
+                    .collect(),
             });
         };
         let mut client = self.connect(address).await?;
@@ -86,7 +89,10 @@ impl Tcp<'_> {
 }
 
 async fn take_in_engine(table: &PartitionTable, steps: Steps) -> Result<Outcomes, Error> {
-    change(table, |table, store| Ok(table.take_steps(store, steps))).await
+    change(table, |table, store| {
+        Ok(roles::take_steps(table, store, steps))
+    })
+    .await
 }
 
 impl Follower {

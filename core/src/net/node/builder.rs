@@ -139,7 +139,7 @@ impl<'a> NodeBuilder<'a> {
         let mut config = self.server.allow_control().follower(follower.clone());
         config.remembers_peers = true;
         let server = Server::new(self.engine, config)?;
-        if !self.engine.internals.table.has_discard_handler() {
+        if !self.engine.internals.table.discard_handler.is_set() {
             self.engine.on_discard(keep_own_writes);
         }
 

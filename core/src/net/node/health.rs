@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::change::PartitionId;
-use crate::cluster::{Finding, Problem, Severity, problem};
+use crate::cluster::{Finding, Problem, Report, Severity, problem};
 use crate::net::error::list;
 use crate::net::follower::Follower;
 
@@ -22,7 +22,7 @@ impl Health {
         let table = follower.transport().table;
         let (mut partitions, mut absent) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         for id in 0..table.count() {
-            let report = table.report(id);
+            let report = Report::read(table, id);
             for (name, lag) in report.absent_replicas() {
                 let (ids, total): &mut (Vec<_>, u64) = absent.entry(name).or_default();
                 ids.push(id);
@@ -55,7 +55,7 @@ impl Health {
                 );
             }
         }
-        for name in table.contested_names() {
+        for name in table.names.contested() {
             health.add(
                 Severity::Degraded,
                 format!("a second node named {name:?} is being refused"),

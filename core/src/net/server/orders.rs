@@ -7,7 +7,7 @@ use super::replies::Denial;
 use super::shared::Shared;
 use crate::change::PartitionId;
 use crate::cluster::commands::{self, Refused, Transport};
-use crate::cluster::{Expected, Role, RoleError, Step};
+use crate::cluster::{Expected, Report, Role, RoleError, Step};
 use crate::dcp::require;
 use crate::dcp::wire::{Frame, Invalid, Status, VbucketState};
 use crate::durability::Topology;
@@ -15,7 +15,7 @@ use crate::net::admin::{change, checked};
 use crate::net::control::{Command, Order, to_json};
 use crate::net::error::Error;
 use crate::net::follower::Tcp;
-use crate::partition::{AdminError, Decision, StreamAction};
+use crate::partition::{AdminError, ConsumerAction, StateChange, roles};
 use crate::sync::Arc;
 
 /// Enough for a step with the longest names for every partition.
@@ -63,7 +63,7 @@ pub(super) fn set_state(
         check_topology(shared, &topology)?;
         steps.push(Step::SetTopology(Some(topology)));
     }
-    let decision: Decision = Box::new(|copy, random| {
+    let state_change: StateChange = Box::new(|copy, random| {
         steps
             .into_iter()
             .try_for_each(|step| step.apply(copy, random))
@@ -71,9 +71,8 @@ pub(super) fn set_state(
     let shared = Arc::clone(shared);
     Ok(async move {
         let changed = change(shared.table(), move |table, store| {
-            let changes = vec![(vbucket, decision)];
-            table
-                .change_states(store, changes, StreamAction::DismissIfChanged)
+            let changes = vec![(vbucket, state_change)];
+            roles::change_states(table, store, changes, ConsumerAction::DismissIfChanged)
                 .swap_remove(0)
         });
         Ok(changed.await?)
@@ -164,7 +163,7 @@ async fn run(
     };
     let needs_active = !matches!(step, Step::SetRole { .. });
     let steps = Refused::gather(partitions.iter().map(|&id| {
-        let report = transport.table.report(id);
+        let report = Report::read(transport.table, id);
         let is_due = !needs_active || report.state.role == Role::Active;
         let not_active = || RoleError::NotActive(transport.name.to_owned());
         (

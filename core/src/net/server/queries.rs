@@ -8,7 +8,7 @@ use super::replies::{Asked, Denial};
 use super::shared::Shared;
 use super::stats;
 use crate::change::PartitionId;
-use crate::cluster::Role;
+use crate::cluster::{Report, Role};
 use crate::dcp::wire::{Body, Frame, Invalid, Opcode, Request, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
 use crate::engine_records::Manifest;
@@ -86,7 +86,8 @@ pub(super) fn answer(
 }
 
 fn open(table: &PartitionTable, partition: PartitionId) -> Result<(Role, PartitionInfo), Invalid> {
-    let info = table.check(partition).ok().map(|()| table.info(partition));
+    let exists = table.check(partition).is_ok();
+    let info = exists.then(|| PartitionInfo::read(table, partition));
     info.and_then(|info| Some((info.role?, info)))
         .ok_or(Invalid::new(
             Status::NOT_MY_VBUCKET,
@@ -256,7 +257,7 @@ pub(super) fn status<'a>(
         orders: ORDER_VERSION,
     };
     let partitions = partitions.into_iter().map(move |id| {
-        let report = table.report(id);
+        let report = Report::read(table, id);
         if is_for_reports {
             return report.to_bytes();
         }
@@ -265,7 +266,7 @@ pub(super) fn status<'a>(
             .find(|source| source.replicas.binary_search(&id).is_ok());
         to_json(&PartitionJson::from(PartitionStatus {
             id,
-            info: table.info(id),
+            info: PartitionInfo::read(table, id),
             source: source.map(|source| source.address.clone()),
             is_streaming: source.is_some_and(|source| source.streaming.binary_search(&id).is_ok()),
             readers: readers.get(&id).cloned().unwrap_or_default(),

@@ -440,7 +440,8 @@ impl Session<'_> {
                 if std::mem::take(&mut write.plain_without_topology)
                     && !shared
                         .table()
-                        .has_topology(partition_of(&write.key.bytes, partitions))
+                        .replication(partition_of(&write.key.bytes, partitions))
+                        .has_topology()
                 {
                     write.durability = None;
                 }

@@ -44,7 +44,9 @@ impl ServerStats {
         let (table, counters) = (shared.table(), &shared.counters);
         Self {
             engine: Stats::read(&shared.internals),
-            partitions: (0..table.count()).map(|id| table.info(id)).collect(),
+            partitions: (0..table.count())
+                .map(|id| PartitionInfo::read(table, id))
+                .collect(),
             streams: streams(shared),
             sources: shared.config.followed(),
             connections: shared.places.lock().taken() as u64,

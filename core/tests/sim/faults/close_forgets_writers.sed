@@ -1,3 +1,3 @@
-# A close does not tell the writers of synchronous writes.
+# A close does not interrupt the waiters of synchronous writes.
 # File: partition/replication.rs
-/fn close_replication/ s/$/ if MUTATED(close_forgets_writers) { return; }/
+/fn close(/ s/$/ if MUTATED(close_forgets_writers) { return; }/

@@ -1,3 +1,3 @@
 # An active copy takes writes at once after a restart.
-# File: partition/lifecycle.rs
-s/is_active && loaded.membership.has_other_copies()/!MUTATED(restarts_unconfirmed) \&\& &/
+# File: partition/reload.rs
+s/is_active && stored.membership.has_other_copies()/!MUTATED(restarts_unconfirmed) \&\& &/
