@@ -26,7 +26,7 @@ copy_workspace() {
     mkdir -p "$scratch/core"
     cp -R "$root/core/src" "$scratch/core"
     cp -R "$root/loom-tests" "$root/Cargo.lock" "$scratch"
-    # Under a version of its own, it shares the built dependencies and overwrites no real build.
+    # The copy has its own version, so it shares built dependencies and overwrites no real build.
     sed -e 's/^members = .*/members = ["loom-tests"]/' -e '/^default-members = /d' \
         -e 's/^version = .*/version = "0.0.0-mutants"/' "$root/Cargo.toml" >"$scratch/Cargo.toml"
 }
@@ -73,7 +73,7 @@ build() {
     sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$messages"
 }
 
-# passes MUTANT MODEL. A failure may abort, and the braces keep bash's notice of that in the log.
+# Usage: passes MUTANT MODEL. A failure may abort, and the braces send bash's notice to the log.
 passes() {
     { SEQFEED_MUTANT=$1 RUST_BACKTRACE=0 "$binary" --exact "${tests[$2]}" --nocapture; } >"$log" 2>&1
 }

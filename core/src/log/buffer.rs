@@ -1,4 +1,5 @@
-//! Raw bytes that one thread appends to while others read what came before.
+//! A segment's raw bytes, which one thread appends to while others read what came before.
+//! The buffer checks only bounds. Its caller, `segment`, keeps readers and the writer apart.
 
 use std::alloc::{self, Layout};
 use std::ops::Range;
@@ -7,16 +8,16 @@ use std::ptr::NonNull;
 use super::prefetch::{self, CACHE_LINE_BYTES};
 use crate::sync::ByteAccess;
 
-/// Far enough ahead that a line has arrived from memory by the time that the writer gets to it.
+/// At this distance, a cache line has arrived from memory by the time that the writer reaches it.
 const MAX_PREFETCH_DISTANCE_BYTES: usize = 4096;
 const SHORT_RECORD_LINES: usize = 3;
 
-/// Not a `Box<[u8]>`, because no reference to the whole may exist while parts are shared.
+/// This is not a `Box<[u8]>`, because no reference to the whole may exist while parts are shared.
 #[derive(Debug)]
 pub(super) struct Buffer {
     start: NonNull<u8>,
     len: usize,
-    /// Less in a small buffer, which means many partitions, whose lines would crowd each other out.
+    /// This is less in a small buffer, which means many partitions that compete for the cache.
     prefetch_distance: usize,
     access: ByteAccess,
 }
@@ -24,8 +25,8 @@ pub(super) struct Buffer {
 // SAFETY: a buffer owns its allocation, as a `Box<[u8]>` would.
 unsafe impl Send for Buffer {}
 
-impl Buffer {
-    pub(super) fn empty() -> Self {
+impl Default for Buffer {
+    fn default() -> Self {
         Self {
             start: NonNull::dangling(),
             len: 0,
@@ -33,11 +34,13 @@ impl Buffer {
             access: ByteAccess::new(0),
         }
     }
+}
 
-    /// `None` if the allocator refuses, which the log treats like any other lack of room.
+impl Buffer {
+    /// Returns `None` if the allocator refuses, which the log treats like any other lack of room.
     pub(super) fn allocate(len: usize) -> Option<Self> {
         let layout = Self::layout(len)?;
-        // SAFETY: `layout` gives nothing of size zero.
+        // SAFETY: `Self::layout` never returns a size of zero.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
         Some(Self {
             start,
@@ -70,7 +73,7 @@ impl Buffer {
     pub(super) unsafe fn bytes<'a>(&self, range: Range<usize>) -> &'a [u8] {
         self.check(&range);
         self.access.read(range.clone());
-        // SAFETY: in bounds by the check, zeroed at birth, and unchanging by the contract.
+        // SAFETY: the range is in bounds, was zeroed at allocation, and by the contract is fixed.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(range.start), range.len()) }
     }
 
@@ -82,11 +85,11 @@ impl Buffer {
         self.check(&range);
         self.access.write(range.clone());
         let len = range.end - range.start;
-        // SAFETY: in bounds by the check, zeroed at birth, and exclusive by the contract.
+        // SAFETY: the range is in bounds, was zeroed at allocation, and by the contract is ours.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(range.start), len) }
     }
 
-    /// Asks for the lines of a record like `record`, some way further on. Without this, the atomic
+    /// Prefetches as many cache lines as `record` has, further ahead. Without this, the atomic
     /// operation that ends a publish waits for each line to leave memory or a reader's cache.
     #[inline(always)]
     pub(super) fn prefetch_after(&self, record: Range<usize>) {
@@ -94,12 +97,12 @@ impl Buffer {
         let len = record.end - record.start;
         prefetch::for_writing(ahead, 0..SHORT_RECORD_LINES);
         if len > SHORT_RECORD_LINES * CACHE_LINE_BYTES {
-            self.prefetch_the_rest(ahead, len);
+            self.prefetch_long_record(ahead, len);
         }
     }
 
     #[inline(never)]
-    fn prefetch_the_rest(&self, ahead: *const u8, len: usize) {
+    fn prefetch_long_record(&self, ahead: *const u8, len: usize) {
         let lines = len.min(self.prefetch_distance) / CACHE_LINE_BYTES + 1;
         prefetch::for_writing(ahead, SHORT_RECORD_LINES..lines);
     }

@@ -1,26 +1,28 @@
-//! The reading side: finding a seqno in the log, and taking whole transactions from there.
+//! Finds a seqno in the log, and takes whole transactions from there. Each stream has a [`Cursor`].
+//! A read never skips a change. If the next one was evicted, or was published without its record
+//! (a hole), the read returns `Missing` and the stream reads the store instead.
 
 use super::record::RecordReader;
-use super::segment::{Extent, Pin};
-use super::span::{Chain, PinAccount, Place, Records};
+use super::segment::{Extent, SegmentPin};
+use super::span::{LogOffset, PinAccount, PinnedList, Records};
 use crate::change::{PartitionId, Seqno};
 use crate::sync::Arc;
 
 /// Remembers where the last read ended. It pins nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cursor {
-    place: Option<Place>,
+    next: Option<LogOffset>,
     reached_the_tail: bool,
 }
 
 pub(crate) struct ReadLimits<F> {
     /// The last seqno that the reader has. It must be where the cursor's last read ended.
     pub(crate) after: Seqno,
-    /// Gives the last seqno that the reader may see.
+    /// Returns the last seqno that the reader may see, which can rise during the read.
     pub(crate) visible: F,
-    /// Stop with the transaction that reaches this seqno.
+    /// The read stops with the transaction that reaches this seqno.
     pub(crate) stop: Seqno,
-    /// Go on to further segments until about this much is in hand.
+    /// The read goes on to further segments until it has about this many bytes.
     pub(crate) wanted_bytes: usize,
 }
 
@@ -34,44 +36,48 @@ pub(crate) enum Read {
 }
 
 impl Cursor {
-    /// Whether the last read took all that was visible when it began.
+    /// Returns whether the last read took everything that was visible when it began.
     pub(crate) fn reached_the_tail(self) -> bool {
         self.reached_the_tail
     }
 
-    /// Lock-free.
+    /// Reads the transactions that follow `limits.after`. It is lock-free.
     pub(crate) fn read(
         self,
         account: &Arc<PinAccount>,
         partition: PartitionId,
         limits: &ReadLimits<impl Fn() -> Seqno>,
     ) -> Read {
-        // Read first: all at or below it is in the chain by now, unless it never will be.
+        // This is read first, so every record up to it is linked by now, or never will be.
         let visible_at_first = (limits.visible)();
         if visible_at_first <= limits.after {
             return Read::Nothing;
         }
-        let remembered = |at: Place| Some((Chain::pin(account, at.segment)?, at.offset));
-        let found = self.place.and_then(remembered);
-        let Some((mut chain, mut start)) = found.or_else(|| seek(account, partition, limits.after))
+        let remembered = |at: LogOffset| Some((PinnedList::pin(account, at.segment)?, at.offset));
+        let found = self.next.and_then(remembered);
+        let Some((mut pins, mut start)) = found.or_else(|| seek(account, partition, limits.after))
         else {
             return Read::Missing;
         };
 
+        // `from` is the first unread offset in the last pinned segment, `bytes` counts the earlier
+        // segments, and `best` is the last end of a transaction that the reader may take.
         let (mut visible, mut from, mut bytes, mut best) = (visible_at_first, start, 0, None);
         let exhausted = loop {
-            let extent = chain.with_last(|pin| pin.extent());
+            let extent = pins.with_last(|pin| pin.extent());
             if let Some((end, last)) = extent.boundary.filter(|&(end, _)| end > from) {
                 if last > visible {
                     visible = (limits.visible)();
                 }
-                let cut = match last <= visible.min(limits.stop) {
+                let stop_at = match last <= visible.min(limits.stop) {
                     true => Some((end, last)),
-                    false => chain.with_last(|pin| cut(pin, &extent, from, visible, limits.stop)),
+                    false => {
+                        pins.with_last(|pin| find_end(pin, &extent, from, visible, limits.stop))
+                    }
                 };
-                if let Some((offset, seqno)) = cut {
-                    let segment = chain.last_id();
-                    best = Some((Place { segment, offset }, seqno));
+                if let Some((offset, seqno)) = stop_at {
+                    let segment = pins.last_id();
+                    best = Some((LogOffset { segment, offset }, seqno));
                 }
                 let enough = bytes + end - from >= limits.wanted_bytes;
                 if enough || last >= visible.min(limits.stop) {
@@ -80,11 +86,12 @@ impl Cursor {
             }
             bytes += extent.len.saturating_sub(from);
             // A link that came after `extent` may have records before it that we have not seen.
-            if extent.next.is_none() || !chain.grow() {
+            if extent.next.is_none() || !pins.grow() {
                 break true;
             }
+            // The segments so far had nothing unread, so the batch need not pin them.
             if bytes == 0 {
-                chain.keep_last();
+                pins.keep_last();
                 start = 0;
             }
             from = 0;
@@ -92,10 +99,10 @@ impl Cursor {
 
         match best {
             Some((end, seqno)) => {
-                // SAFETY: `end` is at or below a boundary that `extent` gave for its segment.
-                let records = unsafe { chain.into_records(start, end) };
+                // SAFETY: `end` is at or below a boundary that `extent` returned for its segment.
+                let records = unsafe { pins.into_records(start, end) };
                 let cursor = Self {
-                    place: Some(end),
+                    next: Some(end),
                     reached_the_tail: seqno >= visible_at_first,
                 };
                 Read::Records(records, seqno, cursor)
@@ -107,56 +114,60 @@ impl Cursor {
 }
 
 /// Finds the first record above `after`, going back from the partition's newest segment.
-fn seek(account: &Arc<PinAccount>, partition: PartitionId, after: Seqno) -> Option<(Chain, usize)> {
-    let mut chain = Chain::pin(account, account.log.head(partition).tail()?)?;
-    while chain.with_last(|pin| pin.base()) > after {
-        chain = Chain::pin(account, chain.with_last(|pin| pin.previous())?)?;
+fn seek(
+    account: &Arc<PinAccount>,
+    partition: PartitionId,
+    after: Seqno,
+) -> Option<(PinnedList, usize)> {
+    let mut pins = PinnedList::pin(account, account.log.head(partition).tail()?)?;
+    while pins.with_last(|pin| pin.base()) > after {
+        pins = PinnedList::pin(account, pins.with_last(|pin| pin.previous())?)?;
     }
-    let offset = chain.with_last(|pin| {
+    let offset = pins.with_last(|pin| {
         let extent = pin.extent();
         let seen = records(pin, &extent, 0).take_while(|record| record.seqno <= after);
         seen.last().map_or(0, |record| record.end)
     });
-    Some((chain, offset))
+    Some((pins, offset))
 }
 
-/// The end of the first transaction that reaches `stop`, or else of the last that is visible.
-fn cut(
-    pin: &Pin<'_>,
+/// Returns the end of the first transaction that reaches `stop`, or else of the last visible one.
+fn find_end(
+    pin: &SegmentPin<'_>,
     extent: &Extent,
     from: usize,
     visible: Seqno,
     stop: Seqno,
 ) -> Option<(usize, Seqno)> {
-    let mut cut = None;
+    let mut end = None;
     let visible = records(pin, extent, from).take_while(|record| record.seqno <= visible);
     for record in visible.filter(|record| record.ends_transaction) {
-        cut = Some((record.end, record.seqno));
+        end = Some((record.end, record.seqno));
         if record.seqno >= stop {
             break;
         }
     }
-    cut
+    end
 }
 
-struct Located {
+struct RecordEnd {
     seqno: Seqno,
     end: usize,
     ends_transaction: bool,
 }
 
-/// `extent` must be that of `pin`.
+/// Iterates over the published records from offset `from`. `extent` must be that of `pin`.
 fn records<'a>(
-    pin: &'a Pin<'_>,
+    pin: &'a SegmentPin<'_>,
     extent: &Extent,
     from: usize,
-) -> impl Iterator<Item = Located> + 'a {
+) -> impl Iterator<Item = RecordEnd> + 'a {
     let len = extent.len;
     // SAFETY: rule 3: an extent is published, and the iterator borrows the pin.
     let mut reader = RecordReader(unsafe { pin.bytes(from..len) });
     std::iter::from_fn(move || {
         let record = reader.next()?;
-        Some(Located {
+        Some(RecordEnd {
             seqno: record.seqno(),
             end: len - reader.0.len(),
             ends_transaction: record.ends_transaction,

@@ -1,17 +1,17 @@
-//! Hints to the processor's caches. A hint faults on no address, and changes nothing that a program
-//! can see.
+//! Hints to the processor's caches, for the writers and readers of records. A hint never faults,
+//! whatever the address, and changes nothing that a program can see. Only x86-64 gets them.
 
 use std::ops::Range;
 
 pub(super) const CACHE_LINE_BYTES: usize = 64;
 
-/// `lines` are counted from `start`.
+/// Prefetches the cache lines numbered `lines`, counting from `start`.
 #[inline(always)]
 pub(super) fn for_writing(start: *const u8, lines: Range<usize>) {
     for _address in lines.map(|line| start.wrapping_add(line * CACHE_LINE_BYTES)) {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
-        // SAFETY: it is a hint. The intrinsic is no use here: without a target feature it
-        // prefetches for reading.
+        // SAFETY: a prefetch is only a hint. This is assembly because, without a target feature,
+        // the intrinsic prefetches for reading.
         unsafe {
             std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
         }
@@ -22,7 +22,7 @@ pub(super) fn for_writing(start: *const u8, lines: Range<usize>) {
 pub(super) fn for_reading(bytes: &[u8]) {
     for _line in bytes.chunks(CACHE_LINE_BYTES) {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
-        // SAFETY: it is a hint.
+        // SAFETY: a prefetch is only a hint.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
             _mm_prefetch::<_MM_HINT_T0>(_line.as_ptr().cast());

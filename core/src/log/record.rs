@@ -4,6 +4,8 @@
 //! ```text
 //! seqno:u64  value_len:u32  key_len:u16  op:u8  flags:u8  [metadata]  [kind]  key  value
 //! ```
+//!
+//! Numbers are little-endian. A part in brackets is present only if `flags` has its bit.
 
 use std::iter::FusedIterator;
 
@@ -15,6 +17,7 @@ const METADATA_BYTES: usize = 29;
 const KIND_BYTES: usize = 9;
 pub(super) const FLAGS_OFFSET: usize = 15;
 
+/// How far ahead of itself a reader prefetches.
 const READ_DISTANCE_BYTES: usize = 2048;
 
 const HAS_METADATA: u8 = 1;
@@ -116,16 +119,16 @@ impl<'a> Iterator for RecordReader<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Entry<'a>> {
         let mut bytes = self.0;
-        // Where a record starts depends on the one before, so the processor cannot run ahead by
-        // itself. Not past the end, where the writer may be.
+        // Where a record starts depends on the one before, so the processor cannot prefetch by
+        // itself. The prefetch stops at the end of the bytes, because the writer may be there.
         if let Some(ahead) =
             bytes.get(READ_DISTANCE_BYTES..READ_DISTANCE_BYTES + 2 * CACHE_LINE_BYTES)
         {
             prefetch::for_reading(ahead);
         }
         let header = u128::from_le_bytes(take(&mut bytes)?);
-        let (seqno, shape) = (Seqno(header as u64), (header >> 64) as u64);
-        let flags = (shape >> 56) as u8;
+        let (seqno, fields) = (Seqno(header as u64), (header >> 64) as u64);
+        let flags = (fields >> 56) as u8;
         let metadata = match flags & HAS_METADATA {
             0 => Metadata::default(),
             _ => Metadata {
@@ -144,13 +147,13 @@ impl<'a> Iterator for RecordReader<'a> {
                 u64::from_le_bytes(take(&mut bytes)?),
             )?,
         };
-        let op = match (shape >> 48) as u8 {
+        let op = match (fields >> 48) as u8 {
             0 => Op::Put,
             1 => Op::Delete,
             _ => Op::Expire,
         };
-        let (key, bytes) = bytes.split_at_checked(usize::from((shape >> 32) as u16))?;
-        let (value, bytes) = bytes.split_at_checked(shape as u32 as usize)?;
+        let (key, bytes) = bytes.split_at_checked(usize::from((fields >> 32) as u16))?;
+        let (value, bytes) = bytes.split_at_checked(fields as u32 as usize)?;
         self.0 = bytes;
         Some(Entry {
             change: Edit::new(op, key, value).with_metadata(metadata).at(seqno),

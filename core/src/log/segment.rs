@@ -1,17 +1,21 @@
-//! One slot of the pool, and the pins that keep its contents.
+//! One slot of the pool, and the pins (reference counts) that keep it from eviction. Each reuse of
+//! a slot is a new *generation*. Writers and readers reach its bytes only through this file.
 //!
-//! # Rules
+//! # Safety rules
 //!
-//! 1. A slot is *claimed* by moving it from no pins to one pin and the next generation. Its id
-//!    is then known to the claimer alone, who may change `contents` until it makes a [`Pin`].
+//! 1. A slot is *claimed* by moving it from no pins to one pin and the next generation. Only the
+//!    claimer then knows its id, and may change `contents` until [`ClaimedSlot::start`] returns.
 //! 2. A pin can be taken only on the current generation, and a pinned slot cannot be claimed.
 //!    So `contents` is fixed for whoever holds a pin.
 //! 3. Bytes below `boundary`, or below `len` once `next` is set, are *published*. They are never
 //!    written again in this generation, and whoever holds a pin may read them.
-//! 4. Only the holder of the partition's lease, with a pin, touches the bytes above those.
+//! 4. Only the holder of the partition's lease, with a pin, touches the unpublished bytes.
 //! 5. A new segment's id reaches readers only when its transaction is published.
+//! 6. Only the holder of the partition's lease touches its `AppendState`.
+//! 7. A leaked pin has one owner, which alone may use or drop it: the holder of the lease, the
+//!    lease word between transactions, or a reader's `PinnedList`.
 //!
-//! Links between segments are ids, not pins. Were they pins, a stalled reader would keep every
+//! Links between segments are ids, not pins. If they were pins, a stalled reader would keep every
 //! segment after its own.
 
 use std::mem::ManuallyDrop;
@@ -49,10 +53,10 @@ impl SegmentId {
     }
 }
 
-/// On a cache line that readers only read, so that a writer finds its buffer without waiting.
-#[derive(Debug)]
+/// These fields are on a cache line that readers never write, so a writer finds its buffer at once.
+#[derive(Debug, Default)]
 #[repr(align(64))]
-struct Contents {
+struct SegmentContents {
     buffer: Buffer,
     /// The seqno of the change just before this segment's first.
     base: Seqno,
@@ -68,16 +72,18 @@ pub(super) struct Extent {
     pub(super) next: Option<SegmentId>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[repr(align(64))]
 pub(super) struct Segment {
+    /// The generation and the number of pins.
     state: AtomicU64,
     /// The start (high half) and the end (low half) of the last record that ends a transaction.
     boundary: AtomicU64,
-    contents: UnsafeCell<Contents>,
+    contents: UnsafeCell<SegmentContents>,
+    /// The id of the next segment and the final length of this one, once the writer has moved on.
     next: AtomicU64,
     len: AtomicU32,
-    /// Hints for eviction: the partition, and the tick before which the segment is too young.
+    /// Hints for eviction: the partition, and the tick before which the segment must be kept.
     owner: AtomicU32,
     keep_until: AtomicU64,
 }
@@ -86,22 +92,6 @@ pub(super) struct Segment {
 unsafe impl Sync for Segment {}
 
 impl Segment {
-    pub(super) fn new() -> Self {
-        Self {
-            state: AtomicU64::new(0),
-            boundary: AtomicU64::new(0),
-            contents: UnsafeCell::new(Contents {
-                buffer: Buffer::empty(),
-                base: Seqno::ZERO,
-                previous: None,
-            }),
-            next: AtomicU64::new(0),
-            len: AtomicU32::new(0),
-            owner: AtomicU32::new(0),
-            keep_until: AtomicU64::new(0),
-        }
-    }
-
     pub(super) fn is_pinned(&self) -> bool {
         self.state.load(Relaxed) & LOW_MASK != 0
     }
@@ -119,66 +109,64 @@ impl Segment {
     }
 
     /// Evicts whatever the slot holds, unless it is pinned.
-    pub(super) fn claim(&self, slot: usize) -> Option<Claimed<'_>> {
+    pub(super) fn claim(&self, slot: usize) -> Option<ClaimedSlot<'_>> {
         let idle = self.state.load(Relaxed) & !LOW_MASK;
         let generation = idle.wrapping_add(1 << LOW_BITS).max(1 << LOW_BITS);
-        // ORDERING: pairs with the drop of every earlier `Pin`, so that their reads come before
-        // our writes. Models: `eviction_vs_reader`.
+        // ORDERING: this pairs with the drop of every earlier `SegmentPin`, so that their reads
+        // come before our writes. Models: `eviction_vs_reader`.
         let claimed = self
             .state
             .compare_exchange(idle, generation | 1, Acquire, Relaxed);
-        claimed.ok().map(|_| Claimed {
-            pin: Pin(self),
+        claimed.ok().map(|_| ClaimedSlot {
+            pin: SegmentPin(self),
             id: SegmentId(generation | slot as u64),
         })
     }
 
-    /// `None` if that generation has been evicted.
-    pub(super) fn pin(&self, id: SegmentId) -> Option<Pin<'_>> {
-        // Relaxed: the caller acquired the contents along with the id.
+    /// Returns `None` if that generation has been evicted, or its count of pins is full.
+    pub(super) fn pin(&self, id: SegmentId) -> Option<SegmentPin<'_>> {
+        // Relaxed is enough, because the caller acquired the contents along with the id.
         let pinned = self.state.fetch_update(Relaxed, Relaxed, |state| {
             let current = (state ^ id.0) & !LOW_MASK == 0;
             (current && state & LOW_MASK != LOW_MASK).then(|| state + 1)
         });
-        pinned.ok().map(|_| Pin(self))
+        pinned.ok().map(|_| SegmentPin(self))
     }
 
-    /// Takes back a pin that was kept with [`Pin::leak`].
+    /// Takes back a pin that was kept with [`SegmentPin::leak`].
     ///
     /// # Safety
     ///
-    /// The caller must own such a pin, and may drop the result only in giving that pin up.
+    /// The caller must own such a pin, and may drop the result only to release it (rule 7).
     #[inline]
-    pub(super) unsafe fn assume_pinned(&self) -> ManuallyDrop<Pin<'_>> {
-        ManuallyDrop::new(Pin(self))
+    pub(super) unsafe fn assume_pinned(&self) -> ManuallyDrop<SegmentPin<'_>> {
+        ManuallyDrop::new(SegmentPin(self))
     }
 }
 
 /// A slot that nobody else can reach.
-pub(super) struct Claimed<'a> {
-    pin: Pin<'a>,
+pub(super) struct ClaimedSlot<'a> {
+    pin: SegmentPin<'a>,
     id: SegmentId,
 }
 
-impl<'a> Claimed<'a> {
+impl<'a> ClaimedSlot<'a> {
     pub(super) fn capacity(&self) -> usize {
         self.pin.capacity()
     }
 
     pub(super) fn set_buffer(&mut self, buffer: Buffer) {
         // SAFETY: rule 1.
-        self.pin
-            .contents
-            .with_mut(|contents| unsafe { (*contents).buffer = buffer });
+        (self.pin.contents).with_mut(|contents| unsafe { (*contents).buffer = buffer });
     }
 
-    /// Makes it an empty segment that follows seqno `base`.
+    /// Makes the slot an empty segment that follows seqno `base`.
     pub(super) fn start(
         self,
         owner: PartitionId,
         base: Seqno,
         previous: Option<SegmentId>,
-    ) -> (Pin<'a>, SegmentId) {
+    ) -> (SegmentPin<'a>, SegmentId) {
         self.pin.contents.with_mut(|contents| {
             // SAFETY: rule 1.
             let contents = unsafe { &mut *contents };
@@ -193,9 +181,9 @@ impl<'a> Claimed<'a> {
 
 /// Keeps one generation of a slot from eviction.
 #[derive(Debug)]
-pub(super) struct Pin<'a>(&'a Segment);
+pub(super) struct SegmentPin<'a>(&'a Segment);
 
-impl Pin<'_> {
+impl SegmentPin<'_> {
     /// Keeps the pin without a guard, until [`Segment::assume_pinned`].
     #[inline]
     pub(super) fn leak(self) {
@@ -203,7 +191,7 @@ impl Pin<'_> {
     }
 
     #[inline]
-    fn contents<R>(&self, read: impl FnOnce(&Contents) -> R) -> R {
+    fn contents<R>(&self, read: impl FnOnce(&SegmentContents) -> R) -> R {
         // SAFETY: rule 2.
         self.0.contents.with(|contents| read(unsafe { &*contents }))
     }
@@ -222,9 +210,9 @@ impl Pin<'_> {
     }
 
     pub(super) fn extent(&self) -> Extent {
-        // The link is read first: once it is set, the boundary is final.
+        // The link is read first, because once it is set, the boundary is final.
         let link = self.link();
-        // ORDERING: pairs with `end_transaction`. Models: `append_vs_read`.
+        // ORDERING: this pairs with `end_transaction`. Models: `append_vs_read`.
         let boundary = self.boundary.load(Acquire);
         let (start, end) = ((boundary >> 32) as usize, boundary as u32 as usize);
         // SAFETY: rule 3: the record is below the boundary, and we hold a pin.
@@ -236,9 +224,9 @@ impl Pin<'_> {
         }
     }
 
-    /// The next segment and the final length of this one, once the writer has moved on.
+    /// Returns the next segment and the final length of this one, once the writer has moved on.
     pub(super) fn link(&self) -> Option<(SegmentId, usize)> {
-        // ORDERING: pairs with `link_to`. Models: `roll_vs_seek`.
+        // ORDERING: this pairs with `link_to`. Models: `roll_vs_seek`.
         let next = SegmentId::unpack(self.next.load(Acquire))?;
         Some((next, self.len.load(Relaxed) as usize))
     }
@@ -252,7 +240,7 @@ impl Pin<'_> {
         self.contents(|contents| unsafe { contents.buffer.bytes(range) })
     }
 
-    /// Where the next transaction starts. Meaningful only under the partition's lease.
+    /// Returns where the next transaction starts. The caller must hold the partition's lease.
     #[inline]
     pub(super) fn append_offset(&self) -> usize {
         self.boundary.load(Relaxed) as u32 as usize
@@ -263,7 +251,7 @@ impl Pin<'_> {
     /// The caller must hold the partition's lease, and `range` must not be published.
     #[inline(always)]
     pub(super) unsafe fn write(&self, range: Range<usize>, entry: &Entry<'_>) {
-        // A reader may have this line, and the end of the transaction would wait for it.
+        // A reader may have this cache line, and `end_transaction` would have to wait for it.
         prefetch::for_writing(std::ptr::from_ref(&self.boundary).cast(), 0..1);
         let record = self.contents(|contents| {
             contents.buffer.prefetch_after(range.clone());
@@ -273,21 +261,21 @@ impl Pin<'_> {
         record::encode_into(entry, record);
     }
 
-    /// Publishes all up to the end of `last_record`.
+    /// Publishes every byte up to the end of `last_record`.
     ///
     /// # Safety
     ///
-    /// As for [`write`](Self::write). The caller must not write below the record's end again.
+    /// The contract of [`write`](Self::write) applies. Later writes must be past the record.
     #[inline]
-    pub(super) unsafe fn end_transaction(&self, last_record: Range<usize>, its_flags: u8) {
+    pub(super) unsafe fn end_transaction(&self, last_record: Range<usize>, record_flags: u8) {
         let flags = last_record.start + record::FLAGS_OFFSET;
         self.contents(|contents| {
             // SAFETY: rule 4, by the contract.
             let flags = unsafe { contents.buffer.bytes_mut(flags..flags + 1) };
-            flags[0] = its_flags | record::ENDS_TRANSACTION;
+            flags[0] = record_flags | record::ENDS_TRANSACTION;
         });
         let boundary = (last_record.start as u64) << 32 | last_record.end as u64;
-        // ORDERING: pairs with `extent`, so that a reader sees the records below the boundary.
+        // ORDERING: this pairs with `extent`, so that a reader sees the records below the boundary.
         // Models: `append_vs_read`.
         self.boundary.store(boundary, Release);
     }
@@ -299,13 +287,13 @@ impl Pin<'_> {
     /// The caller must hold the partition's lease, link a segment only once, and write no more.
     pub(super) unsafe fn link_to(&self, next: SegmentId, len: usize) {
         self.len.store(len as u32, Relaxed);
-        // ORDERING: pairs with `link`, so that a reader sees these bytes and the next segment's
-        // contents. Models: `roll_vs_seek`.
+        // ORDERING: this pairs with `link`, so that a reader sees these bytes and the next
+        // segment's contents. Models: `roll_vs_seek`.
         self.next.store(next.0, Release);
     }
 }
 
-impl Deref for Pin<'_> {
+impl Deref for SegmentPin<'_> {
     type Target = Segment;
 
     #[inline]
@@ -314,9 +302,9 @@ impl Deref for Pin<'_> {
     }
 }
 
-impl Drop for Pin<'_> {
+impl Drop for SegmentPin<'_> {
     fn drop(&mut self) {
-        // ORDERING: pairs with `claim`. Models: `eviction_vs_reader`.
+        // ORDERING: this pairs with `claim`. Models: `eviction_vs_reader`.
         self.0.state.fetch_sub(1, Release);
     }
 }

@@ -1,12 +1,15 @@
-//! A run of published records that stays readable for as long as it is held.
+//! [`Records`]: a run of published records that stays readable for as long as a batch holds it.
+//!
+//! `cursor` pins the segments that hold the records, and the pins are charged to the subscription.
+//! Past its limit the records are copied instead, so a slow reader cannot pin the whole log.
 
 use std::mem::ManuallyDrop;
 
-use super::Log;
-use super::segment::{Pin, SegmentId};
+use super::segment::{SegmentId, SegmentPin};
+use super::shared::Log;
 use crate::sync::{Arc, Counter};
 
-/// What one subscription's batches have pinned.
+/// Counts the bytes that one subscription's batches have pinned.
 #[derive(Debug)]
 pub(crate) struct PinAccount {
     pub(super) log: Arc<Log>,
@@ -19,7 +22,7 @@ impl PinAccount {
         Arc::new(Self { log, bytes })
     }
 
-    /// Fails if the subscription would pass its share, or all of them half of the budget.
+    /// Fails if the subscription would exceed its limit, or all subscriptions half of the budget.
     fn charge(&self, bytes: u64) -> bool {
         let log = &self.log;
         if !self.bytes.add_within(bytes, log.pin_limit_bytes() as u64) {
@@ -40,20 +43,20 @@ impl PinAccount {
 
 /// A byte offset in a segment.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct LogOffset {
     pub(super) segment: SegmentId,
     pub(super) offset: usize,
 }
 
-/// Owns a pin on each segment of a chain, from `first` to `last`.
+/// Owns a pin on each of the linked segments from `first` to `last`.
 #[derive(Debug)]
-pub(super) struct Chain {
+pub(super) struct PinnedList {
     account: Arc<PinAccount>,
     first: SegmentId,
     last: SegmentId,
 }
 
-impl Chain {
+impl PinnedList {
     pub(super) fn pin(account: &Arc<PinAccount>, id: SegmentId) -> Option<Self> {
         account.log.pool.pin(id)?.leak();
         Some(Self {
@@ -63,14 +66,15 @@ impl Chain {
         })
     }
 
-    fn segment(&self, id: SegmentId) -> ManuallyDrop<Pin<'_>> {
-        // SAFETY: this file passes only ids in the chain, and drops one only in removing it.
+    fn segment(&self, id: SegmentId) -> ManuallyDrop<SegmentPin<'_>> {
+        // SAFETY: rule 7: this file passes only ids that `self` has pinned, and drops a pin only
+        // when it removes that segment.
         unsafe { self.account.log.pool.segment(id.slot()).assume_pinned() }
     }
 
     fn link_from(&self, id: SegmentId) -> (SegmentId, usize) {
         let link = self.segment(id).link();
-        link.expect("every segment of a chain but the last is linked")
+        link.expect("every pinned segment but the last is linked")
     }
 
     fn ids(&self) -> impl Iterator<Item = SegmentId> {
@@ -82,7 +86,7 @@ impl Chain {
         self.last
     }
 
-    pub(super) fn with_last<R>(&self, read: impl FnOnce(&Pin<'_>) -> R) -> R {
+    pub(super) fn with_last<R>(&self, read: impl FnOnce(&SegmentPin<'_>) -> R) -> R {
         read(&self.segment(self.last))
     }
 
@@ -100,7 +104,7 @@ impl Chain {
         true
     }
 
-    /// Lets go of all but the last segment.
+    /// Unpins all but the last segment.
     pub(super) fn keep_last(&mut self) {
         while self.first != self.last {
             let (next, _) = self.link_from(self.first);
@@ -109,7 +113,7 @@ impl Chain {
         }
     }
 
-    /// Lets go of the segments after `last`, which must be in the chain.
+    /// Unpins the segments after `last`, which must be one of those pinned.
     fn truncate(&mut self, last: SegmentId) {
         if last != self.last {
             drop(Self {
@@ -120,40 +124,39 @@ impl Chain {
         }
     }
 
-    /// The records from offset `start` of the first segment, up to `end`.
+    /// Returns the records from offset `start` of the first segment, up to `end`.
     ///
     /// # Safety
     ///
-    /// `end` must be in the chain, and the bytes before it must be published.
-    pub(super) unsafe fn into_records(mut self, start: usize, end: Place) -> Records {
+    /// `end` must be in a pinned segment, and the bytes before it must be published.
+    pub(super) unsafe fn into_records(mut self, start: usize, end: LogOffset) -> Records {
         self.truncate(end.segment);
-        let bytes = self
-            .ids()
-            .map(|id| self.segment(id).capacity() as u64)
-            .sum();
+        let capacity = |id| self.segment(id).capacity() as u64;
+        let bytes = self.ids().map(capacity).sum();
         let charged = self.account.charge(bytes);
         let span = Span {
-            chain: self,
+            pins: self,
             start,
             end: end.offset,
             charged_bytes: if charged { bytes } else { 0 },
         };
-        let records = Records(Storage::Pinned(span));
-        // A reader that hoards batches pays with its own memory, not with everyone's log.
+        let records = Records(RecordStorage::Pinned(span));
+        // A reader that keeps many batches uses its own memory, not the shared log's.
         if charged { records } else { records.copied() }
     }
 }
 
-impl Drop for Chain {
+impl Drop for PinnedList {
     fn drop(&mut self) {
         self.keep_last();
         drop(ManuallyDrop::into_inner(self.segment(self.last)));
     }
 }
 
+/// The bytes from `start` in the first pinned segment to `end` in the last.
 #[derive(Debug)]
 struct Span {
-    chain: Chain,
+    pins: PinnedList,
     start: usize,
     end: usize,
     charged_bytes: u64,
@@ -161,45 +164,48 @@ struct Span {
 
 impl Drop for Span {
     fn drop(&mut self) {
-        self.chain.account.refund(self.charged_bytes);
+        self.pins.account.refund(self.charged_bytes);
     }
 }
 
 /// Encoded records, in the log or in memory of their own.
-pub(crate) struct Records(Storage);
+pub(crate) struct Records(RecordStorage);
 
-enum Storage {
+enum RecordStorage {
     Pinned(Span),
     Owned(Vec<u8>),
 }
 
 impl Records {
     pub(crate) fn owned(bytes: Vec<u8>) -> Self {
-        Self(Storage::Owned(bytes))
+        Self(RecordStorage::Owned(bytes))
     }
 
     fn copied(&self) -> Self {
         let mut bytes = Vec::with_capacity(self.pieces().map(<[u8]>::len).sum());
-        self.pieces()
-            .for_each(|piece| bytes.extend_from_slice(piece));
+        for piece in self.pieces() {
+            bytes.extend_from_slice(piece);
+        }
         Self::owned(bytes)
     }
 
     #[inline]
     pub(crate) fn pieces(&self) -> Pieces<'_> {
         Pieces(match &self.0 {
-            Storage::Owned(bytes) => Remaining::Owned(bytes),
-            Storage::Pinned(span) => Remaining::Pinned(span, span.chain.first, span.start),
+            RecordStorage::Owned(bytes) => RemainingPieces::Owned(bytes),
+            RecordStorage::Pinned(span) => {
+                RemainingPieces::Pinned(span, span.pins.first, span.start)
+            }
         })
     }
 }
 
 /// The bytes of some [`Records`], in runs of whole records.
 #[derive(Clone)]
-pub(crate) struct Pieces<'a>(Remaining<'a>);
+pub(crate) struct Pieces<'a>(RemainingPieces<'a>);
 
 #[derive(Clone)]
-enum Remaining<'a> {
+enum RemainingPieces<'a> {
     Nothing,
     Owned(&'a [u8]),
     Pinned(&'a Span, SegmentId, usize),
@@ -209,18 +215,18 @@ impl<'a> Iterator for Pieces<'a> {
     type Item = &'a [u8];
 
     fn next(&mut self) -> Option<&'a [u8]> {
-        match std::mem::replace(&mut self.0, Remaining::Nothing) {
-            Remaining::Nothing => None,
-            Remaining::Owned(bytes) => Some(bytes),
-            Remaining::Pinned(span, id, start) => {
+        match std::mem::replace(&mut self.0, RemainingPieces::Nothing) {
+            RemainingPieces::Nothing => None,
+            RemainingPieces::Owned(bytes) => Some(bytes),
+            RemainingPieces::Pinned(span, id, start) => {
                 let mut end = span.end;
-                if id != span.chain.last {
-                    let (next, len) = span.chain.link_from(id);
-                    (self.0, end) = (Remaining::Pinned(span, next, 0), len);
+                if id != span.pins.last {
+                    let (next, len) = span.pins.link_from(id);
+                    (self.0, end) = (RemainingPieces::Pinned(span, next, 0), len);
                 }
                 // SAFETY: rule 3: the bytes are below a link's length or the span's end, and the
                 // span keeps its pins while it is borrowed.
-                Some(unsafe { span.chain.segment(id).bytes(start..end) })
+                Some(unsafe { span.pins.segment(id).bytes(start..end) })
             }
         }
     }

@@ -1,4 +1,5 @@
-//! The waker of one consumer, and whether it needs calling.
+//! The waker of one worker, and whether it needs calling: the `asleep` half of the protocol in the
+//! parent module. [`block_on`] lets a blocking call wait on the same wakers as an async task.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::{Poll, Waker};
@@ -20,7 +21,7 @@ impl WakerSlot {
         }
     }
 
-    /// Asks for one call of `waker`. The consumer must look for work once more before it sleeps.
+    /// Asks for one call of `waker`. The worker must check for work once more before it sleeps.
     pub(crate) fn prepare_to_sleep(&self, waker: &Waker) {
         let known = (*self.waker.load())
             .as_ref()
@@ -28,14 +29,14 @@ impl WakerSlot {
         if !known {
             self.waker.store(Some(Arc::new(waker.clone())));
         }
-        // ORDERING: pairs with `wake`. Release shows it the new waker. Acquire shows us the work
-        // of one that found us awake. Models: `publish_vs_sleep`, `waker_replaced`.
+        // ORDERING: this pairs with `wake`. Release shows it the new waker. Acquire shows us the
+        // work of a notifier that found us awake. Models: `publish_vs_sleep`, `waker_replaced`.
         self.asleep.swap(true, AcqRel);
     }
 
-    /// Call after queueing the work.
+    /// Calls the waker, if the worker has asked for that. Call this after queueing the work.
     pub(crate) fn wake(&self) {
-        // ORDERING: pairs with `prepare_to_sleep`, in both directions.
+        // ORDERING: this pairs with `prepare_to_sleep`, in both directions.
         // Models: `publish_vs_sleep`, `waker_replaced`.
         if !self.asleep.swap(false, AcqRel) {
             return;
@@ -43,7 +44,7 @@ impl WakerSlot {
         // A waker, and its destructor, are the subscriber's code on what may be a writer's thread.
         let called = catch_unwind(AssertUnwindSafe(|| {
             if let Some(waker) = &*self.waker.load() {
-                // WAKE: the consumer itself. Models: `publish_vs_sleep`, `waker_replaced`.
+                // WAKE: this wakes the worker. Models: `publish_vs_sleep`, `waker_replaced`.
                 waker.wake_by_ref();
             }
         }));
@@ -52,13 +53,13 @@ impl WakerSlot {
         }
     }
 
-    /// Drops the waker here, rather than on whichever thread lets go of `self` last.
+    /// Drops the waker here, rather than on whichever thread drops `self` last.
     pub(crate) fn forget_waker(&self) {
         self.waker.store(None);
     }
 }
 
-/// Calls `poll` until it is ready, parking in between. `None` once the deadline has passed.
+/// Calls `poll` until it is ready, parking in between. Returns `None` once the deadline passes.
 pub(crate) fn block_on<T>(
     deadline: Option<Instant>,
     mut poll: impl FnMut(&Waker) -> Poll<T>,

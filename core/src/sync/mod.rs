@@ -1,9 +1,9 @@
-//! The one door to atomics, cells, queues, arc-swap, threads and parking.
+//! The facade through which the crate uses atomics, cells, queues, arc-swap, threads and parking.
 //!
-//! `loom-tests` builds this crate with `cfg(seqfeed_loom)`, which puts loom behind the door, so
+//! `loom-tests` builds this crate with `cfg(seqfeed_loom)`, which puts loom behind the facade, so
 //! the models check the code that ships.
 //!
-//! Two kinds of comment are read by `loom-tests/mutants.sh`. An `ORDERING:` comment stands before
+//! `loom-tests/mutants.sh` reads two kinds of comment. An `ORDERING:` comment stands before
 //! every ordering stronger than `Relaxed`, and a `WAKE:` comment before every notification. Each
 //! names the models that fail without it.
 
@@ -48,7 +48,7 @@ impl Counter {
         self.0.fetch_sub(amount, Relaxed);
     }
 
-    /// Adds `amount` unless the sum would pass `limit`.
+    /// Adds `amount` unless the sum would exceed `limit`.
     #[must_use]
     pub(crate) fn add_within(&self, amount: u64, limit: u64) -> bool {
         let sum = |value: u64| value.checked_add(amount).filter(|&sum| sum <= limit);
@@ -56,10 +56,10 @@ impl Counter {
     }
 }
 
-/// A mutex for stores and for the engine's own writes. No host's transaction and no read of a
-/// batch takes one.
+/// A mutex for stores and for the engine's own writes. Neither a host's transaction nor the read
+/// of a batch takes one.
 ///
-/// It ignores poisoning: a host's panic in mid-transaction is an ordinary abort.
+/// The mutex ignores poisoning, because a host's panic in mid-transaction is an ordinary abort.
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(PoisonMutex<T>);
 

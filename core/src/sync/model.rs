@@ -1,9 +1,11 @@
-//! Loom's primitives, and stand-ins for the crates that loom cannot see into.
+//! The facade as `loom-tests` builds it: loom's primitives, and stand-ins for the crates that loom
+//! cannot see into.
 //!
 //! A stand-in promises no more ordering than the real thing. Its payload sits behind a `std`
 //! mutex, which loom neither schedules around nor counts as synchronisation.
 
 use std::ops::Range;
+use std::sync::PoisonError;
 use std::task::{Wake, Waker};
 use std::time::Instant;
 
@@ -16,38 +18,36 @@ pub(crate) use loom::sync::{Mutex as PoisonMutex, MutexGuard};
 pub(crate) use loom::thread;
 
 #[derive(Debug)]
-struct Unseen<T>(std::sync::Mutex<T>);
+struct UntrackedMutex<T>(std::sync::Mutex<T>);
 
-impl<T> Unseen<T> {
+impl<T> UntrackedMutex<T> {
     fn new(value: T) -> Self {
         Self(std::sync::Mutex::new(value))
     }
 
     fn lock(&self) -> std::sync::MutexGuard<'_, T> {
-        self.0
-            .lock()
-            .unwrap_or_else(std::sync::PoisonError::into_inner)
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// How many values one queue carries in the whole of a model.
-const PUSHES: usize = 16;
+const MAX_PUSHES: usize = 16;
 
 /// Stands in for crossbeam's queue: many pushers, one popper, Release and Acquire per slot.
 #[derive(Debug)]
 pub(crate) struct SegQueue<T> {
     tail: AtomicUsize,
-    head: Unseen<usize>,
-    slots: Vec<(AtomicBool, Unseen<Option<T>>)>,
+    head: UntrackedMutex<usize>,
+    slots: Vec<(AtomicBool, UntrackedMutex<Option<T>>)>,
 }
 
 impl<T> SegQueue<T> {
     pub(crate) fn new() -> Self {
-        let slot = |_| (AtomicBool::new(false), Unseen::new(None));
+        let slot = |_| (AtomicBool::new(false), UntrackedMutex::new(None));
         Self {
             tail: AtomicUsize::new(0),
-            head: Unseen::new(0),
-            slots: (0..PUSHES).map(slot).collect(),
+            head: UntrackedMutex::new(0),
+            slots: (0..MAX_PUSHES).map(slot).collect(),
         }
     }
 
@@ -71,7 +71,7 @@ impl<T> SegQueue<T> {
     }
 }
 
-/// The same with a bound. A pusher that is not ordered after a pop may find the queue full.
+/// Stands in for the bounded queue. A pusher that is not ordered after a pop may find it full.
 #[derive(Debug)]
 pub(crate) struct ArrayQueue<T> {
     queue: SegQueue<T>,
@@ -107,19 +107,19 @@ impl<T> ArrayQueue<T> {
 
 /// Stands in for arc-swap: an atomic index into every value that it has held.
 #[derive(Debug)]
-pub(crate) struct Swap<T> {
+pub(crate) struct SwapCell<T> {
     current: AtomicUsize,
-    values: Unseen<Vec<T>>,
+    values: UntrackedMutex<Vec<T>>,
 }
 
-pub(crate) type ArcSwap<T> = Swap<Arc<T>>;
-pub(crate) type ArcSwapOption<T> = Swap<Option<Arc<T>>>;
+pub(crate) type ArcSwap<T> = SwapCell<Arc<T>>;
+pub(crate) type ArcSwapOption<T> = SwapCell<Option<Arc<T>>>;
 
-impl<T: Clone> Swap<T> {
+impl<T: Clone> SwapCell<T> {
     pub(crate) fn new(value: T) -> Self {
         Self {
             current: AtomicUsize::new(0),
-            values: Unseen::new(vec![value]),
+            values: UntrackedMutex::new(vec![value]),
         }
     }
 
@@ -151,17 +151,17 @@ impl<T: Clone> Swap<T> {
     }
 }
 
-/// One loom cell for each stretch of a raw buffer. Records that share a stretch look like a race,
-/// so a model's records are multiples of this long.
-const STRETCH_BYTES: usize = 64;
+/// A raw buffer has one loom cell for each block of this size. Records that share a block look like
+/// a race, so the length of a model's record is a multiple of it.
+const BLOCK_BYTES: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct ByteAccess(Vec<UnsafeCell<()>>);
 
 impl ByteAccess {
     pub(crate) fn new(len: usize) -> Self {
-        let stretches = len.div_ceil(STRETCH_BYTES);
-        Self((0..stretches).map(|_| UnsafeCell::new(())).collect())
+        let blocks = len.div_ceil(BLOCK_BYTES);
+        Self((0..blocks).map(|_| UnsafeCell::new(())).collect())
     }
 
     pub(crate) fn read(&self, bytes: Range<usize>) {
@@ -175,33 +175,33 @@ impl ByteAccess {
     }
 
     fn cells(&self, bytes: Range<usize>) -> &[UnsafeCell<()>] {
-        &self.0[bytes.start / STRETCH_BYTES..bytes.end.div_ceil(STRETCH_BYTES)]
+        &self.0[bytes.start / BLOCK_BYTES..bytes.end.div_ceil(BLOCK_BYTES)]
     }
 }
 
 /// Parks on a token, because loom's own `unpark` synchronises even when nobody parks.
 #[derive(Clone, Debug)]
 pub(crate) struct Parker {
-    token: Arc<Token>,
+    token: Arc<ParkToken>,
     waker: Waker,
 }
 
 #[derive(Debug, Default)]
-struct Token {
-    given: PoisonMutex<bool>,
+struct ParkToken {
+    available: PoisonMutex<bool>,
     changed: loom::sync::Condvar,
 }
 
-impl Wake for Token {
+impl Wake for ParkToken {
     fn wake(self: Arc<Self>) {
-        *self.given.lock().unwrap() = true;
+        *self.available.lock().unwrap() = true;
         self.changed.notify_one();
     }
 }
 
 impl Parker {
     pub(crate) fn current() -> Self {
-        let token = Arc::new(Token::default());
+        let token = Arc::new(ParkToken::default());
         let waker = Arc::clone(&token).into();
         Self { token, waker }
     }
@@ -212,11 +212,11 @@ impl Parker {
 
     /// No deadline ever passes in a model, so no timer can stand in for a lost wake-up.
     pub(crate) fn park(&self, _deadline: Option<Instant>) {
-        let mut given = self.token.given.lock().unwrap();
-        while !*given {
-            given = self.token.changed.wait(given).unwrap();
+        let mut available = self.token.available.lock().unwrap();
+        while !*available {
+            available = self.token.changed.wait(available).unwrap();
         }
-        *given = false;
+        *available = false;
     }
 }
 

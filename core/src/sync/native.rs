@@ -1,4 +1,4 @@
-//! The primitives that ship.
+//! The facade as it ships: `std`, crossbeam and arc-swap. Each item has a twin in `model.rs`.
 
 use std::ops::Range;
 use std::task::{Wake, Waker};
@@ -13,14 +13,10 @@ pub(crate) use std::sync::{Mutex as PoisonMutex, MutexGuard};
 pub(crate) use std::thread;
 
 /// `std`'s cell with loom's interface.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
 impl<T> UnsafeCell<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(std::cell::UnsafeCell::new(value))
-    }
-
     #[inline]
     pub(crate) fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
         read(self.0.get())
@@ -32,7 +28,7 @@ impl<T> UnsafeCell<T> {
     }
 }
 
-/// Reports accesses to a raw buffer, so that loom can find races on its bytes.
+/// Does nothing here. Its twin reports accesses to a raw buffer, so that loom can find races.
 #[derive(Debug)]
 pub(crate) struct ByteAccess;
 
@@ -65,7 +61,7 @@ impl Wake for Unpark {
 }
 
 impl Parker {
-    /// The parker of the calling thread.
+    /// Returns the parker of the calling thread.
     pub(crate) fn current() -> Self {
         thread_local!(static CURRENT: Parker = Parker::new());
         CURRENT
@@ -81,7 +77,7 @@ impl Parker {
         &self.0
     }
 
-    /// May return early for no reason.
+    /// Blocks until the waker is called or `deadline` passes. It may also return spuriously.
     pub(crate) fn park(&self, deadline: Option<Instant>) {
         match deadline {
             Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),

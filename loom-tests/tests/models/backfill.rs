@@ -1,4 +1,4 @@
-//! A stream against the thread that fills it.
+//! Models of a stream against the backfill thread, which reads the store for it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -12,12 +12,10 @@ use crate::support::{CHUNK_BYTES, Host, Race, Reader, SMALL_BYTES, model};
 /// The `complete_backfill` race: the scan completes just as the stream finds its queue empty.
 /// The reader steps until it is idle, and steps again in `check` only if it has been notified.
 fn backfill_race(race: &mut Race, request: Request, check: fn(&Host, &mut Reader)) {
-    let (host, mut background) = Host::open(&[SMALL_BYTES]);
-    let mut reader = host.subscribe(request);
-    reader.start_backfill();
-    let reader = Rc::new(RefCell::new(reader));
+    let (host, background) = Host::open(&[SMALL_BYTES]);
+    let reader = Rc::new(RefCell::new(host.start_backfill(request)));
     let racer = Rc::clone(&reader);
-    race.role(move || assert!(background.stepper().step(Instant::now())));
+    race.background_step(background);
     race.role(move || racer.borrow_mut().read_until_idle());
     race.afterwards(move || {
         check(&host, &mut reader.borrow_mut());
@@ -30,34 +28,31 @@ fn backfill_race_bounded() {
     model(Exhaustive, |race| {
         backfill_race(race, Request::from_start().until_now(), |_, reader| {
             reader.read_until_idle();
-            assert_eq!(
-                (reader.count(), reader.end()),
-                (1, Some(EndReason::Reached))
-            );
+            assert_eq!(reader.count(), 1);
+            assert_eq!(reader.end, Some(EndReason::Reached));
         });
     });
 }
 
-/// A stream that is left in backfill never arms, so the publish cannot rescue it.
+/// A stream that is left in backfill never sets its wait flag, so the publish cannot wake it.
 #[test]
 fn backfill_race_endless() {
     model(Exhaustive, |race| {
         backfill_race(race, Request::from_start(), |host, reader| {
             host.publish(&[SMALL_BYTES]);
             reader.read_until_idle();
-            assert_eq!((reader.count(), reader.end()), (2, None));
+            assert_eq!((reader.count(), reader.end), (2, None));
         });
     });
 }
 
-/// The same two races, with a reader that parks whenever it is idle.
+/// This model and the next repeat those two races, with a reader that parks whenever it is idle.
 #[test]
 fn parked_bounded_stream_ends() {
     model(Preemptions(5), |race| {
-        let (host, mut background) = Host::open(&[SMALL_BYTES]);
-        let mut reader = host.subscribe(Request::from_start().until_now());
-        reader.start_backfill();
-        race.role(move || assert!(background.stepper().step(Instant::now())));
+        let (host, background) = Host::open(&[SMALL_BYTES]);
+        let mut reader = host.start_backfill(Request::from_start().until_now());
+        race.background_step(background);
         race.role(move || {
             assert_eq!(reader.read_to_end(), EndReason::Reached);
             assert_eq!((reader.count(), host.backfills()), (1, 1));
@@ -69,8 +64,7 @@ fn parked_bounded_stream_ends() {
 fn parked_endless_stream_goes_on() {
     model(Preemptions(3), |race| {
         let (host, mut background) = Host::open(&[SMALL_BYTES]);
-        let mut reader = host.subscribe(Request::from_start());
-        reader.start_backfill();
+        let mut reader = host.start_backfill(Request::from_start());
         let writer = host.clone();
         race.role(move || {
             assert!(background.stepper().step(Instant::now()));
@@ -87,11 +81,9 @@ fn backfill_on_its_thread(race: &mut Race, record_bytes: &[usize]) {
     let (host, background) = Host::open(record_bytes);
     let mut reader = host.subscribe(Request::from_start().until_now());
     let stored = record_bytes.len();
-    race.background(background);
-    race.role(move || {
+    race.against_background(host, background, move |host| {
         assert_eq!(reader.read_to_end(), EndReason::Reached);
         assert_eq!((reader.count(), host.backfills()), (stored, 1));
-        host.engine.close();
     });
 }
 
@@ -102,7 +94,7 @@ fn request_vs_idle_thread() {
     });
 }
 
-/// Having taken one chunk, the stream looks again unasked, and may meet the last on its way in.
+/// After one chunk the stream checks again without a wake-up, just as the last chunk may arrive.
 #[test]
 fn last_chunk_vs_complete() {
     model(Preemptions(2), |race| {
@@ -110,7 +102,7 @@ fn last_chunk_vs_complete() {
     });
 }
 
-/// One chunk more than a subscription may have in flight, so each side must wake the other.
+/// The scan has one chunk more than may be in flight, so each side must wake the other.
 #[test]
 fn backfill_in_chunks() {
     model(Preemptions(2), |race| {
@@ -123,14 +115,11 @@ fn backfill_in_chunks() {
 fn scan_runs_ahead_of_reader() {
     model(Preemptions(3), |race| {
         let (host, background) = Host::open(&[CHUNK_BYTES; 2]);
-        let mut reader = host.subscribe(Request::from_start().until_now());
-        reader.start_backfill();
-        race.background(background);
-        race.role(move || {
+        let mut reader = host.start_backfill(Request::from_start().until_now());
+        race.against_background(host, background, move |host| {
             host.store.wait_for_a_scan();
             assert_eq!(reader.read_to_end(), EndReason::Reached);
             assert_eq!((reader.count(), host.backfills()), (2, 1));
-            host.engine.close();
         });
     });
 }
@@ -140,8 +129,7 @@ fn scan_runs_ahead_of_reader() {
 fn publish_vs_backfill() {
     model(Preemptions(1), |race| {
         let (host, background) = Host::open(&[SMALL_BYTES]);
-        let mut reader = host.subscribe(Request::from_start());
-        reader.start_backfill();
+        let mut reader = host.start_backfill(Request::from_start());
         let writer = host.clone();
         race.background(background);
         race.role(move || writer.publish(&[SMALL_BYTES]));
@@ -157,14 +145,10 @@ fn publish_vs_backfill() {
 fn unsubscribe_vs_backfill() {
     model(Preemptions(3), |race| {
         let (host, background) = Host::open(&[CHUNK_BYTES; 5]);
-        let mut reader = host.subscribe(Request::from_start());
-        reader.start_backfill();
-        let mut reader = Some(reader);
-        race.background(background);
-        race.role(move || {
+        let mut reader = Some(host.start_backfill(Request::from_start()));
+        race.against_background(host, background, move |host| {
             drop(reader.take());
             host.store.wait_for_views_to_close();
-            host.engine.close();
         });
     });
 }

@@ -1,4 +1,4 @@
-//! Closing the engine, against all that may be waiting on it.
+//! Models of closing the engine, against everything that may be waiting on it.
 
 use std::sync::Arc;
 
@@ -7,13 +7,12 @@ use seqfeed_loom::{EndReason, Engine, Event, Request, SubscribeError, Unavailabl
 use crate::support::Bound::{Exhaustive, Preemptions};
 use crate::support::{Host, SMALL_BYTES, TinyStore, config, model};
 
-/// The stream ends wherever the close finds it, and says where that is.
+/// The stream ends wherever the close finds it, and reports that position.
 #[test]
 fn close_vs_backfill() {
     model(Preemptions(2), |race| {
         let (host, background) = Host::open(&[SMALL_BYTES]);
-        let mut reader = host.subscribe(Request::from_start());
-        reader.start_backfill();
+        let mut reader = host.start_backfill(Request::from_start());
         let closer = host.clone();
         race.background(background);
         race.role(move || closer.engine.close());
@@ -59,7 +58,7 @@ fn subscribe_vs_close() {
     });
 }
 
-/// The engine's own threads, which may be starting, idle or about to park.
+/// The close must stop the engine's own threads, which may be starting, idle or about to park.
 #[test]
 fn threads_stop_at_close() {
     model(Preemptions(3), |race| {

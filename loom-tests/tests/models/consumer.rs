@@ -1,7 +1,6 @@
-//! A DCP consumer that is going to sleep, against all that it must hear of.
+//! Models of a DCP consumer that is going to sleep, against everything that must wake it.
 
 use std::convert::Infallible;
-use std::time::Instant;
 
 use seqfeed_loom::dcp::{ConsumerEvent, Disconnect, StreamFailure};
 use seqfeed_loom::{Background, DurabilityLevel, Role};
@@ -13,16 +12,14 @@ fn open_replica() -> (Host, Background) {
     Host::open_with(config().role(Role::Replica), &[])
 }
 
-/// The consumer asks for its stream only once the engine's thread has located the replica.
+/// The consumer asks for its stream only once the writer thread has read the replica's position.
 #[test]
 fn job_vs_idle_thread() {
     model(Preemptions(2), |race| {
         let (host, background) = open_replica();
         let mut active = Upstream::connect(&host);
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |_| {
             active.wait_for(|active| active.stream).unwrap();
-            host.engine.close();
         });
     });
 }
@@ -35,7 +32,7 @@ fn seqno_ack_vs_apply() {
         let mut active = Upstream::streaming(&host, &mut background);
         let row = Row::new(1, SMALL_BYTES);
         active.send_prepare(&row, DurabilityLevel::Majority);
-        race.role(move || assert!(background.stepper().step(Instant::now())));
+        race.background_step(background);
         race.role(move || {
             assert_eq!(active.wait_for(|active| active.acked), Ok(row.seqno));
             assert!(host.synced_seqno() < row.seqno);
@@ -58,33 +55,31 @@ fn seqno_ack_vs_sync() {
     });
 }
 
-/// An idle stream must fail when `dismiss` takes its replica away.
-fn consumer_is_dismissed(race: &mut Race, dismiss: fn(&Host)) {
+/// An idle stream must fail when `remove_replica` has run.
+fn consumer_loses_replica(race: &mut Race, remove_replica: fn(&Host)) {
     let (host, mut background) = open_replica();
     let mut active = Upstream::streaming(&host, &mut background);
-    race.role(move || dismiss(&host));
-    race.role(
-        move || match active.wait_for(|active| active.event.clone()) {
-            Ok(ConsumerEvent::StreamFailed {
-                cause: StreamFailure::NotAReplica,
-                ..
-            }) => {}
-            other => panic!("the consumer was not dismissed: {other:?}"),
-        },
-    );
+    race.role(move || remove_replica(&host));
+    race.role(move || {
+        let event = active.wait_for(|active| active.event.clone());
+        let Ok(ConsumerEvent::StreamFailed { cause, .. }) = &event else {
+            panic!("the stream did not fail: {event:?}");
+        };
+        assert!(matches!(cause, StreamFailure::NotAReplica), "{cause:?}");
+    });
 }
 
 #[test]
 fn promotion_vs_consumer() {
     model(Exhaustive, |race| {
-        consumer_is_dismissed(race, |host| host.engine.set_role(0, Role::Active).unwrap());
+        consumer_loses_replica(race, |host| host.engine.set_role(0, Role::Active).unwrap());
     });
 }
 
 #[test]
 fn delete_vs_consumer() {
     model(Exhaustive, |race| {
-        consumer_is_dismissed(race, |host| host.engine.delete_partition(0).unwrap());
+        consumer_loses_replica(race, |host| host.engine.delete_partition(0).unwrap());
     });
 }
 

@@ -1,4 +1,5 @@
-//! The wake-up protocol in miniature, to show that loom tells the wrong ones from the right one.
+//! Control experiments: the wake-up protocol of `ready` in miniature, and two wrong variants of it.
+//! They show that loom finds the lost wake-ups. The *sender* is the thread that drains the stream.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -8,16 +9,18 @@ use loom::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::support::{Bound, model};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Protocol {
     /// The sender clears `items_ready` once it has found nothing.
-    PreFix,
-    /// The same, but a completed backfill queues the stream whatever the flag says.
+    ClearAfterLooking,
+    /// The sender does the same, but a completed backfill ignores the flag and queues the stream.
     ForcedNotify,
-    /// The sender clears the flag first. This is the one that ships.
+    /// The sender clears the flag first. This variant ships.
+    #[default]
     ClearBeforeLooking,
 }
 
+#[derive(Default)]
 struct Stream {
     protocol: Protocol,
     items: AtomicUsize,
@@ -31,19 +34,6 @@ struct Stream {
 }
 
 impl Stream {
-    fn new(protocol: Protocol) -> Self {
-        Self {
-            protocol,
-            items: AtomicUsize::new(0),
-            backfill_complete: AtomicBool::new(false),
-            items_ready: AtomicBool::new(false),
-            pushed: AtomicUsize::new(0),
-            popped: Cell::new(0),
-            sent_items: Cell::new(0),
-            sent_end: Cell::new(false),
-        }
-    }
-
     fn mutate(&self) {
         self.items.fetch_add(1, Release);
         self.notify(false);
@@ -86,7 +76,10 @@ impl Stream {
 /// gets every wake-up that it is owed, and must have sent `items`, and the end if `end` is set.
 fn race_with_sender(protocol: Protocol, work: fn(&Stream), items: usize, end: bool) {
     model(Bound::Exhaustive, move |race| {
-        let stream = Rc::new(Stream::new(protocol));
+        let stream = Rc::new(Stream {
+            protocol,
+            ..Stream::default()
+        });
         stream.mutate();
         let (worker, sender) = (Rc::clone(&stream), Rc::clone(&stream));
         race.role(move || work(&worker));
@@ -113,7 +106,7 @@ fn mutation_race(protocol: Protocol) {
 #[test]
 #[should_panic(expected = "lost wake-up: the stream end is never sent")]
 fn pre_fix_loses_the_stream_end() {
-    backfill_race(Protocol::PreFix);
+    backfill_race(Protocol::ClearAfterLooking);
 }
 
 #[test]

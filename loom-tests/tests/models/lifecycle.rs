@@ -1,4 +1,4 @@
-//! Recovery, deletion, creation and a new role of a partition, against its readers.
+//! Models of a partition's recovery, deletion, creation and change of role, against its readers.
 
 use std::time::Duration;
 
@@ -11,14 +11,12 @@ use crate::support::{CHUNK_BYTES, Host, Race, SMALL_BYTES, config, model};
 fn dropped_transaction_recovers() {
     model(Preemptions(3), |race| {
         let (host, background) = Host::open(&[]);
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |host| {
             host.drop_transaction();
             host.partition.wait_for_recovery(Duration::MAX).unwrap();
             let txn = host.partition.begin().unwrap();
             assert_eq!(txn.last_seqno(), Seqno(1));
             txn.abort();
-            host.engine.close();
         });
     });
 }
@@ -30,16 +28,14 @@ fn recovery_vs_reader() {
         let (host, background) = Host::open(&[]);
         let mut reader = host.subscribe(Request::from_start());
         host.drop_transaction();
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |host| {
             reader.read(1);
             assert_eq!(host.backfills(), 1);
-            host.engine.close();
         });
     });
 }
 
-/// The stream of an absent partition sets no mark, so only the table of listeners leads to it.
+/// The stream of an absent partition sets no wait flag, so only the table of listeners can wake it.
 #[test]
 fn subscribe_vs_create() {
     model(Preemptions(2), |race| {
@@ -56,7 +52,7 @@ fn subscribe_vs_create() {
     });
 }
 
-/// The new partition's seqno 2 must not pass for the change after the old one's seqno 1.
+/// The new partition's seqno 2 must not be read as if it followed the old one's seqno 1.
 #[test]
 fn recreate_vs_reader() {
     model(Preemptions(1), |race| {
@@ -75,16 +71,13 @@ fn recreate_vs_reader() {
     });
 }
 
-/// A stalled reader's scan holds a view, which must go when `end_epoch` has made it useless.
-fn view_is_let_go(race: &mut Race, end_epoch: fn(&Host)) {
+/// A stalled reader's scan holds a view, which must be dropped once `end_epoch` makes it useless.
+fn view_is_dropped(race: &mut Race, end_epoch: fn(&Host)) {
     let (host, background) = Host::open(&[CHUNK_BYTES; 5]);
-    let mut stalled = host.subscribe(Request::from_start());
-    stalled.start_backfill();
-    race.background(background);
-    race.role(move || {
-        end_epoch(&host);
+    let stalled = host.start_backfill(Request::from_start());
+    race.against_background(host, background, move |host| {
+        end_epoch(host);
         host.store.wait_for_views_to_close();
-        host.engine.close();
     });
     race.afterwards(move || drop(stalled));
 }
@@ -92,21 +85,21 @@ fn view_is_let_go(race: &mut Race, end_epoch: fn(&Host)) {
 #[test]
 fn delete_vs_backfill() {
     model(Preemptions(2), |race| {
-        view_is_let_go(race, |host| host.engine.delete_partition(0).unwrap());
+        view_is_dropped(race, |host| host.engine.delete_partition(0).unwrap());
     });
 }
 
 #[test]
 fn recovery_vs_backfill() {
     model(Preemptions(2), |race| {
-        view_is_let_go(race, Host::drop_transaction)
+        view_is_dropped(race, Host::drop_transaction)
     });
 }
 
 #[test]
 fn role_change_vs_backfill() {
     model(Preemptions(2), |race| {
-        view_is_let_go(race, |host| host.engine.set_role(0, Role::Dead).unwrap());
+        view_is_dropped(race, |host| host.engine.set_role(0, Role::Dead).unwrap());
     });
 }
 
@@ -114,31 +107,26 @@ fn role_change_vs_backfill() {
 fn pause_vs_backfill() {
     model(Preemptions(2), |race| {
         let (host, background) = Host::open(&[CHUNK_BYTES; 2]);
-        let mut reader = host.subscribe(Request::from_start());
-        reader.start_backfill();
-        race.background(background);
-        race.role(move || {
+        let mut reader = host.start_backfill(Request::from_start());
+        race.against_background(host, background, move |host| {
             host.engine.without_views(|| ());
             reader.read(2);
-            host.engine.close();
         });
     });
 }
 
-/// The transaction stays open, so the engine's thread cannot get the lease.
+/// The transaction stays open, so the writer thread cannot get the lease.
 #[test]
 fn failure_vs_transaction() {
     model(Preemptions(2), |race| {
         let (host, background) = Host::open(&[]);
         host.publish_as(seqfeed_loom::Durability::Buffered, &[CHUNK_BYTES]);
         let mut feed = host.engine.subscribe(Request::from_start()).unwrap();
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |host| {
             let txn = host.partition.begin().unwrap();
             host.partition.sync_point().mark_failed("the sync failed");
             feed.recv().unwrap_err();
             txn.abort();
-            host.engine.close();
         });
     });
 }

@@ -1,4 +1,4 @@
-//! Writers against readers, and against each other, in the memory of the log.
+//! Models of writers against readers, and against each other, in the in-memory log.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -8,8 +8,8 @@ use seqfeed_loom::{Background, Durability, Request, Seqno, Unavailable};
 use crate::support::Bound::{Exhaustive, Preemptions};
 use crate::support::{Host, Race, SEGMENT_BYTES, SMALL_BYTES, config, model};
 
-/// Races one read of a new subscription, and then has it catch up. `check` is told how many
-/// changes that one read gave.
+/// Races one read of a new subscription, and then has it catch up. `check` receives the number
+/// of changes that the one read returned.
 fn read_once(
     race: &mut Race,
     host: &Host,
@@ -26,35 +26,34 @@ fn read_once(
     });
 }
 
-/// The reader may find a boundary that is newer than the seqno that sent it there.
+/// Races a read against a second transaction of two records, which it must see whole or not at all.
+fn read_vs_transaction(race: &mut Race, record_bytes: [usize; 2]) {
+    let (host, background) = Host::open(&[]);
+    host.publish(&[SMALL_BYTES]);
+    read_once(race, &host, background, |host, raced| {
+        assert!(matches!(raced, 1 | 3), "{raced} is not whole transactions");
+        assert_eq!(host.backfills(), 0);
+    });
+    race.role(move || host.publish(&record_bytes));
+}
+
+/// The reader may find a segment boundary that is newer than the high seqno that it read.
 #[test]
 fn append_vs_read() {
     model(Exhaustive, |race| {
-        let (host, background) = Host::open(&[]);
-        host.publish(&[SMALL_BYTES]);
-        read_once(race, &host, background, |host, raced| {
-            assert!(matches!(raced, 1 | 3), "{raced} is not whole transactions");
-            assert_eq!(host.backfills(), 0);
-        });
-        race.role(move || host.publish(&[SMALL_BYTES; 2]));
+        read_vs_transaction(race, [SMALL_BYTES; 2])
     });
 }
 
-/// A transaction starts in one segment and ends in the next, while a reader seeks its place.
+/// A transaction starts in one segment and ends in the next, while a reader seeks its position.
 #[test]
 fn roll_vs_seek() {
     model(Exhaustive, |race| {
-        let (host, background) = Host::open(&[]);
-        host.publish(&[SMALL_BYTES]);
-        read_once(race, &host, background, |host, raced| {
-            assert!(matches!(raced, 1 | 3), "{raced} is not whole transactions");
-            assert_eq!(host.backfills(), 0);
-        });
-        race.role(move || host.publish(&[SMALL_BYTES, SEGMENT_BYTES]));
+        read_vs_transaction(race, [SMALL_BYTES, SEGMENT_BYTES])
     });
 }
 
-/// The writer wants the segment that the reader does. If the writer wins, the reader backfills.
+/// The writer and the reader want the same segment. If the writer wins, the reader backfills.
 /// If the reader holds it for long, the writer publishes a hole. Or each gets it in turn.
 #[test]
 fn eviction_vs_reader() {
@@ -70,7 +69,7 @@ fn eviction_vs_reader() {
     });
 }
 
-/// A record larger than the log breaks the chain, and the next one starts another.
+/// A record larger than the log ends the list of segments, and the next record starts another.
 #[test]
 fn hole_vs_reader() {
     model(Exhaustive, |race| {
@@ -87,7 +86,7 @@ fn hole_vs_reader() {
     });
 }
 
-/// Two writers that the host has failed to order: one is refused, or goes on from the other.
+/// The host has failed to lock out a second writer. One is refused, or continues from the other.
 #[test]
 fn writers_take_turns() {
     model(Exhaustive, |race| {

@@ -1,7 +1,8 @@
 //! Loom models of the shipped source, through its public API. `docs/race.md` describes them.
 //!
+//! A model sets up *roles*, each of which runs on a thread, and loom tries their interleavings.
 //! No park times out here, so a lost wake-up is a deadlock. So is a needless backfill in a model
-//! that gives the engine no thread to run it on.
+//! that has no background thread. `ORDERING:` and `WAKE:` comments cite the models by name.
 
 mod support;
 

@@ -1,18 +1,17 @@
-//! A DCP producer, against a change to its partition's role or chain.
+//! Models of a DCP producer, against a change to its partition's role or chain.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::Instant;
 
+use seqfeed_loom::Role;
 use seqfeed_loom::dcp::Disconnect;
 use seqfeed_loom::dcp::wire::{Opcode, StreamEndReason, StreamFlags, VbucketState};
-use seqfeed_loom::{Role, Topology, Unavailable};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
 use crate::support::Message::{End, Mutation, Report, SetState};
-use crate::support::{Downstream, Host, Row, SMALL_BYTES, model};
+use crate::support::{Downstream, Host, Row, SMALL_BYTES, WITH_A_REPLICA, model};
 
-/// A takeover whose next poll submits the job which fences its source.
+/// Starts a takeover whose next poll submits the job which fences its source.
 fn about_to_fence(host: &Host) -> Downstream {
     let mut destination = Downstream::connect(host, StreamFlags::TAKEOVER);
     let received = std::mem::take(&mut destination.received);
@@ -25,23 +24,16 @@ fn about_to_fence(host: &Host) -> Downstream {
 #[test]
 fn takeover_vs_transaction() {
     model(Preemptions(4), |race| {
-        let (host, mut background) = Host::open(&[]);
+        let (host, background) = Host::open(&[]);
         let destination = Rc::new(RefCell::new(about_to_fence(&host)));
         destination.borrow_mut().read_until_idle();
         let published = Rc::new(Cell::new(false));
         let (writer, outcome, racer) =
             (host.clone(), Rc::clone(&published), Rc::clone(&destination));
-        race.role(move || match writer.try_publish() {
-            Ok(()) => outcome.set(true),
-            Err(Unavailable::NotActive { role, .. }) => assert_eq!(role, Role::Dead),
-            Err(other) => panic!("refused because {other}"),
-        });
-        race.role(move || assert!(background.stepper().step(Instant::now())));
-        race.role(move || {
-            racer
-                .borrow_mut()
-                .read_through(&SetState(VbucketState::Active))
-        });
+        race.role(move || outcome.set(writer.publish_unless_dead()));
+        race.background_step(background);
+        let set_active = SetState(VbucketState::Active);
+        race.role(move || racer.borrow_mut().read_through(&set_active));
         race.afterwards(move || {
             let mut destination = destination.borrow_mut();
             destination.accept(Opcode::SET_VBUCKET_STATE);
@@ -55,7 +47,7 @@ fn takeover_vs_transaction() {
     });
 }
 
-/// No thread will run the job, and the producer has no stream through which to hear of the close.
+/// No thread will run the job, and the producer has no stream that the close could wake.
 #[test]
 fn job_vs_close() {
     model(Exhaustive, |race| {
@@ -70,7 +62,7 @@ fn job_vs_close() {
 fn role_change_vs_stream() {
     model(Preemptions(3), |race| {
         let (host, _) = Host::open(&[]);
-        let mut replica = Downstream::connect(&host, StreamFlags::empty());
+        let mut replica = Downstream::replica(&host);
         race.role(move || host.engine.set_role(0, Role::Replica).unwrap());
         race.role(move || {
             let end = End(StreamEndReason::STATE_CHANGED);
@@ -80,16 +72,11 @@ fn role_change_vs_stream() {
     });
 }
 
-/// A replica of our own, whose stream is idle, and which has had the first report.
+/// Connects a seqfeed replica, whose stream is idle once it has received the first report.
 fn reporting_replica(host: &Host) -> Downstream {
     let mut replica = Downstream::connect_with_reports(host);
     assert_eq!(std::mem::take(&mut replica.received), [Report]);
     replica
-}
-
-fn set_chain(host: &Host) {
-    let topology = Topology::new(["active", Downstream::NODE]).unwrap();
-    host.engine.set_topology(0, topology).unwrap();
 }
 
 /// No write follows the new chain, so only the change itself can wake the producer.
@@ -98,7 +85,7 @@ fn topology_vs_producer() {
     model(Preemptions(3), |race| {
         let (host, _) = Host::open(&[]);
         let mut replica = reporting_replica(&host);
-        race.role(move || set_chain(&host));
+        race.role(move || host.set_topology(WITH_A_REPLICA));
         race.role(move || {
             replica.read_through(&Report);
             assert_eq!(replica.received, [Report]);
@@ -112,7 +99,7 @@ fn topology_then_publish() {
         let (host, _) = Host::open(&[]);
         let mut replica = reporting_replica(&host);
         race.role(move || {
-            set_chain(&host);
+            host.set_topology(WITH_A_REPLICA);
             host.publish(&[SMALL_BYTES]);
         });
         race.role(move || {

@@ -1,4 +1,4 @@
-//! A synchronous write on the active copy, against all that can end it.
+//! Models of a synchronous write on the active copy, against everything that can end it.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -8,37 +8,34 @@ use std::time::{Duration, Instant};
 use loom::sync::atomic::AtomicBool;
 use seqfeed_loom::DurabilityLevel::{Majority, MajorityAndPersistOnActive};
 use seqfeed_loom::cluster::{Expected, Step};
-use seqfeed_loom::dcp::wire::{Body, StreamFlags};
+use seqfeed_loom::dcp::wire::Body;
 use seqfeed_loom::{
     Ambiguous, Background, DurabilityLevel, Edit, PrepareError, Requirement, Role, Seqno,
-    SyncWrite, Topology, Unavailable,
+    SyncWrite, Unavailable,
 };
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Downstream, Host, Message, Race, Row, SMALL_BYTES, model, work_until_idle};
+use crate::support::Message::{Abort, Commit, Prepare};
+use crate::support::{
+    Downstream, Host, Race, Row, SMALL_BYTES, WITH_A_REPLICA, model, work_until_idle,
+};
 
 const ALONE: &[&str] = &["active"];
-const WITH_A_REPLICA: &[&str] = &["active", Downstream::NODE];
 
-/// Far longer than any model runs, so only a stepper that is told the time sees it pass.
+/// This is far longer than any model runs, so it passes only when a step is given a later time.
 const TIMEOUT: Duration = Duration::from_secs(3600);
 
 const PREPARED: Seqno = Seqno(1);
 const RESOLVED: Seqno = Seqno(2);
 
-fn set_topology(host: &Host, nodes: &[&str]) {
-    let topology = Topology::new(nodes.iter().copied()).unwrap();
-    host.engine.set_topology(0, topology).unwrap();
-}
-
 fn open(nodes: &[&str]) -> (Host, Background) {
     let (host, mut background) = Host::open(&[]);
-    set_topology(&host, nodes);
+    host.set_topology(nodes);
     work_until_idle(&mut background);
     (host, background)
 }
 
-/// The one write of these models, as it is at `seqno`.
+/// Returns the row that these models write, as it is stored at `seqno`.
 fn written_at(seqno: Seqno) -> Row {
     Row {
         seqno,
@@ -52,7 +49,7 @@ fn prepare(host: &Host, level: DurabilityLevel) -> Result<SyncWrite, PrepareErro
     host.engine.prepare(0, Edit::put(&key, &value), requirement)
 }
 
-/// A write that lacks only the replica's ack, and that the engine has finished looking at.
+/// Prepares a write that lacks only the replica's ack, and leaves the engine idle.
 fn awaiting_ack() -> (Host, Background, Option<SyncWrite>) {
     let (host, mut background) = open(WITH_A_REPLICA);
     let write = prepare(&host, Majority).unwrap();
@@ -64,17 +61,14 @@ fn wait(write: &mut Option<SyncWrite>) -> Result<Seqno, Ambiguous> {
     write.take().expect("a role runs once").wait()
 }
 
-/// One of commit and abort is written, and the writer, the store and the replica agree on which.
+/// Either a commit or an abort is written, and the writer, store and replica agree on which.
 #[test]
 fn ack_vs_timeout() {
     model(Preemptions(3), |race| {
         let (host, mut background) = open(WITH_A_REPLICA);
         let mut write = Some(prepare(&host, Majority).unwrap());
-        let replica = Rc::new(RefCell::new(Downstream::connect(
-            &host,
-            StreamFlags::empty(),
-        )));
-        // Loom's, so that it tries the ack just before the deadline.
+        let replica = Rc::new(RefCell::new(Downstream::replica(&host)));
+        // This atomic is loom's, so that loom tries the ack just before the deadline.
         let acked = Rc::new(AtomicBool::new(false));
         let acked_in_time = Rc::new(Cell::new(false));
         let outcome = Rc::new(Cell::new(None));
@@ -99,21 +93,16 @@ fn ack_vs_timeout() {
             move || outcome.set(Some(wait(&mut write)))
         });
         race.afterwards(move || {
-            let prepared = PREPARED;
             let (rows, resolution) = match outcome.get().unwrap() {
-                Ok(RESOLVED) => (vec![written_at(RESOLVED)], Message::Commit { prepared }),
-                Err(Ambiguous::Timeout) if !acked_in_time.get() => {
-                    (vec![], Message::Abort { prepared })
-                }
+                Ok(RESOLVED) => (vec![written_at(RESOLVED)], Commit(PREPARED)),
+                Err(Ambiguous::Timeout) if !acked_in_time.get() => (vec![], Abort(PREPARED)),
                 other => panic!("the writer was told {other:?}"),
             };
             assert_eq!(host.stored_rows(), rows);
             let mut replica = replica.borrow_mut();
             replica.read_until_idle();
-            assert_eq!(
-                replica.received,
-                [Message::Prepare(written_at(PREPARED)), resolution]
-            );
+            let expected = [Prepare(written_at(PREPARED)), resolution];
+            assert_eq!(replica.received, expected);
             // So an ack that came too late has nothing to commit.
             assert_eq!(host.partition.info().open_prepares, 0);
         });
@@ -124,28 +113,24 @@ fn ack_vs_timeout() {
 fn ack_vs_idle_thread() {
     model(Preemptions(2), |race| {
         let (host, mut background, mut write) = awaiting_ack();
-        let mut replica = Downstream::connect(&host, StreamFlags::empty());
+        let mut replica = Downstream::replica(&host);
         work_until_idle(&mut background);
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |_| {
             replica.send(Body::SeqnoAck(PREPARED));
             assert_eq!(wait(&mut write), Ok(RESOLVED));
-            host.engine.close();
         });
     });
 }
 
 fn prepare_and_persist(race: &mut Race, host: Host, background: Background) {
-    race.background(background);
-    race.role(move || {
-        let write = prepare(&host, MajorityAndPersistOnActive).unwrap();
+    race.against_background(host, background, move |host| {
+        let write = prepare(host, MajorityAndPersistOnActive).unwrap();
         assert_eq!(write.wait(), Ok(RESOLVED));
         assert!(host.synced_seqno() >= PREPARED);
-        host.engine.close();
     });
 }
 
-/// The thread must hear of the prepare, sync it, and then look at it again.
+/// The writer thread must wake for the prepare, sync it, and then check it again.
 #[test]
 fn prepare_vs_idle_thread() {
     model(Preemptions(2), |race| {
@@ -154,13 +139,13 @@ fn prepare_vs_idle_thread() {
     });
 }
 
-/// The thread looks at the partition for another reason, and may sync before the prepare is
+/// The writer thread checks the partition for another reason, and may sync before the prepare is
 /// published. It must then sync again.
 #[test]
 fn prepare_vs_sync() {
     model(Preemptions(2), |race| {
         let (host, background) = Host::open(&[]);
-        set_topology(&host, ALONE);
+        host.set_topology(ALONE);
         prepare_and_persist(race, host, background);
     });
 }
@@ -170,11 +155,9 @@ fn prepare_vs_sync() {
 fn topology_vs_idle_thread() {
     model(Preemptions(2), |race| {
         let (host, background, mut write) = awaiting_ack();
-        race.background(background);
-        race.role(move || {
-            set_topology(&host, ALONE);
+        race.against_background(host, background, move |host| {
+            host.set_topology(ALONE);
             assert_eq!(wait(&mut write), Ok(RESOLVED));
-            host.engine.close();
         });
     });
 }
@@ -187,11 +170,9 @@ fn promotion_vs_idle_thread() {
         drop(prepare(&host, Majority).unwrap());
         host.engine.set_role(0, Role::Dead).unwrap();
         work_until_idle(&mut background);
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |host| {
             host.engine.set_role(0, Role::Active).unwrap();
             host.store.wait_for_row(0, &written_at(RESOLVED));
-            host.engine.close();
         });
     });
 }
@@ -208,7 +189,7 @@ fn ack_vs_promotion() {
         race.role(move || promoter.engine.set_role(0, Role::Active).unwrap());
         race.role(move || {
             if source.partition.info().role == Some(Role::Active) {
-                Downstream::connect(&source, StreamFlags::empty()).send(Body::SeqnoAck(PREPARED));
+                Downstream::replica(&source).send(Body::SeqnoAck(PREPARED));
                 has_acked.set(true);
             }
         });
@@ -228,10 +209,8 @@ fn recovery_commits_prepare() {
         drop(prepare(&host, Majority).unwrap());
         host.drop_transaction();
         let committed = written_at(Seqno(3));
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |host| {
             host.store.wait_for_row(0, &committed);
-            host.engine.close();
         });
     });
 }
@@ -259,12 +238,12 @@ fn role_change_vs_writer() {
     });
 }
 
-/// A promotion goes by the report that follows a seal, so nothing may be written after it.
+/// A promotion relies on the report that follows a seal, so nothing may be written after it.
 #[test]
 fn seal_vs_commit() {
     model(Preemptions(2), |race| {
         let (host, mut background, mut write) = awaiting_ack();
-        let mut replica = Downstream::connect(&host, StreamFlags::empty());
+        let mut replica = Downstream::replica(&host);
         work_until_idle(&mut background);
         replica.send(Body::SeqnoAck(PREPARED));
         let expected = Expected::of(&host.engine.report(0));
@@ -280,30 +259,24 @@ fn seal_vs_commit() {
             move || {
                 let outcomes = host.engine.take_steps(vec![(0, expected, Step::Seal(1))]);
                 assert_eq!(outcomes, [Ok(())]);
-                let is_committed = host.stored_rows().iter().any(is_the_write);
+                let is_committed = host.stored_rows().iter().any(is_prepared_write);
                 sealed.replace(Some((host.engine.report(0), is_committed)));
             }
         });
         race.role({
             let (host, published) = (host.clone(), Rc::clone(&published));
-            move || match host.try_publish() {
-                Ok(()) => published.set(true),
-                Err(Unavailable::NotActive { role, .. }) => assert_eq!(role, Role::Dead),
-                Err(other) => panic!("refused because {other}"),
-            }
+            move || published.set(host.publish_unless_dead())
         });
         race.afterwards(move || {
             work_until_idle(&mut background.borrow_mut());
-            assert!(host.try_publish().is_err(), "a write follows the seal");
+            assert!(!host.publish_unless_dead(), "a write follows the seal");
             let (report, was_committed) = sealed.take().unwrap();
             assert!(host.engine.report(0) == report, "the report is out of date");
             let rows = host.stored_rows();
-            let commit = rows.iter().find(|row| is_the_write(row));
+            let commit = rows.iter().find(|row| is_prepared_write(row));
             assert_eq!(commit.is_some(), was_committed);
-            assert_eq!(
-                wait(&mut write),
-                commit.map(|row| row.seqno).ok_or(Ambiguous::Interrupted)
-            );
+            let outcome = commit.map(|row| row.seqno).ok_or(Ambiguous::Interrupted);
+            assert_eq!(wait(&mut write), outcome);
             let count = usize::from(was_committed) + usize::from(published.get());
             assert_eq!(rows.len(), count);
             drop(replica);
@@ -311,6 +284,6 @@ fn seal_vs_commit() {
     });
 }
 
-fn is_the_write(row: &Row) -> bool {
+fn is_prepared_write(row: &Row) -> bool {
     *row == written_at(row.seqno)
 }

@@ -1,4 +1,4 @@
-//! A writer against a reader that is going to sleep.
+//! Models of a writer against a reader that is going to sleep.
 
 use std::task::{Context, Waker};
 
@@ -45,21 +45,19 @@ fn watermark_vs_sleep() {
     });
 }
 
-/// Nobody but the engine's thread syncs what the reader waits for.
+/// Only the writer thread syncs what the reader waits for.
 #[test]
 fn until_now_vs_idle_thread() {
     model(Preemptions(2), |race| {
         let (host, background) = Host::open(&[]);
         host.publish_as(Durability::Buffered, &[SMALL_BYTES]);
-        race.background(background);
-        race.role(move || {
+        race.against_background(host, background, move |host| {
             host.subscribe(Request::from_start().until_now()).read(1);
-            host.engine.close();
         });
     });
 }
 
-/// The reader arms again while the writer is still disarming it, and its queue slot is used again.
+/// The reader sets its wait flag again while the writer is clearing it, and reuses its queue slot.
 #[test]
 fn publish_vs_rearm() {
     model(Preemptions(3), |race| {
@@ -69,7 +67,7 @@ fn publish_vs_rearm() {
     });
 }
 
-/// The writer takes a mark that one reader set, and the other relies on.
+/// The writer clears a wait flag that one reader set, and that the other relies on too.
 #[test]
 fn publish_vs_two_sleepers() {
     model(Preemptions(2), |race| {

@@ -1,4 +1,4 @@
-//! Plays the replica to a real producer.
+//! A scripted replica, which drives a real DCP producer and records what that sends.
 
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
@@ -14,17 +14,16 @@ use super::wire::{encode_request, for_each_frame};
 use super::{Host, Message, block_on};
 
 const OPAQUE: u32 = 1;
+/// A topology whose second node is the `Downstream`.
+pub const WITH_A_REPLICA: &[&str] = &["active", "replica"];
 
 pub struct Downstream {
     producer: Producer,
-    /// The stream so far, without its markers.
+    /// The messages of the stream so far, without its snapshot markers.
     pub received: Vec<Message>,
 }
 
 impl Downstream {
-    /// Its name in a topology.
-    pub const NODE: &str = "replica";
-
     /// Opens a producer, asks it for partition 0 from the start, and takes what it has.
     pub fn connect(host: &Host, flags: StreamFlags) -> Self {
         let mut this = Self::open(host);
@@ -32,13 +31,14 @@ impl Downstream {
         this
     }
 
-    /// As `connect`, for a replica of our own that has all of the source's history.
+    pub fn replica(host: &Host) -> Self {
+        Self::connect(host, StreamFlags::empty())
+    }
+
+    /// Connects as a seqfeed replica that takes reports and has all of the source's history.
     pub fn connect_with_reports(host: &Host) -> Self {
         let mut this = Self::open(host);
-        this.send(Body::Control(Control {
-            name: b"seqfeed_reports",
-            setting: b"true",
-        }));
+        this.control("seqfeed_reports", "true");
         this.send(Body::Report {
             address: b"",
             report: &host.engine.report(0).to_bytes(),
@@ -58,14 +58,14 @@ impl Downstream {
             name: b"model",
             ..Open::default()
         }));
-        for (name, setting) in [
-            ("enable_sync_writes", "true"),
-            ("consumer_name", Self::NODE),
-        ] {
-            let (name, setting) = (name.as_bytes(), setting.as_bytes());
-            this.send(Body::Control(Control { name, setting }));
-        }
+        this.control("enable_sync_writes", "true");
+        this.control("consumer_name", WITH_A_REPLICA[1]);
         this
+    }
+
+    fn control(&mut self, name: &str, setting: &str) {
+        let (name, setting) = (name.as_bytes(), setting.as_bytes());
+        self.send(Body::Control(Control { name, setting }));
     }
 
     fn request(&mut self, flags: StreamFlags) {
@@ -84,10 +84,9 @@ impl Downstream {
 
     /// Answers the producer's last `opcode` with success.
     pub fn accept(&mut self, opcode: Opcode) {
-        let answer = Frame::response(opcode, Status::SUCCESS, OPAQUE);
-        self.producer
-            .receive_frame(&answer, Instant::now())
-            .unwrap();
+        let response = Frame::response(opcode, Status::SUCCESS, OPAQUE);
+        let now = Instant::now();
+        self.producer.receive_frame(&response, now).unwrap();
     }
 
     pub fn read_until_idle(&mut self) {
@@ -96,14 +95,14 @@ impl Downstream {
         }
     }
 
-    /// Blocks until it has received `message`.
+    /// Blocks until `message` has arrived.
     pub fn read_through(&mut self, message: &Message) {
         while !self.received.contains(message) {
             block_on(|task| self.poll(task)).unwrap();
         }
     }
 
-    /// Blocks until the producer hangs up.
+    /// Blocks until the producer disconnects.
     pub fn read_to_disconnect(&mut self) -> Disconnect {
         loop {
             if let Err(reason) = block_on(|task| self.poll(task)) {
@@ -113,16 +112,13 @@ impl Downstream {
     }
 
     fn poll(&mut self, task: &mut Context<'_>) -> Poll<Result<(), Disconnect>> {
-        let mut bytes = Vec::new();
-        ready!(
-            self.producer
-                .poll_transmit(task, Instant::now(), &mut bytes)
-        )?;
-        for_each_frame(&bytes, |frame| self.take(frame));
+        let (now, mut bytes) = (Instant::now(), Vec::new());
+        ready!(self.producer.poll_transmit(task, now, &mut bytes))?;
+        for_each_frame(&bytes, |frame| self.handle_frame(frame));
         Poll::Ready(Ok(()))
     }
 
-    fn take(&mut self, frame: &Frame<'_>) {
+    fn handle_frame(&mut self, frame: &Frame<'_>) {
         if let Kind::Response { status } = frame.kind {
             return assert_eq!(status, Status::SUCCESS, "{frame:?}");
         }

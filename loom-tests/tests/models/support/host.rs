@@ -1,12 +1,12 @@
-//! An engine over a tiny store, written to as a host would.
+//! An engine over a tiny store, to which the models write as a host would.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use seqfeed_loom::{
-    Background, Config, Durability, Engine, Partition, Request, Seqno, Store, Transaction,
-    Unavailable,
+    Background, Config, Durability, Engine, Partition, Request, Role, Seqno, Store, Topology,
+    Transaction, Unavailable,
 };
 
 use super::Reader;
@@ -19,7 +19,7 @@ pub const CHUNK_BYTES: usize = 256;
 /// A record that fills a segment of the log.
 pub const SEGMENT_BYTES: usize = 1024;
 
-/// One partition, two segments, and nothing that depends on the clock or on chance.
+/// Configures one partition, two segments, and nothing that depends on the clock or on chance.
 pub fn config() -> Config {
     Config::new()
         .memory_budget_bytes(2 * SEGMENT_BYTES)
@@ -29,7 +29,7 @@ pub fn config() -> Config {
         .seed(1)
 }
 
-/// Does all the work that the engine has been told of.
+/// Does all the work that is queued for the engine's threads.
 pub fn work_until_idle(background: &mut Background) {
     let mut stepper = background.stepper();
     while stepper.step(Instant::now()) {}
@@ -66,6 +66,19 @@ impl Host {
         Reader::new(self, self.engine.subscribe(request).unwrap())
     }
 
+    /// Subscribes, and makes the stream ask for its first chunks.
+    pub fn start_backfill(&self, request: Request) -> Reader {
+        let mut reader = self.subscribe(request);
+        assert!(!reader.try_read());
+        assert_eq!(self.backfills(), 1);
+        reader
+    }
+
+    pub fn set_topology(&self, nodes: &[&str]) {
+        let topology = Topology::new(nodes.iter().copied()).unwrap();
+        self.engine.set_topology(0, topology).unwrap();
+    }
+
     /// Stages a record of each size, and commits them to the store.
     pub fn commit(&self, txn: &mut Transaction<'_>, record_bytes: &[usize]) {
         let stage = |&bytes| {
@@ -77,7 +90,7 @@ impl Host {
         self.store.commit(self.partition.id(), rows);
     }
 
-    /// One synced transaction, with a record of each size.
+    /// Publishes one synced transaction, with a record of each size.
     pub fn publish(&self, record_bytes: &[usize]) {
         self.publish_as(Durability::Synced, record_bytes);
     }
@@ -89,16 +102,22 @@ impl Host {
     }
 
     /// Publishes one record under the store's write lock, as a host must if the engine writes too.
-    /// The other ways take no lock, which would hide a missing ordering in the engine.
-    pub fn try_publish(&self) -> Result<(), Unavailable> {
+    /// The other methods take no lock, because a lock would hide a missing ordering in the engine.
+    pub fn publish_unless_dead(&self) -> bool {
         let _lock = self.store.writer().unwrap();
-        let mut txn = self.partition.begin()?;
+        let mut txn = match self.partition.begin() {
+            Ok(txn) => txn,
+            Err(Unavailable::NotActive {
+                role: Role::Dead, ..
+            }) => return false,
+            Err(other) => panic!("refused because {other}"),
+        };
         self.commit(&mut txn, &[SMALL_BYTES]);
         txn.publish(Durability::Synced);
-        Ok(())
+        true
     }
 
-    /// Commits one record, and never tells the engine whether that worked.
+    /// Commits one record, and drops the transaction without a publish or an abort.
     pub fn drop_transaction(&self) {
         self.commit(&mut self.partition.begin().unwrap(), &[SMALL_BYTES]);
     }

@@ -10,7 +10,7 @@ mod task;
 mod upstream;
 mod wire;
 
-pub use downstream::Downstream;
+pub use downstream::{Downstream, WITH_A_REPLICA};
 pub use host::{CHUNK_BYTES, Host, SEGMENT_BYTES, SMALL_BYTES, config, work_until_idle};
 pub use race::{Bound, Race, model};
 pub use reader::Reader;

@@ -1,10 +1,13 @@
-//! Runs the roles of a model against each other.
+//! Runs the roles of a model against each other. A role is a closure with a loom thread of its own.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
 
 use loom::thread;
 use seqfeed_loom::Background;
+
+use super::Host;
 
 /// Loom's default of 1,000 is too few for opening an engine and running a backfill.
 const MAX_BRANCHES: usize = 10_000;
@@ -13,16 +16,16 @@ const MAX_BRANCHES: usize = 10_000;
 #[derive(Clone, Copy)]
 pub enum Bound {
     Exhaustive,
-    /// Those with at most so many preemptions. `LOOM_MAX_PREEMPTIONS` can raise the number.
+    /// A schedule has at most this many preemptions. `LOOM_MAX_PREEMPTIONS` can raise the number.
     Preemptions(usize),
 }
 
-type Role = Box<dyn FnMut()>;
+type RaceRole = Box<dyn FnMut()>;
 
 /// The threads of one execution.
 #[derive(Default)]
 pub struct Race {
-    roles: Vec<Role>,
+    roles: Vec<RaceRole>,
     afterwards: Option<Box<dyn FnOnce()>>,
 }
 
@@ -38,13 +41,32 @@ impl Race {
         self.role(move || background.take().expect("a role runs once").run());
     }
 
+    /// Adds a thread that does the engine's work, and one that runs `role` and closes the engine.
+    pub fn against_background(
+        &mut self,
+        host: Host,
+        background: Background,
+        mut role: impl FnMut(&Host) + 'static,
+    ) {
+        self.background(background);
+        self.role(move || {
+            role(&host);
+            host.engine.close();
+        });
+    }
+
+    /// Adds a thread that does one step of the engine's work, which must be waiting.
+    pub fn background_step(&mut self, mut background: Background) {
+        self.role(move || assert!(background.stepper().step(Instant::now())));
+    }
+
     /// Runs `check` once every role has returned.
     pub fn afterwards(&mut self, check: impl FnOnce() + 'static) {
         self.afterwards = Some(Box::new(check));
     }
 
     fn run(mut self, on_main: usize) {
-        let spawn = |mut role: Role| {
+        let spawn = |mut role: RaceRole| {
             thread::spawn(move || {
                 role();
                 role
@@ -53,7 +75,8 @@ impl Race {
         let mut main_role = self.roles.remove(on_main);
         let threads: Vec<_> = self.roles.into_iter().map(spawn).collect();
         main_role();
-        let _finished: Vec<Role> = threads.into_iter().map(|it| it.join().unwrap()).collect();
+        let joined = threads.into_iter().map(|thread| thread.join().unwrap());
+        let _finished: Vec<RaceRole> = joined.collect();
         if let Some(check) = self.afterwards {
             check();
         }

@@ -11,7 +11,7 @@ pub struct Reader {
     pub feed: Subscription,
     host: Host,
     received: Vec<Row>,
-    end: Option<EndReason>,
+    pub end: Option<EndReason>,
 }
 
 impl Reader {
@@ -24,23 +24,18 @@ impl Reader {
         }
     }
 
-    /// How many changes it has received.
+    /// Returns how many changes the reader has received.
     pub fn count(&self) -> usize {
         self.received.len()
     }
 
-    /// Why the stream ended, if it has.
-    pub fn end(&self) -> Option<EndReason> {
-        self.end
-    }
-
-    /// A batch must go on from the last with no gap and no repeat, and an end must be where the
-    /// last batch left off.
+    /// Checks an event. A batch must follow the last one with no gap and no repeat, and an end must
+    /// be where the last batch left off.
     pub fn accept(&mut self, event: Event) {
         match event {
             Event::Batch(batch) => {
                 self.received.extend(batch.changes().map(Row::from));
-                let stored = self.host.store.rows(self.host.partition.id());
+                let stored = self.host.stored_rows();
                 assert_eq!(Some(&self.received[..]), stored.get(..self.count()));
                 assert_eq!(batch.position().seqno(), self.last_seqno());
             }
@@ -52,7 +47,7 @@ impl Reader {
         }
     }
 
-    /// Blocks until it has `count` changes in all.
+    /// Blocks until the reader has `count` changes in all.
     pub fn read(&mut self, count: usize) {
         while self.count() < count {
             self.read_event();
@@ -94,20 +89,11 @@ impl Reader {
         while self.try_read() {}
     }
 
-    /// Has the stream ask for its first chunks.
-    pub fn start_backfill(&mut self) {
-        assert!(!self.try_read());
-        assert_eq!(self.host.backfills(), 1);
-    }
-
     /// Reads all that the store holds, doing the engine's work on this thread.
     pub fn catch_up(&mut self, background: &mut Background) {
         let mut stepper = background.stepper();
         while self.try_read() || stepper.step(Instant::now()) {}
-        assert_eq!(
-            self.received,
-            self.host.store.rows(self.host.partition.id())
-        );
+        assert_eq!(self.received, self.host.stored_rows());
     }
 
     fn last_seqno(&self) -> Seqno {

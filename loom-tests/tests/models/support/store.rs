@@ -1,4 +1,4 @@
-//! The least store that a backfill can read and the engine can write to. Every key is written once.
+//! The smallest store that a backfill can read and the engine can write. Each key is written once.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -18,7 +18,7 @@ pub struct Row {
 }
 
 impl Row {
-    /// A row whose record takes `bytes` in the log, and whose bytes depend on its seqno.
+    /// Makes a row whose record takes `bytes` in the log, and whose bytes depend on its seqno.
     pub fn new(seqno: u64, bytes: usize) -> Self {
         let key = seqno.to_be_bytes().to_vec();
         Self {
@@ -39,9 +39,8 @@ impl From<Change<'_>> for Row {
     }
 }
 
-/// One partition.
 #[derive(Clone, Default)]
-struct Data {
+struct PartitionData {
     rows: Vec<Row>,
     records: BTreeMap<u64, Vec<u8>>,
     /// A prepare or an abort takes a seqno, and leaves no row.
@@ -52,10 +51,10 @@ struct Data {
 /// Loom does not see the lock on the data, so a commit orders nothing on the engine's behalf.
 #[derive(Default)]
 pub struct TinyStore {
-    data: Mutex<[Data; 2]>,
-    /// Has loom try commits and views in either order.
+    data: Mutex<[PartitionData; 2]>,
+    /// This atomic makes loom try commits and views in either order.
     accesses: AtomicUsize,
-    views: loom::sync::Mutex<Views>,
+    views: loom::sync::Mutex<ViewCounts>,
     view_closed: loom::sync::Condvar,
     /// Orders the host's transactions and the engine's own writes.
     write_lock: loom::sync::Mutex<()>,
@@ -63,20 +62,17 @@ pub struct TinyStore {
 }
 
 #[derive(Default)]
-struct Views {
+struct ViewCounts {
     opened: usize,
     closed: usize,
 }
 
 impl TinyStore {
-    /// A store whose partition 0 has a row of each size, which only a backfill can deliver.
+    /// Makes a store whose partition 0 has a row of each size, which only a backfill can deliver.
     pub fn holding(record_bytes: &[usize]) -> Arc<Self> {
         let store = Self::default();
-        let rows = (1..).zip(record_bytes);
-        store.commit(
-            0,
-            rows.map(|(seqno, &bytes)| Row::new(seqno, bytes)).collect(),
-        );
+        let row = |(seqno, &bytes)| Row::new(seqno, bytes);
+        store.commit(0, (1..).zip(record_bytes).map(row).collect());
         Arc::new(store)
     }
 
@@ -87,12 +83,12 @@ impl TinyStore {
         });
     }
 
-    /// For assertions. It adds no schedules.
+    /// Returns the rows for an assertion, without adding schedules.
     pub fn rows(&self, partition: PartitionId) -> Vec<Row> {
         self.with_data(partition, |data| data.rows.clone())
     }
 
-    /// The high seqno at the last sync. For assertions, as `rows` is.
+    /// Returns the high seqno at the last sync, without adding schedules.
     pub(super) fn synced_seqno(&self, partition: PartitionId) -> Seqno {
         self.with_data(partition, |data| data.synced)
     }
@@ -115,24 +111,28 @@ impl TinyStore {
         self.wait_until(|views| views.closed > 1);
     }
 
-    fn wait_until(&self, done: fn(&Views) -> bool) {
+    fn wait_until(&self, done: fn(&ViewCounts) -> bool) {
         let mut views = self.views.lock().unwrap();
         while !done(&views) {
             views = self.view_closed.wait(views).unwrap();
         }
     }
 
-    fn access<T>(&self, partition: PartitionId, with: impl FnOnce(&mut Data) -> T) -> T {
+    fn access<T>(&self, partition: PartitionId, with: impl FnOnce(&mut PartitionData) -> T) -> T {
         self.accesses.fetch_add(1, Relaxed);
         self.with_data(partition, with)
     }
 
-    fn with_data<T>(&self, partition: PartitionId, with: impl FnOnce(&mut Data) -> T) -> T {
+    fn with_data<T>(
+        &self,
+        partition: PartitionId,
+        with: impl FnOnce(&mut PartitionData) -> T,
+    ) -> T {
         with(&mut self.data.lock().unwrap()[usize::from(partition)])
     }
 }
 
-/// No model opens a store twice or deletes a key, so it keeps no state and has nothing to purge.
+/// No model opens a store twice or deletes a key, so this one saves no state and purges nothing.
 impl Store for TinyStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         Ok(Vec::new())
@@ -203,7 +203,7 @@ impl Writer for TinyWriter<'_> {
 
 struct TinyView<'a> {
     store: &'a TinyStore,
-    data: Data,
+    data: PartitionData,
 }
 
 impl View for TinyView<'_> {

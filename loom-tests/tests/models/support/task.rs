@@ -1,4 +1,4 @@
-//! An async task, which runs only when it has been woken.
+//! An executor for one async task, which polls only after a wake-up, so that a lost one deadlocks.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -9,15 +9,6 @@ use loom::sync::{Condvar, Mutex};
 struct Task {
     woken: Mutex<bool>,
     changed: Condvar,
-}
-
-impl Task {
-    fn wait(&self) {
-        let mut woken = self.woken.lock().unwrap();
-        while !std::mem::take(&mut *woken) {
-            woken = self.changed.wait(woken).unwrap();
-        }
-    }
 }
 
 impl Wake for Task {
@@ -32,9 +23,12 @@ pub fn block_on<T>(mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
     let task = Arc::new(Task::default());
     let waker = Waker::from(Arc::clone(&task));
     loop {
-        match poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => task.wait(),
+        if let Poll::Ready(value) = poll(&mut Context::from_waker(&waker)) {
+            return value;
+        }
+        let mut woken = task.woken.lock().unwrap();
+        while !std::mem::take(&mut *woken) {
+            woken = task.changed.wait(woken).unwrap();
         }
     }
 }

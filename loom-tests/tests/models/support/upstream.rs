@@ -1,4 +1,4 @@
-//! Plays the active copy to a real consumer.
+//! A scripted active copy, which drives a real DCP consumer and records what that sends.
 
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
@@ -21,16 +21,16 @@ pub struct Upstream {
     consumer: Consumer,
     /// The consumer's clock stands still, so that no buffer ack falls due.
     now: Instant,
-    /// The opaque of its stream request.
+    /// The opaque of the consumer's stream request.
     pub stream: Option<u32>,
-    /// Its last seqno ack.
+    /// The consumer's last seqno ack.
     pub acked: Option<Seqno>,
-    /// Its last event.
+    /// The consumer's last event.
     pub event: Option<ConsumerEvent>,
 }
 
 impl Upstream {
-    /// A consumer that has added partition 0, and has yet to be polled.
+    /// Creates a consumer that has added partition 0, and has yet to be polled.
     pub fn connect(host: &Host) -> Self {
         let config = ConsumerConfig::new("replica")
             .features(Features::NONE)
@@ -46,10 +46,10 @@ impl Upstream {
         }
     }
 
-    /// A consumer whose stream has started, doing the engine's work on this thread.
+    /// Creates a consumer and starts its stream, doing the engine's work on this thread.
     pub fn streaming(host: &Host, background: &mut Background) -> Self {
         let mut this = Self::connect(host);
-        // One job locates the replica, and the next saves the failover log.
+        // One job reads the replica's position, and the next saves the failover log.
         for _ in 0..2 {
             this.read_until_idle();
             work_until_idle(background);
@@ -87,7 +87,7 @@ impl Upstream {
         self.read_until_idle();
     }
 
-    /// Blocks until `found` gives something, or the consumer hangs up.
+    /// Blocks until `found` returns a value, or the consumer disconnects.
     pub fn wait_for<T>(&mut self, found: impl Fn(&Self) -> Option<T>) -> Result<T, Disconnect> {
         block_on(|task| {
             self.drive(task)?;
@@ -102,12 +102,10 @@ impl Upstream {
     /// Polls the consumer until it is pending.
     fn drive(&mut self, task: &mut Context<'_>) -> Result<(), Disconnect> {
         let mut bytes = Vec::new();
-        while self
-            .consumer
-            .poll_transmit(task, self.now, &mut bytes)?
-            .is_ready()
-        {
-            for_each_frame(&std::mem::take(&mut bytes), |frame| self.take(frame));
+        while (self.consumer.poll_transmit(task, self.now, &mut bytes)?).is_ready() {
+            for_each_frame(&std::mem::take(&mut bytes), |frame| {
+                self.handle_frame(frame)
+            });
         }
         while let Some(event) = self.consumer.next_event() {
             self.event = Some(event);
@@ -115,27 +113,27 @@ impl Upstream {
         Ok(())
     }
 
-    /// Grants every request that a stock producer would.
-    fn take(&mut self, frame: &Frame<'_>) {
-        // A refusal comes with an event, which says more.
+    /// Grants every request that a Couchbase producer would.
+    fn handle_frame(&mut self, frame: &Frame<'_>) {
+        // A refusal comes with an event, which has the details.
         if let Kind::Response { .. } = frame.kind {
             return;
         }
-        let mut answer = Response::empty(frame.opcode, Status::SUCCESS, frame.opaque);
+        let mut response = Response::empty(frame.opcode, Status::SUCCESS, frame.opaque);
         match Request::parse(frame, false).unwrap().body {
             Body::Control(control) if control.name == b"seqfeed_reports" => {
-                answer.status = Status::EINVAL;
+                response.status = Status::EINVAL;
             }
             Body::Open(_) | Body::Control(_) => {}
             Body::StreamRequest(_) => {
                 self.stream = Some(frame.opaque);
-                answer.body = ResponseBody::FailoverLog(FAILOVER_LOG.into());
+                response.body = ResponseBody::FailoverLog(FAILOVER_LOG.into());
             }
             Body::SeqnoAck(seqno) => self.acked = Some(seqno),
             other => panic!("unexpected {other:?}"),
         }
         let mut bytes = Vec::new();
-        answer.encode(&mut bytes).unwrap();
+        response.encode(&mut bytes).unwrap();
         self.consumer.receive(&bytes, self.now).unwrap();
     }
 }

@@ -1,4 +1,4 @@
-//! DCP's frames, for partition 0 and with collections off.
+//! Encodes and decodes DCP frames for the scripted peers, on partition 0 and with collections off.
 
 use seqfeed_loom::Seqno;
 use seqfeed_loom::dcp::wire::{
@@ -12,8 +12,9 @@ use super::Row;
 pub enum Message {
     Mutation(Row),
     Prepare(Row),
-    Commit { prepared: Seqno },
-    Abort { prepared: Seqno },
+    /// A commit and an abort each carry the seqno of their prepare.
+    Commit(Seqno),
+    Abort(Seqno),
     SetState(VbucketState),
     End(StreamEndReason),
     Report,
@@ -29,12 +30,8 @@ impl From<Body<'_>> for Message {
         match body {
             Body::Mutation(document) => Self::Mutation(row(document)),
             Body::Prepare { document, .. } => Self::Prepare(row(document)),
-            Body::Commit(commit) => Self::Commit {
-                prepared: commit.prepared,
-            },
-            Body::Abort(abort) => Self::Abort {
-                prepared: abort.prepared,
-            },
+            Body::Commit(commit) => Self::Commit(commit.prepared),
+            Body::Abort(abort) => Self::Abort(abort.prepared),
             Body::SetVbucketState(state) => Self::SetState(state),
             Body::StreamEnd(reason) => Self::End(reason),
             Body::Report { .. } => Self::Report,
