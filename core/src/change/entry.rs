@@ -1,19 +1,21 @@
-//! All that can take a seqno: changes, the steps of synchronous writes, and collection events.
+//! Entries: everything that takes a seqno. These are changes to keys, the steps of synchronous
+//! writes, and collection events. The log, backfill and replication carry entries of every kind,
+//! but a store's keys and a subscriber's changes come only from those that change a key.
 
 use super::{Change, Edit, Metadata, Op, Seqno};
 
-/// Collections below this, but for the default one, are reserved by the protocol.
+/// The lowest id of a named collection. Zero is the default one, and DCP reserves 1 to 7.
 pub(crate) const FIRST_COLLECTION: u32 = 8;
 
 /// What a synchronous write waits for, from weakest to strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DurabilityLevel {
-    /// A majority of the copies has it in memory.
+    /// A majority of the copies has the write in memory.
     Majority = 1,
-    /// Besides that, the active copy has persisted it.
+    /// A majority has the write in memory, and the active copy has persisted it.
     MajorityAndPersistOnActive = 2,
-    /// A majority of the copies has persisted it.
+    /// A majority of the copies has persisted the write.
     PersistOnMajority = 3,
 }
 
@@ -35,12 +37,12 @@ pub enum CollectionChange<'a> {
     /// Keys of this collection may follow.
     #[non_exhaustive]
     Created {
-        /// What its changes have as [`Metadata::collection`].
+        /// The id that the collection's changes have as [`Metadata::collection`].
         id: u32,
-        /// Its name.
+        /// The collection's name.
         name: &'a str,
     },
-    /// All its keys are gone, and none of them gets a tombstone.
+    /// All the collection's keys are gone, and none of them gets a tombstone.
     Dropped {
         /// The collection.
         id: u32,
@@ -49,20 +51,24 @@ pub enum CollectionChange<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
+    /// An ordinary change to a key.
     Plain,
     /// A change that completes the prepare at this seqno.
     Commit(Seqno),
+    /// A proposed synchronous write, which stays invisible until it is committed.
     Prepare(DurabilityLevel),
+    /// Withdraws the prepare at this seqno.
     Abort(Seqno),
-    /// The key is the collection's name. Both of these hold the manifest's uid.
+    /// A collection was created. The key is its name, and the number is the manifest's new uid.
     Created(u64),
+    /// A collection was dropped. The number is the manifest's new uid.
     Dropped(u64),
     /// Only takes up its seqno, so that a replica's snapshot can end there.
     Advance,
 }
 
 impl Kind {
-    /// Whether it is a change to a key, which stores keep and subscribers see.
+    /// Whether the entry changes a key, so that stores keep it and subscribers see it.
     #[inline]
     pub(crate) fn is_change(self) -> bool {
         matches!(self, Self::Plain | Self::Commit(_))
@@ -72,6 +78,7 @@ impl Kind {
         matches!(self, Self::Commit(_) | Self::Prepare(_) | Self::Abort(_))
     }
 
+    /// Returns the tag and the number that stand for this kind in the log and in engine records.
     pub(crate) fn to_code(self) -> (u8, u64) {
         match self {
             Self::Plain => (0, 0),
@@ -98,11 +105,12 @@ impl Kind {
     }
 }
 
+/// One seqno's worth of a partition's history. `kind` says how to interpret `change`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Entry<'a> {
     pub(crate) change: Change<'a>,
     pub(crate) kind: Kind,
-    /// Whether the partition is consistent after it. Only the log keeps track of this.
+    /// Whether the partition is consistent after this entry. Only the log tracks this.
     pub(crate) ends_transaction: bool,
 }
 
@@ -116,7 +124,6 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// An entry with no value.
     pub(crate) fn about(kind: Kind, seqno: Seqno, collection: u32, key: &'a [u8]) -> Self {
         let metadata = Metadata {
             collection,
@@ -153,6 +160,7 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// An [`Entry`] that owns its key and value.
 pub(crate) struct OwnedEntry {
     seqno: Seqno,
     kind: Kind,
@@ -164,19 +172,14 @@ pub(crate) struct OwnedEntry {
 
 impl OwnedEntry {
     pub(crate) fn new(entry: &Entry<'_>) -> Self {
-        let Edit {
-            op,
-            key,
-            value,
-            metadata,
-        } = entry.change.edit;
+        let edit = entry.change.edit;
         Self {
             seqno: entry.seqno(),
             kind: entry.kind,
-            op,
-            metadata,
-            key: key.into(),
-            value: value.into(),
+            op: edit.op,
+            metadata: edit.metadata,
+            key: edit.key.into(),
+            value: edit.value.into(),
         }
     }
 
@@ -197,19 +200,15 @@ impl OwnedEntry {
         Entry::new(edit.at(self.seqno), self.kind)
     }
 
-    /// The commit of this prepare.
+    /// Returns the commit of this prepare.
     pub(crate) fn commit_at(&self, seqno: Seqno) -> Entry<'_> {
         Entry::new(self.entry().change.edit.at(seqno), Kind::Commit(self.seqno))
     }
 
-    /// The abort of this prepare.
+    /// Returns the abort of this prepare.
     pub(crate) fn abort_at(&self, seqno: Seqno) -> Entry<'_> {
-        Entry::about(
-            Kind::Abort(self.seqno),
-            seqno,
-            self.metadata.collection,
-            &self.key,
-        )
+        let kind = Kind::Abort(self.seqno);
+        Entry::about(kind, seqno, self.metadata.collection, &self.key)
     }
 }
 

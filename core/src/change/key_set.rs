@@ -1,8 +1,8 @@
-//! A set of keys, each in its collection.
+//! A set of keys, each in its collection. The engine tracks the keys of open prepares in one.
 
 use foldhash::{HashMap, HashSet};
 
-/// Nested, so that a borrowed key can be looked up.
+/// The map is nested so that a borrowed key can be looked up. No inner set is ever empty.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct KeySet(HashMap<u32, HashSet<Box<[u8]>>>);
 
@@ -13,9 +13,7 @@ impl KeySet {
     }
 
     pub(crate) fn contains(&self, collection: u32, key: &[u8]) -> bool {
-        self.0
-            .get(&collection)
-            .is_some_and(|keys| keys.contains(key))
+        matches!(self.0.get(&collection), Some(keys) if keys.contains(key))
     }
 
     pub(crate) fn insert(&mut self, collection: u32, key: &[u8]) {
@@ -23,10 +21,9 @@ impl KeySet {
     }
 
     pub(crate) fn remove(&mut self, collection: u32, key: &[u8]) {
-        if self
-            .0
-            .get_mut(&collection)
-            .is_some_and(|keys| keys.remove(key) && keys.is_empty())
+        if let Some(keys) = self.0.get_mut(&collection)
+            && keys.remove(key)
+            && keys.is_empty()
         {
             self.0.remove(&collection);
         }

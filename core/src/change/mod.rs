@@ -1,4 +1,7 @@
-//! Plain values: what a host writes and what a subscriber reads.
+//! The plain values that a host writes and a subscriber reads: seqnos, edits and changes.
+//!
+//! An [`Edit`] becomes a [`Change`] when it gets a seqno. Inside the engine a change travels as an
+//! [`Entry`], as do prepares and collection events. Nothing here does I/O or takes a lock.
 
 mod entry;
 mod key_set;
@@ -21,7 +24,7 @@ pub const MAX_VALUE_BYTES: usize = 20 << 20;
 /// The number of a partition, counted from zero.
 pub type PartitionId = u16;
 
-/// The partition, out of `count`, in which Couchbase's clients expect `key`.
+/// Returns the partition, out of `count`, in which Couchbase's clients expect `key`.
 ///
 /// The engine does not care how a host divides its keys, as long as each key stays in one
 /// partition. A `count` of zero is taken as one.
@@ -38,9 +41,9 @@ pub fn partition_of(key: &[u8], count: u16) -> PartitionId {
 pub struct Seqno(pub u64);
 
 impl Seqno {
-    /// Before the first change.
+    /// The place before the first change.
     pub const ZERO: Self = Self(0);
-    /// After every change. No change has this seqno.
+    /// The place after every change. No change has this seqno.
     pub const MAX: Self = Self(u64::MAX);
 }
 
@@ -100,7 +103,7 @@ pub struct Edit<'a> {
 }
 
 impl<'a> Edit<'a> {
-    /// Any kind of edit. A tombstone's value is usually empty.
+    /// Makes an edit of any kind. A tombstone's value is usually empty.
     #[inline]
     pub fn new(op: Op, key: &'a [u8], value: &'a [u8]) -> Self {
         Self {
@@ -129,14 +132,14 @@ impl<'a> Edit<'a> {
         Self::new(Op::Expire, key, &[])
     }
 
-    /// The same edit with `metadata`.
+    /// Returns the same edit with `metadata`.
     #[inline]
     #[must_use]
     pub fn with_metadata(self, metadata: Metadata) -> Self {
         Self { metadata, ..self }
     }
 
-    /// The change that this edit becomes at `seqno`.
+    /// Returns the change that this edit becomes at `seqno`.
     #[inline]
     pub fn at(self, seqno: Seqno) -> Change<'a> {
         Change { seqno, edit: self }
@@ -174,7 +177,7 @@ pub struct Change<'a> {
 }
 
 impl<'a> Change<'a> {
-    /// Its place in the partition's history.
+    /// The change's place in its partition's history.
     #[inline]
     pub fn seqno(&self) -> Seqno {
         self.seqno
@@ -198,7 +201,7 @@ impl<'a> Change<'a> {
         self.edit.value
     }
 
-    /// The metadata, all zeros if the host gave none.
+    /// The metadata, which is all zeros if the host set none.
     #[inline]
     pub fn metadata(&self) -> Metadata {
         self.edit.metadata
@@ -211,7 +214,7 @@ impl<'a> Change<'a> {
     }
 }
 
-/// A key or a value is over its limit. Holds its length in bytes.
+/// A key or a value is over its limit. Each variant holds the length in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TooLarge {
@@ -225,7 +228,7 @@ pub enum TooLarge {
     #[error("the key has {bytes} bytes; the store's limit is {limit_bytes}")]
     #[non_exhaustive]
     KeyForStore {
-        /// Its length.
+        /// The key's length.
         bytes: u32,
         /// The limit.
         limit_bytes: u32,
@@ -234,7 +237,7 @@ pub enum TooLarge {
     #[error("the value has {bytes} bytes; the store's limit is {limit_bytes}")]
     #[non_exhaustive]
     ValueForStore {
-        /// Its length.
+        /// The value's length.
         bytes: u32,
         /// The limit.
         limit_bytes: u32,

@@ -1,4 +1,6 @@
-//! Finding the changes of a run whose key comes again.
+//! Deduplication: finds the changes in a run that a later change to the same key supersedes.
+//!
+//! Batches and the DCP producer call `search` on a run, and then `take` for each of its changes.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -9,31 +11,32 @@ use hashbrown::hash_table::Entry;
 
 use super::{Change, Seqno};
 
-/// It is outside the budget, so a longer run gives its memory back. Its few allocations are then
-/// spread over that many changes.
+/// How much capacity is kept between runs. This memory is outside the budget, so a longer run frees
+/// the excess. Its few allocations are then spread over at least this many changes.
 const KEPT_KEYS: usize = 512;
 const KEPT_KEY_BYTES: usize = 16 << 10;
 
+/// The newest change so far to one key. `key` is a range of `SupersededChanges::keys`.
 #[derive(Debug)]
-struct Newest {
+struct NewestChange {
     hash: u64,
     collection: u32,
     key: Range<usize>,
     seqno: Seqno,
 }
 
-/// It copies the keys and borrows nothing, so that its memory can serve one run after another.
+/// The superseded changes of one run. The keys are copied, so one value can serve run after run.
 #[derive(Debug, Default)]
 pub(crate) struct Superseded {
     hasher: RandomState,
     keys: Vec<u8>,
-    newest: HashTable<Newest>,
-    /// The next is the last.
+    newest: HashTable<NewestChange>,
+    /// The superseded seqnos, highest first, so that `take` pops them in rising order.
     found: Vec<Seqno>,
 }
 
 impl Superseded {
-    /// Starts on a run of changes, which are in seqno order, and goes through them all.
+    /// Finds the superseded changes of a new run, which must be in seqno order.
     pub(crate) fn search<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) {
         self.found.clear();
         self.found.shrink_to(KEPT_KEYS);
@@ -50,7 +53,7 @@ impl Superseded {
         self.newest.shrink_to(KEPT_KEYS, |newest| newest.hash);
     }
 
-    /// Whether the change at `seqno` is superseded. Ask of each change of the run, in order.
+    /// Whether the change at `seqno` is superseded. Call it for each change of the run, in order.
     #[inline]
     pub(crate) fn take(&mut self, seqno: Seqno) -> bool {
         self.found.pop_if(|next| *next == seqno).is_some()
@@ -60,8 +63,9 @@ impl Superseded {
     fn note(&mut self, change: Change<'_>) {
         let (collection, key, seqno) = (change.metadata().collection, change.key(), change.seqno);
         let hash = self.hasher.hash_one((collection, key));
-        let is_same =
-            |known: &Newest| known.collection == collection && self.keys[known.key.clone()] == *key;
+        let is_same = |known: &NewestChange| {
+            known.collection == collection && self.keys[known.key.clone()] == *key
+        };
         match self.newest.entry(hash, is_same, |known| known.hash) {
             Entry::Occupied(known) => self
                 .found
@@ -69,7 +73,7 @@ impl Superseded {
             Entry::Vacant(new) => {
                 let start = self.keys.len();
                 self.keys.extend_from_slice(key);
-                new.insert(Newest {
+                new.insert(NewestChange {
                     hash,
                     collection,
                     key: start..self.keys.len(),

@@ -1,4 +1,8 @@
-//! Synchronous writes: who must have one, who has, and what its writer is told.
+//! Synchronous writes, which commit only once a majority of a partition's copies has them.
+//!
+//! A [`Topology`] names the nodes that count. A [`Quorum`] tracks their acknowledgements, and
+//! decides which prepares to commit or abort; `partition` then writes those entries. The host waits
+//! for the result through a [`SyncWrite`].
 
 mod quorum;
 mod topology;
@@ -23,7 +27,7 @@ pub struct Requirement {
 }
 
 impl Requirement {
-    /// With no timeout, the write stays open until it can commit.
+    /// Makes a requirement. With no timeout, the write stays open until it can commit.
     pub fn new(level: DurabilityLevel, timeout: Option<Duration>) -> Self {
         Self { level, timeout }
     }
@@ -40,10 +44,10 @@ impl From<DurabilityLevel> for Requirement {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Ambiguous {
-    /// Too few copies had it in time, so this one aborted it.
+    /// Too few copies had the write in time, so this copy aborted it.
     #[error("the write may or may not take effect: it timed out")]
     Timeout,
-    /// A new topology has too few nodes for a majority, so this copy aborted it.
+    /// A new topology has too few nodes for a majority, so this copy aborted the write.
     #[error("the write may or may not take effect: a majority is no longer possible")]
     Impossible,
     /// The partition stopped being active, or the engine closed. The prepare is still open.
@@ -51,21 +55,21 @@ pub enum Ambiguous {
     Interrupted,
 }
 
-/// The seqno of the commit, or why there is no telling.
-pub(crate) type Outcome = Result<Seqno, Ambiguous>;
+/// The seqno of the commit, or why the write was not confirmed.
+pub(crate) type SyncWriteResult = Result<Seqno, Ambiguous>;
 
 /// A prepared write. Block on it or await it, for the seqno of its commit.
 ///
-/// Dropping it changes nothing: the write is committed or aborted all the same.
+/// Dropping the handle changes nothing: the write is committed or aborted all the same.
 #[must_use = "the write is not durable until this says so"]
 pub struct SyncWrite {
     prepared: Seqno,
-    receiver: OneshotReceiver<Outcome>,
-    outcome: Option<Outcome>,
+    receiver: OneshotReceiver<SyncWriteResult>,
+    outcome: Option<SyncWriteResult>,
 }
 
 impl SyncWrite {
-    pub(crate) fn new(prepared: Seqno, receiver: OneshotReceiver<Outcome>) -> Self {
+    pub(crate) fn new(prepared: Seqno, receiver: OneshotReceiver<SyncWriteResult>) -> Self {
         Self {
             prepared,
             receiver,
@@ -78,22 +82,22 @@ impl SyncWrite {
         self.prepared
     }
 
-    /// Blocks until the write has committed. Do not hold the host's write ordering meanwhile.
+    /// Blocks until the write has committed. Do not hold the host's write lock meanwhile.
     ///
     /// # Errors
     ///
-    /// If it cannot be confirmed.
+    /// If the write cannot be confirmed.
     pub fn wait(mut self) -> Result<Seqno, Ambiguous> {
         block_on(None, |waker| self.poll_outcome(waker)).expect("only a deadline ends the wait")
     }
 
-    /// The outcome, if there is one yet. Takes a lock that is only ever held briefly.
+    /// Returns the outcome, if there is one yet. Takes a lock that is only ever held briefly.
     pub fn outcome(&mut self) -> Option<Result<Seqno, Ambiguous>> {
         let _ = self.poll_outcome(Waker::noop());
         self.outcome
     }
 
-    fn poll_outcome(&mut self, waker: &Waker) -> Poll<Outcome> {
+    fn poll_outcome(&mut self, waker: &Waker) -> Poll<SyncWriteResult> {
         if self.outcome.is_none()
             && let Poll::Ready(outcome) = self.receiver.poll(waker)
         {

@@ -1,34 +1,39 @@
-//! One partition's open prepares, and the acknowledgements that they have. It does no I/O.
+//! One partition's open prepares, and the replicas' acknowledgements of them.
+//!
+//! A `Quorum` is part of the partition's replication state, and does no I/O. Producers record
+//! acknowledgements in it, and the writer thread asks it which prepares to commit or abort.
+//! Prepares complete in seqno order. `durable` is always the seqno that the store has synced up to.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::{Ambiguous, Outcome, Topology};
+use super::{Ambiguous, SyncWriteResult, Topology};
 use crate::change::{DurabilityLevel, Kind, OwnedEntry, Seqno};
 use crate::engine_records::Progress;
 use crate::ready::OneshotSender;
 use crate::sync::Arc;
 
-/// The writer of a prepare. One that was inherited, by a restart or a promotion, has none, and so
-/// never times out: another copy may have committed it already.
+/// The caller that waits for a prepare. A prepare inherited through a restart or a promotion has no
+/// waiter, and so never times out: another copy may have committed it already.
 #[derive(Debug)]
 pub(crate) struct Waiter {
-    pub(crate) sender: OneshotSender<Outcome>,
+    pub(crate) sender: OneshotSender<SyncWriteResult>,
     pub(crate) timeout: Option<Duration>,
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenPrepare {
     prepare: Arc<OwnedEntry>,
     waiter: Option<Waiter>,
-    /// The timeout runs from when the engine's thread first sees the prepare.
+    /// When the writer thread first saw the prepare. The timeout runs from then.
     seen: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
-struct Ack {
+struct NodeAck {
     through: Seqno,
-    /// A node without collections is sent only the default one's prepares, and vouches for no other.
+    /// If false, the node is sent only the default collection's prepares, and acknowledges no
+    /// others.
     all_collections: bool,
 }
 
@@ -37,18 +42,20 @@ pub(crate) struct Quorum {
     topology: Option<Topology>,
     /// Each node's highest acknowledged prepare. A node outside the topology is kept for as long
     /// as its stream lasts, in case it is about to join.
-    acks: BTreeMap<String, Ack>,
-    open: VecDeque<Open>,
+    acks: BTreeMap<String, NodeAck>,
+    /// The open prepares, in seqno order. Inherited ones come first.
+    open: VecDeque<OpenPrepare>,
     progress: Progress,
-    /// The high prepared seqno to go by until this snapshot from disk is durable. It may have left
-    /// out prepares of any level.
+    /// The high prepared seqno from before a snapshot from disk, and that snapshot's end. The
+    /// former applies until the end is durable, because the snapshot may have left out prepares of
+    /// any level.
     held_back: Option<(Seqno, Seqno)>,
 }
 
 /// What to do with the oldest open prepares, in order: `Ok` to commit, `Err` to abort.
-pub(crate) type Verdicts = Vec<(Arc<OwnedEntry>, Result<(), Ambiguous>)>;
+pub(crate) type PrepareDecisions = Vec<(Arc<OwnedEntry>, Result<(), Ambiguous>)>;
 
-impl Open {
+impl OpenPrepare {
     fn needs(&self, at_least: DurabilityLevel) -> bool {
         matches!(self.prepare.kind(), Kind::Prepare(level) if level >= at_least)
     }
@@ -85,7 +92,8 @@ impl Quorum {
         self.progress = progress;
     }
 
-    /// Call before [`Self::set_progress`], for a snapshot from disk that ends at `end`.
+    /// Keeps the high prepared seqno where it is until the snapshot from disk that ends at `end` is
+    /// durable. Call this before [`Self::set_progress`].
     pub(crate) fn hold_back_until_durable(&mut self, end: Seqno, durable: Seqno) {
         self.held_back = Some((self.high_prepared(durable, false), end));
     }
@@ -94,14 +102,14 @@ impl Quorum {
         self.open.len()
     }
 
-    /// The last open prepare at or below `seqno`, or zero.
+    /// Returns the seqno of the last open prepare at or below `seqno`, or zero.
     pub(crate) fn last_open_through(&self, seqno: Seqno) -> Seqno {
         let count = (self.open).partition_point(|open| open.prepare.seqno() <= seqno);
         (count.checked_sub(1)).map_or(Seqno::ZERO, |last| self.open[last].prepare.seqno())
     }
 
     pub(crate) fn open(&mut self, prepare: Arc<OwnedEntry>, waiter: Option<Waiter>) {
-        self.open.push_back(Open {
+        self.open.push_back(OpenPrepare {
             prepare,
             waiter,
             seen: None,
@@ -109,14 +117,13 @@ impl Quorum {
     }
 
     pub(crate) fn close(&mut self, prepared: Seqno) -> Option<Waiter> {
-        let index = self
-            .open
-            .iter()
-            .position(|open| open.prepare.seqno() == prepared)?;
+        let is_prepare = |open: &OpenPrepare| open.prepare.seqno() == prepared;
+        let index = self.open.iter().position(is_prepare)?;
         self.open.remove(index)?.waiter
     }
 
-    /// The partition is no longer active. Dropping the result tells the writers so.
+    /// Forgets the acknowledgements and takes the waiters, once the partition is no longer active.
+    /// Dropping a waiter ends its write with [`Ambiguous::Interrupted`].
     #[must_use]
     pub(crate) fn disown(&mut self) -> Vec<Waiter> {
         self.acks.clear();
@@ -126,33 +133,28 @@ impl Quorum {
             .collect()
     }
 
+    /// Whether the key has an open prepare from before a restart or a promotion.
     pub(crate) fn is_inherited(&self, collection: u32, key: &[u8]) -> bool {
         let inherited = self.open.iter().take_while(|open| open.waiter.is_none());
         inherited
             .map(|open| open.prepare.entry())
-            .any(|e| e.collection() == collection && e.key() == key)
+            .any(|entry| entry.collection() == collection && entry.key() == key)
     }
 
     pub(crate) fn acknowledge(&mut self, node: &str, through: Seqno, all_collections: bool) {
+        let ack = NodeAck {
+            through,
+            all_collections,
+        };
         match self.acks.get_mut(node) {
-            Some(ack) if ack.through >= through => {}
-            Some(ack) => {
-                *ack = Ack {
-                    through,
-                    all_collections,
-                }
-            }
-            None => drop(self.acks.insert(
-                node.to_owned(),
-                Ack {
-                    through,
-                    all_collections,
-                },
-            )),
+            Some(known) if known.through >= through => {}
+            Some(known) => *known = ack,
+            None => _ = self.acks.insert(node.to_owned(), ack),
         }
     }
 
-    /// A node that starts a stream at `start` has nothing above it, whatever it said before.
+    /// Lowers the node's acknowledgement to `start`, since its new stream shows it has nothing
+    /// above.
     pub(crate) fn stream_started(&mut self, node: &str, start: Seqno) {
         if let Some(acked) = self.acks.get_mut(node) {
             acked.through = start.min(acked.through);
@@ -160,17 +162,14 @@ impl Quorum {
     }
 
     pub(crate) fn stream_ended(&mut self, node: &str) {
-        if !self
-            .topology
-            .iter()
-            .flat_map(Topology::nodes)
-            .any(|member| member == node)
-        {
+        let mut members = self.topology.iter().flat_map(Topology::nodes);
+        if !members.any(|member| member == node) {
             self.acks.remove(node);
         }
     }
 
-    /// The highest prepare that this copy has as its level asks, with none lacking below it.
+    /// Returns the highest seqno through which this copy holds every prepare as its level requires:
+    /// in memory, or persisted.
     pub(crate) fn high_prepared(&self, durable: Seqno, is_active: bool) -> Seqno {
         let persists = match is_active {
             true => DurabilityLevel::MajorityAndPersistOnActive,
@@ -190,22 +189,22 @@ impl Quorum {
         high
     }
 
-    /// Prepares complete in order, so this stops at the first that must go on waiting.
-    /// Also returns when that one times out.
-    pub(crate) fn verdicts(&mut self, durable: Seqno, now: Instant) -> (Verdicts, Option<Instant>) {
-        for open in self
-            .open
-            .iter_mut()
-            .rev()
-            .take_while(|open| open.seen.is_none())
-        {
+    /// Decides the oldest prepares, and stops at the first that must keep waiting. Also returns
+    /// when that prepare times out.
+    pub(crate) fn verdicts(
+        &mut self,
+        durable: Seqno,
+        now: Instant,
+    ) -> (PrepareDecisions, Option<Instant>) {
+        let newest_first = self.open.iter_mut().rev();
+        for open in newest_first.take_while(|open| open.seen.is_none()) {
             open.seen = Some(now);
         }
-        let (mut verdicts, possible) = (Verdicts::new(), self.allows_a_majority());
+        let (mut decisions, possible) = (PrepareDecisions::new(), self.allows_a_majority());
         let satisfied_here = self.high_prepared(durable, true);
         for open in &self.open {
-            let (seqno, is_default) =
-                (open.prepare.seqno(), open.prepare.entry().collection() == 0);
+            let seqno = open.prepare.seqno();
+            let is_default = open.prepare.entry().collection() == 0;
             let has_acked = |node: &str| {
                 self.acks
                     .get(node)
@@ -213,17 +212,17 @@ impl Quorum {
             };
             let is_satisfied =
                 |topology: &Topology| topology.is_satisfied(seqno <= satisfied_here, has_acked);
-            let verdict = if self.topology.as_ref().is_some_and(is_satisfied) {
+            let decision = if self.topology.as_ref().is_some_and(is_satisfied) {
                 Ok(())
             } else if !possible && open.timeout().is_some() {
                 Err(Ambiguous::Impossible)
             } else if open.deadline().is_some_and(|deadline| deadline <= now) {
                 Err(Ambiguous::Timeout)
             } else {
-                return (verdicts, open.deadline());
+                return (decisions, open.deadline());
             };
-            verdicts.push((Arc::clone(&open.prepare), verdict));
+            decisions.push((Arc::clone(&open.prepare), decision));
         }
-        (verdicts, None)
+        (decisions, None)
     }
 }

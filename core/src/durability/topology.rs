@@ -1,4 +1,7 @@
-//! The nodes that hold a partition.
+//! The nodes that hold a partition, and the rule for a majority of them.
+//!
+//! The host sets a topology, and it is saved with the partition's state. Every topology has one or
+//! two chains, and each chain starts with a named node.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +10,8 @@ use crate::encoding::{DecodeError, Fields, put_bytes};
 pub(crate) const MAX_NODE_NAME_BYTES: usize = 250;
 const MAX_CHAIN_NODES: usize = 4;
 
-type Chain = Vec<Option<String>>;
+/// The active node's name, and then the replicas'. `None` is a vacancy.
+type NodeChain = Vec<Option<String>>;
 
 /// The nodes whose acknowledgements count: a chain of one to four, with the active one first.
 ///
@@ -17,17 +21,18 @@ type Chain = Vec<Option<String>>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "net", serde(try_from = "Vec<Vec<Option<String>>>"))]
-pub struct Topology(Vec<Chain>);
+pub struct Topology(Vec<NodeChain>);
 
 impl TryFrom<Vec<Vec<Option<String>>>> for Topology {
     type Error = TopologyError;
 
-    /// Takes one or two chains, as [`chains`](Self::chains) gives them.
-    fn try_from(chains: Vec<Chain>) -> Result<Self, TopologyError> {
+    /// Takes one or two chains, as [`chains`](Self::chains) returns them.
+    fn try_from(chains: Vec<NodeChain>) -> Result<Self, TopologyError> {
         if !(1..=2).contains(&chains.len()) {
             return Err(TopologyError::Chains(chains.len()));
         }
-        let checked = (chains.iter()).map(|names| chain(names.iter().map(Option::as_deref)));
+        let checked =
+            (chains.iter()).map(|names| checked_chain(names.iter().map(Option::as_deref)));
         checked.collect::<Result<_, _>>().map(Self)
     }
 }
@@ -36,26 +41,26 @@ impl TryFrom<Vec<Vec<Option<String>>>> for Topology {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TopologyError {
-    /// It has this many places.
+    /// The chain has this many places.
     #[error("a chain has 1 to {MAX_CHAIN_NODES} places, not {0}")]
     Length(usize),
     /// There are this many chains.
     #[error("a topology has one or two chains, not {0}")]
     Chains(usize),
-    /// Its first place is vacant.
+    /// The chain's first place is vacant.
     #[error("a chain must start with its active node")]
     NoActive,
-    /// This name is empty, too long, or there twice.
+    /// This name is empty, too long, or in the chain twice.
     #[error(
         "the node name {0:?} must have 1 to {MAX_NODE_NAME_BYTES} bytes, and be in a chain once"
     )]
     Name(String),
 }
 
-fn chain<'a>(
+fn checked_chain<'a>(
     names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
-) -> Result<Chain, TopologyError> {
-    let chain = Chain::from_iter(names.into_iter().map(|name| name.into().map(String::from)));
+) -> Result<NodeChain, TopologyError> {
+    let chain = NodeChain::from_iter(names.into_iter().map(|name| name.into().map(String::from)));
     if !(1..=MAX_CHAIN_NODES).contains(&chain.len()) {
         return Err(TopologyError::Length(chain.len()));
     }
@@ -73,18 +78,19 @@ fn chain<'a>(
 }
 
 impl Topology {
-    /// One chain, which starts with this node. A name of `None` is a vacancy.
+    /// Makes a topology of one chain, which starts with this node. A name of `None` is a vacancy.
     ///
     /// # Errors
     ///
-    /// If the chain is not as described.
+    /// If the chain is empty, too long or starts with a vacancy, or if a name is invalid or
+    /// repeated.
     pub fn new<'a>(
         names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
     ) -> Result<Self, TopologyError> {
-        Ok(Self(vec![chain(names)?]))
+        Ok(Self(vec![checked_chain(names)?]))
     }
 
-    /// The first chain of this topology, and `names` as the second.
+    /// Returns this topology's first chain, with `names` as the second.
     ///
     /// # Errors
     ///
@@ -94,7 +100,7 @@ impl Topology {
         names: impl IntoIterator<Item = impl Into<Option<&'a str>>>,
     ) -> Result<Self, TopologyError> {
         self.0.truncate(1);
-        self.0.push(chain(names)?);
+        self.0.push(checked_chain(names)?);
         Ok(self)
     }
 
@@ -103,17 +109,12 @@ impl Topology {
         self.0.iter().map(Vec::as_slice)
     }
 
-    /// The topology once `node` is the active one: the chain that it heads, if there is one, and
-    /// otherwise the first chain with the old active node as a replica. That takes the place that
-    /// `node` had, or if it had none, leaves the chain.
+    /// Returns the topology after a move to `node`: the chain that `node` heads, or else the first
+    /// chain with `node` at its head. The old active node takes the place that `node` had, if any.
     pub(crate) fn moved_to(&self, node: &str) -> Self {
         let is_node = |place: &Option<String>| place.as_deref() == Some(node);
-        let mut chain = self
-            .0
-            .iter()
-            .find(|chain| is_node(&chain[0]))
-            .unwrap_or(&self.0[0])
-            .clone();
+        let headed_by_node = self.0.iter().find(|chain| is_node(&chain[0]));
+        let mut chain = headed_by_node.unwrap_or(&self.0[0]).clone();
         match chain.iter().position(is_node) {
             Some(place) => chain.swap(0, place),
             None => chain[0] = Some(node.to_owned()),
@@ -121,6 +122,7 @@ impl Topology {
         Self(vec![chain])
     }
 
+    /// Returns the name of the active node, which heads the first chain.
     pub(crate) fn local(&self) -> Option<&str> {
         self.0[0][0].as_deref()
     }
@@ -129,7 +131,7 @@ impl Topology {
         self.nodes().any(|node| Some(node) != self.local())
     }
 
-    /// Each node but the active one, once.
+    /// Returns each node but the active one, once.
     pub(crate) fn replicas(&self) -> BTreeSet<&str> {
         let replicas = self.nodes().filter(|&node| Some(node) != self.local());
         replicas.collect()
@@ -143,15 +145,16 @@ impl Topology {
         self.is_satisfied(true, |_| true)
     }
 
+    /// Whether each chain's head and a majority have a write. `locally` stands for the active node.
     pub(crate) fn is_satisfied(&self, locally: bool, has_acked: impl Fn(&str) -> bool) -> bool {
-        let has_it = |place: &Option<String>| match place.as_deref() {
+        let has_write = |place: &Option<String>| match place.as_deref() {
             None => false,
             node if node == self.local() => locally,
             Some(node) => has_acked(node),
         };
         self.0.iter().all(|chain| {
-            has_it(&chain[0])
-                && chain.iter().filter(|place| has_it(place)).count() > chain.len() / 2
+            has_write(&chain[0])
+                && chain.iter().filter(|place| has_write(place)).count() > chain.len() / 2
         })
     }
 
@@ -173,7 +176,7 @@ impl Topology {
             let names = (0..fields.u8()?)
                 .map(|_| fields.name())
                 .collect::<Result<Vec<_>, _>>()?;
-            chains.push(chain(names).map_err(|_| IMPOSSIBLE)?);
+            chains.push(checked_chain(names).map_err(|_| IMPOSSIBLE)?);
         }
         match chains.len() {
             0 => Ok(None),
@@ -242,22 +245,11 @@ mod tests {
 
     #[test]
     fn a_bad_chain_is_refused() {
-        assert_eq!(Topology::new([""; 0]), Err(TopologyError::Length(0)));
-        assert_eq!(
-            Topology::new(["a", "b", "c", "d", "e"]),
-            Err(TopologyError::Length(5))
-        );
-        assert_eq!(
-            Topology::new([None, Some("b")]),
-            Err(TopologyError::NoActive)
-        );
-        assert_eq!(
-            Topology::new(["a", "a"]),
-            Err(TopologyError::Name("a".into()))
-        );
-        assert_eq!(
-            Topology::new(["a", ""]),
-            Err(TopologyError::Name(String::new()))
-        );
+        use TopologyError::{Length, Name, NoActive};
+        assert_eq!(Topology::new([""; 0]), Err(Length(0)));
+        assert_eq!(Topology::new(["a", "b", "c", "d", "e"]), Err(Length(5)));
+        assert_eq!(Topology::new([None, Some("b")]), Err(NoActive));
+        assert_eq!(Topology::new(["a", "a"]), Err(Name("a".into())));
+        assert_eq!(Topology::new(["a", ""]), Err(Name(String::new())));
     }
 }

@@ -1,7 +1,7 @@
-//! The wrapping of all that the engine hands out for safe keeping.
+//! The envelope around every value that the engine saves: positions, states, records and reports.
 //!
-//! One byte for the kind, one for the format version, big-endian fields, and a CRC-32 of all that.
-//! Every version keeps this wrapping, so damage can be told from a newer format.
+//! An envelope has a byte for the kind, a byte for the format version, big-endian fields, and a
+//! CRC-32 of all those. No version changes this, so damage can be told from a newer format.
 
 use super::{DecodeError, FieldError, Fields, VERSION};
 
@@ -16,6 +16,7 @@ pub(crate) enum Kind {
     Report = b'R',
 }
 
+/// Returns an envelope around the fields that `fill` appends.
 pub(crate) fn wrap(kind: Kind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(64);
     bytes.extend([kind as u8, VERSION]);
@@ -33,7 +34,7 @@ pub(crate) fn unwrap<T>(
     unwrap_versioned(kind, bytes, |_, fields| parse(fields))
 }
 
-/// Checks the wrapping, and that `parse` uses up the fields. It is told which format they have.
+/// Checks the envelope, and calls `parse` with its format version. `parse` must read every field.
 pub(crate) fn unwrap_versioned<T>(
     kind: Kind,
     bytes: &[u8],

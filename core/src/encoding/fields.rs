@@ -1,11 +1,12 @@
-//! A cursor that takes fields off the front of some bytes.
+//! A cursor that takes fields off the front of a byte slice. Saved values and DCP messages are both
+//! read with it, each with its own error type.
 
 use std::marker::PhantomData;
 
 use super::DecodeError;
 use crate::change::Seqno;
 
-/// The errors that a [`Fields`] gives when its bytes have the wrong length.
+/// The errors that a [`Fields`] returns when its bytes have the wrong length.
 pub(crate) trait FieldError {
     const TOO_SHORT: Self;
     const TOO_LONG: Self;
@@ -90,7 +91,7 @@ impl<'a> Fields<'a> {
         self.take(len)
     }
 
-    /// Reads text that [`put_bytes`] wrote. Returns `None` if it is empty.
+    /// Reads text that [`put_bytes`] wrote. Returns `None` if the text is empty.
     pub(crate) fn name(&mut self) -> Result<Option<&'a str>, DecodeError> {
         let name = str::from_utf8(self.bytes()?)
             .map_err(|_| DecodeError::Damaged("a name is not UTF-8"))?;
@@ -116,7 +117,7 @@ impl Fields<'_> {
     }
 }
 
-/// Appends a field of any length up to 4 GiB, after that length.
+/// Appends the length of `field` as a `u32`, and then `field`.
 pub(crate) fn put_bytes(bytes: &mut Vec<u8>, field: &[u8]) {
     bytes.extend((field.len() as u32).to_be_bytes());
     bytes.extend_from_slice(field);

@@ -18,7 +18,7 @@ pub enum DecodeError {
     /// The bytes are not as seqfeed wrote them.
     #[error("the saved bytes are damaged: {0}")]
     Damaged(&'static str),
-    /// A later release wrote them, in the format version given.
+    /// A later release wrote the bytes, in this format version.
     #[error(
         "the saved bytes have format {0}, and this release reads up to {VERSION}; upgrade seqfeed"
     )]

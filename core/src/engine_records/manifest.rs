@@ -1,11 +1,13 @@
-//! A partition's collections.
+//! A partition's collections, kept as the last event of each: its creation or its drop.
+//!
+//! Writes are checked against the manifest, and backfill sends its events to readers.
 
 use std::collections::BTreeMap;
 
 use crate::change::{CollectionChange, Kind, OwnedEntry, Seqno};
 use crate::sync::Arc;
 
-/// Dropped ones count, since a late reader must still hear of them.
+/// Dropped collections count too, since a late reader must still be sent their drops.
 pub(crate) const MAX_COLLECTIONS: usize = 4096;
 pub(crate) const MAX_COLLECTION_NAME_BYTES: usize = 251;
 
@@ -38,14 +40,14 @@ impl Manifest {
         matches!(event.kind(), Kind::Dropped(_)).then(|| event.seqno())
     }
 
-    /// The drops above `seqno`. It takes constant time if there is none.
+    /// Returns the drops above `seqno`, in constant time if there is none.
     pub(crate) fn drops_after(&self, seqno: Seqno) -> impl Iterator<Item = &Arc<OwnedEntry>> {
         let events = (self.last_drop > seqno).then(|| self.events());
         (events.into_iter().flatten())
-            .filter(move |it| matches!(it.kind(), Kind::Dropped(_)) && it.seqno() > seqno)
+            .filter(move |event| matches!(event.kind(), Kind::Dropped(_)) && event.seqno() > seqno)
     }
 
-    /// The id and name of each collection that has been created, and not dropped.
+    /// Returns the id and name of each collection that has been created, and not dropped.
     pub(crate) fn live(&self) -> impl Iterator<Item = (u32, &str)> {
         self.events()
             .filter_map(|event| match event.entry().collection_change()? {
@@ -54,7 +56,7 @@ impl Manifest {
             })
     }
 
-    /// Rises with each event.
+    /// Returns the manifest's version, which rises with each event.
     pub(crate) fn uid(&self) -> u64 {
         let uid = |event: &Arc<OwnedEntry>| match event.kind() {
             Kind::Created(uid) | Kind::Dropped(uid) => uid,
@@ -67,7 +69,7 @@ impl Manifest {
         self.events.len() < MAX_COLLECTIONS || self.events.contains_key(&id)
     }
 
-    /// Returns the event that it replaces.
+    /// Returns the collection's previous event, which `event` replaces.
     pub(super) fn insert(&mut self, event: Arc<OwnedEntry>) -> Option<Arc<OwnedEntry>> {
         if matches!(event.kind(), Kind::Dropped(_)) {
             self.last_drop = self.last_drop.max(event.seqno());

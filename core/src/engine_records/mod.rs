@@ -1,5 +1,8 @@
-//! What the engine keeps beside a partition's keys: open prepares, collections, and how far a
-//! replica has got. It is stored with the keys, in one transaction, as the store's *records*.
+//! What the engine stores beside a partition's keys: open prepares, collections, and progress.
+//!
+//! Each of the engine's own writes calls `apply` for its entries and then `end`. The resulting
+//! deltas are committed with the keys, in one transaction, so the two always agree. Recovery and
+//! backfill read the records back from a view.
 
 mod manifest;
 mod stored;
@@ -14,28 +17,32 @@ use crate::sync::Arc;
 pub(crate) const MAX_OPEN_PREPARES: usize = 4096;
 pub(crate) const MAX_OPEN_PREPARE_BYTES: usize = 64 << 20;
 
+/// How far a partition has come with its snapshot, its prepares and its source's purges.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Progress {
     /// On a replica that has only part of a snapshot: its last consistent seqno, and its next.
     pub(crate) partial: Option<(Seqno, Seqno)>,
-    /// As of the last consistent point.
+    /// The last prepare, as of the last consistent point.
     pub(crate) high_prepared: Seqno,
+    /// The last prepare that was committed or aborted.
     pub(crate) high_completed: Seqno,
-    /// The last prepare that was committed. A snapshot from disk does not say how its prepares
-    /// ended, so they all count.
+    /// The last prepare that was committed. A snapshot from disk does not record how its prepares
+    /// ended, so they all count as committed.
     pub(crate) high_committed: Seqno,
     /// The source had purged tombstones through here before a replica could get them.
     pub(crate) purged: Seqno,
 }
 
-/// How a run of entries leaves the partition.
+/// The state in which one update's entries leave the partition.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Ending {
-    /// Consistent, and every step on the way was in the run.
+    /// The partition is consistent, and the update left out no prepare, commit or abort.
     Whole,
-    /// Consistent at the end of a snapshot that may have left steps out. The source says where
-    /// they led.
+    /// The partition is consistent at the end of a snapshot that may have left out prepares,
+    /// commits and aborts, as one from disk does. The source's progress stands in for them.
     Summarised(Progress),
+    /// The partition has only part of the snapshot from `start` to `end`. `purged` and `completed`
+    /// are the source's purge seqno and high completed seqno.
     Partial {
         start: Seqno,
         end: Seqno,
@@ -44,7 +51,7 @@ pub(crate) enum Ending {
     },
 }
 
-/// An entry has joined the ledger, or left it.
+/// An entry was added to the engine records, or removed from them.
 #[derive(Clone, Debug)]
 pub(crate) enum Delta {
     Added(Arc<OwnedEntry>),
@@ -74,7 +81,7 @@ impl EngineRecords {
         &self.manifest
     }
 
-    /// The open prepare at `seqno`, if it is for this key.
+    /// Returns the open prepare at `seqno`, if it is for this key.
     pub(crate) fn prepare(
         &self,
         seqno: Seqno,
@@ -86,17 +93,18 @@ impl EngineRecords {
         (entry.collection() == collection && entry.key() == key).then_some(prepare)
     }
 
-    /// Whether `count` more prepares, of `bytes` in all, are within so many times the limits.
+    /// Whether `count` more prepares, of `bytes` in all, fit within `times` times the limits.
     pub(crate) fn has_room_for_prepares(&self, count: usize, bytes: usize, times: usize) -> bool {
         self.prepares.len() + count <= times * MAX_OPEN_PREPARES
             && self.prepared_bytes + bytes <= times * MAX_OPEN_PREPARE_BYTES
     }
 
-    /// The caller has checked that `entry` may come next.
+    /// Applies `entry`, which the caller has checked is valid as the next one.
     #[inline]
     pub(crate) fn apply(&mut self, entry: &Entry<'_>) {
         match entry.kind {
-            // Only in a snapshot from disk can these find a prepare. Its ending was left out.
+            // A change or a prepare meets an open prepare of its key only in a snapshot from disk,
+            // which has left out the commit or abort.
             Kind::Plain if self.prepared_keys.is_empty() => {}
             Kind::Plain => self.supersede(entry),
             Kind::Prepare(_) => {
@@ -113,6 +121,7 @@ impl EngineRecords {
         }
     }
 
+    /// Updates the progress after the last entry of an update.
     pub(crate) fn end(&mut self, ending: Ending) {
         match ending {
             Ending::Whole => {}
@@ -135,21 +144,14 @@ impl EngineRecords {
                 return;
             }
         }
-        let last_open = self
-            .prepares
-            .keys()
-            .next_back()
-            .copied()
-            .unwrap_or_default();
+        let last_open = self.prepares.keys().next_back().copied();
         let progress = &mut self.progress;
         progress.partial = None;
-        progress.high_prepared = progress
-            .high_prepared
-            .max(progress.high_completed)
-            .max(last_open);
+        let last_prepare = progress.high_completed.max(last_open.unwrap_or_default());
+        progress.high_prepared = progress.high_prepared.max(last_prepare);
     }
 
-    /// Ends the prepares that a snapshot from disk has left out.
+    /// Completes the prepares whose commits or aborts a snapshot from disk has left out.
     pub(crate) fn complete_through(&mut self, completed: Seqno) {
         if completed > self.progress.high_completed {
             self.note_commit(completed);
@@ -159,7 +161,7 @@ impl EngineRecords {
         }
     }
 
-    /// What has changed since the last call, in order.
+    /// Returns the deltas since the last call, in order.
     pub(crate) fn take_deltas(&mut self) -> Vec<Delta> {
         std::mem::take(&mut self.deltas)
     }
@@ -176,13 +178,12 @@ impl EngineRecords {
         self.deltas.push(Delta::Added(owned));
     }
 
+    /// Completes the open prepare of the entry's key, if there is one, and counts it as committed.
     fn supersede(&mut self, entry: &Entry<'_>) {
         let (collection, key) = (entry.collection(), entry.key());
+        let is_for_key = |&&seqno: &&Seqno| self.prepare(seqno, collection, key).is_some();
         if self.prepared_keys.contains(collection, key)
-            && let Some(&seqno) = self
-                .prepares
-                .keys()
-                .find(|&&at| self.prepare(at, collection, key).is_some())
+            && let Some(&seqno) = self.prepares.keys().find(is_for_key)
         {
             self.note_commit(seqno);
             self.complete(seqno);

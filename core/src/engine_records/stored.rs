@@ -1,4 +1,6 @@
-//! The ledger as the store's records: progress under key zero, and each entry under its seqno.
+//! The stored form of the engine records, as `Update::records` and `View::records` carry it.
+//!
+//! The progress is under key zero, and each open prepare and collection event is under its seqno.
 
 use super::{Delta, EngineRecords, Progress};
 use crate::change::{Edit, Entry, Kind, Metadata, Op, OwnedEntry, Seqno};
@@ -26,10 +28,8 @@ impl EngineRecords {
                 return Err(DecodeError::Damaged("a record is above the high seqno").into());
             }
         }
-        if engine_records
-            .progress
-            .partial
-            .is_some_and(|(start, end)| high < start || end <= high)
+        if let Some((start, end)) = engine_records.progress.partial
+            && !(start..end).contains(&high)
         {
             return Err(DecodeError::Damaged("the high seqno is outside its snapshot").into());
         }
@@ -37,7 +37,7 @@ impl EngineRecords {
         Ok(engine_records)
     }
 
-    /// What brings the store up to date, after `deltas` and a change of progress from `before`.
+    /// Returns the records to set or remove for `deltas`, and the progress if it is not `before`.
     pub(crate) fn records(
         &self,
         deltas: &[Delta],
@@ -69,7 +69,7 @@ fn encode_progress(progress: &Progress) -> Vec<u8> {
 }
 
 fn decode_progress(format: u8, fields: &mut Fields<'_>) -> Result<Progress, DecodeError> {
-    let mut seqno = || fields.u64().map(Seqno);
+    let mut seqno = || fields.seqno();
     let partial = Some((seqno()?, seqno()?)).filter(|&(_, end)| end > Seqno::ZERO);
     let (high_prepared, high_completed, purged) = (seqno()?, seqno()?, seqno()?);
     Ok(Progress {
@@ -87,25 +87,18 @@ fn decode_progress(format: u8, fields: &mut Fields<'_>) -> Result<Progress, Deco
 }
 
 fn encode_entry(entry: &Entry<'_>) -> Vec<u8> {
-    let (
-        Edit {
-            op,
-            key,
-            value,
-            metadata,
-        },
-        (tag, number),
-    ) = (entry.change.edit, entry.kind.to_code());
+    let (edit, metadata) = (entry.change.edit, entry.change.metadata());
+    let (tag, number) = entry.kind.to_code();
     envelope::wrap(envelope::Kind::Entry, |bytes| {
-        bytes.extend([tag, op.is_tombstone().into(), metadata.datatype]);
+        bytes.extend([tag, edit.op.is_tombstone().into(), metadata.datatype]);
         for field in [number, metadata.cas, metadata.revision] {
             bytes.extend(field.to_be_bytes());
         }
         for field in [metadata.collection, metadata.flags, metadata.expiry] {
             bytes.extend(field.to_be_bytes());
         }
-        put_bytes(bytes, key);
-        put_bytes(bytes, value);
+        put_bytes(bytes, edit.key);
+        put_bytes(bytes, edit.value);
     })
 }
 

@@ -1,4 +1,7 @@
 //! The failover log: the points at which a partition's seqnos may have been reused.
+//!
+//! The log is saved with the partition's state, and replicas copy it from their source. Branches
+//! are kept newest first, their starts never rise along the list, and no uuid is zero.
 
 use crate::change::Seqno;
 use crate::encoding::{DecodeError, Fields};
@@ -10,13 +13,13 @@ const MAX_BRANCHES: usize = 1024;
 /// One entry of a failover log. A uuid and a seqno together name one history, for ever.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Branch {
-    /// Random, and never zero.
+    /// The branch's id, which is random and never zero.
     pub uuid: u64,
     /// The last seqno that this branch shares with the one before it.
     pub start: Seqno,
 }
 
-/// A partition's branches, newest first. Empty only while the partition does not exist.
+/// A partition's branches, newest first. The log is empty only while the partition does not exist.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FailoverLog(Arc<[Branch]>);
 
@@ -25,7 +28,7 @@ impl FailoverLog {
         &self.0
     }
 
-    /// Zero if there is no branch.
+    /// Returns zero if there is no branch.
     pub(crate) fn newest_uuid(&self) -> u64 {
         self.0.first().map_or(0, |branch| branch.uuid)
     }
@@ -34,22 +37,23 @@ impl FailoverLog {
         self.0.iter().any(|branch| branch.uuid == uuid)
     }
 
-    /// The newest branch that has begun by `high`. A replica knows of branches that it has yet to
-    /// reach, and would drop them if it were promoted.
+    /// Returns the newest branch that starts at or below `high`, or else the oldest. A replica
+    /// knows of branches that it has yet to reach, and would drop them if it were promoted.
     pub(crate) fn newest_uuid_by(&self, high: Seqno) -> u64 {
         let begun = self.0.iter().find(|branch| branch.start <= high);
         begun.or(self.0.last()).map_or(0, |branch| branch.uuid)
     }
 
-    /// The branch on which `seqno` was written, which is the likeliest to be known elsewhere.
+    /// Returns the branch on which `seqno` was written, which other copies are likeliest to know.
     pub(crate) fn oldest_uuid_with(&self, seqno: Seqno) -> u64 {
-        seqno
-            .0
-            .checked_sub(1)
-            .map_or(0, |before| self.newest_uuid_by(Seqno(before)))
+        match seqno {
+            Seqno::ZERO => 0,
+            Seqno(seqno) => self.newest_uuid_by(Seqno(seqno - 1)),
+        }
     }
 
-    /// This log with a new branch at `start`. Branches above `start` no longer describe the data.
+    /// Returns this log with a new branch at `start`. Branches that start above `start` are
+    /// dropped, because they no longer describe the data.
     pub(crate) fn branch(&self, start: Seqno, mut random: impl FnMut() -> u64) -> Self {
         let uuid = loop {
             let uuid = random();
@@ -67,19 +71,18 @@ impl FailoverLog {
         Self(branches.take(MAX_BRANCHES).collect())
     }
 
-    /// The last seqno that branch `uuid` shares with today's history, which ends at `high`.
+    /// Returns the last seqno that branch `uuid` shares with the current history, which ends at
+    /// `high`. Returns `None` for an unknown branch.
     pub(crate) fn shared_through(&self, uuid: u64, high: Seqno) -> Option<Seqno> {
         let index = self.0.iter().position(|branch| branch.uuid == uuid)?;
         Some(index.checked_sub(1).map_or(high, |next| self.0[next].start))
     }
 
-    /// The last seqno that the two histories can have in common.
+    /// Returns the last seqno that the two histories can have in common.
     pub(crate) fn shared_with(&self, other: &Self) -> Seqno {
-        let in_both = |&Branch { uuid, .. }: &Branch| {
-            Some(
-                self.shared_through(uuid, Seqno::MAX)?
-                    .min(other.shared_through(uuid, Seqno::MAX)?),
-            )
+        let in_both = |branch: &Branch| {
+            let ours = self.shared_through(branch.uuid, Seqno::MAX)?;
+            Some(ours.min(other.shared_through(branch.uuid, Seqno::MAX)?))
         };
         other.0.iter().find_map(in_both).unwrap_or_default()
     }
@@ -96,13 +99,13 @@ impl FailoverLog {
     pub(crate) fn decode(fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
         let mut branches = Vec::new();
         while !fields.is_empty() && branches.len() < MAX_BRANCHES {
-            let (uuid, start) = (fields.u64()?, Seqno(fields.u64()?));
+            let (uuid, start) = (fields.u64()?, fields.seqno()?);
             branches.push(Branch { uuid, start });
         }
         Self::from_branches(branches).ok_or(DecodeError::Damaged("the failover log is impossible"))
     }
 
-    /// The newest of `branches`. `None` if no partition could have such a log.
+    /// Makes a log of the newest `branches`. Returns `None` if no partition could have such a log.
     pub(crate) fn from_branches(branches: impl IntoIterator<Item = Branch>) -> Option<Self> {
         let branches = Vec::from_iter(branches.into_iter().take(MAX_BRANCHES));
         let in_order = branches.is_sorted_by(|newer, older| newer.start >= older.start);

@@ -1,4 +1,5 @@
-//! Which changes a reader wants.
+//! Filters on collection and key prefix. A subscription or a DCP stream applies one, and a saved
+//! position records it, because the reader lacks whatever the filter left out.
 
 use std::collections::BTreeSet;
 
@@ -6,19 +7,20 @@ use crate::change::{Entry, Kind};
 use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::sync::Arc;
 
-/// The default lets everything through.
+/// The entries that a reader wants. The default filter passes everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Filter {
     pub(crate) collections: Option<BTreeSet<u32>>,
     pub(crate) key_prefix: Vec<u8>,
 }
 
+/// The first byte of an encoded filter, which says what fields follow.
 const ALL: u8 = 0;
 const PREFIX: u8 = 1;
 const PREFIX_AND_COLLECTIONS: u8 = 2;
 
 impl Filter {
-    /// `None` for the default, so that an unfiltered position is plain data.
+    /// Returns `None` for the default filter, so that an unfiltered position needs no allocation.
     pub(crate) fn shared(self) -> Option<Arc<Self>> {
         (self != Self::default()).then(|| Arc::new(self))
     }
@@ -30,7 +32,7 @@ impl Filter {
             && (about_a_collection || entry.key().starts_with(&self.key_prefix))
     }
 
-    /// Whether all that passes this filter passes `other` too.
+    /// Whether everything that passes this filter passes `other` too.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
         let collections = match (&self.collections, &other.collections) {
             (_, None) => true,
@@ -41,24 +43,17 @@ impl Filter {
     }
 
     pub(crate) fn encode(filter: Option<&Self>, bytes: &mut Vec<u8>) {
-        let Some(Self {
-            collections,
-            key_prefix,
-        }) = filter
-        else {
+        let Some(filter) = filter else {
             return bytes.push(ALL);
         };
-        bytes.push(if collections.is_some() {
-            PREFIX_AND_COLLECTIONS
-        } else {
-            PREFIX
+        bytes.push(match filter.collections {
+            Some(_) => PREFIX_AND_COLLECTIONS,
+            None => PREFIX,
         });
-        put_bytes(bytes, key_prefix);
-        if let Some(ids) = collections {
-            put_bytes(
-                bytes,
-                &Vec::from_iter(ids.iter().flat_map(|id| id.to_be_bytes())),
-            );
+        put_bytes(bytes, &filter.key_prefix);
+        if let Some(ids) = &filter.collections {
+            let ids = Vec::from_iter(ids.iter().flat_map(|id| id.to_be_bytes()));
+            put_bytes(bytes, &ids);
         }
     }
 
@@ -79,12 +74,10 @@ impl Filter {
             },
             _ => return Err(IMPOSSIBLE),
         };
-        Self {
+        let filter = Self {
             collections,
             key_prefix,
-        }
-        .shared()
-        .map(Some)
-        .ok_or(IMPOSSIBLE)
+        };
+        filter.shared().map(Some).ok_or(IMPOSSIBLE)
     }
 }

@@ -1,4 +1,8 @@
-//! Which history a seqno belongs to, where a reader stands in it, and when it must go back.
+//! Which history a seqno belongs to, a reader's place in it, and when the reader must roll back.
+//!
+//! A crash or a promotion can reuse seqnos, so each starts a [`Branch`] in the [`FailoverLog`]. A
+//! [`Position`] names a branch and a seqno, and [`rollback_bound`] checks a reader against the log
+//! before its stream starts. Everything here is a plain value or a pure function.
 
 mod failover;
 mod filter;
@@ -6,7 +10,7 @@ mod position;
 mod positions;
 mod rollback;
 #[cfg(test)]
-mod small_histories;
+mod rollback_model;
 
 pub use failover::Branch;
 pub(crate) use failover::FailoverLog;

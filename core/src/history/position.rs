@@ -1,4 +1,7 @@
-//! Where a reader stands in one partition.
+//! A reader's place in one partition.
+//!
+//! A stream moves its position with each batch, and a subscriber saves it as bytes. A position is
+//! either consistent, or strictly between the start and the end of a snapshot.
 
 use super::{Filter, ReaderState};
 use crate::change::{MAX_PARTITIONS, PartitionId, Seqno};
@@ -15,19 +18,19 @@ pub struct Position {
     partition: PartitionId,
     uuid: u64,
     seqno: Seqno,
-    /// The last consistent point. Equal to `seqno` if this is one, and below it otherwise.
+    /// The last consistent point: `seqno` if the position is consistent, and otherwise below it.
     snapshot_start: Seqno,
-    /// The next consistent point. Equal to `seqno` if this is one, and above it otherwise.
+    /// The next consistent point: `seqno` if the position is consistent, and otherwise above it.
     snapshot_end: Seqno,
-    /// During a first copy, the high seqno of its first view. Whatever was deleted at or below
-    /// that never reached the reader, so those tombstones may be purged without a restart.
+    /// In a backfill from zero, the high seqno of its first view. Keys deleted at or below that
+    /// never reached the reader, so their tombstones may be purged without a rollback.
     first_view_high: Seqno,
-    /// What did not pass this, the reader never got.
+    /// The reader has received only the entries that passed this filter.
     filter: Option<Arc<Filter>>,
 }
 
 impl Position {
-    /// The place before the first change of `partition`. It is valid in every history.
+    /// Returns the place before the first change of `partition`, which is valid in every history.
     pub fn start(partition: PartitionId) -> Self {
         Self::consistent(partition, 0, Seqno::ZERO)
     }
@@ -44,14 +47,14 @@ impl Position {
         }
     }
 
-    /// Where a peer says that it is. `claim` must have its seqno within its snapshot.
-    pub(crate) fn claimed(partition: PartitionId, claim: &ReaderState) -> Self {
-        let mut position = Self::consistent(partition, claim.uuid, claim.seqno);
-        if claim.snapshot_start < claim.seqno && claim.seqno < claim.snapshot_end {
-            (position.snapshot_start, position.snapshot_end) =
-                (claim.snapshot_start, claim.snapshot_end);
+    /// Returns the position that a peer reports. `reader` must have its seqno within its snapshot.
+    pub(crate) fn claimed(partition: PartitionId, reader: &ReaderState) -> Self {
+        let mut position = Self::consistent(partition, reader.uuid, reader.seqno);
+        if reader.snapshot_start < reader.seqno && reader.seqno < reader.snapshot_end {
+            position.snapshot_start = reader.snapshot_start;
+            position.snapshot_end = reader.snapshot_end;
         }
-        position.first_view_high = claim.purge_waived_through;
+        position.first_view_high = reader.purge_waived_through;
         position
     }
 
@@ -59,7 +62,7 @@ impl Position {
         self.filter.as_ref()
     }
 
-    /// Whether a reader here has all that it needs to go on under `filter`.
+    /// Whether a reader here can resume under `filter` without lacking an earlier change.
     pub(crate) fn covers(&self, filter: Option<&Arc<Filter>>) -> bool {
         let is_narrow_enough =
             |ours: &Arc<Filter>| filter.is_some_and(|filter| filter.is_within(ours));
@@ -73,12 +76,12 @@ impl Position {
         }
     }
 
-    /// The partition that it belongs to.
+    /// The partition that the position belongs to.
     pub fn partition(&self) -> PartitionId {
         self.partition
     }
 
-    /// The uuid of its [`Branch`](super::Branch). Zero only at the start.
+    /// The uuid of the position's [`Branch`](super::Branch). It is zero only at the start.
     pub fn uuid(&self) -> u64 {
         self.uuid
     }
@@ -93,7 +96,7 @@ impl Position {
         self.seqno == self.snapshot_end
     }
 
-    /// The position as versioned, checksummed bytes.
+    /// Returns the position as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
         envelope::wrap(Kind::Position, |bytes| self.encode(bytes))
     }
@@ -113,8 +116,8 @@ impl Position {
         self.first_view_high = Seqno::ZERO;
     }
 
-    /// Moves to `seqno` in a view that ends at `view_high`. An unfinished snapshot keeps its
-    /// start: a key that it had yet to give may have moved up into this view.
+    /// Moves to `seqno` in a view that ends at `view_high`. An unfinished snapshot keeps its start,
+    /// because a key that it had yet to deliver may have moved up into this view.
     pub(crate) fn advance_in_view(&mut self, seqno: Seqno, view_high: Seqno) {
         debug_assert!(self.seqno < seqno && seqno <= view_high);
         if seqno == view_high {
@@ -143,7 +146,8 @@ impl Position {
         }
     }
 
-    /// Version 1 of our own requests carries these bytes too, so they cannot change with a format.
+    /// Appends the fields, with no envelope. Version 1 of seqfeed's own network requests carries
+    /// these bytes too, so they cannot change with the saved format.
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         bytes.extend(self.partition.to_be_bytes());
         bytes.extend(self.uuid.to_be_bytes());
@@ -161,10 +165,10 @@ impl Position {
         let position = Self {
             partition: fields.u16()?,
             uuid: fields.u64()?,
-            seqno: Seqno(fields.u64()?),
-            snapshot_start: Seqno(fields.u64()?),
-            snapshot_end: Seqno(fields.u64()?),
-            first_view_high: Seqno(fields.u64()?),
+            seqno: fields.seqno()?,
+            snapshot_start: fields.seqno()?,
+            snapshot_end: fields.seqno()?,
+            first_view_high: fields.seqno()?,
             filter: Filter::decode(fields)?,
         };
         if !position.is_possible() {
@@ -177,12 +181,12 @@ impl Position {
         let inside_a_snapshot = self.snapshot_start < self.seqno
             && self.seqno < self.snapshot_end
             && self.first_view_high <= self.snapshot_end;
+        let at_a_consistent_point = self.snapshot_start == self.seqno
+            && self.seqno == self.snapshot_end
+            && self.first_view_high == Seqno::ZERO;
         self.partition < MAX_PARTITIONS
             && (self.uuid != 0 || self.seqno == Seqno::ZERO)
-            && (inside_a_snapshot
-                || *self
-                    == Self::consistent(self.partition, self.uuid, self.seqno)
-                        .with_filter(self.filter()))
+            && (inside_a_snapshot || at_a_consistent_point)
     }
 }
 
@@ -190,7 +194,7 @@ impl Position {
 mod tests {
     use super::*;
 
-    fn inside_a_first_copy() -> Position {
+    fn inside_a_first_backfill() -> Position {
         let mut position = Position::consistent(3, 0xabcd, Seqno::ZERO);
         position.advance_in_view(Seqno(40), Seqno(100));
         position.advance_in_view(Seqno(70), Seqno(150));
@@ -199,10 +203,10 @@ mod tests {
 
     #[test]
     fn a_later_view_extends_the_snapshot_and_keeps_its_start() {
-        let claim = inside_a_first_copy().claim();
-        assert_eq!(claim.snapshot_start, Seqno::ZERO);
-        assert_eq!(claim.snapshot_end, Seqno(150));
-        assert_eq!(claim.purge_waived_through, Seqno(100));
+        let reader = inside_a_first_backfill().claim();
+        assert_eq!(reader.snapshot_start, Seqno::ZERO);
+        assert_eq!(reader.snapshot_end, Seqno(150));
+        assert_eq!(reader.purge_waived_through, Seqno(100));
     }
 
     #[test]
@@ -213,13 +217,16 @@ mod tests {
         }
         expected.push(0);
         expected.extend(crc32fast::hash(&expected).to_be_bytes());
-        assert_eq!(inside_a_first_copy().to_bytes(), expected);
-        assert_eq!(Position::from_bytes(&expected), Ok(inside_a_first_copy()));
+        assert_eq!(inside_a_first_backfill().to_bytes(), expected);
+        assert_eq!(
+            Position::from_bytes(&expected),
+            Ok(inside_a_first_backfill())
+        );
     }
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_damage() {
-        let bytes = inside_a_first_copy().to_bytes();
+        let bytes = inside_a_first_backfill().to_bytes();
         let damaged = |b: &[u8]| matches!(Position::from_bytes(b), Err(DecodeError::Damaged(_)));
         for bit in 0..bytes.len() * 8 {
             let mut flipped = bytes.clone();
@@ -233,10 +240,8 @@ mod tests {
     fn a_newer_format_is_named() {
         let mut bytes = vec![b'P', 3, 9, 9, 9];
         bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
-        assert_eq!(
-            Position::from_bytes(&bytes),
-            Err(DecodeError::NewerFormat(3))
-        );
+        let read = Position::from_bytes(&bytes);
+        assert_eq!(read, Err(DecodeError::NewerFormat(3)));
     }
 
     #[test]
@@ -249,7 +254,7 @@ mod tests {
             |p| p.partition = 1024,
         ];
         for spoil in spoil {
-            let mut position = inside_a_first_copy();
+            let mut position = inside_a_first_backfill();
             spoil(&mut position);
             let refusal = DecodeError::Damaged("no stream has such a position");
             assert_eq!(Position::from_bytes(&position.to_bytes()), Err(refusal));

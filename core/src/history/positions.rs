@@ -1,4 +1,4 @@
-//! Where a reader stands in many partitions.
+//! A reader's positions in many partitions. A subscription returns them, and resumes from them.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::encoding::envelope::{self, Kind};
 pub struct Positions(BTreeMap<PartitionId, Position>);
 
 impl Positions {
-    /// No positions: every partition is read from its start.
+    /// Returns an empty set, from which every partition is read from its start.
     pub fn new() -> Self {
         Self::default()
     }
@@ -32,7 +32,7 @@ impl Positions {
         self.0.values()
     }
 
-    /// The positions as versioned, checksummed bytes.
+    /// Returns the positions as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
         envelope::wrap(Kind::Positions, |bytes| {
             self.iter().for_each(|position| position.encode(bytes));
@@ -75,9 +75,9 @@ impl FromIterator<Position> for Positions {
 
 impl Extend<Position> for Positions {
     fn extend<I: IntoIterator<Item = Position>>(&mut self, positions: I) {
-        positions
-            .into_iter()
-            .for_each(|position| self.set(position));
+        for position in positions {
+            self.set(position);
+        }
     }
 }
 

@@ -1,16 +1,19 @@
-//! The rollback function.
+//! The rule that decides whether a reader can resume, or must first roll back.
+//!
+//! Each stream is checked as it starts, for subscribers and replicas alike. A reader may keep only
+//! what its branch shares with the partition's history, and must have missed no tombstone.
 
 use super::FailoverLog;
 use crate::change::Seqno;
 
-/// What a reader says that it holds.
+/// What a reader holds, by its own account: a seqno on the branch `uuid`, and its last snapshot.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ReaderState {
     pub(crate) uuid: u64,
     pub(crate) seqno: Seqno,
     pub(crate) snapshot_start: Seqno,
     pub(crate) snapshot_end: Seqno,
-    /// Check a non-zero uuid even at seqno zero.
+    /// Whether a non-zero uuid is checked even at seqno zero.
     pub(crate) strict: bool,
     /// The reader needs no tombstone at or below this seqno, even above its own.
     pub(crate) purge_waived_through: Seqno,
@@ -23,7 +26,7 @@ impl ReaderState {
     }
 }
 
-/// What the partition holds.
+/// What the partition holds: its failover log, its high seqno and its purge seqno.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HistoryBounds<'a> {
     pub(crate) failover: &'a FailoverLog,
@@ -31,22 +34,22 @@ pub(crate) struct HistoryBounds<'a> {
     pub(crate) purged: Seqno,
 }
 
-/// `None` if the reader can go on from its claim. Otherwise, the highest seqno that it may keep.
-pub(crate) fn rollback_bound(claim: &ReaderState, source: HistoryBounds<'_>) -> Option<Seqno> {
-    if claim.seqno == Seqno::ZERO && !(claim.strict && claim.uuid != 0) {
+/// Returns the highest seqno that the reader may keep, or `None` if it need not roll back.
+pub(crate) fn rollback_bound(reader: &ReaderState, source: HistoryBounds<'_>) -> Option<Seqno> {
+    if reader.seqno == Seqno::ZERO && !(reader.strict && reader.uuid != 0) {
         return None;
     }
-    if claim.misses_tombstones(source.purged) {
+    if reader.misses_tombstones(source.purged) {
         return Some(Seqno::ZERO);
     }
-    let Some(shared) = source.failover.shared_through(claim.uuid, source.high) else {
+    let Some(shared) = source.failover.shared_through(reader.uuid, source.high) else {
         return Some(Seqno::ZERO);
     };
     // A reader at either end of a snapshot holds none of it or all of it.
-    let (start, end) = if [claim.snapshot_start, claim.snapshot_end].contains(&claim.seqno) {
-        (claim.seqno, claim.seqno)
+    let (start, end) = if [reader.snapshot_start, reader.snapshot_end].contains(&reader.seqno) {
+        (reader.seqno, reader.seqno)
     } else {
-        (claim.snapshot_start, claim.snapshot_end)
+        (reader.snapshot_start, reader.snapshot_end)
     };
     (end > shared).then_some(start.min(shared))
 }
@@ -65,7 +68,7 @@ mod tests {
         Some(Seqno(seqno))
     }
 
-    /// Each row is asked of the log C@200, B@100, A@0, with a high seqno of 300.
+    /// Each row is checked against the log C@200, B@100, A@0, with a high seqno of 300.
     macro_rules! rows {
         ($($name:ident: $uuid:expr, $seqno:expr, [$start:expr, $end:expr], purged $purged:expr
             $(, $field:ident = $value:expr)* => $answer:expr;)*) => {$(
@@ -75,7 +78,7 @@ mod tests {
                     .branch(Seqno(0), || A)
                     .branch(Seqno(100), || B)
                     .branch(Seqno(200), || C);
-                let claim = ReaderState {
+                let reader = ReaderState {
                     uuid: $uuid,
                     seqno: Seqno($seqno),
                     snapshot_start: Seqno($start),
@@ -84,7 +87,7 @@ mod tests {
                     ..ReaderState::default()
                 };
                 let source = HistoryBounds { failover: &failover, high: Seqno(300), purged: Seqno($purged) };
-                assert_eq!(rollback_bound(&claim, source), $answer);
+                assert_eq!(rollback_bound(&reader, source), $answer);
             }
         )*};
     }

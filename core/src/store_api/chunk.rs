@@ -1,4 +1,7 @@
-//! The buffer that a scan fills.
+//! The buffer that a store's scan fills during a backfill.
+//!
+//! A chunk holds records in the log's format, in seqno order. It merges the engine's open prepares
+//! and collection events in among the store's changes.
 
 use std::fmt;
 
@@ -9,50 +12,47 @@ use crate::sync::Arc;
 
 /// Takes the changes of one call of [`View::scan`](super::View::scan).
 ///
-/// It checks them as they come. A change out of order, outside the view, over the size limits or
-/// pushed into a full chunk fails the stream, so a faulty store cannot corrupt a subscriber.
+/// The chunk checks each change. One that is out of order, outside the view, over the size limits
+/// or pushed into a full chunk fails the stream, so a faulty store cannot corrupt a subscriber.
 pub struct Chunk {
     bytes: Vec<u8>,
     full_at_bytes: usize,
     last: Seqno,
     view_high: Seqno,
     fault: Option<String>,
-    /// The engine's own entries, to go in among the store's changes. The next is the last.
-    own: Vec<Arc<OwnedEntry>>,
+    /// The engine's entries that are still to be merged in, highest seqno first.
+    engine_entries: Vec<Arc<OwnedEntry>>,
 }
 
 impl Chunk {
-    /// `own` is in seqno order.
+    /// `engine_entries` must be in seqno order.
     pub(crate) fn new(
         after: Seqno,
         view_high: Seqno,
         full_at_bytes: usize,
-        own: &[Arc<OwnedEntry>],
+        engine_entries: &[Arc<OwnedEntry>],
     ) -> Self {
+        let highest_first = engine_entries.iter().rev();
+        let above = highest_first.take_while(|entry| entry.seqno() > after);
         Self {
             bytes: Vec::new(),
             full_at_bytes,
             last: after,
             view_high,
             fault: None,
-            own: own
-                .iter()
-                .rev()
-                .take_while(|entry| entry.seqno() > after)
-                .cloned()
-                .collect(),
+            engine_entries: above.cloned().collect(),
         }
     }
 
-    /// Copies `change` in. A chunk that is not full has room for any one change. It may allocate.
+    /// Copies `change` in, and may allocate. A chunk that is not full has room for any one change.
     #[inline]
     pub fn push(&mut self, change: Change<'_>) {
         let in_order = self.last < change.seqno && change.seqno <= self.view_high;
         if !in_order || self.is_full() || change.edit.check_size().is_err() {
             return self.refuse(&change);
         }
-        if !self.own.is_empty() {
-            self.add_own(change.seqno);
+        if !self.engine_entries.is_empty() {
+            self.merge_engine_entries(change.seqno);
         }
         let entry = Entry::new(change, Kind::Plain);
         let len = record::encoded_len(&entry);
@@ -81,9 +81,9 @@ impl Chunk {
     }
 
     #[cold]
-    fn add_own(&mut self, before: Seqno) {
-        while let Some(own) = self.own.pop_if(|own| own.seqno() < before) {
-            record::append(&own.entry(), &mut self.bytes);
+    fn merge_engine_entries(&mut self, before: Seqno) {
+        while let Some(entry) = self.engine_entries.pop_if(|entry| entry.seqno() < before) {
+            record::append(&entry.entry(), &mut self.bytes);
         }
     }
 
@@ -99,19 +99,18 @@ impl Chunk {
         self.fault.get_or_insert(fault);
     }
 
-    /// The records, and the seqno through which they cover the view.
+    /// Returns the records, and the seqno through which they cover the view.
     pub(crate) fn finish(mut self, scanned: Scanned) -> Result<(Vec<u8>, Seqno), StoreError> {
         if scanned == Scanned::All {
-            self.add_own(Seqno::MAX);
+            self.merge_engine_entries(Seqno::MAX);
         }
         match (self.fault, scanned) {
             (Some(fault), _) => Err(StoreError::BrokeContract(fault)),
             (None, Scanned::All) => Ok((self.bytes, self.view_high)),
             (None, Scanned::Part) if self.bytes.is_empty() => {
-                Err(StoreError::BrokeContract(format!(
-                    "a scan after seqno {} neither ended nor gave a change",
-                    self.last
-                )))
+                let last = self.last;
+                let fault = format!("a scan after seqno {last} neither ended nor gave a change");
+                Err(StoreError::BrokeContract(fault))
             }
             (None, Scanned::Part) => Ok((self.bytes, self.last)),
         }

@@ -1,4 +1,5 @@
-//! How a store fails, and the guard that keeps its failures from going further.
+//! A store's errors. Every call from the engine to the store goes through [`call_host`], so that a
+//! panic there becomes a [`StoreError`] and does not unwind through the engine.
 
 use std::any::Any;
 use std::error::Error;
@@ -7,25 +8,25 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::sync::Arc;
 
-/// Any error of the host's.
+/// Any error that the host returns.
 pub type BoxError = Box<dyn Error + Send + Sync>;
 
 /// A call to the [`Store`](super::Store) did not succeed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StoreError {
-    /// It returned this error.
+    /// The store returned this error.
     #[error("the store failed: {0}")]
     Failed(Arc<dyn Error + Send + Sync>),
-    /// It panicked with this message.
+    /// The store panicked with this message.
     #[error("the store panicked: {0}")]
     Panicked(String),
-    /// It gave an answer that its contract rules out.
+    /// The store returned something that its contract rules out.
     #[error("the store broke its contract: {0}")]
     BrokeContract(String),
 }
 
-/// Runs the host's code.
+/// Calls the host's code, and turns its error or its panic into a [`StoreError`].
 pub(crate) fn guard<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, StoreError> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(|error| StoreError::Failed(error.into())),
@@ -40,7 +41,7 @@ fn message_of(panic: &(dyn Any + Send)) -> &str {
         .unwrap_or("no message")
 }
 
-/// An object of the host's, whose destructor is the host's code too.
+/// A box for a host's object, such as a view. A panic in its destructor is caught and logged.
 pub(crate) struct Guarded<T: ?Sized>(Option<Box<T>>);
 
 impl<T: ?Sized> Guarded<T> {

@@ -1,8 +1,8 @@
-//! The longest key and value that a store can hold.
+//! The longest key and value that a store can hold. The engine checks each edit against them.
 
 use crate::change::{Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
 
-/// What a [`Store`](super::Store) can hold. By default, all that the engine can.
+/// What a [`Store`](super::Store) can hold. The default is the engine's own limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Limits {
@@ -20,14 +20,15 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The longest key of a change. It cannot be raised above [`MAX_KEY_BYTES`].
+    /// Sets the longest key of a change, up to [`MAX_KEY_BYTES`].
     pub fn key_bytes(self, key_bytes: usize) -> Self {
         let key_bytes = key_bytes.min(MAX_KEY_BYTES);
         Self { key_bytes, ..self }
     }
 
-    /// The longest value of a change. It cannot be raised above [`MAX_VALUE_BYTES`]. The engine's
-    /// [record](super::Update::records) of a prepare has its key, its value and under 64 bytes more.
+    /// Sets the longest value of a change, up to [`MAX_VALUE_BYTES`]. The engine's
+    /// [record](super::Update::records) of a prepare has its key, its value and under 64 bytes
+    /// more.
     pub fn value_bytes(self, value_bytes: usize) -> Self {
         let value_bytes = value_bytes.min(MAX_VALUE_BYTES);
         Self {
@@ -46,7 +47,7 @@ impl Limits {
 
     #[cold]
     fn refusal(&self, key: usize, value: usize) -> TooLarge {
-        // Each is within the engine's limits by then, so it fits.
+        // `pair` is called only for lengths within the engine's limits, which fit in a `u32`.
         let pair = |bytes: usize, limit: usize| (bytes as u32, limit as u32);
         if key > MAX_KEY_BYTES {
             TooLarge::Key(key)

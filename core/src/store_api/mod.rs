@@ -1,4 +1,7 @@
-//! What a host implements, so that the engine can read changes that have left memory.
+//! The traits that a host implements over its storage. The crate's own stores are in `stores`.
+//!
+//! The engine opens a [`View`] of a [`Store`] to recover a partition, and to backfill changes that
+//! have left the log. It takes a [`Writer`] for its own writes, such as a replica's batches.
 
 mod chunk;
 mod error;
@@ -14,7 +17,7 @@ pub use writer::{Update, Writer};
 use crate::change::{PartitionId, Seqno};
 use crate::sync::Arc;
 
-/// The host's storage, which is the truth. The engine's log is only a cache of it.
+/// The host's storage, which is the source of truth. The engine's log is only a cache of it.
 ///
 /// The host's first duty is outside this trait: it commits each change, with its seqno, before it
 /// publishes it, so that every later [`view`](Self::view) has it.
@@ -30,7 +33,7 @@ pub trait Store: Send + Sync + 'static {
     /// An error fails the open or the reopen.
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError>;
 
-    /// Replaces the state of the partitions given, and returns once that is durable.
+    /// Replaces the saved state of these partitions, and returns once that is durable.
     ///
     /// A state is opaque, and under 20 KiB. After a crash each must be the old one or the new.
     ///
@@ -82,13 +85,13 @@ pub trait Store: Send + Sync + 'static {
     ///
     /// # Errors
     ///
-    /// An error fails the operation that asked. By default there always is one.
+    /// An error fails the operation that asked. The default implementation always fails.
     fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
         Err("it has no `writer`, which roles, synchronous writes and collections need".into())
     }
 
-    /// The longest key and value that it can hold. The engine asks once, as it opens, and refuses
-    /// any longer change before it is staged, prepared or replicated.
+    /// Returns the longest key and value that the store can hold. The engine asks once, as it
+    /// opens, and refuses any longer change before it is staged, prepared or replicated.
     fn limits(&self) -> Limits {
         Limits::default()
     }
@@ -114,7 +117,7 @@ pub trait View {
     /// An error ends the stream that asked.
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError>;
 
-    /// The [records](Update::records) that the engine had written by then, in key order.
+    /// Returns the engine's [records](Update::records) as of this view, in key order.
     ///
     /// A store that has a [`writer`](Store::writer) must implement this, or its open prepares and
     /// its collections are lost at the next open.
@@ -131,9 +134,9 @@ pub trait View {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scanned {
-    /// It pushed at least one change, and more may follow.
+    /// The scan pushed at least one change, and more may follow.
     Part,
-    /// It reached the end of the view.
+    /// The scan reached the end of the view.
     All,
 }
 

@@ -1,15 +1,16 @@
-//! The way in for the engine's own writes.
+//! The trait through which the engine writes to the store itself: for replicas, synchronous writes
+//! and collections. The host's transactions do not go through it.
 
 use std::fmt;
 
 use super::BoxError;
 use crate::change::{Change, CollectionChange, PartitionId, Seqno};
 
-/// The host's write ordering, held by the engine. See [`Store::writer`](super::Store::writer).
+/// The host's write lock, held by the engine. See [`Store::writer`](super::Store::writer).
 ///
 /// Any method may block, and a panic counts as an error.
 pub trait Writer {
-    /// Applies each update atomically. It need not be durable until the next
+    /// Applies each update atomically. An update need not be durable until the next
     /// [`sync`](super::Store::sync), but a crash may lose only a partition's latest commits.
     ///
     /// # Errors
@@ -17,9 +18,9 @@ pub trait Writer {
     /// After an error, the engine asks the store what it holds.
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError>;
 
-    /// Puts `partition` back as it was at the end of some transaction or
-    /// [consistent](Update::consistent) update at or below `bound`: its keys, its tombstones, its
-    /// records, and its high and purge seqnos. It must be atomic. Emptying the partition is always right.
+    /// Restores `partition` to the end of some transaction or [consistent](Update::consistent)
+    /// update at or below `bound`: its keys, its tombstones, its records, and its high and purge
+    /// seqnos. The rewind must be atomic. Emptying the partition is always correct.
     ///
     /// # Errors
     ///
@@ -34,7 +35,7 @@ pub trait Writer {
 pub struct Update<'a> {
     /// The partition.
     pub partition: PartitionId,
-    /// Store these as any others, in this order. Their seqnos rise from above the high seqno.
+    /// The changes to store, in this order. Their seqnos rise from above the high seqno.
     pub changes: Vec<Change<'a>>,
     /// Create collections before the changes. After them, remove every key of a dropped one from
     /// this partition, tombstones and all.
@@ -50,9 +51,9 @@ pub struct Update<'a> {
 }
 
 impl<'a> Update<'a> {
-    /// A consistent update that has only `changes`, and ends at the last of them, or at zero.
+    /// Makes a consistent update that has only `changes`, and ends at the last of them, or at zero.
     ///
-    /// It is for a store's own tests, and for a host that commits through its [`Writer`].
+    /// This is for a store's own tests, and for a host that commits through its [`Writer`].
     pub fn new(partition: PartitionId, changes: &[Change<'a>]) -> Self {
         Self {
             partition,

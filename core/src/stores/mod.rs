@@ -1,4 +1,5 @@
-//! Stores that come with the crate, each behind the feature of its name, and checks for your own.
+//! The stores that come with the crate, each behind the feature of its name, and a conformance
+//! suite for your own [`Store`](crate::Store), behind the feature `testing`.
 
 #[cfg(any(feature = "fjall", feature = "redb"))]
 mod adapter;

@@ -1,4 +1,4 @@
-//! The conformance suite: it passes a right store, and names the duty that a wrong one breaks.
+//! Tests that the conformance suite passes a correct store, and names the duty that a flaw breaks.
 //!
 //! The redb and fjall stores are private, so their adapters' unit tests run it on them.
 

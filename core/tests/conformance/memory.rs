@@ -1,4 +1,4 @@
-//! The memory store passes.
+//! The memory store passes the conformance suite.
 
 use seqfeed::stores::conformance::{Harness, check_replica, check_store};
 use seqfeed::stores::memory::MemoryStore;

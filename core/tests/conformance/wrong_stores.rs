@@ -1,4 +1,4 @@
-//! Each flaw is caught, and is put down to the duty that it breaks.
+//! The suite catches each flaw, and attributes it to the duty that it breaks.
 
 use seqfeed::StoreError;
 use seqfeed::stores::conformance::{Duty, Failure, Finding, check_replica, check_store};
@@ -46,7 +46,7 @@ fn wrong_scans_are_caught() {
 }
 
 #[test]
-fn wrong_upkeep_is_caught() {
+fn wrong_persistence_is_caught() {
     let flaws = [
         (Flaw::PurgesOneTooFar, Duty::Purge),
         (Flaw::PurgesSilently, Duty::Purge),

@@ -1,4 +1,4 @@
-//! What holds for any position, through the public API. The codec's properties are in `wire`.
+//! Property tests of positions, through the public API. The codec's properties are in `wire`.
 
 #[allow(unused_imports, reason = "no fault is injected here")]
 #[cfg(feature = "memory")]

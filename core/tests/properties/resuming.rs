@@ -1,4 +1,4 @@
-//! Every position that a stream gives can be saved and resumed from, whatever is written meanwhile.
+//! A reader can save and resume from every position of a stream, whatever is written meanwhile.
 
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -1,4 +1,4 @@
-//! Positions as bytes, against the layout in the manual.
+//! Saved positions have the layout in the manual, and damaged or impossible ones are refused.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use proptest::sample::Index;
 use seqfeed::{DecodeError, MAX_PARTITIONS, Position, Positions};
 
 #[derive(Clone, Debug)]
-struct Fields {
+struct PositionFields {
     partition: u16,
     uuid: u64,
     /// The seqno, the snapshot's start and end, and the first view's high seqno.
@@ -18,7 +18,7 @@ struct Fields {
     collections: Option<BTreeSet<u32>>,
 }
 
-impl Fields {
+impl PositionFields {
     fn encode(&self) -> Vec<u8> {
         let sized = |bytes: &[u8]| [&(bytes.len() as u32).to_be_bytes(), bytes].concat();
         let filter = match &self.collections {
@@ -48,13 +48,13 @@ impl Fields {
     }
 }
 
-fn seal(kind: u8, fields: &[u8]) -> Vec<u8> {
+fn envelope(kind: u8, fields: &[u8]) -> Vec<u8> {
     let body = [&[kind, 2], fields].concat();
     [&body[..], &crc32fast::hash(&body).to_be_bytes()].concat()
 }
 
-/// About half are possible, and the rest are close to it.
-fn fields() -> impl Strategy<Value = Fields> {
+/// Generates fields of which about half are a possible position, and the rest are nearly one.
+fn fields() -> impl Strategy<Value = PositionFields> {
     let number = || prop_oneof![0..4_u64, any::<u64>(), Just(u64::MAX)];
     let seqnos = prop_oneof![
         number().prop_map(|seqno| [seqno, seqno, seqno, 0]),
@@ -70,7 +70,7 @@ fn fields() -> impl Strategy<Value = Fields> {
         option::of(btree_set(any::<u32>(), 1..4)),
     );
     (partition, number(), seqnos, filter).prop_map(
-        |(partition, uuid, seqnos, (key_prefix, collections))| Fields {
+        |(partition, uuid, seqnos, (key_prefix, collections))| PositionFields {
             partition,
             uuid,
             seqnos,
@@ -80,8 +80,8 @@ fn fields() -> impl Strategy<Value = Fields> {
     )
 }
 
-fn possible() -> impl Strategy<Value = Fields> {
-    fields().prop_filter("a possible position", Fields::is_possible)
+fn possible() -> impl Strategy<Value = PositionFields> {
+    fields().prop_filter("a possible position", PositionFields::is_possible)
 }
 
 proptest! {
@@ -89,7 +89,7 @@ proptest! {
 
     #[test]
     fn a_position_is_read_exactly_if_a_stream_could_have_it(fields in fields()) {
-        let bytes = seal(b'P', &fields.encode());
+        let bytes = envelope(b'P', &fields.encode());
         let read = Position::from_bytes(&bytes);
         prop_assert_eq!(read.is_ok(), fields.is_possible());
         if let Ok(position) = read {
@@ -104,20 +104,20 @@ proptest! {
 
     #[test]
     fn positions_keep_the_last_for_each_partition(all in vec(possible(), 0..6)) {
-        let read = |fields: &Fields| Position::from_bytes(&seal(b'P', &fields.encode())).unwrap();
+        let read = |fields: &PositionFields| Position::from_bytes(&envelope(b'P', &fields.encode())).unwrap();
         let positions = Positions::from_iter(all.iter().map(read));
         let last = BTreeMap::from_iter(all.iter().map(|fields| (fields.partition, fields)));
-        let bytes = seal(b'S', &Vec::from_iter(last.values().flat_map(|fields| fields.encode())));
+        let bytes = envelope(b'S', &Vec::from_iter(last.values().flat_map(|fields| fields.encode())));
         prop_assert_eq!(&positions.to_bytes(), &bytes);
         prop_assert_eq!(Positions::from_bytes(&bytes), Ok(positions));
 
-        let with_repeats = seal(b'S', &Vec::from_iter(all.iter().flat_map(Fields::encode)));
+        let with_repeats = envelope(b'S', &Vec::from_iter(all.iter().flat_map(PositionFields::encode)));
         prop_assert_eq!(Positions::from_bytes(&with_repeats).is_ok(), last.len() == all.len());
     }
 
     #[test]
     fn a_changed_byte_or_a_cut_is_damage(fields in possible(), at: Index, flips in 1_u8..) {
-        let mut bytes = seal(b'P', &fields.encode());
+        let mut bytes = envelope(b'P', &fields.encode());
         let at = at.index(bytes.len());
         bytes[at] ^= flips;
         for damaged in [&bytes[..], &bytes[..at]] {
@@ -129,7 +129,7 @@ proptest! {
     fn a_position_has_only_one_form(fields in possible(), at: Index, byte in 0..4_u8) {
         let mut changed = fields.encode();
         *at.get_mut(&mut changed) = byte;
-        let bytes = seal(b'P', &changed);
+        let bytes = envelope(b'P', &changed);
         if let Ok(position) = Position::from_bytes(&bytes) {
             prop_assert_eq!(position.to_bytes(), bytes);
         }

@@ -1,11 +1,12 @@
-//! Cutting a stream into frames, and the memory that it takes.
+//! The decoder finds the same frames however a stream is split, and holds a bounded amount of
+//! memory.
 
 use seqfeed::dcp::wire::{Decoder, FrameError, HEADER_BYTES, MAX_FRAME_BYTES};
 
 use crate::samples;
 use crate::util::{hex, raw};
 
-/// The frames in `inputs`, each encoded again, and the error that ended them.
+/// Returns the frames in `inputs`, each encoded again, and the error that ended them.
 pub fn decode<'a>(
     inputs: impl IntoIterator<Item = &'a [u8]>,
 ) -> (Vec<Vec<u8>>, Option<FrameError>) {
@@ -27,7 +28,7 @@ pub fn decode<'a>(
     (frames, None)
 }
 
-/// A header with `start` as its first eight bytes.
+/// Returns a header with `start` as its first eight bytes.
 fn header(start: &str, body_bytes: usize) -> Vec<u8> {
     hex(&format!("{start} {body_bytes:08x} {:024}", 0))
 }

@@ -1,4 +1,4 @@
-//! The frame layer, and what `Debug` shows.
+//! Frames and their framing extras have the protocol's layout, and `Debug` hides their values.
 
 use seqfeed::dcp::wire::*;
 
@@ -7,12 +7,9 @@ use crate::util::{OPAQUE, hex, raw, with_frame};
 
 #[test]
 fn all_four_magics_have_their_layout() {
-    let (request, response) = (
-        Kind::Request { vbucket: 0x0102 },
-        Kind::Response {
-            status: Status(0x0102),
-        },
-    );
+    let status = Status(0x0102);
+    let request = Kind::Request { vbucket: 0x0102 };
+    let response = Kind::Response { status };
     let cases = [
         (request, "", "80 ee 0002 01 f1 0102 00000006"),
         (response, "", "81 ee 0002 01 f1 0102 00000006"),
@@ -112,47 +109,27 @@ fn debug_escapes_keys_and_hides_values() {
         key,
         value,
     };
-    let texts = [
-        format!("{frame:?}"),
-        format!("{event:?}"),
-        format!(
-            "{:?}",
-            Document {
-                key,
-                value,
-                ..samples::document()
-            }
-        ),
-        format!(
-            "{:?}",
-            Open {
-                name: key,
-                json: value,
-                ..Open::default()
-            }
-        ),
-        format!(
-            "{:?}",
-            Control {
-                name: key,
-                setting: value
-            }
-        ),
-        format!(
-            "{:?}",
-            Xattrs::split(b"\0\0\0\x0e\0\0\0\x0aa\n\0secret\0")
-                .unwrap()
-                .0
-        ),
-    ];
-    for text in texts {
-        assert!(
-            text.contains(r#""a\n""#) && text.contains("<6 bytes>"),
-            "{text}"
-        );
-        assert!(
-            !text.contains("secret") && !text.contains("115, 101"),
-            "{text}"
-        );
+    let document = Document {
+        key,
+        value,
+        ..samples::document()
+    };
+    let open = Open {
+        name: key,
+        json: value,
+        ..Open::default()
+    };
+    let control = Control {
+        name: key,
+        setting: value,
+    };
+    let (xattrs, _) = Xattrs::split(b"\0\0\0\x0e\0\0\0\x0aa\n\0secret\0").unwrap();
+    let messages: [&dyn std::fmt::Debug; 6] = [&frame, &event, &document, &open, &control, &xattrs];
+    for message in messages {
+        let text = format!("{message:?}");
+        assert!(text.contains(r#""a\n""#), "{text}");
+        assert!(text.contains("<6 bytes>"), "{text}");
+        assert!(!text.contains("secret"), "{text}");
+        assert!(!text.contains("115, 101"), "{text}");
     }
 }

@@ -1,4 +1,4 @@
-//! The samples, encoded and parsed.
+//! Each message in `samples` encodes to the bytes beside it, and is parsed back from them.
 
 use seqfeed::dcp::wire::*;
 
@@ -52,9 +52,7 @@ fn a_stream_id_goes_only_on_the_messages_that_take_one() {
         } else {
             let refusal = EncodeError::StreamId(Opcode(raw.opcode));
             assert_eq!(request.encode(true, &mut Vec::new()), Err(refusal));
-            let invalid = with_frame(&raw.bytes(), |frame| {
-                Request::parse(frame, true).unwrap_err()
-            });
+            let invalid = raw.request_error(true).unwrap();
             assert_eq!(invalid.status, Status::EINVAL);
         }
     }
@@ -89,11 +87,8 @@ fn a_key_starts_with_its_collection_only_when_collections_are_on() {
         };
         assert_golden(&mutation(key), in_collection(0), false);
         for (collection, prefix) in prefixes {
-            assert_golden(
-                &mutation(&[&hex(prefix), key].concat()),
-                in_collection(collection),
-                true,
-            );
+            let raw = mutation(&[&hex(prefix), key].concat());
+            assert_golden(&raw, in_collection(collection), true);
         }
     }
 }
@@ -108,15 +103,10 @@ fn credit_is_the_frame_for_stream_messages_and_two_more_for_a_prepare() {
             _ => 0,
         } as u32;
         assert_eq!(body.opcode().credit(bytes.len()), credit, "{body:?}");
-        assert_eq!(
-            with_frame(&bytes, |frame| frame.credit()),
-            credit,
-            "{body:?}"
-        );
-        assert_eq!(
-            Frame::response(body.opcode(), Status::EINVAL, 0).credit(),
-            0
-        );
+        let request_credit = with_frame(&bytes, |frame| frame.credit());
+        assert_eq!(request_credit, credit, "{body:?}");
+        let response = Frame::response(body.opcode(), Status::EINVAL, 0);
+        assert_eq!(response.credit(), 0);
     }
     let with_stream_id = raw(0x55, "00000000").framing("22 0001").bytes();
     assert_eq!(

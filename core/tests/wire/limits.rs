@@ -1,11 +1,14 @@
-//! What does not fit is refused, and leaves the buffer as it was.
+//! The encoder refuses a message that does not fit in a frame, and leaves the buffer as it was.
 
+use seqfeed::dcp::wire::EncodeError::*;
 use seqfeed::dcp::wire::*;
 use seqfeed::{Branch, Seqno};
 
 use crate::samples::{document, request};
 
-fn attempt(encode: impl FnOnce(&mut Vec<u8>) -> Result<usize, EncodeError>) -> Option<EncodeError> {
+fn encode_error(
+    encode: impl FnOnce(&mut Vec<u8>) -> Result<usize, EncodeError>,
+) -> Option<EncodeError> {
     let mut out = vec![0xaa];
     let result = encode(&mut out);
     assert_eq!(out.len(), 1 + result.unwrap_or(0));
@@ -24,31 +27,25 @@ fn each_section_of_a_frame_has_a_limit() {
             value,
             ..Frame::request(Opcode(1), 0, 0)
         };
-        attempt(|out| frame.encode(out))
+        encode_error(|out| frame.encode(out))
     };
     let key_too_long = |limit| {
-        Some(EncodeError::KeyTooLong {
+        Some(KeyTooLong {
             bytes: limit + 1,
             limit,
         })
     };
     let room = MAX_FRAME_BYTES - HEADER_BYTES;
     assert_eq!(encode([255, 255, 255, 0]), None);
-    assert_eq!(
-        encode([256, 0, 0, 0]),
-        Some(EncodeError::FramingTooLong(256))
-    );
-    assert_eq!(
-        encode([0, 256, 0, 0]),
-        Some(EncodeError::ExtrasTooLong(256))
-    );
+    assert_eq!(encode([256, 0, 0, 0]), Some(FramingTooLong(256)));
+    assert_eq!(encode([0, 256, 0, 0]), Some(ExtrasTooLong(256)));
     assert_eq!(encode([1, 0, 256, 0]), key_too_long(255));
     assert_eq!(encode([0, 0, 65_535, 0]), None);
     assert_eq!(encode([0, 0, 65_536, 0]), key_too_long(65_535));
     assert_eq!(encode([0, 0, 0, room]), None);
     assert_eq!(
         encode([0, 0, 1, room]),
-        Some(EncodeError::FrameTooLarge(MAX_FRAME_BYTES + 1))
+        Some(FrameTooLarge(MAX_FRAME_BYTES + 1))
     );
 }
 
@@ -56,7 +53,7 @@ fn each_section_of_a_frame_has_a_limit() {
 fn a_stream_id_leaves_255_bytes_for_the_key_and_its_prefix() {
     let encode = |key: &[u8]| {
         let body = Body::Mutation(Document { key, ..document() });
-        attempt(|out| {
+        encode_error(|out| {
             Request {
                 stream_id: Some(1),
                 ..request(body)
@@ -65,13 +62,8 @@ fn a_stream_id_leaves_255_bytes_for_the_key_and_its_prefix() {
         })
     };
     assert_eq!(encode(&[0; 253]), None);
-    assert_eq!(
-        encode(&[0; 254]),
-        Some(EncodeError::KeyTooLong {
-            bytes: 256,
-            limit: 255
-        })
-    );
+    let (bytes, limit) = (256, 255);
+    assert_eq!(encode(&[0; 254]), Some(KeyTooLong { bytes, limit }));
 }
 
 #[test]
@@ -81,27 +73,22 @@ fn a_collection_is_never_dropped_or_sent_reserved() {
             collection,
             ..document()
         });
-        attempt(|out| request(body).encode(collections, out))
+        encode_error(|out| request(body).encode(collections, out))
     };
-    assert_eq!(encode(8, false), Some(EncodeError::CollectionsOff(8)));
-    assert_eq!(encode(1, true), Some(EncodeError::ReservedCollection(1)));
-    assert_eq!(encode(7, true), Some(EncodeError::ReservedCollection(7)));
+    assert_eq!(encode(8, false), Some(CollectionsOff(8)));
+    assert_eq!(encode(1, true), Some(ReservedCollection(1)));
+    assert_eq!(encode(7, true), Some(ReservedCollection(7)));
 }
 
 #[test]
 fn a_list_must_fit_in_a_frame() {
-    let log = vec![
-        Branch {
-            uuid: 1,
-            start: Seqno(0)
-        };
-        MAX_FRAME_BYTES / 16
-    ];
+    let (uuid, start) = (1, Seqno(0));
+    let log = vec![Branch { uuid, start }; MAX_FRAME_BYTES / 16];
     let body = ResponseBody::FailoverLog(log[..].into());
     let response = Response {
         body,
         ..Response::empty(Opcode::FAILOVER_LOG, Status::SUCCESS, 0)
     };
-    let error = EncodeError::FrameTooLarge(HEADER_BYTES + MAX_FRAME_BYTES);
-    assert_eq!(attempt(|out| response.encode(out)), Some(error));
+    let error = FrameTooLarge(HEADER_BYTES + MAX_FRAME_BYTES);
+    assert_eq!(encode_error(|out| response.encode(out)), Some(error));
 }

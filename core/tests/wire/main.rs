@@ -1,4 +1,5 @@
-//! The DCP codec.
+//! Tests of the DCP codec, `seqfeed::dcp::wire`. `samples`, `messages` and `util` make their
+//! inputs.
 
 mod decoder;
 mod frames;

@@ -1,21 +1,19 @@
-//! Frames that are no valid message, and a few that only look so.
+//! The parser refuses invalid frames with the right status, and accepts unusual but valid ones.
 
 use seqfeed::dcp::wire::{Body, Request, Response, ResponseBody, Status};
 
 use crate::samples::{self, MUTATION, SEQNO_REVISION};
 use crate::util::{Raw, hex, raw, with_frame};
 
-/// The status that a producer or a consumer with collections on would answer with.
-fn verdict(raw: &Raw) -> Status {
-    let invalid = with_frame(&raw.bytes(), |frame| Request::parse(frame, true).err());
+/// Returns the status that a producer or a consumer with collections on would answer with.
+fn status_of(raw: &Raw) -> Status {
+    let invalid = raw.request_error(true);
     invalid.map_or(Status::SUCCESS, |invalid| invalid.status)
 }
 
 #[track_caller]
 fn assert_einval(raw: &Raw, reason: &str) {
-    let invalid = with_frame(&raw.bytes(), |frame| {
-        Request::parse(frame, true).unwrap_err()
-    });
+    let invalid = raw.request_error(true).unwrap();
     assert_eq!(invalid.status, Status::EINVAL, "{raw:?}");
     assert!(invalid.reason.contains(reason), "{raw:?}: {invalid}");
 }
@@ -27,18 +25,18 @@ fn assert_valid_only_if(valid: bool, raw: &Raw) {
     } else {
         Status::EINVAL
     };
-    assert_eq!(verdict(raw), expected, "{raw:?}");
+    assert_eq!(status_of(raw), expected, "{raw:?}");
 }
 
 #[test]
 fn other_opcodes_are_unknown_and_flush_is_unsupported() {
     for opcode in (0..=255).filter(|opcode| !matches!(opcode, 0x48 | 0x50..=0x65 | 0xe9)) {
         assert_eq!(
-            verdict(&raw(opcode, "00").key("k")),
+            status_of(&raw(opcode, "00").key("k")),
             Status::UNKNOWN_COMMAND
         );
     }
-    assert_eq!(verdict(&raw(0x5a, "")), Status::NOT_SUPPORTED);
+    assert_eq!(status_of(&raw(0x5a, "")), Status::NOT_SUPPORTED);
 }
 
 #[test]
@@ -164,8 +162,8 @@ fn fields_out_of_range_are_refused() {
 
 #[test]
 fn a_stream_request_has_a_value_only_with_collections() {
-    let bytes = raw(0x53, &"00".repeat(48)).value("{}").bytes();
-    let invalid = with_frame(&bytes, |frame| Request::parse(frame, false).unwrap_err());
+    let request = raw(0x53, &"00".repeat(48)).value("{}");
+    let invalid = request.request_error(false).unwrap();
     assert_eq!(invalid.status, Status::EINVAL);
 }
 
@@ -191,7 +189,7 @@ fn a_collection_id_is_minimal_and_not_reserved() {
 fn framing_infos_are_checked() {
     let close = |framing| raw(0x52, "").framing(framing);
     for framing in ["30", "220001 41ff", "f000"] {
-        assert_eq!(verdict(&close(framing)), Status::UNKNOWN_FRAME_INFO);
+        assert_eq!(status_of(&close(framing)), Status::UNKNOWN_FRAME_INFO);
     }
     let cases = [
         ("22 00", "overruns"),

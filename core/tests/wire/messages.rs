@@ -1,11 +1,11 @@
-//! Valid requests of every kind, with arbitrary fields.
+//! Generates valid requests of every kind, with arbitrary fields, for the tests in `properties`.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 use seqfeed::dcp::wire::*;
 use seqfeed::{DurabilityLevel, Seqno};
 
-/// Of any width, and often at the edge of one.
+/// Generates numbers of any bit width, and often the largest of their width.
 pub fn number() -> impl Strategy<Value = u64> {
     (prop_oneof![any::<u64>(), Just(u64::MAX)], 0..=64_u32)
         .prop_map(|(bits, shift)| bits.checked_shr(shift).unwrap_or(0))
@@ -15,16 +15,16 @@ pub fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..=most)
 }
 
-/// What requests are made of. They borrow, so a strategy cannot give them.
+/// The owned data that requests borrow from. A strategy cannot return a borrowing value itself.
 #[derive(Clone, Debug)]
-pub struct Parts {
+pub struct RequestData {
     pub collections: bool,
     numbers: [u64; 10],
     key: Vec<u8>,
     value: Vec<u8>,
 }
 
-impl Parts {
+impl RequestData {
     pub fn any() -> impl Strategy<Value = Self> {
         let numbers = proptest::array::uniform10(number());
         // With a stream id, a key and its collection have 255 bytes at most.
@@ -57,7 +57,7 @@ impl Parts {
         with_id.chain(others.into_iter().map(move |body| request(None, body)))
     }
 
-    /// Never zero.
+    /// Returns the number at `index` as a seqno, which is never zero.
     fn seqno(&self, index: usize) -> Seqno {
         Seqno(self.numbers[index].max(1))
     }

@@ -1,4 +1,4 @@
-//! What holds for any message, and for any damage to one.
+//! Property tests: any message survives a round trip, and a damaged one is refused or still does.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -8,7 +8,7 @@ use seqfeed::dcp::wire::*;
 use seqfeed::{Branch, Seqno};
 
 use crate::decoder::decode;
-use crate::messages::{Parts, bytes, number};
+use crate::messages::{RequestData, bytes, number};
 use crate::samples;
 use crate::util::{encoded, with_frame};
 
@@ -29,7 +29,8 @@ enum Damage {
     Flip(u8),
 }
 
-/// `intact`, with up to three bytes removed, added or changed. It must have more than three.
+/// Generates `intact` with up to three bytes removed, added or changed. It must have more than
+/// three.
 fn damaged(intact: impl Strategy<Value = Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let damage = prop_oneof![
         1 => Just(Damage::Remove),
@@ -52,7 +53,7 @@ fn damaged(intact: impl Strategy<Value = Vec<u8>>) -> impl Strategy<Value = Vec<
     })
 }
 
-/// A value with these attributes, laid out without the codec.
+/// Returns a value with these attributes, laid out without the codec.
 fn with_xattrs(xattrs: &[(Vec<u8>, Vec<u8>)], body: &[u8]) -> Vec<u8> {
     let sized = |bytes: Vec<u8>| [&(bytes.len() as u32).to_be_bytes(), &bytes[..]].concat();
     let attribute =
@@ -92,7 +93,7 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn every_request_is_read_as_it_was_written(parts in Parts::any()) {
+    fn every_request_is_read_as_it_was_written(parts in RequestData::any()) {
         for request in parts.requests() {
             with_frame(&encoded(&request, parts.collections), |frame| {
                 assert_eq!(Request::parse(frame, parts.collections), Ok(request));

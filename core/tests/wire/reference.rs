@@ -57,12 +57,8 @@ fn check(entry: &Value, bytes: &[u8], frame: &Frame<'_>) {
 }
 
 fn frame_fields(frame: &Frame<'_>, magic: u8) -> Value {
-    let to_hex = |bytes: &[u8]| {
-        bytes
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect::<String>()
-    };
+    let digits = |byte: &u8| format!("{byte:02x}");
+    let to_hex = |bytes: &[u8]| String::from_iter(bytes.iter().map(digits));
     json!({
         "magic": magic, "opcode": frame.opcode.0, "datatype": frame.datatype.bits(),
         "opaque": frame.opaque, "cas": frame.cas, "body_len": frame.wire_len() - HEADER_BYTES,
@@ -119,8 +115,12 @@ fn request_fields(body: Body<'_>) -> Value {
             fields
         }
         Body::SeqnoAck(seqno) => json!({ "prepared_seqno": seqno.0 }),
-        Body::Commit(it) => json!({ "prepared_seqno": it.prepared.0, "commit_seqno": it.seqno.0 }),
-        Body::Abort(it) => json!({ "prepared_seqno": it.prepared.0, "abort_seqno": it.seqno.0 }),
+        Body::Commit(commit) => {
+            json!({ "prepared_seqno": commit.prepared.0, "commit_seqno": commit.seqno.0 })
+        }
+        Body::Abort(abort) => {
+            json!({ "prepared_seqno": abort.prepared.0, "abort_seqno": abort.seqno.0 })
+        }
         Body::SeqnoAdvanced(seqno) => json!({ "by_seqno": seqno.0 }),
         Body::OsoStart => json!({ "flags": 1 }),
         Body::OsoEnd => json!({ "flags": 2 }),
@@ -182,13 +182,13 @@ fn response_fields(body: ResponseBody<'_>) -> Value {
         ResponseBody::FailoverLog(log) => {
             let log = log
                 .iter()
-                .map(|it| json!({ "vb_uuid": it.uuid, "seqno": it.start.0 }));
+                .map(|branch| json!({ "vb_uuid": branch.uuid, "seqno": branch.start.0 }));
             json!({ "failover_log": log.collect::<Value>() })
         }
         ResponseBody::AllSeqnos(all) => {
             let all = all
                 .iter()
-                .map(|it| json!({ "vbucket": it.vbucket, "seqno": it.seqno.0 }));
+                .map(|high| json!({ "vbucket": high.vbucket, "seqno": high.seqno.0 }));
             json!({ "seqnos": all.collect::<Value>() })
         }
     }

@@ -43,25 +43,19 @@ fn setup() -> Vec<(Raw, Body<'static>)> {
     let flags = OpenFlags::PRODUCER | OpenFlags::INCLUDE_XATTRS | OpenFlags::INCLUDE_DELETE_TIMES;
     let stream = "00000084 00000000 0000000000000021 0000000000000022 0000000000000023 \
                   0000000000000024 0000000000000025";
+    let open = |flags, json| {
+        Body::Open(Open {
+            flags,
+            name: b"n",
+            json,
+        })
+    };
+    let open_frame = |extras| raw(0x50, extras).key("n");
     vec![
+        (open_frame("00000000 00000025"), open(flags, &b""[..])),
         (
-            raw(0x50, "00000000 00000025").key("n"),
-            Body::Open(Open {
-                flags,
-                name: b"n",
-                json: b"",
-            }),
-        ),
-        (
-            raw(0x50, "00000000 00000000")
-                .key("n")
-                .value("{}")
-                .datatype(1),
-            Body::Open(Open {
-                flags: OpenFlags::empty(),
-                name: b"n",
-                json: b"{}",
-            }),
+            open_frame("00000000 00000000").value("{}").datatype(1),
+            open(OpenFlags::empty(), b"{}"),
         ),
         (
             raw(0x53, stream).value("{}"),
@@ -151,6 +145,10 @@ fn documents() -> Vec<(Raw, Body<'static>)> {
         nru: 0,
         ..document()
     };
+    let timeless = Document {
+        expiry: 0,
+        ..tombstone
+    };
     let deletion = |document, version| Body::Deletion { document, version };
     let prepare = |rest, deleted, level| {
         let body = Body::Prepare {
@@ -174,16 +172,7 @@ fn documents() -> Vec<(Raw, Body<'static>)> {
             frame(0x57, "00000013 00000014 00000015 0000 16"),
             Body::Mutation(document()),
         ),
-        (
-            frame(0x58, "0000"),
-            deletion(
-                Document {
-                    expiry: 0,
-                    ..tombstone
-                },
-                DeletionVersion::V1,
-            ),
-        ),
+        (frame(0x58, "0000"), deletion(timeless, DeletionVersion::V1)),
         (
             frame(0x58, "00000014 00"),
             deletion(tombstone, DeletionVersion::V2),
@@ -299,28 +288,20 @@ fn system_events() -> Vec<(Raw, Body<'static>)> {
     ]
 }
 
+const fn branch(uuid: u64, start: u64) -> Branch {
+    let start = Seqno(start);
+    Branch { uuid, start }
+}
+
+const fn high(vbucket: u16, seqno: u64) -> VbucketSeqno {
+    let seqno = Seqno(seqno);
+    VbucketSeqno { vbucket, seqno }
+}
+
 pub fn responses() -> Vec<(Raw, ResponseBody<'static>)> {
-    // Out of order, which is not the codec's business.
-    const LOG: &[Branch] = &[
-        Branch {
-            uuid: 1,
-            start: Seqno(2),
-        },
-        Branch {
-            uuid: 3,
-            start: Seqno(4),
-        },
-    ];
-    const SEQNOS: &[VbucketSeqno] = &[
-        VbucketSeqno {
-            vbucket: 1,
-            seqno: Seqno(2),
-        },
-        VbucketSeqno {
-            vbucket: 3,
-            seqno: Seqno(4),
-        },
-    ];
+    // This log is out of order, which the codec does not check.
+    const LOG: &[Branch] = &[branch(1, 2), branch(3, 4)];
+    const SEQNOS: &[VbucketSeqno] = &[high(1, 2), high(3, 4)];
     let log = hex("0000000000000001 0000000000000002 0000000000000003 0000000000000004");
     let seqnos = hex("0001 0000000000000002 0003 0000000000000004");
     vec![

@@ -1,11 +1,11 @@
-//! Frames built without the encoder, and shorthands.
+//! Builds frames without the encoder, and has the helpers that the codec's tests share.
 
-use seqfeed::dcp::wire::{Decoder, Frame, Request};
+use seqfeed::dcp::wire::{Decoder, Frame, Invalid, Request};
 
 pub const VBUCKET: u16 = 0x0123;
 pub const OPAQUE: u32 = 0xa1b2_c3d4;
 
-/// Spaces are ignored.
+/// Decodes hexadecimal text, ignoring spaces.
 pub fn hex(text: &str) -> Vec<u8> {
     let digits = text.replace(' ', "");
     let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
@@ -34,11 +34,9 @@ pub fn raw(opcode: u8, extras: &str) -> Raw {
 }
 
 impl Raw {
-    pub fn status(self, status: u16) -> Self {
-        Self {
-            status: Some(status),
-            ..self
-        }
+    pub fn status(mut self, status: u16) -> Self {
+        self.status = Some(status);
+        self
     }
 
     pub fn datatype(self, datatype: u8) -> Self {
@@ -49,25 +47,26 @@ impl Raw {
         Self { cas, ..self }
     }
 
-    pub fn framing(self, framing: &str) -> Self {
-        Self {
-            framing: hex(framing),
-            ..self
-        }
+    pub fn framing(mut self, framing: &str) -> Self {
+        self.framing = hex(framing);
+        self
     }
 
-    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
-        Self {
-            key: key.as_ref().to_vec(),
-            ..self
-        }
+    pub fn key(mut self, key: impl AsRef<[u8]>) -> Self {
+        self.key = key.as_ref().to_vec();
+        self
     }
 
-    pub fn value(self, value: impl AsRef<[u8]>) -> Self {
-        Self {
-            value: value.as_ref().to_vec(),
-            ..self
-        }
+    pub fn value(mut self, value: impl AsRef<[u8]>) -> Self {
+        self.value = value.as_ref().to_vec();
+        self
+    }
+
+    /// Returns why the frame is not a valid request, if it is not.
+    pub fn request_error(&self, collections: bool) -> Option<Invalid> {
+        with_frame(&self.bytes(), |frame| {
+            Request::parse(frame, collections).err()
+        })
     }
 
     pub fn bytes(&self) -> Vec<u8> {

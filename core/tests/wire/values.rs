@@ -1,4 +1,4 @@
-//! Snappy and extended attributes.
+//! Values are compressed and split from their extended attributes, and malformed ones are refused.
 
 use seqfeed::dcp::wire::{
     Compressor, Datatype, Status, ValueError, Xattrs, decompress, value_parts,

@@ -1,8 +1,9 @@
-//! The protocol's numbered things.
+//! DCP's opcodes, statuses and stream end reasons. A number that has no name here is kept as it is,
+//! so that the receiver can still answer it or log it.
 
 use std::fmt;
 
-/// A number that has names for some values, and lets the others pass through.
+/// Defines a numeric type with named constants, whose `Debug` prints the name if there is one.
 macro_rules! open_code {
     ($(#[$doc:meta])* $type:ident($repr:ty) {
         $($(#[$name_doc:meta])* $name:ident = $code:literal,)*
@@ -41,11 +42,11 @@ open_code! {
         DELETE = 0x04,
         /// Ends the connection.
         QUIT = 0x07,
-        /// A client's sign of life.
+        /// Checks that a client's connection is alive.
         PING = 0x0a,
         /// Asks for the server's version.
         VERSION = 0x0b,
-        /// Lists a group of figures.
+        /// Lists a group of statistics.
         STAT = 0x10,
         /// Agrees on features.
         HELLO = 0x1f,
@@ -53,7 +54,7 @@ open_code! {
         SASL_MECHANISMS = 0x20,
         /// Starts a login.
         SASL_AUTH = 0x21,
-        /// Goes on with a login.
+        /// Continues a login.
         SASL_STEP = 0x22,
         /// Gives a partition a role.
         SET_ROLE = 0x3d,
@@ -63,7 +64,7 @@ open_code! {
         GET_ALL_SEQNOS = 0x48,
         /// Makes the receiver a producer or a consumer.
         OPEN = 0x50,
-        /// Has a consumer request a stream.
+        /// Tells a consumer to request a stream.
         ADD_STREAM = 0x51,
         /// Stops a stream.
         CLOSE_STREAM = 0x52,
@@ -81,11 +82,11 @@ open_code! {
         DELETION = 0x58,
         /// An expired key.
         EXPIRATION = 0x59,
-        /// Retired.
+        /// Is no longer part of the protocol, and is refused.
         FLUSH = 0x5a,
         /// A step of a takeover.
         SET_VBUCKET_STATE = 0x5b,
-        /// DCP's own sign of life, not the key-value one.
+        /// Checks that a DCP connection is alive. Key-value clients use `PING` instead.
         NOOP = 0x5c,
         /// Returns flow-control credit.
         BUFFER_ACK = 0x5d,
@@ -115,7 +116,7 @@ open_code! {
         MANIFEST = 0xba,
         /// Finds a collection by name.
         COLLECTION_ID = 0xbb,
-        /// Our own: one end's report on its copy of a partition.
+        /// Carries one end's report on its copy of a partition. This is seqfeed's extension.
         REPORT = 0xe9,
         /// Asks what the statuses mean.
         ERROR_MAP = 0xfe,
@@ -123,8 +124,8 @@ open_code! {
 }
 
 impl Opcode {
-    /// How much of the flow-control window a request of `wire_len` bytes takes; zero if requests
-    /// with this opcode are not counted. Responses never are.
+    /// Returns how much of the flow-control window a request of `wire_len` bytes takes, or zero if
+    /// this opcode is not counted. Responses never are.
     #[doc(hidden)]
     #[inline]
     pub fn credit(self, wire_len: usize) -> u32 {
@@ -167,15 +168,15 @@ impl Opcode {
 open_code! {
     /// The outcome of a request, by its number on the wire.
     Status(u16) {
-        /// Done.
+        /// The request succeeded.
         SUCCESS = 0x00,
         /// No such key or stream.
         KEY_ENOENT = 0x01,
         /// The key or stream exists, or the opaque is stale.
         KEY_EEXISTS = 0x02,
-        /// Too large.
+        /// The key or the value is too large.
         E2BIG = 0x03,
-        /// Malformed, or not allowed now.
+        /// The request is malformed, or not allowed now.
         EINVAL = 0x04,
         /// The write's condition failed.
         NOT_STORED = 0x05,
@@ -197,7 +198,7 @@ open_code! {
         ERANGE = 0x22,
         /// The consumer must discard changes before it can stream.
         ROLLBACK = 0x23,
-        /// Not permitted.
+        /// The user lacks permission.
         EACCESS = 0x24,
         /// A framing info has an unknown id.
         UNKNOWN_FRAME_INFO = 0x80,
@@ -205,13 +206,13 @@ open_code! {
         UNKNOWN_COMMAND = 0x81,
         /// Out of memory.
         ENOMEM = 0x82,
-        /// Understood, but not offered.
+        /// The request is understood, but not supported.
         NOT_SUPPORTED = 0x83,
         /// The receiver failed.
         EINTERNAL = 0x84,
         /// The receiver is busy.
         EBUSY = 0x85,
-        /// May succeed later.
+        /// The request may succeed later.
         ETMPFAIL = 0x86,
         /// The extended attributes are malformed.
         XATTR_EINVAL = 0x87,
@@ -237,9 +238,9 @@ open_code! {
 open_code! {
     /// Why a stream ended. An unknown reason ends it all the same.
     StreamEndReason(u32) {
-        /// It reached its end seqno.
+        /// The stream reached its end seqno.
         OK = 0,
-        /// It was closed on request.
+        /// The stream was closed on request.
         CLOSED = 1,
         /// The partition changed state.
         STATE_CHANGED = 2,
@@ -251,9 +252,9 @@ open_code! {
         BACKFILL_FAILED = 5,
         /// The partition rolled back.
         ROLLBACK = 6,
-        /// Every collection of its filter was dropped.
+        /// Every collection of the stream's filter was dropped.
         FILTER_EMPTY = 7,
-        /// The consumer may no longer read it.
+        /// The consumer lost its permission to read the stream.
         LOST_PRIVILEGES = 8,
     }
 }

@@ -1,4 +1,4 @@
-//! How bytes from a peer appear in `Debug` output.
+//! Wrappers that the messages' `Debug` implementations put around a peer's bytes.
 
 use std::fmt;
 

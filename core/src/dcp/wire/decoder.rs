@@ -1,4 +1,4 @@
-//! Cuts a byte stream into frames.
+//! Cuts a byte stream into frames. Each connection has one decoder, and passes it all that arrives.
 
 use std::fmt;
 
@@ -13,17 +13,17 @@ const MAX_KEPT_BYTES: usize = 128 << 10;
 
 /// Turns bytes, split anywhere, into frames.
 ///
-/// A frame that lies within one input is borrowed from it. Only one that straddles inputs is
-/// copied, into a buffer that grows with the bytes that arrive, not with the length they claim.
+/// A frame within one input is borrowed from it. Only a frame that spans inputs is copied, into a
+/// buffer that grows with the bytes that arrive, not with the length that the header states.
 #[derive(Default)]
 pub struct Decoder {
-    /// The start of a straddling frame, or all of it if `delivered`.
+    /// The start of a frame that spans inputs, or the whole frame if `delivered`.
     buffer: Vec<u8>,
     delivered: bool,
 }
 
 impl Decoder {
-    /// A decoder at the start of a stream. Allocates nothing.
+    /// Makes a decoder for the start of a stream, without allocating.
     pub fn new() -> Self {
         Self::default()
     }
@@ -55,7 +55,7 @@ impl Decoder {
         !self.delivered && !self.buffer.is_empty()
     }
 
-    /// The memory that the decoder holds.
+    /// Returns how much memory the decoder holds.
     pub fn reserved_bytes(&self) -> usize {
         self.buffer.capacity()
     }

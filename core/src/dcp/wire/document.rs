@@ -1,4 +1,7 @@
 //! The messages that name a key: mutation, deletion, expiration, prepare, commit and abort.
+//!
+//! `request` calls these parsers and encoders. `collections` says whether collections were
+//! negotiated, in which case each key starts with its collection id.
 
 use std::fmt;
 
@@ -16,7 +19,7 @@ const DELETION_V1_EXTRAS_BYTES: usize = 18;
 /// One version of a key. A field that a message has no place for is not sent, and is read as zero.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Document<'a> {
-    /// Its place in the vbucket's history. Never zero.
+    /// The version's place in the vbucket's history. It is never zero.
     pub seqno: Seqno,
     /// How many times the key has changed.
     pub revision: u64,
@@ -98,7 +101,7 @@ impl<'a> Document<'a> {
         })
     }
 
-    /// What all four messages start with.
+    /// Reads the fields that mutations, prepares, deletions and expirations start with.
     #[inline]
     fn parse_common(
         frame: &Frame<'a>,
@@ -118,7 +121,7 @@ impl<'a> Document<'a> {
         })
     }
 
-    /// What a mutation and a prepare start with.
+    /// Reads the fields that mutations and prepares start with.
     #[inline]
     fn parse_live(
         frame: &Frame<'a>,
@@ -173,7 +176,8 @@ impl<'a> Document<'a> {
             .u32(self.lock_time)
     }
 
-    /// Inlined into one arm of a wide `match`, this is taken for cold code and compiled for size.
+    /// Appends the document's frame. This is not inlined, because in one arm of a wide `match` the
+    /// compiler takes it for cold code and optimises it for size.
     #[inline(never)]
     pub(super) fn encode(
         &self,

@@ -1,9 +1,9 @@
-//! What can go wrong, by what the caller should do about it.
+//! The codec's errors, one type for each way to react. The parent module has a table of them.
 
 use super::codes::{Opcode, Status};
 use super::limits::MAX_FRAME_BYTES;
 
-/// A peer's bytes are not frames, so there is no finding the next one.
+/// A peer's bytes are not a frame, so the start of the next frame cannot be found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum FrameError {
@@ -20,13 +20,13 @@ pub enum FrameError {
     TooLarge(u64),
 }
 
-/// A frame is no valid message. The frames after it can still be read.
+/// A frame is not a valid message. The frames after it can still be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason} ({status:?})")]
 pub struct Invalid {
-    /// What to answer with, if the frame was a request.
+    /// The status to answer with, if the frame was a request.
     pub status: Status,
-    /// The rule that it broke.
+    /// The rule that the frame broke.
     pub reason: &'static str,
 }
 
@@ -40,7 +40,7 @@ impl Invalid {
     }
 }
 
-/// `EINVAL` for `reason`, unless `valid`.
+/// Fails with `EINVAL` and `reason`, unless `valid`.
 #[inline]
 pub(super) fn require(valid: bool, reason: &'static str) -> Result<(), Invalid> {
     if valid {
@@ -57,7 +57,6 @@ pub enum EncodeError {
     /// The key, with its collection prefix, is too long for the header's length field.
     #[error("the key has {bytes} bytes; the frame has room for {limit}")]
     KeyTooLong {
-        /// Its length.
         bytes: usize,
         /// 255 with framing extras, such as a stream id, and otherwise 65,535.
         limit: usize,
@@ -98,7 +97,7 @@ pub enum ValueError {
 }
 
 impl ValueError {
-    /// What to answer the request that carried the value with.
+    /// Returns the status for the response to the request that carried the value.
     pub fn status(self) -> Status {
         match self {
             Self::TooLarge(_) => Status::E2BIG,

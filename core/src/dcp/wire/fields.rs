@@ -1,4 +1,4 @@
-//! Runs of packed big-endian integers, read and written.
+//! Helpers that the messages use to read and write sections of packed big-endian integers.
 
 use std::ops::Deref;
 
@@ -14,7 +14,7 @@ impl FieldError for Invalid {
 }
 
 impl Fields<'_, Invalid> {
-    /// The seqno of a change, which unlike a position cannot be zero.
+    /// Reads the seqno of a change, which unlike a position's cannot be zero.
     #[inline]
     pub(super) fn change_seqno(&mut self) -> Result<Seqno, Invalid> {
         let seqno = self.seqno()?;
@@ -30,7 +30,7 @@ impl Fields<'_, Invalid> {
 /// The longest run of fields in any message: the value of a version 2.2 marker.
 const MAX_PACKED_BYTES: usize = 52;
 
-/// Builds a section on the stack. Once inlined, its offsets and length are constants.
+/// A section that is built on the stack. Once inlined, its offsets and length are constants.
 #[derive(Clone, Copy)]
 pub(super) struct Packed {
     bytes: [u8; MAX_PACKED_BYTES],

@@ -1,4 +1,4 @@
-//! The protocol's sets of bits. Retired bits have no name, so a message with one is invalid.
+//! DCP's flag fields. Retired bits have no name here, so a message that sets one is invalid.
 
 use bitflags::bitflags;
 
@@ -57,17 +57,17 @@ bitflags! {
     /// What kind of snapshot a marker starts.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct MarkerFlags: u32 {
-        /// It comes from memory.
+        /// The snapshot comes from memory.
         const MEMORY = 0x01;
-        /// It comes from storage.
+        /// The snapshot comes from storage.
         const DISK = 0x02;
-        /// It starts a checkpoint.
+        /// The snapshot starts a checkpoint.
         const CHECKPOINT = 0x04;
         /// The consumer answers the marker when it has applied the snapshot.
         const ACK = 0x08;
-        /// It holds every version of its keys.
+        /// The snapshot holds every version of its keys.
         const HISTORY = 0x10;
-        /// A key may appear in it more than once.
+        /// A key may appear in the snapshot more than once.
         const MAY_DUPLICATE_KEYS = 0x20;
     }
 }

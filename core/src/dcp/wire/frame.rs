@@ -1,4 +1,7 @@
-//! One frame of any opcode.
+//! One frame of any opcode: a header, then framing extras, extras, key and value.
+//!
+//! DCP's messages are parsed from frames and encoded through them. `net` also uses frames directly,
+//! for logins and key-value requests.
 
 use std::fmt;
 
@@ -13,16 +16,14 @@ use super::limits::HEADER_BYTES;
 
 /// A request or a response, cut into its sections but not interpreted.
 ///
-/// It is encoded with a flexible magic if it has framing extras, and otherwise with a classic one.
+/// The magic byte is a flexible one if the frame has framing extras, and otherwise a classic one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Frame<'a> {
-    /// Request or response.
     pub kind: Kind,
-    /// The command.
     pub opcode: Opcode,
     /// How the value is encoded. Unknown bits are kept.
     pub datatype: Datatype,
-    /// Chosen by the requester and echoed in the response.
+    /// An id that the requester chooses, and the response echoes.
     pub opaque: u32,
     /// A document's compare-and-swap token.
     pub cas: u64,
@@ -37,13 +38,13 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// A request with an empty body.
+    /// Makes a request with an empty body.
     #[inline]
     pub fn request(opcode: Opcode, vbucket: u16, opaque: u32) -> Self {
         Self::empty(Kind::Request { vbucket }, opcode, opaque)
     }
 
-    /// A response with an empty body.
+    /// Makes a response with an empty body.
     #[inline]
     pub fn response(opcode: Opcode, status: Status, opaque: u32) -> Self {
         Self::empty(Kind::Response { status }, opcode, opaque)
@@ -70,19 +71,19 @@ impl<'a> Frame<'a> {
         FrameInfos::new(self.framing)
     }
 
-    /// The collection that a document's key starts with, and the key proper. With `collections`
-    /// off, every key is in collection 0.
+    /// Splits a document's key into its collection and the key proper. With `collections` off,
+    /// every key is in collection 0.
     pub fn split_key(&self, collections: bool) -> Result<(u32, &'a [u8]), Invalid> {
         key::split(self.key, collections)
     }
 
-    /// Its length when encoded, header included.
+    /// Returns the frame's encoded length, header included.
     #[inline]
     pub fn wire_len(&self) -> usize {
         self.header().wire_len()
     }
 
-    /// How much of the flow-control window it takes, whether or not it is a valid message.
+    /// Returns how much of the flow-control window the frame takes, even if it is invalid.
     #[inline]
     pub fn credit(&self) -> u32 {
         match self.kind {
@@ -147,7 +148,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// `bytes` is exactly the frame that starts with `header`.
+    /// Cuts `bytes`, which must be exactly the frame that starts with `header`, into its sections.
     #[inline]
     pub(super) fn from_bytes(header: &Header, bytes: &'a [u8]) -> Self {
         let (framing, rest) = bytes[HEADER_BYTES..].split_at(header.framing_bytes);

@@ -1,4 +1,6 @@
 //! Framing extras: the optional entries between a flexible frame's header and its extras.
+//!
+//! An entry starts with one byte, whose high nibble is its id and whose low nibble is its length.
 
 use std::iter::FusedIterator;
 
@@ -12,7 +14,6 @@ const ESCAPE: u8 = 0x0f;
 pub struct FrameInfo<'a> {
     /// What the entry means.
     pub id: u16,
-    /// Its payload.
     pub data: &'a [u8],
 }
 
@@ -25,7 +26,7 @@ impl FrameInfo<'_> {
     pub const STREAM_ID: u16 = 2;
 }
 
-/// The framing extras of a request that has only a stream id.
+/// Returns the framing extras of a request that has only a stream id.
 #[inline]
 pub(super) fn stream_id_framing(stream_id: u16) -> [u8; 3] {
     let [high, low] = stream_id.to_be_bytes();

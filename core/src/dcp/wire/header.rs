@@ -1,4 +1,5 @@
-//! The fixed bytes that start every frame.
+//! The 24 bytes that start every frame, at the offsets below. A frame with a flexible magic has
+//! framing extras, and so only one byte for its key's length.
 //!
 //! ```text
 //! 0 magic   1 opcode   2 key length (flexible: framing length, then key length at 3)
@@ -15,19 +16,16 @@ const RESPONSE: u8 = 0x81;
 const FLEXIBLE_REQUEST: u8 = 0x08;
 const FLEXIBLE_RESPONSE: u8 = 0x18;
 
-/// Whether a frame asks or answers.
+/// Whether a frame is a request or a response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// A request, which either end may send.
     Request {
-        /// The partition that it concerns, if any.
+        /// The partition that the request concerns, if any.
         vbucket: u16,
     },
-    /// A response. Only its opaque tells which request it answers.
-    Response {
-        /// The outcome.
-        status: Status,
-    },
+    /// A response. Only its opaque identifies the request that it answers.
+    Response { status: Status },
 }
 
 /// A header, with the lengths of the four sections after it.
@@ -47,7 +45,7 @@ pub(super) struct Header {
 impl Header {
     #[inline]
     pub(super) fn wire_len(&self) -> usize {
-        // Saturating, because a caller's sections can all be the same huge slice.
+        // The sum saturates, because a caller's sections can all be the same huge slice.
         [
             self.framing_bytes,
             self.extras_bytes,

@@ -1,15 +1,17 @@
-//! The collection id that starts a document's key, as minimal unsigned LEB128.
+//! The collection id that starts a document's key, as minimal unsigned LEB128. Keys have this
+//! prefix only on a connection that has negotiated collections, which `collections` stands for.
 
-use std::ops::RangeInclusive;
+use std::ops::Range;
 
 use super::error::{EncodeError, Invalid, require};
+use crate::change::FIRST_COLLECTION;
 
-const RESERVED_COLLECTIONS: RangeInclusive<u32> = 1..=7;
+const RESERVED_COLLECTIONS: Range<u32> = 1..FIRST_COLLECTION;
 pub(super) const MAX_PREFIX_BYTES: usize = 5;
-/// Set in every byte of a prefix but its last.
+/// This bit is set in every byte of a prefix but its last.
 const MORE: u8 = 0x80;
 
-/// The collection and the key proper. With `collections` off, every key is in collection 0.
+/// Returns the collection and the key proper. With `collections` off, the collection is 0.
 #[inline]
 pub(super) fn split(key: &[u8], collections: bool) -> Result<(u32, &[u8]), Invalid> {
     if !collections {
@@ -36,7 +38,7 @@ pub(super) fn split(key: &[u8], collections: bool) -> Result<(u32, &[u8]), Inval
     Ok((id, key))
 }
 
-/// What goes before a key of `collection`.
+/// Returns the bytes that go before a key of `collection`.
 #[inline(always)]
 pub(super) fn prefix(
     collection: u32,

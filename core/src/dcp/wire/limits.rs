@@ -1,4 +1,4 @@
-//! The bounds of a frame, and of the value in one.
+//! The size limits of a frame and of its value, which bound what a peer can make this end allocate.
 
 use crate::change::MAX_VALUE_BYTES;
 

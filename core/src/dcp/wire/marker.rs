@@ -1,5 +1,5 @@
-//! The snapshot marker. Version 1 has its fields in the extras; later versions have a version byte
-//! there, and the fields in the value.
+//! The snapshot marker, which a producer sends before each snapshot's changes. Version 1 has its
+//! fields in the extras. Later versions have a version byte there, and the fields in the value.
 
 use super::error::{EncodeError, Invalid, require};
 use super::fields::Packed;
@@ -14,7 +14,7 @@ const VERSION_2_2: u8 = 2;
 /// The layout of a marker. Each has all the fields of those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MarkerVersion {
-    /// The range and the flags. The only one that every client reads.
+    /// Has the range and the flags. This is the only version that every client reads.
     #[default]
     V1,
     /// Adds `max_visible` and `high_completed`.
@@ -26,13 +26,11 @@ pub enum MarkerVersion {
 /// The start of a snapshot. A field that its version lacks is not sent, and is read as zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marker {
-    /// The layout.
     pub version: MarkerVersion,
     /// The snapshot's first seqno. Never above `end`.
     pub start: Seqno,
     /// The snapshot's last seqno, at which the consumer's state is consistent.
     pub end: Seqno,
-    /// What kind of snapshot it is.
     pub flags: MarkerFlags,
     /// The highest seqno that is neither a prepare nor an abort.
     pub max_visible: Seqno,

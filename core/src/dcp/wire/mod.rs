@@ -1,17 +1,19 @@
-//! DCP's wire format, with no I/O and no allocation per message.
+//! DCP's wire format, with no I/O and no allocation per message. The producer, the consumer and
+//! `net` use it. It keeps the protocol's words: a *vbucket* is a partition, an *opaque* is an id
+//! that a response echoes, and *extras* are a message's fixed fields.
 //!
-//! **This is not part of the API, and can change in any release.** It is reachable only so that the
-//! project's tests, models and fuzz targets can play a peer.
+//! **This module is not part of the API, and can change in any release.** It is reachable only so
+//! that the project's tests, models and fuzz targets can act as a peer.
 //!
 //! There are two layers. A [`Decoder`] cuts a byte stream into [`Frame`]s of any opcode.
-//! [`Request`] and [`Response`] give DCP's frames their meaning, and make every check that needs
-//! no knowledge of the connection. What was negotiated, what may come next and how long a key or
-//! a value may be are for the caller to judge.
+//! [`Request`] and [`Response`] interpret DCP's frames, and make every check that needs no
+//! knowledge of the connection. The caller checks what was negotiated, what may come next, and how
+//! long a key or a value may be.
 //!
 //! | Error | Cause | What to do |
 //! |---|---|---|
 //! | [`FrameError`] | The byte stream cannot be trusted | Disconnect |
-//! | [`Invalid`] | One frame is no valid message | Answer a request with its status |
+//! | [`Invalid`] | One frame is not a valid message | Answer a request with its status |
 //! | [`ValueError`] | A value is not what its datatype says | Answer with its status |
 //! | [`EncodeError`] | A message does not fit in a frame | Nothing was written |
 //!
@@ -48,8 +50,8 @@ mod key;
 mod snappy;
 mod state;
 
-mod entries;
 mod frame;
+mod list;
 mod xattr;
 
 mod decoder;
@@ -64,7 +66,6 @@ mod response;
 pub use codes::{Opcode, Status, StreamEndReason};
 pub use decoder::Decoder;
 pub use document::{DeletionVersion, Document, Resolution};
-pub use entries::Entries;
 pub use error::{EncodeError, FrameError, Invalid, ValueError};
 pub use flags::{Datatype, MarkerFlags, OpenFlags, StreamFlags};
 pub use frame::Frame;
@@ -72,6 +73,7 @@ pub use framing::{FrameInfo, FrameInfos};
 pub use header::Kind;
 pub(crate) use limits::MAX_INFLATED_BYTES;
 pub use limits::{HEADER_BYTES, MAX_FRAME_BYTES};
+pub use list::ResponseList;
 pub use marker::{Marker, MarkerVersion};
 pub use request::{Body, Request};
 pub use response::{Response, ResponseBody, VbucketSeqno};

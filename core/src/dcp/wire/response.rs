@@ -1,11 +1,11 @@
-//! The answers to DCP's requests.
+//! The responses to DCP's requests. A response's opcode and status decide what body it must have.
 
 use super::codes::{Opcode, Status};
-use super::entries::Entries;
 use super::error::{EncodeError, Invalid, require};
 use super::fields::Packed;
 use super::frame::Frame;
 use super::header::{Header, Kind};
+use super::list::ResponseList;
 use crate::change::Seqno;
 use crate::encoding::Fields;
 use crate::history::Branch;
@@ -13,46 +13,42 @@ use crate::history::Branch;
 const BRANCH_BYTES: usize = 16;
 const VBUCKET_SEQNO_BYTES: usize = 10;
 
-/// The answer to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Response<'a> {
     /// The request's opcode.
     pub opcode: Opcode,
-    /// The outcome.
     pub status: Status,
     /// The request's opaque.
     pub opaque: u32,
-    /// What comes with it, as the opcode and the status demand.
     pub body: ResponseBody<'a>,
 }
 
 /// What a response carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResponseBody<'a> {
-    /// Nothing. An error that explains itself reads as this too: the text is the frame's value.
+    /// No body. An error with an explanation is read as this too, and its text is the frame's
+    /// value.
     Empty,
     /// For a successful add stream: the opaque that the consumer chose for the stream.
     StreamOpaque(u32),
     /// For a successful stream request or failover log request: at least one branch, newest
     /// first. Neither their order nor their uuids are checked.
-    FailoverLog(Entries<'a, Branch>),
-    /// For a stream request with [`Status::ROLLBACK`]: the seqno to go back to.
+    FailoverLog(ResponseList<'a, Branch>),
+    /// For a stream request with [`Status::ROLLBACK`]: the seqno to roll back to.
     Rollback(Seqno),
     /// For a successful request for all seqnos.
-    AllSeqnos(Entries<'a, VbucketSeqno>),
+    AllSeqnos(ResponseList<'a, VbucketSeqno>),
 }
 
-/// How far one vbucket has got.
+/// One vbucket's high seqno.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VbucketSeqno {
-    /// The partition.
     pub vbucket: u16,
-    /// Its high seqno.
     pub seqno: Seqno,
 }
 
 impl<'a> Response<'a> {
-    /// A response that has only a status.
+    /// Makes a response that has only a status.
     pub fn empty(opcode: Opcode, status: Status, opaque: u32) -> Self {
         Self {
             opcode,
@@ -117,7 +113,7 @@ fn parse_success<'a>(frame: &Frame<'a>) -> Result<ResponseBody<'a>, Invalid> {
             Fields::read_all(frame.extras, Fields::u32).map(ResponseBody::StreamOpaque)
         }
         Opcode::STREAM_REQUEST | Opcode::FAILOVER_LOG => {
-            let log = Entries::parse(only_value(frame)?, BRANCH_BYTES, |entry| {
+            let log = ResponseList::parse(only_value(frame)?, BRANCH_BYTES, |entry| {
                 Ok(Branch {
                     uuid: entry.u64()?,
                     start: entry.seqno()?,
@@ -127,7 +123,7 @@ fn parse_success<'a>(frame: &Frame<'a>) -> Result<ResponseBody<'a>, Invalid> {
             Ok(ResponseBody::FailoverLog(log))
         }
         Opcode::GET_ALL_SEQNOS => {
-            let seqnos = Entries::parse(only_value(frame)?, VBUCKET_SEQNO_BYTES, |entry| {
+            let seqnos = ResponseList::parse(only_value(frame)?, VBUCKET_SEQNO_BYTES, |entry| {
                 Ok(VbucketSeqno {
                     vbucket: entry.u16()?,
                     seqno: entry.seqno()?,
@@ -142,7 +138,7 @@ fn parse_success<'a>(frame: &Frame<'a>) -> Result<ResponseBody<'a>, Invalid> {
     }
 }
 
-/// The value of a response that may have no other section.
+/// Returns the value of a response that may have no other section.
 fn only_value<'a>(frame: &Frame<'a>) -> Result<&'a [u8], Invalid> {
     require(frame.extras.is_empty(), "the response takes no extras")?;
     require(frame.key.is_empty(), "the response takes no key")?;
@@ -151,7 +147,7 @@ fn only_value<'a>(frame: &Frame<'a>) -> Result<&'a [u8], Invalid> {
 
 fn encode_list<T: Copy>(
     base: Frame<'_>,
-    entries: Entries<'_, T>,
+    entries: ResponseList<'_, T>,
     entry_bytes: usize,
     pack: impl Fn(T) -> Packed,
     out: &mut Vec<u8>,

@@ -1,4 +1,5 @@
-//! The messages that set up a connection and its streams.
+//! The requests that set up a connection and its streams: open, control and stream request. Their
+//! JSON and text are passed on unparsed, for the producer or the consumer to interpret.
 
 use std::fmt;
 
@@ -10,7 +11,7 @@ use super::frame::Frame;
 use crate::change::Seqno;
 use crate::encoding::Fields;
 
-/// Gives the receiver its role.
+/// Makes the receiver a producer or a consumer.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Open<'a> {
     /// The role and its options.
@@ -87,9 +88,9 @@ impl fmt::Debug for Open<'_> {
 /// Changes one setting of the connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Control<'a> {
-    /// Which setting, as text.
+    /// The setting's name, as text.
     pub name: &'a [u8],
-    /// Its new value, as text.
+    /// The setting's new value, as text.
     pub setting: &'a [u8],
 }
 
@@ -102,11 +103,10 @@ impl fmt::Debug for Control<'_> {
     }
 }
 
-/// Asks for a vbucket's changes. Whether the seqnos make sense together is for the producer to
-/// say, as the flags can replace them.
+/// Asks for a vbucket's changes. The producer checks the seqnos against each other, because the
+/// flags can replace them.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct StreamRequest<'a> {
-    /// The stream's options.
     pub flags: StreamFlags,
     /// The last seqno that the consumer has.
     pub start: Seqno,

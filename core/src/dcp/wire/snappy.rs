@@ -11,13 +11,12 @@ const MAX_EXPANSION: usize = 22;
 pub struct Compressor(snap::raw::Encoder);
 
 impl Compressor {
-    /// A compressor. Keep it for as long as there are values.
     pub fn new() -> Self {
         Self(snap::raw::Encoder::new())
     }
 
-    /// Compresses `value` into `scratch`, replacing what was there. The result can be the longer
-    /// of the two. Fails only for a value of several gigabytes.
+    /// Compresses `value` into `scratch`, replacing what was there. The result can be longer than
+    /// `value`. Fails only for a value of several gigabytes.
     pub fn compress<'s>(
         &mut self,
         value: &[u8],

@@ -1,4 +1,4 @@
-//! A partition's role on the wire.
+//! A partition's role as DCP numbers it. Takeovers and requests for all seqnos carry one.
 
 use super::error::Invalid;
 use crate::cluster::Role;

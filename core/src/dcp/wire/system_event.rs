@@ -1,4 +1,5 @@
-//! System events: changes to the manifest of scopes and collections.
+//! System events: changes to the manifest of scopes and collections. A scope is Couchbase's group
+//! of collections. An event of an unknown id or version is kept as a [`RawEvent`].
 
 use std::fmt;
 
@@ -18,53 +19,38 @@ const DROP_SCOPE: u32 = 4;
 /// A change to the manifest, at its place in a vbucket's history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SystemEvent<'a> {
-    /// Never zero.
+    /// The event's seqno, which is never zero.
     pub seqno: Seqno,
-    /// What changed.
     pub change: ManifestChange<'a>,
 }
 
-/// What a system event says.
+/// What a system event changes. `manifest_uid` is the manifest's version, and `scope` and
+/// `collection` are ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ManifestChange<'a> {
     /// A collection was created, or emptied.
     BeginCollection {
-        /// The version of the manifest.
         manifest_uid: u64,
-        /// The collection's scope.
         scope: u32,
-        /// The collection's id.
         collection: u32,
-        /// The collection's name.
         name: &'a [u8],
-        /// The longest life of its documents, in seconds. With this, the event is version 1.
+        /// The longest life of the collection's documents, in seconds. Only version 1 has it.
         max_ttl: Option<u32>,
     },
     /// A collection was dropped.
     EndCollection {
-        /// The version of the manifest.
         manifest_uid: u64,
-        /// The collection's scope.
         scope: u32,
-        /// The collection's id.
         collection: u32,
     },
     /// A scope was created.
     CreateScope {
-        /// The version of the manifest.
         manifest_uid: u64,
-        /// The scope's id.
         scope: u32,
-        /// The scope's name.
         name: &'a [u8],
     },
     /// A scope was dropped.
-    DropScope {
-        /// The version of the manifest.
-        manifest_uid: u64,
-        /// The scope's id.
-        scope: u32,
-    },
+    DropScope { manifest_uid: u64, scope: u32 },
     /// Any other event or version, such as the FlatBuffers of version 2, or an event whose value
     /// is compressed or has extended attributes.
     Raw(RawEvent<'a>),
@@ -73,7 +59,7 @@ pub enum ManifestChange<'a> {
 /// A system event as it is on the wire.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct RawEvent<'a> {
-    /// Which event it is.
+    /// The type of the event.
     pub id: u32,
     /// The layout of the value.
     pub version: u8,
@@ -90,20 +76,14 @@ impl<'a> SystemEvent<'a> {
         let (seqno, id, version) = Fields::read_all(frame.extras, |extras| {
             Ok((extras.change_seqno()?, extras.u32()?, extras.u8()?))
         })?;
-        let Frame {
-            datatype,
-            key,
-            value,
-            ..
-        } = *frame;
-        let change = RawEvent {
+        let raw = RawEvent {
             id,
             version,
-            datatype,
-            key,
-            value,
-        }
-        .interpret()?;
+            datatype: frame.datatype,
+            key: frame.key,
+            value: frame.value,
+        };
+        let change = raw.interpret()?;
         Ok(Self { seqno, change })
     }
 
@@ -127,12 +107,10 @@ impl<'a> SystemEvent<'a> {
                 manifest_uid,
                 scope,
                 collection,
-            } => (
-                END_COLLECTION,
-                0,
-                &[],
-                start(manifest_uid, scope).u32(collection),
-            ),
+            } => {
+                let value = start(manifest_uid, scope).u32(collection);
+                (END_COLLECTION, 0, &[], value)
+            }
             ManifestChange::CreateScope {
                 manifest_uid,
                 scope,
@@ -203,22 +181,14 @@ impl<'a> RawEvent<'a> {
         base: Frame<'_>,
         out: &mut Vec<u8>,
     ) -> Result<usize, EncodeError> {
-        let Self {
-            id,
-            version,
-            datatype,
-            key,
-            value,
-        } = self;
-        let extras = &Packed::new().seqno(seqno).u32(id).u8(version);
-        Frame {
-            datatype,
-            extras,
-            key,
-            value,
+        let frame = Frame {
+            datatype: self.datatype,
+            extras: &Packed::new().seqno(seqno).u32(self.id).u8(self.version),
+            key: self.key,
+            value: self.value,
             ..base
-        }
-        .encode(out)
+        };
+        frame.encode(out)
     }
 }
 

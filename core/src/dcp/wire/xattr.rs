@@ -38,16 +38,14 @@ impl<'a> Xattrs<'a> {
 
 impl fmt::Debug for Xattrs<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entries = self
-            .iter()
-            .map(|(name, value)| (Escaped(name), Hidden(value)));
-        f.debug_map().entries(entries).finish()
+        let masked = |(name, value)| (Escaped(name), Hidden(value));
+        f.debug_map().entries(self.iter().map(masked)).finish()
     }
 }
 
-/// The uncompressed value, and the part of it after any extended attributes.
+/// Returns the uncompressed value, and the part of it after any extended attributes.
 ///
-/// One that is compressed is first [decompressed](decompress) into `scratch`, up to `limit_bytes`.
+/// A compressed value is first [decompressed](decompress) into `scratch`, up to `limit_bytes`.
 pub fn value_parts<'a>(
     datatype: Datatype,
     value: &'a [u8],

@@ -1,14 +1,15 @@
-//! The cases that run an engine on the store.
+//! The conformance cases that run an engine on the store: as a change feed, and as a replica.
 
 use std::error::Error;
 use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use super::changes::{OwnedChange, churn, key};
+use super::contents::{Contents, mismatch, same_changes};
 use super::failure::Finding;
+use super::fixture::{CaseResult, Fixture, STUCK_TIMEOUT};
 use super::harness::{Harness, PARTITIONS};
-use super::picture::{Picture, Version, mismatch, same_versions};
-use super::trial::{Outcome, PATIENCE, Trial, churn, key};
 use crate::change::{DurabilityLevel, Edit, PartitionId, Seqno};
 use crate::cluster::codec::Saved;
 use crate::cluster::{Membership, PartitionState, Role};
@@ -26,7 +27,7 @@ fn failed(error: impl Error + Send + Sync + 'static) -> Finding {
     BoxError::from(error).into()
 }
 
-/// The budget is too small for what a case writes, so readers need the store.
+/// Opens an engine whose memory budget is too small for a case's writes, so readers need the store.
 fn open(store: impl Store, role: Role) -> Result<Engine, Finding> {
     let config = Config::new()
         .partitions(PARTITIONS)
@@ -35,31 +36,37 @@ fn open(store: impl Store, role: Role) -> Result<Engine, Finding> {
     Engine::open(store, config.memory_budget_bytes(32 << 10)).map_err(failed)
 }
 
-/// Publishes and commits `versions` to partition 0, and makes them durable.
-fn write<H: Harness>(trial: &mut Trial<'_, H>, engine: &Engine, versions: &[Version]) -> Outcome {
+/// Publishes and commits `changes` to partition 0, and makes them durable.
+fn write<H: Harness>(
+    fixture: &mut Fixture<'_, H>,
+    engine: &Engine,
+    changes: &[OwnedChange],
+) -> CaseResult {
     let partition = engine.partition(0).map_err(failed)?;
-    for versions in versions.chunks(50) {
+    for changes in changes.chunks(50) {
         let mut transaction = partition.begin().map_err(failed)?;
-        for version in versions {
-            let staged = transaction.stage_at(version.seqno, version.change().edit());
+        for change in changes {
+            let staged = transaction.stage_at(change.seqno, change.borrowed().edit());
             staged.map_err(failed)?;
         }
-        trial.commit(0, versions)?;
+        fixture.commit(0, changes)?;
         transaction.publish(Durability::Buffered);
     }
     let point = partition.sync_point();
-    trial.store.sync()?;
+    fixture.store.sync()?;
     point.mark_durable();
     Ok(())
 }
 
-/// Brings `held` up to date as a subscriber would, and returns its positions then.
-fn follow(engine: &Engine, from: Positions, held: &mut Picture) -> Result<Positions, Finding> {
+/// Brings `held` up to date as a subscriber would, and returns the subscriber's positions.
+fn follow(engine: &Engine, from: Positions, held: &mut Contents) -> Result<Positions, Finding> {
     let request = Request::from_positions(from).partitions([0]).until_now();
     let mut subscription = engine.subscribe(request).map_err(failed)?;
-    while let Some(event) = subscription.recv_timeout(PATIENCE).map_err(failed)? {
+    while let Some(event) = subscription.recv_timeout(STUCK_TIMEOUT).map_err(failed)? {
         match event {
-            Event::Batch(batch) => held.apply(&Vec::from_iter(batch.changes().map(Version::of))),
+            Event::Batch(batch) => {
+                held.apply(&Vec::from_iter(batch.changes().map(OwnedChange::of)))
+            }
             Event::Rollback(rollback) => {
                 let bound = rollback.bound();
                 return mismatch(format!("a subscriber had to roll back to {bound}"));
@@ -70,34 +77,34 @@ fn follow(engine: &Engine, from: Positions, held: &mut Picture) -> Result<Positi
     Ok(subscription.positions())
 }
 
-pub(super) fn a_subscriber_catches_up_and_resumes<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    let (engine, mut held) = (open(trial.store.clone(), Role::Active)?, Picture::default());
-    write(&mut trial, &engine, &churn(0, 301, 1..=900))?;
+pub(super) fn a_subscriber_catches_up_and_resumes<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let engine = open(fixture.store.clone(), Role::Active)?;
+    let mut held = Contents::default();
+    write(&mut fixture, &engine, &churn(0, 301, 1..=900))?;
     let positions = follow(&engine, Positions::new(), &mut held)?;
-    same_versions(
-        &held.versions,
-        &trial.model[0].versions,
-        "a late subscriber",
-    )?;
-    write(&mut trial, &engine, &churn(0, 301, 901..=1000))?;
+    let what = "a late subscriber";
+    same_changes(&held.changes, &fixture.model[0].changes, what)?;
+    write(&mut fixture, &engine, &churn(0, 301, 901..=1000))?;
     drop(engine);
 
-    let mut trial = trial.reopen()?;
-    let engine = open(trial.store.clone(), Role::Active)?;
-    write(&mut trial, &engine, &churn(0, 301, 1001..=1020))?;
+    let mut fixture = fixture.reopen()?;
+    let engine = open(fixture.store.clone(), Role::Active)?;
+    write(&mut fixture, &engine, &churn(0, 301, 1001..=1020))?;
     follow(&engine, positions, &mut held)?;
     let what = "a subscriber that resumed after a restart";
-    same_versions(&held.versions, &trial.model[0].versions, what)
+    same_changes(&held.changes, &fixture.model[0].changes, what)
 }
 
 /// The store of a source that takes no writes and is opened once. Only partition 0 has changes.
-struct Source {
-    picture: Picture,
-    /// The uuids of its branches, newest first. Each starts at zero.
+struct SourceStore {
+    contents: Contents,
+    /// The uuids of the source's branches, newest first. Each starts at zero.
     uuids: &'static [u64],
 }
 
-impl Store for Source {
+impl Store for SourceStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         let start = Seqno::ZERO;
         let branches = self.uuids.iter().map(|&uuid| Branch { uuid, start });
@@ -118,8 +125,8 @@ impl Store for Source {
     }
 
     fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        let picture = (partition == 0).then(|| self.picture.clone());
-        Ok(Box::new(picture.unwrap_or_default()))
+        let contents = (partition == 0).then(|| self.contents.clone());
+        Ok(Box::new(contents.unwrap_or_default()))
     }
 
     fn purge(&self, _: PartitionId, _: Seqno) -> Result<Seqno, BoxError> {
@@ -131,13 +138,13 @@ impl Store for Source {
     }
 }
 
-/// Has `replica` follow an engine on `source`, until it has caught up.
-fn replicate(source: Source, replica: &Engine) -> Result<(), BoxError> {
-    let high = source.picture.high;
+/// Replicates from an engine on `source` to `replica`, until the replica has caught up.
+fn replicate(source: SourceStore, replica: &Engine) -> Result<(), BoxError> {
+    let high = source.contents.high;
     let source = open(source, Role::Active).map_err(Box::new)?;
     let (theirs, ours) = (source.partition(0)?, replica.partition(0)?);
     let mut producer = Producer::new(&source, ProducerConfig::new())?;
-    // Small batches, so that the store gets a snapshot in parts.
+    // The batches are small, so that the store gets a snapshot in parts.
     let config = ConsumerConfig::new("replica").batch_bytes(4 << 10);
     let mut consumer = Consumer::connect(replica, config)?;
     consumer.add_stream(0)?;
@@ -160,7 +167,7 @@ fn replicate(source: Source, replica: &Engine) -> Result<(), BoxError> {
             return Poll::Pending;
         }
     };
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + STUCK_TIMEOUT;
     let outcome = block_on(Some(deadline), |waker| {
         exchange(&mut Context::from_waker(waker))
     });
@@ -168,22 +175,20 @@ fn replicate(source: Source, replica: &Engine) -> Result<(), BoxError> {
 }
 
 pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
-    trial: Trial<'_, H>,
-) -> Outcome {
-    let (engine, mut expected) = (
-        open(trial.store.clone(), Role::Replica)?,
-        Picture::default(),
-    );
-    // The two histories part at zero. A replica would refuse a source with no branch in common.
+    fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let engine = open(fixture.store.clone(), Role::Replica)?;
+    let mut expected = Contents::default();
+    // The two histories diverge at zero. A replica would refuse a source with no branch in common.
     for (uuids, keys, high, what) in [
         (&[1][..], 301, 600, "a replica"),
         (&[2, 1], 97, 400, "a second source's replica"),
     ] {
-        expected = Picture::default();
+        expected = Contents::default();
         expected.apply(&churn(0, keys, 1..=high));
-        let picture = expected.clone();
-        replicate(Source { picture, uuids }, &engine)?;
-        same_versions(&trial.picture(0)?.versions, &expected.versions, what)?;
+        let contents = expected.clone();
+        replicate(SourceStore { contents, uuids }, &engine)?;
+        same_changes(&fixture.contents(0)?.changes, &expected.changes, what)?;
     }
     engine.set_role(0, Role::Active).map_err(failed)?;
     engine.create_collection(8, "eight").map_err(failed)?;
@@ -195,20 +200,18 @@ pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
     (edit.metadata.collection, edit.metadata.cas) = (8, 1);
     let write = engine.prepare(0, edit, DurabilityLevel::PersistOnMajority);
     let mut write = pin!(write.map_err(failed)?);
-    let committed = block_on(Some(Instant::now() + PATIENCE), |waker| {
+    let committed = block_on(Some(Instant::now() + STUCK_TIMEOUT), |waker| {
         write.as_mut().poll(&mut Context::from_waker(waker))
     });
     let Some(committed) = committed else {
         return mismatch("a synchronous write never ended");
     };
-    expected.apply(&[Version::of(edit.at(committed.map_err(failed)?))]);
+    expected.apply(&[OwnedChange::of(edit.at(committed.map_err(failed)?))]);
     drop(engine);
 
-    let trial = trial.reopen()?;
-    let (engine, mut held) = (
-        open(trial.store.clone(), Role::Replica)?,
-        Picture::default(),
-    );
+    let fixture = fixture.reopen()?;
+    let engine = open(fixture.store.clone(), Role::Replica)?;
+    let mut held = Contents::default();
     let info = engine.partition(0).map_err(failed)?.info();
     let has_collection = info.collections == [(8, "eight".to_owned())];
     if info.role != Some(Role::Active) || info.open_prepares != 0 || !has_collection {
@@ -216,5 +219,5 @@ pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
     }
     follow(&engine, Positions::new(), &mut held)?;
     let what = "a subscriber of a promoted replica";
-    same_versions(&held.versions, &expected.versions, what)
+    same_changes(&held.changes, &expected.changes, what)
 }

@@ -1,4 +1,4 @@
-//! What the suite reports.
+//! What the conformance suite returns when a store fails it: the duty, the case, and what was seen.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ pub struct Failure {
     pub duty: Duty,
     /// The name of the case.
     pub case: &'static str,
-    /// What was seen.
+    /// What the suite saw.
     pub finding: Finding,
 }
 
@@ -21,10 +21,10 @@ pub struct Failure {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Finding {
-    /// The store gave a wrong answer, which this describes.
+    /// The store returned a wrong result, which this describes.
     #[error("{0}")]
     Mismatch(String),
-    /// The store or the harness failed or panicked, or an engine refused what the store gave.
+    /// The store or the harness failed or panicked, or an engine refused what the store returned.
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -36,7 +36,7 @@ impl From<BoxError> for Finding {
 }
 
 /// Gives each duty one sentence, as both its documentation and its message.
-macro_rules! required_actions {
+macro_rules! duties {
     ($($name:ident: $sentence:literal,)*) => {
         /// Something that a store must do. It displays as a sentence that says what.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,7 +55,7 @@ macro_rules! required_actions {
     };
 }
 
-required_actions! {
+duties! {
     Order: "A view has every commit so far, in seqno order, and ends at the last seqno",
     EachKeyOnce: "A scan gives each key once, at its newest seqno",
     Tombstones: "A scan gives deletions and expiries, as they were committed",

@@ -1,4 +1,5 @@
-//! What the suite needs from the author of a store.
+//! The trait that a store's author implements, so that the conformance suite can create, write to,
+//! reopen and crash the store.
 
 use super::failure::Duty;
 use crate::change::{Change, PartitionId};
@@ -8,7 +9,7 @@ use crate::store_api::{BoxError, Store};
 /// puts it for this count.
 pub const PARTITIONS: u16 = 4;
 
-/// Makes stores for the suite, and plays their host.
+/// Makes stores for the suite, and acts as their host.
 ///
 /// The suite has one store at a time, and calls the harness only from the caller's thread. Any
 /// method may block. An error or a panic in one is a [`Failure`](super::Failure) of that case.
@@ -16,7 +17,7 @@ pub trait Harness {
     /// The store to check.
     type Store: Store;
 
-    /// Makes an empty store. The one before has been dropped.
+    /// Makes an empty store. The previous store has been dropped.
     ///
     /// # Errors
     ///
@@ -24,7 +25,7 @@ pub trait Harness {
     fn create(&mut self) -> Result<Self::Store, BoxError>;
 
     /// Commits `changes` as one transaction, as the host would between `begin` and `publish`.
-    /// It need not be durable before the next [`Store::sync`].
+    /// The commit need not be durable before the next [`Store::sync`].
     ///
     /// There is at least one change. Their seqnos rise from above the high seqno, with gaps.
     ///
@@ -47,7 +48,7 @@ pub trait Harness {
 
     /// Opens what a crash would leave of `store`: as little as possible of what was not synced.
     ///
-    /// By default this only reopens, and so cannot show a missing sync.
+    /// By default this only reopens, and so cannot reveal a missing sync.
     ///
     /// # Errors
     ///
@@ -58,7 +59,7 @@ pub trait Harness {
 
     /// Whether to leave out the cases of `duty`. By default none are.
     ///
-    /// It is for a host that never writes what they do, such as [`Duty::Metadata`].
+    /// Use this for a host that never writes what those cases do, such as [`Duty::Metadata`].
     fn waives(&self, duty: Duty) -> bool {
         let _ = duty;
         false

@@ -43,23 +43,25 @@
 mod failure;
 mod harness;
 
-mod picture;
+mod changes;
 
-mod trial;
+mod contents;
+
+mod fixture;
 
 mod engine;
+mod persistence;
 mod replica;
 mod scans;
-mod upkeep;
 
 pub use failure::{Duty, Failure, Finding};
 pub use harness::{Harness, PARTITIONS};
 
 use crate::store_api::guard;
-use trial::{Outcome, Trial};
+use fixture::{CaseResult, Fixture};
 
-/// A duty, what the case that checks it is called, and the case.
-type Case<H> = (Duty, &'static str, fn(Trial<'_, H>) -> Outcome);
+/// A duty, the name of a case that checks it, and the case's function.
+type ConformanceCase<H> = (Duty, &'static str, fn(Fixture<'_, H>) -> CaseResult);
 
 macro_rules! cases {
     ($($duty:ident: $module:ident::$case:ident,)*) => {
@@ -67,14 +69,14 @@ macro_rules! cases {
     };
 }
 
-/// Checks all that a change feed needs of a store, each case on a fresh one. Blocks on the store.
+/// Checks everything that a change feed needs, each case on a fresh store. Blocks on the store.
 ///
 /// # Errors
 ///
-/// At the first duty that is broken, or in whose case the store or the harness fails or panics.
-/// The cases build on each other, so the first is the one to mend.
+/// At the first duty that is broken, or in whose case the store or the harness fails or panics. The
+/// cases build on each other, so fix the first failure first.
 pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
-    let cases: &[Case<H>] = cases! {
+    let cases: &[ConformanceCase<H>] = cases! {
         Order: scans::a_new_partition_is_empty,
         Order: scans::changes_come_in_seqno_order,
         EachKeyOnce: scans::a_key_comes_at_its_newest_seqno,
@@ -88,16 +90,16 @@ pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         FixedView: scans::a_view_ignores_later_commits,
         FixedView: scans::a_view_keeps_its_large_values,
         WholeTransactions: scans::a_view_has_no_part_of_a_transaction,
-        Purge: upkeep::a_purge_keeps_to_its_boundary,
-        Purge: upkeep::a_view_has_no_part_of_a_purge,
-        FixedView: upkeep::a_view_ignores_a_later_purge,
-        SavedState: upkeep::the_newest_states_are_loaded,
-        Clear: upkeep::a_cleared_partition_starts_again,
-        Reopen: upkeep::a_reopened_store_is_the_same,
-        Durability: upkeep::a_crash_keeps_what_was_synced,
-        Durability: upkeep::a_crash_keeps_a_saved_state,
-        Durability: upkeep::a_crash_does_not_undo_a_clear,
-        Purge: upkeep::a_crash_leaves_no_purge_unreported,
+        Purge: persistence::a_purge_keeps_to_its_boundary,
+        Purge: persistence::a_view_has_no_part_of_a_purge,
+        FixedView: persistence::a_view_ignores_a_later_purge,
+        SavedState: persistence::the_newest_states_are_loaded,
+        Clear: persistence::a_cleared_partition_starts_again,
+        Reopen: persistence::a_reopened_store_is_the_same,
+        Durability: persistence::a_crash_keeps_what_was_synced,
+        Durability: persistence::a_crash_keeps_a_saved_state,
+        Durability: persistence::a_crash_does_not_undo_a_clear,
+        Purge: persistence::a_crash_leaves_no_purge_unreported,
         Chunks: scans::a_long_scan_reaches_the_end,
         Feed: engine::a_subscriber_catches_up_and_resumes,
     };
@@ -111,7 +113,7 @@ pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
 ///
 /// As [`check_store`], which the store should pass first.
 pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
-    let cases: &[Case<H>] = cases! {
+    let cases: &[ConformanceCase<H>] = cases! {
         Apply: replica::updates_are_stored_as_commits_are,
         WriterLock: replica::a_writer_shuts_out_another,
         WriterLock: replica::a_writers_thread_can_sync_save_and_view,
@@ -131,18 +133,19 @@ pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
     run(harness, cases)
 }
 
-fn run<H: Harness>(harness: &mut H, cases: &[Case<H>]) -> Result<(), Failure> {
+fn run<H: Harness>(harness: &mut H, cases: &[ConformanceCase<H>]) -> Result<(), Failure> {
     for &(duty, case, check) in cases {
-        let outcome = guard(|| match harness.waives(duty) {
+        let result = guard(|| match harness.waives(duty) {
             true => Ok(Ok(())),
-            false => Trial::new(harness).map(check),
+            false => Fixture::new(harness).map(check),
         });
-        let finding = outcome.unwrap_or_else(|error| Err(error.into()));
-        finding.map_err(|finding| Failure {
-            duty,
-            case,
-            finding,
-        })?;
+        if let Err(finding) = result.unwrap_or_else(|error| Err(error.into())) {
+            return Err(Failure {
+                duty,
+                case,
+                finding,
+            });
+        }
     }
     Ok(())
 }

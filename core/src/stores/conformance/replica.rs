@@ -1,94 +1,101 @@
-//! The cases about the engine's own writes.
+//! The conformance cases for a store's `Writer`: updates, records, dropped collections and rewinds.
 
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use super::changes::{OwnedChange, churn, delete, key, put, update};
+use super::contents::{Contents, mismatch};
 use super::failure::Finding;
+use super::fixture::{CaseResult, Fixture, STUCK_TIMEOUT};
 use super::harness::Harness;
-use super::picture::{Picture, Version, mismatch};
-use super::trial::{Outcome, PATIENCE, Trial, churn, delete, key, put, update};
 use crate::change::{CollectionChange, Seqno};
 use crate::store_api::{BoxError, Store, StoreError, Update, guard};
 use crate::sync::{Arc, thread};
 
 const LONGEST_RECORD_BYTES: usize = 21 << 20;
-/// How long a second writer is given to get in wrongly. A right store passes whatever it is.
-const INTRUSION_WINDOW: Duration = Duration::from_millis(200);
+/// How long a second writer has to get past the lock. A correct store passes with any duration.
+const SECOND_WRITER_WAIT: Duration = Duration::from_millis(200);
 
-/// Applies ten changes to partition 0, with two records that tell the round from every other.
-fn apply_round<H: Harness>(trial: &mut Trial<'_, H>, round: u64, consistent: bool) -> Outcome {
-    let versions = churn(0, 13, round * 20 + 1..=round * 20 + 10);
+/// Applies ten changes to partition 0, with two records that are unique to the round.
+fn apply_round<H: Harness>(
+    fixture: &mut Fixture<'_, H>,
+    round: u64,
+    consistent: bool,
+) -> CaseResult {
+    let changes = churn(0, 13, round * 20 + 1..=round * 20 + 10);
     let record = Some(round.to_string().into_bytes());
-    trial.apply(&[Update {
+    fixture.apply(&[Update {
         records: vec![(0, record.clone()), (round + 1, None), (round + 2, record)],
         high_seqno: Seqno(round * 20 + 20),
         consistent,
-        ..update(0, &versions)
+        ..update(0, &changes)
     }])
 }
 
-type Answer = Receiver<Result<(), StoreError>>;
+type ThreadResult = Receiver<Result<(), StoreError>>;
 
-/// Runs `work` on a thread that is left behind if the store never lets it go.
-fn detach<S: Store>(
+/// Runs `work` on its own thread, which is abandoned if the store blocks it for ever.
+fn spawn_on_store<S: Store>(
     store: &Arc<S>,
     work: impl FnOnce(&S) -> Result<(), BoxError> + Send + 'static,
-) -> Result<(thread::JoinHandle<()>, Answer), BoxError> {
-    let (store, (sender, answer)) = (Arc::clone(store), mpsc::sync_channel(1));
+) -> Result<(thread::JoinHandle<()>, ThreadResult), BoxError> {
+    let (store, (sender, result)) = (Arc::clone(store), mpsc::sync_channel(1));
     let thread = thread::Builder::new().spawn(move || _ = sender.send(guard(|| work(&store))))?;
-    Ok((thread, answer))
+    Ok((thread, result))
 }
 
-fn finish((thread, answer): (thread::JoinHandle<()>, Answer), if_stuck: &str) -> Outcome {
-    let answer = answer.recv_timeout(PATIENCE).or(mismatch(if_stuck))?;
-    // So that it has let go of the store. Its work was guarded.
+fn join((thread, result): (thread::JoinHandle<()>, ThreadResult), if_stuck: &str) -> CaseResult {
+    let result = result.recv_timeout(STUCK_TIMEOUT).or(mismatch(if_stuck))?;
+    // Joining makes sure that the thread has dropped the store. Any panic was already caught.
     let _ = thread.join();
-    answer.map_err(Finding::from)
+    result.map_err(Finding::from)
 }
 
-pub(super) fn updates_are_stored_as_commits_are<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn updates_are_stored_as_commits_are<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let (first, second) = (churn(0, 7, 1..=20), churn(2, 7, 3..=9));
-    trial.apply(&[update(0, &first), update(2, &second)])?;
-    trial.check("after a commit of two updates")?;
+    fixture.apply(&[update(0, &first), update(2, &second)])?;
+    fixture.check("after a commit of two updates")?;
 
     let later = churn(0, 7, 21..=23);
     let ending_at = |high, update| Update {
         high_seqno: Seqno(high),
         ..update
     };
-    trial.apply(&[
+    fixture.apply(&[
         ending_at(30, update(0, &later)),
         ending_at(4, update(1, &[])),
     ])?;
-    trial.check("after updates that end above their changes")?;
+    fixture.check("after updates that end above their changes")?;
 
-    // As on a replica that has been promoted, and then demoted.
-    trial.commit(0, &churn(0, 7, 31..=33))?;
-    trial.check("after the host's commit on top of an update")?;
+    // This is what happens on a replica that is promoted, and then demoted.
+    fixture.commit(0, &churn(0, 7, 31..=33))?;
+    fixture.check("after the host's commit on top of an update")?;
     let last = churn(0, 7, 34..=36);
-    trial.apply(&[Update {
+    fixture.apply(&[Update {
         consistent: false,
         ..update(0, &last)
     }])?;
-    trial.check("after part of a snapshot")
+    fixture.check("after part of a snapshot")
 }
 
-pub(super) fn a_writer_shuts_out_another<H: Harness>(trial: Trial<'_, H>) -> Outcome {
-    let first = trial.store.writer()?;
-    let second = detach(&trial.store, |store| store.writer().map(drop))?;
-    if let Ok(answer) = second.1.recv_timeout(INTRUSION_WINDOW) {
-        answer?;
+pub(super) fn a_writer_shuts_out_another<H: Harness>(fixture: Fixture<'_, H>) -> CaseResult {
+    let first = fixture.store.writer()?;
+    let second = spawn_on_store(&fixture.store, |store| store.writer().map(drop))?;
+    if let Ok(result) = second.1.recv_timeout(SECOND_WRITER_WAIT) {
+        result?;
         return mismatch("a second writer was given out while the first was held");
     }
     drop(first);
-    finish(
-        second,
-        "a second writer still waits after the first has gone",
-    )
+    let if_stuck = "a second writer still waits after the first has gone";
+    join(second, if_stuck)
 }
 
-pub(super) fn a_writers_thread_can_sync_save_and_view<H: Harness>(trial: Trial<'_, H>) -> Outcome {
-    let holder = detach(&trial.store, |store| {
+pub(super) fn a_writers_thread_can_sync_save_and_view<H: Harness>(
+    fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let holder = spawn_on_store(&fixture.store, |store| {
         let mut writer = store.writer()?;
         writer.commit(&[update(0, &churn(0, 7, 1..=3))])?;
         store.sync()?;
@@ -96,13 +103,11 @@ pub(super) fn a_writers_thread_can_sync_save_and_view<H: Harness>(trial: Trial<'
         store.view(0)?.records()?;
         writer.commit(&[update(0, &churn(0, 7, 4..=6))])
     })?;
-    finish(
-        holder,
-        "a thread that holds the writer is stuck in the store",
-    )
+    let if_stuck = "a thread that holds the writer is stuck in the store";
+    join(holder, if_stuck)
 }
 
-pub(super) fn records_are_set_and_removed<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn records_are_set_and_removed<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     let set = |key, record: &[u8]| (key, Some(record.to_vec()));
     let of_records = |partition, high, records| Update {
         records,
@@ -116,11 +121,11 @@ pub(super) fn records_are_set_and_removed<H: Harness>(mut trial: Trial<'_, H>) -
         set(2, b""),
     ];
     let other = of_records(1, 2, vec![set(2, b"other")]);
-    trial.apply(&[of_records(0, 1 << 40, records), other])?;
-    trial.check("after records were set")?;
+    fixture.apply(&[of_records(0, 1 << 40, records), other])?;
+    fixture.check("after records were set")?;
 
-    let store = trial.store.clone();
-    let (mut view, expected) = (store.view(0)?, trial.model[0].clone());
+    let store = fixture.store.clone();
+    let (mut view, expected) = (store.view(0)?, fixture.model[0].clone());
     let records = vec![
         set(0, b"replaced"),
         (256, None),
@@ -130,157 +135,164 @@ pub(super) fn records_are_set_and_removed<H: Harness>(mut trial: Trial<'_, H>) -
         (2, None),
         set(2, b"removed, and then set"),
     ];
-    trial.apply(&[of_records(0, (1 << 40) + 1, records)])?;
-    trial.check("after records were replaced and removed")?;
-    Picture::read(&mut *view)?.must_be(&expected, "after an update, an earlier view")?;
+    fixture.apply(&[of_records(0, (1 << 40) + 1, records)])?;
+    fixture.check("after records were replaced and removed")?;
+    Contents::read(&mut *view)?.must_be(&expected, "after an update, an earlier view")?;
 
-    trial.apply(&[of_records(
-        1,
-        3,
-        vec![(3, Some(vec![9; LONGEST_RECORD_BYTES]))],
-    )])?;
-    trial.check("after the longest record was set")
+    let longest = vec![(3, Some(vec![9; LONGEST_RECORD_BYTES]))];
+    fixture.apply(&[of_records(1, 3, longest)])?;
+    fixture.check("after the longest record was set")
 }
 
-pub(super) fn a_drop_removes_one_partitions_keys<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn a_drop_removes_one_partitions_keys<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let created = |id, name| CollectionChange::Created { id, name };
     for partition in [0, 1] {
-        let spread = |version: Version| {
-            let collection = [0, 8, 9][version.seqno.0 as usize % 3];
-            version.in_collection(collection)
+        let spread = |change: OwnedChange| {
+            let collection = [0, 8, 9][change.seqno.0 as usize % 3];
+            change.in_collection(collection)
         };
-        let versions = Vec::from_iter(churn(partition, 7, 3..=30).into_iter().map(spread));
-        trial.apply(&[Update {
+        let changes = Vec::from_iter(churn(partition, 7, 3..=30).into_iter().map(spread));
+        fixture.apply(&[Update {
             collection_changes: vec![created(8, "eight"), created(9, "nine")],
-            ..update(partition, &versions)
+            ..update(partition, &changes)
         }])?;
     }
-    trial.check("after two collections were created")?;
+    fixture.check("after two collections were created")?;
 
-    let store = trial.store.clone();
-    let (mut view, expected) = (store.view(0)?, trial.model[0].clone());
-    // The drop takes the update's own change too, and the name comes back under a new id.
-    let versions = [
+    let store = fixture.store.clone();
+    let (mut view, expected) = (store.view(0)?, fixture.model[0].clone());
+    // The drop removes the update's own change too, and the name is reused under a new id.
+    let changes = [
         put(&key(0, 50), 31).in_collection(8),
         put(&key(0, 0), 34).in_collection(10),
         delete(&key(0, 1), 35).in_collection(9),
     ];
-    trial.apply(&[Update {
+    fixture.apply(&[Update {
         collection_changes: vec![CollectionChange::Dropped { id: 8 }, created(10, "eight")],
-        ..update(0, &versions)
+        ..update(0, &changes)
     }])?;
-    trial.check("after collection 8 was dropped from partition 0")?;
-    Picture::read(&mut *view)?.must_be(&expected, "after a drop, an earlier view")
+    fixture.check("after collection 8 was dropped from partition 0")?;
+    Contents::read(&mut *view)?.must_be(&expected, "after a drop, an earlier view")
 }
 
-pub(super) fn a_view_has_no_part_of_an_update<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    trial.watch(|trial, round| apply_round(trial, round, true))
+pub(super) fn a_view_has_no_part_of_an_update<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    fixture.watch(|fixture, round| apply_round(fixture, round, true))
 }
 
-pub(super) fn a_rewind_ends_at_a_consistent_point<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn a_rewind_ends_at_a_consistent_point<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let states = [(0, b"state".to_vec())];
-    trial.store.save_state(&states)?;
-    trial.apply(&[update(1, &churn(1, 7, 1..=99))])?;
-    let mut allowed = vec![Picture::default()];
+    fixture.store.save_state(&states)?;
+    fixture.apply(&[update(1, &churn(1, 7, 1..=99))])?;
+    let mut allowed = vec![Contents::default()];
     for round in 0..2 {
-        apply_round(&mut trial, round, true)?;
-        allowed.push(trial.model[0].clone());
+        apply_round(&mut fixture, round, true)?;
+        allowed.push(fixture.model[0].clone());
     }
     // Part of a snapshot ends at 60, and the whole of it at 80.
-    apply_round(&mut trial, 2, false)?;
-    apply_round(&mut trial, 3, true)?;
+    apply_round(&mut fixture, 2, false)?;
+    apply_round(&mut fixture, 3, true)?;
 
-    let store = trial.store.clone();
-    let (mut view, expected) = (store.view(0)?, trial.model[0].clone());
+    let store = fixture.store.clone();
+    let (mut view, expected) = (store.view(0)?, fixture.model[0].clone());
     store.writer()?.rewind(0, Seqno(79))?;
-    trial.model[0] = trial.picture(0)?;
-    trial.model[0].must_be_among(&allowed, "after a rewind to 79, the partition")?;
-    trial.check("after a rewind of partition 0")?;
-    trial.check_states(&states, "after a rewind")?;
-    Picture::read(&mut *view)?.must_be(&expected, "after a rewind, an earlier view")?;
+    fixture.model[0] = fixture.contents(0)?;
+    fixture.model[0].must_be_among(&allowed, "after a rewind to 79, the partition")?;
+    fixture.check("after a rewind of partition 0")?;
+    fixture.check_states(&states, "after a rewind")?;
+    Contents::read(&mut *view)?.must_be(&expected, "after a rewind, an earlier view")?;
 
-    let high = trial.model[0].high.0;
-    trial.apply(&[update(0, &churn(0, 29, high + 1..=90))])?;
-    trial.check("after a rewind, and other changes at the same seqnos")
+    let high = fixture.model[0].high.0;
+    fixture.apply(&[update(0, &churn(0, 29, high + 1..=90))])?;
+    fixture.check("after a rewind, and other changes at the same seqnos")
 }
 
-pub(super) fn a_rewind_to_zero_leaves_nothing<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    apply_round(&mut trial, 0, true)?;
-    trial.purge(0, 20)?;
-    trial.store.writer()?.rewind(0, Seqno::ZERO)?;
-    trial.model[0] = Picture::default();
-    trial.check("after a rewind to zero")?;
-    trial.reopen()?.check("after a rewind and a reopen")
+pub(super) fn a_rewind_to_zero_leaves_nothing<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    apply_round(&mut fixture, 0, true)?;
+    fixture.purge(0, 20)?;
+    fixture.store.writer()?.rewind(0, Seqno::ZERO)?;
+    fixture.model[0] = Contents::default();
+    fixture.check("after a rewind to zero")?;
+    fixture.reopen()?.check("after a rewind and a reopen")
 }
 
 /// Applies consistent updates that end at 20, 40 and 60, and returns the points below the last.
-fn rewind_points<H: Harness>(trial: &mut Trial<'_, H>) -> Result<Vec<Picture>, Finding> {
+fn rewind_points<H: Harness>(fixture: &mut Fixture<'_, H>) -> Result<Vec<Contents>, Finding> {
     let mut points = Vec::new();
     for round in 0..3 {
-        points.push(trial.model[0].clone());
-        apply_round(trial, round, true)?;
+        points.push(fixture.model[0].clone());
+        apply_round(fixture, round, true)?;
     }
     Ok(points)
 }
 
-pub(super) fn a_rewind_leaves_no_purge_unreported<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    let points = rewind_points(&mut trial)?;
-    trial.purge(0, 60)?;
-    trial.store.writer()?.rewind(0, Seqno(59))?;
-    let (seen, what) = (
-        trial.picture(0)?,
-        "after a purge and a rewind, the partition",
-    );
-    seen.must_be_purged_from(seen.counterpart(&points, what)?, Seqno(60), what)
+pub(super) fn a_rewind_leaves_no_purge_unreported<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let points = rewind_points(&mut fixture)?;
+    fixture.purge(0, 60)?;
+    fixture.store.writer()?.rewind(0, Seqno(59))?;
+    let seen = fixture.contents(0)?;
+    let what = "after a purge and a rewind, the partition";
+    seen.must_be_purged_from(seen.with_same_high(&points, what)?, Seqno(60), what)
 }
 
 /// Syncs three updates and rewinds the last. Returns the partition from before and from after.
-fn sync_and_rewind<H: Harness>(trial: &mut Trial<'_, H>) -> Result<Vec<Picture>, Finding> {
-    let points = rewind_points(trial)?;
-    trial.store.sync()?;
-    trial.store.writer()?.rewind(0, Seqno(59))?;
-    let after = trial.picture(0)?;
+fn sync_and_rewind<H: Harness>(fixture: &mut Fixture<'_, H>) -> Result<Vec<Contents>, Finding> {
+    let points = rewind_points(fixture)?;
+    fixture.store.sync()?;
+    fixture.store.writer()?.rewind(0, Seqno(59))?;
+    let after = fixture.contents(0)?;
     after.must_be_among(&points, "after a rewind to 59, the partition")?;
-    let before = std::mem::replace(&mut trial.model[0], after.clone());
+    let before = std::mem::replace(&mut fixture.model[0], after.clone());
     Ok(vec![before, after])
 }
 
-pub(super) fn a_crash_leaves_no_part_of_a_rewind<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    let mut allowed = sync_and_rewind(&mut trial)?;
-    // These must not outlast the rewind that freed their seqnos.
-    let high = trial.model[0].high.0;
-    trial.apply(&[update(0, &churn(0, 29, high + 1..=70))])?;
-    allowed.push(trial.model[0].clone());
-    let seen = trial.crash()?.picture(0)?;
+pub(super) fn a_crash_leaves_no_part_of_a_rewind<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let mut allowed = sync_and_rewind(&mut fixture)?;
+    // These changes must not survive a crash that undoes the rewind, since they reuse its seqnos.
+    let high = fixture.model[0].high.0;
+    fixture.apply(&[update(0, &churn(0, 29, high + 1..=70))])?;
+    allowed.push(fixture.model[0].clone());
+    let seen = fixture.crash()?.contents(0)?;
     seen.must_be_among(&allowed, "after a rewind and a crash, the partition")
 }
 
-pub(super) fn a_crash_keeps_a_synced_rewind<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    sync_and_rewind(&mut trial)?;
-    trial.store.sync()?;
-    trial.crash()?.check("after a rewind, a sync and a crash")
+pub(super) fn a_crash_keeps_a_synced_rewind<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    sync_and_rewind(&mut fixture)?;
+    fixture.store.sync()?;
+    fixture.crash()?.check("after a rewind, a sync and a crash")
 }
 
-pub(super) fn a_clear_removes_the_records<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    apply_round(&mut trial, 0, false)?;
-    trial.clear(0)?;
-    trial.check("after a clear")
+pub(super) fn a_clear_removes_the_records<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    apply_round(&mut fixture, 0, false)?;
+    fixture.clear(0)?;
+    fixture.check("after a clear")
 }
 
-pub(super) fn updates_survive_a_reopen<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    apply_round(&mut trial, 0, true)?;
-    apply_round(&mut trial, 1, false)?;
-    trial.reopen()?.check("after a reopen")
+pub(super) fn updates_survive_a_reopen<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    apply_round(&mut fixture, 0, true)?;
+    apply_round(&mut fixture, 1, false)?;
+    fixture.reopen()?.check("after a reopen")
 }
 
-pub(super) fn a_crash_leaves_whole_updates<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    apply_round(&mut trial, 0, true)?;
-    trial.store.sync()?;
-    let mut allowed = vec![trial.model[0].clone()];
+pub(super) fn a_crash_leaves_whole_updates<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    apply_round(&mut fixture, 0, true)?;
+    fixture.store.sync()?;
+    let mut allowed = vec![fixture.model[0].clone()];
     for round in 1..30 {
-        apply_round(&mut trial, round, round % 2 == 0)?;
-        allowed.push(trial.model[0].clone());
+        apply_round(&mut fixture, round, round % 2 == 0)?;
+        allowed.push(fixture.model[0].clone());
     }
-    let seen = trial.crash()?.picture(0)?;
+    let seen = fixture.crash()?.contents(0)?;
     seen.must_be_among(&allowed, "after a crash, the partition")
 }

@@ -1,140 +1,140 @@
-//! The cases about what a view gives.
+//! The conformance cases for views and scans: order, tombstones, metadata, chunks and isolation.
 
+use super::changes::{OwnedChange, belonging_in, churn, delete, key, put};
+use super::contents::{Contents, same_changes, scan, scan_once};
+use super::fixture::{CaseResult, Fixture};
 use super::harness::{Harness, PARTITIONS};
-use super::picture::{Picture, Version, same_versions, scan, scan_once};
-use super::trial::{Outcome, Trial, belonging_in, churn, delete, key, put};
 use crate::change::{Metadata, Op, Seqno};
 use crate::store_api::Store;
 
-pub(super) fn a_new_partition_is_empty<H: Harness>(trial: Trial<'_, H>) -> Outcome {
-    trial.check("in a new store")
+pub(super) fn a_new_partition_is_empty<H: Harness>(fixture: Fixture<'_, H>) -> CaseResult {
+    fixture.check("in a new store")
 }
 
-pub(super) fn changes_come_in_seqno_order<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    // These sort otherwise as text, and as little-endian bytes.
+pub(super) fn changes_come_in_seqno_order<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    // These seqnos sort differently as text, and as little-endian bytes.
     let transactions: [&[u64]; 4] = [&[1], &[2, 3, 9], &[10, 255, 256, 257], &[65_536]];
     let mut numbers = 0..;
     for seqnos in transactions {
         let puts = (seqnos.iter().zip(&mut numbers)).map(|(&seqno, n)| put(&key(0, n), seqno));
-        trial.commit(0, &Vec::from_iter(puts))?;
-        let seen = trial.picture(0)?;
-        seen.must_be(&trial.model[0], "a view after a commit")?;
+        fixture.commit(0, &Vec::from_iter(puts))?;
+        fixture.check_partition_0("a view after a commit")?;
     }
     Ok(())
 }
 
-pub(super) fn a_key_comes_at_its_newest_seqno<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn a_key_comes_at_its_newest_seqno<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let [a, b, c] = [0, 1, 2].map(|number| key(0, number));
     let longer = belonging_in(0, &a);
-    trial.commit(0, &[put(&a, 1), put(&longer, 2), put(&b, 3)])?;
-    trial.commit(0, &[put(&a, 4)])?;
-    let seen = trial.picture(0)?;
-    seen.must_be(&trial.model[0], "after a key's second write, a view")?;
-    trial.commit(0, &[put(&c, 5), put(&b, 6), put(&c, 7), put(&c, 8)])?;
-    let seen = trial.picture(0)?;
-    seen.must_be(&trial.model[0], "after three writes in one commit, a view")
+    fixture.commit(0, &[put(&a, 1), put(&longer, 2), put(&b, 3)])?;
+    fixture.commit(0, &[put(&a, 4)])?;
+    fixture.check_partition_0("after a key's second write, a view")?;
+    fixture.commit(0, &[put(&c, 5), put(&b, 6), put(&c, 7), put(&c, 8)])?;
+    fixture.check_partition_0("after three writes in one commit, a view")
 }
 
 pub(super) fn deletions_and_expiries_come_as_tombstones<H: Harness>(
-    mut trial: Trial<'_, H>,
-) -> Outcome {
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let [a, b, c, d, e] = [0, 1, 2, 3, 4].map(|number| key(0, number));
-    let expire = |key, seqno| Version {
+    let expire = |key, seqno| OwnedChange {
         op: Op::Expire,
         ..delete(key, seqno)
     };
     let transactions = [
         vec![put(&a, 1), put(&b, 2), put(&c, 3)],
         vec![delete(&a, 4), expire(&b, 5)],
-        // A key that never had a value, and one whose value no view could see.
+        // These delete a key that never had a value, and a key whose value no view could see.
         vec![delete(&d, 6), put(&e, 7), delete(&e, 8)],
         vec![put(&a, 9), delete(&b, 10)],
     ];
-    for versions in transactions {
-        trial.commit(0, &versions)?;
-        trial.picture(0)?.must_be(&trial.model[0], "a view")?;
+    for changes in transactions {
+        fixture.commit(0, &changes)?;
+        fixture.check_partition_0("a view")?;
     }
     Ok(())
 }
 
-pub(super) fn metadata_comes_back<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn metadata_comes_back<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     let [a, b, c] = [0, 1, 2].map(|number| key(0, number));
-    let with_metadata = |version: Version| Version {
+    let with_metadata = |change: OwnedChange| OwnedChange {
         metadata: Metadata {
             collection: 0,
-            cas: u64::MAX - version.seqno.0,
-            revision: (1 << 63) + version.seqno.0,
+            cas: u64::MAX - change.seqno.0,
+            revision: (1 << 63) + change.seqno.0,
             flags: 0xf1f2_f3f4,
             expiry: 0xe1e2_e3e4,
             datatype: 0x85,
         },
-        ..version
+        ..change
     };
     let tombstone = delete(&b, 2).with_value("a tombstone's attributes");
-    trial.commit(0, &[put(&a, 1), tombstone, put(&c, 3)].map(with_metadata))?;
+    fixture.commit(0, &[put(&a, 1), tombstone, put(&c, 3)].map(with_metadata))?;
     // The older version's metadata must not linger.
-    trial.commit(0, &[put(&c, 4)])?;
-    trial.picture(0)?.must_be(&trial.model[0], "a view")
+    fixture.commit(0, &[put(&c, 4)])?;
+    fixture.check_partition_0("a view")
 }
 
 pub(super) fn equal_keys_in_two_collections_are_unrelated<H: Harness>(
-    mut trial: Trial<'_, H>,
-) -> Outcome {
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let same = key(0, 0);
     let puts = [(1, 0), (2, 8), (3, 0x0100_0008)];
     let puts = puts.map(|(seqno, collection)| put(&same, seqno).in_collection(collection));
-    trial.commit(0, &puts)?;
-    trial.commit(0, &[delete(&same, 4).in_collection(8)])?;
-    trial.picture(0)?.must_be(&trial.model[0], "a view")
+    fixture.commit(0, &puts)?;
+    fixture.commit(0, &[delete(&same, 4).in_collection(8)])?;
+    fixture.check_partition_0("a view")
 }
 
 pub(super) fn a_scan_starts_anywhere_and_stops_when_full<H: Harness>(
-    mut trial: Trial<'_, H>,
-) -> Outcome {
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     for start in [1, 31, 61] {
-        trial.commit(0, &churn(0, 37, (start..start + 30).step_by(2)))?;
+        fixture.commit(0, &churn(0, 37, (start..start + 30).step_by(2)))?;
     }
-    let (expected, mut view) = (&trial.model[0], trial.store.view(0)?);
+    let (expected, mut view) = (&fixture.model[0], fixture.store.view(0)?);
     for chunk_bytes in [1, 200] {
         let seen = scan(&mut *view, Seqno::ZERO, chunk_bytes)?;
         let what = format_args!("a scan in chunks of {chunk_bytes} bytes");
-        same_versions(&seen, &expected.versions, what)?;
+        same_changes(&seen, &expected.changes, what)?;
     }
-    // Back and forth on one view: from gaps, superseded seqnos, changes and the very end.
+    // Scan one view out of order: from gaps, superseded seqnos, changes and the very end.
     let places = expected.high.0 + 1;
     for after in (0..places).map(|step| Seqno(step * 37 % places)) {
         let what = format!("a scan above {after}");
         let (first, _) = scan_once(&mut *view, after, 1)?;
-        let due = expected.above(after);
-        same_versions(&first, &due[..due.len().min(1)], &what)?;
-        same_versions(&scan(&mut *view, after, 300)?, due, &what)?;
+        let wanted = expected.above(after);
+        same_changes(&first, &wanted[..wanted.len().min(1)], &what)?;
+        same_changes(&scan(&mut *view, after, 300)?, wanted, &what)?;
     }
     Ok(())
 }
 
-pub(super) fn a_long_scan_reaches_the_end<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    // More than a store is likely to read in one page, and few enough for one chunk.
+pub(super) fn a_long_scan_reaches_the_end<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    // This is more than a store is likely to read in one page, and few enough for one chunk.
     const KEYS: u32 = 5003;
     let puts = (1..=KEYS).map(|number| put(&key(0, number), number.into()));
-    for versions in Vec::from_iter(puts).chunks(500) {
-        trial.commit(0, versions)?;
+    for changes in Vec::from_iter(puts).chunks(500) {
+        fixture.commit(0, changes)?;
     }
-    trial.check("with thousands of keys")?;
-    trial
+    fixture.check("with thousands of keys")?;
+    fixture
         .reopen()?
         .check("with thousands of keys, after a reopen")
 }
 
 pub(super) fn keys_and_values_may_be_empty_or_large<H: Harness>(
-    mut trial: Trial<'_, H>,
-) -> Outcome {
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
     let every_byte = Vec::from_iter(0..=u8::MAX);
     let filled = |len: usize| {
         let mut bytes = every_byte.repeat(len.div_ceil(every_byte.len()));
         bytes.truncate(len);
         bytes
     };
-    let limits = trial.store.limits();
+    let limits = fixture.store.limits();
     let longest = belonging_in(0, &filled(limits.key_bytes.saturating_sub(2)));
     let transactions = [
         vec![put(b"", 1), put(&key(0, 0), 2).with_value([])],
@@ -148,68 +148,71 @@ pub(super) fn keys_and_values_may_be_empty_or_large<H: Harness>(
             delete(b"", 8),
         ],
     ];
-    for versions in transactions {
-        trial.commit(0, &versions)?;
-        trial.picture(0)?.must_be(&trial.model[0], "a view")?;
+    for changes in transactions {
+        fixture.commit(0, &changes)?;
+        fixture.check_partition_0("a view")?;
     }
     Ok(())
 }
 
-pub(super) fn seqnos_take_all_64_bits<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn seqnos_take_all_64_bits<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     for (number, seqno) in (0..).zip([1, 1 << 32, 1 << 63, u64::MAX - 1]) {
-        trial.commit(0, &[put(&key(0, number), seqno)])?;
+        fixture.commit(0, &[put(&key(0, number), seqno)])?;
     }
-    trial.picture(0)?.must_be(&trial.model[0], "a view")
+    fixture.check_partition_0("a view")
 }
 
-pub(super) fn partitions_are_apart<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    // Each uses the same seqnos, and ends at another.
+pub(super) fn partitions_are_apart<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    // The partitions use the same seqnos, but each ends at a different one.
     for partition in [1, 0, PARTITIONS - 1, 2] {
         let seqnos = 1..=u64::from(partition) + 7;
-        trial.commit(partition, &churn(partition, 6, seqnos))?;
-        trial.check(&format!("after a commit to partition {partition}"))?;
+        fixture.commit(partition, &churn(partition, 6, seqnos))?;
+        fixture.check(&format!("after a commit to partition {partition}"))?;
     }
     Ok(())
 }
 
-pub(super) fn a_view_ignores_later_commits<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    let store = trial.store.clone();
-    let empty = (store.view(0)?, Picture::default(), "an empty view");
-    trial.commit(0, &churn(0, 11, 1..=20))?;
-    let unread = (store.view(0)?, trial.model[0].clone(), "an unread view");
-    let mut begun = (store.view(0)?, trial.model[0].clone(), "a half-read view");
+pub(super) fn a_view_ignores_later_commits<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    let store = fixture.store.clone();
+    let empty = (store.view(0)?, Contents::default(), "an empty view");
+    fixture.commit(0, &churn(0, 11, 1..=20))?;
+    let unread = (store.view(0)?, fixture.model[0].clone(), "an unread view");
+    let mut begun = (store.view(0)?, fixture.model[0].clone(), "a half-read view");
     scan_once(&mut *begun.0, Seqno::ZERO, 100)?;
 
-    trial.commit(0, &churn(0, 13, 21..=60))?;
+    fixture.commit(0, &churn(0, 13, 21..=60))?;
     store.sync()?;
     for (mut view, expected, what) in [empty, unread, begun] {
-        let seen = Picture::read(&mut *view)?;
+        let seen = Contents::read(&mut *view)?;
         seen.must_be(&expected, format_args!("after a later commit, {what}"))?;
     }
     Ok(())
 }
 
 /// A store may keep large values apart from its changes, and must read them from the same moment.
-pub(super) fn a_view_keeps_its_large_values<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
+pub(super) fn a_view_keeps_its_large_values<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     let [a, b] = [0, 1].map(|number| key(0, number));
     let large = |key, seqno| put(key, seqno).with_value(vec![seqno as u8; 64 << 10]);
-    let (store, mut views) = (trial.store.clone(), Vec::new());
+    let (store, mut views) = (fixture.store.clone(), Vec::new());
     let transactions = [
         [large(&a, 1), large(&b, 2)],
         [large(&a, 3), delete(&b, 4)],
         [delete(&a, 5), large(&b, 6)],
     ];
-    for versions in transactions {
-        trial.commit(0, &versions)?;
-        views.push((store.view(0)?, trial.model[0].clone()));
+    for changes in transactions {
+        fixture.commit(0, &changes)?;
+        views.push((store.view(0)?, fixture.model[0].clone()));
     }
     store.sync()?;
     views.into_iter().try_for_each(|(mut view, expected)| {
         let what = "after its large values were replaced and deleted, a view";
-        Picture::read(&mut *view)?.must_be(&expected, what)
+        Contents::read(&mut *view)?.must_be(&expected, what)
     })
 }
 
-pub(super) fn a_view_has_no_part_of_a_transaction<H: Harness>(mut trial: Trial<'_, H>) -> Outcome {
-    trial.watch(|trial, round| trial.commit(0, &churn(0, 13, round * 10 + 1..=round * 10 + 10)))
+pub(super) fn a_view_has_no_part_of_a_transaction<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    fixture
+        .watch(|fixture, round| fixture.commit(0, &churn(0, 13, round * 10 + 1..=round * 10 + 10)))
 }

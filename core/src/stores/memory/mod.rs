@@ -17,7 +17,7 @@
 // Each module uses only those before it.
 mod data;
 
-mod slot;
+mod partition;
 
 mod store;
 

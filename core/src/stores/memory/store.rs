@@ -1,31 +1,33 @@
-//! The store, and its own way to write.
+//! `MemoryStore`: its `Store` and `Writer` implementations, and the methods that a host calls.
+//!
+//! The lock on the partitions is held only briefly, and is taken after the write lock.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::data::Data;
-use super::slot::Slot;
+use super::data::PartitionData;
+use super::partition::MemoryPartition;
 use crate::change::{Change, Edit, PartitionId, Seqno};
 use crate::partition::{Durability, Partition, StageError, Unavailable};
 use crate::store_api::{BoxError, Store, Update, View, Writer};
 use crate::sync::{Arc, Mutex, MutexGuard};
 
 #[derive(Default)]
-struct Shared {
-    slots: Mutex<BTreeMap<PartitionId, Slot>>,
-    /// Orders `write` and the engine's own writes.
-    writer: Mutex<()>,
+struct MemoryState {
+    partitions: Mutex<BTreeMap<PartitionId, MemoryPartition>>,
+    /// The host's write lock, which orders `write` and the engine's own writes.
+    write_lock: Mutex<()>,
 }
 
 /// A [`Store`] in memory. Clones share their data.
 ///
-/// Its methods take a lock that is held only for work in memory. [`write`](Self::write) also waits
+/// The methods take a lock that is held only for work in memory. [`write`](Self::write) also waits
 /// for other writers.
 #[derive(Clone, Default)]
-pub struct MemoryStore(Arc<Shared>);
+pub struct MemoryStore(Arc<MemoryState>);
 
 impl MemoryStore {
-    /// An empty store.
+    /// Makes an empty store.
     pub fn new() -> Self {
         Self::default()
     }
@@ -43,7 +45,7 @@ impl MemoryStore {
         durability: Durability,
     ) -> Result<Seqno, WriteError> {
         let edits = Vec::from_iter(edits);
-        let _writer = self.0.writer.lock();
+        let _write_lock = self.0.write_lock.lock();
         let mut transaction = partition.begin()?;
         let stage = |edit| transaction.stage(edit).map(|seqno| edit.at(seqno));
         match edits.into_iter().map(stage).collect::<Result<Vec<_>, _>>() {
@@ -60,25 +62,25 @@ impl MemoryStore {
         }
     }
 
-    /// Only commits, for a host that runs the [`Transaction`](crate::Transaction) itself.
-    /// `changes` must be those that it staged, in order. If the engine writes too, hold a
+    /// Commits without publishing, for a host that runs the [`Transaction`](crate::Transaction)
+    /// itself. `changes` must be those that it staged, in order. If the engine writes too, hold a
     /// [`Store::writer`] from `begin` to `publish`.
     pub fn commit(&self, partition: PartitionId, changes: &[Change<'_>], durability: Durability) {
-        self.with_slot(partition, |slot| slot.commit(changes, durability));
+        self.with_partition(partition, |stored| stored.commit(changes, durability));
     }
 
-    /// The value of `key` in the default collection, unless it is absent or deleted.
+    /// Returns the value of `key` in the default collection, unless it is absent or deleted.
     pub fn get(&self, partition: PartitionId, key: &[u8]) -> Option<Vec<u8>> {
         self.data(partition).get(key).map(<[u8]>::to_vec)
     }
 
-    /// Shows `visit` each key that has a value, in key order, as of the start of the call.
+    /// Calls `visit` for each key that has a value, in key order, as of the start of the call.
     pub fn for_each(&self, partition: PartitionId, visit: impl FnMut(Change<'_>)) {
         self.data(partition).live().for_each(visit);
     }
 
-    /// A separate store that holds only what this one has synced, as a disk would after a crash.
-    /// It lets you see how your subscriber takes a rollback.
+    /// Returns a separate store that holds only what this one has synced, as a disk would after a
+    /// crash. Use it to test how your subscriber handles a rollback.
     ///
     /// ```
     /// # use seqfeed::stores::memory::MemoryStore;
@@ -94,41 +96,51 @@ impl MemoryStore {
     /// ```
     #[must_use]
     pub fn after_crash(&self) -> Self {
-        let mut slots = self.0.slots.lock().clone();
-        slots.values_mut().for_each(Slot::lose_unsynced);
-        Self(Arc::new(Shared {
-            slots: Mutex::new(slots),
-            writer: Mutex::default(),
+        let mut partitions = self.0.partitions.lock().clone();
+        partitions
+            .values_mut()
+            .for_each(MemoryPartition::lose_unsynced);
+        Self(Arc::new(MemoryState {
+            partitions: Mutex::new(partitions),
+            write_lock: Mutex::default(),
         }))
     }
 
-    fn data(&self, partition: PartitionId) -> Data {
-        self.with_slot(partition, |slot| slot.data.clone())
+    fn data(&self, partition: PartitionId) -> PartitionData {
+        self.with_partition(partition, |stored| stored.data.clone())
     }
 
-    fn with_slot<T>(&self, partition: PartitionId, work: impl FnOnce(&mut Slot) -> T) -> T {
-        work(self.0.slots.lock().entry(partition).or_default())
+    fn with_partition<T>(
+        &self,
+        partition: PartitionId,
+        work: impl FnOnce(&mut MemoryPartition) -> T,
+    ) -> T {
+        work(self.0.partitions.lock().entry(partition).or_default())
     }
 }
 
 impl Store for MemoryStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
-        let slots = self.0.slots.lock();
-        let states = slots
+        let partitions = self.0.partitions.lock();
+        let states = partitions
             .iter()
-            .filter_map(|(&id, slot)| Some((id, slot.state.clone()?)));
+            .filter_map(|(&id, stored)| Some((id, stored.state.clone()?)));
         Ok(states.collect())
     }
 
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
         for (partition, state) in states {
-            self.with_slot(*partition, |slot| slot.state = Some(state.clone()));
+            self.with_partition(*partition, |stored| stored.state = Some(state.clone()));
         }
         Ok(())
     }
 
     fn sync(&self) -> Result<(), BoxError> {
-        self.0.slots.lock().values_mut().for_each(Slot::sync);
+        self.0
+            .partitions
+            .lock()
+            .values_mut()
+            .for_each(MemoryPartition::sync);
         Ok(())
     }
 
@@ -137,37 +149,38 @@ impl Store for MemoryStore {
     }
 
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
-        Ok(self.with_slot(partition, |slot| slot.data.purge(through)))
+        Ok(self.with_partition(partition, |stored| stored.data.purge(through)))
     }
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
-        self.with_slot(partition, Slot::clear);
+        self.with_partition(partition, MemoryPartition::clear);
         Ok(())
     }
 
     fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
         Ok(Box::new(MemoryWriter {
             store: self,
-            _ordering: self.0.writer.lock(),
+            _write_lock: self.0.write_lock.lock(),
         }))
     }
 }
 
 struct MemoryWriter<'a> {
     store: &'a MemoryStore,
-    _ordering: MutexGuard<'a, ()>,
+    _write_lock: MutexGuard<'a, ()>,
 }
 
 impl Writer for MemoryWriter<'_> {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
         for update in updates {
-            (self.store).with_slot(update.partition, |slot| slot.update(update));
+            (self.store).with_partition(update.partition, |stored| stored.update(update));
         }
         Ok(())
     }
 
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
-        self.store.with_slot(partition, |slot| slot.rewind(bound));
+        self.store
+            .with_partition(partition, |stored| stored.rewind(bound));
         Ok(())
     }
 }
@@ -182,7 +195,7 @@ impl fmt::Debug for MemoryStore {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum WriteError {
-    /// The partition takes no transaction.
+    /// The partition does not accept transactions now.
     #[error(transparent)]
     Unavailable(#[from] Unavailable),
     /// An edit was refused.

@@ -1,4 +1,4 @@
-//! One partition of the flawed store, and a view of it.
+//! One partition of the flawed store, and a view of it. The flaws of scans and purges are here.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -50,7 +50,7 @@ impl Data {
         }
     }
 
-    /// All of an update but its changes.
+    /// Applies all of an update but its changes.
     pub fn finish(&mut self, update: &Update<'_>, flaw: Flaw) {
         for change in &update.collection_changes {
             if let &CollectionChange::Dropped { id } = change {
@@ -123,19 +123,17 @@ impl View for DataView<'_> {
             if chunk.is_full() && self.flaw != Flaw::IgnoresAFullChunk {
                 return Ok(Scanned::Part);
             }
-            let live = (self.flaw == Flaw::ReadsLargeValuesLive && version.value.len() > 1024)
-                .then(|| {
-                    (self.current)()
-                        .versions
-                        .into_values()
-                        .find(|live| live.key == version.key)
-                });
-            let value = &live
-                .as_ref()
-                .and_then(Option::as_ref)
-                .unwrap_or(version)
-                .value;
-            let edit = Edit::new(version.op, &version.key, value);
+            let mut value = version.value.clone();
+            if self.flaw == Flaw::ReadsLargeValuesLive
+                && value.len() > 1024
+                && let Some(live) = (self.current)()
+                    .versions
+                    .values()
+                    .find(|live| live.key == version.key)
+            {
+                value.clone_from(&live.value);
+            }
+            let edit = Edit::new(version.op, &version.key, &value);
             chunk.push(edit.with_metadata(version.metadata).at(seqno));
             self.last_pushed = seqno;
         }

@@ -1,4 +1,5 @@
-//! A store that is right but for one chosen flaw.
+//! A store that is correct but for one chosen flaw, and its harness. `wrong_stores` runs the suite
+//! on it.
 
 mod data;
 mod store;

@@ -1,4 +1,4 @@
-//! The flawed store itself.
+//! The flawed store's `Store` and `Writer`. The flaws of syncs, crashes and rewinds are here.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
@@ -11,7 +11,7 @@ use super::Flaw;
 use super::data::{Data, DataView};
 
 #[derive(Default)]
-struct Slot {
+struct FlawedPartition {
     data: Data,
     synced: Data,
     /// What other threads see, if they are shown a write halfway.
@@ -23,9 +23,9 @@ struct Slot {
 
 pub struct FlawedStore {
     flaw: Flaw,
-    slots: [Mutex<Slot>; PARTITIONS as usize],
+    slots: [Mutex<FlawedPartition>; PARTITIONS as usize],
     states: Mutex<BTreeMap<PartitionId, Vec<u8>>>,
-    ordering: Mutex<()>,
+    write_lock: Mutex<()>,
     host: ThreadId,
 }
 
@@ -35,16 +35,16 @@ impl FlawedStore {
             flaw,
             slots: Default::default(),
             states: Mutex::default(),
-            ordering: Mutex::default(),
+            write_lock: Mutex::default(),
             host: thread::current().id(),
         }
     }
 
-    fn slot(&self, partition: PartitionId) -> MutexGuard<'_, Slot> {
+    fn slot(&self, partition: PartitionId) -> MutexGuard<'_, FlawedPartition> {
         self.slots[usize::from(partition)].lock().unwrap()
     }
 
-    fn each_slot(&self, mut change: impl FnMut(&mut Slot)) {
+    fn each_slot(&self, mut change: impl FnMut(&mut FlawedPartition)) {
         (0..PARTITIONS).for_each(|partition| change(&mut self.slot(partition)));
     }
 
@@ -153,19 +153,19 @@ impl Store for FlawedStore {
     }
 
     fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
-        let _ordering = match self.flaw {
+        let _write_lock = match self.flaw {
             Flaw::HasNoWriter => return Err("there is no writer".into()),
             Flaw::WriterTakesNoLock => None,
-            _ => Some(self.ordering.lock().unwrap()),
+            _ => Some(self.write_lock.lock().unwrap()),
         };
         let store = self;
-        Ok(Box::new(FlawedWriter { store, _ordering }))
+        Ok(Box::new(FlawedWriter { store, _write_lock }))
     }
 }
 
 struct FlawedWriter<'a> {
     store: &'a FlawedStore,
-    _ordering: Option<MutexGuard<'a, ()>>,
+    _write_lock: Option<MutexGuard<'a, ()>>,
 }
 
 impl Writer for FlawedWriter<'_> {

@@ -1,4 +1,4 @@
-//! From a request to bytes.
+//! Encodes a request. The larger messages encode their own sections, and the rest are written here.
 
 use super::{ANY_LIVE_STATE, Body, OSO_END, OSO_START, Request};
 use crate::dcp::wire::error::EncodeError;

@@ -1,4 +1,6 @@
 //! DCP's requests, which are most of its messages: a producer's changes are requests too.
+//!
+//! Both ends parse a frame into a request, and then match on its [`Body`].
 
 mod encode;
 mod parse;
@@ -15,7 +17,7 @@ use crate::change::{DurabilityLevel, Seqno};
 /// The two values of an out-of-order snapshot's flags.
 const OSO_START: u32 = 1;
 const OSO_END: u32 = 2;
-/// In place of a state, when listing seqnos: any but dead.
+/// In a request for all seqnos, this code selects every state but dead.
 const ANY_LIVE_STATE: u32 = 0;
 
 /// A request from either end.
@@ -23,17 +25,16 @@ const ANY_LIVE_STATE: u32 = 0;
 pub struct Request<'a> {
     /// The partition, where the message concerns one.
     pub vbucket: u16,
-    /// Echoed in the response. A stream's messages all have the opaque of its stream request.
+    /// An id that the response echoes. A stream's messages all have its stream request's opaque.
     pub opaque: u32,
     /// Which of the vbucket's streams is meant, where stream ids were negotiated. Only on close
     /// stream, stream end, markers, mutations, deletions, expirations, system events, seqno
     /// advanced and out-of-order snapshots.
     pub stream_id: Option<u16>,
-    /// What is asked.
     pub body: Body<'a>,
 }
 
-/// What a request says.
+/// A request's type, and the fields that are specific to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body<'a> {
     /// Asks for the high seqno of every vbucket.
@@ -43,9 +44,9 @@ pub enum Body<'a> {
         /// The high seqno of this collection alone.
         collection: Option<u32>,
     },
-    /// Gives the receiver its role.
+    /// Makes the receiver a producer or a consumer.
     Open(Open<'a>),
-    /// Has a consumer request a stream.
+    /// Tells a consumer to request a stream.
     AddStream(StreamFlags),
     /// Stops a stream, at either end.
     CloseStream,
@@ -61,33 +62,26 @@ pub enum Body<'a> {
     Mutation(Document<'a>),
     /// A key was deleted.
     Deletion {
-        /// The tombstone.
         document: Document<'a>,
-        /// The layout.
         version: DeletionVersion,
     },
     /// A key's time ran out.
     Expiration(Document<'a>),
     /// Changes the role of the consumer's copy, during a takeover.
     SetVbucketState(VbucketState),
-    /// Asks for a sign of life.
+    /// Checks that the connection is alive.
     Noop,
     /// Returns flow-control credit.
-    BufferAck {
-        /// How much.
-        bytes: u32,
-    },
+    BufferAck { bytes: u32 },
     /// Changes a setting of the connection.
     Control(Control<'a>),
     /// A scope or a collection changed.
     SystemEvent(SystemEvent<'a>),
     /// Proposes a synchronous write.
     Prepare {
-        /// The proposed version.
         document: Document<'a>,
         /// Whether the write is a deletion.
         deleted: bool,
-        /// What the write waits for.
         level: DurabilityLevel,
     },
     /// The consumer has satisfied every prepare up to this seqno, which is never zero.
@@ -102,11 +96,10 @@ pub enum Body<'a> {
     OsoStart,
     /// The changes out of seqno order are over.
     OsoEnd,
-    /// Our own: the sender's report on its copy. It is sent only once a control has agreed that.
+    /// The sender's report on its copy. This extension is sent only after a control has enabled it.
     Report {
         /// Where a replica's node can be reached, or nothing.
         address: &'a [u8],
-        /// The report.
         report: &'a [u8],
     },
 }

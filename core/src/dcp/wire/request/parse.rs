@@ -1,4 +1,4 @@
-//! From a frame to a request, with every check that needs no state.
+//! Parses a frame into a request, with every check that needs no state of the connection.
 
 use super::{ANY_LIVE_STATE, Body, OSO_END, OSO_START, Request};
 use crate::dcp::wire::error::{Invalid, require};
@@ -8,31 +8,23 @@ use crate::dcp::wire::{
 };
 use crate::encoding::Fields;
 
-const UNKNOWN_OPCODE: Invalid = Invalid {
-    status: Status::UNKNOWN_COMMAND,
-    reason: "the opcode is not DCP's",
-};
-const RETIRED_OPCODE: Invalid = Invalid {
-    status: Status::NOT_SUPPORTED,
-    reason: "the opcode is retired",
-};
-const UNKNOWN_FRAME_INFO: Invalid = Invalid {
-    status: Status::UNKNOWN_FRAME_INFO,
-    reason: "unknown framing info",
-};
+const UNKNOWN_OPCODE: Invalid = Invalid::new(Status::UNKNOWN_COMMAND, "the opcode is not DCP's");
+const RETIRED_OPCODE: Invalid = Invalid::new(Status::NOT_SUPPORTED, "the opcode is retired");
+const UNKNOWN_FRAME_INFO: Invalid =
+    Invalid::new(Status::UNKNOWN_FRAME_INFO, "unknown framing info");
 
 impl<'a> Request<'a> {
     /// Reads a request. With `collections`, the keys of documents start with their collection.
     ///
-    /// Keys and values may have any length, zero included. Values are not looked into: neither
-    /// JSON, nor Snappy, nor extended attributes.
+    /// Keys and values may have any length, zero included. A value's JSON, Snappy and extended
+    /// attributes are not checked.
     pub fn parse(frame: &Frame<'a>, collections: bool) -> Result<Self, Invalid> {
         let Kind::Request { vbucket } = frame.kind else {
             return Err(Invalid::einval("the frame is a response"));
         };
-        let shape = Shape::of(frame.opcode)?;
+        let allowed = AllowedSections::of(frame.opcode)?;
         let stream_id = parse_framing(frame)?;
-        shape.check(frame)?;
+        allowed.check(frame)?;
         Ok(Self {
             vbucket,
             opaque: frame.opaque,
@@ -42,17 +34,17 @@ impl<'a> Request<'a> {
     }
 }
 
-/// What a request may have besides its extras.
+/// What a request of one opcode may have besides its extras.
 #[derive(Default)]
-struct Shape {
+struct AllowedSections {
     key: bool,
     value: bool,
     datatype: Datatype,
-    /// Without this, a CAS is a document's or is ignored.
+    /// Whether the CAS must be zero. Otherwise it belongs to a document, or is ignored.
     refuses_cas: bool,
 }
 
-impl Shape {
+impl AllowedSections {
     fn of(opcode: Opcode) -> Result<Self, Invalid> {
         let bare = Self::default();
         let key_and_value = |datatype| Self {
@@ -164,7 +156,7 @@ fn parse_body<'a>(frame: &Frame<'a>, collections: bool) -> Result<Body<'a>, Inva
     })
 }
 
-/// The messages that have two fields at most.
+/// Parses the messages that have two fields at most.
 fn parse_small_body<'a>(
     frame: &Frame<'a>,
     extras: &mut Fields<'_, Invalid>,

@@ -1,26 +1,27 @@
-//! One partition, with the earlier moments that it can go back to.
+//! One partition of the memory store: its current data, and the earlier versions that a rewind or a
+//! simulated crash restores.
 
 use std::collections::VecDeque;
 
-use super::data::Data;
+use super::data::PartitionData;
 use crate::change::{Change, Seqno};
 use crate::partition::Durability;
 use crate::store_api::{Update, View};
 
-/// How many of the engine's last consistent updates a replica can go back to without being emptied.
+/// How many consistent updates are kept for rewinds. A rewind beyond them empties the partition.
 const REWIND_POINTS: usize = 16;
 
 #[derive(Clone, Default)]
-pub(super) struct Slot {
-    pub(super) data: Data,
+pub(super) struct MemoryPartition {
+    pub(super) data: PartitionData,
     /// The data as of the last sync, if it has changed since.
-    synced: Option<Data>,
-    /// Newest first.
-    rewind_points: VecDeque<Data>,
+    synced: Option<PartitionData>,
+    /// The data after each of the last consistent updates, newest first.
+    rewind_points: VecDeque<PartitionData>,
     pub(super) state: Option<Vec<u8>>,
 }
 
-impl Slot {
+impl MemoryPartition {
     pub(super) fn commit(&mut self, changes: &[Change<'_>], durability: Durability) {
         let data = match durability {
             Durability::Synced => {
@@ -56,13 +57,13 @@ impl Slot {
         }
     }
 
-    /// The saved state stays.
+    /// Empties the partition, but keeps its saved state.
     pub(super) fn clear(&mut self) {
         (self.data, self.synced, self.rewind_points) = Default::default();
     }
 
-    /// The data, to be changed in a way that a crash would undo.
-    fn buffered(&mut self) -> &mut Data {
+    /// Returns the data for a change that a crash would undo.
+    fn buffered(&mut self) -> &mut PartitionData {
         self.synced.get_or_insert_with(|| self.data.clone());
         &mut self.data
     }

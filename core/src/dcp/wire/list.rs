@@ -1,4 +1,5 @@
-//! A list in a response, which borrows its entries whether it is being sent or was received.
+//! A list in a response, such as a failover log. It borrows a slice when it is sent, and the
+//! frame's bytes when it is received, so neither direction allocates.
 
 use std::fmt;
 
@@ -9,10 +10,10 @@ type ReadEntry<T> = fn(&mut Fields<'_, Invalid>) -> Result<T, Invalid>;
 
 /// A borrowed list. To send one, make it [from](From) a slice.
 #[derive(Clone, Copy)]
-pub struct Entries<'a, T>(Source<'a, T>);
+pub struct ResponseList<'a, T>(ListData<'a, T>);
 
 #[derive(Clone, Copy)]
-enum Source<'a, T> {
+enum ListData<'a, T> {
     Slice(&'a [T]),
     Wire {
         bytes: &'a [u8],
@@ -21,8 +22,8 @@ enum Source<'a, T> {
     },
 }
 
-impl<'a, T: Copy> Entries<'a, T> {
-    /// `read` must accept any `entry_bytes` bytes.
+impl<'a, T: Copy> ResponseList<'a, T> {
+    /// Wraps a received list. `read` must accept any `entry_bytes` bytes.
     pub(super) fn parse(
         bytes: &'a [u8],
         entry_bytes: usize,
@@ -32,24 +33,22 @@ impl<'a, T: Copy> Entries<'a, T> {
             bytes.len().is_multiple_of(entry_bytes),
             "a list ends inside an entry",
         )?;
-        Ok(Self(Source::Wire {
+        Ok(Self(ListData::Wire {
             bytes,
             entry_bytes,
             read,
         }))
     }
 
-    /// The number of entries.
     pub fn len(&self) -> usize {
         match self.0 {
-            Source::Slice(entries) => entries.len(),
-            Source::Wire {
+            ListData::Slice(entries) => entries.len(),
+            ListData::Wire {
                 bytes, entry_bytes, ..
             } => bytes.len() / entry_bytes,
         }
     }
 
-    /// Whether there are no entries.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -58,8 +57,8 @@ impl<'a, T: Copy> Entries<'a, T> {
     pub fn iter(&self) -> impl Iterator<Item = T> + use<'a, T> {
         let source = self.0;
         (0..).map_while(move |index| match source {
-            Source::Slice(entries) => entries.get(index).copied(),
-            Source::Wire {
+            ListData::Slice(entries) => entries.get(index).copied(),
+            ListData::Wire {
                 bytes,
                 entry_bytes,
                 read,
@@ -68,21 +67,21 @@ impl<'a, T: Copy> Entries<'a, T> {
     }
 }
 
-impl<'a, T> From<&'a [T]> for Entries<'a, T> {
+impl<'a, T> From<&'a [T]> for ResponseList<'a, T> {
     fn from(entries: &'a [T]) -> Self {
-        Self(Source::Slice(entries))
+        Self(ListData::Slice(entries))
     }
 }
 
-impl<T: Copy + PartialEq> PartialEq for Entries<'_, T> {
+impl<T: Copy + PartialEq> PartialEq for ResponseList<'_, T> {
     fn eq(&self, other: &Self) -> bool {
         self.iter().eq(other.iter())
     }
 }
 
-impl<T: Copy + Eq> Eq for Entries<'_, T> {}
+impl<T: Copy + Eq> Eq for ResponseList<'_, T> {}
 
-impl<T: Copy + fmt::Debug> fmt::Debug for Entries<'_, T> {
+impl<T: Copy + fmt::Debug> fmt::Debug for ResponseList<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.iter()).finish()
     }
