@@ -1,9 +1,12 @@
-//! A copy's state as the store keeps it, and its report as it goes to another node.
+//! Encodes a copy's state for the store, and its report for other nodes.
+//!
+//! `docs/embedding.md` lists both layouts. States in format 1, which had no terms, must still
+//! decode.
 
 use super::report::{Report, SourceStream};
 use super::role::Role;
 use super::state::{
-    Consent, MAX_ADDRESS_BYTES, MAX_PEERS, Membership, Origin, PartitionState, Peer, Promotion,
+    AcceptedLoss, MAX_ADDRESS_BYTES, MAX_PEERS, Membership, Origin, PartitionState, Peer, Promotion,
 };
 use crate::change::Seqno;
 use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
@@ -11,7 +14,7 @@ use crate::encoding::envelope::{self, Kind};
 use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::history::FailoverLog;
 
-/// Stores are promised states of under 20 KiB. The rest is for the wrapping and a report's fields.
+/// Stores are promised states of under 20 KiB. The rest is for the envelope and a report's fields.
 const MAX_STATE_BYTES: usize = (20 << 10) - 64;
 pub(super) const MAX_WITNESSES: usize = 3;
 
@@ -27,14 +30,14 @@ const ORIGINS: [(u8, Origin); 4] = [
     (0, Origin::Created),
     (1, Origin::Own),
     (2, Origin::Adopted),
-    (3, Origin::Relayed),
+    (3, Origin::AdoptedFromReplicas),
 ];
 
 /// What the store has for one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Saved {
     Absent,
-    /// Absent, but its data may still be in the store.
+    /// The partition is absent, but its data may still be in the store.
     Deleting,
     Present(PartitionState, Membership),
 }
@@ -73,7 +76,7 @@ impl Saved {
 }
 
 impl Report {
-    /// As it goes to another node.
+    /// Encodes the report for another node.
     pub fn to_bytes(&self) -> Vec<u8> {
         let stream = self.stream;
         let flags = [
@@ -165,8 +168,8 @@ fn encode(state: &PartitionState, membership: &Membership, bytes: &mut Vec<u8>) 
     bytes.push(code_of(&ORIGINS, &state.origin));
     put_numbers(bytes, [state.term, state.history_term]);
     // No branch has the uuid zero, so that stands for none.
-    let consent = (state.consent).map(|consent| [consent.branch, consent.keeps.0]);
-    put_numbers(bytes, consent.unwrap_or_default());
+    let loss = (state.consent).map(|loss| [loss.branch, loss.keeps.0]);
+    put_numbers(bytes, loss.unwrap_or_default());
     let promotion = state.promotion.as_ref();
     put_numbers(bytes, [promotion.map_or(0, |promotion| promotion.branch)]);
     let witnesses = promotion.map_or(&[][..], |promotion| &promotion.witnesses);
@@ -215,7 +218,7 @@ fn decode(
         ..Membership::default()
     };
     if is_format_1 {
-        // Format 1 does not say who wrote a history, but a dead copy has nearly always been active.
+        // Format 1 has no origin, but a dead copy has nearly always been active.
         if state.role == Role::Dead {
             state.origin = Origin::Own;
         }
@@ -228,7 +231,7 @@ fn decode(
         return Err(DecodeError::Damaged("the history is of a later term"));
     }
     let (branch, keeps) = (fields.u64()?, Seqno(fields.u64()?));
-    state.consent = (branch != 0).then_some(Consent { branch, keeps });
+    state.consent = (branch != 0).then_some(AcceptedLoss { branch, keeps });
     let (branch, witnesses) = (fields.u64()?, list(fields, MAX_WITNESSES, name)?);
     state.promotion = (branch != 0).then_some(Promotion { branch, witnesses });
 

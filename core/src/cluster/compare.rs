@@ -1,46 +1,47 @@
-//! Whether one copy of a partition holds what another does. Every guard asks here.
+//! Compares two copies of a partition by their reports: does one have the changes of the other?
+//!
+//! Every check of a promotion, a move or a stream uses these functions, so that all of them agree.
 
 use super::report::Report;
 use crate::change::Seqno;
 use crate::history::FailoverLog;
 
-/// What a copy lacks of another.
+/// The most serious kind of write that one copy lacks of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lack {
+pub(crate) enum MissingWrites {
     /// A write that may have been acknowledged as durable.
     Durable,
-    /// Other changes, which no later promotion or restart has given up.
+    /// Other changes, which no later promotion or restart has discarded.
     Plain,
 }
 
-/// What `holder` lacks of `other`. `None` if nothing, or if that loss has been accepted.
-pub(crate) fn lacks(holder: &Report, other: &Report) -> Option<Lack> {
-    if is_accepted(holder, other) {
+/// Returns what `holder` lacks of `other`, or `None` if nothing or if the loss has been accepted.
+pub(crate) fn lacks(holder: &Report, other: &Report) -> Option<MissingWrites> {
+    if is_loss_accepted(holder, other) {
         return None;
     }
-    let held = held(holder, other);
+    let held = held_through(holder, other);
     if acknowledged(other, holder) > held {
-        return Some(Lack::Durable);
+        return Some(MissingWrites::Durable);
     }
     let wanted = match supersedes(holder, other) {
-        true => other.recorded().min(shared(holder, other)),
-        false => other.recorded(),
+        true => other.known_high().min(shared(holder, other)),
+        false => other.known_high(),
     };
-    (wanted > held).then_some(Lack::Plain)
+    (wanted > held).then_some(MissingWrites::Plain)
 }
 
-/// The last seqno of the history of `other` that `holder` has.
-pub(crate) fn held(holder: &Report, other: &Report) -> Seqno {
+/// Returns the last seqno in the history of `other` that `holder` has.
+pub(crate) fn held_through(holder: &Report, other: &Report) -> Seqno {
     // An active copy has all of its own branch, however old its report is.
-    let high = if holder.is_active() {
-        Seqno::MAX
-    } else {
-        holder.high
+    let high = match holder.is_active() {
+        true => Seqno::MAX,
+        false => holder.high,
     };
     held_in((&holder.state.failover, high), &other.state.failover)
 }
 
-/// As [`held`], for a holder of which only the failover log and the high seqno are known.
+/// As [`held_through`], for a holder of which only the failover log and the high seqno are known.
 pub(crate) fn held_in((log, high): (&FailoverLog, Seqno), other: &FailoverLog) -> Seqno {
     log.shared_with(other).min(high)
 }
@@ -51,10 +52,10 @@ pub(crate) fn are_related(one: &Report, other: &Report) -> bool {
     (other.branches().iter()).any(|branch| one.has_branch(branch.uuid))
 }
 
-/// Whether the operator has accepted that `other` gives up what `holder` lacks.
-pub(super) fn is_accepted(holder: &Report, other: &Report) -> bool {
-    other.state.consent.is_some_and(|consent| {
-        holder.state.failover.has_branch(consent.branch) && held(holder, other) >= consent.keeps
+/// Whether the operator has accepted that `other` discards what `holder` lacks.
+pub(super) fn is_loss_accepted(holder: &Report, other: &Report) -> bool {
+    other.state.consent.is_some_and(|loss| {
+        holder.state.failover.has_branch(loss.branch) && held_through(holder, other) >= loss.keeps
     })
 }
 
@@ -62,7 +63,7 @@ fn shared(one: &Report, other: &Report) -> Seqno {
     one.state.failover.shared_with(&other.state.failover)
 }
 
-/// Whether a promotion or a restart has put the history of `holder` in place of the other's.
+/// Whether a promotion or a restart has replaced the history of `other` with that of `holder`.
 fn supersedes(holder: &Report, other: &Report) -> bool {
     let (ours, theirs) = (&holder.state, &other.state);
     let newest = theirs.failover.newest_uuid();
@@ -74,7 +75,7 @@ fn supersedes(holder: &Report, other: &Report) -> bool {
     }
 }
 
-/// The last prepare in `copy` that may have been acknowledged, given what `successor` knows.
+/// Returns the last prepare in `copy` that may have been acknowledged, as far as `successor` shows.
 fn acknowledged(copy: &Report, successor: &Report) -> Seqno {
     let certain = copy.committed.max(copy.inherited);
     match had_no_majority(copy, successor) {
@@ -83,13 +84,16 @@ fn acknowledged(copy: &Report, successor: &Report) -> Seqno {
     }
 }
 
-/// Whether the promotion of `successor` shows that what it lacks of the old active `copy` never
-/// had a majority. Only that copy can judge this, since only it is sure to know its last chain.
+/// Whether the promotion of `successor` shows that what it lacks of the old active `copy` never had
+/// a majority. That is so if the chain of `copy` has no majority without the witnesses. Only `copy`
+/// is sure to know its last chain.
 fn had_no_majority(copy: &Report, successor: &Report) -> bool {
     let promotion = (successor.state.promotion.as_ref())
         .filter(|promotion| promotion.branch == copy.state.failover.newest_uuid());
     let both = promotion.zip(copy.membership.topology.as_ref());
     both.is_some_and(|(promotion, topology)| {
-        !topology.is_satisfied(true, |node| promotion.witnesses.iter().all(|it| it != node))
+        !topology.is_satisfied(true, |node| {
+            promotion.witnesses.iter().all(|name| name != node)
+        })
     })
 }

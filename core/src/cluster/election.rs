@@ -1,30 +1,35 @@
-//! Which copy of a partition becomes active, and what the others then do.
+//! Chooses which copy of a partition becomes active, and plans the steps that the others then take.
+//!
+//! A promotion calls [`elect`], seals every copy, and calls [`plan_activation`] on their new
+//! reports. A restarted active copy needs [`plan_confirmation`]. The callers are in `commands`.
 
 use std::cmp::Reverse;
 
-use super::compare::{are_related, held, lacks};
+use super::compare::{are_related, held_through, lacks};
+use super::copies::{NodeCopy, PlannedStep};
 use super::error::RoleError;
+use super::report::Report;
 use super::role::Role;
 use super::state::Origin;
 use super::step::{Step, require};
 use super::stream::check_source;
-use super::survey::{Copy, Planned};
 use crate::durability::Topology;
 
 /// What a promotion must do for one partition.
 #[derive(Debug)]
 pub(super) enum Election {
-    /// One of the named nodes is active already, and rightly so.
-    Done,
-    /// Every copy must grant this term. Then [`activation`] decides on their new reports.
+    /// One of the named nodes is active already, and no other copy contests that.
+    AlreadyActive,
+    /// Every copy must grant this term. Then [`plan_activation`] decides on their new reports.
     Seal(u64),
 }
 
 /// Decides before anything is sealed, so that a promotion which must fail stops no working copy.
-pub(super) fn elect(copies: &[Copy<'_>], accepts_loss: bool) -> Result<Election, RoleError> {
-    let leads = |copy: &&Copy<'_>| copy.report.is_active() && copy.check_leads(copies).is_ok();
-    match copies.iter().find(leads) {
-        Some(active) if active.is_named => return Ok(Election::Done),
+pub(super) fn elect(copies: &[NodeCopy<'_>], accepts_loss: bool) -> Result<Election, RoleError> {
+    let is_uncontested =
+        |copy: &&NodeCopy<'_>| copy.report.is_active() && copy.check_may_be_active(copies).is_ok();
+    match copies.iter().find(is_uncontested) {
+        Some(active) if active.is_named => return Ok(Election::AlreadyActive),
         Some(active) if !accepts_loss => {
             return Err(RoleError::ActiveElsewhere(active.name.to_owned()));
         }
@@ -35,23 +40,25 @@ pub(super) fn elect(copies: &[Copy<'_>], accepts_loss: bool) -> Result<Election,
     Ok(Election::Seal(highest.unwrap_or(0).saturating_add(1)))
 }
 
-/// The step that makes one of `sealed` active. They must all have granted the same term.
-pub(super) fn activation(sealed: &[Copy<'_>], accepts_loss: bool) -> Result<Planned, RoleError> {
+/// Returns the step that makes one of `sealed` active. They must all have granted the same term.
+pub(super) fn plan_activation(
+    sealed: &[NodeCopy<'_>],
+    accepts_loss: bool,
+) -> Result<PlannedStep, RoleError> {
     let winner = choose(sealed, accepts_loss)?;
-    let covered = || {
-        let copies = sealed.iter();
-        copies
-            .filter(|copy| copy.node == winner.node || lacks(winner.report, copy.report).is_none())
+    let is_covered = |copy: &&NodeCopy<'_>| {
+        copy.node == winner.node || lacks(winner.report, copy.report).is_none()
     };
+    let covered = || sealed.iter().filter(is_covered);
     let known = winner.report.membership.topology.as_ref();
-    // A chain without a majority would stop every durable write, and a shorter one would weaken
-    // them unasked. So the operator sets the next.
+    // A chain without a majority would stop every durable write, and a shorter chain would silently
+    // weaken them. So the topology is dropped in that case, and the operator sets a new one.
     let topology = known.map(|topology| topology.moved_to(winner.name));
     let can_follow = |name: &str| covered().any(|copy| copy.name == name);
     let topology = topology.filter(|topology| topology.is_satisfied(true, can_follow));
     let witnesses = covered().filter(|copy| copy.report.is_witness && copy.report.is_whole());
     let mut witnesses = Vec::from_iter(witnesses.map(|copy| copy.name.to_owned()));
-    // Only a few are kept.
+    // Only `MAX_WITNESSES` are saved, so the members of the chain go first.
     witnesses.sort_by_key(|name| !winner.report.membership.is_in_chain(name));
     Ok(winner.plan(Step::Activate {
         topology,
@@ -60,9 +67,11 @@ pub(super) fn activation(sealed: &[Copy<'_>], accepts_loss: bool) -> Result<Plan
     }))
 }
 
-fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleError> {
-    let mut named = Vec::from_iter(copies.iter().filter(|it| it.is_named && it.report.is_open));
-    // Of equals, the last active copy stays so, and otherwise the first that was named wins.
+/// Returns the first named copy that is safe to promote, or with `accepts_loss` the best there is.
+fn choose<'a>(copies: &[NodeCopy<'a>], accepts_loss: bool) -> Result<NodeCopy<'a>, RoleError> {
+    let open = copies.iter().filter(|copy| copy.report.is_open);
+    let mut named = Vec::from_iter(open.filter(|copy| copy.is_named));
+    // Among equals, the last active copy wins, and otherwise the first that was named.
     named.sort_by_key(|copy| {
         let state = &copy.report.state;
         (Reverse(state.history_term), state.origin != Origin::Own)
@@ -71,7 +80,7 @@ fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleE
     for &candidate in &named {
         match check_candidate(candidate, copies) {
             Ok(()) => return Ok(*candidate),
-            Err(RoleError::Behind(name)) if named.iter().any(|it| it.name == name) => {}
+            Err(RoleError::Behind(name)) if named.iter().any(|copy| copy.name == name) => {}
             Err(error) => refusals.push(error),
         }
     }
@@ -81,7 +90,7 @@ fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleE
         None if named.is_empty() => RoleError::OutOfService,
         first => first.unwrap_or_else(parted),
     };
-    let rank = |copy: &&&Copy<'a>| {
+    let rank = |copy: &&&NodeCopy<'a>| {
         let report = copy.report;
         (report.is_whole(), report.state.history_term, report.high)
     };
@@ -89,84 +98,93 @@ fn choose<'a>(copies: &[Copy<'a>], accepts_loss: bool) -> Result<Copy<'a>, RoleE
     best.map(|copy| **copy).ok_or(refusal)
 }
 
-fn check_candidate(candidate: &Copy<'_>, copies: &[Copy<'_>]) -> Result<(), RoleError> {
-    candidate.check_covers(copies)?;
+/// Fails unless `candidate` is whole, lacks nothing, and enough of each chain has reported.
+fn check_candidate(candidate: &NodeCopy<'_>, copies: &[NodeCopy<'_>]) -> Result<(), RoleError> {
+    candidate.check_lacks_nothing(copies)?;
     require(candidate.report.is_whole(), RoleError::Incomplete)?;
-    let tells = |copy: &&Copy<'_>| {
+    let is_informed = |copy: &&NodeCopy<'_>| {
         let report = copy.report;
-        report.is_open && report.knows_its_end() && are_related(candidate.report, report)
+        report.is_open && report.knows_whole_at() && are_related(candidate.report, report)
     };
-    let is_heard = |name: &str| {
-        let mut heard = copies.iter().filter(tells);
-        heard.any(|copy| copy.name == name && copy.report.state.origin != Origin::Relayed)
+    let informed = || copies.iter().filter(is_informed);
+    let reported = |name: &str| {
+        informed().any(|copy| {
+            copy.name == name && copy.report.state.origin != Origin::AdoptedFromReplicas
+        })
     };
     // Any of the newest chains may be the one that was in force last.
     let term = candidate.report.state.history_term;
-    let newest = (copies.iter().filter(tells)).filter(|it| it.report.state.history_term >= term);
+    let newest = informed().filter(|copy| copy.report.state.history_term >= term);
     let mut topologies = newest.filter_map(|copy| copy.report.membership.topology.as_ref());
-    topologies.try_for_each(|topology| check_heard(topology, is_heard))
+    topologies.try_for_each(|topology| check_quorum(topology, reported))
 }
 
 /// Fails if the members of a chain that have not reported make a majority of it by themselves.
-fn check_heard(topology: &Topology, is_heard: impl Fn(&str) -> bool) -> Result<(), RoleError> {
+fn check_quorum(topology: &Topology, reported: impl Fn(&str) -> bool) -> Result<(), RoleError> {
     let silent = |chain: &[Option<String>]| {
-        let silent = chain.iter().flatten().filter(|name| !is_heard(name));
+        let silent = chain.iter().flatten().filter(|name| !reported(name));
         let silent = Vec::from_iter(silent.cloned());
         (silent.len() > chain.len() / 2).then_some(silent)
     };
-    // A write needs a majority of each chain, so one that has been heard is enough.
+    // A write needs a majority of each chain, so enough reports from one chain suffice.
     match topology.chains().map(silent).collect::<Option<Vec<_>>>() {
         Some(mut silent) => Err(RoleError::TooFewCopies(silent.swap_remove(0))),
         None => Ok(()),
     }
 }
 
-/// The steps that let `copy` take writes again after a restart. Its own is the last.
+/// Returns the steps that let `copy` take writes again after a restart. Its own step is last.
 ///
-/// It keeps its term, and needs no other copy to answer. One that it cannot reach keeps whatever
-/// durable writes this one lacks, and stops it if it has been promoted.
-pub(super) fn confirmation(
-    copy: &Copy<'_>,
-    copies: &[Copy<'_>],
-) -> Result<Vec<Planned>, RoleError> {
-    copy.check_leads(copies)?;
+/// The copy keeps its term, and needs no other copy to answer. An unreachable copy keeps any
+/// durable writes that this one lacks, and stops this one later if it has been promoted.
+pub(super) fn plan_confirmation(
+    copy: &NodeCopy<'_>,
+    copies: &[NodeCopy<'_>],
+) -> Result<Vec<PlannedStep>, RoleError> {
+    copy.check_may_be_active(copies)?;
     require(copy.report.is_whole(), RoleError::Incomplete)?;
-    // Another copy that has restarted may have found this one down, and be about to go on.
-    let is_waiting = |other: &&Copy<'_>| {
-        other.node != copy.node
-            && other.report.state.unconfirmed
-            && are_related(copy.report, other.report)
-    };
-    let term = copy.report.state.term;
-    let seal = |other: &Copy<'_>| match other.report.state.term < term {
-        true => Ok(other.plan(Step::Seal(term))),
-        false => Err(RoleError::Rival(other.name.to_owned())),
-    };
-    let confirm = copy.plan(Step::SetRole {
+    let is_related = |other: &&NodeCopy<'_>| are_related(copy.report, other.report);
+    let related = || copy.others(copies).filter(is_related);
+    let (term, mut steps) = (copy.report.state.term, Vec::new());
+    // Another restarted copy may have found this one down, and be about to take writes.
+    for other in related().filter(|other| other.report.state.unconfirmed) {
+        let rival = RoleError::Rival(other.name.to_owned());
+        require(other.report.state.term < term, rival)?;
+        steps.push(other.plan(Step::Seal(term)));
+    }
+    // A promotion that found this one down may be about to make a sealed copy active.
+    for other in related().filter(|other| other.report.state.is_sealed()) {
+        steps.push(other.plan(Step::Overrule));
+    }
+    steps.push(copy.plan(Step::SetRole {
         role: Role::Active,
         accepts_loss: false,
-    });
-    // A promotion that found this one down may be about to make a sealed copy active.
-    let is_sealed = |other: &&Copy<'_>| {
-        other.node != copy.node
-            && other.report.state.is_sealed()
-            && are_related(copy.report, other.report)
-    };
-    let overrule = |other: &Copy<'_>| Ok(other.plan(Step::Overrule));
-    (copies.iter().filter(is_waiting).map(seal))
-        .chain(copies.iter().filter(is_sealed).map(overrule))
-        .chain([Ok(confirm)])
-        .collect()
+    }));
+    Ok(steps)
 }
 
-/// The step that has `copy` follow `active`, if it loses nothing by that which it wrote itself.
-pub(super) fn enlistment(copy: &Copy<'_>, active: &Copy<'_>) -> Option<Planned> {
+/// Returns a seal for each active copy of an older term than `own`. A copy that `own` has replaced
+/// may have started again while `own` was down.
+pub(super) fn plan_sealing_replaced(own: &Report, copies: &[NodeCopy<'_>]) -> Vec<PlannedStep> {
+    let term = own.state.term;
+    let replaced = copies.iter().filter(|NodeCopy { report, .. }| {
+        report.is_active() && report.state.term < term && are_related(own, report)
+    });
+    replaced.map(|copy| copy.plan(Step::Seal(term))).collect()
+}
+
+/// Returns the step that makes `copy` follow `active`, unless it would lose writes of its own.
+pub(super) fn plan_follow_active(
+    copy: &NodeCopy<'_>,
+    active: &NodeCopy<'_>,
+) -> Option<PlannedStep> {
     let (report, source) = (copy.report, active.report);
     let address = copy.address_of(active)?;
     let is_due = match report.role()? {
         Role::Replica | Role::Pending => report.source() != Some(address),
         Role::Dead => {
-            source.state.term > report.state.history_term && held(source, report) >= report.high
+            source.state.term > report.state.history_term
+                && held_through(source, report) >= report.high
         }
         Role::Active => false,
     };
@@ -176,8 +194,7 @@ pub(super) fn enlistment(copy: &Copy<'_>, active: &Copy<'_>) -> Option<Planned> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::Report;
-    use crate::cluster::survey::named;
+    use crate::cluster::copies::named;
 
     #[test]
     fn of_equal_copies_the_one_that_was_active_last_wins() {

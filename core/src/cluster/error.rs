@@ -1,13 +1,13 @@
-//! Why a change of role, or a stream, is refused.
+//! Why a role change or a stream is refused. The error is public, and is also sent between nodes.
 
-/// A copy of a partition cannot do what was asked without risk to its writes. It is as it was.
+/// A request was refused because it would put the writes of a copy at risk. The copy is unchanged.
 ///
-/// A name in it is a node's, and may have come from a peer.
+/// The names in the variants are node names, and may have come from a peer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum RoleError {
-    /// The copy is no longer as it was when the change was decided on.
+    /// The copy has changed since the step was decided on.
     #[error("another command or a restart came in between; try again")]
     Changed,
     /// The copy is absent, recovering or fenced.
@@ -16,7 +16,7 @@ pub enum RoleError {
     /// The copy is in its first copy, holds part of a snapshot, or is behind what it has recorded.
     #[error("the copy is not whole; let it catch up, promote another, or accept the loss")]
     Incomplete,
-    /// The copy has heard of a later promotion or move than the one that its history is from.
+    /// The copy knows of a later promotion or move than the one that its history is from.
     #[error("another copy has been granted a later term; follow that one, or accept the loss")]
     Superseded,
     /// The node of this name takes the partition's writes.
@@ -70,7 +70,7 @@ pub enum RoleError {
     /// The node and its source both have this name.
     #[error("this node and its source are both named {0:?}; each node needs a name of its own")]
     SameName(String),
-    /// A node that had to take part did not, as this says.
+    /// A node that had to take part did not. The message has the reason.
     #[error("{0}")]
     Node(String),
 }

@@ -1,7 +1,7 @@
-//! What is wrong with a copy of a partition, if anything.
+//! Finds the worst problem of a copy of a partition, for the health check of `net::Node`.
 
+use super::reconcile::Finding;
 use super::report::Report;
-use super::review::Finding;
 use super::role::Role;
 use super::step::Expected;
 
@@ -9,15 +9,15 @@ use super::step::Expected;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Severity {
-    /// It serves what it has, and another node may put the rest right.
+    /// The node serves what it has, and another node may repair the rest.
     Degraded,
     /// A replica is not whole yet, so it can be neither read to its end nor promoted.
     Incomplete,
-    /// It needs its operator.
+    /// The node needs its operator.
     Failing,
 }
 
-/// One thing that is wrong with a copy. Its text follows a list of partitions.
+/// One thing that is wrong with a copy. The message is printed after a list of partitions.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what it is")]
 pub enum Problem {
@@ -46,7 +46,7 @@ pub enum Problem {
     #[error(
         "durable writes from before a promotion are still open; promote again, or set a topology"
     )]
-    StrandedPrepares,
+    InheritedPrepares,
     #[error("dead")]
     Dead,
     #[error("not whole yet")]
@@ -60,7 +60,7 @@ pub enum Problem {
 }
 
 impl Problem {
-    /// How bad it is.
+    /// Returns how bad the problem is.
     pub fn severity(&self) -> Severity {
         match self {
             Self::OutOfService
@@ -75,23 +75,18 @@ impl Problem {
     }
 }
 
-/// The worst problem of a copy. `finding` is from its last review, if it needs those.
-pub fn problem(report: &Report, finding: Option<&Finding>) -> Option<Problem> {
+/// Returns the worst problem of a copy. `peers` is what the last `commands::watch` found, if any.
+pub fn problem(report: &Report, peers: Option<&Finding>) -> Option<Problem> {
     let state = &report.state;
-    let finding = finding.filter(|finding| finding.of == Some(Expected::of(report)));
-    let Finding {
-        active,
-        ahead,
-        is_fed,
-        ..
-    } = finding.cloned().unwrap_or_default();
+    let peers = peers.filter(|peers| peers.own == Some(Expected::of(report)));
+    let peers = peers.cloned().unwrap_or_default();
     let Some(role) = report.role() else {
         return Some(Problem::OutOfService);
     };
-    match (role, active, ahead) {
+    match (role, peers.active, peers.ahead) {
         (Role::Active, Some(rival), _) => Some(Problem::ActiveElsewhere(rival)),
         (Role::Active, _, Some(ahead)) => Some(Problem::Diverged(ahead)),
-        (Role::Active, ..) if report.has_stranded_prepares() => Some(Problem::StrandedPrepares),
+        (Role::Active, ..) if report.must_commit_inherited() => Some(Problem::InheritedPrepares),
         (Role::Active, ..) => {
             (!report.absent_replicas().is_empty()).then_some(Problem::ReplicaAbsent)
         }
@@ -108,7 +103,7 @@ pub fn problem(report: &Report, finding: Option<&Finding>) -> Option<Problem> {
         (Role::Replica, ..) => match report.stream {
             _ if report.is_partial => Some(Problem::Incomplete),
             None => Some(Problem::NoStream),
-            Some(stream) if stream.is_active || is_fed => None,
+            Some(stream) if stream.is_active || peers.reaches_active => None,
             Some(_) => Some(Problem::NoActive),
         },
     }

@@ -1,4 +1,6 @@
-//! How a copy of a partition describes itself.
+//! The report: a copy's description of its own role, history and seqnos.
+//!
+//! `partition` builds reports, nodes exchange them, and every decision in `cluster` reads them.
 
 use super::role::Role;
 use super::state::{Membership, Origin, PartitionState};
@@ -7,29 +9,29 @@ use crate::change::Seqno;
 /// One copy of a partition at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
-    /// Drawn at each open, so it tells a copy from its clone, and from itself before a restart.
+    /// A random id, new at each open. It distinguishes a copy from its clone, and across restarts.
     pub(crate) instance: u64,
-    /// False if it is absent, recovering or fenced.
+    /// False if the copy is absent, recovering or fenced (stopped after a failure).
     pub(crate) is_open: bool,
     pub(crate) state: PartitionState,
     pub(crate) membership: Membership,
-    /// Its last consistent seqno.
+    /// The last seqno at which the copy is consistent.
     pub(crate) high: Seqno,
-    /// The last seqno that it sends to replicas. A crash may take the rest before any has it.
+    /// The last seqno that may be sent to replicas. A crash may lose later ones before any is sent.
     pub(crate) sendable: Seqno,
-    /// Its store also holds part of the snapshot after `high`.
+    /// Whether the store also holds part of the snapshot after `high`.
     pub(crate) is_partial: bool,
-    /// The prepare of the last synchronous write that it has committed.
+    /// The prepare seqno of the last synchronous write that the copy has committed.
     pub(crate) committed: Seqno,
-    /// Its last open prepare that an earlier active copy wrote, and may have acknowledged.
+    /// The last open prepare that an earlier active copy wrote, and may have acknowledged.
     pub(crate) inherited: Seqno,
-    /// Its last open prepare that it wrote itself before a restart, which may have lost the commit.
+    /// The last open prepare that this copy wrote before a restart, which may have lost the commit.
     pub(crate) reopened: Seqno,
-    /// It has caught up with an active copy since it was opened, so it holds all that it ever
-    /// acknowledged. Otherwise a crash or a restore may have taken some of that.
+    /// Whether the copy has caught up with an active copy since it was opened, and so holds all
+    /// that it ever acknowledged. Otherwise a crash or a restore may have lost some of that.
     pub(crate) is_witness: bool,
     pub(crate) stream: Option<SourceStream>,
-    /// The replicas that stream from it, and the members of its chain that have. This is not sent.
+    /// The replicas that stream from this copy, and the chain members that used to. Never sent.
     pub(crate) replicas: Vec<ReplicaStream>,
 }
 
@@ -47,17 +49,17 @@ pub struct ReplicaStream {
     pub(crate) name: String,
     /// How many streams are open under that name.
     pub(crate) streams: u32,
-    /// How far the last one that ended had been sent.
+    /// The last seqno that was sent on the last stream that ended.
     pub(crate) sent: Seqno,
 }
 
 impl Report {
-    /// The role in which it acts. `None` if it is out of service.
+    /// Returns the role in which the copy acts, or `None` if it is out of service.
     pub fn role(&self) -> Option<Role> {
         self.is_open.then(|| self.state.acting_role())
     }
 
-    /// The address that it follows, while it is a replica.
+    /// Returns the address that the copy follows, while it is a replica.
     pub fn source(&self) -> Option<&str> {
         (self.membership.source.as_deref()).filter(|_| self.state.role.follows())
     }
@@ -70,61 +72,57 @@ impl Report {
         self.role().is_some_and(Role::follows)
     }
 
-    /// Whether it holds a state that the partition had, and all that it is known to need.
+    /// Whether the copy is at a consistent point, and has reached every seqno that it must have.
     pub(crate) fn is_whole(&self) -> bool {
         !self.is_partial && self.high >= self.state.whole_at
     }
 
-    /// Whether it knows how far it must get. If not, its report says nothing of what it once had.
-    pub(crate) fn knows_its_end(&self) -> bool {
+    /// Whether the copy knows which seqno makes it whole. If not, its report is no evidence of what
+    /// it once had.
+    pub(crate) fn knows_whole_at(&self) -> bool {
         self.state.whole_at != PartitionState::UNKNOWN
     }
 
-    /// The last seqno of its history that it has, or knows to exist.
-    pub(crate) fn recorded(&self) -> Seqno {
-        let needed = Some(self.state.whole_at).filter(|_| self.knows_its_end());
+    /// Returns the last seqno of its history that the copy has, or knows to exist.
+    pub(crate) fn known_high(&self) -> Seqno {
+        let needed = Some(self.state.whole_at).filter(|_| self.knows_whole_at());
         let held = Seqno(self.high.0.saturating_add(self.is_partial.into()));
         held.max(needed.unwrap_or_default())
     }
 
-    /// The last of its prepares that may have been acknowledged, as far as it has got.
+    /// Returns the last prepare that may have been acknowledged, but no more than `sendable`.
     pub(crate) fn durable_through(&self) -> Seqno {
         self.committed.max(self.inherited).min(self.sendable)
     }
 
-    /// Whether it has neither had a stream nor been written to.
+    /// Whether the copy has neither had a stream nor been written to.
     pub(crate) fn is_new(&self) -> bool {
         self.state.origin == Origin::Created && self.high == Seqno::ZERO
     }
 
-    /// Whether it is active only because it was created so.
+    /// Whether the copy is active only because it was created so.
     pub(crate) fn is_unused(&self) -> bool {
         let has_no_past = self.state.history_term == 0
             && matches!(self.state.origin, Origin::Created | Origin::Own);
-        has_no_past && self.recorded() == Seqno::ZERO && !self.follows()
+        has_no_past && self.known_high() == Seqno::ZERO && !self.follows()
     }
 
-    /// Whether it is active, with inherited prepares that no topology will ever commit.
-    pub(crate) fn has_stranded_prepares(&self) -> bool {
+    /// Whether the copy is active, with inherited prepares and no topology to commit them.
+    pub(crate) fn must_commit_inherited(&self) -> bool {
         self.is_active() && self.membership.topology.is_none() && self.inherited > Seqno::ZERO
     }
 
-    /// Whether `name` has a stream from it.
+    /// Whether the replica `name` has a stream from this copy.
     pub(crate) fn streams_to(&self, name: &str) -> bool {
         (self.replicas.iter()).any(|replica| replica.name == name && replica.streams > 0)
     }
 
-    /// The replicas in an active copy's chain that have no stream, each with the number of seqnos
-    /// that it has yet to be sent. All of them count if it has had no stream since the open.
+    /// Returns the replicas in an active copy's chain that have no stream, each with its number of
+    /// unsent seqnos. Every seqno counts for a replica that has had no stream since the open.
     pub(crate) fn absent_replicas(&self) -> Vec<(String, u64)> {
-        let topology = self
-            .membership
-            .topology
-            .as_ref()
-            .filter(|_| self.is_active());
-        let absent = (topology.map(|topology| topology.replicas()).into_iter())
-            .flatten()
-            .filter(|name| !self.streams_to(name));
+        let topology = (self.membership.topology.iter()).filter(|_| self.is_active());
+        let replicas = topology.flat_map(|topology| topology.replicas());
+        let absent = replicas.filter(|name| !self.streams_to(name));
         let lag = |name: &str| {
             let known = self.replicas.iter().find(|replica| replica.name == name);
             (self.high.0).saturating_sub(known.map_or(0, |replica| replica.sent.0))
@@ -135,7 +133,7 @@ impl Report {
 
 #[cfg(test)]
 impl Report {
-    /// A copy of the one history that all of them share.
+    /// Returns a report for tests. All samples share one history.
     pub(super) fn sample(role: Role, high: u64) -> Self {
         Self {
             instance: 1,

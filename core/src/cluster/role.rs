@@ -1,4 +1,4 @@
-//! The role of one copy of a partition.
+//! The role of one copy of a partition. The type is public, and each copy saves its role.
 
 use std::fmt;
 
@@ -7,13 +7,13 @@ use std::fmt;
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "net", serde(rename_all = "snake_case"))]
 pub enum Role {
-    /// It takes the host's writes. There must be at most one such copy.
+    /// The copy takes the host's writes. There must be at most one such copy.
     Active,
-    /// It follows another copy.
+    /// The copy replicates another copy.
     Replica,
-    /// A replica that a takeover is about to make active.
+    /// The copy is a replica that a takeover is about to make active.
     Pending,
-    /// It takes no writes from anywhere.
+    /// The copy takes no writes from anywhere.
     Dead,
 }
 

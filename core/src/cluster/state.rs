@@ -1,76 +1,79 @@
 //! What a copy of a partition saves about its role, its history and the other copies.
+//!
+//! `step` and `stream` change these values, `codec` encodes them, and `partition` stores them.
 
 use super::role::Role;
 use crate::change::Seqno;
 use crate::durability::Topology;
 use crate::history::FailoverLog;
 
-/// Enough for two chains, and for as many other replicas.
+/// This is enough for two chains, and for as many other replicas.
 pub(super) const MAX_PEERS: usize = 8;
-/// A host name, brackets and a port.
+/// This fits a host name, brackets and a port.
 pub(crate) const MAX_ADDRESS_BYTES: usize = 262;
 
 /// A copy's role and history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionState {
     pub(crate) role: Role,
-    /// It is saved as active, but does not act as such until it is confirmed. This is never saved.
+    /// The copy restarted as active, and takes no writes until it is confirmed. Never saved.
     pub(crate) unconfirmed: bool,
-    /// Another copy has gone on as active since this one was sealed, so the promotion that sealed it
-    /// may not make it active. This is never saved, since a restart ends that promotion too.
+    /// Another copy has resumed as active since this one was sealed, so the promotion that sealed
+    /// this one may not activate it. Never saved, since a restart ends that promotion too.
     pub(crate) is_overruled: bool,
     pub(crate) failover: FailoverLog,
     pub(crate) origin: Origin,
-    /// The highest term that it has granted or followed.
+    /// The highest term that the copy has granted or followed.
     pub(crate) term: u64,
-    /// The term of the active copy that its failover log is from. It is at most `term`.
+    /// The term of the active copy that the failover log is from. Never above `term`.
     pub(crate) history_term: u64,
-    /// It lacks changes that it should have until it reaches this seqno. That is
-    /// [`UNKNOWN`](Self::UNKNOWN) until a new replica's source has said how far it is.
+    /// The copy is not whole until it reaches this seqno. The value is [`UNKNOWN`](Self::UNKNOWN)
+    /// until the source of a new replica has reported its own seqnos.
     pub(crate) whole_at: Seqno,
-    /// The node whose takeover made this copy dead. No other may finish it.
+    /// The node whose takeover made this copy dead. No other node may finish the takeover.
     pub(crate) moving_to: Option<String>,
-    pub(crate) consent: Option<Consent>,
+    pub(crate) consent: Option<AcceptedLoss>,
     pub(crate) promotion: Option<Promotion>,
 }
 
 /// Where a copy's newest branch comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
-    /// It has neither followed a source nor been written to.
+    /// The copy has neither followed a source nor been written to.
     Created,
-    /// It started the branch as the active copy.
+    /// The copy started the branch while it was active.
     Own,
-    /// It took the failover log of a source.
+    /// The copy took the failover log of a source.
     Adopted,
-    /// As `Adopted`, but it has only ever had this history from other replicas. It may have lost
+    /// As `Adopted`, but only replicas have ever sent the copy this history. Its node may have lost
     /// files with later writes, which it acknowledged under the same name.
-    Relayed,
+    AdoptedFromReplicas,
 }
 
-/// A loss that the operator has accepted. It ends with the first stream that starts.
+/// A loss of writes that the operator has accepted. It expires when the next stream starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
-pub struct Consent {
+pub struct AcceptedLoss {
     /// Only a source with this branch in its failover log may cause the loss.
     pub(crate) branch: u64,
     /// That source must still hold the copy's changes through this seqno.
     pub(crate) keeps: Seqno,
 }
 
-/// The last promotion in a history. It tells the old active copy which writes had no majority.
+/// The last promotion in a history. The old active copy learns from it which writes had no
+/// majority.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Promotion {
-    /// The branch that it ended.
+    /// The branch that the promotion ended.
     pub(crate) branch: u64,
-    /// The sealed replicas whose every acknowledgement the promoted copy held.
+    /// The sealed replicas of which the promoted copy held every write that they had acknowledged.
     pub(crate) witnesses: Vec<String>,
 }
 
 impl PartitionState {
     pub(crate) const UNKNOWN: Seqno = Seqno::MAX;
 
-    /// The state of a new partition, which has no history yet.
+    /// Returns the state of a new partition, which has no history yet.
     pub(crate) fn new(role: Role) -> Self {
         Self {
             role,
@@ -90,7 +93,7 @@ impl PartitionState {
         }
     }
 
-    /// The role in which the copy acts.
+    /// Returns the role in which the copy acts. An unconfirmed copy acts as a dead one.
     pub(crate) fn acting_role(&self) -> Role {
         match self.unconfirmed {
             true => Role::Dead,
@@ -98,17 +101,17 @@ impl PartitionState {
         }
     }
 
-    /// Whether `node` may take it over, or finish taking it over.
+    /// Whether `node` may start or finish a takeover of this copy.
     pub(crate) fn can_move_to(&self, node: &str) -> bool {
         self.acting_role() == Role::Active || self.moving_to.as_deref() == Some(node)
     }
 
-    /// Whether it was active until it heard of a later term.
+    /// Whether the copy was active until it learned of a later term.
     pub(crate) fn is_replaced(&self) -> bool {
         !self.role.follows() && self.is_sealed() && self.moving_to.is_none()
     }
 
-    /// Whether it has granted a term whose history it has not got.
+    /// Whether the copy has granted a term whose history it does not have yet.
     pub(crate) fn is_sealed(&self) -> bool {
         self.term > self.history_term
     }
@@ -118,9 +121,9 @@ impl PartitionState {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 pub struct Peer {
-    /// Its name in a topology.
+    /// The node's name in a topology.
     pub name: String,
-    /// Where it can be reached.
+    /// The address at which the node can be reached.
     pub address: String,
 }
 
@@ -128,9 +131,9 @@ pub struct Peer {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Membership {
     pub(crate) topology: Option<Topology>,
-    /// The oldest is first.
+    /// The other copies, oldest first.
     pub(crate) peers: Vec<Peer>,
-    /// The address that it follows, while it is a replica.
+    /// The address that the copy follows, while it is a replica.
     pub(crate) source: Option<String>,
 }
 
@@ -149,7 +152,7 @@ impl Membership {
         Some(&peer.address)
     }
 
-    /// When the list is full, the oldest peer outside the chain makes room.
+    /// Adds or updates `peer`. A full list drops its oldest peer outside the chain.
     pub(crate) fn add_peer(&mut self, peer: Peer) {
         if let Some(known) = self.peers.iter_mut().find(|known| known.name == peer.name) {
             return *known = peer;

@@ -1,14 +1,17 @@
-//! The steps that change one copy's role, term or membership, and the guards of each.
+//! The steps that change one copy's role, term or membership, and the checks of each.
+//!
+//! A step edits the copy's [`Report`], and `partition` then saves the result. `dcp` calls the
+//! takeover functions at the end. Steps are sent between nodes, so their serde names are fixed.
 
 use super::codec::MAX_WITNESSES;
 use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
-use super::state::{Consent, MAX_ADDRESS_BYTES, Origin, PartitionState, Peer, Promotion};
+use super::state::{AcceptedLoss, MAX_ADDRESS_BYTES, Origin, PartitionState, Peer, Promotion};
 use crate::change::Seqno;
 use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
 
-/// The copy as it was when a step was decided on.
+/// The state of a copy when a step was decided on. The step is refused if that has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 pub struct Expected {
@@ -19,7 +22,7 @@ pub struct Expected {
 }
 
 impl Expected {
-    /// The copy as `report` shows it.
+    /// Returns the precondition that the copy is still as `report` shows it.
     pub fn of(report: &Report) -> Self {
         Self {
             instance: report.instance,
@@ -45,15 +48,15 @@ impl Expected {
 pub enum Step {
     /// Grants this term. The copy then takes no writes, and no stream of an older term.
     Seal(u64),
-    /// Keeps a promotion that has sealed the copy from making it active.
+    /// Cancels the promotion that has sealed the copy: `Activate` fails until the next seal.
     Overrule,
     /// Makes a copy active in the term that it was sealed for.
     Activate {
-        /// The chain that it starts with.
+        /// The chain that the copy starts with.
         topology: Option<Topology>,
-        /// The sealed replicas whose every acknowledgement it holds.
+        /// The sealed replicas of which the copy holds every write that they acknowledged.
         witnesses: Vec<String>,
-        /// It need not be whole.
+        /// Whether the copy becomes active even if it is not whole.
         accepts_loss: bool,
     },
     /// Makes a copy a replica, or gives a replica another source.
@@ -63,18 +66,18 @@ pub enum Step {
         /// A copy that is not a replica yet must not have been written to beyond this.
         high: Seqno,
         /// The loss that is accepted, and the source's term, which replaces the copy's own.
-        consent: Option<(Consent, u64)>,
+        consent: Option<(AcceptedLoss, u64)>,
     },
-    /// Stops an active copy that shares no history with this other one, which is the partition's.
-    /// It is then not whole, and remembers where the other is, if that is known.
+    /// Stops an active copy that shares no history with the partition's real active copy. The
+    /// stopped copy is then not whole, and saves the real one as a peer if its address is known.
     Exclude(Option<Peer>),
     /// Records that another copy has this history through the given seqno.
     Behind(Seqno),
-    /// Gives a copy a role on its own word, as a host's coordinator does.
+    /// Sets a role without consulting the other copies, as a host's coordinator does.
     SetRole {
-        /// The role.
+        /// The new role.
         role: Role,
-        /// It becomes active even if it is not whole, or has granted a later term.
+        /// Whether the copy becomes active even if it is not whole, or has granted a later term.
         accepts_loss: bool,
     },
     /// Commits the prepares that an active copy with no topology has inherited. The old active copy
@@ -82,11 +85,11 @@ pub enum Step {
     CommitInherited,
     /// Changes the chain of an active copy.
     SetTopology(Option<Topology>),
-    /// Remembers where another copy can be reached.
+    /// Saves the address of another copy.
     AddPeer(Peer),
 }
 
-/// Draws the uuid of a new branch.
+/// Returns a random uuid for a new branch.
 pub(crate) type Random<'a> = &'a dyn Fn() -> u64;
 
 pub(super) fn require(condition: bool, otherwise: RoleError) -> Result<(), RoleError> {
@@ -99,23 +102,18 @@ fn check_length(text: &str, max_bytes: usize) -> Result<(), RoleError> {
 }
 
 impl Step {
-    /// Changes the state and the membership in `copy`. After an error they must be discarded.
+    /// Changes the state and the membership in `copy`. After an error the caller must discard both.
     pub(crate) fn apply(self, copy: &mut Report, random: Random<'_>) -> Result<(), RoleError> {
         match self {
-            Self::Seal(term) => seal(copy, term),
-            Self::Overrule => {
-                copy.state.is_overruled = true;
-                Ok(())
-            }
+            Self::Seal(term) => seal(copy, term)?,
+            Self::Overrule => copy.state.is_overruled = true,
             Self::Activate {
                 topology,
                 mut witnesses,
                 accepts_loss,
             } => {
-                require(
-                    copy.state.is_sealed() && !copy.state.is_overruled,
-                    RoleError::Changed,
-                )?;
+                let may_activate = copy.state.is_sealed() && !copy.state.is_overruled;
+                require(may_activate, RoleError::Changed)?;
                 require(copy.is_whole() || accepts_loss, RoleError::Incomplete)?;
                 witnesses.truncate(MAX_WITNESSES);
                 (witnesses.iter()).try_for_each(|name| check_length(name, MAX_NODE_NAME_BYTES))?;
@@ -123,43 +121,37 @@ impl Step {
                 copy.state.promotion = Some(Promotion { branch, witnesses });
                 copy.membership.topology = topology;
                 activate(copy, copy.state.term, random);
-                Ok(())
             }
             Self::Follow {
                 source,
                 high,
                 consent,
-            } => follow(copy, source, high, consent),
+            } => follow(copy, source, high, consent)?,
             Self::Exclude(by) => {
-                stand_down(copy, Role::Dead);
+                demote(copy, Role::Dead);
                 copy.state.whole_at = PartitionState::UNKNOWN;
-                by.map_or(Ok(()), |peer| Self::AddPeer(peer).apply(copy, random))
+                by.map_or(Ok(()), |peer| Self::AddPeer(peer).apply(copy, random))?;
             }
             Self::Behind(seqno) => {
                 require(!copy.is_active(), RoleError::Changed)?;
                 copy.state.whole_at = copy.state.whole_at.max(seqno);
-                Ok(())
             }
             Self::SetRole { role, accepts_loss } => match role {
-                Role::Active => promote_alone(copy, accepts_loss, random),
-                _ => {
-                    stand_down(copy, role);
-                    Ok(())
-                }
+                Role::Active => promote_alone(copy, accepts_loss, random)?,
+                _ => demote(copy, role),
             },
-            Self::CommitInherited => require(copy.is_active(), RoleError::Changed),
+            Self::CommitInherited => require(copy.is_active(), RoleError::Changed)?,
             Self::SetTopology(topology) => {
                 require(copy.state.role == Role::Active, RoleError::Changed)?;
                 copy.membership.topology = topology;
-                Ok(())
             }
             Self::AddPeer(peer) => {
                 check_length(&peer.name, MAX_NODE_NAME_BYTES)?;
                 check_length(&peer.address, MAX_ADDRESS_BYTES)?;
                 copy.membership.add_peer(peer);
-                Ok(())
             }
         }
+        Ok(())
     }
 }
 
@@ -169,15 +161,15 @@ fn seal(copy: &mut Report, term: u64) -> Result<(), RoleError> {
         true => Role::Replica,
         false => Role::Dead,
     };
-    stand_down(copy, role);
+    demote(copy, role);
     (copy.state.term, copy.state.consent) = (term, None);
     copy.state.is_overruled = false;
     Ok(())
 }
 
-/// Gives the copy a role in which it takes no writes. It keeps its chain, which says who may have
-/// acknowledged the writes that it holds.
-fn stand_down(copy: &mut Report, role: Role) {
+/// Gives the copy a role in which it takes no writes. The copy keeps its chain, which shows who may
+/// have acknowledged the writes that it holds.
+fn demote(copy: &mut Report, role: Role) {
     if role.follows() && copy.is_unused() {
         copy.state.origin = Origin::Created;
     }
@@ -197,7 +189,7 @@ pub(super) fn activate(copy: &mut Report, term: u64, random: Random<'_>) {
     copy.membership.source = None;
 }
 
-/// The guards that a copy can apply without the reports of the others.
+/// Makes the copy active, with only the checks that need no reports from the others.
 fn promote_alone(
     copy: &mut Report,
     accepts_loss: bool,
@@ -207,20 +199,15 @@ fn promote_alone(
         return Ok(());
     }
     require(copy.is_whole() || accepts_loss, RoleError::Incomplete)?;
-    require(
-        !copy.state.is_sealed() || accepts_loss,
-        RoleError::Superseded,
-    )?;
+    let is_sealed = copy.state.is_sealed();
+    require(!is_sealed || accepts_loss, RoleError::Superseded)?;
     // A chain that is headed by another node would let that node's name stand for this one.
     if copy.state.role.follows() || copy.state.origin != Origin::Own {
         copy.membership.topology = None;
     }
-    // A restart keeps its term, so that it cannot outrank a promotion which it has not heard of.
-    let term = copy
-        .state
-        .term
-        .saturating_add((!copy.state.unconfirmed).into());
-    activate(copy, term, random);
+    // A restart keeps its term, so that it cannot outrank a promotion that it does not know of.
+    let increment = u64::from(!copy.state.unconfirmed);
+    activate(copy, copy.state.term.saturating_add(increment), random);
     Ok(())
 }
 
@@ -228,11 +215,11 @@ fn follow(
     copy: &mut Report,
     source: Option<String>,
     high: Seqno,
-    consent: Option<(Consent, u64)>,
+    consent: Option<(AcceptedLoss, u64)>,
 ) -> Result<(), RoleError> {
     if !copy.follows() {
         require(copy.high <= high || consent.is_some(), RoleError::Changed)?;
-        stand_down(copy, Role::Replica);
+        demote(copy, Role::Replica);
     }
     if let Some(source) = source {
         check_length(&source, MAX_ADDRESS_BYTES)?;
@@ -247,27 +234,26 @@ fn follow(
     Ok(())
 }
 
-/// A new replica is not whole from the moment that it is told to follow, though no byte has come.
+/// Marks a new replica as not whole as soon as it has a source, before any data has arrived.
 pub(crate) fn start_following(copy: &mut Report) {
     if copy.is_new() {
         copy.state.whole_at = PartitionState::UNKNOWN;
     }
 }
 
-/// Fences the source of a takeover by `node`, whose stream began while it was as `origin` says. The
-/// term that it grants is the destination's, unless that is a stock DCP peer, which has none.
+/// Stops writes on the source of a takeover by `node`. `at_start` is its state when the stream
+/// began. The source grants the next term to the destination, unless that is a stock DCP peer,
+/// which has no terms.
 pub(crate) fn hand_over(
     copy: &mut Report,
     (node, has_terms): (&str, bool),
-    origin: &PartitionState,
+    at_start: &PartitionState,
 ) -> Result<(), RoleError> {
-    // Of two takeovers that began while it was active, the second loses, whatever its name.
-    let is_unchanged = copy.state.failover == origin.failover && copy.state.role == origin.role;
-    require(
-        is_unchanged && copy.state.can_move_to(node),
-        RoleError::Changed,
-    )?;
-    stand_down(copy, Role::Dead);
+    // Of two takeovers that began while the copy was active, the second loses, whatever its name.
+    let is_unchanged = copy.state.failover == at_start.failover && copy.state.role == at_start.role;
+    let may_hand_over = is_unchanged && copy.state.can_move_to(node);
+    require(may_hand_over, RoleError::Changed)?;
+    demote(copy, Role::Dead);
     copy.state.moving_to = Some(node.to_owned());
     copy.state.term = copy.state.term.saturating_add(has_terms.into());
     Ok(())
@@ -276,12 +262,12 @@ pub(crate) fn hand_over(
 /// Makes the destination of a takeover a replica again, unless it is too late for that.
 pub(crate) fn cancel_takeover(copy: &mut Report) -> Result<(), RoleError> {
     require(copy.state.role.follows(), RoleError::Changed)?;
-    stand_down(copy, Role::Replica);
+    demote(copy, Role::Replica);
     Ok(())
 }
 
-/// Makes the source of a takeover by `node` active again, once that can no longer become so. The
-/// new branch also stops a takeover that was about to fence it.
+/// Makes the source of a takeover active again, once `node` can no longer become active. The new
+/// branch also fails a takeover that was about to call [`hand_over`].
 pub(crate) fn take_back(
     copy: &mut Report,
     node: &str,

@@ -1,9 +1,9 @@
-//! What a replica may do for its source: go back, take its history, and take over from it.
+//! The checks and state changes of a replica's stream: roll back, adopt a history, and take over.
 //!
-//! The replica judges each of these when it is about to happen. `source` is the report that came
-//! with the stream, or `None` for a stock DCP source, which sends none.
+//! `partition` and `dcp` call each function just before the change. `source` is the report that
+//! came with the stream, or `None` for a stock DCP source (Couchbase's), which sends none.
 
-use super::compare::{Lack, are_related, held, is_accepted, lacks};
+use super::compare::{MissingWrites, are_related, held_through, is_loss_accepted, lacks};
 use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
@@ -12,26 +12,27 @@ use super::step::{Random, activate, require};
 use crate::change::Seqno;
 use crate::history::FailoverLog;
 
-/// Whether `replica` may give up all that `source` lacks, and follow it.
+/// Fails unless `replica` may discard all that `source` lacks, and follow it.
 pub(crate) fn check_source(replica: &Report, source: &Report) -> Result<(), RoleError> {
     require(source.is_open, RoleError::SourceBehind)?;
     let is_related = are_related(replica, source);
     let is_stale = is_related && offered_term(source) < replica.state.term;
     require(!is_stale, RoleError::StaleSource)?;
-    if is_accepted(source, replica) {
+    if is_loss_accepted(source, replica) {
         return Ok(());
     }
-    let is_empty = replica.recorded() == Seqno::ZERO;
+    let is_empty = replica.known_high() == Seqno::ZERO;
     require(is_related || is_empty, RoleError::Unrelated)?;
     let lack = lacks(source, replica);
     if !source.is_active() && source.state.moving_to.is_none() {
         require(lack.is_none(), RoleError::SourceBehind)?;
     }
-    require(lack != Some(Lack::Durable), RoleError::DurableWrites)?;
+    let has_durable = lack != Some(MissingWrites::Durable);
+    require(has_durable, RoleError::DurableWrites)?;
     require(has_replaced(source, replica), RoleError::NotReplaced)
 }
 
-/// The source of a takeover offers the term that it has granted to the destination.
+/// Returns the term of the source's history, or in a takeover the term granted to the destination.
 fn offered_term(source: &Report) -> u64 {
     match source.state.moving_to {
         Some(_) => source.state.term,
@@ -39,55 +40,55 @@ fn offered_term(source: &Report) -> u64 {
     }
 }
 
-/// A copy that was active gives up its own writes only to one that has replicated their branch.
+/// A former active copy discards its own writes only for a source that replicated their branch.
 fn has_replaced(source: &Report, replica: &Report) -> bool {
     let branch = replica.state.failover.oldest_uuid_with(replica.high);
     replica.state.origin != Origin::Own || branch == 0 || source.state.failover.has_branch(branch)
 }
 
-/// The term that `source` must grant, because its `replica` shows that it has been replaced.
+/// Returns the term that `source` must grant, if its `replica` shows that it has been replaced.
 pub(crate) fn later_term(source: &Report, replica: &Report) -> Option<u64> {
     let is_later = replica.state.term > source.state.term && are_related(source, replica);
     (is_later && !source.state.role.follows()).then_some(replica.state.term)
 }
 
-/// Allows `replica` to go back to `bound` or below, and records what it must then regain. Returns
-/// the seqno above which its changes are given up for good.
+/// Checks that `replica` may roll back to `bound` or lower, and records the seqno that it must then
+/// reach again to be whole. Returns the seqno above which its changes are discarded for good.
 pub(crate) fn roll_back(
     replica: &mut Report,
     source: Option<&Report>,
     bound: Seqno,
 ) -> Result<Seqno, RoleError> {
-    let (kept, regained) = match source {
+    let (kept, whole_at) = match source {
         Some(source) => {
             check_source(replica, source)?;
-            let kept = held(source, replica);
-            (kept, kept.min(replica.recorded()))
+            let kept = held_through(source, replica);
+            (kept, kept.min(replica.known_high()))
         }
         None => {
             require(!replica.state.is_sealed(), RoleError::StaleSource)?;
             let durable = [replica.committed, replica.inherited, replica.reopened];
-            require(
-                durable.iter().all(|&at| at <= bound),
-                RoleError::DurableWrites,
-            )?;
-            // Zero may be for a purge, which makes nothing that the replica had untrue.
+            let keeps_durable = durable.iter().all(|&seqno| seqno <= bound);
+            require(keeps_durable, RoleError::DurableWrites)?;
+            // A rollback to zero may be due to a purge, after which the old changes are still
+            // valid.
             match bound {
-                Seqno::ZERO => (bound, replica.recorded()),
+                Seqno::ZERO => (bound, replica.known_high()),
                 _ => (bound, bound),
             }
         }
     };
-    must_regain(replica, regained);
+    must_regain(replica, whole_at);
     Ok(kept)
 }
 
-/// The store may go back further than it is asked to, and even empty the partition.
+/// Marks `replica` as not whole until it reaches `seqno`. The store may rewind further than it is
+/// asked to, and even empty the partition.
 pub(crate) fn must_regain(replica: &mut Report, seqno: Seqno) {
     replica.state.whole_at = replica.state.whole_at.max(seqno).max(Seqno(1));
 }
 
-/// What a source said when it accepted a stream.
+/// What a source sent when it accepted a stream.
 #[derive(Clone, Debug)]
 pub(crate) struct Accepted {
     pub(crate) failover: FailoverLog,
@@ -95,18 +96,17 @@ pub(crate) struct Accepted {
     pub(crate) is_takeover: bool,
 }
 
-/// Has `replica` take the history of the source that has accepted its stream.
+/// Makes `replica` adopt the history of the source that has accepted its stream.
 pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), RoleError> {
-    let Accepted {
-        failover, source, ..
-    } = accepted;
-    let is_relayed = source.as_ref().is_some_and(|source| {
-        let is_new = replica.state.origin == Origin::Relayed || !are_related(replica, source);
+    let (failover, source) = (accepted.failover, accepted.source);
+    let is_from_replicas = source.as_ref().is_some_and(|source| {
+        let is_new =
+            replica.state.origin == Origin::AdoptedFromReplicas || !are_related(replica, source);
         is_new && source.follows()
     });
     let whole_at = match source {
         Some(source) => {
-            // The two were read a moment apart, and the source may have changed in between.
+            // The report and the failover log were read a moment apart, and may disagree.
             require(source.state.failover == failover, RoleError::Changed)?;
             check_source(replica, &source)?;
             let is_copying =
@@ -118,7 +118,7 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
             };
             let state = &mut replica.state;
             if !accepted.is_takeover {
-                // A takeover was cut, so the copy no longer waits to become active.
+                // Any earlier takeover was interrupted, so the copy is no longer pending.
                 state.role = Role::Replica;
             }
             state.history_term = source.state.history_term;
@@ -133,21 +133,20 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
         None => {
             require(!replica.state.is_sealed(), RoleError::StaleSource)?;
             replica.membership.topology = None;
-            match replica.knows_its_end() {
-                // What the new history has dropped can never be regained.
+            match replica.knows_whole_at() {
+                // Changes that the new history has dropped can never be replicated again.
                 true => (failover.shared_with(&replica.state.failover).max(Seqno(1)))
                     .min(replica.state.whole_at),
-                // A stock source does not say how far it is, but it has reached its newest branch.
+                // A stock source reports no high seqno, but it has reached its newest branch.
                 false => failover.branches()[0].start,
             }
         }
     };
     replica.state = PartitionState {
         failover,
-        origin: if is_relayed {
-            Origin::Relayed
-        } else {
-            Origin::Adopted
+        origin: match is_from_replicas {
+            true => Origin::AdoptedFromReplicas,
+            false => Origin::Adopted,
         },
         whole_at: Some(whole_at)
             .filter(|&at| at > replica.high)
@@ -158,12 +157,12 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
     Ok(())
 }
 
-/// Has `replica` take a change of its source's chain or peers, in the middle of a stream.
+/// Applies a change of the source's chain or peers to `replica`, in the middle of a stream.
 pub(crate) fn update(replica: &mut Report, source: Report) {
     if source.state.failover != replica.state.failover {
         return;
     }
-    // A new chain says nothing of who has the writes that were made under the old one.
+    // A new chain does not show who has the writes that were made under the old one.
     if source.membership.topology != replica.membership.topology
         && source.durable_through() > replica.high
     {
@@ -177,7 +176,7 @@ fn take_membership(replica: &mut Report, source: Report) {
     let membership = &mut replica.membership;
     membership.topology = source.membership.topology;
     let known = std::mem::replace(&mut membership.peers, source.membership.peers);
-    // The source has not heard of the replicas that follow this one.
+    // The source does not know the replicas that follow this one, so keep them.
     for peer in known.into_iter().filter(|_| is_related) {
         if membership.address_of(&peer.name).is_none() && membership.peers.len() < MAX_PEERS {
             membership.peers.push(peer);
@@ -185,14 +184,14 @@ fn take_membership(replica: &mut Report, source: Report) {
     }
 }
 
-/// Enters the source itself among its peers, at the address by which the replica reaches it.
+/// Adds the source to the peers in its own report, at the address by which the replica reaches it.
 pub(crate) fn introduce(source: &mut Report, itself: Peer) {
     source.membership.add_peer(itself);
 }
 
 /// Makes the destination `name` of a takeover active, with the term and the chain of its source.
 ///
-/// It starts a branch, so that a second takeover from a restored source is another history.
+/// The copy starts a branch, so that a second takeover from a restored source is another history.
 pub(crate) fn take_over(
     replica: &mut Report,
     name: &str,
@@ -202,10 +201,8 @@ pub(crate) fn take_over(
     let term = match source {
         Some(source) => {
             let is_granted = source.state.moving_to.as_deref() == Some(name);
-            require(
-                is_granted && source.state.term >= replica.state.term,
-                RoleError::Changed,
-            )?;
+            let is_current = source.state.term >= replica.state.term;
+            require(is_granted && is_current, RoleError::Changed)?;
             require(lacks(replica, source).is_none(), RoleError::Incomplete)?;
             source.state.term
         }
@@ -220,19 +217,16 @@ pub(crate) fn take_over(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::state::Consent;
+    use crate::cluster::state::AcceptedLoss;
 
     #[test]
     fn an_accepted_loss_covers_no_greater_one() {
         let mut replica = Report::sample(Role::Replica, 9);
         let (branch, keeps) = (1, Seqno(5));
-        replica.state.consent = Some(Consent { branch, keeps });
-        assert_eq!(
-            check_source(&replica, &Report::sample(Role::Replica, 5)),
-            Ok(())
-        );
-        let refusal = check_source(&replica, &Report::sample(Role::Replica, 4));
-        assert_eq!(refusal, Err(RoleError::SourceBehind));
+        replica.state.consent = Some(AcceptedLoss { branch, keeps });
+        let check = |high| check_source(&replica, &Report::sample(Role::Replica, high));
+        assert_eq!(check(5), Ok(()));
+        assert_eq!(check(4), Err(RoleError::SourceBehind));
     }
 
     #[test]

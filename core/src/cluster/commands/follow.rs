@@ -1,13 +1,13 @@
-//! Giving a node's copies a source.
+//! The `follow` command, which sets the source of a node's copies. `cluster::follow` decides.
 
-use super::in_rounds;
-use super::nodes::{Nodes, OWN, copy_on, flatten};
+use super::nodes::{KnownNodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
+use super::with_retries;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
 use crate::cluster::follow::{self, Follow};
 
-/// Has this node's copies of `partitions` follow the node at `source`. Returns those that now do.
+/// Makes this node's copies of `partitions` follow the node at `source`. Returns those that now do.
 ///
 /// # Errors
 ///
@@ -18,10 +18,10 @@ pub async fn follow(
     partitions: &[PartitionId],
     mode: Follow,
 ) -> Result<Vec<PartitionId>, Refused> {
-    if partitions.is_empty() {
-        return Ok(Vec::new());
-    }
-    in_rounds(|| follow_once(transport, source, partitions, mode)).await
+    with_retries(partitions, || {
+        follow_once(transport, source, partitions, mode)
+    })
+    .await
 }
 
 async fn follow_once(
@@ -30,20 +30,20 @@ async fn follow_once(
     partitions: &[PartitionId],
     mode: Follow,
 ) -> Result<Vec<PartitionId>, Refused> {
-    let mut nodes = Nodes::own(transport, partitions).await?;
+    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
     let all_follow = (nodes.by_partition()).all(|(_, copies)| copies[OWN].report.follows());
-    let place = match mode {
+    let index = match mode {
         Follow::Replicas => Err(RoleError::NotAReplica),
         Follow::ByDefault if all_follow => Err(RoleError::NotAReplica),
-        _ => nodes.name_source(source).await,
+        _ => nodes.ask_source(source).await,
     };
-    if let Err(cause @ RoleError::SameName(_)) = place {
+    if let Err(cause @ RoleError::SameName(_)) = index {
         return Err(Refused::new(partitions, cause));
     }
     let planned = flatten(nodes.decide(|_, copies| {
-        let there = (place.clone()).and_then(|place| copy_on(copies, place));
-        let there = there.as_ref().map(|copy| copy.report);
-        follow::follow(&copy_on(copies, OWN)?, source, there, mode)
+        let remote = (index.clone()).and_then(|index| copy_on(copies, index));
+        let remote = remote.as_ref().map(|copy| copy.report);
+        follow::follow(&copy_on(copies, OWN)?, source, remote, mode)
     })?);
     let followers = planned.iter().map(|(partition, _)| *partition).collect();
     nodes.apply(planned).await?;

@@ -1,7 +1,7 @@
-//! The commands that change roles, each as a sequence of reports and steps over a [`Transport`].
+//! The commands that change roles. Each reads reports and sends steps over a [`Transport`].
 //!
-//! A command runs on one node, and can be dropped at any `await`. Every step is conditional, so
-//! commands may overlap, and running one again goes on from wherever the last attempt got to.
+//! `net` and the simulation call them. A command runs on one node, and can be dropped at any
+//! `await`. Every step is conditional, so commands may overlap, and a rerun continues the work.
 
 // Each module uses only those before it.
 mod transport;
@@ -13,6 +13,8 @@ mod moves;
 mod promote;
 mod watch;
 
+use crate::change::PartitionId;
+
 pub use super::follow::Follow;
 pub use follow::follow;
 pub use moves::take_over;
@@ -20,19 +22,24 @@ pub use promote::{confirm, promote};
 pub use transport::{Answer, Failure, Refused, Steps, Transport};
 pub use watch::{start, watch};
 
-/// How often a command decides afresh when a copy has changed between its report and its step.
-/// Two commands that keep getting in each other's way end with an error.
-const ROUNDS: usize = 3;
+/// How many times a command decides, if a copy keeps changing between its report and its step. Two
+/// commands that keep conflicting end with an error.
+const MAX_ATTEMPTS: usize = 3;
 
-/// Runs `round` until it is not refused for such a change.
-async fn in_rounds<T, F: Future<Output = Result<T, Refused>>>(
-    mut round: impl FnMut() -> F,
+/// Runs `attempt` again while it fails with `RoleError::Changed`, up to [`MAX_ATTEMPTS`] in all.
+/// Does nothing if there are no `partitions`.
+async fn with_retries<T: Default, F: Future<Output = Result<T, Refused>>>(
+    partitions: &[PartitionId],
+    mut attempt: impl FnMut() -> F,
 ) -> Result<T, Refused> {
-    for _ in 1..ROUNDS {
-        match round().await {
+    if partitions.is_empty() {
+        return Ok(T::default());
+    }
+    for _ in 1..MAX_ATTEMPTS {
+        match attempt().await {
             Err(refused) if refused.cause == super::RoleError::Changed => {}
             outcome => return outcome,
         }
     }
-    round().await
+    attempt().await
 }

@@ -1,11 +1,11 @@
-//! Moving partitions to the node that runs the command.
+//! The `take_over` command, which moves partitions to the local node. `cluster::moves` decides.
 
-use super::in_rounds;
-use super::nodes::{Nodes, OWN, copy_on, flatten};
+use super::nodes::{KnownNodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
+use super::with_retries;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
-use crate::cluster::moves::{Next, finish, is_unused, next};
+use crate::cluster::moves::{MoveAction, is_unused, next_action, plan_finish};
 use crate::cluster::step::require;
 
 /// Moves `partitions` here from the node at `source`, which then follows `own_address`, if there is
@@ -13,18 +13,16 @@ use crate::cluster::step::require;
 ///
 /// # Errors
 ///
-/// If a partition cannot move, which is found before any does, or if a takeover is cut. Those that
-/// have moved are finished all the same.
+/// If a partition cannot move, which is found before any does, or if a takeover is interrupted. The
+/// moves of the partitions that were taken over are still finished.
 pub async fn take_over(
     transport: &impl Transport,
     source: &str,
     (partitions, all): (&[PartitionId], &[PartitionId]),
     own_address: Option<&str>,
 ) -> Result<(), Refused> {
-    if partitions.is_empty() {
-        return Ok(());
-    }
-    in_rounds(|| take_over_once(transport, source, (partitions, all), own_address)).await
+    let attempt = || take_over_once(transport, source, (partitions, all), own_address);
+    with_retries(partitions, attempt).await
 }
 
 async fn take_over_once(
@@ -33,24 +31,28 @@ async fn take_over_once(
     (partitions, all): (&[PartitionId], &[PartitionId]),
     own_address: Option<&str>,
 ) -> Result<(), Refused> {
-    let (mut nodes, there) = both(transport, source, partitions).await?;
+    let (mut nodes, remote) = ask_both_ends(transport, source, partitions).await?;
     nodes.find_peers(|_, _| true).await;
-    // A source that has just restarted is confirmed only on what the others have said since.
-    nodes.refresh_where(|place| place == OWN).await;
-    let decide = |nodes: &Nodes<'_, _>| {
-        nodes.decide(|_, copies| next(&copy_on(copies, there)?, &copy_on(copies, OWN)?, copies))
+    // A restarted source is confirmed only on reports that the others have sent since.
+    nodes.refresh_where(|index| index == OWN).await;
+    let decide = |nodes: &KnownNodes<'_, _>| {
+        nodes.decide(|_, copies| {
+            let (from, own) = (copy_on(copies, remote)?, copy_on(copies, OWN)?);
+            next_action(&from, &own, copies)
+        })
     };
 
-    // A step down and a confirmation may each be needed before the takeover.
+    // A demotion and a confirmation may each be needed before the takeover.
     let mut plan = decide(&nodes)?;
     for _ in 0..2 {
-        if plan.iter().any(|(_, next)| matches!(next, Next::StepDown)) {
-            step_down(transport, source, all).await?;
+        let must_demote = |(_, action): &(_, _)| matches!(action, MoveAction::DemoteUnused);
+        if plan.iter().any(must_demote) {
+            demote_unused(transport, source, all).await?;
             nodes.refresh().await;
             plan = decide(&nodes)?;
         }
-        let steps = Vec::from_iter(plan.iter().filter_map(|(partition, next)| match next {
-            Next::Prepare(planned) => Some((*partition, planned.clone())),
+        let steps = Vec::from_iter(plan.iter().filter_map(|(partition, action)| match action {
+            MoveAction::Apply(planned) => Some((*partition, planned.clone())),
             _ => None,
         }));
         if !steps.is_empty() {
@@ -62,7 +64,7 @@ async fn take_over_once(
 
     let is_taken = |partition| {
         let found = plan.binary_search_by_key(&partition, |(id, _)| *id);
-        found.is_ok_and(|index| matches!(plan[index].1, Next::TakeOver))
+        found.is_ok_and(|index| matches!(plan[index].1, MoveAction::TakeOver))
     };
     let taken = Vec::from_iter(partitions.iter().copied().filter(|&id| is_taken(id)));
     let sources = nodes.decide(|partition, copies| {
@@ -72,24 +74,24 @@ async fn take_over_once(
     nodes.apply(flatten(sources)).await?;
     let mut failure = transport.take_over(&taken).await;
 
-    // The roles say whether it has worked, and a stream's failure says best why not.
+    // The roles show whether the takeover worked, and the error of its stream best explains why
+    // not.
     nodes.refresh().await;
     let (mut steps, mut outcomes) = (Vec::new(), Vec::new());
     for (partition, copies) in nodes.by_partition() {
-        let finished = copy_on(&copies, there).and_then(|from| {
+        let finished = copy_on(&copies, remote).and_then(|from| {
             let to = copy_on(&copies, OWN)?;
-            // An earlier attempt that was cut may have fenced the source under this one's stream.
-            let is_fenced = from.report.state.moving_to.as_deref() == Some(to.name);
-            require(!(is_fenced && to.report.follows()), RoleError::Changed)?;
-            finish(&from, &to, own_address, &copies)
+            // An interrupted earlier attempt may have stopped the source during this stream.
+            let is_handed_over = from.report.state.moving_to.as_deref() == Some(to.name);
+            require(!(is_handed_over && to.report.follows()), RoleError::Changed)?;
+            plan_finish(&from, &to, own_address, &copies)
         });
-        outcomes.push((
-            partition,
-            finished.map(|planned| steps.push((partition, planned))),
-        ));
+        let outcome = finished.map(|planned| steps.push((partition, planned)));
+        outcomes.push((partition, outcome));
     }
+    // The source's own step goes last.
     let (last, others): (Vec<_>, _) =
-        (flatten(steps).into_iter()).partition(|(_, planned)| planned.node == there);
+        (flatten(steps).into_iter()).partition(|(_, planned)| planned.node == remote);
     // The other replicas look for the active copy too, so a step may find them changed already.
     let _ = nodes.apply(others).await;
     nodes.apply(last).await?;
@@ -101,31 +103,31 @@ async fn take_over_once(
     })
 }
 
-/// This node and the source, with the source's place.
-async fn both<'a, T: Transport>(
+/// Reads the reports of this node and the source. Also returns the index of the source.
+async fn ask_both_ends<'a, T: Transport>(
     transport: &'a T,
     source: &str,
     partitions: &'a [PartitionId],
-) -> Result<(Nodes<'a, T>, usize), Refused> {
+) -> Result<(KnownNodes<'a, T>, usize), Refused> {
     let refused = |cause| Refused::new(partitions, cause);
-    let mut nodes = Nodes::own(transport, partitions).await?;
-    let there = nodes.name_source(source).await.map_err(refused)?;
+    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
+    let remote = nodes.ask_source(source).await.map_err(refused)?;
     // A source that would refuse the last step should do so before the first.
     let allowed = transport.apply(Some(source), Vec::new()).await;
     allowed.map_err(|failure| refused(failure.into()))?;
-    Ok((nodes, there))
+    Ok((nodes, remote))
 }
 
-/// Clients hear of this node with the first partition that moves, and would write to any other
-/// that it claims. So all that are unused step down, whether they are to move or not.
-async fn step_down(
+/// Makes every unused copy here a replica, whether it is to move or not. Clients learn of this node
+/// with the first partition that moves, and would write to any other that is active on it.
+async fn demote_unused(
     transport: &impl Transport,
     source: &str,
     all: &[PartitionId],
 ) -> Result<(), Refused> {
-    let (mut nodes, there) = both(transport, source, all).await?;
+    let (mut nodes, remote) = ask_both_ends(transport, source, all).await?;
     let steps = nodes.decide(|_, copies| {
-        let (from, own) = (copy_on(copies, there)?, copy_on(copies, OWN)?);
+        let (from, own) = (copy_on(copies, remote)?, copy_on(copies, OWN)?);
         if is_unused(&own, &from) {
             return Ok(Some(own.plan_to_follow(Some(source))));
         }

@@ -1,44 +1,49 @@
-//! The nodes that a command has heard from: finding them, asking again, and giving them steps.
+//! The nodes that have answered a command, with their latest reports.
+//!
+//! Every command uses this to find peers, read reports again, and send steps in a safe order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::transport::{Answer, Failure, Refused, Steps, Transport};
 use crate::change::PartitionId;
-pub(super) use crate::cluster::survey::OWN;
-use crate::cluster::survey::{Copy, Planned, relevant};
+pub(super) use crate::cluster::copies::OWN;
+use crate::cluster::copies::{NodeCopy, PlannedStep, retain_relevant};
 use crate::cluster::{Report, RoleError, Step};
 
-/// No command asks more addresses than this, whatever the peers say.
+/// No command asks more addresses than this, however many the peers list.
 const MAX_ADDRESSES: usize = 64;
 
-struct Node {
+/// A node that has answered, with its latest reports.
+struct KnownNode {
     /// `None` for the node that runs the command.
     address: Option<String>,
     aliases: Vec<String>,
     is_named: bool,
-    /// False once it has failed to answer, or has restarted.
-    is_heard: bool,
+    /// False once the node has failed to answer, or has restarted.
+    is_answering: bool,
     answer: Answer,
 }
 
-impl Node {
+impl KnownNode {
     fn instance(&self) -> Option<u64> {
         self.answer.reports.first().map(|report| report.instance)
     }
 }
 
-pub(super) struct Nodes<'a, T> {
+/// The nodes of one attempt at a command. The local node is at index [`OWN`].
+pub(super) struct KnownNodes<'a, T> {
     transport: &'a T,
     partitions: &'a [PartitionId],
-    nodes: Vec<Node>,
+    nodes: Vec<KnownNode>,
+    /// Every address that has been tried, whether or not it answered.
     asked: BTreeSet<String>,
-    /// A peer that runs, but would not report.
+    /// The error from a peer that runs, but refused to report.
     pub(super) refusal: Option<Failure>,
 }
 
-impl<'a, T: Transport> Nodes<'a, T> {
+impl<'a, T: Transport> KnownNodes<'a, T> {
     /// Asks the node that runs the command. `partitions` must not be empty.
-    pub(super) async fn own(
+    pub(super) async fn ask_own(
         transport: &'a T,
         partitions: &'a [PartitionId],
     ) -> Result<Self, Refused> {
@@ -49,75 +54,67 @@ impl<'a, T: Transport> Nodes<'a, T> {
             asked: BTreeSet::new(),
             refusal: None,
         };
-        let named = nodes.name(None).await;
+        let named = nodes.ask_named(None).await;
         named.map_err(|cause| Refused::new(partitions, cause))?;
         Ok(nodes)
     }
 
-    /// Asks a node that the command was given. Returns its place.
-    pub(super) async fn name(&mut self, address: Option<&str>) -> Result<usize, RoleError> {
-        let answer = self
-            .transport
-            .reports(&[address], self.partitions)
-            .await
-            .swap_remove(0)?;
+    /// Asks a node that the command was given. Returns its index.
+    pub(super) async fn ask_named(&mut self, address: Option<&str>) -> Result<usize, RoleError> {
+        let mut answers = self.transport.reports(&[address], self.partitions).await;
+        let answer = answers.swap_remove(0)?;
         self.asked.extend(address.map(String::from));
         Ok(self.add(address, answer, true))
     }
 
-    /// As [`name`](Self::name), for a node that this one is to replicate.
-    pub(super) async fn name_source(&mut self, address: &str) -> Result<usize, RoleError> {
-        let place = self.name(Some(address)).await?;
-        match &self.nodes[place].answer.name {
+    /// As [`ask_named`](Self::ask_named), for a node that this one is to replicate.
+    pub(super) async fn ask_source(&mut self, address: &str) -> Result<usize, RoleError> {
+        let index = self.ask_named(Some(address)).await?;
+        match &self.nodes[index].answer.name {
             name if *name == self.nodes[OWN].answer.name => Err(RoleError::SameName(name.clone())),
-            _ => Ok(place),
+            _ => Ok(index),
         }
     }
 
-    /// One node may have several addresses.
+    /// Records an answer, and returns the index of its node. One node may have several addresses.
     fn add(&mut self, address: Option<&str>, answer: Answer, is_named: bool) -> usize {
-        let node = Node {
+        let node = KnownNode {
             address: address.map(String::from),
             aliases: Vec::new(),
             is_named,
-            is_heard: true,
+            is_answering: true,
             answer,
         };
-        let known = self
-            .nodes
-            .iter()
-            .position(|it| it.instance() == node.instance());
-        let place = known.unwrap_or(self.nodes.len());
-        match self.nodes.get_mut(place) {
+        let known = (self.nodes.iter()).position(|known| known.instance() == node.instance());
+        let index = known.unwrap_or(self.nodes.len());
+        match self.nodes.get_mut(index) {
             Some(known) => known.answer = node.answer,
             None => self.nodes.push(node),
         }
-        self.nodes[place].aliases.extend(address.map(String::from));
-        place
+        self.nodes[index].aliases.extend(address.map(String::from));
+        index
     }
 
-    /// Asks the sources and the peers of the nodes that have answered, and then theirs. It passes
-    /// over a peer if `is_wanted` is false of a report that lists it, and its name.
+    /// Asks the sources and the peers of the nodes that have answered, and then theirs. Skips a
+    /// peer unless `is_wanted` is true of a report that lists it, and of its name.
     pub(super) async fn find_peers(&mut self, is_wanted: impl Fn(&Report, &str) -> bool) {
         loop {
             // The names that each address is known by. A source may have any name.
             let mut found = BTreeMap::<String, BTreeSet<Option<String>>>::new();
             for (_, copies) in self.by_partition() {
-                for Copy { report, .. } in copies {
+                for NodeCopy { report, .. } in copies {
                     let peers = (report.membership.peers.iter())
                         .filter(|peer| is_wanted(report, &peer.name))
                         .map(|peer| (peer.address.as_str(), Some(&peer.name)));
                     let all = peers.chain(report.source().map(|address| (address, None)));
-                    for (address, name) in all.filter(|(it, _)| !self.asked.contains(*it)) {
-                        found
-                            .entry(address.to_owned())
-                            .or_default()
-                            .insert(name.cloned());
+                    for (address, name) in all.filter(|(at, _)| !self.asked.contains(*at)) {
+                        let names = found.entry(address.to_owned()).or_default();
+                        names.insert(name.cloned());
                     }
                 }
             }
             let room = MAX_ADDRESSES.saturating_sub(self.asked.len());
-            let addresses = Vec::from_iter(found.keys().take(room).map(|it| Some(it.as_str())));
+            let addresses = Vec::from_iter(found.keys().take(room).map(|at| Some(at.as_str())));
             if addresses.is_empty() {
                 return;
             }
@@ -141,12 +138,11 @@ impl<'a, T: Transport> Nodes<'a, T> {
     /// Asks again every address, even one that was silent.
     pub(super) async fn ask_all_again(&mut self) {
         self.refresh().await;
-        self.nodes
-            .iter_mut()
-            .filter(|node| !node.is_heard)
-            .for_each(|node| node.answer.reports.clear());
-        let heard = self.nodes.iter().filter(|node| node.is_heard);
-        self.asked = heard.flat_map(|node| node.aliases.clone()).collect();
+        for node in self.nodes.iter_mut().filter(|node| !node.is_answering) {
+            node.answer.reports.clear();
+        }
+        let answering = self.nodes.iter().filter(|node| node.is_answering);
+        self.asked = answering.flat_map(|node| node.aliases.clone()).collect();
         self.find_peers(|_, _| true).await;
     }
 
@@ -155,87 +151,72 @@ impl<'a, T: Transport> Nodes<'a, T> {
         self.refresh_where(|_| true).await;
     }
 
-    /// As [`refresh`](Self::refresh), for the places that `is_wanted` is true of.
+    /// As [`refresh`](Self::refresh), for the node indexes that `is_wanted` accepts.
     pub(super) async fn refresh_where(&mut self, is_wanted: impl Fn(usize) -> bool) {
-        let places = (0..self.nodes.len()).filter(|&it| self.nodes[it].is_heard && is_wanted(it));
-        let places = Vec::from_iter(places);
-        let addresses = Vec::from_iter(places.iter().map(|&it| self.nodes[it].address.as_deref()));
+        let indexes = (0..self.nodes.len()).filter(|&i| self.nodes[i].is_answering && is_wanted(i));
+        let indexes = Vec::from_iter(indexes);
+        let addresses = Vec::from_iter(indexes.iter().map(|&i| self.nodes[i].address.as_deref()));
         let answers = self.transport.reports(&addresses, self.partitions).await;
-        for (place, answer) in places.into_iter().zip(answers) {
-            let node = &mut self.nodes[place];
+        for (index, answer) in indexes.into_iter().zip(answers) {
+            let node = &mut self.nodes[index];
             let before = node.instance();
-            node.is_heard =
+            node.is_answering =
                 answer.map(|answer| node.answer = answer).is_ok() && node.instance() == before;
         }
     }
 
-    /// The copies of each partition.
-    pub(super) fn by_partition(&self) -> impl Iterator<Item = (PartitionId, Vec<Copy<'_>>)> {
-        self.partitions
-            .iter()
-            .enumerate()
-            .map(|(index, &partition)| {
-                let heard = self
-                    .nodes
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, node)| node.is_heard);
-                let copies = heard.map(|(place, node)| Copy {
-                    node: place,
-                    name: &node.answer.name,
-                    address: node.address.as_deref().or(self.transport.own_address()),
-                    aliases: &node.aliases,
-                    is_named: node.is_named,
-                    report: &node.answer.reports[index],
-                });
-                (partition, relevant(copies.collect()))
-            })
+    /// Returns the copies of each partition.
+    pub(super) fn by_partition(&self) -> impl Iterator<Item = (PartitionId, Vec<NodeCopy<'_>>)> {
+        (self.partitions.iter().enumerate()).map(|(position, &partition)| {
+            let nodes = self.nodes.iter().enumerate();
+            let answering = nodes.filter(|(_, node)| node.is_answering);
+            let copies = answering.map(|(index, node)| NodeCopy {
+                node: index,
+                name: &node.answer.name,
+                address: node.address.as_deref().or(self.transport.own_address()),
+                aliases: &node.aliases,
+                is_named: node.is_named,
+                report: &node.answer.reports[position],
+            });
+            (partition, retain_relevant(copies.collect()))
+        })
     }
 
     /// Decides for each partition. Fails if any is refused.
     pub(super) fn decide<V>(
         &self,
-        mut decide: impl FnMut(PartitionId, &[Copy<'_>]) -> Result<V, RoleError>,
+        mut decide: impl FnMut(PartitionId, &[NodeCopy<'_>]) -> Result<V, RoleError>,
     ) -> Result<Vec<(PartitionId, V)>, Refused> {
         let all = self.by_partition();
         Refused::gather(all.map(|(partition, copies)| (partition, decide(partition, &copies))))
     }
 
-    /// Gives each node its steps, and stops at the first node that refuses one. A peer that has
-    /// gone silent is passed over, but a node that was named must answer.
+    /// Sends each node its steps, and stops at the first node that refuses one. A peer that has
+    /// gone silent is skipped, but a named node must answer.
     pub(super) async fn apply(
         &mut self,
-        planned: impl IntoIterator<Item = (PartitionId, Planned)>,
+        planned: impl IntoIterator<Item = (PartitionId, PlannedStep)>,
     ) -> Result<(), Refused> {
-        // Seals go first, and in the order of the nodes' names, so that of two commands at once,
-        // one gets to every node before the other. Replicas come last, since a sealed one would stop
-        // its source before that had granted the term.
+        // Seals go first, in the order of node names, so that one of two concurrent commands
+        // reaches every node before the other. Replicas are sealed last, since a sealed replica
+        // would stop its source before the source had granted the term.
         let mut by_node = BTreeMap::<_, Steps>::new();
-        for (
-            partition,
-            Planned {
-                node,
-                expected,
-                step,
-            },
-        ) in planned
-        {
+        for (partition, planned) in planned {
+            let (node, expected, step) = (planned.node, planned.expected, planned.step);
             let order = (
                 !matches!(step, Step::Seal(_) | Step::Overrule),
                 matches!(step, Step::Seal(_)) && expected.follows(),
                 self.nodes[node].answer.name.clone(),
             );
-            by_node
-                .entry((order, node))
-                .or_default()
-                .push((partition, expected, step));
+            let steps = by_node.entry((order, node)).or_default();
+            steps.push((partition, expected, step));
         }
-        for ((_, place), steps) in by_node {
+        for ((_, index), steps) in by_node {
             let partitions = Vec::from_iter(steps.iter().map(|(partition, ..)| *partition));
-            let node = &mut self.nodes[place];
+            let node = &mut self.nodes[index];
             match self.transport.apply(node.address.as_deref(), steps).await {
                 Ok(outcomes) => drop(Refused::gather(partitions.into_iter().zip(outcomes))?),
-                Err(Failure::Silent(_)) if !node.is_named => node.is_heard = false,
+                Err(Failure::Silent(_)) if !node.is_named => node.is_answering = false,
                 Err(failure) => return Err(Refused::new(&partitions, failure)),
             }
         }
@@ -243,16 +224,19 @@ impl<'a, T: Transport> Nodes<'a, T> {
     }
 }
 
-/// The copy on the node at `place`, unless that has stopped answering.
-pub(super) fn copy_on<'a>(copies: &[Copy<'a>], place: usize) -> Result<Copy<'a>, RoleError> {
+/// Returns the copy on the node at `index`, unless that node has stopped answering.
+pub(super) fn copy_on<'a>(
+    copies: &[NodeCopy<'a>],
+    index: usize,
+) -> Result<NodeCopy<'a>, RoleError> {
     let silent = || RoleError::Node("a node has restarted, or stopped answering".to_owned());
-    (copies.iter().find(|copy| copy.node == place).copied()).ok_or_else(silent)
+    (copies.iter().find(|copy| copy.node == index).copied()).ok_or_else(silent)
 }
 
 /// Pairs each step of a partition with that partition.
-pub(super) fn flatten<I: IntoIterator<Item = Planned>>(
+pub(super) fn flatten<I: IntoIterator<Item = PlannedStep>>(
     decided: Vec<(PartitionId, I)>,
-) -> Vec<(PartitionId, Planned)> {
+) -> Vec<(PartitionId, PlannedStep)> {
     let each = |(partition, steps): (_, I)| steps.into_iter().map(move |step| (partition, step));
     decided.into_iter().flat_map(each).collect()
 }

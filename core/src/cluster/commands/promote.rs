@@ -1,21 +1,23 @@
-//! Promoting a copy of each partition, and confirming one that has restarted.
+//! The `promote` and `confirm` commands, which make a copy active. `cluster::election` decides.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::in_rounds;
-use super::nodes::{Nodes, OWN, copy_on, flatten};
+use super::nodes::{KnownNodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
+use super::with_retries;
 use crate::change::PartitionId;
-use crate::cluster::election::{Election, activation, confirmation, elect, enlistment};
+use crate::cluster::copies::NodeCopy;
+use crate::cluster::election::{
+    Election, elect, plan_activation, plan_confirmation, plan_follow_active,
+};
 use crate::cluster::step::require;
-use crate::cluster::survey::Copy;
 use crate::cluster::{RoleError, Step};
 
 /// Makes the best copy of each partition active, among this node and those at `others`. Returns the
 /// partitions that were not active before.
 ///
-/// It seals every copy that it can reach, and decides on what they report once they are sealed.
-/// Those that can then follow the winner without a loss are told to.
+/// The command seals every copy that it can reach, and decides on what they report once sealed. It
+/// then makes those follow the winner that can do so without a loss.
 ///
 /// # Errors
 ///
@@ -27,10 +29,8 @@ pub async fn promote(
     partitions: &[PartitionId],
     accepts_loss: bool,
 ) -> Result<Vec<PartitionId>, Refused> {
-    if partitions.is_empty() {
-        return Ok(Vec::new());
-    }
-    in_rounds(|| promote_once(transport, others, partitions, accepts_loss)).await
+    let attempt = || promote_once(transport, others, partitions, accepts_loss);
+    with_retries(partitions, attempt).await
 }
 
 async fn promote_once(
@@ -40,9 +40,9 @@ async fn promote_once(
     accepts_loss: bool,
 ) -> Result<Vec<PartitionId>, Refused> {
     let refused = |cause| Refused::new(partitions, cause);
-    let mut nodes = Nodes::own(transport, partitions).await?;
+    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
     for address in others {
-        nodes.name(Some(address)).await.map_err(refused)?;
+        nodes.ask_named(Some(address)).await.map_err(refused)?;
     }
     nodes.find_peers(|_, _| true).await;
     if let Some(refusal) = nodes.refusal.take().filter(|_| !accepts_loss) {
@@ -56,16 +56,14 @@ async fn promote_once(
             return Ok(Vec::new());
         };
         let open = || copies.iter().filter(|copy| copy.report.is_open);
-        grants.insert(
-            partition,
-            (term, BTreeSet::from_iter(open().map(|it| it.node))),
-        );
+        let granting = BTreeSet::from_iter(open().map(|copy| copy.node));
+        grants.insert(partition, (term, granting));
         Ok(open().map(|copy| copy.plan(Step::Seal(term))).collect())
     })?;
     nodes.apply(flatten(seals)).await?;
 
-    // A node that was down may have started since, and have asked before the seals. Any that starts
-    // from now on finds them.
+    // A node that was down may have started since, and have read the reports before the seals. Any
+    // node that starts from now on sees the seals.
     if !grants.is_empty() {
         nodes.ask_all_again().await;
     }
@@ -73,34 +71,31 @@ async fn promote_once(
         let Some((term, granted)) = grants.get(&partition) else {
             return Ok(None);
         };
-        let open = Vec::from_iter(copies.iter().filter(|it| it.report.is_open).copied());
-        let is_sealed = |Copy { node, report, .. }: &Copy<'_>| {
+        let open = Vec::from_iter(copies.iter().filter(|copy| copy.report.is_open).copied());
+        let is_sealed = |NodeCopy { node, report, .. }: &NodeCopy<'_>| {
             granted.contains(node) && report.state.term == *term && report.state.is_sealed()
         };
         require(open.iter().all(is_sealed), RoleError::Changed)?;
-        activation(&open, accepts_loss).map(Some)
+        plan_activation(&open, accepts_loss).map(Some)
     })?;
     nodes.apply(flatten(activations)).await?;
 
     nodes.refresh().await;
     let mut commits = Vec::new();
-    let enlistments = nodes.decide(|partition, copies| {
-        let active = copies
-            .iter()
-            .find(|copy| copy.is_named && copy.report.is_active());
-        let active = active.ok_or(RoleError::Changed)?;
-        if active.report.has_stranded_prepares() {
+    let follows = nodes.decide(|partition, copies| {
+        let is_winner = |copy: &&NodeCopy<'_>| copy.is_named && copy.report.is_active();
+        let active = copies.iter().find(is_winner).ok_or(RoleError::Changed)?;
+        if active.report.must_commit_inherited() {
             commits.push((partition, active.plan(Step::CommitInherited)));
         }
-        // A replica that has a stream keeps it, since it may have been told to follow another.
-        let unfed = copies.iter().filter(|copy| copy.report.stream.is_none());
-        Ok(Vec::from_iter(
-            unfed.filter_map(|copy| enlistment(copy, active)),
-        ))
+        // A replica that has a stream keeps it, since the operator may have chosen its source.
+        let idle = copies.iter().filter(|copy| copy.report.stream.is_none());
+        let steps = idle.filter_map(|copy| plan_follow_active(copy, active));
+        Ok(Vec::from_iter(steps))
     })?;
     nodes.apply(commits).await?;
     // A node that misses this finds the active copy by itself.
-    let _ = nodes.apply(flatten(enlistments)).await;
+    let _ = nodes.apply(flatten(follows)).await;
     Ok(grants.into_keys().collect())
 }
 
@@ -115,17 +110,14 @@ pub async fn confirm(
     transport: &impl Transport,
     partitions: &[PartitionId],
 ) -> Result<Vec<PartitionId>, Refused> {
-    if partitions.is_empty() {
-        return Ok(Vec::new());
-    }
-    in_rounds(|| confirm_once(transport, partitions)).await
+    with_retries(partitions, || confirm_once(transport, partitions)).await
 }
 
 async fn confirm_once(
     transport: &impl Transport,
     partitions: &[PartitionId],
 ) -> Result<Vec<PartitionId>, Refused> {
-    let mut nodes = Nodes::own(transport, partitions).await?;
+    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
     nodes.find_peers(|_, _| true).await;
     if let Some(refusal) = nodes.refusal.take() {
         return Err(Refused::new(partitions, refusal));
@@ -139,7 +131,7 @@ async fn confirm_once(
             return Ok(Vec::new());
         }
         confirmed.push(partition);
-        confirmation(&own, copies)
+        plan_confirmation(&own, copies)
     })?;
     nodes.apply(flatten(steps)).await?;
     Ok(confirmed)

@@ -1,4 +1,4 @@
-//! How a command reaches the nodes.
+//! How a command reaches the nodes. `net` implements this over TCP, and the simulation in memory.
 
 use crate::change::PartitionId;
 use crate::cluster::{Expected, Report, RoleError, Step};
@@ -6,11 +6,11 @@ use crate::cluster::{Expected, Report, RoleError, Step};
 /// A step for each of some partitions of one node.
 pub type Steps = Vec<(PartitionId, Expected, Step)>;
 
-/// The way to the node that runs a command, and from there to the others.
+/// Access to the node that runs a command, and from there to the others.
 ///
-/// An address of `None` is that node itself. Every call must end, whatever the others do.
+/// An address of `None` means the local node. Every call must end, whatever the other nodes do.
 pub trait Transport {
-    /// Where the others can reach this node, if it knows.
+    /// Returns the address at which the others can reach this node, if it knows.
     fn own_address(&self) -> Option<&str>;
 
     /// Asks each of `nodes`, all at once, for its reports on `partitions`.
@@ -20,15 +20,15 @@ pub trait Transport {
         partitions: &[PartitionId],
     ) -> impl Future<Output = Vec<Result<Answer, Failure>>>;
 
-    /// Has a node take `steps`, which it saves together. Gives the outcome of each.
+    /// Makes a node apply `steps`, which it saves together. Returns the result of each.
     fn apply(
         &self,
         node: Option<&str>,
         steps: Steps,
     ) -> impl Future<Output = Result<Vec<Result<(), RoleError>>, Failure>>;
 
-    /// Runs a DCP takeover of each of `partitions`, from the source that it follows. Gives what
-    /// went wrong with the first that failed.
+    /// Runs a DCP takeover of each of `partitions`, from the source that it follows. Returns the
+    /// error message of the first that failed.
     fn take_over(&self, partitions: &[PartitionId]) -> impl Future<Output = Option<String>>;
 }
 
@@ -37,16 +37,16 @@ pub trait Transport {
 pub struct Answer {
     /// The node's name.
     pub name: String,
-    /// One for each partition, in the order in which they were asked for.
+    /// One report for each partition, in the order of the request.
     pub reports: Vec<Report>,
 }
 
 /// Why a node has not answered.
 #[derive(Clone, Debug)]
 pub enum Failure {
-    /// It is down, cut off or frozen, or another program has its address.
+    /// The node is down, cut off or frozen, or another program has its address.
     Silent(String),
-    /// It runs, but will not take part. It may be active all the same.
+    /// The node runs, but refuses the request. It may still be active.
     Refused(String),
 }
 
@@ -62,7 +62,7 @@ impl From<Failure> for RoleError {
 pub struct Refused {
     /// The partitions, in order.
     pub partitions: Vec<PartitionId>,
-    /// Why not.
+    /// The reason for the refusal.
     pub cause: RoleError,
 }
 
@@ -74,7 +74,7 @@ impl Refused {
         }
     }
 
-    /// All the values, or else the first cause with every partition that has it.
+    /// Returns all the values, or else the first error with every partition that has that error.
     pub(crate) fn gather<T>(
         outcomes: impl IntoIterator<Item = (PartitionId, Result<T, RoleError>)>,
     ) -> Result<Vec<(PartitionId, T)>, Self> {

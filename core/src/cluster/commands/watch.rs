@@ -1,23 +1,21 @@
-//! What a node asks of the others by itself: at its start, and then while any link is missing.
+//! The commands that a node runs unasked: [`start`] once, and then [`watch`] at intervals.
 
 use super::follow::follow;
-use super::nodes::{Nodes, OWN, copy_on, flatten};
+use super::nodes::{KnownNodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
-use super::{Follow, in_rounds};
+use super::{Follow, with_retries};
 use crate::change::PartitionId;
-use crate::cluster::compare::are_related;
-use crate::cluster::election::confirmation;
-use crate::cluster::review::{Finding, needs_review, review};
-use crate::cluster::survey::Copy;
+use crate::cluster::election::{plan_confirmation, plan_sealing_replaced};
+use crate::cluster::reconcile::{Finding, needs_reconciling, reconcile};
 use crate::cluster::{PartitionState, Report, Step};
 use crate::durability::Topology;
 
-/// Brings a node into its cluster. It follows `source`, if there is one. Then it confirms each
+/// Joins a node to its cluster. The node follows `source`, if there is one. Then it confirms each
 /// partition that was active with no replica in its topology, unless a peer has replaced it or is
 /// ahead.
 ///
-/// It calls `answer_peers` as soon as no partition takes writes that may have to step down. Two
-/// nodes that start together must find each other, and not take each other to be down.
+/// Calls `answer_peers` as soon as no partition that may have to be demoted takes writes. Two nodes
+/// that start together must find each other, and not take each other to be down.
 ///
 /// # Errors
 ///
@@ -28,30 +26,32 @@ pub async fn start(
     partitions: &[PartitionId],
     answer_peers: impl FnOnce(),
 ) -> Result<(), Refused> {
-    let mut own = Nodes::own(transport, partitions).await?;
+    let mut own = KnownNodes::ask_own(transport, partitions).await?;
     let is_active = (own.by_partition()).any(|(_, copies)| copies[OWN].report.is_active());
-    // A new replica must not pass for whole while it has yet to be given its source.
+    // A new replica must not count as whole while it waits to be given its source.
     let unfinished = own.decide(|_, copies| {
         let own = copy_on(copies, OWN)?;
-        let is_due = own.report.follows() && own.report.is_new() && own.report.knows_its_end();
+        let is_due = own.report.follows() && own.report.is_new() && own.report.knows_whole_at();
         Ok(is_due.then(|| own.plan(Step::Behind(PartitionState::UNKNOWN))))
     })?;
     own.apply(flatten(unfinished)).await?;
     let mut answer_peers = Some(answer_peers);
-    answer_peers
-        .take_if(|_| !is_active)
-        .into_iter()
-        .for_each(|call| call());
+    if let Some(answer_peers) = answer_peers.take_if(|_| !is_active) {
+        answer_peers();
+    }
     if let Some((source, mode)) = source {
         follow(transport, source, partitions, mode).await?;
     }
-    answer_peers.into_iter().for_each(|call| call());
-    // A partition that is not confirmed takes no writes, and the node's health says so.
-    let _ = in_rounds(|| confirm_unless_chained(transport, partitions)).await;
+    if let Some(answer_peers) = answer_peers {
+        answer_peers();
+    }
+    // A partition that is not confirmed takes no writes, and the node's health reports that.
+    let _ = with_retries(partitions, || confirm_unreplicated(transport, partitions)).await;
     Ok(())
 }
 
-async fn confirm_unless_chained(
+/// Confirms the restarted active copies that have no replica in their topology.
+async fn confirm_unreplicated(
     transport: &impl Transport,
     partitions: &[PartitionId],
 ) -> Result<(), Refused> {
@@ -59,7 +59,7 @@ async fn confirm_unless_chained(
         let topology = report.membership.topology.as_ref();
         report.state.unconfirmed && !topology.is_some_and(Topology::has_replicas)
     };
-    let mut nodes = Nodes::own(transport, partitions).await?;
+    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
     if !(nodes.by_partition()).any(|(_, copies)| is_due(copies[OWN].report)) {
         return Ok(());
     }
@@ -67,14 +67,9 @@ async fn confirm_unless_chained(
     if let Some(refusal) = nodes.refusal.take() {
         return Err(Refused::new(partitions, refusal));
     }
-    // A copy that this one has replaced may have started again while this one was down.
     let seals = flatten(nodes.decide(|_, copies| {
-        let own = copy_on(copies, OWN)?.report;
-        let term = own.state.term;
-        let replaced = copies.iter().filter(|Copy { report, .. }| {
-            report.is_active() && report.state.term < term && are_related(own, report)
-        });
-        Ok(Vec::from_iter(replaced.map(|it| it.plan(Step::Seal(term)))))
+        let own = copy_on(copies, OWN)?;
+        Ok(plan_sealing_replaced(own.report, copies))
     })?);
     if !seals.is_empty() {
         nodes.apply(seals).await?;
@@ -82,42 +77,41 @@ async fn confirm_unless_chained(
     }
     let steps = nodes.decide(|_, copies| {
         let own = Some(copy_on(copies, OWN)?).filter(|own| is_due(own.report));
-        Ok((own.and_then(|own| confirmation(&own, copies).ok())).unwrap_or_default())
+        Ok((own.and_then(|own| plan_confirmation(&own, copies).ok())).unwrap_or_default())
     })?;
     nodes.apply(flatten(steps)).await
 }
 
-/// Reviews the partitions that need it, and takes the steps that follow. Returns what it found.
+/// Reconciles the partitions that need it, and applies the steps. Returns what it saw of the peers.
 pub async fn watch(
     transport: &impl Transport,
     partitions: &[PartitionId],
 ) -> Vec<(PartitionId, Finding)> {
-    let Ok(own) = Nodes::own(transport, partitions).await else {
+    let Ok(own) = KnownNodes::ask_own(transport, partitions).await else {
         return Vec::new();
     };
     let due = (own.by_partition())
-        .filter(|(_, copies)| needs_review(copies[OWN].report, copies[OWN].name));
+        .filter(|(_, copies)| needs_reconciling(copies[OWN].report, copies[OWN].name));
     let due = Vec::from_iter(due.map(|(partition, _)| partition));
     if due.is_empty() {
         return Vec::new();
     }
-    let Ok(mut nodes) = Nodes::own(transport, &due).await else {
+    let Ok(mut nodes) = KnownNodes::ask_own(transport, &due).await else {
         return Vec::new();
     };
-    nodes
-        .find_peers(|report, name| !(report.is_active() && report.streams_to(name)))
-        .await;
+    let is_wanted = |report: &Report, name: &str| !(report.is_active() && report.streams_to(name));
+    nodes.find_peers(is_wanted).await;
     // This copy is read last, so that it never seems behind for having been read first.
-    nodes.refresh_where(|place| place == OWN).await;
-    let (mut steps, mut findings) = (Vec::new(), Vec::new());
+    nodes.refresh_where(|index| index == OWN).await;
+    let (mut steps, mut summaries) = (Vec::new(), Vec::new());
     for (partition, copies) in nodes.by_partition() {
         if let Some(own) = copy_on(&copies, OWN).ok().filter(|own| own.report.is_open) {
-            let (planned, finding) = review(&own, &copies);
+            let (planned, summary) = reconcile(&own, &copies);
             steps.extend(planned.into_iter().map(|planned| (partition, planned)));
-            findings.push((partition, finding));
+            summaries.push((partition, summary));
         }
     }
-    // The next review decides again on whatever is refused.
+    // The next call decides again on whatever is refused.
     let _ = nodes.apply(steps).await;
-    findings
+    summaries
 }

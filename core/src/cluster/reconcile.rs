@@ -1,90 +1,89 @@
-//! What a node does by itself about the other copies of a partition, while any link is missing.
+//! Reconciles a node's copy with the others, for `commands::watch`, while any stream is missing.
 //!
-//! This finishes what a command could not: it stops an active copy that has been replaced, and has
-//! replicas follow the one that replaced it. It never makes a copy active.
+//! This finishes what a command could not: it stops an active copy that has been replaced, and
+//! makes replicas follow the new one. It never makes a copy active.
 
-use super::compare::{Lack, are_related, held, lacks};
-use super::election::enlistment;
+use super::compare::{MissingWrites, are_related, held_through, lacks};
+use super::copies::{NodeCopy, PlannedStep};
+use super::election::plan_follow_active;
 use super::report::Report;
 use super::role::Role;
 use super::state::Peer;
 use super::step::{Expected, Step};
-use super::survey::{Copy, Planned};
 
-/// What the last review saw of the other copies.
+/// What the last reconciliation saw of the other copies. The health check reads it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Finding {
-    /// This copy at the time. Once that has changed, the rest is out of date.
-    pub(super) of: Option<Expected>,
+    /// The local copy at the time. Once that has changed, the other fields are out of date.
+    pub(super) own: Option<Expected>,
     /// A node that is active.
     pub(super) active: Option<String>,
     /// A node that has changes which this copy lacks.
     pub(super) ahead: Option<String>,
-    /// This replica gets an active copy's changes, through other replicas.
-    pub(super) is_fed: bool,
+    /// Whether this replica receives an active copy's changes, perhaps through other replicas.
+    pub(super) reaches_active: bool,
 }
 
-/// Whether a copy must ask the others. Where streams connect it to all that matter, those carry
-/// every term, and end when a role changes.
-pub(super) fn needs_review(report: &Report, own_name: &str) -> bool {
-    let is_unheard = |name: &String| name != own_name && !report.streams_to(name);
+/// Whether a copy must ask the others for reports. It need not while streams connect it to all that
+/// matter, because streams carry every term, and end when a role changes.
+pub(super) fn needs_reconciling(report: &Report, own_name: &str) -> bool {
+    let has_no_stream = |peer: &Peer| peer.name != own_name && !report.streams_to(&peer.name);
     match report.role() {
-        Some(Role::Active) => report
-            .membership
-            .peers
-            .iter()
-            .any(|it| is_unheard(&it.name)),
+        Some(Role::Active) => report.membership.peers.iter().any(has_no_stream),
         Some(_) => !report.stream.is_some_and(|stream| stream.is_active),
         None => false,
     }
 }
 
-pub(super) fn review(own: &Copy<'_>, copies: &[Copy<'_>]) -> (Vec<Planned>, Finding) {
-    let others = Vec::from_iter(copies.iter().filter(|copy| copy.node != own.node).copied());
+/// Returns the steps that `own` or its rivals must take, and what the reports showed.
+pub(super) fn reconcile(
+    own: &NodeCopy<'_>,
+    copies: &[NodeCopy<'_>],
+) -> (Vec<PlannedStep>, Finding) {
+    let others = Vec::from_iter(own.others(copies).copied());
     let related = || (others.iter()).filter(|other| are_related(own.report, other.report));
     let actives = others.iter().filter(|other| other.report.is_active());
     let active = actives.max_by_key(|other| other.report.state.term);
     // A replica is always a little behind a working source. An active copy lacks the last plain
     // writes of the one that it has replaced.
     let ahead = related().find(|other| match lacks(own.report, other.report) {
-        Some(Lack::Durable) => own.report.is_active() || active.is_none(),
-        Some(Lack::Plain) => !own.report.is_active() && active.is_none(),
+        Some(MissingWrites::Durable) => own.report.is_active() || active.is_none(),
+        Some(MissingWrites::Plain) => !own.report.is_active() && active.is_none(),
         None => false,
     });
-    let finding = Finding {
-        of: Some(Expected::of(own.report)),
+    let summary = Finding {
+        own: Some(Expected::of(own.report)),
         active: active.map(|copy| copy.name.to_owned()),
         ahead: ahead.map(|copy| copy.name.to_owned()),
-        is_fed: is_fed(own.report, &others),
+        reaches_active: reaches_active(own.report, &others),
     };
 
-    let (state, later) = (
-        &own.report.state,
-        related().map(|it| it.report.state.term).max(),
-    );
-    let steps = match (later.filter(|&term| term > state.term), active) {
+    let state = &own.report.state;
+    let latest_term = related().map(|other| other.report.state.term).max();
+    let steps = match (latest_term.filter(|&term| term > state.term), active) {
         (Some(term), _) if !state.role.follows() => vec![own.plan(Step::Seal(term))],
         _ if own.report.is_active() => {
             let rivals = others.iter().filter(|other| other.report.is_active());
-            rivals.map(|rival| settle(own, rival)).collect()
+            rivals.map(|rival| stop_one_active(own, rival)).collect()
         }
         (_, Some(active)) => {
-            Vec::from_iter(enlistment(own, active).filter(|_| must_change_source(own, active)))
+            let step = plan_follow_active(own, active);
+            Vec::from_iter(step.filter(|_| must_change_source(own, active)))
         }
         (_, None) => Vec::from_iter(record_lag(own, related())),
     };
-    (steps, finding)
+    (steps, summary)
 }
 
 /// Stops one of two active copies. `own` is not of an older term than a related `rival`.
-fn settle(own: &Copy<'_>, rival: &Copy<'_>) -> Planned {
+fn stop_one_active(own: &NodeCopy<'_>, rival: &NodeCopy<'_>) -> PlannedStep {
     let (ours, theirs) = (own.report, rival.report);
     let stop = Step::SetRole {
         role: Role::Dead,
         accepts_loss: false,
     };
     if !are_related(ours, theirs) {
-        // It has lost its files. If it has been promoted since, the operator has chosen it.
+        // The rival has lost its files. If it has been promoted since, the operator has chosen it.
         let address = rival.address_of(own).map(String::from);
         let name = own.name.to_owned();
         return match theirs.state.term > ours.state.term {
@@ -97,7 +96,7 @@ fn settle(own: &Copy<'_>, rival: &Copy<'_>) -> Planned {
     }
     // Both were started in one term, so the one that holds all of the other stays. Each decides on
     // the same two reports, but a write may come between, and then both may stop.
-    let holds_all = |holder, other: &Report| held(holder, other) >= other.high;
+    let holds_all = |holder, other: &Report| held_through(holder, other) >= other.high;
     let stays = match (holds_all(ours, theirs), holds_all(theirs, ours)) {
         (true, true) => ours.instance > theirs.instance,
         (stays, _) => stays,
@@ -107,31 +106,32 @@ fn settle(own: &Copy<'_>, rival: &Copy<'_>) -> Planned {
 }
 
 /// A replica outside the chain keeps the source that it was given, until the active copy changes.
-fn must_change_source(own: &Copy<'_>, active: &Copy<'_>) -> bool {
+fn must_change_source(own: &NodeCopy<'_>, active: &NodeCopy<'_>) -> bool {
     let is_new = active.report.state.term > own.report.state.history_term;
     let is_related = are_related(own.report, active.report);
     is_related && (is_new || active.report.membership.is_in_chain(own.name))
 }
 
-/// Has a copy remember that it is behind, so that it is not promoted once the others have gone too.
-fn record_lag<'a>(own: &Copy<'_>, others: impl Iterator<Item = &'a Copy<'a>>) -> Option<Planned> {
+/// Plans to record that `own` is behind, so that it is not promoted once the others are down too.
+fn record_lag<'a>(
+    own: &NodeCopy<'_>,
+    others: impl Iterator<Item = &'a NodeCopy<'a>>,
+) -> Option<PlannedStep> {
     let ours = &own.report.state;
     let shared = |theirs: &Report| ours.failover.shared_with(&theirs.state.failover);
     let ahead = others.filter(|other| lacks(own.report, other.report).is_some());
-    let seqno = (ahead.map(|other| other.report.recorded().min(shared(other.report)))).max()?;
+    let seqno = (ahead.map(|other| other.report.known_high().min(shared(other.report)))).max()?;
     (seqno > own.report.high.max(ours.whole_at)).then(|| own.plan(Step::Behind(seqno)))
 }
 
-/// Follows the streams from replica to source. A circle of replicas leads to no active copy.
-fn is_fed<'a>(mut report: &'a Report, others: &[Copy<'a>]) -> bool {
+/// Whether the streams from replica to source lead to an active copy. The bound ends a cycle.
+fn reaches_active<'a>(mut report: &'a Report, others: &[NodeCopy<'a>]) -> bool {
     for _ in 0..=others.len() {
         let Some(stream) = report.stream else {
             return false;
         };
-        match others
-            .iter()
-            .find(|it| it.report.instance == stream.instance)
-        {
+        let is_source = |other: &&NodeCopy<'_>| other.report.instance == stream.instance;
+        match others.iter().find(is_source) {
             _ if stream.is_active => return true,
             Some(source) => report = source.report,
             None => return false,
@@ -144,13 +144,13 @@ fn is_fed<'a>(mut report: &'a Report, others: &[Copy<'a>]) -> bool {
 mod tests {
     use super::*;
     use crate::change::Seqno;
-    use crate::cluster::survey::named;
+    use crate::cluster::copies::named;
 
     #[test]
     fn with_no_active_copy_a_replica_records_the_furthest_of_the_others() {
         let reports = [3, 5, 9].map(|high| Report::sample(Role::Replica, high));
         let copies = named(&reports);
-        let (steps, _) = review(&copies[0], &copies);
+        let (steps, _) = reconcile(&copies[0], &copies);
         let steps = Vec::from_iter(steps.into_iter().map(|planned| planned.step));
         assert_eq!(steps, [Step::Behind(Seqno(9))]);
     }
