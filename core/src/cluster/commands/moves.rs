@@ -107,7 +107,7 @@ async fn take_over_once(
 async fn ask_both_ends<'a, T: Transport>(
     transport: &'a T,
     source: &str,
-    partitions: &'a [PartitionId],
+    partitions: &[PartitionId],
 ) -> Result<(KnownNodes<'a, T>, usize), Refused> {
     let refused = |cause| Refused::new(partitions, cause);
     let mut nodes = KnownNodes::ask_own(transport, partitions).await?;

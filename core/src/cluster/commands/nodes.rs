@@ -33,7 +33,7 @@ impl KnownNode {
 /// The nodes of one attempt at a command. The local node is at index [`OWN`].
 pub(super) struct KnownNodes<'a, T> {
     transport: &'a T,
-    partitions: &'a [PartitionId],
+    partitions: Vec<PartitionId>,
     nodes: Vec<KnownNode>,
     /// Every address that has been tried, whether or not it answered.
     asked: BTreeSet<String>,
@@ -45,11 +45,11 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
     /// Asks the node that runs the command. `partitions` must not be empty.
     pub(super) async fn ask_own(
         transport: &'a T,
-        partitions: &'a [PartitionId],
+        partitions: &[PartitionId],
     ) -> Result<Self, Refused> {
         let mut nodes = Self {
             transport,
-            partitions,
+            partitions: partitions.to_vec(),
             nodes: Vec::new(),
             asked: BTreeSet::new(),
             refusal: None,
@@ -59,9 +59,18 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
         Ok(nodes)
     }
 
+    /// Keeps the partitions for which `is_wanted` is true of the local report and node name, and
+    /// returns whether any are left. No other node may have been asked yet.
+    pub(super) fn retain_partitions(&mut self, is_wanted: fn(&Report, &str) -> bool) -> bool {
+        let Answer { name, reports } = &mut self.nodes[OWN].answer;
+        let all = self.partitions.drain(..).zip(reports.drain(..));
+        (self.partitions, *reports) = all.filter(|(_, report)| is_wanted(report, name)).unzip();
+        !self.partitions.is_empty()
+    }
+
     /// Asks a node that the command was given. Returns its index.
     pub(super) async fn ask_named(&mut self, address: Option<&str>) -> Result<usize, RoleError> {
-        let mut answers = self.transport.reports(&[address], self.partitions).await;
+        let mut answers = self.transport.reports(&[address], &self.partitions).await;
         let answer = answers.swap_remove(0)?;
         self.asked.extend(address.map(String::from));
         Ok(self.add(address, answer, true))
@@ -118,7 +127,7 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
             if addresses.is_empty() {
                 return;
             }
-            let answers = self.transport.reports(&addresses, self.partitions).await;
+            let answers = self.transport.reports(&addresses, &self.partitions).await;
             for ((address, names), answer) in found.iter().zip(answers) {
                 self.asked.insert(address.clone());
                 let is_expected = |answer: &Answer| {
@@ -156,7 +165,7 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
         let indexes = (0..self.nodes.len()).filter(|&i| self.nodes[i].is_answering && is_wanted(i));
         let indexes = Vec::from_iter(indexes);
         let addresses = Vec::from_iter(indexes.iter().map(|&i| self.nodes[i].address.as_deref()));
-        let answers = self.transport.reports(&addresses, self.partitions).await;
+        let answers = self.transport.reports(&addresses, &self.partitions).await;
         for (index, answer) in indexes.into_iter().zip(answers) {
             let node = &mut self.nodes[index];
             let before = node.instance();

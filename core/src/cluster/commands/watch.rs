@@ -87,18 +87,12 @@ pub async fn watch(
     transport: &impl Transport,
     partitions: &[PartitionId],
 ) -> Vec<(PartitionId, Finding)> {
-    let Ok(own) = KnownNodes::ask_own(transport, partitions).await else {
+    let Ok(mut nodes) = KnownNodes::ask_own(transport, partitions).await else {
         return Vec::new();
     };
-    let due = (own.by_partition())
-        .filter(|(_, copies)| needs_reconciling(copies[OWN].report, copies[OWN].name));
-    let due = Vec::from_iter(due.map(|(partition, _)| partition));
-    if due.is_empty() {
+    if !nodes.retain_partitions(needs_reconciling) {
         return Vec::new();
     }
-    let Ok(mut nodes) = KnownNodes::ask_own(transport, &due).await else {
-        return Vec::new();
-    };
     let is_wanted = |report: &Report, name: &str| !(report.is_active() && report.streams_to(name));
     nodes.find_peers(is_wanted).await;
     // This copy is read last, so that it never seems behind for having been read first.
