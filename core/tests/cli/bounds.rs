@@ -52,7 +52,7 @@ fn silent_clients_do_not_lock_out_health() {
 fn connections_run_out_before_files_do() {
     let mut node = Node::new();
     let refused = serve_under("-n 160", &node, &["--max-connections", "100"]).output();
-    let refused = complaint(refused.unwrap());
+    let refused = error_message(refused.unwrap());
     assert!(
         refused.contains("need 228 open files, and the limit is 160"),
         "{refused}"
@@ -124,7 +124,7 @@ fn many_writers_and_stalled_readers_of_the_largest_values_take_under_700_mib() {
 fn too_many_collections_change_nothing() {
     let mut node = Node::new();
     let refusal = |node: &Node, ids| {
-        complaint(Running::start(&mut with_collections(node, "1", ids)).finish())
+        error_message(Running::start(&mut with_collections(node, "1", ids)).finish())
     };
     assert!(refusal(&node, 0..4097).contains("4096 collections"));
     assert!(!node.path("data").exists());
@@ -143,7 +143,7 @@ fn too_many_collections_change_nothing() {
 #[test]
 fn a_long_start_says_so_and_can_be_stopped() {
     let mut node = Node::new();
-    // These take four million events to announce.
+    // These collections take four million events to announce.
     node.spawn(&mut with_collections(&node, "1024", 0..4096));
     until(|| {
         node.log()

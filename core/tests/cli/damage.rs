@@ -9,7 +9,7 @@ use crate::operator::numbered;
 use crate::support::*;
 
 const PAGE_BYTES: usize = 4096;
-/// It is too long to have a second copy in the feed's records.
+/// This value is too long to have a second copy in the feed's records.
 const VALUE_BYTES: usize = 3000;
 
 fn check(node: &Node) -> Output {
@@ -17,7 +17,7 @@ fn check(node: &Node) -> Output {
     command.output().unwrap()
 }
 
-/// A stopped node, whose one document has a long value.
+/// Returns a stopped node, whose one document has a long value.
 fn with_one_value() -> Node {
     let mut node = Node::single();
     node.put("the-key", &"v".repeat(VALUE_BYTES));
@@ -38,7 +38,7 @@ fn a_store_cut_to_nothing_is_refused() {
     let node = with_one_value();
     File::create(node.path(DATA)).unwrap();
     assert!(node.refuses_to_start(&[]).contains("is empty"));
-    assert!(complaint(check(&node)).contains("is empty"));
+    assert!(error_message(check(&node)).contains("is empty"));
     assert_eq!(fs::read(node.path(DATA)).unwrap(), b"");
 }
 
@@ -49,7 +49,7 @@ fn a_store_cut_short_is_refused() {
     for length in [1, 100, PAGE_BYTES, 2 * PAGE_BYTES + 1] {
         fs::write(node.path(DATA), &whole[..length]).unwrap();
         assert!(node.refuses_to_start(&[]).contains("is damaged"));
-        assert!(complaint(check(&node)).contains("is damaged"));
+        assert!(error_message(check(&node)).contains("is damaged"));
     }
 }
 
@@ -104,7 +104,7 @@ fn a_failed_node_ends_its_streams_and_can_be_replaced_while_it_runs() {
     let tail = Running::start(&mut command(&["tail", &a.address]));
     until(|| ok(&["status", &a.address, "--json"]).contains("subscriber"));
     fs::remove_dir_all(a.path("data")).unwrap();
-    assert!(complaint(tail.finish()).contains("has been removed"));
+    assert!(error_message(tail.finish()).contains("has been removed"));
     assert!(a.all_are("role", "unavailable"));
     fails(&["tail", &a.address, "--to-now"], "has been removed");
     b.until_health("degraded", "");
@@ -131,7 +131,7 @@ fn check_reads_the_rollback_files() {
     fs::write(&path, format!("{line}\n")).unwrap();
     printed(check(&node));
     fs::write(&path, format!("{line}\n{}\0\0", &line[..9])).unwrap();
-    assert!(complaint(check(&node)).contains("1-2.jsonl is damaged: line 2"));
+    assert!(error_message(check(&node)).contains("1-2.jsonl is damaged: line 2"));
 }
 
 #[test]
@@ -150,20 +150,20 @@ fn a_replica_whose_folder_is_gone_acknowledges_no_write() {
 fn check_changes_nothing_and_passes_a_file_that_a_crash_has_left() {
     let mut node = Node::single();
     node.put("k", "v");
-    assert!(complaint(check(&node)).contains("another process is using"));
+    assert!(error_message(check(&node)).contains("another process is using"));
     node.kill();
     let before = fs::read(node.path(DATA)).unwrap();
     assert_eq!(printed(check(&node)), "No damage was found.\n");
     assert!(fs::read(node.path(DATA)).unwrap() == before);
     assert_eq!(fs::read_dir(node.path("data")).unwrap().count(), 1);
-    assert!(complaint(check(&Node::new())).contains("No such file"));
+    assert!(error_message(check(&Node::new())).contains("No such file"));
 }
 
 #[test]
 fn a_value_damaged_while_the_node_is_stopped_is_refused() {
     let node = with_one_value();
     flip_a_bit_of_the_value(&node);
-    assert!(complaint(check(&node)).contains("is damaged"));
+    assert!(error_message(check(&node)).contains("is damaged"));
     assert!(node.refuses_to_start(&[]).contains("is damaged"));
 }
 
@@ -173,7 +173,7 @@ fn damage_to_the_last_commit_before_a_crash_is_reported() {
     node.put("the-key", &"v".repeat(VALUE_BYTES));
     node.kill();
     flip_a_bit_of_the_value(&node);
-    assert!(complaint(check(&node)).contains("the last commit"));
+    assert!(error_message(check(&node)).contains("the last commit"));
     node.start(&[]);
     assert!(node.log().contains("the last commit"));
     assert!(node.documents().is_empty());
@@ -189,7 +189,7 @@ fn a_value_damaged_under_a_running_node_is_not_served() {
     };
     let whole = fs::read(node.path(DATA)).unwrap();
     start_and_damage(&mut node);
-    let refused = complaint(with_input(&["get", &node.address, "the-key"], b""));
+    let refused = error_message(with_input(&["get", &node.address, "the-key"], b""));
     assert!(
         refused.contains("the-key: ") && refused.contains("is damaged"),
         "{refused}"
@@ -206,15 +206,15 @@ fn a_value_damaged_under_a_running_node_is_not_served() {
 
 /// `SEQFEED_DAMAGE_PLACES` sets how many places are tried.
 fn places() -> u64 {
-    std::env::var("SEQFEED_DAMAGE_PLACES").map_or(1000, |it| it.parse().unwrap())
+    std::env::var("SEQFEED_DAMAGE_PLACES").map_or(1000, |n| n.parse().unwrap())
 }
 
-/// A stopped node whose file has every kind of record, and its documents.
+/// Returns a stopped node whose file has every kind of record, and its documents.
 fn with_every_kind_of_record() -> (Node, BTreeMap<String, String>) {
     let mut node = Node::with(&["--partitions", "2"]);
     node.load_plainly(0..300);
     node.stop();
-    // The start folds the journal, which adds the other kinds.
+    // The start compacts the journal, which adds the other kinds.
     node.start(&[]);
     node.load_plainly(300..400);
     node.put("long", &"v".repeat(VALUE_BYTES));
@@ -287,7 +287,7 @@ fn check_finds_all_damage_that_changes_the_data() {
             node.kill();
         } else {
             found += 1;
-            assert!(complaint(checked).contains("is damaged"));
+            assert!(error_message(checked).contains("is damaged"));
             assert!(node.refuses_to_start(&[]).contains("is damaged"));
         }
     }

@@ -2,13 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use crate::support::{Running, command, until};
 
 fn demo(arguments: &[&str]) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_seqfeed"));
-    command.arg("demo").args(arguments).output().unwrap()
+    command(&["demo"]).args(arguments).output().unwrap()
 }
 
 fn demo_on(contents: impl AsRef<[u8]>) -> Output {
@@ -17,8 +16,8 @@ fn demo_on(contents: impl AsRef<[u8]>) -> Output {
     demo(&[file.path().to_str().unwrap(), "--key", "id"])
 }
 
-/// The line that describes the store, from a run that ended in agreement.
-fn verdict(output: &Output) -> &str {
+/// Returns the line that describes the store, from a run that ended in agreement.
+fn store_summary(output: &Output) -> &str {
     let printed = str::from_utf8(&output.stdout).unwrap();
     assert!(
         output.status.success(),
@@ -32,7 +31,7 @@ fn verdict(output: &Output) -> &str {
         .unwrap()
 }
 
-fn complaint(output: &Output) -> &str {
+fn error_message(output: &Output) -> &str {
     assert!(!output.status.success() && output.stdout.is_empty());
     str::from_utf8(&output.stderr).unwrap()
 }
@@ -40,7 +39,7 @@ fn complaint(output: &Output) -> &str {
 #[test]
 fn generated_documents_go_through_backfill_and_a_restart() {
     let output = demo(&[]);
-    verdict(&output);
+    store_summary(&output);
     let printed = str::from_utf8(&output.stdout).unwrap();
     let counts = printed
         .lines()
@@ -56,36 +55,40 @@ fn generated_documents_go_through_backfill_and_a_restart() {
 fn a_file_gives_the_same_result_however_it_was_saved() {
     let clean = "{\"id\":1,\"v\":\"é\"}\n{\"id\":\"b\"}\n{\"id\":1,\"v\":2}\n";
     let output = demo_on(clean);
-    assert!(verdict(&output).starts_with("Plain redb finds 2 keys"));
+    assert!(store_summary(&output).starts_with("Plain redb finds 2 keys"));
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n\r\n").trim_end());
     let utf16 = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
-    assert_eq!(verdict(&demo_on(windows)), verdict(&output));
-    assert_eq!(verdict(&demo_on(utf16)), verdict(&output));
-    assert_ne!(verdict(&demo_on(clean.replace('2', "3"))), verdict(&output));
+    assert_eq!(store_summary(&demo_on(windows)), store_summary(&output));
+    assert_eq!(store_summary(&demo_on(utf16)), store_summary(&output));
+    assert_ne!(
+        store_summary(&demo_on(clean.replace('2', "3"))),
+        store_summary(&output)
+    );
 }
 
 #[test]
 fn one_document_is_enough_and_it_may_outgrow_the_log() {
     let output = demo_on(format!(r#"{{"id":1,"v":"{}"}}"#, "x".repeat(1 << 20)));
-    assert!(verdict(&output).starts_with("Plain redb finds 1 keys"));
+    assert!(store_summary(&output).starts_with("Plain redb finds 1 keys"));
 }
 
 #[test]
 fn bad_input_is_named_and_cannot_drive_the_terminal() {
     assert!(
-        complaint(&demo_on("{\"id\":1}\n\n{\"id\":}\n")).contains(": line 3: it is not valid JSON")
+        error_message(&demo_on("{\"id\":1}\n\n{\"id\":}\n"))
+            .contains(": line 3: it is not valid JSON")
     );
-    assert!(complaint(&demo_on("\n")).ends_with(": it holds no documents\n"));
-    assert!(complaint(&demo(&["some.jsonl"])).contains("--key"));
+    assert!(error_message(&demo_on("\n")).ends_with(": it holds no documents\n"));
+    assert!(error_message(&demo(&["some.jsonl"])).contains("--key"));
     let output = demo(&["no\x1b[2Jfile", "--key", "id"]);
-    assert!(complaint(&output).starts_with(r"seqfeed: no\u{1b}[2Jfile: "));
+    assert!(error_message(&output).starts_with(r"seqfeed: no\u{1b}[2Jfile: "));
 }
 
 #[test]
-fn its_files_are_private_and_go_on_a_signal() {
+fn the_files_are_private_and_are_removed_at_a_signal() {
     for signal in ["TERM", "INT", "QUIT"] {
         let temporary = tempfile::tempdir().unwrap();
-        // Its output is a full pipe, so it cannot end before the signal comes.
+        // The demo's output is a full pipe, so it cannot end before the signal comes.
         let (_reader, mut writer) = std::io::pipe().unwrap();
         rustix::io::ioctl_fionbio(&writer, true).unwrap();
         while std::io::Write::write(&mut writer, &[0; 4096]).is_ok() {}
@@ -103,7 +106,7 @@ fn its_files_are_private_and_go_on_a_signal() {
         }
         demo.signal(signal);
         assert_eq!(
-            complaint(&demo.finish()),
+            error_message(&demo.finish()),
             "seqfeed: stopped before the end\n"
         );
         assert_eq!(entries().count(), 0);

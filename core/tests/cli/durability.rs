@@ -1,4 +1,4 @@
-//! What `put`, `delete` and `load` wait for when they are not told.
+//! What `put`, `delete` and `load` wait for when `--durability` is not given.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -81,7 +81,7 @@ fn a_load_outlasts_the_limit_on_open_prepares_and_ends_with_each_keys_last_value
     assert!(a.documents() == expected && b.documents() == expected);
 }
 
-/// It takes the 30 s for which a durable write waits.
+/// This test takes the 30 s for which a durable write waits.
 #[test]
 fn a_load_whose_replica_is_gone_ends_and_counts_only_what_was_confirmed() {
     let (a, mut b) = Node::pair("1");
@@ -90,7 +90,7 @@ fn a_load_whose_replica_is_gone_ends_and_counts_only_what_was_confirmed() {
     until(|| a.documents().len() == 100);
     b.kill();
     feed(&mut load, &documents(100..110).repeat(5));
-    let message = complaint(load.finish());
+    let message = error_message(load.finish());
     for part in [
         "line 101: ",
         "a majority of its topology",
@@ -108,7 +108,7 @@ fn a_topology_with_no_majority_refuses_the_default() {
     fails(&["put", &node.address, "k", "v"], "give --durability none");
     let mut load = start_load(&node);
     feed(&mut load, &documents(0..3));
-    let message = complaint(load.finish());
+    let message = error_message(load.finish());
     assert!(
         message.contains("line 1: its partition has no topology that allows"),
         "{message}"
@@ -153,7 +153,7 @@ fn a_node_that_cannot_choose_refuses_the_default_and_takes_a_level() {
     });
     let advice = "upgrade it, or give --durability";
     fails(&["put", &old, "k", "v"], advice);
-    let message = complaint(with_input(
+    let message = error_message(with_input(
         &["load", &old, "-", "--key", "id"],
         b"{\"id\":1}",
     ));

@@ -20,7 +20,7 @@ use crate::support::*;
 const FORMAT: u32 = 2;
 /// The newest format that has a fixture.
 const RELEASED: u32 = 1;
-/// In Snappy's frame format.
+/// The fixture's store, compressed in Snappy's frame format.
 const PACKED_DATA: &str = "seqfeed.redb.sz";
 const SETTINGS: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
 
@@ -28,7 +28,7 @@ fn fixture(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/fixtures/format-{format}"))
 }
 
-/// A node that has the fixture's files, and has not been started.
+/// Returns a node that has the fixture's files, and has not been started.
 fn unpacked(format: u32) -> Node {
     let (node, fixture) = (Node::new(), fixture(format));
     fs::create_dir(node.path("data")).unwrap();
@@ -55,7 +55,7 @@ fn tail(node: &Node, position: &str) -> String {
     lines.join("\n")
 }
 
-/// All that the node holds, as the command prints it once the node has been started again.
+/// Returns all that the node holds, as the command prints it after a restart.
 fn contents(node: &mut Node) -> String {
     node.start(&[]);
     let mut status = format!(
@@ -130,7 +130,7 @@ fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
     }
 }
 
-/// The format of a stopped node's folder, and that of its feed.
+/// Returns the format of a stopped node's folder, and that of its feed.
 fn formats(node: &Node) -> [u32; 2] {
     let database = Database::open(node.path(DATA)).unwrap();
     let txn = database.begin_read().unwrap();
@@ -152,14 +152,14 @@ fn the_folders_format_rises_before_the_feeds() {
     let mut old = unpacked(1);
     assert_eq!(formats(&old), [1, 1]);
     // The adapter refuses this count, so the start ends between the two steps.
-    complaint(Running::start(&mut old.serve_command(&["--partitions", "3"])).finish());
+    error_message(Running::start(&mut old.serve_command(&["--partitions", "3"])).finish());
     assert_eq!(formats(&old), [FORMAT, 1]);
     old.start(&[]);
     old.stop();
     assert_eq!(formats(&old), [FORMAT; 2]);
 }
 
-/// The fixture of format 1, turned into a replica "a" whose partitions follow `sources`.
+/// Returns the fixture of format 1, turned into a replica "a" whose partitions follow `sources`.
 fn first_format_replica(sources: [&str; 2]) -> Node {
     const REPLICA: u8 = 3;
     let node = unpacked(1);
@@ -222,7 +222,7 @@ fn a_folder_of_a_newer_format_is_refused_untouched() {
     drop(database);
     let before = fs::read(node.path(DATA)).unwrap();
 
-    let refused = complaint(Running::start(&mut node.serve_command(&[])).finish());
+    let refused = error_message(Running::start(&mut node.serve_command(&[])).finish());
     assert!(refused.contains("upgrade seqfeed"), "{refused}");
     assert!(fs::read(node.path(DATA)).unwrap() == before);
     assert_eq!(fs::read_dir(node.path("data")).unwrap().count(), 1);
@@ -240,7 +240,7 @@ fn a_position_of_a_newer_format_is_refused_untouched() {
     fs::write(node.path("position"), &newer).unwrap();
 
     let output = tail_command(&node, "position");
-    assert!(output.stdout.is_empty() && complaint(output).contains("upgrade seqfeed"));
+    assert!(output.stdout.is_empty() && error_message(output).contains("upgrade seqfeed"));
     assert_eq!(fs::read(node.path("position")).unwrap(), newer);
 }
 

@@ -36,7 +36,9 @@ fn replicas_that_have_data_and_follow_each_other_are_not_ok_and_can_be_promoted(
         Node::replica("c", &a.address),
     );
     a.load_plainly(0..20);
-    [&b, &c].iter().for_each(|it| it.until_caught_up_with(&a));
+    [&b, &c]
+        .iter()
+        .for_each(|node| node.until_caught_up_with(&a));
     a.kill();
     ok(&["follow", &b.address, &c.address]);
     ok(&["follow", &c.address, &b.address]);
@@ -65,7 +67,7 @@ fn an_active_node_whose_replica_is_gone_is_degraded_and_says_how_far_that_lags()
     assert!(
         a.each("absent_replicas")
             .iter()
-            .all(|it| it[0]["name"] == "b")
+            .all(|list| list[0]["name"] == "b")
     );
 
     b.start(&[]);
@@ -85,7 +87,7 @@ fn a_replica_of_a_replica_has_the_lag_and_the_health_of_its_whole_chain() {
     link.hold_after(0, Opcode::SNAPSHOT_MARKER);
     a.load_plainly(20..50);
     assert_eq!(c.sum("lag_seqnos"), 30);
-    link.mend();
+    link.repair();
     c.until_caught_up_with(&a);
 
     a.kill();
@@ -110,7 +112,7 @@ fn a_new_replica_is_not_ready_and_cannot_be_read_to_its_end_until_its_first_copy
     b.until_health("not_ready", "partitions 0-3: not whole yet");
     assert!(b.all_are("whole", false));
     fails(&["tail", &b.address, "--to-now"], "not whole yet");
-    link.mend();
+    link.repair();
     b.until_health("ok", "");
     b.assert_holds(0..500);
 }

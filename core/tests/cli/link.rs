@@ -1,4 +1,4 @@
-//! A TCP relay in front of a node, which a test can cut, stall or make lose frames.
+//! A TCP proxy in front of a node, which a test can cut, stall or make drop frames.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -13,29 +13,29 @@ use crate::support::*;
 pub const REPORTS: Opcode = Opcode(0xef);
 
 /// A frame on its way through a link, in either direction.
-pub struct Passing<'a> {
+pub struct LinkFrame<'a> {
     /// Connections are numbered in the order in which they were made.
     pub connection: usize,
     pub is_from_the_node: bool,
     pub opcode: Opcode,
-    /// It means nothing in a reply.
+    /// The partition field, which means nothing in a reply.
     pub partition: u16,
     pub body: &'a [u8],
 }
 
-pub enum Verdict {
+pub enum FrameAction {
     Pass,
-    Lose,
-    /// The frame and all behind it wait until the link is mended.
+    Discard,
+    /// The frame and all behind it wait until the link is repaired.
     Hold,
-    /// Every connection is closed, and so is each new one until the link is mended.
+    /// Every connection is closed, and so is each new one until the link is repaired.
     Cut,
 }
 
-type Rule = Box<dyn FnMut(&Passing<'_>) -> Verdict + Send>;
+type Rule = Box<dyn FnMut(&LinkFrame<'_>) -> FrameAction + Send>;
 
 #[derive(Default)]
-struct State {
+struct LinkState {
     rule: Option<Rule>,
     is_cut: bool,
     is_holding: bool,
@@ -43,7 +43,7 @@ struct State {
     streams: Vec<TcpStream>,
 }
 
-impl State {
+impl LinkState {
     fn cut(&mut self) {
         self.is_cut = true;
         for stream in self.streams.drain(..) {
@@ -53,14 +53,14 @@ impl State {
 }
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    mended: Condvar,
+struct SharedLink {
+    state: Mutex<LinkState>,
+    repaired: Condvar,
 }
 
 pub struct Link {
     pub address: String,
-    shared: Arc<Shared>,
+    shared: Arc<SharedLink>,
 }
 
 impl Link {
@@ -97,30 +97,30 @@ impl Link {
         link
     }
 
-    /// Has `rule` judge each frame from now on.
-    pub fn judge(&self, rule: impl FnMut(&Passing<'_>) -> Verdict + Send + 'static) {
+    /// Calls `rule` on each frame from now on, to decide what happens to it.
+    pub fn set_rule(&self, rule: impl FnMut(&LinkFrame<'_>) -> FrameAction + Send + 'static) {
         self.shared.state.lock().unwrap().rule = Some(Box::new(rule));
     }
 
     /// Lets the node send `count` more frames with `opcode`, and holds the later ones.
     pub fn hold_after(&self, count: usize, opcode: Opcode) {
-        self.after(count, opcode, || Verdict::Hold);
+        self.after(count, opcode, || FrameAction::Hold);
     }
 
     /// As `hold_after`, but the next such frame cuts the link.
     pub fn cut_after(&self, count: usize, opcode: Opcode) {
-        self.after(count, opcode, || Verdict::Cut);
+        self.after(count, opcode, || FrameAction::Cut);
     }
 
-    fn after(&self, count: usize, opcode: Opcode, verdict: fn() -> Verdict) {
+    fn after(&self, count: usize, opcode: Opcode, verdict: fn() -> FrameAction) {
         let mut seen = 0;
-        self.judge(move |frame| {
+        self.set_rule(move |frame| {
             let counts = frame.is_from_the_node && frame.opcode == opcode;
             seen += usize::from(counts);
             if counts && seen > count {
                 verdict()
             } else {
-                Verdict::Pass
+                FrameAction::Pass
             }
         });
     }
@@ -134,14 +134,14 @@ impl Link {
     }
 
     /// Lets everything pass again.
-    pub fn mend(&self) {
+    pub fn repair(&self) {
         let mut state = self.shared.state.lock().unwrap();
         (state.rule, state.is_cut, state.is_holding) = (None, false, false);
-        self.shared.mended.notify_all();
+        self.shared.repaired.notify_all();
     }
 }
 
-impl Shared {
+impl SharedLink {
     fn pass_on(
         &self,
         mut from: &TcpStream,
@@ -155,7 +155,7 @@ impl Shared {
             let body_bytes = u32::from_be_bytes(frame[8..12].try_into().unwrap());
             frame.resize(24 + body_bytes as usize, 0);
             from.read_exact(&mut frame[24..])?;
-            let passing = Passing {
+            let passing = LinkFrame {
                 connection,
                 is_from_the_node,
                 opcode: Opcode(frame[1]),
@@ -166,15 +166,15 @@ impl Shared {
             match state
                 .rule
                 .as_mut()
-                .map_or(Verdict::Pass, |rule| rule(&passing))
+                .map_or(FrameAction::Pass, |rule| rule(&passing))
             {
-                Verdict::Pass => drop(state),
-                Verdict::Lose => continue,
-                Verdict::Hold => {
+                FrameAction::Pass => drop(state),
+                FrameAction::Discard => continue,
+                FrameAction::Hold => {
                     state.is_holding = true;
-                    drop(self.mended.wait_while(state, |state| state.is_holding));
+                    drop(self.repaired.wait_while(state, |state| state.is_holding));
                 }
-                Verdict::Cut => {
+                FrameAction::Cut => {
                     state.cut();
                     return Ok(());
                 }
@@ -189,7 +189,7 @@ impl Drop for Link {
         let mut state = self.shared.state.lock().unwrap();
         state.cut();
         (state.is_dropped, state.is_holding) = (true, false);
-        self.shared.mended.notify_all();
+        self.shared.repaired.notify_all();
         drop(state);
         // This wakes the thread that accepts, so that it ends.
         let _ = TcpStream::connect(&self.address);

@@ -34,9 +34,27 @@ fn a_file_gives_the_same_documents_however_it_was_saved() {
 }
 
 #[test]
+fn a_file_that_could_be_misread_is_refused_with_its_cause() {
+    let node = Node::single();
+    let unmarked = Vec::from_iter(CLEAN.encode_utf16().flat_map(u16::to_le_bytes));
+    let mut lone_surrogate = [b"\xff\xfe", &unmarked[..]].concat();
+    lone_surrogate[17] = 0xd8;
+    for (contents, cause) in [
+        (unmarked, "UTF-16 with no byte-order mark"),
+        (lone_surrogate, "not valid UTF-16"),
+        (b"{\"id\":\"caf\xe9\"}".into(), "Latin-1"),
+        (CLEAN.replace('\n', "\r").into(), "LF or CRLF"),
+    ] {
+        let message = error_message(load(&node, &contents));
+        assert!(message.contains(cause), "{message}");
+    }
+    assert!(node.documents().is_empty());
+}
+
+#[test]
 fn a_bad_line_is_named_with_what_had_been_loaded() {
     let node = Node::single();
-    let message = complaint(load(
+    let message = error_message(load(
         &node,
         format!("{CLEAN}\n{{\"id\":}}\n{{\"id\":9}}\n").as_bytes(),
     ));
@@ -52,16 +70,9 @@ fn a_bad_line_is_named_with_what_had_been_loaded() {
     );
     assert_eq!(node.documents().len(), 2);
     assert_eq!(printed(load(&node, b"")), "Loaded 0 documents.\n");
-    fails(
-        &[
-            "load",
-            &node.address,
-            text(&node.path("missing")),
-            "--key",
-            "id",
-        ],
-        "cannot read",
-    );
+    let missing = node.path("missing");
+    let arguments = ["load", &node.address, text(&missing), "--key", "id"];
+    fails(&arguments, "cannot read");
 }
 
 #[test]
@@ -69,36 +80,23 @@ fn a_durable_load_ends_with_each_keys_last_value_on_both_nodes_and_a_replica_ref
     let (a, b) = Node::pair("4");
     let lines = String::from_iter((0..300).map(|n| format!("{{\"id\":{},\"n\":{n}}}\n", n % 100)));
     let load = |node: &Node| {
-        with_input(
-            &[
-                "load",
-                &node.address,
-                "-",
-                "--key",
-                "id",
-                "--durability",
-                "majority",
-            ],
-            lines.as_bytes(),
-        )
+        let arguments = ["load", &node.address, "-", "--key", "id"];
+        let arguments = [&arguments[..], &["--durability", "majority"]].concat();
+        with_input(&arguments, lines.as_bytes())
     };
-    assert!(complaint(load(&b)).contains("no partition is active"));
+    assert!(error_message(load(&b)).contains("no partition is active"));
     assert_eq!(
         printed(load(&a)),
         "Loaded 300 documents; 200 of them replaced an earlier one with the same key.\n"
     );
     b.until_caught_up_with(&a);
-    let expected = BTreeMap::from_iter((0..100).map(|id| {
-        (
-            id.to_string(),
-            format!("{{\"id\":{id},\"n\":{}}}", id + 200),
-        )
-    }));
+    let last = |id: u32| format!("{{\"id\":{id},\"n\":{}}}", id + 200);
+    let expected = BTreeMap::from_iter((0..100).map(|id| (id.to_string(), last(id))));
     assert_eq!([a.documents(), b.documents()], [expected.clone(), expected]);
 }
 
 #[test]
-fn it_says_how_many_documents_replaced_another() {
+fn load_says_how_many_documents_replaced_another() {
     let node = Node::single();
     let line = |n: u32| match n % 2 {
         0 => format!("{{\"id\":{}}}\n", n % 37),

@@ -24,7 +24,7 @@ fn tail(node: &Node) -> String {
     ok(&["tail", &node.address, "--to-now"])
 }
 
-/// The value of each collection and key, as `tail` prints them.
+/// Returns the value of each collection and key, as `tail` prints them.
 fn contents(node: &Node) -> BTreeMap<String, Value> {
     let mut contents = BTreeMap::new();
     for line in json_lines(&tail(node)) {
@@ -51,7 +51,7 @@ fn the_tail_of_one_node_gives_another_the_same_documents() {
     ok(&["delete", at, "gone"]);
     ok(&["put", at, "json", "other", "--collection", "orders"]);
     printed(with_input(&["put", at, "bytes", "-"], b"\xff\0"));
-    // Escaped, it makes a line that is longer than any value may be.
+    // Once escaped, this value makes a line that is longer than any value may be.
     printed(with_input(&["put", at, "zeros", "-"], &vec![0; 4 << 20]));
     let mut put = command(&["put", at]);
     printed(Running::start(put.arg(OsStr::from_bytes(b"\xfe\x01")).arg("v")).finish());
@@ -114,7 +114,7 @@ fn nothing_is_applied_from_a_line_that_cannot_be() {
             "it has no field \"op\", so it is not a line of `seqfeed tail`",
         ),
     ] {
-        let message = complaint(load(&node, &format!("{PUT_A}\n\n{line}\n{PUT_Z}\n")));
+        let message = error_message(load(&node, &format!("{PUT_A}\n\n{line}\n{PUT_Z}\n")));
         assert!(message.contains(&format!("line 3: {cause}")), "{message}");
         assert!(
             message.ends_with("Loaded 1 change before that\n"),
@@ -133,7 +133,7 @@ fn a_tail_that_is_given_with_a_key_is_named() {
             PUT_A.as_bytes(),
         )
     };
-    assert!(complaint(with_key("id")).contains("`seqfeed load --from-tail` applies"));
+    assert!(error_message(with_key("id")).contains("`seqfeed load --from-tail` applies"));
     let stored_whole = with_key("key");
     assert!(String::from_utf8_lossy(&stored_whole.stderr).contains("give --from-tail"));
     assert_eq!(node.documents()["a"], PUT_A);

@@ -1,5 +1,5 @@
-//! The command, run as a user would run it. Each node has a loopback address of its own, which
-//! takes Linux.
+//! Tests of the `seqfeed` command, run as a user would run it. `support`, `link` and `operator` are
+//! helpers. Each node has a loopback address of its own, so the tests need Linux.
 
 #![cfg(all(feature = "cli", target_os = "linux"))]
 

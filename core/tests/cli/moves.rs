@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use seqfeed::dcp::wire::Opcode;
 use serde_json::json;
 
-use crate::link::{Link, REPORTS, Verdict};
+use crate::link::{FrameAction, Link, REPORTS};
 use crate::operator::*;
 use crate::support::*;
 
@@ -27,22 +27,22 @@ fn a_confirmation_that_a_move_overtakes_fails() {
     a.stop();
     a.start(&[]);
 
-    // Only the confirmation asks about just this partition. It gets the answer after the move.
+    // Only the confirmation asks about just this partition. Its reply is held until after the move.
     let mut asker = None;
-    link.judge(move |frame| {
+    link.set_rule(move |frame| {
         if frame.opcode == REPORTS && frame.body.ends_with(b"[0]") {
             asker = Some(frame.connection);
         }
         match frame.is_from_the_node && asker == Some(frame.connection) {
-            true => Verdict::Hold,
-            false => Verdict::Pass,
+            true => FrameAction::Hold,
+            false => FrameAction::Pass,
         }
     });
     let confirm = Running::start(&mut command(&["confirm", &a.address, "--partition", "0"]));
     link.until_holding();
     ok(&["move", &a.address, &b.address]);
-    link.mend();
-    let message = complaint(confirm.finish());
+    link.repair();
+    let message = error_message(confirm.finish());
     assert!(message.contains("is a replica of"), "{message}");
     assert!(a.all_are("role", "replica") && b.all_are("role", "active"));
     b.load_durably(20..40);
@@ -70,7 +70,7 @@ fn a_confirmation_in_the_middle_of_a_move_makes_nothing_active_twice() {
         &["confirm", &a.address, "--partition", "0"],
         "is moving to \"b\"",
     );
-    link.mend();
+    link.repair();
     printed(moving.finish());
     assert_eq!(
         [&a.each("role")[0], &b.each("role")[0]],
@@ -96,10 +96,10 @@ fn a_move_that_is_cut_as_its_destination_becomes_pending_is_reported_and_recover
     let (a, b) = pair();
     a.load_durably(0..20);
     let link = Link::to(&a);
-    link.judge(|frame| {
+    link.set_rule(|frame| {
         match frame.opcode == Opcode::SET_VBUCKET_STATE && !frame.is_from_the_node {
-            true => Verdict::Cut,
-            false => Verdict::Pass,
+            true => FrameAction::Cut,
+            false => FrameAction::Pass,
         }
     });
     let arguments = ["move", &link.address, &b.address];
@@ -107,7 +107,7 @@ fn a_move_that_is_cut_as_its_destination_becomes_pending_is_reported_and_recover
     b.until_health("degraded", "pending, as the destination of a move");
     assert!(a.all_are("role", "active"));
 
-    link.mend();
+    link.repair();
     b.until_health("ok", "");
     assert!(b.all_are("role", "replica"));
     a.load_durably(20..40);
@@ -127,7 +127,7 @@ fn a_move_that_is_cut_once_its_source_has_stopped_is_reported_and_finished_by_th
     a.until_health("degraded", "partition 0: moving to \"b\"");
     b.until_health("degraded", "partition 0: pending");
 
-    link.mend();
+    link.repair();
     ok(&arguments);
     assert_eq!(
         [&a.each("role")[0], &b.each("role")[0]],
@@ -151,10 +151,10 @@ fn move_with_a_frozen_node(is_the_source: bool, is_under_way: bool) {
     if is_under_way {
         link.until_holding();
         frozen.pause();
-        link.mend();
+        link.repair();
     }
     let silent_since = Instant::now();
-    let message = complaint(moving.finish());
+    let message = error_message(moving.finish());
     let waited = silent_since.elapsed();
     assert!(waited < Duration::from_secs(20), "{waited:?}: {message}");
 

@@ -24,7 +24,7 @@ fn every_majority_write_outlives_a_move_a_kill_and_a_promotion() {
     let mut load = Running::start(command(&arguments).stdin(Stdio::piped()));
     let mut input = load.0.stdin.take().unwrap();
     let typist = std::thread::spawn(move || {
-        // Paced, so that the load on two busy cores stays small. It ends when `load` does.
+        // The input is paced, to spare two busy cores. It ends when `load` does.
         (0..)
             .take_while(|id| writeln!(input, "{{\"id\":{id}}}").is_ok())
             .for_each(|_: u64| std::thread::sleep(std::time::Duration::from_millis(1)));
@@ -42,7 +42,7 @@ fn every_majority_write_outlives_a_move_a_kill_and_a_promotion() {
     until(|| b.documents().len() > moved + 500);
     b.kill();
 
-    let message = complaint(load.finish());
+    let message = error_message(load.finish());
     typist.join().unwrap();
     let acknowledged: usize = message
         .split_once("Loaded ")
@@ -84,7 +84,7 @@ fn a_promotion_commits_a_write_that_the_replica_has_only_as_a_prepare() {
     ]));
     until(|| b.all_are("open_prepares", 1));
     a.kill();
-    complaint(put.finish());
+    error_message(put.finish());
     ok(&["promote", &b.address]);
     assert_eq!(
         (b.documents()["k"].as_str(), b.each("topology")),
@@ -173,7 +173,7 @@ fn writes_that_a_source_never_had_are_given_up_only_on_request() {
     node.stop();
     let source = stranger.address.clone();
     let start = |node: &Node| {
-        complaint(Running::start(&mut node.serve_command(&["--replica-of", &source])).finish())
+        error_message(Running::start(&mut node.serve_command(&["--replica-of", &source])).finish())
     };
     assert!(start(&node).contains("shares no history with its source"));
     stranger.stop();
@@ -256,7 +256,7 @@ fn a_replica_keeps_its_data_when_its_source_comes_back_empty() {
 }
 
 #[test]
-fn a_replica_that_has_gone_back_and_not_caught_up_is_promoted_only_with_consent() {
+fn a_replica_that_has_rolled_back_and_not_caught_up_is_promoted_only_with_consent() {
     let (mut a, b) = (
         Node::single(),
         Node::with(&["--name", "b", "--partitions", "1"]),

@@ -1,4 +1,4 @@
-//! What an operator does to a few nodes, and looks at afterwards.
+//! Helpers for tests of several nodes: what an operator does to them, and checks afterwards.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,30 +12,27 @@ use crate::support::*;
 
 pub type Documents = BTreeMap<String, String>;
 
-/// What loading `ids` leaves.
+/// Returns the documents that loading `ids` leaves.
 pub fn numbered(ids: impl IntoIterator<Item = u32>) -> Documents {
     let document = |id: u32| (id.to_string(), format!("{{\"id\":{id}}}"));
     ids.into_iter().map(document).collect()
 }
 
-/// An address at which nothing listens yet.
+/// Returns an address at which nothing listens yet.
 pub fn free_address() -> String {
     let listener = TcpListener::bind((fresh_host(), 0)).unwrap();
     listener.local_addr().unwrap().to_string()
 }
 
-/// "a", "b" and "c", in one topology.
+/// Starts "a", "b" and "c", in one topology.
 pub fn trio() -> (Node, Node, Node) {
     let a = Node::active();
-    let (b, c) = (
-        Node::replica("b", &a.address),
-        Node::replica("c", &a.address),
-    );
+    let [b, c] = ["b", "c"].map(|name| Node::replica(name, &a.address));
     a.set_topology(&["a", "b", "c"], &[&b, &c]);
     (a, b, c)
 }
 
-/// "a" and "b", in one topology.
+/// Starts "a" and "b", in one topology.
 pub fn pair() -> (Node, Node) {
     let a = Node::active();
     let b = Node::replica("b", &a.address);
@@ -44,26 +41,26 @@ pub fn pair() -> (Node, Node) {
 }
 
 impl Node {
-    /// "a", with four partitions.
+    /// Starts "a", with four partitions.
     pub fn active() -> Self {
         Self::with(&["--name", "a", "--partitions", "4"])
     }
 
-    /// It has made its first copy when this returns.
+    /// Starts a replica, and waits until it has made its first copy.
     pub fn replica(name: &str, source: &str) -> Self {
         let node = Self::with(&["--name", name, "--replica-of", source]);
         node.until_health("ok", "");
         node
     }
 
-    /// Waits until `replicas` have stored it.
+    /// Sets the topology, and waits until `replicas` have stored it.
     pub fn set_topology(&self, names: &[&str], replicas: &[&Self]) {
         ok(&[&["topology", &self.address], names].concat());
         let topology = serde_json::json!([names]);
         until(|| {
             replicas
                 .iter()
-                .all(|it| it.all_are("topology", topology.clone()))
+                .all(|replica| replica.all_are("topology", topology.clone()))
         });
     }
 
@@ -76,17 +73,13 @@ impl Node {
     }
 
     pub fn load_durably(&self, ids: Range<u32>) {
-        printed(
-            self.start_loading(&numbered(ids), &["--durability", "majority"])
-                .finish(),
-        );
+        let load = self.start_loading(&numbered(ids), &["--durability", "majority"]);
+        printed(load.finish());
     }
 
     pub fn load_plainly(&self, ids: Range<u32>) {
-        printed(
-            self.start_loading(&numbered(ids), &["--durability", "none"])
-                .finish(),
-        );
+        let load = self.start_loading(&numbered(ids), &["--durability", "none"]);
+        printed(load.finish());
     }
 
     #[track_caller]
@@ -112,13 +105,13 @@ impl Node {
         }
     }
 
-    /// Why it does not start.
+    /// Returns the error with which the node refuses to start.
     pub fn refuses_to_start(&self, options: &[&str]) -> String {
-        complaint(Running::start(&mut self.serve_command(options)).finish())
+        error_message(Running::start(&mut self.serve_command(options)).finish())
     }
 
     pub fn sum(&self, field: &str) -> u64 {
-        self.each(field).iter().map(|it| it.as_u64().unwrap()).sum()
+        self.each(field).iter().map(|n| n.as_u64().unwrap()).sum()
     }
 
     /// Waits until `/health` has `status`, and says `problem`.
@@ -136,12 +129,13 @@ impl Node {
                 print!("{}: {body}", self.address);
             }
             let problems = health["problems"].as_array().unwrap().iter();
-            let problems = String::from_iter(problems.map(|it| it.as_str().unwrap()));
+            let problems = String::from_iter(problems.map(|text| text.as_str().unwrap()));
             code == expected_code && health["status"] == status && problems.contains(problem)
         });
     }
 
-    /// A node that has not been started, whose folder is what a crash of this one would leave.
+    /// Returns a node that has not been started, with the folder that a crash of this one would
+    /// leave.
     pub fn backup(&self) -> Self {
         let copy = Self::new();
         fs::create_dir(copy.path("data")).unwrap();
@@ -162,7 +156,7 @@ impl Node {
         entries.map(|entry| entry.unwrap().path()).collect()
     }
 
-    /// What its rollback files hold.
+    /// Returns the documents in the node's rollback files.
     pub fn rolled_back(&self) -> Documents {
         let files = self.rollback_files().into_iter();
         let lines = String::from_iter(files.map(|file| fs::read_to_string(file).unwrap()));

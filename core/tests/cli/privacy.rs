@@ -76,7 +76,7 @@ fn a_start_that_is_refused_does_not_give_a_node_a_user() {
     let mut node = Node::single();
     node.stop();
     let mut refused = node.serve_command(&["--partitions", "2", "--user", "admin"]);
-    complaint(refused.env("SEQFEED_PASSWORD", "s3cret").output().unwrap());
+    error_message(refused.env("SEQFEED_PASSWORD", "s3cret").output().unwrap());
     node.start(&[]);
 }
 
@@ -142,14 +142,14 @@ fn health_and_metrics_show_no_key_or_value_even_of_a_node_that_has_failed() {
     b.until_caught_up_with(&a);
     fs::remove_file(a.path(DATA)).unwrap();
     let put = ["put", &a.address, "secret-key", "secret-too"];
-    complaint(with_input(
+    error_message(with_input(
         &[&put[..], &["--durability", "none"]].concat(),
         b"",
     ));
     a.until_health("failing", "has been removed");
     for (node, path) in [&a, &b]
         .into_iter()
-        .flat_map(|it| [(it, "/health"), (it, "/metrics")])
+        .flat_map(|node| [(node, "/health"), (node, "/metrics")])
     {
         let (_, body) = node.http_get(path);
         assert!(!body.contains("secret"), "{body}");

@@ -4,7 +4,7 @@ use seqfeed::dcp::wire::{Opcode, Status};
 use seqfeed::partition_of;
 use serde_json::json;
 
-use crate::link::{Link, Verdict};
+use crate::link::{FrameAction, Link};
 use crate::operator::*;
 use crate::support::*;
 
@@ -41,7 +41,7 @@ fn a_replica_in_its_first_copy_is_not_promoted() {
             .contains("has not taken its place")
     );
     a.start(&[]);
-    link.mend();
+    link.repair();
     b.until_caught_up_with(&a);
     a.assert_holds(0..600);
     b.assert_holds(0..600);
@@ -90,7 +90,7 @@ fn each_partition_is_promoted_on_the_replica_that_is_ahead_in_it() {
     );
     a.set_topology(&["a", "b", "c"], &[&b, &c]);
     for (link, kept) in links.iter().zip([0, 1]) {
-        link.judge(move |frame| {
+        link.set_rule(move |frame| {
             let changes = [
                 Opcode::SNAPSHOT_MARKER,
                 Opcode::MUTATION,
@@ -99,8 +99,8 @@ fn each_partition_is_promoted_on_the_replica_that_is_ahead_in_it() {
             ];
             let is_change = frame.is_from_the_node && changes.contains(&frame.opcode);
             match is_change && frame.partition % 2 != kept {
-                true => Verdict::Lose,
-                false => Verdict::Pass,
+                true => FrameAction::Discard,
+                false => FrameAction::Pass,
             }
         });
     }
@@ -120,7 +120,7 @@ fn each_partition_is_promoted_on_the_replica_that_is_ahead_in_it() {
     until(|| {
         [&b, &c]
             .iter()
-            .all(|it| it.all_are("whole", true) && it.documents() == numbered(0..120))
+            .all(|node| node.all_are("whole", true) && node.documents() == numbered(0..120))
     });
 
     a.start(&[]);
@@ -171,8 +171,8 @@ fn a_frozen_active_node_stops_taking_writes_when_it_thaws_after_a_promotion() {
     ok(&["promote", &b.address]);
     b.load_plainly(20..40);
     a.process().signal("CONT");
-    // It may not have heard yet, but it can get no majority.
-    complaint(with_input(&["put", &a.address, "late", "v"], b""));
+    // The old active node may not know of the promotion yet, but it can get no majority.
+    error_message(with_input(&["put", &a.address, "late", "v"], b""));
     until(|| a.each("role").iter().all(|role| role != "active"));
     a.assert_takes_no_write();
 
@@ -183,7 +183,7 @@ fn a_frozen_active_node_stops_taking_writes_when_it_thaws_after_a_promotion() {
 }
 
 #[test]
-fn an_active_node_that_its_replicas_cannot_reach_hears_of_their_promotion_by_asking() {
+fn an_active_node_that_its_replicas_cannot_reach_learns_of_their_promotion_by_asking() {
     let a = Node::active();
     let link = Link::to(&a);
     let (b, c) = (
@@ -192,7 +192,9 @@ fn an_active_node_that_its_replicas_cannot_reach_hears_of_their_promotion_by_ask
     );
     a.set_topology(&["a", "b", "c"], &[&b, &c]);
     a.load_durably(0..20);
-    [&b, &c].iter().for_each(|it| it.until_caught_up_with(&a));
+    [&b, &c]
+        .iter()
+        .for_each(|node| node.until_caught_up_with(&a));
     link.cut();
     ok(&["promote", &b.address]);
     b.load_durably(20..40);
@@ -220,7 +222,7 @@ fn a_chain_of_four_takes_durable_writes_with_one_replica_down_and_not_with_two()
     until(|| {
         [&b, &d]
             .iter()
-            .all(|it| it.all_are("whole", true) && it.documents() == numbered(0..41))
+            .all(|node| node.all_are("whole", true) && node.documents() == numbered(0..41))
     });
 }
 

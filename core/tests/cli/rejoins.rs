@@ -6,7 +6,7 @@ use crate::link::Link;
 use crate::operator::*;
 use crate::support::*;
 
-/// "a", "b" with 20 documents, and the link between them, which is cut.
+/// Returns "a", its replica "b" with 20 documents, and the link between them, which is cut.
 fn cut_pair(topology: &[&str]) -> (Node, Node, Link) {
     let a = Node::active();
     let link = Link::to(&a);
@@ -28,7 +28,7 @@ fn a_load_with_no_option_is_not_acknowledged_without_the_replica_and_its_writes_
     let prepared = a.sum("open_prepares");
     a.until_synced();
     a.kill();
-    assert!(complaint(load.finish()).contains("Loaded 0 documents before"));
+    assert!(error_message(load.finish()).contains("Loaded 0 documents before"));
 
     ok(&["promote", &b.address]);
     a.start(&["--replica-of", &b.address]);

@@ -21,7 +21,7 @@ fn pass_on(mut from: Raw, to: Arc<Mutex<Raw>>, replies: mpsc::Sender<Status>) {
 }
 
 #[test]
-fn it_can_replicate_a_partition_and_then_move_it() {
+fn a_controller_can_replicate_a_partition_and_then_move_it() {
     let (a, b) = (
         Node::single(),
         Node::with(&["--name", "b", "--partitions", "1"]),

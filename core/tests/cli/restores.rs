@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use seqfeed::dcp::wire::Opcode;
 
-use crate::link::{Link, REPORTS, Verdict};
+use crate::link::{FrameAction, Link, REPORTS};
 use crate::operator::*;
 use crate::support::*;
 
@@ -23,7 +23,7 @@ fn an_active_node_from_an_old_copy_is_neither_confirmed_nor_moved_and_its_replic
         &["move", &a.address, &b.address][..],
         &["confirm", &a.address],
     ] {
-        let message = complaint(with_input(command, b""));
+        let message = error_message(with_input(command, b""));
         assert!(
             message.contains("\"b\" is ahead") && message.contains("`seqfeed promote`"),
             "{message}"
@@ -64,7 +64,7 @@ fn a_loss_that_was_accepted_once_does_not_cover_a_source_that_comes_back_empty()
     a.assert_holds(0..100);
 }
 
-/// "a", "b" behind a link, and a copy of "b" that has been refused.
+/// Returns "a", its replica "b" behind a link, and a clone of "b" that has been refused.
 fn pair_and_clone() -> (Node, Node, Node, Link) {
     let a = Node::active();
     let link = Link::to(&a);
@@ -86,7 +86,7 @@ fn a_copy_of_a_replica_acknowledges_nothing_while_the_replica_is_connected() {
     let load = a.start_loading(&numbered(10..100), &[]);
     link.until_holding();
     a.assert_holds(0..10);
-    link.mend();
+    link.repair();
     printed(load.finish());
     clone.assert_holds(0..10);
     a.kill();
@@ -120,23 +120,24 @@ fn a_replica_keeps_the_new_address_of_a_source_that_has_changed_it() {
     a.address = free_address();
     a.start(&[]);
     ok(&["confirm", &a.address]);
-    // Its stream waits while it asks twice about its peers, and it knows "a" by its old address.
+    // The replica's stream waits while it asks twice about its peers. It knows "a" by its old
+    // address.
     let (link, (asked, questions)) = (Link::to(&a), mpsc::channel());
     let mut is_streaming = false;
-    link.judge(move |frame| {
+    link.set_rule(move |frame| {
         is_streaming |= frame.opcode == Opcode::STREAM_REQUEST;
         if is_streaming && frame.opcode == REPORTS && !frame.is_from_the_node {
             let _ = asked.send(());
         }
         match frame.opcode {
-            Opcode::STREAM_REQUEST if frame.is_from_the_node => Verdict::Hold,
-            _ => Verdict::Pass,
+            Opcode::STREAM_REQUEST if frame.is_from_the_node => FrameAction::Hold,
+            _ => FrameAction::Pass,
         }
     });
     let follow = Running::start(&mut command(&["follow", &b.address, &link.address]));
     (0..2).for_each(|_| questions.recv_timeout(DEADLINE).unwrap());
     assert!(b.all_are("source", &*link.address));
-    link.mend();
+    link.repair();
     printed(follow.finish());
     a.load_durably(10..20);
     b.until_caught_up_with(&a);

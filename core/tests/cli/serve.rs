@@ -7,7 +7,7 @@ use seqfeed::dcp::wire::Status;
 use crate::support::*;
 
 #[test]
-fn it_listens_beyond_loopback_only_with_a_user_and_a_password() {
+fn a_node_listens_beyond_loopback_only_with_a_user_and_a_password() {
     let folder = tempfile::tempdir().unwrap();
     let data = folder.path().join("data");
     let serve = ["serve", "--data", text(&data)];
@@ -51,7 +51,7 @@ fn the_password_comes_from_a_file_or_the_environment_and_is_never_logged() {
         .finish()
     };
     printed(put("s3cret pass"));
-    assert!(complaint(put("s3cret")).contains("the user or the password is wrong"));
+    assert!(error_message(put("s3cret")).contains("the user or the password is wrong"));
     fails(&["get", &node.address, "k"], "needs a user and a password");
     let misplaced = request(
         seqfeed::dcp::wire::Opcode::SASL_AUTH,
@@ -107,7 +107,7 @@ fn a_folder_has_one_process_and_keeps_its_partitions_and_its_name() {
     );
     node.stop();
     let other_count = Running::start(&mut node.serve_command(&["--partitions", "4"])).finish();
-    assert!(complaint(other_count).contains("has 3 partitions"));
+    assert!(error_message(other_count).contains("has 3 partitions"));
     node.start(&[]);
     assert!(ok(&["status", &node.address]).starts_with("Node \"first\", with 3 partitions\n"));
     assert_eq!(ok(&["get", &node.address, "k"]), "v");
@@ -120,7 +120,8 @@ fn a_file_that_is_not_a_store_is_refused_untouched() {
     std::fs::create_dir(node.path("data")).unwrap();
     std::fs::write(&file, "my notes\n".repeat(1000)).unwrap();
     assert!(
-        complaint(Running::start(&mut node.serve_command(&[])).finish()).contains("cannot open")
+        error_message(Running::start(&mut node.serve_command(&[])).finish())
+            .contains("cannot open")
     );
     assert_eq!(
         std::fs::read_to_string(file).unwrap(),

@@ -16,7 +16,7 @@ fn json_is_printed_before_the_last_partition_is_asked_about() {
     node.put(&key.unwrap(), "v");
     let all = json_lines(&format!("{{{}", printed(status.finish()))).remove(0);
     let partitions = all["partitions"].as_array().unwrap();
-    assert!((partitions.iter().map(|it| it["partition"].as_u64())).eq((0..1024).map(Some)));
+    assert!((partitions.iter().map(|row| row["partition"].as_u64())).eq((0..1024).map(Some)));
     assert_eq!(all["name"], "a");
     assert_eq!(partitions[1023]["high_seqno"], 1);
 }

@@ -1,4 +1,4 @@
-//! Real nodes, and the commands that talk to them.
+//! Helpers that start real nodes as child processes, run commands, and check their output.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -23,15 +23,16 @@ pub fn command(arguments: &[&str]) -> Command {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    ["SEQFEED_USER", "SEQFEED_PASSWORD", "SEQFEED_TLS_CA"]
-        .iter()
-        .fold(&mut command, |command, name| command.env_remove(name));
+    for name in ["SEQFEED_USER", "SEQFEED_PASSWORD", "SEQFEED_TLS_CA"] {
+        command.env_remove(name);
+    }
     command
 }
 
-pub fn until(mut is_so: impl FnMut() -> bool) {
+/// Polls until the condition holds, and panics after `DEADLINE`.
+pub fn until(mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
-    while !is_so() {
+    while !condition() {
         assert!(began.elapsed() < DEADLINE, "it never became so");
         std::thread::sleep(Duration::from_millis(5));
     }
@@ -87,16 +88,13 @@ pub fn with_input(arguments: &[&str], input: &[u8]) -> Output {
 
 #[track_caller]
 pub fn printed(output: Output) -> String {
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{stderr}");
     String::from_utf8(output.stdout).unwrap()
 }
 
 #[track_caller]
-pub fn complaint(output: Output) -> String {
+pub fn error_message(output: Output) -> String {
     assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
 }
@@ -108,7 +106,7 @@ pub fn ok(arguments: &[&str]) -> String {
 
 #[track_caller]
 pub fn fails(arguments: &[&str], expected: &str) {
-    let message = complaint(with_input(arguments, b""));
+    let message = error_message(with_input(arguments, b""));
     assert!(message.contains(expected), "{message}");
 }
 
@@ -122,7 +120,7 @@ pub fn json_lines(text: &str) -> Vec<Value> {
         .collect()
 }
 
-/// What a reader of `tail` ends up with: each key's partition and value.
+/// A reader of `tail`, which keeps each key's partition and value.
 #[derive(Default)]
 pub struct Mirror(BTreeMap<String, (Value, String)>);
 
@@ -130,15 +128,11 @@ impl Mirror {
     pub fn apply(&mut self, printed: &str) -> &mut Self {
         for line in json_lines(printed) {
             let field = |name: &str| line[name].as_str().unwrap().to_owned();
+            let partition = line["partition"].clone();
             match &*field("op") {
-                "put" => drop(
-                    self.0
-                        .insert(field("key"), (line["partition"].clone(), field("value"))),
-                ),
-                "delete" => drop(self.0.remove(&field("key"))),
-                "rollback" => self
-                    .0
-                    .retain(|_, (partition, _)| *partition != line["partition"]),
+                "put" => _ = self.0.insert(field("key"), (partition, field("value"))),
+                "delete" => _ = self.0.remove(&field("key")),
+                "rollback" => self.0.retain(|_, (other, _)| *other != partition),
                 other => panic!("{other}"),
             }
         }
@@ -153,13 +147,11 @@ impl Mirror {
     }
 }
 
-/// No other node, of this run or another, has this host, so a restart finds its port free.
+/// Returns a loopback host that no other node of any run has, so a restart finds its port free.
 pub fn fresh_host() -> String {
     static NODES: AtomicU32 = AtomicU32::new(0);
-    let (node, [_, _, high, low]) = (
-        NODES.fetch_add(1, Relaxed),
-        std::process::id().to_be_bytes(),
-    );
+    let node = NODES.fetch_add(1, Relaxed);
+    let [_, _, high, low] = std::process::id().to_be_bytes();
     // A run has more nodes than one byte can number, so they take two bits of the first.
     let first = 128 | (node / 254 % 4) << 5 | u32::from(high) & 31;
     format!("127.{first}.{low}.{}", 1 + node % 254)
@@ -173,7 +165,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// One that has not been started.
+    /// Returns a node that has not been started.
     pub fn new() -> Self {
         let address = format!("{}:0", fresh_host());
         Self {
@@ -194,24 +186,12 @@ impl Node {
         Self::with(&["--name", "a", "--partitions", "1"])
     }
 
-    /// "a", which is active and needs "b" for a majority.
+    /// Starts "a", which is active, and its replica "b", which it needs for a majority.
     pub fn pair(partitions: &str) -> (Self, Self) {
-        let a = Self::with(&[
-            "--name",
-            "a",
-            "--partitions",
-            partitions,
-            "--memory-mib",
-            "2",
-        ]);
-        let b = Self::with(&[
-            "--name",
-            "b",
-            "--replica-of",
-            &a.address,
-            "--memory-mib",
-            "2",
-        ]);
+        let start =
+            |options: [&str; 4]| Self::with(&[&options[..], &["--memory-mib", "2"]].concat());
+        let a = start(["--name", "a", "--partitions", partitions]);
+        let b = start(["--name", "b", "--replica-of", &a.address]);
         ok(&["topology", &a.address, "a", "b"]);
         (a, b)
     }
@@ -221,13 +201,8 @@ impl Node {
     }
 
     pub fn serve_command(&self, options: &[&str]) -> Command {
-        let mut command = command(&[
-            "serve",
-            "--data",
-            text(&self.path("data")),
-            "--listen",
-            &self.address,
-        ]);
+        let data = self.path("data");
+        let mut command = command(&["serve", "--data", text(&data), "--listen", &self.address]);
         command.args(options);
         command
     }
@@ -241,7 +216,7 @@ impl Node {
         self.until_listening();
     }
 
-    /// Starts it, and does not wait for it.
+    /// Starts the node, and does not wait for it.
     pub fn spawn(&mut self, command: &mut Command) {
         let log = std::fs::File::options()
             .create(true)
@@ -272,7 +247,7 @@ impl Node {
         self.running.as_ref().unwrap()
     }
 
-    /// Until it is sent SIGCONT.
+    /// Suspends the process until it is sent SIGCONT.
     pub fn pause(&self) {
         self.process().signal("STOP");
         let threads = || {
@@ -288,13 +263,13 @@ impl Node {
         });
     }
 
-    /// With SIGKILL.
+    /// Kills the node with SIGKILL. Panics if it has already exited.
     pub fn kill(&mut self) {
         let exited = self.running.take().unwrap().0.try_wait().unwrap();
         assert_eq!(exited, None, "{}", self.log());
     }
 
-    /// Waits for it to end.
+    /// Waits for the node to exit.
     pub fn exit_code(&mut self) -> Option<i32> {
         self.running.take().unwrap().finish().status.code()
     }
@@ -308,7 +283,7 @@ impl Node {
         ok(&["put", &self.address, key, value]);
     }
 
-    /// Waits for no replica, even with a topology.
+    /// Writes without waiting for a replica, even with a topology.
     pub fn put_plainly(&self, key: &str, value: &str) {
         ok(&["put", &self.address, key, value, "--durability", "none"]);
     }
@@ -319,7 +294,7 @@ impl Node {
             .documents()
     }
 
-    /// One field of each partition's status.
+    /// Returns one field of each partition's status.
     pub fn each(&self, field: &str) -> Vec<Value> {
         let status = json_lines(&ok(&["status", &self.address, "--json"])).remove(0);
         status["partitions"]
@@ -346,7 +321,7 @@ impl Node {
         until(|| self.each("durable_seqno") == self.each("high_seqno"));
     }
 
-    /// The status code and the body.
+    /// Returns the status code and the body.
     pub fn http_get(&self, path: &str) -> (u16, String) {
         let (mut stream, mut response) = (TcpStream::connect(&self.http).unwrap(), String::new());
         write!(stream, "GET {path} HTTP/1.1\r\nHost: node\r\n\r\n").unwrap();

@@ -17,7 +17,7 @@ fn load(node: &Node, count: u32) {
 }
 
 #[test]
-fn it_prints_each_change_without_loss_and_resumes_after_the_last() {
+fn tail_prints_each_change_without_loss_and_resumes_after_the_last() {
     let node = Node::single();
     let file = node.path("position");
     let tail = || {
@@ -58,8 +58,7 @@ fn it_prints_each_change_without_loss_and_resumes_after_the_last() {
 }
 
 #[test]
-fn it_follows_until_it_is_told_to_stop_or_its_node_goes_and_then_has_saved_exactly_what_it_printed()
-{
+fn tail_follows_until_it_or_its_node_stops_and_has_then_saved_exactly_what_it_printed() {
     let mut node = Node::single();
     let file = node.path("position");
     for (key, is_interrupted) in [("first", true), ("second", false)] {
@@ -81,7 +80,7 @@ fn it_follows_until_it_is_told_to_stop_or_its_node_goes_and_then_has_saved_exact
             assert_eq!(printed(tail.finish()), "");
         } else {
             node.kill();
-            assert!(complaint(tail.finish()).contains("connection"));
+            assert!(error_message(tail.finish()).contains("connection"));
         }
     }
     node.start(&[]);
@@ -92,7 +91,7 @@ fn it_follows_until_it_is_told_to_stop_or_its_node_goes_and_then_has_saved_exact
 }
 
 #[test]
-fn a_closed_pipe_ends_it_quietly_whether_it_is_busy_or_idle() {
+fn a_closed_pipe_ends_tail_quietly_whether_it_is_busy_or_idle() {
     let node = Node::single();
     for count in [1, 20_000] {
         load(&node, count);
@@ -108,7 +107,7 @@ fn a_closed_pipe_ends_it_quietly_whether_it_is_busy_or_idle() {
 }
 
 #[test]
-fn its_position_is_never_ahead_of_its_output() {
+fn the_position_is_never_ahead_of_its_output() {
     let node = Node::with(&["--partitions", "4"]);
     load(&node, 20_000);
     let file = node.path("position");
@@ -116,7 +115,7 @@ fn its_position_is_never_ahead_of_its_output() {
     let full =
         Running::start(command(&arguments).stdout(std::fs::File::create("/dev/full").unwrap()))
             .finish();
-    assert!(complaint(full).contains("No space left"));
+    assert!(error_message(full).contains("No space left"));
 
     // Read half, wait for a save that comes after that, and kill it with its pipe full.
     let (mut tail, mut before) = (Running::start(&mut command(&arguments)), String::new());
@@ -144,7 +143,7 @@ fn its_position_is_never_ahead_of_its_output() {
 }
 
 #[test]
-fn a_position_that_cannot_be_used_stops_it_before_any_output() {
+fn a_position_that_cannot_be_used_stops_tail_before_any_output() {
     let node = Node::single();
     node.put("k", "v");
     let file = node.path("notes.txt");
@@ -157,7 +156,7 @@ fn a_position_that_cannot_be_used_stops_it_before_any_output() {
             &["tail", &node.address, "--to-now", "--position", text(path)],
             b"",
         );
-        assert!(output.stdout.is_empty() && complaint(output).contains(cause));
+        assert!(output.stdout.is_empty() && error_message(output).contains(cause));
     }
     assert_eq!(std::fs::read_to_string(file).unwrap(), "not a position");
 }

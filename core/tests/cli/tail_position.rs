@@ -44,13 +44,13 @@ fn until_printing(tail: &Running) {
     until(|| rustix::io::ioctl_fionread(tail.0.stdout.as_ref().unwrap()).unwrap() > 0);
 }
 
-/// Kills it, and returns what was left in its pipe.
+/// Kills `tail`, and returns what was left in its pipe.
 fn kill(mut tail: Running) -> String {
     tail.0.kill().unwrap();
     String::from_utf8(tail.finish().stdout).unwrap()
 }
 
-/// Two nodes that share the keys 0 to 9, and then go their own ways.
+/// Returns two nodes that share the keys 0 to 9, and then diverge.
 fn forked() -> (Node, Node) {
     let (mut a, mut b) = (Node::single(), Node::new());
     load(&a, 0..10, 100);
@@ -93,8 +93,8 @@ fn a_rollback_line_that_the_reader_never_took_is_printed_again() {
     );
 }
 
-/// A node, its replica and a reader of a killed `tail`. The key "lost" was printed but not saved
-/// in the file `position`, and the replica lacks it. Neither node is running.
+/// Returns a node, its replica and a reader of a killed `tail`. The key "lost" was printed but not
+/// saved in the file `position`, and the replica lacks it. Neither node is running.
 fn killed_past_its_position() -> (Node, Node, Mirror) {
     let mut a = Node::single();
     let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
@@ -178,7 +178,7 @@ fn lines_in_an_output_that_was_removed_are_printed_again() {
     until(|| file.exists());
     fs::remove_file(&out).unwrap();
     node.put("k", "v");
-    assert!(complaint(first.finish()).contains("has been removed"));
+    assert!(error_message(first.finish()).contains("has been removed"));
     assert_eq!(catch_up(&node, &file).lines().count(), 1);
 }
 
@@ -189,7 +189,7 @@ fn the_position_file_cannot_be_the_output() {
     let refused = tail(&node, &file)
         .stdout(File::create(&file).unwrap())
         .output();
-    assert!(complaint(refused.unwrap()).contains("also the output"));
+    assert!(error_message(refused.unwrap()).contains("also the output"));
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn a_position_with_more_partitions_than_the_node_is_named_as_the_cause() {
     let file = small.path("position");
     catch_up(&large, &file);
     let refused = tail(&small, &file).output().unwrap();
-    assert!(complaint(refused).contains("may be another node's"));
+    assert!(error_message(refused).contains("may be another node's"));
 }
 
 #[test]
@@ -215,7 +215,7 @@ fn a_line_that_was_cut_in_a_file_is_removed_and_other_text_is_only_ended() {
     };
     let run =
         || printed(Running::start(tail(&node, &file).arg("--to-now").stdout(append())).finish());
-    // The limit on a file's size ends it in mid-line, as a kill can.
+    // The limit on a file's size ends `tail` in mid-line, as a kill can.
     let mut limited = Command::new("sh");
     limited.args(["-c", "ulimit -c 0; ulimit -f 1; exec \"$@\"", "sh", PROGRAM]);
     Running::start(limited.args(tail(&node, &file).get_args()).stdout(append())).finish();
@@ -237,7 +237,7 @@ fn a_line_that_was_cut_in_a_file_is_removed_and_other_text_is_only_ended() {
 }
 
 #[test]
-fn a_signal_ends_it_at_the_end_of_a_line_though_its_reader_has_stalled() {
+fn a_signal_ends_tail_at_the_end_of_a_line_though_its_reader_has_stalled() {
     let node = Node::single();
     load(&node, 0..2000, 100);
     let mut short = Running::start(&mut tail(&node, &node.path("short")));
@@ -267,7 +267,7 @@ fn a_signal_ends_it_at_the_end_of_a_line_though_its_reader_has_stalled() {
 }
 
 #[test]
-fn a_second_signal_ends_it_even_in_mid_line() {
+fn a_second_signal_ends_tail_even_in_mid_line() {
     let node = Node::single();
     load(&node, 0..1, 1 << 20);
     let mut stalled = Running::start(&mut tail(&node, &node.path("position")));
@@ -276,7 +276,7 @@ fn a_second_signal_ends_it_even_in_mid_line() {
         stalled.signal("TERM");
         stalled.0.try_wait().unwrap().is_some()
     });
-    assert!(complaint(stalled.finish()).contains("mid-line"));
+    assert!(error_message(stalled.finish()).contains("mid-line"));
     assert_eq!(catch_up(&node, &node.path("position")).lines().count(), 1);
 }
 
@@ -310,7 +310,7 @@ fn a_second_tail_on_one_file_is_refused_until_the_first_has_gone() {
         node.put("k", "v");
         next_line(&mut first);
         let second = Running::start(&mut tail(&node, path)).finish();
-        assert!(second.stdout.is_empty() && complaint(second).contains("another `tail`"));
+        assert!(second.stdout.is_empty() && error_message(second).contains("another `tail`"));
     }
     kill(first);
     catch_up(&node, &link);

@@ -1,14 +1,16 @@
 //! The options for reaching a node: its address, the login and TLS.
+//!
+//! Every subcommand but `check` and `demo` includes them. No error quotes the password.
 
 use std::env;
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use seqfeed::net::{Client, ClientConfig, ClientTls, Credentials};
 
-use crate::text::Lines;
+use crate::text::LineReader;
 
 const PASSWORD_VARIABLE: &str = "SEQFEED_PASSWORD";
 const MAX_PEM_BYTES: u64 = 16 << 20;
@@ -28,7 +30,7 @@ pub struct Access {
 }
 
 impl Access {
-    /// Call it once: the file may be a pipe.
+    /// Reads the password. Call this only once, since the password file may be a pipe.
     pub fn credentials(&self) -> Result<Option<Credentials>> {
         let Some(user) = &self.user else {
             return Ok(None);
@@ -50,9 +52,10 @@ impl Access {
     }
 
     pub fn config_as(&self, credentials: Option<Credentials>) -> Result<ClientConfig> {
-        let config = credentials
-            .into_iter()
-            .fold(ClientConfig::new(), ClientConfig::user);
+        let mut config = ClientConfig::new();
+        if let Some(credentials) = credentials {
+            config = config.user(credentials);
+        }
         let Some(path) = &self.tls_ca else {
             return Ok(config);
         };
@@ -66,9 +69,8 @@ impl Access {
 }
 
 fn first_line(path: &Path) -> Result<String> {
-    Ok(Lines::new(BufReader::new(File::open(path)?), 4096)?
-        .next_line()?
-        .unwrap_or_default())
+    let mut lines = LineReader::new(File::open(path)?, 4096)?;
+    Ok(lines.next_line()?.unwrap_or_default())
 }
 
 pub fn read_pem(path: &Path) -> Result<Vec<u8>> {
@@ -85,13 +87,13 @@ pub fn read_pem(path: &Path) -> Result<Vec<u8>> {
 }
 
 #[derive(clap::Args)]
-pub struct Node {
+pub struct NodeAddress {
     /// The node, as HOST:PORT
     #[arg(value_name = "ADDR")]
     pub address: String,
 }
 
-impl Node {
+impl NodeAddress {
     pub async fn connect(&self, access: &Access) -> Result<Client> {
         Ok(Client::connect(&self.address, &access.config()?).await?)
     }

@@ -1,4 +1,7 @@
-//! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`. Each is safe to run again.
+//! `seqfeed move`, `promote`, `confirm`, `topology` and `follow`, which change roles and sources.
+//!
+//! Each sends admin requests, and the nodes make the safety checks. This file adds advice to their
+//! refusals. Each subcommand is safe to run again.
 
 use std::time::{Duration, Instant};
 
@@ -6,21 +9,21 @@ use anyhow::{Error, Result, anyhow, bail, ensure};
 use seqfeed::net::{self, Client, PartitionStatus};
 use seqfeed::{MAX_PARTITIONS, PartitionId, Role, RoleError, Topology};
 
-use crate::access::{Access, Node};
-use crate::output::{counted, progress_bar, ranges, say, warn};
+use crate::access::{Access, NodeAddress};
+use crate::output::{counted, print_line, progress_bar, ranges, warn};
 use crate::selection::Selection;
-use crate::status::standing;
+use crate::status::why_not_writable;
 
-/// Partitions that move together, and share their syncs. A write to one may wait for the slowest.
+/// How many partitions move together and share syncs. A write to one may wait for the slowest.
 const MOVED_AT_ONCE: usize = 128;
 // Each such group costs a node about four syncs, and a whole move may cost it 256.
 const _: () = assert!(MAX_PARTITIONS as usize / MOVED_AT_ONCE <= 32);
 /// How long `follow` waits for one more stream to start, and how often it asks.
-const STREAM_PATIENCE: Duration = Duration::from_secs(12);
-const STREAM_POLL: Duration = Duration::from_millis(50);
+const STREAM_TIMEOUT: Duration = Duration::from_secs(12);
+const STREAM_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Adds the command line that does what a refusal advises.
-pub fn with_advice(error: net::Error) -> Error {
+pub fn with_role_advice(error: net::Error) -> Error {
     let net::Error::RoleChange { cause, .. } = &error else {
         return error.into();
     };
@@ -56,11 +59,11 @@ pub fn with_advice(error: net::Error) -> Error {
 
 fn ids_where(
     partitions: &[PartitionStatus],
-    is_so: impl Fn(&PartitionStatus) -> bool,
+    predicate: impl Fn(&PartitionStatus) -> bool,
 ) -> Vec<PartitionId> {
     partitions
         .iter()
-        .filter(|partition| is_so(partition))
+        .filter(|partition| predicate(partition))
         .map(|partition| partition.id)
         .collect()
 }
@@ -70,7 +73,7 @@ fn is_active(partition: &PartitionStatus) -> bool {
 }
 
 #[derive(clap::Args)]
-pub struct Move {
+pub struct MoveArguments {
     /// The node that has them, as HOST:PORT. It ends as their replica
     from: String,
     /// The node to make active. Each node must be able to reach the other at these addresses
@@ -81,7 +84,7 @@ pub struct Move {
     access: Access,
 }
 
-impl Move {
+impl MoveArguments {
     pub async fn run(self) -> Result<()> {
         let config = self.access.config()?;
         let mut client = Client::connect(&self.to, &config).await?;
@@ -90,9 +93,9 @@ impl Move {
             Some(partitions.len() as u64),
             "{wide_bar} {pos} of {len} partitions",
         );
-        for some in partitions.chunks(MOVED_AT_ONCE) {
+        for group in partitions.chunks(MOVED_AT_ONCE) {
             if let Err(cause) = client
-                .take_over(&self.from, some.to_vec(), Some(&self.to))
+                .take_over(&self.from, group.to_vec(), Some(&self.to))
                 .await
             {
                 let cause = match cause {
@@ -102,7 +105,7 @@ impl Move {
                     } => anyhow!(
                         "{cause}. FROM must be the only active node; if TO is active too, `seqfeed follow TO FROM --demote` gives up its data"
                     ),
-                    net::Error::RoleChange { .. } => with_advice(cause),
+                    net::Error::RoleChange { .. } => with_role_advice(cause),
                     cause => anyhow!("{}: {cause}", self.to),
                 };
                 let (moved, all) = (bar.position(), partitions.len());
@@ -110,22 +113,20 @@ impl Move {
                     "{cause}. At least {moved} of {all} partitions have moved; the same command goes on from there"
                 );
             }
-            bar.inc(some.len() as u64);
+            bar.inc(group.len() as u64);
         }
         bar.finish_and_clear();
-        Ok(say(&format!(
-            "Moved {} to {}, which {} now follows.",
-            counted(partitions.len(), "partition"),
-            self.to,
-            self.from
+        let (count, Self { from, to, .. }) = (counted(partitions.len(), "partition"), self);
+        Ok(print_line(&format!(
+            "Moved {count} to {to}, which {from} now follows."
         ))?)
     }
 }
 
 #[derive(clap::Args)]
-pub struct Promote {
+pub struct PromoteArguments {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     /// The other nodes that have survived. Each partition becomes active on whichever has the most
     #[arg(value_name = "ADDR", conflicts_with = "accept_loss")]
     others: Vec<String>,
@@ -138,42 +139,36 @@ pub struct Promote {
     access: Access,
 }
 
-impl Promote {
+impl PromoteArguments {
     pub async fn run(self) -> Result<()> {
         let config = self.access.config()?;
         let mut client = Client::connect(&self.node.address, &config).await?;
         let partitions = self.selection.among(&client)?;
         let others = Vec::from_iter(self.others.iter().map(String::as_str));
         let promoted = if self.accept_loss {
-            let inactive = ids_where(&client.status(partitions.clone()).await?, |it| {
-                !is_active(it)
-            });
+            let statuses = client.status(partitions.clone()).await?;
+            let inactive = ids_where(&statuses, |partition| !is_active(partition));
             let promoted = client.promote_accepting_loss(partitions.clone()).await;
             promoted.map(|()| inactive)
         } else {
             client.promote(partitions.clone(), &others).await
         };
-        let promoted = promoted.map_err(with_advice)?;
-        say(&format!(
-            "Promoted {}.",
-            counted(promoted.len(), "partition")
-        ))?;
+        let count = counted(promoted.map_err(with_role_advice)?.len(), "partition");
+        print_line(&format!("Promoted {count}."))?;
 
         let mut lacks_topology = false;
         for address in [self.node.address.as_str()].iter().chain(&others) {
             let mut node = Client::connect(address, &config).await?;
             let mut active = node.status(partitions.clone()).await?;
             active.retain(is_active);
-            lacks_topology |= active.iter().any(|it| it.info.topology.is_none());
+            lacks_topology |= active.iter().any(|copy| copy.info.topology.is_none());
             if !others.is_empty() && !active.is_empty() {
-                say(&format!(
-                    "Active on {address}: {}",
-                    ranges(&ids_where(&active, is_active))
-                ))?;
+                let ids = ranges(&ids_where(&active, is_active));
+                print_line(&format!("Active on {address}: {ids}"))?;
             }
         }
         if lacks_topology {
-            say(
+            print_line(
                 "Until `seqfeed topology` says which nodes count, writes wait for no replica, and durable ones are refused.",
             )?;
         }
@@ -182,43 +177,41 @@ impl Promote {
 }
 
 #[derive(clap::Args)]
-pub struct Confirm {
+pub struct ConfirmArguments {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
     access: Access,
 }
 
-impl Confirm {
+impl ConfirmArguments {
     pub async fn run(self) -> Result<()> {
         let mut client = self.node.connect(&self.access).await?;
         let partitions = self.selection.among(&client)?;
         let confirmed = client
             .confirm(partitions.clone())
             .await
-            .map_err(with_advice)?;
+            .map_err(with_role_advice)?;
         if confirmed.is_empty() {
             // Success must mean that the node takes writes.
             let partitions = client.status(partitions).await?;
             ensure!(
                 partitions.iter().any(is_active),
                 "there is nothing to confirm: {}",
-                standing(&partitions[0])
+                why_not_writable(&partitions[0])
             );
         }
-        Ok(say(&format!(
-            "Confirmed {}.",
-            counted(confirmed.len(), "partition")
-        ))?)
+        let count = counted(confirmed.len(), "partition");
+        Ok(print_line(&format!("Confirmed {count}."))?)
     }
 }
 
 #[derive(clap::Args)]
-pub struct SetTopology {
+pub struct TopologyArguments {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     /// The name of this node, and then of up to three replicas. A - is a vacancy
     #[arg(value_name = "NAME", num_args = 1..=4, required_unless_present = "clear")]
     names: Vec<String>,
@@ -231,53 +224,51 @@ pub struct SetTopology {
     access: Access,
 }
 
-impl SetTopology {
+impl TopologyArguments {
     pub async fn run(self) -> Result<()> {
-        let places = || {
+        let members = || {
             self.names
                 .iter()
                 .map(|name| Some(name.as_str()).filter(|&name| name != "-"))
         };
-        let topology = (!self.clear).then(|| Topology::new(places())).transpose()?;
+        let topology = (!self.clear)
+            .then(|| Topology::new(members()))
+            .transpose()?;
         let mut client = self.node.connect(&self.access).await?;
         let partitions = self.selection.status(&mut client).await?;
         let active = ids_where(&partitions, is_active);
         ensure!(
             !active.is_empty(),
             "only an active partition has a topology: {}",
-            standing(&partitions[0])
+            why_not_writable(&partitions[0])
         );
         client
             .set_topology(active.clone(), topology.as_ref())
             .await?;
         let readers = || partitions.iter().flat_map(|partition| &partition.readers);
-        for name in places()
-            .skip(1)
-            .flatten()
-            .filter(|&name| readers().all(|reader| reader.name != name))
-        {
-            warn(&format!("no replica named {name:?} is connected yet"));
+        for name in members().skip(1).flatten() {
+            if readers().all(|reader| reader.name != name) {
+                warn(&format!("no replica named {name:?} is connected yet"));
+            }
         }
-        Ok(say(&format!(
-            "{} the topology of {}.",
-            if self.clear { "Cleared" } else { "Set" },
-            counted(active.len(), "partition")
-        ))?)
+        let verb = if self.clear { "Cleared" } else { "Set" };
+        let count = counted(active.len(), "partition");
+        Ok(print_line(&format!("{verb} the topology of {count}."))?)
     }
 }
 
-/// A copy may still fail to follow, as when it cannot save what it must give up.
+/// Waits until each partition has a stream. A copy that has accepted a new source may still fail to
+/// follow it, as when it cannot save the changes that it must discard.
 async fn wait_for_streams(client: &mut Client, mut waiting: Vec<PartitionId>) -> Result<()> {
-    let mut deadline = Instant::now() + STREAM_PATIENCE;
+    let mut deadline = Instant::now() + STREAM_TIMEOUT;
     loop {
-        let left = ids_where(&client.status(waiting.clone()).await?, |it| {
-            !it.is_streaming
-        });
+        let statuses = client.status(waiting.clone()).await?;
+        let left = ids_where(&statuses, |partition| !partition.is_streaming);
         if left.is_empty() {
             return Ok(());
         }
         if left.len() < waiting.len() {
-            deadline = Instant::now() + STREAM_PATIENCE;
+            deadline = Instant::now() + STREAM_TIMEOUT;
         }
         ensure!(
             Instant::now() < deadline,
@@ -285,18 +276,19 @@ async fn wait_for_streams(client: &mut Client, mut waiting: Vec<PartitionId>) ->
             ranges(&left)
         );
         waiting = left;
-        tokio::time::sleep(STREAM_POLL).await;
+        tokio::time::sleep(STREAM_POLL_INTERVAL).await;
     }
 }
 
 #[derive(clap::Args)]
-pub struct Follow {
+pub struct FollowArguments {
     #[command(flatten)]
-    node: Node,
-    /// The node to follow, as HOST:PORT. What this lacks is saved in the folder, and given up
+    node: NodeAddress,
+    /// The node to follow, as HOST:PORT. Writes that it lacks are saved in ADDR's folder, and
+    /// given up
     source: String,
-    /// Even if that gives up durable writes, or all that a partition holds. This counts once, and
-    /// only for the history that the source has now
+    /// Follow even if that gives up durable writes, or all that a partition holds. This counts
+    /// once, and only for the history that the source has now
     #[arg(long)]
     demote: bool,
     #[command(flatten)]
@@ -305,7 +297,7 @@ pub struct Follow {
     access: Access,
 }
 
-impl Follow {
+impl FollowArguments {
     pub async fn run(self) -> Result<()> {
         let mut client = self.node.connect(&self.access).await?;
         let partitions = self.selection.among(&client)?;
@@ -316,7 +308,7 @@ impl Follow {
                 .await
                 .map(drop),
         };
-        followed.map_err(with_advice)?;
+        followed.map_err(with_role_advice)?;
         let follows = |partition: &PartitionStatus| partition.source.as_ref() == Some(&self.source);
         let followers = ids_where(&client.status(partitions).await?, follows);
         ensure!(
@@ -324,11 +316,10 @@ impl Follow {
             "none of the partitions is a replica, and none is active on the source; give the active node as SOURCE, or run `seqfeed promote` if there is none"
         );
         wait_for_streams(&mut client, followers.clone()).await?;
-        Ok(say(&format!(
-            "{} now follows {} for {}.",
-            self.node.address,
-            self.source,
-            counted(followers.len(), "partition")
+        let (node, source) = (self.node.address, self.source);
+        let count = counted(followers.len(), "partition");
+        Ok(print_line(&format!(
+            "{node} now follows {source} for {count}."
         ))?)
     }
 }

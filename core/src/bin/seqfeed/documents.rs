@@ -1,4 +1,6 @@
-//! `seqfeed put`, `get` and `delete`.
+//! `seqfeed put`, `get` and `delete`, which each act on one document.
+//!
+//! `load` shares the `--durability` option, and the functions that build a write's content.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write as _};
@@ -8,9 +10,9 @@ use seqfeed::net::{Client, Condition, Content, Key, Refusal, Write};
 use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement, partition_of};
 use serde_json::json;
 
-use crate::access::{Access, Node};
+use crate::access::{Access, NodeAddress};
 use crate::output::{json_line, printable};
-use crate::status::standing;
+use crate::status::why_not_writable;
 
 // The formats that Couchbase's SDKs keep in a document's flags.
 const JSON_FORMAT: u32 = 2 << 24;
@@ -23,6 +25,7 @@ pub fn json_content(json: impl Into<Vec<u8>>) -> Content {
     content
 }
 
+/// Flags `value` as JSON, text or binary, whichever it is, so that an SDK can decode it.
 pub fn content_of(value: Vec<u8>) -> Content {
     let flags = match str::from_utf8(&value) {
         Ok(text) if serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() => {
@@ -37,7 +40,7 @@ pub fn content_of(value: Vec<u8>) -> Content {
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Level {
+enum DurabilityChoice {
     /// The active node has synced it, and no replica is waited for
     None,
     /// A majority of the topology has it, and the active node has synced it
@@ -47,28 +50,30 @@ enum Level {
 }
 
 #[derive(Clone, Copy, clap::Args)]
-pub struct Durability {
+pub struct DurabilityOption {
     /// What a write waits for [default: persist-on-majority if its partition has a topology, and
     /// otherwise none]
     #[arg(long = "durability", value_name = "LEVEL")]
-    level: Option<Level>,
+    level: Option<DurabilityChoice>,
 }
 
-impl Durability {
+impl DurabilityOption {
     /// The default is left to the server, since a topology can change at any time.
     pub fn apply_to(self, write: &mut Write) {
         let level = match self.level {
-            Some(Level::None) => None,
-            Some(Level::Majority) => Some(DurabilityLevel::Majority),
-            Some(Level::PersistOnMajority) | None => Some(DurabilityLevel::PersistOnMajority),
+            Some(DurabilityChoice::None) => None,
+            Some(DurabilityChoice::Majority) => Some(DurabilityLevel::Majority),
+            Some(DurabilityChoice::PersistOnMajority) | None => {
+                Some(DurabilityLevel::PersistOnMajority)
+            }
         };
         write.durability = level.map(Requirement::from);
         write.plain_without_topology = self.level.is_none();
     }
 }
 
-/// A refusal, and what the user can do about it.
-pub fn with_advice(refusal: &Refusal) -> String {
+/// Returns the refusal's message, and what the user can do about it.
+pub fn with_write_advice(refusal: &Refusal) -> String {
     let advice = match refusal {
         Refusal::ServerTooOld => ", or give --durability",
         Refusal::Impossible => ", or give --durability none",
@@ -89,9 +94,9 @@ pub async fn collection_id(client: &mut Client, name: Option<&str>) -> Result<u3
 }
 
 #[derive(clap::Args)]
-struct Target {
+struct DocumentAddress {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     /// The document's key
     #[arg(allow_negative_numbers = true)]
     key: OsString,
@@ -100,7 +105,7 @@ struct Target {
     collection: Option<String>,
 }
 
-impl Target {
+impl DocumentAddress {
     async fn connect(&self, access: &Access) -> Result<(Client, Key)> {
         let mut client = self.node.connect(access).await?;
         let collection = collection_id(&mut client, self.collection.as_deref()).await?;
@@ -116,22 +121,23 @@ async fn explain(client: &mut Client, key: &Key, refusal: Refusal) -> Error {
     if refusal == Refusal::NotActive
         && let Ok(status) = client.status([partition]).await
     {
-        return anyhow!("{name:.80}: {refusal}: {}", standing(&status[0]));
+        return anyhow!("{name:.80}: {refusal}: {}", why_not_writable(&status[0]));
     }
-    anyhow!("{name:.80}: {}", with_advice(&refusal))
+    anyhow!("{name:.80}: {}", with_write_advice(&refusal))
 }
 
 #[derive(clap::Args)]
-struct Terms {
+struct WriteOptions {
     /// Only if the document still has this CAS
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     cas: Option<u64>,
     #[command(flatten)]
-    durability: Durability,
+    durability: DurabilityOption,
 }
 
-impl Terms {
-    /// Prints the write's partition, seqno and CAS. A CAS is too large for a number in most JSON readers.
+impl WriteOptions {
+    /// Sends the write, and prints its partition, seqno and CAS. The CAS is a string, since it is
+    /// too large for a number in most JSON readers.
     async fn write(&self, client: &mut Client, mut write: Write) -> Result<()> {
         write.condition = self.cas.map_or(write.condition, Condition::Cas);
         self.durability.apply_to(&mut write);
@@ -146,19 +152,19 @@ impl Terms {
 }
 
 #[derive(clap::Args)]
-pub struct Put {
+pub struct PutArguments {
     #[command(flatten)]
-    target: Target,
+    target: DocumentAddress,
     /// Its value, or - to read that from standard input
     #[arg(allow_negative_numbers = true)]
     value: OsString,
     #[command(flatten)]
-    terms: Terms,
+    options: WriteOptions,
     #[command(flatten)]
     access: Access,
 }
 
-impl Put {
+impl PutArguments {
     pub async fn run(self) -> Result<()> {
         let mut value = self.value.into_encoded_bytes();
         if value == b"-" {
@@ -172,33 +178,33 @@ impl Put {
             );
         }
         let (mut client, key) = self.target.connect(&self.access).await?;
-        self.terms
+        self.options
             .write(&mut client, Write::set(key, content_of(value)))
             .await
     }
 }
 
 #[derive(clap::Args)]
-pub struct Delete {
+pub struct DeleteArguments {
     #[command(flatten)]
-    target: Target,
+    target: DocumentAddress,
     #[command(flatten)]
-    terms: Terms,
+    options: WriteOptions,
     #[command(flatten)]
     access: Access,
 }
 
-impl Delete {
+impl DeleteArguments {
     pub async fn run(self) -> Result<()> {
         let (mut client, key) = self.target.connect(&self.access).await?;
-        self.terms.write(&mut client, Write::delete(key)).await
+        self.options.write(&mut client, Write::delete(key)).await
     }
 }
 
 #[derive(clap::Args)]
-pub struct Get {
+pub struct GetArguments {
     #[command(flatten)]
-    target: Target,
+    target: DocumentAddress,
     /// Print its CAS instead
     #[arg(long)]
     cas: bool,
@@ -206,7 +212,7 @@ pub struct Get {
     access: Access,
 }
 
-impl Get {
+impl GetArguments {
     /// A pipe or a file gets exactly the value's bytes.
     pub async fn run(self) -> Result<()> {
         let (mut client, key) = self.target.connect(&self.access).await?;

@@ -1,37 +1,39 @@
-//! JSON Lines: one object on each line, with its key in one of its fields.
+//! Reads JSON Lines, which has one object on each line, for `load`, `demo` and `check`.
+//!
+//! Values are kept as they were written. Every error names its line, and blank lines are skipped.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 use std::path::Path;
 
 use seqfeed::{MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
 use serde_json::value::RawValue;
 
-use crate::text::{Lines, TextError};
+use crate::text::{LineReader, TextError};
 
 const TAIL_FIELDS: [&str; 5] = ["partition", "seqno", "op", "key", "value"];
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Document {
+pub struct JsonDocument {
     pub line: u64,
-    /// A string's text, or a number as it was written.
+    /// The key field's text if it is a string, or its digits as written if it is a number.
     pub key: String,
     /// The line, without the white space around it.
     pub json: String,
-    /// It has every field that a line of `tail` has.
+    /// Whether the object has every field that a line of `tail` has.
     pub is_from_tail: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]
-pub struct BadLine<C = Cause> {
+pub struct BadLine<C = JsonLineError> {
     line: u64,
     cause: C,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Cause {
+pub enum JsonLineError {
     #[error(transparent)]
     Text(#[from] TextError),
     #[error("it is not a JSON object; JSON Lines has one whole object on each line")]
@@ -47,10 +49,10 @@ pub enum Cause {
     #[error(transparent)]
     TooLarge(TooLarge),
     #[error("{0}. It is a line of `seqfeed tail`, which `seqfeed load --from-tail` applies")]
-    FromTail(Box<Cause>),
+    FromTail(Box<JsonLineError>),
 }
 
-/// The file, or standard input for `-`, and its length if it has one.
+/// Opens the file, or standard input for `-`. Also returns its length, if it has one.
 pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
     if path == Path::new("-") {
         return Ok((Box::new(io::stdin()), None));
@@ -61,40 +63,39 @@ pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
 }
 
 /// The fields of one line, as they were written.
-pub type Fields<'a> = BTreeMap<String, &'a RawValue>;
+pub type JsonFields<'a> = BTreeMap<String, &'a RawValue>;
 
-/// One line's object.
-pub struct Object<'a> {
+pub struct JsonObject<'a> {
     pub line: u64,
     /// The line, without the white space around it.
     pub json: &'a str,
-    pub fields: Fields<'a>,
+    pub fields: JsonFields<'a>,
 }
 
-/// Reads objects, passing over blank lines.
-pub struct Objects<R> {
-    lines: Lines<R>,
+/// Reads one object from each line that is not blank.
+pub struct ObjectReader<R> {
+    lines: LineReader<R>,
     line: u64,
 }
 
-impl<R: BufRead> Objects<R> {
-    pub fn new(input: R, max_line_bytes: usize) -> Result<Self, TextError> {
+impl<R: Read> ObjectReader<R> {
+    pub fn new(input: R, max_line_bytes: usize) -> io::Result<Self> {
         Ok(Self {
-            lines: Lines::new(input, max_line_bytes)?,
+            lines: LineReader::new(input, max_line_bytes)?,
             line: 0,
         })
     }
 
-    /// What `parse` makes of the next object, or `None` at the end.
-    pub fn next_with<T, C: From<Cause>>(
+    /// Calls `parse` on the next object. Returns `None` at the end of the input.
+    pub fn next_with<T, C: From<JsonLineError>>(
         &mut self,
-        parse: impl FnOnce(Object<'_>) -> Result<T, C>,
+        parse: impl FnOnce(JsonObject<'_>) -> Result<T, C>,
     ) -> Option<Result<T, BadLine<C>>> {
         let text = self.next_line().transpose()?;
         let line = self.line;
         let parsed = text.map_err(C::from).and_then(|text| {
             let json = text.trim();
-            parse(Object {
+            parse(JsonObject {
                 line,
                 json,
                 fields: fields_of(json)?,
@@ -103,7 +104,7 @@ impl<R: BufRead> Objects<R> {
         Some(parsed.map_err(|cause| BadLine { line, cause }))
     }
 
-    fn next_line(&mut self) -> Result<Option<String>, Cause> {
+    fn next_line(&mut self) -> Result<Option<String>, JsonLineError> {
         loop {
             self.line += 1;
             match self.lines.next_line()? {
@@ -114,32 +115,32 @@ impl<R: BufRead> Objects<R> {
     }
 }
 
-/// Reads each object as a document.
-pub struct Documents<R> {
-    objects: Objects<R>,
+/// Reads each object as a document, whose key is in the field `key_field`.
+pub struct DocumentReader<R> {
+    objects: ObjectReader<R>,
     key_field: String,
 }
 
-impl<R: BufRead> Documents<R> {
-    pub fn new(input: R, key_field: &str) -> Result<Self, TextError> {
+impl<R: Read> DocumentReader<R> {
+    pub fn new(input: R, key_field: &str) -> io::Result<Self> {
         Ok(Self {
-            objects: Objects::new(input, MAX_VALUE_BYTES)?,
+            objects: ObjectReader::new(input, MAX_VALUE_BYTES)?,
             key_field: key_field.to_owned(),
         })
     }
 }
 
-impl<R: BufRead> Iterator for Documents<R> {
-    type Item = Result<Document, BadLine>;
+impl<R: Read> Iterator for DocumentReader<R> {
+    type Item = Result<JsonDocument, BadLine>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.objects.next_with(|Object { line, json, fields }| {
+        self.objects.next_with(|JsonObject { line, json, fields }| {
             let is_from_tail = TAIL_FIELDS.iter().all(|&name| fields.contains_key(name));
             let key = key_of(&fields, &self.key_field).map_err(|cause| match is_from_tail {
-                true => Cause::FromTail(Box::new(cause)),
+                true => JsonLineError::FromTail(Box::new(cause)),
                 false => cause,
             })?;
-            Ok(Document {
+            Ok(JsonDocument {
                 line,
                 key,
                 json: json.to_owned(),
@@ -149,45 +150,47 @@ impl<R: BufRead> Iterator for Documents<R> {
     }
 }
 
-fn fields_of(json: &str) -> Result<Fields<'_>, Cause> {
+fn fields_of(json: &str) -> Result<JsonFields<'_>, JsonLineError> {
     if !json.starts_with('{') {
-        return Err(Cause::NotAnObject);
+        return Err(JsonLineError::NotAnObject);
     }
     serde_json::from_str(json).map_err(syntax_error)
 }
 
-fn key_of(fields: &Fields<'_>, field: &str) -> Result<String, Cause> {
+fn key_of(fields: &JsonFields<'_>, field: &str) -> Result<String, JsonLineError> {
     let Some(raw) = fields.get(field).map(|raw| raw.get()) else {
         let shorten = |name: &String| name.chars().take(40).collect();
         let others = fields.keys().take(8).map(shorten).collect();
-        return Err(Cause::NoKey {
+        return Err(JsonLineError::NoKey {
             field: field.to_owned(),
             others,
         });
     };
     let key = match raw.as_bytes() {
         [b'"', ..] => serde_json::from_str(raw).ok(),
-        // Kept as written, since a float would merge long ids that differ in their last digits.
+        // A number is kept as written, since a float would merge long ids that differ at the end.
         [b'-' | b'0'..=b'9', ..] => Some(raw.to_owned()),
         _ => None,
     };
     match key.filter(|key: &String| !key.is_empty()) {
-        Some(key) if key.len() > MAX_KEY_BYTES => Err(Cause::TooLarge(TooLarge::Key(key.len()))),
+        Some(key) if key.len() > MAX_KEY_BYTES => {
+            Err(JsonLineError::TooLarge(TooLarge::Key(key.len())))
+        }
         Some(key) => Ok(key),
-        None => Err(Cause::BadKey(field.to_owned())),
+        None => Err(JsonLineError::BadKey(field.to_owned())),
     }
 }
 
-fn syntax_error(error: serde_json::Error) -> Cause {
+fn syntax_error(error: serde_json::Error) -> JsonLineError {
     if error.is_eof() {
-        return Cause::Unfinished;
+        return JsonLineError::Unfinished;
     }
-    // Its own "at line 1" would contradict the file's line number.
+    // serde's own "at line 1" would contradict the file's line number.
     let message = error.to_string();
     let reason = message
         .rsplit_once(" at line ")
         .map_or(&*message, |(reason, _)| reason);
-    Cause::Syntax {
+    JsonLineError::Syntax {
         column: error.column(),
         reason: reason.to_owned(),
     }
@@ -197,8 +200,10 @@ fn syntax_error(error: serde_json::Error) -> Cause {
 mod tests {
     use super::*;
 
-    fn read(text: &str) -> Result<Vec<Document>, BadLine> {
-        Documents::new(text.as_bytes(), "id").unwrap().collect()
+    fn read(text: &str) -> Result<Vec<JsonDocument>, BadLine> {
+        DocumentReader::new(text.as_bytes(), "id")
+            .unwrap()
+            .collect()
     }
 
     #[test]

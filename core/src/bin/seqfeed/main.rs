@@ -1,10 +1,14 @@
-//! The `seqfeed` command. It uses only the library's public API.
+//! The `seqfeed` command: a small node on redb (`serve`), and the tools that talk to one.
+//!
+//! This file parses the command line, calls the subcommand's module, and turns its error into a
+//! message and an exit code. The command uses only the library's public API.
 
 mod access;
 mod admin;
 mod check;
 mod demo;
 mod documents;
+mod files;
 mod jsonl;
 mod load;
 mod output;
@@ -27,7 +31,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// A change feed for storage engines: a small node, and the tools to run it
 #[derive(Parser)]
 #[command(version)]
-struct Arguments {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -35,33 +39,33 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a node that stores documents, and serves them and their changes
-    Serve(serve::Arguments),
+    Serve(serve::ServeArguments),
     /// Print a node's changes as JSON Lines
-    Tail(tail::Arguments),
+    Tail(tail::TailArguments),
     /// Write each line of a JSON Lines file as a document
-    Load(load::Arguments),
+    Load(load::LoadArguments),
     /// Write a document
-    Put(documents::Put),
+    Put(documents::PutArguments),
     /// Print a document's value
-    Get(documents::Get),
+    Get(documents::GetArguments),
     /// Delete a document
-    Delete(documents::Delete),
+    Delete(documents::DeleteArguments),
     /// Show a node's roles, seqnos and lag
-    Status(status::Arguments),
+    Status(status::StatusArguments),
     /// Move partitions to another node, while writes go on
-    Move(admin::Move),
+    Move(admin::MoveArguments),
     /// Make the best surviving copy of each partition active, once its old node is gone
-    Promote(admin::Promote),
+    Promote(admin::PromoteArguments),
     /// Let a node that has restarted take writes again, if no replica has taken its place
-    Confirm(admin::Confirm),
+    Confirm(admin::ConfirmArguments),
     /// Say which nodes count for durable writes
-    Topology(admin::SetTopology),
+    Topology(admin::TopologyArguments),
     /// Have a node follow another source, or rejoin the node that has replaced it
-    Follow(admin::Follow),
+    Follow(admin::FollowArguments),
     /// Look for damage in the folder of a node that is not running
-    Check(check::Arguments),
+    Check(check::CheckArguments),
     /// Show a live, a late and a stalled subscriber ending up equal to the store
-    Demo(demo::Arguments),
+    Demo(demo::DemoArguments),
 }
 
 fn run(command: Command) -> Result<()> {
@@ -69,21 +73,22 @@ fn run(command: Command) -> Result<()> {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Tail(arguments) => block_on(tail::run(arguments)),
         Command::Load(arguments) => block_on(load::run(arguments)),
-        Command::Put(command) => block_on(command.run()),
-        Command::Get(command) => block_on(command.run()),
-        Command::Delete(command) => block_on(command.run()),
+        Command::Put(arguments) => block_on(arguments.run()),
+        Command::Get(arguments) => block_on(arguments.run()),
+        Command::Delete(arguments) => block_on(arguments.run()),
         Command::Status(arguments) => block_on(status::run(arguments)),
-        Command::Move(command) => block_on(command.run()),
-        Command::Promote(command) => block_on(command.run()),
-        Command::Confirm(command) => block_on(command.run()),
-        Command::Topology(command) => block_on(command.run()),
-        Command::Follow(command) => block_on(command.run()),
+        Command::Move(arguments) => block_on(arguments.run()),
+        Command::Promote(arguments) => block_on(arguments.run()),
+        Command::Confirm(arguments) => block_on(arguments.run()),
+        Command::Topology(arguments) => block_on(arguments.run()),
+        Command::Follow(arguments) => block_on(arguments.run()),
         Command::Check(arguments) => check::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments, &mut io::stdout().lock()),
     }
 }
 
-/// The command has the main thread, where it may block on its output. Signals have another.
+/// Runs `command` on the main thread, where it may block on its output. A worker thread receives
+/// signals meanwhile.
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
@@ -96,15 +101,15 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
-    let is_a_check = matches!(command, Command::Demo(_));
+    let command = Cli::parse().command;
+    let is_demo = matches!(command, Command::Demo(_));
     let Err(error) = run(command) else {
         return ExitCode::SUCCESS;
     };
     let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     if error.downcast_ref().is_some_and(closed_pipe) {
-        // Its reader has all that it wants. But a check that was cut short has not passed.
-        return ExitCode::from(u8::from(is_a_check));
+        // The reader has all that it wants. But the demo is a check, and has not passed yet.
+        return ExitCode::from(u8::from(is_demo));
     }
     let _ = writeln!(
         io::stderr(),

@@ -1,4 +1,7 @@
-//! Writing users' text so that it cannot drive a terminal.
+//! Printing for all subcommands: lines, warnings, JSON and progress bars.
+//!
+//! Keys, values and names come from users, so control characters are always escaped, and cannot
+//! drive a terminal.
 
 use std::io::{self, Write};
 
@@ -7,6 +10,7 @@ use seqfeed::PartitionId;
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
+/// Escapes the control characters in `text`.
 pub fn printable(text: &str) -> String {
     let escape = |c: char| match c.is_control() {
         true => c.escape_default().to_string(),
@@ -15,8 +19,7 @@ pub fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// One line on standard output.
-pub fn say(line: &str) -> io::Result<()> {
+pub fn print_line(line: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(line))
 }
 
@@ -28,7 +31,7 @@ pub fn warn(line: &str) {
     let _ = writeln!(io::stderr(), "seqfeed: warning: {}", printable(line));
 }
 
-/// JSON allows DEL and the C1 controls to stand as they are, and some terminals obey those.
+/// Escapes DEL and the C1 controls, which JSON allows as they are and some terminals act on.
 struct NoControls;
 
 impl Formatter for NoControls {
@@ -37,6 +40,7 @@ impl Formatter for NoControls {
         out: &mut W,
         text: &str,
     ) -> io::Result<()> {
+        // In UTF-8, every C1 control starts with 0xc2.
         if text.bytes().all(|byte| byte != 0x7f && byte != 0xc2) {
             return out.write_all(text.as_bytes());
         }
@@ -56,7 +60,7 @@ pub fn json_line(value: &impl Serialize, out: &mut impl Write) -> io::Result<()>
     out.write_all(b"\n")
 }
 
-/// On standard error, and only if that is a terminal.
+/// Returns a bar that is drawn on standard error, if that is a terminal.
 pub fn progress_bar(length: Option<u64>, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are ours");
     length
@@ -65,12 +69,13 @@ pub fn progress_bar(length: Option<u64>, template: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// Returns text such as "1 line" or "2 lines".
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Such as `0-3,7`. `partitions` must be in order.
+/// Returns text such as `0-3,7`. `partitions` must be in order.
 pub fn ranges(partitions: &[PartitionId]) -> String {
     let runs = partitions
         .chunk_by(|a, b| a + 1 == *b)

@@ -1,4 +1,5 @@
-//! Which of a node's partitions a command is about.
+//! The `--partition` option, which narrows `tail`, `status` and the admin subcommands to some of a
+//! node's partitions.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -16,24 +17,19 @@ pub struct Selection {
 
 fn parse_range(text: &str) -> Result<RangeInclusive<PartitionId>, &'static str> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let range = first
-        .trim()
-        .parse()
-        .ok()
-        .zip(last.trim().parse().ok())
-        .map(|(first, last)| first..=last);
-    range
-        .filter(|range| !range.is_empty())
-        .ok_or("give a number, or a rising range such as 0-511")
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("give a number, or a rising range such as 0-511"),
+    }
 }
 
 impl Selection {
-    /// `None` for all.
+    /// Returns `None` if the option was not given, which means all partitions.
     pub fn chosen(&self) -> Option<BTreeSet<PartitionId>> {
         (!self.partition.is_empty()).then(|| self.partition.iter().cloned().flatten().collect())
     }
 
-    /// In order, and each once.
+    /// Returns the chosen partitions in order, each once. Fails if the node lacks one.
     pub fn among(&self, client: &Client) -> Result<Vec<PartitionId>> {
         let count = client.partition_count();
         let chosen = self.chosen().unwrap_or_else(|| (0..count).collect());

@@ -1,4 +1,6 @@
-//! Being asked to stop.
+//! The signals, and the closed pipe, that ask a subcommand to stop.
+//!
+//! `serve` uses `stop_request`, since SIGHUP reloads its certificate. The others use `StopSignals`.
 
 use std::io;
 
@@ -23,14 +25,14 @@ pub fn stop_request() -> io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
 }
 
-/// The signals that end a command which has something to tidy first.
-pub struct Interruptions {
+/// The signals that end a command which must clean up first.
+pub struct StopSignals {
     #[cfg(unix)]
     signals: Vec<tokio::signal::unix::Signal>,
 }
 
 #[cfg(unix)]
-impl Interruptions {
+impl StopSignals {
     /// From this call on, SIGTERM, SIGINT, SIGQUIT and SIGHUP do not end the process by themselves.
     pub fn catch() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
@@ -47,13 +49,13 @@ impl Interruptions {
     }
 
     pub async fn next(&mut self) {
-        let signals = self.signals.iter_mut().map(|it| Box::pin(it.recv()));
+        let signals = self.signals.iter_mut().map(|each| Box::pin(each.recv()));
         futures_util::future::select_all(signals).await;
     }
 }
 
 #[cfg(not(unix))]
-impl Interruptions {
+impl StopSignals {
     pub fn catch() -> io::Result<Self> {
         Ok(Self {})
     }
@@ -63,12 +65,14 @@ impl Interruptions {
     }
 }
 
-/// Under `nohup` SIGHUP is ignored, and must stay so. Where we cannot tell, it is left alone.
+/// Whether SIGHUP would end the process. Under `nohup` it is ignored, and must stay so. Only Linux
+/// shows that, so elsewhere this returns false, and SIGHUP is left alone.
 #[cfg(unix)]
 fn ends_at_hangup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    ignored.is_some_and(|mask| u128::from_str_radix(mask.trim(), 16).is_ok_and(|it| it & 1 == 0))
+    let mask = ignored.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & 1 == 0)
 }
 
 /// Resolves once standard output is a pipe with no reader, without having to write to it.
@@ -77,7 +81,7 @@ pub async fn closed_output() {
     {
         use std::os::fd::AsFd;
         use tokio::{io::Interest, net::unix::pipe::Sender};
-        // Unchecked, so that it stays in blocking mode. It is only watched, and never written to.
+        // The unchecked call leaves the pipe in blocking mode. This handle is never written to.
         if let Ok(output) = io::stdout().as_fd().try_clone_to_owned()
             && let Ok(output) = Sender::from_owned_fd_unchecked(output)
             && output.ready(Interest::ERROR).await.is_ok()

@@ -1,4 +1,7 @@
-//! `seqfeed status`.
+//! `seqfeed status`: a node's roles, seqnos and lag, as a table or as JSON.
+//!
+//! A replica does not know its own lag, so this also asks the nodes that it follows. Other
+//! subcommands call `why_not_writable` to explain a refusal.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufWriter, Write};
@@ -9,22 +12,22 @@ use seqfeed::net::{Client, ClientConfig, PartitionStatus};
 use seqfeed::{PartitionId, Role, Topology};
 use serde_json::json;
 
-use crate::access::{Access, Node};
-use crate::output::{counted, printable, ranges, say, write_json};
+use crate::access::{Access, NodeAddress};
+use crate::output::{counted, print_line, printable, ranges, write_json};
 use crate::selection::Selection;
 
-/// With more partitions than this, those that are alike share a row.
+/// With more partitions than this, those with the same role, topology and source share a row.
 const MAX_ROWS: usize = 32;
-/// So many partitions are asked about at once, which bounds the memory of both ends.
+/// How many partitions one request asks about, which bounds the memory of both ends.
 const PAGE_PARTITIONS: usize = 64;
-/// Replicas may follow each other in a circle.
-const MAX_SOURCES_IN_A_ROW: usize = 8;
+/// How many sources are followed towards an active copy. Replicas may form a cycle.
+const MAX_SOURCE_HOPS: usize = 8;
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct StatusArguments {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     /// Print one JSON object, with every partition
     #[arg(long)]
     json: bool,
@@ -42,8 +45,8 @@ fn role(partition: &PartitionStatus) -> String {
     }
 }
 
-/// Why a partition takes no writes here, and what to do about it.
-pub fn standing(partition: &PartitionStatus) -> String {
+/// Explains why a partition takes no writes on this node, and what to do about it.
+pub fn why_not_writable(partition: &PartitionStatus) -> String {
     let state = match (&partition.source, &partition.info.moving_to) {
         _ if partition.info.unconfirmed => {
             "has replicas, and waits for `seqfeed confirm` after a restart".to_owned()
@@ -60,11 +63,11 @@ pub fn standing(partition: &PartitionStatus) -> String {
     format!("partition {} {state}", partition.id)
 }
 
-pub async fn run(arguments: Arguments) -> Result<()> {
+pub async fn run(arguments: StatusArguments) -> Result<()> {
     let config = arguments.access.config()?;
     let mut client = Client::connect(&arguments.node.address, &config).await?;
     let ids = arguments.selection.among(&client)?;
-    let mut sources = Sources {
+    let mut sources = SourceClients {
         config: config
             .connect_timeout(SOURCE_TIMEOUT)
             .reply_timeout(SOURCE_TIMEOUT),
@@ -81,24 +84,25 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             partitions.push((partition, lag));
         }
     }
-    say(&format!(
-        "Node {:?}, with {}",
-        client.name(),
-        counted(client.partition_count(), "partition")
-    ))?;
+    let count = counted(client.partition_count(), "partition");
+    print_line(&format!("Node {:?}, with {count}", client.name()))?;
     print_table(&rows(&partitions))?;
-    let collections = BTreeSet::from_iter(
-        partitions
-            .iter()
-            .flat_map(|(partition, _)| &partition.info.collections),
-    );
-    Ok(collections
-        .iter()
-        .try_for_each(|(id, name)| say(&format!("Collection {id} is {name:?}")))?)
+    let mut collections = BTreeSet::new();
+    for (partition, _) in partitions {
+        collections.extend(partition.info.collections);
+    }
+    for (id, name) in collections {
+        print_line(&format!("Collection {id} is {name:?}"))?;
+    }
+    Ok(())
 }
 
 /// Prints each page before it asks for the next. A failure leaves the object unclosed.
-async fn print_json(client: &mut Client, ids: &[PartitionId], sources: &mut Sources) -> Result<()> {
+async fn print_json(
+    client: &mut Client,
+    ids: &[PartitionId],
+    sources: &mut SourceClients,
+) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     out.write_all(b"{\"name\":")?;
     write_json(&client.name(), &mut out)?;
@@ -114,11 +118,12 @@ async fn print_json(client: &mut Client, ids: &[PartitionId], sources: &mut Sour
     Ok(out.flush()?)
 }
 
-/// A lag is how far a replica is behind the active copy, or else how far that is ahead of any other.
+/// Returns each partition's status and lag. A replica's lag is how far it is behind the active
+/// copy, if that can be reached. Any other copy's is that of its slowest reader or absent replica.
 async fn with_lags(
     client: &mut Client,
     ids: &[PartitionId],
-    sources: &mut Sources,
+    sources: &mut SourceClients,
 ) -> Result<Vec<(PartitionStatus, Option<u64>)>> {
     let partitions = client.status(ids.iter().copied()).await?;
     let ahead = sources.seqnos_of_active_copies(&partitions).await;
@@ -135,21 +140,22 @@ async fn with_lags(
     Ok(partitions.into_iter().zip(lags).collect())
 }
 
-/// The nodes that replicas follow.
-struct Sources {
+/// Connections to the nodes that replicas follow, by address.
+struct SourceClients {
     config: ClientConfig,
-    /// `None` for one that has failed, so that it is waited for only once.
+    /// A node that has failed has `None`, so that it is waited for only once.
     clients: BTreeMap<String, Option<Client>>,
 }
 
-impl Sources {
-    /// Goes from source to source. A partition is left out if that leads to no active copy.
+impl SourceClients {
+    /// Follows each partition's sources to its active copy, and returns that copy's high seqno. A
+    /// partition is left out if no active copy is reached.
     async fn seqnos_of_active_copies(
         &mut self,
         partitions: &[PartitionStatus],
     ) -> BTreeMap<PartitionId, u64> {
         let (mut seqnos, mut replicas) = (BTreeMap::new(), partitions.to_vec());
-        for _ in 0..MAX_SOURCES_IN_A_ROW {
+        for _ in 0..MAX_SOURCE_HOPS {
             let mut by_source = BTreeMap::<_, Vec<_>>::new();
             for partition in std::mem::take(&mut replicas) {
                 if let Some(source) = partition.source {
@@ -177,7 +183,7 @@ impl Sources {
             }
             let active = replicas
                 .iter()
-                .filter(|it| it.info.role == Some(Role::Active));
+                .filter(|copy| copy.info.role == Some(Role::Active));
             seqnos.extend(active.map(|partition| (partition.id, partition.info.high_seqno.0)));
         }
         seqnos
@@ -234,55 +240,43 @@ const HEADINGS: [&str; 8] = [
     "SOURCE",
 ];
 
-/// A row of several partitions has the sums of their figures.
+/// A row for several partitions shows the sums of their counts.
 fn rows(partitions: &[(PartitionStatus, Option<u64>)]) -> Vec<[String; 8]> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &(ref partition, lag) in partitions {
-        let topology = partition
-            .info
-            .topology
-            .as_ref()
-            .map_or("-".to_owned(), chains);
+        let topology = partition.info.topology.as_ref();
+        let topology = topology.map_or("-".to_owned(), chains);
         let own_row = (partitions.len() <= MAX_ROWS).then_some(partition.id);
         groups
             .entry((own_row, role(partition), topology, peer(partition)))
             .or_default()
             .push((partition, lag));
     }
-    let rows = groups
-        .into_iter()
-        .map(|((_, role, topology, peer), group)| {
-            let sum = |figure: fn(&PartitionStatus) -> u64| {
-                group
-                    .iter()
-                    .map(|(partition, _)| u128::from(figure(partition)))
-                    .sum::<u128>()
-                    .to_string()
-            };
-            let lag: Option<u128> = group.iter().map(|(_, lag)| lag.map(u128::from)).sum();
-            let ids = ranges(&Vec::from_iter(
-                group.iter().map(|(partition, _)| partition.id),
-            ));
-            [
-                if ids.len() > 40 {
-                    format!("({} of them)", group.len())
-                } else {
-                    ids
-                },
-                role,
-                sum(|partition| partition.info.high_seqno.0),
-                sum(|partition| partition.info.durable_seqno.0),
-                lag.map_or("?".to_owned(), |lag| lag.to_string()),
-                sum(|partition| partition.info.open_prepares as u64),
-                topology,
-                peer,
-            ]
-        });
-    let escaped = rows.map(|row| row.map(|cell| printable(&cell)));
-    [HEADINGS.map(String::from)]
-        .into_iter()
-        .chain(escaped)
-        .collect()
+    let mut rows = vec![HEADINGS.map(String::from)];
+    for ((_, role, topology, peer), group) in groups {
+        let members = || group.iter().map(|&(partition, _)| partition);
+        let sum = |count: fn(&PartitionStatus) -> u64| {
+            let total: u128 = members().map(count).map(u128::from).sum();
+            total.to_string()
+        };
+        let lag: Option<u128> = group.iter().map(|(_, lag)| lag.map(u128::from)).sum();
+        let mut ids = ranges(&Vec::from_iter(members().map(|partition| partition.id)));
+        if ids.len() > 40 {
+            ids = format!("({} of them)", group.len());
+        }
+        let row = [
+            ids,
+            role,
+            sum(|partition| partition.info.high_seqno.0),
+            sum(|partition| partition.info.durable_seqno.0),
+            lag.map_or("?".to_owned(), |lag| lag.to_string()),
+            sum(|partition| partition.info.open_prepares as u64),
+            topology,
+            peer,
+        ];
+        rows.push(row.map(|cell| printable(&cell)));
+    }
+    rows
 }
 
 fn print_table(rows: &[[String; 8]]) -> io::Result<()> {
@@ -297,6 +291,6 @@ fn print_table(rows: &[[String; 8]]) -> io::Result<()> {
             2..=5 => format!("{cell:>0$}", width(column)),
             _ => format!("{cell:<0$}", width(column)),
         });
-        say(Vec::from_iter(cells).join("  ").trim_end())
+        print_line(Vec::from_iter(cells).join("  ").trim_end())
     })
 }

@@ -1,142 +1,76 @@
-//! Lines of text, however they were saved: UTF-8 or UTF-16, with or without a byte-order mark,
-//! ended by LF, CRLF or CR. Nothing is guessed at or replaced.
+//! Reads lines of text for `jsonl` and for `--password-file`.
+//!
+//! The input is UTF-8, or UTF-16 with a byte-order mark, and its lines end with LF or CRLF. Other
+//! input is refused with its likely cause: no encoding is guessed, and no character is replaced.
 
-use std::io::{self, BufRead, Chain, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Encoding {
-    Utf8,
-    Utf16(Endian),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Endian {
-    Little,
-    Big,
-}
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TextError {
-    #[error("{0}")]
-    Io(io::Error),
-    #[error("it is not valid {0}; save the file as UTF-8")]
-    Invalid(&'static str),
-    #[error("the file is {0}; save it as plain UTF-8")]
-    Unsupported(&'static str),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(
+        "it has a zero byte, so the file may be UTF-16 with no byte-order mark, UTF-32 or compressed; save it as plain UTF-8"
+    )]
+    ZeroByte,
+    #[error("it is not valid UTF-8, so the file may be Latin-1 or compressed; save it as UTF-8")]
+    NotUtf8,
+    #[error("it is not valid UTF-16, or has U+FFFD, which marks damage; save the file as UTF-8")]
+    NotUtf16,
+    #[error("it has a CR with no LF after it; save the file with LF or CRLF line endings")]
+    LoneCarriageReturn,
     #[error("it is longer than {0} bytes")]
     TooLong(usize),
 }
 
-impl From<io::Error> for TextError {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
-pub struct Lines<R> {
-    input: Chain<Cursor<Vec<u8>>, R>,
-    encoding: Encoding,
+pub struct LineReader<R> {
+    input: BufReader<DecodeReaderBytes<BufReader<R>, Vec<u8>>>,
+    /// The limit on a line's length as UTF-8, without its ending.
     limit_bytes: usize,
-    /// The last line ended with CR, so an LF that comes next ends nothing.
-    after_cr: bool,
+    /// The decoder replaces bad UTF-16 with U+FFFD and does not report that, so the character is
+    /// refused. UTF-8 is passed through, so there it is the user's own, and `tail` may print it.
+    refuses_replacement: bool,
 }
 
-impl<R: BufRead> Lines<R> {
-    pub fn new(mut input: R, limit_bytes: usize) -> Result<Self, TextError> {
-        let mut start = Vec::new();
-        input.by_ref().take(4).read_to_end(&mut start)?;
-        // JSON starts with an ASCII character, so its zero bytes tell the encodings apart.
-        let encoding = match start[..] {
-            [0xff, 0xfe, 0, 0] | [0, 0, 0xfe, 0xff] | [_, 0, 0, 0] | [0, 0, 0, _] => {
-                return Err(TextError::Unsupported("UTF-32, or not text"));
-            }
-            [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4] => {
-                return Err(TextError::Unsupported("compressed"));
-            }
-            [0xff, 0xfe, ..] | [_, 0, ..] => Encoding::Utf16(Endian::Little),
-            [0xfe, 0xff, ..] | [0, ..] => Encoding::Utf16(Endian::Big),
-            _ => Encoding::Utf8,
-        };
+impl<R: Read> LineReader<R> {
+    pub fn new(input: R, limit_bytes: usize) -> io::Result<Self> {
+        let mut input = BufReader::new(input);
+        // These two bytes never occur in UTF-8.
+        let refuses_replacement = matches!(input.fill_buf()?, [0xfe | 0xff, ..]);
+        let decoded = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(input);
         Ok(Self {
-            input: Cursor::new(start).chain(input),
-            encoding,
+            input: BufReader::with_capacity(256 << 10, decoded),
             limit_bytes,
-            after_cr: false,
+            refuses_replacement,
         })
     }
 
-    /// The next line, without its ending or a leading byte-order mark.
+    /// Returns the next line without its ending, or `None` at the end of the input.
     pub fn next_line(&mut self) -> Result<Option<String>, TextError> {
-        loop {
-            let (mut line, ending) = match self.encoding {
-                Encoding::Utf8 => self.utf8_line()?,
-                Encoding::Utf16(endian) => self.utf16_line(endian)?,
-            };
-            let after_cr = std::mem::replace(&mut self.after_cr, ending == Some(b'\r'));
-            match ending {
-                None if line.is_empty() => return Ok(None),
-                Some(b'\n') if line.is_empty() && after_cr => continue,
-                _ => {}
-            }
-            // On any line, since files that each had one may have been joined.
-            if line.starts_with('\u{feff}') {
-                line.remove(0);
-            }
-            return Ok(Some(line));
-        }
-    }
-
-    fn utf8_line(&mut self) -> Result<(String, Option<u8>), TextError> {
         let mut bytes = Vec::new();
-        let ending = loop {
-            let available = self.input.fill_buf()?;
-            let end = available
-                .iter()
-                .position(|byte| matches!(byte, b'\n' | b'\r'));
-            let (taken, ending) = (end.unwrap_or(available.len()), end.map(|at| available[at]));
-            if bytes.len() + taken > self.limit_bytes {
-                return Err(TextError::TooLong(self.limit_bytes));
-            }
-            bytes.extend_from_slice(&available[..taken]);
-            self.input.consume(taken + usize::from(ending.is_some()));
-            if ending.is_some() || taken == 0 {
-                break ending;
-            }
-        };
-        let line = String::from_utf8(bytes).map_err(|_| TextError::Invalid("UTF-8"))?;
-        Ok((line, ending))
-    }
-
-    fn utf16_line(&mut self, endian: Endian) -> Result<(String, Option<u8>), TextError> {
-        let mut units = Vec::new();
-        let ending = loop {
-            if self.input.fill_buf()?.is_empty() {
-                break None;
-            }
-            let mut pair = [0; 2];
-            self.input
-                .read_exact(&mut pair)
-                .map_err(|error| match error.kind() {
-                    io::ErrorKind::UnexpectedEof => TextError::Invalid("UTF-16"),
-                    _ => error.into(),
-                })?;
-            let unit = match endian {
-                Endian::Little => u16::from_le_bytes(pair),
-                Endian::Big => u16::from_be_bytes(pair),
-            };
-            match u8::try_from(unit) {
-                Ok(ending @ (b'\n' | b'\r')) => break Some(ending),
-                _ if units.len() == self.limit_bytes => {
-                    return Err(TextError::TooLong(self.limit_bytes));
-                }
-                _ => units.push(unit),
-            }
-        };
-        let line = String::from_utf16(&units).map_err(|_| TextError::Invalid("UTF-16"))?;
-        if line.len() > self.limit_bytes {
-            return Err(TextError::TooLong(self.limit_bytes));
+        let mut bounded = (&mut self.input).take((self.limit_bytes + "\r\n".len()) as u64);
+        if bounded.read_until(b'\n', &mut bytes)? == 0 {
+            return Ok(None);
         }
-        Ok((line, ending))
+        while bytes.pop_if(|byte| matches!(byte, b'\r' | b'\n')).is_some() {}
+        match str::from_utf8(&bytes) {
+            _ if bytes.contains(&0) => Err(TextError::ZeroByte),
+            // The bound may have cut the last character, which is not the file's fault.
+            Err(error) if error.error_len().is_some() => Err(TextError::NotUtf8),
+            _ if bytes.contains(&b'\r') => Err(TextError::LoneCarriageReturn),
+            _ if bytes.len() > self.limit_bytes => Err(TextError::TooLong(self.limit_bytes)),
+            Err(_) => Err(TextError::NotUtf8),
+            Ok(line) if self.refuses_replacement && line.contains('\u{fffd}') => {
+                Err(TextError::NotUtf16)
+            }
+            // Any line may start with a byte-order mark, since files may have been concatenated.
+            Ok(line) => Ok(Some(line.trim_start_matches('\u{feff}').to_owned())),
+        }
     }
 }
 
@@ -144,66 +78,63 @@ impl<R: BufRead> Lines<R> {
 mod tests {
     use super::*;
 
-    /// A buffer of one byte splits every character and every line ending.
     fn lines(bytes: &[u8]) -> Result<Vec<String>, TextError> {
-        let mut lines = Lines::new(io::BufReader::with_capacity(1, bytes), 8)?;
+        let mut lines = LineReader::new(bytes, 8)?;
         std::iter::from_fn(|| lines.next_line().transpose()).collect()
     }
 
-    fn encodings(text: &str) -> [Vec<u8>; 3] {
-        let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-        [
-            text.into(),
-            utf16(u16::to_le_bytes),
-            utf16(u16::to_be_bytes),
-        ]
+    /// Returns `text` as UTF-8, and with a byte-order mark as UTF-8, UTF-16LE and UTF-16BE.
+    fn encodings(text: &str) -> [Vec<u8>; 4] {
+        let marked = format!("\u{feff}{text}");
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect();
+        let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
+        [text.into(), marked.into(), little, big]
     }
 
     #[test]
     fn every_way_of_saving_gives_the_same_lines() {
-        // U+010A has a line feed for one of its bytes.
-        let expected = ["{é}", "", "\u{10a}😀", "z"];
-        for ending in ["\n", "\r\n", "\r"] {
-            for (mark, last) in [
-                ("", ""),
-                ("\u{feff}", ""),
-                ("", ending),
-                ("\u{feff}", ending),
-            ] {
-                for bytes in encodings(&format!("{mark}{}{last}", expected.join(ending))) {
-                    assert_eq!(lines(&bytes).unwrap(), expected, "{bytes:?}");
-                }
+        // U+010A has a line feed for one of its bytes. The first line is as long as the limit.
+        let expected = ["{23456é", "", "\u{10a}😀", "z"];
+        for (ending, last) in [("\n", ""), ("\n", "\n"), ("\r\n", ""), ("\r\n", "\r\n")] {
+            for bytes in encodings(&(expected.join(ending) + last)) {
+                assert_eq!(lines(&bytes).unwrap(), expected, "{bytes:?}");
             }
         }
-        assert_eq!(lines(b"").unwrap(), [""; 0]);
+        for bytes in encodings("") {
+            assert_eq!(lines(&bytes).unwrap(), [""; 0]);
+        }
+        let concatenated = "\u{feff}a\n\u{feff}\u{fffd}".as_bytes();
+        assert_eq!(lines(concatenated).unwrap(), ["a", "\u{fffd}"]);
     }
 
     #[test]
-    fn text_that_would_have_to_be_guessed_at_is_refused() {
-        assert!(matches!(
-            lines(b"{caf\xe9}"),
-            Err(TextError::Invalid("UTF-8"))
-        ));
-        assert!(matches!(
-            lines(b"{\0\0\xd8}\0"),
-            Err(TextError::Invalid("UTF-16"))
-        ));
-        assert!(matches!(
-            lines(b"{\0}\0x"),
-            Err(TextError::Invalid("UTF-16"))
-        ));
-        assert!(matches!(
-            lines(b"\xff\xfe\0\0{\0\0\0"),
-            Err(TextError::Unsupported(_))
-        ));
+    fn text_that_could_be_misread_is_refused_with_its_cause() {
+        let cases: [(&[u8], &str); 14] = [
+            (b"{\0}\0\n\0", "UTF-16 with no byte-order mark"),
+            (b"\0{\0}\0\n", "UTF-16 with no byte-order mark"),
+            (b"\xff\xfe\0\0{\0\0\0", "UTF-32"),
+            (b"\0\0\xfe\xff\0\0\0{", "UTF-32"),
+            (b"{caf\xe9}", "Latin-1"),
+            (b"caf\xe9\n", "Latin-1"),
+            (b"\xef\xbb\xbf{caf\xe9}", "not valid UTF-8"),
+            (b"\x1f\x8b\x08\0", "compressed"),
+            (b"\x1f\x8b\x08\x08\n", "compressed"),
+            (b"{1}\r{2}\r{3}\r", "LF or CRLF"),
+            // These have a lone surrogate, a cut pair of surrogates and a cut last byte.
+            (b"\xff\xfe{\0\0\xd8}\0", "not valid UTF-16"),
+            (b"\xfe\xff\0{\xdc\0\0}", "not valid UTF-16"),
+            (b"\xff\xfe{\0}\0\0\xd8", "not valid UTF-16"),
+            (b"\xff\xfe{\0}\0\n", "not valid UTF-16"),
+        ];
+        for (bytes, cause) in cases {
+            let message = lines(bytes).unwrap_err().to_string();
+            assert!(message.contains(cause), "{bytes:?}: {message}");
+        }
     }
 
     #[test]
     fn the_limit_is_on_a_lines_utf8() {
-        for bytes in encodings("{23456é") {
-            assert!(lines(&bytes).is_ok());
-        }
-        for bytes in [encodings("{234567é"), encodings("{23456789")].concat() {
+        for bytes in ["{234567é\n", "{23456789é"].map(encodings).concat() {
             assert!(matches!(lines(&bytes), Err(TextError::TooLong(8))));
         }
     }

@@ -13,19 +13,19 @@ use crate::support::{Node, until};
 
 const KEYS: usize = 400;
 
-/// `None` if the key is deleted.
-type State = Option<String>;
+/// A key's value, or `None` if the key is deleted.
+type KeyValue = Option<String>;
 
 #[derive(Clone, Debug)]
 struct History {
-    /// Its last acknowledged state, and those that were tried after it with no clear answer.
-    since_acknowledged: Vec<State>,
-    /// The same, from its last state that a replica is known to have.
-    since_replicated: Vec<State>,
+    /// The key's last acknowledged value, and those that were tried after it with no clear reply.
+    since_acknowledged: Vec<KeyValue>,
+    /// The same, starting from the last value that a replica is known to have.
+    since_replicated: Vec<KeyValue>,
 }
 
 impl History {
-    fn settled(state: State) -> Self {
+    fn settled(state: KeyValue) -> Self {
         Self {
             since_acknowledged: vec![state.clone()],
             since_replicated: vec![state],
@@ -57,13 +57,9 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 impl Model {
     pub fn new(seed: u64, has_durable_writes: bool) -> Self {
-        let (keys, random) = (
-            vec![History::settled(None); KEYS],
-            fastrand::Rng::with_seed(seed),
-        );
         Self {
-            keys,
-            random,
+            keys: vec![History::settled(None); KEYS],
+            random: fastrand::Rng::with_seed(seed),
             versions: 0,
             has_durable_writes,
             acknowledged: 0,
@@ -174,7 +170,7 @@ impl Model {
                 } else {
                     &history.since_acknowledged
                 };
-                let version = |state: &State| {
+                let version = |state: &KeyValue| {
                     state
                         .as_ref()
                         .map(|value| value.trim_end_matches('.').to_owned())

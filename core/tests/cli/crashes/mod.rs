@@ -73,7 +73,8 @@ fn no_acknowledged_write_is_lost_to_a_kill_and_a_subscriber_ends_equal_to_the_st
             moving
         });
         std::thread::sleep(Duration::from_micros(random.u64(..3000)));
-        // It dies first, or it would notice the node's death and save exactly what it has printed.
+        // `tail` dies first, or it would notice the node's death and save exactly what it has
+        // printed.
         if random.u8(..4) > 0 {
             tail.0.kill().unwrap();
         }

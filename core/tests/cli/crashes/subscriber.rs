@@ -36,7 +36,7 @@ impl Subscriber {
         Running::start(&mut self.tail(node))
     }
 
-    /// Runs it a few times, and kills it each time just after one of its first saves or writes.
+    /// Runs `tail` a few times, and kills it each time just after one of its first saves or writes.
     pub fn kill_at_random(&self, node: &Node, random: &mut fastrand::Rng) {
         let traces = || {
             let length = fs::metadata(&self.output).map(|output| output.len());
@@ -45,7 +45,7 @@ impl Subscriber {
         for _ in 0..random.usize(1..4) {
             let (mut last, mut left, began) = (traces(), random.usize(1..5), Instant::now());
             let mut tail = Running::start(self.tail(node).arg("--to-now"));
-            // With a pause between two looks, most of the moments would be missed.
+            // This spins, since a pause between two polls would miss most of the moments.
             while left > 0 && tail.0.try_wait().unwrap().is_none() {
                 assert!(began.elapsed() < DEADLINE, "it neither went on nor ended");
                 let now = traces();
@@ -56,7 +56,7 @@ impl Subscriber {
         }
     }
 
-    /// What a reader of all the output so far holds, once a last run has reached the end.
+    /// Runs `tail` to the end, and returns what a reader of all its output holds.
     pub fn catch_up(&mut self, node: &Node) -> BTreeMap<String, String> {
         printed(Running::start(self.tail(node).arg("--to-now")).finish());
         let lines = fs::read_to_string(&self.output).unwrap();

@@ -1,8 +1,11 @@
-//! `seqfeed demo`: writers, three kinds of subscriber and a restart, on a temporary redb file.
+//! `seqfeed demo`: two writers, three subscribers and a restart, on a temporary redb file.
+//!
+//! The live subscriber reads from the start, the late one joins half way, and the stalled one holds
+//! a batch and stops. The demo fails unless all three end with the same documents as the store.
 
 mod folder;
-mod script;
 mod subscriber;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -14,21 +17,22 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{Config, Durability, Seqno, partition_of};
 
-use script::Step;
+use crate::files::create_private;
 use subscriber::Subscriber;
+use workload::DemoChange;
 
 const DOCUMENTS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("documents");
 const PARTITIONS: u16 = 4;
-/// Small, so that the late and the stalled subscribers fall out of memory.
+/// The log is small, so that the late and the stalled subscribers need backfills.
 const BUDGET_KIB: usize = 512;
 const WRITERS: u16 = 2;
-const STEPS_PER_COMMIT: usize = 50;
+const CHANGES_PER_COMMIT: usize = 50;
 const COMMITS_PER_SYNC: usize = 4;
 
-type State = BTreeMap<Vec<u8>, Vec<u8>>;
+type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct DemoArguments {
     /// JSON Lines to write (up to 256 MiB; `-` is standard input), in place of generated documents
     #[arg(requires = "key")]
     file: Option<PathBuf>,
@@ -37,23 +41,23 @@ pub struct Arguments {
     key: Option<String>,
 }
 
-pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    let steps = match (&arguments.file, &arguments.key) {
-        (Some(file), Some(key)) => script::read(file, key)?,
-        _ => script::generate(),
+pub fn run(arguments: &DemoArguments, out: &mut impl Write) -> Result<()> {
+    let changes = match (&arguments.file, &arguments.key) {
+        (Some(file), Some(key)) => workload::read(file, key)?,
+        _ => workload::generate(),
     };
     let folder = folder::create()?;
     let file = folder.path().join("demo.redb");
-    folder::private_file(&file)?;
+    create_private(&file)?;
     let mut subscribers =
         ["live", "late", "stalled"].map(|name| Subscriber::new(name, folder.path()));
     writeln!(
         out,
         "{} changes from {WRITERS} writers, to {PARTITIONS} partitions of a temporary redb file, with {BUDGET_KIB} KiB of log.",
-        steps.len()
+        changes.len()
     )?;
 
-    let (before, after) = steps.split_at(steps.len().div_ceil(2));
+    let (before, after) = changes.split_at(changes.len().div_ceil(2));
     writeln!(
         out,
         "\nFirst run: {} changes. The stalled subscriber reads one batch and stops.",
@@ -75,7 +79,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         checksum(&stored)
     )?;
     ensure!(
-        stored == script::outcome(&steps),
+        stored == workload::final_contents(&changes),
         "the store does not hold what was written"
     );
     for subscriber in &subscribers {
@@ -91,10 +95,10 @@ enum Stalled {
     CatchesUp,
 }
 
-/// Opens the file, writes `steps` while the subscribers do as their names say, and closes it.
+/// Opens the file, writes `changes` while the subscribers do as their names say, and closes it.
 fn one_run(
     file: &Path,
-    steps: &[Step],
+    changes: &[DemoChange],
     subscribers: &mut [Subscriber; 3],
     in_the_end: Stalled,
     out: &mut impl Write,
@@ -106,27 +110,27 @@ fn one_run(
         Database::create(file)?,
         Options::new(config).table(DOCUMENTS),
     )?;
-    let (engine, ends) = (feed.engine(), last_seqnos(&feed, steps)?);
+    let (engine, ends) = (feed.engine(), last_seqnos(&feed, changes)?);
     let [live, late, stalled] = subscribers;
-    let (early_steps, later_steps) = steps.split_at(steps.len().div_ceil(2));
+    let (early_changes, later_changes) = changes.split_at(changes.len().div_ceil(2));
 
-    let mut live_feed = live.subscribe(engine, &ends)?;
-    let mut stalled_feed = stalled.subscribe(engine, &ends)?;
+    let mut live_subscription = live.subscribe(engine, &ends)?;
+    let mut stalled_subscription = stalled.subscribe(engine, &ends)?;
     thread::scope(|scope| {
-        let live = scope.spawn(|| live.read_to_the_end(&mut live_feed));
+        let live = scope.spawn(|| live.read_to_the_end(&mut live_subscription));
         let written = (|| {
-            write(&feed, early_steps)?;
-            let _held = stalled.read_one(&mut stalled_feed)?;
-            let mut late_feed = late.subscribe(engine, &ends)?;
-            let late = scope.spawn(move || late.read_to_the_end(&mut late_feed));
-            write(&feed, later_steps)?;
+            write(&feed, early_changes)?;
+            let _held = stalled.read_one(&mut stalled_subscription)?;
+            let mut late_subscription = late.subscribe(engine, &ends)?;
+            let late = scope.spawn(move || late.read_to_the_end(&mut late_subscription));
+            write(&feed, later_changes)?;
             join(late)
         })();
-        // Nobody may be left waiting for changes that will never come.
+        // After a failure, closing the engine stops the subscribers from waiting for ever.
         written.inspect_err(|_| engine.close()).and(join(live))
     })?;
     if in_the_end == Stalled::CatchesUp {
-        stalled.read_to_the_end(&mut stalled_feed)?;
+        stalled.read_to_the_end(&mut stalled_subscription)?;
     }
 
     for subscriber in subscribers {
@@ -143,38 +147,38 @@ fn one_run(
     Ok(())
 }
 
-/// Where each partition will end once `steps` are written.
-fn last_seqnos(feed: &RedbFeed, steps: &[Step]) -> Result<Vec<Seqno>> {
+/// Returns the high seqno that each partition will have once `changes` are written.
+fn last_seqnos(feed: &RedbFeed, changes: &[DemoChange]) -> Result<Vec<Seqno>> {
     let high = |id| Ok(feed.engine().partition(id)?.high_seqno());
     let mut ends = (0..PARTITIONS).map(high).collect::<Result<Vec<_>>>()?;
-    for step in steps {
-        ends[usize::from(partition_of(&step.key, PARTITIONS))].0 += 1;
+    for change in changes {
+        ends[usize::from(partition_of(&change.key, PARTITIONS))].0 += 1;
     }
     Ok(ends)
 }
 
-/// Each key has one writer, so its last step is the one that stays.
-fn write(feed: &RedbFeed, steps: &[Step]) -> Result<()> {
+/// Writes on `WRITERS` threads. Each key has one writer, so its last change is the one that stays.
+fn write(feed: &RedbFeed, changes: &[DemoChange]) -> Result<()> {
     thread::scope(|scope| {
         let writers = Vec::from_iter((0..WRITERS).map(|writer| {
-            let own = move |step: &&Step| {
-                partition_of(&step.key, WRITERS * PARTITIONS) / PARTITIONS == writer
+            let own = move |change: &&DemoChange| {
+                partition_of(&change.key, WRITERS * PARTITIONS) / PARTITIONS == writer
             };
-            scope.spawn(move || commit(feed, &Vec::from_iter(steps.iter().filter(own))))
+            scope.spawn(move || commit(feed, &Vec::from_iter(changes.iter().filter(own))))
         }));
         writers.into_iter().try_for_each(join)
     })?;
     Ok(feed.sync()?)
 }
 
-fn commit(feed: &RedbFeed, steps: &[&Step]) -> Result<()> {
-    for (steps, number) in steps.chunks(STEPS_PER_COMMIT).zip(1..) {
+fn commit(feed: &RedbFeed, changes: &[&DemoChange]) -> Result<()> {
+    for (changes, number) in changes.chunks(CHANGES_PER_COMMIT).zip(1..) {
         let mut transaction = feed.begin_write()?;
         if number % COMMITS_PER_SYNC != 0 {
             transaction.set_durability(Durability::Buffered);
         }
         let mut table = transaction.open_table(DOCUMENTS)?;
-        for Step { key, value } in steps {
+        for DemoChange { key, value } in changes {
             match value {
                 Some(value) => _ = table.insert(key, value)?,
                 None => ensure!(table.remove(key)?.is_some(), "a key has gone missing"),
@@ -192,20 +196,20 @@ fn join(thread: ScopedJoinHandle<'_, Result<()>>) -> Result<()> {
         .map_err(|_| anyhow!("a thread of the demo panicked"))?
 }
 
-fn read_with_plain_redb(file: &Path) -> Result<State> {
+fn read_with_plain_redb(file: &Path) -> Result<Contents> {
     let database = Database::open(file)?;
     let table = database.begin_read()?.open_table(DOCUMENTS)?;
-    let mut state = State::new();
+    let mut contents = Contents::new();
     for row in table.iter()? {
         let (key, value) = row?;
-        state.insert(key.value().to_vec(), value.value().to_vec());
+        contents.insert(key.value().to_vec(), value.value().to_vec());
     }
-    Ok(state)
+    Ok(contents)
 }
 
-fn checksum(state: &State) -> u32 {
+fn checksum(contents: &Contents) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
-    for part in state.iter().flat_map(|(key, value)| [key, value]) {
+    for part in contents.iter().flat_map(|(key, value)| [key, value]) {
         hasher.update(&(part.len() as u64).to_be_bytes());
         hasher.update(part);
     }

@@ -1,4 +1,5 @@
-//! A subscriber that keeps a copy of the documents, and its positions in a file.
+//! One of the demo's subscribers. It applies each batch to its own map of the documents, and keeps
+//! its positions in a file across the restart.
 
 use std::fs;
 use std::io::Write;
@@ -7,14 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use seqfeed::{Batch, EndReason, Engine, Event, Positions, Request, Seqno, Subscription};
 
-use super::State;
-use super::folder::private_file;
+use super::Contents;
+use crate::files::create_private;
 
 pub struct Subscriber {
     name: &'static str,
     positions_file: PathBuf,
     positions: Positions,
-    copy: State,
+    documents: Contents,
     changes: usize,
     batches: usize,
 }
@@ -25,7 +26,7 @@ impl Subscriber {
             name,
             positions_file: folder.join(name),
             positions: Positions::new(),
-            copy: State::new(),
+            documents: Contents::new(),
             changes: 0,
             batches: 0,
         }
@@ -36,14 +37,17 @@ impl Subscriber {
         if self.positions_file.try_exists()? {
             self.positions = Positions::from_bytes(&fs::read(&self.positions_file)?)?;
         }
-        let bound = |request: Request, (partition, &end)| request.until(partition, end);
-        Ok(engine.subscribe((0..).zip(ends).fold(self.positions.clone().into(), bound))?)
+        let mut request = Request::from(self.positions.clone());
+        for (partition, &end) in (0..).zip(ends) {
+            request = request.until(partition, end);
+        }
+        Ok(engine.subscribe(request)?)
     }
 
-    /// Applies the next batch and returns it. `None` once every stream has reached its end.
-    pub fn read_one(&mut self, feed: &mut Subscription) -> Result<Option<Batch>> {
+    /// Applies the next batch and returns it. Returns `None` once every stream has reached its end.
+    pub fn read_one(&mut self, subscription: &mut Subscription) -> Result<Option<Batch>> {
         loop {
-            match feed.recv()? {
+            match subscription.recv()? {
                 Some(Event::Batch(batch)) => {
                     self.apply(&batch);
                     return Ok(Some(batch));
@@ -56,17 +60,17 @@ impl Subscriber {
         }
     }
 
-    pub fn read_to_the_end(&mut self, feed: &mut Subscription) -> Result<()> {
-        while self.read_one(feed)?.is_some() {}
+    pub fn read_to_the_end(&mut self, subscription: &mut Subscription) -> Result<()> {
+        while self.read_one(subscription)?.is_some() {}
         Ok(())
     }
 
     fn apply(&mut self, batch: &Batch) {
         for change in batch.changes() {
             match change.op().is_tombstone() {
-                true => self.copy.remove(change.key()),
+                true => self.documents.remove(change.key()),
                 false => self
-                    .copy
+                    .documents
                     .insert(change.key().to_vec(), change.value().to_vec()),
             };
             self.changes += 1;
@@ -75,27 +79,27 @@ impl Subscriber {
         self.positions.set(batch.position().clone());
     }
 
-    /// Afterwards the positions are only in the file.
+    /// Moves the positions to their file, and prints the counts of this run.
     pub fn save_and_report(&mut self, out: &mut impl Write) -> Result<()> {
         let positions = std::mem::take(&mut self.positions);
-        private_file(&self.positions_file)?.write_all(&positions.to_bytes())?;
-        let (changes, batches) = (
-            std::mem::take(&mut self.changes),
-            std::mem::take(&mut self.batches),
-        );
-        let (name, keys) = (self.name, self.copy.len());
+        create_private(&self.positions_file)?.write_all(&positions.to_bytes())?;
+        let changes = std::mem::take(&mut self.changes);
+        let batches = std::mem::take(&mut self.batches);
+        let (name, keys) = (self.name, self.documents.len());
         Ok(writeln!(
             out,
             "  {name:<8} read {changes:>6} changes in {batches:>4} batches, and holds {keys:>6} keys"
         )?)
     }
 
-    pub fn check(&self, stored: &State) -> Result<()> {
-        let keys = stored
-            .keys()
-            .chain(self.copy.keys().filter(|key| !stored.contains_key(*key)));
+    pub fn check(&self, stored: &Contents) -> Result<()> {
+        let keys = stored.keys().chain(
+            self.documents
+                .keys()
+                .filter(|key| !stored.contains_key(*key)),
+        );
         let wrong = keys
-            .filter(|key| stored.get(*key) != self.copy.get(*key))
+            .filter(|key| stored.get(*key) != self.documents.get(*key))
             .count();
         ensure!(
             wrong == 0,
@@ -112,13 +116,13 @@ mod tests {
 
     #[test]
     fn a_missing_a_stale_and_a_surplus_key_each_count() {
-        let state =
-            |rows: [(u8, u8); 3]| State::from(rows.map(|(key, value)| (vec![key], vec![value])));
+        let contents =
+            |rows: [(u8, u8); 3]| Contents::from(rows.map(|(key, value)| (vec![key], vec![value])));
         let mut subscriber = Subscriber::new("late", Path::new(""));
-        subscriber.copy = state([(1, 1), (2, 0), (4, 4)]);
-        assert!(subscriber.check(&subscriber.copy).is_ok());
+        subscriber.documents = contents([(1, 1), (2, 0), (4, 4)]);
+        assert!(subscriber.check(&subscriber.documents).is_ok());
         let error = subscriber
-            .check(&state([(1, 1), (2, 2), (3, 3)]))
+            .check(&contents([(1, 1), (2, 2), (3, 3)]))
             .unwrap_err();
         assert_eq!(
             error.to_string(),

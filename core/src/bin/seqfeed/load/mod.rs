@@ -1,10 +1,14 @@
-//! `seqfeed load`: JSON Lines into a node.
+//! `seqfeed load`: writes the lines of a JSON Lines file to a node.
+//!
+//! One thread reads and parses ahead, within a bound on bytes. The main thread sends the writes in
+//! rounds through `Router`, and waits for each round. The load stops at the first bad line, and
+//! every line before the one that an error names has been written.
 
-mod repeats;
+mod duplicates;
 mod router;
 mod tail_lines;
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -15,23 +19,23 @@ use seqfeed::net::{Key, Write};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::access::{Access, Node};
-use crate::documents::{Durability, collection_id, json_content};
-use crate::jsonl::{self, Document, Documents, Object, Objects};
-use crate::output::{counted, progress_bar, say, warn};
-use crate::signals::Interruptions;
-use repeats::Repeats;
-use router::{Failure, Router};
+use crate::access::{Access, NodeAddress};
+use crate::documents::{DurabilityOption, collection_id, json_content};
+use crate::jsonl::{self, DocumentReader, JsonObject, ObjectReader};
+use crate::output::{counted, print_line, progress_bar, warn};
+use crate::signals::StopSignals;
+use duplicates::DuplicateKeys;
+use router::{Router, WriteFailure};
 
-/// Documents that are sent together, and then all waited for.
+/// How many documents are sent together, and then all waited for.
 const ROUND_DOCUMENTS: usize = 16_384;
-/// What may have been read and not yet acknowledged. It must be more than one document can have.
-const AHEAD_BYTES: usize = 48 << 20;
+/// The bound on bytes that are read and not yet acknowledged. It must exceed any one document.
+const READ_AHEAD_BYTES: usize = 48 << 20;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct LoadArguments {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     /// One JSON object on each line, or - for standard input
     file: PathBuf,
     /// The field that holds each document's key
@@ -44,31 +48,32 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     collection: Option<String>,
     #[command(flatten)]
-    durability: Durability,
+    durability: DurabilityOption,
     #[command(flatten)]
     access: Access,
 }
 
-enum Format {
+enum InputFormat {
     Documents { key_field: String, collection: u32 },
     Tail,
 }
 
-/// A line's number, its write, and any name that it gives its collection. An error is the last item.
-type Item = Result<(u64, Write, Option<String>, OwnedSemaphorePermit)>;
+/// A line's number, its write, its collection's name if it has one, and its share of
+/// `READ_AHEAD_BYTES`. The reading thread sends nothing after an error.
+type ParsedLine = Result<(u64, Write, Option<String>, OwnedSemaphorePermit)>;
 
-pub async fn run(arguments: Arguments) -> Result<()> {
-    let (mut interruptions, mut loaded) = (Interruptions::catch()?, 0);
+pub async fn run(arguments: LoadArguments) -> Result<()> {
+    let (mut stop_signals, mut loaded) = (StopSignals::catch()?, 0);
     tokio::select! {
         outcome = load(arguments, &mut loaded) => outcome,
-        () = interruptions.next() => Err(anyhow!(
+        () = stop_signals.next() => Err(anyhow!(
             "stopped by a signal. Loaded the first {}, and perhaps more",
             counted(loaded, "line")
         )),
     }
 }
 
-async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
+async fn load(arguments: LoadArguments, loaded: &mut usize) -> Result<()> {
     let name = match arguments.file.to_str() {
         Some("-") => "standard input".to_owned(),
         _ => arguments.file.display().to_string(),
@@ -79,13 +84,13 @@ async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
     let (sender, mut receiver) = mpsc::channel(ROUND_DOCUMENTS);
     let (format, noun) = match arguments.key {
         Some(key_field) => (
-            Format::Documents {
+            InputFormat::Documents {
                 key_field,
                 collection,
             },
             "document",
         ),
-        None => (Format::Tail, "change"),
+        None => (InputFormat::Tail, "change"),
     };
     let runtime = Handle::current();
     let reader = thread::Builder::new().spawn(move || {
@@ -95,12 +100,12 @@ async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
     })?;
 
     let mut items = Vec::new();
-    let mut repeats = Repeats::new();
+    let mut duplicates = DuplicateKeys::new();
     while receiver.recv_many(&mut items, ROUND_DOCUMENTS).await > 0 {
         let mut bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
         let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
         for (line, mut write, collection, permit) in items.drain(..).flatten() {
-            // The node would refuse it too, but only after the rest of the round had been sent.
+            // The node would refuse an unknown collection too, but only after the whole round.
             if arguments.from_tail
                 && let Err(cause) = router
                     .find_collection(&mut write, collection.as_deref())
@@ -115,16 +120,16 @@ async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
             permits.push(permit);
         }
         let outcome = router.write(&writes).await;
-        // Changes are meant to follow each other, so only documents are counted.
+        // Changes from `tail` are meant to replace each other, so only documents are counted.
         if !arguments.from_tail {
             let failure = outcome.as_ref().err();
-            repeats.note(&writes[..failure.map_or(writes.len(), |it| it.index)]);
+            duplicates.record(&writes[..failure.map_or(writes.len(), |failed| failed.index)]);
         }
-        if let Err(Failure { index, cause }) = outcome {
+        if let Err(WriteFailure { index, cause }) = outcome {
             let (line, before) = (lines[index], counted(*loaded + index, noun));
             return Err(anyhow!(
                 "{name}: line {line}: {cause:#}. Loaded {before} before that line, and perhaps some from there on{}",
-                repeats.remark()
+                duplicates.remark()
             ));
         }
         *loaded += writes.len();
@@ -133,7 +138,7 @@ async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
             return Err(anyhow!(
                 "{name}: {cause:#}. Loaded {} before that{}",
                 counted(*loaded, noun),
-                repeats.remark()
+                duplicates.remark()
             ));
         }
     }
@@ -141,78 +146,65 @@ async fn load(arguments: Arguments, loaded: &mut usize) -> Result<()> {
         .join()
         .map_err(|_| anyhow!("reading {name} failed after {}", counted(*loaded, noun)))?;
     bar.finish_and_clear();
-    let (loaded, remark) = (counted(*loaded, noun), repeats.remark());
-    Ok(say(&format!("Loaded {loaded}{remark}."))?)
+    let (loaded, remark) = (counted(*loaded, noun), duplicates.remark());
+    Ok(print_line(&format!("Loaded {loaded}{remark}."))?)
 }
 
 /// Fails unless `--from-tail` could read every line of the file.
 pub fn check_tail_lines(path: &Path) -> Result<()> {
-    let input = BufReader::new(jsonl::open(path)?.0);
-    let mut objects = Objects::new(input, tail_lines::MAX_LINE_BYTES)?;
-    let parse = |object: Object<'_>| tail_lines::write_of(&object.fields);
+    let input = jsonl::open(path)?.0;
+    let mut objects = ObjectReader::new(input, tail_lines::MAX_LINE_BYTES)?;
+    let parse = |object: JsonObject<'_>| tail_lines::write_of(&object.fields);
     while objects.next_with(parse).transpose()?.is_some() {}
     Ok(())
 }
 
 fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {
     let (input, length) = jsonl::open(path)?;
-    let bar = progress_bar(
-        length,
-        length.map_or(
-            "{spinner} {bytes}, {msg}",
-            |_| "{wide_bar} {percent}%, {msg}",
-        ),
-    );
+    let bar = match length {
+        Some(_) => progress_bar(length, "{wide_bar} {percent}%, {msg}"),
+        None => progress_bar(None, "{spinner} {bytes}, {msg}"),
+    };
     Ok((bar.wrap_read(input), bar))
 }
 
-/// Runs on its own thread, so that the next round is read while the node writes this one.
+/// Parses the input. It has its own thread, so that it reads a round while the node writes one.
 fn read(
     input: impl Read,
-    format: &Format,
-    sender: &mpsc::Sender<Item>,
+    format: &InputFormat,
+    sender: &mpsc::Sender<ParsedLine>,
     runtime: &Handle,
 ) -> Result<()> {
-    let input = BufReader::with_capacity(256 << 10, input);
-    let room = Arc::new(Semaphore::new(AHEAD_BYTES));
+    let budget = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
     let send = |line: u64, write: Write, collection: Option<String>| {
-        let value_bytes = write
-            .content
-            .as_ref()
-            .map_or(0, |content| content.value.len());
+        let content = write.content.as_ref();
+        let value_bytes = content.map_or(0, |content| content.value.len());
         let bytes = (write.key.bytes.len() + value_bytes) as u32;
-        let permit = runtime.block_on(Arc::clone(&room).acquire_many_owned(bytes))?;
+        let permit = runtime.block_on(Arc::clone(&budget).acquire_many_owned(bytes))?;
         let sent = sender.blocking_send(Ok((line, write, collection, permit)));
         sent.map_err(|_| anyhow!("the load has ended"))
     };
     match format {
-        Format::Documents {
+        InputFormat::Documents {
             key_field,
             collection,
         } => {
-            for (index, document) in Documents::new(input, key_field)?.enumerate() {
-                let Document {
-                    line,
-                    key,
-                    json,
-                    is_from_tail,
-                } = document?;
-                // It is no error, since someone may want to keep such lines as documents.
-                if index == 0 && is_from_tail {
+            for (index, document) in DocumentReader::new(input, key_field)?.enumerate() {
+                let document = document?;
+                let line = document.line;
+                // This is not an error, since a user may want to keep such lines as documents.
+                if index == 0 && document.is_from_tail {
                     warn(&format!(
                         "line {line} is a line of `seqfeed tail`, and is stored whole as a document; to apply its change, give --from-tail instead of --key"
                     ));
                 }
-                send(
-                    line,
-                    Write::set(Key::new(*collection, key), json_content(json)),
-                    None,
-                )?;
+                let key = Key::new(*collection, document.key);
+                send(line, Write::set(key, json_content(document.json)), None)?;
             }
         }
-        Format::Tail => {
-            let mut objects = Objects::new(input, tail_lines::MAX_LINE_BYTES)?;
-            let parse = |object: Object<'_>| {
+        InputFormat::Tail => {
+            let mut objects = ObjectReader::new(input, tail_lines::MAX_LINE_BYTES)?;
+            let parse = |object: JsonObject<'_>| {
                 let collection = tail_lines::collection_name(&object.fields);
                 tail_lines::write_of(&object.fields).map(|write| (object.line, write, collection))
             };

@@ -1,4 +1,7 @@
-//! Getting writes to the active copy of each partition, even as it moves.
+//! Sends the writes of `load` to the active copy of each partition, even while partitions move.
+//!
+//! All writes go to the first node until it refuses one as not active, and then to the node that it
+//! follows. Temporary refusals are retried, but never so that an older value replaces a newer one.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -7,26 +10,26 @@ use anyhow::{Error, Result, anyhow, ensure};
 use seqfeed::net::{Client, ClientConfig, PartitionStatus, Refusal, Write};
 use seqfeed::{PartitionId, Role, partition_of};
 
-use crate::documents::with_advice;
+use crate::documents::with_write_advice;
 use crate::selection::Selection;
-use crate::status::standing;
+use crate::status::why_not_writable;
 
-/// How long to go on while every write that is left is refused.
-const PATIENCE: Duration = Duration::from_secs(30);
-const PAUSE: Duration = Duration::from_millis(20);
+/// How long to retry while every remaining write is refused.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_NODES: usize = 64;
 
 pub struct Router {
     config: ClientConfig,
     nodes: Vec<(String, Client)>,
-    /// Each partition's place in `nodes`.
+    /// For each partition, the index in `nodes` of the node that gets its writes.
     routes: Vec<usize>,
-    /// The ids that have been found to exist.
+    /// The collections that are known to exist, by id.
     collections: HashMap<u32, String>,
 }
 
 /// Every write before `index` has been acknowledged.
-pub struct Failure {
+pub struct WriteFailure {
     pub index: usize,
     pub cause: Error,
 }
@@ -41,7 +44,7 @@ impl Router {
         ensure!(
             is_active,
             "no partition is active on {address}: {}",
-            standing(&partitions[0])
+            why_not_writable(&partitions[0])
         );
         Ok(Self {
             config,
@@ -59,12 +62,14 @@ impl Router {
         partition_of(&write.key.bytes, self.routes.len() as u16)
     }
 
-    /// Puts the write in the collection `name`, if it has one. Fails if its collection does not
-    /// exist. Each one is asked about once.
+    /// Moves the write to the collection `name`, if a name is given. Fails if the write's
+    /// collection does not exist. The node is asked about each collection only once.
     pub async fn find_collection(&mut self, write: &mut Write, name: Option<&str>) -> Result<()> {
         let id = write.key.collection;
         let find = |known: &HashMap<u32, String>| match name {
-            Some(name) => (known.iter().find(|(_, it)| *it == name)).map(|(&id, _)| id),
+            Some(name) => known
+                .iter()
+                .find_map(|(&id, other)| (other == name).then_some(id)),
             None => (id == 0 || known.contains_key(&id)).then_some(id),
         };
         if find(&self.collections).is_none() {
@@ -79,12 +84,12 @@ impl Router {
         Ok(())
     }
 
-    /// No write may have a CAS, so that each is safe to repeat. A key ends as its last write leaves
-    /// it, and deleting one that is missing is no error.
-    pub async fn write(&mut self, writes: &[Write]) -> Result<(), Failure> {
+    /// Makes all the writes. None may have a CAS, so that each is safe to repeat. A key ends as its
+    /// last write leaves it, and deleting a missing key is not an error.
+    pub async fn write(&mut self, writes: &[Write]) -> Result<(), WriteFailure> {
         let all = 0..writes.len();
         if writes.iter().all(|write| write.durability.is_none()) {
-            return self.persevere(writes, all.collect()).await;
+            return self.write_with_retries(writes, all.collect()).await;
         }
         // Durable writes to one key would each wait for the one before, so only the last is sent.
         let lasts =
@@ -95,11 +100,12 @@ impl Router {
         let is_any_durable = self
             .is_any_durable(replaced.iter().map(|&index| &writes[index]))
             .await;
-        if !is_any_durable.map_err(|cause| Failure { index: 0, cause })? {
-            return self.persevere(writes, all.collect()).await;
+        if !is_any_durable.map_err(|cause| WriteFailure { index: 0, cause })? {
+            return self.write_with_retries(writes, all.collect()).await;
         }
-        let written = self.persevere(writes, kept).await;
-        written.map_err(|Failure { index, cause }| Failure {
+        let written = self.write_with_retries(writes, kept).await;
+        // A skipped write counts as acknowledged only if the write that replaced it was.
+        written.map_err(|WriteFailure { index, cause }| WriteFailure {
             index: (0..index)
                 .find(|&earlier| last(earlier) >= index)
                 .unwrap_or(index),
@@ -107,7 +113,7 @@ impl Router {
         })
     }
 
-    /// Only a forecast, for speed: the server decides as each write arrives.
+    /// Predicts whether any write will be durable. Only speed depends on this: the server decides.
     async fn is_any_durable(&mut self, writes: impl Iterator<Item = &Write>) -> Result<bool> {
         let mut undecided = BTreeSet::new();
         for write in writes.filter(|write| write.durability.is_some()) {
@@ -120,30 +126,29 @@ impl Router {
         Ok(statuses.iter().any(|status| status.info.topology.is_some()))
     }
 
-    async fn persevere(&mut self, writes: &[Write], mut left: Vec<usize>) -> Result<(), Failure> {
+    /// Sends the writes whose indexes are in `left`, until all succeed or one fails for good.
+    async fn write_with_retries(
+        &mut self,
+        writes: &[Write],
+        mut left: Vec<usize>,
+    ) -> Result<(), WriteFailure> {
         let mut last_progress = Instant::now();
         let (mut moving, mut had_no_majority) = (BTreeSet::new(), BTreeSet::new());
         while let Some(&first) = left.first() {
-            let refused = self
-                .try_once(writes, &left)
-                .await
-                .map_err(|cause| Failure {
-                    index: first,
-                    cause,
-                })?;
+            let refused = self.try_once(writes, &left).await;
+            let refused = refused.map_err(|cause| WriteFailure {
+                index: first,
+                cause,
+            })?;
             let Some((index, refusal)) = refused.first().cloned() else {
                 break;
             };
             if refused.len() < left.len() {
                 last_progress = Instant::now();
             }
-            let partitions = Vec::from_iter(
-                refused
-                    .iter()
-                    .map(|(index, _)| self.partition_of(&writes[*index])),
-            );
             let (mut elsewhere, mut has_no_majority) = (BTreeSet::new(), BTreeSet::new());
-            for ((place, refusal), partition) in refused.iter().zip(partitions) {
+            for (refused_index, refusal) in &refused {
+                let partition = self.partition_of(&writes[*refused_index]);
                 match refusal {
                     Refusal::NotActive => drop(elsewhere.insert(partition)),
                     Refusal::Busy
@@ -154,29 +159,28 @@ impl Router {
                     Refusal::Impossible if moving.contains(&partition) => {}
                     // The topology may have been cleared while the write was queued.
                     Refusal::Impossible
-                        if writes[*place].plain_without_topology
+                        if writes[*refused_index].plain_without_topology
                             && !had_no_majority.contains(&partition) =>
                     {
                         has_no_majority.insert(partition);
                     }
                     _ => {
-                        return Err(Failure {
-                            index,
-                            cause: anyhow!(with_advice(refusal)),
-                        });
+                        let cause = anyhow!(with_write_advice(refusal));
+                        return Err(WriteFailure { index, cause });
                     }
                 }
             }
-            if last_progress.elapsed() > PATIENCE {
-                return Err(Failure {
-                    index,
-                    cause: anyhow!("after {PATIENCE:?} of trying, {}", with_advice(&refusal)),
-                });
+            if last_progress.elapsed() > RETRY_TIMEOUT {
+                let cause = anyhow!(
+                    "after {RETRY_TIMEOUT:?} of trying, {}",
+                    with_write_advice(&refusal)
+                );
+                return Err(WriteFailure { index, cause });
             }
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(RETRY_INTERVAL).await;
             self.reroute(&elsewhere)
                 .await
-                .map_err(|cause| Failure { index, cause })?;
+                .map_err(|cause| WriteFailure { index, cause })?;
             moving.extend(elsewhere);
             had_no_majority = has_no_majority;
             left = refused.into_iter().map(|(index, _)| index).collect();
@@ -184,7 +188,7 @@ impl Router {
         Ok(())
     }
 
-    /// The writes that are still to be made, in order.
+    /// Sends each write in `left` once. Returns the refused ones that are still needed, in order.
     async fn try_once(
         &mut self,
         writes: &[Write],
@@ -200,11 +204,8 @@ impl Router {
             let answers = client
                 .write(share.iter().map(|&index| &writes[index]))
                 .await;
-            outcomes.extend(
-                share
-                    .into_iter()
-                    .zip(answers.map_err(|cause| anyhow!("{address}: {cause}"))?),
-            );
+            let answers = answers.map_err(|cause| anyhow!("{address}: {cause}"))?;
+            outcomes.extend(share.into_iter().zip(answers));
         }
         if outcomes.iter().all(|(_, outcome)| outcome.is_ok()) {
             return Ok(Vec::new());
@@ -240,12 +241,11 @@ impl Router {
         Ok(statuses)
     }
 
-    /// A node that has given a partition up follows the one that has it now.
+    /// Routes each partition to the source of its old node, which follows the new active copy.
     async fn reroute(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
         for partition in self.statuses(partitions).await? {
-            if let Some(source) = partition
-                .source
-                .filter(|_| partition.info.role == Some(Role::Replica))
+            if let Some(source) = partition.source
+                && partition.info.role == Some(Role::Replica)
             {
                 self.routes[usize::from(partition.id)] = self.node_at(source).await?;
             }

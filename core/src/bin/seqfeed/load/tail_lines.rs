@@ -1,4 +1,6 @@
-//! The lines that `tail` prints, read back as writes.
+//! Parses the lines that `tail` prints back into writes, for `load --from-tail` and for `check`.
+//!
+//! Unknown fields are ignored, since a later release may add some.
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -8,15 +10,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::documents::content_of;
-use crate::jsonl::{self, Fields};
+use crate::jsonl::{self, JsonFields};
 
 /// JSON takes up to six bytes for each one of a key or a value. The rest is for the other fields.
 pub const MAX_LINE_BYTES: usize = 6 * (MAX_KEY_BYTES + MAX_VALUE_BYTES) + (64 << 10);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Cause {
+pub enum TailLineError {
     #[error(transparent)]
-    Json(#[from] jsonl::Cause),
+    Json(#[from] jsonl::JsonLineError),
     #[error(
         "it has no field \"op\", so it is not a line of `seqfeed tail`; to load documents, give --key instead"
     )]
@@ -43,19 +45,19 @@ pub enum Cause {
     TooLarge(TooLarge),
 }
 
-/// With other fields it would be a document, whose other parts would be lost.
+/// Bytes that are not UTF-8. An object with more fields is refused, since they would be lost.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Binary {
+struct Base64Bytes {
     base64: String,
 }
 
-/// `None` if the field is missing, or of another type.
-fn field<T: DeserializeOwned>(fields: &Fields<'_>, name: &str) -> Option<T> {
+/// Returns `None` if the field is missing, or of another type.
+fn field<T: DeserializeOwned>(fields: &JsonFields<'_>, name: &str) -> Option<T> {
     serde_json::from_str(fields.get(name)?.get()).ok()
 }
 
-fn bytes(fields: &Fields<'_>, name: &'static str) -> Result<Vec<u8>, Cause> {
+fn bytes(fields: &JsonFields<'_>, name: &'static str) -> Result<Vec<u8>, TailLineError> {
     // serde would also take an array for a struct.
     if !fields
         .get(name)
@@ -63,46 +65,46 @@ fn bytes(fields: &Fields<'_>, name: &'static str) -> Result<Vec<u8>, Cause> {
     {
         return field(fields, name)
             .map(String::into_bytes)
-            .ok_or(Cause::NotBytes(name));
+            .ok_or(TailLineError::NotBytes(name));
     }
-    let Binary { base64 } = field(fields, name).ok_or(Cause::NotBytes(name))?;
-    BASE64
-        .decode(base64)
-        .map_err(|cause| Cause::Base64(name, cause.to_string().trim_end_matches('.').to_owned()))
+    let Base64Bytes { base64 } = field(fields, name).ok_or(TailLineError::NotBytes(name))?;
+    BASE64.decode(base64).map_err(|cause| {
+        TailLineError::Base64(name, cause.to_string().trim_end_matches('.').to_owned())
+    })
 }
 
-fn key(fields: &Fields<'_>) -> Result<Key, Cause> {
+fn key(fields: &JsonFields<'_>) -> Result<Key, TailLineError> {
     let id = fields.get("collection").map_or("null", |raw| raw.get());
     let collection: Option<u32> =
-        serde_json::from_str(id).map_err(|_| Cause::BadCollection(format!("{id:.40}")))?;
+        serde_json::from_str(id).map_err(|_| TailLineError::BadCollection(format!("{id:.40}")))?;
     let key = bytes(fields, "key")?;
     match key.len() {
-        0 => Err(Cause::EmptyKey),
+        0 => Err(TailLineError::EmptyKey),
         1..=MAX_KEY_BYTES => Ok(Key::new(collection.unwrap_or(0), key)),
-        len => Err(Cause::TooLarge(TooLarge::Key(len))),
+        len => Err(TailLineError::TooLarge(TooLarge::Key(len))),
     }
 }
 
 /// A rollback file names each collection, since the node's new source may have other ids.
-pub fn collection_name(fields: &Fields<'_>) -> Option<String> {
+pub fn collection_name(fields: &JsonFields<'_>) -> Option<String> {
     field(fields, "collection_name")
 }
 
-/// The partition and the seqno are passed over, since the node gives the change its own.
-pub fn write_of(fields: &Fields<'_>) -> Result<Write, Cause> {
-    let op = fields.get("op").ok_or(Cause::NoOp)?;
+/// Returns the line's write. Its partition and seqno are ignored, since the node assigns its own.
+pub fn write_of(fields: &JsonFields<'_>) -> Result<Write, TailLineError> {
+    let op = fields.get("op").ok_or(TailLineError::NoOp)?;
     match field::<String>(fields, "op").as_deref() {
         Some("put") => {
             let (key, value) = (key(fields)?, bytes(fields, "value")?);
             if value.len() > MAX_VALUE_BYTES {
-                return Err(Cause::TooLarge(TooLarge::Value(value.len())));
+                return Err(TailLineError::TooLarge(TooLarge::Value(value.len())));
             }
             Ok(Write::set(key, content_of(value)))
         }
         Some("delete" | "expire") => Ok(Write::delete(key(fields)?)),
-        Some("rollback") => Err(Cause::Rollback),
-        Some("drop_collection") => Err(Cause::DropCollection),
-        _ => Err(Cause::UnknownOp(format!("{:.40}", op.get()))),
+        Some("rollback") => Err(TailLineError::Rollback),
+        Some("drop_collection") => Err(TailLineError::DropCollection),
+        _ => Err(TailLineError::UnknownOp(format!("{:.40}", op.get()))),
     }
 }
 
@@ -110,7 +112,7 @@ pub fn write_of(fields: &Fields<'_>) -> Result<Write, Cause> {
 mod tests {
     use super::*;
 
-    fn read(line: &str) -> Result<Write, Cause> {
+    fn read(line: &str) -> Result<Write, TailLineError> {
         write_of(&serde_json::from_str(line).unwrap())
     }
 

@@ -1,4 +1,6 @@
-//! A node's options.
+//! The options of `seqfeed serve`, and the checks on them that need no store.
+//!
+//! The doc comments on the fields are the help text.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -12,7 +14,7 @@ use crate::access::Access;
 const MAX_COLLECTIONS: usize = 4096;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct ServeArguments {
     /// The folder for this node's data, which is created if need be
     #[arg(long, value_name = "DIR")]
     pub data: PathBuf,
@@ -68,8 +70,8 @@ pub struct Arguments {
     pub drop_tls: bool,
 }
 
-impl Arguments {
-    /// The store would refuse them too, but only once a new folder had been set up.
+impl ServeArguments {
+    /// Refuses too many collections. The store would too, but only after a new folder was set up.
     pub fn check_collections(&self) -> Result<()> {
         let count = BTreeSet::from_iter(&self.collection).len();
         ensure!(
@@ -87,7 +89,7 @@ fn parse_name(name: &str) -> Result<String, &'static str> {
         .ok_or("a name has 1 to 250 bytes, and is not \"-\"")
 }
 
-/// As Couchbase's clients demand, which also keeps it apart from our own tables.
+/// Accepts the names that Couchbase's clients accept. None of those can name an internal table.
 fn parse_collection(name: &str) -> Result<String, &'static str> {
     let is_valid = (1..=251).contains(&name.len())
         && !name.starts_with(['_', '%'])

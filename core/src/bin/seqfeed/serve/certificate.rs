@@ -1,4 +1,7 @@
-//! A node's certificate, which is read again at SIGHUP.
+//! A node's TLS certificate, which `serve` loads at its start and again at each SIGHUP.
+//!
+//! A reload keeps the old certificate if the new one cannot be read, or if clients would refuse
+//! only the new one.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -40,7 +43,7 @@ impl Certificate {
             .with_cert_resolver(self))
     }
 
-    /// Connections that are open stay so.
+    /// Reads both files again. Open connections are not affected.
     pub fn reload(&self) {
         let no_worse = |new| match (defect(&new), defect(&self.current.load())) {
             (Some(defect), None) => Err(anyhow!("clients would refuse the new one: {defect}")),
@@ -67,7 +70,7 @@ fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// Why a client would refuse the certificate even if it trusted its issuer.
+/// Returns why a client would refuse the certificate even if it trusted the issuer.
 fn defect(certified: &CertifiedKey) -> Option<rustls::Error> {
     let parsed = ParsedCertificate::try_from(certified.end_entity_cert().ok()?).ok()?;
     let algorithms = provider().signature_verification_algorithms.all;
@@ -85,7 +88,7 @@ fn read(chain: &Path, key: &Path) -> Result<CertifiedKey> {
 }
 
 fn parse(chain: &[u8], key: &[u8]) -> Result<CertifiedKey> {
-    // The library judges them first, because its errors never quote the key.
+    // The library checks both first, because its errors never quote the key.
     ServerTls::from_pem(chain, key)?;
     let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
     let key = PrivateKeyDer::from_pem_slice(key)?;
@@ -101,7 +104,7 @@ pub fn reload_at_hangup(certificate: Option<Arc<Certificate>>) -> Result<()> {
         tokio::spawn(async move {
             while hangups.recv().await.is_some() {
                 match certificate.clone() {
-                    Some(it) => drop(tokio::task::spawn_blocking(move || it.reload()).await),
+                    Some(held) => drop(tokio::task::spawn_blocking(move || held.reload()).await),
                     None => note("there is no certificate to reload"),
                 }
             }

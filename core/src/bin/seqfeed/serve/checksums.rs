@@ -1,7 +1,7 @@
-//! A checksum in memory for each page of the store's file.
+//! A checksum in memory for each page of the store's file, which `StoreFile` keeps up to date.
 //!
-//! redb verifies its own checksums when it opens the file, and not as it reads. So each page is
-//! noted here as that check reads it, or as it is written, and later reads are compared with that.
+//! redb verifies its own checksums when it opens the file, and not as it reads. So a page's
+//! checksum is recorded when it is first read or is written, and later reads are compared with it.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -13,7 +13,7 @@ const UNKNOWN: u32 = 0;
 pub struct Checksums(Mutex<Vec<u32>>);
 
 impl Checksums {
-    /// The error is the offset of a page that has changed.
+    /// Compares the pages read with their checksums. The error is the offset of a changed page.
     pub fn verify(&self, offset: u64, bytes: &[u8]) -> Result<(), u64> {
         for (page, sum) in whole_pages(offset, bytes) {
             let mut sums = self.lock();
@@ -56,7 +56,7 @@ fn slot(sums: &mut Vec<u32>, page: usize) -> &mut u32 {
     &mut sums[page]
 }
 
-/// The number and the checksum of each page that `bytes` cover.
+/// Returns the number and the checksum of each page that `bytes` cover completely.
 fn whole_pages(offset: u64, bytes: &[u8]) -> impl Iterator<Item = (usize, u32)> {
     let start = offset.next_multiple_of(PAGE_BYTES as u64);
     let aligned = bytes.get((start - offset) as usize..).unwrap_or_default();

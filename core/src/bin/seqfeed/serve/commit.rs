@@ -1,4 +1,7 @@
-//! The group commit: whatever has queued up is written, synced once, and only then answered.
+//! The group commit: the one thread that reads and writes the node's documents, for `Host`.
+//!
+//! It takes all queued requests as a group, runs them in order, syncs once, and only then replies.
+//! If the store fails meanwhile, every request of the group is refused.
 
 use std::collections::HashMap;
 use std::mem::discriminant;
@@ -12,41 +15,57 @@ use seqfeed::stores::redb::{RedbFeed, WriteError};
 use seqfeed::{Durability, Partition, PartitionId, Requirement, Role, SyncWrite, partition_of};
 use tokio::sync::{mpsc, oneshot};
 
-use super::failure::Failure;
+use super::failure::NodeFailure;
 
-const MAX_GROUP_JOBS: usize = 16_384;
+const MAX_GROUP_REQUESTS: usize = 16_384;
 
-pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+pub type ReplySender<T> = oneshot::Sender<Result<T, Refusal>>;
 
-pub enum Job {
-    Get(Key, Reply<Document>),
-    Write(Write, Reply<Written>),
-    /// Answered with the prepare, and then its outcome.
-    Prepare(Write, Requirement, Reply<(Written, SyncWrite)>),
-    Sync(Reply<()>),
+pub enum DocumentRequest {
+    Get(Key, ReplySender<Document>),
+    Write(Write, ReplySender<Written>),
+    /// A durable write. The reply has the prepare's seqno, and a future for its outcome.
+    Prepare(Write, Requirement, ReplySender<(Written, SyncWrite)>),
+    Sync(ReplySender<()>),
 }
 
-/// Sends a reply, or in its place the failure of the group.
-type Delivery = Box<dyn FnOnce(Option<&str>)>;
+impl DocumentRequest {
+    fn needs_sync(&self) -> bool {
+        matches!(self, Self::Write(..) | Self::Sync(_))
+    }
+}
 
-fn delivery<T: 'static>(reply: Reply<T>, outcome: Result<T, Refusal>) -> Delivery {
+/// Sends a reply after the group's sync, or in its place the failure that it is given.
+type PendingReply = Box<dyn FnOnce(Option<&str>)>;
+
+fn pending_reply<T: 'static>(reply: ReplySender<T>, outcome: Result<T, Refusal>) -> PendingReply {
     Box::new(|failure| {
         drop(reply.send(failure.map_or(outcome, |cause| Err(Refusal::Failed(cause.to_owned())))))
     })
 }
 
-/// An outer error is the store's, and an inner one is for one request.
-type Outcome<T> = Result<Result<T, Refusal>>;
+/// Pairs replies with outcomes. A failed node has no outcomes, and its failure is sent instead.
+fn pending_replies<T: 'static>(
+    replies: Vec<ReplySender<T>>,
+    outcomes: Option<Vec<Result<T, Refusal>>>,
+) -> impl Iterator<Item = PendingReply> {
+    let mut outcomes = outcomes.into_iter().flatten();
+    let send = move |reply| pending_reply(reply, outcomes.next().unwrap_or(Err(Refusal::Busy)));
+    replies.into_iter().map(send)
+}
+
+/// An outer error is the store's, and fails the node. An inner error refuses one request.
+type RequestResult<T> = Result<Result<T, Refusal>>;
 
 pub struct Committer {
     feed: Arc<RedbFeed>,
     /// After an I/O error, redb does nothing more until it is opened again.
-    failure: Failure,
+    failure: NodeFailure,
     last_cas: u64,
 }
 
 impl Committer {
-    pub fn new(feed: Arc<RedbFeed>, failure: Failure) -> Self {
+    pub fn new(feed: Arc<RedbFeed>, failure: NodeFailure) -> Self {
         Self {
             feed,
             failure,
@@ -54,26 +73,26 @@ impl Committer {
         }
     }
 
-    pub fn run(mut self, mut queue: mpsc::Receiver<Job>) {
-        let mut jobs = Vec::new();
-        while queue.blocking_recv_many(&mut jobs, MAX_GROUP_JOBS) > 0 {
-            let needs_sync = jobs
-                .iter()
-                .any(|job| matches!(job, Job::Write(..) | Job::Sync(_)));
-            let (mut jobs, mut deliveries) = (jobs.drain(..).peekable(), Vec::new());
-            while let Some(first) = jobs.next() {
+    pub fn run(mut self, mut queue: mpsc::Receiver<DocumentRequest>) {
+        let mut requests = Vec::new();
+        while queue.blocking_recv_many(&mut requests, MAX_GROUP_REQUESTS) > 0 {
+            let needs_sync = requests.iter().any(DocumentRequest::needs_sync);
+            let (mut requests, mut pending) = (requests.drain(..).peekable(), Vec::new());
+            while let Some(first) = requests.next() {
                 let kind = discriminant(&first);
-                let alike = std::iter::from_fn(|| jobs.next_if(|job| discriminant(job) == kind));
-                self.do_alike([first].into_iter().chain(alike), &mut deliveries);
+                let same_kind =
+                    std::iter::from_fn(|| requests.next_if(|next| discriminant(next) == kind));
+                self.run_same_kind([first].into_iter().chain(same_kind), &mut pending);
             }
             if needs_sync {
                 self.unless_failed(|this| Ok(this.feed.sync()?));
             }
             let failure = self.failure.get();
-            deliveries.into_iter().for_each(|deliver| deliver(failure));
+            pending.into_iter().for_each(|send| send(failure));
         }
     }
 
+    /// Runs `work` unless the node has failed, and fails the node if `work` returns an error.
     fn unless_failed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         let outcome = self.failure.get().is_none().then(|| work(self))?;
         outcome
@@ -85,46 +104,43 @@ impl Committer {
             .ok()
     }
 
-    /// Plain writes share one transaction, and prepares another.
-    fn do_alike(&mut self, jobs: impl Iterator<Item = Job>, deliveries: &mut Vec<Delivery>) {
-        fn deliver_all<T: 'static>(
-            replies: Vec<Reply<T>>,
-            outcomes: Option<Vec<Result<T, Refusal>>>,
-        ) -> impl Iterator<Item = Delivery> {
-            let mut outcomes = outcomes.into_iter().flatten();
-            replies
-                .into_iter()
-                .map(move |reply| delivery(reply, outcomes.next().unwrap_or(Err(Refusal::Busy))))
-        }
-        let (mut writes, mut prepares) = ((Vec::new(), Vec::new()), (Vec::new(), Vec::new()));
-        for job in jobs {
-            match job {
-                Job::Get(key, reply) => {
+    /// Runs consecutive requests of one kind. Plain writes share a transaction, and so do prepares.
+    fn run_same_kind(
+        &mut self,
+        requests: impl Iterator<Item = DocumentRequest>,
+        pending: &mut Vec<PendingReply>,
+    ) {
+        let (mut writes, mut write_replies) = (Vec::new(), Vec::new());
+        let (mut prepares, mut prepare_replies) = (Vec::new(), Vec::new());
+        for request in requests {
+            match request {
+                DocumentRequest::Get(key, reply) => {
                     let read = self.unless_failed(|this| this.read(&key));
-                    deliveries.push(delivery(reply, read.unwrap_or(Err(Refusal::Busy))));
+                    pending.push(pending_reply(reply, read.unwrap_or(Err(Refusal::Busy))));
                 }
-                Job::Write(write, reply) => writes.extend([(write, reply)]),
-                Job::Prepare(write, requirement, reply) => {
-                    prepares.extend([((write, requirement), reply)])
+                DocumentRequest::Write(write, reply) => {
+                    writes.push(write);
+                    write_replies.push(reply);
                 }
-                Job::Sync(reply) => deliveries.push(delivery(reply, Ok(()))),
+                DocumentRequest::Prepare(write, requirement, reply) => {
+                    prepares.push((write, requirement));
+                    prepare_replies.push(reply);
+                }
+                DocumentRequest::Sync(reply) => pending.push(pending_reply(reply, Ok(()))),
             }
         }
-        if !writes.0.is_empty() {
-            deliveries.extend(deliver_all(
-                writes.1,
-                self.unless_failed(|this| this.write(&writes.0)),
-            ));
+        if !writes.is_empty() {
+            let outcomes = self.unless_failed(|this| this.write(&writes));
+            pending.extend(pending_replies(write_replies, outcomes));
         }
-        if !prepares.0.is_empty() {
-            deliveries.extend(deliver_all(
-                prepares.1,
-                self.unless_failed(|this| this.prepare(&prepares.0)),
-            ));
+        if !prepares.is_empty() {
+            let outcomes = self.unless_failed(|this| this.prepare(&prepares));
+            pending.extend(pending_replies(prepare_replies, outcomes));
         }
     }
 
-    /// The time in nanoseconds, so that it differs from those of earlier runs and other nodes.
+    /// Returns a rising CAS. It is the time in nanoseconds, so other runs and nodes do not repeat
+    /// it.
     fn next_cas(&mut self) -> u64 {
         let now = SystemTime::UNIX_EPOCH
             .elapsed()
@@ -133,13 +149,12 @@ impl Committer {
         self.last_cas
     }
 
-    fn read(&self, key: &Key) -> Outcome<Document> {
+    fn read(&self, key: &Key) -> RequestResult<Document> {
         let partition = partition_for(&self.feed, key)?;
         let is_active = || partition.info().role == Some(Role::Active);
-        let (was_active, has_inherited_prepare) = (
-            is_active(),
-            partition.has_inherited_prepare(key.collection, &key.bytes),
-        );
+        // The role is checked on both sides of `begin_read`, since it may change meanwhile.
+        let was_active = is_active();
+        let has_inherited_prepare = partition.has_inherited_prepare(key.collection, &key.bytes);
         let txn = self.feed.database().begin_read()?;
         let name = match self.feed.table_name(key.collection) {
             _ if !(was_active && is_active()) => return Ok(Err(Refusal::NotActive)),
@@ -151,10 +166,8 @@ impl Committer {
         let Some(value) = table.get(key.bytes.as_slice())? else {
             return Ok(Err(Refusal::NotFound));
         };
-        let (_, metadata) = self
-            .feed
-            .metadata(&txn, key.collection, &key.bytes)?
-            .unwrap_or_default();
+        let found = self.feed.metadata(&txn, key.collection, &key.bytes)?;
+        let (_, metadata) = found.unwrap_or_default();
         Ok(Ok(Document::new(value.value().to_vec(), metadata)))
     }
 
@@ -162,7 +175,7 @@ impl Committer {
         let feed = Arc::clone(&self.feed);
         let mut txn = feed.begin_write()?;
         txn.set_durability(Durability::Buffered);
-        let mut checks = Checks::new(&feed)?;
+        let mut validator = WriteValidator::new(&feed)?;
         let has_conditions = writes
             .iter()
             .any(|write| write.condition != Condition::Always);
@@ -178,10 +191,8 @@ impl Committer {
             };
             for write in writes {
                 let cas = self.next_cas();
-                let outcome = match checks
-                    .admit(write)?
-                    .map(|uuid| (uuid, table.apply(write.edit(cas))))
-                {
+                let admitted = validator.admit(write)?;
+                let outcome = match admitted.map(|uuid| (uuid, table.apply(write.edit(cas)))) {
                     Ok((uuid, Ok(Some(seqno)))) => Ok(Written::new(cas, seqno, uuid)),
                     Ok((_, Ok(None))) => Err(Refusal::NotFound),
                     Ok((_, Err(WriteError::TooLarge(_)))) => Err(Refusal::TooLarge),
@@ -191,14 +202,13 @@ impl Committer {
                     Err(refusal) => Err(refusal),
                 };
                 if has_conditions && outcome.is_ok() {
-                    checks
-                        .changed
-                        .insert(&write.key, write.content.as_ref().map(|_| cas));
+                    let new_cas = write.content.as_ref().map(|_| cas);
+                    validator.changed.insert(&write.key, new_cas);
                 }
                 outcomes.push(outcome);
             }
         }
-        drop(checks);
+        drop(validator);
         txn.commit()?;
         Ok(outcomes)
     }
@@ -209,18 +219,18 @@ impl Committer {
     ) -> Result<Vec<Result<(Written, SyncWrite), Refusal>>> {
         let feed = Arc::clone(&self.feed);
         let mut prepares = feed.engine().begin_prepares()?;
-        let mut checks = Checks::new(&feed)?;
+        let mut validator = WriteValidator::new(&feed)?;
         let mut outcomes = Vec::with_capacity(writes.len());
         for (write, requirement) in writes {
             let (cas, partition) = (self.next_cas(), partition_for(&feed, &write.key)?.id());
-            outcomes.push(checks.admit(write)?.and_then(|uuid| {
+            outcomes.push(validator.admit(write)?.and_then(|uuid| {
                 feed.table_name(write.key.collection)
                     .ok_or(Refusal::UnknownCollection)?;
                 let prepared = prepares.add(partition, write.edit(cas), *requirement)?;
                 Ok((Written::new(cas, prepared.prepared_seqno(), uuid), prepared))
             }));
         }
-        drop(checks);
+        drop(validator);
         prepares.commit()?;
         Ok(outcomes)
     }
@@ -231,17 +241,18 @@ fn partition_for(feed: &RedbFeed, key: &Key) -> Result<Partition> {
     Ok(engine.partition(partition_of(&key.bytes, engine.partition_count()))?)
 }
 
-/// Judges writes. Make it under the write lock, so that no role or document changes meanwhile.
-struct Checks<'a> {
+/// Checks the role and the condition of each write in a transaction. Create it under the host's
+/// write lock, so that no role or document changes meanwhile.
+struct WriteValidator<'a> {
     feed: &'a RedbFeed,
     before: ReadTransaction,
     /// The CAS that this transaction has given a key, or `None` if it has deleted it.
     changed: HashMap<&'a Key, Option<u64>>,
-    /// The uuid of each partition that is active.
+    /// Each partition's current branch uuid, or `None` if the partition is not active.
     branches: HashMap<PartitionId, Option<u64>>,
 }
 
-impl<'a> Checks<'a> {
+impl<'a> WriteValidator<'a> {
     fn new(feed: &'a RedbFeed) -> Result<Self> {
         Ok(Self {
             feed,
@@ -251,8 +262,8 @@ impl<'a> Checks<'a> {
         })
     }
 
-    /// The uuid of the branch that the write will be on.
-    fn admit(&mut self, Write { key, condition, .. }: &Write) -> Outcome<u64> {
+    /// Returns the uuid of the branch that the write will be on, or why the write is refused.
+    fn admit(&mut self, Write { key, condition, .. }: &Write) -> RequestResult<u64> {
         let partition = partition_for(self.feed, key)?;
         let branch = self.branches.entry(partition.id()).or_insert_with(|| {
             let info = partition.info();

@@ -1,4 +1,7 @@
-//! Why a node has failed. It then takes no reads or writes until it is restarted.
+//! The first fatal error of a node, which all of `serve` shares.
+//!
+//! An I/O error, a damaged page or a panic sets it, and nothing clears it. The node then takes no
+//! reads or writes until it is restarted.
 
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
@@ -7,10 +10,11 @@ use std::{io, panic, thread};
 use seqfeed::stores::redb::RedbFeed;
 
 #[derive(Clone, Debug, Default)]
-pub struct Failure(Arc<OnceLock<String>>);
+pub struct NodeFailure(Arc<OnceLock<String>>);
 
-impl Failure {
-    /// The first cause stays. `/health` shows it with no login, so it must quote no key or value.
+impl NodeFailure {
+    /// Keeps only the first cause. `/health` shows it with no login, so it must quote no key or
+    /// value.
     pub fn set(&self, cause: impl Display) {
         let text = format!("the node's store has failed, and it must be restarted: {cause}");
         if self.0.set(text).is_ok() {
@@ -18,8 +22,9 @@ impl Failure {
         }
     }
 
-    /// Has every partition fenced once the node fails, so that its subscribers and replicas hear of
-    /// it, and a replica can be promoted. The thread does not keep the store open.
+    /// Starts a thread that fences every partition once the node fails. A fence ends the
+    /// partition's streams, so readers notice and a replica can be promoted. The thread does not
+    /// keep the store open.
     pub fn fence_when_set(&self, feed: &Arc<RedbFeed>) -> io::Result<()> {
         let (failure, feed) = (self.clone(), Arc::downgrade(feed));
         let fence = move || {
@@ -38,7 +43,7 @@ impl Failure {
         self.0.get().map(String::as_str)
     }
 
-    /// A hook also sees the panics that the engine or tokio would catch and keep to themselves.
+    /// Installs a panic hook, which also sees the panics that the engine or tokio would catch.
     pub fn set_at_any_panic(&self) {
         let (failure, print) = (self.clone(), panic::take_hook());
         panic::set_hook(Box::new(move |panic| {
@@ -58,7 +63,7 @@ mod tests {
 
     #[test]
     fn a_panic_on_any_thread_is_a_failure_that_does_not_quote_it() {
-        let failure = Failure::default();
+        let failure = NodeFailure::default();
         failure.set_at_any_panic();
         let thread = thread::Builder::new().name("worker".to_owned());
         let thread = thread.spawn(|| panic!("a secret")).unwrap();

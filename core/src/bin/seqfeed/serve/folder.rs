@@ -1,11 +1,13 @@
-//! A node's folder, which holds one redb file, and the files of any rollbacks.
+//! Creates, syncs and protects a node's folder, for `store` and `rollback`.
+//!
+//! The folder holds one redb file, and a subfolder of rollback files.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-/// Creates a folder that only its owner can read, unless it is there.
+/// Creates a folder that only its owner can read, unless it exists.
 pub fn create(folder: &Path) -> Result<()> {
     let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]
@@ -16,7 +18,7 @@ pub fn create(folder: &Path) -> Result<()> {
         .with_context(|| format!("cannot create {}", folder.display()))
 }
 
-/// A new file survives a power cut only once its folder has been synced, and so does a new folder.
+/// Syncs the folder and its parent, so that a new file in a new folder survives a power cut.
 pub fn sync(folder: &Path) -> Result<()> {
     if cfg!(unix) {
         let path = fs::canonicalize(folder)?;
@@ -27,7 +29,7 @@ pub fn sync(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Closes a file or a folder to other accounts, as an earlier release or a copy may not have.
+/// Removes other accounts' access, which an earlier release or a copy may have left open.
 pub fn make_private(path: &Path) {
     #[cfg(unix)]
     if let Ok(metadata) = fs::metadata(path) {

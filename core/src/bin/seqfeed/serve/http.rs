@@ -1,4 +1,7 @@
-//! `/metrics` and `/health`. All else is 404, which is all that Couchbase's clients need of it.
+//! The node's HTTP server, for `/metrics` and `/health`. Any other path gets 404, which is all that
+//! Couchbase's clients need of it.
+//!
+//! It runs before the node has started, and has no login, so it never shows a key or a value.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -28,15 +31,15 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// A connection has one request, and this long for all of it.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What there is to report on, once the node has started.
-pub struct Running {
+/// The parts of a started node that the two routes report on.
+pub struct RunningNode {
     pub node: Node,
     pub host: Host,
     pub metrics: Metrics,
     pub rollbacks: RollbackFolder,
 }
 
-pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<Running>>) {
+pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<RunningNode>>) {
     let mut tasks = VecDeque::<JoinHandle<_>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -54,10 +57,8 @@ pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<Runnin
         }
         let running = running.clone();
         let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(answer(
-                &request,
-                running.borrow().as_ref(),
-            )))
+            let response = respond(&request, running.borrow().as_ref());
+            std::future::ready(Ok::<_, Infallible>(response))
         });
         let connection = http1::Builder::new()
             .keep_alive(false)
@@ -68,13 +69,13 @@ pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<Runnin
     }
 }
 
-fn answer(request: &Request<Incoming>, running: Option<&Running>) -> Response<Full<Bytes>> {
+fn respond(request: &Request<Incoming>, running: Option<&RunningNode>) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     let (status, content_type, body) = match request.uri().path() {
         "/metrics" | "/health" if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "Use GET.\n".into())
         }
-        "/metrics" => match running.map(|it| it.metrics.encode(it.node.server())) {
+        "/metrics" => match running.map(|running| running.metrics.encode(running.node.server())) {
             None => (StatusCode::SERVICE_UNAVAILABLE, TEXT, NOT_RUNNING.into()),
             Some(Ok(text)) => (StatusCode::OK, prometheus::TEXT_FORMAT, text.into()),
             Some(Err(cause)) => (
@@ -101,9 +102,9 @@ fn answer(request: &Request<Incoming>, running: Option<&Running>) -> Response<Fu
     response
 }
 
-fn health(running: Option<&Running>) -> (StatusCode, Vec<u8>) {
+fn health(running: Option<&RunningNode>) -> (StatusCode, Vec<u8>) {
     let (mut severity, mut problems) = (Some(Severity::Incomplete), vec![NOT_RUNNING.to_owned()]);
-    if let Some(Running { node, host, .. }) = running {
+    if let Some(RunningNode { node, host, .. }) = running {
         let health = node.health();
         (severity, problems) = (health.severity, health.problems);
         if let Some(failure) = host.failure() {
@@ -118,7 +119,7 @@ fn health(running: Option<&Running>) -> (StatusCode, Vec<u8>) {
         Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
     };
     let mut json = json!({"status": word, "problems": problems});
-    if let Some(count @ 1..) = running.map(|it| it.rollbacks.count()) {
+    if let Some(count @ 1..) = running.map(|running| running.rollbacks.count()) {
         json["rollback_files"] = count.into();
     }
     let mut body = Vec::new();

@@ -1,4 +1,6 @@
-//! The server's figures, in Prometheus's text format.
+//! Encodes the server's statistics in Prometheus's text format, for `/metrics`.
+//!
+//! No counter falls while the node runs, and the page stays under 1 MB.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -20,35 +22,36 @@ const LINE_BYTES: usize = 128;
 /// Past this, the counts of the sources that are no longer followed are forgotten.
 const MAX_REMEMBERED_SOURCES: usize = 4096;
 
-/// The sum of the rises of a figure that can fall.
+/// The sum of the increases of a value that can also fall.
 #[derive(Clone, Default)]
-struct Rises {
+struct MonotonicCounter {
     last: u64,
     total: u64,
 }
 
-impl Rises {
+impl MonotonicCounter {
     fn observe(&mut self, now: u64) {
         self.total = self.total.saturating_add(now.saturating_sub(self.last));
         self.last = now;
     }
 }
 
-/// A high seqno falls at a rollback, and a source's count when it is followed anew. No counter may.
+/// The counters whose inputs can fall: a high seqno at a rollback, and a source's count of
+/// connections when it is followed anew.
 #[derive(Default)]
-struct Totals {
-    changes: Vec<Rises>,
-    connections: HashMap<String, Rises>,
+struct Counters {
+    changes: Vec<MonotonicCounter>,
+    connections: HashMap<String, MonotonicCounter>,
 }
 
-impl Totals {
+impl Counters {
     fn observe(&mut self, stats: &ServerStats) {
-        (self.changes).resize(stats.partitions.len(), Rises::default());
+        (self.changes).resize(stats.partitions.len(), MonotonicCounter::default());
         for (changes, info) in self.changes.iter_mut().zip(&stats.partitions) {
             changes.observe(info.high_seqno.0);
         }
         if self.connections.len() > MAX_REMEMBERED_SOURCES {
-            let is_followed = |address: &str| stats.sources.iter().any(|it| it.address == address);
+            let is_followed = |old: &str| stats.sources.iter().any(|new| new.address == old);
             self.connections.retain(|address, _| is_followed(address));
         }
         for source in &stats.sources {
@@ -59,22 +62,23 @@ impl Totals {
 }
 
 #[derive(Default)]
-pub struct Metrics(Mutex<Totals>);
+pub struct Metrics(Mutex<Counters>);
 
 impl Metrics {
     pub fn encode(&self, server: &Server) -> Result<String> {
-        // The figures are read under the lock, so that the totals see them in order.
-        let mut totals = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // The statistics are read under the lock, so that the totals see them in order.
+        let mut counters = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut stats = server.stats();
-        totals.observe(&stats);
+        counters.observe(&stats);
         (stats.streams).sort_by_key(|stream| Reverse(stream.lag_seqnos));
         (stats.sources)
             .sort_by_key(|source| Reverse(source.replicas.len() - source.streaming.len()));
-        encode(&stats, &totals)
+        encode(&stats, &counters)
     }
 }
 
-/// Takes a line's room out of `left_bytes`, if that has it. Escapes can double a label.
+/// Subtracts a line's size from `left_bytes`, and returns whether it fits. Escapes can double a
+/// label.
 fn fits(left_bytes: &mut usize, label: &str) -> bool {
     let left = left_bytes.checked_sub(LINE_BYTES + 2 * label.len());
     *left_bytes = left.unwrap_or(0);
@@ -85,22 +89,19 @@ fn gauge(value: impl TryInto<i64>) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
 
-/// The worst streams and sources must come first.
-fn encode(stats: &ServerStats, totals: &Totals) -> Result<String> {
+/// `stats` must list the worst streams and sources first, since the rest may be left out.
+fn encode(stats: &ServerStats, counters: &Counters) -> Result<String> {
     let registry = Registry::new_custom(Some("seqfeed".to_owned()), None)?;
-    let sum = |figure: fn(&PartitionInfo) -> u64| {
-        stats
-            .partitions
-            .iter()
-            .map(figure)
-            .fold(0, u64::saturating_add)
-    };
+    let open_prepares = stats
+        .partitions
+        .iter()
+        .map(|info| info.open_prepares as u64);
     let engine = &stats.engine;
     for (name, help, value) in [
         (
             "changes_total",
             "How far the partitions' high seqnos have risen.",
-            (totals.changes.iter().map(|it| it.total)).fold(0, u64::saturating_add),
+            (counters.changes.iter().map(|changes| changes.total)).fold(0, u64::saturating_add),
         ),
         ("reads_total", "Documents read.", stats.reads),
         ("writes_total", "Writes acknowledged.", stats.writes),
@@ -178,7 +179,7 @@ fn encode(stats: &ServerStats, totals: &Totals) -> Result<String> {
         (
             "open_prepares",
             "Durable writes that are neither committed nor aborted.",
-            sum(|info| info.open_prepares as u64),
+            open_prepares.fold(0, u64::saturating_add),
         ),
     ] {
         let metric = IntGauge::new(name, help)?;
@@ -192,14 +193,9 @@ fn encode(stats: &ServerStats, totals: &Totals) -> Result<String> {
     };
     let roles = family("partitions", "Partitions in each role.", &["role"])?;
     for role in [Role::Active, Role::Replica, Role::Pending, Role::Dead] {
-        let count = stats
-            .partitions
-            .iter()
-            .filter(|info| info.role == Some(role))
-            .count();
-        roles
-            .with_label_values(&[role.to_string()])
-            .set(gauge(count));
+        let has_role = |info: &&PartitionInfo| info.role == Some(role);
+        let count = gauge(stats.partitions.iter().filter(has_role).count());
+        roles.with_label_values(&[role.to_string()]).set(count);
     }
     let lags = family(
         "stream_lag_seqnos",
@@ -231,13 +227,14 @@ fn encode(stats: &ServerStats, totals: &Totals) -> Result<String> {
     )?;
     registry.register(Box::new(dialled.clone()))?;
     let mut left_bytes = SOURCES_BYTES;
-    for source in (stats.sources.iter()).take_while(|it| fits(&mut left_bytes, &it.address)) {
+    for source in (stats.sources.iter()).take_while(|source| fits(&mut left_bytes, &source.address))
+    {
         waiting
             .with_label_values(&[&source.address])
             .set(gauge(source.replicas.len() - source.streaming.len()));
         dialled
             .with_label_values(&[&source.address])
-            .inc_by(totals.connections[&source.address].total);
+            .inc_by(counters.connections[&source.address].total);
     }
     TextEncoder::new().encode_to_string(&registry.gather())
 }

@@ -1,4 +1,10 @@
-//! `seqfeed serve`: a small host on redb.
+//! `seqfeed serve`: a node that keeps documents in redb, and serves them and their changes.
+//!
+//! This file starts and stops the node. `store` opens the redb file, through the checks in `file`.
+//! The library's server passes reads and writes to `host`, which queues them for the thread in
+//! `commit`. `http` serves health and metrics.
+//!
+//! No write is acknowledged before it is synced, and none at all once `failure` is set.
 
 mod arguments;
 mod certificate;
@@ -13,10 +19,10 @@ mod metrics;
 mod open_files;
 pub mod rollback;
 mod settings;
-mod start;
+mod startup;
 pub mod store;
 
-pub use arguments::Arguments;
+pub use arguments::ServeArguments;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -33,32 +39,32 @@ use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::admin::with_advice;
-use crate::output::{counted, say, warn};
+use crate::admin::with_role_advice;
+use crate::output::{counted, print_line, warn};
 use crate::signals;
 use certificate::Certificate;
-use failure::Failure;
+use failure::NodeFailure;
 use host::Host;
-use http::Running;
+use http::RunningNode;
 use metrics::Metrics;
 use rollback::RollbackFolder;
 use settings::Settings;
-use start::Start;
+use startup::StartupMonitor;
 
-/// How often a new replica asks for its source, until that has started.
+/// How often a new replica tries to reach its source, until that has started.
 const SOURCE_INTERVAL: Duration = Duration::from_millis(250);
 const DEFAULT_COLLECTION: &str = "_default";
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: ServeArguments) -> Result<()> {
     tracing_subscriber::fmt()
         .with_max_level(arguments.log)
         .with_writer(io::stderr)
         .log_internal_errors(false)
         .init();
-    let failure = Failure::default();
+    let failure = NodeFailure::default();
     failure.set_at_any_panic();
     let runtime = tokio::runtime::Runtime::new()?;
-    // This thread opens the store and closes it. The runtime's own never call it.
+    // This thread opens the store and closes it. The runtime's worker threads never call the store.
     let (feed, committer) = runtime.block_on(serve(arguments, &failure))?;
     drop(runtime);
     let has_panicked = committer.join().is_err();
@@ -67,7 +73,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     ensure!(!has_panicked, "the thread that writes has failed");
     feed.sync().context("the last sync failed")?;
-    let _ = say("Stopped.");
+    let _ = print_line("Stopped.");
     Ok(())
 }
 
@@ -88,18 +94,14 @@ fn resolve(address: &str, has_user: bool) -> Result<Vec<SocketAddr>> {
 
 async fn listen(addresses: &[SocketAddr]) -> Result<TcpListener> {
     let listener = TcpListener::bind(addresses).await;
-    listener.with_context(|| {
-        format!(
-            "cannot listen on {}",
-            addresses
-                .first()
-                .map_or("nothing".to_owned(), ToString::to_string)
-        )
-    })
+    let first = addresses
+        .first()
+        .map_or("nothing".to_owned(), ToString::to_string);
+    listener.with_context(|| format!("cannot listen on {first}"))
 }
 
-/// The count is fixed for good, so a new replica waits until its source can say what it is.
-async fn first_partition_count(arguments: &Arguments, client: &ClientConfig) -> Result<u16> {
+/// Chooses a new node's partition count. It can never change, so a replica waits for its source's.
+async fn first_partition_count(arguments: &ServeArguments, client: &ClientConfig) -> Result<u16> {
     let (None, Some(source)) = (arguments.partitions, &arguments.replica_of) else {
         return Ok(arguments.partitions.unwrap_or(MAX_PARTITIONS));
     };
@@ -119,7 +121,7 @@ async fn first_partition_count(arguments: &Arguments, client: &ClientConfig) -> 
     }
 }
 
-/// Saves the sources of a format 1 folder with the partitions that follow them.
+/// Moves the sources that format 1 kept in the settings into the partitions' own states.
 async fn migrate_sources(engine: &Engine, settings: &mut Settings) -> Result<()> {
     let follower = Follower::new(engine, FollowerConfig::new(&settings.name))?;
     for (source, mut partitions) in std::mem::take(&mut settings.sources) {
@@ -130,7 +132,11 @@ async fn migrate_sources(engine: &Engine, settings: &mut Settings) -> Result<()>
     Ok(())
 }
 
-fn attach(database: &Arc<Database>, partitions: u16, arguments: &Arguments) -> Result<RedbFeed> {
+fn attach(
+    database: &Arc<Database>,
+    partitions: u16,
+    arguments: &ServeArguments,
+) -> Result<RedbFeed> {
     let role = if arguments.replica_of.is_some() {
         Role::Replica
     } else {
@@ -152,19 +158,19 @@ fn attach(database: &Arc<Database>, partitions: u16, arguments: &Arguments) -> R
         .with_context(|| format!("cannot use {}", arguments.data.display()))
 }
 
-/// Says where the node has not started as its command line may lead one to expect.
+/// Warns of partitions whose role is not what the command line suggests.
 fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
     let (partitions, address) = (node.server().stats().partitions, node.local_addr());
-    let count = |is_so: fn(&PartitionInfo) -> bool| {
-        let count = partitions.iter().filter(|info| is_so(info)).count();
+    let count = |predicate: fn(&PartitionInfo) -> bool| {
+        let count = partitions.iter().filter(|info| predicate(info)).count();
         (count > 0).then(|| counted(count, "partition"))
     };
-    if let Some((active, source)) = count(|it| it.role == Some(Role::Active)).zip(replica_of) {
+    if let Some((active, source)) = count(|info| info.role == Some(Role::Active)).zip(replica_of) {
         warn(&format!(
             "this node stays active for {active}: {source} has not taken their place, or cannot be asked"
         ));
     }
-    if let Some(unconfirmed) = count(|it| it.unconfirmed) {
+    if let Some(unconfirmed) = count(|info| info.unconfirmed) {
         warn(&format!(
             "{unconfirmed} had replicas, and take no writes yet. Unless a replica has been promoted, run `seqfeed confirm {address}`"
         ));
@@ -172,7 +178,7 @@ fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
 }
 
 /// A command line that has lost an option must not open the node's data to everyone.
-fn check_protection(settings: &Settings, arguments: &Arguments, has_user: bool) -> Result<()> {
+fn check_protection(settings: &Settings, arguments: &ServeArguments, has_user: bool) -> Result<()> {
     ensure!(
         !settings.has_user || has_user || arguments.drop_user,
         "this node had a user; give --user and a password, or --drop-user to serve with no login"
@@ -184,9 +190,12 @@ fn check_protection(settings: &Settings, arguments: &Arguments, has_user: bool) 
     Ok(())
 }
 
-async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
+async fn serve(
+    arguments: ServeArguments,
+    failure: &NodeFailure,
+) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
     let mut stop_request = pin!(signals::stop_request()?);
-    let start = Start::begin()?;
+    let startup = StartupMonitor::begin()?;
     arguments.check_collections()?;
     let max_connections = open_files::max_connections(arguments.max_connections)?;
     let credentials = arguments.access.credentials()?;
@@ -199,14 +208,14 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
     let addresses = resolve(&arguments.listen, has_user)?;
     let http_addresses = resolve(arguments.http.as_deref().unwrap_or("127.0.0.1:0"), has_user)?;
 
-    start.step("verifying its store");
+    startup.step("verifying its store");
     let cache_bytes = (arguments.cache_mib as usize).saturating_mul(1 << 20);
     let database = Arc::new(store::open(&arguments.data, cache_bytes, failure)?);
     let (listener, http_listener) = (listen(&addresses).await?, listen(&http_addresses).await?);
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
     let running = watch::Sender::new(None);
     tokio::spawn(http::serve(http_listener, running.subscribe()));
-    start.step("waiting for its source");
+    startup.step("waiting for its source");
     let mut settings = match settings::read(&*database)? {
         Some(settings) => settings,
         None => tokio::select! {
@@ -215,13 +224,13 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
         },
     };
     check_protection(&settings, &arguments, has_user)?;
-    start.step("opening its partitions and collections");
+    startup.step("opening its partitions and collections");
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
     settings::write(&database, &settings)?;
     let partitions = arguments.partitions.unwrap_or(settings.partitions);
     let feed = Arc::new(attach(&database, partitions, &arguments)?);
     failure.fence_when_set(&feed)?;
-    // These are saved before the node serves, and dropped only by a start that succeeds.
+    // A new user or TLS is saved before the node serves. Only a successful start drops either.
     if (has_user && !settings.has_user) || (has_tls && !settings.has_tls) {
         settings.has_user |= has_user;
         settings.has_tls |= has_tls;
@@ -230,8 +239,11 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
     settings.name = arguments.name.clone().unwrap_or(settings.name);
     let rollbacks = RollbackFolder::of(&arguments.data);
     let saver = rollbacks.clone();
-    (feed.engine())
-        .on_discard(move |discarded| saver.save(discarded).map_err(|it| format!("{it:#}").into()));
+    (feed.engine()).on_discard(move |discarded| {
+        saver
+            .save(discarded)
+            .map_err(|cause| format!("{cause:#}").into())
+    });
     migrate_sources(feed.engine(), &mut settings).await?;
 
     let (host, committer) = Host::start(Arc::clone(&feed), failure.clone())?;
@@ -240,29 +252,29 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
         .listener(listener)
         .client(client)
         .server(|config| {
-            let config = (config
+            let mut config = config
                 .documents(host.clone())
-                .http_port(http_address.port()))
-            .max_connections(max_connections);
-            let config = match arguments.allow_plain_without_tls {
-                true => config.allow_plain_without_tls(),
-                false => config,
-            };
+                .http_port(http_address.port())
+                .max_connections(max_connections);
+            if arguments.allow_plain_without_tls {
+                config = config.allow_plain_without_tls();
+            }
             let config = credentials.into_iter().fold(config, ServerConfig::user);
             tls.into_iter().fold(config, ServerConfig::tls)
         });
-    // A new source is an instruction. The old one is only the command line that the node still has.
+    // A changed `--replica-of` asks the node to rejoin that source. An unchanged one may be a stale
+    // command line, and must not undo a move or a promotion.
     if let Some(source) = &arguments.replica_of {
         builder = match settings.replica_of.replace(source.clone()).as_ref() == Some(source) {
             true => builder.replica_of(source),
             false => builder.rejoin(source),
         };
     }
-    start.step("asking the other nodes about its partitions");
+    startup.step("asking the other nodes about its partitions");
     let node = builder
         .start()
         .await
-        .map_err(with_advice)
+        .map_err(with_role_advice)
         .with_context(|| match &arguments.replica_of {
             Some(source) => format!(
                 "cannot start with --replica-of {source}; start without it, and then put this right"
@@ -270,26 +282,26 @@ async fn serve(arguments: Arguments, failure: &Failure) -> Result<(Arc<RedbFeed>
             None => "cannot start".to_owned(),
         })?;
     (settings.has_user, settings.has_tls) = (has_user, has_tls);
-    start.step("announcing its collections");
+    startup.step("announcing its collections");
     settings::write(&database, &settings)?;
     // A transaction first announces any new collection in the partitions that have become active.
     drop(feed.begin_write()?);
 
-    drop(start);
+    drop(startup);
     warn_of_roles(&node, arguments.replica_of.as_deref());
-    running.send_replace(Some(Running {
+    running.send_replace(Some(RunningNode {
         node,
         host,
         metrics: Metrics::default(),
         rollbacks,
     }));
-    // Whoever started us may not be reading.
-    let _ = say(&format!(
+    // The parent process may have closed standard output.
+    let _ = print_line(&format!(
         "Node {:?} is listening on {address}, with HTTP on {http_address}",
         settings.name
     ));
     stop_request.await;
-    if let Some(Running { node, .. }) = running.send_replace(None) {
+    if let Some(RunningNode { node, .. }) = running.send_replace(None) {
         node.stop().await;
     }
     Ok((feed, committer))

@@ -1,4 +1,4 @@
-//! Fitting a node's connections within the limit on open files.
+//! Fits a node's connections within the limit on open files. `serve` calls this once, at its start.
 
 use anyhow::{Context, Result, ensure};
 
@@ -6,8 +6,8 @@ use super::http;
 use crate::output::warn;
 
 const DEFAULT_CONNECTIONS: u64 = 1024;
-/// These are for HTTP, and for the store, the runtime connections to other nodes, and the 32
-/// that are being told of the limit.
+/// The files kept for HTTP, and 64 more: for the store, the runtime, connections to other nodes,
+/// and the 32 connections that are being refused for the limit.
 const RESERVED_FILES: u64 = http::MAX_CONNECTIONS as u64 + 64;
 
 /// Raises the limit as far as is needed and allowed. Returns how many connections to take.

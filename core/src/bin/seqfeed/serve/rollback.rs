@@ -1,7 +1,10 @@
-//! The files in which a node saves the changes that a rollback discards.
+//! The files in which a node saves the changes that a rollback discards, as lines of `tail`.
+//!
+//! The engine calls `save` before it discards anything, and keeps the changes if that fails. An
+//! operator can apply the files with `load --from-tail`.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use seqfeed::Discarded;
 
 use super::folder;
+use crate::files::create_private;
 use crate::output::{counted, warn};
 use crate::tail::lines::print_change;
 
@@ -25,8 +29,8 @@ impl RollbackFolder {
         Self(path)
     }
 
-    /// A file has its name only once all of it is on the disk. The name says which changes it has,
-    /// so a rollback that is cut and begun again writes the same file.
+    /// Writes the changes to a file, which gets its name only once it is synced. The name
+    /// identifies the changes, so a rollback that is interrupted and repeated writes the same file.
     pub fn save(&self, discarded: Discarded<'_>) -> Result<()> {
         let (partition, branch) = (discarded.partition(), discarded.branch());
         let (first, last) = (discarded.bound().0 + 1, discarded.high_seqno());
@@ -45,16 +49,9 @@ impl RollbackFolder {
 
     fn write(&self, discarded: Discarded<'_>, path: &Path) -> Result<u64> {
         folder::create(&self.0)?;
-        // One name for all, so that crashes leave no more than one such file.
+        // Every save uses this temporary name, so that crashes leave at most one such file.
         let unfinished = self.0.join("unfinished");
-        let mut options = File::options();
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let file = options
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .open(&unfinished)?;
+        let file = create_private(&unfinished)?;
         folder::make_private(&unfinished);
         let (partition, mut out, mut count) = (discarded.partition(), BufWriter::new(&file), 0);
         let names = discarded
@@ -75,15 +72,14 @@ impl RollbackFolder {
         Ok(count)
     }
 
-    /// How many files wait for the operator to load or delete them.
+    /// Returns how many files wait for the operator to load or delete them.
     pub fn count(&self) -> usize {
         saved_files(&self.0).count()
     }
 }
 
-/// The finished files in a folder of rollbacks.
+/// Returns the finished files in a folder of rollbacks.
 pub fn saved_files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    (entries.map(|entry| entry.path()))
-        .filter(|path| path.extension().is_some_and(|it| it == EXTENSION))
+    (entries.map(|entry| entry.path())).filter(|path| path.extension() == Some(EXTENSION.as_ref()))
 }

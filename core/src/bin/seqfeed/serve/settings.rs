@@ -1,4 +1,6 @@
-//! What a node keeps across restarts, besides its documents.
+//! The settings that a node keeps across restarts, in a table of its redb file.
+//!
+//! `serve` reads and writes them at each start. Their version is the format of the whole folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,12 +9,12 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableErro
 use seqfeed::PartitionId;
 use serde::{Deserialize, Serialize};
 
-/// One row: the format's version, and JSON. No collection can have this name.
+/// The table has one row: the format's version, and JSON. No collection can have this name.
 const TABLE: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
-/// Of the whole folder, so it rises with the feed's format too. The row's type never changes.
+/// The whole folder's format, which rises with the feed's too. The row's type never changes.
 const VERSION: u32 = 2;
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     pub name: String,
     pub partitions: u16,
@@ -21,7 +23,7 @@ pub struct Settings {
     /// Whether the node has been started with a user, and has not dropped that since.
     #[serde(default)]
     pub has_user: bool,
-    /// The same, for TLS.
+    /// Whether the node has been started with TLS, and has not dropped that since.
     #[serde(default)]
     pub has_tls: bool,
     /// Format 1 kept here which partitions follow each address. The first start after that moves
@@ -35,15 +37,12 @@ impl Settings {
         Self {
             name,
             partitions,
-            replica_of: None,
-            has_user: false,
-            has_tls: false,
-            sources: BTreeMap::new(),
+            ..Self::default()
         }
     }
 }
 
-/// `None` before the first start.
+/// Returns `None` before the first start. Fails if the format is newer than this release reads.
 pub fn read(database: &impl ReadableDatabase) -> Result<Option<Settings>> {
     let txn = database.begin_read()?;
     let table = match txn.open_table(TABLE) {

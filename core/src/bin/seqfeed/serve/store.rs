@@ -1,4 +1,7 @@
-//! Opening the redb file in a node's folder, and verifying every page of it.
+//! Creates, opens and verifies the redb file in a node's folder, for `serve` and `check`.
+//!
+//! Every page is verified before the node serves. A store that is lost or empty is an error, and is
+//! never replaced with a new one.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -11,7 +14,7 @@ use redb::backends::FileBackend;
 use redb::{Builder, Database, DatabaseError, StorageBackend, StorageError};
 
 use super::checksums::Checksums;
-use super::failure::Failure;
+use super::failure::NodeFailure;
 use super::file::StoreFile;
 use super::{folder, rollback, settings};
 use crate::output::warn;
@@ -23,7 +26,7 @@ const REMEDY: &str =
     "restore a backup, or move the folder aside and start again as a replica of another node";
 
 const LAST_COMMIT_LOST: &str = "is not whole, and a start leaves it out. Either a crash cut it short before it was acknowledged, or it has been damaged since, and its writes are lost";
-/// redb reports this progress only when a repair goes back to the commit before the last.
+/// redb reports this progress only when a repair rolls back to the commit before the last.
 const FALLBACK_PROGRESS: f64 = 0.3;
 
 fn builder(verifies: bool) -> Builder {
@@ -34,7 +37,7 @@ fn builder(verifies: bool) -> Builder {
     builder
 }
 
-/// Opens the file to write. The flag says that a repair has left out its last commit.
+/// Opens the file to write. Also returns whether a repair has dropped its last commit.
 fn open_and_repair(
     mut builder: Builder,
     file: impl StorageBackend,
@@ -77,7 +80,7 @@ fn check_unused(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A store gets its name only once it has been set up, so that no crash leaves an empty one.
+/// Creates a store. It gets its name only once it is set up, so that no crash leaves an empty one.
 fn create(folder: &Path, path: &Path) -> Result<()> {
     let new = tempfile::NamedTempFile::with_prefix_in("new-store-", folder)?;
     let backend = FileBackend::new(new.reopen()?);
@@ -90,21 +93,21 @@ fn create(folder: &Path, path: &Path) -> Result<()> {
     }
 }
 
-/// Verifies the file and its format, and changes nothing. If redb passes it, this returns the
-/// checksums of its pages. If not, it is damaged or a crash has left it: only a repair can tell.
+/// Verifies the file and its format, changes nothing, and returns the checksums of its pages.
+/// Returns `None` if the file is damaged or was left by a crash: only a repair can tell which.
 fn verify_untouched(path: &Path) -> Result<Option<Arc<Checksums>>> {
     // Opening a named pipe would wait for a writer.
     let metadata = fs::metadata(path).map_err(|cause| cannot_open(path, cause))?;
     ensure!(metadata.is_file(), "{} is not a file", path.display());
     let file = File::open(path).map_err(|cause| cannot_open(path, cause))?;
-    // redb would take it for a new store.
+    // redb would take an empty file for a new store.
     ensure!(
         metadata.len() > 0,
         "{} is empty, so its data has been lost; {REMEDY}",
         path.display()
     );
     let checksums = Arc::<Checksums>::default();
-    let file = StoreFile::new(file, path, Arc::clone(&checksums), Failure::default())?;
+    let file = StoreFile::new(file, path, Arc::clone(&checksums), NodeFailure::default())?;
     match builder(true).open_read_only_with_backend(file) {
         Ok(database) => {
             settings::read(&database).with_context(|| format!("cannot use {}", path.display()))?;
@@ -115,7 +118,7 @@ fn verify_untouched(path: &Path) -> Result<Option<Arc<Checksums>>> {
     }
 }
 
-pub fn open(folder: &Path, cache_bytes: usize, failure: &Failure) -> Result<Database> {
+pub fn open(folder: &Path, cache_bytes: usize, failure: &NodeFailure) -> Result<Database> {
     folder::create(folder)?;
     let path = folder.join(FILE_NAME);
     if fs::symlink_metadata(&path).is_err() {
@@ -132,7 +135,7 @@ pub fn open(folder: &Path, cache_bytes: usize, failure: &Failure) -> Result<Data
     let file = StoreFile::new(file, &path, verified.unwrap_or_default(), failure.clone())?;
     file.watch()?;
     let (database, has_fallen_back) = open_and_repair(builder, file, &path)?;
-    // A node must start by itself after a power cut, which looks the same.
+    // This is only a warning, since a power cut looks the same, and a node must start after one.
     if has_fallen_back {
         warn(&format!(
             "the last commit in {} {LAST_COMMIT_LOST}",
@@ -144,7 +147,7 @@ pub fn open(folder: &Path, cache_bytes: usize, failure: &Failure) -> Result<Data
     Ok(database)
 }
 
-/// Fails if [`open`] would find damage. A repair is tried only on a copy, which has no name.
+/// Fails if [`open`] would find damage. A repair is tried only on a temporary copy.
 pub fn check(folder: &Path) -> Result<()> {
     let path = folder.join(FILE_NAME);
     if verify_untouched(&path)?.is_some() {

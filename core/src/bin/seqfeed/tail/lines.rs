@@ -1,4 +1,6 @@
-//! The lines that `tail` prints.
+//! Formats changes as the JSON lines that `tail` prints and that rollback files hold.
+//!
+//! `load::tail_lines` reads them back. Later releases may add fields, but must keep these.
 
 use std::io::{self, Write};
 
@@ -11,29 +13,29 @@ use crate::output::json_line;
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Bytes<'a> {
+enum JsonBytes<'a> {
     Text(&'a str),
     Binary { base64: String },
 }
 
-impl<'a> Bytes<'a> {
+impl<'a> JsonBytes<'a> {
     fn new(bytes: &'a [u8]) -> Self {
-        str::from_utf8(bytes).map_or_else(
-            |_| Self::Binary {
+        match str::from_utf8(bytes) {
+            Ok(text) => Self::Text(text),
+            Err(_) => Self::Binary {
                 base64: BASE64.encode(bytes),
             },
-            Self::Text,
-        )
+        }
     }
 }
 
-#[derive(Serialize)]
-struct Line<'a> {
+#[derive(Default, Serialize)]
+struct TailLine<'a> {
     partition: PartitionId,
     seqno: u64,
     op: &'static str,
-    key: Option<Bytes<'a>>,
-    value: Option<Bytes<'a>>,
+    key: Option<JsonBytes<'a>>,
+    value: Option<JsonBytes<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     collection: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,24 +44,20 @@ struct Line<'a> {
     compacted: bool,
 }
 
-impl Line<'_> {
+impl TailLine<'_> {
     fn notice(partition: PartitionId, seqno: u64, op: &'static str) -> Self {
         Self {
             partition,
             seqno,
             op,
-            key: None,
-            value: None,
-            collection: None,
-            collection_name: None,
-            compacted: false,
+            ..Self::default()
         }
     }
 }
 
-/// Lines that have been printed cannot be taken back, so the only place to go is the start.
+/// Writes a rollback to seqno 0, since a reader of lines cannot undo only some of them.
 pub fn print_rollback(partition: PartitionId, out: &mut impl Write) -> io::Result<()> {
-    json_line(&Line::notice(partition, 0, "rollback"), out)
+    json_line(&TailLine::notice(partition, 0, "rollback"), out)
 }
 
 /// Writes the line that `load --from-tail` reads back.
@@ -69,19 +67,14 @@ pub fn print_change(
     collection_name: Option<&str>,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let line = line_of(partition, change);
-    json_line(
-        &Line {
-            collection_name,
-            ..line
-        },
-        out,
-    )
+    let mut line = line_of(partition, change);
+    line.collection_name = collection_name;
+    json_line(&line, out)
 }
 
-fn line_of(partition: PartitionId, change: Change<'_>) -> Line<'_> {
+fn line_of(partition: PartitionId, change: Change<'_>) -> TailLine<'_> {
     let op = change.op();
-    Line {
+    TailLine {
         partition,
         seqno: change.seqno().0,
         op: match op {
@@ -89,12 +82,11 @@ fn line_of(partition: PartitionId, change: Change<'_>) -> Line<'_> {
             Op::Expire => "expire",
             _ => "delete",
         },
-        key: Some(Bytes::new(change.key())),
+        key: Some(JsonBytes::new(change.key())),
         value: (!op.is_tombstone() || !change.value().is_empty())
-            .then(|| Bytes::new(change.value())),
+            .then(|| JsonBytes::new(change.value())),
         collection: Some(change.metadata().collection).filter(|&id| id != 0),
-        collection_name: None,
-        compacted: false,
+        ..TailLine::default()
     }
 }
 
@@ -107,14 +99,10 @@ pub fn print_batch(batch: &Batch, out: &mut impl Write) -> io::Result<()> {
     }
     for change in batch.collection_changes() {
         if let CollectionChange::Dropped { id } = change {
-            let line = Line::notice(partition, batch.position().seqno().0, "drop_collection");
-            json_line(
-                &Line {
-                    collection: Some(id),
-                    ..line
-                },
-                out,
-            )?;
+            let mut line =
+                TailLine::notice(partition, batch.position().seqno().0, "drop_collection");
+            line.collection = Some(id);
+            json_line(&line, out)?;
         }
     }
     Ok(())

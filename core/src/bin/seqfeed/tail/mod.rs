@@ -1,8 +1,15 @@
-//! `seqfeed tail`: a node's changes, as JSON Lines.
+//! `seqfeed tail`: prints a node's changes as JSON Lines. The reader is whatever consumes them.
+//!
+//! This file has the event loop. `source` subscribes, `lines` formats, and `sink` writes to
+//! standard output. `printer` orders those writes with the saves of `position_file`, using
+//! `progress`.
+//!
+//! The saved position is never ahead of the reader, so the output of all runs, applied in order,
+//! equals the store, however each run ends.
 
-#[cfg(unix)]
-mod cut_line;
 pub mod lines;
+#[cfg(unix)]
+mod partial_line;
 mod position_file;
 mod printer;
 mod progress;
@@ -18,20 +25,20 @@ use futures_util::FutureExt;
 use seqfeed::{EndReason, Event};
 use tokio::time::timeout;
 
-use crate::access::{Access, Node};
+use crate::access::{Access, NodeAddress};
 use crate::output::warn;
 use crate::selection::Selection;
-use crate::signals::{self, Interruptions};
+use crate::signals::{self, StopSignals};
 use printer::Printer;
-use source::{Feed, Source};
+use source::{SourceNode, TailSubscription};
 
 /// How long a reader that has stopped reading between two lines can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct TailArguments {
     #[command(flatten)]
-    node: Node,
+    node: NodeAddress,
     /// Resume from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE")]
     position: Option<PathBuf>,
@@ -47,105 +54,112 @@ pub struct Arguments {
     access: Access,
 }
 
-/// Why a subscription was given up.
-enum Ending {
+/// Why `follow` stopped reading a subscription.
+enum FollowEnd {
     Complete,
-    /// Lines of an earlier run must be checked against the partition's new history.
+    /// A partition has a new branch, so an earlier run's lines must be checked against it.
     Branched,
     Failed(anyhow::Error),
 }
 
-pub async fn run(arguments: Arguments) -> Result<()> {
-    let source = Source {
+pub async fn run(arguments: TailArguments) -> Result<()> {
+    let source = SourceNode {
         address: arguments.node.address,
         config: arguments.access.config()?,
         partitions: arguments.selection.chosen(),
         to_now: arguments.to_now,
     };
-    let mut interruptions = Interruptions::catch()?;
+    let mut stop_signals = StopSignals::catch()?;
     let mut printer = Printer::open(arguments.position.as_deref())?;
-    let is_empty = |path: &&PathBuf| fs::metadata(path).is_ok_and(|it| it.len() == 0);
-    if let Some(path) = arguments
-        .position
-        .as_ref()
-        .filter(is_empty)
-        .filter(|_| arguments.from_now)
+    if arguments.from_now
+        && let Some(path) = &arguments.position
+        && fs::metadata(path).is_ok_and(|metadata| metadata.len() == 0)
     {
-        warn(&format!(
-            "{} is empty, so this run starts from now",
-            path.display()
-        ));
+        let path = path.display();
+        warn(&format!("{path} is empty, so this run starts from now"));
     }
-    let mut feed = tokio::select! {
-        feed = start(&source, arguments.from_now, &mut printer) => feed?,
-        () = interruptions.next() => return interrupted(&source),
+    let mut subscription = tokio::select! {
+        subscription = start(&source, arguments.from_now, &mut printer) => subscription?,
+        () = stop_signals.next() => return interrupted(&source),
     };
     let outcome = tokio::select! {
         biased;
-        () = interruptions.next() => interrupted(&source),
-        outcome = print_all(&source, &mut feed, &mut printer) => outcome,
+        () = stop_signals.next() => interrupted(&source),
+        outcome = print_all(&source, &mut subscription, &mut printer) => outcome,
         () = signals::closed_output() => Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
     };
     let finished = tokio::select! {
         finished = finish(&mut printer) => finished,
-        () = interruptions.next() => Err(anyhow!("stopped, perhaps in mid-line")),
+        () = stop_signals.next() => Err(anyhow!("stopped, perhaps in mid-line")),
     };
     printer.stop();
     printer.save().and(outcome).and(finished)
 }
 
-fn interrupted(source: &Source) -> Result<()> {
+fn interrupted(source: &SourceNode) -> Result<()> {
     if source.to_now {
         bail!("stopped before the end");
     }
     Ok(())
 }
 
-async fn start(source: &Source, from_now: bool, printer: &mut Printer) -> Result<Feed> {
+async fn start(
+    source: &SourceNode,
+    from_now: bool,
+    printer: &mut Printer,
+) -> Result<TailSubscription> {
     if from_now {
         printer.start_at(source.positions_now().await?);
     }
-    let feed = subscribe(source, printer).await?;
-    // A file that cannot be written should stop us even if there is nothing to print.
+    let subscription = subscribe(source, printer).await?;
+    // A position file that cannot be written must be an error even if there is nothing to print.
     printer.save()?;
-    Ok(feed)
+    Ok(subscription)
 }
 
-async fn subscribe(source: &Source, printer: &mut Printer) -> Result<Feed> {
-    let feed = source.subscribe(printer.resume_point()).await?;
-    // A quiet partition's position is saved too, under the name of its newest branch.
-    for position in feed.events.positions() {
-        if !feed.rollbacks.contains(&position.partition()) {
+async fn subscribe(source: &SourceNode, printer: &mut Printer) -> Result<TailSubscription> {
+    let subscription = source.subscribe(printer.resume_point()).await?;
+    // An idle partition's position is saved too, so that it names the newest branch.
+    for position in subscription.events.positions() {
+        if !subscription.rollbacks.contains(&position.partition()) {
             printer.add_position(position);
         }
     }
-    for &partition in &feed.rollbacks {
+    for &partition in &subscription.rollbacks {
         printer.add_rollback(partition)?;
     }
-    Ok(feed)
+    Ok(subscription)
 }
 
-async fn print_all(source: &Source, feed: &mut Feed, printer: &mut Printer) -> Result<()> {
+async fn print_all(
+    source: &SourceNode,
+    subscription: &mut TailSubscription,
+    printer: &mut Printer,
+) -> Result<()> {
     loop {
-        let ending = follow(source, feed, printer).await?;
+        let end = follow(source, subscription, printer).await?;
         printer.flush().await?;
-        match ending {
-            Ending::Complete => return printer.until_taken().await,
-            Ending::Branched => *feed = subscribe(source, printer).await?,
-            Ending::Failed(cause) => return Err(cause),
+        match end {
+            FollowEnd::Complete => return printer.until_taken().await,
+            FollowEnd::Branched => *subscription = subscribe(source, printer).await?,
+            FollowEnd::Failed(cause) => return Err(cause),
         }
     }
 }
 
-async fn follow(source: &Source, feed: &mut Feed, printer: &mut Printer) -> Result<Ending> {
+async fn follow(
+    source: &SourceNode,
+    subscription: &mut TailSubscription,
+    printer: &mut Printer,
+) -> Result<FollowEnd> {
     loop {
-        // However busy the feed is, a signal gets its turn.
+        // This yields now and then, so that a signal is noticed however busy the feed is.
         tokio::task::coop::consume_budget().await;
-        let next = match printer.patience() {
+        let next = match printer.flush_delay() {
             _ if printer.is_full() => None,
-            None => Some(feed.events.recv().await),
-            Some(Duration::ZERO) => feed.events.recv().now_or_never(),
-            Some(patience) => timeout(patience, feed.events.recv()).await.ok(),
+            None => Some(subscription.events.recv().await),
+            Some(Duration::ZERO) => subscription.events.recv().now_or_never(),
+            Some(flush_delay) => timeout(flush_delay, subscription.events.recv()).await.ok(),
         };
         let event = match next {
             None => {
@@ -153,42 +167,42 @@ async fn follow(source: &Source, feed: &mut Feed, printer: &mut Printer) -> Resu
                 continue;
             }
             Some(Ok(Some(event))) => event,
-            Some(Ok(None)) => return Ok(Ending::Complete),
-            Some(Err(cause)) => return Ok(Ending::Failed(cause.into())),
+            Some(Ok(None)) => return Ok(FollowEnd::Complete),
+            Some(Err(cause)) => return Ok(FollowEnd::Failed(cause.into())),
         };
         match event {
-            Event::Batch(batch) if feed.needs_new_check(batch.position()) => {
-                return Ok(Ending::Branched);
+            Event::Batch(batch) if subscription.needs_new_check(batch.position()) => {
+                return Ok(FollowEnd::Branched);
             }
             Event::Batch(batch) => {
-                if feed.needs_rollback(source, &batch).await? {
+                if subscription.needs_rollback(source, &batch).await? {
                     printer.add_rollback(batch.partition())?;
                 }
                 printer.add_batch(&batch)?;
             }
             Event::Rollback(rollback) => {
                 printer.add_rollback(rollback.partition())?;
-                feed.events.resume(rollback.start_over())?;
+                subscription.events.resume(rollback.start_over())?;
             }
             Event::End(end) if end.reason() == EndReason::Deleted => {
                 printer.add_rollback(end.partition())?;
             }
             Event::End(end) if end.reason() == EndReason::Closed => {
-                return Ok(Ending::Failed(anyhow!("the node has shut down")));
+                return Ok(FollowEnd::Failed(anyhow!("the node has shut down")));
             }
             _ => {}
         }
     }
 }
 
-/// Gives the reader a moment to take what is being written, and then ends any line that is begun.
+/// Waits up to `STOP_TIME` for the reader to take the output, and then finishes any partial line.
 async fn finish(printer: &mut Printer) -> Result<()> {
     tokio::select! {
         taken = timeout(STOP_TIME, printer.until_taken()) => taken.unwrap_or(Ok(()))?,
         () = signals::closed_output() => return Ok(()),
     }
     printer.stop();
-    if printer.is_in_line() {
+    if printer.is_mid_line() {
         printer.until_written().await?;
     }
     Ok(())

@@ -1,7 +1,7 @@
-//! The file of `--position`, which one `tail` holds at a time.
+//! The file of `--position`, which `Printer` reads once and then replaces atomically at each save.
 //!
-//! The lock is on the file itself, so nothing is left beside it. Each new version is locked before
-//! it takes the place of the last.
+//! One `tail` holds it at a time. The lock is on the file itself, so nothing is left beside it, and
+//! each new version is locked before it replaces the last.
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
@@ -10,55 +10,54 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::progress::Saved;
+use super::progress::Checkpoint;
+use crate::files::identity;
 
 const MAX_POSITION_BYTES: u64 = 64 << 20;
 const IN_USE: &str = "another `tail` is using it; stop that one, or give each its own file";
 
 pub struct PositionFile {
     path: PathBuf,
-    /// The locked file. `None` until there is one.
+    /// The locked file, or `None` until the first save creates it.
     held: Option<File>,
+    /// The bytes of the last save in this run.
     contents: Vec<u8>,
 }
 
 impl PositionFile {
-    pub fn open(path: &Path) -> Result<(Self, Saved)> {
+    pub fn open(path: &Path) -> Result<(Self, Checkpoint)> {
         let open = || {
             let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
             let (held, mut contents) = (lock(&path)?, Vec::new());
             if let Some(mut file) = held.as_ref() {
                 file.read_to_end(&mut contents)?;
             }
-            // An empty one is what `mktemp` and `touch` leave. We never do.
-            let saved = match contents.is_empty() {
-                true => Saved::default(),
-                false => Saved::from_bytes(&contents)?,
+            // `mktemp` and `touch` leave an empty file. A save never does.
+            let checkpoint = match contents.is_empty() {
+                true => Checkpoint::default(),
+                false => Checkpoint::from_bytes(&contents)?,
             };
             // The first save is never skipped, since it shows whether the file can be written.
             let contents = Vec::new();
-            anyhow::Ok((
-                Self {
-                    path,
-                    held,
-                    contents,
-                },
-                saved,
-            ))
+            let file = Self {
+                path,
+                held,
+                contents,
+            };
+            anyhow::Ok((file, checkpoint))
         };
         open().with_context(|| format!("cannot resume from {}", path.display()))
     }
 
     #[cfg(unix)]
     pub fn is_same_file(&self, other: &File) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        let identity = |file: &File| file.metadata().ok().map(|it| (it.dev(), it.ino()));
-        (self.held.as_ref().and_then(identity)).is_some_and(|it| Some(it) == identity(other))
+        let id = |file: &File| identity(&file.metadata().ok()?);
+        id(other).is_some() && self.held.as_ref().and_then(id) == id(other)
     }
 
-    /// After a crash the file is the old one or the new. On return it is the new one for good.
-    pub fn save(&mut self, saved: &Saved) -> Result<()> {
-        let contents = saved.to_bytes();
+    /// Saves durably. After a crash the file is either the old version or the new one.
+    pub fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let contents = checkpoint.to_bytes();
         if contents != self.contents {
             self.replace(&contents)
                 .with_context(|| format!("cannot save the position in {}", self.path.display()))?;
@@ -79,7 +78,7 @@ impl PositionFile {
             let _ = fs::remove_file(folder.join(&name));
             builder.rand_bytes(0);
         }
-        // It is made private, and stays so unless its owner has chosen otherwise.
+        // The file is created private, and stays so unless its owner has changed its mode.
         let mut new = builder.tempfile_in(folder)?;
         new.as_file().try_lock()?;
         if let Some(old) = &self.held {
@@ -104,7 +103,7 @@ impl PositionFile {
     }
 }
 
-/// `None` if there is no such file.
+/// Opens and locks the file. Returns `None` if there is no such file.
 fn lock(path: &Path) -> Result<Option<File>> {
     let metadata = match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -119,12 +118,9 @@ fn lock(path: &Path) -> Result<Option<File>> {
         Err(TryLockError::WouldBlock) => bail!(IN_USE),
         locked => locked?,
     }
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::MetadataExt;
-        // Its holder may have replaced it, and let the old one go, since it was opened here.
-        ensure!(file.metadata()?.ino() == fs::metadata(path)?.ino(), IN_USE);
-    }
+    // Another `tail` may have replaced the file, and unlocked this version, since it was opened.
+    let is_current = identity(&file.metadata()?) == identity(&fs::metadata(path)?);
+    ensure!(is_current, IN_USE);
     Ok(Some(file))
 }
 

@@ -1,4 +1,7 @@
-//! Printing lines and saving the position, in an order that a kill at any point cannot spoil.
+//! Buffers the lines of `tail`, prints them, and saves the position, for its event loop.
+//!
+//! Lines are saved as possibly printed before they are written, and as delivered only after the
+//! reader has taken them, so a kill at any point loses none.
 
 use std::io;
 use std::path::Path;
@@ -12,19 +15,19 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::lines;
 use super::position_file::PositionFile;
-use super::progress::{Progress, Saved, Step};
+use super::progress::{Checkpoint, PositionUpdate, Progress};
 use super::sink::Sink;
 
-/// What the reader has taken is saved this often.
+/// The reader's progress is saved this often.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 /// Lines wait this long after a save for others to share the next one.
 const GATHER_TIME: Duration = Duration::from_millis(10);
 const GATHER_BYTES: usize = 4 << 20;
-/// With no save to share, a few writes' worth is enough.
+/// With no position file there is no save to share, so a smaller buffer is enough.
 const UNSAVED_GATHER_BYTES: usize = 256 << 10;
 /// Batches with no lines never fill a pipe, so they need a bound of their own.
-const MAX_STEPS_UNDER_WAY: usize = 1 << 16;
-/// No event says that a pipe has been read, so it is looked at this often.
+const MAX_PENDING_UPDATES: usize = 1 << 16;
+/// No event reports that a pipe has been read, so it is polled this often.
 const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Printer {
@@ -33,7 +36,7 @@ pub struct Printer {
     progress: Progress,
     /// Lines that have not been given to the sink.
     lines: Vec<u8>,
-    /// The offset in the output at which they will start.
+    /// The offset in the output at which `lines` will start.
     offset: u64,
     writing: Option<JoinHandle<io::Result<()>>>,
     synced_bytes: u64,
@@ -42,19 +45,19 @@ pub struct Printer {
 
 impl Printer {
     pub fn open(position: Option<&Path>) -> Result<Self> {
-        let (file, saved) = position.map(PositionFile::open).transpose()?.unzip();
-        let (sink, saved) = (Sink::stdout()?, saved.unwrap_or_default());
+        let (file, checkpoint) = position.map(PositionFile::open).transpose()?.unzip();
+        let (sink, checkpoint) = (Sink::stdout()?, checkpoint.unwrap_or_default());
         #[cfg(unix)]
         if let Some(out) = sink.as_file() {
             let is_position = file.as_ref().is_some_and(|file| file.is_same_file(out));
             anyhow::ensure!(!is_position, "the position file is also the output");
-            super::cut_line::mend(out, !saved.is_exact())
+            super::partial_line::repair(out, !checkpoint.is_exact())
                 .context("cannot end the last line of the output")?;
         }
         Ok(Self {
             sink,
             file,
-            progress: Progress::new(saved),
+            progress: Progress::new(checkpoint),
             lines: Vec::new(),
             offset: 0,
             writing: None,
@@ -63,12 +66,12 @@ impl Printer {
         })
     }
 
-    /// Where to go on from, after all the lines so far.
-    pub fn resume_point(&self) -> Saved {
+    /// Returns the checkpoint to subscribe from, which is after all the lines so far.
+    pub fn resume_point(&self) -> Checkpoint {
         self.progress.once_delivered()
     }
 
-    /// Takes from `positions` those of the partitions that have none.
+    /// Starts each partition that has no position at its one in `positions`.
     pub fn start_at(&mut self, positions: Positions) {
         (positions.into_iter()).for_each(|position| self.progress.start_at(position));
     }
@@ -80,29 +83,29 @@ impl Printer {
     }
 
     pub fn add_position(&mut self, position: Position) {
-        self.add_step(Step::Reach(position));
+        self.add_update(PositionUpdate::Reach(position));
     }
 
     pub fn add_rollback(&mut self, partition: PartitionId) -> io::Result<()> {
         lines::print_rollback(partition, &mut self.lines)?;
-        self.add_step(Step::RollBack(partition));
+        self.add_update(PositionUpdate::RollBack(partition));
         Ok(())
     }
 
-    fn add_step(&mut self, step: Step) {
+    fn add_update(&mut self, update: PositionUpdate) {
         let end_offset = self.offset + self.lines.len() as u64;
-        self.progress.push(end_offset, step);
+        self.progress.push(end_offset, update);
     }
 
     pub fn is_full(&self) -> bool {
         let limit = (self.file.as_ref()).map_or(UNSAVED_GATHER_BYTES, |_| GATHER_BYTES);
-        self.lines.len() >= limit || self.progress.steps_under_way() >= MAX_STEPS_UNDER_WAY
+        self.lines.len() >= limit || self.progress.pending_updates() >= MAX_PENDING_UPDATES
     }
 
-    /// How long to wait for another event before a flush. `None` if there is nothing to flush.
-    pub fn patience(&self) -> Option<Duration> {
+    /// Returns how long to wait for another event before a flush, or `None` with nothing to flush.
+    pub fn flush_delay(&self) -> Option<Duration> {
         let interval = match &self.file {
-            _ if self.progress.steps_under_way() == 0 => return None,
+            _ if self.progress.pending_updates() == 0 => return None,
             None => Duration::ZERO,
             Some(_) if self.lines.is_empty() => SAVE_INTERVAL,
             Some(_) => GATHER_TIME,
@@ -110,7 +113,7 @@ impl Printer {
         Some(interval.saturating_sub(self.saved_at.elapsed()))
     }
 
-    /// Saves that the lines may be printed, and then prints them. It may be dropped half way.
+    /// Saves the lines as possibly printed, and then prints them. The future is safe to cancel.
     pub async fn flush(&mut self) -> Result<()> {
         self.save()?;
         if !self.lines.is_empty() {
@@ -157,30 +160,30 @@ impl Printer {
         }
     }
 
-    /// Gives up the lines whose write has not begun.
+    /// Drops the lines whose write has not begun.
     pub fn stop(&mut self) {
         self.progress.abandon(self.sink.stop());
     }
 
     /// Whether an exit now could cut a line.
-    pub fn is_in_line(&self) -> bool {
-        self.writing.is_some() && self.sink.is_in_line()
+    pub fn is_mid_line(&self) -> bool {
+        self.writing.is_some() && self.sink.is_mid_line()
     }
 
     pub fn save(&mut self) -> Result<()> {
         let taken = self.taken_bytes()?;
-        // Otherwise a power cut could keep the position and lose the lines before it.
+        // The output is synced first, or a power cut could keep the position and lose its lines.
         if let (Some(out), Some(_)) = (self.sink.as_file(), &self.file)
             && taken > self.synced_bytes
         {
-            // A sync that has failed can succeed next time, though the lines are lost.
+            // A failed sync can succeed next time though the lines are lost, so saving stops.
             let synced = out.sync_data().inspect_err(|_| self.file = None);
             synced.context("cannot sync the output")?;
             self.synced_bytes = taken;
         }
         self.progress.deliver(taken);
         if let Some(file) = &mut self.file {
-            file.save(&self.progress.to_saved())?;
+            file.save(&self.progress.checkpoint())?;
         }
         self.saved_at = Instant::now();
         Ok(())

@@ -1,4 +1,7 @@
-//! Subscribing from what has been saved.
+//! Subscribes to the node from a checkpoint, for the event loop of `tail`.
+//!
+//! An earlier run may have printed lines past its delivered position. If a failover or a purge has
+//! since removed them from the history, the reader is owed a `rollback` line, and this finds out.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,29 +9,30 @@ use anyhow::{Result, bail};
 use seqfeed::net::{self, Client, ClientConfig, RemoteSubscription};
 use seqfeed::{Batch, EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
 
-use super::progress::Saved;
+use super::progress::Checkpoint;
 
-pub struct Source {
+pub struct SourceNode {
     pub address: String,
     pub config: ClientConfig,
-    /// `None` for all.
+    /// `None` means all partitions.
     pub partitions: Option<BTreeSet<PartitionId>>,
     pub to_now: bool,
 }
 
-pub struct Feed {
+pub struct TailSubscription {
     pub events: RemoteSubscription,
     /// The partitions whose reader must get a `rollback` line first. They are read from the start.
     pub rollbacks: BTreeSet<PartitionId>,
-    /// Where an earlier run may have printed more: how far, and the branch that was found to have it.
+    /// The partitions in which an earlier run may have printed more than it delivered: the last
+    /// such seqno, and the uuid of the branch that was found to have it.
     repeats: BTreeMap<PartitionId, (Seqno, u64)>,
-    /// Those of `repeats` that are read from the start, until their first batch.
+    /// The partitions of `repeats` that are read from the start, until their first batch.
     restarted: BTreeSet<PartitionId>,
-    /// For asking whether one of those has been purged.
+    /// A connection for asking whether a restarted partition has been purged.
     client: Option<Client>,
 }
 
-impl Feed {
+impl TailSubscription {
     /// Whether the history has branched while lines were being repeated, and so may have lost them.
     pub fn needs_new_check(&mut self, reached: &Position) -> bool {
         let Some(&(end, branch)) = self.repeats.get(&reached.partition()) else {
@@ -42,7 +46,7 @@ impl Feed {
 
     /// Whether the reader must forget the partition before it gets `batch`. A copy from the start
     /// leaves out purged deletions, but an earlier run may have printed the keys that they delete.
-    pub async fn needs_rollback(&mut self, source: &Source, batch: &Batch) -> Result<bool> {
+    pub async fn needs_rollback(&mut self, source: &SourceNode, batch: &Batch) -> Result<bool> {
         let partition = batch.partition();
         if !(self.restarted.remove(&partition) && batch.is_compacted()) {
             return Ok(false);
@@ -52,11 +56,13 @@ impl Feed {
             none => none.insert(Client::connect(&source.address, &source.config).await?),
         };
         let status = client.status([partition]).await?;
-        Ok(status.iter().any(|it| it.info.purge_seqno > Seqno::ZERO))
+        Ok(status
+            .iter()
+            .any(|copy| copy.info.purge_seqno > Seqno::ZERO))
     }
 }
 
-impl Source {
+impl SourceNode {
     async fn connect(&self, request: Request) -> Result<RemoteSubscription> {
         Ok(RemoteSubscription::connect(&self.address, &self.config, request).await?)
     }
@@ -77,24 +83,24 @@ impl Source {
         Ok(self.connect(request).await?.positions())
     }
 
-    pub async fn subscribe(&self, mut saved: Saved) -> Result<Feed> {
-        saved.owed_rollbacks.retain(|&id| self.reads(id));
-        let (mut rollbacks, mut printed) = (saved.owed_rollbacks, saved.printed);
+    pub async fn subscribe(&self, mut checkpoint: Checkpoint) -> Result<TailSubscription> {
+        checkpoint.owed_rollbacks.retain(|&id| self.reads(id));
+        let (mut rollbacks, mut printed) = (checkpoint.owed_rollbacks, checkpoint.printed);
         loop {
             printed.retain(|id, _| self.reads(*id) && !rollbacks.contains(id));
-            (saved.delivered).extend(rollbacks.iter().copied().map(Position::start));
-            let request = self.narrowed(saved.delivered.clone().into());
+            (checkpoint.delivered).extend(rollbacks.iter().copied().map(Position::start));
+            let request = self.narrowed(checkpoint.delivered.clone().into());
             let events = match self.to_now {
                 true => self.connect(request.until_now()).await,
                 false => self.connect(request).await,
             };
-            let is_resuming = saved.delivered.iter().next().is_some();
+            let is_resuming = checkpoint.delivered.iter().next().is_some();
             let events = events.map_err(|cause| match cause.downcast_ref() {
                 Some(net::Error::Refused { .. }) if is_resuming => cause
                     .context("cannot resume from the position file, which may be another node's"),
                 _ => cause,
             })?;
-            // This comes second, so that a failover is seen either by it or by the subscription.
+            // This check follows the subscription, so that one of the two sees any failover.
             let lost = self.lost(&printed).await?;
             if lost.is_empty() {
                 let repeats = printed
@@ -105,7 +111,7 @@ impl Source {
                         .position(*id)
                         .is_some_and(|at| at.seqno() == Seqno::ZERO)
                 };
-                return Ok(Feed {
+                return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
                     client: None,
                     repeats: repeats.collect(),
@@ -117,9 +123,11 @@ impl Source {
         }
     }
 
-    /// The partitions in which a reader at `printed` would have to roll back.
+    /// Returns the partitions in which a reader at `printed` would have to roll back. It finds them
+    /// by subscribing from there, with streams that end at once.
     async fn lost(&self, printed: &BTreeMap<PartitionId, Position>) -> Result<Vec<PartitionId>> {
-        // Asked together, the consistent ones would not be answered before every snapshot's end.
+        // Positions in mid-snapshot are asked about separately. Otherwise the consistent ones would
+        // not be answered before every snapshot's end.
         let groups: (Vec<_>, Vec<_>) = printed.values().cloned().partition(Position::is_consistent);
         let mut lost = Vec::new();
         for group in <[_; 2]>::from(groups) {

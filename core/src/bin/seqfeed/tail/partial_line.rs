@@ -1,4 +1,6 @@
-//! Appending to a file that ends in the middle of a line.
+//! Repairs an output file that ends in the middle of a line, as a killed `tail` can leave it.
+//!
+//! `Printer` calls this once, before it appends to the file.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -8,15 +10,16 @@ use rustix::fs::{OFlags, fcntl_getfl};
 
 const LINE_START: &[u8] = b"{\"partition\":";
 
-/// Has the next write to standard output, which is `out`, start a line. If the last run was cut
-/// short and `will_repeat` its lines, the part of one is removed, so that the file stays JSON Lines.
-pub fn mend(mut out: &File, will_repeat: bool) -> io::Result<()> {
+/// Makes the next write to `out`, which is standard output, start a line. If this run `will_repeat`
+/// the last run's lines, a partial one is removed, so that the file stays JSON Lines. Any other
+/// partial line is ended with a newline.
+pub fn repair(mut out: &File, will_repeat: bool) -> io::Result<()> {
     let length = out.metadata()?.len();
     let appends = fcntl_getfl(out)?.contains(OFlags::APPEND) || out.stream_position()? == length;
     if length == 0 || !appends {
         return Ok(());
     }
-    // A shell opens it for writing only, so it is opened again.
+    // A shell opens the output for writing only, so it is opened again to be read.
     match File::open("/dev/stdout").and_then(|file| last_line(&file, length)) {
         Ok((start, _)) if start == length => Ok(()),
         Ok((start, true)) if will_repeat && out.set_len(start).is_ok() => {
@@ -27,7 +30,7 @@ pub fn mend(mut out: &File, will_repeat: bool) -> io::Result<()> {
     }
 }
 
-/// The offset after the last line end, and whether what follows could be the start of our line.
+/// Returns the offset after the last newline, and whether the rest could start a line of `tail`.
 fn last_line(file: &File, length: u64) -> io::Result<(u64, bool)> {
     let (mut start, mut buffer) = (length, vec![0; 64 << 10]);
     while start > 0 {

@@ -1,4 +1,6 @@
-//! Watching a start, which blocks the main thread for as long as the store needs.
+//! Reports the progress of a slow start, and ends it at a signal.
+//!
+//! `serve` blocks the main thread while it opens the store, so a task on another thread does this.
 
 use std::time::Duration;
 use std::{io, process};
@@ -11,13 +13,13 @@ use crate::signals;
 
 const FIRST_NOTE: Duration = Duration::from_secs(2);
 const NOTE_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a start has to end by itself, once it is told to stop.
+/// How long a start has to end by itself after a stop signal.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// Until this is dropped, the node says what it is doing, and a request to stop ends the process.
-pub struct Start(watch::Sender<&'static str>);
+/// Until this is dropped, the current step is printed now and then, and a signal ends the process.
+pub struct StartupMonitor(watch::Sender<&'static str>);
 
-impl Start {
+impl StartupMonitor {
     pub fn begin() -> io::Result<Self> {
         let (sender, step) = watch::channel("reading its options");
         let (stop_request, mut ended) = (signals::stop_request()?, step.clone());
@@ -26,7 +28,7 @@ impl Start {
                 () = async { while ended.changed().await.is_ok() {} } => {}
                 () = report(&step) => {}
                 () = async { stop_request.await; sleep(GRACE).await } => {
-                    // The store takes this as it does a crash, and loses nothing.
+                    // The store recovers from this as from a crash, and loses nothing.
                     note(&format!("stopped while {}", *step.borrow()));
                     process::exit(1);
                 }

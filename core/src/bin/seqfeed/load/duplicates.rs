@@ -1,14 +1,16 @@
-//! Counting the documents that replace an earlier one of the same load.
+//! Counts the documents that replace an earlier one of the same load, for the summary of `load`.
+//!
+//! Only a hash of each key is kept, and past `MAX_KEYS` the count is a lower bound.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
 use seqfeed::net::Write;
 
-/// Their hashes fill a table of 72 MiB.
+/// The hashes of this many keys fill a table of 72 MiB.
 const MAX_KEYS: usize = 7_000_000;
 
-pub struct Repeats {
+pub struct DuplicateKeys {
     hasher: RandomState,
     /// Two keys share a hash in about one of a million loads that fill this.
     hashes: HashSet<u64>,
@@ -18,7 +20,7 @@ pub struct Repeats {
     has_overflowed: bool,
 }
 
-impl Repeats {
+impl DuplicateKeys {
     pub fn new() -> Self {
         Self {
             hasher: RandomState::new(),
@@ -29,7 +31,7 @@ impl Repeats {
         }
     }
 
-    pub fn note(&mut self, writes: &[Write]) {
+    pub fn record(&mut self, writes: &[Write]) {
         for write in writes {
             let hash = self.hasher.hash_one(&write.key);
             if self.hashes.contains(&hash) {
@@ -42,7 +44,7 @@ impl Repeats {
         }
     }
 
-    /// What to add to a sentence that says how many were loaded. It is empty if none was replaced.
+    /// Returns a clause for the sentence that counts the documents loaded. It may be empty.
     pub fn remark(&self) -> String {
         let replaced = format!(
             "{} of them replaced an earlier one with the same key",
@@ -64,13 +66,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn past_its_limit_it_stops_growing_and_says_so() {
-        let mut repeats = Repeats {
+    fn past_the_limit_the_set_stops_growing_and_the_count_is_a_lower_bound() {
+        let mut duplicates = DuplicateKeys {
             max_keys: 2,
-            ..Repeats::new()
+            ..DuplicateKeys::new()
         };
-        repeats.note(&["a", "b", "c", "c", "a"].map(Write::delete));
-        assert_eq!(repeats.hashes.len(), 2);
-        assert!(repeats.remark().starts_with("; at least 1 of them"));
+        duplicates.record(&["a", "b", "c", "c", "a"].map(Write::delete));
+        assert_eq!(duplicates.hashes.len(), 2);
+        assert!(duplicates.remark().starts_with("; at least 1 of them"));
     }
 }

@@ -1,0 +1,24 @@
+//! File operations that differ between Unix and other systems, for `serve`, `tail` and `demo`.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::path::Path;
+
+/// Creates or empties a file. Only its owner can read a new one.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create(true).truncate(true).open(path)
+}
+
+/// Returns a file's device and inode. Only Unix lets an open file be replaced, and so needs them.
+pub fn identity(metadata: &Metadata) -> Option<(u64, u64)> {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        Some((metadata.dev(), metadata.ino()))
+    }
+    #[cfg(not(unix))]
+    None
+}
