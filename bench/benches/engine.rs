@@ -1,17 +1,17 @@
-//! Publish, fan-out and backfill, on mimalloc.
+//! The criterion benchmarks: publish, fan-out and backfill. The allocator is mimalloc.
 
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use seqfeed_bench::feed::Feed;
-use seqfeed_bench::stored::Stored;
-use seqfeed_bench::work::{Size, Work};
+use seqfeed_bench::stored::FilledStore;
+use seqfeed_bench::workload::{Size, Workload};
 
 /// One thread and no subscriber: the cost of the feed to a writer.
 fn publish(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("publish");
     for per_publish in [1, 64] {
-        let (feed, mut work) = (Feed::open(1).unwrap(), Work::new(Size::Small));
+        let (feed, mut work) = (Feed::open(1).unwrap(), Workload::new(Size::Small));
         work.per_publish = per_publish;
         let mut first = 0;
         group.throughput(Throughput::Elements(per_publish));
@@ -29,7 +29,7 @@ fn fan_out(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("fan_out");
     group.sample_size(10);
     for subscribers in [1, 8, 64] {
-        let (feed, mut work) = (Feed::open(1).unwrap(), Work::new(Size::Small));
+        let (feed, mut work) = (Feed::open(1).unwrap(), Workload::new(Size::Small));
         (work.changes, work.subscribers) = (1 << 20, subscribers);
         group.throughput(Throughput::Elements(work.changes * subscribers as u64));
         group.bench_function(BenchmarkId::new("subscribers", subscribers), |bencher| {
@@ -44,8 +44,8 @@ fn backfill(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("backfill");
     group.sample_size(20).throughput(Throughput::Elements(KEYS));
     for (name, stored) in [
-        ("memory", Stored::in_memory(KEYS)),
-        ("redb", Stored::in_redb(KEYS, Size::Small)),
+        ("memory", FilledStore::in_memory(KEYS)),
+        ("redb", FilledStore::in_redb(KEYS, Size::Small)),
     ] {
         let stored = stored.unwrap();
         group.bench_function(name, |bencher| bencher.iter(|| stored.backfill().unwrap()));

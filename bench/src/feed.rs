@@ -1,4 +1,5 @@
-//! seqfeed's round: the engine alone, through its public API, with default settings.
+//! seqfeed's side of the in-memory benchmarks: the engine alone, through its public API, with
+//! default settings. A round fails if any reader needs a backfill.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use seqfeed::{
 };
 
 use crate::pacing::Window;
-use crate::work::{Tally, Work, race};
+use crate::workload::{Tally, Workload, race};
 
 /// A store that costs nothing per write, because it keeps nothing. It cannot serve a backfill, so
 /// a round in which a reader falls out of memory fails.
@@ -64,7 +65,7 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// `partitions` is a power of two.
+    /// Opens an engine. `partitions` must be a power of two.
     pub fn open(partitions: u16) -> Result<Self> {
         let engine = Engine::open(NoStore, Config::new().partitions(partitions))?;
         let partitions = (0..partitions).map(|id| engine.partition(id));
@@ -79,20 +80,20 @@ impl Feed {
     /// Publishes one transaction, whose first change is number `first`. The partitions take turns
     /// in a scattered order, so that no two changes in a row are near each other in memory.
     #[inline(always)]
-    pub fn publish(&self, work: &Work, first: u64) -> Result<()> {
+    pub fn publish(&self, work: &Workload, first: u64) -> Result<()> {
         let partition = (first as usize * 397) & (self.partitions.len() - 1);
         publish(&self.partitions[partition], work, first, work.per_publish)
     }
 
-    /// The writer, with nobody reading.
-    pub fn write(&self, work: &Work) -> Result<Duration> {
+    /// Times the writer, with nobody reading.
+    pub fn write(&self, work: &Workload) -> Result<Duration> {
         let (start, open) = (Instant::now(), Window::default());
         open.mark_read(u64::MAX);
         self.write_within(&open, work).map(|()| start.elapsed())
     }
 
-    /// Subscribers that each took a batch, keep it, and read no more.
-    pub fn stall(&self, work: &Work, subscribers: usize) -> Result<Vec<(Subscription, Batch)>> {
+    /// Returns subscribers that have each taken a batch, hold it, and read no more.
+    pub fn stall(&self, work: &Workload, subscribers: usize) -> Result<Vec<(Subscription, Batch)>> {
         let stall = |_| {
             let mut feed = self.subscribe()?;
             self.publish(work, 0)?;
@@ -102,8 +103,8 @@ impl Feed {
         (0..subscribers).map(stall).collect()
     }
 
-    /// For one partition.
-    pub fn round(&self, work: &Work) -> Result<Duration> {
+    /// Times the writer and the subscribers of one partition.
+    pub fn round(&self, work: &Workload) -> Result<Duration> {
         let feeds = (0..work.subscribers).map(|_| self.subscribe());
         let (mut feeds, window) = (feeds.collect::<Result<Vec<_>>>()?, Window::default());
         let elapsed = work.time(
@@ -113,9 +114,9 @@ impl Feed {
         self.check_no_backfill().map(|()| elapsed)
     }
 
-    /// For one subscriber to any number of partitions. They have no order among themselves, so
-    /// order is checked by seqno.
-    pub fn round_by_seqno(&self, work: &Work) -> Result<Duration> {
+    /// Times the writer and one subscriber to any number of partitions. Partitions have no order
+    /// among themselves, so order is checked by seqno.
+    pub fn round_by_seqno(&self, work: &Workload) -> Result<Duration> {
         let (mut feed, window, mut tally) =
             (self.subscribe()?, Window::default(), Tally::default());
         let mut seqnos = Vec::from_iter(self.partitions.iter().map(|each| each.high_seqno().0));
@@ -128,7 +129,8 @@ impl Feed {
                     ensure!(change.seqno().0 == *seqno, "a change is out of order");
                     sum.add(change.key(), change.value());
                 }
-                // Telling the writer of every small batch would cost both more than the batch.
+                // Updating the window for every small batch would cost both threads more than the
+                // batch.
                 if sum.changes / 256 > tally.changes / 256 {
                     window.mark_read(sum.changes);
                 }
@@ -144,8 +146,8 @@ impl Feed {
         self.check_no_backfill().map(|()| elapsed)
     }
 
-    fn write_within(&self, window: &Window, work: &Work) -> Result<()> {
-        // A host with one partition, or one change a commit, has no loop over them either.
+    fn write_within(&self, window: &Window, work: &Workload) -> Result<()> {
+        // A real host with one partition and one change a commit would have no loop over either.
         let written = match (&self.partitions[..], work.per_publish) {
             ([only], 1) => window.write(
                 work,
@@ -169,7 +171,7 @@ impl Feed {
 }
 
 #[inline(always)]
-fn publish(partition: &Partition, work: &Work, first: u64, changes: u64) -> Result<()> {
+fn publish(partition: &Partition, work: &Workload, first: u64, changes: u64) -> Result<()> {
     let mut transaction = partition.begin()?;
     for index in 0..changes {
         let (key, value) = work.change(first + index);
@@ -198,7 +200,7 @@ pub fn count(batch: &Batch, tally: &mut Tally) {
 
 /// Always reads the subscriber that is furthest behind.
 fn read(
-    work: &Work,
+    work: &Workload,
     feeds: &mut [Subscription],
     tallies: &mut [Tally],
     window: &Window,

@@ -1,7 +1,9 @@
-//! What the criterion benchmarks and `versus` share: the work, and the ways of doing it.
+//! The code that the criterion benchmarks and `versus` share: the workload, and how seqfeed and
+//! each peer run it. A peer is a channel, ring or server that seqfeed is compared with, and a round
+//! is one timed run of a workload.
 
 pub mod placement;
-pub mod work;
+pub mod workload;
 
 pub mod pacing;
 
@@ -11,7 +13,7 @@ pub mod stored;
 pub mod tcp;
 pub mod wake;
 
-pub mod alone;
+pub mod standalone;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

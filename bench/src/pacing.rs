@@ -1,4 +1,5 @@
-//! Holding a writer to a window, and a reader to an interval.
+//! Pacing that makes the comparisons fair. `Window` limits how far a writer runs ahead of its
+//! reader, and `Pace` limits how often a peer's reader polls.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -6,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_utils::{Backoff, CachePadded};
 
-use crate::work::Work;
+use crate::workload::Workload;
 
-/// Does for a writer that never waits what a channel's capacity would.
+/// Applies backpressure, as a channel's capacity would, to a writer that otherwise never waits.
 #[derive(Debug, Default)]
 pub struct Window {
     read_through: CachePadded<AtomicU64>,
@@ -17,7 +18,7 @@ pub struct Window {
 impl Window {
     /// Calls `publish` with the first change of each publish, once that is within the window.
     #[inline(always)]
-    pub fn write(&self, work: &Work, mut publish: impl FnMut(u64) -> Result<()>) -> Result<()> {
+    pub fn write(&self, work: &Workload, mut publish: impl FnMut(u64) -> Result<()>) -> Result<()> {
         let mut allowed = 0;
         for first in work.publishes() {
             if first + work.per_publish > allowed {
@@ -53,24 +54,25 @@ impl Window {
     }
 }
 
-/// Gives a peer's reader what seqfeed's has: it looks every 20 µs, and does not chase the writer.
+/// Makes a peer's reader poll every 20 µs, as seqfeed's does, so that it does not contend for the
+/// writer's cache lines.
 #[derive(Debug)]
 pub struct Pace {
-    last_look: Instant,
+    last_poll: Instant,
 }
 
 impl Pace {
     pub fn start() -> Self {
-        let last_look = Instant::now();
-        Self { last_look }
+        let last_poll = Instant::now();
+        Self { last_poll }
     }
 
     pub fn wait(&mut self) {
-        self.last_look = spin_until(self.last_look + Duration::from_micros(20));
+        self.last_poll = spin_until(self.last_poll + Duration::from_micros(20));
     }
 }
 
-/// Returns the time.
+/// Spins until `due`, and returns the current time.
 pub fn spin_until(due: Instant) -> Instant {
     loop {
         let now = Instant::now();

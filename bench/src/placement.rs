@@ -1,4 +1,4 @@
-//! How far apart two threads run.
+//! Pins a round's two threads to cores, and measures the latency between those cores.
 //!
 //! Cores that share a cache hand over a line several times as fast as cores that do not, and a
 //! hypervisor moves its vCPUs between the two cases. Every rate between threads depends on it.
@@ -10,16 +10,14 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::{Backoff, CachePadded};
 
-/// Runs each on a core of its own, from the same moment. Left to itself, the scheduler can keep
+/// Runs each closure on its own core, from the same moment. Left to itself, the scheduler can keep
 /// two busy threads on one core for milliseconds.
 pub fn on_two_cores<A: Send, B: Send>(
     first: impl FnOnce() -> A + Send,
     second: impl FnOnce() -> B + Send,
 ) -> (A, B) {
-    let (cores, arrived) = (
-        core_affinity::get_core_ids().unwrap_or_default(),
-        AtomicU32::new(0),
-    );
+    let cores = core_affinity::get_core_ids().unwrap_or_default();
+    let arrived = AtomicU32::new(0);
     let start_on = |index: usize| {
         if let Some(&core) = cores.get(index) {
             core_affinity::set_for_current(core);
@@ -44,29 +42,29 @@ pub fn on_two_cores<A: Send, B: Send>(
 }
 
 fn wait_for(number: &AtomicU32, wanted: u32) {
-    // A pause between looks would be timed too, but in the end the other may need this very core.
+    // Spin first, since a pause would be timed too. Then yield, in case the threads share a core.
     let backoff = Backoff::new();
     while !(0..10_000).any(|_| number.load(Relaxed) == wanted) {
         backoff.snooze();
     }
 }
 
-/// The median time for a cache line to go to the other core and back.
+/// Returns the median time for a cache line to go to the other core and back.
 pub fn round_trip() -> Duration {
     const SAMPLES: u32 = 51;
     const TRIPS: u32 = 50;
-    let ball = CachePadded::new(AtomicU32::new(0));
-    let hit = |count: u32| {
-        wait_for(&ball, count);
-        ball.store(count + 1, Relaxed);
+    let counter = CachePadded::new(AtomicU32::new(0));
+    let increment_at = |count: u32| {
+        wait_for(&counter, count);
+        counter.store(count + 1, Relaxed);
     };
     let time = |sample| {
         let start = Instant::now();
-        (0..TRIPS).for_each(|trip| hit(2 * (sample * TRIPS + trip)));
+        (0..TRIPS).for_each(|trip| increment_at(2 * (sample * TRIPS + trip)));
         start.elapsed() / TRIPS
     };
     let ((), mut times) = on_two_cores(
-        || (0..SAMPLES * TRIPS).for_each(|trip| hit(2 * trip + 1)),
+        || (0..SAMPLES * TRIPS).for_each(|trip| increment_at(2 * trip + 1)),
         || Vec::from_iter((0..SAMPLES).map(time)),
     );
     times.sort_unstable();

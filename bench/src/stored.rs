@@ -1,4 +1,5 @@
-//! Rounds that go through a real store: backfill, and commits to redb.
+//! The rounds that go through a real store: backfills, and commits to redb with and without a feed.
+//! Both `versus` and the criterion benchmarks run them.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -11,15 +12,15 @@ use seqfeed::{Config, Durability, Edit, Engine, Event, Request};
 use tempfile::TempDir;
 
 use crate::feed::count;
-use crate::work::{KEY_BYTES, Size, Tally};
+use crate::workload::{KEY_BYTES, Size, Tally};
 
 pub const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 pub const KEYS_PER_COMMIT: usize = 100;
 
-/// A key, and where in the noise its value starts.
+/// A key, and the offset in `Commits::noise` at which its value starts.
 type Row = ([u8; KEY_BYTES], u8);
 
-/// Transactions of random keys, half of which are overwrites. Every instance gives the same ones.
+/// Generates transactions of random keys, half of which are overwrites. The seed is fixed.
 #[derive(Debug)]
 struct Commits {
     random: fastrand::Rng,
@@ -62,20 +63,20 @@ impl Commits {
     }
 }
 
-enum Target {
+enum CommitTarget {
     Plain(Database),
-    Fed(RedbFeed),
+    WithFeed(RedbFeed),
 }
 
 /// A redb file that takes transactions of random keys, with no fsync.
 pub struct RedbFile {
-    target: Target,
+    target: CommitTarget,
     commits: Commits,
     folder: TempDir,
 }
 
 impl RedbFile {
-    /// With a feed of so many partitions, or with none.
+    /// Creates a file with a feed of so many partitions, or with no feed.
     pub fn create(partitions: Option<u16>, size: Size) -> Result<Self> {
         Self::open(tempfile::tempdir()?, partitions, Commits::new(size))
     }
@@ -85,9 +86,9 @@ impl RedbFile {
         let target = match partitions {
             Some(partitions) => {
                 let options = Options::new(Config::new().partitions(partitions)).table(TABLE);
-                Target::Fed(RedbFeed::attach(database, options)?)
+                CommitTarget::WithFeed(RedbFeed::attach(database, options)?)
             }
-            None => Target::Plain(database),
+            None => CommitTarget::Plain(database),
         };
         Ok(Self {
             target,
@@ -102,8 +103,8 @@ impl RedbFile {
             let rows = self.commits.next(rows_each);
             let rows = self.commits.edits(&rows);
             match &self.target {
-                Target::Plain(database) => commit_plain(database, rows)?,
-                Target::Fed(feed) => commit_fed(feed, rows)?,
+                CommitTarget::Plain(database) => commit_plain(database, rows)?,
+                CommitTarget::WithFeed(feed) => commit_with_feed(feed, rows)?,
             }
         }
         Ok(start.elapsed())
@@ -124,7 +125,7 @@ fn commit_plain<'a>(
     Ok(transaction.commit()?)
 }
 
-pub fn commit_fed<'a>(
+pub fn commit_with_feed<'a>(
     feed: &RedbFeed,
     rows: impl Iterator<Item = (&'a [u8], &'a [u8])>,
 ) -> Result<()> {
@@ -138,18 +139,18 @@ pub fn commit_fed<'a>(
     Ok(transaction.commit()?)
 }
 
-enum Source {
+enum BackfillSource {
     Memory(Engine),
     Redb(Box<RedbFile>),
 }
 
 /// A store with `keys` live keys, after as many overwrites, and an engine with an empty log.
-pub struct Stored {
-    source: Source,
+pub struct FilledStore {
+    source: BackfillSource,
     expected: Tally,
 }
 
-impl Stored {
+impl FilledStore {
     pub fn in_memory(keys: u64) -> Result<Self> {
         let (store, mut commits) = (MemoryStore::new(), Commits::new(Size::Small));
         let engine = Engine::open(store.clone(), Config::new())?;
@@ -163,7 +164,7 @@ impl Stored {
         drop(engine);
         let mut expected = Tally::default();
         store.for_each(0, |change| expected.add(change.key(), change.value()));
-        let source = Source::Memory(Engine::open(store, Config::new())?);
+        let source = BackfillSource::Memory(Engine::open(store, Config::new())?);
         Ok(Self { source, expected })
     }
 
@@ -178,7 +179,7 @@ impl Stored {
         } = file;
         drop(target);
         let mut stored = Self {
-            source: Source::Redb(Box::new(RedbFile::open(folder, Some(1), commits)?)),
+            source: BackfillSource::Redb(Box::new(RedbFile::open(folder, Some(1), commits)?)),
             expected: Tally::default(),
         };
         stored.expected = stored.scan_table()?;
@@ -187,8 +188,8 @@ impl Stored {
     }
 
     fn feed(&self) -> Result<&RedbFeed> {
-        if let Source::Redb(file) = &self.source
-            && let Target::Fed(feed) = &file.target
+        if let BackfillSource::Redb(file) = &self.source
+            && let CommitTarget::WithFeed(feed) = &file.target
         {
             return Ok(feed);
         }
@@ -198,8 +199,8 @@ impl Stored {
     /// A new subscriber reads every key.
     pub fn backfill(&self) -> Result<Duration> {
         let engine = match &self.source {
-            Source::Memory(engine) => engine,
-            Source::Redb(_) => self.feed()?.engine(),
+            BackfillSource::Memory(engine) => engine,
+            BackfillSource::Redb(_) => self.feed()?.engine(),
         };
         self.time(|| {
             let mut feed = engine.subscribe(Request::from_start().until_now())?;
@@ -245,7 +246,7 @@ impl fmt::Debug for RedbFile {
     }
 }
 
-impl fmt::Debug for Stored {
+impl fmt::Debug for FilledStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stored").finish_non_exhaustive()
     }

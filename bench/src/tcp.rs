@@ -1,4 +1,4 @@
-//! Engines on loopback.
+//! Serves an engine on loopback, for the rows that read or replicate over TCP.
 
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -11,21 +11,21 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 
 use crate::feed::{Feed, count};
-use crate::work::{Tally, Work};
+use crate::workload::{Tally, Workload};
 
-/// It runs on whichever thread waits for it.
+/// Returns a runtime that runs on whichever thread blocks on it.
 pub fn runtime() -> Result<Runtime> {
     Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
 /// A server on one thread of its own, as Redis is. It stops when dropped.
 #[derive(Debug)]
-pub struct Served {
+pub struct LoopbackServer {
     pub address: String,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
-impl Served {
+impl LoopbackServer {
     pub fn start(engine: &Engine) -> Result<Self> {
         let (runtime, (stop, stopped)) = (runtime()?, oneshot::channel());
         let server = Server::new(engine, ServerConfig::new("source").allow_control())?;
@@ -40,7 +40,7 @@ impl Served {
     }
 }
 
-impl Drop for Served {
+impl Drop for LoopbackServer {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
@@ -49,32 +49,32 @@ impl Drop for Served {
     }
 }
 
-/// A server whose log holds all of some work.
+/// A server whose log holds a whole workload in memory.
 #[derive(Debug)]
 pub struct Backlog {
-    served: Served,
+    server: LoopbackServer,
     feed: Feed,
     runtime: Runtime,
 }
 
 impl Backlog {
-    pub fn start(work: &Work) -> Result<Self> {
+    pub fn start(work: &Workload) -> Result<Self> {
         let feed = Feed::open(1)?;
         feed.write(work)?;
         Ok(Self {
-            served: Served::start(&feed.engine)?,
+            server: LoopbackServer::start(&feed.engine)?,
             feed,
             runtime: runtime()?,
         })
     }
 
-    /// A new client reads all of it.
-    pub fn catch_up(&self, work: &Work) -> Result<Duration> {
+    /// Times a new client that reads the whole log.
+    pub fn catch_up(&self, work: &Workload) -> Result<Duration> {
         let start = Instant::now();
         let tally = self.runtime.block_on(async {
             let (client, request) = (ClientConfig::new(), Request::from_start().until_now());
             let mut feed =
-                RemoteSubscription::connect(&self.served.address, &client, request).await?;
+                RemoteSubscription::connect(&self.server.address, &client, request).await?;
             let mut tally = Tally::default();
             while let Some(Event::Batch(batch)) = feed.recv().await? {
                 count(&batch, &mut tally);

@@ -1,4 +1,5 @@
-//! How long each change takes to reach a blocking reader.
+//! Measures how long each change takes to reach a blocking reader, in seqfeed and in crossbeam. The
+//! wake and latency rows differ in the schedule of their writes.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +7,9 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::feed::{Feed, count, next_batch};
 use crate::pacing::spin_until;
-use crate::work::{Tally, Work};
+use crate::workload::{Tally, Workload};
 
-/// Returns once the change of that number is due, and says when that was.
+/// A function that waits until the change of that number is due, and returns when it was due.
 pub trait Schedule: FnMut(u64) -> Instant + Send {}
 
 impl<T: FnMut(u64) -> Instant + Send> Schedule for T {}
@@ -28,14 +29,14 @@ impl Delays {
     }
 }
 
-pub fn of_feed(feed: &Feed, work: &Work, schedule: impl Schedule) -> Result<Delays> {
+pub fn of_feed(feed: &Feed, work: &Workload, schedule: impl Schedule) -> Result<Delays> {
     let mut subscription = feed.subscribe()?;
     let write = |index| (feed.publish(work, index)).inspect_err(|_| feed.engine.close());
     let read = |tally: &mut _| next_batch(&mut subscription).map(|batch| count(&batch, tally));
     measure(work, schedule, write, read)
 }
 
-pub fn of_crossbeam(work: &Work, schedule: impl Schedule) -> Result<Delays> {
+pub fn of_crossbeam(work: &Workload, schedule: impl Schedule) -> Result<Delays> {
     let (sender, receiver) = crossbeam_channel::bounded(work.size.window() as usize);
     let write =
         move |index| (sender.send(work.packed(index))).map_err(|_| anyhow!("the reader has gone"));
@@ -46,12 +47,12 @@ pub fn of_crossbeam(work: &Work, schedule: impl Schedule) -> Result<Delays> {
 }
 
 fn measure(
-    work: &Work,
+    work: &Workload,
     mut schedule: impl Schedule,
     mut write: impl FnMut(u64) -> Result<()> + Send,
     mut read: impl FnMut(&mut Tally) -> Result<()> + Send,
 ) -> Result<Delays> {
-    // Filled now, so that no page fault is timed.
+    // The vectors are filled now, so that no page fault is timed.
     let [mut due, mut delivered] = [(); 2].map(|()| vec![Instant::now(); work.changes as usize]);
     let write_all = || {
         for (index, due) in (0..).zip(&mut due) {

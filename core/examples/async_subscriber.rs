@@ -17,7 +17,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 type Cache = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// Follows one partition, and tells `progress` of each state that the partition once had.
+/// Follows one partition, and sends `progress` the seqno of each consistent state that it reaches.
 async fn follow(mut feed: Subscription, progress: watch::Sender<Seqno>) -> Result<Cache, BoxError> {
     let mut cache = Cache::new();
     // `next` loses no event if it is cancelled, so it can be an arm of a `select!`.
@@ -48,7 +48,7 @@ async fn follow(mut feed: Subscription, progress: watch::Sender<Seqno>) -> Resul
     Ok(cache)
 }
 
-/// Returns the last seqno.
+/// Writes sensor readings, and returns the last seqno.
 fn write(store: &MemoryStore, partition: &Partition) -> Result<Seqno, BoxError> {
     for reading in 0..10_000 {
         let (key, value) = (format!("sensor:{}", reading % 100), reading.to_string());

@@ -18,7 +18,7 @@ fn main() -> Result {
     a.put("stock", "9")?;
     let ahead = a.engine.subscribe(Request::from_now())?.positions();
 
-    // A coordinator has shut a out, and chosen b.
+    // A coordinator has stopped a from accepting writes, and promotes b.
     a.engine.set_role(0, Role::Dead)?;
     b.engine.set_role(0, Role::Active)?;
     b.put("price", "3")?;
@@ -28,12 +28,12 @@ fn main() -> Result {
     let Some(Event::Rollback(rollback)) = feed.recv()? else {
         return Err("the subscriber holds a write that was lost".into());
     };
-    println!("the subscriber must go back to seqno {}", rollback.bound());
-    feed.resume(
-        safe.get(0)
-            .ok_or("there is a position for each partition")?
-            .clone(),
-    )?;
+    println!(
+        "the subscriber must roll back to seqno {}",
+        rollback.bound()
+    );
+    let position = safe.get(0).ok_or("partition 0 has no position")?;
+    feed.resume(position.clone())?;
 
     a.engine.set_role(0, Role::Replica)?;
     Connection::open(&b, &a)?.catch_up(&b, &a)?;

@@ -42,7 +42,7 @@ fn main() -> Result {
     Ok(())
 }
 
-/// A real host would now send its clients to the new node.
+/// Returns how many writes succeeded. A real host would then send its clients to the new node.
 fn write_until_refused(node: &Node) -> Result<u64> {
     let mut written = 0;
     loop {

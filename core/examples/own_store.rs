@@ -15,10 +15,10 @@ use seqfeed::{
 /// One partition. A view is a copy of this. A real store would use its own snapshots.
 #[derive(Clone, Default)]
 struct Table {
-    /// Each key's newest change, in the order in which a backfill wants them.
+    /// Each key's newest change, in seqno order, which is the order that a backfill needs.
     by_seqno: BTreeMap<Seqno, (Op, Vec<u8>, Vec<u8>)>,
     by_key: HashMap<Vec<u8>, Seqno>,
-    /// Kept apart from the changes, because a purge may remove the last one.
+    /// The high seqno is stored separately, because a purge may remove the last change.
     high: Seqno,
     purged: Seqno,
 }
@@ -65,7 +65,7 @@ fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>, BoxError> {
 
 impl Database {
     fn write(&self, feed: &Partition, op: Op, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
-        // Held from `begin` to `publish`, so it orders the writers.
+        // This lock is held from `begin` to `publish`, so it serialises the writers.
         let mut tables = lock(&self.tables)?;
         let mut txn = feed.begin()?;
         // If this fails, nothing is staged, and the drop is an abort.
@@ -99,12 +99,12 @@ impl Store for Database {
         let mut tables = lock(&self.tables)?;
         let table = tables.entry(id).or_default();
         table.by_seqno.retain(|&seqno, (op, key, _)| {
-            let goes = op.is_tombstone() && seqno <= through;
-            if goes {
+            let is_removed = op.is_tombstone() && seqno <= through;
+            if is_removed {
                 table.by_key.remove(key);
                 table.purged = table.purged.max(seqno);
             }
-            !goes
+            !is_removed
         });
         Ok(table.purged)
     }
@@ -115,7 +115,7 @@ impl Store for Database {
     }
 }
 
-/// What a new subscriber gets.
+/// Prints and returns the changes that a new subscriber receives.
 fn read_all(engine: &Engine) -> Result<Vec<String>, BoxError> {
     let (mut feed, mut lines) = (engine.subscribe(Request::from_start().until_now())?, vec![]);
     while let Some(Event::Batch(batch)) = feed.recv()? {
@@ -191,7 +191,7 @@ mod conformance {
             Ok(store)
         }
 
-        /// `write` sets neither.
+        /// `Database::write` stores neither metadata nor collections.
         fn waives(&self, duty: Duty) -> bool {
             matches!(duty, Duty::Metadata | Duty::Collections)
         }

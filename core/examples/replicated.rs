@@ -1,4 +1,4 @@
-//! A replicated redb table: `replicated FILE NAME ADDRESS [SOURCE]`. Each line of input becomes a key.
+//! A replicated redb table: `replicated FILE NAME ADDRESS [SOURCE]`. Each input line is a key.
 
 use redb::{Database, TableDefinition};
 use seqfeed::stores::redb::{Options, RedbFeed};
@@ -15,8 +15,10 @@ async fn main() -> Result<(), BoxError> {
     let role = source.first().map_or(Role::Active, |_| Role::Replica);
     let options = Options::new(Config::new().role(role)).table(LINES);
     let feed = RedbFeed::attach(Database::create(file)?, options)?;
-    let node = Node::builder(&feed, name, address);
-    let node = source.iter().fold(node, |it, from| it.replica_of(from));
+    let mut node = Node::builder(&feed, name, address);
+    for source in source {
+        node = node.replica_of(source);
+    }
     let _node = node.start().await?;
     for line in std::io::stdin().lines() {
         let (line, txn) = (line?, feed.begin_write()?);

@@ -19,17 +19,18 @@ use seqfeed::{
 
 type Result<T = ()> = std::result::Result<T, seqfeed::BoxError>;
 
-/// A partition, a collection and a key: the order in which the feed can take documents away.
-type Id<'a> = (PartitionId, u32, &'a [u8]);
+/// A document's partition, collection and key. In this order, the documents of a deleted partition
+/// or a dropped collection are adjacent.
+type DocumentId<'a> = (PartitionId, u32, &'a [u8]);
 
-const TEXTS: TableDefinition<Id, &str> = TableDefinition::new("texts");
-const WORDS: MultimapTableDefinition<&str, Id> = MultimapTableDefinition::new("words");
+const TEXTS: TableDefinition<DocumentId, &str> = TableDefinition::new("texts");
+const WORDS: MultimapTableDefinition<&str, DocumentId> = MultimapTableDefinition::new("words");
 const POSITIONS: TableDefinition<PartitionId, &[u8]> = TableDefinition::new("positions");
 
 struct Index(Database);
 
 #[derive(Debug, Default, PartialEq)]
-struct Work {
+struct Applied {
     changes: usize,
     rollbacks: usize,
 }
@@ -44,19 +45,20 @@ impl Index {
         Ok(Self(database))
     }
 
-    /// Without `until_now`, this would follow the engine until it closes.
-    fn catch_up(&self, engine: &Engine) -> Result<Work> {
+    /// Applies all that the index has missed. Without `until_now`, this would follow the engine
+    /// until it closes.
+    fn catch_up(&self, engine: &Engine) -> Result<Applied> {
         let mut feed = engine.subscribe(Request::from_positions(self.positions()?).until_now())?;
-        let mut work = Work::default();
+        let mut applied = Applied::default();
         while let Some(event) = feed.recv()? {
             match event {
-                Event::Batch(batch) => work.changes += self.apply(&batch)?,
-                // The index keeps no older state, so the start is the only place to go back to.
+                Event::Batch(batch) => applied.changes += self.apply(&batch)?,
+                // The index keeps no older state, so it can only roll back to the start.
                 // Removing just what is above the bound would lose the versions that it replaced.
                 Event::Rollback(rollback) => {
                     self.forget(rollback.partition())?;
                     feed.resume(rollback.start_over())?;
-                    work.rollbacks += 1;
+                    applied.rollbacks += 1;
                 }
                 Event::End(end) if end.reason() == EndReason::Deleted => {
                     self.forget(end.partition())?;
@@ -64,7 +66,7 @@ impl Index {
                 _ => {}
             }
         }
-        Ok(work)
+        Ok(applied)
     }
 
     fn positions(&self) -> Result<Positions> {
@@ -74,7 +76,7 @@ impl Index {
             .collect()
     }
 
-    /// Returns how many changes there were.
+    /// Applies a batch and saves its position. Returns how many changes there were.
     fn apply(&self, batch: &Batch) -> Result<usize> {
         let (txn, partition) = (self.0.begin_write()?, batch.partition());
         for change in batch {
@@ -82,7 +84,8 @@ impl Index {
             let text = String::from_utf8_lossy(change.value());
             set_text(&txn, id, (!change.op().is_tombstone()).then_some(&text))?;
         }
-        // After the changes, some of which may be in it. Its keys get no tombstones.
+        // A dropped collection's keys get no tombstones. The drop is applied last, because some of
+        // the batch's changes may be in that collection.
         for change in batch.collection_changes() {
             if let CollectionChange::Dropped { id } = change {
                 remove_all(&txn, partition, Some(id))?;
@@ -101,7 +104,7 @@ impl Index {
         Ok(txn.commit()?)
     }
 
-    /// The keys of the documents that have `word`, in order.
+    /// Returns the keys of the documents that contain `word`, in order.
     fn search(&self, word: &str) -> Result<Vec<String>> {
         let mut keys = BTreeSet::new();
         for id in self.0.begin_read()?.open_multimap_table(WORDS)?.get(word)? {
@@ -112,7 +115,7 @@ impl Index {
 }
 
 /// A change does not carry the old value, so the index keeps each text to know what to take out.
-fn set_text(txn: &WriteTransaction, id: Id<'_>, text: Option<&str>) -> Result {
+fn set_text(txn: &WriteTransaction, id: DocumentId<'_>, text: Option<&str>) -> Result {
     let (mut texts, mut words) = (txn.open_table(TEXTS)?, txn.open_multimap_table(WORDS)?);
     if let Some(old) = texts.remove(id)? {
         for word in old.value().split_whitespace() {
@@ -132,8 +135,8 @@ fn set_text(txn: &WriteTransaction, id: Id<'_>, text: Option<&str>) -> Result {
 fn remove_all(txn: &WriteTransaction, partition: PartitionId, collection: Option<u32>) -> Result {
     let (mut texts, mut words) = (txn.open_table(TEXTS)?, txn.open_multimap_table(WORDS)?);
     let partition_rows = (partition, 0, &[][..])..(partition + 1, 0, &[][..]);
-    let goes = |id: Id<'_>, _: &str| collection.is_none_or(|dropped| id.1 == dropped);
-    for row in texts.extract_if(partition_rows, goes)? {
+    let is_removed = |id: DocumentId<'_>, _: &str| collection.is_none_or(|dropped| id.1 == dropped);
+    for row in texts.extract_if(partition_rows, is_removed)? {
         let (id, text) = row?;
         for word in text.value().split_whitespace() {
             words.remove(word, id.value())?;
@@ -155,20 +158,19 @@ fn attach(path: &Path) -> Result<RedbFeed> {
 
 fn write(feed: &RedbFeed, table: Documents, key: &str, text: Option<&str>) -> Result {
     let txn = feed.begin_write()?;
+    let (key, mut table) = (key.as_bytes(), txn.open_table(table)?);
     match text {
-        Some(text) => {
-            _ = txn
-                .open_table(table)?
-                .insert(key.as_bytes(), text.as_bytes())?
-        }
-        None => _ = txn.open_table(table)?.remove(key.as_bytes())?,
+        Some(text) => _ = table.insert(key, text.as_bytes())?,
+        None => _ = table.remove(key)?,
     }
+    drop(table);
     Ok(txn.commit()?)
 }
 
 fn main() -> Result {
     let folder = tempfile::tempdir()?;
-    let [source, backup, words] = ["source", "backup", "words"].map(|n| folder.path().join(n));
+    let [source, backup, words] =
+        ["source", "backup", "words"].map(|name| folder.path().join(name));
     let (feed, index) = (attach(&source)?, Index::open(&words)?);
     write(&feed, BOOKS, "atlas", Some("blue sea"))?;
     write(&feed, BOOKS, "diary", Some("blue sky"))?;
@@ -190,7 +192,7 @@ fn main() -> Result {
     assert_eq!(index.search("blue")?, ["diary"]);
     drop(feed);
     let feed = attach(&backup)?;
-    // In both partitions: their positions name branches that began after the backup.
+    // Both partitions roll back, because their positions name branches that began after the backup.
     assert_eq!(index.catch_up(feed.engine())?.rollbacks, 2);
     assert_eq!(index.search("blue")?, ["atlas", "diary"]);
     assert!(index.search("red")?.is_empty());
@@ -210,7 +212,7 @@ fn main() -> Result {
     feed.engine().delete_partition(partition)?;
     index.catch_up(feed.engine())?;
     assert_eq!(index.search("blue")?, ["diary"]);
-    assert_eq!(index.catch_up(feed.engine())?, Work::default());
+    assert_eq!(index.catch_up(feed.engine())?, Applied::default());
     Ok(())
 }
 

@@ -16,16 +16,17 @@ fn main() -> Result {
     );
     a.engine.set_topology(0, Topology::new(["a", "b"])?)?;
 
-    // With no replica connected, all that a writer can learn is that it cannot be sure.
-    let brief = Requirement::new(DurabilityLevel::Majority, Some(Duration::from_millis(10)));
+    // With no replica connected, the write times out, and its outcome is ambiguous.
+    let short_timeout =
+        Requirement::new(DurabilityLevel::Majority, Some(Duration::from_millis(10)));
     let outcome = a
         .engine
-        .prepare(0, Edit::put(b"balance", b"50"), brief)?
+        .prepare(0, Edit::put(b"balance", b"50"), short_timeout)?
         .wait();
     println!("without b: {outcome:?}");
     assert_eq!((outcome, a.get("balance")), (Err(Ambiguous::Timeout), None));
 
-    // This one is awaited, since the same thread carries the connection.
+    // This write is polled and not waited for, since the same thread drives the connection.
     let edit = Edit::put(b"balance", b"100");
     let mut write = pin!(
         a.engine
@@ -39,7 +40,7 @@ fn main() -> Result {
     println!("with b: {outcome:?}");
     assert!(matches!(outcome, Poll::Ready(Ok(_))));
 
-    // b may never have heard of the commit. It has the prepare, and commits that by itself.
+    // b may never have received the commit. It has the prepare, and commits that once it is active.
     drop(a);
     b.engine.set_role(0, Role::Active)?;
     b.engine.set_topology(0, Topology::new(["b"])?)?;

@@ -1,11 +1,12 @@
 // seqfeed: a change feed for storage engines. docs/c.md is the manual.
 //
 // - A negative status is an error, and `seqfeed_error_message` says why.
-// - Zero a struct and set its `size` with sizeof, even one for seqfeed to fill in. A compiled
-//   program then works with the library of this header, and with every later one.
+// - Zero a struct and set its `size` with sizeof, even one for seqfeed to fill in. Any other size
+//   is an error. Compile against the header of the library that you link, and again on an upgrade.
 // - A null pointer is an error, unless it comes with a length of zero or is said to be allowed.
 //   Any other must be valid, and the outputs of one call must not overlap each other.
-// - A function that makes a handle gives null on an error. One that frees a handle always does.
+// - A function that makes a handle sets it to null on an error. A function that frees a handle
+//   frees it even on an error.
 // - Threads may share an engine. Any other handle may move between them, and is used by one at a
 //   time. Handles may be freed in any order: each stays valid after its engine has gone.
 // - A function that "blocks on the store" calls it, so hold no lock that a callback needs.
@@ -22,28 +23,28 @@
 // A timeout that never passes.
 #define SEQFEED_FOREVER UINT64_MAX
 
-// A request's flag: start with the first change that cannot be seen yet. It takes no positions.
+// A request flag: start after the changes that are visible now. It cannot be used with positions.
 #define SEQFEED_FROM_NOW 1
 
-// A request's flag: end each stream once it has all that can be seen now.
+// A request flag: end each stream once it has delivered the changes that are visible now.
 #define SEQFEED_UNTIL_NOW 2
 
-// A request's flag: give each key at most once in a batch.
+// A request flag: deliver each key at most once in a batch.
 #define SEQFEED_LATEST_ONLY 4
 
-// A request's flag: do not wait for the durable watermark. A crash may then cause a rollback.
+// A request flag: do not wait for the durable watermark. A crash may then cause a rollback.
 #define SEQFEED_INCLUDE_BUFFERED 8
 
-// What a call came to. Every error is negative, and has a `seqfeed_error_message`. A later
-// release may add errors, and gives a function no other new status.
+// The result of a call. Every error is negative, and has a `seqfeed_error_message`. A later
+// release may add errors.
 enum seqfeed_status
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-  // It succeeded.
+  // The call succeeded.
   SEQFEED_OK = 0,
-  // The batch or the subscription has no more to give.
+  // The batch has no more changes, or the subscription no more events.
   SEQFEED_DONE = 1,
   // No event came in time.
   SEQFEED_TIMEOUT = 2,
@@ -63,7 +64,7 @@ enum seqfeed_status
   SEQFEED_ERR_BUSY = -6,
   // The partition is recovering: see `seqfeed_partition_wait_for_recovery`.
   SEQFEED_ERR_RECOVERING = -7,
-  // The store could not say what the partition holds: see `seqfeed_partition_reopen`.
+  // The engine could not read the partition from the store: see `seqfeed_partition_reopen`.
   SEQFEED_ERR_FENCED = -8,
   // This copy of the partition is not the active one.
   SEQFEED_ERR_NOT_ACTIVE = -9,
@@ -77,7 +78,7 @@ enum seqfeed_status
   SEQFEED_ERR_NEWER_FORMAT = -13,
   // The engine has as many subscriptions as it allows.
   SEQFEED_ERR_TOO_MANY = -14,
-  // Every stream that is left has been told to roll back, and waits to be resumed.
+  // Every remaining stream has delivered a rollback, and is waiting to be resumed.
   SEQFEED_ERR_MUST_RESUME = -15,
   // The position is from a narrower filter, or answers no pending rollback.
   SEQFEED_ERR_POSITION = -16,
@@ -94,17 +95,17 @@ typedef int32_t seqfeed_status;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// What happened to a key. A later release gives a new one only to a request that asks for it.
+// What happened to a key.
 enum seqfeed_op
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-  // It has a new value.
+  // The key has a new value.
   SEQFEED_OP_PUT = 1,
-  // It was deleted.
+  // The key was deleted.
   SEQFEED_OP_DELETE = 2,
-  // It was deleted because its time ran out.
+  // The key was deleted because it expired.
   SEQFEED_OP_EXPIRE = 3,
 };
 #ifndef __cplusplus
@@ -121,9 +122,9 @@ enum seqfeed_durability
   : int32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-  // It will, and so will every earlier commit to its partition.
+  // The commit will survive, and so will every earlier commit to its partition.
   SEQFEED_SYNCED = 1,
-  // Not yet. The host reports it through a `seqfeed_sync_point` once it will.
+  // The commit is not durable yet. The host uses a `seqfeed_sync_point` to report when it is.
   SEQFEED_BUFFERED = 2,
 };
 #ifndef __cplusplus
@@ -134,7 +135,7 @@ typedef int32_t seqfeed_durability;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// What a subscriber must act on. A later release gives a new kind only to a request that asks.
+// The kinds of event that a subscriber must handle.
 enum seqfeed_event_kind
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
@@ -158,7 +159,7 @@ typedef int32_t seqfeed_event_kind;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// Why a stream ended. Take a reason that you do not know for `SEQFEED_END_OTHER`.
+// Why a stream ended. Treat a reason that you do not know as `SEQFEED_END_OTHER`.
 enum seqfeed_end_reason
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
@@ -166,12 +167,12 @@ enum seqfeed_end_reason
  {
   // The event is not an end.
   SEQFEED_END_NONE = 0,
-  // It got as far as it was asked to.
+  // The stream reached the end that the request set.
   SEQFEED_END_REACHED = 1,
   // The partition was deleted: discard its keys and its position. A subscription to every
-  // partition, for ever, goes on from zero if it is created again.
+  // partition, with no end, continues from zero if the partition is created again.
   SEQFEED_END_DELETED = 2,
-  // The engine was closed, and the stream, which has no end, had given all that it could see.
+  // The engine was closed. The stream had no end set, and had delivered every visible change.
   SEQFEED_END_CLOSED = 3,
   // Anything else. Subscribe again from the position to find out whether there is more.
   SEQFEED_END_OTHER = 4,
@@ -184,21 +185,21 @@ typedef int32_t seqfeed_end_reason;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// Changes to one partition, in seqno order, and the position after them. It may have no changes.
-// It keeps its part of the log from being reused until it is freed.
+// Changes to one partition, in seqno order, and the position after them. A batch may have no
+// changes. Until it is freed, it keeps its part of the log from being reused.
 typedef struct seqfeed_batch seqfeed_batch;
 
-// Takes the changes in one call of `scan`.
+// Collects the changes during one call of `scan`.
 typedef struct seqfeed_chunk seqfeed_chunk;
 
 // A change feed over one store. Any number of threads may use it at once.
 typedef struct seqfeed_engine seqfeed_engine;
 
-// Takes the states in one call of `load_state`.
+// Collects the partitions' states during one call of `load_state`.
 typedef struct seqfeed_states seqfeed_states;
 
 // The changes of some partitions, each in order, with the partitions taking turns. However slowly
-// it is read, it holds up no writer and misses no key.
+// a subscription is read, it delays no writer and misses no key.
 typedef struct seqfeed_subscription seqfeed_subscription;
 
 // How far a partition had been published at one moment. Take one, sync the store, and then mark
@@ -209,13 +210,13 @@ typedef struct seqfeed_sync_point seqfeed_sync_point;
 // `seqfeed_txn_publish`, `seqfeed_txn_abort` and `seqfeed_txn_abandon`.
 typedef struct seqfeed_txn seqfeed_txn;
 
-// Borrowed bytes. `data` may be null if `len` is zero. This struct alone will never grow.
+// Borrowed bytes. `data` may be null if `len` is zero.
 typedef struct seqfeed_bytes {
   const void *data;
   size_t len;
 } seqfeed_bytes;
 
-// What a position says.
+// The contents of a saved position.
 typedef struct seqfeed_position_info {
   size_t size;
   // Nothing at or below this will be delivered again.
@@ -225,15 +226,15 @@ typedef struct seqfeed_position_info {
   bool consistent;
 } seqfeed_position_info;
 
-// One change to one key. The engine only carries the fields from `cas` on, and the struct may end
-// before them.
+// One change to one key. The engine passes on the fields from `cas` onwards without interpreting
+// them.
 typedef struct seqfeed_change {
   size_t size;
   // Up to 16 KiB.
   struct seqfeed_bytes key;
   // Up to 20 MiB.
   struct seqfeed_bytes value;
-  // Its place in the partition's history.
+  // The change's place in the partition's history.
   uint64_t seqno;
   seqfeed_op op;
   // The key's namespace, such as its table: 0, or 8 and up.
@@ -250,10 +251,10 @@ typedef struct seqfeed_change {
   uint8_t datatype;
 } seqfeed_change;
 
-// One partition at one moment, for `open_view` to fill in. It comes zeroed, with `size` set.
+// One partition at one moment, for `open_view` to fill in. It arrives zeroed, with `size` set.
 typedef struct seqfeed_view {
   size_t size;
-  // The host's own, for `scan` and `close_view`.
+  // The host's pointer for this view, which is passed to `scan` and `close_view`.
   void *handle;
   // The last seqno of the last transaction, or zero.
   uint64_t high_seqno;
@@ -261,16 +262,15 @@ typedef struct seqfeed_view {
   uint64_t purge_seqno;
 } seqfeed_view;
 
-// The host's storage, which is the truth. `purge` and `clear` may be null, and the struct may end
-// before either.
+// The host's storage, which is the source of truth. `purge` and `clear` may be null.
 //
-// A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block, and runs
-// on the engine's threads, or on one that called a function that blocks on the store, alongside
-// other callbacks and the host's writers. It must not throw or `longjmp`, nor call a function
-// that takes the engine. What it is passed lasts only until it returns.
+// A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block. It runs on
+// one of the engine's threads, or on a thread that called a function that blocks on the store,
+// concurrently with other callbacks and the host's writers. It must not throw or `longjmp`, nor
+// call a function that takes the engine. Its arguments are valid only until it returns.
 typedef struct seqfeed_store {
   size_t size;
-  // The host's own, and may be null. It is in use until `seqfeed_engine_free` returns, or
+  // The host's pointer, which may be null. It is in use until `seqfeed_engine_free` returns, or
   // `seqfeed_engine_open` fails, and the host destroys it after that.
   void *context;
   // Calls `seqfeed_states_add` for each partition that has a saved state.
@@ -284,60 +284,58 @@ typedef struct seqfeed_store {
   // Makes all that has been committed durable.
   seqfeed_status (*sync)(void *context);
   // Opens a view that holds whole transactions, including every one published so far. Later
-  // writes and purges must not change it. It stays on the thread that opened it.
+  // writes and purges must not change the view. It is used only on the thread that opened it.
   seqfeed_status (*open_view)(void *context, uint32_t partition, struct seqfeed_view *view);
   // Calls `seqfeed_chunk_push` with the newest change of each key that last changed above
   // `after`, tombstones included, in seqno order. Returns `SEQFEED_FULL` if a push does, and
   // `SEQFEED_OK` at the end of the view.
   seqfeed_status (*scan)(void *context, void *handle, uint64_t after, struct seqfeed_chunk *chunk);
-  // Called once for each `open_view` that succeeded.
+  // Closes a view. The engine calls this once for each `open_view` that succeeded.
   void (*close_view)(void *context, void *handle);
-  // Removes tombstones at or below `through`, and gives the partition's purge seqno. A view
-  // that lacks a tombstone must have a purge seqno at or above it. The high seqno stays.
+  // Removes tombstones at or below `through`, and sets `purge_seqno` to the partition's. A view
+  // that lacks a tombstone must have a purge seqno at or above it. The high seqno is unchanged.
   seqfeed_status (*purge)(void *context, uint32_t partition, uint64_t through, uint64_t *purge_seqno);
   // Durably removes a partition's keys, and sets its high and purge seqnos to zero. Its saved
   // state stays. After a crash, the engine calls this again.
   seqfeed_status (*clear)(void *context, uint32_t partition);
 } seqfeed_store;
 
-// The engine's settings. Zero takes the default, and the struct may end before
-// `memory_budget_bytes`, `view_timeout_ms` or `add_partitions`.
+// The engine's settings. A field that is zero takes its default.
 typedef struct seqfeed_config {
   size_t size;
-  // Up to 1,024, numbered from 0. The default is 1.
+  // How many partitions there are: up to 1,024, numbered from 0. The default is 1.
   uint32_t partitions;
   // Up to 256. The default is 2.
   uint32_t backfill_threads;
-  // The most that the log may take: at least 2 KiB a partition. The default is 64 MiB.
+  // The most memory that the log may use: at least 2 KiB a partition. The default is 64 MiB.
   size_t memory_budget_bytes;
   // The default is 4,096.
   size_t max_subscriptions;
   // How long a backfill may hold one view. The default is a minute.
   uint32_t view_timeout_ms;
-  // How long a busy reader spins between looks: up to 1,000. The default is 20.
+  // How long a busy reader spins between checks for changes: up to 1,000. The default is 20.
   uint32_t look_interval_us;
-  // Unless this is 1, a store with data in fewer partitions is refused.
+  // Unless this is 1, opening fails if the store has data and fewer partitions.
   uint32_t add_partitions;
 } seqfeed_config;
 
-// Where a subscription starts and ends, and what it sees. With only `size` set, that is every
-// durable change in every partition, from the start and for ever. The struct may end before
-// `partitions` or `key_prefix`.
+// Where a subscription starts and ends, and what it sees. With only `size` set, it sees every
+// durable change in every partition, from the start and for ever.
 typedef struct seqfeed_request {
   size_t size;
   // Saved positions, at most one for each partition. A partition with none starts from zero.
   const struct seqfeed_bytes *positions;
   size_t position_count;
   uint64_t flags;
-  // Only these, if there are any.
+  // The partitions to subscribe to. An empty list means all of them.
   const uint32_t *partitions;
   size_t partition_count;
-  // Null, or a seqno for each of `partitions`: its stream ends at the first consistent point at
-  // or above that.
+  // Null, or a seqno for each of `partitions`. That partition's stream ends at the first
+  // consistent point at or above the seqno.
   const uint64_t *until;
-  // Only keys that start with this. A position cannot be resumed under a wider filter.
+  // A filter: only keys with this prefix. A position cannot be resumed under a wider filter.
   struct seqfeed_bytes key_prefix;
-  // Only these, if there are any: up to 4,096. They are a filter too.
+  // A filter: only these collections, of which there may be 4,096. An empty list means all.
   const uint32_t *collections;
   size_t collection_count;
 } seqfeed_request;
@@ -345,14 +343,15 @@ typedef struct seqfeed_request {
 // What `seqfeed_recv` fills in.
 typedef struct seqfeed_event {
   size_t size;
-  // Null but in a batch event. The caller must free it.
+  // Null except in a batch event. The caller must free the batch.
   struct seqfeed_batch *batch;
   // How far the stream has got. In a rollback, the highest seqno that the subscriber may keep.
   uint64_t seqno;
   seqfeed_event_kind kind;
   uint32_t partition;
   seqfeed_end_reason end_reason;
-  // After a batch or an end, whether the subscriber holds just what the partition did at `seqno`.
+  // After a batch or an end, whether the subscriber holds exactly what the partition held at
+  // `seqno`.
   bool consistent;
   // The batch may lack versions that later ones have replaced.
   bool compacted;
@@ -362,14 +361,14 @@ typedef struct seqfeed_event {
 extern "C" {
 #endif // __cplusplus
 
-// The message of this thread's last error, in UTF-8. It is never null, and lasts until the thread
-// next calls any other function of seqfeed.
+// Returns the message of this thread's last error, in UTF-8. The message is never null, and is
+// valid until the thread next calls any other function of seqfeed.
 //
 // Any thread. Never blocks.
 const char *seqfeed_error_message(void);
 
-// Says why a callback fails: `return seqfeed_store_fail("the disk is full");`. Copies up to 4 KiB
-// of `message`, and returns `SEQFEED_ERR_STORE`.
+// Records why a callback fails: `return seqfeed_store_fail("the disk is full");`. Copies up to 4
+// KiB of `message`, and returns `SEQFEED_ERR_STORE`.
 //
 // The callback's thread. Never blocks.
 seqfeed_status seqfeed_store_fail(const char *message);
@@ -395,7 +394,7 @@ seqfeed_status seqfeed_states_add(struct seqfeed_states *states,
 seqfeed_status seqfeed_chunk_push(struct seqfeed_chunk *chunk, const struct seqfeed_change *change);
 
 // Opens the feed of `store`, creates the partitions that it has no state for, and starts the
-// engine's threads. It copies both structs.
+// engine's threads. Both structs are copied.
 //
 // Any thread. Blocks on the store.
 seqfeed_status seqfeed_engine_open(const struct seqfeed_store *store,
@@ -417,8 +416,9 @@ seqfeed_status seqfeed_engine_close(const struct seqfeed_engine *engine);
 // subscriber.
 seqfeed_status seqfeed_engine_free(struct seqfeed_engine *engine);
 
-// Has the store remove tombstones at or below `through`, but none above the durable watermark,
-// and gives the partition's purge seqno. A subscriber that needs one is told to roll back to zero.
+// Has the store remove tombstones at or below `through`, but none above the durable watermark, and
+// sets `purge_seqno` to the partition's purge seqno. A subscriber that needs a removed tombstone
+// must roll back to zero.
 //
 // Any thread. Blocks on the store.
 seqfeed_status seqfeed_partition_purge(const struct seqfeed_engine *engine,
@@ -431,12 +431,13 @@ seqfeed_status seqfeed_partition_purge(const struct seqfeed_engine *engine,
 // Any thread, ordered with the partition's writers. Blocks on the store.
 seqfeed_status seqfeed_partition_delete(const struct seqfeed_engine *engine, uint32_t partition);
 
-// Creates a deleted partition again, with a history of its own.
+// Creates a deleted partition again, with a new history.
 //
 // Any thread. Blocks on the store.
 seqfeed_status seqfeed_partition_create(const struct seqfeed_engine *engine, uint32_t partition);
 
-// Asks the store again about a fenced partition. Does nothing to one that is in service.
+// Retries the recovery of a fenced partition, which is one that a store failure has put out of
+// service. Does nothing to a partition that is in service.
 //
 // Any thread. Blocks on the store.
 seqfeed_status seqfeed_partition_reopen(const struct seqfeed_engine *engine, uint32_t partition);
@@ -449,50 +450,52 @@ seqfeed_status seqfeed_partition_wait_for_recovery(const struct seqfeed_engine *
                                                    uint32_t partition,
                                                    uint64_t timeout_ms);
 
-// Calls `work(context)` while the engine has no view open, and calls no other of the store's
-// callbacks but `sync` and `purge`. Backfills go on afterwards. `work` must not call the engine.
+// Calls `work(context)` while the engine has no view open. Meanwhile the engine calls none of the
+// store's callbacks but `sync` and `purge`. Backfills continue afterwards. `work` must not call
+// the engine.
 //
 // Any thread but the store's callbacks. Blocks until the views are closed.
 seqfeed_status seqfeed_without_views(const struct seqfeed_engine *engine,
                                      void (*work)(void *context),
                                      void *context);
 
-// Starts a transaction. The host orders a partition's writers, from here to the transaction's
-// end: an overlapping one is `SEQFEED_ERR_BUSY`, not a wait.
+// Starts a transaction. The host must serialise a partition's writers, from here to the
+// transaction's end: an overlapping transaction fails with `SEQFEED_ERR_BUSY`, and does not wait.
 //
 // Any thread. Never blocks.
 seqfeed_status seqfeed_txn_begin(const struct seqfeed_engine *engine,
                                  uint32_t partition,
                                  struct seqfeed_txn **txn);
 
-// Copies in `change`, unseen as yet, and gives the seqno to commit it with. That is the next one
-// if `change->seqno` is zero; the host's own must rise, and may leave gaps. After an error, the
-// transaction is as it was.
+// Copies in `change`, which subscribers cannot see yet, and sets `seqno` to the seqno to commit it
+// with. If `change->seqno` is zero, that is the next seqno. Seqnos that the host chooses must
+// rise, and may leave gaps. An error leaves the transaction unchanged.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_txn_stage(struct seqfeed_txn *txn,
                                  const struct seqfeed_change *change,
                                  uint64_t *seqno);
 
-// The store has committed the changes: shows them to subscribers, and frees `txn`. It fails only
-// on a bad argument, and a bad `durability` abandons the transaction.
+// Reports that the store has committed the changes: shows them to subscribers, and frees `txn`.
+// Fails only on a bad argument, and a bad `durability` abandons the transaction.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_txn_publish(struct seqfeed_txn *txn, seqfeed_durability durability);
 
-// The store has not committed the changes, and never will: frees `txn`. Its seqnos are used again.
+// Reports that the store has not committed the changes and never will, and frees `txn`. Its seqnos
+// are used again.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_txn_abort(struct seqfeed_txn *txn);
 
-// The store may have committed the changes: frees `txn`. If any were staged, the partition takes
-// no writes while the engine asks the store what it holds.
+// Reports that the store may have committed the changes, and frees `txn`. If any were staged, the
+// partition accepts no writes until the engine has read from the store what it holds.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_txn_abandon(struct seqfeed_txn *txn);
 
-// Gives the last seqno published, and the durable watermark, which is the last that will survive
-// a crash. Each is read on its own.
+// Reads the last seqno published, and the durable watermark, which is the last seqno that will
+// survive a crash. The two are not read at the same instant.
 //
 // Any thread. Never blocks.
 seqfeed_status seqfeed_partition_seqnos(const struct seqfeed_engine *engine,
@@ -500,40 +503,40 @@ seqfeed_status seqfeed_partition_seqnos(const struct seqfeed_engine *engine,
                                         uint64_t *high_seqno,
                                         uint64_t *durable_seqno);
 
-// Notes how far the partition has been published.
+// Records how far the partition has been published.
 //
 // Any thread, even during a transaction. Never blocks.
 seqfeed_status seqfeed_sync_point_take(const struct seqfeed_engine *engine,
                                        uint32_t partition,
                                        struct seqfeed_sync_point **point);
 
-// The sync has succeeded: raises the watermark to `point`, and frees it. Points may be marked in
-// any order, and one from before a recovery or a deletion does nothing.
+// Reports that the sync succeeded: raises the watermark to `point`, and frees `point`. Points may
+// be marked in any order, and a point from before a recovery or a deletion has no effect.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_sync_point_mark_durable(struct seqfeed_sync_point *point);
 
-// The sync has failed, as `message` says: frees `point`. Unless all that it covers is durable
-// already, or a transaction is under way, the partition is soon fenced and its streams end, so
-// that no subscriber waits for ever. Report every failure.
+// Reports that the sync failed, with `message` as the cause, and frees `point`. Unless all that
+// the point covers is durable already, or a transaction is under way, the partition is soon fenced
+// and its streams end, so that no subscriber waits for ever. Report every failure.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_sync_point_mark_failed(struct seqfeed_sync_point *point,
                                               const char *message);
 
-// There has been no sync: frees `point`, and leaves the watermark where it is.
+// Frees `point` when no sync was done. The watermark is unchanged.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_sync_point_free(struct seqfeed_sync_point *point);
 
-// Fills in the next change, or returns `SEQFEED_DONE`. Its key and value last until the batch is
-// freed.
+// Fills in the next change, or returns `SEQFEED_DONE`. The key and value are valid until the batch
+// is freed.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_batch_next(struct seqfeed_batch *batch, struct seqfeed_change *change);
 
-// Gives the position to resume from once all of the batch has been applied. Its bytes last until
-// the batch is freed.
+// Sets `position` to where to resume once the whole batch has been applied. The bytes are valid
+// until the batch is freed.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_batch_position(struct seqfeed_batch *batch, struct seqfeed_bytes *position);
@@ -543,8 +546,8 @@ seqfeed_status seqfeed_batch_position(struct seqfeed_batch *batch, struct seqfee
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_batch_free(struct seqfeed_batch *batch);
 
-// Subscribes, and is live on return. It copies the request. A position that cannot be served is
-// no error: its stream begins with a rollback.
+// Subscribes, and copies the request. The subscription is live on return. A position that cannot
+// be served is not an error: its stream begins with a rollback.
 //
 // Any thread. Never blocks.
 seqfeed_status seqfeed_subscribe(const struct seqfeed_engine *engine,
@@ -552,16 +555,18 @@ seqfeed_status seqfeed_subscribe(const struct seqfeed_engine *engine,
                                  struct seqfeed_subscription **subscription);
 
 // Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
-// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED` the stream of `event->partition` has
-// ended early, and the others go on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
+// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED`, the stream of `event->partition` has
+// ended early, and the others continue. After `SEQFEED_ERR_MUST_RESUME`, `event` repeats the
+// rollback's partition and seqno.
 //
 // One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
 seqfeed_status seqfeed_recv(struct seqfeed_subscription *subscription,
                             uint64_t timeout_ms,
                             struct seqfeed_event *event);
 
-// Answers a rollback: the subscriber has gone back to `position`, which is a consistent one that
-// it held, at or below the rollback's seqno. If that cannot be served either, another follows.
+// Answers a rollback: the subscriber has rolled back to `position`. That must be a consistent
+// position that it held, at or below the rollback's seqno. If the position cannot be served
+// either, another rollback follows.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_resume(struct seqfeed_subscription *subscription,
@@ -572,9 +577,9 @@ seqfeed_status seqfeed_resume(struct seqfeed_subscription *subscription,
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_start_over(struct seqfeed_subscription *subscription, uint32_t partition);
 
-// Gives the position in `partition` after the events so far. Its bytes last until this is next
-// called on `subscription`, or that is freed. After `SEQFEED_FROM_NOW`, save each partition's at
-// once, so that a quiet one has a position too.
+// Sets `position` to the position in `partition` after the events so far. The bytes are valid
+// until the next call of this on `subscription`, or until that is freed. After `SEQFEED_FROM_NOW`,
+// save each partition's position at once, so that a partition with no writes has one too.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_subscription_position(struct seqfeed_subscription *subscription,

@@ -1,4 +1,5 @@
-//! The fuzzer's bytes, as a series of decisions.
+//! Turns the fuzzer's bytes into a series of decisions, from which the targets build their inputs.
+//! Any bytes are valid, and the same bytes always make the same decisions.
 
 use arbitrary::{Arbitrary, Unstructured};
 use seqfeed::Seqno;
@@ -12,7 +13,7 @@ impl<'a> Choices<'a> {
         Self(Unstructured::new(input))
     }
 
-    pub fn is_over(&self) -> bool {
+    pub fn is_exhausted(&self) -> bool {
         self.0.is_empty()
     }
 
@@ -32,12 +33,12 @@ impl<'a> Choices<'a> {
         options[self.below(options.len())]
     }
 
-    /// `usual`, but for one time in 32.
+    /// Returns `usual`, except for one time in 32.
     pub fn mostly<T: Arbitrary<'a> + Default>(&mut self, usual: T) -> T {
         if self.one_in(32) { self.any() } else { usual }
     }
 
-    /// Nearly always `usual`. Otherwise a neighbour, an extreme or anything.
+    /// Nearly always returns `usual`, and otherwise a neighbour, an extreme or any number.
     pub fn near(&mut self, usual: u64) -> Seqno {
         Seqno(match self.any::<u8>() {
             ..=246 => usual,
@@ -58,7 +59,7 @@ impl<'a> Choices<'a> {
         self.0.bytes(len).unwrap_or_default()
     }
 
-    /// Empty half of the time, as most sections of most frames are.
+    /// Returns a section of a frame, which is empty half of the time, as most real ones are.
     pub fn section(&mut self, most: usize) -> &'a [u8] {
         if self.one_in(2) {
             self.bytes(most)

@@ -1,4 +1,5 @@
-//! The wrapping of saved bytes and of reports.
+//! Builds the envelope of saved bytes and of reports: a kind, a format version, fields and a
+//! CRC-32. This is separate from the library's encoder, so that it can damage what it writes.
 
 use crate::Choices;
 
@@ -29,8 +30,8 @@ impl Envelope {
         self.bytes.extend(bytes);
     }
 
-    /// Damage comes before the checksum, which a fuzzer would never get past by itself.
-    pub fn seal(self, choices: &mut Choices<'_>) -> Vec<u8> {
+    /// Appends the checksum. Any damage is done first, since a fuzzer would never match a checksum.
+    pub fn finish(self, choices: &mut Choices<'_>) -> Vec<u8> {
         let mut bytes = self.bytes;
         choices.damage(&mut bytes);
         if choices.one_in(16) {

@@ -1,23 +1,24 @@
-//! The codec: a stream gives the same frames however it is split, in memory that follows what has
-//! arrived, and whatever is understood survives a round trip.
+//! The `frames` target, for the DCP codec. A byte stream must decode to the same frames however it
+//! is split, memory must stay in proportion to the bytes received, and whatever parses must survive
+//! a round trip.
 
 use seqfeed::dcp::wire::{
     Datatype, Decoder, Frame, FrameError, Request, Response, Xattrs, decompress, value_parts,
 };
 
-use crate::end::{any_frame, for_each_frame};
-use crate::{Choices, Reached};
+use crate::endpoint::{any_frame, for_each_frame};
+use crate::{Choices, Milestones};
 
 const VALUE_LIMIT_BYTES: usize = 256;
 
-pub fn run(input: &[u8]) -> Reached {
-    let mut reached = Reached::new();
+pub fn run(input: &[u8]) -> Milestones {
+    let mut reached = Milestones::new();
     let Some((piece_sizes, rest)) = input.split_first_chunk::<4>() else {
         return reached;
     };
-    // Few mutations keep a header's lengths right, so the input also fills frames that have them so.
+    // Few mutations keep a header's lengths right, so the input is also used to fill valid frames.
     let (mut choices, mut framed) = (Choices::new(rest), Vec::new());
-    while !choices.is_over() {
+    while !choices.is_exhausted() {
         framed.extend(any_frame(&mut choices, 0));
     }
     for stream in [rest, &framed] {
@@ -32,7 +33,7 @@ pub fn run(input: &[u8]) -> Reached {
     reached
 }
 
-/// The frames, encoded again, and whether the stream ended inside one.
+/// Returns the frames, encoded again, and whether the stream ended inside a frame.
 fn decode(
     stream: &[u8],
     mut sizes: impl Iterator<Item = usize>,
@@ -63,7 +64,7 @@ fn decode(
     (encoded, Ok(decoder.is_mid_frame()))
 }
 
-fn check_message(frame: &Frame<'_>, reached: &mut Reached) {
+fn check_message(frame: &Frame<'_>, reached: &mut Milestones) {
     for collections in [false, true] {
         if let Ok(request) = Request::parse(frame, collections) {
             let mut bytes = Vec::new();

@@ -1,8 +1,8 @@
-//! What the fuzz targets run. Each `run` panics if an invariant is broken, and says how deep its
-//! input got, so that a test can show that the target gets past the first checks.
+//! The bodies of the fuzz targets. Each `run` panics if an invariant is broken, and returns the
+//! milestones that its input reached, so that a test can show that it gets past the first checks.
 
 mod choices;
-mod end;
+mod endpoint;
 mod envelope;
 mod node;
 mod state;
@@ -16,4 +16,4 @@ pub mod saved_bytes;
 pub use choices::Choices;
 
 /// The names of the milestones that one input has reached.
-pub type Reached = std::collections::BTreeSet<&'static str>;
+pub type Milestones = std::collections::BTreeSet<&'static str>;

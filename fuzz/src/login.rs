@@ -1,6 +1,7 @@
-//! A server with a user, fed arbitrary logins, and after a successful one arbitrary requests.
+//! The `login` target. A server with one user receives arbitrary logins over an in-memory pipe, and
+//! after a successful login, arbitrary requests.
 //!
-//! Only the right PLAIN message may get in: the fuzzer cannot make a SCRAM proof.
+//! Only the right PLAIN message may succeed, since the fuzzer cannot make a SCRAM proof.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -11,9 +12,9 @@ use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Durability, Edit, Engine};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
-use crate::{Choices, Reached};
+use crate::{Choices, Milestones};
 
-const RIGHT: [&[u8]; 2] = [b"\0u\0secret", b"u\0u\0secret"];
+const VALID_LOGINS: [&[u8]; 2] = [b"\0u\0secret", b"u\0u\0secret"];
 const MECHANISMS: [&str; 5] = [
     "PLAIN",
     "SCRAM-SHA512",
@@ -29,37 +30,33 @@ const HANDSHAKE: [Opcode; 6] = [
     Opcode::ERROR_MAP,
     Opcode::QUIT,
 ];
-/// Subscribe, resume and status are the last three.
+/// The opcodes to send after a login. The last three are subscribe, resume and status.
 const AFTER_LOGIN: [u8; 12] = [
     0x00, 0x01, 0x10, 0x3e, 0x48, 0x50, 0x91, 0xb5, 0xbb, 0xea, 0xec, 0xed,
 ];
 
-/// Made once, because hashing the password takes a thousand times as long as an input. It allows no
-/// control, so no input changes it.
+/// The server is built once, because hashing the password takes a thousand times as long as an
+/// input. It allows no admin requests, so no input changes it.
 static NODE: LazyLock<(Engine, Server)> = LazyLock::new(|| {
     let store = MemoryStore::new();
     let engine = Engine::open(store.clone(), Config::new().partitions(2)).unwrap();
-    store
-        .write(
-            &engine.partition(0).unwrap(),
-            [Edit::put(b"key", b"value")],
-            Durability::Synced,
-        )
-        .unwrap();
-    let server = Server::new(
-        &engine,
-        ServerConfig::new("a").user(Credentials::new("u", "secret")),
-    );
-    (engine, server.unwrap())
+    let (partition, edits) = (engine.partition(0).unwrap(), [Edit::put(b"key", b"value")]);
+    store.write(&partition, edits, Durability::Synced).unwrap();
+    let config = ServerConfig::new("a").user(Credentials::new("u", "secret"));
+    let server = Server::new(&engine, config).unwrap();
+    (engine, server)
 });
 
-pub fn run(input: &[u8]) -> Reached {
+pub fn run(input: &[u8]) -> Milestones {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .build();
     let (mut choices, (client, io)) = (Choices::new(input), tokio::io::duplex(1 << 20));
     let conversation = async {
-        let (reached, _) = tokio::join!(talk(client, &mut choices), NODE.1.serve_connection(io, 1));
+        let (reached, _) = tokio::join!(
+            try_logins(client, &mut choices),
+            NODE.1.serve_connection(io, 1)
+        );
         reached
     };
     let finished = runtime
@@ -68,9 +65,9 @@ pub fn run(input: &[u8]) -> Reached {
     finished.expect("the server neither answered nor closed")
 }
 
-async fn talk(mut client: DuplexStream, choices: &mut Choices<'_>) -> Reached {
-    let (mut reached, mut challenge, mut failures) = (Reached::new(), Vec::new(), 0);
-    while !choices.is_over() {
+async fn try_logins(mut client: DuplexStream, choices: &mut Choices<'_>) -> Milestones {
+    let (mut reached, mut challenge, mut failures) = (Milestones::new(), Vec::new(), 0);
+    while !choices.is_exhausted() {
         let opcode = match choices.below(8) {
             ..=4 => HANDSHAKE[usize::from(!challenge.is_empty())],
             5 => choices.pick(&HANDSHAKE),
@@ -85,7 +82,7 @@ async fn talk(mut client: DuplexStream, choices: &mut Choices<'_>) -> Reached {
             value: &value,
             ..Frame::request(opcode, 0, 0)
         };
-        let Some((status, reply)) = ask(&mut client, request).await else {
+        let Some((status, reply)) = round_trip(&mut client, request).await else {
             assert!(
                 failures == 4 || reached.contains("quit"),
                 "closed after {failures} failures"
@@ -93,12 +90,9 @@ async fn talk(mut client: DuplexStream, choices: &mut Choices<'_>) -> Reached {
             reached.insert("closed");
             break;
         };
-        assert!(
-            failures < 4
-                && !reply
-                    .windows(6)
-                    .any(|part| part == b"secret" && !value.windows(6).any(|sent| sent == part))
-        );
+        let has_password = |bytes: &[u8]| bytes.windows(6).any(|part| part == b"secret");
+        assert!(failures < 4);
+        assert!(!has_password(&reply) || has_password(&value));
         failures += u32::from(status == Status::AUTH_ERROR);
         match (opcode, status) {
             (Opcode::SASL_AUTH, Status::AUTH_CONTINUE) => {
@@ -106,24 +100,19 @@ async fn talk(mut client: DuplexStream, choices: &mut Choices<'_>) -> Reached {
                 challenge = reply;
             }
             (Opcode::SASL_AUTH | Opcode::SASL_STEP, _) => {
-                let is_right =
-                    opcode == Opcode::SASL_AUTH && key == "PLAIN" && RIGHT.contains(&&value[..]);
-                assert_eq!(
-                    status,
-                    if is_right {
-                        Status::SUCCESS
-                    } else {
-                        Status::AUTH_ERROR
-                    }
-                );
+                let is_right = opcode == Opcode::SASL_AUTH
+                    && key == "PLAIN"
+                    && VALID_LOGINS.contains(&&value[..]);
                 if is_right {
+                    assert_eq!(status, Status::SUCCESS);
                     reached.insert("login");
-                    use_it(client, choices, &mut reached).await;
+                    send_requests(client, choices, &mut reached).await;
                     break;
                 }
-                reached.extend(
-                    (opcode == Opcode::SASL_STEP && !challenge.is_empty()).then_some("wrong proof"),
-                );
+                assert_eq!(status, Status::AUTH_ERROR);
+                if opcode == Opcode::SASL_STEP && !challenge.is_empty() {
+                    reached.insert("wrong proof");
+                }
                 challenge.clear();
             }
             (Opcode::QUIT, _) => _ = reached.insert("quit"),
@@ -133,7 +122,7 @@ async fn talk(mut client: DuplexStream, choices: &mut Choices<'_>) -> Reached {
     reached
 }
 
-/// Nearly what a client would send.
+/// Returns a SASL message that is close to what a real client would send.
 fn message(choices: &mut Choices<'_>, opcode: Opcode, challenge: &[u8]) -> Vec<u8> {
     let nonce = challenge
         .split(|&byte| byte == b',')
@@ -143,7 +132,7 @@ fn message(choices: &mut Choices<'_>, opcode: Opcode, challenge: &[u8]) -> Vec<u
     let mut message = match choices.below(4) {
         0 => choices.bytes(60).to_vec(),
         _ if opcode == Opcode::SASL_STEP => [b"c=biws,", nonce, b",p=", proof.as_bytes()].concat(),
-        1 => choices.pick(&RIGHT).to_vec(),
+        1 => choices.pick(&VALID_LOGINS).to_vec(),
         _ => choices
             .pick(&["n,,n=u,r=abc", "y,a=u,n=u,r=abc,x=y", "n,,n=other,r=abc"])
             .into(),
@@ -156,16 +145,15 @@ fn message(choices: &mut Choices<'_>, opcode: Opcode, challenge: &[u8]) -> Vec<u
     message
 }
 
-async fn ask(client: &mut DuplexStream, request: Frame<'_>) -> Option<(Status, Vec<u8>)> {
+/// Sends a request, and returns the response's status and value, or `None` if the server closed.
+async fn round_trip(client: &mut DuplexStream, request: Frame<'_>) -> Option<(Status, Vec<u8>)> {
     let mut bytes = Vec::new();
     request.encode(&mut bytes).unwrap();
     client.write_all(&bytes).await.ok()?;
     bytes.resize(HEADER_BYTES, 0);
     client.read_exact(&mut bytes).await.ok()?;
-    bytes.resize(
-        HEADER_BYTES + u32::from_be_bytes(bytes[8..12].try_into().unwrap()) as usize,
-        0,
-    );
+    let body_len = u32::from_be_bytes(bytes[8..12].try_into().unwrap());
+    bytes.resize(HEADER_BYTES + body_len as usize, 0);
     client.read_exact(&mut bytes[HEADER_BYTES..]).await.unwrap();
     let mut decoder = Decoder::new();
     let reply = decoder.next(&mut &bytes[..]).unwrap().unwrap();
@@ -176,10 +164,14 @@ async fn ask(client: &mut DuplexStream, request: Frame<'_>) -> Option<(Status, V
     Some((status, reply.value.to_vec()))
 }
 
-/// Whatever is asked, all that comes back is whole frames, and then the connection closes.
-async fn use_it(mut client: DuplexStream, choices: &mut Choices<'_>, reached: &mut Reached) {
+/// Sends arbitrary requests. The server must send back only whole frames, and then close.
+async fn send_requests(
+    mut client: DuplexStream,
+    choices: &mut Choices<'_>,
+    reached: &mut Milestones,
+) {
     let mut bytes = Vec::new();
-    while !choices.is_over() {
+    while !choices.is_exhausted() {
         let opcode = choices.pick(&AFTER_LOGIN);
         let start = choices.pick(&[&b""[..], b"[0,1]", b"_default.", &[0; 6]]);
         let mut value = [start, choices.section(90)].concat();
@@ -188,7 +180,7 @@ async fn use_it(mut client: DuplexStream, choices: &mut Choices<'_>, reached: &m
         let frame = Frame {
             framing: choices.mostly(&[][..]),
             extras: match opcode {
-                // The version.
+                // Subscribe and status carry a version in their extras.
                 0xea | 0xed if !choices.one_in(8) => &[1],
                 _ => choices.section(8),
             },
@@ -204,15 +196,10 @@ async fn use_it(mut client: DuplexStream, choices: &mut Choices<'_>, reached: &m
     client.read_to_end(&mut bytes).await.unwrap();
     let (mut decoder, mut rest) = (Decoder::new(), &bytes[..]);
     while let Some(frame) = decoder.next(&mut rest).unwrap() {
-        if frame.kind
-            == (Kind::Response {
-                status: Status::SUCCESS,
-            })
-        {
-            reached.insert(if frame.opcode == Opcode(0xea) {
-                "subscription"
-            } else {
-                "answer"
+        if matches!(frame.kind, Kind::Response { status } if status == Status::SUCCESS) {
+            reached.insert(match frame.opcode {
+                Opcode(0xea) => "subscription",
+                _ => "answer",
             });
         }
     }

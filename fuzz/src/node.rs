@@ -1,4 +1,6 @@
-//! What the targets that open an engine share.
+//! The settings, keys and values for the targets that open an engine. Those engines have no
+//! threads: a target steps their background work itself, so that an input always replays the same
+//! way.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -11,7 +13,7 @@ use seqfeed::{Config, DurabilityLevel, PartitionId, Seqno, Stepper};
 use crate::Choices;
 
 pub const PARTITIONS: u16 = 2;
-/// Few, so that changes meet.
+/// There are few keys, so that changes often hit the same one.
 pub const KEYS: [&[u8]; 5] = [b"a", b"b", b"c", b"d", b""];
 pub const COLLECTIONS: [u32; 4] = [0, 0, 8, 9];
 pub const LEVELS: [DurabilityLevel; 3] = [
@@ -19,13 +21,13 @@ pub const LEVELS: [DurabilityLevel; 3] = [
     DurabilityLevel::MajorityAndPersistOnActive,
     DurabilityLevel::PersistOnMajority,
 ];
-/// No input has this much to do. Reaching it means that something never comes to rest.
-pub const MOST_STEPS: usize = 100_000;
+/// No input needs this many steps, so reaching the limit means that something loops for ever.
+pub const MAX_STEPS: usize = 100_000;
 
 /// The seqno of each live key, by collection.
 pub type Keys = BTreeMap<(u32, Vec<u8>), Seqno>;
 
-/// So little memory that a few changes send a reader to the store.
+/// The memory budget is so small that a few changes send a reader to the store.
 pub fn config(seed: u64) -> Config {
     Config::new()
         .partitions(PARTITIONS)
@@ -42,9 +44,9 @@ pub fn keys_in(store: &MemoryStore, partition: PartitionId) -> Keys {
     keys
 }
 
-pub fn work(stepper: &mut Stepper<'_>, now: Instant) {
-    let rests = (0..MOST_STEPS).any(|_| !stepper.step(now));
-    assert!(rests, "the engine's work never ends");
+pub fn run_until_idle(stepper: &mut Stepper<'_>, now: Instant) {
+    let is_idle = (0..MAX_STEPS).any(|_| !stepper.step(now));
+    assert!(is_idle, "the engine's work never ends");
 }
 
 pub fn partition(choices: &mut Choices<'_>) -> PartitionId {
@@ -59,7 +61,7 @@ pub fn features(choices: &mut Choices<'_>) -> Features {
     features
 }
 
-/// A value that is usually what its datatype says.
+/// Returns a datatype, and a value that usually matches it.
 pub fn value(choices: &mut Choices<'_>) -> (Datatype, Vec<u8>) {
     const WITH_XATTRS: &[u8] = b"\0\0\0\x11\0\0\0\x04a\0b\0\0\0\0\x05_s\0t\0body";
     let compressed = |value| {

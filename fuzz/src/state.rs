@@ -1,4 +1,5 @@
-//! A partition's state, as a store keeps it and as a report carries it.
+//! Encodes a partition's state, both for a store and for a report, the frame in which a node
+//! describes its copy. "Saved formats" in docs/embedding.md has the layouts.
 
 use seqfeed::Branch;
 
@@ -10,9 +11,10 @@ pub const REPLICA: u8 = 3;
 pub const PENDING: u8 = 4;
 pub const DEAD: u8 = 5;
 
-/// The fields that a sound copy would have. The others are drawn.
-pub struct State<'a> {
+/// The fields that the caller sets to plausible values. The others are chosen at random.
+pub struct StateFields<'a> {
     pub role: u8,
+    /// The seqno that a replica must regain before it lacks nothing that it knows of.
     pub whole_at: u64,
     pub moving_to: &'static str,
     pub term: u64,
@@ -20,7 +22,7 @@ pub struct State<'a> {
     pub log: &'a [Branch],
 }
 
-impl State<'_> {
+impl StateFields<'_> {
     pub fn write(&self, choices: &mut Choices<'_>, out: &mut Envelope) {
         out.bytes.push(self.role);
         out.number(choices, self.whole_at);
@@ -58,7 +60,7 @@ impl State<'_> {
         write_names(choices, out, peers, 2);
     }
 
-    /// The report of an open copy in this state, whose last consistent seqno is `high`.
+    /// Returns the report of an open copy in this state, whose last consistent seqno is `high`.
     pub fn report(&self, choices: &mut Choices<'_>, high: u64) -> Vec<u8> {
         let mut report = Envelope::new(b'R', 2);
         report.bytes.push(choices.mostly(1));
@@ -67,11 +69,11 @@ impl State<'_> {
             report.number(choices, usual);
         }
         self.write(choices, &mut report);
-        report.seal(choices)
+        report.finish(choices)
     }
 }
 
-/// A list, each of whose items has `per_item` names. Now and then one is cut short or too long.
+/// Writes a list whose items have `per_item` names each. At times a name is empty or very long.
 fn write_names(choices: &mut Choices<'_>, out: &mut Envelope, names: &[&str], per_item: usize) {
     out.bytes.push((names.len() / per_item) as u8);
     let odd = choices.one_in(32).then(|| choices.below(names.len()));

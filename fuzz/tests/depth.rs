@@ -1,14 +1,15 @@
-//! Even unguided, each target gets past the first checks and into what it is meant to test.
+//! Tests that random inputs, with no coverage guidance, take each fuzz target past the first checks
+//! and into the code that it is meant to test.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use seqfeed_fuzz::{Reached, consumer, frames, login, producer, saved_bytes};
+use seqfeed_fuzz::{Milestones, consumer, frames, login, producer, saved_bytes};
 
 const INPUTS: u64 = 500;
 const INPUT_BYTES: usize = 1000;
 
-fn assert_reaches(run: fn(&[u8]) -> Reached, milestones: &str) {
+fn assert_reaches(run: fn(&[u8]) -> Milestones, milestones: &str) {
     let mut counts = BTreeMap::<&str, u64>::new();
     for seed in 0..INPUTS {
         let mut input = [0; INPUT_BYTES];

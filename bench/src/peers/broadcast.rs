@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow};
 use tokio::sync::broadcast;
 
 use crate::pacing::Window;
-use crate::work::Work;
+use crate::workload::Workload;
 
-pub fn round(work: &Work) -> Result<Duration> {
+pub fn round(work: &Workload) -> Result<Duration> {
     let (sender, mut receiver) = broadcast::channel(work.size.window() as usize);
     let (window, mut scratch) = (&Window::default(), Vec::new());
     let write = move || {

@@ -7,22 +7,22 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::{LARGE, SMALL};
 use crate::pacing::Pace;
-use crate::work::{Size, Tally, Work};
+use crate::workload::{Size, Tally, Workload};
 
 /// A message is one allocation, which several subscribers share.
-pub fn round(work: &Work) -> Result<Duration> {
+pub fn round(work: &Workload) -> Result<Duration> {
     match work.subscribers {
         1 => run(work, |first, _| work.packed(first), read),
         _ => run(work, |first, scratch| work.shared(first, scratch), read),
     }
 }
 
-pub fn paced(work: &Work) -> Result<Duration> {
+pub fn paced(work: &Workload) -> Result<Duration> {
     run(work, |first, _| work.packed(first), read_paced)
 }
 
-pub fn fixed_size(work: &Work) -> Result<Duration> {
-    fn inline<const BYTES: usize>(work: &Work) -> Result<Duration> {
+pub fn fixed_size(work: &Workload) -> Result<Duration> {
+    fn inline<const BYTES: usize>(work: &Workload) -> Result<Duration> {
         let message = |index, _: &mut _| {
             let mut bytes = [0; BYTES];
             work.fill(index, &mut bytes);
@@ -37,9 +37,9 @@ pub fn fixed_size(work: &Work) -> Result<Duration> {
 }
 
 fn run<M: Clone + Send>(
-    work: &Work,
+    work: &Workload,
     message: impl Fn(u64, &mut Vec<u8>) -> M + Send,
-    read: impl FnOnce(&Work, &[Receiver<M>], &mut [Tally]) -> Result<()> + Send,
+    read: impl FnOnce(&Workload, &[Receiver<M>], &mut [Tally]) -> Result<()> + Send,
 ) -> Result<Duration> {
     let capacity = (work.size.window() / work.per_publish) as usize;
     let (senders, receivers): (Vec<Sender<M>>, Vec<_>) =
@@ -62,7 +62,7 @@ fn run<M: Clone + Send>(
 
 /// Takes a run of messages from each channel in turn.
 fn read<M: AsRef<[u8]>>(
-    work: &Work,
+    work: &Workload,
     receivers: &[Receiver<M>],
     tallies: &mut [Tally],
 ) -> Result<()> {
@@ -77,7 +77,11 @@ fn read<M: AsRef<[u8]>>(
     Ok(())
 }
 
-fn read_paced(work: &Work, receivers: &[Receiver<Vec<u8>>], tallies: &mut [Tally]) -> Result<()> {
+fn read_paced(
+    work: &Workload,
+    receivers: &[Receiver<Vec<u8>>],
+    tallies: &mut [Tally],
+) -> Result<()> {
     let (receiver, tally, mut pace) = (&receivers[0], &mut tallies[0], Pace::start());
     while tally.changes < work.changes {
         pace.wait();

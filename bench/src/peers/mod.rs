@@ -1,4 +1,5 @@
-//! The peers' rounds.
+//! The channels, rings and server that `versus` compares seqfeed with. Each runs one round of a
+//! workload, checks what was read, and returns the time taken.
 
 pub mod broadcast;
 pub mod crossbeam;
@@ -6,7 +7,7 @@ pub mod mutex;
 pub mod redis;
 pub mod rings;
 
-use crate::work::Size;
+use crate::workload::Size;
 
 const SMALL: usize = Size::Small.change_bytes();
 const LARGE: usize = Size::Large.change_bytes();

@@ -7,22 +7,22 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::pacing::Window;
-use crate::work::{Tally, Work};
+use crate::workload::{Tally, Workload};
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     messages: VecDeque<Vec<u8>>,
     reader_waits: bool,
 }
 
 #[derive(Default)]
 struct Queue {
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     has_messages: Condvar,
 }
 
 impl Queue {
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, QueueState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -36,7 +36,7 @@ impl Queue {
         }
     }
 
-    fn wait_for_messages(&self) -> MutexGuard<'_, State> {
+    fn wait_for_messages(&self) -> MutexGuard<'_, QueueState> {
         let waited = self.has_messages.wait_while(self.lock(), |state| {
             state.reader_waits = state.messages.is_empty();
             state.reader_waits
@@ -46,7 +46,7 @@ impl Queue {
 }
 
 /// The reader takes one message each time that it locks, as a DCP stream does from its queue.
-pub fn round(work: &Work) -> Result<Duration> {
+pub fn round(work: &Workload) -> Result<Duration> {
     run(work, |queue, tally| {
         for _ in 0..256 {
             let message = queue.wait_for_messages().messages.pop_front();
@@ -56,7 +56,7 @@ pub fn round(work: &Work) -> Result<Duration> {
 }
 
 /// The reader takes the whole queue each time.
-pub fn swapped(work: &Work) -> Result<Duration> {
+pub fn swapped(work: &Workload) -> Result<Duration> {
     let mut taken = VecDeque::new();
     run(work, |queue, tally| {
         std::mem::swap(&mut queue.wait_for_messages().messages, &mut taken);
@@ -66,7 +66,7 @@ pub fn swapped(work: &Work) -> Result<Duration> {
     })
 }
 
-fn run(work: &Work, mut read_some: impl FnMut(&Queue, &mut Tally) + Send) -> Result<Duration> {
+fn run(work: &Workload, mut read_some: impl FnMut(&Queue, &mut Tally) + Send) -> Result<Duration> {
     let (queue, window) = (Queue::default(), Window::default());
     let write = || {
         window.write(work, |first| {

@@ -1,7 +1,7 @@
 //! Redis Streams: a server of our own on loopback, read with `XRANGE`.
 //!
-//! Replies are read into one buffer. A client library would allocate for every field, and Redis would
-//! be charged for that.
+//! Replies are read into one buffer. A client library would allocate for every field, and Redis
+//! would be charged for that.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use crate::work::{Tally, Work};
+use crate::workload::{Tally, Workload};
 
 const PAGE_CHANGES: u64 = 1000;
 const PAGES_IN_FLIGHT: u64 = 2;
 
-/// It is stopped when dropped.
+/// A `redis-server` process, which is stopped on drop.
 #[derive(Debug)]
 pub struct Redis {
     server: Child,
@@ -25,8 +25,8 @@ pub struct Redis {
 }
 
 impl Redis {
-    /// A server with a stream of all of `work`. `None` if `redis-server` is not installed.
-    pub fn start(work: &Work) -> Result<Option<Self>> {
+    /// Starts a server with all of `work` in a stream. Returns `None` if Redis is not installed.
+    pub fn start(work: &Workload) -> Result<Option<Self>> {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
             .local_addr()?
             .port();
@@ -46,7 +46,8 @@ impl Redis {
             port,
             _folder: folder,
         };
-        // Its own word for it, so that nothing is sent to whoever else may have taken the port.
+        // Wait for the server's own log line, so that nothing is sent to another process that may
+        // have taken the port.
         let log = redis.server.stdout.as_mut().context("no pipe")?;
         let mut lines = BufReader::new(log).lines().map_while(Result::ok);
         let is_ready = lines.any(|line| line.contains("Ready to accept connections"));
@@ -55,7 +56,7 @@ impl Redis {
         Ok(Some(redis))
     }
 
-    fn load(&self, work: &Work) -> Result<()> {
+    fn load(&self, work: &Workload) -> Result<()> {
         let mut connection = Connection::open(self.port)?;
         for first in (0..work.changes).step_by(PAGE_CHANGES as usize) {
             let page = first..work.changes.min(first + PAGE_CHANGES);
@@ -72,16 +73,15 @@ impl Redis {
     }
 
     /// A new client reads the whole stream.
-    pub fn catch_up(&self, work: &Work) -> Result<Duration> {
+    pub fn catch_up(&self, work: &Workload) -> Result<Duration> {
         let start = Instant::now();
         let (mut connection, mut tally) = (Connection::open(self.port)?, Tally::default());
         let (mut asked, mut key) = (0, Vec::new());
         while tally.changes < work.changes {
-            while asked
-                < work
-                    .changes
-                    .min(tally.changes + PAGES_IN_FLIGHT * PAGE_CHANGES)
-            {
+            let limit = work
+                .changes
+                .min(tally.changes + PAGES_IN_FLIGHT * PAGE_CHANGES);
+            while asked < limit {
                 let (from, count) = (id(asked), PAGE_CHANGES.to_string());
                 connection.send(&[
                     b"XRANGE",
@@ -148,7 +148,7 @@ impl Connection {
         Ok(())
     }
 
-    /// The length of an array or a string.
+    /// Reads the length of an array (`*`) or a string (`$`).
     #[inline]
     fn number(&mut self, kind: u8) -> Result<usize> {
         self.field.clear();

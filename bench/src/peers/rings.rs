@@ -11,14 +11,14 @@ use rtrb::RingBuffer;
 
 use super::{LARGE, SMALL};
 use crate::pacing::Pace;
-use crate::work::{KEY_BYTES, Size, Work};
+use crate::workload::{KEY_BYTES, Size, Workload};
 
 /// A ring of bytes, written in place and committed once for each publish. Its capacity is a whole
 /// number of publishes, so none wraps.
 ///
-/// A chunk is cleared before it is written. That is still the fastest form without `unsafe`: slots of
-/// one fixed size, filled from an iterator, are a third slower.
-pub fn rtrb(work: &Work) -> Result<Duration> {
+/// A chunk is cleared before it is written. That is still the fastest form without `unsafe`: slots
+/// of one fixed size, filled from an iterator, are a third slower.
+pub fn rtrb(work: &Workload) -> Result<Duration> {
     let change_bytes = work.size.change_bytes();
     let (mut producer, mut consumer) =
         RingBuffer::<u8>::new(work.size.window() as usize * change_bytes);
@@ -58,14 +58,14 @@ pub fn rtrb(work: &Work) -> Result<Duration> {
 }
 
 /// A ring of slots of one fixed size, published one at a time.
-pub fn disruptor(work: &Work) -> Result<Duration> {
+pub fn disruptor(work: &Workload) -> Result<Duration> {
     match work.size {
         Size::Small => disruptor_of::<SMALL>(work),
         Size::Large => disruptor_of::<LARGE>(work),
     }
 }
 
-fn disruptor_of<const BYTES: usize>(work: &Work) -> Result<Duration> {
+fn disruptor_of<const BYTES: usize>(work: &Workload) -> Result<Duration> {
     let ring = build_single_producer(work.size.window() as usize, || [0; BYTES], BusySpin);
     let (mut poller, ring) = ring.new_event_poller();
     let mut producer = ring.build();

@@ -61,7 +61,7 @@ impl Wake for Unpark {
 }
 
 impl Connection {
-    /// `replica` follows `source`.
+    /// Connects the two nodes, so that `replica` follows `source`.
     pub fn open(source: &Node, replica: &Node) -> Result<Self> {
         let producer = Producer::new(&source.engine, ProducerConfig::new())?;
         let mut consumer = Consumer::connect(&replica.engine, ConsumerConfig::new(replica.name))?;
@@ -80,33 +80,28 @@ impl Connection {
         let give_up = Instant::now() + Duration::from_secs(60);
         loop {
             let now = Instant::now();
-            let went_down = self
-                .producer
-                .poll_transmit(&mut context, now, &mut bytes)?
-                .is_ready();
+            let downstream = self.producer.poll_transmit(&mut context, now, &mut bytes)?;
             self.consumer.receive(&std::mem::take(&mut bytes), now)?;
-            let went_up = self
-                .consumer
-                .poll_transmit(&mut context, now, &mut bytes)?
-                .is_ready();
+            let upstream = self.consumer.poll_transmit(&mut context, now, &mut bytes)?;
             self.producer.receive(&std::mem::take(&mut bytes), now)?;
-            self.events
-                .extend(std::iter::from_fn(|| self.consumer.next_event()));
+            while let Some(event) = self.consumer.next_event() {
+                self.events.push(event);
+            }
             if done(self, &mut context) {
                 return Ok(());
             }
             if now > give_up {
-                return Err("the connection has not got there in a minute".into());
+                return Err("the connection did not finish within a minute".into());
             }
-            if !went_down && !went_up {
+            if downstream.is_pending() && upstream.is_pending() {
                 let deadlines = [self.producer.deadline(), self.consumer.deadline()];
-                thread::park_timeout(
-                    deadlines.into_iter().flatten().fold(give_up, Instant::min) - now,
-                );
+                let wake_at = deadlines.into_iter().flatten().fold(give_up, Instant::min);
+                thread::park_timeout(wake_at - now);
             }
         }
     }
 
+    /// Runs until the replica has the source's high seqno and failover log.
     pub fn catch_up(&mut self, source: &Node, replica: &Node) -> Result {
         self.run_until(|_, _| {
             let (ours, theirs) = (replica.partition.info(), source.partition.info());

@@ -1,13 +1,16 @@
-//! Checked reads and writes of what C passes.
+//! Checked reads and writes of the arguments that C passes. Every function of the interface uses
+//! these, so a null pointer or a wrong size becomes an error and is never dereferenced.
+//!
+//! The numbered safety rules are in [the parent module](super).
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use super::status::{Error, Result, enter, seqfeed_status, seqfeed_status::*};
+use super::status::{CallError, Result, ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::{MAX_PARTITIONS, PartitionId};
 
-/// Borrowed bytes. `data` may be null if `len` is zero. This struct alone will never grow.
+/// Borrowed bytes. `data` may be null if `len` is zero.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_bytes {
@@ -26,12 +29,14 @@ impl seqfeed_bytes {
     /// # Safety
     ///
     /// Rule 1 must hold for `'a`.
-    pub(super) unsafe fn get<'a>(self, name: &str, max_len: usize) -> Result<&'a [u8]> {
-        // SAFETY: by the contract.
+    pub(super) unsafe fn as_slice<'a>(self, name: &str, max_len: usize) -> Result<&'a [u8]> {
+        // SAFETY: the caller upholds rule 1.
         unsafe { array(self.data.cast(), self.len, name, max_len) }
     }
 }
 
+/// Borrows a C array of at most `max_len` elements. `name` is for the error message.
+///
 /// # Safety
 ///
 /// Rule 1 must hold for `'a`.
@@ -44,23 +49,23 @@ pub(super) unsafe fn array<'a, T>(
     let max_len = max_len.min(isize::MAX as usize / size_of::<T>());
     if len > max_len {
         let message = format_args!("`{name}` has a length of {len}; the limit is {max_len}");
-        return Err(Error::new(SEQFEED_ERR_TOO_LARGE, message));
+        return Err(CallError::new(SEQFEED_ERR_TOO_LARGE, message));
     }
     if len == 0 {
         return Ok(&[]);
     }
     if first.is_null() {
-        return Err(Error::null(name));
+        return Err(CallError::null(name));
     }
-    // SAFETY: by the contract. It is not null, nor too long for a slice.
+    // SAFETY: the caller upholds rule 1. The array is neither null nor too long for a slice.
     Ok(unsafe { slice::from_raw_parts(first, len) })
 }
 
 pub(super) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
-    pointer.ok_or_else(|| Error::null(name))
+    pointer.ok_or_else(|| CallError::null(name))
 }
 
-/// Where a new handle goes. It is null unless the call succeeds.
+/// Returns the place for a new handle, set to null so that it is null if the call fails.
 pub(super) fn handle_slot<'a, T>(
     slot: Option<&'a mut MaybeUninit<*mut T>>,
     name: &str,
@@ -73,102 +78,90 @@ pub(super) fn into_handle<T>(value: T) -> *mut T {
 }
 
 pub(super) fn free<T>(handle: Option<Box<T>>, name: &str) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         drop(required(handle, name)?);
         Ok(SEQFEED_OK)
     })
 }
 
-/// The header's numbers are wider than the engine's, so that C does not cut one down to size.
+/// Narrows a partition number. The header uses a wider type than the engine, so that C cannot
+/// silently truncate a number that is out of range.
 pub(super) fn partition_id(partition: u32) -> Result<PartitionId> {
     let id = PartitionId::try_from(partition).ok();
     id.filter(|&id| id < MAX_PARTITIONS).ok_or_else(|| {
         let message = format_args!("there is no partition {partition} in any engine");
-        Error::new(SEQFEED_ERR_NO_PARTITION, message)
+        CallError::new(SEQFEED_ERR_NO_PARTITION, message)
     })
 }
 
-/// The number in an enum from C.
+/// Reads an enum from C as an integer, since it may match no variant.
 ///
 /// # Safety
 ///
 /// `T` must be `repr(i32)`, and the bytes initialised.
-pub(super) unsafe fn number_in<T>(value: MaybeUninit<T>) -> i32 {
+pub(super) unsafe fn enum_value<T>(value: MaybeUninit<T>) -> i32 {
     const { assert!(size_of::<T>() == size_of::<i32>()) };
-    // SAFETY: by the contract.
+    // SAFETY: the caller guarantees the layout, and that the bytes are initialised.
     unsafe { value.as_ptr().cast::<i32>().read() }
 }
 
-/// A struct that can grow. A new field starts at the old size, and is zero for older callers.
+/// A struct that starts with its own size. The size exposes a program that was compiled against
+/// the header of another release.
 ///
 /// # Safety
 ///
-/// It must be `repr(C)`, start with its size as a `usize`, and be valid when zeroed.
-pub(super) unsafe trait Growable: Copy {
-    /// Where a shorter one may end.
-    const SHORTER_SIZES: &[usize];
+/// The struct must be `repr(C)`, and its first field must be a `usize`.
+pub(super) unsafe trait SizePrefixed: Copy {}
 
-    /// # Safety
-    ///
-    /// Rule 1.
-    unsafe fn checked_size(pointer: *const Self, name: &str) -> Result<usize> {
-        if pointer.is_null() {
-            return Err(Error::null(name));
-        }
-        // SAFETY: it is not null, and every version of the struct starts with its size.
-        let size = unsafe { pointer.cast::<usize>().read() };
-        let ours = size_of::<Self>();
-        if size != ours && !Self::SHORTER_SIZES.contains(&size) {
-            return Err(Error::invalid(format_args!(
-                "`{name}` has size {size}, and this release's has {ours}; set `size` with sizeof, \
-                 from a header no newer than the library"
-            )));
-        }
-        Ok(size)
+/// # Safety
+///
+/// Rule 1 must hold.
+#[inline]
+unsafe fn check_size<T: SizePrefixed>(pointer: *const T, name: &str) -> Result<()> {
+    if pointer.is_null() {
+        return Err(CallError::null(name));
     }
+    // SAFETY: the pointer is not null, and the struct starts with its size in every release.
+    let size = unsafe { pointer.cast::<usize>().read() };
+    let expected = size_of::<T>();
+    if size != expected {
+        return Err(CallError::invalid(format_args!(
+            "`{name}` has size {size}, not {expected}; set `size` with sizeof, and recompile \
+             against this library's header"
+        )));
+    }
+    Ok(())
+}
 
-    /// # Safety
-    ///
-    /// Rule 1.
-    #[inline]
-    unsafe fn read(pointer: *const Self, name: &str) -> Result<Self> {
-        let mut whole = MaybeUninit::<Self>::zeroed();
-        // SAFETY: both have `size` bytes, which end between fields. Zeros are valid for the rest.
-        unsafe {
-            let size = Self::checked_size(pointer, name)?;
-            ptr::copy_nonoverlapping(pointer.cast::<u8>(), whole.as_mut_ptr().cast(), size);
-            Ok(whole.assume_init())
-        }
+/// Copies in a struct that the caller has filled in.
+///
+/// # Safety
+///
+/// Rule 1 must hold.
+#[inline]
+pub(super) unsafe fn read_struct<T: SizePrefixed>(pointer: *const T, name: &str) -> Result<T> {
+    // SAFETY: by rule 1, a struct that passes the check is a whole, initialised `T`.
+    unsafe {
+        check_size(pointer, name)?;
+        Ok(pointer.read())
     }
 }
 
-/// A caller's struct to fill in. It is checked first, so that no result is made and then lost.
-pub(super) struct Output<T> {
+/// Checks a struct that seqfeed is to fill in. Call this before taking an event or a change, so
+/// that a bad argument cannot lose it.
+///
+/// # Safety
+///
+/// Rule 1 must hold for `'a`, but only `size` need be initialised.
+#[inline]
+pub(super) unsafe fn output_struct<'a, T: SizePrefixed>(
     pointer: *mut T,
-    size: usize,
-}
-
-impl<T: Growable> Output<T> {
-    /// # Safety
-    ///
-    /// Rule 1 must hold for as long as the result is kept. Only `size` need be initialised.
-    pub(super) unsafe fn new(pointer: *mut T, name: &str) -> Result<Self> {
-        // SAFETY: by the contract.
-        let size = unsafe { T::checked_size(pointer, name) }?;
-        Ok(Self { pointer, size })
-    }
-
-    /// Writes the fields that the caller has, but for `size`.
-    #[inline]
-    pub(super) fn write(&mut self, value: T) {
-        let skipped = size_of::<usize>();
-        // SAFETY: `new` found that both have `size` bytes, which include the size itself.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                (&raw const value).cast::<u8>().add(skipped),
-                self.pointer.cast::<u8>().add(skipped),
-                self.size - skipped,
-            );
-        }
+    name: &str,
+) -> Result<&'a mut MaybeUninit<T>> {
+    // SAFETY: by rule 1, a struct that passes the check has room for a `T`, and overlaps no other
+    // output.
+    unsafe {
+        check_size(pointer, name)?;
+        Ok(&mut *pointer.cast())
     }
 }

@@ -1,28 +1,29 @@
-//! A batch, with a cursor over its changes.
+//! The batch handle, which `seqfeed_recv` creates. It pairs a [`Batch`] with a cursor, so that C
+//! can read the changes one at a time without copying them.
 
 use std::mem::MaybeUninit;
 
-use super::args::{Output, free, required, seqfeed_bytes};
+use super::args::{free, output_struct, required, seqfeed_bytes};
 use super::change::seqfeed_change;
-use super::status::{enter, seqfeed_status, seqfeed_status::*};
+use super::status::{ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::sync::Arc;
 use crate::{Batch, Changes};
 
-/// Changes to one partition, in seqno order, and the position after them. It may have no changes.
-/// It keeps its part of the log from being reused until it is freed.
+/// Changes to one partition, in seqno order, and the position after them. A batch may have no
+/// changes. Until it is freed, it keeps its part of the log from being reused.
 pub struct seqfeed_batch {
-    /// Borrows from `batch`, so it is declared, and dropped, first.
+    /// This borrows from `batch`, so it is declared, and dropped, first.
     changes: Changes<'static>,
     batch: Arc<Batch>,
-    /// Encoded when it is first asked for.
+    /// The position's saved bytes, which are encoded on first use.
     position: Option<Vec<u8>>,
 }
 
 impl seqfeed_batch {
     pub(super) fn new(batch: Batch) -> Self {
         let batch = Arc::new(batch);
-        // SAFETY: what an `Arc` holds does not move, and the handle keeps this one for longer than
-        // the cursor.
+        // SAFETY: the value in an `Arc` does not move, and the handle keeps the `Arc` for longer
+        // than the cursor.
         let borrowed = unsafe { &*Arc::as_ptr(&batch) };
         Self {
             changes: borrowed.changes(),
@@ -32,8 +33,8 @@ impl seqfeed_batch {
     }
 }
 
-/// Fills in the next change, or returns `SEQFEED_DONE`. Its key and value last until the batch is
-/// freed.
+/// Fills in the next change, or returns `SEQFEED_DONE`. The key and value are valid until the batch
+/// is freed.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -41,10 +42,10 @@ pub unsafe extern "C" fn seqfeed_batch_next(
     batch: Option<&mut seqfeed_batch>,
     change: *mut seqfeed_change,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let batch = required(batch, "batch")?;
         // SAFETY: rule 1.
-        let mut output = unsafe { Output::new(change, "change") }?;
+        let output = unsafe { output_struct(change, "change") }?;
         let Some(change) = batch.changes.next() else {
             return Ok(SEQFEED_DONE);
         };
@@ -53,8 +54,8 @@ pub unsafe extern "C" fn seqfeed_batch_next(
     })
 }
 
-/// Gives the position to resume from once all of the batch has been applied. Its bytes last until
-/// the batch is freed.
+/// Sets `position` to where to resume once the whole batch has been applied. The bytes are valid
+/// until the batch is freed.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -62,7 +63,7 @@ pub extern "C" fn seqfeed_batch_position(
     batch: Option<&mut seqfeed_batch>,
     position: Option<&mut MaybeUninit<seqfeed_bytes>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let handle = required(batch, "batch")?;
         let encode = || handle.batch.position().to_bytes();
         let bytes = handle.position.get_or_insert_with(encode);

@@ -1,26 +1,27 @@
-//! A change, as C stages it, scans it and reads it.
+//! The C form of a [`Change`], and the conversions to and from it. C passes one in to stage it or
+//! to answer a scan, and receives one from a batch.
 
-use std::mem::{MaybeUninit, offset_of};
+use std::mem::MaybeUninit;
 
-use super::args::{Growable, number_in, seqfeed_bytes};
-use super::status::{Error, Result};
+use super::args::{SizePrefixed, enum_value, read_struct, seqfeed_bytes};
+use super::status::{CallError, Result};
 use crate::{Change, Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, Metadata, Op, Seqno};
 use seqfeed_op::*;
 
-/// What happened to a key. A later release gives a new one only to a request that asks for it.
+/// What happened to a key.
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_op {
-    /// It has a new value.
+    /// The key has a new value.
     SEQFEED_OP_PUT = 1,
-    /// It was deleted.
+    /// The key was deleted.
     SEQFEED_OP_DELETE = 2,
-    /// It was deleted because its time ran out.
+    /// The key was deleted because it expired.
     SEQFEED_OP_EXPIRE = 3,
 }
 
-/// One change to one key. The engine only carries the fields from `cas` on, and the struct may end
-/// before them.
+/// One change to one key. The engine passes on the fields from `cas` onwards without interpreting
+/// them.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_change {
@@ -29,7 +30,7 @@ pub struct seqfeed_change {
     pub key: seqfeed_bytes,
     /// Up to 20 MiB.
     pub value: seqfeed_bytes,
-    /// Its place in the partition's history.
+    /// The change's place in the partition's history.
     pub seqno: u64,
     pub op: MaybeUninit<seqfeed_op>,
     /// The key's namespace, such as its table: 0, or 8 and up.
@@ -46,29 +47,29 @@ pub struct seqfeed_change {
     pub datatype: u8,
 }
 
-// SAFETY: `size` is first, and every field may be zero.
-unsafe impl Growable for seqfeed_change {
-    const SHORTER_SIZES: &[usize] = &[offset_of!(Self, cas)];
-}
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_change {}
 
 impl seqfeed_change {
+    /// Checks a change from C, and borrows its key and value.
+    ///
     /// # Safety
     ///
     /// Rule 1 must hold for `'a`.
     #[inline]
-    pub(super) unsafe fn get<'a>(change: *const Self) -> Result<Change<'a>> {
-        // SAFETY: by the contract, and `seqfeed_op` is `repr(i32)`.
+    pub(super) unsafe fn from_c<'a>(change: *const Self) -> Result<Change<'a>> {
+        // SAFETY: the caller upholds rule 1, and `seqfeed_op` is `repr(i32)`.
         let (change, op, key, value) = unsafe {
-            let change = Self::read(change, "change")?;
-            let key = change.key.get("change.key", MAX_KEY_BYTES)?;
-            let value = change.value.get("change.value", MAX_VALUE_BYTES)?;
-            (change, number_in(change.op), key, value)
+            let change = read_struct(change, "change")?;
+            let key = change.key.as_slice("change.key", MAX_KEY_BYTES)?;
+            let value = change.value.as_slice("change.value", MAX_VALUE_BYTES)?;
+            (change, enum_value(change.op), key, value)
         };
         let op = match op {
             op if op == SEQFEED_OP_PUT as i32 => Op::Put,
             op if op == SEQFEED_OP_DELETE as i32 => Op::Delete,
             op if op == SEQFEED_OP_EXPIRE as i32 => Op::Expire,
-            op => return Err(Error::invalid(format_args!("{op} is not a seqfeed_op"))),
+            op => return Err(CallError::invalid(format_args!("{op} is not a seqfeed_op"))),
         };
         let metadata = Metadata {
             collection: change.collection,

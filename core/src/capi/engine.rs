@@ -1,52 +1,48 @@
-//! Opening and closing an engine, and what it does to whole partitions.
+//! The engine handle and its settings, and the C functions that open and close it or manage whole
+//! partitions. Each function checks its arguments and calls the matching method of [`Engine`].
 
 use std::ffi::c_void;
-use std::mem::{MaybeUninit, offset_of};
+use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use super::args::{Growable, free, handle_slot, into_handle, partition_id, required};
-use super::status::{Error, Result, enter, seqfeed_status, seqfeed_status::*};
-use super::store::{Callbacks, seqfeed_store};
+use super::args::{
+    SizePrefixed, free, handle_slot, into_handle, partition_id, read_struct, required,
+};
+use super::status::{CallError, Result, ffi_guard, seqfeed_status, seqfeed_status::*};
+use super::store::{CallbackStore, seqfeed_store};
 use crate::sync::Arc;
 use crate::{Config, Engine, MAX_PARTITIONS, Partition, Seqno};
 
-/// The engine's settings. Zero takes the default, and the struct may end before
-/// `memory_budget_bytes`, `view_timeout_ms` or `add_partitions`.
+/// The engine's settings. A field that is zero takes its default.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_config {
     pub size: usize,
-    /// Up to 1,024, numbered from 0. The default is 1.
+    /// How many partitions there are: up to 1,024, numbered from 0. The default is 1.
     pub partitions: u32,
     /// Up to 256. The default is 2.
     pub backfill_threads: u32,
-    /// The most that the log may take: at least 2 KiB a partition. The default is 64 MiB.
+    /// The most memory that the log may use: at least 2 KiB a partition. The default is 64 MiB.
     pub memory_budget_bytes: usize,
     /// The default is 4,096.
     pub max_subscriptions: usize,
     /// How long a backfill may hold one view. The default is a minute.
     pub view_timeout_ms: u32,
-    /// How long a busy reader spins between looks: up to 1,000. The default is 20.
+    /// How long a busy reader spins between checks for changes: up to 1,000. The default is 20.
     pub look_interval_us: u32,
-    /// Unless this is 1, a store with data in fewer partitions is refused.
+    /// Unless this is 1, opening fails if the store has data and fewer partitions.
     pub add_partitions: u32,
 }
 
-// SAFETY: `size` is first, and every field may be zero.
-unsafe impl Growable for seqfeed_config {
-    const SHORTER_SIZES: &[usize] = &[
-        offset_of!(Self, memory_budget_bytes),
-        offset_of!(Self, view_timeout_ms),
-        offset_of!(Self, add_partitions),
-    ];
-}
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_config {}
 
 impl seqfeed_config {
     fn to_config(self) -> Result<Config> {
         let mut config = Config::new().add_partitions(self.add_partitions == 1);
         if let count @ 1.. = self.partitions {
             config = config.partitions(count.try_into().map_err(|_| {
-                Error::invalid(format_args!(
+                CallError::invalid(format_args!(
                     "an engine has 1 to {MAX_PARTITIONS} partitions, not {count}"
                 ))
             })?);
@@ -73,8 +69,9 @@ impl seqfeed_config {
 /// A change feed over one store. Any number of threads may use it at once.
 pub struct seqfeed_engine {
     pub(super) engine: Engine,
-    /// Each is counted apart, so that writers of different partitions share no counter.
+    /// Each has its own `Arc`, so that writers of different partitions share no reference count.
     partitions: Box<[Arc<Partition>]>,
+    // The store may lack these two callbacks.
     has_purge: bool,
     has_clear: bool,
 }
@@ -86,13 +83,13 @@ impl seqfeed_engine {
             let message = format_args!(
                 "there is no partition {partition}: the engine has {count}, numbered from 0"
             );
-            Error::new(SEQFEED_ERR_NO_PARTITION, message)
+            CallError::new(SEQFEED_ERR_NO_PARTITION, message)
         })
     }
 }
 
 /// Opens the feed of `store`, creates the partitions that it has no state for, and starts the
-/// engine's threads. It copies both structs.
+/// engine's threads. Both structs are copied.
 ///
 /// Any thread. Blocks on the store.
 #[unsafe(no_mangle)]
@@ -101,14 +98,14 @@ pub unsafe extern "C" fn seqfeed_engine_open(
     config: *const seqfeed_config,
     engine: Option<&mut MaybeUninit<*mut seqfeed_engine>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let slot = handle_slot(engine, "engine")?;
         // SAFETY: rule 1.
-        let table = unsafe { seqfeed_store::read(store, "store") }?;
+        let table = unsafe { read_struct(store, "store") }?;
         // SAFETY: rule 1.
-        let config = unsafe { seqfeed_config::read(config, "config") }?;
-        // SAFETY: rule 3. An `Engine` lets go of its store when it is dropped, or fails to open.
-        let store = unsafe { Callbacks::new(table) }?;
+        let config = unsafe { read_struct(config, "config") }?;
+        // SAFETY: rule 3. An `Engine` drops its store when it is dropped, or fails to open.
+        let store = unsafe { CallbackStore::new(table) }?;
         let engine = Engine::open(store, config.to_config()?)?;
         let partitions = (0..engine.partition_count())
             .map(|id| Ok(Arc::new(engine.partition(id)?)))
@@ -131,7 +128,7 @@ pub unsafe extern "C" fn seqfeed_engine_open(
 /// `seqfeed_engine_free` guarantees that none is.
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_engine_close(engine: Option<&seqfeed_engine>) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         required(engine, "engine")?.engine.close();
         Ok(SEQFEED_OK)
     })
@@ -147,8 +144,9 @@ pub extern "C" fn seqfeed_engine_free(engine: Option<Box<seqfeed_engine>>) -> se
     free(engine, "engine")
 }
 
-/// Has the store remove tombstones at or below `through`, but none above the durable watermark,
-/// and gives the partition's purge seqno. A subscriber that needs one is told to roll back to zero.
+/// Has the store remove tombstones at or below `through`, but none above the durable watermark, and
+/// sets `purge_seqno` to the partition's purge seqno. A subscriber that needs a removed tombstone
+/// must roll back to zero.
 ///
 /// Any thread. Blocks on the store.
 #[unsafe(no_mangle)]
@@ -158,11 +156,11 @@ pub extern "C" fn seqfeed_partition_purge(
     through: u64,
     purge_seqno: Option<&mut MaybeUninit<u64>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let engine = required(engine, "engine")?;
         let purge_seqno = required(purge_seqno, "purge_seqno")?;
         if !engine.has_purge {
-            return Err(Error::null("store.purge"));
+            return Err(CallError::null("store.purge"));
         }
         let id = partition_id(partition)?;
         purge_seqno.write(engine.engine.purge(id, Seqno(through))?.0);
@@ -178,18 +176,18 @@ pub extern "C" fn seqfeed_partition_delete(
     engine: Option<&seqfeed_engine>,
     partition: u32,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let engine = required(engine, "engine")?;
-        // Once begun, a deletion that cannot be finished would leave the partition fenced for ever.
+        // A deletion that began and could not finish would leave the partition fenced for ever.
         if !engine.has_clear {
-            return Err(Error::null("store.clear"));
+            return Err(CallError::null("store.clear"));
         }
         engine.engine.delete_partition(partition_id(partition)?)?;
         Ok(SEQFEED_OK)
     })
 }
 
-/// Creates a deleted partition again, with a history of its own.
+/// Creates a deleted partition again, with a new history.
 ///
 /// Any thread. Blocks on the store.
 #[unsafe(no_mangle)]
@@ -197,14 +195,15 @@ pub extern "C" fn seqfeed_partition_create(
     engine: Option<&seqfeed_engine>,
     partition: u32,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let engine = &required(engine, "engine")?.engine;
         engine.create_partition(partition_id(partition)?)?;
         Ok(SEQFEED_OK)
     })
 }
 
-/// Asks the store again about a fenced partition. Does nothing to one that is in service.
+/// Retries the recovery of a fenced partition, which is one that a store failure has put out of
+/// service. Does nothing to a partition that is in service.
 ///
 /// Any thread. Blocks on the store.
 #[unsafe(no_mangle)]
@@ -212,7 +211,7 @@ pub extern "C" fn seqfeed_partition_reopen(
     engine: Option<&seqfeed_engine>,
     partition: u32,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let engine = &required(engine, "engine")?.engine;
         engine.reopen_partition(partition_id(partition)?)?;
         Ok(SEQFEED_OK)
@@ -229,15 +228,16 @@ pub extern "C" fn seqfeed_partition_wait_for_recovery(
     partition: u32,
     timeout_ms: u64,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let partition = required(engine, "engine")?.partition(partition)?;
         partition.wait_for_recovery(Duration::from_millis(timeout_ms))?;
         Ok(SEQFEED_OK)
     })
 }
 
-/// Calls `work(context)` while the engine has no view open, and calls no other of the store's
-/// callbacks but `sync` and `purge`. Backfills go on afterwards. `work` must not call the engine.
+/// Calls `work(context)` while the engine has no view open. Meanwhile the engine calls none of the
+/// store's callbacks but `sync` and `purge`. Backfills continue afterwards. `work` must not call
+/// the engine.
 ///
 /// Any thread but the store's callbacks. Blocks until the views are closed.
 #[unsafe(no_mangle)]
@@ -246,7 +246,7 @@ pub extern "C" fn seqfeed_without_views(
     work: Option<extern "C" fn(context: *mut c_void)>,
     context: *mut c_void,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let (engine, work) = (required(engine, "engine")?, required(work, "work")?);
         engine.engine.without_views(|| work(context));
         Ok(SEQFEED_OK)

@@ -5,14 +5,14 @@
 //! on what the header asks of its callers:
 //!
 //! 1. A pointer is null or valid for the whole call. A struct has as many bytes as its `size`
-//!    says, and an array as many elements as its count, all initialised.
-//! 2. A handle is not used after the call that frees it, nor, but for an engine, by two threads at
+//!    says, and an array as many elements as its count, all initialised. Outputs do not overlap.
+//! 2. A handle is not used after the call that frees it. Only an engine is used by two threads at
 //!    once.
 //! 3. A store's callbacks can be called with its context, from any threads, until its engine has
 //!    been freed, and do not unwind.
 //!
-//! C can put any number in an enum, so one that comes from C is a `MaybeUninit`, which the header
-//! shows as the plain type.
+//! C can put any number in an enum, so an enum that comes from C is a `MaybeUninit`, which the
+//! header shows as the plain type.
 
 #![allow(unsafe_code)]
 #![allow(non_camel_case_types, reason = "the names are the header's")]
@@ -20,6 +20,8 @@
 
 // Each module uses only those before it.
 mod status;
+
+mod error_mapping;
 
 mod args;
 
@@ -38,16 +40,13 @@ mod batch;
 mod request;
 mod subscription;
 
-#[cfg(test)]
-mod released;
-
-/// The header lets a handle move from thread to thread.
+/// The header allows a handle to move between threads, and an engine to be shared by them.
 const _: () = {
-    const fn moves<T: Send>() {}
-    const fn is_shared<T: Send + Sync>() {}
-    is_shared::<engine::seqfeed_engine>();
-    moves::<transaction::seqfeed_txn>();
-    moves::<watermark::seqfeed_sync_point>();
-    moves::<subscription::seqfeed_subscription>();
-    moves::<batch::seqfeed_batch>();
+    const fn assert_send<T: Send>() {}
+    const fn assert_send_sync<T: Send + Sync>() {}
+    assert_send_sync::<engine::seqfeed_engine>();
+    assert_send::<transaction::seqfeed_txn>();
+    assert_send::<watermark::seqfeed_sync_point>();
+    assert_send::<subscription::seqfeed_subscription>();
+    assert_send::<batch::seqfeed_batch>();
 };

@@ -1,10 +1,11 @@
-//! Positions, which C only ever holds in their saved form.
+//! Positions, which C holds only as their saved bytes. This module decodes those bytes for requests
+//! and rollbacks, and lets C inspect them.
 
-use super::args::{Growable, Output, seqfeed_bytes};
-use super::status::{Result, enter, seqfeed_status, seqfeed_status::*};
+use super::args::{SizePrefixed, output_struct, seqfeed_bytes};
+use super::status::{Result, ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::Position;
 
-/// What a position says.
+/// The contents of a saved position.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_position_info {
@@ -16,17 +17,15 @@ pub struct seqfeed_position_info {
     pub consistent: bool,
 }
 
-// SAFETY: `size` is first, and every field may be zero.
-unsafe impl Growable for seqfeed_position_info {
-    const SHORTER_SIZES: &[usize] = &[];
-}
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_position_info {}
 
 /// # Safety
 ///
-/// Rule 1.
-pub(super) unsafe fn load(saved: seqfeed_bytes) -> Result<Position> {
-    // SAFETY: by the contract.
-    let bytes = unsafe { saved.get("position", usize::MAX) }?;
+/// Rule 1 must hold.
+pub(super) unsafe fn decode(saved: seqfeed_bytes) -> Result<Position> {
+    // SAFETY: the caller upholds rule 1.
+    let bytes = unsafe { saved.as_slice("position", usize::MAX) }?;
     Ok(Position::from_bytes(bytes)?)
 }
 
@@ -39,9 +38,9 @@ pub unsafe extern "C" fn seqfeed_position_describe(
     position: seqfeed_bytes,
     info: *mut seqfeed_position_info,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         // SAFETY: rule 1.
-        let (position, mut info) = unsafe { (load(position)?, Output::new(info, "info")?) };
+        let (position, info) = unsafe { (decode(position)?, output_struct(info, "info")?) };
         info.write(seqfeed_position_info {
             size: size_of::<seqfeed_position_info>(),
             seqno: position.seqno().0,

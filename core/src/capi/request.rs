@@ -1,24 +1,22 @@
-//! What C asks to subscribe to.
+//! The C form of a [`Request`], which says what a subscription covers. `seqfeed_subscribe` calls
+//! this module to check and convert it.
 
-use std::mem::offset_of;
-
-use super::args::{Growable, array, partition_id, seqfeed_bytes};
+use super::args::{SizePrefixed, array, partition_id, read_struct, seqfeed_bytes};
 use super::position;
-use super::status::{Error, Result};
+use super::status::{CallError, Result};
 use crate::{MAX_KEY_BYTES, MAX_PARTITIONS, Positions, Request, Seqno};
 
-/// A request's flag: start with the first change that cannot be seen yet. It takes no positions.
+/// A request flag: start after the changes that are visible now. It cannot be used with positions.
 pub const SEQFEED_FROM_NOW: u64 = 1;
-/// A request's flag: end each stream once it has all that can be seen now.
+/// A request flag: end each stream once it has delivered the changes that are visible now.
 pub const SEQFEED_UNTIL_NOW: u64 = 2;
-/// A request's flag: give each key at most once in a batch.
+/// A request flag: deliver each key at most once in a batch.
 pub const SEQFEED_LATEST_ONLY: u64 = 4;
-/// A request's flag: do not wait for the durable watermark. A crash may then cause a rollback.
+/// A request flag: do not wait for the durable watermark. A crash may then cause a rollback.
 pub const SEQFEED_INCLUDE_BUFFERED: u64 = 8;
 
-/// Where a subscription starts and ends, and what it sees. With only `size` set, that is every
-/// durable change in every partition, from the start and for ever. The struct may end before
-/// `partitions` or `key_prefix`.
+/// Where a subscription starts and ends, and what it sees. With only `size` set, it sees every
+/// durable change in every partition, from the start and for ever.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_request {
@@ -27,32 +25,30 @@ pub struct seqfeed_request {
     pub positions: *const seqfeed_bytes,
     pub position_count: usize,
     pub flags: u64,
-    /// Only these, if there are any.
+    /// The partitions to subscribe to. An empty list means all of them.
     pub partitions: *const u32,
     pub partition_count: usize,
-    /// Null, or a seqno for each of `partitions`: its stream ends at the first consistent point at
-    /// or above that.
+    /// Null, or a seqno for each of `partitions`. That partition's stream ends at the first
+    /// consistent point at or above the seqno.
     pub until: *const u64,
-    /// Only keys that start with this. A position cannot be resumed under a wider filter.
+    /// A filter: only keys with this prefix. A position cannot be resumed under a wider filter.
     pub key_prefix: seqfeed_bytes,
-    /// Only these, if there are any: up to 4,096. They are a filter too.
+    /// A filter: only these collections, of which there may be 4,096. An empty list means all.
     pub collections: *const u32,
     pub collection_count: usize,
 }
 
-// SAFETY: `size` is first, and every field may be zero.
-unsafe impl Growable for seqfeed_request {
-    const SHORTER_SIZES: &[usize] = &[offset_of!(Self, partitions), offset_of!(Self, key_prefix)];
-}
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_request {}
 
 /// # Safety
 ///
-/// Rule 1, for each method.
+/// Rule 1 must hold for each unsafe method.
 impl seqfeed_request {
-    pub(super) unsafe fn get(request: *const Self) -> Result<Request> {
-        // SAFETY: by the contract.
+    pub(super) unsafe fn from_c(request: *const Self) -> Result<Request> {
+        // SAFETY: the caller upholds rule 1.
         unsafe {
-            let given = Self::read(request, "request")?;
+            let given = read_struct(request, "request")?;
             let request = given.with_partitions(given.start()?)?;
             given.with_flags(given.with_filter(request)?)
         }
@@ -63,18 +59,18 @@ impl seqfeed_request {
         if self.flags & SEQFEED_FROM_NOW != 0 {
             return match count {
                 0 => Ok(Request::from_now()),
-                _ => Err(Error::invalid("SEQFEED_FROM_NOW takes no positions")),
+                _ => Err(CallError::invalid("SEQFEED_FROM_NOW takes no positions")),
             };
         }
         let mut positions = Positions::new();
-        // SAFETY: by the contract.
+        // SAFETY: the caller upholds rule 1.
         for &saved in unsafe { array(self.positions, count, "request.positions", limit) }? {
-            // SAFETY: by the contract.
-            let position = unsafe { position::load(saved) }?;
+            // SAFETY: the caller upholds rule 1.
+            let position = unsafe { position::decode(saved) }?;
             let partition = position.partition();
             if positions.get(partition).is_some() {
                 let message = format_args!("partition {partition} has two positions");
-                return Err(Error::invalid(message));
+                return Err(CallError::invalid(message));
             }
             positions.set(position);
         }
@@ -86,15 +82,17 @@ impl seqfeed_request {
         if count == 0 {
             return match self.until.is_null() {
                 true => Ok(request),
-                false => Err(Error::invalid("`request.until` needs `request.partitions`")),
+                false => Err(CallError::invalid(
+                    "`request.until` needs `request.partitions`",
+                )),
             };
         }
-        // SAFETY: by the contract.
+        // SAFETY: the caller upholds rule 1.
         let ids = unsafe { array(self.partitions, count, "request.partitions", limit) }?;
         let ids = ids.iter().map(|&id| partition_id(id));
         let ids = ids.collect::<Result<Vec<_>>>()?;
         if !self.until.is_null() {
-            // SAFETY: by the contract.
+            // SAFETY: the caller upholds rule 1.
             let ends = unsafe { array(self.until, count, "request.until", limit) }?;
             for (&id, &end) in ids.iter().zip(ends) {
                 request = request.until(id, Seqno(end));
@@ -104,10 +102,13 @@ impl seqfeed_request {
     }
 
     unsafe fn with_filter(&self, request: Request) -> Result<Request> {
-        // SAFETY: by the contract.
-        let prefix = unsafe { self.key_prefix.get("request.key_prefix", MAX_KEY_BYTES) }?;
+        // SAFETY: the caller upholds rule 1.
+        let prefix = unsafe {
+            self.key_prefix
+                .as_slice("request.key_prefix", MAX_KEY_BYTES)
+        }?;
         let (request, count) = (request.key_prefix(prefix), self.collection_count);
-        // SAFETY: by the contract.
+        // SAFETY: the caller upholds rule 1.
         match unsafe { array(self.collections, count, "request.collections", usize::MAX) }? {
             [] => Ok(request),
             ids => Ok(request.collections(ids.iter().copied())),
@@ -115,21 +116,22 @@ impl seqfeed_request {
     }
 
     fn with_flags(&self, mut request: Request) -> Result<Request> {
-        let mut flags = self.flags & !SEQFEED_FROM_NOW;
-        for (flag, apply) in [
-            (SEQFEED_UNTIL_NOW, Request::until_now as fn(_) -> _),
-            (SEQFEED_LATEST_ONLY, Request::latest_only),
-            (SEQFEED_INCLUDE_BUFFERED, Request::include_buffered),
-        ] {
-            if flags & flag != 0 {
-                (request, flags) = (apply(request), flags & !flag);
-            }
+        let known =
+            SEQFEED_FROM_NOW | SEQFEED_UNTIL_NOW | SEQFEED_LATEST_ONLY | SEQFEED_INCLUDE_BUFFERED;
+        let unknown = self.flags & !known;
+        if unknown != 0 {
+            let message = format_args!("this release has no request flags {unknown:#x}");
+            return Err(CallError::invalid(message));
         }
-        match flags {
-            0 => Ok(request),
-            unknown => Err(Error::invalid(format_args!(
-                "this release has no request flags {unknown:#x}"
-            ))),
+        if self.flags & SEQFEED_UNTIL_NOW != 0 {
+            request = request.until_now();
         }
+        if self.flags & SEQFEED_LATEST_ONLY != 0 {
+            request = request.latest_only();
+        }
+        if self.flags & SEQFEED_INCLUDE_BUFFERED != 0 {
+            request = request.include_buffered();
+        }
+        Ok(request)
     }
 }

@@ -1,35 +1,37 @@
-//! What a store's callbacks fill. Each remembers what it has refused, so that a callback that
-//! ignores a status cannot make a change or a state go missing.
+//! The collectors that `store` passes to the `load_state` and `scan` callbacks, for C to fill. Each
+//! remembers what it has rejected, so that a callback that ignores a status cannot make a change or
+//! a state go missing.
 
 use std::collections::BTreeMap;
 
 use super::args::{partition_id, required, seqfeed_bytes};
 use super::change::seqfeed_change;
-use super::status::{Error, Result, enter, seqfeed_status, seqfeed_status::*};
+use super::status::{CallError, Result, ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::{Chunk, PartitionId};
 
-/// Far more than any release writes, so that a newer format is reported as one.
+/// This is far more than any release writes, so a newer format is not mistaken for a bad length.
 const MAX_STATE_BYTES: usize = 1 << 20;
 
-/// Takes the states in one call of `load_state`.
+/// Collects the partitions' states during one call of `load_state`.
 #[derive(Default)]
 pub struct seqfeed_states {
     states: BTreeMap<PartitionId, Vec<u8>>,
-    fault: Option<Error>,
+    first_error: Option<CallError>,
 }
 
 impl seqfeed_states {
     fn add(&mut self, partition: u32, state: &[u8]) -> Result<()> {
         match self.states.insert(partition_id(partition)?, state.into()) {
             None => Ok(()),
-            Some(_) => Err(Error::invalid(format_args!(
+            Some(_) => Err(CallError::invalid(format_args!(
                 "partition {partition} has two states"
             ))),
         }
     }
 
     pub(super) fn finish(self) -> Result<Vec<(PartitionId, Vec<u8>)>> {
-        self.fault.map_or(Ok(Vec::from_iter(self.states)), Err)
+        self.first_error
+            .map_or(Ok(Vec::from_iter(self.states)), Err)
     }
 }
 
@@ -42,21 +44,21 @@ pub unsafe extern "C" fn seqfeed_states_add(
     partition: u32,
     state: seqfeed_bytes,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let states = required(states, "states")?;
         // SAFETY: rule 1.
-        unsafe { state.get("state", MAX_STATE_BYTES) }
+        unsafe { state.as_slice("state", MAX_STATE_BYTES) }
             .and_then(|state| states.add(partition, state))
-            .map_err(|error| states.fault.get_or_insert(error).clone())?;
+            .map_err(|error| states.first_error.get_or_insert(error).clone())?;
         Ok(SEQFEED_OK)
     })
 }
 
-/// Takes the changes in one call of `scan`.
+/// Collects the changes during one call of `scan`.
 pub struct seqfeed_chunk<'a> {
     chunk: &'a mut Chunk,
     overflowed: bool,
-    fault: Option<Error>,
+    first_error: Option<CallError>,
 }
 
 impl<'a> seqfeed_chunk<'a> {
@@ -64,13 +66,13 @@ impl<'a> seqfeed_chunk<'a> {
         Self {
             chunk,
             overflowed: false,
-            fault: None,
+            first_error: None,
         }
     }
 
-    /// Whether it turned a change away for want of room.
+    /// Returns whether a change was rejected because the chunk was full.
     pub(super) fn finish(self) -> Result<bool> {
-        self.fault.map_or(Ok(self.overflowed), Err)
+        self.first_error.map_or(Ok(self.overflowed), Err)
     }
 }
 
@@ -83,11 +85,11 @@ pub unsafe extern "C" fn seqfeed_chunk_push(
     chunk: Option<&mut seqfeed_chunk<'_>>,
     change: *const seqfeed_change,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let sink = required(chunk, "chunk")?;
         // SAFETY: rule 1.
-        let change = unsafe { seqfeed_change::get(change) }
-            .map_err(|error| sink.fault.get_or_insert(error).clone())?;
+        let change = unsafe { seqfeed_change::from_c(change) }
+            .map_err(|error| sink.first_error.get_or_insert(error).clone())?;
         if sink.chunk.is_full() {
             sink.overflowed = true;
             return Ok(SEQFEED_FULL);

@@ -1,19 +1,21 @@
-//! A `Store` made of a table of callbacks.
+//! Implements [`Store`] over the table of callbacks that C passes to `seqfeed_engine_open`. The
+//! engine calls it from several threads at once. A callback that returns an unexpected number has
+//! failed, and the thread's last message is taken as the cause.
 
 use std::ffi::c_void;
-use std::mem::{MaybeUninit, offset_of};
+use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::args::{Growable, number_in, required, seqfeed_bytes};
+use super::args::{SizePrefixed, enum_value, required, seqfeed_bytes};
 use super::sinks::{seqfeed_chunk, seqfeed_states};
 use super::status::{self, replace_message, seqfeed_status, seqfeed_status::*};
 use crate::{BoxError, Chunk, PartitionId, Scanned, Seqno, Store, View};
 
-/// One partition at one moment, for `open_view` to fill in. It comes zeroed, with `size` set.
+/// One partition at one moment, for `open_view` to fill in. It arrives zeroed, with `size` set.
 #[repr(C)]
 pub struct seqfeed_view {
     pub size: usize,
-    /// The host's own, for `scan` and `close_view`.
+    /// The host's pointer for this view, which is passed to `scan` and `close_view`.
     pub handle: *mut c_void,
     /// The last seqno of the last transaction, or zero.
     pub high_seqno: u64,
@@ -21,18 +23,17 @@ pub struct seqfeed_view {
     pub purge_seqno: u64,
 }
 
-/// The host's storage, which is the truth. `purge` and `clear` may be null, and the struct may end
-/// before either.
+/// The host's storage, which is the source of truth. `purge` and `clear` may be null.
 ///
-/// A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block, and runs
-/// on the engine's threads, or on one that called a function that blocks on the store, alongside
-/// other callbacks and the host's writers. It must not throw or `longjmp`, nor call a function
-/// that takes the engine. What it is passed lasts only until it returns.
+/// A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block. It runs on
+/// one of the engine's threads, or on a thread that called a function that blocks on the store,
+/// concurrently with other callbacks and the host's writers. It must not throw or `longjmp`, nor
+/// call a function that takes the engine. Its arguments are valid only until it returns.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct seqfeed_store {
     pub size: usize,
-    /// The host's own, and may be null. It is in use until `seqfeed_engine_free` returns, or
+    /// The host's pointer, which may be null. It is in use until `seqfeed_engine_free` returns, or
     /// `seqfeed_engine_open` fails, and the host destroys it after that.
     pub context: *mut c_void,
     /// Calls `seqfeed_states_add` for each partition that has a saved state.
@@ -55,7 +56,7 @@ pub struct seqfeed_store {
     /// Makes all that has been committed durable.
     pub sync: Option<unsafe extern "C" fn(context: *mut c_void) -> MaybeUninit<seqfeed_status>>,
     /// Opens a view that holds whole transactions, including every one published so far. Later
-    /// writes and purges must not change it. It stays on the thread that opened it.
+    /// writes and purges must not change the view. It is used only on the thread that opened it.
     pub open_view: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -74,10 +75,10 @@ pub struct seqfeed_store {
             chunk: *mut seqfeed_chunk<'_>,
         ) -> MaybeUninit<seqfeed_status>,
     >,
-    /// Called once for each `open_view` that succeeded.
+    /// Closes a view. The engine calls this once for each `open_view` that succeeded.
     pub close_view: Option<unsafe extern "C" fn(context: *mut c_void, handle: *mut c_void)>,
-    /// Removes tombstones at or below `through`, and gives the partition's purge seqno. A view
-    /// that lacks a tombstone must have a purge seqno at or above it. The high seqno stays.
+    /// Removes tombstones at or below `through`, and sets `purge_seqno` to the partition's. A view
+    /// that lacks a tombstone must have a purge seqno at or above it. The high seqno is unchanged.
     pub purge: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -93,19 +94,18 @@ pub struct seqfeed_store {
     >,
 }
 
-// SAFETY: `size` is first, and every field may be zero.
-unsafe impl Growable for seqfeed_store {
-    const SHORTER_SIZES: &[usize] = &[offset_of!(Self, purge), offset_of!(Self, clear)];
-}
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_store {}
 
-pub(super) struct Callbacks(seqfeed_store);
+/// A table whose required callbacks are all present.
+pub(super) struct CallbackStore(seqfeed_store);
 
 // SAFETY: rule 3.
-unsafe impl Send for Callbacks {}
+unsafe impl Send for CallbackStore {}
 // SAFETY: rule 3.
-unsafe impl Sync for Callbacks {}
+unsafe impl Sync for CallbackStore {}
 
-impl Callbacks {
+impl CallbackStore {
     /// # Safety
     ///
     /// Rule 3 must hold for as long as the result is kept.
@@ -121,17 +121,17 @@ impl Callbacks {
 }
 
 /// Runs a callback, which succeeds by returning one of `expected`.
-fn call<F>(
+fn run_callback<F>(
     name: &str,
     callback: Option<F>,
     expected: &[seqfeed_status],
     invoke: impl FnOnce(F) -> MaybeUninit<seqfeed_status>,
 ) -> Result<seqfeed_status, BoxError> {
     let callback = required(callback, name)?;
-    // An earlier error must not pass for the cause of this one.
+    // Clear the message, so that an earlier error is not taken for the cause of this one.
     replace_message(None);
     // SAFETY: `seqfeed_status` is `repr(i32)`, and the callback has returned one.
-    let number = unsafe { number_in(invoke(callback)) };
+    let number = unsafe { enum_value(invoke(callback)) };
     let status = expected.iter().find(|&&status| status as i32 == number);
     status.copied().ok_or_else(|| match replace_message(None) {
         Some(message) => format!("in `{name}`, {}", message.to_string_lossy()).into(),
@@ -139,10 +139,10 @@ fn call<F>(
     })
 }
 
-impl Store for Callbacks {
+impl Store for CallbackStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         let mut states = seqfeed_states::default();
-        call("load_state", self.0.load_state, &[SEQFEED_OK], |load| {
+        run_callback("load_state", self.0.load_state, &[SEQFEED_OK], |load| {
             // SAFETY: rule 3, and `states` outlives the call.
             unsafe { load(self.0.context, &raw mut states) }
         })?;
@@ -154,7 +154,7 @@ impl Store for Callbacks {
             .iter()
             .map(|(id, state)| (u32::from(*id), seqfeed_bytes::new(state)))
             .unzip();
-        call("save_state", self.0.save_state, &[SEQFEED_OK], |save| {
+        run_callback("save_state", self.0.save_state, &[SEQFEED_OK], |save| {
             // SAFETY: rule 3, and both arrays have this length, and outlive the call.
             unsafe { save(self.0.context, ids.as_ptr(), states.as_ptr(), ids.len()) }
         })?;
@@ -162,7 +162,7 @@ impl Store for Callbacks {
     }
 
     fn sync(&self) -> Result<(), BoxError> {
-        call("sync", self.0.sync, &[SEQFEED_OK], |sync| {
+        run_callback("sync", self.0.sync, &[SEQFEED_OK], |sync| {
             // SAFETY: rule 3.
             unsafe { sync(self.0.context) }
         })?;
@@ -176,17 +176,17 @@ impl Store for Callbacks {
             high_seqno: 0,
             purge_seqno: 0,
         };
-        call("open_view", self.0.open_view, &[SEQFEED_OK], |open| {
+        run_callback("open_view", self.0.open_view, &[SEQFEED_OK], |open| {
             // SAFETY: rule 3, and `view` outlives the call.
             unsafe { open(self.0.context, partition.into(), &raw mut view) }
         })?;
         let table = &self.0;
-        Ok(Box::new(OpenView { table, view }))
+        Ok(Box::new(CallbackView { table, view }))
     }
 
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
         let mut purged = 0;
-        call("purge", self.0.purge, &[SEQFEED_OK], |purge| {
+        run_callback("purge", self.0.purge, &[SEQFEED_OK], |purge| {
             // SAFETY: rule 3, and `purged` outlives the call.
             unsafe { purge(self.0.context, partition.into(), through.0, &raw mut purged) }
         })?;
@@ -194,7 +194,7 @@ impl Store for Callbacks {
     }
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
-        call("clear", self.0.clear, &[SEQFEED_OK], |clear| {
+        run_callback("clear", self.0.clear, &[SEQFEED_OK], |clear| {
             // SAFETY: rule 3.
             unsafe { clear(self.0.context, partition.into()) }
         })?;
@@ -202,12 +202,12 @@ impl Store for Callbacks {
     }
 }
 
-struct OpenView<'a> {
+struct CallbackView<'a> {
     table: &'a seqfeed_store,
     view: seqfeed_view,
 }
 
-impl View for OpenView<'_> {
+impl View for CallbackView<'_> {
     fn high_seqno(&self) -> Seqno {
         Seqno(self.view.high_seqno)
     }
@@ -219,18 +219,20 @@ impl View for OpenView<'_> {
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
         let mut sink = seqfeed_chunk::new(chunk);
         let expected = [SEQFEED_OK, SEQFEED_FULL];
-        let status = call("scan", self.table.scan, &expected, |scan| {
+        let status = run_callback("scan", self.table.scan, &expected, |scan| {
             // SAFETY: rule 3, the view is open, and `sink` outlives the call.
             unsafe { scan(self.table.context, self.view.handle, after.0, &raw mut sink) }
         })?;
-        Ok(match sink.finish()? || status == SEQFEED_FULL {
-            true => Scanned::Part,
-            false => Scanned::All,
+        let has_more = sink.finish()? || status == SEQFEED_FULL;
+        Ok(if has_more {
+            Scanned::Part
+        } else {
+            Scanned::All
         })
     }
 }
 
-impl Drop for OpenView<'_> {
+impl Drop for CallbackView<'_> {
     fn drop(&mut self) {
         if let Some(close) = self.table.close_view {
             // SAFETY: rule 3, and the view is open until now.

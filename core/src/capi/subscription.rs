@@ -1,24 +1,26 @@
-//! Subscriptions, their events, and the answers to a rollback.
+//! The subscription handle, and the C functions that receive its events and answer its rollbacks.
+//! Each wraps a method of [`Subscription`], and an [`Event`] is flattened into one C struct.
 
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::time::Duration;
 
 use super::args::{
-    Growable, Output, free, handle_slot, into_handle, partition_id, required, seqfeed_bytes,
+    SizePrefixed, free, handle_slot, into_handle, output_struct, partition_id, required,
+    seqfeed_bytes,
 };
 use super::batch::seqfeed_batch;
 use super::engine::seqfeed_engine;
 use super::position;
 use super::request::seqfeed_request;
-use super::status::{Error, enter, seqfeed_status, seqfeed_status::*};
+use super::status::{CallError, ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::{
     EndReason, Event, PartitionId, Position, RecvError, RecvTimeoutError, Subscription,
     TryRecvError,
 };
 use {seqfeed_end_reason::*, seqfeed_event_kind::*};
 
-/// What a subscriber must act on. A later release gives a new kind only to a request that asks.
+/// The kinds of event that a subscriber must handle.
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_event_kind {
@@ -33,18 +35,18 @@ pub enum seqfeed_event_kind {
     SEQFEED_EVENT_END = 3,
 }
 
-/// Why a stream ended. Take a reason that you do not know for `SEQFEED_END_OTHER`.
+/// Why a stream ended. Treat a reason that you do not know as `SEQFEED_END_OTHER`.
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_end_reason {
     /// The event is not an end.
     SEQFEED_END_NONE = 0,
-    /// It got as far as it was asked to.
+    /// The stream reached the end that the request set.
     SEQFEED_END_REACHED = 1,
     /// The partition was deleted: discard its keys and its position. A subscription to every
-    /// partition, for ever, goes on from zero if it is created again.
+    /// partition, with no end, continues from zero if the partition is created again.
     SEQFEED_END_DELETED = 2,
-    /// The engine was closed, and the stream, which has no end, had given all that it could see.
+    /// The engine was closed. The stream had no end set, and had delivered every visible change.
     SEQFEED_END_CLOSED = 3,
     /// Anything else. Subscribe again from the position to find out whether there is more.
     SEQFEED_END_OTHER = 4,
@@ -55,23 +57,22 @@ pub enum seqfeed_end_reason {
 #[derive(Clone, Copy)]
 pub struct seqfeed_event {
     pub size: usize,
-    /// Null but in a batch event. The caller must free it.
+    /// Null except in a batch event. The caller must free the batch.
     pub batch: *mut seqfeed_batch,
     /// How far the stream has got. In a rollback, the highest seqno that the subscriber may keep.
     pub seqno: u64,
     pub kind: seqfeed_event_kind,
     pub partition: u32,
     pub end_reason: seqfeed_end_reason,
-    /// After a batch or an end, whether the subscriber holds just what the partition did at `seqno`.
+    /// After a batch or an end, whether the subscriber holds exactly what the partition held at
+    /// `seqno`.
     pub consistent: bool,
     /// The batch may lack versions that later ones have replaced.
     pub compacted: bool,
 }
 
-// SAFETY: `size` is first, and every field may be zero.
-unsafe impl Growable for seqfeed_event {
-    const SHORTER_SIZES: &[usize] = &[];
-}
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_event {}
 
 impl seqfeed_event {
     fn new(kind: seqfeed_event_kind, partition: PartitionId) -> Self {
@@ -95,7 +96,7 @@ impl seqfeed_event {
         }
     }
 
-    fn of(event: Event) -> Self {
+    fn from_event(event: Event) -> Self {
         match event {
             Event::Batch(batch) => {
                 let event = Self::at(SEQFEED_EVENT_BATCH, batch.position());
@@ -125,15 +126,15 @@ impl seqfeed_event {
 }
 
 /// The changes of some partitions, each in order, with the partitions taking turns. However slowly
-/// it is read, it holds up no writer and misses no key.
+/// a subscription is read, it delays no writer and misses no key.
 pub struct seqfeed_subscription {
     subscription: Subscription,
-    /// The bytes that `seqfeed_subscription_position` last gave.
-    lent: Vec<u8>,
+    /// The bytes that C borrowed in its last call of `seqfeed_subscription_position`.
+    position_bytes: Vec<u8>,
 }
 
-/// Subscribes, and is live on return. It copies the request. A position that cannot be served is
-/// no error: its stream begins with a rollback.
+/// Subscribes, and copies the request. The subscription is live on return. A position that cannot
+/// be served is not an error: its stream begins with a rollback.
 ///
 /// Any thread. Never blocks.
 #[unsafe(no_mangle)]
@@ -142,22 +143,23 @@ pub unsafe extern "C" fn seqfeed_subscribe(
     request: *const seqfeed_request,
     subscription: Option<&mut MaybeUninit<*mut seqfeed_subscription>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let slot = handle_slot(subscription, "subscription")?;
         let engine = &required(engine, "engine")?.engine;
         // SAFETY: rule 1.
-        let request = unsafe { seqfeed_request::get(request) }?;
+        let request = unsafe { seqfeed_request::from_c(request) }?;
         *slot = into_handle(seqfeed_subscription {
             subscription: engine.subscribe(request)?,
-            lent: Vec::new(),
+            position_bytes: Vec::new(),
         });
         Ok(SEQFEED_OK)
     })
 }
 
 /// Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
-/// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED` the stream of `event->partition` has
-/// ended early, and the others go on. `SEQFEED_ERR_MUST_RESUME` gives the rollback's partition and seqno again.
+/// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED`, the stream of `event->partition` has
+/// ended early, and the others continue. After `SEQFEED_ERR_MUST_RESUME`, `event` repeats the
+/// rollback's partition and seqno.
 ///
 /// One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
 #[unsafe(no_mangle)]
@@ -166,16 +168,16 @@ pub unsafe extern "C" fn seqfeed_recv(
     timeout_ms: u64,
     event: *mut seqfeed_event,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         // SAFETY: rule 1.
-        let mut output = unsafe { Output::new(event, "event") }?;
+        let output = unsafe { output_struct(event, "event") }?;
         output.write(seqfeed_event::new(SEQFEED_EVENT_NONE, 0));
         let subscription = &mut required(subscription, "subscription")?.subscription;
         match receive(subscription, timeout_ms) {
             None => Ok(SEQFEED_TIMEOUT),
             Some(Ok(None)) => Ok(SEQFEED_DONE),
             Some(Ok(Some(event))) => {
-                output.write(seqfeed_event::of(event));
+                output.write(seqfeed_event::from_event(event));
                 Ok(SEQFEED_OK)
             }
             Some(Err(error)) => {
@@ -191,16 +193,19 @@ pub unsafe extern "C" fn seqfeed_recv(
     })
 }
 
-/// `None` if the time passes first.
-fn receive(from: &mut Subscription, timeout_ms: u64) -> Option<Result<Option<Event>, RecvError>> {
+/// Receives one event, or returns `None` on a timeout. `u64::MAX` is `SEQFEED_FOREVER`.
+fn receive(
+    subscription: &mut Subscription,
+    timeout_ms: u64,
+) -> Option<Result<Option<Event>, RecvError>> {
     match timeout_ms {
-        0 => match from.try_recv() {
+        0 => match subscription.try_recv() {
             Ok(event) => Some(Ok(event)),
             Err(TryRecvError::Recv(error)) => Some(Err(error)),
             Err(TryRecvError::Empty) => None,
         },
-        u64::MAX => Some(from.recv()),
-        _ => match from.recv_timeout(Duration::from_millis(timeout_ms)) {
+        u64::MAX => Some(subscription.recv()),
+        _ => match subscription.recv_timeout(Duration::from_millis(timeout_ms)) {
             Ok(event) => Some(Ok(event)),
             Err(RecvTimeoutError::Recv(error)) => Some(Err(error)),
             Err(RecvTimeoutError::Timeout) => None,
@@ -208,8 +213,9 @@ fn receive(from: &mut Subscription, timeout_ms: u64) -> Option<Result<Option<Eve
     }
 }
 
-/// Answers a rollback: the subscriber has gone back to `position`, which is a consistent one that
-/// it held, at or below the rollback's seqno. If that cannot be served either, another follows.
+/// Answers a rollback: the subscriber has rolled back to `position`. That must be a consistent
+/// position that it held, at or below the rollback's seqno. If the position cannot be served
+/// either, another rollback follows.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -217,10 +223,10 @@ pub unsafe extern "C" fn seqfeed_resume(
     subscription: Option<&mut seqfeed_subscription>,
     position: seqfeed_bytes,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let subscription = &mut required(subscription, "subscription")?.subscription;
         // SAFETY: rule 1.
-        subscription.resume(unsafe { position::load(position) }?)?;
+        subscription.resume(unsafe { position::decode(position) }?)?;
         Ok(SEQFEED_OK)
     })
 }
@@ -233,16 +239,16 @@ pub extern "C" fn seqfeed_start_over(
     subscription: Option<&mut seqfeed_subscription>,
     partition: u32,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let subscription = &mut required(subscription, "subscription")?.subscription;
         subscription.resume(Position::start(partition_id(partition)?))?;
         Ok(SEQFEED_OK)
     })
 }
 
-/// Gives the position in `partition` after the events so far. Its bytes last until this is next
-/// called on `subscription`, or that is freed. After `SEQFEED_FROM_NOW`, save each partition's at
-/// once, so that a quiet one has a position too.
+/// Sets `position` to the position in `partition` after the events so far. The bytes are valid
+/// until the next call of this on `subscription`, or until that is freed. After `SEQFEED_FROM_NOW`,
+/// save each partition's position at once, so that a partition with no writes has one too.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -251,18 +257,15 @@ pub extern "C" fn seqfeed_subscription_position(
     partition: u32,
     position: Option<&mut MaybeUninit<seqfeed_bytes>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let handle = required(subscription, "subscription")?;
         let output = required(position, "position")?;
-        let position = handle
-            .subscription
-            .position(partition_id(partition)?)
-            .ok_or_else(|| {
-                let message = format_args!("the subscription does not cover partition {partition}");
-                Error::new(SEQFEED_ERR_NO_PARTITION, message)
-            })?;
-        handle.lent = position.to_bytes();
-        output.write(seqfeed_bytes::new(&handle.lent));
+        let Some(position) = handle.subscription.position(partition_id(partition)?) else {
+            let message = format_args!("the subscription does not cover partition {partition}");
+            return Err(CallError::new(SEQFEED_ERR_NO_PARTITION, message));
+        };
+        handle.position_bytes = position.to_bytes();
+        output.write(seqfeed_bytes::new(&handle.position_bytes));
         Ok(SEQFEED_OK)
     })
 }

@@ -1,11 +1,13 @@
-//! Transactions, and the three outcomes of a commit.
+//! The transaction handle, through which a C host writes. The host stages its changes, commits them
+//! to its own store, and then reports the outcome: publish if the commit succeeded, abort if it
+//! certainly failed, and abandon if it cannot tell.
 
 use std::mem::MaybeUninit;
 
-use super::args::{free, handle_slot, into_handle, number_in, required};
+use super::args::{enum_value, free, handle_slot, into_handle, required};
 use super::change::seqfeed_change;
 use super::engine::seqfeed_engine;
-use super::status::{Error, enter, seqfeed_status, seqfeed_status::*};
+use super::status::{CallError, ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::sync::Arc;
 use crate::{Durability, Partition, Seqno, Transaction};
 use seqfeed_durability::*;
@@ -14,22 +16,22 @@ use seqfeed_durability::*;
 #[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum seqfeed_durability {
-    /// It will, and so will every earlier commit to its partition.
+    /// The commit will survive, and so will every earlier commit to its partition.
     SEQFEED_SYNCED = 1,
-    /// Not yet. The host reports it through a `seqfeed_sync_point` once it will.
+    /// The commit is not durable yet. The host uses a `seqfeed_sync_point` to report when it is.
     SEQFEED_BUFFERED = 2,
 }
 
 /// Changes to one partition, which subscribers get together or not at all. It ends with one of
 /// `seqfeed_txn_publish`, `seqfeed_txn_abort` and `seqfeed_txn_abandon`.
 pub struct seqfeed_txn {
-    /// Borrows from `partition`, so it is declared, and dropped, first.
+    /// This borrows from `_partition`, so it is declared, and dropped, first.
     transaction: Transaction<'static>,
     _partition: Arc<Partition>,
 }
 
-/// Starts a transaction. The host orders a partition's writers, from here to the transaction's
-/// end: an overlapping one is `SEQFEED_ERR_BUSY`, not a wait.
+/// Starts a transaction. The host must serialise a partition's writers, from here to the
+/// transaction's end: an overlapping transaction fails with `SEQFEED_ERR_BUSY`, and does not wait.
 ///
 /// Any thread. Never blocks.
 #[unsafe(no_mangle)]
@@ -38,10 +40,10 @@ pub extern "C" fn seqfeed_txn_begin(
     partition: u32,
     txn: Option<&mut MaybeUninit<*mut seqfeed_txn>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let slot = handle_slot(txn, "txn")?;
         let partition = Arc::clone(required(engine, "engine")?.partition(partition)?);
-        // SAFETY: what an `Arc` holds does not move, and the handle keeps this one until the
+        // SAFETY: the value in an `Arc` does not move, and the handle keeps the `Arc` until the
         // transaction has ended.
         let borrowed = unsafe { &*Arc::as_ptr(&partition) };
         *slot = into_handle(seqfeed_txn {
@@ -52,9 +54,9 @@ pub extern "C" fn seqfeed_txn_begin(
     })
 }
 
-/// Copies in `change`, unseen as yet, and gives the seqno to commit it with. That is the next one
-/// if `change->seqno` is zero; the host's own must rise, and may leave gaps. After an error, the
-/// transaction is as it was.
+/// Copies in `change`, which subscribers cannot see yet, and sets `seqno` to the seqno to commit it
+/// with. If `change->seqno` is zero, that is the next seqno. Seqnos that the host chooses must
+/// rise, and may leave gaps. An error leaves the transaction unchanged.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -63,25 +65,26 @@ pub unsafe extern "C" fn seqfeed_txn_stage(
     change: *const seqfeed_change,
     seqno: *mut u64,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let transaction = &mut required(txn, "txn")?.transaction;
         if seqno.is_null() {
-            return Err(Error::null("seqno"));
+            return Err(CallError::null("seqno"));
         }
         // SAFETY: rule 1.
-        let change = unsafe { seqfeed_change::get(change) }?;
+        let change = unsafe { seqfeed_change::from_c(change) }?;
         match change.seqno() {
             Seqno::ZERO => _ = transaction.stage(change.edit())?,
             chosen => transaction.stage_at(chosen, change.edit())?,
         }
-        // SAFETY: rule 1, and it is not null. It may point into the change, so it is no `&mut`.
+        // SAFETY: rule 1, and `seqno` is not null. It may point into the change, so it cannot be a
+        // `&mut`.
         unsafe { seqno.write(transaction.last_seqno().0) };
         Ok(SEQFEED_OK)
     })
 }
 
-/// The store has committed the changes: shows them to subscribers, and frees `txn`. It fails only
-/// on a bad argument, and a bad `durability` abandons the transaction.
+/// Reports that the store has committed the changes: shows them to subscribers, and frees `txn`.
+/// Fails only on a bad argument, and a bad `durability` abandons the transaction.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -89,14 +92,14 @@ pub unsafe extern "C" fn seqfeed_txn_publish(
     txn: Option<Box<seqfeed_txn>>,
     durability: MaybeUninit<seqfeed_durability>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let txn = required(txn, "txn")?;
         // SAFETY: `seqfeed_durability` is `repr(i32)`, and C has passed one.
-        let durability = match unsafe { number_in(durability) } {
+        let durability = match unsafe { enum_value(durability) } {
             number if number == SEQFEED_SYNCED as i32 => Durability::Synced,
             number if number == SEQFEED_BUFFERED as i32 => Durability::Buffered,
             number => {
-                return Err(Error::invalid(format_args!(
+                return Err(CallError::invalid(format_args!(
                     "{number} is not a seqfeed_durability, so the transaction was abandoned"
                 )));
             }
@@ -106,20 +109,21 @@ pub unsafe extern "C" fn seqfeed_txn_publish(
     })
 }
 
-/// The store has not committed the changes, and never will: frees `txn`. Its seqnos are used again.
+/// Reports that the store has not committed the changes and never will, and frees `txn`. Its seqnos
+/// are used again.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_txn_abort(txn: Option<Box<seqfeed_txn>>) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let txn = required(txn, "txn")?;
         txn.transaction.abort();
         Ok(SEQFEED_OK)
     })
 }
 
-/// The store may have committed the changes: frees `txn`. If any were staged, the partition takes
-/// no writes while the engine asks the store what it holds.
+/// Reports that the store may have committed the changes, and frees `txn`. If any were staged, the
+/// partition accepts no writes until the engine has read from the store what it holds.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]

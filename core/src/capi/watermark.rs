@@ -1,19 +1,21 @@
-//! The durable watermark, for a host that syncs after it publishes.
+//! The C functions for the durable watermark, the highest seqno that will survive a crash. A host
+//! that publishes with `SEQFEED_BUFFERED` calls them around each sync of its store, because
+//! subscribers by default see nothing above the watermark.
 
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
 use super::args::{free, handle_slot, into_handle, required};
 use super::engine::seqfeed_engine;
-use super::status::{enter, seqfeed_status, seqfeed_status::*, store_error};
+use super::status::{ffi_guard, seqfeed_status, seqfeed_status::*, store_error};
 use crate::SyncPoint;
 
 /// How far a partition had been published at one moment. Take one, sync the store, and then mark
 /// it durable.
 pub struct seqfeed_sync_point(SyncPoint);
 
-/// Gives the last seqno published, and the durable watermark, which is the last that will survive
-/// a crash. Each is read on its own.
+/// Reads the last seqno published, and the durable watermark, which is the last seqno that will
+/// survive a crash. The two are not read at the same instant.
 ///
 /// Any thread. Never blocks.
 #[unsafe(no_mangle)]
@@ -23,7 +25,7 @@ pub extern "C" fn seqfeed_partition_seqnos(
     high_seqno: Option<&mut MaybeUninit<u64>>,
     durable_seqno: Option<&mut MaybeUninit<u64>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let partition = required(engine, "engine")?.partition(partition)?;
         let high_seqno = required(high_seqno, "high_seqno")?;
         required(durable_seqno, "durable_seqno")?.write(partition.durable_seqno().0);
@@ -32,7 +34,7 @@ pub extern "C" fn seqfeed_partition_seqnos(
     })
 }
 
-/// Notes how far the partition has been published.
+/// Records how far the partition has been published.
 ///
 /// Any thread, even during a transaction. Never blocks.
 #[unsafe(no_mangle)]
@@ -41,7 +43,7 @@ pub extern "C" fn seqfeed_sync_point_take(
     partition: u32,
     point: Option<&mut MaybeUninit<*mut seqfeed_sync_point>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let slot = handle_slot(point, "point")?;
         let partition = required(engine, "engine")?.partition(partition)?;
         *slot = into_handle(seqfeed_sync_point(partition.sync_point()));
@@ -49,23 +51,23 @@ pub extern "C" fn seqfeed_sync_point_take(
     })
 }
 
-/// The sync has succeeded: raises the watermark to `point`, and frees it. Points may be marked in
-/// any order, and one from before a recovery or a deletion does nothing.
+/// Reports that the sync succeeded: raises the watermark to `point`, and frees `point`. Points may
+/// be marked in any order, and a point from before a recovery or a deletion has no effect.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_sync_point_mark_durable(
     point: Option<Box<seqfeed_sync_point>>,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         required(point, "point")?.0.mark_durable();
         Ok(SEQFEED_OK)
     })
 }
 
-/// The sync has failed, as `message` says: frees `point`. Unless all that it covers is durable
-/// already, or a transaction is under way, the partition is soon fenced and its streams end, so
-/// that no subscriber waits for ever. Report every failure.
+/// Reports that the sync failed, with `message` as the cause, and frees `point`. Unless all that
+/// the point covers is durable already, or a transaction is under way, the partition is soon fenced
+/// and its streams end, so that no subscriber waits for ever. Report every failure.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]
@@ -73,7 +75,7 @@ pub unsafe extern "C" fn seqfeed_sync_point_mark_failed(
     point: Option<Box<seqfeed_sync_point>>,
     message: *const c_char,
 ) -> seqfeed_status {
-    enter(|| {
+    ffi_guard(|| {
         let point = required(point, "point")?;
         // SAFETY: rule 1.
         point.0.mark_failed(unsafe { store_error(message) }?);
@@ -81,7 +83,7 @@ pub unsafe extern "C" fn seqfeed_sync_point_mark_failed(
     })
 }
 
-/// There has been no sync: frees `point`, and leaves the watermark where it is.
+/// Frees `point` when no sync was done. The watermark is unchanged.
 ///
 /// One thread at a time. Never blocks.
 #[unsafe(no_mangle)]

@@ -1,19 +1,11 @@
-// Nulls, sizes, and numbers out of range.
-#include <stdlib.h>
-
+// Tests of bad arguments: nulls, wrong sizes, and numbers out of range.
 #include "check.h"
 #include "host.h"
 
 #define IS_NULL(call, name) FAILS(call, SEQFEED_ERR_NULL, "`" name "` is null")
-
-// The struct as an older header has it, on the heap so that ASan sees any access past its end.
-static void* shortened(const void* whole, size_t size) {
-  void* part = malloc(size);
-  CHECK(part != NULL);
-  memcpy(part, whole, size);
-  memcpy(part, &size, sizeof size);
-  return part;
-}
+#define WRONG_SIZE(call, name)                              \
+  (FAILS(call, SEQFEED_ERR_INVALID, "`" name "` has size"), \
+   CHECK(strstr(seqfeed_error_message(), "recompile against this library's header") != NULL))
 
 static void a_null_handle_is_an_error(void) {
   seqfeed_txn* txn;
@@ -101,13 +93,6 @@ static void open_checks_its_structs(void) {
   seqfeed_store bad = good;
   bad.close_view = NULL;
   IS_NULL(seqfeed_engine_open(&bad, &config, &engine), "store.close_view");
-  const size_t sizes[] = {0, offsetof(seqfeed_store, scan), sizeof good - 1, sizeof good + 8,
-                          SIZE_MAX};
-  for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
-    bad = good;
-    bad.size = sizes[i];
-    FAILS(seqfeed_engine_open(&bad, &config, &engine), SEQFEED_ERR_INVALID, "`store` has size");
-  }
 
   const struct {
     seqfeed_config config;
@@ -127,38 +112,48 @@ static void open_checks_its_structs(void) {
   store_free(store);
 }
 
-static void shorter_structs_work(void) {
-  test_host host = {.store = store_new()};
-  const seqfeed_store whole_store = store_callbacks(host.store);
-  const seqfeed_config whole_config = small_config();
-  const seqfeed_request whole_request = {0};
-  const seqfeed_change whole_change = put("a", "1");
-  seqfeed_store* store = shortened(&whole_store, offsetof(seqfeed_store, purge));
-  seqfeed_config* config = shortened(&whole_config, offsetof(seqfeed_config, memory_budget_bytes));
-  seqfeed_request* request = shortened(&whole_request, offsetof(seqfeed_request, partitions));
-  seqfeed_change* change = shortened(&whole_change, offsetof(seqfeed_change, cas));
+static void a_struct_of_the_wrong_size_is_refused(void) {
+  test_host host = host_open();
+  seqfeed_store store = store_callbacks(host.store);
+  seqfeed_config config = small_config();
+  seqfeed_engine* engine;
+  store.size = offsetof(seqfeed_store, clear);
+  WRONG_SIZE(seqfeed_engine_open(&store, &config, &engine), "store");
+  store.size = sizeof store;
+  config.size += 8;
+  WRONG_SIZE(seqfeed_engine_open(&store, &config, &engine), "config");
 
-  uint64_t seqno;
-  OK(seqfeed_engine_open(store, config, &host.engine));
-  IS_NULL(seqfeed_partition_purge(host.engine, 1, 0, &seqno), "store.purge");
-  IS_NULL(seqfeed_partition_delete(host.engine, 1), "store.clear");
-  seqfeed_txn* txn = stage(&host, 1, change);
-  store_commit(host.store, 1, change, SEQFEED_SYNCED);
-  OK(seqfeed_txn_publish(txn, SEQFEED_SYNCED));
+  seqfeed_change change = put("a", "1");
+  seqfeed_txn* txn = stage(&host, 0, &change);
+  change.size = offsetof(seqfeed_change, cas);
+  WRONG_SIZE(seqfeed_txn_stage(txn, &change, &change.seqno), "change");
+  OK(seqfeed_txn_abort(txn));
 
+  const seqfeed_request request = {.size = SIZE_MAX};
   seqfeed_subscription* feed;
-  OK(seqfeed_subscribe(host.engine, request, &feed));
-  seqfeed_batch* batch = expect(feed, SEQFEED_EVENT_BATCH).batch;
-  change->seqno = 0;
-  OK(seqfeed_batch_next(batch, change));
-  CHECK(change->size == offsetof(seqfeed_change, cas) && change->seqno == 1);
-  OK(seqfeed_batch_free(batch));
+  WRONG_SIZE(seqfeed_subscribe(host.engine, &request, &feed), "request");
+  feed = subscribe(&host, first_partition(0));
+  seqfeed_event event = {.size = sizeof event + 8};
+  WRONG_SIZE(seqfeed_recv(feed, 0, &event), "event");
+  const saved_position saved = save(feed, 0);
+  seqfeed_position_info info = {.size = sizeof info - 1};
+  WRONG_SIZE(seqfeed_position_describe(bytes_of(&saved), &info), "info");
   OK(seqfeed_subscription_free(feed));
   host_close(&host);
-  free(store);
-  free(config);
-  free(request);
-  free(change);
+}
+
+static void purge_and_clear_are_optional(void) {
+  test_host host = {.store = store_new()};
+  seqfeed_store store = store_callbacks(host.store);
+  store.purge = NULL;
+  store.clear = NULL;
+  const seqfeed_config config = small_config();
+  uint64_t seqno;
+  OK(seqfeed_engine_open(&store, &config, &host.engine));
+  IS_NULL(seqfeed_partition_purge(host.engine, 1, 0, &seqno), "store.purge");
+  IS_NULL(seqfeed_partition_delete(host.engine, 1), "store.clear");
+  commit(&host, 1, put("a", "1"), SEQFEED_SYNCED);
+  host_close(&host);
 }
 
 static void a_refused_change_leaves_the_transaction_as_it_was(void) {
@@ -259,7 +254,8 @@ void argument_tests(void) {
   RUN(a_null_handle_is_an_error);
   RUN(a_bad_output_loses_nothing);
   RUN(open_checks_its_structs);
-  RUN(shorter_structs_work);
+  RUN(a_struct_of_the_wrong_size_is_refused);
+  RUN(purge_and_clear_are_optional);
   RUN(a_refused_change_leaves_the_transaction_as_it_was);
   RUN(a_bad_request_is_refused);
   RUN(subscriptions_are_limited);

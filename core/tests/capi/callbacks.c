@@ -1,4 +1,4 @@
-// Callbacks that fail, or break their contract.
+// Tests of callbacks that fail, or break their contract.
 #include "check.h"
 #include "host.h"
 

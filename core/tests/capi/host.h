@@ -14,7 +14,7 @@ typedef struct {
   size_t len;
 } saved_position;
 
-// Small enough that a backfill of a few dozen rows takes several chunks.
+// The budget is so small that a backfill of a few dozen rows takes several chunks.
 seqfeed_config small_config(void);
 test_host host_open(void);
 // Opens the engine again, so that all that was written is only in the store.
@@ -31,7 +31,7 @@ void commit(const test_host* host, uint32_t partition, seqfeed_change change,
 // Commits this many keys to partition 0.
 void fill(const test_host* host, int count);
 
-// A request for one partition: 0, unless the caller changes it.
+// Returns a request for partition 0 alone.
 seqfeed_request first_partition(uint64_t flags);
 seqfeed_subscription* subscribe(const test_host* host, seqfeed_request request);
 seqfeed_subscription* subscribe_at(const test_host* host, const saved_position* saved);

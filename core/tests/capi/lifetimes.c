@@ -1,4 +1,4 @@
-// Handles that outlive their engine, and handles on other threads.
+// Tests of handles that outlive their engine, and of handles on other threads.
 #include "check.h"
 #include "host.h"
 

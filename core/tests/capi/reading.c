@@ -1,4 +1,4 @@
-// Requests, positions, rollbacks and ends.
+// Tests of requests, positions, rollbacks and the ends of streams.
 #include "check.h"
 #include "host.h"
 
@@ -61,7 +61,7 @@ static void a_quiet_partition_has_a_position(void) {
 }
 
 static void a_position_from_a_later_release_is_named(void) {
-  // The kind, format 3, and the CRC-32 of those.
+  // These bytes are the kind, format 3, and the CRC-32 of those two.
   const unsigned char newer[] = {'P', 3, 0x62, 0x6b, 0x1e, 0x11};
   seqfeed_position_info info = {.size = sizeof info};
   FAILS(seqfeed_position_describe((seqfeed_bytes){newer, sizeof newer}, &info),

@@ -15,7 +15,7 @@ typedef struct {
   seqfeed_op op;
 } row;
 
-// Every version, in seqno order. A view is a copy.
+// A table holds every version, in seqno order. A view is a copy of it.
 typedef struct {
   row rows[MAX_ROWS];
   size_t count;

@@ -1,4 +1,4 @@
-// The three outcomes of a commit, and the durable watermark.
+// Tests of the three outcomes of a commit, and of the durable watermark.
 #include "check.h"
 #include "host.h"
 

@@ -1,7 +1,9 @@
-//! A consumer with an arbitrary producer and controller, on a replica that crashes now and then.
+//! The `consumer` target. A real consumer receives arbitrary messages from a fake producer and
+//! controller, on a replica that crashes now and then. `fake_producer` generates the messages, and
+//! `replica` checks the invariants.
 
+mod fake_producer;
 mod replica;
-mod source;
 
 use std::time::{Duration, Instant};
 
@@ -10,13 +12,13 @@ use seqfeed::dcp::{Consumer, ConsumerConfig, Features};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Engine, Role, Stepper};
 
-use crate::end::{self, Driven};
-use crate::node::{self, MOST_STEPS, PARTITIONS};
-use crate::{Choices, Reached};
+use crate::endpoint::{self, Driver};
+use crate::node::{self, MAX_STEPS, PARTITIONS};
+use crate::{Choices, Milestones};
+use fake_producer::FakeProducer;
 use replica::Replica;
-use source::Source;
 
-pub fn run(input: &[u8]) -> Reached {
+pub fn run(input: &[u8]) -> Milestones {
     let (mut choices, mut store) = (Choices::new(input), MemoryStore::new());
     let (mut replica, mut now) = (Replica::default(), Instant::now());
     for seed in (0..).step_by(1 << 20) {
@@ -25,22 +27,22 @@ pub fn run(input: &[u8]) -> Reached {
         let (engine, mut background) = opened.expect("it can read what it has stored");
         let mut stepper = background.stepper();
         replica.attach(&engine, &store);
-        if choices.is_over() {
+        if choices.is_exhausted() {
             break;
         }
         loop {
             let features = node::features(&mut choices);
             Connection {
-                consumer: Driven::new(consumer(&mut choices, &engine, features)),
-                source: Source::new(features, choices.one_in(2)),
+                consumer: Driver::new(consumer(&mut choices, &engine, features)),
+                producer: FakeProducer::new(features, choices.one_in(2)),
                 choices: &mut choices,
                 engine: &engine,
                 stepper: &mut stepper,
                 now: &mut now,
                 replica: &mut replica,
             }
-            .play();
-            if choices.is_over() || choices.one_in(4) {
+            .run();
+            if choices.is_exhausted() || choices.one_in(4) {
                 break;
             }
         }
@@ -66,20 +68,23 @@ struct Connection<'a, 'input, 'engine> {
     engine: &'a Engine,
     stepper: &'a mut Stepper<'engine>,
     now: &'a mut Instant,
-    consumer: Driven<Consumer>,
-    source: Source,
+    consumer: Driver<Consumer>,
+    producer: FakeProducer,
     replica: &'a mut Replica,
 }
 
 impl Connection<'_, '_, '_> {
-    fn play(mut self) {
+    fn run(mut self) {
         let open = Open {
             name: b"source",
             json: self.choices.mostly(b""),
             ..Open::default()
         };
         self.control(0, Body::Open(open));
-        while !self.choices.is_over() && !self.consumer.is_closed() && !self.choices.one_in(128) {
+        while !self.choices.is_exhausted()
+            && !self.consumer.is_closed()
+            && !self.choices.one_in(128)
+        {
             self.act();
         }
         if !self.choices.one_in(2) {
@@ -95,23 +100,23 @@ impl Connection<'_, '_, '_> {
     fn act(&mut self) {
         let partition = node::partition(self.choices);
         match self.choices.below(64) {
-            ..48 if self.source.is_streaming(partition) => {
-                let message = self.source.next_message(self.choices, partition);
+            ..48 if self.producer.is_streaming(partition) => {
+                let message = self.producer.next_message(self.choices, partition);
                 self.send(&message);
             }
             ..48 => self.start_stream(partition),
             48..53 => self.settle(),
-            53..56 => self.listen(),
+            53..56 => self.check_output(),
             56..58 => self.step(),
             58 => self.start_stream(partition),
             59 => self.control(partition, Body::CloseStream),
             60 => self.pass(Duration::from_secs(6)),
             61 => {
-                let frame = end::any_frame(self.choices, self.source.opaque(partition));
+                let frame = endpoint::any_frame(self.choices, self.producer.opaque(partition));
                 self.send(&frame);
             }
             62 => {
-                let message = self.source.next_message(self.choices, partition);
+                let message = self.producer.next_message(self.choices, partition);
                 self.send(&message);
             }
             _ => {
@@ -132,35 +137,35 @@ impl Connection<'_, '_, '_> {
                 self.control(partition, Body::AddStream(flags));
             }
         }
-        // The controls, and then the stream request.
+        // The first pass answers the controls, and the second the stream request.
         for _ in 0..2 {
             self.settle();
-            while let Some(answer) = self.source.next_answer(self.choices, self.engine) {
-                self.send(&answer);
+            while let Some(response) = self.producer.next_response(self.choices, self.engine) {
+                self.send(&response);
             }
         }
     }
 
     fn control(&mut self, partition: u16, body: Body<'_>) {
-        let bytes = end::request(self.choices, (partition, u32::MAX), body, false);
+        let bytes = endpoint::request(self.choices, (partition, u32::MAX), body, false);
         self.send(&bytes);
     }
 
     fn send(&mut self, bytes: &[u8]) {
         self.consumer.send(bytes, self.choices, *self.now);
-        end::for_each_frame(bytes, |frame| {
-            self.source.note_sent(frame, self.replica);
-            self.replica.note_sent(frame, self.source.features);
+        endpoint::for_each_frame(bytes, |frame| {
+            self.producer.note_sent(frame, self.replica);
+            self.replica.note_sent(frame, self.producer.features);
         });
-        if !self.source.is_open {
-            // Only its answer tells whether a damaged frame has opened it.
-            self.listen();
+        if !self.producer.is_open {
+            // Only the consumer's response shows whether a damaged frame has opened the connection.
+            self.check_output();
         }
     }
 
-    fn listen(&mut self) {
+    fn check_output(&mut self) {
         let output = self.consumer.output(*self.now);
-        end::for_each_frame(&output, |frame| self.source.check(frame, self.replica));
+        endpoint::for_each_frame(&output, |frame| self.producer.check(frame, self.replica));
         self.take_events();
     }
 
@@ -182,22 +187,23 @@ impl Connection<'_, '_, '_> {
 
     /// Runs the consumer and its engine until both are idle.
     fn settle(&mut self) {
-        let rests = (0..MOST_STEPS).any(|_| {
-            self.listen();
+        let is_idle = (0..MAX_STEPS).any(|_| {
+            self.check_output();
             !self.replica.step(self.stepper, *self.now)
         });
-        assert!(rests, "the work never ends");
+        assert!(is_idle, "the work never ends");
         if !self.consumer.is_closed() {
-            self.consumer.assert_rightly_asleep(*self.now);
+            self.consumer.assert_no_lost_wakeup(*self.now);
             self.replica.settle(self.engine, self.stepper, *self.now);
         }
     }
 
+    /// Checks that the consumer acknowledges every byte for flow control once its streams close.
     fn assert_all_credit_returns(&mut self) {
         (0..PARTITIONS).for_each(|id| self.consumer.call().close_stream(id));
         self.settle();
         self.pass(Duration::from_secs(5));
         self.settle();
-        assert!(self.consumer.is_closed() || self.source.unacked_bytes == 0);
+        assert!(self.consumer.is_closed() || self.producer.unacked_bytes == 0);
     }
 }

@@ -1,4 +1,6 @@
-//! The rules that a replica must keep, whatever its consumer is sent.
+//! The invariants that a replica must keep, whatever its consumer is sent. Its high seqno falls
+//! only after a rollback, it stores only what it was sent, and a subscriber ends up equal to its
+//! store.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -11,38 +13,39 @@ use seqfeed::{
     Stepper, Subscription, TryRecvError,
 };
 
-use crate::Reached;
+use crate::Milestones;
 use crate::node::{self, Keys, PARTITIONS};
 
 #[derive(Default)]
 pub struct Replica {
-    pub reached: Reached,
+    pub reached: Milestones,
     store: MemoryStore,
     partitions: Vec<Partition>,
-    copies: [Watched; PARTITIONS as usize],
+    copies: [ExpectedCopy; PARTITIONS as usize],
     feed: Option<Subscription>,
 }
 
+/// What the checker expects of one partition of the replica.
 #[derive(Default)]
-struct Watched {
+struct ExpectedCopy {
     high: Seqno,
-    /// It may be lower after a crash, but not lower than this.
+    /// After a crash the high seqno may fall, but not below this.
     durable: Seqno,
-    /// It has been told to go back, or has found that it must.
+    /// The replica has been sent a rollback, or has found that it must roll back.
     may_fall: bool,
-    /// The seqno, collection and key of each mutation and commit that it has been sent.
+    /// The seqno, collection and key of each mutation and commit that was sent.
     sent: BTreeSet<(Seqno, u32, Vec<u8>)>,
-    /// The collection and key of each prepare that it has been sent.
+    /// The collection and key of each prepare that was sent.
     prepared: BTreeSet<(u32, Vec<u8>)>,
-    /// It has been told to take over, and the chain that comes with that lets it commit those.
+    /// The replica was told to take over. The chain that comes with that lets it commit prepares.
     may_commit: bool,
-    /// No source writes to a collection that it has dropped, so nothing is promised of these.
+    /// The dropped collections. No real producer writes to one, so their keys are not checked.
     dropped: BTreeSet<u32>,
     subscriber: Keys,
 }
 
 impl Replica {
-    /// Call after each open.
+    /// Starts checking a newly opened engine.
     pub fn attach(&mut self, engine: &Engine, store: &MemoryStore) {
         self.store = store.clone();
         self.partitions = Vec::from_iter((0..PARTITIONS).map(|id| engine.partition(id).unwrap()));
@@ -83,7 +86,7 @@ impl Replica {
         }
     }
 
-    /// The consumer's event comes only once it has gone back.
+    /// Records a rollback as it is sent, since the consumer's event comes only after the rewind.
     pub fn note_rollback_sent(&mut self, id: PartitionId) {
         self.copies[usize::from(id)].may_fall = true;
     }
@@ -111,7 +114,7 @@ impl Replica {
                 cause: StreamFailure::BadMessage { opcode, .. },
                 ..
             } => {
-                // It goes back to before a prepare that it lacks.
+                // The replica rolls back to before a prepare that it lacks.
                 self.copies[usize::from(partition)].may_fall |=
                     matches!(opcode, Opcode::COMMIT | Opcode::ABORT);
                 "refusal"
@@ -150,11 +153,13 @@ impl Replica {
         stepped
     }
 
-    /// Call when the consumer has given the engine all that it has.
+    /// Runs the engine until it is idle, and checks the invariants. Call this once the consumer has
+    /// passed all that it has received to the engine.
     pub fn settle(&mut self, engine: &Engine, stepper: &mut Stepper<'_>, now: Instant) {
         while self.read() || self.step(stepper, now) {}
         if self.copies.iter().any(|copy| copy.may_fall) {
-            // This source may use the same seqnos again on the same branch, which no reader can tell.
+            // The fake producer may reuse seqnos on the same branch, which no subscriber can
+            // detect.
             self.subscribe(engine);
             while self.read() || self.step(stepper, now) {}
         }
@@ -222,7 +227,7 @@ impl Replica {
     }
 }
 
-impl Watched {
+impl ExpectedCopy {
     fn apply(&mut self, batch: &Batch) {
         for change in batch {
             let key = (change.metadata().collection, change.key().to_vec());

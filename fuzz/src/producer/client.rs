@@ -1,4 +1,6 @@
-//! What the peer has been sent, and the rules that a producer must keep whatever it is asked.
+//! The fake consumer's model of what it has been sent, for the `producer` target. It checks what a
+//! producer must do whatever it is asked: respect the flow-control window, send rising seqnos
+//! inside snapshots, and in the end deliver what the store holds.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -12,17 +14,17 @@ use seqfeed::{PartitionId, Role, Seqno};
 
 use super::host::Host;
 use super::requests::ONLY_COLLECTION_8;
-use crate::Reached;
-use crate::end::Message;
+use crate::Milestones;
+use crate::endpoint::Message;
 use crate::node::{Keys, PARTITIONS};
 
 pub struct Client<'a> {
     host: &'a Host<'a>,
     pub features: Features,
-    reached: &'a mut Reached,
+    reached: &'a mut Milestones,
     /// What the success of each request would mean, by opaque.
-    asked: BTreeMap<u32, Asked>,
-    /// By opaque, so the newest is the last.
+    pending: BTreeMap<u32, PendingRequest>,
+    /// The streams by opaque. Opaques rise, so the newest stream is the last.
     streams: BTreeMap<u32, Stream>,
     pub unanswered: Vec<(Opcode, u32)>,
     window_bytes: u64,
@@ -30,7 +32,7 @@ pub struct Client<'a> {
     has_reports: bool,
 }
 
-enum Asked {
+enum PendingRequest {
     Stream(Stream),
     Close(PartitionId),
     Window(u64),
@@ -41,8 +43,8 @@ struct Stream {
     partition: PartitionId,
     flags: StreamFlags,
     start: Seqno,
-    /// The collections that it must bring whole. None, if the request waives anything.
-    promised: &'static [u32],
+    /// The collections that the stream must deliver in full: none, if the request waives anything.
+    required_collections: &'static [u32],
     last: Seqno,
     marker: Option<RangeInclusive<Seqno>>,
     keys: Keys,
@@ -52,12 +54,12 @@ struct Stream {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(host: &'a Host<'a>, features: Features, reached: &'a mut Reached) -> Self {
+    pub fn new(host: &'a Host<'a>, features: Features, reached: &'a mut Milestones) -> Self {
         Self {
             host,
             features,
             reached,
-            asked: BTreeMap::new(),
+            pending: BTreeMap::new(),
             streams: BTreeMap::new(),
             unanswered: Vec::new(),
             window_bytes: 0,
@@ -76,29 +78,31 @@ impl<'a> Client<'a> {
         stream.map_or(Seqno::ZERO, |stream| stream.last)
     }
 
-    /// Reads it back, since it may have been damaged into something else.
+    /// Records a request from its encoded frame, since damage may have changed its meaning.
     pub fn note_sent(&mut self, frame: &Frame<'_>) {
         let Ok(request) = Request::parse(frame, self.features.collections) else {
             return;
         };
-        let asked = match request.body {
+        let pending = match request.body {
             Body::StreamRequest(stream) => {
-                Asked::Stream(Stream::new(request.vbucket, &stream, self.features))
+                PendingRequest::Stream(Stream::new(request.vbucket, &stream, self.features))
             }
-            Body::CloseStream => Asked::Close(request.vbucket),
-            Body::Control(control) if control.name == b"connection_buffer_size" => Asked::Window(
-                String::from_utf8_lossy(control.setting)
-                    .parse()
-                    .unwrap_or(0),
-            ),
-            Body::Control(control) if control.name == b"seqfeed_reports" => Asked::Reports,
+            Body::CloseStream => PendingRequest::Close(request.vbucket),
+            Body::Control(control) if control.name == b"connection_buffer_size" => {
+                PendingRequest::Window(
+                    String::from_utf8_lossy(control.setting)
+                        .parse()
+                        .unwrap_or(0),
+                )
+            }
+            Body::Control(control) if control.name == b"seqfeed_reports" => PendingRequest::Reports,
             Body::BufferAck { bytes } => {
                 self.unacked_bytes = self.unacked_bytes.saturating_sub(bytes.into());
                 return;
             }
             _ => return,
         };
-        self.asked.insert(request.opaque, asked);
+        self.pending.insert(request.opaque, pending);
     }
 
     pub fn check(&mut self, frame: &Frame<'_>) {
@@ -123,9 +127,10 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Call when the producer is idle, with the partitions that it says it is streaming.
+    /// Checks that the streams have caught up. Call this when the producer is idle, with the
+    /// partitions that it says it is streaming.
     pub fn assert_has_all(&mut self, live: &[PartitionId]) {
-        assert!(self.asked.is_empty(), "a request has had no answer");
+        assert!(self.pending.is_empty(), "a request has had no answer");
         let is_sealed = (0..PARTITIONS).any(|id| self.host.is_sealed(id));
         self.reached.extend(is_sealed.then_some("later term"));
         if !self.has_room() {
@@ -147,15 +152,17 @@ impl<'a> Client<'a> {
     }
 
     fn on_response(&mut self, response: &Response<'_>) {
-        let asked = self.asked.remove(&response.opaque);
-        match asked.filter(|_| response.status == Status::SUCCESS) {
-            Some(Asked::Stream(stream)) => _ = self.streams.insert(response.opaque, stream),
-            Some(Asked::Close(partition)) => {
+        let pending = self.pending.remove(&response.opaque);
+        match pending.filter(|_| response.status == Status::SUCCESS) {
+            Some(PendingRequest::Stream(stream)) => {
+                _ = self.streams.insert(response.opaque, stream)
+            }
+            Some(PendingRequest::Close(partition)) => {
                 let stream = self.streams.get_mut(&self.opaque(partition));
                 stream.expect("it closed no stream").is_closed = true;
             }
-            Some(Asked::Window(bytes)) => self.window_bytes = bytes,
-            Some(Asked::Reports) => self.has_reports = true,
+            Some(PendingRequest::Window(bytes)) => self.window_bytes = bytes,
+            Some(PendingRequest::Reports) => self.has_reports = true,
             None => {}
         }
     }
@@ -169,7 +176,8 @@ impl<'a> Client<'a> {
         assert!(is_end || !stream.is_closed, "{request:?} follows a close");
         let milestone = match body {
             Body::StreamEnd(reason) => {
-                // A peer that takes no bare seqno gets no message for a deletion that was purged.
+                // A peer without collections takes no `SeqnoAdvanced`, so it gets no message for a
+                // deletion that was purged.
                 let is_purged = |end| {
                     !self.features.collections && end <= self.host.purge_seqno(stream.partition)
                 };
@@ -195,7 +203,7 @@ impl<'a> Client<'a> {
                 }
             }
             Body::Marker(marker) => {
-                stream.mark(marker.start..=marker.end);
+                stream.start_snapshot(marker.start..=marker.end);
                 if marker.flags.contains(MarkerFlags::ACK) {
                     self.unanswered.push((body.opcode(), opaque));
                 }
@@ -218,7 +226,7 @@ impl Stream {
             partition,
             flags: request.flags,
             start: request.start,
-            promised: match request.json {
+            required_collections: match request.json {
                 _ if request.flags.intersects(waives) => &[],
                 b"" if features.collections => &[0, 8, 9],
                 b"" => &[0],
@@ -237,7 +245,7 @@ impl Stream {
         }
     }
 
-    fn mark(&mut self, range: RangeInclusive<Seqno>) {
+    fn start_snapshot(&mut self, range: RangeInclusive<Seqno>) {
         assert!(*range.end() > self.last, "{range:?} after {}", self.last);
         if let Some(before) = &self.marker {
             let follows = *before.end() == self.last && *range.start() > self.last;
@@ -271,13 +279,13 @@ impl Stream {
                     Some(true) => _ = self.keys.remove(&key),
                     Some(false) => _ = self.keys.insert(key, commit.seqno),
                     None => {
-                        let start = if self.promised.is_empty() {
+                        let start = if self.required_collections.is_empty() {
                             Seqno::MAX
                         } else {
                             self.start
                         };
                         assert!(commit.prepared <= start, "{commit:?} has no prepare");
-                        self.promised = &[];
+                        self.required_collections = &[];
                     }
                 }
                 (commit.seqno, "commit")
@@ -304,7 +312,9 @@ impl Stream {
 
     fn assert_has_all(&self, host: &Host<'_>) {
         let [sent, stored] = [self.keys.clone(), host.keys_in(self.partition)].map(|mut keys| {
-            keys.retain(|key, seqno| self.promised.contains(&key.0) && *seqno > self.start);
+            keys.retain(|key, seqno| {
+                self.required_collections.contains(&key.0) && *seqno > self.start
+            });
             keys
         });
         assert_eq!(sent, stored, "the peer differs from the store");

@@ -1,4 +1,5 @@
-//! The host of the producer's engine.
+//! The host of the engine in the `producer` target. It writes, purges and changes roles at random
+//! while the producer streams, and shows the checker what the store holds.
 
 use std::cell::Cell;
 
@@ -14,7 +15,7 @@ use crate::node::{self, COLLECTIONS, KEYS, Keys, LEVELS, PARTITIONS};
 pub struct Host<'a> {
     engine: &'a Engine,
     store: &'a MemoryStore,
-    /// Of each partition, after the host last gave it a role.
+    /// Each partition's term, just after the host last set its role.
     terms: [Cell<u64>; PARTITIONS as usize],
 }
 
@@ -36,7 +37,7 @@ impl<'a> Host<'a> {
         self.engine.partition(id).unwrap().info()
     }
 
-    /// Whether a peer's later term has stopped it since the host last gave it a role.
+    /// Whether a peer's later term has stopped the partition since the host last set its role.
     pub fn is_sealed(&self, id: PartitionId) -> bool {
         let info = self.info(id);
         info.role == Some(Role::Dead)
@@ -52,7 +53,8 @@ impl<'a> Host<'a> {
         node::keys_in(self.store, id)
     }
 
-    /// The engine may refuse any of these, as a takeover or an open prepare has it.
+    /// Does one random operation. The engine may refuse it, because of a takeover or an open
+    /// prepare.
     pub fn act(&self, choices: &mut Choices<'_>, id: PartitionId) {
         let (engine, partition) = (self.engine, self.engine.partition(id).unwrap());
         let (datatype, value) = node::value(choices);
@@ -77,7 +79,7 @@ impl<'a> Host<'a> {
 
     fn set_role(&self, id: PartitionId, role: Role) {
         let _ = match role {
-            // A peer's later term would otherwise stop it for good.
+            // A peer's later term would otherwise stop the partition for good.
             Role::Active => self.engine.promote_accepting_loss(id),
             _ => self.engine.set_role(id, role),
         };

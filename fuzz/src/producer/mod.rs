@@ -1,4 +1,5 @@
-//! A producer with an arbitrary peer, on an engine that a host goes on writing to.
+//! The `producer` target. A real producer receives arbitrary requests while `host` keeps writing to
+//! its engine. `requests` generates the requests, and `client` checks what the producer sends.
 
 mod client;
 mod host;
@@ -11,18 +12,18 @@ use seqfeed::dcp::{Producer, ProducerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Engine, PartitionId, Stepper};
 
-use crate::end::{self, Driven};
-use crate::node::{self, MOST_STEPS};
-use crate::{Choices, Reached};
+use crate::endpoint::{self, Driver};
+use crate::node::{self, MAX_STEPS};
+use crate::{Choices, Milestones};
 use client::Client;
 use host::Host;
 
-pub fn run(input: &[u8]) -> Reached {
+pub fn run(input: &[u8]) -> Milestones {
     let (mut choices, store) = (Choices::new(input), MemoryStore::new());
     let (engine, mut background) = Engine::open_unthreaded(store.clone(), node::config(1)).unwrap();
     let (mut stepper, mut now) = (background.stepper(), Instant::now());
-    let (host, mut reached) = (Host::new(&engine, &store), Reached::new());
-    while !choices.is_over() {
+    let (host, mut reached) = (Host::new(&engine, &store), Milestones::new());
+    while !choices.is_exhausted() {
         let features = node::features(&mut choices);
         let config = ProducerConfig::new()
             .features(features)
@@ -33,13 +34,13 @@ pub fn run(input: &[u8]) -> Reached {
             host: &host,
             stepper: &mut stepper,
             now: &mut now,
-            producer: Driven::new(producer),
+            producer: Driver::new(producer),
             client: Client::new(&host, features, &mut reached),
             last_opaque: 0,
             sends_reports: false,
         };
-        connection.greet();
-        while !connection.choices.is_over() && !connection.producer.is_closed() {
+        connection.handshake();
+        while !connection.choices.is_exhausted() && !connection.producer.is_closed() {
             connection.act();
         }
         connection.settle();
@@ -47,7 +48,7 @@ pub fn run(input: &[u8]) -> Reached {
         drop(connection);
         reached.extend(has_refused.then_some("bad report"));
     }
-    node::work(&mut stepper, now);
+    node::run_until_idle(&mut stepper, now);
     let stats = engine.stats();
     assert_eq!((stats.subscriptions, stats.pinned_bytes), (0, 0));
     reached
@@ -58,18 +59,18 @@ struct Connection<'a, 'input, 'engine> {
     host: &'a Host<'a>,
     stepper: &'a mut Stepper<'engine>,
     now: &'a mut Instant,
-    producer: Driven<Producer>,
+    producer: Driver<Producer>,
     client: Client<'a>,
-    /// No two requests share one, so that every message can be put down to its stream.
+    /// No two requests share an opaque, so that every message can be traced to its stream.
     last_opaque: u32,
     sends_reports: bool,
 }
 
 impl Connection<'_, '_, '_> {
-    fn greet(&mut self) {
+    fn handshake(&mut self) {
         let open = requests::open(self.choices, self.client.features);
         self.request(0, open);
-        for control in requests::GREETING {
+        for control in requests::HANDSHAKE_CONTROLS {
             if !self.choices.one_in(8) {
                 self.request(0, requests::control(control));
             }
@@ -84,7 +85,7 @@ impl Connection<'_, '_, '_> {
         let partition = node::partition(self.choices);
         match self.choices.below(32) {
             ..6 => self.settle(),
-            6..8 => self.listen(),
+            6..8 => self.check_output(),
             8..10 => _ = self.stepper.step(*self.now),
             10..19 => self.host.act(self.choices, partition),
             19..22 => {
@@ -118,7 +119,7 @@ impl Connection<'_, '_, '_> {
             }
             _ if self.choices.one_in(2) => {
                 let opaque = self.fresh_opaque();
-                let frame = end::any_frame(self.choices, opaque);
+                let frame = endpoint::any_frame(self.choices, opaque);
                 self.send(&frame);
             }
             _ => {
@@ -139,13 +140,13 @@ impl Connection<'_, '_, '_> {
     }
 
     fn respond(&mut self, opcode: Opcode, status: Status, opaque: u32) {
-        let bytes = end::response(self.choices, Response::empty(opcode, status, opaque));
+        let bytes = endpoint::response(self.choices, Response::empty(opcode, status, opaque));
         self.send(&bytes);
     }
 
     fn request(&mut self, partition: PartitionId, body: Body<'_>) {
         let (to, features) = ((partition, self.fresh_opaque()), self.client.features);
-        let bytes = end::request(self.choices, to, body, features.collections);
+        let bytes = endpoint::request(self.choices, to, body, features.collections);
         self.send(&bytes);
     }
 
@@ -155,24 +156,24 @@ impl Connection<'_, '_, '_> {
     }
 
     fn send(&mut self, bytes: &[u8]) {
-        end::for_each_frame(bytes, |frame| self.client.note_sent(frame));
+        endpoint::for_each_frame(bytes, |frame| self.client.note_sent(frame));
         self.producer.send(bytes, self.choices, *self.now);
     }
 
-    fn listen(&mut self) {
+    fn check_output(&mut self) {
         let output = self.producer.output(*self.now);
-        end::for_each_frame(&output, |frame| self.client.check(frame));
+        endpoint::for_each_frame(&output, |frame| self.client.check(frame));
     }
 
     /// Runs the producer and its engine until both are idle.
     fn settle(&mut self) {
-        let rests = (0..MOST_STEPS).any(|_| {
-            self.listen();
+        let is_idle = (0..MAX_STEPS).any(|_| {
+            self.check_output();
             !self.stepper.step(*self.now)
         });
-        assert!(rests, "the work never ends");
+        assert!(is_idle, "the work never ends");
         if !self.producer.is_closed() {
-            self.producer.assert_rightly_asleep(*self.now);
+            self.producer.assert_no_lost_wakeup(*self.now);
             let live = Vec::from_iter(self.producer.peek().progress().map(|(id, _)| id));
             self.client.assert_has_all(&live);
         }

@@ -1,14 +1,15 @@
-//! What a producer's peer may ask.
+//! Generates the requests that the `producer` target sends. Most are what a real consumer would
+//! send, so that an input gets past the first checks.
 
 use seqfeed::dcp::Features;
 use seqfeed::dcp::wire::{Body, Control, Open, OpenFlags, StreamFlags, StreamRequest};
 use seqfeed::{PartitionInfo, Seqno};
 
 use crate::Choices;
-use crate::state::{REPLICA, State};
+use crate::state::{REPLICA, StateFields};
 
-/// What a replica would send before its first stream.
-pub const GREETING: [(&str, &str); 3] = [
+/// The controls that a replica would send before its first stream.
+pub const HANDSHAKE_CONTROLS: [(&str, &str); 3] = [
     ("enable_noop", "true"),
     ("consumer_name", "b"),
     ("enable_sync_writes", "true"),
@@ -79,9 +80,9 @@ pub fn stream<'a>(choices: &mut Choices<'a>, info: &PartitionInfo) -> Body<'a> {
     })
 }
 
-/// That of a replica of the copy that `info` describes. Now and then it has a later term.
+/// Returns the report of a replica of the copy that `info` describes, at times with a later term.
 pub fn report(choices: &mut Choices<'_>, info: &PartitionInfo) -> Vec<u8> {
-    let state = State {
+    let state = StateFields {
         role: REPLICA,
         whole_at: 0,
         moving_to: "",

@@ -1,14 +1,15 @@
-//! Saved bytes in the documented layouts, with fields that are usually plausible.
+//! Generates positions, partition states and engine records for the `saved_bytes` target, with
+//! fields that are usually plausible. "Saved formats" in docs/embedding.md has the layouts.
 
 use seqfeed::Branch;
 
 use crate::Choices;
 use crate::envelope::Envelope;
 use crate::node::{COLLECTIONS, KEYS};
-use crate::state::{ACTIVE, DEAD, PENDING, REPLICA, State};
+use crate::state::{ACTIVE, DEAD, PENDING, REPLICA, StateFields};
 
 pub const KEY_PREFIX: &[u8] = b"a";
-/// The partition's high seqno is this.
+/// The partition's high seqno, after the target has written each key once.
 const HIGH: usize = KEYS.len();
 
 pub fn positions(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
@@ -33,7 +34,7 @@ pub fn positions(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
             saved.field(choices.mostly(&[0, 0, 0, 0, 0, 0, 0, 8]));
         }
     }
-    saved.seal(choices)
+    saved.finish(choices)
 }
 
 pub fn state(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
@@ -41,14 +42,14 @@ pub fn state(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
     let role = choices.pick(&[ACTIVE, REPLICA, REPLICA, PENDING, DEAD, 0, 1]);
     if role < ACTIVE {
         saved.bytes.push(role);
-        return saved.seal(choices);
+        return saved.finish(choices);
     }
     let log = Vec::from_iter((0..=choices.below(3) as u64).rev().map(|age| Branch {
         uuid: choices.mostly(uuid.wrapping_add(age)),
         start: choices.near(3 * age),
     }));
     let history_term = choices.below(3) as u64;
-    let state = State {
+    let state = StateFields {
         role,
         whole_at: choices.below(HIGH + 2) as u64,
         moving_to: choices.pick(&["", "b"]),
@@ -57,10 +58,11 @@ pub fn state(choices: &mut Choices<'_>, uuid: u64) -> Vec<u8> {
         log: &log,
     };
     state.write(choices, &mut saved);
-    saved.seal(choices)
+    saved.finish(choices)
 }
 
-/// With its key.
+/// Returns an engine record's key and bytes. Record 0 is a replica's progress. Any other is a
+/// prepare (kind 2), or a collection's creation (4) or drop (5).
 pub fn record(choices: &mut Choices<'_>) -> (u64, Vec<u8>) {
     let key = choices.below(HIGH + 1);
     let mut saved = Envelope::of_any_format(if key == 0 { b'G' } else { b'N' }, choices);
@@ -95,5 +97,5 @@ pub fn record(choices: &mut Choices<'_>) -> (u64, Vec<u8>) {
             saved.field(choices.mostly(usual));
         }
     }
-    (choices.near(key as u64).0, saved.seal(choices))
+    (choices.near(key as u64).0, saved.finish(choices))
 }

@@ -1,7 +1,9 @@
-//! Positions, partition state and records: any bytes are refused, or are understood and safe to use.
+//! The `saved_bytes` target, which decodes positions, partition states and engine records. Any
+//! bytes must either be refused, or be safe to use: a subscriber catches up from them, and an
+//! engine can be promoted, written to and reopened.
 
+mod inject;
 mod layouts;
-mod planted;
 
 use std::time::Instant;
 
@@ -11,12 +13,12 @@ use seqfeed::{
     Topology, TryRecvError,
 };
 
-use crate::node::{self, MOST_STEPS};
-use crate::{Choices, Reached};
+use crate::node::{self, MAX_STEPS};
+use crate::{Choices, Milestones};
 
-pub fn run(input: &[u8]) -> Reached {
-    let (mut choices, mut reached) = (Choices::new(input), Reached::new());
-    // Too large for the log, so that readers go to the store.
+pub fn run(input: &[u8]) -> Milestones {
+    let (mut choices, mut reached) = (Choices::new(input), Milestones::new());
+    // The values are too large for the log, so readers go to the store.
     let (store, value) = (MemoryStore::new(), [0; 900]);
     let (engine, mut background) = Engine::open_unthreaded(store.clone(), node::config(1)).unwrap();
     let partition = engine.partition(0).unwrap();
@@ -33,7 +35,7 @@ pub fn run(input: &[u8]) -> Reached {
     }
     let records = Vec::from_iter((0..choices.below(4)).map(|_| layouts::record(&mut choices)));
     drop(engine);
-    planted::plant(&store, records);
+    inject::inject_records(&store, records);
     if !choices.one_in(4) {
         let state = layouts::state(&mut choices, uuid);
         store.save_state(&[(0, state)]).unwrap();
@@ -42,10 +44,10 @@ pub fn run(input: &[u8]) -> Reached {
     reached
 }
 
-fn read_positions(bytes: &[u8], reached: &mut Reached) -> Option<Positions> {
+fn read_positions(bytes: &[u8], reached: &mut Milestones) -> Option<Positions> {
     if let Ok(position) = Position::from_bytes(bytes) {
         // A position of an earlier format is written with another version, and so another checksum.
-        let fields = |sealed: &[u8]| sealed[2..sealed.len() - 4].to_vec();
+        let fields = |saved: &[u8]| saved[2..saved.len() - 4].to_vec();
         assert_eq!(fields(&position.to_bytes()), fields(bytes));
         reached.insert(match position.is_consistent() {
             true => "position",
@@ -60,14 +62,14 @@ fn read_positions(bytes: &[u8], reached: &mut Reached) -> Option<Positions> {
     Some(positions)
 }
 
-fn open_and_use(store: &MemoryStore, reached: &mut Reached) {
+fn open_and_use(store: &MemoryStore, reached: &mut Milestones) {
     let states = store.load_state().unwrap();
     let (engine, mut background) = match Engine::open_unthreaded(store.clone(), node::config(1000))
     {
         Ok(opened) => opened,
         Err(refusal) => {
             reached.insert(match refusal {
-                // Only records are checked against that.
+                // Only engine records are checked against the high seqno.
                 OpenError::State { cause, .. } if cause.to_string().contains("high seqno") => {
                     "records refused"
                 }
@@ -90,18 +92,17 @@ fn open_and_use(store: &MemoryStore, reached: &mut Reached) {
         reached.extend(milestones.into_iter().flatten());
 
         engine.promote_accepting_loss(0).unwrap();
-        // Once it has written its progress afresh, it needs nobody else to commit its prepares.
+        // Creating a collection rewrites the progress record. With a topology of one node, the
+        // engine can then commit its open prepares by itself.
         engine.create_collection(1000, "late").unwrap();
         let alone = Topology::new(["a"]).unwrap();
         engine.set_topology(0, alone).unwrap();
-        node::work(&mut stepper, Instant::now());
+        node::run_until_idle(&mut stepper, Instant::now());
         assert_eq!(partition.info().open_prepares, 0);
         let edits = [Edit::put(b"late", b"")];
-        reached.extend(
-            store
-                .write(&partition, edits, Durability::Synced)
-                .map(|_| "write"),
-        );
+        if store.write(&partition, edits, Durability::Synced).is_ok() {
+            reached.insert("write");
+        }
         assert_catches_up(&engine, &mut stepper, Positions::new());
     }
     engine.close();
@@ -109,16 +110,16 @@ fn open_and_use(store: &MemoryStore, reached: &mut Reached) {
     let _ = reopened.expect("it can read what it has stored");
 }
 
-/// Whatever it claims, a subscriber that obeys its rollbacks ends at the high seqno.
+/// Whatever its positions say, a subscriber that answers its rollbacks must end at the high seqno.
 fn assert_catches_up(engine: &Engine, stepper: &mut Stepper<'_>, positions: Positions) {
-    // As narrow as any filter that a position is given, so that each can be resumed.
+    // This filter is as narrow as any in a generated position, so that each can be resumed.
     let request = seqfeed::Request::from_positions(positions)
         .collections([0])
         .key_prefix(layouts::KEY_PREFIX);
     let Ok(mut feed) = engine.subscribe(request.partitions([0])) else {
         return;
     };
-    let rests = (0..MOST_STEPS).any(|_| match feed.try_recv() {
+    let is_idle = (0..MAX_STEPS).any(|_| match feed.try_recv() {
         Ok(Some(Event::Batch(_) | Event::End(_))) => false,
         Ok(Some(Event::Rollback(rollback))) => {
             feed.resume(rollback.start_over()).unwrap();
@@ -129,5 +130,5 @@ fn assert_catches_up(engine: &Engine, stepper: &mut Stepper<'_>, positions: Posi
         other => panic!("{other:?}"),
     });
     let reached = feed.positions().get(0).map_or(Seqno::ZERO, Position::seqno);
-    assert!(rests && reached == engine.partition(0).unwrap().high_seqno());
+    assert!(is_idle && reached == engine.partition(0).unwrap().high_seqno());
 }

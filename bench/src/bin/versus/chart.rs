@@ -1,4 +1,4 @@
-//! The ratios as an SVG file.
+//! Draws the ratios as an SVG bar chart, for `versus --chart`.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::contest::Outcome;
+use crate::comparison::Summary;
 use crate::rows::Row;
 
 const AHEAD: RGBColor = RGBColor(86, 160, 211);
@@ -15,8 +15,8 @@ const GRID: RGBColor = RGBColor(224, 224, 224);
 const TARGET: RGBColor = RGBColor(200, 30, 30);
 const TICKS: [f64; 9] = [0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0];
 
-/// A bar for each row on a logarithmic scale, with its range and its target.
-pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
+/// Draws a bar for each row on a logarithmic scale, with its range and its target.
+pub fn draw(path: &Path, results: &[(&Row, Summary)]) -> Result<()> {
     let rows = results.len() as f64;
     let canvas = SVGBackend::new(path, (880, 90 + 26 * results.len() as u32)).into_drawing_area();
     canvas.fill(&WHITE)?;
@@ -41,17 +41,16 @@ pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
         plot.draw(&PathElement::new([(tick, 0.0), (tick, rows)], colour))?;
         label(format!("{tick}×"), (tick, 0.0), (0, 14), HPos::Center)?;
     }
-    for (index, (row, outcome)) in results.iter().enumerate() {
-        let (y, x) = (rows - index as f64 - 0.5, |ratio: f64| {
-            ratio.clamp(least, most)
-        });
-        let colour = if outcome.ratio < 1.0 { BEHIND } else { AHEAD };
+    for (index, (row, summary)) in results.iter().enumerate() {
+        let y = rows - index as f64 - 0.5;
+        let x = |ratio: f64| ratio.clamp(least, most);
+        let colour = if summary.ratio < 1.0 { BEHIND } else { AHEAD };
         plot.draw(&Rectangle::new(
-            [(1.0, y + 0.35), (x(outcome.ratio), y - 0.35)],
+            [(1.0, y + 0.35), (x(summary.ratio), y - 0.35)],
             colour.filled(),
         ))?;
         plot.draw(&PathElement::new(
-            [(x(outcome.lowest_ratio), y), (x(outcome.highest_ratio), y)],
+            [(x(summary.lowest_ratio), y), (x(summary.highest_ratio), y)],
             BLACK,
         ))?;
         if let Some(target) = row.target {
@@ -60,19 +59,11 @@ pub fn draw(path: &Path, results: &[(&Row, Outcome)]) -> Result<()> {
                 TARGET.stroke_width(2),
             ))?;
         }
-        label(
-            format!("{:.0} ns", outcome.round_trip_ns),
-            (most, y),
-            (85, 0),
-            HPos::Right,
-        )?;
+        let round_trip = format!("{:.0} ns", summary.round_trip_ns);
+        label(round_trip, (most, y), (85, 0), HPos::Right)?;
         label(row.name.into(), (least, y), (-220, 0), HPos::Left)?;
-        label(
-            format!("{:.2}", outcome.ratio),
-            (least, y),
-            (-10, 0),
-            HPos::Right,
-        )?;
+        let ratio = format!("{:.2}", summary.ratio);
+        label(ratio, (least, y), (-10, 0), HPos::Right)?;
     }
     label("core trip".into(), (most, 0.0), (85, 14), HPos::Right)?;
     Ok(canvas.present()?)

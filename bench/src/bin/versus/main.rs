@@ -1,7 +1,7 @@
 //! Runs seqfeed and its peers on the same work, and prints how many times as fast seqfeed is.
 
 mod chart;
-mod contest;
+mod comparison;
 mod report;
 mod rows;
 mod watchdog;
@@ -10,10 +10,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
-use seqfeed_bench::alone::{self, Figure};
-use seqfeed_bench::work::Size;
+use seqfeed_bench::standalone::{self, Measurement};
+use seqfeed_bench::workload::Size;
 
-use report::Report;
+use report::OutputFormat;
 use rows::{ROWS, Scale};
 use watchdog::watch;
 
@@ -39,19 +39,19 @@ struct Arguments {
     chart: Option<PathBuf>,
 }
 
-type Measure = fn(u16) -> Result<Vec<Figure>>;
+type Measure = fn(u16) -> Result<Vec<Measurement>>;
 
-/// The rows that have no peer. One that runs for a time takes a second a round, up to five.
-const ALONE: &[(&str, Measure)] = &[
+/// The rows that have no peer. A row that runs for a set time takes a second a round, up to five.
+const STANDALONE: &[(&str, Measure)] = &[
     ("latency_at_10k", |rounds| {
-        alone::latency(10_000, seconds(rounds))
+        standalone::latency(10_000, seconds(rounds))
     }),
     ("latency_at_1m", |rounds| {
-        alone::latency(1_000_000, seconds(rounds))
+        standalone::latency(1_000_000, seconds(rounds))
     }),
-    ("idle_cpu", |rounds| alone::idle_cpu(seconds(rounds))),
-    ("replica_apply", alone::replica_apply),
-    ("takeover_pause", alone::takeover_pause),
+    ("idle_cpu", |rounds| standalone::idle_cpu(seconds(rounds))),
+    ("replica_apply", standalone::replica_apply),
+    ("takeover_pause", standalone::takeover_pause),
 ];
 
 fn seconds(rounds: u16) -> u32 {
@@ -68,11 +68,11 @@ fn main() -> Result<()> {
         chart,
     } = Arguments::parse();
     let sizes = [(Size::Small, ""), (Size::Large, "_1k")];
-    let contests = Vec::from_iter(sizes.into_iter().flat_map(|(size, suffix)| {
+    let comparisons = Vec::from_iter(sizes.into_iter().flat_map(|(size, suffix)| {
         (ROWS.iter()).map(move |row| (format!("{}{suffix}", row.name), row, size))
     }));
-    let mut known = Vec::from_iter(contests.iter().map(|(name, ..)| name.as_str()));
-    known.extend(ALONE.iter().map(|&(name, _)| name));
+    let mut known = Vec::from_iter(comparisons.iter().map(|(name, ..)| name.as_str()));
+    known.extend(STANDALONE.iter().map(|&(name, _)| name));
     if let Some(unknown) = (names.iter().chain(&skip)).find(|name| !known.contains(&name.as_str()))
     {
         bail!(
@@ -85,30 +85,34 @@ fn main() -> Result<()> {
         (names.is_empty() || is_in(&names)) && !is_in(&skip)
     };
 
-    let report = if json { Report::Json } else { Report::Table };
+    let report = if json {
+        OutputFormat::Json
+    } else {
+        OutputFormat::Table
+    };
     report.begin(rounds)?;
     let mut charted = Vec::new();
-    for (name, row, size) in contests.iter().filter(|(name, ..)| is_chosen(name)) {
+    for (name, row, size) in comparisons.iter().filter(|(name, ..)| is_chosen(name)) {
         let run = || match (row.set_up)(Scale { size: *size, brief })? {
-            Ok(contest) => contest.run(rounds).map(Ok),
+            Ok(comparison) => comparison.run(rounds).map(Ok),
             Err(reason) => Ok(Err(reason)),
         };
-        let outcome = match watch(name, rounds, run)? {
-            Ok(outcome) => outcome,
+        let summary = match watch(name, rounds, run)? {
+            Ok(summary) => summary,
             Err(reason) => {
                 report.skipped(name, reason)?;
                 continue;
             }
         };
         let is_small = *size == Size::Small;
-        report.outcome(name, row.against, row.target.filter(|_| is_small), &outcome)?;
-        charted.extend(is_small.then_some((*row, outcome)));
+        report.summary(name, row.against, row.target.filter(|_| is_small), &summary)?;
+        charted.extend(is_small.then_some((*row, summary)));
     }
     if let Some(path) = chart {
         chart::draw(&path, &charted).context("the chart")?;
     }
-    for &(name, measure) in ALONE.iter().filter(|(name, _)| is_chosen(name)) {
-        report.figures(name, &watch(name, rounds, || measure(rounds))?)?;
+    for &(name, measure) in STANDALONE.iter().filter(|(name, _)| is_chosen(name)) {
+        report.measurements(name, &watch(name, rounds, || measure(rounds))?)?;
     }
     Ok(())
 }

@@ -1,20 +1,20 @@
-//! What is printed: a table, or a line of JSON for each row.
+//! Prints the results of `versus`, as a table or as a line of JSON for each row.
 
 use std::io::{self, Write};
 
-use seqfeed_bench::alone::Figure;
-use seqfeed_bench::work::KEY_BYTES;
+use seqfeed_bench::standalone::Measurement;
+use seqfeed_bench::workload::KEY_BYTES;
 use serde_json::{Value, json};
 
-use crate::contest::Outcome;
+use crate::comparison::Summary;
 
 #[derive(Clone, Copy)]
-pub enum Report {
+pub enum OutputFormat {
     Table,
     Json,
 }
 
-impl Report {
+impl OutputFormat {
     pub fn begin(self, rounds: u16) -> io::Result<()> {
         eprintln!(
             "{KEY_BYTES} B keys and 100 B values, or 1 KiB values in a row that ends in _1k. One thread writes, and one\n\
@@ -39,21 +39,21 @@ impl Report {
         }
     }
 
-    pub fn outcome(
+    pub fn summary(
         self,
         name: &str,
         against: &str,
         target: Option<f64>,
-        outcome: &Outcome,
+        summary: &Summary,
     ) -> io::Result<()> {
-        let &Outcome {
+        let &Summary {
             ours,
             theirs,
             ratio,
             lowest_ratio,
             highest_ratio,
             round_trip_ns,
-        } = outcome;
+        } = summary;
         let range = format!("{lowest_ratio:.2}-{highest_ratio:.2}");
         let goal = target.map_or(String::new(), |target| format!("{target:.2}"));
         let short = if target.is_some_and(|target| ratio < target) {
@@ -86,11 +86,11 @@ impl Report {
         )
     }
 
-    pub fn figures(self, name: &str, figures: &[Figure]) -> io::Result<()> {
+    pub fn measurements(self, name: &str, measurements: &[Measurement]) -> io::Result<()> {
         let (mut text, mut object) = (format!("{name:<27}"), json!({ "name": name }));
-        for figure in figures {
-            text += &format!("  {} {:.1}", figure.name, figure.value);
-            object[figure.name] = rounded(figure.value).into();
+        for measurement in measurements {
+            text += &format!("  {} {:.1}", measurement.name, measurement.value);
+            object[measurement.name] = rounded(measurement.value).into();
         }
         self.line(&text, &object)
     }
@@ -103,7 +103,7 @@ impl Report {
     }
 }
 
-/// Down, so that nothing seems to reach a target that it missed.
+/// Rounds down, so that no row seems to reach a target that it missed.
 fn rounded(value: f64) -> f64 {
     (value * 1000.0).floor() / 1000.0
 }

@@ -1,4 +1,5 @@
-//! The comparisons.
+//! The rows of `versus` that compare two rates: each row's name, target and set-up.
+//! docs/performance.md lists the rows by these names.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -7,15 +8,15 @@ use anyhow::Result;
 use seqfeed_bench::feed::Feed;
 use seqfeed_bench::peers::redis::Redis;
 use seqfeed_bench::peers::{broadcast, crossbeam, mutex, rings};
-use seqfeed_bench::stored::{KEYS_PER_COMMIT, RedbFile, Stored};
+use seqfeed_bench::stored::{FilledStore, KEYS_PER_COMMIT, RedbFile};
 use seqfeed_bench::tcp::Backlog;
 use seqfeed_bench::wake::{self, once_parked};
-use seqfeed_bench::work::{Size, Work};
+use seqfeed_bench::workload::{Size, Workload};
 
-use crate::contest::{Contest, Side};
+use crate::comparison::{Comparison, Side};
 
-/// A contest, or why there can be none on this machine.
-pub type SetUp = Result<Result<Contest, &'static str>>;
+/// A comparison, or the reason why it cannot run on this machine.
+pub type SetUp = Result<Result<Comparison, &'static str>>;
 
 /// How much data a row works on.
 #[derive(Clone, Copy)]
@@ -25,8 +26,8 @@ pub struct Scale {
 }
 
 impl Scale {
-    fn work(self) -> Work {
-        let mut work = Work::new(self.size);
+    fn work(self) -> Workload {
+        let mut work = Workload::new(self.size);
         if self.brief {
             // This is still twice the memory budget, so the log reuses its segments.
             work.changes /= 4;
@@ -34,7 +35,7 @@ impl Scale {
         work
     }
 
-    /// How many keys fill a file, where a full run of small values has `count`.
+    /// Returns how many keys to store, given the `count` for a full run of small values.
     fn stored(self, count: u64) -> u64 {
         self.size.scale(if self.brief { count / 10 } else { count })
     }
@@ -43,7 +44,7 @@ impl Scale {
 pub struct Row {
     pub name: &'static str,
     pub against: &'static str,
-    /// The ratio that it must reach with small values.
+    /// The ratio that the row must reach with small values.
     pub target: Option<f64>,
     pub set_up: fn(Scale) -> SetUp,
 }
@@ -167,44 +168,44 @@ fn side(changes: u64, mut round: impl FnMut() -> Result<Duration> + 'static) -> 
     Box::new(move || Ok(changes as f64 / round()?.as_secs_f64()))
 }
 
-/// Both sides do the same work.
-fn contest(
-    work: Work,
-    ours: impl Fn(&Work) -> Result<Duration> + 'static,
-    theirs: impl Fn(&Work) -> Result<Duration> + 'static,
+/// Sets up a comparison in which both sides run the same workload.
+fn comparison(
+    work: Workload,
+    ours: impl Fn(&Workload) -> Result<Duration> + 'static,
+    theirs: impl Fn(&Workload) -> Result<Duration> + 'static,
 ) -> SetUp {
     let (changes, work) = (work.changes, Rc::new(work));
     let same = Rc::clone(&work);
-    Ok(Ok(Contest {
+    Ok(Ok(Comparison {
         ours: side(changes, move || ours(&work)),
         theirs: side(changes, move || theirs(&same)),
     }))
 }
 
-fn batched(scale: Scale) -> Work {
+fn batched(scale: Scale) -> Workload {
     let mut work = scale.work();
     work.per_publish = 64;
     work
 }
 
-fn against(peer: fn(&Work) -> Result<Duration>, work: Work) -> SetUp {
+fn against(peer: fn(&Workload) -> Result<Duration>, work: Workload) -> SetUp {
     let feed = Feed::open(1)?;
-    contest(work, move |work| feed.round(work), peer)
+    comparison(work, move |work| feed.round(work), peer)
 }
 
 fn stalled_against_none(scale: Scale) -> SetUp {
     let (feed, alone) = (Feed::open(1)?, Feed::open(1)?);
-    let ours = move |work: &Work| {
+    let ours = move |work: &Workload| {
         let _stalled = feed.stall(work, 64)?;
         feed.write(work)
     };
-    contest(scale.work(), ours, move |work| alone.write(work))
+    comparison(scale.work(), ours, move |work| alone.write(work))
 }
 
 fn many_against_one(scale: Scale) -> SetUp {
     let (many, one) = (Feed::open(1024)?, Feed::open(1)?);
-    let ours = move |work: &Work| many.round_by_seqno(work);
-    contest(scale.work(), ours, move |work| one.round_by_seqno(work))
+    let ours = move |work: &Workload| many.round_by_seqno(work);
+    comparison(scale.work(), ours, move |work| one.round_by_seqno(work))
 }
 
 fn wake_against_crossbeam(scale: Scale) -> SetUp {
@@ -214,7 +215,7 @@ fn wake_against_crossbeam(scale: Scale) -> SetUp {
         work
     };
     let (feed, ours, theirs) = (Feed::open(1)?, work(), work());
-    Ok(Ok(Contest {
+    Ok(Ok(Comparison {
         ours: side(1, move || {
             Ok(wake::of_feed(&feed, &ours, once_parked)?.at(500))
         }),
@@ -226,9 +227,9 @@ fn wake_against_crossbeam(scale: Scale) -> SetUp {
 
 fn backfill_against_scan(scale: Scale) -> SetUp {
     let keys = scale.stored(320_000);
-    let ours = Rc::new(Stored::in_redb(keys, scale.size)?);
+    let ours = Rc::new(FilledStore::in_redb(keys, scale.size)?);
     let theirs = Rc::clone(&ours);
-    Ok(Ok(Contest {
+    Ok(Ok(Comparison {
         ours: side(keys, move || ours.backfill()),
         theirs: side(keys, move || theirs.scan()),
     }))
@@ -236,24 +237,24 @@ fn backfill_against_scan(scale: Scale) -> SetUp {
 
 fn backfill_against_a_tenth(scale: Scale) -> SetUp {
     let backfill = |keys| {
-        let stored = Stored::in_redb(keys, scale.size)?;
+        let stored = FilledStore::in_redb(keys, scale.size)?;
         anyhow::Ok(side(keys, move || stored.backfill()))
     };
     let keys = scale.stored(200_000);
-    Ok(Ok(Contest {
+    Ok(Ok(Comparison {
         ours: backfill(10 * keys)?,
         theirs: backfill(keys)?,
     }))
 }
 
 fn commit_against_plain(partitions: u16, scale: Scale) -> SetUp {
-    // Enough that every round pays for several folds of the journal, or for one if it is brief.
+    // Every round pays for several compactions of the journal, or for one in a brief run.
     let transactions = scale.size.scale(if scale.brief { 500 } else { 1000 });
     let commit = |mut file: RedbFile| {
         let changes = transactions * KEYS_PER_COMMIT as u64;
         side(changes, move || file.commit(transactions, KEYS_PER_COMMIT))
     };
-    Ok(Ok(Contest {
+    Ok(Ok(Comparison {
         ours: commit(RedbFile::create(Some(partitions), scale.size)?),
         theirs: commit(RedbFile::create(None, scale.size)?),
     }))
@@ -267,7 +268,7 @@ fn tcp_against_redis(scale: Scale) -> SetUp {
         return Ok(Err("redis-server is not installed"));
     };
     let backlog = Backlog::start(&work)?;
-    contest(
+    comparison(
         work,
         move |work| backlog.catch_up(work),
         move |work| redis.catch_up(work),

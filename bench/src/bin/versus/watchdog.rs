@@ -1,4 +1,4 @@
-//! A reader that has lost a change, or a wake-up, waits for ever. That must fail the run.
+//! Fails a run of `versus` that hangs, as it would if a reader lost a change or a wake-up.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 
 /// Runs one row. Ends the process if that takes far longer than it should.
 pub fn watch<T>(name: &str, rounds: u16, row: impl FnOnce() -> Result<T>) -> Result<T> {
-    let patience = Duration::from_secs(300 + 20 * u64::from(rounds));
+    let timeout = Duration::from_secs(300 + 20 * u64::from(rounds));
     std::thread::scope(|scope| {
         let (_running, ended) = channel::<()>();
         scope.spawn(move || {
-            if ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
-                eprintln!("Error: {name} has not ended in {patience:?}");
+            if ended.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+                eprintln!("Error: {name} has not ended in {timeout:?}");
                 std::process::exit(1);
             }
         });

@@ -1,26 +1,26 @@
-//! Puts arbitrary records in a store. Only an engine can make an [`Update`], so one is made to
-//! write, and its records are exchanged on the way.
+//! Puts arbitrary engine records in a store, for the `saved_bytes` target. Only an engine can
+//! create an [`Update`], so this makes an engine write one, through a store that swaps its records.
 
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{BoxError, Engine, PartitionId, Seqno, Store, Update, View, Writer};
 
 use crate::node;
 
-pub fn plant(store: &MemoryStore, records: Vec<(u64, Vec<u8>)>) {
-    let exchanging = Exchanging {
+pub fn inject_records(store: &MemoryStore, records: Vec<(u64, Vec<u8>)>) {
+    let swapper = RecordSwapper {
         store: store.clone(),
         records,
     };
-    let (engine, _background) = Engine::open_unthreaded(exchanging, node::config(500)).unwrap();
+    let (engine, _background) = Engine::open_unthreaded(swapper, node::config(500)).unwrap();
     engine.create_collection(8, "unused").unwrap();
 }
 
-struct Exchanging {
+struct RecordSwapper {
     store: MemoryStore,
     records: Vec<(u64, Vec<u8>)>,
 }
 
-impl Store for Exchanging {
+impl Store for RecordSwapper {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         self.store.load_state()
     }
@@ -50,7 +50,7 @@ impl Store for Exchanging {
     }
 }
 
-impl Writer for &Exchanging {
+impl Writer for &RecordSwapper {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
         let mut update = updates[0].clone();
         let records = self.records.iter().cloned();

@@ -1,25 +1,25 @@
-//! From publish to delivery, at a fixed rate.
+//! The `latency_*` rows: the time from publish to delivery, at a fixed rate of writes.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Figure;
+use super::Measurement;
 use crate::feed::Feed;
 use crate::pacing::spin_until;
 use crate::wake::{self, Schedule};
-use crate::work::{Size, Work};
+use crate::workload::{Size, Workload};
 
-/// A change is timed from when it was due, so a writer that falls behind hides nothing. The tail
-/// is mostly the machine's, so crossbeam's is given beside it.
-pub fn latency(per_second: u32, seconds: u32) -> Result<Vec<Figure>> {
-    let (feed, mut work) = (Feed::open(1)?, Work::new(Size::Small));
-    // The log takes its memory from the system on the first lap.
+/// A change is timed from when it was due, so a writer that falls behind hides no delay. The tail
+/// is mostly due to the machine, so crossbeam's latency is reported too.
+pub fn latency(per_second: u32, seconds: u32) -> Result<Vec<Measurement>> {
+    let (feed, mut work) = (Feed::open(1)?, Workload::new(Size::Small));
+    // Write a full round first, because the log allocates its memory on first use.
     feed.write(&work)?;
     work.changes = u64::from(per_second * seconds);
     let ours = wake::of_feed(&feed, &work, at_rate(per_second))?;
     let theirs = wake::of_crossbeam(&work, at_rate(per_second))?;
-    let figures = [
+    let measurements = [
         ("p50_us", &ours, 500),
         ("p99_us", &ours, 990),
         ("p999_us", &ours, 999),
@@ -27,8 +27,8 @@ pub fn latency(per_second: u32, seconds: u32) -> Result<Vec<Figure>> {
         ("crossbeam_p99_us", &theirs, 990),
         ("crossbeam_p999_us", &theirs, 999),
     ];
-    Ok(figures
-        .map(|(name, delays, per_mille)| Figure::micros(name, delays.at(per_mille)))
+    Ok(measurements
+        .map(|(name, delays, per_mille)| Measurement::micros(name, delays.at(per_mille)))
         .into())
 }
 

@@ -1,4 +1,5 @@
-//! The work of a round, which is the same for every contestant.
+//! The workload of a round, which is the same for seqfeed and every peer. Each reader checksums
+//! every byte, so a round fails if a change is lost, damaged or out of order.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::placement::on_two_cores;
 
 pub const KEY_BYTES: usize = 16;
 
-/// Distinct keys and values, few enough to stay in the writer's cache.
+/// The number of distinct keys and values, which is small enough to stay in the writer's cache.
 const SAMPLES: usize = 128;
 
 /// The size of every value.
@@ -29,7 +30,7 @@ impl Size {
         KEY_BYTES + self.value_bytes()
     }
 
-    /// As many changes as hold about the bytes of `count` small ones.
+    /// Returns how many changes of this size hold about the bytes of `count` small ones.
     pub fn scale(self, count: u64) -> u64 {
         match self {
             Self::Small => count,
@@ -46,18 +47,18 @@ impl Size {
 
 /// The changes to write, and how.
 #[derive(Debug)]
-pub struct Work {
+pub struct Workload {
     samples: Box<[(Vec<u8>, Vec<u8>); SAMPLES]>,
     pub size: Size,
     /// How many changes a round writes.
     pub changes: u64,
-    /// How many go in one transaction, or one message.
+    /// How many changes go in one transaction, or one message.
     pub per_publish: u64,
     /// How many subscribers the one reading thread drains.
     pub subscribers: usize,
 }
 
-impl Work {
+impl Workload {
     /// One subscriber, one change per publish, and eight times the default memory budget.
     pub fn new(size: Size) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
@@ -85,7 +86,7 @@ impl Work {
         (key, value)
     }
 
-    /// One publish's keys and values, end to end.
+    /// Appends one publish's keys and values to `bytes`, end to end.
     #[inline]
     pub fn pack(&self, first: u64, bytes: &mut Vec<u8>) {
         for index in first..first + self.per_publish {
@@ -95,7 +96,7 @@ impl Work {
         }
     }
 
-    /// The same in one allocation, the cheapest way for a message to own borrowed bytes.
+    /// Packs one publish into one allocation, the cheapest way for a message to own borrowed bytes.
     #[inline]
     pub fn packed(&self, first: u64) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.per_publish as usize * self.size.change_bytes());
@@ -103,7 +104,7 @@ impl Work {
         bytes
     }
 
-    /// The same, for several owners.
+    /// Packs one publish for several owners.
     #[inline]
     pub fn shared(&self, first: u64, scratch: &mut Vec<u8>) -> Arc<[u8]> {
         scratch.clear();
@@ -111,7 +112,7 @@ impl Work {
         Arc::from(&scratch[..])
     }
 
-    /// One change with no allocation, as only changes of one fixed size can be sent.
+    /// Copies one change into `slot` with no allocation, which only works for a fixed size.
     #[inline]
     pub fn fill<const BYTES: usize>(&self, index: u64, slot: &mut [u8; BYTES]) {
         let (key, value) = self.change(index);
@@ -140,7 +141,7 @@ impl Work {
         tally
     }
 
-    /// As [`race`], and checks what each subscriber has read.
+    /// Times a round with [`race`], and checks what each subscriber has read.
     pub fn time(
         &self,
         write: impl FnOnce() -> Result<()> + Send,
@@ -172,7 +173,7 @@ pub fn race(
     read.and_then(|elapsed| written.map(|()| elapsed))
 }
 
-/// What one subscriber has read.
+/// A count and a checksum of what one subscriber has read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub changes: u64,
@@ -182,8 +183,8 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Reads every byte. The usual lengths are spelled out, so that this is the same code for a
-    /// contestant whose lengths the compiler knows and for one whose lengths it does not.
+    /// Reads every byte. The usual lengths are spelled out, so that this compiles to the same code
+    /// whether or not the compiler knows the caller's lengths.
     #[inline(always)]
     pub fn add(&mut self, key: &[u8], value: &[u8]) {
         const SMALL: usize = Size::Small.value_bytes();
@@ -220,7 +221,7 @@ mod tests {
     use super::*;
 
     fn round(spoil: impl Fn(u64, &mut Vec<u8>) -> bool + Sync) -> Result<Duration> {
-        let mut work = Work::new(Size::Small);
+        let mut work = Workload::new(Size::Small);
         work.changes = 1000;
         let read = |tallies: &mut [Tally]| {
             for index in 0..work.changes {

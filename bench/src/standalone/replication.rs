@@ -1,5 +1,6 @@
-//! Two engines on redb, with DCP over loopback between them.
+//! The `replica_apply` and `takeover_pause` rows: two engines on redb, linked by DCP over loopback.
 
+use std::future::poll_fn;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,13 +11,13 @@ use seqfeed::stores::redb::{Options, RedbFeed, WriteError};
 use seqfeed::{Config, Request, Role, Seqno};
 use tempfile::TempDir;
 
-use super::Figure;
-use crate::stored::{TABLE, commit_fed};
-use crate::tcp::{Served, runtime};
-use crate::work::{KEY_BYTES, Size};
+use super::Measurement;
+use crate::stored::{TABLE, commit_with_feed};
+use crate::tcp::{LoopbackServer, runtime};
+use crate::workload::{KEY_BYTES, Size};
 
 const VALUE: &[u8] = &[7; Size::Small.value_bytes()];
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 struct Node {
     feed: RedbFeed,
@@ -27,25 +28,23 @@ impl Node {
     fn open(role: Role) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let database = Database::create(folder.path().join("node.redb"))?;
-        let feed = RedbFeed::attach(
-            database,
-            Options::new(Config::new().role(role)).table(TABLE),
-        )?;
+        let options = Options::new(Config::new().role(role)).table(TABLE);
+        let feed = RedbFeed::attach(database, options)?;
         Ok(Self {
             feed,
             _folder: folder,
         })
     }
 
-    /// One commit of a random key for each id.
+    /// Commits one transaction, with a random key for each id.
     fn put(&self, ids: std::ops::Range<u64>) -> Result<()> {
         let key = |id| -> [u8; KEY_BYTES] { fastrand::Rng::with_seed(id).u128(..).to_be_bytes() };
         let keys = Vec::from_iter(ids.map(key));
-        commit_fed(&self.feed, keys.iter().map(|key| (&key[..], VALUE)))
+        commit_with_feed(&self.feed, keys.iter().map(|key| (&key[..], VALUE)))
     }
 
-    /// `false` if the partition is not active here.
-    fn offer(&self, id: u64) -> Result<bool> {
+    /// Commits one key. Returns `false` if the partition is not active here.
+    fn try_put(&self, id: u64) -> Result<bool> {
         match self.put(id..id + 1) {
             Err(error) if matches!(error.downcast_ref(), Some(WriteError::Unavailable(_))) => {
                 Ok(false)
@@ -55,17 +54,14 @@ impl Node {
     }
 
     /// Returns once `seqno` is durable here.
-    async fn reach(&self, seqno: u64) -> Result<()> {
+    async fn wait_until_durable(&self, seqno: u64) -> Result<()> {
         let engine = self.feed.engine();
         let mut feed = engine.subscribe(Request::from_now().until(0, Seqno(seqno)))?;
         let read = async {
-            while std::future::poll_fn(|context| feed.poll_recv(context))
-                .await?
-                .is_some()
-            {}
+            while poll_fn(|context| feed.poll_recv(context)).await?.is_some() {}
             anyhow::Ok(())
         };
-        tokio::time::timeout(PATIENCE, read).await??;
+        tokio::time::timeout(TIMEOUT, read).await??;
         ensure!(
             engine.partition(0)?.durable_seqno().0 >= seqno,
             "the replica fell short"
@@ -74,12 +70,8 @@ impl Node {
     }
 
     fn check_rows(&self, expected: u64) -> Result<()> {
-        let rows = self
-            .feed
-            .database()
-            .begin_read()?
-            .open_table(TABLE)?
-            .len()?;
+        let transaction = self.feed.database().begin_read()?;
+        let rows = transaction.open_table(TABLE)?.len()?;
         ensure!(rows == expected, "the copy has {rows} rows, not {expected}");
         Ok(())
     }
@@ -91,20 +83,20 @@ fn median<T: Ord + Copy>(mut all: Vec<T>) -> T {
 }
 
 /// An empty replica copies random keys from its source's memory, until they are durable.
-pub fn replica_apply(rounds: u16) -> Result<Vec<Figure>> {
+pub fn replica_apply(rounds: u16) -> Result<Vec<Measurement>> {
     const KEYS: u64 = 300_000;
     let source = Node::open(Role::Active)?;
     for first in (0..KEYS).step_by(1000) {
         source.put(first..first + 1000)?;
     }
-    let served = Served::start(source.feed.engine())?;
+    let server = LoopbackServer::start(source.feed.engine())?;
     let round = |_| {
         let replica = Node::open(Role::Replica)?;
         let start = Instant::now();
         runtime()?.block_on(async {
             let follower = Follower::new(replica.feed.engine(), FollowerConfig::new("replica"))?;
-            follower.follow(&served.address, [0]).await?;
-            replica.reach(KEYS).await
+            follower.follow(&server.address, [0]).await?;
+            replica.wait_until_durable(KEYS).await
         })?;
         let elapsed = start.elapsed();
         replica.check_rows(KEYS).map(|()| elapsed)
@@ -113,38 +105,36 @@ pub fn replica_apply(rounds: u16) -> Result<Vec<Figure>> {
     let backfills = source.feed.engine().stats().backfills;
     ensure!(backfills == 0, "a backfill ran");
     let value = KEYS as f64 / elapsed.as_secs_f64();
-    Ok(vec![Figure {
+    Ok(vec![Measurement {
         name: "changes_per_second",
         value,
     }])
 }
 
 /// A writer commits one key after another, while its partition moves to a replica.
-pub fn takeover_pause(rounds: u16) -> Result<Vec<Figure>> {
+pub fn takeover_pause(rounds: u16) -> Result<Vec<Measurement>> {
     let pauses = (0..rounds)
         .map(|_| move_under_writes())
         .collect::<Result<Vec<_>>>()?;
     let longest = pauses.iter().copied().max().unwrap_or_default();
     Ok(vec![
-        Figure::micros("median_us", median(pauses)),
-        Figure::micros("longest_us", longest),
+        Measurement::micros("median_us", median(pauses)),
+        Measurement::micros("longest_us", longest),
     ])
 }
 
 fn move_under_writes() -> Result<Duration> {
     let (source, destination) = (Node::open(Role::Active)?, Node::open(Role::Replica)?);
-    let served = Served::start(source.feed.engine())?;
+    let server = LoopbackServer::start(source.feed.engine())?;
     let (written, pause) = thread::scope(|scope| {
         let writer = scope.spawn(|| write_across(&source, &destination));
         let moved = runtime().and_then(|runtime| {
             runtime.block_on(async {
-                let follower = Follower::new(
-                    destination.feed.engine(),
-                    FollowerConfig::new("destination"),
-                )?;
-                follower.follow(&served.address, [0]).await?;
-                destination.reach(5000).await?;
-                anyhow::Ok(follower.take_over(&served.address, [0], None).await?)
+                let config = FollowerConfig::new("destination");
+                let follower = Follower::new(destination.feed.engine(), config)?;
+                follower.follow(&server.address, [0]).await?;
+                destination.wait_until_durable(5000).await?;
+                anyhow::Ok(follower.take_over(&server.address, [0], None).await?)
             })
         });
         let moved = moved.inspect_err(|_| source.feed.engine().close());
@@ -153,18 +143,19 @@ fn move_under_writes() -> Result<Duration> {
     destination.check_rows(written).map(|()| pause)
 }
 
-/// Returns how many keys it wrote, and the time from its last commit on one side to its first on
-/// the other.
+/// Returns how many keys were written, and the time from the last commit on the source to the first
+/// on the destination.
 fn write_across(source: &Node, destination: &Node) -> Result<(u64, Duration)> {
     let (mut written, mut last_commit) = (0, Instant::now());
-    while source.offer(written)? {
+    while source.try_put(written)? {
         (written, last_commit) = (written + 1, Instant::now());
     }
-    while !destination.offer(written)? {
-        if last_commit.elapsed() > PATIENCE {
+    while !destination.try_put(written)? {
+        if last_commit.elapsed() > TIMEOUT {
             bail!("the destination did not become active");
         }
-        // As a client backs off. Spinning would take a core, and the store's lock, from the move.
+        // Back off as a client would. Spinning would take a core and the store's lock from the
+        // move.
         thread::sleep(Duration::from_micros(50));
     }
     Ok((written + 1, last_commit.elapsed()))

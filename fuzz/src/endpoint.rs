@@ -1,4 +1,5 @@
-//! A real producer or consumer, driven by its contract, and the frames that go to and from it.
+//! Drives a real producer or consumer, and builds the frames that a fake peer sends to it. The
+//! `producer`, `consumer` and `frames` targets share this.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,51 +14,54 @@ use seqfeed::dcp::wire::{
 use seqfeed::dcp::{Consumer, Disconnect, Producer};
 
 use crate::Choices;
-use crate::node::MOST_STEPS;
+use crate::node::MAX_STEPS;
 
 type Polled = Poll<Result<(), Disconnect>>;
 
-pub trait End {
-    fn take(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect>;
-    fn give(&mut self, context: &mut Context<'_>, now: Instant, out: &mut Vec<u8>) -> Polled;
+/// The methods that a producer and a consumer have in common.
+pub trait Endpoint {
+    fn receive_bytes(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect>;
+    fn poll_output(&mut self, context: &mut Context<'_>, now: Instant, out: &mut Vec<u8>)
+    -> Polled;
 }
 
-macro_rules! ends {
-    ($($end:ty),*) => {$(
-        impl End for $end {
-            fn take(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
+macro_rules! impl_endpoint {
+    ($($endpoint:ty),*) => {$(
+        impl Endpoint for $endpoint {
+            fn receive_bytes(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
                 self.receive(bytes, now)
             }
 
-            fn give(&mut self, context: &mut Context<'_>, now: Instant, out: &mut Vec<u8>) -> Polled {
-                self.poll_transmit(context, now, out)
+            fn poll_output(&mut self, cx: &mut Context<'_>, now: Instant, out: &mut Vec<u8>) -> Polled {
+                self.poll_transmit(cx, now, out)
             }
         }
     )*};
 }
 
-ends!(Producer, Consumer);
+impl_endpoint!(Producer, Consumer);
 
-struct Due(AtomicBool);
+/// A waker that records that a poll is due.
+struct PollDue(AtomicBool);
 
-impl Wake for Due {
+impl Wake for PollDue {
     fn wake(self: Arc<Self>) {
         self.0.store(true, Relaxed);
     }
 }
 
-/// It is polled only when it must be, so that a lost wake-up shows.
-pub struct Driven<E> {
-    end: E,
-    due: Arc<Due>,
+/// An endpoint that is polled only when its contract requires it, so that a lost wake-up shows.
+pub struct Driver<E> {
+    endpoint: E,
+    due: Arc<PollDue>,
     closed: Option<Disconnect>,
 }
 
-impl<E: End> Driven<E> {
-    pub fn new(end: E) -> Self {
+impl<E: Endpoint> Driver<E> {
+    pub fn new(endpoint: E) -> Self {
         Self {
-            end,
-            due: Arc::new(Due(true.into())),
+            endpoint,
+            due: Arc::new(PollDue(true.into())),
             closed: None,
         }
     }
@@ -70,46 +74,49 @@ impl<E: End> Driven<E> {
         self.closed == Some(Disconnect::Protocol("its report is malformed"))
     }
 
-    /// For a call after which no poll is due.
+    /// Returns the endpoint for a call after which no poll is due.
     pub fn peek(&mut self) -> &mut E {
-        &mut self.end
+        &mut self.endpoint
     }
 
+    /// Returns the endpoint for a call after which a poll is due.
     pub fn call(&mut self) -> &mut E {
         self.due.0.store(true, Relaxed);
-        &mut self.end
+        &mut self.endpoint
     }
 
     pub fn send(&mut self, bytes: &[u8], choices: &mut Choices<'_>, now: Instant) {
         let (front, back) = bytes.split_at(choices.below(64).min(bytes.len()));
         for piece in [front, back] {
-            let taken = self.call().take(piece, now);
-            self.note(taken);
+            let received = self.call().receive_bytes(piece, now);
+            self.record_disconnect(received);
         }
     }
 
     pub fn output(&mut self, now: Instant) -> Vec<u8> {
         let (waker, mut out) = (Waker::from(Arc::clone(&self.due)), Vec::new());
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             if !self.due.0.swap(false, Relaxed) {
                 return out;
             }
-            let polled = (self.end).give(&mut Context::from_waker(&waker), now, &mut out);
-            if let Poll::Ready(given) = polled {
-                self.due.0.store(given.is_ok(), Relaxed);
-                self.note(given);
+            let polled =
+                (self.endpoint).poll_output(&mut Context::from_waker(&waker), now, &mut out);
+            if let Poll::Ready(result) = polled {
+                self.due.0.store(result.is_ok(), Relaxed);
+                self.record_disconnect(result);
             }
         }
         panic!("it never stops sending");
     }
 
-    /// Call when it and its engine are idle.
-    pub fn assert_rightly_asleep(&mut self, now: Instant) {
+    /// Checks that an extra poll produces nothing. Call this when the endpoint and its engine are
+    /// idle.
+    pub fn assert_no_lost_wakeup(&mut self, now: Instant) {
         self.call();
         for_each_frame(&self.output(now), |frame| panic!("it slept on {frame:?}"));
     }
 
-    fn note(&mut self, result: Result<(), Disconnect>) {
+    fn record_disconnect(&mut self, result: Result<(), Disconnect>) {
         match &self.closed {
             Some(reason) => assert_eq!(result.as_ref(), Err(reason), "a disconnect is final"),
             None => self.closed = result.err(),
@@ -132,7 +139,7 @@ pub enum Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// All that a real end sends must be valid.
+    /// Parses a frame from a real endpoint, and panics if it is invalid.
     pub fn valid(frame: &Frame<'a>, collections: bool) -> Self {
         let parsed = match frame.kind {
             Kind::Request { .. } => Request::parse(frame, collections).map(Self::Request),
@@ -142,7 +149,8 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Now and then with a byte of its body changed. Empty if the request cannot be encoded.
+/// Encodes a request, now and then with a byte of its body changed. Returns no bytes if the request
+/// cannot be encoded.
 pub fn request(
     choices: &mut Choices<'_>,
     (vbucket, opaque): (PartitionId, u32),
@@ -169,7 +177,7 @@ pub fn response(choices: &mut Choices<'_>, response: Response<'_>) -> Vec<u8> {
     bytes
 }
 
-/// A whole frame, with anything in it.
+/// Returns a well-formed frame with arbitrary contents.
 pub fn any_frame(choices: &mut Choices<'_>, opaque: u32) -> Vec<u8> {
     let dcp_opcode = Opcode::OPEN.0 + choices.below(22) as u8;
     let opcode = Opcode(choices.mostly(dcp_opcode));

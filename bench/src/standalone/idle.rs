@@ -1,4 +1,4 @@
-//! The CPU time of an engine that nobody writes to.
+//! The `idle_cpu` row: the CPU time of an engine that has subscribers and no writes.
 
 use std::sync::Barrier;
 use std::thread;
@@ -8,16 +8,16 @@ use anyhow::{Result, anyhow, ensure};
 use cpu_time::{ProcessTime, ThreadTime};
 use seqfeed::Event;
 
-use super::Figure;
+use super::Measurement;
 use crate::feed::{Feed, count, next_batch};
-use crate::work::{Size, Tally, Work};
+use crate::workload::{Size, Tally, Workload};
 
 const PARTITIONS: u16 = 1024;
 const SUBSCRIBERS: usize = 100;
 
 /// Each subscriber has read from every partition, and is blocked in `recv` on a thread of its own.
-pub fn idle_cpu(seconds: u32) -> Result<Vec<Figure>> {
-    let (feed, mut work) = (Feed::open(PARTITIONS)?, Work::new(Size::Small));
+pub fn idle_cpu(seconds: u32) -> Result<Vec<Measurement>> {
+    let (feed, mut work) = (Feed::open(PARTITIONS)?, Workload::new(Size::Small));
     work.changes = PARTITIONS.into();
     let mut subscriptions = (0..SUBSCRIBERS)
         .map(|_| feed.subscribe())
@@ -38,7 +38,7 @@ pub fn idle_cpu(seconds: u32) -> Result<Vec<Figure>> {
             })
         }));
         started.wait();
-        // They take one more look at each partition on their way to sleep.
+        // The readers check each partition once more before they park.
         thread::sleep(Duration::from_millis(500));
         let (own, all) = (ThreadTime::now(), ProcessTime::now());
         thread::sleep(Duration::from_secs(seconds.into()));
@@ -51,6 +51,6 @@ pub fn idle_cpu(seconds: u32) -> Result<Vec<Figure>> {
                 "a reader got {event:?}"
             );
         }
-        Ok(vec![Figure::micros("cpu_us", used)])
+        Ok(vec![Measurement::micros("cpu_us", used)])
     })
 }

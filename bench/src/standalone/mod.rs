@@ -1,4 +1,4 @@
-//! Figures that have no peer.
+//! The rows of `versus` that measure seqfeed by itself, with no peer to compare it to.
 
 mod idle;
 mod latency;
@@ -10,12 +10,12 @@ pub use replication::{replica_apply, takeover_pause};
 
 /// One measured quantity.
 #[derive(Debug)]
-pub struct Figure {
+pub struct Measurement {
     pub name: &'static str,
     pub value: f64,
 }
 
-impl Figure {
+impl Measurement {
     fn micros(name: &'static str, time: std::time::Duration) -> Self {
         let value = time.as_secs_f64() * 1e6;
         Self { name, value }

@@ -1,4 +1,6 @@
-//! The consumer's peer. It knows what a producer would send next, and mostly sends that.
+//! The fake producer that the `consumer` target connects to the real consumer. It tracks what a
+//! correct producer would send next, and usually sends that. It also checks what the consumer
+//! sends. A report is the frame in which a seqfeed node describes its copy of a partition.
 
 use std::collections::VecDeque;
 
@@ -12,26 +14,26 @@ use seqfeed::{Branch, Engine, PartitionId, Seqno};
 
 use super::replica::Replica;
 use crate::Choices;
-use crate::end::{self, Message};
+use crate::endpoint::{self, Message};
 use crate::node::{self, COLLECTIONS, KEYS, LEVELS, PARTITIONS};
-use crate::state::{ACTIVE, DEAD, State};
+use crate::state::{ACTIVE, DEAD, StateFields};
 
-pub struct Source {
+pub struct FakeProducer {
     pub features: Features,
     pub is_open: bool,
     pub unacked_bytes: u64,
-    /// It refuses the control that asks for reports.
-    is_stock: bool,
+    /// The producer acts as Couchbase's does, and refuses the control that asks for reports.
+    is_couchbase: bool,
     /// The opaque of that control.
     reports_control: Option<u32>,
-    /// The consumer has sent one, so it expects them too.
+    /// The consumer has sent a report, so it expects reports too.
     has_reports: bool,
     unanswered: VecDeque<(Opcode, PartitionId, u32)>,
-    streams: [Stream; PARTITIONS as usize],
+    streams: [SentStream; PARTITIONS as usize],
 }
 
 #[derive(Default)]
-struct Stream {
+struct SentStream {
     opaque: u32,
     is_live: bool,
     is_takeover: bool,
@@ -39,19 +41,19 @@ struct Stream {
     last: u64,
     /// The end of the snapshot that is under way, or that the request was inside.
     snapshot_end: u64,
-    is_marked: bool,
+    has_marker: bool,
     prepares: VecDeque<(Seqno, u32, &'static [u8])>,
     log: Vec<Branch>,
     term: u64,
 }
 
-impl Source {
-    pub fn new(features: Features, is_stock: bool) -> Self {
+impl FakeProducer {
+    pub fn new(features: Features, is_couchbase: bool) -> Self {
         Self {
             features,
             is_open: false,
             unacked_bytes: 0,
-            is_stock,
+            is_couchbase,
             reports_control: None,
             has_reports: false,
             unanswered: VecDeque::new(),
@@ -77,6 +79,7 @@ impl Source {
         }
     }
 
+    /// Checks a frame from the consumer, and queues it if it needs a response.
     pub fn check(&mut self, frame: &Frame<'_>, replica: &mut Replica) {
         let request = match Message::valid(frame, self.features.collections) {
             Message::Request(request) => request,
@@ -101,12 +104,12 @@ impl Source {
             Body::StreamRequest(from) => {
                 let snapshot = from.snapshot_start..=from.snapshot_end;
                 assert!(snapshot.contains(&from.start), "{from:?} is impossible");
-                *stream = Stream {
+                *stream = SentStream {
                     opaque,
                     is_takeover: from.flags.contains(StreamFlags::TAKEOVER),
                     last: from.start.0,
                     snapshot_end: from.snapshot_end.0,
-                    ..Stream::default()
+                    ..SentStream::default()
                 };
                 self.unanswered.push_back((frame.opcode, partition, opaque));
             }
@@ -120,10 +123,14 @@ impl Source {
         }
     }
 
-    pub fn next_answer(&mut self, choices: &mut Choices<'_>, replica: &Engine) -> Option<Vec<u8>> {
+    pub fn next_response(
+        &mut self,
+        choices: &mut Choices<'_>,
+        replica: &Engine,
+    ) -> Option<Vec<u8>> {
         let (opcode, partition, opaque) = self.unanswered.pop_front()?;
         let stream = &mut self.streams[usize::from(partition)];
-        let mut answer = Response::empty(opcode, Status::SUCCESS, opaque);
+        let mut response = Response::empty(opcode, Status::SUCCESS, opaque);
         let newer = (choices.below(4) as u64 + 0xa, choices.near(stream.last));
         let log = [newer, (0xa, Seqno::ZERO)].map(|(uuid, start)| Branch { uuid, start });
         let log = &log[usize::from(newer.0 == 0xa)..];
@@ -137,17 +144,17 @@ impl Source {
             }
         }
         if choices.one_in(128) {
-            (answer.status, answer.opaque) = (Status(choices.any()), choices.mostly(opaque));
-        } else if self.is_stock && self.reports_control == Some(opaque) {
-            answer.status = Status::EINVAL;
+            (response.status, response.opaque) = (Status(choices.any()), choices.mostly(opaque));
+        } else if self.is_couchbase && self.reports_control == Some(opaque) {
+            response.status = Status::EINVAL;
         } else if opcode == Opcode::STREAM_REQUEST && choices.one_in(6) {
-            answer.status = Status::ROLLBACK;
-            answer.body = ResponseBody::Rollback(choices.near(stream.last / 2));
+            response.status = Status::ROLLBACK;
+            response.body = ResponseBody::Rollback(choices.near(stream.last / 2));
         } else if opcode == Opcode::STREAM_REQUEST {
             stream.is_live = true;
-            answer.body = ResponseBody::FailoverLog(log.into());
+            response.body = ResponseBody::FailoverLog(log.into());
         }
-        bytes.extend(end::response(choices, answer));
+        bytes.extend(endpoint::response(choices, response));
         Some(bytes)
     }
 
@@ -174,7 +181,7 @@ impl Source {
                 false => VbucketState::Pending,
                 true => VbucketState::Active,
             })
-        } else if (is_consistent || !stream.is_marked) != choices.one_in(32) {
+        } else if (is_consistent || !stream.has_marker) != choices.one_in(32) {
             Body::Marker(stream.marker(choices))
         } else {
             let (key, collection) = (choices.pick(&KEYS), choices.pick(&COLLECTIONS));
@@ -192,20 +199,20 @@ impl Source {
             bytes = stream.report(choices, partition, true);
         }
         let to = (partition, choices.mostly(stream.opaque));
-        bytes.extend(end::request(choices, to, body, collections));
+        bytes.extend(endpoint::request(choices, to, body, collections));
         bytes
     }
 }
 
-impl Stream {
-    /// A frame with the source's report, which has a chain and peers of its own each time.
+impl SentStream {
+    /// Returns a frame with the producer's report, whose chain and peers are random each time.
     fn report(
         &self,
         choices: &mut Choices<'_>,
         partition: PartitionId,
         is_fenced: bool,
     ) -> Vec<u8> {
-        let state = State {
+        let state = StateFields {
             role: if is_fenced { DEAD } else { ACTIVE },
             whole_at: 0,
             moving_to: if is_fenced { "b" } else { "" },
@@ -215,13 +222,13 @@ impl Stream {
         };
         let (address, report) = (b"", &state.report(choices, self.last));
         let body = Body::Report { address, report };
-        end::request(choices, (partition, self.opaque), body, false)
+        endpoint::request(choices, (partition, self.opaque), body, false)
     }
 
     fn marker(&mut self, choices: &mut Choices<'_>) -> Marker {
         let (last, more) = (self.last, 1 + choices.below(4) as u64);
         let end = choices.near(last.saturating_add(more).max(self.snapshot_end));
-        (self.snapshot_end, self.is_marked) = (end.0, true);
+        (self.snapshot_end, self.has_marker) = (end.0, true);
         let mut flags = choices.pick(&[MarkerFlags::MEMORY, MarkerFlags::DISK]);
         flags.set(MarkerFlags::ACK, self.is_takeover != choices.one_in(16));
         let mut earlier = || Seqno(choices.pick(&[0, 0, last, end.0, u64::MAX]));

@@ -1,4 +1,4 @@
-//! Two sides that take turns.
+//! Runs one comparison, in which seqfeed ("ours") and a peer ("theirs") take turns.
 //!
 //! A machine's speed drifts, so the rounds are short, and a ratio is the median of the ratios of
 //! the pairs of rounds.
@@ -9,40 +9,40 @@ use seqfeed_bench::placement::round_trip;
 /// Runs one round, and returns its rate in changes a second.
 pub type Side = Box<dyn FnMut() -> Result<f64>>;
 
-pub struct Contest {
+pub struct Comparison {
     pub ours: Side,
     pub theirs: Side,
 }
 
 /// Medians over the rounds.
-pub struct Outcome {
+pub struct Summary {
     pub ours: f64,
     pub theirs: f64,
     pub ratio: f64,
     pub lowest_ratio: f64,
     pub highest_ratio: f64,
-    /// Between the two cores, just before each pair.
+    /// The round trip of a cache line between the two cores, measured just before each pair.
     pub round_trip_ns: f64,
 }
 
-impl Contest {
-    pub fn run(mut self, rounds: u16) -> Result<Outcome> {
+impl Comparison {
+    pub fn run(mut self, rounds: u16) -> Result<Summary> {
         // The first pair warms the caches and the allocator.
         (self.ours)()?;
         (self.theirs)()?;
         let mut pairs = Vec::new();
         for _ in 0..rounds {
-            let apart = round_trip().as_nanos() as f64;
-            pairs.push(((self.ours)()?, (self.theirs)()?, apart));
+            let round_trip_ns = round_trip().as_nanos() as f64;
+            pairs.push(((self.ours)()?, (self.theirs)()?, round_trip_ns));
         }
-        let sorted = |figure: fn(&(f64, f64, f64)) -> f64| {
-            let mut figures = Vec::from_iter(pairs.iter().map(figure));
-            figures.sort_by(f64::total_cmp);
-            figures
+        let sorted = |measurement: fn(&(f64, f64, f64)) -> f64| {
+            let mut measurements = Vec::from_iter(pairs.iter().map(measurement));
+            measurements.sort_by(f64::total_cmp);
+            measurements
         };
         let median = |all: &[f64]| f64::midpoint(all[(all.len() - 1) / 2], all[all.len() / 2]);
         let ratios = sorted(|(ours, theirs, _)| ours / theirs);
-        Ok(Outcome {
+        Ok(Summary {
             ours: median(&sorted(|pair| pair.0)),
             theirs: median(&sorted(|pair| pair.1)),
             ratio: median(&ratios),
@@ -59,14 +59,14 @@ fn the_ratio_is_the_median_of_the_pairs_after_the_first() {
         let mut rates = rates.into_iter();
         Box::new(move || Ok(rates.next().unwrap()))
     };
-    let contest = Contest {
+    let comparison = Comparison {
         ours: side([1000.0, 2.0, 30.0, 40.0]),
         theirs: side([1.0, 1.0, 30.0, 10.0]),
     };
-    let outcome = contest.run(3).unwrap();
-    assert_eq!((outcome.ours, outcome.theirs), (30.0, 10.0));
+    let summary = comparison.run(3).unwrap();
+    assert_eq!((summary.ours, summary.theirs), (30.0, 10.0));
     assert_eq!(
-        (outcome.lowest_ratio, outcome.ratio, outcome.highest_ratio),
+        (summary.lowest_ratio, summary.ratio, summary.highest_ratio),
         (1.0, 2.0, 4.0)
     );
 }

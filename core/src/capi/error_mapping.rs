@@ -1,0 +1,106 @@
+//! Chooses the C status for each of the library's errors, so that the C functions can use `?`.
+//! The message is the Rust error's own.
+
+use super::status::{CallError, seqfeed_status, seqfeed_status::*};
+use crate::{
+    AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, SubscribeError,
+    Unavailable, UnknownPartition,
+};
+
+impl From<UnknownPartition> for CallError {
+    fn from(error: UnknownPartition) -> Self {
+        Self::new(SEQFEED_ERR_NO_PARTITION, error)
+    }
+}
+
+impl From<Unavailable> for CallError {
+    fn from(error: Unavailable) -> Self {
+        let status = match error {
+            Unavailable::Busy { .. } => SEQFEED_ERR_BUSY,
+            Unavailable::Recovering { .. } => SEQFEED_ERR_RECOVERING,
+            Unavailable::Fenced { .. } => SEQFEED_ERR_FENCED,
+            Unavailable::Absent { .. } => SEQFEED_ERR_NO_PARTITION,
+            Unavailable::Closed => SEQFEED_ERR_CLOSED,
+            _ => SEQFEED_ERR_NOT_ACTIVE,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<StageError> for CallError {
+    fn from(error: StageError) -> Self {
+        match error {
+            StageError::TooLarge(_) => Self::new(SEQFEED_ERR_TOO_LARGE, error),
+            StageError::SyncWriteInProgress => Self::new(SEQFEED_ERR_BUSY, error),
+            _ => Self::invalid(error),
+        }
+    }
+}
+
+impl From<AdminError> for CallError {
+    fn from(error: AdminError) -> Self {
+        match error {
+            AdminError::Unknown(error) => error.into(),
+            AdminError::Unavailable(error) => error.into(),
+            AdminError::Exists(_) => Self::new(SEQFEED_ERR_EXISTS, error),
+            AdminError::Store(_) => Self::new(SEQFEED_ERR_STORE, error),
+            _ => Self::invalid(error),
+        }
+    }
+}
+
+fn status_of(error: &DecodeError) -> seqfeed_status {
+    match error {
+        DecodeError::NewerFormat(_) => SEQFEED_ERR_NEWER_FORMAT,
+        _ => SEQFEED_ERR_DAMAGED,
+    }
+}
+
+impl From<DecodeError> for CallError {
+    fn from(error: DecodeError) -> Self {
+        Self::new(status_of(&error), error)
+    }
+}
+
+impl From<OpenError> for CallError {
+    fn from(error: OpenError) -> Self {
+        let status = match &error {
+            OpenError::Store(_) => SEQFEED_ERR_STORE,
+            OpenError::State { cause, .. } => status_of(cause),
+            OpenError::System(_) => SEQFEED_ERR_SYSTEM,
+            _ => SEQFEED_ERR_INVALID,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<SubscribeError> for CallError {
+    fn from(error: SubscribeError) -> Self {
+        match error {
+            SubscribeError::Unknown(error) => error.into(),
+            SubscribeError::Unavailable(error) => error.into(),
+            SubscribeError::WiderFilter(_) => Self::new(SEQFEED_ERR_POSITION, error),
+            SubscribeError::Incomplete(_) => Self::new(SEQFEED_ERR_BUSY, error),
+            SubscribeError::TooMany(_) => Self::new(SEQFEED_ERR_TOO_MANY, error),
+            SubscribeError::TooLarge(_) | SubscribeError::Collections(_) => {
+                Self::new(SEQFEED_ERR_TOO_LARGE, error)
+            }
+        }
+    }
+}
+
+impl From<RecvError> for CallError {
+    fn from(error: RecvError) -> Self {
+        match error {
+            RecvError::MustResume(_) => Self::new(SEQFEED_ERR_MUST_RESUME, error),
+            RecvError::Closed { .. } => Self::new(SEQFEED_ERR_CLOSED, error),
+            _ => Self::new(SEQFEED_ERR_STORE, error),
+        }
+    }
+}
+
+impl From<ResumeError> for CallError {
+    fn from(error: ResumeError) -> Self {
+        Self::new(SEQFEED_ERR_POSITION, error)
+    }
+}
