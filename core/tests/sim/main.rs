@@ -15,10 +15,10 @@ use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use simulation::report::RarePath;
+use simulation::tracer::RarePathSet;
 use simulation::{Dice, Report};
 
-/// Enough to reach every rare path.
+/// This many seeds are enough to reach every rare path.
 const QUICK_BATCH: u64 = 250;
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -27,11 +27,11 @@ fn setting(name: &str, default: u64) -> u64 {
     })
 }
 
-fn trace_of<'a, P: RarePath>(run: impl Fn(Dice<'a>, &mut Report<P>), dice: Dice<'a>) -> String {
-    let mut report = Report::default();
-    report.trace = Some(String::new());
-    run(dice, &mut report);
-    report.trace.unwrap()
+fn trace_of<'a, P: RarePathSet>(run: impl Fn(Dice<'a>, &mut Report<P>), rng: Dice<'a>) -> String {
+    let mut tracer = Report::default();
+    tracer.trace = Some(String::new());
+    run(rng, &mut tracer);
+    tracer.trace.unwrap()
 }
 
 #[test]
@@ -44,20 +44,18 @@ fn every_seed_keeps_the_operators_rules() {
     run_seeds("operators", operator::run);
 }
 
-/// `filter` is a part of the calling test's name.
-fn run_seeds<P: RarePath>(filter: &str, run: impl Fn(Dice<'static>, &mut Report<P>)) {
-    let (first, count) = (
-        setting("SIM_FIRST_SEED", 0),
-        setting("SIM_SEEDS", QUICK_BATCH),
-    );
-    let (mut report, began) = (Report::default(), Instant::now());
+/// Runs a batch of seeds. `filter` is the part of the test's name that the replay command shows.
+fn run_seeds<P: RarePathSet>(filter: &str, run: impl Fn(Dice<'static>, &mut Report<P>)) {
+    let first = setting("SIM_FIRST_SEED", 0);
+    let count = setting("SIM_SEEDS", QUICK_BATCH);
+    let (mut tracer, began) = (Report::default(), Instant::now());
     let traces = env::var_os("SIM_TRACE").is_some();
     let mut failed = Vec::new();
     for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
-        report.trace = traces.then(String::new);
-        let run = || run(Dice::from_seed(seed), &mut report);
+        tracer.trace = traces.then(String::new);
+        let run = || run(Dice::from_seed(seed), &mut tracer);
         let outcome = catch_unwind(AssertUnwindSafe(run));
-        print!("{}", report.trace.take().unwrap_or_default());
+        print!("{}", tracer.trace.take().unwrap_or_default());
         if outcome.is_err() {
             println!(
                 "Seed {seed} failed. To replay it: SIM_FIRST_SEED={seed} SIM_SEEDS=1 SIM_TRACE=1 \
@@ -72,10 +70,10 @@ fn run_seeds<P: RarePath>(filter: &str, run: impl Fn(Dice<'static>, &mut Report<
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     // Not `println!`, which the harness would hide.
     let time = began.elapsed();
-    let summary = format!("\n{filter}, {count} seeds from {first}, in {time:.1?}:\n{report}\n");
+    let summary = format!("\n{filter}, {count} seeds from {first}, in {time:.1?}:\n{tracer}\n");
     io::stdout().write_all(summary.as_bytes()).unwrap();
     if count >= QUICK_BATCH {
-        let missed = Vec::from_iter(report.paths().filter(|&(_, count)| count == 0));
+        let missed = Vec::from_iter(tracer.paths().filter(|&(_, count)| count == 0));
         assert!(missed.is_empty(), "never reached: {missed:?}");
     }
 }
@@ -86,13 +84,11 @@ fn a_seed_replays_step_for_step() {
     check_replay(operator::run);
 }
 
-fn check_replay<P: RarePath>(run: impl Fn(Dice<'static>, &mut Report<P>)) {
+fn check_replay<P: RarePathSet>(run: impl Fn(Dice<'static>, &mut Report<P>)) {
     let traces = [0, 1, 2, 3, 4, 5].map(|seed| trace_of(&run, Dice::from_seed(seed)));
     for (seed, trace) in (0..).zip(&traces) {
-        assert!(
-            *trace == trace_of(&run, Dice::from_seed(seed)),
-            "seed {seed} took another course"
-        );
+        let replay = trace_of(&run, Dice::from_seed(seed));
+        assert!(*trace == replay, "seed {seed} replays differently");
     }
     assert!(traces.windows(2).all(|pair| pair[0] != pair[1]));
 }

@@ -1,7 +1,7 @@
-//! What is written, and how a reader can tell that it has all of it.
+//! The keys and values that the soak writes, and how a reader can tell that it has all of them.
 //!
-//! Every value ends in a checksum. Keys come in families, and each transaction also writes a
-//! *tally* for each family that it touches: the sum of the checksums of its live values. So a
+//! Every value ends in a checksum. Keys come in groups, and each transaction also writes a
+//! *summary* for each group that it touches: the sum of the checksums of its live values. So a
 //! missed change shows at the next consistent point, before a later write can cover it up.
 
 use std::ops::RangeInclusive;
@@ -10,29 +10,29 @@ use seqfeed::{PartitionId, Request};
 
 pub const PARTITIONS: u16 = 6;
 pub const BUDGET_BYTES: usize = 128 << 10;
-/// What the engine makes of that budget.
+/// The engine derives these three sizes from the budget.
 pub const SEGMENT_BYTES: usize = BUDGET_BYTES / 64;
 pub const PIN_LIMIT_BYTES: usize = BUDGET_BYTES / 16;
 pub const TRANSACTION_LIMIT_BYTES: usize = BUDGET_BYTES / 4;
 
 pub const COLLECTION: u32 = 8;
-pub const KEYS_PER_FAMILY: u8 = 24;
+pub const KEYS_PER_GROUP: u8 = 24;
 
-/// Keys that every filter takes or leaves together.
+/// A group of keys that each filter either passes or rejects as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum KeyGroup {
     Plain,
     Prefixed,
-    Collected,
+    InCollection,
 }
 
-impl Family {
-    pub const ALL: [Self; 3] = [Self::Plain, Self::Prefixed, Self::Collected];
+impl KeyGroup {
+    pub const ALL: [Self; 3] = [Self::Plain, Self::Prefixed, Self::InCollection];
 
     pub fn collection(self) -> u32 {
         match self {
             Self::Plain | Self::Prefixed => 0,
-            Self::Collected => COLLECTION,
+            Self::InCollection => COLLECTION,
         }
     }
 
@@ -40,33 +40,34 @@ impl Family {
         vec![self as u8, index]
     }
 
-    pub fn tally_key(self) -> Vec<u8> {
+    pub fn summary_key(self) -> Vec<u8> {
         self.key(u8::MAX)
     }
 
-    /// Its keys, but for the tally, as a [`State`](crate::support::State) has them.
+    /// Returns the range of the group's keys in a [`State`](crate::support::State), less the
+    /// summary.
     pub fn range(self, partition: PartitionId) -> RangeInclusive<(PartitionId, u32, Vec<u8>)> {
         let at = |index| (partition, self.collection(), self.key(index));
-        at(0)..=at(KEYS_PER_FAMILY - 1)
+        at(0)..=at(KEYS_PER_GROUP - 1)
     }
 
-    /// Narrows `request` to this family.
+    /// Narrows `request` to this group.
     pub fn filter(self, request: Request) -> Request {
         match self {
-            Self::Collected => request.collections([COLLECTION]),
+            Self::InCollection => request.collections([COLLECTION]),
             Self::Plain | Self::Prefixed => request.key_prefix([self as u8]),
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Summary {
     pub sum: u32,
     /// The last round whose writing is over.
     pub ended_round: u32,
 }
 
-impl Tally {
+impl Summary {
     pub fn to_body(self) -> Vec<u8> {
         [self.sum, self.ended_round].map(u32::to_be_bytes).concat()
     }
@@ -80,20 +81,20 @@ impl Tally {
     }
 }
 
-pub fn seal(partition: PartitionId, key: &[u8], mut body: Vec<u8>) -> Vec<u8> {
+pub fn with_checksum(partition: PartitionId, key: &[u8], mut body: Vec<u8>) -> Vec<u8> {
     body.extend(checksum(partition, key, &body).to_be_bytes());
     body
 }
 
-/// The checksum that `value` ends in.
-pub fn seal_of(value: &[u8]) -> u32 {
+/// Returns the checksum at the end of `value`.
+pub fn checksum_of(value: &[u8]) -> u32 {
     u32::from_be_bytes(*value.last_chunk().expect("a value has its checksum"))
 }
 
 pub fn is_intact(partition: PartitionId, key: &[u8], value: &[u8]) -> bool {
     value
         .split_last_chunk()
-        .is_some_and(|(body, &seal)| checksum(partition, key, body) == u32::from_be_bytes(seal))
+        .is_some_and(|(body, &sum)| checksum(partition, key, body) == u32::from_be_bytes(sum))
 }
 
 fn checksum(partition: PartitionId, key: &[u8], body: &[u8]) -> u32 {

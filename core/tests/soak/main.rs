@@ -1,5 +1,5 @@
-//! Real threads under a small budget: several writers, subscribers that come, stall and go, and a
-//! DCP replica.
+//! A soak test on real threads under a small memory budget: several writers, subscribers that join,
+//! stall and leave, and a DCP replica.
 //!
 //! The work comes in rounds. When a round's writers have stopped, every reader must reach its end
 //! with no later write to wake it, and must then equal the store. `SEQFEED_SOAK_SECONDS` keeps the
@@ -15,6 +15,7 @@ mod data;
 mod held;
 mod host;
 mod paths;
+mod progress;
 mod reader;
 mod replica;
 mod subscriber;
@@ -29,9 +30,10 @@ use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Engine, Role};
 
 use data::{BUDGET_BYTES, PARTITIONS};
-use held::Held;
+use held::HeldBatch;
 use host::Host;
-use paths::{Path, Paths};
+use paths::{Paths, RarePath};
+use progress::Progress;
 use replica::Replica;
 use subscriber::Subscriber;
 use watchdog::Watchdog;
@@ -39,18 +41,18 @@ use watchdog::Watchdog;
 const WRITERS: usize = 3;
 const SUBSCRIBERS: usize = 12;
 const ROUNDS_PER_OPEN: u32 = 4;
-const LEAST_ROUNDS: u32 = 8;
-/// The scheduler decides which paths a round takes, so there are more until all have been taken.
-const MOST_ROUNDS_TO_TAKE_EVERY_PATH: u32 = 400;
+const MIN_ROUNDS: u32 = 8;
+/// Which rare paths a round takes is up to the OS, so rounds are added until all have been taken.
+const MAX_ROUNDS_FOR_COVERAGE: u32 = 400;
 
 /// What the threads of one round share.
 struct Round<'a> {
-    /// From one.
+    /// Rounds are numbered from one.
     number: u32,
     engine: &'a Engine,
     store: &'a MemoryStore,
     paths: &'a Paths,
-    progress: host::Progress,
+    progress: Progress,
 }
 
 #[test]
@@ -66,9 +68,9 @@ fn soak(watchdog: &Watchdog, duration: Duration) {
     let (store, replica_store, host) = (MemoryStore::new(), MemoryStore::new(), Host::default());
     let mut subscribers = Vec::from_iter((0..SUBSCRIBERS).map(Subscriber::new));
     let mut rounds = 0;
-    while rounds < LEAST_ROUNDS
+    while rounds < MIN_ROUNDS
         || began.elapsed() < duration
-        || (!paths.untaken().is_empty() && rounds < MOST_ROUNDS_TO_TAKE_EVERY_PATH)
+        || (!paths.missed().is_empty() && rounds < MAX_ROUNDS_FOR_COVERAGE)
     {
         let engine = open(&store, Role::Active, &mut rng);
         engine.create_collection(data::COLLECTION, "c").unwrap();
@@ -81,11 +83,11 @@ fn soak(watchdog: &Watchdog, duration: Duration) {
                 engine: &engine,
                 store: &store,
                 paths: &paths,
-                progress: host::Progress::new(WRITERS),
+                progress: Progress::new(WRITERS),
             };
-            play(&round, &host, &mut subscribers, &mut replica, watchdog);
+            run_round(&round, &host, &mut subscribers, &mut replica, watchdog);
         }
-        paths.add(Path::Hole, engine.stats().holes);
+        paths.add(RarePath::Hole, engine.stats().holes);
         if rounds.is_multiple_of(2 * ROUNDS_PER_OPEN) {
             // The subscribers, and the batches that they hold, outlive their engine.
             drop(engine);
@@ -98,7 +100,7 @@ fn soak(watchdog: &Watchdog, duration: Duration) {
         }
     }
     println!("{rounds} rounds in {:.0?}\n{paths}", began.elapsed());
-    assert_eq!(paths.untaken(), []);
+    assert_eq!(paths.missed(), []);
 }
 
 fn open(store: &MemoryStore, role: Role, rng: &mut Rng) -> Engine {
@@ -111,14 +113,14 @@ fn open(store: &MemoryStore, role: Role, rng: &mut Rng) -> Engine {
     Engine::open(store.clone(), config).unwrap()
 }
 
-fn play(
+fn run_round(
     round: &Round<'_>,
     host: &Host,
     subscribers: &mut [Subscriber],
     replica: &mut Replica<'_>,
     watchdog: &Watchdog,
 ) {
-    let (to_auditor, batches) = mpsc::sync_channel::<Held>(16);
+    let (to_auditor, batches) = mpsc::sync_channel::<HeldBatch>(16);
     let mut rng = Rng::with_seed(round.number.into());
     watchdog.begin_round(round.number);
     thread::scope(|scope| {
@@ -134,9 +136,9 @@ fn play(
             held::audit(batches, round);
         });
         if round.number.is_multiple_of(3) {
-            watchdog.spawn(scope, "squatter".into(), |status| {
+            watchdog.spawn(scope, "pinner".into(), |status| {
                 status.set("pinning the log while the writers go on");
-                held::squat(round);
+                held::pin_log(round);
             });
         }
         let replica_rng = rng.fork();

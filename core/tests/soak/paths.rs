@@ -1,4 +1,5 @@
-//! Counts what the soak is meant to bring about, so that it cannot pass by missing it.
+//! Counts the rare paths that the soak's threads reach. The test fails if it misses any, so that it
+//! cannot pass without exercising them.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
@@ -8,11 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 macro_rules! paths {
     ($($(#[$doc:meta])* $path:ident,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Path {
+        pub enum RarePath {
             $($(#[$doc])* $path,)*
         }
 
-        const ALL: &[Path] = &[$(Path::$path,)*];
+        const ALL: &[RarePath] = &[$(RarePath::$path,)*];
     };
 }
 
@@ -21,7 +22,7 @@ paths! {
     Hole,
     Recovery,
     Subscription,
-    /// A consistent point was checked against its tallies.
+    /// A consistent point was checked against its summaries.
     ConsistentPoint,
     BatchFromMemory,
     /// A record larger than a segment was read from memory.
@@ -43,19 +44,19 @@ paths! {
 pub struct Paths([AtomicU64; ALL.len()]);
 
 impl Paths {
-    pub fn take(&self, path: Path) {
+    pub fn hit(&self, path: RarePath) {
         self.add(path, 1);
     }
 
-    pub fn add(&self, path: Path, times: u64) {
+    pub fn add(&self, path: RarePath, times: u64) {
         self.0[path as usize].fetch_add(times, Relaxed);
     }
 
-    pub fn untaken(&self) -> Vec<Path> {
+    pub fn missed(&self) -> Vec<RarePath> {
         Vec::from_iter(ALL.iter().copied().filter(|&path| self.count(path) == 0))
     }
 
-    fn count(&self, path: Path) -> u64 {
+    fn count(&self, path: RarePath) -> u64 {
         self.0[path as usize].load(Relaxed)
     }
 }

@@ -1,24 +1,25 @@
-//! One reader's copy of the data, and the checks on each batch that it gets.
+//! One reader's copy of the data, and the checks on each batch that it receives. Every subscriber
+//! has a reader, and so has the replica.
 
 use std::fmt;
 
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Batch, Event, PartitionId, Request, Subscription};
 
-use crate::data::{self, Family, PARTITIONS, Tally};
-use crate::paths::{Path, Paths};
+use crate::data::{self, KeyGroup, PARTITIONS, Summary};
+use crate::paths::{Paths, RarePath};
 use crate::support::{Mirror, State};
 
 pub struct Reader {
-    /// It checks the order of the seqnos.
+    /// The mirror holds the data, and checks the order of the seqnos.
     mirror: Mirror,
-    only: Option<Family>,
-    /// The last round that it has all of, in each partition.
+    only: Option<KeyGroup>,
+    /// For each partition, the last round that the reader has received in full.
     ended_rounds: [u32; PARTITIONS as usize],
 }
 
 impl Reader {
-    pub fn new(only: Option<Family>) -> Self {
+    pub fn new(only: Option<KeyGroup>) -> Self {
         Self {
             mirror: Mirror::default(),
             only,
@@ -30,7 +31,7 @@ impl Reader {
         *self = Self::new(self.only);
     }
 
-    /// To go on from where it is.
+    /// Returns a request that resumes from the reader's positions.
     pub fn request(&self) -> Request {
         let request = Request::from_positions(self.mirror.positions.clone());
         self.only.iter().fold(request, |all, only| only.filter(all))
@@ -40,15 +41,20 @@ impl Reader {
         self.ended_rounds.iter().all(|&ended| ended == round)
     }
 
-    /// Gives a batch back, once it is applied.
-    pub fn take(&mut self, feed: &mut Subscription, event: Event, paths: &Paths) -> Option<Batch> {
+    /// Applies an event. If it is a batch, returns it for the caller to keep.
+    pub fn handle(
+        &mut self,
+        feed: &mut Subscription,
+        event: Event,
+        paths: &Paths,
+    ) -> Option<Batch> {
         match event {
             Event::Batch(batch) => {
                 self.apply(&batch, paths);
                 Some(batch)
             }
             Event::Rollback(rollback) => {
-                paths.take(Path::Rollback);
+                paths.hit(RarePath::Rollback);
                 self.ended_rounds[usize::from(rollback.partition())] = 0;
                 self.mirror.handle(feed, event);
                 None
@@ -58,7 +64,7 @@ impl Reader {
     }
 
     pub fn assert_equal_to(&self, store: &MemoryStore) {
-        let (ours, theirs) = (&self.mirror.state, self.share_of(store));
+        let (ours, theirs) = (&self.mirror.state, self.filtered_state(store));
         let differs = |key: &&_| ours.get(*key) != theirs.get(*key);
         let different = Vec::from_iter(ours.keys().chain(theirs.keys()).filter(differs));
         assert!(different.is_empty(), "{self}: {different:?} differ");
@@ -72,39 +78,39 @@ impl Reader {
         }
         self.mirror.apply(batch);
         if batch.is_consistent() {
-            let ended = self.families().map(|family| self.check(partition, family));
+            let ended = self.groups().map(|group| self.check(partition, group));
             self.ended_rounds[usize::from(partition)] = ended.min().unwrap();
-            paths.take(Path::ConsistentPoint);
+            paths.hit(RarePath::ConsistentPoint);
         }
     }
 
-    /// Returns the round that the family's tally ends.
-    fn check(&self, partition: PartitionId, family: Family) -> u32 {
+    /// Checks a key group against its summary, and returns the summary's `ended_round`.
+    fn check(&self, partition: PartitionId, group: KeyGroup) -> u32 {
         let state = &self.mirror.state;
-        let tally = state.get(&(partition, family.collection(), family.tally_key()));
-        let tally = tally.map_or_else(Tally::default, |value| Tally::from_value(value));
-        let values = state.range(family.range(partition));
+        let summary = state.get(&(partition, group.collection(), group.summary_key()));
+        let summary = summary.map_or_else(Summary::default, |value| Summary::from_value(value));
+        let values = state.range(group.range(partition));
         let sum = values.fold(0_u32, |sum, (_, value)| {
-            sum.wrapping_add(data::seal_of(value))
+            sum.wrapping_add(data::checksum_of(value))
         });
         assert_eq!(
-            sum, tally.sum,
-            "{self}: partition {partition} never held these {family:?} keys together"
+            sum, summary.sum,
+            "{self}: partition {partition} never held these {group:?} keys together"
         );
-        tally.ended_round
+        summary.ended_round
     }
 
-    fn families(&self) -> impl Iterator<Item = Family> {
-        let is_wanted = |&family: &Family| self.only.is_none_or(|only| only == family);
-        Family::ALL.into_iter().filter(is_wanted)
+    fn groups(&self) -> impl Iterator<Item = KeyGroup> {
+        let is_wanted = |&group: &KeyGroup| self.only.is_none_or(|only| only == group);
+        KeyGroup::ALL.into_iter().filter(is_wanted)
     }
 
-    fn share_of(&self, store: &MemoryStore) -> State {
+    fn filtered_state(&self, store: &MemoryStore) -> State {
         let mut state = State::new();
         for partition in 0..PARTITIONS {
             store.for_each(partition, |change| {
                 let (collection, key) = (change.metadata().collection, change.key());
-                if self.families().any(|family| family as u8 == key[0]) {
+                if self.groups().any(|group| group as u8 == key[0]) {
                     state.insert((partition, collection, key.into()), change.value().into());
                 }
             });

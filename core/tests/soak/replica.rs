@@ -1,4 +1,5 @@
-//! A second engine that follows over DCP, on a connection that stalls and is cut.
+//! A second engine that replicates over DCP, on a connection that stalls and is cut. One thread
+//! drives both ends. At the end of each round, the replica must equal the source's store.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
@@ -6,23 +7,22 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use futures::executor::block_on;
-use seqfeed::dcp::Status as WireStatus;
 use seqfeed::dcp::{
-    Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig, StreamFailure,
+    Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig, Status, StreamFailure,
 };
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Engine, Subscription};
 
 use crate::Round;
 use crate::data::PARTITIONS;
-use crate::paths::Path;
+use crate::paths::RarePath;
 use crate::reader::Reader;
-use crate::watchdog::Status;
+use crate::watchdog::ThreadStatus;
 
 pub struct Replica<'a> {
     engine: &'a Engine,
     store: &'a MemoryStore,
-    /// A subscriber of the replica, which shows each state that it passes through.
+    /// A subscription to the replica, through which each of its states is checked.
     feed: Subscription,
     reader: Reader,
     connection: Option<Connection>,
@@ -47,7 +47,7 @@ impl<'a> Replica<'a> {
         }
     }
 
-    pub fn follow(&mut self, round: &Round<'_>, mut rng: Rng, status: &Status) {
+    pub fn follow(&mut self, round: &Round<'_>, mut rng: Rng, status: &ThreadStatus) {
         while !self.reader.has_all_of(round.number) {
             let connection = (self.connection)
                 .get_or_insert_with(|| Connection::new(round, self.engine, &mut rng));
@@ -62,7 +62,7 @@ impl<'a> Replica<'a> {
             }));
             if let Some(event) = event {
                 self.reader
-                    .take(&mut self.feed, event.unwrap(), round.paths);
+                    .handle(&mut self.feed, event.unwrap(), round.paths);
             }
             match rng.u16(..400) {
                 0 => self.connection = None,
@@ -84,7 +84,7 @@ impl Connection {
         let config = ConsumerConfig::new("replica").window_bytes(window_bytes);
         let mut consumer = Consumer::connect(replica, config).unwrap();
         (0..PARTITIONS).for_each(|id| consumer.add_stream(id).unwrap());
-        round.paths.take(Path::ReplicaConnection);
+        round.paths.hit(RarePath::ReplicaConnection);
         Self {
             producer: Producer::new(round.engine, ProducerConfig::new()).unwrap(),
             consumer,
@@ -109,12 +109,12 @@ impl Connection {
             has_moved = true;
             match event {
                 ConsumerEvent::StreamStarted { .. } => {}
-                ConsumerEvent::RollingBack { .. } => round.paths.take(Path::ReplicaRollback),
+                ConsumerEvent::RollingBack { .. } => round.paths.hit(RarePath::ReplicaRollback),
                 // A recovery ends the partition's stream, and refuses another while it lasts.
                 ConsumerEvent::StreamEnded { partition, .. }
                 | ConsumerEvent::StreamFailed {
                     partition,
-                    cause: StreamFailure::Refused(WireStatus::NOT_MY_VBUCKET),
+                    cause: StreamFailure::Refused(Status::NOT_MY_VBUCKET),
                     ..
                 } => self.consumer.add_stream(partition).unwrap(),
                 other => panic!("{other:?}"),

@@ -1,4 +1,5 @@
-//! Subscribers that come, stall and go, and that keep their batches or send them away.
+//! The subscriber threads, which join, stall and leave at random. Between them they use every
+//! receive method and filter, and they drop their batches, keep them or send them to the auditor.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::SyncSender;
@@ -8,19 +9,19 @@ use std::{fmt, thread};
 use fastrand::Rng;
 use futures::StreamExt;
 use futures::executor::block_on;
-use seqfeed::{Event, RecvTimeoutError, Subscription, TryRecvError};
+use seqfeed::{Change, Event, RecvTimeoutError, Subscription, TryRecvError};
 
 use crate::Round;
-use crate::data::{self, Family, PARTITIONS};
-use crate::held::{Held, release_all_but};
-use crate::paths::Path;
+use crate::data::{self, KeyGroup, PARTITIONS};
+use crate::held::{HeldBatch, release_all_but};
+use crate::paths::RarePath;
 use crate::reader::Reader;
-use crate::watchdog::Status;
+use crate::watchdog::ThreadStatus;
 
-const HOARDED_BATCHES: usize = 24;
+const KEPT_BATCHES: usize = 24;
 
 #[derive(Clone, Copy, Debug)]
-enum Face {
+enum RecvMethod {
     Blocking,
     Async,
     NonBlocking,
@@ -28,36 +29,41 @@ enum Face {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Habit {
+enum BatchUse {
     Drop,
-    Hoard,
+    Keep,
     Send,
 }
 
 pub struct Subscriber {
-    face: Face,
-    only: Option<Family>,
+    method: RecvMethod,
+    only: Option<KeyGroup>,
     reader: Reader,
-    visit: Option<Visit>,
+    open: Option<OpenFeed>,
 }
 
-/// One subscription. It can last for several rounds, and so moves between threads.
-struct Visit {
+/// A subscriber's current subscription. It can last several rounds, and so moves between threads.
+struct OpenFeed {
     feed: Subscription,
-    habit: Habit,
-    hoard: VecDeque<Held>,
+    batch_use: BatchUse,
+    kept: VecDeque<HeldBatch>,
     was_in_memory: [bool; PARTITIONS as usize],
 }
 
 impl Subscriber {
-    /// Any twelve in a row have each face with each kind of filter.
+    /// Any twelve consecutive indexes cover each receive method with each kind of filter.
     pub fn new(index: usize) -> Self {
-        let only = [None, Some(Family::Prefixed), Some(Family::Collected)][index % 3];
+        let only = [None, Some(KeyGroup::Prefixed), Some(KeyGroup::InCollection)][index % 3];
         Self {
-            face: [Face::Blocking, Face::Async, Face::NonBlocking, Face::Timed][index % 4],
+            method: [
+                RecvMethod::Blocking,
+                RecvMethod::Async,
+                RecvMethod::NonBlocking,
+                RecvMethod::Timed,
+            ][index % 4],
             only,
             reader: Reader::new(only),
-            visit: None,
+            open: None,
         }
     }
 
@@ -65,36 +71,36 @@ impl Subscriber {
         &mut self,
         round: &Round<'_>,
         mut rng: Rng,
-        to_auditor: &SyncSender<Held>,
-        status: &Status,
+        to_auditor: &SyncSender<HeldBatch>,
+        status: &ThreadStatus,
     ) {
         while !self.reader.has_all_of(round.number) {
-            let visit =
-                (self.visit).get_or_insert_with(|| Visit::new(round, &self.reader, &mut rng));
+            let open =
+                (self.open).get_or_insert_with(|| OpenFeed::new(round, &self.reader, &mut rng));
             status.set(format_args!("waiting for an event, {}", self.reader));
-            let event = self.face.recv(&mut visit.feed);
-            let Some(batch) = self.reader.take(&mut visit.feed, event, round.paths) else {
+            let event = self.method.recv(&mut open.feed);
+            let Some(batch) = self.reader.handle(&mut open.feed, event, round.paths) else {
                 continue;
             };
-            let held = Held::new(batch);
-            visit.note(&held, round);
+            let held = HeldBatch::new(batch);
+            open.count_paths(&held, round);
             if rng.u8(..100) == 0 {
                 status.set("stalled until the writers go on");
                 let is_in_snapshot = !held.batch.is_consistent();
-                (round.paths).add(Path::StallInSnapshot, is_in_snapshot.into());
+                (round.paths).add(RarePath::StallInSnapshot, is_in_snapshot.into());
                 round.progress.stall(rng.usize(1..12));
             }
-            match visit.habit {
-                Habit::Drop => held.release(),
-                Habit::Hoard => {
-                    visit.hoard.push_back(held);
-                    // What has been through a filter is a copy anyway.
-                    if self.only.is_none() && visit.hoards_more_than_it_may_pin() {
-                        round.paths.take(Path::SubscriptionPinLimit);
+            match open.batch_use {
+                BatchUse::Drop => held.release(),
+                BatchUse::Keep => {
+                    open.kept.push_back(held);
+                    // A filtered batch is a copy, and pins nothing.
+                    if self.only.is_none() && open.exceeds_pin_limit() {
+                        round.paths.hit(RarePath::SubscriptionPinLimit);
                     }
-                    release_all_but(&mut visit.hoard, HOARDED_BATCHES);
+                    release_all_but(&mut open.kept, KEPT_BATCHES);
                 }
-                Habit::Send => to_auditor.send(held).unwrap(),
+                BatchUse::Send => to_auditor.send(held).unwrap(),
             }
             if rng.u8(..150) == 0 {
                 status.set("unsubscribing");
@@ -107,11 +113,11 @@ impl Subscriber {
         self.reader.assert_equal_to(round.store);
     }
 
-    /// The batches outlive their subscription.
+    /// Unsubscribes, and then checks the kept batches, which must outlive their subscription.
     pub fn leave(&mut self) {
-        if let Some(Visit { feed, hoard, .. }) = self.visit.take() {
+        if let Some(OpenFeed { feed, kept, .. }) = self.open.take() {
             drop(feed);
-            hoard.into_iter().for_each(Held::release);
+            kept.into_iter().for_each(HeldBatch::release);
         }
     }
 }
@@ -119,13 +125,13 @@ impl Subscriber {
 impl fmt::Display for Subscriber {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.only {
-            None => write!(f, "{:?} subscriber", self.face),
-            Some(family) => write!(f, "{:?} subscriber of {family:?}", self.face),
+            None => write!(f, "{:?} subscriber", self.method),
+            Some(group) => write!(f, "{:?} subscriber of {group:?}", self.method),
         }
     }
 }
 
-impl Face {
+impl RecvMethod {
     fn recv(self, feed: &mut Subscription) -> Event {
         let event = loop {
             break match self {
@@ -138,7 +144,7 @@ impl Face {
                     }
                     next => next.unwrap(),
                 },
-                // Short enough for the timeout to race with the wake-up.
+                // The timeout is short enough to race with the wake-up.
                 Self::Timed => match feed.recv_timeout(Duration::from_micros(200)) {
                     Err(RecvTimeoutError::Timeout) => continue,
                     next => next.unwrap(),
@@ -149,42 +155,39 @@ impl Face {
     }
 }
 
-impl Visit {
+impl OpenFeed {
     fn new(round: &Round<'_>, reader: &Reader, rng: &mut Rng) -> Self {
         let request = match rng.u8(..4) {
             0 => reader.request().latest_only(),
             1 => reader.request().include_buffered(),
             _ => reader.request(),
         };
-        round.paths.take(Path::Subscription);
+        round.paths.hit(RarePath::Subscription);
         Self {
             feed: round.engine.subscribe(request).unwrap(),
-            habit: rng
-                .choice([Habit::Drop, Habit::Hoard, Habit::Send])
+            batch_use: rng
+                .choice([BatchUse::Drop, BatchUse::Keep, BatchUse::Send])
                 .unwrap(),
-            hoard: VecDeque::new(),
+            kept: VecDeque::new(),
             was_in_memory: Default::default(),
         }
     }
 
-    fn note(&mut self, held: &Held, round: &Round<'_>) {
+    fn count_paths(&mut self, held: &HeldBatch, round: &Round<'_>) {
         let was_in_memory = &mut self.was_in_memory[usize::from(held.batch.partition())];
         if held.is_from_memory {
             *was_in_memory = true;
-            let is_large = |value: &[u8]| value.len() > data::SEGMENT_BYTES;
-            let large = held
-                .batch
-                .changes()
-                .filter(|change| is_large(change.value()));
-            round.paths.add(Path::LargeRecord, large.count() as u64);
-            round.paths.take(Path::BatchFromMemory);
+            let is_large = |change: &Change<'_>| change.value().len() > data::SEGMENT_BYTES;
+            let large = held.batch.changes().filter(is_large);
+            round.paths.add(RarePath::LargeRecord, large.count() as u64);
+            round.paths.hit(RarePath::BatchFromMemory);
         } else if !held.batch.is_consistent() && std::mem::take(was_in_memory) {
-            round.paths.take(Path::FallBack);
+            round.paths.hit(RarePath::FallBack);
         }
     }
 
-    fn hoards_more_than_it_may_pin(&self) -> bool {
-        let from_memory = self.hoard.iter().filter(|held| held.is_from_memory);
+    fn exceeds_pin_limit(&self) -> bool {
+        let from_memory = self.kept.iter().filter(|held| held.is_from_memory);
         from_memory.count() * data::SEGMENT_BYTES > data::PIN_LIMIT_BYTES
     }
 }

@@ -1,4 +1,5 @@
-//! Turns a hang into a failure that says who is stuck, and doing what.
+//! Turns a hang into a failure that names the stuck threads and what they are doing. The soak
+//! spawns all of its threads through the watchdog, which runs on the test's own thread.
 
 use std::fmt::{Display, Write};
 use std::panic::{self, AssertUnwindSafe};
@@ -8,11 +9,11 @@ use std::thread::{self, Scope};
 
 use crate::support::DEADLINE;
 
-/// What one thread is doing. No other looks until there is a hang, so it orders no two threads.
+/// What one thread is doing. It is read only after a hang, so its lock hides no data race.
 #[derive(Default)]
-pub struct Status(Mutex<String>);
+pub struct ThreadStatus(Mutex<String>);
 
-impl Status {
+impl ThreadStatus {
     pub fn set(&self, doing: impl Display) {
         let mut status = self.0.lock().unwrap();
         status.clear();
@@ -20,26 +21,26 @@ impl Status {
     }
 }
 
-enum News {
+enum ThreadEvent {
     Round(u32),
-    Spawned(String, Arc<Status>),
+    Spawned(String, Arc<ThreadStatus>),
     Panicked(String),
 }
 
-pub struct Watchdog(Sender<News>);
+pub struct Watchdog(Sender<ThreadEvent>);
 
 impl Watchdog {
-    /// Runs `work` on another thread. Fails as soon as one of its threads panics, or if a round
-    /// takes too long, and leaves the others where they are.
+    /// Runs `work` on another thread. Panics as soon as one of its threads panics, or if a round
+    /// takes too long, without waiting for the other threads.
     pub fn guard(work: impl FnOnce(&Self) + Send + 'static) {
-        let (sender, news) = mpsc::channel();
+        let (sender, events) = mpsc::channel();
         let worker = thread::spawn(|| work(&Self(sender)));
         let (mut round, mut threads) = (0, Vec::new());
         loop {
-            match news.recv_timeout(DEADLINE) {
-                Ok(News::Round(next)) => (round, threads) = (next, Vec::new()),
-                Ok(News::Spawned(name, status)) => threads.push((name, status)),
-                Ok(News::Panicked(name)) => panic!("in round {round}, the {name} failed"),
+            match events.recv_timeout(DEADLINE) {
+                Ok(ThreadEvent::Round(next)) => (round, threads) = (next, Vec::new()),
+                Ok(ThreadEvent::Spawned(name, status)) => threads.push((name, status)),
+                Ok(ThreadEvent::Panicked(name)) => panic!("in round {round}, the {name} failed"),
                 Err(RecvTimeoutError::Timeout) => panic!("round {round} hangs:{}", stuck(&threads)),
                 Err(RecvTimeoutError::Disconnected) => break,
             }
@@ -50,37 +51,35 @@ impl Watchdog {
     }
 
     pub fn begin_round(&self, number: u32) {
-        self.tell(News::Round(number));
+        self.send(ThreadEvent::Round(number));
     }
 
     pub fn spawn<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
         name: String,
-        work: impl FnOnce(&Status) + Send + 'scope,
+        work: impl FnOnce(&ThreadStatus) + Send + 'scope,
     ) {
-        let status = Arc::new(Status::default());
-        self.tell(News::Spawned(name.clone(), Arc::clone(&status)));
+        let status = Arc::new(ThreadStatus::default());
+        self.send(ThreadEvent::Spawned(name.clone(), Arc::clone(&status)));
         let thread = thread::Builder::new().name(name.clone());
         let run = move || {
             if panic::catch_unwind(AssertUnwindSafe(|| work(&status))).is_err() {
-                self.tell(News::Panicked(name));
+                self.send(ThreadEvent::Panicked(name));
             }
         };
         thread.spawn_scoped(scope, run).unwrap();
     }
 
-    fn tell(&self, news: News) {
-        // If nobody listens, the test has failed already.
-        let _ = self.0.send(news);
+    fn send(&self, event: ThreadEvent) {
+        // If the receiver is gone, the test has failed already.
+        let _ = self.0.send(event);
     }
 }
 
-/// A thread that has returned has let go of its status.
-fn stuck(threads: &[(String, Arc<Status>)]) -> String {
-    let running = threads
-        .iter()
-        .filter(|(_, status)| Arc::strong_count(status) > 1);
+/// Describes the threads that are still running. A thread drops its status when it returns.
+fn stuck(threads: &[(String, Arc<ThreadStatus>)]) -> String {
+    let running = threads.iter().filter(|(_, s)| Arc::strong_count(s) > 1);
     let report = String::from_iter(
         running.map(|(name, status)| format!("\n  the {name} is {}", status.0.lock().unwrap())),
     );

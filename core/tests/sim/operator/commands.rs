@@ -1,4 +1,5 @@
-//! Running the shipped commands, each on a node, and a little at a time.
+//! Runs the real `cluster` commands as futures, each on one node. A command advances only when the
+//! scheduler serves one of its requests, so commands interleave with each other and with faults.
 
 use std::cell::Cell;
 use std::pin::Pin;
@@ -11,58 +12,57 @@ use seqfeed::{PartitionId, RoleError};
 
 use super::World;
 use super::node::ADDRESSES;
-use super::report::{Path, trace};
-use super::transport::Context;
+use super::tracer::{RarePath, trace};
+use super::transport::CommandContext;
 
 #[derive(Clone, Debug)]
-pub(super) enum Kind {
+pub(super) enum CommandKind {
+    /// A node's own start-up, with the source that it is to follow.
     Start(Option<(usize, Follow)>),
     Watch,
-    Promote {
-        others: Vec<usize>,
-        accepts_loss: bool,
-    },
+    /// A promotion, with the other nodes that the operator names.
+    Promote(Vec<usize>),
+    /// A promotion that accepts loss.
+    ForcePromote,
     Confirm,
     Follow(usize, Follow),
     MoveFrom(usize),
 }
 
-type Outcome = Result<Vec<(PartitionId, Finding)>, Refused>;
-/// Says how a command has ended, once it has.
-pub(super) type Ending = Rc<Cell<Option<Result<(), RoleError>>>>;
+type CommandResult = Result<Vec<(PartitionId, Finding)>, Refused>;
+/// Holds a command's result once it has ended.
+pub(super) type ExitStatus = Rc<Cell<Option<Result<(), RoleError>>>>;
 
 pub(super) struct Command {
-    pub context: Rc<Context>,
-    future: Pin<Box<dyn Future<Output = Outcome>>>,
+    pub context: Rc<CommandContext>,
+    future: Pin<Box<dyn Future<Output = CommandResult>>>,
     answers_peers: Rc<Cell<bool>>,
-    ending: Ending,
+    status: ExitStatus,
 }
 
 async fn run(
-    context: Rc<Context>,
+    context: Rc<CommandContext>,
     chosen: Vec<PartitionId>,
     all: Vec<PartitionId>,
     answers_peers: Rc<Cell<bool>>,
-) -> Outcome {
+) -> CommandResult {
     let node = &*context;
     match &context.kind {
-        Kind::Watch => return Ok(commands::watch(node, &all).await),
-        Kind::Start(source) => {
+        CommandKind::Watch => return Ok(commands::watch(node, &all).await),
+        CommandKind::Start(source) => {
             let source = source.map(|(source, mode)| (ADDRESSES[source], mode));
             commands::start(node, source, &all, || answers_peers.set(true)).await?;
         }
-        Kind::Promote {
-            others,
-            accepts_loss,
-        } => {
+        CommandKind::Promote(others) => {
             let others = Vec::from_iter(others.iter().map(|&other| ADDRESSES[other].to_owned()));
-            commands::promote(node, &others, &chosen, *accepts_loss).await?;
+            commands::promote(node, &others, &chosen, false).await?;
         }
-        Kind::Confirm => drop(commands::confirm(node, &chosen).await?),
-        &Kind::Follow(source, mode) => {
+        CommandKind::ForcePromote => drop(commands::promote(node, &[], &chosen, true).await?),
+        CommandKind::Confirm => drop(commands::confirm(node, &chosen).await?),
+        &CommandKind::Follow(source, mode) => {
             drop(commands::follow(node, ADDRESSES[source], &chosen, mode).await?)
         }
-        &Kind::MoveFrom(source) => {
+        &CommandKind::MoveFrom(source) => {
             let own_address = Some(ADDRESSES[context.node]);
             commands::take_over(node, ADDRESSES[source], (&chosen, &all), own_address).await?;
         }
@@ -72,39 +72,47 @@ async fn run(
 
 impl World<'_> {
     /// Starts a command for one partition, or for all.
-    pub(super) fn launch(&mut self, node: usize, kind: Kind, only: Option<PartitionId>) -> Ending {
-        if !matches!(kind, Kind::Watch) {
-            trace!(self.report, "n{node} runs {kind:?} for {only:?}");
+    pub(super) fn launch(
+        &mut self,
+        node: usize,
+        kind: CommandKind,
+        only: Option<PartitionId>,
+    ) -> ExitStatus {
+        if !matches!(kind, CommandKind::Watch) {
+            trace!(self.tracer, "n{node} runs {kind:?} for {only:?}");
             let overlaps = self.operator_commands().next().is_some();
-            self.report.count_if(Path::CommandsOverlapped, overlaps);
+            self.tracer.count_if(RarePath::CommandsOverlapped, overlaps);
         }
         let all = Vec::from_iter(0..self.partitions);
         let chosen = only.map_or(all.clone(), |partition| vec![partition]);
-        let (context, answers_peers, ending) =
-            (Context::new(node, kind), Rc::default(), Ending::default());
+        let (context, answers_peers, status) = (
+            CommandContext::new(node, kind),
+            Rc::default(),
+            ExitStatus::default(),
+        );
+        let future = run(Rc::clone(&context), chosen, all, Rc::clone(&answers_peers));
         self.commands.push(Command {
-            future: Box::pin(run(
-                Rc::clone(&context),
-                chosen,
-                all,
-                Rc::clone(&answers_peers),
-            )),
+            future: Box::pin(future),
             context,
             answers_peers,
-            ending: Rc::clone(&ending),
+            status: Rc::clone(&status),
         });
         self.poll_commands();
-        ending
+        status
     }
 
-    /// The places of the commands that the operator has typed.
+    /// Returns the indexes of the operator's commands, as opposed to those that a node runs itself.
     pub(super) fn operator_commands(&self) -> impl Iterator<Item = usize> {
-        let is_typed =
-            |&it: &usize| !matches!(self.commands[it].context.kind, Kind::Start(_) | Kind::Watch);
-        (0..self.commands.len()).filter(is_typed)
+        let is_operators = |&index: &usize| {
+            !matches!(
+                self.commands[index].context.kind,
+                CommandKind::Start(_) | CommandKind::Watch
+            )
+        };
+        (0..self.commands.len()).filter(is_operators)
     }
 
-    /// Lets each command go on as far as the answers to its requests allow.
+    /// Polls every command, queues its new requests, and handles the commands that have ended.
     pub(super) fn poll_commands(&mut self) {
         let mut ended = Vec::new();
         self.commands.retain_mut(|command| {
@@ -117,52 +125,48 @@ impl World<'_> {
             let Poll::Ready(outcome) = polled else {
                 return true;
             };
-            ended.push((
-                Rc::clone(&command.context),
-                Rc::clone(&command.ending),
-                outcome,
-            ));
+            let result = outcome.as_ref().map(drop).map_err(|e| e.cause.clone());
+            command.status.set(Some(result));
+            ended.push((Rc::clone(&command.context), outcome));
             false
         });
-        for (context, ending, outcome) in ended {
-            ending.set(Some(
-                outcome.as_ref().map(drop).map_err(|it| it.cause.clone()),
-            ));
-            self.on_ending(&context, outcome);
+        for (context, outcome) in ended {
+            self.on_exit(&context, outcome);
         }
     }
 
-    fn on_ending(&mut self, Context { node, kind, .. }: &Context, outcome: Outcome) {
+    fn on_exit(
+        &mut self,
+        CommandContext { node, kind, .. }: &CommandContext,
+        outcome: CommandResult,
+    ) {
         let Some(process) = &mut self.nodes[*node].process else {
             return;
         };
-        if let Kind::Watch = kind {
+        if let CommandKind::Watch = kind {
             process.findings = outcome.unwrap().into_iter().collect();
             return;
         }
-        trace!(
-            self.report,
-            "n{node} ends {kind:?}: {:?}",
-            outcome.as_ref().err()
-        );
+        let error = outcome.as_ref().err();
+        trace!(self.tracer, "n{node} ends {kind:?}: {error:?}");
         match (kind, outcome.map_err(|refused| refused.cause)) {
-            (Kind::Start(source), Ok(_)) => {
+            (CommandKind::Start(source), Ok(_)) => {
                 process.has_started = true;
                 let replica_of = &mut self.nodes[*node].replica_of;
                 *replica_of = source.map(|(source, _)| source).or(*replica_of);
                 (0..self.partitions).for_each(|partition| self.check_one_active(partition));
                 self.ask_for_streams(*node);
             }
-            (Kind::Start(_), Err(_)) => self.crash(*node),
-            (_, Err(RoleError::Behind(_))) => self.report.count(Path::RefusedAsBehind),
-            (_, Err(RoleError::Incomplete)) => self.report.count(Path::RefusedAsIncomplete),
-            (_, Err(RoleError::TooFewCopies(_))) => self.report.count(Path::RefusedAsTooFew),
-            (_, Err(RoleError::ActiveElsewhere(_))) => self.report.count(Path::RefusedAsActive),
+            (CommandKind::Start(_), Err(_)) => self.crash(*node),
+            (_, Err(RoleError::Behind(_))) => self.tracer.count(RarePath::RefusedAsBehind),
+            (_, Err(RoleError::Incomplete)) => self.tracer.count(RarePath::RefusedAsIncomplete),
+            (_, Err(RoleError::TooFewCopies(_))) => self.tracer.count(RarePath::RefusedAsTooFew),
+            (_, Err(RoleError::ActiveElsewhere(_))) => self.tracer.count(RarePath::RefusedAsActive),
             _ => {}
         }
     }
 
-    /// What it has sent to other nodes is still on its way.
+    /// Drops a crashed node's commands. Their requests to other nodes stay in flight.
     pub(super) fn drop_commands_of(&mut self, node: usize) {
         self.commands.retain(|command| command.context.node != node);
         for requests in [&mut self.requests, &mut self.delayed] {
@@ -170,12 +174,13 @@ impl World<'_> {
         }
     }
 
-    /// As a node does once a second.
+    /// Starts the check of its peers that a real node runs once a second.
     pub(super) fn watch(&mut self, node: usize) {
-        let is_watching =
-            |it: &Command| it.context.node == node && matches!(it.context.kind, Kind::Watch);
+        let is_watching = |command: &Command| {
+            command.context.node == node && matches!(command.context.kind, CommandKind::Watch)
+        };
         if self.is_serving(node) && !self.commands.iter().any(is_watching) {
-            self.launch(node, Kind::Watch, None);
+            self.launch(node, CommandKind::Watch, None);
         }
     }
 }

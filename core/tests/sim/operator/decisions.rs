@@ -1,45 +1,41 @@
-//! What must hold of each step that a command gives a copy, in view of what the command has seen.
+//! Checks each step that a command applies to a copy, against the reports that the command had
+//! received. The transport calls these checks, and the rule numbers are those of `rules`.
 
 use seqfeed::cluster::Step;
 use seqfeed::cluster::commands::Follow;
 use seqfeed::{PartitionId, PartitionInfo, Role};
 
 use super::World;
-use super::commands::Kind;
-use super::rules::{are_related, branches};
-use super::transport::{Context, Seen};
+use super::commands::CommandKind;
+use super::rules::{are_related, branches, members};
+use super::transport::{CommandContext, SeenCopy};
 
 /// A node and one of its partitions.
-type Copy = (usize, PartitionId);
+type CopyId = (usize, PartitionId);
 
 impl World<'_> {
-    /// Call before the step is observed. Unless `is_sure`, the power was cut in it.
+    /// Checks an applied step, before `observe`. `is_sure` is false if the power failed during it.
     pub(super) fn check_step(
         &mut self,
-        context: &Context,
-        copy @ (node, partition): Copy,
+        context: &CommandContext,
+        copy @ (node, partition): CopyId,
         step: &Step,
         is_sure: bool,
     ) {
         let before = self.info(node, partition).unwrap().clone();
         let seen = context.seen.borrow();
-        let others = (seen.iter()).filter(|it| it.partition == partition && it.node != node);
+        let others = (seen.iter()).filter(|c| c.partition == partition && c.node != node);
         let others = Vec::from_iter(others);
         match (step, &context.kind) {
             (
                 Step::Follow {
                     consent: Some(_), ..
                 },
-                &Kind::Follow(source, Follow::AcceptingLoss),
-            ) => self.note_consent(copy, others.iter().find(|it| it.node == source).unwrap()),
-            (
-                Step::Activate { .. },
-                Kind::Promote {
-                    accepts_loss: true, ..
-                },
-            ) => {
-                self.excuses.has_accepted_loss = true;
-                self.nodes[node].folder.first_copies.remove(&partition);
+                &CommandKind::Follow(source, Follow::AcceptingLoss),
+            ) => self.record_consent(copy, others.iter().find(|c| c.node == source).unwrap()),
+            (Step::Activate { .. }, CommandKind::ForcePromote) => {
+                self.exemptions.has_accepted_loss = true;
+                self.nodes[node].dir.initial_copies.remove(&partition);
             }
             _ if !is_sure => {}
             (&Step::Seal(term), _) => self.check_seal(context, copy, term, &others),
@@ -55,48 +51,56 @@ impl World<'_> {
         }
     }
 
-    fn note_consent(&mut self, (node, partition): Copy, source: &Seen) {
+    fn record_consent(&mut self, (node, partition): CopyId, source: &SeenCopy) {
         let process = self.nodes[node].process.as_mut().unwrap();
         process.granted.retain(|&(granted, _)| granted != partition);
-        let folder = &mut self.nodes[node].folder;
-        let lost = &folder.disk.held(partition).all() - &source.held;
+        let dir = &mut self.nodes[node].dir;
+        let lost = &dir.disk.held(partition).all() - &source.held;
         let branch = source.info.failover_log[0].uuid;
-        (folder.accepted).extend(lost.into_iter().map(|id| (id, branch)));
-        self.excuses.has_accepted_loss = true;
+        (dir.accepted).extend(lost.into_iter().map(|id| (id, branch)));
+        self.exemptions.has_accepted_loss = true;
     }
 
-    fn check_seal(&mut self, context: &Context, copy: Copy, term: u64, others: &[&Seen]) {
+    fn check_seal(
+        &mut self,
+        context: &CommandContext,
+        copy: CopyId,
+        term: u64,
+        others: &[&SeenCopy],
+    ) {
         let (node, partition) = copy;
-        let held = self.nodes[node].folder.disk.held(partition).all();
+        let held = self.held(node, partition).all();
         let process = self.nodes[node].process.as_mut().unwrap();
         let is_first = process.granted.insert((partition, term));
         assert!(is_first, "rule 3: n{node} grants term {term} twice");
         let handle = process.engine.partition(partition).unwrap();
-        assert!(
-            handle.begin().is_err(),
-            "rule 3: n{node} takes writes after its seal"
-        );
+        let refuses = handle.begin().is_err();
+        assert!(refuses, "rule 3: n{node} takes writes after its seal");
 
         let before = &process.infos[usize::from(partition)];
-        let is_in_charge = before.role == Some(Role::Active)
-            && others.iter().all(|it| it.held.is_subset(&held))
-            && (others.iter()).all(|it| it.info.role != before.role && it.info.term <= before.term);
-        let is_unforced =
-            matches!(context.kind, Kind::Promote { accepts_loss, .. } if !accepts_loss);
+        let is_working = before.role == Some(Role::Active)
+            && others.iter().all(|c| c.held.is_subset(&held))
+            && (others.iter()).all(|c| c.info.role != before.role && c.info.term <= before.term);
+        let is_unforced = matches!(context.kind, CommandKind::Promote(_));
         assert!(
-            !(is_in_charge && is_unforced)
-                || self.excuses.allow_parted_histories()
-                || self.excuses.has_changed_a_chain,
+            !(is_working && is_unforced)
+                || self.exemptions.allow_divergence()
+                || self.exemptions.has_changed_chain,
             "rule 3: a promotion stops n{node}, which works"
         );
     }
 
-    /// A copy with writes of its own becomes a replica only of one that has replicated their branch.
-    fn check_step_down(&self, (node, partition): Copy, before: &PartitionInfo, others: &[&Seen]) {
-        let folder = &self.nodes[node].folder;
-        let own = &folder.disk.held(partition).values & &folder.authored;
+    /// A copy with its own writes becomes a replica only of one that has their branch.
+    fn check_step_down(
+        &self,
+        (node, partition): CopyId,
+        before: &PartitionInfo,
+        others: &[&SeenCopy],
+    ) {
+        let dir = &self.nodes[node].dir;
+        let own = &dir.disk.held(partition).values & &dir.authored;
         let is_replaced = |&id: &usize| {
-            (others.iter()).any(|it| branches(&it.info).contains(&self.writes[id].branch))
+            (others.iter()).any(|c| branches(&c.info).contains(&self.writes[id].branch))
         };
         assert!(
             matches!(before.role, Some(Role::Replica | Role::Pending))
@@ -105,57 +109,67 @@ impl World<'_> {
         );
     }
 
-    fn check_not_behind(&self, (node, partition): Copy, before: &PartitionInfo, others: &[&Seen]) {
-        let held = self.nodes[node].folder.disk.held(partition).all();
-        for other in others.iter().filter(|it| self.has_counted(it)) {
+    fn check_not_behind(
+        &self,
+        (node, partition): CopyId,
+        before: &PartitionInfo,
+        others: &[&SeenCopy],
+    ) {
+        let held = self.held(node, partition).all();
+        for other in others.iter().filter(|c| self.has_counted(c)) {
             let is_ahead = other.info.failover_log[0] == before.failover_log[0]
                 && other.info.high_seqno > before.high_seqno
                 && !other.held.is_subset(&held);
             let is_later = other.info.term > before.term && are_related(&other.info, before);
             assert!(
-                !(is_ahead || is_later) || self.excuses.has_accepted_loss,
+                !(is_ahead || is_later) || self.exemptions.has_accepted_loss,
                 "rule 5: n{node} becomes active behind n{}",
                 other.node
             );
         }
     }
 
-    /// A command passes over a node that stops answering it.
-    fn has_counted(&self, seen: &Seen) -> bool {
+    /// Returns whether the command must have used this report. It skips a node that stops
+    /// answering.
+    fn has_counted(&self, seen: &SeenCopy) -> bool {
         self.nodes[seen.node].process.is_some() && self.cuts.is_empty()
     }
 
-    /// The members of the chain that could not tell what they have must not be a majority of it.
-    fn check_enough_answered(&self, (node, _): Copy, before: &PartitionInfo, others: &[&Seen]) {
-        let chain = before.topology.iter().flat_map(|it| it.chains().flatten());
-        let chain = Vec::from_iter(chain.flatten());
-        let tells = |name: &str| {
-            name == self.nodes[node].folder.name
-                || (others.iter()).any(|it| it.name == name && are_related(&it.info, before))
+    /// The members of the chain that sent no usable report must not be a majority of it.
+    fn check_enough_answered(
+        &self,
+        (node, _): CopyId,
+        before: &PartitionInfo,
+        others: &[&SeenCopy],
+    ) {
+        let chain = members(before);
+        let has_reported = |name: &str| {
+            name == self.nodes[node].dir.name
+                || (others.iter()).any(|c| c.name == name && are_related(&c.info, before))
         };
-        let silent = chain.iter().filter(|name| !tells(name)).count();
+        let silent = chain.iter().filter(|name| !has_reported(name)).count();
         assert!(
             silent <= chain.len() / 2,
             "rule 1: n{node} is promoted, and {silent} of {chain:?} may have more"
         );
     }
 
-    /// Call when a move asks for a takeover. No third copy may have shown that its source is stale.
-    pub(super) fn check_takeover(&self, context: &Context, partition: PartitionId) {
-        let Kind::MoveFrom(source) = context.kind else {
+    /// Checks a move's takeover request: no third copy may have shown that the source is stale.
+    pub(super) fn check_takeover(&self, context: &CommandContext, partition: PartitionId) {
+        let CommandKind::MoveFrom(source) = context.kind else {
             return;
         };
         let seen = context.seen.borrow();
-        let copies = || seen.iter().filter(|it| it.partition == partition);
-        let from = copies().find(|it| it.node == source).unwrap();
-        for other in copies().filter(|it| it.node != source && self.has_counted(it)) {
+        let copies = || seen.iter().filter(|c| c.partition == partition);
+        let from = copies().find(|c| c.node == source).unwrap();
+        for other in copies().filter(|c| c.node != source && self.has_counted(c)) {
             let has_moved_on = other.info.term > from.info.term
                 || (from.info.role == Some(Role::Dead)
                     && !branches(&other.info).is_subset(&branches(&from.info))
                     && other.info.term == from.info.term);
             assert!(
                 !(has_moved_on && are_related(&other.info, &from.info))
-                    || self.excuses.has_accepted_loss,
+                    || self.exemptions.has_accepted_loss,
                 "rule 3: p{partition} moves from n{source}, which is behind n{}",
                 other.node
             );

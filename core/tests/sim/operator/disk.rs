@@ -1,4 +1,5 @@
-//! A node's store, which can lose its power, and which notes the writes that it gains and loses.
+//! A node's store: a `MemoryStore` whose power can be cut after a set number of calls. It records
+//! which writes it gains and loses, for the checks in `rules`.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -6,19 +7,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{BoxError, PartitionId, Seqno, Store, Update, View, Writer};
 
-use super::writes::{Id, id_in};
+use super::writes::{WriteId, id_in};
 
-pub(super) type Ids = BTreeSet<Id>;
+pub(super) type WriteIds = BTreeSet<WriteId>;
 
 /// The writes that one partition holds.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Held {
-    pub values: Ids,
-    pub prepares: Ids,
+pub(super) struct HeldWrites {
+    pub values: WriteIds,
+    pub prepares: WriteIds,
 }
 
-impl Held {
-    pub fn all(&self) -> Ids {
+impl HeldWrites {
+    pub fn all(&self) -> WriteIds {
         &self.values | &self.prepares
     }
 }
@@ -26,18 +27,19 @@ impl Held {
 /// A rewind, with what the partition held before it.
 pub(super) struct Rewind {
     pub partition: PartitionId,
-    pub before: Held,
+    pub before: HeldWrites,
 }
 
+/// The faults injected into a disk, and the history that the checks need.
 #[derive(Default)]
-pub(super) struct Notes {
+pub(super) struct DiskMonitor {
     /// How many more calls succeed before the power is cut.
     pub calls_left: Option<usize>,
     pub rewinds: Vec<Rewind>,
-    /// Every write that it has held since it was opened.
-    pub ever_held: Ids,
-    /// The writes that the host was handed before a rollback.
-    pub handed_over: Ids,
+    /// Every write that the disk has held since it was opened.
+    pub ever_held: WriteIds,
+    /// The writes that the engine passed to `on_discard` before a rollback.
+    pub handed_over: WriteIds,
     /// The host cannot save what a rollback discards.
     pub is_full: bool,
 }
@@ -45,20 +47,20 @@ pub(super) struct Notes {
 #[derive(Clone, Default)]
 pub(super) struct Disk {
     pub store: MemoryStore,
-    notes: Arc<Mutex<Notes>>,
+    monitor: Arc<Mutex<DiskMonitor>>,
 }
 
 impl Disk {
-    /// What a crash at this moment would leave.
+    /// Copies what a crash at this moment would keep.
     pub fn synced_copy(&self) -> Self {
         Self {
             store: self.store.after_crash(),
-            notes: Arc::default(),
+            monitor: Arc::default(),
         }
     }
 
-    pub fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap()
+    pub fn monitor(&self) -> MutexGuard<'_, DiskMonitor> {
+        self.monitor.lock().unwrap()
     }
 
     pub fn is_new(&self) -> bool {
@@ -66,11 +68,11 @@ impl Disk {
     }
 
     pub fn has_no_power(&self) -> bool {
-        self.notes().calls_left == Some(0)
+        self.monitor().calls_left == Some(0)
     }
 
-    pub fn held(&self, partition: PartitionId) -> Held {
-        let mut held = Held::default();
+    pub fn held(&self, partition: PartitionId) -> HeldWrites {
+        let mut held = HeldWrites::default();
         (self.store).for_each(partition, |change| held.values.extend(id_in(change.key())));
         let records = self.store.view(partition).unwrap().records().unwrap();
         let prepares = records.iter().filter(|(key, _)| *key > 0);
@@ -80,7 +82,7 @@ impl Disk {
     }
 
     fn check_power(&self) -> Result<(), BoxError> {
-        match &mut self.notes().calls_left {
+        match &mut self.monitor().calls_left {
             Some(0) => return Err("the power is off".into()),
             Some(calls) => *calls -= 1,
             None => {}
@@ -95,7 +97,7 @@ impl Store for Disk {
     }
 
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
-        // One at a time, since a crash may keep some and not others.
+        // States are saved one at a time, since a crash may keep some and not others.
         (states.chunks(1)).try_for_each(|state| {
             self.check_power()
                 .and_then(|()| self.store.save_state(state))
@@ -131,7 +133,7 @@ impl Writer for Disk {
             let records = update.records.iter().filter(|(key, _)| *key > 0);
             let prepares = records.filter_map(|(_, record)| record.as_deref());
             let keys = update.changes.iter().map(|change| change.key());
-            (self.notes().ever_held).extend(keys.chain(prepares).filter_map(id_in));
+            (self.monitor().ever_held).extend(keys.chain(prepares).filter_map(id_in));
         }
         self.store.writer()?.commit(updates)
     }
@@ -139,7 +141,7 @@ impl Writer for Disk {
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
         self.check_power()?;
         let before = self.held(partition);
-        self.notes().rewinds.push(Rewind { partition, before });
+        self.monitor().rewinds.push(Rewind { partition, before });
         self.store.writer()?.rewind(partition, bound)
     }
 }

@@ -1,19 +1,21 @@
-//! A deterministic simulation of a hurried operator, on the shipped commands of `cluster`.
+//! A deterministic simulation of a careless operator, who runs the real commands of `cluster`.
 //!
 //! Any command runs on any node at any time, twice or overlapping, and may be dropped between two
-//! of its requests. Meanwhile nodes crash, come back from old copies or empty, and are cloned, and
-//! links are cut. [`rules`] says what must hold throughout, and [`healing`] what must at the end.
+//! of its requests. Meanwhile nodes crash, are restored from backups, wiped or cloned, and links
+//! are cut. [`rules`] checks what must hold throughout, and [`convergence`] what must hold at the
+//! end. Reordering the random draws changes what each seed does.
 
-mod chaos;
+mod actions;
 mod commands;
+mod convergence;
 mod decisions;
 mod disk;
-mod healing;
 mod links;
 mod node;
-mod report;
 mod rules;
-mod stories;
+mod scenarios;
+mod schedule;
+mod tracer;
 mod transport;
 mod writes;
 
@@ -27,49 +29,52 @@ use crate::simulation::Dice;
 use commands::Command;
 use links::{Link, Route};
 use node::{NODES, Node};
-use report::Report;
-use transport::Request;
-use writes::{Waiter, Write};
+use tracer::Report;
+use transport::SimRequest;
+use writes::{ClientWrite, Waiter};
 
 const MAX_STARTS: usize = 64;
 
+/// The whole simulated cluster. Each module adds the methods for its own part.
 struct World<'a> {
-    dice: Dice<'static>,
-    report: &'a mut Report,
+    rng: Dice<'static>,
+    tracer: &'a mut Report,
     now: Instant,
     partitions: u16,
     /// The hosts acknowledge nothing before it is synced, as the `seqfeed` command does.
     syncs_first: bool,
 
     nodes: [Node<'a>; NODES],
-    /// A place for the background work of each start, which its stepper borrows.
+    /// Storage for the `Background` of each engine start, which that engine's stepper borrows.
     backgrounds: IterMut<'a, Option<Background>>,
     starts: u64,
-    /// The pairs of nodes of which the first cannot connect to the second.
+    /// The network cuts: in each pair, the first node cannot connect to the second.
     cuts: BTreeSet<(usize, usize)>,
     links: BTreeMap<Route, Link>,
     commands: Vec<Command>,
-    requests: Vec<Request>,
-    delayed: Vec<Request>,
+    requests: Vec<SimRequest>,
+    /// Requests that `Action::Delay` holds back until `Action::Release`.
+    delayed: Vec<SimRequest>,
 
-    /// Indexed by their ids.
-    writes: Vec<Write>,
+    /// Every write so far, indexed by its id.
+    writes: Vec<ClientWrite>,
     waiters: Vec<Waiter>,
+    /// The partition and uuid of each branch that has been active.
     active_branches: BTreeSet<(u16, u64)>,
     /// The term in which each of those branches took writes.
     active_terms: BTreeMap<u64, u64>,
     /// Each topology that was set, with the writes that had been acknowledged before.
-    chains: Vec<(Topology, disk::Ids)>,
-    excuses: rules::Excuses,
+    chains: Vec<(Topology, disk::WriteIds)>,
+    exemptions: rules::Exemptions,
 }
 
-pub fn run(mut dice: Dice<'static>, report: &mut Report) {
+pub fn run(mut rng: Dice<'static>, tracer: &mut Report) {
     let mut backgrounds = [const { None }; MAX_STARTS];
     let mut world = World {
-        partitions: dice.pick(&[1, 1, 1, 2]),
-        syncs_first: dice.one_in(2),
-        dice,
-        report,
+        partitions: rng.pick(&[1, 1, 1, 2]),
+        syncs_first: rng.one_in(2),
+        rng,
+        tracer,
         now: Instant::now(),
         nodes: std::array::from_fn(Node::new),
         backgrounds: backgrounds.iter_mut(),
@@ -84,11 +89,11 @@ pub fn run(mut dice: Dice<'static>, report: &mut Report) {
         active_branches: BTreeSet::new(),
         active_terms: BTreeMap::new(),
         chains: Vec::new(),
-        excuses: rules::Excuses::default(),
+        exemptions: rules::Exemptions::default(),
     };
     world.set_up();
-    let menu = chaos::draw_menu(&mut world.dice);
-    let actions = world.dice.pick(&[3, 15, 30, 60, 120]);
-    world.run_chaos(&menu, actions);
-    world.heal();
+    let mix = actions::draw_mix(&mut world.rng);
+    let actions = world.rng.pick(&[3, 15, 30, 60, 120]);
+    world.run_actions(&mix, actions);
+    world.converge();
 }

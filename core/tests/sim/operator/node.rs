@@ -1,4 +1,5 @@
-//! The nodes: their folders, and every way to start and stop them.
+//! The simulated nodes and their data directories: how they start, step and crash. Every change to
+//! a node is followed by `World::observe`, which runs the checks in `rules`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,39 +8,48 @@ use seqfeed::cluster::commands::Follow;
 use seqfeed::{Config, Engine, PartitionId, PartitionInfo, Role, Stepper};
 
 use super::World;
-use super::commands::Kind;
-use super::disk::{Disk, Ids};
-use super::report::{Path, trace};
-use super::writes::{Id, id_in};
+use super::commands::CommandKind;
+use super::disk::{Disk, HeldWrites, WriteIds};
+use super::tracer::{RarePath, describe, trace};
+use super::writes::{WriteId, id_in};
 
-/// Up to four are in the cluster. The last is only for clones.
+/// Up to four nodes are in the cluster. The last is only for clones.
 pub(super) const NODES: usize = 5;
 pub(super) const ADDRESSES: [&str; NODES] = ["h:0", "h:1", "h:2", "h:3", "h:4"];
 const NAMES: [&str; NODES] = ["n0", "n1", "n2", "n3", "n4"];
 
 pub(super) fn node_at(address: &str) -> usize {
-    ADDRESSES.iter().position(|&it| it == address).unwrap()
+    ADDRESSES
+        .iter()
+        .position(|&known| known == address)
+        .unwrap()
 }
 
 /// A node's files, and what the simulation knows of their past.
 #[derive(Clone, Default)]
-pub(super) struct Folder {
+pub(super) struct DataDir {
     pub name: &'static str,
     pub disk: Disk,
-    /// It has been put back from an old copy, or is a clone.
+    /// The directory was restored from a backup, or is a clone.
     pub is_a_copy: bool,
-    /// The writes whose loss the operator has accepted for it, each to a source with that branch.
-    pub accepted: BTreeSet<(Id, u64)>,
-    /// The writes that it took itself, since it last followed a source.
-    pub authored: Ids,
+    /// The writes that the operator has allowed it to lose, each with the source's branch.
+    pub accepted: BTreeSet<(WriteId, u64)>,
+    /// The writes that it accepted as the active copy, since it last followed a source.
+    pub authored: WriteIds,
     /// The partitions that were created as replicas, by a node that has yet to answer anyone.
     pub never_used: BTreeSet<PartitionId>,
-    /// For each partition in its first copy, the writes that it must get. `None` until its source
-    /// has answered.
-    pub first_copies: BTreeMap<PartitionId, Option<Ids>>,
+    /// The writes that each new replica needs to be whole, or `None` until its source has answered.
+    pub initial_copies: BTreeMap<PartitionId, Option<WriteIds>>,
 }
 
-impl Folder {
+impl DataDir {
+    pub fn empty(name: &'static str) -> Self {
+        Self {
+            name,
+            ..Self::default()
+        }
+    }
+
     pub fn copy(&self) -> Self {
         Self {
             disk: self.disk.synced_copy(),
@@ -50,47 +60,45 @@ impl Folder {
 }
 
 pub(super) struct Node<'a> {
-    pub folder: Folder,
-    /// Whether it has ever been started. A node that has not is no part of the run.
+    pub dir: DataDir,
+    /// Whether the node takes part in this run.
     pub exists: bool,
-    pub backup: Option<Folder>,
-    /// Its last `--replica-of`.
+    pub backup: Option<DataDir>,
+    /// The node's last `--replica-of` argument.
     pub replica_of: Option<usize>,
     pub process: Option<Process<'a>>,
 }
 
-/// All that a crash takes away.
+/// The part of a node that a crash destroys.
 pub(super) struct Process<'a> {
     pub engine: Engine,
     stepper: Stepper<'a>,
     pub is_idle: bool,
-    /// As of the last look.
+    /// Each partition's info, as of the last `observe`.
     pub infos: Vec<PartitionInfo>,
     pub answers_peers: bool,
     pub has_started: bool,
     pub findings: BTreeMap<PartitionId, Finding>,
-    /// The sources whose orders its engine may still be carrying out.
-    pub recent_sources: Vec<Source>,
+    /// The sources whose replica commands the engine may still be applying.
+    pub recent_sources: Vec<RecentSource>,
+    /// The terms that each partition has granted by a seal.
     pub granted: BTreeSet<(PartitionId, u64)>,
 }
 
 /// A node that a replica has connected to.
-pub(super) struct Source {
+pub(super) struct RecentSource {
     pub node: usize,
     pub disk: Disk,
-    /// The branches that it has had since.
+    /// The branches that the source has had since the connection.
     pub branches: BTreeSet<u64>,
-    /// The values that it had then and still has, if it was active.
-    pub at_first: Ids,
+    /// The values that the source had at the connection, as long as it stays active.
+    pub initial_values: WriteIds,
 }
 
 impl Node<'_> {
     pub fn new(id: usize) -> Self {
         Self {
-            folder: Folder {
-                name: NAMES[id],
-                ..Folder::default()
-            },
+            dir: DataDir::empty(NAMES[id]),
             exists: false,
             backup: None,
             replica_of: None,
@@ -98,20 +106,30 @@ impl Node<'_> {
         }
     }
 
-    /// From now on it can be given orders, so a new replica must know that it is not whole.
+    /// Starts to answer peers. From now on, a new replica must know that it is not whole.
     pub fn begin_to_answer(&mut self) {
         self.process.as_mut().unwrap().answers_peers = true;
-        let new = std::mem::take(&mut self.folder.never_used);
-        (self.folder.first_copies).extend(new.into_iter().map(|partition| (partition, None)));
+        let new = std::mem::take(&mut self.dir.never_used);
+        (self.dir.initial_copies).extend(new.into_iter().map(|partition| (partition, None)));
     }
 }
 
-impl World<'_> {
+impl<'a> World<'a> {
+    /// Returns the process of a node that must be up.
+    pub(super) fn process(&self, node: usize) -> &Process<'a> {
+        self.nodes[node].process.as_ref().expect("the node is up")
+    }
+
+    /// Returns the writes that the node's store holds for the partition.
+    pub(super) fn held(&self, node: usize, partition: PartitionId) -> HeldWrites {
+        self.nodes[node].dir.disk.held(partition)
+    }
+
     pub(super) fn info(&self, node: usize, partition: PartitionId) -> Option<&PartitionInfo> {
         Some(&self.nodes[node].process.as_ref()?.infos[usize::from(partition)])
     }
 
-    /// `None` until the node serves its clients.
+    /// Returns `None` until the node serves its clients.
     pub(super) fn role(&self, node: usize, partition: PartitionId) -> Option<Role> {
         (self.info(node, partition)?.role).filter(|_| self.is_serving(node))
     }
@@ -122,36 +140,37 @@ impl World<'_> {
 
     pub(super) fn can_reach(&self, from: usize, to: usize) -> bool {
         let process = self.nodes[to].process.as_ref();
-        !self.cuts.contains(&(from, to)) && process.is_some_and(|it| it.answers_peers)
+        !self.cuts.contains(&(from, to)) && process.is_some_and(|p| p.answers_peers)
     }
 
-    /// Starts a node as `seqfeed serve` does. A source that it has not had before is an instruction.
+    /// Starts a node as `seqfeed serve` does. A changed `replica_of` tells it to rejoin that
+    /// source.
     pub(super) fn start(&mut self, id: usize, replica_of: Option<usize>) {
-        trace!(self.report, "n{id} starts, as a replica of {replica_of:?}");
+        trace!(self.tracer, "n{id} starts, as a replica of {replica_of:?}");
         self.starts += 1;
         let config = Config::new()
             .partitions(self.partitions)
             .role(replica_of.map_or(Role::Active, |_| Role::Replica))
-            .memory_budget_bytes(usize::from(self.partitions) * self.dice.pick(&[2048, 8192]))
+            .memory_budget_bytes(usize::from(self.partitions) * self.rng.pick(&[2048, 8192]))
             .syncs_before_acknowledging(self.syncs_first)
-            // Not from the dice, which could give two histories one name.
+            // A random seed could repeat, and give two branches the same uuid.
             .seed(self.starts << 32);
         let node = &mut self.nodes[id];
-        let disk = node.folder.disk.clone();
+        let disk = node.dir.disk.clone();
         if disk.is_new() && replica_of.is_some() {
-            node.folder.never_used = (0..self.partitions).collect();
+            node.dir.never_used = (0..self.partitions).collect();
         }
         let (engine, background) = Engine::open_unthreaded(disk.clone(), config).unwrap();
         for partition in 0..self.partitions {
             let held = disk.held(partition).all();
-            disk.notes().ever_held.extend(held);
+            disk.monitor().ever_held.extend(held);
         }
         engine.on_discard(move |discarded| {
-            if disk.notes().is_full {
+            if disk.monitor().is_full {
                 return Err("the disk is full".into());
             }
             discarded.for_each(|change| {
-                disk.notes().handed_over.extend(id_in(change.key()));
+                disk.monitor().handed_over.extend(id_in(change.key()));
                 Ok(())
             })
         });
@@ -170,20 +189,15 @@ impl World<'_> {
             recent_sources: Vec::new(),
             granted: BTreeSet::new(),
         });
-        let is_new = replica_of != node.replica_of;
-        let mode = if is_new {
-            Follow::Rejoin
-        } else {
-            Follow::ByDefault
+        let mode = match replica_of == node.replica_of {
+            true => Follow::ByDefault,
+            false => Follow::Rejoin,
         };
-        self.launch(
-            id,
-            Kind::Start(replica_of.map(|source| (source, mode))),
-            None,
-        );
+        let source = replica_of.map(|source| (source, mode));
+        self.launch(id, CommandKind::Start(source), None);
     }
 
-    /// Gives the engine's threads one turn. Returns whether they had anything to do.
+    /// Runs one step of the engine's background work. Returns whether there was any.
     pub(super) fn step(&mut self, id: usize) -> bool {
         let Some(process) = &mut self.nodes[id].process else {
             return false;
@@ -198,17 +212,17 @@ impl World<'_> {
         false
     }
 
-    /// Call after anything that may have changed a node. `by` is the command that did.
-    pub(super) fn observe(&mut self, id: usize, by: Option<&Kind>) {
+    /// Checks a node after anything that may have changed it. `by` is the command that did so.
+    pub(super) fn observe(&mut self, id: usize, by: Option<&CommandKind>) {
         let Some(process) = &mut self.nodes[id].process else {
             return;
         };
         process.is_idle = false;
-        let infos = (0..self.partitions).map(|it| process.engine.partition(it).unwrap().info());
+        let infos = (0..self.partitions).map(|id| process.engine.partition(id).unwrap().info());
         let infos = infos.collect();
         let before = std::mem::replace(&mut process.infos, infos);
         self.acknowledge(id);
-        let rewinds = std::mem::take(&mut self.nodes[id].folder.disk.notes().rewinds);
+        let rewinds = std::mem::take(&mut self.nodes[id].dir.disk.monitor().rewinds);
         for rewind in rewinds {
             self.check_rewind(id, &before[usize::from(rewind.partition)], &rewind);
         }
@@ -217,18 +231,18 @@ impl World<'_> {
             if info == *before {
                 continue;
             }
-            trace!(self.report, "  n{id} p{partition} is {}", describe(&info));
+            trace!(self.tracer, "  n{id} p{partition} is {}", describe(&info));
             match (before.role, info.role) {
                 (Some(Role::Active), Some(Role::Active)) => {}
                 (_, Some(Role::Active)) => self.check_activation(id, partition, before, by),
                 (Some(Role::Active | Role::Dead), Some(Role::Replica)) => {
-                    self.report.count(Path::Rejoined)
+                    self.tracer.count(RarePath::Rejoined)
                 }
                 _ => {}
             }
-            self.note_history(id, partition, before, &info);
+            self.record_history(id, partition, before, &info);
         }
-        if self.nodes[id].folder.disk.has_no_power() {
+        if self.nodes[id].dir.disk.has_no_power() {
             self.crash(id);
         }
     }
@@ -237,57 +251,38 @@ impl World<'_> {
         if self.nodes[id].process.is_none() {
             return;
         }
-        trace!(self.report, "n{id} crashes");
+        trace!(self.tracer, "n{id} crashes");
         self.drop_links(|(replica, source)| replica == id || source == id);
         self.drop_commands_of(id);
         self.waiters.retain(|waiter| waiter.node != id);
         self.writes
             .iter_mut()
-            .for_each(|write| write.has_met_a_crash = true);
+            .for_each(|write| write.has_seen_crash = true);
         let node = &mut self.nodes[id];
-        let (before, after) = (&node.folder.disk, node.folder.disk.synced_copy());
+        let (before, after) = (&node.dir.disk, node.dir.disk.synced_copy());
         let has_lost = |partition| {
             let [before, after] = [before, &after].map(|disk| disk.held(partition));
             (before.values, before.prepares) != (after.values, after.prepares)
         };
-        self.excuses.has_lost_a_tail |= (0..self.partitions).any(has_lost);
-        // Such a host may have acknowledged an open prepare, and have lost its commit.
+        self.exemptions.has_lost_tail |= (0..self.partitions).any(has_lost);
+        // A host that does not sync first may have lost the commit of a write that it acknowledged.
         let has_prepares = |partition| !after.held(partition).prepares.is_empty();
-        self.excuses.has_lost_a_tail |= !self.syncs_first && (0..self.partitions).any(has_prepares);
+        self.exemptions.has_lost_tail |=
+            !self.syncs_first && (0..self.partitions).any(has_prepares);
         if before.has_no_power() {
-            // There is no telling whether a stream had started.
-            node.folder.first_copies.clear();
-            node.folder.never_used.clear();
+            // After a power cut, it is unknown whether a stream had started.
+            node.dir.initial_copies.clear();
+            node.dir.never_used.clear();
         }
         node.process = None;
-        node.folder.disk = after;
+        node.dir.disk = after;
     }
 
-    /// Puts `folder` in the place of the node's own.
-    pub(super) fn replace_folder(&mut self, id: usize, folder: Folder) {
+    /// Crashes the node, and replaces its data directory.
+    pub(super) fn replace_dir(&mut self, id: usize, dir: DataDir) {
         self.crash(id);
-        trace!(self.report, "n{id} gets another folder, of {}", folder.name);
-        (self.nodes[id].folder, self.nodes[id].exists) = (folder, true);
-        self.excuses.has_replaced_a_folder = true;
+        trace!(self.tracer, "n{id} gets a directory of {}", dir.name);
+        (self.nodes[id].dir, self.nodes[id].exists) = (dir, true);
+        self.exemptions.has_replaced_dir = true;
     }
-}
-
-fn describe(info: &PartitionInfo) -> String {
-    let branches = info.failover_log.iter();
-    let branches = branches.map(|branch| format!("{:x}@{}", branch.uuid >> 48, branch.start));
-    format!(
-        "{:?}{} in term {} at {}, {} open, whole {}, on {}, {:?}",
-        info.role,
-        if info.unconfirmed {
-            " (unconfirmed)"
-        } else {
-            ""
-        },
-        info.term,
-        info.high_seqno,
-        info.open_prepares,
-        info.is_whole(),
-        Vec::from_iter(branches).join(" "),
-        (info.topology.as_ref()).map(|it| Vec::from_iter(it.chains().flatten().flatten()))
-    )
 }

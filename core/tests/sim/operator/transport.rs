@@ -1,5 +1,5 @@
-//! The requests of commands. Each waits until the simulation serves it, even if its command has
-//! been dropped by then.
+//! The simulated [`Transport`] of the commands. Each request is queued until the scheduler serves
+//! it, even if its command has been dropped by then.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -11,69 +11,67 @@ use seqfeed::cluster::commands::{Answer, Failure, Steps, Transport};
 use seqfeed::{PartitionId, PartitionInfo, RoleError};
 
 use super::World;
-use super::commands::Kind;
-use super::disk::Ids;
+use super::commands::CommandKind;
+use super::disk::WriteIds;
 use super::node::{ADDRESSES, node_at};
-use super::report::{Path, trace};
+use super::tracer::{RarePath, trace};
 
-/// Where the answer to a request goes.
-pub(super) struct Slot<T>(Rc<RefCell<Option<T>>>);
+/// The one-shot sender for the reply to a request.
+pub(super) struct ReplySender<T>(Rc<RefCell<Option<T>>>);
 
-impl<T> Slot<T> {
+impl<T> ReplySender<T> {
     fn pair() -> (Self, impl Future<Output = T>) {
         let place = Rc::new(RefCell::new(None));
-        let slot = Self(Rc::clone(&place));
-        (
-            slot,
-            poll_fn(move |_| place.take().map_or(Poll::Pending, Poll::Ready)),
-        )
+        let sender = Self(Rc::clone(&place));
+        let reply = poll_fn(move |_| place.take().map_or(Poll::Pending, Poll::Ready));
+        (sender, reply)
     }
 
-    pub fn fill(self, value: T) {
+    pub fn send(self, value: T) {
         self.0.replace(Some(value));
     }
 }
 
-type Outcomes = Result<Vec<Result<(), RoleError>>, Failure>;
+type StepResults = Result<Vec<Result<(), RoleError>>, Failure>;
 
 enum Call {
-    Reports(Vec<PartitionId>, Slot<Result<Answer, Failure>>),
-    Apply(Steps, Slot<Outcomes>),
-    TakeOver(PartitionId, Slot<Option<String>>),
+    Reports(Vec<PartitionId>, ReplySender<Result<Answer, Failure>>),
+    Apply(Steps, ReplySender<StepResults>),
+    TakeOver(PartitionId, ReplySender<Option<String>>),
 }
 
-/// What one of a command's requests found a copy to be.
-pub(super) struct Seen {
+/// The state of a copy at the moment when it sent a command its report.
+pub(super) struct SeenCopy {
     pub node: usize,
     pub name: &'static str,
     pub partition: PartitionId,
     pub info: PartitionInfo,
-    pub held: Ids,
+    pub held: WriteIds,
 }
 
-/// What a command and its requests share.
-pub(super) struct Context {
+/// The state that a command shares with its requests.
+pub(super) struct CommandContext {
     pub node: usize,
-    pub kind: Kind,
+    pub kind: CommandKind,
     /// The last report of each copy.
-    pub seen: RefCell<Vec<Seen>>,
+    pub seen: RefCell<Vec<SeenCopy>>,
     outbox: RefCell<Vec<(usize, Call)>>,
 }
 
-pub(super) struct Request {
-    pub context: Rc<Context>,
+pub(super) struct SimRequest {
+    pub context: Rc<CommandContext>,
     pub target: usize,
     call: Call,
 }
 
-impl Request {
+impl SimRequest {
     pub fn has_steps(&self) -> bool {
         matches!(&self.call, Call::Apply(steps, _) if !steps.is_empty())
     }
 }
 
-impl Context {
-    pub fn new(node: usize, kind: Kind) -> Rc<Self> {
+impl CommandContext {
+    pub fn new(node: usize, kind: CommandKind) -> Rc<Self> {
         let (seen, outbox) = Default::default();
         Rc::new(Self {
             node,
@@ -83,29 +81,27 @@ impl Context {
         })
     }
 
-    pub fn take_requests(self: &Rc<Self>) -> impl Iterator<Item = Request> {
-        self.outbox
-            .take()
-            .into_iter()
-            .map(|(target, call)| Request {
-                context: Rc::clone(self),
-                target,
-                call,
-            })
+    pub fn take_requests(self: &Rc<Self>) -> impl Iterator<Item = SimRequest> {
+        let calls = self.outbox.take().into_iter();
+        calls.map(|(target, call)| SimRequest {
+            context: Rc::clone(self),
+            target,
+            call,
+        })
     }
 
     fn send<T>(
         &self,
         node: Option<&str>,
-        call: impl FnOnce(Slot<T>) -> Call,
+        call: impl FnOnce(ReplySender<T>) -> Call,
     ) -> impl Future<Output = T> {
-        let (slot, answer) = Slot::pair();
-        (self.outbox.borrow_mut()).push((node.map_or(self.node, node_at), call(slot)));
+        let (sender, answer) = ReplySender::pair();
+        (self.outbox.borrow_mut()).push((node.map_or(self.node, node_at), call(sender)));
         answer
     }
 }
 
-impl Transport for Context {
+impl Transport for CommandContext {
     fn own_address(&self) -> Option<&str> {
         Some(ADDRESSES[self.node])
     }
@@ -115,7 +111,7 @@ impl Transport for Context {
         nodes: &[Option<&str>],
         partitions: &[PartitionId],
     ) -> Vec<Result<Answer, Failure>> {
-        let ask = |&node| self.send(node, |slot| Call::Reports(partitions.to_vec(), slot));
+        let ask = |&node| self.send(node, |sender| Call::Reports(partitions.to_vec(), sender));
         let mut answers = Vec::new();
         for answer in Vec::from_iter(nodes.iter().map(ask)) {
             answers.push(answer.await);
@@ -123,12 +119,12 @@ impl Transport for Context {
         answers
     }
 
-    async fn apply(&self, node: Option<&str>, steps: Steps) -> Outcomes {
-        self.send(node, |slot| Call::Apply(steps, slot)).await
+    async fn apply(&self, node: Option<&str>, steps: Steps) -> StepResults {
+        self.send(node, |sender| Call::Apply(steps, sender)).await
     }
 
     async fn take_over(&self, partitions: &[PartitionId]) -> Option<String> {
-        let start = |&partition| self.send(None, move |slot| Call::TakeOver(partition, slot));
+        let start = |&partition| self.send(None, move |sender| Call::TakeOver(partition, sender));
         let mut problem = None;
         for outcome in Vec::from_iter(partitions.iter().map(start)) {
             problem = problem.or(outcome.await);
@@ -138,92 +134,85 @@ impl Transport for Context {
 }
 
 impl World<'_> {
-    pub(super) fn serve(
-        &mut self,
-        Request {
-            context,
-            target,
-            call,
-        }: Request,
-    ) {
+    /// Delivers a request, and sends the reply, or a failure if the target is cut off.
+    pub(super) fn serve(&mut self, request: SimRequest) {
+        let (context, target) = (request.context, request.target);
         let is_up = self.nodes[target].process.is_some();
         let is_reached = is_up && (target == context.node || self.can_reach(context.node, target));
         let silence = || Failure::Silent(format!("n{target} is silent"));
-        match call {
-            Call::Reports(_, slot) if !is_reached => {
-                context.seen.borrow_mut().retain(|it| it.node != target);
-                slot.fill(Err(silence()));
+        match request.call {
+            Call::Reports(_, sender) if !is_reached => {
+                context.seen.borrow_mut().retain(|copy| copy.node != target);
+                sender.send(Err(silence()));
             }
-            Call::Reports(partitions, slot) => {
-                slot.fill(Ok(self.report_to(&context, target, &partitions)))
+            Call::Reports(partitions, sender) => {
+                sender.send(Ok(self.report_to(&context, target, &partitions)))
             }
             // The link may have been cut only after the steps went over it.
-            Call::Apply(_, slot) if !is_up || (!is_reached && self.dice.one_in(2)) => {
-                slot.fill(Err(silence()))
+            Call::Apply(_, sender) if !is_up || (!is_reached && self.rng.one_in(2)) => {
+                sender.send(Err(silence()))
             }
-            Call::Apply(steps, slot) => {
+            Call::Apply(steps, sender) => {
                 let outcomes = self.apply(&context, target, steps);
-                let is_heard = is_reached && self.nodes[target].process.is_some();
-                slot.fill(is_heard.then_some(outcomes).ok_or_else(silence));
+                let is_delivered = is_reached && self.nodes[target].process.is_some();
+                sender.send(is_delivered.then_some(outcomes).ok_or_else(silence));
             }
-            Call::TakeOver(partition, slot) => {
+            Call::TakeOver(partition, sender) => {
                 self.check_takeover(&context, partition);
-                self.ask_for_stream(target, partition, Some(slot));
+                self.ask_for_stream(target, partition, Some(sender));
             }
         }
     }
 
-    fn report_to(&self, context: &Context, node: usize, partitions: &[PartitionId]) -> Answer {
-        let (folder, process) = (
-            &self.nodes[node].folder,
-            self.nodes[node].process.as_ref().unwrap(),
-        );
+    fn report_to(
+        &self,
+        context: &CommandContext,
+        node: usize,
+        partitions: &[PartitionId],
+    ) -> Answer {
+        let (dir, process) = (&self.nodes[node].dir, self.process(node));
         let mut seen = context.seen.borrow_mut();
-        seen.retain(|it| it.node != node || !partitions.contains(&it.partition));
-        seen.extend(partitions.iter().map(|&partition| Seen {
+        seen.retain(|copy| copy.node != node || !partitions.contains(&copy.partition));
+        seen.extend(partitions.iter().map(|&partition| SeenCopy {
             node,
-            name: folder.name,
+            name: dir.name,
             partition,
             info: process.infos[usize::from(partition)].clone(),
-            // Reviews are many, and no check asks what they have seen held.
+            // Watches are frequent, and no check needs the writes that they saw.
             held: match context.kind {
-                Kind::Watch => Ids::new(),
-                _ => folder.disk.held(partition).all(),
+                CommandKind::Watch => WriteIds::new(),
+                _ => dir.disk.held(partition).all(),
             },
         }));
+        let reports = partitions.iter().map(|&id| process.engine.report(id));
         Answer {
-            name: folder.name.to_owned(),
-            reports: partitions
-                .iter()
-                .map(|&it| process.engine.report(it))
-                .collect(),
+            name: dir.name.to_owned(),
+            reports: reports.collect(),
         }
     }
 
     fn apply(
         &mut self,
-        context: &Context,
+        context: &CommandContext,
         node: usize,
         steps: Steps,
     ) -> Vec<Result<(), RoleError>> {
-        let engine = &self.nodes[node].process.as_ref().unwrap().engine;
+        let engine = &self.process(node).engine;
         let outcomes = engine.take_steps(steps.clone());
         for ((partition, _, step), outcome) in steps.iter().zip(&outcomes) {
             trace!(
-                self.report,
+                self.tracer,
                 "n{node} p{partition} takes {step:?} from n{}: {outcome:?}", context.node
             );
-            (self.report).count_if(Path::StepWasStale, *outcome == Err(RoleError::Changed));
-            // A step that the power cut may have been saved all the same.
+            (self.tracer).count_if(RarePath::StepWasStale, *outcome == Err(RoleError::Changed));
+            // A step that failed in a power cut may still have been saved.
             if matches!(outcome, Ok(()) | Err(RoleError::Node(_))) {
                 self.check_step(context, (node, *partition), step, outcome.is_ok());
             }
         }
         self.observe(node, Some(&context.kind));
-        if steps
-            .iter()
-            .any(|(.., step)| matches!(step, Step::Follow { .. }))
-        {
+        let is_follow = |step: &Step| matches!(step, Step::Follow { .. });
+        if steps.iter().any(|(.., step)| is_follow(step)) {
             self.ask_for_streams(node);
         }
         outcomes

@@ -1,18 +1,18 @@
-//! After anything that may have changed a node: what it authored goes into the model, and all that
-//! it holds is compared with the model.
+//! The audit, which runs after anything that may have changed a node. It adds the commits of the
+//! node's active copies to the model, and then compares each changed copy with the model.
 
 use seqfeed::{PartitionId, PartitionInfo, Role, Seqno};
 
 use super::World;
-use super::disk::Entry;
+use super::disk::JournalEntry;
 use super::invariant::{broken, check};
 use super::model::branch_at;
 use super::node::NodeId;
-use super::report::{Path, trace};
-use super::state::{Commit, Version};
+use super::state::{Commit, Version, seqnos_rise};
 use super::sync_writes::Proposal;
+use super::tracer::{RarePath, describe, trace};
 
-/// What was asked of the node, which says what its commits may be.
+/// The operation that preceded an audit, which determines what the node may have committed.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Cause<'a> {
     /// A host's transaction, or a change of collections.
@@ -46,8 +46,8 @@ impl World<'_, '_> {
         for (partition, entry) in journal {
             written.push(partition);
             match entry {
-                Entry::WentBack => self.sync_writes.on_going_back(id, partition),
-                Entry::Committed { after, commit } => {
+                JournalEntry::Rewound => self.sync_writes.on_rewind(id, partition),
+                JournalEntry::Committed { after, commit } => {
                     let info = &before[usize::from(partition)];
                     self.audit_commit((id, partition), info, cause, after, commit);
                 }
@@ -74,20 +74,17 @@ impl World<'_, '_> {
     ) {
         let (changes, high) = (&commit.changes, commit.high);
         trace!(
-            self.report,
+            self.tracer,
             "  n{id} p{partition} commits {after}..{high} {changes:?}"
         );
-        let seqnos = changes.iter().map(|version| version.seqno);
-        let rises = [after].into_iter().chain(seqnos).is_sorted_by(|a, b| a < b);
+        let rises = seqnos_rise(after, changes);
         check!(Snapshots, rises, "n{id} stored {changes:?} after {after}");
 
         let uuid = branch_at(&before.failover_log, Seqno::MAX);
         match (before.role, cause) {
             (Some(Role::Active), Cause::Write) => {}
             (Some(Role::Active), Cause::Prepares(proposals)) => {
-                let ours = proposals
-                    .iter()
-                    .filter(|proposal| proposal.partition == partition);
+                let ours = proposals.iter().filter(|p| p.partition == partition);
                 self.sync_writes.on_prepares(id, ours, after, &commit);
             }
             (Some(Role::Active), Cause::Background) => {
@@ -95,12 +92,12 @@ impl World<'_, '_> {
             }
             (Some(Role::Replica | Role::Pending), Cause::Background) => return,
             (Some(_), Cause::Promotion) if !before.consistent => {
-                self.report.count(Path::LossAccepted);
+                self.tracer.count(RarePath::LossAccepted);
                 let node = &self.nodes[id];
                 let log = &node.info(partition).expect("it is up").failover_log;
-                self.model.learn(log);
+                self.model.add_branches(log);
                 let image = node.store.image(partition);
-                return self.model.adopt(log[0].uuid, &image.state);
+                return self.model.append_partial(log[0].uuid, &image.state);
             }
             (role, _) => broken!(Roles, "n{id} p{partition} wrote for {cause:?} as {role:?}"),
         }
@@ -110,41 +107,37 @@ impl World<'_, '_> {
     fn audit_copy(&mut self, id: NodeId, partition: PartitionId) {
         let node = &self.nodes[id];
         let info = node.info(partition).expect("it is up");
-        trace!(self.report, "  n{id} p{partition} is {}", describe(info));
-        self.model.learn(&info.failover_log);
+        trace!(self.tracer, "  n{id} p{partition} is {}", describe(info));
+        self.model.add_branches(&info.failover_log);
         let Some(role) = info.role else {
             return;
         };
         let (image, high) = (node.store.image(partition), info.high_seqno);
         let uuid = branch_at(&info.failover_log, high);
-        let truth = &self.model.point(uuid, high).state;
+        let expected = &self.model.point(uuid, high).state;
         check!(
             Snapshots,
             info.consistent != image.is_partial,
             "n{id} p{partition} and its store differ on whether it is whole"
         );
-        self.report
-            .count_if(Path::PartialSnapshot, image.is_partial);
+        self.tracer
+            .count_if(RarePath::PartialSnapshot, image.is_partial);
         check!(
             Completeness,
-            image.is_partial || (image.state.high == high && image.state.matches(truth)),
-            "n{id} p{partition} holds {:?}, not {truth:?}",
+            image.is_partial || (image.state.high == high && image.state.matches(expected)),
+            "n{id} p{partition} holds {:?}, not {expected:?}",
             image.state
         );
         let is_lacking =
             |version: &&Version| image.state.versions.get(&version.write.key) != Some(version);
-        let lacking = truth
-            .versions
-            .values()
-            .filter(is_lacking)
-            .map(|version| version.seqno)
-            .max();
+        let lacking = expected.versions.values().filter(is_lacking);
+        let lacking = lacking.map(|version| version.seqno).max();
         check!(
             Completeness,
-            image.is_partial || lacking <= Some(image.admitted_purge()),
+            image.is_partial || lacking <= Some(image.known_purge_seqno()),
             "n{id} p{partition} lacks the tombstone at {lacking:?}, and does not know it"
         );
-        let synced = node.store.device().disk.slot(partition).synced_high();
+        let synced = node.store.device().disk.file(partition).synced_high();
         check!(
             History,
             info.durable_seqno <= synced,
@@ -157,38 +150,19 @@ impl World<'_, '_> {
             role != Role::Active || (high == tip && uuid == info.failover_log[0].uuid),
             "n{id} p{partition} is active at {high}, on a branch that was written to {tip}"
         );
-        self.sync_writes.audit_copy(id, partition, info, truth);
+        self.sync_writes.audit_copy(id, partition, info, expected);
         if role == Role::Active && self.plans[usize::from(partition)].may_be_active(id) {
             self.active_logs[usize::from(partition)].clone_from(&info.failover_log);
         }
     }
 
-    /// Apart from the audit of one node, since one that has just started is shut out first.
+    /// Checks that at most one copy is active. This is separate from `audit`, because a node that
+    /// has just started is audited before its stale copies are demoted.
     pub(super) fn audit_roles(&self) {
         for partition in 0..self.partitions {
             let roles = self.nodes.iter().map(|node| node.role(partition));
-            let active = roles.filter(|&role| role == Some(Role::Active)).count();
-            check!(
-                Roles,
-                active <= 1,
-                "p{partition} has {active} active copies"
-            );
+            let count = roles.filter(|&role| role == Some(Role::Active)).count();
+            check!(Roles, count <= 1, "p{partition} has {count} active copies");
         }
     }
-}
-
-fn describe(info: &PartitionInfo) -> String {
-    let branches = info.failover_log.iter();
-    let branches = branches.map(|branch| format!("{:x}@{}", branch.uuid, branch.start));
-    format!(
-        "{:?} in term {} at {}, durable {}, prepared {}, whole {}, behind {}, on {}",
-        info.role,
-        info.term,
-        info.high_seqno,
-        info.durable_seqno,
-        info.high_prepared_seqno,
-        info.consistent,
-        info.behind_itself,
-        Vec::from_iter(branches).join(" ")
-    )
 }

@@ -1,4 +1,5 @@
-//! How the coordinator accepts a loss that it has caused, which no replica takes unasked.
+//! Makes a replica accept the loss of changes that its source lacks. A replica never discards them
+//! without consent, so the coordinator runs the real `follow` command after a lossy failover.
 
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
@@ -10,21 +11,21 @@ use super::World;
 use super::audit::Cause;
 use super::network::Route;
 use super::node::{NAMES, NodeId};
-use super::report::{Path, trace};
+use super::tracer::{RarePath, trace};
 
-/// A replica and a source, each of which answers at once.
-struct Pair<'a> {
+/// A transport between a replica and a source, both of which reply at once.
+struct DirectTransport<'a> {
     replica: (NodeId, &'a Engine),
     source: (NodeId, &'a Engine),
 }
 
-impl Pair<'_> {
+impl DirectTransport<'_> {
     fn at(&self, address: Option<&str>) -> (NodeId, &Engine) {
         address.map_or(self.replica, |_| self.source)
     }
 }
 
-impl Transport for Pair<'_> {
+impl Transport for DirectTransport<'_> {
     fn own_address(&self) -> Option<&str> {
         None
     }
@@ -58,8 +59,8 @@ impl Transport for Pair<'_> {
 }
 
 impl World<'_, '_> {
-    /// Lets a replica that has refused its source give up whatever the active copy lacks. A source
-    /// that is a replica too stands for that copy only once it has caught up.
+    /// Lets a replica that has refused its source discard whatever the active copy lacks. A source
+    /// that is itself a replica is used for the comparison only once it has caught up.
     pub(super) fn accept_loss(&mut self, route: Route, partition: PartitionId) {
         let (id, active) = (route.replica, self.plan(partition).active);
         let tip = |id: NodeId| {
@@ -73,25 +74,24 @@ impl World<'_, '_> {
         let [Some(replica), Some(engine)] = [id, source].map(|id| self.nodes[id].engine()) else {
             return;
         };
-        let pair = Pair {
+        let transport = DirectTransport {
             replica: (id, replica),
             source: (source, engine),
         };
         let partitions = [partition];
-        let Poll::Ready(outcome) = pin!(follow(
-            &pair,
+        let command = follow(
+            &transport,
             NAMES[source],
             &partitions,
-            Follow::AcceptingLoss
-        ))
-        .poll(&mut Context::from_waker(Waker::noop())) else {
+            Follow::AcceptingLoss,
+        );
+        let context = &mut Context::from_waker(Waker::noop());
+        let Poll::Ready(outcome) = pin!(command).poll(context) else {
             unreachable!("the pair never waits");
         };
-        trace!(
-            self.report,
-            "n{id} p{partition} accepts a loss: {outcome:?}"
-        );
-        self.report.count_if(Path::ConsentGiven, outcome.is_ok());
+        trace!(self.tracer, "n{id} p{partition} consents: {outcome:?}");
+        self.tracer
+            .count_if(RarePath::ConsentGiven, outcome.is_ok());
         self.audit(id, Cause::Admin);
     }
 }

@@ -1,4 +1,5 @@
-//! What a simulated store holds: what a crash would keep of it, and what it can go back to.
+//! The simulated disk under `SimStore`. It keeps an image of a partition after every commit, so
+//! that a crash can lose any unsynced suffix and a rewind can return to an earlier commit.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,39 +7,37 @@ use std::sync::Arc;
 use seqfeed::{PartitionId, Seqno};
 
 use super::Dice;
-use super::state::{Commit, Record, State};
+use super::state::{Commit, KvState, Record};
 
-/// One partition at one moment.
+/// The contents of one partition at one moment. `is_partial` means inside a snapshot.
 #[derive(Clone, Default)]
 pub(super) struct Image {
-    pub state: State,
+    pub state: KvState,
     pub purged: Seqno,
     pub is_partial: bool,
 }
 
 impl Image {
-    /// Its own purge seqno, or its source's, which is the last field of the engine's record zero.
-    pub fn admitted_purge(&self) -> Seqno {
-        let field = self
-            .state
-            .records
-            .get(&0)
-            .and_then(|record| record[34..].first_chunk());
+    /// Returns the higher of its own purge seqno and its source's, which is the last field of
+    /// engine record zero.
+    pub fn known_purge_seqno(&self) -> Seqno {
+        let progress = self.state.records.get(&0);
+        let field = progress.and_then(|record| record[34..].first_chunk());
         self.purged
             .max(Seqno(field.map_or(0, |&bytes| u64::from_be_bytes(bytes))))
     }
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Slot {
+pub(super) struct PartitionFile {
     synced: Arc<Image>,
-    /// What each later commit left. A crash keeps any one of these, or none.
+    /// The image after each commit since the last sync. A crash keeps any prefix of these.
     unsynced: Vec<Arc<Image>>,
     rewind_points: Vec<Arc<Image>>,
     pub engine_state: Option<Vec<u8>>,
 }
 
-impl Slot {
+impl PartitionFile {
     pub fn image(&self) -> &Arc<Image> {
         self.unsynced.last().unwrap_or(&self.synced)
     }
@@ -48,17 +47,17 @@ impl Slot {
     }
 }
 
-/// What has happened to a partition, for the audit.
-pub(super) enum Entry {
+/// A change to a partition that the audit has yet to check.
+pub(super) enum JournalEntry {
     Committed { after: Seqno, commit: Commit },
-    WentBack,
+    Rewound,
 }
 
 #[derive(Default)]
 pub(super) struct Disk {
-    pub slots: Vec<Slot>,
-    pub journal: Vec<(PartitionId, Entry)>,
-    /// The records that it has ever had at a consistent point, and ever synced.
+    pub files: Vec<PartitionFile>,
+    pub journal: Vec<(PartitionId, JournalEntry)>,
+    /// The engine records that the disk has ever held at a consistent point, and ever synced.
     pub ever_held: BTreeSet<Record>,
     pub ever_synced: BTreeSet<Record>,
 }
@@ -66,105 +65,97 @@ pub(super) struct Disk {
 impl Disk {
     pub fn new(partitions: u16) -> Self {
         Self {
-            slots: vec![Slot::default(); partitions.into()],
+            files: vec![PartitionFile::default(); partitions.into()],
             ..Self::default()
         }
     }
 
-    pub fn slot(&mut self, partition: PartitionId) -> &mut Slot {
-        &mut self.slots[usize::from(partition)]
+    pub fn file(&mut self, partition: PartitionId) -> &mut PartitionFile {
+        &mut self.files[usize::from(partition)]
     }
 
     pub fn commit(&mut self, partition: PartitionId, commit: Commit, is_partial: bool) {
-        let slot = &mut self.slots[usize::from(partition)];
-        let mut image = Image::clone(slot.image());
+        let file = &mut self.files[usize::from(partition)];
+        let mut image = Image::clone(file.image());
         let after = image.state.high;
         image.state.apply(&commit);
         image.is_partial = is_partial;
         let image = Arc::new(image);
         if !is_partial {
-            remember(&mut self.ever_held, &image);
-            slot.rewind_points.push(Arc::clone(&image));
+            add_records(&mut self.ever_held, &image);
+            file.rewind_points.push(Arc::clone(&image));
         }
-        slot.unsynced.push(image);
+        file.unsynced.push(image);
         self.journal
-            .push((partition, Entry::Committed { after, commit }));
+            .push((partition, JournalEntry::Committed { after, commit }));
     }
 
     pub fn sync(&mut self, partition: PartitionId) {
-        let slot = &mut self.slots[usize::from(partition)];
-        slot.synced = Arc::clone(slot.image());
-        for image in slot.unsynced.drain(..) {
-            remember(&mut self.ever_synced, &image);
+        let file = &mut self.files[usize::from(partition)];
+        file.synced = Arc::clone(file.image());
+        for image in file.unsynced.drain(..) {
+            add_records(&mut self.ever_synced, &image);
         }
     }
 
     pub fn purge(&mut self, partition: PartitionId, through: Seqno) -> Seqno {
-        let slot = self.slot(partition);
-        let Image {
-            mut state,
-            mut purged,
-            is_partial,
-        } = Image::clone(slot.image());
-        state.versions.retain(|_, version| {
-            let goes = version.write.op.is_tombstone() && version.seqno <= through;
-            if goes {
-                purged = purged.max(version.seqno);
+        let file = self.file(partition);
+        let mut image = Image::clone(file.image());
+        image.state.versions.retain(|_, version| {
+            let is_purged = version.write.op.is_tombstone() && version.seqno <= through;
+            if is_purged {
+                image.purged = image.purged.max(version.seqno);
             }
-            !goes
+            !is_purged
         });
-        slot.unsynced.push(Arc::new(Image {
-            state,
-            purged,
-            is_partial,
-        }));
-        purged
+        file.unsynced.push(Arc::new(image));
+        file.image().purged
     }
 
-    /// Goes back `overshoot` commits further than it has to.
+    /// Rewinds to `bound` or lower, and then by `overshoot` more commits, as a real store may.
     pub fn rewind(&mut self, partition: PartitionId, bound: Seqno, overshoot: usize) {
-        let slot = self.slot(partition);
-        let points = &mut slot.rewind_points;
+        let file = self.file(partition);
+        let points = &mut file.rewind_points;
         points.retain(|point| point.state.high <= bound);
         points.truncate(points.len().saturating_sub(overshoot));
-        slot.unsynced
+        file.unsynced
             .push(points.last().cloned().unwrap_or_default());
-        self.journal.push((partition, Entry::WentBack));
+        self.journal.push((partition, JournalEntry::Rewound));
     }
 
     /// Returns whether any commit was lost.
-    pub fn crash(&mut self, dice: &mut Dice<'_>) -> bool {
+    pub fn crash(&mut self, rng: &mut Dice<'_>) -> bool {
         let mut has_lost = false;
-        for partition in 0..self.slots.len() as PartitionId {
-            let slot = self.slot(partition);
-            let before = slot.image().state.high;
-            slot.unsynced.truncate(dice.below(slot.unsynced.len() + 1));
-            let high = slot.image().state.high;
-            slot.rewind_points.retain(|point| point.state.high <= high);
+        for partition in 0..self.files.len() as PartitionId {
+            let file = self.file(partition);
+            let before = file.image().state.high;
+            file.unsynced.truncate(rng.below(file.unsynced.len() + 1));
+            let high = file.image().state.high;
+            file.rewind_points.retain(|point| point.state.high <= high);
             has_lost |= high < before;
             self.sync(partition);
         }
         has_lost
     }
 
-    /// What a crash at this moment is sure to leave.
-    pub fn backup(&self) -> Vec<Slot> {
-        let copy = |slot: &Slot| Slot {
-            synced: Arc::clone(&slot.synced),
-            engine_state: slot.engine_state.clone(),
-            ..Slot::default()
+    /// Copies what a crash at this moment would be sure to keep.
+    pub fn backup(&self) -> Vec<PartitionFile> {
+        let copy = |file: &PartitionFile| PartitionFile {
+            synced: Arc::clone(&file.synced),
+            engine_state: file.engine_state.clone(),
+            ..PartitionFile::default()
         };
-        self.slots.iter().map(copy).collect()
+        self.files.iter().map(copy).collect()
     }
 
-    pub fn restore(&mut self, backup: Vec<Slot>) {
-        self.slots = backup;
-        let partitions = 0..self.slots.len() as PartitionId;
-        self.journal
-            .extend(partitions.map(|partition| (partition, Entry::WentBack)));
+    pub fn restore(&mut self, backup: Vec<PartitionFile>) {
+        self.files = backup;
+        for partition in 0..self.files.len() as PartitionId {
+            self.journal.push((partition, JournalEntry::Rewound));
+        }
     }
 }
 
-fn remember(records: &mut BTreeSet<Record>, image: &Image) {
+fn add_records(records: &mut BTreeSet<Record>, image: &Image) {
     records.extend(image.state.entries().map(|(_, record)| Arc::clone(record)));
 }

@@ -1,4 +1,5 @@
-//! What a host does with its engine: transactions, syncs, synchronous writes, collections, purges.
+//! The workload of a simulated host: transactions, syncs, synchronous writes, collection changes
+//! and purges. The `actions` module calls these, and each ends with an audit of the node.
 
 use std::time::Duration;
 
@@ -7,16 +8,16 @@ use seqfeed::{Durability, Op, PartitionId, Requirement, Role, Seqno, StageError,
 
 use super::World;
 use super::audit::Cause;
-use super::bell::Bell;
 use super::invariant::{broken, check};
 use super::node::{NODES, NodeId};
-use super::report::{Path, trace};
-use super::state::{COLLECTIONS, Commit, Version, Write};
+use super::state::{COLLECTIONS, Commit, SimWrite, Version};
 use super::sync_writes::{Proposal, Waiter};
+use super::tracer::{RarePath, trace};
+use super::waker::SimWaker;
 
-/// How a host's transaction goes.
+/// How a host's transaction ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ending {
+pub(super) enum TxnOutcome {
     Publish,
     /// Subscribers and backfills run between the commit and the publish.
     PublishLate,
@@ -26,22 +27,23 @@ pub(super) enum Ending {
 }
 
 impl World<'_, '_> {
-    fn draw_write(&mut self) -> Write {
+    fn draw_write(&mut self) -> SimWrite {
         self.last_write_id += 1;
-        Write::draw(self.last_write_id, self.dice)
+        SimWrite::draw(self.last_write_id, self.rng)
     }
 
-    /// Nearly always the active copy. Any other must refuse.
+    /// Picks the node to write to, nearly always the active one. Any other must refuse the write.
     fn draw_target(&mut self, partition: PartitionId) -> NodeId {
         let active = (0..NODES).find(|&id| self.nodes[id].role(partition) == Some(Role::Active));
-        let active = active.filter(|_| !self.dice.one_in(16));
-        active.unwrap_or_else(|| self.dice.below(NODES))
+        let active = active.filter(|_| !self.rng.one_in(16));
+        active.unwrap_or_else(|| self.rng.below(NODES))
     }
 
-    pub(super) fn transact(&mut self, partition: PartitionId, ending: Ending) {
+    pub(super) fn transact(&mut self, partition: PartitionId, outcome: TxnOutcome) {
         let id = self.draw_target(partition);
-        if ending == Ending::PublishLate {
-            // The engine's own writes would wait for the host's lock, so none may be due.
+        if outcome == TxnOutcome::PublishLate {
+            // The engine's own writes would wait for the host's write lock, so they are finished
+            // first.
             while self.step(id) {}
         }
         let Some(process) = &self.nodes[id].process else {
@@ -60,11 +62,10 @@ impl World<'_, '_> {
 
         let (store, mut commit) = (self.nodes[id].store.clone(), Commit::default());
         let before = store.image(partition);
-        for _ in 0..self.dice.pick(&[1, 1, 1, 2, 3, 8]) {
+        for _ in 0..self.rng.pick(&[1, 1, 1, 2, 3, 8]) {
             let write = self.draw_write();
-            let seqno = Seqno(transaction.last_seqno().0 + self.dice.pick(&[1, 1, 1, 1, 1, 3]));
-            let staged =
-                self.nodes[id].without_the_store(|| transaction.stage_at(seqno, write.edit()));
+            let seqno = Seqno(transaction.last_seqno().0 + self.rng.pick(&[1, 1, 1, 1, 1, 3]));
+            let staged = self.nodes[id].without_store(|| transaction.stage_at(seqno, write.edit()));
             let is_locked = self.sync_writes.is_locked(&before.state, write.key);
             let is_dropped = before.state.dropped.contains(&write.key.collection);
             match staged {
@@ -76,29 +77,29 @@ impl World<'_, '_> {
                 _ => broken!(SyncWrites, "{write:?} got {staged:?} in {:?}", before.state),
             }
         }
-        if ending == Ending::Abort || commit.changes.is_empty() {
+        if outcome == TxnOutcome::Abort || commit.changes.is_empty() {
             return transaction.abort();
         }
 
-        let durability = self.dice.pick(&[Durability::Synced, Durability::Buffered]);
+        let durability = self.rng.pick(&[Durability::Synced, Durability::Buffered]);
         trace!(
-            self.report,
-            "n{id} p{partition} writes, {durability:?}, {ending:?}"
+            self.tracer,
+            "n{id} p{partition} writes, {durability:?}, {outcome:?}"
         );
         commit.high = transaction.last_seqno();
-        if ending != Ending::Unknown || self.dice.one_in(2) {
+        if outcome != TxnOutcome::Unknown || self.rng.one_in(2) {
             let disk = &mut store.device().disk;
             disk.commit(partition, commit, false);
             if durability == Durability::Synced {
                 disk.sync(partition);
             }
         }
-        if ending == Ending::Unknown {
-            self.report.count(Path::CommitAmbiguous);
+        if outcome == TxnOutcome::Unknown {
+            self.tracer.count(RarePath::CommitAmbiguous);
             drop(transaction);
             return self.audit(id, Cause::Write);
         }
-        if ending == Ending::PublishLate {
+        if outcome == TxnOutcome::PublishLate {
             self.read_during_a_commit(id);
         }
         let process = self.nodes[id].process.as_mut().expect("it is up");
@@ -106,14 +107,15 @@ impl World<'_, '_> {
             process.buffered.push(partition);
         }
         let holes = process.engine.stats().holes;
-        self.nodes[id].without_the_store(|| transaction.publish(durability));
+        self.nodes[id].without_store(|| transaction.publish(durability));
         let engine = self.nodes[id].engine().expect("it is up");
-        self.report
-            .count_if(Path::Hole, engine.stats().holes > holes);
+        self.tracer
+            .count_if(RarePath::Hole, engine.stats().holes > holes);
         self.audit(id, Cause::Write);
     }
 
-    /// There is no audit meanwhile, so a subscriber that is given the commit fails its check.
+    /// Runs readers before the publish. The model lacks the commit until the audit, so a reader
+    /// that receives it early fails its check.
     fn read_during_a_commit(&mut self, id: NodeId) {
         let views = self.nodes[id].store.device().open_views;
         for index in 0..self.readers.len() {
@@ -123,20 +125,20 @@ impl World<'_, '_> {
         }
         self.nodes[id].step_unaudited(self.now);
         let has_opened_one = self.nodes[id].store.device().open_views > views;
-        self.report.count_if(Path::ViewAheadOfLog, has_opened_one);
+        self.tracer
+            .count_if(RarePath::ViewAheadOfLog, has_opened_one);
     }
 
-    /// The host's group sync. It may report the sync only with its next.
+    /// Runs the host's group sync. With `reports_late`, the engine is notified only at the next
+    /// sync.
     pub(super) fn sync(&mut self, id: NodeId, reports_late: bool) {
         let node = &mut self.nodes[id];
         let Some(process) = &mut node.process else {
             return;
         };
-        trace!(self.report, "n{id} syncs {:?}", process.buffered);
-        let points = process.buffered.iter();
-        let points =
-            points.map(|&partition| process.partitions[usize::from(partition)].sync_point());
-        let points = Vec::from_iter(points);
+        trace!(self.tracer, "n{id} syncs {:?}", process.buffered);
+        let sync_point = |&id: &PartitionId| process.partitions[usize::from(id)].sync_point();
+        let points = Vec::from_iter(process.buffered.iter().map(sync_point));
         let mut due = std::mem::take(&mut process.unreported);
         if !points.is_empty() && node.store.sync().is_ok() {
             process.buffered.clear();
@@ -154,14 +156,13 @@ impl World<'_, '_> {
         if write.op == Op::Expire {
             write.op = Op::Delete;
         }
+        let levels = [Majority, MajorityAndPersistOnActive, PersistOnMajority];
+        let timeouts = [None, Some(1), Some(30)];
         Proposal {
             partition,
             write,
-            level: (self.dice).pick(&[Majority, MajorityAndPersistOnActive, PersistOnMajority]),
-            timeout: self
-                .dice
-                .pick(&[None, Some(1), Some(30)])
-                .map(Duration::from_secs),
+            level: self.rng.pick(&levels),
+            timeout: self.rng.pick(&timeouts).map(Duration::from_secs),
         }
     }
 
@@ -169,48 +170,39 @@ impl World<'_, '_> {
     pub(super) fn write_synchronously(&mut self, partition: PartitionId) {
         let id = self.draw_target(partition);
         let mut proposals = vec![self.draw_proposal(partition)];
-        while proposals.len() < 4 && self.dice.one_in(4) {
-            let partition = self.dice.below(self.partitions.into()) as PartitionId;
+        while proposals.len() < 4 && self.rng.one_in(4) {
+            let partition = self.rng.below(self.partitions.into()) as PartitionId;
             proposals.push(self.draw_proposal(partition));
         }
         let Some(engine) = self.nodes[id].engine() else {
             return;
         };
         if let Ok(mut prepares) = engine.begin_prepares() {
-            proposals.retain(
-                |&Proposal {
-                     partition,
-                     write,
-                     level,
-                     timeout,
-                 }| {
-                    let added =
-                        prepares.add(partition, write.edit(), Requirement::new(level, timeout));
-                    let waiter = |future| Waiter {
-                        node: id,
-                        write_id: write.id,
-                        future,
-                        bell: Bell::new(),
-                    };
-                    added
-                        .map(|future| self.sync_writes.waiters.push(waiter(future)))
-                        .is_ok()
-                },
-            );
-            // After an error the writers must be told too, through their futures.
+            proposals.retain(|proposal| {
+                let requirement = Requirement::new(proposal.level, proposal.timeout);
+                let edit = proposal.write.edit();
+                let Ok(future) = prepares.add(proposal.partition, edit, requirement) else {
+                    return false;
+                };
+                self.sync_writes.waiters.push(Waiter {
+                    node: id,
+                    write_id: proposal.write.id,
+                    future,
+                    waker: SimWaker::new(),
+                });
+                true
+            });
+            // After an error, the writers' futures must resolve too.
             let committed = prepares.commit();
-            trace!(self.report, "n{id} prepares {proposals:?}: {committed:?}");
+            trace!(self.tracer, "n{id} prepares {proposals:?}: {committed:?}");
         }
         self.audit(id, Cause::Prepares(&proposals));
     }
 
-    /// A refusal is as good as a change: the model goes by what reaches the store.
+    /// Creates or drops a collection. Errors are ignored, since the model follows the store.
     pub(super) fn change_collection(&mut self, id: NodeId) {
-        let (collection, drops) = (self.dice.pick(&COLLECTIONS), self.dice.one_in(3));
-        trace!(
-            self.report,
-            "n{id} changes collection {collection}, dropping: {drops}"
-        );
+        let (collection, drops) = (self.rng.pick(&COLLECTIONS), self.rng.one_in(3));
+        trace!(self.tracer, "n{id} collection {collection}, drop: {drops}");
         self.call(id, Cause::Write, |engine| match drops {
             true => engine.drop_collection(collection),
             false => engine.create_collection(collection, "name"),
@@ -219,8 +211,8 @@ impl World<'_, '_> {
 
     pub(super) fn purge(&mut self, id: NodeId, partition: PartitionId) {
         let high = self.nodes[id].store.image(partition).state.high;
-        let through = Seqno(high.0.saturating_sub(self.dice.pick(&[0, 0, 3, 10])));
-        trace!(self.report, "n{id} p{partition} purges through {through}");
+        let through = Seqno(high.0.saturating_sub(self.rng.pick(&[0, 0, 3, 10])));
+        trace!(self.tracer, "n{id} p{partition} purges through {through}");
         self.call(id, Cause::Admin, |engine| engine.purge(partition, through));
         let purged = &mut self.model.ever_purged[usize::from(partition)];
         *purged = through.max(*purged);

@@ -1,17 +1,18 @@
-//! What must always hold. Every check names the invariant that it belongs to.
+//! The invariants of the engines' simulation. Every check uses `check!` or `broken!`, which panic
+//! with the name of the invariant that failed.
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Invariant {
-    /// A party sleeps only if another step would do nothing.
-    Waking,
+    /// A task sleeps only if another step would do nothing.
+    Liveness,
     /// No writer or closer waits for a reader, what is shared never changes, and closing is safe
     /// at any instant.
     Teardown,
     /// Replaying a stream to a consistent point gives the source's state there, or the stream ends
     /// with a reason.
     Completeness,
-    /// Every position can be resumed from, snapshots only move forward, and part of one never
-    /// passes for a consistent point.
+    /// Every position can be resumed from, snapshots only move forward, and a partial snapshot is
+    /// never reported as a consistent point.
     Snapshots,
     /// A branch and a seqno name one history for ever, and a rollback leads back onto it.
     History,

@@ -1,6 +1,7 @@
-//! A connection from a producer to a consumer, with a controller that can speak to either end.
+//! One DCP connection from a producer to a consumer, with a byte buffer in each direction. A
+//! controller stands for a cluster manager, and can close a stream at either end. The `network`
+//! module owns the links.
 
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use seqfeed::dcp::wire::{Decoder, Frame, Opcode, Request, Response, Status};
@@ -10,23 +11,23 @@ use seqfeed::dcp::{
 use seqfeed::{Engine, PartitionId, RoleError, StoreError};
 
 use super::Dice;
-use super::bell::Bell;
+use super::checker::{ProtocolChecker, is_fatal};
 use super::invariant::{broken, check};
-use super::report::{Path, Report, trace};
-use super::tap::{Tap, is_fatal};
+use super::tracer::{RarePath, Report, trace};
+use super::waker::SimWaker;
 
-/// The opaque of the controller's own requests, whose replies go no further.
+/// The opaque of the controller's requests. Replies to them are not forwarded.
 const CONTROLLER: u32 = 0xc0de_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum StreamKind {
     Follow,
     TakeOver,
 }
 
-/// The parts of a link that run by themselves.
+/// The parts of a link that are scheduled separately. `ToProducer` and `ToConsumer` deliver bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Part {
+pub(super) enum LinkTask {
     Producer,
     Consumer,
     ToProducer,
@@ -34,7 +35,7 @@ pub(super) enum Part {
     Controller,
 }
 
-impl Part {
+impl LinkTask {
     pub const ALL: [Self; 5] = [
         Self::Producer,
         Self::Consumer,
@@ -47,19 +48,19 @@ impl Part {
 pub(super) struct Link {
     producer: Producer,
     consumer: Consumer,
-    producer_bell: Bell,
-    consumer_bell: Bell,
+    producer_waker: SimWaker,
+    consumer_waker: SimWaker,
     to_producer: Vec<u8>,
     to_consumer: Vec<u8>,
-    /// Where in `to_producer` the first frame ends on which the producer must disconnect.
+    /// The offset in `to_producer` of the end of the first frame that must disconnect the producer.
     fatal_at: Option<usize>,
     /// Streams that the controller has yet to close at the producer.
     closing: Vec<PartitionId>,
-    /// Each partition's stream, as far as the consumer's events have told.
-    pub streams: Vec<Option<Purpose>>,
-    /// For each partition, whether a guard has refused its last stream for want of consent.
+    /// Each partition's stream, according to the consumer's events so far.
+    pub streams: Vec<Option<StreamKind>>,
+    /// For each partition, whether its last stream was refused because no loss had been accepted.
     pub needs_consent: Vec<bool>,
-    pub tap: Tap,
+    pub checker: ProtocolChecker,
 }
 
 pub(super) fn each_frame(mut bytes: &[u8], mut visit: impl FnMut(&Frame<'_>)) {
@@ -71,86 +72,83 @@ pub(super) fn each_frame(mut bytes: &[u8], mut visit: impl FnMut(&Frame<'_>)) {
 }
 
 pub(super) fn describe(frame: &Frame<'_>, has_collections: bool) -> String {
-    match (
-        Request::parse(frame, has_collections),
-        Response::parse(frame),
-    ) {
-        (Ok(request), _) => format!("p{} #{} {:?}", request.vbucket, frame.opaque, request.body),
-        (_, response) => format!("{response:?}"),
+    match Request::parse(frame, has_collections) {
+        Ok(request) => format!("p{} #{} {:?}", request.vbucket, frame.opaque, request.body),
+        Err(_) => format!("{:?}", Response::parse(frame)),
     }
 }
 
 impl Link {
-    pub fn connect(source: &Engine, replica: &Engine, name: &str, dice: &mut Dice<'_>) -> Self {
-        let window_bytes = dice.pick(&[1, 200, 1000, 4000, 1 << 20, 1 << 20]);
+    pub fn connect(source: &Engine, replica: &Engine, name: &str, rng: &mut Dice<'_>) -> Self {
+        let window_bytes = rng.pick(&[1, 200, 1000, 4000, 1 << 20, 1 << 20]);
         let config = ConsumerConfig::new(name)
             .window_bytes(window_bytes)
-            .batch_bytes(dice.pick(&[1, 400, u32::MAX]))
-            .noop_interval(Some(Duration::from_secs(dice.pick(&[1, 20]))))
-            .idle_timeout(Duration::from_secs(dice.pick(&[40, 360])))
-            .v7_statuses(dice.one_in(4));
+            .batch_bytes(rng.pick(&[1, 400, u32::MAX]))
+            .noop_interval(Some(Duration::from_secs(rng.pick(&[1, 20]))))
+            .idle_timeout(Duration::from_secs(rng.pick(&[40, 360])))
+            .v7_statuses(rng.one_in(4));
         Self {
             producer: Producer::new(source, ProducerConfig::new()).expect("the engine is open"),
             consumer: Consumer::connect(replica, config).expect("the settings are in range"),
-            producer_bell: Bell::new(),
-            consumer_bell: Bell::new(),
+            producer_waker: SimWaker::new(),
+            consumer_waker: SimWaker::new(),
             to_producer: Vec::new(),
             to_consumer: Vec::new(),
             fatal_at: None,
             closing: Vec::new(),
             streams: vec![None; source.partition_count().into()],
             needs_consent: vec![false; source.partition_count().into()],
-            tap: Tap::new(window_bytes, true),
+            checker: ProtocolChecker::new(window_bytes, true),
         }
     }
 
-    pub fn is_ready(&self, part: Part) -> bool {
-        match part {
-            Part::Producer => self.producer_bell.has_rung(),
-            Part::Consumer => self.consumer_bell.has_rung(),
-            Part::ToProducer => !self.to_producer.is_empty(),
-            Part::ToConsumer => !self.to_consumer.is_empty(),
-            Part::Controller => !self.closing.is_empty(),
+    pub fn is_ready(&self, task: LinkTask) -> bool {
+        match task {
+            LinkTask::Producer => self.producer_waker.is_woken(),
+            LinkTask::Consumer => self.consumer_waker.is_woken(),
+            LinkTask::ToProducer => !self.to_producer.is_empty(),
+            LinkTask::ToConsumer => !self.to_consumer.is_empty(),
+            LinkTask::Controller => !self.closing.is_empty(),
         }
     }
 
-    pub fn ring_if_due(&self, now: Instant) {
+    pub fn wake_if_due(&self, now: Instant) {
         if self.producer.deadline().is_some_and(|at| at <= now) {
-            self.producer_bell.ring();
+            self.producer_waker.wake();
         }
         if self.consumer.deadline().is_some_and(|at| at <= now) {
-            self.consumer_bell.ring();
+            self.consumer_waker.wake();
         }
     }
 
-    /// Returns whether the part did anything.
+    /// Returns whether the task did anything.
     pub fn run(
         &mut self,
-        part: Part,
+        task: LinkTask,
         now: Instant,
-        dice: &mut Dice<'_>,
-        report: &mut Report,
+        rng: &mut Dice<'_>,
+        tracer: &mut Report,
     ) -> Result<bool, Disconnect> {
-        let mut some_of = |bytes: &[u8]| match dice.one_in(3) {
-            true => 1 + dice.below(bytes.len()),
+        let mut some_of = |bytes: &[u8]| match rng.one_in(3) {
+            true => 1 + rng.below(bytes.len()),
             false => bytes.len(),
         };
-        match part {
-            Part::Producer => return self.poll_producer(now, report),
-            Part::Consumer => return self.poll_consumer(now, report),
-            Part::ToProducer => {
-                self.deliver_to_producer(some_of(&self.to_producer), now, report)?
+        match task {
+            LinkTask::Producer => return self.poll_producer(now, tracer),
+            LinkTask::Consumer => return self.poll_consumer(now, tracer),
+            LinkTask::ToProducer => {
+                self.deliver_to_producer(some_of(&self.to_producer), now, tracer)?
             }
-            Part::ToConsumer => {
+            LinkTask::ToConsumer => {
                 let bytes = self.to_consumer.drain(..some_of(&self.to_consumer));
-                trace!(report, "  {} bytes", bytes.len());
-                self.consumer_bell.ring();
+                trace!(tracer, "  {} bytes", bytes.len());
+                self.consumer_waker.wake();
                 self.consumer.receive(bytes.as_slice(), now)?;
             }
-            Part::Controller => {
+            LinkTask::Controller => {
                 let close =
                     Frame::request(Opcode::CLOSE_STREAM, self.closing.remove(0), CONTROLLER);
-                self.producer_bell.ring();
+                self.producer_waker.wake();
                 self.producer.receive_frame(&close, now)?;
             }
         }
@@ -161,63 +159,62 @@ impl Link {
         &mut self,
         len: usize,
         now: Instant,
-        report: &mut Report,
+        tracer: &mut Report,
     ) -> Result<(), Disconnect> {
-        trace!(report, "  {len} bytes");
-        self.producer_bell.ring();
-        let outcome = self
-            .producer
-            .receive(self.to_producer.drain(..len).as_slice(), now);
+        trace!(tracer, "  {len} bytes");
+        self.producer_waker.wake();
+        let outcome = self.producer.receive(&self.to_producer[..len], now);
+        self.to_producer.drain(..len);
         let is_fatal = self.fatal_at.is_some_and(|end| end <= len);
         check!(
             SyncWrites,
             is_fatal == matches!(outcome, Err(Disconnect::Refused { .. })),
             "a producer gave {outcome:?}; a synchronous step was refused: {is_fatal}"
         );
-        report.count_if(Path::FatalRefusal, is_fatal);
+        tracer.count_if(RarePath::FatalRefusal, is_fatal);
         self.fatal_at = self.fatal_at.map(|end| end.saturating_sub(len));
         outcome
     }
 
-    fn poll_producer(&mut self, now: Instant, report: &mut Report) -> Result<bool, Disconnect> {
+    fn poll_producer(&mut self, now: Instant, tracer: &mut Report) -> Result<bool, Disconnect> {
         let mut out = Vec::new();
         let polled =
-            (self.producer).poll_transmit(&mut self.producer_bell.answer(), now, &mut out)?;
+            (self.producer).poll_transmit(&mut self.producer_waker.begin_poll(), now, &mut out)?;
         while let Some(event) = self.producer.next_event() {
-            trace!(report, "  {event:?}");
+            trace!(tracer, "  {event:?}");
         }
         each_frame(&out, |frame| {
-            trace!(report, "  {}", describe(frame, true));
+            trace!(tracer, "  {}", describe(frame, true));
             if frame.opaque != CONTROLLER {
-                self.tap.on_producer_frame(frame, report);
+                self.checker.on_producer_frame(frame, tracer);
                 frame.encode(&mut self.to_consumer).expect("it was a frame");
             }
         });
         if polled.is_ready() {
-            self.producer_bell.ring();
+            self.producer_waker.wake();
         }
         Ok(polled.is_ready())
     }
 
-    fn poll_consumer(&mut self, now: Instant, report: &mut Report) -> Result<bool, Disconnect> {
+    fn poll_consumer(&mut self, now: Instant, tracer: &mut Report) -> Result<bool, Disconnect> {
         let mut out = Vec::new();
         let polled =
-            (self.consumer).poll_transmit(&mut self.consumer_bell.answer(), now, &mut out)?;
+            (self.consumer).poll_transmit(&mut self.consumer_waker.begin_poll(), now, &mut out)?;
         let mut had_events = false;
         while let Some(event) = self.consumer.next_event() {
-            trace!(report, "  {event:?}");
-            self.on_event(event, report);
+            trace!(tracer, "  {event:?}");
+            self.on_event(event, tracer);
             had_events = true;
         }
         each_frame(&out, |frame| {
-            trace!(report, "  {}", describe(frame, true));
+            trace!(tracer, "  {}", describe(frame, true));
             if frame.opaque != CONTROLLER {
-                self.tap.on_consumer_frame(frame, report);
+                self.checker.on_consumer_frame(frame, tracer);
                 self.send_to_producer(frame);
             }
         });
-        if polled == Poll::Ready(()) {
-            self.consumer_bell.ring();
+        if polled.is_ready() {
+            self.consumer_waker.wake();
         }
         Ok(polled.is_ready() || had_events)
     }
@@ -229,9 +226,9 @@ impl Link {
         }
     }
 
-    fn on_event(&mut self, event: ConsumerEvent, report: &mut Report) {
+    fn on_event(&mut self, event: ConsumerEvent, tracer: &mut Report) {
         match event {
-            ConsumerEvent::RollingBack { .. } => report.count(Path::ReplicaRollback),
+            ConsumerEvent::RollingBack { .. } => tracer.count(RarePath::ReplicaRollback),
             ConsumerEvent::StreamEnded { partition, .. } => {
                 self.streams[usize::from(partition)] = None
             }
@@ -239,7 +236,7 @@ impl Link {
                 partition, cause, ..
             } => {
                 self.streams[usize::from(partition)] = None;
-                self.tap.on_give_up(partition);
+                self.checker.on_abandon(partition);
                 match cause {
                     // The controller's close overtook the request of the stream that it was for.
                     StreamFailure::Refused(Status::KEY_EEXISTS) => self.closing.push(partition),
@@ -254,12 +251,14 @@ impl Link {
                         | RoleError::NotReplaced
                         | RoleError::SourceBehind,
                     ) => {
-                        report.count(Path::SourceRefused);
+                        tracer.count(RarePath::SourceRefused);
                         self.needs_consent[usize::from(partition)] = true;
                     }
-                    // One of the two changed its role while the stream was starting.
+                    // One of the two copies changed its role while the stream was starting.
                     StreamFailure::Guard(RoleError::Changed) => {}
-                    StreamFailure::Store(StoreError::Failed(_)) => report.count(Path::StoreFailure),
+                    StreamFailure::Store(StoreError::Failed(_)) => {
+                        tracer.count(RarePath::StoreFailure)
+                    }
                     other => broken!(Snapshots, "a replica's stream failed: {other}"),
                 }
             }
@@ -268,17 +267,17 @@ impl Link {
     }
 
     /// The consumer must have no live stream for the partition, and must have been polled.
-    pub fn add(&mut self, partition: PartitionId, purpose: Purpose) -> Result<(), StreamFailure> {
-        self.consumer_bell.ring();
-        match purpose {
-            Purpose::Follow => self.consumer.add_stream(partition)?,
-            Purpose::TakeOver => {
-                self.tap.on_give_up(partition);
+    pub fn add(&mut self, partition: PartitionId, kind: StreamKind) -> Result<(), StreamFailure> {
+        self.consumer_waker.wake();
+        match kind {
+            StreamKind::Follow => self.consumer.add_stream(partition)?,
+            StreamKind::TakeOver => {
+                self.checker.on_abandon(partition);
                 self.consumer.take_over(partition)?;
             }
         }
-        self.tap.on_add(partition);
-        self.streams[usize::from(partition)] = Some(purpose);
+        self.checker.on_add(partition);
+        self.streams[usize::from(partition)] = Some(kind);
         Ok(())
     }
 
@@ -287,7 +286,7 @@ impl Link {
         self.on_close(partition);
     }
 
-    /// As a cluster manager does it: at the consumer now, and at the producer some time later.
+    /// Closes a stream as a cluster manager does: at the consumer now, and at the producer later.
     pub fn close_from_outside(&mut self, partition: PartitionId, now: Instant) {
         let close = Frame::request(Opcode::CLOSE_STREAM, partition, CONTROLLER);
         let taken = self.consumer.receive_frame(&close, now);
@@ -297,21 +296,22 @@ impl Link {
     }
 
     fn on_close(&mut self, partition: PartitionId) {
-        self.consumer_bell.ring();
-        self.tap.on_give_up(partition);
+        self.consumer_waker.wake();
+        self.checker.on_abandon(partition);
         self.streams[usize::from(partition)] = None;
     }
 
-    /// Refuses a message in the consumer's place, as another kind of consumer might.
-    pub fn forge_refusal(&mut self, dice: &mut Dice<'_>) {
-        let opcode = dice.pick(&[
+    /// Injects a refusal that seems to come from the consumer, as another implementation might
+    /// send.
+    pub fn forge_refusal(&mut self, rng: &mut Dice<'_>) {
+        let opcode = rng.pick(&[
             Opcode::MUTATION,
             Opcode::PREPARE,
             Opcode::COMMIT,
             Opcode::ABORT,
         ]);
-        let status = dice.pick(&[Status::KEY_ENOENT, Status::ETMPFAIL, Status::ENOMEM]);
-        if let Some(opaque) = self.tap.newest_opaque() {
+        let status = rng.pick(&[Status::KEY_ENOENT, Status::ETMPFAIL, Status::ENOMEM]);
+        if let Some(opaque) = self.checker.newest_opaque() {
             self.send_to_producer(&Frame::response(opcode, status, opaque));
         }
     }

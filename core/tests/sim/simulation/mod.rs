@@ -1,38 +1,40 @@
 //! A deterministic simulation of three engines, their connections and their subscribers.
 //!
-//! A run alternates between [chaos] and [healing], on one thread and a simulated
-//! clock. All the while it holds the engines to the [invariants](invariant::Invariant), against a
-//! [model] that remembers every state of every branch.
+//! A run alternates between random [actions], which include injected faults, and [convergence], on
+//! one thread and a simulated clock. Throughout, it checks the [invariants](invariant::Invariant)
+//! against a [model] that keeps every state of every branch.
 //!
-//! It needs only `seqfeed` and `fastrand`, so that a fuzz target can include it by `#[path]`.
+//! Every choice comes from one `SimRng`, so reordering the draws changes what each seed does. The
+//! module needs only `seqfeed` and `fastrand`, so that a fuzz target can include it by `#[path]`.
 
+mod actions;
 mod audit;
-mod bell;
-mod chaos;
+mod cache;
+mod checker;
 mod client;
+mod connection;
 mod consent;
+mod convergence;
 mod coordinator;
-mod dice;
 mod disk;
-mod healing;
+mod filter;
 mod host;
 mod invariant;
 mod link;
-mod mirror;
 mod model;
 mod network;
 mod node;
 mod reader;
-pub mod report;
+mod rng;
 mod schedule;
-mod session;
 mod state;
 mod store;
 mod sync_writes;
-mod tap;
+pub mod tracer;
+mod waker;
 
-pub use dice::Dice;
-pub use report::Report;
+pub use rng::Dice;
+pub use tracer::Report;
 
 use std::collections::BTreeMap;
 use std::slice::IterMut;
@@ -47,25 +49,26 @@ use model::Model;
 use network::Route;
 use node::{NODES, Node};
 use reader::Reader;
-use schedule::Party;
+use schedule::Task;
 use sync_writes::SyncWrites;
 
 const MAX_STARTS: usize = 48;
 const READERS: usize = 3;
 const ROUNDS: usize = 2;
 
+/// The whole simulated system. Each module adds the methods for its own part.
 struct World<'a, 'bytes> {
-    dice: &'a mut Dice<'bytes>,
-    report: &'a mut Report,
-    /// Only differences from its first value matter.
+    rng: &'a mut Dice<'bytes>,
+    tracer: &'a mut Report,
+    /// The simulated clock. Only differences from its first value matter.
     now: Instant,
     partitions: u16,
-    is_healing: bool,
+    is_converging: bool,
 
     nodes: [Node<'a>; NODES],
-    /// A place for the background work of each start, which its stepper borrows.
+    /// Storage for the `Background` of each engine start, which that engine's stepper borrows.
     backgrounds: IterMut<'a, Option<Background>>,
-    /// Attempts to open an engine, each of which gets its own seed.
+    /// Counts the attempts to open an engine, so that each gets its own seed.
     opens: u64,
     links: BTreeMap<Route, Link>,
     readers: Vec<Reader>,
@@ -73,41 +76,41 @@ struct World<'a, 'bytes> {
     plans: Vec<Plan>,
     /// For each partition, the failover log that its active copy last showed the coordinator.
     active_logs: Vec<Vec<Branch>>,
-    /// Parties that are not run, and for how many more actions.
-    stalls: Vec<(Party, usize)>,
-    /// Kept only for its capacity.
-    ready: Vec<Party>,
+    /// The stalled tasks, each with the number of actions for which it will not be run.
+    stalls: Vec<(Task, usize)>,
+    /// The scheduler's scratch list, kept to reuse its allocation.
+    ready: Vec<Task>,
 
     model: Model,
     sync_writes: SyncWrites,
     last_write_id: u32,
 }
 
-/// Runs one simulation, and adds what it reached to `report`.
+/// Runs one simulation, and adds what it reached to `tracer`.
 ///
 /// # Panics
 ///
 /// If an invariant is broken.
-pub fn run(mut dice: Dice<'_>, report: &mut Report) {
+pub fn run(mut rng: Dice<'_>, tracer: &mut Report) {
     let mut backgrounds = [const { None }; MAX_STARTS];
-    let partitions = dice.pick(&[1, 1, 2, 3]);
-    let menu = chaos::draw_menu(&mut dice);
+    let partitions = rng.pick(&[1, 1, 2, 3]);
+    let mix = actions::draw_mix(&mut rng);
     let plan = |_| Plan {
-        active: dice.below(NODES),
+        active: rng.below(NODES),
         ..Plan::default()
     };
     let mut world = World {
         plans: (0..partitions).map(plan).collect(),
-        nodes: std::array::from_fn(|_| Node::draw(partitions, &mut dice)),
+        nodes: std::array::from_fn(|_| Node::draw(partitions, &mut rng)),
         readers: (0..READERS)
-            .map(|_| Reader::draw(partitions, &mut dice))
+            .map(|_| Reader::draw(partitions, &mut rng))
             .collect(),
-        client: Client::draw(partitions, &mut dice),
-        dice: &mut dice,
-        report,
+        client: Client::draw(partitions, &mut rng),
+        rng: &mut rng,
+        tracer,
         now: Instant::now(),
         partitions,
-        is_healing: false,
+        is_converging: false,
         backgrounds: backgrounds.iter_mut(),
         opens: 0,
         active_logs: vec![Vec::new(); partitions.into()],
@@ -119,16 +122,14 @@ pub fn run(mut dice: Dice<'_>, report: &mut Report) {
         last_write_id: 0,
     };
     (0..NODES).for_each(|id| world.start(id));
-    (0..partitions).for_each(|partition| _ = world.repair(partition));
+    (0..partitions).for_each(|partition| _ = world.reconcile(partition));
     for _ in 0..ROUNDS {
-        let is_long = world.dice.one_in(32);
-        let actions = if is_long {
-            500
-        } else {
-            world.dice.pick(&[20, 50, 80, 140])
+        let actions = match world.rng.one_in(32) {
+            true => 500,
+            false => world.rng.pick(&[20, 50, 80, 140]),
         };
-        world.run_chaos(&menu, actions);
-        world.heal();
+        world.run_actions(&mix, actions);
+        world.converge();
     }
     (0..NODES).for_each(|id| world.shut_down(id));
 }

@@ -1,21 +1,34 @@
-//! The links between the nodes: making them, running them and cutting them.
+//! The simulated network: at most one link for each pair of a source and a replica. The coordinator
+//! opens streams on the links, the scheduler runs them, and injected faults cut them.
+
+use std::fmt;
 
 use seqfeed::dcp::{Disconnect, StreamFailure};
 use seqfeed::{PartitionId, Role};
 
 use super::World;
 use super::invariant::{broken, check};
-use super::link::{Link, Part, Purpose};
+use super::link::{Link, LinkTask, StreamKind};
 use super::node::{NAMES, NODES, NodeId};
-use super::report::{Path, trace};
+use super::tracer::{RarePath, trace};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Route {
     pub source: NodeId,
     pub replica: NodeId,
 }
 
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "n{}>n{}", self.source, self.replica)
+    }
+}
+
 impl Route {
+    pub fn new(source: NodeId, replica: NodeId) -> Self {
+        Self { source, replica }
+    }
+
     fn touches(self, node: NodeId) -> bool {
         self.source == node || self.replica == node
     }
@@ -26,62 +39,66 @@ impl World<'_, '_> {
         self.links.keys().copied().collect()
     }
 
-    /// Returns whether the part did anything.
-    pub(super) fn run_link(&mut self, route: Route, part: Part) -> bool {
+    /// Runs one task of a link. Returns whether it did anything.
+    pub(super) fn run_link(&mut self, route: Route, task: LinkTask) -> bool {
         let Some(link) = self.links.get_mut(&route) else {
             return false;
         };
-        trace!(self.report, "n{}>n{} {part:?}", route.source, route.replica);
-        let node = match part {
-            Part::Consumer | Part::ToConsumer => route.replica,
-            Part::Producer | Part::ToProducer | Part::Controller => route.source,
+        trace!(self.tracer, "{route:?} {task:?}");
+        let node = match task {
+            LinkTask::Consumer | LinkTask::ToConsumer => route.replica,
+            LinkTask::Producer | LinkTask::ToProducer | LinkTask::Controller => route.source,
         };
-        let run = || link.run(part, self.now, self.dice, self.report);
-        match self.nodes[node].without_the_store(run) {
+        let run = || link.run(task, self.now, self.rng, self.tracer);
+        match self.nodes[node].without_store(run) {
             Ok(has_worked) => return has_worked,
             Err(Disconnect::Silent(_)) => {}
-            // The link has checked that this one was due.
-            Err(Disconnect::Refused { .. }) if part == Part::ToProducer => {}
-            Err(reason) => broken!(Snapshots, "two sound ends were disconnected: {reason}"),
+            // The link has already checked that this disconnect was required.
+            Err(Disconnect::Refused { .. }) if task == LinkTask::ToProducer => {}
+            Err(reason) => broken!(Snapshots, "two correct ends were disconnected: {reason}"),
         }
         self.cut(route);
         true
     }
 
-    /// In place of any connection that it has.
+    /// Connects the client to node `id`, and drops its previous connection.
     pub(super) fn connect_client(&mut self, id: NodeId) {
-        if let Some(old) = self.client.session.take() {
-            self.nodes[old.node].without_the_store(|| drop(old));
+        if let Some(old) = self.client.connection.take() {
+            self.nodes[old.node].without_store(|| drop(old));
         }
         if let Some(engine) = self.nodes[id].engine() {
             self.client
-                .connect((id, engine), self.now, self.dice, self.report);
+                .connect((id, engine), self.now, self.rng, self.tracer);
         }
     }
 
-    /// Returns whether it had anything to read.
+    /// Returns whether the client had anything to read.
     pub(super) fn run_client(&mut self) -> bool {
-        let node = self.client.session.as_ref().map(|session| session.node);
-        let run = || self.client.run(&self.model, self.now, self.report);
-        node.is_some_and(|id| self.nodes[id].without_the_store(run))
+        let node = self
+            .client
+            .connection
+            .as_ref()
+            .map(|connection| connection.node);
+        let run = || self.client.run(&self.model, self.now, self.tracer);
+        node.is_some_and(|id| self.nodes[id].without_store(run))
     }
 
-    /// Whatever was on its way is lost, even part of a frame.
+    /// Drops the link. Bytes in flight are lost, even in the middle of a frame.
     pub(super) fn cut(&mut self, route: Route) {
         let Some(link) = self.links.remove(&route) else {
             return;
         };
-        trace!(self.report, "n{}>n{} is cut", route.source, route.replica);
+        trace!(self.tracer, "{route:?} is cut");
         for (partition, &stream) in (0..).zip(&link.streams) {
             let roles = [route.source, route.replica].map(|id| self.nodes[id].role(partition));
-            if stream == Some(Purpose::TakeOver) && roles[1] != Some(Role::Active) {
-                self.report.count(Path::TakeoverCut);
-                self.report
-                    .count_if(Path::TakeoverCutFenced, roles[0] == Some(Role::Dead));
+            if stream == Some(StreamKind::TakeOver) && roles[1] != Some(Role::Active) {
+                self.tracer.count(RarePath::TakeoverCut);
+                self.tracer
+                    .count_if(RarePath::TakeoverCutFenced, roles[0] == Some(Role::Dead));
             }
         }
-        self.nodes[route.replica].without_the_store(|| drop(link));
-        self.nodes[route.source].rouse();
+        self.nodes[route.replica].without_store(|| drop(link));
+        self.nodes[route.source].wake();
     }
 
     pub(super) fn cut_links_of(&mut self, id: NodeId) {
@@ -90,21 +107,16 @@ impl World<'_, '_> {
         }
     }
 
-    /// The node's engine has closed.
+    /// Checks that each link reports that the node's engine has closed, and then cuts it.
     pub(super) fn drain_links_of(&mut self, id: NodeId) {
         for (route, link) in self.links.iter_mut().filter(|(route, _)| route.touches(id)) {
-            let end = if route.source == id {
-                Part::Producer
-            } else {
-                Part::Consumer
+            let end = match route.source == id {
+                true => LinkTask::Producer,
+                false => LinkTask::Consumer,
             };
-            let outcome = link.run(end, self.now, self.dice, self.report);
-            let has_heard = outcome == Err(Disconnect::EngineClosed);
-            check!(
-                Teardown,
-                has_heard,
-                "after a close, a {end:?} gives {outcome:?}"
-            );
+            let outcome = link.run(end, self.now, self.rng, self.tracer);
+            let is_closed = outcome == Err(Disconnect::EngineClosed);
+            check!(Teardown, is_closed, "a closed {end:?} returns {outcome:?}");
         }
         self.cut_links_of(id);
     }
@@ -113,44 +125,38 @@ impl World<'_, '_> {
         let Some(link) = self.links.get_mut(&route) else {
             return;
         };
-        trace!(
-            self.report,
-            "n{}>n{} closes p{partition}", route.source, route.replica
-        );
-        match self.dice.one_in(2) {
+        trace!(self.tracer, "{route:?} closes p{partition}");
+        match self.rng.one_in(2) {
             true => link.close_from_outside(partition, self.now),
             false => link.close(partition),
         }
     }
 
-    /// Gives the replica this stream in place of any other. Returns false if it had it already.
+    /// Opens this stream, replacing any other of the replica's. Returns false if it was open
+    /// already.
     pub(super) fn ensure_stream(
         &mut self,
         route: Route,
         partition: PartitionId,
-        purpose: Purpose,
+        kind: StreamKind,
     ) -> bool {
         let (source, replica) = (&self.nodes[route.source], &self.nodes[route.replica]);
         let (Some(source), Some(replica)) = (source.engine(), replica.engine()) else {
             return false;
         };
-        let connect = || Link::connect(source, replica, NAMES[route.replica], self.dice);
+        let connect = || Link::connect(source, replica, NAMES[route.replica], self.rng);
         let link = self.links.entry(route).or_insert_with(connect);
-        if link.streams[usize::from(partition)] == Some(purpose) {
+        if link.streams[usize::from(partition)] == Some(kind) {
             return false;
         }
         if std::mem::take(&mut link.needs_consent[usize::from(partition)]) {
             self.accept_loss(route, partition);
         }
-        if let Err(StreamFailure::HasAStream) = self.add_stream(route, partition, purpose) {
+        if let Err(StreamFailure::HasAStream) = self.add_stream(route, partition, kind) {
             (0..NODES).for_each(|source| self.close_stream(Route { source, ..route }, partition));
-            let added = self.add_stream(route, partition, purpose);
+            let added = self.add_stream(route, partition, kind);
             let is_free = !matches!(added, Err(StreamFailure::HasAStream));
-            check!(
-                Roles,
-                is_free,
-                "p{partition} is held by a stream that was closed"
-            );
+            check!(Roles, is_free, "a closed stream holds p{partition}");
         }
         true
     }
@@ -159,18 +165,16 @@ impl World<'_, '_> {
         &mut self,
         route: Route,
         partition: PartitionId,
-        purpose: Purpose,
+        kind: StreamKind,
     ) -> Result<(), StreamFailure> {
-        // So that the tap does not take an earlier stream's request for this one's.
-        self.run_link(route, Part::Consumer);
+        // Flush the consumer, so that the checker cannot mistake an earlier request for this
+        // stream's.
+        self.run_link(route, LinkTask::Consumer);
         let Some(link) = self.links.get_mut(&route) else {
             return Ok(());
         };
-        let added = link.add(partition, purpose);
-        trace!(
-            self.report,
-            "n{}>n{} adds p{partition} to {purpose:?}: {added:?}", route.source, route.replica
-        );
+        let added = link.add(partition, kind);
+        trace!(self.tracer, "{route:?} p{partition} {kind:?}: {added:?}");
         added
     }
 }

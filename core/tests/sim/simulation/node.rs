@@ -1,4 +1,5 @@
-//! The three nodes: starting them, stepping them, and every way to stop them.
+//! The three simulated nodes: how they start, step, crash, close and are restored from a backup. A
+//! node's store outlives a crash. Its engine has no threads, and the scheduler steps it.
 
 use std::time::{Duration, Instant};
 
@@ -8,10 +9,10 @@ use seqfeed::{
 };
 
 use super::audit::Cause;
-use super::disk::Slot;
+use super::disk::PartitionFile;
 use super::invariant::{broken, check};
-use super::report::{Path, trace};
 use super::store::SimStore;
+use super::tracer::{RarePath, trace};
 use super::{Dice, World};
 
 pub(super) type NodeId = usize;
@@ -22,16 +23,16 @@ pub(super) struct Node<'a> {
     pub store: SimStore,
     pub budget_bytes: usize,
     view_timeout: Duration,
-    pub backup: Option<Vec<Slot>>,
+    pub backup: Option<Vec<PartitionFile>>,
     pub process: Option<Process<'a>>,
 }
 
-/// All that a crash takes away.
+/// The part of a node that a crash destroys.
 pub(super) struct Process<'a> {
     pub engine: Engine,
     stepper: Stepper<'a>,
     pub partitions: Vec<Partition>,
-    /// As of the last audit.
+    /// Each partition's info, as of the last audit.
     pub infos: Vec<PartitionInfo>,
     /// The last step found nothing to do, and nothing has touched the engine since.
     pub is_idle: bool,
@@ -42,11 +43,11 @@ pub(super) struct Process<'a> {
 }
 
 impl Node<'_> {
-    pub fn draw(partitions: u16, dice: &mut Dice<'_>) -> Self {
+    pub fn draw(partitions: u16, rng: &mut Dice<'_>) -> Self {
         Self {
-            store: SimStore::new(partitions, dice.pick(&[0, 0, 2, usize::MAX])),
-            budget_bytes: usize::from(partitions) * dice.pick(&[2048, 2048, 4096, 32 << 10]),
-            view_timeout: Duration::from_millis(dice.pick(&[1, 1000, 60_000])),
+            store: SimStore::new(partitions, rng.pick(&[0, 0, 2, usize::MAX])),
+            budget_bytes: usize::from(partitions) * rng.pick(&[2048, 2048, 4096, 32 << 10]),
+            view_timeout: Duration::from_millis(rng.pick(&[1, 1000, 60_000])),
             backup: None,
             process: None,
         }
@@ -56,7 +57,7 @@ impl Node<'_> {
         self.process.as_ref()?.infos.get(usize::from(partition))
     }
 
-    /// `None` if the node is down, or the partition is out of service.
+    /// Returns `None` if the node is down, or the partition is out of service.
     pub fn role(&self, partition: PartitionId) -> Option<Role> {
         self.info(partition)?.role
     }
@@ -65,17 +66,14 @@ impl Node<'_> {
         Some(&self.process.as_ref()?.engine)
     }
 
-    /// Runs what must never wait for the store, and may leave work for the engine's threads.
-    pub fn without_the_store<T>(&mut self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work`, and checks that it did not call the store. Then wakes the node, because `work`
+    /// may have queued something for the engine's threads.
+    pub fn without_store<T>(&mut self, work: impl FnOnce() -> T) -> T {
         let before = self.store.device().calls;
         let result = work();
         let calls = self.store.device().calls - before;
-        check!(
-            Teardown,
-            calls == 0,
-            "a call that never blocks used the store"
-        );
-        self.rouse();
+        check!(Teardown, calls == 0, "a non-blocking call used the store");
+        self.wake();
         result
     }
 
@@ -85,17 +83,14 @@ impl Node<'_> {
         }
     }
 
-    pub fn rouse_if_due(&mut self, now: Instant) {
-        let deadline = self
-            .process
-            .as_ref()
-            .and_then(|process| process.stepper.deadline());
+    pub fn wake_if_due(&mut self, now: Instant) {
+        let deadline = self.process.as_ref().and_then(|p| p.stepper.deadline());
         if deadline.is_some_and(|at| at <= now) {
-            self.rouse();
+            self.wake();
         }
     }
 
-    pub fn rouse(&mut self) {
+    pub fn wake(&mut self) {
         if let Some(process) = &mut self.process {
             process.is_idle = false;
         }
@@ -103,7 +98,7 @@ impl Node<'_> {
 }
 
 impl World<'_, '_> {
-    /// Healing needs a start for each node.
+    /// Each round's convergence phase may need to start every node.
     pub(super) fn has_starts_to_spare(&self) -> bool {
         self.backgrounds.len() > 2 * NODES
     }
@@ -116,10 +111,10 @@ impl World<'_, '_> {
             .role(Role::Replica)
             .memory_budget_bytes(node.budget_bytes)
             .view_timeout(node.view_timeout)
-            // Not from the dice, which could give two histories one name.
+            // A random seed could repeat, and give two branches the same uuid.
             .seed(self.opens << 32);
         let opened = Engine::open_unthreaded(node.store.clone(), config);
-        trace!(self.report, "n{id} starts: {:?}", opened.as_ref().err());
+        trace!(self.tracer, "n{id} starts: {:?}", opened.as_ref().err());
         let (engine, background) = match opened {
             Ok(opened) => opened,
             Err(OpenError::Store(StoreError::Failed(_))) => return self.crash(id),
@@ -137,10 +132,10 @@ impl World<'_, '_> {
             unreported: Vec::new(),
         });
         self.audit(id, Cause::Admin);
-        self.readmit(id);
+        self.demote_stale_copies(id);
     }
 
-    /// Gives the engine's threads one turn. Returns whether they had anything to do.
+    /// Runs one step of the engine's background work. Returns whether there was any.
     pub(super) fn step(&mut self, id: NodeId) -> bool {
         let Some(process) = &mut self.nodes[id].process else {
             return false;
@@ -148,7 +143,7 @@ impl World<'_, '_> {
         let has_worked = process.stepper.step(self.now);
         process.is_idle = !has_worked;
         if has_worked {
-            trace!(self.report, "n{id} steps");
+            trace!(self.tracer, "n{id} steps");
             self.audit(id, Cause::Background);
         }
         has_worked
@@ -167,24 +162,26 @@ impl World<'_, '_> {
     }
 
     pub(super) fn crash(&mut self, id: NodeId) {
-        trace!(self.report, "n{id} crashes");
+        trace!(self.tracer, "n{id} crashes");
         self.cut_links_of(id);
         for reader in &mut self.readers {
             reader.leave(id);
         }
-        self.client.session.take_if(|session| session.node == id);
+        self.client
+            .connection
+            .take_if(|connection| connection.node == id);
         self.sync_writes.on_crash(id);
         let node = &mut self.nodes[id];
         node.process = None;
         let mut device = node.store.device();
         (device.fault, device.has_no_power) = (None, false);
-        let has_lost = device.disk.crash(self.dice);
-        self.report.count_if(Path::CrashLostWrites, has_lost);
+        let has_lost = device.disk.crash(self.rng);
+        self.tracer.count_if(RarePath::CrashLostWrites, has_lost);
     }
 
-    /// Closes the engine under all that is attached to it, each of which must hear of that.
+    /// Closes the engine while it is in use, and checks that all of its users are notified.
     pub(super) fn shut_down(&mut self, id: NodeId) {
-        trace!(self.report, "n{id} closes");
+        trace!(self.tracer, "n{id} closes");
         let Some(process) = &self.nodes[id].process else {
             return;
         };
@@ -194,7 +191,9 @@ impl World<'_, '_> {
         self.drain_readers_of(id);
         self.drain_sync_writes_of(id);
         self.drain_links_of(id);
-        self.client.session.take_if(|session| session.node == id);
+        self.client
+            .connection
+            .take_if(|connection| connection.node == id);
 
         let process = self.nodes[id].process.as_ref().expect("it was up");
         let stats = process.engine.stats();
@@ -206,14 +205,14 @@ impl World<'_, '_> {
         self.crash(id);
     }
 
-    /// Puts an old copy of the node's files in place of its own.
+    /// Replaces the node's files with its backup, if it has one.
     pub(super) fn restore(&mut self, id: NodeId) {
         let Some(backup) = self.nodes[id].backup.clone() else {
             return;
         };
         self.crash(id);
-        trace!(self.report, "n{id} is restored");
-        self.report.count(Path::Restored);
+        trace!(self.tracer, "n{id} is restored");
+        self.tracer.count(RarePath::Restored);
         self.nodes[id].store.device().disk.restore(backup);
         self.abandon_moves_of(id);
     }

@@ -1,53 +1,56 @@
-//! Subscribers, which come and go, stall, and move from node to node with their positions.
+//! Simulated subscribers. Each subscribes, stalls, leaves, and resumes from its saved positions on
+//! any node. Every event that it receives is checked against the model.
 
 use std::collections::BTreeSet;
 use std::task::Poll;
 
 use seqfeed::{
-    Batch, EndReason, Event, PartitionId, Position, Positions, RecvError, Request, Rollback, Seqno,
-    StoreError, StreamEnd, Subscription,
+    Batch, EndReason, Event, PartitionId, Position, Positions, RecvError, Request, Role, Rollback,
+    Seqno, StoreError, StreamEnd, Subscription,
 };
 
-use super::bell::Bell;
+use super::cache::ReaderCache;
+use super::filter::Filter;
 use super::invariant::{broken, check};
-use super::mirror::{Filter, Mirror};
 use super::model::end_of_branch;
 use super::node::NodeId;
-use super::report::{Path, trace};
 use super::state::Version;
+use super::tracer::{RarePath, trace};
+use super::waker::SimWaker;
 use super::{Dice, World};
 
 pub(super) struct Reader {
     pub filter: Filter,
-    pub mirrors: Vec<Mirror>,
-    /// How many batches it keeps in its hands, where they pin the log.
-    hoards: usize,
+    pub caches: Vec<ReaderCache>,
+    /// How many batches the reader keeps alive, which pins their segments of the log.
+    batches_to_hold: usize,
     pub feed: Option<Feed>,
 }
 
+/// A reader's current subscription, and the options that it was made with.
 pub(super) struct Feed {
     pub node: NodeId,
     subscription: Subscription,
-    pub bell: Bell,
+    pub waker: SimWaker,
     sees_buffered: bool,
     is_latest_only: bool,
-    /// Where every stream was asked to end.
+    /// The seqno at which every stream was asked to end.
     pub until: Option<Seqno>,
     /// The partitions whose streams have ended.
     pub ended: Vec<PartitionId>,
-    /// Every fault had been healed when it was made.
-    pub began_healed: bool,
-    /// A rollback that is answered at its next turn.
-    owed: Option<Rollback>,
+    /// The subscription was made in this convergence phase, so no fault can have affected it.
+    pub is_fault_free: bool,
+    /// A rollback that the reader answers with `resume` on its next turn.
+    unanswered_rollback: Option<Rollback>,
     held: Vec<(Batch, Vec<Version>)>,
 }
 
 impl Reader {
-    pub fn draw(partitions: u16, dice: &mut Dice<'_>) -> Self {
+    pub fn draw(partitions: u16, rng: &mut Dice<'_>) -> Self {
         Self {
-            filter: Filter::draw(dice),
-            mirrors: (0..partitions).map(Mirror::new).collect(),
-            hoards: dice.pick(&[0, 0, 1, 4]),
+            filter: Filter::draw(rng),
+            caches: (0..partitions).map(ReaderCache::new).collect(),
+            batches_to_hold: rng.pick(&[0, 0, 1, 4]),
             feed: None,
         }
     }
@@ -57,7 +60,7 @@ impl Reader {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.feed.as_ref().is_some_and(|feed| feed.bell.has_rung())
+        self.feed.as_ref().is_some_and(|feed| feed.waker.is_woken())
     }
 
     pub fn leave(&mut self, node: NodeId) {
@@ -77,21 +80,21 @@ impl Feed {
 }
 
 impl World<'_, '_> {
-    /// Replaces any subscription that the reader has. While healing, the new one never ends.
+    /// Replaces the reader's subscription. During convergence, the new one has no end seqno.
     pub(super) fn subscribe(&mut self, index: usize, id: NodeId) {
-        let (reader, dice) = (&mut self.readers[index], &mut *self.dice);
+        let (reader, rng) = (&mut self.readers[index], &mut *self.rng);
         if let Some(old) = reader.feed.take() {
-            self.nodes[old.node].without_the_store(|| drop(old));
+            self.nodes[old.node].without_store(|| drop(old));
         }
         let Some(engine) = self.nodes[id].engine() else {
             return;
         };
-        for mirror in &mut reader.mirrors {
-            (0..dice.pick(&[0, 0, 0, 1, 2])).for_each(|_| mirror.undo());
+        for cache in &mut reader.caches {
+            (0..rng.pick(&[0, 0, 0, 1, 2])).for_each(|_| cache.undo());
         }
-        let positions = Positions::from_iter(reader.mirrors.iter().map(|m| m.position.clone()));
+        let positions = Positions::from_iter(reader.caches.iter().map(|m| m.position.clone()));
         let is_inside = positions.iter().any(|position| !position.is_consistent());
-        let (from_now, sees_buffered) = (dice.one_in(16), dice.one_in(2));
+        let (from_now, sees_buffered) = (rng.one_in(16), rng.one_in(2));
         let mut request = reader.filter.narrow(match from_now {
             true => Request::from_now(),
             false => Request::from_positions(positions),
@@ -99,23 +102,23 @@ impl World<'_, '_> {
         if sees_buffered {
             request = request.include_buffered();
         }
-        let is_latest_only = dice.one_in(3);
+        let is_latest_only = rng.one_in(3);
         if is_latest_only {
             request = request.latest_only();
         }
-        let until =
-            (!self.is_healing && !from_now && dice.one_in(6)).then(|| Seqno(dice.below(60) as u64));
+        let until = (!self.is_converging && !from_now && rng.one_in(6))
+            .then(|| Seqno(rng.below(60) as u64));
         if let Some(end) = until {
             request = (0..self.partitions).fold(request, |request, p| request.until(p, end));
         }
-        trace!(self.report, "r{index} subscribes to n{id}: {request:x?}");
+        trace!(self.tracer, "r{index} subscribes to n{id}: {request:x?}");
         let subscription = (engine.subscribe(request))
             .unwrap_or_else(|error| broken!(Snapshots, "r{index} cannot resume: {error}"));
-        self.report
-            .count_if(Path::ResumedInSnapshot, is_inside && !from_now);
+        self.tracer
+            .count_if(RarePath::ResumedInSnapshot, is_inside && !from_now);
         if from_now {
-            let start = |position| Mirror::starting_at(position, reader.filter, &self.model);
-            reader.mirrors = subscription.positions().into_iter().map(start).collect();
+            let start = |position| ReaderCache::starting_at(position, reader.filter, &self.model);
+            reader.caches = subscription.positions().into_iter().map(start).collect();
         }
         // A bounded subscription has no stream for a partition that does not exist.
         let positions = subscription.positions();
@@ -123,62 +126,62 @@ impl World<'_, '_> {
         reader.feed = Some(Feed {
             node: id,
             subscription,
-            bell: Bell::new(),
+            waker: SimWaker::new(),
             sees_buffered,
             is_latest_only,
             until,
             ended: ended.collect(),
-            began_healed: self.is_healing,
-            owed: None,
+            is_fault_free: self.is_converging,
+            unanswered_rollback: None,
             held: Vec::new(),
         });
     }
 
-    /// Returns whether it got anything.
+    /// Returns whether the reader received an event.
     pub(super) fn poll_reader(&mut self, index: usize) -> bool {
         let reader = &mut self.readers[index];
         let Some(feed) = &mut reader.feed else {
             return false;
         };
-        if let Some(rollback) = feed.owed.take() {
-            let position = &reader.mirrors[usize::from(rollback.partition())].position;
+        if let Some(rollback) = feed.unanswered_rollback.take() {
+            let position = &reader.caches[usize::from(rollback.partition())].position;
             let resumed = feed.subscription.resume(position.clone());
             check!(History, resumed.is_ok(), "{position:?} gets {resumed:?}");
         }
         let node = &mut self.nodes[feed.node];
         let polled =
-            node.without_the_store(|| feed.subscription.poll_recv(&mut feed.bell.answer()));
+            node.without_store(|| feed.subscription.poll_recv(&mut feed.waker.begin_poll()));
         let Poll::Ready(Some(event)) = polled.map(Result::transpose) else {
             return false;
         };
-        trace!(self.report, "r{index} gets {event:x?}");
-        feed.bell.ring();
+        trace!(self.tracer, "r{index} gets {event:x?}");
+        feed.waker.wake();
         match event {
             Ok(Event::Batch(batch)) => {
                 let (partition, reached) = (batch.partition(), batch.position().seqno());
-                let synced = node.store.device().disk.slot(partition).synced_high();
+                let synced = node.store.device().disk.file(partition).synced_high();
                 let may_see = feed.sees_buffered || reached <= synced;
                 check!(
                     History,
                     may_see,
                     "r{index} got {batch:?}, with only {synced} durable"
                 );
-                let mirror = &mut reader.mirrors[usize::from(partition)];
-                let changes = mirror.apply(&batch, reader.filter, &self.model);
+                let cache = &mut reader.caches[usize::from(partition)];
+                let changes = cache.apply(&batch, reader.filter, &self.model);
                 let keys = BTreeSet::from_iter(changes.iter().map(|change| change.write.key));
                 check!(
                     Snapshots,
                     !feed.is_latest_only || keys.len() == changes.len(),
                     "r{index} got a key twice in {changes:?}"
                 );
-                feed.hold(batch, changes, reader.hoards);
+                feed.hold(batch, changes, reader.batches_to_hold);
             }
             Ok(Event::Rollback(rollback)) => {
-                reader.mirrors[usize::from(rollback.partition())].roll_back(rollback);
-                feed.owed = Some(rollback);
-                self.report.count(match rollback.bound() {
-                    Seqno::ZERO => Path::ReaderRestart,
-                    _ => Path::ReaderRollback,
+                reader.caches[usize::from(rollback.partition())].roll_back(rollback);
+                feed.unanswered_rollback = Some(rollback);
+                self.tracer.count(match rollback.bound() {
+                    Seqno::ZERO => RarePath::ReaderRestart,
+                    _ => RarePath::ReaderRollback,
                 });
             }
             Ok(Event::End(end)) => self.on_reader_end(index, &end),
@@ -189,10 +192,10 @@ impl World<'_, '_> {
             }) => {
                 check!(
                     Completeness,
-                    !(feed.began_healed && self.is_healing),
+                    !(feed.is_fault_free && self.is_converging),
                     "r{index} failed in p{partition}, with no fault"
                 );
-                self.report.count(Path::StoreFailure);
+                self.tracer.count(RarePath::StoreFailure);
                 feed.ended.push(partition);
             }
             Err(RecvError::Closed { partition, .. }) => feed.ended.push(partition),
@@ -205,39 +208,37 @@ impl World<'_, '_> {
         let reader = &mut self.readers[index];
         let feed = reader.feed.as_mut().expect("it has just been polled");
         let (partition, at) = (end.partition(), end.position());
-        let mirror = &mut reader.mirrors[usize::from(partition)];
-        let is_due = match end.reason() {
+        let cache = &mut reader.caches[usize::from(partition)];
+        let is_valid = match end.reason() {
             EndReason::Reached => {
                 at.is_consistent() && feed.until.is_some_and(|end| end <= at.seqno())
             }
             EndReason::FilterEmpty => {
-                self.report.count(Path::FilterEmptied);
-                let dropped = &self.model.point(at.uuid(), at.seqno()).state.dropped;
-                let ids = reader.filter.collections;
-                ids.is_some_and(|ids| ids.iter().all(|id| dropped.contains(id)))
+                self.tracer.count(RarePath::FilterEmptied);
+                reader.filter.is_empty_at(at, &self.model)
             }
             EndReason::Deleted | EndReason::Closed => true,
             _ => false,
         };
         check!(
             Completeness,
-            is_due && at.seqno() == mirror.position.seqno(),
+            is_valid && at.seqno() == cache.position.seqno(),
             "r{index} is at {:?}, and got {end:?}",
-            mirror.position
+            cache.position
         );
         if end.reason() == EndReason::Deleted {
-            *mirror = Mirror::new(partition);
+            *cache = ReaderCache::new(partition);
             // An endless subscription picks the partition up when it is created again.
             if feed.until.is_none() {
                 return;
             }
         } else {
-            mirror.position = at.clone();
+            cache.position = at.clone();
         }
         feed.ended.push(partition);
     }
 
-    /// The node's engine has closed.
+    /// Checks that the node's readers were woken by its engine's close, and reach their ends.
     pub(super) fn drain_readers_of(&mut self, id: NodeId) {
         for index in 0..self.readers.len() {
             while self.readers[index].node() == Some(id) && self.readers[index].is_ready() {
@@ -254,10 +255,10 @@ impl World<'_, '_> {
         }
     }
 
-    /// Offers a node a position from anywhere, and holds its answer to the exact seqno.
+    /// Subscribes to any node from the reader's position, and checks the rollback's exact bound.
     pub(super) fn probe_rollback(&mut self, index: usize, id: NodeId, partition: PartitionId) {
         let (reader, node) = (&self.readers[index], &self.nodes[id]);
-        let position: &Position = &reader.mirrors[usize::from(partition)].position;
+        let position: &Position = &reader.caches[usize::from(partition)].position;
         let (Some(engine), Some(info)) = (node.engine(), node.info(partition)) else {
             return;
         };
@@ -269,26 +270,23 @@ impl World<'_, '_> {
             end_of_branch(&info.failover_log, position.uuid(), info.high_seqno).unwrap_or_default();
         let request = Request::from_positions(position.clone()).partitions([partition]);
         let probe = engine.subscribe(reader.filter.narrow(request));
-        let told = match probe.expect("the partition exists").try_recv() {
+        let bound = match probe.expect("the partition exists").try_recv() {
             Ok(Some(Event::Rollback(rollback))) => Some(rollback.bound()),
             _ => None,
         };
-        // A replica that is only behind, or that has no history yet, has the reader wait.
-        let follows = matches!(
-            info.role,
-            Some(seqfeed::Role::Replica | seqfeed::Role::Pending)
-        );
+        // A replica that is only behind, or that has no history yet, makes the reader wait.
+        let follows = matches!(info.role, Some(Role::Replica | Role::Pending));
         let in_the_end = end_of_branch(&info.failover_log, position.uuid(), Seqno::MAX);
         let waits = follows && in_the_end >= Some(position.seqno());
-        if follows && !info.is_whole() && told.is_none() {
+        if follows && !info.is_whole() && bound.is_none() {
             return;
         }
         let expected = (shared < position.seqno() && !waits).then_some(shared);
         check!(
             History,
-            told == expected,
-            "{position:?} was told {told:?} by {info:?}"
+            bound == expected,
+            "{position:?} got the bound {bound:?} from {info:?}"
         );
-        self.nodes[id].rouse();
+        self.nodes[id].wake();
     }
 }

@@ -1,19 +1,20 @@
-//! Writes, and the state of a partition, as small plain values.
+//! Writes, and the contents of a partition, as small plain values. The model, the simulated disks
+//! and the readers all use these types, so their contents can be compared directly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
 use seqfeed::dcp::wire::Document;
-use seqfeed::{Change, Edit, Metadata, Op, Seqno};
+use seqfeed::{Change, CollectionChange, Edit, Metadata, Op, Seqno};
 
 use super::Dice;
 
-/// Few, so that keys are often written again.
+/// There are few keys, so that each is often overwritten.
 const NAMES: [&str; 8] = ["a0", "a1", "a2", "a3", "b0", "b1", "b2", "b3"];
 pub(super) const COLLECTIONS: [u32; 2] = [8, 9];
 
-/// Every value is a stretch of this.
+/// Every value is a slice of this pattern.
 static PATTERN: [u8; 4096] = {
     let (mut pattern, mut at) = ([0; 4096], 0);
     while at < pattern.len() {
@@ -24,45 +25,45 @@ static PATTERN: [u8; 4096] = {
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key {
+pub(super) struct SimKey {
     pub collection: u32,
     name: u8,
 }
 
-impl Key {
+impl SimKey {
     pub fn name(self) -> &'static str {
         NAMES[usize::from(self.name)]
     }
 }
 
-impl fmt::Debug for Key {
+impl fmt::Debug for SimKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.collection, self.name())
     }
 }
 
-/// An edit. Its value and its metadata follow from its id, which no other has.
+/// An edit whose value and metadata are derived from its unique id.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Write {
-    pub key: Key,
+pub(super) struct SimWrite {
+    pub key: SimKey,
     pub op: Op,
     pub id: u32,
     value_bytes: usize,
 }
 
-impl Write {
-    /// Stands for an edit that nobody made, so it matches nothing in the model.
-    const GARBLED: u32 = 0;
+impl SimWrite {
+    /// The id of an edit that came back corrupted. It matches nothing in the model.
+    const CORRUPT: u32 = 0;
 
-    pub fn draw(id: u32, dice: &mut Dice<'_>) -> Self {
-        let key = Key {
-            collection: dice.pick(&[0, 0, 0, 0, COLLECTIONS[0], COLLECTIONS[1]]),
-            name: dice.below(NAMES.len()) as u8,
+    pub fn draw(id: u32, rng: &mut Dice<'_>) -> Self {
+        let key = SimKey {
+            collection: rng.pick(&[0, 0, 0, 0, COLLECTIONS[0], COLLECTIONS[1]]),
+            name: rng.below(NAMES.len()) as u8,
         };
-        let op = dice.pick(&[Op::Put, Op::Put, Op::Put, Op::Put, Op::Delete, Op::Expire]);
-        // Against segments of 1 KiB and chunks of 256 bytes.
+        let op = rng.pick(&[Op::Put, Op::Put, Op::Put, Op::Put, Op::Delete, Op::Expire]);
+        // These sizes straddle the segments of 1 KiB and the chunks of 256 bytes.
         let value_bytes = match op {
-            Op::Put => dice.pick(&[0, 8, 8, 100, 100, 100, 300, 300, 700, 2500]),
+            Op::Put => rng.pick(&[0, 8, 8, 100, 100, 100, 300, 300, 700, 2500]),
             _ => 0,
         };
         Self {
@@ -84,16 +85,17 @@ impl Write {
     }
 }
 
-impl fmt::Debug for Write {
+impl fmt::Debug for SimWrite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} {:?} #{}", self.op, self.key, self.id)
     }
 }
 
+/// A write with the seqno that it was given.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Version {
     pub seqno: Seqno,
-    pub write: Write,
+    pub write: SimWrite,
 }
 
 impl Version {
@@ -112,11 +114,9 @@ impl Version {
 
 impl From<Change<'_>> for Version {
     fn from(change: Change<'_>) -> Self {
-        let name = NAMES
-            .iter()
-            .position(|name| name.as_bytes() == change.key());
-        let mut write = Write {
-            key: Key {
+        let name = NAMES.iter().position(|n| n.as_bytes() == change.key());
+        let mut write = SimWrite {
+            key: SimKey {
                 collection: change.metadata().collection,
                 name: name.unwrap_or_default() as u8,
             },
@@ -125,7 +125,7 @@ impl From<Change<'_>> for Version {
             value_bytes: change.value().len().min(PATTERN.len() - 1024),
         };
         if write.edit() != change.edit() {
-            write.id = Write::GARBLED;
+            write.id = SimWrite::CORRUPT;
         }
         Self {
             seqno: change.seqno(),
@@ -140,7 +140,20 @@ impl fmt::Debug for Version {
     }
 }
 
-/// One of the engine's records. That of a prepare is the same on every copy, and like no other.
+/// Returns whether the seqnos of `changes` rise strictly, starting above `after`.
+pub(super) fn seqnos_rise(after: Seqno, changes: &[Version]) -> bool {
+    let seqnos = changes.iter().map(|version| version.seqno);
+    [after].into_iter().chain(seqnos).is_sorted_by(|a, b| a < b)
+}
+
+pub(super) fn dropped_id(change: &CollectionChange) -> Option<u32> {
+    match change {
+        CollectionChange::Dropped { id } => Some(*id),
+        _ => None,
+    }
+}
+
+/// The bytes of an engine record. A prepare's record is unique, and is the same on every copy.
 pub(super) type Record = Arc<[u8]>;
 
 /// One atomic write to a partition.
@@ -152,19 +165,20 @@ pub(super) struct Commit {
     pub high: Seqno,
 }
 
+/// The contents of a partition at seqno `high`. `dropped` holds the ids of dropped collections.
 #[derive(Clone, Default)]
-pub(super) struct State {
-    pub versions: BTreeMap<Key, Version>,
+pub(super) struct KvState {
+    pub versions: BTreeMap<SimKey, Version>,
     pub dropped: BTreeSet<u32>,
     pub records: BTreeMap<u64, Record>,
     pub high: Seqno,
 }
 
-impl State {
+impl KvState {
     pub fn apply(&mut self, commit: &Commit) {
-        let changes = commit.changes.iter();
-        self.versions
-            .extend(changes.map(|&version| (version.write.key, version)));
+        for &version in &commit.changes {
+            self.versions.insert(version.write.key, version);
+        }
         for &id in &commit.dropped {
             self.dropped.insert(id);
             self.versions.retain(|key, _| key.collection != id);
@@ -178,18 +192,16 @@ impl State {
         self.high = commit.high;
     }
 
-    /// Tombstones are left out, because each copy purges its own.
+    /// Returns the live values. Tombstones are left out, because each copy purges its own.
     pub fn values(&self) -> impl Iterator<Item = &Version> + Clone {
-        self.versions
-            .values()
-            .filter(|version| version.write.op == Op::Put)
+        self.versions.values().filter(|v| v.write.op == Op::Put)
     }
 
-    /// Open prepares and collection events, by seqno. Record zero is each copy's own progress.
+    /// Returns open prepares and collection events, by seqno. It skips record zero, which holds
+    /// each copy's own progress.
     pub fn entries(&self) -> impl Iterator<Item = (Seqno, &Record)> {
-        self.records
-            .range(1..)
-            .map(|(&seqno, record)| (Seqno(seqno), record))
+        let records = self.records.range(1..);
+        records.map(|(&seqno, record)| (Seqno(seqno), record))
     }
 
     pub fn matches(&self, other: &Self) -> bool {
@@ -199,7 +211,7 @@ impl State {
     }
 }
 
-impl fmt::Debug for State {
+impl fmt::Debug for KvState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("State")
             .field("high", &self.high.0)

@@ -1,28 +1,27 @@
-//! A [`Store`] on a simulated disk, which fails when it is told to.
+//! The [`Store`] of a simulated node, which injects faults into calls to its [`Disk`]. It also
+//! counts calls and open views, for the checks that nothing blocks on the store or leaks a view.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use seqfeed::{
-    BoxError, Chunk, CollectionChange, PartitionId, Scanned, Seqno, Store, Update, View, Writer,
-};
+use seqfeed::{BoxError, Chunk, PartitionId, Scanned, Seqno, Store, Update, View, Writer};
 
 use super::disk::{Disk, Image};
-use super::state::Commit;
+use super::state::{Commit, dropped_id};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fault {
     /// The call fails, and does nothing.
     Refuse,
-    /// The call takes effect, and fails all the same.
+    /// The call takes effect, but returns an error.
     LoseReply,
-    /// No call does anything any more. This is a crash in the middle of an operation.
+    /// This call and all later ones fail, as in a crash in the middle of an operation.
     PowerCut,
 }
 
 #[derive(Default)]
 pub(super) struct Device {
     pub disk: Disk,
-    /// A fault, and how many calls succeed before it.
+    /// The next fault, and how many calls succeed before it.
     pub fault: Option<(Fault, usize)>,
     pub has_no_power: bool,
     pub rewind_overshoot: usize,
@@ -48,7 +47,7 @@ impl SimStore {
     }
 
     pub fn image(&self, partition: PartitionId) -> Arc<Image> {
-        Arc::clone(self.device().disk.slot(partition).image())
+        Arc::clone(self.device().disk.file(partition).image())
     }
 
     fn call<T>(&self, work: impl FnOnce(&mut Device) -> T) -> Result<T, BoxError> {
@@ -72,27 +71,27 @@ impl SimStore {
 impl Store for SimStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         self.call(|device| {
-            let slots = (0..).zip(&device.disk.slots);
-            let states = slots.filter_map(|(id, slot)| Some((id, slot.engine_state.clone()?)));
+            let files = (0..).zip(&device.disk.files);
+            let states = files.filter_map(|(id, file)| Some((id, file.engine_state.clone()?)));
             states.collect()
         })
     }
 
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
-        // A call for each, since a crash may keep some and not others.
+        // Each state is a separate call, since a crash may keep some and not others.
         states.iter().try_for_each(|(id, state)| {
-            self.call(|device| device.disk.slot(*id).engine_state = Some(state.clone()))
+            self.call(|device| device.disk.file(*id).engine_state = Some(state.clone()))
         })
     }
 
     fn sync(&self) -> Result<(), BoxError> {
         self.call(|Device { disk, .. }| {
-            (0..disk.slots.len() as PartitionId).for_each(|partition| disk.sync(partition));
+            (0..disk.files.len() as PartitionId).for_each(|partition| disk.sync(partition));
         })
     }
 
     fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        let image = self.call(|device| Arc::clone(device.disk.slot(partition).image()))?;
+        let image = self.call(|device| Arc::clone(device.disk.file(partition).image()))?;
         self.device().open_views += 1;
         Ok(Box::new(SimView { store: self, image }))
     }
@@ -116,15 +115,9 @@ impl Store for SimStore {
 
 impl Writer for SimStore {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
-        // A call for each, since only a single update has to be atomic.
+        // Each update is a separate call, since only a single update has to be atomic.
         updates.iter().try_for_each(|update| {
-            let dropped = update
-                .collection_changes
-                .iter()
-                .filter_map(|change| match change {
-                    CollectionChange::Dropped { id } => Some(*id),
-                    _ => None,
-                });
+            let dropped = update.collection_changes.iter().filter_map(dropped_id);
             let records = (update.records.iter())
                 .map(|(key, record)| (*key, record.as_deref().map(Arc::from)));
             let commit = Commit {
@@ -172,11 +165,8 @@ impl View for SimView<'_> {
 
     fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
         let records = self.image.state.records.iter();
-        self.store.call(|_| {
-            records
-                .map(|(&key, record)| (key, record.to_vec()))
-                .collect()
-        })
+        let records = records.map(|(&key, record)| (key, record.to_vec()));
+        self.store.call(|_| records.collect())
     }
 }
 

@@ -1,4 +1,6 @@
-//! Synchronous writes: their writers, and the checks on how each is resolved.
+//! Tracks each synchronous write from its prepare to its commit or abort. The audit and the
+//! coordinator call these checks: a commit needs a majority of disks, a failover keeps what was
+//! committed, and each writer gets the true outcome.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -10,55 +12,57 @@ use seqfeed::DurabilityLevel::{self, Majority, PersistOnMajority};
 use seqfeed::{Ambiguous, PartitionId, PartitionInfo, Role, Seqno, SyncWrite};
 
 use super::World;
-use super::bell::Bell;
 use super::invariant::{broken, check};
-use super::model::{Model, Point, branch_at};
+use super::model::{CommitPoint, Model, branch_at};
 use super::node::{NAMES, NODES, NodeId};
-use super::report::{Path, trace};
-use super::state::{Commit, Key, Record, State, Write};
+use super::state::{Commit, KvState, Record, SimKey, SimWrite};
+use super::tracer::{RarePath, trace};
+use super::waker::SimWaker;
 
+/// A synchronous write as the host submitted it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Proposal {
     pub partition: PartitionId,
-    pub write: Write,
+    pub write: SimWrite,
     pub level: DurabilityLevel,
     pub timeout: Option<Duration>,
 }
 
+/// A writer that is waiting for the outcome of its write.
 pub(super) struct Waiter {
     pub node: NodeId,
     pub write_id: u32,
     pub future: SyncWrite,
-    pub bell: Bell,
+    pub waker: SimWaker,
 }
 
-/// A write that has been committed.
-struct Promise {
+struct CommittedWrite {
     partition: PartitionId,
     prepared: Seqno,
-    /// The end of the transaction with its prepare.
-    point: Rc<Point>,
+    /// The end of the transaction that holds its prepare.
+    point: Rc<CommitPoint>,
     level: DurabilityLevel,
-    /// The replicas that vouched for it, and have met nothing since that its level does not cover.
-    witnesses: Vec<NodeId>,
+    /// The replicas that acknowledged it, less any that have since had a fault that its level does
+    /// not cover.
+    holders: Vec<NodeId>,
 }
 
 #[derive(Default)]
 pub(super) struct SyncWrites {
     /// Every prepare so far, and the node that made it.
     proposals: BTreeMap<Record, (Proposal, NodeId)>,
-    /// By write and node: the seqno of the commit, or `None` for an abort.
+    /// Maps a write id and a node to the seqno of the commit, or to `None` for an abort.
     resolutions: BTreeMap<(u32, NodeId), Option<Seqno>>,
-    promises: Vec<Promise>,
+    committed: Vec<CommittedWrite>,
     pub waiters: Vec<Waiter>,
 }
 
 impl SyncWrites {
-    fn open_in<'a>(&'a self, state: &'a State) -> impl Iterator<Item = (Seqno, &'a Record)> {
+    fn open_in<'a>(&'a self, state: &'a KvState) -> impl Iterator<Item = (Seqno, &'a Record)> {
         (state.entries()).filter(|(_, record)| self.proposals.contains_key(*record))
     }
 
-    pub fn is_locked(&self, state: &State, key: Key) -> bool {
+    pub fn is_locked(&self, state: &KvState, key: SimKey) -> bool {
         self.open_in(state)
             .any(|(_, record)| self.proposals[record].0.write.key == key)
     }
@@ -70,11 +74,11 @@ impl SyncWrites {
         after: Seqno,
         commit: &Commit,
     ) {
+        let changes = &commit.changes;
         check!(
             SyncWrites,
-            commit.changes.is_empty(),
-            "a prepare changed {:?}",
-            commit.changes
+            changes.is_empty(),
+            "a prepare wrote {changes:?}"
         );
         for (seqno, &proposal) in (after.0 + 1..).zip(proposals) {
             let Some((_, Some(record))) = commit.records.iter().find(|(key, _)| *key == seqno)
@@ -87,24 +91,28 @@ impl SyncWrites {
 
     pub fn on_crash(&mut self, node: NodeId) {
         self.waiters.retain(|waiter| waiter.node != node);
-        self.excuse(node, |promise| promise.level < PersistOnMajority);
+        self.remove_holder(node, |write| write.level < PersistOnMajority);
     }
 
-    pub fn on_going_back(&mut self, node: NodeId, partition: PartitionId) {
-        self.excuse(node, |promise| promise.partition == partition);
+    pub fn on_rewind(&mut self, node: NodeId, partition: PartitionId) {
+        self.remove_holder(node, |write| write.partition == partition);
     }
 
-    fn excuse(&mut self, node: NodeId, from: impl Fn(&Promise) -> bool) {
-        for promise in self.promises.iter_mut().filter(|promise| from(promise)) {
-            promise.witnesses.retain(|&witness| witness != node);
+    /// Stops expecting `node` to hold the committed writes that match `from`.
+    fn remove_holder(&mut self, node: NodeId, from: impl Fn(&CommittedWrite) -> bool) {
+        for write in self.committed.iter_mut().filter(|write| from(write)) {
+            write.holders.retain(|&holder| holder != node);
         }
-        self.promises
-            .retain(|promise| !promise.witnesses.is_empty());
+        self.committed.retain(|write| !write.holders.is_empty());
     }
 
-    fn vouched_by(&self, node: NodeId, partition: PartitionId) -> impl Iterator<Item = &Promise> {
-        (self.promises.iter())
-            .filter(move |p| p.partition == partition && p.witnesses.contains(&node))
+    fn acked_by(
+        &self,
+        node: NodeId,
+        partition: PartitionId,
+    ) -> impl Iterator<Item = &CommittedWrite> {
+        (self.committed.iter())
+            .filter(move |w| w.partition == partition && w.holders.contains(&node))
     }
 
     pub fn audit_copy(
@@ -112,26 +120,26 @@ impl SyncWrites {
         id: NodeId,
         partition: PartitionId,
         info: &PartitionInfo,
-        truth: &State,
+        expected: &KvState,
     ) {
-        let (open, prepared) = (self.open_in(truth).count(), info.high_prepared_seqno);
+        let (open, prepared) = (self.open_in(expected).count(), info.high_prepared_seqno);
         check!(
             SyncWrites,
             !info.consistent || info.open_prepares == open,
             "n{id} p{partition} should have {open} open prepares: {info:?}"
         );
-        let vouched = self.vouched_by(id, partition);
-        let vouched = vouched.map(|promise| promise.prepared).max();
+        let acked = self.acked_by(id, partition);
+        let acked = acked.map(|write| write.prepared).max();
         check!(
             SyncWrites,
             info.role != Some(Role::Replica)
-                || (vouched.unwrap_or_default()..=info.high_seqno).contains(&prepared),
-            "n{id} p{partition} has vouched for {vouched:?}, and reports {info:?}"
+                || (acked.unwrap_or_default()..=info.high_seqno).contains(&prepared),
+            "n{id} p{partition} has acknowledged {acked:?}, and reports {info:?}"
         );
     }
 
-    /// `winner` has been elected by the rule, so it must have every write of the branch `lost` that
-    /// `rival` vouched for. Returns whether there was any.
+    /// Checks that `winner`, the best-ranked replica, has every write of the branch `lost` that
+    /// `rival` acknowledged. Returns whether there was any such write.
     pub fn audit_election(
         &self,
         model: &Model,
@@ -140,28 +148,25 @@ impl SyncWrites {
         rival: NodeId,
     ) -> bool {
         let won = branch_at(&winner.failover_log, winner.high_seqno);
-        let owed = self.vouched_by(rival, partition);
-        let mut owed = owed
-            .filter(|promise| model.passes_through(lost, &promise.point))
-            .peekable();
-        let has_any = owed.peek().is_some();
-        for Promise {
-            prepared, point, ..
-        } in owed
-        {
-            let survives = *prepared <= winner.high_seqno && model.passes_through(won, point);
-            check!(
-                SyncWrites,
-                survives,
-                "a failover of p{partition} loses the prepare {prepared}"
-            );
+        let mut has_any = false;
+        for write in self.acked_by(rival, partition) {
+            let (prepared, point) = (write.prepared, &write.point);
+            if model.passes_through(lost, point) {
+                has_any = true;
+                let survives = prepared <= winner.high_seqno && model.passes_through(won, point);
+                check!(
+                    SyncWrites,
+                    survives,
+                    "a failover of p{partition} loses the prepare {prepared}"
+                );
+            }
         }
         has_any
     }
 }
 
 impl World<'_, '_> {
-    /// Each seqno that an active copy takes unasked must resolve its oldest open prepare.
+    /// Each seqno that an active copy commits by itself must resolve its oldest open prepare.
     pub(super) fn audit_resolutions(
         &mut self,
         (id, partition): (NodeId, PartitionId),
@@ -178,11 +183,7 @@ impl World<'_, '_> {
             };
             let (proposal, author) = self.sync_writes.proposals[&record];
             let is_closed = commit.records.contains(&(prepared.0, None));
-            check!(
-                SyncWrites,
-                is_closed,
-                "{proposal:?} is resolved, and stays open"
-            );
+            check!(SyncWrites, is_closed, "resolved {proposal:?} stays open");
             let change = commit.changes.iter().find(|change| change.seqno == seqno);
             let resolutions = &mut self.sync_writes.resolutions;
             resolutions.insert((proposal.write.id, id), change.map(|_| seqno));
@@ -198,33 +199,32 @@ impl World<'_, '_> {
                 "n{id} committed {change:?} for {proposal:?}, under {:?}",
                 info.topology
             );
-            self.report.count_if(Path::Recommitted, author != id);
+            self.tracer.count_if(RarePath::Recommitted, author != id);
             let point = Rc::clone(&self.model.points_from(uuid, prepared)[0]);
-            let vouches = |info: &PartitionInfo| {
+            let has_acked = |info: &PartitionInfo| {
                 let branch = branch_at(&info.failover_log, info.high_seqno);
-                let is_open = |at: &Rc<Point>| at.state.records.get(&prepared.0) == Some(&record);
+                let is_open =
+                    |at: &Rc<CommitPoint>| at.state.records.get(&prepared.0) == Some(&record);
+                let at_high = || self.model.find(branch, info.high_seqno);
                 info.high_prepared_seqno >= prepared
                     && self.model.passes_through(branch, &point)
-                    && self
-                        .model
-                        .find(branch, info.high_seqno)
-                        .is_some_and(is_open)
+                    && at_high().is_some_and(is_open)
             };
-            let is_witness = |&node: &NodeId| {
-                node != id && self.nodes[node].info(partition).is_some_and(vouches)
+            let is_holder = |&node: &NodeId| {
+                node != id && self.nodes[node].info(partition).is_some_and(has_acked)
             };
-            let witnesses = (0..NODES).filter(is_witness).collect();
-            self.sync_writes.promises.push(Promise {
+            let holders = (0..NODES).filter(is_holder).collect();
+            self.sync_writes.committed.push(CommittedWrite {
                 partition,
                 prepared,
                 point,
                 level: proposal.level,
-                witnesses,
+                holders,
             });
         }
     }
 
-    /// Goes by what each disk has really had, and not by any acknowledgement.
+    /// Judges by what each disk has really held, and not by acknowledgements.
     fn has_majority(
         &self,
         active: NodeId,
@@ -250,46 +250,39 @@ impl World<'_, '_> {
 
     pub(super) fn poll_waiter(&mut self, index: usize) {
         let waiter = &mut self.sync_writes.waiters[index];
-        let Poll::Ready(outcome) = Pin::new(&mut waiter.future).poll(&mut waiter.bell.answer())
+        let Poll::Ready(outcome) =
+            Pin::new(&mut waiter.future).poll(&mut waiter.waker.begin_poll())
         else {
             return;
         };
         let Waiter { node, write_id, .. } = self.sync_writes.waiters.remove(index);
-        trace!(self.report, "write #{write_id} gets {outcome:?}");
+        trace!(self.tracer, "write #{write_id} gets {outcome:?}");
         let resolution = self.sync_writes.resolutions.get(&(write_id, node));
-        let is_true = match outcome {
+        let is_right = match outcome {
             Ok(seqno) => resolution == Some(&Some(seqno)),
             Err(Ambiguous::Interrupted) => true,
             Err(_) => resolution == Some(&None),
         };
         check!(
             SyncWrites,
-            is_true,
+            is_right,
             "#{write_id} got {outcome:?} for {resolution:?}"
         );
-        self.report.count(match outcome {
-            Ok(_) => Path::SyncWriteCommitted,
-            Err(_) => Path::SyncWriteAmbiguous,
+        self.tracer.count(match outcome {
+            Ok(_) => RarePath::SyncWriteCommitted,
+            Err(_) => RarePath::SyncWriteAmbiguous,
         });
     }
 
-    /// The node's engine has closed.
+    /// Checks that no writer still waits for a node whose engine has closed.
     pub(super) fn drain_sync_writes_of(&mut self, id: NodeId) {
         for index in (0..self.sync_writes.waiters.len()).rev() {
             let waiter = &self.sync_writes.waiters[index];
-            if waiter.node == id && waiter.bell.has_rung() {
+            if waiter.node == id && waiter.waker.is_woken() {
                 self.poll_waiter(index);
             }
         }
-        let waits = self
-            .sync_writes
-            .waiters
-            .iter()
-            .any(|waiter| waiter.node == id);
-        check!(
-            Teardown,
-            !waits,
-            "a writer still waits for n{id}, which has closed"
-        );
+        let waits = self.sync_writes.waiters.iter().any(|w| w.node == id);
+        check!(Teardown, !waits, "a writer waits for the closed n{id}");
     }
 }

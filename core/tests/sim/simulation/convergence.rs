@@ -1,4 +1,6 @@
-//! The end of every fault, after which all must converge with the clock standing still.
+//! The convergence phase, which ends each round. All faults are removed, and every replica, reader
+//! and client must then catch up. The clock stands still until the last check, so that no timer can
+//! hide a lost wake-up.
 
 use std::time::Duration;
 
@@ -6,21 +8,21 @@ use seqfeed::{PartitionId, Role};
 
 use super::World;
 use super::invariant::{broken, check};
-use super::link::Part;
+use super::link::LinkTask;
 use super::node::NODES;
-use super::report::trace;
-use super::state::State;
+use super::state::KvState;
+use super::tracer::trace;
 
-/// Far more than any sound run needs. These only turn a livelock into a failure.
+/// These limits are far above what a correct run needs. They turn a livelock into a failure.
 const MAX_TURNS: usize = 100_000;
-const MAX_REPAIRS: usize = 32;
-/// The longest that a consumer keeps a little credit to itself.
+const MAX_ATTEMPTS: usize = 32;
+/// The longest that a consumer delays returning a small amount of flow-control credit.
 const CREDIT_DELAY: Duration = Duration::from_secs(5);
 
 impl World<'_, '_> {
-    pub(super) fn heal(&mut self) {
-        trace!(self.report, "== healing");
-        self.is_healing = true;
+    pub(super) fn converge(&mut self) {
+        trace!(self.tracer, "== convergence");
+        self.is_converging = true;
         self.stalls.clear();
         for node in &self.nodes {
             node.store.device().fault = None;
@@ -35,23 +37,24 @@ impl World<'_, '_> {
         (0..self.partitions).for_each(|partition| self.check_copies(partition));
         self.converge_readers();
         self.converge_client();
-        self.check_rightly_asleep();
+        self.check_no_lost_wakeups();
         self.check_all_released();
-        self.is_healing = false;
+        self.is_converging = false;
     }
 
     fn settle(&mut self) {
-        let is_endless = (0..MAX_TURNS).all(|_| self.run_someone());
-        check!(Waking, !is_endless, "the work never ends");
+        let is_endless = (0..MAX_TURNS).all(|_| self.run_one_task());
+        check!(Liveness, !is_endless, "the work never ends");
     }
 
-    /// The coordinator adds a stream again only if it has been told that the last one is over.
+    /// The coordinator adds a stream again only after an event has reported the end of the last
+    /// one.
     fn converge_replicas(&mut self) {
-        for _ in 0..MAX_REPAIRS {
+        for _ in 0..MAX_ATTEMPTS {
             self.settle();
             let mut has_acted = false;
             for partition in 0..self.partitions {
-                has_acted |= self.repair(partition) || self.restore_majority(partition);
+                has_acted |= self.reconcile(partition) || self.restore_majority(partition);
             }
             if !has_acted {
                 return;
@@ -60,16 +63,14 @@ impl World<'_, '_> {
         broken!(History, "the replicas never settle on their source");
     }
 
-    /// Only if it must, because a new topology also makes the engine look at its prepares.
+    /// Sets the full topology, but only if open prepares may lack a majority without it. A new
+    /// topology makes the engine recheck its prepares, which could hide a lost wake-up.
     fn restore_majority(&mut self, partition: PartitionId) -> bool {
         let active = self.plan(partition).active;
         let info = self.nodes[active].info(partition).expect("all are up");
         let is_short = |chain: &[Option<String>]| chain.len() == 2 || chain.contains(&None);
-        let may_lack_one = info
-            .topology
-            .as_ref()
-            .is_some_and(|t| t.chains().any(is_short));
-        let must = info.open_prepares > 0 && may_lack_one;
+        let chains = || info.topology.iter().flat_map(|topology| topology.chains());
+        let must = info.open_prepares > 0 && chains().any(is_short);
         if must {
             self.set_topology(partition, active, false);
         }
@@ -82,19 +83,19 @@ impl World<'_, '_> {
         for index in 0..self.readers.len() {
             let feed = self.readers[index].feed.as_ref();
             if feed.is_none_or(|feed| !feed.ended.is_empty()) {
-                let node = self.dice.below(NODES);
+                let node = self.rng.below(NODES);
                 self.subscribe(index, node);
                 self.settle();
                 self.check_reader(index);
             }
         }
-        // Faults may follow, and their effects outlast the start of the next healing.
+        // The next round's faults can still affect these feeds in the next convergence phase.
         for feed in self.readers.iter_mut().flat_map(|reader| &mut reader.feed) {
-            feed.began_healed = false;
+            feed.is_fault_free = false;
         }
     }
 
-    fn truth(&self, partition: PartitionId) -> &State {
+    fn expected(&self, partition: PartitionId) -> &KvState {
         let newest = self.active_logs[usize::from(partition)][0];
         &self.model.tip(newest.uuid).state
     }
@@ -105,62 +106,56 @@ impl World<'_, '_> {
             return;
         };
         let open = || (0..self.partitions).filter(|partition| !feed.ended.contains(partition));
-        let is_short = |&partition: &PartitionId| {
-            let at = &reader.mirrors[usize::from(partition)].position;
-            let is_emptied = |ids: &[u32]| {
-                let dropped = &self.model.point(at.uuid(), at.seqno()).state.dropped;
-                ids.iter().all(|id| dropped.contains(id))
-            };
+        let is_behind = |&partition: &PartitionId| {
+            let at = &reader.caches[usize::from(partition)].position;
             !at.is_consistent()
                 || (feed.until.is_none_or(|end| at.seqno() < end)
-                    && !reader.filter.collections.is_some_and(is_emptied))
+                    && !reader.filter.is_empty_at(at, &self.model))
         };
-        // An end is told only once every stream has reached its own.
+        // A subscription reports its ends only once every stream has reached its own.
         check!(
-            Waking,
-            open().count() == 0 || open().any(|it| is_short(&it)),
-            "r{index} has not been told of its ends"
+            Liveness,
+            open().count() == 0 || open().any(|id| is_behind(&id)),
+            "r{index} has not received its stream ends"
         );
-        for partition in open().filter(is_short) {
-            let (mirror, truth) = (
-                &reader.mirrors[usize::from(partition)],
-                self.truth(partition),
-            );
+        for partition in open().filter(is_behind) {
+            let cache = &reader.caches[usize::from(partition)];
+            let expected = self.expected(partition);
             check!(
-                Waking,
-                mirror.position.seqno() == truth.high
-                    && feed.until.is_none_or(|end| truth.high < end),
+                Liveness,
+                cache.position.seqno() == expected.high
+                    && feed.until.is_none_or(|end| expected.high < end),
                 "r{index} has stopped at {:?}, of {}, until {:?}",
-                mirror.position,
-                truth.high,
+                cache.position,
+                expected.high,
                 feed.until
             );
-            mirror.check_equals(truth, reader.filter);
+            cache.check_equals(expected, reader.filter);
         }
     }
 
     fn converge_client(&mut self) {
-        for _ in 0..MAX_REPAIRS {
-            if self.client.session.is_some() {
+        for _ in 0..MAX_ATTEMPTS {
+            if self.client.connection.is_some() {
                 break;
             }
-            let node = self.dice.below(NODES);
+            let node = self.rng.below(NODES);
             self.connect_client(node);
             self.settle();
         }
         let client = &self.client;
         check!(
             Snapshots,
-            client.session.is_some(),
+            client.connection.is_some(),
             "{:?} cannot be resumed",
             client.progress
         );
-        let (copy, truth) = (&client.progress.state, self.truth(client.partition));
+        let (copy, expected) = (&client.progress.state, self.expected(client.partition));
         check!(
-            Waking,
-            client.filter.agrees(copy, truth)
-                && (copy.high == truth.high || !client.has_collections),
-            "the client has stopped at {copy:?}, short of {truth:?}"
+            Liveness,
+            client.filter.matches(copy, expected)
+                && (copy.high == expected.high || !client.has_collections),
+            "the client has stopped at {copy:?}, short of {expected:?}"
         );
     }
 
@@ -169,7 +164,7 @@ impl World<'_, '_> {
         let info_of = |id: usize| self.nodes[id].info(partition).expect("all are up");
         let active = info_of(plan.active);
         check!(
-            Waking,
+            Liveness,
             plan.moving_to.is_none(),
             "the move of p{partition} has stopped: {active:?}"
         );
@@ -185,7 +180,7 @@ impl World<'_, '_> {
         );
         for (id, info) in (0..NODES).map(|id| (id, info_of(id))) {
             check!(
-                Waking,
+                Liveness,
                 info.consistent
                     && info.failover_log == active.failover_log
                     && [info.high_seqno, info.durable_seqno] == [active.high_seqno; 2],
@@ -199,61 +194,42 @@ impl World<'_, '_> {
         }
     }
 
-    /// Nobody has been woken, so a forced step must find nothing.
-    fn check_rightly_asleep(&mut self) {
+    /// No task has been woken, so a forced poll of each must find no work.
+    fn check_no_lost_wakeups(&mut self) {
         check!(
-            Waking,
+            Liveness,
             self.sync_writes.waiters.is_empty(),
-            "a writer was never told"
+            "a writer never got its outcome"
         );
         for route in self.routes() {
-            for end in [Part::Producer, Part::Consumer] {
-                check!(
-                    Waking,
-                    !self.run_link(route, end),
-                    "the {end:?} of {route:?} slept on work"
-                );
+            for end in [LinkTask::Producer, LinkTask::Consumer] {
+                let had_work = self.run_link(route, end);
+                check!(Liveness, !had_work, "{route:?}: the {end:?} slept on work");
             }
         }
         for index in 0..self.readers.len() {
-            check!(
-                Waking,
-                !self.poll_reader(index),
-                "r{index} slept on an event"
-            );
+            let had_event = self.poll_reader(index);
+            check!(Liveness, !had_event, "r{index} slept on an event");
         }
-        self.client
-            .session
-            .iter()
-            .for_each(|session| session.bell.ring());
-        check!(
-            Waking,
-            !self.run_client(),
-            "the client's producer slept on work"
-        );
+        if let Some(connection) = &self.client.connection {
+            connection.waker.wake();
+        }
+        check!(Liveness, !self.run_client(), "the client slept on work");
         for id in 0..NODES {
-            check!(Waking, !self.step(id), "n{id} slept on work");
+            check!(Liveness, !self.step(id), "n{id} slept on work");
         }
     }
 
     fn check_all_released(&mut self) {
         for (id, node) in self.nodes.iter().enumerate() {
             let views = node.store.device().open_views;
-            check!(
-                Budgets,
-                views == 0,
-                "n{id} is idle, and holds {views} views"
-            );
+            check!(Budgets, views == 0, "idle n{id} holds {views} views");
         }
-        self.pass(CREDIT_DELAY);
+        self.advance_clock(CREDIT_DELAY);
         self.settle();
         for (route, link) in &self.links {
-            let bytes = link.tap.uncredited_bytes();
-            check!(
-                Budgets,
-                bytes == 0,
-                "{bytes} bytes on {route:?} were never credited"
-            );
+            let bytes = link.checker.uncredited_bytes();
+            check!(Budgets, bytes == 0, "{route:?} owes {bytes} B of credit");
         }
     }
 }

@@ -1,22 +1,23 @@
-//! The part of a run in which anything can happen.
+//! The random phase of a run: workload, administration and injected faults. Each run draws its own
+//! mix of actions, and the scheduler runs a few tasks after each action.
 
 use std::time::Duration;
 
 use seqfeed::Role;
 
 use super::audit::Cause;
-use super::host::Ending;
-use super::link::Part;
+use super::host::TxnOutcome;
+use super::link::LinkTask;
 use super::network::Route;
 use super::node::NODES;
-use super::report::trace;
-use super::schedule::Party;
+use super::schedule::Task;
 use super::store::Fault;
+use super::tracer::trace;
 use super::{Dice, World};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Action {
-    Transact(Ending),
+    Transact(TxnOutcome),
     WriteSynchronously,
     Sync,
     ChangeCollection,
@@ -24,9 +25,11 @@ pub(super) enum Action {
     Subscribe,
     ConnectClient,
     ProbeRollback,
-    Repair,
+    /// Runs the coordinator for one partition, and reconnects a reader and the client if needed.
+    Reconcile,
     SetTopology,
-    Rechain,
+    /// Plans for one replica to follow the other replica.
+    ChainReplica,
     StartMove,
     UndoMove,
     FailOver,
@@ -45,17 +48,18 @@ pub(super) enum Action {
     Restore,
 }
 
+/// The actions that are in every run's mix, with their weights.
 const ALWAYS: [(Action, usize); 4] = [
-    (Action::Transact(Ending::Publish), 24),
-    (Action::Repair, 14),
+    (Action::Transact(TxnOutcome::Publish), 24),
+    (Action::Reconcile, 14),
     (Action::Start, 6),
     (Action::Sync, 3),
 ];
 
 const SOMETIMES: [(Action, usize); 26] = [
-    (Action::Transact(Ending::PublishLate), 3),
-    (Action::Transact(Ending::Abort), 1),
-    (Action::Transact(Ending::Unknown), 1),
+    (Action::Transact(TxnOutcome::PublishLate), 3),
+    (Action::Transact(TxnOutcome::Abort), 1),
+    (Action::Transact(TxnOutcome::Unknown), 1),
     (Action::WriteSynchronously, 8),
     (Action::ChangeCollection, 2),
     (Action::Purge, 2),
@@ -63,7 +67,7 @@ const SOMETIMES: [(Action, usize); 26] = [
     (Action::ConnectClient, 2),
     (Action::ProbeRollback, 2),
     (Action::SetTopology, 1),
-    (Action::Rechain, 1),
+    (Action::ChainReplica, 1),
     (Action::StartMove, 3),
     (Action::UndoMove, 1),
     (Action::FailOver, 1),
@@ -81,10 +85,10 @@ const SOMETIMES: [(Action, usize); 26] = [
     (Action::Restore, 1),
 ];
 
-/// The actions of one run, each as often as its weight. A run leaves some out and makes others
-/// common, since a fault that is always there hides the ones that need calm to show.
-pub(super) fn draw_menu(dice: &mut Dice<'_>) -> Vec<Action> {
-    let sometimes = SOMETIMES.map(|(action, weight)| (action, weight * dice.pick(&[0, 1, 1, 3])));
+/// Returns one run's actions, each repeated by its weight. A run omits some and favours others,
+/// because a fault that is always present hides the bugs that need a quiet spell to appear.
+pub(super) fn draw_mix(rng: &mut Dice<'_>) -> Vec<Action> {
+    let sometimes = SOMETIMES.map(|(action, weight)| (action, weight * rng.pick(&[0, 1, 1, 3])));
     let weighted = ALWAYS.into_iter().chain(sometimes);
     weighted
         .flat_map(|(action, weight)| std::iter::repeat_n(action, weight))
@@ -92,36 +96,36 @@ pub(super) fn draw_menu(dice: &mut Dice<'_>) -> Vec<Action> {
 }
 
 impl World<'_, '_> {
-    pub(super) fn run_chaos(&mut self, menu: &[Action], actions: usize) {
-        let most_turns = self.dice.pick(&[4, 10, 24]);
+    pub(super) fn run_actions(&mut self, mix: &[Action], actions: usize) {
+        let max_turns = self.rng.pick(&[4, 10, 24]);
         for _ in 0..actions {
-            if self.dice.is_spent() {
+            if self.rng.is_spent() {
                 return;
             }
-            let action = self.dice.pick(menu);
+            let action = self.rng.pick(mix);
             self.act(action);
             self.audit_roles();
             self.stalls.retain_mut(|(_, actions_left)| {
                 *actions_left -= 1;
                 *actions_left > 0
             });
-            for _ in 0..self.dice.below(most_turns) {
-                self.run_someone();
+            for _ in 0..self.rng.below(max_turns) {
+                self.run_one_task();
             }
         }
     }
 
     fn act(&mut self, action: Action) {
-        let partition = self.dice.below(self.partitions.into()) as u16;
-        let (node, reader) = (self.dice.below(NODES), self.dice.below(self.readers.len()));
+        let partition = self.rng.below(self.partitions.into()) as u16;
+        let (node, reader) = (self.rng.below(NODES), self.rng.below(self.readers.len()));
         let plan = *self.plan(partition);
         let is_up = self.nodes[node].process.is_some();
         let is_moving = plan.moving_to.is_some() && plan.may_be_active(node);
         match action {
-            Action::Transact(ending) => self.transact(partition, ending),
+            Action::Transact(outcome) => self.transact(partition, outcome),
             Action::WriteSynchronously => self.write_synchronously(partition),
             Action::Sync => {
-                let reports_late = self.dice.one_in(4);
+                let reports_late = self.rng.one_in(4);
                 self.sync(plan.active, reports_late);
             }
             Action::ChangeCollection => self.change_collection(plan.active),
@@ -129,29 +133,29 @@ impl World<'_, '_> {
             Action::Subscribe => self.subscribe(reader, node),
             Action::ConnectClient => self.connect_client(node),
             Action::ProbeRollback => self.probe_rollback(reader, node, partition),
-            Action::Repair => {
-                self.repair(partition);
+            Action::Reconcile => {
+                self.reconcile(partition);
                 if self.readers[reader].feed.is_none() {
                     self.subscribe(reader, node);
                 }
-                if self.client.session.is_none() {
+                if self.client.connection.is_none() {
                     self.connect_client(node);
                 }
             }
             Action::SetTopology => self.set_topology(partition, plan.active, true),
-            Action::Rechain => self.plan(partition).chained = Some(node),
+            Action::ChainReplica => self.plan(partition).chained = Some(node),
             Action::StartMove => self.start_move(partition, node),
             Action::UndoMove => self.end_move(partition, false),
             Action::FailOver => self.fail_over(partition),
             Action::SetRole if !is_moving => {
-                let role = self.dice.pick(&[Role::Replica, Role::Pending, Role::Dead]);
-                trace!(self.report, "n{node} p{partition} is made {role}");
+                let role = self.rng.pick(&[Role::Replica, Role::Pending, Role::Dead]);
+                trace!(self.tracer, "n{node} p{partition} is made {role}");
                 self.call(node, Cause::Admin, |engine| {
                     engine.set_role(partition, role)
                 });
             }
             Action::DeletePartition if !is_moving => {
-                trace!(self.report, "n{node} p{partition} is deleted");
+                trace!(self.tracer, "n{node} p{partition} is deleted");
                 self.call(node, Cause::Admin, |engine| {
                     engine.delete_partition(partition)
                 });
@@ -159,15 +163,15 @@ impl World<'_, '_> {
             Action::ReopenStream => {
                 let route = self.draw_route();
                 self.close_stream(route, partition);
-                if self.dice.one_in(2) {
-                    self.repair(partition);
+                if self.rng.one_in(2) {
+                    self.reconcile(partition);
                 }
             }
             Action::ForgeRefusal => {
                 let route = self.draw_route();
                 if let Some(link) = self.links.get_mut(&route) {
-                    trace!(self.report, "a refusal is forged on {route:?}");
-                    link.forge_refusal(self.dice);
+                    trace!(self.tracer, "a refusal is forged on {route:?}");
+                    link.forge_refusal(self.rng);
                 }
             }
             Action::Cut => {
@@ -175,27 +179,24 @@ impl World<'_, '_> {
                 self.cut(route);
             }
             Action::Stall => {
-                let party = match self.dice.below(6) {
-                    0 => Party::Background(node),
-                    1 => Party::Reader(reader),
-                    2 => Party::Client,
-                    _ => Party::Link(self.draw_route(), self.dice.pick(&Part::ALL)),
+                let task = match self.rng.below(6) {
+                    0 => Task::Background(node),
+                    1 => Task::Reader(reader),
+                    2 => Task::Client,
+                    _ => Task::Link(self.draw_route(), self.rng.pick(&LinkTask::ALL)),
                 };
-                self.stalls.push((party, 2 + self.dice.below(40)));
+                self.stalls.push((task, 2 + self.rng.below(40)));
             }
             Action::PassTime => {
-                let millis = self.dice.pick(&[2, 2, 1000, 5000, 30_000, 61_000]);
-                self.pass(Duration::from_millis(millis));
+                let millis = self.rng.pick(&[2, 2, 1000, 5000, 30_000, 61_000]);
+                self.advance_clock(Duration::from_millis(millis));
             }
             Action::BreakStore => {
                 let fault = self
-                    .dice
+                    .rng
                     .pick(&[Fault::Refuse, Fault::LoseReply, Fault::PowerCut]);
-                let calls = self.dice.below(12);
-                trace!(
-                    self.report,
-                    "n{node} will meet {fault:?} after {calls} calls"
-                );
+                let calls = self.rng.below(12);
+                trace!(self.tracer, "n{node} gets {fault:?} in {calls} calls");
                 self.nodes[node].store.device().fault = Some((fault, calls));
             }
             Action::Crash if is_up => self.crash(node),
@@ -215,14 +216,11 @@ impl World<'_, '_> {
         }
     }
 
-    /// One that has a link, if any has.
+    /// Picks a route that has a link, if there is any.
     fn draw_route(&mut self) -> Route {
         match self.routes()[..] {
-            [] => Route {
-                source: 0,
-                replica: 1,
-            },
-            ref routes => self.dice.pick(routes),
+            [] => Route::new(0, 1),
+            ref routes => self.rng.pick(routes),
         }
     }
 }

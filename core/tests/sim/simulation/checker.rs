@@ -1,4 +1,6 @@
-//! Watches the frames of one connection as they are sent, and holds both ends to the protocol.
+//! Checks the frames of one DCP connection as each end sends them: flow control, the order of
+//! snapshots and seqnos, takeovers, and the statuses of replies. Each link and each client
+//! connection has one checker.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +10,12 @@ use seqfeed::dcp::wire::{
 use seqfeed::{PartitionId, Seqno};
 
 use super::invariant::{broken, check};
-use super::report::{Path, Report};
+use super::tracer::{RarePath, Report};
 
 /// A stream that has been requested.
-struct Watched {
+struct TrackedStream {
     partition: PartitionId,
-    /// How many streams the consumer had added for the partition, with this one.
+    /// This stream's number among those that the consumer has added for the partition, from one.
     serial: u32,
     last: Seqno,
     /// The range of its last marker.
@@ -23,32 +25,32 @@ struct Watched {
     has_ended: bool,
 }
 
-/// What has been done to one partition at the consumer.
+/// How many streams the consumer has added for one partition, and which it last abandoned.
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct StreamCounts {
     added: u32,
     /// The serial of the last stream that was closed, or failed.
-    given_up: u32,
+    abandoned: u32,
 }
 
-pub(super) struct Tap {
+pub(super) struct ProtocolChecker {
     window_bytes: u64,
     has_collections: bool,
     charged: u64,
     credited: u64,
-    /// By opaque.
-    streams: BTreeMap<u32, Watched>,
-    slots: BTreeMap<PartitionId, Slot>,
+    /// The streams, keyed by opaque, the id that all frames of a stream carry.
+    streams: BTreeMap<u32, TrackedStream>,
+    counts: BTreeMap<PartitionId, StreamCounts>,
 }
 
-/// Whether a producer must disconnect on this response.
+/// Returns whether a producer must disconnect on this response.
 pub(super) fn is_fatal(frame: &Frame<'_>) -> bool {
     let refusals = [Status::KEY_ENOENT, Status::EINVAL].map(|status| Kind::Response { status });
     [Opcode::PREPARE, Opcode::COMMIT, Opcode::ABORT].contains(&frame.opcode)
         && refusals.contains(&frame.kind)
 }
 
-impl Tap {
+impl ProtocolChecker {
     pub fn new(window_bytes: u32, has_collections: bool) -> Self {
         Self {
             window_bytes: window_bytes.into(),
@@ -56,17 +58,17 @@ impl Tap {
             charged: 0,
             credited: 0,
             streams: BTreeMap::new(),
-            slots: BTreeMap::new(),
+            counts: BTreeMap::new(),
         }
     }
 
     pub fn on_add(&mut self, partition: PartitionId) {
-        self.slots.entry(partition).or_default().added += 1;
+        self.counts.entry(partition).or_default().added += 1;
     }
 
-    pub fn on_give_up(&mut self, partition: PartitionId) {
-        let slot = self.slots.entry(partition).or_default();
-        slot.given_up = slot.added;
+    pub fn on_abandon(&mut self, partition: PartitionId) {
+        let counts = self.counts.entry(partition).or_default();
+        counts.abandoned = counts.added;
     }
 
     pub fn newest_opaque(&self) -> Option<u32> {
@@ -82,66 +84,57 @@ impl Tap {
             .unwrap_or_else(|invalid| broken!(Snapshots, "{frame:?} is {invalid:?}"))
     }
 
-    pub fn on_consumer_frame(&mut self, frame: &Frame<'_>, report: &mut Report) {
+    pub fn on_consumer_frame(&mut self, frame: &Frame<'_>, tracer: &mut Report) {
         if let Kind::Response { status } = frame.kind {
-            return self.on_answer(frame, status, report);
+            return self.on_response(frame, status, tracer);
         }
         let request = self.parse(frame);
         match request.body {
             Body::BufferAck { bytes } => {
-                let owed = self.uncredited_bytes();
-                check!(
-                    Budgets,
-                    u64::from(bytes) <= owed,
-                    "{bytes} of {owed} bytes were credited"
-                );
-                self.credited += u64::from(bytes);
+                let (bytes, owed) = (u64::from(bytes), self.uncredited_bytes());
+                check!(Budgets, bytes <= owed, "{bytes} of {owed} bytes credited");
+                self.credited += bytes;
             }
             Body::StreamRequest(stream) => {
                 let (start, end) = (stream.snapshot_start, stream.snapshot_end);
                 let is_valid = (start..=end).contains(&stream.start);
                 check!(Snapshots, is_valid, "{stream:?} is outside its snapshot");
-                report.count_if(Path::ResumedInSnapshot, start < end);
-                let watched = Watched {
+                tracer.count_if(RarePath::ResumedInSnapshot, start < end);
+                let tracked = TrackedStream {
                     partition: request.vbucket,
-                    serial: self.slots.entry(request.vbucket).or_default().added,
+                    serial: self.counts.entry(request.vbucket).or_default().added,
                     last: stream.start,
                     snapshot: None,
                     has_read_memory: false,
                     has_handed_over: false,
                     has_ended: false,
                 };
-                self.streams.insert(request.opaque, watched);
+                self.streams.insert(request.opaque, tracked);
             }
             _ => {}
         }
     }
 
-    /// A consumer knows a stream until its end comes, closed or not. It can forget one sooner only
-    /// by giving up a later one, which had taken its place.
-    fn on_answer(&mut self, frame: &Frame<'_>, status: Status, report: &mut Report) {
+    /// Checks a consumer's status. It must recognise a stream until the stream's end arrives, even
+    /// after a close, unless it has abandoned a later stream that replaced this one.
+    fn on_response(&mut self, frame: &Frame<'_>, status: Status, tracer: &mut Report) {
         let Some(stream) = self.streams.get(&frame.opaque) else {
             return;
         };
-        let slot = self.slots[&stream.partition];
-        let is_due = match status {
-            Status::KEY_ENOENT | Status::STREAM_NOT_FOUND => slot.given_up > stream.serial,
+        let counts = self.counts[&stream.partition];
+        let is_valid = match status {
+            Status::KEY_ENOENT | Status::STREAM_NOT_FOUND => counts.abandoned > stream.serial,
             Status::KEY_EEXISTS | Status::OPAQUE_NO_MATCH => {
-                report.count(Path::StaleOpaque);
-                slot.added > stream.serial && frame.opcode != Opcode::STREAM_END
+                tracer.count(RarePath::StaleOpaque);
+                counts.added > stream.serial && frame.opcode != Opcode::STREAM_END
             }
             Status::SUCCESS | Status::NOT_MY_VBUCKET | Status::ETMPFAIL => true,
             _ => false,
         };
-        check!(
-            Roles,
-            is_due,
-            "a consumer answered {:?} with {status:?}",
-            frame.opcode
-        );
+        check!(Roles, is_valid, "{:?} got {status:?}", frame.opcode);
     }
 
-    pub fn on_producer_frame(&mut self, frame: &Frame<'_>, report: &mut Report) {
+    pub fn on_producer_frame(&mut self, frame: &Frame<'_>, tracer: &mut Report) {
         if frame.credit() == 0 {
             return;
         }
@@ -153,24 +146,24 @@ impl Tap {
             "{in_flight} bytes are in a window of {window}"
         );
         self.charged += u64::from(frame.credit());
-        report.count_if(Path::WindowFull, self.uncredited_bytes() >= window);
+        tracer.count_if(RarePath::WindowFull, self.uncredited_bytes() >= window);
 
         let body = self.parse(frame).body;
         let Some(stream) = self.streams.get_mut(&frame.opaque).filter(|s| !s.has_ended) else {
             broken!(Snapshots, "{body:?} belongs to no stream");
         };
         let is_closed =
-            stream.serial > 0 && self.slots[&stream.partition].given_up == stream.serial;
-        report.count_if(
-            Path::DataAfterClose,
+            stream.serial > 0 && self.counts[&stream.partition].abandoned == stream.serial;
+        tracer.count_if(
+            RarePath::DataAfterClose,
             is_closed && frame.opcode != Opcode::STREAM_END,
         );
-        stream.follow(&body, report);
+        stream.check_message(&body, tracer);
     }
 }
 
-impl Watched {
-    fn follow(&mut self, body: &Body<'_>, report: &mut Report) {
+impl TrackedStream {
+    fn check_message(&mut self, body: &Body<'_>, tracer: &mut Report) {
         let (last, snapshot) = (self.last, self.snapshot);
         let is_whole = snapshot.is_none_or(|(_, end)| end == last);
         let is_end = matches!(body, Body::StreamEnd(_));
@@ -192,28 +185,20 @@ impl Watched {
                     "{marker:?} follows {last} in {snapshot:?}"
                 );
                 let is_from_disk = marker.flags.contains(MarkerFlags::DISK);
-                report.count_if(Path::SnapshotExtended, !is_whole);
-                report.count_if(Path::Fallback, is_from_disk && self.has_read_memory);
+                tracer.count_if(RarePath::SnapshotExtended, !is_whole);
+                tracer.count_if(RarePath::Fallback, is_from_disk && self.has_read_memory);
                 self.has_read_memory = !is_from_disk;
                 self.snapshot = Some((marker.start, marker.end));
                 return;
             }
             Body::SetVbucketState(state) => {
-                check!(
-                    Roles,
-                    is_whole,
-                    "{state:?} is sent at {last} in {snapshot:?}"
-                );
+                check!(Roles, is_whole, "{state:?} at {last} in {snapshot:?}");
                 self.has_handed_over = state == VbucketState::Active;
                 return;
             }
             Body::StreamEnd(reason) => {
-                let is_due = is_whole || reason != StreamEndReason::OK;
-                check!(
-                    Snapshots,
-                    is_due,
-                    "a stream ends well at {last} in {snapshot:?}"
-                );
+                let is_valid = is_whole || reason != StreamEndReason::OK;
+                check!(Snapshots, is_valid, "an OK end at {last} in {snapshot:?}");
                 self.has_ended = true;
                 return;
             }

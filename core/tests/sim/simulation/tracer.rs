@@ -1,24 +1,27 @@
-//! What runs leave behind: how often each rare path was reached and, on request, every step.
+//! What both simulations record: how often each rare path was reached and, on request, every step.
+//! A batch of seeds fails if it misses a rare path, because its checks have then proved little.
 
 use std::fmt;
 use std::marker::PhantomData;
 
-/// Something that a batch of runs must reach, or its checks have proved little.
-pub trait RarePath {
+use seqfeed::PartitionInfo;
+
+/// An enum of the rare paths of one simulation.
+pub trait RarePathSet {
     const MEANINGS: &[&str];
 
     fn index(self) -> usize;
 }
 
-/// Declares `Path`, with a variant for each rare path.
+/// Declares `RarePath`, with a variant for each rare path.
 macro_rules! paths {
     ($($path:ident: $meaning:literal,)*) => {
         #[derive(Clone, Copy, Debug)]
-        pub enum Path {
+        pub enum RarePath {
             $($path,)*
         }
 
-        impl RarePath for Path {
+        impl RarePathSet for RarePath {
             const MEANINGS: &[&str] = &[$($meaning,)*];
 
             fn index(self) -> usize {
@@ -47,7 +50,7 @@ paths! {
     Failover: "a copy was promoted",
     LossAccepted: "part of a snapshot was promoted",
     SourceRefused: "a replica refused its source",
-    ConsentGiven: "a replica was told to give up what its source lacks",
+    ConsentGiven: "a replica was allowed to discard what its source lacks",
     Superseded: "a copy was promoted over a later term",
     SyncWriteCommitted: "a synchronous write was confirmed",
     SyncWriteAmbiguous: "a synchronous write was ambiguous",
@@ -63,16 +66,16 @@ paths! {
     WindowFull: "a flow-control window filled",
 }
 
-/// Adds up over any number of runs.
+/// Counts the rare paths over any number of runs, and holds the trace.
 #[derive(Debug)]
-pub struct Report<P = Path> {
+pub struct Report<P = RarePath> {
     counts: Vec<u64>,
-    /// Every step, if this is `Some` to begin with.
+    /// Every step is appended here, if the caller has set this to `Some`.
     pub trace: Option<String>,
     paths: PhantomData<P>,
 }
 
-impl<P: RarePath> Default for Report<P> {
+impl<P: RarePathSet> Default for Report<P> {
     fn default() -> Self {
         Self {
             counts: vec![0; P::MEANINGS.len()],
@@ -82,7 +85,7 @@ impl<P: RarePath> Default for Report<P> {
     }
 }
 
-impl<P: RarePath> Report<P> {
+impl<P: RarePathSet> Report<P> {
     pub(crate) fn count(&mut self, path: P) {
         self.count_if(path, true);
     }
@@ -91,23 +94,45 @@ impl<P: RarePath> Report<P> {
         self.counts[path.index()] += u64::from(reached);
     }
 
-    /// Each rare path, and how often it was reached.
+    /// Returns each rare path's description and count.
     pub fn paths(&self) -> impl Iterator<Item = (&'static str, u64)> {
         P::MEANINGS.iter().copied().zip(self.counts.iter().copied())
     }
 }
 
-impl<P: RarePath> fmt::Display for Report<P> {
+impl<P: RarePathSet> fmt::Display for Report<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.paths()
             .try_for_each(|(meaning, count)| writeln!(f, "{count:>10}  {meaning}"))
     }
 }
 
-/// Adds a line to the trace. Without one, it formats nothing.
+/// Summarises a copy in one line of the trace.
+pub(crate) fn describe(info: &PartitionInfo) -> String {
+    let branches = info.failover_log.iter();
+    let branches = branches.map(|branch| format!("{:x}@{}", branch.uuid, branch.start));
+    format!(
+        "{:?}, unconfirmed {}, in term {} at {}, durable {}, prepared {}, {} open, consistent {}, \
+         behind {}, whole {}, on {}, {:?}",
+        info.role,
+        info.unconfirmed,
+        info.term,
+        info.high_seqno,
+        info.durable_seqno,
+        info.high_prepared_seqno,
+        info.open_prepares,
+        info.consistent,
+        info.behind_itself,
+        info.is_whole(),
+        Vec::from_iter(branches).join(" "),
+        info.topology
+    )
+}
+
+/// Adds a line to the trace. If tracing is off, nothing is formatted.
 macro_rules! trace {
-    ($report:expr, $($line:tt)+) => {
-        if let Some(trace) = &mut $report.trace {
+    ($tracer:expr, $($line:tt)+) => {
+        if let Some(trace) = &mut $tracer.trace {
             trace.push_str(&format!($($line)+));
             trace.push('\n');
         }

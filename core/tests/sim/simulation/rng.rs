@@ -1,13 +1,13 @@
-//! The source of every choice.
+//! The random number generator behind every choice in both simulations. It draws from a seed or
+//! from a fuzzer's bytes, and the same input always produces the same run.
 
 use fastrand::Rng;
 
-/// Choices from a seed, or from a fuzzer's bytes.
 #[derive(Debug)]
 pub struct Dice<'a> {
-    /// `None` for a seed, which never runs out.
+    /// The fuzzer's unused bytes, or `None` for a seed, which never runs out.
     bytes: Option<&'a [u8]>,
-    /// Takes over from the bytes, so that a run which has used them up can still heal.
+    /// This also takes over once the bytes are used up, so that the run can still converge.
     rng: Rng,
 }
 
@@ -33,19 +33,17 @@ impl Dice<'_> {
         self.bytes.is_some_and(<[u8]>::is_empty)
     }
 
-    /// A number in `0..bound`.
+    /// Returns a number in `0..bound`.
     pub(crate) fn below(&mut self, bound: usize) -> usize {
         let width = if bound <= 256 { 1 } else { 2 };
         let Some(bytes) = self.bytes.as_mut().filter(|bytes| !bytes.is_empty()) else {
-            // Not `usize`, so that a seed means the same on every target.
+            // A `u64` is drawn, so that a seed means the same on every target.
             return self.rng.u64(..bound as u64) as usize;
         };
         let taken;
         (taken, *bytes) = bytes.split_at(width.min(bytes.len()));
-        taken
-            .iter()
-            .fold(0, |sum, &byte| sum << 8 | usize::from(byte))
-            % bound
+        let push_byte = |sum: usize, &byte: &u8| sum << 8 | usize::from(byte);
+        taken.iter().fold(0, push_byte) % bound
     }
 
     pub(crate) fn one_in(&mut self, times: usize) -> bool {

@@ -1,9 +1,9 @@
-//! The rare paths that a batch of runs must reach.
+//! The rare paths of the operator's simulation. A batch of seeds must reach every one.
 
-pub(super) use crate::simulation::report::trace;
-use crate::simulation::report::{RarePath, paths};
+use crate::simulation::tracer::{RarePathSet, paths};
+pub(super) use crate::simulation::tracer::{describe, trace};
 
-pub type Report = crate::simulation::Report<Path>;
+pub type Report = crate::simulation::Report<RarePath>;
 
 paths! {
     Promoted: "a promotion made a copy active",
@@ -19,7 +19,7 @@ paths! {
     RefusedAsTooFew: "a promotion heard from too few copies",
     RefusedAsActive: "a command found another copy active",
     KeptDurableWrites: "a replica kept durable writes from its source",
-    KeptFromAStranger: "a replica kept its data from an unrelated source",
+    RefusedUnrelated: "a replica refused an unrelated source",
     NameRefused: "a second replica of one name was refused",
     SavedDiscarded: "a rollback handed its changes to the host",
     DiscardedWithConsent: "an acknowledged write was discarded with consent",
