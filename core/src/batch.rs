@@ -4,7 +4,7 @@ use std::fmt;
 use std::iter::FusedIterator;
 
 use crate::backfill::ViewSummary;
-use crate::change::{Change, CollectionChange, Entry, PartitionId, Superseded};
+use crate::change::{Change, CollectionChange, Entry, PartitionId, SupersededChanges};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
 use crate::notice::{Notice, Unread};
@@ -136,7 +136,7 @@ impl Batch {
     }
 
     /// Drops each change that a later one in the batch supersedes.
-    pub(crate) fn into_latest_only(mut self, superseded: &mut Superseded) -> Self {
+    pub(crate) fn into_latest_only(mut self, superseded: &mut SupersededChanges) -> Self {
         self.is_compacted = true;
         superseded.search(self.changes());
         self.retain(|entry| !superseded.take(entry.seqno()))

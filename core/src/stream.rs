@@ -7,11 +7,11 @@ use crate::backfill::{
     BackfillPool, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest, ViewSummary,
 };
 use crate::batch::Batch;
-use crate::change::{PartitionId, Seqno, Superseded};
+use crate::change::{PartitionId, Seqno, SupersededChanges};
 use crate::cluster::PartitionState;
 use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
-use crate::log::{Cursor, PinAccount, Read, ReadLimits, Records};
+use crate::log::{Cursor, LogRead, PinAccount, ReadLimits, Records};
 use crate::partition::{Epoch, EpochStatus, Listener, PartitionTable, Visibility};
 use crate::store_api::StoreError;
 use crate::sync::{Arc, Counter};
@@ -33,7 +33,7 @@ pub(crate) struct SubscriptionState {
     pub(crate) listener: Arc<Listener>,
     pub(crate) pins: Arc<PinAccount>,
     pub(crate) shape: BatchMode,
-    pub(crate) superseded: Superseded,
+    pub(crate) superseded: SupersededChanges,
 }
 
 /// What is done to a batch before it is handed out.
@@ -327,7 +327,7 @@ impl Stream {
             Found::Nothing
         } else if self.position.is_consistent() && self.position.seqno() >= self.terms.end {
             Found::Phase(Phase::Ending(Ok(EndReason::Reached)))
-        } else if self.visible(reader) >= self.position.claim().snapshot_end {
+        } else if self.visible(reader) >= self.position.reader_state().snapshot_end {
             Found::Phase(Phase::Memory(Cursor::default()))
         } else {
             Found::CaughtUp
@@ -339,7 +339,7 @@ impl Stream {
         // since, and a first copy does not insist on their tombstones.
         if !self.position.is_consistent() {
             // A replica may not have got as far as the copy that the snapshot came from.
-            return match self.position.claim().snapshot_end
+            return match self.position.reader_state().snapshot_end
                 <= reader.table().head(self.partition()).high()
             {
                 true => Found::Phase(Phase::Backfill(Backfill::default())),
@@ -362,13 +362,13 @@ impl Stream {
                 / 2,
         };
         match cursor.read(&reader.pins, self.partition(), &limits) {
-            Read::Records(records, seqno, cursor) => {
+            LogRead::Records(records, seqno, cursor) => {
                 let mut position = self.position.clone();
                 position.complete(seqno);
                 Found::Batch(self.batch(records, position, None), Some(cursor))
             }
-            Read::Nothing => Found::CaughtUp,
-            Read::Missing => Found::Phase(Phase::Backfill(Backfill::default())),
+            LogRead::Nothing => Found::CaughtUp,
+            LogRead::Missing => Found::Phase(Phase::Backfill(Backfill::default())),
         }
     }
 
@@ -443,7 +443,9 @@ impl Stream {
         // A first copy has no key of a collection that its first view had dropped.
         let after = match batch.view.filter(|_| position.seqno() == Seqno::ZERO) {
             Some(view) => view.high,
-            None => position.seqno().max(position.claim().purge_waived_through),
+            None => position
+                .seqno()
+                .max(position.reader_state().purge_waived_through),
         };
         reader.table().with_manifest(self.partition(), |manifest| {
             let mut drops = manifest.drops_after(after).map(|event| event.entry());
@@ -490,6 +492,6 @@ impl Stream {
 
 /// Puts `position` on the newest branch that the partition is known to have reached.
 fn name_branch(position: &mut Position, epoch: &Epoch, joined_at: Seqno) {
-    let reached = joined_at.max(position.claim().snapshot_end);
+    let reached = joined_at.max(position.reader_state().snapshot_end);
     position.move_to_branch(epoch.state.failover.newest_uuid_by(reached));
 }

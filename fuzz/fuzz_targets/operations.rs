@@ -5,8 +5,8 @@
 #[path = "../../core/tests/sim/simulation/mod.rs"]
 mod simulation;
 
-use simulation::{Dice, Report};
+use simulation::{SimRng, Tracer};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    simulation::run(Dice::from_bytes(input), &mut Report::default());
+    simulation::run(SimRng::from_bytes(input), &mut Tracer::default());
 });

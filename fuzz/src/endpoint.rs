@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use seqfeed::PartitionId;
 use seqfeed::dcp::wire::{
-    Body, Datatype, Decoder, Frame, HEADER_BYTES, Kind, Opcode, Request, Response, Status,
+    Body, Datatype, DcpRequest, DcpResponse, Decoder, Frame, FrameKind, HEADER_BYTES, Opcode,
+    Status,
 };
 use seqfeed::dcp::{Consumer, Disconnect, Producer};
 
@@ -134,16 +135,16 @@ pub fn for_each_frame(mut bytes: &[u8], mut visit: impl FnMut(&Frame<'_>)) {
 }
 
 pub enum Message<'a> {
-    Request(Request<'a>),
-    Response(Response<'a>),
+    Request(DcpRequest<'a>),
+    Response(DcpResponse<'a>),
 }
 
 impl<'a> Message<'a> {
     /// Parses a frame from a real endpoint, and panics if it is invalid.
     pub fn valid(frame: &Frame<'a>, collections: bool) -> Self {
         let parsed = match frame.kind {
-            Kind::Request { .. } => Request::parse(frame, collections).map(Self::Request),
-            Kind::Response { .. } => Response::parse(frame).map(Self::Response),
+            FrameKind::Request { .. } => DcpRequest::parse(frame, collections).map(Self::Request),
+            FrameKind::Response { .. } => DcpResponse::parse(frame).map(Self::Response),
         };
         parsed.unwrap_or_else(|invalid| panic!("it sent {frame:?}: {invalid}"))
     }
@@ -157,7 +158,7 @@ pub fn request(
     body: Body<'_>,
     collections: bool,
 ) -> Vec<u8> {
-    let request = Request {
+    let request = DcpRequest {
         vbucket,
         opaque,
         stream_id: choices.one_in(128).then_some(1),
@@ -170,7 +171,7 @@ pub fn request(
     bytes
 }
 
-pub fn response(choices: &mut Choices<'_>, response: Response<'_>) -> Vec<u8> {
+pub fn response(choices: &mut Choices<'_>, response: DcpResponse<'_>) -> Vec<u8> {
     let mut bytes = Vec::new();
     response.encode(&mut bytes).unwrap();
     choices.damage(&mut bytes[HEADER_BYTES..]);

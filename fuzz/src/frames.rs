@@ -3,7 +3,7 @@
 //! a round trip.
 
 use seqfeed::dcp::wire::{
-    Datatype, Decoder, Frame, FrameError, Request, Response, Xattrs, decompress, value_parts,
+    Datatype, DcpRequest, DcpResponse, Decoder, Frame, FrameError, Xattrs, decompress, value_parts,
 };
 
 use crate::endpoint::{any_frame, for_each_frame};
@@ -66,20 +66,20 @@ fn decode(
 
 fn check_message(frame: &Frame<'_>, reached: &mut Milestones) {
     for collections in [false, true] {
-        if let Ok(request) = Request::parse(frame, collections) {
+        if let Ok(request) = DcpRequest::parse(frame, collections) {
             let mut bytes = Vec::new();
             assert_eq!(request.encode(collections, &mut bytes), Ok(bytes.len()));
             for_each_frame(&bytes, |again| {
-                assert_eq!(Request::parse(again, collections), Ok(request));
+                assert_eq!(DcpRequest::parse(again, collections), Ok(request));
             });
             reached.insert("request");
         }
     }
-    if let Ok(response) = Response::parse(frame) {
+    if let Ok(response) = DcpResponse::parse(frame) {
         let mut bytes = Vec::new();
         assert_eq!(response.encode(&mut bytes), Ok(bytes.len()));
         for_each_frame(&bytes, |again| {
-            assert_eq!(Response::parse(again), Ok(response));
+            assert_eq!(DcpResponse::parse(again), Ok(response));
         });
         reached.insert("response");
     }

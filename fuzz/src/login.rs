@@ -6,7 +6,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Decoder, Frame, HEADER_BYTES, Kind, Opcode, Status};
+use seqfeed::dcp::wire::{Decoder, Frame, FrameKind, HEADER_BYTES, Opcode, Status};
 use seqfeed::net::{Credentials, Server, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Durability, Edit, Engine};
@@ -157,7 +157,7 @@ async fn round_trip(client: &mut DuplexStream, request: Frame<'_>) -> Option<(St
     client.read_exact(&mut bytes[HEADER_BYTES..]).await.unwrap();
     let mut decoder = Decoder::new();
     let reply = decoder.next(&mut &bytes[..]).unwrap().unwrap();
-    let Kind::Response { status } = reply.kind else {
+    let FrameKind::Response { status } = reply.kind else {
         panic!("a request came before login")
     };
     assert_eq!(reply.opcode, request.opcode);
@@ -196,7 +196,7 @@ async fn send_requests(
     client.read_to_end(&mut bytes).await.unwrap();
     let (mut decoder, mut rest) = (Decoder::new(), &bytes[..]);
     while let Some(frame) = decoder.next(&mut rest).unwrap() {
-        if matches!(frame.kind, Kind::Response { status } if status == Status::SUCCESS) {
+        if matches!(frame.kind, FrameKind::Response { status } if status == Status::SUCCESS) {
             reached.insert(match frame.opcode {
                 Opcode(0xea) => "subscription",
                 _ => "answer",

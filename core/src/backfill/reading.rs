@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use super::BackfillPool;
 use super::scan::{Failure, Scan};
 use crate::change::{OwnedEntry, Seqno};
-use crate::engine_records::{EngineRecords, Progress};
+use crate::engine_records::{EngineRecords, PartitionProgress};
 use crate::history::Position;
 use crate::log::record;
 use crate::partition::PartitionTable;
-use crate::store_api::{Chunk, Guarded, Store, StoreError, View, guard};
+use crate::store_api::{Chunk, HostBox, Store, StoreError, View, call_host};
 use crate::sync::Arc;
 
 /// A view may keep its store from reusing space, so a stalled reader has none.
@@ -37,7 +37,7 @@ impl Context<'_> {
     pub(super) fn sync_through(&self, scan: &Scan, seqno: Seqno) -> Result<(), StoreError> {
         let partition = scan.partition();
         if self.visible(scan) < seqno && seqno <= self.table.head(partition).high() {
-            guard(|| self.store.sync())?;
+            call_host(|| self.store.sync())?;
             self.table
                 .mark_durable(partition, &scan.request.epoch, seqno);
         }
@@ -49,13 +49,13 @@ impl Context<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ViewSummary {
     pub(crate) high: Seqno,
-    pub(crate) progress: Progress,
+    pub(crate) progress: PartitionProgress,
     /// If the reader asked to know, its last entry or the last purge, and otherwise `high`.
     pub(crate) last: Seqno,
 }
 
 pub(super) struct OpenView<'a> {
-    view: Guarded<dyn View + 'a>,
+    view: HostBox<dyn View + 'a>,
     /// The entries of its ledger that the reader gets, in order.
     own: Vec<Arc<OwnedEntry>>,
     pub(super) facts: ViewSummary,
@@ -76,8 +76,8 @@ impl<'a> OpenView<'a> {
     ) -> Result<Self, Failure> {
         // The log's position is fixed first, so the view can be ahead of it but never behind.
         let published = context.table.head(scan.partition()).high();
-        let mut view = Guarded::new(guard(|| context.store.view(scan.partition()))?);
-        let (high, purged, engine_records) = guard(|| {
+        let mut view = HostBox::new(call_host(|| context.store.view(scan.partition()))?);
+        let (high, purged, engine_records) = call_host(|| {
             Ok((
                 view.high_seqno(),
                 view.purge_seqno(),
@@ -108,7 +108,7 @@ impl<'a> OpenView<'a> {
             own,
             facts: ViewSummary {
                 high,
-                progress: Progress {
+                progress: PartitionProgress {
                     purged,
                     ..engine_records.progress
                 },
@@ -154,7 +154,7 @@ impl<'a> OpenView<'a> {
             context.backfills.chunk_budget.chunk_bytes(),
             &self.own,
         );
-        let scanned = guard(|| self.view.scan(after, &mut chunk))?;
+        let scanned = call_host(|| self.view.scan(after, &mut chunk))?;
         chunk.finish(scanned)
     }
 

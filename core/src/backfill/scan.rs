@@ -36,7 +36,7 @@ pub(crate) struct ScanOptions {
 impl ScanOptions {
     /// What a reader at `position` holds, and which tombstones it can do without.
     pub(crate) fn claim(self, position: &Position) -> ReaderState {
-        let mut claim = position.claim();
+        let mut claim = position.reader_state();
         if self.ignore_purge {
             claim.purge_waived_through = Seqno::MAX;
         }

@@ -50,7 +50,7 @@ pub enum CollectionChange<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum EntryKind {
     /// An ordinary change to a key.
     Plain,
     /// A change that completes the prepare at this seqno.
@@ -67,7 +67,7 @@ pub(crate) enum Kind {
     Advance,
 }
 
-impl Kind {
+impl EntryKind {
     /// Whether the entry changes a key, so that stores keep it and subscribers see it.
     #[inline]
     pub(crate) fn is_change(self) -> bool {
@@ -109,14 +109,14 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Entry<'a> {
     pub(crate) change: Change<'a>,
-    pub(crate) kind: Kind,
+    pub(crate) kind: EntryKind,
     /// Whether the partition is consistent after this entry. Only the log tracks this.
     pub(crate) ends_transaction: bool,
 }
 
 impl<'a> Entry<'a> {
     #[inline]
-    pub(crate) fn new(change: Change<'a>, kind: Kind) -> Self {
+    pub(crate) fn new(change: Change<'a>, kind: EntryKind) -> Self {
         Self {
             change,
             kind,
@@ -124,7 +124,12 @@ impl<'a> Entry<'a> {
         }
     }
 
-    pub(crate) fn about(kind: Kind, seqno: Seqno, collection: u32, key: &'a [u8]) -> Self {
+    pub(crate) fn without_value(
+        kind: EntryKind,
+        seqno: Seqno,
+        collection: u32,
+        key: &'a [u8],
+    ) -> Self {
         let metadata = Metadata {
             collection,
             ..Metadata::default()
@@ -150,11 +155,11 @@ impl<'a> Entry<'a> {
     pub(crate) fn collection_change(&self) -> Option<CollectionChange<'a>> {
         let id = self.collection();
         match self.kind {
-            Kind::Created(_) => {
+            EntryKind::Created(_) => {
                 let name = str::from_utf8(self.key()).unwrap_or_default();
                 Some(CollectionChange::Created { id, name })
             }
-            Kind::Dropped(_) => Some(CollectionChange::Dropped { id }),
+            EntryKind::Dropped(_) => Some(CollectionChange::Dropped { id }),
             _ => None,
         }
     }
@@ -163,7 +168,7 @@ impl<'a> Entry<'a> {
 /// An [`Entry`] that owns its key and value.
 pub(crate) struct OwnedEntry {
     seqno: Seqno,
-    kind: Kind,
+    kind: EntryKind,
     op: Op,
     metadata: Metadata,
     key: Box<[u8]>,
@@ -187,7 +192,7 @@ impl OwnedEntry {
         self.seqno
     }
 
-    pub(crate) fn kind(&self) -> Kind {
+    pub(crate) fn kind(&self) -> EntryKind {
         self.kind
     }
 
@@ -202,13 +207,16 @@ impl OwnedEntry {
 
     /// Returns the commit of this prepare.
     pub(crate) fn commit_at(&self, seqno: Seqno) -> Entry<'_> {
-        Entry::new(self.entry().change.edit.at(seqno), Kind::Commit(self.seqno))
+        Entry::new(
+            self.entry().change.edit.at(seqno),
+            EntryKind::Commit(self.seqno),
+        )
     }
 
     /// Returns the abort of this prepare.
     pub(crate) fn abort_at(&self, seqno: Seqno) -> Entry<'_> {
-        let kind = Kind::Abort(self.seqno);
-        Entry::about(kind, seqno, self.metadata.collection, &self.key)
+        let kind = EntryKind::Abort(self.seqno);
+        Entry::without_value(kind, seqno, self.metadata.collection, &self.key)
     }
 }
 

@@ -8,9 +8,9 @@ mod key_set;
 mod superseded;
 
 pub use entry::{CollectionChange, DurabilityLevel};
-pub(crate) use entry::{Entry, FIRST_COLLECTION, Kind, OwnedEntry};
+pub(crate) use entry::{Entry, EntryKind, FIRST_COLLECTION, OwnedEntry};
 pub(crate) use key_set::KeySet;
-pub(crate) use superseded::Superseded;
+pub(crate) use superseded::SupersededChanges;
 
 use std::fmt;
 

@@ -27,7 +27,7 @@ struct NewestChange {
 
 /// The superseded changes of one run. The keys are copied, so one value can serve run after run.
 #[derive(Debug, Default)]
-pub(crate) struct Superseded {
+pub(crate) struct SupersededChanges {
     hasher: RandomState,
     keys: Vec<u8>,
     newest: HashTable<NewestChange>,
@@ -35,7 +35,7 @@ pub(crate) struct Superseded {
     found: Vec<Seqno>,
 }
 
-impl Superseded {
+impl SupersededChanges {
     /// Finds the superseded changes of a new run, which must be in seqno order.
     pub(crate) fn search<'a>(&mut self, changes: impl Iterator<Item = Change<'a>>) {
         self.found.clear();
@@ -89,7 +89,7 @@ mod tests {
     use super::*;
     use crate::change::{Edit, Metadata};
 
-    fn dropped(superseded: &mut Superseded, keys: &[(u32, &str)]) -> Vec<u64> {
+    fn dropped(superseded: &mut SupersededChanges, keys: &[(u32, &str)]) -> Vec<u64> {
         let changes = keys.iter().zip(1..).map(|(&(collection, key), seqno)| {
             let metadata = Metadata {
                 collection,
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn only_a_later_change_of_the_same_run_and_collection_supersedes() {
-        let superseded = &mut Superseded::default();
+        let superseded = &mut SupersededChanges::default();
         let run = [
             (0, "a"),
             (0, "b"),
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_long_run_gives_its_memory_back() {
-        let (superseded, keys) = (&mut Superseded::default(), 0..40_000);
+        let (superseded, keys) = (&mut SupersededChanges::default(), 0..40_000);
         let keys = Vec::from_iter(keys.map(|index| format!("key {}", index / 2)));
         let run = Vec::from_iter(keys.iter().map(|key| (0, key.as_str())));
         assert_eq!(dropped(superseded, &run).len(), 20_000);

@@ -6,11 +6,12 @@
 use super::report::{Report, SourceStream};
 use super::role::Role;
 use super::state::{
-    AcceptedLoss, MAX_ADDRESS_BYTES, MAX_PEERS, Membership, Origin, PartitionState, Peer, Promotion,
+    AcceptedLoss, BranchOrigin, MAX_ADDRESS_BYTES, MAX_PEERS, Membership, PartitionState, Peer,
+    Promotion,
 };
 use crate::change::Seqno;
 use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
-use crate::encoding::envelope::{self, Kind};
+use crate::encoding::envelope::{self, EnvelopeKind};
 use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::history::FailoverLog;
 
@@ -26,29 +27,29 @@ const ROLES: [(u8, Role); 4] = [
     (4, Role::Pending),
     (5, Role::Dead),
 ];
-const ORIGINS: [(u8, Origin); 4] = [
-    (0, Origin::Created),
-    (1, Origin::Own),
-    (2, Origin::Adopted),
-    (3, Origin::AdoptedFromReplicas),
+const ORIGINS: [(u8, BranchOrigin); 4] = [
+    (0, BranchOrigin::Created),
+    (1, BranchOrigin::Own),
+    (2, BranchOrigin::Adopted),
+    (3, BranchOrigin::AdoptedFromReplicas),
 ];
 
 /// What the store has for one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Saved {
+pub(crate) enum SavedState {
     Absent,
     /// The partition is absent, but its data may still be in the store.
     Deleting,
     Present(PartitionState, Membership),
 }
 
-impl Saved {
+impl SavedState {
     pub(crate) fn new(role: Role) -> Self {
         Self::Present(PartitionState::new(role), Membership::default())
     }
 
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        envelope::wrap(Kind::PartitionState, |bytes| match self {
+        envelope::wrap(EnvelopeKind::PartitionState, |bytes| match self {
             Self::Absent => bytes.push(ABSENT),
             Self::Deleting => bytes.push(DELETING),
             Self::Present(state, membership) => {
@@ -61,7 +62,7 @@ impl Saved {
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::unwrap_versioned(Kind::PartitionState, bytes, |format, fields| {
+        envelope::unwrap_versioned(EnvelopeKind::PartitionState, bytes, |format, fields| {
             match fields.u8()? {
                 ABSENT => Ok(Self::Absent),
                 DELETING => Ok(Self::Deleting),
@@ -95,7 +96,7 @@ impl Report {
             self.inherited,
             self.reopened,
         ];
-        envelope::wrap(Kind::Report, |bytes| {
+        envelope::wrap(EnvelopeKind::Report, |bytes| {
             bytes.push((0..).zip(flags).map(|(bit, on)| u8::from(on) << bit).sum());
             put_numbers(bytes, ids.into_iter().chain(seqnos.map(|seqno| seqno.0)));
             encode(&self.state, &self.membership, bytes);
@@ -104,7 +105,7 @@ impl Report {
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::unwrap(Kind::Report, bytes, |fields| {
+        envelope::unwrap(EnvelopeKind::Report, bytes, |fields| {
             let flags = fields.u8()?;
             let has = |bit: u8| flags & 1 << bit != 0;
             let (instance, source) = (fields.u64()?, fields.u64()?);
@@ -168,7 +169,7 @@ fn encode(state: &PartitionState, membership: &Membership, bytes: &mut Vec<u8>) 
     bytes.push(code_of(&ORIGINS, &state.origin));
     put_numbers(bytes, [state.term, state.history_term]);
     // No branch has the uuid zero, so that stands for none.
-    let loss = (state.consent).map(|loss| [loss.branch, loss.keeps.0]);
+    let loss = (state.accepted_loss).map(|loss| [loss.branch, loss.keeps.0]);
     put_numbers(bytes, loss.unwrap_or_default());
     let promotion = state.promotion.as_ref();
     put_numbers(bytes, [promotion.map_or(0, |promotion| promotion.branch)]);
@@ -220,7 +221,7 @@ fn decode(
     if is_format_1 {
         // Format 1 has no origin, but a dead copy has nearly always been active.
         if state.role == Role::Dead {
-            state.origin = Origin::Own;
+            state.origin = BranchOrigin::Own;
         }
         return Ok((state, membership));
     }
@@ -231,7 +232,7 @@ fn decode(
         return Err(DecodeError::Damaged("the history is of a later term"));
     }
     let (branch, keeps) = (fields.u64()?, Seqno(fields.u64()?));
-    state.consent = (branch != 0).then_some(AcceptedLoss { branch, keeps });
+    state.accepted_loss = (branch != 0).then_some(AcceptedLoss { branch, keeps });
     let (branch, witnesses) = (fields.u64()?, list(fields, MAX_WITNESSES, name)?);
     state.promotion = (branch != 0).then_some(Promotion { branch, witnesses });
 

@@ -38,11 +38,11 @@ pub(crate) fn held_through(holder: &Report, other: &Report) -> Seqno {
         true => Seqno::MAX,
         false => holder.high,
     };
-    held_in((&holder.state.failover, high), &other.state.failover)
+    held_through_log((&holder.state.failover, high), &other.state.failover)
 }
 
 /// As [`held_through`], for a holder of which only the failover log and the high seqno are known.
-pub(crate) fn held_in((log, high): (&FailoverLog, Seqno), other: &FailoverLog) -> Seqno {
+pub(crate) fn held_through_log((log, high): (&FailoverLog, Seqno), other: &FailoverLog) -> Seqno {
     log.shared_with(other).min(high)
 }
 
@@ -54,7 +54,7 @@ pub(crate) fn are_related(one: &Report, other: &Report) -> bool {
 
 /// Whether the operator has accepted that `other` discards what `holder` lacks.
 pub(super) fn is_loss_accepted(holder: &Report, other: &Report) -> bool {
-    other.state.consent.is_some_and(|loss| {
+    other.state.accepted_loss.is_some_and(|loss| {
         holder.state.failover.has_branch(loss.branch) && held_through(holder, other) >= loss.keeps
     })
 }

@@ -5,7 +5,7 @@
 use super::compare::{are_related, lacks};
 use super::error::RoleError;
 use super::report::Report;
-use super::step::{Expected, Step};
+use super::step::{Precondition, RoleStep};
 
 /// The index of the node that runs the command.
 pub(super) const OWN: usize = 0;
@@ -29,22 +29,22 @@ pub(super) struct NodeCopy<'a> {
 #[derive(Clone, Debug)]
 pub(super) struct PlannedStep {
     pub(super) node: usize,
-    pub(super) expected: Expected,
-    pub(super) step: Step,
+    pub(super) expected: Precondition,
+    pub(super) step: RoleStep,
 }
 
 impl<'a> NodeCopy<'a> {
-    pub(super) fn plan(&self, step: Step) -> PlannedStep {
+    pub(super) fn plan(&self, step: RoleStep) -> PlannedStep {
         PlannedStep {
             node: self.node,
-            expected: Expected::of(self.report),
+            expected: Precondition::of(self.report),
             step,
         }
     }
 
     /// Returns the step that makes this copy follow `source`, with no loss accepted.
     pub(super) fn plan_to_follow(&self, source: Option<&str>) -> PlannedStep {
-        self.plan(Step::Follow {
+        self.plan(RoleStep::Follow {
             source: source.map(String::from),
             high: self.report.high,
             consent: None,

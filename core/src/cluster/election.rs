@@ -10,8 +10,8 @@ use super::copies::{NodeCopy, PlannedStep};
 use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
-use super::state::Origin;
-use super::step::{Step, require};
+use super::state::BranchOrigin;
+use super::step::{RoleStep, require};
 use super::stream::check_source;
 use crate::durability::Topology;
 
@@ -60,7 +60,7 @@ pub(super) fn plan_activation(
     let mut witnesses = Vec::from_iter(witnesses.map(|copy| copy.name.to_owned()));
     // Only `MAX_WITNESSES` are saved, so the members of the chain go first.
     witnesses.sort_by_key(|name| !winner.report.membership.is_in_chain(name));
-    Ok(winner.plan(Step::Activate {
+    Ok(winner.plan(RoleStep::Activate {
         topology,
         witnesses,
         accepts_loss,
@@ -74,7 +74,10 @@ fn choose<'a>(copies: &[NodeCopy<'a>], accepts_loss: bool) -> Result<NodeCopy<'a
     // Among equals, the last active copy wins, and otherwise the first that was named.
     named.sort_by_key(|copy| {
         let state = &copy.report.state;
-        (Reverse(state.history_term), state.origin != Origin::Own)
+        (
+            Reverse(state.history_term),
+            state.origin != BranchOrigin::Own,
+        )
     });
     let mut refusals = Vec::new();
     for &candidate in &named {
@@ -109,7 +112,7 @@ fn check_candidate(candidate: &NodeCopy<'_>, copies: &[NodeCopy<'_>]) -> Result<
     let informed = || copies.iter().filter(is_informed);
     let reported = |name: &str| {
         informed().any(|copy| {
-            copy.name == name && copy.report.state.origin != Origin::AdoptedFromReplicas
+            copy.name == name && copy.report.state.origin != BranchOrigin::AdoptedFromReplicas
         })
     };
     // Any of the newest chains may be the one that was in force last.
@@ -150,13 +153,13 @@ pub(super) fn plan_confirmation(
     for other in related().filter(|other| other.report.state.unconfirmed) {
         let rival = RoleError::Rival(other.name.to_owned());
         require(other.report.state.term < term, rival)?;
-        steps.push(other.plan(Step::Seal(term)));
+        steps.push(other.plan(RoleStep::Seal(term)));
     }
     // A promotion that found this one down may be about to make a sealed copy active.
     for other in related().filter(|other| other.report.state.is_sealed()) {
-        steps.push(other.plan(Step::Overrule));
+        steps.push(other.plan(RoleStep::Overrule));
     }
-    steps.push(copy.plan(Step::SetRole {
+    steps.push(copy.plan(RoleStep::SetRole {
         role: Role::Active,
         accepts_loss: false,
     }));
@@ -170,7 +173,9 @@ pub(super) fn plan_sealing_replaced(own: &Report, copies: &[NodeCopy<'_>]) -> Ve
     let replaced = copies.iter().filter(|NodeCopy { report, .. }| {
         report.is_active() && report.state.term < term && are_related(own, report)
     });
-    replaced.map(|copy| copy.plan(Step::Seal(term))).collect()
+    replaced
+        .map(|copy| copy.plan(RoleStep::Seal(term)))
+        .collect()
 }
 
 /// Returns the step that makes `copy` follow `active`, unless it would lose writes of its own.
@@ -201,7 +206,7 @@ mod tests {
         let mut reports = [Role::Dead; 2].map(|role| Report::sample(role, 5));
         for (term, report) in (0..).zip(&mut reports) {
             let state = &mut report.state;
-            (state.origin, state.term, state.history_term) = (Origin::Own, 2, term);
+            (state.origin, state.term, state.history_term) = (BranchOrigin::Own, 2, term);
         }
         assert_eq!(choose(&named(&reports), false).unwrap().name, "b");
     }

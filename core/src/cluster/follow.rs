@@ -8,14 +8,14 @@ use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
 use super::state::AcceptedLoss;
-use super::step::{Step, require};
+use super::step::{RoleStep, require};
 use super::stream::check_source;
 
 /// Which copies on a node a `follow` command changes, and what it checks first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "net", serde(rename_all = "snake_case"))]
-pub enum Follow {
+pub enum FollowMode {
     /// Replicas change their source, without contacting it. Any other copy is refused.
     Replicas,
     /// Replicas change their source. A former active copy becomes a replica if the source has
@@ -37,34 +37,34 @@ pub(super) fn follow(
     copy: &NodeCopy<'_>,
     address: &str,
     source: Result<&Report, &RoleError>,
-    mode: Follow,
+    mode: FollowMode,
 ) -> Result<Option<PlannedStep>, RoleError> {
     let report = copy.report;
     let planned = Some(copy.plan_to_follow(Some(address)));
     match (mode, source) {
-        (Follow::ByDefault, _) if !report.is_open => Ok(None),
+        (FollowMode::ByDefault, _) if !report.is_open => Ok(None),
         _ if !report.is_open => Err(RoleError::OutOfService),
-        (Follow::Replicas, _) => {
+        (FollowMode::Replicas, _) => {
             require(report.follows(), RoleError::NotAReplica).map(|()| planned)
         }
-        (Follow::ByDefault, _) if report.follows() => {
+        (FollowMode::ByDefault, _) if report.follows() => {
             Ok(planned.filter(|_| report.source().is_none()))
         }
-        (Follow::ByDefault, source) => {
+        (FollowMode::ByDefault, source) => {
             must_follow_default(report, source).map(|must| planned.filter(|_| must))
         }
         // A replica checks its source again before it discards anything.
-        (Follow::Rejoin, _) if report.follows() => Ok(planned),
-        (Follow::Rejoin, Err(_)) if report.is_unused() => Ok(planned),
+        (FollowMode::Rejoin, _) if report.follows() => Ok(planned),
+        (FollowMode::Rejoin, Err(_)) if report.is_unused() => Ok(planned),
         (_, Err(error)) => Err(error.clone()),
         (_, Ok(source)) if !report.follows() && !source.is_active() => {
             // The source of a move is left alone, so that the move can finish.
-            let may_stay = mode != Follow::Rejoin || report.state.moving_to.is_some();
+            let may_stay = mode != FollowMode::Rejoin || report.state.moving_to.is_some();
             require(may_stay, RoleError::NotReplaced).map(|()| None)
         }
         (_, Ok(source)) => match check_source(report, source) {
             Ok(()) => Ok(planned),
-            Err(_) if mode == Follow::AcceptingLoss && source.is_open => {
+            Err(_) if mode == FollowMode::AcceptingLoss && source.is_open => {
                 Ok(Some(accept_loss(copy, address, source)))
             }
             Err(RoleError::SourceBehind) => Ok(planned),
@@ -102,7 +102,7 @@ fn accept_loss(copy: &NodeCopy<'_>, address: &str, source: &Report) -> PlannedSt
         branch: source.state.failover.newest_uuid(),
         keeps: held_through(source, copy.report).min(copy.report.high),
     };
-    copy.plan(Step::Follow {
+    copy.plan(RoleStep::Follow {
         source: Some(address.to_owned()),
         high: copy.report.high,
         consent: Some((consent, source.state.history_term)),

@@ -1,9 +1,9 @@
 //! Finds the worst problem of a copy of a partition, for the health check of `net::Node`.
 
-use super::reconcile::Finding;
+use super::reconcile::PeerSummary;
 use super::report::Report;
 use super::role::Role;
-use super::step::Expected;
+use super::step::Precondition;
 
 /// How bad a node's worst problem is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,9 +76,9 @@ impl Problem {
 }
 
 /// Returns the worst problem of a copy. `peers` is what the last `commands::watch` found, if any.
-pub fn problem(report: &Report, peers: Option<&Finding>) -> Option<Problem> {
+pub fn problem(report: &Report, peers: Option<&PeerSummary>) -> Option<Problem> {
     let state = &report.state;
-    let peers = peers.filter(|peers| peers.own == Some(Expected::of(report)));
+    let peers = peers.filter(|peers| peers.own == Some(Precondition::of(report)));
     let peers = peers.cloned().unwrap_or_default();
     let Some(role) = report.role() else {
         return Some(Problem::OutOfService);

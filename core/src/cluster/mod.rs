@@ -1,7 +1,7 @@
 //! Decides which copy of a partition holds its data and takes its writes.
 //!
 //! The module is pure: it has no socket, clock or store. Each copy describes itself in a
-//! [`Report`]. The functions here read reports, and return a [`Step`] for a copy to apply, or a
+//! [`Report`]. The functions here read reports, and return a [`RoleStep`] for a copy to apply, or a
 //! [`RoleError`]. `partition` applies steps, `dcp` checks streams, and `net` and the simulation
 //! each run the [`commands`] over their own transport. `docs/failover.md` defines the terms.
 //!
@@ -41,9 +41,9 @@ pub mod commands;
 
 pub use error::RoleError;
 pub use health::{Problem, Severity, problem};
-pub use reconcile::Finding;
+pub use reconcile::PeerSummary;
 pub use report::{ReplicaStream, Report, SourceStream};
 pub use role::Role;
 pub use state::{AcceptedLoss, Membership, PartitionState, Peer};
-pub(crate) use state::{MAX_ADDRESS_BYTES, Origin};
-pub use step::{Expected, Step};
+pub(crate) use state::{BranchOrigin, MAX_ADDRESS_BYTES};
+pub use step::{Precondition, RoleStep};

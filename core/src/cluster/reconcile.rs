@@ -9,13 +9,13 @@ use super::election::plan_follow_active;
 use super::report::Report;
 use super::role::Role;
 use super::state::Peer;
-use super::step::{Expected, Step};
+use super::step::{Precondition, RoleStep};
 
 /// What the last reconciliation saw of the other copies. The health check reads it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Finding {
+pub struct PeerSummary {
     /// The local copy at the time. Once that has changed, the other fields are out of date.
-    pub(super) own: Option<Expected>,
+    pub(super) own: Option<Precondition>,
     /// A node that is active.
     pub(super) active: Option<String>,
     /// A node that has changes which this copy lacks.
@@ -39,7 +39,7 @@ pub(super) fn needs_reconciling(report: &Report, own_name: &str) -> bool {
 pub(super) fn reconcile(
     own: &NodeCopy<'_>,
     copies: &[NodeCopy<'_>],
-) -> (Vec<PlannedStep>, Finding) {
+) -> (Vec<PlannedStep>, PeerSummary) {
     let others = Vec::from_iter(own.others(copies).copied());
     let related = || (others.iter()).filter(|other| are_related(own.report, other.report));
     let actives = others.iter().filter(|other| other.report.is_active());
@@ -51,8 +51,8 @@ pub(super) fn reconcile(
         Some(MissingWrites::Plain) => !own.report.is_active() && active.is_none(),
         None => false,
     });
-    let summary = Finding {
-        own: Some(Expected::of(own.report)),
+    let summary = PeerSummary {
+        own: Some(Precondition::of(own.report)),
         active: active.map(|copy| copy.name.to_owned()),
         ahead: ahead.map(|copy| copy.name.to_owned()),
         reaches_active: reaches_active(own.report, &others),
@@ -61,7 +61,7 @@ pub(super) fn reconcile(
     let state = &own.report.state;
     let latest_term = related().map(|other| other.report.state.term).max();
     let steps = match (latest_term.filter(|&term| term > state.term), active) {
-        (Some(term), _) if !state.role.follows() => vec![own.plan(Step::Seal(term))],
+        (Some(term), _) if !state.role.follows() => vec![own.plan(RoleStep::Seal(term))],
         _ if own.report.is_active() => {
             let rivals = others.iter().filter(|other| other.report.is_active());
             rivals.map(|rival| stop_one_active(own, rival)).collect()
@@ -78,7 +78,7 @@ pub(super) fn reconcile(
 /// Stops one of two active copies. `own` is not of an older term than a related `rival`.
 fn stop_one_active(own: &NodeCopy<'_>, rival: &NodeCopy<'_>) -> PlannedStep {
     let (ours, theirs) = (own.report, rival.report);
-    let stop = Step::SetRole {
+    let stop = RoleStep::SetRole {
         role: Role::Dead,
         accepts_loss: false,
     };
@@ -88,11 +88,13 @@ fn stop_one_active(own: &NodeCopy<'_>, rival: &NodeCopy<'_>) -> PlannedStep {
         let name = own.name.to_owned();
         return match theirs.state.term > ours.state.term {
             true => own.plan(stop),
-            false => rival.plan(Step::Exclude(address.map(|address| Peer { name, address }))),
+            false => rival.plan(RoleStep::Exclude(
+                address.map(|address| Peer { name, address }),
+            )),
         };
     }
     if ours.state.term > theirs.state.term {
-        return rival.plan(Step::Seal(ours.state.term));
+        return rival.plan(RoleStep::Seal(ours.state.term));
     }
     // Both were started in one term, so the one that holds all of the other stays. Each decides on
     // the same two reports, but a write may come between, and then both may stop.
@@ -121,7 +123,7 @@ fn record_lag<'a>(
     let shared = |theirs: &Report| ours.failover.shared_with(&theirs.state.failover);
     let ahead = others.filter(|other| lacks(own.report, other.report).is_some());
     let seqno = (ahead.map(|other| other.report.known_high().min(shared(other.report)))).max()?;
-    (seqno > own.report.high.max(ours.whole_at)).then(|| own.plan(Step::Behind(seqno)))
+    (seqno > own.report.high.max(ours.whole_at)).then(|| own.plan(RoleStep::Behind(seqno)))
 }
 
 /// Whether the streams from replica to source lead to an active copy. The bound ends a cycle.
@@ -152,6 +154,6 @@ mod tests {
         let copies = named(&reports);
         let (steps, _) = reconcile(&copies[0], &copies);
         let steps = Vec::from_iter(steps.into_iter().map(|planned| planned.step));
-        assert_eq!(steps, [Step::Behind(Seqno(9))]);
+        assert_eq!(steps, [RoleStep::Behind(Seqno(9))]);
     }
 }

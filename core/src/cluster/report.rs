@@ -3,7 +3,7 @@
 //! `partition` builds reports, nodes exchange them, and every decision in `cluster` reads them.
 
 use super::role::Role;
-use super::state::{Membership, Origin, PartitionState};
+use super::state::{BranchOrigin, Membership, PartitionState};
 use crate::change::Seqno;
 
 /// One copy of a partition at one moment.
@@ -97,13 +97,13 @@ impl Report {
 
     /// Whether the copy has neither had a stream nor been written to.
     pub(crate) fn is_new(&self) -> bool {
-        self.state.origin == Origin::Created && self.high == Seqno::ZERO
+        self.state.origin == BranchOrigin::Created && self.high == Seqno::ZERO
     }
 
     /// Whether the copy is active only because it was created so.
     pub(crate) fn is_unused(&self) -> bool {
         let has_no_past = self.state.history_term == 0
-            && matches!(self.state.origin, Origin::Created | Origin::Own);
+            && matches!(self.state.origin, BranchOrigin::Created | BranchOrigin::Own);
         has_no_past && self.known_high() == Seqno::ZERO && !self.follows()
     }
 

@@ -22,7 +22,7 @@ pub struct PartitionState {
     /// this one may not activate it. Never saved, since a restart ends that promotion too.
     pub(crate) is_overruled: bool,
     pub(crate) failover: FailoverLog,
-    pub(crate) origin: Origin,
+    pub(crate) origin: BranchOrigin,
     /// The highest term that the copy has granted or followed.
     pub(crate) term: u64,
     /// The term of the active copy that the failover log is from. Never above `term`.
@@ -32,13 +32,13 @@ pub struct PartitionState {
     pub(crate) whole_at: Seqno,
     /// The node whose takeover made this copy dead. No other node may finish the takeover.
     pub(crate) moving_to: Option<String>,
-    pub(crate) consent: Option<AcceptedLoss>,
+    pub(crate) accepted_loss: Option<AcceptedLoss>,
     pub(crate) promotion: Option<Promotion>,
 }
 
 /// Where a copy's newest branch comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum BranchOrigin {
     /// The copy has neither followed a source nor been written to.
     Created,
     /// The copy started the branch while it was active.
@@ -81,14 +81,14 @@ impl PartitionState {
             is_overruled: false,
             failover: FailoverLog::default(),
             origin: match role {
-                Role::Active => Origin::Own,
-                _ => Origin::Created,
+                Role::Active => BranchOrigin::Own,
+                _ => BranchOrigin::Created,
             },
             term: 0,
             history_term: 0,
             whole_at: Seqno::ZERO,
             moving_to: None,
-            consent: None,
+            accepted_loss: None,
             promotion: None,
         }
     }

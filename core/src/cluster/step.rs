@@ -7,21 +7,23 @@ use super::codec::MAX_WITNESSES;
 use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
-use super::state::{AcceptedLoss, MAX_ADDRESS_BYTES, Origin, PartitionState, Peer, Promotion};
+use super::state::{
+    AcceptedLoss, BranchOrigin, MAX_ADDRESS_BYTES, PartitionState, Peer, Promotion,
+};
 use crate::change::Seqno;
 use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
 
 /// The state of a copy when a step was decided on. The step is refused if that has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
-pub struct Expected {
+pub struct Precondition {
     instance: u64,
     role: Option<Role>,
     term: u64,
     branch: u64,
 }
 
-impl Expected {
+impl Precondition {
     /// Returns the precondition that the copy is still as `report` shows it.
     pub fn of(report: &Report) -> Self {
         Self {
@@ -45,7 +47,7 @@ impl Expected {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "net", serde(rename_all = "snake_case"))]
-pub enum Step {
+pub enum RoleStep {
     /// Grants this term. The copy then takes no writes, and no stream of an older term.
     Seal(u64),
     /// Cancels the promotion that has sealed the copy: `Activate` fails until the next seal.
@@ -90,7 +92,7 @@ pub enum Step {
 }
 
 /// Returns a random uuid for a new branch.
-pub(crate) type Random<'a> = &'a dyn Fn() -> u64;
+pub(crate) type UuidSource<'a> = &'a dyn Fn() -> u64;
 
 pub(super) fn require(condition: bool, otherwise: RoleError) -> Result<(), RoleError> {
     condition.then_some(()).ok_or(otherwise)
@@ -101,9 +103,9 @@ fn check_length(text: &str, max_bytes: usize) -> Result<(), RoleError> {
     ((1..=max_bytes).contains(&text.len()).then_some(())).ok_or_else(error)
 }
 
-impl Step {
+impl RoleStep {
     /// Changes the state and the membership in `copy`. After an error the caller must discard both.
-    pub(crate) fn apply(self, copy: &mut Report, random: Random<'_>) -> Result<(), RoleError> {
+    pub(crate) fn apply(self, copy: &mut Report, random: UuidSource<'_>) -> Result<(), RoleError> {
         match self {
             Self::Seal(term) => seal(copy, term)?,
             Self::Overrule => copy.state.is_overruled = true,
@@ -162,7 +164,7 @@ fn seal(copy: &mut Report, term: u64) -> Result<(), RoleError> {
         false => Role::Dead,
     };
     demote(copy, role);
-    (copy.state.term, copy.state.consent) = (term, None);
+    (copy.state.term, copy.state.accepted_loss) = (term, None);
     copy.state.is_overruled = false;
     Ok(())
 }
@@ -171,14 +173,14 @@ fn seal(copy: &mut Report, term: u64) -> Result<(), RoleError> {
 /// have acknowledged the writes that it holds.
 fn demote(copy: &mut Report, role: Role) {
     if role.follows() && copy.is_unused() {
-        copy.state.origin = Origin::Created;
+        copy.state.origin = BranchOrigin::Created;
     }
     let state = &mut copy.state;
     (state.role, state.unconfirmed, state.moving_to) = (role, false, None);
 }
 
 /// Starts a branch at the copy's last consistent seqno, on which it takes writes in `term`.
-pub(super) fn activate(copy: &mut Report, term: u64, random: Random<'_>) {
+pub(super) fn activate(copy: &mut Report, term: u64, random: UuidSource<'_>) {
     copy.state = PartitionState {
         failover: copy.state.failover.branch(copy.high, random),
         term,
@@ -193,7 +195,7 @@ pub(super) fn activate(copy: &mut Report, term: u64, random: Random<'_>) {
 fn promote_alone(
     copy: &mut Report,
     accepts_loss: bool,
-    random: Random<'_>,
+    random: UuidSource<'_>,
 ) -> Result<(), RoleError> {
     if copy.is_active() {
         return Ok(());
@@ -202,7 +204,7 @@ fn promote_alone(
     let is_sealed = copy.state.is_sealed();
     require(!is_sealed || accepts_loss, RoleError::Superseded)?;
     // A chain that is headed by another node would let that node's name stand for this one.
-    if copy.state.role.follows() || copy.state.origin != Origin::Own {
+    if copy.state.role.follows() || copy.state.origin != BranchOrigin::Own {
         copy.membership.topology = None;
     }
     // A restart keeps its term, so that it cannot outrank a promotion that it does not know of.
@@ -229,7 +231,7 @@ fn follow(
     if let Some((consent, term)) = consent {
         let state = &mut copy.state;
         (state.term, state.history_term) = (term, state.history_term.min(term));
-        (state.consent, state.whole_at) = (Some(consent), PartitionState::UNKNOWN);
+        (state.accepted_loss, state.whole_at) = (Some(consent), PartitionState::UNKNOWN);
     }
     Ok(())
 }
@@ -268,10 +270,10 @@ pub(crate) fn cancel_takeover(copy: &mut Report) -> Result<(), RoleError> {
 
 /// Makes the source of a takeover active again, once `node` can no longer become active. The new
 /// branch also fails a takeover that was about to call [`hand_over`].
-pub(crate) fn take_back(
+pub(crate) fn reactivate_source(
     copy: &mut Report,
     node: &str,
-    random: Random<'_>,
+    random: UuidSource<'_>,
 ) -> Result<(), RoleError> {
     require(copy.state.can_move_to(node), RoleError::Changed)?;
     activate(copy, copy.state.term.saturating_add(1), random);

@@ -7,8 +7,8 @@ use super::compare::{MissingWrites, are_related, held_through, is_loss_accepted,
 use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
-use super::state::{MAX_PEERS, Origin, PartitionState, Peer};
-use super::step::{Random, activate, require};
+use super::state::{BranchOrigin, MAX_PEERS, PartitionState, Peer};
+use super::step::{UuidSource, activate, require};
 use crate::change::Seqno;
 use crate::history::FailoverLog;
 
@@ -43,7 +43,9 @@ fn offered_term(source: &Report) -> u64 {
 /// A former active copy discards its own writes only for a source that replicated their branch.
 fn has_replaced(source: &Report, replica: &Report) -> bool {
     let branch = replica.state.failover.oldest_uuid_with(replica.high);
-    replica.state.origin != Origin::Own || branch == 0 || source.state.failover.has_branch(branch)
+    replica.state.origin != BranchOrigin::Own
+        || branch == 0
+        || source.state.failover.has_branch(branch)
 }
 
 /// Returns the term that `source` must grant, if its `replica` shows that it has been replaced.
@@ -78,30 +80,30 @@ pub(crate) fn roll_back(
             }
         }
     };
-    must_regain(replica, whole_at);
+    mark_incomplete_until(replica, whole_at);
     Ok(kept)
 }
 
 /// Marks `replica` as not whole until it reaches `seqno`. The store may rewind further than it is
 /// asked to, and even empty the partition.
-pub(crate) fn must_regain(replica: &mut Report, seqno: Seqno) {
+pub(crate) fn mark_incomplete_until(replica: &mut Report, seqno: Seqno) {
     replica.state.whole_at = replica.state.whole_at.max(seqno).max(Seqno(1));
 }
 
 /// What a source sent when it accepted a stream.
 #[derive(Clone, Debug)]
-pub(crate) struct Accepted {
+pub(crate) struct AcceptedStream {
     pub(crate) failover: FailoverLog,
     pub(crate) source: Option<Report>,
     pub(crate) is_takeover: bool,
 }
 
 /// Makes `replica` adopt the history of the source that has accepted its stream.
-pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), RoleError> {
+pub(crate) fn adopt(replica: &mut Report, accepted: AcceptedStream) -> Result<(), RoleError> {
     let (failover, source) = (accepted.failover, accepted.source);
     let is_from_replicas = source.as_ref().is_some_and(|source| {
-        let is_new =
-            replica.state.origin == Origin::AdoptedFromReplicas || !are_related(replica, source);
+        let is_new = replica.state.origin == BranchOrigin::AdoptedFromReplicas
+            || !are_related(replica, source);
         is_new && source.follows()
     });
     let whole_at = match source {
@@ -145,20 +147,20 @@ pub(crate) fn adopt(replica: &mut Report, accepted: Accepted) -> Result<(), Role
     replica.state = PartitionState {
         failover,
         origin: match is_from_replicas {
-            true => Origin::AdoptedFromReplicas,
-            false => Origin::Adopted,
+            true => BranchOrigin::AdoptedFromReplicas,
+            false => BranchOrigin::Adopted,
         },
         whole_at: Some(whole_at)
             .filter(|&at| at > replica.high)
             .unwrap_or_default(),
-        consent: None,
+        accepted_loss: None,
         ..replica.state.clone()
     };
     Ok(())
 }
 
 /// Applies a change of the source's chain or peers to `replica`, in the middle of a stream.
-pub(crate) fn update(replica: &mut Report, source: Report) {
+pub(crate) fn update_membership(replica: &mut Report, source: Report) {
     if source.state.failover != replica.state.failover {
         return;
     }
@@ -185,7 +187,7 @@ fn take_membership(replica: &mut Report, source: Report) {
 }
 
 /// Adds the source to the peers in its own report, at the address by which the replica reaches it.
-pub(crate) fn introduce(source: &mut Report, itself: Peer) {
+pub(crate) fn add_source_as_peer(source: &mut Report, itself: Peer) {
     source.membership.add_peer(itself);
 }
 
@@ -196,7 +198,7 @@ pub(crate) fn take_over(
     replica: &mut Report,
     name: &str,
     source: Option<&Report>,
-    random: Random<'_>,
+    random: UuidSource<'_>,
 ) -> Result<(), RoleError> {
     let term = match source {
         Some(source) => {
@@ -223,7 +225,7 @@ mod tests {
     fn an_accepted_loss_covers_no_greater_one() {
         let mut replica = Report::sample(Role::Replica, 9);
         let (branch, keeps) = (1, Seqno(5));
-        replica.state.consent = Some(AcceptedLoss { branch, keeps });
+        replica.state.accepted_loss = Some(AcceptedLoss { branch, keeps });
         let check = |high| check_source(&replica, &Report::sample(Role::Replica, high));
         assert_eq!(check(5), Ok(()));
         assert_eq!(check(4), Err(RoleError::SourceBehind));

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use super::error::Disconnect;
 use super::seqnos::reply_all_seqnos;
 use super::wire::{
-    Body, Decoder, Frame, Kind, Opcode, Request, Response, ResponseBody, Status, VbucketState,
+    Body, DcpRequest, DcpResponse, Decoder, Frame, FrameKind, Opcode, ResponseBody, Status,
+    VbucketState,
 };
 use crate::change::PartitionId;
 use crate::cluster::Report;
@@ -72,8 +73,8 @@ pub(crate) trait End {
         self.link().last_heard = Some(now);
         self.unless_closed(|end| match frame.kind {
             _ if end.link().unsent.len() > MAX_UNSENT_BYTES => Err(Disconnect::NotReading),
-            Kind::Request { vbucket } => end.on_request(frame, vbucket, now),
-            Kind::Response { status } => end.on_response(frame, status),
+            FrameKind::Request { vbucket } => end.on_request(frame, vbucket, now),
+            FrameKind::Response { status } => end.on_response(frame, status),
         })
     }
 
@@ -130,7 +131,7 @@ impl<E> ConnectionState<E> {
         opaque: u32,
         body: ResponseBody<'_>,
     ) {
-        let encoded = Response {
+        let encoded = DcpResponse {
             opcode,
             status,
             opaque,
@@ -142,7 +143,7 @@ impl<E> ConnectionState<E> {
 
     /// For requests that have no document key.
     pub(super) fn request(&mut self, vbucket: PartitionId, opaque: u32, body: Body<'_>) {
-        let encoded = Request {
+        let encoded = DcpRequest {
             vbucket,
             opaque,
             stream_id: None,

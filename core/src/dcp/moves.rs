@@ -2,8 +2,8 @@
 //! producer and a consumer; this is the controller's part.
 
 use crate::change::PartitionId;
-use crate::cluster::compare::held_in;
-use crate::cluster::{Expected, Report, Role, Step, step};
+use crate::cluster::compare::held_through_log;
+use crate::cluster::{Precondition, Report, Role, RoleStep, step};
 use crate::engine::Engine;
 use crate::history::FailoverLog;
 use crate::partition::{AdminError, ConsumerAction, PartitionInfo, StateChange};
@@ -54,7 +54,7 @@ fn has_all_of(destination: &PartitionInfo, source: &PartitionInfo) -> bool {
         .map(|info| FailoverLog::from_branches(info.failover_log.iter().copied()));
     ours.zip(theirs).is_some_and(|(ours, theirs)| {
         ours.has_branch(theirs.newest_uuid())
-            && held_in((&ours, destination.high_seqno), &theirs) >= source.high_seqno
+            && held_through_log((&ours, destination.high_seqno), &theirs) >= source.high_seqno
     })
 }
 
@@ -86,12 +86,12 @@ fn look(
     destination: &Engine,
     name: &str,
     partition: PartitionId,
-) -> Result<(MoveStep, Expected), AdminError> {
+) -> Result<(MoveStep, Precondition), AdminError> {
     let (from, to) = (
         source.partition(partition)?,
         destination.partition(partition)?,
     );
-    let expected = Expected::of(&Report::read(&source.internals.table, partition));
+    let expected = Precondition::of(&Report::read(&source.internals.table, partition));
     Ok((MoveStep::of(&from.info(), &to.info(), name), expected))
 }
 
@@ -112,7 +112,7 @@ pub fn finish_move(
         (MoveStep::Finished, _) => Ok(()),
         (MoveStep::Arrived, expected) => {
             let (role, accepts_loss) = (Role::Replica, false);
-            let change = Step::SetRole { role, accepts_loss }.into_change(Some(expected));
+            let change = RoleStep::SetRole { role, accepts_loss }.into_change(Some(expected));
             Ok(source.change_state(partition, change, ConsumerAction::DismissIfChanged)?)
         }
         (step, _) => Err(MoveError::WrongStep(step)),
@@ -145,7 +145,7 @@ pub fn undo_move(
                 })?;
             let name = name.to_owned();
             let resume: StateChange =
-                Box::new(move |copy, random| step::take_back(copy, &name, random));
+                Box::new(move |copy, random| step::reactivate_source(copy, &name, random));
             Ok(source.change_state(partition, resume, ConsumerAction::DismissIfChanged)?)
         }
         step => Err(MoveError::WrongStep(step)),

@@ -1,6 +1,6 @@
 //! The list of every partition's seqno, which any connection may ask for.
 
-use super::wire::{Opcode, Response, ResponseBody, Status, VbucketSeqno, VbucketState};
+use super::wire::{DcpResponse, Opcode, ResponseBody, Status, VbucketSeqno, VbucketState};
 use crate::cluster::Role;
 use crate::partition::PartitionTable;
 
@@ -19,10 +19,10 @@ pub(crate) fn reply_all_seqnos(
         (epoch.role().is_some_and(wanted) && seqno >= epoch.state.whole_at)
             .then_some(VbucketSeqno { vbucket, seqno })
     }));
-    let reply = |status| Response::empty(Opcode::GET_ALL_SEQNOS, status, opaque);
+    let reply = |status| DcpResponse::empty(Opcode::GET_ALL_SEQNOS, status, opaque);
     let reply = match collection {
         Some(_) => reply(Status::NOT_SUPPORTED),
-        None => Response {
+        None => DcpResponse {
             body: ResponseBody::AllSeqnos(seqnos[..].into()),
             ..reply(Status::SUCCESS)
         },

@@ -7,7 +7,7 @@
 mod quorum;
 mod topology;
 
-pub(crate) use quorum::{Quorum, Waiter};
+pub(crate) use quorum::{PrepareWaiter, Quorum};
 pub(crate) use topology::MAX_NODE_NAME_BYTES;
 pub use topology::{Topology, TopologyError};
 

@@ -8,15 +8,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::{Ambiguous, SyncWriteResult, Topology};
-use crate::change::{DurabilityLevel, Kind, OwnedEntry, Seqno};
-use crate::engine_records::Progress;
+use crate::change::{DurabilityLevel, EntryKind, OwnedEntry, Seqno};
+use crate::engine_records::PartitionProgress;
 use crate::ready::OneshotSender;
 use crate::sync::Arc;
 
 /// The caller that waits for a prepare. A prepare inherited through a restart or a promotion has no
 /// waiter, and so never times out: another copy may have committed it already.
 #[derive(Debug)]
-pub(crate) struct Waiter {
+pub(crate) struct PrepareWaiter {
     pub(crate) sender: OneshotSender<SyncWriteResult>,
     pub(crate) timeout: Option<Duration>,
 }
@@ -24,7 +24,7 @@ pub(crate) struct Waiter {
 #[derive(Debug)]
 struct OpenPrepare {
     prepare: Arc<OwnedEntry>,
-    waiter: Option<Waiter>,
+    waiter: Option<PrepareWaiter>,
     /// When the writer thread first saw the prepare. The timeout runs from then.
     seen: Option<Instant>,
 }
@@ -45,7 +45,7 @@ pub(crate) struct Quorum {
     acks: BTreeMap<String, NodeAck>,
     /// The open prepares, in seqno order. Inherited ones come first.
     open: VecDeque<OpenPrepare>,
-    progress: Progress,
+    progress: PartitionProgress,
     /// The high prepared seqno from before a snapshot from disk, and that snapshot's end. The
     /// former applies until the end is durable, because the snapshot may have left out prepares of
     /// any level.
@@ -57,7 +57,7 @@ pub(crate) type PrepareDecisions = Vec<(Arc<OwnedEntry>, Result<(), Ambiguous>)>
 
 impl OpenPrepare {
     fn needs(&self, at_least: DurabilityLevel) -> bool {
-        matches!(self.prepare.kind(), Kind::Prepare(level) if level >= at_least)
+        matches!(self.prepare.kind(), EntryKind::Prepare(level) if level >= at_least)
     }
 
     fn timeout(&self) -> Option<Duration> {
@@ -84,11 +84,11 @@ impl Quorum {
             .is_some_and(Topology::allows_a_majority)
     }
 
-    pub(crate) fn progress(&self) -> Progress {
+    pub(crate) fn progress(&self) -> PartitionProgress {
         self.progress
     }
 
-    pub(crate) fn set_progress(&mut self, progress: Progress) {
+    pub(crate) fn set_progress(&mut self, progress: PartitionProgress) {
         self.progress = progress;
     }
 
@@ -108,7 +108,7 @@ impl Quorum {
         (count.checked_sub(1)).map_or(Seqno::ZERO, |last| self.open[last].prepare.seqno())
     }
 
-    pub(crate) fn open(&mut self, prepare: Arc<OwnedEntry>, waiter: Option<Waiter>) {
+    pub(crate) fn open(&mut self, prepare: Arc<OwnedEntry>, waiter: Option<PrepareWaiter>) {
         self.open.push_back(OpenPrepare {
             prepare,
             waiter,
@@ -116,7 +116,7 @@ impl Quorum {
         });
     }
 
-    pub(crate) fn close(&mut self, prepared: Seqno) -> Option<Waiter> {
+    pub(crate) fn close(&mut self, prepared: Seqno) -> Option<PrepareWaiter> {
         let is_prepare = |open: &OpenPrepare| open.prepare.seqno() == prepared;
         let index = self.open.iter().position(is_prepare)?;
         self.open.remove(index)?.waiter
@@ -125,7 +125,7 @@ impl Quorum {
     /// Forgets the acknowledgements and takes the waiters, once the partition is no longer active.
     /// Dropping a waiter ends its write with [`Ambiguous::Interrupted`].
     #[must_use]
-    pub(crate) fn disown(&mut self) -> Vec<Waiter> {
+    pub(crate) fn step_down(&mut self) -> Vec<PrepareWaiter> {
         self.acks.clear();
         self.open
             .iter_mut()
@@ -191,7 +191,7 @@ impl Quorum {
 
     /// Decides the oldest prepares, and stops at the first that must keep waiting. Also returns
     /// when that prepare times out.
-    pub(crate) fn verdicts(
+    pub(crate) fn decide(
         &mut self,
         durable: Seqno,
         now: Instant,

@@ -7,7 +7,7 @@ use super::{DecodeError, FieldError, Fields, VERSION};
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
-pub(crate) enum Kind {
+pub(crate) enum EnvelopeKind {
     Position = b'P',
     Positions = b'S',
     PartitionState = b'E',
@@ -17,7 +17,7 @@ pub(crate) enum Kind {
 }
 
 /// Returns an envelope around the fields that `fill` appends.
-pub(crate) fn wrap(kind: Kind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(crate) fn wrap(kind: EnvelopeKind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(64);
     bytes.extend([kind as u8, VERSION]);
     fill(&mut bytes);
@@ -27,7 +27,7 @@ pub(crate) fn wrap(kind: Kind, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 
 /// As [`unwrap_versioned`], for a kind that has the same fields in every format.
 pub(crate) fn unwrap<T>(
-    kind: Kind,
+    kind: EnvelopeKind,
     bytes: &[u8],
     parse: impl FnOnce(&mut Fields<'_>) -> Result<T, DecodeError>,
 ) -> Result<T, DecodeError> {
@@ -36,7 +36,7 @@ pub(crate) fn unwrap<T>(
 
 /// Checks the envelope, and calls `parse` with its format version. `parse` must read every field.
 pub(crate) fn unwrap_versioned<T>(
-    kind: Kind,
+    kind: EnvelopeKind,
     bytes: &[u8],
     parse: impl FnOnce(u8, &mut Fields<'_>) -> Result<T, DecodeError>,
 ) -> Result<T, DecodeError> {
@@ -67,9 +67,9 @@ mod tests {
     #[test]
     fn the_parser_is_told_the_format_that_was_read() {
         let read = |version: u8| {
-            let mut bytes = vec![Kind::Progress as u8, version, 7];
+            let mut bytes = vec![EnvelopeKind::Progress as u8, version, 7];
             bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
-            unwrap_versioned(Kind::Progress, &bytes, |version, fields| {
+            unwrap_versioned(EnvelopeKind::Progress, &bytes, |version, fields| {
                 Ok((version, fields.u8()?))
             })
         };

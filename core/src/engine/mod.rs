@@ -19,7 +19,7 @@ use std::{fmt, io};
 use crate::backfill::BackfillPool;
 use crate::change::{PartitionId, Seqno};
 use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition, lifecycle};
-use crate::store_api::{BoxError, Store, StoreError, guard};
+use crate::store_api::{BoxError, Store, StoreError, call_host};
 use crate::stream::EngineInternals;
 use crate::subscription::{Request, SubscribeError, Subscription};
 use crate::sync::{Arc, Counter, Mutex, thread};
@@ -79,7 +79,7 @@ impl Engine {
         let budget_bytes = config.memory_budget_bytes;
         let mut table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table.syncs_before_acknowledging = config.syncs_before_acknowledging;
-        table.limits = guard(|| Ok(store.limits()))?;
+        table.limits = call_host(|| Ok(store.limits()))?;
         let create_as = config.create_partitions.then_some(config.role);
         lifecycle::open_all(&table, &*store, create_as, config.add_partitions)
             .map_err(|error| OpenError::loading(error, config.partitions))?;

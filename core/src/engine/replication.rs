@@ -4,8 +4,8 @@
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
 #[cfg(feature = "internals")]
-use crate::cluster::{Report, RoleError, commands::Steps};
-use crate::cluster::{Role, Step};
+use crate::cluster::{Report, RoleError, commands::RoleSteps};
+use crate::cluster::{Role, RoleStep};
 use crate::durability::{Requirement, SyncWrite, Topology};
 use crate::partition::{
     AdminError, CollectionError, ConsumerAction, Discarded, PrepareError, Prepares, StateChange,
@@ -30,7 +30,7 @@ impl Engine {
     /// [not whole](AdminError::WouldLose), or has [granted a later term](RoleError::Superseded).
     pub fn set_role(&self, id: PartitionId, role: Role) -> Result<(), AdminError> {
         let accepts_loss = false;
-        self.take_step(id, Step::SetRole { role, accepts_loss })
+        self.take_step(id, RoleStep::SetRole { role, accepts_loss })
     }
 
     /// Makes a partition active even if it is not whole, or has granted a later term. Any part of a
@@ -43,7 +43,7 @@ impl Engine {
     /// [`writer`](crate::Store::writer).
     pub fn promote_accepting_loss(&self, id: PartitionId) -> Result<(), AdminError> {
         let (role, accepts_loss) = (Role::Active, true);
-        self.take_step(id, Step::SetRole { role, accepts_loss })
+        self.take_step(id, RoleStep::SetRole { role, accepts_loss })
     }
 
     /// Sets which nodes count for the synchronous writes of an active partition, those that are
@@ -62,7 +62,7 @@ impl Engine {
         id: PartitionId,
         topology: impl Into<Option<Topology>>,
     ) -> Result<(), AdminError> {
-        match self.take_step(id, Step::SetTopology(topology.into())) {
+        match self.take_step(id, RoleStep::SetTopology(topology.into())) {
             Err(AdminError::Refused { .. }) => Err(self.table().epoch(id).not_active(id).into()),
             outcome => outcome,
         }
@@ -92,13 +92,13 @@ impl Engine {
     /// Like the `cluster` module, this is not in the API.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
-    pub fn take_steps(&self, steps: Steps) -> Vec<Result<(), RoleError>> {
+    pub fn take_steps(&self, steps: RoleSteps) -> Vec<Result<(), RoleError>> {
         let outcomes = roles::take_steps(self.table(), &*self.store, steps);
         self.internals.backfills.sweep();
         outcomes
     }
 
-    fn take_step(&self, id: PartitionId, step: Step) -> Result<(), AdminError> {
+    fn take_step(&self, id: PartitionId, step: RoleStep) -> Result<(), AdminError> {
         self.change_state(id, step.into_change(None), ConsumerAction::DismissIfChanged)
     }
 

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::change::{CollectionChange, Kind, OwnedEntry, Seqno};
+use crate::change::{CollectionChange, EntryKind, OwnedEntry, Seqno};
 use crate::sync::Arc;
 
 /// Dropped collections count too, since a late reader must still be sent their drops.
@@ -37,14 +37,15 @@ impl Manifest {
 
     pub(crate) fn dropped_at(&self, id: u32) -> Option<Seqno> {
         let event = self.events.get(&id)?;
-        matches!(event.kind(), Kind::Dropped(_)).then(|| event.seqno())
+        matches!(event.kind(), EntryKind::Dropped(_)).then(|| event.seqno())
     }
 
     /// Returns the drops above `seqno`, in constant time if there is none.
     pub(crate) fn drops_after(&self, seqno: Seqno) -> impl Iterator<Item = &Arc<OwnedEntry>> {
         let events = (self.last_drop > seqno).then(|| self.events());
-        (events.into_iter().flatten())
-            .filter(move |event| matches!(event.kind(), Kind::Dropped(_)) && event.seqno() > seqno)
+        (events.into_iter().flatten()).filter(move |event| {
+            matches!(event.kind(), EntryKind::Dropped(_)) && event.seqno() > seqno
+        })
     }
 
     /// Returns the id and name of each collection that has been created, and not dropped.
@@ -59,7 +60,7 @@ impl Manifest {
     /// Returns the manifest's version, which rises with each event.
     pub(crate) fn uid(&self) -> u64 {
         let uid = |event: &Arc<OwnedEntry>| match event.kind() {
-            Kind::Created(uid) | Kind::Dropped(uid) => uid,
+            EntryKind::Created(uid) | EntryKind::Dropped(uid) => uid,
             _ => 0,
         };
         self.events().map(uid).max().unwrap_or(0)
@@ -71,7 +72,7 @@ impl Manifest {
 
     /// Returns the collection's previous event, which `event` replaces.
     pub(super) fn insert(&mut self, event: Arc<OwnedEntry>) -> Option<Arc<OwnedEntry>> {
-        if matches!(event.kind(), Kind::Dropped(_)) {
+        if matches!(event.kind(), EntryKind::Dropped(_)) {
             self.last_drop = self.last_drop.max(event.seqno());
         }
         self.events.insert(event.entry().collection(), event)

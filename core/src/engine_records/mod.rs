@@ -11,7 +11,7 @@ pub(crate) use manifest::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS, Manifest};
 
 use std::collections::BTreeMap;
 
-use crate::change::{Entry, KeySet, Kind, OwnedEntry, Seqno};
+use crate::change::{Entry, EntryKind, KeySet, OwnedEntry, Seqno};
 use crate::sync::Arc;
 
 pub(crate) const MAX_OPEN_PREPARES: usize = 4096;
@@ -19,7 +19,7 @@ pub(crate) const MAX_OPEN_PREPARE_BYTES: usize = 64 << 20;
 
 /// How far a partition has come with its snapshot, its prepares and its source's purges.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Progress {
+pub(crate) struct PartitionProgress {
     /// On a replica that has only part of a snapshot: its last consistent seqno, and its next.
     pub(crate) partial: Option<(Seqno, Seqno)>,
     /// The last prepare, as of the last consistent point.
@@ -35,15 +35,15 @@ pub(crate) struct Progress {
 
 /// The state in which one update's entries leave the partition.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Ending {
+pub(crate) enum UpdateEnd {
     /// The partition is consistent, and the update left out no prepare, commit or abort.
-    Whole,
+    Complete,
     /// The partition is consistent at the end of a snapshot that may have left out prepares,
     /// commits and aborts, as one from disk does. The source's progress stands in for them.
-    Summarised(Progress),
+    Deduplicated(PartitionProgress),
     /// The partition has only part of the snapshot from `start` to `end`. `purged` and `completed`
     /// are the source's purge seqno and high completed seqno.
-    Partial {
+    MidSnapshot {
         start: Seqno,
         end: Seqno,
         purged: Seqno,
@@ -53,19 +53,19 @@ pub(crate) enum Ending {
 
 /// An entry was added to the engine records, or removed from them.
 #[derive(Clone, Debug)]
-pub(crate) enum Delta {
+pub(crate) enum RecordDelta {
     Added(Arc<OwnedEntry>),
     Removed(Arc<OwnedEntry>),
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct EngineRecords {
-    pub(crate) progress: Progress,
+    pub(crate) progress: PartitionProgress,
     prepares: BTreeMap<Seqno, Arc<OwnedEntry>>,
     prepared_keys: KeySet,
     prepared_bytes: usize,
     manifest: Manifest,
-    deltas: Vec<Delta>,
+    deltas: Vec<RecordDelta>,
 }
 
 impl EngineRecords {
@@ -105,34 +105,36 @@ impl EngineRecords {
         match entry.kind {
             // A change or a prepare meets an open prepare of its key only in a snapshot from disk,
             // which has left out the commit or abort.
-            Kind::Plain if self.prepared_keys.is_empty() => {}
-            Kind::Plain => self.supersede(entry),
-            Kind::Prepare(_) => {
+            EntryKind::Plain if self.prepared_keys.is_empty() => {}
+            EntryKind::Plain => self.supersede(entry),
+            EntryKind::Prepare(_) => {
                 self.supersede(entry);
                 self.add(Arc::new(OwnedEntry::new(entry)));
             }
-            Kind::Commit(prepared) => {
+            EntryKind::Commit(prepared) => {
                 self.note_commit(prepared);
                 self.complete(prepared);
             }
-            Kind::Abort(prepared) => self.complete(prepared),
-            Kind::Created(_) | Kind::Dropped(_) => self.add(Arc::new(OwnedEntry::new(entry))),
-            Kind::Advance => {}
+            EntryKind::Abort(prepared) => self.complete(prepared),
+            EntryKind::Created(_) | EntryKind::Dropped(_) => {
+                self.add(Arc::new(OwnedEntry::new(entry)))
+            }
+            EntryKind::Advance => {}
         }
     }
 
     /// Updates the progress after the last entry of an update.
-    pub(crate) fn end(&mut self, ending: Ending) {
+    pub(crate) fn end(&mut self, ending: UpdateEnd) {
         match ending {
-            Ending::Whole => {}
-            Ending::Summarised(source) => {
+            UpdateEnd::Complete => {}
+            UpdateEnd::Deduplicated(source) => {
                 self.complete_through(source.high_completed);
                 let progress = &mut self.progress;
                 progress.high_completed = progress.high_completed.max(source.high_completed);
                 progress.high_prepared = progress.high_prepared.max(source.high_prepared);
                 progress.purged = progress.purged.max(source.purged);
             }
-            Ending::Partial {
+            UpdateEnd::MidSnapshot {
                 start,
                 end,
                 purged,
@@ -162,20 +164,20 @@ impl EngineRecords {
     }
 
     /// Returns the deltas since the last call, in order.
-    pub(crate) fn take_deltas(&mut self) -> Vec<Delta> {
+    pub(crate) fn take_deltas(&mut self) -> Vec<RecordDelta> {
         std::mem::take(&mut self.deltas)
     }
 
     fn add(&mut self, owned: Arc<OwnedEntry>) {
         let entry = owned.entry();
-        if let Kind::Prepare(_) = entry.kind {
+        if let EntryKind::Prepare(_) = entry.kind {
             self.prepared_keys.insert(entry.collection(), entry.key());
             self.prepared_bytes += owned.bytes();
             self.prepares.insert(entry.seqno(), Arc::clone(&owned));
         } else if let Some(earlier) = self.manifest.insert(Arc::clone(&owned)) {
-            self.deltas.push(Delta::Removed(earlier));
+            self.deltas.push(RecordDelta::Removed(earlier));
         }
-        self.deltas.push(Delta::Added(owned));
+        self.deltas.push(RecordDelta::Added(owned));
     }
 
     /// Completes the open prepare of the entry's key, if there is one, and counts it as committed.
@@ -200,7 +202,7 @@ impl EngineRecords {
             let entry = prepare.entry();
             self.prepared_keys.remove(entry.collection(), entry.key());
             self.prepared_bytes -= prepare.bytes();
-            self.deltas.push(Delta::Removed(prepare));
+            self.deltas.push(RecordDelta::Removed(prepare));
         }
     }
 }

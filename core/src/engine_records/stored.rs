@@ -2,9 +2,9 @@
 //!
 //! The progress is under key zero, and each open prepare and collection event is under its seqno.
 
-use super::{Delta, EngineRecords, Progress};
-use crate::change::{Edit, Entry, Kind, Metadata, Op, OwnedEntry, Seqno};
-use crate::encoding::envelope;
+use super::{EngineRecords, PartitionProgress, RecordDelta};
+use crate::change::{Edit, Entry, EntryKind, Metadata, Op, OwnedEntry, Seqno};
+use crate::encoding::envelope::{self, EnvelopeKind};
 use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::store_api::{BoxError, View};
 use crate::sync::Arc;
@@ -17,11 +17,10 @@ impl EngineRecords {
         for (key, bytes) in view.records()? {
             if key == PROGRESS_KEY {
                 engine_records.progress =
-                    envelope::unwrap_versioned(envelope::Kind::Progress, &bytes, decode_progress)?;
+                    envelope::unwrap_versioned(EnvelopeKind::Progress, &bytes, decode_progress)?;
             } else {
-                let entry = envelope::unwrap(envelope::Kind::Entry, &bytes, |f| {
-                    decode_entry(Seqno(key), f)
-                })?;
+                let entry =
+                    envelope::unwrap(EnvelopeKind::Entry, &bytes, |f| decode_entry(Seqno(key), f))?;
                 engine_records.add(Arc::new(entry));
             }
             if key > high.0 {
@@ -40,12 +39,12 @@ impl EngineRecords {
     /// Returns the records to set or remove for `deltas`, and the progress if it is not `before`.
     pub(crate) fn records(
         &self,
-        deltas: &[Delta],
-        before: Progress,
+        deltas: &[RecordDelta],
+        before: PartitionProgress,
     ) -> Vec<(u64, Option<Vec<u8>>)> {
         let entries = deltas.iter().map(|delta| match delta {
-            Delta::Added(entry) => (entry.seqno().0, Some(encode_entry(&entry.entry()))),
-            Delta::Removed(entry) => (entry.seqno().0, None),
+            RecordDelta::Added(entry) => (entry.seqno().0, Some(encode_entry(&entry.entry()))),
+            RecordDelta::Removed(entry) => (entry.seqno().0, None),
         });
         let progress = (self.progress != before)
             .then(|| (PROGRESS_KEY, Some(encode_progress(&self.progress))));
@@ -53,7 +52,7 @@ impl EngineRecords {
     }
 }
 
-fn encode_progress(progress: &Progress) -> Vec<u8> {
+fn encode_progress(progress: &PartitionProgress) -> Vec<u8> {
     let (start, end) = progress.partial.unwrap_or_default();
     let seqnos = [
         start,
@@ -63,16 +62,16 @@ fn encode_progress(progress: &Progress) -> Vec<u8> {
         progress.purged,
         progress.high_committed,
     ];
-    envelope::wrap(envelope::Kind::Progress, |bytes| {
+    envelope::wrap(EnvelopeKind::Progress, |bytes| {
         bytes.extend(seqnos.iter().flat_map(|seqno| seqno.0.to_be_bytes()));
     })
 }
 
-fn decode_progress(format: u8, fields: &mut Fields<'_>) -> Result<Progress, DecodeError> {
+fn decode_progress(format: u8, fields: &mut Fields<'_>) -> Result<PartitionProgress, DecodeError> {
     let mut seqno = || fields.seqno();
     let partial = Some((seqno()?, seqno()?)).filter(|&(_, end)| end > Seqno::ZERO);
     let (high_prepared, high_completed, purged) = (seqno()?, seqno()?, seqno()?);
-    Ok(Progress {
+    Ok(PartitionProgress {
         partial,
         high_prepared,
         high_completed,
@@ -89,7 +88,7 @@ fn decode_progress(format: u8, fields: &mut Fields<'_>) -> Result<Progress, Deco
 fn encode_entry(entry: &Entry<'_>) -> Vec<u8> {
     let (edit, metadata) = (entry.change.edit, entry.change.metadata());
     let (tag, number) = entry.kind.to_code();
-    envelope::wrap(envelope::Kind::Entry, |bytes| {
+    envelope::wrap(EnvelopeKind::Entry, |bytes| {
         bytes.extend([tag, edit.op.is_tombstone().into(), metadata.datatype]);
         for field in [number, metadata.cas, metadata.revision] {
             bytes.extend(field.to_be_bytes());
@@ -104,7 +103,7 @@ fn encode_entry(entry: &Entry<'_>) -> Vec<u8> {
 
 fn decode_entry(seqno: Seqno, fields: &mut Fields<'_>) -> Result<OwnedEntry, DecodeError> {
     let (tag, deleted, datatype) = (fields.u8()?, fields.u8()? != 0, fields.u8()?);
-    let kind = Kind::from_code(tag, fields.u64()?);
+    let kind = EntryKind::from_code(tag, fields.u64()?);
     let metadata = Metadata {
         cas: fields.u64()?,
         revision: fields.u64()?,
@@ -116,9 +115,10 @@ fn decode_entry(seqno: Seqno, fields: &mut Fields<'_>) -> Result<OwnedEntry, Dec
     let op = if deleted { Op::Delete } else { Op::Put };
     let edit = Edit::new(op, fields.bytes()?, fields.bytes()?).with_metadata(metadata);
     match (kind, edit.check_size()) {
-        (Some(kind @ (Kind::Prepare(_) | Kind::Created(_) | Kind::Dropped(_))), Ok(())) => {
-            Ok(OwnedEntry::new(&Entry::new(edit.at(seqno), kind)))
-        }
+        (
+            Some(kind @ (EntryKind::Prepare(_) | EntryKind::Created(_) | EntryKind::Dropped(_))),
+            Ok(()),
+        ) => Ok(OwnedEntry::new(&Entry::new(edit.at(seqno), kind))),
         _ => Err(DecodeError::Damaged("the engine keeps no such entry")),
     }
 }

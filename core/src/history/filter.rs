@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::change::{Entry, Kind};
+use crate::change::{Entry, EntryKind};
 use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::sync::Arc;
 
@@ -27,7 +27,8 @@ impl Filter {
 
     pub(crate) fn passes(&self, entry: &Entry<'_>) -> bool {
         let in_collections = |ids: &BTreeSet<u32>| ids.contains(&entry.collection());
-        let about_a_collection = matches!(entry.kind, Kind::Created(_) | Kind::Dropped(_));
+        let about_a_collection =
+            matches!(entry.kind, EntryKind::Created(_) | EntryKind::Dropped(_));
         self.collections.as_ref().is_none_or(in_collections)
             && (about_a_collection || entry.key().starts_with(&self.key_prefix))
     }

@@ -5,7 +5,7 @@
 
 use super::{Filter, ReaderState};
 use crate::change::{MAX_PARTITIONS, PartitionId, Seqno};
-use crate::encoding::envelope::{self, Kind};
+use crate::encoding::envelope::{self, EnvelopeKind};
 use crate::encoding::{DecodeError, Fields};
 use crate::sync::Arc;
 
@@ -48,7 +48,7 @@ impl Position {
     }
 
     /// Returns the position that a peer reports. `reader` must have its seqno within its snapshot.
-    pub(crate) fn claimed(partition: PartitionId, reader: &ReaderState) -> Self {
+    pub(crate) fn from_reader_state(partition: PartitionId, reader: &ReaderState) -> Self {
         let mut position = Self::consistent(partition, reader.uuid, reader.seqno);
         if reader.snapshot_start < reader.seqno && reader.seqno < reader.snapshot_end {
             position.snapshot_start = reader.snapshot_start;
@@ -98,7 +98,7 @@ impl Position {
 
     /// Returns the position as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        envelope::wrap(Kind::Position, |bytes| self.encode(bytes))
+        envelope::wrap(EnvelopeKind::Position, |bytes| self.encode(bytes))
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
@@ -107,7 +107,7 @@ impl Position {
     ///
     /// If the bytes are damaged, or of a newer format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::unwrap(Kind::Position, bytes, Self::decode)
+        envelope::unwrap(EnvelopeKind::Position, bytes, Self::decode)
     }
 
     /// Moves to the consistent point `seqno`.
@@ -135,7 +135,7 @@ impl Position {
         self.uuid = uuid;
     }
 
-    pub(crate) fn claim(&self) -> ReaderState {
+    pub(crate) fn reader_state(&self) -> ReaderState {
         ReaderState {
             uuid: self.uuid,
             seqno: self.seqno,
@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_later_view_extends_the_snapshot_and_keeps_its_start() {
-        let reader = inside_a_first_backfill().claim();
+        let reader = inside_a_first_backfill().reader_state();
         assert_eq!(reader.snapshot_start, Seqno::ZERO);
         assert_eq!(reader.snapshot_end, Seqno(150));
         assert_eq!(reader.purge_waived_through, Seqno(100));

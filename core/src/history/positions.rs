@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Position;
 use crate::change::PartitionId;
 use crate::encoding::DecodeError;
-use crate::encoding::envelope::{self, Kind};
+use crate::encoding::envelope::{self, EnvelopeKind};
 
 /// At most one [`Position`] for each partition, to save and resume as one value.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl Positions {
 
     /// Returns the positions as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        envelope::wrap(Kind::Positions, |bytes| {
+        envelope::wrap(EnvelopeKind::Positions, |bytes| {
             self.iter().for_each(|position| position.encode(bytes));
         })
     }
@@ -45,7 +45,7 @@ impl Positions {
     ///
     /// If the bytes are damaged, or of a newer format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
-        envelope::unwrap(Kind::Positions, bytes, |fields| {
+        envelope::unwrap(EnvelopeKind::Positions, bytes, |fields| {
             let mut positions = BTreeMap::new();
             while !fields.is_empty() {
                 let position = Position::decode(fields)?;

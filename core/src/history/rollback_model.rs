@@ -177,7 +177,10 @@ impl Model {
     /// Rolls the reader back to the newest consistent position within each bound, until it can
     /// resume.
     fn roll_back(&mut self) {
-        while let Some(bound) = self.partition.bound_for(&self.held().position.claim()) {
+        while let Some(bound) = self
+            .partition
+            .bound_for(&self.held().position.reader_state())
+        {
             assert!(
                 bound < self.held().seqno(),
                 "the reader would roll back for ever"
@@ -204,7 +207,7 @@ impl Model {
     /// Checks the reader's rollback bound against the model, and returns the bound.
     fn check(&self) -> Result<Option<usize>, &'static str> {
         let (held, partition) = (self.held(), &self.partition);
-        let (state, shared) = (held.position.claim(), held.shared_with(partition));
+        let (state, shared) = (held.position.reader_state(), held.shared_with(partition));
         let answer = partition.bound_for(&state);
         match answer {
             None if shared < held.history.len() => return Err("a diverged reader may resume"),

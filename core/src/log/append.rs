@@ -45,7 +45,10 @@ impl PartitionLog {
 
 impl Log {
     /// Begins one of the engine's own transactions, which the fence does not keep out.
-    pub(crate) fn begin_own(&self, partition: PartitionId) -> Result<Appender<'_>, LeaseRefused> {
+    pub(crate) fn begin_for_engine(
+        &self,
+        partition: PartitionId,
+    ) -> Result<Appender<'_>, LeaseRefused> {
         Appender::begin(self, self.head(partition), false)
     }
 }

@@ -26,7 +26,7 @@ pub(crate) struct ReadLimits<F> {
     pub(crate) wanted_bytes: usize,
 }
 
-pub(crate) enum Read {
+pub(crate) enum LogRead {
     /// One or more whole transactions, the seqno that ends them, and the cursor after them.
     Records(Records, Seqno, Cursor),
     /// No whole transaction is visible yet.
@@ -47,17 +47,17 @@ impl Cursor {
         account: &Arc<PinAccount>,
         partition: PartitionId,
         limits: &ReadLimits<impl Fn() -> Seqno>,
-    ) -> Read {
+    ) -> LogRead {
         // This is read first, so every record up to it is linked by now, or never will be.
         let visible_at_first = (limits.visible)();
         if visible_at_first <= limits.after {
-            return Read::Nothing;
+            return LogRead::Nothing;
         }
         let remembered = |at: LogOffset| Some((PinnedList::pin(account, at.segment)?, at.offset));
         let found = self.next.and_then(remembered);
         let Some((mut pins, mut start)) = found.or_else(|| seek(account, partition, limits.after))
         else {
-            return Read::Missing;
+            return LogRead::Missing;
         };
 
         // `from` is the first unread offset in the last pinned segment, `bytes` counts the earlier
@@ -105,10 +105,10 @@ impl Cursor {
                     next: Some(end),
                     reached_the_tail: seqno >= visible_at_first,
                 };
-                Read::Records(records, seqno, cursor)
+                LogRead::Records(records, seqno, cursor)
             }
-            None if exhausted => Read::Missing,
-            None => Read::Nothing,
+            None if exhausted => LogRead::Missing,
+            None => LogRead::Nothing,
         }
     }
 }

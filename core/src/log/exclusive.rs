@@ -62,7 +62,7 @@ impl<'a> ExclusiveLease<'a> {
     }
 
     /// Forgets every record, and restarts the log at `high`, which must be durable.
-    pub(crate) fn cut(&mut self, high: Seqno) {
+    pub(crate) fn reset_log(&mut self, high: Seqno) {
         if let Some(slot) = self.slot.filter(|_| !self.was_reset) {
             // SAFETY: rule 7: the pin came with the lease, and `was_reset` records that it is gone.
             let pin = unsafe { self.log.pool.segment(slot).assume_pinned() };

@@ -38,7 +38,7 @@ mod shared;
 mod span;
 
 pub(crate) use append::{Appender, PartitionLog};
-pub(crate) use cursor::{Cursor, Read, ReadLimits};
+pub(crate) use cursor::{Cursor, LogRead, ReadLimits};
 pub(crate) use exclusive::ExclusiveLease;
 pub(crate) use head::{LeaseRefused, LogHead, WaitFlags};
 pub(crate) use pool::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES_PER_PARTITION};

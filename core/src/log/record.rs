@@ -10,7 +10,7 @@
 use std::iter::FusedIterator;
 
 use super::prefetch::{self, CACHE_LINE_BYTES};
-use crate::change::{Edit, Entry, Kind, Metadata, Op, Seqno};
+use crate::change::{Edit, Entry, EntryKind, Metadata, Op, Seqno};
 
 const HEADER_BYTES: usize = 16;
 const METADATA_BYTES: usize = 29;
@@ -31,7 +31,7 @@ fn has_metadata(entry: &Entry<'_>) -> bool {
 
 #[inline(always)]
 fn has_kind(entry: &Entry<'_>) -> bool {
-    !matches!(entry.kind, Kind::Plain)
+    !matches!(entry.kind, EntryKind::Plain)
 }
 
 #[inline(always)]
@@ -141,8 +141,8 @@ impl<'a> Iterator for RecordReader<'a> {
             },
         };
         let kind = match flags & HAS_KIND {
-            0 => Kind::Plain,
-            _ => Kind::from_code(
+            0 => EntryKind::Plain,
+            _ => EntryKind::from_code(
                 u8::from_le_bytes(take(&mut bytes)?),
                 u64::from_le_bytes(take(&mut bytes)?),
             )?,

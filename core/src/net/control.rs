@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::error::Error;
 use crate::change::PartitionId;
 use crate::cluster::Role;
-use crate::cluster::commands::{Follow, Steps};
-use crate::dcp::wire::{Datatype, Frame, Invalid, Kind, Opcode, Status};
+use crate::cluster::commands::{FollowMode, RoleSteps};
+use crate::dcp::wire::{Datatype, Frame, FrameKind, Invalid, Opcode, Status};
 use crate::durability::Topology;
 
 pub(super) const SUBSCRIBE: Opcode = Opcode(0xea);
@@ -64,7 +64,7 @@ pub(super) fn check_version(request: &Frame<'_>) -> Result<(), Invalid> {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(super) enum Order {
     /// Steps that another node has decided on. The outcome is one result for each.
-    Steps(Steps),
+    Steps(RoleSteps),
     /// A command for the server to run. The outcome is the partitions that it changed, or else
     /// those that it was refused for.
     Run {
@@ -86,7 +86,7 @@ pub(super) enum Command {
     SetTopology(Option<Topology>),
     Follow {
         source: String,
-        mode: Follow,
+        mode: FollowMode,
     },
     TakeOver {
         source: String,
@@ -116,7 +116,7 @@ pub(super) fn connection_limit_in(reply: &Frame<'_>) -> Option<usize> {
         max_connections: usize,
     }
     let value = (reply.kind
-        == Kind::Response {
+        == FrameKind::Response {
             status: Status::EBUSY,
         })
     .then_some(reply.value)?;
@@ -127,7 +127,7 @@ pub(super) fn connection_limit_in(reply: &Frame<'_>) -> Option<usize> {
 /// The status and the explanation of a reply that is not a success.
 pub(super) fn refusal_in(reply: &Frame<'_>) -> Option<(Status, String)> {
     const MAX_EXPLANATION_BYTES: usize = 64 << 10;
-    let Kind::Response { status } = reply.kind else {
+    let FrameKind::Response { status } = reply.kind else {
         return None;
     };
     (status != Status::SUCCESS).then(|| {

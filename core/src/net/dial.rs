@@ -21,7 +21,7 @@ use super::login::scram::{Attempt, Hash, random_text};
 use super::socket::{self, Inbox, Outbox};
 use super::tcp;
 use super::tls::{ClientTls, with_advice};
-use crate::dcp::wire::{Frame, Kind, Opcode, Status};
+use crate::dcp::wire::{Frame, FrameKind, Opcode, Status};
 use crate::sync::Arc;
 
 const AGENT: &str = concat!("seqfeed/", env!("CARGO_PKG_VERSION"));
@@ -267,7 +267,7 @@ impl Connection {
         });
         arrival.await?;
         let is_ours = |frame: &Frame<'_>| {
-            frame.opaque == opaque && matches!(frame.kind, Kind::Response { .. })
+            frame.opaque == opaque && matches!(frame.kind, FrameKind::Response { .. })
         };
         let frame = self.inbox.take()?;
         // A connection that loses its place during the handshake is told so out of turn.

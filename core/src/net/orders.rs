@@ -7,7 +7,7 @@ use super::control::{self, Command, Order, SILENCE, to_json};
 use super::error::Error;
 use crate::change::PartitionId;
 use crate::cluster::Role;
-use crate::cluster::commands::{Follow, Refused};
+use crate::cluster::commands::{FollowMode, Refused};
 use crate::durability::Topology;
 
 impl Client {
@@ -120,7 +120,7 @@ impl Client {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run_follow(source, partitions, Follow::Replicas)
+        self.run_follow(source, partitions, FollowMode::Replicas)
             .await
             .map(drop)
     }
@@ -136,7 +136,7 @@ impl Client {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionId>, Error> {
-        self.run_follow(source, partitions, Follow::WhereActive)
+        self.run_follow(source, partitions, FollowMode::WhereActive)
             .await
     }
 
@@ -150,7 +150,7 @@ impl Client {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run_follow(source, partitions, Follow::AcceptingLoss)
+        self.run_follow(source, partitions, FollowMode::AcceptingLoss)
             .await
             .map(drop)
     }
@@ -183,7 +183,7 @@ impl Client {
         &mut self,
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
-        mode: Follow,
+        mode: FollowMode,
     ) -> Result<Vec<PartitionId>, Error> {
         let source = source.to_owned();
         self.run(partitions, Command::Follow { source, mode }).await

@@ -3,7 +3,7 @@
 use super::engine_write::EngineWrite;
 use super::error::CollectionError;
 use super::table::PartitionTable;
-use crate::change::{CollectionChange, Entry, FIRST_COLLECTION, Kind};
+use crate::change::{CollectionChange, Entry, EntryKind, FIRST_COLLECTION};
 use crate::engine_records::{EngineRecords, MAX_COLLECTION_NAME_BYTES};
 use crate::store_api::Store;
 
@@ -31,9 +31,11 @@ pub(crate) fn apply(
             continue;
         }
         let uid = engine_records.manifest().uid().saturating_add(1);
-        let (kind, key) = name.map_or((Kind::Dropped(uid), ""), |name| (Kind::Created(uid), name));
+        let (kind, key) = name.map_or((EntryKind::Dropped(uid), ""), |name| {
+            (EntryKind::Created(uid), name)
+        });
         let mut update = write.update(partition)?;
-        let added = update.add(|seqno| Entry::about(kind, seqno, id, key.as_bytes()));
+        let added = update.add(|seqno| Entry::without_value(kind, seqno, id, key.as_bytes()));
         updates.extend(added.map(|_| update));
     }
     Ok(write.commit(updates).map(drop)?)

@@ -4,10 +4,10 @@
 use std::fmt;
 
 use crate::change::{Change, OwnedEntry, PartitionId, Seqno};
-use crate::cluster::{Origin, Report, RoleError};
+use crate::cluster::{BranchOrigin, Report, RoleError};
 use crate::engine_records::EngineRecords;
 use crate::log::record;
-use crate::store_api::{BoxError, Chunk, Guarded, Store, StoreError, View, guard};
+use crate::store_api::{BoxError, Chunk, HostBox, Store, StoreError, View, call_host};
 use crate::sync::{Arc, Mutex};
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -128,12 +128,12 @@ impl DiscardHandler {
         let Some(handler) = handler.filter(|_| copy.is_partial || copy.high > bound) else {
             return Ok(());
         };
-        let result = guard(|| {
-            let mut view = Guarded::new(store.view(partition)?);
+        let result = call_host(|| {
+            let mut view = HostBox::new(store.view(partition)?);
             let mut discarded = Discarded {
                 partition,
                 branch: copy.state.failover.oldest_uuid_with(view.high_seqno()),
-                was_active: copy.state.origin == Origin::Own,
+                was_active: copy.state.origin == BranchOrigin::Own,
                 bound,
                 view: &mut *view,
                 prepares: engine_records.prepares().cloned().collect(),

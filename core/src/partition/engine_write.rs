@@ -9,11 +9,11 @@ use std::collections::VecDeque;
 use super::error::Unavailable;
 use super::table::PartitionTable;
 use super::transaction::{Durability, Transaction};
-use crate::change::{Entry, Kind, PartitionId, Seqno};
-use crate::durability::Waiter;
-use crate::engine_records::{Delta, Ending, EngineRecords};
+use crate::change::{Entry, EntryKind, PartitionId, Seqno};
+use crate::durability::PrepareWaiter;
+use crate::engine_records::{EngineRecords, RecordDelta, UpdateEnd};
 use crate::log::record::{self, RecordReader};
-use crate::store_api::{Guarded, Store, StoreError, Update, Writer, guard};
+use crate::store_api::{HostBox, Store, StoreError, Update, Writer, call_host};
 use crate::sync::{Arc, MutexGuard};
 
 /// What the engine's write lock guards for one partition.
@@ -29,11 +29,11 @@ pub(crate) struct WriteState {
 }
 
 /// The waiters of the prepares that a commit has resolved, by partition and prepared seqno.
-type ResolvedWaiters = Vec<((PartitionId, Seqno), Waiter)>;
+type ResolvedWaiters = Vec<((PartitionId, Seqno), PrepareWaiter)>;
 
 /// Holds the engine's write lock and the host's, so that nothing else writes to the store.
 pub(super) struct EngineWrite<'a> {
-    pub(super) writer: Guarded<dyn Writer + 'a>,
+    pub(super) writer: HostBox<dyn Writer + 'a>,
     pub(super) write_states: MutexGuard<'a, Vec<WriteState>>,
     pub(super) table: &'a PartitionTable,
     pub(super) store: &'a dyn Store,
@@ -46,9 +46,9 @@ pub(super) struct PendingUpdate<'a> {
     /// The entries, encoded as log records.
     pub(super) records: Vec<u8>,
     pub(super) high: Seqno,
-    pub(super) ending: Ending,
+    pub(super) ending: UpdateEnd,
     /// One waiter for each prepare in `records`, unless those come from another copy.
-    pub(super) waiters: VecDeque<Waiter>,
+    pub(super) waiters: VecDeque<PrepareWaiter>,
 }
 
 impl PendingUpdate<'_> {
@@ -61,13 +61,13 @@ impl PendingUpdate<'_> {
 
     fn publish(mut self) {
         match self.ending {
-            Ending::Whole => {
+            UpdateEnd::Complete => {
                 RecordReader(&self.records).for_each(|entry| self.transaction.push(&entry))
             }
             // This leaves a hole in the log. Readers then get the snapshot from the store, and a
             // further replica is sent it as a snapshot from disk.
-            Ending::Summarised(_) => self.transaction.skip_to(self.high),
-            Ending::Partial { .. } => {}
+            UpdateEnd::Deduplicated(_) => self.transaction.skip_to(self.high),
+            UpdateEnd::MidSnapshot { .. } => {}
         }
         self.transaction.publish(Durability::Buffered);
     }
@@ -81,7 +81,7 @@ impl<'a> EngineWrite<'a> {
     ) -> Result<Self, StoreError> {
         let write_states = table.write_lock.lock();
         Ok(Self {
-            writer: Guarded::new(guard(|| store.writer())?),
+            writer: HostBox::new(call_host(|| store.writer())?),
             write_states,
             table,
             store,
@@ -104,7 +104,7 @@ impl<'a> EngineWrite<'a> {
             transaction,
             partition,
             records: Vec::new(),
-            ending: Ending::Whole,
+            ending: UpdateEnd::Complete,
             waiters: VecDeque::new(),
         })
     }
@@ -121,7 +121,7 @@ impl<'a> EngineWrite<'a> {
         }
         let applied = pending.iter().map(|update| self.apply(update));
         let (updates, deltas): (Vec<_>, Vec<_>) = applied.unzip();
-        if let Err(error) = guard(|| self.writer.commit(&updates)) {
+        if let Err(error) = call_host(|| self.writer.commit(&updates)) {
             for update in pending {
                 update.transaction.abandon();
             }
@@ -144,7 +144,7 @@ impl<'a> EngineWrite<'a> {
 
     /// Applies an update to its partition's write state. Returns what the store must commit, and
     /// how the engine records have changed.
-    fn apply<'p>(&mut self, pending: &'p PendingUpdate<'_>) -> (Update<'p>, Vec<Delta>) {
+    fn apply<'p>(&mut self, pending: &'p PendingUpdate<'_>) -> (Update<'p>, Vec<RecordDelta>) {
         let write_state = self.write_state(pending.partition);
         write_state.stored_high = pending.high;
         let engine_records = &mut write_state.engine_records;
@@ -175,7 +175,7 @@ impl<'a> EngineWrite<'a> {
     fn share(
         &mut self,
         update: &mut PendingUpdate<'_>,
-        deltas: Vec<Delta>,
+        deltas: Vec<RecordDelta>,
         resolved: &mut ResolvedWaiters,
     ) {
         let (table, partition) = (self.table, update.partition);
@@ -185,15 +185,15 @@ impl<'a> EngineWrite<'a> {
         let mut manifest_changed = false;
         let mut replication = table.replication(partition).lock();
         let (quorum, transaction) = (&mut replication.quorum, &mut update.transaction);
-        if let Ending::Summarised(_) = update.ending {
+        if let UpdateEnd::Deduplicated(_) = update.ending {
             quorum.hold_back_until_durable(update.high, durable);
         }
         for delta in deltas {
-            let (Delta::Added(owned) | Delta::Removed(owned)) = &delta;
+            let (RecordDelta::Added(owned) | RecordDelta::Removed(owned)) = &delta;
             let entry = owned.entry();
-            if !matches!(entry.kind, Kind::Prepare(_)) {
+            if !matches!(entry.kind, EntryKind::Prepare(_)) {
                 manifest_changed = true;
-            } else if let Delta::Added(prepare) = &delta {
+            } else if let RecordDelta::Added(prepare) = &delta {
                 transaction.locked_keys(|keys| keys.insert(entry.collection(), entry.key()));
                 // The close sets its flag and then takes this lock, so it cannot miss the waiter.
                 let waiter = (!table.is_closed()).then(|| update.waiters.pop_front());

@@ -6,7 +6,7 @@
 
 use super::error::Unavailable;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::{Origin, PartitionState, Role};
+use crate::cluster::{BranchOrigin, PartitionState, Role};
 use crate::history::{HistoryBounds, ReaderState, rollback_bound};
 use crate::log::{LogHead, WaitFlags};
 use crate::store_api::StoreError;
@@ -125,7 +125,7 @@ impl Epoch {
     #[inline]
     pub(crate) fn may_be_replicated_after(&self, seqno: Seqno) -> bool {
         let newest = self.state.failover.branches().first();
-        self.state.origin != Origin::Own || newest.is_some_and(|branch| seqno < branch.start)
+        self.state.origin != BranchOrigin::Own || newest.is_some_and(|branch| seqno < branch.start)
     }
 
     /// Returns why the host cannot write to the partition in this epoch.

@@ -10,9 +10,9 @@ use super::reload::{self, Continuity, StoredPartition};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
-use crate::cluster::codec::Saved;
+use crate::cluster::codec::SavedState;
 use crate::encoding::DecodeError;
-use crate::store_api::{Guarded, Store, StoreError, guard};
+use crate::store_api::{HostBox, Store, StoreError, call_host};
 
 pub(crate) enum LoadError {
     Store(StoreError),
@@ -48,21 +48,22 @@ pub(crate) fn open_all(
     create_as: Option<Role>,
     may_add: bool,
 ) -> Result<(), LoadError> {
-    let mut states = vec![create_as.map_or(Saved::Absent, Saved::new); table.count().into()];
-    let stored = guard(|| store.load_state())?;
+    let mut states =
+        vec![create_as.map_or(SavedState::Absent, SavedState::new); table.count().into()];
+    let stored = call_host(|| store.load_state())?;
     let stored_count = stored.iter().map(|&(id, _)| u32::from(id) + 1).max();
     if let Some(count) = stored_count.filter(|&count| count > table.count().into()) {
         return Err(LoadError::Count(count));
     }
     for (id, bytes) in stored {
-        let state = Saved::from_bytes(&bytes).map_err(|cause| LoadError::State(id, cause))?;
+        let state = SavedState::from_bytes(&bytes).map_err(|cause| LoadError::State(id, cause))?;
         states[usize::from(id)] = state;
     }
 
-    guard(|| store.sync())?;
+    call_host(|| store.sync())?;
     let (mut opened, mut deleting) = (Vec::new(), Vec::new());
     for (id, state) in (0..).zip(states) {
-        if state == Saved::Deleting {
+        if state == SavedState::Deleting {
             deleting.push(id);
             continue;
         }
@@ -78,7 +79,7 @@ pub(crate) fn open_all(
         return Err(LoadError::Count(count));
     }
     let encode = |(id, stored): &(_, StoredPartition)| (*id, stored.saved().to_bytes());
-    guard(|| store.save_state(&Vec::from_iter(opened.iter().map(encode))))?;
+    call_host(|| store.save_state(&Vec::from_iter(opened.iter().map(encode))))?;
     let mut write_states = table.write_lock.lock();
     let lease = |id| (table.log.lease_exclusively(id)).expect("nobody else has the table yet");
     for (id, stored) in opened {
@@ -104,7 +105,7 @@ pub(super) fn recover(table: &PartitionTable, store: &dyn Store, partition: Part
         "recovering from a transaction that was dropped unresolved"
     );
     let membership = table.replication(partition).lock().membership.clone();
-    let saved = Saved::Present(table.epoch(partition).state.clone(), membership);
+    let saved = SavedState::Present(table.epoch(partition).state.clone(), membership);
     let stored = reload::load(table, store, partition, saved, Continuity::Unbroken);
     let _ = reload::finish(table, &mut write_states, lease, stored);
 }
@@ -120,7 +121,7 @@ pub(crate) fn create(
     if !matches!(table.epoch(partition).status, EpochStatus::Absent) {
         return Err(AdminError::Exists(partition));
     }
-    let (lease, saved) = (reload::take_lease(table, partition)?, Saved::new(role));
+    let (lease, saved) = (reload::take_lease(table, partition)?, SavedState::new(role));
     let stored = reload::load(table, store, partition, saved, Continuity::Unbroken);
     Ok(reload::finish(table, &mut write_states, lease, stored)?)
 }
@@ -137,7 +138,7 @@ pub(crate) fn delete(
     }
     let lease = reload::suspend(table, partition)?;
     // The intent is saved first, so that the next open finishes a deletion that a crash interrupts.
-    let stored = reload::save(store, partition, &Saved::Deleting)
+    let stored = reload::save(store, partition, &SavedState::Deleting)
         .and_then(|()| reload::finish_deleting(store, partition))
         .map(|()| None);
     Ok(reload::finish(table, &mut write_states, lease, stored)?)
@@ -151,7 +152,7 @@ pub(crate) fn fence(
     cause: &StoreError,
 ) {
     let mut write_states = table.write_lock.lock();
-    let _host_write_lock = guard(|| store.writer()).map(Guarded::new);
+    let _host_write_lock = call_host(|| store.writer()).map(HostBox::new);
     // A failed commit has abandoned its lease. Recovery would only lead to the same commit again.
     let mut lease = table.log.take_abandoned_lease(partition).ok();
     if lease.is_none() && table.open_epoch(partition).is_ok() {
@@ -185,10 +186,12 @@ pub(crate) fn reopen(
     }
     let lease = reload::take_lease(table, partition)?;
     table.replication(partition).lock().failed_sync = None;
-    let saved = guard(|| {
+    let saved = call_host(|| {
         let mut states = store.load_state()?.into_iter();
         let bytes = states.find_map(|(id, bytes)| (id == partition).then_some(bytes));
-        Ok(bytes.map_or(Ok(Saved::Absent), |bytes| Saved::from_bytes(&bytes))?)
+        Ok(bytes.map_or(Ok(SavedState::Absent), |bytes| {
+            SavedState::from_bytes(&bytes)
+        })?)
     });
     let stored =
         saved.and_then(|saved| reload::load(table, store, partition, saved, Continuity::Unknown));
@@ -204,6 +207,6 @@ pub(crate) fn purge(
     table.check(partition)?;
     let (epoch, durable) = table.watermark(partition);
     table.open_epoch(partition)?;
-    epoch.note_purge(guard(|| store.purge(partition, through.min(durable)))?);
+    epoch.note_purge(call_host(|| store.purge(partition, through.min(durable)))?);
     Ok(epoch.purged())
 }

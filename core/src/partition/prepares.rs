@@ -8,8 +8,8 @@ use std::fmt;
 use super::engine_write::{EngineWrite, PendingUpdate};
 use super::error::{PrepareError, StageError};
 use super::table::PartitionTable;
-use crate::change::{Edit, Entry, KeySet, Kind, Op, PartitionId, Seqno};
-use crate::durability::{Requirement, SyncWrite, Waiter};
+use crate::change::{Edit, Entry, EntryKind, KeySet, Op, PartitionId, Seqno};
+use crate::durability::{PrepareWaiter, Requirement, SyncWrite};
 use crate::ready::oneshot;
 use crate::store_api::{Store, StoreError};
 
@@ -95,14 +95,17 @@ impl<'a> Prepares<'a> {
             if edit.op == Op::Expire {
                 edit.op = Op::Delete;
             }
-            Entry::new(edit.at(seqno), Kind::Prepare(level))
+            Entry::new(edit.at(seqno), EntryKind::Prepare(level))
         });
         let prepared = prepared.ok_or(StageError::SeqnoOutOfOrder {
             seqno: Seqno::MAX,
             last,
         })?;
         let (sender, receiver) = oneshot();
-        staged.update.waiters.push_back(Waiter { sender, timeout });
+        staged
+            .update
+            .waiters
+            .push_back(PrepareWaiter { sender, timeout });
         staged.keys.insert(collection, edit.key);
         staged.bytes = bytes;
         Ok(SyncWrite::new(prepared, receiver))

@@ -9,12 +9,12 @@ use super::epoch::{Epoch, EpochStatus};
 use super::error::Unavailable;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::codec::Saved;
+use crate::cluster::codec::SavedState;
 use crate::cluster::{Membership, PartitionState, Role};
 use crate::durability::Quorum;
 use crate::engine_records::EngineRecords;
 use crate::log::{ExclusiveLease, LeaseRefused};
-use crate::store_api::{Store, StoreError, guard};
+use crate::store_api::{Store, StoreError, call_host};
 use crate::sync::Arc;
 
 /// A partition as the store has it.
@@ -33,8 +33,8 @@ impl StoredPartition {
         partial.map_or(self.high, |(start, _)| start)
     }
 
-    pub(super) fn saved(&self) -> Saved {
-        Saved::Present(self.state.clone(), self.membership.clone())
+    pub(super) fn saved(&self) -> SavedState {
+        SavedState::Present(self.state.clone(), self.membership.clone())
     }
 }
 
@@ -45,13 +45,17 @@ pub(super) enum Continuity {
     Unknown,
 }
 
-pub(super) fn save(store: &dyn Store, id: PartitionId, state: &Saved) -> Result<(), StoreError> {
-    guard(|| store.save_state(&[(id, state.to_bytes())]))
+pub(super) fn save(
+    store: &dyn Store,
+    id: PartitionId,
+    state: &SavedState,
+) -> Result<(), StoreError> {
+    call_host(|| store.save_state(&[(id, state.to_bytes())]))
 }
 
 pub(super) fn finish_deleting(store: &dyn Store, partition: PartitionId) -> Result<(), StoreError> {
-    guard(|| store.clear(partition))?;
-    save(store, partition, &Saved::Absent)
+    call_host(|| store.clear(partition))?;
+    save(store, partition, &SavedState::Absent)
 }
 
 /// Takes the partition's lease exclusively, whether or not it is fenced.
@@ -89,10 +93,10 @@ pub(super) fn load(
     table: &PartitionTable,
     store: &dyn Store,
     partition: PartitionId,
-    saved: Saved,
+    saved: SavedState,
     continuity: Continuity,
 ) -> Result<Option<StoredPartition>, StoreError> {
-    guard(|| store.sync())?;
+    call_host(|| store.sync())?;
     let stored = read(table, store, partition, saved, continuity)?;
     if let Some(stored) = &stored {
         save(store, partition, &stored.saved())?;
@@ -105,15 +109,15 @@ pub(super) fn read(
     table: &PartitionTable,
     store: &dyn Store,
     partition: PartitionId,
-    saved: Saved,
+    saved: SavedState,
     continuity: Continuity,
 ) -> Result<Option<StoredPartition>, StoreError> {
     let (state, membership) = match saved {
-        Saved::Absent => return Ok(None),
-        Saved::Deleting => return finish_deleting(store, partition).map(|()| None),
-        Saved::Present(state, membership) => (state, membership),
+        SavedState::Absent => return Ok(None),
+        SavedState::Deleting => return finish_deleting(store, partition).map(|()| None),
+        SavedState::Present(state, membership) => (state, membership),
     };
-    let mut stored = guard(|| {
+    let mut stored = call_host(|| {
         let mut view = store.view(partition)?;
         let engine_records = EngineRecords::read(&mut *view)?;
         Ok(StoredPartition {
@@ -154,7 +158,7 @@ pub(super) fn finish(
     match (stored, failed_sync) {
         (Ok(Some(stored)), None) => install(table, write_states, lease, stored),
         (Ok(None), _) => {
-            lease.cut(Seqno::ZERO);
+            lease.reset_log(Seqno::ZERO);
             lease.free_segments();
             install_unavailable(table, write_states, lease, Epoch::absent());
         }
@@ -178,7 +182,7 @@ pub(super) fn install(
     stored: StoredPartition,
 ) {
     let partition = lease.partition();
-    lease.cut(stored.consistent_high());
+    lease.reset_log(stored.consistent_high());
     let has_prepares = stored.engine_records.prepares().len() > 0;
     let contents = (stored.engine_records, stored.membership, stored.high);
     reset_state(table, write_states, &mut lease, contents);

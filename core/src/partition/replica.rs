@@ -12,12 +12,12 @@ use super::reload::{self, Continuity};
 use super::roles::{self, ConsumerAction, StateChange};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::codec::Saved;
-use crate::cluster::stream::{self, Accepted};
+use crate::cluster::codec::SavedState;
+use crate::cluster::stream::{self, AcceptedStream};
 use crate::cluster::{Report, Role, RoleError, SourceStream, step};
-use crate::engine_records::{Ending, EngineRecords};
+use crate::engine_records::{EngineRecords, UpdateEnd};
 use crate::history::ReaderState;
-use crate::store_api::{Store, StoreError, guard};
+use crate::store_api::{Store, StoreError, call_host};
 
 #[derive(Debug)]
 pub(crate) struct ReplicaCommand {
@@ -41,7 +41,7 @@ pub(crate) enum ReplicaAction {
     /// is not whole until it has replicated up to `previous_high` again.
     Refetch { bound: Seqno, previous_high: Seqno },
     /// Takes the history of a source that has accepted the stream.
-    Adopt(Box<Accepted>),
+    Adopt(Box<AcceptedStream>),
     /// Takes the source's new chain and peers.
     Update(Box<Report>),
     /// Commits log records, which take the store from seqno `after` to `high`.
@@ -49,7 +49,7 @@ pub(crate) enum ReplicaAction {
         records: Vec<u8>,
         after: Seqno,
         high: Seqno,
-        ending: Ending,
+        ending: UpdateEnd,
     },
     /// Starts a takeover.
     BecomePending,
@@ -208,7 +208,7 @@ fn begin_command<'a>(
             previous_high,
         } => {
             let mut copy = Report::read(table, partition);
-            stream::must_regain(&mut copy, previous_high);
+            stream::mark_incomplete_until(&mut copy, previous_high);
             RemainingWork::Done(Some(rewind(write, partition, copy, bound)?))
         }
         ReplicaAction::Adopt(accepted) => {
@@ -226,7 +226,10 @@ fn begin_command<'a>(
             if let Some(stream) = &mut table.replication(partition).lock().source {
                 stream.is_active &= source.is_active();
             }
-            save(|copy| stream::update(copy, *source), AfterSave::Nothing)
+            save(
+                |copy| stream::update_membership(copy, *source),
+                AfterSave::Nothing,
+            )
         }
         ReplicaAction::Apply {
             records,
@@ -325,9 +328,9 @@ fn rewind(
     let (table, store) = (write.table, write.store);
     let lease = reload::suspend(table, partition)?;
     // The state is saved first: after the rewind, nothing else shows that the store ever had more.
-    let saved = Saved::Present(copy.state, copy.membership);
+    let saved = SavedState::Present(copy.state, copy.membership);
     let mut stored = reload::save(store, partition, &saved)
-        .and_then(|()| guard(|| write.writer.rewind(partition, bound)))
+        .and_then(|()| call_host(|| write.writer.rewind(partition, bound)))
         .and_then(|()| reload::load(table, store, partition, saved, Continuity::Unbroken));
     if let Ok(Some(left)) = &stored
         && (left.high > bound || left.high != left.consistent_high())

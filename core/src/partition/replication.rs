@@ -183,7 +183,7 @@ impl<'a> ReplicationHandle<'a> {
 
     /// Interrupts the waiters of open prepares and wakes the consumer, at a close or a failure.
     pub(super) fn close(self) {
-        let waiters = self.lock().quorum.disown();
+        let waiters = self.lock().quorum.step_down();
         drop(waiters);
         // WAKE: the consumer must disconnect. Models: `close_vs_consumer`.
         self.notify_consumer();

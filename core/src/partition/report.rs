@@ -4,7 +4,7 @@
 use super::epoch::EpochStatus;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::{Origin, Report};
+use crate::cluster::{BranchOrigin, Report};
 
 impl Report {
     /// The report is exact while the caller holds an `EngineWrite`. Otherwise its seqnos may lag.
@@ -17,7 +17,7 @@ impl Report {
         });
         let (state, progress) = (epoch.state.clone(), replication.quorum.progress());
         let own_writes_after = match (state.origin, state.failover.branches().first()) {
-            (Origin::Own, Some(newest)) => newest.start,
+            (BranchOrigin::Own, Some(newest)) => newest.start,
             _ => Seqno::MAX,
         };
         let reopened = match table.syncs_before_acknowledging {

@@ -11,7 +11,7 @@ use super::table::PartitionTable;
 use crate::change::{OwnedEntry, PartitionId};
 use crate::cluster::Role;
 use crate::durability::Ambiguous;
-use crate::store_api::{Store, StoreError, guard};
+use crate::store_api::{Store, StoreError, call_host};
 
 /// Returns whether a prepare can be resolved now, and when the next one times out.
 pub(super) fn check_due(
@@ -24,7 +24,7 @@ pub(super) fn check_due(
         return (false, None);
     }
     let replication = table.replication(partition);
-    let (verdicts, deadline) = replication.lock().quorum.verdicts(durable, now);
+    let (verdicts, deadline) = replication.lock().quorum.decide(durable, now);
     (!verdicts.is_empty(), deadline)
 }
 
@@ -48,12 +48,12 @@ pub(super) fn resolve_due(
                 partition,
                 "the host has a transaction outside the store's writer lock"
             );
-            let waiters = replication.lock().quorum.disown();
+            let waiters = replication.lock().quorum.step_down();
             drop(waiters);
             continue;
         };
         let (_, durable) = table.watermark(partition);
-        let (verdicts, _) = replication.lock().quorum.verdicts(durable, now);
+        let (verdicts, _) = replication.lock().quorum.decide(durable, now);
         for (prepare, mut verdict) in verdicts {
             if verdict.is_ok() && !fits_the_store(table, &prepare) {
                 verdict = Err(Ambiguous::Impossible);
@@ -108,7 +108,7 @@ pub(crate) fn commit_inherited(
     let waiters = write.commit(updates)?;
     drop((write, waiters));
     if !written.is_empty() {
-        guard(|| store.sync())?;
+        call_host(|| store.sync())?;
     }
     for (partition, epoch, high) in written {
         table.mark_durable(partition, &epoch, high);

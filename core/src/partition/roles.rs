@@ -9,16 +9,16 @@ use super::error::AdminError;
 use super::reload;
 use super::table::PartitionTable;
 use crate::change::PartitionId;
-use crate::cluster::codec::Saved;
-use crate::cluster::step::Random;
-use crate::cluster::{Expected, Membership, PartitionState, Report, Role, RoleError, Step};
-use crate::engine_records::{Ending, Progress};
+use crate::cluster::codec::SavedState;
+use crate::cluster::step::UuidSource;
+use crate::cluster::{Membership, PartitionState, Precondition, Report, Role, RoleError, RoleStep};
+use crate::engine_records::{PartitionProgress, UpdateEnd};
 use crate::log::ExclusiveLease;
-use crate::store_api::{Store, StoreError, guard};
+use crate::store_api::{Store, StoreError, call_host};
 
 /// Edits the state and the membership in a copy's report (its description of itself), or refuses.
 pub(crate) type StateChange =
-    Box<dyn FnOnce(&mut Report, Random<'_>) -> Result<(), RoleError> + Send>;
+    Box<dyn FnOnce(&mut Report, UuidSource<'_>) -> Result<(), RoleError> + Send>;
 
 /// What a change does to the consumer that feeds a replica.
 #[derive(Clone, Copy)]
@@ -42,9 +42,9 @@ struct NewState {
 
 type ChangeResults = Vec<Result<(), AdminError>>;
 
-impl Step {
+impl RoleStep {
     /// Returns a change that takes this step, but fails unless the copy is as `expected`.
-    pub(crate) fn into_change(self, expected: Option<Expected>) -> StateChange {
+    pub(crate) fn into_change(self, expected: Option<Precondition>) -> StateChange {
         Box::new(move |copy, random| {
             expected.map_or(Ok(()), |expected| expected.check(copy))?;
             self.apply(copy, random)
@@ -71,11 +71,11 @@ pub(crate) fn change_states(
 pub(crate) fn take_steps(
     table: &PartitionTable,
     store: &dyn Store,
-    steps: Vec<(PartitionId, Expected, Step)>,
+    steps: Vec<(PartitionId, Precondition, RoleStep)>,
 ) -> Vec<Result<(), RoleError>> {
     let (mut changes, mut commits) = (Vec::new(), Vec::new());
     for (index, (partition, expected, step)) in steps.into_iter().enumerate() {
-        commits.extend((step == Step::CommitInherited).then_some((index, partition)));
+        commits.extend((step == RoleStep::CommitInherited).then_some((index, partition)));
         changes.push((partition, step.into_change(Some(expected))));
     }
     let mut results = change_states(table, store, changes, ConsumerAction::DismissIfChanged);
@@ -145,7 +145,7 @@ fn evaluate(
 }
 
 fn dismisses(consumer: ConsumerAction, old: &Report, new: &Report) -> bool {
-    let summary = |state: &PartitionState| (state.acting_role(), state.term, state.consent);
+    let summary = |state: &PartitionState| (state.acting_role(), state.term, state.accepted_loss);
     let source_changed = old.source().is_some() && old.source() != new.source();
     match consumer {
         ConsumerAction::Keep => false,
@@ -182,7 +182,7 @@ fn close_partial_snapshots(
         }
         match write.update(partition) {
             Ok(mut update) => {
-                update.ending = Ending::Summarised(Progress::default());
+                update.ending = UpdateEnd::Deduplicated(PartitionProgress::default());
                 // What the source had done beyond this part is not in the new history.
                 let progress = &mut write.write_state(partition).engine_records.progress;
                 progress.purged = progress.purged.min(update.high);
@@ -237,13 +237,13 @@ fn sync_and_save(
             && table.replication(partition).is_consistent()
     };
     if !leased.iter().all(|(_, new)| is_synced(new.partition)) {
-        guard(|| store.sync())?;
+        call_host(|| store.sync())?;
     }
     let states = Vec::from_iter(leased.iter().map(|(_, new)| {
-        let saved = Saved::Present(new.state.clone(), new.membership.clone());
+        let saved = SavedState::Present(new.state.clone(), new.membership.clone());
         (new.partition, saved.to_bytes())
     }));
-    guard(|| store.save_state(&states))
+    call_host(|| store.save_state(&states))
 }
 
 /// Starts an epoch with the new state, and interrupts the waiters of open prepares.
@@ -259,7 +259,7 @@ fn install_state(table: &PartitionTable, mut lease: ExclusiveLease<'_>, new: New
     // The lock is taken first, so that no ack for the new epoch is cleared with those for the old.
     let mut replication = table.replication(partition).lock();
     reload::install_epoch(table, lease, epoch);
-    let waiters = replication.quorum.disown();
+    let waiters = replication.quorum.step_down();
     replication.set_membership(new.membership);
     replication.witness_at.take_if(|_| !role.follows());
     drop((replication, waiters));

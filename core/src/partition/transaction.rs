@@ -8,7 +8,7 @@ use std::fmt;
 use super::epoch::EpochStatus;
 use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
-use crate::change::{Edit, Entry, KeySet, Kind, PartitionId, Seqno};
+use crate::change::{Edit, Entry, EntryKind, KeySet, PartitionId, Seqno};
 use crate::log::{Appender, PartitionLog, WaitFlags};
 
 /// Whether a commit will survive a crash.
@@ -131,7 +131,7 @@ impl<'a> Transaction<'a> {
         if appender.is_locked(edit.metadata.collection, edit.key) {
             return Err(StageError::SyncWriteInProgress);
         }
-        appender.push(&Entry::new(edit.at(seqno), Kind::Plain));
+        appender.push(&Entry::new(edit.at(seqno), EntryKind::Plain));
         Ok(())
     }
 
@@ -178,7 +178,7 @@ impl<'a> Transaction<'a> {
         table: &'a PartitionTable,
         partition: PartitionId,
     ) -> Result<Self, Unavailable> {
-        let appender = table.log.begin_own(partition);
+        let appender = table.log.begin_for_engine(partition);
         let appender = Some(appender.map_err(|refused| table.unavailable(partition, refused))?);
         Ok(Self { appender, table })
     }

@@ -13,7 +13,7 @@ use super::table::PartitionTable;
 use super::{lifecycle, resolve};
 use crate::change::PartitionId;
 use crate::ready::{OneshotReceiver, ReadySet, oneshot};
-use crate::store_api::{Store, guard};
+use crate::store_api::{Store, call_host};
 use crate::sync::Mutex;
 
 type WriterJob = Box<dyn FnOnce(&PartitionTable, &dyn Store) + Send>;
@@ -149,7 +149,7 @@ impl<'a> WriterThread<'a> {
         // The high seqnos are read first, since the sync covers only what came before it.
         let high = |id| (id, table.within_epoch(id, |_, head| head.high()));
         let written = Vec::from_iter(mem::take(&mut self.unsynced).into_iter().map(high));
-        let synced = guard(|| self.store.sync());
+        let synced = call_host(|| self.store.sync());
         for (partition, (epoch, high)) in written {
             if let Err(cause) = &synced {
                 lifecycle::fence(table, self.store, partition, cause);

@@ -6,7 +6,7 @@
 use std::fmt;
 
 use super::{Scanned, StoreError};
-use crate::change::{Change, Entry, Kind, OwnedEntry, Seqno};
+use crate::change::{Change, Entry, EntryKind, OwnedEntry, Seqno};
 use crate::log::record;
 use crate::sync::Arc;
 
@@ -54,7 +54,7 @@ impl Chunk {
         if !self.engine_entries.is_empty() {
             self.merge_engine_entries(change.seqno);
         }
-        let entry = Entry::new(change, Kind::Plain);
+        let entry = Entry::new(change, EntryKind::Plain);
         let len = record::encoded_len(&entry);
         if len > self.bytes.capacity() - self.bytes.len() {
             self.grow(len, change.seqno);

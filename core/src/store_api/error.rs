@@ -27,7 +27,7 @@ pub enum StoreError {
 }
 
 /// Calls the host's code, and turns its error or its panic into a [`StoreError`].
-pub(crate) fn guard<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, StoreError> {
+pub(crate) fn call_host<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, StoreError> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(|error| StoreError::Failed(error.into())),
         Err(panic) => Err(StoreError::Panicked(message_of(&*panic).to_owned())),
@@ -42,15 +42,15 @@ fn message_of(panic: &(dyn Any + Send)) -> &str {
 }
 
 /// A box for a host's object, such as a view. A panic in its destructor is caught and logged.
-pub(crate) struct Guarded<T: ?Sized>(Option<Box<T>>);
+pub(crate) struct HostBox<T: ?Sized>(Option<Box<T>>);
 
-impl<T: ?Sized> Guarded<T> {
+impl<T: ?Sized> HostBox<T> {
     pub(crate) fn new(object: Box<T>) -> Self {
         Self(Some(object))
     }
 }
 
-impl<T: ?Sized> Deref for Guarded<T> {
+impl<T: ?Sized> Deref for HostBox<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -58,13 +58,13 @@ impl<T: ?Sized> Deref for Guarded<T> {
     }
 }
 
-impl<T: ?Sized> DerefMut for Guarded<T> {
+impl<T: ?Sized> DerefMut for HostBox<T> {
     fn deref_mut(&mut self) -> &mut T {
         self.0.as_mut().expect("taken only in the drop")
     }
 }
 
-impl<T: ?Sized> Drop for Guarded<T> {
+impl<T: ?Sized> Drop for HostBox<T> {
     fn drop(&mut self) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.0 = None)) {
             tracing::error!(message = ?message_of(&*panic), "a destructor of the store's panicked");

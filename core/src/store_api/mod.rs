@@ -10,7 +10,7 @@ mod writer;
 
 pub use chunk::Chunk;
 pub use error::{BoxError, StoreError};
-pub(crate) use error::{Guarded, guard};
+pub(crate) use error::{HostBox, call_host};
 pub use limits::Limits;
 pub use writer::{Update, Writer};
 

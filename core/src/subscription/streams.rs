@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 
 use super::request::SubscribeError;
 use crate::backfill::CHUNKS_IN_FLIGHT;
-use crate::change::{PartitionId, Superseded};
+use crate::change::{PartitionId, SupersededChanges};
 use crate::event::{Event, RecvError};
 use crate::history::Position;
 use crate::log::PinAccount;
@@ -61,7 +61,7 @@ impl Streams {
                 listener: Listener::new(table.count(), visibility),
                 pins: PinAccount::new(Arc::clone(&table.log)),
                 shape,
-                superseded: Superseded::default(),
+                superseded: SupersededChanges::default(),
             },
             slots: (0..table.count()).map(|_| Slot::default()).collect(),
             this_round: VecDeque::new(),

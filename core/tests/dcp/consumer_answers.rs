@@ -1,8 +1,8 @@
 //! The consumer's answer to each message in each situation, cell by cell.
 
 use seqfeed::dcp::wire::{
-    Body, DeletionVersion, Document, ManifestChange, Opcode, Status, StreamEndReason, StreamFlags,
-    SystemEvent, VbucketState,
+    Body, DcpDocument, DeletionVersion, ManifestChange, Opcode, Status, StreamEndReason,
+    StreamFlags, SystemEvent, VbucketState,
 };
 use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, StreamFailure};
 use seqfeed::{Role, Seqno};
@@ -11,7 +11,7 @@ use crate::harness::*;
 
 /// Each is right for a replica that has prepare 1 and the marker 2-2, or for the last three, no marker.
 fn messages() -> [Body<'static>; 11] {
-    let tombstone = Document {
+    let tombstone = DcpDocument {
         value: b"",
         ..document(2, "k")
     };

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Body, DeletionVersion, Document, OpenFlags, StreamFlags, StreamRequest};
+use seqfeed::dcp::wire::{
+    Body, DcpDocument, DeletionVersion, OpenFlags, StreamFlags, StreamRequest,
+};
 use seqfeed::dcp::{ConsumerConfig, Disconnect, Features};
 use seqfeed::{Config, DurabilityLevel::Majority, Role};
 
@@ -52,7 +54,7 @@ fn mb_72321_a_message_that_the_store_is_slow_to_take_is_credited_once() {
     );
     let key = "k".repeat(54);
     let deletion = Body::Deletion {
-        document: Document {
+        document: DcpDocument {
             value: b"",
             ..document(1, &key)
         },

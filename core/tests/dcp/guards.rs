@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use seqfeed::DurabilityLevel::Majority;
-use seqfeed::cluster::{Peer, Step};
+use seqfeed::cluster::{Peer, RoleStep};
 use seqfeed::dcp::wire::{Body, StreamEndReason, StreamFlags};
 use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Disconnect};
 use seqfeed::{
@@ -175,7 +175,7 @@ fn a_stock_source_cannot_roll_a_replica_back_below_a_durable_write() {
 fn a_sealed_replica_refuses_a_stock_source() {
     let replica = Node::replica();
     Source::streaming(&replica).say_all([memory(1, 1), mutation(1, "k")]);
-    replica.take_step(Step::Seal(1));
+    replica.take_step(RoleStep::Seal(1));
     let mut source = Source::new(&replica, ConsumerConfig::new("b"));
     source.add(StreamFlags::empty());
     source.roll_back(0);

@@ -1,6 +1,6 @@
 //! Frames that are malformed, oversized or at random.
 
-use seqfeed::dcp::wire::{Body, Datatype, Document, FrameError, Opcode, Status, StreamFlags};
+use seqfeed::dcp::wire::{Body, Datatype, DcpDocument, FrameError, Opcode, Status, StreamFlags};
 use seqfeed::dcp::{Consumer, ConsumerConfig, Disconnect, Features, SetupError};
 use seqfeed::{Durability, DurabilityLevel::Majority, Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 
@@ -31,7 +31,7 @@ fn a_header_that_cannot_be_trusted_disconnects_either_end_before_its_body_comes(
 #[test]
 fn a_document_that_is_too_large_or_not_what_it_says_stops_its_stream() {
     let bytes = vec![b'k'; MAX_VALUE_BYTES + 1];
-    let with = |datatype, value| Document {
+    let with = |datatype, value| DcpDocument {
         datatype,
         value,
         ..document(1, "k")
@@ -43,7 +43,7 @@ fn a_document_that_is_too_large_or_not_what_it_says_stops_its_stream() {
             "E2BIG",
         ),
         (
-            Document {
+            DcpDocument {
                 key: &bytes[..MAX_KEY_BYTES + 1],
                 ..document(1, "k")
             },

@@ -1,7 +1,7 @@
 //! The reports between two ends of our own, the chains and terms in them, and the peers without.
 
 use seqfeed::DurabilityLevel::Majority;
-use seqfeed::cluster::Step;
+use seqfeed::cluster::RoleStep;
 use seqfeed::dcp::wire::{Body, Opcode, Status, StreamFlags, StreamRequest, VbucketState};
 use seqfeed::dcp::{ConsumerConfig, ConsumerEvent, Disconnect, StreamFailure};
 use seqfeed::{AdminError, Role, RoleError, Topology};
@@ -196,7 +196,7 @@ fn a_sealed_stream_accepts_and_credits_what_is_on_its_way_and_applies_none_of_it
         if is_submitted {
             relay.collect();
         }
-        replica.take_step(Step::Seal(1));
+        replica.take_step(RoleStep::Seal(1));
         let sealed = replica.engine.report(0);
         relay.release();
 
@@ -237,7 +237,7 @@ fn a_seal_stops_a_handover_that_is_on_its_way() {
             relay.pass_down();
             relay.collect();
         }
-        destination.take_step(Step::Seal(1));
+        destination.take_step(RoleStep::Seal(1));
         relay.release();
         assert_eq!(
             [source.role(), destination.role()],

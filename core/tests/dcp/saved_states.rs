@@ -1,6 +1,6 @@
 //! A partition's saved state: the longest there can be, and those of format 1.
 
-use seqfeed::cluster::{Peer, Step};
+use seqfeed::cluster::{Peer, RoleStep};
 use seqfeed::dcp::ConsumerConfig;
 use seqfeed::dcp::wire::StreamFlags;
 use seqfeed::{Branch, Edit, Role, RoleError, Seqno, Store, Topology, Update};
@@ -24,17 +24,17 @@ fn the_longest_state_is_under_20_kib_and_reads_back() {
         .unwrap()
         .with_second_chain(chain(4))
         .unwrap();
-    node.take_step(Step::Seal(1));
-    node.take_step(Step::Activate {
+    node.take_step(RoleStep::Seal(1));
+    node.take_step(RoleStep::Activate {
         topology: Some(topology.clone()),
         witnesses: (10..13).map(name).collect(),
         accepts_loss: false,
     });
     for number in 20..28 {
         let (name, address) = (name(number), address(number));
-        node.take_step(Step::AddPeer(Peer { name, address }));
+        node.take_step(RoleStep::AddPeer(Peer { name, address }));
     }
-    node.take_step(Step::Follow {
+    node.take_step(RoleStep::Follow {
         source: Some(address(30)),
         high: Seqno::ZERO,
         consent: None,

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use seqfeed::dcp::Features;
 use seqfeed::dcp::wire::{
-    Body, Compressor, Datatype, DeletionVersion, Marker, MarkerVersion, Opcode, OpenFlags, Request,
-    StreamRequest, decompress,
+    Body, Compressor, Datatype, DcpRequest, DeletionVersion, Marker, MarkerVersion, Opcode,
+    OpenFlags, StreamRequest, decompress,
 };
 use seqfeed::{Durability::Synced, DurabilityLevel::Majority, Edit, Metadata, Seqno};
 
@@ -235,7 +235,7 @@ fn first_marker(frames: &[Bytes]) -> Marker {
         .find(|frame| opcode_of(frame) == Opcode::SNAPSHOT_MARKER)
         .unwrap();
     with_frame(bytes, |frame| {
-        match Request::parse(frame, true).unwrap().body {
+        match DcpRequest::parse(frame, true).unwrap().body {
             Body::Marker(marker) => marker,
             _ => unreachable!(),
         }
@@ -423,7 +423,7 @@ fn tombstones_take_the_form_that_was_asked_for() {
         assert_eq!(describe(&frames[3]), second);
         with_frame(&frames[2], |frame| {
             assert!(
-                matches!(Request::parse(frame, false).unwrap().body, Body::Deletion { version: sent, .. } if sent == version)
+                matches!(DcpRequest::parse(frame, false).unwrap().body, Body::Deletion { version: sent, .. } if sent == version)
             );
         });
     }

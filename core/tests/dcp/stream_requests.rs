@@ -1,8 +1,8 @@
 //! Open, controls, and the checks of a stream request.
 
 use seqfeed::dcp::wire::{
-    Body, Opcode, Open, OpenFlags, Request, Response, ResponseBody, StreamFlags, StreamRequest,
-    VbucketState,
+    Body, DcpRequest, DcpResponse, Opcode, OpenFlags, OpenRequest, ResponseBody, StreamFlags,
+    StreamRequest, VbucketState,
 };
 use seqfeed::dcp::{Disconnect, Features};
 use seqfeed::{Durability, Edit, Role, Seqno};
@@ -18,7 +18,7 @@ fn nothing_is_served_before_one_good_open() {
     let node = Node::active();
     let mut client = Client::unopened(&node, Features::NONE);
     let open = |flags| {
-        Body::Open(Open {
+        Body::Open(OpenRequest {
             flags,
             name: b"name",
             json: b"",
@@ -237,7 +237,7 @@ fn each_check_of_a_stream_request() {
         .feed(&request_in(2, 1, Body::StreamRequest(at(0))));
     assert_eq!(client.hear(), "STREAM_REQUEST NOT_MY_VBUCKET");
     let mut with_an_id = Vec::new();
-    Request {
+    DcpRequest {
         vbucket: 0,
         opaque: 1,
         stream_id: Some(1),
@@ -380,7 +380,7 @@ fn the_failover_log_and_all_seqnos_are_served() {
     let mut ask = |body| {
         client.put(body);
         with_frame(&client.frames()[0], |frame| {
-            match Response::parse(frame).unwrap().body {
+            match DcpResponse::parse(frame).unwrap().body {
                 ResponseBody::FailoverLog(log) => {
                     Vec::from_iter(log.iter().map(|branch| (branch.uuid, branch.start.0)))
                 }

@@ -3,9 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{
-    Body, Frame, Opcode, Request as DcpRequest, Status, StreamFlags, StreamRequest,
-};
+use seqfeed::dcp::wire::{Body, DcpRequest, Frame, Opcode, Status, StreamFlags, StreamRequest};
 use seqfeed::net::{Client, ClientConfig, Credentials, Error, Server, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Engine, Role, Seqno};

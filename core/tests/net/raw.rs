@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Decoder, Frame, HEADER_BYTES, Kind, Opcode, Status};
+use seqfeed::dcp::wire::{Decoder, Frame, FrameKind, HEADER_BYTES, Opcode, Status};
 
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
@@ -17,7 +17,7 @@ pub struct Raw(pub TcpStream);
 pub struct Heard {
     pub bytes: Vec<u8>,
     pub opcode: Opcode,
-    pub kind: Kind,
+    pub kind: FrameKind,
     pub opaque: u32,
     pub cas: u64,
     pub extras: Vec<u8>,
@@ -28,8 +28,8 @@ pub struct Heard {
 impl Heard {
     pub fn status(&self) -> Status {
         match self.kind {
-            Kind::Response { status } => status,
-            Kind::Request { .. } => panic!("{self:?} is a request"),
+            FrameKind::Response { status } => status,
+            FrameKind::Request { .. } => panic!("{self:?} is a request"),
         }
     }
 

@@ -16,7 +16,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use simulation::tracer::RarePathSet;
-use simulation::{Dice, Report};
+use simulation::{SimRng, Tracer};
 
 /// This many seeds are enough to reach every rare path.
 const QUICK_BATCH: u64 = 250;
@@ -27,8 +27,11 @@ fn setting(name: &str, default: u64) -> u64 {
     })
 }
 
-fn trace_of<'a, P: RarePathSet>(run: impl Fn(Dice<'a>, &mut Report<P>), rng: Dice<'a>) -> String {
-    let mut tracer = Report::default();
+fn trace_of<'a, P: RarePathSet>(
+    run: impl Fn(SimRng<'a>, &mut Tracer<P>),
+    rng: SimRng<'a>,
+) -> String {
+    let mut tracer = Tracer::default();
     tracer.trace = Some(String::new());
     run(rng, &mut tracer);
     tracer.trace.unwrap()
@@ -45,15 +48,15 @@ fn every_seed_keeps_the_operators_rules() {
 }
 
 /// Runs a batch of seeds. `filter` is the part of the test's name that the replay command shows.
-fn run_seeds<P: RarePathSet>(filter: &str, run: impl Fn(Dice<'static>, &mut Report<P>)) {
+fn run_seeds<P: RarePathSet>(filter: &str, run: impl Fn(SimRng<'static>, &mut Tracer<P>)) {
     let first = setting("SIM_FIRST_SEED", 0);
     let count = setting("SIM_SEEDS", QUICK_BATCH);
-    let (mut tracer, began) = (Report::default(), Instant::now());
+    let (mut tracer, began) = (Tracer::default(), Instant::now());
     let traces = env::var_os("SIM_TRACE").is_some();
     let mut failed = Vec::new();
     for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
         tracer.trace = traces.then(String::new);
-        let run = || run(Dice::from_seed(seed), &mut tracer);
+        let run = || run(SimRng::from_seed(seed), &mut tracer);
         let outcome = catch_unwind(AssertUnwindSafe(run));
         print!("{}", tracer.trace.take().unwrap_or_default());
         if outcome.is_err() {
@@ -84,10 +87,10 @@ fn a_seed_replays_step_for_step() {
     check_replay(operator::run);
 }
 
-fn check_replay<P: RarePathSet>(run: impl Fn(Dice<'static>, &mut Report<P>)) {
-    let traces = [0, 1, 2, 3, 4, 5].map(|seed| trace_of(&run, Dice::from_seed(seed)));
+fn check_replay<P: RarePathSet>(run: impl Fn(SimRng<'static>, &mut Tracer<P>)) {
+    let traces = [0, 1, 2, 3, 4, 5].map(|seed| trace_of(&run, SimRng::from_seed(seed)));
     for (seed, trace) in (0..).zip(&traces) {
-        let replay = trace_of(&run, Dice::from_seed(seed));
+        let replay = trace_of(&run, SimRng::from_seed(seed));
         assert!(*trace == replay, "seed {seed} replays differently");
     }
     assert!(traces.windows(2).all(|pair| pair[0] != pair[1]));
@@ -97,9 +100,9 @@ fn check_replay<P: RarePathSet>(run: impl Fn(Dice<'static>, &mut Report<P>)) {
 fn bytes_replay_too_and_end_the_run_when_they_are_spent() {
     let mut bytes = [0; 4096];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
-    let [none, few, all] =
-        [0, 200, bytes.len()].map(|len| trace_of(simulation::run, Dice::from_bytes(&bytes[..len])));
-    assert!(all == trace_of(simulation::run, Dice::from_bytes(&bytes)));
+    let [none, few, all] = [0, 200, bytes.len()]
+        .map(|len| trace_of(simulation::run, SimRng::from_bytes(&bytes[..len])));
+    assert!(all == trace_of(simulation::run, SimRng::from_bytes(&bytes)));
     let writes = [none, few, all].map(|trace| trace.matches(" writes, ").count());
     assert!(writes[0] == 0 && writes[1] < writes[2], "{writes:?}");
 }

@@ -8,8 +8,8 @@ use crate::util::{OPAQUE, hex, raw, with_frame};
 #[test]
 fn all_four_magics_have_their_layout() {
     let status = Status(0x0102);
-    let request = Kind::Request { vbucket: 0x0102 };
-    let response = Kind::Response { status };
+    let request = FrameKind::Request { vbucket: 0x0102 };
+    let response = FrameKind::Response { status };
     let cases = [
         (request, "", "80 ee 0002 01 f1 0102 00000006"),
         (response, "", "81 ee 0002 01 f1 0102 00000006"),
@@ -109,15 +109,15 @@ fn debug_escapes_keys_and_hides_values() {
         key,
         value,
     };
-    let document = Document {
+    let document = DcpDocument {
         key,
         value,
         ..samples::document()
     };
-    let open = Open {
+    let open = OpenRequest {
         name: key,
         json: value,
-        ..Open::default()
+        ..OpenRequest::default()
     };
     let control = Control {
         name: key,

@@ -5,11 +5,11 @@ use seqfeed::dcp::wire::*;
 use crate::samples::{MUTATION, document, request, requests, responses};
 use crate::util::{OPAQUE, Raw, encoded, hex, raw, with_frame};
 
-fn assert_golden(raw: &Raw, request: Request<'_>, collections: bool) {
+fn assert_golden(raw: &Raw, request: DcpRequest<'_>, collections: bool) {
     let bytes = raw.bytes();
     assert_eq!(encoded(&request, collections), bytes, "{request:?}");
     with_frame(&bytes, |frame| {
-        assert_eq!(Request::parse(frame, collections), Ok(request))
+        assert_eq!(DcpRequest::parse(frame, collections), Ok(request))
     });
 }
 
@@ -24,7 +24,7 @@ fn every_request_has_its_layout() {
 fn every_response_has_its_layout() {
     for (raw, body) in responses() {
         let (opcode, status) = (Opcode(raw.opcode), Status(raw.status.unwrap()));
-        let response = Response {
+        let response = DcpResponse {
             opcode,
             status,
             opaque: OPAQUE,
@@ -34,7 +34,7 @@ fn every_response_has_its_layout() {
         assert_eq!(response.encode(&mut bytes), Ok(bytes.len()));
         assert_eq!(bytes, raw.bytes(), "{response:?}");
         with_frame(&bytes, |frame| {
-            assert_eq!(Response::parse(frame), Ok(response))
+            assert_eq!(DcpResponse::parse(frame), Ok(response))
         });
     }
 }
@@ -43,7 +43,7 @@ fn every_response_has_its_layout() {
 fn a_stream_id_goes_only_on_the_messages_that_take_one() {
     for (raw, body) in requests() {
         let raw = raw.framing("22 0102");
-        let request = Request {
+        let request = DcpRequest {
             stream_id: Some(0x0102),
             ..request(body)
         };
@@ -79,7 +79,7 @@ fn a_key_starts_with_its_collection_only_when_collections_are_on() {
     ];
     for key in [&b""[..], b"\x80k", &[b'k'; 16 << 10]] {
         let in_collection = |collection| {
-            request(Body::Mutation(Document {
+            request(Body::Mutation(DcpDocument {
                 collection,
                 key,
                 ..document()

@@ -52,9 +52,9 @@ fn each_section_of_a_frame_has_a_limit() {
 #[test]
 fn a_stream_id_leaves_255_bytes_for_the_key_and_its_prefix() {
     let encode = |key: &[u8]| {
-        let body = Body::Mutation(Document { key, ..document() });
+        let body = Body::Mutation(DcpDocument { key, ..document() });
         encode_error(|out| {
-            Request {
+            DcpRequest {
                 stream_id: Some(1),
                 ..request(body)
             }
@@ -69,7 +69,7 @@ fn a_stream_id_leaves_255_bytes_for_the_key_and_its_prefix() {
 #[test]
 fn a_collection_is_never_dropped_or_sent_reserved() {
     let encode = |collection, collections| {
-        let body = Body::Mutation(Document {
+        let body = Body::Mutation(DcpDocument {
             collection,
             ..document()
         });
@@ -85,9 +85,9 @@ fn a_list_must_fit_in_a_frame() {
     let (uuid, start) = (1, Seqno(0));
     let log = vec![Branch { uuid, start }; MAX_FRAME_BYTES / 16];
     let body = ResponseBody::FailoverLog(log[..].into());
-    let response = Response {
+    let response = DcpResponse {
         body,
-        ..Response::empty(Opcode::FAILOVER_LOG, Status::SUCCESS, 0)
+        ..DcpResponse::empty(Opcode::FAILOVER_LOG, Status::SUCCESS, 0)
     };
     let error = FrameTooLarge(HEADER_BYTES + MAX_FRAME_BYTES);
     assert_eq!(encode_error(|out| response.encode(out)), Some(error));

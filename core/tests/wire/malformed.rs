@@ -1,6 +1,6 @@
 //! The parser refuses invalid frames with the right status, and accepts unusual but valid ones.
 
-use seqfeed::dcp::wire::{Body, Request, Response, ResponseBody, Status};
+use seqfeed::dcp::wire::{Body, DcpRequest, DcpResponse, ResponseBody, Status};
 
 use crate::samples::{self, MUTATION, SEQNO_REVISION};
 use crate::util::{Raw, hex, raw, with_frame};
@@ -204,7 +204,7 @@ fn framing_infos_are_checked() {
         assert_einval(&close(framing), reason);
     }
     with_frame(&close("00 220009").bytes(), |frame| {
-        let request = Request::parse(frame, true).unwrap();
+        let request = DcpRequest::parse(frame, true).unwrap();
         assert_eq!(
             (request.stream_id, request.body),
             (Some(9), Body::CloseStream)
@@ -231,7 +231,7 @@ fn a_response_has_the_body_that_its_opcode_and_status_demand() {
         raw(0x53, "").status(0x23).value([1; 24]),
     ];
     for raw in cases {
-        let invalid = with_frame(&raw.bytes(), |frame| Response::parse(frame).unwrap_err());
+        let invalid = with_frame(&raw.bytes(), |frame| DcpResponse::parse(frame).unwrap_err());
         assert_eq!(invalid.status, Status::EINVAL, "{raw:?}");
     }
 }
@@ -244,7 +244,7 @@ fn an_error_response_may_explain_itself() {
         .datatype(1)
         .value("{}");
     with_frame(&raw.bytes(), |frame| {
-        let response = Response::parse(frame).unwrap();
+        let response = DcpResponse::parse(frame).unwrap();
         assert_eq!(
             (response.status, response.body),
             (Status::NOT_MY_VBUCKET, ResponseBody::Empty)

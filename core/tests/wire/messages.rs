@@ -38,9 +38,9 @@ impl RequestData {
         )
     }
 
-    pub fn requests(&self) -> impl Iterator<Item = Request<'_>> {
+    pub fn requests(&self) -> impl Iterator<Item = DcpRequest<'_>> {
         let [vbucket, opaque, stream_id, ..] = self.numbers;
-        let request = move |stream_id, body| Request {
+        let request = move |stream_id, body| DcpRequest {
             vbucket: vbucket as u16,
             opaque: opaque as u32,
             stream_id,
@@ -62,9 +62,9 @@ impl RequestData {
         Seqno(self.numbers[index].max(1))
     }
 
-    fn tombstone(&self) -> Document<'_> {
+    fn tombstone(&self) -> DcpDocument<'_> {
         let [.., revision, cas, expiry, datatype, collection] = self.numbers;
-        Document {
+        DcpDocument {
             seqno: self.seqno(3),
             revision,
             cas,
@@ -76,13 +76,13 @@ impl RequestData {
             },
             key: &self.key,
             value: &self.value,
-            ..Document::default()
+            ..DcpDocument::default()
         }
     }
 
-    fn document(&self) -> Document<'_> {
+    fn document(&self) -> DcpDocument<'_> {
         let [flags, lock_time, _, _, nru, ..] = self.numbers;
-        Document {
+        DcpDocument {
             flags: flags as u32,
             lock_time: lock_time as u32,
             nru: nru as u8,
@@ -91,7 +91,7 @@ impl RequestData {
     }
 
     fn changes(&self) -> Vec<Body<'_>> {
-        let timeless = Document {
+        let timeless = DcpDocument {
             expiry: 0,
             ..self.tombstone()
         };
@@ -204,7 +204,7 @@ impl RequestData {
         let [.., small, start, end, uuid, snapshot_start, snapshot_end] = self.numbers;
         let (flags, name) = (StreamFlags::from_bits_truncate(small as u32), &self.key[..]);
         let state = [Active, Replica, Pending, Dead][small as usize % 4];
-        let open = |flags, json| Body::Open(Open { flags, name, json });
+        let open = |flags, json| Body::Open(OpenRequest { flags, name, json });
         let allowed = OpenFlags::from_bits_truncate(small as u32) - OpenFlags::NO_VALUE;
         vec![
             open(

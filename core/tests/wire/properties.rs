@@ -72,20 +72,20 @@ fn compressed(value: &[u8]) -> Vec<u8> {
 }
 
 fn assert_refused_or_survives_a_round_trip(frame: &Frame<'_>, collections: bool) {
-    if let Ok(request) = Request::parse(frame, collections) {
+    if let Ok(request) = DcpRequest::parse(frame, collections) {
         with_frame(&encoded(&request, collections), |again| {
-            assert_eq!(Request::parse(again, collections), Ok(request));
+            assert_eq!(DcpRequest::parse(again, collections), Ok(request));
         });
-    } else if let Ok(response) = Response::parse(frame) {
+    } else if let Ok(response) = DcpResponse::parse(frame) {
         assert_survives_a_round_trip(response);
     }
 }
 
-fn assert_survives_a_round_trip(response: Response<'_>) {
+fn assert_survives_a_round_trip(response: DcpResponse<'_>) {
     let mut bytes = Vec::new();
     assert_eq!(response.encode(&mut bytes), Ok(bytes.len()));
     with_frame(&bytes, |again| {
-        assert_eq!(Response::parse(again), Ok(response))
+        assert_eq!(DcpResponse::parse(again), Ok(response))
     });
 }
 
@@ -96,7 +96,7 @@ proptest! {
     fn every_request_is_read_as_it_was_written(parts in RequestData::any()) {
         for request in parts.requests() {
             with_frame(&encoded(&request, parts.collections), |frame| {
-                assert_eq!(Request::parse(frame, parts.collections), Ok(request));
+                assert_eq!(DcpRequest::parse(frame, parts.collections), Ok(request));
             });
         }
     }
@@ -120,7 +120,7 @@ proptest! {
             (Opcode::STREAM_REQUEST, Status::SUCCESS, ResponseBody::FailoverLog(log[..].into())),
             (Opcode::GET_ALL_SEQNOS, Status::SUCCESS, ResponseBody::AllSeqnos(highs[..].into())),
         ] {
-            assert_survives_a_round_trip(Response { opcode, status, opaque, body });
+            assert_survives_a_round_trip(DcpResponse { opcode, status, opaque, body });
         }
     }
 

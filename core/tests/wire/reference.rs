@@ -28,15 +28,15 @@ fn check(entry: &Value, bytes: &[u8], frame: &Frame<'_>) {
 
     let mut from_message = Vec::new();
     let message_fields = match frame.kind {
-        Kind::Request { .. } => {
+        FrameKind::Request { .. } => {
             let collections = expected.contains_key("collection_id");
-            let request = Request::parse(frame, collections).unwrap();
+            let request = DcpRequest::parse(frame, collections).unwrap();
             from_message = encoded(&request, collections);
             let common = json!({ "vbucket": request.vbucket, "stream_id": request.stream_id });
             [common, request_fields(request.body)]
         }
-        Kind::Response { .. } => {
-            let response = Response::parse(frame).unwrap();
+        FrameKind::Response { .. } => {
+            let response = DcpResponse::parse(frame).unwrap();
             response.encode(&mut from_message).unwrap();
             [
                 json!({ "status": response.status.0 }),
@@ -128,7 +128,7 @@ fn request_fields(body: Body<'_>) -> Value {
     }
 }
 
-fn document_fields(document: Document<'_>) -> Value {
+fn document_fields(document: DcpDocument<'_>) -> Value {
     json!({
         "by_seqno": document.seqno.0, "rev_seqno": document.revision, "cas": document.cas,
         "flags": document.flags, "expiry": document.expiry, "delete_time": document.expiry,

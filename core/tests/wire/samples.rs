@@ -9,8 +9,8 @@ use crate::util::{OPAQUE, Raw, VBUCKET, hex, raw};
 pub const SEQNO_REVISION: &str = "0000000000000011 0000000000000012";
 pub const MUTATION: &str = "0000000000000011 0000000000000012 00000013 00000014 00000015 0000 16";
 
-pub fn request(body: Body<'_>) -> Request<'_> {
-    Request {
+pub fn request(body: Body<'_>) -> DcpRequest<'_> {
+    DcpRequest {
         vbucket: VBUCKET,
         opaque: OPAQUE,
         stream_id: None,
@@ -18,8 +18,8 @@ pub fn request(body: Body<'_>) -> Request<'_> {
     }
 }
 
-pub fn document() -> Document<'static> {
-    Document {
+pub fn document() -> DcpDocument<'static> {
+    DcpDocument {
         seqno: Seqno(0x11),
         revision: 0x12,
         cas: 0x17,
@@ -44,7 +44,7 @@ fn setup() -> Vec<(Raw, Body<'static>)> {
     let stream = "00000084 00000000 0000000000000021 0000000000000022 0000000000000023 \
                   0000000000000024 0000000000000025";
     let open = |flags, json| {
-        Body::Open(Open {
+        Body::Open(OpenRequest {
             flags,
             name: b"n",
             json,
@@ -139,13 +139,13 @@ fn documents() -> Vec<(Raw, Body<'static>)> {
             .key(key)
             .value("[]")
     };
-    let tombstone = Document {
+    let tombstone = DcpDocument {
         flags: 0,
         lock_time: 0,
         nru: 0,
         ..document()
     };
-    let timeless = Document {
+    let timeless = DcpDocument {
         expiry: 0,
         ..tombstone
     };

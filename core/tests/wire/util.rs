@@ -1,6 +1,6 @@
 //! Builds frames without the encoder, and has the helpers that the codec's tests share.
 
-use seqfeed::dcp::wire::{Decoder, Frame, Invalid, Request};
+use seqfeed::dcp::wire::{DcpRequest, Decoder, Frame, Invalid};
 
 pub const VBUCKET: u16 = 0x0123;
 pub const OPAQUE: u32 = 0xa1b2_c3d4;
@@ -65,7 +65,7 @@ impl Raw {
     /// Returns why the frame is not a valid request, if it is not.
     pub fn request_error(&self, collections: bool) -> Option<Invalid> {
         with_frame(&self.bytes(), |frame| {
-            Request::parse(frame, collections).err()
+            DcpRequest::parse(frame, collections).err()
         })
     }
 
@@ -104,7 +104,7 @@ pub fn with_frame<T>(mut bytes: &[u8], check: impl FnOnce(&Frame<'_>) -> T) -> T
     check(&frame)
 }
 
-pub fn encoded(request: &Request<'_>, collections: bool) -> Vec<u8> {
+pub fn encoded(request: &DcpRequest<'_>, collections: bool) -> Vec<u8> {
     let mut bytes = Vec::new();
     assert_eq!(request.encode(collections, &mut bytes), Ok(bytes.len()));
     bytes

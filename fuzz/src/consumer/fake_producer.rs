@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 
 use seqfeed::dcp::Features;
 use seqfeed::dcp::wire::{
-    Body, DeletionVersion, Document, Frame, Kind, ManifestChange, Marker, MarkerFlags,
-    MarkerVersion, Opcode, Resolution, Response, ResponseBody, Status, StreamEndReason,
+    Body, DcpDocument, DcpResponse, DeletionVersion, Frame, FrameKind, ManifestChange, Marker,
+    MarkerFlags, MarkerVersion, Opcode, Resolution, ResponseBody, Status, StreamEndReason,
     StreamFlags, SystemEvent, VbucketState,
 };
 use seqfeed::{Branch, Engine, PartitionId, Seqno};
@@ -70,7 +70,7 @@ impl FakeProducer {
     }
 
     pub fn note_sent(&mut self, frame: &Frame<'_>, replica: &mut Replica) {
-        if matches!(frame.kind, Kind::Response { status } if status == Status::ROLLBACK) {
+        if matches!(frame.kind, FrameKind::Response { status } if status == Status::ROLLBACK) {
             let ids = (0..PARTITIONS).filter(|&id| self.opaque(id) == frame.opaque);
             ids.for_each(|id| replica.note_rollback_sent(id));
         }
@@ -83,10 +83,10 @@ impl FakeProducer {
     pub fn check(&mut self, frame: &Frame<'_>, replica: &mut Replica) {
         let request = match Message::valid(frame, self.features.collections) {
             Message::Request(request) => request,
-            Message::Response(Response { opcode, status, .. }) if status == Status::SUCCESS => {
+            Message::Response(DcpResponse { opcode, status, .. }) if status == Status::SUCCESS => {
                 return self.is_open |= opcode == Opcode::OPEN;
             }
-            Message::Response(Response { opaque, .. }) => {
+            Message::Response(DcpResponse { opaque, .. }) => {
                 let refused = self.streams.iter_mut().filter(|s| s.opaque == opaque);
                 return refused.for_each(|stream| stream.is_live = false);
             }
@@ -130,7 +130,7 @@ impl FakeProducer {
     ) -> Option<Vec<u8>> {
         let (opcode, partition, opaque) = self.unanswered.pop_front()?;
         let stream = &mut self.streams[usize::from(partition)];
-        let mut response = Response::empty(opcode, Status::SUCCESS, opaque);
+        let mut response = DcpResponse::empty(opcode, Status::SUCCESS, opaque);
         let newer = (choices.below(4) as u64 + 0xa, choices.near(stream.last));
         let log = [newer, (0xa, Seqno::ZERO)].map(|(uuid, start)| Branch { uuid, start });
         let log = &log[usize::from(newer.0 == 0xa)..];
@@ -185,12 +185,12 @@ impl FakeProducer {
             Body::Marker(stream.marker(choices))
         } else {
             let (key, collection) = (choices.pick(&KEYS), choices.pick(&COLLECTIONS));
-            let document = Document {
+            let document = DcpDocument {
                 cas: 1,
                 datatype,
                 collection: if collections { collection } else { 0 },
                 value: &value,
-                ..Document::default()
+                ..DcpDocument::default()
             };
             stream.item(choices, key, document)
         };
@@ -248,14 +248,14 @@ impl SentStream {
         &mut self,
         choices: &mut Choices<'_>,
         key: &'static [u8],
-        document: Document<'a>,
+        document: DcpDocument<'a>,
     ) -> Body<'a> {
         let next = self.last.saturating_add(1);
         let next = choices.pick(&[next, next, next, self.snapshot_end]);
         let seqno = choices.near(next);
         self.last = seqno.0;
         let (collection, manifest_uid, scope) = (document.collection, seqno.0, 0);
-        let document = Document {
+        let document = DcpDocument {
             seqno,
             key,
             ..document

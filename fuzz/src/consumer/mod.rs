@@ -7,7 +7,7 @@ mod replica;
 
 use std::time::{Duration, Instant};
 
-use seqfeed::dcp::wire::{Body, Open, StreamFlags};
+use seqfeed::dcp::wire::{Body, OpenRequest, StreamFlags};
 use seqfeed::dcp::{Consumer, ConsumerConfig, Features};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Engine, Role, Stepper};
@@ -75,10 +75,10 @@ struct Connection<'a, 'input, 'engine> {
 
 impl Connection<'_, '_, '_> {
     fn run(mut self) {
-        let open = Open {
+        let open = OpenRequest {
             name: b"source",
             json: self.choices.mostly(b""),
-            ..Open::default()
+            ..OpenRequest::default()
         };
         self.control(0, Body::Open(open));
         while !self.choices.is_exhausted()

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use seqfeed::dcp::wire::{Body, Frame, ManifestChange, Opcode, Request, VbucketState};
+use seqfeed::dcp::wire::{Body, DcpRequest, Frame, ManifestChange, Opcode, VbucketState};
 use seqfeed::dcp::{ConsumerEvent, Features, StreamFailure};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
@@ -64,7 +64,7 @@ impl Replica {
     }
 
     pub fn note_sent(&mut self, frame: &Frame<'_>, features: Features) {
-        if let Ok(request) = Request::parse(frame, features.collections)
+        if let Ok(request) = DcpRequest::parse(frame, features.collections)
             && let Some(copy) = self.copies.get_mut(usize::from(request.vbucket))
         {
             match request.body {

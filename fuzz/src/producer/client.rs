@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use seqfeed::dcp::Features;
 use seqfeed::dcp::wire::{
-    Body, Frame, Kind, ManifestChange, MarkerFlags, Opcode, Request, Response, Status,
+    Body, DcpRequest, DcpResponse, Frame, FrameKind, ManifestChange, MarkerFlags, Opcode, Status,
     StreamEndReason, StreamFlags, StreamRequest, VbucketState,
 };
 use seqfeed::{PartitionId, Role, Seqno};
@@ -80,7 +80,7 @@ impl<'a> Client<'a> {
 
     /// Records a request from its encoded frame, since damage may have changed its meaning.
     pub fn note_sent(&mut self, frame: &Frame<'_>) {
-        let Ok(request) = Request::parse(frame, self.features.collections) else {
+        let Ok(request) = DcpRequest::parse(frame, self.features.collections) else {
             return;
         };
         let pending = match request.body {
@@ -110,7 +110,7 @@ impl<'a> Client<'a> {
             assert!(self.has_room(), "{frame:?} is past the window");
             self.unacked_bytes += u64::from(frame.credit());
         }
-        if let Kind::Response { status } = frame.kind {
+        if let FrameKind::Response { status } = frame.kind {
             self.reached
                 .extend((status == Status::ROLLBACK).then_some("rollback"));
         }
@@ -151,7 +151,7 @@ impl<'a> Client<'a> {
         self.window_bytes == 0 || self.unacked_bytes < self.window_bytes
     }
 
-    fn on_response(&mut self, response: &Response<'_>) {
+    fn on_response(&mut self, response: &DcpResponse<'_>) {
         let pending = self.pending.remove(&response.opaque);
         match pending.filter(|_| response.status == Status::SUCCESS) {
             Some(PendingRequest::Stream(stream)) => {
@@ -167,7 +167,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn on_stream_message(&mut self, request: &Request<'_>) {
+    fn on_stream_message(&mut self, request: &DcpRequest<'_>) {
         let (body, opaque) = (request.body, request.opaque);
         let stream = self.streams.get_mut(&opaque);
         let stream = stream.unwrap_or_else(|| panic!("no stream is open for {request:?}"));

@@ -7,7 +7,7 @@ mod requests;
 
 use std::time::{Duration, Instant};
 
-use seqfeed::dcp::wire::{Body, Opcode, Response, Status};
+use seqfeed::dcp::wire::{Body, DcpResponse, Opcode, Status};
 use seqfeed::dcp::{Producer, ProducerConfig};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Engine, PartitionId, Stepper};
@@ -140,7 +140,7 @@ impl Connection<'_, '_, '_> {
     }
 
     fn respond(&mut self, opcode: Opcode, status: Status, opaque: u32) {
-        let bytes = endpoint::response(self.choices, Response::empty(opcode, status, opaque));
+        let bytes = endpoint::response(self.choices, DcpResponse::empty(opcode, status, opaque));
         self.send(&bytes);
     }
 

@@ -2,7 +2,7 @@
 //! send, so that an input gets past the first checks.
 
 use seqfeed::dcp::Features;
-use seqfeed::dcp::wire::{Body, Control, Open, OpenFlags, StreamFlags, StreamRequest};
+use seqfeed::dcp::wire::{Body, Control, OpenFlags, OpenRequest, StreamFlags, StreamRequest};
 use seqfeed::{PartitionInfo, Seqno};
 
 use crate::Choices;
@@ -40,7 +40,7 @@ pub fn open(choices: &mut Choices<'_>, features: Features) -> Body<'static> {
     if choices.one_in(8) {
         flags ^= OpenFlags::from_bits_truncate(choices.any::<u16>().into());
     }
-    Body::Open(Open {
+    Body::Open(OpenRequest {
         flags,
         name: b"peer",
         json: b"",

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use loom::sync::atomic::AtomicBool;
 use seqfeed_loom::DurabilityLevel::{Majority, MajorityAndPersistOnActive};
-use seqfeed_loom::cluster::{Expected, Step};
+use seqfeed_loom::cluster::{Precondition, RoleStep};
 use seqfeed_loom::dcp::wire::Body;
 use seqfeed_loom::{
     Ambiguous, Background, DurabilityLevel, Edit, PrepareError, Requirement, Role, Seqno,
@@ -246,7 +246,7 @@ fn seal_vs_commit() {
         let mut replica = Downstream::replica(&host);
         work_until_idle(&mut background);
         replica.send(Body::SeqnoAck(PREPARED));
-        let expected = Expected::of(&host.engine.report(0));
+        let expected = Precondition::of(&host.engine.report(0));
         let background = Rc::new(RefCell::new(background));
         let sealed = Rc::new(RefCell::new(None));
         let published = Rc::new(Cell::new(false));
@@ -257,7 +257,9 @@ fn seal_vs_commit() {
         race.role({
             let (host, sealed) = (host.clone(), Rc::clone(&sealed));
             move || {
-                let outcomes = host.engine.take_steps(vec![(0, expected, Step::Seal(1))]);
+                let outcomes = host
+                    .engine
+                    .take_steps(vec![(0, expected, RoleStep::Seal(1))]);
                 assert_eq!(outcomes, [Ok(())]);
                 let is_committed = host.stored_rows().iter().any(is_prepared_write);
                 sealed.replace(Some((host.engine.report(0), is_committed)));

@@ -5,7 +5,7 @@ use super::transport::{Refused, Transport};
 use super::with_retries;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
-use crate::cluster::follow::{self, Follow};
+use crate::cluster::follow::{self, FollowMode};
 
 /// Makes this node's copies of `partitions` follow the node at `source`. Returns those that now do.
 ///
@@ -16,7 +16,7 @@ pub async fn follow(
     transport: &impl Transport,
     source: &str,
     partitions: &[PartitionId],
-    mode: Follow,
+    mode: FollowMode,
 ) -> Result<Vec<PartitionId>, Refused> {
     with_retries(partitions, || {
         follow_once(transport, source, partitions, mode)
@@ -28,13 +28,13 @@ async fn follow_once(
     transport: &impl Transport,
     source: &str,
     partitions: &[PartitionId],
-    mode: Follow,
+    mode: FollowMode,
 ) -> Result<Vec<PartitionId>, Refused> {
     let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
     let all_follow = (nodes.by_partition()).all(|(_, copies)| copies[OWN].report.follows());
     let index = match mode {
-        Follow::Replicas => Err(RoleError::NotAReplica),
-        Follow::ByDefault if all_follow => Err(RoleError::NotAReplica),
+        FollowMode::Replicas => Err(RoleError::NotAReplica),
+        FollowMode::ByDefault if all_follow => Err(RoleError::NotAReplica),
         _ => nodes.ask_source(source).await,
     };
     if let Err(cause @ RoleError::SameName(_)) = index {

@@ -15,11 +15,11 @@ mod watch;
 
 use crate::change::PartitionId;
 
-pub use super::follow::Follow;
+pub use super::follow::FollowMode;
 pub use follow::follow;
 pub use moves::take_over;
 pub use promote::{confirm, promote};
-pub use transport::{Answer, Failure, Refused, Steps, Transport};
+pub use transport::{NodeReports, Refused, RoleSteps, Transport, TransportError};
 pub use watch::{start, watch};
 
 /// How many times a command decides, if a copy keeps changing between its report and its step. Two

@@ -4,11 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::transport::{Answer, Failure, Refused, Steps, Transport};
+use super::transport::{NodeReports, Refused, RoleSteps, Transport, TransportError};
 use crate::change::PartitionId;
 pub(super) use crate::cluster::copies::OWN;
 use crate::cluster::copies::{NodeCopy, PlannedStep, retain_relevant};
-use crate::cluster::{Report, RoleError, Step};
+use crate::cluster::{Report, RoleError, RoleStep};
 
 /// No command asks more addresses than this, however many the peers list.
 const MAX_ADDRESSES: usize = 64;
@@ -21,7 +21,7 @@ struct KnownNode {
     is_named: bool,
     /// False once the node has failed to answer, or has restarted.
     is_answering: bool,
-    answer: Answer,
+    answer: NodeReports,
 }
 
 impl KnownNode {
@@ -38,7 +38,7 @@ pub(super) struct KnownNodes<'a, T> {
     /// Every address that has been tried, whether or not it answered.
     asked: BTreeSet<String>,
     /// The error from a peer that runs, but refused to report.
-    pub(super) refusal: Option<Failure>,
+    pub(super) refusal: Option<TransportError>,
 }
 
 impl<'a, T: Transport> KnownNodes<'a, T> {
@@ -62,7 +62,7 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
     /// Keeps the partitions for which `is_wanted` is true of the local report and node name, and
     /// returns whether any are left. No other node may have been asked yet.
     pub(super) fn retain_partitions(&mut self, is_wanted: fn(&Report, &str) -> bool) -> bool {
-        let Answer { name, reports } = &mut self.nodes[OWN].answer;
+        let NodeReports { name, reports } = &mut self.nodes[OWN].answer;
         let all = self.partitions.drain(..).zip(reports.drain(..));
         (self.partitions, *reports) = all.filter(|(_, report)| is_wanted(report, name)).unzip();
         !self.partitions.is_empty()
@@ -86,7 +86,7 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
     }
 
     /// Records an answer, and returns the index of its node. One node may have several addresses.
-    fn add(&mut self, address: Option<&str>, answer: Answer, is_named: bool) -> usize {
+    fn add(&mut self, address: Option<&str>, answer: NodeReports, is_named: bool) -> usize {
         let node = KnownNode {
             address: address.map(String::from),
             aliases: Vec::new(),
@@ -130,15 +130,15 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
             let answers = self.transport.reports(&addresses, &self.partitions).await;
             for ((address, names), answer) in found.iter().zip(answers) {
                 self.asked.insert(address.clone());
-                let is_expected = |answer: &Answer| {
+                let is_expected = |answer: &NodeReports| {
                     (names.iter()).any(|name| name.as_ref().is_none_or(|name| *name == answer.name))
                 };
                 match answer {
                     Ok(answer) if is_expected(&answer) => {
                         self.add(Some(address), answer, false);
                     }
-                    Err(refusal @ Failure::Refused(_)) => self.refusal = Some(refusal),
-                    Ok(_) | Err(Failure::Silent(_)) => {}
+                    Err(refusal @ TransportError::Refused(_)) => self.refusal = Some(refusal),
+                    Ok(_) | Err(TransportError::Silent(_)) => {}
                 }
             }
         }
@@ -209,12 +209,12 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
         // Seals go first, in the order of node names, so that one of two concurrent commands
         // reaches every node before the other. Replicas are sealed last, since a sealed replica
         // would stop its source before the source had granted the term.
-        let mut by_node = BTreeMap::<_, Steps>::new();
+        let mut by_node = BTreeMap::<_, RoleSteps>::new();
         for (partition, planned) in planned {
             let (node, expected, step) = (planned.node, planned.expected, planned.step);
             let order = (
-                !matches!(step, Step::Seal(_) | Step::Overrule),
-                matches!(step, Step::Seal(_)) && expected.follows(),
+                !matches!(step, RoleStep::Seal(_) | RoleStep::Overrule),
+                matches!(step, RoleStep::Seal(_)) && expected.follows(),
                 self.nodes[node].answer.name.clone(),
             );
             let steps = by_node.entry((order, node)).or_default();
@@ -225,7 +225,7 @@ impl<'a, T: Transport> KnownNodes<'a, T> {
             let node = &mut self.nodes[index];
             match self.transport.apply(node.address.as_deref(), steps).await {
                 Ok(outcomes) => drop(Refused::gather(partitions.into_iter().zip(outcomes))?),
-                Err(Failure::Silent(_)) if !node.is_named => node.is_answering = false,
+                Err(TransportError::Silent(_)) if !node.is_named => node.is_answering = false,
                 Err(failure) => return Err(Refused::new(&partitions, failure)),
             }
         }

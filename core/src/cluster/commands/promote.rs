@@ -11,7 +11,7 @@ use crate::cluster::election::{
     Election, elect, plan_activation, plan_confirmation, plan_follow_active,
 };
 use crate::cluster::step::require;
-use crate::cluster::{RoleError, Step};
+use crate::cluster::{RoleError, RoleStep};
 
 /// Makes the best copy of each partition active, among this node and those at `others`. Returns the
 /// partitions that were not active before.
@@ -58,7 +58,7 @@ async fn promote_once(
         let open = || copies.iter().filter(|copy| copy.report.is_open);
         let granting = BTreeSet::from_iter(open().map(|copy| copy.node));
         grants.insert(partition, (term, granting));
-        Ok(open().map(|copy| copy.plan(Step::Seal(term))).collect())
+        Ok(open().map(|copy| copy.plan(RoleStep::Seal(term))).collect())
     })?;
     nodes.apply(flatten(seals)).await?;
 
@@ -86,7 +86,7 @@ async fn promote_once(
         let is_winner = |copy: &&NodeCopy<'_>| copy.is_named && copy.report.is_active();
         let active = copies.iter().find(is_winner).ok_or(RoleError::Changed)?;
         if active.report.must_commit_inherited() {
-            commits.push((partition, active.plan(Step::CommitInherited)));
+            commits.push((partition, active.plan(RoleStep::CommitInherited)));
         }
         // A replica that has a stream keeps it, since the operator may have chosen its source.
         let idle = copies.iter().filter(|copy| copy.report.stream.is_none());

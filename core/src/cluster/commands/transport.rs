@@ -1,10 +1,10 @@
 //! How a command reaches the nodes. `net` implements this over TCP, and the simulation in memory.
 
 use crate::change::PartitionId;
-use crate::cluster::{Expected, Report, RoleError, Step};
+use crate::cluster::{Precondition, Report, RoleError, RoleStep};
 
 /// A step for each of some partitions of one node.
-pub type Steps = Vec<(PartitionId, Expected, Step)>;
+pub type RoleSteps = Vec<(PartitionId, Precondition, RoleStep)>;
 
 /// Access to the node that runs a command, and from there to the others.
 ///
@@ -18,14 +18,14 @@ pub trait Transport {
         &self,
         nodes: &[Option<&str>],
         partitions: &[PartitionId],
-    ) -> impl Future<Output = Vec<Result<Answer, Failure>>>;
+    ) -> impl Future<Output = Vec<Result<NodeReports, TransportError>>>;
 
     /// Makes a node apply `steps`, which it saves together. Returns the result of each.
     fn apply(
         &self,
         node: Option<&str>,
-        steps: Steps,
-    ) -> impl Future<Output = Result<Vec<Result<(), RoleError>>, Failure>>;
+        steps: RoleSteps,
+    ) -> impl Future<Output = Result<Vec<Result<(), RoleError>>, TransportError>>;
 
     /// Runs a DCP takeover of each of `partitions`, from the source that it follows. Returns the
     /// error message of the first that failed.
@@ -34,7 +34,7 @@ pub trait Transport {
 
 /// A node's reports.
 #[derive(Clone, Debug)]
-pub struct Answer {
+pub struct NodeReports {
     /// The node's name.
     pub name: String,
     /// One report for each partition, in the order of the request.
@@ -43,15 +43,17 @@ pub struct Answer {
 
 /// Why a node has not answered.
 #[derive(Clone, Debug)]
-pub enum Failure {
+pub enum TransportError {
     /// The node is down, cut off or frozen, or another program has its address.
     Silent(String),
     /// The node runs, but refuses the request. It may still be active.
     Refused(String),
 }
 
-impl From<Failure> for RoleError {
-    fn from((Failure::Silent(message) | Failure::Refused(message)): Failure) -> Self {
+impl From<TransportError> for RoleError {
+    fn from(
+        (TransportError::Silent(message) | TransportError::Refused(message)): TransportError,
+    ) -> Self {
         Self::Node(message)
     }
 }

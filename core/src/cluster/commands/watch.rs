@@ -3,11 +3,11 @@
 use super::follow::follow;
 use super::nodes::{KnownNodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
-use super::{Follow, with_retries};
+use super::{FollowMode, with_retries};
 use crate::change::PartitionId;
 use crate::cluster::election::{plan_confirmation, plan_sealing_replaced};
-use crate::cluster::reconcile::{Finding, needs_reconciling, reconcile};
-use crate::cluster::{PartitionState, Report, Step};
+use crate::cluster::reconcile::{PeerSummary, needs_reconciling, reconcile};
+use crate::cluster::{PartitionState, Report, RoleStep};
 use crate::durability::Topology;
 
 /// Joins a node to its cluster. The node follows `source`, if there is one. Then it confirms each
@@ -22,7 +22,7 @@ use crate::durability::Topology;
 /// If a partition may not follow `source`.
 pub async fn start(
     transport: &impl Transport,
-    source: Option<(&str, Follow)>,
+    source: Option<(&str, FollowMode)>,
     partitions: &[PartitionId],
     answer_peers: impl FnOnce(),
 ) -> Result<(), Refused> {
@@ -32,7 +32,7 @@ pub async fn start(
     let unfinished = own.decide(|_, copies| {
         let own = copy_on(copies, OWN)?;
         let is_due = own.report.follows() && own.report.is_new() && own.report.knows_whole_at();
-        Ok(is_due.then(|| own.plan(Step::Behind(PartitionState::UNKNOWN))))
+        Ok(is_due.then(|| own.plan(RoleStep::Behind(PartitionState::UNKNOWN))))
     })?;
     own.apply(flatten(unfinished)).await?;
     let mut answer_peers = Some(answer_peers);
@@ -86,7 +86,7 @@ async fn confirm_unreplicated(
 pub async fn watch(
     transport: &impl Transport,
     partitions: &[PartitionId],
-) -> Vec<(PartitionId, Finding)> {
+) -> Vec<(PartitionId, PeerSummary)> {
     let Ok(mut nodes) = KnownNodes::ask_own(transport, partitions).await else {
         return Vec::new();
     };

@@ -1,27 +1,27 @@
 //! From one message to the entry that it stands for, with the checks that need no stream.
 
-use crate::change::{Edit, Entry, FIRST_COLLECTION, Kind, Metadata, Op, Seqno};
+use crate::change::{Edit, Entry, EntryKind, FIRST_COLLECTION, Metadata, Op, Seqno};
 use crate::dcp::error::require;
 use crate::dcp::features::Features;
 use crate::dcp::wire::{
-    Datatype, Document, MAX_INFLATED_BYTES, ManifestChange, Status, SystemEvent, value_parts,
+    Datatype, DcpDocument, MAX_INFLATED_BYTES, ManifestChange, Status, SystemEvent, value_parts,
 };
 use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
 use crate::store_api::Limits;
 
 pub(super) fn advance(seqno: Seqno) -> Entry<'static> {
-    Entry::about(Kind::Advance, seqno, 0, &[])
+    Entry::without_value(EntryKind::Advance, seqno, 0, &[])
 }
 
 #[inline]
 pub(super) fn document_entry<'a>(
-    document: Document<'a>,
+    document: DcpDocument<'a>,
     op: Op,
-    kind: Kind,
+    kind: EntryKind,
     (features, limits): (Features, Limits),
     scratch: &mut Vec<u8>,
 ) -> Result<Entry<'a>, Status> {
-    let Document {
+    let DcpDocument {
         cas,
         revision,
         flags,
@@ -68,13 +68,13 @@ pub(super) fn event_entry<'a>(
             let is_a_name = (1..=MAX_COLLECTION_NAME_BYTES).contains(&name.len())
                 && str::from_utf8(name).is_ok();
             require(is_a_name, Status::EINVAL)?;
-            (Kind::Created(manifest_uid), collection, name)
+            (EntryKind::Created(manifest_uid), collection, name)
         }
         ManifestChange::EndCollection {
             manifest_uid,
             collection,
             ..
-        } => (Kind::Dropped(manifest_uid), collection, &[][..]),
+        } => (EntryKind::Dropped(manifest_uid), collection, &[][..]),
         // There are no scopes here, and a scope's collections have events of their own.
         ManifestChange::CreateScope { .. } | ManifestChange::DropScope { .. } => {
             return Ok(advance(seqno));
@@ -82,5 +82,5 @@ pub(super) fn event_entry<'a>(
         ManifestChange::Raw(_) => return Err(Status::NOT_SUPPORTED),
     };
     require(collection >= FIRST_COLLECTION, Status::EINVAL)?;
-    Ok(Entry::about(kind, seqno, collection, name))
+    Ok(Entry::without_value(kind, seqno, collection, name))
 }

@@ -8,10 +8,10 @@ use super::reports::Reports;
 use super::tasks::Then;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
-use crate::cluster::stream::Accepted;
+use crate::cluster::stream::AcceptedStream;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{
-    Body, Frame, Opcode, Request, Response, ResponseBody, Status, StreamFlags, StreamRequest,
+    Body, DcpRequest, DcpResponse, Frame, Opcode, ResponseBody, Status, StreamFlags, StreamRequest,
     VbucketState,
 };
 use crate::history::{FailoverLog, ReaderState};
@@ -167,7 +167,7 @@ impl Consumer {
             .request(partition, opaque, Body::StreamRequest(request));
     }
 
-    pub(super) fn on_stream_reply(&mut self, reply: &Response<'_>) -> Result<(), Disconnect> {
+    pub(super) fn on_stream_reply(&mut self, reply: &DcpResponse<'_>) -> Result<(), Disconnect> {
         let has_opaque = |&id: &PartitionId| {
             self.streams[usize::from(id)]
                 .as_ref()
@@ -202,7 +202,7 @@ impl Consumer {
                 ))?;
                 stream.state = State::Reading;
                 let controller = stream.controller.take();
-                let adopt = ReplicaAction::Adopt(Box::new(Accepted {
+                let adopt = ReplicaAction::Adopt(Box::new(AcceptedStream {
                     failover: log,
                     source: source.map(|source| *source),
                     is_takeover: stream.flags.contains(StreamFlags::TAKEOVER),
@@ -244,7 +244,7 @@ impl Consumer {
             Some(stream) if !stream.is_live() => Situation::Dead,
             Some(_) => Situation::Live,
         };
-        let parsed = Request::parse(frame, self.config.features.collections)
+        let parsed = DcpRequest::parse(frame, self.config.features.collections)
             .map_err(|invalid| invalid.status);
         let body = parsed.and_then(|request| {
             request

@@ -4,11 +4,11 @@
 //! disk goes by itself, and so does each part of one that is too large to wait for.
 
 use super::entries::{advance, document_entry, event_entry};
-use crate::change::{Entry, Kind, Op, Seqno};
+use crate::change::{Entry, EntryKind, Op, Seqno};
 use crate::dcp::error::require;
 use crate::dcp::features::Features;
 use crate::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, Status};
-use crate::engine_records::{Ending, EngineRecords, Progress};
+use crate::engine_records::{EngineRecords, PartitionProgress, UpdateEnd};
 use crate::history::ReaderState;
 use crate::log::record;
 use crate::partition::replica::ReplicaAction;
@@ -136,11 +136,11 @@ impl Intake {
         let prepare;
         let entry = match *body {
             Body::Marker(marker) => return Ok(self.marker(marker, credit)?),
-            Body::Mutation(mutation) => document(mutation, Op::Put, Kind::Plain)?,
+            Body::Mutation(mutation) => document(mutation, Op::Put, EntryKind::Plain)?,
             Body::Deletion {
                 document: deletion, ..
-            } => document(deletion, Op::Delete, Kind::Plain)?,
-            Body::Expiration(expiration) => document(expiration, Op::Expire, Kind::Plain)?,
+            } => document(deletion, Op::Delete, EntryKind::Plain)?,
+            Body::Expiration(expiration) => document(expiration, Op::Expire, EntryKind::Plain)?,
             Body::Prepare {
                 document: prepared,
                 deleted,
@@ -148,7 +148,7 @@ impl Intake {
             } => document(
                 prepared,
                 if deleted { Op::Delete } else { Op::Put },
-                Kind::Prepare(level),
+                EntryKind::Prepare(level),
             )?,
             Body::Commit(step) | Body::Abort(step) => {
                 self.check_range(step.seqno)?;
@@ -225,7 +225,7 @@ impl Intake {
     }
 
     fn check_against_ledger(&self, entry: &Entry<'_>) -> Result<(), Status> {
-        if matches!(entry.kind, Kind::Plain | Kind::Prepare(_))
+        if matches!(entry.kind, EntryKind::Plain | EntryKind::Prepare(_))
             && !self.engine_records.prepared_keys().is_empty()
         {
             let is_prepared = self
@@ -239,12 +239,12 @@ impl Intake {
         }
         let has_room = match entry.kind {
             // Twice our own limit, since another kind of source may have a higher one.
-            Kind::Prepare(_) => self.engine_records.has_room_for_prepares(
+            EntryKind::Prepare(_) => self.engine_records.has_room_for_prepares(
                 1,
                 entry.key().len() + entry.change.value().len(),
                 2,
             ),
-            Kind::Created(_) | Kind::Dropped(_) => self
+            EntryKind::Created(_) | EntryKind::Dropped(_) => self
                 .engine_records
                 .manifest()
                 .has_room_for(entry.collection()),
@@ -270,7 +270,7 @@ impl Intake {
             return;
         };
         if snapshot.from_disk || self.is_split {
-            let ending = Ending::Summarised(self.summary(&snapshot));
+            let ending = UpdateEnd::Deduplicated(self.summary(&snapshot));
             self.engine_records.end(ending);
             self.seal_whole();
             self.seal(self.all, ending);
@@ -294,13 +294,13 @@ impl Intake {
         Snapshot {
             marker, from_disk, ..
         }: &Snapshot,
-    ) -> Progress {
+    ) -> PartitionProgress {
         if !from_disk {
-            return Progress::default();
+            return PartitionProgress::default();
         }
         let is_full = marker.version == MarkerVersion::V2_2;
         let is_first_copy = self.consistent == Seqno::ZERO;
-        Progress {
+        PartitionProgress {
             high_prepared: if is_full {
                 marker.high_prepared.min(marker.end)
             } else {
@@ -312,7 +312,7 @@ impl Intake {
             } else {
                 self.purged(marker)
             },
-            ..Progress::default()
+            ..PartitionProgress::default()
         }
     }
 
@@ -325,7 +325,7 @@ impl Intake {
 
     pub(super) fn seal_whole(&mut self) {
         if self.whole.len > 0 {
-            self.seal(self.whole, Ending::Whole);
+            self.seal(self.whole, UpdateEnd::Complete);
         }
     }
 
@@ -334,7 +334,7 @@ impl Intake {
         self.seal_whole();
         match self.snapshot.as_ref().map(|snapshot| snapshot.marker) {
             Some(marker) if self.all.len > 0 => {
-                let ending = Ending::Partial {
+                let ending = UpdateEnd::MidSnapshot {
                     start: self.consistent,
                     end: marker.end,
                     purged: self.purged(&marker),
@@ -363,7 +363,7 @@ impl Intake {
         std::mem::replace(&mut self.all, self.whole).credit
     }
 
-    fn seal(&mut self, through: Mark, ending: Ending) {
+    fn seal(&mut self, through: Mark, ending: UpdateEnd) {
         let rest = self.records.split_off(through.len);
         let records = std::mem::replace(&mut self.records, rest);
         let after = std::mem::replace(&mut self.sealed_through, through.seqno);

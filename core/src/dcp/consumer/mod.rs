@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use super::error::{Disconnect, SetupError};
 use super::link::{ConnectionState, End, silence_allowed};
-use super::wire::{Body, Frame, Opcode, Request, Response, Status, StreamFlags};
+use super::wire::{Body, DcpRequest, DcpResponse, Frame, Opcode, Status, StreamFlags};
 use crate::change::PartitionId;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
@@ -277,7 +277,7 @@ impl End for Consumer {
         if let Some(message) = Message::of(opcode).filter(|_| self.is_open) {
             return self.on_stream_message(frame, partition, message);
         }
-        let outcome = match Request::parse(frame, self.config.features.collections)
+        let outcome = match DcpRequest::parse(frame, self.config.features.collections)
             .map(|request| (request.stream_id, request.body))
         {
             Err(invalid) => Err(invalid.status),
@@ -307,7 +307,7 @@ impl End for Consumer {
 
     fn on_response(&mut self, frame: &Frame<'_>, status: Status) -> Result<(), Disconnect> {
         let reply =
-            Response::parse(frame).map_err(|invalid| Disconnect::Protocol(invalid.reason))?;
+            DcpResponse::parse(frame).map_err(|invalid| Disconnect::Protocol(invalid.reason))?;
         match frame.opcode {
             Opcode::OPEN | Opcode::CONTROL => self.on_setup_reply(&reply),
             Opcode::STREAM_REQUEST => self.on_stream_reply(&reply),

@@ -7,7 +7,7 @@ use super::Consumer;
 use super::event::StreamFailure;
 use super::tasks::Then;
 use crate::change::PartitionId;
-use crate::cluster::stream::{check_source, introduce};
+use crate::cluster::stream::{add_source_as_peer, check_source};
 use crate::cluster::{Report, RoleError};
 use crate::dcp::error::Disconnect;
 use crate::dcp::link::parse_report;
@@ -59,7 +59,7 @@ impl Consumer {
     ) -> Result<(), Disconnect> {
         let mut report = Box::new(parse_report(report)?);
         if let Some(nodes) = &self.config.between_nodes {
-            introduce(&mut report, nodes.source.clone());
+            add_source_as_peer(&mut report, nodes.source.clone());
         }
         let stream = self.stream(partition);
         let Some(stream) = stream.filter(|it| it.opaque == opaque && it.is_live()) else {

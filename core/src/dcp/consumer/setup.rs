@@ -5,12 +5,12 @@ use super::config::V7_CONTROL;
 use crate::dcp::error::Disconnect;
 use crate::dcp::link::REPORTS_CONTROL;
 use crate::dcp::name::node_name;
-use crate::dcp::wire::{Body, Control, Open, OpenFlags, Response, Status};
+use crate::dcp::wire::{Body, Control, DcpResponse, OpenFlags, OpenRequest, Status};
 
 impl Consumer {
     pub(crate) fn opening_its_producer(mut self) -> Self {
         let (opaque, config) = (self.fresh_opaque(), &self.config);
-        let open = Open {
+        let open = OpenRequest {
             flags: config.open_flags(),
             name: config.name.as_bytes(),
             json: &[],
@@ -40,12 +40,12 @@ impl Consumer {
 
     pub(super) fn on_setup_reply(
         &mut self,
-        &Response {
+        &DcpResponse {
             opcode,
             status,
             opaque,
             ..
-        }: &Response<'_>,
+        }: &DcpResponse<'_>,
     ) -> Result<(), Disconnect> {
         let index = self
             .unanswered
@@ -66,7 +66,7 @@ impl Consumer {
         Ok(())
     }
 
-    pub(crate) fn on_open(&mut self, open: &Open<'_>) -> Result<(), Status> {
+    pub(crate) fn on_open(&mut self, open: &OpenRequest<'_>) -> Result<(), Status> {
         if self.is_open || open.flags.contains(OpenFlags::PRODUCER) {
             return Err(Status::EINVAL);
         }

@@ -143,7 +143,7 @@ pub(super) fn admit(
         },
     };
     Ok((
-        Position::claimed(partition, &claim).with_filter(filter.as_ref()),
+        Position::from_reader_state(partition, &claim).with_filter(filter.as_ref()),
         terms,
     ))
 }

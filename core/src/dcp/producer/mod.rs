@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use super::error::{Disconnect, SetupError};
 use super::link::{ConnectionState, End, MAX_UNSENT_BYTES, silence_allowed};
-use super::wire::{Body, Frame, Open, Request, ResponseBody, Status, StreamEndReason};
+use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status, StreamEndReason};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
@@ -228,11 +228,15 @@ impl Producer {
         }
     }
 
-    pub(crate) fn on_open(&mut self, open: &Open<'_>) -> Result<(), Status> {
+    pub(crate) fn on_open(&mut self, open: &OpenRequest<'_>) -> Result<(), Status> {
         self.settings.open(open)
     }
 
-    fn on_valid_request(&mut self, request: &Request<'_>, now: Instant) -> Result<(), Disconnect> {
+    fn on_valid_request(
+        &mut self,
+        request: &DcpRequest<'_>,
+        now: Instant,
+    ) -> Result<(), Disconnect> {
         let (partition, opcode, opaque) = (request.vbucket, request.body.opcode(), request.opaque);
         let outcome = match request.body {
             Body::GetAllSeqnos { state, collection } => {
@@ -304,7 +308,7 @@ impl End for Producer {
         if self.outbox.stream_end_bytes() > MAX_UNSENT_BYTES / 64 {
             return Err(Disconnect::NotReading);
         }
-        match Request::parse(frame, self.settings.features.collections) {
+        match DcpRequest::parse(frame, self.settings.features.collections) {
             Ok(request) => self.on_valid_request(&request, now),
             Err(invalid) => {
                 tracing::debug!(

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::change::{PartitionId, Seqno};
-use crate::dcp::wire::{Body, EncodeError, Opcode, Request};
+use crate::dcp::wire::{Body, DcpRequest, EncodeError, Opcode};
 
 /// More than this is given back once it has been sent.
 const KEPT_BYTES: usize = 4 << 20;
@@ -72,7 +72,7 @@ impl Outbox {
         body: Body<'_>,
         collections: bool,
     ) -> Result<(), EncodeError> {
-        let request = Request {
+        let request = DcpRequest {
             vbucket: stream.partition,
             opaque: stream.opaque,
             stream_id: None,

@@ -8,7 +8,7 @@ use super::Producer;
 use super::changes::Reason;
 use crate::change::PartitionId;
 use crate::cluster::stream::{check_source, later_term};
-use crate::cluster::{MAX_ADDRESS_BYTES, Membership, Peer, Report, Role, Step};
+use crate::cluster::{MAX_ADDRESS_BYTES, Membership, Peer, Report, Role, RoleStep};
 use crate::dcp::error::{Disconnect, require};
 use crate::dcp::link::parse_report;
 use crate::dcp::wire::{Opcode, Status, StreamRequest};
@@ -111,7 +111,7 @@ impl Producer {
         match address.filter(|address| self.remembers_peers && is_new(address)) {
             // If this node restarts, it must know whom to ask whether it has been replaced.
             Some(address) if request.json.len() <= MAX_DEFERRED_JSON_BYTES => {
-                let add = Step::AddPeer(Peer { name, address }).into_change(None);
+                let add = RoleStep::AddPeer(Peer { name, address }).into_change(None);
                 self.changes.push(partition, Reason::AddPeer, add);
                 let deferred = Deferred {
                     opaque,
@@ -212,8 +212,11 @@ impl Producer {
                 term,
                 "a replica has a later term, so this copy stops"
             );
-            self.changes
-                .push(partition, Reason::Seal, Step::Seal(term).into_change(None));
+            self.changes.push(
+                partition,
+                Reason::Seal,
+                RoleStep::Seal(term).into_change(None),
+            );
         }
         let may_follow = check_source(replica, &own).is_ok();
         self.send_report(partition, opaque, own);

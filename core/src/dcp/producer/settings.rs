@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::dcp::features::Features;
 use crate::dcp::link::{HEARTBEAT_CONTROL, REPORTS_CONTROL};
 use crate::dcp::name::node_name;
-use crate::dcp::wire::{Control, Open, OpenFlags, Status};
+use crate::dcp::wire::{Control, OpenFlags, OpenRequest, Status};
 
 #[derive(Debug)]
 pub(super) struct Settings {
@@ -81,7 +81,7 @@ impl Settings {
             .intersects(OpenFlags::NO_VALUE | OpenFlags::NO_VALUE_KEEP_DATATYPE)
     }
 
-    pub(super) fn open(&mut self, open: &Open<'_>) -> Result<(), Status> {
+    pub(super) fn open(&mut self, open: &OpenRequest<'_>) -> Result<(), Status> {
         let lacks_xattrs = open.flags.contains(OpenFlags::INCLUDE_XATTRS) && !self.features.xattrs;
         if self.is_open()
             || !open.flags.contains(OpenFlags::PRODUCER)

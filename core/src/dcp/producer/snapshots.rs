@@ -5,9 +5,9 @@ use super::settings::Settings;
 use super::values::Scratch;
 use crate::backfill::ViewSummary;
 use crate::batch::{Batch, Entries};
-use crate::change::{Entry, Kind, Op, Seqno};
+use crate::change::{Entry, EntryKind, Op, Seqno};
 use crate::dcp::wire::{
-    Body, DeletionVersion, Document, EncodeError, ManifestChange, Marker, MarkerFlags,
+    Body, DcpDocument, DeletionVersion, EncodeError, ManifestChange, Marker, MarkerFlags,
     MarkerVersion, OpenFlags, Resolution, SystemEvent,
 };
 use crate::history::{Filter, Position};
@@ -54,7 +54,7 @@ impl Snapshots {
         Self {
             filter: from.filter().cloned(),
             takeover,
-            next_start: from.claim().snapshot_start,
+            next_start: from.reader_state().snapshot_start,
             has_marked: false,
             marker_end: from.seqno(),
             marker_purge: Seqno::ZERO,
@@ -65,10 +65,10 @@ impl Snapshots {
 
     fn is_wanted(&self, settings: &Settings, entry: &Entry<'_>) -> bool {
         let is_understood = match entry.kind {
-            Kind::Plain | Kind::Commit(_) => true,
-            Kind::Prepare(_) | Kind::Abort(_) => settings.sync_writes,
-            Kind::Created(_) | Kind::Dropped(_) => settings.features.collections,
-            Kind::Advance => false,
+            EntryKind::Plain | EntryKind::Commit(_) => true,
+            EntryKind::Prepare(_) | EntryKind::Abort(_) => settings.sync_writes,
+            EntryKind::Created(_) | EntryKind::Dropped(_) => settings.features.collections,
+            EntryKind::Advance => false,
         };
         is_understood
             && self
@@ -168,11 +168,11 @@ impl Encoder<'_> {
                 return None;
             }
             last_wanted = last;
-            if !matches!(entry.kind, Kind::Prepare(_) | Kind::Abort(_)) {
+            if !matches!(entry.kind, EntryKind::Prepare(_) | EntryKind::Abort(_)) {
                 max_visible = entry.seqno();
             }
-            let can_drop =
-                entry.kind == Kind::Plain || (entry.kind.is_change() && !self.settings.sync_writes);
+            let can_drop = entry.kind == EntryKind::Plain
+                || (entry.kind.is_change() && !self.settings.sync_writes);
             can_drop.then_some(entry.change)
         });
         self.scratch.superseded.search(may_be_dropped);
@@ -242,7 +242,7 @@ impl Encoder<'_> {
     fn entry(&mut self, entry: &Entry<'_>) -> Result<(), Unsendable> {
         let seqno = entry.seqno();
         if !self.state.is_wanted(self.settings, entry) {
-            let is_lost = self.state.takeover && entry.kind != Kind::Advance;
+            let is_lost = self.state.takeover && entry.kind != EntryKind::Advance;
             return if is_lost {
                 Err(Unsendable::Withheld(seqno))
             } else {
@@ -274,11 +274,11 @@ fn message<'a>(entry: &Entry<'a>, settings: &Settings, scratch: &'a mut Scratch)
     let event = |change| Body::SystemEvent(SystemEvent { seqno, change });
     let scope = DEFAULT_SCOPE;
     let level = match entry.kind {
-        Kind::Commit(prepared) if settings.sync_writes => {
+        EntryKind::Commit(prepared) if settings.sync_writes => {
             return Body::Commit(resolution(prepared));
         }
-        Kind::Abort(prepared) => return Body::Abort(resolution(prepared)),
-        Kind::Created(manifest_uid) => {
+        EntryKind::Abort(prepared) => return Body::Abort(resolution(prepared)),
+        EntryKind::Created(manifest_uid) => {
             return event(ManifestChange::BeginCollection {
                 manifest_uid,
                 scope,
@@ -287,19 +287,19 @@ fn message<'a>(entry: &Entry<'a>, settings: &Settings, scratch: &'a mut Scratch)
                 max_ttl: None,
             });
         }
-        Kind::Dropped(manifest_uid) => {
+        EntryKind::Dropped(manifest_uid) => {
             return event(ManifestChange::EndCollection {
                 manifest_uid,
                 scope,
                 collection,
             });
         }
-        Kind::Advance => return Body::SeqnoAdvanced(seqno),
-        Kind::Prepare(level) => Some(level),
-        Kind::Plain | Kind::Commit(_) => None,
+        EntryKind::Advance => return Body::SeqnoAdvanced(seqno),
+        EntryKind::Prepare(level) => Some(level),
+        EntryKind::Plain | EntryKind::Commit(_) => None,
     };
     let (datatype, value) = scratch.value_for(&edit, settings);
-    let document = Document {
+    let document = DcpDocument {
         seqno,
         revision: edit.metadata.revision,
         cas: edit.metadata.cas,
@@ -309,7 +309,7 @@ fn message<'a>(entry: &Entry<'a>, settings: &Settings, scratch: &'a mut Scratch)
         collection,
         key,
         value,
-        ..Document::default()
+        ..DcpDocument::default()
     };
     let version = match settings.flags.contains(OpenFlags::INCLUDE_DELETE_TIMES) {
         true => DeletionVersion::V2,

@@ -1,12 +1,12 @@
 //! A value in the form that one peer has asked for. Only the producer's own copy is ever changed.
 
 use super::settings::Settings;
-use crate::change::{Edit, Superseded};
+use crate::change::{Edit, SupersededChanges};
 use crate::dcp::wire::{Compressor, Datatype, MAX_INFLATED_BYTES, OpenFlags, value_parts};
 
 #[derive(Default)]
 pub(super) struct Scratch {
-    pub(super) superseded: Superseded,
+    pub(super) superseded: SupersededChanges,
     inflated: Vec<u8>,
     deflated: Vec<u8>,
     /// Made on first use: it has a table of its own.

@@ -18,7 +18,7 @@ const DELETION_V1_EXTRAS_BYTES: usize = 18;
 
 /// One version of a key. A field that a message has no place for is not sent, and is read as zero.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Document<'a> {
+pub struct DcpDocument<'a> {
     /// The version's place in the vbucket's history. It is never zero.
     pub seqno: Seqno,
     /// How many times the key has changed.
@@ -49,11 +49,11 @@ pub struct Document<'a> {
 pub enum DeletionVersion {
     /// Without the time of deletion.
     V1,
-    /// With the time of deletion, in [`Document::expiry`].
+    /// With the time of deletion, in [`DcpDocument::expiry`].
     V2,
 }
 
-impl<'a> Document<'a> {
+impl<'a> DcpDocument<'a> {
     #[inline]
     pub(super) fn parse_mutation(frame: &Frame<'a>, collections: bool) -> Result<Self, Invalid> {
         Fields::read_all(frame.extras, |extras| {
@@ -208,9 +208,9 @@ fn require_no_metadata(extras: &mut Fields<'_, Invalid>) -> Result<(), Invalid> 
     require(extras.u16()? == 0, "the document has extended metadata")
 }
 
-impl fmt::Debug for Document<'_> {
+impl fmt::Debug for DcpDocument<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Document")
+        f.debug_struct("DcpDocument")
             .field("seqno", &self.seqno)
             .field("revision", &self.revision)
             .field("cas", &self.cas)

@@ -10,7 +10,7 @@ use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid};
 use super::flags::Datatype;
 use super::framing::FrameInfos;
-use super::header::{Header, Kind};
+use super::header::{FrameKind, Header};
 use super::key;
 use super::limits::HEADER_BYTES;
 
@@ -19,7 +19,7 @@ use super::limits::HEADER_BYTES;
 /// The magic byte is a flexible one if the frame has framing extras, and otherwise a classic one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Frame<'a> {
-    pub kind: Kind,
+    pub kind: FrameKind,
     pub opcode: Opcode,
     /// How the value is encoded. Unknown bits are kept.
     pub datatype: Datatype,
@@ -41,17 +41,17 @@ impl<'a> Frame<'a> {
     /// Makes a request with an empty body.
     #[inline]
     pub fn request(opcode: Opcode, vbucket: u16, opaque: u32) -> Self {
-        Self::empty(Kind::Request { vbucket }, opcode, opaque)
+        Self::empty(FrameKind::Request { vbucket }, opcode, opaque)
     }
 
     /// Makes a response with an empty body.
     #[inline]
     pub fn response(opcode: Opcode, status: Status, opaque: u32) -> Self {
-        Self::empty(Kind::Response { status }, opcode, opaque)
+        Self::empty(FrameKind::Response { status }, opcode, opaque)
     }
 
     #[inline]
-    fn empty(kind: Kind, opcode: Opcode, opaque: u32) -> Self {
+    fn empty(kind: FrameKind, opcode: Opcode, opaque: u32) -> Self {
         Self {
             kind,
             opcode,
@@ -87,8 +87,8 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn credit(&self) -> u32 {
         match self.kind {
-            Kind::Request { .. } => self.opcode.credit(self.wire_len()),
-            Kind::Response { .. } => 0,
+            FrameKind::Request { .. } => self.opcode.credit(self.wire_len()),
+            FrameKind::Response { .. } => 0,
         }
     }
 

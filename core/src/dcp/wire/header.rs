@@ -18,7 +18,7 @@ const FLEXIBLE_RESPONSE: u8 = 0x18;
 
 /// Whether a frame is a request or a response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     /// A request, which either end may send.
     Request {
         /// The partition that the request concerns, if any.
@@ -31,7 +31,7 @@ pub enum Kind {
 /// A header, with the lengths of the four sections after it.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
-    pub(super) kind: Kind,
+    pub(super) kind: FrameKind,
     pub(super) opcode: Opcode,
     pub(super) datatype: Datatype,
     pub(super) opaque: u32,
@@ -65,8 +65,8 @@ impl Header {
             _ => return Err(FrameError::Magic(magic)),
         };
         let kind = match (magic, u16::from_be_bytes(field(bytes, 6))) {
-            (REQUEST | FLEXIBLE_REQUEST, vbucket) => Kind::Request { vbucket },
-            (_, status) => Kind::Response {
+            (REQUEST | FLEXIBLE_REQUEST, vbucket) => FrameKind::Request { vbucket },
+            (_, status) => FrameKind::Response {
                 status: Status(status),
             },
         };
@@ -113,10 +113,10 @@ impl Header {
             return Err(EncodeError::FrameTooLarge(wire_len));
         }
         let (magic, vbucket_or_status) = match (self.kind, flexible) {
-            (Kind::Request { vbucket }, false) => (REQUEST, vbucket),
-            (Kind::Request { vbucket }, true) => (FLEXIBLE_REQUEST, vbucket),
-            (Kind::Response { status }, false) => (RESPONSE, status.0),
-            (Kind::Response { status }, true) => (FLEXIBLE_RESPONSE, status.0),
+            (FrameKind::Request { vbucket }, false) => (REQUEST, vbucket),
+            (FrameKind::Request { vbucket }, true) => (FLEXIBLE_REQUEST, vbucket),
+            (FrameKind::Response { status }, false) => (RESPONSE, status.0),
+            (FrameKind::Response { status }, true) => (FLEXIBLE_RESPONSE, status.0),
         };
         // The limit above keeps the two lengths from overlapping.
         let framing_and_key = u16::from(framing_bytes) << 8 | self.key_bytes as u16;

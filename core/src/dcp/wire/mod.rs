@@ -6,7 +6,7 @@
 //! that the project's tests, models and fuzz targets can act as a peer.
 //!
 //! There are two layers. A [`Decoder`] cuts a byte stream into [`Frame`]s of any opcode.
-//! [`Request`] and [`Response`] interpret DCP's frames, and make every check that needs no
+//! [`DcpRequest`] and [`DcpResponse`] interpret DCP's frames, and make every check that needs no
 //! knowledge of the connection. The caller checks what was negotiated, what may come next, and how
 //! long a key or a value may be.
 //!
@@ -19,17 +19,17 @@
 //!
 //! ```
 //! use seqfeed::Seqno;
-//! use seqfeed::dcp::wire::{Body, Decoder, Document, Request};
+//! use seqfeed::dcp::wire::{Body, Decoder, DcpDocument, DcpRequest};
 //!
-//! let document = Document { seqno: Seqno(1), key: b"key", ..Document::default() };
-//! let sent = Request { vbucket: 3, opaque: 7, stream_id: None, body: Body::Mutation(document) };
+//! let document = DcpDocument { seqno: Seqno(1), key: b"key", ..DcpDocument::default() };
+//! let sent = DcpRequest { vbucket: 3, opaque: 7, stream_id: None, body: Body::Mutation(document) };
 //! let mut bytes = Vec::new();
 //! sent.encode(false, &mut bytes)?;
 //!
 //! let mut decoder = Decoder::new();
 //! for mut input in bytes.chunks(10) {
 //!     while let Some(frame) = decoder.next(&mut input)? {
-//!         assert_eq!(Request::parse(&frame, false)?, sent);
+//!         assert_eq!(DcpRequest::parse(&frame, false)?, sent);
 //!     }
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -65,19 +65,19 @@ mod response;
 
 pub use codes::{Opcode, Status, StreamEndReason};
 pub use decoder::Decoder;
-pub use document::{DeletionVersion, Document, Resolution};
+pub use document::{DcpDocument, DeletionVersion, Resolution};
 pub use error::{EncodeError, FrameError, Invalid, ValueError};
 pub use flags::{Datatype, MarkerFlags, OpenFlags, StreamFlags};
 pub use frame::Frame;
 pub use framing::{FrameInfo, FrameInfos};
-pub use header::Kind;
+pub use header::FrameKind;
 pub(crate) use limits::MAX_INFLATED_BYTES;
 pub use limits::{HEADER_BYTES, MAX_FRAME_BYTES};
 pub use list::ResponseList;
 pub use marker::{Marker, MarkerVersion};
-pub use request::{Body, Request};
-pub use response::{Response, ResponseBody, VbucketSeqno};
-pub use setup::{Control, Open, StreamRequest};
+pub use request::{Body, DcpRequest};
+pub use response::{DcpResponse, ResponseBody, VbucketSeqno};
+pub use setup::{Control, OpenRequest, StreamRequest};
 pub use snappy::{Compressor, decompress};
 pub use state::VbucketState;
 pub use system_event::{ManifestChange, RawEvent, SystemEvent};

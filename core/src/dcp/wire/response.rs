@@ -4,7 +4,7 @@ use super::codes::{Opcode, Status};
 use super::error::{EncodeError, Invalid, require};
 use super::fields::Packed;
 use super::frame::Frame;
-use super::header::{Header, Kind};
+use super::header::{FrameKind, Header};
 use super::list::ResponseList;
 use crate::change::Seqno;
 use crate::encoding::Fields;
@@ -14,7 +14,7 @@ const BRANCH_BYTES: usize = 16;
 const VBUCKET_SEQNO_BYTES: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Response<'a> {
+pub struct DcpResponse<'a> {
     /// The request's opcode.
     pub opcode: Opcode,
     pub status: Status,
@@ -47,7 +47,7 @@ pub struct VbucketSeqno {
     pub seqno: Seqno,
 }
 
-impl<'a> Response<'a> {
+impl<'a> DcpResponse<'a> {
     /// Makes a response that has only a status.
     pub fn empty(opcode: Opcode, status: Status, opaque: u32) -> Self {
         Self {
@@ -60,7 +60,7 @@ impl<'a> Response<'a> {
 
     /// Reads a response. Framing extras, which only report on the server, are ignored.
     pub fn parse(frame: &Frame<'a>) -> Result<Self, Invalid> {
-        let Kind::Response { status } = frame.kind else {
+        let FrameKind::Response { status } = frame.kind else {
             return Err(Invalid::einval("the frame is a request"));
         };
         let body = match (frame.opcode, status) {

@@ -13,7 +13,7 @@ use crate::encoding::Fields;
 
 /// Makes the receiver a producer or a consumer.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Open<'a> {
+pub struct OpenRequest<'a> {
     /// The role and its options.
     pub flags: OpenFlags,
     /// The connection's name.
@@ -22,7 +22,7 @@ pub struct Open<'a> {
     pub json: &'a [u8],
 }
 
-impl<'a> Open<'a> {
+impl<'a> OpenRequest<'a> {
     pub(super) fn parse(frame: &Frame<'a>) -> Result<Self, Invalid> {
         let flags: OpenFlags = Fields::read_all(frame.extras, |extras| {
             let _reserved = extras.u32()?;
@@ -75,9 +75,9 @@ impl<'a> Open<'a> {
     }
 }
 
-impl fmt::Debug for Open<'_> {
+impl fmt::Debug for OpenRequest<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Open")
+        f.debug_struct("OpenRequest")
             .field("flags", &self.flags)
             .field("name", &Escaped(self.name))
             .field("json", &Hidden(self.json))

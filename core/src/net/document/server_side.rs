@@ -7,7 +7,9 @@ use super::values::{
 };
 use crate::change::{DurabilityLevel, MAX_KEY_BYTES, MAX_VALUE_BYTES, partition_of};
 use crate::dcp::require;
-use crate::dcp::wire::{Datatype, EncodeError, Frame, FrameInfo, Invalid, Kind, Opcode, Status};
+use crate::dcp::wire::{
+    Datatype, EncodeError, Frame, FrameInfo, FrameKind, Invalid, Opcode, Status,
+};
 use crate::durability::Requirement;
 use crate::net::hello::{self, Agreed};
 
@@ -40,7 +42,7 @@ fn parse_key(
         bytes.len() <= MAX_KEY_BYTES,
         Invalid::new(Status::E2BIG, "the key is too long"),
     )?;
-    let expected = Kind::Request {
+    let expected = FrameKind::Request {
         vbucket: partition_of(bytes, partitions),
     };
     require(

@@ -21,7 +21,7 @@ use super::dial::host_and_port;
 use super::error::Error;
 use crate::change::PartitionId;
 use crate::cluster::Report;
-use crate::cluster::commands::{self, Follow};
+use crate::cluster::commands::{self, FollowMode};
 use crate::dcp::check_node_name;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
@@ -83,7 +83,7 @@ impl Follower {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run(source, partitions, Follow::Replicas)
+        self.run(source, partitions, FollowMode::Replicas)
             .await
             .map(drop)
     }
@@ -102,7 +102,7 @@ impl Follower {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionId>, Error> {
-        self.run(source, partitions, Follow::WhereActive).await
+        self.run(source, partitions, FollowMode::WhereActive).await
     }
 
     /// As [`rejoin`](Self::rejoin), even if the partitions must give up durable writes, or all that
@@ -116,7 +116,7 @@ impl Follower {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run(source, partitions, Follow::AcceptingLoss)
+        self.run(source, partitions, FollowMode::AcceptingLoss)
             .await
             .map(drop)
     }
@@ -125,7 +125,7 @@ impl Follower {
         &self,
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
-        mode: Follow,
+        mode: FollowMode,
     ) -> Result<Vec<PartitionId>, Error> {
         let partitions = checked(&self.0.table, partitions)?;
         host_and_port(source)?;

@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 
 use super::{Follower, OwnAddress};
 use crate::change::PartitionId;
-use crate::cluster::commands::{Answer, Failure, Steps, Transport};
-use crate::cluster::{Report, RoleError, Step};
+use crate::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError};
+use crate::cluster::{Report, RoleError, RoleStep};
 use crate::dcp::wire::Status;
 use crate::net::admin::change;
 use crate::net::client::Client;
@@ -25,15 +25,19 @@ pub(in crate::net) struct Tcp<'a> {
 
 type Outcomes = Vec<Result<(), RoleError>>;
 
-fn failure(address: Option<&str>, error: &Error) -> Failure {
+fn failure(address: Option<&str>, error: &Error) -> TransportError {
     let message = match (address, error) {
         (_, Error::Connect { .. } | Error::OlderNode(_)) | (None, _) => error.to_string(),
         (Some(address), _) => format!("{address}: {error}"),
     };
     match error {
-        Error::Refused { status, .. } if *status == Status::ETMPFAIL => Failure::Silent(message),
-        Error::Refused { .. } | Error::Login(_) | Error::OlderNode(_) => Failure::Refused(message),
-        _ => Failure::Silent(message),
+        Error::Refused { status, .. } if *status == Status::ETMPFAIL => {
+            TransportError::Silent(message)
+        }
+        Error::Refused { .. } | Error::Login(_) | Error::OlderNode(_) => {
+            TransportError::Refused(message)
+        }
+        _ => TransportError::Silent(message),
     }
 }
 
@@ -45,9 +49,13 @@ impl Tcp<'_> {
         follower.0.config.connect(self.table, address).await
     }
 
-    async fn ask(&self, node: Option<&str>, partitions: &[PartitionId]) -> Result<Answer, Error> {
+    async fn ask(
+        &self,
+        node: Option<&str>,
+        partitions: &[PartitionId],
+    ) -> Result<NodeReports, Error> {
         let Some(address) = node else {
-            return Ok(Answer {
+            return Ok(NodeReports {
                 name: self.name.to_owned(),
                 reports: partitions
                     .iter()
@@ -56,13 +64,13 @@ impl Tcp<'_> {
             });
         };
         let mut client = self.connect(address).await?;
-        Ok(Answer {
+        Ok(NodeReports {
             reports: client.reports(partitions).await?,
             name: client.name().to_owned(),
         })
     }
 
-    async fn send(&self, address: &str, steps: Steps) -> Result<Outcomes, Error> {
+    async fn send(&self, address: &str, steps: RoleSteps) -> Result<Outcomes, Error> {
         let count = steps.len();
         let outcomes: Outcomes = self
             .connect(address)
@@ -76,7 +84,7 @@ impl Tcp<'_> {
     }
 
     /// Has this node take `steps`. Once polled, that is done even if the future is dropped.
-    pub(in crate::net) async fn take_steps(&self, steps: Steps) -> Result<Outcomes, Error> {
+    pub(in crate::net) async fn take_steps(&self, steps: RoleSteps) -> Result<Outcomes, Error> {
         match self.follower.cloned() {
             _ if steps.is_empty() => Ok(Vec::new()),
             None => take_in_engine(self.table, steps).await,
@@ -88,7 +96,7 @@ impl Tcp<'_> {
     }
 }
 
-async fn take_in_engine(table: &PartitionTable, steps: Steps) -> Result<Outcomes, Error> {
+async fn take_in_engine(table: &PartitionTable, steps: RoleSteps) -> Result<Outcomes, Error> {
     change(table, |table, store| {
         Ok(roles::take_steps(table, store, steps))
     })
@@ -97,10 +105,10 @@ async fn take_in_engine(table: &PartitionTable, steps: Steps) -> Result<Outcomes
 
 impl Follower {
     /// Takes `steps`, and starts the streams of the sources that they give.
-    async fn take_steps(&self, steps: Steps) -> Result<Outcomes, Error> {
+    async fn take_steps(&self, steps: RoleSteps) -> Result<Outcomes, Error> {
         let mut followers = BTreeMap::<_, Vec<_>>::new();
         for (partition, _, step) in &steps {
-            if let Step::Follow {
+            if let RoleStep::Follow {
                 source: Some(source),
                 ..
             } = step
@@ -145,7 +153,7 @@ impl Transport for Tcp<'_> {
         &self,
         nodes: &[Option<&str>],
         partitions: &[PartitionId],
-    ) -> Vec<Result<Answer, Failure>> {
+    ) -> Vec<Result<NodeReports, TransportError>> {
         let mut asked = Vec::new();
         for &node in nodes {
             asked.push(async move {
@@ -157,7 +165,11 @@ impl Transport for Tcp<'_> {
         join_all(asked).await
     }
 
-    async fn apply(&self, node: Option<&str>, steps: Steps) -> Result<Outcomes, Failure> {
+    async fn apply(
+        &self,
+        node: Option<&str>,
+        steps: RoleSteps,
+    ) -> Result<Outcomes, TransportError> {
         let outcomes = match node {
             None => self.take_steps(steps).await,
             Some(address) => self.send(address, steps).await,

@@ -7,7 +7,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::{Findings, Node, watch};
-use crate::cluster::commands::{self, Follow};
+use crate::cluster::commands::{self, FollowMode};
 use crate::dcp::SetupError;
 use crate::engine::Engine;
 use crate::net::dial::{ClientConfig, host_and_port};
@@ -25,7 +25,7 @@ pub struct NodeBuilder<'a> {
     name: String,
     address: String,
     listener: Option<TcpListener>,
-    source: Option<(String, Follow)>,
+    source: Option<(String, FollowMode)>,
     credentials: Option<Credentials>,
     server: ServerConfig,
     client: ClientConfig,
@@ -50,14 +50,14 @@ impl<'a> NodeBuilder<'a> {
     ///
     /// Open a new replica's engine with [`Config::role`](crate::Config::role) set to replica.
     pub fn replica_of(self, source: impl Into<String>) -> Self {
-        let source = Some((source.into(), Follow::ByDefault));
+        let source = Some((source.into(), FollowMode::ByDefault));
         Self { source, ..self }
     }
 
     /// As [`replica_of`](Self::replica_of), but for every partition, whatever source it has now. The
     /// start fails if one was active, and `source` cannot show that it has taken its place.
     pub fn rejoin(self, source: impl Into<String>) -> Self {
-        let source = Some((source.into(), Follow::Rejoin));
+        let source = Some((source.into(), FollowMode::Rejoin));
         Self { source, ..self }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::change::PartitionId;
-use crate::cluster::{Finding, Problem, Report, Severity, problem};
+use crate::cluster::{PeerSummary, Problem, Report, Severity, problem};
 use crate::net::error::list;
 use crate::net::follower::Follower;
 
@@ -18,7 +18,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub(super) fn of(follower: &Follower, findings: &BTreeMap<PartitionId, Finding>) -> Self {
+    pub(super) fn of(follower: &Follower, findings: &BTreeMap<PartitionId, PeerSummary>) -> Self {
         let table = follower.transport().table;
         let (mut partitions, mut absent) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         for id in 0..table.count() {

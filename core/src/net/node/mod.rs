@@ -18,14 +18,14 @@ use super::error::Error;
 use super::follower::Follower;
 use super::server::Server;
 use crate::change::PartitionId;
-use crate::cluster::{Finding, commands};
+use crate::cluster::{PeerSummary, commands};
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
 
 /// How long a node waits before it asks again about the copies that no stream connects it to.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-type Findings = Arc<Mutex<BTreeMap<PartitionId, Finding>>>;
+type Findings = Arc<Mutex<BTreeMap<PartitionId, PeerSummary>>>;
 
 /// An engine that serves its partitions to other nodes, and follows them.
 ///

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::batch::Batch;
-use crate::change::{Kind as EntryKind, PartitionId, Seqno};
-use crate::dcp::wire::{Frame, Kind};
+use crate::change::{EntryKind, PartitionId, Seqno};
+use crate::dcp::wire::{Frame, FrameKind};
 use crate::encoding::{DecodeError, Fields};
 use crate::event::{EndReason, Event, Rollback, StreamEnd};
 use crate::history::{Filter, Position, Positions};
@@ -228,7 +228,7 @@ impl<'a> Message<'a> {
     }
 
     pub(super) fn decode(frame: &Frame<'a>) -> Result<Self, DecodeError> {
-        let (EVENT, Kind::Request { vbucket: partition }, &[kind]) =
+        let (EVENT, FrameKind::Request { vbucket: partition }, &[kind]) =
             (frame.opcode, frame.kind, frame.extras)
         else {
             return Err(MALFORMED);

@@ -7,7 +7,7 @@ use super::config::ServerConfig;
 use super::subscriber::Subscriber;
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::wire::{
-    Body, Frame, Invalid, Kind, Opcode, OpenFlags, Request, Status, StreamFlags,
+    Body, DcpRequest, Frame, FrameKind, Invalid, Opcode, OpenFlags, Status, StreamFlags,
 };
 use crate::dcp::{
     Consumer, ConsumerConfig, Disconnect, End as _, Features, Producer, ProducerConfig, require,
@@ -53,13 +53,13 @@ pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
     let is_dcp = (Opcode::OPEN.0..=Opcode::OSO_SNAPSHOT.0).contains(&frame.opcode.0);
     is_dcp
         || [Opcode::REPORT, RESUME].contains(&frame.opcode)
-        || matches!(frame.kind, Kind::Response { .. })
+        || matches!(frame.kind, FrameKind::Response { .. })
 }
 
 /// A takeover would end with the partition dead here.
 pub(super) fn check_allowed(config: &ServerConfig, frame: &Frame<'_>) -> Result<(), Invalid> {
     let is_request =
-        frame.opcode == Opcode::STREAM_REQUEST && matches!(frame.kind, Kind::Request { .. });
+        frame.opcode == Opcode::STREAM_REQUEST && matches!(frame.kind, FrameKind::Request { .. });
     let flags = frame.extras.first_chunk().filter(|_| is_request);
     match flags.map(|&flags| StreamFlags::from_bits_retain(u32::from_be_bytes(flags))) {
         Some(flags) if flags.contains(StreamFlags::TAKEOVER) => config.check_control(),
@@ -75,7 +75,7 @@ impl Feed {
         frame: &Frame<'_>,
         features: Features,
     ) -> Result<Self, Invalid> {
-        let Body::Open(open) = Request::parse(frame, features.collections)?.body else {
+        let Body::Open(open) = DcpRequest::parse(frame, features.collections)?.body else {
             return Err(Invalid::einval(
                 "the connection has not been opened for DCP",
             ));

@@ -7,7 +7,7 @@ use super::replies::Denial;
 use super::shared::Shared;
 use crate::change::PartitionId;
 use crate::cluster::commands::{self, Refused, Transport};
-use crate::cluster::{Expected, Report, Role, RoleError, Step};
+use crate::cluster::{Precondition, Report, Role, RoleError, RoleStep};
 use crate::dcp::require;
 use crate::dcp::wire::{Frame, Invalid, Status, VbucketState};
 use crate::durability::Topology;
@@ -50,7 +50,7 @@ pub(super) fn set_state(
         VbucketState::Pending => Role::Pending,
         VbucketState::Dead => Role::Dead,
     };
-    let mut steps = vec![Step::SetRole {
+    let mut steps = vec![RoleStep::SetRole {
         role,
         accepts_loss: false,
     }];
@@ -61,7 +61,7 @@ pub(super) fn set_state(
         )?;
         let Extras { topology } = parse_json(frame.value, MAX_ORDER_BYTES)?;
         check_topology(shared, &topology)?;
-        steps.push(Step::SetTopology(Some(topology)));
+        steps.push(RoleStep::SetTopology(Some(topology)));
     }
     let state_change: StateChange = Box::new(|copy, random| {
         steps
@@ -154,21 +154,23 @@ async fn run(
             commands::confirm(transport, &restarted).await?;
             return Ok(commands::promote(transport, &[], &others, false).await?);
         }
-        Command::SetRole(role) => Step::SetRole {
+        Command::SetRole(role) => RoleStep::SetRole {
             role,
             accepts_loss: false,
         },
-        Command::CommitInherited => Step::CommitInherited,
-        Command::SetTopology(topology) => Step::SetTopology(topology),
+        Command::CommitInherited => RoleStep::CommitInherited,
+        Command::SetTopology(topology) => RoleStep::SetTopology(topology),
     };
-    let needs_active = !matches!(step, Step::SetRole { .. });
+    let needs_active = !matches!(step, RoleStep::SetRole { .. });
     let steps = Refused::gather(partitions.iter().map(|&id| {
         let report = Report::read(transport.table, id);
         let is_due = !needs_active || report.state.role == Role::Active;
         let not_active = || RoleError::NotActive(transport.name.to_owned());
         (
             id,
-            is_due.then(|| Expected::of(&report)).ok_or_else(not_active),
+            is_due
+                .then(|| Precondition::of(&report))
+                .ok_or_else(not_active),
         )
     }))?;
     let steps = steps

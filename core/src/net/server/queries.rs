@@ -9,7 +9,7 @@ use super::shared::Shared;
 use super::stats;
 use crate::change::PartitionId;
 use crate::cluster::{Report, Role};
-use crate::dcp::wire::{Body, Frame, Invalid, Opcode, Request, Status, VbucketState};
+use crate::dcp::wire::{Body, DcpRequest, Frame, Invalid, Opcode, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
 use crate::engine_records::Manifest;
 use crate::net::control::{ORDER_VERSION, REPORTS, to_json};
@@ -44,7 +44,8 @@ pub(super) fn answer(
                 !table.is_closed(),
                 Invalid::new(Status::ETMPFAIL, "the engine is closed"),
             )?;
-            if let Body::GetAllSeqnos { state, collection } = Request::parse(frame, false)?.body {
+            if let Body::GetAllSeqnos { state, collection } = DcpRequest::parse(frame, false)?.body
+            {
                 reply_all_seqnos(table, asked.opaque, state, collection, out);
             }
         }

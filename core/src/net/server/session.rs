@@ -15,7 +15,7 @@ use super::replies::{Asked, Denial, Replies, read_cost_bytes, write_cost_bytes};
 use super::shared::Shared;
 use super::{cluster, orders, queries};
 use crate::change::partition_of;
-use crate::dcp::wire::{Frame, Invalid, Kind, MAX_FRAME_BYTES, Opcode, Status};
+use crate::dcp::wire::{Frame, FrameKind, Invalid, MAX_FRAME_BYTES, Opcode, Status};
 use crate::dcp::{Disconnect, require};
 use crate::net::control;
 use crate::net::document::{Key, Write, server_side};
@@ -251,7 +251,7 @@ impl Session<'_> {
         {
             return reader.feed.lock().hear(frame, now);
         }
-        let Kind::Request { vbucket } = frame.kind else {
+        let FrameKind::Request { vbucket } = frame.kind else {
             return Err(Disconnect::Unexpected(frame.opcode).into());
         };
         let asked = Asked {

@@ -3,7 +3,7 @@
 use super::codec::unseal;
 use super::error::Damage;
 use crate::change::{PartitionId, Seqno};
-use crate::cluster::codec::Saved;
+use crate::cluster::codec::SavedState;
 
 /// Reads it from the stored row of the partition's state, if there is one. The engine's own copy
 /// will not do, since it may be newer than the rows that a reader sees.
@@ -11,9 +11,9 @@ pub(crate) fn whole_at(row: Option<&[u8]>, partition: PartitionId) -> Result<Seq
     let Some(row) = row else {
         return Ok(Seqno::ZERO);
     };
-    match unseal(row).map(Saved::from_bytes) {
-        Some(Ok(Saved::Present(state, _))) => Ok(state.whole_at),
-        Some(Ok(Saved::Absent | Saved::Deleting)) => Ok(Seqno::ZERO),
+    match unseal(row).map(SavedState::from_bytes) {
+        Some(Ok(SavedState::Present(state, _))) => Ok(state.whole_at),
+        Some(Ok(SavedState::Absent | SavedState::Deleting)) => Ok(Seqno::ZERO),
         Some(Err(_)) | None => Err(Damage::State(partition)),
     }
 }

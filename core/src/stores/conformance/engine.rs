@@ -11,7 +11,7 @@ use super::failure::Finding;
 use super::fixture::{CaseResult, Fixture, STUCK_TIMEOUT};
 use super::harness::{Harness, PARTITIONS};
 use crate::change::{DurabilityLevel, Edit, PartitionId, Seqno};
-use crate::cluster::codec::Saved;
+use crate::cluster::codec::SavedState;
 use crate::cluster::{Membership, PartitionState, Role};
 use crate::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
 use crate::durability::Topology;
@@ -112,7 +112,7 @@ impl Store for SourceStore {
             failover: FailoverLog::from_branches(branches).ok_or("the source has no branch")?,
             ..PartitionState::new(Role::Active)
         };
-        let saved = Saved::Present(state, Membership::default());
+        let saved = SavedState::Present(state, Membership::default());
         Ok(vec![(0, saved.to_bytes())])
     }
 

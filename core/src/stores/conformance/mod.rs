@@ -57,7 +57,7 @@ mod scans;
 pub use failure::{Duty, Failure, Finding};
 pub use harness::{Harness, PARTITIONS};
 
-use crate::store_api::guard;
+use crate::store_api::call_host;
 use fixture::{CaseResult, Fixture};
 
 /// A duty, the name of a case that checks it, and the case's function.
@@ -135,7 +135,7 @@ pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
 
 fn run<H: Harness>(harness: &mut H, cases: &[ConformanceCase<H>]) -> Result<(), Failure> {
     for &(duty, case, check) in cases {
-        let result = guard(|| match harness.waives(duty) {
+        let result = call_host(|| match harness.waives(duty) {
             true => Ok(Ok(())),
             false => Fixture::new(harness).map(check),
         });

@@ -9,7 +9,7 @@ use super::failure::Finding;
 use super::fixture::{CaseResult, Fixture, STUCK_TIMEOUT};
 use super::harness::Harness;
 use crate::change::{CollectionChange, Seqno};
-use crate::store_api::{BoxError, Store, StoreError, Update, guard};
+use crate::store_api::{BoxError, Store, StoreError, Update, call_host};
 use crate::sync::{Arc, thread};
 
 const LONGEST_RECORD_BYTES: usize = 21 << 20;
@@ -40,7 +40,8 @@ fn spawn_on_store<S: Store>(
     work: impl FnOnce(&S) -> Result<(), BoxError> + Send + 'static,
 ) -> Result<(thread::JoinHandle<()>, ThreadResult), BoxError> {
     let (store, (sender, result)) = (Arc::clone(store), mpsc::sync_channel(1));
-    let thread = thread::Builder::new().spawn(move || _ = sender.send(guard(|| work(&store))))?;
+    let thread =
+        thread::Builder::new().spawn(move || _ = sender.send(call_host(|| work(&store))))?;
     Ok((thread, result))
 }
 

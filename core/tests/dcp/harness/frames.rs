@@ -1,8 +1,8 @@
 //! Building frames, and saying in a few words what one holds.
 
 use seqfeed::dcp::wire::{
-    Body, Control, Decoder, Document, Frame, Kind, ManifestChange, Marker, MarkerFlags, Opcode,
-    Request, Resolution, Response, ResponseBody, Status, StreamFlags, StreamRequest,
+    Body, Control, DcpDocument, DcpRequest, DcpResponse, Decoder, Frame, FrameKind, ManifestChange,
+    Marker, MarkerFlags, Opcode, Resolution, ResponseBody, Status, StreamFlags, StreamRequest,
 };
 use seqfeed::{DurabilityLevel, Seqno};
 
@@ -34,7 +34,7 @@ pub fn opaque_of(bytes: &[u8]) -> u32 {
 
 pub fn request_in(vbucket: u16, opaque: u32, body: Body<'_>) -> Bytes {
     let mut bytes = Vec::new();
-    Request {
+    DcpRequest {
         vbucket,
         opaque,
         stream_id: None,
@@ -47,7 +47,7 @@ pub fn request_in(vbucket: u16, opaque: u32, body: Body<'_>) -> Bytes {
 
 pub fn response(opcode: Opcode, status: Status, opaque: u32, body: ResponseBody<'_>) -> Bytes {
     let mut bytes = Vec::new();
-    Response {
+    DcpResponse {
         opcode,
         status,
         opaque,
@@ -95,13 +95,13 @@ pub fn disk(start: u64, end: u64) -> Body<'static> {
     marker(start, end, MarkerFlags::DISK)
 }
 
-pub fn document(seqno: u64, key: &str) -> Document<'_> {
-    Document {
+pub fn document(seqno: u64, key: &str) -> DcpDocument<'_> {
+    DcpDocument {
         seqno: Seqno(seqno),
         cas: 1,
         key: key.as_bytes(),
         value: b"v",
-        ..Document::default()
+        ..DcpDocument::default()
     }
 }
 
@@ -128,14 +128,14 @@ pub fn resolution(prepared: u64, seqno: u64, key: &str) -> Resolution<'_> {
 
 pub fn describe(bytes: &[u8]) -> String {
     with_frame(bytes, |frame| match frame.kind {
-        Kind::Response { status } => match Response::parse(frame).unwrap().body {
+        FrameKind::Response { status } => match DcpResponse::parse(frame).unwrap().body {
             ResponseBody::Rollback(to) => format!("rollback {to}"),
             _ => format!("{:?} {status:?}", frame.opcode),
         },
-        Kind::Request { .. } => {
+        FrameKind::Request { .. } => {
             // Our keys are text, which as a collection prefix would be a collection of 32 or more.
             let collections = frame.key.first().is_none_or(|&byte| byte < b' ');
-            describe_body(&Request::parse(frame, collections).unwrap().body)
+            describe_body(&DcpRequest::parse(frame, collections).unwrap().body)
         }
     })
 }

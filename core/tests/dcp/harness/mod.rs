@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use seqfeed::cluster::{Expected, Step};
+use seqfeed::cluster::{Precondition, RoleStep};
 use seqfeed::dcp::wire::StreamFlags;
 use seqfeed::dcp::{
     Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Opcode, Producer, Status, StreamFailure,
@@ -144,8 +144,8 @@ impl Node {
     }
 
     /// Takes a step of a command, on partition 0 as it is now.
-    pub fn take_step(&self, step: Step) {
-        let expected = Expected::of(&self.engine.report(0));
+    pub fn take_step(&self, step: RoleStep) {
+        let expected = Precondition::of(&self.engine.report(0));
         assert_eq!(self.engine.take_steps(vec![(0, expected, step)]), [Ok(())]);
     }
 

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use seqfeed::dcp::wire::{Body, Kind, Opcode, Open, OpenFlags, Request, StreamFlags};
+use seqfeed::dcp::wire::{
+    Body, DcpRequest, FrameKind, Opcode, OpenFlags, OpenRequest, StreamFlags,
+};
 use seqfeed::dcp::{
     Consumer, ConsumerConfig, ConsumerEvent, Features, Producer, ProducerConfig, ProducerEvent,
 };
@@ -65,7 +67,7 @@ impl<'a> Relay<'a> {
         let mut flags = OpenFlags::PRODUCER | OpenFlags::INCLUDE_DELETE_TIMES;
         flags.set(OpenFlags::INCLUDE_XATTRS, features.xattrs);
         let open = |flags| {
-            Body::Open(Open {
+            Body::Open(OpenRequest {
                 flags,
                 name: b"replication",
                 json: b"",
@@ -153,8 +155,9 @@ impl<'a> Relay<'a> {
         for (frames, lane) in outputs {
             for frame in frames {
                 any = true;
-                let is_response =
-                    with_frame(&frame, |frame| matches!(frame.kind, Kind::Response { .. }));
+                let is_response = with_frame(&frame, |frame| {
+                    matches!(frame.kind, FrameKind::Response { .. })
+                });
                 if is_response && opaque_of(&frame) == CONTROLLER {
                     self.replies.push(frame);
                 } else {
@@ -234,7 +237,7 @@ impl<'a> Relay<'a> {
         self.settle();
         let credit = |bytes: &Bytes| {
             with_frame(bytes, |frame| {
-                match Request::parse(frame, true).map(|request| request.body) {
+                match DcpRequest::parse(frame, true).map(|request| request.body) {
                     Ok(Body::BufferAck { bytes }) => bytes,
                     _ => 0,
                 }

@@ -1,7 +1,7 @@
 //! One real end, with the test playing the other.
 
 use seqfeed::dcp::wire::{
-    Body, Opcode, Open, OpenFlags, ResponseBody, Status, StreamFlags, StreamRequest,
+    Body, Opcode, OpenFlags, OpenRequest, ResponseBody, Status, StreamFlags, StreamRequest,
 };
 use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Features, Producer, ProducerConfig};
 use seqfeed::{Branch, Seqno};
@@ -76,7 +76,7 @@ impl<'a> Client<'a> {
         controls: &[(&str, &str)],
     ) -> Self {
         let mut client = Self::unopened(node, features);
-        let open = Open {
+        let open = OpenRequest {
             flags: flags | OpenFlags::PRODUCER,
             name: b"client",
             json: b"",
@@ -132,7 +132,7 @@ impl<'a> Source<'a> {
             driven: Driven::new(Consumer::for_controller(&node.engine, config).unwrap()),
             opaque: OPAQUE,
         };
-        let open = Open {
+        let open = OpenRequest {
             flags: OpenFlags::empty(),
             name: b"source",
             json: b"",

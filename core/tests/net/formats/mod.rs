@@ -9,7 +9,7 @@ mod conversations;
 use std::io::Write as _;
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Frame, Kind, Opcode, Status};
+use seqfeed::dcp::wire::{Frame, FrameKind, Opcode, Status};
 use seqfeed::net::{
     Answer, Client, ClientConfig, Document, Documents, Error, Key, RemoteSubscription, Write,
     Written,
@@ -293,7 +293,7 @@ fn a_request_of_another_version_is_refused_and_changes_nothing() {
             let newer = server.ask(versioned(opcode, &[ours + 1], value));
             assert_eq!(
                 newer.kind,
-                Kind::Response {
+                FrameKind::Response {
                     status: Status::NOT_SUPPORTED
                 }
             );

@@ -6,11 +6,11 @@ s/require(lack.is_none()/& || MUTATED(follows_a_lagging_replica)/
 s/require(has_durable/& || MUTATED(drops_durable_writes)/
 s/require(has_replaced(source, replica)/& || MUTATED(drops_own_writes)/
 s/let is_later = /&!MUTATED(ignores_a_replicas_term) \&\& /
-s/must_regain(replica, whole_at);/if !MUTATED(whole_after_rollback) { & }/
+s/mark_incomplete_until(replica, whole_at);/if !MUTATED(whole_after_rollback) { & }/
 /^pub(crate) fn adopt/,/^}/ {
     s/let whole_at = match is_copying {/&\n true if MUTATED(whole_in_first_copy) => Seqno::ZERO,/
     s/false => source.durable_through(),/false if MUTATED(whole_without_durable_writes) => Seqno::ZERO,\n&/
-    s/consent: None,/consent: replica.state.consent.filter(|_| MUTATED(consent_lasts)),/
+    s/accepted_loss: None,/accepted_loss: replica.state.accepted_loss.filter(|_| MUTATED(consent_lasts)),/
 }
 s/&& source.durable_through() > replica.high/& \&\& !MUTATED(whole_after_new_chain)/
 s/membership.topology = source.membership.topology;/if !MUTATED(replica_has_no_chain) { & }/

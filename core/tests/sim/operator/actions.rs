@@ -3,14 +3,14 @@
 
 use std::time::Duration;
 
-use seqfeed::cluster::commands::Follow;
+use seqfeed::cluster::commands::FollowMode;
 use seqfeed::{Role, Topology};
 
 use super::commands::CommandKind;
 use super::node::{DataDir, NODES};
 use super::tracer::{RarePath, trace};
 use super::transport::SimRequest;
-use super::{Dice, World};
+use super::{SimRng, World};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Action {
@@ -90,7 +90,7 @@ const SOMETIMES: [(Action, usize, usize); 20] = [
     (Action::Clone, 1, 1),
 ];
 
-pub(super) fn draw_mix(rng: &mut Dice<'_>) -> Vec<Action> {
+pub(super) fn draw_mix(rng: &mut SimRng<'_>) -> Vec<Action> {
     let sometimes = SOMETIMES
         .map(|(action, weight, in_six)| (action, weight * usize::from(rng.below(6) < in_six)));
     let weighted = ALWAYS.into_iter().chain(sometimes);
@@ -157,10 +157,12 @@ impl World<'_> {
             Action::PromoteAcceptingLoss => CommandKind::ForcePromote,
             Action::Confirm => CommandKind::Confirm,
             Action::Follow => {
-                let mode = self.rng.pick(&[Follow::Replicas, Follow::WhereActive]);
+                let mode = self
+                    .rng
+                    .pick(&[FollowMode::Replicas, FollowMode::WhereActive]);
                 CommandKind::Follow(other, mode)
             }
-            Action::Demote => CommandKind::Follow(other, Follow::AcceptingLoss),
+            Action::Demote => CommandKind::Follow(other, FollowMode::AcceptingLoss),
             Action::Move => CommandKind::MoveFrom(other),
             _ => return self.perform(action, partition, node, other),
         };

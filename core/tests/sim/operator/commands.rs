@@ -6,8 +6,8 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{self, Poll, Waker};
 
-use seqfeed::cluster::Finding;
-use seqfeed::cluster::commands::{self, Follow, Refused};
+use seqfeed::cluster::PeerSummary;
+use seqfeed::cluster::commands::{self, FollowMode, Refused};
 use seqfeed::{PartitionId, RoleError};
 
 use super::World;
@@ -18,18 +18,18 @@ use super::transport::CommandContext;
 #[derive(Clone, Debug)]
 pub(super) enum CommandKind {
     /// A node's own start-up, with the source that it is to follow.
-    Start(Option<(usize, Follow)>),
+    Start(Option<(usize, FollowMode)>),
     Watch,
     /// A promotion, with the other nodes that the operator names.
     Promote(Vec<usize>),
     /// A promotion that accepts loss.
     ForcePromote,
     Confirm,
-    Follow(usize, Follow),
+    Follow(usize, FollowMode),
     MoveFrom(usize),
 }
 
-type CommandResult = Result<Vec<(PartitionId, Finding)>, Refused>;
+type CommandResult = Result<Vec<(PartitionId, PeerSummary)>, Refused>;
 /// Holds a command's result once it has ended.
 pub(super) type ExitStatus = Rc<Cell<Option<Result<(), RoleError>>>>;
 

@@ -4,7 +4,7 @@
 
 use std::iter::repeat;
 
-use seqfeed::cluster::commands::Follow;
+use seqfeed::cluster::commands::FollowMode;
 use seqfeed::cluster::problem;
 use seqfeed::{PartitionId, Role, RoleError};
 
@@ -172,8 +172,8 @@ impl World<'_> {
         for &id in nodes.iter().filter(|&&id| id != active) {
             let mut follow =
                 |mode| self.run_to_end(id, CommandKind::Follow(active, mode), partition);
-            if follow(Follow::WhereActive).is_err() {
-                let demoted = follow(Follow::AcceptingLoss);
+            if follow(FollowMode::WhereActive).is_err() {
+                let demoted = follow(FollowMode::AcceptingLoss);
                 assert_eq!(demoted, Ok(()), "rule 6: n{id} cannot be demoted");
             }
         }

@@ -1,8 +1,8 @@
 //! Checks each step that a command applies to a copy, against the reports that the command had
 //! received. The transport calls these checks, and the rule numbers are those of `rules`.
 
-use seqfeed::cluster::Step;
-use seqfeed::cluster::commands::Follow;
+use seqfeed::cluster::RoleStep;
+use seqfeed::cluster::commands::FollowMode;
 use seqfeed::{PartitionId, PartitionInfo, Role};
 
 use super::World;
@@ -19,7 +19,7 @@ impl World<'_> {
         &mut self,
         context: &CommandContext,
         copy @ (node, partition): CopyId,
-        step: &Step,
+        step: &RoleStep,
         is_sure: bool,
     ) {
         let before = self.info(node, partition).unwrap().clone();
@@ -28,23 +28,23 @@ impl World<'_> {
         let others = Vec::from_iter(others);
         match (step, &context.kind) {
             (
-                Step::Follow {
+                RoleStep::Follow {
                     consent: Some(_), ..
                 },
-                &CommandKind::Follow(source, Follow::AcceptingLoss),
+                &CommandKind::Follow(source, FollowMode::AcceptingLoss),
             ) => self.record_consent(copy, others.iter().find(|c| c.node == source).unwrap()),
-            (Step::Activate { .. }, CommandKind::ForcePromote) => {
+            (RoleStep::Activate { .. }, CommandKind::ForcePromote) => {
                 self.exemptions.has_accepted_loss = true;
                 self.nodes[node].dir.initial_copies.remove(&partition);
             }
             _ if !is_sure => {}
-            (&Step::Seal(term), _) => self.check_seal(context, copy, term, &others),
-            (Step::Follow { .. }, _) => self.check_step_down(copy, &before, &others),
-            (Step::Activate { .. }, _) => {
+            (&RoleStep::Seal(term), _) => self.check_seal(context, copy, term, &others),
+            (RoleStep::Follow { .. }, _) => self.check_step_down(copy, &before, &others),
+            (RoleStep::Activate { .. }, _) => {
                 self.check_not_behind(copy, &before, &others);
                 self.check_enough_answered(copy, &before, &others);
             }
-            (Step::SetRole { role, .. }, _) if *role == Role::Active => {
+            (RoleStep::SetRole { role, .. }, _) if *role == Role::Active => {
                 self.check_not_behind(copy, &before, &others);
             }
             _ => {}

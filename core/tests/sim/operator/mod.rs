@@ -25,11 +25,11 @@ use std::time::Instant;
 
 use seqfeed::{Background, Topology};
 
-use crate::simulation::Dice;
+use crate::simulation::SimRng;
 use commands::Command;
 use links::{Link, Route};
 use node::{NODES, Node};
-use tracer::Report;
+use tracer::Tracer;
 use transport::SimRequest;
 use writes::{ClientWrite, Waiter};
 
@@ -37,8 +37,8 @@ const MAX_STARTS: usize = 64;
 
 /// The whole simulated cluster. Each module adds the methods for its own part.
 struct World<'a> {
-    rng: Dice<'static>,
-    tracer: &'a mut Report,
+    rng: SimRng<'static>,
+    tracer: &'a mut Tracer,
     now: Instant,
     partitions: u16,
     /// The hosts acknowledge nothing before it is synced, as the `seqfeed` command does.
@@ -68,7 +68,7 @@ struct World<'a> {
     exemptions: rules::Exemptions,
 }
 
-pub fn run(mut rng: Dice<'static>, tracer: &mut Report) {
+pub fn run(mut rng: SimRng<'static>, tracer: &mut Tracer) {
     let mut backgrounds = [const { None }; MAX_STARTS];
     let mut world = World {
         partitions: rng.pick(&[1, 1, 1, 2]),

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use seqfeed::cluster::Finding;
-use seqfeed::cluster::commands::Follow;
+use seqfeed::cluster::PeerSummary;
+use seqfeed::cluster::commands::FollowMode;
 use seqfeed::{Config, Engine, PartitionId, PartitionInfo, Role, Stepper};
 
 use super::World;
@@ -78,7 +78,7 @@ pub(super) struct Process<'a> {
     pub infos: Vec<PartitionInfo>,
     pub answers_peers: bool,
     pub has_started: bool,
-    pub findings: BTreeMap<PartitionId, Finding>,
+    pub findings: BTreeMap<PartitionId, PeerSummary>,
     /// The sources whose replica commands the engine may still be applying.
     pub recent_sources: Vec<RecentSource>,
     /// The terms that each partition has granted by a seal.
@@ -190,8 +190,8 @@ impl<'a> World<'a> {
             granted: BTreeSet::new(),
         });
         let mode = match replica_of == node.replica_of {
-            true => Follow::ByDefault,
-            false => Follow::Rejoin,
+            true => FollowMode::ByDefault,
+            false => FollowMode::Rejoin,
         };
         let source = replica_of.map(|source| (source, mode));
         self.launch(id, CommandKind::Start(source), None);

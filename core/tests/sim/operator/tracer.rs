@@ -3,7 +3,7 @@
 use crate::simulation::tracer::{RarePathSet, paths};
 pub(super) use crate::simulation::tracer::{describe, trace};
 
-pub type Report = crate::simulation::Report<RarePath>;
+pub type Tracer = crate::simulation::Tracer<RarePath>;
 
 paths! {
     Promoted: "a promotion made a copy active",

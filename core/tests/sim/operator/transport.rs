@@ -6,8 +6,8 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
 
-use seqfeed::cluster::Step;
-use seqfeed::cluster::commands::{Answer, Failure, Steps, Transport};
+use seqfeed::cluster::RoleStep;
+use seqfeed::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError};
 use seqfeed::{PartitionId, PartitionInfo, RoleError};
 
 use super::World;
@@ -32,11 +32,14 @@ impl<T> ReplySender<T> {
     }
 }
 
-type StepResults = Result<Vec<Result<(), RoleError>>, Failure>;
+type StepResults = Result<Vec<Result<(), RoleError>>, TransportError>;
 
 enum Call {
-    Reports(Vec<PartitionId>, ReplySender<Result<Answer, Failure>>),
-    Apply(Steps, ReplySender<StepResults>),
+    Reports(
+        Vec<PartitionId>,
+        ReplySender<Result<NodeReports, TransportError>>,
+    ),
+    Apply(RoleSteps, ReplySender<StepResults>),
     TakeOver(PartitionId, ReplySender<Option<String>>),
 }
 
@@ -110,7 +113,7 @@ impl Transport for CommandContext {
         &self,
         nodes: &[Option<&str>],
         partitions: &[PartitionId],
-    ) -> Vec<Result<Answer, Failure>> {
+    ) -> Vec<Result<NodeReports, TransportError>> {
         let ask = |&node| self.send(node, |sender| Call::Reports(partitions.to_vec(), sender));
         let mut answers = Vec::new();
         for answer in Vec::from_iter(nodes.iter().map(ask)) {
@@ -119,7 +122,7 @@ impl Transport for CommandContext {
         answers
     }
 
-    async fn apply(&self, node: Option<&str>, steps: Steps) -> StepResults {
+    async fn apply(&self, node: Option<&str>, steps: RoleSteps) -> StepResults {
         self.send(node, |sender| Call::Apply(steps, sender)).await
     }
 
@@ -139,7 +142,7 @@ impl World<'_> {
         let (context, target) = (request.context, request.target);
         let is_up = self.nodes[target].process.is_some();
         let is_reached = is_up && (target == context.node || self.can_reach(context.node, target));
-        let silence = || Failure::Silent(format!("n{target} is silent"));
+        let silence = || TransportError::Silent(format!("n{target} is silent"));
         match request.call {
             Call::Reports(_, sender) if !is_reached => {
                 context.seen.borrow_mut().retain(|copy| copy.node != target);
@@ -169,7 +172,7 @@ impl World<'_> {
         context: &CommandContext,
         node: usize,
         partitions: &[PartitionId],
-    ) -> Answer {
+    ) -> NodeReports {
         let (dir, process) = (&self.nodes[node].dir, self.process(node));
         let mut seen = context.seen.borrow_mut();
         seen.retain(|copy| copy.node != node || !partitions.contains(&copy.partition));
@@ -185,7 +188,7 @@ impl World<'_> {
             },
         }));
         let reports = partitions.iter().map(|&id| process.engine.report(id));
-        Answer {
+        NodeReports {
             name: dir.name.to_owned(),
             reports: reports.collect(),
         }
@@ -195,7 +198,7 @@ impl World<'_> {
         &mut self,
         context: &CommandContext,
         node: usize,
-        steps: Steps,
+        steps: RoleSteps,
     ) -> Vec<Result<(), RoleError>> {
         let engine = &self.process(node).engine;
         let outcomes = engine.take_steps(steps.clone());
@@ -211,7 +214,7 @@ impl World<'_> {
             }
         }
         self.observe(node, Some(&context.kind));
-        let is_follow = |step: &Step| matches!(step, Step::Follow { .. });
+        let is_follow = |step: &RoleStep| matches!(step, RoleStep::Follow { .. });
         if steps.iter().any(|(.., step)| is_follow(step)) {
             self.ask_for_streams(node);
         }

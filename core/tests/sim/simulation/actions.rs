@@ -13,7 +13,7 @@ use super::node::NODES;
 use super::schedule::Task;
 use super::store::Fault;
 use super::tracer::trace;
-use super::{Dice, World};
+use super::{SimRng, World};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Action {
@@ -87,7 +87,7 @@ const SOMETIMES: [(Action, usize); 26] = [
 
 /// Returns one run's actions, each repeated by its weight. A run omits some and favours others,
 /// because a fault that is always present hides the bugs that need a quiet spell to appear.
-pub(super) fn draw_mix(rng: &mut Dice<'_>) -> Vec<Action> {
+pub(super) fn draw_mix(rng: &mut SimRng<'_>) -> Vec<Action> {
     let sometimes = SOMETIMES.map(|(action, weight)| (action, weight * rng.pick(&[0, 1, 1, 3])));
     let weighted = ALWAYS.into_iter().chain(sometimes);
     weighted

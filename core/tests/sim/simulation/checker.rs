@@ -5,12 +5,12 @@
 use std::collections::BTreeMap;
 
 use seqfeed::dcp::wire::{
-    Body, Frame, Kind, MarkerFlags, Opcode, Request, Status, StreamEndReason, VbucketState,
+    Body, DcpRequest, Frame, FrameKind, MarkerFlags, Opcode, Status, StreamEndReason, VbucketState,
 };
 use seqfeed::{PartitionId, Seqno};
 
 use super::invariant::{broken, check};
-use super::tracer::{RarePath, Report};
+use super::tracer::{RarePath, Tracer};
 
 /// A stream that has been requested.
 struct TrackedStream {
@@ -45,7 +45,8 @@ pub(super) struct ProtocolChecker {
 
 /// Returns whether a producer must disconnect on this response.
 pub(super) fn is_fatal(frame: &Frame<'_>) -> bool {
-    let refusals = [Status::KEY_ENOENT, Status::EINVAL].map(|status| Kind::Response { status });
+    let refusals =
+        [Status::KEY_ENOENT, Status::EINVAL].map(|status| FrameKind::Response { status });
     [Opcode::PREPARE, Opcode::COMMIT, Opcode::ABORT].contains(&frame.opcode)
         && refusals.contains(&frame.kind)
 }
@@ -79,13 +80,13 @@ impl ProtocolChecker {
         self.charged - self.credited
     }
 
-    fn parse<'a>(&self, frame: &Frame<'a>) -> Request<'a> {
-        Request::parse(frame, self.has_collections)
+    fn parse<'a>(&self, frame: &Frame<'a>) -> DcpRequest<'a> {
+        DcpRequest::parse(frame, self.has_collections)
             .unwrap_or_else(|invalid| broken!(Snapshots, "{frame:?} is {invalid:?}"))
     }
 
-    pub fn on_consumer_frame(&mut self, frame: &Frame<'_>, tracer: &mut Report) {
-        if let Kind::Response { status } = frame.kind {
+    pub fn on_consumer_frame(&mut self, frame: &Frame<'_>, tracer: &mut Tracer) {
+        if let FrameKind::Response { status } = frame.kind {
             return self.on_response(frame, status, tracer);
         }
         let request = self.parse(frame);
@@ -117,7 +118,7 @@ impl ProtocolChecker {
 
     /// Checks a consumer's status. It must recognise a stream until the stream's end arrives, even
     /// after a close, unless it has abandoned a later stream that replaced this one.
-    fn on_response(&mut self, frame: &Frame<'_>, status: Status, tracer: &mut Report) {
+    fn on_response(&mut self, frame: &Frame<'_>, status: Status, tracer: &mut Tracer) {
         let Some(stream) = self.streams.get(&frame.opaque) else {
             return;
         };
@@ -134,7 +135,7 @@ impl ProtocolChecker {
         check!(Roles, is_valid, "{:?} got {status:?}", frame.opcode);
     }
 
-    pub fn on_producer_frame(&mut self, frame: &Frame<'_>, tracer: &mut Report) {
+    pub fn on_producer_frame(&mut self, frame: &Frame<'_>, tracer: &mut Tracer) {
         if frame.credit() == 0 {
             return;
         }
@@ -163,7 +164,7 @@ impl ProtocolChecker {
 }
 
 impl TrackedStream {
-    fn check_message(&mut self, body: &Body<'_>, tracer: &mut Report) {
+    fn check_message(&mut self, body: &Body<'_>, tracer: &mut Tracer) {
         let (last, snapshot) = (self.last, self.snapshot);
         let is_whole = snapshot.is_none_or(|(_, end)| end == last);
         let is_end = matches!(body, Body::StreamEnd(_));

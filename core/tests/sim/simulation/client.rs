@@ -4,12 +4,12 @@
 use std::time::Instant;
 
 use seqfeed::dcp::wire::{
-    Body, Decoder, Document, Frame, Kind, ManifestChange, Opcode, Request, Response, ResponseBody,
-    Status, StreamEndReason, StreamRequest,
+    Body, DcpDocument, DcpRequest, DcpResponse, Decoder, Frame, FrameKind, ManifestChange, Opcode,
+    ResponseBody, Status, StreamEndReason, StreamRequest,
 };
 use seqfeed::{Engine, Op, PartitionId, Seqno};
 
-use super::Dice;
+use super::SimRng;
 use super::connection::Connection;
 use super::filter::Filter;
 use super::invariant::{broken, check};
@@ -17,7 +17,7 @@ use super::link::describe;
 use super::model::{Model, branch_at};
 use super::node::NodeId;
 use super::state::{COLLECTIONS, Commit, KvState, Version};
-use super::tracer::{RarePath, Report, trace};
+use super::tracer::{RarePath, Tracer, trace};
 
 /// The state that a client saves after every message.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +38,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn draw(partitions: u16, rng: &mut Dice<'_>) -> Self {
+    pub fn draw(partitions: u16, rng: &mut SimRng<'_>) -> Self {
         let has_collections = rng.one_in(2);
         let filters: [Option<&[u32]>; 3] = [Some(&[0]), Some(&[0, COLLECTIONS[0]]), None];
         Self {
@@ -61,8 +61,8 @@ impl Client {
         &mut self,
         (node, engine): (NodeId, &Engine),
         now: Instant,
-        rng: &mut Dice<'_>,
-        tracer: &mut Report,
+        rng: &mut SimRng<'_>,
+        tracer: &mut Tracer,
     ) {
         let mut connection = Connection::new(node, engine, self.has_collections, rng);
         connection.open(now, tracer);
@@ -87,7 +87,7 @@ impl Client {
     }
 
     /// Polls the producer if it was woken, and reads one message. Returns whether there was one.
-    pub fn run(&mut self, model: &Model, now: Instant, tracer: &mut Report) -> bool {
+    pub fn run(&mut self, model: &Model, now: Instant, tracer: &mut Tracer) -> bool {
         let Some(mut connection) = self.connection.take() else {
             return false;
         };
@@ -105,8 +105,10 @@ impl Client {
                 connection.send(self.partition, Body::BufferAck { bytes }, now, tracer);
             }
             match frame.kind {
-                Kind::Request { .. } => self.on_message(&frame, &mut connection, model, tracer),
-                Kind::Response { .. } => self.on_reply(&frame, &mut connection),
+                FrameKind::Request { .. } => {
+                    self.on_message(&frame, &mut connection, model, tracer)
+                }
+                FrameKind::Response { .. } => self.on_reply(&frame, &mut connection),
             }
         });
         connection.unread = rest.to_vec();
@@ -116,7 +118,7 @@ impl Client {
 
     /// Returns whether the connection stays open.
     fn on_reply(&mut self, frame: &Frame<'_>, connection: &mut Connection) -> bool {
-        let reply = Response::parse(frame).expect("a producer's replies are valid");
+        let reply = DcpResponse::parse(frame).expect("a producer's replies are valid");
         match (reply.status, reply.body) {
             (_, ResponseBody::FailoverLog(log)) => connection.failover_log = log.iter().collect(),
             (_, ResponseBody::Rollback(bound)) => {
@@ -146,11 +148,12 @@ impl Client {
         frame: &Frame<'_>,
         connection: &mut Connection,
         model: &Model,
-        tracer: &mut Report,
+        tracer: &mut Tracer,
     ) -> bool {
-        let request = Request::parse(frame, self.has_collections).expect("the checker parsed it");
+        let request =
+            DcpRequest::parse(frame, self.has_collections).expect("the checker parsed it");
         let mut commit = Commit::default();
-        let mut change = |op, document: Document<'_>| {
+        let mut change = |op, document: DcpDocument<'_>| {
             commit.changes.push(Version::of(op, &document));
             document.seqno
         };

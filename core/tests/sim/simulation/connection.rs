@@ -4,16 +4,16 @@
 use std::task::Poll;
 use std::time::Instant;
 
-use seqfeed::dcp::wire::{Body, Control, Open, OpenFlags, Request};
+use seqfeed::dcp::wire::{Body, Control, DcpRequest, OpenFlags, OpenRequest};
 use seqfeed::dcp::{Features, Producer, ProducerConfig};
 use seqfeed::{Branch, Engine, PartitionId, Seqno};
 
-use super::Dice;
+use super::SimRng;
 use super::checker::ProtocolChecker;
 use super::invariant::{broken, check};
 use super::link::each_frame;
 use super::node::NodeId;
-use super::tracer::Report;
+use super::tracer::Tracer;
 use super::waker::SimWaker;
 
 pub(super) struct Connection {
@@ -29,7 +29,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(node: NodeId, engine: &Engine, has_collections: bool, rng: &mut Dice<'_>) -> Self {
+    pub fn new(node: NodeId, engine: &Engine, has_collections: bool, rng: &mut SimRng<'_>) -> Self {
         let features = match has_collections {
             true => Features::default(),
             false => Features::NONE,
@@ -48,8 +48,8 @@ impl Connection {
         }
     }
 
-    pub fn open(&mut self, now: Instant, tracer: &mut Report) {
-        let open = Open {
+    pub fn open(&mut self, now: Instant, tracer: &mut Tracer) {
+        let open = OpenRequest {
             flags: OpenFlags::PRODUCER | OpenFlags::INCLUDE_DELETE_TIMES,
             name: b"client",
             json: b"",
@@ -76,9 +76,9 @@ impl Connection {
         vbucket: PartitionId,
         body: Body<'_>,
         now: Instant,
-        tracer: &mut Report,
+        tracer: &mut Tracer,
     ) {
-        let request = Request {
+        let request = DcpRequest {
             vbucket,
             opaque: 1,
             stream_id: None,
@@ -94,7 +94,7 @@ impl Connection {
         check!(Snapshots, taken.is_ok(), "{body:?} got {taken:?}");
     }
 
-    pub fn poll_if_woken(&mut self, now: Instant, tracer: &mut Report) {
+    pub fn poll_if_woken(&mut self, now: Instant, tracer: &mut Tracer) {
         if !self.waker.is_woken() {
             return;
         }

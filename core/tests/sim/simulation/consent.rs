@@ -4,7 +4,9 @@
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
-use seqfeed::cluster::commands::{Answer, Failure, Follow, Steps, Transport, follow};
+use seqfeed::cluster::commands::{
+    FollowMode, NodeReports, RoleSteps, Transport, TransportError, follow,
+};
 use seqfeed::{Engine, PartitionId, RoleError};
 
 use super::World;
@@ -34,10 +36,10 @@ impl Transport for DirectTransport<'_> {
         &self,
         nodes: &[Option<&str>],
         partitions: &[PartitionId],
-    ) -> Vec<Result<Answer, Failure>> {
+    ) -> Vec<Result<NodeReports, TransportError>> {
         let answer = |&address: &Option<&str>| {
             let (id, engine) = self.at(address);
-            Ok(Answer {
+            Ok(NodeReports {
                 name: NAMES[id].to_owned(),
                 reports: partitions.iter().map(|&id| engine.report(id)).collect(),
             })
@@ -48,8 +50,8 @@ impl Transport for DirectTransport<'_> {
     async fn apply(
         &self,
         node: Option<&str>,
-        steps: Steps,
-    ) -> Result<Vec<Result<(), RoleError>>, Failure> {
+        steps: RoleSteps,
+    ) -> Result<Vec<Result<(), RoleError>>, TransportError> {
         Ok(self.at(node).1.take_steps(steps))
     }
 
@@ -83,7 +85,7 @@ impl World<'_, '_> {
             &transport,
             NAMES[source],
             &partitions,
-            Follow::AcceptingLoss,
+            FollowMode::AcceptingLoss,
         );
         let context = &mut Context::from_waker(Waker::noop());
         let Poll::Ready(outcome) = pin!(command).poll(context) else {

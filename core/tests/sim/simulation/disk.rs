@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use seqfeed::{PartitionId, Seqno};
 
-use super::Dice;
+use super::SimRng;
 use super::state::{Commit, KvState, Record};
 
 /// The contents of one partition at one moment. `is_partial` means inside a snapshot.
@@ -124,7 +124,7 @@ impl Disk {
     }
 
     /// Returns whether any commit was lost.
-    pub fn crash(&mut self, rng: &mut Dice<'_>) -> bool {
+    pub fn crash(&mut self, rng: &mut SimRng<'_>) -> bool {
         let mut has_lost = false;
         for partition in 0..self.files.len() as PartitionId {
             let file = self.file(partition);

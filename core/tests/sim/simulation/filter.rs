@@ -3,7 +3,7 @@
 
 use seqfeed::{Position, Request};
 
-use super::Dice;
+use super::SimRng;
 use super::model::Model;
 use super::state::{COLLECTIONS, KvState, SimKey};
 
@@ -14,7 +14,7 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    pub fn draw(rng: &mut Dice<'_>) -> Self {
+    pub fn draw(rng: &mut SimRng<'_>) -> Self {
         let some: [&[u32]; 3] = [&[0], &[COLLECTIONS[0]], &[0, COLLECTIONS[1]]];
         Self {
             collections: rng.one_in(3).then(|| rng.pick(&some)),

@@ -4,16 +4,16 @@
 
 use std::time::{Duration, Instant};
 
-use seqfeed::dcp::wire::{Decoder, Frame, Opcode, Request, Response, Status};
+use seqfeed::dcp::wire::{DcpRequest, DcpResponse, Decoder, Frame, Opcode, Status};
 use seqfeed::dcp::{
     Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Producer, ProducerConfig, StreamFailure,
 };
 use seqfeed::{Engine, PartitionId, RoleError, StoreError};
 
-use super::Dice;
+use super::SimRng;
 use super::checker::{ProtocolChecker, is_fatal};
 use super::invariant::{broken, check};
-use super::tracer::{RarePath, Report, trace};
+use super::tracer::{RarePath, Tracer, trace};
 use super::waker::SimWaker;
 
 /// The opaque of the controller's requests. Replies to them are not forwarded.
@@ -72,14 +72,14 @@ pub(super) fn each_frame(mut bytes: &[u8], mut visit: impl FnMut(&Frame<'_>)) {
 }
 
 pub(super) fn describe(frame: &Frame<'_>, has_collections: bool) -> String {
-    match Request::parse(frame, has_collections) {
+    match DcpRequest::parse(frame, has_collections) {
         Ok(request) => format!("p{} #{} {:?}", request.vbucket, frame.opaque, request.body),
-        Err(_) => format!("{:?}", Response::parse(frame)),
+        Err(_) => format!("{:?}", DcpResponse::parse(frame)),
     }
 }
 
 impl Link {
-    pub fn connect(source: &Engine, replica: &Engine, name: &str, rng: &mut Dice<'_>) -> Self {
+    pub fn connect(source: &Engine, replica: &Engine, name: &str, rng: &mut SimRng<'_>) -> Self {
         let window_bytes = rng.pick(&[1, 200, 1000, 4000, 1 << 20, 1 << 20]);
         let config = ConsumerConfig::new(name)
             .window_bytes(window_bytes)
@@ -126,8 +126,8 @@ impl Link {
         &mut self,
         task: LinkTask,
         now: Instant,
-        rng: &mut Dice<'_>,
-        tracer: &mut Report,
+        rng: &mut SimRng<'_>,
+        tracer: &mut Tracer,
     ) -> Result<bool, Disconnect> {
         let mut some_of = |bytes: &[u8]| match rng.one_in(3) {
             true => 1 + rng.below(bytes.len()),
@@ -159,7 +159,7 @@ impl Link {
         &mut self,
         len: usize,
         now: Instant,
-        tracer: &mut Report,
+        tracer: &mut Tracer,
     ) -> Result<(), Disconnect> {
         trace!(tracer, "  {len} bytes");
         self.producer_waker.wake();
@@ -176,7 +176,7 @@ impl Link {
         outcome
     }
 
-    fn poll_producer(&mut self, now: Instant, tracer: &mut Report) -> Result<bool, Disconnect> {
+    fn poll_producer(&mut self, now: Instant, tracer: &mut Tracer) -> Result<bool, Disconnect> {
         let mut out = Vec::new();
         let polled =
             (self.producer).poll_transmit(&mut self.producer_waker.begin_poll(), now, &mut out)?;
@@ -196,7 +196,7 @@ impl Link {
         Ok(polled.is_ready())
     }
 
-    fn poll_consumer(&mut self, now: Instant, tracer: &mut Report) -> Result<bool, Disconnect> {
+    fn poll_consumer(&mut self, now: Instant, tracer: &mut Tracer) -> Result<bool, Disconnect> {
         let mut out = Vec::new();
         let polled =
             (self.consumer).poll_transmit(&mut self.consumer_waker.begin_poll(), now, &mut out)?;
@@ -226,7 +226,7 @@ impl Link {
         }
     }
 
-    fn on_event(&mut self, event: ConsumerEvent, tracer: &mut Report) {
+    fn on_event(&mut self, event: ConsumerEvent, tracer: &mut Tracer) {
         match event {
             ConsumerEvent::RollingBack { .. } => tracer.count(RarePath::ReplicaRollback),
             ConsumerEvent::StreamEnded { partition, .. } => {
@@ -303,7 +303,7 @@ impl Link {
 
     /// Injects a refusal that seems to come from the consumer, as another implementation might
     /// send.
-    pub fn forge_refusal(&mut self, rng: &mut Dice<'_>) {
+    pub fn forge_refusal(&mut self, rng: &mut SimRng<'_>) {
         let opcode = rng.pick(&[
             Opcode::MUTATION,
             Opcode::PREPARE,

@@ -33,8 +33,8 @@ mod sync_writes;
 pub mod tracer;
 mod waker;
 
-pub use rng::Dice;
-pub use tracer::Report;
+pub use rng::SimRng;
+pub use tracer::Tracer;
 
 use std::collections::BTreeMap;
 use std::slice::IterMut;
@@ -58,8 +58,8 @@ const ROUNDS: usize = 2;
 
 /// The whole simulated system. Each module adds the methods for its own part.
 struct World<'a, 'bytes> {
-    rng: &'a mut Dice<'bytes>,
-    tracer: &'a mut Report,
+    rng: &'a mut SimRng<'bytes>,
+    tracer: &'a mut Tracer,
     /// The simulated clock. Only differences from its first value matter.
     now: Instant,
     partitions: u16,
@@ -91,7 +91,7 @@ struct World<'a, 'bytes> {
 /// # Panics
 ///
 /// If an invariant is broken.
-pub fn run(mut rng: Dice<'_>, tracer: &mut Report) {
+pub fn run(mut rng: SimRng<'_>, tracer: &mut Tracer) {
     let mut backgrounds = [const { None }; MAX_STARTS];
     let partitions = rng.pick(&[1, 1, 2, 3]);
     let mix = actions::draw_mix(&mut rng);

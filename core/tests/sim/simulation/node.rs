@@ -13,7 +13,7 @@ use super::disk::PartitionFile;
 use super::invariant::{broken, check};
 use super::store::SimStore;
 use super::tracer::{RarePath, trace};
-use super::{Dice, World};
+use super::{SimRng, World};
 
 pub(super) type NodeId = usize;
 pub(super) const NODES: usize = 3;
@@ -43,7 +43,7 @@ pub(super) struct Process<'a> {
 }
 
 impl Node<'_> {
-    pub fn draw(partitions: u16, rng: &mut Dice<'_>) -> Self {
+    pub fn draw(partitions: u16, rng: &mut SimRng<'_>) -> Self {
         Self {
             store: SimStore::new(partitions, rng.pick(&[0, 0, 2, usize::MAX])),
             budget_bytes: usize::from(partitions) * rng.pick(&[2048, 2048, 4096, 32 << 10]),

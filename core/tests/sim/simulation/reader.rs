@@ -17,7 +17,7 @@ use super::node::NodeId;
 use super::state::Version;
 use super::tracer::{RarePath, trace};
 use super::waker::SimWaker;
-use super::{Dice, World};
+use super::{SimRng, World};
 
 pub(super) struct Reader {
     pub filter: Filter,
@@ -46,7 +46,7 @@ pub(super) struct Feed {
 }
 
 impl Reader {
-    pub fn draw(partitions: u16, rng: &mut Dice<'_>) -> Self {
+    pub fn draw(partitions: u16, rng: &mut SimRng<'_>) -> Self {
         Self {
             filter: Filter::draw(rng),
             caches: (0..partitions).map(ReaderCache::new).collect(),

@@ -4,7 +4,7 @@
 use fastrand::Rng;
 
 #[derive(Debug)]
-pub struct Dice<'a> {
+pub struct SimRng<'a> {
     /// The fuzzer's unused bytes, or `None` for a seed, which never runs out.
     bytes: Option<&'a [u8]>,
     /// This also takes over once the bytes are used up, so that the run can still converge.
@@ -12,7 +12,7 @@ pub struct Dice<'a> {
 }
 
 #[allow(dead_code, reason = "a fuzz target has no use for seeds")]
-impl<'a> Dice<'a> {
+impl<'a> SimRng<'a> {
     pub fn from_seed(seed: u64) -> Self {
         Self {
             bytes: None,
@@ -28,7 +28,7 @@ impl<'a> Dice<'a> {
     }
 }
 
-impl Dice<'_> {
+impl SimRng<'_> {
     pub(crate) fn is_spent(&self) -> bool {
         self.bytes.is_some_and(<[u8]>::is_empty)
     }

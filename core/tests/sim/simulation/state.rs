@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use seqfeed::dcp::wire::Document;
+use seqfeed::dcp::wire::DcpDocument;
 use seqfeed::{Change, CollectionChange, Edit, Metadata, Op, Seqno};
 
-use super::Dice;
+use super::SimRng;
 
 /// There are few keys, so that each is often overwritten.
 const NAMES: [&str; 8] = ["a0", "a1", "a2", "a3", "b0", "b1", "b2", "b3"];
@@ -55,7 +55,7 @@ impl SimWrite {
     /// The id of an edit that came back corrupted. It matches nothing in the model.
     const CORRUPT: u32 = 0;
 
-    pub fn draw(id: u32, rng: &mut Dice<'_>) -> Self {
+    pub fn draw(id: u32, rng: &mut SimRng<'_>) -> Self {
         let key = SimKey {
             collection: rng.pick(&[0, 0, 0, 0, COLLECTIONS[0], COLLECTIONS[1]]),
             name: rng.below(NAMES.len()) as u8,
@@ -99,7 +99,7 @@ pub(super) struct Version {
 }
 
 impl Version {
-    pub fn of(op: Op, document: &Document<'_>) -> Self {
+    pub fn of(op: Op, document: &DcpDocument<'_>) -> Self {
         let mut metadata = Metadata::default();
         (metadata.collection, metadata.flags) = (document.collection, document.flags);
         (metadata.cas, metadata.revision) = (document.cas, document.revision);

@@ -68,14 +68,14 @@ paths! {
 
 /// Counts the rare paths over any number of runs, and holds the trace.
 #[derive(Debug)]
-pub struct Report<P = RarePath> {
+pub struct Tracer<P = RarePath> {
     counts: Vec<u64>,
     /// Every step is appended here, if the caller has set this to `Some`.
     pub trace: Option<String>,
     paths: PhantomData<P>,
 }
 
-impl<P: RarePathSet> Default for Report<P> {
+impl<P: RarePathSet> Default for Tracer<P> {
     fn default() -> Self {
         Self {
             counts: vec![0; P::MEANINGS.len()],
@@ -85,7 +85,7 @@ impl<P: RarePathSet> Default for Report<P> {
     }
 }
 
-impl<P: RarePathSet> Report<P> {
+impl<P: RarePathSet> Tracer<P> {
     pub(crate) fn count(&mut self, path: P) {
         self.count_if(path, true);
     }
@@ -100,7 +100,7 @@ impl<P: RarePathSet> Report<P> {
     }
 }
 
-impl<P: RarePathSet> fmt::Display for Report<P> {
+impl<P: RarePathSet> fmt::Display for Tracer<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.paths()
             .try_for_each(|(meaning, count)| writeln!(f, "{count:>10}  {meaning}"))

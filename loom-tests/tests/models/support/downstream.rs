@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use seqfeed_loom::Seqno;
 use seqfeed_loom::dcp::wire::{
-    Body, Control, Frame, Kind, MarkerFlags, Opcode, Open, OpenFlags, Request, Status, StreamFlags,
-    StreamRequest,
+    Body, Control, DcpRequest, Frame, FrameKind, MarkerFlags, Opcode, OpenFlags, OpenRequest,
+    Status, StreamFlags, StreamRequest,
 };
 use seqfeed_loom::dcp::{Disconnect, Features, Producer, ProducerConfig};
 
@@ -53,10 +53,10 @@ impl Downstream {
             producer: Producer::new(&host.engine, config).unwrap(),
             received: Vec::new(),
         };
-        this.send(Body::Open(Open {
+        this.send(Body::Open(OpenRequest {
             flags: OpenFlags::PRODUCER,
             name: b"model",
-            ..Open::default()
+            ..OpenRequest::default()
         }));
         this.control("enable_sync_writes", "true");
         this.control("consumer_name", WITH_A_REPLICA[1]);
@@ -119,10 +119,10 @@ impl Downstream {
     }
 
     fn handle_frame(&mut self, frame: &Frame<'_>) {
-        if let Kind::Response { status } = frame.kind {
+        if let FrameKind::Response { status } = frame.kind {
             return assert_eq!(status, Status::SUCCESS, "{frame:?}");
         }
-        match Request::parse(frame, false).unwrap().body {
+        match DcpRequest::parse(frame, false).unwrap().body {
             Body::Marker(marker) if marker.flags.contains(MarkerFlags::ACK) => {
                 self.accept(frame.opcode);
             }

@@ -4,7 +4,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use seqfeed_loom::dcp::wire::{
-    Body, Document, Frame, Kind, Marker, MarkerFlags, Request, Response, ResponseBody, Status,
+    Body, DcpDocument, DcpRequest, DcpResponse, Frame, FrameKind, Marker, MarkerFlags,
+    ResponseBody, Status,
 };
 use seqfeed_loom::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Features};
 use seqfeed_loom::{Background, Branch, DurabilityLevel, Seqno};
@@ -68,12 +69,12 @@ impl Upstream {
             flags: MarkerFlags::MEMORY,
             ..Marker::default()
         });
-        let document = Document {
+        let document = DcpDocument {
             seqno: row.seqno,
             cas: 1,
             key: &row.key,
             value: &row.value,
-            ..Document::default()
+            ..DcpDocument::default()
         };
         let prepare = Body::Prepare {
             document,
@@ -116,11 +117,11 @@ impl Upstream {
     /// Grants every request that a Couchbase producer would.
     fn handle_frame(&mut self, frame: &Frame<'_>) {
         // A refusal comes with an event, which has the details.
-        if let Kind::Response { .. } = frame.kind {
+        if let FrameKind::Response { .. } = frame.kind {
             return;
         }
-        let mut response = Response::empty(frame.opcode, Status::SUCCESS, frame.opaque);
-        match Request::parse(frame, false).unwrap().body {
+        let mut response = DcpResponse::empty(frame.opcode, Status::SUCCESS, frame.opaque);
+        match DcpRequest::parse(frame, false).unwrap().body {
             Body::Control(control) if control.name == b"seqfeed_reports" => {
                 response.status = Status::EINVAL;
             }

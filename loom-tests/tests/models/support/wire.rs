@@ -2,7 +2,7 @@
 
 use seqfeed_loom::Seqno;
 use seqfeed_loom::dcp::wire::{
-    Body, Decoder, Document, Frame, Request, StreamEndReason, VbucketState,
+    Body, DcpDocument, DcpRequest, Decoder, Frame, StreamEndReason, VbucketState,
 };
 
 use super::Row;
@@ -22,7 +22,7 @@ pub enum Message {
 
 impl From<Body<'_>> for Message {
     fn from(body: Body<'_>) -> Self {
-        let row = |document: Document<'_>| Row {
+        let row = |document: DcpDocument<'_>| Row {
             seqno: document.seqno,
             key: document.key.to_vec(),
             value: document.value.to_vec(),
@@ -41,7 +41,7 @@ impl From<Body<'_>> for Message {
 }
 
 pub(super) fn encode_request(opaque: u32, body: Body<'_>) -> Vec<u8> {
-    let request = Request {
+    let request = DcpRequest {
         vbucket: 0,
         opaque,
         stream_id: None,

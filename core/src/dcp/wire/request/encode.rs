@@ -1,13 +1,13 @@
 //! Encodes a request. The larger messages encode their own sections, and the rest are written here.
 
-use super::{ANY_LIVE_STATE, Body, OSO_END, OSO_START, Request};
+use super::{ANY_LIVE_STATE, Body, DcpRequest, OSO_END, OSO_START};
 use crate::dcp::wire::error::EncodeError;
 use crate::dcp::wire::fields::Packed;
 use crate::dcp::wire::frame::Frame;
 use crate::dcp::wire::framing::stream_id_framing;
 use crate::dcp::wire::setup::Control;
 
-impl Request<'_> {
+impl DcpRequest<'_> {
     /// Appends the request to `out` and returns its length. On an error, `out` is unchanged.
     ///
     /// With `collections`, the keys of documents get their collection as a prefix. This checks

@@ -6,10 +6,10 @@ mod encode;
 mod parse;
 
 use super::codes::{Opcode, StreamEndReason};
-use super::document::{DeletionVersion, Document, Resolution};
+use super::document::{DcpDocument, DeletionVersion, Resolution};
 use super::flags::StreamFlags;
 use super::marker::Marker;
-use super::setup::{Control, Open, StreamRequest};
+use super::setup::{Control, OpenRequest, StreamRequest};
 use super::state::VbucketState;
 use super::system_event::SystemEvent;
 use crate::change::{DurabilityLevel, Seqno};
@@ -22,7 +22,7 @@ const ANY_LIVE_STATE: u32 = 0;
 
 /// A request from either end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request<'a> {
+pub struct DcpRequest<'a> {
     /// The partition, where the message concerns one.
     pub vbucket: u16,
     /// An id that the response echoes. A stream's messages all have its stream request's opaque.
@@ -45,7 +45,7 @@ pub enum Body<'a> {
         collection: Option<u32>,
     },
     /// Makes the receiver a producer or a consumer.
-    Open(Open<'a>),
+    Open(OpenRequest<'a>),
     /// Tells a consumer to request a stream.
     AddStream(StreamFlags),
     /// Stops a stream, at either end.
@@ -59,14 +59,14 @@ pub enum Body<'a> {
     /// Starts a snapshot.
     Marker(Marker),
     /// A key has a new value.
-    Mutation(Document<'a>),
+    Mutation(DcpDocument<'a>),
     /// A key was deleted.
     Deletion {
-        document: Document<'a>,
+        document: DcpDocument<'a>,
         version: DeletionVersion,
     },
     /// A key's time ran out.
-    Expiration(Document<'a>),
+    Expiration(DcpDocument<'a>),
     /// Changes the role of the consumer's copy, during a takeover.
     SetVbucketState(VbucketState),
     /// Checks that the connection is alive.
@@ -79,7 +79,7 @@ pub enum Body<'a> {
     SystemEvent(SystemEvent<'a>),
     /// Proposes a synchronous write.
     Prepare {
-        document: Document<'a>,
+        document: DcpDocument<'a>,
         /// Whether the write is a deletion.
         deleted: bool,
         level: DurabilityLevel,

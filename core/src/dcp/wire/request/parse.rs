@@ -1,10 +1,10 @@
 //! Parses a frame into a request, with every check that needs no state of the connection.
 
-use super::{ANY_LIVE_STATE, Body, OSO_END, OSO_START, Request};
+use super::{ANY_LIVE_STATE, Body, DcpRequest, OSO_END, OSO_START};
 use crate::dcp::wire::error::{Invalid, require};
 use crate::dcp::wire::{
-    Control, Datatype, Document, Frame, FrameInfo, Kind, Marker, Opcode, Open, Resolution, Status,
-    StreamEndReason, StreamRequest, SystemEvent, VbucketState,
+    Control, Datatype, DcpDocument, Frame, FrameInfo, FrameKind, Marker, Opcode, OpenRequest,
+    Resolution, Status, StreamEndReason, StreamRequest, SystemEvent, VbucketState,
 };
 use crate::encoding::Fields;
 
@@ -13,13 +13,13 @@ const RETIRED_OPCODE: Invalid = Invalid::new(Status::NOT_SUPPORTED, "the opcode 
 const UNKNOWN_FRAME_INFO: Invalid =
     Invalid::new(Status::UNKNOWN_FRAME_INFO, "unknown framing info");
 
-impl<'a> Request<'a> {
+impl<'a> DcpRequest<'a> {
     /// Reads a request. With `collections`, the keys of documents start with their collection.
     ///
     /// Keys and values may have any length, zero included. A value's JSON, Snappy and extended
     /// attributes are not checked.
     pub fn parse(frame: &Frame<'a>, collections: bool) -> Result<Self, Invalid> {
-        let Kind::Request { vbucket } = frame.kind else {
+        let FrameKind::Request { vbucket } = frame.kind else {
             return Err(Invalid::einval("the frame is a response"));
         };
         let allowed = AllowedSections::of(frame.opcode)?;
@@ -132,14 +132,14 @@ fn parse_framing(frame: &Frame<'_>) -> Result<Option<u16>, Invalid> {
 
 fn parse_body<'a>(frame: &Frame<'a>, collections: bool) -> Result<Body<'a>, Invalid> {
     Ok(match frame.opcode {
-        Opcode::MUTATION => Body::Mutation(Document::parse_mutation(frame, collections)?),
+        Opcode::MUTATION => Body::Mutation(DcpDocument::parse_mutation(frame, collections)?),
         Opcode::DELETION => {
-            let (document, version) = Document::parse_deletion(frame, collections)?;
+            let (document, version) = DcpDocument::parse_deletion(frame, collections)?;
             Body::Deletion { document, version }
         }
-        Opcode::EXPIRATION => Body::Expiration(Document::parse_expiration(frame, collections)?),
+        Opcode::EXPIRATION => Body::Expiration(DcpDocument::parse_expiration(frame, collections)?),
         Opcode::PREPARE => {
-            let (document, deleted, level) = Document::parse_prepare(frame, collections)?;
+            let (document, deleted, level) = DcpDocument::parse_prepare(frame, collections)?;
             Body::Prepare {
                 document,
                 deleted,
@@ -150,7 +150,7 @@ fn parse_body<'a>(frame: &Frame<'a>, collections: bool) -> Result<Body<'a>, Inva
         Opcode::ABORT => Body::Abort(Resolution::parse(frame, collections)?),
         Opcode::SNAPSHOT_MARKER => Body::Marker(Marker::parse(frame)?),
         Opcode::SYSTEM_EVENT => Body::SystemEvent(SystemEvent::parse(frame)?),
-        Opcode::OPEN => Body::Open(Open::parse(frame)?),
+        Opcode::OPEN => Body::Open(OpenRequest::parse(frame)?),
         Opcode::STREAM_REQUEST => Body::StreamRequest(StreamRequest::parse(frame, collections)?),
         _ => Fields::read_all(frame.extras, |extras| parse_small_body(frame, extras))?,
     })
