@@ -35,6 +35,9 @@ const AFTER_LOGIN: [u8; 12] = [
     0x00, 0x01, 0x10, 0x3e, 0x48, 0x50, 0x91, 0xb5, 0xbb, 0xea, 0xec, 0xed,
 ];
 
+/// A subscribe request with a heartbeat every second, for all partitions from the start.
+const SUBSCRIBE_TO_ALL: &[u8] = &[0, 0, 0x03, 0xe8, 0, 0, 0, 0, 0, 0];
+
 /// The server is built once, because hashing the password takes a thousand times as long as an
 /// input. It allows no admin requests, so no input changes it.
 static NODE: LazyLock<(Engine, Server)> = LazyLock::new(|| {
@@ -173,7 +176,7 @@ async fn send_requests(
     let mut bytes = Vec::new();
     while !choices.is_exhausted() {
         let opcode = choices.pick(&AFTER_LOGIN);
-        let start = choices.pick(&[&b""[..], b"[0,1]", b"_default.", &[0; 6]]);
+        let start = choices.pick(&[&b""[..], b"[0,1]", b"_default.", SUBSCRIBE_TO_ALL]);
         let mut value = [start, choices.section(90)].concat();
         choices.damage(&mut value);
         let base = Frame::request(Opcode(choices.mostly(opcode)), choices.mostly(0), 0);
@@ -181,7 +184,7 @@ async fn send_requests(
             framing: choices.mostly(&[][..]),
             extras: match opcode {
                 // Subscribe and status carry a version in their extras.
-                0xea | 0xed if !choices.one_in(8) => &[1],
+                0xea | 0xed if !choices.one_in(8) => &[2],
                 _ => choices.section(8),
             },
             key: choices.section(16),

@@ -1,13 +1,14 @@
-//! Requests to one server.
+//! `Client`: connecting to one server, and its requests for documents, statuses and reports. Hosts,
+//! the command and the follower use it. Its admin requests are in `client_admin`.
 
 use std::fmt;
 
 use serde::de::DeserializeOwned;
 
-use super::control::{self, refusal_in, to_json};
-use super::dial::{ClientConfig, Connection};
+use super::connection::{ClientConfig, Connection};
 use super::document::{Document, Key, Refusal, Write, Written, client_side};
 use super::error::{Error, malformed};
+use super::protocol::{self, refusal_in, to_json};
 use super::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::change::{MAX_PARTITIONS, PartitionId};
 use crate::cluster::Report;
@@ -17,16 +18,15 @@ use crate::encoding::Fields;
 
 /// A connection to a [`Server`](super::Server), for its documents and for controlling it.
 ///
-/// No method blocks. After any error but [`Error::Refused`] and [`Error::RoleChange`], or if a call
-/// is dropped half way, connect again. A change of roles, topologies or sources needs a server that
-/// [allows control](super::ServerConfig::allow_control), and is safe to repeat.
+/// No method blocks. After any error but [`Error::Refused`], [`Error::Document`] and
+/// [`Error::RoleChange`], or if a call is dropped half way, connect again. A change of roles,
+/// topologies or sources needs a server that [allows control](super::ServerConfig::allow_control),
+/// and is safe to repeat.
 pub struct Client {
     pub(super) connection: Connection,
     name: String,
     partition_count: u16,
     pub(super) address: String,
-    /// Whether the server is of a release that has terms.
-    has_terms: bool,
 }
 
 const MALFORMED_STATUS: &str = "its status is malformed";
@@ -35,14 +35,8 @@ pub(super) fn json_in<T: DeserializeOwned>(reply: Frame<'_>) -> Result<T, Error>
     serde_json::from_slice(reply.value).map_err(|_| Error::protocol(MALFORMED_STATUS))
 }
 
-fn unless_refused<T>(
-    reply: Frame<'_>,
-    parse: impl FnOnce(&Frame<'_>) -> Result<T, Error>,
-) -> Result<Result<T, Refusal>, Error> {
-    match refusal_in(&reply) {
-        Some((status, message)) => Ok(Err(Refusal::of(status, message))),
-        None => parse(&reply).map(Ok),
-    }
+fn document_refusal_in(reply: &Frame<'_>) -> Option<Refusal> {
+    refusal_in(reply).map(|(status, message)| Refusal::of(status, message))
 }
 
 impl Client {
@@ -50,21 +44,17 @@ impl Client {
     ///
     /// # Errors
     ///
-    /// If the address is not valid, or the connection or the login fails.
+    /// If the address is not valid, the connection or the login fails, or the server speaks another
+    /// version of our requests. The error then names the end to upgrade.
     pub async fn connect(address: &str, config: &ClientConfig) -> Result<Self, Error> {
         let mut connection = Connection::open(address, config).await?;
-        let NodeJson {
-            name,
-            partition_count,
-            orders,
-        } = {
-            // This is the last step of connecting, so it has no longer than the others.
-            let usual = connection.reply_timeout;
-            connection.reply_timeout = usual.min(config.connect_timeout);
-            let node = json_in(connection.ask(control::STATUS, "", b"[]").await?)?;
-            connection.reply_timeout = usual;
-            node
-        };
+        // This is the last step of connecting, so the connect timeout bounds it too. A server of
+        // another release refuses this request, so no later request reaches one.
+        let usual_timeout = connection.reply_timeout;
+        connection.reply_timeout = usual_timeout.min(config.connect_timeout);
+        let node: NodeJson = json_in(connection.request(protocol::STATUS, "", b"[]").await?)?;
+        connection.reply_timeout = usual_timeout;
+        let (name, partition_count) = (node.name, node.partition_count);
         if !(1..=MAX_PARTITIONS).contains(&partition_count) || check_node_name(&name).is_err() {
             return Err(Error::protocol(MALFORMED_STATUS));
         }
@@ -73,13 +63,7 @@ impl Client {
             name,
             partition_count,
             address: address.to_owned(),
-            has_terms: orders >= control::ORDER_VERSION,
         })
-    }
-
-    pub(super) fn check_terms(&self) -> Result<(), Error> {
-        let older = || Error::OlderNode(self.address.clone());
-        self.has_terms.then_some(()).ok_or_else(older)
     }
 
     /// The server's name in a [`Topology`](crate::Topology).
@@ -92,43 +76,35 @@ impl Client {
         self.partition_count
     }
 
-    /// The id of the collection with this name.
+    /// Returns the id of the collection with this name.
     ///
     /// # Errors
     ///
     /// If the connection fails, or the server has no such collection.
     pub async fn collection_id(&mut self, name: &str) -> Result<u32, Error> {
         let path = format!("_default.{name}");
-        let mut extras = Fields::new(
-            self.connection
-                .ask(Opcode::COLLECTION_ID, "", path.as_bytes())
-                .await?
-                .extras,
-        );
-        extras
-            .u64()
-            .and_then(|_manifest_uid| extras.u32())
-            .map_err(malformed)
+        let request = self
+            .connection
+            .request(Opcode::COLLECTION_ID, "", path.as_bytes());
+        let mut extras = Fields::new(request.await?.extras);
+        let _manifest_uid = extras.u64().map_err(malformed)?;
+        extras.u32().map_err(malformed)
     }
 
-    /// Reads a document.
+    /// Reads a document. Returns `None` if it does not exist.
     ///
     /// # Errors
     ///
-    /// The outer error is the connection's. The inner one is for this document.
-    pub async fn get(&mut self, key: &Key) -> Result<Result<Document, Refusal>, Error> {
+    /// [`Error::Document`] if the read is refused, or another error if the connection fails.
+    pub async fn get(&mut self, key: &Key) -> Result<Option<Document>, Error> {
         let opaque = self.connection.fresh_opaque();
-        match client_side::encode_get(
-            key,
-            self.partition_count,
-            opaque,
-            &mut self.connection.outbox.bytes,
-        ) {
-            Ok(()) => unless_refused(
-                self.connection.reply(opaque).await?,
-                client_side::parse_document,
-            ),
-            Err(refusal) => Ok(Err(refusal)),
+        let out = &mut self.connection.output.bytes;
+        client_side::encode_get(key, self.partition_count, opaque, out)?;
+        let reply = self.connection.reply(opaque).await?;
+        match document_refusal_in(&reply) {
+            None => Ok(Some(client_side::parse_document(&reply)?)),
+            Some(Refusal::NotFound) => Ok(None),
+            Some(refusal) => Err(refusal.into()),
         }
     }
 
@@ -137,35 +113,35 @@ impl Client {
     ///
     /// # Errors
     ///
-    /// If the connection fails. Any of them may then have happened.
+    /// If the connection fails. Any of the writes may then have happened.
     pub async fn write<'a>(
         &mut self,
         writes: impl IntoIterator<Item = &'a Write>,
     ) -> Result<Vec<Result<Written, Refusal>>, Error> {
-        let sent = Vec::from_iter(writes.into_iter().map(|write| {
+        let mut sent = Vec::new();
+        for write in writes {
             let opaque = self.connection.fresh_opaque();
-            client_side::encode_write(
-                write,
-                self.partition_count,
-                opaque,
-                &mut self.connection.outbox.bytes,
-            )
-            .map(|()| opaque)
-        }));
+            let out = &mut self.connection.output.bytes;
+            let encoded = client_side::encode_write(write, self.partition_count, opaque, out);
+            sent.push(encoded.map(|()| opaque));
+        }
         let mut outcomes = Vec::with_capacity(sent.len());
         for opaque in sent {
             outcomes.push(match opaque {
-                Ok(opaque) => unless_refused(
-                    self.connection.reply(opaque).await?,
-                    client_side::parse_written,
-                )?,
+                Ok(opaque) => {
+                    let reply = self.connection.reply(opaque).await?;
+                    match document_refusal_in(&reply) {
+                        None => Ok(client_side::parse_written(&reply)?),
+                        Some(refusal) => Err(refusal),
+                    }
+                }
                 Err(refusal) => Err(refusal),
             });
         }
         Ok(outcomes)
     }
 
-    /// The state of `partitions`, in the order given.
+    /// Returns the state of `partitions`, in the order given.
     ///
     /// # Errors
     ///
@@ -175,10 +151,8 @@ impl Client {
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionStatus>, Error> {
         let partitions = Vec::from_iter(partitions);
-        let node = self
-            .connection
-            .ask(control::STATUS, "", &to_json(&partitions))
-            .await?;
+        let list = to_json(&partitions);
+        let node = self.connection.request(protocol::STATUS, "", &list).await?;
         let (opaque, mut statuses) = (node.opaque, Vec::new());
         json_in::<NodeJson>(node)?;
         for id in partitions {
@@ -191,14 +165,15 @@ impl Client {
         Ok(statuses)
     }
 
+    /// Returns the server's report (its role, term and seqnos) for each of `partitions`.
     pub(super) async fn reports(
         &mut self,
         partitions: &[PartitionId],
     ) -> Result<Vec<Report>, Error> {
-        self.check_terms()?;
+        let list = to_json(&partitions);
         let node = self
             .connection
-            .ask(control::REPORTS, "", &to_json(&partitions))
+            .request(protocol::REPORTS, "", &list)
             .await?;
         let (opaque, mut reports) = (node.opaque, Vec::new());
         for _ in partitions {

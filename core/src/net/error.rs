@@ -1,8 +1,9 @@
-//! What can go wrong over the network.
+//! The one error type of `net`, and the formatting of lists of partitions in its messages.
 
 use std::io;
 use std::time::Duration;
 
+use super::document::Refusal;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
 use crate::cluster::commands::Refused;
@@ -25,18 +26,18 @@ pub enum Error {
     #[error("cannot connect to {address}: {cause}")]
     #[non_exhaustive]
     Connect {
-        /// Where to.
+        /// The address that was tried.
         address: String,
-        /// Why not.
+        /// The reason for the failure.
         cause: io::Error,
     },
     /// A node cannot listen on its address.
     #[error("cannot listen on {address}: {cause}")]
     #[non_exhaustive]
     Listen {
-        /// Where.
+        /// The address that was tried.
         address: String,
-        /// Why not.
+        /// The reason for the failure.
         cause: io::Error,
     },
     /// The connection failed.
@@ -55,9 +56,9 @@ pub enum Error {
     #[error("{message}")]
     #[non_exhaustive]
     Refused {
-        /// Its status code.
+        /// The status code of the reply.
         status: Status,
-        /// Its explanation.
+        /// The server's explanation.
         message: String,
     },
     /// The peer broke the protocol, or a DCP connection must close.
@@ -67,7 +68,7 @@ pub enum Error {
     #[error("the peer sent {bytes} bytes at once; the limit is {limit_bytes}")]
     #[non_exhaustive]
     TooLarge {
-        /// How much, at least.
+        /// The least number of bytes that it sent.
         bytes: usize,
         /// The limit.
         limit_bytes: usize,
@@ -75,7 +76,7 @@ pub enum Error {
     /// A request does not fit in a frame of 30 MiB. Nothing was sent.
     #[error("the request does not fit in a frame")]
     RequestTooLarge,
-    /// A certificate or a key cannot be used, as this says. It never quotes a key.
+    /// A certificate or a key cannot be used, for this reason. The text never quotes a key.
     #[error("{0}")]
     Tls(String),
     /// The server has as many connections as it [allows](super::ServerConfig::max_connections).
@@ -84,7 +85,7 @@ pub enum Error {
     )]
     #[non_exhaustive]
     TooManyConnections {
-        /// How many it allows.
+        /// The number of connections that the server allows.
         limit: usize,
     },
     /// A setting is out of range, or the engine takes no more subscribers.
@@ -93,7 +94,7 @@ pub enum Error {
     /// A subscription's request is not valid.
     #[error(transparent)]
     Subscribe(#[from] SubscribeError),
-    /// A subscription has something wrong to report. It can still be used.
+    /// A subscription reports an error, and can still be used.
     #[error(transparent)]
     Recv(#[from] RecvError),
     /// The local engine refused a change.
@@ -105,22 +106,20 @@ pub enum Error {
     PartitionCount {
         /// The local engine's count.
         here: u16,
-        /// The server's.
+        /// The source's count.
         there: u16,
     },
-    /// The node at this address is of a release that has no terms.
-    #[error(
-        "the node at {0} is of an older release, whose changes of role are not safe; upgrade it"
-    )]
-    OlderNode(String),
-    /// A change of roles or sources was refused, or was cut. No write is at risk, the connection
+    /// The read of a document was refused. The connection can still be used.
+    #[error(transparent)]
+    Document(#[from] Refusal),
+    /// A change of roles or sources was refused or interrupted. No write is at risk, the connection
     /// can still be used, and it is safe to try again.
     #[error("{}: {cause}", list(partitions))]
     #[non_exhaustive]
     RoleChange {
         /// The partitions that it failed for, in order. It may have failed for others too.
         partitions: Vec<PartitionId>,
-        /// Why.
+        /// The reason for the failure.
         cause: RoleError,
     },
     /// The host's own code failed.
@@ -149,7 +148,7 @@ impl From<Refused> for Error {
     }
 }
 
-/// Such as `partitions 0-3,7`. `partitions` must be in order.
+/// Formats sorted `partitions` as, for example, `partitions 0-3,7`.
 pub(super) fn list(partitions: &[PartitionId]) -> String {
     const MAX_RUNS: usize = 8;
     let runs = partitions.chunk_by(|a, b| a.checked_add(1) == Some(*b));
@@ -157,13 +156,12 @@ pub(super) fn list(partitions: &[PartitionId]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     }));
-    match (
-        partitions.len(),
-        runs.get(..MAX_RUNS).filter(|_| runs.len() > MAX_RUNS),
-    ) {
-        (1, _) => format!("partition {}", runs[0]),
-        (count, Some(first)) => format!("{count} partitions ({},...)", first.join(",")),
-        (_, None) => format!("partitions {}", runs.join(",")),
+    match partitions.len() {
+        1 => format!("partition {}", runs[0]),
+        count if runs.len() > MAX_RUNS => {
+            format!("{count} partitions ({},...)", runs[..MAX_RUNS].join(","))
+        }
+        _ => format!("partitions {}", runs.join(",")),
     }
 }
 
@@ -179,7 +177,7 @@ impl From<UnknownPartition> for Error {
     }
 }
 
-/// A reply or an event whose fields cannot be read.
+/// Returns the error for a reply or an event whose fields cannot be read.
 pub(super) fn malformed(_: DecodeError) -> Error {
     Error::protocol("it sent a malformed message")
 }

@@ -1,4 +1,5 @@
-//! The features that a client and a server agree on.
+//! The features that a client and a server agree on with HELLO. The client lists two-byte feature
+//! codes, and the server replies with those that it supports.
 
 use crate::dcp::Features;
 
@@ -29,11 +30,11 @@ const SUPPORTED: [u16; 10] = [
     COLLECTIONS,
 ];
 
-/// Some of the features that we support, one bit each.
+/// A set of supported features, with one bit for each code.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Agreed(u32);
+pub(crate) struct HelloFeatures(u32);
 
-impl Agreed {
+impl HelloFeatures {
     pub(super) fn all() -> Self {
         Self::among(SUPPORTED)
     }
@@ -50,8 +51,8 @@ impl Agreed {
     }
 
     pub(super) fn to_bytes(self) -> Vec<u8> {
-        let agreed = SUPPORTED.into_iter().filter(|&code| self.has(code));
-        agreed.flat_map(u16::to_be_bytes).collect()
+        let features = SUPPORTED.into_iter().filter(|&code| self.has(code));
+        features.flat_map(u16::to_be_bytes).collect()
     }
 
     pub(super) fn has(self, code: u16) -> bool {

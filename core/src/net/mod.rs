@@ -35,33 +35,28 @@
 //! # #[cfg(not(feature = "memory"))] fn main() {}
 //! ```
 
-// Each module uses only those before it.
-mod error;
-
-mod pulse;
-mod socket;
-mod tcp;
-mod tls;
-
-mod login;
-
+// Each group of modules uses only the groups before it.
 mod hello;
+mod login;
+mod tcp;
 
 mod document;
 
-mod control;
+mod error;
 
+mod local_engine;
+mod protocol;
+mod silence;
+mod socket;
 mod status;
+mod tls;
 
-mod admin;
-
-mod dial;
+mod connection;
 
 mod client;
-
-mod orders;
-
 mod remote;
+
+mod client_admin;
 
 mod follower;
 
@@ -72,7 +67,7 @@ mod node;
 #[doc(inline)]
 pub use crate::cluster::Severity;
 pub use client::Client;
-pub use dial::ClientConfig;
+pub use connection::ClientConfig;
 pub use document::{Answer, Condition, Content, Document, Documents, Key, Refusal, Write, Written};
 pub use error::Error;
 pub use follower::{Follower, FollowerConfig, SourceStats};

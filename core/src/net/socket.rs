@@ -1,4 +1,5 @@
-//! The two buffered halves of a connection. Every wait on either can be cancelled without loss.
+//! Buffered reading and writing of frames, for every connection in `net`. A wait on either half can
+//! be cancelled without losing bytes.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -13,53 +14,54 @@ use crate::dcp::Disconnect;
 use crate::dcp::wire::{Datatype, Decoder, Frame, HEADER_BYTES, MAX_FRAME_BYTES};
 
 const READ_BYTES: usize = 64 << 10;
-/// A larger buffer is given back once it is empty.
+/// A larger buffer shrinks to this size once it is empty.
 const KEPT_BYTES: usize = 1 << 20;
-/// With this much unsent, nothing more is made.
-pub(super) const FULL_BYTES: usize = 64 << 10;
-/// A peer that leaves this much unread at a deadline is cut off.
+/// With this many bytes unsent, no more frames are produced.
+pub(super) const HIGH_WATER_BYTES: usize = 64 << 10;
+/// A peer that leaves this much unread at a deadline is disconnected.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
-/// Writes before the connection's input, and other tasks, get a turn.
+/// After this many writes, the task yields to the connection's input and to other tasks.
 const WRITES_PER_TURN: usize = 4;
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// The runtime's time, which a test can control.
+/// Returns the runtime's time, which a test can control.
 pub(super) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
-pub(super) fn split(io: impl Io + 'static) -> (Inbox, Outbox) {
+pub(super) fn split(io: impl Io + 'static) -> (FrameReader, FrameWriter) {
     let (reader, writer) = tokio::io::split(Box::new(io) as Box<dyn Io>);
-    let inbox = Inbox {
+    let input = FrameReader {
         reader,
         bytes: Vec::new(),
         taken: 0,
-        has_heard: false,
+        has_received: false,
         decoder: Decoder::new(),
         max_frame_bytes: MAX_FRAME_BYTES,
         admitted_bytes: usize::MAX,
     };
-    let outbox = Outbox {
+    let output = FrameWriter {
         writer,
         bytes: Vec::new(),
         written: 0,
         unreported_bytes: 0,
         timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
     };
-    (inbox, outbox)
+    (input, output)
 }
 
-pub(super) struct Inbox {
+pub(super) struct FrameReader {
     reader: ReadHalf<Box<dyn Io>>,
-    /// It grows with what arrives, not with what a header claims.
+    /// The buffer grows with what arrives, not with the length that a header claims.
     bytes: Vec<u8>,
+    /// How many of `bytes` have been returned as frames.
     taken: usize,
-    /// Bytes have arrived since the owner last took this.
-    pub(super) has_heard: bool,
-    /// It is given only whole frames, so it copies nothing.
+    /// Whether bytes have arrived since the owner last cleared this.
+    pub(super) has_received: bool,
+    /// The decoder gets only whole frames, so it copies nothing.
     decoder: Decoder,
     pub(super) max_frame_bytes: usize,
     /// Reading stops at the header of a longer frame, until the owner raises this.
@@ -71,15 +73,15 @@ fn frame_bytes(header: &[u8; HEADER_BYTES]) -> usize {
     HEADER_BYTES.saturating_add(body as usize)
 }
 
-impl Inbox {
-    /// The length and the datatype of the next frame, if it has not been admitted.
-    pub(super) fn held_back(&self) -> Option<(usize, Datatype)> {
+impl FrameReader {
+    /// Returns the length and the datatype of the next frame, if it exceeds `admitted_bytes`.
+    pub(super) fn unadmitted_frame(&self) -> Option<(usize, Datatype)> {
         let header = self.bytes[self.taken..].first_chunk()?;
         let bytes = frame_bytes(header);
         (bytes > self.admitted_bytes).then(|| (bytes, Datatype::from_bits_retain(header[5])))
     }
 
-    /// Gives back the memory of a long frame that has been taken.
+    /// Frees the memory of a long frame that has been taken.
     pub(super) fn release(&mut self) {
         if self.taken > KEPT_BYTES {
             self.bytes = self.bytes[std::mem::take(&mut self.taken)..].to_vec();
@@ -95,7 +97,7 @@ impl Inbox {
         if bytes <= rest.len().min(limit_bytes) {
             return Ok(true);
         }
-        // Something else than frames should be refused as that, and at once.
+        // Bytes that are no frame header must fail as such, without a wait for a body.
         Decoder::new().next(&mut &header[..])?;
         match bytes > limit_bytes {
             true => Err(Error::TooLarge { bytes, limit_bytes }),
@@ -103,7 +105,7 @@ impl Inbox {
         }
     }
 
-    /// The next frame, if all of it has arrived.
+    /// Returns the next frame, if all of it has arrived.
     pub(super) fn take(&mut self) -> Result<Option<Frame<'_>>, Error> {
         if !self.has_frame()? {
             return Ok(None);
@@ -113,15 +115,15 @@ impl Inbox {
         Ok(frame)
     }
 
-    /// Ready once [`take`](Self::take) has a frame to give. No wake is arranged for one that is
-    /// [held back](Self::held_back).
+    /// Is ready once [`take`](Self::take) has a frame. No wake is arranged while the next frame
+    /// [awaits admission](Self::unadmitted_frame).
     pub(super) fn poll_wait(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
         while !self.has_frame()? {
             self.bytes.drain(..std::mem::take(&mut self.taken));
             if self.bytes.is_empty() {
                 self.bytes.shrink_to(KEPT_BYTES);
             }
-            if self.held_back().is_some() {
+            if self.unadmitted_frame().is_some() {
                 return Poll::Pending;
             }
             self.bytes.reserve(READ_BYTES.min(self.max_frame_bytes));
@@ -130,37 +132,37 @@ impl Inbox {
             if ready!(pin!(reader.read_buf(&mut self.bytes)).poll(context))? == 0 {
                 return Poll::Ready(Err(Error::Closed));
             }
-            self.has_heard = true;
+            self.has_received = true;
         }
         Poll::Ready(Ok(()))
     }
 }
 
-/// Something that has frames for a peer, as a producer and a consumer have.
-pub(super) trait Talker {
+/// Produces the frames that a `FrameWriter` sends, as a DCP producer or consumer does.
+pub(super) trait FrameSource {
     /// Appends frames to `out`. If it appends none, the task is woken when there may be some.
-    fn talk(
+    fn produce(
         &mut self,
         context: &mut Context<'_>,
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Result<(), Error>;
 
-    /// When it must be asked again, even if the peer is not reading.
+    /// Returns when `produce` must be called again, even if the peer is not reading.
     fn deadline(&self) -> Option<Instant>;
 }
 
-pub(super) struct Outbox {
+pub(super) struct FrameWriter {
     writer: WriteHalf<Box<dyn Io>>,
-    /// Append whole frames.
+    /// The frames to send. Callers append only whole frames.
     pub(super) bytes: Vec<u8>,
     written: usize,
-    /// What has been written since the owner last took this.
+    /// How many bytes have been written since the owner last cleared this.
     pub(super) unreported_bytes: u64,
     timer: Pin<Box<Sleep>>,
 }
 
-impl Outbox {
+impl FrameWriter {
     pub(super) fn unsent_bytes(&self) -> usize {
         self.bytes.len() - self.written
     }
@@ -187,35 +189,35 @@ impl Outbox {
             .map_err(Error::from)
     }
 
-    /// Sends the rest, and then says that no more will come.
+    /// Sends the rest, and then shuts this half of the connection down.
     pub(super) async fn finish(&mut self) -> Result<(), Error> {
         poll_fn(|context| self.poll_flush(context)).await?;
         Ok(poll_fn(|context| Pin::new(&mut self.writer).poll_shutdown(context)).await?)
     }
 
-    /// Sends what `talker` has, as fast as the peer takes it. The task is woken when there may be
-    /// more to do.
+    /// Sends the frames of `source`, as fast as the peer reads them. The task is woken when there
+    /// may be more to do.
     pub(super) fn pump(
         &mut self,
         context: &mut Context<'_>,
-        talker: &mut impl Talker,
+        source: &mut impl FrameSource,
     ) -> Result<(), Error> {
         for _ in 0..WRITES_PER_TURN {
             let now = now();
-            let has_room = self.unsent_bytes() < FULL_BYTES;
-            let is_due = !has_room && talker.deadline().is_some_and(|at| at <= now);
+            let has_room = self.unsent_bytes() < HIGH_WATER_BYTES;
+            let is_due = !has_room && source.deadline().is_some_and(|at| at <= now);
             if is_due && self.unsent_bytes() > MAX_UNSENT_BYTES {
                 return Err(Disconnect::NotReading.into());
             }
             let before = self.bytes.len();
             if has_room || is_due {
-                talker.talk(context, now, &mut self.bytes)?;
+                source.produce(context, now, &mut self.bytes)?;
             }
             let is_asleep = has_room && self.bytes.len() == before;
-            // A socket that is full wakes us when it takes more, so then the talker need not.
+            // A full socket wakes the task when it has room, so then the source need not.
             let is_blocked = self.poll_flush(context)?.is_pending();
             if (is_asleep || is_blocked)
-                && self.poll_deadline(context, talker.deadline()).is_pending()
+                && self.poll_deadline(context, source.deadline()).is_pending()
             {
                 return Ok(());
             }

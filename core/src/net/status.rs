@@ -1,4 +1,5 @@
-//! A server's status, and its JSON on the wire. A reader passes over fields that it does not know.
+//! The status of a server's partitions, and its JSON on the wire. The server encodes it, and
+//! `Client::status` decodes it. Decoding skips unknown fields, so a status may gain some.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,18 +14,18 @@ use crate::store_api::BoxError;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PartitionStatus {
-    /// Its number.
+    /// The partition's number.
     pub id: PartitionId,
-    /// Its role, seqnos and topology.
+    /// The partition's role, seqnos and topology.
     pub info: PartitionInfo,
     /// The address that it follows, while it is a replica.
     pub source: Option<String>,
-    /// Whether it has a live stream from there.
+    /// Whether it has a live stream from that source.
     pub is_streaming: bool,
     /// The stream of each connection that reads it.
     pub readers: Vec<StreamStats>,
-    /// While it is active, each replica in its topology that has no stream, and how many seqnos
-    /// that has yet to be sent.
+    /// While the partition is active, each replica in its topology that has no stream, and how many
+    /// seqnos that replica has yet to be sent.
     pub absent_replicas: Vec<(String, u64)>,
 }
 
@@ -32,13 +33,13 @@ pub struct PartitionStatus {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StreamStats {
-    /// The number of its connection.
+    /// The number of the stream's connection.
     pub connection: u64,
-    /// The name that the peer gave. A follower gives its node's.
+    /// The name that the peer sent. A follower sends its node's name.
     pub name: String,
     /// The partition.
     pub partition: PartitionId,
-    /// How far it has been sent.
+    /// The highest seqno that has been sent.
     pub sent_seqno: Seqno,
     /// How many seqnos the partition has above that.
     pub lag_seqnos: u64,
@@ -48,13 +49,6 @@ pub struct StreamStats {
 pub(super) struct NodeJson {
     pub(super) name: String,
     pub(super) partition_count: u16,
-    /// The version of its orders. A node of format 1 does not say.
-    #[serde(default)]
-    pub(super) orders: u8,
-}
-
-fn is_zero(number: &u64) -> bool {
-    *number == 0
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,11 +69,8 @@ pub(super) struct PartitionJson {
     source: Option<String>,
     is_streaming: bool,
     readers: Vec<ReaderJson>,
-    #[serde(default)]
     term: u64,
-    #[serde(default, skip_serializing_if = "is_zero")]
     purge_seqno: u64,
-    #[serde(default)]
     absent_replicas: Vec<(String, u64)>,
 }
 
@@ -92,16 +83,10 @@ struct ReaderJson {
 }
 
 impl From<PartitionStatus> for PartitionJson {
-    fn from(
-        PartitionStatus {
-            id,
-            info,
-            source,
-            is_streaming,
-            readers,
-            absent_replicas,
-        }: PartitionStatus,
-    ) -> Self {
+    fn from(status: PartitionStatus) -> Self {
+        let info = status.info;
+        let branches = info.failover_log.iter();
+        let chains = info.topology.iter().flat_map(Topology::chains);
         let reader = |stream: StreamStats| ReaderJson {
             connection: stream.connection,
             name: stream.name,
@@ -109,14 +94,10 @@ impl From<PartitionStatus> for PartitionJson {
             lag_seqnos: stream.lag_seqnos,
         };
         Self {
-            id,
+            id: status.id,
             role: info.role,
             unconfirmed: info.unconfirmed,
-            failover_log: Vec::from_iter(
-                info.failover_log
-                    .iter()
-                    .map(|branch| (branch.uuid, branch.start.0)),
-            ),
+            failover_log: branches.map(|at| (at.uuid, at.start.0)).collect(),
             high_seqno: info.high_seqno.0,
             durable_seqno: info.durable_seqno.0,
             purge_seqno: info.purge_seqno.0,
@@ -124,19 +105,14 @@ impl From<PartitionStatus> for PartitionJson {
             open_prepares: info.open_prepares,
             consistent: info.consistent,
             behind_itself: info.behind_itself,
-            topology: (info
-                .topology
-                .iter()
-                .flat_map(Topology::chains)
-                .map(<[_]>::to_vec))
-            .collect(),
+            topology: chains.map(<[_]>::to_vec).collect(),
             moving_to: info.moving_to,
             collections: info.collections,
-            source,
-            is_streaming,
-            readers: readers.into_iter().map(reader).collect(),
+            source: status.source,
+            is_streaming: status.is_streaming,
+            readers: status.readers.into_iter().map(reader).collect(),
             term: info.term,
-            absent_replicas,
+            absent_replicas: status.absent_replicas,
         }
     }
 }
@@ -189,9 +165,9 @@ impl TryFrom<PartitionJson> for PartitionStatus {
 mod tests {
     use super::*;
 
-    /// With a value in each field that the conversations in `tests/net/formats` leave empty.
+    /// This sets each field that the conversations in `tests/net/formats` leave empty.
     #[test]
-    fn version_1_has_this_json() {
+    fn a_partition_has_this_json() {
         let text = concat!(
             r#"{"id":7,"role":"dead","unconfirmed":true,"failover_log":[[9,2],[8,0]],"#,
             r#""high_seqno":5,"durable_seqno":4,"high_prepared_seqno":3,"open_prepares":1,"#,

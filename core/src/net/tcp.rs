@@ -1,4 +1,5 @@
-//! A TCP connection that notices when its peer has vanished.
+//! Socket options with which the kernel notices a vanished peer. Clients call `tune`, and the
+//! server wraps each accepted connection in a `SharedStream`.
 
 use std::io;
 use std::pin::Pin;
@@ -11,10 +12,10 @@ use tokio::net::TcpStream;
 
 use crate::sync::{Arc, Mutex};
 
-/// How long a peer may take nothing of what is sent to it.
+/// How long a peer may read nothing of what is sent to it.
 pub(super) const SEND_DEADLINE: Duration = Duration::from_secs(60);
 
-/// A peer that has vanished is noticed within about a minute, whether the connection is quiet or not.
+/// Has the kernel notice a vanished peer within about a minute, on a quiet or a busy connection.
 pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
     let keepalive = TcpKeepalive::new()
         .with_time(Duration::from_secs(30))
@@ -31,7 +32,7 @@ fn set_send_deadline(stream: &TcpStream, deadline: Option<Duration>) -> io::Resu
     SockRef::from(stream).set_tcp_user_timeout(deadline)
 }
 
-/// Here only the server's own deadline applies, once the socket's buffer is full.
+/// On other systems only the server's own deadline applies, once the socket's buffer is full.
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
 fn set_send_deadline(_: &TcpStream, _: Option<Duration>) -> io::Result<()> {
     Ok(())
@@ -47,7 +48,8 @@ impl SharedStream {
         Ok(Self(Arc::new(Mutex::new(stream))))
     }
 
-    /// For a peer that sends heartbeats. The kernel would also drop it for merely not reading.
+    /// Removes the kernel's deadline, which would drop a peer that sends heartbeats but reads
+    /// slowly.
     pub(super) fn lift_send_deadline(&self) -> io::Result<()> {
         set_send_deadline(&self.0.lock(), None)
     }

@@ -1,4 +1,5 @@
-//! The settings of TLS, for either end. They keep rustls's types out of our signatures.
+//! The TLS settings that `ClientConfig` and `ServerConfig` take. They keep rustls's types out of
+//! our signatures. No error message quotes a private key.
 
 use std::{fmt, io};
 
@@ -21,7 +22,7 @@ impl ClientTls {
     ///
     /// # Errors
     ///
-    /// If it has no certificate, or one that is malformed.
+    /// If `trusted` has no certificate, or a malformed one.
     pub fn from_pem(trusted: &[u8]) -> Result<Self, Error> {
         let mut roots = RootCertStore::empty();
         for certificate in certificates(trusted)? {
@@ -103,7 +104,7 @@ pub(super) fn with_advice(error: io::Error, host: &str) -> io::Error {
         "make one with `openssl req -x509 -addext basicConstraints=critical,CA:FALSE -addext subjectAltName={kind}:{host} ...`"
     );
     let message = match cause {
-        // rustls has no variant for this one, and passes on webpki's.
+        // rustls has no variant for this error, and passes on webpki's.
         CertificateError::Other(other) if other.to_string() == "CaUsedAsEndEntity" => {
             format!("the server's certificate is marked as an authority's (CA:TRUE); {remake}")
         }
@@ -126,7 +127,7 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// The parser's error is left out here too, since a key may be in the same file.
+/// Parses certificates. The parser's error is left out, since a key may be in the same file.
 fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
     let problem = match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
         Ok(all) if all.is_empty() => "there is no PEM certificate",

@@ -78,9 +78,9 @@ fn requests_that_share_a_commit_take_effect_in_order() {
         (write(Opcode::REPLACE, "k", "4"), Status::SUCCESS),
     ];
     client.send(script.map(|(frame, _)| frame));
-    let replies = script.map(|_| client.hear().unwrap());
+    let replies = script.map(|_| client.receive().unwrap());
     assert_eq!(
-        replies.each_ref().map(Heard::status),
+        replies.each_ref().map(ReceivedFrame::status),
         script.map(|(_, status)| status)
     );
     let read = client.ask(bare(Opcode::GET, "k"));
@@ -259,7 +259,7 @@ fn a_durable_write_waits_for_its_replica_and_holds_up_only_what_follows_on_its_k
     );
 
     b.process().signal("CONT");
-    let [durable, _, read] = [0; 3].map(|_| writer.hear().unwrap());
+    let [durable, _, read] = [0; 3].map(|_| writer.receive().unwrap());
     assert_eq!(
         (durable.status(), &durable.extras[8..]),
         (Status::SUCCESS, &6_u64.to_be_bytes()[..])

@@ -116,25 +116,22 @@ fn a_topology_with_no_majority_refuses_the_default() {
     assert_eq!(node.each("high_seqno"), [0]);
 }
 
-/// Passes requests on, but gives our own framing info an id that the node does not know.
-fn pass_on_as_to_format_1(mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
-    const FLEXIBLE_REQUEST: u8 = 0x08;
+/// Forwards requests, but raises the version of our own, so that the node seems to be older.
+fn forward_in_a_newer_version(mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
     loop {
         let mut header = [0; 24];
         from.read_exact(&mut header)?;
         let mut body = vec![0; u32::from_be_bytes(header[8..12].try_into().unwrap()) as usize];
         from.read_exact(&mut body)?;
-        if header[0] == FLEXIBLE_REQUEST
-            && let [.., 0xf0, id @ 0xe1] = &mut body[..header[2].into()]
-        {
-            *id = 0xff;
+        if matches!(header[1], 0xea | 0xed) {
+            body[0] += 1;
         }
         to.write_all(&[&header[..], &body].concat())?;
     }
 }
 
 #[test]
-fn a_node_that_cannot_choose_refuses_the_default_and_takes_a_level() {
+fn an_older_node_refuses_the_command_and_takes_no_write() {
     let node = Node::single();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (old, address) = (
@@ -146,12 +143,13 @@ fn a_node_that_cannot_choose_refuses_the_default_and_takes_a_level() {
             let node = TcpStream::connect(&address).unwrap();
             std::thread::scope(|scope| {
                 scope.spawn(|| io::copy(&mut &node, &mut &tool));
-                let _ = pass_on_as_to_format_1(&tool, &node);
+                let _ = forward_in_a_newer_version(&tool, &node);
                 let _ = node.shutdown(Shutdown::Both);
             });
         }
     });
-    let advice = "upgrade it, or give --durability";
+    let advice = "upgrade the server";
+    fails(&["tail", &old], advice);
     fails(&["put", &old, "k", "v"], advice);
     let message = error_message(with_input(
         &["load", &old, "-", "--key", "id"],
@@ -159,8 +157,6 @@ fn a_node_that_cannot_choose_refuses_the_default_and_takes_a_level() {
     ));
     assert!(message.contains(advice), "{message}");
     assert_eq!(node.each("high_seqno"), [0]);
-    ok(&["put", &old, "k", "v", "--durability", "none"]);
-    assert_eq!(node.each("high_seqno"), [1]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::support::*;
 const OURS: u32 = 0xc0de_0000;
 
 fn pass_on(mut from: Raw, to: Arc<Mutex<Raw>>, replies: mpsc::Sender<Status>) {
-    while let Some(frame) = from.hear() {
+    while let Some(frame) = from.receive() {
         match frame.opaque {
             OURS => drop(replies.send(frame.status())),
             _ => drop(to.lock().unwrap().0.write_all(&frame.bytes)),

@@ -18,7 +18,7 @@ use crate::wire::{Wire, bytes_of};
 const MIB: usize = 1 << 20;
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// It takes a minute over each request, and counts how many it has had at once.
+/// A host that takes a minute over each request, and counts how many it has had at once.
 #[derive(Clone, Default)]
 struct SlowHost {
     now: Arc<AtomicUsize>,
@@ -64,7 +64,7 @@ async fn succeed(server: &Server, frame: Frame<'_>) {
     let mut wire = Wire::to(server);
     let reply = timeout(HOUR, async {
         wire.send(frame).await;
-        wire.hear().await
+        wire.receive().await
     });
     assert_eq!(reply.await.unwrap()[6..8], [0, 0]);
 }
@@ -89,7 +89,7 @@ async fn writers_wait_their_turn_unread_and_all_get_one() {
         // Neither a short request nor a feed waits for them.
         let began = tokio::time::Instant::now();
         succeed(&server, request(Opcode::PING, b"", b"")).await;
-        Wire::subscribed(&server, None).await.hear().await;
+        Wire::subscribed(&server, 30_000).await.receive().await;
         assert_eq!(began.elapsed(), Duration::ZERO);
     };
     tokio::join!(writers, meanwhile);
@@ -111,7 +111,7 @@ async fn a_source_that_pushes_is_read_while_writers_fill_the_limit() {
             ..request(Opcode::OPEN, b"source", b"")
         };
         source.send(open).await;
-        assert_eq!(source.hear().await[6..8], [0, 0]);
+        assert_eq!(source.receive().await[6..8], [0, 0]);
         source.send(request(Opcode::MUTATION, b"k", &value)).await;
         assert_eq!(began.elapsed(), Duration::ZERO);
     };
@@ -133,15 +133,15 @@ async fn stalled_subscribers_stay_within_the_limit_and_starve_nobody() {
     let (_engine, server) = server_with(MIB, limited(&SlowHost::default()));
     let mut stalled = Vec::new();
     for _ in 0..10 {
-        stalled.push(Wire::subscribed(&server, Some(30_000)).await);
+        stalled.push(Wire::subscribed(&server, 30_000).await);
     }
     until_idle().await;
     assert!((4 * MIB..6 * MIB).contains(&(server.stats().buffered_bytes as usize)));
-    let mut reader = Wire::subscribed(&server, Some(30_000)).await;
-    let batch = timeout(Duration::from_secs(20), reader.hear()).await;
+    let mut reader = Wire::subscribed(&server, 30_000).await;
+    let batch = timeout(Duration::from_secs(20), reader.receive()).await;
     assert!(batch.unwrap().len() > MIB);
 
-    // Those that are in nobody's way are kept.
+    // Stalled subscribers that block no other connection are kept.
     sleep(Duration::from_secs(30)).await;
     assert!(stalled.iter().any(|wire| !wire.served.is_finished()));
     assert!(server.stats().buffered_bytes < 4 * MIB as u64);

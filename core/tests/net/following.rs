@@ -47,7 +47,7 @@ fn a_replica_catches_up_follows_and_counts_towards_a_majority() {
 }
 
 #[test]
-fn it_reconnects_after_every_cut_and_resumes_rather_than_starting_again() {
+fn a_replica_reconnects_after_every_cut_and_resumes_rather_than_starting_again() {
     run(async {
         let (source, replica) = (
             Node::new("a", Role::Active).await,
@@ -74,7 +74,7 @@ fn it_reconnects_after_every_cut_and_resumes_rather_than_starting_again() {
 }
 
 #[test]
-fn it_gives_up_what_a_restarted_source_has_lost() {
+fn a_replica_gives_up_what_a_restarted_source_has_lost() {
     run(async {
         let (source, replica) = (
             Node::new("a", Role::Active).await,

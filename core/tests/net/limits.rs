@@ -1,4 +1,4 @@
-//! What a server does with peers that ask too much, say too little, or make no sense.
+//! What a server does with peers that send too much, too little, or malformed frames.
 
 use std::io::Write;
 use std::time::Duration;
@@ -15,7 +15,7 @@ fn ping() -> Frame<'static> {
 }
 
 #[test]
-fn a_connection_over_the_limit_is_told_so_and_its_place_comes_back() {
+fn a_connection_over_the_limit_is_refused_until_a_slot_is_free() {
     run(async {
         let node = Node::with(|config| config.max_connections(2)).await;
         let mut clients = vec![node.raw(), node.raw()];
@@ -26,10 +26,10 @@ fn a_connection_over_the_limit_is_told_so_and_its_place_comes_back() {
         );
         let mut extra = node.raw();
         let refusal = extra.ask(ping());
-        assert_eq!((refusal.status(), extra.hear()), (Status::EBUSY, None));
+        assert_eq!((refusal.status(), extra.receive()), (Status::EBUSY, None));
         assert_eq!(refusal.json()["max_connections"], 2);
         assert_eq!(node.server.stats().refused_connections, 1);
-        // Those that wait in silence to be refused do not keep the next from being told.
+        // Silent connections that wait for their refusal do not delay the refusal of the next.
         let _silent = Vec::from_iter((0..40).map(|_| node.raw()));
         let refused = Client::connect(&node.address, &ClientConfig::new()).await;
         let message = refused.unwrap_err().to_string();
@@ -67,7 +67,7 @@ fn silent_clients_lock_nobody_out() {
             second.status([0]).await.unwrap();
             first.status([0]).await.unwrap();
             assert_eq!(node.server.stats().connections, 3);
-            while let Some(notice) = silent[0].hear() {
+            while let Some(notice) = silent[0].receive() {
                 assert_eq!(notice.status(), Status::EBUSY);
             }
         }
@@ -102,7 +102,7 @@ fn bytes_that_are_no_frames_close_only_their_own_connection() {
         ] {
             let mut client = node.raw();
             client.0.write_all(bytes).unwrap();
-            assert_eq!(client.hear(), None);
+            assert_eq!(client.receive(), None);
         }
         assert_eq!(node.raw().status_of(ping()), Status::SUCCESS);
     });
@@ -155,7 +155,7 @@ fn a_client_that_closes_its_half_still_gets_its_replies() {
         let mut client = node.raw();
         client.send([ping(), ping()]);
         client.0.shutdown(std::net::Shutdown::Write).unwrap();
-        assert_eq!(std::iter::from_fn(|| client.hear()).count(), 2);
+        assert_eq!(std::iter::from_fn(|| client.receive()).count(), 2);
     });
 }
 
@@ -203,7 +203,7 @@ fn a_server_changes_nothing_unless_it_allows_control() {
             .encode(false, &mut bytes)
             .unwrap();
             producer.0.write_all(&bytes).unwrap();
-            assert_eq!(producer.hear().unwrap().status(), status);
+            assert_eq!(producer.receive().unwrap().status(), status);
         }
         assert_eq!(node.roles(), [Some(Role::Active); 4]);
     });
@@ -221,7 +221,7 @@ fn stopping_closes_every_connection_and_frees_its_subscription() {
         assert_eq!(node.engine.stats().subscriptions, 1);
         node.server.stop();
         (&mut node.serving).await.unwrap();
-        assert_eq!([idle.hear(), producer.hear()], [None, None]);
+        assert_eq!([idle.receive(), producer.receive()], [None, None]);
         assert_eq!(
             (
                 node.engine.stats().subscriptions,

@@ -122,7 +122,7 @@ fn a_connection_is_closed_at_its_fourth_failed_login() {
         ] {
             assert_eq!(client.status_of(attempt), Status::AUTH_ERROR);
         }
-        assert_eq!(client.hear(), None);
+        assert_eq!(client.receive(), None);
     });
 }
 
@@ -139,7 +139,7 @@ fn a_frame_before_login_has_at_most_4_kib() {
             .encode(&mut bytes)
             .unwrap();
         client.0.write_all(&bytes[..24]).unwrap();
-        assert_eq!(client.hear(), None);
+        assert_eq!(client.receive(), None);
     });
 }
 

@@ -92,7 +92,8 @@ fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_a
                 .take_over(&proxy.address, [0], None)
                 .await
                 .is_ok();
-            // An order is carried out after all that the cut connections have left to the engine.
+            // An admin request runs after all the work that the cut connections have left to the
+            // engine.
             until(|| a.server.stats().connections == 0).await;
             a.client().await.set_role([1], Role::Active).await.unwrap();
             b.client().await.set_role([1], Role::Replica).await.unwrap();

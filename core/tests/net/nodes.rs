@@ -17,7 +17,7 @@ struct Host {
     address: String,
     store: MemoryStore,
     node: Option<Node>,
-    /// It hangs up on whoever calls while there is no node.
+    /// This task closes every connection while no node is running.
     doorman: Option<tokio::task::JoinHandle<()>>,
     engine: Engine,
 }
@@ -78,7 +78,7 @@ impl Host {
         self.engine.partition(0).unwrap().info().role
     }
 
-    /// Whether the write was taken.
+    /// Returns whether the write was accepted.
     fn put(&self, key: &str) -> bool {
         let (partition, edits) = (
             self.engine.partition(0).unwrap(),

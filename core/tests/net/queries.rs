@@ -99,7 +99,7 @@ fn seqnos_are_reported_as_stats_as_a_list_and_by_branch() {
 
         client.send([request(Opcode::STAT, b"vbucket-seqno", b"")]);
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        let stats = std::iter::from_fn(|| client.hear()).take_while(|stat| !stat.key.is_empty());
+        let stats = std::iter::from_fn(|| client.receive()).take_while(|stat| !stat.key.is_empty());
         let stats = std::collections::BTreeMap::from_iter(
             stats.map(|stat| (text(stat.key), text(stat.value))),
         );
@@ -175,8 +175,8 @@ fn a_role_is_set_with_its_topology_and_a_bad_request_changes_nothing() {
             activate(r#"{"topology":[["a",null]]}"#),
             Frame::request(Opcode::GET_ROLE, 0, 0),
         ]);
-        assert_eq!(client.hear().unwrap().status(), Status::SUCCESS);
-        assert_eq!(client.hear().unwrap().value, [0, 0, 0, 1]);
+        assert_eq!(client.receive().unwrap().status(), Status::SUCCESS);
+        assert_eq!(client.receive().unwrap().value, [0, 0, 0, 1]);
         assert_eq!(
             node.info(0).topology,
             seqfeed::Topology::new([Some("a"), None]).ok()

@@ -14,7 +14,7 @@ pub struct Raw(pub TcpStream);
 
 /// The bytes of one frame.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Heard {
+pub struct ReceivedFrame {
     pub bytes: Vec<u8>,
     pub opcode: Opcode,
     pub kind: FrameKind,
@@ -25,7 +25,7 @@ pub struct Heard {
     pub value: Vec<u8>,
 }
 
-impl Heard {
+impl ReceivedFrame {
     pub fn status(&self) -> Status {
         match self.kind {
             FrameKind::Response { status } => status,
@@ -63,7 +63,7 @@ impl Raw {
         self
     }
 
-    /// In one write.
+    /// Sends the frames in one write.
     pub fn send<'a>(&mut self, frames: impl IntoIterator<Item = Frame<'a>>) {
         let mut bytes = Vec::new();
         for frame in frames {
@@ -72,8 +72,8 @@ impl Raw {
         self.0.write_all(&bytes).unwrap();
     }
 
-    /// `None` if the peer has closed the connection.
-    pub fn hear(&mut self) -> Option<Heard> {
+    /// Returns the next frame, or `None` if the peer has closed the connection.
+    pub fn receive(&mut self) -> Option<ReceivedFrame> {
         use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
         let mut bytes = vec![0; HEADER_BYTES];
         match self.0.read_exact(&mut bytes) {
@@ -85,7 +85,7 @@ impl Raw {
         self.0.read_exact(&mut bytes[HEADER_BYTES..]).ok()?;
         let mut decoder = Decoder::new();
         let frame = decoder.next(&mut &bytes[..]).unwrap().unwrap();
-        Some(Heard {
+        Some(ReceivedFrame {
             opcode: frame.opcode,
             kind: frame.kind,
             opaque: frame.opaque,
@@ -97,9 +97,9 @@ impl Raw {
         })
     }
 
-    pub fn ask(&mut self, frame: Frame<'_>) -> Heard {
+    pub fn ask(&mut self, frame: Frame<'_>) -> ReceivedFrame {
         self.send([frame]);
-        let reply = self.hear().expect("the server closed the connection");
+        let reply = self.receive().expect("the server closed the connection");
         assert_eq!((reply.opcode, reply.opaque), (frame.opcode, frame.opaque));
         reply
     }

@@ -15,7 +15,7 @@ use crate::wire::{Wire, bytes_of};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// It has one change, with a value of this length.
+/// Returns a server whose engine has one change, with a value of this length.
 pub fn server_with(value_bytes: usize, config: ServerConfig) -> (Engine, Server) {
     let store = MemoryStore::new();
     let engine = Engine::open(store.clone(), Config::new().partitions(1)).unwrap();
@@ -29,41 +29,37 @@ pub fn server_with(value_bytes: usize, config: ServerConfig) -> (Engine, Server)
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_subscriber_is_dropped_unless_it_speaks_version_1() {
+async fn a_silent_subscriber_is_dropped() {
     let (engine, server) = server_with(1, ServerConfig::new("a"));
     let began = Instant::now();
-    let mut old = Wire::subscribed(&server, None).await;
-    let new = Wire::subscribed(&server, Some(5000)).await;
-    let outcome = timeout(HOUR, new.served).await.unwrap().unwrap();
+
+    let silent = Wire::subscribed(&server, 5000).await;
+    let outcome = timeout(HOUR, silent.served).await.unwrap().unwrap();
     assert!(matches!(
         outcome,
         Err(Error::Disconnect(Disconnect::Silent(_)))
     ));
     assert!((30..=35).contains(&began.elapsed().as_secs()));
-
-    old.hear().await;
-    assert!(
-        timeout(HOUR, old.hear()).await.is_err(),
-        "it was sent a heartbeat"
-    );
-    assert_eq!(engine.stats().subscriptions, 1);
+    assert_eq!(engine.stats().subscriptions, 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_subscriber_that_reads_nothing_is_kept_by_any_byte() {
     let (_engine, server) = server_with(1 << 20, ServerConfig::new("a"));
-    let mut slow = Wire::subscribed(&server, Some(5000)).await;
+    let mut slow = Wire::subscribed(&server, 5000).await;
     for byte in bytes_of(request(Opcode(0xec), b"", b"")).repeat(2) {
         sleep(Duration::from_secs(20)).await;
         slow.io.write_all(&[byte]).await.unwrap();
     }
-    assert!(slow.hear().await.len() > 1 << 20);
+    assert!(slow.receive().await.len() > 1 << 20);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_peer_with_no_heartbeats_has_a_minute_to_take_something() {
-    let (_engine, server) = server_with(1 << 20, ServerConfig::new("a"));
-    let (began, stalled) = (Instant::now(), Wire::subscribed(&server, None).await);
+    let (_engine, server) = server_with(1, ServerConfig::new("a"));
+    let (began, mut stalled) = (Instant::now(), Wire::to(&server));
+    let pings = bytes_of(request(Opcode::PING, b"", b"")).repeat(2000);
+    stalled.io.write_all(&pings).await.unwrap();
     let outcome = timeout(HOUR, stalled.served).await.unwrap().unwrap();
     assert!(matches!(
         outcome,
@@ -83,7 +79,7 @@ async fn an_interval_that_is_missing_or_out_of_range_is_refused() {
             ..request(Opcode(0xea), b"", &value)
         })
         .await;
-        assert_eq!(wire.hear().await[6..8], Status::EINVAL.0.to_be_bytes());
+        assert_eq!(wire.receive().await[6..8], Status::EINVAL.0.to_be_bytes());
     }
     assert_eq!(engine.stats().subscriptions, 0);
 }
@@ -97,7 +93,7 @@ fn frozen_server(pause: Duration) -> (String, std::thread::JoinHandle<Raw>) {
         let mut client = Raw(listener.accept().unwrap().0);
         client.0.set_nodelay(true).unwrap();
         for pause in [Duration::ZERO, Duration::ZERO, pause] {
-            let asked = client.hear().unwrap();
+            let asked = client.receive().unwrap();
             for byte in bytes_of(Frame::response(asked.opcode, Status::SUCCESS, asked.opaque)) {
                 std::thread::sleep(pause);
                 std::io::Write::write_all(&mut client.0, &[byte]).unwrap();
@@ -118,7 +114,7 @@ fn a_subscriber_gives_up_on_a_frozen_server_and_closes_the_connection() {
         let error = feed.recv().await.unwrap_err();
         assert_eq!(error.to_string(), "the peer has sent nothing for 120ms");
         let mut client = server.join().unwrap();
-        while client.hear().is_some() {}
+        while client.receive().is_some() {}
     });
 }
 

@@ -68,7 +68,7 @@ fn write_some_of_everything(node: &Node) {
 }
 
 #[test]
-fn it_gets_the_same_events_and_positions_as_a_local_one() {
+fn a_subscriber_gets_the_same_events_and_positions_as_a_local_one() {
     run(async {
         let mut node = Node::new("a", Role::Active).await;
         write_some_of_everything(&node);
@@ -116,7 +116,7 @@ async fn next_key(feed: &mut RemoteSubscription) -> String {
 }
 
 #[test]
-fn it_is_woken_by_a_write_and_sees_it_only_once_that_is_durable_unless_it_asks() {
+fn a_subscriber_is_woken_by_a_write_and_sees_it_only_once_that_is_durable_unless_it_asks() {
     run(async {
         let node = Node::new("a", Role::Active).await;
         let mut durable = subscribe(&node.address, Request::from_now()).await;
@@ -153,7 +153,7 @@ fn it_is_woken_by_a_write_and_sees_it_only_once_that_is_durable_unless_it_asks()
 }
 
 #[test]
-fn it_is_told_to_roll_back_and_goes_on_once_it_has() {
+fn a_subscriber_is_told_to_roll_back_and_goes_on_once_it_has() {
     run(async {
         let node = Node::new("a", Role::Active).await;
         let mut feed = subscribe(&node.address, Request::from_start().include_buffered()).await;
@@ -262,7 +262,7 @@ fn a_transaction_larger_than_a_frame_comes_whole_up_to_the_clients_limit() {
 }
 
 #[test]
-fn one_that_stops_reading_holds_up_no_writer_and_catches_up_from_the_store() {
+fn a_subscriber_that_stops_reading_holds_up_no_writer_and_catches_up_from_the_store() {
     run(async {
         let node = Node::on(
             "a",

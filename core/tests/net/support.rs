@@ -30,9 +30,9 @@ pub fn run<T>(test: impl Future<Output = T>) -> T {
     })
 }
 
-pub async fn until(mut is_so: impl FnMut() -> bool) {
+pub async fn until(mut is_met: impl FnMut() -> bool) {
     let began = Instant::now();
-    while !is_so() {
+    while !is_met() {
         assert!(began.elapsed() < DEADLINE, "it never became so");
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
@@ -105,7 +105,7 @@ impl Node {
         .await
     }
 
-    /// As after a power cut, at another address.
+    /// Restarts the node as after a power cut, at another address.
     pub async fn restarted(self, name: &str) -> Self {
         let store = self.store.after_crash();
         drop(self);
@@ -158,7 +158,7 @@ impl Node {
         );
     }
 
-    /// Spread over the partitions.
+    /// Writes one key for each number, spread over the partitions.
     pub fn put_many(&self, numbers: std::ops::Range<u16>) {
         numbers.for_each(|n| self.put(n % PARTITIONS, &format!("key{n}"), &format!("{n:0100}")));
     }

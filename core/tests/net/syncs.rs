@@ -13,7 +13,7 @@ use seqfeed::{
 use crate::support::{run, until};
 
 const PARTITIONS: u16 = 1024;
-/// As many as the command moves with one order.
+/// The command moves this many partitions with one admin request.
 const MOVED_AT_ONCE: usize = 128;
 
 #[derive(Clone, Default)]
@@ -117,7 +117,7 @@ impl Counted {
     }
 }
 
-/// Counts from the last call on.
+/// Checks how often each node has synced since the last call.
 #[track_caller]
 fn assert_syncs_at_most(limit: usize, what: &str, nodes: &[&Counted]) {
     let counts = Vec::from_iter(nodes.iter().map(|it| it.store.1.swap(0, SeqCst)));

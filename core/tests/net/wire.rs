@@ -25,17 +25,16 @@ impl Wire {
         Self { io, served }
     }
 
-    /// Subscribes from the start: in version 2 with an interval for heartbeats, or else in version 1.
-    pub async fn subscribed(server: &Server, interval_millis: Option<u32>) -> Self {
-        let interval = interval_millis.into_iter().flat_map(u32::to_be_bytes);
-        let (value, mut wire) = (Vec::from_iter(interval.chain([0; 6])), Self::to(server));
-        let extras = &[1 + u8::from(interval_millis.is_some())];
+    /// Subscribes from the start, with this interval between heartbeats.
+    pub async fn subscribed(server: &Server, interval_millis: u32) -> Self {
+        let value = [&interval_millis.to_be_bytes()[..], &[0; 6]].concat();
+        let mut wire = Self::to(server);
         wire.send(Frame {
-            extras,
+            extras: &[2],
             ..request(Opcode(0xea), b"", &value)
         })
         .await;
-        assert_eq!(wire.hear().await[6..8], [0, 0]);
+        assert_eq!(wire.receive().await[6..8], [0, 0]);
         wire
     }
 
@@ -44,7 +43,7 @@ impl Wire {
     }
 
     /// The bytes of the next frame.
-    pub async fn hear(&mut self) -> Vec<u8> {
+    pub async fn receive(&mut self) -> Vec<u8> {
         let mut bytes = vec![0; HEADER_BYTES];
         self.io.read_exact(&mut bytes).await.unwrap();
         let body = u32::from_be_bytes(bytes[8..12].try_into().unwrap());

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write as _};
 
 use anyhow::{Error, Result, anyhow, ensure};
-use seqfeed::net::{Client, Condition, Content, Key, Refusal, Write};
+use seqfeed::net::{self, Client, Condition, Content, Key, Refusal, Write};
 use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement, partition_of};
 use serde_json::json;
 
@@ -75,7 +75,6 @@ impl DurabilityOption {
 /// Returns the refusal's message, and what the user can do about it.
 pub fn with_write_advice(refusal: &Refusal) -> String {
     let advice = match refusal {
-        Refusal::ServerTooOld => ", or give --durability",
         Refusal::Impossible => ", or give --durability none",
         Refusal::Ambiguous => "; check that a majority of its topology is up",
         _ => "",
@@ -216,9 +215,13 @@ impl GetArguments {
     /// A pipe or a file gets exactly the value's bytes.
     pub async fn run(self) -> Result<()> {
         let (mut client, key) = self.target.connect(&self.access).await?;
-        let document = match client.get(&key).await? {
-            Ok(document) => document,
-            Err(refusal) => return Err(explain(&mut client, &key, refusal).await),
+        let document = match client.get(&key).await {
+            Ok(Some(document)) => document,
+            Ok(None) => return Err(explain(&mut client, &key, Refusal::NotFound).await),
+            Err(net::Error::Document(refusal)) => {
+                return Err(explain(&mut client, &key, refusal).await);
+            }
+            Err(cause) => return Err(cause.into()),
         };
         let (mut out, value) = (io::stdout().lock(), document.content.value);
         if self.cas {

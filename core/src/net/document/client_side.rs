@@ -1,14 +1,16 @@
-//! Documents on the wire, as a client writes the requests and reads the replies.
+//! Encodes requests for documents and parses their replies, for `Client`. It does no I/O.
 
 use super::refusal::Refusal;
 use super::values::{
     Condition, Content, Document, Key, LONG_KEY, PLAIN_WITHOUT_TOPOLOGY, Write, Written,
 };
 use crate::change::{Seqno, partition_of};
+use crate::dcp::Disconnect;
 use crate::dcp::wire::{EncodeError, Frame, FrameInfo, Opcode};
 use crate::durability::Requirement;
 use crate::encoding::Fields;
-use crate::net::error::{Error, malformed};
+
+const MALFORMED: Disconnect = Disconnect::Protocol("it sent a malformed message");
 
 pub(crate) fn encode_get(
     key: &Key,
@@ -20,19 +22,16 @@ pub(crate) fn encode_get(
     encode_for(key, base, out)
 }
 
-fn encode_for(key: &Key, frame: Frame<'_>, out: &mut Vec<u8>) -> Result<(), Refusal> {
-    match (Frame {
-        key: &key.bytes,
-        ..frame
-    })
-    .encode_in(key.collection, out)
-    {
+fn encode_for<'a>(key: &'a Key, mut frame: Frame<'a>, out: &mut Vec<u8>) -> Result<(), Refusal> {
+    frame.key = &key.bytes;
+    match frame.encode_in(key.collection, out) {
         Ok(_) => Ok(()),
         Err(EncodeError::ReservedCollection(_)) => Err(Refusal::UnknownCollection),
         Err(_) => Err(Refusal::TooLarge),
     }
 }
 
+/// Returns the framing infos (optional fields before the extras) that carry a write's durability.
 fn framing_of(write: &Write) -> Vec<u8> {
     let Some(Requirement { level, timeout }) = write.durability else {
         return Vec::new();
@@ -48,7 +47,7 @@ fn framing_of(write: &Write) -> Vec<u8> {
     framing
 }
 
-/// After a refusal, `out` is unchanged.
+/// Appends the request for `write`. After a refusal, `out` is unchanged.
 pub(crate) fn encode_write(
     write: &Write,
     partitions: u16,
@@ -56,7 +55,7 @@ pub(crate) fn encode_write(
     out: &mut Vec<u8>,
 ) -> Result<(), Refusal> {
     let (opcode, cas) = match (&write.content, write.condition) {
-        // On the wire, both of these would be writes with no condition.
+        // On the wire, both of these conditions would become writes with no condition.
         (_, Condition::Cas(0)) | (None, Condition::Absent) => {
             return Err(Refusal::Failed(
                 "the write's condition can never hold".to_owned(),
@@ -81,14 +80,11 @@ pub(crate) fn encode_write(
         (frame.datatype, frame.value) = (content.datatype(), &content.value);
     }
     let key = &write.key;
-    match encode_for(
-        key,
-        Frame {
-            framing: &framing,
-            ..frame
-        },
-        out,
-    ) {
+    let framed = Frame {
+        framing: &framing,
+        ..frame
+    };
+    match encode_for(key, framed, out) {
         Err(Refusal::TooLarge) if !framing.is_empty() => {}
         encoded => return encoded,
     }
@@ -101,17 +97,18 @@ pub(crate) fn encode_write(
     encode_for(&Key::new(key.collection, []), frame, out)
 }
 
-pub(crate) fn parse_document(reply: &Frame<'_>) -> Result<Document, Error> {
-    let flags = Fields::new(reply.extras).u32().map_err(malformed)?;
+pub(crate) fn parse_document(reply: &Frame<'_>) -> Result<Document, Disconnect> {
+    let flags = Fields::new(reply.extras).u32().map_err(|_| MALFORMED)?;
     Ok(Document {
-        content: Content::of(reply, flags).map_err(|_| Error::protocol("it sent bad Snappy"))?,
+        content: Content::of(reply, flags)
+            .map_err(|_| Disconnect::Protocol("it sent bad Snappy"))?,
         cas: reply.cas,
     })
 }
 
-pub(crate) fn parse_written(reply: &Frame<'_>) -> Result<Written, Error> {
+pub(crate) fn parse_written(reply: &Frame<'_>) -> Result<Written, Disconnect> {
     let mut token = Fields::new(reply.extras);
-    let mut field = || token.u64().map_err(malformed);
+    let mut field = || token.u64().map_err(|_| MALFORMED);
     Ok(Written {
         cas: reply.cas,
         uuid: field()?,

@@ -1,4 +1,5 @@
-//! Reads and writes of documents, which a server passes on to its host.
+//! Reads and writes of documents, which a server passes on to its host (the program that links the
+//! engine). `client_side` and `server_side` hold the two ends' encodings of the same requests.
 
 // Each module uses only those before it.
 mod refusal;
@@ -13,7 +14,7 @@ pub use values::{Condition, Content, Document, Key, Write, Written};
 
 use std::pin::Pin;
 
-/// The host's answer to a request, when it has one.
+/// The future of a host's answer to a read or a write.
 pub type Answer<T> = Pin<Box<dyn Future<Output = Result<T, Refusal>> + Send>>;
 
 /// A host's documents, for a [`Server`](crate::net::Server) to serve. A key's partition is
@@ -25,6 +26,6 @@ pub trait Documents: Send + Sync + 'static {
     /// Reads a document.
     fn get(&self, key: Key) -> Answer<Document>;
 
-    /// Writes or deletes one.
+    /// Writes or deletes a document.
     fn write(&self, write: Write) -> Answer<Written>;
 }

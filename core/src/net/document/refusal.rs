@@ -1,8 +1,9 @@
-//! Why a request for a document is refused, and the status that stands for each reason.
+//! Why a request for a document is refused, and the status that stands for each reason. A host
+//! returns a `Refusal`, the server sends its status, and the client turns that back into one.
 
 use crate::dcp::wire::Status;
 use crate::durability::Ambiguous;
-use crate::net::hello::{self, Agreed};
+use crate::net::hello::{self, HelloFeatures};
 use crate::partition::{PrepareError, StageError, Unavailable};
 
 /// Why a document was not read or written. Nothing has changed, unless a variant says so.
@@ -39,15 +40,13 @@ pub enum Refusal {
     /// The write may or may not take effect.
     #[error("the write was not confirmed as durable, and may or may not take effect")]
     Ambiguous,
-    /// The server does not know [`plain_without_topology`](super::Write::plain_without_topology).
-    #[error("the node is too old to choose a write's durability by its topology; upgrade it")]
-    ServerTooOld,
-    /// The request is not valid, or the store failed, as this says. A write may have happened.
+
+    /// The request is not valid, or the store failed, for this reason. A write may have happened.
     #[error("{0}")]
     Failed(String),
 }
 
-const REFUSALS: [(Status, Refusal); 11] = [
+const REFUSALS: [(Status, Refusal); 10] = [
     (Status::KEY_ENOENT, Refusal::NotFound),
     (Status::KEY_EEXISTS, Refusal::Exists),
     (Status::E2BIG, Refusal::TooLarge),
@@ -61,13 +60,12 @@ const REFUSALS: [(Status, Refusal); 11] = [
         Refusal::Recommitting,
     ),
     (Status::SYNC_WRITE_AMBIGUOUS, Refusal::Ambiguous),
-    (Status::UNKNOWN_FRAME_INFO, Refusal::ServerTooOld),
 ];
 
 impl Refusal {
-    pub(crate) fn status(&self, agreed: Agreed) -> Status {
+    pub(crate) fn status(&self, features: HelloFeatures) -> Status {
         match self {
-            Self::InProgress | Self::Recommitting if !agreed.has(hello::EXTENDED_ERRORS) => {
+            Self::InProgress | Self::Recommitting if !features.has(hello::EXTENDED_ERRORS) => {
                 Status::ETMPFAIL
             }
             _ => REFUSALS

@@ -1,4 +1,5 @@
-//! Documents on the wire, as a server reads the requests and writes the replies.
+//! Parses requests for documents and encodes their replies, for the server. It does no I/O. A
+//! request that asks for anything unsupported is refused, never carried out in a weaker form.
 
 use std::time::Duration;
 
@@ -11,27 +12,23 @@ use crate::dcp::wire::{
     Datatype, EncodeError, Frame, FrameInfo, FrameKind, Invalid, Opcode, Status,
 };
 use crate::durability::Requirement;
-use crate::net::hello::{self, Agreed};
+use crate::net::hello::{self, HelloFeatures};
 
 pub(crate) fn is_for_a_document(opcode: Opcode) -> bool {
-    [
-        Opcode::GET,
-        Opcode::SET,
-        Opcode::ADD,
-        Opcode::REPLACE,
-        Opcode::DELETE,
-    ]
-    .contains(&opcode)
+    matches!(
+        opcode,
+        Opcode::GET | Opcode::SET | Opcode::ADD | Opcode::REPLACE | Opcode::DELETE
+    )
 }
 
 /// `long_key` is the key that was sent in the value, if any was.
 fn parse_key(
     frame: &Frame<'_>,
     long_key: &[u8],
-    agreed: Agreed,
+    features: HelloFeatures,
     partitions: u16,
 ) -> Result<Key, Invalid> {
-    let (collection, bytes) = frame.split_key(agreed.has(hello::COLLECTIONS))?;
+    let (collection, bytes) = frame.split_key(features.has(hello::COLLECTIONS))?;
     require(
         bytes.is_empty() || long_key.is_empty(),
         Invalid::einval("there are two keys"),
@@ -55,7 +52,7 @@ fn parse_key(
     })
 }
 
-/// What a request's framing infos ask for, as in a [`Write`].
+/// What a request's framing infos (optional fields before the extras) ask for, as in a [`Write`].
 pub(crate) struct Framing {
     pub(crate) durability: Option<Requirement>,
     plain_without_topology: bool,
@@ -63,7 +60,7 @@ pub(crate) struct Framing {
     long_key_bytes: usize,
 }
 
-/// Requests are answered in order anyway, so a barrier asks for nothing.
+/// Parses the framing infos. A barrier is ignored, since requests are answered in order anyway.
 pub(crate) fn parse_framing(frame: &Frame<'_>) -> Result<Framing, Invalid> {
     let (mut durability, mut plain_without_topology) = (None, false);
     let mut long_key_bytes = 0;
@@ -122,7 +119,7 @@ fn require_only_a_key(frame: &Frame<'_>) -> Result<(), Invalid> {
 
 pub(crate) fn parse_get(
     frame: &Frame<'_>,
-    agreed: Agreed,
+    features: HelloFeatures,
     partitions: u16,
 ) -> Result<Key, Invalid> {
     require_only_a_key(frame)?;
@@ -130,12 +127,12 @@ pub(crate) fn parse_get(
         parse_framing(frame)?.durability.is_none(),
         Invalid::einval("a read has no durability"),
     )?;
-    parse_key(frame, &[], agreed, partitions)
+    parse_key(frame, &[], features, partitions)
 }
 
 pub(crate) fn parse_write(
     frame: &Frame<'_>,
-    agreed: Agreed,
+    features: HelloFeatures,
     partitions: u16,
 ) -> Result<Write, Invalid> {
     let condition = match (frame.opcode, frame.cas) {
@@ -158,14 +155,14 @@ pub(crate) fn parse_write(
         plain_without_topology,
         content: match frame.opcode {
             Opcode::DELETE => require_only_a_key(frame).map(|()| None)?,
-            _ => Some(parse_content(frame, agreed)?),
+            _ => Some(parse_content(frame, features)?),
         },
-        key: parse_key(frame, long_key, agreed, partitions)?,
+        key: parse_key(frame, long_key, features, partitions)?,
         condition,
     })
 }
 
-fn parse_content(frame: &Frame<'_>, agreed: Agreed) -> Result<Content, Invalid> {
+fn parse_content(frame: &Frame<'_>, features: HelloFeatures) -> Result<Content, Invalid> {
     let (&[flags, expiry], []) = frame.extras.as_chunks() else {
         return Err(Invalid::einval("the extras must be flags and an expiry"));
     };
@@ -182,8 +179,8 @@ fn parse_content(frame: &Frame<'_>, agreed: Agreed) -> Result<Content, Invalid> 
         ),
     )?;
     let is_agreed = Datatype::all().contains(frame.datatype)
-        && (!has(Datatype::JSON) || agreed.has(hello::JSON))
-        && (!has(Datatype::SNAPPY) || agreed.has(hello::SNAPPY));
+        && (!has(Datatype::JSON) || features.has(hello::JSON))
+        && (!has(Datatype::SNAPPY) || features.has(hello::SNAPPY));
     require(is_agreed, Invalid::einval("the datatype was not agreed"))?;
     require(
         has(Datatype::SNAPPY) || frame.value.len() <= MAX_VALUE_BYTES,
@@ -201,10 +198,10 @@ fn parse_content(frame: &Frame<'_>, agreed: Agreed) -> Result<Content, Invalid> 
 pub(crate) fn reply_document(
     base: Frame<'_>,
     Document { content, cas }: &Document,
-    agreed: Agreed,
+    features: HelloFeatures,
     out: &mut Vec<u8>,
 ) -> Result<usize, EncodeError> {
-    let datatype = match agreed.has(hello::JSON) {
+    let datatype = match features.has(hello::JSON) {
         true => content.datatype(),
         false => Datatype::empty(),
     };
@@ -221,11 +218,11 @@ pub(crate) fn reply_document(
 pub(crate) fn reply_written(
     base: Frame<'_>,
     written: &Written,
-    agreed: Agreed,
+    features: HelloFeatures,
     out: &mut Vec<u8>,
 ) -> Result<usize, EncodeError> {
     let token = [written.uuid, written.seqno.0].map(u64::to_be_bytes);
-    let extras = if agreed.has(hello::MUTATION_TOKENS) {
+    let extras = if features.has(hello::MUTATION_TOKENS) {
         token.as_flattened()
     } else {
         &[]

@@ -1,4 +1,5 @@
-//! A document, and a write of one.
+//! The keys, documents and writes that a `Client` sends, and that a host's `Documents` receives. A
+//! CAS (compare-and-swap value) is a number that changes with every write of a document.
 
 use std::fmt;
 
@@ -20,7 +21,7 @@ pub(super) const LONG_KEY: u16 = PLAIN_WITHOUT_TOPOLOGY + 1;
 pub struct Key {
     /// Zero for the default collection.
     pub collection: u32,
-    /// Its name there, which is not empty.
+    /// The document's name in the collection, which is not empty.
     pub bytes: Vec<u8>,
 }
 
@@ -51,11 +52,11 @@ impl fmt::Debug for Key {
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Content {
-    /// Its value, never compressed.
+    /// The value, which is never compressed.
     pub value: Vec<u8>,
     /// Opaque to the server. Couchbase's SDKs keep the value's format here.
     pub flags: u32,
-    /// Whether its writer said that the value is JSON.
+    /// Whether the writer marked the value as JSON.
     pub is_json: bool,
 }
 
@@ -76,7 +77,7 @@ impl Content {
         }
     }
 
-    /// What a frame carries, decompressed.
+    /// Returns the content of a frame, decompressed.
     pub(super) fn of(frame: &Frame<'_>, flags: u32) -> Result<Self, ValueError> {
         let mut value = Vec::new();
         if frame.datatype.contains(Datatype::SNAPPY) {
@@ -107,9 +108,9 @@ impl fmt::Debug for Content {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Document {
-    /// What it holds.
+    /// The value and its flags.
     pub content: Content,
-    /// Changes with every write.
+    /// The CAS, which changes with every write.
     pub cas: u64,
 }
 
@@ -128,22 +129,22 @@ impl Document {
     }
 }
 
-/// What must be so for a write to happen. No method blocks.
+/// What must hold for a write to happen. No method blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Condition {
-    /// Nothing.
+    /// The write has no condition.
     Always,
     /// The document does not exist.
     Absent,
-    /// It exists.
+    /// The document exists.
     Present,
-    /// It exists, with this CAS, which is not zero.
+    /// The document exists with this CAS, which is not zero.
     Cas(u64),
 }
 
 impl Condition {
-    /// Judges a document by its CAS, or `None` if it does not exist.
+    /// Checks the condition against a document's CAS, which is `None` if it does not exist.
     ///
     /// # Errors
     ///
@@ -162,17 +163,16 @@ impl Condition {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Write {
-    /// Which.
+    /// The document to write.
     pub key: Key,
-    /// `None` deletes it, which it must exist for.
+    /// The new content. `None` deletes the document, which must exist.
     pub content: Option<Content>,
-    /// When.
+    /// What must hold for the write to happen.
     pub condition: Condition,
     /// Makes it a synchronous write. The wire has room for a timeout of 1 ms to 65 s; none means 30 s.
     pub durability: Option<Requirement>,
     /// Makes it a plain write after all, if its partition has no topology when the server gets it.
-    /// The server settles this, so a host's [`Documents`](super::Documents) never sees it set.
-    /// A server of format 1 refuses it with [`Refusal::ServerTooOld`].
+    /// The server decides this, so a host's [`Documents`](super::Documents) never sees it set.
     pub plain_without_topology: bool,
 }
 
@@ -199,7 +199,7 @@ impl Write {
         }
     }
 
-    /// The edit for a host to make, which gives the document `cas`.
+    /// Returns the edit for a host to make, which sets the document's CAS to `cas`.
     pub fn edit(&self, cas: u64) -> Edit<'_> {
         let mut metadata = Metadata {
             collection: self.key.collection,

@@ -1,4 +1,4 @@
-//! How long to wait before trying again.
+//! Exponential backoff, with which the follower retries a connection or one partition's stream.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    /// When to try next. The delay doubles, unless the last try lasted for a good while.
+    /// Returns when to try next. The delay doubles, unless the last try lasted for over 20 s.
     pub(super) fn failed(&mut self, now: Instant) -> Instant {
         let has_lasted = self
             .last_try

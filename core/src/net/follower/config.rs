@@ -1,4 +1,4 @@
-//! A follower's settings, and the connections that they lead to.
+//! A follower's settings, and the connections and DCP consumers that its tasks make from them.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -7,9 +7,9 @@ use crate::change::PartitionId;
 use crate::cluster::Peer;
 use crate::dcp::{BetweenNodes, ConsumerConfig};
 use crate::net::client::Client;
-use crate::net::control::SILENCE;
-use crate::net::dial::ClientConfig;
+use crate::net::connection::ClientConfig;
 use crate::net::error::Error;
+use crate::net::protocol::PEER_TIMEOUT;
 use crate::partition::PartitionTable;
 use crate::store_api::BoxError;
 use crate::sync::Arc;
@@ -20,7 +20,8 @@ type Remember = dyn Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sy
 #[derive(Clone, Debug)]
 pub(in crate::net) enum OwnAddress {
     Fixed(String),
-    /// It listens on every interface, so each source is given the one that leads to it.
+    /// The node listens on every interface, so each source is sent the local address that reaches
+    /// it.
     Port(u16),
 }
 
@@ -52,16 +53,14 @@ impl FollowerConfig {
     }
 
     /// Has `remember` called with an address and the partitions that are about to follow it, so
-    /// that the host can follow the same after a restart. It may block. If it fails,
-    /// nothing changes. A [`Node`](crate::net::Node) needs none, and goes on by itself.
+    /// that the host can restore them after a restart. `remember` may block. If it fails, nothing
+    /// changes. A [`Node`](crate::net::Node) needs none, since it saves its own sources.
     pub fn remember(
-        self,
+        mut self,
         remember: impl Fn(&str, &[PartitionId]) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            remember: Some(Arc::new(remember)),
-            ..self
-        }
+        self.remember = Some(Arc::new(remember));
+        self
     }
 
     /// Connects to a node that has the same partitions.
@@ -73,7 +72,7 @@ impl FollowerConfig {
         let client = Client::connect(address, &self.client.for_a_peer()).await?;
         let (here, there) = (table.count(), client.partition_count());
         match here == there {
-            true => client.check_terms().map(|()| client),
+            true => Ok(client),
             false => Err(Error::PartitionCount { here, there }),
         }
     }
@@ -90,9 +89,9 @@ impl FollowerConfig {
             address: source.address.clone(),
         };
         let mut config = ConsumerConfig::new(&self.name)
-            .features(source.connection.agreed.for_dcp())
-            .noop_interval(Some(SILENCE / 4))
-            .idle_timeout(SILENCE);
+            .features(source.connection.features.for_dcp())
+            .noop_interval(Some(PEER_TIMEOUT / 4))
+            .idle_timeout(PEER_TIMEOUT);
         config.between_nodes = Some(BetweenNodes {
             source: peer,
             own_address,

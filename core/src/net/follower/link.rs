@@ -1,8 +1,8 @@
-//! What a follower shares with the task that follows one source.
+//! The state that a `Follower` shares with the task that follows one source.
 //!
-//! Whatever may change what a partition needs puts it in one ready queue: a new role, through the
-//! engine, and a new source or a takeover, through the [`SourceLink`]. The task then compares what is
-//! wanted with what its consumer has.
+//! Every event that may change what a partition needs puts the partition in one ready queue: a new
+//! role, through the engine, and a new source or a takeover, through the [`SourceLink`]. The task
+//! then compares the wanted streams with those that its consumer has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
@@ -18,43 +18,45 @@ use crate::sync::{Arc, Mutex};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SourceStats {
-    /// Its address.
+    /// The source's address.
     pub address: String,
-    /// The replicas that follow it.
+    /// The replicas that follow the source.
     pub replicas: Vec<PartitionId>,
     /// Those of them that have a live stream.
     pub streaming: Vec<PartitionId>,
-    /// How many times it has been connected to.
+    /// How many connections have been made to the source.
     pub connections_made: u64,
     /// What last went wrong, unless every replica has a live stream.
     pub problem: Option<String>,
 }
 
-/// Why a takeover failed, unless it has not.
-pub(super) type Taken = oneshot::Receiver<Option<String>>;
+/// Receives `None` if a takeover has succeeded, and otherwise why it failed.
+pub(super) type TakeoverReceiver = oneshot::Receiver<Option<String>>;
 
 pub(super) struct SourceLink {
     pub(super) address: String,
     pub(super) table: Arc<PartitionTable>,
-    /// Never armed, so it hears only of changes of epoch, and of the close.
+    /// This listener is never armed, so it is woken only by a change of role or history, or the
+    /// close.
     listener: Arc<Listener>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<LinkState>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct LinkState {
+    /// The partitions whose saved source this is.
     pub(super) assigned: BTreeSet<PartitionId>,
-    /// Someone has just asked for this source, so the next try need not wait for its backoff.
+    /// A caller has just asked for this source, so the next try need not wait for its backoff.
     pub(super) is_urgent: bool,
     /// No partition is left, and none will be added.
     is_retired: bool,
-    pub(super) takeovers: BTreeMap<PartitionId, Takeover>,
+    pub(super) takeovers: BTreeMap<PartitionId, PendingTakeover>,
     pub(super) streaming: BTreeSet<PartitionId>,
     pub(super) connections_made: u64,
     pub(super) problem: Option<String>,
 }
 
-pub(super) struct Takeover {
+pub(super) struct PendingTakeover {
     pub(super) has_begun: bool,
     pub(super) outcome: oneshot::Sender<Option<String>>,
 }
@@ -79,7 +81,7 @@ impl SourceLink {
         self.notify(partitions);
     }
 
-    /// Whether it has any partition left. If not, its task ends.
+    /// Unassigns `partitions`, and returns whether any other is left. If none is, the task ends.
     pub(super) fn release(&self, partitions: &[PartitionId]) -> bool {
         let mut state = self.state.lock();
         for partition in partitions {
@@ -93,9 +95,9 @@ impl SourceLink {
         is_needed
     }
 
-    /// `None` if the partition has another source. The receiver fails if another takeover, or
-    /// another source, takes this one's place.
-    pub(super) fn take_over(&self, partition: PartitionId) -> Option<Taken> {
+    /// Requests a takeover. Returns `None` if the partition has another source. The receiver fails
+    /// if another takeover or another source replaces this one.
+    pub(super) fn take_over(&self, partition: PartitionId) -> Option<TakeoverReceiver> {
         let mut state = self.state.lock();
         if !state.assigned.contains(&partition) || self.table.is_closed() {
             return None;
@@ -103,7 +105,7 @@ impl SourceLink {
         let ((outcome, taken), has_begun) = (oneshot::channel(), false);
         state
             .takeovers
-            .insert(partition, Takeover { has_begun, outcome });
+            .insert(partition, PendingTakeover { has_begun, outcome });
         state.is_urgent = true;
         drop(state);
         self.notify(&[partition]);
@@ -112,25 +114,14 @@ impl SourceLink {
 
     pub(super) fn stats(&self) -> SourceStats {
         let state = self.state.lock();
-        let replicas = Vec::from_iter(
-            state
-                .assigned
-                .iter()
-                .copied()
-                .filter(|&id| self.is_replica(id)),
-        );
-        let streaming = Vec::from_iter(
-            replicas
-                .iter()
-                .copied()
-                .filter(|id| state.streaming.contains(id)),
-        );
+        let mut replicas = Vec::from_iter(state.assigned.iter().copied());
+        replicas.retain(|&id| self.is_replica(id));
+        let mut streaming = replicas.clone();
+        streaming.retain(|id| state.streaming.contains(id));
+        let lacks_a_stream = streaming.len() < replicas.len();
         SourceStats {
             address: self.address.clone(),
-            problem: state
-                .problem
-                .clone()
-                .filter(|_| streaming.len() < replicas.len()),
+            problem: state.problem.clone().filter(|_| lacks_a_stream),
             connections_made: state.connections_made,
             replicas,
             streaming,
@@ -143,14 +134,14 @@ impl SourceLink {
             .for_each(|&partition| self.listener.ready.notify(partition));
     }
 
-    /// The partitions to look at. `waker` is called when there are more.
-    pub(super) fn notices(&self, waker: &Waker) -> Vec<PartitionId> {
+    /// Takes the partitions to reconcile. `waker` is called when there are more.
+    pub(super) fn take_ready(&self, waker: &Waker) -> Vec<PartitionId> {
         let ready = &self.listener.ready;
         ready.waker_slot.prepare_to_sleep(waker);
         (0..self.table.count()).map_while(|_| ready.pop()).collect()
     }
 
-    /// One that is going back has no role for the moment, and stays a replica.
+    /// A replica that is rolling back has no role for the moment, and still counts as a replica.
     pub(super) fn is_replica(&self, partition: PartitionId) -> bool {
         self.table.epoch(partition).state.role.follows()
     }
@@ -164,10 +155,10 @@ impl SourceLink {
         !state.takeovers.is_empty() || state.assigned.iter().any(|&id| self.is_replica(id))
     }
 
-    pub(super) async fn wait_until(&self, is_so: impl Fn(&Self) -> bool) {
+    pub(super) async fn wait_until(&self, is_met: impl Fn(&Self) -> bool) {
         poll_fn(|context| {
-            self.notices(context.waker());
-            if self.is_over() || is_so(self) {
+            self.take_ready(context.waker());
+            if self.is_over() || is_met(self) {
                 Poll::Ready(())
             } else {
                 Poll::Pending
@@ -176,6 +167,7 @@ impl SourceLink {
         .await;
     }
 
+    /// Records the end of a connection. A `problem` also fails the pending takeovers.
     pub(super) fn disconnected(&self, problem: Option<String>) {
         let mut state = self.state.lock();
         state.streaming.clear();

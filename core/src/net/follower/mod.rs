@@ -1,4 +1,7 @@
-//! Keeping an engine's replicas in step with servers.
+//! `Follower`, which keeps an engine's replicas in step with their sources. A host or a `Node` owns
+//! it. Each source has one `task`, which shares a `link` with the follower, and each partition is
+//! assigned to at most one link. Changes of role are decided by `cluster::commands`, which acts
+//! through `transport`.
 
 mod backoff;
 mod config;
@@ -9,16 +12,16 @@ mod transport;
 pub use config::FollowerConfig;
 pub(super) use config::OwnAddress;
 pub use link::SourceStats;
-pub(super) use transport::Tcp;
+pub(super) use transport::TcpTransport;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use tokio::task::JoinSet;
 
-use super::admin::checked;
-use super::dial::host_and_port;
+use super::connection::host_and_port;
 use super::error::Error;
+use super::local_engine::checked_partitions;
 use crate::change::PartitionId;
 use crate::cluster::Report;
 use crate::cluster::commands::{self, FollowMode};
@@ -30,17 +33,17 @@ use link::SourceLink;
 
 /// Keeps an engine's replicas in step with their sources, over one connection to each.
 ///
-/// It reconnects, and asks for a stream again, with a backoff of 50 ms to 5 s, and each replica
-/// resumes from what it has stored. It is cheap to clone, and stops when the last clone is dropped.
-/// No method blocks.
+/// A follower reconnects, and asks for a stream again, with a backoff of 50 ms to 5 s, and each
+/// replica resumes from what it has stored. It is cheap to clone, and stops when the last clone is
+/// dropped. No method blocks.
 #[derive(Clone)]
-pub struct Follower(Arc<Inner>);
+pub struct Follower(Arc<FollowerState>);
 
-struct Inner {
+struct FollowerState {
     table: Arc<PartitionTable>,
     config: FollowerConfig,
-    /// Orders the changes of source, from the host's remembering to their taking effect.
-    turn: tokio::sync::Mutex<()>,
+    /// Serialises changes of source, from the call of `remember` until they take effect.
+    source_lock: tokio::sync::Mutex<()>,
     links: Mutex<Links>,
 }
 
@@ -59,10 +62,10 @@ impl Follower {
     pub fn new(engine: &Engine, config: FollowerConfig) -> Result<Self, Error> {
         check_node_name(&config.name)?;
         let table = Arc::clone(&engine.internals.table);
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(FollowerState {
             table,
             config,
-            turn: Default::default(),
+            source_lock: Default::default(),
             links: Mutex::default(),
         })))
     }
@@ -70,9 +73,9 @@ impl Follower {
     /// Has the replicas `partitions` follow the server at `source`, which is `HOST:PORT`. It does not
     /// wait for the source.
     ///
-    /// A replica gives up the plain writes that its source lacks. It takes no stream from a source
-    /// that lacks a durable write, is of an older term, or shares no history with it.
-    /// [`sources`](Self::sources) then says so.
+    /// A replica rolls back the plain writes that its source lacks. It takes no stream from a
+    /// source that lacks a durable write, is of an older term, or shares no history with it.
+    /// [`sources`](Self::sources) then reports that.
     ///
     /// # Errors
     ///
@@ -127,7 +130,7 @@ impl Follower {
         partitions: impl IntoIterator<Item = PartitionId>,
         mode: FollowMode,
     ) -> Result<Vec<PartitionId>, Error> {
-        let partitions = checked(&self.0.table, partitions)?;
+        let partitions = checked_partitions(&self.0.table, partitions)?;
         host_and_port(source)?;
         Ok(commands::follow(&self.transport(), source, &partitions, mode).await?)
     }
@@ -137,9 +140,9 @@ impl Follower {
     /// the last round trips. It ends as a replica, and its topology comes here. If `own_address`
     /// is given, it then follows this node there, and so do its other replicas that can be reached.
     ///
-    /// The source must hold all that any copy within reach does. If this node was created
-    /// active and has never been written to, all of it becomes the source's replica first. Calling
-    /// this again finishes a move that was cut, even by a restart of either node.
+    /// The source must hold all that any reachable copy does. If this node was created active and
+    /// has never been written to, all of it becomes the source's replica first. Calling this again
+    /// finishes a move that was interrupted, even by a restart of either node.
     ///
     /// # Errors
     ///
@@ -152,46 +155,42 @@ impl Follower {
         own_address: Option<&str>,
     ) -> Result<(), Error> {
         let table = &self.0.table;
-        let (partitions, all) = (
-            checked(table, partitions)?,
-            Vec::from_iter(0..table.count()),
-        );
+        let partitions = checked_partitions(table, partitions)?;
+        let all = Vec::from_iter(0..table.count());
         host_and_port(source)?;
         own_address.map(host_and_port).transpose()?;
         let transport = self.transport();
         Ok(commands::take_over(&transport, source, (&partitions, &all), own_address).await?)
     }
 
-    pub(super) fn transport(&self) -> Tcp<'_> {
-        Tcp {
+    pub(super) fn transport(&self) -> TcpTransport<'_> {
+        TcpTransport {
             table: &self.0.table,
             name: &self.0.config.name,
             follower: Some(self),
         }
     }
 
-    /// Each source that a replica follows at the moment.
+    /// Returns each source that a replica follows at the moment.
     pub fn sources(&self) -> Vec<SourceStats> {
         let links = self.0.links.lock();
         let all = links.by_address.values().map(|link| link.stats());
         all.filter(|source| !source.replicas.is_empty()).collect()
     }
 
-    /// Has every partition that has a saved source streamed from there.
+    /// Starts streaming every partition that has a saved source.
     pub(super) async fn follow_all_saved(&self) {
-        let _turn = self.0.turn.lock().await;
+        let _guard = self.0.source_lock.lock().await;
         self.follow_saved(0..self.0.table.count());
     }
 
-    /// The caller must hold the turn, or a step could save another source meanwhile.
+    /// The caller must hold `source_lock`, or a step could save another source meanwhile.
     fn follow_saved(&self, partitions: impl IntoIterator<Item = PartitionId>) {
         let mut by_source = BTreeMap::<_, Vec<_>>::new();
         for partition in partitions {
             if let Some(source) = Report::read(&self.0.table, partition).source() {
-                by_source
-                    .entry(source.to_owned())
-                    .or_default()
-                    .push(partition);
+                let of_source = by_source.entry(source.to_owned()).or_default();
+                of_source.push(partition);
             }
         }
         let Links { by_address, tasks } = &mut *self.0.links.lock();

@@ -1,4 +1,5 @@
-//! The task that follows one source: its connections, and the streams of each.
+//! The task that `Follower` spawns for each source. It connects while any replica needs the source,
+//! runs one DCP consumer on the connection, and retries connections and streams with a backoff.
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;
@@ -11,9 +12,8 @@ use super::link::SourceLink;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
 use crate::dcp::{Consumer, ConsumerEvent, End as _, StreamFailure};
-use crate::net::dial::Connection;
 use crate::net::error::Error;
-use crate::net::socket::{self, Talker};
+use crate::net::socket::{self, FrameSource};
 use crate::sync::Arc;
 
 pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
@@ -21,19 +21,13 @@ pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
     loop {
         link.wait_until(SourceLink::has_work).await;
         if link.is_over() {
-            return link.disconnected(
-                link.table
-                    .is_closed()
-                    .then(|| "the engine is closed".to_owned()),
-            );
+            let is_closed = link.table.is_closed();
+            return link.disconnected(is_closed.then(|| "the engine is closed".to_owned()));
         }
         link.state.lock().is_urgent = false;
-        let problem = follow(&link, &config)
-            .await
-            .err()
-            .map(|error| error.to_string());
-        let has_failed = problem.is_some();
-        link.disconnected(problem);
+        let followed = follow(&link, &config).await;
+        let has_failed = followed.is_err();
+        link.disconnected(followed.err().map(|error| error.to_string()));
         if has_failed {
             let is_urgent = link.wait_until(|link| link.state.lock().is_urgent);
             let _ = tokio::time::timeout_at(backoff.failed(socket::now()).into(), is_urgent).await;
@@ -41,37 +35,33 @@ pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
     }
 }
 
-/// Returns once nothing is left to follow.
+/// Runs one connection, and returns once nothing is left to follow.
 async fn follow(link: &SourceLink, config: &FollowerConfig) -> Result<(), Error> {
     let client = config.connect(&link.table, &link.address).await?;
     if client.name() == config.name {
         return Err(Error::Host(RoleError::SameName(config.name.clone()).into()));
     }
     let consumer = Consumer::on(&link.table, config.consumer(&client))?;
-    let Connection {
-        mut inbox,
-        mut outbox,
-        ..
-    } = client.connection;
-    let mut streams = Streams {
+    let (mut input, mut output) = (client.connection.input, client.connection.output);
+    let mut streams = FollowedStreams {
         link,
         consumer: consumer.opening_its_producer(),
         backoffs: vec![Backoff::default(); link.table.count().into()],
         retries: BTreeSet::new(),
         is_idle: false,
-        last_guard: None,
+        last_refusal: None,
     };
     link.state.lock().connections_made += 1;
     tracing::info!(source = link.address, "connected to a source");
     link.notify(&Vec::from_iter(0..link.table.count()));
     loop {
         let is_idle = poll_fn(|context| {
-            // Read first, so that the bytes of a frame that is still arriving count as life.
-            let arrived = inbox.poll_wait(context)?;
-            if std::mem::take(&mut inbox.has_heard) {
+            // Read first, so that the bytes of a frame that is still arriving count as activity.
+            let arrived = input.poll_wait(context)?;
+            if std::mem::take(&mut input.has_received) {
                 streams.consumer.note_life(socket::now());
             }
-            outbox.pump(context, &mut streams)?;
+            output.pump(context, &mut streams)?;
             match streams.is_idle {
                 true => Poll::Ready(Ok::<_, Error>(true)),
                 false => arrived.map(|()| Ok(false)),
@@ -81,26 +71,27 @@ async fn follow(link: &SourceLink, config: &FollowerConfig) -> Result<(), Error>
             return Ok(());
         }
         let now = socket::now();
-        while let Some(frame) = inbox.take()? {
+        while let Some(frame) = input.take()? {
             streams.consumer.take_frame(&frame, now)?;
         }
     }
 }
 
 /// The streams of one connection.
-struct Streams<'a> {
+struct FollowedStreams<'a> {
     link: &'a SourceLink,
     consumer: Consumer,
-    /// Indexed by partition.
+    /// The backoff of each partition, by its number.
     backoffs: Vec<Backoff>,
     retries: BTreeSet<(Instant, PartitionId)>,
     is_idle: bool,
-    /// The refusal that was logged last. It is usually the same for every partition and try.
-    last_guard: Option<RoleError>,
+    /// The refusal that was logged last. Every partition and try usually gets the same one.
+    last_refusal: Option<RoleError>,
 }
 
-impl Streams<'_> {
-    fn look_at(&mut self, partition: PartitionId, now: Instant) {
+impl FollowedStreams<'_> {
+    /// Starts, closes or takes over the partition's stream, to match what the link wants.
+    fn reconcile(&mut self, partition: PartitionId, now: Instant) {
         let mut state = self.link.state.lock();
         let is_assigned = state.assigned.contains(&partition);
         let started = match state.takeovers.get_mut(&partition) {
@@ -125,7 +116,7 @@ impl Streams<'_> {
     }
 
     fn stopped(&mut self, partition: PartitionId, why: String, now: Instant) {
-        // The news may be of a stream that a takeover has replaced.
+        // The event may concern a stream that a takeover has replaced.
         if self.consumer.has_stream(partition) {
             return;
         }
@@ -148,7 +139,7 @@ impl Streams<'_> {
         }
     }
 
-    /// Whether there was any.
+    /// Handles the consumer's events, and returns whether there were any.
     fn take_events(&mut self, now: Instant) -> bool {
         let mut has_any = false;
         while let Some(event) = self.consumer.next_event() {
@@ -160,15 +151,12 @@ impl Streams<'_> {
                     self.link.state.lock().streaming.insert(partition);
                 }
                 ConsumerEvent::StreamEnded { partition, reason } => {
-                    self.stopped(
-                        partition,
-                        format!("the source ended the stream with {reason:?}"),
-                        now,
-                    );
+                    let why = format!("the source ended the stream with {reason:?}");
+                    self.stopped(partition, why, now);
                 }
                 ConsumerEvent::StreamFailed { partition, cause } => {
                     if let StreamFailure::Guard(cause) = &cause
-                        && self.last_guard.replace(cause.clone()).as_ref() != Some(cause)
+                        && self.last_refusal.replace(cause.clone()).as_ref() != Some(cause)
                     {
                         let (source, cause) = (&self.link.address, cause.to_string());
                         tracing::warn!(
@@ -187,20 +175,20 @@ impl Streams<'_> {
     }
 }
 
-impl Talker for Streams<'_> {
-    fn talk(
+impl FrameSource for FollowedStreams<'_> {
+    fn produce(
         &mut self,
         context: &mut Context<'_>,
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Result<(), Error> {
-        let mut due = self.link.notices(context.waker());
+        let mut due = self.link.take_ready(context.waker());
         while let Some(&(_, partition)) = self.retries.first().filter(|(at, _)| *at <= now) {
             self.retries.pop_first();
             due.push(partition);
         }
         due.iter()
-            .for_each(|&partition| self.look_at(partition, now));
+            .for_each(|&partition| self.reconcile(partition, now));
         let _ = self.consumer.poll_transmit(context, now, out)?;
         if self.take_events(now) || !due.is_empty() {
             self.is_idle = !self.link.has_work();

@@ -1,4 +1,5 @@
-//! How the commands of `cluster` reach this node's engine, and the other nodes over TCP.
+//! The `Transport` with which `cluster::commands` reads reports and applies steps, on this node's
+//! engine or on other nodes over TCP. A node of `None` means this one.
 
 use std::collections::BTreeMap;
 
@@ -9,39 +10,37 @@ use crate::change::PartitionId;
 use crate::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError};
 use crate::cluster::{Report, RoleError, RoleStep};
 use crate::dcp::wire::Status;
-use crate::net::admin::change;
 use crate::net::client::Client;
-use crate::net::control::Order;
 use crate::net::error::Error;
+use crate::net::local_engine::on_writer_thread;
+use crate::net::protocol::AdminRequest;
 use crate::partition::{PartitionTable, roles};
 use crate::store_api::BoxError;
 
-pub(in crate::net) struct Tcp<'a> {
+pub(in crate::net) struct TcpTransport<'a> {
     pub(in crate::net) table: &'a PartitionTable,
     pub(in crate::net) name: &'a str,
-    /// Without one there is no way to log in to another node, so none is asked.
+    /// Without a follower there are no settings to connect with, so no other node is asked.
     pub(in crate::net) follower: Option<&'a Follower>,
 }
 
-type Outcomes = Vec<Result<(), RoleError>>;
+type StepResults = Vec<Result<(), RoleError>>;
 
-fn failure(address: Option<&str>, error: &Error) -> TransportError {
+fn transport_error(address: Option<&str>, error: &Error) -> TransportError {
     let message = match (address, error) {
-        (_, Error::Connect { .. } | Error::OlderNode(_)) | (None, _) => error.to_string(),
+        (_, Error::Connect { .. }) | (None, _) => error.to_string(),
         (Some(address), _) => format!("{address}: {error}"),
     };
     match error {
         Error::Refused { status, .. } if *status == Status::ETMPFAIL => {
             TransportError::Silent(message)
         }
-        Error::Refused { .. } | Error::Login(_) | Error::OlderNode(_) => {
-            TransportError::Refused(message)
-        }
+        Error::Refused { .. } | Error::Login(_) => TransportError::Refused(message),
         _ => TransportError::Silent(message),
     }
 }
 
-impl Tcp<'_> {
+impl TcpTransport<'_> {
     async fn connect(&self, address: &str) -> Result<Client, Error> {
         let follower = self
             .follower
@@ -49,18 +48,16 @@ impl Tcp<'_> {
         follower.0.config.connect(self.table, address).await
     }
 
-    async fn ask(
+    async fn read_reports(
         &self,
         node: Option<&str>,
         partitions: &[PartitionId],
     ) -> Result<NodeReports, Error> {
         let Some(address) = node else {
+            let reports = partitions.iter().map(|&id| Report::read(self.table, id));
             return Ok(NodeReports {
                 name: self.name.to_owned(),
-                reports: partitions
-                    .iter()
-                    .map(|&id| Report::read(self.table, id))
-                    .collect(),
+                reports: reports.collect(),
             });
         };
         let mut client = self.connect(address).await?;
@@ -70,24 +67,23 @@ impl Tcp<'_> {
         })
     }
 
-    async fn send(&self, address: &str, steps: RoleSteps) -> Result<Outcomes, Error> {
+    async fn send(&self, address: &str, steps: RoleSteps) -> Result<StepResults, Error> {
         let count = steps.len();
-        let outcomes: Outcomes = self
-            .connect(address)
-            .await?
-            .order(&Order::Steps(steps))
-            .await?;
-        let miscount = || Error::protocol("it answered for other steps than it was sent");
-        (outcomes.len() == count)
-            .then_some(outcomes)
-            .ok_or_else(miscount)
+        let mut client = self.connect(address).await?;
+        let outcomes: StepResults = client.send_admin(&AdminRequest::Steps(steps)).await?;
+        if outcomes.len() != count {
+            return Err(Error::protocol(
+                "it answered for other steps than it was sent",
+            ));
+        }
+        Ok(outcomes)
     }
 
-    /// Has this node take `steps`. Once polled, that is done even if the future is dropped.
-    pub(in crate::net) async fn take_steps(&self, steps: RoleSteps) -> Result<Outcomes, Error> {
+    /// Applies `steps` on this node. Once polled, that is done even if the future is dropped.
+    pub(in crate::net) async fn take_steps(&self, steps: RoleSteps) -> Result<StepResults, Error> {
         match self.follower.cloned() {
             _ if steps.is_empty() => Ok(Vec::new()),
-            None => take_in_engine(self.table, steps).await,
+            None => apply_in_engine(self.table, steps).await,
             Some(follower) => {
                 let task = tokio::spawn(async move { follower.take_steps(steps).await });
                 task.await.map_err(|cause| Error::Host(cause.into()))?
@@ -96,16 +92,16 @@ impl Tcp<'_> {
     }
 }
 
-async fn take_in_engine(table: &PartitionTable, steps: RoleSteps) -> Result<Outcomes, Error> {
-    change(table, |table, store| {
+async fn apply_in_engine(table: &PartitionTable, steps: RoleSteps) -> Result<StepResults, Error> {
+    on_writer_thread(table, |table, store| {
         Ok(roles::take_steps(table, store, steps))
     })
     .await
 }
 
 impl Follower {
-    /// Takes `steps`, and starts the streams of the sources that they give.
-    async fn take_steps(&self, steps: RoleSteps) -> Result<Outcomes, Error> {
+    /// Applies `steps`, and starts streams from the sources that they name.
+    async fn take_steps(&self, steps: RoleSteps) -> Result<StepResults, Error> {
         let mut followers = BTreeMap::<_, Vec<_>>::new();
         for (partition, _, step) in &steps {
             if let RoleStep::Follow {
@@ -114,20 +110,14 @@ impl Follower {
             } = step
             {
                 self.0.table.check(*partition)?;
-                followers
-                    .entry(source.clone())
-                    .or_default()
-                    .push(*partition);
+                let of_source = followers.entry(source.clone()).or_default();
+                of_source.push(*partition);
             }
         }
         let partitions = Vec::from_iter(followers.values().flatten().copied());
-        let _turn = self.0.turn.lock().await;
-        if let Some(remember) = self
-            .0
-            .config
-            .remember
-            .clone()
-            .filter(|_| !partitions.is_empty())
+        let _guard = self.0.source_lock.lock().await;
+        if !partitions.is_empty()
+            && let Some(remember) = self.0.config.remember.clone()
         {
             let remember_all = move || {
                 (followers.iter()).try_for_each(|(source, partitions)| remember(source, partitions))
@@ -135,13 +125,13 @@ impl Follower {
             let remembered = tokio::task::spawn_blocking(remember_all).await;
             (remembered.map_err(BoxError::from).flatten()).map_err(Error::Host)?;
         }
-        let outcomes = take_in_engine(&self.0.table, steps).await?;
+        let outcomes = apply_in_engine(&self.0.table, steps).await?;
         self.follow_saved(partitions);
         Ok(outcomes)
     }
 }
 
-impl Transport for Tcp<'_> {
+impl Transport for TcpTransport<'_> {
     fn own_address(&self) -> Option<&str> {
         match self.follower?.0.config.address.as_ref()? {
             OwnAddress::Fixed(address) => Some(address),
@@ -157,9 +147,9 @@ impl Transport for Tcp<'_> {
         let mut asked = Vec::new();
         for &node in nodes {
             asked.push(async move {
-                self.ask(node, partitions)
+                self.read_reports(node, partitions)
                     .await
-                    .map_err(|it| failure(node, &it))
+                    .map_err(|error| transport_error(node, &error))
             });
         }
         join_all(asked).await
@@ -169,23 +159,19 @@ impl Transport for Tcp<'_> {
         &self,
         node: Option<&str>,
         steps: RoleSteps,
-    ) -> Result<Outcomes, TransportError> {
+    ) -> Result<StepResults, TransportError> {
         let outcomes = match node {
             None => self.take_steps(steps).await,
             Some(address) => self.send(address, steps).await,
         };
-        outcomes.map_err(|error| failure(node, &error))
+        outcomes.map_err(|error| transport_error(node, &error))
     }
 
     async fn take_over(&self, partitions: &[PartitionId]) -> Option<String> {
         let takeovers = {
             let links = self.follower?.0.links.lock();
-            let start = |&id| {
-                links
-                    .by_address
-                    .values()
-                    .find_map(|link| link.take_over(id))
-            };
+            let sources = || links.by_address.values();
+            let start = |&id| sources().find_map(|link| link.take_over(id));
             Vec::from_iter(partitions.iter().map(start))
         };
         let mut first_problem = None;

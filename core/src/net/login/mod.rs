@@ -1,9 +1,10 @@
-//! Logging in, with SCRAM or PLAIN. It does no I/O.
+//! Logging in with SCRAM or PLAIN. The server's handshake uses an `Authenticator`, and a client's
+//! connection uses `scram`. Nothing here does I/O.
 
-mod gate;
+mod authenticator;
 pub(super) mod scram;
 
-pub(super) use gate::{Account, Gate};
+pub(super) use authenticator::{Account, Authenticator};
 
 use std::fmt;
 

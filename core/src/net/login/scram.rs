@@ -1,6 +1,5 @@
-//! SCRAM (RFC 5802) without channel binding, on ring's primitives.
-//!
-//! rsasl has it too, but compares proofs with `==`.
+//! Both sides of SCRAM (RFC 5802) without channel binding, on ring's primitives. The rsasl crate
+//! has SCRAM too, but does not compare proofs in constant time.
 
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
@@ -17,17 +16,18 @@ const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 const ACCEPTED_ITERATIONS: RangeInclusive<u32> = 4096..=200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hash {
+pub(crate) enum ScramHash {
     Sha512,
     Sha256,
     Sha1,
 }
 
-impl Hash {
-    /// Strongest first.
+impl ScramHash {
+    /// Every hash, strongest first.
     pub(crate) const ALL: [Self; 3] = [Self::Sha512, Self::Sha256, Self::Sha1];
 
-    /// Couchbase's spelling, which lacks the standard's second hyphen.
+    /// Returns the mechanism's name in Couchbase's spelling, which lacks the standard's second
+    /// hyphen.
     pub(crate) fn mechanism(self) -> &'static str {
         match self {
             Self::Sha512 => "SCRAM-SHA512",
@@ -56,7 +56,7 @@ impl Hash {
     }
 }
 
-/// Random text, for a nonce or a salt.
+/// Returns random text, for a nonce or a salt.
 pub(crate) fn random_text() -> Result<String, getrandom::Error> {
     let mut bytes = [0; 18];
     getrandom::fill(&mut bytes)?;
@@ -73,19 +73,19 @@ fn escape(user: &str) -> String {
 
 /// What a server keeps in place of a password.
 pub(super) struct Verifier {
-    pub(super) hash: Hash,
+    pub(super) hash: ScramHash,
     salt: Vec<u8>,
     stored_key: digest::Digest,
     server_key: hmac::Tag,
 }
 
 impl Verifier {
-    pub(super) fn new(hash: Hash, password: &str, salt: &[u8]) -> Self {
+    pub(super) fn new(hash: ScramHash, password: &str, salt: &[u8]) -> Self {
         Self::with_client_key(hash, password, salt, ITERATIONS).0
     }
 
     fn with_client_key(
-        hash: Hash,
+        hash: ScramHash,
         password: &str,
         salt: &[u8],
         iterations: NonZeroU32,
@@ -121,7 +121,7 @@ impl Verifier {
 
 /// The server's side, between its two messages.
 pub(super) struct Challenge {
-    pub(super) hash: Hash,
+    pub(super) hash: ScramHash,
     /// An unknown user is challenged like any other, and fails only at the end.
     is_known_user: subtle::Choice,
     /// What the client's last message must start with.
@@ -130,7 +130,8 @@ pub(super) struct Challenge {
 }
 
 impl Challenge {
-    /// Also returns the server's first message. `None` if the client's is malformed.
+    /// Returns the challenge and the server's first message, or `None` if the client's is
+    /// malformed.
     pub(super) fn new(
         verifier: &Verifier,
         user: &str,
@@ -158,7 +159,7 @@ impl Challenge {
         Some((challenge, server_first))
     }
 
-    /// The server's last message, if the client has proved that it knows the password.
+    /// Returns the server's last message, if the client has proved that it knows the password.
     pub(super) fn check(self, verifier: &Verifier, client_final: &str) -> Option<String> {
         let (unproved, proof) = client_final.rsplit_once(",p=")?;
         let extensions = unproved.strip_prefix(&self.binding_and_nonce)?;
@@ -175,17 +176,17 @@ impl Challenge {
     }
 }
 
-/// The client's side.
-pub(crate) struct Attempt<'a> {
-    pub(crate) hash: Hash,
+/// The client's side of one login.
+pub(crate) struct ScramClient<'a> {
+    pub(crate) hash: ScramHash,
     pub(crate) credentials: &'a Credentials,
     pub(crate) nonce: &'a str,
 }
 
 /// The last message of a server that knows the password.
-pub(crate) struct Expected(String);
+pub(crate) struct ServerSignature(String);
 
-impl Expected {
+impl ServerSignature {
     /// Extensions may follow the signature, and are ignored.
     pub(crate) fn is(&self, server_final: &[u8]) -> bool {
         let signature = server_final.split(|&byte| byte == b',').next();
@@ -196,7 +197,7 @@ impl Expected {
     }
 }
 
-impl Attempt<'_> {
+impl ScramClient<'_> {
     fn bare(&self) -> String {
         format!("n={},r={}", escape(&self.credentials.user), self.nonce)
     }
@@ -205,8 +206,9 @@ impl Attempt<'_> {
         format!("n,,{}", self.bare())
     }
 
-    /// `None` if the server's message is not acceptable.
-    pub(crate) fn client_final(&self, server_first: &[u8]) -> Option<(String, Expected)> {
+    /// Returns the client's proof and the reply to expect, or `None` if `server_first` is
+    /// unacceptable.
+    pub(crate) fn client_final(&self, server_first: &[u8]) -> Option<(String, ServerSignature)> {
         let server_first = str::from_utf8(server_first).ok()?;
         let mut attributes = server_first.split(',');
         let mut next = |name| attributes.next()?.strip_prefix(name);
@@ -224,7 +226,7 @@ impl Attempt<'_> {
         let proof = BASE64.encode(verifier.mask(client_key.as_ref(), &transcript));
         Some((
             format!("{unproved},p={proof}"),
-            Expected(verifier.server_final(&transcript)),
+            ServerSignature(verifier.server_final(&transcript)),
         ))
     }
 }
@@ -235,9 +237,9 @@ mod tests {
 
     /// The hash, each side's nonce, the salt, the proof and the signature of the examples in
     /// RFC 5802 and RFC 7677.
-    const EXAMPLES: [(Hash, [&str; 5]); 2] = [
+    const EXAMPLES: [(ScramHash, [&str; 5]); 2] = [
         (
-            Hash::Sha1,
+            ScramHash::Sha1,
             [
                 "fyko+d2lbbFgONRv9qkxdawL",
                 "3rfcNHYJY1ZVvWVs7j",
@@ -247,7 +249,7 @@ mod tests {
             ],
         ),
         (
-            Hash::Sha256,
+            ScramHash::Sha256,
             [
                 "rOprNGfwEbeRWgbNEkqO",
                 "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0",
@@ -262,7 +264,7 @@ mod tests {
     fn both_sides_give_the_standards_examples() {
         for (hash, [nonce, server_nonce, salt, proof, signature]) in EXAMPLES {
             let credentials = &Credentials::new("user", "pencil");
-            let attempt = Attempt {
+            let attempt = ScramClient {
                 hash,
                 credentials,
                 nonce,
@@ -281,8 +283,8 @@ mod tests {
     #[test]
     fn every_message_may_have_extensions_but_no_mandatory_one() {
         let credentials = &Credentials::new("user", "pencil");
-        let attempt = Attempt {
-            hash: Hash::Sha1,
+        let attempt = ScramClient {
+            hash: ScramHash::Sha1,
             credentials,
             nonce: "c",
         };
@@ -293,7 +295,7 @@ mod tests {
         assert!(!passes("SIGNATUREx") && !passes("e=other-error,SIGNATURE") && !passes(""));
 
         let (verifier, client_key) =
-            Verifier::with_client_key(Hash::Sha1, "pencil", b"salt", ITERATIONS);
+            Verifier::with_client_key(ScramHash::Sha1, "pencil", b"salt", ITERATIONS);
         assert!(Challenge::new(&verifier, "user", "n,,m=1,n=user,r=c", "s").is_none());
         let (challenge, first) =
             Challenge::new(&verifier, "user", "n,,n=user,r=c,x=1", "s").unwrap();
@@ -305,11 +307,11 @@ mod tests {
 
     #[test]
     fn only_the_right_user_password_and_nonce_pass() {
-        let verifier = Verifier::new(Hash::Sha512, "right", b"salt");
+        let verifier = Verifier::new(ScramHash::Sha512, "right", b"salt");
         let passes = |user, password, answered_nonce| {
             let credentials = &Credentials::new(user, password);
-            let attempt = Attempt {
-                hash: Hash::Sha512,
+            let attempt = ScramClient {
+                hash: ScramHash::Sha512,
                 credentials,
                 nonce: "c",
             };
@@ -329,8 +331,8 @@ mod tests {
     #[test]
     fn a_client_refuses_a_foreign_nonce_and_odd_iteration_counts() {
         let credentials = &Credentials::new("user", "pencil");
-        let attempt = Attempt {
-            hash: Hash::Sha1,
+        let attempt = ScramClient {
+            hash: ScramHash::Sha1,
             credentials,
             nonce: "c",
         };

@@ -1,4 +1,5 @@
-//! A node's settings, and its start.
+//! A node's settings, and its start. The server answers other nodes during the start, but keeps
+//! clients waiting until the roles of the partitions are decided.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -6,11 +7,11 @@ use std::net::IpAddr;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::{Findings, Node, watch};
+use super::{Node, PeerSummaries, watch};
 use crate::cluster::commands::{self, FollowMode};
 use crate::dcp::SetupError;
 use crate::engine::Engine;
-use crate::net::dial::{ClientConfig, host_and_port};
+use crate::net::connection::{ClientConfig, host_and_port};
 use crate::net::error::Error;
 use crate::net::follower::{Follower, FollowerConfig, OwnAddress};
 use crate::net::login::Credentials;
@@ -73,12 +74,9 @@ impl<'a> NodeBuilder<'a> {
 
     /// The user that clients log in as, and that this node logs in to the others as. Any address but
     /// loopback needs one.
-    pub fn user(self, credentials: Credentials) -> Self {
-        let credentials = Some(credentials);
-        Self {
-            credentials,
-            ..self
-        }
+    pub fn user(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
     }
 
     /// Changes the server's other settings, such as its TLS and its documents.
@@ -98,8 +96,8 @@ impl<'a> NodeBuilder<'a> {
         Self { listener, ..self }
     }
 
-    /// Asks the peers that can be reached about its partitions, and starts to serve and to follow.
-    /// A peer that says nothing holds it up for 4 s each time that it is asked.
+    /// Asks the peers that can be reached about the node's partitions, and starts to serve and to
+    /// follow. A silent peer delays the start by 4 s each time that it is asked.
     ///
     /// A partition that was active with no replica in its topology takes writes again, unless a peer
     /// has replaced it or is ahead. One with replicas there waits to be [confirmed](Node::confirm).
@@ -124,7 +122,8 @@ impl<'a> NodeBuilder<'a> {
             self.client = self.client.user(credentials);
         }
         if self.server.credentials.is_none() && !address.ip().to_canonical().is_loopback() {
-            let reason = "a node that listens beyond loopback needs a user, since it takes orders";
+            let reason =
+                "a node that listens beyond loopback needs a user, since it takes admin requests";
             return Err(SetupError::Config(reason).into());
         }
 
@@ -146,30 +145,31 @@ impl<'a> NodeBuilder<'a> {
         let all = Vec::from_iter(0..self.engine.partition_count());
         let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
         server.set_starting(true);
-        let accepting = server.clone().admit(listener)?;
+        let accepting = server.clone().check_listener(listener)?;
         let serve = || drop(serving.spawn(accepting));
         let source = (self.source.as_ref()).map(|(source, mode)| (source.as_str(), *mode));
-        source
-            .map(|(source, _)| host_and_port(source))
-            .transpose()?;
+        if let Some((source, _)) = source {
+            host_and_port(source)?;
+        }
         commands::start(&follower.transport(), source, &all, serve).await?;
         server.set_starting(false);
         follower.follow_all_saved().await;
 
-        let findings = Findings::default();
-        watching.spawn(watch(follower.clone(), findings.clone()));
+        let summaries = PeerSummaries::default();
+        watching.spawn(watch(follower.clone(), summaries.clone()));
         Ok(Node {
             address,
             server,
             follower,
-            findings,
+            summaries,
             serving,
             watching,
         })
     }
 }
 
-/// The writes that a copy took itself are on no other disk.
+/// The default discard handler. It refuses to discard a former active copy's own writes, which are
+/// on no other disk.
 fn keep_own_writes(discarded: Discarded<'_>) -> Result<(), BoxError> {
     match discarded.was_active() {
         true => Err("the host has set no handler; give the node one with `on_discard`".into()),

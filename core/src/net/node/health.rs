@@ -1,4 +1,5 @@
-//! A node's problems, put into words.
+//! Builds the result of `Node::health` from each partition's report, the peers' summaries and the
+//! follower's problems. Partitions with the same problem share one message.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub(super) fn of(follower: &Follower, findings: &BTreeMap<PartitionId, PeerSummary>) -> Self {
+    pub(super) fn of(follower: &Follower, summaries: &BTreeMap<PartitionId, PeerSummary>) -> Self {
         let table = follower.transport().table;
         let (mut partitions, mut absent) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         for id in 0..table.count() {
@@ -28,7 +29,7 @@ impl Health {
                 ids.push(id);
                 *total = total.saturating_add(lag);
             }
-            if let Some(problem) = problem(&report, findings.get(&id)) {
+            if let Some(problem) = problem(&report, summaries.get(&id)) {
                 partitions.entry(problem).or_default().push(id);
             }
         }
@@ -49,17 +50,13 @@ impl Health {
         }
         for source in follower.sources() {
             if let Some(problem) = source.problem {
-                health.add(
-                    Severity::Degraded,
-                    format!("following {}: {problem}", source.address),
-                );
+                let text = format!("following {}: {problem}", source.address);
+                health.add(Severity::Degraded, text);
             }
         }
         for name in table.names.contested() {
-            health.add(
-                Severity::Degraded,
-                format!("a second node named {name:?} is being refused"),
-            );
+            let text = format!("a second node named {name:?} is being refused");
+            health.add(Severity::Degraded, text);
         }
         health
     }

@@ -1,4 +1,5 @@
-//! A whole node: a server and a follower on one engine, which rejoins its cluster safely.
+//! `Node`, which joins a server and a follower on one engine. Hosts and `seqfeed serve` run one.
+//! `builder` starts it, a background task watches its peers, and `health` reports what that finds.
 
 mod builder;
 mod health;
@@ -13,9 +14,9 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::admin::checked;
 use super::error::Error;
 use super::follower::Follower;
+use super::local_engine::checked_partitions;
 use super::server::Server;
 use crate::change::PartitionId;
 use crate::cluster::{PeerSummary, commands};
@@ -25,21 +26,22 @@ use crate::sync::{Arc, Mutex};
 /// How long a node waits before it asks again about the copies that no stream connects it to.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-type Findings = Arc<Mutex<BTreeMap<PartitionId, PeerSummary>>>;
+/// What the peers last reported about each partition.
+type PeerSummaries = Arc<Mutex<BTreeMap<PartitionId, PeerSummary>>>;
 
 /// An engine that serves its partitions to other nodes, and follows them.
 ///
-/// It saves its sources and its peers' addresses with each partition. At its start it asks them
-/// whether it has been replaced, before it takes a write. While any link is missing it asks again
+/// A node saves its sources and its peers' addresses with each partition. At its start it asks them
+/// whether it has been replaced, before it takes a write. While any stream is missing it asks again
 /// every second: it stops a copy that has been replaced, and has replicas follow the new one.
 ///
-/// It holds no election. Other nodes and the `seqfeed` command can give it orders. Dropping it
-/// closes its connections at once, and leaves the engine open. No method blocks.
+/// A node holds no election. Other nodes and the `seqfeed` command can send it admin requests.
+/// Dropping it closes its connections at once, and leaves the engine open. No method blocks.
 pub struct Node {
     address: SocketAddr,
     server: Server,
     follower: Follower,
-    findings: Findings,
+    summaries: PeerSummaries,
     serving: JoinSet<()>,
     watching: JoinSet<()>,
 }
@@ -56,17 +58,17 @@ impl Node {
         NodeBuilder::new(engine.as_ref(), name.into(), address.into())
     }
 
-    /// Where it listens.
+    /// Returns the address that the node listens on.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// Its server, for the figures.
+    /// Returns the node's server, which has the statistics.
     pub fn server(&self) -> &Server {
         &self.server
     }
 
-    /// Its follower, to change sources, to rejoin, or to take partitions over.
+    /// Returns the node's follower, to change sources, to rejoin, or to take partitions over.
     pub fn follower(&self) -> &Follower {
         &self.follower
     }
@@ -88,7 +90,7 @@ impl Node {
         others: &[&str],
     ) -> Result<Vec<PartitionId>, Error> {
         let transport = self.follower.transport();
-        let partitions = checked(transport.table, partitions)?;
+        let partitions = checked_partitions(transport.table, partitions)?;
         let others = Vec::from_iter(others.iter().map(|&address| address.to_owned()));
         Ok(commands::promote(&transport, &others, &partitions, false).await?)
     }
@@ -104,12 +106,16 @@ impl Node {
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionId>, Error> {
         let transport = self.follower.transport();
-        Ok(commands::confirm(&transport, &checked(transport.table, partitions)?).await?)
+        Ok(commands::confirm(
+            &transport,
+            &checked_partitions(transport.table, partitions)?,
+        )
+        .await?)
     }
 
-    /// What is wrong with this node, or with the chains of its partitions.
+    /// Returns what is wrong with this node, or with the chains of its partitions.
     pub fn health(&self) -> Health {
-        Health::of(&self.follower, &self.findings.lock())
+        Health::of(&self.follower, &self.summaries.lock())
     }
 
     /// Takes no more requests, gives those under way up to 5 s to be answered, and stops following.
@@ -120,12 +126,12 @@ impl Node {
     }
 }
 
-async fn watch(follower: Follower, findings: Findings) {
+async fn watch(follower: Follower, summaries: PeerSummaries) {
     let transport = follower.transport();
     let all = Vec::from_iter(0..transport.table.count());
     while !transport.table.is_closed() {
         let found = commands::watch(&transport, &all).await;
-        *findings.lock() = found.into_iter().collect();
+        *summaries.lock() = found.into_iter().collect();
         tokio::time::sleep(WATCH_INTERVAL).await;
     }
 }

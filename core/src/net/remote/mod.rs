@@ -1,18 +1,20 @@
-//! Subscribing to a server.
+//! `RemoteSubscription`, the client's end of a subscription to a server. It decodes the server's
+//! events with `codec`, checks that they are in order, and tracks each partition's position.
+//! `writer` sends its resumes and heartbeats. The other end is `server::subscriber`.
 
 pub(super) mod codec;
-mod uplink;
+mod writer;
 
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::control::{MISSED_HEARTBEATS, SUBSCRIBE};
-use super::dial::{ClientConfig, Connection};
+use super::connection::{ClientConfig, Connection};
 use super::error::{Error, malformed};
-use super::pulse::Pulse;
-use super::socket::Inbox;
+use super::protocol::{MISSED_HEARTBEATS, SUBSCRIBE};
+use super::silence::SilenceTimer;
+use super::socket::FrameReader;
 use crate::batch::Batch;
 use crate::change::PartitionId;
 use crate::dcp::Disconnect;
@@ -23,8 +25,8 @@ use crate::log::Records;
 use crate::store_api::{BoxError, StoreError};
 use crate::subscription::{BatchStream, Request, RequiredActions, ResumeError};
 use crate::sync::Arc;
-use codec::Message;
-use uplink::Uplink;
+use codec::ServerMessage;
+use writer::SubscriptionWriter;
 
 /// A [`Subscription`](crate::Subscription) to the engine of a [`Server`](super::Server).
 ///
@@ -36,42 +38,42 @@ use uplink::Uplink;
 ///
 /// It is also a [`futures_core::Stream`] of `Result<Event, Error>`, which ends after a lost connection.
 pub struct RemoteSubscription {
-    /// `None` once it has failed.
-    connection: Option<Halves>,
-    streams: Streams,
+    /// This is `None` once the connection has failed.
+    connection: Option<SubscriptionSocket>,
+    streams: RemoteStreams,
 }
 
-struct Halves {
-    inbox: Inbox,
-    uplink: Uplink,
-    pulse: Pulse,
+struct SubscriptionSocket {
+    input: FrameReader,
+    writer: SubscriptionWriter,
+    timer: SilenceTimer,
 }
 
-impl Halves {
-    /// Ready once a frame has arrived, or the server has been silent for too long.
+impl SubscriptionSocket {
+    /// Is ready once a frame has arrived, or the server has been silent for too long.
     fn poll_wait(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.uplink.flush(context);
-        if self.inbox.poll_wait(context)?.is_ready() {
+        self.writer.flush(context);
+        if self.input.poll_wait(context)?.is_ready() {
             return Poll::Ready(Ok(()));
         }
-        if std::mem::take(&mut self.inbox.has_heard) {
-            self.pulse.note_life();
+        if std::mem::take(&mut self.input.has_received) {
+            self.timer.note_activity();
         }
         loop {
-            let silence = ready!(self.pulse.poll_beat(context));
-            if silence >= self.pulse.interval() * MISSED_HEARTBEATS {
+            let silence = ready!(self.timer.poll_tick(context));
+            if silence >= self.timer.interval() * MISSED_HEARTBEATS {
                 return Poll::Ready(Err(Disconnect::Silent(silence).into()));
             }
         }
     }
 }
 
-/// What the events so far have said of the server's streams.
-struct Streams {
+/// The state of the server's streams, as of the events received so far.
+struct RemoteStreams {
     filter: Option<Arc<Filter>>,
     positions: Positions,
     required_actions: RequiredActions,
-    /// The start of a batch.
+    /// The parts received so far of a batch that spans several frames.
     records: Vec<u8>,
     max_batch_bytes: usize,
     is_done: bool,
@@ -92,14 +94,10 @@ impl RemoteSubscription {
         let filter = request.filter()?;
         let mut connection = Connection::open(address, config).await?;
         let interval = config.heartbeat_interval;
-        let asked = [
-            &codec::encode_interval(interval)[..],
-            &codec::encode_request(&request),
-        ]
-        .concat();
-        let reply = connection.ask(SUBSCRIBE, "", &asked).await?;
+        let value = codec::encode_request(interval, &request);
+        let reply = connection.request(SUBSCRIBE, "", &value).await?;
         let positions = codec::decode_positions(Fields::new(reply.value)).map_err(malformed)?;
-        let streams = Streams {
+        let streams = RemoteStreams {
             positions: positions
                 .into_iter()
                 .map(|at| at.with_filter(filter.as_ref()))
@@ -111,10 +109,10 @@ impl RemoteSubscription {
             is_done: false,
         };
         Ok(Self {
-            connection: Some(Halves {
-                inbox: connection.inbox,
-                uplink: Uplink::start(connection.outbox, interval)?,
-                pulse: Pulse::new(interval),
+            connection: Some(SubscriptionSocket {
+                input: connection.input,
+                writer: SubscriptionWriter::start(connection.output, interval)?,
+                timer: SilenceTimer::new(interval),
             }),
             streams,
         })
@@ -125,12 +123,13 @@ impl RemoteSubscription {
         BatchStream(Some(self))
     }
 
-    /// The next event. `None` once every stream has ended. Dropping the future loses nothing.
+    /// Returns the next event, or `None` once every stream has ended. Dropping the future loses
+    /// nothing.
     ///
     /// # Errors
     ///
     /// [`Error::Recv`] where a local subscription would fail, and this one too can go on. After any
-    /// other error the connection is gone, and every later call gives [`Error::Closed`].
+    /// other error the connection is gone, and every later call returns [`Error::Closed`].
     pub async fn recv(&mut self) -> Result<Option<Event>, Error> {
         poll_fn(|context| self.poll_recv(context)).await
     }
@@ -142,26 +141,21 @@ impl RemoteSubscription {
     /// As `recv`.
     pub fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
         let next = ready!(self.poll_connection(context));
-        if next
-            .as_ref()
-            .is_err_and(|error| !matches!(error, Error::Recv(_)))
-        {
+        if matches!(&next, Err(error) if !matches!(error, Error::Recv(_))) {
             self.connection = None;
         }
         Poll::Ready(next)
     }
 
     fn poll_connection(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
-        let (connection, streams) = (
-            self.connection.as_mut().ok_or(Error::Closed)?,
-            &mut self.streams,
-        );
+        let connection = self.connection.as_mut().ok_or(Error::Closed)?;
+        let streams = &mut self.streams;
         streams.required_actions.check()?;
         while !streams.is_done {
             ready!(connection.poll_wait(context))?;
-            if let Some(frame) = connection.inbox.take()?
+            if let Some(frame) = connection.input.take()?
                 && let Some(mut event) =
-                    streams.hear(Message::decode(&frame).map_err(malformed)?)?
+                    streams.handle_message(ServerMessage::decode(&frame).map_err(malformed)?)?
             {
                 streams.required_actions.note(&mut event);
                 return Poll::Ready(Ok(Some(event)));
@@ -185,13 +179,13 @@ impl RemoteSubscription {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// As for a local subscription.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let (streams, partition) = (&mut self.streams, position.partition());
         (streams.required_actions).resume(streams.positions.get(partition), &position)?;
         if let Some(connection) = &mut self.connection {
             connection
-                .uplink
+                .writer
                 .resume(&codec::encode_positions([&position]));
         }
         streams.move_to(position);
@@ -199,14 +193,14 @@ impl RemoteSubscription {
     }
 }
 
-impl Streams {
+impl RemoteStreams {
     fn move_to(&mut self, position: Position) -> Position {
         let position = position.with_filter(self.filter.as_ref());
         self.positions.set(position.clone());
         position
     }
 
-    fn gather(&mut self, records: &[u8]) -> Result<(), Error> {
+    fn append_records(&mut self, records: &[u8]) -> Result<(), Error> {
         let (bytes, limit_bytes) = (self.records.len() + records.len(), self.max_batch_bytes);
         if bytes > limit_bytes {
             return Err(Error::TooLarge { bytes, limit_bytes });
@@ -221,22 +215,19 @@ impl Streams {
         ))
     }
 
-    fn hear(&mut self, message: Message<'_>) -> Result<Option<Event>, Error> {
+    fn handle_message(&mut self, message: ServerMessage<'_>) -> Result<Option<Event>, Error> {
         match message {
-            Message::Part(records) => self.gather(records)?,
-            Message::Batch {
+            ServerMessage::Part(records) => self.append_records(records)?,
+            ServerMessage::Batch {
                 records,
                 position,
                 is_compacted,
                 dropped,
             } => {
-                self.gather(records)?;
+                self.append_records(records)?;
                 let records = std::mem::take(&mut self.records);
-                if !codec::are_between(
-                    &records,
-                    self.position(position.partition())?.seqno(),
-                    position.seqno(),
-                ) {
+                let after = self.position(position.partition())?.seqno();
+                if !codec::are_between(&records, after, position.seqno()) {
                     return Err(Error::protocol(
                         "it sent a batch that is malformed or out of order",
                     ));
@@ -246,11 +237,11 @@ impl Streams {
                 dropped.into_iter().for_each(|id| batch.set_dropped(id));
                 return Ok(Some(Event::Batch(batch)));
             }
-            Message::Rollback(rollback) => {
+            ServerMessage::Rollback(rollback) => {
                 self.position(rollback.partition)?;
                 return Ok(Some(Event::Rollback(rollback)));
             }
-            Message::End(mut end) => {
+            ServerMessage::End(mut end) => {
                 self.position(end.partition())?;
                 end.position = self.move_to(end.position);
                 if end.reason == EndReason::Deleted {
@@ -258,18 +249,17 @@ impl Streams {
                 }
                 return Ok(Some(Event::End(end)));
             }
-            Message::Failed(partition, cause) => {
+            ServerMessage::Failed(partition, cause) => {
                 let cause = StoreError::Failed(BoxError::from(cause).into());
                 return Err(RecvError::Store { partition, cause }.into());
             }
-            Message::CutShort(at) => {
+            ServerMessage::CutShort(at) => {
                 let partition = at.partition();
                 return Err(RecvError::Closed { partition }.into());
             }
-            // This end reads nothing between a rollback and its resume.
-            Message::Stalled(_) => {}
-            Message::Heartbeat => {}
-            Message::Done => self.is_done = true,
+
+            ServerMessage::Heartbeat => {}
+            ServerMessage::Done => self.is_done = true,
         }
         Ok(None)
     }

@@ -1,30 +1,31 @@
-//! The one limit on what all connections hold in memory, and each connection's part of it.
+//! The limit on the memory that all of a server's connections hold, and each connection's use of
+//! it. A session charges what it holds, and waits here before it reads or produces more.
 
 use std::task::{Context, Poll, ready};
 
-use super::pool::{Lease, Pool, Turn};
+use super::pool::{BytePermit, BytePool, PermitWaiter};
 use crate::change::MAX_VALUE_BYTES;
 use crate::dcp::wire::Datatype;
-use crate::net::socket::{FULL_BYTES, Inbox};
+use crate::net::socket::{FrameReader, HIGH_WATER_BYTES};
 use crate::sync::Arc;
 
 /// What a connection may hold without drawing on a pool, so that a status or a small write never waits.
-pub(super) const FREE_BYTES: usize = FULL_BYTES;
-/// Snappy gives no more than this many bytes for one.
+pub(super) const FREE_BYTES: usize = HIGH_WATER_BYTES;
+/// Snappy expands one byte to at most this many.
 const MAX_EXPANSION: usize = 22;
 
-/// It is in two halves. A synchronous write holds its bytes until a feed has carried it to a
-/// replica, so neither may wait for the other.
-pub(super) struct Budget {
-    requests: Arc<Pool>,
-    feeds: Arc<Pool>,
+/// Requests and feeds have half of the limit each. A synchronous write holds its bytes until a feed
+/// has carried it to a replica, so neither may wait for the other.
+pub(super) struct BufferBudget {
+    requests: Arc<BytePool>,
+    feeds: Arc<BytePool>,
 }
 
-impl Budget {
+impl BufferBudget {
     pub(super) fn new(limit_bytes: usize) -> Self {
         Self {
-            requests: Pool::new(limit_bytes / 2),
-            feeds: Pool::new(limit_bytes / 2),
+            requests: BytePool::new(limit_bytes / 2),
+            feeds: BytePool::new(limit_bytes / 2),
         }
     }
 
@@ -34,46 +35,50 @@ impl Budget {
 }
 
 /// One connection's part of the budget.
-pub(super) struct Share<'a> {
-    budget: &'a Budget,
-    requests: Lease,
-    feed: Lease,
-    /// For the request that is being read or started.
-    next_request: Option<Lease>,
-    request_turn: Turn,
-    /// For what the feed is about to make, after a wait.
-    next_batch: Option<Lease>,
-    feed_turn: Turn,
+pub(super) struct ConnectionBudget<'a> {
+    budget: &'a BufferBudget,
+    requests: BytePermit,
+    feed: BytePermit,
+    /// The permit for the request that is being read or started.
+    next_request: Option<BytePermit>,
+    request_waiter: PermitWaiter,
+    /// The permit for the feed's next batch, if the feed had to wait.
+    next_batch: Option<BytePermit>,
+    feed_waiter: PermitWaiter,
 }
 
-impl<'a> Share<'a> {
-    pub(super) fn new(budget: &'a Budget) -> Self {
+impl<'a> ConnectionBudget<'a> {
+    pub(super) fn new(budget: &'a BufferBudget) -> Self {
         Self {
             budget,
-            requests: Lease::empty(&budget.requests),
-            feed: Lease::empty(&budget.feeds),
+            requests: BytePermit::empty(&budget.requests),
+            feed: BytePermit::empty(&budget.feeds),
             next_request: None,
-            request_turn: Turn::default(),
+            request_waiter: PermitWaiter::default(),
             next_batch: None,
-            feed_turn: Turn::default(),
+            feed_waiter: PermitWaiter::default(),
         }
     }
 
-    /// Ready once the next request has its bytes. It keeps them until [`end_request`](Self::end_request).
+    /// Is ready once the next request has a permit, which it keeps until `end_request`.
     pub(super) fn poll_request(&mut self, context: &mut Context<'_>, bytes: usize) -> Poll<()> {
         if self.next_request.is_none() {
-            let lease = ready!(
-                self.request_turn
+            let permit = ready!(
+                self.request_waiter
                     .poll(context, &self.budget.requests, bytes)
             );
-            self.next_request = Some(lease);
+            self.next_request = Some(permit);
         }
         Poll::Ready(())
     }
 
-    /// Ready once a long frame, whose header `inbox` has stopped at, may be read.
-    pub(super) fn poll_admit(&mut self, context: &mut Context<'_>, inbox: &mut Inbox) -> Poll<()> {
-        let Some((bytes, datatype)) = inbox.held_back() else {
+    /// Is ready once the long frame at whose header `input` has stopped may be read.
+    pub(super) fn poll_admit(
+        &mut self,
+        context: &mut Context<'_>,
+        input: &mut FrameReader,
+    ) -> Poll<()> {
+        let Some((bytes, datatype)) = input.unadmitted_frame() else {
             return Poll::Pending;
         };
         let expanded_bytes = match datatype.contains(Datatype::SNAPPY) {
@@ -81,7 +86,7 @@ impl<'a> Share<'a> {
             false => 0,
         };
         ready!(self.poll_request(context, bytes + expanded_bytes));
-        inbox.admitted_bytes = bytes;
+        input.admitted_bytes = bytes;
         Poll::Ready(())
     }
 
@@ -89,17 +94,22 @@ impl<'a> Share<'a> {
         self.next_request.is_some()
     }
 
-    /// What it costs from now on must have been [charged](Self::charge).
+    /// Releases the request's permit. The caller must first [charge](Self::charge) what it still
+    /// holds.
     pub(super) fn end_request(&mut self) {
-        (self.next_request, self.request_turn) = Default::default();
+        (self.next_request, self.request_waiter) = Default::default();
     }
 
-    /// Ready if the feed may make more.
+    /// Is ready if the feed may produce more frames.
     pub(super) fn poll_feed(&mut self, context: &mut Context<'_>) -> Poll<()> {
         let pool = &self.budget.feeds;
-        if self.next_batch.is_none() && (self.feed_turn.is_queued() || pool.is_full()) {
+        if self.next_batch.is_none() && (self.feed_waiter.is_queued() || pool.is_full()) {
             // Each waiter counts as a large batch, or else they would all be let in at once.
-            self.next_batch = Some(ready!(self.feed_turn.poll(context, pool, MAX_VALUE_BYTES)));
+            self.next_batch = Some(ready!(self.feed_waiter.poll(
+                context,
+                pool,
+                MAX_VALUE_BYTES
+            )));
         }
         Poll::Ready(())
     }
@@ -112,13 +122,15 @@ impl<'a> Share<'a> {
         self.next_batch = None;
     }
 
-    /// For a feed that could not use its turn.
+    /// Takes a feed that cannot send anyway out of the queue for a permit.
     pub(super) fn leave_feed_queue(&mut self) {
-        self.feed_turn = Turn::default();
+        self.feed_waiter = PermitWaiter::default();
     }
 
-    pub(super) fn is_in_the_way(&self) -> bool {
+    /// Returns whether the connection holds memory that another is waiting for.
+    pub(super) fn blocks_others(&self) -> bool {
         let held = [&self.requests, &self.feed].into_iter();
-        held.chain(&self.next_request).any(Lease::is_in_the_way)
+        held.chain(&self.next_request)
+            .any(BytePermit::blocks_others)
     }
 }

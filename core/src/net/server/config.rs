@@ -1,4 +1,4 @@
-//! A server's settings.
+//! A server's settings, which a host or a `Node` passes to `Server::new`.
 
 use std::fmt;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct ServerConfig {
     pub(super) documents: Option<Arc<dyn Documents>>,
     pub(super) allows_control: bool,
     pub(super) allows_plain_without_tls: bool,
-    /// It is a [`Node`](crate::net::Node)'s, which asks its replicas after a restart.
+    /// Set by a [`Node`](crate::net::Node), which saves its replicas' addresses for a restart.
     pub(in crate::net) remembers_peers: bool,
     pub(super) follower: Option<Follower>,
     pub(super) http_port: Option<u16>,
@@ -54,71 +54,55 @@ impl ServerConfig {
     /// SCRAM-SHA512, SCRAM-SHA256, SCRAM-SHA1 or PLAIN. The name and the password have 1 to 512 bytes.
     ///
     /// A listener beyond loopback needs a user, and there PLAIN needs TLS.
-    pub fn user(self, credentials: Credentials) -> Self {
-        Self {
-            credentials: Some(credentials),
-            ..self
-        }
+    pub fn user(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
     }
 
     /// Takes PLAIN logins without TLS beyond loopback too, where anyone on the path can read the password.
-    pub fn allow_plain_without_tls(self) -> Self {
-        Self {
-            allows_plain_without_tls: true,
-            ..self
-        }
+    pub fn allow_plain_without_tls(mut self) -> Self {
+        self.allows_plain_without_tls = true;
+        self
     }
 
     /// Takes only TLS connections.
-    pub fn tls(self, tls: impl Into<ServerTls>) -> Self {
-        Self {
-            tls: Some(tls.into()),
-            ..self
-        }
+    pub fn tls(mut self, tls: impl Into<ServerTls>) -> Self {
+        self.tls = Some(tls.into());
+        self
     }
 
     /// Passes get, set, add, replace and delete on to the host. Without this they are refused.
-    pub fn documents(self, documents: impl Documents) -> Self {
-        Self {
-            documents: Some(Arc::new(documents)),
-            ..self
-        }
+    pub fn documents(mut self, documents: impl Documents) -> Self {
+        self.documents = Some(Arc::new(documents));
+        self
     }
 
     /// Lets clients set roles and topologies, take partitions over, and feed replicas. It also lets
     /// a replica that has a later term stop this node's copy.
-    pub fn allow_control(self) -> Self {
-        Self {
-            allows_control: true,
-            ..self
-        }
+    pub fn allow_control(mut self) -> Self {
+        self.allows_control = true;
+        self
     }
 
     /// Reports on this node's follower, and sends clients on to its sources. With
     /// [`allow_control`](Self::allow_control), clients can also tell it what to follow or take over.
-    pub fn follower(self, follower: Follower) -> Self {
-        Self {
-            follower: Some(follower),
-            ..self
-        }
+    pub fn follower(mut self, follower: Follower) -> Self {
+        self.follower = Some(follower);
+        self
     }
 
-    /// Tells clients of a port on which the host answers plain HTTP, even if only with 404. gocbcore
-    /// does not start without one.
-    pub fn http_port(self, port: u16) -> Self {
-        Self {
-            http_port: Some(port),
-            ..self
-        }
+    /// Advertises a port on which the host answers plain HTTP, even if only with 404. gocbcore does
+    /// not start without one.
+    pub fn http_port(mut self, port: u16) -> Self {
+        self.http_port = Some(port);
+        self
     }
 
-    /// How many connections there can be at once: 1,024 by default. One more takes the place of the
-    /// oldest that has yet to log in or to ask anything. If there is none, it is told the limit.
-    pub fn max_connections(self, max_connections: usize) -> Self {
-        Self {
-            max_connections,
-            ..self
-        }
+    /// How many connections there can be at once: 1,024 by default. One more evicts the oldest that
+    /// has yet to log in or to send a request. If there is none, it is refused with the limit.
+    pub fn max_connections(mut self, max_connections: usize) -> Self {
+        self.max_connections = max_connections;
+        self
     }
 
     /// How much all connections together may hold: 128 MiB by default. Half is for requests under
@@ -127,19 +111,15 @@ impl ServerConfig {
     ///
     /// At the limit connections wait their turn. One that keeps others waiting, and has moved no
     /// byte for 5 s, is closed.
-    pub fn max_buffered_bytes(self, max_buffered_bytes: usize) -> Self {
-        Self {
-            max_buffered_bytes,
-            ..self
-        }
+    pub fn max_buffered_bytes(mut self, max_buffered_bytes: usize) -> Self {
+        self.max_buffered_bytes = max_buffered_bytes;
+        self
     }
 
     /// How long a client has for its TLS handshake and its login together. 10 s by default.
-    pub fn login_timeout(self, login_timeout: Duration) -> Self {
-        Self {
-            login_timeout,
-            ..self
-        }
+    pub fn login_timeout(mut self, login_timeout: Duration) -> Self {
+        self.login_timeout = login_timeout;
+        self
     }
 
     pub(super) fn check_control(&self) -> Result<(), Invalid> {
@@ -149,6 +129,7 @@ impl ServerConfig {
         )
     }
 
+    /// Returns the sources that the server's follower has, if there is a follower.
     pub(super) fn followed(&self) -> Vec<SourceStats> {
         self.follower.as_ref().map_or(Vec::new(), Follower::sources)
     }

@@ -1,9 +1,9 @@
-//! A server's running totals.
+//! A server's running totals. Sessions add to them, and `ServerStats` reads them.
 
 use crate::sync::Counter;
 
 #[derive(Default)]
-pub(super) struct Counters {
+pub(super) struct ServerCounters {
     pub(super) refused_connections: Counter,
     pub(super) failed_logins: Counter,
     pub(super) reads: Counter,
@@ -15,8 +15,8 @@ pub(super) struct Counters {
     pub(super) longest_value_bytes: Counter,
 }
 
-impl Counters {
-    /// Two at once may keep the shorter, which is good enough for a guess.
+impl ServerCounters {
+    /// Records a value's length. A race may keep the shorter of two, which is fine for an estimate.
     pub(super) fn note_value(&self, bytes: usize) {
         if bytes as u64 > self.longest_value_bytes.get() {
             self.longest_value_bytes.set(bytes as u64);

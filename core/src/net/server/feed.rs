@@ -1,10 +1,11 @@
-//! What a connection becomes once it streams: a producer, a consumer or a subscription.
+//! A connection's feed: the DCP producer, DCP consumer or subscription that it has opened. A
+//! session has at most one, passes it the peer's frames, and sends the frames that it produces.
 
 use std::task::Context;
 use std::time::Instant;
 
 use super::config::ServerConfig;
-use super::subscriber::Subscriber;
+use super::subscriber::ServedSubscription;
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::wire::{
     Body, DcpRequest, Frame, FrameKind, Invalid, Opcode, OpenFlags, Status, StreamFlags,
@@ -12,10 +13,10 @@ use crate::dcp::wire::{
 use crate::dcp::{
     Consumer, ConsumerConfig, Disconnect, End as _, Features, Producer, ProducerConfig, require,
 };
-use crate::net::control::RESUME;
 use crate::net::error::Error;
+use crate::net::protocol::RESUME;
 use crate::net::remote::codec;
-use crate::net::socket::Talker;
+use crate::net::socket::FrameSource;
 use crate::stream::EngineInternals;
 use crate::sync::{Arc, Mutex};
 
@@ -28,27 +29,27 @@ const BUSY: Invalid = Invalid::new(
 pub(super) enum Feed {
     Producer(Box<Producer>),
     Consumer(Box<Consumer>),
-    Subscriber(Box<Subscriber>),
+    Subscriber(Box<ServedSubscription>),
 }
 
-/// A connection's feed, as the server's figures see it.
+/// A feed and its peer's name. The session shares it with the server's statistics.
 #[derive(Clone)]
-pub(super) struct Reader {
+pub(super) struct NamedFeed {
     pub(super) name: String,
-    pub(super) feed: Arc<Mutex<Feed>>,
+    pub(super) state: Arc<Mutex<Feed>>,
 }
 
-impl Reader {
+impl NamedFeed {
     pub(super) fn new(name: &[u8], feed: Feed) -> Self {
         let name = String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned();
         Self {
             name,
-            feed: Arc::new(Mutex::new(feed)),
+            state: Arc::new(Mutex::new(feed)),
         }
     }
 }
 
-/// Whether a frame is for a connection's feed, if it has one.
+/// Returns whether a frame is for the connection's feed, if it has one.
 pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
     let is_dcp = (Opcode::OPEN.0..=Opcode::OSO_SNAPSHOT.0).contains(&frame.opcode.0);
     is_dcp
@@ -56,7 +57,7 @@ pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
         || matches!(frame.kind, FrameKind::Response { .. })
 }
 
-/// A takeover would end with the partition dead here.
+/// Refuses a takeover unless the server allows control, since it leaves the partition dead here.
 pub(super) fn check_allowed(config: &ServerConfig, frame: &Frame<'_>) -> Result<(), Invalid> {
     let is_request =
         frame.opcode == Opcode::STREAM_REQUEST && matches!(frame.kind, FrameKind::Request { .. });
@@ -68,7 +69,7 @@ pub(super) fn check_allowed(config: &ServerConfig, frame: &Frame<'_>) -> Result<
 }
 
 impl Feed {
-    /// The end that an open asks for, if it accepts the open. The caller sends the reply.
+    /// Opens the producer or consumer that a DCP open asks for. The caller sends the reply.
     pub(super) fn open(
         internals: &Arc<EngineInternals>,
         config: &ServerConfig,
@@ -96,17 +97,17 @@ impl Feed {
         opened.map_err(|status| Invalid::new(status, "the open's flags or value are not accepted"))
     }
 
-    /// Also returns where its streams start.
+    /// Starts a subscription. Also returns the encoded positions at which its streams start.
     pub(super) fn subscribe(
         internals: &Arc<EngineInternals>,
         request: &[u8],
     ) -> Result<(Self, Vec<u8>), String> {
-        let subscriber = Subscriber::new(internals, request)?;
+        let subscriber = ServedSubscription::new(internals, request)?;
         let positions = codec::encode_positions(subscriber.positions().iter());
         Ok((Self::Subscriber(Box::new(subscriber)), positions))
     }
 
-    pub(super) fn hear(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
+    pub(super) fn handle_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
         match self {
             Self::Producer(producer) => Ok(producer.take_frame(frame, now)?),
             Self::Consumer(consumer) => Ok(consumer.take_frame(frame, now)?),
@@ -117,11 +118,12 @@ impl Feed {
         }
     }
 
-    /// A consumer sends only short replies.
+    /// Returns `false` for a consumer, which sends only short replies.
     pub(super) fn sends_changes(&self) -> bool {
         !matches!(self, Self::Consumer(_))
     }
 
+    /// Returns the highest seqno sent for each partition that is being streamed.
     pub(super) fn progress(&self) -> Vec<(PartitionId, Seqno)> {
         match self {
             Self::Producer(producer) => producer.progress().collect(),
@@ -137,9 +139,10 @@ impl Feed {
     }
 }
 
-impl Talker for Feed {
-    /// Each end logs what matters among its events, so they are dropped.
-    fn talk(
+impl FrameSource for Feed {
+    /// The producer and the consumer log their own important events, so the events are dropped
+    /// here.
+    fn produce(
         &mut self,
         context: &mut Context<'_>,
         now: Instant,
@@ -154,7 +157,7 @@ impl Talker for Feed {
                 let _ = consumer.poll_transmit(context, now, out)?;
                 while consumer.next_event().is_some() {}
             }
-            Self::Subscriber(subscriber) => subscriber.talk(context, out),
+            Self::Subscriber(subscriber) => subscriber.produce(context, out),
         }
         Ok(())
     }

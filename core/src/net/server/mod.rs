@@ -1,4 +1,8 @@
-//! Serving an engine.
+//! `Server`, which accepts connections and runs a `session` for each. A host or a `Node` owns it.
+//!
+//! A session passes each request to `handshake`, `queries`, `admin`, the host's documents or its
+//! `feed`, and replies in the order of the requests. `slots` bounds the number of connections,
+//! `budget` bounds their memory, and `liveness` closes those whose peer has stalled.
 
 // Each module uses only those before it.
 mod config;
@@ -12,17 +16,17 @@ mod cluster;
 mod feed;
 mod replies;
 
-mod places;
+mod slots;
 
-mod shared;
+mod state;
 
 mod handshake;
-mod owed;
+mod outgoing;
 mod stats;
 
 mod queries;
 
-mod orders;
+mod admin;
 
 mod session;
 
@@ -42,16 +46,16 @@ use tracing::Instrument;
 
 use super::error::Error;
 use super::login::Account;
-use super::socket::{self, Inbox, Io, Outbox};
+use super::socket::{self, FrameReader, FrameWriter, Io};
 use super::tcp::SharedStream;
 use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
-use budget::Budget;
-use counters::Counters;
-use places::{MAX_REFUSALS, Place, REFUSAL_TIME};
-use session::{Entrance, GRACE};
-use shared::Shared;
+use budget::BufferBudget;
+use counters::ServerCounters;
+use session::{GRACE, ListenerInfo};
+use slots::{ConnectionSlot, MAX_REFUSALS, REFUSAL_TIME};
+use state::ServerState;
 
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -62,10 +66,11 @@ const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 ///
 /// A frame has up to 30 MiB, and before login up to 4 KiB. No method blocks.
 #[derive(Clone)]
-pub struct Server(Arc<Shared>);
+pub struct Server(Arc<ServerState>);
 
 impl Server {
-    /// A server that does not listen yet. With a user, this computes for a few milliseconds.
+    /// Returns a server that does not listen yet. Hashing a user's password takes a few
+    /// milliseconds.
     ///
     /// # Errors
     ///
@@ -73,14 +78,14 @@ impl Server {
     pub fn new(engine: &Engine, mut config: ServerConfig) -> Result<Self, Error> {
         check_node_name(&config.name)?;
         let account = config.credentials.take().map(Account::new).transpose();
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(ServerState {
             internals: Arc::clone(&engine.internals),
             account: account.map_err(SetupError::Config)?.map(Arc::new),
-            budget: Budget::new(config.max_buffered_bytes),
+            budget: BufferBudget::new(config.max_buffered_bytes),
             config,
-            counters: Counters::default(),
-            places: Arc::default(),
-            readers: Mutex::default(),
+            counters: ServerCounters::default(),
+            slots: Arc::default(),
+            feeds: Mutex::default(),
             map: Mutex::default(),
             is_starting: watch::Sender::new(false),
             is_stopping: watch::Sender::new(false),
@@ -95,13 +100,13 @@ impl Server {
     /// If `listener` is not on loopback, and the server has no [user](ServerConfig::user). That is
     /// logged too, since few callers wait for this future.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
-        let serving = self.admit(listener);
+        let serving = self.check_listener(listener);
         (serving.inspect_err(|cause| tracing::error!(%cause, "the server does not start"))?).await;
         Ok(())
     }
 
-    /// As [`serve`](Self::serve), but it fails at once.
-    pub(super) fn admit(
+    /// Checks `listener` at once, and returns the future that serves it.
+    pub(super) fn check_listener(
         self,
         listener: TcpListener,
     ) -> Result<impl Future<Output = ()> + Send, Error> {
@@ -111,23 +116,23 @@ impl Server {
             let reason = "a server that listens beyond loopback needs a user";
             return Err(SetupError::Config(reason).into());
         }
-        let entrance = Entrance {
+        let via = ListenerInfo {
             port: address.port(),
-            takes_plain: is_loopback || config.tls.is_some() || config.allows_plain_without_tls,
+            allows_plain: is_loopback || config.tls.is_some() || config.allows_plain_without_tls,
         };
-        Ok(self.accept(listener, entrance))
+        Ok(self.accept(listener, via))
     }
 
-    async fn accept(self, listener: TcpListener, entrance: Entrance) {
+    async fn accept(self, listener: TcpListener, via: ListenerInfo) {
         let (mut tasks, mut is_stopping) = (JoinSet::new(), self.0.is_stopping.subscribe());
         let mut refusals = VecDeque::<AbortHandle>::new();
-        // With more than this, one has been told to go, and has yet to close its file.
+        // Beyond this count, an evicted or refused connection has yet to close its socket.
         let max_tasks = self.0.config.max_connections.saturating_add(MAX_REFUSALS);
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept(), if tasks.len() <= max_tasks => accepted,
                 Some(_) = tasks.join_next() => continue,
-                _ = is_stopping.wait_for(|&is_so| is_so) => break,
+                _ = is_stopping.wait_for(|&is_met| is_met) => break,
             };
             let (stream, peer) = match accepted {
                 Ok(accepted) => accepted,
@@ -137,13 +142,13 @@ impl Server {
                     continue;
                 }
             };
-            let (server, place) = (self.clone(), self.take_place());
-            let is_refused = place.is_err();
+            let (server, slot) = (self.clone(), self.take_slot());
+            let is_refused = slot.is_err();
             let connection = async move {
                 let served = async {
                     let stream = SharedStream::new(stream)?;
                     server
-                        .attend(place, stream.clone(), entrance, Some(stream))
+                        .serve_or_refuse(slot, stream.clone(), via, Some(stream))
                         .await
                 };
                 match served.await {
@@ -182,53 +187,54 @@ impl Server {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         port: u16,
     ) -> Result<(), Error> {
-        let entrance = Entrance {
+        let via = ListenerInfo {
             port,
-            takes_plain: true,
+            allows_plain: true,
         };
-        self.attend(self.take_place(), io, entrance, None).await
+        self.serve_or_refuse(self.take_slot(), io, via, None).await
     }
 
-    fn take_place(&self) -> Result<Place, Error> {
-        Place::take(&self.0.places, self.0.config.max_connections).ok_or_else(|| self.0.turn_away())
+    fn take_slot(&self) -> Result<ConnectionSlot, Error> {
+        ConnectionSlot::take(&self.0.slots, self.0.config.max_connections)
+            .ok_or_else(|| self.0.count_rejection())
     }
 
-    /// Serves a connection that has a place, and tells any other why it has none.
-    async fn attend(
+    /// Serves a connection that has a slot, and sends the limit to one that has none.
+    async fn serve_or_refuse(
         &self,
-        place: Result<Place, Error>,
+        slot: Result<ConnectionSlot, Error>,
         io: impl Io + 'static,
-        entrance: Entrance,
+        via: ListenerInfo,
         stream: Option<SharedStream>,
     ) -> Result<(), Error> {
-        let mut place = match place {
-            Ok(place) => place,
+        let mut slot = match slot {
+            Ok(slot) => slot,
             Err(refused) => {
-                let told = async {
-                    let (inbox, outbox) = self.open(io).await?;
-                    places::refuse(inbox, outbox, self.0.config.max_connections).await
+                let refusal = async {
+                    let (input, output) = self.secure(io).await?;
+                    slots::refuse(input, output, self.0.config.max_connections).await
                 };
-                let _ = tokio::time::timeout(REFUSAL_TIME, told).await;
+                let _ = tokio::time::timeout(REFUSAL_TIME, refusal).await;
                 return Err(refused);
             }
         };
         let (timeout, began) = (self.0.config.login_timeout, tokio::time::Instant::now());
         let halves = tokio::select! {
-            opened = tokio::time::timeout(timeout, self.open(io)) => opened.map_err(|_| Error::Timeout(timeout))??,
-            () = place.lost() => return Err(self.0.turn_away()),
+            opened = tokio::time::timeout(timeout, self.secure(io)) => opened.map_err(|_| Error::Timeout(timeout))??,
+            () = slot.evicted() => return Err(self.0.count_rejection()),
         };
         let login_time = timeout.saturating_sub(began.elapsed());
-        session::run(&self.0, place, halves, entrance, stream, login_time).await
+        session::run(&self.0, slot, halves, via, stream, login_time).await
     }
 
     /// Makes the TLS handshake, if the server has TLS.
-    async fn open(&self, io: impl Io + 'static) -> Result<(Inbox, Outbox), Error> {
-        let (mut inbox, outbox) = match self.0.config.tls.clone() {
+    async fn secure(&self, io: impl Io + 'static) -> Result<(FrameReader, FrameWriter), Error> {
+        let (mut input, output) = match self.0.config.tls.clone() {
             None => socket::split(io),
             Some(tls) => socket::split(TlsAcceptor::from(tls.0).accept(io).await?),
         };
-        inbox.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
-        Ok((inbox, outbox))
+        input.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
+        Ok((input, output))
     }
 
     /// Makes [`serve`](Self::serve) take no more connections or requests, give those under way up
@@ -237,12 +243,12 @@ impl Server {
         self.0.is_stopping.send_replace(true);
     }
 
-    /// While this is set, only other nodes are answered. Clients wait.
+    /// While this is set, only other nodes are answered, and clients wait.
     pub(super) fn set_starting(&self, is_starting: bool) {
         self.0.is_starting.send_replace(is_starting);
     }
 
-    /// The figures of the server and its engine.
+    /// Returns the statistics of the server and its engine.
     pub fn stats(&self) -> ServerStats {
         ServerStats::read(&self.0)
     }

@@ -1,7 +1,6 @@
-//! Bytes that a server's connections draw on together.
-//!
-//! The size of a batch or a reply is known only once it is made, so a pool does not refuse a charge.
-//! It makes connections wait, in order, while it is full.
+//! A semaphore of bytes, from which `budget` gives connections their permits. The size of a batch
+//! or a reply is known only once it is made, so a pool never refuses a charge. Instead it makes
+//! connections wait, in order, while it is full.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -11,16 +10,16 @@ use tokio::sync::oneshot;
 
 use crate::sync::{Arc, Counter, Mutex};
 
-pub(super) struct Pool {
+pub(super) struct BytePool {
     limit_bytes: u64,
-    /// It changes only while `waiters` is locked.
+    /// This changes only while `waiters` is locked.
     used_bytes: Counter,
-    /// Each with what it asks for. There is at most one for each connection, and none unless the
-    /// pool is full.
-    waiters: Mutex<VecDeque<(usize, oneshot::Sender<Lease>)>>,
+    /// The waiters, with the bytes that each asks for. A connection has at most one, and there are
+    /// none unless the pool is full.
+    waiters: Mutex<VecDeque<(usize, oneshot::Sender<BytePermit>)>>,
 }
 
-impl Pool {
+impl BytePool {
     pub(super) fn new(limit_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             limit_bytes: limit_bytes.max(1) as u64,
@@ -41,14 +40,15 @@ impl Pool {
         self.is_full() && self.waiters.lock().iter().any(|(_, to)| !to.is_closed())
     }
 
-    /// The caller has counted `bytes` as used.
-    fn lease(self: &Arc<Self>, bytes: usize) -> Lease {
-        Lease {
+    /// Returns a permit for `bytes`, which the caller has counted as used.
+    fn permit(self: &Arc<Self>, bytes: usize) -> BytePermit {
+        BytePermit {
             pool: Arc::clone(self),
             bytes,
         }
     }
 
+    /// Resizes a charge, and grants permits to waiters for as long as there is room.
     fn change(self: &Arc<Self>, from_bytes: usize, to_bytes: usize) {
         let mut waiters = self.waiters.lock();
         self.used_bytes
@@ -59,26 +59,26 @@ impl Pool {
         {
             if !to.is_closed() {
                 self.used_bytes.add(bytes as u64);
-                served.push((to, self.lease(bytes)));
+                served.push((to, self.permit(bytes)));
             }
         }
-        // A lease that nobody takes is dropped, which needs the lock.
+        // A permit that nobody receives is dropped, which needs the lock.
         drop(waiters);
-        for (to, lease) in served {
-            let _ = to.send(lease);
+        for (to, permit) in served {
+            let _ = to.send(permit);
         }
     }
 }
 
-/// Bytes of a pool. Dropping it gives them back.
-pub(super) struct Lease {
-    pool: Arc<Pool>,
+/// Bytes taken from a pool. Dropping the permit returns them.
+pub(super) struct BytePermit {
+    pool: Arc<BytePool>,
     bytes: usize,
 }
 
-impl Lease {
-    pub(super) fn empty(pool: &Arc<Pool>) -> Self {
-        pool.lease(0)
+impl BytePermit {
+    pub(super) fn empty(pool: &Arc<BytePool>) -> Self {
+        pool.permit(0)
     }
 
     pub(super) fn resize(&mut self, bytes: usize) {
@@ -88,13 +88,13 @@ impl Lease {
         }
     }
 
-    /// Whether it holds bytes that a connection is waiting for.
-    pub(super) fn is_in_the_way(&self) -> bool {
+    /// Returns whether the permit holds bytes that a connection is waiting for.
+    pub(super) fn blocks_others(&self) -> bool {
         self.bytes > 0 && self.pool.is_awaited()
     }
 }
 
-impl Drop for Lease {
+impl Drop for BytePermit {
     fn drop(&mut self) {
         self.resize(0);
     }
@@ -102,27 +102,27 @@ impl Drop for Lease {
 
 /// A connection's place in the queue for a pool, if it has one.
 #[derive(Default)]
-pub(super) struct Turn(Option<oneshot::Receiver<Lease>>);
+pub(super) struct PermitWaiter(Option<oneshot::Receiver<BytePermit>>);
 
-impl Turn {
+impl PermitWaiter {
     pub(super) fn is_queued(&self) -> bool {
         self.0.is_some()
     }
 
-    /// Ready once the pool has had room, and `bytes` have been taken from it.
+    /// Is ready once the pool has had room, and `bytes` have been taken from it.
     pub(super) fn poll(
         &mut self,
         context: &mut Context<'_>,
-        pool: &Arc<Pool>,
+        pool: &Arc<BytePool>,
         bytes: usize,
-    ) -> Poll<Lease> {
+    ) -> Poll<BytePermit> {
         let receiver = match &mut self.0 {
             Some(receiver) => receiver,
             None => {
                 let mut waiters = pool.waiters.lock();
                 if !pool.is_full() {
                     pool.used_bytes.add(bytes as u64);
-                    return Poll::Ready(pool.lease(bytes));
+                    return Poll::Ready(pool.permit(bytes));
                 }
                 let (sender, receiver) = oneshot::channel();
                 waiters.retain(|(_, to)| !to.is_closed());
@@ -130,8 +130,8 @@ impl Turn {
                 self.0.insert(receiver)
             }
         };
-        let lease = ready!(Pin::new(receiver).poll(context));
+        let permit = ready!(Pin::new(receiver).poll(context));
         self.0 = None;
-        Poll::Ready(lease.expect("a pool answers every waiter that is still there"))
+        Poll::Ready(permit.expect("a pool answers every waiter that is still there"))
     }
 }

@@ -1,43 +1,44 @@
-//! Requests that only look at the engine, and never at its store.
+//! Answers the read-only requests of a session, such as seqnos, collections and the status. They
+//! read only the engine's memory and never its store, so they can run on the runtime's threads.
 
 use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::replies::{Asked, Denial};
-use super::shared::Shared;
+use super::replies::{ErrorReply, Responder};
+use super::state::ServerState;
 use super::stats;
 use crate::change::PartitionId;
 use crate::cluster::{Report, Role};
 use crate::dcp::wire::{Body, DcpRequest, Frame, Invalid, Opcode, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
 use crate::engine_records::Manifest;
-use crate::net::control::{ORDER_VERSION, REPORTS, to_json};
+use crate::net::protocol::{REPORTS, to_json};
 use crate::net::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::partition::{PartitionInfo, PartitionTable};
 use crate::sync::Arc;
 
-/// Clients choose their features by the number, so it is that of the protocol that we speak.
+/// Clients choose their features by this number, so it is the Couchbase version that we match.
 const VERSION: &str = concat!("7.0.0-seqfeed-", env!("CARGO_PKG_VERSION"));
 /// The name of the one scope, and of its first collection.
 const DEFAULT: &str = "_default";
-/// Enough for a list of every partition.
+/// This is enough for a list of every partition.
 const MAX_JSON_BYTES: usize = 64 << 10;
 
 pub(super) fn answer(
-    shared: &Shared,
+    server: &ServerState,
     frame: &Frame<'_>,
     vbucket: u16,
-    asked: Asked,
+    responder: Responder,
     out: &mut Vec<u8>,
-) -> Result<(), Denial> {
-    let table = shared.table();
+) -> Result<(), ErrorReply> {
+    let table = server.table();
     match frame.opcode {
-        Opcode::PING => asked.reply(&[], out),
-        Opcode::VERSION => asked.reply(VERSION.as_bytes(), out),
+        Opcode::PING => responder.reply(&[], out),
+        Opcode::VERSION => responder.reply(VERSION.as_bytes(), out),
         Opcode::GET_ROLE => {
-            let state = VbucketState::from(open(table, vbucket)?.0);
-            asked.reply(&(state as u32).to_be_bytes(), out);
+            let state = VbucketState::from(open_partition(table, vbucket)?.0);
+            responder.reply(&(state as u32).to_be_bytes(), out);
         }
         Opcode::GET_ALL_SEQNOS => {
             require(
@@ -46,24 +47,20 @@ pub(super) fn answer(
             )?;
             if let Body::GetAllSeqnos { state, collection } = DcpRequest::parse(frame, false)?.body
             {
-                reply_all_seqnos(table, asked.opaque, state, collection, out);
+                reply_all_seqnos(table, responder.opaque, state, collection, out);
             }
         }
-        Opcode::OBSERVE_SEQNO => asked.reply(&observe(table, vbucket, frame.value)?, out),
+        Opcode::OBSERVE_SEQNO => responder.reply(&observe(table, vbucket, frame.value)?, out),
         Opcode::STAT => {
-            for (key, value) in seqno_figures(table, frame.key)? {
-                asked.send(
-                    Frame {
-                        key: key.as_bytes(),
-                        value: value.to_string().as_bytes(),
-                        ..asked.success()
-                    },
-                    out,
-                );
+            for (key, value) in seqno_stats(table, frame.key)? {
+                let value = value.to_string();
+                let mut reply = responder.success();
+                (reply.key, reply.value) = (key.as_bytes(), value.as_bytes());
+                responder.send(reply, out);
             }
-            asked.reply(&[], out);
+            responder.reply(&[], out);
         }
-        Opcode::MANIFEST => asked.reply_json(
+        Opcode::MANIFEST => responder.reply_json(
             Status::SUCCESS,
             &manifest_json(&newest_manifest(table)),
             out,
@@ -74,19 +71,21 @@ pub(super) fn answer(
             } else {
                 frame.value
             };
-            collection_id(&newest_manifest(table), path, asked, out)?;
+            collection_id(&newest_manifest(table), path, responder, out)?;
         }
         _ => {
-            return Err(Denial(
-                Status::UNKNOWN_COMMAND,
-                "seqfeed does not implement this command".to_owned(),
-            ));
+            let reason = "seqfeed does not implement this command";
+            return Err(Invalid::new(Status::UNKNOWN_COMMAND, reason).into());
         }
     }
     Ok(())
 }
 
-fn open(table: &PartitionTable, partition: PartitionId) -> Result<(Role, PartitionInfo), Invalid> {
+/// Returns the role and the state of a partition that is open on this node.
+fn open_partition(
+    table: &PartitionTable,
+    partition: PartitionId,
+) -> Result<(Role, PartitionInfo), Invalid> {
     let exists = table.check(partition).is_ok();
     let info = exists.then(|| PartitionInfo::read(table, partition));
     info.and_then(|info| Some((info.role?, info)))
@@ -96,6 +95,7 @@ fn open(table: &PartitionTable, partition: PartitionId) -> Result<(Role, Partiti
         ))
 }
 
+/// Returns the reply to observe seqno, which asks how far the branch `uuid` is written and durable.
 fn observe(
     table: &PartitionTable,
     partition: PartitionId,
@@ -103,19 +103,14 @@ fn observe(
 ) -> Result<Vec<u8>, Invalid> {
     let uuid = uuid.try_into().map(u64::from_be_bytes);
     let uuid = uuid.map_err(|_| Invalid::einval("the value must be a uuid"))?;
-    let (role, info) = open(table, partition)?;
+    let (role, info) = open_partition(table, partition)?;
     require(
         role != Role::Dead,
         Invalid::new(Status::NOT_MY_VBUCKET, "the vbucket is dead"),
     )?;
-    let age = info
-        .failover_log
-        .iter()
-        .position(|branch| branch.uuid == uuid);
-    let age = age.ok_or(Invalid::new(
-        Status::KEY_ENOENT,
-        "the vbucket has never had this uuid",
-    ))?;
+    let mut branches = info.failover_log.iter();
+    let unknown = Invalid::new(Status::KEY_ENOENT, "the vbucket has never had this uuid");
+    let age = branches.position(|at| at.uuid == uuid).ok_or(unknown)?;
     let mut fields = vec![
         info.failover_log[0].uuid,
         info.durable_seqno.0,
@@ -125,47 +120,41 @@ fn observe(
     if let Some(next) = age.checked_sub(1) {
         fields.extend([uuid, info.failover_log[next].start.0]);
     }
-    let head = [u8::from(age > 0)]
-        .into_iter()
-        .chain(partition.to_be_bytes());
-    Ok(head
-        .chain(fields.into_iter().flat_map(u64::to_be_bytes))
-        .collect())
+    let mut reply = vec![u8::from(age > 0)];
+    reply.extend(partition.to_be_bytes());
+    reply.extend(fields.into_iter().flat_map(u64::to_be_bytes));
+    Ok(reply)
 }
 
-fn seqno_figures(table: &PartitionTable, group: &[u8]) -> Result<Vec<(String, u64)>, Invalid> {
+fn seqno_stats(table: &PartitionTable, group: &[u8]) -> Result<Vec<(String, u64)>, Invalid> {
     let unknown = Invalid::new(Status::KEY_ENOENT, "the only group is vbucket-seqno");
-    let partitions = match str::from_utf8(group)
-        .ok()
-        .and_then(|group| group.strip_prefix("vbucket-seqno"))
-    {
-        Some("") => {
-            Vec::from_iter((0..table.count()).filter_map(|id| Some((id, open(table, id).ok()?.1))))
-        }
+    let group = str::from_utf8(group).unwrap_or_default();
+    let partitions = match group.strip_prefix("vbucket-seqno") {
+        Some("") => Vec::from_iter(
+            (0..table.count()).filter_map(|id| Some((id, open_partition(table, id).ok()?.1))),
+        ),
         argument => {
             let id = argument
                 .and_then(|id| id.strip_prefix(' ')?.parse().ok())
                 .ok_or(unknown)?;
-            vec![(id, open(table, id)?.1)]
+            vec![(id, open_partition(table, id)?.1)]
         }
     };
-    let figures = partitions.into_iter().flat_map(|(id, info)| {
+    let stats = partitions.into_iter().flat_map(|(id, info)| {
+        let uuid = info.failover_log.first().map_or(0, |branch| branch.uuid);
         let named = [
             ("high_seqno", info.high_seqno.0),
             ("abs_high_seqno", info.high_seqno.0),
             ("last_persisted_seqno", info.durable_seqno.0),
             ("high_prepared_seqno", info.high_prepared_seqno.0),
-            (
-                "uuid",
-                info.failover_log.first().map_or(0, |branch| branch.uuid),
-            ),
+            ("uuid", uuid),
         ];
         named.map(|(name, value)| (format!("vb_{id}:{name}"), value))
     });
-    Ok(figures.collect())
+    Ok(stats.collect())
 }
 
-/// Each partition has its own, and a replica's can be behind.
+/// Returns the newest list of collections. Each partition has its own, and a replica's can lag.
 fn newest_manifest(table: &PartitionTable) -> Arc<Manifest> {
     let all = (0..table.count()).map(|partition| table.manifest(partition));
     all.max_by_key(|manifest| manifest.uid())
@@ -187,7 +176,7 @@ fn manifest_json(manifest: &Manifest) -> Vec<u8> {
 fn collection_id(
     manifest: &Manifest,
     path: &[u8],
-    asked: Asked,
+    responder: Responder,
     out: &mut Vec<u8>,
 ) -> Result<(), Invalid> {
     let parts = str::from_utf8(path)
@@ -202,60 +191,53 @@ fn collection_id(
         None => (Status::UNKNOWN_COLLECTION, "there is no such collection"),
         Some((id, _)) => {
             let extras = [&uid.to_be_bytes()[..], &id.to_be_bytes()].concat();
-            asked.send(
-                Frame {
-                    extras: &extras,
-                    ..asked.success()
-                },
-                out,
-            );
+            let mut reply = responder.success();
+            reply.extras = &extras;
+            responder.send(reply, out);
             return Ok(());
         }
     };
     let refusal = json!({"manifest_uid": format!("{uid:x}"), "error": {"context": context}});
-    asked.reply_json(status, &to_json(&refusal), out);
+    responder.reply_json(status, &to_json(&refusal), out);
     Ok(())
 }
 
 pub(super) fn parse_json<T: serde::de::DeserializeOwned>(
     value: &[u8],
     max_bytes: usize,
-) -> Result<T, Denial> {
+) -> Result<T, ErrorReply> {
     require(
         value.len() <= max_bytes,
         Invalid::new(Status::E2BIG, "the request is too long"),
     )?;
     serde_json::from_slice(value)
-        .map_err(|cause| Denial(Status::EINVAL, format!("the request is malformed: {cause}")))
+        .map_err(|cause| ErrorReply(Status::EINVAL, format!("the request is malformed: {cause}")))
 }
 
-/// The value of each reply to a request for the status, or for the reports.
+/// Returns the value of each reply to a request for the status, or for the reports.
 pub(super) fn status<'a>(
-    shared: &'a Shared,
+    server: &'a ServerState,
     frame: &Frame<'_>,
-) -> Result<impl Iterator<Item = Vec<u8>> + use<'a>, Denial> {
-    let (table, partitions) = (
-        shared.table(),
-        parse_json::<Vec<PartitionId>>(frame.value, MAX_JSON_BYTES)?,
-    );
+) -> Result<impl Iterator<Item = Vec<u8>> + use<'a>, ErrorReply> {
+    let table = server.table();
+    let partitions: Vec<PartitionId> = parse_json(frame.value, MAX_JSON_BYTES)?;
     for &partition in &partitions {
         table
             .check(partition)
-            .map_err(|unknown| Denial(Status::EINVAL, unknown.to_string()))?;
+            .map_err(|unknown| ErrorReply(Status::EINVAL, unknown.to_string()))?;
     }
     let is_for_reports = frame.opcode == REPORTS;
     let (sources, streams) = match partitions.is_empty() || is_for_reports {
         true => Default::default(),
-        false => (shared.config.followed(), stats::streams(shared)),
+        false => (server.config.followed(), stats::streams(server)),
     };
     let mut readers = BTreeMap::<_, Vec<_>>::new();
     for stream in streams {
         readers.entry(stream.partition).or_default().push(stream);
     }
     let node = NodeJson {
-        name: shared.config.name.clone(),
+        name: server.config.name.clone(),
         partition_count: table.count(),
-        orders: ORDER_VERSION,
     };
     let partitions = partitions.into_iter().map(move |id| {
         let report = Report::read(table, id);

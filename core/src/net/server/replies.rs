@@ -1,4 +1,5 @@
-//! The replies that a connection owes, in the order of their requests.
+//! Encodes replies, and queues those that wait for the host or the engine. A session has one
+//! `ReplyQueue`, which sends replies in the order of their requests and counts their memory.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -6,89 +7,75 @@ use std::task::{Context, Poll};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 
-use super::counters::Counters;
+use super::counters::ServerCounters;
 use crate::change::KeySet;
 use crate::dcp::wire::{Datatype, Frame, Invalid, Opcode, Status};
-use crate::net::control::explanation;
 use crate::net::document::{Answer, Document, Key, Refusal, Write, Written, server_side};
-use crate::net::hello::{self, Agreed};
-use crate::net::socket::FULL_BYTES;
+use crate::net::hello::{self, HelloFeatures};
+use crate::net::protocol::explanation;
+use crate::net::socket::HIGH_WATER_BYTES;
 
 /// What one connection's requests may cost at once. One request may overshoot it.
 const BUDGET_BYTES: usize = 32 << 20;
-/// Besides its key and its value.
+/// What a write costs besides its key and its value.
 const WRITE_BYTES: usize = 2 << 10;
 const MIN_READ_BYTES: usize = 2 << 20;
 
-/// How large the document is cannot be known, so it is taken to be as large as any so far.
-pub(super) fn read_cost_bytes(counters: &Counters) -> usize {
+/// Estimates a read's memory. The document is taken to be as large as the largest so far.
+pub(super) fn read_cost_bytes(counters: &ServerCounters) -> usize {
     MIN_READ_BYTES.max(counters.longest_value_bytes.get() as usize)
 }
 
 pub(super) fn write_cost_bytes(write: &Write) -> usize {
-    let value_bytes = write
-        .content
-        .as_ref()
-        .map_or(0, |content| content.value.len());
+    let content = write.content.as_ref();
+    let value_bytes = content.map_or(0, |content| content.value.len());
     WRITE_BYTES + write.key.bytes.len() + value_bytes
 }
 
-/// A request, for answering.
+/// What is needed to reply to one request.
 #[derive(Clone, Copy)]
-pub(super) struct Asked {
+pub(super) struct Responder {
     pub(super) opcode: Opcode,
     pub(super) opaque: u32,
-    pub(super) agreed: Agreed,
+    pub(super) features: HelloFeatures,
 }
 
-/// A refusal, and what to tell the user.
-pub(super) struct Denial(pub(super) Status, pub(super) String);
+/// The status of a refused request, and the message for the user.
+pub(super) struct ErrorReply(pub(super) Status, pub(super) String);
 
-impl From<Invalid> for Denial {
+impl From<Invalid> for ErrorReply {
     fn from(Invalid { status, reason }: Invalid) -> Self {
         Self(status, reason.to_owned())
     }
 }
 
-impl Asked {
+impl Responder {
     pub(super) fn success(self) -> Frame<'static> {
         Frame::response(self.opcode, Status::SUCCESS, self.opaque)
     }
 
     pub(super) fn send(self, reply: Frame<'_>, out: &mut Vec<u8>) {
         if let Err(cause) = reply.encode(out) {
-            self.deny(Denial(Status::E2BIG, cause.to_string()), out);
+            self.reply_error(ErrorReply(Status::E2BIG, cause.to_string()), out);
         }
     }
 
     pub(super) fn reply(self, value: &[u8], out: &mut Vec<u8>) {
-        self.send(
-            Frame {
-                value,
-                ..self.success()
-            },
-            out,
-        );
+        let base = self.success();
+        self.send(Frame { value, ..base }, out);
     }
 
     pub(super) fn reply_json(self, status: Status, value: &[u8], out: &mut Vec<u8>) {
-        let datatype = if self.agreed.has(hello::JSON) {
-            Datatype::JSON
-        } else {
-            Datatype::empty()
-        };
-        self.send(
-            Frame {
-                datatype,
-                value,
-                ..Frame::response(self.opcode, status, self.opaque)
-            },
-            out,
-        );
+        let mut reply = Frame::response(self.opcode, status, self.opaque);
+        reply.value = value;
+        if self.features.has(hello::JSON) {
+            reply.datatype = Datatype::JSON;
+        }
+        self.send(reply, out);
     }
 
-    pub(super) fn deny(self, Denial(status, message): Denial, out: &mut Vec<u8>) {
-        // Clients read the value of this one as a cluster config.
+    pub(super) fn reply_error(self, ErrorReply(status, message): ErrorReply, out: &mut Vec<u8>) {
+        // Clients would read the value of `NOT_MY_VBUCKET` as a cluster config.
         if status == Status::NOT_MY_VBUCKET || message.is_empty() {
             return self.send(Frame::response(self.opcode, status, self.opaque), out);
         }
@@ -97,40 +84,40 @@ impl Asked {
     }
 
     fn refuse(self, refusal: Refusal, out: &mut Vec<u8>) {
-        let status = refusal.status(self.agreed);
-        let message = if let Refusal::Failed(message) = refusal {
-            message
-        } else {
-            String::new()
+        let status = refusal.status(self.features);
+        let message = match refusal {
+            Refusal::Failed(message) => message,
+            _ => String::new(),
         };
-        self.deny(Denial(status, message), out);
+        self.reply_error(ErrorReply(status, message), out);
     }
 }
 
-enum Outcome {
+enum RequestOutcome {
     Read(Result<Document, Refusal>),
     Wrote(Result<Written, Refusal>),
-    Done(Result<(), Denial>),
+    Done(Result<(), ErrorReply>),
 }
 
-struct Reply {
-    asked: Asked,
+struct FinishedRequest {
+    responder: Responder,
     cost_bytes: usize,
     /// The key of a synchronous write.
     held: Option<Key>,
-    outcome: Outcome,
+    outcome: RequestOutcome,
 }
 
 #[derive(Default)]
-pub(super) struct Replies {
-    owed: FuturesOrdered<Pin<Box<dyn Future<Output = Reply> + Send>>>,
+pub(super) struct ReplyQueue {
+    pending: FuturesOrdered<Pin<Box<dyn Future<Output = FinishedRequest> + Send>>>,
     cost_bytes: usize,
+    /// The keys of the synchronous writes that are under way.
     held: KeySet,
 }
 
-impl Replies {
+impl ReplyQueue {
     pub(super) fn is_empty(&self) -> bool {
-        self.owed.is_empty()
+        self.pending.is_empty()
     }
 
     pub(super) fn cost_bytes(&self) -> usize {
@@ -141,25 +128,26 @@ impl Replies {
         self.cost_bytes < BUDGET_BYTES
     }
 
-    /// A synchronous write takes effect only later, so a request that follows it must wait.
+    /// Returns whether `key` has a synchronous write under way, which a later request must wait
+    /// for.
     pub(super) fn holds(&self, key: &Key) -> bool {
         self.held.contains(key.collection, &key.bytes)
     }
 
-    fn owe(
+    fn push(
         &mut self,
-        asked: Asked,
+        responder: Responder,
         cost_bytes: usize,
         held: Option<Key>,
-        outcome: impl Future<Output = Outcome> + Send + 'static,
+        outcome: impl Future<Output = RequestOutcome> + Send + 'static,
     ) {
         self.cost_bytes += cost_bytes;
         if let Some(key) = &held {
             self.held.insert(key.collection, &key.bytes);
         }
-        self.owed.push_back(Box::pin(async move {
-            Reply {
-                asked,
+        self.pending.push_back(Box::pin(async move {
+            FinishedRequest {
+                responder,
                 cost_bytes,
                 held,
                 outcome: outcome.await,
@@ -167,82 +155,97 @@ impl Replies {
         }));
     }
 
-    pub(super) fn owe_read(&mut self, asked: Asked, cost_bytes: usize, answer: Answer<Document>) {
-        self.owe(asked, cost_bytes, None, async {
-            Outcome::Read(answer.await)
+    pub(super) fn push_read(
+        &mut self,
+        responder: Responder,
+        cost_bytes: usize,
+        answer: Answer<Document>,
+    ) {
+        self.push(responder, cost_bytes, None, async {
+            RequestOutcome::Read(answer.await)
         });
     }
 
-    pub(super) fn owe_write(
+    pub(super) fn push_write(
         &mut self,
-        asked: Asked,
+        responder: Responder,
         write: Write,
         start: impl FnOnce(Write) -> Answer<Written>,
     ) {
         let cost_bytes = write_cost_bytes(&write);
         let (held, answer) = (write.durability.map(|_| write.key.clone()), start(write));
-        self.owe(asked, cost_bytes, held, async {
-            Outcome::Wrote(answer.await)
+        self.push(responder, cost_bytes, held, async {
+            RequestOutcome::Wrote(answer.await)
         });
     }
 
-    pub(super) fn owe_outcome(
+    pub(super) fn push_outcome(
         &mut self,
-        asked: Asked,
-        done: impl Future<Output = Result<(), Denial>> + Send + 'static,
+        responder: Responder,
+        done: impl Future<Output = Result<(), ErrorReply>> + Send + 'static,
     ) {
-        self.owe(asked, WRITE_BYTES, None, async {
-            Outcome::Done(done.await)
+        self.push(responder, WRITE_BYTES, None, async {
+            RequestOutcome::Done(done.await)
         });
     }
 
-    /// Appends those that are ready. If it appends none, the task is woken when one is.
-    pub(super) fn talk(
+    /// Appends the replies that are ready. If it appends none, the task is woken when one is.
+    pub(super) fn produce(
         &mut self,
         context: &mut Context<'_>,
-        counters: &Counters,
+        counters: &ServerCounters,
         out: &mut Vec<u8>,
     ) {
-        let enough = out.len() + FULL_BYTES;
+        let enough = out.len() + HIGH_WATER_BYTES;
         while out.len() < enough
-            && let Poll::Ready(Some(Reply {
-                asked,
+            && let Poll::Ready(Some(FinishedRequest {
+                responder,
                 cost_bytes,
                 held,
                 outcome,
-            })) = self.owed.poll_next_unpin(context)
+            })) = self.pending.poll_next_unpin(context)
         {
             self.cost_bytes -= cost_bytes;
             if let Some(key) = held {
                 self.held.remove(key.collection, &key.bytes);
             }
-            if let Outcome::Read(Ok(document)) = &outcome {
+            if let RequestOutcome::Read(Ok(document)) = &outcome {
                 counters.note_value(document.content.value.len());
             }
             let (counter, encoded) = match outcome {
-                Outcome::Read(Ok(document)) => (
+                RequestOutcome::Read(Ok(document)) => (
                     &counters.reads,
-                    server_side::reply_document(asked.success(), &document, asked.agreed, out),
+                    server_side::reply_document(
+                        responder.success(),
+                        &document,
+                        responder.features,
+                        out,
+                    ),
                 ),
-                Outcome::Wrote(Ok(written)) => (
+                RequestOutcome::Wrote(Ok(written)) => (
                     &counters.writes,
-                    server_side::reply_written(asked.success(), &written, asked.agreed, out),
+                    server_side::reply_written(
+                        responder.success(),
+                        &written,
+                        responder.features,
+                        out,
+                    ),
                 ),
-                Outcome::Read(Err(refusal)) | Outcome::Wrote(Err(refusal)) => {
-                    asked.refuse(refusal, out);
+                RequestOutcome::Read(Err(refusal)) | RequestOutcome::Wrote(Err(refusal)) => {
+                    responder.refuse(refusal, out);
                     (&counters.refusals, Ok(0))
                 }
-                Outcome::Done(done) => {
+                RequestOutcome::Done(done) => {
                     match done {
-                        Ok(()) => asked.reply(&[], out),
-                        Err(denial) => asked.deny(denial, out),
+                        Ok(()) => responder.reply(&[], out),
+                        Err(error) => responder.reply_error(error, out),
                     }
                     continue;
                 }
             };
             counter.add(1);
             if encoded.is_err() {
-                asked.refuse(Refusal::TooLarge, out);
+                responder.refuse(Refusal::TooLarge, out);
             }
         }
     }

@@ -1,13 +1,14 @@
-//! A server's figures.
+//! The statistics that `Server::stats` returns. A status request uses the same list of streams.
 
-use super::shared::Shared;
+use super::state::ServerState;
 use crate::engine::Stats;
 use crate::net::follower::SourceStats;
 use crate::net::status::StreamStats;
 use crate::partition::PartitionInfo;
 
-/// The figures of a server and its engine. Each is read on its own, so they need not agree to the
-/// instant. Totals count from the server's start: the rise of one between two readings is a rate.
+/// The statistics of a server and its engine. Each is read on its own, so they need not agree to
+/// the instant. Totals count from the server's start: the rise of one between two readings is a
+/// rate.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ServerStats {
@@ -21,7 +22,7 @@ pub struct ServerStats {
     pub sources: Vec<SourceStats>,
     /// Connections that are open now.
     pub connections: u64,
-    /// Connections that were closed for being over the limit, or lost their place to another.
+    /// Connections that were refused or evicted at the limit.
     pub refused_connections: u64,
     /// What connections hold of the [limit](super::ServerConfig::max_buffered_bytes) that they share.
     pub buffered_bytes: u64,
@@ -40,18 +41,18 @@ pub struct ServerStats {
 }
 
 impl ServerStats {
-    pub(super) fn read(shared: &Shared) -> Self {
-        let (table, counters) = (shared.table(), &shared.counters);
+    pub(super) fn read(server: &ServerState) -> Self {
+        let (table, counters) = (server.table(), &server.counters);
         Self {
-            engine: Stats::read(&shared.internals),
+            engine: Stats::read(&server.internals),
             partitions: (0..table.count())
                 .map(|id| PartitionInfo::read(table, id))
                 .collect(),
-            streams: streams(shared),
-            sources: shared.config.followed(),
-            connections: shared.places.lock().taken() as u64,
+            streams: streams(server),
+            sources: server.config.followed(),
+            connections: server.slots.lock().taken() as u64,
             refused_connections: counters.refused_connections.get(),
-            buffered_bytes: shared.budget.used_bytes(),
+            buffered_bytes: server.budget.used_bytes(),
             failed_logins: counters.failed_logins.get(),
             reads: counters.reads.get(),
             writes: counters.writes.get(),
@@ -62,25 +63,21 @@ impl ServerStats {
     }
 }
 
-pub(super) fn streams(shared: &Shared) -> Vec<StreamStats> {
-    let readers = shared.readers.lock().clone();
+pub(super) fn streams(server: &ServerState) -> Vec<StreamStats> {
+    let feeds = server.feeds.lock().clone();
     let mut streams = Vec::new();
-    for (connection, reader) in readers {
-        let progress = reader.feed.lock().progress();
-        streams.extend(progress.into_iter().map(|(partition, sent_seqno)| {
-            StreamStats {
+    for (connection, feed) in feeds {
+        let progress = feed.state.lock().progress();
+        for (partition, sent_seqno) in progress {
+            let high_seqno = server.table().head(partition).high();
+            streams.push(StreamStats {
                 connection,
-                name: reader.name.clone(),
+                name: feed.name.clone(),
                 partition,
                 sent_seqno,
-                lag_seqnos: shared
-                    .table()
-                    .head(partition)
-                    .high()
-                    .0
-                    .saturating_sub(sent_seqno.0),
-            }
-        }));
+                lag_seqnos: high_seqno.0.saturating_sub(sent_seqno.0),
+            });
+        }
     }
     streams
 }

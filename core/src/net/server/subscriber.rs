@@ -1,4 +1,5 @@
-//! The server's end of a remote subscription.
+//! The server's end of a `RemoteSubscription`. It runs a local subscription as a connection's feed,
+//! and encodes the events of that.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -6,28 +7,28 @@ use std::time::Duration;
 use crate::event::RecvError;
 use crate::history::Positions;
 use crate::net::error::{Error, malformed};
-use crate::net::remote::codec::{self, Message};
-use crate::net::socket::FULL_BYTES;
+use crate::net::remote::codec::{self, ServerMessage};
+use crate::net::socket::HIGH_WATER_BYTES;
 use crate::stream::EngineInternals;
 use crate::subscription::Subscription;
 use crate::sync::Arc;
 
-pub(super) struct Subscriber {
+pub(super) struct ServedSubscription {
     subscription: Subscription,
-    resumes: u64,
-    /// The peer has been told that nothing comes, unless it resumes.
+
+    /// Whether there is nothing more to send until the peer resumes.
     has_no_more: bool,
     scratch: Vec<u8>,
 }
 
-impl Subscriber {
+impl ServedSubscription {
     pub(super) fn new(internals: &Arc<EngineInternals>, request: &[u8]) -> Result<Self, String> {
         let request = codec::decode_request(request).map_err(|_| "the request is malformed")?;
         let subscription = Subscription::new(internals, &request, Duration::ZERO)
             .map_err(|refused| refused.to_string())?;
         Ok(Self {
             subscription,
-            resumes: 0,
+
             has_no_more: false,
             scratch: Vec::new(),
         })
@@ -37,8 +38,8 @@ impl Subscriber {
         self.subscription.positions()
     }
 
-    pub(super) fn talk(&mut self, context: &mut Context<'_>, out: &mut Vec<u8>) {
-        let enough = out.len() + 4 * FULL_BYTES;
+    pub(super) fn produce(&mut self, context: &mut Context<'_>, out: &mut Vec<u8>) {
+        let enough = out.len() + 4 * HIGH_WATER_BYTES;
         while !self.has_no_more
             && out.len() < enough
             && let Poll::Ready(next) = self.subscription.poll_recv(context)
@@ -51,18 +52,19 @@ impl Subscriber {
                     codec::encode_event(event, scratch, out);
                     continue;
                 }
-                Ok(None) => Message::Done,
-                Err(RecvError::MustResume(_)) => Message::Stalled(self.resumes),
+                Ok(None) => ServerMessage::Done,
+                // The peer has been sent the rollback, so it knows that it must resume.
+                Err(RecvError::MustResume(_)) => return,
                 Err(RecvError::Closed { partition }) => {
                     let at = self.subscription.position(partition);
-                    Message::CutShort(at.expect("it has a stream").clone())
+                    ServerMessage::CutShort(at.expect("it has a stream").clone())
                 }
                 Err(error) => {
                     cause = match &error {
                         RecvError::Store { cause, .. } => cause.to_string(),
                         _ => error.to_string(),
                     };
-                    Message::Failed(error.partition(), &cause)
+                    ServerMessage::Failed(error.partition(), &cause)
                 }
             };
             message.encode(scratch, out);
@@ -70,11 +72,11 @@ impl Subscriber {
     }
 
     pub(super) fn resume(&mut self, position: &[u8]) -> Result<(), Error> {
-        // It is refused if the stream has ended meanwhile, as the peer is about to hear.
-        let _ = self
-            .subscription
-            .resume(codec::decode_position(position).map_err(malformed)?);
-        (self.resumes, self.has_no_more) = (self.resumes + 1, false);
+        let position = codec::decode_position(position).map_err(malformed)?;
+        // The resume fails if the stream has ended meanwhile, and the peer is about to get that
+        // event.
+        let _ = self.subscription.resume(position);
+        self.has_no_more = false;
         Ok(())
     }
 }

@@ -161,10 +161,8 @@ impl Model {
                 .await
                 .unwrap();
             for (key, history) in self.keys.iter_mut().enumerate() {
-                let state = match client.get(&Key::from(key.to_string())).await.unwrap() {
-                    Err(Refusal::NotFound) => None,
-                    read => Some(String::from_utf8(read.unwrap().content.value).unwrap()),
-                };
+                let document = client.get(&Key::from(key.to_string())).await.unwrap();
+                let state = document.map(|read| String::from_utf8(read.content.value).unwrap());
                 let allowed = if has_failed_over {
                     &history.since_replicated
                 } else {

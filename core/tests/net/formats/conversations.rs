@@ -1,8 +1,8 @@
-//! What each end says, byte for byte.
+//! The frames that each end sends in each conversation, byte for byte.
 
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Datatype, Frame, HEADER_BYTES, Opcode, Status};
+use seqfeed::dcp::wire::{Datatype, Frame, Opcode, Status};
 use seqfeed::net::{Condition, Content, Document, Key, Refusal, Write, Written};
 use seqfeed::{DurabilityLevel, Metadata, Requirement, Seqno};
 
@@ -12,7 +12,7 @@ pub const SUBSCRIBE: Opcode = Opcode(0xea);
 pub const EVENT: Opcode = Opcode(0xeb);
 pub const RESUME: Opcode = Opcode(0xec);
 pub const STATUS: Opcode = Opcode(0xed);
-pub const ORDER: Opcode = Opcode(0xee);
+pub const ADMIN: Opcode = Opcode(0xee);
 pub const REPORTS: Opcode = Opcode(0xef);
 pub const FEATURES: [u16; 10] = [3, 4, 6, 7, 8, 0x0a, 0x0b, 0x10, 0x11, 0x12];
 /// The branch of a server that the test plays.
@@ -39,11 +39,7 @@ pub fn versioned<'a>(opcode: Opcode, version: &'a [u8], value: &'a [u8]) -> Fram
 }
 
 pub fn ask(opcode: Opcode, value: &[u8]) -> Line {
-    Line::Client(encoded(versioned(opcode, &[1], value)))
-}
-
-pub fn ask_in_version_2(opcode: Opcode, value: &str) -> Line {
-    Line::Client(encoded(versioned(opcode, &[2], value.as_bytes())))
+    Line::Client(encoded(versioned(opcode, &[2], value)))
 }
 
 pub fn success(opcode: Opcode) -> Frame<'static> {
@@ -65,17 +61,18 @@ pub fn event(kind: u8, key: &[u8], value: &[u8]) -> Line {
     }))
 }
 
-/// A consistent one, of partition 0, with no filter.
+/// Encodes a consistent position of partition 0, with no filter.
 pub fn position(uuid: u64, seqno: u64) -> Vec<u8> {
     let fields = [uuid, seqno, seqno, seqno, 0].map(u64::to_be_bytes);
     [&[0, 0], fields.as_flattened(), &[0]].concat()
 }
 
-/// A reader from another history is sent back, and then reads a put and a deletion.
+/// A reader from another history is rolled back, and then reads a put and a deletion.
 pub fn subscription(uuid: u64) -> Vec<Line> {
     let stranger = position(9, 5);
-    // The flags, partition 0, its end, and no filter.
-    let request: [&[u8]; 5] = [
+    // These are the heartbeat interval, the flags, partition 0, its end, and no filter.
+    let request: [&[u8]; 6] = [
+        &30_000_u32.to_be_bytes(),
         &[16],
         &[0, 0, 0, 1, 0, 0],
         &[0, 0, 0, 1, 0, 0],
@@ -97,22 +94,11 @@ pub fn subscription(uuid: u64) -> Vec<Line> {
             ..success(SUBSCRIBE)
         })),
         event(3, b"", &[0; 8]),
-        event(6, b"", &[0; 8]),
         Line::Client(encoded(versioned(RESUME, &[], &position(0, 0)))),
         event(2, &position(uuid, 2), &records.concat()),
         event(4, &position(uuid, 2), &[0]),
         event(7, b"", b""),
     ]
-}
-
-/// The request starts with the interval between heartbeats, here 30 s. The rest is the same.
-pub fn subscription_of_version_2(uuid: u64) -> Vec<Line> {
-    let mut lines = subscription(uuid);
-    if let Line::Client(first) = &lines[0] {
-        let request = [&30_000_u32.to_be_bytes(), &first[HEADER_BYTES + 1..]].concat();
-        lines[0] = Line::Client(encoded(versioned(SUBSCRIBE, &[2], &request)));
-    }
-    lines
 }
 
 /// A subscription to no partition, with 1 s between heartbeats, and then one of them each way.
@@ -127,80 +113,36 @@ pub fn heartbeats() -> Vec<Line> {
     ]
 }
 
-/// The server's release, by the format that it stores.
-#[derive(Clone, Copy)]
-pub enum Release {
-    First,
-    Second,
+/// The empty status request with which every client ends its connecting.
+pub fn introduction() -> Vec<Line> {
+    let node = r#"{"name":"a","partition_count":1}"#;
+    vec![ask(STATUS, b"[]"), json(STATUS, Status::SUCCESS, node)]
 }
 
-impl Release {
-    /// The answer to a status of version 1, which ends with `added` from the second release on.
-    fn status(self, fields: &str, added: &str) -> Line {
-        let object = match self {
-            Self::First => format!("{{{fields}}}"),
-            Self::Second => format!("{{{fields},{added}}}"),
-        };
-        json(STATUS, Status::SUCCESS, &object)
-    }
-}
-
-pub fn introduction(release: Release) -> Vec<Line> {
-    vec![
-        ask(STATUS, b"[]"),
-        release.status(r#""name":"a","partition_count":1"#, r#""orders":2"#),
-    ]
-}
-
-pub fn status(release: Release, uuid: u64) -> Vec<Line> {
+pub fn status(uuid: u64) -> Vec<Line> {
     let partition = concat!(
-        r#""id":0,"role":"active","unconfirmed":false,"failover_log":[[UUID,0]],"#,
+        r#"{"id":0,"role":"active","unconfirmed":false,"failover_log":[[UUID,0]],"#,
         r#""high_seqno":2,"durable_seqno":2,"high_prepared_seqno":0,"open_prepares":0,"#,
         r#""consistent":true,"behind_itself":false,"topology":[["a","b",null]],"#,
         r#""moving_to":null,"collections":[],"source":null,"is_streaming":false,"#,
-        r#""readers":[{"connection":0,"name":"subscriber","sent_seqno":2,"lag_seqnos":0}]"#,
+        r#""readers":[{"connection":0,"name":"subscriber","sent_seqno":2,"lag_seqnos":0}],"#,
+        r#""term":0,"purge_seqno":0,"absent_replicas":[["b",2]]}"#,
     );
+    let partition = partition.replace("UUID", &uuid.to_string());
     vec![
         ask(STATUS, b"[0]"),
-        introduction(release).remove(1),
-        release.status(
-            &partition.replace("UUID", &uuid.to_string()),
-            r#""term":0,"absent_replicas":[["b",2]]"#,
-        ),
+        introduction().remove(1),
+        json(STATUS, Status::SUCCESS, &partition),
     ]
 }
 
-/// Every order of version 1.
-pub fn first_orders() -> Vec<Line> {
-    let refusal = concat!(
-        r#"{"error":{"context":"the request is from an older release of seqfeed, whose changes "#,
-        r#"of role are not safe; upgrade the tool or node that sent it"}}"#,
-    );
-    let orders = [
-        r#"{"partitions":[0],"command":{"set_role":"active"}}"#,
-        r#"{"partitions":[],"command":"promote_accepting_loss"}"#,
-        r#"{"partitions":[0],"command":"commit_inherited"}"#,
-        r#"{"partitions":[0],"command":{"set_topology":[["a","b",null]]}}"#,
-        r#"{"partitions":[],"command":{"follow":{"source":"b:1"}}}"#,
-        r#"{"partitions":[],"command":{"follow_afresh":{"source":"b:1"}}}"#,
-        r#"{"partitions":[0],"command":{"take_over":{"source":"b","own_address":"a:1"}}}"#,
-    ];
-    let refused = |order: &str| {
-        [
-            ask(ORDER, order.as_bytes()),
-            json(ORDER, Status::NOT_SUPPORTED, refusal),
-        ]
-    };
-    orders.into_iter().flat_map(refused).collect()
-}
-
-/// Every command of version 2, and then the status. None of them has the server dial anything.
+/// Every admin command, and then the status. No command makes the server connect to anything.
 pub fn control(uuid: u64) -> Vec<Line> {
     let run = |partitions: &str, command: &str| {
-        let order = format!(r#"{{"run":{{"partitions":{partitions},"command":{command}}}}}"#);
-        ask_in_version_2(ORDER, &order)
+        let admin = format!(r#"{{"run":{{"partitions":{partitions},"command":{command}}}}}"#);
+        ask(ADMIN, admin.as_bytes())
     };
-    let mut lines = introduction(Release::Second);
+    let mut lines = introduction();
     let none = r#"{"Ok":[]}"#;
     for (partitions, command, outcome) in [
         ("[0]", r#"{"set_role":"active"}"#, none),
@@ -239,24 +181,24 @@ pub fn control(uuid: u64) -> Vec<Line> {
     ] {
         lines.extend([
             run(partitions, command),
-            json(ORDER, Status::SUCCESS, outcome),
+            json(ADMIN, Status::SUCCESS, outcome),
         ]);
     }
     lines.extend([
         run("[0]", r#"{"take_over":{"source":"b","own_address":"a:1"}}"#),
         json(
-            ORDER,
+            ADMIN,
             Status::EINVAL,
             r#"{"error":{"context":"\"b\" is not an address of the form HOST:PORT"}}"#,
         ),
     ]);
-    lines.extend(status(Release::Second, uuid));
+    lines.extend(status(uuid));
     lines
 }
 
 /// The report of the partition that [`control`] leaves.
 pub fn reports(instance: u64, uuid: u64) -> Vec<Line> {
-    let numbers = |numbers: &[u64]| Vec::from_iter(numbers.iter().flat_map(|it| it.to_be_bytes()));
+    let numbers = |numbers: &[u64]| Vec::from_iter(numbers.iter().flat_map(|n| n.to_be_bytes()));
     let fields: [&[u8]; 10] = [
         // The kind, the format and the flags.
         b"R\x02\x01",
@@ -283,8 +225,8 @@ pub fn reports(instance: u64, uuid: u64) -> Vec<Line> {
         }))
     };
     vec![
-        ask_in_version_2(REPORTS, "[0]"),
-        reply(br#"{"name":"a","partition_count":1,"orders":2}"#),
+        ask(REPORTS, b"[0]"),
+        reply(br#"{"name":"a","partition_count":1}"#),
         reply(&report),
     ]
 }
@@ -301,18 +243,19 @@ pub fn steps() -> Vec<Line> {
         r#""commit_inherited""#,
     ];
     let refused = |step| {
+        let request = format!(r#"{{"steps":[[0,{expected},{step}]]}}"#);
         [
-            ask_in_version_2(ORDER, &format!(r#"{{"steps":[[0,{expected},{step}]]}}"#)),
-            json(ORDER, Status::SUCCESS, r#"[{"Err":"Changed"}]"#),
+            ask(ADMIN, request.as_bytes()),
+            json(ADMIN, Status::SUCCESS, r#"[{"Err":"Changed"}]"#),
         ]
     };
     steps.into_iter().flat_map(refused).collect()
 }
 
-/// A read, and then the two of [`writes`].
-pub fn documents(release: Release) -> Vec<Line> {
+/// A read, the two [`writes`], the read of a missing document, and a refused read.
+pub fn documents() -> Vec<Line> {
     let token = [UUID, 3].map(u64::to_be_bytes);
-    let mut lines = introduction(release);
+    let mut lines = introduction();
     lines.extend([
         Line::Client(encoded(request(Opcode::GET, b"\x08k", b""))),
         Line::Server(encoded(Frame {
@@ -341,6 +284,17 @@ pub fn documents(release: Release) -> Vec<Line> {
             0,
         ))),
     ]);
+    for (key, status) in [
+        (b"\0none", Status::KEY_ENOENT),
+        (b"\0away", Status::NOT_MY_VBUCKET),
+    ] {
+        lines.push(Line::Client(encoded(request(Opcode::GET, key, b""))));
+        lines.push(Line::Server(encoded(Frame::response(
+            Opcode::GET,
+            status,
+            0,
+        ))));
+    }
     lines
 }
 
@@ -350,7 +304,7 @@ pub fn document() -> Document {
     Document::new(b"{}".to_vec(), metadata)
 }
 
-/// Each with its outcome.
+/// Returns two writes, each with its outcome.
 pub fn writes() -> [(Write, Result<Written, Refusal>); 2] {
     let content: Content = document().content;
     let mut replace = Write::set(Key::new(8, "k"), content);

@@ -1,18 +1,17 @@
-//! Each version of our own requests, and the documents' requests, byte for byte.
+//! Our own requests and the requests for documents, byte for byte.
 //!
-//! Other releases are at the other end, so each conversation is played to a real server and to a
-//! real client. Never change one: a later version gets its own, and the server still plays these.
-//! There are two exceptions. A status may gain fields, and an order of version 1 is refused.
+//! Each conversation is played to a real server and to a real client. A change to one needs a new
+//! version of the requests, except that a status may gain fields.
 
 mod conversations;
 
 use std::io::Write as _;
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Frame, FrameKind, Opcode, Status};
+use seqfeed::dcp::wire::{Frame, Opcode, Status};
 use seqfeed::net::{
-    Answer, Client, ClientConfig, Document, Documents, Error, Key, RemoteSubscription, Write,
-    Written,
+    Answer, Client, ClientConfig, Document, Documents, Error, Key, Refusal, RemoteSubscription,
+    Write, Written,
 };
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
@@ -27,8 +26,11 @@ struct Host;
 
 impl Documents for Host {
     fn get(&self, key: Key) -> Answer<Document> {
-        assert_eq!(key, Key::new(8, "k"));
-        Box::pin(async { Ok(document()) })
+        Box::pin(std::future::ready(match (key.collection, &key.bytes[..]) {
+            (8, b"k") => Ok(document()),
+            (0, b"away") => Err(Refusal::NotActive),
+            _ => Err(Refusal::NotFound),
+        }))
     }
 
     fn write(&self, write: Write) -> Answer<Written> {
@@ -39,12 +41,12 @@ impl Documents for Host {
 
 /// Returns the frame's opaque.
 fn expect(peer: &mut Raw, expected: &[u8]) -> u32 {
-    let mut heard = peer.hear().expect("the peer closed the connection");
-    heard.bytes[12..16].fill(0);
-    let [heard_text, expected] =
-        [&heard.bytes, expected].map(|bytes| bytes.escape_ascii().to_string());
-    assert_eq!(heard_text, expected);
-    heard.opaque
+    let mut received = peer.receive().expect("the peer closed the connection");
+    received.bytes[12..16].fill(0);
+    let [received_text, expected] =
+        [&received.bytes, expected].map(|bytes| bytes.escape_ascii().to_string());
+    assert_eq!(received_text, expected);
+    received.opaque
 }
 
 fn play_the_client(node: &Node, lines: Vec<Line>) -> Raw {
@@ -58,7 +60,7 @@ fn play_the_client(node: &Node, lines: Vec<Line>) -> Raw {
     server
 }
 
-/// Has `client` talk to a server that says `lines`, and expects the rest of them.
+/// Runs `client` against a mock server, which sends its own `lines` and expects the client's.
 fn play_the_server(lines: Vec<Line>, client: impl AsyncFnOnce(&str)) {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
@@ -74,11 +76,11 @@ fn play_on(listener: &std::net::TcpListener, lines: Vec<Line>) {
         (Opcode::HELLO, features.as_flattened()),
         (Opcode::SELECT_BUCKET, &[]),
     ] {
-        let Heard {
+        let ReceivedFrame {
             opaque,
             opcode: asked,
             ..
-        } = client.hear().unwrap();
+        } = client.receive().unwrap();
         assert_eq!(asked, opcode);
         client.send([Frame {
             opaque,
@@ -115,29 +117,26 @@ fn a_server_plays_every_conversation() {
         );
         let uuid = node.info(0).failover_log[0].uuid;
         let _reader = play_the_client(&node, subscription(uuid));
-        play_the_client(&node, first_orders());
-        assert_eq!(node.info(0).topology, None);
         play_the_client(&node, steps());
         let mut server = play_the_client(&node, control(uuid));
         // The instance is drawn at random, and only a report shows it.
         server.ask(versioned(REPORTS, &[2], b"[0]"));
-        let instance = server.hear().unwrap().bytes[27..35].try_into().unwrap();
+        let instance = server.receive().unwrap().bytes[27..35].try_into().unwrap();
         play_the_client(&node, reports(u64::from_be_bytes(instance), uuid));
-        play_the_client(&node, documents(Release::Second));
-        play_the_client(&node, subscription_of_version_2(uuid));
+        play_the_client(&node, documents());
         play_the_client(&node, heartbeats());
     });
 }
 
 #[test]
-fn a_subscriber_speaks_version_2() {
+fn a_subscriber_plays_its_conversation() {
     let mut saved = [&b"P\x01"[..], &position(9, 5)].concat();
     saved.extend(crc32fast::hash(&saved).to_be_bytes());
     let saved = Positions::from_iter([Position::from_bytes(&saved).unwrap()]);
     let request = Request::from_positions(saved)
         .partitions([0])
         .until(0, Seqno(2));
-    play_the_server(subscription_of_version_2(UUID), async |address| {
+    play_the_server(subscription(UUID), async |address| {
         let config = ClientConfig::new().silence_timeout(Duration::from_secs(180));
         let mut feed = RemoteSubscription::connect(address, &config, request)
             .await
@@ -206,33 +205,22 @@ fn topology() -> Option<Topology> {
     Topology::new([Some("a"), Some("b"), None]).ok()
 }
 
-/// Returns the absent replicas.
-async fn check_status(client: &mut Client) -> Vec<(String, u64)> {
-    let status = client.status([0]).await.unwrap().remove(0);
-    let (info, reader) = (status.info, &status.readers[0]);
-    assert_eq!((info.role, info.topology), (Some(Role::Active), topology()));
-    assert_eq!(
-        (info.failover_log[0].uuid, info.high_seqno),
-        (UUID, Seqno(2))
-    );
-    assert_eq!((&*reader.name, reader.sent_seqno), ("subscriber", Seqno(2)));
-    status.absent_replicas
-}
-
 #[test]
-fn a_client_reads_the_status_of_the_first_release_and_gives_it_no_order() {
-    let lines = [introduction(Release::First), status(Release::First, UUID)].concat();
+fn a_client_shows_why_an_older_server_refuses_it() {
+    let advice = "the request is from a newer release of seqfeed; upgrade the server";
+    let refusal = format!(r#"{{"error":{{"context":"{advice}"}}}}"#);
+    let lines = vec![
+        ask(STATUS, b"[]"),
+        json(STATUS, Status::NOT_SUPPORTED, &refusal),
+    ];
     play_the_server(lines, async |address| {
-        let mut client = connect(address).await;
-        let refused = client.set_role([0], Role::Active).await.unwrap_err();
-        assert!(matches!(refused, Error::OlderNode(_)), "{refused:?}");
-        assert!(refused.to_string().ends_with("upgrade it"));
-        assert_eq!(check_status(&mut client).await, []);
+        let refused = Client::connect(address, &ClientConfig::new()).await;
+        assert_eq!(refused.unwrap_err().to_string(), advice);
     });
 }
 
 #[test]
-fn a_client_gives_orders_of_version_2() {
+fn a_client_sends_every_admin_command() {
     play_the_server(control(UUID), async |address| {
         let mut client = connect(address).await;
         client.set_role([0], Role::Active).await.unwrap();
@@ -247,13 +235,21 @@ fn a_client_gives_orders_of_version_2() {
         assert!(is_refused(&refused, &[0], &RoleError::NotAReplica));
         let refused = client.take_over("b", [0], Some("a:1")).await.unwrap_err();
         assert!(refused.to_string().starts_with("\"b\" is not an address"));
-        assert_eq!(check_status(&mut client).await, [("b".to_owned(), 2)]);
+        let status = client.status([0]).await.unwrap().remove(0);
+        let (info, reader) = (status.info, &status.readers[0]);
+        assert_eq!((info.role, info.topology), (Some(Role::Active), topology()));
+        assert_eq!(
+            (info.failover_log[0].uuid, info.high_seqno),
+            (UUID, Seqno(2))
+        );
+        assert_eq!((&*reader.name, reader.sent_seqno), ("subscriber", Seqno(2)));
+        assert_eq!(status.absent_replicas, [("b".to_owned(), 2)]);
     });
 }
 
 #[test]
-fn a_node_reads_reports_of_version_2() {
-    let lines = [introduction(Release::Second), reports(7, UUID)].concat();
+fn a_node_reads_reports() {
+    let lines = [introduction(), reports(7, UUID)].concat();
     play_the_server(lines, async |address| {
         let config = Config::new().partitions(1);
         let node = Node::on("c", MemoryStore::new(), config, |config| config).await;
@@ -267,15 +263,17 @@ fn a_node_reads_reports_of_version_2() {
 }
 
 #[test]
-fn a_client_reads_and_writes_the_documents_of_every_release() {
-    for release in [Release::First, Release::Second] {
-        play_the_server(documents(release), async |address| {
-            let mut client = connect(address).await;
-            assert_eq!(client.get(&Key::new(8, "k")).await.unwrap(), Ok(document()));
-            let (writes, outcomes): (Vec<_>, Vec<_>) = writes().into_iter().unzip();
-            assert_eq!(client.write(&writes).await.unwrap(), outcomes);
-        });
-    }
+fn a_client_reads_and_writes_documents() {
+    play_the_server(documents(), async |address| {
+        let mut client = connect(address).await;
+        let read = client.get(&Key::new(8, "k")).await;
+        assert_eq!(read.unwrap(), Some(document()));
+        let (writes, outcomes): (Vec<_>, Vec<_>) = writes().into_iter().unzip();
+        assert_eq!(client.write(&writes).await.unwrap(), outcomes);
+        assert_eq!(client.get(&"none".into()).await.unwrap(), None);
+        let refused = client.get(&"away".into()).await;
+        assert!(matches!(refused, Err(Error::Document(Refusal::NotActive))));
+    });
 }
 
 #[test]
@@ -283,27 +281,19 @@ fn a_request_of_another_version_is_refused_and_changes_nothing() {
     run(async {
         let node = Node::new("a", Role::Active).await;
         let mut server = node.raw().hello(&FEATURES);
-        let order = br#"{"run":{"partitions":[0],"command":{"set_role":"dead"}}}"#;
-        for (opcode, ours, value) in [
-            (SUBSCRIBE, 2, &[0; 10][..]),
-            (STATUS, 1, b"[]"),
-            (ORDER, 2, order),
-            (REPORTS, 2, b"[]"),
+        let admin = br#"{"run":{"partitions":[0],"command":{"set_role":"dead"}}}"#;
+        for (opcode, value) in [
+            (SUBSCRIBE, &[0; 10][..]),
+            (STATUS, b"[]"),
+            (ADMIN, admin),
+            (REPORTS, b"[]"),
         ] {
-            let newer = server.ask(versioned(opcode, &[ours + 1], value));
-            assert_eq!(
-                newer.kind,
-                FrameKind::Response {
-                    status: Status::NOT_SUPPORTED
-                }
-            );
-            assert!(
-                newer.json()["error"]["context"]
-                    .as_str()
-                    .unwrap()
-                    .ends_with("upgrade the server")
-            );
-            for version in [&[][..], &[0], &[ours, 0]] {
+            for (version, advice) in [(1, "upgrade the program"), (3, "upgrade the server")] {
+                let reply = server.ask(versioned(opcode, &[version], value));
+                assert_eq!(reply.status(), Status::NOT_SUPPORTED);
+                assert!(reply.json().to_string().contains(advice));
+            }
+            for version in [&[][..], &[0], &[2, 0]] {
                 assert_eq!(
                     server.status_of(versioned(opcode, version, value)),
                     Status::EINVAL

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
+use seqfeed::dcp::Status;
 use seqfeed::net::{self, Client, ClientConfig, RemoteSubscription};
 use seqfeed::{Batch, EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
 
@@ -96,8 +97,13 @@ impl SourceNode {
             };
             let is_resuming = checkpoint.delivered.iter().next().is_some();
             let events = events.map_err(|cause| match cause.downcast_ref() {
-                Some(net::Error::Refused { .. }) if is_resuming => cause
-                    .context("cannot resume from the position file, which may be another node's"),
+                Some(net::Error::Refused { status, .. })
+                    if is_resuming && *status == Status::EINVAL =>
+                {
+                    cause.context(
+                        "cannot resume from the position file, which may be another node's",
+                    )
+                }
                 _ => cause,
             })?;
             // This check follows the subscription, so that one of the two sees any failover.

@@ -1,24 +1,27 @@
-//! The client's end of a connection: connecting, logging in, and waiting for replies.
+//! The client's end of a connection: its settings, connecting, logging in, and waiting for replies.
+//! `Client`, `RemoteSubscription` and the follower all start from a `Connection`. A server replies
+//! in the order of the requests, so a reply with any other opaque (request id) is an error.
 
 use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::control::{
-    HEARTBEAT_INTERVALS, MISSED_HEARTBEATS, SILENCE, connection_limit_in, extras_of, refusal_in,
-};
 use super::error::Error;
-use super::hello::{Agreed, BUCKET};
+use super::hello::{BUCKET, HelloFeatures};
 use super::login::Credentials;
-use super::login::scram::{Attempt, Hash, random_text};
-use super::socket::{self, Inbox, Outbox};
+use super::login::scram::{ScramClient, ScramHash, random_text};
+use super::protocol::{
+    HEARTBEAT_INTERVALS, MISSED_HEARTBEATS, PEER_TIMEOUT, connection_limit_in, extras_of,
+    refusal_in,
+};
+use super::socket::{self, FrameReader, FrameWriter};
 use super::tcp;
 use super::tls::{ClientTls, with_advice};
 use crate::dcp::wire::{Frame, FrameKind, Opcode, Status};
@@ -57,68 +60,58 @@ impl ClientConfig {
         Self::default()
     }
 
-    /// Logs in with SCRAM, which never sends the password, and makes the server prove that it
-    /// knows it too. So a server with no user is refused.
-    pub fn user(self, credentials: Credentials) -> Self {
-        Self {
-            credentials: Some(credentials),
-            ..self
-        }
+    /// Logs in with SCRAM, which never sends the password, and makes the server prove that it knows
+    /// the password too. A server with no user is therefore refused.
+    pub fn user(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
     }
 
     /// Uses TLS. The certificate must be for the host in the address.
-    pub fn tls(self, tls: impl Into<ClientTls>) -> Self {
-        Self {
-            tls: Some(tls.into()),
-            ..self
-        }
+    pub fn tls(mut self, tls: impl Into<ClientTls>) -> Self {
+        self.tls = Some(tls.into());
+        self
     }
 
     /// How long connecting and logging in may take. 10 s by default.
-    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
-        Self {
-            connect_timeout,
-            ..self
-        }
+    pub fn connect_timeout(mut self, connect_timeout: Duration) -> Self {
+        self.connect_timeout = connect_timeout;
+        self
     }
 
-    /// How long to wait for a reply while no byte moves. 90 s by default, which is longer than any synchronous write
-    /// takes. A change of roles may take any time, and is given up after 12 s of silence.
-    pub fn reply_timeout(self, reply_timeout: Duration) -> Self {
-        Self {
-            reply_timeout,
-            ..self
-        }
+    /// How long to wait for a reply while no byte moves. 90 s by default, which is longer than any
+    /// synchronous write takes. A change of roles may take any time, and fails after 12 s of
+    /// silence.
+    pub fn reply_timeout(mut self, reply_timeout: Duration) -> Self {
+        self.reply_timeout = reply_timeout;
+        self
     }
 
     /// How long either end of a subscription may be silent before the other gives up. 30 s by
     /// default, and kept within 60 ms to 3 minutes. A reader that is merely slow is not silent.
-    pub fn silence_timeout(self, silence_timeout: Duration) -> Self {
+    pub fn silence_timeout(mut self, silence_timeout: Duration) -> Self {
         let interval = (silence_timeout / MISSED_HEARTBEATS)
             .clamp(*HEARTBEAT_INTERVALS.start(), *HEARTBEAT_INTERVALS.end());
-        Self {
-            heartbeat_interval: interval,
-            ..self
-        }
+        self.heartbeat_interval = interval;
+        self
     }
 
-    /// For asking another node. One that is frozen takes the connection, and then says nothing.
+    /// Returns shorter timeouts for another node, since a frozen one accepts and then never
+    /// replies.
     pub(super) fn for_a_peer(&self) -> Self {
         let connect_timeout = self.connect_timeout.min(Duration::from_secs(4));
-        (self.clone().connect_timeout(connect_timeout)).reply_timeout(SILENCE)
+        (self.clone().connect_timeout(connect_timeout)).reply_timeout(PEER_TIMEOUT)
     }
 
     /// The largest batch that a subscription takes. 1 GiB by default. A batch holds whole
     /// transactions, of up to a quarter of the server's memory budget each.
-    pub fn max_batch_bytes(self, max_batch_bytes: usize) -> Self {
-        Self {
-            max_batch_bytes,
-            ..self
-        }
+    pub fn max_batch_bytes(mut self, max_batch_bytes: usize) -> Self {
+        self.max_batch_bytes = max_batch_bytes;
+        self
     }
 }
 
-/// The host, without the brackets of an IPv6 address, and the port.
+/// Returns the host, without the brackets of an IPv6 address, and the port.
 pub(super) fn host_and_port(address: &str) -> Result<(&str, u16), Error> {
     let parts = address.rsplit_once(':').and_then(|(host, port)| {
         let host = host
@@ -134,9 +127,9 @@ pub(super) fn host_and_port(address: &str) -> Result<(&str, u16), Error> {
 }
 
 pub(super) struct Connection {
-    pub(super) inbox: Inbox,
-    pub(super) outbox: Outbox,
-    pub(super) agreed: Agreed,
+    pub(super) input: FrameReader,
+    pub(super) output: FrameWriter,
+    pub(super) features: HelloFeatures,
     pub(super) reply_timeout: Duration,
     /// The address of this end.
     pub(super) local_ip: IpAddr,
@@ -151,18 +144,19 @@ impl Connection {
             cause,
         };
         let opening = async {
-            let ((inbox, outbox), local_ip) =
-                dial(host, port, config).await.map_err(unreachable)?;
+            let ((input, output), local_ip) = connect_socket(host, port, config)
+                .await
+                .map_err(unreachable)?;
             let mut connection = Self {
-                inbox,
-                outbox,
-                agreed: Agreed::default(),
+                input,
+                output,
+                features: HelloFeatures::default(),
                 reply_timeout: config.reply_timeout,
                 local_ip,
                 last_opaque: 0,
             };
-            match connection.greet(config).await {
-                // A TLS server hangs up at the first bytes of a plain client.
+            match connection.handshake(config).await {
+                // A TLS server closes the connection at the first bytes of a plain client.
                 Err(Error::Closed) if config.tls.is_none() => Err(unreachable(io::Error::other(
                     "it closed the connection at once; if it has TLS, connect with TLS",
                 ))),
@@ -173,17 +167,15 @@ impl Connection {
         opened.map_err(|_| unreachable(io::ErrorKind::TimedOut.into()))?
     }
 
-    async fn greet(&mut self, config: &ClientConfig) -> Result<(), Error> {
-        let granted = self
-            .ask(Opcode::HELLO, AGENT, &Agreed::all().to_bytes())
-            .await?
-            .value;
-        self.agreed = Agreed::parse(granted)
+    async fn handshake(&mut self, config: &ClientConfig) -> Result<(), Error> {
+        let wanted = HelloFeatures::all().to_bytes();
+        let granted = self.request(Opcode::HELLO, AGENT, &wanted).await?.value;
+        self.features = HelloFeatures::parse(granted)
             .ok_or(Error::protocol("it answered HELLO with half a feature"))?;
         if let Some(credentials) = &config.credentials {
             self.log_in(credentials).await?;
         }
-        match self.ask(Opcode::SELECT_BUCKET, BUCKET, &[]).await {
+        match self.request(Opcode::SELECT_BUCKET, BUCKET, &[]).await {
             Err(Error::Refused {
                 status: Status::EACCESS,
                 ..
@@ -193,31 +185,28 @@ impl Connection {
     }
 
     async fn log_in(&mut self, credentials: &Credentials) -> Result<(), Error> {
-        let offered = self.ask(Opcode::SASL_MECHANISMS, "", &[]).await?.value;
-        let is_offered = |hash: &Hash| {
+        let offered = self.request(Opcode::SASL_MECHANISMS, "", &[]).await?.value;
+        let is_offered = |hash: &ScramHash| {
             offered
                 .split(|&byte| byte == b' ')
                 .any(|name| name == hash.mechanism().as_bytes())
         };
-        let hash = Hash::ALL.into_iter().find(is_offered);
+        let hash = ScramHash::ALL.into_iter().find(is_offered);
         let hash = hash.ok_or(Error::Login("the server has no user; connect without one"))?;
         let nonce = &random_text().map_err(|_| Error::Login("the system gave no random nonce"))?;
-        let attempt = Attempt {
+        let attempt = ScramClient {
             hash,
             credentials,
             nonce,
         };
 
-        let opaque = self.send(
-            Opcode::SASL_AUTH,
-            hash.mechanism(),
-            attempt.client_first().as_bytes(),
-        )?;
+        let first = attempt.client_first();
+        let opaque = self.send(Opcode::SASL_AUTH, hash.mechanism(), first.as_bytes())?;
         let answered = attempt.client_final(self.reply(opaque).await?.value);
         let (last, expected) =
             answered.ok_or(Error::Login("the server's challenge is not acceptable"))?;
         match self
-            .ask(Opcode::SASL_STEP, hash.mechanism(), last.as_bytes())
+            .request(Opcode::SASL_STEP, hash.mechanism(), last.as_bytes())
             .await
         {
             Ok(reply) if expected.is(reply.value) => Ok(()),
@@ -241,36 +230,34 @@ impl Connection {
             value,
             ..base
         }
-        .encode(&mut self.outbox.bytes)
+        .encode(&mut self.output.bytes)
         .map_err(|_| Error::RequestTooLarge)?;
         Ok(base.opaque)
     }
 
-    /// Sends what is queued while it waits for the next reply, which must be to `opaque`.
+    /// Sends what is queued while it waits for the next reply, which must have this `opaque`.
     pub(super) async fn reply(&mut self, opaque: u32) -> Result<Frame<'_>, Error> {
         let timeout = self.reply_timeout;
         let mut timer = pin!(tokio::time::sleep(timeout));
         let arrival = poll_fn(|context| {
-            let _ = self.outbox.poll_flush(context)?;
-            if self.inbox.poll_wait(context)?.is_ready() {
+            let _ = self.output.poll_flush(context)?;
+            if self.input.poll_wait(context)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
             // A large request or reply on a slow link is not silence.
-            let has_sent = std::mem::take(&mut self.outbox.unreported_bytes) > 0;
-            if std::mem::take(&mut self.inbox.has_heard) || has_sent {
+            let has_sent = std::mem::take(&mut self.output.unreported_bytes) > 0;
+            if std::mem::take(&mut self.input.has_received) || has_sent {
                 timer.set(tokio::time::sleep(timeout));
             }
-            timer
-                .as_mut()
-                .poll(context)
-                .map(|()| Err(Error::Timeout(timeout)))
+            ready!(timer.as_mut().poll(context));
+            Poll::Ready(Err(Error::Timeout(timeout)))
         });
         arrival.await?;
         let is_ours = |frame: &Frame<'_>| {
             frame.opaque == opaque && matches!(frame.kind, FrameKind::Response { .. })
         };
-        let frame = self.inbox.take()?;
-        // A connection that loses its place during the handshake is told so out of turn.
+        let frame = self.input.take()?;
+        // A server that evicts a connection during the handshake sends this reply unasked.
         if let Some(limit) = frame.as_ref().and_then(connection_limit_in) {
             return Err(Error::TooManyConnections { limit });
         }
@@ -287,7 +274,8 @@ impl Connection {
         })
     }
 
-    pub(super) async fn ask(
+    /// Sends a request and returns its reply. A refusal is an error.
+    pub(super) async fn request(
         &mut self,
         opcode: Opcode,
         key: &str,
@@ -298,11 +286,11 @@ impl Connection {
     }
 }
 
-async fn dial(
+async fn connect_socket(
     host: &str,
     port: u16,
     config: &ClientConfig,
-) -> io::Result<((Inbox, Outbox), IpAddr)> {
+) -> io::Result<((FrameReader, FrameWriter), IpAddr)> {
     let stream = TcpStream::connect((host, port)).await?;
     tcp::tune(&stream)?;
     let local_ip = stream.local_addr()?.ip();

@@ -1,10 +1,11 @@
-//! The server's side of one connection's login.
+//! The server's side of one connection's login, which the handshake calls for each SASL request.
+//! Secrets are compared in constant time.
 
 use ring::hmac;
 use subtle::ConstantTimeEq;
 
 use super::Credentials;
-use super::scram::{Challenge, Hash, Verifier, random_text};
+use super::scram::{Challenge, ScramHash, Verifier, random_text};
 use crate::dcp::wire::Status;
 use crate::sync::Arc;
 
@@ -16,7 +17,7 @@ const NO_PLAIN: &str = "PLAIN needs TLS on a server that listens beyond loopback
 pub(crate) struct Account {
     user: String,
     salt: String,
-    /// Compared in place of the password, so that the time does not depend even on its length.
+    /// This is compared in place of the password, so that the time does not depend on its length.
     password_tag: hmac::Tag,
     verifiers: [Verifier; 3],
 }
@@ -31,8 +32,8 @@ impl Account {
         }
         let salt = random_text().map_err(|_| "the system gave no random salt")?;
         Ok(Self {
-            password_tag: Hash::Sha256.sign(salt.as_bytes(), password.as_bytes()),
-            verifiers: Hash::ALL.map(|hash| Verifier::new(hash, &password, salt.as_bytes())),
+            password_tag: ScramHash::Sha256.sign(salt.as_bytes(), password.as_bytes()),
+            verifiers: ScramHash::ALL.map(|hash| Verifier::new(hash, &password, salt.as_bytes())),
             user,
             salt,
         })
@@ -43,7 +44,7 @@ impl Account {
         else {
             return false;
         };
-        let tag = Hash::Sha256.sign(self.salt.as_bytes(), password);
+        let tag = ScramHash::Sha256.sign(self.salt.as_bytes(), password);
         let is_right =
             user.ct_eq(self.user.as_bytes()) & tag.as_ref().ct_eq(self.password_tag.as_ref());
         bool::from(is_right) && (acting_as.is_empty() || acting_as == user)
@@ -55,47 +56,49 @@ impl Account {
     }
 }
 
-/// With no account it is open from the start, and takes any PLAIN login.
-pub(crate) struct Gate {
+/// One connection's login. With no account it starts logged in, and accepts any PLAIN login.
+pub(crate) struct Authenticator {
     account: Option<Arc<Account>>,
-    takes_plain: bool,
+    allows_plain: bool,
     challenge: Option<Challenge>,
-    is_open: bool,
+    is_logged_in: bool,
     failures: u32,
 }
 
-impl Gate {
-    pub(crate) fn new(account: Option<Arc<Account>>, takes_plain: bool) -> Self {
+impl Authenticator {
+    pub(crate) fn new(account: Option<Arc<Account>>, allows_plain: bool) -> Self {
         Self {
-            is_open: account.is_none(),
+            is_logged_in: account.is_none(),
             account,
-            takes_plain,
+            allows_plain,
             challenge: None,
             failures: 0,
         }
     }
 
-    pub(crate) fn is_open(&self) -> bool {
-        self.is_open
+    pub(crate) fn is_logged_in(&self) -> bool {
+        self.is_logged_in
     }
 
-    pub(crate) fn has_had_enough(&self) -> bool {
+    pub(crate) fn has_failed_too_often(&self) -> bool {
         self.failures >= MAX_FAILURES
     }
 
-    /// SCRAM proves that the server knows the password too, so it needs one.
+    /// Lists the mechanisms on offer. SCRAM proves that the server knows the password, so it needs
+    /// one.
     pub(crate) fn mechanisms(&self) -> String {
-        let scram = self
-            .account
-            .iter()
-            .flat_map(|_| Hash::ALL.map(Hash::mechanism));
-        Vec::from_iter(scram.chain(self.takes_plain.then_some("PLAIN"))).join(" ")
+        let mut names = Vec::new();
+        if self.account.is_some() {
+            names.extend(ScramHash::ALL.map(ScramHash::mechanism));
+        }
+        names.extend(self.allows_plain.then_some("PLAIN"));
+        names.join(" ")
     }
 
     pub(crate) fn start(&mut self, mechanism: &[u8], message: &[u8]) -> (Status, String) {
         self.challenge = None;
-        if mechanism == b"PLAIN" && !self.takes_plain {
-            // The password is not looked at, so the answer says nothing about it.
+        if mechanism == b"PLAIN" && !self.allows_plain {
+            // The password is not checked, so the reply reveals nothing about it.
             return (self.conclude(None).0, NO_PLAIN.to_owned());
         }
         let account = self.account.as_deref();
@@ -116,17 +119,16 @@ impl Gate {
 
     pub(crate) fn step(&mut self, message: &[u8]) -> (Status, String) {
         let server_final = self.challenge.take().and_then(|challenge| {
-            let verifier = self
-                .account
-                .as_ref()?
-                .verifier(challenge.hash.mechanism().as_bytes())?;
+            let mechanism = challenge.hash.mechanism().as_bytes();
+            let verifier = self.account.as_ref()?.verifier(mechanism)?;
             challenge.check(verifier, str::from_utf8(message).ok()?)
         });
         self.conclude(server_final)
     }
 
+    /// Ends an attempt, which has succeeded if there is a last message for the client.
     fn conclude(&mut self, last_message: Option<String>) -> (Status, String) {
-        self.is_open |= last_message.is_some();
+        self.is_logged_in |= last_message.is_some();
         self.failures += u32::from(last_message.is_none());
         last_message.map_or((Status::AUTH_ERROR, String::new()), |last| {
             (Status::SUCCESS, last)

@@ -1,44 +1,45 @@
-//! Requests that change roles, topologies and sources.
+//! Runs the requests that change roles, topologies and sources, for a session: our own admin
+//! requests, and Couchbase's set vbucket state. All of them need a server that allows control.
 
 use serde::Deserialize;
 
 use super::queries::parse_json;
-use super::replies::Denial;
-use super::shared::Shared;
+use super::replies::ErrorReply;
+use super::state::ServerState;
 use crate::change::PartitionId;
 use crate::cluster::commands::{self, Refused, Transport};
 use crate::cluster::{Precondition, Report, Role, RoleError, RoleStep};
 use crate::dcp::require;
 use crate::dcp::wire::{Frame, Invalid, Status, VbucketState};
 use crate::durability::Topology;
-use crate::net::admin::{change, checked};
-use crate::net::control::{Command, Order, to_json};
 use crate::net::error::Error;
-use crate::net::follower::Tcp;
+use crate::net::follower::TcpTransport;
+use crate::net::local_engine::{checked_partitions, on_writer_thread};
+use crate::net::protocol::{AdminCommand, AdminRequest, to_json};
 use crate::partition::{AdminError, ConsumerAction, StateChange, roles};
 use crate::sync::Arc;
 
-/// Enough for a step with the longest names for every partition.
-const MAX_ORDER_BYTES: usize = 4 << 20;
+/// This is enough for a step with the longest names for every partition.
+const MAX_ADMIN_BYTES: usize = 4 << 20;
 const MAX_OTHER_NODES: usize = 16;
 
 /// The value that may come with Couchbase's set vbucket state.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Extras {
+struct VbucketStateJson {
     topology: Topology,
 }
 
 /// Checks Couchbase's set vbucket state, and returns the work of carrying it out. A stock
 /// controller knows no terms, so only this copy's own guards apply.
 pub(super) fn set_state(
-    shared: &Arc<Shared>,
+    server: &Arc<ServerState>,
     frame: &Frame<'_>,
     vbucket: PartitionId,
-) -> Result<impl Future<Output = Result<(), Denial>> + use<>, Denial> {
-    shared.config.check_control()?;
+) -> Result<impl Future<Output = Result<(), ErrorReply>> + use<>, ErrorReply> {
+    server.config.check_control()?;
     require(
-        shared.table().check(vbucket).is_ok(),
+        server.table().check(vbucket).is_ok(),
         Invalid::new(Status::NOT_MY_VBUCKET, "there is no such vbucket"),
     )?;
     let (&[state] | &[0, 0, 0, state]) = frame.extras else {
@@ -59,8 +60,8 @@ pub(super) fn set_state(
             role == Role::Active,
             Invalid::einval("only an active vbucket has a topology"),
         )?;
-        let Extras { topology } = parse_json(frame.value, MAX_ORDER_BYTES)?;
-        check_topology(shared, &topology)?;
+        let VbucketStateJson { topology } = parse_json(frame.value, MAX_ADMIN_BYTES)?;
+        check_topology(server, &topology)?;
         steps.push(RoleStep::SetTopology(Some(topology)));
     }
     let state_change: StateChange = Box::new(|copy, random| {
@@ -68,9 +69,9 @@ pub(super) fn set_state(
             .into_iter()
             .try_for_each(|step| step.apply(copy, random))
     });
-    let shared = Arc::clone(shared);
+    let server = Arc::clone(server);
     Ok(async move {
-        let changed = change(shared.table(), move |table, store| {
+        let changed = on_writer_thread(server.table(), move |table, store| {
             let changes = vec![(vbucket, state_change)];
             roles::change_states(table, store, changes, ConsumerAction::DismissIfChanged)
                 .swap_remove(0)
@@ -79,39 +80,42 @@ pub(super) fn set_state(
     })
 }
 
-/// The engine takes the first place to be its own, whatever it is called.
-fn check_topology(shared: &Shared, topology: &Topology) -> Result<(), Denial> {
-    let name = &shared.config.name;
-    let message = || format!("the topology must start with this node, {name:?}");
-    let is_own = topology.local() == Some(name);
-    is_own
-        .then_some(())
-        .ok_or_else(|| Denial(Status::EINVAL, message()))
+/// Checks that a topology starts with this node, since the engine takes the first name as its own.
+fn check_topology(server: &ServerState, topology: &Topology) -> Result<(), ErrorReply> {
+    let name = &server.config.name;
+    if topology.local() != Some(name) {
+        let message = format!("the topology must start with this node, {name:?}");
+        return Err(ErrorReply(Status::EINVAL, message));
+    }
+    Ok(())
 }
 
-/// Carries out one of our own orders, and returns its outcome as JSON.
-pub(super) async fn carry_out(shared: &Shared, order: &[u8]) -> Result<Vec<u8>, Denial> {
-    shared.config.check_control()?;
-    let transport = Tcp {
-        table: shared.table(),
-        name: &shared.config.name,
-        follower: shared.config.follower.as_ref(),
+/// Runs an admin request, and returns its outcome as JSON.
+pub(super) async fn run_request(
+    server: &ServerState,
+    request: &[u8],
+) -> Result<Vec<u8>, ErrorReply> {
+    server.config.check_control()?;
+    let transport = TcpTransport {
+        table: server.table(),
+        name: &server.config.name,
+        follower: server.config.follower.as_ref(),
     };
-    let (partitions, command) = match parse_json(order, MAX_ORDER_BYTES)? {
-        Order::Steps(steps) => return Ok(to_json(&transport.take_steps(steps).await?)),
-        Order::Run {
+    let (partitions, command) = match parse_json(request, MAX_ADMIN_BYTES)? {
+        AdminRequest::Steps(steps) => return Ok(to_json(&transport.take_steps(steps).await?)),
+        AdminRequest::Run {
             partitions,
             command,
         } => (partitions, command),
     };
-    let partitions = checked(shared.table(), partitions).map_err(Error::from)?;
+    let partitions = checked_partitions(server.table(), partitions).map_err(Error::from)?;
     match &command {
-        Command::SetTopology(Some(topology)) => check_topology(shared, topology)?,
-        Command::Promote { others, .. } => require(
+        AdminCommand::SetTopology(Some(topology)) => check_topology(server, topology)?,
+        AdminCommand::Promote { others, .. } => require(
             others.len() <= MAX_OTHER_NODES,
             Invalid::einval("a promotion is given at most 17 nodes"),
         )?,
-        Command::Follow { .. } | Command::TakeOver { .. } => require(
+        AdminCommand::Follow { .. } | AdminCommand::TakeOver { .. } => require(
             transport.follower.is_some(),
             Invalid::new(Status::NOT_SUPPORTED, "the server has no follower"),
         )?,
@@ -125,53 +129,49 @@ pub(super) async fn carry_out(shared: &Shared, order: &[u8]) -> Result<Vec<u8>, 
 }
 
 async fn run(
-    transport: &Tcp<'_>,
+    transport: &TcpTransport<'_>,
     partitions: &[PartitionId],
-    command: Command,
+    command: AdminCommand,
 ) -> Result<Vec<PartitionId>, Error> {
     let follower = || transport.follower.expect("the command has been checked");
     let step = match command {
-        Command::Promote {
+        AdminCommand::Promote {
             others,
             accepts_loss,
         } => {
             return Ok(commands::promote(transport, &others, partitions, accepts_loss).await?);
         }
-        Command::Confirm => return Ok(commands::confirm(transport, partitions).await?),
-        Command::Follow { source, mode } => {
+        AdminCommand::Confirm => return Ok(commands::confirm(transport, partitions).await?),
+        AdminCommand::Follow { source, mode } => {
             return follower().run(&source, partitions.to_vec(), mode).await;
         }
-        Command::TakeOver {
+        AdminCommand::TakeOver {
             source,
             own_address,
         } => {
             let moved = follower().take_over(&source, partitions.to_vec(), own_address.as_deref());
             return moved.await.map(|()| partitions.to_vec());
         }
-        Command::SetRole(Role::Active) => {
+        AdminCommand::SetRole(Role::Active) => {
             let is_unconfirmed = |&&id: &&PartitionId| transport.table.epoch(id).state.unconfirmed;
             let (restarted, others): (Vec<_>, Vec<_>) = partitions.iter().partition(is_unconfirmed);
             commands::confirm(transport, &restarted).await?;
             return Ok(commands::promote(transport, &[], &others, false).await?);
         }
-        Command::SetRole(role) => RoleStep::SetRole {
+        AdminCommand::SetRole(role) => RoleStep::SetRole {
             role,
             accepts_loss: false,
         },
-        Command::CommitInherited => RoleStep::CommitInherited,
-        Command::SetTopology(topology) => RoleStep::SetTopology(topology),
+        AdminCommand::CommitInherited => RoleStep::CommitInherited,
+        AdminCommand::SetTopology(topology) => RoleStep::SetTopology(topology),
     };
     let needs_active = !matches!(step, RoleStep::SetRole { .. });
     let steps = Refused::gather(partitions.iter().map(|&id| {
         let report = Report::read(transport.table, id);
-        let is_due = !needs_active || report.state.role == Role::Active;
-        let not_active = || RoleError::NotActive(transport.name.to_owned());
-        (
-            id,
-            is_due
-                .then(|| Precondition::of(&report))
-                .ok_or_else(not_active),
-        )
+        if needs_active && report.state.role != Role::Active {
+            return (id, Err(RoleError::NotActive(transport.name.to_owned())));
+        }
+        (id, Ok(Precondition::of(&report)))
     }))?;
     let steps = steps
         .into_iter()
@@ -182,7 +182,7 @@ async fn run(
     Ok(partitions.to_vec())
 }
 
-impl From<Error> for Denial {
+impl From<Error> for ErrorReply {
     fn from(error: Error) -> Self {
         let status = match &error {
             Error::Admin(AdminError::Store(_)) | Error::Host(_) => Status::EINTERNAL,

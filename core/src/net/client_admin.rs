@@ -1,18 +1,24 @@
-//! A client's orders, which change a server's roles, topologies and sources.
+//! The methods of `Client` that send admin requests, which change a server's roles, topologies and
+//! sources. `server::admin` runs them.
 
 use serde::de::DeserializeOwned;
 
 use super::client::{Client, json_in};
-use super::control::{self, Command, Order, SILENCE, to_json};
 use super::error::Error;
+use super::protocol::{self, AdminCommand, AdminRequest, PEER_TIMEOUT, to_json};
 use crate::change::PartitionId;
 use crate::cluster::Role;
 use crate::cluster::commands::{FollowMode, Refused};
 use crate::durability::Topology;
 
+fn follow_command(source: &str, mode: FollowMode) -> AdminCommand {
+    let source = source.to_owned();
+    AdminCommand::Follow { source, mode }
+}
+
 impl Client {
-    /// Gives partitions a role. Making them active is as [`confirm`](Self::confirm) for those that
-    /// wait for that, and as [`promote`](Self::promote) for the others.
+    /// Sets the role of partitions. Making them active is as [`confirm`](Self::confirm) for those
+    /// that wait to be confirmed, and as [`promote`](Self::promote) for the others.
     ///
     /// # Errors
     ///
@@ -22,7 +28,9 @@ impl Client {
         partitions: impl IntoIterator<Item = PartitionId>,
         role: Role,
     ) -> Result<(), Error> {
-        self.run(partitions, Command::SetRole(role)).await.map(drop)
+        self.run(partitions, AdminCommand::SetRole(role))
+            .await
+            .map(drop)
     }
 
     /// Has the server [promote](super::Node::promote) the best copy of each partition, among its own
@@ -36,15 +44,11 @@ impl Client {
         partitions: impl IntoIterator<Item = PartitionId>,
         others: &[&str],
     ) -> Result<Vec<PartitionId>, Error> {
-        let (others, accepts_loss) = (others.iter().map(|&it| it.to_owned()).collect(), false);
-        self.run(
-            partitions,
-            Command::Promote {
-                others,
-                accepts_loss,
-            },
-        )
-        .await
+        let command = AdminCommand::Promote {
+            others: others.iter().map(|&address| address.to_owned()).collect(),
+            accepts_loss: false,
+        };
+        self.run(partitions, command).await
     }
 
     /// Makes the server's copies active, even if they lack writes, or another copy is active. Every
@@ -57,16 +61,11 @@ impl Client {
         &mut self,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        let (others, accepts_loss) = (Vec::new(), true);
-        self.run(
-            partitions,
-            Command::Promote {
-                others,
-                accepts_loss,
-            },
-        )
-        .await
-        .map(drop)
+        let command = AdminCommand::Promote {
+            others: Vec::new(),
+            accepts_loss: true,
+        };
+        self.run(partitions, command).await.map(drop)
     }
 
     /// Has the server [confirm](super::Node::confirm) partitions. Returns those that waited for it.
@@ -78,7 +77,7 @@ impl Client {
         &mut self,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionId>, Error> {
-        self.run(partitions, Command::Confirm).await
+        self.run(partitions, AdminCommand::Confirm).await
     }
 
     /// As [`Engine::commit_inherited`](crate::Engine::commit_inherited).
@@ -90,9 +89,8 @@ impl Client {
         &mut self,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run(partitions, Command::CommitInherited)
-            .await
-            .map(drop)
+        self.run(partitions, AdminCommand::CommitInherited).await?;
+        Ok(())
     }
 
     /// As [`Engine::set_topology`](crate::Engine::set_topology). It must start with the server's name.
@@ -105,9 +103,8 @@ impl Client {
         partitions: impl IntoIterator<Item = PartitionId>,
         topology: Option<&Topology>,
     ) -> Result<(), Error> {
-        self.run(partitions, Command::SetTopology(topology.cloned()))
-            .await
-            .map(drop)
+        let command = AdminCommand::SetTopology(topology.cloned());
+        self.run(partitions, command).await.map(drop)
     }
 
     /// Has the server [follow](super::Follower::follow) the one at `source`.
@@ -120,9 +117,8 @@ impl Client {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run_follow(source, partitions, FollowMode::Replicas)
-            .await
-            .map(drop)
+        let command = follow_command(source, FollowMode::Replicas);
+        self.run(partitions, command).await.map(drop)
     }
 
     /// Has the server [rejoin](super::Follower::rejoin) the one at `source`. Returns the partitions
@@ -136,8 +132,8 @@ impl Client {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionId>, Error> {
-        self.run_follow(source, partitions, FollowMode::WhereActive)
-            .await
+        let command = follow_command(source, FollowMode::WhereActive);
+        self.run(partitions, command).await
     }
 
     /// Has the server [follow afresh](super::Follower::follow_afresh) the one at `source`.
@@ -150,9 +146,8 @@ impl Client {
         source: &str,
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<(), Error> {
-        self.run_follow(source, partitions, FollowMode::AcceptingLoss)
-            .await
-            .map(drop)
+        let command = follow_command(source, FollowMode::AcceptingLoss);
+        self.run(partitions, command).await.map(drop)
     }
 
     /// Has the server [take over](super::Follower::take_over) from the one at `source`, and waits
@@ -167,49 +162,35 @@ impl Client {
         partitions: impl IntoIterator<Item = PartitionId>,
         own_address: Option<&str>,
     ) -> Result<(), Error> {
-        let (source, own_address) = (source.to_owned(), own_address.map(String::from));
-        self.run(
-            partitions,
-            Command::TakeOver {
-                source,
-                own_address,
-            },
-        )
-        .await
-        .map(drop)
-    }
-
-    async fn run_follow(
-        &mut self,
-        source: &str,
-        partitions: impl IntoIterator<Item = PartitionId>,
-        mode: FollowMode,
-    ) -> Result<Vec<PartitionId>, Error> {
-        let source = source.to_owned();
-        self.run(partitions, Command::Follow { source, mode }).await
+        let command = AdminCommand::TakeOver {
+            source: source.to_owned(),
+            own_address: own_address.map(String::from),
+        };
+        self.run(partitions, command).await.map(drop)
     }
 
     async fn run(
         &mut self,
         partitions: impl IntoIterator<Item = PartitionId>,
-        command: Command,
+        command: AdminCommand,
     ) -> Result<Vec<PartitionId>, Error> {
-        let partitions = Vec::from_iter(partitions);
-        let outcome: Result<_, Refused> = self
-            .order(&Order::Run {
-                partitions,
-                command,
-            })
-            .await?;
+        let request = AdminRequest::Run {
+            partitions: Vec::from_iter(partitions),
+            command,
+        };
+        let outcome: Result<_, Refused> = self.send_admin(&request).await?;
         Ok(outcome?)
     }
 
-    /// Waits for the outcome for as long as the server shows that it is alive.
-    pub(super) async fn order<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T, Error> {
-        self.check_terms()?;
+    /// Sends an admin request, and waits for its outcome for as long as the server sends
+    /// heartbeats.
+    pub(super) async fn send_admin<T: DeserializeOwned>(
+        &mut self,
+        request: &AdminRequest,
+    ) -> Result<T, Error> {
         let connection = &mut self.connection;
-        let opaque = connection.send(control::ORDER, "", &to_json(order))?;
-        let usual = std::mem::replace(&mut connection.reply_timeout, SILENCE);
+        let opaque = connection.send(protocol::ADMIN, "", &to_json(request))?;
+        let usual = std::mem::replace(&mut connection.reply_timeout, PEER_TIMEOUT);
         let outcome = loop {
             match connection.success(opaque).await {
                 Ok(heartbeat) if heartbeat.value.is_empty() => {}

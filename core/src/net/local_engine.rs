@@ -1,4 +1,5 @@
-//! Changes to the local engine, made on its own thread and awaited.
+//! Helpers with which the server, the follower and the node change the local engine. A change runs
+//! on the writer thread, so the store is never called on the runtime's threads.
 
 use std::future::poll_fn;
 
@@ -8,8 +9,8 @@ use crate::dcp::Disconnect;
 use crate::partition::{AdminError, PartitionTable, UnknownPartition};
 use crate::store_api::Store;
 
-/// Once polled, the change is made even if the future is dropped.
-pub(super) async fn change<T: Send + 'static>(
+/// Runs `work` on the writer thread. Once polled, the work is done even if the future is dropped.
+pub(super) async fn on_writer_thread<T: Send + 'static>(
     table: &PartitionTable,
     work: impl FnOnce(&PartitionTable, &dyn Store) -> Result<T, AdminError> + Send + 'static,
 ) -> Result<T, Error> {
@@ -18,8 +19,8 @@ pub(super) async fn change<T: Send + 'static>(
     Ok(outcome.ok_or(Disconnect::EngineClosed)??)
 }
 
-/// The partitions in order, each once.
-pub(super) fn checked(
+/// Returns `partitions` sorted and without repeats, or fails if one does not exist.
+pub(super) fn checked_partitions(
     table: &PartitionTable,
     partitions: impl IntoIterator<Item = PartitionId>,
 ) -> Result<Vec<PartitionId>, UnknownPartition> {

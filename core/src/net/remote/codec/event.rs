@@ -1,48 +1,32 @@
-//! A subscription on the wire.
-//!
-//! DCP drops superseded versions, sends what is not yet durable, and has no key filter. So to give
-//! the very events of a local subscription, the server runs one, and sends those.
+//! The events that a server sends to its subscriber, one frame for each `ServerMessage`. A batch is
+//! sent as the log's own records. A change to these bytes needs a new version.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
+use super::{MALFORMED, decode_position, encode_position};
 use crate::batch::Batch;
 use crate::change::{EntryKind, PartitionId, Seqno};
 use crate::dcp::wire::{Frame, FrameKind};
 use crate::encoding::{DecodeError, Fields};
 use crate::event::{EndReason, Event, Rollback, StreamEnd};
-use crate::history::{Filter, Position, Positions};
+use crate::history::Position;
 use crate::log::record;
-use crate::net::control::{EVENT, HEARTBEAT_INTERVALS};
-use crate::partition::Visibility;
-use crate::stream::BatchMode;
-use crate::subscription::Request;
+use crate::net::protocol::EVENT;
 
 /// A longer batch is sent in parts.
 const PART_BYTES: usize = 256 << 10;
-const MALFORMED: DecodeError = DecodeError::Damaged("the message is malformed");
 
-// The flags of a request.
-const FROM_NOW: u8 = 1;
-const UNTIL_NOW: u8 = 2;
-const LATEST_ONLY: u8 = 4;
-const INCLUDE_BUFFERED: u8 = 8;
-const HAS_PARTITIONS: u8 = 16;
-
-// The one byte of an event's extras.
+// The one byte of an event's extras is its kind.
 const PART: u8 = 1;
 const BATCH: u8 = 2;
 const ROLLBACK: u8 = 3;
 const END: u8 = 4;
 const FAILED: u8 = 5;
-const STALLED: u8 = 6;
 const DONE: u8 = 7;
 const HEARTBEAT: u8 = 8;
 
-// The flags that may follow a batch's position. The id of the collection follows the second.
+// These flags may follow a batch's position. The id of the dropped collection follows `DROPS`.
 const COMPACTED: u8 = 1;
 const DROPS: u8 = 2;
-/// Follows the reason `Closed`.
+/// This byte follows the reason `Closed` if the stream had more to send.
 const CUT_SHORT: u8 = 1;
 
 const REASONS: [EndReason; 5] = [
@@ -54,110 +38,11 @@ const REASONS: [EndReason; 5] = [
 ];
 
 fn code_of(reason: EndReason) -> u8 {
-    REASONS.iter().take_while(|&&it| it != reason).count() as u8
+    REASONS.iter().take_while(|&&known| known != reason).count() as u8
 }
 
-/// Both ends know the subscription's filter, so no position carries it.
-fn encode_position<'a>(position: &Position, bytes: &'a mut Vec<u8>) -> &'a [u8] {
-    position.clone().with_filter(None).encode(bytes);
-    bytes
-}
-
-pub(crate) fn encode_positions<'a>(positions: impl IntoIterator<Item = &'a Position>) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for position in positions {
-        encode_position(position, &mut bytes);
-    }
-    bytes
-}
-
-pub(crate) fn decode_position(bytes: &[u8]) -> Result<Position, DecodeError> {
-    Position::decode(&mut Fields::new(bytes))
-}
-
-pub(crate) fn decode_positions(mut fields: Fields<'_>) -> Result<Positions, DecodeError> {
-    std::iter::from_fn(|| (!fields.is_empty()).then(|| Position::decode(&mut fields))).collect()
-}
-
-/// A request of version 2 is this, and then one of version 1.
-pub(super) fn encode_interval(heartbeat_interval: Duration) -> [u8; 4] {
-    (heartbeat_interval.as_millis() as u32).to_be_bytes()
-}
-
-/// Also returns the rest of the request. `None` if the interval is missing or out of range.
-pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
-    let (millis, rest) = request.split_first_chunk()?;
-    let interval = Duration::from_millis(u32::from_be_bytes(*millis).into());
-    HEARTBEAT_INTERVALS
-        .contains(&interval)
-        .then_some((interval, rest))
-}
-
-/// Its filter must have been checked.
-pub(super) fn encode_request(request: &Request) -> Vec<u8> {
-    let flags = [
-        (request.from_now, FROM_NOW),
-        (request.until_now, UNTIL_NOW),
-        (request.shape == BatchMode::FilteredLatestOnly, LATEST_ONLY),
-        (
-            request.visibility == Visibility::Published,
-            INCLUDE_BUFFERED,
-        ),
-        (request.partitions.is_some(), HAS_PARTITIONS),
-    ];
-    let mut bytes = vec![
-        flags
-            .iter()
-            .map(|&(is_set, flag)| u8::from(is_set) * flag)
-            .sum(),
-    ];
-    if let Some(partitions) = &request.partitions {
-        bytes.extend((partitions.len() as u32).to_be_bytes());
-        bytes.extend(partitions.iter().flat_map(|id| id.to_be_bytes()));
-    }
-    bytes.extend((request.ends.len() as u32).to_be_bytes());
-    for (partition, end) in &request.ends {
-        bytes.extend(partition.to_be_bytes());
-        bytes.extend(end.0.to_be_bytes());
-    }
-    Filter::encode(request.filter.clone().shared().as_deref(), &mut bytes);
-    bytes.extend(encode_positions(request.saved.iter()));
-    bytes
-}
-
-pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
-    let mut fields = Fields::new(bytes);
-    let flags = fields.u8()?;
-    if flags >= 2 * HAS_PARTITIONS {
-        return Err(MALFORMED);
-    }
-    let mut request = Request::from_start();
-    (request.from_now, request.until_now) = (flags & FROM_NOW != 0, flags & UNTIL_NOW != 0);
-    if flags & LATEST_ONLY != 0 {
-        request = request.latest_only();
-    }
-    if flags & INCLUDE_BUFFERED != 0 {
-        request = request.include_buffered();
-    }
-    if flags & HAS_PARTITIONS != 0 {
-        request.partitions = Some(
-            (0..fields.u32()?)
-                .map(|_| fields.u16())
-                .collect::<Result<_, _>>()?,
-        );
-    }
-    let ends = (0..fields.u32()?).map(|_| Ok((fields.u16()?, Seqno(fields.u64()?))));
-    request.ends = ends.collect::<Result<BTreeMap<_, _>, _>>()?;
-    request.filter = Filter::decode(&mut fields)?
-        .as_deref()
-        .cloned()
-        .unwrap_or_default();
-    request.saved = decode_positions(fields)?;
-    Ok(request)
-}
-
-/// What a server says to its subscriber. Positions come without their filter.
-pub(crate) enum Message<'a> {
+/// What a server sends to its subscriber. Positions come without their filter.
+pub(crate) enum ServerMessage<'a> {
     /// Records of the batch that follows.
     Part(&'a [u8]),
     /// The last records of a batch.
@@ -169,17 +54,17 @@ pub(crate) enum Message<'a> {
     },
     Rollback(Rollback),
     End(StreamEnd),
-    /// The close has ended a stream early, at this position.
+    /// The engine's close has ended a stream early, at this position.
     CutShort(Position),
+    /// The store has failed for this partition, with this message.
     Failed(PartitionId, &'a str),
-    /// Nothing comes before the next resume, after this many.
-    Stalled(u64),
+
+    /// Every stream has ended.
     Done,
-    /// Only from version 2 on.
     Heartbeat,
 }
 
-impl<'a> Message<'a> {
+impl<'a> ServerMessage<'a> {
     pub(crate) fn encode(&self, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
         scratch.clear();
         let mut send = |kind, partition, key: &[u8], value: &[u8]| {
@@ -215,19 +100,17 @@ impl<'a> Message<'a> {
                 let at = encode_position(&end.position, scratch);
                 send(END, end.partition(), at, &[code_of(end.reason())]);
             }
-            Self::Failed(partition, cause) => send(
-                FAILED,
-                *partition,
-                &[],
-                String::from_iter(cause.chars().take(4096)).as_bytes(),
-            ),
-            Self::Stalled(resumes) => send(STALLED, 0, &[], &resumes.to_be_bytes()),
+            Self::Failed(partition, cause) => {
+                let cause = String::from_iter(cause.chars().take(4096));
+                send(FAILED, *partition, &[], cause.as_bytes())
+            }
+
             Self::Done => send(DONE, 0, &[], &[]),
             Self::Heartbeat => send(HEARTBEAT, 0, &[], &[]),
         }
     }
 
-    pub(super) fn decode(frame: &Frame<'a>) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(frame: &Frame<'a>) -> Result<Self, DecodeError> {
         let (EVENT, FrameKind::Request { vbucket: partition }, &[kind]) =
             (frame.opcode, frame.kind, frame.extras)
         else {
@@ -262,7 +145,7 @@ impl<'a> Message<'a> {
                 partition,
                 str::from_utf8(frame.value).map_err(|_| MALFORMED)?,
             ),
-            STALLED => Self::Stalled(value.u64()?),
+
             DONE => Self::Done,
             HEARTBEAT => Self::Heartbeat,
             _ => return Err(MALFORMED),
@@ -273,21 +156,21 @@ impl<'a> Message<'a> {
 pub(crate) fn encode_event(event: Event, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     match event {
         Event::Batch(batch) => encode_batch(&batch, scratch, out),
-        Event::Rollback(rollback) => Message::Rollback(rollback).encode(scratch, out),
-        Event::End(end) => Message::End(end).encode(scratch, out),
+        Event::Rollback(rollback) => ServerMessage::Rollback(rollback).encode(scratch, out),
+        Event::End(end) => ServerMessage::End(end).encode(scratch, out),
     }
 }
 
-/// Records are sent as they lie, so each byte is copied once.
+/// Records are sent in their stored form, so each byte is copied once.
 fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     let mut parts = batch.pieces().flat_map(shown_parts);
     let mut last = parts.next().unwrap_or_default();
     for part in parts {
-        Message::Part(std::mem::replace(&mut last, part)).encode(scratch, out);
+        ServerMessage::Part(std::mem::replace(&mut last, part)).encode(scratch, out);
     }
-    // The subscriber's own end sees to it that a drop is read.
+    // The subscriber's end checks that its reader has seen a collection's drop.
     batch.mark_drops_read();
-    let last = Message::Batch {
+    let last = ServerMessage::Batch {
         records: last,
         position: batch.position().clone(),
         is_compacted: batch.is_compacted,
@@ -296,7 +179,7 @@ fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     last.encode(scratch, out);
 }
 
-/// The runs of `records` that a subscriber is shown, cut to fit in frames.
+/// Returns the runs of `records` that a subscriber may see, cut to fit in frames.
 fn shown_parts(records: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut reader = record::RecordReader(records);
     let parts = std::iter::from_fn(move || {
@@ -313,8 +196,8 @@ fn shown_parts(records: &[u8]) -> impl Iterator<Item = &[u8]> {
     parts.filter(|part| !part.is_empty())
 }
 
-/// Whether `records` are whole, and lead in order from above `after` to no further than `through`.
-pub(super) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> bool {
+/// Returns whether `records` are complete, with rising seqnos above `after` and up to `through`.
+pub(crate) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> bool {
     let mut reader = record::RecordReader(records);
     let in_order = reader.all(|entry| std::mem::replace(&mut after, entry.seqno()) < entry.seqno());
     in_order && reader.0.is_empty() && after <= through
@@ -325,29 +208,9 @@ mod tests {
     use super::*;
     use crate::change::{Edit, Entry, Metadata};
 
-    /// Other releases are at the other end, so these bytes cannot change without a new version.
+    /// These bytes go on the wire, so they cannot change without a new version.
     #[test]
-    fn version_1_has_these_bytes() {
-        let request = Request::from_now()
-            .latest_only()
-            .partitions([2])
-            .until(2, Seqno(9))
-            .key_prefix("k");
-        let expected = [
-            &[21, 0, 0, 0, 1, 0, 2, 0, 0, 0, 1, 0, 2][..],
-            &9_u64.to_be_bytes(),
-            &[1, 0, 0, 0, 1, b'k'],
-        ];
-        assert_eq!(encode_request(&request), expected.concat());
-        for (request, flag) in [
-            (Request::from_now(), 1),
-            (Request::from_start().until_now(), 2),
-            (Request::from_start().latest_only(), 4),
-            (Request::from_start().include_buffered(), 8),
-        ] {
-            assert_eq!(encode_request(&request), [flag, 0, 0, 0, 0, 0]);
-        }
-
+    fn records_have_these_bytes() {
         let mut bytes = Vec::new();
         let expiry = Entry::new(Edit::expire(b"k").at(Seqno(1)), EntryKind::Plain);
         record::append(&expiry, &mut bytes);
@@ -382,19 +245,19 @@ mod tests {
         assert!(!are_between(&bytes[..bytes.len() - 1], Seqno(6), Seqno(7)));
     }
 
-    /// Those that the conversations in `tests/net/formats` do not reach.
+    /// This covers the events that the conversations in `tests/net/formats` do not reach.
     #[test]
-    fn version_1_has_these_events() {
-        let check = |message: Message<'_>, kind: u8, value: &[u8]| {
+    fn events_have_these_bytes() {
+        let check = |message: ServerMessage<'_>, kind: u8, value: &[u8]| {
             let mut bytes = Vec::new();
             message.encode(&mut Vec::new(), &mut bytes);
             let mut decoder = crate::dcp::wire::Decoder::new();
             let frame = decoder.next(&mut &bytes[..]).unwrap().unwrap();
             assert_eq!((frame.extras, frame.value), (&[kind][..], value));
         };
-        check(Message::Part(b"records"), 1, b"records");
-        check(Message::Failed(0, "why"), 5, b"why");
-        check(Message::CutShort(Position::start(0)), 4, &[4, 1]);
+        check(ServerMessage::Part(b"records"), 1, b"records");
+        check(ServerMessage::Failed(0, "why"), 5, b"why");
+        check(ServerMessage::CutShort(Position::start(0)), 4, &[4, 1]);
         for (reason, code) in [
             (EndReason::Deleted, 1),
             (EndReason::FilterEmpty, 2),
@@ -402,7 +265,11 @@ mod tests {
             (EndReason::Closed, 4),
         ] {
             let position = Position::start(0);
-            check(Message::End(StreamEnd::new(reason, position)), 4, &[code]);
+            check(
+                ServerMessage::End(StreamEnd::new(reason, position)),
+                4,
+                &[code],
+            );
         }
     }
 
