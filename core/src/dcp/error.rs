@@ -1,18 +1,19 @@
-//! Why an end of a connection cannot be made, or cannot go on.
+//! The errors of producers and consumers: why one cannot be created, or why its connection must
+//! close.
 
 use std::time::Duration;
 
 use super::wire::{FrameError, Opcode, Status};
 use crate::subscription::SubscribeError;
 
-/// Why a connection must be closed. A new one can resume from where this one got to.
+/// Why a connection must be closed. A new connection can resume where this one stopped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Disconnect {
     /// The bytes are not frames.
     #[error(transparent)]
     Frame(#[from] FrameError),
-    /// The peer sent a message that this end never takes.
+    /// The peer sent a message that this end never accepts.
     #[error("the peer sent {0:?}, which is not for this end of a connection")]
     Unexpected(Opcode),
     /// The peer broke this rule.
@@ -22,15 +23,15 @@ pub enum Disconnect {
     #[error("the peer answered {opcode:?} with {status:?}")]
     #[non_exhaustive]
     Refused {
-        /// What it refused.
+        /// The message that the peer refused.
         opcode: Opcode,
-        /// How.
+        /// The status of the refusal.
         status: Status,
     },
     /// Nothing has arrived for this long, with noops on.
     #[error("the peer has sent nothing for {0:?}")]
     Silent(Duration),
-    /// The peer goes on asking, and does not take the answers.
+    /// The peer keeps sending requests, and does not read the replies.
     #[error("the peer is not reading its replies")]
     NotReading,
     /// The engine has been closed.
@@ -38,14 +39,14 @@ pub enum Disconnect {
     EngineClosed,
 }
 
-/// A producer, a consumer, or something that drives one could not be made.
+/// A producer, a consumer, or something that drives one could not be created.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SetupError {
     /// The engine is closed, or has too many subscriptions. A producer counts as one.
     #[error(transparent)]
     Subscribe(#[from] SubscribeError),
-    /// A setting is out of range, as this says.
+    /// A setting is out of range. The text names the setting.
     #[error("{0}")]
     Config(&'static str),
 }

@@ -1,4 +1,4 @@
-//! What a connection may carry.
+//! The HELLO features that affect DCP. The host negotiates them, and passes them in a config.
 
 /// What the two ends agreed in their HELLO, which comes before DCP.
 ///
@@ -16,7 +16,7 @@ pub struct Features {
 }
 
 impl Features {
-    /// What a peer has that sent no HELLO.
+    /// The features of a peer that sent no HELLO.
     pub const NONE: Self = Self {
         collections: false,
         snappy: false,

@@ -1,8 +1,8 @@
 //! Replication over Couchbase's DCP wire format.
 //!
 //! A [`Producer`] serves an engine's partitions to one peer, and a [`Consumer`] keeps replicas in
-//! step with one producer. Neither has a socket, a thread or a clock. Give each the bytes that
-//! arrive and the time, and send the bytes that it gives back:
+//! step with one producer. Neither has a socket, a thread or a clock. Pass each the bytes that
+//! arrive and the time, and send the bytes that it returns:
 //!
 //! 1. Call `receive` with whatever has arrived, split anywhere.
 //! 2. Call `poll_transmit` until it is pending, and send what it appends.
@@ -60,10 +60,10 @@ pub(crate) mod wire;
 mod error;
 mod features;
 
-mod name;
-mod seqnos;
+mod all_seqnos;
+mod node_name;
 
-mod link;
+mod connection;
 
 mod moves;
 
@@ -80,6 +80,6 @@ pub use wire::{FrameError, Opcode, Status, StreamEndReason};
 
 #[cfg(feature = "net")]
 pub(crate) use {
-    consumer::BetweenNodes, error::require, link::End, name::check_node_name,
-    seqnos::reply_all_seqnos,
+    all_seqnos::reply_all_seqnos, connection::End, consumer::BetweenNodes, error::require,
+    node_name::check_node_name,
 };

@@ -1,5 +1,6 @@
-//! Judging, finishing and undoing the move of a partition. The takeover itself is between a
-//! producer and a consumer; this is the controller's part.
+//! The controller's part in moving a partition: finding how far the move has got, and finishing or
+//! undoing it. The takeover itself runs between a producer and a consumer. To fence a copy is to
+//! stop it from accepting writes, or a handover.
 
 use crate::change::PartitionId;
 use crate::cluster::compare::held_through_log;
@@ -27,9 +28,9 @@ pub enum MoveStep {
 }
 
 impl MoveStep {
-    /// Judges by what each side reports, because a takeover stream can end well without having had
-    /// any effect: a consumer accepts, and ignores, all that follows a close.
-    /// `name` is the destination's, as its consumer gives it. Never blocks.
+    /// Works out the step from each side's state, because a takeover stream can end well without
+    /// having had any effect: a consumer accepts, and ignores, all that follows a close. `name` is
+    /// the name of the destination's consumer. Never blocks.
     pub fn of(source: &PartitionInfo, destination: &PartitionInfo, name: &str) -> Self {
         let follows = destination.role.is_some_and(Role::follows);
         match (
@@ -80,8 +81,8 @@ fn advice(step: MoveStep) -> &'static str {
     }
 }
 
-/// The step, and the source as it was before that was judged.
-fn look(
+/// Returns the step, and a precondition that holds while the source stays as it was just before.
+fn read_step(
     source: &Engine,
     destination: &Engine,
     name: &str,
@@ -108,7 +109,7 @@ pub fn finish_move(
     name: &str,
     partition: PartitionId,
 ) -> Result<(), MoveError> {
-    match look(source, destination, name, partition)? {
+    match read_step(source, destination, name, partition)? {
         (MoveStep::Finished, _) => Ok(()),
         (MoveStep::Arrived, expected) => {
             let (role, accepts_loss) = (Role::Replica, false);
@@ -119,7 +120,7 @@ pub fn finish_move(
     }
 }
 
-/// Gives up a takeover by the consumer `name` that has not arrived.
+/// Cancels a takeover by the consumer `name` that has not arrived.
 ///
 /// The destination is fenced first, so that no message still on its way can make it active, and
 /// only then does the source start a branch and a term. Blocks on both stores.
@@ -134,7 +135,7 @@ pub fn undo_move(
     name: &str,
     partition: PartitionId,
 ) -> Result<(), MoveError> {
-    match look(source, destination, name, partition)?.0 {
+    match read_step(source, destination, name, partition)?.0 {
         MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
             let fence: StateChange = Box::new(|copy, _| step::cancel_takeover(copy));
             destination

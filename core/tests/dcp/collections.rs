@@ -18,7 +18,7 @@ fn put(node: &Node, collection: u32, key: &str) -> u64 {
 }
 
 /// Collections 8 and 9 are created at 1 and 2.
-fn shop() -> Node {
+fn with_two_collections() -> Node {
     let node = Node::leading(["a", "b"]);
     node.engine.create_collection(8, "orders").unwrap();
     node.engine.create_collection(9, "users").unwrap();
@@ -36,7 +36,7 @@ fn only_orders(request: StreamRequest<'_>) -> StreamRequest<'_> {
 #[test]
 fn a_drop_reaches_readers_and_replicas_from_memory_and_from_the_store() {
     for evicted in [false, true] {
-        let (source, replica) = (shop(), Node::replica());
+        let (source, replica) = (with_two_collections(), Node::replica());
         [0, 8, 9]
             .into_iter()
             .for_each(|id| _ = put(&source, id, "k"));
@@ -109,7 +109,7 @@ fn a_collections_id_is_used_once_and_only_active_partitions_change() {
     ));
     assert_eq!(node.high(), 2);
 
-    let node = shop();
+    let node = with_two_collections();
     let prepare = |id| {
         node.engine
             .prepare(0, in_collection(id, Edit::put(b"k", b"v")), Majority)
@@ -135,7 +135,7 @@ fn a_collections_id_is_used_once_and_only_active_partitions_change() {
 #[test]
 fn a_filter_gives_what_passes_and_ends_when_its_collections_are_gone() {
     for evicted in [false, true] {
-        let node = shop();
+        let node = with_two_collections();
         for (collection, key) in [(0, "eu:1"), (8, "eu:2"), (8, "us:3"), (9, "eu:4")] {
             put(&node, collection, key);
         }
@@ -174,7 +174,7 @@ fn a_filter_gives_what_passes_and_ends_when_its_collections_are_gone() {
             assert_eq!(node.transcript(&mut feed), rest);
         }
         assert_eq!(
-            client.hear(),
+            client.recv(),
             "memory 7-8, drop 7 #8, advance 8, end FILTER_EMPTY"
         );
     }
@@ -182,7 +182,7 @@ fn a_filter_gives_what_passes_and_ends_when_its_collections_are_gone() {
 
 #[test]
 fn a_position_resumes_under_its_own_filter_or_a_narrower_one() {
-    let node = shop();
+    let node = with_two_collections();
     put(&node, 8, "eu:1");
     let mut feed = node.subscribe(Request::from_start().collections([8, 9]).key_prefix("eu"));
     node.transcript(&mut feed);
@@ -208,7 +208,7 @@ fn a_position_resumes_under_its_own_filter_or_a_narrower_one() {
         Err(SubscribeError::Collections(0))
     ));
 
-    // Nor can a rollback be used to get round that.
+    // A rollback does not let the filter widen either.
     let backup = node.crashed();
     node.put("k", "v");
     let mut feed = backup.subscribe(node.now());
@@ -218,7 +218,7 @@ fn a_position_resumes_under_its_own_filter_or_a_narrower_one() {
 
 #[test]
 fn mb_47009_a_resumed_snapshot_with_nothing_left_for_the_filter_is_finished_once() {
-    let node = shop();
+    let node = with_two_collections();
     put(&node, 8, "k");
     (0..3).for_each(|n| _ = put(&node, 9, &n.to_string()));
     let inside = StreamRequest {
@@ -228,22 +228,22 @@ fn mb_47009_a_resumed_snapshot_with_nothing_left_for_the_filter_is_finished_once
     };
     let mut client = Client::new(&node);
     assert_eq!(client.stream(only_orders(inside)), "disk 1-6, advance 6");
-    assert_eq!(client.say(Body::BufferAck { bytes: 1 }), "");
+    assert_eq!(client.send(Body::BufferAck { bytes: 1 }), "");
 }
 
 #[test]
 fn etcd_15220_progress_travels_in_order_with_the_data() {
-    let node = shop();
+    let node = with_two_collections();
     let controls = [("enable_noop", "true"), ("connection_buffer_size", "1")];
     let mut client = Client::with(&node, Features::default(), OpenFlags::empty(), &controls);
     [(8, "a"), (8, "b"), (9, "c")]
         .into_iter()
         .for_each(|(id, key)| _ = put(&node, id, key));
-    let mut heard = vec![client.stream(only_orders(from(node.info().failover_log[0].uuid, 2)))];
+    let mut received = vec![client.stream(only_orders(from(node.info().failover_log[0].uuid, 2)))];
     put(&node, 8, "d");
-    heard.extend((0..5).map(|_| client.say(Body::BufferAck { bytes: 1000 })));
+    received.extend((0..5).map(|_| client.send(Body::BufferAck { bytes: 1000 })));
     assert_eq!(
-        heard,
+        received,
         [
             "memory 2-5",
             "put 3",
@@ -257,7 +257,7 @@ fn etcd_15220_progress_travels_in_order_with_the_data() {
 
 #[test]
 fn flusso_111_a_filter_on_a_quiet_collection_keeps_moving_and_holds_nothing() {
-    let node = shop();
+    let node = with_two_collections();
     let (mut feed, mut client) = (
         node.subscribe(Request::from_now().collections([8])),
         Client::new(&node),
@@ -267,7 +267,7 @@ fn flusso_111_a_filter_on_a_quiet_collection_keeps_moving_and_holds_nothing() {
         (0..100).for_each(|n| _ = put(&node, 9, &format!("{n:0>100}")));
         let high = 2 + hundreds * 100;
         assert!(node.transcript(&mut feed).ends_with(&format!("to {high}")));
-        assert!(client.hear().ends_with(&format!("advance {high}")));
+        assert!(client.recv().ends_with(&format!("advance {high}")));
     }
     assert_eq!(
         (

@@ -1,4 +1,4 @@
-//! The window, from both ends.
+//! Tests the flow-control window at both ends.
 
 use std::time::Duration;
 
@@ -24,11 +24,11 @@ fn one_message_may_overshoot_and_a_full_window_holds_back_all_but_noops() {
         }),
         "memory 0-2, put 1"
     );
-    assert_eq!(client.say(Body::BufferAck { bytes: 1059 }), "");
-    assert_eq!(client.say(Body::BufferAck { bytes: 1 }), "put 2");
+    assert_eq!(client.send(Body::BufferAck { bytes: 1059 }), "");
+    assert_eq!(client.send(Body::BufferAck { bytes: 1 }), "put 2");
     client.driven.pass(Duration::from_secs(20));
-    assert_eq!(client.hear(), "NOOP");
-    assert_eq!(client.say(Body::BufferAck { bytes: u32::MAX }), "end OK");
+    assert_eq!(client.recv(), "NOOP");
+    assert_eq!(client.send(Body::BufferAck { bytes: u32::MAX }), "end OK");
 }
 
 #[test]
@@ -70,9 +70,9 @@ fn mb_72321_a_message_that_the_store_is_slow_to_take_is_credited_once() {
             "the store has not taken it yet"
         );
     }
-    assert_eq!(source.hear(), "credit 144");
+    assert_eq!(source.recv(), "credit 144");
     source.driven.pass(Duration::from_secs(6));
-    assert_eq!((source.hear().as_str(), replica.high()), ("", 1));
+    assert_eq!((source.recv().as_str(), replica.high()), ("", 1));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The sources that a replica refuses, and the copies that do not pass for whole ones.
+//! Tests the sources that a replica refuses, and that an incomplete copy is not treated as whole.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ fn set_role(node: &Node, role: Role) {
 }
 
 /// An active copy with the chain a, b, c, and its two replicas, which have its one write.
-fn trio() -> [Node; 3] {
+fn three_nodes() -> [Node; 3] {
     let (a, b, c) = (
         Node::leading(["a", "b", "c"]),
         Node::replica(),
@@ -31,17 +31,17 @@ fn trio() -> [Node; 3] {
 
 #[test]
 fn a_source_of_an_older_term_is_refused_and_stops() {
-    let [a, b, c] = trio();
+    let [a, b, c] = three_nodes();
     set_role(&b, Role::Active);
     c.copy_from(&b, "c");
     let mut bystander = Client::new(&a);
     bystander.stream(from(0, 0));
     let write = a.prepare("k", "v", Majority);
-    bystander.hear();
+    bystander.recv();
 
     assert_eq!(c.refusal_of(&a), RoleError::StaleSource);
     assert_eq!(write.wait(), Err(Ambiguous::Interrupted));
-    assert_eq!(bystander.hear(), "end STATE_CHANGED");
+    assert_eq!(bystander.recv(), "end STATE_CHANGED");
     let a = a.crashed();
     assert_eq!((a.role(), a.info().term), (Role::Dead, 1));
     assert!(matches!(
@@ -57,7 +57,7 @@ fn a_source_of_an_older_term_is_refused_and_stops() {
 
 #[test]
 fn a_later_term_stops_the_source_even_if_its_connection_closes_at_once() {
-    let [a, b, c] = trio();
+    let [a, b, c] = three_nodes();
     set_role(&b, Role::Active);
     c.copy_from(&b, "c");
     let mut relay = Relay::between(&a, &c);
@@ -100,7 +100,7 @@ fn an_empty_replica_follows_an_unrelated_source_and_its_term_stops_nothing() {
 #[test]
 fn a_source_that_lacks_a_write_which_may_have_been_acknowledged_is_refused() {
     for has_the_commit in [false, true] {
-        let [a, b, c] = trio();
+        let [a, b, c] = three_nodes();
         let mut relay = Relay::following(&a, &b);
         let write = a.prepare("k", "v", Majority);
         relay.run_until_down("memory 3-3");
@@ -140,7 +140,7 @@ fn a_former_active_refuses_a_source_that_never_knew_the_branch_of_its_last_write
 
 #[test]
 fn a_replica_that_is_behind_is_refused_as_a_source() {
-    let [a, b, c] = trio();
+    let [a, b, c] = three_nodes();
     a.put("k", "v");
     b.copy_from(&a, "b");
     assert_eq!(b.refusal_of(&c), RoleError::SourceBehind);
@@ -151,14 +151,14 @@ fn a_stock_source_cannot_roll_a_replica_back_below_a_durable_write() {
     for is_committed in [false, true] {
         let replica = Node::replica();
         let mut source = Source::streaming(&replica);
-        source.say_all([memory(1, 1), mutation(1, "plain")]);
-        source.say_all([memory(2, 2), prepare(2, "k")]);
-        source.say(memory(3, 3));
-        source.say(match is_committed {
+        source.send_all([memory(1, 1), mutation(1, "plain")]);
+        source.send_all([memory(2, 2), prepare(2, "k")]);
+        source.send(memory(3, 3));
+        source.send(match is_committed {
             true => Body::Commit(resolution(2, 3, "k")),
             false => mutation(3, "plain"),
         });
-        source.say(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
+        source.send(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
         source.events();
         for bound in [0, 1] {
             source.add(StreamFlags::empty());
@@ -174,7 +174,7 @@ fn a_stock_source_cannot_roll_a_replica_back_below_a_durable_write() {
 #[test]
 fn a_sealed_replica_refuses_a_stock_source() {
     let replica = Node::replica();
-    Source::streaming(&replica).say_all([memory(1, 1), mutation(1, "k")]);
+    Source::streaming(&replica).send_all([memory(1, 1), mutation(1, "k")]);
     replica.take_step(RoleStep::Seal(1));
     let mut source = Source::new(&replica, ConsumerConfig::new("b"));
     source.add(StreamFlags::empty());
@@ -252,14 +252,14 @@ fn a_replica_with_part_of_a_snapshot_is_not_read_to_its_end() {
     let replica = Node::replica();
     let config = ConsumerConfig::new("b").batch_bytes(1);
     let mut source = Source::streaming_as(&replica, config, StreamFlags::empty());
-    source.say_all([memory(1, 1), mutation(1, "a"), disk(2, 9), mutation(2, "b")]);
+    source.send_all([memory(1, 1), mutation(1, "a"), disk(2, 9), mutation(2, "b")]);
     assert_not_whole(&replica);
 }
 
 #[test]
 fn a_reader_that_is_ahead_of_a_replica_waits_for_it_and_rolls_back_if_it_is_promoted() {
     for is_promoted in [false, true] {
-        let [a, b, _] = trio();
+        let [a, b, _] = three_nodes();
         a.put("ahead", "v");
         let mut feed = b.subscribe(a.now());
         assert_eq!(b.transcript(&mut feed), "");
@@ -283,7 +283,7 @@ fn a_replica_refuses_a_key_that_its_store_cannot_hold_and_is_not_fenced() {
     store.seen().limits = seqfeed::Limits::default().key_bytes(3);
     let replica = Node::on(store, config().role(Role::Replica));
     let mut source = Source::streaming(&replica);
-    let answer = source.say_all([memory(1, 1), mutation(1, "long")]);
+    let answer = source.send_all([memory(1, 1), mutation(1, "long")]);
     assert!(answer.contains("E2BIG"), "{answer}");
     assert_eq!((replica.role(), replica.high()), (Role::Replica, 0));
 }
@@ -295,7 +295,7 @@ fn a_peer_that_changes_its_name_gives_up_the_old_one_and_must_claim_the_new() {
     let mut client = Client::replicating(&source, "c");
     assert_eq!(client.stream(from(0, 0)), "");
     assert_eq!(
-        client.say_all([Body::CloseStream, control("consumer_name", "b")]),
+        client.send_all([Body::CloseStream, control("consumer_name", "b")]),
         "CLOSE_STREAM SUCCESS, CONTROL SUCCESS"
     );
     assert_eq!(client.stream(from(0, 0)), "STREAM_REQUEST KEY_EEXISTS");
@@ -357,7 +357,7 @@ fn the_first_copy_of_an_empty_source_is_whole_once_its_stream_starts() {
 
 #[test]
 fn a_rollback_is_announced_only_once_it_has_happened() {
-    let [a, b, _] = trio();
+    let [a, b, _] = three_nodes();
     a.put("lost", "v");
     set_role(&a, Role::Replica);
     set_role(&b, Role::Active);

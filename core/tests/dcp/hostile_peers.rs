@@ -1,4 +1,4 @@
-//! Frames that are malformed, oversized or at random.
+//! Tests both ends with malformed, oversized and randomly damaged frames.
 
 use seqfeed::dcp::wire::{Body, Datatype, DcpDocument, FrameError, Opcode, Status, StreamFlags};
 use seqfeed::dcp::{Consumer, ConsumerConfig, Disconnect, Features, SetupError};
@@ -75,7 +75,7 @@ fn a_document_that_is_too_large_or_not_what_it_says_stops_its_stream() {
             .window_bytes(u32::MAX);
         let mut source = Source::streaming_as(&replica, config, StreamFlags::empty());
         assert_eq!(
-            source.say_all([memory(1, 2), Body::Mutation(document)]),
+            source.send_all([memory(1, 2), Body::Mutation(document)]),
             format!("MUTATION {expected}")
         );
         assert_eq!((source.mutations([2]).as_str(), replica.high()), ("", 0));
@@ -168,20 +168,20 @@ fn damaged_dropped_and_repeated_frames_cause_no_panic() {
                 90 => relay.start_takeover(),
                 _ => {}
             }
-            let lane = if random.bool() {
+            let queue = if random.bool() {
                 &mut relay.down
             } else {
                 &mut relay.up
             };
-            if let Some(frame) = lane
+            if let Some(frame) = queue
                 .waiting
                 .front_mut()
                 .filter(|_| steps > 20 && random.u8(..6) == 0)
             {
                 let at = random.usize(..frame.len());
                 match random.u8(..4) {
-                    0 => drop(lane.waiting.pop_front()),
-                    1 => lane.waiting.push_back(lane.waiting[0].clone()),
+                    0 => drop(queue.waiting.pop_front()),
+                    1 => queue.waiting.push_back(queue.waiting[0].clone()),
                     _ => frame[at] ^= 1 << random.u8(..8),
                 }
             }
@@ -200,7 +200,7 @@ fn markers_cannot_pile_up_answers_without_limit() {
     let mut source = Source::streaming(&replica);
     let asking = marker(1, 1, seqfeed::dcp::wire::MarkerFlags::ACK);
     assert_eq!(
-        source.say_all(std::iter::repeat_n(asking, 4097)),
+        source.send_all(std::iter::repeat_n(asking, 4097)),
         "SNAPSHOT_MARKER ENOMEM"
     );
 }

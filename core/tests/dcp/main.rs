@@ -8,14 +8,14 @@ mod support;
 mod harness;
 
 mod collections;
-mod consumer_answers;
-mod discarded;
+mod consumer_replies;
+mod couchbase_regressions;
+mod discard_handler;
 mod flow_control;
-mod founding_fixes;
 mod grouped_prepares;
 mod guards;
 mod hostile_peers;
-mod producer_reactions;
+mod producer_response_handling;
 mod replicas;
 mod reports;
 mod roles;

@@ -1,4 +1,4 @@
-//! A replica: following, resuming, going back, and serving others.
+//! Tests a replica as it follows, resumes, rolls back and serves others.
 
 use seqfeed::dcp::wire::{Body, Opcode, Status, StreamEndReason, StreamFlags};
 use seqfeed::dcp::{ConsumerConfig, ConsumerEvent, Features, StreamFailure};
@@ -127,7 +127,7 @@ fn a_cut_at_any_point_resumes_with_no_rollback() {
 fn debezium_307_a_snapshot_that_was_received_and_not_stored_comes_again() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(disk(0, 6));
+    source.send(disk(0, 6));
     source.mutations(1..=4);
     source.put(mutation(5, "k5"));
     source.put(mutation(6, "k6"));
@@ -143,7 +143,7 @@ fn debezium_307_a_snapshot_that_was_received_and_not_stored_comes_again() {
 fn mb_16656_no_reader_of_a_replica_is_told_that_part_of_a_snapshot_is_whole() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(disk(0, 6));
+    source.send(disk(0, 6));
     source.mutations(1..=4);
     let mut feed = replica.subscribe(Request::from_start().include_buffered());
     assert_eq!(
@@ -159,24 +159,24 @@ fn mb_16656_no_reader_of_a_replica_is_told_that_part_of_a_snapshot_is_whole() {
     assert_eq!(replica.transcript(&mut feed), "1 2 3 4 5 6");
 
     // With a whole snapshot below it, the request is accepted, and waits.
-    source.say(disk(7, 9));
+    source.send(disk(7, 9));
     source.mutations(7..=8);
     let mut client = Client::new(&replica);
     assert_eq!(client.stream(from(0, 0)), "");
     source.mutations([9]);
     assert_eq!(
-        client.hear(),
+        client.recv(),
         "disk 0-9, put 1, put 2, put 3, put 4, put 5, put 6, put 7, put 8, put 9"
     );
 }
 
 #[test]
-fn mb_21682_a_replicas_reader_hears_of_its_rollback_before_any_new_change() {
+fn mb_21682_a_replicas_reader_gets_its_rollback_before_any_new_change() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(memory(1, 5));
+    source.send(memory(1, 5));
     source.mutations(1..=5);
-    source.say(memory(6, 8));
+    source.send(memory(6, 8));
     source.mutations(6..=8);
     let (mut client, mut feed) = (
         Client::new(&replica),
@@ -184,19 +184,19 @@ fn mb_21682_a_replicas_reader_hears_of_its_rollback_before_any_new_change() {
     );
     assert!(client.stream(from(0, 0)).ends_with("put 8"));
 
-    source.say(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
+    source.send(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
     assert_eq!(source.add(StreamFlags::empty()), "request 8 in 8-8");
     assert_eq!(source.roll_back(5), "request 5 in 5-5");
     source.accept(&[(0xb, 5), (0xa, 0)]);
-    source.say(memory(6, 9));
+    source.send(memory(6, 9));
     source.mutations(6..=9);
-    assert_eq!(client.hear(), "end STATE_CHANGED");
+    assert_eq!(client.recv(), "end STATE_CHANGED");
     assert_eq!(client.stream(from(0xa, 8)), "rollback 5");
     assert_eq!(replica.transcript(&mut feed), "rollback 5");
 }
 
 #[test]
-fn an_old_active_gives_up_what_the_new_one_never_had() {
+fn an_old_active_rolls_back_what_the_new_one_never_had() {
     let (old, new) = (Node::active(), Node::replica());
     old.fill(0, 3, 1);
     drop(Relay::following(&old, &new));
@@ -246,7 +246,7 @@ fn a_position_from_the_source_waits_on_a_replica_that_is_behind_it() {
     let mut source = Source::new(&replica, ConsumerConfig::new("b"));
     source.add(StreamFlags::empty());
     source.accept(&[(0xb, 10), (0xa, 0)]);
-    source.say(memory(1, 2));
+    source.send(memory(1, 2));
     source.mutations(1..=2);
     let saved = replica.now();
     assert_eq!(saved.uuid(), 0xa, "the branch that it is really on");
@@ -322,7 +322,7 @@ fn a_replica_that_is_merely_behind_rolls_back_no_better_one() {
 #[test]
 fn a_first_copy_under_an_old_marker_is_taken_to_lack_every_tombstone() {
     let replica = Node::replica();
-    Source::streaming(&replica).say_all([disk(0, 6), mutation(6, "k")]);
+    Source::streaming(&replica).send_all([disk(0, 6), mutation(6, "k")]);
     assert_eq!(
         [5, 6].map(|start| Client::new(&replica).stream(from(0xa, start))),
         ["rollback 0", ""]
@@ -332,23 +332,23 @@ fn a_first_copy_under_an_old_marker_is_taken_to_lack_every_tombstone() {
 #[test]
 fn a_resumed_snapshot_may_not_end_sooner_than_it_was_to() {
     let replica = Node::replica();
-    Source::streaming(&replica).say_all([disk(0, 8), mutation(4, "k")]);
+    Source::streaming(&replica).send_all([disk(0, 8), mutation(4, "k")]);
     assert_eq!(
-        Source::streaming(&replica).say_all([memory(5, 5), mutation(5, "j")]),
+        Source::streaming(&replica).send_all([memory(5, 5), mutation(5, "j")]),
         "SNAPSHOT_MARKER ERANGE"
     );
     assert!(!replica.info().consistent);
 }
 
 #[test]
-fn a_rewind_lets_go_of_a_stalled_readers_view() {
+fn a_rewind_drops_a_stalled_readers_view() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(disk(0, 500));
+    source.send(disk(0, 500));
     source.mutations(1..=500);
     let mut stalled = replica.subscribe(Request::from_start());
     next_batch(&mut stalled, &mut replica.stepper.borrow_mut());
-    source.say(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
+    source.send(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
     source.add(StreamFlags::empty());
     assert_eq!(replica.store.seen().open_views, 1);
     source.roll_back(0);
@@ -369,9 +369,9 @@ fn an_emptied_replica_of_an_empty_source_still_rolls_back_its_own_replica() {
 }
 
 #[test]
-fn an_emptied_replica_of_an_empty_stock_source_does_so_too() {
+fn an_emptied_replica_of_an_empty_stock_source_rolls_back_its_own_replica() {
     let middle = Node::replica();
-    Source::streaming(&middle).say_all([memory(1, 2), mutation(2, "k")]);
+    Source::streaming(&middle).send_all([memory(1, 2), mutation(2, "k")]);
     let mut source = Source::new(&middle, ConsumerConfig::new("b"));
     source.add(StreamFlags::empty());
     source.roll_back(0);

@@ -1,4 +1,4 @@
-//! The reports between two ends of our own, the chains and terms in them, and the peers without.
+//! Tests the reports that seqfeed's ends exchange, and stock (Couchbase) peers, which have none.
 
 use seqfeed::DurabilityLevel::Majority;
 use seqfeed::cluster::RoleStep;
@@ -39,7 +39,7 @@ fn a_stock_consumer_is_sent_no_report_and_takes_over_with_no_term() {
         ..from(0, 0)
     };
     assert_eq!(
-        client.say(Body::StreamRequest(takeover)),
+        client.send(Body::StreamRequest(takeover)),
         "STREAM_REQUEST SUCCESS, memory 0-1, put 1"
     );
     let chain = Topology::new(["a", "b"]).unwrap();
@@ -62,10 +62,10 @@ fn a_stock_producer_is_sent_no_report_and_can_hand_over() {
     let mut source = Source::new(&replica, ConsumerConfig::new("b"));
     assert_eq!(source.add(StreamFlags::TAKEOVER), "request 0 in 0-0");
     assert_eq!(source.accept(&[(0xa, 0)]), "ADD_STREAM SUCCESS");
-    assert_eq!(source.say_all([memory(1, 1), mutation(1, "k")]), "");
+    assert_eq!(source.send_all([memory(1, 1), mutation(1, "k")]), "");
     for state in [VbucketState::Pending, VbucketState::Active] {
         assert_eq!(
-            source.say(Body::SetVbucketState(state)),
+            source.send(Body::SetVbucketState(state)),
             "SET_VBUCKET_STATE SUCCESS"
         );
     }
@@ -94,15 +94,15 @@ fn a_missing_or_damaged_report_closes_the_connection() {
         let mut relay = Relay::between(&source, &replica);
         relay.add_stream(StreamFlags::empty());
         loop {
-            let lane = if is_up {
+            let queue = if is_up {
                 &mut relay.up
             } else {
                 &mut relay.down
             };
-            match lane.waiting.front_mut() {
+            match queue.waiting.front_mut() {
                 Some(frame) if opcode_of(frame) == Opcode::REPORT => {
                     *frame.last_mut().unwrap() ^= 1;
-                    lane.waiting.drain(..usize::from(is_missing));
+                    queue.waiting.drain(..usize::from(is_missing));
                     break;
                 }
                 _ => assert!(relay.step()),
@@ -182,8 +182,8 @@ fn a_sealed_stream_accepts_and_credits_what_is_on_its_way_and_applies_none_of_it
         relay.settle();
         let _committed = source.prepare("committed", "v", Majority);
         relay.settle();
-        other.hear();
-        other.say(Body::SeqnoAck(seqfeed::Seqno(2)));
+        other.recv();
+        other.send(Body::SeqnoAck(seqfeed::Seqno(2)));
         relay.settle();
         let mut open = source.prepare("open", "v", Majority);
         relay.settle();

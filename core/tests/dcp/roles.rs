@@ -19,9 +19,9 @@ fn branch_starts(node: &Node) -> Vec<u64> {
 fn mb_50874_a_marker_with_no_item_takes_no_seqno_from_a_promoted_replica() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(memory(1, 10));
+    source.send(memory(1, 10));
     source.mutations([10]);
-    source.say(memory(12, 12));
+    source.send(memory(12, 12));
     replica.engine.set_role(0, Role::Active).unwrap();
     assert_eq!(replica.put("k", "new"), 11);
     assert_eq!(
@@ -44,7 +44,7 @@ fn mb_35003_a_branch_starts_at_the_last_whole_snapshot_however_the_writes_were_b
             }
             source.put(mutation(seqno, &format!("k{seqno}")));
             if flushes >> (seqno - 1) & 1 == 1 || seqno == 6 {
-                source.hear();
+                source.recv();
             }
         }
         drop(source);
@@ -72,7 +72,7 @@ fn a_crash_in_the_middle_of_accepting_a_loss_does_not_pass_part_of_a_snapshot_fo
 {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(memory(1, 8));
+    source.send(memory(1, 8));
     source.mutations(1..=4);
     replica.store.inject(Call::Commit, Fault::Error);
     assert!(replica.engine.promote_accepting_loss(0).is_err());
@@ -83,17 +83,17 @@ fn a_crash_in_the_middle_of_accepting_a_loss_does_not_pass_part_of_a_snapshot_fo
 }
 
 #[test]
-fn a_replica_that_was_emptied_says_so_until_it_has_caught_up() {
+fn an_emptied_replica_is_not_whole_until_it_has_caught_up() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(memory(1, 8));
+    source.send(memory(1, 8));
     source.mutations(1..=8);
-    source.say(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
+    source.send(Body::StreamEnd(StreamEndReason::STATE_CHANGED));
     source.add(StreamFlags::empty());
     assert_eq!(source.roll_back(5), "request 0 in 0-0");
     source.accept(&[(0xb, 5), (0xa, 0)]);
     for (seqno, behind) in [(4, true), (5, false)] {
-        source.say_all([memory(seqno, seqno), mutation(seqno, "k")]);
+        source.send_all([memory(seqno, seqno), mutation(seqno, "k")]);
         let restarted = replica.crashed();
         assert_eq!(restarted.info().behind_itself, behind);
         assert_eq!(
@@ -232,7 +232,7 @@ fn a_subscription_goes_on_through_changes_of_role() {
     other.engine.set_role(0, Role::Dead).unwrap();
     assert_eq!(other.transcript(&mut feed), "2");
     assert_eq!(
-        Source::new(&other, ConsumerConfig::new("b")).say(Body::AddStream(StreamFlags::empty())),
+        Source::new(&other, ConsumerConfig::new("b")).send(Body::AddStream(StreamFlags::empty())),
         "ADD_STREAM NOT_MY_VBUCKET"
     );
 }
@@ -246,7 +246,7 @@ fn a_replica_emptied_for_a_purge_is_behind_until_it_has_all_that_still_stands() 
     ] {
         let replica = Node::replica();
         let mut source = Source::streaming(&replica);
-        source.say_all([
+        source.send_all([
             memory(1, 8),
             mutation(8, "k"),
             Body::StreamEnd(StreamEndReason::STATE_CHANGED),
@@ -260,7 +260,7 @@ fn a_replica_emptied_for_a_purge_is_behind_until_it_has_all_that_still_stands() 
                 seqno <= regained_at,
                 "{log:?} before {seqno}"
             );
-            source.say_all([memory(seqno, seqno), mutation(seqno, "k")]);
+            source.send_all([memory(seqno, seqno), mutation(seqno, "k")]);
         }
         assert!(!replica.info().behind_itself);
     }
@@ -271,7 +271,7 @@ fn a_promotion_in_mid_snapshot_forgets_a_purge_that_it_never_reached() {
     for restarts in [false, true] {
         let replica = Node::replica();
         let mut source = Source::streaming(&replica);
-        source.say(Body::Marker(Marker {
+        source.send(Body::Marker(Marker {
             version: MarkerVersion::V2_2,
             end: Seqno(9),
             purge: Seqno(8),

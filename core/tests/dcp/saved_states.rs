@@ -70,7 +70,7 @@ fn numbers<const N: usize>(numbers: [u64; N]) -> Vec<u8> {
     numbers.map(u64::to_be_bytes).concat()
 }
 
-/// It is at 3 on the branch 0xa, and has resolved a prepare at 2.
+/// Returns a node at seqno 3 on the branch 0xa, which has resolved a prepare at 2.
 fn of_format_1(role_code: u8) -> Node {
     let store = Probe::default();
     let changes = [Edit::put(b"k", b"v").at(Seqno(3))];

@@ -1,4 +1,4 @@
-//! Markers, what goes under them, and the form of values.
+//! Tests the producer's markers, the messages under them, and the form of values.
 
 use std::time::Duration;
 
@@ -20,12 +20,12 @@ fn a_snapshot_has_each_key_once_and_the_next_starts_after_it() {
     let mut client = Client::new(&node);
     assert_eq!(client.stream(from(0, 0)), "memory 0-3, put 2, put 3");
     node.delete("a");
-    assert_eq!(client.hear(), "memory 4-4, delete 4");
+    assert_eq!(client.recv(), "memory 4-4, delete 4");
     node.put("c", "5");
     node.evict();
-    assert_eq!(client.hear(), "disk 5-5, put 5");
+    assert_eq!(client.recv(), "disk 5-5, put 5");
     node.put("d", "6");
-    assert_eq!(client.hear(), "memory 6-6, put 6");
+    assert_eq!(client.recv(), "memory 6-6, put 6");
 }
 
 #[test]
@@ -90,11 +90,11 @@ fn a_peer_that_cannot_take_a_bare_seqno_gets_a_marker_that_ends_at_a_change() {
         ""
     );
     node.put("k", "v");
-    assert_eq!(client.hear(), "memory 33-33, put 33");
+    assert_eq!(client.recv(), "memory 33-33, put 33");
 }
 
 #[test]
-fn a_view_that_is_let_go_extends_its_snapshot_with_a_second_marker() {
+fn a_dropped_view_extends_its_snapshot_with_a_second_marker() {
     let node = Node::new(tiny(1));
     node.fill(0, 8, 250);
     let (node, replica) = (node.crashed(), Node::replica());
@@ -139,7 +139,7 @@ fn a_purge_between_two_views_with_one_end_reaches_the_replicas_readers() {
 }
 
 /// Asks for all of `node` as a peer without collections, and stalls after the first marker until
-/// the view has been let go and `meanwhile` has run. Returns what comes from then on.
+/// the view has been dropped and `meanwhile` has run. Returns what comes from then on.
 fn read_across_views(node: &Node, meanwhile: impl Fn()) -> (Client<'_>, String) {
     let window = [("connection_buffer_size", "1")];
     let mut client = Client::with(node, Features::NONE, OpenFlags::empty(), &window);
@@ -147,7 +147,7 @@ fn read_across_views(node: &Node, meanwhile: impl Fn()) -> (Client<'_>, String) 
     node.pass(Duration::from_secs(61));
     meanwhile();
     client.put(control("connection_buffer_size", "0"));
-    let rest = client.hear().replace("CONTROL SUCCESS", &first);
+    let rest = client.recv().replace("CONTROL SUCCESS", &first);
     (client, rest)
 }
 
@@ -160,8 +160,8 @@ fn a_snapshot_that_is_complete_before_its_view_is_not_extended() {
         node.write(0, &[in_collection(8, Edit::put(&key, &[0; 250]))], Synced);
     }
     let node = node.crashed();
-    let (_, heard) = read_across_views(&node, || _ = node.put("k", "v"));
-    assert_eq!(heard, "disk 0-2, put 1, put 2, disk 3-33, put 33");
+    let (_, received) = read_across_views(&node, || _ = node.put("k", "v"));
+    assert_eq!(received, "disk 0-2, put 1, put 2, disk 3-33, put 33");
 }
 
 #[test]
@@ -170,16 +170,16 @@ fn a_snapshot_whose_last_change_is_purged_is_extended_by_the_next() {
     node.fill(0, 8, 250);
     node.delete("gone");
     let node = node.crashed();
-    let (mut client, heard) = read_across_views(&node, || _ = node.engine.purge(0, Seqno(9)));
+    let (mut client, received) = read_across_views(&node, || _ = node.engine.purge(0, Seqno(9)));
     assert!(
-        heard.starts_with("disk 0-9") && heard.ends_with("put 8"),
-        "{heard}"
+        received.starts_with("disk 0-9") && received.ends_with("put 8"),
+        "{received}"
     );
     node.put("k", "v");
-    assert_eq!(client.hear(), "memory 0-10, put 10");
+    assert_eq!(client.recv(), "memory 0-10, put 10");
 }
 
-/// Has `a` at 1 and `b` at 2, and has purged the deletion of `a` at 3.
+/// Returns a node with `a` at 1 and `b` at 2, which has purged the deletion of `a` at 3.
 fn with_its_last_deletion_purged(before_deleting: impl FnOnce(&Node)) -> Node {
     let node = Node::new(tiny(1));
     node.put("a", "v");
@@ -266,7 +266,7 @@ fn a_marker_has_the_version_and_the_fields_that_were_agreed() {
         } else {
             Client::new(&node)
         };
-        client.say_all(latest.then(|| control("max_marker_version", "2.2")));
+        client.send_all(latest.then(|| control("max_marker_version", "2.2")));
         client.put(Body::StreamRequest(from(0, 0)));
         let marker = first_marker(&client.frames());
         assert_eq!(

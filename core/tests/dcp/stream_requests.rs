@@ -25,7 +25,10 @@ fn nothing_is_served_before_one_good_open() {
         })
     };
     assert_eq!(client.stream(from(0, 0)), "STREAM_REQUEST EINVAL");
-    assert_eq!(client.say(control("enable_noop", "true")), "CONTROL EINVAL");
+    assert_eq!(
+        client.send(control("enable_noop", "true")),
+        "CONTROL EINVAL"
+    );
     for (flags, expected) in [
         (OpenFlags::empty(), "EINVAL"),
         (OpenFlags::PRODUCER | OpenFlags::INCLUDE_XATTRS, "EINVAL"),
@@ -36,14 +39,14 @@ fn nothing_is_served_before_one_good_open() {
         (OpenFlags::PRODUCER, "SUCCESS"),
         (OpenFlags::PRODUCER, "EINVAL"),
     ] {
-        assert_eq!(client.say(open(flags)), format!("OPEN {expected}"));
+        assert_eq!(client.send(open(flags)), format!("OPEN {expected}"));
     }
-    client.say(Body::AddStream(StreamFlags::empty()));
+    client.send(Body::AddStream(StreamFlags::empty()));
     assert_eq!(
         client.driven.disconnect,
         Some(Disconnect::Unexpected(Opcode::ADD_STREAM))
     );
-    assert_eq!(client.say(Body::FailoverLog), "", "a disconnect is final");
+    assert_eq!(client.send(Body::FailoverLog), "", "a disconnect is final");
 }
 
 #[test]
@@ -89,7 +92,7 @@ fn a_control_that_is_not_implemented_is_refused() {
             .filter_map(|control| control.split_once('='))
         {
             assert_eq!(
-                Client::oldest(&node).say(control(name, setting)),
+                Client::oldest(&node).send(control(name, setting)),
                 format!("CONTROL {expected}"),
                 "{name}={setting}"
             );
@@ -98,7 +101,7 @@ fn a_control_that_is_not_implemented_is_refused() {
     let mut client = Client::oldest(&node);
     client.stream(from(0, 0));
     assert_eq!(
-        client.say(control("enable_sync_writes", "true")),
+        client.send(control("enable_sync_writes", "true")),
         "CONTROL EINVAL"
     );
 }
@@ -235,7 +238,7 @@ fn each_check_of_a_stream_request() {
     client
         .driven
         .feed(&request_in(2, 1, Body::StreamRequest(at(0))));
-    assert_eq!(client.hear(), "STREAM_REQUEST NOT_MY_VBUCKET");
+    assert_eq!(client.recv(), "STREAM_REQUEST NOT_MY_VBUCKET");
     let mut with_an_id = Vec::new();
     DcpRequest {
         vbucket: 0,
@@ -246,7 +249,7 @@ fn each_check_of_a_stream_request() {
     .encode(true, &mut with_an_id)
     .unwrap();
     client.driven.feed(&with_an_id);
-    assert_eq!(client.hear(), "CLOSE_STREAM STREAM_ID_INVALID");
+    assert_eq!(client.recv(), "CLOSE_STREAM STREAM_ID_INVALID");
 }
 
 #[test]
@@ -308,7 +311,7 @@ fn a_purge_means_a_rollback_unless_the_peer_waives_it() {
     let mut accepted = Client::new(&node);
     accepted.put(Body::StreamRequest(from(uuid(&node), 1)));
     node.engine.purge(0, Seqno::MAX).unwrap();
-    assert_eq!(accepted.hear(), "STREAM_REQUEST SUCCESS, end STATE_CHANGED");
+    assert_eq!(accepted.recv(), "STREAM_REQUEST SUCCESS, end STATE_CHANGED");
 
     let behind = from(uuid(&node), 1);
     for (request, expected) in [
@@ -357,11 +360,11 @@ fn a_close_is_followed_by_an_end_only_if_that_was_asked_for() {
         });
         node.put("k", "v");
         assert_eq!(
-            client.say(Body::CloseStream),
+            client.send(Body::CloseStream),
             format!("CLOSE_STREAM SUCCESS{first}")
         );
         assert_eq!(
-            client.say(Body::CloseStream),
+            client.send(Body::CloseStream),
             format!("CLOSE_STREAM {second}")
         );
     }
@@ -409,7 +412,7 @@ fn the_failover_log_and_all_seqnos_are_served() {
         [(2, 0)]
     );
     client.driven.feed(&request_in(3, 1, Body::FailoverLog));
-    assert_eq!(client.hear(), "FAILOVER_LOG NOT_MY_VBUCKET");
+    assert_eq!(client.recv(), "FAILOVER_LOG NOT_MY_VBUCKET");
 }
 
 #[test]
@@ -424,7 +427,7 @@ fn a_stream_ends_when_its_partition_changes_under_it() {
             |node| node.engine.delete_partition(0).unwrap(),
             "end STATE_CHANGED",
         ),
-        // A new branch, which the peer would otherwise never hear of.
+        // The peer would otherwise never learn of the new branch.
         (
             |node| _ = node.partition(0).begin().unwrap().put(b"dropped", b"v"),
             "end STATE_CHANGED",
@@ -442,6 +445,6 @@ fn a_stream_ends_when_its_partition_changes_under_it() {
         let mut client = Client::new(&node);
         client.stream(from(0, 0));
         change(&node);
-        assert_eq!(client.hear(), expected);
+        assert_eq!(client.recv(), expected);
     }
 }

@@ -1,4 +1,4 @@
-//! Synchronous writes.
+//! Tests synchronous writes: durability levels, acks, timeouts, and prepares that outlive a node.
 
 use std::time::Duration;
 
@@ -119,7 +119,7 @@ fn a_replica_acks_nothing_until_the_whole_snapshot_has_come() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
     assert_eq!(
-        source.say_all([memory(1, 3), prepare(1, "a"), prepare(2, "b")]),
+        source.send_all([memory(1, 3), prepare(1, "a"), prepare(2, "b")]),
         ""
     );
     assert_eq!(source.mutations([3]), "ack 2");
@@ -132,16 +132,16 @@ fn prepares_complete_in_order_whether_or_not_their_writers_wait() {
     drop(node.prepare("a", "v", PersistOnMajority));
     let mut second = node.prepare("b", "v", Majority);
     drop(node.engine.prepare(0, Edit::expire(b"c"), Majority));
-    replica.hear();
+    replica.recv();
     assert_eq!(
-        replica.say(ack(2)),
+        replica.send(ack(2)),
         "memory 4-5, commit 4 of 1, commit 5 of 2"
     );
     assert_eq!(
         (second.outcome(), node.info().open_prepares),
         (Some(Ok(Seqno(5))), 1)
     );
-    assert_eq!(replica.say(ack(3)), "memory 6-6, commit 6 of 3");
+    assert_eq!(replica.send(ack(3)), "memory 6-6, commit 6 of 3");
 }
 
 #[test]
@@ -155,17 +155,17 @@ fn a_timeout_aborts_oldest_first_and_is_reported_as_ambiguous() {
             .unwrap()
     };
     let mut writes = [within(b"a", 10), within(b"b", 1), within(b"c", 20)];
-    replica.hear();
+    replica.recv();
     assert_eq!(
         node.stepper.borrow().deadline(),
         Some(node.now.get() + Duration::from_secs(10))
     );
     node.pass(Duration::from_secs(9));
-    assert_eq!(replica.hear(), "");
+    assert_eq!(replica.recv(), "");
     node.pass(Duration::from_secs(1));
-    assert_eq!(replica.hear(), "memory 4-5, abort 4 of 1, abort 5 of 2");
+    assert_eq!(replica.recv(), "memory 4-5, abort 4 of 1, abort 5 of 2");
     assert_eq!(
-        replica.say(ack(3)),
+        replica.send(ack(3)),
         "memory 6-6, commit 6 of 3",
         "a late ack changes nothing else"
     );
@@ -182,8 +182,8 @@ fn a_new_topology_applies_to_open_prepares_and_keeps_known_acks() {
     let node = Node::leading(["a", "b"]);
     let mut joining = replica_of(&node, "c");
     let mut write = node.prepare("k", "v", Majority);
-    joining.hear();
-    joining.say(ack(1));
+    joining.recv();
+    joining.send(ack(1));
     assert_eq!(write.outcome(), None);
     set_topology(&node, [Some("a"), Some("c")]);
     assert_eq!(write.outcome(), Some(Ok(Seqno(2))));
@@ -215,14 +215,14 @@ fn a_chain_of_four_commits_once_three_have_the_write() {
     let node = Node::leading(["a", "b", "c", "d"]);
     let mut write = node.prepare("k", "v", Majority);
     let [mut b, mut d] = ["b", "d"].map(|name| replica_of(&node, name));
-    b.say(ack(1));
+    b.send(ack(1));
     assert_eq!(write.outcome(), None);
-    d.say(ack(1));
+    d.send(ack(1));
     assert_eq!(write.outcome(), Some(Ok(Seqno(2))));
 }
 
 #[test]
-fn an_ack_is_forgotten_with_its_stream_or_when_its_replica_has_gone_back() {
+fn an_ack_is_forgotten_with_its_stream_or_when_its_replica_rolls_back() {
     for (name, comes_back) in [("d", false), ("b", true)] {
         let node = Node::active();
         let both = Topology::new(["a", "b"])
@@ -231,7 +231,7 @@ fn an_ack_is_forgotten_with_its_stream_or_when_its_replica_has_gone_back() {
             .unwrap();
         node.engine.set_topology(0, both).unwrap();
         let mut write = node.prepare("k", "v", Majority);
-        replica_of(&node, name).say(ack(1));
+        replica_of(&node, name).send(ack(1));
         let _emptied = comes_back.then(|| replica_of(&node, name));
         set_topology(&node, [Some("a"), Some(name)]);
         assert_eq!(write.outcome(), None, "{name}");
@@ -241,9 +241,9 @@ fn an_ack_is_forgotten_with_its_stream_or_when_its_replica_has_gone_back() {
 #[test]
 fn an_ack_above_what_was_sent_is_fatal_and_one_without_replication_is_refused() {
     let node = Node::leading(["a", "b"]);
-    assert_eq!(Client::new(&node).say(ack(1)), "SEQNO_ACK EINVAL");
+    assert_eq!(Client::new(&node).send(ack(1)), "SEQNO_ACK EINVAL");
     assert_eq!(
-        Client::replicating(&node, "b").say(ack(1)),
+        Client::replicating(&node, "b").send(ack(1)),
         "",
         "it has no stream"
     );
@@ -326,7 +326,7 @@ fn mb_51639_a_replica_rebuilt_from_disk_reports_the_prepares_that_it_stands_for(
     relay.settle();
     drop(relay);
     let _second = source.prepare("b", "v", Majority);
-    replica_of(&source, "y").say(ack(2));
+    replica_of(&source, "y").send(ack(2));
     source.evict();
     drop(Relay::following_as(&source, &y, ConsumerConfig::new("y")));
     let y = y.crashed();
@@ -446,7 +446,7 @@ fn writers_block_or_await_on_the_engines_own_threads_beside_plain_writes() {
 }
 
 #[test]
-fn a_replica_without_collections_vouches_only_for_the_default_one() {
+fn a_replica_without_collections_acks_only_the_default_one() {
     let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
     let mut relay = Relay::open(
         &source,
@@ -479,7 +479,7 @@ fn a_snapshot_from_disk_is_acked_only_once_it_is_durable() {
         assert_eq!(describe_all(&source.driven.output()), "");
         assert!(replica.step());
     }
-    assert_eq!(source.hear(), "ack 1");
+    assert_eq!(source.recv(), "ack 1");
 }
 
 #[test]
@@ -487,11 +487,11 @@ fn an_ack_on_a_stream_of_an_earlier_branch_does_not_count() {
     let node = Node::leading(["a", "b"]);
     let mut replica = replica_of(&node, "b");
     let _write = node.prepare("k", "v", Majority);
-    replica.hear();
+    replica.recv();
     node.engine.set_role(0, Role::Dead).unwrap();
     node.engine.set_role(0, Role::Active).unwrap();
     assert_eq!(
-        (replica.say(ack(1)).as_str(), node.info().open_prepares),
+        (replica.send(ack(1)).as_str(), node.info().open_prepares),
         ("end STATE_CHANGED", 1)
     );
 }
@@ -510,7 +510,7 @@ fn each_marker_from_disk_ends_the_prepares_that_it_says_are_over() {
             high_completed: Seqno(seqno - 1),
             ..marker
         };
-        source.say_all([Body::Marker(marker), prepare(seqno, &seqno.to_string())]);
+        source.send_all([Body::Marker(marker), prepare(seqno, &seqno.to_string())]);
         assert_eq!(replica.info().open_prepares, 1);
     }
 }

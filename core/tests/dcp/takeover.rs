@@ -1,4 +1,4 @@
-//! Moving a partition.
+//! Tests moving a partition, and finishing or undoing an interrupted move.
 
 use seqfeed::dcp::wire::{Body, Opcode, Status, StreamFlags, StreamRequest};
 use seqfeed::dcp::{
@@ -72,7 +72,7 @@ fn mb_17766_writes_up_to_the_fence_come_before_the_handover_and_none_after() {
     );
     assert!(!try_put(&source, "nine"));
     assert_eq!(
-        bystander.hear(),
+        bystander.recv(),
         "memory 7-8, put 7, put 8",
         "its other streams stay open"
     );
@@ -165,7 +165,7 @@ fn a_stream_that_ends_well_in_the_close_window_is_not_a_move() {
     let mut relay = Relay::between(&source, &destination);
     relay.add_stream(StreamFlags::TAKEOVER);
     relay.run_until_down("become Active");
-    relay.tell_consumer(Body::CloseStream);
+    relay.send_to_consumer(Body::CloseStream);
     relay.release();
     let steps = relay
         .producer_events()
@@ -206,7 +206,7 @@ fn a_takeover_that_is_cut_anywhere_can_be_finished_or_undone() {
                 (source, destination)
             };
 
-            // Undoing races with whatever the cut connection has left for the engines' threads.
+            // Undoing races with whatever the cut connection has left for the writer threads.
             let reached = step(&source, &destination);
             let undone = undo && undo_move(&source.engine, &destination.engine, "b", 0).is_ok();
             assert_eq!(undone, undo && reached != MoveStep::Arrived, "cut {cut}");
@@ -302,7 +302,7 @@ fn only_one_of_two_takeovers_succeeds_and_the_loser_cannot_undo_it() {
     assert_eq!(source.role(), Role::Dead);
 }
 
-/// Stock peers do not say which process they are, so neither is refused for its name.
+/// Stock peers do not identify their process, so neither is refused for its name.
 #[test]
 fn only_one_of_two_takeovers_under_one_name_succeeds() {
     let source = Node::active();

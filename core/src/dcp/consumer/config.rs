@@ -1,15 +1,15 @@
-//! A consumer's settings, and what it asks of its producer.
+//! A consumer's settings, and the open flags and controls that `setup` derives from them.
 
 use std::time::Duration;
 
 use crate::cluster::Peer;
+use crate::dcp::connection::{DEFAULT_IDLE_TIMEOUT, HEARTBEAT_CONTROL, REPORTS_CONTROL};
 use crate::dcp::error::SetupError;
 use crate::dcp::features::Features;
-use crate::dcp::link::{DEFAULT_IDLE_TIMEOUT, HEARTBEAT_CONTROL, REPORTS_CONTROL};
-use crate::dcp::name::check_node_name;
+use crate::dcp::node_name::check_node_name;
 use crate::dcp::wire::OpenFlags;
 
-/// How to make a [`Consumer`](super::Consumer). No method blocks.
+/// The settings of a [`Consumer`](super::Consumer). No method blocks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConsumerConfig {
@@ -23,7 +23,7 @@ pub struct ConsumerConfig {
     pub(crate) between_nodes: Option<BetweenNodes>,
 }
 
-/// What a consumer knows if a node drives it, and its source is one too.
+/// The identities of the two ends, when both are `net::Node`s.
 #[derive(Clone, Debug)]
 pub(crate) struct BetweenNodes {
     pub(crate) source: Peer,
@@ -38,8 +38,8 @@ pub(super) struct RequestedControl {
 }
 
 impl ConsumerConfig {
-    /// `name` is this node's in a [`Topology`](crate::Topology), of 1 to 250 bytes. A controller's
-    /// open may give it another.
+    /// `name` is this node's name in a [`Topology`](crate::Topology), of 1 to 250 bytes. A
+    /// controller's open may replace it.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -61,74 +61,63 @@ impl ConsumerConfig {
 
     /// How much the producer may send ahead of what the store has taken. 16 MiB by default. It
     /// bounds the consumer's memory, but for one message.
-    pub fn window_bytes(self, window_bytes: u32) -> Self {
-        Self {
-            window_bytes,
-            ..self
-        }
+    pub fn window_bytes(mut self, window_bytes: u32) -> Self {
+        self.window_bytes = window_bytes;
+        self
     }
 
-    /// How much of unfinished snapshots to hold before giving it to the store as it is. At most
-    /// half of the window, which is the default.
-    pub fn batch_bytes(self, batch_bytes: u32) -> Self {
-        Self {
-            batch_bytes,
-            ..self
-        }
+    /// How many bytes of unfinished snapshots to buffer before writing them to the store anyway. At
+    /// most half of the window, which is the default.
+    pub fn batch_bytes(mut self, batch_bytes: u32) -> Self {
+        self.batch_bytes = batch_bytes;
+        self
     }
 
     /// How often the producer is to send a noop: 20 s by default, and at least 0.1 s. With none, a
     /// dead peer goes unnoticed, and the protocol allows neither collections nor xattrs.
-    pub fn noop_interval(self, noop_interval: Option<Duration>) -> Self {
-        Self {
-            noop_interval,
-            ..self
-        }
+    pub fn noop_interval(mut self, noop_interval: Option<Duration>) -> Self {
+        self.noop_interval = noop_interval;
+        self
     }
 
     /// With noops on, how long the producer may be silent: 360 s by default, and never less than
     /// two noop intervals.
-    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
-        Self {
-            idle_timeout,
-            ..self
-        }
+    pub fn idle_timeout(mut self, idle_timeout: Duration) -> Self {
+        self.idle_timeout = idle_timeout;
+        self
     }
 
     /// Whether to offer the status codes of Couchbase 7 for a missing stream and a stale opaque.
     /// Off by default.
-    pub fn v7_statuses(self, v7_statuses: bool) -> Self {
-        Self {
-            v7_statuses,
-            ..self
-        }
+    pub fn v7_statuses(mut self, v7_statuses: bool) -> Self {
+        self.v7_statuses = v7_statuses;
+        self
     }
 
-    /// Insists on reports, sends heartbeats, and has each side remember the other's address. Like
-    /// the `cluster` module, this is not in the API.
+    /// Requires reports, sends heartbeats, and makes each side save the other's address. Like the
+    /// `cluster` module, this is not in the API.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
-    pub fn between_nodes(self, source: Peer, own_address: Option<String>) -> Self {
-        let between_nodes = Some(BetweenNodes {
+    pub fn between_nodes(mut self, source: Peer, own_address: Option<String>) -> Self {
+        self.between_nodes = Some(BetweenNodes {
             source,
             own_address,
         });
-        Self {
-            between_nodes,
-            ..self
-        }
+        self
     }
 
-    /// How often the consumer shows that it is alive. A noop can wait behind a window of data, so
-    /// its answer alone would let a slow link pass for a dead replica.
+    /// Returns how often the consumer sends a heartbeat. A noop can wait behind a window of data,
+    /// so with noop replies alone a slow link would look like a dead replica.
     pub(super) fn heartbeat_interval(&self) -> Option<Duration> {
         self.noop_interval.filter(|_| self.between_nodes.is_some())
     }
 
     pub(super) fn check(&self) -> Result<(), SetupError> {
         check_node_name(&self.name)?;
-        // The replica saves it.
-        (self.between_nodes.iter()).try_for_each(|it| check_node_name(&it.source.name))?;
+        if let Some(nodes) = &self.between_nodes {
+            // The replica saves its source's name.
+            check_node_name(&nodes.source.name)?;
+        }
         let needs_noops = self.features.collections || self.features.xattrs;
         let problem = match self.noop_interval {
             _ if self.window_bytes == 0 => "a consumer's window cannot be zero",
@@ -141,7 +130,8 @@ impl ConsumerConfig {
         Err(SetupError::Config(problem))
     }
 
-    /// No more than half of the window, or the producer could stop before there was enough.
+    /// Returns how many bytes of unfinished snapshots force a flush. The limit is at most half of
+    /// the window, or flow control could stop the producer before the limit was reached.
     pub(super) fn partial_bytes(&self) -> u64 {
         self.batch_bytes.min(self.window_bytes / 2).max(1).into()
     }
@@ -155,33 +145,35 @@ impl ConsumerConfig {
         flags
     }
 
-    pub(super) fn wishes(&self) -> Vec<RequestedControl> {
-        let wish = |name, setting: &dyn ToString, optional| RequestedControl {
+    pub(super) fn controls(&self) -> Vec<RequestedControl> {
+        let control = |name, setting: &dyn ToString, optional| RequestedControl {
             name,
             setting: setting.to_string(),
             optional,
         };
-        let mut wishes = vec![
-            wish("connection_buffer_size", &self.window_bytes, false),
-            wish("send_stream_end_on_client_close_stream", &true, false),
-            wish("enable_sync_writes", &true, false),
-            wish("consumer_name", &self.name, false),
-            wish("enable_expiry_opcode", &true, true),
-            wish(REPORTS_CONTROL, &true, self.between_nodes.is_none()),
+        let mut controls = vec![
+            control("connection_buffer_size", &self.window_bytes, false),
+            control("send_stream_end_on_client_close_stream", &true, false),
+            control("enable_sync_writes", &true, false),
+            control("consumer_name", &self.name, false),
+            control("enable_expiry_opcode", &true, true),
+            control(REPORTS_CONTROL, &true, self.between_nodes.is_none()),
         ];
-        let timeout = (self.heartbeat_interval()).map(|_| self.idle_timeout.as_secs_f64());
-        wishes.extend(timeout.map(|seconds| wish(HEARTBEAT_CONTROL, &seconds, false)));
-        if let Some(interval) = self.noop_interval {
-            wishes.push(wish("enable_noop", &true, false));
-            wishes.push(wish("set_noop_interval", &interval.as_secs_f64(), false));
+        if self.heartbeat_interval().is_some() {
+            let seconds = self.idle_timeout.as_secs_f64();
+            controls.push(control(HEARTBEAT_CONTROL, &seconds, false));
         }
-        wishes.extend(
-            self.features
-                .collections
-                .then(|| wish("max_marker_version", &"2.2", true)),
-        );
-        wishes.extend(self.v7_statuses.then(|| wish(V7_CONTROL, &true, true)));
-        wishes
+        if let Some(interval) = self.noop_interval {
+            controls.push(control("enable_noop", &true, false));
+            controls.push(control("set_noop_interval", &interval.as_secs_f64(), false));
+        }
+        if self.features.collections {
+            controls.push(control("max_marker_version", &"2.2", true));
+        }
+        if self.v7_statuses {
+            controls.push(control(V7_CONTROL, &true, true));
+        }
+        controls
     }
 }
 

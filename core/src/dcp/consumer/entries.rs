@@ -1,4 +1,5 @@
-//! From one message to the entry that it stands for, with the checks that need no stream.
+//! Converts one DCP message to a log entry, for `snapshot_buffer`. The checks here are those that
+//! need no stream state: sizes, datatypes and collection names.
 
 use crate::change::{Edit, Entry, EntryKind, FIRST_COLLECTION, Metadata, Op, Seqno};
 use crate::dcp::error::require;
@@ -9,6 +10,7 @@ use crate::dcp::wire::{
 use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
 use crate::store_api::Limits;
 
+/// Returns an entry that only moves the high seqno.
 pub(super) fn advance(seqno: Seqno) -> Entry<'static> {
     Entry::without_value(EntryKind::Advance, seqno, 0, &[])
 }
@@ -19,7 +21,7 @@ pub(super) fn document_entry<'a>(
     op: Op,
     kind: EntryKind,
     (features, limits): (Features, Limits),
-    scratch: &mut Vec<u8>,
+    inflated: &mut Vec<u8>,
 ) -> Result<Entry<'a>, Status> {
     let DcpDocument {
         cas,
@@ -49,7 +51,7 @@ pub(super) fn document_entry<'a>(
             features.xattrs || !datatype.contains(Datatype::XATTR),
             Status::EINVAL,
         )?;
-        value_parts(datatype, document.value, MAX_INFLATED_BYTES, scratch)
+        value_parts(datatype, document.value, MAX_INFLATED_BYTES, inflated)
             .map_err(|error| error.status())?;
     }
     Ok(Entry::new(edit.at(document.seqno), kind))
@@ -75,7 +77,7 @@ pub(super) fn event_entry<'a>(
             collection,
             ..
         } => (EntryKind::Dropped(manifest_uid), collection, &[][..]),
-        // There are no scopes here, and a scope's collections have events of their own.
+        // seqfeed has no scopes, and a scope's collections have events of their own.
         ManifestChange::CreateScope { .. } | ManifestChange::DropScope { .. } => {
             return Ok(advance(seqno));
         }

@@ -1,4 +1,4 @@
-//! What a consumer tells its host.
+//! The events that a host reads from `Consumer::next_event`, and the reasons why a stream fails.
 
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Role, RoleError};
@@ -9,18 +9,18 @@ use crate::store_api::StoreError;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum ConsumerEvent {
-    /// The producer has accepted it, and the replica has saved the producer's failover log.
+    /// The producer has accepted the stream, and the replica has saved the producer's failover log.
     #[non_exhaustive]
     StreamStarted {
         /// The partition.
         partition: PartitionId,
     },
-    /// The replica had what the producer lacks. It has gone back, and now asks again.
+    /// The replica had changes that the producer lacks. It has rolled back, and requests again.
     #[non_exhaustive]
     RollingBack {
         /// The partition.
         partition: PartitionId,
-        /// The highest seqno that it may keep.
+        /// The highest seqno that the replica may keep.
         bound: Seqno,
     },
     /// A takeover has given the partition this role, durably.
@@ -31,7 +31,7 @@ pub enum ConsumerEvent {
         /// Pending, or active.
         role: Role,
     },
-    /// The producer has ended it, and the store has every whole snapshot from before that.
+    /// The producer has ended the stream, and the store has every whole snapshot before the end.
     #[non_exhaustive]
     StreamEnded {
         /// The partition.
@@ -39,12 +39,12 @@ pub enum ConsumerEvent {
         /// The reason that the producer gave.
         reason: StreamEndReason,
     },
-    /// It applies no more. Add it again once the cause has passed.
+    /// The stream applies nothing more. Add it again once the cause has passed.
     #[non_exhaustive]
     StreamFailed {
         /// The partition.
         partition: PartitionId,
-        /// Why.
+        /// Why the stream failed.
         cause: StreamFailure,
     },
 }
@@ -64,7 +64,7 @@ pub enum StreamFailure {
         "the consumer has not been opened; wait for its controller, or use `Consumer::connect`"
     )]
     NotOpen,
-    /// The producer refused it, or the consumer is too busy. After `ETMPFAIL`, try again later.
+    /// The producer refused the stream, or the consumer is too busy. After `ETMPFAIL`, retry later.
     #[error("the stream was refused with {0:?}")]
     Refused(Status),
     /// Following this source would put writes at risk, so the replica keeps what it has.
@@ -76,7 +76,7 @@ pub enum StreamFailure {
     BadMessage {
         /// The message.
         opcode: Opcode,
-        /// The answer to it.
+        /// The status that the consumer replied with.
         status: Status,
     },
     /// The replica's store failed.

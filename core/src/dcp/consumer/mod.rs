@@ -1,15 +1,28 @@
-//! The consumer: keeps replicas in step with one producer.
+//! The consumer, which keeps replicas in step with one producer. The host or `net` drives it.
+//!
+//! `setup` sends the open and the controls that `config` lists. `stream` then requests each stream,
+//! with the replica's report (`reports`). A message of a stream takes this path:
+//!
+//! 1. `receive` decodes the frame, and `on_request`, below, passes it on.
+//! 2. `messages` counts it against the window (`flow_control`), and matches it to a live stream.
+//! 3. `entries` converts it to a log entry.
+//! 4. `snapshot_buffer` checks the entry against its snapshot, and holds it until that is complete.
+//! 5. In `poll_transmit`, `commands` submits the buffered entries to the writer thread.
+//! 6. Once the store has them, `commands` releases their credit, which is their size in the window.
+//!    `poll_transmit` then sends the buffer acks and seqno acks, and the host reads any `event`.
+//!
+//! After a stream has refused a message, it applies nothing more, so a replica never has a gap.
 
-mod answer;
+mod commands;
 mod config;
 mod entries;
 mod event;
-mod inbound;
-mod intake;
+mod flow_control;
+mod messages;
 mod reports;
 mod setup;
-mod tasks;
-mod window;
+mod snapshot_buffer;
+mod stream;
 
 #[cfg(feature = "net")]
 pub(crate) use config::BetweenNodes;
@@ -21,8 +34,8 @@ use std::fmt;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::connection::{ConnectionState, End, silence_allowed};
 use super::error::{Disconnect, SetupError};
-use super::link::{ConnectionState, End, silence_allowed};
 use super::wire::{Body, DcpRequest, DcpResponse, Frame, Opcode, Status, StreamFlags};
 use crate::change::PartitionId;
 use crate::engine::Engine;
@@ -30,10 +43,10 @@ use crate::partition::PartitionTable;
 use crate::partition::replica::ReplicaCommand;
 use crate::ready::ReadySet;
 use crate::sync::Arc;
-use answer::Message;
-use inbound::Inbound;
-use tasks::{FollowUp, Job};
-use window::Window;
+use commands::{CommandContext, SubmittedJob};
+use flow_control::ReceiveWindow;
+use messages::MessageClass;
+use stream::ConsumerStream;
 
 /// Keeps an engine's replicas in step with one DCP producer. See [the module](super) for how to
 /// drive it.
@@ -43,30 +56,31 @@ use window::Window;
 pub struct Consumer {
     table: Arc<PartitionTable>,
     config: ConsumerConfig,
-    link: ConnectionState<ConsumerEvent>,
+    connection: ConnectionState<ConsumerEvent>,
     is_open: bool,
-    has_sent_wishes: bool,
-    /// The opaque of each open and control that awaits its reply, and the control if it is optional.
+    has_sent_controls: bool,
+    /// The opaque of each open or control that awaits its reply, and an optional control's name.
     unanswered: Vec<(u32, Option<&'static str>)>,
     v7_statuses: bool,
-    /// The producer is one of ours, and the two exchange reports.
+    /// Whether the producer is seqfeed's, so that the two ends exchange reports.
     has_reports: bool,
     last_heartbeat: Option<Instant>,
     last_opaque: u32,
     /// Indexed by partition.
-    streams: Box<[Option<Box<Inbound>>]>,
-    /// Streams that have accepted more than they have sealed.
-    gathering: Vec<PartitionId>,
-    queued: Vec<(ReplicaCommand, FollowUp)>,
-    jobs: VecDeque<Job>,
-    /// Partitions that have more to acknowledge, or have dismissed their stream.
+    streams: Box<[Option<Box<ConsumerStream>>]>,
+    /// The partitions whose snapshot buffers hold messages that have not been flushed.
+    buffering: Vec<PartitionId>,
+    /// Commands that have not been submitted to the writer thread yet.
+    queued: Vec<(ReplicaCommand, CommandContext)>,
+    jobs: VecDeque<SubmittedJob>,
+    /// The partitions that have a new seqno to acknowledge, or have detached this consumer.
     notices: Arc<ReadySet>,
-    window: Window,
-    scratch: Vec<u8>,
+    window: ReceiveWindow,
+    inflated: Vec<u8>,
 }
 
 impl Consumer {
-    /// A consumer whose bytes go straight to its producer, which it opens.
+    /// Creates a consumer that talks directly to its producer, and opens that producer.
     ///
     /// # Errors
     ///
@@ -75,7 +89,7 @@ impl Consumer {
         Self::for_controller(engine, config).map(Self::opening_its_producer)
     }
 
-    /// A consumer that a controller will open, and tell what to stream. The controller opens the
+    /// Creates a consumer that a controller will open and add streams to. The controller opens the
     /// producer too, and relays between the two.
     ///
     /// # Errors
@@ -92,27 +106,27 @@ impl Consumer {
         config.check()?;
         let table = Arc::clone(table);
         Ok(Self {
-            link: ConnectionState::new(),
+            connection: ConnectionState::new(),
             is_open: false,
-            has_sent_wishes: false,
+            has_sent_controls: false,
             unanswered: Vec::new(),
             v7_statuses: false,
             has_reports: config.between_nodes.is_some(),
             last_heartbeat: None,
             last_opaque: 0,
             streams: (0..table.count()).map(|_| None).collect(),
-            gathering: Vec::new(),
+            buffering: Vec::new(),
             queued: Vec::new(),
             jobs: VecDeque::new(),
             notices: Arc::new(ReadySet::new(table.count())),
-            window: Window::new(config.window_bytes),
-            scratch: Vec::new(),
+            window: ReceiveWindow::new(config.window_bytes),
+            inflated: Vec::new(),
             table,
             config,
         })
     }
 
-    /// Starts to follow a partition, from where the replica stands. An event says how that goes.
+    /// Starts to follow a partition from the replica's position. An event reports the result.
     ///
     /// A new replica is saved as not [whole](crate::PartitionInfo::is_whole) before the stream is
     /// requested, and stays so until it has what its source had when the stream began.
@@ -122,7 +136,7 @@ impl Consumer {
     /// If the partition is not a replica, or has a stream, or a controller has yet to open the
     /// consumer.
     pub fn add_stream(&mut self, partition: PartitionId) -> Result<(), StreamFailure> {
-        self.add_own(partition, StreamFlags::empty())
+        self.add_for_host(partition, StreamFlags::empty())
     }
 
     /// Closes any stream of the partition, and takes the partition over from the producer.
@@ -133,14 +147,15 @@ impl Consumer {
     /// As [`add_stream`](Self::add_stream), where the stream is another consumer's.
     pub fn take_over(&mut self, partition: PartitionId) -> Result<(), StreamFailure> {
         self.close_stream(partition);
-        self.add_own(partition, StreamFlags::TAKEOVER)
+        self.add_for_host(partition, StreamFlags::TAKEOVER)
     }
 
     /// Closes the stream of a partition at both ends, if there is one.
     pub fn close_stream(&mut self, partition: PartitionId) {
         if self.close(partition).is_ok() {
             let opaque = self.fresh_opaque();
-            self.link.request(partition, opaque, Body::CloseStream);
+            self.connection
+                .request(partition, opaque, Body::CloseStream);
         }
     }
 
@@ -151,13 +166,13 @@ impl Consumer {
         stream.is_some_and(|stream| stream.as_ref().is_some_and(|s| s.is_live()))
     }
 
-    /// Takes bytes from the peer.
+    /// Handles bytes from the peer.
     ///
     /// # Errors
     ///
     /// If the connection must be closed.
     pub fn receive(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
-        self.take_bytes(bytes, now)
+        self.handle_bytes(bytes, now)
     }
 
     /// As `receive`, for a caller that has the frame already. Like `wire`, it is not in the API.
@@ -167,9 +182,9 @@ impl Consumer {
         self.take_frame(frame, now)
     }
 
-    /// Passes what has arrived to the engine's thread, and appends whole frames to `out`, for the
-    /// peer. Pending if there are none, and then the task is woken when there may be, or when there
-    /// are events. Call it again after every other call, and at the deadline.
+    /// Passes what has arrived to the writer thread, and appends whole frames to `out`, for the
+    /// peer. Returns `Pending` if there are none, and wakes the task when there may be, or when
+    /// there are events. Call it again after every other call, and at the deadline.
     ///
     /// # Errors
     ///
@@ -180,46 +195,43 @@ impl Consumer {
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Poll<Result<(), Disconnect>> {
-        self.give_bytes(out, |consumer, out| {
-            consumer.catch_up(context, now)?;
-            consumer.link.flush(out);
+        self.transmit_with(out, |consumer, out| {
+            consumer.poll_work(context, now)?;
+            consumer.connection.flush(out);
             Ok(())
         })
     }
 
-    /// When a buffer ack is due, or the producer will have been silent for too long.
+    /// Returns when an ack or a heartbeat is due, or the producer will have been silent too long.
     pub fn deadline(&self) -> Option<Instant> {
-        self.window
-            .deadline()
-            .into_iter()
-            .chain(self.link.silent_at(self.silence_allowed()))
-            .chain(self.heartbeat_due())
-            .min()
+        let silent_at = self.connection.silent_at(self.silence_allowed());
+        let deadlines = [self.window.deadline(), silent_at, self.heartbeat_due()];
+        deadlines.into_iter().flatten().min()
     }
 
-    /// The oldest event not yet taken. The newest 16,384 are kept.
+    /// Returns the oldest event not yet taken. The newest 16,384 are kept.
     pub fn next_event(&mut self) -> Option<ConsumerEvent> {
-        self.link.next_event()
+        self.connection.next_event()
     }
 
-    fn catch_up(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Disconnect> {
-        // WAKE: asks for the next notice. Models: `seqno_ack_vs_sync`, `promotion_vs_consumer`.
+    fn poll_work(&mut self, context: &mut Context<'_>, now: Instant) -> Result<(), Disconnect> {
+        // WAKE: a notice wakes this task. Models: `seqno_ack_vs_sync`, `promotion_vs_consumer`.
         self.notices.waker_slot.prepare_to_sleep(context.waker());
         let notices = Vec::from_iter((0..self.table.count()).map_while(|_| self.notices.pop()));
-        self.link
+        self.connection
             .check_health(&self.table, self.silence_allowed(), now)?;
-        // First, so that a failed store is reported as that, and not as the dismissal it leads to.
+        // Results come first, so that a store failure is not reported as the detach that it causes.
         self.poll_jobs(context.waker())?;
-        notices
-            .into_iter()
-            .for_each(|partition| self.acknowledge(partition));
+        for partition in notices {
+            self.acknowledge(partition);
+        }
         self.poll_jobs(context.waker())?;
         while let Some(bytes) = self.window.take_ack(now) {
-            self.link.request(0, 0, Body::BufferAck { bytes });
+            self.connection.request(0, 0, Body::BufferAck { bytes });
         }
         let is_due = self.heartbeat_due().is_some_and(|due| due <= now);
         if is_due {
-            self.link.request(0, 0, Body::BufferAck { bytes: 0 });
+            self.connection.request(0, 0, Body::BufferAck { bytes: 0 });
         }
         if is_due || self.last_heartbeat.is_none() {
             self.last_heartbeat = Some(now);
@@ -231,14 +243,14 @@ impl Consumer {
         (self.last_heartbeat?).checked_add(self.config.heartbeat_interval()?)
     }
 
-    /// Bytes have arrived from the peer, though perhaps no whole frame.
+    /// Records that bytes have arrived from the peer, though perhaps no whole frame.
     #[cfg(feature = "net")]
     pub(crate) fn note_life(&mut self, now: Instant) {
-        self.link.note_life(now);
+        self.connection.note_life(now);
     }
 
     fn silence_allowed(&self) -> Option<Duration> {
-        let interval = self.config.noop_interval.filter(|_| self.has_sent_wishes);
+        let interval = self.config.noop_interval.filter(|_| self.has_sent_controls);
         silence_allowed(self.config.idle_timeout, interval)
     }
 
@@ -247,7 +259,11 @@ impl Consumer {
         self.last_opaque
     }
 
-    fn add_own(&mut self, partition: PartitionId, flags: StreamFlags) -> Result<(), StreamFailure> {
+    fn add_for_host(
+        &mut self,
+        partition: PartitionId,
+        flags: StreamFlags,
+    ) -> Result<(), StreamFailure> {
         if !self.is_open {
             return Err(StreamFailure::NotOpen);
         }
@@ -263,8 +279,8 @@ impl Consumer {
 impl End for Consumer {
     type Event = ConsumerEvent;
 
-    fn link(&mut self) -> &mut ConnectionState<ConsumerEvent> {
-        &mut self.link
+    fn connection(&mut self) -> &mut ConnectionState<ConsumerEvent> {
+        &mut self.connection
     }
 
     fn on_request(
@@ -274,22 +290,21 @@ impl End for Consumer {
         _: Instant,
     ) -> Result<(), Disconnect> {
         let (opcode, opaque) = (frame.opcode, frame.opaque);
-        if let Some(message) = Message::of(opcode).filter(|_| self.is_open) {
+        if let Some(message) = MessageClass::of(opcode).filter(|_| self.is_open) {
             return self.on_stream_message(frame, partition, message);
         }
-        let outcome = match DcpRequest::parse(frame, self.config.features.collections)
-            .map(|request| (request.stream_id, request.body))
-        {
+        let parsed = DcpRequest::parse(frame, self.config.features.collections);
+        let outcome = match parsed.map(|request| (request.stream_id, request.body)) {
             Err(invalid) => Err(invalid.status),
             Ok((_, Body::GetAllSeqnos { state, collection })) => {
-                self.link
+                self.connection
                     .reply_all_seqnos(&self.table, opaque, state, collection);
                 return Ok(());
             }
             Ok((_, Body::Open(open))) => self.on_open(&open),
             Ok((stream_id, _)) if stream_id.is_some() || !self.is_open => Err(Status::EINVAL),
             Ok((_, Body::AddStream(flags))) => match self.add(partition, flags, Some(opaque)) {
-                // The answer is the producer's, when that comes.
+                // The reply waits until the producer has answered the stream request.
                 Ok(()) => return Ok(()),
                 refused => refused,
             },
@@ -300,8 +315,8 @@ impl End for Consumer {
             }
             Ok(_) => return Err(Disconnect::Unexpected(opcode)),
         };
-        self.link
-            .reply(opcode, outcome.err().unwrap_or(Status::SUCCESS), opaque);
+        let status = outcome.err().unwrap_or(Status::SUCCESS);
+        self.connection.reply(opcode, status, opaque);
         Ok(())
     }
 

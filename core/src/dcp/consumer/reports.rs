@@ -1,34 +1,35 @@
-//! The reports that a consumer exchanges with a producer of our own.
+//! The reports that a consumer exchanges with a seqfeed producer. A `Report` describes one copy of
+//! a partition: its role, term, history and membership.
 //!
-//! The consumer sends its replica's before each stream request. The producer sends its own before
-//! its answer, and again whenever its role, its term, its chain or its peers change.
+//! The consumer sends its replica's report before each stream request. The producer sends its own
+//! before its reply, and again whenever its role, term, chain or peers change.
 
 use super::Consumer;
+use super::commands::Completion;
 use super::event::StreamFailure;
-use super::tasks::Then;
 use crate::change::PartitionId;
 use crate::cluster::stream::{add_source_as_peer, check_source};
 use crate::cluster::{Report, RoleError};
+use crate::dcp::connection::parse_report;
 use crate::dcp::error::Disconnect;
-use crate::dcp::link::parse_report;
 use crate::dcp::wire::Status;
 use crate::partition::replica::ReplicaAction;
 
 /// The two reports of one stream.
 #[derive(Debug, Default)]
-pub(super) struct Reports {
-    /// The replica's, as of its stream request.
+pub(super) struct StreamReports {
+    /// The replica's report, as of its stream request.
     pub(super) own: Option<Box<Report>>,
-    /// The source's latest, since that request.
+    /// The source's latest report since that request.
     pub(super) source: Option<Box<Report>>,
 }
 
-impl Reports {
-    /// Why the producer has refused the stream with `status`.
+impl StreamReports {
+    /// Returns why the producer has refused the stream with `status`.
     pub(super) fn explain(&self, status: Status, has_reports: bool) -> StreamFailure {
         let guard = match (&self.own, &self.source) {
             (Some(own), Some(source)) if source.is_open => check_source(own, source).err(),
-            // The one refusal that comes without a report.
+            // This is the only refusal that comes without a report.
             (_, None) if has_reports && status == Status::KEY_EEXISTS => Some(RoleError::NameInUse),
             _ => None,
         };
@@ -38,16 +39,14 @@ impl Reports {
 
 impl Consumer {
     pub(super) fn send_report(&mut self, partition: PartitionId) {
-        let address = (self.config.between_nodes.as_ref()).and_then(|it| it.own_address.as_deref());
+        let nodes = self.config.between_nodes.as_ref();
+        let address = nodes.and_then(|nodes| nodes.own_address.as_deref());
         if let Some(stream) = self.streams[usize::from(partition)].as_ref()
             && let Some(report) = stream.reports.own.as_ref().filter(|_| self.has_reports)
         {
-            (self.link).send_report(
-                partition,
-                stream.opaque,
-                address.unwrap_or_default(),
-                report,
-            );
+            let address = address.unwrap_or_default();
+            self.connection
+                .send_report(partition, stream.opaque, address, report);
         }
     }
 
@@ -61,34 +60,38 @@ impl Consumer {
         if let Some(nodes) = &self.config.between_nodes {
             add_source_as_peer(&mut report, nodes.source.clone());
         }
-        let stream = self.stream(partition);
-        let Some(stream) = stream.filter(|it| it.opaque == opaque && it.is_live()) else {
+        let Some(stream) = self.live_stream(partition, opaque) else {
             return Ok(());
         };
         let earlier = stream.reports.source.replace(report.clone());
         let has_changed =
-            |it: Box<Report>| it.membership != report.membership || it.role() != report.role();
-        if stream.is_reading() && earlier.is_some_and(has_changed) {
+            |old: Box<Report>| old.membership != report.membership || old.role() != report.role();
+        if stream.is_receiving() && earlier.is_some_and(has_changed) {
             self.queue_update(partition, report);
         }
         Ok(())
     }
 
-    /// An update replaces one that still waits, so that no peer can make the queue grow with them.
+    /// Queues the source's new report, or replaces a queued one, so that no peer can grow the
+    /// queue.
     fn queue_update(&mut self, partition: PartitionId, report: Box<Report>) {
-        let waiting =
-            (self.queued.iter_mut().rev()).find_map(|(order, _)| match &mut order.action {
-                ReplicaAction::Update(waiting) if order.partition == partition => {
-                    Some((order.generation, waiting))
+        let generation = self.stream(partition).map(|stream| stream.generation);
+        for (command, _) in self.queued.iter_mut().rev() {
+            if let ReplicaAction::Update(waiting) = &mut command.action
+                && command.partition == partition
+            {
+                if Some(command.generation) != generation {
+                    break;
                 }
-                _ => None,
-            });
-        let generation = self.streams[usize::from(partition)]
-            .as_ref()
-            .map(|it| it.generation);
-        match waiting {
-            Some((of, waiting)) if Some(of) == generation => *waiting = report,
-            _ => self.order(partition, ReplicaAction::Update(report), 0, Then::Nothing),
+                *waiting = report;
+                return;
+            }
         }
+        self.queue_command(
+            partition,
+            ReplicaAction::Update(report),
+            0,
+            Completion::Nothing,
+        );
     }
 }

@@ -1,10 +1,11 @@
-//! What comes before a consumer's streams: the opens, and the controls.
+//! Sets up a consumer's connection: sends or receives the open, and negotiates the controls. No
+//! stream is requested until the producer has answered all of them.
 
 use super::Consumer;
 use super::config::V7_CONTROL;
+use crate::dcp::connection::REPORTS_CONTROL;
 use crate::dcp::error::Disconnect;
-use crate::dcp::link::REPORTS_CONTROL;
-use crate::dcp::name::node_name;
+use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Body, Control, DcpResponse, OpenFlags, OpenRequest, Status};
 
 impl Consumer {
@@ -15,45 +16,36 @@ impl Consumer {
             name: config.name.as_bytes(),
             json: &[],
         };
-        self.link.request(0, opaque, Body::Open(open));
+        self.connection.request(0, opaque, Body::Open(open));
         self.unanswered.push((opaque, None));
         self.is_open = true;
         self
     }
 
-    /// Not before the first add stream, since a controller may open the producer after us.
-    pub(super) fn send_wishes(&mut self) {
-        if std::mem::replace(&mut self.has_sent_wishes, true) {
+    /// Sends the controls, once. The first add stream calls this, and the open does not, because a
+    /// controller may open the producer after the consumer.
+    pub(super) fn send_controls(&mut self) {
+        if std::mem::replace(&mut self.has_sent_controls, true) {
             return;
         }
-        for wish in self.config.wishes() {
+        for requested in self.config.controls() {
             let opaque = self.fresh_opaque();
             let control = Control {
-                name: wish.name.as_bytes(),
-                setting: wish.setting.as_bytes(),
+                name: requested.name.as_bytes(),
+                setting: requested.setting.as_bytes(),
             };
-            self.link.request(0, opaque, Body::Control(control));
+            self.connection.request(0, opaque, Body::Control(control));
             self.unanswered
-                .push((opaque, wish.optional.then_some(wish.name)));
+                .push((opaque, requested.optional.then_some(requested.name)));
         }
     }
 
-    pub(super) fn on_setup_reply(
-        &mut self,
-        &DcpResponse {
-            opcode,
-            status,
-            opaque,
-            ..
-        }: &DcpResponse<'_>,
-    ) -> Result<(), Disconnect> {
-        let index = self
-            .unanswered
-            .iter()
-            .position(|&(awaited, _)| awaited == opaque);
-        let (_, optional) = self
-            .unanswered
-            .swap_remove(index.ok_or(Disconnect::Unexpected(opcode))?);
+    pub(super) fn on_setup_reply(&mut self, reply: &DcpResponse<'_>) -> Result<(), Disconnect> {
+        let (opcode, status) = (reply.opcode, reply.status);
+        let mut awaited = self.unanswered.iter();
+        let index = awaited.position(|&(opaque, _)| opaque == reply.opaque);
+        let index = index.ok_or(Disconnect::Unexpected(opcode))?;
+        let (_, optional) = self.unanswered.swap_remove(index);
         match status {
             Status::SUCCESS => {
                 self.v7_statuses |= optional == Some(V7_CONTROL);
@@ -62,7 +54,7 @@ impl Consumer {
             _ if optional.is_some() => {}
             _ => return Err(Disconnect::Refused { opcode, status }),
         }
-        (0..self.table.count()).for_each(|partition| self.request(partition));
+        (0..self.table.count()).for_each(|partition| self.request_stream(partition));
         Ok(())
     }
 
@@ -82,11 +74,6 @@ fn consumer_name(json: &[u8]) -> Option<String> {
     const MAX_JSON_BYTES: usize = 4096;
     let object: serde_json::Map<_, _> =
         serde_json::from_slice(json.get(..json.len().min(MAX_JSON_BYTES))?).ok()?;
-    node_name(
-        object
-            .get("consumer_name")
-            .filter(|_| object.len() == 1)?
-            .as_str()?
-            .as_bytes(),
-    )
+    let name = object.get("consumer_name").filter(|_| object.len() == 1)?;
+    node_name(name.as_str()?.as_bytes())
 }

@@ -1,12 +1,12 @@
-//! What a host decides for its producer.
+//! The producer's settings that the host chooses. Those that the peer chooses are in `settings`.
 
 use std::time::Duration;
 
+use crate::dcp::connection::DEFAULT_IDLE_TIMEOUT;
 use crate::dcp::features::Features;
-use crate::dcp::link::DEFAULT_IDLE_TIMEOUT;
 
-/// How to make a [`Producer`](super::Producer). The peer chooses the rest, with its open and its
-/// controls. No method blocks.
+/// The settings of a [`Producer`](super::Producer). The peer chooses the rest, with its open and
+/// its controls. No method blocks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ProducerConfig {
@@ -28,7 +28,7 @@ impl Default for ProducerConfig {
 }
 
 impl ProducerConfig {
-    /// The defaults.
+    /// Returns the defaults.
     pub fn new() -> Self {
         Self::default()
     }
@@ -38,23 +38,19 @@ impl ProducerConfig {
         Self { features, ..self }
     }
 
-    /// Has each partition save the address of a replica before it accepts its stream. It then
-    /// reopens unconfirmed. Like the `cluster` module, this is not in the API.
+    /// Makes each partition save a replica's address before accepting its stream. The partition
+    /// then reopens unconfirmed. Like the `cluster` module, this is not in the API.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
-    pub fn remember_peers(self, remembers_peers: bool) -> Self {
-        Self {
-            remembers_peers,
-            ..self
-        }
+    pub fn remember_peers(mut self, remembers_peers: bool) -> Self {
+        self.remembers_peers = remembers_peers;
+        self
     }
 
     /// With noops on, how long the peer may be silent: 360 s by default, and never less than two
     /// noop intervals.
-    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
-        Self {
-            idle_timeout,
-            ..self
-        }
+    pub fn idle_timeout(mut self, idle_timeout: Duration) -> Self {
+        self.idle_timeout = idle_timeout;
+        self
     }
 }

@@ -1,4 +1,4 @@
-//! What a producer tells its host.
+//! The events that a host reads from `Producer::next_event`.
 
 use crate::change::PartitionId;
 use crate::dcp::wire::StreamEndReason;
@@ -7,7 +7,7 @@ use crate::dcp::wire::StreamEndReason;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ProducerEvent {
-    /// It has accepted a stream request.
+    /// The producer has accepted a stream request.
     #[non_exhaustive]
     StreamStarted {
         /// The partition.
@@ -18,10 +18,10 @@ pub enum ProducerEvent {
     StreamEnded {
         /// The partition.
         partition: PartitionId,
-        /// The true reason, which the peer may be given in an older form.
+        /// The true reason. The peer is sent `STATE_CHANGED` in place of `ROLLBACK`.
         reason: StreamEndReason,
     },
-    /// A takeover has reached a step. The last one says how far a takeover got that was cut.
+    /// A takeover has reached a step. The last such event shows how far an interrupted one got.
     #[non_exhaustive]
     Takeover {
         /// The partition.
@@ -35,12 +35,13 @@ pub enum ProducerEvent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum TakeoverStep {
-    /// The destination has caught up, and has been told to become pending.
+    /// The destination has caught up, and has been asked to become pending.
     PendingSent,
     /// The source is dead, durably. It is sending the last of its changes.
     SourceFenced,
-    /// The destination has them all, and has been told to become active.
+    /// The destination has every change, and has been asked to become active.
     ActiveSent,
-    /// It has answered. [`MoveStep::of`](crate::dcp::MoveStep::of) says whether it really is.
+    /// The destination has replied. [`MoveStep::of`](crate::dcp::MoveStep::of) shows if it is
+    /// active.
     ActiveAnswered,
 }

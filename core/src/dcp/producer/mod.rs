@@ -1,15 +1,27 @@
-//! The producer: a subscription, and an encoder.
+//! The producer, which serves an engine's partitions to one peer. The host or `net` drives it.
+//!
+//! `receive` decodes the peer's frames. The open and the controls go to `settings`. A stream
+//! request goes through `replica` (the peer's name and report) and `request_checks` to `stream`,
+//! which starts it. A change then takes this path, in `poll_transmit`:
+//!
+//! 1. `transmit`, below, reads a batch from the producer's subscription, and `stream` routes it.
+//! 2. `snapshots` encodes it as markers and messages, with each value as `values` converts it.
+//! 3. `outbox` holds the frames until the flow-control window has room.
+//! 4. `responses` handles the peer's reply, if there is one. A refusal ends the stream.
+//!
+//! `takeover` hands a partition over, and `state_changes` has the writer thread save changes of
+//! role, term or peers. The next batch is read only when the outbox is empty, which bounds memory.
 
-mod admission;
-mod changes;
 mod config;
 mod event;
 mod outbox;
-mod reaction;
 mod replica;
-mod served;
+mod request_checks;
+mod responses;
 mod settings;
 mod snapshots;
+mod state_changes;
+mod stream;
 mod takeover;
 mod values;
 
@@ -20,25 +32,24 @@ use std::fmt;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use super::connection::{ConnectionState, End, MAX_UNSENT_BYTES, silence_allowed};
 use super::error::{Disconnect, SetupError};
-use super::link::{ConnectionState, End, MAX_UNSENT_BYTES, silence_allowed};
-use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status, StreamEndReason};
+use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
 use crate::stream::{BatchMode, EngineInternals};
 use crate::subscription::Streams;
 use crate::sync::Arc;
-use changes::{Changes, Reason};
-use outbox::Outbox;
-use reaction::{Reaction, reaction};
-use replica::Replica;
-use served::Served;
-use settings::Settings;
-use values::Scratch;
+use outbox::StreamOutbox;
+use replica::ReplicaPeer;
+use settings::PeerSettings;
+use state_changes::{ChangePurpose, StateChangeQueue};
+use stream::ProducerStream;
+use values::EncodeBuffers;
 
 const FIRST_NOOP_OPAQUE: u32 = 10_000_001;
-/// Batches that may be passed over in one call, when none of them has anything for the peer.
+/// The most batches that one call reads before it yields, if none has anything for the peer.
 const BATCHES_PER_CALL: usize = 1024;
 
 /// Serves an engine's partitions to one DCP peer. See [the module](super) for how to drive it.
@@ -46,19 +57,19 @@ const BATCHES_PER_CALL: usize = 1024;
 /// No method blocks. Dropping it ends its streams.
 pub struct Producer {
     table: Arc<PartitionTable>,
-    link: ConnectionState<ProducerEvent>,
-    settings: Settings,
-    streams: Streams,
+    connection: ConnectionState<ProducerEvent>,
+    settings: PeerSettings,
+    subscription: Streams,
     /// Indexed by partition.
-    served: Box<[Option<Box<Served>>]>,
+    streams: Box<[Option<Box<ProducerStream>>]>,
     streams_started: u64,
-    changes: Changes,
-    replica: Replica,
-    /// Whether a later term from the peer stops this copy.
+    state_changes: StateChangeQueue,
+    replica: ReplicaPeer,
+    /// Whether a later term in the peer's report seals this copy, and so stops it.
     takes_terms: bool,
     remembers_peers: bool,
-    outbox: Outbox,
-    scratch: Scratch,
+    outbox: StreamOutbox,
+    buffers: EncodeBuffers,
     idle_timeout: Duration,
     last_noop: Option<Instant>,
     noop_opaque: u32,
@@ -66,7 +77,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// A producer that waits for its open.
+    /// Creates a producer, which waits for the peer's open.
     ///
     /// # Errors
     ///
@@ -81,18 +92,18 @@ impl Producer {
     ) -> Result<Self, SetupError> {
         let table = Arc::clone(&internals.table);
         Ok(Self {
-            streams: Streams::new(internals, table.replica_visibility(), BatchMode::Raw)?,
-            served: (0..table.count()).map(|_| None).collect(),
+            subscription: Streams::new(internals, table.replica_visibility(), BatchMode::Raw)?,
+            streams: (0..table.count()).map(|_| None).collect(),
             table,
-            link: ConnectionState::new(),
-            settings: Settings::new(config.features),
+            connection: ConnectionState::new(),
+            settings: PeerSettings::new(config.features),
             streams_started: 0,
-            changes: Changes::default(),
-            replica: Replica::default(),
+            state_changes: StateChangeQueue::default(),
+            replica: ReplicaPeer::default(),
             takes_terms: config.takes_terms,
             remembers_peers: config.remembers_peers,
-            outbox: Outbox::default(),
-            scratch: Scratch::default(),
+            outbox: StreamOutbox::default(),
+            buffers: EncodeBuffers::default(),
             idle_timeout: config.idle_timeout,
             last_noop: None,
             noop_opaque: FIRST_NOOP_OPAQUE - 1,
@@ -100,13 +111,13 @@ impl Producer {
         })
     }
 
-    /// Takes bytes from the peer.
+    /// Handles bytes from the peer.
     ///
     /// # Errors
     ///
     /// If the connection must be closed.
     pub fn receive(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
-        self.take_bytes(bytes, now)
+        self.handle_bytes(bytes, now)
     }
 
     /// As `receive`, for a caller that has the frame already. Like `wire`, it is not in the API.
@@ -116,8 +127,8 @@ impl Producer {
         self.take_frame(frame, now)
     }
 
-    /// Appends whole frames to `out`, for the peer. Pending if there are none, and then the task
-    /// is woken when there may be. Call it again after every `receive`, and at the deadline.
+    /// Appends whole frames to `out`, for the peer. Returns `Pending` if there are none, and wakes
+    /// the task when there may be. Call it again after every `receive`, and at the deadline.
     ///
     /// # Errors
     ///
@@ -128,34 +139,31 @@ impl Producer {
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Poll<Result<(), Disconnect>> {
-        self.give_bytes(out, |producer, out| producer.transmit(context, now, out))
+        self.transmit_with(out, |producer, out| producer.transmit(context, now, out))
     }
 
-    /// When the next noop is due, or the peer will have been silent for too long.
+    /// Returns when the next noop is due, or the peer will have been silent for too long.
     pub fn deadline(&self) -> Option<Instant> {
-        self.noop_due()
-            .into_iter()
-            .chain(self.link.silent_at(self.silence_allowed()))
-            .min()
+        let silent_at = self.connection.silent_at(self.silence_allowed());
+        self.noop_due().into_iter().chain(silent_at).min()
     }
 
-    /// The oldest event not yet taken. The newest 16,384 are kept.
+    /// Returns the oldest event not yet taken. The newest 16,384 are kept.
     pub fn next_event(&mut self) -> Option<ProducerEvent> {
-        self.link.next_event()
+        self.connection.next_event()
     }
 
-    /// The partition of each live stream, and the seqno through which it has been sent.
+    /// Returns the partition of each live stream, and the seqno through which it has been sent.
     pub fn progress(&self) -> impl Iterator<Item = (PartitionId, Seqno)> {
-        let live = self.served.iter().flatten().filter(|served| !served.ended);
-        live.map(|served| {
-            let partition = served.id.partition;
-            // What the peer does not get has no message, but is behind it all the same.
-            let passed = self
-                .streams
-                .get(partition)
-                .filter(|_| self.outbox.is_empty());
-            let passed = passed.map_or(Seqno::ZERO, |stream| stream.position().seqno());
-            (partition, served.sent.max(passed))
+        let live = self.streams.iter().flatten().filter(|stream| !stream.ended);
+        live.map(|stream| {
+            let partition = stream.id.partition;
+            // A change that is filtered out has no message, but counts as sent.
+            let read = match self.subscription.get(partition) {
+                Some(reader) if self.outbox.is_empty() => reader.position().seqno(),
+                _ => Seqno::ZERO,
+            };
+            (partition, stream.sent.max(read))
         })
     }
 
@@ -165,23 +173,23 @@ impl Producer {
         now: Instant,
         out: &mut Vec<u8>,
     ) -> Result<(), Disconnect> {
-        let enough = out.len() + self.settings.bytes_per_turn;
-        self.link
+        let max_len = out.len() + self.settings.bytes_per_turn;
+        self.connection
             .check_health(&self.table, self.silence_allowed(), now)?;
         self.send_noop(now);
         self.poll_changes(context.waker(), now)?;
         self.wait_for_updates(context.waker());
         for _ in 0..BATCHES_PER_CALL {
             self.update_reports();
-            self.link.flush(out);
-            self.release(out, enough);
-            if !self.outbox.wants_more() || out.len() >= enough {
+            self.connection.flush(out);
+            self.release(out, max_len);
+            if !self.outbox.wants_more() || out.len() >= max_len {
                 return Ok(());
             }
-            match self.streams.poll_or_sleep(context.waker(), |_| ()) {
+            match self.subscription.poll_or_sleep(context.waker(), |_| ()) {
                 Poll::Ready(Ok(Some(event))) => self.on_event(event, now)?,
                 Poll::Ready(Err(error)) => self.on_stream_error(&error),
-                // With no stream to wait on, the next thing to happen is the peer's.
+                // `None` means that there is no stream, so only the peer can cause more work.
                 Poll::Ready(Ok(None)) | Poll::Pending => return Ok(()),
             }
         }
@@ -191,15 +199,15 @@ impl Producer {
 
     fn poll_changes(&mut self, waker: &Waker, now: Instant) -> Result<(), Disconnect> {
         loop {
-            let outcomes = self.changes.poll(&self.table, waker)?;
+            let outcomes = self.state_changes.poll(&self.table, waker)?;
             if outcomes.is_empty() {
                 return Ok(());
             }
-            for ((partition, reason), changed) in outcomes {
-                match reason {
-                    Reason::Seal => {}
-                    Reason::HandOver(serial) => self.on_fenced(partition, serial, changed),
-                    Reason::AddPeer => self.on_peer_saved(partition, changed.is_some(), now),
+            for ((partition, purpose), changed) in outcomes {
+                match purpose {
+                    ChangePurpose::Seal => {}
+                    ChangePurpose::HandOver(serial) => self.on_fenced(partition, serial, changed),
+                    ChangePurpose::AddPeer => self.on_peer_saved(partition, changed.is_some(), now),
                 }
             }
         }
@@ -207,7 +215,7 @@ impl Producer {
 
     fn silence_allowed(&self) -> Option<Duration> {
         let timeout = self.settings.heartbeat_timeout;
-        let timeout = timeout.map_or(self.idle_timeout, |it| it.min(self.idle_timeout));
+        let timeout = timeout.map_or(self.idle_timeout, |limit| limit.min(self.idle_timeout));
         silence_allowed(timeout, self.settings.noop_interval())
     }
 
@@ -224,7 +232,7 @@ impl Producer {
         if self.noop_due().is_some_and(|due| due <= now) {
             self.noop_opaque = self.noop_opaque.wrapping_add(1);
             (self.last_noop, self.noop_unanswered) = (Some(now), true);
-            self.link.request(0, self.noop_opaque, Body::Noop);
+            self.connection.request(0, self.noop_opaque, Body::Noop);
         }
     }
 
@@ -240,7 +248,7 @@ impl Producer {
         let (partition, opcode, opaque) = (request.vbucket, request.body.opcode(), request.opaque);
         let outcome = match request.body {
             Body::GetAllSeqnos { state, collection } => {
-                self.link
+                self.connection
                     .reply_all_seqnos(&self.table, opaque, state, collection);
                 return Ok(());
             }
@@ -250,9 +258,8 @@ impl Producer {
                 Err(Status::STREAM_ID_INVALID)
             }
             Body::Control(control) => {
-                let applied = self
-                    .settings
-                    .control(&control, self.served.iter().any(Option::is_some));
+                let has_streams = self.streams.iter().any(Option::is_some);
+                let applied = self.settings.control(&control, has_streams);
                 self.outbox.set_window(self.settings.window_bytes);
                 applied
             }
@@ -263,19 +270,19 @@ impl Producer {
                 return self.on_report(partition, address, report);
             }
             Body::CloseStream => self.on_close(partition),
-            Body::FailoverLog => match self
-                .table
-                .check(partition)
-                .ok()
-                .map(|()| self.table.epoch(partition))
-            {
-                Some(epoch) if epoch.role().is_some() => {
+            Body::FailoverLog if self.table.check(partition).is_err() => {
+                Err(Status::NOT_MY_VBUCKET)
+            }
+            Body::FailoverLog => {
+                let epoch = self.table.epoch(partition);
+                if epoch.role().is_some() {
                     let log = ResponseBody::FailoverLog(epoch.state.failover.branches().into());
-                    self.link.reply_with(opcode, Status::SUCCESS, opaque, log);
+                    self.connection
+                        .reply_with(opcode, Status::SUCCESS, opaque, log);
                     return Ok(());
                 }
-                _ => Err(Status::NOT_MY_VBUCKET),
-            },
+                Err(Status::NOT_MY_VBUCKET)
+            }
             Body::BufferAck { bytes } => {
                 self.outbox.credit(bytes);
                 return Ok(());
@@ -286,8 +293,8 @@ impl Producer {
             Body::SeqnoAck(_) => Err(Status::EINVAL),
             _ => return Err(Disconnect::Unexpected(opcode)),
         };
-        self.link
-            .reply(opcode, outcome.err().unwrap_or(Status::SUCCESS), opaque);
+        let status = outcome.err().unwrap_or(Status::SUCCESS);
+        self.connection.reply(opcode, status, opaque);
         Ok(())
     }
 }
@@ -295,8 +302,8 @@ impl Producer {
 impl End for Producer {
     type Event = ProducerEvent;
 
-    fn link(&mut self) -> &mut ConnectionState<ProducerEvent> {
-        &mut self.link
+    fn connection(&mut self) -> &mut ConnectionState<ProducerEvent> {
+        &mut self.connection
     }
 
     fn on_request(
@@ -315,45 +322,15 @@ impl End for Producer {
                     reason = invalid.reason,
                     "a request to a producer is invalid"
                 );
-                self.link.reply(frame.opcode, invalid.status, frame.opaque);
+                self.connection
+                    .reply(frame.opcode, invalid.status, frame.opaque);
                 Ok(())
             }
         }
     }
 
     fn on_response(&mut self, frame: &Frame<'_>, status: Status) -> Result<(), Disconnect> {
-        let (opcode, opaque) = (frame.opcode, frame.opaque);
-        match reaction(opcode, status) {
-            Reaction::Ignore => {}
-            Reaction::CheckNoop if opaque == self.noop_opaque && self.last_noop.is_some() => {
-                self.noop_unanswered = false
-            }
-            Reaction::CheckNoop => {
-                return Err(Disconnect::Protocol(
-                    "it answered a noop that was not the last one sent",
-                ));
-            }
-            Reaction::Acknowledge => {
-                self.with_opaque(opaque, |producer, id| producer.on_takeover_ack(id, opcode))
-            }
-            Reaction::EndStream => {
-                self.refuse_deferred_with(opaque);
-                self.with_opaque(opaque, |producer, partition| {
-                    tracing::warn!(
-                        partition,
-                        ?opcode,
-                        ?status,
-                        "the peer refused a message, so its stream ends"
-                    );
-                    producer.cut_stream(partition, StreamEndReason::STATE_CHANGED);
-                })
-            }
-            Reaction::Disconnect if status == Status::SUCCESS => {
-                return Err(Disconnect::Unexpected(opcode));
-            }
-            Reaction::Disconnect => return Err(Disconnect::Refused { opcode, status }),
-        }
-        Ok(())
+        self.handle_response(frame.opcode, frame.opaque, status)
     }
 }
 
@@ -361,7 +338,7 @@ impl Drop for Producer {
     fn drop(&mut self) {
         (0..self.table.count()).for_each(|partition| self.stop_serving(partition));
         self.stop_listening();
-        self.changes.finish(&self.table);
+        self.state_changes.finish(&self.table);
     }
 }
 
@@ -369,7 +346,7 @@ impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Producer")
             .field("settings", &self.settings)
-            .field("streams", &self.served.iter().flatten().count())
+            .field("streams", &self.streams.iter().flatten().count())
             .finish_non_exhaustive()
     }
 }

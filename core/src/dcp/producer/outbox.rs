@@ -1,44 +1,46 @@
-//! Encoded stream messages, and the flow-control window that they wait for.
+//! The queue of encoded stream messages that wait for room in the peer's flow-control window.
+//! `snapshots` stages messages here, and `poll_transmit` releases them in order. The queue holds
+//! one batch at a time, and the stream ends that have come due meanwhile.
 
 use std::collections::VecDeque;
 
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::wire::{Body, DcpRequest, EncodeError, Opcode};
 
-/// More than this is given back once it has been sent.
+/// An empty outbox frees its capacity beyond this.
 const KEPT_BYTES: usize = 4 << 20;
 
-/// Names one stream among all that a producer has had.
+/// Identifies one stream among all that a producer has had. A peer may reuse an opaque.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct StreamId {
+pub(super) struct StreamIdentity {
     pub(super) partition: PartitionId,
     pub(super) opaque: u32,
     pub(super) serial: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Staged {
-    pub(super) stream: StreamId,
-    /// Zero for a message that has none.
+pub(super) struct StagedFrame {
+    pub(super) stream: StreamIdentity,
+    /// The message's seqno, or zero if it has none.
     pub(super) seqno: Seqno,
     pub(super) opcode: Opcode,
     len: usize,
 }
 
-/// It holds one batch at a time, and the stream ends that have come due meanwhile.
 #[derive(Debug, Default)]
-pub(super) struct Outbox {
+pub(super) struct StreamOutbox {
     bytes: Vec<u8>,
     /// How many of `bytes` have been sent.
     sent: usize,
-    frames: VecDeque<Staged>,
+    frames: VecDeque<StagedFrame>,
+    /// The bytes of unsent stream ends, which pile up if the peer closes streams and does not read.
     stream_end_bytes: usize,
-    /// Zero for no flow control.
+    /// The size of the window, or zero for no flow control.
     window: u64,
     unacked: u64,
 }
 
-impl Outbox {
+impl StreamOutbox {
     pub(super) fn set_window(&mut self, bytes: u32) {
         self.window = bytes.into();
     }
@@ -67,7 +69,7 @@ impl Outbox {
     #[inline]
     pub(super) fn stage(
         &mut self,
-        stream: StreamId,
+        stream: StreamIdentity,
         seqno: Seqno,
         body: Body<'_>,
         collections: bool,
@@ -80,7 +82,7 @@ impl Outbox {
         };
         let (opcode, len) = (body.opcode(), request.encode(collections, &mut self.bytes)?);
         self.stream_end_bytes += if opcode == Opcode::STREAM_END { len } else { 0 };
-        self.frames.push_back(Staged {
+        self.frames.push_back(StagedFrame {
             stream,
             seqno,
             opcode,
@@ -89,31 +91,29 @@ impl Outbox {
         Ok(())
     }
 
-    /// For a message with no key and no value, which always fits.
-    pub(super) fn stage_bare(&mut self, stream: StreamId, seqno: Seqno, body: Body<'_>) {
+    /// Stages a message with no key and no value, whose encoding cannot fail.
+    pub(super) fn stage_bare(&mut self, stream: StreamIdentity, seqno: Seqno, body: Body<'_>) {
         let staged = self.stage(stream, seqno, body, false);
         debug_assert!(staged.is_ok());
     }
 
-    /// Moves frames to `out` while the window has room and `out` is shorter than `enough`.
+    /// Moves frames to `out` while the window has room and `out` is shorter than `max_len`.
     pub(super) fn release(
         &mut self,
         out: &mut Vec<u8>,
-        enough: usize,
-        mut on_sent: impl FnMut(&Staged),
+        max_len: usize,
+        mut on_sent: impl FnMut(&StagedFrame),
     ) {
         let start = self.sent;
         while self.has_room()
-            && out.len() + (self.sent - start) < enough
+            && out.len() + (self.sent - start) < max_len
             && let Some(frame) = self.frames.pop_front()
         {
             self.sent += frame.len;
             self.unacked += u64::from(frame.opcode.credit(frame.len));
-            self.stream_end_bytes -= if frame.opcode == Opcode::STREAM_END {
-                frame.len
-            } else {
-                0
-            };
+            if frame.opcode == Opcode::STREAM_END {
+                self.stream_end_bytes -= frame.len;
+            }
             on_sent(&frame);
         }
         out.extend_from_slice(&self.bytes[start..self.sent]);
@@ -127,7 +127,7 @@ impl Outbox {
     }
 
     /// Drops all that `stream` has not sent.
-    pub(super) fn discard(&mut self, stream: StreamId) {
+    pub(super) fn discard(&mut self, stream: StreamIdentity) {
         let (mut from, mut to) = (self.sent, self.sent);
         self.frames.retain(|frame| {
             let keep = frame.stream != stream;

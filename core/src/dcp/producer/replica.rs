@@ -1,57 +1,60 @@
-//! What a producer does for a peer that is a replica: its name, its reports and its address.
+//! What a producer does for a peer that is a replica: it reserves the peer's name, saves its
+//! address, and exchanges reports with it. A `Report` describes one copy of a partition: its role,
+//! term, history and membership. Every stream request passes through here on its way to `stream`.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
 use std::time::Instant;
 
 use super::Producer;
-use super::changes::Reason;
+use super::state_changes::ChangePurpose;
 use crate::change::PartitionId;
 use crate::cluster::stream::{check_source, later_term};
 use crate::cluster::{MAX_ADDRESS_BYTES, Membership, Peer, Report, Role, RoleStep};
+use crate::dcp::connection::parse_report;
 use crate::dcp::error::{Disconnect, require};
-use crate::dcp::link::parse_report;
 use crate::dcp::wire::{Opcode, Status, StreamRequest};
 use crate::partition::{Listener, NameClaim, Visibility};
 use crate::sync::Arc;
 
 #[derive(Debug, Default)]
-pub(super) struct Replica {
+pub(super) struct ReplicaPeer {
+    /// Reserves the peer's name, so that no other process streams under it.
     claim: Option<NameClaim>,
-    /// The report that came last, which is for the stream request that follows it.
-    announced: Option<Announced>,
+    /// The last report received, which belongs to the stream request that follows it.
+    received: Option<ReceivedReport>,
     /// Requests that wait until the replica's address is saved.
-    deferred: BTreeMap<PartitionId, Deferred>,
-    /// It hears of each change to a state or a membership, since it is never armed.
+    deferred: BTreeMap<PartitionId, DeferredRequest>,
+    /// The listener is never armed for writes, so only a change of state or membership wakes it.
     listener: Option<Arc<Listener>>,
-    /// What was last reported, for each partition that it listens to.
-    reported: BTreeMap<PartitionId, Summary>,
+    /// What was last reported for each partition that `listener` watches.
+    reported: BTreeMap<PartitionId, ReportSummary>,
 }
 
 #[derive(Debug)]
-struct Announced {
+struct ReceivedReport {
     partition: PartitionId,
     address: Option<String>,
     report: Report,
 }
 
 #[derive(Debug)]
-struct Deferred {
+struct DeferredRequest {
     opaque: u32,
-    /// Its JSON is beside it.
+    /// The request, whose JSON is kept in `json`.
     request: StreamRequest<'static>,
     json: Vec<u8>,
     report: Report,
 }
 
-/// The part of a report whose changes a replica must hear of.
-type Summary = (Option<Role>, u64, Membership);
+/// The role, term and membership in a report. A replica is sent every change to these.
+type ReportSummary = (Option<Role>, u64, Membership);
 
-fn summary(report: &Report) -> Summary {
+fn summary(report: &Report) -> ReportSummary {
     (report.role(), report.state.term, report.membership.clone())
 }
 
-/// No stream request of ours has more JSON than this.
+/// A seqfeed consumer's stream request never has more JSON than this.
 const MAX_DEFERRED_JSON_BYTES: usize = 256;
 
 impl Producer {
@@ -61,11 +64,11 @@ impl Producer {
         address: &[u8],
         report: &[u8],
     ) -> Result<(), Disconnect> {
-        let address = str::from_utf8(address)
-            .ok()
-            .filter(|it| it.len() <= MAX_ADDRESS_BYTES);
-        let address = address.ok_or(Disconnect::Protocol("its address is malformed"))?;
-        self.replica.announced = Some(Announced {
+        let address = match str::from_utf8(address) {
+            Ok(address) if address.len() <= MAX_ADDRESS_BYTES => address,
+            _ => return Err(Disconnect::Protocol("its address is malformed")),
+        };
+        self.replica.received = Some(ReceivedReport {
             partition,
             address: Some(address.to_owned()).filter(|address| !address.is_empty()),
             report: parse_report(report)?,
@@ -80,25 +83,24 @@ impl Producer {
         request: &StreamRequest<'_>,
         now: Instant,
     ) -> Result<(), Disconnect> {
-        let announced = self
-            .replica
-            .announced
-            .take()
-            .filter(|it| it.partition == partition);
+        let received = self.replica.received.take();
+        let received = received.filter(|received| received.partition == partition);
         require(
-            announced.is_some() == self.settings.has_reports,
+            received.is_some() == self.settings.has_reports,
             Disconnect::Protocol("it asked for a stream without its report"),
         )?;
         self.refuse_deferred(partition);
-        let instance = announced.as_ref().map_or(0, |it| it.report.instance);
+        let instance = received
+            .as_ref()
+            .map_or(0, |received| received.report.instance);
         if !self.claim_name(instance) {
-            self.link
+            self.connection
                 .reply(Opcode::STREAM_REQUEST, Status::KEY_EEXISTS, opaque);
             return Ok(());
         }
-        let Some(Announced {
+        let Some(ReceivedReport {
             address, report, ..
-        }) = announced.filter(|_| self.table.check(partition).is_ok())
+        }) = received.filter(|_| self.table.check(partition).is_ok())
         else {
             self.answer_stream_request(partition, opaque, request, None, now);
             return Ok(());
@@ -112,8 +114,9 @@ impl Producer {
             // If this node restarts, it must know whom to ask whether it has been replaced.
             Some(address) if request.json.len() <= MAX_DEFERRED_JSON_BYTES => {
                 let add = RoleStep::AddPeer(Peer { name, address }).into_change(None);
-                self.changes.push(partition, Reason::AddPeer, add);
-                let deferred = Deferred {
+                self.state_changes
+                    .push(partition, ChangePurpose::AddPeer, add);
+                let deferred = DeferredRequest {
                     opaque,
                     request: StreamRequest {
                         json: &[],
@@ -129,48 +132,36 @@ impl Producer {
         Ok(())
     }
 
-    /// Whether the peer may stream under its name. One without a name needs none.
+    /// Reserves the peer's name, if it has one, and returns whether the peer may stream.
     fn claim_name(&mut self, instance: u64) -> bool {
         let Some(name) = self.settings.replica_name() else {
             return true;
         };
         // A peer that has no stream can change its name.
-        self.replica.claim.take_if(|claim| !claim.is_for(name));
-        let was_refused = self.replica.claim.as_ref().map(NameClaim::is_refused);
-        if was_refused != Some(false) {
-            let claim = self
-                .replica
-                .claim
-                .insert(self.table.names.claim(name, instance));
-            if claim.is_refused() && was_refused.is_none() {
-                tracing::warn!(?name, "a second replica of this name is refused");
-            }
+        let held = &mut self.replica.claim;
+        held.take_if(|claim| !claim.is_for(name));
+        if held.as_ref().is_some_and(|claim| !claim.is_refused()) {
+            return true;
         }
-        self.replica
-            .claim
-            .as_ref()
-            .is_some_and(|claim| !claim.is_refused())
+        let is_first_try = held.is_none();
+        let claim = held.insert(self.table.names.claim(name, instance));
+        if claim.is_refused() && is_first_try {
+            tracing::warn!(?name, "a second replica of this name is refused");
+        }
+        !claim.is_refused()
     }
 
     pub(super) fn on_peer_saved(&mut self, partition: PartitionId, is_saved: bool, now: Instant) {
         if !is_saved {
             self.refuse_deferred(partition);
-        } else if let Some(Deferred {
-            opaque,
-            request,
-            json,
-            report,
-        }) = self.replica.deferred.remove(&partition)
-        {
-            let request = StreamRequest {
-                json: &json,
-                ..request
-            };
-            self.answer_stream_request(partition, opaque, &request, Some(&report), now);
+        } else if let Some(deferred) = self.replica.deferred.remove(&partition) {
+            let (opaque, mut request) = (deferred.opaque, deferred.request);
+            request.json = &deferred.json;
+            self.answer_stream_request(partition, opaque, &request, Some(&deferred.report), now);
         }
     }
 
-    /// The peer has given up the stream with this opaque, which may not have been accepted yet.
+    /// Refuses the deferred requests with this opaque, whose stream the peer has abandoned.
     pub(super) fn refuse_deferred_with(&mut self, opaque: u32) {
         let deferred = self.replica.deferred.iter();
         let given_up = deferred.filter(|(_, request)| request.opaque == opaque);
@@ -180,29 +171,25 @@ impl Producer {
     }
 
     pub(super) fn refuse_deferred(&mut self, partition: PartitionId) {
-        if let Some(Deferred { opaque, .. }) = self.replica.deferred.remove(&partition) {
-            self.link
+        if let Some(DeferredRequest { opaque, .. }) = self.replica.deferred.remove(&partition) {
+            self.connection
                 .reply(Opcode::STREAM_REQUEST, Status::ETMPFAIL, opaque);
         }
     }
 
-    /// Sends the report that goes before the answer to a stream request, and says whether `replica`
-    /// may follow this copy. The replica judges that again, but need not be sent anything.
+    /// Sends the report that precedes the reply to a stream request, and returns whether `replica`
+    /// may follow this copy. The replica checks that too, but a refusal here saves sending it data.
     pub(super) fn exchange_reports(
         &mut self,
         partition: PartitionId,
         opaque: u32,
         replica: &Report,
     ) -> bool {
-        let (
-            table,
-            Replica {
-                listener, reported, ..
-            },
-        ) = (&self.table, &mut self.replica);
-        if !reported.contains_key(&partition) {
-            let listener =
-                listener.get_or_insert_with(|| Listener::new(table.count(), Visibility::Published));
+        let (table, peer) = (&self.table, &mut self.replica);
+        if !peer.reported.contains_key(&partition) {
+            let listener = peer
+                .listener
+                .get_or_insert_with(|| Listener::new(table.count(), Visibility::Published));
             table.listeners.add(partition, listener);
         }
         let own = Report::read(table, partition);
@@ -212,11 +199,9 @@ impl Producer {
                 term,
                 "a replica has a later term, so this copy stops"
             );
-            self.changes.push(
-                partition,
-                Reason::Seal,
-                RoleStep::Seal(term).into_change(None),
-            );
+            let seal = RoleStep::Seal(term).into_change(None);
+            self.state_changes
+                .push(partition, ChangePurpose::Seal, seal);
         }
         let may_follow = check_source(replica, &own).is_ok();
         self.send_report(partition, opaque, own);
@@ -224,13 +209,13 @@ impl Producer {
     }
 
     fn send_report(&mut self, partition: PartitionId, opaque: u32, report: Report) {
-        self.link.send_report(partition, opaque, "", &report);
+        self.connection.send_report(partition, opaque, "", &report);
         (self.replica.reported).insert(partition, summary(&report));
     }
 
-    /// Tells the replica if the role, the term or the membership of a partition that it streams has changed.
+    /// Sends a new report if the role, term or membership of a streamed partition has changed.
     pub(super) fn update_report(&mut self, partition: PartitionId) {
-        let opaque = self.live(partition).map(|served| served.id.opaque);
+        let opaque = self.live_stream(partition).map(|stream| stream.id.opaque);
         if let Some((opaque, reported)) = opaque.zip(self.replica.reported.get(&partition)) {
             let report = Report::read(&self.table, partition);
             if report.is_open && summary(&report) != *reported {
@@ -239,12 +224,12 @@ impl Producer {
         }
     }
 
-    /// Call it after reading a batch and before sending that, so that a replica has a new chain
-    /// before any write that was made under it.
+    /// Sends every report that has changed. Call it between reading a batch and sending it, so that
+    /// a replica has a new chain before any write that was made under that chain.
     pub(super) fn update_reports(&mut self) {
         for _ in 0..self.table.count() {
-            let Some(partition) = self.replica.listener.as_ref().and_then(|it| it.ready.pop())
-            else {
+            let listener = self.replica.listener.as_ref();
+            let Some(partition) = listener.and_then(|listener| listener.ready.pop()) else {
                 return;
             };
             self.update_report(partition);
@@ -253,7 +238,7 @@ impl Producer {
 
     pub(super) fn wait_for_updates(&self, waker: &Waker) {
         if let Some(listener) = &self.replica.listener {
-            // WAKE: asks to hear of the next change. Models: `topology_vs_producer`.
+            // WAKE: the next change of state wakes this task. Models: `topology_vs_producer`.
             listener.ready.waker_slot.prepare_to_sleep(waker);
         }
     }

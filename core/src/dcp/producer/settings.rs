@@ -1,21 +1,22 @@
-//! What the peer has asked of a producer, in its open and its controls.
+//! The settings that the peer has chosen in its open and its controls. `Producer` passes those
+//! requests here. A control that is not implemented is refused, never accepted and ignored.
 
 use std::time::Duration;
 
+use crate::dcp::connection::{HEARTBEAT_CONTROL, REPORTS_CONTROL};
 use crate::dcp::features::Features;
-use crate::dcp::link::{HEARTBEAT_CONTROL, REPORTS_CONTROL};
-use crate::dcp::name::node_name;
+use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Control, OpenFlags, OpenRequest, Status};
 
 #[derive(Debug)]
-pub(super) struct Settings {
+pub(super) struct PeerSettings {
     pub(super) features: Features,
     is_open: bool,
     pub(super) flags: OpenFlags,
     noops: bool,
     noop_interval: Duration,
     pub(super) window_bytes: u32,
-    /// How much is sent before the caller's other connections get a turn. Priority sets it.
+    /// How much is sent before the caller's other connections get a turn. `set_priority` sets it.
     pub(super) bytes_per_turn: usize,
     pub(super) compress: bool,
     pub(super) end_on_close: bool,
@@ -23,14 +24,15 @@ pub(super) struct Settings {
     pub(super) sync_writes: bool,
     consumer_name: Option<String>,
     pub(super) v7_statuses: bool,
+    /// Whether markers from disk use version 2.2, which carries the purge seqno.
     pub(super) purge_in_markers: bool,
-    /// The peer is a replica of our own, and the two exchange reports.
+    /// Whether the peer is a seqfeed replica, so that the two ends exchange reports.
     pub(super) has_reports: bool,
     /// The peer has promised never to be silent for this long.
     pub(super) heartbeat_timeout: Option<Duration>,
 }
 
-impl Settings {
+impl PeerSettings {
     pub(super) fn new(features: Features) -> Self {
         Self {
             features,
@@ -60,17 +62,18 @@ impl Settings {
         self.noops.then_some(self.noop_interval)
     }
 
-    /// The peer's name in a topology, if it takes part in synchronous replication.
+    /// Returns the peer's name in a topology, if it takes part in synchronous replication.
     pub(super) fn replica_name(&self) -> Option<&str> {
         self.consumer_name.as_deref().filter(|_| self.sync_writes)
     }
 
-    /// The name under which the peer would take a partition over. Empty if it has given none.
+    /// Returns the name under which the peer would take a partition over, or "" if it has sent
+    /// none.
     pub(super) fn node_name(&self) -> &str {
         self.consumer_name.as_deref().unwrap_or_default()
     }
 
-    /// Whether the peer can be sent a bare seqno. A replica must be, or it might never finish a
+    /// Whether the peer accepts seqno-advanced messages. A replica must, or it might never finish a
     /// snapshot that ends in a purged deletion.
     pub(super) fn takes_seqno_advanced(&self) -> bool {
         self.features.collections || self.replica_name().is_some()
@@ -97,7 +100,6 @@ impl Settings {
         Ok(())
     }
 
-    /// What is not implemented is refused, never accepted and ignored.
     pub(super) fn control(
         &mut self,
         control: &Control<'_>,
@@ -133,7 +135,7 @@ impl Settings {
             ("max_marker_version", "2.2") if self.features.collections => {
                 self.purge_in_markers = true
             }
-            // These ask for what is always so. The eviction hint is zero, which is in either range.
+            // These ask for what the producer always does. Its eviction hint is zero either way.
             ("supports_cursor_dropping" | "supports_cursor_dropping_vulcan", "true")
             | ("backfill_order", "round-robin")
             | ("supports_hifi_MFU", _) => {}

@@ -1,11 +1,16 @@
-//! From batches to snapshots: markers, the messages under them, and what is left out.
+//! Encodes a stream's batches as DCP snapshots: a marker with a seqno range, and then the messages
+//! in that range that the peer can receive. `stream` calls it, and the frames go to the outbox.
+//!
+//! A batch from memory becomes one or more complete snapshots. A batch from a backfill is one chunk
+//! of a snapshot from disk, which is read from one or more views (consistent reads) of the store.
 
-use super::outbox::{Outbox, StreamId};
-use super::settings::Settings;
-use super::values::Scratch;
+use super::outbox::{StreamIdentity, StreamOutbox};
+use super::settings::PeerSettings;
+use super::values::EncodeBuffers;
 use crate::backfill::ViewSummary;
 use crate::batch::{Batch, Entries};
 use crate::change::{Entry, EntryKind, Op, Seqno};
+use crate::dcp::error::require;
 use crate::dcp::wire::{
     Body, DcpDocument, DeletionVersion, EncodeError, ManifestChange, Marker, MarkerFlags,
     MarkerVersion, OpenFlags, Resolution, SystemEvent,
@@ -16,7 +21,7 @@ use crate::sync::Arc;
 const DEFAULT_SCOPE: u32 = 0;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Unsendable {
+pub(super) enum SnapshotError {
     #[error(transparent)]
     Encode(#[from] EncodeError),
     #[error(
@@ -25,37 +30,38 @@ pub(super) enum Unsendable {
     Withheld(Seqno),
 }
 
+/// What the encoder remembers about one stream between batches.
 #[derive(Debug)]
-pub(super) struct Snapshots {
+pub(super) struct SnapshotState {
     filter: Option<Arc<Filter>>,
     takeover: bool,
     /// The start of the next marker. An unfinished snapshot keeps its own.
     next_start: Seqno,
-    has_marked: bool,
+    has_sent_marker: bool,
     marker_end: Seqno,
     /// The purge seqno in the last marker.
     marker_purge: Seqno,
-    /// The last seqno that has been given a message.
+    /// The last seqno whose message has been put in the outbox.
     staged: Seqno,
-    /// Markers that asked for an answer, and have had none.
+    /// How many markers have asked for an ack, and not had it yet.
     pub(super) unanswered: u64,
 }
 
-struct Encoder<'a> {
-    state: &'a mut Snapshots,
-    stream: StreamId,
-    settings: &'a Settings,
-    scratch: &'a mut Scratch,
-    outbox: &'a mut Outbox,
+struct SnapshotEncoder<'a> {
+    state: &'a mut SnapshotState,
+    stream: StreamIdentity,
+    settings: &'a PeerSettings,
+    buffers: &'a mut EncodeBuffers,
+    outbox: &'a mut StreamOutbox,
 }
 
-impl Snapshots {
+impl SnapshotState {
     pub(super) fn new(from: &Position, takeover: bool) -> Self {
         Self {
             filter: from.filter().cloned(),
             takeover,
             next_start: from.reader_state().snapshot_start,
-            has_marked: false,
+            has_sent_marker: false,
             marker_end: from.seqno(),
             marker_purge: Seqno::ZERO,
             staged: from.seqno(),
@@ -63,50 +69,47 @@ impl Snapshots {
         }
     }
 
-    fn is_wanted(&self, settings: &Settings, entry: &Entry<'_>) -> bool {
+    fn is_wanted(&self, settings: &PeerSettings, entry: &Entry<'_>) -> bool {
         let is_understood = match entry.kind {
             EntryKind::Plain | EntryKind::Commit(_) => true,
             EntryKind::Prepare(_) | EntryKind::Abort(_) => settings.sync_writes,
             EntryKind::Created(_) | EntryKind::Dropped(_) => settings.features.collections,
             EntryKind::Advance => false,
         };
-        is_understood
-            && self
-                .filter
-                .as_ref()
-                .is_none_or(|filter| filter.passes(entry))
+        let filter = self.filter.as_ref();
+        is_understood && filter.is_none_or(|filter| filter.passes(entry))
     }
 
     pub(super) fn encode(
         &mut self,
         batch: &Batch,
-        stream: StreamId,
-        settings: &Settings,
-        scratch: &mut Scratch,
-        outbox: &mut Outbox,
-    ) -> Result<(), Unsendable> {
-        let mut encoder = Encoder {
+        stream: StreamIdentity,
+        settings: &PeerSettings,
+        buffers: &mut EncodeBuffers,
+        outbox: &mut StreamOutbox,
+    ) -> Result<(), SnapshotError> {
+        let mut encoder = SnapshotEncoder {
             state: self,
             stream,
             settings,
-            scratch,
+            buffers,
             outbox,
         };
         match &batch.view {
-            Some(view) => encoder.chunk(batch, view),
-            None => encoder.transactions(batch.entries()),
+            Some(view) => encoder.encode_chunk(batch, view),
+            None => encoder.encode_transactions(batch.entries()),
         }
     }
 }
 
-impl Encoder<'_> {
-    /// Whether the peer can be sent a bare seqno. If not, a marker must end at a change.
+impl SnapshotEncoder<'_> {
+    /// Whether the peer accepts seqno-advanced messages. If not, a marker must end at a change.
     fn can_advance(&self) -> bool {
         self.settings.takes_seqno_advanced() || self.state.takeover
     }
 
-    fn chunk(&mut self, batch: &Batch, view: &ViewSummary) -> Result<(), Unsendable> {
-        // The marker comes with the first chunk that has a message, and again if a later view goes on further.
+    fn encode_chunk(&mut self, batch: &Batch, view: &ViewSummary) -> Result<(), SnapshotError> {
+        // A marker precedes the first chunk that has a message. A later view may need another.
         let has_a_message = self.can_advance()
             || batch
                 .entries()
@@ -116,11 +119,13 @@ impl Encoder<'_> {
         let has_purged_more =
             self.settings.purge_in_markers && view.progress.purged > self.state.marker_purge;
         if has_a_message && (view.last > self.state.marker_end || has_purged_more) {
-            self.marker(view.last, view.last, Some(view));
+            self.encode_marker(view.last, view.last, Some(view));
         }
         let before = self.state.staged;
-        batch.entries().try_for_each(|entry| self.entry(&entry))?;
-        // A long run of changes that are not for the peer should move its position too.
+        batch
+            .entries()
+            .try_for_each(|entry| self.encode_entry(&entry))?;
+        // A long run of filtered changes must advance the peer's position too.
         if batch.is_consistent() || self.state.staged == before {
             self.advance_to(batch.position().seqno());
         }
@@ -132,11 +137,12 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    /// A snapshot has each key once. So a transaction with a step of a synchronous write, which
-    /// may not be dropped, is a snapshot by itself, and each run of others is another.
-    fn transactions(&mut self, mut rest: Entries<'_>) -> Result<(), Unsendable> {
+    /// Splits a batch from memory into snapshots. A snapshot has each key once, and the steps of a
+    /// synchronous write may not be dropped. So a transaction with such a step is a snapshot by
+    /// itself, and each run of other transactions is another.
+    fn encode_transactions(&mut self, mut rest: Entries<'_>) -> Result<(), SnapshotError> {
         if !self.settings.sync_writes {
-            return self.memory_snapshot(rest);
+            return self.encode_memory_snapshot(rest);
         }
         let (mut run, mut run_len) = (rest.clone(), 0);
         let (mut transaction, mut len, mut is_synchronous) = (rest.clone(), 0, false);
@@ -146,21 +152,22 @@ impl Encoder<'_> {
                 continue;
             }
             if is_synchronous {
-                self.memory_snapshot(run.take(run_len))?;
-                self.memory_snapshot(transaction.take(len))?;
+                self.encode_memory_snapshot(run.take(run_len))?;
+                self.encode_memory_snapshot(transaction.take(len))?;
                 (run, run_len) = (rest.clone(), 0);
             } else {
                 run_len += len;
             }
             (transaction, len, is_synchronous) = (rest.clone(), 0, false);
         }
-        self.memory_snapshot(run)
+        self.encode_memory_snapshot(run)
     }
 
-    fn memory_snapshot<'e>(
+    /// Encodes one snapshot, without the changes that a later change to the same key supersedes.
+    fn encode_memory_snapshot<'e>(
         &mut self,
         entries: impl Iterator<Item = Entry<'e>> + Clone,
-    ) -> Result<(), Unsendable> {
+    ) -> Result<(), SnapshotError> {
         let (mut last, mut last_wanted, mut max_visible) = (None, None, Seqno::ZERO);
         let may_be_dropped = entries.clone().filter_map(|entry| {
             last = Some(entry.seqno());
@@ -175,16 +182,16 @@ impl Encoder<'_> {
                 || (entry.kind.is_change() && !self.settings.sync_writes);
             can_drop.then_some(entry.change)
         });
-        self.scratch.superseded.search(may_be_dropped);
+        self.buffers.superseded.search(may_be_dropped);
         let Some(last) = last else {
             return Ok(());
         };
         if let Some(end) = self.can_advance().then_some(last).or(last_wanted) {
-            self.marker(end, max_visible, None);
+            self.encode_marker(end, max_visible, None);
         }
         for entry in entries {
-            if !self.scratch.superseded.take(entry.seqno()) {
-                self.entry(&entry)?;
+            if !self.buffers.superseded.take(entry.seqno()) {
+                self.encode_entry(&entry)?;
             }
         }
         self.advance_to(last);
@@ -192,7 +199,7 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    fn marker(&mut self, end: Seqno, max_visible: Seqno, view: Option<&ViewSummary>) {
+    fn encode_marker(&mut self, end: Seqno, max_visible: Seqno, view: Option<&ViewSummary>) {
         let replicates = self.settings.replica_name().is_some();
         let mut marker = Marker {
             version: match (view.is_some() && self.settings.purge_in_markers, replicates) {
@@ -217,7 +224,7 @@ impl Encoder<'_> {
             marker.flags |= MarkerFlags::ACK;
             self.state.unanswered += 1;
         }
-        (self.state.marker_end, self.state.has_marked) = (end, true);
+        (self.state.marker_end, self.state.has_sent_marker) = (end, true);
         self.outbox
             .stage_bare(self.stream, Seqno::ZERO, Body::Marker(marker));
     }
@@ -230,26 +237,22 @@ impl Encoder<'_> {
         }
     }
 
-    /// Has the next marker start after `seqno`, if the last one has been completed. Otherwise the
-    /// next extends it. Until there has been one, the request's start stands.
+    /// Makes the next marker start after `seqno`, if the last snapshot is complete. Otherwise the
+    /// next marker extends that snapshot. The first marker always keeps the request's start.
     fn finish(&mut self, seqno: Seqno) {
-        if self.state.has_marked && self.state.staged >= self.state.marker_end {
+        if self.state.has_sent_marker && self.state.staged >= self.state.marker_end {
             self.state.next_start = Seqno(seqno.0 + 1);
         }
     }
 
     #[inline]
-    fn entry(&mut self, entry: &Entry<'_>) -> Result<(), Unsendable> {
+    fn encode_entry(&mut self, entry: &Entry<'_>) -> Result<(), SnapshotError> {
         let seqno = entry.seqno();
         if !self.state.is_wanted(self.settings, entry) {
             let is_lost = self.state.takeover && entry.kind != EntryKind::Advance;
-            return if is_lost {
-                Err(Unsendable::Withheld(seqno))
-            } else {
-                Ok(())
-            };
+            return require(!is_lost, SnapshotError::Withheld(seqno));
         }
-        let body = message(entry, self.settings, self.scratch);
+        let body = message(entry, self.settings, self.buffers);
         self.outbox
             .stage(self.stream, seqno, body, self.settings.features.collections)?;
         self.state.staged = seqno;
@@ -258,13 +261,13 @@ impl Encoder<'_> {
 }
 
 #[inline]
-fn message<'a>(entry: &Entry<'a>, settings: &Settings, scratch: &'a mut Scratch) -> Body<'a> {
-    let (seqno, collection, key, edit) = (
-        entry.seqno(),
-        entry.collection(),
-        entry.key(),
-        entry.change.edit(),
-    );
+fn message<'a>(
+    entry: &Entry<'a>,
+    settings: &PeerSettings,
+    buffers: &'a mut EncodeBuffers,
+) -> Body<'a> {
+    let (seqno, collection) = (entry.seqno(), entry.collection());
+    let (key, edit) = (entry.key(), entry.change.edit());
     let resolution = |prepared| Resolution {
         prepared,
         seqno,
@@ -298,7 +301,7 @@ fn message<'a>(entry: &Entry<'a>, settings: &Settings, scratch: &'a mut Scratch)
         EntryKind::Prepare(level) => Some(level),
         EntryKind::Plain | EntryKind::Commit(_) => None,
     };
-    let (datatype, value) = scratch.value_for(&edit, settings);
+    let (datatype, value) = buffers.value_for(&edit, settings);
     let document = DcpDocument {
         seqno,
         revision: edit.metadata.revision,

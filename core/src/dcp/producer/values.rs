@@ -1,24 +1,27 @@
-//! A value in the form that one peer has asked for. Only the producer's own copy is ever changed.
+//! Converts a stored value to the form that the peer has asked for: compressed or not, and with or
+//! without its xattrs and body. `snapshots` calls it for each document. The log's bytes are shared
+//! with other readers, so they are never changed in place.
 
-use super::settings::Settings;
+use super::settings::PeerSettings;
 use crate::change::{Edit, SupersededChanges};
 use crate::dcp::wire::{Compressor, Datatype, MAX_INFLATED_BYTES, OpenFlags, value_parts};
 
+/// The buffers that a producer reuses from batch to batch.
 #[derive(Default)]
-pub(super) struct Scratch {
+pub(super) struct EncodeBuffers {
     pub(super) superseded: SupersededChanges,
     inflated: Vec<u8>,
     deflated: Vec<u8>,
-    /// Made on first use: it has a table of its own.
+    /// The compressor is created on first use, because it allocates a table.
     compressor: Option<Box<Compressor>>,
 }
 
-impl Scratch {
+impl EncodeBuffers {
     #[inline]
     pub(super) fn value_for<'a>(
         &'a mut self,
         edit: &Edit<'a>,
-        settings: &Settings,
+        settings: &PeerSettings,
     ) -> (Datatype, &'a [u8]) {
         let datatype = Datatype::from_bits_truncate(edit.metadata.datatype);
         let is_plain = !datatype.intersects(Datatype::SNAPPY | Datatype::XATTR);
@@ -32,10 +35,10 @@ impl Scratch {
         &'a mut self,
         stored: Datatype,
         value: &'a [u8],
-        settings: &Settings,
+        settings: &PeerSettings,
     ) -> (Datatype, &'a [u8]) {
-        // A value that is not what its host said goes as raw bytes. The peer would refuse it else,
-        // and the stream could never get past it.
+        // A value that does not match its datatype is sent as raw bytes. Otherwise the peer would
+        // refuse it, and the stream could never get past it.
         let (stored, (whole, body)) =
             match value_parts(stored, value, MAX_INFLATED_BYTES, &mut self.inflated) {
                 Ok(parts) => (stored, parts),

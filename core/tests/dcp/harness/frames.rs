@@ -1,4 +1,4 @@
-//! Building frames, and saying in a few words what one holds.
+//! Builds frames, and describes them in short strings that tests compare.
 
 use seqfeed::dcp::wire::{
     Body, Control, DcpDocument, DcpRequest, DcpResponse, Decoder, Frame, FrameKind, ManifestChange,
@@ -65,7 +65,7 @@ pub fn control<'a>(name: &'a str, setting: &'a str) -> Body<'a> {
     })
 }
 
-/// An endless request from a consistent point.
+/// Returns a request with no end, from a consistent point.
 pub fn from(uuid: u64, start: u64) -> StreamRequest<'static> {
     StreamRequest {
         flags: StreamFlags::empty(),

@@ -1,5 +1,5 @@
-//! Nodes, the ends of connections, and a relay between them. The test decides every interleaving,
-//! and time stands still unless it moves it.
+//! The test harness: engines whose background work is stepped by hand, and endpoints that are
+//! polled by hand. The test decides every interleaving, and time moves only when the test moves it.
 
 mod frames;
 mod relay;
@@ -31,7 +31,7 @@ pub fn config() -> Config {
     Config::new().partitions(2).memory_budget_bytes(256 << 10)
 }
 
-/// What the peer refused and how, if that is why a connection closed.
+/// Returns the message that the peer refused and its status, if that closed the connection.
 pub fn refusal(disconnect: &Option<Disconnect>) -> Option<(Opcode, Status)> {
     match *disconnect {
         Some(Disconnect::Refused { opcode, status, .. }) => Some((opcode, status)),
@@ -39,7 +39,7 @@ pub fn refusal(disconnect: &Option<Disconnect>) -> Option<(Opcode, Status)> {
     }
 }
 
-/// The guard that has stopped a stream, which must be all that has happened to it.
+/// Returns the guard that failed a stream. Panics if there is any other event.
 pub fn only_refusal(events: &[ConsumerEvent]) -> RoleError {
     match events {
         [
@@ -75,7 +75,7 @@ impl Node {
         Self::on(Probe::default(), config)
     }
 
-    /// Its work is done by its own threads, and stepping it does nothing.
+    /// Returns a node that runs its own threads, so that stepping it does nothing.
     pub fn threaded_on(store: Probe) -> Self {
         Self {
             rig: Rig::threaded_on(store, config()),
@@ -91,7 +91,7 @@ impl Node {
         Self::new(config().role(Role::Replica))
     }
 
-    /// Active, and first in the chain `names`.
+    /// Returns an active node that is first in the chain `names`.
     pub fn leading<const N: usize>(names: [&str; N]) -> Self {
         let node = Self::active();
         node.engine
@@ -100,7 +100,7 @@ impl Node {
         node
     }
 
-    /// Opened again, with nothing in memory and only what had been synced.
+    /// Returns the node as it would reopen after a crash, with only what had been synced.
     pub fn crashed(&self) -> Self {
         Self::on(self.store.after_crash(), self.config.clone())
     }
@@ -143,18 +143,18 @@ impl Node {
             .unwrap()
     }
 
-    /// Takes a step of a command, on partition 0 as it is now.
+    /// Applies one step of a change of role to partition 0.
     pub fn take_step(&self, step: RoleStep) {
         let expected = Precondition::of(&self.engine.report(0));
         assert_eq!(self.engine.take_steps(vec![(0, expected, step)]), [Ok(())]);
     }
 
-    /// Catches up with `source` under `name`, and hangs up.
+    /// Catches up with `source` under `name`, and disconnects.
     pub fn copy_from(&self, source: &Self, name: &str) {
         drop(Relay::following_as(source, self, ConsumerConfig::new(name)));
     }
 
-    /// Why it will not follow `source`. That must leave it with all that it had.
+    /// Returns why this node refuses to follow `source`, and checks that it has lost nothing.
     pub fn refusal_of(&self, source: &Self) -> RoleError {
         let contents = |node: &Self| (node.state(), node.high(), node.info().failover_log);
         let before = contents(self);
@@ -173,7 +173,7 @@ impl Node {
         transcript(feed, &mut self.stepper.borrow_mut())
     }
 
-    /// Pushes all that is in memory out of it, without taking a seqno.
+    /// Evicts all of the log from memory, without taking a seqno.
     pub fn evict(&self) {
         let partition = self.partition(1);
         for _ in 0..20 {
@@ -193,8 +193,8 @@ impl Deref for Node {
 }
 
 pub trait Endpoint {
-    fn take(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect>;
-    fn give(
+    fn receive(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect>;
+    fn transmit(
         &mut self,
         context: &mut Context<'_>,
         now: Instant,
@@ -205,11 +205,11 @@ pub trait Endpoint {
 macro_rules! endpoints {
     ($($end:ty),*) => {$(
         impl Endpoint for $end {
-            fn take(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
-                self.receive(bytes, now)
+            fn receive(&mut self, bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
+                <$end>::receive(self, bytes, now)
             }
 
-            fn give(&mut self, context: &mut Context<'_>, now: Instant, out: &mut Vec<u8>) -> Poll<Result<(), Disconnect>> {
+            fn transmit(&mut self, context: &mut Context<'_>, now: Instant, out: &mut Vec<u8>) -> Poll<Result<(), Disconnect>> {
                 self.poll_transmit(context, now, out)
             }
         }
@@ -218,12 +218,12 @@ macro_rules! endpoints {
 
 endpoints!(Producer, Consumer);
 
-/// An end that is polled only when its contract says that it must be, so a lost wake-up shows.
+/// An endpoint that is polled only when its contract requires it, so that a lost wake-up shows.
 pub struct Driven<E> {
     end: E,
     bell: Arc<Bell>,
     waker: Waker,
-    rings_heard: usize,
+    wakes_seen: usize,
     must_poll: bool,
     pub now: Instant,
     pub disconnect: Option<Disconnect>,
@@ -236,7 +236,7 @@ impl<E: Endpoint> Driven<E> {
             end,
             bell,
             waker,
-            rings_heard: 0,
+            wakes_seen: 0,
             must_poll: true,
             now: Instant::now(),
             disconnect: None,
@@ -252,25 +252,23 @@ impl<E: Endpoint> Driven<E> {
         (self.now, self.must_poll) = (self.now + time, true);
     }
 
-    /// Each frame is split, to keep the decoder honest.
+    /// Delivers a frame in two parts, to exercise the decoder.
     pub fn feed(&mut self, frame: &[u8]) {
         let (first, second) = frame.split_at(frame.len() / 3);
         let now = self.now;
         self.disconnect = self
             .end()
-            .take(first, now)
-            .and_then(|()| self.end.take(second, now))
+            .receive(first, now)
+            .and_then(|()| self.end.receive(second, now))
             .err();
     }
 
     pub fn output(&mut self) -> Vec<Bytes> {
         let mut out = Vec::new();
-        while std::mem::take(&mut self.must_poll) || self.bell.rings() != self.rings_heard {
-            self.rings_heard = self.bell.rings();
-            match self
-                .end
-                .give(&mut Context::from_waker(&self.waker), self.now, &mut out)
-            {
+        while std::mem::take(&mut self.must_poll) || self.bell.rings() != self.wakes_seen {
+            self.wakes_seen = self.bell.rings();
+            let mut context = Context::from_waker(&self.waker);
+            match self.end.transmit(&mut context, self.now, &mut out) {
                 Poll::Ready(Ok(())) => self.must_poll = true,
                 Poll::Ready(Err(reason)) => self.disconnect = Some(reason),
                 Poll::Pending => {}
@@ -280,10 +278,10 @@ impl<E: Endpoint> Driven<E> {
     }
 
     pub fn wait_to_be_woken(&self) {
-        self.bell.wait_for_more_than(self.rings_heard);
+        self.bell.wait_for_more_than(self.wakes_seen);
     }
 
-    pub fn assert_rightly_asleep(&mut self) {
+    pub fn assert_no_lost_wake(&mut self) {
         self.must_poll = true;
         let missed = self.output();
         assert!(

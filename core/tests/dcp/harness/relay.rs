@@ -14,17 +14,17 @@ use super::*;
 /// The controller's own requests have this opaque, and their replies are not relayed.
 const CONTROLLER: u32 = 0xc0de_0000;
 
-/// One direction.
+/// The frames that travel in one direction.
 #[derive(Default)]
-pub struct Lane {
+pub struct FrameQueue {
     pub waiting: VecDeque<Bytes>,
-    /// Nothing is delivered but by hand.
+    /// While this is set, frames are delivered only by hand.
     pub held: bool,
     sent: Vec<Bytes>,
 }
 
-impl Lane {
-    /// All that has entered it since the last call.
+impl FrameQueue {
+    /// Returns every frame that has been sent since the last call.
     pub fn take_frames(&mut self) -> Vec<Bytes> {
         std::mem::take(&mut self.sent)
     }
@@ -39,13 +39,13 @@ pub struct Relay<'a> {
     pub producer: Driven<Producer>,
     pub consumer: Driven<Consumer>,
     /// From the producer to the consumer.
-    pub down: Lane,
-    pub up: Lane,
+    pub down: FrameQueue,
+    pub up: FrameQueue,
     replies: Vec<Bytes>,
 }
 
 impl<'a> Relay<'a> {
-    /// Both ends open, and no stream.
+    /// Opens both ends, with no stream.
     pub fn open(
         source: &'a Node,
         replica: &'a Node,
@@ -60,8 +60,8 @@ impl<'a> Relay<'a> {
             consumer: Driven::new(
                 Consumer::for_controller(&replica.engine, config.features(features)).unwrap(),
             ),
-            down: Lane::default(),
-            up: Lane::default(),
+            down: FrameQueue::default(),
+            up: FrameQueue::default(),
             replies: Vec::new(),
         };
         let mut flags = OpenFlags::PRODUCER | OpenFlags::INCLUDE_DELETE_TIMES;
@@ -73,13 +73,13 @@ impl<'a> Relay<'a> {
                 json: b"",
             })
         };
-        relay.tell_producer(open(flags));
-        relay.tell_consumer(open(OpenFlags::empty()));
+        relay.send_to_producer(open(flags));
+        relay.send_to_consumer(open(OpenFlags::empty()));
         assert_eq!(relay.take_replies(), "OPEN SUCCESS, OPEN SUCCESS");
         relay
     }
 
-    /// Open, for a consumer named `b`.
+    /// Opens both ends, with a consumer named `b`.
     pub fn between(source: &'a Node, replica: &'a Node) -> Self {
         Self::named(source, replica, "b")
     }
@@ -93,7 +93,7 @@ impl<'a> Relay<'a> {
         )
     }
 
-    /// With a stream of partition 0 that has caught up, and empty logs.
+    /// Returns a relay whose stream of partition 0 has caught up, with its logs cleared.
     pub fn following_as(source: &'a Node, replica: &'a Node, config: ConsumerConfig) -> Self {
         let mut relay = Self::open(source, replica, config, Features::default());
         relay.add_stream(StreamFlags::empty());
@@ -112,24 +112,24 @@ impl<'a> Relay<'a> {
         Self::following_as(source, replica, ConsumerConfig::new("b"))
     }
 
-    pub fn tell_producer(&mut self, body: Body<'_>) {
+    pub fn send_to_producer(&mut self, body: Body<'_>) {
         self.producer.feed(&request_in(0, CONTROLLER, body));
         self.collect();
     }
 
-    pub fn tell_consumer(&mut self, body: Body<'_>) {
+    pub fn send_to_consumer(&mut self, body: Body<'_>) {
         self.consumer.feed(&request_in(0, CONTROLLER, body));
         self.collect();
     }
 
     pub fn add_stream(&mut self, flags: StreamFlags) {
-        self.tell_consumer(Body::AddStream(flags));
+        self.send_to_consumer(Body::AddStream(flags));
     }
 
-    /// As Couchbase's cluster manager does it: no end is waited for.
+    /// Starts a takeover as Couchbase's cluster manager does, without waiting for the stream's end.
     pub fn start_takeover(&mut self) {
-        self.tell_consumer(Body::CloseStream);
-        self.tell_producer(Body::CloseStream);
+        self.send_to_consumer(Body::CloseStream);
+        self.send_to_producer(Body::CloseStream);
         self.add_stream(StreamFlags::TAKEOVER);
     }
 
@@ -152,7 +152,7 @@ impl<'a> Relay<'a> {
             (self.consumer.output(), &mut self.up),
         ];
         let mut any = false;
-        for (frames, lane) in outputs {
+        for (frames, queue) in outputs {
             for frame in frames {
                 any = true;
                 let is_response = with_frame(&frame, |frame| {
@@ -161,8 +161,8 @@ impl<'a> Relay<'a> {
                 if is_response && opaque_of(&frame) == CONTROLLER {
                     self.replies.push(frame);
                 } else {
-                    lane.sent.push(frame.clone());
-                    lane.waiting.push_back(frame);
+                    queue.sent.push(frame.clone());
+                    queue.waiting.push_back(frame);
                 }
             }
         }
@@ -190,7 +190,7 @@ impl<'a> Relay<'a> {
         self.producer.disconnect.is_none() && self.consumer.disconnect.is_none()
     }
 
-    /// Does the one next thing, if there is any.
+    /// Does one unit of work. Returns whether there was any.
     pub fn step(&mut self) -> bool {
         self.is_connected()
             && (self.collect()
@@ -203,8 +203,8 @@ impl<'a> Relay<'a> {
     pub fn settle(&mut self) {
         while self.step() {}
         if self.is_connected() {
-            self.producer.assert_rightly_asleep();
-            self.consumer.assert_rightly_asleep();
+            self.producer.assert_no_lost_wake();
+            self.consumer.assert_no_lost_wake();
             assert!(
                 !self.nodes.iter().any(|node| node.step()),
                 "an end was asleep on work for its engine"
@@ -212,7 +212,7 @@ impl<'a> Relay<'a> {
         }
     }
 
-    /// Runs until the next frame for the consumer is the one described, and holds that lane.
+    /// Runs until the next frame for the consumer is the one described, and holds it back.
     pub fn run_until_down(&mut self, description: &str) {
         self.down.held = true;
         loop {
@@ -230,7 +230,7 @@ impl<'a> Relay<'a> {
         self.settle();
     }
 
-    /// The credit that the consumer gives for all that it has been sent, once its delay is over.
+    /// Returns the credit that the consumer has sent, once its delay for small acks is over.
     pub fn credit_given(&mut self) -> u32 {
         self.settle();
         self.consumer.pass(Duration::from_secs(5));

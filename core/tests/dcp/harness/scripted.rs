@@ -1,4 +1,5 @@
-//! One real end, with the test playing the other.
+//! A real producer or consumer, with the test as its peer. Most methods send a message, and return
+//! a description of the frames that come back.
 
 use seqfeed::dcp::wire::{
     Body, Opcode, OpenFlags, OpenRequest, ResponseBody, Status, StreamFlags, StreamRequest,
@@ -22,19 +23,19 @@ pub type Client<'a> = Scripted<'a, Producer>;
 pub type Source<'a> = Scripted<'a, Consumer>;
 
 impl<E: Endpoint> Scripted<'_, E> {
-    /// All that it sends until both it and its engine are idle.
+    /// Returns all that the endpoint sends until both it and its engine are idle.
     pub fn frames(&mut self) -> Vec<Bytes> {
         let mut frames = self.driven.output();
         while self.node.step() {
             frames.extend(self.driven.output());
         }
         if self.driven.disconnect.is_none() {
-            self.driven.assert_rightly_asleep();
+            self.driven.assert_no_lost_wake();
         }
         frames
     }
 
-    pub fn hear(&mut self) -> String {
+    pub fn recv(&mut self) -> String {
         describe_all(&self.frames())
     }
 
@@ -42,19 +43,19 @@ impl<E: Endpoint> Scripted<'_, E> {
         self.driven.feed(&request_in(0, self.opaque, body));
     }
 
-    pub fn say(&mut self, body: Body<'_>) -> String {
-        self.say_all([body])
+    pub fn send(&mut self, body: Body<'_>) -> String {
+        self.send_all([body])
     }
 
-    pub fn say_all<'b>(&mut self, bodies: impl IntoIterator<Item = Body<'b>>) -> String {
+    pub fn send_all<'b>(&mut self, bodies: impl IntoIterator<Item = Body<'b>>) -> String {
         bodies.into_iter().for_each(|body| self.put(body));
-        self.hear()
+        self.recv()
     }
 
     pub fn respond(&mut self, opcode: Opcode, status: Status) -> String {
         self.driven
             .feed(&response(opcode, status, self.opaque, ResponseBody::Empty));
-        self.hear()
+        self.recv()
     }
 }
 
@@ -81,10 +82,10 @@ impl<'a> Client<'a> {
             name: b"client",
             json: b"",
         };
-        assert_eq!(client.say(Body::Open(open)), "OPEN SUCCESS");
+        assert_eq!(client.send(Body::Open(open)), "OPEN SUCCESS");
         for (name, setting) in controls {
             assert_eq!(
-                client.say(control(name, setting)),
+                client.send(control(name, setting)),
                 "CONTROL SUCCESS",
                 "{name}"
             );
@@ -92,7 +93,7 @@ impl<'a> Client<'a> {
         client
     }
 
-    /// It has sent no HELLO and no control.
+    /// Returns a client that has sent no HELLO and no control.
     pub fn oldest(node: &'a Node) -> Self {
         Self::with(node, Features::NONE, OpenFlags::empty(), &[])
     }
@@ -115,12 +116,12 @@ impl<'a> Client<'a> {
         Self::with(node, Features::default(), OpenFlags::empty(), &controls)
     }
 
-    /// What follows a successful reply, or else the refusal.
+    /// Requests a stream, and returns what follows a successful reply, or else the refusal.
     pub fn stream(&mut self, request: StreamRequest<'_>) -> String {
-        let heard = self.say(Body::StreamRequest(request));
-        heard
+        let received = self.send(Body::StreamRequest(request));
+        received
             .strip_prefix("STREAM_REQUEST SUCCESS")
-            .map_or(&*heard, |rest| rest.trim_start_matches(", "))
+            .map_or(&*received, |rest| rest.trim_start_matches(", "))
             .to_owned()
     }
 }
@@ -137,7 +138,7 @@ impl<'a> Source<'a> {
             name: b"source",
             json: b"",
         };
-        assert_eq!(source.say(Body::Open(open)), "OPEN SUCCESS");
+        assert_eq!(source.send(Body::Open(open)), "OPEN SUCCESS");
         source
     }
 
@@ -154,7 +155,8 @@ impl<'a> Source<'a> {
                     self.opaque = opaque;
                     return describe(&frame);
                 }
-                let status = match with_frame(&frame, |it| it.key.starts_with(b"seqfeed_")) {
+                let status = match with_frame(&frame, |parsed| parsed.key.starts_with(b"seqfeed_"))
+                {
                     true => Status::EINVAL,
                     false => Status::SUCCESS,
                 };
@@ -180,7 +182,7 @@ impl<'a> Source<'a> {
             self.opaque,
             body,
         ));
-        self.hear()
+        self.recv()
     }
 
     pub fn roll_back(&mut self, to: u64) -> String {
@@ -191,10 +193,10 @@ impl<'a> Source<'a> {
             self.opaque,
             body,
         ));
-        self.hear()
+        self.recv()
     }
 
-    /// With a live stream, on the one branch 0xa.
+    /// Returns a source with a live stream, whose only branch is 0xa.
     pub fn streaming_as(node: &'a Node, config: ConsumerConfig, flags: StreamFlags) -> Self {
         let mut source = Self::new(node, config);
         source.add(flags);
@@ -211,11 +213,11 @@ impl<'a> Source<'a> {
         )
     }
 
-    /// One mutation for each seqno, each of its own key.
+    /// Sends one mutation for each seqno, each to its own key.
     pub fn mutations(&mut self, seqnos: impl IntoIterator<Item = u64>) -> String {
         seqnos
             .into_iter()
             .for_each(|seqno| self.put(mutation(seqno, &format!("k{seqno}"))));
-        self.hear()
+        self.recv()
     }
 }

@@ -1,3 +1,3 @@
 # What a stream had not finished when it stopped is never credited.
-# File: dcp/consumer/inbound.rs
-s/(stream.intake.stop(), /(stream.intake.stop() * u64::from(!MUTATED(credit_lost)), /
+# File: dcp/consumer/stream.rs
+s/(stream.buffer.stop(), /(stream.buffer.stop() * u64::from(!MUTATED(credit_lost)), /

@@ -1,3 +1,3 @@
 # A stale opaque gets KEY_ENOENT, on which a producer may disconnect.
-# File: dcp/consumer/answer.rs
-s/Answer::Reply(stale)/Answer::Reply(if MUTATED(mb_36971_stale_opaque) { no_stream(v7_statuses) } else { stale })/
+# File: dcp/consumer/messages.rs
+s/MessageAction::Reply(stale)/MessageAction::Reply(if MUTATED(mb_36971_stale_opaque) { no_stream_status(v7_statuses) } else { stale })/

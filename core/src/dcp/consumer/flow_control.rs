@@ -1,19 +1,21 @@
-//! The consumer's side of flow control. Each byte is held, then owed, then acknowledged, once.
+//! The consumer's side of flow control. Each byte of a stream message is *held* from its arrival
+//! until it is stored or dropped, and is then *owed* until a buffer ack returns it to the producer.
+//! Every byte must be released exactly once, or the producer stalls or overruns the window.
 
 use std::time::{Duration, Instant};
 
-/// A little credit is not worth a message of its own, but is not kept for longer than this.
+/// A small credit is not worth a buffer ack of its own, but waits no longer than this.
 const MAX_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-pub(super) struct Window {
+pub(super) struct ReceiveWindow {
     size: u64,
     held: u64,
     owed: u64,
     owed_since: Option<Instant>,
 }
 
-impl Window {
+impl ReceiveWindow {
     pub(super) fn new(size: u32) -> Self {
         Self {
             size: size.into(),
@@ -41,6 +43,8 @@ impl Window {
         self.owed_since?.checked_add(MAX_DELAY)
     }
 
+    /// Returns the bytes to acknowledge, once over a fifth of the window is owed or the delay is
+    /// up.
     pub(super) fn take_ack(&mut self, now: Instant) -> Option<u32> {
         if self.owed == 0 {
             return None;

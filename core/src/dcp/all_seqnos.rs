@@ -1,10 +1,11 @@
-//! The list of every partition's seqno, which any connection may ask for.
+//! Replies to `GET_ALL_SEQNOS` with each partition's high seqno. Producers, consumers and
+//! `net::Server` all serve this request.
 
 use super::wire::{DcpResponse, Opcode, ResponseBody, Status, VbucketSeqno, VbucketState};
 use crate::cluster::Role;
 use crate::partition::PartitionTable;
 
-/// Appends the reply to `out`. Seqnos are not kept by collection.
+/// Appends the reply to `out`. Seqnos are not kept by collection, so a request for one is refused.
 pub(crate) fn reply_all_seqnos(
     table: &PartitionTable,
     opaque: u32,

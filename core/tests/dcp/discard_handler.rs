@@ -1,4 +1,4 @@
-//! What the host is handed before a rollback.
+//! Tests the changes that `Engine::on_discard` passes to the host before a rollback.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,21 +11,21 @@ use seqfeed::{Role, RoleError, Seqno};
 use crate::harness::*;
 
 #[derive(Debug, PartialEq)]
-struct Handed {
+struct DiscardCall {
     branch: u64,
     /// The bound, and the high seqno.
     range: (u64, u64),
     was_active: bool,
-    /// Each is its seqno, op, key and the length of its value.
+    /// Each change's seqno, op, key and value length.
     changes: Vec<String>,
 }
 
-fn record_discards(node: &Node) -> Arc<Mutex<Vec<Handed>>> {
+fn record_discards(node: &Node) -> Arc<Mutex<Vec<DiscardCall>>> {
     let calls = Arc::new(Mutex::new(Vec::new()));
     let recorded = Arc::clone(&calls);
     node.engine.on_discard(move |discarded| {
         assert_eq!(discarded.partition(), 0);
-        let mut handed = Handed {
+        let mut call = DiscardCall {
             branch: discarded.branch(),
             range: (discarded.bound().0, discarded.high_seqno().0),
             was_active: discarded.was_active(),
@@ -34,16 +34,16 @@ fn record_discards(node: &Node) -> Arc<Mutex<Vec<Handed>>> {
         discarded.for_each(|change| {
             let (seqno, op, bytes) = (change.seqno(), change.op(), change.value().len());
             let key = str::from_utf8(change.key())?;
-            handed.changes.push(format!("{seqno} {op:?} {key} {bytes}"));
+            call.changes.push(format!("{seqno} {op:?} {key} {bytes}"));
             Ok(())
         })?;
-        recorded.lock().unwrap().push(handed);
+        recorded.lock().unwrap().push(call);
         Ok(())
     });
     calls
 }
 
-/// The old active copy and the new one. They share three writes, and then `write` ran on the old.
+/// Returns the old active copy and the new. They share three writes, and `write` ran on the old.
 fn after_a_failover(write: impl FnOnce(&Node)) -> (Node, Node) {
     let (old, new) = (Node::leading(["a", "b"]), Node::replica());
     old.fill(0, 3, 1);
@@ -77,7 +77,7 @@ fn the_host_gets_exactly_the_changes_above_the_bound() {
             "7 Put twice 6",
             "10 Put open 1",
         ];
-        let expected = Handed {
+        let expected = DiscardCall {
             branch,
             range: (3, 11),
             was_active: true,
@@ -109,7 +109,7 @@ fn a_replica_hands_over_what_it_had_replicated() {
     let calls = calls.lock().unwrap();
     assert!(matches!(
         calls[..],
-        [Handed {
+        [DiscardCall {
             range: (3, 4),
             was_active: false,
             ..
@@ -125,7 +125,7 @@ fn the_host_is_not_called_if_no_change_is_lost() {
     old.copy_from(&new, "a");
     assert_eq!(old.high(), 3);
 
-    // A purge takes it back to zero, and the source has all that it had.
+    // A purge rolls the replica back to zero, but the source has all that it had.
     new.delete("fill1");
     new.put("k", "v");
     new.engine.purge(0, Seqno::MAX).unwrap();
@@ -140,7 +140,7 @@ fn the_host_is_not_called_if_no_change_is_lost() {
 fn a_stock_sources_rollback_is_handed_over_too() {
     for (bound, changes) in [(1, &["2 Put b 1"][..]), (0, &["1 Put a 1", "2 Put b 1"])] {
         let replica = Node::replica();
-        Source::streaming(&replica).say_all([memory(1, 2), mutation(1, "a"), mutation(2, "b")]);
+        Source::streaming(&replica).send_all([memory(1, 2), mutation(1, "a"), mutation(2, "b")]);
         let calls = record_discards(&replica);
         let mut source = Source::new(&replica, ConsumerConfig::new("b"));
         source.add(StreamFlags::empty());

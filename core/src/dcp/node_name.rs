@@ -1,4 +1,4 @@
-//! The name by which a topology knows a node.
+//! Validates node names, by which a topology identifies its members. Configs and peers supply them.
 
 use super::error::{SetupError, require};
 use crate::durability::MAX_NODE_NAME_BYTES;
@@ -10,7 +10,7 @@ pub(crate) fn check_node_name(name: &str) -> Result<(), SetupError> {
     )
 }
 
-/// A name that a peer has given.
+/// Returns a name that a peer has sent, if it is valid.
 pub(super) fn node_name(name: &[u8]) -> Option<String> {
     let name = str::from_utf8(name).ok()?;
     check_node_name(name).ok().map(|()| name.to_owned())

@@ -1,11 +1,15 @@
-//! What a producer and a consumer have in common: one connection's frames, replies and health.
+//! The connection handling that a producer and a consumer share: decoding frames, queueing replies
+//! and events, and detecting a silent peer.
+//!
+//! Each embeds a `ConnectionState` and implements `DcpEndpoint`. The first `Disconnect` is final:
+//! every later call returns it again.
 
 use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use super::all_seqnos::reply_all_seqnos;
 use super::error::Disconnect;
-use super::seqnos::reply_all_seqnos;
 use super::wire::{
     Body, DcpRequest, DcpResponse, Decoder, Frame, FrameKind, Opcode, ResponseBody, Status,
     VbucketState,
@@ -15,15 +19,15 @@ use crate::cluster::Report;
 use crate::partition::PartitionTable;
 
 pub(super) const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(360);
-/// Enough for the longest report and failover log of every partition.
+/// This is enough for the longest report and failover log of every partition.
 pub(super) const MAX_UNSENT_BYTES: usize = 40 << 20;
-/// Has each end send its report with every stream. A stock producer refuses it.
+/// Makes each end send a `Report` of its copy with every stream. Couchbase's producer refuses it.
 pub(super) const REPORTS_CONTROL: &str = "seqfeed_reports";
 /// Promises that the consumer is never silent for this many seconds.
 pub(super) const HEARTBEAT_CONTROL: &str = "seqfeed_heartbeat";
 const MAX_EVENTS: usize = 16_384;
 
-/// How long a peer may be silent. Without noops, silence means nothing.
+/// Returns how long a peer may be silent. Without noops there is no limit.
 pub(super) fn silence_allowed(
     idle_timeout: Duration,
     noop_interval: Option<Duration>,
@@ -34,18 +38,18 @@ pub(super) fn silence_allowed(
 #[derive(Debug)]
 pub(crate) struct ConnectionState<E> {
     decoder: Decoder,
-    /// Frames that flow control does not hold back.
+    /// Encoded frames that are not subject to flow control.
     unsent: Vec<u8>,
     events: VecDeque<E>,
-    last_heard: Option<Instant>,
+    last_received: Option<Instant>,
     closed: Option<Disconnect>,
 }
 
-/// One end of a connection.
+/// One end of a connection. The provided methods decode frames, and call the required ones.
 pub(crate) trait End {
     type Event;
 
-    fn link(&mut self) -> &mut ConnectionState<Self::Event>;
+    fn connection(&mut self) -> &mut ConnectionState<Self::Event>;
     fn on_request(
         &mut self,
         frame: &Frame<'_>,
@@ -54,32 +58,32 @@ pub(crate) trait End {
     ) -> Result<(), Disconnect>;
     fn on_response(&mut self, frame: &Frame<'_>, status: Status) -> Result<(), Disconnect>;
 
-    fn take_bytes(&mut self, mut bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
+    fn handle_bytes(&mut self, mut bytes: &[u8], now: Instant) -> Result<(), Disconnect> {
         if !bytes.is_empty() {
-            self.link().last_heard = Some(now);
+            self.connection().last_received = Some(now);
         }
-        let mut decoder = std::mem::take(&mut self.link().decoder);
+        let mut decoder = std::mem::take(&mut self.connection().decoder);
         let taken = self.unless_closed(|end| {
             while let Some(frame) = decoder.next(&mut bytes)? {
                 end.take_frame(&frame, now)?;
             }
             Ok(())
         });
-        self.link().decoder = decoder;
+        self.connection().decoder = decoder;
         taken
     }
 
     fn take_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
-        self.link().last_heard = Some(now);
+        self.connection().last_received = Some(now);
         self.unless_closed(|end| match frame.kind {
-            _ if end.link().unsent.len() > MAX_UNSENT_BYTES => Err(Disconnect::NotReading),
+            _ if end.connection().unsent.len() > MAX_UNSENT_BYTES => Err(Disconnect::NotReading),
             FrameKind::Request { vbucket } => end.on_request(frame, vbucket, now),
             FrameKind::Response { status } => end.on_response(frame, status),
         })
     }
 
-    /// Ready if `transmit` has appended anything.
-    fn give_bytes(
+    /// Runs `transmit`, and returns `Ready` if that has appended anything to `out`.
+    fn transmit_with(
         &mut self,
         out: &mut Vec<u8>,
         transmit: impl FnOnce(&mut Self, &mut Vec<u8>) -> Result<(), Disconnect>,
@@ -93,16 +97,16 @@ pub(crate) trait End {
         }
     }
 
-    /// The first error is the answer to every later call.
+    /// Runs `work`, unless an earlier call has failed. In that case, returns the same error.
     fn unless_closed<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, Disconnect>,
     ) -> Result<T, Disconnect> {
-        if let Some(reason) = &self.link().closed {
+        if let Some(reason) = &self.connection().closed {
             return Err(reason.clone());
         }
         work(self).inspect_err(|reason| {
-            if self.link().closed.replace(reason.clone()).is_none() {
+            if self.connection().closed.replace(reason.clone()).is_none() {
                 tracing::info!(%reason, "a DCP connection must close");
             }
         })
@@ -115,7 +119,7 @@ impl<E> ConnectionState<E> {
             decoder: Decoder::new(),
             unsent: Vec::new(),
             events: VecDeque::new(),
-            last_heard: None,
+            last_received: None,
             closed: None,
         }
     }
@@ -131,17 +135,13 @@ impl<E> ConnectionState<E> {
         opaque: u32,
         body: ResponseBody<'_>,
     ) {
-        let encoded = DcpResponse {
-            opcode,
-            status,
-            opaque,
-            body,
-        }
-        .encode(&mut self.unsent);
+        let mut response = DcpResponse::empty(opcode, status, opaque);
+        response.body = body;
+        let encoded = response.encode(&mut self.unsent);
         debug_assert!(encoded.is_ok(), "our replies are small");
     }
 
-    /// For requests that have no document key.
+    /// Queues a request that has no document key.
     pub(super) fn request(&mut self, vbucket: PartitionId, opaque: u32, body: Body<'_>) {
         let encoded = DcpRequest {
             vbucket,
@@ -164,13 +164,13 @@ impl<E> ConnectionState<E> {
         self.request(vbucket, opaque, Body::Report { address, report });
     }
 
-    /// Bytes have arrived, though perhaps no whole frame.
+    /// Records that bytes have arrived, though perhaps no whole frame.
     #[cfg(feature = "net")]
     pub(super) fn note_life(&mut self, now: Instant) {
-        self.last_heard = Some(now);
+        self.last_received = Some(now);
     }
 
-    /// Either end answers this, open or not.
+    /// Both ends serve this request, even before they are opened.
     pub(super) fn reply_all_seqnos(
         &mut self,
         table: &PartitionTable,
@@ -197,7 +197,7 @@ impl<E> ConnectionState<E> {
     }
 
     pub(super) fn silent_at(&self, timeout: Option<Duration>) -> Option<Instant> {
-        self.last_heard?.checked_add(timeout?)
+        self.last_received?.checked_add(timeout?)
     }
 
     pub(super) fn check_health(
@@ -210,15 +210,23 @@ impl<E> ConnectionState<E> {
             return Err(Disconnect::EngineClosed);
         }
         if timeout.is_some() {
-            self.last_heard.get_or_insert(now);
+            self.last_received.get_or_insert(now);
         }
-        match timeout.filter(|_| self.silent_at(timeout).is_some_and(|at| at <= now)) {
-            Some(timeout) => Err(Disconnect::Silent(timeout)),
-            None => Ok(()),
+        match (timeout, self.silent_at(timeout)) {
+            (Some(timeout), Some(deadline)) if deadline <= now => Err(Disconnect::Silent(timeout)),
+            _ => Ok(()),
         }
     }
 }
 
 pub(super) fn parse_report(bytes: &[u8]) -> Result<Report, Disconnect> {
     Report::from_bytes(bytes).map_err(|_| Disconnect::Protocol("its report is malformed"))
+}
+
+/// Returns the status for a message about a partition that has no stream.
+pub(super) fn no_stream_status(v7_statuses: bool) -> Status {
+    match v7_statuses {
+        true => Status::STREAM_NOT_FOUND,
+        false => Status::KEY_ENOENT,
+    }
 }

@@ -1,4 +1,4 @@
-//! The five fixes that the project starts from.
+//! Regression tests for five fixes to Couchbase's DCP, each named after its report (MB-n).
 
 use seqfeed::dcp::wire::{Body, Opcode, ResponseBody, Status, StreamFlags};
 use seqfeed::dcp::{ConsumerConfig, Features, MoveStep};
@@ -21,10 +21,10 @@ fn mb_34850_data_between_a_close_and_its_end_is_accepted_and_not_applied() {
     source.put("k", "v");
     relay.add_stream(StreamFlags::TAKEOVER);
     relay.run_until_down("memory 0-1");
-    relay.tell_consumer(Body::CloseStream);
+    relay.send_to_consumer(Body::CloseStream);
     relay.up.take_frames();
 
-    // The marker is passed over in silence, so the controller answers it, to get a set-state too.
+    // The consumer ignores the marker, so the controller acks it, to get a set-state too.
     let opaque = opaque_of(&relay.down.waiting[0]);
     relay.producer.feed(&response(
         Opcode::SNAPSHOT_MARKER,
@@ -33,7 +33,7 @@ fn mb_34850_data_between_a_close_and_its_end_is_accepted_and_not_applied() {
         ResponseBody::Empty,
     ));
     relay.settle();
-    relay.tell_producer(Body::CloseStream);
+    relay.send_to_producer(Body::CloseStream);
     assert_eq!(
         describe_all(&relay.down.waiting),
         "memory 0-1, put 1, become Pending, end CLOSED"
@@ -115,7 +115,7 @@ fn mb_36971_enoent_to_a_commit_disconnects_and_the_reconnect_heals() {
         } else {
             let mut other = Client::replicating(&source, "c");
             other.stream(from(0, 0));
-            other.say(Body::SeqnoAck(Seqno(2)));
+            other.send(Body::SeqnoAck(Seqno(2)));
         }
         relay.settle();
         assert_eq!(write.outcome().unwrap().is_err(), aborted);
@@ -215,8 +215,8 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
         assert!(stale.contains(&opcode), "{opcode:?}");
     }
 
-    // The producer hears of the close only later, so the refusals find its old stream live.
-    relay.tell_consumer(Body::CloseStream);
+    // The close reaches the producer only later, so the refusals find its old stream live.
+    relay.send_to_consumer(Body::CloseStream);
     relay.up.held = true;
     relay.add_stream(StreamFlags::TAKEOVER);
     relay.settle();
@@ -231,7 +231,7 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
     );
     assert!(relay.is_connected());
 
-    relay.tell_producer(Body::CloseStream);
+    relay.send_to_producer(Body::CloseStream);
     relay.up.waiting.extend(request);
     relay.settle();
     assert_eq!(

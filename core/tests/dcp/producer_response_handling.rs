@@ -1,4 +1,4 @@
-//! The producer's reaction to each response, cell by cell, and its noops.
+//! Tests how the producer handles each status for each opcode, and its noops.
 
 use std::time::Duration;
 
@@ -20,16 +20,16 @@ const STATUSES: [Status; 10] = [
     Status::ETMPFAIL,
 ];
 
-/// `-` the stream goes on, `E` it ends and the connection stays, `D` the connection is closed.
-fn cell(opcode: Opcode, status: Status, stale: bool) -> char {
+/// Returns `-` if the stream goes on, `E` if only the stream ends, or `D` if the connection closes.
+fn run_case(opcode: Opcode, status: Status, stale: bool) -> char {
     let node = Node::active();
     let mut client = Client::replicating(&node, "b");
     client.stream(from(0, 0));
     client.opaque += u32::from(stale);
-    let mut heard = client.respond(opcode, status);
+    let mut received = client.respond(opcode, status);
     node.put("k", "v");
-    heard += &client.hear();
-    match (client.driven.disconnect.is_some(), heard.as_str()) {
+    received += &client.recv();
+    match (client.driven.disconnect.is_some(), received.as_str()) {
         (true, "") => 'D',
         (false, "end STATE_CHANGED") => 'E',
         (false, "memory 0-1, put 1") => '-',
@@ -54,7 +54,8 @@ fn every_status_for_every_opcode() {
     ];
     for (opcodes, live, stale) in table {
         for opcode in opcodes.iter().copied().map(Opcode) {
-            let row = |stale| String::from_iter(STATUSES.map(|status| cell(opcode, status, stale)));
+            let row =
+                |stale| String::from_iter(STATUSES.map(|status| run_case(opcode, status, stale)));
             assert_eq!([row(false), row(true)], [live, stale], "{opcode:?}");
         }
     }
@@ -77,7 +78,7 @@ fn a_refusal_drops_what_was_waiting_for_the_window_and_an_end_that_said_ok() {
     assert_eq!(client.stream(request), "memory 0-3, put 1");
     client.respond(Opcode::MUTATION, Status::ENOMEM);
     assert_eq!(
-        client.say(Body::BufferAck { bytes: 1000 }),
+        client.send(Body::BufferAck { bytes: 1000 }),
         "end STATE_CHANGED"
     );
 }

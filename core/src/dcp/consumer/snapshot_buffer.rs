@@ -1,7 +1,9 @@
-//! One stream's messages: checked, and gathered into what the store is to apply.
+//! Checks one stream's messages against their snapshot marker, and buffers them as log records.
+//! `messages` fills the buffer. A *flush* turns buffered records into a command, which `commands`
+//! submits to the writer thread.
 //!
-//! Whole snapshots from memory go to the store together, and on to the replica's own log. One from
-//! disk goes by itself, and so does each part of one that is too large to wait for.
+//! Whole snapshots from memory are flushed together, and go on to the replica's own log. A snapshot
+//! from disk is flushed by itself, and so is each part of one that is too large to wait for.
 
 use super::entries::{advance, document_entry, event_entry};
 use crate::change::{Entry, EntryKind, Op, Seqno};
@@ -14,18 +16,18 @@ use crate::log::record;
 use crate::partition::replica::ReplicaAction;
 use crate::store_api::Limits;
 
-/// Markers that one snapshot may leave unanswered. A producer extends a snapshot once a minute.
-const MAX_ANSWERS: u32 = 4096;
+/// The most marker acks that one snapshot may owe. A producer extends a snapshot once a minute.
+const MAX_MARKER_ACKS: u32 = 4096;
 
-/// A message that cannot be applied. Nothing after it may be, either.
+/// Why a message cannot be applied. No later message of its stream may be applied either.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Refusal {
+pub(super) struct MessageRefusal {
     pub(super) status: Status,
     /// The seqno of a prepare that the replica should have had.
     pub(super) missing_prepare: Option<Seqno>,
 }
 
-impl From<Status> for Refusal {
+impl From<Status> for MessageRefusal {
     fn from(status: Status) -> Self {
         Self {
             status,
@@ -34,63 +36,64 @@ impl From<Status> for Refusal {
     }
 }
 
-/// For the engine's thread, with the credit that is due once it is done.
+/// An action for the writer thread, with the credit to release once it has been applied.
 #[derive(Debug)]
-pub(super) struct Sealed {
+pub(super) struct FlushedAction {
     pub(super) action: ReplicaAction,
     pub(super) credit: u64,
-    /// How many markers to answer then.
-    pub(super) answers: u32,
+    /// How many markers to acknowledge then.
+    pub(super) marker_acks: u32,
 }
 
+/// The snapshot whose marker has arrived, and whose last entry has not.
 #[derive(Debug)]
-struct Snapshot {
+struct OpenSnapshot {
     marker: Marker,
-    /// It may leave out the steps of synchronous writes.
+    /// A snapshot from disk may leave out the steps of synchronous writes.
     from_disk: bool,
-    answers: u32,
+    marker_acks: u32,
 }
 
-/// A place in `records`.
+/// A prefix of `records`: its length, its last seqno, and the credit of its messages.
 #[derive(Clone, Copy, Debug, Default)]
-struct Mark {
+struct BufferPrefix {
     len: usize,
     seqno: Seqno,
     credit: u64,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Intake {
-    /// As it will be once the store has all that has been accepted.
+pub(super) struct SnapshotBuffer {
+    /// The open prepares and collections, as they will be once the store has every accepted entry.
     engine_records: EngineRecords,
     features: Features,
     limits: Limits,
-    snapshot: Option<Snapshot>,
+    snapshot: Option<OpenSnapshot>,
     /// Where the snapshot that the stream resumed inside must end, at the earliest.
     resumed_end: Seqno,
     /// The last consistent seqno that has been accepted.
     consistent: Seqno,
-    /// The store has part of the snapshot after that.
+    /// Whether part of the snapshot after `consistent` has been flushed, or was already stored.
     is_split: bool,
-    /// The last seqno that has been sealed.
-    sealed_through: Seqno,
+    /// The last seqno that has been flushed.
+    flushed_through: Seqno,
     records: Vec<u8>,
     /// The end of the whole snapshots in `records`, and the end of all of it.
-    whole: Mark,
-    all: Mark,
-    pub(super) sealed: Vec<Sealed>,
+    whole: BufferPrefix,
+    all: BufferPrefix,
+    pub(super) flushed: Vec<FlushedAction>,
 }
 
-impl Intake {
+impl SnapshotBuffer {
     pub(super) fn new(
-        claim: &ReaderState,
+        reader: &ReaderState,
         engine_records: EngineRecords,
         features: Features,
         limits: Limits,
     ) -> Self {
-        let start = Mark {
-            seqno: claim.seqno,
-            ..Mark::default()
+        let start = BufferPrefix {
+            seqno: reader.seqno,
+            ..BufferPrefix::default()
         };
         Self {
             is_split: engine_records.progress.partial.is_some(),
@@ -99,12 +102,12 @@ impl Intake {
             limits,
             // Without collections, a marker ends at the last change that the stream can carry.
             resumed_end: if features.collections {
-                claim.snapshot_end
+                reader.snapshot_end
             } else {
                 Seqno::ZERO
             },
-            consistent: claim.snapshot_start,
-            sealed_through: claim.seqno,
+            consistent: reader.snapshot_start,
+            flushed_through: reader.seqno,
             whole: start,
             all: start,
             ..Self::default()
@@ -119,44 +122,42 @@ impl Intake {
         self.snapshot.is_none() && !self.is_split
     }
 
-    /// The credit of what waits for the end of its snapshot.
+    /// Returns the credit of the messages that wait for the end of their snapshot.
     pub(super) fn unfinished_bytes(&self) -> u64 {
         self.all.credit - self.whole.credit
     }
 
+    /// Checks and buffers one message. `inflated` is a buffer in which to validate Snappy values.
     pub(super) fn accept(
         &mut self,
         body: &Body<'_>,
         credit: u64,
-        scratch: &mut Vec<u8>,
-    ) -> Result<(), Refusal> {
+        inflated: &mut Vec<u8>,
+    ) -> Result<(), MessageRefusal> {
         let allowed = (self.features, self.limits);
-        let mut document =
-            |document, op, kind| document_entry(document, op, kind, allowed, scratch);
+        let mut to_entry =
+            |document, op, kind| document_entry(document, op, kind, allowed, inflated);
         let prepare;
         let entry = match *body {
-            Body::Marker(marker) => return Ok(self.marker(marker, credit)?),
-            Body::Mutation(mutation) => document(mutation, Op::Put, EntryKind::Plain)?,
-            Body::Deletion {
-                document: deletion, ..
-            } => document(deletion, Op::Delete, EntryKind::Plain)?,
-            Body::Expiration(expiration) => document(expiration, Op::Expire, EntryKind::Plain)?,
+            Body::Marker(marker) => return Ok(self.open_snapshot(marker, credit)?),
+            Body::Mutation(document) => to_entry(document, Op::Put, EntryKind::Plain)?,
+            Body::Deletion { document, .. } => to_entry(document, Op::Delete, EntryKind::Plain)?,
+            Body::Expiration(document) => to_entry(document, Op::Expire, EntryKind::Plain)?,
             Body::Prepare {
-                document: prepared,
+                document,
                 deleted,
                 level,
-            } => document(
-                prepared,
-                if deleted { Op::Delete } else { Op::Put },
-                EntryKind::Prepare(level),
-            )?,
+            } => {
+                let op = if deleted { Op::Delete } else { Op::Put };
+                to_entry(document, op, EntryKind::Prepare(level))?
+            }
             Body::Commit(step) | Body::Abort(step) => {
                 self.check_range(step.seqno)?;
                 prepare = self
                     .engine_records
                     .prepare(step.prepared, step.collection, step.key)
                     .cloned();
-                let lacking = |status| Refusal {
+                let lacking = |status| MessageRefusal {
                     status,
                     missing_prepare: Some(step.prepared),
                 };
@@ -173,7 +174,7 @@ impl Intake {
             _ => return Err(Status::NOT_SUPPORTED.into()),
         };
         self.check_range(entry.seqno())?;
-        self.check_against_ledger(&entry)?;
+        self.check_against_engine_records(&entry)?;
         self.add(entry, credit);
         Ok(())
     }
@@ -184,29 +185,25 @@ impl Intake {
             .is_some_and(|snapshot| snapshot.from_disk)
     }
 
-    /// A marker that comes before the last one's end extends that snapshot.
-    fn marker(&mut self, marker: Marker, credit: u64) -> Result<(), Status> {
+    /// Opens a snapshot. A marker that comes before the open snapshot's end extends that snapshot.
+    fn open_snapshot(&mut self, marker: Marker, credit: u64) -> Result<(), Status> {
         require(
             self.last_seqno() < marker.end && marker.end < Seqno::MAX,
             Status::ERANGE,
         )?;
         require(marker.end >= self.resumed_end, Status::ERANGE)?;
-        if let Some(Snapshot {
-            marker: earlier,
-            answers,
-            ..
-        }) = &self.snapshot
-        {
-            require(*answers < MAX_ANSWERS, Status::ENOMEM)?;
-            let skips_its_end = marker.start > earlier.start.max(self.last_seqno());
-            require(!skips_its_end && marker.end >= earlier.end, Status::ERANGE)?;
+        if let Some(earlier) = &self.snapshot {
+            require(earlier.marker_acks < MAX_MARKER_ACKS, Status::ENOMEM)?;
+            let skips_its_end = marker.start > earlier.marker.start.max(self.last_seqno());
+            let is_shorter = marker.end < earlier.marker.end;
+            require(!skips_its_end && !is_shorter, Status::ERANGE)?;
         }
         let earlier = self.snapshot.take();
-        self.snapshot = Some(Snapshot {
+        self.snapshot = Some(OpenSnapshot {
             marker,
             from_disk: marker.flags.contains(MarkerFlags::DISK)
                 || earlier.as_ref().is_some_and(|s| s.from_disk),
-            answers: earlier.map_or(0, |s| s.answers)
+            marker_acks: earlier.map_or(0, |s| s.marker_acks)
                 + u32::from(marker.flags.contains(MarkerFlags::ACK)),
         });
         self.engine_records.complete_through(completed_by(&marker));
@@ -216,38 +213,33 @@ impl Intake {
     }
 
     fn check_range(&self, seqno: Seqno) -> Result<(), Status> {
-        let is_marked =
-            |Snapshot { marker, .. }: &Snapshot| (marker.start..=marker.end).contains(&seqno);
+        let is_marked = |OpenSnapshot { marker, .. }: &OpenSnapshot| {
+            (marker.start..=marker.end).contains(&seqno)
+        };
         require(
             seqno > self.last_seqno() && self.snapshot.as_ref().is_some_and(is_marked),
             Status::ERANGE,
         )
     }
 
-    fn check_against_ledger(&self, entry: &Entry<'_>) -> Result<(), Status> {
+    fn check_against_engine_records(&self, entry: &Entry<'_>) -> Result<(), Status> {
+        let records = &self.engine_records;
         if matches!(entry.kind, EntryKind::Plain | EntryKind::Prepare(_))
-            && !self.engine_records.prepared_keys().is_empty()
-        {
-            let is_prepared = self
-                .engine_records
+            && !records.prepared_keys().is_empty()
+            && records
                 .prepared_keys()
-                .contains(entry.collection(), entry.key());
-            require(
-                !is_prepared || self.is_from_disk(),
-                Status::SYNC_WRITE_IN_PROGRESS,
-            )?;
+                .contains(entry.collection(), entry.key())
+        {
+            require(self.is_from_disk(), Status::SYNC_WRITE_IN_PROGRESS)?;
         }
         let has_room = match entry.kind {
-            // Twice our own limit, since another kind of source may have a higher one.
-            EntryKind::Prepare(_) => self.engine_records.has_room_for_prepares(
-                1,
-                entry.key().len() + entry.change.value().len(),
-                2,
-            ),
-            EntryKind::Created(_) | EntryKind::Dropped(_) => self
-                .engine_records
-                .manifest()
-                .has_room_for(entry.collection()),
+            // A replica allows twice our own limit, since another kind of source may allow more.
+            EntryKind::Prepare(_) => {
+                records.has_room_for_prepares(1, entry.key().len() + entry.change.value().len(), 2)
+            }
+            EntryKind::Created(_) | EntryKind::Dropped(_) => {
+                records.manifest().has_room_for(entry.collection())
+            }
             _ => true,
         };
         require(has_room, Status::ENOMEM)
@@ -261,7 +253,7 @@ impl Intake {
         self.engine_records.apply(&entry);
         self.engine_records.take_deltas();
         record::append(&entry, &mut self.records);
-        self.all = Mark {
+        self.all = BufferPrefix {
             len: self.records.len(),
             seqno: entry.seqno(),
             credit: self.all.credit + credit,
@@ -270,32 +262,25 @@ impl Intake {
             return;
         };
         if snapshot.from_disk || self.is_split {
-            let ending = UpdateEnd::Deduplicated(self.summary(&snapshot));
+            let ending = UpdateEnd::Deduplicated(self.implied_progress(&snapshot));
             self.engine_records.end(ending);
-            self.seal_whole();
-            self.seal(self.all, ending);
+            self.flush_whole();
+            self.flush(self.all, ending);
         } else {
             self.whole = self.all;
         }
         (self.consistent, self.is_split) = (entry.seqno(), false);
-        if snapshot.answers > 0 {
-            self.seal_whole();
-            self.sealed.push(Sealed {
-                action: ReplicaAction::Confirm,
-                credit: 0,
-                answers: snapshot.answers,
-            });
+        if snapshot.marker_acks > 0 {
+            self.flush_whole();
+            self.push_flushed(ReplicaAction::Confirm, 0, snapshot.marker_acks);
         }
     }
 
-    /// What a snapshot from disk stands for. An older marker says less, so more must be assumed.
-    fn summary(
-        &self,
-        Snapshot {
-            marker, from_disk, ..
-        }: &Snapshot,
-    ) -> PartitionProgress {
-        if !from_disk {
+    /// Returns the progress that a snapshot from disk implies. A marker older than version 2.2
+    /// lacks the high prepared and purge seqnos, so the worst is assumed.
+    fn implied_progress(&self, snapshot: &OpenSnapshot) -> PartitionProgress {
+        let marker = &snapshot.marker;
+        if !snapshot.from_disk {
             return PartitionProgress::default();
         }
         let is_full = marker.version == MarkerVersion::V2_2;
@@ -316,22 +301,22 @@ impl Intake {
         }
     }
 
-    /// A purge below where the snapshot starts has taken nothing from this replica.
+    /// Returns the marker's purge seqno, or zero if this replica had passed it, and missed nothing.
     fn purged(&self, marker: &Marker) -> Seqno {
         Some(marker.purge.min(marker.end))
             .filter(|&purged| purged > self.consistent)
             .unwrap_or_default()
     }
 
-    pub(super) fn seal_whole(&mut self) {
+    pub(super) fn flush_whole(&mut self) {
         if self.whole.len > 0 {
-            self.seal(self.whole, UpdateEnd::Complete);
+            self.flush(self.whole, UpdateEnd::Complete);
         }
     }
 
-    /// Seals the part of a snapshot that has come so far, too.
-    pub(super) fn seal_all(&mut self) {
-        self.seal_whole();
+    /// Flushes the whole snapshots, and also the received part of the open snapshot.
+    pub(super) fn flush_all(&mut self) {
+        self.flush_whole();
         match self.snapshot.as_ref().map(|snapshot| snapshot.marker) {
             Some(marker) if self.all.len > 0 => {
                 let ending = UpdateEnd::MidSnapshot {
@@ -340,54 +325,54 @@ impl Intake {
                     purged: self.purged(&marker),
                     completed: completed_by(&marker),
                 };
-                self.seal(self.all, ending);
+                self.flush(self.all, ending);
                 self.is_split = true;
             }
-            // Only a marker, which the store need not hear of.
+            // Only a marker is buffered, so there is credit to release and nothing to store.
             _ if self.all.credit > 0 => {
                 let credit = std::mem::take(&mut self.all.credit);
-                self.sealed.push(Sealed {
-                    action: ReplicaAction::Confirm,
-                    credit,
-                    answers: 0,
-                });
+                self.push_flushed(ReplicaAction::Confirm, credit, 0);
             }
             _ => {}
         }
     }
 
-    /// Seals the whole snapshots and drops the rest. Returns the credit of that rest.
+    /// Flushes the whole snapshots and drops the rest. Returns the credit of what it has dropped.
     pub(super) fn stop(&mut self) -> u64 {
-        self.seal_whole();
+        self.flush_whole();
         self.records = Vec::new();
         std::mem::replace(&mut self.all, self.whole).credit
     }
 
-    fn seal(&mut self, through: Mark, ending: UpdateEnd) {
+    fn flush(&mut self, through: BufferPrefix, ending: UpdateEnd) {
         let rest = self.records.split_off(through.len);
         let records = std::mem::replace(&mut self.records, rest);
-        let after = std::mem::replace(&mut self.sealed_through, through.seqno);
+        let after = std::mem::replace(&mut self.flushed_through, through.seqno);
         let action = ReplicaAction::Apply {
             records,
             after,
             high: through.seqno,
             ending,
         };
-        self.sealed.push(Sealed {
-            action,
-            credit: through.credit,
-            answers: 0,
-        });
-        self.whole = Mark {
+        self.push_flushed(action, through.credit, 0);
+        self.whole = BufferPrefix {
             seqno: through.seqno,
-            ..Mark::default()
+            ..BufferPrefix::default()
         };
-        (self.all.len, self.all.credit) =
-            (self.all.len - through.len, self.all.credit - through.credit);
+        self.all.len -= through.len;
+        self.all.credit -= through.credit;
+    }
+
+    fn push_flushed(&mut self, action: ReplicaAction, credit: u64, marker_acks: u32) {
+        self.flushed.push(FlushedAction {
+            action,
+            credit,
+            marker_acks,
+        });
     }
 }
 
-/// Every prepare through here is over, and the snapshot may say no more about it.
+/// Returns the seqno through which every prepare is over, even if the snapshot omits its outcome.
 fn completed_by(marker: &Marker) -> Seqno {
     match marker.flags.contains(MarkerFlags::DISK) {
         true => marker.high_completed.min(marker.end),

@@ -1,4 +1,4 @@
-//! The consumer's answer to each message in each situation, cell by cell.
+//! Tests the consumer's reply to each message, in each state of its stream.
 
 use seqfeed::dcp::wire::{
     Body, DcpDocument, DeletionVersion, ManifestChange, Opcode, Status, StreamEndReason,
@@ -9,7 +9,8 @@ use seqfeed::{Role, Seqno};
 
 use crate::harness::*;
 
-/// Each is right for a replica that has prepare 1 and the marker 2-2, or for the last three, no marker.
+/// Returns messages that are valid after prepare 1 and the marker 2-2. The last three need no
+/// marker.
 fn messages() -> [Body<'static>; 11] {
     let tombstone = DcpDocument {
         value: b"",
@@ -44,47 +45,47 @@ fn messages() -> [Body<'static>; 11] {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Situation {
+enum StreamMatch {
     NoStream,
     OtherOpaque,
     Dead,
     Live,
 }
 
-/// The reply, whether the replica changed, and whether the consumer still knows a stream.
-fn cell(situation: Situation, index: usize, v7: bool) -> (String, bool, bool) {
+/// Returns the reply, whether the replica changed, and whether the consumer still has a stream.
+fn run_case(matched: StreamMatch, index: usize, v7: bool) -> (String, bool, bool) {
     let (replica, message) = (Node::replica(), messages()[index]);
     let mut source = Source::streaming_as(
         &replica,
         ConsumerConfig::new("b").v7_statuses(v7),
         StreamFlags::TAKEOVER,
     );
-    source.say_all([memory(1, 1), prepare(1, "p")]);
+    source.send_all([memory(1, 1), prepare(1, "p")]);
     if index < 8 {
-        source.say(memory(2, 2));
+        source.send(memory(2, 2));
     }
     let (opaque, before) = (source.opaque, replica.info());
-    match situation {
-        Situation::NoStream => drop(source.say(Body::StreamEnd(StreamEndReason::OK))),
-        Situation::OtherOpaque => source.opaque += 100,
-        Situation::Dead => drop(source.say(Body::CloseStream)),
-        Situation::Live => {}
+    match matched {
+        StreamMatch::NoStream => drop(source.send(Body::StreamEnd(StreamEndReason::OK))),
+        StreamMatch::OtherOpaque => source.opaque += 100,
+        StreamMatch::Dead => drop(source.send(Body::CloseStream)),
+        StreamMatch::Live => {}
     }
-    let reply = source.say(message);
+    let reply = source.send(message);
     source.opaque = opaque;
     if index == 8 {
-        source.say(Body::SeqnoAdvanced(Seqno(2)));
+        source.send(Body::SeqnoAdvanced(Seqno(2)));
     }
     let changed = replica.info() != before;
     (
         reply,
         changed,
-        source.say(Body::StreamEnd(StreamEndReason::OK)).is_empty(),
+        source.send(Body::StreamEnd(StreamEndReason::OK)).is_empty(),
     )
 }
 
 #[test]
-fn every_message_in_every_situation() {
+fn every_message_in_every_stream_state() {
     for (v7, missing, stale) in [
         (false, "KEY_ENOENT", "KEY_EEXISTS"),
         (true, "STREAM_NOT_FOUND", "OPAQUE_NO_MATCH"),
@@ -110,23 +111,23 @@ fn every_message_in_every_situation() {
                 accepted.clone()
             };
             let row = [
-                (Situation::NoStream, (reply(missing), false, false)),
+                (StreamMatch::NoStream, (reply(missing), false, false)),
                 (
-                    Situation::OtherOpaque,
+                    StreamMatch::OtherOpaque,
                     (
                         if is_end { String::new() } else { reply(stale) },
                         false,
                         true,
                     ),
                 ),
-                (Situation::Dead, (accepted, false, !is_end)),
-                (Situation::Live, (applied, !is_end, !is_end)),
+                (StreamMatch::Dead, (accepted, false, !is_end)),
+                (StreamMatch::Live, (applied, !is_end, !is_end)),
             ];
-            for (situation, expected) in row {
+            for (matched, expected) in row {
                 assert_eq!(
-                    cell(situation, index, v7),
+                    run_case(matched, index, v7),
                     expected,
-                    "{opcode:?}, {situation:?}, v7 {v7}"
+                    "{opcode:?}, {matched:?}, v7 {v7}"
                 );
             }
         }
@@ -166,10 +167,10 @@ fn a_live_message_that_is_out_of_order_is_refused_and_nothing_after_it_is_applie
         let replica = Node::replica();
         let mut source =
             Source::streaming_as(&replica, ConsumerConfig::new("b"), StreamFlags::empty());
-        source.say_all([memory(1, 2), mutation(1, "a"), prepare(2, "p")]);
-        assert_eq!(source.say_all(messages.iter().copied()), expected);
+        source.send_all([memory(1, 2), mutation(1, "a"), prepare(2, "p")]);
+        assert_eq!(source.send_all(messages.iter().copied()), expected);
         assert_eq!(
-            source.say_all([memory(3, 9), mutation(9, "later")]),
+            source.send_all([memory(3, 9), mutation(9, "later")]),
             "",
             "{expected}"
         );
@@ -212,8 +213,8 @@ fn a_resolution_needs_the_prepare_of_its_own_key_and_seqno() {
     for (marker, message, expected) in cases {
         let replica = Node::replica();
         let mut source = Source::streaming(&replica);
-        source.say_all([memory(1, 1), prepare(1, "p")]);
-        assert_eq!(source.say_all([marker, message]), expected);
+        source.send_all([memory(1, 1), prepare(1, "p")]);
+        assert_eq!(source.send_all([marker, message]), expected);
         assert!(replica.state().is_empty());
     }
 }
@@ -233,9 +234,9 @@ fn add_stream_is_refused_as_the_protocol_says() {
         second
             .driven
             .feed(&request_in(partition, 1, Body::AddStream(flags)));
-        assert_eq!(second.hear(), format!("ADD_STREAM {expected}"));
+        assert_eq!(second.recv(), format!("ADD_STREAM {expected}"));
     }
-    assert_eq!(second.say(Body::CloseStream), "CLOSE_STREAM KEY_ENOENT");
+    assert_eq!(second.send(Body::CloseStream), "CLOSE_STREAM KEY_ENOENT");
     drop(_first);
     assert_eq!(second.add(StreamFlags::empty()), "request 0 in 0-0");
     assert_eq!(
@@ -257,7 +258,7 @@ fn a_stream_may_be_closed_and_replaced_before_its_reply_comes() {
     source.add(StreamFlags::empty());
     let old = source.opaque;
     assert_eq!(
-        source.say(Body::CloseStream),
+        source.send(Body::CloseStream),
         "ADD_STREAM KEY_ENOENT, CLOSE_STREAM SUCCESS"
     );
     source.add(StreamFlags::empty());
@@ -268,12 +269,12 @@ fn a_stream_may_be_closed_and_replaced_before_its_reply_comes() {
     assert_eq!(replica.info().failover_log[0].uuid, 0xa);
 }
 
-/// The engine's thread finishes at the instant that the consumer has gone idle, and no more comes.
+/// The writer thread finishes just as the consumer goes idle, and no more input comes.
 #[test]
 fn mb_59350_a_stream_request_goes_out_with_no_further_input() {
     let replica = Node::replica();
     let mut source = Source::streaming(&replica);
-    source.say(Body::StreamEnd(StreamEndReason::OK));
+    source.send(Body::StreamEnd(StreamEndReason::OK));
     source.put(Body::AddStream(StreamFlags::empty()));
     assert!(source.driven.output().is_empty());
     replica.work();

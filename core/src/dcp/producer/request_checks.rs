@@ -1,10 +1,13 @@
-//! The checks of a stream request, in the protocol's order.
+//! Validates a stream request, and works out where the stream starts and ends. `stream` calls it.
+//!
+//! The checks run in the protocol's order, because the first that fails decides the status. The
+//! epoch is the partition's role and history at one moment; the stream ends if those change.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::settings::Settings;
+use super::settings::PeerSettings;
 use crate::backfill::ScanOptions;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{PartitionState, Role};
@@ -14,27 +17,27 @@ use crate::history::{Filter, Position, ReaderState};
 use crate::partition::{Epoch, PartitionTable, Visibility};
 use crate::stream::StreamOptions;
 
-/// Far more than a filter of every collection needs.
+/// This is far more than a filter of every collection needs.
 const MAX_JSON_BYTES: usize = 64 << 10;
 
-pub(super) enum Refusal {
+pub(super) enum RequestRefusal {
     Status(Status),
     Rollback(Seqno),
 }
 
-impl From<Status> for Refusal {
+impl From<Status> for RequestRefusal {
     fn from(status: Status) -> Self {
         Self::Status(status)
     }
 }
 
-pub(super) fn admit(
+pub(super) fn check_stream_request(
     table: &PartitionTable,
-    settings: &Settings,
+    settings: &PeerSettings,
     partition: PartitionId,
     request: &StreamRequest<'_>,
     has_live_stream: bool,
-) -> Result<(Position, StreamOptions), Refusal> {
+) -> Result<(Position, StreamOptions), RequestRefusal> {
     let has = |flag| request.flags.contains(flag);
     let takeover = has(StreamFlags::TAKEOVER);
     require(!has(StreamFlags::CACHE_TRANSFER), Status::NOT_SUPPORTED)?;
@@ -53,7 +56,7 @@ pub(super) fn admit(
         Status::NOT_SUPPORTED,
     )?;
 
-    let mut claim = ReaderState {
+    let mut reader = ReaderState {
         uuid: request.uuid,
         seqno: request.start,
         snapshot_start: request.snapshot_start,
@@ -62,35 +65,35 @@ pub(super) fn admit(
         ..ReaderState::default()
     };
     if has(StreamFlags::FROM_LATEST) {
-        (claim.seqno, claim.snapshot_start, claim.snapshot_end) = (high, high, high);
-        if claim.uuid == 0 {
-            claim.uuid = epoch.state.failover.newest_uuid();
+        (reader.seqno, reader.snapshot_start, reader.snapshot_end) = (high, high, high);
+        if reader.uuid == 0 {
+            reader.uuid = epoch.state.failover.newest_uuid();
         }
     }
-    let in_its_snapshot = (claim.snapshot_start..=claim.snapshot_end).contains(&claim.seqno);
+    let in_its_snapshot = (reader.snapshot_start..=reader.snapshot_end).contains(&reader.seqno);
     require(
-        claim.seqno <= request.end && in_its_snapshot,
+        reader.seqno <= request.end && in_its_snapshot,
         Status::ERANGE,
     )?;
 
-    let extras = Extras::parse(request.json)?;
+    let json = StreamRequestJson::parse(request.json)?;
     let manifest = table.manifest(partition);
     let exists = |&id: &u32| id == 0 || manifest.is_live(id);
     require(
-        extras.collections.iter().flatten().all(exists),
+        json.collections.iter().flatten().all(exists),
         Status::UNKNOWN_COLLECTION,
     )?;
-    require(!extras.has_stream_id, Status::STREAM_ID_INVALID)?;
+    require(!json.has_stream_id, Status::STREAM_ID_INVALID)?;
     require(
-        extras.collections.is_none() || !(settings.sync_writes || takeover),
+        json.collections.is_none() || !(settings.sync_writes || takeover),
         Status::NOT_SUPPORTED,
     )?;
     let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
     require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
     require(!has_live_stream, Status::KEY_EEXISTS)?;
 
-    // A replica that has yet to hear from its source has no history to give. One that is not whole
-    // has no end to stop at.
+    // A new replica has no history to serve until its source has replied. A replica that is not
+    // whole has no end at which a bounded stream could stop.
     let stops_early = has(StreamFlags::TO_LATEST) || has(StreamFlags::DISK_ONLY);
     let whole_at = epoch.state.whole_at;
     let is_whole = || high >= whole_at && table.replication(partition).is_consistent();
@@ -100,28 +103,30 @@ pub(super) fn admit(
     )?;
 
     let ignore_purge = has(StreamFlags::IGNORE_PURGED_TOMBSTONES) && !takeover;
-    claim.purge_waived_through = if ignore_purge {
+    reader.purge_waived_through = if ignore_purge {
         Seqno::MAX
     } else {
-        extras.purge_seqno
+        json.purge_seqno
     };
-    if let (_, Some(bound)) = table.rollback_for(partition, &claim) {
-        require(!may_yet_catch_up(&epoch, &claim, high), Status::ETMPFAIL)?;
-        return Err(Refusal::Rollback(bound));
+    if let (_, Some(bound)) = table.rollback_for(partition, &reader) {
+        require(!may_yet_catch_up(&epoch, &reader, high), Status::ETMPFAIL)?;
+        return Err(RequestRefusal::Rollback(bound));
     }
-    let end = match () {
-        () if takeover || has(StreamFlags::TO_LATEST) => high,
-        () if has(StreamFlags::DISK_ONLY) => durable,
-        () => request.end,
+    let end = if takeover || has(StreamFlags::TO_LATEST) {
+        high
+    } else if has(StreamFlags::DISK_ONLY) {
+        durable
+    } else {
+        request.end
     };
-    require(claim.seqno <= end.min(high), Status::ERANGE)?;
+    require(reader.seqno <= end.min(high), Status::ERANGE)?;
     require(
         high > Seqno::ZERO || table.replication(partition).is_consistent(),
         Status::ETMPFAIL,
     )?;
 
     let collections = if settings.features.collections {
-        extras.collections
+        json.collections
     } else {
         Some([0].into())
     };
@@ -130,10 +135,10 @@ pub(super) fn admit(
         ..Filter::default()
     }
     .shared();
-    let terms = StreamOptions {
+    let options = StreamOptions {
         end,
         follows: false,
-        // Should it have changed since the checks, the stream ends before it sends anything.
+        // If the epoch has changed since the checks, the stream ends before it sends anything.
         origin: Some(epoch),
         scan: ScanOptions {
             syncs: false,
@@ -142,21 +147,19 @@ pub(super) fn admit(
             find_last: !settings.takes_seqno_advanced() && !takeover,
         },
     };
-    Ok((
-        Position::from_reader_state(partition, &claim).with_filter(filter.as_ref()),
-        terms,
-    ))
+    let position = Position::from_reader_state(partition, &reader);
+    Ok((position.with_filter(filter.as_ref()), options))
 }
 
-/// A replica that is merely behind must not make a better copy give up what it has.
-fn may_yet_catch_up(epoch: &Epoch, claim: &ReaderState, high: Seqno) -> bool {
+/// Whether this replica is merely behind. If so, it must not roll back a copy that is ahead of it.
+fn may_yet_catch_up(epoch: &Epoch, reader: &ReaderState, high: Seqno) -> bool {
     let state = &epoch.state;
     // An emptied replica waits for seqno 1 even if it has nothing to regain. That may never come.
     let is_regaining = high.max(Seqno(1)) < state.whole_at;
-    (state.role.follows() && is_regaining) || epoch.may_yet_reach(claim)
+    (state.role.follows() && is_regaining) || epoch.may_yet_reach(reader)
 }
 
-fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {
+fn may_serve(epoch: &Epoch, settings: &PeerSettings, flags: StreamFlags) -> bool {
     if flags.contains(StreamFlags::TAKEOVER) {
         return epoch.can_move_to(settings.node_name());
     }
@@ -169,13 +172,13 @@ fn may_serve(epoch: &Epoch, settings: &Settings, flags: StreamFlags) -> bool {
 
 /// The JSON value of a stream request.
 #[derive(Default)]
-struct Extras {
+struct StreamRequestJson {
     collections: Option<BTreeSet<u32>>,
     purge_seqno: Seqno,
     has_stream_id: bool,
 }
 
-impl Extras {
+impl StreamRequestJson {
     fn parse(json: &[u8]) -> Result<Self, Status> {
         if json.is_empty() {
             return Ok(Self::default());
@@ -194,28 +197,20 @@ impl Extras {
         )?;
 
         let number = |value: &Value, radix| {
-            value
-                .as_str()
-                .and_then(|text| u64::from_str_radix(text, radix).ok())
-                .ok_or(Status::EINVAL)
+            let text = value.as_str().ok_or(Status::EINVAL)?;
+            u64::from_str_radix(text, radix).map_err(|_| Status::EINVAL)
         };
         let id = |value| u32::try_from(number(value, 16)?).map_err(|_| Status::EINVAL);
-        let ids = |list| {
-            Value::as_array(list)
-                .filter(|ids| !ids.is_empty())
-                .ok_or(Status::EINVAL)?
-                .iter()
-                .map(id)
-                .collect()
+        let ids = |list| match Value::as_array(list) {
+            Some(ids) if !ids.is_empty() => ids.iter().map(id).collect(),
+            _ => Err(Status::EINVAL),
         };
+        // The manifest uid must be well formed, but is not used.
         object.get("uid").map(|uid| number(uid, 16)).transpose()?;
+        let purge_seqno = object.get("purge_seqno");
         Ok(Self {
             collections: object.get("collections").map(ids).transpose()?,
-            purge_seqno: Seqno(
-                object
-                    .get("purge_seqno")
-                    .map_or(Ok(0), |seqno| number(seqno, 10))?,
-            ),
+            purge_seqno: Seqno(purge_seqno.map_or(Ok(0), |seqno| number(seqno, 10))?),
             has_stream_id: object.contains_key("sid"),
         })
     }

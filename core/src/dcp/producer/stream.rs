@@ -1,0 +1,273 @@
+//! The life cycle of a producer's stream: its start, its batches, the peer's seqno acks and its
+//! end. `replica` passes on the stream requests, and `poll_transmit` the subscription's events.
+//!
+//! A partition has at most one live stream. An ended stream keeps its slot until its end is sent.
+
+use std::time::Instant;
+
+use super::Producer;
+use super::event::ProducerEvent;
+use super::outbox::StreamIdentity;
+use super::request_checks::{RequestRefusal, check_stream_request};
+use super::snapshots::SnapshotState;
+use super::takeover::TakeoverProgress;
+use crate::change::{PartitionId, Seqno};
+use crate::cluster::Report;
+use crate::dcp::connection::no_stream_status;
+use crate::dcp::error::Disconnect;
+use crate::dcp::wire::{
+    Body, Opcode, ResponseBody, Status, StreamEndReason, StreamFlags, StreamRequest,
+};
+use crate::durability::Quorum;
+use crate::event::{EndReason, Event, RecvError};
+use crate::history::Position;
+use crate::stream::{Stream, StreamOptions};
+
+#[derive(Debug)]
+pub(super) struct ProducerStream {
+    pub(super) id: StreamIdentity,
+    pub(super) options: StreamOptions,
+    pub(super) snapshots: SnapshotState,
+    pub(super) takeover: Option<TakeoverProgress>,
+    /// The last seqno that has left the outbox.
+    pub(super) sent: Seqno,
+    /// Whether the stream's end is in the outbox.
+    pub(super) ended: bool,
+}
+
+impl Producer {
+    pub(super) fn live_stream(&mut self, partition: PartitionId) -> Option<&mut ProducerStream> {
+        self.streams
+            .get_mut(usize::from(partition))?
+            .as_deref_mut()
+            .filter(|stream| !stream.ended)
+    }
+
+    /// Calls `act` for each stream with this opaque. A response names no partition, and a peer may
+    /// use one opaque for many streams.
+    pub(super) fn with_opaque(&mut self, opaque: u32, mut act: impl FnMut(&mut Self, PartitionId)) {
+        for partition in 0..self.table.count() {
+            let slot = self.streams[usize::from(partition)].as_ref();
+            if slot.is_some_and(|stream| stream.id.opaque == opaque) {
+                act(self, partition);
+            }
+        }
+    }
+
+    /// Starts or refuses a stream. `replica` is the report that a seqfeed replica sent with it.
+    pub(super) fn answer_stream_request(
+        &mut self,
+        partition: PartitionId,
+        opaque: u32,
+        request: &StreamRequest<'_>,
+        replica: Option<&Report>,
+        now: Instant,
+    ) {
+        const OPCODE: Opcode = Opcode::STREAM_REQUEST;
+        let is_live = self.live_stream(partition).is_some();
+        let checked =
+            check_stream_request(&self.table, &self.settings, partition, request, is_live);
+        // The report is read after the checks, so it is at least as new as all that they saw.
+        let may_follow =
+            replica.is_none_or(|report| self.exchange_reports(partition, opaque, report));
+        let (position, options) = match checked {
+            Ok(_) | Err(RequestRefusal::Rollback(_)) if !may_follow => {
+                return self.connection.reply(OPCODE, Status::ETMPFAIL, opaque);
+            }
+            Ok(checked) => checked,
+            Err(RequestRefusal::Status(status)) => {
+                return self.connection.reply(OPCODE, status, opaque);
+            }
+            Err(RequestRefusal::Rollback(to)) => {
+                self.subscription.count_rollback();
+                let body = ResponseBody::Rollback(to);
+                return self
+                    .connection
+                    .reply_with(OPCODE, Status::ROLLBACK, opaque, body);
+            }
+        };
+        let origin = options.origin.as_ref();
+        let log = origin.map_or(&[][..], |epoch| epoch.state.failover.branches());
+        let body = ResponseBody::FailoverLog(log.into());
+        self.connection
+            .reply_with(OPCODE, Status::SUCCESS, opaque, body);
+        self.connection
+            .emit(ProducerEvent::StreamStarted { partition });
+
+        self.streams_started += 1;
+        let start = position.seqno();
+        let takeover = request.flags.contains(StreamFlags::TAKEOVER);
+        self.streams[usize::from(partition)] = Some(Box::new(ProducerStream {
+            id: StreamIdentity {
+                partition,
+                opaque,
+                serial: self.streams_started,
+            },
+            options,
+            snapshots: SnapshotState::new(&position, takeover),
+            takeover: takeover.then(|| TakeoverProgress::new(now)),
+            sent: start,
+            ended: false,
+        }));
+        self.with_quorum(partition, |quorum, node| quorum.stream_started(node, start));
+        if let Some(name) = self.settings.replica_name() {
+            self.table.replication(partition).replica_joined(name);
+        }
+        self.read_from(position);
+    }
+
+    /// Starts reading the partition of `position`, with its stream's current options.
+    pub(super) fn read_from(&mut self, position: Position) {
+        let partition = position.partition();
+        if let Some(options) = self
+            .live_stream(partition)
+            .map(|stream| stream.options.clone())
+        {
+            self.subscription
+                .add(partition, |reader| Stream::new(reader, position, options));
+        }
+    }
+
+    pub(super) fn on_event(&mut self, event: Event, now: Instant) -> Result<(), Disconnect> {
+        match event {
+            Event::Batch(batch) => {
+                let partition = batch.partition();
+                let Some(stream) = &mut self.streams[usize::from(partition)] else {
+                    return Ok(());
+                };
+                let encoded = stream.snapshots.encode(
+                    &batch,
+                    stream.id,
+                    &self.settings,
+                    &mut self.buffers,
+                    &mut self.outbox,
+                );
+                if let Err(cause) = encoded {
+                    tracing::error!(partition, %cause, "a stream cannot go on");
+                    self.abort_stream(partition, StreamEndReason::BACKFILL_FAILED);
+                }
+            }
+            Event::Rollback(rollback) => {
+                self.end_stream(rollback.partition(), StreamEndReason::ROLLBACK)
+            }
+            Event::End(end) => {
+                let partition = end.partition();
+                let is_takeover = self.takeover(partition).is_some();
+                let reason = match end.reason() {
+                    EndReason::Reached if is_takeover => {
+                        self.on_takeover_round_end(end.position, now);
+                        return Ok(());
+                    }
+                    EndReason::Reached => StreamEndReason::OK,
+                    EndReason::FilterEmpty => StreamEndReason::FILTER_EMPTY,
+                    EndReason::Deleted | EndReason::StateChanged => StreamEndReason::STATE_CHANGED,
+                    EndReason::Closed => return Err(Disconnect::EngineClosed),
+                };
+                self.end_stream(partition, reason);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_stream_error(&mut self, error: &RecvError) {
+        tracing::error!(?error, "a stream cannot go on");
+        self.end_stream(error.partition(), StreamEndReason::BACKFILL_FAILED);
+    }
+
+    pub(super) fn on_close(&mut self, partition: PartitionId) -> Result<(), Status> {
+        let missing = no_stream_status(self.settings.v7_statuses);
+        self.refuse_deferred(partition);
+        let id = self.live_stream(partition).ok_or(missing)?.id;
+        self.abort_stream(partition, StreamEndReason::CLOSED);
+        if !self.settings.end_on_close {
+            self.outbox.discard(id);
+            self.streams[usize::from(partition)] = None;
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_seqno_ack(
+        &mut self,
+        partition: PartitionId,
+        prepared: Seqno,
+    ) -> Result<(), Disconnect> {
+        let sent = self.live_stream(partition).map(|stream| stream.sent);
+        if sent.is_some_and(|sent| prepared > sent) {
+            return Err(Disconnect::Protocol(
+                "it acknowledged a seqno that it has not been sent",
+            ));
+        }
+        let collections = self.settings.features.collections;
+        self.with_quorum(partition, |quorum, node| {
+            quorum.acknowledge(node, prepared, collections)
+        });
+        Ok(())
+    }
+
+    fn with_quorum(&mut self, partition: PartitionId, change: impl FnOnce(&mut Quorum, &str)) {
+        let origin = self
+            .live_stream(partition)
+            .and_then(|stream| stream.options.origin.clone());
+        if let Some((origin, node)) = origin.zip(self.settings.replica_name()) {
+            self.table
+                .replication(partition)
+                .with_quorum(&origin, |quorum| change(quorum, node));
+        }
+    }
+
+    /// Ends a stream without sending the rest of what it has in the outbox.
+    pub(super) fn abort_stream(&mut self, partition: PartitionId, reason: StreamEndReason) {
+        if let Some(stream) = &mut self.streams[usize::from(partition)] {
+            self.outbox.discard(stream.id);
+            // A discarded end may have claimed that all was sent, so a new end replaces it.
+            match stream.ended {
+                true => self
+                    .outbox
+                    .stage_bare(stream.id, Seqno::ZERO, Body::StreamEnd(reason)),
+                false => self.end_stream(partition, reason),
+            }
+        }
+    }
+
+    /// Ends a stream after what it has in the outbox.
+    pub(super) fn end_stream(&mut self, partition: PartitionId, reason: StreamEndReason) {
+        let Some(id) = self.live_stream(partition).map(|stream| stream.id) else {
+            return;
+        };
+        self.stop_serving(partition);
+        // No peer expects to be sent the true reason for a rollback.
+        let sent = match reason {
+            StreamEndReason::ROLLBACK => StreamEndReason::STATE_CHANGED,
+            other => other,
+        };
+        self.outbox
+            .stage_bare(id, Seqno::ZERO, Body::StreamEnd(sent));
+        self.connection
+            .emit(ProducerEvent::StreamEnded { partition, reason });
+    }
+
+    pub(super) fn stop_serving(&mut self, partition: PartitionId) {
+        self.with_quorum(partition, |quorum, node| quorum.stream_ended(node));
+        if let Some(stream) = self.live_stream(partition) {
+            (stream.ended, stream.takeover) = (true, None);
+            let sent = stream.sent;
+            self.subscription.remove(partition);
+            if let Some(name) = self.settings.replica_name() {
+                self.table.replication(partition).replica_left(name, sent);
+            }
+        }
+    }
+
+    /// Moves frames from the outbox to `out`, and records how far each stream has been sent.
+    pub(super) fn release(&mut self, out: &mut Vec<u8>, max_len: usize) {
+        self.outbox.release(out, max_len, |frame| {
+            let slot = &mut self.streams[usize::from(frame.stream.partition)];
+            if let Some(stream) = slot.as_mut().filter(|stream| stream.id == frame.stream) {
+                stream.sent = stream.sent.max(frame.seqno);
+                if frame.opcode == Opcode::STREAM_END {
+                    *slot = None;
+                }
+            }
+        });
+    }
+}
