@@ -1,4 +1,7 @@
-//! A run of changes, as a subscriber gets it.
+//! A batch of changes, and its iterators.
+//!
+//! A stream builds a batch from the log or from a backfill chunk, and a remote subscription from a
+//! message. Its encoded entries include the engine's own, which [`Batch::changes`] skips.
 
 use std::fmt;
 use std::iter::FusedIterator;
@@ -7,22 +10,22 @@ use crate::backfill::ViewSummary;
 use crate::change::{Change, CollectionChange, Entry, PartitionId, SupersededChanges};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
-use crate::notice::{Notice, Unread};
+use crate::notice::{DiscardNotice, UnreadNotice};
 
 /// Changes to one partition, in seqno order, and the position after them.
 ///
-/// A batch borrows nothing, and can be sent to another thread. From memory it is a view into the
-/// log, which keeps that part of the log from being reused until it is dropped.
+/// A batch borrows nothing, and can be sent to another thread. A batch from memory points into the
+/// log, and keeps that part of the log from being reused until the batch is dropped.
 ///
 /// A batch may be empty. It then only moves the position, past changes that no longer exist or
 /// that the subscriber does not get.
 pub struct Batch {
     records: Records,
     position: Position,
-    /// The view that it came from, unless it came from memory.
+    /// The view of the store that the batch came from, unless it came from memory.
     pub(crate) view: Option<ViewSummary>,
     pub(crate) is_compacted: bool,
-    notice: Option<Box<Notice>>,
+    notice: Option<Box<DiscardNotice>>,
 }
 
 impl Batch {
@@ -36,9 +39,12 @@ impl Batch {
         }
     }
 
-    /// Notes that it drops a collection of which the reader may hold keys.
+    /// Records that the batch drops a collection of which the reader may hold keys.
     pub(crate) fn set_dropped(&mut self, collection: u32) {
-        self.notice = Some(Box::new(Notice::new(self.partition(), Some(collection))));
+        self.notice = Some(Box::new(DiscardNotice::new(
+            self.partition(),
+            Some(collection),
+        )));
     }
 
     #[cfg(feature = "net")]
@@ -47,7 +53,7 @@ impl Batch {
     }
 
     #[inline]
-    pub(crate) fn report_to(&mut self, unread: &Unread) {
+    pub(crate) fn report_to(&mut self, unread: &UnreadNotice) {
         if let Some(notice) = &mut self.notice {
             notice.report_to(unread);
         }
@@ -71,7 +77,7 @@ impl Batch {
     /// The collections that were created or dropped. Create before applying the changes, and drop
     /// afterwards: a dropped collection's keys get no tombstones.
     ///
-    /// If a batch drops a collection whose keys the reader may hold, and is let go without this
+    /// If a batch drops a collection whose keys the reader may hold, and is dropped without this
     /// call, the next read fails with [`IgnoredDrop`](crate::RecvError::IgnoredDrop).
     pub fn collection_changes(&self) -> impl Iterator<Item = CollectionChange<'_>> {
         self.mark_drops_read();
@@ -89,7 +95,8 @@ impl Batch {
         self.position.is_consistent()
     }
 
-    /// Whether it may lack versions that later ones have replaced. No key's newest is ever missing.
+    /// Whether the batch may lack versions that later ones have replaced. No key's newest is ever
+    /// missing.
     ///
     /// That is so for a batch from the store, for one that came to this copy by replication, and
     /// under [`latest_only`](crate::Request::latest_only).
@@ -105,13 +112,13 @@ impl Batch {
         }
     }
 
-    /// Its records, in runs of whole ones.
+    /// Returns the encoded records, in slices that each hold whole records.
     #[cfg(feature = "net")]
     pub(crate) fn pieces(&self) -> Pieces<'_> {
         self.records.pieces()
     }
 
-    /// Copies the entries to keep, unless that is all of them.
+    /// Keeps only the entries that `keep` accepts. It copies them, unless it keeps them all.
     pub(crate) fn retain(self, mut keep: impl FnMut(&Entry<'_>) -> bool) -> Self {
         let mut entries = self.entries();
         let Some(kept) = entries.position(|entry| !keep(&entry)) else {
@@ -122,10 +129,10 @@ impl Batch {
             .entries()
             .take(kept)
             .chain(entries.filter(|entry| keep(entry)));
-        let most: usize = self.records.pieces().map(<[u8]>::len).sum();
+        let max_bytes: usize = self.records.pieces().map(<[u8]>::len).sum();
         survivors.for_each(|entry| {
-            // Not before, since a filter may well keep nothing.
-            bytes.reserve_exact(most - bytes.len());
+            // The allocation waits for the first survivor, since a filter often keeps nothing.
+            bytes.reserve_exact(max_bytes - bytes.len());
             record::append(&entry, &mut bytes);
         });
         bytes.shrink_to_fit();

@@ -1,9 +1,10 @@
-//! What a subscription yields.
+//! The events and errors that a subscription returns. Streams create them, and a remote
+//! subscription decodes them from its connection.
 
 use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno};
 use crate::history::Position;
-use crate::notice::{Notice, Unread};
+use crate::notice::{DiscardNotice, UnreadNotice};
 use crate::store_api::StoreError;
 use crate::sync::Arc;
 
@@ -22,11 +23,11 @@ pub enum Event {
     End(StreamEnd),
 }
 
-/// How far back a subscriber must go in one partition.
+/// How far a subscriber must roll back in one partition.
 ///
 /// The bound is a limit, not a place to go on from. If a key was written at 50 and 140, a backfill
-/// to 150 gave only the second version; undoing to 100 and going on would lose the key. So go back
-/// to a consistent position that you held, at or below the bound, or else to the start.
+/// to 150 sent only the second version; undoing to 100 and going on would lose the key. So roll
+/// back to a consistent position that you held, at or below the bound, or else to the start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rollback {
     pub(crate) partition: PartitionId,
@@ -34,7 +35,7 @@ pub struct Rollback {
 }
 
 impl Rollback {
-    /// The partition to go back in.
+    /// The partition to roll back.
     pub fn partition(&self) -> PartitionId {
         self.partition
     }
@@ -44,7 +45,7 @@ impl Rollback {
         self.bound
     }
 
-    /// Whether `position` is one to resume from.
+    /// Whether the subscriber may resume from `position`.
     pub fn allows(&self, position: &Position) -> bool {
         position.partition() == self.partition
             && position.is_consistent()
@@ -62,7 +63,7 @@ impl Rollback {
 pub struct StreamEnd {
     pub(crate) reason: EndReason,
     pub(crate) position: Position,
-    notice: Option<Arc<Notice>>,
+    notice: Option<Arc<DiscardNotice>>,
 }
 
 impl PartialEq for StreamEnd {
@@ -82,10 +83,11 @@ impl StreamEnd {
         }
     }
 
-    /// If the subscriber must discard something, has `unread` told should it not look at the reason.
-    pub(crate) fn report_to(&mut self, unread: &Unread) {
+    /// If the subscriber must discard keys, attaches a notice that only [`Self::reason`] marks
+    /// read.
+    pub(crate) fn report_to(&mut self, unread: &UnreadNotice) {
         if self.reason == EndReason::Deleted && self.position.seqno() > Seqno::ZERO {
-            let mut notice = Notice::new(self.partition(), None);
+            let mut notice = DiscardNotice::new(self.partition(), None);
             notice.report_to(unread);
             self.notice = Some(Arc::new(notice));
         }
@@ -96,24 +98,24 @@ impl StreamEnd {
         self.position.partition()
     }
 
-    /// Why it ended. If that is [`EndReason::Deleted`], and this is dropped without the call, the
-    /// next read fails with [`RecvError::Deleted`].
+    /// Why the stream ended. If that is [`EndReason::Deleted`], and the event is dropped without
+    /// this call, the next read fails with [`RecvError::Deleted`].
     pub fn reason(&self) -> EndReason {
         self.notice.iter().for_each(|notice| notice.mark_read());
         self.reason
     }
 
-    /// How far it got.
+    /// The position at which the stream ended.
     pub fn position(&self) -> &Position {
         &self.position
     }
 }
 
-/// Why a stream ended. One that fails or is cut short ends with a [`RecvError`] instead.
+/// Why a stream ended. A stream that fails or is cut short ends with a [`RecvError`] instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EndReason {
-    /// It is at a consistent point at or above the seqno that it was asked to stop at.
+    /// The stream is at a consistent point at or above the seqno that it was asked to stop at.
     Reached,
     /// The partition was deleted, so discard what came from it. An endless subscription to all
     /// partitions goes on, from zero, if it is created again.
@@ -121,19 +123,21 @@ pub enum EndReason {
     /// Every collection in its filter has been dropped.
     FilterEmpty,
     /// The partition has another role or history than the peer was told of. Only a DCP stream ends
-    /// for this: a subscription goes on, or is told to roll back.
+    /// for this: a subscription goes on, or gets a rollback.
     #[doc(hidden)]
     StateChanged,
-    /// The engine was closed, and the stream, which has no end, had given all that it could see.
+    /// The engine was closed, and the stream, which has no end, had delivered all that it could
+    /// see.
     Closed,
 }
 
-/// A subscription has something wrong to report. It can still be used.
+/// A read of a subscription failed. The subscription can still be used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RecvError {
     /// The stream of one partition has ended. The others go on. It does not start again, even once
-    /// the partition is reopened: subscribe again from the [positions](crate::Subscription::positions).
+    /// the partition is reopened: subscribe again from the
+    /// [positions](crate::Subscription::positions).
     #[error(
         "the stream of partition {partition} has ended, because {cause}; subscribe again from its position"
     )]
@@ -141,21 +145,22 @@ pub enum RecvError {
     Store {
         /// The partition.
         partition: PartitionId,
-        /// What the store did.
+        /// The store's failure.
         cause: StoreError,
     },
     /// The subscriber has yet to answer this with [`resume`](crate::Subscription::resume).
     #[error("partition {} must be resumed at or below seqno {}", .0.partition, .0.bound)]
     MustResume(Rollback),
-    /// The engine was closed before the stream of one partition had reached its end, or had given
-    /// all that it could see. Subscribe again from the [positions](crate::Subscription::positions).
+    /// The engine was closed before the stream of one partition had reached its end, or had
+    /// delivered all that it could see. Subscribe again from the
+    /// [positions](crate::Subscription::positions).
     #[error("the engine was closed before all of partition {partition} had been read")]
     #[non_exhaustive]
     Closed {
         /// The partition.
         partition: PartitionId,
     },
-    /// A batch dropped a collection, and was let go without a call of
+    /// A batch dropped a collection, and was itself dropped without a call of
     /// [`collection_changes`](Batch::collection_changes). The streams go on.
     #[error(
         "collection {collection} was dropped in partition {partition}, and its keys get no deletions; forget them, and read each batch's `collection_changes`"
@@ -178,7 +183,7 @@ pub enum RecvError {
 }
 
 impl RecvError {
-    /// The partition that it is about.
+    /// The partition that the error is about.
     pub fn partition(&self) -> PartitionId {
         match *self {
             Self::MustResume(rollback) => rollback.partition,

@@ -53,7 +53,7 @@
 // Only `dcp` drives the code that keeps a replica in step, which lives with the partitions.
 #![cfg_attr(not(feature = "dcp"), allow(dead_code, unused_imports))]
 
-// Each module uses only those before it.
+// Each module uses only those before it. The blank lines keep rustfmt from sorting them.
 mod sync;
 
 mod change;

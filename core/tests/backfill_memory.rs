@@ -1,6 +1,6 @@
 //! A backfill from redb takes the same memory, however much there is to read.
 //!
-//! It is alone in its process, because it counts every thread. `--nocapture` shows the figures.
+//! This test has its own process, because it counts every thread. `--nocapture` shows the counts.
 
 #![cfg(feature = "redb")]
 
@@ -13,7 +13,7 @@ use seqfeed::{Config, Event, Request};
 
 const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
 const CACHE_BYTES: usize = 1 << 20;
-/// Four in flight, one in the reader's hands, and one for all else.
+/// Four chunks are in flight, the reader holds one, and one more allows for everything else.
 const CHUNKS_BYTES: usize = 6 * (256 << 10);
 
 fn peak_bytes_of_a_backfill(rows: u128) -> usize {
@@ -39,10 +39,8 @@ fn peak_bytes_of_a_backfill(rows: u128) -> usize {
 
     let (feed, mut read) = (attach(CACHE_BYTES), 0);
     let peak = meter::process_peak_bytes(|| {
-        let mut changes = feed
-            .engine()
-            .subscribe(Request::from_start().until_now())
-            .unwrap();
+        let request = Request::from_start().until_now();
+        let mut changes = feed.engine().subscribe(request).unwrap();
         while let Some(Event::Batch(batch)) = changes.recv().unwrap() {
             read += batch.changes().count() as u128;
         }
@@ -56,9 +54,7 @@ fn ten_times_the_rows_take_the_same_memory() {
     for rows in [30_000, 300_000] {
         let peak = peak_bytes_of_a_backfill(rows);
         println!("{rows} rows: {} KiB", peak >> 10);
-        assert!(
-            (256 << 10..=CACHE_BYTES + CHUNKS_BYTES).contains(&peak),
-            "{peak} bytes"
-        );
+        let expected = 256 << 10..=CACHE_BYTES + CHUNKS_BYTES;
+        assert!(expected.contains(&peak), "{peak} bytes");
     }
 }

@@ -1,8 +1,8 @@
-# The original race: `items_ready` stays set until the stream has been found empty.
+# `items_ready` stays set until the stream is found empty, so a notification in between is lost.
 # Files: ready/set.rs subscription/streams.rs
 # Models: backfill_race_bounded backfill_race_endless
 s/^    queue: ArrayQueue<PartitionId>,$/& popped: crate::sync::Mutex<Vec<PartitionId>>,/
 s/^ *queue: ArrayQueue::new(.*,$/& popped: Default::default(),/
 s/^impl ReadySet {$/& pub(crate) fn clear_popped(\&self) { let ids = std::mem::take(\&mut *self.popped.lock()); for id in ids { self.flags[usize::from(id)].clear(); } }/
 s/^ *self.flags\[usize::from(partition)\].clear();$/if MUTATED { self.popped.lock().push(partition); } else { & }/
-s/^ *return match self.open {$/if MUTATED { self.reader.listener.ready.clear_popped(); } &/
+s/^ *return match self.open {$/if MUTATED { self.shared.listener.ready.clear_popped(); } &/

@@ -1,4 +1,4 @@
-# A stream reads "closed" after its look, so a last publish can come in between.
-# Files: stream.rs
+# A stream reads "closed" after it reads the log, so a last publish can come in between.
+# Files: stream/mod.rs
 # Models: publish_then_close
-s/Found::Nothing if closed =>/Found::Nothing if (if MUTATED { table.is_closed() } else { closed }) =>/
+s/ReadOutcome::Nothing if closed =>/ReadOutcome::Nothing if (if MUTATED { table.is_closed() } else { closed }) =>/

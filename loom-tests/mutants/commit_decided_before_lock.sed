@@ -1,4 +1,4 @@
-# The writer thread decides to commit before it takes the write lock, and does not look again.
+# The writer thread decides to commit before it takes the write lock, and does not check again.
 # Files: partition/resolve.rs
 # Models: seal_vs_commit
 /fn resolve_due(/,/^}/ {

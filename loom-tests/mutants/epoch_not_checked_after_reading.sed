@@ -1,5 +1,5 @@
 # A stream checks its epoch before it reads, and not after.
-# Files: stream.rs
+# Files: stream/mod.rs
 # Models: recreate_vs_reader
-s/^ *let found = self.look(reader);$/let early = MUTATED.then(|| table.is_current(partition, \&self.epoch)); &/
+s/^ *let outcome = self.read(shared);$/let early = MUTATED.then(|| table.is_current(partition, \&self.epoch)); &/
 s/if !table.is_current(partition, &self.epoch) {$/if !early.unwrap_or_else(|| table.is_current(partition, \&self.epoch)) {/

@@ -1,4 +1,4 @@
-# An engine's thread does not look at its queues again after `prepare_to_sleep`.
+# A background thread does not check its queues again after `prepare_to_sleep`.
 # Files: engine/background.rs
 # Models: request_vs_idle_thread dropped_transaction_recovers
 s/^ *block_on(stepper.deadline(), |waker| {$/let mut parked = false; &/

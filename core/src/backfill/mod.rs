@@ -1,17 +1,19 @@
-//! Backfill: reading from the store, on dedicated threads, what is no longer in memory.
+//! Backfill: dedicated threads read from the store the changes that are no longer in memory.
 //!
-//! A stream asks for chunks one at a time, and its thread answers each request with one reply.
-//! A reader that stops asking therefore parks its scan, and never a thread.
+//! A stream starts a `scan` through the [`BackfillPool`], which assigns it to one thread. That
+//! thread's `worker` reads chunks from a `view`, which is a point-in-time snapshot of the store.
+//! The stream asks for chunks one at a time, and the thread answers each request with one reply.
+//! So a reader that stops asking suspends its own scan, and never blocks a thread.
 
 mod chunk_budget;
-mod reading;
 mod scan;
+mod view;
 mod worker;
 
-pub(crate) use reading::ViewSummary;
 pub(crate) use scan::{
-    CHUNKS_IN_FLIGHT, Failure, Progress, Reply, ScanHandle, ScanOptions, ScanRequest,
+    CHUNKS_IN_FLIGHT, ScanFailure, ScanHandle, ScanOptions, ScanReply, ScanRequest, ScanStatus,
 };
+pub(crate) use view::ViewSummary;
 pub(crate) use worker::Worker;
 
 use std::time::Duration;
@@ -22,38 +24,39 @@ use chunk_budget::ChunkBudget;
 use scan::Scan;
 
 #[derive(Debug)]
-enum Job {
-    /// Give this scan a turn.
+enum BackfillJob {
+    /// Answer this scan's next request.
     Turn(Arc<Scan>),
-    /// Let go of views that are no longer needed.
+    /// End the scans whose partition has a new epoch, and close their views.
     Sweep,
-    /// Look at whether a host wants no view to be open.
+    /// Pause or resume, as the [`PauseRequests`] require.
     Pause,
 }
 
-/// The hosts' calls that want one thread to have no view open.
+/// The calls of [`BackfillPool::pause`] that are in force for one thread.
 #[derive(Debug, Default)]
-struct Pauses {
+struct PauseRequests {
     count: usize,
     /// The calls that still wait for the thread to close its views.
     waiting: Vec<OneshotSender<()>>,
 }
 
-/// The ready queue of one thread. Flags keep it to one entry for each scan, and one of each other job.
+/// The job queue of one thread. Flags limit it to one job for each scan, one sweep and one pause.
 #[derive(Debug)]
-pub(crate) struct Inbox {
-    jobs: SegQueue<Job>,
+pub(crate) struct BackfillInbox {
+    jobs: SegQueue<BackfillJob>,
     sweep: ItemsReady,
     pause: ItemsReady,
-    /// `None` once the thread has ended.
-    pauses: Mutex<Option<Pauses>>,
+    /// This is `None` once the thread has ended.
+    pauses: Mutex<Option<PauseRequests>>,
     pub(crate) waker_slot: WakerSlot,
-    /// Shared by all the threads.
+    /// All the threads share one budget.
     chunk_budget: Arc<ChunkBudget>,
 }
 
-impl Inbox {
-    fn post(&self, flag: &ItemsReady, job: impl FnOnce() -> Job) {
+impl BackfillInbox {
+    /// Queues `job`, unless `flag` shows that it is queued already.
+    fn post(&self, flag: &ItemsReady, job: impl FnOnce() -> BackfillJob) {
         if flag.raise() == Raised::MustQueue {
             self.jobs.push(job());
             // WAKE: the backfill thread may be parked. Models: `request_vs_idle_thread`.
@@ -61,17 +64,17 @@ impl Inbox {
         }
     }
 
-    fn change_pauses(&self, change: impl FnOnce(&mut Pauses)) {
+    fn change_pauses(&self, change: impl FnOnce(&mut PauseRequests)) {
         self.pauses.lock().as_mut().map(change);
-        // WAKE: the backfill thread. Models: `pause_vs_backfill`.
-        self.post(&self.pause, || Job::Pause);
+        // WAKE: the backfill thread must pause or resume. Models: `pause_vs_backfill`.
+        self.post(&self.pause, || BackfillJob::Pause);
     }
 }
 
-/// What streams share with the backfill threads.
+/// The handle through which streams and the engine reach the backfill threads.
 #[derive(Debug)]
 pub(crate) struct BackfillPool {
-    inboxes: Box<[Arc<Inbox>]>,
+    inboxes: Box<[Arc<BackfillInbox>]>,
     chunk_budget: Arc<ChunkBudget>,
     view_timeout: Duration,
     started: Counter,
@@ -81,11 +84,11 @@ impl BackfillPool {
     pub(crate) fn new(threads: usize, budget_bytes: usize, view_timeout: Duration) -> Self {
         let chunk_budget = ChunkBudget::new(budget_bytes);
         let inbox = |_| {
-            Arc::new(Inbox {
+            Arc::new(BackfillInbox {
                 jobs: SegQueue::new(),
                 sweep: ItemsReady::new(),
                 pause: ItemsReady::new(),
-                pauses: Mutex::new(Some(Pauses::default())),
+                pauses: Mutex::new(Some(PauseRequests::default())),
                 waker_slot: WakerSlot::new(),
                 chunk_budget: Arc::clone(&chunk_budget),
             })
@@ -98,7 +101,7 @@ impl BackfillPool {
         }
     }
 
-    pub(crate) fn inbox(&self, thread: usize) -> &Arc<Inbox> {
+    pub(crate) fn inbox(&self, thread: usize) -> &Arc<BackfillInbox> {
         &self.inboxes[thread]
     }
 
@@ -111,16 +114,16 @@ impl BackfillPool {
         self.chunk_budget.allows_read_ahead()
     }
 
-    /// The scan does nothing until it is asked for a chunk.
+    /// Creates a scan, which does nothing until it is asked for a chunk.
     pub(crate) fn start(&self, request: ScanRequest) -> ScanHandle {
         let id = self.started.add(1);
         let inbox = &self.inboxes[(id % self.inboxes.len() as u64) as usize];
         ScanHandle::new(id, request, Arc::clone(inbox))
     }
 
-    /// Blocks until every thread has closed its views, or has ended. None opens another until the
-    /// result is dropped.
-    pub(crate) fn pause(&self) -> Paused<'_> {
+    /// Blocks until every thread has closed its views, or has ended. No thread opens another view
+    /// until the guard is dropped.
+    pub(crate) fn pause(&self) -> PauseGuard<'_> {
         for inbox in &self.inboxes {
             let (sender, receiver) = oneshot();
             inbox.change_pauses(|pauses| {
@@ -129,23 +132,23 @@ impl BackfillPool {
             });
             block_on(None, |waker| receiver.poll(waker));
         }
-        Paused(self)
+        PauseGuard(self)
     }
 
-    /// Has every thread look over its views, and at whether the engine has closed.
+    /// Makes every thread end its stale scans, and check whether the engine has closed.
     pub(crate) fn sweep(&self) {
         for inbox in &self.inboxes {
-            // WAKE: each backfill thread. Models: `delete_vs_backfill`, `threads_stop_at_close`.
-            inbox.post(&inbox.sweep, || Job::Sweep);
+            // WAKE: this wakes each thread. Models: `delete_vs_backfill`, `threads_stop_at_close`.
+            inbox.post(&inbox.sweep, || BackfillJob::Sweep);
         }
     }
 }
 
 /// Keeps the backfill threads from opening views.
 #[must_use]
-pub(crate) struct Paused<'a>(&'a BackfillPool);
+pub(crate) struct PauseGuard<'a>(&'a BackfillPool);
 
-impl Drop for Paused<'_> {
+impl Drop for PauseGuard<'_> {
     fn drop(&mut self) {
         for inbox in &self.0.inboxes {
             inbox.change_pauses(|pauses| pauses.count -= 1);

@@ -1,7 +1,10 @@
-//! One scan: the state that a stream shares with a backfill thread.
+//! One scan: the lock-free channel between a stream and a backfill thread.
+//!
+//! The stream requests chunks and takes replies through a [`ScanHandle`], and the worker answers
+//! through the [`Scan`]. Every reply notifies the stream, and so does the scan's completion.
 
-use super::chunk_budget::{Charge, ChunkBudget};
-use super::{Inbox, Job, ViewSummary};
+use super::chunk_budget::{ChunkBudget, ChunkCharge};
+use super::{BackfillInbox, BackfillJob, ViewSummary};
 use crate::change::{PartitionId, Seqno};
 use crate::history::{Position, ReaderState};
 use crate::partition::{Epoch, Listener};
@@ -22,69 +25,75 @@ pub(crate) struct ScanRequest {
     pub(crate) options: ScanOptions,
 }
 
-/// All but the first are only for DCP streams.
+/// Only DCP streams set `prepares`, `ignore_purge` and `find_last`.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ScanOptions {
-    /// Sync the store at once if a view is not durable, since the reader is not to wait for the host.
+    /// The scan syncs the store if a view is not durable, so the reader does not wait for the host.
     pub(crate) syncs: bool,
     pub(crate) prepares: bool,
     pub(crate) ignore_purge: bool,
-    /// Find each view's last entry for the reader, since it cannot be sent a bare seqno.
+    /// The scan finds each view's last entry, for a peer that cannot be sent a seqno with no entry.
     pub(crate) find_last: bool,
 }
 
 impl ScanOptions {
-    /// What a reader at `position` holds, and which tombstones it can do without.
-    pub(crate) fn claim(self, position: &Position) -> ReaderState {
-        let mut claim = position.reader_state();
+    /// Returns what a reader at `position` holds, and which tombstones it can do without.
+    pub(crate) fn reader_state(self, position: &Position) -> ReaderState {
+        let mut reader = position.reader_state();
         if self.ignore_purge {
-            claim.purge_waived_through = Seqno::MAX;
+            reader.purge_waived_through = Seqno::MAX;
         }
-        claim
+        reader
     }
 }
 
 #[derive(Debug)]
-pub(crate) enum Reply {
-    /// Encoded records, and the position after them.
+pub(crate) enum ScanReply {
+    /// A chunk has encoded records, the position after them, and the summary of their view.
     Chunk(Vec<u8>, Position, ViewSummary),
-    /// The view ends at this seqno, which the reader may not see yet. Ask again once it may.
+    /// The reader may not see this seqno yet, and needs it. The stream asks again once it may.
     NotVisible(Seqno),
-    /// The request was for reading ahead, and too much waits for readers already.
+    /// The request was for reading ahead, and the chunk budget is full.
     Declined,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Failure {
+pub(crate) enum ScanFailure {
     /// A tombstone that the reader needs is gone.
     Purged,
     Store(StoreError),
 }
 
-pub(crate) enum Progress {
-    Reply(Reply),
+impl From<StoreError> for ScanFailure {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+pub(crate) enum ScanStatus {
+    Reply(ScanReply),
     /// The stream will be notified of the next reply that it has asked for.
     Waiting,
     /// Every reply has been taken, and there will be no more.
-    Complete(Option<Failure>),
+    Complete(Option<ScanFailure>),
 }
 
 #[derive(Debug)]
 pub(super) struct Scan {
     pub(super) id: u64,
     pub(super) request: ScanRequest,
-    /// Whether the scan is in its thread's inbox. Its swaps order `asked` and `cancelled`.
+    /// Whether the scan is in its thread's inbox. This flag's swaps order `asked` and `cancelled`.
     pub(super) scheduled: ItemsReady,
     asked: AtomicU64,
     /// The number of the last request that must not be declined. If the thread reads an old value,
     /// it declines that request, and the stream asks again.
     needed: Counter,
     cancelled: AtomicBool,
-    /// One for each request, so no more than [`CHUNKS_IN_FLIGHT`].
-    /// Boxed, because the queue allocates room for 31 at a time, and every stream can have a scan.
-    replies: SegQueue<Box<(Reply, Charge)>>,
+    /// Each request gets one reply, so there are at most [`CHUNKS_IN_FLIGHT`]. Replies are boxed,
+    /// because the queue allocates room for 31 at a time, and every stream can have a scan.
+    replies: SegQueue<Box<(ScanReply, ChunkCharge)>>,
     chunk_budget: Arc<ChunkBudget>,
-    failure: OnceLock<Failure>,
+    failure: OnceLock<ScanFailure>,
     complete: AtomicBool,
 }
 
@@ -107,32 +116,33 @@ impl Scan {
         self.cancelled.load(Relaxed) || self.complete.load(Relaxed)
     }
 
-    pub(super) fn reply(&self, reply: Reply) {
+    pub(super) fn reply(&self, reply: ScanReply) {
         let charge = self.chunk_budget.charge(match &reply {
-            Reply::Chunk(records, ..) => records.capacity(),
-            Reply::NotVisible(_) | Reply::Declined => 0,
+            ScanReply::Chunk(records, ..) => records.capacity(),
+            ScanReply::NotVisible(_) | ScanReply::Declined => 0,
         });
         self.replies.push(Box::new((reply, charge)));
         // WAKE: the stream waits for this reply. Models: `backfill_in_chunks`.
         self.request.listener.ready.notify(self.partition());
     }
 
-    /// Always notifies, whatever the stream's flag may seem to say: a stream that has just found
-    /// its queue empty would otherwise never learn that it can end, or go on to memory.
-    pub(super) fn complete_backfill(&self, failure: Option<Failure>) {
+    /// Ends the scan. It notifies the stream even if the stream's flag seems to be set: a stream
+    /// that has just found its queue empty would otherwise never learn that it can end, or go on to
+    /// memory.
+    pub(super) fn complete_backfill(&self, failure: Option<ScanFailure>) {
         if let Some(failure) = failure {
             let _ = self.failure.set(failure);
         }
-        // ORDERING: pairs with `ScanHandle::poll`, so that a stream that sees the scan complete
-        // sees all its replies. Models: `last_chunk_vs_complete`.
+        // ORDERING: this pairs with `ScanHandle::poll`, so that a stream that sees the scan
+        // complete sees all its replies. Models: `last_chunk_vs_complete`.
         self.complete.store(true, Release);
-        // WAKE: the `complete_backfill` race.
+        // WAKE: the stream may have taken the last reply, and be waiting for another.
         // Models: `backfill_race_bounded`, `backfill_race_endless`.
         self.request.listener.ready.notify(self.partition());
     }
 
-    pub(super) fn schedule(self: &Arc<Self>, inbox: &Inbox) {
-        inbox.post(&self.scheduled, || Job::Turn(Arc::clone(self)));
+    pub(super) fn schedule(self: &Arc<Self>, inbox: &BackfillInbox) {
+        inbox.post(&self.scheduled, || BackfillJob::Turn(Arc::clone(self)));
     }
 }
 
@@ -140,13 +150,13 @@ impl Scan {
 #[derive(Debug)]
 pub(crate) struct ScanHandle {
     scan: Arc<Scan>,
-    inbox: Arc<Inbox>,
+    inbox: Arc<BackfillInbox>,
     asked: u64,
     in_flight: usize,
 }
 
 impl ScanHandle {
-    pub(super) fn new(id: u64, request: ScanRequest, inbox: Arc<Inbox>) -> Self {
+    pub(super) fn new(id: u64, request: ScanRequest, inbox: Arc<BackfillInbox>) -> Self {
         let scan = Arc::new(Scan {
             id,
             request,
@@ -167,7 +177,7 @@ impl ScanHandle {
         }
     }
 
-    /// Requests whose replies have not been taken.
+    /// Returns the number of requests whose replies have not been taken.
     pub(crate) fn in_flight(&self) -> usize {
         self.in_flight
     }
@@ -181,22 +191,22 @@ impl ScanHandle {
         }
         self.in_flight += 1;
         self.scan.asked.fetch_add(1, Relaxed);
-        // WAKE: the backfill thread. Models: `request_vs_idle_thread`.
+        // WAKE: this wakes the backfill thread. Models: `request_vs_idle_thread`.
         self.scan.schedule(&self.inbox);
     }
 
-    pub(crate) fn poll(&mut self) -> Progress {
-        // ORDERING: pairs with `complete_backfill`. Read before the queue: the other way round,
-        // the last reply could arrive in between. Models: `last_chunk_vs_complete`.
+    pub(crate) fn poll(&mut self) -> ScanStatus {
+        // ORDERING: this pairs with `complete_backfill`. It comes before the pop, because otherwise
+        // the last reply could arrive between the two. Models: `last_chunk_vs_complete`.
         let complete = self.scan.complete.load(Acquire);
         match self.scan.replies.pop() {
             Some(charged) => {
                 let (reply, _refunded) = *charged;
                 self.in_flight -= 1;
-                Progress::Reply(reply)
+                ScanStatus::Reply(reply)
             }
-            None if complete => Progress::Complete(self.scan.failure.get().cloned()),
-            None => Progress::Waiting,
+            None if complete => ScanStatus::Complete(self.scan.failure.get().cloned()),
+            None => ScanStatus::Waiting,
         }
     }
 }
@@ -205,7 +215,7 @@ impl Drop for ScanHandle {
     fn drop(&mut self) {
         if !self.scan.is_over() {
             self.scan.cancelled.store(true, Relaxed);
-            // WAKE: the backfill thread holds a view. Models: `unsubscribe_vs_backfill`.
+            // WAKE: the backfill thread must close its view. Models: `unsubscribe_vs_backfill`.
             self.scan.schedule(&self.inbox);
         }
     }

@@ -1,46 +1,43 @@
-//! One backfill thread's work: its scans take turns, a chunk at a time.
+//! The work of one backfill thread: its scans take turns, and each turn answers one request.
+//!
+//! The engine's `Stepper` calls [`Worker::step`]. A scan's view can be closed between any two
+//! chunks. The scan then opens a newer one, which extends the reader's unfinished snapshot.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::reading::{Context, OpenView};
-use super::scan::{Failure, Reply, Scan};
-use super::{BackfillPool, Inbox, Job, Pauses};
+use super::scan::{Scan, ScanFailure, ScanReply};
+use super::view::{OpenView, ScanContext};
+use super::{BackfillInbox, BackfillJob, BackfillPool};
 use crate::change::Seqno;
 use crate::history::Position;
 use crate::partition::PartitionTable;
 use crate::store_api::{BoxError, Store, StoreError};
 use crate::sync::Arc;
 
-/// How many scans of one thread may keep their views between chunks. Any other opens one for each.
+/// How many scans of one thread may keep their views between chunks. Others open one per chunk.
 const KEPT_VIEWS: usize = 7;
 
 pub(crate) struct Worker<'a> {
-    context: Context<'a>,
-    inbox: &'a Inbox,
-    scans: BTreeMap<u64, Running<'a>>,
-    /// The scans that keep a view.
-    keepers: Vec<u64>,
-    /// No view is due to be let go before this.
+    context: ScanContext<'a>,
+    inbox: &'a BackfillInbox,
+    scans: BTreeMap<u64, RunningScan<'a>>,
+    /// The ids of the scans that keep a view open between their turns.
+    view_holders: Vec<u64>,
+    /// No view expires before this time.
     next_expiry: Option<Instant>,
-    /// During a pause, the scans whose turn has come. Their flags stay raised, so each is here once.
+    /// During a pause, scans wait here for their turn. Their flags stay set, so each is here once.
     paused: Option<Vec<Arc<Scan>>>,
 }
 
-struct Running<'a> {
+struct RunningScan<'a> {
     scan: Arc<Scan>,
-    /// Where the stream will be once it has taken every reply.
+    /// The position that the stream will have once it has taken every reply.
     position: Position,
     answered: u64,
     view: Option<OpenView<'a>>,
-    /// The end of the first view that was let go before any of it was read, for want of a sync.
-    missed: Option<Seqno>,
-}
-
-impl From<StoreError> for Failure {
-    fn from(error: StoreError) -> Self {
-        Self::Store(error)
-    }
+    /// The end of the first view that was closed unread, because it was not durable yet.
+    missed_view_end: Option<Seqno>,
 }
 
 impl<'a> Worker<'a> {
@@ -48,46 +45,46 @@ impl<'a> Worker<'a> {
         store: &'a dyn Store,
         table: &'a PartitionTable,
         backfills: &'a BackfillPool,
-        inbox: &'a Inbox,
+        inbox: &'a BackfillInbox,
     ) -> Self {
         Self {
-            context: Context {
+            context: ScanContext {
                 store,
                 table,
                 backfills,
             },
             inbox,
             scans: BTreeMap::new(),
-            keepers: Vec::new(),
+            view_holders: Vec::new(),
             next_expiry: None,
             paused: None,
         }
     }
 
-    /// When to call [`Self::step`] again, even if the inbox stays empty.
+    /// Returns when to call [`Self::step`] again, even if the inbox stays empty.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         self.next_expiry
     }
 
-    /// Does one job. Returns false if there was none.
+    /// Closes the expired views, and does one job. Returns false if there was nothing to do.
     pub(crate) fn step(&mut self, now: Instant) -> bool {
         let expired = self.next_expiry.is_some_and(|at| at <= now);
         if expired {
-            self.let_go(|view| view.expires().is_some_and(|at| at <= now));
+            self.close_views(|view| view.expires().is_some_and(|at| at <= now));
         }
         match self.inbox.jobs.pop() {
-            Some(Job::Turn(scan)) => match &mut self.paused {
+            Some(BackfillJob::Turn(scan)) => match &mut self.paused {
                 Some(waiting) => waiting.push(scan),
                 None => {
                     scan.scheduled.clear();
                     self.turn(&scan, now);
                 }
             },
-            Some(Job::Sweep) => {
+            Some(BackfillJob::Sweep) => {
                 self.inbox.sweep.clear();
                 self.sweep();
             }
-            Some(Job::Pause) => {
+            Some(BackfillJob::Pause) => {
                 self.inbox.pause.clear();
                 self.pause_or_resume();
             }
@@ -97,21 +94,22 @@ impl<'a> Worker<'a> {
     }
 
     fn pause_or_resume(&mut self) {
-        let take = |pauses: &mut Pauses| (pauses.count, std::mem::take(&mut pauses.waiting));
-        let (count, waiting) = self
-            .inbox
-            .pauses
-            .lock()
-            .as_mut()
-            .map(take)
-            .unwrap_or_default();
-        if count == 0 {
-            let scans = self.paused.take().into_iter().flatten();
-            scans.for_each(|scan| self.inbox.jobs.push(Job::Turn(scan)));
-        } else {
-            self.paused.get_or_insert_default();
-            self.let_go(|_| true);
-            waiting.into_iter().for_each(|sender| sender.send(()));
+        let waiting = match &mut *self.inbox.pauses.lock() {
+            Some(pauses) if pauses.count > 0 => Some(std::mem::take(&mut pauses.waiting)),
+            _ => None,
+        };
+        let Some(waiting) = waiting else {
+            return self.resume();
+        };
+        self.paused.get_or_insert_default();
+        self.close_views(|_| true);
+        waiting.into_iter().for_each(|sender| sender.send(()));
+    }
+
+    /// Ends a pause, and puts the scans that waited back in the inbox.
+    fn resume(&mut self) {
+        for scan in self.paused.take().unwrap_or_default() {
+            self.inbox.jobs.push(BackfillJob::Turn(scan));
         }
     }
 
@@ -120,64 +118,65 @@ impl<'a> Worker<'a> {
             self.scans.remove(&scan.id);
             return;
         }
-        let running = self.scans.entry(scan.id).or_insert_with(|| Running {
+        let running = self.scans.entry(scan.id).or_insert_with(|| RunningScan {
             scan: Arc::clone(scan),
             position: scan.request.from.clone(),
             answered: 0,
             view: None,
-            missed: None,
+            missed_view_end: None,
         });
         if running.answered == scan.asked() {
             return;
         }
-        let failure = match running.answer(self.context, now) {
-            Ok(Answered::Partly) => {
-                if running.answered < scan.asked() {
-                    // WAKE: ourselves, behind the other scans.
-                    // Models: `scan_runs_ahead_of_reader`.
-                    scan.schedule(self.inbox);
-                }
-                return self.keep_view(scan.id);
+        let is_complete = running.answer(self.context, now);
+        if let Ok(false) = is_complete {
+            if running.answered < scan.asked() {
+                // WAKE: this queues the scan on this same thread, behind the other scans.
+                // Models: `scan_runs_ahead_of_reader`.
+                scan.schedule(self.inbox);
             }
-            Ok(Answered::Wholly) => None,
-            Err(failure) => Some(failure),
-        };
+            return self.keep_view(scan.id);
+        }
         self.scans.remove(&scan.id);
-        scan.complete_backfill(failure);
+        scan.complete_backfill(is_complete.err());
     }
 
     /// Lets a scan that has just had its turn keep its view, if there is room.
     fn keep_view(&mut self, id: u64) {
-        self.keepers.retain(|&it| it != id);
-        self.let_go(|_| false);
+        self.view_holders.retain(|&holder| holder != id);
+        self.prune_view_holders();
         let running = self.scans.get_mut(&id).expect("it has just had its turn");
-        if self.keepers.len() == KEPT_VIEWS {
-            running.let_go();
+        if self.view_holders.len() == KEPT_VIEWS {
+            running.close_view();
         } else if let Some(view) = &running.view {
             self.next_expiry = self.next_expiry.into_iter().chain(view.expires()).min();
-            self.keepers.push(id);
+            self.view_holders.push(id);
         }
     }
 
-    /// Lets go of the views that `is_due` is true of, and forgets the scans that have none.
-    fn let_go(&mut self, is_due: impl Fn(&OpenView<'_>) -> bool) {
-        self.keepers.retain(|id| {
-            let Some(running) = self.scans.get_mut(id) else {
-                return false;
-            };
-            if running.view.as_ref().is_some_and(&is_due) {
-                running.let_go();
+    fn close_views(&mut self, should_close: impl Fn(&OpenView<'_>) -> bool) {
+        for id in &self.view_holders {
+            if let Some(running) = self.scans.get_mut(id)
+                && running.view.as_ref().is_some_and(&should_close)
+            {
+                running.close_view();
             }
-            running.view.is_some()
-        });
-        let expiry = |id| self.scans.get(id)?.view.as_ref()?.expires();
-        self.next_expiry = self.keepers.iter().filter_map(expiry).min();
+        }
+        self.prune_view_holders();
     }
 
-    /// Ends the scans whose partition has moved on.
+    /// Removes the scans that no longer have a view from the list, and recomputes `next_expiry`.
+    fn prune_view_holders(&mut self) {
+        let view_of = |id: &u64| self.scans.get(id)?.view.as_ref();
+        self.view_holders.retain(|id| view_of(id).is_some());
+        let expiry = |id| view_of(id)?.expires();
+        self.next_expiry = self.view_holders.iter().filter_map(expiry).min();
+    }
+
+    /// Ends the scans whose partition has a new epoch.
     fn sweep(&mut self) {
         let context = self.context;
-        self.scans.retain(|_, Running { scan, view, .. }| {
+        self.scans.retain(|_, RunningScan { scan, view, .. }| {
             let is_stale = context.is_stale(scan);
             if is_stale {
                 *view = None;
@@ -185,7 +184,7 @@ impl<'a> Worker<'a> {
             }
             !is_stale
         });
-        self.let_go(|_| false);
+        self.prune_view_holders();
     }
 }
 
@@ -193,10 +192,9 @@ impl<'a> Worker<'a> {
 impl Drop for Worker<'_> {
     fn drop(&mut self) {
         let closed = self.context.table.is_closed();
-        // The next stepper answers these.
-        let scans = self.paused.take().into_iter().flatten();
-        scans.for_each(|scan| self.inbox.jobs.push(Job::Turn(scan)));
-        for Running { scan, view, .. } in std::mem::take(&mut self.scans).into_values() {
+        // The next `Stepper` answers the scans that a pause has held back.
+        self.resume();
+        for RunningScan { scan, view, .. } in std::mem::take(&mut self.scans).into_values() {
             drop(view);
             if !closed {
                 let cause = BoxError::from("its view was dropped along with the `Stepper`");
@@ -210,26 +208,22 @@ impl Drop for Worker<'_> {
     }
 }
 
-enum Answered {
-    Partly,
-    Wholly,
-}
-
-impl<'a> Running<'a> {
-    fn let_go(&mut self) {
+impl<'a> RunningScan<'a> {
+    fn close_view(&mut self) {
         if let Some(view) = self.view.take().filter(|view| !view.was_read) {
-            self.missed.get_or_insert(view.facts.high);
+            self.missed_view_end.get_or_insert(view.summary.high);
         }
     }
 
-    fn answer(&mut self, context: Context<'a>, now: Instant) -> Result<Answered, Failure> {
+    /// Answers the next request. Returns whether the scan is complete.
+    fn answer(&mut self, context: ScanContext<'a>, now: Instant) -> Result<bool, ScanFailure> {
         if context.is_stale(&self.scan) {
-            return Ok(Answered::Wholly);
+            return Ok(true);
         }
         self.answered += 1;
         if !self.scan.may_read(self.answered) {
-            self.scan.reply(Reply::Declined);
-            return Ok(Answered::Partly);
+            self.scan.reply(ScanReply::Declined);
+            return Ok(false);
         }
         let open = match &mut self.view {
             Some(open) => open,
@@ -240,28 +234,28 @@ impl<'a> Running<'a> {
         open.used_at = now;
         if let Some(end) = open.partial_until {
             self.view = None;
-            self.scan.reply(Reply::NotVisible(end));
-            return Ok(Answered::Partly);
+            self.scan.reply(ScanReply::NotVisible(end));
+            return Ok(false);
         }
-        // With writes going on, each new view would be above the watermark in its turn.
-        let is_starved = (self.missed).is_some_and(|end| end <= context.visible(&self.scan));
+        // While writes go on, every new view may end above the durable watermark. So the engine
+        // syncs the store itself once the host has made a missed view durable.
+        let is_starved =
+            (self.missed_view_end).is_some_and(|end| end <= context.visible(&self.scan));
         if is_starved || self.scan.request.options.syncs {
-            context.sync_through(&self.scan, open.facts.high)?;
+            context.sync_through(&self.scan, open.summary.high)?;
         }
-        // Stopping short of the view's end is no way out: it would omit a key whose visible
-        // version is hidden behind a newer one.
-        if context.visible(&self.scan) < open.facts.high {
-            self.scan.reply(Reply::NotVisible(open.facts.high));
-            return Ok(Answered::Partly);
+        // A view is read only once all of it is visible. Stopping short of its end would omit a key
+        // whose visible version is hidden behind a newer one.
+        if context.visible(&self.scan) < open.summary.high {
+            self.scan.reply(ScanReply::NotVisible(open.summary.high));
+            return Ok(false);
         }
-        self.missed = None;
+        self.missed_view_end = None;
+        open.was_read = true;
         let (records, through) = open.read(context, self.position.seqno())?;
-        self.position.advance_in_view(through, open.facts.high);
-        self.scan
-            .reply(Reply::Chunk(records, self.position.clone(), open.facts));
-        Ok(match self.position.is_consistent() {
-            true => Answered::Wholly,
-            false => Answered::Partly,
-        })
+        self.position.advance_in_view(through, open.summary.high);
+        let chunk = ScanReply::Chunk(records, self.position.clone(), open.summary);
+        self.scan.reply(chunk);
+        Ok(self.position.is_consistent())
     }
 }

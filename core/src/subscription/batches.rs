@@ -1,4 +1,5 @@
-//! A subscription as batches alone, in which all else that needs an answer is an error.
+//! An iterator and an async stream that yield only the batches of a local or remote subscription.
+//! Any other event that the subscriber must act on becomes an error.
 
 use std::iter::FusedIterator;
 use std::pin::Pin;
@@ -10,7 +11,7 @@ use super::Subscription;
 use crate::batch::Batch;
 use crate::event::{EndReason, Event, RecvError};
 
-/// `None` for an event that a reader of batches can do without.
+/// Returns `None` for an event that a reader of batches can ignore.
 fn batch_in(event: Event) -> Result<Option<Batch>, RecvError> {
     match event {
         Event::Batch(batch) => Ok(Some(batch)),

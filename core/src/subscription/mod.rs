@@ -1,7 +1,10 @@
-//! Subscriptions. Blocking, timed, non-blocking and async reads are four faces of one poll.
+//! A local subscription, which `Engine::subscribe` creates from a [`Request`].
+//!
+//! Blocking, timed, non-blocking and async reads all go through `poll_with`. That checks the
+//! `required_actions`, polls the `streams`, and lets `held_ends` delay their ends.
 
 mod batches;
-mod ends;
+mod held_ends;
 mod request;
 mod required_actions;
 mod streams;
@@ -22,8 +25,8 @@ use crate::history::{Position, Positions};
 use crate::ready::block_on;
 use crate::stream::{EngineInternals, Stream};
 use crate::sync::{Arc, spin_until};
-use ends::Ends;
-use streams::Next;
+use held_ends::HeldEnds;
+use streams::RecvResult;
 
 /// How many events a task takes from the stream before it lets other tasks run.
 const EVENTS_PER_TURN: u8 = 8;
@@ -35,13 +38,14 @@ const EVENTS_PER_TURN: u8 = 8;
 ///
 /// A loop that reads until `None`, and ignores all but batches, gets everything or an error.
 ///
-/// It is also a [`futures_core::Stream`] of `Result<Event, RecvError>`, on any runtime, which yields
-/// to other tasks while it is busy. Its waker is called on a writer's thread, and must not block.
+/// It is also a [`futures_core::Stream`] of `Result<Event, RecvError>`, on any runtime, which
+/// yields to other tasks while it is busy. Its waker is called on a writer's thread, and must not
+/// block.
 pub struct Subscription {
     streams: Streams,
-    ends: Ends,
+    ends: HeldEnds,
     required_actions: RequiredActions,
-    /// The events that it has given as a stream since it last yielded.
+    /// How many events `poll_next` has returned since it last yielded to other tasks.
     streak: u8,
     look_interval: Duration,
     last_look: Option<Instant>,
@@ -56,13 +60,13 @@ impl Subscription {
         let mut streams = Streams::new(internals, request.visibility(), request.shape)?;
         let (table, filter) = (&internals.table, request.filter()?);
         for partition in request.select(table)? {
-            streams.add(partition, |reader| {
-                let (start, terms) = request.range(table, partition);
-                Stream::new(reader, start.with_filter(filter.as_ref()), terms)
+            streams.add(partition, |shared| {
+                let (start, options) = request.start_of(table, partition);
+                Stream::new(shared, start.with_filter(filter.as_ref()), options)
             });
         }
         Ok(Self {
-            ends: Ends::new(&streams),
+            ends: HeldEnds::new(&streams),
             required_actions: RequiredActions::default(),
             streak: 0,
             streams,
@@ -71,21 +75,22 @@ impl Subscription {
         })
     }
 
-    /// Its batches, each of which is waited for as by [`recv`](Self::recv).
+    /// Returns an iterator of batches, which blocks as [`recv`](Self::recv) does.
     ///
     /// A rollback, a deleted partition and a close that cuts it short are errors, and an error is
-    /// the last item. After [`resume`](Self::resume), or any other answer, call this again to go on.
+    /// the last item. After [`resume`](Self::resume), or any other answer, call this again to go
+    /// on.
     pub fn batches(&mut self) -> Batches<'_> {
         Batches(Some(self))
     }
 
-    /// As [`batches`](Self::batches), for a task.
+    /// The async form of [`batches`](Self::batches).
     pub fn batch_stream(&mut self) -> BatchStream<'_, Self> {
         BatchStream(Some(self))
     }
 
-    /// Blocks until there is an event. `None` once every stream has ended. While changes keep
-    /// coming it spins, for up to the [look interval](crate::Config::look_interval).
+    /// Blocks until there is an event. Returns `None` once every stream has ended. While changes
+    /// keep coming it spins, for up to the [look interval](crate::Config::look_interval).
     ///
     /// # Errors
     ///
@@ -131,7 +136,10 @@ impl Subscription {
     }
 
     #[inline]
-    fn poll_with(&mut self, poll: impl FnMut(&mut Streams) -> Poll<Next>) -> Poll<Next> {
+    fn poll_with(
+        &mut self,
+        poll: impl FnMut(&mut Streams) -> Poll<RecvResult>,
+    ) -> Poll<RecvResult> {
         self.required_actions.check()?;
         let mut next = self.ends.next(&mut self.streams, poll);
         if let Poll::Ready(Ok(Some(event))) = &mut next {
@@ -140,7 +148,7 @@ impl Subscription {
         next
     }
 
-    /// Where each stream stands, after the events returned so far. Never blocks.
+    /// Returns each stream's position, after the events returned so far. Never blocks.
     ///
     /// Save these straight after subscribing from now, so that a quiet partition has one too.
     pub fn positions(&self) -> Positions {
@@ -150,18 +158,18 @@ impl Subscription {
             .collect()
     }
 
-    /// Where the stream of one partition stands, if there is one. Wait-free.
+    /// Returns the position of one partition's stream, if there is one. Wait-free.
     pub fn position(&self, partition: PartitionId) -> Option<&Position> {
         self.streams.get(partition).map(Stream::position)
     }
 
-    /// Answers an [`Event::Rollback`]: the subscriber has gone back to `position`. Never blocks.
+    /// Answers an [`Event::Rollback`]: the subscriber has rolled back to `position`. Never blocks.
     ///
     /// If that position cannot be served either, another rollback follows.
     ///
     /// # Errors
     ///
-    /// If its partition was not told to roll back, or the rollback does not
+    /// If its partition has no pending rollback, or the rollback does not
     /// [allow](Rollback::allows) it, or it is from a narrower filter.
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let current = self.streams.get(position.partition());
@@ -170,10 +178,11 @@ impl Subscription {
         Ok(())
     }
 
-    fn block(&mut self, deadline: Option<Instant>) -> Option<Next> {
-        // A reader that chased the tail would take the writer's cache lines away at every change,
-        // and one that armed at once would have it make a system call. So one that has just caught
-        // up lets a few microseconds pass, looks once more, and arms only if there is nothing.
+    fn block(&mut self, deadline: Option<Instant>) -> Option<RecvResult> {
+        // A reader that polled without pause would take the writer's cache lines at every change,
+        // and one that slept at once would cost the writer a system call. So a reader that has just
+        // caught up spins for a few microseconds, reads again, and asks to be woken only if it
+        // finds nothing.
         let (look_interval, mut last_look) = (self.look_interval, self.last_look);
         let mut pace = |caught_up: bool| {
             if look_interval.is_zero() {
@@ -223,10 +232,10 @@ impl fmt::Debug for Subscription {
 /// [`Subscription::try_recv`] returned no event.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum TryRecvError {
-    /// There is none yet.
+    /// No event is ready yet.
     #[error("no event is ready")]
     Empty,
-    /// Something is wrong.
+    /// The read failed.
     #[error(transparent)]
     Recv(#[from] RecvError),
 }
@@ -234,10 +243,10 @@ pub enum TryRecvError {
 /// [`Subscription::recv_timeout`] returned no event.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum RecvTimeoutError {
-    /// None came in time.
+    /// No event came in time.
     #[error("no event came in time")]
     Timeout,
-    /// Something is wrong.
+    /// The read failed.
     #[error(transparent)]
     Recv(#[from] RecvError),
 }

@@ -1,4 +1,7 @@
-//! What to subscribe to.
+//! The builder that describes a subscription, and the errors of subscribing.
+//!
+//! `Subscription::new` validates a [`Request`], and derives each stream's start and options from
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -79,14 +82,14 @@ impl Request {
     /// Ends each stream once it has all that was committed when the subscription was made.
     /// [`until`](Self::until) overrides this for its partition.
     ///
-    /// If some of that is not durable yet, the engine's thread syncs the store. Subscribing may then,
+    /// If some of that is not durable yet, the writer thread syncs the store. Subscribing may then,
     /// or on a replica, take a lock that is only ever held briefly.
     pub fn until_now(mut self) -> Self {
         self.until_now = true;
         self
     }
 
-    /// Gives only the changes and events of these collections. A stream ends once all of them
+    /// Delivers only the changes and events of these collections. A stream ends once all of them
     /// have been dropped.
     ///
     /// Under a filter, empty batches keep the position moving. A position remembers its filter,
@@ -96,27 +99,27 @@ impl Request {
         self
     }
 
-    /// Gives only the changes whose key starts with `prefix`. It is a filter, as
+    /// Delivers only the changes whose key starts with `prefix`. It is a filter, as
     /// [`collections`](Self::collections) is, and a change must pass both.
     pub fn key_prefix(mut self, prefix: impl Into<Vec<u8>>) -> Self {
         self.filter.key_prefix = prefix.into();
         self
     }
 
-    /// Gives each key at most once in a batch, at its newest version.
+    /// Delivers each key at most once in a batch, at its newest version.
     pub fn latest_only(mut self) -> Self {
         self.shape = BatchMode::FilteredLatestOnly;
         self
     }
 
-    /// Gives changes as soon as they are published. A crash may then lose some that the subscriber
-    /// has seen, and it will be told to roll back.
+    /// Delivers changes as soon as they are published. A crash may then lose some that the
+    /// subscriber has seen, and it then gets a rollback.
     pub fn include_buffered(mut self) -> Self {
         self.visibility = Visibility::Published;
         self
     }
 
-    /// The filter, if it is valid and every position in use covers it.
+    /// Returns the filter, if it is valid and every position in use covers it.
     pub(crate) fn filter(&self) -> Result<Option<Arc<Filter>>, SubscribeError> {
         let Filter {
             collections,
@@ -130,11 +133,8 @@ impl Request {
             return Err(SubscribeError::Collections(count));
         }
         let filter = self.filter.clone().shared();
-        let is_used = |at: &&Position| {
-            self.partitions
-                .as_ref()
-                .is_none_or(|ids| ids.contains(&at.partition()))
-        };
+        let chosen = self.partitions.as_ref();
+        let is_used = |at: &&Position| chosen.is_none_or(|ids| ids.contains(&at.partition()));
         let mut used = self.saved.iter().filter(is_used);
         match used.find(|at| !at.covers(filter.as_ref())) {
             Some(narrower) => Err(SubscribeError::WiderFilter(narrower.partition())),
@@ -142,7 +142,7 @@ impl Request {
         }
     }
 
-    /// The partitions to stream, in order.
+    /// Returns the partitions to stream, in order.
     pub(super) fn select(
         &self,
         table: &PartitionTable,
@@ -153,11 +153,10 @@ impl Request {
             table.check(partition)?;
         }
         let absent = |&partition: &_| {
-            // A reader that holds some of a deleted partition must hear of the deletion.
-            let holds_some = self
-                .saved
-                .get(partition)
-                .is_some_and(|at| at.seqno() > Seqno::ZERO);
+            // A reader that holds some of a deleted partition needs a stream to report the
+            // deletion.
+            let saved = self.saved.get(partition);
+            let holds_some = saved.is_some_and(|at| at.seqno() > Seqno::ZERO);
             matches!(table.epoch(partition).status, EpochStatus::Absent) && !holds_some
         };
         let wanted = |partition: &_| self.follows(*partition) || !absent(partition);
@@ -168,6 +167,7 @@ impl Request {
                 None => chosen.iter().copied().collect(),
             },
         };
+        // `until_now` promises all that was committed, which a copy that is not whole may lack.
         let would_end_short = |partition: &PartitionId| {
             let is_behind = |Epoch { state, .. }: &Epoch, head: &LogHead| {
                 head.high() < state.whole_at || state.is_replaced()
@@ -184,6 +184,7 @@ impl Request {
         }
     }
 
+    /// Whether the stream of `partition` waits for it to be created, or created again.
     fn follows(&self, partition: PartitionId) -> bool {
         self.partitions.is_none() && !self.until_now && !self.ends.contains_key(&partition)
     }
@@ -195,8 +196,8 @@ impl Request {
         }
     }
 
-    /// Where the stream of `partition` starts, and when it ends.
-    pub(super) fn range(
+    /// Returns where the stream of `partition` starts, and its options.
+    pub(super) fn start_of(
         &self,
         table: &PartitionTable,
         partition: PartitionId,
@@ -206,22 +207,18 @@ impl Request {
                 EpochStatus::Absent => Default::default(),
                 _ => (epoch.visible(head, self.visibility), head.high()),
             });
-        let start = match (
-            self.saved.get(partition),
-            epoch.state.failover.newest_uuid_by(now),
-        ) {
-            (Some(saved), _) => saved.clone(),
-            (None, uuid) if self.from_now && uuid != 0 => {
-                Position::consistent(partition, uuid, now)
-            }
-            (None, _) => Position::start(partition),
+        let uuid = epoch.state.failover.newest_uuid_by(now);
+        let start = match self.saved.get(partition) {
+            Some(saved) => saved.clone(),
+            None if self.from_now && uuid != 0 => Position::consistent(partition, uuid, now),
+            None => Position::start(partition),
         };
         let end = self.ends.get(&partition).copied();
         let ends_now = self.until_now && end.is_none();
         if ends_now && now < high {
             table.replication(partition).request_sync();
         }
-        let terms = StreamOptions {
+        let options = StreamOptions {
             end: end.unwrap_or(if ends_now { high } else { Seqno::MAX }),
             follows: self.follows(partition),
             origin: None,
@@ -230,7 +227,7 @@ impl Request {
                 ..ScanOptions::default()
             },
         };
-        (start, terms)
+        (start, options)
     }
 }
 
@@ -260,7 +257,8 @@ pub enum SubscribeError {
     /// lacks changes below it.
     #[error("the position in partition {0} is from a narrower filter; use that, or start over")]
     WiderFilter(PartitionId),
-    /// The request ends [now](Request::until_now), but this copy is not whole, or has been replaced.
+    /// The request ends [now](Request::until_now), but this copy is not whole, or has been
+    /// replaced.
     #[error(
         "partition {0} is not whole yet, or has been replaced; wait for it, or read the active copy"
     )]

@@ -1,21 +1,21 @@
-//! What a subscriber must do before it may go on. Local and remote subscriptions both insist on it,
-//! so that a loop which ignores an event gets an error, and never a wrong result.
+//! Tracks what a subscriber must do before it may read on. Local and remote subscriptions both
+//! enforce this, so that a loop which ignores an event gets an error, and never a wrong result.
 
 use crate::event::{Event, RecvError, Rollback};
 use crate::history::Position;
-use crate::notice::Unread;
+use crate::notice::UnreadNotice;
 
 use super::ResumeError;
 
 #[derive(Debug, Default)]
 pub(crate) struct RequiredActions {
-    /// The rollback that it has yet to answer.
+    /// The rollback that the subscriber has yet to answer.
     rollback: Option<Rollback>,
-    unread: Unread,
+    unread: UnreadNotice,
 }
 
 impl RequiredActions {
-    /// Call before each read.
+    /// Fails if the subscriber has ignored an event. Call this before each read.
     #[inline]
     pub(crate) fn check(&mut self) -> Result<(), RecvError> {
         if let Some(rollback) = self.rollback {
@@ -31,7 +31,7 @@ impl RequiredActions {
         }
     }
 
-    /// Call with each event that is handed out.
+    /// Records what `event` requires. Call this with each event that the subscriber gets.
     #[inline]
     pub(crate) fn note(&mut self, event: &mut Event) {
         match event {
@@ -41,16 +41,19 @@ impl RequiredActions {
         }
     }
 
-    /// Takes `position` as the answer to the rollback. `current` is where its stream stands.
+    /// Accepts `position` as the answer to the rollback. `current` is its stream's position.
     pub(crate) fn resume(
         &mut self,
         current: Option<&Position>,
         position: &Position,
     ) -> Result<(), ResumeError> {
         let partition = position.partition();
-        let pending = self.rollback.filter(|it| it.partition == partition);
-        let (rollback, current) =
-            (pending.zip(current)).ok_or(ResumeError::NotRolledBack(partition))?;
+        let (rollback, current) = match (self.rollback, current) {
+            (Some(rollback), Some(current)) if rollback.partition == partition => {
+                (rollback, current)
+            }
+            _ => return Err(ResumeError::NotRolledBack(partition)),
+        };
         if !position.covers(current.filter()) {
             return Err(ResumeError::WiderFilter(partition));
         }

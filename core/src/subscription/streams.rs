@@ -1,4 +1,7 @@
-//! Many streams behind one ready queue, served in turns.
+//! The streams of one subscription or DCP producer, behind one ready queue.
+//!
+//! Polling goes in rounds, in which each stream that may have an event gets one step, so a busy
+//! partition cannot starve another. The streams share [`CHUNKS_IN_FLIGHT`] requests to the store.
 
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
@@ -10,35 +13,34 @@ use crate::event::{Event, RecvError};
 use crate::history::Position;
 use crate::log::PinAccount;
 use crate::partition::{Listener, Unavailable, Visibility};
-use crate::stream::{BatchMode, EngineInternals, Step, Stream, SubscriptionState};
+use crate::stream::{BatchMode, EngineInternals, Stream, StreamStep, SubscriptionState};
 use crate::sync::Arc;
 
-pub(crate) type Next = Result<Option<Event>, RecvError>;
+pub(crate) type RecvResult = Result<Option<Event>, RecvError>;
 
-/// It outlasts its stream, so a notice meant for the last one only costs the next a look.
+/// A slot outlives its stream. A notification for an earlier stream only costs the next one a step.
 #[derive(Debug, Default)]
-struct Slot {
+struct StreamSlot {
     stream: Option<Stream>,
-    /// Whether it is in `next_round`.
+    /// Whether the partition is in `next_round`.
     scheduled: bool,
-    /// Whether it is in `scanning`.
-    in_line: bool,
+    /// Whether the partition is in `chunk_queue`.
+    in_chunk_queue: bool,
 }
 
-/// In each round, every stream that may have something to say gets one step.
 #[derive(Debug)]
 pub(crate) struct Streams {
-    reader: SubscriptionState,
-    /// Indexed by partition.
-    slots: Box<[Slot]>,
+    shared: SubscriptionState,
+    /// Each partition has the slot at its id.
+    slots: Box<[StreamSlot]>,
     this_round: VecDeque<PartitionId>,
     next_round: VecDeque<PartitionId>,
-    /// Whether a stream in `next_round` is known to have more.
+    /// Whether a stream in `next_round` is known to have more to read.
     backlog: bool,
-    /// Streams in backfill, in the order in which they will be let ask for a chunk.
-    scanning: VecDeque<PartitionId>,
+    /// The streams in backfill, in the order in which they may ask for a chunk.
+    chunk_queue: VecDeque<PartitionId>,
     chunks_in_flight: usize,
-    /// Streams that have not ended.
+    /// How many streams have not ended.
     open: usize,
 }
 
@@ -46,7 +48,7 @@ impl Streams {
     pub(crate) fn new(
         internals: &Arc<EngineInternals>,
         visibility: Visibility,
-        shape: BatchMode,
+        batch_mode: BatchMode,
     ) -> Result<Self, SubscribeError> {
         let (table, limit) = (&internals.table, internals.max_subscriptions);
         if table.is_closed() {
@@ -56,33 +58,33 @@ impl Streams {
             return Err(SubscribeError::TooMany(limit));
         }
         Ok(Self {
-            reader: SubscriptionState {
+            shared: SubscriptionState {
                 internals: Arc::clone(internals),
                 listener: Listener::new(table.count(), visibility),
                 pins: PinAccount::new(Arc::clone(&table.log)),
-                shape,
+                batch_mode,
                 superseded: SupersededChanges::default(),
             },
-            slots: (0..table.count()).map(|_| Slot::default()).collect(),
+            slots: (0..table.count()).map(|_| StreamSlot::default()).collect(),
             this_round: VecDeque::new(),
             next_round: VecDeque::new(),
             backlog: false,
-            scanning: VecDeque::new(),
+            chunk_queue: VecDeque::new(),
             chunks_in_flight: 0,
             open: 0,
         })
     }
 
-    /// Takes the place of any stream that `partition` has.
+    /// Adds a stream, which replaces any that `partition` has.
     pub(crate) fn add(
         &mut self,
         partition: PartitionId,
         make: impl FnOnce(&SubscriptionState) -> Stream,
     ) {
         self.remove(partition);
-        let listeners = &self.reader.internals.table.listeners;
-        listeners.add(partition, &self.reader.listener);
-        self.slots[usize::from(partition)].stream = Some(make(&self.reader));
+        let listeners = &self.shared.internals.table.listeners;
+        listeners.add(partition, &self.shared.listener);
+        self.slots[usize::from(partition)].stream = Some(make(&self.shared));
         self.open += 1;
         self.schedule(partition, true);
     }
@@ -92,9 +94,9 @@ impl Streams {
         self.update(partition, |stream, _| stream.cancel());
     }
 
-    /// For a rollback that is given in place of a stream.
+    /// Counts a rollback with which a DCP producer has refused a stream request.
     pub(crate) fn count_rollback(&self) {
-        self.reader.internals.rollbacks.add(1);
+        self.shared.internals.rollbacks.add(1);
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Stream> {
@@ -106,7 +108,7 @@ impl Streams {
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        self.reader.internals.table.is_closed()
+        self.shared.internals.table.is_closed()
     }
 
     /// Whether any stream waits for the store.
@@ -114,30 +116,30 @@ impl Streams {
         self.iter().any(Stream::is_in_backfill)
     }
 
-    /// Whether the stream of `partition`, which the close has ended, had more to give.
+    /// Whether the stream of `partition`, which the engine's close has ended, had more to deliver.
     pub(super) fn is_cut_short(&self, partition: PartitionId) -> bool {
-        (self.get(partition)).is_some_and(|stream| stream.is_cut_short(&self.reader))
+        (self.get(partition)).is_some_and(|stream| stream.is_cut_short(&self.shared))
     }
 
     pub(super) fn resume(&mut self, position: Position) {
         let partition = position.partition();
-        self.update(partition, |stream, reader| stream.resume(reader, position));
+        self.update(partition, |stream, shared| stream.resume(shared, position));
         self.schedule(partition, true);
     }
 
-    /// Pending only once every stream is sure to be notified of its next event.
+    /// Returns the next event, or `Pending` once every stream is sure to be notified of its next.
     ///
     /// `pace` is called before each round, with whether its streams had all caught up.
-    pub(super) fn poll(&mut self, mut pace: impl FnMut(bool)) -> Poll<Next> {
+    pub(super) fn poll(&mut self, mut pace: impl FnMut(bool)) -> Poll<RecvResult> {
         loop {
             while let Some(partition) = self.this_round.pop_front() {
-                if let Some(Step::Yield { event, caught_up }) = self.update(partition, Stream::step)
-                {
+                let step = self.update(partition, Stream::step);
+                if let Some(StreamStep::Yield { event, caught_up }) = step {
                     self.schedule(partition, !caught_up);
                     return Poll::Ready(event.map(Some));
                 }
             }
-            // The reader has come for more, so it gets one chunk even where none is read ahead.
+            // The reader is waiting, so it gets one chunk even if the chunk budget is full.
             self.ask_for_chunks(1);
             self.collect_ready();
             if self.next_round.is_empty() {
@@ -159,23 +161,21 @@ impl Streams {
         &mut self,
         waker: &Waker,
         mut pace: impl FnMut(bool),
-    ) -> Poll<Next> {
+    ) -> Poll<RecvResult> {
         if let Poll::Ready(next) = self.poll(&mut pace) {
             return Poll::Ready(next);
         }
-        // WAKE: asks for the next one. Models: `publish_vs_sleep`.
-        self.reader
-            .listener
-            .ready
-            .waker_slot
-            .prepare_to_sleep(waker);
+        let ready = &self.shared.listener.ready;
+        // WAKE: this asks to be woken by the next notification. The second poll finds any that came
+        // first. Models: `publish_vs_sleep`.
+        ready.waker_slot.prepare_to_sleep(waker);
         self.poll(pace)
     }
 
-    /// Takes no more than one id for each partition, so that busy writers cannot keep us here.
+    /// Schedules the notified streams. The loop is bounded, so that busy writers cannot prolong it.
     fn collect_ready(&mut self) {
         for _ in 0..self.slots.len() {
-            let Some(partition) = self.reader.listener.ready.pop() else {
+            let Some(partition) = self.shared.listener.ready.pop() else {
                 break;
             };
             self.schedule(partition, true);
@@ -189,7 +189,7 @@ impl Streams {
         }
     }
 
-    /// Lets `change` act on a stream, and keeps the totals in step with what it did.
+    /// Calls `change` on a stream that has not ended, and updates the counts and queues to match.
     fn update<T>(
         &mut self,
         partition: PartitionId,
@@ -198,34 +198,34 @@ impl Streams {
         let slot = &mut self.slots[usize::from(partition)];
         let stream = slot.stream.as_mut().filter(|stream| !stream.has_ended())?;
         self.chunks_in_flight -= stream.chunks_in_flight();
-        let result = change(stream, &mut self.reader);
+        let result = change(stream, &mut self.shared);
         self.chunks_in_flight += stream.chunks_in_flight();
         if stream.has_ended() {
             self.open -= 1;
-            let listeners = &self.reader.internals.table.listeners;
-            listeners.remove(partition, &self.reader.listener);
+            let listeners = &self.shared.internals.table.listeners;
+            listeners.remove(partition, &self.shared.listener);
         }
-        if stream.wants_chunk() && !std::mem::replace(&mut slot.in_line, true) {
-            self.scanning.push_back(partition);
+        if stream.wants_chunk() && !std::mem::replace(&mut slot.in_chunk_queue, true) {
+            self.chunk_queue.push_back(partition);
         }
-        if !self.scanning.is_empty() && self.reader.internals.backfills.allows_read_ahead() {
+        if !self.chunk_queue.is_empty() && self.shared.internals.backfills.allows_read_ahead() {
             self.ask_for_chunks(CHUNKS_IN_FLIGHT);
         }
         Some(result)
     }
 
-    /// Has the streams in backfill ask for chunks, round robin, until `limit` are in flight.
+    /// Lets the streams in backfill ask for chunks, round robin, until `limit` are in flight.
     fn ask_for_chunks(&mut self, limit: usize) {
         while self.chunks_in_flight < limit
-            && let Some(partition) = self.scanning.pop_front()
+            && let Some(partition) = self.chunk_queue.pop_front()
         {
             let slot = &mut self.slots[usize::from(partition)];
             let stream = slot.stream.as_mut().filter(|stream| stream.wants_chunk());
-            slot.in_line = stream.is_some();
+            slot.in_chunk_queue = stream.is_some();
             if let Some(stream) = stream {
-                stream.ask_for_chunk(&self.reader, self.chunks_in_flight == 0);
+                stream.ask_for_chunk(&self.shared, self.chunks_in_flight == 0);
                 self.chunks_in_flight += 1;
-                self.scanning.push_back(partition);
+                self.chunk_queue.push_back(partition);
             }
         }
     }
@@ -234,10 +234,10 @@ impl Streams {
 impl Drop for Streams {
     fn drop(&mut self) {
         for stream in self.iter().filter(|stream| !stream.has_ended()) {
-            let listeners = &self.reader.internals.table.listeners;
-            listeners.remove(stream.partition(), &self.reader.listener);
+            let listeners = &self.shared.internals.table.listeners;
+            listeners.remove(stream.partition(), &self.shared.listener);
         }
-        self.reader.listener.ready.waker_slot.forget_waker();
-        self.reader.internals.subscriptions.sub(1);
+        self.shared.listener.ready.waker_slot.forget_waker();
+        self.shared.internals.subscriptions.sub(1);
     }
 }

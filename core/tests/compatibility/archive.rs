@@ -1,7 +1,7 @@
-//! A folder as one small file. redb's and fjall's files are mostly zeros, which it leaves out.
+//! Packs a database's folder into one small fixture. redb's and fjall's files are mostly zeros.
 //!
-//! It is a Snappy frame of entries. Each is a line, `folder PATH` or `file LENGTH PATH`. A file's is
-//! followed by its pages that are not all zeros, each a line `page OFFSET` and the page's bytes.
+//! An archive is a Snappy frame of lines, each `folder PATH` or `file LENGTH PATH`. A file's line
+//! is followed by its pages that are not all zeros, each a line `page OFFSET` and the page's bytes.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};

@@ -1,4 +1,4 @@
-//! The fixtures' files.
+//! Reads and writes the files under `fixtures/`.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::archive;
 
 /// Saved bytes by name. In a file, each is a line: the name, a space, and the bytes in hex.
-pub type Named = BTreeMap<String, Vec<u8>>;
+pub type NamedBytes = BTreeMap<String, Vec<u8>>;
 
 /// The fixtures of one format.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ impl Fixtures {
         all.join(self.0.to_string())
     }
 
-    pub fn read(self, name: &str) -> Named {
+    pub fn read(self, name: &str) -> NamedBytes {
         let text = fs::read_to_string(self.folder().join(name)).unwrap();
         let parse = |line: &str| {
             let (name, hex) = line.rsplit_once(' ').unwrap();
@@ -31,7 +31,7 @@ impl Fixtures {
         text.lines().map(parse).collect()
     }
 
-    /// A copy of a database.
+    /// Unpacks a database into a temporary folder.
     pub fn unpack(self, name: &str) -> TempDir {
         let copy = TempDir::new().unwrap();
         archive::unpack(&fs::read(self.folder().join(name)).unwrap(), copy.path()).unwrap();
@@ -42,7 +42,7 @@ impl Fixtures {
         fs::create_dir(self.folder()).expect("a format's fixtures are written only once");
     }
 
-    pub fn write(self, name: &str, named: &Named) {
+    pub fn write(self, name: &str, named: &NamedBytes) {
         let line = |(name, bytes): (&String, &Vec<u8>)| {
             let hex = String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
             format!("{name} {hex}\n")

@@ -1,7 +1,7 @@
-//! What a release has saved opens whole, and what a later one has saved is refused.
+//! Data that an earlier release saved opens whole, and data that a later one saved is refused.
 //!
-//! `fixtures/N` is what `story` left in format N, and is never written again. `format_N` says what
-//! it holds. `docs/compatibility.md` says how to add a format.
+//! `fixtures/N` is what `workload` left in format N, and is never written again. `format_N` says
+//! what it holds. `docs/compatibility.md` says how to add a format.
 
 #![cfg(all(feature = "fjall", feature = "memory", feature = "redb"))]
 
@@ -18,7 +18,7 @@ mod support;
 mod archive;
 mod files;
 mod hosts;
-mod story;
+mod workload;
 
 mod format_1;
 mod newer;

@@ -15,7 +15,8 @@ use crate::today::FORMAT;
 
 const NEXT: u8 = FORMAT + 1;
 
-/// The wrapping of `saved`, which every format keeps, around fields that this release cannot read.
+/// Returns the envelope of `saved`, which every format keeps, around fields that this release
+/// cannot read.
 fn in_the_next_format(saved: &[u8]) -> Vec<u8> {
     let body = [saved[0], NEXT, 0xff, 0xff, 0xff];
     [&body[..], &crc32fast::hash(&body).to_be_bytes()].concat()
@@ -40,7 +41,8 @@ fn a_newer_position_is_refused() {
     }
 }
 
-/// The store after an engine has refused it, because of one value that partition `id` has saved.
+/// Checks that an engine refuses a store in which partition `id` has a newer `value`, and returns
+/// it.
 fn refused_for(id: u16, value: &str) -> Probe {
     let mut saved = FIXTURES.read("engine.txt");
     let bytes = saved.get_mut(&format!("{id} {value}")).unwrap();

@@ -1,17 +1,17 @@
-//! What this version writes.
+//! Checks the format that this version writes, and writes its fixtures when it is released.
 
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 
 use crate::files::Fixtures;
 use crate::format_1 as newest;
 use crate::hosts::{Host, OnFjall, OnRedb, OwnStore, config, saved_by};
-use crate::story::tell;
+use crate::workload::run_workload;
 
-/// It is not released yet, and so has no fixtures.
+/// This format is not released yet, and so has no fixtures.
 pub const FORMAT: u8 = 2;
 
 fn check<H: Host>() {
-    let (host, elsewhere) = tell::<H>();
+    let (host, elsewhere) = run_workload::<H>();
     // Format 1 has no terms, and no chain on a replica.
     let mut partitions = newest::PARTITIONS;
     partitions[3] = "replica at 5, purged 2, prepared 5, branches from [3, 0], +orders, 1 open, \
@@ -22,7 +22,7 @@ fn check<H: Host>() {
 }
 
 #[test]
-fn the_story_leaves_what_the_newest_fixtures_hold() {
+fn the_workload_leaves_what_the_newest_fixtures_hold() {
     check::<OwnStore>();
     check::<OnRedb>();
     check::<OnFjall>();
@@ -31,7 +31,7 @@ fn the_story_leaves_what_the_newest_fixtures_hold() {
 /// Otherwise an earlier release would take the bytes for its own.
 #[test]
 fn all_that_the_engine_saves_names_todays_format() {
-    let (own, elsewhere) = tell::<OwnStore>();
+    let (own, elsewhere) = run_workload::<OwnStore>();
     let saved = saved_by(&own.store.data);
     assert!(saved.keys().eq(newest::FIXTURES.read("engine.txt").keys()));
     for (name, bytes) in [saved, elsewhere.positions, elsewhere.source]
@@ -45,7 +45,7 @@ fn all_that_the_engine_saves_names_todays_format() {
 #[test]
 fn a_position_has_the_fields_that_it_had_in_format_1() {
     let fields = |sealed: &[u8]| sealed[2..sealed.len() - 4].to_vec();
-    let (_, today) = tell::<OwnStore>();
+    let (_, today) = run_workload::<OwnStore>();
     for (name, bytes) in newest::elsewhere().positions {
         assert_eq!(fields(&today.positions[&name]), fields(&bytes), "{name}");
     }
@@ -77,9 +77,9 @@ fn an_attach_raises_the_format_of_an_earlier_fjall_directory() {
 #[test]
 #[ignore = "run once for each format, as docs/compatibility.md says"]
 fn write_the_fixtures() {
-    let (own, elsewhere) = tell::<OwnStore>();
-    let (on_redb, of_redb) = tell::<OnRedb>();
-    let (on_fjall, of_fjall) = tell::<OnFjall>();
+    let (own, elsewhere) = run_workload::<OwnStore>();
+    let (on_redb, of_redb) = run_workload::<OnRedb>();
+    let (on_fjall, of_fjall) = run_workload::<OnFjall>();
     assert_eq!([&of_redb, &of_fjall], [&elsewhere; 2]);
 
     let fixtures = Fixtures(FORMAT);

@@ -1,18 +1,18 @@
-//! What callers' programs rely on, and no signature shows.
+//! Tests of properties that callers rely on, and that no signature shows.
 
 use std::error::Error;
 
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::*;
 
-/// A private field could take any of these away unnoticed.
+/// A private field could take any of these traits away unnoticed.
 const _: () = {
-    const fn moves<T: Send>() {}
-    const fn is_shared<T: Send + Sync + Unpin + 'static>() {}
+    const fn is_send<T: Send>() {}
+    const fn is_send_and_sync<T: Send + Sync + Unpin + 'static>() {}
     const fn is_boxable<T: Error + Send + Sync + 'static>() {}
 
-    moves::<(Subscription, Transaction<'_>, SyncWrite, Background)>();
-    is_shared::<(
+    is_send::<(Subscription, Transaction<'_>, SyncWrite, Background)>();
+    is_send_and_sync::<(
         Engine,
         Config,
         Partition,
@@ -20,7 +20,7 @@ const _: () = {
         PartitionInfo,
         Topology,
     )>();
-    is_shared::<(Request, Event, Batch, Position, Positions)>();
+    is_send_and_sync::<(Request, Event, Batch, Position, Positions)>();
     is_boxable::<AdminError>();
     is_boxable::<CollectionError>();
     is_boxable::<OpenError>();

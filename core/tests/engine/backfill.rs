@@ -1,4 +1,4 @@
-//! From the store to memory, and back.
+//! Tests of backfill: a stream switches between the store and memory with no gap and no repeat.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -31,10 +31,8 @@ fn a_slow_reader_goes_to_the_store_and_returns_by_itself() {
         mirror.drain(&mut feed, &mut stepper);
         rig.fill(0, round * 100, 100);
         mirror.drain(&mut feed, &mut stepper);
-        assert_eq!(
-            (mirror.changes as u64, rig.engine.stats().backfills),
-            (round * 100, round)
-        );
+        assert_eq!(mirror.changes as u64, round * 100);
+        assert_eq!(rig.engine.stats().backfills, round);
     }
     assert_eq!(mirror.state, rig.state());
 }
@@ -61,7 +59,7 @@ fn a_view_ahead_of_the_log_repeats_nothing() {
     assert_eq!(transcript(&mut feed, &mut stepper), "1 2 3 | 4");
 }
 
-/// k@60 becomes k@150 while the first view, which ended at 100, has been let go.
+/// k@60 becomes k@150 after the first view, which ended at 100, has been closed.
 #[test]
 fn a_new_view_extends_the_snapshot_to_where_a_key_has_moved() {
     let (rig, mut background) = Rig::on_disk(tiny(1), |rig| {
@@ -70,10 +68,8 @@ fn a_new_view_extends_the_snapshot_to_where_a_key_has_moved() {
         rig.fill(0, 100, 250);
     });
     let mut stepper = background.stepper();
-    let (mut feed, mut mirror) = (
-        rig.subscribe(until(Request::from_start(), 100)),
-        Mirror::default(),
-    );
+    let mut feed = rig.subscribe(until(Request::from_start(), 100));
+    let mut mirror = Mirror::default();
     mirror.apply(&next_batch(&mut feed, &mut stepper));
     while stepper.step(still_time()) {}
     assert!(stepper.step(Instant::now() + LONG_AFTER));
@@ -90,14 +86,12 @@ fn a_new_view_extends_the_snapshot_to_where_a_key_has_moved() {
         mirror.apply(&batch);
     }
     assert_eq!(transcript(&mut feed, &mut stepper), "end Reached");
-    assert_eq!(
-        (mirror.get("k"), &mirror.state),
-        (Some("new"), &rig.state())
-    );
+    assert_eq!(mirror.get("k"), Some("new"));
+    assert_eq!(mirror.state, rig.state());
 }
 
 #[test]
-fn the_engines_threads_let_go_of_a_stalled_readers_view() {
+fn the_backfill_thread_closes_a_stalled_readers_view() {
     let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 50, 250));
     let rig = Rig::threaded_on(
         rig.store.clone(),

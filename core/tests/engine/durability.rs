@@ -1,4 +1,4 @@
-//! The durable watermark.
+//! Tests of the durable watermark: the seqno through which the store has synced a partition.
 
 use std::task::Context;
 use std::time::{Duration, Instant};
@@ -53,13 +53,8 @@ fn a_late_sync_point_does_not_reach_a_partition_that_was_created_again() {
     rig.engine.create_partition(0).unwrap();
     rig.write(0, &[Edit::put(b"new", b"v")], Buffered);
     point.mark_durable();
-    assert_eq!(
-        transcript(
-            &mut rig.subscribe(Request::from_start()),
-            &mut background.stepper()
-        ),
-        ""
-    );
+    let mut feed = rig.subscribe(Request::from_start());
+    assert_eq!(transcript(&mut feed, &mut background.stepper()), "");
 }
 
 /// Each view is above the watermark when it opens, and has timed out when the reader comes back.
@@ -92,10 +87,8 @@ fn only_the_watermark_wakes_a_durable_reader() {
     let (rig, _background) = Rig::stepped(tiny(1));
     let mut feed = rig.subscribe(Request::from_start());
     let (bell, waker) = Bell::new();
-    assert!(
-        feed.poll_recv(&mut Context::from_waker(&waker))
-            .is_pending()
-    );
+    let poll = feed.poll_recv(&mut Context::from_waker(&waker));
+    assert!(poll.is_pending());
     rig.write(0, &[Edit::put(b"a", b"v")], Buffered);
     assert_eq!(bell.rings(), 0);
     rig.partition(0).sync_point().mark_durable();
@@ -115,10 +108,8 @@ fn a_view_is_read_only_once_all_of_it_is_durable() {
     let (mut feed, mut mirror) = (rig.subscribe(Request::from_start()), Mirror::default());
     assert_eq!(transcript(&mut feed, &mut stepper), "");
     let (bell, waker) = Bell::new();
-    assert!(
-        feed.poll_recv(&mut Context::from_waker(&waker))
-            .is_pending()
-    );
+    let poll = feed.poll_recv(&mut Context::from_waker(&waker));
+    assert!(poll.is_pending());
 
     // Writes go on. Were the view opened again now, it would be above the watermark again.
     let point = rig.partition(0).sync_point();
@@ -137,10 +128,8 @@ fn partitions_that_wait_for_their_watermark_hold_up_no_other() {
         rig.write(id, &[Edit::put(b"k", b"v")], Buffered);
     }
     let mut mirror = Mirror::default();
-    mirror.drain(
-        &mut rig.subscribe(Request::from_start()),
-        &mut background.stepper(),
-    );
+    let mut feed = rig.subscribe(Request::from_start());
+    mirror.drain(&mut feed, &mut background.stepper());
     assert_eq!((mirror.changes, mirror.seqno(8)), (1, 1));
 }
 

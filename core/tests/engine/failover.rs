@@ -1,4 +1,4 @@
-//! Branches, and what a subscriber does about a rollback.
+//! Tests of branches, and of what a subscriber does about a rollback.
 
 use seqfeed::{Event, Position, RecvError, Request, ResumeError, Seqno, TryRecvError};
 
@@ -37,15 +37,13 @@ fn the_branch_of_an_open_outlives_a_crash() {
 }
 
 #[test]
-fn a_position_from_another_store_goes_back_to_zero() {
+fn a_position_from_another_store_rolls_back_to_zero() {
     let [(ours, mut background), (theirs, _)] = [(); 2].map(|()| Rig::stepped(tiny(1)));
     ours.fill(0, 5, 1);
     theirs.fill(0, 3, 1);
     let mut feed = ours.subscribe(theirs.now());
-    assert_eq!(
-        transcript(&mut feed, &mut background.stepper()),
-        "rollback 0"
-    );
+    let events = transcript(&mut feed, &mut background.stepper());
+    assert_eq!(events, "rollback 0");
     assert_eq!(ours.engine.stats().rollbacks, 1);
 }
 
@@ -73,10 +71,8 @@ fn a_rollback_is_a_bound_and_not_a_place_to_go_on_from() {
     assert!(held.iter().any(|position| position.seqno() <= Seqno(100)));
 
     let (rig, mut background) = Rig::stepped_on(backup, tiny(1));
-    let (mut feed, mut stepper) = (
-        rig.subscribe(held.last().unwrap().clone()),
-        background.stepper(),
-    );
+    let mut feed = rig.subscribe(held.last().unwrap().clone());
+    let mut stepper = background.stepper();
     let Some(Event::Rollback(rollback)) = next(&mut feed, &mut stepper) else {
         panic!("the reader is ahead of the store");
     };
@@ -95,10 +91,8 @@ fn a_rollback_is_a_bound_and_not_a_place_to_go_on_from() {
     feed.resume(at_40.positions.get(0).unwrap().clone())
         .unwrap();
     at_40.drain(&mut feed, &mut stepper);
-    assert_eq!(
-        (at_40.get("k"), &at_40.state),
-        (Some("at 50"), &rig.state())
-    );
+    assert_eq!(at_40.get("k"), Some("at 50"));
+    assert_eq!(at_40.state, rig.state());
 }
 
 #[test]
@@ -163,7 +157,7 @@ fn a_position_below_the_bound_is_checked_like_any_other() {
 }
 
 #[test]
-fn a_rollback_is_told_once_and_outlasts_a_recovery() {
+fn a_rollback_is_reported_once_and_outlasts_a_recovery() {
     let [(rig, mut background), (other, _)] = [(); 2].map(|()| Rig::stepped(tiny(2)));
     let mut stepper = background.stepper();
     other.fill(0, 1, 1);

@@ -75,11 +75,11 @@ fn a_stream_does_not_wait_for_a_stepper_that_is_gone() {
     ));
 }
 
-/// Says that it ends at 5, and answers every scan with the function given.
+/// A store whose views claim to end at 5, and answer every scan with the given function.
 #[derive(Clone)]
-struct Liar(MemoryStore, fn(&mut Chunk) -> Scanned);
+struct LyingStore(MemoryStore, fn(&mut Chunk) -> Scanned);
 
-impl Store for Liar {
+impl Store for LyingStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         self.0.load_state()
     }
@@ -105,7 +105,7 @@ impl Store for Liar {
     }
 }
 
-impl View for Liar {
+impl View for LyingStore {
     fn high_seqno(&self) -> Seqno {
         Seqno(5)
     }
@@ -129,7 +129,7 @@ fn push(chunk: &mut Chunk, seqnos: &[u64], key_bytes: usize) -> Scanned {
 #[test]
 fn a_scan_that_breaks_its_contract_delivers_nothing() {
     let expect = |scan: fn(&mut Chunk) -> Scanned, expected: &str| {
-        let engine = Engine::open(Liar(MemoryStore::new(), scan), tiny(1)).unwrap();
+        let engine = Engine::open(LyingStore(MemoryStore::new(), scan), tiny(1)).unwrap();
         let cause = failure(&mut engine.subscribe(Request::from_start()).unwrap());
         assert_eq!(
             cause.to_string(),

@@ -11,7 +11,7 @@ use seqfeed::{
 use crate::support::*;
 
 #[test]
-fn a_stalled_readers_view_is_let_go_within_a_second() {
+fn a_stalled_readers_view_is_closed_within_a_second() {
     let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 50, 250));
     let (mut stepper, now) = (background.stepper(), Instant::now());
     let (mut feed, mut mirror) = (rig.subscribe(Request::from_start()), Mirror::default());
@@ -51,7 +51,7 @@ fn stalled_readers_of_large_values_are_read_no_more_than_one_chunk_ahead() {
     while stepper.step(now) {}
     assert_eq!(rig.store.seen().scans.len(), 3);
 
-    // One of them reads on, though the chunks of the other two fill the allowance.
+    // Each reader can read on, though the chunks of the other two fill the chunk budget.
     for feed in &mut feeds {
         let mut mirror = Mirror::default();
         mirror.drain(feed, &mut stepper);
@@ -147,7 +147,7 @@ fn an_open_prepare_that_the_store_cannot_hold_is_aborted_once_it_declares_its_li
 
 #[test]
 fn a_store_with_data_gains_partitions_only_if_the_host_asks() {
-    // A first open may have been cut, so a store with no data may gain them.
+    // A first open may have been interrupted, so a store with no data may gain them.
     let store = Rig::threaded(tiny(1)).store;
     let rig = Rig::threaded_on(store, tiny(2));
     rig.put_in(1, "k", "v");
@@ -171,7 +171,7 @@ fn a_store_with_data_gains_partitions_only_if_the_host_asks() {
 #[test]
 fn a_failed_sync_fences_a_partition_in_a_transaction_on_a_store_with_no_writer() {
     let endings = ["publish", "abort", "drop"].into_iter();
-    for (ending, fences_first) in endings.flat_map(|it| [(it, true), (it, false)]) {
+    for (ending, fences_first) in endings.flat_map(|ending| [(ending, true), (ending, false)]) {
         let (rig, mut background) = Rig::stepped(Config::new());
         let (mut stepper, partition) = (background.stepper(), rig.partition(0));
         rig.store.inject(Call::Writer, Fault::Error);

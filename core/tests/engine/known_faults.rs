@@ -86,17 +86,13 @@ fn mb_24151_a_partition_is_deleted_under_a_backfill() {
     rig.fill(0, 5, 150);
     let mut feed = rig.subscribe(Request::from_start().partitions([0]));
     assert_eq!(seqnos(&next_batch(&mut feed, &mut stepper)), [1, 2]);
-    assert_eq!(
-        (rig.store.seen().open_views, rig.engine.stats().log_bytes),
-        (1, 1024)
-    );
+    assert_eq!(rig.store.seen().open_views, 1);
+    assert_eq!(rig.engine.stats().log_bytes, 1024);
 
     rig.engine.delete_partition(0).unwrap();
     while stepper.step(still_time()) {}
-    assert_eq!(
-        (rig.store.seen().open_views, rig.engine.stats().log_bytes),
-        (0, 0)
-    );
+    assert_eq!(rig.store.seen().open_views, 0);
+    assert_eq!(rig.engine.stats().log_bytes, 0);
     assert_eq!(transcript(&mut feed, &mut stepper), "end Deleted");
     assert!(matches!(feed.try_recv(), Ok(None)));
 }
@@ -130,10 +126,8 @@ fn mb_29480_a_purge_between_the_request_and_the_scan() {
         "accepted"
     );
     assert_eq!(rig.engine.purge(0, Seqno(3)).unwrap(), Seqno(3));
-    assert_eq!(
-        transcript(&mut feed, &mut background.stepper()),
-        "rollback 0"
-    );
+    let events = transcript(&mut feed, &mut background.stepper());
+    assert_eq!(events, "rollback 0");
 }
 
 #[test]
@@ -194,13 +188,8 @@ fn rust_rocksdb_771_no_change_is_skipped_on_the_guess_that_it_was_seen() {
     rig.put("a", "1");
     let at_one = rig.now();
     rig.put("b", "2");
-    assert_eq!(
-        transcript(
-            &mut rig.subscribe(at_zero.clone()),
-            &mut background.stepper()
-        ),
-        "1 2"
-    );
+    let mut feed = rig.subscribe(at_zero.clone());
+    assert_eq!(transcript(&mut feed, &mut background.stepper()), "1 2");
 
     rig.put("a", "3");
     let (rig, mut background) = Rig::stepped_on(rig.store.clone(), tiny(1));
@@ -222,10 +211,8 @@ fn mb_11085_seqnos_are_used_again_after_a_crash() {
     let (rig, mut background) = Rig::stepped_on(rig.store.after_crash(), tiny(1));
     rig.fill(0, 6, 1);
     let mut feed = rig.subscribe(mirror.positions);
-    assert_eq!(
-        transcript(&mut feed, &mut background.stepper()),
-        "rollback 3"
-    );
+    let events = transcript(&mut feed, &mut background.stepper());
+    assert_eq!(events, "rollback 3");
 }
 
 #[test]
@@ -259,10 +246,8 @@ fn mb_9897_a_reader_stalls_in_a_snapshot_while_twenty_budgets_are_written() {
         consistent_at.extend(batch.is_consistent().then(|| batch.position().seqno().0));
     }
     assert_eq!(consistent_at, [100, 21_100]);
-    assert_eq!(
-        (slow_mirror.changes, &slow_mirror.state),
-        (21_100, &rig.state())
-    );
+    assert_eq!(slow_mirror.changes, 21_100);
+    assert_eq!(slow_mirror.state, rig.state());
     assert_eq!(quick_mirror.state, slow_mirror.state);
 }
 

@@ -1,4 +1,4 @@
-//! The embedded engine, through its public API.
+//! Tests of the embedded engine, through its public API.
 
 #![cfg(feature = "memory")]
 

@@ -1,4 +1,4 @@
-//! The memory budget.
+//! Tests of the memory budget: pinned segments, idle partitions, and changes that do not fit.
 
 use seqfeed::{Config, Durability::Synced, Edit, Event, Request};
 
@@ -14,7 +14,7 @@ fn config(partitions: u16) -> Config {
 }
 
 #[test]
-fn a_stalled_reader_pins_only_the_batch_in_its_hands() {
+fn a_stalled_reader_pins_only_the_batch_that_it_holds() {
     let (rig, mut background) = Rig::stepped(config(1));
     let mut stepper = background.stepper();
     let mut feed = rig.subscribe(Request::from_start());
@@ -74,7 +74,7 @@ fn idle_partitions_give_their_segments_back() {
 
 #[test]
 fn a_reader_that_has_caught_up_needs_no_backfill_when_its_idle_partition_wakes() {
-    // From not yet taken away, through taken away and not yet reused, to long gone.
+    // The idle partition's segment is still its own, or evicted and not yet reused, or long gone.
     for elsewhere in 0..200 {
         let (rig, mut background) = Rig::stepped(config(2));
         let mut stepper = background.stepper();
@@ -104,10 +104,8 @@ fn values_larger_than_a_segment_are_served_from_memory_within_the_budget() {
         mirror.drain(&mut feed, &mut stepper);
         assert!(rig.engine.stats().log_bytes <= BUDGET);
     }
-    assert_eq!(
-        (rig.engine.stats().holes, rig.engine.stats().backfills),
-        (0, 0)
-    );
+    assert_eq!(rig.engine.stats().holes, 0);
+    assert_eq!(rig.engine.stats().backfills, 0);
     assert_eq!(mirror.state, rig.state());
 }
 
@@ -139,10 +137,8 @@ fn what_does_not_fit_is_a_hole_that_readers_fill_from_the_store() {
         rig.put("after", "v");
         mirror.drain(&mut feed, &mut stepper);
         assert_eq!(mirror.state, rig.state());
-        assert_eq!(
-            (rig.engine.stats().holes, rig.engine.stats().backfills),
-            (1, 1)
-        );
+        assert_eq!(rig.engine.stats().holes, 1);
+        assert_eq!(rig.engine.stats().backfills, 1);
     }
 }
 

@@ -1,5 +1,5 @@
-//! Random operations against a plain model. Whenever a subscriber is at a consistent point, it
-//! must hold exactly what the partition held at that seqno.
+//! Checks random operations against a plain model. Whenever a subscriber is at a consistent point,
+//! it must hold exactly what the partition held at that seqno.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use crate::support::*;
 
 const PARTITIONS: u16 = 2;
 
-/// For each partition, its state at the end of every transaction.
+/// Each partition's contents at the end of every transaction.
 struct History([BTreeMap<u64, State>; PARTITIONS as usize]);
 
 impl History {
@@ -44,7 +44,7 @@ struct Subscriber {
 }
 
 impl Subscriber {
-    /// Returns false if it had nothing to read.
+    /// Returns false if the subscriber had nothing to read.
     fn read(&mut self, rig: &Rig, history: &History) -> bool {
         let request = (self.options)(self.mirror.positions.clone().into());
         let feed = self.feed.get_or_insert_with(|| rig.subscribe(request));
@@ -74,14 +74,14 @@ impl Subscriber {
     }
 }
 
-struct Run {
+struct Simulation {
     random: Rng,
     history: History,
     subscribers: Vec<Subscriber>,
     now: Instant,
 }
 
-impl Run {
+impl Simulation {
     fn write(&mut self, rig: &Rig, id: u16) {
         let random = &mut self.random;
         let edits = Vec::from_iter((0..random.usize(1..5)).map(|_| {
@@ -110,12 +110,12 @@ impl Run {
         } else {
             Durability::Buffered
         };
-        let fate = random.u8(..100);
-        if fate >= 6 {
+        let roll = random.u8(..100);
+        if roll >= 6 {
             rig.store.data.commit(id, &changes, durability);
             self.history.record(id, &edits);
         }
-        match fate {
+        match roll {
             0..5 => transaction.abort(),
             5 | 6 => drop(transaction),
             _ => transaction.publish(durability),
@@ -173,7 +173,7 @@ fn run(seed: u64) -> [u64; 3] {
         feed: None,
         held: Vec::new(),
     };
-    let mut run = Run {
+    let mut run = Simulation {
         random: Rng::with_seed(seed),
         history: History([(); 2].map(|()| BTreeMap::from([(0, State::new())]))),
         subscribers: vec![
@@ -184,7 +184,7 @@ fn run(seed: u64) -> [u64; 3] {
         now: Instant::now(),
     };
     let (mut store, mut reached) = (Probe::default(), [0; 3]);
-    for _life in 0..4 {
+    for _restart in 0..4 {
         let config = Config::new()
             .partitions(PARTITIONS)
             .seed(run.random.u64(..));

@@ -60,7 +60,7 @@ fn a_rollback_that_is_ignored_fails_every_read_until_it_is_answered() {
         panic!("a rollback comes first");
     };
     for _ in 0..2 {
-        assert!(matches!(feed.recv(), Err(RecvError::MustResume(it)) if it == rollback));
+        assert!(matches!(feed.recv(), Err(RecvError::MustResume(again)) if again == rollback));
     }
     feed.resume(rollback.start_over()).unwrap();
     assert_eq!(count(&mut feed).unwrap(), 60);
@@ -95,10 +95,8 @@ fn until_now_covers_buffered_commits_and_has_them_synced() {
         let edit = [Edit::put(b"k", &[0; 5000][..value_bytes])];
         rig.write(0, &edit, Durability::Buffered);
         let mut feed = rig.subscribe(Request::from_start().until_now());
-        assert_eq!(
-            transcript(&mut feed, &mut background.stepper()),
-            "1 | end Reached"
-        );
+        let events = transcript(&mut feed, &mut background.stepper());
+        assert_eq!(events, "1 | end Reached");
         assert_eq!(rig.store.after_crash().state(&rig.engine).len(), 1);
     }
 }
@@ -140,7 +138,7 @@ fn a_deleted_partition_is_an_error_only_for_a_reader_that_ignores_it() {
     }
 }
 
-/// Collection 8 has had three keys, and has been dropped.
+/// Creates collection 8, writes three keys to it, and drops it.
 fn drop_a_collection(rig: &Rig) {
     rig.engine.create_collection(8, "gone").unwrap();
     let edits = [b"1", b"2", b"3"].map(|key| in_collection(8, Edit::put(key, b"v")));
@@ -184,7 +182,7 @@ fn a_drop_is_no_error_if_it_is_read_later_or_the_reader_has_none_of_its_keys() {
     assert_eq!(count(&mut elsewhere).unwrap(), 0);
 }
 
-/// The changes of each batch, or the error's text, from the iterator and from the stream.
+/// Checks each batch's seqnos, or the error's text, from the iterator and from the stream.
 fn assert_batches(subscribe: impl Fn() -> (Rig, Subscription), expected: &[&str]) {
     let describe = |item: Result<seqfeed::Batch, RecvError>| match item {
         Ok(batch) => format!("{:?}", seqnos(&batch)),

@@ -1,4 +1,4 @@
-//! Creating and deleting partitions while the engine runs.
+//! Tests of creating and deleting partitions while the engine runs.
 
 use seqfeed::{AdminError, Config, EndReason, Request, Store, SubscribeError, Unavailable};
 
@@ -55,7 +55,7 @@ fn a_subscription_to_everything_follows_partitions_as_they_come_and_go() {
 }
 
 #[test]
-fn a_reader_that_slept_through_a_deletion_is_told() {
+fn a_reader_that_slept_through_a_deletion_learns_of_it() {
     let (rig, mut background) = Rig::stepped(tiny(1));
     let mut stepper = background.stepper();
     rig.fill(0, 2, 1);
@@ -66,22 +66,16 @@ fn a_reader_that_slept_through_a_deletion_is_told() {
         Request::from(saved.clone()),
         Request::from(saved.clone()).partitions([0]).until_now(),
     ] {
-        assert_eq!(
-            transcript(&mut rig.subscribe(request), &mut stepper),
-            "end Deleted"
-        );
+        let events = transcript(&mut rig.subscribe(request), &mut stepper);
+        assert_eq!(events, "end Deleted");
     }
     rig.engine.create_partition(0).unwrap();
     rig.fill(0, 5, 1);
-    assert_eq!(
-        transcript(&mut live, &mut stepper),
-        "end Deleted | 1 2 3 4 5"
-    );
+    let events = transcript(&mut live, &mut stepper);
+    assert_eq!(events, "end Deleted | 1 2 3 4 5");
     assert_eq!(transcript(&mut bounded, &mut stepper), "end Deleted");
-    assert_eq!(
-        transcript(&mut rig.subscribe(saved), &mut stepper),
-        "rollback 0"
-    );
+    let events = transcript(&mut rig.subscribe(saved), &mut stepper);
+    assert_eq!(events, "rollback 0");
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! Tombstone purge.
+//! Tests of purging tombstones. A "first copy" is the first snapshot of a reader that starts at
+//! zero.
 
 use std::time::{Duration, Instant};
 
@@ -34,13 +35,12 @@ fn a_purge_that_the_store_made_by_itself_is_found_in_the_view() {
     rig.delete("a");
     rig.fill(0, 50, 500);
     rig.store.purge(0, Seqno(2)).unwrap();
-    assert_eq!(
-        transcript(&mut rig.subscribe(saved), &mut background.stepper()),
-        "rollback 0"
-    );
+    let events = transcript(&mut rig.subscribe(saved), &mut background.stepper());
+    assert_eq!(events, "rollback 0");
 }
 
-/// A first copy, begun on a view that ends at 21, whose view is then let go.
+/// Starts a first copy on a view that ends at 21, closes the view, calls `then`, purges and reads
+/// on.
 fn first_copy(then: impl FnOnce(&Rig), resubscribe: bool) -> Mirror {
     let (rig, mut background) = Rig::on_disk(tiny(1), |rig| {
         rig.fill(0, 20, 250);

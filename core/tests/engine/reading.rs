@@ -1,4 +1,4 @@
-//! Where a subscription starts and ends, and the ways of reading it.
+//! Tests of where a subscription starts and ends, and of the ways of reading it.
 
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
@@ -42,10 +42,8 @@ fn a_partition_with_no_saved_position_starts_from_zero() {
     let (rig, mut background) = Rig::stepped(tiny(2));
     rig.fill(0, 3, 1);
     rig.fill(1, 2, 1);
-    assert_eq!(
-        transcript(&mut rig.subscribe(rig.now()), &mut background.stepper()),
-        "1 2"
-    );
+    let events = transcript(&mut rig.subscribe(rig.now()), &mut background.stepper());
+    assert_eq!(events, "1 2");
 }
 
 #[test]
@@ -71,10 +69,8 @@ fn a_bounded_stream_ends_with_the_transaction_that_reaches_its_bound() {
     assert_eq!(transcript(&mut ahead, &mut stepper), "");
     rig.fill(0, 6, 1);
     assert_eq!(transcript(&mut ahead, &mut stepper), "5 | end Reached");
-    assert_eq!(
-        transcript(&mut to_now, &mut stepper),
-        "1 2 3 4 | end Reached"
-    );
+    let events = transcript(&mut to_now, &mut stepper);
+    assert_eq!(events, "1 2 3 4 | end Reached");
 }
 
 #[test]
@@ -91,7 +87,7 @@ fn latest_only_gives_each_key_once_in_a_batch() {
         Synced,
     );
     rig.put("b", "3");
-    // Into a second segment.
+    // These writes reach into a second segment.
     (0..20).for_each(|_| _ = rig.put("a", [0; 1000]));
     rig.delete("b");
     assert_eq!(transcript(&mut feed, &mut stepper), "2 23 24");
@@ -162,10 +158,8 @@ fn only_the_newest_waker_is_called_and_only_once() {
     let mut feed = rig.subscribe(Request::from_start());
     let [(old, old_waker), (new, new_waker)] = [Bell::new(), Bell::new()];
     for waker in [old_waker, new_waker] {
-        assert!(
-            feed.poll_recv(&mut Context::from_waker(&waker))
-                .is_pending()
-        );
+        let poll = feed.poll_recv(&mut Context::from_waker(&waker));
+        assert!(poll.is_pending());
     }
     rig.fill(0, 3, 1);
     assert_eq!((old.rings(), new.rings()), (0, 1));
@@ -185,10 +179,8 @@ fn a_wakers_panic_does_not_reach_the_writer() {
     let (bell, good) = Bell::new();
     let feeds = [Waker::from(Arc::new(Bomb)), good].map(|waker| {
         let mut feed = rig.subscribe(Request::from_start());
-        assert!(
-            feed.poll_recv(&mut Context::from_waker(&waker))
-                .is_pending()
-        );
+        let poll = feed.poll_recv(&mut Context::from_waker(&waker));
+        assert!(poll.is_pending());
         feed
     });
     rig.put("k", "v");
@@ -202,10 +194,8 @@ fn a_wakers_panic_does_not_reach_the_writer() {
 fn a_closed_engine_still_gives_what_is_in_memory() {
     let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 2, 1));
     let mut stepper = background.stepper();
-    let (mut live, mut late) = (
-        rig.subscribe(Request::from_now()),
-        rig.subscribe(Request::from_start()),
-    );
+    let mut live = rig.subscribe(Request::from_now());
+    let mut late = rig.subscribe(Request::from_start());
     rig.fill(0, 4, 1);
     rig.engine.close();
     rig.engine.close();

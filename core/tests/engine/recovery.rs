@@ -1,4 +1,4 @@
-//! A transaction that is dropped unresolved.
+//! Tests of recovery from a transaction that is dropped, and neither published nor aborted.
 
 use std::time::Duration;
 
@@ -44,10 +44,8 @@ fn subscribers_get_the_change_if_and_only_if_the_store_has_it() {
         );
         assert_eq!(rig.put("after", "v"), high + 1);
         mirror.follow(&mut feed, |mirror| mirror.seqno(0) == high + 1);
-        assert_eq!(
-            (mirror.get("doubtful").is_some(), mirror.rollbacks.len()),
-            (committed, 0)
-        );
+        assert_eq!(mirror.get("doubtful").is_some(), committed);
+        assert_eq!(mirror.rollbacks.len(), 0);
         assert_eq!(mirror.state, rig.state());
     }
 }
@@ -113,10 +111,8 @@ fn if_the_store_cannot_say_the_streams_end_and_the_partition_stays_fenced() {
         rig.store.heal();
         rig.engine.reopen_partition(0).unwrap();
         rig.put("after", "v");
-        assert_eq!(
-            transcript(&mut rig.subscribe(feed.positions()), &mut stepper),
-            "1 2"
-        );
+        let events = transcript(&mut rig.subscribe(feed.positions()), &mut stepper);
+        assert_eq!(events, "1 2");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Real threads.
+//! Tests that run writers, readers and the engine on real threads.
 
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
@@ -126,10 +126,8 @@ fn close_is_safe_on_the_engines_own_thread() {
     let (closed, on_close) = std::sync::mpsc::channel();
     let waker = Waker::from(Arc::new(Closer(engine, closed)));
     rig.store.inject(Call::Scan, Fault::Hang);
-    assert!(
-        feed.poll_recv(&mut Context::from_waker(&waker))
-            .is_pending()
-    );
+    let poll = feed.poll_recv(&mut Context::from_waker(&waker));
+    assert!(poll.is_pending());
     rig.store.heal();
     assert_eq!(
         on_close.recv_timeout(DEADLINE).unwrap().as_deref(),
@@ -138,7 +136,7 @@ fn close_is_safe_on_the_engines_own_thread() {
 }
 
 #[test]
-fn dropping_the_engine_lets_go_of_the_store_whatever_else_is_held() {
+fn dropping_the_engine_drops_the_store_whatever_else_is_held() {
     let store = Arc::new(Probe::default());
     let engine = Engine::open(Arc::clone(&store), tiny(1)).unwrap();
     let partition = engine.partition(0).unwrap();

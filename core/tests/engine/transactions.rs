@@ -1,4 +1,4 @@
-//! Writing.
+//! Tests of staging, publishing and aborting a transaction.
 
 use seqfeed::{
     Config, Durability::Synced, Edit, Event, Metadata, Op, Request, Seqno, StageError, Unavailable,
@@ -72,7 +72,7 @@ fn staged_changes_are_unseen_until_they_are_published() {
 
 #[test]
 fn an_abort_of_any_size_leaves_no_trace() {
-    // Within a segment, into the next, over three, and too large for the log.
+    // The transaction fits a segment, spans two, spans three, or is too large for the log.
     for aborted in [0, 1, 2, 5, 100] {
         let (rig, mut background) = Rig::stepped(Config::new().memory_budget_bytes(64 << 10));
         let mut feed = rig.subscribe(Request::from_start());
@@ -89,10 +89,8 @@ fn an_abort_of_any_size_leaves_no_trace() {
             (5, &rig.state()),
             "{aborted}"
         );
-        assert_eq!(
-            (rig.engine.stats().backfills, rig.engine.stats().holes),
-            (0, 0)
-        );
+        assert_eq!(rig.engine.stats().backfills, 0);
+        assert_eq!(rig.engine.stats().holes, 0);
     }
 }
 
@@ -130,10 +128,8 @@ fn a_host_may_choose_its_seqnos() {
         }
         transaction.publish(Synced);
     }
-    assert_eq!(
-        transcript(&mut feed, &mut background.stepper()),
-        "10 20 | end Reached"
-    );
+    let events = transcript(&mut feed, &mut background.stepper());
+    assert_eq!(events, "10 20 | end Reached");
 
     let mut transaction = partition.begin().unwrap();
     transaction.stage_at(Seqno(u64::MAX - 1), edit).unwrap();

@@ -12,12 +12,12 @@ use seqfeed::{
 use crate::meter::allocations;
 use crate::store::ComputedStore;
 
-/// Few enough that a batch has some of them twice.
+/// There are so few keys that a batch has some of them twice.
 const KEYS: u64 = 7;
 const PARTITIONS: u16 = 2;
-/// How many changes each partition gets before the reader's next look.
+/// How many changes each partition gets before the next read.
 const BURSTS: [u64; 4] = [1, 1, 2, 12];
-/// Enough to go round the log twice.
+/// This many cycles of bursts fill the log twice.
 const CYCLES: usize = 40;
 
 struct Host {
@@ -54,14 +54,7 @@ impl Host {
     /// Runs `burst` until all memory has been used once, and then as often again. Returns how many
     /// allocations it reported in that second half.
     fn once_steady(&self, mut burst: impl FnMut(u64) -> u64) -> u64 {
-        let mut run = || {
-            BURSTS
-                .iter()
-                .cycle()
-                .take(CYCLES * BURSTS.len())
-                .map(|&len| burst(len))
-                .sum()
-        };
+        let mut run = || BURSTS.repeat(CYCLES).into_iter().map(&mut burst).sum();
         assert!(run() > 0, "the log's first lap allocates");
         let allocated = run();
         assert_eq!(self.engine.stats().backfills, 0);
@@ -75,7 +68,8 @@ fn allocations_in(work: impl FnOnce()) -> u64 {
     allocations() - before
 }
 
-/// Reads until there is nothing, which arms the reader, so that the next write has to notify it.
+/// Reads until there is nothing, which sets the reader's wait flag, so that the next write has to
+/// notify it.
 fn drain(feed: &mut Subscription, through: u64) {
     loop {
         match feed.try_recv() {
@@ -123,21 +117,17 @@ fn transactions_of_many_changes_with_metadata() {
     assert_eq!(allocated, 0);
 }
 
-/// A batch that loses a change is a copy, allocated and then shrunk. Only the longest burst has any to lose.
+/// A batch that loses a change is a copy, allocated and then shrunk. Only the longest burst has any
+/// to lose.
 #[test]
 fn reading_only_the_latest() {
     let host = Host::open();
-    let mut feed = host
-        .engine
-        .subscribe(Request::from_now().latest_only())
-        .unwrap();
+    let request = Request::from_now().latest_only();
+    let mut feed = host.engine.subscribe(request).unwrap();
     let allocated = host.once_steady(|burst| {
         let allocated = allocations_in(|| drain(&mut feed, host.write(burst)));
-        allocated.saturating_sub(if burst > KEYS {
-            2 * u64::from(PARTITIONS)
-        } else {
-            0
-        })
+        let copies = if burst > KEYS { PARTITIONS } else { 0 };
+        allocated.saturating_sub(2 * u64::from(copies))
     });
     assert_eq!(allocated, 0);
 }
@@ -151,7 +141,7 @@ fn encoding_for_a_replica() {
     use seqfeed::dcp::{Consumer, ConsumerConfig, Producer, ProducerConfig};
     use seqfeed::stores::memory::MemoryStore;
 
-    // Unlike `Waker::noop`, an executor's waker is known again when it comes back.
+    // Unlike `Waker::noop`, an executor's waker passes `will_wake`, and so is not stored again.
     struct Task(std::thread::Thread);
     impl Wake for Task {
         fn wake(self: Arc<Self>) {
@@ -160,10 +150,8 @@ fn encoding_for_a_replica() {
     }
     let waker = Waker::from(Arc::new(Task(std::thread::current())));
 
-    let (host, config) = (
-        Host::open(),
-        Config::new().partitions(PARTITIONS).role(Role::Replica),
-    );
+    let host = Host::open();
+    let config = Config::new().partitions(PARTITIONS).role(Role::Replica);
     let (replica, mut background) = Engine::open_unthreaded(MemoryStore::new(), config).unwrap();
     let mut producer = Producer::new(&host.engine, ProducerConfig::new()).unwrap();
     let mut consumer = Consumer::connect(&replica, ConsumerConfig::new("replica")).unwrap();
@@ -205,19 +193,14 @@ fn serving_a_remote_subscriber() {
     use tokio::runtime::{Builder, Runtime};
 
     // The server runs on this thread, which is the one that is counted, and the client on another.
-    let (host, here) = (
-        Host::open(),
-        Builder::new_current_thread().enable_all().build().unwrap(),
-    );
+    let host = Host::open();
+    let here = Builder::new_current_thread().enable_all().build().unwrap();
     let listener = here
         .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
         .unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    here.spawn(
-        Server::new(&host.engine, ServerConfig::new("a"))
-            .unwrap()
-            .serve(listener),
-    );
+    let server = Server::new(&host.engine, ServerConfig::new("a")).unwrap();
+    here.spawn(server.serve(listener));
     let (elsewhere, (report, mut reached)) =
         (Runtime::new().unwrap(), tokio::sync::watch::channel(0));
     elsewhere.spawn(async move {
@@ -226,13 +209,8 @@ fn serving_a_remote_subscriber() {
             .await
             .unwrap();
         while let Ok(Some(Event::Batch(_))) = feed.recv().await {
-            report.send_replace(
-                feed.positions()
-                    .iter()
-                    .map(|at| at.seqno().0)
-                    .min()
-                    .unwrap(),
-            );
+            let lowest = feed.positions().iter().map(|at| at.seqno().0).min();
+            report.send_replace(lowest.unwrap());
         }
     });
 
@@ -248,7 +226,7 @@ fn serving_a_remote_subscriber() {
     assert_eq!(allocated, 0);
 }
 
-/// A chunk is two allocations, its bytes and its envelope, and the queues add a few.
+/// A chunk takes two allocations, for its bytes and its boxed reply, and the queues add a few.
 #[test]
 fn a_backfill_allocates_by_the_chunk() {
     const ROWS: u64 = 20_000;

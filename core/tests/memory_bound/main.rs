@@ -1,7 +1,7 @@
-//! The engine's peak memory, while stalled subscribers watch 100 times its budget go by and then
-//! catch up.
+//! Bounds the engine's peak memory while subscribers stall, the host writes 100 times the budget,
+//! and the subscribers catch up.
 //!
-//! The engine is stepped on the test's thread, so each figure is exact and the same in every run.
+//! The engine is stepped on the test's thread, so each count is exact and the same in every run.
 //! `--nocapture` shows them.
 
 mod allocations;
@@ -22,37 +22,37 @@ const PARTITIONS: u16 = 1024;
 const SUBSCRIBERS: usize = 100;
 const BUDGETS_WRITTEN: usize = 100;
 
-/// What a stream takes, beside the budget.
+/// The memory that a stream may take, beside the budget.
 const STREAM_BYTES: usize = 256;
-/// What it takes on top of that while it has a scan under way.
+/// The further memory that a stream may take while it has a scan under way.
 const SCAN_BYTES: usize = 2048;
 
 #[test]
 fn subscribers_that_stall_with_a_batch_from_memory() {
-    let scene = Scene {
+    let scenario = Scenario {
         budget_bytes: 64 << 20,
         subscribers: SUBSCRIBERS,
         keys_in: |_| 2,
         stall: Stall::InMemory,
     };
-    scene.assert_within(STREAM_BYTES);
+    scenario.assert_within(STREAM_BYTES);
 }
 
 #[test]
 fn subscribers_that_stall_in_a_backfill() {
-    let scene = Scene {
+    let scenario = Scenario {
         budget_bytes: 64 << 20,
         subscribers: SUBSCRIBERS,
-        // Enough to fill every chunk that a subscription asks for, at the largest size.
+        // 400 keys fill every chunk that a subscription asks for, at the largest size.
         keys_in: |partition| if partition < 2 { 400 } else { 2 },
         stall: Stall::InBackfill { batches: 1 },
     };
-    scene.assert_within(STREAM_BYTES);
+    scenario.assert_within(STREAM_BYTES);
 }
 
 #[test]
 fn subscribers_that_stall_with_a_scan_under_way_in_every_partition() {
-    let scene = Scene {
+    let scenario = Scenario {
         budget_bytes: 8 << 20,
         subscribers: 10,
         keys_in: |_| 10,
@@ -60,10 +60,10 @@ fn subscribers_that_stall_with_a_scan_under_way_in_every_partition() {
             batches: PARTITIONS.into(),
         },
     };
-    scene.assert_within(STREAM_BYTES + SCAN_BYTES);
+    scenario.assert_within(STREAM_BYTES + SCAN_BYTES);
 }
 
-struct Scene {
+struct Scenario {
     budget_bytes: usize,
     subscribers: usize,
     keys_in: fn(PartitionId) -> u64,
@@ -72,13 +72,13 @@ struct Scene {
 
 #[derive(Clone, Copy, Debug)]
 enum Stall {
-    /// Each in a segment of its own, so that they pin as much as they can.
+    /// Each subscriber holds a batch in a different segment, so that they pin as much as they can.
     InMemory,
-    /// After so many batches, inside a snapshot, and with more chunks waiting.
+    /// Each subscriber stops after this many batches, inside a snapshot, with more chunks waiting.
     InBackfill { batches: usize },
 }
 
-impl Scene {
+impl Scenario {
     fn assert_within(&self, stream_bytes: usize) {
         let store = Arc::new(ComputedStore::new(PARTITIONS, self.keys_in));
         let mut readers = Vec::from_iter((0..self.subscribers).map(|_| Reader::new(&store)));
@@ -115,10 +115,8 @@ impl Scene {
             reader.assert_caught_up();
         }
 
-        let (peak_bytes, streams) = (
-            meter.peak_bytes(),
-            self.subscribers * usize::from(PARTITIONS),
-        );
+        let peak_bytes = meter.peak_bytes();
+        let streams = self.subscribers * usize::from(PARTITIONS);
         println!(
             "{:?}: budget {}, {streams} streams; {open_bytes} B at open, {stalled_bytes} stalled, \
              {peak_bytes} at the peak, which is the budget and {} a stream",
@@ -130,7 +128,7 @@ impl Scene {
         assert!(peak_bytes <= bound_bytes, "{peak_bytes} > {bound_bytes}");
     }
 
-    /// A subscription, and the batch that its reader has yet to apply.
+    /// Returns a stalled subscription, and the batch that its reader has yet to apply.
     fn stall(
         &self,
         index: PartitionId,
@@ -179,10 +177,11 @@ fn next_batch(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> Option<Batc
     }
 }
 
-/// Checks each change, and allocates nothing after it is made.
+/// A subscriber that checks each change, and allocates nothing after it is created.
 struct Reader<'a> {
     store: &'a ComputedStore,
-    /// In each partition, the last seqno, and how many in a row have led up to it.
+    /// Each partition's last seqno, and the length of the run of consecutive seqnos that ends
+    /// there.
     runs: Vec<(u64, u64)>,
 }
 

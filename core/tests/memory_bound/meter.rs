@@ -1,5 +1,5 @@
-//! An allocator that counts: for each thread, its calls and the bytes that it has not given back,
-//! and those bytes for the whole process.
+//! A counting allocator for the memory tests. It counts each thread's calls and live bytes, and the
+//! live bytes of the whole process.
 
 #![allow(dead_code, reason = "each test uses its own part")]
 #![allow(unsafe_code, reason = "an allocator cannot be written without it")]
@@ -13,7 +13,7 @@ static PROCESS_LIVE: AtomicUsize = AtomicUsize::new(0);
 static PROCESS_PEAK: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    // Constant and with no destructor, so that reaching them never allocates or fails.
+    // These are constant and have no destructor, so that accessing them never allocates or fails.
     static LIVE: Cell<isize> = const { Cell::new(0) };
     static PEAK: Cell<isize> = const { Cell::new(0) };
     static CALLS: Cell<u64> = const { Cell::new(0) };
@@ -45,12 +45,12 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// How often this thread has allocated.
+/// Returns how often this thread has allocated.
 pub fn allocations() -> u64 {
     CALLS.get()
 }
 
-/// The most that the whole process held during `work`, above what it had before.
+/// Returns the most memory that the whole process held during `work`, above what it had before.
 pub fn process_peak_bytes(work: impl FnOnce()) -> usize {
     let baseline = PROCESS_LIVE.load(Relaxed);
     PROCESS_PEAK.store(baseline, Relaxed);
@@ -58,7 +58,7 @@ pub fn process_peak_bytes(work: impl FnOnce()) -> usize {
     PROCESS_PEAK.load(Relaxed) - baseline
 }
 
-/// This thread's memory, above what it had at the start.
+/// Measures this thread's memory, above what it had at the start.
 pub struct Meter {
     baseline: isize,
 }

@@ -1,7 +1,7 @@
 //! A store whose data takes no memory, so that all that is counted is the engine's.
 //!
 //! A partition's keys are written in turn, and a change follows from its seqno. So the high seqno
-//! says all that a partition holds.
+//! determines all that a partition holds.
 
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
@@ -61,7 +61,7 @@ impl ComputedStore {
     }
 }
 
-/// It is opened once, so it need keep no state.
+/// No test depends on a saved state, so the store keeps none.
 impl Store for ComputedStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         Ok(Vec::new())

@@ -1,15 +1,20 @@
-//! A subscriber that keeps a copy, and checks every batch that it is given.
+//! A test subscriber that applies batches to a map, and checks the order of their seqnos.
 
 use std::collections::BTreeMap;
 
 use seqfeed::{
-    Batch, CollectionChange, EndReason, Event, Position, Positions, Seqno, Stepper, Subscription,
+    Batch, Change, CollectionChange, EndReason, Event, Position, Positions, Seqno, Stepper,
+    Subscription,
 };
 
 use super::{DEADLINE, next};
 
 /// Values by partition, collection and key.
 pub type State = BTreeMap<(u16, u32, Vec<u8>), Vec<u8>>;
+
+pub fn key_of(partition: u16, change: &Change<'_>) -> (u16, u32, Vec<u8>) {
+    (partition, change.metadata().collection, change.key().into())
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Mirror {
@@ -43,11 +48,7 @@ impl Mirror {
                 "{change:?} after {last}"
             );
             last = change.seqno();
-            let key = (
-                partition,
-                change.metadata().collection,
-                change.key().to_vec(),
-            );
+            let key = key_of(partition, &change);
             match change.op().is_tombstone() {
                 true => self.state.remove(&key),
                 false => self.state.insert(key, change.value().to_vec()),
@@ -65,7 +66,7 @@ impl Mirror {
         self.positions.set(saved);
     }
 
-    /// Answers a rollback by starting over.
+    /// Applies any event. It answers a rollback by starting over.
     pub fn handle(&mut self, feed: &mut Subscription, event: Event) {
         match event {
             Event::Batch(batch) => self.apply(&batch),
@@ -90,14 +91,14 @@ impl Mirror {
         self.positions.set(Position::start(partition));
     }
 
-    /// Takes all that a stepped engine has to give.
+    /// Handles events until a stepped engine has no more.
     pub fn drain(&mut self, feed: &mut Subscription, stepper: &mut Stepper<'_>) {
         while let Some(event) = next(feed, stepper) {
             self.handle(feed, event);
         }
     }
 
-    /// Blocks until `done`, or the end of the feed.
+    /// Handles events, and blocks for them, until `done` returns true or the feed ends.
     pub fn follow(&mut self, feed: &mut Subscription, done: impl Fn(&Self) -> bool) {
         while !done(self)
             && let Some(event) = feed.recv_timeout(DEADLINE).unwrap()

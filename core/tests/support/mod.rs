@@ -1,4 +1,4 @@
-//! What the tests of the engine and of replication share.
+//! Fixtures and helpers for several test binaries, each of which includes this module by its path.
 
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
@@ -17,10 +17,10 @@ use seqfeed::{
     Seqno, Stepper, Subscription, TryRecvError,
 };
 
-/// No test should come near this. It only turns a hang into a failure.
+/// No test should come near this deadline, which only turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
-/// An engine, and a host that writes to it.
+/// A host for tests: an engine, its store, and shorthands for writing to them.
 pub struct Rig {
     pub store: Probe,
     pub engine: Engine,
@@ -36,7 +36,7 @@ impl Rig {
         Self { store, engine }
     }
 
-    /// The test steps the backfill, so it decides every interleaving.
+    /// Opens an engine with no threads. The test steps its work, and so decides every interleaving.
     pub fn stepped(config: Config) -> (Self, Background) {
         Self::stepped_on(Probe::default(), config)
     }
@@ -46,7 +46,7 @@ impl Rig {
         (Self { store, engine }, background)
     }
 
-    /// A stepped engine with nothing in memory, on a store that holds what `write` wrote.
+    /// Opens a stepped engine with nothing in memory, on a store that holds what `write` wrote.
     pub fn on_disk(config: Config, write: impl FnOnce(&Self)) -> (Self, Background) {
         let (first, _background) = Self::stepped(config.clone());
         write(&first);
@@ -58,20 +58,14 @@ impl Rig {
     }
 
     pub fn write(&self, id: u16, edits: &[Edit<'_>], durability: Durability) -> u64 {
-        let edits = edits.iter().copied();
-        self.store
-            .data
-            .write(&self.partition(id), edits, durability)
-            .unwrap()
-            .0
+        let (partition, edits) = (self.partition(id), edits.iter().copied());
+        let last_seqno = self.store.data.write(&partition, edits, durability);
+        last_seqno.unwrap().0
     }
 
     pub fn put_in(&self, id: u16, key: &str, value: impl AsRef<[u8]>) -> u64 {
-        self.write(
-            id,
-            &[Edit::put(key.as_bytes(), value.as_ref())],
-            Durability::Synced,
-        )
+        let edit = Edit::put(key.as_bytes(), value.as_ref());
+        self.write(id, &[edit], Durability::Synced)
     }
 
     pub fn put(&self, key: &str, value: impl AsRef<[u8]>) -> u64 {
@@ -93,35 +87,32 @@ impl Rig {
         self.engine.subscribe(request).unwrap()
     }
 
-    /// The position of a reader that has all of partition 0.
+    /// Returns the position of a reader that has all of partition 0.
     pub fn now(&self) -> Position {
-        self.subscribe(Request::from_now())
-            .positions()
-            .get(0)
-            .unwrap()
-            .clone()
+        let positions = self.subscribe(Request::from_now()).positions();
+        positions.get(0).unwrap().clone()
     }
 
-    /// The keys and values that the store holds, by a reading that does not go through the engine.
+    /// Returns the keys and values that the store holds, without reading through the engine.
     pub fn state(&self) -> State {
         self.store.state(&self.engine)
     }
 }
 
-/// The least memory: two segments of 1 KiB for each partition, and chunks of 256 bytes.
+/// Returns the smallest budget: two segments of 1 KiB for each partition, and chunks of 256 bytes.
 pub fn tiny(partitions: u16) -> Config {
     Config::new()
         .partitions(partitions)
         .memory_budget_bytes(2048 * usize::from(partitions))
 }
 
-/// The time for a stepped engine. It stands still, so that no view expires unless a test says so.
+/// Returns a fixed time for a stepped engine, so that no view expires unless a test makes it.
 pub fn still_time() -> Instant {
     static START: std::sync::OnceLock<Instant> = std::sync::OnceLock::new();
     *START.get_or_init(Instant::now)
 }
 
-/// The next event, stepping the backfill only as far as that needs. `None` if there is none.
+/// Returns the next event, if there is one. It steps the engine only as far as that needs.
 pub fn next(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> Option<Event> {
     loop {
         match feed.try_recv() {
@@ -144,7 +135,7 @@ pub fn seqnos(batch: &Batch) -> Vec<u64> {
     batch.changes().map(|change| change.seqno().0).collect()
 }
 
-/// All that a feed has to say for now, in short: `1 2 | 3 | end Reached` is two batches and an end.
+/// Summarises the feed's available events: `1 2 | 3 | end Reached` is two batches and an end.
 pub fn transcript(feed: &mut Subscription, stepper: &mut Stepper<'_>) -> String {
     let describe = |event| match event {
         Event::Batch(batch) if seqnos(&batch).is_empty() => {
@@ -176,7 +167,7 @@ pub fn until(request: impl Into<Request>, seqno: u64) -> Request {
     request.into().until(0, Seqno(seqno))
 }
 
-/// Counts its wake-ups.
+/// A waker that counts its wake-ups.
 #[derive(Default)]
 pub struct Bell(Mutex<usize>, Condvar);
 
@@ -191,9 +182,8 @@ impl Bell {
     }
 
     pub fn wait_for_more_than(&self, rings: usize) {
-        let waited = self
-            .1
-            .wait_timeout_while(self.0.lock().unwrap(), DEADLINE, |now| *now <= rings);
+        let Self(count, woken) = self;
+        let waited = woken.wait_timeout_while(count.lock().unwrap(), DEADLINE, |now| *now <= rings);
         let timed_out = waited.unwrap().1.timed_out();
         assert!(!timed_out, "no wake-up came");
     }

@@ -1,4 +1,4 @@
-//! A memory store that can be watched, held up and made to fail.
+//! A memory store that records its calls, and that a test can make fail, panic or block.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{BoxError, Chunk, Engine, PartitionId, Scanned, Seqno, Store, Update, View, Writer};
 
+use super::mirror::key_of;
 use super::{DEADLINE, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,7 +21,7 @@ pub enum Call {
     Writer,
     Commit,
     Rewind,
-    /// It comes after a scan's last chunk, and before the scan is complete.
+    /// A view is closed after a scan's last chunk, and before the scan is complete.
     CloseView,
 }
 
@@ -28,10 +29,11 @@ pub enum Call {
 pub enum Fault {
     Error,
     Panic,
-    /// Blocks until the fault is healed.
+    /// The call blocks until [`Probe::heal`].
     Hang,
 }
 
+/// The calls that the store has seen, and the behaviour that a test has set for it.
 #[derive(Debug, Default)]
 pub struct Seen {
     faults: HashMap<Call, Fault>,
@@ -77,10 +79,8 @@ impl Probe {
     }
 
     pub fn wait_until(&self, done: impl Fn(&Seen) -> bool) {
-        let waited = self
-            .seen
-            .1
-            .wait_timeout_while(self.seen(), DEADLINE, |seen| !done(seen));
+        let (_, changed) = &*self.seen;
+        let waited = changed.wait_timeout_while(self.seen(), DEADLINE, |seen| !done(seen));
         let timed_out = waited.unwrap().1.timed_out();
         assert!(!timed_out, "the store never got there");
     }
@@ -89,12 +89,7 @@ impl Probe {
         let mut state = State::new();
         for partition in 0..engine.partition_count() {
             self.data.for_each(partition, |change| {
-                let key = (
-                    partition,
-                    change.metadata().collection,
-                    change.key().to_vec(),
-                );
-                state.insert(key, change.value().to_vec());
+                state.insert(key_of(partition, &change), change.value().to_vec());
             });
         }
         state
@@ -106,6 +101,7 @@ impl Probe {
         result
     }
 
+    /// Counts a call, and triggers any fault that was injected for it.
     pub fn enter(&self, call: Call) -> Result<(), BoxError> {
         let fault = self.change(|seen| {
             *seen.calls.entry(call).or_default() += 1;

@@ -1,4 +1,4 @@
-//! That a host has all of format 1's contents, and can go on from them.
+//! Checks that a host has all of format 1's contents, and can go on from them.
 
 use std::collections::BTreeSet;
 
@@ -9,18 +9,18 @@ use seqfeed::{
 
 use super::contents::{self, change, prepared_at, put, stamped};
 use crate::feeds::{Feed, Seen, applied, next, read, rollback_bound, until};
-use crate::files::Named;
+use crate::files::NamedBytes;
 use crate::hosts::{Host, NOTES, ORDERS, USERS, config, only, restore};
 use crate::link::Link;
-use crate::story::Elsewhere;
+use crate::workload::SavedElsewhere;
 
 /// `host` has just been opened.
-pub fn check_whole(host: impl Host, elsewhere: &Elsewhere) {
+pub fn check_whole(host: impl Host, elsewhere: &SavedElsewhere) {
     check_described_as(host, elsewhere, contents::PARTITIONS);
 }
 
 /// As [`check_whole`], for a later format that saves more about a partition.
-pub fn check_described_as(host: impl Host, elsewhere: &Elsewhere, partitions: [&str; 8]) {
+pub fn check_described_as(host: impl Host, elsewhere: &SavedElsewhere, partitions: [&str; 8]) {
     let described = Vec::from_iter((0..8).map(|id| describe(host.engine(), id)));
     assert_eq!(described, partitions);
     let until_now = host.engine().subscribe(Request::from_start().until_now());
@@ -59,7 +59,7 @@ fn describe(engine: &Engine, id: PartitionId) -> String {
         format!(" [{}]", names.join(" "))
     };
     let nodes = |topology: Topology| String::from_iter(topology.chains().map(chain));
-    let facts = [
+    let parts = [
         Some(format!("{role} at {}", info.high_seqno)),
         Some(format!("purged {}", engine.purge(id, Seqno::ZERO).unwrap())),
         Some(format!("prepared {}", info.high_prepared_seqno)),
@@ -69,14 +69,15 @@ fn describe(engine: &Engine, id: PartitionId) -> String {
         (!info.consistent).then(|| "partial".into()),
         info.behind_itself.then(|| "behind".into()),
         (info.open_prepares > 0).then(|| format!("{} open", info.open_prepares)),
-        info.topology.map(|it| format!("nodes{}", nodes(it))),
+        info.topology
+            .map(|topology| format!("nodes{}", nodes(topology))),
         (info.term > 0).then(|| format!("term {}", info.term)),
         info.moving_to.map(|node| format!("moving to {node}")),
     ];
-    Vec::from_iter(facts.into_iter().flatten()).join(", ")
+    Vec::from_iter(parts.into_iter().flatten()).join(", ")
 }
 
-/// `+name` for a creation, and `-id` for a drop.
+/// Returns `+name` for a creation, and `-id` for a drop.
 fn collection_changes(engine: &Engine, id: PartitionId) -> String {
     let high = engine.partition(id).unwrap().high_seqno();
     let request = Request::from_start().partitions([id]).until(id, high);
@@ -95,12 +96,12 @@ fn collection_changes(engine: &Engine, id: PartitionId) -> String {
 
 fn in_order(host: &impl Feed, request: Request) -> Vec<Seen> {
     let (mut seen, _) = read(host, request);
-    // Stable, so that each partition's changes stay in the order in which they came.
+    // The sort is stable, so that each partition's changes stay in the order in which they came.
     seen.sort_by_key(|seen| seen.partition);
     seen
 }
 
-/// The tables have the rows of `hidden` too.
+/// Checks that a subscriber gets `feed`, and that the tables hold its rows and those of `hidden`.
 fn assert_holds(host: &impl Host, feed: &[Seen], hidden: &[Seen]) {
     // Partition 2 may not be whole, and then needs an end of its own.
     let high = host.engine().partition(2).unwrap().high_seqno();
@@ -112,7 +113,7 @@ fn assert_holds(host: &impl Host, feed: &[Seen], hidden: &[Seen]) {
 }
 
 /// Each reader gets just what it lacks. Partition 0 has had two changes since the upgrade.
-fn check_positions(host: &impl Host, saved: &Named) {
+fn check_positions(host: &impl Host, saved: &NamedBytes) {
     let position = |name: &str| Position::from_bytes(&saved[name]).unwrap();
     let from = |name| Request::from_positions(position(name)).partitions([0]);
     let places = |request| {
@@ -134,7 +135,7 @@ fn check_positions(host: &impl Host, saved: &Named) {
         assert_eq!(found, (0, seqno, is_consistent), "{name}");
     }
     assert_eq!(seqnos(from("consistent")), [13, 15, 16, 17, 18, 19]);
-    // It is below the purge, which its first view had passed already.
+    // This position is below the purge, which its first view had passed already.
     assert_eq!(seqnos(from("first-copy")), [8, 12, 13, 15, 16, 17, 18, 19]);
     assert_eq!(rollback_bound(host, from("before-the-purge")), Seqno::ZERO);
 
@@ -160,7 +161,7 @@ fn check_positions(host: &impl Host, saved: &Named) {
 }
 
 /// The source has only what the replica lacks, so a replica that started again would lose rows.
-fn finish_the_snapshot(host: &impl Host, saved: &Named) {
+fn finish_the_snapshot(host: &impl Host, saved: &NamedBytes) {
     let store = restore(saved, &[contents::rest_of_the_snapshot()], &[(2, 3)]);
     let source = Engine::open(store, config().add_partitions(true)).unwrap();
     Link::of([2], &source, host).converge();

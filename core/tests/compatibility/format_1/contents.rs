@@ -5,7 +5,7 @@ use seqfeed::{Metadata, Op, PartitionId, Seqno};
 use crate::feeds::Seen;
 use crate::hosts::{NOTES, ORDERS, Table, USERS, only};
 
-/// As an engine that has just opened them describes each partition. Only 0 starts a branch then.
+/// Each partition's description just after the fixtures are opened. Only 0 starts a branch then.
 pub const PARTITIONS: [&str; 8] = [
     "active at 17, purged 6, prepared 0, branches from [17, 12, 0], +orders -9",
     "dead at 9, purged 0, prepared 9, branches from [3, 0], +orders -9, unconfirmed, 2 open, \
@@ -18,7 +18,7 @@ pub const PARTITIONS: [&str; 8] = [
     "absent",
 ];
 
-/// Of the branches that were saved, newest first.
+/// The UUIDs of each partition's saved branches, newest first.
 pub const UUIDS: [[u64; 2]; 6] = [
     [0xa25a_19b3_45f3_00d7, 0xbcc4_1c82_6f0d_3a07],
     [0xf00b_89f4_894b_c6c6, 0xd2b5_8cc7_9085_fd56],
@@ -28,7 +28,7 @@ pub const UUIDS: [[u64; 2]; 6] = [
     [0x12a1_bb72_c8c0_ea4d, 0x0380_6317_35ca_c62e],
 ];
 
-/// As the store has them.
+/// Each partition's high seqno in the store.
 pub const HIGH_SEQNOS: [(PartitionId, u64); 8] = [
     (0, 17),
     (1, 9),
@@ -72,7 +72,7 @@ pub fn put(at: (PartitionId, u64), key: &str, value: &str) -> Seen {
     change(at, Op::Put, key, value, only(USERS))
 }
 
-/// What a subscriber gets from the start.
+/// Returns what a subscriber gets from the start.
 pub fn feed() -> Vec<Seen> {
     vec![
         put((0, 3), "ada", &"a".repeat(1500)),
@@ -92,7 +92,7 @@ pub fn feed() -> Vec<Seen> {
     ]
 }
 
-/// What partition 2 has of its source's snapshot.
+/// Returns what partition 2 has of its source's snapshot.
 pub fn partial() -> Vec<Seen> {
     vec![
         put((2, 1), "edsger", "arrived"),

@@ -1,4 +1,4 @@
-//! Each fixture, on a copy.
+//! Opens a copy of each fixture of format 1, and checks it.
 
 use std::collections::BTreeSet;
 
@@ -8,22 +8,22 @@ use seqfeed::{Metadata, Op, Position, Seqno, Store};
 use super::checks::check_whole;
 use super::contents::{self, change, put};
 use crate::feeds::Seen;
-use crate::files::{Fixtures, Named};
+use crate::files::{Fixtures, NamedBytes};
 use crate::hosts::{Host, OnFjall, OnRedb, OwnStore, USERS, config, only, restore};
-use crate::story::Elsewhere;
 use crate::support::Probe;
+use crate::workload::SavedElsewhere;
 
 pub const FIXTURES: Fixtures = Fixtures(1);
 
-pub fn elsewhere() -> Elsewhere {
-    Elsewhere {
+pub fn elsewhere() -> SavedElsewhere {
+    SavedElsewhere {
         positions: FIXTURES.read("positions.txt"),
         source: FIXTURES.read("source.txt"),
     }
 }
 
-/// The host's own part of the store, around what an engine has `saved`.
-pub fn own_store(saved: &Named) -> Probe {
+/// Returns a store that holds the host's changes, and what an engine has `saved`.
+pub fn own_store(saved: &NamedBytes) -> Probe {
     let purged = change((0, 6), Op::Delete, "vint", "", only(USERS));
     let uncleared = put((7, 3), "alan", "in 7");
     let mut changes = [
@@ -115,7 +115,7 @@ fn the_redb_file_has_rows_in_each_of_the_feeds_tables() {
     assert_eq!(filled.join(" "), all);
 }
 
-/// All but `o` and `w`, which only a crash in a drop leaves.
+/// The fixture lacks only `o` and `w`, which only a crash in a drop leaves.
 #[test]
 fn the_fjall_directory_has_each_kind_of_record() {
     let folder = FIXTURES.unpack("fjall.sz");

@@ -1,4 +1,4 @@
-//! What the story asks of a host.
+//! The operations that the workload and the checks need from a host.
 
 use seqfeed::{Config, Edit, Metadata, PartitionId, Seqno};
 
@@ -38,12 +38,12 @@ pub trait Host: Feed + Sized {
 
     fn drop_table(&self, table: Table);
 
-    /// Deletes a partition, or gets only as far as saying so.
+    /// Deletes a partition, or only records that it is being deleted.
     fn begin_to_delete(&self, partition: PartitionId) {
         self.engine().delete_partition(partition).unwrap();
     }
 
-    /// A table, by a reading that does not go through the engine.
+    /// Returns a table's rows, without reading through the engine.
     fn rows(&self, table: Table) -> Rows;
 }
 

@@ -1,4 +1,4 @@
-//! The three hosts that have fixtures. One story leaves the same feed in each.
+//! The three hosts that have fixtures. The workload leaves the same feed in each.
 
 mod host;
 

@@ -1,4 +1,4 @@
-//! The fjall adapter.
+//! A host on the fjall adapter.
 
 use fjall::{Database, Keyspace, KeyspaceCreateOptions};
 use seqfeed::stores::fjall::{FjallFeed, Options};
@@ -56,7 +56,8 @@ impl Host for OnFjall {
         Self::open(TempDir::new().unwrap(), config)
     }
 
-    /// It flushes first, so that some rows are in fjall's tables, and later ones in its journal.
+    /// The host flushes first, so that some rows are in fjall's tables, and later ones in its
+    /// journal.
     fn reopen(self, config: Config) -> Self {
         let db = self.feed.database();
         for name in db.list_keyspace_names() {

@@ -1,4 +1,4 @@
-//! The redb adapter.
+//! A host on the redb adapter.
 
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use seqfeed::stores::redb::{Options, RedbFeed};

@@ -5,7 +5,7 @@ use seqfeed::{Config, Durability, Edit, Engine, PartitionId, Seqno, Store, Updat
 
 use super::host::{Host, PARTITIONS, Table};
 use crate::feeds::{Feed, Rows, Seen};
-use crate::files::Named;
+use crate::files::NamedBytes;
 use crate::support::{Call, Fault, Probe};
 
 pub struct OwnStore {
@@ -13,9 +13,9 @@ pub struct OwnStore {
     pub store: Probe,
 }
 
-/// All that an engine has given `store` to keep.
-pub fn saved_by(store: &MemoryStore) -> Named {
-    let mut saved = Named::new();
+/// Returns the states and records that an engine has saved in `store`.
+pub fn saved_by(store: &MemoryStore) -> NamedBytes {
+    let mut saved = NamedBytes::new();
     for (partition, state) in store.load_state().unwrap() {
         saved.insert(format!("{partition} state"), state);
         for (key, record) in store.view(partition).unwrap().records().unwrap() {
@@ -25,9 +25,9 @@ pub fn saved_by(store: &MemoryStore) -> Named {
     saved
 }
 
-/// A store with what an engine has `saved`, and the host's own part: the changes, in order, and
-/// each partition's high seqno.
-pub fn restore(saved: &Named, changes: &[Seen], highs: &[(PartitionId, u64)]) -> Probe {
+/// Builds a store from what an engine has `saved`, and the host's own part: the changes, in order,
+/// and each partition's high seqno.
+pub fn restore(saved: &NamedBytes, changes: &[Seen], highs: &[(PartitionId, u64)]) -> Probe {
     let probe = Probe::default();
     for &(partition, high) in highs {
         let changes = changes.iter().filter(|seen| seen.partition == partition);

@@ -1,37 +1,39 @@
-//! When the ends of a subscription's streams are told.
+//! Decides when a [`Subscription`](super::Subscription) returns the ends of its streams.
 //!
-//! A loop may stop at the first event that is not a batch. So an end waits while another stream
-//! still has batches to give, and a stream that is cut short ends with an error.
+//! A caller's loop may stop at the first event that is not a batch. So an end is held back while
+//! another stream still has batches, and a stream that is cut short ends with an error.
 
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use super::streams::{Next, Streams};
+use super::streams::{RecvResult, Streams};
 use crate::change::PartitionId;
 use crate::event::{EndReason, Event, RecvError, StreamEnd};
+use crate::stream::Stream;
 
 #[derive(Debug)]
-pub(super) struct Ends {
+pub(super) struct HeldEnds {
+    /// The ends whose reason is `Reached` come first.
     held: VecDeque<StreamEnd>,
     /// How many streams have an end to reach, and have not ended.
     bounded: usize,
 }
 
-impl Ends {
+impl HeldEnds {
     pub(super) fn new(streams: &Streams) -> Self {
         Self {
             held: VecDeque::new(),
-            bounded: streams.iter().filter(|it| it.is_bounded()).count(),
+            bounded: streams.iter().filter(|stream| stream.is_bounded()).count(),
         }
     }
 
-    /// The next event for the subscriber. `poll` gives that of the streams.
+    /// Returns the next event for the subscriber. `poll` returns the next event of the streams.
     #[inline]
     pub(super) fn next(
         &mut self,
         streams: &mut Streams,
-        mut poll: impl FnMut(&mut Streams) -> Poll<Next>,
-    ) -> Poll<Next> {
+        mut poll: impl FnMut(&mut Streams) -> Poll<RecvResult>,
+    ) -> Poll<RecvResult> {
         loop {
             // Streams with no end may never be idle, so this does not wait for them.
             let is_due = |end: &StreamEnd| end.reason == EndReason::Reached && self.bounded == 0;
@@ -48,7 +50,7 @@ impl Ends {
                             return Poll::Ready(Err(RecvError::Closed { partition }));
                         }
                         EndReason::Reached => {
-                            let reached = |it: &StreamEnd| it.reason == EndReason::Reached;
+                            let reached = |end: &StreamEnd| end.reason == EndReason::Reached;
                             self.held.insert(self.held.partition_point(reached), end);
                         }
                         _ => self.held.push_back(end),
@@ -70,10 +72,10 @@ impl Ends {
     }
 
     fn note_end(&mut self, streams: &Streams, partition: PartitionId) {
-        self.bounded -= usize::from(streams.get(partition).is_some_and(|it| it.is_bounded()));
+        self.bounded -= usize::from(streams.get(partition).is_some_and(Stream::is_bounded));
     }
 
-    fn release(&mut self) -> Poll<Next> {
+    fn release(&mut self) -> Poll<RecvResult> {
         Poll::Ready(Ok(self.held.pop_front().map(Event::End)))
     }
 }

@@ -1,9 +1,13 @@
-//! Opening a view of the store for a scan, checking it, and reading from it.
+//! Opens a view (a point-in-time snapshot) of the store for a scan, checks it, and reads its
+//! chunks.
+//!
+//! Only the worker calls this. The purge seqno is checked on the very view that is scanned, so a
+//! purge cannot remove a tombstone between the check and the read.
 
 use std::time::{Duration, Instant};
 
 use super::BackfillPool;
-use super::scan::{Failure, Scan};
+use super::scan::{Scan, ScanFailure};
 use crate::change::{OwnedEntry, Seqno};
 use crate::engine_records::{EngineRecords, PartitionProgress};
 use crate::history::Position;
@@ -12,18 +16,18 @@ use crate::partition::PartitionTable;
 use crate::store_api::{Chunk, HostBox, Store, StoreError, View, call_host};
 use crate::sync::Arc;
 
-/// A view may keep its store from reusing space, so a stalled reader has none.
+/// An open view may keep its store from reusing space, so a stalled reader's view is closed.
 const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
+pub(super) struct ScanContext<'a> {
     pub(super) store: &'a dyn Store,
     pub(super) table: &'a PartitionTable,
     pub(super) backfills: &'a BackfillPool,
 }
 
-impl Context<'_> {
-    /// The stream will find that out too, and discard whatever the scan has sent.
+impl ScanContext<'_> {
+    /// Whether the scan's epoch has been replaced. Its stream then discards whatever it has sent.
     pub(super) fn is_stale(&self, scan: &Scan) -> bool {
         !self.table.is_current(scan.partition(), &scan.request.epoch)
     }
@@ -45,68 +49,67 @@ impl Context<'_> {
     }
 }
 
-/// What a snapshot marker says of a view.
+/// The properties of a view that a DCP snapshot marker needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ViewSummary {
     pub(crate) high: Seqno,
     pub(crate) progress: PartitionProgress,
-    /// If the reader asked to know, its last entry or the last purge, and otherwise `high`.
+    /// With `find_last`, this is the reader's last entry or the last purge. Otherwise it is `high`.
     pub(crate) last: Seqno,
 }
 
 pub(super) struct OpenView<'a> {
     view: HostBox<dyn View + 'a>,
-    /// The entries of its ledger that the reader gets, in order.
-    own: Vec<Arc<OwnedEntry>>,
-    pub(super) facts: ViewSummary,
-    /// It has only part of the snapshot that ends here.
+    /// The collection events and prepares that the reader gets from the engine records, in order.
+    engine_entries: Vec<Arc<OwnedEntry>>,
+    pub(super) summary: ViewSummary,
+    /// The view is of a replica that has only part of the snapshot that ends at this seqno.
     pub(super) partial_until: Option<Seqno>,
-    /// When it will have been held for too long, however busy it is.
+    /// The view is closed at this time, however busy it is. With `None`, it never expires.
     too_old_at: Option<Instant>,
     pub(super) used_at: Instant,
+    /// Whether the worker has read a chunk of this view for the stream.
     pub(super) was_read: bool,
 }
 
 impl<'a> OpenView<'a> {
     pub(super) fn open(
-        context: Context<'a>,
+        context: ScanContext<'a>,
         scan: &Scan,
         position: &Position,
         now: Instant,
-    ) -> Result<Self, Failure> {
-        // The log's position is fixed first, so the view can be ahead of it but never behind.
+    ) -> Result<Self, ScanFailure> {
+        // The high seqno is read first, so the view can be ahead of it but never behind.
         let published = context.table.head(scan.partition()).high();
         let mut view = HostBox::new(call_host(|| context.store.view(scan.partition()))?);
         let (high, purged, engine_records) = call_host(|| {
-            Ok((
-                view.high_seqno(),
-                view.purge_seqno(),
-                EngineRecords::read(&mut *view)?,
-            ))
+            let (high, purged) = (view.high_seqno(), view.purge_seqno());
+            Ok((high, purged, EngineRecords::read(&mut *view)?))
         })?;
         let options = scan.request.options;
-        let claim = options.claim(position);
+        let reader = options.reader_state(position);
         // A stream scans only for what has been published after its position.
         let needed = published
-            .max(claim.snapshot_end)
-            .max(Seqno(claim.seqno.0 + 1));
+            .max(reader.snapshot_end)
+            .max(Seqno(reader.seqno.0 + 1));
         if high < needed {
             let fault = format!("seqno {needed} was published, but a later view ends at {high}");
             return Err(StoreError::BrokeContract(fault).into());
         }
         let purged = purged.max(engine_records.progress.purged);
         scan.request.epoch.note_purge(purged);
-        if claim.misses_tombstones(purged) {
-            return Err(Failure::Purged);
+        if reader.misses_tombstones(purged) {
+            return Err(ScanFailure::Purged);
         }
 
         let prepares = engine_records.prepares().filter(|_| options.prepares);
-        let mut own = Vec::from_iter(engine_records.manifest().events().chain(prepares).cloned());
-        own.sort_by_key(|entry| entry.seqno());
+        let events = engine_records.manifest().events();
+        let mut engine_entries = Vec::from_iter(events.chain(prepares).cloned());
+        engine_entries.sort_by_key(|entry| entry.seqno());
         let mut open = Self {
             view,
-            own,
-            facts: ViewSummary {
+            engine_entries,
+            summary: ViewSummary {
                 high,
                 progress: PartitionProgress {
                     purged,
@@ -122,63 +125,54 @@ impl<'a> OpenView<'a> {
         if options.find_last {
             // A marker that ended below a purged deletion would name a state that the reader does
             // not hold, and a copy that never had the deletion would let it go on from there.
-            let unheard = if options.ignore_purge {
-                Seqno::ZERO
-            } else {
-                purged.min(high)
+            let floor = match options.ignore_purge {
+                true => Seqno::ZERO,
+                false => purged.min(high),
             };
-            open.facts.last = open.find_last(context, position)?.max(unheard);
+            open.summary.last = open.find_last(context, position)?.max(floor);
         }
         Ok(open)
     }
 
-    /// When it must be let go, unless it is used again before.
+    /// Returns when the view must be closed, unless it is used again before then.
     pub(super) fn expires(&self) -> Option<Instant> {
         Some(self.too_old_at?.min(self.used_at + MAX_IDLE_TIME))
     }
 
-    /// One chunk's records, and the seqno through which they cover the view.
+    /// Returns one chunk's records, and the seqno through which they cover the view.
     pub(super) fn read(
         &mut self,
-        context: Context<'_>,
+        context: ScanContext<'_>,
         after: Seqno,
     ) -> Result<(Vec<u8>, Seqno), StoreError> {
-        self.was_read = true;
-        self.scan(context, after)
-    }
-
-    fn scan(&mut self, context: Context<'_>, after: Seqno) -> Result<(Vec<u8>, Seqno), StoreError> {
-        let mut chunk = Chunk::new(
-            after,
-            self.facts.high,
-            context.backfills.chunk_budget.chunk_bytes(),
-            &self.own,
-        );
+        let chunk_bytes = context.backfills.chunk_budget.chunk_bytes();
+        let mut chunk = Chunk::new(after, self.summary.high, chunk_bytes, &self.engine_entries);
         let scanned = call_host(|| self.view.scan(after, &mut chunk))?;
         chunk.finish(scanned)
     }
 
-    /// Looks back from the end in ever longer stretches. The first nearly always has it.
+    /// Returns the seqno of the last entry that passes the reader's filter. It searches back from
+    /// the end in ever longer ranges, and the first range nearly always has that entry.
     fn find_last(
         &mut self,
-        context: Context<'_>,
+        context: ScanContext<'_>,
         position: &Position,
     ) -> Result<Seqno, StoreError> {
-        let (mut end, mut stretch) = (self.facts.high, 1_u64);
+        let (mut end, mut span) = (self.summary.high, 1_u64);
         while end > position.seqno() {
-            let start = Seqno(end.0.saturating_sub(stretch)).max(position.seqno());
+            let start = Seqno(end.0.saturating_sub(span)).max(position.seqno());
             let (mut after, mut last) = (start, None);
             while after < end {
                 let records;
-                (records, after) = self.scan(context, after)?;
+                (records, after) = self.read(context, after)?;
                 let wanted = record::RecordReader(&records)
-                    .filter(|e| position.filter().is_none_or(|f| f.passes(e)));
+                    .filter(|entry| position.filter().is_none_or(|filter| filter.passes(entry)));
                 last = wanted.last().map(|entry| entry.seqno()).or(last);
             }
             if let Some(last) = last {
                 return Ok(last);
             }
-            (end, stretch) = (start, stretch.saturating_mul(8));
+            (end, span) = (start, span.saturating_mul(8));
         }
         Ok(position.seqno())
     }

@@ -1,4 +1,4 @@
-//! The work that a set of fixtures records. It leaves one of each thing that can be saved.
+//! The workload that the fixtures record. It leaves one of each thing that can be saved.
 //!
 //! | partition | is left |
 //! |---|---|
@@ -20,20 +20,20 @@ use seqfeed::{
 };
 
 use crate::feeds::{committed, next};
-use crate::files::Named;
+use crate::files::NamedBytes;
 use crate::hosts::{Host, NOTES, ORDERS, PARTITIONS, Table, USERS, config, only, saved_by};
 use crate::link::Link;
 
-/// What others than the host have saved.
+/// The bytes that subscribers and another engine have saved, outside the host's store.
 #[derive(Debug, PartialEq)]
-pub struct Elsewhere {
-    pub positions: Named,
-    /// By the engine that partition 2 follows.
-    pub source: Named,
+pub struct SavedElsewhere {
+    pub positions: NamedBytes,
+    /// The saved state of the engine that partition 2 follows.
+    pub source: NamedBytes,
 }
 
-pub fn tell<H: Host>() -> (H, Elsewhere) {
-    let mut positions = Named::new();
+pub fn run_workload<H: Host>() -> (H, SavedElsewhere) {
+    let mut positions = NamedBytes::new();
     let host = H::create(config().seed(100));
     first_writes(&host, &mut positions);
 
@@ -55,9 +55,9 @@ pub fn tell<H: Host>() -> (H, Elsewhere) {
     host.drop_table(NOTES);
     let source = follow_part_of_a_snapshot(&host);
     follow_to_the_end(&host);
-    give_away(&host);
+    begin_a_takeover(&host);
 
-    // Nothing from here on folds redb's journal.
+    // Nothing from here on compacts redb's journal.
     host.write(&[
         Edit::delete(b"vera"),
         Edit::expire(b"adele").with_metadata(stamped(USERS)),
@@ -65,7 +65,7 @@ pub fn tell<H: Host>() -> (H, Elsewhere) {
         Edit::put(b"emmy", b"in two partitions"),
     ]);
     leave_prepares(engine);
-    (host, Elsewhere { positions, source })
+    (host, SavedElsewhere { positions, source })
 }
 
 fn stamped(table: Table) -> Metadata {
@@ -75,7 +75,7 @@ fn stamped(table: Table) -> Metadata {
     metadata
 }
 
-fn first_writes(host: &impl Host, positions: &mut Named) {
+fn first_writes(host: &impl Host, positions: &mut NamedBytes) {
     let now = |request: Request| host.engine().subscribe(request).unwrap().positions();
     let mut keep = |name: &str, request: Request| {
         positions.insert(name.into(), now(request).get(0).unwrap().to_bytes());
@@ -120,8 +120,8 @@ fn inside_a_first_copy(host: &impl Host) -> Vec<u8> {
     }
 }
 
-/// An engine that has only partition `id`, and has written `edits` and forgotten them, so that it
-/// sends one snapshot.
+/// Returns an engine that has only partition `id`. It has `edits` in its store and not in memory,
+/// so it sends them as one snapshot.
 fn source_of(id: PartitionId, edits: &[Edit<'_>]) -> (Engine, MemoryStore) {
     let store = MemoryStore::new();
     let config = Config::new()
@@ -135,10 +135,10 @@ fn source_of(id: PartitionId, edits: &[Edit<'_>]) -> (Engine, MemoryStore) {
     (open(1000 * u64::from(id) + 100), store)
 }
 
-fn follow_part_of_a_snapshot(host: &impl Host) -> Named {
+fn follow_part_of_a_snapshot(host: &impl Host) -> NamedBytes {
     let edits = [
         Edit::put(b"edsger", b"arrived"),
-        // More than the consumer holds back of an unfinished snapshot.
+        // These values are more than the consumer buffers of an unfinished snapshot.
         Edit::put(b"hedy", &[b'h'; 40_000]),
         Edit::put(b"ivan", &[b'i'; 50_000]),
     ];
@@ -166,9 +166,9 @@ fn follow_to_the_end(host: &impl Host) {
     Link::of([3], &source, host).converge();
 }
 
-fn give_away(host: &impl Host) {
-    let heir = Engine::open(MemoryStore::new(), config().role(Role::Replica)).unwrap();
-    let mut link = Link::of([5], host, &heir);
+fn begin_a_takeover(host: &impl Host) {
+    let destination = Engine::open(MemoryStore::new(), config().role(Role::Replica)).unwrap();
+    let mut link = Link::of([5], host, &destination);
     link.converge();
     link.consumer.take_over(5).unwrap();
     let partition = host.engine().partition(5).unwrap();

@@ -1,0 +1,45 @@
+//! The state that streams share with the rest of their subscription, and of their engine.
+//!
+//! `Engine::open` builds the [`EngineInternals`], and each `StreamSet` a [`SubscriptionState`].
+
+use crate::backfill::BackfillPool;
+use crate::change::SupersededChanges;
+use crate::log::PinAccount;
+use crate::partition::{Listener, PartitionTable};
+use crate::sync::{Arc, Counter};
+
+/// The parts of an engine that its subscriptions and DCP producers hold. They can outlive it.
+#[derive(Debug)]
+pub(crate) struct EngineInternals {
+    pub(crate) table: Arc<PartitionTable>,
+    pub(crate) backfills: BackfillPool,
+    pub(crate) rollbacks: Counter,
+    pub(crate) subscriptions: Counter,
+    pub(crate) max_subscriptions: usize,
+}
+
+/// The state that the streams of one subscription share.
+#[derive(Debug)]
+pub(crate) struct SubscriptionState {
+    pub(crate) internals: Arc<EngineInternals>,
+    pub(crate) listener: Arc<Listener>,
+    pub(crate) pins: Arc<PinAccount>,
+    pub(crate) batch_mode: BatchMode,
+    /// Scratch space for [`BatchMode::FilteredLatestOnly`].
+    pub(crate) superseded: SupersededChanges,
+}
+
+impl SubscriptionState {
+    pub(super) fn table(&self) -> &PartitionTable {
+        &self.internals.table
+    }
+}
+
+/// Which entries a stream removes from a batch before it returns the batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BatchMode {
+    Filtered,
+    FilteredLatestOnly,
+    /// The stream removes nothing, because a DCP producer filters as it encodes.
+    Raw,
+}
