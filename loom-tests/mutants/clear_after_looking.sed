@@ -1,5 +1,5 @@
 # `items_ready` stays set until the stream is found empty, so a notification in between is lost.
-# Files: ready/set.rs subscription/streams.rs
+# Files: ready/set.rs subscription/stream_set.rs
 # Models: backfill_race_bounded backfill_race_endless
 s/^    queue: ArrayQueue<PartitionId>,$/& popped: crate::sync::Mutex<Vec<PartitionId>>,/
 s/^ *queue: ArrayQueue::new(.*,$/& popped: Default::default(),/

@@ -14,7 +14,7 @@ pub(crate) use scan::{
     CHUNKS_IN_FLIGHT, ScanFailure, ScanHandle, ScanOptions, ScanReply, ScanRequest, ScanStatus,
 };
 pub(crate) use view::ViewSummary;
-pub(crate) use worker::Worker;
+pub(crate) use worker::BackfillWorker;
 
 use std::time::Duration;
 

@@ -29,7 +29,7 @@ pub(crate) struct ScanRequest {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ScanOptions {
     /// The scan syncs the store if a view is not durable, so the reader does not wait for the host.
-    pub(crate) syncs: bool,
+    pub(crate) sync_store: bool,
     pub(crate) prepares: bool,
     pub(crate) ignore_purge: bool,
     /// The scan finds each view's last entry, for a peer that cannot be sent a seqno with no entry.

@@ -1,6 +1,6 @@
 //! The work of one backfill thread: its scans take turns, and each turn answers one request.
 //!
-//! The engine's `Stepper` calls [`Worker::step`]. A scan's view can be closed between any two
+//! The engine's `Stepper` calls [`BackfillWorker::step`]. A scan's view can be closed between any two
 //! chunks. The scan then opens a newer one, which extends the reader's unfinished snapshot.
 
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ use crate::sync::Arc;
 /// How many scans of one thread may keep their views between chunks. Others open one per chunk.
 const KEPT_VIEWS: usize = 7;
 
-pub(crate) struct Worker<'a> {
+pub(crate) struct BackfillWorker<'a> {
     context: ScanContext<'a>,
     inbox: &'a BackfillInbox,
     scans: BTreeMap<u64, RunningScan<'a>>,
@@ -40,7 +40,7 @@ struct RunningScan<'a> {
     missed_view_end: Option<Seqno>,
 }
 
-impl<'a> Worker<'a> {
+impl<'a> BackfillWorker<'a> {
     pub(crate) fn new(
         store: &'a dyn Store,
         table: &'a PartitionTable,
@@ -189,7 +189,7 @@ impl<'a> Worker<'a> {
 }
 
 /// A scan cannot go on without its worker, and its stream must not wait for it.
-impl Drop for Worker<'_> {
+impl Drop for BackfillWorker<'_> {
     fn drop(&mut self) {
         let closed = self.context.table.is_closed();
         // The next `Stepper` answers the scans that a pause has held back.
@@ -241,7 +241,7 @@ impl<'a> RunningScan<'a> {
         // syncs the store itself once the host has made a missed view durable.
         let is_starved =
             (self.missed_view_end).is_some_and(|end| end <= context.visible(&self.scan));
-        if is_starved || self.scan.request.options.syncs {
+        if is_starved || self.scan.request.options.sync_store {
             context.sync_through(&self.scan, open.summary.high)?;
         }
         // A view is read only once all of it is visible. Stopping short of its end would omit a key

@@ -46,7 +46,7 @@ pub(crate) struct ConnectionState<E> {
 }
 
 /// One end of a connection. The provided methods decode frames, and call the required ones.
-pub(crate) trait End {
+pub(crate) trait DcpEndpoint {
     type Event;
 
     fn connection(&mut self) -> &mut ConnectionState<Self::Event>;
@@ -65,7 +65,7 @@ pub(crate) trait End {
         let mut decoder = std::mem::take(&mut self.connection().decoder);
         let taken = self.unless_closed(|end| {
             while let Some(frame) = decoder.next(&mut bytes)? {
-                end.take_frame(&frame, now)?;
+                end.handle_frame(&frame, now)?;
             }
             Ok(())
         });
@@ -73,7 +73,7 @@ pub(crate) trait End {
         taken
     }
 
-    fn take_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
+    fn handle_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
         self.connection().last_received = Some(now);
         self.unless_closed(|end| match frame.kind {
             _ if end.connection().unsent.len() > MAX_UNSENT_BYTES => Err(Disconnect::NotReading),
@@ -166,7 +166,7 @@ impl<E> ConnectionState<E> {
 
     /// Records that bytes have arrived, though perhaps no whole frame.
     #[cfg(feature = "net")]
-    pub(super) fn note_life(&mut self, now: Instant) {
+    pub(super) fn record_activity(&mut self, now: Instant) {
         self.last_received = Some(now);
     }
 

@@ -80,6 +80,6 @@ pub use wire::{FrameError, Opcode, Status, StreamEndReason};
 
 #[cfg(feature = "net")]
 pub(crate) use {
-    all_seqnos::reply_all_seqnos, connection::End, consumer::BetweenNodes, error::require,
+    all_seqnos::reply_all_seqnos, connection::DcpEndpoint, consumer::BetweenNodes, error::require,
     node_name::check_node_name,
 };

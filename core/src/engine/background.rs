@@ -5,7 +5,7 @@ use std::fmt;
 use std::task::Poll;
 use std::time::Instant;
 
-use crate::backfill::Worker;
+use crate::backfill::BackfillWorker;
 use crate::partition::WriterThread;
 use crate::ready::block_on;
 use crate::store_api::Store;
@@ -62,7 +62,8 @@ impl Background {
     /// dropping it fails their streams.
     pub fn stepper(&mut self) -> Stepper<'_> {
         let (table, backfills) = (&self.internals.table, &self.internals.backfills);
-        let worker = |thread| Worker::new(&*self.store, table, backfills, backfills.inbox(thread));
+        let worker =
+            |thread| BackfillWorker::new(&*self.store, table, backfills, backfills.inbox(thread));
         let writer = || WriterThread::new(&*self.store, table);
         Stepper {
             worker: self.backfill_thread.map(worker),
@@ -82,7 +83,7 @@ impl fmt::Debug for Background {
 /// Does an engine's [`Background`] work in steps. It holds views, so it stays on its thread.
 pub struct Stepper<'a> {
     background: &'a Background,
-    worker: Option<Worker<'a>>,
+    worker: Option<BackfillWorker<'a>>,
     writer_thread: Option<WriterThread<'a>>,
     /// Alternates, so that neither scans nor writes can starve the other.
     worker_first: bool,
@@ -102,7 +103,7 @@ impl Stepper<'_> {
     /// When to step again even if nothing else happens: a view will have been held too long, or a
     /// synchronous write will time out.
     pub fn deadline(&self) -> Option<Instant> {
-        let views = self.worker.as_ref().and_then(Worker::deadline);
+        let views = self.worker.as_ref().and_then(BackfillWorker::deadline);
         let prepares = self.writer_thread.as_ref().and_then(WriterThread::deadline);
         views.into_iter().chain(prepares).min()
     }

@@ -30,7 +30,7 @@ pub(crate) struct StreamOptions {
     /// The stream ends at the first consistent point at or above this seqno.
     pub(crate) end: Seqno,
     /// The stream starts again from zero if its partition is deleted and created again.
-    pub(crate) follows: bool,
+    pub(crate) outlives_partition: bool,
     /// The stream ends as soon as the partition no longer [continues](Epoch::continues) this epoch.
     pub(crate) origin: Option<Arc<Epoch>>,
     pub(crate) scan: ScanOptions,
@@ -202,7 +202,7 @@ impl Stream {
         let (epoch, bound) = shared.table().rollback_for(self.partition(), &reader);
         let was_deleted = epoch.deletions != self.epoch.deletions
             && !matches!(self.epoch.status, EpochStatus::Absent);
-        let awaits_creation = self.options.follows && reader.seqno == Seqno::ZERO;
+        let awaits_creation = self.options.outlives_partition && reader.seqno == Seqno::ZERO;
         let origin = self.options.origin.as_ref();
         let state_changed = origin.is_some_and(|origin| !epoch.continues(origin));
         self.joined_at = shared.table().head(self.partition()).high();
@@ -245,7 +245,7 @@ impl Stream {
                 self.phase = StreamPhase::Ended;
                 if matches!(outcome, Ok(EndReason::Deleted)) {
                     self.position = Position::start(partition).with_filter(position.filter());
-                    if self.options.follows {
+                    if self.options.outlives_partition {
                         self.join_epoch(shared);
                     }
                 }

@@ -117,7 +117,7 @@ impl Stream {
                 }
                 ScanStatus::Waiting => {
                     // A scan that syncs the store makes visible whatever has been published.
-                    let visibility = match self.options.scan.syncs {
+                    let visibility = match self.options.scan.sync_store {
                         true => Visibility::Published,
                         false => shared.listener.visibility,
                     };

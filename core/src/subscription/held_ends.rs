@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use super::streams::{RecvResult, Streams};
+use super::stream_set::{RecvResult, StreamSet};
 use crate::change::PartitionId;
 use crate::event::{EndReason, Event, RecvError, StreamEnd};
 use crate::stream::Stream;
@@ -20,7 +20,7 @@ pub(super) struct HeldEnds {
 }
 
 impl HeldEnds {
-    pub(super) fn new(streams: &Streams) -> Self {
+    pub(super) fn new(streams: &StreamSet) -> Self {
         Self {
             held: VecDeque::new(),
             bounded: streams.iter().filter(|stream| stream.is_bounded()).count(),
@@ -31,8 +31,8 @@ impl HeldEnds {
     #[inline]
     pub(super) fn next(
         &mut self,
-        streams: &mut Streams,
-        mut poll: impl FnMut(&mut Streams) -> Poll<RecvResult>,
+        streams: &mut StreamSet,
+        mut poll: impl FnMut(&mut StreamSet) -> Poll<RecvResult>,
     ) -> Poll<RecvResult> {
         loop {
             // Streams with no end may never be idle, so this does not wait for them.
@@ -67,11 +67,11 @@ impl HeldEnds {
         }
     }
 
-    fn may_release_when_idle(&self, streams: &Streams) -> bool {
+    fn may_release_when_idle(&self, streams: &StreamSet) -> bool {
         !self.held.is_empty() && self.bounded == 0 && !streams.is_scanning() && !streams.is_closed()
     }
 
-    fn note_end(&mut self, streams: &Streams, partition: PartitionId) {
+    fn note_end(&mut self, streams: &StreamSet, partition: PartitionId) {
         self.bounded -= usize::from(streams.get(partition).is_some_and(Stream::is_bounded));
     }
 

@@ -1,18 +1,18 @@
 //! A local subscription, which `Engine::subscribe` creates from a [`Request`].
 //!
 //! Blocking, timed, non-blocking and async reads all go through `poll_with`. That checks the
-//! `required_actions`, polls the `streams`, and lets `held_ends` delay their ends.
+//! `required_actions`, polls the `stream_set`, and lets `held_ends` delay their ends.
 
 mod batches;
 mod held_ends;
 mod request;
 mod required_actions;
-mod streams;
+mod stream_set;
 
 pub use batches::{BatchStream, Batches};
 pub use request::{Request, SubscribeError};
 pub(crate) use required_actions::RequiredActions;
-pub(crate) use streams::Streams;
+pub(crate) use stream_set::StreamSet;
 
 use std::fmt;
 use std::pin::Pin;
@@ -26,7 +26,7 @@ use crate::ready::block_on;
 use crate::stream::{EngineInternals, Stream};
 use crate::sync::{Arc, spin_until};
 use held_ends::HeldEnds;
-use streams::RecvResult;
+use stream_set::RecvResult;
 
 /// How many events a task takes from the stream before it lets other tasks run.
 const EVENTS_PER_TURN: u8 = 8;
@@ -42,7 +42,7 @@ const EVENTS_PER_TURN: u8 = 8;
 /// yields to other tasks while it is busy. Its waker is called on a writer's thread, and must not
 /// block.
 pub struct Subscription {
-    streams: Streams,
+    streams: StreamSet,
     ends: HeldEnds,
     required_actions: RequiredActions,
     /// How many events `poll_next` has returned since it last yielded to other tasks.
@@ -57,7 +57,7 @@ impl Subscription {
         request: &Request,
         look_interval: Duration,
     ) -> Result<Self, SubscribeError> {
-        let mut streams = Streams::new(internals, request.visibility(), request.shape)?;
+        let mut streams = StreamSet::new(internals, request.visibility(), request.batch_mode)?;
         let (table, filter) = (&internals.table, request.filter()?);
         for partition in request.select(table)? {
             streams.add(partition, |shared| {
@@ -138,7 +138,7 @@ impl Subscription {
     #[inline]
     fn poll_with(
         &mut self,
-        poll: impl FnMut(&mut Streams) -> Poll<RecvResult>,
+        poll: impl FnMut(&mut StreamSet) -> Poll<RecvResult>,
     ) -> Poll<RecvResult> {
         self.required_actions.check()?;
         let mut next = self.ends.next(&mut self.streams, poll);

@@ -29,7 +29,7 @@ pub struct Request {
     pub(crate) ends: BTreeMap<PartitionId, Seqno>,
     pub(crate) until_now: bool,
     pub(crate) filter: Filter,
-    pub(crate) shape: BatchMode,
+    pub(crate) batch_mode: BatchMode,
     pub(crate) visibility: Visibility,
 }
 
@@ -56,7 +56,7 @@ impl Request {
             ends: BTreeMap::new(),
             until_now: false,
             filter: Filter::default(),
-            shape: BatchMode::Filtered,
+            batch_mode: BatchMode::Filtered,
             visibility: Visibility::Durable,
         }
     }
@@ -108,7 +108,7 @@ impl Request {
 
     /// Delivers each key at most once in a batch, at its newest version.
     pub fn latest_only(mut self) -> Self {
-        self.shape = BatchMode::FilteredLatestOnly;
+        self.batch_mode = BatchMode::FilteredLatestOnly;
         self
     }
 
@@ -159,7 +159,7 @@ impl Request {
             let holds_some = saved.is_some_and(|at| at.seqno() > Seqno::ZERO);
             matches!(table.epoch(partition).status, EpochStatus::Absent) && !holds_some
         };
-        let wanted = |partition: &_| self.follows(*partition) || !absent(partition);
+        let wanted = |partition: &_| self.outlives_partition(*partition) || !absent(partition);
         let selected = match &self.partitions {
             None => Vec::from_iter((0..table.count()).filter(wanted)),
             Some(chosen) => match chosen.iter().copied().find(absent) {
@@ -185,7 +185,7 @@ impl Request {
     }
 
     /// Whether the stream of `partition` waits for it to be created, or created again.
-    fn follows(&self, partition: PartitionId) -> bool {
+    fn outlives_partition(&self, partition: PartitionId) -> bool {
         self.partitions.is_none() && !self.until_now && !self.ends.contains_key(&partition)
     }
 
@@ -220,10 +220,10 @@ impl Request {
         }
         let options = StreamOptions {
             end: end.unwrap_or(if ends_now { high } else { Seqno::MAX }),
-            follows: self.follows(partition),
+            outlives_partition: self.outlives_partition(partition),
             origin: None,
             scan: ScanOptions {
-                syncs: ends_now,
+                sync_store: ends_now,
                 ..ScanOptions::default()
             },
         };

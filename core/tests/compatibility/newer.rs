@@ -10,7 +10,7 @@ use seqfeed::{DecodeError, Engine, OpenError, Position, Positions};
 
 use crate::format_1::{FIXTURES, check_whole, elsewhere, own_store};
 use crate::hosts::{OnFjall, OnRedb, config, saved_by};
-use crate::support::{Call, Probe};
+use crate::support::{Call, SpyStore};
 use crate::today::FORMAT;
 
 const NEXT: u8 = FORMAT + 1;
@@ -43,7 +43,7 @@ fn a_newer_position_is_refused() {
 
 /// Checks that an engine refuses a store in which partition `id` has a newer `value`, and returns
 /// it.
-fn refused_for(id: u16, value: &str) -> Probe {
+fn refused_for(id: u16, value: &str) -> SpyStore {
     let mut saved = FIXTURES.read("engine.txt");
     let bytes = saved.get_mut(&format!("{id} {value}")).unwrap();
     *bytes = in_the_next_format(bytes);

@@ -41,7 +41,8 @@ fn a_drop_reaches_readers_and_replicas_from_memory_and_from_the_store() {
             .into_iter()
             .for_each(|id| _ = put(&source, id, "k"));
         let mut relay = Relay::following(&source, &replica);
-        let (mut feed, mut mirror) = (replica.subscribe(Request::from_start()), Mirror::default());
+        let (mut feed, mut checker) =
+            (replica.subscribe(Request::from_start()), Checker::default());
         let batch = next_batch(&mut feed, &mut replica.stepper.borrow_mut());
         let created = batch.collection_changes().map(|change| match change {
             CollectionChange::Created { id, name, .. } => (id, name),
@@ -51,7 +52,7 @@ fn a_drop_reaches_readers_and_replicas_from_memory_and_from_the_store() {
             (Vec::from_iter(created), seqnos(&batch)),
             (vec![(8, "orders"), (9, "users")], vec![3, 4, 5])
         );
-        mirror.apply(&batch);
+        checker.apply(&batch);
 
         put(&source, 8, "last");
         source.engine.drop_collection(8).unwrap();
@@ -65,9 +66,9 @@ fn a_drop_reaches_readers_and_replicas_from_memory_and_from_the_store() {
             "memory 6-7, put 6, drop 7 #8"
         };
         assert_eq!(relay.down.take_log(), expected);
-        mirror.drain(&mut feed, &mut replica.stepper.borrow_mut());
+        checker.drain(&mut feed, &mut replica.stepper.borrow_mut());
         assert_eq!(
-            (mirror.state.len(), &mirror.state, replica.state()),
+            (checker.state.len(), &checker.state, replica.state()),
             (2, &source.state(), source.state())
         );
         assert_eq!(

@@ -279,7 +279,7 @@ fn a_reader_that_is_ahead_of_a_replica_waits_for_it_and_rolls_back_if_it_is_prom
 
 #[test]
 fn a_replica_refuses_a_key_that_its_store_cannot_hold_and_is_not_fenced() {
-    let store = Probe::default();
+    let store = SpyStore::default();
     store.seen().limits = seqfeed::Limits::default().key_bytes(3);
     let replica = Node::on(store, config().role(Role::Replica));
     let mut source = Source::streaming(&replica);

@@ -61,7 +61,7 @@ fn a_replica_has_each_change_as_it_was_written() {
 fn a_replica_serves_subscribers_and_a_further_replica() {
     let (source, middle, last) = (Node::active(), Node::replica(), Node::replica());
     source.fill(0, 300, 1000);
-    let (mut feed, mut mirror) = (last.subscribe(Request::from_start()), Mirror::default());
+    let (mut feed, mut checker) = (last.subscribe(Request::from_start()), Checker::default());
     let mut first = Relay::following(&source, &middle);
     let mut second = Relay::following_as(&middle, &last, ConsumerConfig::new("c"));
     source.delete("fill1");
@@ -77,9 +77,9 @@ fn a_replica_serves_subscribers_and_a_further_replica() {
         "disk 302-302, put 302",
         "what came from disk goes on as that"
     );
-    mirror.drain(&mut feed, &mut last.stepper.borrow_mut());
+    checker.drain(&mut feed, &mut last.stepper.borrow_mut());
     assert_eq!(
-        (&mirror.state, last.info().failover_log),
+        (&checker.state, last.info().failover_log),
         (&source.state(), source.info().failover_log)
     );
 }

@@ -137,15 +137,15 @@ fn a_promotion_removes_the_replicas_stream_and_what_it_had_yet_to_apply() {
 #[test]
 fn a_change_of_role_waits_for_a_transaction_and_is_saved_after_its_data() {
     let node = Node::active();
-    let (rig, partition): (&Rig, _) = (&node, node.partition(0));
-    let ordering = rig.store.data.writer().unwrap();
+    let (host, partition): (&TestHost, _) = (&node, node.partition(0));
+    let ordering = host.store.data.writer().unwrap();
     let mut transaction = partition.begin().unwrap();
     let change = Edit::put(b"k", b"v").at(transaction.put(b"k", b"v").unwrap());
     std::thread::scope(|scope| {
-        let demotion = scope.spawn(|| rig.engine.set_role(0, Role::Dead));
-        rig.store
+        let demotion = scope.spawn(|| host.engine.set_role(0, Role::Dead));
+        host.store
             .wait_until(|seen| seen.calls.contains_key(&Call::Writer));
-        rig.store.data.commit(0, &[change], Durability::Buffered);
+        host.store.data.commit(0, &[change], Durability::Buffered);
         assert_eq!(partition.info().role, Some(Role::Active));
         transaction.publish(Durability::Buffered);
         drop(ordering);

@@ -72,7 +72,7 @@ fn numbers<const N: usize>(numbers: [u64; N]) -> Vec<u8> {
 
 /// Returns a node at seqno 3 on the branch 0xa, which has resolved a prepare at 2.
 fn of_format_1(role_code: u8) -> Node {
-    let store = Probe::default();
+    let store = SpyStore::default();
     let changes = [Edit::put(b"k", b"v").at(Seqno(3))];
     let mut update = Update::new(0, &changes);
     let progress = in_format_1(b'G', &[&numbers([0, 0, 2, 2, 0])]);

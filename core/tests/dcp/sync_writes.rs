@@ -406,12 +406,12 @@ fn a_prepare_is_refused_past_the_limits_and_on_a_replica() {
 #[test]
 fn writers_block_or_await_on_the_engines_own_threads_beside_plain_writes() {
     within_deadline(|| {
-        let rig = &Rig::threaded(Config::new());
-        rig.engine
+        let host = &TestHost::threaded(Config::new());
+        host.engine
             .set_topology(0, Topology::new(["a"]).unwrap())
             .unwrap();
         let prepare = |key: String| {
-            rig.engine
+            host.engine
                 .prepare(0, Edit::put(key.as_bytes(), b"v"), PersistOnMajority)
                 .unwrap()
         };
@@ -424,19 +424,20 @@ fn writers_block_or_await_on_the_engines_own_threads_beside_plain_writes() {
                     _ = futures::executor::block_on(prepare(format!("async {n}"))).unwrap()
                 })
             });
-            (0..200).for_each(|n| _ = rig.write(0, &[Edit::put(&[n], b"v")], Durability::Buffered));
+            (0..200)
+                .for_each(|n| _ = host.write(0, &[Edit::put(&[n], b"v")], Durability::Buffered));
         });
         assert_eq!(
-            (rig.state().len(), rig.partition(0).high_seqno()),
+            (host.state().len(), host.partition(0).high_seqno()),
             (600, Seqno(1000))
         );
 
-        rig.engine
+        host.engine
             .set_topology(0, Topology::new(["a", "absent"]).unwrap())
             .unwrap();
         let soon = Requirement::new(Majority, Some(Duration::from_millis(1)));
         assert_eq!(
-            rig.engine
+            host.engine
                 .prepare(0, Edit::delete(b"k"), soon)
                 .unwrap()
                 .wait(),

@@ -12,8 +12,8 @@ use crate::support::*;
 
 #[test]
 fn the_limits_themselves_are_allowed_and_one_byte_more_is_not() {
-    let (rig, mut background) = Rig::stepped(Config::new());
-    let (partition, bytes) = (rig.partition(0), vec![7; MAX_VALUE_BYTES + 1]);
+    let (host, mut background) = TestHost::stepped(Config::new());
+    let (partition, bytes) = (host.partition(0), vec![7; MAX_VALUE_BYTES + 1]);
     assert_eq!((MAX_KEY_BYTES, MAX_VALUE_BYTES), (16 << 10, 20 << 20));
     let mut transaction = partition.begin().unwrap();
     let long_key = transaction
@@ -30,10 +30,10 @@ fn the_limits_themselves_are_allowed_and_one_byte_more_is_not() {
 
     let largest = Edit::put(&bytes[..MAX_KEY_BYTES], &bytes[..MAX_VALUE_BYTES]);
     assert_eq!(transaction.stage(largest), Ok(Seqno(1)));
-    rig.store.data.commit(0, &[largest.at(Seqno(1))], Synced);
+    host.store.data.commit(0, &[largest.at(Seqno(1))], Synced);
     transaction.publish(Synced);
     let batch = next_batch(
-        &mut rig.subscribe(Request::from_start()),
+        &mut host.subscribe(Request::from_start()),
         &mut background.stepper(),
     );
     assert!(batch.changes().eq([largest.at(Seqno(1))]));
@@ -41,8 +41,8 @@ fn the_limits_themselves_are_allowed_and_one_byte_more_is_not() {
 
 #[test]
 fn an_unknown_partition_is_named_wherever_it_is_given() {
-    let (rig, _background) = Rig::stepped(tiny(2));
-    let engine = &rig.engine;
+    let (host, _background) = TestHost::stepped(tiny(2));
+    let engine = &host.engine;
     let unknown = engine.partition(2).unwrap_err();
     assert_eq!(
         unknown.to_string(),
@@ -107,7 +107,7 @@ fn a_setting_out_of_range_is_refused_before_the_store_is_touched() {
         ),
     ];
     for (config, expected) in cases {
-        let store = Probe::default();
+        let store = SpyStore::default();
         assert!(
             matches!(Engine::open(store.clone(), config), Err(OpenError::Config(e)) if e == expected)
         );
@@ -131,7 +131,7 @@ fn stored_state_that_cannot_be_read_is_left_untouched() {
         ),
     ];
     for (bytes, expected) in cases {
-        let store = Rig::stepped(tiny(2)).0.store.clone();
+        let store = TestHost::stepped(tiny(2)).0.store.clone();
         store.save_state(&[(1, bytes)]).unwrap();
         let before = store.load_state().unwrap();
         let opened = Engine::open(store.clone(), tiny(2));
@@ -144,18 +144,18 @@ fn stored_state_that_cannot_be_read_is_left_untouched() {
 
 #[test]
 fn a_newer_record_is_refused_before_a_deletion_is_finished() {
-    let (rig, _background) = Rig::stepped(tiny(2));
-    rig.fill(0, 3, 1);
-    rig.store.inject(Call::Clear, Fault::Error);
-    rig.engine.delete_partition(0).unwrap_err();
+    let (host, _background) = TestHost::stepped(tiny(2));
+    host.fill(0, 3, 1);
+    host.store.inject(Call::Clear, Fault::Error);
+    host.engine.delete_partition(0).unwrap_err();
     let mut newer = vec![b'G', 3];
     newer.extend(crc32fast::hash(&newer).to_be_bytes());
     let mut update = Update::new(1, &[]);
     update.records.push((0, Some(newer)));
-    rig.store.writer().unwrap().commit(&[update]).unwrap();
-    rig.store.sync().unwrap();
+    host.store.writer().unwrap().commit(&[update]).unwrap();
+    host.store.sync().unwrap();
 
-    let store = rig.store.after_crash();
+    let store = host.store.after_crash();
     let opened = Engine::open(store.clone(), tiny(2));
     let newer = DecodeError::NewerFormat(3);
     assert!(matches!(opened, Err(OpenError::State { partition: 1, cause, .. }) if cause == newer));
@@ -164,7 +164,7 @@ fn a_newer_record_is_refused_before_a_deletion_is_finished() {
 
 #[test]
 fn an_engine_may_not_leave_stored_partitions_out() {
-    let store = Rig::stepped(tiny(4)).0.store.clone();
+    let store = TestHost::stepped(tiny(4)).0.store.clone();
     let error = Engine::open(store, tiny(3)).unwrap_err();
     assert!(matches!(
         error,
@@ -178,8 +178,8 @@ fn an_engine_may_not_leave_stored_partitions_out() {
 
 #[test]
 fn damaged_positions_are_refused() {
-    let (rig, _background) = Rig::stepped(tiny(2));
-    let mut bytes = rig.subscribe(Request::from_now()).positions().to_bytes();
+    let (host, _background) = TestHost::stepped(tiny(2));
+    let mut bytes = host.subscribe(Request::from_now()).positions().to_bytes();
     assert!(matches!(
         Position::from_bytes(&bytes),
         Err(DecodeError::Damaged(_))
@@ -195,8 +195,8 @@ fn damaged_positions_are_refused() {
 
 #[test]
 fn a_reserved_collection_is_refused() {
-    let (rig, _background) = Rig::stepped(tiny(1));
-    let partition = rig.partition(0);
+    let (host, _background) = TestHost::stepped(tiny(1));
+    let partition = host.partition(0);
     let mut transaction = partition.begin().unwrap();
     let staged = [0, 1, 7, 8].map(|id| transaction.stage(in_collection(id, Edit::delete(b"k"))));
     let refused = |id| Err(StageError::ReservedCollection(id));
@@ -206,12 +206,12 @@ fn a_reserved_collection_is_refused() {
 
 #[test]
 fn subscriptions_have_a_limit() {
-    let (rig, _background) = Rig::stepped(tiny(1).max_subscriptions(1));
-    let first = rig.subscribe(Request::from_now());
+    let (host, _background) = TestHost::stepped(tiny(1).max_subscriptions(1));
+    let first = host.subscribe(Request::from_now());
     assert!(matches!(
-        rig.engine.subscribe(Request::from_now()),
+        host.engine.subscribe(Request::from_now()),
         Err(SubscribeError::TooMany(1))
     ));
     drop(first);
-    assert!(rig.engine.subscribe(Request::from_now()).is_ok());
+    assert!(host.engine.subscribe(Request::from_now()).is_ok());
 }

@@ -21,8 +21,8 @@ fn failure(feed: &mut Subscription) -> StoreError {
 
 #[test]
 fn an_error_or_a_panic_ends_the_stream_and_the_thread_lives_on() {
-    let (rig, _background) = Rig::on_disk(tiny(2), |rig| rig.fill(0, 3, 1));
-    let rig = Rig::threaded_on(rig.store.clone(), tiny(2).backfill_threads(1));
+    let (host, _background) = TestHost::on_disk(tiny(2), |host| host.fill(0, 3, 1));
+    let host = TestHost::threaded_on(host.store.clone(), tiny(2).backfill_threads(1));
     let cases = [
         (Call::View, Fault::Error, "the store failed: no View today"),
         (Call::View, Fault::Panic, "the store panicked: View blew up"),
@@ -30,23 +30,23 @@ fn an_error_or_a_panic_ends_the_stream_and_the_thread_lives_on() {
         (Call::Scan, Fault::Panic, "the store panicked: Scan blew up"),
     ];
     for (seqno, (call, fault, message)) in (1..).zip(cases) {
-        let mut feed = rig.subscribe(
-            rig.subscribe(Request::from_now().partitions([1]))
+        let mut feed = host.subscribe(
+            host.subscribe(Request::from_now().partitions([1]))
                 .positions(),
         );
-        rig.store.inject(call, fault);
+        host.store.inject(call, fault);
         assert_eq!(failure(&mut feed).to_string(), message);
-        rig.store.heal();
-        assert_eq!(rig.store.seen().open_views, 0);
+        host.store.heal();
+        assert_eq!(host.store.seen().open_views, 0);
 
-        let mut mirror = Mirror::default();
-        rig.fill(1, seqno, 1);
-        mirror.follow(&mut feed, |mirror| mirror.seqno(1) == seqno);
-        assert_eq!(mirror.changes, 1, "the other stream goes on");
-        mirror.follow(&mut rig.subscribe(feed.positions()), |mirror| {
-            mirror.seqno(0) == 3
+        let mut checker = Checker::default();
+        host.fill(1, seqno, 1);
+        checker.follow(&mut feed, |checker| checker.seqno(1) == seqno);
+        assert_eq!(checker.changes, 1, "the other stream goes on");
+        checker.follow(&mut host.subscribe(feed.positions()), |checker| {
+            checker.seqno(0) == 3
         });
-        assert_eq!(mirror.changes, 4, "and a new subscription gets the rest");
+        assert_eq!(checker.changes, 4, "and a new subscription gets the rest");
     }
 }
 
@@ -54,7 +54,7 @@ fn an_error_or_a_panic_ends_the_stream_and_the_thread_lives_on() {
 fn a_store_that_fails_at_open_is_an_error() {
     for call in [Call::Load, Call::Sync, Call::View, Call::Save] {
         for fault in [Fault::Error, Fault::Panic] {
-            let store = Probe::default();
+            let store = SpyStore::default();
             store.inject(call, fault);
             assert!(
                 matches!(Engine::open(store, tiny(1)), Err(OpenError::Store(_))),
@@ -66,8 +66,8 @@ fn a_store_that_fails_at_open_is_an_error() {
 
 #[test]
 fn a_stream_does_not_wait_for_a_stepper_that_is_gone() {
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 9, 250));
-    let mut feed = rig.subscribe(Request::from_start());
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| host.fill(0, 9, 250));
+    let mut feed = host.subscribe(Request::from_start());
     next_batch(&mut feed, &mut background.stepper());
     assert!(matches!(
         feed.try_recv(),
@@ -164,15 +164,15 @@ fn a_scan_that_breaks_its_contract_delivers_nothing() {
 
 #[test]
 fn a_change_that_was_published_and_never_committed_is_not_passed_over() {
-    let rig = Rig::threaded(tiny(1));
-    rig.put("committed", [0; 5000]);
-    let partition = rig.partition(0);
+    let host = TestHost::threaded(tiny(1));
+    host.put("committed", [0; 5000]);
+    let partition = host.partition(0);
     let mut transaction = partition.begin().unwrap();
     transaction
         .put(b"too large for memory", &[0; 5000])
         .unwrap();
     transaction.publish(seqfeed::Durability::Synced);
-    let cause = failure(&mut rig.subscribe(Request::from_start())).to_string();
+    let cause = failure(&mut host.subscribe(Request::from_start())).to_string();
     assert!(
         cause.ends_with("seqno 2 was published, but a later view ends at 1"),
         "{cause}"

@@ -13,19 +13,19 @@ use crate::support::*;
 #[test]
 fn mb_54591_a_write_needs_no_later_one_to_push_it_out() {
     const WRITES: u64 = 20_000;
-    let rig = Rig::threaded(Config::new().look_interval(Duration::ZERO));
-    let mut feed = rig.subscribe(Request::from_start());
+    let host = TestHost::threaded(Config::new().look_interval(Duration::ZERO));
+    let mut feed = host.subscribe(Request::from_start());
     let (taken, takings) = mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(move || {
-            let mut mirror = Mirror::default();
+            let mut checker = Checker::default();
             for seqno in 1..=WRITES {
-                mirror.follow(&mut feed, |mirror| mirror.seqno(0) == seqno);
+                checker.follow(&mut feed, |checker| checker.seqno(0) == seqno);
                 taken.send(seqno).unwrap();
             }
         });
         for seqno in 1..=WRITES {
-            rig.put("k", "v");
+            host.put("k", "v");
             assert_eq!(takings.recv_timeout(DEADLINE), Ok(seqno));
         }
     });
@@ -35,24 +35,24 @@ fn mb_54591_a_write_needs_no_later_one_to_push_it_out() {
 fn mb_20751_close_races_with_readers_that_leave() {
     within_deadline(|| {
         for _ in 0..200 {
-            let (rig, start) = (Rig::threaded(Config::new()), Barrier::new(5));
+            let (host, start) = (TestHost::threaded(Config::new()), Barrier::new(5));
             thread::scope(|scope| {
                 for leaves in [true, true, false, false] {
-                    let (mut feed, start) = (rig.subscribe(Request::from_now()), &start);
+                    let (mut feed, start) = (host.subscribe(Request::from_now()), &start);
                     scope.spawn(move || {
                         assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
                         start.wait();
                         if !leaves {
-                            let mut mirror = Mirror::default();
-                            mirror.follow(&mut feed, |_| false);
-                            assert_eq!(mirror.ends, [(0, EndReason::Closed)]);
+                            let mut checker = Checker::default();
+                            checker.follow(&mut feed, |_| false);
+                            assert_eq!(checker.ends, [(0, EndReason::Closed)]);
                         }
                     });
                 }
                 start.wait();
-                rig.engine.close();
+                host.engine.close();
             });
-            assert_eq!(rig.engine.stats().subscriptions, 0);
+            assert_eq!(host.engine.stats().subscriptions, 0);
         }
     });
 }
@@ -60,100 +60,100 @@ fn mb_20751_close_races_with_readers_that_leave() {
 #[test]
 fn badger_1749_a_reader_that_stops_and_leaves_holds_up_nobody() {
     within_deadline(|| {
-        let rig = Rig::threaded(tiny(1));
-        let mut stopped = rig.subscribe(Request::from_start());
-        let mut second = rig.subscribe(Request::from_start());
-        rig.put("first", "v");
+        let host = TestHost::threaded(tiny(1));
+        let mut stopped = host.subscribe(Request::from_start());
+        let mut second = host.subscribe(Request::from_start());
+        host.put("first", "v");
         let held = stopped.recv().unwrap();
         let reader = thread::spawn(move || {
-            let mut mirror = Mirror::default();
-            mirror.follow(&mut second, |mirror| mirror.seqno(0) == 2002);
-            mirror
+            let mut checker = Checker::default();
+            checker.follow(&mut second, |checker| checker.seqno(0) == 2002);
+            checker
         });
-        rig.fill(0, 2001, 100);
+        host.fill(0, 2001, 100);
         drop((stopped, held));
-        rig.put("last", "v");
-        let mirror = reader.join().unwrap();
-        assert_eq!((mirror.changes, &mirror.state), (2002, &rig.state()));
-        assert_eq!(rig.engine.stats().pinned_bytes, 0);
+        host.put("last", "v");
+        let checker = reader.join().unwrap();
+        assert_eq!((checker.changes, &checker.state), (2002, &host.state()));
+        assert_eq!(host.engine.stats().pinned_bytes, 0);
     });
 }
 
 #[test]
 fn mb_24151_a_partition_is_deleted_under_a_backfill() {
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 4, 150));
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| host.fill(0, 4, 150));
     let mut stepper = background.stepper();
-    rig.fill(0, 5, 150);
-    let mut feed = rig.subscribe(Request::from_start().partitions([0]));
+    host.fill(0, 5, 150);
+    let mut feed = host.subscribe(Request::from_start().partitions([0]));
     assert_eq!(seqnos(&next_batch(&mut feed, &mut stepper)), [1, 2]);
-    assert_eq!(rig.store.seen().open_views, 1);
-    assert_eq!(rig.engine.stats().log_bytes, 1024);
+    assert_eq!(host.store.seen().open_views, 1);
+    assert_eq!(host.engine.stats().log_bytes, 1024);
 
-    rig.engine.delete_partition(0).unwrap();
+    host.engine.delete_partition(0).unwrap();
     while stepper.step(still_time()) {}
-    assert_eq!(rig.store.seen().open_views, 0);
-    assert_eq!(rig.engine.stats().log_bytes, 0);
+    assert_eq!(host.store.seen().open_views, 0);
+    assert_eq!(host.engine.stats().log_bytes, 0);
     assert_eq!(transcript(&mut feed, &mut stepper), "end Deleted");
     assert!(matches!(feed.try_recv(), Ok(None)));
 }
 
 #[test]
 fn mb_37150_memory_is_freed_between_a_backfill_and_the_return_to_it() {
-    let (rig, mut background) = Rig::on_disk(tiny(2), |rig| rig.fill(0, 3, 10));
+    let (host, mut background) = TestHost::on_disk(tiny(2), |host| host.fill(0, 3, 10));
     let mut stepper = background.stepper();
-    let mut feed = rig.subscribe(Request::from_start().partitions([0]));
+    let mut feed = host.subscribe(Request::from_start().partitions([0]));
     assert_eq!(seqnos(&next_batch(&mut feed, &mut stepper)), [1, 2, 3]);
-    rig.fill(0, 5, 10);
-    rig.fill(1, 100, 500);
-    rig.fill(0, 6, 10);
+    host.fill(0, 5, 10);
+    host.fill(1, 100, 500);
+    host.fill(0, 6, 10);
     assert_eq!(transcript(&mut feed, &mut stepper), "4 5 6");
-    assert_eq!(rig.engine.stats().backfills, 2);
+    assert_eq!(host.engine.stats().backfills, 2);
 }
 
 #[test]
 fn mb_29480_a_purge_between_the_request_and_the_scan() {
     let mut at_two = None;
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| {
-        rig.put("a", "1");
-        rig.put("b", "2");
-        at_two = Some(rig.now());
-        rig.delete("a");
-        rig.put("c", "4");
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| {
+        host.put("a", "1");
+        host.put("b", "2");
+        at_two = Some(host.now());
+        host.delete("a");
+        host.put("c", "4");
     });
-    let mut feed = rig.subscribe(at_two.unwrap());
+    let mut feed = host.subscribe(at_two.unwrap());
     assert!(
         matches!(feed.try_recv(), Err(TryRecvError::Empty)),
         "accepted"
     );
-    assert_eq!(rig.engine.purge(0, Seqno(3)).unwrap(), Seqno(3));
+    assert_eq!(host.engine.purge(0, Seqno(3)).unwrap(), Seqno(3));
     let events = transcript(&mut feed, &mut background.stepper());
     assert_eq!(events, "rollback 0");
 }
 
 #[test]
 fn mb_29480_a_purge_while_a_reader_is_falling_behind() {
-    let (rig, mut background) = Rig::stepped(tiny(1));
+    let (host, mut background) = TestHost::stepped(tiny(1));
     let mut stepper = background.stepper();
-    let mut feed = rig.subscribe(Request::from_start());
-    rig.put("a", "1");
-    rig.put("b", "2");
+    let mut feed = host.subscribe(Request::from_start());
+    host.put("a", "1");
+    host.put("b", "2");
     assert_eq!(transcript(&mut feed, &mut stepper), "1 2");
-    rig.delete("a");
-    rig.fill(0, 50, 500);
-    rig.engine.purge(0, Seqno(3)).unwrap();
+    host.delete("a");
+    host.fill(0, 50, 500);
+    host.engine.purge(0, Seqno(3)).unwrap();
     assert_eq!(transcript(&mut feed, &mut stepper), "rollback 0");
 }
 
 #[test]
 fn mb_13386_a_stream_ends_at_a_seqno_that_was_purged() {
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| {
-        rig.put("a", "1");
-        rig.put("b", "2");
-        rig.delete("b");
-        rig.engine.purge(0, Seqno::MAX).unwrap();
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| {
+        host.put("a", "1");
+        host.put("b", "2");
+        host.delete("b");
+        host.engine.purge(0, Seqno::MAX).unwrap();
     });
     let mut stepper = background.stepper();
-    let mut feed = rig.subscribe(until(Request::from_start(), 3));
+    let mut feed = host.subscribe(until(Request::from_start(), 3));
     let batch = next_batch(&mut feed, &mut stepper);
     assert_eq!(
         (seqnos(&batch), batch.position().seqno()),
@@ -165,16 +165,16 @@ fn mb_13386_a_stream_ends_at_a_seqno_that_was_purged() {
 #[test]
 fn etcd_18089_either_side_of_the_purge_seqno() {
     let mut positions = Vec::new();
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| {
-        rig.put("k", "1");
-        positions.push(rig.now());
-        rig.delete("k");
-        positions.push(rig.now());
-        rig.put("j", "3");
-        rig.engine.purge(0, Seqno(2)).unwrap();
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| {
+        host.put("k", "1");
+        positions.push(host.now());
+        host.delete("k");
+        positions.push(host.now());
+        host.put("j", "3");
+        host.engine.purge(0, Seqno(2)).unwrap();
     });
     let mut stepper = background.stepper();
-    let ask = |position| transcript(&mut rig.subscribe(position), &mut stepper);
+    let ask = |position| transcript(&mut host.subscribe(position), &mut stepper);
     assert_eq!(
         Vec::from_iter(positions.into_iter().map(ask)),
         ["rollback 0", "3"]
@@ -183,34 +183,37 @@ fn etcd_18089_either_side_of_the_purge_seqno() {
 
 #[test]
 fn rust_rocksdb_771_no_change_is_skipped_on_the_guess_that_it_was_seen() {
-    let (rig, mut background) = Rig::stepped(tiny(1));
-    let at_zero = rig.now();
-    rig.put("a", "1");
-    let at_one = rig.now();
-    rig.put("b", "2");
-    let mut feed = rig.subscribe(at_zero.clone());
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    let at_zero = host.now();
+    host.put("a", "1");
+    let at_one = host.now();
+    host.put("b", "2");
+    let mut feed = host.subscribe(at_zero.clone());
     assert_eq!(transcript(&mut feed, &mut background.stepper()), "1 2");
 
-    rig.put("a", "3");
-    let (rig, mut background) = Rig::stepped_on(rig.store.clone(), tiny(1));
+    host.put("a", "3");
+    let (host, mut background) = TestHost::stepped_on(host.store.clone(), tiny(1));
     let mut stepper = background.stepper();
-    assert_eq!(transcript(&mut rig.subscribe(at_zero), &mut stepper), "2 3");
-    assert_eq!(transcript(&mut rig.subscribe(at_one), &mut stepper), "2 3");
+    assert_eq!(
+        transcript(&mut host.subscribe(at_zero), &mut stepper),
+        "2 3"
+    );
+    assert_eq!(transcript(&mut host.subscribe(at_one), &mut stepper), "2 3");
 }
 
 #[test]
 fn mb_11085_seqnos_are_used_again_after_a_crash() {
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 3, 1));
-    let mut feed = rig.subscribe(Request::from_start().include_buffered());
-    let mut mirror = Mirror::default();
-    rig.write(0, &[Edit::put(b"x", b"4")], Durability::Buffered);
-    rig.write(0, &[Edit::put(b"y", b"5")], Durability::Buffered);
-    mirror.drain(&mut feed, &mut background.stepper());
-    assert_eq!(mirror.seqno(0), 5);
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| host.fill(0, 3, 1));
+    let mut feed = host.subscribe(Request::from_start().include_buffered());
+    let mut checker = Checker::default();
+    host.write(0, &[Edit::put(b"x", b"4")], Durability::Buffered);
+    host.write(0, &[Edit::put(b"y", b"5")], Durability::Buffered);
+    checker.drain(&mut feed, &mut background.stepper());
+    assert_eq!(checker.seqno(0), 5);
 
-    let (rig, mut background) = Rig::stepped_on(rig.store.after_crash(), tiny(1));
-    rig.fill(0, 6, 1);
-    let mut feed = rig.subscribe(mirror.positions);
+    let (host, mut background) = TestHost::stepped_on(host.store.after_crash(), tiny(1));
+    host.fill(0, 6, 1);
+    let mut feed = host.subscribe(checker.positions);
     let events = transcript(&mut feed, &mut background.stepper());
     assert_eq!(events, "rollback 3");
 }
@@ -219,23 +222,23 @@ fn mb_11085_seqnos_are_used_again_after_a_crash() {
 fn mb_9897_a_reader_stalls_in_a_snapshot_while_twenty_budgets_are_written() {
     const BUDGET: u64 = 1 << 20;
     let config = Config::new().memory_budget_bytes(BUDGET as usize);
-    let (rig, mut background) = Rig::on_disk(config, |rig| rig.fill(0, 100, 1000));
+    let (host, mut background) = TestHost::on_disk(config, |host| host.fill(0, 100, 1000));
     let mut stepper = background.stepper();
-    let [mut quick, mut slow] = [(); 2].map(|()| rig.subscribe(Request::from_start()));
-    let (mut quick_mirror, mut slow_mirror) = (Mirror::default(), Mirror::default());
+    let [mut quick, mut slow] = [(); 2].map(|()| host.subscribe(Request::from_start()));
+    let (mut quick_mirror, mut slow_mirror) = (Checker::default(), Checker::default());
     quick_mirror.drain(&mut quick, &mut stepper);
     slow_mirror.apply(&next_batch(&mut slow, &mut stepper));
     assert!(!slow_mirror.positions.get(0).unwrap().is_consistent());
 
     for through in (200..=21_100).step_by(100) {
-        rig.fill(0, through, 1000);
+        host.fill(0, through, 1000);
         while stepper.step(still_time()) {}
         quick_mirror.drain(&mut quick, &mut stepper);
         assert_eq!(quick_mirror.seqno(0), through);
-        assert!(rig.engine.stats().log_bytes <= BUDGET);
+        assert!(host.engine.stats().log_bytes <= BUDGET);
     }
     assert_eq!(
-        rig.engine.stats().backfills,
+        host.engine.stats().backfills,
         2,
         "the quick reader stayed in memory"
     );
@@ -247,38 +250,41 @@ fn mb_9897_a_reader_stalls_in_a_snapshot_while_twenty_budgets_are_written() {
     }
     assert_eq!(consistent_at, [100, 21_100]);
     assert_eq!(slow_mirror.changes, 21_100);
-    assert_eq!(slow_mirror.state, rig.state());
+    assert_eq!(slow_mirror.state, host.state());
     assert_eq!(quick_mirror.state, slow_mirror.state);
 }
 
 #[test]
 fn etcd_22264_a_reader_far_behind_reads_each_change_once() {
-    let (rig, _background) = Rig::on_disk(Config::new(), |rig| rig.fill(0, 20_000, 240));
-    let rig = Arc::new(Rig::threaded_on(rig.store.clone(), Config::new()));
-    let mut feed = rig.subscribe(Request::from_start());
-    let mut mirror = Mirror::default();
+    let (host, _background) = TestHost::on_disk(Config::new(), |host| host.fill(0, 20_000, 240));
+    let host = Arc::new(TestHost::threaded_on(host.store.clone(), Config::new()));
+    let mut feed = host.subscribe(Request::from_start());
+    let mut checker = Checker::default();
 
     // With the scan stuck in the store, writes still go through.
-    rig.store.inject(Call::Scan, Fault::Hang);
+    host.store.inject(Call::Scan, Fault::Hang);
     assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
-    rig.store.wait_until(|seen| seen.hanging == 1);
-    let writer = Arc::clone(&rig);
+    host.store.wait_until(|seen| seen.hanging == 1);
+    let writer = Arc::clone(&host);
     within_deadline(move || writer.fill(0, 20_100, 240));
-    rig.store.heal();
+    host.store.heal();
 
-    while mirror.seqno(0) < 20_000 {
-        let so_far = mirror.changes;
-        mirror.follow(&mut feed, |mirror| mirror.changes > so_far);
+    while checker.seqno(0) < 20_000 {
+        let so_far = checker.changes;
+        checker.follow(&mut feed, |checker| checker.changes > so_far);
         assert!(
-            mirror.changes - so_far <= 1010,
+            checker.changes - so_far <= 1010,
             "a chunk is about 1,000 changes"
         );
-        rig.put("busy", "v");
+        host.put("busy", "v");
     }
-    let high = rig.partition(0).high_seqno().0;
-    mirror.follow(&mut feed, |mirror| mirror.seqno(0) == high);
-    assert_eq!((mirror.changes as u64, &mirror.state), (high, &rig.state()));
-    let scans = rig.store.seen().scans.clone();
+    let high = host.partition(0).high_seqno().0;
+    checker.follow(&mut feed, |checker| checker.seqno(0) == high);
+    assert_eq!(
+        (checker.changes as u64, &checker.state),
+        (high, &host.state())
+    );
+    let scans = host.store.seen().scans.clone();
     assert!(
         scans.is_sorted_by(|a, b| a < b) && scans.len() <= 21,
         "{scans:?}"

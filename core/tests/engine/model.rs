@@ -12,7 +12,7 @@ use crate::support::*;
 const PARTITIONS: u16 = 2;
 
 /// Each partition's contents at the end of every transaction.
-struct History([BTreeMap<u64, State>; PARTITIONS as usize]);
+struct History([BTreeMap<u64, KeyValues>; PARTITIONS as usize]);
 
 impl History {
     fn cut(&mut self, partition: u16, high: u64) {
@@ -38,29 +38,29 @@ impl History {
 struct Subscriber {
     options: fn(Request) -> Request,
     durable_only: bool,
-    mirror: Mirror,
+    checker: Checker,
     feed: Option<Subscription>,
     held: Vec<Event>,
 }
 
 impl Subscriber {
     /// Returns false if the subscriber had nothing to read.
-    fn read(&mut self, rig: &Rig, history: &History) -> bool {
-        let request = (self.options)(self.mirror.positions.clone().into());
-        let feed = self.feed.get_or_insert_with(|| rig.subscribe(request));
+    fn read(&mut self, host: &TestHost, history: &History) -> bool {
+        let request = (self.options)(self.checker.positions.clone().into());
+        let feed = self.feed.get_or_insert_with(|| host.subscribe(request));
         let Ok(Some(event)) = feed.try_recv() else {
             return false;
         };
         let Event::Batch(batch) = &event else {
-            self.mirror.handle(feed, event);
+            self.checker.handle(feed, event);
             return true;
         };
-        self.mirror.apply(batch);
+        self.checker.apply(batch);
         let (partition, seqno) = (batch.partition(), batch.position().seqno());
-        assert!(!self.durable_only || seqno <= rig.partition(partition).durable_seqno());
+        assert!(!self.durable_only || seqno <= host.partition(partition).durable_seqno());
         if batch.is_consistent() {
             let held = self
-                .mirror
+                .checker
                 .state
                 .iter()
                 .filter(|(key, _)| key.0 == partition);
@@ -82,7 +82,7 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn write(&mut self, rig: &Rig, id: u16) {
+    fn write(&mut self, host: &TestHost, id: u16) {
         let random = &mut self.random;
         let edits = Vec::from_iter((0..random.usize(1..5)).map(|_| {
             let len = if random.u8(..20) == 0 {
@@ -95,7 +95,7 @@ impl Simulation {
                 (random.u8(..4) > 0).then(|| vec![random.u8(..); len]),
             )
         }));
-        let partition = rig.partition(id);
+        let partition = host.partition(id);
         let Ok(mut transaction) = partition.begin() else {
             return;
         };
@@ -112,7 +112,7 @@ impl Simulation {
         };
         let roll = random.u8(..100);
         if roll >= 6 {
-            rig.store.data.commit(id, &changes, durability);
+            host.store.data.commit(id, &changes, durability);
             self.history.record(id, &edits);
         }
         match roll {
@@ -122,44 +122,44 @@ impl Simulation {
         }
     }
 
-    fn act(&mut self, rig: &Rig, stepper: &mut Stepper<'_>) {
+    fn act(&mut self, host: &TestHost, stepper: &mut Stepper<'_>) {
         let id = self.random.u16(..PARTITIONS);
         let index = self.random.usize(..self.subscribers.len());
         match self.random.u16(..1000) {
-            0..200 => self.write(rig, id),
-            200..620 => _ = self.subscribers[index].read(rig, &self.history),
+            0..200 => self.write(host, id),
+            200..620 => _ = self.subscribers[index].read(host, &self.history),
             620..880 => _ = stepper.step(self.now),
             880..930 => self.subscribers[index].held.clear(),
-            930..965 => sync(rig),
+            930..965 => sync(host),
             965..980 => self.subscribers[index].feed = None,
             980..993 => self.now += Duration::from_secs(61),
             993..999 => {
-                _ = rig.engine.purge(
+                _ = host.engine.purge(
                     id,
-                    Seqno(self.random.u64(..=rig.partition(id).high_seqno().0)),
+                    Seqno(self.random.u64(..=host.partition(id).high_seqno().0)),
                 )
             }
             _ => {
-                if rig.engine.delete_partition(id).is_ok() {
+                if host.engine.delete_partition(id).is_ok() {
                     self.history.cut(id, 0);
-                    rig.engine.create_partition(id).unwrap();
+                    host.engine.create_partition(id).unwrap();
                 }
             }
         }
     }
 
-    fn converge(&mut self, rig: &Rig, stepper: &mut Stepper<'_>) {
-        sync(rig);
+    fn converge(&mut self, host: &TestHost, stepper: &mut Stepper<'_>) {
+        sync(host);
         for subscriber in &mut self.subscribers {
-            while subscriber.read(rig, &self.history) || stepper.step(self.now) {}
-            assert!(subscriber.mirror.state == rig.state());
+            while subscriber.read(host, &self.history) || stepper.step(self.now) {}
+            assert!(subscriber.checker.state == host.state());
         }
     }
 }
 
-fn sync(rig: &Rig) {
-    rig.store.sync().unwrap();
-    for partition in (0..PARTITIONS).map(|id| rig.partition(id)) {
+fn sync(host: &TestHost) {
+    host.store.sync().unwrap();
+    for partition in (0..PARTITIONS).map(|id| host.partition(id)) {
         partition.sync_point().mark_durable();
     }
 }
@@ -169,13 +169,13 @@ fn run(seed: u64) -> [u64; 3] {
     let subscriber = |options, durable_only| Subscriber {
         options,
         durable_only,
-        mirror: Mirror::default(),
+        checker: Checker::default(),
         feed: None,
         held: Vec::new(),
     };
     let mut run = Simulation {
         random: Rng::with_seed(seed),
-        history: History([(); 2].map(|()| BTreeMap::from([(0, State::new())]))),
+        history: History([(); 2].map(|()| BTreeMap::from([(0, KeyValues::new())]))),
         subscribers: vec![
             subscriber(|request| request, true),
             subscriber(Request::latest_only, true),
@@ -183,29 +183,29 @@ fn run(seed: u64) -> [u64; 3] {
         ],
         now: Instant::now(),
     };
-    let (mut store, mut reached) = (Probe::default(), [0; 3]);
+    let (mut store, mut reached) = (SpyStore::default(), [0; 3]);
     for _restart in 0..4 {
         let config = Config::new()
             .partitions(PARTITIONS)
             .seed(run.random.u64(..));
         let config = config.memory_budget_bytes(4096 << run.random.u8(..5));
-        let (rig, mut background) = Rig::stepped_on(store, config);
+        let (host, mut background) = TestHost::stepped_on(store, config);
         let mut stepper = background.stepper();
-        (0..PARTITIONS).for_each(|id| run.history.cut(id, rig.partition(id).high_seqno().0));
-        (0..600).for_each(|_| run.act(&rig, &mut stepper));
+        (0..PARTITIONS).for_each(|id| run.history.cut(id, host.partition(id).high_seqno().0));
+        (0..600).for_each(|_| run.act(&host, &mut stepper));
         if run.random.bool() {
-            run.converge(&rig, &mut stepper);
+            run.converge(&host, &mut stepper);
         }
         run.subscribers
             .iter_mut()
             .for_each(|subscriber| subscriber.feed = None);
-        let stats = rig.engine.stats();
+        let stats = host.engine.stats();
         reached = [
             reached[0] + stats.backfills,
             reached[1] + stats.holes,
             reached[2] + stats.rollbacks,
         ];
-        store = rig.store.after_crash();
+        store = host.store.after_crash();
     }
     reached
 }

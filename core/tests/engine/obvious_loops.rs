@@ -29,33 +29,33 @@ fn ends(feed: &mut Subscription) -> Vec<EndReason> {
 }
 
 /// Partition `n` has `10 * n` changes, and most of them are no longer in memory.
-fn uneven() -> Rig {
-    let rig = Rig::threaded(tiny(4));
-    (0..4).for_each(|id| rig.fill(id, 10 * u64::from(id), 200));
-    rig
+fn uneven() -> TestHost {
+    let host = TestHost::threaded(tiny(4));
+    (0..4).for_each(|id| host.fill(id, 10 * u64::from(id), 200));
+    host
 }
 
 #[test]
 fn no_end_comes_before_the_last_batch_of_any_partition() {
-    let rig = uneven();
-    let mut feed = rig.subscribe(Request::from_start().until_now());
+    let host = uneven();
+    let mut feed = host.subscribe(Request::from_start().until_now());
     assert_eq!(count(&mut feed).unwrap(), 60);
     assert_eq!(ends(&mut feed), [EndReason::Reached; 3]);
 }
 
 #[test]
 fn an_end_does_not_wait_for_streams_that_have_none() {
-    let rig = uneven();
-    let mut feed = rig.subscribe(Request::from_start().until(1, Seqno(10)));
+    let host = uneven();
+    let mut feed = host.subscribe(Request::from_start().until(1, Seqno(10)));
     count(&mut feed).unwrap();
     assert_eq!(feed.position(1).unwrap().seqno(), Seqno(10));
 }
 
 #[test]
 fn a_rollback_that_is_ignored_fails_every_read_until_it_is_answered() {
-    let (rig, other) = (uneven(), Rig::threaded(tiny(1)));
+    let (host, other) = (uneven(), TestHost::threaded(tiny(1)));
     other.put("k", "v");
-    let mut feed = rig.subscribe(Request::from_positions(other.now()).until_now());
+    let mut feed = host.subscribe(Request::from_positions(other.now()).until_now());
     let Ok(Some(Event::Rollback(rollback))) = feed.recv() else {
         panic!("a rollback comes first");
     };
@@ -69,9 +69,9 @@ fn a_rollback_that_is_ignored_fails_every_read_until_it_is_answered() {
 #[test]
 fn a_close_is_an_error_for_a_stream_that_had_more_to_give() {
     for request in [Request::from_start().until_now(), Request::from_start()] {
-        let (rig, _background) = Rig::on_disk(tiny(2), |rig| rig.fill(1, 10, 200));
-        let mut feed = rig.subscribe(request);
-        rig.engine.close();
+        let (host, _background) = TestHost::on_disk(tiny(2), |host| host.fill(1, 10, 200));
+        let mut feed = host.subscribe(request);
+        host.engine.close();
         let error = count(&mut feed).unwrap_err();
         assert!(matches!(error, RecvError::Closed { partition: 1, .. }));
         assert_eq!(ends(&mut feed).len(), 1);
@@ -80,10 +80,10 @@ fn a_close_is_an_error_for_a_stream_that_had_more_to_give() {
 
 #[test]
 fn a_close_ends_streams_that_have_caught_up_after_the_last_batch() {
-    let rig = Rig::threaded(Config::new().partitions(2));
-    let mut feed = rig.subscribe(Request::from_start());
-    rig.fill(1, 5, 1);
-    rig.engine.close();
+    let host = TestHost::threaded(Config::new().partitions(2));
+    let mut feed = host.subscribe(Request::from_start());
+    host.fill(1, 5, 1);
+    host.engine.close();
     assert_eq!(count(&mut feed).unwrap(), 5);
     assert_eq!(ends(&mut feed), [EndReason::Closed]);
 }
@@ -91,24 +91,24 @@ fn a_close_ends_streams_that_have_caught_up_after_the_last_batch() {
 #[test]
 fn until_now_covers_buffered_commits_and_has_them_synced() {
     for value_bytes in [1, 5000] {
-        let (rig, mut background) = Rig::stepped(tiny(1));
+        let (host, mut background) = TestHost::stepped(tiny(1));
         let edit = [Edit::put(b"k", &[0; 5000][..value_bytes])];
-        rig.write(0, &edit, Durability::Buffered);
-        let mut feed = rig.subscribe(Request::from_start().until_now());
+        host.write(0, &edit, Durability::Buffered);
+        let mut feed = host.subscribe(Request::from_start().until_now());
         let events = transcript(&mut feed, &mut background.stepper());
         assert_eq!(events, "1 | end Reached");
-        assert_eq!(rig.store.after_crash().state(&rig.engine).len(), 1);
+        assert_eq!(host.store.after_crash().state(&host.engine).len(), 1);
     }
 }
 
 #[test]
 fn until_now_goes_on_when_its_view_has_a_commit_that_is_published_later() {
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 1, 1));
-    let (mut stepper, partition) = (background.stepper(), rig.partition(0));
-    let mut feed = rig.subscribe(Request::from_start().until_now());
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| host.fill(0, 1, 1));
+    let (mut stepper, partition) = (background.stepper(), host.partition(0));
+    let mut feed = host.subscribe(Request::from_start().until_now());
     let mut txn = partition.begin().unwrap();
     let change = Edit::put(b"late", b"v").at(txn.put(b"late", b"v").unwrap());
-    rig.store.data.commit(0, &[change], Durability::Buffered);
+    host.store.data.commit(0, &[change], Durability::Buffered);
     assert_eq!(transcript(&mut feed, &mut stepper), "");
 
     txn.publish(Durability::Buffered);
@@ -118,11 +118,11 @@ fn until_now_goes_on_when_its_view_has_a_commit_that_is_published_later() {
 #[test]
 fn a_deleted_partition_is_an_error_only_for_a_reader_that_ignores_it() {
     for reads_the_reason in [false, true] {
-        let rig = Rig::threaded(Config::new());
-        rig.put("k", "v");
-        let mut feed = rig.subscribe(Request::from_start());
+        let host = TestHost::threaded(Config::new());
+        host.put("k", "v");
+        let mut feed = host.subscribe(Request::from_start());
         assert!(matches!(feed.recv(), Ok(Some(Event::Batch(_)))));
-        rig.engine.delete_partition(0).unwrap();
+        host.engine.delete_partition(0).unwrap();
         let Ok(Some(Event::End(end))) = feed.recv() else {
             panic!("the stream ends");
         };
@@ -130,7 +130,7 @@ fn a_deleted_partition_is_an_error_only_for_a_reader_that_ignores_it() {
             assert_eq!(end.reason(), EndReason::Deleted);
         }
         drop(end);
-        rig.engine.close();
+        host.engine.close();
         match feed.recv() {
             Err(RecvError::Deleted { partition: 0, .. }) => assert!(!reads_the_reason),
             other => assert!(reads_the_reason && other.unwrap().is_none()),
@@ -139,18 +139,18 @@ fn a_deleted_partition_is_an_error_only_for_a_reader_that_ignores_it() {
 }
 
 /// Creates collection 8, writes three keys to it, and drops it.
-fn drop_a_collection(rig: &Rig) {
-    rig.engine.create_collection(8, "gone").unwrap();
+fn drop_a_collection(host: &TestHost) {
+    host.engine.create_collection(8, "gone").unwrap();
     let edits = [b"1", b"2", b"3"].map(|key| in_collection(8, Edit::put(key, b"v")));
-    rig.write(0, &edits, Durability::Synced);
-    rig.engine.drop_collection(8).unwrap();
+    host.write(0, &edits, Durability::Synced);
+    host.engine.drop_collection(8).unwrap();
 }
 
 #[test]
 fn a_drop_that_is_ignored_is_an_error() {
-    let rig = Rig::threaded(Config::new());
-    drop_a_collection(&rig);
-    let mut feed = rig.subscribe(Request::from_start().until_now());
+    let host = TestHost::threaded(Config::new());
+    drop_a_collection(&host);
+    let mut feed = host.subscribe(Request::from_start().until_now());
     let error = count(&mut feed).unwrap_err();
     assert!(matches!(
         error,
@@ -165,40 +165,40 @@ fn a_drop_that_is_ignored_is_an_error() {
 
 #[test]
 fn a_drop_is_no_error_if_it_is_read_later_or_the_reader_has_none_of_its_keys() {
-    let (rig, mut background) = Rig::on_disk(Config::new(), drop_a_collection);
-    let mut feed = rig.subscribe(Request::from_start().until_now());
+    let (host, mut background) = TestHost::on_disk(Config::new(), drop_a_collection);
+    let mut feed = host.subscribe(Request::from_start().until_now());
     let events = transcript(&mut feed, &mut background.stepper());
     assert_eq!(events, "to 5 | end Reached");
 
-    let rig = Rig::threaded(Config::new());
-    drop_a_collection(&rig);
-    let mut feed = rig.subscribe(Request::from_start().until_now());
+    let host = TestHost::threaded(Config::new());
+    drop_a_collection(&host);
+    let mut feed = host.subscribe(Request::from_start().until_now());
     let batches = Vec::from_iter(feed.batches().map(Result::unwrap));
     let events = (batches.into_iter()).map(|batch| batch.collection_changes().count());
     assert_eq!(events.sum::<usize>(), 2);
     assert!(feed.recv().unwrap().is_none());
 
-    let mut elsewhere = rig.subscribe(Request::from_start().collections([0]).until_now());
+    let mut elsewhere = host.subscribe(Request::from_start().collections([0]).until_now());
     assert_eq!(count(&mut elsewhere).unwrap(), 0);
 }
 
 /// Checks each batch's seqnos, or the error's text, from the iterator and from the stream.
-fn assert_batches(subscribe: impl Fn() -> (Rig, Subscription), expected: &[&str]) {
+fn assert_batches(subscribe: impl Fn() -> (TestHost, Subscription), expected: &[&str]) {
     let describe = |item: Result<seqfeed::Batch, RecvError>| match item {
         Ok(batch) => format!("{:?}", seqnos(&batch)),
         Err(error) => error.to_string(),
     };
-    let (_rig, mut feed) = subscribe();
+    let (_host, mut feed) = subscribe();
     assert_eq!(Vec::from_iter(feed.batches().map(describe)), expected);
 
-    let (_rig, mut feed) = subscribe();
-    let (mut stream, (bell, waker)) = (feed.batch_stream(), Bell::new());
+    let (_host, mut feed) = subscribe();
+    let (mut stream, (wakes, waker)) = (feed.batch_stream(), WakeCounter::new());
     let next = || {
         loop {
-            let rings = bell.rings();
+            let before = wakes.count();
             match Pin::new(&mut stream).poll_next(&mut Context::from_waker(&waker)) {
                 Poll::Ready(item) => return item,
-                Poll::Pending => bell.wait_for_more_than(rings),
+                Poll::Pending => wakes.wait_for_more_than(before),
             }
         }
     };
@@ -210,32 +210,32 @@ fn assert_batches(subscribe: impl Fn() -> (Rig, Subscription), expected: &[&str]
 
 #[test]
 fn batches_end_at_the_end_or_with_their_first_error() {
-    let with = |request: Request, then: fn(&Rig)| {
+    let with = |request: Request, then: fn(&TestHost)| {
         move || {
-            let rig = Rig::threaded(Config::new().partitions(2));
-            rig.put_in(1, "k", "v");
-            let feed = rig.subscribe(request.clone());
-            then(&rig);
-            (rig, feed)
+            let host = TestHost::threaded(Config::new().partitions(2));
+            host.put_in(1, "k", "v");
+            let feed = host.subscribe(request.clone());
+            then(&host);
+            (host, feed)
         }
     };
     assert_batches(with(Request::from_start().until_now(), |_| ()), &["[1]"]);
     assert_batches(
-        with(Request::from_start(), |rig| {
-            rig.engine.delete_partition(1).unwrap()
+        with(Request::from_start(), |host| {
+            host.engine.delete_partition(1).unwrap()
         }),
         &["partition 1 was deleted; discard what came from it"],
     );
     assert_batches(
-        with(Request::from_start().until(1, Seqno(2)), |rig| {
-            rig.engine.close()
+        with(Request::from_start().until(1, Seqno(2)), |host| {
+            host.engine.close()
         }),
         &[
             "[1]",
             "the engine was closed before all of partition 1 had been read",
         ],
     );
-    let stranger = Rig::threaded(Config::new());
+    let stranger = TestHost::threaded(Config::new());
     stranger.put("k", "v");
     assert_batches(
         with(stranger.now().into(), |_| ()),
@@ -245,42 +245,42 @@ fn batches_end_at_the_end_or_with_their_first_error() {
 
 #[test]
 fn a_batch_says_if_it_may_lack_versions() {
-    let twice = |rig: &Rig| _ = [rig.put("k", "1"), rig.put("k", "2")];
-    let first_batch = |rig: &Rig, request| {
-        let batch = rig.subscribe(request).batches().next().unwrap().unwrap();
+    let twice = |host: &TestHost| _ = [host.put("k", "1"), host.put("k", "2")];
+    let first_batch = |host: &TestHost, request| {
+        let batch = host.subscribe(request).batches().next().unwrap().unwrap();
         (seqnos(&batch), batch.is_compacted())
     };
-    let rig = Rig::threaded(Config::new());
-    twice(&rig);
+    let host = TestHost::threaded(Config::new());
+    twice(&host);
     assert_eq!(
-        first_batch(&rig, Request::from_start()),
+        first_batch(&host, Request::from_start()),
         (vec![1, 2], false)
     );
     let latest = Request::from_start().latest_only();
-    assert_eq!(first_batch(&rig, latest), (vec![2], true));
+    assert_eq!(first_batch(&host, latest), (vec![2], true));
 
-    let rig = Rig::threaded_on(rig.store.after_crash(), Config::new());
-    assert_eq!(first_batch(&rig, Request::from_start()), (vec![2], true));
-    let now = rig.now();
-    twice(&rig);
-    assert_eq!(first_batch(&rig, now.into()), (vec![3, 4], false));
+    let host = TestHost::threaded_on(host.store.after_crash(), Config::new());
+    assert_eq!(first_batch(&host, Request::from_start()), (vec![2], true));
+    let now = host.now();
+    twice(&host);
+    assert_eq!(first_batch(&host, now.into()), (vec![3, 4], false));
 }
 
 #[test]
 fn a_busy_stream_lets_other_tasks_run() {
-    let rig = Rig::threaded(Config::new().partitions(64));
-    (0..64).for_each(|id| rig.fill(id, 1, 1));
-    let (mut feed, (bell, waker)) = (rig.subscribe(Request::from_start()), Bell::new());
+    let host = TestHost::threaded(Config::new().partitions(64));
+    (0..64).for_each(|id| host.fill(id, 1, 1));
+    let (mut feed, (wakes, waker)) = (host.subscribe(Request::from_start()), WakeCounter::new());
     let mut poll = || Pin::new(&mut feed).poll_next(&mut Context::from_waker(&waker));
     let turn = std::iter::repeat_with(&mut poll).take_while(Poll::is_ready);
-    assert_eq!((turn.count(), bell.rings()), (8, 1));
+    assert_eq!((turn.count(), wakes.count()), (8, 1));
     assert!(poll().is_ready());
 }
 
 #[test]
 fn an_error_in_staging_aborts_and_one_in_the_commit_starts_recovery() {
-    let (rig, _background) = Rig::stepped(Config::new());
-    let partition = rig.partition(0);
+    let (host, _background) = TestHost::stepped(Config::new());
+    let partition = host.partition(0);
     let run = |fails_in: &str| {
         let fail_if = |step| (fails_in != step).then_some(()).ok_or(step);
         partition.transact::<_, BoxError>(
@@ -292,7 +292,7 @@ fn an_error_in_staging_aborts_and_one_in_the_commit_starts_recovery() {
             },
             |change| {
                 fail_if("the commit")?;
-                rig.store.data.commit(0, &[change], Durability::Synced);
+                host.store.data.commit(0, &[change], Durability::Synced);
                 Ok(Durability::Synced)
             },
         )

@@ -9,56 +9,56 @@ use crate::support::*;
 
 #[test]
 fn a_purge_stops_at_the_watermark() {
-    let (rig, _background) = Rig::stepped(tiny(1));
-    rig.delete("a");
-    rig.write(0, &[Edit::expire(b"b")], Durability::Buffered);
-    assert_eq!(rig.engine.purge(0, Seqno::MAX).unwrap(), Seqno(1));
-    rig.partition(0).sync_point().mark_durable();
-    assert_eq!(rig.engine.purge(0, Seqno::MAX).unwrap(), Seqno(2));
+    let (host, _background) = TestHost::stepped(tiny(1));
+    host.delete("a");
+    host.write(0, &[Edit::expire(b"b")], Durability::Buffered);
+    assert_eq!(host.engine.purge(0, Seqno::MAX).unwrap(), Seqno(1));
+    host.partition(0).sync_point().mark_durable();
+    assert_eq!(host.engine.purge(0, Seqno::MAX).unwrap(), Seqno(2));
 }
 
 #[test]
 fn a_reader_in_memory_is_not_troubled_by_a_purge() {
-    let (rig, mut background) = Rig::stepped(tiny(1));
-    rig.put("a", "1");
-    let mut feed = rig.subscribe(Request::from_now());
-    rig.delete("a");
-    rig.engine.purge(0, Seqno::MAX).unwrap();
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    host.put("a", "1");
+    let mut feed = host.subscribe(Request::from_now());
+    host.delete("a");
+    host.engine.purge(0, Seqno::MAX).unwrap();
     assert_eq!(transcript(&mut feed, &mut background.stepper()), "2");
 }
 
 #[test]
 fn a_purge_that_the_store_made_by_itself_is_found_in_the_view() {
-    let (rig, mut background) = Rig::stepped(tiny(1));
-    rig.put("a", "1");
-    let saved = rig.now();
-    rig.delete("a");
-    rig.fill(0, 50, 500);
-    rig.store.purge(0, Seqno(2)).unwrap();
-    let events = transcript(&mut rig.subscribe(saved), &mut background.stepper());
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    host.put("a", "1");
+    let saved = host.now();
+    host.delete("a");
+    host.fill(0, 50, 500);
+    host.store.purge(0, Seqno(2)).unwrap();
+    let events = transcript(&mut host.subscribe(saved), &mut background.stepper());
     assert_eq!(events, "rollback 0");
 }
 
 /// Starts a first copy on a view that ends at 21, closes the view, calls `then`, purges and reads
 /// on.
-fn first_copy(then: impl FnOnce(&Rig), resubscribe: bool) -> Mirror {
-    let (rig, mut background) = Rig::on_disk(tiny(1), |rig| {
-        rig.fill(0, 20, 250);
-        rig.delete("fill19");
+fn first_copy(then: impl FnOnce(&TestHost), resubscribe: bool) -> Checker {
+    let (host, mut background) = TestHost::on_disk(tiny(1), |host| {
+        host.fill(0, 20, 250);
+        host.delete("fill19");
     });
     let mut stepper = background.stepper();
-    let (mut feed, mut mirror) = (rig.subscribe(Request::from_start()), Mirror::default());
-    mirror.apply(&next_batch(&mut feed, &mut stepper));
+    let (mut feed, mut checker) = (host.subscribe(Request::from_start()), Checker::default());
+    checker.apply(&next_batch(&mut feed, &mut stepper));
     while stepper.step(still_time()) {}
     stepper.step(Instant::now() + Duration::from_secs(3600));
-    then(&rig);
-    rig.engine.purge(0, Seqno::MAX).unwrap();
+    then(&host);
+    host.engine.purge(0, Seqno::MAX).unwrap();
     if resubscribe {
-        feed = rig.subscribe(mirror.positions.clone());
+        feed = host.subscribe(checker.positions.clone());
     }
-    mirror.drain(&mut feed, &mut stepper);
-    assert_eq!(mirror.state, rig.state());
-    mirror
+    checker.drain(&mut feed, &mut stepper);
+    assert_eq!(checker.state, host.state());
+    checker
 }
 
 #[test]
@@ -71,8 +71,8 @@ fn a_first_copy_outlives_a_purge_of_what_it_never_saw() {
 #[test]
 fn a_first_copy_starts_again_if_a_purge_passes_its_first_view() {
     for resubscribe in [false, true] {
-        let mirror = first_copy(|rig| _ = rig.delete("fill1"), resubscribe);
-        assert_eq!(mirror.rollbacks, [(0, 0)]);
+        let checker = first_copy(|host| _ = host.delete("fill1"), resubscribe);
+        assert_eq!(checker.rollbacks, [(0, 0)]);
     }
 }
 
@@ -81,22 +81,25 @@ fn a_first_copy_starts_again_if_a_purge_passes_its_first_view() {
 #[test]
 fn an_unfinished_first_copy_does_not_go_on_from_memory() {
     let config = tiny(1).memory_budget_bytes(4096);
-    let (rig, mut background) = Rig::on_disk(config, |rig| rig.fill(0, 1, 250));
+    let (host, mut background) = TestHost::on_disk(config, |host| host.fill(0, 1, 250));
     let mut stepper = background.stepper();
-    rig.fill(0, 2, 250);
-    rig.put("k", [0; 700]);
-    rig.put("j", [0; 700]);
-    rig.delete("k");
-    rig.engine.purge(0, Seqno::MAX).unwrap();
-    let mut mirror = Mirror::default();
-    mirror.apply(&next_batch(
-        &mut rig.subscribe(Request::from_start()),
+    host.fill(0, 2, 250);
+    host.put("k", [0; 700]);
+    host.put("j", [0; 700]);
+    host.delete("k");
+    host.engine.purge(0, Seqno::MAX).unwrap();
+    let mut checker = Checker::default();
+    checker.apply(&next_batch(
+        &mut host.subscribe(Request::from_start()),
         &mut stepper,
     ));
 
-    let mut feed = rig.subscribe(mirror.positions.clone());
-    mirror.apply(&next_batch(&mut feed, &mut stepper));
-    rig.fill(0, 50, 500);
-    mirror.drain(&mut feed, &mut stepper);
-    assert_eq!((mirror.rollbacks.len(), &mirror.state), (0, &rig.state()));
+    let mut feed = host.subscribe(checker.positions.clone());
+    checker.apply(&next_batch(&mut feed, &mut stepper));
+    host.fill(0, 50, 500);
+    checker.drain(&mut feed, &mut stepper);
+    assert_eq!(
+        (checker.rollbacks.len(), &checker.state),
+        (0, &host.state())
+    );
 }

@@ -6,12 +6,12 @@ use seqfeed::{AdminError, Durability, Edit, RecvError, Request, Seqno, TryRecvEr
 
 use crate::support::*;
 
-fn drop_transaction(rig: &Rig, committed: bool) {
-    let partition = rig.partition(0);
+fn drop_transaction(host: &TestHost, committed: bool) {
+    let partition = host.partition(0);
     let mut transaction = partition.begin().unwrap();
     let seqno = transaction.put(b"doubtful", b"v").unwrap();
     if committed {
-        rig.store.data.commit(
+        host.store.data.commit(
             0,
             &[Edit::put(b"doubtful", b"v").at(seqno)],
             Durability::Buffered,
@@ -22,13 +22,13 @@ fn drop_transaction(rig: &Rig, committed: bool) {
 #[test]
 fn subscribers_get_the_change_if_and_only_if_the_store_has_it() {
     for committed in [true, false] {
-        let rig = Rig::threaded(tiny(1));
-        let (mut feed, mut mirror) = (rig.subscribe(Request::from_start()), Mirror::default());
-        rig.put("before", "v");
-        mirror.follow(&mut feed, |mirror| mirror.changes == 1);
-        drop_transaction(&rig, committed);
+        let host = TestHost::threaded(tiny(1));
+        let (mut feed, mut checker) = (host.subscribe(Request::from_start()), Checker::default());
+        host.put("before", "v");
+        checker.follow(&mut feed, |checker| checker.changes == 1);
+        drop_transaction(&host, committed);
 
-        let (partition, high) = (rig.partition(0), 1 + u64::from(committed));
+        let (partition, high) = (host.partition(0), 1 + u64::from(committed));
         partition.wait_for_recovery(DEADLINE).unwrap();
         assert_eq!(
             [
@@ -38,25 +38,25 @@ fn subscribers_get_the_change_if_and_only_if_the_store_has_it() {
             [Seqno(high); 2]
         );
         assert_eq!(
-            rig.store.after_crash().state(&rig.engine),
-            rig.state(),
+            host.store.after_crash().state(&host.engine),
+            host.state(),
             "recovery syncs"
         );
-        assert_eq!(rig.put("after", "v"), high + 1);
-        mirror.follow(&mut feed, |mirror| mirror.seqno(0) == high + 1);
-        assert_eq!(mirror.get("doubtful").is_some(), committed);
-        assert_eq!(mirror.rollbacks.len(), 0);
-        assert_eq!(mirror.state, rig.state());
+        assert_eq!(host.put("after", "v"), high + 1);
+        checker.follow(&mut feed, |checker| checker.seqno(0) == high + 1);
+        assert_eq!(checker.get("doubtful").is_some(), committed);
+        assert_eq!(checker.rollbacks.len(), 0);
+        assert_eq!(checker.state, host.state());
     }
 }
 
 #[test]
 fn the_partition_is_fenced_until_recovery_has_run() {
-    let (rig, mut background) = Rig::stepped(tiny(2));
+    let (host, mut background) = TestHost::stepped(tiny(2));
     let mut stepper = background.stepper();
-    drop_transaction(&rig, true);
-    let partition = rig.partition(0);
-    let mut feed = rig.subscribe(Request::from_now());
+    drop_transaction(&host, true);
+    let partition = host.partition(0);
+    let mut feed = host.subscribe(Request::from_now());
     assert!(matches!(
         partition.begin(),
         Err(Unavailable::Recovering { partition: 0, .. })
@@ -66,10 +66,10 @@ fn the_partition_is_fenced_until_recovery_has_run() {
         Err(Unavailable::Recovering { .. })
     ));
     assert!(matches!(
-        rig.engine.delete_partition(0),
+        host.engine.delete_partition(0),
         Err(AdminError::Unavailable(_))
     ));
-    assert!(rig.partition(1).begin().is_ok());
+    assert!(host.partition(1).begin().is_ok());
     while stepper.step(still_time()) {}
     assert!(partition.begin().is_ok());
     assert_eq!(transcript(&mut feed, &mut stepper), "1");
@@ -82,11 +82,11 @@ fn if_the_store_cannot_say_the_streams_end_and_the_partition_stays_fenced() {
         (Call::View, Fault::Panic),
         (Call::Save, Fault::Error),
     ] {
-        let (rig, mut background) = Rig::stepped(tiny(1));
+        let (host, mut background) = TestHost::stepped(tiny(1));
         let mut stepper = background.stepper();
-        let mut feed = rig.subscribe(Request::from_start());
-        rig.store.inject(call, fault);
-        drop_transaction(&rig, true);
+        let mut feed = host.subscribe(Request::from_start());
+        host.store.inject(call, fault);
+        drop_transaction(&host, true);
         while stepper.step(still_time()) {}
 
         let Err(TryRecvError::Recv(RecvError::Store {
@@ -100,36 +100,36 @@ fn if_the_store_cannot_say_the_streams_end_and_the_partition_stays_fenced() {
         assert!(cause.to_string().contains(&format!("{call:?}")), "{cause}");
         assert!(matches!(feed.try_recv(), Ok(None)));
         assert!(matches!(
-            rig.partition(0).begin(),
+            host.partition(0).begin(),
             Err(Unavailable::Fenced { .. })
         ));
         assert!(matches!(
-            rig.engine.reopen_partition(0),
+            host.engine.reopen_partition(0),
             Err(AdminError::Store(_))
         ));
 
-        rig.store.heal();
-        rig.engine.reopen_partition(0).unwrap();
-        rig.put("after", "v");
-        let events = transcript(&mut rig.subscribe(feed.positions()), &mut stepper);
+        host.store.heal();
+        host.engine.reopen_partition(0).unwrap();
+        host.put("after", "v");
+        let events = transcript(&mut host.subscribe(feed.positions()), &mut stepper);
         assert_eq!(events, "1 2");
     }
 }
 
 #[test]
 fn a_writers_panic_is_a_drop_like_any_other() {
-    let rig = Rig::threaded(tiny(1));
-    let partition = rig.partition(0);
+    let host = TestHost::threaded(tiny(1));
+    let partition = host.partition(0);
     let writer = std::thread::spawn(move || {
         let mut transaction = partition.begin().unwrap();
         transaction.put(b"k", &[0; 1500]).unwrap();
         panic!("the host's commit blew up");
     });
     assert!(writer.join().is_err());
-    rig.partition(0).wait_for_recovery(DEADLINE).unwrap();
-    assert_eq!(rig.put("k", [0; 1500]), 1);
+    host.partition(0).wait_for_recovery(DEADLINE).unwrap();
+    assert_eq!(host.put("k", [0; 1500]), 1);
     assert_eq!(
-        rig.engine.stats().holes,
+        host.engine.stats().holes,
         0,
         "the dropped transaction's memory is free again"
     );

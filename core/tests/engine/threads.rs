@@ -12,8 +12,8 @@ const PARTITIONS: u16 = 3;
 const TRANSACTIONS: u64 = 4000;
 
 /// Each transaction gives `left` and `right` the same value, around a filler of varying size.
-fn write(rig: &Rig, id: u16) {
-    let (partition, mut random) = (rig.partition(id), fastrand::Rng::with_seed(id.into()));
+fn write(host: &TestHost, id: u16) {
+    let (partition, mut random) = (host.partition(id), fastrand::Rng::with_seed(id.into()));
     for number in 1..=TRANSACTIONS {
         let filler = vec![
             number as u8;
@@ -35,75 +35,75 @@ fn write(rig: &Rig, id: u16) {
         ];
         let mut transaction = partition.begin().unwrap();
         let changes = edits.map(|edit| edit.at(transaction.stage(edit).unwrap()));
-        rig.store.data.commit(id, &changes, Durability::Buffered);
+        host.store.data.commit(id, &changes, Durability::Buffered);
         transaction.publish(Durability::Buffered);
         if number % 5 == 0 {
             let point = partition.sync_point();
-            rig.store.sync().unwrap();
+            host.store.sync().unwrap();
             point.mark_durable();
         }
     }
 }
 
 /// Reads to the end, subscribing afresh now and then, and checks that no transaction is split.
-fn read(rig: &Rig, options: fn(Request) -> Request, resubscribe_every: usize) -> Mirror {
-    let mut mirror = Mirror::default();
-    let done = |mirror: &Mirror| (0..PARTITIONS).all(|id| mirror.seqno(id) == 3 * TRANSACTIONS);
-    while !done(&mirror) {
-        let mut feed = rig.subscribe(options(mirror.positions.clone().into()));
+fn read(host: &TestHost, options: fn(Request) -> Request, resubscribe_every: usize) -> Checker {
+    let mut checker = Checker::default();
+    let done = |checker: &Checker| (0..PARTITIONS).all(|id| checker.seqno(id) == 3 * TRANSACTIONS);
+    while !done(&checker) {
+        let mut feed = host.subscribe(options(checker.positions.clone().into()));
         for _ in 0..resubscribe_every {
             let Some(Event::Batch(batch)) = feed.recv_timeout(DEADLINE).unwrap() else {
                 panic!("nothing but batches was due");
             };
-            mirror.apply(&batch);
-            let value = |key: &[u8]| mirror.state.get(&(batch.partition(), 0, key.to_vec()));
+            checker.apply(&batch);
+            let value = |key: &[u8]| checker.state.get(&(batch.partition(), 0, key.to_vec()));
             assert!(!batch.is_consistent() || value(b"left") == value(b"right"));
-            if done(&mirror) {
+            if done(&checker) {
                 break;
             }
         }
     }
-    mirror
+    checker
 }
 
 #[test]
 fn parallel_writers_and_readers_agree_under_a_small_budget() {
-    let rig = &Rig::threaded(
+    let host = &TestHost::threaded(
         Config::new()
             .partitions(PARTITIONS)
             .memory_budget_bytes(16 << 10),
     );
     let mirrors = thread::scope(|scope| {
         let readers = [
-            scope.spawn(|| read(rig, |request| request, usize::MAX)),
-            scope.spawn(|| read(rig, Request::include_buffered, usize::MAX)),
-            scope.spawn(|| read(rig, Request::latest_only, 50)),
-            scope.spawn(|| read(rig, Request::include_buffered, 7)),
+            scope.spawn(|| read(host, |request| request, usize::MAX)),
+            scope.spawn(|| read(host, Request::include_buffered, usize::MAX)),
+            scope.spawn(|| read(host, Request::latest_only, 50)),
+            scope.spawn(|| read(host, Request::include_buffered, 7)),
         ];
-        (0..PARTITIONS).for_each(|id| drop(scope.spawn(move || write(rig, id))));
+        (0..PARTITIONS).for_each(|id| drop(scope.spawn(move || write(host, id))));
         readers.map(|reader| reader.join().unwrap())
     });
-    for mirror in mirrors {
-        assert_eq!(mirror.state, rig.state());
+    for checker in mirrors {
+        assert_eq!(checker.state, host.state());
     }
-    assert!(rig.engine.stats().holes > 0 && rig.engine.stats().backfills > 0);
+    assert!(host.engine.stats().holes > 0 && host.engine.stats().backfills > 0);
 }
 
 #[test]
 fn close_waits_for_the_store_and_readers_do_not() {
-    let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 3, 1));
-    let rig = Rig::threaded_on(rig.store.clone(), tiny(1));
-    let mut feed = rig.subscribe(Request::from_start());
-    rig.store.inject(Call::Scan, Fault::Hang);
+    let (host, _background) = TestHost::on_disk(tiny(1), |host| host.fill(0, 3, 1));
+    let host = TestHost::threaded_on(host.store.clone(), tiny(1));
+    let mut feed = host.subscribe(Request::from_start());
+    host.store.inject(Call::Scan, Fault::Hang);
     assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
-    rig.store.wait_until(|seen| seen.hanging == 1);
+    host.store.wait_until(|seen| seen.hanging == 1);
     thread::scope(|scope| {
         let closer = scope.spawn(|| {
-            rig.engine.close();
-            rig.store.seen().open_views
+            host.engine.close();
+            host.store.seen().open_views
         });
         let cut = feed.recv();
-        rig.store.heal();
+        host.store.heal();
         assert!(matches!(cut, Err(seqfeed::RecvError::Closed { .. })));
         assert_eq!(closer.join().unwrap(), 0);
     });
@@ -120,15 +120,15 @@ fn close_is_safe_on_the_engines_own_thread() {
                 .unwrap();
         }
     }
-    let (rig, _background) = Rig::on_disk(tiny(1), |rig| rig.fill(0, 3, 1));
-    let engine = Arc::new(Engine::open(rig.store.clone(), tiny(1)).unwrap());
+    let (host, _background) = TestHost::on_disk(tiny(1), |host| host.fill(0, 3, 1));
+    let engine = Arc::new(Engine::open(host.store.clone(), tiny(1)).unwrap());
     let mut feed = engine.subscribe(Request::from_start()).unwrap();
     let (closed, on_close) = std::sync::mpsc::channel();
     let waker = Waker::from(Arc::new(Closer(engine, closed)));
-    rig.store.inject(Call::Scan, Fault::Hang);
+    host.store.inject(Call::Scan, Fault::Hang);
     let poll = feed.poll_recv(&mut Context::from_waker(&waker));
     assert!(poll.is_pending());
-    rig.store.heal();
+    host.store.heal();
     assert_eq!(
         on_close.recv_timeout(DEADLINE).unwrap().as_deref(),
         Some("seqfeed-fill-0")
@@ -137,7 +137,7 @@ fn close_is_safe_on_the_engines_own_thread() {
 
 #[test]
 fn dropping_the_engine_drops_the_store_whatever_else_is_held() {
-    let store = Arc::new(Probe::default());
+    let store = Arc::new(SpyStore::default());
     let engine = Engine::open(Arc::clone(&store), tiny(1)).unwrap();
     let partition = engine.partition(0).unwrap();
     store

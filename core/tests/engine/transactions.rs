@@ -19,12 +19,12 @@ fn every_kind_of_change_arrives_as_written_from_memory_and_from_the_store() {
         Edit::expire(b"expired").with_metadata(metadata),
         Edit::new(Op::Delete, b"with a value", b"xattrs"),
     ];
-    let live = Rig::stepped(Config::new());
+    let live = TestHost::stepped(Config::new());
     live.0.write(0, &edits, Synced);
-    let restarted = Rig::stepped_on(live.0.store.clone(), Config::new());
-    for ((rig, mut background), backfills) in [(live, 0), (restarted, 1)] {
+    let restarted = TestHost::stepped_on(live.0.store.clone(), Config::new());
+    for ((host, mut background), backfills) in [(live, 0), (restarted, 1)] {
         let batch = next_batch(
-            &mut rig.subscribe(Request::from_start()),
+            &mut host.subscribe(Request::from_start()),
             &mut background.stepper(),
         );
         let expected = edits
@@ -32,16 +32,16 @@ fn every_kind_of_change_arrives_as_written_from_memory_and_from_the_store() {
             .zip(1..)
             .map(|(edit, seqno)| edit.at(Seqno(seqno)));
         assert_eq!(Vec::from_iter(&batch), Vec::from_iter(expected));
-        assert_eq!(rig.engine.stats().backfills, backfills);
+        assert_eq!(host.engine.stats().backfills, backfills);
     }
 }
 
 #[test]
 fn staged_changes_are_unseen_until_they_are_published() {
-    let (rig, mut background) = Rig::stepped(tiny(1));
+    let (host, mut background) = TestHost::stepped(tiny(1));
     let mut stepper = background.stepper();
-    let mut feed = rig.subscribe(Request::from_start().include_buffered());
-    let partition = rig.partition(0);
+    let mut feed = host.subscribe(Request::from_start().include_buffered());
+    let partition = host.partition(0);
     let mut transaction = partition.begin().unwrap();
     let staged = [
         transaction.put(b"a", b"1"),
@@ -56,7 +56,7 @@ fn staged_changes_are_unseen_until_they_are_published() {
         ),
         ("", Seqno(0))
     );
-    let calls = rig.store.seen().calls.clone();
+    let calls = host.store.seen().calls.clone();
     transaction.publish(Synced);
     let batch = next_batch(&mut feed, &mut stepper);
     assert_eq!(
@@ -64,7 +64,7 @@ fn staged_changes_are_unseen_until_they_are_published() {
         [Op::Put, Op::Delete, Op::Expire]
     );
     assert_eq!(
-        rig.store.seen().calls,
+        host.store.seen().calls,
         calls,
         "the engine did not call the store"
     );
@@ -74,30 +74,30 @@ fn staged_changes_are_unseen_until_they_are_published() {
 fn an_abort_of_any_size_leaves_no_trace() {
     // The transaction fits a segment, spans two, spans three, or is too large for the log.
     for aborted in [0, 1, 2, 5, 100] {
-        let (rig, mut background) = Rig::stepped(Config::new().memory_budget_bytes(64 << 10));
-        let mut feed = rig.subscribe(Request::from_start());
-        rig.put("before", [1; 400]);
-        let partition = rig.partition(0);
+        let (host, mut background) = TestHost::stepped(Config::new().memory_budget_bytes(64 << 10));
+        let mut feed = host.subscribe(Request::from_start());
+        host.put("before", [1; 400]);
+        let partition = host.partition(0);
         let mut transaction = partition.begin().unwrap();
         (0..aborted).for_each(|_| _ = transaction.put(b"aborted", &[2; 400]).unwrap());
         transaction.abort();
-        rig.fill(0, 5, 400);
-        let mut mirror = Mirror::default();
-        mirror.drain(&mut feed, &mut background.stepper());
+        host.fill(0, 5, 400);
+        let mut checker = Checker::default();
+        checker.drain(&mut feed, &mut background.stepper());
         assert_eq!(
-            (mirror.changes, &mirror.state),
-            (5, &rig.state()),
+            (checker.changes, &checker.state),
+            (5, &host.state()),
             "{aborted}"
         );
-        assert_eq!(rig.engine.stats().backfills, 0);
-        assert_eq!(rig.engine.stats().holes, 0);
+        assert_eq!(host.engine.stats().backfills, 0);
+        assert_eq!(host.engine.stats().holes, 0);
     }
 }
 
 #[test]
 fn an_overlapping_begin_is_an_error_and_not_a_wait() {
-    let (rig, _background) = Rig::stepped(tiny(2));
-    let [first, second] = [0, 1].map(|id| rig.partition(id));
+    let (host, _background) = TestHost::stepped(tiny(2));
+    let [first, second] = [0, 1].map(|id| host.partition(id));
     let transaction = first.begin().unwrap();
     assert!(matches!(
         first.begin(),
@@ -113,9 +113,9 @@ fn an_overlapping_begin_is_an_error_and_not_a_wait() {
 
 #[test]
 fn a_host_may_choose_its_seqnos() {
-    let (rig, mut background) = Rig::stepped(tiny(1));
-    let mut feed = rig.subscribe(until(Request::from_start(), 15));
-    let (partition, edit) = (rig.partition(0), Edit::put(b"k", b"v"));
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    let mut feed = host.subscribe(until(Request::from_start(), 15));
+    let (partition, edit) = (host.partition(0), Edit::put(b"k", b"v"));
     for seqno in [10, 20, 30] {
         let mut transaction = partition.begin().unwrap();
         transaction.stage_at(Seqno(seqno), edit).unwrap();
@@ -142,19 +142,19 @@ fn a_host_may_choose_its_seqnos() {
 
 #[test]
 fn a_transaction_over_several_segments_arrives_whole() {
-    let (rig, mut background) = Rig::stepped(Config::new().memory_budget_bytes(64 << 10));
+    let (host, mut background) = TestHost::stepped(Config::new().memory_budget_bytes(64 << 10));
     let mut stepper = background.stepper();
-    let mut feed = rig.subscribe(Request::from_start());
+    let mut feed = host.subscribe(Request::from_start());
     let keys = Vec::from_iter((0..9u8).map(|n| [n]));
     let edits = Vec::from_iter(keys.iter().map(|key| Edit::put(key, &[7; 400])));
-    (0..3).for_each(|_| _ = rig.write(0, &edits, Synced));
+    (0..3).for_each(|_| _ = host.write(0, &edits, Synced));
     let mut ends = Vec::new();
     while let Some(Event::Batch(batch)) = next(&mut feed, &mut stepper) {
         assert!(batch.is_consistent() && batch.changes().all(|change| change.value() == [7; 400]));
         ends.push((batch.changes().count(), batch.position().seqno().0));
     }
     assert_eq!(
-        (ends, rig.engine.stats().backfills),
+        (ends, host.engine.stats().backfills),
         (vec![(9, 9), (9, 18), (9, 27)], 0)
     );
 }

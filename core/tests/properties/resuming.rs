@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use seqfeed::{Durability, Edit, Event, Positions, Request, Seqno};
 
-use crate::support::{Mirror, Rig, next, tiny};
+use crate::support::{Checker, TestHost, next, tiny};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -24,14 +24,14 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     vec(step, 1..30)
 }
 
-fn write(rig: &Rig, changes: &[(u8, Option<usize>)]) {
-    let value = [rig.partition(0).high_seqno().0 as u8; 400];
+fn write(host: &TestHost, changes: &[(u8, Option<usize>)]) {
+    let value = [host.partition(0).high_seqno().0 as u8; 400];
     let keys = Vec::from_iter(changes.iter().map(|&(key, _)| [key % 2, key]));
     let edits = changes.iter().zip(&keys).map(|(&(_, len), key)| match len {
         Some(len) => Edit::put(key, &value[..len]),
         None => Edit::delete(key),
     });
-    rig.write(0, &Vec::from_iter(edits), Durability::Synced);
+    host.write(0, &Vec::from_iter(edits), Durability::Synced);
 }
 
 proptest! {
@@ -44,34 +44,34 @@ proptest! {
         restarts: bool,
     ) {
         let request = |positions| Request::from_positions(positions).key_prefix(prefix.clone());
-        let (rig, mut background) = Rig::stepped(tiny(1));
-        let (mut stepper, mut mirror, mut saved) = (background.stepper(), Mirror::default(), Vec::new());
-        let mut feed = rig.subscribe(request(Positions::new()));
+        let (host, mut background) = TestHost::stepped(tiny(1));
+        let (mut stepper, mut checker, mut saved) = (background.stepper(), Checker::default(), Vec::new());
+        let mut feed = host.subscribe(request(Positions::new()));
         for step in steps {
             match step {
-                Step::Write(changes) => write(&rig, &changes),
-                Step::Purge => _ = rig.engine.purge(0, Seqno::MAX).unwrap(),
+                Step::Write(changes) => write(&host, &changes),
+                Step::Purge => _ = host.engine.purge(0, Seqno::MAX).unwrap(),
                 Step::Read => {
                     let Some(event) = next(&mut feed, &mut stepper) else { continue };
                     let is_batch = matches!(event, Event::Batch(_));
-                    mirror.handle(&mut feed, event);
-                    saved.extend(is_batch.then(|| mirror.clone()));
+                    checker.handle(&mut feed, event);
+                    saved.extend(is_batch.then(|| checker.clone()));
                 }
             }
         }
 
-        let mut restarted = restarts.then(|| Rig::stepped_on(rig.store.after_crash(), tiny(1)));
-        let (rig, mut stepper) = match &mut restarted {
-            Some((rig, background)) => (&*rig, background.stepper()),
-            None => (&rig, stepper),
+        let mut restarted = restarts.then(|| TestHost::stepped_on(host.store.after_crash(), tiny(1)));
+        let (host, mut stepper) = match &mut restarted {
+            Some((host, background)) => (&*host, background.stepper()),
+            None => (&host, stepper),
         };
-        let mut expected = rig.state();
+        let mut expected = host.state();
         expected.retain(|(.., key), _| key.starts_with(&prefix));
-        for mut mirror in saved {
-            let positions = Positions::from_bytes(&mirror.positions.to_bytes()).unwrap();
-            mirror.drain(&mut rig.subscribe(request(positions)), &mut stepper);
-            prop_assert_eq!(&mirror.state, &expected);
-            prop_assert_eq!(mirror.seqno(0), rig.partition(0).high_seqno().0);
+        for mut checker in saved {
+            let positions = Positions::from_bytes(&checker.positions.to_bytes()).unwrap();
+            checker.drain(&mut host.subscribe(request(positions)), &mut stepper);
+            prop_assert_eq!(&checker.state, &expected);
+            prop_assert_eq!(checker.seqno(0), host.partition(0).high_seqno().0);
         }
     }
 }

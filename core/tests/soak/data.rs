@@ -44,7 +44,7 @@ impl KeyGroup {
         self.key(u8::MAX)
     }
 
-    /// Returns the range of the group's keys in a [`State`](crate::support::State), less the
+    /// Returns the range of the group's keys in a [`KeyValues`](crate::support::KeyValues), less the
     /// summary.
     pub fn range(self, partition: PartitionId) -> RangeInclusive<(PartitionId, u32, Vec<u8>)> {
         let at = |index| (partition, self.collection(), self.key(index));

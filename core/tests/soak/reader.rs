@@ -8,11 +8,11 @@ use seqfeed::{Batch, Event, PartitionId, Request, Subscription};
 
 use crate::data::{self, KeyGroup, PARTITIONS, Summary};
 use crate::paths::{Paths, RarePath};
-use crate::support::{Mirror, State};
+use crate::support::{Checker, KeyValues};
 
 pub struct Reader {
-    /// The mirror holds the data, and checks the order of the seqnos.
-    mirror: Mirror,
+    /// The checker holds the data, and checks the order of the seqnos.
+    checker: Checker,
     only: Option<KeyGroup>,
     /// For each partition, the last round that the reader has received in full.
     ended_rounds: [u32; PARTITIONS as usize],
@@ -21,7 +21,7 @@ pub struct Reader {
 impl Reader {
     pub fn new(only: Option<KeyGroup>) -> Self {
         Self {
-            mirror: Mirror::default(),
+            checker: Checker::default(),
             only,
             ended_rounds: Default::default(),
         }
@@ -33,7 +33,7 @@ impl Reader {
 
     /// Returns a request that resumes from the reader's positions.
     pub fn request(&self) -> Request {
-        let request = Request::from_positions(self.mirror.positions.clone());
+        let request = Request::from_positions(self.checker.positions.clone());
         self.only.iter().fold(request, |all, only| only.filter(all))
     }
 
@@ -56,7 +56,7 @@ impl Reader {
             Event::Rollback(rollback) => {
                 paths.hit(RarePath::Rollback);
                 self.ended_rounds[usize::from(rollback.partition())] = 0;
-                self.mirror.handle(feed, event);
+                self.checker.handle(feed, event);
                 None
             }
             other => panic!("an endless stream gave {other:?}"),
@@ -64,7 +64,7 @@ impl Reader {
     }
 
     pub fn assert_equal_to(&self, store: &MemoryStore) {
-        let (ours, theirs) = (&self.mirror.state, self.filtered_state(store));
+        let (ours, theirs) = (&self.checker.state, self.filtered_state(store));
         let differs = |key: &&_| ours.get(*key) != theirs.get(*key);
         let different = Vec::from_iter(ours.keys().chain(theirs.keys()).filter(differs));
         assert!(different.is_empty(), "{self}: {different:?} differ");
@@ -76,7 +76,7 @@ impl Reader {
             let is_intact = data::is_intact(partition, change.key(), change.value());
             assert!(is_intact, "{change:?} is damaged, in {batch:?}");
         }
-        self.mirror.apply(batch);
+        self.checker.apply(batch);
         if batch.is_consistent() {
             let ended = self.groups().map(|group| self.check(partition, group));
             self.ended_rounds[usize::from(partition)] = ended.min().unwrap();
@@ -86,7 +86,7 @@ impl Reader {
 
     /// Checks a key group against its summary, and returns the summary's `ended_round`.
     fn check(&self, partition: PartitionId, group: KeyGroup) -> u32 {
-        let state = &self.mirror.state;
+        let state = &self.checker.state;
         let summary = state.get(&(partition, group.collection(), group.summary_key()));
         let summary = summary.map_or_else(Summary::default, |value| Summary::from_value(value));
         let values = state.range(group.range(partition));
@@ -105,8 +105,8 @@ impl Reader {
         KeyGroup::ALL.into_iter().filter(is_wanted)
     }
 
-    fn filtered_state(&self, store: &MemoryStore) -> State {
-        let mut state = State::new();
+    fn filtered_state(&self, store: &MemoryStore) -> KeyValues {
+        let mut state = KeyValues::new();
         for partition in 0..PARTITIONS {
             store.for_each(partition, |change| {
                 let (collection, key) = (change.metadata().collection, change.key());
@@ -121,7 +121,7 @@ impl Reader {
 
 impl fmt::Display for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let seqnos = Vec::from_iter((0..PARTITIONS).map(|id| self.mirror.seqno(id)));
+        let seqnos = Vec::from_iter((0..PARTITIONS).map(|id| self.checker.seqno(id)));
         write!(f, "at seqnos {seqnos:?}, rounds {:?}", self.ended_rounds)
     }
 }

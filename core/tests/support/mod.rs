@@ -2,11 +2,11 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
-mod mirror;
-mod probe;
+mod checker;
+mod spy_store;
 
-pub use mirror::{Mirror, State};
-pub use probe::{Call, Fault, Probe};
+pub use checker::{Checker, KeyValues};
+pub use spy_store::{Call, Fault, SpyStore};
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Wake, Waker};
@@ -21,27 +21,27 @@ use seqfeed::{
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
 /// A host for tests: an engine, its store, and shorthands for writing to them.
-pub struct Rig {
-    pub store: Probe,
+pub struct TestHost {
+    pub store: SpyStore,
     pub engine: Engine,
 }
 
-impl Rig {
+impl TestHost {
     pub fn threaded(config: Config) -> Self {
-        Self::threaded_on(Probe::default(), config)
+        Self::threaded_on(SpyStore::default(), config)
     }
 
-    pub fn threaded_on(store: Probe, config: Config) -> Self {
+    pub fn threaded_on(store: SpyStore, config: Config) -> Self {
         let engine = Engine::open(store.clone(), config).unwrap();
         Self { store, engine }
     }
 
     /// Opens an engine with no threads. The test steps its work, and so decides every interleaving.
     pub fn stepped(config: Config) -> (Self, Background) {
-        Self::stepped_on(Probe::default(), config)
+        Self::stepped_on(SpyStore::default(), config)
     }
 
-    pub fn stepped_on(store: Probe, config: Config) -> (Self, Background) {
+    pub fn stepped_on(store: SpyStore, config: Config) -> (Self, Background) {
         let (engine, background) = Engine::open_unthreaded(store.clone(), config).unwrap();
         (Self { store, engine }, background)
     }
@@ -94,7 +94,7 @@ impl Rig {
     }
 
     /// Returns the keys and values that the store holds, without reading through the engine.
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> KeyValues {
         self.store.state(&self.engine)
     }
 }
@@ -169,27 +169,28 @@ pub fn until(request: impl Into<Request>, seqno: u64) -> Request {
 
 /// A waker that counts its wake-ups.
 #[derive(Default)]
-pub struct Bell(Mutex<usize>, Condvar);
+pub struct WakeCounter(Mutex<usize>, Condvar);
 
-impl Bell {
+impl WakeCounter {
     pub fn new() -> (Arc<Self>, Waker) {
-        let bell = Arc::new(Self::default());
-        (Arc::clone(&bell), bell.into())
+        let wakes = Arc::new(Self::default());
+        (Arc::clone(&wakes), wakes.into())
     }
 
-    pub fn rings(&self) -> usize {
+    pub fn count(&self) -> usize {
         *self.0.lock().unwrap()
     }
 
-    pub fn wait_for_more_than(&self, rings: usize) {
+    pub fn wait_for_more_than(&self, before: usize) {
         let Self(count, woken) = self;
-        let waited = woken.wait_timeout_while(count.lock().unwrap(), DEADLINE, |now| *now <= rings);
+        let waited =
+            woken.wait_timeout_while(count.lock().unwrap(), DEADLINE, |now| *now <= before);
         let timed_out = waited.unwrap().1.timed_out();
         assert!(!timed_out, "no wake-up came");
     }
 }
 
-impl Wake for Bell {
+impl Wake for WakeCounter {
     fn wake(self: Arc<Self>) {
         *self.0.lock().unwrap() += 1;
         self.1.notify_all();

@@ -34,7 +34,7 @@ use std::fmt;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::connection::{ConnectionState, End, silence_allowed};
+use super::connection::{ConnectionState, DcpEndpoint, silence_allowed};
 use super::error::{Disconnect, SetupError};
 use super::wire::{Body, DcpRequest, DcpResponse, Frame, Opcode, Status, StreamFlags};
 use crate::change::PartitionId;
@@ -86,7 +86,7 @@ impl Consumer {
     ///
     /// If a setting is out of range.
     pub fn connect(engine: &Engine, config: ConsumerConfig) -> Result<Self, SetupError> {
-        Self::for_controller(engine, config).map(Self::opening_its_producer)
+        Self::for_controller(engine, config).map(Self::open_producer)
     }
 
     /// Creates a consumer that a controller will open and add streams to. The controller opens the
@@ -179,7 +179,7 @@ impl Consumer {
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
-        self.take_frame(frame, now)
+        self.handle_frame(frame, now)
     }
 
     /// Passes what has arrived to the writer thread, and appends whole frames to `out`, for the
@@ -245,8 +245,8 @@ impl Consumer {
 
     /// Records that bytes have arrived from the peer, though perhaps no whole frame.
     #[cfg(feature = "net")]
-    pub(crate) fn note_life(&mut self, now: Instant) {
-        self.connection.note_life(now);
+    pub(crate) fn record_activity(&mut self, now: Instant) {
+        self.connection.record_activity(now);
     }
 
     fn silence_allowed(&self) -> Option<Duration> {
@@ -276,7 +276,7 @@ impl Consumer {
     }
 }
 
-impl End for Consumer {
+impl DcpEndpoint for Consumer {
     type Event = ConsumerEvent;
 
     fn connection(&mut self) -> &mut ConnectionState<ConsumerEvent> {

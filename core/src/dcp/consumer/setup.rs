@@ -9,7 +9,7 @@ use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Body, Control, DcpResponse, OpenFlags, OpenRequest, Status};
 
 impl Consumer {
-    pub(crate) fn opening_its_producer(mut self) -> Self {
+    pub(crate) fn open_producer(mut self) -> Self {
         let (opaque, config) = (self.fresh_opaque(), &self.config);
         let open = OpenRequest {
             flags: config.open_flags(),

@@ -12,7 +12,7 @@ use crate::dcp::features::Features;
 pub struct ProducerConfig {
     pub(super) features: Features,
     pub(super) idle_timeout: Duration,
-    pub(crate) takes_terms: bool,
+    pub(crate) accepts_later_terms: bool,
     pub(crate) remembers_peers: bool,
 }
 
@@ -21,7 +21,7 @@ impl Default for ProducerConfig {
         Self {
             features: Features::default(),
             idle_timeout: DEFAULT_IDLE_TIMEOUT,
-            takes_terms: true,
+            accepts_later_terms: true,
             remembers_peers: false,
         }
     }

@@ -32,14 +32,14 @@ use std::fmt;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::connection::{ConnectionState, End, MAX_UNSENT_BYTES, silence_allowed};
+use super::connection::{ConnectionState, DcpEndpoint, MAX_UNSENT_BYTES, silence_allowed};
 use super::error::{Disconnect, SetupError};
 use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
 use crate::stream::{BatchMode, EngineInternals};
-use crate::subscription::Streams;
+use crate::subscription::StreamSet;
 use crate::sync::Arc;
 use outbox::StreamOutbox;
 use replica::ReplicaPeer;
@@ -59,14 +59,14 @@ pub struct Producer {
     table: Arc<PartitionTable>,
     connection: ConnectionState<ProducerEvent>,
     settings: PeerSettings,
-    subscription: Streams,
+    subscription: StreamSet,
     /// Indexed by partition.
     streams: Box<[Option<Box<ProducerStream>>]>,
     streams_started: u64,
     state_changes: StateChangeQueue,
     replica: ReplicaPeer,
     /// Whether a later term in the peer's report seals this copy, and so stops it.
-    takes_terms: bool,
+    accepts_later_terms: bool,
     remembers_peers: bool,
     outbox: StreamOutbox,
     buffers: EncodeBuffers,
@@ -92,7 +92,7 @@ impl Producer {
     ) -> Result<Self, SetupError> {
         let table = Arc::clone(&internals.table);
         Ok(Self {
-            subscription: Streams::new(internals, table.replica_visibility(), BatchMode::Raw)?,
+            subscription: StreamSet::new(internals, table.replica_visibility(), BatchMode::Raw)?,
             streams: (0..table.count()).map(|_| None).collect(),
             table,
             connection: ConnectionState::new(),
@@ -100,7 +100,7 @@ impl Producer {
             streams_started: 0,
             state_changes: StateChangeQueue::default(),
             replica: ReplicaPeer::default(),
-            takes_terms: config.takes_terms,
+            accepts_later_terms: config.accepts_later_terms,
             remembers_peers: config.remembers_peers,
             outbox: StreamOutbox::default(),
             buffers: EncodeBuffers::default(),
@@ -124,7 +124,7 @@ impl Producer {
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn receive_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Disconnect> {
-        self.take_frame(frame, now)
+        self.handle_frame(frame, now)
     }
 
     /// Appends whole frames to `out`, for the peer. Returns `Pending` if there are none, and wakes
@@ -299,7 +299,7 @@ impl Producer {
     }
 }
 
-impl End for Producer {
+impl DcpEndpoint for Producer {
     type Event = ProducerEvent;
 
     fn connection(&mut self) -> &mut ConnectionState<ProducerEvent> {

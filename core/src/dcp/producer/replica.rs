@@ -193,7 +193,7 @@ impl Producer {
             table.listeners.add(partition, listener);
         }
         let own = Report::read(table, partition);
-        if let Some(term) = later_term(&own, replica).filter(|_| self.takes_terms) {
+        if let Some(term) = later_term(&own, replica).filter(|_| self.accepts_later_terms) {
             tracing::warn!(
                 partition,
                 term,

@@ -137,11 +137,11 @@ pub(super) fn check_stream_request(
     .shared();
     let options = StreamOptions {
         end,
-        follows: false,
+        outlives_partition: false,
         // If the epoch has changed since the checks, the stream ends before it sends anything.
         origin: Some(epoch),
         scan: ScanOptions {
-            syncs: false,
+            sync_store: false,
             prepares: settings.sync_writes || takeover,
             ignore_purge,
             find_last: !settings.takes_seqno_advanced() && !takeover,

@@ -11,7 +11,7 @@ use super::config::FollowerConfig;
 use super::link::SourceLink;
 use crate::change::PartitionId;
 use crate::cluster::RoleError;
-use crate::dcp::{Consumer, ConsumerEvent, End as _, StreamFailure};
+use crate::dcp::{Consumer, ConsumerEvent, DcpEndpoint as _, StreamFailure};
 use crate::net::error::Error;
 use crate::net::socket::{self, FrameSource};
 use crate::sync::Arc;
@@ -45,7 +45,7 @@ async fn follow(link: &SourceLink, config: &FollowerConfig) -> Result<(), Error>
     let (mut input, mut output) = (client.connection.input, client.connection.output);
     let mut streams = FollowedStreams {
         link,
-        consumer: consumer.opening_its_producer(),
+        consumer: consumer.open_producer(),
         backoffs: vec![Backoff::default(); link.table.count().into()],
         retries: BTreeSet::new(),
         is_idle: false,
@@ -59,7 +59,7 @@ async fn follow(link: &SourceLink, config: &FollowerConfig) -> Result<(), Error>
             // Read first, so that the bytes of a frame that is still arriving count as activity.
             let arrived = input.poll_wait(context)?;
             if std::mem::take(&mut input.has_received) {
-                streams.consumer.note_life(socket::now());
+                streams.consumer.record_activity(socket::now());
             }
             output.pump(context, &mut streams)?;
             match streams.is_idle {
@@ -72,7 +72,7 @@ async fn follow(link: &SourceLink, config: &FollowerConfig) -> Result<(), Error>
         }
         let now = socket::now();
         while let Some(frame) = input.take()? {
-            streams.consumer.take_frame(&frame, now)?;
+            streams.consumer.handle_frame(&frame, now)?;
         }
     }
 }

@@ -11,7 +11,8 @@ use crate::dcp::wire::{
     Body, DcpRequest, Frame, FrameKind, Invalid, Opcode, OpenFlags, Status, StreamFlags,
 };
 use crate::dcp::{
-    Consumer, ConsumerConfig, Disconnect, End as _, Features, Producer, ProducerConfig, require,
+    Consumer, ConsumerConfig, DcpEndpoint as _, Disconnect, Features, Producer, ProducerConfig,
+    require,
 };
 use crate::net::error::Error;
 use crate::net::protocol::RESUME;
@@ -84,7 +85,7 @@ impl Feed {
         let opened = if open.flags.contains(OpenFlags::PRODUCER) {
             let mut settings = ProducerConfig::new().features(features);
             settings.remembers_peers = config.remembers_peers;
-            settings.takes_terms = config.allows_control;
+            settings.accepts_later_terms = config.allows_control;
             let mut producer = Box::new(Producer::on(internals, settings).map_err(|_| BUSY)?);
             producer.on_open(&open).map(|()| Self::Producer(producer))
         } else {
@@ -109,8 +110,8 @@ impl Feed {
 
     pub(super) fn handle_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
         match self {
-            Self::Producer(producer) => Ok(producer.take_frame(frame, now)?),
-            Self::Consumer(consumer) => Ok(consumer.take_frame(frame, now)?),
+            Self::Producer(producer) => Ok(producer.handle_frame(frame, now)?),
+            Self::Consumer(consumer) => Ok(consumer.handle_frame(frame, now)?),
             Self::Subscriber(subscriber) if frame.opcode == RESUME => {
                 subscriber.resume(frame.value)
             }

@@ -10,7 +10,7 @@ use super::contents::{self, change, put};
 use crate::feeds::Seen;
 use crate::files::{Fixtures, NamedBytes};
 use crate::hosts::{Host, OnFjall, OnRedb, OwnStore, USERS, config, only, restore};
-use crate::support::Probe;
+use crate::support::SpyStore;
 use crate::workload::SavedElsewhere;
 
 pub const FIXTURES: Fixtures = Fixtures(1);
@@ -23,7 +23,7 @@ pub fn elsewhere() -> SavedElsewhere {
 }
 
 /// Returns a store that holds the host's changes, and what an engine has `saved`.
-pub fn own_store(saved: &NamedBytes) -> Probe {
+pub fn own_store(saved: &NamedBytes) -> SpyStore {
     let purged = change((0, 6), Op::Delete, "vint", "", only(USERS));
     let uncleared = put((7, 3), "alan", "in 7");
     let mut changes = [

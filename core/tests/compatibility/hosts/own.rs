@@ -6,11 +6,11 @@ use seqfeed::{Config, Durability, Edit, Engine, PartitionId, Seqno, Store, Updat
 use super::host::{Host, PARTITIONS, Table};
 use crate::feeds::{Feed, Rows, Seen};
 use crate::files::NamedBytes;
-use crate::support::{Call, Fault, Probe};
+use crate::support::{Call, Fault, SpyStore};
 
 pub struct OwnStore {
     engine: Engine,
-    pub store: Probe,
+    pub store: SpyStore,
 }
 
 /// Returns the states and records that an engine has saved in `store`.
@@ -27,8 +27,8 @@ pub fn saved_by(store: &MemoryStore) -> NamedBytes {
 
 /// Builds a store from what an engine has `saved`, and the host's own part: the changes, in order,
 /// and each partition's high seqno.
-pub fn restore(saved: &NamedBytes, changes: &[Seen], highs: &[(PartitionId, u64)]) -> Probe {
-    let probe = Probe::default();
+pub fn restore(saved: &NamedBytes, changes: &[Seen], highs: &[(PartitionId, u64)]) -> SpyStore {
+    let store = SpyStore::default();
     for &(partition, high) in highs {
         let changes = changes.iter().filter(|seen| seen.partition == partition);
         let changes = Vec::from_iter(changes.map(|seen| {
@@ -44,15 +44,15 @@ pub fn restore(saved: &NamedBytes, changes: &[Seen], highs: &[(PartitionId, u64)
                 let key = name.strip_prefix(&prefix)?.parse().unwrap();
                 Some((key, Some(record.clone())))
             }));
-        probe.data.writer().unwrap().commit(&[update]).unwrap();
+        store.data.writer().unwrap().commit(&[update]).unwrap();
         let state = saved[&format!("{partition} state")].clone();
-        probe.data.save_state(&[(partition, state)]).unwrap();
+        store.data.save_state(&[(partition, state)]).unwrap();
     }
-    probe
+    store
 }
 
 impl OwnStore {
-    pub fn open(store: Probe, config: Config) -> Self {
+    pub fn open(store: SpyStore, config: Config) -> Self {
         let engine = Engine::open(store.clone(), config).unwrap();
         Self { engine, store }
     }
@@ -66,7 +66,7 @@ impl Feed for OwnStore {
 
 impl Host for OwnStore {
     fn create(config: Config) -> Self {
-        Self::open(Probe::default(), config)
+        Self::open(SpyStore::default(), config)
     }
 
     fn reopen(self, config: Config) -> Self {

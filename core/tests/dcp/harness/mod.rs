@@ -54,17 +54,17 @@ pub fn only_refusal(events: &[ConsumerEvent]) -> RoleError {
 
 /// An engine, and its background work.
 pub struct Node {
-    rig: Rig,
+    host: TestHost,
     config: Config,
     pub stepper: RefCell<Stepper<'static>>,
     pub now: Cell<Instant>,
 }
 
 impl Node {
-    pub fn on(store: Probe, config: Config) -> Self {
-        let (rig, background) = Rig::stepped_on(store, config.clone());
+    pub fn on(store: SpyStore, config: Config) -> Self {
+        let (host, background) = TestHost::stepped_on(store, config.clone());
         Self {
-            rig,
+            host,
             config,
             stepper: RefCell::new(Box::leak(Box::new(background)).stepper()),
             now: Cell::new(still_time()),
@@ -72,13 +72,13 @@ impl Node {
     }
 
     pub fn new(config: Config) -> Self {
-        Self::on(Probe::default(), config)
+        Self::on(SpyStore::default(), config)
     }
 
     /// Returns a node that runs its own threads, so that stepping it does nothing.
-    pub fn threaded_on(store: Probe) -> Self {
+    pub fn threaded_on(store: SpyStore) -> Self {
         Self {
-            rig: Rig::threaded_on(store, config()),
+            host: TestHost::threaded_on(store, config()),
             ..Self::active()
         }
     }
@@ -185,10 +185,10 @@ impl Node {
 }
 
 impl Deref for Node {
-    type Target = Rig;
+    type Target = TestHost;
 
-    fn deref(&self) -> &Rig {
-        &self.rig
+    fn deref(&self) -> &TestHost {
+        &self.host
     }
 }
 
@@ -221,7 +221,7 @@ endpoints!(Producer, Consumer);
 /// An endpoint that is polled only when its contract requires it, so that a lost wake-up shows.
 pub struct Driven<E> {
     end: E,
-    bell: Arc<Bell>,
+    wakes: Arc<WakeCounter>,
     waker: Waker,
     wakes_seen: usize,
     must_poll: bool,
@@ -231,10 +231,10 @@ pub struct Driven<E> {
 
 impl<E: Endpoint> Driven<E> {
     pub fn new(end: E) -> Self {
-        let (bell, waker) = Bell::new();
+        let (wakes, waker) = WakeCounter::new();
         Self {
             end,
-            bell,
+            wakes,
             waker,
             wakes_seen: 0,
             must_poll: true,
@@ -265,8 +265,8 @@ impl<E: Endpoint> Driven<E> {
 
     pub fn output(&mut self) -> Vec<Bytes> {
         let mut out = Vec::new();
-        while std::mem::take(&mut self.must_poll) || self.bell.rings() != self.wakes_seen {
-            self.wakes_seen = self.bell.rings();
+        while std::mem::take(&mut self.must_poll) || self.wakes.count() != self.wakes_seen {
+            self.wakes_seen = self.wakes.count();
             let mut context = Context::from_waker(&self.waker);
             match self.end.transmit(&mut context, self.now, &mut out) {
                 Poll::Ready(Ok(())) => self.must_poll = true,
@@ -278,7 +278,7 @@ impl<E: Endpoint> Driven<E> {
     }
 
     pub fn wait_to_be_woken(&self) {
-        self.bell.wait_for_more_than(self.wakes_seen);
+        self.wakes.wait_for_more_than(self.wakes_seen);
     }
 
     pub fn assert_no_lost_wake(&mut self) {

@@ -33,7 +33,7 @@ pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
 pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) -> Vec<u8> {
     let flags = u8::from(request.from_now) * FROM_NOW
         + u8::from(request.until_now) * UNTIL_NOW
-        + u8::from(request.shape == BatchMode::FilteredLatestOnly) * LATEST_ONLY
+        + u8::from(request.batch_mode == BatchMode::FilteredLatestOnly) * LATEST_ONLY
         + u8::from(request.visibility == Visibility::Published) * INCLUDE_BUFFERED
         + u8::from(request.partitions.is_some()) * HAS_PARTITIONS;
     let mut bytes = Vec::from((heartbeat_interval.as_millis() as u32).to_be_bytes());

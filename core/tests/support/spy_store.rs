@@ -6,8 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{BoxError, Chunk, Engine, PartitionId, Scanned, Seqno, Store, Update, View, Writer};
 
-use super::mirror::key_of;
-use super::{DEADLINE, State};
+use super::checker::key_of;
+use super::{DEADLINE, KeyValues};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Call {
@@ -29,13 +29,13 @@ pub enum Call {
 pub enum Fault {
     Error,
     Panic,
-    /// The call blocks until [`Probe::heal`].
+    /// The call blocks until [`SpyStore::heal`].
     Hang,
 }
 
 /// The calls that the store has seen, and the behaviour that a test has set for it.
 #[derive(Debug, Default)]
-pub struct Seen {
+pub struct SpyState {
     faults: HashMap<Call, Fault>,
     pub calls: HashMap<Call, usize>,
     pub limits: seqfeed::Limits,
@@ -49,12 +49,12 @@ pub struct Seen {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Probe {
+pub struct SpyStore {
     pub data: MemoryStore,
-    seen: Arc<(Mutex<Seen>, Condvar)>,
+    seen: Arc<(Mutex<SpyState>, Condvar)>,
 }
 
-impl Probe {
+impl SpyStore {
     pub fn after_crash(&self) -> Self {
         Self {
             data: self.data.after_crash(),
@@ -62,7 +62,7 @@ impl Probe {
         }
     }
 
-    pub fn seen(&self) -> MutexGuard<'_, Seen> {
+    pub fn seen(&self) -> MutexGuard<'_, SpyState> {
         self.seen.0.lock().unwrap()
     }
 
@@ -78,15 +78,15 @@ impl Probe {
         self.change(|seen| seen.faults.clear());
     }
 
-    pub fn wait_until(&self, done: impl Fn(&Seen) -> bool) {
+    pub fn wait_until(&self, done: impl Fn(&SpyState) -> bool) {
         let (_, changed) = &*self.seen;
         let waited = changed.wait_timeout_while(self.seen(), DEADLINE, |seen| !done(seen));
         let timed_out = waited.unwrap().1.timed_out();
         assert!(!timed_out, "the store never got there");
     }
 
-    pub fn state(&self, engine: &Engine) -> State {
-        let mut state = State::new();
+    pub fn state(&self, engine: &Engine) -> KeyValues {
+        let mut state = KeyValues::new();
         for partition in 0..engine.partition_count() {
             self.data.for_each(partition, |change| {
                 state.insert(key_of(partition, &change), change.value().to_vec());
@@ -95,7 +95,7 @@ impl Probe {
         state
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Seen) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut SpyState) -> T) -> T {
         let result = change(&mut self.seen());
         self.seen.1.notify_all();
         result
@@ -121,7 +121,7 @@ impl Probe {
     }
 }
 
-impl Store for Probe {
+impl Store for SpyStore {
     fn limits(&self) -> seqfeed::Limits {
         self.seen().limits
     }
@@ -145,7 +145,7 @@ impl Store for Probe {
         self.enter(Call::View)?;
         let view = self.data.view(partition)?;
         self.change(|seen| seen.open_views += 1);
-        Ok(Box::new(ProbeView { probe: self, view }))
+        Ok(Box::new(SpyView { store: self, view }))
     }
 
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
@@ -160,13 +160,13 @@ impl Store for Probe {
 
     fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
         self.enter(Call::Writer)?;
-        Ok(Box::new(ProbeWriter(self, self.data.writer()?)))
+        Ok(Box::new(SpyWriter(self, self.data.writer()?)))
     }
 }
 
-struct ProbeWriter<'a>(&'a Probe, Box<dyn Writer + 'a>);
+struct SpyWriter<'a>(&'a SpyStore, Box<dyn Writer + 'a>);
 
-impl Writer for ProbeWriter<'_> {
+impl Writer for SpyWriter<'_> {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
         self.0.enter(Call::Commit)?;
         self.1.commit(updates)
@@ -180,12 +180,12 @@ impl Writer for ProbeWriter<'_> {
     }
 }
 
-struct ProbeView<'a> {
-    probe: &'a Probe,
+struct SpyView<'a> {
+    store: &'a SpyStore,
     view: Box<dyn View + 'a>,
 }
 
-impl View for ProbeView<'_> {
+impl View for SpyView<'_> {
     fn high_seqno(&self) -> Seqno {
         self.view.high_seqno()
     }
@@ -195,12 +195,12 @@ impl View for ProbeView<'_> {
     }
 
     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
-        self.probe.change(|seen| {
+        self.store.change(|seen| {
             seen.scans.push(after.0);
             seen.scanning_threads
                 .extend(std::thread::current().name().map(String::from));
         });
-        self.probe.enter(Call::Scan)?;
+        self.store.enter(Call::Scan)?;
         self.view.scan(after, chunk)
     }
 
@@ -209,9 +209,9 @@ impl View for ProbeView<'_> {
     }
 }
 
-impl Drop for ProbeView<'_> {
+impl Drop for SpyView<'_> {
     fn drop(&mut self) {
-        let _ = self.probe.enter(Call::CloseView);
-        self.probe.change(|seen| seen.open_views -= 1);
+        let _ = self.store.enter(Call::CloseView);
+        self.store.change(|seen| seen.open_views -= 1);
     }
 }

@@ -10,22 +10,22 @@ use seqfeed::{
 use super::{DEADLINE, next};
 
 /// Values by partition, collection and key.
-pub type State = BTreeMap<(u16, u32, Vec<u8>), Vec<u8>>;
+pub type KeyValues = BTreeMap<(u16, u32, Vec<u8>), Vec<u8>>;
 
 pub fn key_of(partition: u16, change: &Change<'_>) -> (u16, u32, Vec<u8>) {
     (partition, change.metadata().collection, change.key().into())
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Mirror {
-    pub state: State,
+pub struct Checker {
+    pub state: KeyValues,
     pub positions: Positions,
     pub changes: usize,
     pub rollbacks: Vec<(u16, u64)>,
     pub ends: Vec<(u16, EndReason)>,
 }
 
-impl Mirror {
+impl Checker {
     pub fn seqno(&self, partition: u16) -> u64 {
         self.positions
             .get(partition)

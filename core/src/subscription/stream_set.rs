@@ -29,7 +29,7 @@ struct StreamSlot {
 }
 
 #[derive(Debug)]
-pub(crate) struct Streams {
+pub(crate) struct StreamSet {
     shared: SubscriptionState,
     /// Each partition has the slot at its id.
     slots: Box<[StreamSlot]>,
@@ -44,7 +44,7 @@ pub(crate) struct Streams {
     open: usize,
 }
 
-impl Streams {
+impl StreamSet {
     pub(crate) fn new(
         internals: &Arc<EngineInternals>,
         visibility: Visibility,
@@ -231,7 +231,7 @@ impl Streams {
     }
 }
 
-impl Drop for Streams {
+impl Drop for StreamSet {
     fn drop(&mut self) {
         for stream in self.iter().filter(|stream| !stream.has_ended()) {
             let listeners = &self.shared.internals.table.listeners;
