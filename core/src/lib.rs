@@ -125,7 +125,10 @@ pub use partition::{
     AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
     Prepares, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
-pub use store_api::{BoxError, Chunk, Limits, Scanned, Store, StoreError, Update, View, Writer};
+pub use store_api::{
+    BoxError, Chunk, Limits, Maintenance, Scanned, Store, StoreCollection, StoreError, Update,
+    View, Writer,
+};
 pub use subscription::{
     BatchStream, Batches, RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription,
     TryRecvError,

@@ -99,8 +99,21 @@ impl<'a> Fields<'a> {
     }
 }
 
-#[cfg(any(feature = "redb", feature = "fjall"))]
 impl Fields<'_> {
+    /// Reads what [`put_varint`] wrote. Returns `None` if it is cut short, or does not fit `T`.
+    #[inline(always)]
+    pub(crate) fn varint<T: TryFrom<u64>>(&mut self) -> Option<T> {
+        let mut number = 0;
+        for (index, &byte) in self.rest.iter().enumerate().take(10) {
+            number |= u64::from(byte & 0x7f) << (7 * index);
+            if byte < 0x80 {
+                self.rest = &self.rest[index + 1..];
+                return number.try_into().ok();
+            }
+        }
+        None
+    }
+
     #[inline]
     pub(crate) fn u16_le(&mut self) -> Option<u16> {
         self.array().ok().map(u16::from_le_bytes)
@@ -121,4 +134,14 @@ impl Fields<'_> {
 pub(crate) fn put_bytes(bytes: &mut Vec<u8>, field: &[u8]) {
     bytes.extend((field.len() as u32).to_be_bytes());
     bytes.extend_from_slice(field);
+}
+
+/// Appends `number` seven bits at a time, lowest first. Each byte but the last has its top bit set.
+#[inline(always)]
+pub(crate) fn put_varint(bytes: &mut Vec<u8>, mut number: u64) {
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
 }

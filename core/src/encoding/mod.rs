@@ -6,7 +6,7 @@
 pub(crate) mod envelope;
 mod fields;
 
-pub(crate) use fields::{FieldError, Fields, put_bytes};
+pub(crate) use fields::{FieldError, Fields, put_bytes, put_varint};
 
 /// The format that is written. Every earlier one is still read.
 const VERSION: u8 = 2;

@@ -1,20 +1,21 @@
-//! The loop of the engine's threads. Each runs a backfill worker or the writer thread's work.
-//! With `Engine::open_unthreaded`, the host runs both, in this loop or a step at a time.
+//! The loop of the engine's threads. Each runs a backfill worker, the writer thread's work, or the
+//! store's maintenance. With `Engine::open_unthreaded`, the host runs all three,
+//! in this loop or a step at a time.
 
 use std::fmt;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use crate::backfill::BackfillWorker;
-use crate::partition::WriterThread;
+use crate::partition::{WriterThread, lifecycle};
 use crate::ready::block_on;
-use crate::store_api::Store;
+use crate::store_api::{Maintenance, Store, call_host};
 use crate::stream::EngineInternals;
 use crate::sync::Arc;
 
 /// Work that an engine from [`Engine::open_unthreaded`](super::Engine::open_unthreaded) needs
-/// someone to do. Until it is done, backfills, recoveries, replicas and synchronous
-/// writes wait.
+/// someone to do. Until it is done, backfills, recoveries, replicas, synchronous
+/// writes and the store's compaction wait.
 #[must_use = "without it, no backfill ever runs"]
 pub struct Background {
     pub(super) store: Arc<dyn Store>,
@@ -22,6 +23,7 @@ pub struct Background {
     /// The index of the backfill thread whose scans this runs, if any.
     pub(super) backfill_thread: Option<usize>,
     pub(super) is_writer: bool,
+    pub(super) maintains: bool,
 }
 
 impl Background {
@@ -48,7 +50,19 @@ impl Background {
                     // Models: `dropped_transaction_recovers`.
                     table.writer_queue.due.waker_slot.prepare_to_sleep(waker);
                 }
-                match table.is_closed() || stepper.step(Instant::now()) {
+                if background.maintains {
+                    // WAKE: the close must wake us. Models: `compactor_vs_commit`.
+                    background.internals.maintenance.prepare_to_sleep(waker);
+                    stepper.waker.clone_from(waker);
+                }
+                let deadline = stepper.deadline();
+                // A step that did nothing may still have brought the deadline forward.
+                let is_due = |stepper: &Stepper<'_>| {
+                    stepper
+                        .deadline()
+                        .is_some_and(|new| deadline.is_none_or(|old| new < old))
+                };
+                match table.is_closed() || stepper.step(Instant::now()) || is_due(&stepper) {
                     true => Poll::Ready(()),
                     false => Poll::Pending,
                 }
@@ -69,6 +83,8 @@ impl Background {
             worker: self.backfill_thread.map(worker),
             writer_thread: self.is_writer.then(writer),
             worker_first: false,
+            waker: Waker::noop().clone(),
+            maintain_at: None,
             background: self,
         }
     }
@@ -87,25 +103,62 @@ pub struct Stepper<'a> {
     writer_thread: Option<WriterThread<'a>>,
     /// Alternates, so that neither scans nor writes can starve the other.
     worker_first: bool,
+    /// What the store calls when it has more maintenance to do.
+    waker: Waker,
+    maintain_at: Option<Instant>,
 }
 
 impl Stepper<'_> {
-    /// Gives one scan a turn, or does one round of the engine's own writing or syncing. Blocks for
-    /// as long as the store does. Returns false if there was nothing to do.
+    /// Gives one scan a turn, or does one round of the engine's own writing or syncing, and takes one
+    /// step of the store's maintenance. Blocks for as long as the store does. Returns false if there
+    /// was nothing to do.
     pub fn step(&mut self, now: Instant) -> bool {
         self.worker_first = !self.worker_first;
-        match self.worker_first {
+        let has_worked = match self.worker_first {
             true => self.scan(now) || self.write(now),
             false => self.write(now) || self.scan(now),
-        }
+        };
+        (self.background.maintains && self.maintain(now)) || has_worked
     }
 
-    /// When to step again even if nothing else happens: a view will have been held too long, or a
-    /// synchronous write will time out.
+    /// When to step again even if nothing else happens: a view will have been held too long, a
+    /// synchronous write will time out, or the store has asked for it.
     pub fn deadline(&self) -> Option<Instant> {
         let views = self.worker.as_ref().and_then(BackfillWorker::deadline);
         let prepares = self.writer_thread.as_ref().and_then(WriterThread::deadline);
-        views.into_iter().chain(prepares).min()
+        views
+            .into_iter()
+            .chain(prepares)
+            .chain(self.maintain_at)
+            .min()
+    }
+
+    fn maintain(&mut self, now: Instant) -> bool {
+        let (store, internals) = (&*self.background.store, &self.background.internals);
+        self.maintain_at = None;
+        match call_host(|| store.maintain(&self.waker, now)) {
+            Ok(Maintenance::Worked) => true,
+            Ok(Maintenance::Idle(time)) => {
+                self.maintain_at = time.and_then(|time| now.checked_add(time));
+                false
+            }
+            Ok(Maintenance::Refetch(partition, keys)) => {
+                tracing::warn!(
+                    partition,
+                    keys = keys.len(),
+                    "a replica's rows differ from its history"
+                );
+                true
+            }
+            Err(cause) => {
+                let table = &internals.table;
+                (0..table.count())
+                    .for_each(|partition| lifecycle::fence(table, store, partition, &cause));
+                // The partitions' scans hold views that nobody will read.
+                internals.backfills.sweep();
+                false
+            }
+        }
     }
 
     fn scan(&mut self, now: Instant) -> bool {

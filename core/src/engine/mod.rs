@@ -19,6 +19,7 @@ use std::{fmt, io};
 use crate::backfill::BackfillPool;
 use crate::change::{PartitionId, Seqno};
 use crate::partition::{AdminError, Partition, PartitionTable, UnknownPartition, lifecycle};
+use crate::ready::WakerSlot;
 use crate::store_api::{BoxError, Store, StoreError, call_host};
 use crate::stream::EngineInternals;
 use crate::subscription::{Request, SubscribeError, Subscription};
@@ -40,7 +41,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens the feed of `store`, and starts its threads: `seqfeed-fill-N` and `seqfeed-write`.
+    /// Opens the feed of `store`, and starts its threads: `seqfeed-fill-N`, `seqfeed-write`, and
+    /// `seqfeed-compact` if the store [needs maintenance](Store::needs_maintenance).
     /// Blocks while it syncs the store and saves a new branch for each partition.
     ///
     /// # Errors
@@ -54,6 +56,13 @@ impl Engine {
         }
         // The writer thread runs no scans, so a slow scan cannot delay a replica or a recovery.
         engine.spawn("seqfeed-write".to_owned(), engine.background(None, true))?;
+        if call_host(|| Ok(engine.store.needs_maintenance()))? {
+            let work = Background {
+                maintains: true,
+                ..engine.background(None, false)
+            };
+            engine.spawn("seqfeed-compact".to_owned(), work)?;
+        }
         Ok(engine)
     }
 
@@ -68,7 +77,11 @@ impl Engine {
         config: Config,
     ) -> Result<(Self, Background), OpenError> {
         let engine = Self::load(Arc::new(store), config.backfill_threads(1))?;
-        let background = engine.background(Some(0), true);
+        let maintains = call_host(|| Ok(engine.store.needs_maintenance()))?;
+        let background = Background {
+            maintains,
+            ..engine.background(Some(0), true)
+        };
         Ok((engine, background))
     }
 
@@ -88,6 +101,7 @@ impl Engine {
         let internals = Arc::new(EngineInternals {
             table: Arc::new(table),
             backfills,
+            maintenance: WakerSlot::new(),
             rollbacks: Counter::default(),
             subscriptions: Counter::default(),
             max_subscriptions: config.max_subscriptions,
@@ -110,6 +124,7 @@ impl Engine {
             internals: Arc::clone(&self.internals),
             backfill_thread,
             is_writer,
+            maintains: false,
         }
     }
 
@@ -240,6 +255,8 @@ impl Engine {
         self.internals.backfills.sweep();
         // WAKE: the writer thread must exit. Models: `threads_stop_at_close`.
         self.table().writer_queue.due.waker_slot.wake();
+        // WAKE: the maintenance thread must exit. Models: `compactor_vs_commit`.
+        self.internals.maintenance.wake();
         let threads = std::mem::take(&mut *self.threads.lock());
         let this_thread = thread::current().id();
         for thread in threads {

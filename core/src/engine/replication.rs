@@ -173,6 +173,19 @@ impl Engine {
         collections::apply(self.table(), &*self.store, change)
     }
 
+    /// Announces in each active partition what it lacks of the store's
+    /// [collections](crate::Store::collections). Blocks on the store.
+    pub(crate) fn announce_collections(&self) -> Result<(), CollectionError> {
+        let mut collections = self.store.collections().unwrap_or_default();
+        collections.sort_by_key(|collection| !collection.is_dropped);
+        collections
+            .iter()
+            .try_for_each(|collection| match collection.is_dropped {
+                true => self.drop_collection(collection.id),
+                false => self.create_collection(collection.id, &collection.name),
+            })
+    }
+
     /// Removes a collection and all its keys from each active partition. Blocks on the store.
     /// Later edits in it are refused.
     ///

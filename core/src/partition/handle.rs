@@ -108,6 +108,11 @@ impl Partition {
         }
     }
 
+    /// The role in which it acts, or `None` if it is out of service. Lock-free.
+    pub(crate) fn role(&self) -> Option<crate::cluster::Role> {
+        self.table.epoch(self.id).role()
+    }
+
     /// Returns the role, seqnos, topology and collections. Takes a lock that is only held briefly.
     pub fn info(&self) -> PartitionInfo {
         PartitionInfo::read(&self.table, self.id)

@@ -13,6 +13,12 @@ pub(crate) struct WakerSlot {
     waker: ArcSwapOption<Waker>,
 }
 
+impl Default for WakerSlot {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl WakerSlot {
     pub(crate) fn new() -> Self {
         Self {

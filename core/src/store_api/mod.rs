@@ -6,13 +6,19 @@
 mod chunk;
 mod error;
 mod limits;
+mod maintenance;
 mod writer;
 
 pub use chunk::Chunk;
 pub use error::{BoxError, StoreError};
 pub(crate) use error::{HostBox, call_host};
 pub use limits::Limits;
+pub use maintenance::{Maintenance, StoreCollection};
+pub(crate) use writer::MAX_REPAIRED_KEYS;
 pub use writer::{Update, Writer};
+
+use std::task::Waker;
+use std::time::Instant;
 
 use crate::change::{PartitionId, Seqno};
 use crate::sync::Arc;
@@ -95,6 +101,34 @@ pub trait Store: Send + Sync + 'static {
     fn limits(&self) -> Limits {
         Limits::default()
     }
+
+    /// The collections that every active partition must have heard of, if the store keeps a list.
+    /// The engine then announces each in a partition before that takes a write, and refuses an edit
+    /// in any other. It asks while it holds the [`writer`](Self::writer).
+    fn collections(&self) -> Option<Vec<StoreCollection>> {
+        None
+    }
+
+    /// The name of the table that holds collection 0, which has no name in DCP. A replica refuses a
+    /// source that gives another, since its rows would land in the wrong table.
+    fn default_collection_name(&self) -> Option<String> {
+        None
+    }
+
+    /// Whether the engine is to call [`maintain`](Self::maintain). It asks once, as it opens.
+    fn needs_maintenance(&self) -> bool {
+        false
+    }
+
+    /// Does one short step of background work, such as compaction. The engine calls this on a thread
+    /// of its own, or from its [`Stepper`](crate::Stepper).
+    ///
+    /// # Errors
+    ///
+    /// An error fences every partition. The next call comes when `waker` has been called.
+    fn maintain(&self, _waker: &Waker, _now: Instant) -> Result<Maintenance, BoxError> {
+        Ok(Maintenance::Idle(None))
+    }
 }
 
 /// One partition at one moment. Later writes and purges do not change it.
@@ -173,6 +207,22 @@ macro_rules! forward_store {
 
             fn limits(&self) -> Limits {
                 S::limits(self)
+            }
+
+            fn collections(&self) -> Option<Vec<StoreCollection>> {
+                S::collections(self)
+            }
+
+            fn default_collection_name(&self) -> Option<String> {
+                S::default_collection_name(self)
+            }
+
+            fn needs_maintenance(&self) -> bool {
+                S::needs_maintenance(self)
+            }
+
+            fn maintain(&self, waker: &Waker, now: Instant) -> Result<Maintenance, BoxError> {
+                S::maintain(self, waker, now)
             }
         }
     };

@@ -26,7 +26,28 @@ pub trait Writer {
     ///
     /// An error fences the partition.
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError>;
+
+    /// Undoes a small divergence, in place of a [`rewind`](Self::rewind). In one atomic write:
+    ///
+    /// 1. Forget each of `keys`, in its collection: its row, and its change or tombstone. There are at
+    ///    most 4,096, and they include every key that has changed above `update.high_seqno`.
+    /// 2. Store `update.changes`, each at its seqno. They are what the source has for some of those
+    ///    keys, at or below `update.high_seqno`, in order.
+    /// 3. Set the records and the high seqno, which may fall. The purge seqno stays as it is.
+    ///
+    /// `update` changes no collection. Return false, with nothing changed, to have the engine
+    /// rewind instead. By default it always does.
+    ///
+    /// # Errors
+    ///
+    /// An error fences the partition.
+    fn repair(&mut self, _keys: &[(u32, Vec<u8>)], _update: &Update<'_>) -> Result<bool, BoxError> {
+        Ok(false)
+    }
 }
+
+/// The most keys that [`Writer::repair`] is given.
+pub(crate) const MAX_REPAIRED_KEYS: usize = 4096;
 
 /// What the engine writes to one partition: a replica's batch, a step of a synchronous write, or a
 /// change of collections.

@@ -1,8 +1,7 @@
 //! The stores that come with the crate, each behind the feature of its name, and a conformance
 //! suite for your own [`Store`](crate::Store), behind the feature `testing`.
 
-#[cfg(any(feature = "fjall", feature = "redb"))]
-mod adapter;
+pub mod map;
 
 #[cfg(feature = "testing")]
 pub mod conformance;

@@ -6,6 +6,7 @@ use crate::backfill::BackfillPool;
 use crate::change::SupersededChanges;
 use crate::log::PinAccount;
 use crate::partition::{Listener, PartitionTable};
+use crate::ready::WakerSlot;
 use crate::sync::{Arc, Counter};
 
 /// The parts of an engine that its subscriptions and DCP producers hold. They can outlive it.
@@ -13,6 +14,8 @@ use crate::sync::{Arc, Counter};
 pub(crate) struct EngineInternals {
     pub(crate) table: Arc<PartitionTable>,
     pub(crate) backfills: BackfillPool,
+    /// The thread that maintains the store, which the close must wake.
+    pub(crate) maintenance: WakerSlot,
     pub(crate) rollbacks: Counter,
     pub(crate) subscriptions: Counter,
     pub(crate) max_subscriptions: usize,

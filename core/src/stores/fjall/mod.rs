@@ -25,44 +25,16 @@
 //! ```
 
 // Each module uses only those before it.
-mod error;
-mod group;
-mod layout;
-mod options;
+mod map;
 
-mod rows;
-
-mod files;
-
-mod draft;
-
-mod batch;
-
-mod collections;
-mod tidy;
-mod view;
-
-mod store;
-
-mod reset;
-mod verify;
-
-mod attach;
-
-mod table;
-
-mod transaction;
-
-mod tables;
+mod format_1;
 
 mod feed;
 
-#[cfg(all(test, feature = "testing"))]
-mod conformance;
-
-pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
 pub use feed::FjallFeed;
-pub use group::SyncStats;
-pub use options::Options;
-pub use table::{Table, UnfedTable};
-pub use transaction::WriteTransaction;
+pub use map::FeedSnapshot;
+
+pub use super::map::{
+    AttachError, Conflict, Damage, FileError, Options, Retention, SyncStats, Table, TableError,
+    UnfedTable, WriteError, WriteTransaction,
+};

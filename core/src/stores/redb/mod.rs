@@ -27,40 +27,15 @@
 //! ```
 
 // Each module uses only those before it.
-mod error;
+mod map;
 
-mod records;
-
-mod catalog;
-mod options;
-
-mod rows;
-
-mod collections;
-
-mod apply;
-
-mod view;
-
-mod store;
-
-mod verify;
-
-mod attach;
-
-mod table;
-
+mod format_1;
 mod transaction;
-
-mod tables;
 
 mod feed;
 
-#[cfg(all(test, feature = "testing"))]
-mod conformance;
+pub use feed::{Options, RedbFeed, RedbOptions};
+pub use map::DatabaseReader;
+pub use transaction::{Table, WriteTransaction};
 
-pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
-pub use feed::RedbFeed;
-pub use options::Options;
-pub use table::Table;
-pub use transaction::WriteTransaction;
+pub use super::map::{AttachError, Conflict, Damage, FileError, Retention, TableError, WriteError};

@@ -1,66 +1,28 @@
-//! One redb transaction, and the engine's transactions that share its fate.
+//! One redb transaction, and the fed tables in it.
 
-use std::cell::{Cell, RefCell};
 use std::fmt;
 
-use redb::{ReadableTable, TableDefinition, TableHandle};
+use redb::{AccessGuard, ReadableTable, TableDefinition, TableHandle};
 
-use super::error::{FileError, TableError, WriteError};
-use super::records::{Bytes, Folded, Recorder, Retention};
-use super::store::RedbWriter;
-use super::table::{Stager, Table};
-use super::{catalog, rows};
+use super::map::{self, Bytes, DatabaseReader, not_committed};
 use crate::change::{Edit, Seqno};
-use crate::partition::{Durability, SyncPoint};
-use crate::stores::adapter::catalog::Catalog;
-use crate::stores::adapter::leases::Leases;
-use crate::sync::Arc;
+use crate::partition::Durability;
+use crate::store_api::BoxError;
+use crate::stores::map::{Recorder, WriteBatch, WriteError};
 
 /// A redb write transaction whose changes to fed tables reach subscribers when it commits.
 ///
-/// Dropping it aborts it. Until then other writers wait, and so do [`sync`](super::RedbFeed::sync)
-/// and the engine's methods that write to the store. Calling one of those from the thread that
-/// holds the transaction deadlocks.
+/// Dropping it aborts it. Until then other writers wait, and so do `sync` and the engine's methods
+/// that write to the store. Calling one of those from the thread that holds the transaction deadlocks.
 #[must_use = "a transaction that is dropped is aborted"]
 pub struct WriteTransaction<'a> {
-    txn: redb::WriteTransaction,
-    leases: RefCell<Leases<'a>>,
-    recorder: RefCell<Recorder<'a>>,
-    poisoned: Cell<bool>,
-    durability: Durability,
-    catalog: Arc<Catalog>,
-    /// Last, so that the next writer finds the leases free.
-    writer: RedbWriter<'a>,
+    pub(super) txn: redb::WriteTransaction,
+    pub(super) database: &'a DatabaseReader,
+    /// This is last, so that the next writer finds redb free.
+    pub(super) recorder: Recorder<'a>,
 }
 
-impl<'a> WriteTransaction<'a> {
-    pub(super) fn begin(writer: RedbWriter<'a>) -> Result<Self, FileError> {
-        let store = writer.store;
-        Ok(Self {
-            txn: store.db.begin_write()?,
-            leases: RefCell::new(Leases::new(store.roster.partitions())),
-            recorder: RefCell::new(Recorder::new(store.retention())),
-            poisoned: Cell::new(false),
-            durability: Durability::Synced,
-            catalog: store.roster.catalog.load_full(),
-            writer,
-        })
-    }
-
-    /// Commits each row of a table as a new change, and notes in the catalog that it has.
-    pub(super) fn adopt(mut self, name: &str, collection: u32) -> Result<(), TableError> {
-        rows::for_each(&self.txn, name, |mut edit| {
-            edit.metadata.collection = collection;
-            let recorded = self.record(edit, || Ok(()));
-            (recorded.map(drop)).map_err(|error| TableError::adopting(name, error))
-        })?;
-        self.recorder.get_mut().flush(&self.txn)?;
-        Folded::fold(&self.txn, Retention::KEEP_ALL)?;
-        Arc::make_mut(&mut self.catalog).mark_adopted(name);
-        catalog::write(&self.txn, &self.catalog)?;
-        Ok(self.commit()?)
-    }
-
+impl WriteTransaction<'_> {
     /// Opens a fed table. Several may be open at once. Blocks on redb's file.
     ///
     /// # Errors
@@ -71,7 +33,7 @@ impl<'a> WriteTransaction<'a> {
         table: TableDefinition<'_, &'static [u8], &'static [u8]>,
     ) -> Result<Table<'_>, WriteError> {
         Ok(Table {
-            collection: WriteError::check_fed(&self.catalog, table.name())?,
+            collection: self.recorder.check_fed(table.name())?,
             rows: self.open(table)?,
             transaction: self,
         })
@@ -87,7 +49,7 @@ impl<'a> WriteTransaction<'a> {
         &self,
         table: TableDefinition<'_, K, V>,
     ) -> Result<redb::Table<'_, K, V>, WriteError> {
-        WriteError::check_unfed(&self.catalog, table.name())?;
+        self.recorder.check_unfed(table.name())?;
         self.open(table)
     }
 
@@ -95,129 +57,144 @@ impl<'a> WriteTransaction<'a> {
         &self,
         table: TableDefinition<'_, K, V>,
     ) -> Result<redb::Table<'_, K, V>, WriteError> {
-        self.check_not_poisoned()?;
         self.txn.open_table(table).map_err(|error| match error {
-            redb::TableError::Storage(error) => self.poison(error.into()),
-            refused => WriteError::Table(refused),
+            redb::TableError::Storage(error) => self.recorder.poison(error),
+            refused => WriteError::Table(refused.into()),
         })
     }
 
-    /// Whether the commit waits for the disk, as it does by default. Never blocks.
+    /// Sets whether the commit waits for the disk, as it does by default. Never blocks.
     ///
     /// A buffered commit becomes durable with the next synced one, or at
-    /// [`sync`](super::RedbFeed::sync). Until then, only subscribers that
+    /// [`sync`](crate::stores::map::Feed::sync). Until then, only subscribers that
     /// [ask for it](crate::Request::include_buffered) see it.
     pub fn set_durability(&mut self, durability: Durability) {
-        self.durability = durability;
+        self.recorder.durability = durability;
     }
 
     /// Commits, and publishes the changes. Blocks on redb's file, and never on a subscriber.
     ///
     /// # Errors
     ///
-    /// After [`WriteError::CommitInDoubt`], the partitions that it wrote to are fenced. After any
-    /// other error, the transaction has been aborted.
-    pub fn commit(mut self) -> Result<(), WriteError> {
-        self.check_not_poisoned()?;
-        if self.durability == Durability::Buffered {
-            let buffered = self.txn.set_durability(redb::Durability::None);
-            buffered.map_err(FileError::from)?;
-        }
-        self.recorder.get_mut().flush(&self.txn)?;
-
-        // From here an error or a panic drops the leases unresolved, which starts their recovery.
-        let leases = self.leases.get_mut().put_in_doubt();
-        match self.txn.commit() {
-            Ok(()) => {}
-            Err(redb::CommitError::TransactionPoisoned) => {
-                leases.abort();
-                return Err(WriteError::Poisoned);
-            }
-            Err(error) => return Err(WriteError::CommitInDoubt(error)),
-        }
-        let (store, unsynced) = (self.writer.store, &mut self.writer.unsynced);
-        if !Arc::ptr_eq(&self.catalog, &store.roster.catalog.load()) {
-            store.roster.catalog.store(self.catalog);
-        }
-        match self.durability {
-            Durability::Synced => {
-                (unsynced.take(store.roster.partitions())).for_each(SyncPoint::mark_durable)
-            }
-            Durability::Buffered => unsynced.extend(leases.partitions()),
-        }
-        leases.publish(self.durability);
-        Ok(())
+    /// After [`WriteError::CommitInDoubt`], the partitions are fenced. After any other error, the
+    /// transaction has been aborted.
+    pub fn commit(self) -> Result<(), WriteError> {
+        let (txn, database, durability) = (self.txn, self.database, self.recorder.durability);
+        self.recorder.commit(WriteBatch::default(), true, |batch| {
+            map::write(&txn, batch).map_err(not_committed)?;
+            database.commit(txn, durability)
+        })
     }
 
     /// Discards every change, in every partition, as a drop does. Blocks while redb rolls back.
     pub fn abort(self) {}
-
-    /// Gives `edit` to the engine, which may refuse it, and only then writes its row and records it.
-    fn record(
-        &self,
-        edit: Edit<'_>,
-        write_row: impl FnOnce() -> redb::Result<()>,
-    ) -> Result<Seqno, WriteError> {
-        let (partition, seqno) = self.leases.borrow_mut().stage::<WriteError>(edit)?;
-        // Any way out before the end, a panic included, may leave the three in disagreement.
-        self.poisoned.set(true);
-        write_row().map_err(FileError::from)?;
-        let mut recorder = self.recorder.borrow_mut();
-        recorder.record(&self.txn, partition, &edit.at(seqno))?;
-        self.poisoned.set(false);
-        Ok(seqno)
-    }
-
-    fn check_edit(&self, edit: Edit<'_>) -> Result<(), WriteError> {
-        self.check_not_poisoned()?;
-        Ok(edit.check_size()?)
-    }
-
-    fn check_not_poisoned(&self) -> Result<(), WriteError> {
-        match self.poisoned.get() {
-            true => Err(WriteError::Poisoned),
-            false => Ok(()),
-        }
-    }
 }
 
-impl Stager for WriteTransaction<'_> {
-    fn stage(
-        &self,
-        rows: &mut redb::Table<'_, Bytes, Bytes>,
-        edit: Edit<'_>,
-    ) -> Result<Seqno, WriteError> {
-        self.check_edit(edit)?;
-        self.record(edit, || match edit.op.is_tombstone() {
-            true => rows.remove(edit.key).map(drop),
-            false => rows.insert(edit.key, edit.value).map(drop),
+type Rows<'t> = redb::Table<'t, Bytes, Bytes>;
+
+/// What a table needs of its transaction. As a trait object, it hides the feed's lifetime.
+trait RedbTableAccess {
+    fn apply(&self, rows: &mut Rows<'_>, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError>;
+    fn poison(&self, cause: redb::StorageError) -> WriteError;
+}
+
+impl RedbTableAccess for WriteTransaction<'_> {
+    fn apply(&self, rows: &mut Rows<'_>, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
+        let is_tombstone = edit.op.is_tombstone();
+        let has_row = is_tombstone
+            && rows
+                .get(edit.key)
+                .map_err(|cause| self.poison(cause))?
+                .is_some();
+        let write_row = |needs_old_value: bool| {
+            let old = if is_tombstone {
+                rows.remove(edit.key)?
+            } else {
+                rows.insert(edit.key, edit.value)?
+            };
+            Ok::<_, BoxError>(
+                old.filter(|_| needs_old_value)
+                    .map(|old| old.value().to_vec()),
+            )
+        };
+        self.recorder.apply(edit, has_row, write_row, |batch| {
+            map::write(&self.txn, &batch)
         })
     }
 
-    fn has_row(
-        &self,
-        rows: &redb::Table<'_, Bytes, Bytes>,
-        edit: Edit<'_>,
-    ) -> Result<bool, WriteError> {
-        self.check_edit(edit)?;
-        let row = rows.get(edit.key);
-        match row.map_err(|error| self.poison(error.into()))? {
-            Some(_) => Ok(true),
-            None => (self.leases.borrow_mut().check_writable(edit)).map(|()| false),
-        }
+    fn poison(&self, cause: redb::StorageError) -> WriteError {
+        self.recorder.poison(cause)
+    }
+}
+
+/// A fed table in a [`WriteTransaction`].
+///
+/// Its methods block on redb's file, and never on a subscriber. A seqno that they return is in
+/// the key's [partition](crate::partition_of), and is used again if the transaction aborts.
+pub struct Table<'t> {
+    rows: Rows<'t>,
+    collection: u32,
+    transaction: &'t dyn RedbTableAccess,
+}
+
+impl Table<'_> {
+    /// Sets `key` to `value`, and returns the seqno of the change.
+    ///
+    /// # Errors
+    ///
+    /// As [`apply`](Self::apply).
+    pub fn insert(&mut self, key: &[u8], value: &[u8]) -> Result<Seqno, WriteError> {
+        Ok(self
+            .apply(Edit::put(key, value))?
+            .expect("a put is always a change"))
     }
 
-    fn poison(&self, error: FileError) -> WriteError {
-        self.poisoned.set(true);
-        error.into()
+    /// Deletes `key`, and returns the seqno of the change. If it is absent, there is none.
+    ///
+    /// # Errors
+    ///
+    /// As [`apply`](Self::apply).
+    pub fn remove(&mut self, key: &[u8]) -> Result<Option<Seqno>, WriteError> {
+        self.apply(Edit::delete(key))
+    }
+
+    /// Makes any edit, and returns its seqno. Deleting or expiring an absent key is no change.
+    ///
+    /// Subscribers get the edit's metadata, with the collection set to this table's.
+    ///
+    /// # Errors
+    ///
+    /// If the key or the value is too long, the key's partition is not active, or the key has a
+    /// synchronous write open, the transaction is as it was. A failure of redb poisons it.
+    pub fn apply(&mut self, mut edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
+        edit.metadata.collection = self.collection;
+        self.transaction.apply(&mut self.rows, edit)
+    }
+
+    /// The value of `key`, as this transaction has left it so far.
+    ///
+    /// # Errors
+    ///
+    /// If redb fails, which poisons the transaction.
+    pub fn get(&self, key: &[u8]) -> Result<Option<AccessGuard<'_, &'static [u8]>>, WriteError> {
+        self.rows
+            .get(key)
+            .map_err(|cause| self.transaction.poison(cause))
     }
 }
 
 impl fmt::Debug for WriteTransaction<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("WriteTransaction")
-            .field("durability", &self.durability)
-            .field("poisoned", &self.poisoned.get())
+            .field("durability", &self.recorder.durability)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Table<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Table")
+            .field("name", &self.rows.name())
             .finish_non_exhaustive()
     }
 }

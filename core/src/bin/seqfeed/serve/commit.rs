@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use redb::{ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{ReadTransaction, ReadableTable, TableDefinition};
 use seqfeed::net::{Condition, Document, Key, Refusal, Write, Written};
 use seqfeed::stores::redb::{RedbFeed, WriteError};
 use seqfeed::{Durability, Partition, PartitionId, Requirement, Role, SyncWrite, partition_of};

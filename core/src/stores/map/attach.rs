@@ -1,0 +1,176 @@
+//! Checking a map, and making its history ready for an engine.
+//!
+//! Every check comes before the first write. New tables are added only once the engine is open, and
+//! so on a new branch: the map may have lost changes that a reader holds, and adoption reuses seqnos.
+
+use std::collections::BTreeSet;
+
+use super::batch::WriteBatch;
+use super::catalog::{Catalog, MAX_TABLES};
+use super::commit::Committer;
+use super::error::{AttachError, Damage, FileError, TableError};
+use super::format_1::{self, Format1};
+use super::history::History;
+use super::interface::{HISTORY_TABLE, Map, is_empty};
+use super::journal::{self, JournalWriter};
+use super::manifest::HistoryManifest;
+use super::options::Options;
+use super::rows::{GO_ON, RowKind, RowReader};
+use super::store::MapStore;
+use super::tables::check_rows;
+use crate::encoding::Fields;
+use crate::partition::CollectionError;
+use crate::sync::Arc;
+
+pub(crate) const FORMAT: u32 = 2;
+
+/// Reads a row that is a bare `u32` in every format, so that any release can tell what it has met.
+pub(crate) fn check_format(row: Option<&[u8]>) -> Result<u32, AttachError> {
+    match row
+        .and_then(|row| row.try_into().ok())
+        .map(u32::from_le_bytes)
+    {
+        Some(found @ 1..=FORMAT) => Ok(found),
+        Some(found @ 1..) => Err(AttachError::NewerFormat {
+            found,
+            supported: FORMAT,
+        }),
+        _ => Err(FileError::Damaged(Damage::Catalog).into()),
+    }
+}
+
+/// What an adapter keeps outside the history table.
+pub(crate) trait AdapterFiles {
+    /// Whether the map has been attached to before, in this format, and so must have a history.
+    fn has_history(&self) -> bool;
+
+    /// The records of format 1, if the map still has them.
+    fn format_1(&self) -> Option<&dyn Format1>;
+
+    /// Adds to the first batch of an attach the row that makes an earlier release refuse the map.
+    fn mark_format(&self, batch: &mut WriteBatch);
+}
+
+/// The partition count. `None` if the history has no header yet.
+fn read_header(reader: RowReader<'_>) -> Result<Option<u16>, AttachError> {
+    let Some(header) = reader.decode(RowKind::Header.key(), |row| Some(row.to_vec()))? else {
+        return Ok(None);
+    };
+    check_format(header.get(..4))?;
+    Ok(Some(
+        Fields::new(&header[4..])
+            .u16_le()
+            .ok_or(FileError::Damaged(Damage::Catalog))?,
+    ))
+}
+
+pub(super) fn write_header(partitions: u16, batch: &mut WriteBatch) {
+    batch.put(
+        RowKind::Header.key(),
+        [&FORMAT.to_le_bytes()[..], &partitions.to_le_bytes()].concat(),
+    );
+}
+
+pub(super) fn prepare<A>(
+    map: Arc<dyn Map>,
+    options: &Options<A>,
+    files: Option<&dyn AdapterFiles>,
+) -> Result<MapStore, AttachError> {
+    options.config.check()?;
+    let (configured, old) = (
+        options.config.partitions,
+        files.and_then(AdapterFiles::format_1),
+    );
+    let history = History::new(map, options.history, configured);
+    let (stored, last_row) = history.read(|reader| {
+        let is_new = is_empty(reader.0, HISTORY_TABLE).map_err(FileError::database)?;
+        let stored = read_header(reader)?;
+        // A migration writes the header last.
+        if stored.is_none()
+            && old.is_none()
+            && (!is_new || files.is_some_and(AdapterFiles::has_history))
+        {
+            return Err(FileError::Damaged(if is_new {
+                Damage::Table(HISTORY_TABLE.to_owned())
+            } else {
+                Damage::Catalog
+            })
+            .into());
+        }
+        let last_row = (!is_new)
+            .then(|| check_history(&history, reader))
+            .transpose()?;
+        Ok::<_, AttachError>((stored, last_row))
+    })?;
+    let unmigrated = old.filter(|_| stored.is_none());
+    let (stored, catalog) = match unmigrated {
+        Some(old) => {
+            format_1::read_catalog(old).map(|(partitions, catalog)| (Some(partitions), catalog))?
+        }
+        None => (stored, history.read(Catalog::read)?),
+    };
+    if let Some(stored) = stored.filter(|&stored| stored != configured) {
+        return Err(AttachError::PartitionCount { stored, configured });
+    }
+    let new = BTreeSet::from_iter(options.tables.iter().filter(|name| !catalog.has(name)));
+    if catalog.len() + new.len() > MAX_TABLES {
+        return Err(TableError::from(CollectionError::TooMany).into());
+    }
+    for (_, table) in catalog.iter().filter(|(_, table)| !table.is_retired) {
+        history.map.check_table(&table.name)?;
+    }
+    new.into_iter()
+        .try_for_each(|name| check_rows(&history, name, |_| Ok(())))?;
+
+    let mut batch = WriteBatch::default();
+    files.inspect(|files| files.mark_format(&mut batch));
+    if last_row.is_none() {
+        HistoryManifest::default().write(&mut batch);
+    }
+    // Only a new history has no count here. One that is being migrated has format 1's.
+    if stored.is_none() {
+        write_header(configured, &mut batch);
+    }
+    // This row makes the map ours. A feed that was attached before finds it, and writes no more.
+    let previous_owner = last_row.map_or(0, |(_, owner)| owner);
+    let (row, owner) = (
+        last_row.map_or(0, |(number, _)| number + 1),
+        previous_owner.wrapping_add(1),
+    );
+    batch.put(
+        journal::key(row, owner),
+        JournalWriter::new(false).finish().0,
+    );
+    history.map.apply(&batch).map_err(FileError::from)?;
+
+    let committer = Committer::new(history, owner, row + 1);
+    let mut lock = committer.lock(None);
+    lock.check_ready()?;
+    if let Some(old) = unmigrated {
+        format_1::migrate(&mut lock, old, catalog)?;
+    }
+    if let Some(old) = old {
+        committer
+            .history
+            .map
+            .sync()
+            .and_then(|()| old.delete())
+            .map_err(FileError::database)?;
+    }
+    lock.help_compactor();
+    drop(lock);
+    Ok(MapStore::new(committer))
+}
+
+/// Reads what the engine will need. Returns the number and the owner of the last journal row.
+fn check_history(history: &History, reader: RowReader<'_>) -> Result<(u64, u32), FileError> {
+    let (manifest, last) = (HistoryManifest::read(reader)?, journal::last_key(reader)?);
+    let end_row = last.number().checked_add(2).ok_or(Damage::Journal)? - 1;
+    journal::scan(reader, manifest.first_unflushed..end_row, |_, row| {
+        row.for_each(history.partitions, |_, _| ()).and(GO_ON)
+    })?;
+    for kind in [RowKind::State, RowKind::Summary] {
+        let _ = reader.scan(kind.all(), |_, _| GO_ON)?;
+    }
+    Ok((last.number(), last.owner()))
+}

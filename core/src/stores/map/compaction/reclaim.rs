@@ -1,0 +1,177 @@
+//! Freeing space: deleting flushed journal rows, purging tombstones, and rewriting segments.
+
+use std::collections::BTreeSet;
+
+use super::output::JobContext;
+use crate::change::{PartitionId, Seqno};
+use crate::stores::map::batch::WriteBatch;
+use crate::stores::map::error::FileError;
+use crate::stores::map::journal::{self, JournalRow};
+use crate::stores::map::manifest::PartitionSummary;
+use crate::stores::map::options::Retention;
+use crate::stores::map::rows::{GO_ON, RowReader, STOP};
+use crate::stores::map::segments::{DeadList, SegmentWriter};
+
+/// Some segments, each as its partition and the seqno in its key.
+pub(super) type Segments = BTreeSet<(PartitionId, Seqno)>;
+
+/// Writes a dead list that has grown, and notes its segment if that is now worth rewriting.
+pub(super) fn write_list(list: &DeadList, batch: &mut WriteBatch, to_rewrite: &mut Segments) {
+    list.write(batch);
+    to_rewrite.extend(list.needs_rewrite().then_some((list.partition, list.last)));
+}
+
+/// Deletes the flushed journal rows that are not to be retained. A transaction goes whole.
+pub(super) async fn trim_journal(context: &JobContext) -> Result<(), FileError> {
+    let (history, now_ms) = (&context.history, journal::unix_ms());
+    let is_retained = |row: &JournalRow<'_>, kept_bytes: u64| match history.options.retention {
+        None => false,
+        Some(Retention::Bytes(bytes)) => kept_bytes.saturating_sub(row.bytes as u64) < bytes,
+        Some(Retention::Time(time)) => {
+            u128::from(now_ms.saturating_sub(row.unix_ms)) < time.as_millis()
+        }
+    };
+    let mut is_in_transaction = false;
+    loop {
+        let (mut batch, manifest) = (WriteBatch::default(), context.manifest.lock().clone());
+        let (mut first_kept, mut kept_bytes, mut read_bytes) =
+            (manifest.first_kept, manifest.kept_bytes, 0);
+        history.read(|reader| {
+            journal::scan(reader, first_kept..manifest.first_unflushed, |key, row| {
+                if !is_in_transaction && is_retained(&row, kept_bytes) {
+                    return STOP;
+                }
+                batch.delete(key);
+                (first_kept, kept_bytes) =
+                    (first_kept + 1, kept_bytes.saturating_sub(row.bytes as u64));
+                is_in_transaction = !row.ends_transaction;
+                // Deleting a large row takes a map longer too.
+                read_bytes += row.bytes / 8;
+                if batch.bytes() + read_bytes < history.options.sizes.piece_bytes {
+                    GO_ON
+                } else {
+                    STOP
+                }
+            })
+        })?;
+        if first_kept == manifest.first_kept {
+            return Ok(());
+        }
+        context.change_manifest(&mut batch, |manifest| {
+            (manifest.first_kept, manifest.kept_bytes) = (first_kept, kept_bytes);
+        });
+        context.send(&mut batch).await;
+    }
+}
+
+/// Purges a partition's oldest durable tombstones while they outnumber both its live keys and its
+/// share of those that the feed keeps.
+pub(super) async fn purge_excess(
+    context: &JobContext,
+    partition: PartitionId,
+    summary: PartitionSummary,
+    to_rewrite: &mut Segments,
+) -> Result<(), FileError> {
+    let history = &context.history;
+    let kept = (history
+        .options
+        .keep_tombstones
+        .div_ceil(history.partitions.into()))
+    .max(summary.live_keys);
+    match history.handles().get(usize::from(partition)) {
+        Some(handle) => {
+            purge(
+                context,
+                (partition, summary),
+                (handle.durable_seqno(), kept),
+                to_rewrite,
+            )
+            .await
+        }
+        None => Ok(()),
+    }
+}
+
+/// Purges tombstones at or below `through`, oldest first, until only `kept` are left.
+pub(super) async fn purge(
+    context: &JobContext,
+    (partition, mut summary): (PartitionId, PartitionSummary),
+    (through, kept): (Seqno, u64),
+    to_rewrite: &mut Segments,
+) -> Result<(), FileError> {
+    let mut after = summary.seqnos.purged;
+    while after < through && summary.tombstones > kept {
+        let mut batch = WriteBatch::default();
+        let purge_one_segment = |reader: RowReader<'_>| {
+            DeadList::scan(reader, partition, after, |mut list| {
+                after = list.last;
+                if !list.has_tombstones {
+                    return if after < through { GO_ON } else { STOP };
+                }
+                let mut purged = Vec::new();
+                let _ = list.for_each_live(reader, |entry| {
+                    if entry.op.is_tombstone()
+                        && entry.seqno <= through
+                        && summary.tombstones > kept
+                    {
+                        summary.count(true, -1);
+                        summary.seqnos.purged = summary.seqnos.purged.max(entry.seqno);
+                        purged.push((entry.seqno, entry.bytes.len() as u32));
+                    }
+                    GO_ON
+                })?;
+                if !purged.is_empty() {
+                    list.add(purged);
+                    write_list(&list, &mut batch, to_rewrite);
+                    summary.write(partition, &mut batch);
+                }
+                STOP
+            })
+        };
+        if context.history.read(purge_one_segment)?.is_continue() {
+            break;
+        }
+        context.send(&mut batch).await;
+    }
+    Ok(())
+}
+
+/// Rewrites `segments` without their dead entries, and joins each with the neighbours that then fit.
+pub(super) async fn rewrite(context: &JobContext, mut segments: Segments) -> Result<(), FileError> {
+    let (mut batch, full_bytes) = (
+        WriteBatch::default(),
+        context.history.options.sizes.segment_bytes,
+    );
+    // A snapshot may still show the segments up to here as they were.
+    let mut done = (0, Seqno::ZERO);
+    context.send_and_drain(&mut batch).await;
+    while let Some((partition, last)) = segments.pop_first() {
+        context.history.read(|reader| {
+            let (mut writer, mut is_first) = (SegmentWriter::new(partition, full_bytes), true);
+            let previous = DeadList::last_before(reader, partition, last)?;
+            let mut previous = previous.filter(|list| (partition, list.last) > done);
+            let _ = DeadList::scan(reader, partition, Seqno(last.0 - 1), |list| {
+                let fits =
+                    |previous: &DeadList| previous.live_bytes() + list.live_bytes() <= full_bytes;
+                if let Some(previous) = previous.take().filter(fits) {
+                    writer.take_from(reader, &previous, &mut batch, |_| true)?;
+                }
+                // Segments that are due are packed together, even if that splits one of them.
+                let is_wanted = segments.contains(&(partition, list.last))
+                    || list.live_bytes() <= writer.room_bytes();
+                if !std::mem::take(&mut is_first) && (!is_wanted || context.is_full(&batch)) {
+                    return STOP;
+                }
+                done = (partition, list.last);
+                segments.remove(&done);
+                writer.take_from(reader, &list, &mut batch, |_| true)?;
+                GO_ON
+            })?;
+            writer.finish(&mut batch);
+            Ok::<_, FileError>(())
+        })?;
+        context.send_if_full(&mut batch).await;
+    }
+    context.send(&mut batch).await;
+    Ok(())
+}

@@ -1,0 +1,311 @@
+//! Comparing a table with the history, and feeding the rows that differ.
+//!
+//! This is how a new table's rows are adopted, and how writes that went around the feed are found.
+//! Each step walks a stretch of the table beside the index, in one short snapshot and without the
+//! write lock. A key that is in the tail has been written through the feed, and is passed over.
+
+use super::batch::WriteBatch;
+use super::commit::Committer;
+use super::error::{FileError, TableError, WriteError};
+use super::history::History;
+use super::index::{Location, MergedCursor, set_name, split_name};
+use super::manifest::PartitionSummary;
+use super::recorder::Recorder;
+use super::rows::{GO_ON, RowReader, STOP};
+use super::view::HistoryView;
+use crate::change::{Edit, PartitionId, partition_of};
+use crate::partition::Durability;
+use crate::sync::Arc;
+
+/// One step reads at most this many rows and records, or this many bytes of rows.
+const STEP_KEYS: usize = 4096;
+const STEP_BYTES: usize = 4 << 20;
+
+/// A key whose row is not what the history says.
+pub(super) struct Difference {
+    pub(super) partition: PartitionId,
+    pub(super) key: Vec<u8>,
+    /// What the index had for the key.
+    recorded: Option<Location>,
+}
+
+/// The comparison of one table.
+pub(super) struct TableComparison {
+    pub(super) collection: u32,
+    pub(super) name: Arc<str>,
+    /// Whether the table is being adopted, so that most rows are expected to differ.
+    is_adoption: bool,
+    /// The first key of the next step. `None` at the end.
+    next_key: Option<Vec<u8>>,
+}
+
+impl TableComparison {
+    pub(super) fn new(collection: u32, name: &Arc<str>, is_adoption: bool) -> Self {
+        Self {
+            collection,
+            name: Arc::clone(name),
+            is_adoption,
+            next_key: Some(Vec::new()),
+        }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.next_key.is_none()
+    }
+
+    /// Compares the next stretch of the table. It returns nothing if the table has been dropped.
+    pub(super) fn step(&mut self, history: &History) -> Result<Vec<Difference>, FileError> {
+        let Some(start) = self.next_key.take() else {
+            return Ok(Vec::new());
+        };
+        history.read(|reader| {
+            let view = HistoryView::open(history, reader)?;
+            let mut walk = IndexWalk::start(history, reader, &view, (self.collection, &start))?;
+            let mut read_bytes = 0;
+            let scanned = reader.scan_in(&self.name, (&start, None), |key, value| {
+                self.next_key = walk.pass_records_below(Some(key))?;
+                if self.next_key.is_none()
+                    && (walk.visited >= STEP_KEYS || read_bytes >= STEP_BYTES)
+                {
+                    self.next_key = Some(key.to_vec());
+                }
+                if self.next_key.is_some() {
+                    return STOP;
+                }
+                read_bytes += value.len();
+                walk.compare_row(key, value, partition_of(key, history.partitions))?;
+                GO_ON
+            })?;
+            if scanned.is_continue() {
+                self.next_key = walk.pass_records_below(None)?;
+            }
+            let mut differences = walk.differences;
+            differences.retain(|difference| !self.is_in_tail(history, &view, difference));
+            Ok(differences)
+        })
+    }
+
+    fn is_in_tail(&self, history: &History, view: &HistoryView, difference: &Difference) -> bool {
+        let has = |partition| view.is_in_tail(partition, self.collection, &difference.key);
+        // A source, or the caller of `prepare`, may have chosen another partition for a new key.
+        has(difference.partition)
+            || (difference.recorded.is_none()
+                && !self.is_adoption
+                && (0..history.partitions).any(has))
+    }
+
+    /// Commits, as buffered changes, what the table now has for the keys that still differ. `refused`
+    /// is given each that the engine refuses, and may pass over it.
+    pub(super) fn feed(
+        &self,
+        committer: &Committer,
+        differences: Vec<Difference>,
+        mut refused: impl FnMut(Difference, WriteError) -> Result<(), TableError>,
+    ) -> Result<(), TableError> {
+        let (history, mut lock) = (&committer.history, committer.lock(None));
+        lock.check_ready()?;
+        if history
+            .catalog
+            .load()
+            .get(self.collection)
+            .is_none_or(|table| table.is_dropped())
+        {
+            return Ok(());
+        }
+        let (mut recorder, mut batch) = (Recorder::new(lock), WriteBatch::default());
+        recorder.durability = Durability::Buffered;
+        history.read(|reader| {
+            let view = HistoryView::open(history, reader)?;
+            let mut checker = Rechecker::new(history, reader, &view)?;
+            for difference in differences {
+                let (partition, key) = (difference.partition, &difference.key);
+                let value = reader.get_in(&self.name, key, <[u8]>::to_vec)?;
+                let recorded = checker.live_entry(partition, self.collection, key)?;
+                if self.is_in_tail(history, &view, &difference)
+                    || recorded.map(|at| at.crc) == value.as_deref().map(crc32fast::hash)
+                {
+                    continue;
+                }
+                let mut edit = value
+                    .as_ref()
+                    .map_or(Edit::delete(key), |value| Edit::put(key, value));
+                edit.metadata.collection = self.collection;
+                check_row(history, &self.name, edit)?;
+                let absorb = |rows| {
+                    batch.absorb(rows);
+                    Ok(())
+                };
+                if let Err(error) = recorder.record(partition, edit, |_| Ok(None), absorb) {
+                    refused(difference, error)?;
+                }
+            }
+            Ok::<_, TableError>(())
+        })?;
+        Ok(recorder.commit(batch, false, |batch| history.map.apply(batch))?)
+    }
+}
+
+/// Fails if a row of `table` is too large to be a change.
+pub(super) fn check_row(history: &History, table: &str, row: Edit<'_>) -> Result<(), TableError> {
+    history
+        .map
+        .limits()
+        .check(&row)
+        .map_err(|cause| TableError::RowTooLarge {
+            table: table.to_owned(),
+            key: row.key.to_vec(),
+            cause,
+        })
+}
+
+/// The summaries of the partitions in one snapshot, each read when it is first needed.
+struct Summaries<'a>(
+    RowReader<'a>,
+    foldhash::HashMap<PartitionId, PartitionSummary>,
+);
+
+impl Summaries<'_> {
+    /// Whether a record of the index stands for a row.
+    fn is_live(&mut self, location: Location, run: u64) -> Result<bool, FileError> {
+        if !self.1.contains_key(&location.partition) {
+            self.1.insert(
+                location.partition,
+                PartitionSummary::read(self.0, location.partition)?,
+            );
+        }
+        Ok(!location.is_tombstone && location.is_current(run, &self.1[&location.partition]))
+    }
+}
+
+/// Looks keys up in the index, in ascending order.
+struct Rechecker<'a> {
+    cursors: Vec<super::index::RunCursor>,
+    summaries: Summaries<'a>,
+    name: Vec<u8>,
+}
+
+impl<'a> Rechecker<'a> {
+    fn new(
+        history: &History,
+        reader: RowReader<'a>,
+        view: &HistoryView,
+    ) -> Result<Self, FileError> {
+        let cursors = history.cursors(reader, &view.manifest.runs)?;
+        Ok(Self {
+            cursors,
+            summaries: Summaries(reader, Default::default()),
+            name: Vec::new(),
+        })
+    }
+
+    fn live_entry(
+        &mut self,
+        partition: PartitionId,
+        collection: u32,
+        key: &[u8],
+    ) -> Result<Option<Location>, FileError> {
+        set_name(&mut self.name, collection, key);
+        for cursor in &mut self.cursors {
+            if let Some(location) = cursor.seek(self.summaries.0, (&self.name, partition))? {
+                return Ok(self
+                    .summaries
+                    .is_live(location, cursor.run())?
+                    .then_some(location));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The index's side of one step.
+struct IndexWalk<'a> {
+    collection: u32,
+    cursor: MergedCursor,
+    summaries: Summaries<'a>,
+    visited: usize,
+    /// In key order.
+    differences: Vec<Difference>,
+}
+
+impl<'a> IndexWalk<'a> {
+    fn start(
+        history: &History,
+        reader: RowReader<'a>,
+        view: &HistoryView,
+        (collection, key): (u32, &[u8]),
+    ) -> Result<Self, FileError> {
+        let mut name = Vec::new();
+        set_name(&mut name, collection, key);
+        Ok(Self {
+            collection,
+            cursor: MergedCursor::new(
+                reader,
+                history.cursors(reader, &view.manifest.runs)?,
+                &name,
+            )?,
+            summaries: Summaries(reader, Default::default()),
+            visited: 0,
+            differences: Vec::new(),
+        })
+    }
+
+    fn current_key(&self) -> Option<&[u8]> {
+        let (collection, key) = split_name(self.cursor.current()?.0);
+        (collection == self.collection).then_some(key)
+    }
+
+    /// Moves past the current record, and returns it if it stands for a row.
+    fn take_live(&mut self) -> Result<Option<Location>, FileError> {
+        let Some((_, location, run)) = self.cursor.current() else {
+            return Ok(None);
+        };
+        self.cursor.advance(self.summaries.0)?;
+        Ok(self.summaries.is_live(location, run)?.then_some(location))
+    }
+
+    /// Passes the records below `end`, whose keys have no row. If the step is over first, it returns
+    /// the key at which the next one starts.
+    fn pass_records_below(&mut self, end: Option<&[u8]>) -> Result<Option<Vec<u8>>, FileError> {
+        while let Some(key) = self
+            .current_key()
+            .filter(|key| end.is_none_or(|end| *key < end))
+        {
+            let key = key.to_vec();
+            if self.visited >= STEP_KEYS {
+                return Ok(Some(key));
+            }
+            self.visited += 1;
+            if let Some(location) = self.take_live()? {
+                self.differences.push(Difference {
+                    partition: location.partition,
+                    key,
+                    recorded: Some(location),
+                });
+            }
+        }
+        Ok(None)
+    }
+
+    /// `partition` is where the row belongs if the index does not have it.
+    fn compare_row(
+        &mut self,
+        key: &[u8],
+        value: &[u8],
+        partition: PartitionId,
+    ) -> Result<(), FileError> {
+        let mut recorded = None;
+        self.visited += 1;
+        while self.current_key() == Some(key) {
+            recorded = self.take_live()?.or(recorded);
+        }
+        if recorded.is_none_or(|location| location.crc != crc32fast::hash(value)) {
+            let partition = recorded.map_or(partition, |location| location.partition);
+            self.differences.push(Difference {
+                partition,
+                key: key.to_vec(),
+                recorded,
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! What compaction has done so far: one row for the whole history, and one for each partition.
+//!
+//! Only the holder of the compactor's lock writes these rows. Writing the manifest is the one atomic
+//! switch by which a flush or a merge takes effect.
+
+use super::batch::WriteBatch;
+use super::error::FileError;
+use super::journal::PartitionSeqnos;
+use super::rows::{RowKind, RowReader};
+use crate::change::PartitionId;
+use crate::encoding::{Fields, put_varint};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct HistoryManifest {
+    /// The first journal row that has not been flushed to the segments.
+    pub(super) first_unflushed: u64,
+    /// Where the flush that is under way ends. After a crash, the next one takes the same rows.
+    pub(super) flush_end: u64,
+    /// The first journal row that has not been deleted.
+    pub(super) first_kept: u64,
+    /// The bytes of the rows that have been flushed and not deleted.
+    pub(super) kept_bytes: u64,
+    pub(super) next_run: u64,
+    /// The runs of the index, newest first.
+    pub(super) runs: Vec<IndexRun>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct IndexRun {
+    pub(super) id: u64,
+    pub(super) records: u64,
+}
+
+impl HistoryManifest {
+    pub(super) fn read(reader: RowReader<'_>) -> Result<Self, FileError> {
+        let key = RowKind::Manifest.key();
+        let manifest = reader.decode(key, |row| {
+            let mut fields = Fields::new(row);
+            let mut manifest = Self {
+                first_unflushed: fields.varint()?,
+                flush_end: fields.varint()?,
+                first_kept: fields.varint()?,
+                kept_bytes: fields.varint()?,
+                next_run: fields.varint()?,
+                runs: Vec::new(),
+            };
+            while !fields.is_empty() {
+                let (id, records) = (fields.varint()?, fields.varint()?);
+                manifest.runs.push(IndexRun { id, records });
+            }
+            Some(manifest)
+        })?;
+        manifest.ok_or_else(|| key.damaged())
+    }
+
+    pub(super) fn write(&self, batch: &mut WriteBatch) {
+        let mut row = Vec::new();
+        let fixed = [
+            self.first_unflushed,
+            self.flush_end,
+            self.first_kept,
+            self.kept_bytes,
+            self.next_run,
+        ];
+        let runs = self.runs.iter().flat_map(|run| [run.id, run.records]);
+        fixed
+            .into_iter()
+            .chain(runs)
+            .for_each(|number| put_varint(&mut row, number));
+        batch.put(RowKind::Manifest.key(), row);
+    }
+
+    pub(super) fn take_run_id(&mut self) -> u64 {
+        self.next_run += 1;
+        self.next_run - 1
+    }
+}
+
+/// One partition as its segments have it, without the unflushed journal.
+#[derive(Clone, Debug, Default)]
+pub(super) struct PartitionSummary {
+    pub(super) seqnos: PartitionSeqnos,
+    pub(super) live_keys: u64,
+    pub(super) tombstones: u64,
+    /// Index runs with a lower id are from before the partition was last emptied.
+    pub(super) first_run: u64,
+    /// The partition has been emptied, but its segments and rows are still being removed.
+    pub(super) is_emptying: bool,
+    /// These collections have been dropped, but their entries and rows are still being removed.
+    pub(super) dropping: Vec<u32>,
+}
+
+impl PartitionSummary {
+    pub(super) fn read(reader: RowReader<'_>, partition: PartitionId) -> Result<Self, FileError> {
+        let summary = reader.decode(RowKind::Summary.of(partition), |row| {
+            let mut fields = Fields::new(row);
+            let mut summary = Self {
+                seqnos: PartitionSeqnos::decode(&mut fields)?,
+                live_keys: fields.varint()?,
+                tombstones: fields.varint()?,
+                first_run: fields.varint()?,
+                is_emptying: fields.u8().ok()? != 0,
+                dropping: Vec::new(),
+            };
+            while !fields.is_empty() {
+                summary.dropping.push(fields.varint()?);
+            }
+            Some(summary)
+        })?;
+        Ok(summary.unwrap_or_default())
+    }
+
+    pub(super) fn read_all(reader: RowReader<'_>, partitions: u16) -> Result<Vec<Self>, FileError> {
+        (0..partitions)
+            .map(|partition| Self::read(reader, partition))
+            .collect()
+    }
+
+    pub(super) fn write(&self, partition: PartitionId, batch: &mut WriteBatch) {
+        let mut row = Vec::new();
+        self.seqnos.encode(&mut row);
+        for number in [self.live_keys, self.tombstones, self.first_run] {
+            put_varint(&mut row, number);
+        }
+        row.push(self.is_emptying.into());
+        self.dropping
+            .iter()
+            .for_each(|&id| put_varint(&mut row, id.into()));
+        batch.put(RowKind::Summary.of(partition), row);
+    }
+
+    pub(super) fn is_removing(&self) -> bool {
+        self.is_emptying || !self.dropping.is_empty()
+    }
+
+    /// Adds `change`, which is 1 or -1, to the count of tombstones or to that of live keys.
+    pub(super) fn count(&mut self, is_tombstone: bool, change: i64) {
+        let count = if is_tombstone {
+            &mut self.tombstones
+        } else {
+            &mut self.live_keys
+        };
+        *count = count.saturating_add_signed(change);
+    }
+}

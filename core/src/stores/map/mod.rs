@@ -1,0 +1,78 @@
+//! A feed on any ordered byte map. The redb and fjall adapters are built on it.
+//!
+//! The host's tables hold each key's newest value, and one more table holds the history. A commit
+//! appends one row to the history's *journal*, in the host's own transaction. In the background, a
+//! *flush* moves journal rows into each partition's *segments*, which are in seqno order, and into
+//! an *index* by key, from which it learns which older entries are superseded. A view reads the
+//! segments, and then the *tail*, which is the journal that has not been flushed.
+//!
+//! Implement [`Map`], and [attach](Feed::attach) a [`Feed`] to it.
+
+// Each module uses only those before it.
+mod error;
+mod options;
+
+mod batch;
+mod interface;
+mod rows;
+
+mod entry;
+mod journal;
+mod manifest;
+
+mod catalog;
+mod index;
+mod segments;
+mod tail;
+
+mod history;
+mod view;
+
+mod compaction;
+mod syncs;
+
+mod commit;
+
+mod collections;
+mod removal;
+mod repair;
+mod updates;
+
+mod recorder;
+mod transaction;
+
+mod compare;
+mod verify;
+
+mod store;
+mod tables;
+
+#[cfg_attr(not(any(feature = "redb", feature = "fjall")), allow(dead_code))]
+pub(crate) mod format_1;
+
+mod attach;
+mod feed;
+
+#[cfg(any(feature = "redb", feature = "fjall"))]
+mod claim;
+
+#[cfg(all(test, feature = "testing", any(feature = "redb", feature = "fjall")))]
+pub(crate) mod conformance;
+
+pub use batch::WriteBatch;
+pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
+pub use feed::Feed;
+pub use interface::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor};
+pub use options::{Options, Retention};
+pub use syncs::SyncStats;
+pub use transaction::{Table, UnfedTable, WriteTransaction};
+
+#[cfg(feature = "redb")]
+pub(crate) use recorder::Recorder;
+#[cfg(any(feature = "redb", feature = "fjall"))]
+pub(crate) use {
+    attach::{AdapterFiles, FORMAT, check_format},
+    catalog::RESERVED_PREFIX,
+    claim::DatabaseClaim,
+    rows::{GO_ON, STOP, Visited},
+};

@@ -1,0 +1,158 @@
+//! What to feed, and how much history to keep.
+
+use std::time::Duration;
+
+use crate::engine::Config;
+
+/// How to attach a feed. `A` holds what only one adapter has. No method blocks.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options<A = ()> {
+    pub(crate) config: Config,
+    pub(crate) tables: Vec<String>,
+    pub(super) verify: bool,
+    pub(super) history: HistoryOptions,
+    pub(crate) adapter: A,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HistoryOptions {
+    pub(super) keep_tombstones: u64,
+    pub(super) inline_value_bytes: usize,
+    pub(super) retention: Option<Retention>,
+    pub(super) keeps_old_values: bool,
+    pub(super) group_window: Duration,
+    pub(super) sizes: HistorySizes,
+}
+
+/// How long every version of every key is kept. See [`Options::keep_history`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Retention {
+    /// At least this many bytes of the latest changes.
+    Bytes(u64),
+    /// At least the changes of this much time, by the system's clock.
+    Time(Duration),
+}
+
+/// The sizes at which the history is cut up. Tests make them small, to reach every case quickly.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HistorySizes {
+    /// A transaction's journal row is cut once it has this much.
+    pub(super) journal_row_bytes: usize,
+    /// The backlog at which a flush starts is between these, and grows with the index.
+    pub(super) min_flush_bytes: u64,
+    pub(super) max_flush_bytes: u64,
+    pub(super) segment_bytes: usize,
+    pub(super) index_block_bytes: usize,
+    /// Compaction hands over its writes in pieces of about this size.
+    pub(super) piece_bytes: usize,
+}
+
+/// redb rounds a row's page up to a power of two. This leaves room for the page's header and the key.
+const PAGE_OVERHEAD_BYTES: usize = 128;
+
+impl<A: Default> Options<A> {
+    /// No tables yet. The partition count in `config` must be the same at every attach.
+    pub fn new(config: Config) -> Self {
+        let sizes = HistorySizes {
+            journal_row_bytes: 240 << 10,
+            min_flush_bytes: 1 << 20,
+            max_flush_bytes: 8 << 20,
+            segment_bytes: (32 << 10) - PAGE_OVERHEAD_BYTES,
+            index_block_bytes: (16 << 10) - PAGE_OVERHEAD_BYTES,
+            piece_bytes: 128 << 10,
+        };
+        let history = HistoryOptions {
+            keep_tombstones: 1_000_000,
+            inline_value_bytes: 256,
+            retention: None,
+            keeps_old_values: false,
+            group_window: Duration::from_millis(1),
+            sizes,
+        };
+        Self {
+            config,
+            tables: Vec::new(),
+            verify: false,
+            history,
+            adapter: A::default(),
+        }
+    }
+}
+
+impl<A> Options<A> {
+    /// Whether the attach waits for the comparison of the tables with the history, which otherwise
+    /// runs in the background. It finds whatever was written around the feed. Off by default.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// How many tombstones to keep at least, shared evenly by the partitions: a million by default.
+    ///
+    /// A partition purges its oldest durable tombstones when they outnumber both its share and its
+    /// live keys. A reader that still needed one is told to roll back to zero.
+    pub fn keep_tombstones(mut self, count: u64) -> Self {
+        self.history.keep_tombstones = count;
+        self
+    }
+
+    /// The longest value that the history keeps a copy of: 256 bytes by default. A backfill reads
+    /// those in sequence, and looks each longer one up in its table. Zero takes the least space.
+    pub fn inline_value_bytes(mut self, bytes: usize) -> Self {
+        self.history.inline_value_bytes = bytes;
+        self
+    }
+
+    /// Keeps every version of every key, with its value and its transaction's boundaries, for as
+    /// long as `retention` says. By default only each key's newest version is kept.
+    pub fn keep_history(mut self, retention: Retention) -> Self {
+        self.history.retention = Some(retention);
+        self
+    }
+
+    /// Whether the history that is [kept](Self::keep_history) also has the value that each change
+    /// replaced. Off by default.
+    pub fn keep_old_values(mut self, keep: bool) -> Self {
+        self.history.keeps_old_values = keep;
+        self
+    }
+
+    /// Divides the sizes of the history's rows and flushes by `divisor`.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn divide_sizes(mut self, divisor: usize) -> Self {
+        let sizes = &mut self.history.sizes;
+        for bytes in [
+            &mut sizes.journal_row_bytes,
+            &mut sizes.segment_bytes,
+            &mut sizes.index_block_bytes,
+            &mut sizes.piece_bytes,
+        ] {
+            *bytes = bytes.div_ceil(divisor);
+        }
+        for bytes in [&mut sizes.min_flush_bytes, &mut sizes.max_flush_bytes] {
+            *bytes = bytes.div_ceil(divisor as u64);
+        }
+        self
+    }
+}
+
+impl Options {
+    /// Feeds the table `name`, which is created if need be. Its present rows are adopted as changes.
+    ///
+    /// The first table ever attached is collection 0. Any other gets its id from its name, or on a
+    /// replica from its source. A table stays fed until it is [dropped](super::Feed::drop_table),
+    /// even if an attach leaves it out.
+    pub fn table(mut self, name: impl Into<String>) -> Self {
+        self.tables.push(name.into());
+        self
+    }
+
+    /// The longest that a synced commit waits for other writers, so as to share a sync with them:
+    /// 1 ms by default. It waits only while some thread holds a transaction or waits for one.
+    pub fn group_window(mut self, window: Duration) -> Self {
+        self.history.group_window = window;
+        self
+    }
+}

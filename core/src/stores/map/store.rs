@@ -1,0 +1,261 @@
+//! The map and its history, as the engine sees them.
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::batch::WriteBatch;
+use super::catalog::DEFAULT_COLLECTION;
+use super::commit::Committer;
+use super::compaction::CompactorStep;
+use super::error::{Damage, FileError};
+use super::interface::MapSnapshot;
+use super::manifest::PartitionSummary;
+use super::options::Retention;
+use super::rows::{GO_ON, RowKind, RowReader};
+use super::updates::EngineWriter;
+use super::verify::Verifier;
+use super::view::PartitionView;
+use crate::change::{PartitionId, Seqno};
+use crate::store_api::{
+    BoxError, Chunk, Limits, Maintenance, Scanned, Store, StoreCollection, View, Writer,
+};
+use crate::sync::{Counter, Mutex};
+
+/// How long the compactor's pieces wait for a busy host's next commit, before they get their own.
+const COMMIT_WAIT: Duration = Duration::from_millis(1);
+/// The shortest and the longest time between two looks for retained rows that have become too old.
+const TRIM_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(60)];
+
+pub(super) struct MapStore {
+    pub(super) committer: Committer,
+    /// This rises before any partition changes its role, since that saves its state.
+    pub(super) state_saves: Counter,
+    /// This is not zero if a view has found a row that differs from the history.
+    has_found_difference: Counter,
+    pub(super) maintenance: Mutex<MaintenanceState>,
+}
+
+#[derive(Default)]
+pub(super) struct MaintenanceState {
+    pub(super) verifier: Verifier,
+    /// The counts of commits and of saved states at the last look.
+    seen_commits: u64,
+    seen_state_saves: u64,
+    next_trim: Option<Instant>,
+}
+
+impl MapStore {
+    pub(super) fn new(committer: Committer) -> Self {
+        let (state_saves, has_found_difference, maintenance) = Default::default();
+        Self {
+            committer,
+            state_saves,
+            has_found_difference,
+            maintenance,
+        }
+    }
+
+    /// Starts the comparison of every table with the history.
+    pub(super) fn restart_verifier(&self, verifier: &mut Verifier) -> Result<(), FileError> {
+        let mut lock = self.committer.lock(None);
+        lock.check_ready()?;
+        if self.committer.history.backlog.get() == 0 {
+            verifier.restart(&self.committer, 0);
+        } else {
+            self.committer
+                .compactor
+                .pause()
+                .request_flush(lock.next_row());
+            verifier.restart(&self.committer, lock.next_row());
+        }
+        Ok(())
+    }
+
+    /// Has retained rows looked over if that is due, and returns how long it is until the next time.
+    fn trim_when_due(&self, next_trim: &mut Option<Instant>, now: Instant) -> Option<Duration> {
+        let Some(Retention::Time(time)) = self.committer.history.options.retention else {
+            return None;
+        };
+        if next_trim.is_none_or(|due| due <= now) {
+            *next_trim = Some(now + (time / 8).clamp(TRIM_INTERVALS[0], TRIM_INTERVALS[1]));
+            self.committer.compactor.request_trim();
+        }
+        next_trim.map(|due| due - now)
+    }
+}
+
+impl Store for MapStore {
+    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+        let mut states = Vec::new();
+        let _ = self.committer.history.read(|reader| {
+            reader.scan(RowKind::State.all(), |key, state| {
+                states.push((key.partition(), state.to_vec()));
+                GO_ON
+            })
+        })?;
+        Ok(states)
+    }
+
+    fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        self.state_saves.add(1);
+        let mut batch = WriteBatch::default();
+        states
+            .iter()
+            .for_each(|(partition, state)| batch.put(RowKind::State.of(*partition), state.clone()));
+        self.committer.apply_unordered(batch)?;
+        self.committer.waker_slot.wake();
+        self.sync()
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        Ok(self
+            .committer
+            .syncs
+            .sync(&self.committer.history)
+            .map_err(FileError::database)?)
+    }
+
+    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+        self.committer.wait_for_small_tail();
+        let snapshot = self
+            .committer
+            .history
+            .map
+            .snapshot()
+            .map_err(FileError::database)?;
+        let view = PartitionView::open(&self.committer.history, RowReader(&*snapshot), partition)?;
+        Ok(Box::new(MapView {
+            store: self,
+            snapshot,
+            view,
+        }))
+    }
+
+    fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
+        let mut lock = self.committer.lock(None);
+        lock.check_ready()?;
+        let mut paused = lock.flush_and_pause()?;
+        self.committer
+            .compactor
+            .request_purge(&mut paused, partition, through);
+        lock.finish_jobs(&mut paused)?;
+        Ok(lock
+            .history()
+            .read(|reader| PartitionSummary::read(reader, partition))?
+            .seqnos
+            .purged)
+    }
+
+    fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
+        self.writer()?.rewind(partition, Seqno::ZERO)?;
+        self.sync()
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
+        let mut lock = self.committer.lock(None);
+        // The engine needs the lock even to fence a partition. A write reports what fails here.
+        let _ = lock.reload_if_needed();
+        Ok(Box::new(EngineWriter(lock)))
+    }
+
+    fn limits(&self) -> Limits {
+        self.committer.history.map.limits()
+    }
+
+    fn collections(&self) -> Option<Vec<StoreCollection>> {
+        let catalog = self.committer.history.catalog.load();
+        let tables = catalog
+            .iter()
+            .filter(|(id, table)| *id != DEFAULT_COLLECTION && !table.is_retired);
+        Some(
+            tables
+                .map(|(id, table)| StoreCollection::new(id, &*table.name, table.is_dropped()))
+                .collect(),
+        )
+    }
+
+    fn default_collection_name(&self) -> Option<String> {
+        let catalog = self.committer.history.catalog.load();
+        let name = &catalog.get(DEFAULT_COLLECTION)?.name;
+        (**name != super::collections::stand_in_name(DEFAULT_COLLECTION)).then(|| name.to_string())
+    }
+
+    fn needs_maintenance(&self) -> bool {
+        true
+    }
+
+    fn maintain(&self, waker: &Waker, now: Instant) -> Result<Maintenance, BoxError> {
+        let (committer, state) = (&self.committer, &mut *self.maintenance.lock());
+        // WAKE: this asks to hear of the next commit that leaves work. Models: `compactor_vs_commit`.
+        committer.waker_slot.prepare_to_sleep(waker);
+        let until_trim = self.trim_when_due(&mut state.next_trim, now);
+        match committer.compactor.step()? {
+            CompactorStep::Worked => return Ok(Maintenance::Worked),
+            CompactorStep::Idle => {}
+            CompactorStep::Blocked => {
+                let commits = committer.commits.get();
+                if std::mem::replace(&mut state.seen_commits, commits) != commits
+                    && !committer.needs_reload()
+                {
+                    return Ok(Maintenance::Idle(Some(COMMIT_WAIT)));
+                }
+                let mut lock = committer.lock(None);
+                lock.check_ready()?;
+                lock.commit_pieces()?;
+                return Ok(Maintenance::Worked);
+            }
+        }
+        // The comparison feeds changes through the engine's partitions.
+        if committer.history.handles().is_empty() {
+            return Ok(Maintenance::Idle(until_trim));
+        }
+        let state_saves = self.state_saves.get();
+        let has_new_roles = state_saves != state.seen_state_saves;
+        if !state.verifier.is_running()
+            && (self.has_found_difference.get() != 0
+                || (state.verifier.awaits_role && has_new_roles))
+        {
+            self.has_found_difference.set(0);
+            state.seen_state_saves = state_saves;
+            self.restart_verifier(&mut state.verifier)?;
+            return Ok(Maintenance::Worked);
+        }
+        Ok(match state.verifier.step(committer)? {
+            Maintenance::Idle(time) => Maintenance::Idle(time.into_iter().chain(until_trim).min()),
+            other => other,
+        })
+    }
+}
+
+struct MapView<'a> {
+    store: &'a MapStore,
+    snapshot: Box<dyn MapSnapshot + 'a>,
+    view: PartitionView,
+}
+
+impl View for MapView<'_> {
+    fn high_seqno(&self) -> Seqno {
+        self.view.seqnos.high
+    }
+
+    fn purge_seqno(&self) -> Seqno {
+        self.view.seqnos.purged
+    }
+
+    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+        let filled = self.view.fill(RowReader(&*self.snapshot), after, chunk);
+        if let Err(FileError::Damaged(Damage::Bypassed(_))) = filled {
+            self.store.has_found_difference.set(1);
+            self.store.committer.waker_slot.wake();
+        }
+        Ok(if filled?.is_break() {
+            Scanned::Part
+        } else {
+            Scanned::All
+        })
+    }
+
+    fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
+        Ok(self.view.engine_records(RowReader(&*self.snapshot))?)
+    }
+}

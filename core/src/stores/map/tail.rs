@@ -1,0 +1,179 @@
+//! The unflushed journal, in memory, sorted out by partition and indexed by key.
+//!
+//! This is only a cache for readers, and no commit touches it. A reader adds the rows that its own
+//! snapshot has and the cache lacks. Each version records its row, so a reader with an older
+//! snapshot can leave out what came later. A flush starts a new tail.
+
+use std::hash::BuildHasher;
+
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use super::entry::StoredEntry;
+use super::error::FileError;
+use super::journal::{self, JournalItem, PartitionSeqnos};
+use super::rows::{GO_ON, RowReader};
+use crate::change::{PartitionId, Seqno};
+use crate::encoding::Fields;
+use crate::sync::{Mutex, MutexGuard};
+
+pub(super) struct Tail {
+    pub(super) first_row: u64,
+    /// The first row that has not been added. This lock is taken before a partition's.
+    next_row: Mutex<u64>,
+    partitions: Box<[Mutex<PartitionTail>]>,
+}
+
+impl Tail {
+    pub(super) fn new(first_row: u64, partitions: u16) -> Self {
+        Self {
+            first_row,
+            next_row: Mutex::new(first_row),
+            partitions: (0..partitions).map(|_| Mutex::default()).collect(),
+        }
+    }
+
+    /// Adds the rows below `end_row` that it lacks.
+    pub(super) fn catch_up(&self, reader: RowReader<'_>, end_row: u64) -> Result<(), FileError> {
+        let (mut next_row, count) = (self.next_row.lock(), self.partitions.len() as u16);
+        journal::scan(reader, *next_row..end_row, |key, row| {
+            // The first pass makes sure that a malformed row adds nothing.
+            row.for_each(count, |_, _| ())?;
+            row.for_each(count, |partition, item| {
+                self.partition(partition).push(key.number(), item)
+            })?;
+            *next_row += 1;
+            GO_ON
+        })
+    }
+
+    pub(super) fn partition(&self, partition: PartitionId) -> MutexGuard<'_, PartitionTail> {
+        self.partitions[usize::from(partition)].lock()
+    }
+}
+
+/// One change in the tail.
+struct TailVersion {
+    row: u64,
+    seqno: Seqno,
+    /// Where its entry starts.
+    offset: usize,
+    /// The row of the key's next version, or `u64::MAX`.
+    superseded_in: u64,
+    /// The index of the key's previous version.
+    previous: Option<u32>,
+}
+
+/// Each method takes `end_row`, and leaves out that row and all later ones.
+#[derive(Default)]
+pub(super) struct PartitionTail {
+    entries: Vec<u8>,
+    versions: Vec<TailVersion>,
+    /// The seqnos that the engine's updates have set, each with its row.
+    seqnos: Vec<(u64, PartitionSeqnos)>,
+    /// The hash of each key, and the index of its newest version.
+    newest: HashTable<(u64, u32)>,
+    hasher: foldhash::fast::RandomState,
+}
+
+fn entry_at<'a>(entries: &'a [u8], version: &TailVersion) -> StoredEntry<'a> {
+    StoredEntry::decode(&mut Fields::new(&entries[version.offset..]))
+        .expect("it was decoded before")
+}
+
+impl PartitionTail {
+    fn push(&mut self, row: u64, item: JournalItem<'_>) {
+        let entry = match item {
+            JournalItem::Change(entry, _) => entry,
+            JournalItem::Seqnos(later) => {
+                let mut seqnos = self.seqnos.last().map(|last| last.1).unwrap_or_default();
+                seqnos.advance(later);
+                return self.seqnos.push((row, seqnos));
+            }
+        };
+        let (name, index) = ((entry.collection, entry.key), self.versions.len() as u32);
+        let hash = self.hasher.hash_one(name);
+        let is_same = |&(other_hash, other): &(u64, u32)| {
+            other_hash == hash && {
+                let other = entry_at(&self.entries, &self.versions[other as usize]);
+                (other.collection, other.key) == name
+            }
+        };
+        let previous = match self.newest.entry(hash, is_same, |&(hash, _)| hash) {
+            Entry::Occupied(mut newest) => Some(std::mem::replace(&mut newest.get_mut().1, index)),
+            Entry::Vacant(new) => {
+                new.insert((hash, index));
+                None
+            }
+        };
+        if let Some(previous) = previous {
+            self.versions[previous as usize].superseded_in = row;
+        }
+        let (seqno, offset) = (entry.seqno, self.entries.len());
+        self.versions.push(TailVersion {
+            row,
+            seqno,
+            offset,
+            superseded_in: u64::MAX,
+            previous,
+        });
+        self.entries.extend_from_slice(entry.bytes);
+    }
+
+    fn versions(&self, end_row: u64) -> &[TailVersion] {
+        &self.versions[..self
+            .versions
+            .partition_point(|version| version.row < end_row)]
+    }
+
+    pub(super) fn has_changes(&self, end_row: u64) -> bool {
+        !self.versions(end_row).is_empty()
+    }
+
+    /// Moves `seqnos` on from where the segments end.
+    pub(super) fn advance(&self, seqnos: &mut PartitionSeqnos, end_row: u64) {
+        if let [.., (_, later)] =
+            self.seqnos[..self.seqnos.partition_point(|(row, _)| *row < end_row)]
+        {
+            seqnos.advance(later);
+        }
+        if let Some(last) = self.versions(end_row).last() {
+            seqnos.high = seqnos.high.max(last.seqno);
+        }
+    }
+
+    /// The newest entry of a key.
+    #[inline]
+    pub(super) fn find(
+        &self,
+        collection: u32,
+        key: &[u8],
+        end_row: u64,
+    ) -> Option<StoredEntry<'_>> {
+        let hash = self.hasher.hash_one((collection, key));
+        let &(_, newest) = self.newest.find(hash, |&(other_hash, index)| {
+            other_hash == hash && {
+                let entry = entry_at(&self.entries, &self.versions[index as usize]);
+                (entry.collection, entry.key) == (collection, key)
+            }
+        })?;
+        let mut version = &self.versions[newest as usize];
+        while version.row >= end_row {
+            version = &self.versions[version.previous? as usize];
+        }
+        Some(entry_at(&self.entries, version))
+    }
+
+    /// The newest entry of each key that last changed above `after`, in seqno order.
+    pub(super) fn newest_above(
+        &self,
+        after: Seqno,
+        end_row: u64,
+    ) -> impl Iterator<Item = StoredEntry<'_>> {
+        let versions = self.versions(end_row);
+        versions[versions.partition_point(|version| version.seqno <= after)..]
+            .iter()
+            .filter(move |version| version.superseded_in >= end_row)
+            .map(|version| entry_at(&self.entries, version))
+    }
+}

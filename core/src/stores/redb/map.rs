@@ -1,0 +1,291 @@
+//! A redb database as a [`Map`].
+
+use std::cell::RefCell;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::rc::Rc;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+
+use redb::{
+    CommitError, Database, DatabaseError, MultimapTableHandle, ReadOnlyTable, ReadTransaction,
+    ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, TableHandle,
+};
+
+use crate::partition::Durability;
+use crate::store_api::BoxError;
+use crate::stores::map::{
+    ApplyError, AttachError, DatabaseClaim, FileError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor,
+    TableError, WriteBatch,
+};
+use crate::sync::Arc;
+
+pub(super) type Bytes = &'static [u8];
+
+/// This table has the format, in a row that every release can read.
+pub(super) const META: TableDefinition<&str, Bytes> = TableDefinition::new("seqfeed.meta");
+
+/// `name` must not be empty, or redb panics.
+pub(super) fn definition(name: &str) -> TableDefinition<'_, Bytes, Bytes> {
+    TableDefinition::new(name)
+}
+
+/// The database of a [`RedbFeed`](super::RedbFeed), for reading.
+pub struct DatabaseReader {
+    _claim: DatabaseClaim,
+    /// redb checks and shrinks a database only through `&mut`. Nothing else locks this for writing.
+    database: RwLock<Arc<Database>>,
+    quick_repair: bool,
+}
+
+impl DatabaseReader {
+    /// Begins a read transaction, as `Database::begin_read` does. Blocks only while the file is being
+    /// checked or shrunk.
+    ///
+    /// # Errors
+    ///
+    /// If redb fails.
+    pub fn begin_read(&self) -> Result<ReadTransaction, redb::TransactionError> {
+        self.database().begin_read()
+    }
+
+    pub(super) fn new(database: Arc<Database>, quick_repair: bool) -> Result<Self, AttachError> {
+        let _claim = DatabaseClaim::new(&*database)?;
+        let mut txn = database.begin_write().map_err(FileError::database)?;
+        // redb has no other way to ask for its concurrency mode.
+        txn.set_durability(redb::Durability::None)
+            .map_err(|_| AttachError::SharedBetweenProcesses)?;
+        drop(txn);
+        Ok(Self {
+            _claim,
+            database: RwLock::new(database),
+            quick_repair,
+        })
+    }
+
+    fn database(&self) -> RwLockReadGuard<'_, Arc<Database>> {
+        self.database.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn begin_write(&self) -> Result<redb::WriteTransaction, redb::TransactionError> {
+        self.database().begin_write()
+    }
+
+    pub(super) fn commit(
+        &self,
+        mut txn: redb::WriteTransaction,
+        durability: Durability,
+    ) -> Result<(), ApplyError> {
+        match durability {
+            Durability::Synced => txn.set_quick_repair(self.quick_repair),
+            Durability::Buffered => txn
+                .set_durability(redb::Durability::None)
+                .map_err(not_committed)?,
+        }
+        txn.commit().map_err(|error| match error {
+            CommitError::TransactionPoisoned => not_committed(error),
+            error => error.into(),
+        })
+    }
+
+    /// Runs `work` with the database to itself. Returns `None` if a transaction is being begun.
+    pub(super) fn exclusively<T>(
+        &self,
+        work: impl FnOnce(&mut Database) -> T,
+    ) -> Result<Option<T>, BoxError> {
+        let Ok(mut database) = self.database.try_write() else {
+            return Ok(None);
+        };
+        let shared = "redb can check or shrink only a database that is not shared; give `attach` the `Database` itself";
+        Ok(Some(work(Arc::get_mut(&mut database).ok_or(shared)?)))
+    }
+}
+
+impl std::fmt::Debug for DatabaseReader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DatabaseReader").finish_non_exhaustive()
+    }
+}
+
+pub(super) fn not_committed(cause: impl Into<BoxError>) -> ApplyError {
+    ApplyError::NotCommitted(cause.into())
+}
+
+/// Makes the writes of `batch` in `txn`, if the feed still owns the database.
+pub(super) fn write(txn: &redb::WriteTransaction, batch: &WriteBatch) -> Result<(), BoxError> {
+    for (old, new) in batch.renames() {
+        txn.open_table(definition(old))?;
+        txn.delete_table(definition(new))?;
+        txn.rename_table(definition(old), definition(new))?;
+    }
+    for (name, writes) in batch.tables() {
+        if name == META.name() {
+            let mut meta = txn.open_table(META)?;
+            for (key, value) in writes {
+                meta.insert(str::from_utf8(key)?, value.unwrap_or_default())?;
+            }
+            continue;
+        }
+        let mut table = txn.open_table(definition(name))?;
+        if name == HISTORY_TABLE {
+            batch.check_owner(table.last()?.as_ref().map(|(key, _)| key.value()))?;
+        }
+        for (key, value) in writes {
+            match value {
+                Some(value) => table.insert(key, value)?,
+                None => table.remove(key)?,
+            };
+        }
+    }
+    Ok(())
+}
+
+pub(super) struct RedbMap(pub(super) DatabaseReader);
+
+impl Map for RedbMap {
+    fn snapshot(&self) -> Result<Box<dyn MapSnapshot + '_>, BoxError> {
+        Ok(Box::new(RedbSnapshot::new(Box::new(self.0.begin_read()?))))
+    }
+
+    fn apply(&self, batch: &WriteBatch) -> Result<(), ApplyError> {
+        let txn = self.0.begin_write().map_err(not_committed)?;
+        write(&txn, batch).map_err(not_committed)?;
+        self.0.commit(txn, Durability::Buffered)
+    }
+
+    fn sync(&self) -> Result<(), BoxError> {
+        Ok(self
+            .0
+            .commit(self.0.begin_write()?, Durability::Synced)
+            .map_err(FileError::from)?)
+    }
+
+    fn check_table(&self, table: &str) -> Result<(), TableError> {
+        let txn = self.0.begin_read().map_err(FileError::database)?;
+        match txn.open_table(definition(table)) {
+            Ok(_) | Err(redb::TableError::TableDoesNotExist(_)) => Ok(()),
+            Err(redb::TableError::Storage(cause)) => Err(FileError::database(cause).into()),
+            Err(cause) => Err(TableError::Type {
+                table: table.to_owned(),
+                cause: cause.into(),
+            }),
+        }
+    }
+
+    fn is_free(&self, table: &str) -> Result<bool, BoxError> {
+        let txn = self.0.begin_read()?;
+        Ok(txn.list_tables()?.all(|other| other.name() != table)
+            && txn
+                .list_multimap_tables()?
+                .all(|other| other.name() != table))
+    }
+
+    fn delete_table(&self, table: &str) -> Result<(), BoxError> {
+        let txn = self.0.begin_write()?;
+        if txn.open_table(definition(table))?.is_empty()? {
+            txn.delete_table(definition(table))?;
+        }
+        Ok(self
+            .0
+            .commit(txn, Durability::Buffered)
+            .map_err(FileError::from)?)
+    }
+
+    fn can_rename_tables(&self) -> bool {
+        true
+    }
+
+    /// redb does not verify a page as it reads it.
+    fn check_integrity(&self) -> Result<bool, BoxError> {
+        match self.0.exclusively(Database::check_integrity)? {
+            None | Some(Err(DatabaseError::TransactionInProgress)) => Ok(false),
+            Some(Ok(true)) => Ok(true),
+            Some(Ok(false)) => {
+                Err("the file was damaged, and redb has repaired it; attach again".into())
+            }
+            Some(Err(cause)) => Err(cause.into()),
+        }
+    }
+}
+
+type OpenTable = Option<Rc<ReadOnlyTable<Bytes, Bytes>>>;
+
+/// A read transaction, owned or borrowed, with the tables that have been opened in it.
+pub(super) struct RedbSnapshot<T> {
+    txn: T,
+    /// The history, and the last other table. Each is `None` if it does not exist.
+    tables: RefCell<[Option<(String, OpenTable)>; 2]>,
+}
+
+impl<T: std::ops::Deref<Target = ReadTransaction>> RedbSnapshot<T> {
+    pub(super) fn new(txn: T) -> Self {
+        Self {
+            txn,
+            tables: RefCell::default(),
+        }
+    }
+
+    fn table(&self, name: &str) -> Result<OpenTable, BoxError> {
+        let cached = &mut self.tables.borrow_mut()[usize::from(name != HISTORY_TABLE)];
+        if let Some((_, table)) = cached.as_ref().filter(|(open, _)| open == name) {
+            return Ok(table.clone());
+        }
+        let table = match self.txn.open_table(definition(name)) {
+            Err(redb::TableError::TableDoesNotExist(_)) => None,
+            table => Some(Rc::new(table?)),
+        };
+        Ok(cached.insert((name.to_owned(), table)).1.clone())
+    }
+}
+
+impl<T: std::ops::Deref<Target = ReadTransaction>> MapSnapshot for RedbSnapshot<T> {
+    fn get(&self, table: &str, key: &[u8], visit: &mut dyn FnMut(&[u8])) -> Result<(), BoxError> {
+        if let Some(table) = self.table(table)?
+            && let Some(value) = table.get(key)?
+        {
+            visit(value.value());
+        }
+        Ok(())
+    }
+
+    fn scan(
+        &self,
+        table: &str,
+        start: &[u8],
+        end: Option<&[u8]>,
+        visit: &mut RowVisitor<'_>,
+    ) -> Result<(), BoxError> {
+        let Some(table) = self.table(table)? else {
+            return Ok(());
+        };
+        for row in table.range((Included(start), end.map_or(Unbounded, Excluded)))? {
+            let (key, value) = row?;
+            if visit(key.value(), value.value()).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn last(
+        &self,
+        table: &str,
+        start: &[u8],
+        end: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]),
+    ) -> Result<(), BoxError> {
+        if let Some(table) = self.table(table)?
+            && let Some((key, value)) = table.range(start..end)?.next_back().transpose()?
+        {
+            visit(key.value(), value.value());
+        }
+        Ok(())
+    }
+}
+
+#[cfg(all(test, feature = "testing"))]
+#[test]
+fn redb_passes_the_conformance_suite() {
+    crate::stores::map::conformance::check(|folder| {
+        let database = Database::create(folder.join("feed.redb"))?;
+        Ok(RedbMap(DatabaseReader::new(database.into(), false)?))
+    });
+}
