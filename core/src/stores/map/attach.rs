@@ -14,7 +14,7 @@ use super::history::History;
 use super::interface::{HISTORY_TABLE, Map, is_empty};
 use super::journal::{self, JournalWriter};
 use super::manifest::HistoryManifest;
-use super::options::Options;
+use super::options::FeedOptions;
 use super::rows::{GO_ON, RowKind, RowReader};
 use super::store::MapStore;
 use super::tables::check_rows;
@@ -73,7 +73,7 @@ pub(super) fn write_header(partitions: u16, batch: &mut WriteBatch) {
 
 pub(super) fn prepare<A>(
     map: Arc<dyn Map>,
-    options: &Options<A>,
+    options: &FeedOptions<A>,
     files: Option<&dyn AdapterFiles>,
 ) -> Result<MapStore, AttachError> {
     options.config.check()?;

@@ -6,7 +6,7 @@ use std::fmt;
 use super::attach::{self, AdapterFiles};
 use super::error::{AttachError, FileError, TableError, WriteError};
 use super::interface::{Map, MapSnapshot};
-use super::options::Options;
+use super::options::{FeedOptions, Options};
 use super::recorder::Recorder;
 use super::rows::RowReader;
 use super::store::MapStore;
@@ -63,7 +63,7 @@ impl Feed {
 
     pub(crate) fn attach_adapter<A>(
         map: Arc<dyn Map>,
-        options: &Options<A>,
+        options: &FeedOptions<A>,
         files: Option<&dyn AdapterFiles>,
     ) -> Result<Self, AttachError> {
         let open = |store, config| Ok((Engine::open(store, config)?, ()));
@@ -72,7 +72,7 @@ impl Feed {
 
     fn open<A, T>(
         store: MapStore,
-        options: &Options<A>,
+        options: &FeedOptions<A>,
         open_engine: impl FnOnce(Arc<MapStore>, Config) -> Result<(Engine, T), OpenError>,
     ) -> Result<(Self, T), AttachError> {
         let store = Arc::new(store);

@@ -58,12 +58,14 @@ mod claim;
 
 #[cfg(all(test, feature = "testing", any(feature = "redb", feature = "fjall")))]
 pub(crate) mod conformance;
+#[cfg(test)]
+mod tests;
 
 pub use batch::WriteBatch;
 pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
 pub use feed::Feed;
 pub use interface::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor};
-pub use options::{Options, Retention};
+pub use options::{FeedOptions, Options, Retention};
 pub use syncs::SyncStats;
 pub use transaction::{Table, UnfedTable, WriteTransaction};
 

@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use crate::engine::Config;
 
-/// How to attach a feed. `A` holds what only one adapter has. No method blocks.
+/// How to [attach](super::Feed::attach) a feed to a map.
+pub type Options = FeedOptions<()>;
+
+/// The options of any feed. `A` holds what only one adapter has. No method blocks.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Options<A = ()> {
+pub struct FeedOptions<A> {
     pub(crate) config: Config,
     pub(crate) tables: Vec<String>,
     pub(super) verify: bool,
@@ -25,7 +28,7 @@ pub(super) struct HistoryOptions {
     pub(super) sizes: HistorySizes,
 }
 
-/// How long every version of every key is kept. See [`Options::keep_history`].
+/// How long every version of every key is kept. See [`FeedOptions::keep_history`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Retention {
@@ -52,7 +55,7 @@ pub(super) struct HistorySizes {
 /// redb rounds a row's page up to a power of two. This leaves room for the page's header and the key.
 const PAGE_OVERHEAD_BYTES: usize = 128;
 
-impl<A: Default> Options<A> {
+impl<A: Default> FeedOptions<A> {
     /// No tables yet. The partition count in `config` must be the same at every attach.
     pub fn new(config: Config) -> Self {
         let sizes = HistorySizes {
@@ -81,7 +84,7 @@ impl<A: Default> Options<A> {
     }
 }
 
-impl<A> Options<A> {
+impl<A> FeedOptions<A> {
     /// Whether the attach waits for the comparison of the tables with the history, which otherwise
     /// runs in the background. It finds whatever was written around the feed. Off by default.
     pub fn verify(self, verify: bool) -> Self {

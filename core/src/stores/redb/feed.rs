@@ -14,7 +14,7 @@ use crate::stores::map::{self, AttachError, Feed, FileError, TableError, WriteEr
 use crate::sync::Arc;
 
 /// How to [attach](RedbFeed::attach) a feed to a database.
-pub type Options = map::Options<RedbOptions>;
+pub type Options = map::FeedOptions<RedbOptions>;
 
 /// The [`Options`] that only redb has.
 #[derive(Clone, Debug, Default)]

@@ -21,44 +21,47 @@ pub(super) fn write_list(list: &DeadList, batch: &mut WriteBatch, to_rewrite: &m
     to_rewrite.extend(list.needs_rewrite().then_some((list.partition, list.last)));
 }
 
-/// Deletes the flushed journal rows that are not to be retained. A transaction goes whole.
+/// Deletes the flushed journal rows that are not to be retained. If any are, a transaction goes in
+/// one batch or stays whole.
 pub(super) async fn trim_journal(context: &JobContext) -> Result<(), FileError> {
     let (history, now_ms) = (&context.history, journal::unix_ms());
-    let is_retained = |row: &JournalRow<'_>, kept_bytes: u64| match history.options.retention {
+    let (retention, piece_bytes) = (history.options.retention, history.options.sizes.piece_bytes);
+    let is_retained = |row: &JournalRow<'_>, later_bytes: u64| match retention {
         None => false,
-        Some(Retention::Bytes(bytes)) => kept_bytes.saturating_sub(row.bytes as u64) < bytes,
+        Some(Retention::Bytes(bytes)) => later_bytes < bytes,
         Some(Retention::Time(time)) => {
             u128::from(now_ms.saturating_sub(row.unix_ms)) < time.as_millis()
         }
     };
-    let mut is_in_transaction = false;
     loop {
         let (mut batch, manifest) = (WriteBatch::default(), context.manifest.lock().clone());
-        let (mut first_kept, mut kept_bytes, mut read_bytes) =
-            (manifest.first_kept, manifest.kept_bytes, 0);
+        let (mut kept, mut later_bytes, mut keys) = (None, manifest.kept_bytes, Vec::new());
         history.read(|reader| {
-            journal::scan(reader, first_kept..manifest.first_unflushed, |key, row| {
-                if !is_in_transaction && is_retained(&row, kept_bytes) {
-                    return STOP;
-                }
-                batch.delete(key);
-                (first_kept, kept_bytes) =
-                    (first_kept + 1, kept_bytes.saturating_sub(row.bytes as u64));
-                is_in_transaction = !row.ends_transaction;
-                // Deleting a large row takes a map longer too.
-                read_bytes += row.bytes / 8;
-                if batch.bytes() + read_bytes < history.options.sizes.piece_bytes {
-                    GO_ON
-                } else {
-                    STOP
-                }
-            })
+            journal::scan(
+                reader,
+                manifest.first_kept..manifest.first_unflushed,
+                |key, row| {
+                    later_bytes = later_bytes.saturating_sub(row.bytes as u64);
+                    if is_retained(&row, later_bytes) {
+                        return STOP;
+                    }
+                    keys.push(key);
+                    if retention.is_some() && !row.ends_transaction {
+                        return GO_ON;
+                    }
+                    keys.drain(..).for_each(|key| batch.delete(key));
+                    kept = Some((key.number() + 1, later_bytes));
+                    // Deleting a large row takes a map longer too.
+                    let cost = batch.bytes() + (manifest.kept_bytes - later_bytes) as usize / 8;
+                    if cost < piece_bytes { GO_ON } else { STOP }
+                },
+            )
         })?;
-        if first_kept == manifest.first_kept {
+        let Some(kept) = kept else {
             return Ok(());
-        }
+        };
         context.change_manifest(&mut batch, |manifest| {
-            (manifest.first_kept, manifest.kept_bytes) = (first_kept, kept_bytes);
+            (manifest.first_kept, manifest.kept_bytes) = kept;
         });
         context.send(&mut batch).await;
     }
