@@ -5,6 +5,8 @@
 pub mod placement;
 pub mod workload;
 
+pub mod commits;
+pub mod databases;
 pub mod pacing;
 
 pub mod feed;

@@ -1,9 +1,11 @@
-//! The rows of `versus` that measure seqfeed by itself, with no peer to compare it to.
+//! The rows of `versus` that report several figures each, and not one ratio to a peer.
 
+mod feed_cost;
 mod idle;
 mod latency;
 mod replication;
 
+pub use feed_cost::{COMMIT_WORKS, feed_cost};
 pub use idle::idle_cpu;
 pub use latency::latency;
 pub use replication::{replica_apply, takeover_pause};

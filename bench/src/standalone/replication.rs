@@ -5,14 +5,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use redb::{Database, ReadableDatabase, ReadableTableMetadata};
+use redb::{Database, ReadableTableMetadata};
 use seqfeed::net::{Follower, FollowerConfig};
 use seqfeed::stores::redb::{Options, RedbFeed, WriteError};
-use seqfeed::{Config, Request, Role, Seqno};
+use seqfeed::{Config, Durability, Request, Role, Seqno};
 use tempfile::TempDir;
 
 use super::Measurement;
-use crate::stored::{TABLE, commit_with_feed};
+use crate::databases::{TABLE, commit_with_feed};
 use crate::tcp::{LoopbackServer, runtime};
 use crate::workload::{KEY_BYTES, Size};
 
@@ -40,7 +40,11 @@ impl Node {
     fn put(&self, ids: std::ops::Range<u64>) -> Result<()> {
         let key = |id| -> [u8; KEY_BYTES] { fastrand::Rng::with_seed(id).u128(..).to_be_bytes() };
         let keys = Vec::from_iter(ids.map(key));
-        commit_with_feed(&self.feed, keys.iter().map(|key| (&key[..], VALUE)))
+        commit_with_feed(
+            &self.feed,
+            keys.iter().map(|key| (&key[..], VALUE)),
+            Durability::Buffered,
+        )
     }
 
     /// Commits one key. Returns `false` if the partition is not active here.

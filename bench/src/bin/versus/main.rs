@@ -10,7 +10,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
-use seqfeed_bench::standalone::{self, Measurement};
+use seqfeed_bench::databases::DatabaseKind;
+use seqfeed_bench::standalone::{self, COMMIT_WORKS, Measurement};
 use seqfeed_bench::workload::Size;
 
 use report::OutputFormat;
@@ -71,8 +72,13 @@ fn main() -> Result<()> {
     let comparisons = Vec::from_iter(sizes.into_iter().flat_map(|(size, suffix)| {
         (ROWS.iter()).map(move |row| (format!("{}{suffix}", row.name), row, size))
     }));
+    let stores = [(DatabaseKind::Redb, "redb"), (DatabaseKind::Fjall, "fjall")];
+    let feed_costs = Vec::from_iter(stores.into_iter().flat_map(|(kind, store)| {
+        COMMIT_WORKS.map(|work| (format!("feed_cost_{store}_{}", work.name), kind, work))
+    }));
     let mut known = Vec::from_iter(comparisons.iter().map(|(name, ..)| name.as_str()));
     known.extend(STANDALONE.iter().map(|&(name, _)| name));
+    known.extend(feed_costs.iter().map(|(name, ..)| name.as_str()));
     if let Some(unknown) = (names.iter().chain(&skip)).find(|name| !known.contains(&name.as_str()))
     {
         bail!(
@@ -113,6 +119,10 @@ fn main() -> Result<()> {
     }
     for &(name, measure) in STANDALONE.iter().filter(|(name, _)| is_chosen(name)) {
         report.measurements(name, &watch(name, rounds, || measure(rounds))?)?;
+    }
+    for (name, kind, work) in feed_costs.iter().filter(|(name, ..)| is_chosen(name)) {
+        let measure = || standalone::feed_cost(*kind, *work, rounds.min(3), brief);
+        report.measurements(name, &watch(name, rounds, measure)?)?;
     }
     Ok(())
 }

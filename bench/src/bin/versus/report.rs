@@ -89,7 +89,7 @@ impl OutputFormat {
     pub fn measurements(self, name: &str, measurements: &[Measurement]) -> io::Result<()> {
         let (mut text, mut object) = (format!("{name:<27}"), json!({ "name": name }));
         for measurement in measurements {
-            text += &format!("  {} {:.1}", measurement.name, measurement.value);
+            text += &format!("  {} {:.2}", measurement.name, measurement.value);
             object[measurement.name] = rounded(measurement.value).into();
         }
         self.line(&text, &object)

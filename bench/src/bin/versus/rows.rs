@@ -8,7 +8,7 @@ use anyhow::Result;
 use seqfeed_bench::feed::Feed;
 use seqfeed_bench::peers::redis::Redis;
 use seqfeed_bench::peers::{broadcast, crossbeam, mutex, rings};
-use seqfeed_bench::stored::{FilledStore, KEYS_PER_COMMIT, RedbFile};
+use seqfeed_bench::stored::FilledStore;
 use seqfeed_bench::tcp::Backlog;
 use seqfeed_bench::wake::{self, once_parked};
 use seqfeed_bench::workload::{Size, Workload};
@@ -115,12 +115,6 @@ pub const ROWS: &[Row] = &[
         set_up: backfill_against_scan,
     },
     Row {
-        name: "commit_vs_plain",
-        against: "plain redb; 100 random keys per transaction, half overwrites, no fsync",
-        target: Some(0.6),
-        set_up: |scale| commit_against_plain(1, scale),
-    },
-    Row {
         name: "tcp_vs_redis",
         against: "Redis Streams' XRANGE over loopback; 1,000 at a time, two in flight",
         target: Some(5.0),
@@ -131,12 +125,6 @@ pub const ROWS: &[Row] = &[
         against: "its own backfill of a tenth of the data",
         target: Some(10.0 / 12.0),
         set_up: backfill_against_a_tenth,
-    },
-    Row {
-        name: "commit_1024_vs_plain",
-        against: "plain redb, when the feed has 1,024 partitions",
-        target: None,
-        set_up: |scale| commit_against_plain(1024, scale),
     },
     Row {
         name: "one_vs_paced_crossbeam",
@@ -244,19 +232,6 @@ fn backfill_against_a_tenth(scale: Scale) -> SetUp {
     Ok(Ok(Comparison {
         ours: backfill(10 * keys)?,
         theirs: backfill(keys)?,
-    }))
-}
-
-fn commit_against_plain(partitions: u16, scale: Scale) -> SetUp {
-    // Every round pays for several compactions of the journal, or for one in a brief run.
-    let transactions = scale.size.scale(if scale.brief { 500 } else { 1000 });
-    let commit = |mut file: RedbFile| {
-        let changes = transactions * KEYS_PER_COMMIT as u64;
-        side(changes, move || file.commit(transactions, KEYS_PER_COMMIT))
-    };
-    Ok(Ok(Comparison {
-        ours: commit(RedbFile::create(Some(partitions), scale.size)?),
-        theirs: commit(RedbFile::create(None, scale.size)?),
     }))
 }
 
