@@ -43,7 +43,8 @@ pub struct Engine {
 impl Engine {
     /// Opens the feed of `store`, and starts its threads: `seqfeed-fill-N`, `seqfeed-write`, and
     /// `seqfeed-compact` if the store [needs maintenance](Store::needs_maintenance).
-    /// Blocks while it syncs the store and saves a new branch for each partition.
+    /// Blocks while it syncs the store and saves a new branch for each partition, and while it
+    /// announces the [collections](Store::collections) that active partitions lack.
     ///
     /// # Errors
     ///
@@ -93,6 +94,7 @@ impl Engine {
         let mut table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table.syncs_before_acknowledging = config.syncs_before_acknowledging;
         table.limits = call_host(|| Ok(store.limits()))?;
+        table.listed_collections = call_host(|| Ok(store.collections()))?.map(|_| Mutex::default());
         let create_as = config.create_partitions.then_some(config.role);
         lifecycle::open_all(&table, &*store, create_as, config.add_partitions)
             .map_err(|error| OpenError::loading(error, config.partitions))?;

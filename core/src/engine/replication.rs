@@ -174,16 +174,11 @@ impl Engine {
     }
 
     /// Announces in each active partition what it lacks of the store's
-    /// [collections](crate::Store::collections). Blocks on the store.
+    /// [collections](crate::Store::collections), with one commit or none. Blocks on the store.
     pub(crate) fn announce_collections(&self) -> Result<(), CollectionError> {
-        let mut collections = self.store.collections().unwrap_or_default();
-        collections.sort_by_key(|collection| !collection.is_dropped);
-        collections
-            .iter()
-            .try_for_each(|collection| match collection.is_dropped {
-                true => self.drop_collection(collection.id),
-                false => self.create_collection(collection.id, &collection.name),
-            })
+        let announced = collections::announce_all(self.table(), &*self.store);
+        // A failure has started new epochs, and the old ones' scans hold views that nobody will read.
+        announced.inspect_err(|_| self.internals.backfills.sweep())
     }
 
     /// Removes a collection and all its keys from each active partition. Blocks on the store.

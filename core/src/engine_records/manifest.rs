@@ -16,6 +16,7 @@ pub(crate) struct Manifest {
     /// Each collection's last event.
     events: BTreeMap<u32, Arc<OwnedEntry>>,
     last_drop: Seqno,
+    uid: u64,
 }
 
 impl Manifest {
@@ -33,6 +34,14 @@ impl Manifest {
 
     pub(crate) fn is_live(&self, id: u32) -> bool {
         matches!(self.last_change(id), Some(CollectionChange::Created { .. }))
+    }
+
+    /// Returns `None` if the partition has not heard of the collection.
+    pub(crate) fn is_dropped(&self, id: u32) -> Option<bool> {
+        Some(matches!(
+            self.events.get(&id)?.kind(),
+            EntryKind::Dropped(_)
+        ))
     }
 
     pub(crate) fn dropped_at(&self, id: u32) -> Option<Seqno> {
@@ -59,21 +68,25 @@ impl Manifest {
 
     /// Returns the manifest's version, which rises with each event.
     pub(crate) fn uid(&self) -> u64 {
-        let uid = |event: &Arc<OwnedEntry>| match event.kind() {
-            EntryKind::Created(uid) | EntryKind::Dropped(uid) => uid,
-            _ => 0,
-        };
-        self.events().map(uid).max().unwrap_or(0)
+        self.uid
+    }
+
+    /// Returns how many more collections the partition can hear of.
+    pub(crate) fn room(&self) -> usize {
+        MAX_COLLECTIONS.saturating_sub(self.events.len())
     }
 
     pub(crate) fn has_room_for(&self, id: u32) -> bool {
-        self.events.len() < MAX_COLLECTIONS || self.events.contains_key(&id)
+        self.room() > 0 || self.events.contains_key(&id)
     }
 
     /// Returns the collection's previous event, which `event` replaces.
     pub(super) fn insert(&mut self, event: Arc<OwnedEntry>) -> Option<Arc<OwnedEntry>> {
         if matches!(event.kind(), EntryKind::Dropped(_)) {
             self.last_drop = self.last_drop.max(event.seqno());
+        }
+        if let EntryKind::Created(uid) | EntryKind::Dropped(uid) = event.kind() {
+            self.uid = self.uid.max(uid);
         }
         self.events.insert(event.entry().collection(), event)
     }

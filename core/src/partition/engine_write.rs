@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 
+use super::collections;
 use super::error::Unavailable;
 use super::table::PartitionTable;
 use super::transaction::{Durability, Transaction};
@@ -26,6 +27,8 @@ pub(crate) struct WriteState {
     pub(super) generation: u64,
     /// The partition is being reloaded at its consumer's request, so the consumer stays attached.
     pub(super) rewinding: bool,
+    /// A drop that the store lists has been put off, because its collection has an open prepare.
+    pub(super) awaits_drop: bool,
 }
 
 /// The waiters of the prepares that a commit has resolved, by partition and prepared seqno.
@@ -111,7 +114,24 @@ impl<'a> EngineWrite<'a> {
 
     /// Commits the updates to the store, and publishes them. If the store fails, their partitions
     /// go into recovery, which also restores their write states.
+    ///
+    /// It then announces what the commit has made due: a replica's collection event in the active
+    /// partitions, and a drop that waited for a prepare.
     pub(super) fn commit(
+        &mut self,
+        pending: Vec<PendingUpdate<'a>>,
+    ) -> Result<ResolvedWaiters, StoreError> {
+        let partitions = pending.iter().map(|update| update.partition);
+        let awaiting = Vec::from_iter(partitions.filter(|&id| self.write_state(id).awaits_drop));
+        let manifests = self.table.manifests.get();
+        let resolved = self.commit_without_announcing(pending)?;
+        if self.table.manifests.get() != manifests || !awaiting.is_empty() {
+            collections::announce_or_log(self, &awaiting);
+        }
+        Ok(resolved)
+    }
+
+    pub(super) fn commit_without_announcing(
         &mut self,
         pending: Vec<PendingUpdate<'a>>,
     ) -> Result<ResolvedWaiters, StoreError> {

@@ -88,6 +88,10 @@ pub enum StageError {
     /// The edit is in this collection, which has been dropped.
     #[error("collection {0} has been dropped")]
     CollectionDropped(u32),
+    /// The store [lists its collections](crate::Store::collections), and the partition has not
+    /// announced this one.
+    #[error("collection {0} has not been announced in the partition; create it first")]
+    UnknownCollection(u32),
     /// The collection is one of 1 to 7.
     #[error("collection {0} is reserved; use 0, or {FIRST_COLLECTION} and up")]
     ReservedCollection(u32),

@@ -4,6 +4,8 @@
 //! A partition that the store has failed is *fenced*: it takes no writes and serves no streams
 //! until the host reopens it.
 
+use super::collections;
+use super::engine_write::{EngineWrite, WriteState};
 use super::epoch::EpochStatus;
 use super::error::{AdminError, Unavailable};
 use super::reload::{self, Continuity, StoredPartition};
@@ -12,7 +14,9 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
 use crate::cluster::codec::SavedState;
 use crate::encoding::DecodeError;
+use crate::log::ExclusiveLease;
 use crate::store_api::{HostBox, Store, StoreError, call_host};
+use crate::sync::MutexGuard;
 
 pub(crate) enum LoadError {
     Store(StoreError),
@@ -91,23 +95,73 @@ pub(crate) fn open_all(
             let _ = reload::finish(table, &mut write_states, lease(id), Err(cause));
         }
     }
+    drop(write_states);
+    collections::announce_all(table, store).unwrap_or_else(collections::log_failure);
+    Ok(())
+}
+
+/// As [`reload::finish`], and an active partition announces the collections that it lacks.
+fn finish_and_announce<'a>(
+    table: &'a PartitionTable,
+    store: &'a dyn Store,
+    mut write_states: MutexGuard<'a, Vec<WriteState>>,
+    lease: ExclusiveLease<'_>,
+    stored: Result<Option<StoredPartition>, StoreError>,
+) -> Result<(), StoreError> {
+    let partition = lease.partition();
+    let must_announce = table.listed_collections.is_some()
+        && matches!(&stored, Ok(Some(stored))
+            if stored.is_active() && collections::lacks_any(store, &stored.engine_records));
+    // The host's lock is taken before the partition opens, so that no write comes first.
+    let writer = must_announce.then(|| call_host(|| store.writer()).map(HostBox::new));
+    reload::finish(table, &mut write_states, lease, stored)?;
+    match writer {
+        None => {}
+        Some(Err(cause)) => collections::log_failure(cause.into()),
+        Some(Ok(writer)) => {
+            let mut write = EngineWrite {
+                writer,
+                write_states,
+                table,
+                store,
+            };
+            collections::announce_or_log(&mut write, &[partition]);
+            table.check_not_fenced(partition)?;
+        }
+    }
     Ok(())
 }
 
 /// Reads the partition again, to learn what became of a transaction that was dropped unresolved.
 pub(super) fn recover(table: &PartitionTable, store: &dyn Store, partition: PartitionId) {
-    let mut write_states = table.write_lock.lock();
-    let Ok(lease) = table.log.take_abandoned_lease(partition) else {
-        return;
-    };
+    let write_states = table.write_lock.lock();
+    if let Ok(lease) = table.log.take_abandoned_lease(partition) {
+        let stored = load_abandoned(table, store, partition);
+        let _ = finish_and_announce(table, store, write_states, lease, stored);
+    }
+}
+
+/// As [`recover`], after a failed announcement.
+pub(super) fn recover_without_announcing(write: &mut EngineWrite<'_>, partition: PartitionId) {
+    let table = write.table;
+    if let Ok(lease) = table.log.take_abandoned_lease(partition) {
+        let stored = load_abandoned(table, write.store, partition);
+        let _ = reload::finish(table, &mut write.write_states, lease, stored);
+    }
+}
+
+fn load_abandoned(
+    table: &PartitionTable,
+    store: &dyn Store,
+    partition: PartitionId,
+) -> Result<Option<StoredPartition>, StoreError> {
     tracing::warn!(
         partition,
         "recovering from a transaction that was dropped unresolved"
     );
     let membership = table.replication(partition).lock().membership.clone();
     let saved = SavedState::Present(table.epoch(partition).state.clone(), membership);
-    let stored = reload::load(table, store, partition, saved, Continuity::Unbroken);
-    let _ = reload::finish(table, &mut write_states, lease, stored);
+    reload::load(table, store, partition, saved, Continuity::Unbroken)
 }
 
 pub(crate) fn create(
@@ -117,13 +171,19 @@ pub(crate) fn create(
     role: Role,
 ) -> Result<(), AdminError> {
     table.check(partition)?;
-    let mut write_states = table.write_lock.lock();
+    let write_states = table.write_lock.lock();
     if !matches!(table.epoch(partition).status, EpochStatus::Absent) {
         return Err(AdminError::Exists(partition));
     }
     let (lease, saved) = (reload::take_lease(table, partition)?, SavedState::new(role));
     let stored = reload::load(table, store, partition, saved, Continuity::Unbroken);
-    Ok(reload::finish(table, &mut write_states, lease, stored)?)
+    Ok(finish_and_announce(
+        table,
+        store,
+        write_states,
+        lease,
+        stored,
+    )?)
 }
 
 pub(crate) fn delete(
@@ -180,7 +240,7 @@ pub(crate) fn reopen(
     partition: PartitionId,
 ) -> Result<(), AdminError> {
     table.check(partition)?;
-    let mut write_states = table.write_lock.lock();
+    let write_states = table.write_lock.lock();
     if !matches!(table.epoch(partition).status, EpochStatus::Fenced(_)) {
         return Ok(table.open_epoch(partition).map(drop)?);
     }
@@ -195,7 +255,13 @@ pub(crate) fn reopen(
     });
     let stored =
         saved.and_then(|saved| reload::load(table, store, partition, saved, Continuity::Unknown));
-    Ok(reload::finish(table, &mut write_states, lease, stored)?)
+    Ok(finish_and_announce(
+        table,
+        store,
+        write_states,
+        lease,
+        stored,
+    )?)
 }
 
 pub(crate) fn purge(

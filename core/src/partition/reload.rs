@@ -21,7 +21,7 @@ use crate::sync::Arc;
 pub(super) struct StoredPartition {
     state: PartitionState,
     membership: Membership,
-    engine_records: EngineRecords,
+    pub(super) engine_records: EngineRecords,
     /// The store's high seqno. On a replica it may be inside a snapshot.
     pub(super) high: Seqno,
     purged: Seqno,
@@ -31,6 +31,10 @@ impl StoredPartition {
     pub(super) fn consistent_high(&self) -> Seqno {
         let partial = self.engine_records.progress.partial;
         partial.map_or(self.high, |(start, _)| start)
+    }
+
+    pub(super) fn is_active(&self) -> bool {
+        self.state.acting_role() == Role::Active
     }
 
     pub(super) fn saved(&self) -> SavedState {

@@ -6,8 +6,8 @@
 
 use super::engine_write::EngineWrite;
 use super::error::AdminError;
-use super::reload;
 use super::table::PartitionTable;
+use super::{collections, reload};
 use crate::change::PartitionId;
 use crate::cluster::codec::SavedState;
 use crate::cluster::step::UuidSource;
@@ -117,11 +117,22 @@ pub(super) fn change_states_in(
     }
     close_partial_snapshots(write, &new_states, &mut results);
     new_states.retain(|new| results[new.index].is_ok());
+    let is_active = |partition| table.active_epoch(partition).is_ok();
+    let inactive = new_states.iter().filter(|new| !is_active(new.partition));
+    let mut activated = Vec::from_iter(inactive.map(|new| (new.index, new.partition)));
     save_states(write, new_states, &mut results);
     for partition in dismissed {
         let write_state = write.write_state(partition);
         // WAKE: the consumer's stream was for the old role. Models: `promotion_vs_consumer`.
         table.replication(partition).dismiss_consumer(write_state);
+    }
+    activated.retain(|&(_, partition)| is_active(partition));
+    if !activated.is_empty() {
+        let (indices, partitions): (Vec<_>, Vec<_>) = activated.into_iter().unzip();
+        collections::announce_or_log(write, &partitions);
+        for (index, partition) in indices.into_iter().zip(partitions) {
+            results[index] = table.check_not_fenced(partition).map_err(Into::into);
+        }
     }
     results
 }

@@ -17,7 +17,7 @@ use crate::cluster::Role;
 use crate::engine_records::Manifest;
 use crate::history::{ReaderState, rollback_bound};
 use crate::log::{LeaseRefused, Log, LogHead, WaitFlags};
-use crate::store_api::Limits;
+use crate::store_api::{Limits, StoreCollection, StoreError};
 use crate::sync::{Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, Release};
 
 #[derive(Debug)]
@@ -42,12 +42,17 @@ pub(crate) struct PartitionTable {
     /// See [`Config::syncs_before_acknowledging`](crate::Config::syncs_before_acknowledging).
     pub(crate) syncs_before_acknowledging: bool,
     pub(crate) limits: Limits,
+    /// The store's list as it was last announced, or `None` if the store keeps none. It is locked
+    /// only under the engine's write lock.
+    pub(crate) listed_collections: Option<Mutex<Vec<StoreCollection>>>,
     pub(crate) names: Arc<NameRegistry>,
     pub(crate) discard_handler: DiscardHandler,
     seed: u64,
     random_draws: Counter,
     /// How many epochs have been installed, in all the partitions.
     pub(crate) epochs: Counter,
+    /// How many manifests have been installed. It changes only under the engine's write lock.
+    pub(super) manifests: Counter,
 }
 
 impl PartitionTable {
@@ -69,11 +74,13 @@ impl PartitionTable {
             instance: fastrand::Rng::with_seed(!seed).u64(1..),
             syncs_before_acknowledging: false,
             limits: Limits::default(),
+            listed_collections: None,
             names: Arc::default(),
             discard_handler: DiscardHandler::default(),
             seed,
             random_draws: Counter::default(),
             epochs: Counter::default(),
+            manifests: Counter::default(),
         }
     }
 
@@ -157,6 +164,14 @@ impl PartitionTable {
         }
     }
 
+    /// Fails with the cause for which the partition is fenced, if it is.
+    pub(super) fn check_not_fenced(&self, partition: PartitionId) -> Result<(), StoreError> {
+        match &self.epoch(partition).status {
+            EpochStatus::Fenced(cause) => Err(cause.clone()),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn watermark(&self, partition: PartitionId) -> (Arc<Epoch>, Seqno) {
         self.within_epoch(partition, |epoch, head| {
             epoch.visible(head, Visibility::Durable)
@@ -207,6 +222,7 @@ impl PartitionTable {
         if !(manifest.is_empty() && self.manifest(partition).is_empty()) {
             let manifest = Arc::new(manifest.clone());
             self.entry(partition).manifest.store(manifest);
+            self.manifests.add(1);
         }
     }
 
@@ -229,10 +245,11 @@ impl PartitionTable {
         if id < FIRST_COLLECTION {
             return Err(StageError::ReservedCollection(id));
         }
-        match self.with_manifest(partition, |manifest| manifest.dropped_at(id)) {
-            Some(_) => Err(StageError::CollectionDropped(id)),
-            None => Ok(()),
-        }
+        self.with_manifest(partition, |manifest| match manifest.is_dropped(id) {
+            Some(true) => Err(StageError::CollectionDropped(id)),
+            None if self.listed_collections.is_some() => Err(StageError::UnknownCollection(id)),
+            _ => Ok(()),
+        })
     }
 
     /// Turns a refused lease into the error that the host sees.

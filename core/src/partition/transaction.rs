@@ -106,7 +106,8 @@ impl<'a> Transaction<'a> {
     ///
     /// # Errors
     ///
-    /// As [`put`](Self::put), or if its collection is reserved or has been dropped.
+    /// As [`put`](Self::put), or if its collection is reserved, has been dropped, or is
+    /// [unknown](StageError::UnknownCollection).
     #[inline(always)]
     pub fn stage(&mut self, edit: Edit<'_>) -> Result<Seqno, StageError> {
         // No change has the highest seqno, so this cannot overflow.

@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod announcements;
 mod api;
 mod backfill;
 mod bad_input;

@@ -103,6 +103,7 @@ impl From<StageError> for Refusal {
             StageError::CollectionDropped(_) | StageError::ReservedCollection(_) => {
                 Self::UnknownCollection
             }
+            StageError::UnknownCollection(_) => Self::UnknownCollection,
             StageError::SeqnoOutOfOrder { .. } => Self::Failed(cause.to_string()),
         }
     }
