@@ -124,6 +124,7 @@ fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
         let mut node = unpacked(format);
         let expected = fs::read_to_string(fixture(format).join("contents.txt")).unwrap();
         assert_eq!(contents(&mut node), expected);
+        assert!(node.log().contains("is being migrated from format"));
         node.put_plainly("new", "v");
         assert_eq!(json_lines(&tail(&node, "position"))[0]["key"], "new");
         node.stop();

@@ -62,7 +62,8 @@ fn the_tail_of_one_node_gives_another_the_same_documents() {
     assert!(loaded == contents(&from) && loaded.len() == 7);
     assert_eq!(loaded[r#"null {"base64":"/gE="}"#], "v");
     assert_eq!(loaded[r#"null "bytes""#], json!({"base64": "/wA="}));
-    assert_eq!(loaded[r#"8 "json""#], "other");
+    let get = ["get", &to.address, "json", "--collection", "orders"];
+    assert_eq!(ok(&get), "other");
     let mut client = Raw::connect(&to.address);
     let flags = ["json", "bytes", "text"]
         .map(|key| client.ask(request(Opcode::GET, key.as_bytes(), b"")).extras);

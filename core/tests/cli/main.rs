@@ -11,6 +11,7 @@ mod link;
 mod operator;
 
 mod bounds;
+mod collections;
 mod crashes;
 mod damage;
 mod demo;
@@ -29,6 +30,7 @@ mod rejoins;
 mod relay;
 mod restores;
 mod serve;
+mod space;
 mod status;
 mod tail;
 mod tail_position;

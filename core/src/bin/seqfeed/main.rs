@@ -6,6 +6,7 @@
 mod access;
 mod admin;
 mod check;
+mod compact;
 mod demo;
 mod documents;
 mod files;
@@ -64,6 +65,8 @@ enum Command {
     Follow(admin::FollowArguments),
     /// Look for damage in the folder of a node that is not running
     Check(check::CheckArguments),
+    /// Shrink the store of a node that is not running
+    Compact(compact::CompactArguments),
     /// Show a live, a late and a stalled subscriber ending up equal to the store
     Demo(demo::DemoArguments),
 }
@@ -83,6 +86,7 @@ fn run(command: Command) -> Result<()> {
         Command::Topology(arguments) => block_on(arguments.run()),
         Command::Follow(arguments) => block_on(arguments.run()),
         Command::Check(arguments) => check::run(&arguments),
+        Command::Compact(arguments) => compact::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments, &mut io::stdout().lock()),
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use redb::{ReadTransaction, ReadableTable, TableDefinition};
+use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError};
 use seqfeed::net::{Condition, Document, Key, Refusal, Write, Written};
 use seqfeed::stores::redb::{RedbFeed, WriteError};
 use seqfeed::{Durability, Partition, PartitionId, Requirement, Role, SyncWrite, partition_of};
@@ -156,13 +156,12 @@ impl Committer {
         let was_active = is_active();
         let has_inherited_prepare = partition.has_inherited_prepare(key.collection, &key.bytes);
         let txn = self.feed.database().begin_read()?;
-        let name = match self.feed.table_name(key.collection) {
+        let table = match open_table(&self.feed, &txn, key.collection)? {
             _ if !(was_active && is_active()) => return Ok(Err(Refusal::NotActive)),
             _ if has_inherited_prepare => return Ok(Err(Refusal::Recommitting)),
             None => return Ok(Err(Refusal::UnknownCollection)),
-            Some(name) => name,
+            Some(table) => table,
         };
-        let table = txn.open_table(TableDefinition::<&[u8], &[u8]>::new(&name))?;
         let Some(value) = table.get(key.bytes.as_slice())? else {
             return Ok(Err(Refusal::NotFound));
         };
@@ -181,7 +180,7 @@ impl Committer {
             .any(|write| write.condition != Condition::Always);
         let mut outcomes = Vec::with_capacity(writes.len());
         for writes in writes.chunk_by(|a, b| a.key.collection == b.key.collection) {
-            let name = feed.table_name(writes[0].key.collection);
+            let name = live_table_name(&feed, writes[0].key.collection);
             let Some(mut table) = name
                 .map(|name| txn.open_table(TableDefinition::new(&name)))
                 .transpose()?
@@ -224,8 +223,7 @@ impl Committer {
         for (write, requirement) in writes {
             let (cas, partition) = (self.next_cas(), partition_for(&feed, &write.key)?.id());
             outcomes.push(validator.admit(write)?.and_then(|uuid| {
-                feed.table_name(write.key.collection)
-                    .ok_or(Refusal::UnknownCollection)?;
+                live_table_name(&feed, write.key.collection).ok_or(Refusal::UnknownCollection)?;
                 let prepared = prepares.add(partition, write.edit(cas), *requirement)?;
                 Ok((Written::new(cas, prepared.prepared_seqno(), uuid), prepared))
             }));
@@ -233,6 +231,24 @@ impl Committer {
         drop(validator);
         prepares.commit()?;
         Ok(outcomes)
+    }
+}
+
+/// Returns `None` for a dropped collection too. Its table stays while a replica partition has yet to
+/// hear of the drop, and a new collection may have taken its name.
+fn live_table_name(feed: &RedbFeed, collection: u32) -> Option<String> {
+    let name = feed.table_name(collection)?;
+    (feed.collection(&name) == Some(collection)).then_some(name)
+}
+
+type Rows = ReadOnlyTable<&'static [u8], &'static [u8]>;
+
+/// Returns `None` if the collection is unknown or dropped, or has come since `txn` began.
+fn open_table(feed: &RedbFeed, txn: &ReadTransaction, collection: u32) -> Result<Option<Rows>> {
+    let name = live_table_name(feed, collection);
+    match name.map(|name| txn.open_table(TableDefinition::new(&name))) {
+        Some(Err(TableError::TableDoesNotExist(_))) => Ok(None),
+        table => Ok(table.transpose()?),
     }
 }
 
@@ -281,10 +297,16 @@ impl<'a> WriteValidator<'a> {
                 return Ok(Err(Refusal::Recommitting));
             }
             Some(&cas) => cas,
-            None => self
+            None if matches!(condition, Condition::Cas(_)) => self
                 .feed
                 .metadata(&self.before, key.collection, &key.bytes)?
                 .map(|(_, metadata)| metadata.cas),
+            // The other conditions ask only whether the document exists. Its row shows that,
+            // and costs far less to find than its CAS in the compacted history.
+            None => match open_table(self.feed, &self.before, key.collection)? {
+                Some(table) => table.get(key.bytes.as_slice())?.map(|_| 0),
+                None => return Ok(Err(Refusal::UnknownCollection)),
+            },
         };
         Ok(condition.check(current).map(|()| uuid))
     }

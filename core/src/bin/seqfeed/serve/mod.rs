@@ -38,6 +38,8 @@ use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::admin::with_role_advice;
 use crate::output::{counted, print_line, warn};
@@ -54,13 +56,10 @@ use startup::StartupMonitor;
 /// How often a new replica tries to reach its source, until that has started.
 const SOURCE_INTERVAL: Duration = Duration::from_millis(250);
 const DEFAULT_COLLECTION: &str = "_default";
+const MIGRATION_LOG_TARGET: &str = "seqfeed::stores::map::format_1";
 
 pub fn run(arguments: ServeArguments) -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_max_level(arguments.log)
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
+    start_logging(arguments.log);
     let failure = NodeFailure::default();
     failure.set_at_any_panic();
     let runtime = tokio::runtime::Runtime::new()?;
@@ -75,6 +74,21 @@ pub fn run(arguments: ServeArguments) -> Result<()> {
     feed.sync().context("the last sync failed")?;
     let _ = print_line("Stopped.");
     Ok(())
+}
+
+/// A migration can take minutes, so the default level shows its progress too.
+fn start_logging(level: LevelFilter) {
+    let mut targets = Targets::new().with_default(level);
+    if level == LevelFilter::WARN {
+        targets = targets.with_target(MIGRATION_LOG_TARGET, LevelFilter::INFO);
+    }
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(targets)
+        .init();
 }
 
 fn resolve(address: &str, has_user: bool) -> Result<Vec<SocketAddr>> {
@@ -132,11 +146,8 @@ async fn migrate_sources(engine: &Engine, settings: &mut Settings) -> Result<()>
     Ok(())
 }
 
-fn attach(
-    database: &Arc<Database>,
-    partitions: u16,
-    arguments: &ServeArguments,
-) -> Result<RedbFeed> {
+/// The feed must be the only owner of `database`, or redb cannot check its integrity.
+fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Result<RedbFeed> {
     let role = if arguments.replica_of.is_some() {
         Role::Replica
     } else {
@@ -154,7 +165,7 @@ fn attach(
     let options = tables
         .map(TableDefinition::new)
         .fold(Options::new(config), Options::table);
-    RedbFeed::attach(Arc::clone(database), options)
+    RedbFeed::attach(database, options.quick_repair(arguments.quick_repair))
         .with_context(|| format!("cannot use {}", arguments.data.display()))
 }
 
@@ -210,13 +221,13 @@ async fn serve(
 
     startup.step("verifying its store");
     let cache_bytes = (arguments.cache_mib as usize).saturating_mul(1 << 20);
-    let database = Arc::new(store::open(&arguments.data, cache_bytes, failure)?);
+    let database = store::open(&arguments.data, cache_bytes, failure)?;
     let (listener, http_listener) = (listen(&addresses).await?, listen(&http_addresses).await?);
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
     let running = watch::Sender::new(None);
     tokio::spawn(http::serve(http_listener, running.subscribe()));
     startup.step("waiting for its source");
-    let mut settings = match settings::read(&*database)? {
+    let mut settings = match settings::read(&database)? {
         Some(settings) => settings,
         None => tokio::select! {
             count = first_partition_count(&arguments, &client) => Settings::new(address.to_string(), count?),
@@ -226,15 +237,15 @@ async fn serve(
     check_protection(&settings, &arguments, has_user)?;
     startup.step("opening its partitions and collections");
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
-    settings::write(&database, &settings)?;
+    settings::write_before_attach(&database, &settings)?;
     let partitions = arguments.partitions.unwrap_or(settings.partitions);
-    let feed = Arc::new(attach(&database, partitions, &arguments)?);
+    let feed = Arc::new(attach(database, partitions, &arguments)?);
     failure.fence_when_set(&feed)?;
     // A new user or TLS is saved before the node serves. Only a successful start drops either.
     if (has_user && !settings.has_user) || (has_tls && !settings.has_tls) {
         settings.has_user |= has_user;
         settings.has_tls |= has_tls;
-        settings::write(&database, &settings)?;
+        settings::write(&feed, &settings)?;
     }
     settings.name = arguments.name.clone().unwrap_or(settings.name);
     let rollbacks = RollbackFolder::of(&arguments.data);
@@ -282,10 +293,8 @@ async fn serve(
             None => "cannot start".to_owned(),
         })?;
     (settings.has_user, settings.has_tls) = (has_user, has_tls);
-    startup.step("announcing its collections");
-    settings::write(&database, &settings)?;
-    // A transaction first announces any new collection in the partitions that have become active.
-    drop(feed.begin_write()?);
+    startup.step("saving its settings");
+    settings::write(&feed, &settings)?;
 
     drop(startup);
     warn_of_roles(&node, arguments.replica_of.as_deref());

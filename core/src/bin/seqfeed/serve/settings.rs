@@ -5,8 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, TableError};
 use seqfeed::PartitionId;
+use seqfeed::stores::redb::RedbFeed;
 use serde::{Deserialize, Serialize};
 
 /// The table has one row: the format's version, and JSON. No collection can have this name.
@@ -60,9 +61,19 @@ pub fn read(database: &impl ReadableDatabase) -> Result<Option<Settings>> {
     Ok(Some(settings))
 }
 
-pub fn write(database: &Database, settings: &Settings) -> Result<()> {
+pub fn write_before_attach(database: &Database, settings: &Settings) -> Result<()> {
     let txn = database.begin_write()?;
-    txn.open_table(TABLE)?
-        .insert((), (VERSION, serde_json::to_string(settings)?.as_str()))?;
+    insert(txn.open_table(TABLE)?, settings)?;
     Ok(txn.commit()?)
+}
+
+pub fn write(feed: &RedbFeed, settings: &Settings) -> Result<()> {
+    let txn = feed.begin_write()?;
+    insert(txn.open_unfed_table(TABLE)?, settings)?;
+    Ok(txn.commit()?)
+}
+
+fn insert(mut table: Table<'_, (), (u32, &'static str)>, settings: &Settings) -> Result<()> {
+    table.insert((), (VERSION, serde_json::to_string(settings)?.as_str()))?;
+    Ok(())
 }

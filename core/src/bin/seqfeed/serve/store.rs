@@ -1,4 +1,4 @@
-//! Creates, opens and verifies the redb file in a node's folder, for `serve` and `check`.
+//! Creates, opens and verifies the redb file in a node's folder, for `serve`, `check` and `compact`.
 //!
 //! Every page is verified before the node serves. A store that is lost or empty is an error, and is
 //! never replaced with a new one.
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use redb::backends::FileBackend;
-use redb::{Builder, Database, DatabaseError, StorageBackend, StorageError};
+use redb::{Builder, CompactionMode, Database, DatabaseError, StorageBackend, StorageError};
 
 use super::checksums::Checksums;
 use super::failure::NodeFailure;
@@ -166,4 +166,19 @@ pub fn check(folder: &Path) -> Result<()> {
     );
     settings::read(&database).with_context(|| format!("cannot use {}", path.display()))?;
     Ok(())
+}
+
+/// Gives the free space of a store that passes [`check`] back to the system. Returns the file's
+/// length before and after. No feed is attached, so no row changes and no branch starts.
+pub fn compact(folder: &Path) -> Result<(u64, u64)> {
+    check(folder)?;
+    let path = folder.join(FILE_NAME);
+    let file = File::options().read(true).write(true).open(&path);
+    let file = file.map_err(|cause| cannot_open(&path, cause))?;
+    let bytes_before = file.metadata()?.len();
+    let (mut database, _) = open_and_repair(builder(false), FileBackend::new(file), &path)?;
+    let failed = || format!("cannot compact {}", path.display());
+    (database.compact(CompactionMode::default())).with_context(failed)?;
+    database.close().with_context(failed)?;
+    Ok((bytes_before, fs::metadata(&path)?.len()))
 }
