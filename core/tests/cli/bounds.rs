@@ -107,8 +107,12 @@ fn many_writers_and_stalled_readers_of_the_largest_values_take_under_700_mib() {
         let mut client = Client::connect(&node.address, &config).await.unwrap();
         client.write([write]).await.unwrap().remove(0).unwrap();
     };
-    let writers = writes.iter().cycle().take(48).map(write);
-    runtime.block_on(futures::future::join_all(writers));
+    // On one thread, each writer would stall in mid-request while the others encode theirs.
+    std::thread::scope(|scope| {
+        for request in writes.iter().cycle().take(48) {
+            scope.spawn(|| runtime.block_on(write(request)));
+        }
+    });
     assert!(peak_mib(&node) < 700, "{} MiB", peak_mib(&node));
 
     node.stop();
