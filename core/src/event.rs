@@ -138,14 +138,13 @@ pub enum RecvError {
     /// The stream of one partition has ended. The others go on. It does not start again, even once
     /// the partition is reopened: subscribe again from the
     /// [positions](crate::Subscription::positions).
-    #[error(
-        "the stream of partition {partition} has ended, because {cause}; subscribe again from its position"
-    )]
+    #[error("the stream of partition {partition} has ended (subscribe again from its position)")]
     #[non_exhaustive]
     Store {
         /// The partition.
         partition: PartitionId,
         /// The store's failure.
+        #[source]
         cause: StoreError,
     },
     /// The subscriber has yet to answer this with [`resume`](crate::Subscription::resume).

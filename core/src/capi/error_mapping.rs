@@ -1,15 +1,22 @@
 //! Chooses the C status for each of the library's errors, so that the C functions can use `?`.
-//! The message is the Rust error's own.
+//! The message is the Rust error's own, followed by its causes.
 
 use super::status::{CallError, seqfeed_status, seqfeed_status::*};
 use crate::{
-    AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, SubscribeError,
-    Unavailable, UnknownPartition,
+    AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, StoreError,
+    SubscribeError, Unavailable, UnknownPartition,
 };
+
+impl CallError {
+    #[cold]
+    fn of(status: seqfeed_status, error: &dyn std::error::Error) -> Self {
+        Self::new(status, StoreError::with_causes(error))
+    }
+}
 
 impl From<UnknownPartition> for CallError {
     fn from(error: UnknownPartition) -> Self {
-        Self::new(SEQFEED_ERR_NO_PARTITION, error)
+        Self::of(SEQFEED_ERR_NO_PARTITION, &error)
     }
 }
 
@@ -23,16 +30,16 @@ impl From<Unavailable> for CallError {
             Unavailable::Closed => SEQFEED_ERR_CLOSED,
             _ => SEQFEED_ERR_NOT_ACTIVE,
         };
-        Self::new(status, error)
+        Self::of(status, &error)
     }
 }
 
 impl From<StageError> for CallError {
     fn from(error: StageError) -> Self {
         match error {
-            StageError::TooLarge(_) => Self::new(SEQFEED_ERR_TOO_LARGE, error),
-            StageError::SyncWriteInProgress => Self::new(SEQFEED_ERR_BUSY, error),
-            _ => Self::invalid(error),
+            StageError::TooLarge(_) => Self::of(SEQFEED_ERR_TOO_LARGE, &error),
+            StageError::SyncWriteInProgress => Self::of(SEQFEED_ERR_BUSY, &error),
+            _ => Self::of(SEQFEED_ERR_INVALID, &error),
         }
     }
 }
@@ -42,9 +49,9 @@ impl From<AdminError> for CallError {
         match error {
             AdminError::Unknown(error) => error.into(),
             AdminError::Unavailable(error) => error.into(),
-            AdminError::Exists(_) => Self::new(SEQFEED_ERR_EXISTS, error),
-            AdminError::Store(_) => Self::new(SEQFEED_ERR_STORE, error),
-            _ => Self::invalid(error),
+            AdminError::Exists(_) => Self::of(SEQFEED_ERR_EXISTS, &error),
+            AdminError::Store(_) => Self::of(SEQFEED_ERR_STORE, &error),
+            _ => Self::of(SEQFEED_ERR_INVALID, &error),
         }
     }
 }
@@ -58,7 +65,7 @@ fn status_of(error: &DecodeError) -> seqfeed_status {
 
 impl From<DecodeError> for CallError {
     fn from(error: DecodeError) -> Self {
-        Self::new(status_of(&error), error)
+        Self::of(status_of(&error), &error)
     }
 }
 
@@ -70,7 +77,7 @@ impl From<OpenError> for CallError {
             OpenError::System(_) => SEQFEED_ERR_SYSTEM,
             _ => SEQFEED_ERR_INVALID,
         };
-        Self::new(status, error)
+        Self::of(status, &error)
     }
 }
 
@@ -79,11 +86,11 @@ impl From<SubscribeError> for CallError {
         match error {
             SubscribeError::Unknown(error) => error.into(),
             SubscribeError::Unavailable(error) => error.into(),
-            SubscribeError::WiderFilter(_) => Self::new(SEQFEED_ERR_POSITION, error),
-            SubscribeError::Incomplete(_) => Self::new(SEQFEED_ERR_BUSY, error),
-            SubscribeError::TooMany(_) => Self::new(SEQFEED_ERR_TOO_MANY, error),
+            SubscribeError::WiderFilter(_) => Self::of(SEQFEED_ERR_POSITION, &error),
+            SubscribeError::Incomplete(_) => Self::of(SEQFEED_ERR_BUSY, &error),
+            SubscribeError::TooMany(_) => Self::of(SEQFEED_ERR_TOO_MANY, &error),
             SubscribeError::TooLarge(_) | SubscribeError::Collections(_) => {
-                Self::new(SEQFEED_ERR_TOO_LARGE, error)
+                Self::of(SEQFEED_ERR_TOO_LARGE, &error)
             }
         }
     }
@@ -92,15 +99,15 @@ impl From<SubscribeError> for CallError {
 impl From<RecvError> for CallError {
     fn from(error: RecvError) -> Self {
         match error {
-            RecvError::MustResume(_) => Self::new(SEQFEED_ERR_MUST_RESUME, error),
-            RecvError::Closed { .. } => Self::new(SEQFEED_ERR_CLOSED, error),
-            _ => Self::new(SEQFEED_ERR_STORE, error),
+            RecvError::MustResume(_) => Self::of(SEQFEED_ERR_MUST_RESUME, &error),
+            RecvError::Closed { .. } => Self::of(SEQFEED_ERR_CLOSED, &error),
+            _ => Self::of(SEQFEED_ERR_STORE, &error),
         }
     }
 }
 
 impl From<ResumeError> for CallError {
     fn from(error: ResumeError) -> Self {
-        Self::new(SEQFEED_ERR_POSITION, error)
+        Self::of(SEQFEED_ERR_POSITION, &error)
     }
 }

@@ -19,12 +19,13 @@ pub enum OpenError {
     #[error(transparent)]
     Store(#[from] StoreError),
     /// The state that the store holds for a partition cannot be read.
-    #[error("the state of partition {partition} cannot be read: {cause}")]
+    #[error("the state of partition {partition} cannot be read")]
     #[non_exhaustive]
     State {
         /// The partition.
         partition: PartitionId,
         /// What is wrong with it.
+        #[source]
         cause: DecodeError,
     },
     /// The store has partitions that this engine would leave out.
@@ -51,8 +52,8 @@ pub enum OpenError {
         configured: u16,
     },
     /// The operating system could not provide a thread or a random seed.
-    #[error("the system refused a thread or a random seed: {0}")]
-    System(io::Error),
+    #[error("the system refused a thread or a random seed")]
+    System(#[source] io::Error),
 }
 
 impl OpenError {

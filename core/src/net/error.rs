@@ -23,26 +23,28 @@ pub enum Error {
     #[error("{0:?} is not an address of the form HOST:PORT")]
     Address(String),
     /// No connection could be made, or its TLS handshake failed.
-    #[error("cannot connect to {address}: {cause}")]
+    #[error("cannot connect to {address}")]
     #[non_exhaustive]
     Connect {
         /// The address that was tried.
         address: String,
         /// The reason for the failure.
+        #[source]
         cause: io::Error,
     },
     /// A node cannot listen on its address.
-    #[error("cannot listen on {address}: {cause}")]
+    #[error("cannot listen on {address}")]
     #[non_exhaustive]
     Listen {
         /// The address that was tried.
         address: String,
         /// The reason for the failure.
+        #[source]
         cause: io::Error,
     },
     /// The connection failed.
-    #[error("the connection failed: {0}")]
-    Io(io::Error),
+    #[error("the connection failed")]
+    Io(#[source] io::Error),
     /// The peer closed the connection.
     #[error("the peer closed the connection")]
     Closed,
@@ -114,16 +116,17 @@ pub enum Error {
     Document(#[from] Refusal),
     /// A change of roles or sources was refused or interrupted. No write is at risk, the connection
     /// can still be used, and it is safe to try again.
-    #[error("{}: {cause}", list(partitions))]
+    #[error("cannot change {}", list(partitions))]
     #[non_exhaustive]
     RoleChange {
         /// The partitions that it failed for, in order. It may have failed for others too.
         partitions: Vec<PartitionId>,
         /// The reason for the failure.
+        #[source]
         cause: RoleError,
     },
     /// The host's own code failed.
-    #[error("{0}")]
+    #[error(transparent)]
     Host(BoxError),
 }
 

@@ -35,14 +35,13 @@ pub enum Unavailable {
         partition: PartitionId,
     },
     /// The store has failed, so the engine does not know what the partition holds.
-    #[error(
-        "partition {partition} is fenced, because {cause}; mend the store, and then reopen the partition"
-    )]
+    #[error("partition {partition} is fenced until you mend the store and reopen the partition")]
     #[non_exhaustive]
     Fenced {
         /// The partition.
         partition: PartitionId,
         /// How the store failed.
+        #[source]
         cause: StoreError,
     },
     /// The partition was deleted, or has not been created.
@@ -173,12 +172,13 @@ pub enum AdminError {
     #[error("partition {0} lacks changes that it should have; promote another, or accept the loss")]
     WouldLose(PartitionId),
     /// The change would put the partition's writes at risk. Nothing has changed.
-    #[error("partition {partition}: {cause}")]
+    #[error("cannot change partition {partition}")]
     #[non_exhaustive]
     Refused {
         /// The partition.
         partition: PartitionId,
         /// Why the change was refused.
+        #[source]
         cause: RoleError,
     },
     /// The destination of the move to be undone is active already.
@@ -204,7 +204,7 @@ impl From<AdminError> for RoleError {
         match error {
             AdminError::Refused { cause, .. } => cause,
             AdminError::WouldLose(_) => Self::Incomplete,
-            other => Self::Node(other.to_string()),
+            other => Self::Node(StoreError::with_causes(&other)),
         }
     }
 }

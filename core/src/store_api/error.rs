@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::error::Error;
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -12,18 +13,43 @@ use crate::sync::Arc;
 pub type BoxError = Box<dyn Error + Send + Sync>;
 
 /// A call to the [`Store`](super::Store) did not succeed.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum StoreError {
-    /// The store returned this error.
-    #[error("the store failed: {0}")]
+    /// The store returned this error, which is also the [source](Error::source).
     Failed(Arc<dyn Error + Send + Sync>),
     /// The store panicked with this message.
-    #[error("the store panicked: {0}")]
     Panicked(String),
     /// The store returned something that its contract rules out.
-    #[error("the store broke its contract: {0}")]
     BrokeContract(String),
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(_) => f.write_str("the store failed"),
+            Self::Panicked(message) => write!(f, "the store panicked: {message}"),
+            Self::BrokeContract(fault) => write!(f, "the store broke its contract: {fault}"),
+        }
+    }
+}
+
+// A derived `source` would return the `Arc`, which cannot be downcast to the host's error.
+impl Error for StoreError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        match self {
+            Self::Failed(cause) => Some(&**cause),
+            Self::Panicked(_) | Self::BrokeContract(_) => None,
+        }
+    }
+}
+
+impl StoreError {
+    /// Returns the message of any error, followed by those of its causes, with colons between.
+    pub(crate) fn with_causes(error: &dyn Error) -> String {
+        let chain = std::iter::successors(Some(error), |&error| error.source());
+        Vec::from_iter(chain.map(ToString::to_string)).join(": ")
+    }
 }
 
 /// Calls the host's code, and turns its error or its panic into a [`StoreError`].

@@ -54,7 +54,7 @@ pub fn with_role_advice(error: net::Error) -> Error {
         }
         _ => return error.into(),
     };
-    anyhow!("{error}. {advice}")
+    anyhow!("{:#}. {advice}", anyhow!(error))
 }
 
 fn ids_where(
@@ -103,14 +103,15 @@ impl MoveArguments {
                         cause: RoleError::ActiveElsewhere(_),
                         ..
                     } => anyhow!(
-                        "{cause}. FROM must be the only active node; if TO is active too, `seqfeed follow TO FROM --demote` gives up its data"
+                        "{:#}. FROM must be the only active node; if TO is active too, `seqfeed follow TO FROM --demote` gives up its data",
+                        anyhow!(cause)
                     ),
                     net::Error::RoleChange { .. } => with_role_advice(cause),
-                    cause => anyhow!("{}: {cause}", self.to),
+                    cause => anyhow!(cause).context(self.to.clone()),
                 };
                 let (moved, all) = (bar.position(), partitions.len());
                 bail!(
-                    "{cause}. At least {moved} of {all} partitions have moved; the same command goes on from there"
+                    "{cause:#}. At least {moved} of {all} partitions have moved; the same command goes on from there"
                 );
             }
             bar.inc(group.len() as u64);

@@ -87,7 +87,7 @@ pub async fn collection_id(client: &mut Client, name: Option<&str>) -> Result<u3
         Some(name) => client
             .collection_id(name)
             .await
-            .map_err(|cause| anyhow!("collection {name:?}: {cause}")),
+            .map_err(|cause| anyhow!(cause).context(format!("collection {name:?}"))),
         None => Ok(0),
     }
 }

@@ -14,6 +14,7 @@ use crate::cluster::RoleError;
 use crate::dcp::{Consumer, ConsumerEvent, DcpEndpoint as _, StreamFailure};
 use crate::net::error::Error;
 use crate::net::socket::{self, FrameSource};
+use crate::store_api::StoreError;
 use crate::sync::Arc;
 
 pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
@@ -27,7 +28,7 @@ pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
         link.state.lock().is_urgent = false;
         let followed = follow(&link, &config).await;
         let has_failed = followed.is_err();
-        link.disconnected(followed.err().map(|error| error.to_string()));
+        link.disconnected(followed.err().map(|error| StoreError::with_causes(&error)));
         if has_failed {
             let is_urgent = link.wait_until(|link| link.state.lock().is_urgent);
             let _ = tokio::time::timeout_at(backoff.failed(socket::now()).into(), is_urgent).await;
@@ -111,7 +112,7 @@ impl FollowedStreams<'_> {
         };
         drop(state);
         if let Err(cause) = started {
-            self.stopped(partition, cause.to_string(), now);
+            self.stopped(partition, StoreError::with_causes(&cause), now);
         }
     }
 
@@ -166,7 +167,7 @@ impl FollowedStreams<'_> {
                             "a replica does not follow its source"
                         );
                     }
-                    self.stopped(partition, cause.to_string(), now)
+                    self.stopped(partition, StoreError::with_causes(&cause), now)
                 }
                 _ => {}
             }

@@ -15,7 +15,7 @@ use crate::net::error::Error;
 use crate::net::local_engine::on_writer_thread;
 use crate::net::protocol::AdminRequest;
 use crate::partition::{PartitionTable, roles};
-use crate::store_api::BoxError;
+use crate::store_api::{BoxError, StoreError};
 
 pub(in crate::net) struct TcpTransport<'a> {
     pub(in crate::net) table: &'a PartitionTable,
@@ -27,9 +27,10 @@ pub(in crate::net) struct TcpTransport<'a> {
 type StepResults = Vec<Result<(), RoleError>>;
 
 fn transport_error(address: Option<&str>, error: &Error) -> TransportError {
+    let message = StoreError::with_causes(error);
     let message = match (address, error) {
-        (_, Error::Connect { .. }) | (None, _) => error.to_string(),
-        (Some(address), _) => format!("{address}: {error}"),
+        (_, Error::Connect { .. }) | (None, _) => message,
+        (Some(address), _) => format!("{address}: {message}"),
     };
     match error {
         Error::Refused { status, .. } if *status == Status::ETMPFAIL => {

@@ -50,6 +50,7 @@ use super::socket::{self, FrameReader, FrameWriter, Io};
 use super::tcp::SharedStream;
 use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
+use crate::store_api::StoreError;
 use crate::sync::{Arc, Mutex};
 use budget::BufferBudget;
 use counters::ServerCounters;
@@ -100,8 +101,10 @@ impl Server {
     /// If `listener` is not on loopback, and the server has no [user](ServerConfig::user). That is
     /// logged too, since few callers wait for this future.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
-        let serving = self.check_listener(listener);
-        (serving.inspect_err(|cause| tracing::error!(%cause, "the server does not start"))?).await;
+        let serving = self.check_listener(listener).inspect_err(|cause| {
+            tracing::error!(cause = %StoreError::with_causes(cause), "the server does not start");
+        })?;
+        serving.await;
         Ok(())
     }
 
@@ -154,7 +157,7 @@ impl Server {
                 match served.await {
                     Ok(()) | Err(Error::Closed | Error::TooManyConnections { .. }) => {}
                     Err(cause) => {
-                        tracing::info!(cause = ?cause.to_string(), "a connection has failed")
+                        tracing::info!(cause = ?StoreError::with_causes(&cause), "a connection has failed")
                     }
                 }
             };

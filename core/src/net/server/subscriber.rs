@@ -9,6 +9,7 @@ use crate::history::Positions;
 use crate::net::error::{Error, malformed};
 use crate::net::remote::codec::{self, ServerMessage};
 use crate::net::socket::HIGH_WATER_BYTES;
+use crate::store_api::StoreError;
 use crate::stream::EngineInternals;
 use crate::subscription::Subscription;
 use crate::sync::Arc;
@@ -25,7 +26,7 @@ impl ServedSubscription {
     pub(super) fn new(internals: &Arc<EngineInternals>, request: &[u8]) -> Result<Self, String> {
         let request = codec::decode_request(request).map_err(|_| "the request is malformed")?;
         let subscription = Subscription::new(internals, &request, Duration::ZERO)
-            .map_err(|refused| refused.to_string())?;
+            .map_err(|refused| StoreError::with_causes(&refused))?;
         Ok(Self {
             subscription,
 
@@ -61,8 +62,8 @@ impl ServedSubscription {
                 }
                 Err(error) => {
                     cause = match &error {
-                        RecvError::Store { cause, .. } => cause.to_string(),
-                        _ => error.to_string(),
+                        RecvError::Store { cause, .. } => StoreError::with_causes(cause),
+                        _ => StoreError::with_causes(&error),
                     };
                     ServerMessage::Failed(error.partition(), &cause)
                 }

@@ -4,9 +4,12 @@ use std::fmt;
 
 use crate::store_api::{BoxError, StoreError};
 
-/// A store did not do its duty.
+/// A store did not do its duty. The message includes the finding and all of its causes.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{duty:?}: {duty}. But in the case `{case}`, {finding}")]
+#[error(
+    "{duty:?}: {duty}. But in the case `{case}`, {}",
+    StoreError::with_causes(finding)
+)]
 #[non_exhaustive]
 pub struct Failure {
     /// The duty that was being checked.

@@ -204,7 +204,7 @@ impl Router {
             let answers = client
                 .write(share.iter().map(|&index| &writes[index]))
                 .await;
-            let answers = answers.map_err(|cause| anyhow!("{address}: {cause}"))?;
+            let answers = answers.map_err(|cause| anyhow!(cause).context(address.clone()))?;
             outcomes.extend(share.into_iter().zip(answers));
         }
         if outcomes.iter().all(|(_, outcome)| outcome.is_ok()) {
@@ -235,7 +235,7 @@ impl Router {
             let share = Vec::from_iter(partitions.iter().copied().filter(is_here));
             if !share.is_empty() {
                 let answers = client.status(share).await;
-                statuses.extend(answers.map_err(|cause| anyhow!("{address}: {cause}"))?);
+                statuses.extend(answers.map_err(|cause| anyhow!(cause).context(address.clone()))?);
             }
         }
         Ok(statuses)

@@ -128,7 +128,8 @@ async fn first_partition_count(arguments: &ServeArguments, client: &ClientConfig
             }
             Err(_) if std::mem::replace(&mut has_warned, true) => {}
             Err(cause) => warn(&format!(
-                "waiting for the source, to learn its partitions: {cause}"
+                "waiting for the source, to learn its partitions: {:#}",
+                anyhow::Error::new(cause)
             )),
         }
         tokio::time::sleep(SOURCE_INTERVAL).await;
