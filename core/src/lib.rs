@@ -54,6 +54,7 @@
 #![cfg_attr(not(feature = "dcp"), allow(dead_code, unused_imports))]
 
 // Each module uses only those before it. The blank lines keep rustfmt from sorting them.
+mod debug;
 mod sync;
 
 mod change;

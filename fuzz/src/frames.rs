@@ -3,7 +3,7 @@
 //! a round trip.
 
 use seqfeed::dcp::wire::{
-    Datatype, DcpRequest, DcpResponse, Decoder, Frame, FrameError, Xattrs, decompress, value_parts,
+    Datatype, DcpRequest, DcpResponse, Decoder, Frame, FrameError, decompress, value_parts,
 };
 
 use crate::endpoint::{any_frame, for_each_frame};
@@ -87,11 +87,9 @@ fn check_message(frame: &Frame<'_>, reached: &mut Milestones) {
 
 fn check_value(frame: &Frame<'_>) {
     let (value, mut scratch) = (frame.value, Vec::new());
-    if let Ok((xattrs, body)) = Xattrs::split(value) {
-        let sizes = xattrs
-            .iter()
-            .map(|(name, text)| 6 + name.len() + text.len());
-        assert_eq!(4 + sizes.sum::<usize>() + body.len(), value.len());
+    if let Ok((_, body)) = value_parts(Datatype::XATTR, value, 0, &mut scratch) {
+        let section_bytes = u32::from_be_bytes(*value.first_chunk().unwrap()) as usize;
+        assert_eq!(4 + section_bytes + body.len(), value.len());
     }
     if let Ok(whole) = decompress(value, VALUE_LIMIT_BYTES, &mut scratch) {
         assert!(whole.len() <= VALUE_LIMIT_BYTES);

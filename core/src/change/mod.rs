@@ -14,6 +14,8 @@ pub(crate) use superseded::SupersededChanges;
 
 use std::fmt;
 
+use crate::debug::debug_fields;
+
 /// The most partitions that an engine can have.
 pub const MAX_PARTITIONS: u16 = 1024;
 /// The longest key, in bytes. A key may be empty.
@@ -157,17 +159,8 @@ impl<'a> Edit<'a> {
     }
 }
 
-/// Values are left out: they can be huge, and are often private.
-impl fmt::Debug for Edit<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Edit")
-            .field("op", &self.op)
-            .field("key", &format_args!("\"{}\"", self.key.escape_ascii()))
-            .field("value_bytes", &self.value.len())
-            .field("metadata", &self.metadata)
-            .finish()
-    }
-}
+// Values are left out: they can be huge, and are often private.
+debug_fields!(Edit<'_> { op, key: Escaped, value: Hidden, metadata });
 
 /// One change to one key. Make one with [`Edit::at`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

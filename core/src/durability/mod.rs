@@ -11,12 +11,12 @@ pub(crate) use quorum::{PrepareWaiter, Quorum};
 pub(crate) use topology::MAX_NODE_NAME_BYTES;
 pub use topology::{Topology, TopologyError};
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::change::{DurabilityLevel, Seqno};
+use crate::debug::debug_fields;
 use crate::ready::{OneshotReceiver, block_on};
 
 /// What a synchronous write waits for, and for how long. A bare level waits for 30 seconds.
@@ -115,11 +115,4 @@ impl Future for SyncWrite {
     }
 }
 
-impl fmt::Debug for SyncWrite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SyncWrite")
-            .field("prepared_seqno", &self.prepared)
-            .field("outcome", &self.outcome)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(SyncWrite { prepared, outcome });

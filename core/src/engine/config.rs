@@ -56,20 +56,16 @@ impl Config {
     }
 
     /// Whether to create, at open, each partition that the store has no state for. On by default.
-    pub fn create_partitions(self, create_partitions: bool) -> Self {
-        Self {
-            create_partitions,
-            ..self
-        }
+    pub fn create_partitions(mut self, create_partitions: bool) -> Self {
+        self.create_partitions = create_partitions;
+        self
     }
 
     /// Whether the open may create partitions above those of a store that has data. Off by default,
     /// since [`partition_of`](crate::partition_of) then puts keys in other partitions than before.
-    pub fn add_partitions(self, add_partitions: bool) -> Self {
-        Self {
-            add_partitions,
-            ..self
-        }
+    pub fn add_partitions(mut self, add_partitions: bool) -> Self {
+        self.add_partitions = add_partitions;
+        self
     }
 
     /// The role in which partitions are created. Active by default. Existing ones keep theirs.
@@ -79,46 +75,36 @@ impl Config {
 
     /// The most memory that the log may take: 64 MiB by default, at least 2 KiB a partition, and
     /// at most 256 GiB. It is allocated as it is first used.
-    pub fn memory_budget_bytes(self, memory_budget_bytes: usize) -> Self {
-        Self {
-            memory_budget_bytes,
-            ..self
-        }
+    pub fn memory_budget_bytes(mut self, memory_budget_bytes: usize) -> Self {
+        self.memory_budget_bytes = memory_budget_bytes;
+        self
     }
 
     /// How many threads read from the store, from 1 to 256. Two by default.
-    pub fn backfill_threads(self, backfill_threads: usize) -> Self {
-        Self {
-            backfill_threads,
-            ..self
-        }
+    pub fn backfill_threads(mut self, backfill_threads: usize) -> Self {
+        self.backfill_threads = backfill_threads;
+        self
     }
 
     /// How long a backfill may hold one view of the store, after which it goes on with a new one.
     /// A minute by default, and at least a millisecond. A view that nobody has read for half a
     /// second is closed sooner, unless this is [`Duration::MAX`].
-    pub fn view_timeout(self, view_timeout: Duration) -> Self {
-        Self {
-            view_timeout,
-            ..self
-        }
+    pub fn view_timeout(mut self, view_timeout: Duration) -> Self {
+        self.view_timeout = view_timeout;
+        self
     }
 
     /// How often a blocking reader looks for more while changes keep coming: 20 µs by default, and
     /// at most a millisecond. It spins in between. Zero costs throughput and saves that latency.
-    pub fn look_interval(self, look_interval: Duration) -> Self {
-        Self {
-            look_interval,
-            ..self
-        }
+    pub fn look_interval(mut self, look_interval: Duration) -> Self {
+        self.look_interval = look_interval;
+        self
     }
 
     /// How many subscriptions and DCP producers there can be at once. 4,096 by default.
-    pub fn max_subscriptions(self, max_subscriptions: usize) -> Self {
-        Self {
-            max_subscriptions,
-            ..self
-        }
+    pub fn max_subscriptions(mut self, max_subscriptions: usize) -> Self {
+        self.max_subscriptions = max_subscriptions;
+        self
     }
 
     /// Promises that the host syncs every commit promptly, and acknowledges no write before that,
@@ -126,21 +112,17 @@ impl Config {
     ///
     /// DCP peers are then sent only what is durable, so a crash never leaves this copy behind its
     /// replicas. And a prepare that is open after a crash is known not to have been acknowledged.
-    pub fn syncs_before_acknowledging(self, syncs_before_acknowledging: bool) -> Self {
-        Self {
-            syncs_before_acknowledging,
-            ..self
-        }
+    pub fn syncs_before_acknowledging(mut self, syncs_before_acknowledging: bool) -> Self {
+        self.syncs_before_acknowledging = syncs_before_acknowledging;
+        self
     }
 
     /// Draws branch uuids from `seed`, so that a simulation can be replayed. By default the seed
     /// comes from the operating system. Never use one seed twice on real data: two histories
     /// could then get the same uuid.
-    pub fn seed(self, seed: u64) -> Self {
-        Self {
-            seed: Some(seed),
-            ..self
-        }
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {

@@ -1,8 +1,6 @@
 //! `Client`: connecting to one server, and its requests for documents, statuses and reports. Hosts,
 //! the command and the follower use it. Its admin requests are in `client_admin`.
 
-use std::fmt;
-
 use serde::de::DeserializeOwned;
 
 use super::connection::{ClientConfig, Connection};
@@ -14,6 +12,7 @@ use crate::change::{MAX_PARTITIONS, PartitionId};
 use crate::cluster::Report;
 use crate::dcp::check_node_name;
 use crate::dcp::wire::{Frame, Opcode};
+use crate::debug::debug_fields;
 use crate::encoding::Fields;
 
 /// A connection to a [`Server`](super::Server), for its documents and for controlling it.
@@ -184,10 +183,4 @@ impl Client {
     }
 }
 
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client")
-            .field("server", &self.name)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(Client { name, address });

@@ -1,7 +1,7 @@
 //! The TLS settings that `ClientConfig` and `ServerConfig` take. They keep rustls's types out of
 //! our signatures. No error message quotes a private key.
 
-use std::{fmt, io};
+use std::io;
 
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -9,6 +9,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{self, CertificateError, RootCertStore};
 
 use super::error::Error;
+use crate::debug::debug_fields;
 use crate::sync::Arc;
 
 /// Which servers a client trusts. No method blocks.
@@ -77,17 +78,9 @@ impl From<rustls::ServerConfig> for ServerTls {
     }
 }
 
-impl fmt::Debug for ClientTls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ClientTls").finish_non_exhaustive()
-    }
-}
+debug_fields!(ClientTls {});
 
-impl fmt::Debug for ServerTls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ServerTls").finish_non_exhaustive()
-    }
-}
+debug_fields!(ServerTls {});
 
 /// Adds what to change, if a handshake with `host` has failed over the server's certificate.
 pub(super) fn with_advice(error: io::Error, host: &str) -> io::Error {

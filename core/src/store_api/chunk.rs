@@ -3,10 +3,9 @@
 //! A chunk holds records in the log's format, in seqno order. It merges the engine's open prepares
 //! and collection events in among the store's changes.
 
-use std::fmt;
-
 use super::{Scanned, StoreError};
 use crate::change::{Change, Entry, EntryKind, OwnedEntry, Seqno};
+use crate::debug::debug_fields;
 use crate::log::record;
 use crate::sync::Arc;
 
@@ -117,11 +116,7 @@ impl Chunk {
     }
 }
 
-impl fmt::Debug for Chunk {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Chunk")
-            .field("bytes", &self.bytes.len())
-            .field("last", &self.last)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(Chunk {
+    bytes: Hidden,
+    last
+});

@@ -1,7 +1,7 @@
 //! The next format is refused, with what to do about it, and is left as it was.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::error::Error;
 use std::fs;
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use seqfeed::{DecodeError, Engine, OpenError, Position, Positions};
 
 use crate::format_1::{FIXTURES, check_whole, elsewhere, own_store};
 use crate::hosts::{OnFjall, OnRedb, config, saved_by};
+use crate::support::causes::with_causes;
 use crate::support::{Call, SpyStore};
 use crate::today::FORMAT;
 
@@ -22,8 +23,8 @@ fn in_the_next_format(saved: &[u8]) -> Vec<u8> {
     [&body[..], &crc32fast::hash(&body).to_be_bytes()].concat()
 }
 
-fn assert_says_what_to_do(error: impl Display) {
-    let message = error.to_string();
+fn assert_says_what_to_do(error: impl Error) {
+    let message = with_causes(&error);
     let names_it = message.contains(&format!("format {NEXT}"));
     assert!(names_it && message.contains("upgrade seqfeed"), "{message}");
 }

@@ -1,5 +1,6 @@
 //! Tests the sources that a replica refuses, and that an incomplete copy is not treated as whole.
 
+use std::error::Error;
 use std::time::Duration;
 
 use seqfeed::DurabilityLevel::Majority;
@@ -44,13 +45,11 @@ fn a_source_of_an_older_term_is_refused_and_stops() {
     assert_eq!(bystander.recv(), "end STATE_CHANGED");
     let a = a.crashed();
     assert_eq!((a.role(), a.info().term), (Role::Dead, 1));
-    assert!(matches!(
-        a.engine.set_role(0, Role::Active),
-        Err(AdminError::Refused {
-            cause: RoleError::Superseded,
-            ..
-        })
-    ));
+    let refused = a.engine.set_role(0, Role::Active).unwrap_err();
+    assert!(matches!(refused, AdminError::Refused { .. }));
+    assert_eq!(refused.to_string(), "cannot change partition 0");
+    let cause = refused.source().unwrap().downcast_ref();
+    assert_eq!(cause, Some(&RoleError::Superseded));
     a.engine.promote_accepting_loss(0).unwrap();
     assert_eq!((a.role(), a.info().term), (Role::Active, 2));
 }

@@ -35,7 +35,7 @@ fn an_error_or_a_panic_ends_the_stream_and_the_thread_lives_on() {
                 .positions(),
         );
         host.store.inject(call, fault);
-        assert_eq!(failure(&mut feed).to_string(), message);
+        assert_eq!(causes::with_causes(&failure(&mut feed)), message);
         host.store.heal();
         assert_eq!(host.store.seen().open_views, 0);
 

@@ -10,6 +10,7 @@ mod api;
 mod backfill;
 mod bad_input;
 mod durability;
+mod errors;
 mod failover;
 mod faulty_stores;
 mod hosts;

@@ -186,7 +186,7 @@ fn a_drop_is_no_error_if_it_is_read_later_or_the_reader_has_none_of_its_keys() {
 fn assert_batches(subscribe: impl Fn() -> (TestHost, Subscription), expected: &[&str]) {
     let describe = |item: Result<seqfeed::Batch, RecvError>| match item {
         Ok(batch) => format!("{:?}", seqnos(&batch)),
-        Err(error) => error.to_string(),
+        Err(error) => causes::with_causes(&error),
     };
     let (_host, mut feed) = subscribe();
     assert_eq!(Vec::from_iter(feed.batches().map(describe)), expected);

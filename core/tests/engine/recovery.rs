@@ -97,7 +97,8 @@ fn if_the_store_cannot_say_the_streams_end_and_the_partition_stays_fenced() {
         else {
             panic!("the stream must end with the cause");
         };
-        assert!(cause.to_string().contains(&format!("{call:?}")), "{cause}");
+        let cause = causes::with_causes(&cause);
+        assert!(cause.contains(&format!("{call:?}")), "{cause}");
         assert!(matches!(feed.try_recv(), Ok(None)));
         assert!(matches!(
             host.partition(0).begin(),

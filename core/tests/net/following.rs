@@ -11,6 +11,7 @@ use seqfeed::{
     Store, Topology, View, Writer,
 };
 
+use crate::causes::with_causes;
 use crate::support::*;
 
 #[test]
@@ -149,13 +150,10 @@ fn a_partition_changes_its_source_only_if_the_host_remembers_that_and_to_a_stran
         };
         follower.follow(&first.address, 0..3).await.unwrap();
         until(|| values() == ["first"; 3]).await;
+        let refused = follower.follow(&second.address, [2]).await.unwrap_err();
         assert_eq!(
-            follower
-                .follow(&second.address, [2])
-                .await
-                .unwrap_err()
-                .to_string(),
-            "partition 2: disk full"
+            with_causes(&refused),
+            "cannot change partition 2: disk full"
         );
         follower.follow(&second.address, [1]).await.unwrap();
         let is_refused = |source: &seqfeed::net::SourceStats| {

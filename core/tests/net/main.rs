@@ -2,11 +2,14 @@
 
 #![cfg(all(feature = "net", feature = "memory"))]
 
+#[path = "../support/causes.rs"]
+mod causes;
 mod raw;
 mod support;
 mod wire;
 
 mod buffers;
+mod errors;
 mod following;
 mod formats;
 mod limits;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use seqfeed::dcp::MoveStep;
 use seqfeed::{Durability, DurabilityLevel, Edit, Role, RoleError, Topology};
 
+use crate::causes::with_causes;
 use crate::support::*;
 
 async fn pair() -> (Node, Node) {
@@ -213,9 +214,9 @@ fn a_source_that_allows_no_control_refuses_before_anything_changes() {
             .await
             .unwrap_err();
         assert_eq!(
-            refused.to_string(),
+            with_causes(&refused),
             format!(
-                "partition 0: {}: the server does not allow control",
+                "cannot change partition 0: {}: the server does not allow control",
                 source.address
             )
         );

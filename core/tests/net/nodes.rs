@@ -8,6 +8,7 @@ use seqfeed::net::{Client, ClientConfig, Credentials, Error, Node, NodeBuilder, 
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Durability, DurabilityLevel, Edit, Engine, Role, RoleError, Topology};
 
+use crate::causes::with_causes;
 use crate::support::{is_refused, run, until};
 
 /// A machine with one partition. It keeps its port while it is down, so no other test can get that.
@@ -242,7 +243,7 @@ fn a_former_active_node_that_is_told_to_follow_is_told_to_rejoin_and_hands_over_
 
         let refused = a.node().follower().follow(&b.address, [0]).await;
         assert!(is_refused(&refused, &[0], &RoleError::NotAReplica));
-        assert!(refused.unwrap_err().to_string().contains("use `rejoin`"));
+        assert!(with_causes(&refused.unwrap_err()).contains("use `rejoin`"));
         assert_eq!(a.keys(), ["1", "lost"]);
         assert_eq!(
             a.node().follower().rejoin(&b.address, [0]).await.unwrap(),
@@ -323,7 +324,7 @@ fn nodes_log_in_to_each_other_and_one_that_is_refused_promotes_nothing() {
         b.crash().await;
         b.start(|it| it.user(user("wrong"))).await.unwrap();
         let refused = b.node().promote([0], &[]).await.unwrap_err();
-        assert!(refused.to_string().contains("cannot log in"), "{refused}");
+        assert!(with_causes(&refused).contains("cannot log in"), "{refused}");
         assert_eq!(b.role(), Some(Role::Replica));
     });
 }

@@ -11,6 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsConnector, rustls};
 
+use crate::causes::with_causes;
 use crate::login::tls_for;
 use crate::support::*;
 
@@ -129,7 +130,7 @@ fn a_certificate_that_will_not_do_is_refused_with_what_to_change() {
             IsCa::Ca(BasicConstraints::Unconstrained),
             IsCa::ExplicitNoCa,
         ] {
-            let message = connect(is_ca, &[]).await.unwrap_err().to_string();
+            let message = with_causes(&connect(is_ca, &[]).await.unwrap_err());
             let advice = "CA:FALSE -addext subjectAltName=IP:127.0.0.1";
             assert!(message.contains(advice), "{message}");
         }

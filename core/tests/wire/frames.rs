@@ -123,8 +123,7 @@ fn debug_escapes_keys_and_hides_values() {
         name: key,
         setting: value,
     };
-    let (xattrs, _) = Xattrs::split(b"\0\0\0\x0e\0\0\0\x0aa\n\0secret\0").unwrap();
-    let messages: [&dyn std::fmt::Debug; 6] = [&frame, &event, &document, &open, &control, &xattrs];
+    let messages: [&dyn std::fmt::Debug; 5] = [&frame, &event, &document, &open, &control];
     for message in messages {
         let text = format!("{message:?}");
         assert!(text.contains(r#""a\n""#), "{text}");

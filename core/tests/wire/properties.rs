@@ -10,7 +10,7 @@ use seqfeed::{Branch, Seqno};
 use crate::decoder::decode;
 use crate::messages::{RequestData, bytes, number};
 use crate::samples;
-use crate::util::{encoded, with_frame};
+use crate::util::{encoded, split_xattrs, with_frame};
 
 fn config() -> ProptestConfig {
     ProptestConfig {
@@ -165,8 +165,8 @@ proptest! {
     #[test]
     fn a_value_gives_back_its_attributes_and_its_body(xattrs in xattrs(), body in bytes(100)) {
         let (value, mut scratch) = (with_xattrs(&xattrs, &body), Vec::new());
-        let (found, rest) = Xattrs::split(&value).unwrap();
-        prop_assert!(found.iter().eq(xattrs.iter().map(|(name, text)| (&name[..], &text[..]))));
+        let (found, rest) = split_xattrs(&value).unwrap();
+        prop_assert!(found.into_iter().eq(xattrs.iter().map(|(name, text)| (&name[..], &text[..]))));
         prop_assert_eq!(rest, &body);
 
         let (packed, datatype) = (compressed(&value), Datatype::all());
@@ -192,8 +192,8 @@ proptest! {
     fn damaged_attributes_are_refused_or_account_for_every_byte(
         value in damaged(xattrs().prop_map(|xattrs| with_xattrs(&xattrs, b"body"))),
     ) {
-        if let Ok((found, body)) = Xattrs::split(&value) {
-            let owned = Vec::from_iter(found.iter().map(|(name, text)| (name.into(), text.into())));
+        if let Ok((found, body)) = split_xattrs(&value) {
+            let owned = Vec::from_iter(found.into_iter().map(|(name, text)| (name.into(), text.into())));
             prop_assert_eq!(&with_xattrs(&owned, body), &value);
         }
     }

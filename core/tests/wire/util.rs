@@ -1,6 +1,6 @@
 //! Builds frames without the encoder, and has the helpers that the codec's tests share.
 
-use seqfeed::dcp::wire::{DcpRequest, Decoder, Frame, Invalid};
+use seqfeed::dcp::wire::{Datatype, DcpRequest, Decoder, Frame, Invalid, ValueError, value_parts};
 
 pub const VBUCKET: u16 = 0x0123;
 pub const OPAQUE: u32 = 0xa1b2_c3d4;
@@ -108,4 +108,25 @@ pub fn encoded(request: &DcpRequest<'_>, collections: bool) -> Vec<u8> {
     let mut bytes = Vec::new();
     assert_eq!(request.encode(collections, &mut bytes), Ok(bytes.len()));
     bytes
+}
+
+type Attributes<'a> = Vec<(&'a [u8], &'a [u8])>;
+
+/// Has the codec find the body of a value with extended attributes. Then reads the attributes that
+/// the codec skipped, and panics if they are malformed.
+pub fn split_xattrs(value: &[u8]) -> Result<(Attributes<'_>, &[u8]), ValueError> {
+    let body_bytes = value_parts(Datatype::XATTR, value, 0, &mut Vec::new())?
+        .1
+        .len();
+    let (section, body) = value.split_at(value.len() - body_bytes);
+    let (mut rest, mut attributes) = (&section[4..], Vec::new());
+    while let Some((length, after)) = rest.split_first_chunk() {
+        let attribute;
+        (attribute, rest) = after.split_at(u32::from_be_bytes(*length) as usize);
+        let [name, text, []] = Vec::from_iter(attribute.split(|&byte| byte == 0))[..] else {
+            panic!("the codec accepted the attribute {attribute:?}");
+        };
+        attributes.push((name, text));
+    }
+    Ok((attributes, body))
 }

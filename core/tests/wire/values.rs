@@ -1,10 +1,8 @@
 //! Values are compressed and split from their extended attributes, and malformed ones are refused.
 
-use seqfeed::dcp::wire::{
-    Compressor, Datatype, Status, ValueError, Xattrs, decompress, value_parts,
-};
+use seqfeed::dcp::wire::{Compressor, Datatype, Status, ValueError, decompress, value_parts};
 
-use crate::util::hex;
+use crate::util::{hex, split_xattrs};
 
 /// `a` = `1` and `bc` = nothing, then the body `{}`.
 pub const WITH_XATTRS: &str = "00000010 00000004 61003100 00000004 62630000 7b7d";
@@ -68,15 +66,12 @@ fn corrupt_snappy_is_refused() {
 #[test]
 fn attributes_are_split_from_the_body() {
     let value = hex(WITH_XATTRS);
-    let (xattrs, body) = Xattrs::split(&value).unwrap();
-    assert_eq!(
-        xattrs.iter().collect::<Vec<_>>(),
-        [(&b"a"[..], &b"1"[..]), (b"bc", b"")]
-    );
+    let (xattrs, body) = split_xattrs(&value).unwrap();
+    assert_eq!(xattrs, [(&b"a"[..], &b"1"[..]), (b"bc", b"")]);
     assert_eq!(body, b"{}");
 
-    let (xattrs, body) = Xattrs::split(&[0; 4]).unwrap();
-    assert_eq!((xattrs.iter().count(), body.len()), (0, 0));
+    let (xattrs, body) = split_xattrs(&[0; 4]).unwrap();
+    assert_eq!((xattrs.len(), body.len()), (0, 0));
 }
 
 #[test]
@@ -97,7 +92,7 @@ fn malformed_attributes_are_refused() {
     ];
     for (value, fault) in cases {
         assert_eq!(
-            Xattrs::split(&hex(value)),
+            split_xattrs(&hex(value)),
             Err(ValueError::Xattrs),
             "{fault}"
         );

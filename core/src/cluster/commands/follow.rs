@@ -18,34 +18,25 @@ pub async fn follow(
     partitions: &[PartitionId],
     mode: FollowMode,
 ) -> Result<Vec<PartitionId>, Refused> {
-    with_retries(partitions, || {
-        follow_once(transport, source, partitions, mode)
+    with_retries(partitions, || async {
+        let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
+        let all_follow = (nodes.by_partition()).all(|(_, copies)| copies[OWN].report.follows());
+        let index = match mode {
+            FollowMode::Replicas => Err(RoleError::NotAReplica),
+            FollowMode::ByDefault if all_follow => Err(RoleError::NotAReplica),
+            _ => nodes.ask_source(source).await,
+        };
+        if let Err(cause @ RoleError::SameName(_)) = index {
+            return Err(Refused::new(partitions, cause));
+        }
+        let planned = flatten(nodes.decide(|_, copies| {
+            let remote = (index.clone()).and_then(|index| copy_on(copies, index));
+            let remote = remote.as_ref().map(|copy| copy.report);
+            follow::follow(&copy_on(copies, OWN)?, source, remote, mode)
+        })?);
+        let followers = planned.iter().map(|(partition, _)| *partition).collect();
+        nodes.apply(planned).await?;
+        Ok(followers)
     })
     .await
-}
-
-async fn follow_once(
-    transport: &impl Transport,
-    source: &str,
-    partitions: &[PartitionId],
-    mode: FollowMode,
-) -> Result<Vec<PartitionId>, Refused> {
-    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
-    let all_follow = (nodes.by_partition()).all(|(_, copies)| copies[OWN].report.follows());
-    let index = match mode {
-        FollowMode::Replicas => Err(RoleError::NotAReplica),
-        FollowMode::ByDefault if all_follow => Err(RoleError::NotAReplica),
-        _ => nodes.ask_source(source).await,
-    };
-    if let Err(cause @ RoleError::SameName(_)) = index {
-        return Err(Refused::new(partitions, cause));
-    }
-    let planned = flatten(nodes.decide(|_, copies| {
-        let remote = (index.clone()).and_then(|index| copy_on(copies, index));
-        let remote = remote.as_ref().map(|copy| copy.report);
-        follow::follow(&copy_on(copies, OWN)?, source, remote, mode)
-    })?);
-    let followers = planned.iter().map(|(partition, _)| *partition).collect();
-    nodes.apply(planned).await?;
-    Ok(followers)
 }

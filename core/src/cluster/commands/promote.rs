@@ -110,29 +110,25 @@ pub async fn confirm(
     transport: &impl Transport,
     partitions: &[PartitionId],
 ) -> Result<Vec<PartitionId>, Refused> {
-    with_retries(partitions, || confirm_once(transport, partitions)).await
-}
-
-async fn confirm_once(
-    transport: &impl Transport,
-    partitions: &[PartitionId],
-) -> Result<Vec<PartitionId>, Refused> {
-    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
-    nodes.find_peers(|_, _| true).await;
-    if let Some(refusal) = nodes.refusal.take() {
-        return Err(Refused::new(partitions, refusal));
-    }
-    let mut confirmed = Vec::new();
-    let steps = nodes.decide(|partition, copies| {
-        let own = copy_on(copies, OWN)?;
-        let state = &own.report.state;
-        require(!state.is_replaced(), RoleError::Superseded)?;
-        if !state.unconfirmed {
-            return Ok(Vec::new());
+    with_retries(partitions, || async {
+        let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
+        nodes.find_peers(|_, _| true).await;
+        if let Some(refusal) = nodes.refusal.take() {
+            return Err(Refused::new(partitions, refusal));
         }
-        confirmed.push(partition);
-        plan_confirmation(&own, copies)
-    })?;
-    nodes.apply(flatten(steps)).await?;
-    Ok(confirmed)
+        let mut confirmed = Vec::new();
+        let steps = nodes.decide(|partition, copies| {
+            let own = copy_on(copies, OWN)?;
+            let state = &own.report.state;
+            require(!state.is_replaced(), RoleError::Superseded)?;
+            if !state.unconfirmed {
+                return Ok(Vec::new());
+            }
+            confirmed.push(partition);
+            plan_confirmation(&own, copies)
+        })?;
+        nodes.apply(flatten(steps)).await?;
+        Ok(confirmed)
+    })
+    .await
 }

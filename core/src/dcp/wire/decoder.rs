@@ -1,12 +1,10 @@
 //! Cuts a byte stream into frames. Each connection has one decoder, and passes it all that arrives.
 
-use std::fmt;
-
-use super::debug::Hidden;
 use super::error::FrameError;
 use super::frame::Frame;
 use super::header::Header;
 use super::limits::HEADER_BYTES;
+use crate::debug::debug_fields;
 
 /// A buffer larger than this is freed after its frame, so an idle connection holds little.
 const MAX_KEPT_BYTES: usize = 128 << 10;
@@ -51,11 +49,13 @@ impl Decoder {
     }
 
     /// Whether part of a frame has arrived, so that a stream which ends here was cut short.
+    #[cfg(feature = "internals")]
     pub fn is_mid_frame(&self) -> bool {
         !self.delivered && !self.buffer.is_empty()
     }
 
     /// Returns how much memory the decoder holds.
+    #[cfg(feature = "internals")]
     pub fn reserved_bytes(&self) -> usize {
         self.buffer.capacity()
     }
@@ -97,11 +97,7 @@ impl Decoder {
     }
 }
 
-impl fmt::Debug for Decoder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Decoder")
-            .field("buffer", &Hidden(&self.buffer))
-            .field("delivered", &self.delivered)
-            .finish()
-    }
-}
+debug_fields!(Decoder {
+    buffer: Hidden,
+    delivered
+});

@@ -3,15 +3,13 @@
 //! `request` calls these parsers and encoders. `collections` says whether collections were
 //! negotiated, in which case each key starts with its collection id.
 
-use std::fmt;
-
-use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
 use super::fields::Packed;
 use super::flags::Datatype;
 use super::frame::Frame;
 use super::key;
 use crate::change::{DurabilityLevel, Seqno};
+use crate::debug::debug_fields;
 use crate::encoding::Fields;
 
 const DELETION_V1_EXTRAS_BYTES: usize = 18;
@@ -208,23 +206,10 @@ fn require_no_metadata(extras: &mut Fields<'_, Invalid>) -> Result<(), Invalid> 
     require(extras.u16()? == 0, "the document has extended metadata")
 }
 
-impl fmt::Debug for DcpDocument<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DcpDocument")
-            .field("seqno", &self.seqno)
-            .field("revision", &self.revision)
-            .field("cas", &self.cas)
-            .field("flags", &self.flags)
-            .field("expiry", &self.expiry)
-            .field("lock_time", &self.lock_time)
-            .field("nru", &self.nru)
-            .field("datatype", &self.datatype)
-            .field("collection", &self.collection)
-            .field("key", &Escaped(self.key))
-            .field("value", &Hidden(self.value))
-            .finish()
-    }
-}
+debug_fields!(DcpDocument<'_> {
+    seqno, revision, cas, flags, expiry, lock_time, nru, datatype, collection, key: Escaped,
+    value: Hidden
+});
 
 /// The commit or the abort of a prepare.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -268,13 +253,4 @@ impl<'a> Resolution<'a> {
     }
 }
 
-impl fmt::Debug for Resolution<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Resolution")
-            .field("prepared", &self.prepared)
-            .field("seqno", &self.seqno)
-            .field("collection", &self.collection)
-            .field("key", &Escaped(self.key))
-            .finish()
-    }
-}
+debug_fields!(Resolution<'_> { prepared, seqno, collection, key: Escaped });

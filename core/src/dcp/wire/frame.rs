@@ -3,16 +3,14 @@
 //! DCP's messages are parsed from frames and encoded through them. `net` also uses frames directly,
 //! for logins and key-value requests.
 
-use std::fmt;
-
 use super::codes::{Opcode, Status};
-use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid};
 use super::flags::Datatype;
 use super::framing::FrameInfos;
 use super::header::{FrameKind, Header};
 use super::key;
 use super::limits::HEADER_BYTES;
+use crate::debug::debug_fields;
 
 /// A request or a response, cut into its sections but not interpreted.
 ///
@@ -168,18 +166,6 @@ impl<'a> Frame<'a> {
     }
 }
 
-impl fmt::Debug for Frame<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Frame")
-            .field("kind", &self.kind)
-            .field("opcode", &self.opcode)
-            .field("datatype", &self.datatype)
-            .field("opaque", &self.opaque)
-            .field("cas", &self.cas)
-            .field("framing", &format_args!("{:02x?}", self.framing))
-            .field("extras", &format_args!("{:02x?}", self.extras))
-            .field("key", &Escaped(self.key))
-            .field("value", &Hidden(self.value))
-            .finish()
-    }
-}
+debug_fields!(Frame<'_> {
+    kind, opcode, datatype, opaque, cas, framing, extras, key: Escaped, value: Hidden
+});

@@ -2,8 +2,6 @@
 //!
 //! An entry starts with one byte, whose high nibble is its id and whose low nibble is its length.
 
-use std::iter::FusedIterator;
-
 use super::error::Invalid;
 
 /// A nibble with this value has the next byte added to it.
@@ -74,5 +72,3 @@ impl<'a> Iterator for FrameInfos<'a> {
         }))
     }
 }
-
-impl FusedIterator for FrameInfos<'_> {}

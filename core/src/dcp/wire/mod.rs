@@ -37,7 +37,6 @@
 
 // Each module uses only those before it.
 mod codes;
-mod debug;
 mod flags;
 mod limits;
 
@@ -81,4 +80,4 @@ pub use setup::{Control, OpenRequest, StreamRequest};
 pub use snappy::{Compressor, decompress};
 pub use state::VbucketState;
 pub use system_event::{ManifestChange, RawEvent, SystemEvent};
-pub use xattr::{Xattrs, value_parts};
+pub use xattr::value_parts;

@@ -1,14 +1,12 @@
 //! The requests that set up a connection and its streams: open, control and stream request. Their
 //! JSON and text are passed on unparsed, for the producer or the consumer to interpret.
 
-use std::fmt;
-
-use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
 use super::fields::Packed;
 use super::flags::{Datatype, OpenFlags, StreamFlags};
 use super::frame::Frame;
 use crate::change::Seqno;
+use crate::debug::debug_fields;
 use crate::encoding::Fields;
 
 /// Makes the receiver a producer or a consumer.
@@ -75,15 +73,7 @@ impl<'a> OpenRequest<'a> {
     }
 }
 
-impl fmt::Debug for OpenRequest<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OpenRequest")
-            .field("flags", &self.flags)
-            .field("name", &Escaped(self.name))
-            .field("json", &Hidden(self.json))
-            .finish()
-    }
-}
+debug_fields!(OpenRequest<'_> { flags, name: Escaped, json: Hidden });
 
 /// Changes one setting of the connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,14 +84,7 @@ pub struct Control<'a> {
     pub setting: &'a [u8],
 }
 
-impl fmt::Debug for Control<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Control")
-            .field("name", &Escaped(self.name))
-            .field("setting", &Hidden(self.setting))
-            .finish()
-    }
-}
+debug_fields!(Control<'_> { name: Escaped, setting: Hidden });
 
 /// Asks for a vbucket's changes. The producer checks the seqnos against each other, because the
 /// flags can replace them.
@@ -161,16 +144,6 @@ impl<'a> StreamRequest<'a> {
     }
 }
 
-impl fmt::Debug for StreamRequest<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StreamRequest")
-            .field("flags", &self.flags)
-            .field("start", &self.start)
-            .field("end", &self.end)
-            .field("uuid", &self.uuid)
-            .field("snapshot_start", &self.snapshot_start)
-            .field("snapshot_end", &self.snapshot_end)
-            .field("json", &Hidden(self.json))
-            .finish()
-    }
-}
+debug_fields!(StreamRequest<'_> {
+    flags, start, end, uuid, snapshot_start, snapshot_end, json: Hidden
+});

@@ -1,14 +1,12 @@
 //! System events: changes to the manifest of scopes and collections. A scope is Couchbase's group
 //! of collections. An event of an unknown id or version is kept as a [`RawEvent`].
 
-use std::fmt;
-
-use super::debug::{Escaped, Hidden};
 use super::error::{EncodeError, Invalid, require};
 use super::fields::Packed;
 use super::flags::Datatype;
 use super::frame::Frame;
 use crate::change::Seqno;
+use crate::debug::debug_fields;
 use crate::encoding::Fields;
 
 const BEGIN_COLLECTION: u32 = 0;
@@ -192,14 +190,4 @@ impl<'a> RawEvent<'a> {
     }
 }
 
-impl fmt::Debug for RawEvent<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RawEvent")
-            .field("id", &self.id)
-            .field("version", &self.version)
-            .field("datatype", &self.datatype)
-            .field("key", &Escaped(self.key))
-            .field("value", &Hidden(self.value))
-            .finish()
-    }
-}
+debug_fields!(RawEvent<'_> { id, version, datatype, key: Escaped, value: Hidden });

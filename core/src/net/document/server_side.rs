@@ -142,17 +142,13 @@ pub(crate) fn parse_write(
         (_, 0) => Condition::Present,
         (_, cas) => Condition::Cas(cas),
     };
-    let Framing {
-        durability,
-        plain_without_topology,
-        long_key_bytes,
-    } = parse_framing(frame)?;
-    let split = frame.value.split_at_checked(long_key_bytes);
+    let framing = parse_framing(frame)?;
+    let split = frame.value.split_at_checked(framing.long_key_bytes);
     let (long_key, value) = split.ok_or(Invalid::einval("the key is longer than the frame"))?;
     let frame = &Frame { value, ..*frame };
     Ok(Write {
-        durability,
-        plain_without_topology,
+        durability: framing.durability,
+        plain_without_topology: framing.plain_without_topology,
         content: match frame.opcode {
             Opcode::DELETE => require_only_a_key(frame).map(|()| None)?,
             _ => Some(parse_content(frame, features)?),

@@ -1,11 +1,10 @@
 //! The keys, documents and writes that a `Client` sends, and that a host's `Documents` receives. A
 //! CAS (compare-and-swap value) is a number that changes with every write of a document.
 
-use std::fmt;
-
 use super::refusal::Refusal;
 use crate::change::{Edit, MAX_VALUE_BYTES, Metadata, Op, Seqno};
 use crate::dcp::wire::{Datatype, Frame, ValueError, decompress};
+use crate::debug::debug_fields;
 use crate::durability::Requirement;
 
 /// The id of our own framing info for [`Write::plain_without_topology`], which has no data. It is
@@ -42,11 +41,10 @@ impl<T: Into<Vec<u8>>> From<T> for Key {
     }
 }
 
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:\"{}\"", self.collection, self.bytes.escape_ascii())
-    }
-}
+debug_fields!(Key {
+    collection,
+    bytes: Escaped
+});
 
 /// What a document holds. No method blocks.
 #[derive(Clone, PartialEq, Eq)]
@@ -94,15 +92,11 @@ impl Content {
     }
 }
 
-impl fmt::Debug for Content {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Content")
-            .field("value_bytes", &self.value.len())
-            .field("flags", &self.flags)
-            .field("is_json", &self.is_json)
-            .finish()
-    }
-}
+debug_fields!(Content {
+    value: Hidden,
+    flags,
+    is_json
+});
 
 /// A document as it was read. No method blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]

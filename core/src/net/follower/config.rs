@@ -1,11 +1,11 @@
 //! A follower's settings, and the connections and DCP consumers that its tasks make from them.
 
-use std::fmt;
 use std::net::SocketAddr;
 
 use crate::change::PartitionId;
 use crate::cluster::Peer;
 use crate::dcp::{BetweenNodes, ConsumerConfig};
+use crate::debug::debug_fields;
 use crate::net::client::Client;
 use crate::net::connection::ClientConfig;
 use crate::net::error::Error;
@@ -100,11 +100,4 @@ impl FollowerConfig {
     }
 }
 
-impl fmt::Debug for FollowerConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FollowerConfig")
-            .field("name", &self.name)
-            .field("client", &self.client)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(FollowerConfig { name, client });

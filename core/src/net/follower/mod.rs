@@ -15,7 +15,6 @@ pub use link::SourceStats;
 pub(super) use transport::TcpTransport;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use tokio::task::JoinSet;
 
@@ -26,6 +25,7 @@ use crate::change::PartitionId;
 use crate::cluster::Report;
 use crate::cluster::commands::{self, FollowMode};
 use crate::dcp::check_node_name;
+use crate::debug::debug_fields;
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
 use crate::sync::{Arc, Mutex};
@@ -36,7 +36,7 @@ use link::SourceLink;
 /// A follower reconnects, and asks for a stream again, with a backoff of 50 ms to 5 s, and each
 /// replica resumes from what it has stored. It is cheap to clone, and stops when the last clone is
 /// dropped. No method blocks.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Follower(Arc<FollowerState>);
 
 struct FollowerState {
@@ -46,6 +46,8 @@ struct FollowerState {
     source_lock: tokio::sync::Mutex<()>,
     links: Mutex<Links>,
 }
+
+debug_fields!(FollowerState { config });
 
 #[derive(Default)]
 struct Links {
@@ -204,13 +206,5 @@ impl Follower {
             });
             link.assign(&partitions);
         }
-    }
-}
-
-impl fmt::Debug for Follower {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Follower")
-            .field("config", &self.0.config)
-            .finish_non_exhaustive()
     }
 }

@@ -6,7 +6,7 @@ pub(super) mod scram;
 
 pub(super) use authenticator::{Account, Authenticator};
 
-use std::fmt;
+use crate::debug::debug_fields;
 
 /// A user's name and password. `Debug` leaves the password out. No method blocks.
 #[derive(Clone)]
@@ -25,10 +25,4 @@ impl Credentials {
     }
 }
 
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credentials")
-            .field("user", &self.user)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(Credentials { user });

@@ -260,6 +260,14 @@ mod tests {
         ),
     ];
 
+    fn client(hash: ScramHash, credentials: &Credentials) -> ScramClient<'_> {
+        ScramClient {
+            hash,
+            credentials,
+            nonce: "c",
+        }
+    }
+
     #[test]
     fn both_sides_give_the_standards_examples() {
         for (hash, [nonce, server_nonce, salt, proof, signature]) in EXAMPLES {
@@ -283,11 +291,7 @@ mod tests {
     #[test]
     fn every_message_may_have_extensions_but_no_mandatory_one() {
         let credentials = &Credentials::new("user", "pencil");
-        let attempt = ScramClient {
-            hash: ScramHash::Sha1,
-            credentials,
-            nonce: "c",
-        };
+        let attempt = client(ScramHash::Sha1, credentials);
         assert!(attempt.client_final(b"m=1,r=cs,s=AAAA,i=4096").is_none());
         let (_, expected) = attempt.client_final(b"r=cs,s=AAAA,i=4096,x=1").unwrap();
         let passes = |form: &str| expected.is(form.replace("SIGNATURE", &expected.0).as_bytes());
@@ -310,11 +314,7 @@ mod tests {
         let verifier = Verifier::new(ScramHash::Sha512, "right", b"salt");
         let passes = |user, password, answered_nonce| {
             let credentials = &Credentials::new(user, password);
-            let attempt = ScramClient {
-                hash: ScramHash::Sha512,
-                credentials,
-                nonce: "c",
-            };
+            let attempt = client(ScramHash::Sha512, credentials);
             let challenge =
                 |nonce| Challenge::new(&verifier, "a=,b", &attempt.client_first(), nonce).unwrap();
             let (last, _) = attempt
@@ -331,11 +331,7 @@ mod tests {
     #[test]
     fn a_client_refuses_a_foreign_nonce_and_odd_iteration_counts() {
         let credentials = &Credentials::new("user", "pencil");
-        let attempt = ScramClient {
-            hash: ScramHash::Sha1,
-            credentials,
-            nonce: "c",
-        };
+        let attempt = client(ScramHash::Sha1, credentials);
         assert!(attempt.client_final(b"r=cs,s=AAAA,i=4096").is_some());
         for first in [
             "r=xs,s=AAAA,i=4096",

@@ -1,7 +1,6 @@
 //! A node's settings, and its start. The server answers other nodes during the start, but keeps
 //! clients waiting until the roles of the partitions are decided.
 
-use std::fmt;
 use std::net::IpAddr;
 
 use tokio::net::TcpListener;
@@ -10,6 +9,7 @@ use tokio::task::JoinSet;
 use super::{Node, PeerSummaries, watch};
 use crate::cluster::commands::{self, FollowMode};
 use crate::dcp::SetupError;
+use crate::debug::debug_fields;
 use crate::engine::Engine;
 use crate::net::connection::{ClientConfig, host_and_port};
 use crate::net::error::Error;
@@ -177,12 +177,4 @@ fn keep_own_writes(discarded: Discarded<'_>) -> Result<(), BoxError> {
     }
 }
 
-impl fmt::Debug for NodeBuilder<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NodeBuilder")
-            .field("name", &self.name)
-            .field("address", &self.address)
-            .field("source", &self.source)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(NodeBuilder<'_> { name, address, source });

@@ -8,7 +8,6 @@ pub use builder::NodeBuilder;
 pub use health::Health;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -20,6 +19,7 @@ use super::local_engine::checked_partitions;
 use super::server::Server;
 use crate::change::PartitionId;
 use crate::cluster::{PeerSummary, commands};
+use crate::debug::debug_fields;
 use crate::engine::Engine;
 use crate::sync::{Arc, Mutex};
 
@@ -106,11 +106,8 @@ impl Node {
         partitions: impl IntoIterator<Item = PartitionId>,
     ) -> Result<Vec<PartitionId>, Error> {
         let transport = self.follower.transport();
-        Ok(commands::confirm(
-            &transport,
-            &checked_partitions(transport.table, partitions)?,
-        )
-        .await?)
+        let partitions = checked_partitions(transport.table, partitions)?;
+        Ok(commands::confirm(&transport, &partitions).await?)
     }
 
     /// Returns what is wrong with this node, or with the chains of its partitions.
@@ -136,11 +133,4 @@ async fn watch(follower: Follower, summaries: PeerSummaries) {
     }
 }
 
-impl fmt::Debug for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Node")
-            .field("address", &self.address)
-            .field("server", &self.server)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(Node { address, server });

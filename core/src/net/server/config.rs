@@ -1,10 +1,10 @@
 //! A server's settings, which a host or a `Node` passes to `Server::new`.
 
-use std::fmt;
 use std::time::Duration;
 
 use crate::dcp::require;
 use crate::dcp::wire::{Invalid, Status};
+use crate::debug::debug_fields;
 use crate::net::document::Documents;
 use crate::net::follower::{Follower, SourceStats};
 use crate::net::login::Credentials;
@@ -135,13 +135,9 @@ impl ServerConfig {
     }
 }
 
-impl fmt::Debug for ServerConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ServerConfig")
-            .field("name", &self.name)
-            .field("has_tls", &self.tls.is_some())
-            .field("allows_control", &self.allows_control)
-            .field("max_connections", &self.max_connections)
-            .finish_non_exhaustive()
-    }
-}
+debug_fields!(ServerConfig {
+    name,
+    tls,
+    allows_control,
+    max_connections
+});

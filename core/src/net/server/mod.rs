@@ -34,7 +34,6 @@ pub use config::ServerConfig;
 pub use stats::ServerStats;
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -66,7 +65,7 @@ const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 /// [clients](super::Client), and Couchbase's own clients. It is cheap to clone.
 ///
 /// A frame has up to 30 MiB, and before login up to 4 KiB. No method blocks.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Server(Arc<ServerState>);
 
 impl Server {
@@ -157,7 +156,8 @@ impl Server {
                 match served.await {
                     Ok(()) | Err(Error::Closed | Error::TooManyConnections { .. }) => {}
                     Err(cause) => {
-                        tracing::info!(cause = ?StoreError::with_causes(&cause), "a connection has failed")
+                        let cause = StoreError::with_causes(&cause);
+                        tracing::info!(?cause, "a connection has failed");
                     }
                 }
             };
@@ -254,13 +254,5 @@ impl Server {
     /// Returns the statistics of the server and its engine.
     pub fn stats(&self) -> ServerStats {
         ServerStats::read(&self.0)
-    }
-}
-
-impl fmt::Debug for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server")
-            .field("config", &self.0.config)
-            .finish_non_exhaustive()
     }
 }

@@ -209,28 +209,17 @@ impl ReplyQueue {
             if let Some(key) = held {
                 self.held.remove(key.collection, &key.bytes);
             }
-            if let RequestOutcome::Read(Ok(document)) = &outcome {
-                counters.note_value(document.content.value.len());
-            }
+            let (base, features) = (responder.success(), responder.features);
             let (counter, encoded) = match outcome {
-                RequestOutcome::Read(Ok(document)) => (
-                    &counters.reads,
-                    server_side::reply_document(
-                        responder.success(),
-                        &document,
-                        responder.features,
-                        out,
-                    ),
-                ),
-                RequestOutcome::Wrote(Ok(written)) => (
-                    &counters.writes,
-                    server_side::reply_written(
-                        responder.success(),
-                        &written,
-                        responder.features,
-                        out,
-                    ),
-                ),
+                RequestOutcome::Read(Ok(document)) => {
+                    counters.note_value(document.content.value.len());
+                    let encoded = server_side::reply_document(base, &document, features, out);
+                    (&counters.reads, encoded)
+                }
+                RequestOutcome::Wrote(Ok(written)) => {
+                    let encoded = server_side::reply_written(base, &written, features, out);
+                    (&counters.writes, encoded)
+                }
                 RequestOutcome::Read(Err(refusal)) | RequestOutcome::Wrote(Err(refusal)) => {
                     responder.refuse(refusal, out);
                     (&counters.refusals, Ok(0))

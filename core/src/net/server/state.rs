@@ -10,6 +10,7 @@ use super::config::ServerConfig;
 use super::counters::ServerCounters;
 use super::feed::NamedFeed;
 use super::slots::ConnectionSlots;
+use crate::debug::debug_fields;
 use crate::net::error::Error;
 use crate::net::login::Account;
 use crate::partition::PartitionTable;
@@ -32,6 +33,8 @@ pub(super) struct ServerState {
     /// Each connection that may have requests to finish holds a receiver.
     pub(super) is_stopping: watch::Sender<bool>,
 }
+
+debug_fields!(ServerState { config });
 
 impl ServerState {
     /// Counts a connection that was refused or evicted at the limit, and returns its error.

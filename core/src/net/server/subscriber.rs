@@ -61,10 +61,10 @@ impl ServedSubscription {
                     ServerMessage::CutShort(at.expect("it has a stream").clone())
                 }
                 Err(error) => {
-                    cause = match &error {
-                        RecvError::Store { cause, .. } => StoreError::with_causes(cause),
-                        _ => StoreError::with_causes(&error),
-                    };
+                    cause = StoreError::with_causes(match &error {
+                        RecvError::Store { cause, .. } => cause,
+                        _ => &error,
+                    });
                     ServerMessage::Failed(error.partition(), &cause)
                 }
             };

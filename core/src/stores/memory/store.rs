@@ -3,11 +3,11 @@
 //! The lock on the partitions is held only briefly, and is taken after the write lock.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use super::data::PartitionData;
 use super::partition::MemoryPartition;
 use crate::change::{Change, Edit, PartitionId, Seqno};
+use crate::debug::debug_fields;
 use crate::partition::{Durability, Partition, StageError, Unavailable};
 use crate::store_api::{BoxError, Store, Update, View, Writer};
 use crate::sync::{Arc, Mutex, MutexGuard};
@@ -185,11 +185,7 @@ impl Writer for MemoryWriter<'_> {
     }
 }
 
-impl fmt::Debug for MemoryStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryStore").finish_non_exhaustive()
-    }
-}
+debug_fields!(MemoryStore {});
 
 /// [`MemoryStore::write`] wrote nothing.
 #[derive(Clone, Debug, thiserror::Error)]
