@@ -2,6 +2,7 @@
 //! The message is the Rust error's own, followed by its causes.
 
 use super::status::{CallError, seqfeed_status, seqfeed_status::*};
+use crate::store_api::with_causes;
 use crate::{
     AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, StoreError,
     SubscribeError, Unavailable, UnknownPartition,
@@ -10,7 +11,7 @@ use crate::{
 impl CallError {
     #[cold]
     fn of(status: seqfeed_status, error: &dyn std::error::Error) -> Self {
-        Self::new(status, StoreError::with_causes(error))
+        Self::new(status, with_causes(error))
     }
 }
 

@@ -51,7 +51,7 @@ impl Background {
                     table.writer_queue.due.waker_slot.prepare_to_sleep(waker);
                 }
                 if background.maintains {
-                    // WAKE: the close must wake us. Models: `compactor_vs_commit`.
+                    // WAKE: the close must wake us. Models: `maintenance_stops_at_close`.
                     background.internals.maintenance.prepare_to_sleep(waker);
                     stepper.waker.clone_from(waker);
                 }

@@ -257,7 +257,7 @@ impl Engine {
         self.internals.backfills.sweep();
         // WAKE: the writer thread must exit. Models: `threads_stop_at_close`.
         self.table().writer_queue.due.waker_slot.wake();
-        // WAKE: the maintenance thread must exit. Models: `compactor_vs_commit`.
+        // WAKE: the maintenance thread must exit. Models: `maintenance_stops_at_close`.
         self.internals.maintenance.wake();
         let threads = std::mem::take(&mut *self.threads.lock());
         let this_thread = thread::current().id();

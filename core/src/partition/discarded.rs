@@ -7,7 +7,7 @@ use crate::change::{Change, OwnedEntry, PartitionId, Seqno};
 use crate::cluster::{BranchOrigin, Report, RoleError};
 use crate::engine_records::EngineRecords;
 use crate::log::record;
-use crate::store_api::{BoxError, Chunk, HostBox, Store, StoreError, View, call_host};
+use crate::store_api::{BoxError, Chunk, HostBox, Store, StoreError, View, call_host, with_causes};
 use crate::sync::{Arc, Mutex};
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -145,7 +145,7 @@ impl DiscardHandler {
             }
         });
         result.map_err(|cause| match cause {
-            StoreError::Failed(cause) => RoleError::NotSaved(cause.to_string()),
+            StoreError::Failed(cause) => RoleError::NotSaved(with_causes(&*cause)),
             other => RoleError::NotSaved(other.to_string()),
         })
     }

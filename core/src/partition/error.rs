@@ -3,7 +3,7 @@
 use crate::change::{FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
 use crate::cluster::{Role, RoleError};
 use crate::engine_records::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
-use crate::store_api::StoreError;
+use crate::store_api::{StoreError, with_causes};
 
 /// The engine was not opened with so many partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -204,7 +204,7 @@ impl From<AdminError> for RoleError {
         match error {
             AdminError::Refused { cause, .. } => cause,
             AdminError::WouldLose(_) => Self::Incomplete,
-            other => Self::Node(StoreError::with_causes(&other)),
+            other => Self::Node(with_causes(&other)),
         }
     }
 }

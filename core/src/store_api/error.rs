@@ -44,12 +44,10 @@ impl Error for StoreError {
     }
 }
 
-impl StoreError {
-    /// Returns the message of any error, followed by those of its causes, with colons between.
-    pub(crate) fn with_causes(error: &dyn Error) -> String {
-        let chain = std::iter::successors(Some(error), |&error| error.source());
-        Vec::from_iter(chain.map(ToString::to_string)).join(": ")
-    }
+/// Returns the message of any error, followed by those of its causes, with colons between.
+pub(crate) fn with_causes(error: &dyn Error) -> String {
+    let chain = std::iter::successors(Some(error), |&error| error.source());
+    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
 }
 
 /// Calls the host's code, and turns its error or its panic into a [`StoreError`].

@@ -11,7 +11,7 @@ mod writer;
 
 pub use chunk::Chunk;
 pub use error::{BoxError, StoreError};
-pub(crate) use error::{HostBox, call_host};
+pub(crate) use error::{HostBox, call_host, with_causes};
 pub use limits::Limits;
 pub use maintenance::{Maintenance, StoreCollection};
 pub(crate) use writer::MAX_REPAIRED_KEYS;

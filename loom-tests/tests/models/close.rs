@@ -59,13 +59,23 @@ fn subscribe_vs_close() {
 }
 
 /// The close must stop the engine's own threads, which may be starting, idle or about to park.
-#[test]
-fn threads_stop_at_close() {
-    model(Preemptions(3), |race| {
-        race.role(|| {
-            let store = TinyStore::holding(&[]);
+fn close_vs_threads(preemptions: usize, needs_maintenance: bool) {
+    model(Preemptions(preemptions), move |race| {
+        race.role(move || {
+            let mut store = TinyStore::holding(&[]);
+            Arc::get_mut(&mut store).unwrap().needs_maintenance = needs_maintenance;
             drop(Engine::open(Arc::clone(&store), config()).unwrap());
             assert_eq!(Arc::strong_count(&store), 1, "a thread still has the store");
         });
     });
+}
+
+#[test]
+fn threads_stop_at_close() {
+    close_vs_threads(3, false);
+}
+
+#[test]
+fn maintenance_stops_at_close() {
+    close_vs_threads(1, true);
 }

@@ -8,6 +8,7 @@ mod support;
 
 mod backfill;
 mod close;
+mod compaction;
 mod consumer;
 mod controls;
 mod lifecycle;

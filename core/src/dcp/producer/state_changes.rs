@@ -10,6 +10,7 @@ use crate::change::PartitionId;
 use crate::dcp::error::Disconnect;
 use crate::partition::{AdminError, ConsumerAction, Epoch, PartitionTable, StateChange, roles};
 use crate::ready::OneshotReceiver;
+use crate::store_api::with_causes;
 use crate::sync::Arc;
 
 /// Why a state changes. A partition has at most one waiting change for each purpose.
@@ -98,7 +99,7 @@ impl StateChangeQueue {
                 roles::change_states(table, store, changes, ConsumerAction::DismissIfChanged);
             let changed = |(key @ (partition, purpose), outcome): (ChangeKey, Result<(), AdminError>)| {
                 if let Err(cause) = &outcome {
-                    tracing::debug!(partition, reason = ?purpose, %cause, "a producer's change was refused");
+                    tracing::debug!(partition, reason = ?purpose, cause = with_causes(&cause), "a producer's change was refused");
                 }
                 (key, outcome.ok().map(|()| table.epoch(partition)))
             };

@@ -5,7 +5,7 @@ use crate::dcp::wire::Status;
 use crate::durability::Ambiguous;
 use crate::net::hello::{self, HelloFeatures};
 use crate::partition::{PrepareError, StageError, Unavailable};
-use crate::store_api::StoreError;
+use crate::store_api::with_causes;
 
 /// Why a document was not read or written. Nothing has changed, unless a variant says so.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -88,7 +88,7 @@ impl From<Unavailable> for Refusal {
             Unavailable::Busy { .. } | Unavailable::Recovering { .. } | Unavailable::Closed => {
                 Self::Busy
             }
-            Unavailable::Fenced { .. } => Self::Failed(StoreError::with_causes(&cause)),
+            Unavailable::Fenced { .. } => Self::Failed(with_causes(&cause)),
             Unavailable::Absent { .. }
             | Unavailable::NotActive { .. }
             | Unavailable::Unconfirmed { .. } => Self::NotActive,
@@ -105,7 +105,7 @@ impl From<StageError> for Refusal {
                 Self::UnknownCollection
             }
             StageError::UnknownCollection(_) => Self::UnknownCollection,
-            StageError::SeqnoOutOfOrder { .. } => Self::Failed(StoreError::with_causes(&cause)),
+            StageError::SeqnoOutOfOrder { .. } => Self::Failed(with_causes(&cause)),
         }
     }
 }
@@ -118,7 +118,7 @@ impl From<PrepareError> for Refusal {
             PrepareError::Stage(cause) => cause.into(),
             PrepareError::Impossible => Self::Impossible,
             PrepareError::TooMany => Self::Busy,
-            PrepareError::Store(cause) => Self::Failed(StoreError::with_causes(&cause)),
+            PrepareError::Store(cause) => Self::Failed(with_causes(&cause)),
         }
     }
 }

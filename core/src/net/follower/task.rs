@@ -14,7 +14,7 @@ use crate::cluster::RoleError;
 use crate::dcp::{Consumer, ConsumerEvent, DcpEndpoint as _, StreamFailure};
 use crate::net::error::Error;
 use crate::net::socket::{self, FrameSource};
-use crate::store_api::StoreError;
+use crate::store_api::with_causes;
 use crate::sync::Arc;
 
 pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
@@ -28,7 +28,7 @@ pub(super) async fn run(link: Arc<SourceLink>, config: FollowerConfig) {
         link.state.lock().is_urgent = false;
         let followed = follow(&link, &config).await;
         let has_failed = followed.is_err();
-        link.disconnected(followed.err().map(|error| StoreError::with_causes(&error)));
+        link.disconnected(followed.err().map(|error| with_causes(&error)));
         if has_failed {
             let is_urgent = link.wait_until(|link| link.state.lock().is_urgent);
             let _ = tokio::time::timeout_at(backoff.failed(socket::now()).into(), is_urgent).await;
@@ -112,7 +112,7 @@ impl FollowedStreams<'_> {
         };
         drop(state);
         if let Err(cause) = started {
-            self.stopped(partition, StoreError::with_causes(&cause), now);
+            self.stopped(partition, with_causes(&cause), now);
         }
     }
 
@@ -167,7 +167,7 @@ impl FollowedStreams<'_> {
                             "a replica does not follow its source"
                         );
                     }
-                    self.stopped(partition, StoreError::with_causes(&cause), now)
+                    self.stopped(partition, with_causes(&cause), now)
                 }
                 _ => {}
             }

@@ -15,7 +15,7 @@ use crate::net::error::Error;
 use crate::net::local_engine::on_writer_thread;
 use crate::net::protocol::AdminRequest;
 use crate::partition::{PartitionTable, roles};
-use crate::store_api::{BoxError, StoreError};
+use crate::store_api::{BoxError, with_causes};
 
 pub(in crate::net) struct TcpTransport<'a> {
     pub(in crate::net) table: &'a PartitionTable,
@@ -27,7 +27,7 @@ pub(in crate::net) struct TcpTransport<'a> {
 type StepResults = Vec<Result<(), RoleError>>;
 
 fn transport_error(address: Option<&str>, error: &Error) -> TransportError {
-    let message = StoreError::with_causes(error);
+    let message = with_causes(error);
     let message = match (address, error) {
         (_, Error::Connect { .. }) | (None, _) => message,
         (Some(address), _) => format!("{address}: {message}"),

@@ -17,7 +17,7 @@ use crate::net::follower::TcpTransport;
 use crate::net::local_engine::{checked_partitions, on_writer_thread};
 use crate::net::protocol::{AdminCommand, AdminRequest, to_json};
 use crate::partition::{AdminError, ConsumerAction, StateChange, roles};
-use crate::store_api::StoreError;
+use crate::store_api::with_causes;
 use crate::sync::Arc;
 
 /// This is enough for a step with the longest names for every partition.
@@ -191,6 +191,6 @@ impl From<Error> for ErrorReply {
             Error::Admin(_) => Status::NOT_STORED,
             _ => Status::ETMPFAIL,
         };
-        Self(status, StoreError::with_causes(&error))
+        Self(status, with_causes(&error))
     }
 }

@@ -49,7 +49,7 @@ use super::socket::{self, FrameReader, FrameWriter, Io};
 use super::tcp::SharedStream;
 use crate::dcp::{SetupError, check_node_name};
 use crate::engine::Engine;
-use crate::store_api::StoreError;
+use crate::store_api::with_causes;
 use crate::sync::{Arc, Mutex};
 use budget::BufferBudget;
 use counters::ServerCounters;
@@ -101,7 +101,7 @@ impl Server {
     /// logged too, since few callers wait for this future.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
         let serving = self.check_listener(listener).inspect_err(|cause| {
-            tracing::error!(cause = %StoreError::with_causes(cause), "the server does not start");
+            tracing::error!(cause = %with_causes(cause), "the server does not start");
         })?;
         serving.await;
         Ok(())
@@ -156,7 +156,7 @@ impl Server {
                 match served.await {
                     Ok(()) | Err(Error::Closed | Error::TooManyConnections { .. }) => {}
                     Err(cause) => {
-                        let cause = StoreError::with_causes(&cause);
+                        let cause = with_causes(&cause);
                         tracing::info!(?cause, "a connection has failed");
                     }
                 }

@@ -9,7 +9,7 @@ use crate::history::Positions;
 use crate::net::error::{Error, malformed};
 use crate::net::remote::codec::{self, ServerMessage};
 use crate::net::socket::HIGH_WATER_BYTES;
-use crate::store_api::StoreError;
+use crate::store_api::with_causes;
 use crate::stream::EngineInternals;
 use crate::subscription::Subscription;
 use crate::sync::Arc;
@@ -26,7 +26,7 @@ impl ServedSubscription {
     pub(super) fn new(internals: &Arc<EngineInternals>, request: &[u8]) -> Result<Self, String> {
         let request = codec::decode_request(request).map_err(|_| "the request is malformed")?;
         let subscription = Subscription::new(internals, &request, Duration::ZERO)
-            .map_err(|refused| StoreError::with_causes(&refused))?;
+            .map_err(|refused| with_causes(&refused))?;
         Ok(Self {
             subscription,
 
@@ -61,7 +61,7 @@ impl ServedSubscription {
                     ServerMessage::CutShort(at.expect("it has a stream").clone())
                 }
                 Err(error) => {
-                    cause = StoreError::with_causes(match &error {
+                    cause = with_causes(match &error {
                         RecvError::Store { cause, .. } => cause,
                         _ => &error,
                     });

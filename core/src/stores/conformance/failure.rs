@@ -2,14 +2,11 @@
 
 use std::fmt;
 
-use crate::store_api::{BoxError, StoreError};
+use crate::store_api::{BoxError, StoreError, with_causes};
 
 /// A store did not do its duty. The message includes the finding and all of its causes.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error(
-    "{duty:?}: {duty}. But in the case `{case}`, {}",
-    StoreError::with_causes(finding)
-)]
+#[error("{duty:?}: {duty}. But in the case `{case}`, {}", with_causes(finding))]
 #[non_exhaustive]
 pub struct Failure {
     /// The duty that was being checked.

@@ -53,7 +53,8 @@ impl PartitionCollections<'_> {
 
     /// Whether the partition's events are this engine's own, and not a source's.
     fn is_active(&self) -> bool {
-        self.history.role(self.partition) == Some(Role::Active)
+        // An engine that is still opening writes only to announce collections.
+        self.history.handles().is_empty() || self.history.role(self.partition) == Some(Role::Active)
     }
 
     pub(super) fn create(&mut self, id: u32, name: &str) -> Result<(), BoxError> {

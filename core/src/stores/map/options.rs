@@ -25,6 +25,8 @@ pub(super) struct HistoryOptions {
     pub(super) retention: Option<Retention>,
     pub(super) keeps_old_values: bool,
     pub(super) group_window: Duration,
+    /// How long the compactor's pieces wait for a busy host's next commit, before they get their own.
+    pub(super) commit_wait: Duration,
     pub(super) sizes: HistorySizes,
 }
 
@@ -72,6 +74,7 @@ impl<A: Default> FeedOptions<A> {
             retention: None,
             keeps_old_values: false,
             group_window: Duration::from_millis(1),
+            commit_wait: Duration::from_millis(1),
             sizes,
         };
         Self {
@@ -121,10 +124,12 @@ impl<A> FeedOptions<A> {
         self
     }
 
-    /// Divides the sizes of the history's rows and flushes by `divisor`.
+    /// Divides the sizes of the history's rows and flushes by `divisor`. Compaction then never
+    /// waits for the clock.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn divide_sizes(mut self, divisor: usize) -> Self {
+        self.history.commit_wait = Duration::ZERO;
         let sizes = &mut self.history.sizes;
         for bytes in [
             &mut sizes.journal_row_bytes,

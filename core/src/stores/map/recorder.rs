@@ -10,7 +10,7 @@ use super::error::{FileError, WriteError};
 use super::interface::ApplyError;
 use crate::change::{Edit, PartitionId, Seqno, partition_of};
 use crate::partition::{Durability, Partition, StageError, Transaction, Unavailable};
-use crate::store_api::BoxError;
+use crate::store_api::{BoxError, with_causes};
 use crate::sync::Arc;
 
 /// The engine's transaction on each partition that has been written to. A drop aborts them.
@@ -195,7 +195,7 @@ impl<'a> Recorder<'a> {
             Durability::Synced => committer
                 .syncs
                 .covering(history.handles(), commit, |error| match error {
-                    ApplyError::InDoubt(cause) => Some(cause.to_string()),
+                    ApplyError::InDoubt(cause) => Some(with_causes(&**cause)),
                     ApplyError::NotCommitted(_) => None,
                 }),
         };

@@ -21,8 +21,6 @@ use crate::store_api::{
 };
 use crate::sync::{Counter, Mutex};
 
-/// How long the compactor's pieces wait for a busy host's next commit, before they get their own.
-const COMMIT_WAIT: Duration = Duration::from_millis(1);
 /// The shortest and the longest time between two looks for retained rows that have become too old.
 const TRIM_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(60)];
 
@@ -38,8 +36,8 @@ pub(super) struct MapStore {
 #[derive(Default)]
 pub(super) struct MaintenanceState {
     pub(super) verifier: Verifier,
-    /// The counts of commits and of saved states at the last look.
-    seen_commits: u64,
+    /// The count of commits at the last look, and when it was first seen.
+    seen_commits: Option<(u64, Instant)>,
     seen_state_saves: u64,
     next_trim: Option<Instant>,
 }
@@ -194,10 +192,12 @@ impl Store for MapStore {
             CompactorStep::Idle => {}
             CompactorStep::Blocked => {
                 let commits = committer.commits.get();
-                if std::mem::replace(&mut state.seen_commits, commits) != commits
-                    && !committer.needs_reload()
-                {
-                    return Ok(Maintenance::Idle(Some(COMMIT_WAIT)));
+                let seen = state.seen_commits.filter(|seen| seen.0 == commits);
+                let (_, since) = *state.seen_commits.insert(seen.unwrap_or((commits, now)));
+                let wait =
+                    (since + committer.history.options.commit_wait).saturating_duration_since(now);
+                if !wait.is_zero() && !committer.needs_reload() {
+                    return Ok(Maintenance::Idle(Some(wait)));
                 }
                 let mut lock = committer.lock(None);
                 lock.check_ready()?;

@@ -13,7 +13,7 @@ use super::history::History;
 use crate::change::PartitionId;
 use crate::partition::{Partition, SyncPoint};
 use crate::ready::block_on;
-use crate::store_api::BoxError;
+use crate::store_api::{BoxError, with_causes};
 use crate::sync::{Counter, Mutex, MutexGuard};
 
 /// How well commits share their syncs. See [`Feed::sync_stats`](super::Feed::sync_stats).
@@ -119,7 +119,7 @@ impl GroupSync {
         self.covering(
             history.handles(),
             || history.map.sync(),
-            |cause| Some(cause.to_string()),
+            |cause| Some(with_causes(&**cause)),
         )?;
         leader.has_succeeded = true;
         Ok(())

@@ -1,8 +1,9 @@
-//! What the models share: a way to race roles, a host with a tiny store, a checking reader, and
+//! What the models share: a way to race roles, a host with a tiny store, a map, a checking reader, and
 //! the far ends of DCP connections.
 
 mod downstream;
 mod host;
+mod map;
 mod race;
 mod reader;
 mod store;
@@ -12,6 +13,7 @@ mod wire;
 
 pub use downstream::{Downstream, WITH_A_REPLICA};
 pub use host::{CHUNK_BYTES, Host, SEGMENT_BYTES, SMALL_BYTES, config, work_until_idle};
+pub use map::TinyMap;
 pub use race::{Bound, Race, model};
 pub use reader::Reader;
 pub use store::{Row, TinyStore};

@@ -59,6 +59,7 @@ pub struct TinyStore {
     /// Orders the host's transactions and the engine's own writes.
     write_lock: loom::sync::Mutex<()>,
     engine_wrote: loom::sync::Condvar,
+    pub needs_maintenance: bool,
 }
 
 #[derive(Default)]
@@ -134,6 +135,10 @@ impl TinyStore {
 
 /// No model opens a store twice or deletes a key, so this one saves no state and purges nothing.
 impl Store for TinyStore {
+    fn needs_maintenance(&self) -> bool {
+        self.needs_maintenance
+    }
+
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         Ok(Vec::new())
     }
