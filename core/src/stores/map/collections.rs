@@ -122,6 +122,13 @@ impl PartitionCollections<'_> {
                 table.is_retired |=
                     table.is_dropped() || is_shared || *table.name == stand_in_name(id);
                 table.is_numbered_here = false;
+                // The table goes back to its name's id. The old one stays until its rows are removed.
+                if !table.is_retired
+                    && let Ok(named_id) = self.catalog.id_for(&table.name)
+                {
+                    self.catalog_mut().insert(named_id, table.clone());
+                    table.is_retired = true;
+                }
             }
             self.catalog_mut().insert(id, table);
         }
