@@ -178,6 +178,17 @@ pub enum FileError {
     /// The feed's history is not as it was written.
     #[error("the feed's history is damaged: {0}; {remedy}", remedy = .0.remedy())]
     Damaged(Damage),
+    /// A table differs from the history, and that may be damage, so the difference is not fed.
+    #[error(
+        "table {table:?} differs from the feed's history and may be damaged, since the database did not pass its integrity check: {reason}"
+    )]
+    #[non_exhaustive]
+    IntegrityCheck {
+        /// The table's name.
+        table: String,
+        /// What the check found, or why it cannot be made.
+        reason: String,
+    },
     /// The history no longer ends where this feed left it. The feed writes nothing more.
     #[error(
         "the database has been restored to an earlier state, or another feed has been attached to it; \

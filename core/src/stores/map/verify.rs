@@ -13,7 +13,7 @@ use super::error::{FileError, TableError, WriteError};
 use super::manifest::HistoryManifest;
 use crate::change::PartitionId;
 use crate::partition::{StageError, Unavailable};
-use crate::store_api::{MAX_REPAIRED_KEYS, Maintenance};
+use crate::store_api::{BoxError, MAX_REPAIRED_KEYS, Maintenance};
 
 /// How long to wait for a synchronous write to end, or for the map to be free for its check.
 /// Neither tells us when it is.
@@ -86,8 +86,11 @@ impl Verifier {
             }
             return Ok(Maintenance::Worked);
         }
-        self.is_intact =
-            self.is_intact || history.map.check_integrity().map_err(FileError::database)?;
+        let failed = |cause: BoxError| FileError::IntegrityCheck {
+            table: table.name.to_string(),
+            reason: cause.to_string(),
+        };
+        self.is_intact = self.is_intact || history.map.check_integrity().map_err(failed)?;
         if self.is_intact {
             tracing::warn!(table = ?table.name, keys = self.found.len(), "a table was written to around the feed");
             table.feed(

@@ -152,10 +152,9 @@ impl Map for RedbMap {
     }
 
     fn sync(&self) -> Result<(), BoxError> {
-        Ok(self
-            .0
-            .commit(self.0.begin_write()?, Durability::Synced)
-            .map_err(FileError::from)?)
+        // Readers are told the message of this error, so it is redb's own.
+        let committed = self.0.commit(self.0.begin_write()?, Durability::Synced);
+        committed.map_err(|(ApplyError::NotCommitted(cause) | ApplyError::InDoubt(cause))| cause)
     }
 
     fn check_table(&self, table: &str) -> Result<(), TableError> {
