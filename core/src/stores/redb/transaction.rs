@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use redb::{AccessGuard, ReadableTable, TableDefinition, TableHandle};
+use redb::{AccessGuard, CommitError, ReadableTable, TableDefinition, TableHandle};
 
 use super::map::{self, Bytes, DatabaseReader, not_committed};
 use crate::change::{Edit, Seqno};
 use crate::partition::Durability;
 use crate::store_api::BoxError;
-use crate::stores::map::{Recorder, WriteBatch, WriteError};
+use crate::stores::map::{FileError, Recorder, WriteBatch, WriteError};
 
 /// A redb write transaction whose changes to fed tables reach subscribers when it commits.
 ///
@@ -80,9 +80,18 @@ impl WriteTransaction<'_> {
     /// transaction has been aborted.
     pub fn commit(self) -> Result<(), WriteError> {
         let (txn, database, durability) = (self.txn, self.database, self.recorder.durability);
-        self.recorder.commit(WriteBatch::default(), true, |batch| {
+        let committed = self.recorder.commit(WriteBatch::default(), true, |batch| {
             map::write(&txn, batch).map_err(not_committed)?;
             database.commit(txn, durability)
+        });
+        committed.map_err(|error| match error {
+            // A closure of the host's has panicked in an unfed table, and redb has rolled back.
+            WriteError::File(FileError::Database(cause))
+                if matches!(cause.downcast_ref(), Some(CommitError::TransactionPoisoned)) =>
+            {
+                WriteError::Poisoned
+            }
+            error => error,
         })
     }
 
