@@ -28,6 +28,8 @@ const INDEX: u8 = b'i';
 const ENGINE_RECORD: u8 = b'l';
 /// A collection. The value has a bitmap of its holders, and one of those that have dropped it.
 const MEMBERS: u8 = b'm';
+/// The name of a dropped table, which is to be deleted unless it is fed again or has rows.
+const DROPPED_TABLE: u8 = b'o';
 /// A partition that has only part of a snapshot.
 const PARTIAL: u8 = b'p';
 /// A partition.
@@ -178,6 +180,13 @@ impl Format1 for FjallFiles<'_> {
                 }
             }
             self.map.apply(&batch)?;
+        }
+        for row in self.with_prefix(vec![DROPPED_TABLE]) {
+            let key = row?.0;
+            let table = str::from_utf8(&key[1..]).map_err(|_| Damage::Catalog)?;
+            if ids_of(table).is_empty() && self.map.is_free(table).map_err(failed)? {
+                self.map.delete_table(table).map_err(failed)?;
+            }
         }
         Ok(())
     }
