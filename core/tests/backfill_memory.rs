@@ -24,7 +24,9 @@ fn peak_bytes_of_a_backfill(rows: u128) -> usize {
             .set_cache_size(cache_bytes)
             .create(path)
             .unwrap();
-        RedbFeed::attach(database, Options::new(Config::new()).table(TABLE)).unwrap()
+        // The attach then leaves no background work, which would be counted too.
+        let options = Options::new(Config::new()).table(TABLE).verify(true);
+        RedbFeed::attach(database, options).unwrap()
     };
     {
         let feed = attach(1 << 30);

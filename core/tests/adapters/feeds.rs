@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use seqfeed::{
-    Batch, DurabilityLevel, Edit, Engine, Event, Metadata, Op, Positions, Request, Requirement,
-    Role, Seqno, Subscription, SyncWrite, Topology, partition_of,
+    Batch, Engine, Event, Metadata, Op, Positions, Request, Role, Seqno, Subscription, SyncWrite,
+    Topology,
 };
 
 pub trait Feed {
@@ -127,36 +127,28 @@ pub fn set_all_nodes(feed: &impl Feed, nodes: &[&str]) {
     }
 }
 
-/// Opens a synchronous write of `v` to `key` in collection 8, which stops an adoption there.
-pub fn lock_key(feed: &impl Feed, key: &[u8]) -> SyncWrite {
-    let mut metadata = Metadata::default();
-    metadata.collection = 8;
-    let (engine, edit) = (feed.engine(), Edit::put(key, b"v").with_metadata(metadata));
-    let requirement = Requirement::new(DurabilityLevel::PersistOnMajority, None);
-    let partition = partition_of(key, engine.partition_count());
-    engine.prepare(partition, edit, requirement).unwrap()
+/// Ends `body` with its CRC-32, as format 1 does with each row.
+pub fn with_crc(body: &[u8]) -> Vec<u8> {
+    [body, &crc32fast::hash(body).to_le_bytes()].concat()
 }
 
-/// Runs `work` while `key` is locked. The write then commits, and each partition keeps a replica.
-pub fn while_locked<T>(feed: &impl Feed, key: &[u8], work: impl FnOnce() -> T) -> T {
-    set_all_nodes(feed, &["a", "b"]);
-    let write = lock_key(feed, key);
-    let outcome = work();
-    set_all_nodes(feed, &["a"]);
-    committed(write);
-    set_all_nodes(feed, &["a", "b"]);
-    outcome
+/// A put with no metadata, as an entry of format 1.
+pub fn format_1_entry(seqno: Seqno, collection: u32, key: &[u8], value: &[u8]) -> Vec<u8> {
+    let (key_len, value_len) = (key.len() as u16, value.len() as u32);
+    [
+        &seqno.0.to_le_bytes()[..],
+        &[1, 0],
+        &key_len.to_le_bytes(),
+        &value_len.to_le_bytes(),
+        &collection.to_be_bytes(),
+        key,
+        value,
+    ]
+    .concat()
 }
 
-/// In format 1: the catalog, head, row of the index and entry, after `k` is set to `v` in the one
-/// partition of the one table, `users`.
-pub fn rows_of_one_put() -> [Vec<u8>; 4] {
-    let (zero, one) = (&0_u64.to_le_bytes()[..], &1_u64.to_le_bytes()[..]);
-    let bodies = [
-        b"\x01\0\x05\0\0\0\0\x05\0\0\0users".to_vec(),
-        [one, zero, one, zero].concat(),
-        [one, b"\x16\0\0\0\0"].concat(),
-        [one, b"\x01\0\x01\0\x01\0\0\0", b"\0\0\0\0kv"].concat(),
-    ];
-    bodies.map(|body| [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat())
+/// The messages of `error` and of its causes.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
 }

@@ -29,7 +29,7 @@ impl Workload {
             place,
             TABLES
                 .into_iter()
-                .fold(options.verify(true), Options::table),
+                .fold(options.verify(true).divide_sizes(8), Options::table),
         )
     }
 }
@@ -53,17 +53,19 @@ pub struct Run {
 impl Run {
     pub fn new(workload: Workload, seed: u64, partitions: u16) -> Self {
         let (mut rng, place) = (Rng::with_seed(seed), Place::default());
+        let feed = workload.attach(&place, partitions);
+        let collections = TABLES.map(|table| id_of(&feed, table));
         let mut run = Self {
             noise: (0..1 << 16).map(|_| rng.u8(..)).collect(),
             rng,
-            feed: workload.attach(&place, partitions),
+            feed,
             place,
             workload,
             model: Model {
                 newest: BTreeMap::new(),
                 // Each partition begins with the announcements of two tables.
                 highs: vec![2; partitions.into()],
-                collections: [0, 8, 9],
+                collections,
             },
         };
         // From here on the log lacks the start of every partition, so each read is a backfill.
@@ -142,6 +144,7 @@ impl Run {
             };
             self.model.newest.insert(name, seen);
         }
+        #[allow(clippy::drop_non_drop, reason = "only redb's tables have a `Drop`")]
         drop(tables);
         match before {
             None => txn.commit().unwrap(),
@@ -169,8 +172,8 @@ impl Run {
         } = &mut self.model;
         self.feed.drop_table(NOTES).unwrap();
         newest.retain(|(collection, _), _| collection != notes);
-        *notes += 1;
-        assert_eq!(self.feed.create_table(NOTES).unwrap(), *notes);
+        let dropped = std::mem::replace(notes, self.feed.create_table(NOTES).unwrap());
+        assert_ne!(*notes, dropped);
         highs.iter_mut().for_each(|high| *high += 2);
     }
 

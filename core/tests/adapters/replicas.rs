@@ -30,7 +30,7 @@ fn a_dropped_table_goes_from_the_replica_and_can_come_back() {
     put_in(&active, ORDERS, &numbered(40..60, b"new"), Synced);
     Link::new(&active, &replica).converge();
     assert!(!has_table(replica.database(), NOTES));
-    assert_eq!(replica.collection("orders"), Some(10));
+    assert_eq!(replica.collection("orders"), active.collection("orders"));
     assert_eq!(
         plain_rows(replica.database(), ORDERS),
         numbered(40..60, b"new")
@@ -80,15 +80,14 @@ fn a_replica_is_not_consistent_until_its_rows_have_got_as_far_as_they_must() {
 #[test]
 fn a_rollback_empties_the_replica_and_frees_its_ids() {
     let ([lost, active], replica) = (two_of_one_origin(), fresh(replica_options(1)));
-    assert_eq!(lost.create_table(NOTES).unwrap(), 8);
+    lost.engine().create_collection(8, "notes").unwrap();
     put(&lost, &numbered(0..1500, b"lost"), Synced);
     put_in(&lost, NOTES, &numbered(0..50, b"lost"), Synced);
     Link::new(&lost, &replica).converge();
 
-    assert_eq!(
-        [ORDERS, NOTES].map(|table| active.create_table(table).unwrap()),
-        [8, 9]
-    );
+    for (id, name) in [(8, "orders"), (9, "notes")] {
+        active.engine().create_collection(id, name).unwrap();
+    }
     put(&active, &numbered(40..60, b"user"), Synced);
     put_in(&active, ORDERS, &numbered(0..5, b"order"), Synced);
     Link::new(&active, &replica).converge();
@@ -107,9 +106,12 @@ fn a_promoted_replica_takes_writes_and_the_old_active_follows_it() {
     put_in_role(&new, Role::Active);
     let (_, positions) = read(&new, Request::from_start());
     put_in(&new, ORDERS, &numbered(30..50, b"later"), Synced);
-    assert_eq!(new.create_table(NOTES).unwrap(), 9);
+    new.create_table(NOTES).unwrap();
     let (seen, _) = read(&new, positions.into());
-    assert_eq!(applied(&seen, 8), numbered(30..50, b"later"));
+    assert_eq!(
+        applied(&seen, id_of(&new, ORDERS)),
+        numbered(30..50, b"later")
+    );
 
     Link::new(&new, &old).converge();
     assert_same_rows(&new, &old, &[USERS, ORDERS, NOTES]);
@@ -117,17 +119,21 @@ fn a_promoted_replica_takes_writes_and_the_old_active_follows_it() {
 
 #[test]
 fn a_source_cannot_write_to_an_unfed_table_of_the_replica() {
-    let active = fresh(options(1).table(ORDERS).table(NOTES));
-    let replica = fresh(replica_options(1));
+    let (active, place) = (
+        fresh(options(1).table(ORDERS).table(NOTES)),
+        Place::default(),
+    );
+    let db = share(place.open());
+    let replica = Attached::attach(db.clone(), replica_options(1)).unwrap();
     put_in(&active, NOTES, &numbered(0..5, b"theirs"), Synced);
     let private = numbered(0..5, b"private");
-    plain_put(replica.database(), NOTES, &private);
+    plain_put(&db, NOTES, &private);
     let reason: Conflict = Link::new(&active, &replica).refusal();
     assert!(matches!(reason, Conflict::NotFed { .. }), "{reason}");
     assert_eq!(plain_rows(replica.database(), NOTES), private);
 
     // The table that the refused update had created is not then taken for the user's.
-    plain_delete(replica.database(), NOTES);
+    plain_delete(&db, NOTES);
     let recovered = replica
         .engine()
         .partition(0)
@@ -140,10 +146,9 @@ fn a_source_cannot_write_to_an_unfed_table_of_the_replica() {
 
 #[test]
 fn an_id_that_an_active_partition_holds_is_not_taken_for_the_sources() {
-    let (active, mixed) = (
-        fresh(options(1).table(ORDERS)),
-        fresh(options(2).table(NOTES)),
-    );
+    let (active, mixed) = (fresh(options(1)), fresh(options(2)));
+    active.engine().create_collection(8, "orders").unwrap();
+    mixed.engine().create_collection(8, "notes").unwrap();
     put_in(&active, ORDERS, &numbered(0..20, b"order"), Synced);
     mixed.engine().delete_partition(0).unwrap();
     mixed.engine().create_partition(0).unwrap();

@@ -6,6 +6,9 @@
 #![cfg(all(feature = "fjall", feature = "memory", feature = "redb"))]
 
 #[allow(dead_code, reason = "the adapters' tests use the rest")]
+#[path = "../redb/disk.rs"]
+mod disk;
+#[allow(dead_code, reason = "the adapters' tests use the rest")]
 #[path = "../adapters/feeds.rs"]
 mod feeds;
 #[allow(dead_code, reason = "the adapters' tests use the rest")]

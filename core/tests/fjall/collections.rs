@@ -1,9 +1,10 @@
 //! Dropping tables and deleting partitions, whose rows go in several batches.
 
 use seqfeed::Durability::{Buffered, Synced};
-use seqfeed::stores::fjall::{FjallFeed, TableError, WriteError};
+use seqfeed::stores::fjall::{TableError, WriteError};
 use seqfeed::{Config, Request, partition_of};
 
+use crate::adapters::history::{SEGMENT, rows_of_kind, set_history_row};
 use crate::support::*;
 
 #[test]
@@ -18,13 +19,15 @@ fn a_dropped_table_is_deleted_and_comes_back_under_a_new_id() {
         feed.drop_table(USERS),
         Err(TableError::DefaultCollection(_))
     ));
+    let dropped = id_of(&feed, ORDERS);
     feed.drop_table(ORDERS).unwrap();
     assert!(!feed.database().keyspace_exists(ORDERS));
     let refused = try_put(&feed, ORDERS, &orders, Synced);
     assert!(matches!(refused, Err(WriteError::NotFed(_))));
 
-    assert_eq!(feed.create_table(ORDERS).unwrap(), 9);
-    assert_eq!(feed.table_name(9).as_deref(), Some(ORDERS));
+    let id = feed.create_table(ORDERS).unwrap();
+    assert_ne!(id, dropped);
+    assert_eq!(feed.table_name(id).as_deref(), Some(ORDERS));
     put_in(&feed, ORDERS, &numbered(0..3, b"new"), Synced);
     let (_, positions) = read(&feed, Request::from_now());
     feed.close().unwrap();
@@ -33,7 +36,7 @@ fn a_dropped_table_is_deleted_and_comes_back_under_a_new_id() {
     assert!(read(&feed, positions.into()).0.is_empty());
     let seen = read_all(&feed);
     assert_eq!(seen.len(), 8);
-    assert_eq!(applied(&seen, 9), plain_rows(feed.database(), ORDERS));
+    assert_eq!(applied(&seen, id), plain_rows(feed.database(), ORDERS));
 }
 
 #[test]
@@ -72,39 +75,39 @@ fn a_backfill_under_way_reads_on_from_a_deleted_keyspace() {
         panic!("there are changes to read");
     };
     assert!(!first.is_consistent());
+    let dropped = id_of(&feed, ORDERS);
     feed.drop_table(ORDERS).unwrap();
     let seen = Vec::from_iter(seen_in(&first).chain(drain(&mut reader)));
-    assert!(applied(&seen, 8) == orders);
+    assert!(applied(&seen, dropped) == orders);
 }
 
 #[test]
-fn a_drop_that_stops_halfway_is_whole_to_readers_and_is_finished_later() {
+fn a_drop_that_stops_halfway_is_whole_to_lookups_and_is_finished_later() {
     let folder = Folder::default();
-    let feed = folder.attach(options(1).table(ORDERS));
+    let feed = folder.attach(options(1).table(ORDERS).divide_sizes(64));
     put(&feed, &numbered(0..5, b"user"), Buffered);
     put_in(&feed, ORDERS, &numbered(0..2500, b"order"), Synced);
-    let records = keyspace(feed.database(), "seqfeed.records");
-    let index_key = [b"i\0\0\0\0\0\x08", &key(2000)[..]].concat();
-    let intact = records.get(&index_key).unwrap().unwrap();
-    records.insert(&index_key, "damaged").unwrap();
+    feed.compact().unwrap();
+    let (dropped, history) = (id_of(&feed, ORDERS), plain_rows(feed.database(), HISTORY));
+    let (segment, intact) = rows_of_kind(&history, SEGMENT).next_back().unwrap();
+    set_history_row(feed.database(), segment, b"damaged");
 
     assert!(matches!(
         feed.drop_table(ORDERS),
         Err(TableError::Collection(_))
     ));
-    let partition = feed.engine().partition(0).unwrap();
-    partition.wait_for_recovery(DEADLINE).unwrap();
     assert!((1..2500).contains(&plain_rows(feed.database(), ORDERS).len()));
-    assert_eq!(read_all(&feed).len(), 5);
     let snapshot = feed.snapshot();
     assert!(!feed.is_consistent(&snapshot, 0).unwrap());
-    assert_eq!(feed.metadata(&snapshot, 8, &key(2400)).unwrap(), None);
+    assert_eq!(feed.metadata(&snapshot, dropped, &key(2400)).unwrap(), None);
+    drop(snapshot);
     assert!(matches!(feed.begin_write(), Err(WriteError::File(_))));
 
-    records.insert(&index_key, intact).unwrap();
+    set_history_row(feed.database(), segment, intact);
     let db = feed.database().clone();
     feed.close().unwrap();
-    let feed = FjallFeed::attach(db, options(1)).unwrap();
+    let feed = Attached::attach(db, options(1)).unwrap();
     assert!(!feed.database().keyspace_exists(ORDERS));
     assert!(feed.is_consistent(&feed.snapshot(), 0).unwrap());
+    assert_eq!(read_all(&feed).len(), 5);
 }

@@ -4,14 +4,12 @@
 
 #[path = "../adapters/mod.rs"]
 mod adapters;
+mod format_1;
 mod support;
 
-mod adoption;
 mod bad_input;
+mod bypass;
 mod collections;
-#[cfg(unix)]
-mod crashes;
-mod format;
 mod group_sync;
 mod model;
 mod replicas;

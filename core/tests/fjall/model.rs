@@ -1,7 +1,7 @@
 //! Random work, while fjall flushes and compacts.
 
 use fjall::KeyspaceCreateOptions;
-use seqfeed::stores::fjall::{FjallFeed, Options};
+use seqfeed::stores::fjall::Options;
 
 use crate::adapters::model::{Workload, compare};
 use crate::support::*;
@@ -13,13 +13,13 @@ const WORKLOAD: Workload = Workload {
     most_edits: 1500,
 };
 
-fn with_small_memtables(folder: &Folder, options: Options) -> FjallFeed {
+fn with_small_memtables(folder: &Folder, options: Options) -> Attached {
     let db = folder.open();
-    for name in [USERS, "seqfeed.records"] {
+    for name in [USERS, HISTORY] {
         let small = || KeyspaceCreateOptions::default().max_memtable_size(512 << 10);
         db.keyspace(name, small).unwrap();
     }
-    FjallFeed::attach(db, options).unwrap()
+    Attached::attach(db, options).unwrap()
 }
 
 #[test]

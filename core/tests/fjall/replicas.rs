@@ -1,7 +1,6 @@
 //! A fjall replica, over DCP.
 
 use seqfeed::Durability::Synced;
-use seqfeed::stores::fjall::FjallFeed;
 use seqfeed::{DurabilityLevel, Edit, Seqno, Topology};
 
 use crate::adapters::link::Link;
@@ -18,7 +17,7 @@ fn part_of_a_snapshot_shows_as_such_and_resumes_after_a_reopen() {
     );
     // Reopened, it sends one snapshot.
     let (active, replica) = (source.attach(options(1)), folder.attach(replica_options(1)));
-    let is_consistent = |feed: &FjallFeed| feed.is_consistent(&feed.snapshot(), 0).unwrap();
+    let is_consistent = |feed: &Attached| feed.is_consistent(&feed.snapshot(), 0).unwrap();
     let mut link = Link::new(&active, &replica);
     link.allowance = 700_000;
     link.run_until(|_| {
@@ -80,7 +79,7 @@ fn a_collection_that_is_named_after_its_changes_is_refused_and_keeps_its_rows() 
 
 #[cfg(feature = "redb")]
 mod of_redb {
-    use redb::{ReadableDatabase, ReadableTable, TableDefinition};
+    use redb::{ReadableTable, TableDefinition};
     use seqfeed::stores::redb::{Options, RedbFeed};
     use seqfeed::{Config, Engine, Request, Role};
 
@@ -88,7 +87,7 @@ mod of_redb {
 
     impl Feed for RedbFeed {
         fn engine(&self) -> &Engine {
-            self.engine()
+            self.as_ref()
         }
     }
 
@@ -107,7 +106,7 @@ mod of_redb {
     }
 
     /// Their tables and their feeds agree, but for the empty key, which no keyspace holds.
-    fn assert_alike(redb: &RedbFeed, fjall: &FjallFeed, tables: &[&str]) {
+    fn assert_alike(redb: &RedbFeed, fjall: &Attached, tables: &[&str]) {
         let feeds = [read_all(redb), read_all(fjall)];
         for &name in tables {
             let stored = redb
@@ -152,11 +151,14 @@ mod of_redb {
         put_in_role(&fjall, Role::Active);
         put_in(&fjall, ORDERS, &numbered(30..50, b"later"), Synced);
         remove(&fjall, 0..10, Synced);
-        assert_eq!(fjall.create_table(NOTES).unwrap(), 9);
+        fjall.create_table(NOTES).unwrap();
         put_in(&fjall, NOTES, &numbered(0..5, b"note"), Synced);
         let (seen, _) = read(&fjall, positions.into());
         assert_eq!(seen.len(), 35);
-        assert_eq!(applied(&seen, 8), numbered(30..50, b"later"));
+        assert_eq!(
+            applied(&seen, id_of(&fjall, ORDERS)),
+            numbered(30..50, b"later")
+        );
 
         Link::new(&fjall, &redb).converge();
         assert_alike(&redb, &fjall, &[USERS, ORDERS, NOTES]);

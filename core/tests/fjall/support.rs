@@ -1,9 +1,11 @@
 //! Short ways to write to a feed and to read its tables.
 
-use std::ops::Range;
+use std::ops::Deref;
+use std::path::Path;
 
-use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
-use seqfeed::stores::fjall::{FjallFeed, Options, Table, WriteError};
+pub use fjall::Database;
+use fjall::{Keyspace, KeyspaceCreateOptions, PersistMode};
+use seqfeed::stores::fjall::{AttachError, FeedSnapshot, FjallFeed, Options, Table, WriteError};
 use seqfeed::{Config, Durability, Engine, Role};
 use tempfile::TempDir;
 
@@ -11,21 +13,56 @@ pub use seqfeed::stores::fjall as adapter;
 
 pub use crate::adapters::feeds::*;
 
-pub type Attached = FjallFeed;
+/// A database that a test and a feed can both hold.
+pub type Shared = Database;
 pub type Place = Folder;
 pub type Definition = &'static str;
 
 pub const USERS: &str = "users";
 pub const ORDERS: &str = "orders";
 pub const NOTES: &str = "notes";
+pub const HISTORY: &str = "seqfeed.history";
+pub const META: &str = "seqfeed.meta";
 
 pub const TABLES_HOLD_THE_EMPTY_KEY: bool = false;
-/// An adoption takes many commits, and one that is cut short keeps those that it has made.
-pub const ROWS_OF_A_CUT_ADOPTION: Range<usize> = 1000..3000;
 
-impl Feed for FjallFeed {
+/// A feed, and a handle of the test's own to its database.
+#[derive(Debug)]
+pub struct Attached(FjallFeed, Handle);
+
+struct Handle(Database);
+
+impl std::fmt::Debug for Handle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Database")
+    }
+}
+
+impl Attached {
+    pub fn attach(db: Database, options: Options) -> Result<Self, AttachError> {
+        Ok(Self(FjallFeed::attach(db.clone(), options)?, Handle(db)))
+    }
+
+    pub fn database(&self) -> &Database {
+        &self.1.0
+    }
+
+    pub fn close(self) -> Result<(), WriteError> {
+        self.0.close()
+    }
+}
+
+impl Deref for Attached {
+    type Target = FjallFeed;
+
+    fn deref(&self) -> &FjallFeed {
+        &self.0
+    }
+}
+
+impl Feed for Attached {
     fn engine(&self) -> &Engine {
-        self.engine()
+        self.0.as_ref()
     }
 }
 
@@ -42,15 +79,15 @@ impl Folder {
         Database::builder(&self.0).open().unwrap()
     }
 
-    pub fn attach(&self, options: Options) -> FjallFeed {
-        FjallFeed::attach(self.open(), options).unwrap()
+    pub fn attach(&self, options: Options) -> Attached {
+        Attached::attach(self.open(), options).unwrap()
     }
 }
 
 /// A feed whose folder goes with it.
-pub fn fresh(options: Options) -> FjallFeed {
+pub fn fresh(options: Options) -> Attached {
     let builder = Database::builder(TempDir::new().unwrap().keep());
-    FjallFeed::attach(builder.temporary(true).open().unwrap(), options).unwrap()
+    Attached::attach(builder.temporary(true).open().unwrap(), options).unwrap()
 }
 
 pub fn options(partitions: u16) -> Options {
@@ -144,10 +181,44 @@ pub fn break_database(db: &Database) {
     until(|| db.persist(PersistMode::Buffer).is_err());
 }
 
-pub fn read_point(feed: &FjallFeed) -> fjall::Snapshot {
+pub fn read_point(feed: &FjallFeed) -> FeedSnapshot<'_> {
     feed.snapshot()
 }
 
-pub fn is_consistent_in(feed: &FjallFeed, snapshot: &fjall::Snapshot) -> bool {
+pub fn is_consistent_in(feed: &FjallFeed, snapshot: &FeedSnapshot<'_>) -> bool {
     feed.is_consistent(snapshot, 0).unwrap()
+}
+
+pub fn table(name: &str) -> &str {
+    name
+}
+
+pub fn id_of(feed: &FjallFeed, table: &str) -> u32 {
+    feed.collection(table).unwrap()
+}
+
+pub fn share(db: Database) -> Shared {
+    db
+}
+
+/// Commits stay in fjall's own buffer, so that a kill loses some of those that were not synced.
+pub fn open_in(folder: &Path) -> Database {
+    Database::builder(folder)
+        .manual_journal_persist(true)
+        .open()
+        .unwrap()
+}
+
+/// Drops `feed` without closing it. Only a kill makes fjall lose commits.
+pub fn crash(feed: Attached, folder: &Folder) -> Database {
+    drop(feed);
+    folder.open()
+}
+
+pub fn plain_remove(db: &Database, table: &str, key: &[u8]) {
+    keyspace(db, table).remove(key).unwrap();
+}
+
+pub fn set_format(db: &Database, row: &[u8]) {
+    keyspace(db, META).insert("format", row).unwrap();
 }

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use fjall::{KeyspaceCreateOptions, Readable};
+use fjall::KeyspaceCreateOptions;
 use seqfeed::Durability::{Buffered, Synced};
-use seqfeed::stores::fjall::{FjallFeed, WriteError};
-use seqfeed::{DurabilityLevel, Edit, Metadata, Op, Request, Seqno, StageError, Topology};
+use seqfeed::stores::fjall::FjallFeed;
+use seqfeed::{Edit, Metadata, Request, Seqno};
 
 use crate::support::*;
 
@@ -28,15 +28,21 @@ fn fed_and_unfed_tables_commit_or_abort_together() {
     let (aborted, first) = write();
     aborted.abort();
     assert!(read_all(&feed).is_empty());
-    assert!(plain_rows(feed.database(), NOTES).is_empty());
+    assert!(!has_table(feed.database(), NOTES));
 
     let (txn, second) = write();
     txn.commit().unwrap();
     assert_eq!(first, second);
     let seen = read_all(&feed);
     assert_eq!(seen.len(), 20);
-    assert_eq!(applied(&seen, 8), numbered((1..20).step_by(2), b"v"));
-    assert_eq!(applied(&seen, 8), plain_rows(feed.database(), ORDERS));
+    assert_eq!(
+        applied(&seen, id_of(&feed, ORDERS)),
+        numbered((1..20).step_by(2), b"v")
+    );
+    assert_eq!(
+        applied(&seen, id_of(&feed, ORDERS)),
+        plain_rows(feed.database(), ORDERS)
+    );
     let kept = Rows::from([(b"kept".to_vec(), b"1".to_vec())]);
     assert_eq!(plain_rows(feed.database(), NOTES), kept);
 }
@@ -71,7 +77,8 @@ fn a_rows_metadata_is_as_of_the_snapshot() {
     txn.open_table(USERS).unwrap().remove(b"k").unwrap();
     txn.commit().unwrap();
 
-    let lookup = |snapshot, key| feed.metadata(snapshot, 0, key).unwrap();
+    let lookup =
+        |snapshot: &adapter::FeedSnapshot<'_>, key| feed.metadata(snapshot, 0, key).unwrap();
     let after = feed.snapshot();
     assert_eq!(lookup(&before, b"k"), Some((seqno, metadata)));
     assert_eq!(lookup(&after, b"k"), None);
@@ -83,14 +90,14 @@ fn a_snapshot_has_whole_transactions_while_fjall_flushes() {
     let folder = Folder::default();
     let db = folder.open();
     let tiny = || KeyspaceCreateOptions::default().max_memtable_size(1);
-    let users = db.keyspace(USERS, tiny).unwrap();
+    db.keyspace(USERS, tiny).unwrap();
     let feed = FjallFeed::attach(db, options(1)).unwrap();
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let reader = scope.spawn(|| {
             while !is_over.load(Ordering::Relaxed) {
                 let snapshot = feed.snapshot();
-                let values = [0, 1, 2, 3].map(|n| snapshot.get(&users, key(n)).unwrap());
+                let values = [0, 1, 2, 3].map(|n| snapshot.get(USERS, key(n)).unwrap());
                 assert!(values.iter().all(|value| *value == values[0]), "{values:?}");
             }
         });
@@ -102,30 +109,6 @@ fn a_snapshot_has_whole_transactions_while_fjall_flushes() {
 }
 
 #[test]
-fn tombstones_are_purged_once_they_are_too_many_and_durable() {
-    let folder = Folder::default();
-    let options = || options(1).keep_tombstones(10);
-    let feed = folder.attach(options());
-    put(&feed, &numbered(0..50, b"v"), Synced);
-    let (_, early) = read(&feed, Request::from_start());
-    remove(&feed, 0..45, Buffered);
-    // Nothing goes while the deletions are above the watermark.
-    put(&feed, &numbered([49], b"w"), Synced);
-    assert_eq!(feed.engine().purge(0, Seqno::ZERO).unwrap(), Seqno::ZERO);
-    // The oldest comes back to life in the commit that purges.
-    put(&feed, &numbered([0], b"again"), Synced);
-    feed.close().unwrap();
-
-    let feed = folder.attach(options().verify(true));
-    let seen = read_all(&feed);
-    let tombstones = seen.iter().filter(|seen| seen.op == Op::Delete);
-    let keys = Vec::from_iter(tombstones.map(|seen| seen.key.clone()));
-    assert_eq!(keys, Vec::from_iter((35..45).map(key)));
-    assert_eq!(applied(&seen, 0), plain_rows(feed.database(), USERS));
-    assert_eq!(rollback_bound(&feed, early), Seqno::ZERO);
-}
-
-#[test]
 fn a_purge_goes_on_past_one_batch() {
     let feed = fresh(options(1));
     put(&feed, &numbered(0..2500, b""), Buffered);
@@ -133,35 +116,39 @@ fn a_purge_goes_on_past_one_batch() {
     assert_eq!(feed.engine().purge(0, Seqno(4999)).unwrap(), Seqno(4999));
 }
 
+/// fjall halts a commit while a keyspace has four memtables to flush, and here nothing flushes them.
 #[test]
-fn an_open_synchronous_write_locks_its_key_and_outlasts_a_reopen() {
-    let folder = Folder::default();
-    let feed = folder.attach(options(1));
-    let set_nodes = |feed: &FjallFeed, nodes: &[&str]| {
-        let topology = Topology::new(nodes.iter().copied()).unwrap();
-        feed.engine().set_topology(0, topology).unwrap();
-    };
-    set_nodes(&feed, &["a", "b"]);
-    let level = DurabilityLevel::Majority;
-    drop(
-        feed.engine()
-            .prepare(0, Edit::put(b"k", b"v"), level)
-            .unwrap(),
-    );
-    let txn = feed.begin_write().unwrap();
-    let mut users = txn.open_table(USERS).unwrap();
-    for refused in [users.insert(b"k", b"w").map(Some), users.remove(b"k")] {
-        let locked = StageError::SyncWriteInProgress;
-        assert!(matches!(refused, Err(WriteError::Stage(cause)) if cause == locked));
+fn no_reader_waits_for_a_commit_that_fjall_has_halted() {
+    let (folder, rows) = (Folder::default(), numbered(0..10, b"before"));
+    put(&folder.attach(options(1)), &rows, Synced);
+    let db = Database::builder(&folder.0)
+        .worker_threads_unchecked(0)
+        .open()
+        .unwrap();
+    let feed = FjallFeed::attach(db.clone(), options(1).verify(true)).unwrap();
+    let notes = keyspace(&db, NOTES);
+    for number in 0..4 {
+        notes.insert(key(number), "sealed").unwrap();
+        notes.rotate_memtable().unwrap();
     }
-    txn.commit().unwrap();
-    assert!(plain_rows(feed.database(), USERS).is_empty());
-    feed.close().unwrap();
-
-    let feed = folder.attach(options(1));
-    put_in_role(&feed, seqfeed::Role::Active);
-    set_nodes(&feed, &["a"]);
-    let later = feed.engine().prepare(0, Edit::put(b"l", b"v"), level);
-    committed(later.unwrap());
-    assert_eq!(plain_rows(feed.database(), USERS).len(), 2);
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let txn = feed.begin_write()?;
+            txn.open_table(USERS)?.insert(&key(0), b"halted")?;
+            txn.open_unfed_table(NOTES)?.insert(b"halted", b"")?;
+            txn.commit()
+        });
+        until(|| notes.contains_key("halted").unwrap());
+        let (done, outcome) = std::sync::mpsc::channel();
+        let feed = &feed;
+        scope.spawn(move || {
+            let value = feed.snapshot().get(USERS, key(0)).unwrap().unwrap();
+            done.send((value.to_vec(), applied(&read_all(feed.engine()), 0)))
+        });
+        let (outcome, was_halted) = (outcome.recv_timeout(DEADLINE), !writer.is_finished());
+        notes.clear().unwrap();
+        assert!(was_halted);
+        assert_eq!(outcome.unwrap(), (b"before".to_vec(), rows));
+        writer.join().unwrap().unwrap();
+    });
 }

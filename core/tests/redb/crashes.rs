@@ -135,7 +135,8 @@ fn a_failed_sync_ends_the_streams_that_wait_for_it_and_no_others() {
     disk.fail_syncs();
     assert!(feed.sync().is_err());
     let written = seqfeed::partition_of(&key(1), 2);
-    let message = waiting.recv_timeout(DEADLINE).unwrap_err().to_string();
+    let message = waiting.recv_timeout(DEADLINE).unwrap_err();
+    let message = with_causes(&message);
     assert!(
         message.starts_with(&format!("the stream of partition {written} has ended"))
             && message.contains("the sync failed"),
@@ -145,4 +146,48 @@ fn a_failed_sync_ends_the_streams_that_wait_for_it_and_no_others() {
         feed.engine().partition(1 - written).unwrap().info().role,
         Some(Role::Active)
     );
+}
+
+#[test]
+fn adoption_does_not_hide_that_the_file_is_an_older_copy() {
+    let disk = Disk::default();
+    plain_put(&disk.open(), ORDERS, &numbered(0..50, b"order"));
+    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    put(&feed, &numbered(0..10, b"kept"), Synced);
+    let copy = disk.after_crash();
+    put(&feed, &numbered(10..20, b"lost"), Synced);
+    let (_, positions) = read(&feed, Request::from_start());
+
+    let feed = RedbFeed::attach(copy.open(), options(1).table(ORDERS)).unwrap();
+    assert_eq!(rollback_bound(&feed, positions), Seqno(10));
+}
+
+#[test]
+fn quick_repair_spares_the_repair_after_a_crash() {
+    let last_syncs: [fn(&RedbFeed); 3] = [
+        |feed| put(feed, &numbered([0], b"value"), Synced),
+        |feed| feed.sync().unwrap(),
+        |feed| put_in_role(feed, Role::Replica),
+    ];
+    for (is_on, last_sync) in [false, true]
+        .into_iter()
+        .flat_map(|is_on| last_syncs.map(|sync| (is_on, sync)))
+    {
+        let (disk, rows) = (Disk::default(), numbered(0..100, b"value"));
+        let feed = RedbFeed::attach(disk.open(), options(1).quick_repair(is_on)).unwrap();
+        put(&feed, &rows, Buffered);
+        last_sync(&feed);
+
+        let mut builder = Database::builder();
+        let opened = builder
+            .set_repair_callback(|repair| repair.abort())
+            .create_with_backend(disk.after_crash());
+        match opened {
+            Ok(db) => assert!(is_on && plain_rows(&db, USERS) == rows),
+            Err(error) => assert!(
+                !is_on && matches!(error, redb::DatabaseError::RepairAborted),
+                "{error}"
+            ),
+        }
+    }
 }

@@ -13,6 +13,19 @@ struct State {
     dirty: Vec<(usize, usize)>,
     fail_reads: bool,
     fail_syncs: bool,
+    /// How many more writes and syncs succeed, if there is a limit.
+    writes_left: Option<usize>,
+}
+
+impl State {
+    fn count_write(&mut self) -> io::Result<()> {
+        if let Some(left) = &mut self.writes_left {
+            *left = left
+                .checked_sub(1)
+                .ok_or_else(|| io::Error::other("the disk is gone"))?;
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -32,12 +45,24 @@ impl Disk {
 
     /// A separate disk with only what this one has synced.
     pub fn after_crash(&self) -> Self {
-        let synced = self.state().synced.clone();
+        Self::with_bytes(self.state().synced.clone())
+    }
+
+    pub fn with_bytes(synced: Vec<u8>) -> Self {
         Self(Arc::new(Mutex::new(State {
             current: synced.clone(),
             synced,
             ..State::default()
         })))
+    }
+
+    /// All that has been written, synced or not.
+    pub fn bytes(&self) -> Vec<u8> {
+        self.state().current.clone()
+    }
+
+    pub fn fail_after_writes(&self, count: usize) {
+        self.state().writes_left = Some(count);
     }
 
     pub fn fail_reads(&self) {
@@ -81,6 +106,7 @@ impl StorageBackend for Disk {
 
     fn sync_data(&self) -> Result<(), BackendError> {
         let state = &mut *self.state();
+        state.count_write()?;
         if state.fail_syncs {
             return Err(io::Error::other("the sync failed").into());
         }
@@ -95,6 +121,7 @@ impl StorageBackend for Disk {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         let (mut state, offset) = (self.state(), offset as usize);
+        state.count_write()?;
         state.current[offset..offset + data.len()].copy_from_slice(data);
         state.dirty.push((offset, data.len()));
         Ok(())

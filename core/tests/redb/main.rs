@@ -5,17 +5,13 @@
 #[path = "../adapters/mod.rs"]
 mod adapters;
 mod disk;
+mod format_1;
 mod support;
 
-mod adoption;
 mod bad_input;
-mod collections;
+mod bypass;
 mod crashes;
-mod format;
-mod metadata;
 mod model;
 mod replicas;
-mod roles;
 mod space;
-mod sync_writes;
 mod transactions;

@@ -38,7 +38,7 @@ fn many_small_commits_agree_with_a_map() {
 }
 
 #[test]
-fn an_abort_undoes_a_fold_inside_its_transaction() {
+fn an_abort_undoes_the_journal_rows_that_its_transaction_wrote() {
     let mut run = Run::new(WORKLOAD, 4, 2);
     run.transact(12_000, false);
     run.transact(100, true);
@@ -46,7 +46,7 @@ fn an_abort_undoes_a_fold_inside_its_transaction() {
 }
 
 #[test]
-fn a_view_stays_fixed_under_writes_folds_and_purges() {
+fn a_view_stays_fixed_under_writes_compaction_and_purges() {
     let mut run = Run::new(WORKLOAD, 5, 1);
     run.transact(2000, true);
     let expected = run.expected();

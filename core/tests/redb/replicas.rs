@@ -1,6 +1,6 @@
 //! A redb replica of a redb active, over DCP.
 
-use redb::{ReadableDatabase, ReadableTableMetadata};
+use redb::ReadableTableMetadata;
 use seqfeed::Durability::Synced;
 use seqfeed::stores::redb::RedbFeed;
 use seqfeed::{DurabilityLevel, Edit, Op, Role, Seqno, Topology};
@@ -28,7 +28,6 @@ fn a_replica_converges_under_its_sources_ids_and_plain_redb_reads_it() {
     put(&active, &numbered(0..100, b"user"), Synced);
     put_in(&active, ORDERS, &numbered(0..50, &[1; 3000]), Synced);
 
-    // On its own, it would have made the notes collection 8.
     let replica = RedbFeed::attach(open(), replica_options(4).table(NOTES)).unwrap();
     let mut link = Link::new(&active, &replica);
     link.converge();
@@ -36,7 +35,10 @@ fn a_replica_converges_under_its_sources_ids_and_plain_redb_reads_it() {
     put_in(&active, NOTES, &numbered(0..30, b"note"), Synced);
     link.converge();
     let ids = ["orders", "notes"].map(|name| replica.collection(name));
-    assert_eq!(ids, [Some(8), Some(9)]);
+    assert_eq!(
+        ids,
+        [ORDERS, NOTES].map(|table| Some(id_of(&active, table)))
+    );
     drop(link);
     replica.close().unwrap();
 
@@ -45,7 +47,10 @@ fn a_replica_converges_under_its_sources_ids_and_plain_redb_reads_it() {
         assert!(plain_rows(&db, table) == plain_rows(active.database(), table));
     }
     let replica = RedbFeed::attach(db, replica_options(4).verify(true)).unwrap();
-    assert!(applied(&read_all(&replica), 8) == plain_rows(active.database(), ORDERS));
+    assert!(
+        applied(&read_all(&replica), id_of(&active, ORDERS))
+            == plain_rows(active.database(), ORDERS)
+    );
 }
 
 #[test]
@@ -64,7 +69,7 @@ fn a_crash_in_mid_snapshot_shows_as_such_and_the_replica_resumes() {
     assert!(is_consistent(&replica));
     let mut link = Link::new(&active, &replica);
     link.allowance = 5_700_000;
-    // Enough for a fold, which finds more tombstones than keys, and none of them durable.
+    // Enough for a flush, which finds more tombstones than keys, and none of them durable.
     link.run_until(|_| user_count(&replica) >= 5000);
     drop(link);
     replica.sync().unwrap();
@@ -106,4 +111,29 @@ fn a_persisted_synchronous_write_survives_the_active_and_a_crash_of_the_replica(
     heir.engine().set_topology(0, alone).unwrap();
     until(|| user_count(&heir) == 1);
     assert_same_rows(&active, &heir, &[USERS]);
+}
+
+#[cfg(feature = "memory")]
+#[test]
+fn an_unannounced_collection_has_a_table_named_after_its_id_until_it_is_announced() {
+    use seqfeed::stores::memory::MemoryStore;
+    use seqfeed::{Config, Engine, Metadata};
+
+    let (store, replica) = (MemoryStore::new(), fresh(replica_options(1)));
+    let active = Engine::open(store.clone(), Config::new()).unwrap();
+    let (stand_in, rows) = (table("collection-30"), numbered([0], b"value"));
+    let (mut metadata, key) = (Metadata::default(), key(0));
+    metadata.collection = 30;
+    let edit = Edit::put(&key, b"value").with_metadata(metadata);
+    store
+        .write(&active.partition(0).unwrap(), [edit], Synced)
+        .unwrap();
+    Link::new(&active, &replica).converge();
+    assert_eq!(plain_rows(replica.database(), stand_in), rows);
+
+    active.create_collection(30, "notes").unwrap();
+    Link::new(&active, &replica).converge();
+    assert_eq!(plain_rows(replica.database(), NOTES), rows);
+    assert!(!has_table(replica.database(), stand_in));
+    assert_eq!(replica.collection("notes"), Some(30));
 }

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
-use redb::{ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{ReadableTable, TableDefinition};
 use seqfeed::Durability::{Buffered, Synced};
 use seqfeed::stores::redb::{RedbFeed, WriteError, WriteTransaction};
 use seqfeed::{Event, Request, Seqno, Unavailable, partition_of};
@@ -96,7 +96,7 @@ fn a_deleted_partition_takes_its_rows_along_and_starts_again_from_zero() {
     let attach = || RedbFeed::attach(disk.open(), options(3).table(ORDERS).verify(true)).unwrap();
     plain_put(&disk.open(), ORDERS, &numbered(0..600, &[1; 100]));
     let feed = attach();
-    put(&feed, &numbered(0..60, b"unfolded"), Buffered);
+    put(&feed, &numbered(0..60, b"unflushed"), Buffered);
     let request = Request::from_start().include_buffered().partitions([1]);
     let (_, positions) = read(&feed, request);
 
@@ -105,10 +105,13 @@ fn a_deleted_partition_takes_its_rows_along_and_starts_again_from_zero() {
     let feed = attach();
     let elsewhere = |count| (0..count).filter(|&number| partition_of(&key(number), 3) != 1);
     let rows = [USERS, ORDERS].map(|table| plain_rows(feed.database(), table));
-    assert_eq!(rows[0], numbered(elsewhere(60), b"unfolded"));
+    assert_eq!(rows[0], numbered(elsewhere(60), b"unflushed"));
     assert_eq!(rows[1], numbered(elsewhere(600), &[1; 100]));
     let seen = read_all(&feed);
-    assert_eq!([applied(&seen, 0), applied(&seen, 8)], rows);
+    assert_eq!(
+        [applied(&seen, 0), applied(&seen, id_of(&feed, ORDERS))],
+        rows
+    );
 
     let inside = (0..)
         .map(key)

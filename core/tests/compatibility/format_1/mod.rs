@@ -5,6 +5,7 @@ mod contents;
 mod checks;
 
 mod fixtures;
+mod migration;
 
 pub use checks::{check_described_as, check_whole};
 pub use contents::PARTITIONS;

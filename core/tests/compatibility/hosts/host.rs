@@ -34,6 +34,7 @@ pub trait Host: Feed + Sized {
     /// Commits each edit to the table that its metadata names.
     fn write(&self, edits: &[Edit<'_>]);
 
+    /// Creates the table with the id that format 1 gave it.
     fn create_table(&self, table: Table);
 
     fn drop_table(&self, table: Table);

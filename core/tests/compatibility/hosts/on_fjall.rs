@@ -10,6 +10,7 @@ use crate::feeds::{Feed, Rows};
 
 pub struct OnFjall {
     pub feed: FjallFeed,
+    pub database: Database,
     folder: TempDir,
 }
 
@@ -35,8 +36,13 @@ impl OnFjall {
     }
 
     pub fn open(folder: TempDir, config: Config) -> Self {
-        let feed = FjallFeed::attach(Self::database(&folder), Self::options(config)).unwrap();
-        Self { feed, folder }
+        let database = Self::database(&folder);
+        let feed = FjallFeed::attach(database.clone(), Self::options(config)).unwrap();
+        Self {
+            feed,
+            database,
+            folder,
+        }
     }
 
     pub fn close(self) -> TempDir {
@@ -59,7 +65,7 @@ impl Host for OnFjall {
     /// The host flushes first, so that some rows are in fjall's tables, and later ones in its
     /// journal.
     fn reopen(self, config: Config) -> Self {
-        let db = self.feed.database();
+        let db = &self.database;
         for name in db.list_keyspace_names() {
             Self::keyspace(db, &name)
                 .rotate_memtable_and_wait()
@@ -78,7 +84,7 @@ impl Host for OnFjall {
     }
 
     fn create_table(&self, (name, id): Table) {
-        assert_eq!(self.feed.create_table(name).unwrap(), id);
+        self.engine().create_collection(id, name).unwrap();
     }
 
     fn drop_table(&self, (name, _): Table) {
@@ -87,8 +93,8 @@ impl Host for OnFjall {
 
     /// No keyspace holds the empty key, so the feed has that row.
     fn rows(&self, (name, _): Table) -> Rows {
-        let mut rows = Self::plain_rows(self.feed.database(), name);
-        let meta = Self::keyspace(self.feed.database(), "seqfeed.meta");
+        let mut rows = Self::plain_rows(&self.database, name);
+        let meta = Self::keyspace(&self.database, "seqfeed.meta");
         let empty = meta.get(format!("empty-key:{name}")).unwrap();
         rows.extend(empty.map(|value| (Vec::new(), value.to_vec())));
         rows

@@ -1,6 +1,6 @@
 //! A host on the redb adapter.
 
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{Database, ReadableTable, TableDefinition};
 use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{Config, Edit, Engine};
 use tempfile::TempDir;
@@ -64,7 +64,7 @@ impl Host for OnRedb {
     }
 
     fn create_table(&self, (name, id): Table) {
-        assert_eq!(self.feed.create_table(definition(name)).unwrap(), id);
+        self.engine().create_collection(id, name).unwrap();
     }
 
     fn drop_table(&self, (name, _): Table) {

@@ -1,12 +1,10 @@
 //! Looking up the seqno and metadata of a row.
 
-use redb::{Database, ReadableDatabase};
-use seqfeed::stores::redb::RedbFeed;
-use seqfeed::{Edit, Metadata, Seqno};
+use seqfeed::{Edit, Metadata};
 
 use crate::support::*;
 
-fn write(feed: &RedbFeed, table: Definition, edits: &[(Edit<'_>, u64)]) {
+fn write(feed: &Attached, table: Definition, edits: &[(Edit<'_>, u64)]) {
     let txn = feed.begin_write().unwrap();
     for &(edit, cas) in edits {
         let mut metadata = Metadata::default();
@@ -18,15 +16,13 @@ fn write(feed: &RedbFeed, table: Definition, edits: &[(Edit<'_>, u64)]) {
 }
 
 #[test]
-fn it_is_that_of_the_newest_version_before_and_after_a_fold() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let database = Database::create(file.path()).unwrap();
-    let feed = RedbFeed::attach(database, options(1).table(ORDERS)).unwrap();
+fn it_is_that_of_the_newest_version_before_and_after_a_flush() {
+    let feed = fresh(options(1).table(ORDERS));
     let orders = feed.collection("orders").unwrap();
     assert_eq!(feed.table_name(orders).as_deref(), Some("orders"));
-    let fold = || feed.engine().purge(0, Seqno::ZERO).unwrap();
+    let flush = || feed.compact().unwrap();
     let look = || {
-        let txn = feed.database().begin_read().unwrap();
+        let txn = read_point(&feed);
         [(0, "a"), (0, "b"), (0, "c"), (orders, "a")].map(|(collection, key)| {
             let found = feed.metadata(&txn, collection, key.as_bytes()).unwrap();
             found.map(|(seqno, metadata)| (seqno.0, metadata.cas))
@@ -39,12 +35,39 @@ fn it_is_that_of_the_newest_version_before_and_after_a_fold() {
     write(&feed, ORDERS, &[(a, 40)]);
     let first = [Some((4, 30)), Some((3, 20)), None, Some((5, 40))];
     assert_eq!(look(), first);
-    fold();
+    flush();
     assert_eq!(look(), first);
 
     write(&feed, USERS, &[(Edit::delete(b"a"), 50), (b, 60)]);
     let second = [None, Some((7, 60)), None, Some((5, 40))];
     assert_eq!(look(), second);
-    fold();
+    flush();
     assert_eq!(look(), second);
+}
+
+/// A flush sorts keys by their first bytes, padded with zeros.
+#[test]
+fn a_flush_keeps_keys_apart_that_start_alike() {
+    let feed = fresh(options(1));
+    let keys = [
+        "customers/europe/b",
+        "customers/europe/a",
+        "customers/europe/",
+        "k\0",
+        "k",
+    ];
+    for value in [b"old", b"new"] {
+        let rows = Rows::from(keys.map(|key| (key.into(), value.to_vec())));
+        put(&feed, &rows, seqfeed::Durability::Synced);
+    }
+    feed.compact().unwrap();
+    let snapshot = read_point(&feed);
+    let seqnos = keys.map(|key| {
+        feed.metadata(&snapshot, 0, key.as_bytes())
+            .unwrap()
+            .unwrap()
+            .0
+            .0
+    });
+    assert_eq!(seqnos, [8, 7, 6, 10, 9]);
 }

@@ -1,21 +1,20 @@
 //! Synchronous writes, which the engine itself commits to the file.
 
 use seqfeed::Durability::Synced;
-use seqfeed::stores::redb::{RedbFeed, TableError, WriteError};
 use seqfeed::{
     CollectionError, DurabilityLevel, Edit, Metadata, Op, Request, Requirement, Role, Seqno,
     StageError, SyncWrite, Topology, partition_of,
 };
 
-use crate::disk::Disk;
+use crate::support::adapter::{TableError, WriteError};
 use crate::support::*;
 
-fn set_nodes(feed: &RedbFeed, nodes: &[&str]) {
+fn set_nodes(feed: &Attached, nodes: &[&str]) {
     let topology = Topology::new(nodes.iter().copied()).unwrap();
     feed.engine().set_topology(0, topology).unwrap();
 }
 
-fn prepare(feed: &RedbFeed, collection: u32, edit: Edit<'_>) -> SyncWrite {
+fn prepare(feed: &Attached, collection: u32, edit: Edit<'_>) -> SyncWrite {
     let mut metadata = Metadata::default();
     metadata.collection = collection;
     let requirement = Requirement::new(DurabilityLevel::PersistOnMajority, None);
@@ -25,46 +24,56 @@ fn prepare(feed: &RedbFeed, collection: u32, edit: Edit<'_>) -> SyncWrite {
 
 #[test]
 fn a_commit_goes_to_the_partition_given_whatever_the_hash_of_its_key() {
-    let disk = Disk::default();
-    let feed = RedbFeed::attach(disk.open(), options(2).table(ORDERS)).unwrap();
+    let place = Place::default();
+    let feed = Attached::attach(place.open(), options(2).table(ORDERS)).unwrap();
     set_nodes(&feed, &["a"]);
     let key = (0..).map(key).find(|key| partition_of(key, 2) == 1);
     let (key, value) = (key.unwrap(), vec![7; 5000]);
-    let seqno = committed(prepare(&feed, 8, Edit::put(&key, &value)));
+    let seqno = committed(prepare(
+        &feed,
+        id_of(&feed, ORDERS),
+        Edit::put(&key, &value),
+    ));
     feed.close().unwrap();
 
-    let feed = RedbFeed::attach(disk.open(), options(2).verify(true)).unwrap();
+    let feed = Attached::attach(place.open(), options(2).verify(true)).unwrap();
     let seen = read_all(&feed);
     assert_eq!(
         (seen.len(), seen[0].partition, seen[0].seqno),
         (1, 0, seqno)
     );
-    assert_eq!(applied(&seen, 8), Rows::from([(key, value)]));
-    assert_eq!(plain_rows(feed.database(), ORDERS), applied(&seen, 8));
+    assert_eq!(
+        applied(&seen, id_of(&feed, ORDERS)),
+        Rows::from([(key, value)])
+    );
+    assert_eq!(
+        plain_rows(feed.database(), ORDERS),
+        applied(&seen, id_of(&feed, ORDERS))
+    );
 }
 
 #[test]
 fn a_key_that_never_existed_gets_a_tombstone() {
-    let disk = Disk::default();
-    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    let place = Place::default();
+    let feed = Attached::attach(place.open(), options(1)).unwrap();
     set_nodes(&feed, &["a"]);
     committed(prepare(&feed, 0, Edit::delete(b"never")));
     feed.close().unwrap();
 
-    let seen = read_all(&RedbFeed::attach(disk.open(), options(1).verify(true)).unwrap());
+    let seen = read_all(&Attached::attach(place.open(), options(1).verify(true)).unwrap());
     assert_eq!((seen[0].op, &*seen[0].key), (Op::Delete, &b"never"[..]));
 }
 
 #[test]
 fn a_prepare_stays_open_across_a_reopen_and_a_crash() {
-    let disk = Disk::default();
-    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    let place = Place::default();
+    let feed = Attached::attach(place.open(), options(1)).unwrap();
     set_nodes(&feed, &["a", "b"]);
     let prepared = prepare(&feed, 0, Edit::put(b"key", b"value")).prepared_seqno();
     feed.close().unwrap();
-    let _reopened = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    let feed = Attached::attach(place.open(), options(1)).unwrap();
 
-    let feed = RedbFeed::attach(disk.after_crash().open(), options(1).verify(true)).unwrap();
+    let feed = Attached::attach(crash(feed, &place), options(1).verify(true)).unwrap();
     let info = feed.engine().partition(0).unwrap().info();
     assert!(info.unconfirmed);
     assert_eq!((info.open_prepares, info.high_seqno), (1, prepared));
@@ -80,35 +89,36 @@ fn a_prepare_stays_open_across_a_reopen_and_a_crash() {
 
 #[test]
 fn a_key_with_a_prepare_takes_no_write_whether_or_not_it_exists() {
-    let feed = RedbFeed::attach(Disk::default().open(), options(1).table(ORDERS)).unwrap();
+    let feed = fresh(options(1).table(ORDERS));
     put_in(&feed, ORDERS, &numbered([0], b"old"), Synced);
     set_nodes(&feed, &["a", "b"]);
-    let _open = [0, 1].map(|number| prepare(&feed, 8, Edit::put(&key(number), b"new")));
+    let _open =
+        [0, 1].map(|number| prepare(&feed, id_of(&feed, ORDERS), Edit::put(&key(number), b"new")));
 
     let txn = feed.begin_write().unwrap();
-    let mut orders = txn.open_table(ORDERS).unwrap();
-    orders.insert(&key(2), b"old").unwrap();
-    for key in [0, 1].map(key) {
-        for refused in [orders.insert(&key, b"").err(), orders.remove(&key).err()] {
-            assert!(matches!(
-                refused,
-                Some(WriteError::Stage(StageError::SyncWriteInProgress))
-            ));
+    {
+        let mut orders = txn.open_table(ORDERS).unwrap();
+        orders.insert(&key(2), b"old").unwrap();
+        for key in [0, 1].map(key) {
+            for refused in [orders.insert(&key, b"").err(), orders.remove(&key).err()] {
+                assert!(matches!(
+                    refused,
+                    Some(WriteError::Stage(StageError::SyncWriteInProgress))
+                ));
+            }
         }
+        assert_eq!(orders.remove(&key(3)).unwrap(), None);
+        assert_eq!(
+            txn.open_table(USERS).unwrap().remove(&key(1)).unwrap(),
+            None
+        );
     }
-    assert_eq!(orders.remove(&key(3)).unwrap(), None);
-    assert_eq!(
-        txn.open_table(USERS).unwrap().remove(&key(1)).unwrap(),
-        None
-    );
-    drop(orders);
     txn.commit().unwrap();
 
     assert!(matches!(
         feed.drop_table(ORDERS),
         Err(TableError::Collection(
-            CollectionError::SyncWriteInProgress(8)
-        ))
+            CollectionError::SyncWriteInProgress(id))) if id == id_of(&feed, ORDERS)
     ));
     assert_eq!(
         plain_rows(feed.database(), ORDERS),
@@ -118,7 +128,7 @@ fn a_key_with_a_prepare_takes_no_write_whether_or_not_it_exists() {
 
 #[test]
 fn deleting_a_partition_removes_its_prepares() {
-    let feed = RedbFeed::attach(Disk::default().open(), options(1)).unwrap();
+    let feed = fresh(options(1));
     set_nodes(&feed, &["a", "b"]);
     let _open = prepare(&feed, 0, Edit::put(b"key", b"value"));
     feed.engine().delete_partition(0).unwrap();
@@ -127,15 +137,20 @@ fn deleting_a_partition_removes_its_prepares() {
 }
 
 #[test]
-fn an_unannounced_collection_has_a_table_named_after_its_id_until_it_is_announced() {
-    let feed = RedbFeed::attach(Disk::default().open(), options(1)).unwrap();
-    let (stand_in, rows) = (Definition::new("collection-30"), numbered([0], b"value"));
+fn a_prepare_in_an_unannounced_collection_is_refused_and_changes_nothing() {
+    let feed = fresh(options(1));
     set_nodes(&feed, &["a"]);
-    committed(prepare(&feed, 30, Edit::put(&key(0), b"value")));
-    assert_eq!(plain_rows(feed.database(), stand_in), rows);
-
-    feed.engine().create_collection(30, "notes").unwrap();
-    assert_eq!(plain_rows(feed.database(), NOTES), rows);
-    assert!(!has_table(feed.database(), stand_in));
-    assert_eq!(feed.collection("notes"), Some(30));
+    let mut metadata = Metadata::default();
+    metadata.collection = 30;
+    let edit = Edit::put(b"key", b"value").with_metadata(metadata);
+    assert!(
+        feed.engine()
+            .prepare(0, edit, DurabilityLevel::Majority)
+            .is_err()
+    );
+    assert!(!has_table(feed.database(), table("collection-30")));
+    assert_eq!(
+        committed(prepare(&feed, 0, Edit::put(b"key", b"value"))),
+        Seqno(2)
+    );
 }
