@@ -4,8 +4,8 @@
 use super::status::{CallError, seqfeed_status, seqfeed_status::*};
 use crate::store_api::with_causes;
 use crate::{
-    AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, StoreError,
-    SubscribeError, Unavailable, UnknownPartition,
+    AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, SubscribeError,
+    Unavailable, UnknownPartition,
 };
 
 impl CallError {

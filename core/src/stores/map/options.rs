@@ -15,6 +15,7 @@ pub struct FeedOptions<A> {
     pub(crate) tables: Vec<String>,
     pub(super) verify: bool,
     pub(super) history: HistoryOptions,
+    #[cfg_attr(not(feature = "redb"), allow(dead_code))]
     pub(crate) adapter: A,
 }
 

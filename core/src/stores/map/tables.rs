@@ -52,7 +52,10 @@ fn check_active(partition: &Partition) -> Result<(), Unavailable> {
 fn is_premature(error: &TableError) -> bool {
     matches!(
         error,
-        TableError::NotActive { .. } | TableError::Write(WriteError::Unannounced(_))
+        TableError::NotActive { .. }
+            | TableError::Write(
+                WriteError::Unannounced(_) | WriteError::Stage(StageError::UnknownCollection(_))
+            )
     ) || is_key_locked(error)
 }
 
@@ -127,7 +130,7 @@ impl TableChanges<'_> {
             let _ = self.adopt_all(|_| Ok(()));
             // The caller may commit nothing, and subscribers get the rows only after a sync.
             if let Err(cause) = self.store.committer.syncs.sync(self.history()) {
-                tracing::warn!(%cause, "adopted rows could not be synced");
+                tracing::warn!(?cause, "adopted rows could not be synced");
             }
         }
     }

@@ -111,7 +111,10 @@ impl Verifier {
                                     .then_some((table.collection, difference.key)),
                             );
                         }
-                        WriteError::Unavailable(_) => self.awaits_role = true,
+                        WriteError::Unavailable(_)
+                        | WriteError::Stage(StageError::UnknownCollection(_)) => {
+                            self.awaits_role = true
+                        }
                         error => return Err(error.into()),
                     }
                     Ok(())
