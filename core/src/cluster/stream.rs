@@ -84,6 +84,17 @@ pub(crate) fn roll_back(
     Ok(kept)
 }
 
+/// Checks that `replica` may give up some or all of its keys, to fetch them again from a source that
+/// has accepted its stream. It is not whole until it has got as far again.
+pub(crate) fn refetch(replica: &mut Report, source: Option<&Report>) -> Result<(), RoleError> {
+    match source {
+        Some(source) => check_source(replica, source)?,
+        None => require(!replica.state.is_sealed(), RoleError::StaleSource)?,
+    }
+    mark_incomplete_until(replica, replica.known_high());
+    Ok(())
+}
+
 /// Marks `replica` as not whole until it reaches `seqno`. The store may rewind further than it is
 /// asked to, and even empty the partition.
 pub(crate) fn mark_incomplete_until(replica: &mut Report, seqno: Seqno) {

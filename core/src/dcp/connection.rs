@@ -25,6 +25,9 @@ pub(super) const MAX_UNSENT_BYTES: usize = 40 << 20;
 pub(super) const REPORTS_CONTROL: &str = "seqfeed_reports";
 /// Promises that the consumer is never silent for this many seconds.
 pub(super) const HEARTBEAT_CONTROL: &str = "seqfeed_heartbeat";
+/// Names the consumer's default collection. A producer whose own has another name refuses it with
+/// `KEY_EEXISTS`, and that name as the value.
+pub(super) const DEFAULT_COLLECTION_CONTROL: &str = "seqfeed_default_collection";
 const MAX_EVENTS: usize = 16_384;
 
 /// Returns how long a peer may be silent. Without noops there is no limit.
@@ -138,7 +141,20 @@ impl<E> ConnectionState<E> {
         let mut response = DcpResponse::empty(opcode, status, opaque);
         response.body = body;
         let encoded = response.encode(&mut self.unsent);
-        debug_assert!(encoded.is_ok(), "our replies are small");
+        debug_assert!(encoded.is_ok(), "our replies fit in a frame");
+    }
+
+    pub(super) fn reply_with_text(
+        &mut self,
+        opcode: Opcode,
+        status: Status,
+        opaque: u32,
+        text: &str,
+    ) {
+        let (value, base) = (text.as_bytes(), Frame::response(opcode, status, opaque));
+        if (Frame { value, ..base }).encode(&mut self.unsent).is_err() {
+            self.reply(opcode, status, opaque);
+        }
     }
 
     /// Queues a request that has no document key.
@@ -150,7 +166,7 @@ impl<E> ConnectionState<E> {
             body,
         }
         .encode(false, &mut self.unsent);
-        debug_assert!(encoded.is_ok(), "these requests are small");
+        debug_assert!(encoded.is_ok(), "these requests fit in a frame");
     }
 
     pub(super) fn send_report(

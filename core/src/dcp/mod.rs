@@ -62,6 +62,7 @@ mod features;
 
 mod all_seqnos;
 mod node_name;
+mod repair_codec;
 
 mod connection;
 

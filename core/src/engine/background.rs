@@ -148,6 +148,9 @@ impl Stepper<'_> {
                     keys = keys.len(),
                     "a replica's rows differ from its history"
                 );
+                if internals.table.check(partition).is_ok() {
+                    internals.table.replication(partition).add_stale_keys(keys);
+                }
                 true
             }
             Err(cause) => {

@@ -163,6 +163,16 @@ impl EngineRecords {
         }
     }
 
+    /// Returns a copy with no open prepare, whose deltas remove them all.
+    pub(crate) fn without_prepares(&self) -> Self {
+        Self {
+            progress: self.progress,
+            manifest: self.manifest.clone(),
+            deltas: self.prepares().cloned().map(RecordDelta::Removed).collect(),
+            ..Self::default()
+        }
+    }
+
     /// Returns the deltas since the last call, in order.
     pub(crate) fn take_deltas(&mut self) -> Vec<RecordDelta> {
         std::mem::take(&mut self.deltas)

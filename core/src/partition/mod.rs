@@ -28,6 +28,7 @@ mod listeners;
 mod names;
 mod prepares;
 mod reload;
+pub(crate) mod repair;
 pub(crate) mod replica;
 mod replication;
 mod report;

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::engine_write::{EngineWrite, PendingUpdate};
 use super::error::AdminError;
 use super::reload::{self, Continuity};
+use super::repair::{self, CheckedRepair, RepairRequest, RepairStep, UNKNOWN_END};
 use super::roles::{self, ConsumerAction, StateChange};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
@@ -32,10 +33,12 @@ pub(crate) struct ReplicaCommand {
 pub(crate) enum ReplicaAction {
     /// Starts a generation.
     Begin,
-    /// Rolls back to `bound` or lower, because the source has another history.
+    /// Rolls back to `bound` or lower, unless it returns a request for the source to answer first.
     RollBack {
         bound: Seqno,
+        cause: RollbackCause,
         source: Option<Box<Report>>,
+        repair: RepairStep,
     },
     /// Rolls back to `bound` or lower, to fetch a prepare that the replica has missed. The replica
     /// is not whole until it has replicated up to `previous_high` again.
@@ -62,6 +65,14 @@ pub(crate) enum ReplicaAction {
     Confirm,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RollbackCause {
+    /// The source has another history.
+    Diverged,
+    /// The store has reported rows that are not as the source sent them.
+    StaleKeys,
+}
+
 /// What a consumer needs to request a replica's stream.
 #[derive(Debug)]
 pub(crate) struct ResumePoint {
@@ -69,6 +80,9 @@ pub(crate) struct ResumePoint {
     pub(crate) reader_state: ReaderState,
     pub(crate) engine_records: EngineRecords,
     pub(crate) report: Report,
+    pub(crate) default_collection_name: Option<String>,
+    /// The replica has not rolled back yet, and needs the source's reply to this.
+    pub(crate) repair: Option<RepairRequest>,
 }
 
 #[derive(Clone, Debug)]
@@ -180,8 +194,8 @@ fn begin_command<'a>(
     write: &mut EngineWrite<'a>,
     command: ReplicaCommand,
 ) -> Result<RemainingWork<'a>, CommandFailure> {
-    use CommandFailure::{Refused, Stale};
-    let (table, store, partition) = (write.table, write.store, command.partition);
+    use CommandFailure::Stale;
+    let (table, partition) = (write.table, command.partition);
     let epoch = table.open_epoch(partition).map_err(|_| Stale)?;
     let is_current = write.write_state(partition).generation == command.generation
         || matches!(command.action, ReplicaAction::Begin);
@@ -192,16 +206,23 @@ fn begin_command<'a>(
         return Err(Stale);
     }
     Ok(match command.action {
-        ReplicaAction::Begin => save(step::start_following, AfterSave::Resume),
-        ReplicaAction::RollBack { bound, source } => {
-            let mut copy = Report::read(table, partition);
-            let kept = stream::roll_back(&mut copy, source.as_deref(), bound).map_err(Refused)?;
-            let records = &write.write_state(partition).engine_records;
-            (table
-                .discard_handler
-                .call(store, partition, &copy, records, kept))
-            .map_err(Refused)?;
-            RemainingWork::Done(Some(rewind(write, partition, copy, bound)?))
+        ReplicaAction::Begin => {
+            let partial = write.write_state(partition).engine_records.progress.partial;
+            // Nothing shows which history could finish an interrupted repair.
+            if partial.is_some_and(|(_, end)| end == UNKNOWN_END) {
+                let copy = Report::read(table, partition);
+                rewind(write, partition, copy, Seqno::ZERO, None)?;
+            }
+            save(step::start_following, AfterSave::Resume)
+        }
+        ReplicaAction::RollBack {
+            bound,
+            cause,
+            source,
+            repair,
+        } => {
+            let resume = roll_back(write, partition, (bound, cause), source.as_deref(), repair)?;
+            RemainingWork::Done(Some(resume))
         }
         ReplicaAction::Refetch {
             bound,
@@ -209,7 +230,7 @@ fn begin_command<'a>(
         } => {
             let mut copy = Report::read(table, partition);
             stream::mark_incomplete_until(&mut copy, previous_high);
-            RemainingWork::Done(Some(rewind(write, partition, copy, bound)?))
+            RemainingWork::Done(Some(rewind(write, partition, copy, bound, None)?))
         }
         ReplicaAction::Adopt(accepted) => {
             let source = accepted.source.as_ref();
@@ -293,6 +314,7 @@ fn after_save(
 
 fn start_generation(write: &mut EngineWrite<'_>, partition: PartitionId) -> Box<ResumePoint> {
     let report = Report::read(write.table, partition);
+    let name = call_host(|| Ok(write.store.default_collection_name()));
     let write_state = write.write_state(partition);
     write_state.generation += 1;
     let (progress, high) = (write_state.engine_records.progress, report.high);
@@ -310,36 +332,108 @@ fn start_generation(write: &mut EngineWrite<'_>, partition: PartitionId) -> Box<
         reader_state,
         engine_records: write_state.engine_records.clone(),
         report,
+        default_collection_name: name.unwrap_or_default(),
+        repair: None,
     })
 }
 
-/// Rewinds the replica's store to `bound` or lower. The state in `copy` is saved with it, and
-/// records how far the replica must replicate before it is whole again.
+/// Checks a rollback, and then either lists the keys to fetch for a repair, or carries it out.
+fn roll_back(
+    write: &mut EngineWrite<'_>,
+    partition: PartitionId,
+    (bound, cause): (Seqno, RollbackCause),
+    source: Option<&Report>,
+    step: RepairStep,
+) -> Result<Box<ResumePoint>, CommandFailure> {
+    use CommandFailure::Refused;
+    let (table, store) = (write.table, write.store);
+    let mut copy = Report::read(table, partition);
+    let kept = match cause {
+        RollbackCause::Diverged => stream::roll_back(&mut copy, source, bound),
+        RollbackCause::StaleKeys => stream::refetch(&mut copy, source).map(|()| Seqno::MAX),
+    };
+    let kept = kept.map_err(Refused)?;
+    // The keys are listed again for the write, since a purge or the store's checks may have run.
+    let request = source
+        .filter(|_| !matches!(step, RepairStep::Skip))
+        .and_then(|source| repair::plan(write, partition, (&copy, source), bound));
+    let checked = match (&step, request) {
+        (RepairStep::Plan, Some(request)) => {
+            let mut resume = start_generation(write, partition);
+            resume.repair = Some(request);
+            return Ok(resume);
+        }
+        (RepairStep::Write(reply, asked), Some(request)) if request.keys == *asked => {
+            CheckedRepair::new(write, partition, request, reply)
+        }
+        _ => None,
+    };
+    if cause == RollbackCause::Diverged {
+        let records = &write.write_state(partition).engine_records;
+        (table
+            .discard_handler
+            .call(store, partition, &copy, records, kept))
+        .map_err(Refused)?;
+    }
+    let mut resume = rewind(write, partition, copy, bound, checked.as_ref())?;
+    if let (RepairStep::Write(reply, _), Some(source)) = (&step, source)
+        && resume.reader_state.snapshot_end == UNKNOWN_END
+    {
+        resume.reader_state.snapshot_end = reply.high;
+        resume.reader_state.uuid = source.state.failover.oldest_uuid_with(reply.high);
+    }
+    Ok(resume)
+}
+
+/// Takes the replica's store back to `bound` with `repair`, or else rewinds it to there or lower.
+/// The state in `copy` is saved with it, and records how far the replica must replicate before it is
+/// whole again.
 fn rewind(
     write: &mut EngineWrite<'_>,
     partition: PartitionId,
     copy: Report,
     bound: Seqno,
+    repair: Option<&CheckedRepair<'_>>,
 ) -> Result<Box<ResumePoint>, AdminError> {
-    if !copy.is_partial && copy.high <= bound {
+    let (table, store) = (write.table, write.store);
+    let stale_keys = table.replication(partition).stale_keys();
+    if !copy.is_partial && copy.high <= bound && stale_keys.is_empty() {
         return Ok(start_generation(write, partition));
     }
     tracing::warn!(partition, bound = bound.0, "a replica is rolling back");
-    let (table, store) = (write.table, write.store);
+    // No earlier point is known to be free of the stale rows.
+    let bound = Some(bound).filter(|_| stale_keys.is_empty());
+    let bound = bound.unwrap_or_default();
     let lease = reload::suspend(table, partition)?;
     // The state is saved first: after the rewind, nothing else shows that the store ever had more.
     let saved = SavedState::Present(copy.state, copy.membership);
+    let mut repaired = None;
     let mut stored = reload::save(store, partition, &saved)
-        .and_then(|()| call_host(|| write.writer.rewind(partition, bound)))
+        .and_then(|()| match repair {
+            Some(repair) if repair.write(write)? => {
+                repaired = Some(repair);
+                Ok(())
+            }
+            _ => call_host(|| write.writer.rewind(partition, bound))
+                .and_then(|()| repair::remove_rows(write, partition, &stale_keys)),
+        })
         .and_then(|()| reload::load(table, store, partition, saved, Continuity::Unbroken));
-    if let Ok(Some(left)) = &stored
-        && (left.high > bound || left.high != left.consistent_high())
-    {
-        let high = left.high;
-        let fault = format!("a rewind to {bound} left seqno {high}, or part of a snapshot");
-        stored = Err(StoreError::BrokeContract(fault));
+    if let Ok(Some(left)) = &stored {
+        let (high, consistent_high) = (left.high, left.consistent_high());
+        let fault = match repaired {
+            Some(repair) => (!repair.has_left(high, consistent_high))
+                .then(|| format!("a repair left seqno {high}, or did not store its records")),
+            None => (high > bound || high != consistent_high)
+                .then(|| format!("a rewind to {bound} left seqno {high}, or part of a snapshot")),
+        };
+        if let Some(fault) = fault {
+            stored = Err(StoreError::BrokeContract(fault));
+        }
     }
     write.write_state(partition).rewinding = stored.is_ok();
     reload::finish(table, &mut write.write_states, lease, stored)?;
+    // The store may have reported more keys meanwhile.
+    let is_mended = |key: &_| repaired.map_or(bound == Seqno::ZERO, |repair| repair.has_key(key));
+    (table.replication(partition).lock().stale_keys).retain(|key| !is_mended(key));
     Ok(start_generation(write, partition))
 }

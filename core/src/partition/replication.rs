@@ -6,12 +6,13 @@
 
 use super::engine_write::WriteState;
 use super::epoch::{Epoch, EpochStatus};
+use super::repair::RepairKeys;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Membership, ReplicaStream, Role, SourceStream};
 use crate::durability::Quorum;
 use crate::ready::ReadySet;
-use crate::store_api::StoreError;
+use crate::store_api::{MAX_REPAIRED_KEYS, StoreError};
 use crate::sync::{Arc, Mutex, MutexGuard};
 
 #[derive(Debug, Default)]
@@ -32,6 +33,9 @@ pub(super) struct ReplicationState {
     pub(super) unsynced: bool,
     /// The host has reported that a sync failed, so the partition must end up fenced.
     pub(super) failed_sync: Option<StoreError>,
+    /// The keys whose rows the store has found to differ from what the source sent. One more than a
+    /// repair can take stands for any greater number.
+    pub(super) stale_keys: RepairKeys,
 }
 
 impl ReplicationState {
@@ -83,6 +87,26 @@ impl<'a> ReplicationHandle<'a> {
 
     pub(crate) fn has_topology(self) -> bool {
         self.lock().quorum.topology().is_some()
+    }
+
+    /// Has the replica fetch `keys` again before its next stream, and ends the one that it has.
+    pub(crate) fn add_stale_keys(self, keys: Vec<(u32, Vec<u8>)>) {
+        let mut state = self.lock();
+        for key in keys {
+            if state.stale_keys.len() <= MAX_REPAIRED_KEYS {
+                state.stale_keys.insert(key);
+            }
+        }
+        drop(state);
+        self.notify_consumer();
+    }
+
+    pub(crate) fn has_stale_keys(self) -> bool {
+        !self.lock().stale_keys.is_empty()
+    }
+
+    pub(super) fn stale_keys(self) -> RepairKeys {
+        self.lock().stale_keys.clone()
     }
 
     /// Asks the writer thread to sync the store, and to raise the partition's durable watermark.

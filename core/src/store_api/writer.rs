@@ -27,6 +27,11 @@ pub trait Writer {
     /// An error fences the partition.
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError>;
 
+    /// Whether the store has a [`repair`](Self::repair). If not, the engine fetches nothing for one.
+    fn can_repair(&self) -> bool {
+        false
+    }
+
     /// Undoes a small divergence, in place of a [`rewind`](Self::rewind). In one atomic write:
     ///
     /// 1. Forget each of `keys`, in its collection: its row, and its change or tombstone. There are at
@@ -36,7 +41,7 @@ pub trait Writer {
     /// 3. Set the records and the high seqno, which may fall. The purge seqno stays as it is.
     ///
     /// `update` changes no collection. Return false, with nothing changed, to have the engine
-    /// rewind instead. By default it always does.
+    /// rewind instead. It calls this only if the store [can repair](Self::can_repair).
     ///
     /// # Errors
     ///

@@ -95,6 +95,19 @@ impl Stream {
         stream
     }
 
+    /// Starts from zero with a backfill, even if the log has every change.
+    pub(crate) fn from_store(
+        shared: &SubscriptionState,
+        partition: PartitionId,
+        options: StreamOptions,
+    ) -> Self {
+        let mut stream = Self::new(shared, Position::start(partition), options);
+        if matches!(stream.phase, StreamPhase::Memory(_)) && stream.joined_at > Seqno::ZERO {
+            stream.phase = StreamPhase::Backfill(BackfillState::default());
+        }
+        stream
+    }
+
     pub(crate) fn partition(&self) -> PartitionId {
         self.position.partition()
     }

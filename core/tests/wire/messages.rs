@@ -216,6 +216,7 @@ impl RequestData {
                 name,
                 setting: &self.value,
             }),
+            Body::Repair(&self.value),
             Body::Report {
                 address: name,
                 report: &self.value,

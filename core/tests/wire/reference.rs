@@ -124,7 +124,7 @@ fn request_fields(body: Body<'_>) -> Value {
         Body::SeqnoAdvanced(seqno) => json!({ "by_seqno": seqno.0 }),
         Body::OsoStart => json!({ "flags": 1 }),
         Body::OsoEnd => json!({ "flags": 2 }),
-        Body::Report { .. } => panic!("stock DCP has no report"),
+        Body::Report { .. } | Body::Repair(_) => panic!("stock DCP has no such request"),
     }
 }
 
@@ -176,6 +176,7 @@ fn change_fields(change: ManifestChange<'_>) -> Value {
 
 fn response_fields(body: ResponseBody<'_>) -> Value {
     match body {
+        ResponseBody::Repair(_) => panic!("stock DCP has no repair"),
         ResponseBody::Empty => json!({}),
         ResponseBody::StreamOpaque(opaque) => json!({ "stream_opaque": opaque }),
         ResponseBody::Rollback(seqno) => json!({ "rollback_seqno": seqno.0 }),

@@ -76,6 +76,7 @@ fn setup() -> Vec<(Raw, Body<'static>)> {
                 setting: b"b",
             }),
         ),
+        (raw(0xe8, "").value("a"), Body::Repair(b"a")),
         (
             raw(0xe9, "").key("a").value("b"),
             Body::Report {
@@ -331,6 +332,10 @@ pub fn responses() -> Vec<(Raw, ResponseBody<'static>)> {
         (
             raw(0x48, "").status(0),
             ResponseBody::AllSeqnos(SEQNOS[..0].into()),
+        ),
+        (
+            raw(0xe8, "").status(0).value("a"),
+            ResponseBody::Repair(b"a"),
         ),
         (raw(0xee, "").status(0xffff), ResponseBody::Empty),
     ]

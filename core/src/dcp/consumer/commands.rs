@@ -172,7 +172,8 @@ impl Consumer {
                 self.connection
                     .reply(Opcode::ADD_STREAM, status, controller)
             }
-            Completion::RolledBack(bound) if result.is_ok() => {
+            Completion::RolledBack(bound) if matches!(&result, Ok(Some(resume)) if resume.repair.is_none()) =>
+            {
                 self.connection
                     .emit(ConsumerEvent::RollingBack { partition, bound });
             }

@@ -15,7 +15,8 @@ pub enum ConsumerEvent {
         /// The partition.
         partition: PartitionId,
     },
-    /// The replica had changes that the producer lacks. It has rolled back, and requests again.
+    /// The replica had changes that the producer lacks, or stale rows. It has rolled back, and
+    /// requests again.
     #[non_exhaustive]
     RollingBack {
         /// The partition.
@@ -70,6 +71,24 @@ pub enum StreamFailure {
     /// Following this source would put writes at risk, so the replica keeps what it has.
     #[error(transparent)]
     Guard(RoleError),
+    /// The two ends keep [collection 0](crate::Store::default_collection_name) in tables of different
+    /// names, so the source's rows would land in the wrong table. The replica keeps what it has.
+    #[error(
+        "the source's first table is {theirs:?}, and this replica's is {ours:?}; \
+         attach the same table first on both"
+    )]
+    #[non_exhaustive]
+    OtherDefaultCollection {
+        /// The replica's name for it.
+        ours: String,
+        /// The source's name for it.
+        theirs: String,
+    },
+    /// The store has found rows that are not as the source sent them. The next stream fetches them.
+    #[error(
+        "some of the replica's rows differ from its history; add the stream again to fetch them"
+    )]
+    StaleRows,
     /// The consumer had to refuse one of the producer's messages.
     #[error("{opcode:?} from the producer was refused with {status:?}")]
     #[non_exhaustive]

@@ -11,6 +11,8 @@
 //! 6. Once the store has them, `commands` releases their credit, which is their size in the window.
 //!    `poll_transmit` then sends the buffer acks and seqno acks, and the host reads any `event`.
 //!
+//! If the producer answers a request with a rollback, `repair` first fetches the keys that differ.
+//!
 //! After a stream has refused a message, it applies nothing more, so a replica never has a gap.
 
 mod commands;
@@ -19,6 +21,7 @@ mod entries;
 mod event;
 mod flow_control;
 mod messages;
+mod repair;
 mod reports;
 mod setup;
 mod snapshot_buffer;
@@ -64,6 +67,10 @@ pub struct Consumer {
     v7_statuses: bool,
     /// Whether the producer is seqfeed's, so that the two ends exchange reports.
     has_reports: bool,
+    /// The name of the replica's default collection, once the producer has been sent it.
+    default_collection: Option<String>,
+    /// The name of the producer's default collection, if it is not that of the replica's.
+    other_default_collection: Option<String>,
     last_heartbeat: Option<Instant>,
     last_opaque: u32,
     /// Indexed by partition.
@@ -112,6 +119,8 @@ impl Consumer {
             unanswered: Vec::new(),
             v7_statuses: false,
             has_reports: config.between_nodes.is_some(),
+            default_collection: None,
+            other_default_collection: None,
             last_heartbeat: None,
             last_opaque: 0,
             streams: (0..table.count()).map(|_| None).collect(),
@@ -324,7 +333,8 @@ impl DcpEndpoint for Consumer {
         let reply =
             DcpResponse::parse(frame).map_err(|invalid| Disconnect::Protocol(invalid.reason))?;
         match frame.opcode {
-            Opcode::OPEN | Opcode::CONTROL => self.on_setup_reply(&reply),
+            Opcode::OPEN | Opcode::CONTROL => self.on_setup_reply(&reply, frame.value),
+            Opcode::REPAIR if self.has_reports => self.on_repair_reply(&reply),
             Opcode::STREAM_REQUEST => self.on_stream_reply(&reply),
             // The producer may have ended the stream first.
             Opcode::CLOSE_STREAM => Ok(()),

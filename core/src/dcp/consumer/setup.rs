@@ -2,11 +2,12 @@
 //! stream is requested until the producer has answered all of them.
 
 use super::Consumer;
-use super::config::V7_CONTROL;
-use crate::dcp::connection::REPORTS_CONTROL;
+use super::config::{RequestedControl, V7_CONTROL};
+use crate::dcp::connection::{DEFAULT_COLLECTION_CONTROL, REPORTS_CONTROL};
 use crate::dcp::error::Disconnect;
 use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Body, Control, DcpResponse, OpenFlags, OpenRequest, Status};
+use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
 
 impl Consumer {
     pub(crate) fn open_producer(mut self) -> Self {
@@ -29,18 +30,39 @@ impl Consumer {
             return;
         }
         for requested in self.config.controls() {
-            let opaque = self.fresh_opaque();
-            let control = Control {
-                name: requested.name.as_bytes(),
-                setting: requested.setting.as_bytes(),
-            };
-            self.connection.request(0, opaque, Body::Control(control));
-            self.unanswered
-                .push((opaque, requested.optional.then_some(requested.name)));
+            self.send_control(&requested);
         }
     }
 
-    pub(super) fn on_setup_reply(&mut self, reply: &DcpResponse<'_>) -> Result<(), Disconnect> {
+    /// Names the replica's default collection, once. Only the writer thread can ask the store, so
+    /// this follows the other controls.
+    pub(super) fn send_default_collection(&mut self, name: String) {
+        if self.default_collection.is_none() {
+            self.send_control(&RequestedControl {
+                name: DEFAULT_COLLECTION_CONTROL,
+                setting: name.clone(),
+                optional: true,
+            });
+            self.default_collection = Some(name);
+        }
+    }
+
+    fn send_control(&mut self, requested: &RequestedControl) {
+        let opaque = self.fresh_opaque();
+        let control = Control {
+            name: requested.name.as_bytes(),
+            setting: requested.setting.as_bytes(),
+        };
+        self.connection.request(0, opaque, Body::Control(control));
+        self.unanswered
+            .push((opaque, requested.optional.then_some(requested.name)));
+    }
+
+    pub(super) fn on_setup_reply(
+        &mut self,
+        reply: &DcpResponse<'_>,
+        value: &[u8],
+    ) -> Result<(), Disconnect> {
         let (opcode, status) = (reply.opcode, reply.status);
         let mut awaited = self.unanswered.iter();
         let index = awaited.position(|&(opaque, _)| opaque == reply.opaque);
@@ -50,6 +72,10 @@ impl Consumer {
             Status::SUCCESS => {
                 self.v7_statuses |= optional == Some(V7_CONTROL);
                 self.has_reports |= optional == Some(REPORTS_CONTROL);
+            }
+            Status::KEY_EEXISTS if optional == Some(DEFAULT_COLLECTION_CONTROL) => {
+                let name = &value[..value.len().min(MAX_COLLECTION_NAME_BYTES)];
+                self.other_default_collection = Some(String::from_utf8_lossy(name).into_owned());
             }
             _ if optional.is_some() => {}
             _ => return Err(Disconnect::Refused { opcode, status }),

@@ -7,6 +7,7 @@
 use super::Consumer;
 use super::commands::Completion;
 use super::event::{ConsumerEvent, StreamFailure};
+use super::repair::PendingRollback;
 use super::reports::StreamReports;
 use super::snapshot_buffer::SnapshotBuffer;
 use crate::change::{PartitionId, Seqno};
@@ -18,15 +19,18 @@ use crate::dcp::wire::{
 };
 use crate::history::{FailoverLog, ReaderState};
 use crate::partition::ConsumerRefused;
-use crate::partition::replica::{ReplicaAction, ResumePoint};
+use crate::partition::replica::{ReplicaAction, ResumePoint, RollbackCause};
+use crate::sync::Arc;
 
 /// With this many commands waiting, an add stream is refused until the writer thread catches up.
 const MAX_QUEUED_COMMANDS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ConsumerPhase {
+pub(super) enum ConsumerPhase {
     /// The writer thread is finding the replica's position, or rolling the replica back.
     FindingPosition,
+    /// The producer has been asked for the keys that a rollback needs.
+    Repairing,
     /// The request is ready, but the producer has controls to answer first.
     ReadyToRequest,
     Requested,
@@ -38,7 +42,7 @@ enum ConsumerPhase {
 #[derive(Debug)]
 pub(super) struct ConsumerStream {
     pub(super) opaque: u32,
-    phase: ConsumerPhase,
+    pub(super) phase: ConsumerPhase,
     /// Tags the stream's commands, so that the replica refuses those that follow a failed one.
     pub(super) generation: u64,
     pub(super) buffer: SnapshotBuffer,
@@ -50,6 +54,7 @@ pub(super) struct ConsumerStream {
     pub(super) flags: StreamFlags,
     reader: ReaderState,
     pub(super) reports: StreamReports,
+    pub(super) rollback: Option<PendingRollback>,
     /// The opaque of a controller's add stream that has not been answered.
     controller: Option<u32>,
 }
@@ -119,6 +124,7 @@ impl Consumer {
             flags,
             reader: ReaderState::default(),
             reports: StreamReports::default(),
+            rollback: None,
             controller,
         }));
         self.queue_command(partition, ReplicaAction::Begin, 0, Completion::Nothing);
@@ -129,14 +135,21 @@ impl Consumer {
     pub(super) fn on_resume_point(&mut self, partition: PartitionId, resume: ResumePoint) {
         let (features, limits) = (self.config.features, self.table.limits);
         if let Some(stream) = self.stream(partition) {
+            stream.generation = resume.generation;
+            if let Some(request) = resume.repair {
+                return self.request_repair(partition, request);
+            }
             stream.phase = ConsumerPhase::ReadyToRequest;
-            (stream.generation, stream.reader) = (resume.generation, resume.reader_state);
+            (stream.rollback, stream.reader) = (None, resume.reader_state);
             stream.buffer =
                 SnapshotBuffer::new(&stream.reader, resume.engine_records, features, limits);
             stream.reports = StreamReports {
                 own: Some(Box::new(resume.report)),
                 source: None,
             };
+        }
+        if let Some(name) = resume.default_collection_name {
+            self.send_default_collection(name);
         }
         self.request_stream(partition);
     }
@@ -145,12 +158,18 @@ impl Consumer {
     pub(super) fn request_stream(&mut self, partition: PartitionId) {
         let is_ready = self.unanswered.is_empty();
         let collections = self.config.features.collections;
+        let theirs = self.other_default_collection.clone();
+        let names = theirs.and_then(|theirs| Some((self.default_collection.clone()?, theirs)));
         let stream = self.stream(partition);
         let Some(stream) =
             stream.filter(|stream| is_ready && stream.phase == ConsumerPhase::ReadyToRequest)
         else {
             return;
         };
+        if let Some((ours, theirs)) = names {
+            let cause = StreamFailure::OtherDefaultCollection { ours, theirs };
+            return self.fail_stream(partition, Status::UNKNOWN_COLLECTION, cause);
+        }
         stream.phase = ConsumerPhase::Requested;
         let (opaque, flags, reader) = (stream.opaque, stream.flags, stream.reader);
         // Without the purge seqno, an interrupted first copy would start again after any purge.
@@ -174,14 +193,21 @@ impl Consumer {
             .request(partition, opaque, Body::StreamRequest(request));
     }
 
-    pub(super) fn on_stream_reply(&mut self, reply: &DcpResponse<'_>) -> Result<(), Disconnect> {
-        let found = (0..self.table.count())
+    pub(super) fn stream_with_opaque(
+        &mut self,
+        opaque: u32,
+    ) -> Option<(PartitionId, &mut ConsumerStream)> {
+        (0..self.table.count())
             .zip(&mut self.streams)
             .find_map(|(partition, slot)| {
                 let stream = slot.as_deref_mut()?;
-                (stream.opaque == reply.opaque).then_some((partition, stream))
-            });
-        let Some((partition, stream)) = found else {
+                (stream.opaque == opaque).then_some((partition, stream))
+            })
+    }
+
+    pub(super) fn on_stream_reply(&mut self, reply: &DcpResponse<'_>) -> Result<(), Disconnect> {
+        let (table, has_reports) = (Arc::clone(&self.table), self.has_reports);
+        let Some((partition, stream)) = self.stream_with_opaque(reply.opaque) else {
             // A stream can be closed and replaced before its reply comes.
             let was_issued = (1..=self.last_opaque).contains(&reply.opaque);
             return was_issued.then_some(()).ok_or(Disconnect::Protocol(
@@ -189,7 +215,7 @@ impl Consumer {
             ));
         };
         let source = stream.reports.source.clone();
-        let lacks_report = self.has_reports && source.is_none();
+        let lacks_report = has_reports && source.is_none();
         match (stream.phase, reply.body) {
             (
                 ConsumerPhase::Requested,
@@ -201,6 +227,12 @@ impl Consumer {
             }
             (ConsumerPhase::Stopped, ResponseBody::FailoverLog(_)) => {}
             (ConsumerPhase::Stopped, _) => self.streams[usize::from(partition)] = None,
+            (ConsumerPhase::Requested, ResponseBody::FailoverLog(_))
+                if table.replication(partition).has_stale_keys() =>
+            {
+                let bound = stream.reader.snapshot_start;
+                self.refetch_stale_keys(partition, bound);
+            }
             (ConsumerPhase::Requested, ResponseBody::FailoverLog(log)) => {
                 let log = FailoverLog::from_branches(log.iter());
                 let log = log.ok_or(Disconnect::Protocol(
@@ -218,14 +250,12 @@ impl Consumer {
             (ConsumerPhase::Requested, ResponseBody::Rollback(bound))
                 if bound < stream.reader.seqno =>
             {
-                stream.phase = ConsumerPhase::FindingPosition;
-                let roll_back = ReplicaAction::RollBack { bound, source };
-                self.queue_command(partition, roll_back, 0, Completion::RolledBack(bound));
+                self.roll_back(partition, bound, RollbackCause::Diverged);
             }
             // A rollback that would not move the replica is a refusal too, or it would repeat.
             (ConsumerPhase::Requested, _) => {
                 stream.phase = ConsumerPhase::ReadyToRequest;
-                let cause = stream.reports.explain(reply.status, self.has_reports);
+                let cause = stream.reports.explain(reply.status, has_reports);
                 self.fail_stream(partition, reply.status, cause);
             }
             _ => return Err(Disconnect::Protocol("it answered a stream request twice")),
@@ -240,7 +270,9 @@ impl Consumer {
         // The producer has no stream, so no end will come.
         if matches!(
             phase,
-            ConsumerPhase::FindingPosition | ConsumerPhase::ReadyToRequest
+            ConsumerPhase::FindingPosition
+                | ConsumerPhase::Repairing
+                | ConsumerPhase::ReadyToRequest
         ) {
             self.streams[usize::from(partition)] = None;
         }
@@ -264,6 +296,7 @@ impl Consumer {
                 self.connection.reply(Opcode::MUTATION, status, opaque)
             }
             ConsumerPhase::FindingPosition
+            | ConsumerPhase::Repairing
             | ConsumerPhase::ReadyToRequest
             | ConsumerPhase::Stopped => self.streams[usize::from(partition)] = None,
         }
@@ -290,7 +323,8 @@ impl Consumer {
         }
     }
 
-    /// Sends a seqno ack if one is due, or fails the stream if the partition has detached it.
+    /// Sends a seqno ack if one is due, or fails the stream if the partition has detached it, or has
+    /// keys to fetch again.
     pub(super) fn acknowledge(&mut self, partition: PartitionId) {
         let stream = self
             .streams
@@ -301,6 +335,9 @@ impl Consumer {
         };
         let replication = self.table.replication(partition);
         match replication.seqno_to_ack(&self.notices) {
+            Some(_) if stream.may_ack && replication.has_stale_keys() => {
+                self.fail_stream(partition, Status::ETMPFAIL, StreamFailure::StaleRows)
+            }
             Some(prepared) if stream.may_ack && prepared > stream.acked => {
                 stream.acked = prepared;
                 self.connection

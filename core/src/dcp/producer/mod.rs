@@ -9,12 +9,15 @@
 //! 3. `outbox` holds the frames until the flow-control window has room.
 //! 4. `responses` handles the peer's reply, if there is one. A refusal ends the stream.
 //!
-//! `takeover` hands a partition over, and `state_changes` has the writer thread save changes of
-//! role, term or peers. The next batch is read only when the outbox is empty, which bounds memory.
+//! `takeover` hands a partition over, `repair` finds the keys that a replica needs to roll back, and
+//! `state_changes` has the writer thread save changes of role, term or peers. The next batch is read
+//! only when the outbox is empty, which bounds memory.
 
 mod config;
+mod default_collection;
 mod event;
 mod outbox;
+mod repair;
 mod replica;
 mod request_checks;
 mod responses;
@@ -32,7 +35,9 @@ use std::fmt;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::connection::{ConnectionState, DcpEndpoint, MAX_UNSENT_BYTES, silence_allowed};
+use super::connection::{
+    ConnectionState, DEFAULT_COLLECTION_CONTROL, DcpEndpoint, MAX_UNSENT_BYTES, silence_allowed,
+};
 use super::error::{Disconnect, SetupError};
 use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status};
 use crate::change::{PartitionId, Seqno};
@@ -41,7 +46,9 @@ use crate::partition::PartitionTable;
 use crate::stream::{BatchMode, EngineInternals};
 use crate::subscription::StreamSet;
 use crate::sync::Arc;
+use default_collection::NameCheck;
 use outbox::StreamOutbox;
+use repair::RepairScans;
 use replica::ReplicaPeer;
 use settings::PeerSettings;
 use state_changes::{ChangePurpose, StateChangeQueue};
@@ -65,6 +72,8 @@ pub struct Producer {
     streams_started: u64,
     state_changes: StateChangeQueue,
     replica: ReplicaPeer,
+    repairs: RepairScans,
+    name_check: Option<NameCheck>,
     /// Whether a later term in the peer's report seals this copy, and so stops it.
     accepts_later_terms: bool,
     remembers_peers: bool,
@@ -100,6 +109,8 @@ impl Producer {
             streams_started: 0,
             state_changes: StateChangeQueue::default(),
             replica: ReplicaPeer::default(),
+            repairs: RepairScans::default(),
+            name_check: None,
             accepts_later_terms: config.accepts_later_terms,
             remembers_peers: config.remembers_peers,
             outbox: StreamOutbox::default(),
@@ -178,6 +189,7 @@ impl Producer {
             .check_health(&self.table, self.silence_allowed(), now)?;
         self.send_noop(now);
         self.poll_changes(context.waker(), now)?;
+        self.poll_name_check(context.waker())?;
         self.wait_for_updates(context.waker());
         for _ in 0..BATCHES_PER_CALL {
             self.update_reports();
@@ -257,6 +269,13 @@ impl Producer {
             Body::StreamRequest(_) | Body::CloseStream if request.stream_id.is_some() => {
                 Err(Status::STREAM_ID_INVALID)
             }
+            Body::Control(control) if control.name == DEFAULT_COLLECTION_CONTROL.as_bytes() => {
+                match self.start_name_check(opaque, control.setting) {
+                    // The reply waits for the writer thread.
+                    Ok(()) => return Ok(()),
+                    refused => refused,
+                }
+            }
             Body::Control(control) => {
                 let has_streams = self.streams.iter().any(Option::is_some);
                 let applied = self.settings.control(&control, has_streams);
@@ -268,6 +287,13 @@ impl Producer {
             }
             Body::Report { address, report } if self.settings.has_reports => {
                 return self.on_report(partition, address, report);
+            }
+            Body::Repair(request) if self.settings.has_reports => {
+                match self.on_repair_request(partition, opaque, request) {
+                    // The reply waits for the scan.
+                    Ok(()) => return Ok(()),
+                    refused => refused,
+                }
             }
             Body::CloseStream => self.on_close(partition),
             Body::FailoverLog if self.table.check(partition).is_err() => {

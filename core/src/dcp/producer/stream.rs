@@ -64,6 +64,7 @@ impl Producer {
         now: Instant,
     ) {
         const OPCODE: Opcode = Opcode::STREAM_REQUEST;
+        self.refuse_repair(partition, Status::ETMPFAIL);
         let is_live = self.live_stream(partition).is_some();
         let checked =
             check_stream_request(&self.table, &self.settings, partition, request, is_live);
@@ -129,9 +130,17 @@ impl Producer {
     }
 
     pub(super) fn on_event(&mut self, event: Event, now: Instant) -> Result<(), Disconnect> {
+        let partition = match &event {
+            Event::Batch(batch) => batch.partition(),
+            Event::Rollback(rollback) => rollback.partition(),
+            Event::End(end) => end.partition(),
+        };
+        if self.repairs.has(partition) {
+            self.on_repair_event(partition, &event);
+            return Ok(());
+        }
         match event {
             Event::Batch(batch) => {
-                let partition = batch.partition();
                 let Some(stream) = &mut self.streams[usize::from(partition)] else {
                     return Ok(());
                 };
@@ -147,11 +156,8 @@ impl Producer {
                     self.abort_stream(partition, StreamEndReason::BACKFILL_FAILED);
                 }
             }
-            Event::Rollback(rollback) => {
-                self.end_stream(rollback.partition(), StreamEndReason::ROLLBACK)
-            }
+            Event::Rollback(_) => self.end_stream(partition, StreamEndReason::ROLLBACK),
             Event::End(end) => {
-                let partition = end.partition();
                 let is_takeover = self.takeover(partition).is_some();
                 let reason = match end.reason() {
                     EndReason::Reached if is_takeover => {
@@ -171,12 +177,14 @@ impl Producer {
 
     pub(super) fn on_stream_error(&mut self, error: &RecvError) {
         tracing::error!(?error, "a stream cannot go on");
+        self.refuse_repair(error.partition(), Status::EINTERNAL);
         self.end_stream(error.partition(), StreamEndReason::BACKFILL_FAILED);
     }
 
     pub(super) fn on_close(&mut self, partition: PartitionId) -> Result<(), Status> {
         let missing = no_stream_status(self.settings.v7_statuses);
         self.refuse_deferred(partition);
+        self.refuse_repair(partition, Status::ETMPFAIL);
         let id = self.live_stream(partition).ok_or(missing)?.id;
         self.abort_stream(partition, StreamEndReason::CLOSED);
         if !self.settings.end_on_close {

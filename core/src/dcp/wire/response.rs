@@ -38,6 +38,8 @@ pub enum ResponseBody<'a> {
     Rollback(Seqno),
     /// For a successful request for all seqnos.
     AllSeqnos(ResponseList<'a, VbucketSeqno>),
+    /// For a successful repair request: what the source has found.
+    Repair(&'a [u8]),
 }
 
 /// One vbucket's high seqno.
@@ -93,6 +95,7 @@ impl<'a> DcpResponse<'a> {
                 ..base
             }
             .encode(out),
+            ResponseBody::Repair(value) => Frame { value, ..base }.encode(out),
             ResponseBody::FailoverLog(log) => {
                 let pack = |branch: Branch| Packed::new().u64(branch.uuid).seqno(branch.start);
                 encode_list(base, log, BRANCH_BYTES, pack, out)
@@ -122,6 +125,7 @@ fn parse_success<'a>(frame: &Frame<'a>) -> Result<ResponseBody<'a>, Invalid> {
             require(!log.is_empty(), "the failover log is empty")?;
             Ok(ResponseBody::FailoverLog(log))
         }
+        Opcode::REPAIR => only_value(frame).map(ResponseBody::Repair),
         Opcode::GET_ALL_SEQNOS => {
             let seqnos = ResponseList::parse(only_value(frame)?, VBUCKET_SEQNO_BYTES, |entry| {
                 Ok(VbucketSeqno {

@@ -54,7 +54,7 @@ impl NamedFeed {
 pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
     let is_dcp = (Opcode::OPEN.0..=Opcode::OSO_SNAPSHOT.0).contains(&frame.opcode.0);
     is_dcp
-        || [Opcode::REPORT, RESUME].contains(&frame.opcode)
+        || [Opcode::REPAIR, Opcode::REPORT, RESUME].contains(&frame.opcode)
         || matches!(frame.kind, FrameKind::Response { .. })
 }
 

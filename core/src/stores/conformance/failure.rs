@@ -78,5 +78,6 @@ duties! {
     DropCollection: "A drop removes a collection's keys and tombstones from one partition",
     AtomicApply: "An update's changes, records and high seqno take effect together",
     Rewind: "A rewind goes back to a consistent point at or below its bound",
+    Repair: "A repair replaces exactly its keys, and sets the records and the high seqno with them",
     Replication: "An engine on the store can be a replica, roll back, and be promoted",
 }

@@ -51,6 +51,7 @@ mod fixture;
 
 mod engine;
 mod persistence;
+mod repair;
 mod replica;
 mod scans;
 
@@ -128,6 +129,8 @@ pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         AtomicApply: replica::a_crash_leaves_whole_updates,
         Rewind: replica::a_crash_leaves_no_part_of_a_rewind,
         Rewind: replica::a_crash_keeps_a_synced_rewind,
+        Repair: repair::a_repair_replaces_its_keys,
+        Repair: repair::a_crash_leaves_no_part_of_a_repair,
         Replication: engine::a_replica_follows_rolls_back_and_is_promoted,
     };
     run(harness, cases)

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use seqfeed::Role;
+use seqfeed::{Maintenance, Role};
 
 use super::audit::Cause;
 use super::host::TxnOutcome;
@@ -11,6 +11,7 @@ use super::link::LinkTask;
 use super::network::Route;
 use super::node::NODES;
 use super::schedule::Task;
+use super::state::SimWrite;
 use super::store::Fault;
 use super::tracer::trace;
 use super::{SimRng, World};
@@ -41,6 +42,8 @@ pub(super) enum Action {
     Stall,
     PassTime,
     BreakStore,
+    /// Has a store report that a row differs from its history.
+    ReportStaleRow,
     Crash,
     ShutDown,
     Start,
@@ -56,7 +59,7 @@ const ALWAYS: [(Action, usize); 4] = [
     (Action::Sync, 3),
 ];
 
-const SOMETIMES: [(Action, usize); 26] = [
+const SOMETIMES: [(Action, usize); 27] = [
     (Action::Transact(TxnOutcome::PublishLate), 3),
     (Action::Transact(TxnOutcome::Abort), 1),
     (Action::Transact(TxnOutcome::Unknown), 1),
@@ -79,6 +82,7 @@ const SOMETIMES: [(Action, usize); 26] = [
     (Action::Stall, 4),
     (Action::PassTime, 4),
     (Action::BreakStore, 2),
+    (Action::ReportStaleRow, 1),
     (Action::Crash, 1),
     (Action::ShutDown, 1),
     (Action::BackUp, 1),
@@ -124,6 +128,16 @@ impl World<'_, '_> {
         match action {
             Action::Transact(outcome) => self.transact(partition, outcome),
             Action::WriteSynchronously => self.write_synchronously(partition),
+            Action::ReportStaleRow => {
+                let key = SimWrite::draw(0, self.rng).key;
+                trace!(self.tracer, "n{node} p{partition} finds {key:?} stale");
+                let keys = vec![(key.collection, key.name().into())];
+                let node = &mut self.nodes[node];
+                if let Some(process) = &mut node.process {
+                    node.store.device().maintenance = Some(Maintenance::Refetch(partition, keys));
+                    process.is_idle = false;
+                }
+            }
             Action::Sync => {
                 let reports_late = self.rng.one_in(4);
                 self.sync(plan.active, reports_late);

@@ -47,6 +47,13 @@ impl World<'_, '_> {
             written.push(partition);
             match entry {
                 JournalEntry::Rewound => self.sync_writes.on_rewind(id, partition),
+                JournalEntry::Repaired { is_partial } => {
+                    self.tracer.count(match is_partial {
+                        true => RarePath::RepairedInPart,
+                        false => RarePath::Repaired,
+                    });
+                    self.sync_writes.on_rewind(id, partition);
+                }
                 JournalEntry::Committed { after, commit } => {
                     let info = &before[usize::from(partition)];
                     self.audit_commit((id, partition), info, cause, after, commit);

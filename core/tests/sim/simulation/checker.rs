@@ -112,6 +112,14 @@ impl ProtocolChecker {
                 };
                 self.streams.insert(request.opaque, tracked);
             }
+            // A consumer that closes a stream by itself replaces it, to fetch stale keys first.
+            Body::CloseStream => {
+                let counts = self.counts.entry(request.vbucket).or_default();
+                let mut streams = self.streams.values();
+                if streams.any(|s| s.partition == request.vbucket && s.serial > counts.abandoned) {
+                    counts.added += 1;
+                }
+            }
             _ => {}
         }
     }

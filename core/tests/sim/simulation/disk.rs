@@ -7,6 +7,7 @@ use std::sync::Arc;
 use seqfeed::{PartitionId, Seqno};
 
 use super::SimRng;
+use super::invariant::check;
 use super::state::{Commit, KvState, Record};
 
 /// The contents of one partition at one moment. `is_partial` means inside a snapshot.
@@ -51,6 +52,7 @@ impl PartitionFile {
 pub(super) enum JournalEntry {
     Committed { after: Seqno, commit: Commit },
     Rewound,
+    Repaired { is_partial: bool },
 }
 
 #[derive(Default)]
@@ -121,6 +123,34 @@ impl Disk {
         file.unsynced
             .push(points.last().cloned().unwrap_or_default());
         self.journal.push((partition, JournalEntry::Rewound));
+    }
+
+    pub fn repair(
+        &mut self,
+        partition: PartitionId,
+        keys: &[(u32, Vec<u8>)],
+        commit: &Commit,
+        is_partial: bool,
+    ) {
+        let file = &mut self.files[usize::from(partition)];
+        let mut image = Image::clone(file.image());
+        let versions = &mut image.state.versions;
+        versions.retain(|key, _| !keys.contains(&(key.collection, key.name().into())));
+        let left = versions
+            .values()
+            .find(|version| version.seqno > commit.high);
+        check!(Snapshots, left.is_none(), "a repair leaves {left:?}");
+        image.state.apply(commit);
+        image.is_partial = is_partial;
+        let image = Arc::new(image);
+        file.rewind_points
+            .retain(|point| point.state.high <= commit.high);
+        if !is_partial {
+            add_records(&mut self.ever_held, &image);
+        }
+        file.unsynced.push(image);
+        self.journal
+            .push((partition, JournalEntry::Repaired { is_partial }));
     }
 
     /// Returns whether any commit was lost.

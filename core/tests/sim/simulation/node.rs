@@ -45,7 +45,7 @@ pub(super) struct Process<'a> {
 impl Node<'_> {
     pub fn draw(partitions: u16, rng: &mut SimRng<'_>) -> Self {
         Self {
-            store: SimStore::new(partitions, rng.pick(&[0, 0, 2, usize::MAX])),
+            store: SimStore::new(partitions, rng.pick(&[0, 0, 2, usize::MAX]), rng.one_in(2)),
             budget_bytes: usize::from(partitions) * rng.pick(&[2048, 2048, 4096, 32 << 10]),
             view_timeout: Duration::from_millis(rng.pick(&[1, 1000, 60_000])),
             backup: None,

@@ -2,8 +2,12 @@
 //! counts calls and open views, for the checks that nothing blocks on the store or leaks a view.
 
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
+use std::time::Instant;
 
-use seqfeed::{BoxError, Chunk, PartitionId, Scanned, Seqno, Store, Update, View, Writer};
+use seqfeed::{
+    BoxError, Chunk, Maintenance, PartitionId, Scanned, Seqno, Store, Update, View, Writer,
+};
 
 use super::disk::{Disk, Image};
 use super::state::{Commit, dropped_id};
@@ -25,6 +29,9 @@ pub(super) struct Device {
     pub fault: Option<(Fault, usize)>,
     pub has_no_power: bool,
     pub rewind_overshoot: usize,
+    pub can_repair: bool,
+    /// What the next step of maintenance reports.
+    pub maintenance: Option<Maintenance>,
     pub calls: u64,
     pub open_views: usize,
 }
@@ -33,10 +40,11 @@ pub(super) struct Device {
 pub(super) struct SimStore(Arc<Mutex<Device>>);
 
 impl SimStore {
-    pub fn new(partitions: u16, rewind_overshoot: usize) -> Self {
+    pub fn new(partitions: u16, rewind_overshoot: usize, can_repair: bool) -> Self {
         Self(Arc::new(Mutex::new(Device {
             disk: Disk::new(partitions),
             rewind_overshoot,
+            can_repair,
             ..Device::default()
         })))
     }
@@ -111,27 +119,60 @@ impl Store for SimStore {
         self.call(|_| ())?;
         Ok(Box::new(self.clone()))
     }
+
+    fn needs_maintenance(&self) -> bool {
+        true
+    }
+
+    fn maintain(&self, _: &Waker, _: Instant) -> Result<Maintenance, BoxError> {
+        let due = self.device().maintenance.take();
+        Ok(due.unwrap_or(Maintenance::Idle(None)))
+    }
+}
+
+fn commit_of(update: &Update<'_>) -> Commit {
+    let dropped = update.collection_changes.iter().filter_map(dropped_id);
+    let records =
+        (update.records.iter()).map(|(key, record)| (*key, record.as_deref().map(Arc::from)));
+    Commit {
+        changes: update.changes.iter().map(|&change| change.into()).collect(),
+        dropped: dropped.collect(),
+        records: records.collect(),
+        high: update.high_seqno,
+    }
 }
 
 impl Writer for SimStore {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
         // Each update is a separate call, since only a single update has to be atomic.
         updates.iter().try_for_each(|update| {
-            let dropped = update.collection_changes.iter().filter_map(dropped_id);
-            let records = (update.records.iter())
-                .map(|(key, record)| (*key, record.as_deref().map(Arc::from)));
-            let commit = Commit {
-                changes: update.changes.iter().map(|&change| change.into()).collect(),
-                dropped: dropped.collect(),
-                records: records.collect(),
-                high: update.high_seqno,
-            };
+            let commit = commit_of(update);
             self.call(|device| (device.disk).commit(update.partition, commit, !update.consistent))
         })
     }
 
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError> {
         self.call(|device| (device.disk).rewind(partition, bound, device.rewind_overshoot))
+    }
+
+    fn can_repair(&self) -> bool {
+        self.device().can_repair
+    }
+
+    fn repair(&mut self, keys: &[(u32, Vec<u8>)], update: &Update<'_>) -> Result<bool, BoxError> {
+        self.call(|Device { disk, calls, .. }| {
+            // A store may decline any repair.
+            let accepts = !calls.is_multiple_of(8);
+            if accepts {
+                disk.repair(
+                    update.partition,
+                    keys,
+                    &commit_of(update),
+                    !update.consistent,
+                );
+            }
+            accepts
+        })
     }
 }
 

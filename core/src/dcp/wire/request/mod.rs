@@ -102,6 +102,8 @@ pub enum Body<'a> {
         address: &'a [u8],
         report: &'a [u8],
     },
+    /// Asks for the entries of some keys. This extension is sent only to a peer that sends reports.
+    Repair(&'a [u8]),
 }
 
 impl Body<'_> {
@@ -132,6 +134,7 @@ impl Body<'_> {
             Self::SeqnoAdvanced(_) => Opcode::SEQNO_ADVANCED,
             Self::OsoStart | Self::OsoEnd => Opcode::OSO_SNAPSHOT,
             Self::Report { .. } => Opcode::REPORT,
+            Self::Repair(_) => Opcode::REPAIR,
         }
     }
 }

@@ -61,7 +61,7 @@ impl AllowedSections {
             | Opcode::SYSTEM_EVENT => key_and_value(Datatype::all()),
             Opcode::OPEN => key_and_value(Datatype::JSON),
             Opcode::CONTROL | Opcode::REPORT => key_and_value(Datatype::empty()),
-            Opcode::STREAM_REQUEST | Opcode::SNAPSHOT_MARKER => Self {
+            Opcode::STREAM_REQUEST | Opcode::SNAPSHOT_MARKER | Opcode::REPAIR => Self {
                 value: true,
                 ..bare
             },
@@ -173,6 +173,7 @@ fn parse_small_body<'a>(
             address: frame.key,
             report: frame.value,
         },
+        Opcode::REPAIR => Body::Repair(frame.value),
         Opcode::ADD_STREAM => Body::AddStream(extras.flags()?),
         Opcode::STREAM_END => Body::StreamEnd(StreamEndReason(extras.u32()?)),
         Opcode::SET_VBUCKET_STATE => {

@@ -1,0 +1,143 @@
+//! A feed of one partition on a redb file, and short ways to write to it and to read it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use redb::{Database, ReadableTable, TableDefinition};
+use seqfeed::stores::map::Feed;
+use seqfeed::stores::redb::{Options, RedbFeed};
+use seqfeed::{Config, Event, PartitionInfo, Request, Role, Seqno, Subscription};
+use tempfile::TempDir;
+
+use crate::link::Link;
+
+pub type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
+pub type Definition = TableDefinition<'static, &'static [u8], &'static [u8]>;
+
+pub const USERS: Definition = TableDefinition::new("users");
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub struct Node {
+    pub feed: RedbFeed,
+    folder: TempDir,
+}
+
+impl Node {
+    pub fn new(role: Role) -> Self {
+        Self::open(TempDir::new().unwrap(), role, USERS)
+    }
+
+    pub fn open(folder: TempDir, role: Role, table: Definition) -> Self {
+        let options = Options::new(Config::new().partitions(1).role(role)).table(table);
+        let database = Database::create(folder.path().join("db")).unwrap();
+        let feed = RedbFeed::attach(database, options).unwrap();
+        Self { feed, folder }
+    }
+
+    /// Closes a replica, writes these rows with plain redb, and attaches it again.
+    pub fn reattach(self, rows: impl IntoIterator<Item = (u32, Option<&'static str>)>) -> Self {
+        self.feed.close().unwrap();
+        let database = Database::create(self.folder.path().join("db")).unwrap();
+        let txn = database.begin_write().unwrap();
+        let mut table = txn.open_table(USERS).unwrap();
+        for (number, value) in rows {
+            match value {
+                Some(value) => table.insert(&*key(number), value.as_bytes()).unwrap(),
+                None => table.remove(&*key(number)).unwrap(),
+            };
+        }
+        drop(table);
+        txn.commit().unwrap();
+        drop(database);
+        Self::open(self.folder, Role::Replica, USERS)
+    }
+
+    /// Returns the rows, and whether the feed calls them consistent.
+    pub fn read(&self) -> (Rows, bool) {
+        let txn = self.feed.database().begin_read().unwrap();
+        let table = txn.open_table(USERS).unwrap();
+        let rows = table.iter().unwrap().map(Result::unwrap);
+        let rows = rows.map(|(key, value)| (key.value().to_vec(), value.value().to_vec()));
+        (rows.collect(), self.feed.is_consistent(&txn, 0).unwrap())
+    }
+
+    pub fn assert_equals(&self, source: &Self) {
+        assert!(self.read() == (source.read().0, true), "the rows differ");
+        assert_eq!(history(&self.feed), history(&source.feed));
+        assert!(info(&self.feed).is_whole());
+    }
+}
+
+pub fn key(number: u32) -> Vec<u8> {
+    format!("key-{number:08}").into_bytes()
+}
+
+pub fn info(feed: &Feed) -> PartitionInfo {
+    feed.engine().partition(0).unwrap().info()
+}
+
+/// Commits one transaction, which removes the keys if there is no value. Returns the high seqno.
+pub fn write(feed: &Feed, numbers: impl IntoIterator<Item = u32>, value: Option<&[u8]>) -> Seqno {
+    let txn = feed.begin_write().unwrap();
+    let mut table = txn.open_table("users").unwrap();
+    for number in numbers {
+        match value {
+            Some(value) => _ = table.insert(&key(number), value).unwrap(),
+            None => _ = table.remove(&key(number)).unwrap().unwrap(),
+        }
+    }
+    drop(table);
+    txn.commit().unwrap();
+    info(feed).high_seqno
+}
+
+pub fn put(feed: &Feed, numbers: impl IntoIterator<Item = u32>, value: &str) -> Seqno {
+    write(feed, numbers, Some(value.as_bytes()))
+}
+
+pub fn remove(feed: &Feed, numbers: impl IntoIterator<Item = u32>) -> Seqno {
+    write(feed, numbers, None)
+}
+
+/// Returns an active node with `rows` rows, and a replica that has them.
+pub fn pair(rows: u32) -> [Node; 2] {
+    let (active, replica) = (Node::new(Role::Active), Node::new(Role::Replica));
+    put(&active.feed, 0..rows, "shared");
+    Link::new(&active.feed, &replica.feed).converge();
+    [active, replica]
+}
+
+pub fn fail_over(old: &Feed, new: &Feed) {
+    old.engine().set_role(0, Role::Replica).unwrap();
+    new.engine().set_role(0, Role::Active).unwrap();
+}
+
+pub fn next(subscription: &mut Subscription) -> Option<Event> {
+    subscription.recv_timeout(DEADLINE).unwrap()
+}
+
+/// Returns the seqno, key and value of each key that has a value, as a new subscriber gets them.
+pub fn history(feed: &Feed) -> BTreeMap<Vec<u8>, (Seqno, Vec<u8>)> {
+    let request = Request::from_start().until_now();
+    let (mut reader, mut rows) = (feed.engine().subscribe(request).unwrap(), BTreeMap::new());
+    while let Some(Event::Batch(batch)) = next(&mut reader) {
+        batch.collection_changes().for_each(drop);
+        for change in batch.changes() {
+            let (key, value) = (change.key().to_vec(), change.value().to_vec());
+            match change.op().is_tombstone() {
+                true => rows.remove(&key),
+                false => rows.insert(key, (change.seqno(), value)),
+            };
+        }
+    }
+    rows
+}
+
+/// Waits for what another thread is bringing about.
+pub fn until(mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + DEADLINE;
+    while !is_so() {
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::yield_now();
+    }
+}
