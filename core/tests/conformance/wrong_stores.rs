@@ -79,6 +79,8 @@ fn wrong_replicas_are_caught() {
         (Flaw::RewindHidesAPurge, Duty::Rewind),
         (Flaw::HalfARewindOutlivesACrash, Duty::Rewind),
         (Flaw::SyncMissesARewind, Duty::Rewind),
+        (Flaw::RepairOnlyTruncates, Duty::Repair),
+        (Flaw::HalfARepairOutlivesACrash, Duty::Repair),
         (Flaw::ViewsFailOnEngineThreads, Duty::Replication),
     ];
     assert_caught(check_replica, &flaws);

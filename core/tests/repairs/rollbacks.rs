@@ -233,3 +233,24 @@ fn a_replica_on_fjall_is_repaired_too() {
     let row = txn.open_table("users").unwrap().get(&key(19_000)).unwrap();
     assert_eq!(row.unwrap(), b"shared");
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[cfg(feature = "net")]
+async fn a_follower_is_repaired_through_a_server() {
+    use seqfeed::net::{Follower, FollowerConfig, Server, ServerConfig};
+
+    let [old, new] = pair(2000);
+    put(&old.feed, [1, 2], "lost");
+    fail_over(&old.feed, &new.feed);
+    let high = put(&new.feed, [2, 3, 4], "later");
+    let server = Server::new(new.feed.engine(), ServerConfig::new("new")).unwrap();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(server.clone().serve(listener));
+    let follower = Follower::new(old.feed.engine(), FollowerConfig::new("old")).unwrap();
+    follower.follow(&address, [0]).await.unwrap();
+    until(|| info(&old.feed).durable_seqno == high);
+    old.assert_equals(&new);
+    let sent_bytes = server.stats().sent_bytes;
+    assert!(sent_bytes < 8192, "{sent_bytes}");
+}

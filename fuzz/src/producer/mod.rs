@@ -109,6 +109,10 @@ impl Connection<'_, '_, '_> {
                 let bytes = self.choices.pick(&[u32::MAX, 100, 1, 0]);
                 self.request(0, Body::BufferAck { bytes });
             }
+            29 if self.sends_reports => {
+                let request = requests::repair(self.choices, &self.host.info(partition));
+                self.request(partition, Body::Repair(&request));
+            }
             28..30 => {
                 let request = requests::other(self.choices);
                 self.request(partition, request);

@@ -6,6 +6,7 @@ use seqfeed::dcp::wire::{Body, Control, OpenFlags, OpenRequest, StreamFlags, Str
 use seqfeed::{PartitionInfo, Seqno};
 
 use crate::Choices;
+use crate::node::{COLLECTIONS, KEYS};
 use crate::state::{REPLICA, StateFields};
 
 /// The controls that a replica would send before its first stream.
@@ -15,7 +16,7 @@ pub const HANDSHAKE_CONTROLS: [(&str, &str); 3] = [
     ("enable_sync_writes", "true"),
 ];
 
-const CONTROLS: [(&str, &str); 14] = [
+const CONTROLS: [(&str, &str); 15] = [
     ("connection_buffer_size", "200"),
     ("connection_buffer_size", "1"),
     ("connection_buffer_size", "0"),
@@ -30,6 +31,7 @@ const CONTROLS: [(&str, &str); 14] = [
     ("consumer_name", "c"),
     ("seqfeed_reports", "true"),
     ("seqfeed_heartbeat", "30"),
+    ("seqfeed_default_collection", "users"),
 ];
 
 pub const ONLY_COLLECTION_8: &[u8] = br#"{"collections":["8"]}"#;
@@ -92,6 +94,20 @@ pub fn report(choices: &mut Choices<'_>, info: &PartitionInfo) -> Vec<u8> {
     };
     let high = choices.pick(&[0, info.high_seqno.0]);
     state.report(choices, high)
+}
+
+/// Returns the value of a request for some keys of the copy that `info` describes.
+pub fn repair(choices: &mut Choices<'_>, info: &PartitionInfo) -> Vec<u8> {
+    let mut value = vec![choices.mostly(1)];
+    value.extend(choices.mostly(info.failover_log[0].uuid).to_be_bytes());
+    value.extend(choices.near(info.high_seqno.0).0.to_be_bytes());
+    for _ in 0..choices.below(4) {
+        let key = choices.pick(&KEYS);
+        value.extend(choices.pick(&COLLECTIONS).to_be_bytes());
+        value.extend(choices.mostly(key.len() as u32).to_be_bytes());
+        value.extend(key);
+    }
+    value
 }
 
 pub fn other<'a>(choices: &mut Choices<'a>) -> Body<'a> {

@@ -50,6 +50,11 @@ impl Data {
         }
     }
 
+    pub fn forget(&mut self, keys: &[(u32, Vec<u8>)]) {
+        (self.versions)
+            .retain(|_, old| !keys.contains(&(old.metadata.collection, old.key.clone())));
+    }
+
     /// Applies all of an update but its changes.
     pub fn finish(&mut self, update: &Update<'_>, flaw: Flaw) {
         for change in &update.collection_changes {

@@ -53,6 +53,8 @@ pub enum Flaw {
     RewindHidesAPurge,
     HalfARewindOutlivesACrash,
     SyncMissesARewind,
+    RepairOnlyTruncates,
+    HalfARepairOutlivesACrash,
 }
 
 pub struct Flawed {

@@ -206,4 +206,26 @@ impl Writer for FlawedWriter<'_> {
         slot.is_rewound = true;
         Ok(())
     }
+
+    fn can_repair(&self) -> bool {
+        true
+    }
+
+    fn repair(&mut self, keys: &[(u32, Vec<u8>)], update: &Update<'_>) -> Result<bool, BoxError> {
+        let (flaw, bound) = (self.store.flaw, update.high_seqno);
+        let slot = &mut *self.store.slot(update.partition);
+        slot.rewind_points.retain(|point| point.high <= bound);
+        match flaw {
+            Flaw::RepairOnlyTruncates => slot.data.versions.retain(|&seqno, _| seqno <= bound),
+            _ => slot.data.forget(keys),
+        }
+        if flaw == Flaw::HalfARepairOutlivesACrash {
+            slot.synced.forget(keys);
+        }
+        if flaw != Flaw::RepairOnlyTruncates {
+            slot.data.apply(&update.changes, flaw);
+        }
+        slot.data.finish(update, flaw);
+        Ok(true)
+    }
 }

@@ -135,6 +135,7 @@ impl World<'_, '_> {
                 let node = &mut self.nodes[node];
                 if let Some(process) = &mut node.process {
                     node.store.device().maintenance = Some(Maintenance::Refetch(partition, keys));
+                    node.store.device().has_reported_stale_rows = true;
                     process.is_idle = false;
                 }
             }

@@ -23,6 +23,7 @@ struct TrackedStream {
     has_read_memory: bool,
     has_handed_over: bool,
     has_ended: bool,
+    may_be_replaced: bool,
 }
 
 /// How many streams the consumer has added for one partition, and which it last abandoned.
@@ -41,6 +42,8 @@ pub(super) struct ProtocolChecker {
     /// The streams, keyed by opaque, the id that all frames of a stream carry.
     streams: BTreeMap<u32, TrackedStream>,
     counts: BTreeMap<PartitionId, StreamCounts>,
+    /// A consumer whose store has reported stale rows may close and replace a stream by itself.
+    pub may_replace_streams: bool,
 }
 
 /// Returns whether a producer must disconnect on this response.
@@ -60,6 +63,7 @@ impl ProtocolChecker {
             credited: 0,
             streams: BTreeMap::new(),
             counts: BTreeMap::new(),
+            may_replace_streams: false,
         }
     }
 
@@ -109,16 +113,13 @@ impl ProtocolChecker {
                     has_read_memory: false,
                     has_handed_over: false,
                     has_ended: false,
+                    may_be_replaced: false,
                 };
                 self.streams.insert(request.opaque, tracked);
             }
-            // A consumer that closes a stream by itself replaces it, to fetch stale keys first.
-            Body::CloseStream => {
-                let counts = self.counts.entry(request.vbucket).or_default();
-                let mut streams = self.streams.values();
-                if streams.any(|s| s.partition == request.vbucket && s.serial > counts.abandoned) {
-                    counts.added += 1;
-                }
+            Body::CloseStream if self.may_replace_streams => {
+                let closed = (self.streams.values_mut()).filter(|s| s.partition == request.vbucket);
+                closed.for_each(|stream| stream.may_be_replaced = true);
             }
             _ => {}
         }
@@ -132,10 +133,13 @@ impl ProtocolChecker {
         };
         let counts = self.counts[&stream.partition];
         let is_valid = match status {
-            Status::KEY_ENOENT | Status::STREAM_NOT_FOUND => counts.abandoned > stream.serial,
+            Status::KEY_ENOENT | Status::STREAM_NOT_FOUND => {
+                counts.abandoned > stream.serial || stream.may_be_replaced
+            }
             Status::KEY_EEXISTS | Status::OPAQUE_NO_MATCH => {
                 tracer.count(RarePath::StaleOpaque);
-                counts.added > stream.serial && frame.opcode != Opcode::STREAM_END
+                (counts.added > stream.serial || stream.may_be_replaced)
+                    && frame.opcode != Opcode::STREAM_END
             }
             Status::SUCCESS | Status::NOT_MY_VBUCKET | Status::ETMPFAIL => true,
             _ => false,

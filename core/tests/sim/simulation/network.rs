@@ -49,6 +49,8 @@ impl World<'_, '_> {
             LinkTask::Consumer | LinkTask::ToConsumer => route.replica,
             LinkTask::Producer | LinkTask::ToProducer | LinkTask::Controller => route.source,
         };
+        let replica = &self.nodes[route.replica].store;
+        link.checker.may_replace_streams = replica.device().has_reported_stale_rows;
         let run = || link.run(task, self.now, self.rng, self.tracer);
         match self.nodes[node].without_store(run) {
             Ok(has_worked) => return has_worked,

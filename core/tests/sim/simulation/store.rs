@@ -32,6 +32,7 @@ pub(super) struct Device {
     pub can_repair: bool,
     /// What the next step of maintenance reports.
     pub maintenance: Option<Maintenance>,
+    pub has_reported_stale_rows: bool,
     pub calls: u64,
     pub open_views: usize,
 }
