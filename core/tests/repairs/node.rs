@@ -86,7 +86,6 @@ pub fn write(feed: &Feed, numbers: impl IntoIterator<Item = u32>, value: Option<
             None => _ = table.remove(&key(number)).unwrap().unwrap(),
         }
     }
-    drop(table);
     txn.commit().unwrap();
     info(feed).high_seqno
 }
