@@ -197,6 +197,10 @@ impl Writer for EngineWriter<'_> {
         Ok(removal::finish(lock, paused)?)
     }
 
+    fn can_repair(&self) -> bool {
+        true
+    }
+
     fn repair(&mut self, keys: &[(u32, Vec<u8>)], update: &Update<'_>) -> Result<bool, BoxError> {
         let lock = &mut self.0;
         lock.check_ready()?;
