@@ -52,6 +52,7 @@ impl Batch {
         self.notice.as_ref()?.collection
     }
 
+    /// Makes the batch record in `unread` if it is freed before its collection drops have been read.
     #[inline]
     pub(crate) fn report_to(&mut self, unread: &UnreadNotice) {
         if let Some(notice) = &mut self.notice {
@@ -77,7 +78,7 @@ impl Batch {
     /// The collections that were created or dropped. Create before applying the changes, and drop
     /// afterwards: a dropped collection's keys get no tombstones.
     ///
-    /// If a batch drops a collection whose keys the reader may hold, and is dropped without this
+    /// If a batch drops a collection whose keys the reader may hold, and the batch is freed without this
     /// call, the next read fails with [`IgnoredDrop`](crate::RecvError::IgnoredDrop).
     pub fn collection_changes(&self) -> impl Iterator<Item = CollectionChange<'_>> {
         self.mark_drops_read();

@@ -55,7 +55,7 @@ impl seqfeed_change {
     ///
     /// # Safety
     ///
-    /// Rule 1 must hold for `'a`.
+    /// Rule 1 of the parent module (valid pointers) must hold for `'a`.
     #[inline]
     pub(super) unsafe fn from_c<'a>(change: *const Self) -> Result<Change<'a>> {
         // SAFETY: the caller upholds rule 1, and `seqfeed_op` is `repr(i32)`.

@@ -54,7 +54,7 @@ impl SavedState {
             Self::Deleting => bytes.push(DELETING),
             Self::Present(state, membership) => {
                 encode(state, membership, bytes);
-                // Only with many long names and addresses does the log lose its oldest branches.
+                // Only with many long names and addresses does the failover log lose its oldest branches.
                 let room = MAX_STATE_BYTES.saturating_sub(bytes.len());
                 state.failover.encode(room, bytes);
             }

@@ -18,7 +18,7 @@ impl Engine {
     /// Gives a partition a role. Blocks for a transaction under way, and until the role is durable.
     ///
     /// Making it active starts a branch. For a replica that is a promotion, which also starts a
-    /// term and leaves no topology. Only this copy's own guards apply: the caller must have shut
+    /// term and leaves no topology. The engine checks only this copy's own state: the caller must have shut
     /// out the old active copy, and should choose the replica with the highest
     /// [prepared seqno](crate::PartitionInfo::high_prepared_on). `net::Node` does both. Any change
     /// of role ends the partition's DCP streams.
@@ -46,9 +46,9 @@ impl Engine {
         self.take_step(id, RoleStep::SetRole { role, accepts_loss })
     }
 
-    /// Sets which nodes count for the synchronous writes of an active partition, those that are
-    /// open included. Blocks for a transaction under way, and until that is durable. Its replicas
-    /// store it too.
+    /// Sets which nodes count for the synchronous writes of an active partition, including the open ones.
+    /// Blocks for a transaction under way, and until the topology is durable. The partition's replicas store
+    /// it too.
     ///
     /// A partition with replicas in its topology reopens
     /// [unconfirmed](crate::Unavailable::Unconfirmed).
@@ -173,7 +173,7 @@ impl Engine {
         collections::apply(self.table(), &*self.store, change)
     }
 
-    /// Announces in each active partition what it lacks of the store's
+    /// Writes to each active partition the events that it lacks for the store's
     /// [collections](crate::Store::collections), with one commit or none. Blocks on the store.
     pub(crate) fn announce_collections(&self) -> Result<(), CollectionError> {
         let announced = collections::announce_all(self.table(), &*self.store);

@@ -46,7 +46,7 @@ struct ModelReader {
     values: KeyValues,
     /// The partition's changes through the end of its snapshot, as they were when it read.
     history: Vec<ModelChange>,
-    /// The fewest changes that a branch has kept since then.
+    /// The fewest changes that any `Branch` step has kept since the reader's last read.
     fewest_kept: usize,
 }
 
@@ -129,6 +129,7 @@ impl Model {
         }
     }
 
+    /// Returns the reader's current state.
     fn held(&self) -> &ModelReader {
         self.reader.last().expect("zero is never given up")
     }

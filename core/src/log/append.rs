@@ -1,6 +1,8 @@
 //! The fast path of a transaction, which `partition::Transaction` calls. An [`Appender`] holds the
 //! partition's lease, writes records in place, and then publishes them together. Readers see all of
 //! a transaction or none of it. The cases that need another segment are in `rollover`.
+//!
+//! The parent module defines *lease* and *hole*, and `segment` has the pins and the numbered safety rules.
 
 use super::append_state::AppendState;
 use super::head::{LeaseRefused, LogHead, WaitFlags};
@@ -36,7 +38,7 @@ impl PartitionLog {
         self.head.partition
     }
 
-    /// Begins one of the host's transactions. It is lock-free, and a fence refuses it.
+    /// Begins one of the host's transactions. It is lock-free, and fails if the partition is fenced.
     #[inline(always)]
     pub(crate) fn begin(&self) -> Result<Appender<'_>, LeaseRefused> {
         Appender::begin(&self.log, &self.head, true)
@@ -65,8 +67,8 @@ impl<'a> Appender<'a> {
         })
     }
 
-    /// Forgets the current segment, because the lease word has no pin. Either the pool took the
-    /// pin, or the log was reset, or the last transaction was a hole or an aborted rollover.
+    /// Forgets the current segment, because the lease word (see `head`) no longer pins it. Either the pool
+    /// took the pin, or the log was reset, or the last transaction was a hole or an aborted rollover.
     #[cold]
     #[inline(never)]
     fn restart(mut self) -> Self {
@@ -138,7 +140,7 @@ impl<'a> Appender<'a> {
                 if let Some(segment) = &state.current {
                     let record = state.offset..state.offset + len;
                     (state.last_record, state.offset) = (record.start, record.end);
-                    // SAFETY: we hold the lease, and `offset` is never below the boundary.
+                    // SAFETY: we hold the lease, and `offset` is never below the end of the published bytes.
                     unsafe { segment.pin().write(record, entry) };
                 }
             },
@@ -180,7 +182,7 @@ impl<'a> Appender<'a> {
     pub(crate) fn abort(mut self) {
         let old_slot = self.with(|state, pool| {
             if state.rollover.is_some() {
-                // The tail has not moved, and the next writer pins it again.
+                // The partition's newest segment is unchanged, and the next writer pins it again.
                 return state.unpin_all(pool);
             }
             state.staged = state.published;

@@ -17,7 +17,7 @@ const SHORT_RECORD_LINES: usize = 3;
 pub(super) struct Buffer {
     start: NonNull<u8>,
     len: usize,
-    /// This is less in a small buffer, which means many partitions that compete for the cache.
+    /// This is shorter in a small buffer, since buffers are small when many partitions compete for the cache.
     prefetch_distance: usize,
     access: ByteAccess,
 }
@@ -61,7 +61,7 @@ impl Buffer {
 
     #[inline(always)]
     fn check(&self, range: &Range<usize>) {
-        // Two branches are cheaper than the flags that one would need.
+        // Two assertions are cheaper than one, which would have to combine both comparisons.
         assert!(range.end <= self.len);
         assert!(range.start <= range.end);
     }

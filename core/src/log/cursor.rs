@@ -48,7 +48,7 @@ impl Cursor {
         partition: PartitionId,
         limits: &ReadLimits<impl Fn() -> Seqno>,
     ) -> LogRead {
-        // This is read first, so every record up to it is linked by now, or never will be.
+        // This is read first, so every record up to it is in the list of segments by now, or never will be.
         let visible_at_first = (limits.visible)();
         if visible_at_first <= limits.after {
             return LogRead::Nothing;
@@ -85,7 +85,7 @@ impl Cursor {
                 }
             }
             bytes += extent.len.saturating_sub(from);
-            // A link that came after `extent` may have records before it that we have not seen.
+            // Only a link that `extent` saw is followed, or records added since then would be skipped.
             if extent.next.is_none() || !pins.grow() {
                 break true;
             }
@@ -163,7 +163,7 @@ fn records<'a>(
     from: usize,
 ) -> impl Iterator<Item = RecordEnd> + 'a {
     let len = extent.len;
-    // SAFETY: rule 3: an extent is published, and the iterator borrows the pin.
+    // SAFETY: rule 3 in `segment`: an extent is published, and the iterator borrows the pin.
     let mut reader = RecordReader(unsafe { pin.bytes(from..len) });
     std::iter::from_fn(move || {
         let record = reader.next()?;

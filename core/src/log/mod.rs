@@ -8,7 +8,7 @@
 //! ends. A transaction whose records cannot be kept is a *hole*: it ends the list, and a new list
 //! starts after it. A stream whose cursor cannot reach the next change reads the store instead.
 //!
-//! This is the engine's only `unsafe` code. Its numbered rules are in [`segment`]. Each file uses
+//! Apart from `capi`, this is the only `unsafe` code. Its numbered rules are in [`segment`]. Each file uses
 //! only those above it in this list:
 //!
 //! 1. [`prefetch`], [`record`], [`buffer`]: cache hints, a record's layout, and raw bytes.

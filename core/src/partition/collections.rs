@@ -1,5 +1,6 @@
 //! Creating and dropping a collection for `Engine`, in all active partitions with one commit,
-//! and announcing the collections that a store [lists](Store::collections).
+//! and *announcing* those that a store [lists](Store::collections): writing the events that a partition
+//! lacks.
 //!
 //! An active partition is brought up to the list before the host's write lock is released: by
 //! `lifecycle` when it is read from the store, by `roles` when it becomes active, and by
@@ -94,7 +95,7 @@ pub(crate) fn announce_all(
     announce(&mut EngineWrite::begin(table, store)?, &partitions)
 }
 
-/// As [`announce`], for a caller whose own work has succeeded whatever becomes of this.
+/// As [`announce`], but only logs a failure, because the caller's own work has already succeeded.
 pub(super) fn announce_or_log(write: &mut EngineWrite<'_>, partitions: &[PartitionId]) {
     announce(write, partitions).unwrap_or_else(log_failure);
 }
@@ -146,7 +147,7 @@ fn announce(
 
 /// Whether an active partition with these records would have anything to announce.
 pub(super) fn lacks_any(store: &dyn Store, records: &EngineRecords) -> bool {
-    // The announcement reports a list that cannot be read.
+    // An unreadable list counts as true, so that `announce` runs and reports the error.
     read_list(store).map_or(true, |list| {
         let missing = MissingEvents::find(records, &list);
         missing.awaits_drop || !missing.changes.is_empty()

@@ -1,8 +1,8 @@
 //! Changing partitions' roles, terms, histories and memberships, by the rules in `cluster`.
 //!
 //! `Engine`, a connection or a replica's command supplies a [`StateChange`] for each partition, and
-//! any number of partitions share one sync and one save. A state is saved after the data below it
-//! is durable, and before anyone can act on it.
+//! any number of partitions share one sync and one save. A state is saved after the partition's data is
+//! durable, and before anyone can act on it.
 
 use super::engine_write::EngineWrite;
 use super::error::AdminError;
@@ -25,7 +25,7 @@ pub(crate) type StateChange =
 pub(crate) enum ConsumerAction {
     /// The consumer stays, since it asked for the change.
     Keep,
-    /// Its stream ends if the role, the term, the consent or the source's address changes.
+    /// Its stream ends if the role, the term, the accepted loss or the source's address changes.
     DismissIfChanged,
     Dismiss,
 }
@@ -52,8 +52,7 @@ impl RoleStep {
     }
 }
 
-/// Returns a result for each change. Blocks for a transaction under way, and until they are
-/// durable.
+/// Returns a result for each change. Waits for any transaction under way, and for the states to be durable.
 pub(crate) fn change_states(
     table: &PartitionTable,
     store: &dyn Store,
@@ -137,7 +136,7 @@ pub(super) fn change_states_in(
     results
 }
 
-/// Returns the partition's report before and after `change`. A second change to it is refused.
+/// Returns the partition's report before and after `change`. Refuses a second change to one partition.
 fn evaluate(
     table: &PartitionTable,
     partition: PartitionId,

@@ -14,7 +14,7 @@ use crate::sync::{Arc, Counter};
 pub(crate) struct EngineInternals {
     pub(crate) table: Arc<PartitionTable>,
     pub(crate) backfills: BackfillPool,
-    /// The thread that maintains the store, which the close must wake.
+    /// Wakes the thread that maintains the store, so that it sees the engine close.
     pub(crate) maintenance: WakerSlot,
     pub(crate) rollbacks: Counter,
     pub(crate) subscriptions: Counter,

@@ -1,4 +1,4 @@
-//! The facade as `loom-tests` builds it: loom's primitives, and stand-ins for the crates that loom
+//! The `sync` module as `loom-tests` builds it: loom's primitives, and stand-ins for the crates that loom
 //! cannot see into.
 //!
 //! A stand-in promises no more ordering than the real thing. Its payload sits behind a `std`
@@ -155,6 +155,7 @@ impl<T: Clone> SwapCell<T> {
 /// a race, so the length of a model's record is a multiple of it.
 const BLOCK_BYTES: usize = 64;
 
+/// Reports the reads and writes of a raw buffer to loom, so that it can find races.
 #[derive(Debug)]
 pub(crate) struct ByteAccess(Vec<UnsafeCell<()>>);
 

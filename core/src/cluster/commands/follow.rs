@@ -1,4 +1,4 @@
-//! The `follow` command, which sets the source of a node's copies. `cluster::follow` decides.
+//! The `follow` command, which sets the source of a node's copies. `cluster::follow` picks each step.
 
 use super::nodes::{KnownNodes, OWN, copy_on, flatten};
 use super::transport::{Refused, Transport};
@@ -21,6 +21,7 @@ pub async fn follow(
     with_retries(partitions, || async {
         let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
         let all_follow = (nodes.by_partition()).all(|(_, copies)| copies[OWN].report.follows());
+        // The first two cases need no report from the source, so an error stands in for its index.
         let index = match mode {
             FollowMode::Replicas => Err(RoleError::NotAReplica),
             FollowMode::ByDefault if all_follow => Err(RoleError::NotAReplica),

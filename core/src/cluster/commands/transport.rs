@@ -3,7 +3,7 @@
 use crate::change::PartitionId;
 use crate::cluster::{Precondition, Report, RoleError, RoleStep};
 
-/// A step for each of some partitions of one node.
+/// The steps for one node, each with its partition and the state that the copy must still be in.
 pub type RoleSteps = Vec<(PartitionId, Precondition, RoleStep)>;
 
 /// Access to the node that runs a command, and from there to the others.

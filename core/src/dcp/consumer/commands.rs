@@ -1,9 +1,9 @@
 //! Submits a consumer's `ReplicaCommand`s to the writer thread, and handles their results. The
 //! other files queue commands, and `poll_transmit` calls `poll_jobs`.
 //!
-//! One job, which is a list of commands, normally runs while the next is queued. A message's credit
-//! is released only once the store has it, so a slow store slows the producer, and nothing is
-//! dropped.
+//! One job, which is a list of commands, normally runs while the next is queued. A message's *credit* (its
+//! bytes in the flow-control window) is released only once the store has the message, so a slow store slows
+//! the producer, and nothing is dropped.
 
 use std::task::{Poll, Waker};
 
@@ -22,8 +22,7 @@ use crate::ready::OneshotReceiver;
 #[derive(Debug)]
 pub(super) enum Completion {
     Nothing,
-    /// The stream has started. The opaque is that of a controller's add stream, which awaits a
-    /// reply.
+    /// The stream has started. If a controller sent `ADD_STREAM`, this holds the opaque to reply with.
     Started(Option<u32>),
     RolledBack(Seqno),
     AckMarkers(u32),
@@ -48,7 +47,8 @@ pub(super) struct SubmittedJob {
 }
 
 impl Consumer {
-    /// Queues `action` for the stream of `partition`, after all that its buffer has flushed.
+    /// Queues `action` for the stream of `partition`, behind the actions that its snapshot buffer has
+    /// flushed.
     pub(super) fn queue_command(
         &mut self,
         partition: PartitionId,

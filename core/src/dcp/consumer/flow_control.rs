@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-/// A small credit is not worth a buffer ack of its own, but waits no longer than this.
+/// A few owed bytes are not worth a buffer ack of their own, but they wait no longer than this.
 const MAX_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]

@@ -2,7 +2,8 @@
 //! a controller adds and closes streams, and the producer's replies and the writer thread's results
 //! move them from phase to phase. `messages` handles what a stream carries.
 //!
-//! A partition has at most one live stream among all consumers. Each stream has a new opaque.
+//! A partition has at most one live stream among all consumers. Each stream has a new *opaque*, the id that
+//! its frames carry. A *controller* is a third party that opens both ends and relays between them.
 
 use super::Consumer;
 use super::commands::Completion;
@@ -31,7 +32,7 @@ pub(super) enum ConsumerPhase {
     FindingPosition,
     /// The producer has been asked for the keys that a rollback needs.
     Repairing,
-    /// The request is ready, but the producer has controls to answer first.
+    /// The request is ready, but the producer has yet to answer the connection's `CONTROL` messages.
     ReadyToRequest,
     Requested,
     Receiving,
@@ -100,7 +101,8 @@ impl Consumer {
         if self.queued.len() + self.jobs.len() >= MAX_QUEUED_COMMANDS {
             return Err(Status::ETMPFAIL);
         }
-        // First ends any stream that the partition has detached, or it would pass for the new one.
+        // This ends an old stream that the partition has dismissed. After the attach below, it would look
+        // live.
         self.acknowledge(partition);
         if self.table.check(partition).is_err() {
             return Err(Status::NOT_MY_VBUCKET);
@@ -323,8 +325,8 @@ impl Consumer {
         }
     }
 
-    /// Sends a seqno ack if one is due, or fails the stream if the partition has detached it, or has
-    /// keys to fetch again.
+    /// Sends a seqno ack if one is due, or fails the stream if the partition has dismissed this consumer or
+    /// has keys to fetch again.
     pub(super) fn acknowledge(&mut self, partition: PartitionId) {
         let stream = self
             .streams

@@ -88,7 +88,7 @@ pub(crate) fn encode_write(
         Err(Refusal::TooLarge) if !framing.is_empty() => {}
         encoded => return encoded,
     }
-    // A frame with framing infos has one byte for the length of its key.
+    // A frame with framing infos has one byte for its key's length, so a longer key goes in the value.
     let key_bytes = u16::try_from(key.bytes.len()).map_err(|_| Refusal::TooLarge)?;
     framing.extend([0xf2, (LONG_KEY - 15) as u8]);
     framing.extend(key_bytes.to_be_bytes());

@@ -32,7 +32,7 @@ pub struct ServerConfig {
 }
 
 impl ServerConfig {
-    /// `name` is this node's in a [`Topology`](crate::Topology), of 1 to 250 bytes.
+    /// `name` is this node's name in a [`Topology`](crate::Topology), of 1 to 250 bytes.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -91,15 +91,16 @@ impl ServerConfig {
         self
     }
 
-    /// Advertises a port on which the host answers plain HTTP, even if only with 404. gocbcore does
-    /// not start without one.
+    /// Advertises a port on which the host answers plain HTTP, even if only with 404. Couchbase's Go client,
+    /// gocbcore, does not start without one.
     pub fn http_port(mut self, port: u16) -> Self {
         self.http_port = Some(port);
         self
     }
 
     /// How many connections there can be at once: 1,024 by default. One more evicts the oldest that
-    /// has yet to log in or to send a request. If there is none, it is refused with the limit.
+    /// has yet to log in or to send a request. If there is none, the new one gets an error that states the
+    /// limit.
     pub fn max_connections(mut self, max_connections: usize) -> Self {
         self.max_connections = max_connections;
         self

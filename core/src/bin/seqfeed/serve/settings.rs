@@ -12,19 +12,19 @@ use serde::{Deserialize, Serialize};
 
 /// The table has one row: the format's version, and JSON. No collection can have this name.
 const TABLE: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
-/// The whole folder's format, which rises with the feed's too. The row's type never changes.
+/// The data folder's format, which must rise whenever the feed's does. The row's type never changes.
 const VERSION: u32 = 2;
 
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     pub name: String,
     pub partitions: u16,
-    /// The last `--replica-of`. Given again, it does not undo the moves made since.
+    /// The last `--replica-of`. A restart with the same value does not undo a later move or promotion.
     pub replica_of: Option<String>,
-    /// Whether the node has been started with a user, and has not dropped that since.
+    /// Whether the node has had a user. If so, a start without one needs `--drop-user`.
     #[serde(default)]
     pub has_user: bool,
-    /// Whether the node has been started with TLS, and has not dropped that since.
+    /// Whether the node has had TLS. If so, a start without it needs `--drop-tls`.
     #[serde(default)]
     pub has_tls: bool,
     /// Format 1 kept here which partitions follow each address. The first start after that moves

@@ -60,7 +60,7 @@ pub fn print_rollback(partition: PartitionId, out: &mut impl Write) -> io::Resul
     json_line(&TailLine::notice(partition, 0, "rollback"), out)
 }
 
-/// Writes the line that `load --from-tail` reads back.
+/// Writes one change of a rollback file, with its collection's name, for `load --from-tail` to read back.
 pub fn print_change(
     partition: PartitionId,
     change: Change<'_>,
