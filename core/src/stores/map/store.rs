@@ -211,7 +211,7 @@ impl Store for MapStore {
         }
         let state_saves = self.state_saves.get();
         let has_new_roles = state_saves != state.seen_state_saves;
-        if !state.verifier.is_running()
+        if state.verifier.is_finished()
             && (self.has_found_difference.get() != 0
                 || (state.verifier.awaits_role && has_new_roles))
         {

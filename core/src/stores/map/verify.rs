@@ -61,6 +61,11 @@ impl Verifier {
         !self.tables.is_empty()
     }
 
+    /// Whether it has also handed on all the keys that are to be fetched again.
+    pub(super) fn is_finished(&self) -> bool {
+        !self.is_running() && self.stale_keys.is_empty()
+    }
+
     /// Takes one step. It is idle with a time if it has had to put something off.
     pub(super) fn step(&mut self, committer: &Committer) -> Result<Maintenance, TableError> {
         let history = &committer.history;
@@ -104,6 +109,8 @@ impl Verifier {
                         WriteError::Unavailable(Unavailable::NotActive { role, .. })
                             if role.follows() =>
                         {
+                            // A promotion, or a repair that empties it, leaves some rows to be found again.
+                            self.awaits_role = true;
                             // With more keys than a repair takes, the engine empties the partition.
                             let keys = self.stale_keys.entry(difference.partition).or_default();
                             keys.extend(
