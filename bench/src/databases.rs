@@ -25,19 +25,23 @@ pub enum DatabaseKind {
 #[derive(Clone, Copy, Debug)]
 pub struct FeedSettings {
     pub partitions: u16,
-    pub is_keys_only: bool,
+    pub has_inline_values: bool,
 }
 
 impl FeedSettings {
     pub const DEFAULT: Self = Self {
         partitions: 1,
-        is_keys_only: false,
+        has_inline_values: false,
+    };
+    pub const INLINE: Self = Self {
+        has_inline_values: true,
+        ..Self::DEFAULT
     };
 
     fn options<A: Default>(self) -> FeedOptions<A> {
         let options = FeedOptions::new(Config::new().partitions(self.partitions));
-        if self.is_keys_only {
-            options.inline_value_bytes(0)
+        if self.has_inline_values {
+            options.inline_value_bytes(usize::MAX)
         } else {
             options
         }

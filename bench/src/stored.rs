@@ -49,10 +49,10 @@ impl FilledStore {
         Ok(Self { source, expected })
     }
 
-    /// The store has `keys` live keys, after as many overwrites.
+    /// The store has `keys` live keys, after as many overwrites. Its history has the values too.
     pub fn in_redb(keys: u64, size: Size) -> Result<Self> {
         const TRANSACTIONS: u64 = 100;
-        let (folder, feed) = (tempfile::tempdir()?, FeedSettings::DEFAULT);
+        let (folder, feed) = (tempfile::tempdir()?, FeedSettings::INLINE);
         let database = Database::open(folder.path(), DatabaseKind::Redb, Some(feed))?;
         let mut commits = Commits::new(KeyOrder::Random, size);
         for _ in 0..TRANSACTIONS {

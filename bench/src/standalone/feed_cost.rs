@@ -44,11 +44,8 @@ const RANDOM: CommitWork = CommitWork {
 pub const COMMIT_WORKS: [CommitWork; 8] = [
     RANDOM,
     CommitWork {
-        name: "keys_only",
-        feed: FeedSettings {
-            is_keys_only: true,
-            ..RANDOM.feed
-        },
+        name: "inline",
+        feed: FeedSettings::INLINE,
         ..RANDOM
     },
     CommitWork {

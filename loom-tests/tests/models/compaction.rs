@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use seqfeed_loom::stores::map::{Feed, Map, Options};
-use seqfeed_loom::{Background, Durability, Seqno};
+use seqfeed_loom::{Background, Durability, Event, Request, Seqno};
 
 use crate::support::Bound::Preemptions;
 use crate::support::{TinyMap, config, model, work_until_idle};
@@ -14,7 +14,10 @@ const TABLE: &str = "rows";
 const DIVISOR: usize = 2048;
 
 fn attach(map: &TinyMap) -> (Rc<Feed>, Background) {
-    let options = Options::new(config()).table(TABLE).divide_sizes(DIVISOR);
+    let options = Options::new(config())
+        .table(TABLE)
+        .divide_sizes(DIVISOR)
+        .inline_value_bytes(0);
     let (feed, background) = Feed::attach_unthreaded(map.clone(), options).unwrap();
     (Rc::new(feed), background)
 }
@@ -43,12 +46,14 @@ fn view(feed: &Feed, map: &TinyMap, key: &[u8]) -> u64 {
     row
 }
 
-/// Opens a feed with two keys, and steps it `steps` times or until its flush has switched.
+/// Opens a feed with two keys that only its map has, and steps it `steps` times or until its flush has switched.
 fn flush_for(steps: usize) -> (TinyMap, Rc<Feed>, Background, usize) {
     let map = TinyMap::default();
-    let (feed, mut background) = attach(&map);
+    let (feed, background) = attach(&map);
     commit(&feed, b"a", 1);
     commit(&feed, b"b", 2);
+    drop((feed, background));
+    let (feed, mut background) = attach(&map);
     let mut stepper = background.stepper();
     let taken = (0..steps)
         .take_while(|_| !map.has_switched() && stepper.step(Instant::now()))
@@ -57,7 +62,8 @@ fn flush_for(steps: usize) -> (TinyMap, Rc<Feed>, Background, usize) {
     (map, feed, background, taken)
 }
 
-/// The switch is queued and then committed, by the compactor or with the host's overwrite.
+/// The switch is queued and then committed, by the compactor or with the host's overwrite. One
+/// view looks a key up, and another serves a backfill.
 #[test]
 fn switch_vs_commit_and_view() {
     static STEPS_TO_SWITCH: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
@@ -74,7 +80,11 @@ fn switch_vs_commit_and_view() {
             Rc::clone(&feed),
             (Rc::clone(&feed), map.clone()),
         );
-        assert!(!map.has_switched());
+        let mut subscription = feed
+            .engine()
+            .subscribe(Request::from_start().include_buffered())
+            .unwrap();
+        assert!(subscription.try_recv().is_err() && !map.has_switched());
         race.role(move || {
             let mut background = compactor.borrow_mut();
             let mut stepper = background.stepper();
@@ -88,6 +98,11 @@ fn switch_vs_commit_and_view() {
             assert_eq!(seqnos(), [3, 2]);
             work_until_idle(&mut background.borrow_mut());
             assert_eq!(seqnos(), [3, 2]);
+            let mut values = Vec::new();
+            while let Ok(Some(Event::Batch(batch))) = subscription.try_recv() {
+                values.extend(batch.changes().map(|change| change.value()[0]));
+            }
+            assert!(values == [1, 2, 3] || values == [2, 3], "{values:?}");
         });
     });
 }

@@ -110,7 +110,7 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         name: "backfill_vs_scan",
-        against: "plain redb scanning the same rows, on one thread to our two",
+        against: "plain redb scanning the same rows, on one thread to our two; values inline",
         target: Some(0.7),
         set_up: backfill_against_scan,
     },

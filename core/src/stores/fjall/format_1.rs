@@ -7,7 +7,7 @@ use fjall::{Keyspace, KvPair, Slice};
 use super::map::{FjallMap, META};
 use crate::change::{MAX_PARTITIONS, PartitionId, Seqno};
 use crate::store_api::BoxError;
-use crate::stores::map::format_1::{Format1, OldEntries, OldPartition, decode_seqnos, verified};
+use crate::stores::map::format_1::{Format1, OldEntries, OldPartition, decode_seqnos, strip_crc};
 use crate::stores::map::{
     AdapterFiles, AttachError, Damage, FORMAT, FileError, GO_ON, Map, RESERVED_PREFIX, STOP,
     Visited, WriteBatch, check_format,
@@ -41,10 +41,6 @@ fn key(kind: u8, partition: PartitionId, rest: &[u8]) -> Vec<u8> {
     [&[kind][..], &partition.to_be_bytes(), rest].concat()
 }
 
-fn failed(cause: impl Into<BoxError>) -> FileError {
-    FileError::database(cause)
-}
-
 pub(super) struct FjallFiles<'a> {
     map: &'a FjallMap,
     has_feed: bool,
@@ -66,30 +62,33 @@ impl<'a> FjallFiles<'a> {
             .iter()
             .filter(|name| name.starts_with(RESERVED_PREFIX))
         {
-            files.has_feed |= !map.is_free(name).map_err(failed)?;
+            files.has_feed |= !map.is_free(name).map_err(FileError::database)?;
         }
         if files.has_feed {
             check_format(files.meta("format")?.as_deref())?;
-            files.records = map.existing(RECORDS).map_err(failed)?;
+            files.records = map.existing(RECORDS).map_err(FileError::database)?;
         }
         Ok(files)
     }
 
     fn meta(&self, key: &str) -> Result<Option<Slice>, FileError> {
-        self.map.open_snapshot().get(META, key).map_err(failed)
+        self.map
+            .open_snapshot()
+            .get(META, key)
+            .map_err(FileError::database)
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Slice>, FileError> {
-        self.records
-            .as_ref()
-            .map_or(Ok(None), |records| records.get(key).map_err(failed))
+        self.records.as_ref().map_or(Ok(None), |records| {
+            records.get(key).map_err(FileError::database)
+        })
     }
 
     fn with_prefix(&self, prefix: Vec<u8>) -> impl Iterator<Item = Result<KvPair, FileError>> {
         let rows = self.records.as_ref().map(|records| records.prefix(prefix));
         rows.into_iter()
             .flatten()
-            .map(|row| row.into_inner().map_err(failed))
+            .map(|row| row.into_inner().map_err(FileError::database))
     }
 
     fn collections_in(&self, kind: u8, partition: PartitionId) -> Result<Vec<u32>, FileError> {
@@ -128,7 +127,7 @@ impl Format1 for FjallFiles<'_> {
         for row in self.with_prefix(vec![MEMBERS]) {
             let (key, row) = row?;
             let bitmaps =
-                verified(&row).filter(|bitmaps| bitmaps.len() == usize::from(MAX_PARTITIONS) / 4);
+                strip_crc(&row).filter(|bitmaps| bitmaps.len() == usize::from(MAX_PARTITIONS) / 4);
             let (id, bitmaps) = key.last_chunk().zip(bitmaps).ok_or(Damage::Catalog)?;
             let bits = (0..2 * MAX_PARTITIONS)
                 .filter(|bit| bitmaps[usize::from(bit / 8)] & 1 << (bit % 8) != 0);
@@ -150,11 +149,16 @@ impl Format1 for FjallFiles<'_> {
     fn finish_removals(&self, ids_of: &dyn Fn(&str) -> Vec<u32>) -> Result<(), FileError> {
         for removal in self.with_prefix(vec![REMOVAL]) {
             let (removal, table) = removal?;
-            let table = verified(&table).and_then(|name| str::from_utf8(name).ok());
+            let table = strip_crc(&table).and_then(|name| str::from_utf8(name).ok());
             let (&[_, high, low, ref id @ ..], Some(table)) = (&*removal, table) else {
                 return Err(Damage::Catalog.into());
             };
-            if self.map.existing(table).map_err(failed)?.is_none() {
+            if self
+                .map
+                .existing(table)
+                .map_err(FileError::database)?
+                .is_none()
+            {
                 continue;
             }
             // The update that dropped the table may have created it again, and written to it.
@@ -184,8 +188,8 @@ impl Format1 for FjallFiles<'_> {
         for row in self.with_prefix(vec![DROPPED_TABLE]) {
             let key = row?.0;
             let table = str::from_utf8(&key[1..]).map_err(|_| Damage::Catalog)?;
-            if ids_of(table).is_empty() && self.map.is_free(table).map_err(failed)? {
-                self.map.delete_table(table).map_err(failed)?;
+            if ids_of(table).is_empty() && self.map.is_free(table).map_err(FileError::database)? {
+                self.map.delete_table(table).map_err(FileError::database)?;
             }
         }
         Ok(())
@@ -206,8 +210,8 @@ impl Format1 for FjallFiles<'_> {
         let [start, end] =
             [after.0 + 1, high.0].map(|seqno| key(ENTRY, partition, &seqno.to_be_bytes()));
         for row in records.range(start..=end) {
-            let row = row.value().map_err(failed)?;
-            let entry = verified(&row).ok_or(Damage::Segment(partition))?;
+            let row = row.value().map_err(FileError::database)?;
+            let entry = strip_crc(&row).ok_or(Damage::Segment(partition))?;
             if visit(entry, &|_, collection| removed.contains(&collection))?.is_break() {
                 return STOP;
             }
@@ -223,13 +227,13 @@ impl Format1 for FjallFiles<'_> {
         };
         old.seqnos.is_partial = row(PARTIAL)?.is_some();
         if let Some(state) = row(STATE)? {
-            old.state = Some(verified(&state).ok_or(Damage::State(partition))?.to_vec());
+            old.state = Some(strip_crc(&state).ok_or(Damage::State(partition))?.to_vec());
         }
         for row in self.with_prefix(key(ENGINE_RECORD, partition, &[])) {
             let (key, row) = row?;
             let (number, record) = key
                 .last_chunk()
-                .zip(verified(&row))
+                .zip(strip_crc(&row))
                 .ok_or(Damage::EngineRecords(partition))?;
             old.engine_records
                 .push((u64::from_be_bytes(*number), record.to_vec()));

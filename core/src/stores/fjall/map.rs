@@ -13,7 +13,8 @@ use foldhash::HashMap;
 
 use crate::store_api::BoxError;
 use crate::stores::map::{
-    ApplyError, AttachError, DatabaseClaim, Map, MapSnapshot, RowVisitor, TableError, WriteBatch,
+    ApplyError, AttachError, DatabaseClaim, HISTORY_TABLE, Map, MapSnapshot, RowVisitor,
+    TableError, WriteBatch,
 };
 use crate::sync::{Arc, Mutex};
 
@@ -33,10 +34,23 @@ pub(super) fn place<'a>(table: &'a str, key: &'a [u8]) -> (&'a str, Cow<'a, [u8]
     }
 }
 
+/// Most of the history's rows are soon deleted, and none is looked up in vain. A small memtable lets
+/// fjall drop them early, and keeps it from holding the host's own journal files back.
+fn keyspace_options(name: &str) -> KeyspaceCreateOptions {
+    let usual = KeyspaceCreateOptions::default();
+    match name {
+        HISTORY_TABLE => usual
+            .max_memtable_size(16 << 20)
+            .expect_point_read_hits(true),
+        _ => usual,
+    }
+}
+
 type Keyspaces = Arc<HashMap<String, Keyspace>>;
 
 pub(super) struct FjallMap {
-    /// fjall locks its folder, so this is all that it takes to be the only feed.
+    /// This keeps a second feed in this process off the database. fjall's own lock keeps other processes
+    /// out, and it has no savepoints, so a commit need not check who owns the history.
     _claim: DatabaseClaim,
     pub(super) database: Database,
     /// This lock is held across a commit, so that one is under way at a time.
@@ -75,9 +89,7 @@ impl FjallMap {
             return Ok(keyspace.clone());
         }
         self.check_table(name)?;
-        let keyspace = self
-            .database
-            .keyspace(name, KeyspaceCreateOptions::default)?;
+        let keyspace = self.database.keyspace(name, || keyspace_options(name))?;
         Arc::make_mut(keyspaces).insert(name.to_owned(), keyspace.clone());
         Ok(keyspace)
     }
@@ -149,7 +161,7 @@ impl Map for FjallMap {
             .ok_or(TableError::NameLength(table.len()))
     }
 
-    /// fjall panics on any other row.
+    /// Refuses a key or a value of a size that would make fjall panic.
     fn check_unfed_write(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
         self.check_table(table)?;
         let (key_bytes, value_bytes) = (key.len(), value.len());
@@ -169,7 +181,7 @@ impl Map for FjallMap {
 
     fn delete_table(&self, table: &str) -> Result<(), BoxError> {
         let _committing = self.committing.lock();
-        // The deletion is durable at once, so the drop must be so already.
+        // fjall deletes a keyspace durably at once, so the commit that dropped it must be synced first.
         self.sync()?;
         Arc::make_mut(&mut self.readers.lock().keyspaces).remove(table);
         Ok(self
@@ -277,7 +289,7 @@ impl fmt::Debug for FeedSnapshot<'_> {
     }
 }
 
-/// Commits stay in fjall's own buffer until it is full or synced, so a copy lacks the last.
+/// fjall buffers commits until a sync or a full buffer, so a copy of the folder lacks the latest.
 #[cfg(all(test, feature = "testing"))]
 #[test]
 fn fjall_passes_the_conformance_suite() {

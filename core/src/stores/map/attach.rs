@@ -24,7 +24,7 @@ use crate::sync::Arc;
 
 pub(crate) const FORMAT: u32 = 2;
 
-/// Reads a row that is a bare `u32` in every format, so that any release can tell what it has met.
+/// Checks the format number. It is a bare `u32` in every format, so any release can read it.
 pub(crate) fn check_format(row: Option<&[u8]>) -> Result<u32, AttachError> {
     match row
         .and_then(|row| row.try_into().ok())
@@ -71,7 +71,7 @@ pub(super) fn write_header(partitions: u16, batch: &mut WriteBatch) {
     );
 }
 
-pub(super) fn prepare<A>(
+pub(super) fn open_store<A>(
     map: Arc<dyn Map>,
     options: &FeedOptions<A>,
     files: Option<&dyn AdapterFiles>,
@@ -113,16 +113,18 @@ pub(super) fn prepare<A>(
         return Err(AttachError::PartitionCount { stored, configured });
     }
     let new = BTreeSet::from_iter(options.tables.iter().filter(|name| !catalog.has(name)));
-    if catalog.len() + new.len() > MAX_TABLES {
+    if !new.is_empty() && catalog.len() + new.len() > MAX_TABLES {
         return Err(TableError::from(CollectionError::TooMany).into());
     }
+    let mut batch = WriteBatch::default();
     for (_, table) in catalog.iter().filter(|(_, table)| !table.is_retired) {
         history.map.check_table(&table.name)?;
+        // This also lets a map open the table, so that a snapshot still has it after a drop.
+        batch.create_table(&table.name);
     }
     new.into_iter()
         .try_for_each(|name| check_rows(&history, name, |_| Ok(())))?;
 
-    let mut batch = WriteBatch::default();
     files.inspect(|files| files.mark_format(&mut batch));
     if last_row.is_none() {
         HistoryManifest::default().write(&mut batch);
@@ -131,19 +133,15 @@ pub(super) fn prepare<A>(
     if stored.is_none() {
         write_header(configured, &mut batch);
     }
-    // This row makes the map ours. A feed that was attached before finds it, and writes no more.
-    let previous_owner = last_row.map_or(0, |(_, owner)| owner);
-    let (row, owner) = (
-        last_row.map_or(0, |(number, _)| number + 1),
-        previous_owner.wrapping_add(1),
-    );
+    // This journal row names a new owner. A feed that was attached earlier sees it, and stops writing.
+    let row = last_row.map_or(0, |number| number + 1);
     batch.put(
-        journal::key(row, owner),
+        journal::key(row, history.owner),
         JournalWriter::new(false).finish().0,
     );
     history.map.apply(&batch).map_err(FileError::from)?;
 
-    let committer = Committer::new(history, owner, row + 1);
+    let committer = Committer::new(history, row + 1);
     let mut lock = committer.lock(None);
     lock.check_ready()?;
     if let Some(old) = unmigrated {
@@ -162,8 +160,8 @@ pub(super) fn prepare<A>(
     Ok(MapStore::new(committer))
 }
 
-/// Reads what the engine will need. Returns the number and the owner of the last journal row.
-fn check_history(history: &History, reader: RowReader<'_>) -> Result<(u64, u32), FileError> {
+/// Reads what the engine will need. Returns the number of the last journal row.
+fn check_history(history: &History, reader: RowReader<'_>) -> Result<u64, FileError> {
     let (manifest, last) = (HistoryManifest::read(reader)?, journal::last_key(reader)?);
     let end_row = last.number().checked_add(2).ok_or(Damage::Journal)? - 1;
     journal::scan(reader, manifest.first_unflushed..end_row, |_, row| {
@@ -172,5 +170,5 @@ fn check_history(history: &History, reader: RowReader<'_>) -> Result<(u64, u32),
     for kind in [RowKind::State, RowKind::Summary] {
         let _ = reader.scan(kind.all(), |_, _| GO_ON)?;
     }
-    Ok((last.number(), last.owner()))
+    Ok(last.number())
 }

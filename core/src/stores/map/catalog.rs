@@ -259,6 +259,9 @@ impl Catalog {
     }
 
     pub(super) fn check_unfed(&self, name: &str) -> Result<(), WriteError> {
+        if name.is_empty() {
+            return Err(WriteError::Table(TableError::NameLength(0).into()));
+        }
         match name.starts_with(RESERVED_PREFIX) || self.has(name) {
             true => Err(WriteError::Fed(name.to_owned())),
             false => Ok(()),

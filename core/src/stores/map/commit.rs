@@ -37,11 +37,7 @@ pub(super) struct Committer {
     pub(super) commits: Counter,
     /// Not zero if what is in memory may differ from the map. It is set under the write lock.
     needs_reload: Counter,
-    /// Drawn at each attach.
-    pub(super) owner: u32,
     state: Mutex<CommitState>,
-    /// Held while a commit works off a backlog that is too large for a reader to load.
-    draining: Mutex<()>,
 }
 
 struct CommitState {
@@ -51,8 +47,8 @@ struct CommitState {
 }
 
 impl Committer {
-    /// The map's last journal row must be the one before `next_row`, and be `owner`'s.
-    pub(super) fn new(history: History, owner: u32, next_row: u64) -> Self {
+    /// The map's last journal row must be the one before `next_row`, and be this history's own.
+    pub(super) fn new(history: History, next_row: u64) -> Self {
         let (history, needs_reload) = (Arc::new(history), Counter::default());
         needs_reload.set(1);
         Self {
@@ -62,12 +58,10 @@ impl Committer {
             waker_slot: WakerSlot::default(),
             commits: Counter::default(),
             needs_reload,
-            owner,
             state: Mutex::new(CommitState {
                 next_row,
                 is_removing: false,
             }),
-            draining: Mutex::default(),
         }
     }
 
@@ -80,7 +74,6 @@ impl Committer {
     pub(super) fn lock<'a>(&'a self, in_line: Option<InLine<'a>>) -> WriteLock<'a> {
         WriteLock {
             committer: self,
-            draining: None,
             state: self.state.lock(),
             _in_line: in_line,
         }
@@ -89,7 +82,7 @@ impl Committer {
     /// Commits a batch that needs no place among the others, without the write lock.
     pub(super) fn apply_unordered(&self, mut batch: WriteBatch) -> Result<(), FileError> {
         batch.ownership = Some(Ownership {
-            owner: self.owner,
+            owner: self.history.owner,
             last_row: None,
         });
         Ok(self.history.map.apply(&batch)?)
@@ -98,19 +91,11 @@ impl Committer {
     fn is_above(&self, flushes: u64) -> bool {
         self.history.backlog.get() > flushes * self.history.options.sizes.max_flush_bytes
     }
-
-    /// Blocks while a very large transaction is being flushed, so that a reader need not load it all.
-    pub(super) fn wait_for_small_tail(&self) {
-        if self.is_above(MAX_FLUSHES) {
-            drop(self.draining.lock());
-        }
-    }
 }
 
 /// The right to write. It keeps no transaction of the map's open, so its thread can still sync.
 pub(super) struct WriteLock<'a> {
     pub(super) committer: &'a Committer,
-    draining: Option<MutexGuard<'a, ()>>,
     state: MutexGuard<'a, CommitState>,
     _in_line: Option<InLine<'a>>,
 }
@@ -118,7 +103,6 @@ pub(super) struct WriteLock<'a> {
 /// The journal rows of a commit that is being put together.
 pub(super) struct PendingRows<'a> {
     history: &'a History,
-    owner: u32,
     writer: JournalWriter,
     /// The first row that has not been put in a batch.
     next_row: u64,
@@ -176,13 +160,13 @@ impl PendingRows<'_> {
     }
 
     fn expect_last_row(&self, batch: &mut WriteBatch) {
-        let (owner, last_row) = (self.owner, Some(self.next_row - 1));
+        let (owner, last_row) = (self.history.owner, Some(self.next_row - 1));
         batch.ownership.get_or_insert(Ownership { owner, last_row });
     }
 
     fn put(&mut self, (row, weight): (Vec<u8>, u64), batch: &mut WriteBatch) {
         self.expect_last_row(batch);
-        batch.put(journal::key(self.next_row, self.owner), row);
+        batch.put(journal::key(self.next_row, self.history.owner), row);
         (self.next_row, self.weight) = (self.next_row + 1, self.weight + weight);
     }
 }
@@ -219,9 +203,8 @@ impl<'a> WriteLock<'a> {
     fn reload(&mut self) -> Result<(), FileError> {
         let (committer, history) = (self.committer, self.history());
         history.read(|reader| {
-            let last = journal::last_key(reader)?;
-            let end_row = last.number().saturating_add(1);
-            if last.owner() != committer.owner || end_row < self.state.next_row {
+            let end_row = history.end_row(reader)?;
+            if end_row < self.state.next_row {
                 return Err(FileError::NotOwner);
             }
             history.catalog.store(Arc::new(Catalog::read(reader)?));
@@ -241,7 +224,6 @@ impl<'a> WriteLock<'a> {
         let history = self.history();
         PendingRows {
             history,
-            owner: self.committer.owner,
             writer: JournalWriter::new(history.options.retention.is_some()),
             next_row: self.state.next_row,
             weight: 0,
@@ -264,7 +246,7 @@ impl<'a> WriteLock<'a> {
             .take((own_bytes * CARRIED_PER_BYTE).max(1), &mut batch);
         rows.expect_last_row(&mut batch);
         if has_items || batch.has_history() {
-            let last = std::mem::replace(&mut rows.writer, JournalWriter::empty()).finish();
+            let last = rows.writer.finish();
             rows.put(last, &mut batch);
         }
         // Any way out before the end, a panic included, leaves the outcome unknown.
@@ -281,9 +263,6 @@ impl<'a> WriteLock<'a> {
             // WAKE: this wakes the maintenance thread, whose job can go on or start.
             // Models: `compactor_vs_commit`.
             committer.waker_slot.wake();
-        }
-        if committer.is_above(MAX_FLUSHES) && self.draining.is_none() {
-            self.draining = Some(committer.draining.lock());
         }
         Ok(())
     }
@@ -347,7 +326,6 @@ impl<'a> WriteLock<'a> {
             && must_drain
             && self.committer.is_above(HELP_AT_FLUSHES)
         {}
-        self.draining = None;
         Ok(())
     }
 
@@ -365,10 +343,13 @@ impl<'a> WriteLock<'a> {
     /// segments, the summaries and the index.
     pub(super) fn flush_and_pause(&mut self) -> Result<PausedCompactor<'a>, FileError> {
         let compactor = &self.committer.compactor;
-        if compactor.is_lost() {
-            self.commit_pieces()?;
-        }
         let mut paused = compactor.pause();
+        // This is tested under the pause, since the step that it has waited for may have failed.
+        while compactor.is_lost() {
+            drop(paused);
+            self.commit_pieces()?;
+            paused = compactor.pause();
+        }
         paused.request_flush(self.state.next_row);
         paused.cancel_merge();
         self.finish_jobs(&mut paused)?;

@@ -8,8 +8,8 @@ use super::batch::WriteBatch;
 use super::commit::Committer;
 use super::error::{FileError, TableError, WriteError};
 use super::history::History;
-use super::index::{Location, MergedCursor, set_name, split_name};
-use super::manifest::PartitionSummary;
+use super::index::{Location, MergedCursor, look_up, set_name, split_name};
+use super::manifest::Summaries;
 use super::recorder::Recorder;
 use super::rows::{GO_ON, RowReader, STOP};
 use super::view::HistoryView;
@@ -25,8 +25,8 @@ const STEP_BYTES: usize = 4 << 20;
 pub(super) struct Difference {
     pub(super) partition: PartitionId,
     pub(super) key: Vec<u8>,
-    /// What the index had for the key.
-    recorded: Option<Location>,
+    /// Whether the index had no row for the key.
+    is_new: bool,
 }
 
 /// The comparison of one table.
@@ -89,13 +89,11 @@ impl TableComparison {
         let has = |partition| view.is_in_tail(partition, self.collection, &difference.key);
         // A source, or the caller of `prepare`, may have chosen another partition for a new key.
         has(difference.partition)
-            || (difference.recorded.is_none()
-                && !self.is_adoption
-                && (0..history.partitions).any(has))
+            || (difference.is_new && !self.is_adoption && (0..history.partitions).any(has))
     }
 
     /// Commits, as buffered changes, what the table now has for the keys that still differ. `refused`
-    /// is given each that the engine refuses, and may pass over it.
+    /// is called for each change that the engine refuses. It returns `Ok` to skip that key.
     pub(super) fn feed(
         &self,
         committer: &Committer,
@@ -116,11 +114,19 @@ impl TableComparison {
         recorder.durability = Durability::Buffered;
         history.read(|reader| {
             let view = HistoryView::open(history, reader)?;
-            let mut checker = Rechecker::new(history, reader, &view)?;
+            let mut cursors = history.cursors(reader, &view.manifest.runs)?;
+            let (mut summaries, mut name) = (Summaries::default(), Vec::new());
             for difference in differences {
                 let (partition, key) = (difference.partition, &difference.key);
                 let value = reader.get_in(&self.name, key, <[u8]>::to_vec)?;
-                let recorded = checker.live_entry(partition, self.collection, key)?;
+                set_name(&mut name, self.collection, key);
+                let recorded = look_up(
+                    &mut cursors,
+                    reader,
+                    (&name, partition),
+                    summaries.get(reader, partition)?,
+                )?
+                .filter(|location| !location.is_tombstone);
                 if self.is_in_tail(history, &view, &difference)
                     || recorded.map(|at| at.crc) == value.as_deref().map(crc32fast::hash)
                 {
@@ -158,70 +164,12 @@ pub(super) fn check_row(history: &History, table: &str, row: Edit<'_>) -> Result
         })
 }
 
-/// The summaries of the partitions in one snapshot, each read when it is first needed.
-struct Summaries<'a>(
-    RowReader<'a>,
-    foldhash::HashMap<PartitionId, PartitionSummary>,
-);
-
-impl Summaries<'_> {
-    /// Whether a record of the index stands for a row.
-    fn is_live(&mut self, location: Location, run: u64) -> Result<bool, FileError> {
-        if !self.1.contains_key(&location.partition) {
-            self.1.insert(
-                location.partition,
-                PartitionSummary::read(self.0, location.partition)?,
-            );
-        }
-        Ok(!location.is_tombstone && location.is_current(run, &self.1[&location.partition]))
-    }
-}
-
-/// Looks keys up in the index, in ascending order.
-struct Rechecker<'a> {
-    cursors: Vec<super::index::RunCursor>,
-    summaries: Summaries<'a>,
-    name: Vec<u8>,
-}
-
-impl<'a> Rechecker<'a> {
-    fn new(
-        history: &History,
-        reader: RowReader<'a>,
-        view: &HistoryView,
-    ) -> Result<Self, FileError> {
-        let cursors = history.cursors(reader, &view.manifest.runs)?;
-        Ok(Self {
-            cursors,
-            summaries: Summaries(reader, Default::default()),
-            name: Vec::new(),
-        })
-    }
-
-    fn live_entry(
-        &mut self,
-        partition: PartitionId,
-        collection: u32,
-        key: &[u8],
-    ) -> Result<Option<Location>, FileError> {
-        set_name(&mut self.name, collection, key);
-        for cursor in &mut self.cursors {
-            if let Some(location) = cursor.seek(self.summaries.0, (&self.name, partition))? {
-                return Ok(self
-                    .summaries
-                    .is_live(location, cursor.run())?
-                    .then_some(location));
-            }
-        }
-        Ok(None)
-    }
-}
-
 /// The index's side of one step.
 struct IndexWalk<'a> {
     collection: u32,
     cursor: MergedCursor,
-    summaries: Summaries<'a>,
+    reader: RowReader<'a>,
+    summaries: Summaries,
     visited: usize,
     /// In key order.
     differences: Vec<Difference>,
@@ -243,7 +191,8 @@ impl<'a> IndexWalk<'a> {
                 history.cursors(reader, &view.manifest.runs)?,
                 &name,
             )?,
-            summaries: Summaries(reader, Default::default()),
+            reader,
+            summaries: Summaries::default(),
             visited: 0,
             differences: Vec::new(),
         })
@@ -259,8 +208,9 @@ impl<'a> IndexWalk<'a> {
         let Some((_, location, run)) = self.cursor.current() else {
             return Ok(None);
         };
-        self.cursor.advance(self.summaries.0)?;
-        Ok(self.summaries.is_live(location, run)?.then_some(location))
+        self.cursor.advance(self.reader)?;
+        let summary = self.summaries.get(self.reader, location.partition)?;
+        Ok(Some(location).filter(|_| !location.is_tombstone && location.is_current(run, summary)))
     }
 
     /// Passes the records below `end`, whose keys have no row. If the step is over first, it returns
@@ -279,7 +229,7 @@ impl<'a> IndexWalk<'a> {
                 self.differences.push(Difference {
                     partition: location.partition,
                     key,
-                    recorded: Some(location),
+                    is_new: false,
                 });
             }
         }
@@ -303,7 +253,7 @@ impl<'a> IndexWalk<'a> {
             self.differences.push(Difference {
                 partition,
                 key: key.to_vec(),
-                recorded,
+                is_new: recorded.is_none(),
             });
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use tempfile::TempDir;
 
-use super::attach::prepare;
+use super::attach::open_store;
 use super::store::MapStore;
 use super::{Map, Options};
 use crate::change::{Change, PartitionId};
@@ -23,7 +23,7 @@ struct InFolder<M> {
 
 impl<M: Map> InFolder<M> {
     fn open(&self) -> Result<MapStore, BoxError> {
-        Ok(prepare(
+        Ok(open_store(
             Arc::new((self.open_map)(self.folder.path())?),
             &self.options,
             None,

@@ -189,7 +189,8 @@ pub enum FileError {
         /// What the check found, or why it cannot be made.
         reason: String,
     },
-    /// The history no longer ends where this feed left it. The feed writes nothing more.
+    /// The history no longer ends where this feed left it, so the feed writes nothing more. Also the
+    /// answer to a snapshot of another database.
     #[error(
         "the database has been restored to an earlier state, or another feed has been attached to it; \
          attach again"

@@ -55,7 +55,7 @@ impl Feed {
         options: Options,
     ) -> Result<(Self, Background), AttachError> {
         Self::open(
-            attach::prepare(Arc::new(map), &options, None)?,
+            attach::open_store(Arc::new(map), &options, None)?,
             &options,
             Engine::open_unthreaded,
         )
@@ -67,7 +67,7 @@ impl Feed {
         files: Option<&dyn AdapterFiles>,
     ) -> Result<Self, AttachError> {
         let open = |store, config| Ok((Engine::open(store, config)?, ()));
-        Ok(Self::open(attach::prepare(map, options, files)?, options, open)?.0)
+        Ok(Self::open(attach::open_store(map, options, files)?, options, open)?.0)
     }
 
     fn open<A, T>(

@@ -27,7 +27,8 @@ use crate::sync::Arc;
 const BATCH_BYTES: usize = 1 << 20;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Is shown a run of entries, and says of each, by its seqno and its collection, whether it is gone.
+/// A visitor. It is given encoded entries, and a function that tells from a seqno and a collection
+/// whether an entry is gone.
 pub(crate) type OldEntries<'a> = dyn FnMut(&[u8], &dyn Fn(Seqno, u32) -> bool) -> Visited + 'a;
 
 /// The tables of format 1, as one adapter kept them.
@@ -66,8 +67,8 @@ pub(crate) struct OldPartition {
     pub(crate) engine_records: Vec<(u64, Vec<u8>)>,
 }
 
-/// A row without the CRC-32 that ends it, unless that is wrong.
-pub(crate) fn verified(row: &[u8]) -> Option<&[u8]> {
+/// Returns the row without its final CRC-32, or `None` if that does not match.
+pub(crate) fn strip_crc(row: &[u8]) -> Option<&[u8]> {
     let (body, crc) = row.split_last_chunk()?;
     (crc32fast::hash(body) == u32::from_le_bytes(*crc)).then_some(body)
 }
@@ -78,7 +79,7 @@ pub(crate) fn decode_seqnos(
     partition: PartitionId,
 ) -> Result<PartitionSeqnos, Damage> {
     let decode = |row| {
-        let mut fields = Fields::new(verified(row)?);
+        let mut fields = Fields::new(strip_crc(row)?);
         let (high, purged) = (Seqno(fields.u64_le()?), Seqno(fields.u64_le()?));
         (high != Seqno::MAX).then_some(PartitionSeqnos {
             high,
@@ -90,7 +91,7 @@ pub(crate) fn decode_seqnos(
         .ok_or(Damage::Seqnos(partition))
 }
 
-/// Returns the partition count too.
+/// Returns format 1's partition count and catalog.
 pub(super) fn read_catalog(old: &dyn Format1) -> Result<(u16, Catalog), AttachError> {
     const HAS_ID: u8 = 1;
     const NUMBERED_HERE: u8 = 2;
@@ -98,7 +99,7 @@ pub(super) fn read_catalog(old: &dyn Format1) -> Result<(u16, Catalog), AttachEr
     const DROPPED: u8 = 8;
     let (row, is_void) = (old.catalog_row()?, old.is_void()?);
     let decode = |row| {
-        let (mut fields, mut tables) = (Fields::new(verified(row)?), Vec::new());
+        let (mut fields, mut tables) = (Fields::new(strip_crc(row)?), Vec::new());
         let partitions = fields.u16_le()?;
         while !fields.is_empty() {
             let (flags, id, len) = (fields.u8().ok()?, fields.u32_le()?, fields.u32_le()?);

@@ -1,11 +1,13 @@
 //! What the readers, the writers and the compactor of one history share.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 
 use super::catalog::Catalog;
 use super::error::FileError;
 use super::index::{Directory, RunCursor};
 use super::interface::Map;
+use super::journal;
 use super::manifest::IndexRun;
 use super::options::HistoryOptions;
 use super::rows::RowReader;
@@ -15,18 +17,20 @@ use crate::cluster::Role;
 use crate::partition::Partition;
 use crate::sync::{Arc, ArcSwap, Counter, Mutex, OnceLock};
 
-/// A reader whose snapshot is from before the last flush still finds its tail.
+/// Two tails are kept, so that a reader whose snapshot is from before the last flush finds its own.
 const CACHED_TAILS: usize = 2;
 
 pub(super) struct History {
     pub(super) map: Arc<dyn Map>,
     pub(super) options: HistoryOptions,
     pub(super) partitions: u16,
+    /// This is drawn at each attach, and is in the key of each journal row since.
+    pub(super) owner: u32,
     /// As it was last committed. Only the holder of the write lock replaces it.
     pub(super) catalog: ArcSwap<Catalog>,
-    /// The engine's partitions, once it is open. Until then nothing is purged unasked.
+    /// The engine's partitions, once it is open. Until then the compactor purges no tombstones.
     pub(super) handles: OnceLock<Box<[Partition]>>,
-    /// The weight of the unflushed journal.
+    /// The total weight of the journal rows that have not been flushed. `journal::weight` defines that.
     pub(super) backlog: Counter,
     /// Oldest first.
     tails: Mutex<VecDeque<Arc<Tail>>>,
@@ -39,6 +43,7 @@ impl History {
             map,
             options,
             partitions,
+            owner: RandomState::new().hash_one(()) as u32,
             catalog: ArcSwap::new(Arc::default()),
             handles: OnceLock::new(),
             backlog: Counter::default(),
@@ -55,6 +60,15 @@ impl History {
         read(RowReader(
             &*self.map.snapshot().map_err(FileError::database)?,
         ))
+    }
+
+    /// The first journal row that a snapshot lacks. It fails on a snapshot that this feed did not write,
+    /// whose rows must not get into the caches.
+    pub(super) fn end_row(&self, reader: RowReader<'_>) -> Result<u64, FileError> {
+        let last = journal::last_key(reader)?;
+        (last.owner() == self.owner)
+            .then(|| last.number().saturating_add(1))
+            .ok_or(FileError::NotOwner)
     }
 
     pub(super) fn handles(&self) -> &[Partition] {

@@ -217,7 +217,7 @@ impl RunCursor {
         }
     }
 
-    pub(super) fn run(&self) -> u64 {
+    fn run(&self) -> u64 {
         self.directory.run
     }
 
@@ -228,7 +228,7 @@ impl RunCursor {
 
     /// Moves on to the first record at or above `target`, and returns it if it is `target`'s.
     #[inline]
-    pub(super) fn seek(
+    fn seek(
         &mut self,
         reader: RowReader<'_>,
         target: (&[u8], PartitionId),
@@ -291,6 +291,25 @@ impl RunCursor {
         (self.offset, self.next_block) = (0, self.next_block + 1);
         Ok(true)
     }
+}
+
+/// Where the segments have the newest entry of `target`, if they have any. `cursors` are newest first,
+/// and take their targets in ascending order. `summary` is that of the target's partition.
+#[inline]
+pub(super) fn look_up(
+    cursors: &mut [RunCursor],
+    reader: RowReader<'_>,
+    target: (&[u8], PartitionId),
+    summary: &PartitionSummary,
+) -> Result<Option<Location>, FileError> {
+    for cursor in cursors {
+        if let Some(location) = cursor.seek(reader, target)? {
+            return Ok(location
+                .is_current(cursor.run(), summary)
+                .then_some(location));
+        }
+    }
+    Ok(None)
 }
 
 /// Reads several runs as one, in which each key has only its newest record.

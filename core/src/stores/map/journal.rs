@@ -27,7 +27,7 @@ const CHANGE_WITH_OLD_VALUE: u64 = 1;
 const SEQNOS: u64 = 2;
 
 /// What an item and a row count as in the backlog, at least. Small ones cost more than their bytes.
-const MIN_ITEM_WEIGHT: u64 = 128;
+pub(super) const MIN_ITEM_WEIGHT: u64 = 128;
 const MIN_ROW_WEIGHT: u64 = 512;
 
 pub(super) fn key(number: u64, owner: u32) -> RowKey {
@@ -89,15 +89,6 @@ impl JournalWriter {
         }
     }
 
-    /// A writer that stands in for one that has been finished. It allocates nothing.
-    pub(super) fn empty() -> Self {
-        Self {
-            row: Vec::new(),
-            items: 0,
-            has_time: false,
-        }
-    }
-
     pub(super) fn bytes(&self) -> usize {
         self.row.len()
     }
@@ -142,11 +133,11 @@ impl JournalWriter {
         (row, weight)
     }
 
-    /// Returns the last row of the transaction, and its weight.
-    pub(super) fn finish(mut self) -> (Vec<u8>, u64) {
+    /// Returns the last row of the transaction, and its weight. Nothing may follow.
+    pub(super) fn finish(&mut self) -> (Vec<u8>, u64) {
         self.row[0] |= ENDS_TRANSACTION;
         let weight = weight(self.row.len(), self.items);
-        (self.row, weight)
+        (std::mem::take(&mut self.row), weight)
     }
 }
 

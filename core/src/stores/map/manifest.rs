@@ -3,6 +3,8 @@
 //! Only the holder of the compactor's lock writes these rows. Writing the manifest is the one atomic
 //! switch by which a flush or a merge takes effect.
 
+use std::collections::btree_map::{BTreeMap, Entry};
+
 use super::batch::WriteBatch;
 use super::error::FileError;
 use super::journal::PartitionSeqnos;
@@ -141,5 +143,23 @@ impl PartitionSummary {
             &mut self.live_keys
         };
         *count = count.saturating_add_signed(change);
+    }
+}
+
+/// The summaries of some partitions, each read when it is first needed.
+#[derive(Default)]
+pub(super) struct Summaries(pub(super) BTreeMap<PartitionId, PartitionSummary>);
+
+impl Summaries {
+    #[inline]
+    pub(super) fn get(
+        &mut self,
+        reader: RowReader<'_>,
+        partition: PartitionId,
+    ) -> Result<&mut PartitionSummary, FileError> {
+        Ok(match self.0.entry(partition) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(PartitionSummary::read(reader, partition)?),
+        })
     }
 }

@@ -71,7 +71,7 @@ impl<A: Default> FeedOptions<A> {
         };
         let history = HistoryOptions {
             keep_tombstones: 1_000_000,
-            inline_value_bytes: 256,
+            inline_value_bytes: 16,
             retention: None,
             keeps_old_values: false,
             group_window: Duration::from_millis(1),
@@ -104,8 +104,9 @@ impl<A> FeedOptions<A> {
         self
     }
 
-    /// The longest value that the history keeps a copy of: 256 bytes by default. A backfill reads
-    /// those in sequence, and looks each longer one up in its table. Zero takes the least space.
+    /// The longest value that the history keeps a copy of: 16 bytes by default. A backfill reads
+    /// those in sequence, and looks each longer one up in its table, which is many times slower. A
+    /// copy makes commits slower and the files larger.
     pub fn inline_value_bytes(mut self, bytes: usize) -> Self {
         self.history.inline_value_bytes = bytes;
         self

@@ -40,6 +40,8 @@ pub(super) struct MaintenanceState {
     seen_commits: Option<(u64, Instant)>,
     seen_state_saves: u64,
     next_trim: Option<Instant>,
+    /// The counts of commits and of saved states when a step last failed.
+    failed_at: Option<(u64, u64)>,
 }
 
 impl MapStore {
@@ -67,6 +69,53 @@ impl MapStore {
             verifier.restart(&self.committer, lock.next_row());
         }
         Ok(())
+    }
+
+    /// Takes one step of compaction, or else of the comparison.
+    fn take_step(
+        &self,
+        state: &mut MaintenanceState,
+        now: Instant,
+    ) -> Result<Maintenance, BoxError> {
+        let committer = &self.committer;
+        let until_trim = self.trim_when_due(&mut state.next_trim, now);
+        match committer.compactor.step()? {
+            CompactorStep::Worked => return Ok(Maintenance::Worked),
+            CompactorStep::Idle => {}
+            CompactorStep::Blocked => {
+                let commits = committer.commits.get();
+                let seen = state.seen_commits.filter(|seen| seen.0 == commits);
+                let (_, since) = *state.seen_commits.insert(seen.unwrap_or((commits, now)));
+                let wait =
+                    (since + committer.history.options.commit_wait).saturating_duration_since(now);
+                if !wait.is_zero() && !committer.needs_reload() {
+                    return Ok(Maintenance::Idle(Some(wait)));
+                }
+                let mut lock = committer.lock(None);
+                lock.check_ready()?;
+                lock.commit_pieces()?;
+                return Ok(Maintenance::Worked);
+            }
+        }
+        // The comparison feeds changes through the engine's partitions.
+        if committer.history.handles().is_empty() {
+            return Ok(Maintenance::Idle(until_trim));
+        }
+        let state_saves = self.state_saves.get();
+        let has_new_roles = state_saves != state.seen_state_saves;
+        if state.verifier.is_finished()
+            && (self.has_found_difference.get() != 0
+                || (state.verifier.awaits_role && has_new_roles))
+        {
+            self.has_found_difference.set(0);
+            state.seen_state_saves = state_saves;
+            self.restart_verifier(&mut state.verifier)?;
+            return Ok(Maintenance::Worked);
+        }
+        Ok(match state.verifier.step(committer)? {
+            Maintenance::Idle(time) => Maintenance::Idle(time.into_iter().chain(until_trim).min()),
+            other => other,
+        })
     }
 
     /// Has retained rows looked over if that is due, and returns how long it is until the next time.
@@ -114,7 +163,6 @@ impl Store for MapStore {
     }
 
     fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        self.committer.wait_for_small_tail();
         let snapshot = self
             .committer
             .history
@@ -186,44 +234,13 @@ impl Store for MapStore {
         let (committer, state) = (&self.committer, &mut *self.maintenance.lock());
         // WAKE: this asks to hear of the next commit that leaves work. Models: `compactor_vs_commit`.
         committer.waker_slot.prepare_to_sleep(waker);
-        let until_trim = self.trim_when_due(&mut state.next_trim, now);
-        match committer.compactor.step()? {
-            CompactorStep::Worked => return Ok(Maintenance::Worked),
-            CompactorStep::Idle => {}
-            CompactorStep::Blocked => {
-                let commits = committer.commits.get();
-                let seen = state.seen_commits.filter(|seen| seen.0 == commits);
-                let (_, since) = *state.seen_commits.insert(seen.unwrap_or((commits, now)));
-                let wait =
-                    (since + committer.history.options.commit_wait).saturating_duration_since(now);
-                if !wait.is_zero() && !committer.needs_reload() {
-                    return Ok(Maintenance::Idle(Some(wait)));
-                }
-                let mut lock = committer.lock(None);
-                lock.check_ready()?;
-                lock.commit_pieces()?;
-                return Ok(Maintenance::Worked);
-            }
+        // A failure has fenced the partitions. It would only recur, until one is in service again.
+        let counts = (committer.commits.get(), self.state_saves.get());
+        if state.failed_at == Some(counts) {
+            return Ok(Maintenance::Idle(None));
         }
-        // The comparison feeds changes through the engine's partitions.
-        if committer.history.handles().is_empty() {
-            return Ok(Maintenance::Idle(until_trim));
-        }
-        let state_saves = self.state_saves.get();
-        let has_new_roles = state_saves != state.seen_state_saves;
-        if state.verifier.is_finished()
-            && (self.has_found_difference.get() != 0
-                || (state.verifier.awaits_role && has_new_roles))
-        {
-            self.has_found_difference.set(0);
-            state.seen_state_saves = state_saves;
-            self.restart_verifier(&mut state.verifier)?;
-            return Ok(Maintenance::Worked);
-        }
-        Ok(match state.verifier.step(committer)? {
-            Maintenance::Idle(time) => Maintenance::Idle(time.into_iter().chain(until_trim).min()),
-            other => other,
-        })
+        self.take_step(state, now)
+            .inspect_err(|_| state.failed_at = Some(counts))
     }
 }
 

@@ -8,7 +8,7 @@ use super::entry::{StoredEntry, StoredValue};
 use super::error::{Damage, FileError};
 use super::history::History;
 use super::index::{self, Location};
-use super::journal::{self, PartitionSeqnos};
+use super::journal::PartitionSeqnos;
 use super::manifest::{HistoryManifest, PartitionSummary};
 use super::rows::{GO_ON, RowKind, RowReader, STOP, Visited};
 use super::segments;
@@ -29,7 +29,7 @@ pub(super) struct HistoryView {
 impl HistoryView {
     pub(super) fn open(history: &History, reader: RowReader<'_>) -> Result<Self, FileError> {
         let manifest = HistoryManifest::read(reader)?;
-        let end_row = journal::last_key(reader)?.number().saturating_add(1);
+        let end_row = history.end_row(reader)?;
         let tail = history.tail(manifest.first_unflushed);
         tail.catch_up(reader, end_row)?;
         Ok(Self {
@@ -55,14 +55,12 @@ impl HistoryView {
     ) -> Result<Option<Location>, FileError> {
         let mut name = Vec::new();
         index::set_name(&mut name, collection, key);
-        for mut cursor in history.cursors(reader, &self.manifest.runs)? {
-            if let Some(location) = cursor.seek(reader, (&name, partition))? {
-                return Ok(location
-                    .is_current(cursor.run(), summary)
-                    .then_some(location));
-            }
-        }
-        Ok(None)
+        index::look_up(
+            &mut history.cursors(reader, &self.manifest.runs)?,
+            reader,
+            (&name, partition),
+            summary,
+        )
     }
 }
 

@@ -13,7 +13,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::encoding::Fields;
 use crate::partition::Durability;
 use crate::store_api::BoxError;
-use crate::stores::map::format_1::{Format1, OldEntries, OldPartition, decode_seqnos, verified};
+use crate::stores::map::format_1::{Format1, OldEntries, OldPartition, decode_seqnos, strip_crc};
 use crate::stores::map::{
     AdapterFiles, AttachError, Damage, FORMAT, FileError, HISTORY_TABLE, RESERVED_PREFIX, STOP,
     Visited, WriteBatch, check_format,
@@ -37,17 +37,13 @@ pub(super) struct RedbFiles<'a> {
     journal: OnceCell<BTreeMap<PartitionId, Vec<u8>>>,
 }
 
-fn failed(cause: impl Into<BoxError>) -> FileError {
-    FileError::database(cause)
-}
-
 impl<'a> RedbFiles<'a> {
     /// Fails if the file has a newer format. That is checked first, since it may have other tables.
     pub(super) fn read(database: &'a DatabaseReader) -> Result<Self, AttachError> {
-        let txn = database.begin_read().map_err(failed)?;
+        let txn = database.begin_read().map_err(FileError::database)?;
         let names = txn
             .list_tables()
-            .map_err(failed)?
+            .map_err(FileError::database)?
             .map(|table| table.name().to_owned());
         let names = Vec::from_iter(names.filter(|name| name.starts_with(RESERVED_PREFIX)));
         let files = Self {
@@ -67,10 +63,10 @@ impl<'a> RedbFiles<'a> {
     ) -> Result<ReadOnlyTable<K, Bytes>, FileError> {
         self.database
             .begin_read()
-            .map_err(failed)?
+            .map_err(FileError::database)?
             .open_table(table)
             .map_err(|error| match error {
-                redb::TableError::Storage(cause) => failed(cause),
+                redb::TableError::Storage(cause) => FileError::database(cause),
                 _ => Damage::Table(table.name().to_owned()).into(),
             })
     }
@@ -83,7 +79,7 @@ impl<'a> RedbFiles<'a> {
         Ok(self
             .open(table)?
             .get(key)
-            .map_err(failed)?
+            .map_err(FileError::database)?
             .map(|row| row.value().to_vec()))
     }
 
@@ -95,8 +91,8 @@ impl<'a> RedbFiles<'a> {
 
     fn read_journal(&self) -> Result<BTreeMap<PartitionId, Vec<u8>>, FileError> {
         let (mut parts, mut size, table) = (BTreeMap::new(), 0, self.open(JOURNAL)?);
-        for row in table.iter().map_err(failed)? {
-            let (key, row) = row.map_err(failed)?;
+        for row in table.iter().map_err(FileError::database)? {
+            let (key, row) = row.map_err(FileError::database)?;
             // A row's key is the journal's size with it, so a lost row shows.
             size += row.value().len() as u64;
             split_journal_row(row.value(), &mut parts)
@@ -110,7 +106,7 @@ impl<'a> RedbFiles<'a> {
 /// A row is `words:u8 bitmap:u64* crc:u32 (end:u32 crc:u32)* part*`.
 fn split_journal_row(row: &[u8], parts: &mut BTreeMap<PartitionId, Vec<u8>>) -> Option<()> {
     let (header, body) = row.split_at_checked(1 + usize::from(*row.first()?) * 8 + 4)?;
-    let bitmap = &verified(header)?[1..];
+    let bitmap = &strip_crc(header)?[1..];
     let is_set = |bit: &usize| bitmap[bit / 8] & 1 << (bit % 8) != 0;
     let partitions = Vec::from_iter((0..bitmap.len() * 8).filter(is_set));
     let (listings, bytes) = body.split_at_checked(partitions.len() * 8)?;
@@ -152,8 +148,8 @@ impl Format1 for RedbFiles<'_> {
         let table = self.open(MEMBERS)?;
         let keys = table
             .iter()
-            .map_err(failed)?
-            .map(|row| row.map(|(key, _)| key.value()).map_err(failed));
+            .map_err(FileError::database)?
+            .map(|row| row.map(|(key, _)| key.value()).map_err(FileError::database));
         keys.map(|key| key.map(|(id, has_dropped, partition)| (id, partition, has_dropped != 0)))
             .collect()
     }
@@ -162,13 +158,13 @@ impl Format1 for RedbFiles<'_> {
         let (blocks, marks) = (self.open(BLOCKS)?, self.open(MARKS)?);
         let keys = (partition, after.0 + 1)..=(partition, u64::MAX);
         let (mut blocks, mut marks) = (
-            blocks.range(keys.clone()).map_err(failed)?,
-            marks.range(keys).map_err(failed)?,
+            blocks.range(keys.clone()).map_err(FileError::database)?,
+            marks.range(keys).map_err(FileError::database)?,
         );
         loop {
             let (block, marks) = match (
-                blocks.next().transpose().map_err(failed)?,
-                marks.next().transpose().map_err(failed)?,
+                blocks.next().transpose().map_err(FileError::database)?,
+                marks.next().transpose().map_err(FileError::database)?,
             ) {
                 (None, None) => break,
                 (Some(block), Some(marks)) if block.0.value() == marks.0.value() => {
@@ -177,8 +173,8 @@ impl Format1 for RedbFiles<'_> {
                 _ => return Err(Damage::Segment(partition).into()),
             };
             // The dead seqnos, in order, follow two counts of bytes and a flag.
-            let rows = verified(block.value())
-                .zip(verified(marks.value()).and_then(|marks| marks.get(9..)));
+            let rows = strip_crc(block.value())
+                .zip(strip_crc(marks.value()).and_then(|marks| marks.get(9..)));
             let (entries, dead) = rows.ok_or(Damage::Segment(partition))?;
             let is_dead = |seqno: Seqno, _| {
                 dead.as_chunks()
@@ -203,7 +199,7 @@ impl Format1 for RedbFiles<'_> {
             ..OldPartition::default()
         };
         if let Some(tip) = self.row(TIPS, partition)? {
-            let Some(&[high @ .., is_partial]) = verified(&tip).and_then(<[u8]>::first_chunk::<9>)
+            let Some(&[high @ .., is_partial]) = strip_crc(&tip).and_then(<[u8]>::first_chunk::<9>)
             else {
                 return Err(Damage::Seqnos(partition).into());
             };
@@ -211,15 +207,15 @@ impl Format1 for RedbFiles<'_> {
             old.seqnos.is_partial = is_partial != 0;
         }
         if let Some(state) = self.row(STATES, partition)? {
-            old.state = Some(verified(&state).ok_or(Damage::State(partition))?.to_vec());
+            old.state = Some(strip_crc(&state).ok_or(Damage::State(partition))?.to_vec());
         }
         for row in self
             .open(LEDGER)?
             .range((partition, 0)..=(partition, u64::MAX))
-            .map_err(failed)?
+            .map_err(FileError::database)?
         {
-            let (key, row) = row.map_err(failed)?;
-            let record = verified(row.value()).ok_or(Damage::EngineRecords(partition))?;
+            let (key, row) = row.map_err(FileError::database)?;
+            let record = strip_crc(row.value()).ok_or(Damage::EngineRecords(partition))?;
             old.engine_records.push((key.value().1, record.to_vec()));
         }
         Ok(old)

@@ -5,8 +5,6 @@
 //! changes from the journal. A flush that a crash cuts short is done again on the same rows, and
 //! skips what it has written.
 
-use std::collections::btree_map::{BTreeMap, Entry};
-
 use super::output::{JobContext, end_step};
 use super::reclaim::{self, Segments};
 use crate::change::{PartitionId, Seqno};
@@ -14,9 +12,9 @@ use crate::encoding::Fields;
 use crate::stores::map::batch::WriteBatch;
 use crate::stores::map::entry::StoredEntry;
 use crate::stores::map::error::{Damage, FileError};
-use crate::stores::map::index::{Location, RunWriter, set_name};
+use crate::stores::map::index::{Location, RunWriter, look_up, set_name};
 use crate::stores::map::journal::{self, JournalItem};
-use crate::stores::map::manifest::{IndexRun, PartitionSummary};
+use crate::stores::map::manifest::{IndexRun, Summaries};
 use crate::stores::map::rows::{GO_ON, RowReader, STOP};
 use crate::stores::map::segments::{DeadList, SegmentWriter};
 use crate::sync::Arc;
@@ -38,7 +36,7 @@ struct FlushInput {
     /// In the order of the journal.
     changes: Vec<FlushedChange>,
     /// The partitions that it has items for, as they will be after the flush.
-    summaries: BTreeMap<PartitionId, PartitionSummary>,
+    summaries: Summaries,
 }
 
 struct FlushedChange {
@@ -88,9 +86,7 @@ impl FlushInput {
             }
         })?;
         for (partition, later) in seqnos {
-            summary(&mut self.summaries, reader, partition)?
-                .seqnos
-                .advance(later);
+            self.summaries.get(reader, partition)?.seqnos.advance(later);
         }
         for run in self.changes[first_change..]
             .chunk_by(|a, b| a.location.partition == b.location.partition)
@@ -98,7 +94,7 @@ impl FlushInput {
             let Location {
                 partition, seqno, ..
             } = run[run.len() - 1].location;
-            let high = &mut summary(&mut self.summaries, reader, partition)?.seqnos.high;
+            let high = &mut self.summaries.get(reader, partition)?.seqnos.high;
             *high = seqno.max(*high);
         }
         Ok(())
@@ -159,17 +155,6 @@ impl FlushInput {
     }
 }
 
-fn summary<'a>(
-    summaries: &'a mut BTreeMap<PartitionId, PartitionSummary>,
-    reader: RowReader<'_>,
-    partition: PartitionId,
-) -> Result<&'a mut PartitionSummary, FileError> {
-    Ok(match summaries.entry(partition) {
-        Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(new) => new.insert(PartitionSummary::read(reader, partition)?),
-    })
-}
-
 /// Flushes the oldest rows, up to `max_weight`, and then reclaims the space that this frees.
 pub(super) async fn flush(context: Arc<JobContext>, max_weight: u64) -> Result<(), FileError> {
     let (context, mut batch) = (&*context, WriteBatch::default());
@@ -191,7 +176,7 @@ pub(super) async fn flush(context: Arc<JobContext>, max_weight: u64) -> Result<(
         end_row,
         bytes,
         weight,
-        summaries,
+        summaries: Summaries(summaries),
         ..
     } = input;
     summaries
@@ -219,9 +204,17 @@ async fn read_input(context: &JobContext, max_weight: u64) -> Result<FlushInput,
     let (history, manifest) = (&context.history, context.manifest.lock().clone());
     let (end_row, max_weight) = match manifest.flush_end > manifest.first_unflushed {
         true => (manifest.flush_end, u64::MAX),
-        false => (history.read(journal::last_key)?.number() + 1, max_weight),
+        false => (history.read(|reader| history.end_row(reader))?, max_weight),
     };
+    // Vectors that grew by doubling would touch twice the memory.
+    let weight = history
+        .backlog
+        .get()
+        .min(history.options.sizes.max_flush_bytes)
+        + history.options.sizes.journal_row_bytes as u64;
     let mut input = FlushInput {
+        entries: Vec::with_capacity(weight as usize),
+        changes: Vec::with_capacity((weight / journal::MIN_ITEM_WEIGHT) as usize),
         end_row: manifest.first_unflushed,
         ..FlushInput::default()
     };
@@ -240,24 +233,19 @@ async fn find_superseded(
 ) -> Result<Vec<Location>, FileError> {
     let (history, runs) = (&context.history, context.manifest.lock().runs.clone());
     let mut cursors = history.read(|reader| history.cursors(reader, &runs))?;
-    let (mut superseded, mut name) = (Vec::new(), Vec::new());
+    let (mut superseded, mut name) = (Vec::with_capacity(newest.len()), Vec::new());
     let mut summaries = std::mem::take(&mut input.summaries);
     for step in newest.chunks(STEP_LOOKUPS) {
         end_step().await;
         history.read(|reader| {
             for change in step.iter().map(|&index| &input.changes[index as usize]) {
                 let partition = change.location.partition;
-                let summary = summary(&mut summaries, reader, partition)?;
+                let summary = summaries.get(reader, partition)?;
                 summary.count(change.location.is_tombstone, 1);
                 set_name(&mut name, change.collection, input.key(change));
-                for cursor in &mut cursors {
-                    if let Some(old) = cursor.seek(reader, (&name, partition))? {
-                        if old.is_current(cursor.run(), summary) {
-                            summary.count(old.is_tombstone, -1);
-                            superseded.push(old);
-                        }
-                        break;
-                    }
+                if let Some(old) = look_up(&mut cursors, reader, (&name, partition), summary)? {
+                    summary.count(old.is_tombstone, -1);
+                    superseded.push(old);
                 }
             }
             Ok::<_, FileError>(())

@@ -56,6 +56,8 @@ struct CompactionJobs {
     flush_below: u64,
     /// Whether some runs may have rows though no manifest lists them.
     must_find_garbage: bool,
+    /// Whether a job may have been cut short before it had freed all its space.
+    must_reclaim: bool,
     /// Whether a removal is unfinished, so that no job may run.
     is_stopped: bool,
 }
@@ -94,6 +96,7 @@ impl Compactor {
             .iter()
             .fold(manifest.next_run, |next, id| next.max(id + 1));
         jobs.must_find_garbage = stored.len() > manifest.runs.len();
+        jobs.must_reclaim = manifest.first_unflushed > 0;
         *context.manifest.lock() = manifest;
         *context.queue.lock() = Default::default();
         context.history.backlog.set(backlog);
@@ -195,6 +198,8 @@ impl Compactor {
                 Arc::clone(context),
                 sizes.max_flush_bytes,
             )));
+        } else if may_merge && !is_due && std::mem::take(&mut jobs.must_reclaim) {
+            jobs.flush = Some(Box::pin(reclaim::reclaim_all(Arc::clone(context))));
         } else if may_merge && jobs.merge.is_none() {
             if std::mem::take(&mut jobs.must_find_garbage) {
                 jobs.merge = Some(Box::pin(merge::delete_garbage(Arc::clone(context))));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::output::JobContext;
+use super::output::{JobContext, end_step};
 use crate::change::{PartitionId, Seqno};
 use crate::stores::map::batch::WriteBatch;
 use crate::stores::map::error::FileError;
@@ -11,6 +11,10 @@ use crate::stores::map::manifest::PartitionSummary;
 use crate::stores::map::options::Retention;
 use crate::stores::map::rows::{GO_ON, RowReader, STOP};
 use crate::stores::map::segments::{DeadList, SegmentWriter};
+use crate::sync::Arc;
+
+/// How many dead lists one step of a search reads.
+const STEP_LISTS: usize = 1024;
 
 /// Some segments, each as its partition and the seqno in its key.
 pub(super) type Segments = BTreeSet<(PartitionId, Seqno)>;
@@ -19,6 +23,28 @@ pub(super) type Segments = BTreeSet<(PartitionId, Seqno)>;
 pub(super) fn write_list(list: &DeadList, batch: &mut WriteBatch, to_rewrite: &mut Segments) {
     list.write(batch);
     to_rewrite.extend(list.needs_rewrite().then_some((list.partition, list.last)));
+}
+
+/// Does the trimming and the rewriting that an earlier flush may have left undone.
+pub(super) async fn reclaim_all(context: Arc<JobContext>) -> Result<(), FileError> {
+    context.send_and_drain(&mut WriteBatch::default()).await;
+    trim_journal(&context).await?;
+    let (mut to_rewrite, mut next) = (Segments::new(), (0, Seqno::ZERO));
+    while next.0 < context.history.partitions {
+        let mut lists = 0;
+        let search = |reader: RowReader<'_>| {
+            DeadList::scan(reader, next.0, next.1, |list| {
+                to_rewrite.extend(list.needs_rewrite().then_some((list.partition, list.last)));
+                (next.1, lists) = (list.last, lists + 1);
+                if lists < STEP_LISTS { GO_ON } else { STOP }
+            })
+        };
+        if context.history.read(search)?.is_continue() {
+            next = (next.0 + 1, Seqno::ZERO);
+        }
+        end_step().await;
+    }
+    rewrite(&context, to_rewrite).await
 }
 
 /// Deletes the flushed journal rows that are not to be retained. If any are, a transaction goes in

@@ -14,10 +14,11 @@ use crate::change::{CollectionChange, Edit, Metadata, Op, PartitionId, Seqno, pa
 use crate::engine::Config;
 use crate::log::record::RecordReader;
 use crate::store_api::{BoxError, Chunk, Scanned, Store, Update, View};
-use crate::stores::map::attach::prepare;
+use crate::stores::map::attach::open_store;
 use crate::stores::map::collections::stand_in_name;
 use crate::stores::map::manifest::{HistoryManifest, PartitionSummary};
-use crate::stores::map::rows::{RowKind, RowReader};
+use crate::stores::map::rows::{GO_ON, RowKind, RowReader};
+use crate::stores::map::segments::DeadList;
 use crate::stores::map::store::MapStore;
 use crate::stores::map::view::PartitionView;
 use crate::stores::map::{FileError, HISTORY_TABLE, Map, Options, Retention};
@@ -170,6 +171,7 @@ struct ModelRun {
     map: FailingMap,
     keys: u32,
     fails_one_in: u32,
+    synced_version: usize,
     /// Each state, with the version of the map at which it was last seen. The last is the present.
     states: Vec<(usize, ModelState)>,
 }
@@ -359,12 +361,16 @@ impl ModelRun {
         assert_eq!(tables, expected);
     }
 
-    /// Compacts everything, and checks the counts and that no index run is left over.
+    /// Compacts everything, and checks the counts and that no space is left to be freed.
     fn check_compacted(&self, store: &MapStore) {
         self.check_rows(store);
         store.committer.lock(None).compact().unwrap();
         let checked = store.committer.history.read(|reader| {
             for (id, partition) in (0..).zip(self.state()) {
+                let _ = DeadList::scan(reader, id, Seqno::ZERO, |list| {
+                    assert!(!list.needs_rewrite());
+                    GO_ON
+                })?;
                 let summary = PartitionSummary::read(reader, id)?;
                 let changes = partition.visible(Seqno::ZERO, summary.seqnos.purged);
                 let live = changes.iter().filter(|change| change.op == Op::Put).count() as u64;
@@ -396,6 +402,8 @@ impl ModelRun {
             match self.random.u8(..100) {
                 0..40 => self.commit(store),
                 40..72 => {
+                    // A failure stops maintenance until a partition is back in service.
+                    store.state_saves.add(1);
                     let mut steps = 0..self.random.usize(..40);
                     let step = |_| store.maintain(Waker::noop(), Instant::now()).map(drop);
                     self.attempt(store, now, || steps.try_for_each(step).map(|()| true));
@@ -424,7 +432,11 @@ impl ModelRun {
                             .map(|()| true)
                     });
                 }
-                91..95 => self.attempt(store, now, || store.sync().map(|()| true)),
+                91..95 => {
+                    if self.map.failing(self.fails_one_in, || store.sync()).is_ok() {
+                        self.synced_version = self.map.version();
+                    }
+                }
                 95 => self.check_compacted(store),
                 _ => self.check_rows(store),
             }
@@ -435,6 +447,7 @@ impl ModelRun {
     fn crash(&mut self) -> Vec<ModelState> {
         self.map.crash();
         let version = self.map.version();
+        assert!(version >= self.synced_version);
         let later = self
             .states
             .split_off(self.states.partition_point(|state| state.0 <= version));
@@ -454,6 +467,7 @@ fn run(seed: u64) {
         map: FailingMap::new(seed),
         keys: random.choice([8, 40, 150]).unwrap(),
         fails_one_in: random.choice([0, 15, 100]).unwrap(),
+        synced_version: 0,
         states: vec![(0, ModelState::default())],
         random,
     };
@@ -468,7 +482,7 @@ fn run(seed: u64) {
                 .keep_history(Retention::Bytes(4000))
                 .keep_old_values(true);
         }
-        let open = || prepare(Arc::new(run.map.clone()), &options, None);
+        let open = || open_store(Arc::new(run.map.clone()), &options, None);
         let store = (run.map.failing(run.fails_one_in, open)).unwrap_or_else(|_| open().unwrap());
         run.settle(&store, allowed);
         run.work(&store);
