@@ -146,13 +146,11 @@ fn a_source_cannot_write_to_an_unfed_table_of_the_replica() {
 
 #[test]
 fn an_id_that_an_active_partition_holds_is_not_taken_for_the_sources() {
-    let (active, mixed) = (fresh(options(1)), fresh(options(2)));
+    let (active, mixed) = (fresh(options(1)), fresh(replica_options(2)));
+    mixed.engine().set_role(1, Role::Active).unwrap();
     active.engine().create_collection(8, "orders").unwrap();
     mixed.engine().create_collection(8, "notes").unwrap();
     put_in(&active, ORDERS, &numbered(0..20, b"order"), Synced);
-    mixed.engine().delete_partition(0).unwrap();
-    mixed.engine().create_partition(0).unwrap();
-    mixed.engine().set_role(0, Role::Replica).unwrap();
     let reason: Conflict = Link::new(&active, &mixed).refusal();
     assert!(matches!(reason, Conflict::IdTaken { .. }), "{reason}");
     assert_eq!(plain_rows(mixed.database(), NOTES), Rows::new());

@@ -37,17 +37,15 @@ pub fn run_workload<H: Host>() -> (H, SavedElsewhere) {
     let host = H::create(config().seed(100));
     first_writes(&host, &mut positions);
 
-    let host = host.reopen(config().seed(200));
+    let host = host.reopen(config().seed(200).role(Role::Replica));
     positions.insert("first-copy".into(), inside_a_first_copy(&host));
     let engine = host.engine();
-    // Otherwise they would refuse a source with which they share no history.
+    // They come back as empty replicas. Any other would refuse a source with which it shares no history.
     for id in [2, 3] {
         engine.delete_partition(id).unwrap();
         engine.create_partition(id).unwrap();
     }
-    for (id, role) in [(2, Role::Replica), (3, Role::Replica), (4, Role::Pending)] {
-        engine.set_role(id, role).unwrap();
-    }
+    engine.set_role(4, Role::Pending).unwrap();
     engine.delete_partition(6).unwrap();
     host.begin_to_delete(7);
     engine.purge(0, Seqno(6)).unwrap();

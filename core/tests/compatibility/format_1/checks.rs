@@ -20,7 +20,7 @@ pub fn check_whole(host: impl Host, elsewhere: &SavedElsewhere) {
 }
 
 /// As [`check_whole`], for a later format that saves more about a partition.
-pub fn check_described_as(host: impl Host, elsewhere: &SavedElsewhere, partitions: [&str; 8]) {
+pub fn check_described_as<H: Host>(host: H, elsewhere: &SavedElsewhere, partitions: [&str; 8]) {
     let described = Vec::from_iter((0..8).map(|id| describe(host.engine(), id)));
     assert_eq!(described, partitions);
     let until_now = host.engine().subscribe(Request::from_start().until_now());
@@ -33,6 +33,12 @@ pub fn check_described_as(host: impl Host, elsewhere: &SavedElsewhere, partition
     check_positions(&host, &elsewhere.positions);
     finish_the_snapshot(&host, &elsewhere.source);
     commit_the_prepares(host.engine());
+    // A drop that partition 3 has missed is announced before its prepare commits.
+    let (of_3, commit_in_3) = match H::LISTS_COLLECTIONS {
+        true => ("+orders -9", (3, 7)),
+        false => ("+orders", (3, 6)),
+    };
+    assert_eq!(collection_changes(host.engine(), 3), of_3);
 
     let newer = [
         put((0, 18), "eve", "after the upgrade"),
@@ -40,7 +46,13 @@ pub fn check_described_as(host: impl Host, elsewhere: &SavedElsewhere, partition
         change((1, 10), Op::Put, "edgar", "prepared", stamped(ORDERS)),
         change((1, 11), Op::Delete, "barbara", "", prepared_at(USERS, 9)),
         contents::rest_of_the_snapshot(),
-        change((3, 6), Op::Put, "ken", "inherited", prepared_at(ORDERS, 5)),
+        change(
+            commit_in_3,
+            Op::Put,
+            "ken",
+            "inherited",
+            prepared_at(ORDERS, 5),
+        ),
     ];
     feed.retain(|old| newer.iter().all(|new| new.key != old.key));
     feed.extend(partial.into_iter().chain(newer));

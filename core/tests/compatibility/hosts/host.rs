@@ -27,6 +27,9 @@ pub fn only(table: Table) -> Metadata {
 }
 
 pub trait Host: Feed + Sized {
+    /// Whether its store lists its collections, so that the engine announces them at a promotion.
+    const LISTS_COLLECTIONS: bool = true;
+
     fn create(config: Config) -> Self;
 
     fn reopen(self, config: Config) -> Self;

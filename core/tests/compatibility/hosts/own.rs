@@ -65,6 +65,8 @@ impl Feed for OwnStore {
 }
 
 impl Host for OwnStore {
+    const LISTS_COLLECTIONS: bool = false;
+
     fn create(config: Config) -> Self {
         Self::open(SpyStore::default(), config)
     }
