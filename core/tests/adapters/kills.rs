@@ -148,8 +148,13 @@ fn kill_the_writer(count: usize, folder: &Path, options: Options) -> Rows {
 
     let positions = positions.unwrap();
     let is_new = |seen: &&Seen| seen.seqno > positions.get(seen.partition).unwrap().seqno();
-    let (resumed, _) = read(&feed, positions.clone().into());
-    assert_eq!(resumed.len(), seen.iter().filter(is_new).count());
+    let (mut resumed, _) = read(&feed, positions.clone().into());
+    let mut new = Vec::from_iter(seen.iter().filter(is_new).cloned());
+    // The partitions take turns in no fixed order. A stable sort keeps the order within each.
+    for changes in [&mut resumed, &mut new] {
+        changes.sort_by_key(|seen| seen.partition);
+    }
+    assert_eq!(resumed, new);
     // The comparison has had nothing to feed: each partition has only its announcement and the edits.
     let mut live = std::collections::BTreeSet::new();
     let is_change = |(key, value): &(Vec<u8>, Option<Vec<u8>>)| match value {
@@ -247,20 +252,24 @@ fn a_migration_that_is_killed_goes_on_at_the_next_attach() {
             until(|| bytes_of(&history(&watched)) > enough || has_header(&history(&watched)));
             report(READY);
         });
-        let _feed = Attached::attach(db, options(1).divide_sizes(8)).unwrap();
+        // With the values inline, the history's size shows how far the migration has got.
+        let options = options(1).inline_value_bytes(1000).divide_sizes(8);
+        let _feed = Attached::attach(db, options).unwrap();
         await_the_kill();
     }
-    // The migration may win the race with the kill, so this goes on until it has lost one.
+    // The migration may win the race with a kill, so this goes on until it has lost two in a row.
     until(|| {
         let folder = tempfile::tempdir().unwrap();
         let old = OldFeed::write(&share(open_in(folder.path())), 12_000);
+        let mut bytes = 0;
         let was_inside = [(); 2].map(|()| {
             kill_after(1, folder.path());
             let left = history(&open_in(folder.path()));
-            bytes_of(&left) > 1 << 20 && !has_header(&left)
+            let before = std::mem::replace(&mut bytes, bytes_of(&left));
+            bytes > before + (1 << 20) && !has_header(&left)
         });
         old.check(&Attached::attach(open_in(folder.path()), options(1).verify(true)).unwrap());
-        was_inside[0]
+        was_inside == [true; 2]
     });
 }
 
