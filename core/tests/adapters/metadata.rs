@@ -1,5 +1,6 @@
 //! Looking up the seqno and metadata of a row.
 
+use seqfeed::Durability::Synced;
 use seqfeed::{Edit, Metadata};
 
 use crate::support::*;
@@ -58,7 +59,7 @@ fn a_flush_keeps_keys_apart_that_start_alike() {
     ];
     for value in [b"old", b"new"] {
         let rows = Rows::from(keys.map(|key| (key.into(), value.to_vec())));
-        put(&feed, &rows, seqfeed::Durability::Synced);
+        put(&feed, &rows, Synced);
     }
     feed.compact().unwrap();
     let snapshot = read_point(&feed);
@@ -70,4 +71,36 @@ fn a_flush_keeps_keys_apart_that_start_alike() {
             .0
     });
     assert_eq!(seqnos, [8, 7, 6, 10, 9]);
+}
+
+/// Both feeds have flushed the same rows, so the later rows of their journals have the same numbers.
+#[test]
+fn a_snapshot_of_another_database_is_refused_and_harms_no_backfill() {
+    let write = |feed: &Attached, numbers: std::ops::Range<u32>, value: &[u8]| {
+        numbers.for_each(|number| put(feed, &numbered([number], value), Synced));
+    };
+    let places = [Place::default(), Place::default()];
+    // After a second attach, a read from the start is a backfill.
+    let [ours, other] = places.each_ref().map(|place| {
+        let feed = Attached::attach(place.open(), options(1)).unwrap();
+        write(&feed, 0..2, b"ours");
+        feed.close().unwrap();
+        Attached::attach(place.open(), options(1).verify(true)).unwrap()
+    });
+    write(&other, 100..105, b"other");
+    let look_up = |feed: &Attached, owner: &Attached| {
+        let snapshot = read_point(owner);
+        (
+            feed.is_consistent(&snapshot, 0),
+            feed.metadata(&snapshot, 0, &key(100)),
+        )
+    };
+    // One snapshot has a longer journal than the feed that is asked, and one a shorter.
+    let answers = [look_up(&ours, &other), look_up(&other, &ours)];
+
+    write(&ours, 2..7, b"ours");
+    assert_eq!(applied(&read_all(&ours), 0), numbered(0..7, b"ours"));
+    for answer in answers {
+        assert!(matches!(answer, (Err(_), Err(_))), "{answer:?}");
+    }
 }

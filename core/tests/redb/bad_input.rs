@@ -24,6 +24,19 @@ fn a_table_cannot_be_opened_in_the_wrong_way() {
     assert_eq!(read_all(&feed).len(), 1);
 }
 
+/// redb panics on that name, and only the transaction of the inner `Feed` takes it as a string.
+#[test]
+fn an_unfed_table_with_an_empty_name_is_refused() {
+    let feed = fresh(options(1));
+    let txn = seqfeed::stores::map::Feed::begin_write(&feed).unwrap();
+    let refused = txn.open_unfed_table("").map(drop);
+    assert!(matches!(refused, Err(WriteError::Table(_))), "{refused:?}");
+    let mut users = txn.open_table(USERS.name()).unwrap();
+    users.insert(b"key", b"value").unwrap();
+    txn.commit().unwrap();
+    assert_eq!(read_all(&feed).len(), 1);
+}
+
 #[test]
 fn a_table_of_another_type_is_refused() {
     let db = used_file(&Disk::default());

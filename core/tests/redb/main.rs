@@ -14,4 +14,5 @@ mod crashes;
 mod model;
 mod replicas;
 mod space;
+mod stepped_compaction;
 mod transactions;
