@@ -126,7 +126,7 @@ impl<'a> Link<'a> {
             match event {
                 ConsumerEvent::RollingBack { bound, .. } => self.rollbacks.push(bound),
                 ConsumerEvent::StreamFailed { cause, .. } => {
-                    if matches!(cause, StreamFailure::StaleRows) {
+                    if matches!(cause, StreamFailure::StaleKeys) {
                         self.consumer.add_stream(0).unwrap();
                     }
                     self.failures.push(cause);

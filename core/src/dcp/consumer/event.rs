@@ -88,7 +88,7 @@ pub enum StreamFailure {
     #[error(
         "some of the replica's rows differ from its history; add the stream again to fetch them"
     )]
-    StaleRows,
+    StaleKeys,
     /// The consumer had to refuse one of the producer's messages.
     #[error("{opcode:?} from the producer was refused with {status:?}")]
     #[non_exhaustive]

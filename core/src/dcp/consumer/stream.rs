@@ -338,7 +338,7 @@ impl Consumer {
         let replication = self.table.replication(partition);
         match replication.seqno_to_ack(&self.notices) {
             Some(_) if stream.may_ack && replication.has_stale_keys() => {
-                self.fail_stream(partition, Status::ETMPFAIL, StreamFailure::StaleRows)
+                self.fail_stream(partition, Status::ETMPFAIL, StreamFailure::StaleKeys)
             }
             Some(prepared) if stream.may_ack && prepared > stream.acked => {
                 stream.acked = prepared;

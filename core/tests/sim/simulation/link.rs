@@ -256,7 +256,7 @@ impl Link {
                     }
                     // One of the two copies changed its role while the stream was starting.
                     StreamFailure::Guard(RoleError::Changed) => {}
-                    StreamFailure::StaleRows => tracer.count(RarePath::StaleRows),
+                    StreamFailure::StaleKeys => tracer.count(RarePath::StaleKeys),
                     StreamFailure::Store(StoreError::Failed(_)) => {
                         tracer.count(RarePath::StoreFailure)
                     }

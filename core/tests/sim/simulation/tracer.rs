@@ -37,7 +37,7 @@ paths! {
     ReplicaRollback: "a replica rolled back",
     Repaired: "a replica was repaired to its source's state",
     RepairedInPart: "a repair began a snapshot",
-    StaleRows: "a stream ended for rows to be fetched again",
+    StaleKeys: "a stream ended for rows to be fetched again",
     Fallback: "a stream fell back from memory to backfill",
     Hole: "a transaction did not fit in the log",
     SnapshotExtended: "a later view extended a snapshot",
