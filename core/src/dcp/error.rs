@@ -34,6 +34,10 @@ pub enum Disconnect {
     /// The peer keeps sending requests, and does not read the replies.
     #[error("the peer is not reading its replies")]
     NotReading,
+    /// The store has named its [default collection](crate::Store::default_collection_name) since the
+    /// replica connected, and the replica has another name for it.
+    #[error("the peer keeps the default collection in a table of another name")]
+    OtherDefaultCollection,
     /// The engine has been closed.
     #[error("the engine is closed")]
     EngineClosed,

@@ -15,7 +15,7 @@ use crate::cluster::Role;
 use crate::cluster::codec::SavedState;
 use crate::encoding::DecodeError;
 use crate::log::ExclusiveLease;
-use crate::store_api::{HostBox, Store, StoreError, call_host};
+use crate::store_api::{HostBox, Store, StoreError, Writer, call_host};
 use crate::sync::MutexGuard;
 
 pub(crate) enum LoadError {
@@ -100,6 +100,20 @@ pub(crate) fn open_all(
     Ok(())
 }
 
+type HeldWriter<'a> = Result<HostBox<dyn Writer + 'a>, StoreError>;
+
+/// Takes the host's write lock before `saved` is loaded, if the store lists its collections. Such a
+/// store may act on the saved state as soon as it has that lock, so the partition must be open by then.
+fn lock_before_loading<'a>(
+    table: &PartitionTable,
+    store: &'a dyn Store,
+    saved: &SavedState,
+) -> Option<HeldWriter<'a>> {
+    // To finish a deletion, the store takes the lock itself.
+    let is_needed = table.listed_collections.is_some() && matches!(saved, SavedState::Present(..));
+    is_needed.then(|| call_host(|| store.writer()).map(HostBox::new))
+}
+
 /// As [`reload::finish`], and an active partition announces the collections that it lacks.
 fn finish_and_announce<'a>(
     table: &'a PartitionTable,
@@ -107,13 +121,17 @@ fn finish_and_announce<'a>(
     mut write_states: MutexGuard<'a, Vec<WriteState>>,
     lease: ExclusiveLease<'_>,
     stored: Result<Option<StoredPartition>, StoreError>,
+    mut held: Option<HeldWriter<'a>>,
 ) -> Result<(), StoreError> {
     let partition = lease.partition();
     let must_announce = table.listed_collections.is_some()
         && matches!(&stored, Ok(Some(stored))
             if stored.is_active() && collections::lacks_any(store, &stored.engine_records));
     // The host's lock is taken before the partition opens, so that no write comes first.
-    let writer = must_announce.then(|| call_host(|| store.writer()).map(HostBox::new));
+    let writer = must_announce.then(|| {
+        held.take()
+            .unwrap_or_else(|| call_host(|| store.writer()).map(HostBox::new))
+    });
     reload::finish(table, &mut write_states, lease, stored)?;
     match writer {
         None => {}
@@ -137,7 +155,7 @@ pub(super) fn recover(table: &PartitionTable, store: &dyn Store, partition: Part
     let write_states = table.write_lock.lock();
     if let Ok(lease) = table.log.take_abandoned_lease(partition) {
         let stored = load_abandoned(table, store, partition);
-        let _ = finish_and_announce(table, store, write_states, lease, stored);
+        let _ = finish_and_announce(table, store, write_states, lease, stored, None);
     }
 }
 
@@ -176,6 +194,7 @@ pub(crate) fn create(
         return Err(AdminError::Exists(partition));
     }
     let (lease, saved) = (reload::take_lease(table, partition)?, SavedState::new(role));
+    let held = lock_before_loading(table, store, &saved);
     let stored = reload::load(table, store, partition, saved, Continuity::Unbroken);
     Ok(finish_and_announce(
         table,
@@ -183,6 +202,7 @@ pub(crate) fn create(
         write_states,
         lease,
         stored,
+        held,
     )?)
 }
 
@@ -253,6 +273,7 @@ pub(crate) fn reopen(
             SavedState::from_bytes(&bytes)
         })?)
     });
+    let held = (saved.as_ref().ok()).and_then(|saved| lock_before_loading(table, store, saved));
     let stored =
         saved.and_then(|saved| reload::load(table, store, partition, saved, Continuity::Unknown));
     Ok(finish_and_announce(
@@ -261,6 +282,7 @@ pub(crate) fn reopen(
         write_states,
         lease,
         stored,
+        held,
     )?)
 }
 

@@ -165,6 +165,7 @@ pub(super) fn finish(
             lease.reset_log(Seqno::ZERO);
             lease.free_segments();
             install_unavailable(table, write_states, lease, Epoch::absent());
+            table.replication(partition).lock().stale_keys.clear();
         }
         (Err(cause), _) | (_, Some(cause)) => {
             tracing::error!(partition, ?cause, "the partition stays fenced");

@@ -8,6 +8,7 @@
 //! the bound, and its stream finishes that snapshot. Only the source's history can finish it, and the
 //! store cannot take that history in the same write. So the snapshot's stored end is [`UNKNOWN_END`]
 //! until the stream stores its first part, and any later stream that finds it so starts from nothing.
+//! The replica keeps its rows until a source that it may follow has accepted that stream.
 
 use std::collections::BTreeSet;
 
@@ -26,6 +27,8 @@ pub(crate) const MAX_REPAIRED_KEY_BYTES: usize = 1 << 20;
 /// The end of a snapshot that a repair has begun. No real snapshot ends there.
 pub(super) const UNKNOWN_END: Seqno = Seqno::MAX;
 const CHUNK_BYTES: usize = 256 << 10;
+/// Each key may make the store rewrite a part of its history, and it declines too large a write.
+const REMOVED_KEYS_PER_WRITE: usize = 512;
 
 /// Keys, each with its collection.
 pub(crate) type RepairKeys = BTreeSet<(u32, Vec<u8>)>;
@@ -111,22 +114,61 @@ pub(crate) fn key_bytes(keys: &RepairKeys) -> usize {
     keys.iter().map(|(_, key)| key.len()).sum()
 }
 
-/// Removes the rows of stale keys from a partition that has just been emptied. A rewind may leave
-/// those that the store's history never had.
+/// Removes the rows of stale keys from a partition that is about to be emptied. The rewind may leave
+/// those that the store's history never had, and may forget which tables the collections are in.
+///
+/// What remains is stored as an interrupted repair, so that after a crash it is no position.
 pub(super) fn remove_rows(
     write: &mut EngineWrite<'_>,
     partition: PartitionId,
     keys: &RepairKeys,
 ) -> Result<(), StoreError> {
+    if keys.is_empty() || !call_host(|| Ok(write.writer.can_repair()))? {
+        return Ok(());
+    }
+    let mut update = Update::new(partition, &[]);
+    update.high_seqno = call_host(|| Ok(write.store.view(partition)?.high_seqno()))?;
+    if update.high_seqno > Seqno::ZERO {
+        let old = &write.write_state(partition).engine_records;
+        let mut new = old.without_prepares();
+        new.progress = unfinished(old.progress.purged);
+        let deltas = new.take_deltas();
+        (update.records, update.consistent) = (new.records(&deltas, old.progress), false);
+    }
+    // A store declines all the keys of a call if the collection of one has been dropped.
     let keys = Vec::from_iter(keys.iter().cloned());
-    call_host(|| {
-        for keys in keys.chunks(MAX_REPAIRED_KEYS) {
-            if write.writer.can_repair() {
-                write.writer.repair(keys, &Update::new(partition, &[]))?;
-            }
+    let collections = keys.chunk_by(|a, b| a.0 == b.0);
+    for keys in collections.flat_map(|keys| keys.chunks(REMOVED_KEYS_PER_WRITE)) {
+        if !call_host(|| write.writer.repair(keys, &update))? {
+            let (collection, keys) = (keys[0].0, keys.len());
+            tracing::warn!(partition, collection, keys, "stale rows may remain");
         }
-        Ok(())
-    })
+    }
+    Ok(())
+}
+
+/// The progress of a replica that lacks some keys until a stream has finished its repair.
+fn unfinished(purged: Seqno) -> PartitionProgress {
+    PartitionProgress {
+        partial: Some((Seqno::ZERO, UNKNOWN_END)),
+        purged,
+        ..PartitionProgress::default()
+    }
+}
+
+/// Whether the store has a change at `seqno` whose key is not among `keys`.
+fn has_other_change_at(
+    store: &dyn Store,
+    partition: PartitionId,
+    seqno: Seqno,
+    keys: &RepairKeys,
+) -> Result<bool, BoxError> {
+    let (mut view, after) = (HostBox::new(store.view(partition)?), Seqno(seqno.0 - 1));
+    let mut chunk = Chunk::new(after, view.high_seqno(), 1, &[]);
+    let scanned = view.scan(after, &mut chunk)?;
+    Ok(RecordReader(&chunk.finish(scanned)?.0).any(|entry| {
+        entry.seqno() == seqno && !keys.contains(&(entry.collection(), entry.key().into()))
+    }))
 }
 
 /// A source's reply that fits the request and the replica, as an update to the store.
@@ -143,7 +185,7 @@ impl<'a> CheckedRepair<'a> {
         RepairRequest { bound, keys, .. }: RepairRequest,
         reply: &'a RepairReply,
     ) -> Option<Self> {
-        let (source, limits) = (reply.progress, write.table.limits);
+        let (source, limits, store) = (reply.progress, write.table.limits, write.store);
         let marks = [
             source.high_prepared,
             source.high_completed,
@@ -158,6 +200,7 @@ impl<'a> CheckedRepair<'a> {
         let mut new = old.without_prepares();
         let (mut changes, mut seen, mut last) = (Vec::new(), KeySet::default(), Seqno::ZERO);
         let events = BTreeSet::from_iter(old.manifest().events().map(|event| event.seqno()));
+        let open = BTreeSet::from_iter(old.prepares().map(|prepare| prepare.entry().seqno()));
         let mut reader = RecordReader(&reply.records);
         for entry in &mut reader {
             let (seqno, collection, key) = (entry.seqno(), entry.collection(), entry.key());
@@ -177,6 +220,11 @@ impl<'a> CheckedRepair<'a> {
                 seen.insert(collection, key);
                 changes.push(entry.change);
             } else {
+                // The store checks the seqnos of changes, but to it a prepare is an opaque record.
+                let is_taken = || has_other_change_at(store, partition, seqno, &keys);
+                if !open.contains(&seqno) && call_host(is_taken).ok()? {
+                    return None;
+                }
                 new.apply(&entry);
             }
         }
@@ -192,11 +240,7 @@ impl<'a> CheckedRepair<'a> {
                 purged,
                 ..source
             },
-            false => PartitionProgress {
-                partial: Some((Seqno::ZERO, UNKNOWN_END)),
-                purged,
-                ..PartitionProgress::default()
-            },
+            false => unfinished(purged),
         };
         let deltas = new.take_deltas();
         let update = Update {

@@ -83,6 +83,9 @@ pub(crate) struct ResumePoint {
     pub(crate) default_collection_name: Option<String>,
     /// The replica has not rolled back yet, and needs the source's reply to this.
     pub(crate) repair: Option<RepairRequest>,
+    /// The position is zero but the store is not empty, so the replica must roll back to zero once a
+    /// source has accepted it. Until then its rows may be the last copy.
+    pub(crate) must_rewind: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -206,15 +209,7 @@ fn begin_command<'a>(
         return Err(Stale);
     }
     Ok(match command.action {
-        ReplicaAction::Begin => {
-            let partial = write.write_state(partition).engine_records.progress.partial;
-            // Nothing shows which history could finish an interrupted repair.
-            if partial.is_some_and(|(_, end)| end == UNKNOWN_END) {
-                let copy = Report::read(table, partition);
-                rewind(write, partition, copy, Seqno::ZERO, None)?;
-            }
-            save(step::start_following, AfterSave::Resume)
-        }
+        ReplicaAction::Begin => save(step::start_following, AfterSave::Resume),
         ReplicaAction::RollBack {
             bound,
             cause,
@@ -295,7 +290,14 @@ fn after_save(
 ) -> Option<Box<ResumePoint>> {
     match after {
         AfterSave::Nothing => {}
-        AfterSave::Resume => return Some(start_generation(write, partition)),
+        AfterSave::Resume => {
+            let mut resume = start_generation(write, partition);
+            // Nothing shows which history could finish an interrupted repair.
+            if resume.reader_state.snapshot_end == UNKNOWN_END {
+                (resume.reader_state, resume.must_rewind) = (ReaderState::default(), true);
+            }
+            return Some(resume);
+        }
         AfterSave::StartStream(stream, source_high) => {
             let high = write.table.head(partition).high();
             let mut replication = write.table.replication(partition).lock();
@@ -334,6 +336,7 @@ fn start_generation(write: &mut EngineWrite<'_>, partition: PartitionId) -> Box<
         report,
         default_collection_name: name.unwrap_or_default(),
         repair: None,
+        must_rewind: false,
     })
 }
 
@@ -414,8 +417,8 @@ fn rewind(
                 repaired = Some(repair);
                 Ok(())
             }
-            _ => call_host(|| write.writer.rewind(partition, bound))
-                .and_then(|()| repair::remove_rows(write, partition, &stale_keys)),
+            _ => repair::remove_rows(write, partition, &stale_keys)
+                .and_then(|()| call_host(|| write.writer.rewind(partition, bound))),
         })
         .and_then(|()| reload::load(table, store, partition, saved, Continuity::Unbroken));
     if let Ok(Some(left)) = &stored {

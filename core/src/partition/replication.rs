@@ -92,6 +92,11 @@ impl<'a> ReplicationHandle<'a> {
     /// Has the replica fetch `keys` again before its next stream, and ends the one that it has.
     pub(crate) fn add_stale_keys(self, keys: Vec<(u32, Vec<u8>)>) {
         let mut state = self.lock();
+        // The report may have crossed with a promotion or a deletion, which clears the keys.
+        let epoch = self.table.epoch(self.partition);
+        if epoch.state.role == Role::Active || matches!(epoch.status, EpochStatus::Absent) {
+            return;
+        }
         for key in keys {
             if state.stale_keys.len() <= MAX_REPAIRED_KEYS {
                 state.stale_keys.insert(key);

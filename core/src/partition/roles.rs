@@ -272,6 +272,10 @@ fn install_state(table: &PartitionTable, mut lease: ExclusiveLease<'_>, new: New
     let waiters = replication.quorum.step_down();
     replication.set_membership(new.membership);
     replication.witness_at.take_if(|_| !role.follows());
+    if role == Role::Active {
+        // The rows are now the ones that count, and the store feeds those that differ.
+        replication.stale_keys.clear();
+    }
     drop((replication, waiters));
     // WAKE: the streams may have to end. Models: `role_change_vs_stream`.
     table.listeners.wake_all(partition);

@@ -1,10 +1,12 @@
 //! Where a repair is not possible, the replica is emptied and copied again.
 
-use redb::TableDefinition;
 use seqfeed::Seqno;
 
 use crate::link::Link;
 use crate::node::*;
+
+/// Where the records of a repair reply start.
+const RECORDS: usize = 40;
 
 /// Brings `old` in step by a new copy, after this many repair requests.
 fn copy_again(old: &Node, new: &Node, requests: usize, set_up: impl FnOnce(&mut Link<'_>)) {
@@ -65,8 +67,7 @@ fn too_many_bytes_of_values() {
 
 #[test]
 fn a_collection_event_above_the_bound() {
-    let notes = TableDefinition::new("notes");
-    let [old, new] = diverged(|old| _ = old.feed.create_table(notes).unwrap());
+    let [old, new] = diverged(|old| _ = old.feed.create_table(NOTES).unwrap());
     copy_again(&old, &new, 0, |_| {});
 }
 
@@ -112,15 +113,13 @@ fn a_source_that_does_not_know_the_request() {
 
 #[test]
 fn a_reply_that_does_not_fit_the_request() {
-    const RECORDS: usize = 40;
-    let tampers: [fn(&mut Vec<u8>); 6] = [
+    let tampers: [fn(&mut Vec<u8>); 5] = [
         // The view ends below the bound, or is purged above it.
         |reply| reply[..8].fill(0),
         |reply| reply[8..16].fill(0x7f),
-        // The entry is above the bound, cut short, there twice, or of another key.
+        // The entry is above the bound, cut short, or of another key.
         |reply| reply[RECORDS] = 101,
         |reply| _ = reply.pop(),
-        |reply| reply.extend_from_within(RECORDS..),
         |reply| {
             let end_of_key = reply.len() - "shared".len() - 1;
             reply[end_of_key] = b'2';
@@ -133,9 +132,65 @@ fn a_reply_that_does_not_fit_the_request() {
 }
 
 #[test]
+fn a_reply_that_has_a_key_twice() {
+    let [old, new] = diverged(|old| _ = put(&old.feed, [1, 2], "lost"));
+    // The second entry keeps its seqno, which is higher and is free, and takes the first one's key.
+    copy_again(&old, &new, 1, |link| {
+        link.tamper = |reply| {
+            let end_of_key = reply.len() - "shared".len() - 1;
+            reply[end_of_key] = b'1';
+        }
+    });
+}
+
+/// Appends a log record for key 1 that has a datatype and a kind: 0 is plain, and 2 a prepare.
+fn push_record(reply: &mut Vec<u8>, seqno: u64, datatype: u8, kind: u8) {
+    let (key, value) = (key(1), b"shared");
+    reply.extend(seqno.to_le_bytes());
+    reply.extend([value.len() as u8, 0, 0, 0, key.len() as u8, 0, 0, 3]);
+    reply.extend([0; 28]);
+    reply.extend([datatype, kind]);
+    reply.extend(u64::from(kind != 0).to_le_bytes());
+    reply.extend(key.iter().chain(value));
+}
+
+fn claim_datatype<const DATATYPE: u8>(reply: &mut Vec<u8>) {
+    reply.truncate(RECORDS);
+    push_record(reply, 2, DATATYPE, 0);
+}
+
+/// Whether a replica that has lost key 1 takes a reply that has been through `tamper`.
+fn takes(tamper: fn(&mut Vec<u8>)) -> bool {
+    let [old, new] = diverged(one_key);
+    let mut link = Link::new(&new.feed, &old.feed);
+    link.tamper = tamper;
+    link.run_until(|link| link.starts.len() == 2);
+    !link.has_started_over()
+}
+
+#[test]
+fn a_value_that_is_not_the_snappy_or_the_xattrs_that_it_claims() {
+    assert!(takes(claim_datatype::<0>));
+    assert!(!takes(claim_datatype::<2>));
+    assert!(!takes(claim_datatype::<4>));
+}
+
+#[test]
+fn a_prepare_at_the_seqno_of_an_untouched_change() {
+    assert!(!takes(|reply| push_record(reply, 50, 0, 2)));
+    // Seqno 2 is free once key 1 has been forgotten.
+    assert!(takes(|reply| {
+        reply.truncate(RECORDS);
+        push_record(reply, 2, 0, 2);
+    }));
+}
+
+#[test]
 fn the_store_declines() {
     let [old, new] = diverged(one_key);
     // The entry takes the seqno of another key's, which only the store can tell.
-    copy_again(&old, &new, 1, |link| link.tamper = |reply| reply[40] = 50);
+    copy_again(&old, &new, 1, |link| {
+        link.tamper = |reply| reply[RECORDS] = 50
+    });
     assert_eq!(info(&old.feed).high_seqno, Seqno(100));
 }

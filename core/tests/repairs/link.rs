@@ -3,17 +3,17 @@
 use std::task::{Context, Waker};
 use std::time::Instant;
 
-use seqfeed::Seqno;
 use seqfeed::dcp::wire::{Body, DcpRequest, Decoder, Frame, Opcode, Status};
 use seqfeed::dcp::{
-    Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig, StreamFailure,
+    Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Producer, ProducerConfig, StreamFailure,
 };
 use seqfeed::stores::map::Feed;
+use seqfeed::{Engine, Seqno};
 
-use crate::node::{info, until};
+use crate::node::until;
 
 pub struct Link<'a> {
-    feeds: [&'a Feed; 2],
+    engines: [&'a Engine; 2],
     producer: Producer,
     consumer: Consumer,
     /// Whether the source seems to know none of our own controls.
@@ -30,6 +30,8 @@ pub struct Link<'a> {
     pub starts: Vec<Seqno>,
     pub rollbacks: Vec<Seqno>,
     pub failures: Vec<StreamFailure>,
+    /// The last seqno ack that the source has been given.
+    pub acked: Seqno,
 }
 
 fn each_frame(mut bytes: &[u8], mut visit: impl FnMut(Frame<'_>)) {
@@ -41,11 +43,15 @@ fn each_frame(mut bytes: &[u8], mut visit: impl FnMut(Frame<'_>)) {
 
 impl<'a> Link<'a> {
     pub fn new(source: &'a Feed, replica: &'a Feed) -> Self {
-        let mut consumer = Consumer::connect(replica.engine(), ConsumerConfig::new("b")).unwrap();
+        Self::between(source.engine(), replica.engine(), "b")
+    }
+
+    pub fn between(source: &'a Engine, replica: &'a Engine, name: &str) -> Self {
+        let mut consumer = Consumer::connect(replica, ConsumerConfig::new(name)).unwrap();
         consumer.add_stream(0).unwrap();
         Self {
-            feeds: [source, replica],
-            producer: Producer::new(source.engine(), ProducerConfig::new()).unwrap(),
+            engines: [source, replica],
+            producer: Producer::new(source, ProducerConfig::new()).unwrap(),
             consumer,
             is_stock: false,
             refuses_repairs: false,
@@ -56,22 +62,34 @@ impl<'a> Link<'a> {
             starts: Vec::new(),
             rollbacks: Vec::new(),
             failures: Vec::new(),
+            acked: Seqno::ZERO,
         }
     }
 
     /// The source has not seen the consumer's last frames when this returns.
     pub fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
         until(|| {
-            self.poll_producer();
+            self.poll_producer().unwrap();
             self.poll_consumer();
             is_done(self)
         });
     }
 
+    /// Runs until the source closes the connection.
+    pub fn run_to_disconnect(&mut self) -> Disconnect {
+        let mut result = Ok(());
+        until(|| {
+            result = self.poll_producer();
+            self.poll_consumer();
+            result.is_err()
+        });
+        result.unwrap_err()
+    }
+
     /// Runs until the replica durably has all that its source has.
     pub fn converge(&mut self) {
         self.run_until(|link| {
-            let [source, replica] = link.feeds.map(info);
+            let [source, replica] = link.engines.map(|e| e.partition(0).unwrap().info());
             source.failover_log == replica.failover_log
                 && source.high_seqno == replica.durable_seqno
                 && replica.is_whole()
@@ -83,9 +101,13 @@ impl<'a> Link<'a> {
         self.starts.contains(&Seqno::ZERO)
     }
 
-    fn poll_producer(&mut self) {
+    /// Gives the source the consumer's last frames. The consumer does not act on the answers yet.
+    pub fn poll_producer(&mut self) -> Result<(), Disconnect> {
         let (mut context, now) = (Context::from_waker(Waker::noop()), Instant::now());
         each_frame(&std::mem::take(&mut self.unsent), |frame| {
+            if let Ok(Body::SeqnoAck(seqno)) = DcpRequest::parse(&frame, true).map(|r| r.body) {
+                self.acked = seqno;
+            }
             let is_unknown = match frame.opcode {
                 Opcode::CONTROL => self.is_stock && frame.key.starts_with(b"seqfeed_"),
                 opcode => opcode == Opcode::REPAIR && self.refuses_repairs,
@@ -98,7 +120,6 @@ impl<'a> Link<'a> {
         });
         let mut bytes = Vec::new();
         let sent = self.producer.poll_transmit(&mut context, now, &mut bytes);
-        _ = sent.map(Result::unwrap);
         self.received_bytes += bytes.len();
         each_frame(&bytes, |frame| {
             let mut value = frame.value.to_vec();
@@ -109,6 +130,8 @@ impl<'a> Link<'a> {
             let frame = Frame { value, ..frame };
             self.consumer.receive_frame(&frame, now).unwrap();
         });
+        _ = sent?;
+        Ok(())
     }
 
     fn poll_consumer(&mut self) {

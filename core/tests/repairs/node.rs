@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use redb::{Database, ReadableTable, TableDefinition};
 use seqfeed::stores::map::Feed;
 use seqfeed::stores::redb::{Options, RedbFeed};
-use seqfeed::{Config, Event, PartitionInfo, Request, Role, Seqno, Subscription};
+use seqfeed::{
+    Config, Edit, Event, Metadata, Op, PartitionInfo, Request, Role, Seqno, Subscription,
+};
 use tempfile::TempDir;
 
 use crate::link::Link;
@@ -15,6 +17,7 @@ pub type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
 pub type Definition = TableDefinition<'static, &'static [u8], &'static [u8]>;
 
 pub const USERS: Definition = TableDefinition::new("users");
+pub const NOTES: Definition = TableDefinition::new("notes");
 const DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Node {
@@ -36,10 +39,18 @@ impl Node {
 
     /// Closes a replica, writes these rows with plain redb, and attaches it again.
     pub fn reattach(self, rows: impl IntoIterator<Item = (u32, Option<&'static str>)>) -> Self {
+        self.reattach_in(USERS, rows)
+    }
+
+    pub fn reattach_in(
+        self,
+        table: Definition,
+        rows: impl IntoIterator<Item = (u32, Option<&'static str>)>,
+    ) -> Self {
         self.feed.close().unwrap();
         let database = Database::create(self.folder.path().join("db")).unwrap();
         let txn = database.begin_write().unwrap();
-        let mut table = txn.open_table(USERS).unwrap();
+        let mut table = txn.open_table(table).unwrap();
         for (number, value) in rows {
             match value {
                 Some(value) => table.insert(&*key(number), value.as_bytes()).unwrap(),
@@ -54,8 +65,12 @@ impl Node {
 
     /// Returns the rows, and whether the feed calls them consistent.
     pub fn read(&self) -> (Rows, bool) {
+        self.read_in(USERS)
+    }
+
+    pub fn read_in(&self, table: Definition) -> (Rows, bool) {
         let txn = self.feed.database().begin_read().unwrap();
-        let table = txn.open_table(USERS).unwrap();
+        let table = txn.open_table(table).unwrap();
         let rows = table.iter().unwrap().map(Result::unwrap);
         let rows = rows.map(|(key, value)| (key.value().to_vec(), value.value().to_vec()));
         (rows.collect(), self.feed.is_consistent(&txn, 0).unwrap())
@@ -94,6 +109,16 @@ pub fn put(feed: &Feed, numbers: impl IntoIterator<Item = u32>, value: &str) -> 
     write(feed, numbers, Some(value.as_bytes()))
 }
 
+/// Puts one row with a CAS and flags, which a repair must restore too.
+pub fn put_with_metadata(node: &Node, table: Definition, number: u32, value: &str) {
+    let (txn, key) = (node.feed.begin_write().unwrap(), key(number));
+    let mut metadata = Metadata::default();
+    (metadata.cas, metadata.flags) = (info(&node.feed).high_seqno.0 + 1, 7);
+    let edit = Edit::put(&key, value.as_bytes()).with_metadata(metadata);
+    txn.open_table(table).unwrap().apply(edit).unwrap();
+    txn.commit().unwrap();
+}
+
 pub fn remove(feed: &Feed, numbers: impl IntoIterator<Item = u32>) -> Seqno {
     write(feed, numbers, None)
 }
@@ -115,21 +140,25 @@ pub fn next(subscription: &mut Subscription) -> Option<Event> {
     subscription.recv_timeout(DEADLINE).unwrap()
 }
 
-/// Returns the seqno, key and value of each key that has a value, as a new subscriber gets them.
-pub fn history(feed: &Feed) -> BTreeMap<Vec<u8>, (Seqno, Vec<u8>)> {
+/// Each key's last change, by collection and key.
+pub type History = BTreeMap<(u32, Vec<u8>), (Seqno, Op, Metadata, Vec<u8>)>;
+
+/// Returns what a subscriber gets from the start, with the tombstones.
+pub fn history(feed: &Feed) -> History {
     let request = Request::from_start().until_now();
-    let (mut reader, mut rows) = (feed.engine().subscribe(request).unwrap(), BTreeMap::new());
+    let (mut reader, mut last) = (feed.engine().subscribe(request).unwrap(), History::new());
     while let Some(Event::Batch(batch)) = next(&mut reader) {
         batch.collection_changes().for_each(drop);
         for change in batch.changes() {
-            let (key, value) = (change.key().to_vec(), change.value().to_vec());
-            match change.op().is_tombstone() {
-                true => rows.remove(&key),
-                false => rows.insert(key, (change.seqno(), value)),
-            };
+            let (metadata, value) = (change.metadata(), change.value().to_vec());
+            let key = (metadata.collection, change.key().to_vec());
+            last.insert(key, (change.seqno(), change.op(), metadata, value));
         }
     }
-    rows
+    // The log in memory may still have a tombstone that the store has purged.
+    let purged = info(feed).purge_seqno;
+    last.retain(|_, (seqno, op, ..)| !op.is_tombstone() || *seqno > purged);
+    last
 }
 
 /// Waits for what another thread is bringing about.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use redb::TableDefinition;
+use seqfeed::dcp::StreamFailure;
 use seqfeed::{DurabilityLevel, Edit, Event, Request, Role, Seqno, SyncWrite, Topology};
 
 use crate::link::Link;
@@ -123,8 +123,38 @@ fn a_repair_that_a_restart_cuts_short_is_not_taken_for_a_position() {
     assert!(!old.read().1);
     let mut link = Link::new(&new.feed, &old.feed);
     link.converge();
-    assert_eq!(link.starts, [Seqno::ZERO]);
+    assert_eq!(link.starts, [Seqno::ZERO; 2]);
     old.assert_equals(&new);
+}
+
+#[test]
+fn an_interrupted_repair_keeps_its_rows_until_a_source_has_been_checked() {
+    let (old, new, _) = both_changed();
+    Link::new(&new.feed, &old.feed).run_until(|link| link.starts.len() == 2);
+    let (before, unrelated) = (old.read(), Node::new(Role::Active));
+    put(&unrelated.feed, [1], "other");
+    let mut link = Link::new(&unrelated.feed, &old.feed);
+    link.run_until(|link| !link.failures.is_empty());
+    assert!(matches!(link.failures[0], StreamFailure::Guard(_)));
+    assert!(before.0.len() == 497 && old.read() == before);
+    Link::new(&new.feed, &old.feed).converge();
+    old.assert_equals(&new);
+}
+
+#[test]
+fn a_key_is_repaired_in_its_own_collection_and_with_its_metadata() {
+    let [old, new] = pair(100);
+    old.feed.create_table(NOTES).unwrap();
+    put_with_metadata(&old, NOTES, 1, "note");
+    put_with_metadata(&old, USERS, 2, "user");
+    Link::new(&old.feed, &new.feed).converge();
+    let bound = info(&old.feed).high_seqno;
+    for (table, number) in [(NOTES, 1), (NOTES, 3), (USERS, 2)] {
+        put_with_metadata(&old, table, number, "lost");
+    }
+    fail_over(&old.feed, &new.feed);
+    rejoin(&old, &new, bound);
+    assert_eq!(old.read_in(NOTES), new.read_in(NOTES));
 }
 
 #[test]
@@ -144,10 +174,7 @@ fn a_collection_that_only_the_source_has_changed_comes_with_the_stream() {
     let [old, new] = pair(500);
     put(&old.feed, [1], "lost");
     fail_over(&old.feed, &new.feed);
-    let id = new
-        .feed
-        .create_table(TableDefinition::new("notes"))
-        .unwrap();
+    let id = new.feed.create_table(NOTES).unwrap();
     rejoin(&old, &new, Seqno(500));
     assert_eq!(old.feed.collection("notes"), Some(id));
 }
@@ -189,6 +216,34 @@ fn the_open_prepares_are_those_of_the_source() {
         link.run_until(|_| info(&old.feed).open_prepares == 0);
         assert!(link.failures.is_empty() && old.read().0 == new.read().0);
     }
+}
+
+#[test]
+fn a_replica_whose_repair_is_unfinished_does_not_count_in_a_majority() {
+    let [source, replica] = pair(100);
+    let engine = source.feed.engine();
+    let topology = Topology::new(["a", "b", "c", "d"]).unwrap();
+    engine.set_topology(0, topology).unwrap();
+    let _write = prepare(&source, 7);
+    let acknowledge = |node: &Node, name| {
+        Link::between(engine, node.feed.engine(), name).run_until(|link| link.acked == Seqno(101));
+    };
+    acknowledge(&replica, "b");
+
+    let replica = replica.reattach([(1, Some("changed"))]);
+    let mut link = Link::new(&source.feed, &replica.feed);
+    link.run_until(|link| link.repair_requests == 1);
+    put(&source.feed, [1], "later");
+    let starts = link.starts.len();
+    link.run_until(|link| link.starts.len() > starts);
+    link.poll_producer().unwrap();
+    assert!(!link.has_started_over() && !info(&replica.feed).is_whole());
+
+    acknowledge(&Node::new(Role::Replica), "c");
+    // This node is not in the topology. To serve it, the writer thread must get past the last ack.
+    acknowledge(&Node::new(Role::Replica), "x");
+    assert_eq!(info(&source.feed).open_prepares, 1);
+    link.run_until(|_| info(&source.feed).open_prepares == 0);
 }
 
 #[test]

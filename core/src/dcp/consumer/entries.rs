@@ -42,6 +42,18 @@ pub(super) fn document_entry<'a>(
     };
     let edit = Edit::new(op, document.key, document.value).with_metadata(metadata);
     limits.check(&edit).map_err(|_| Status::E2BIG)?;
+    check_value(datatype, document.value, features, inflated)?;
+    Ok(Entry::new(edit.at(document.seqno), kind))
+}
+
+/// Fails unless the connection allows `datatype`, and `value` has the form that it claims.
+#[inline]
+pub(super) fn check_value(
+    datatype: Datatype,
+    value: &[u8],
+    features: Features,
+    inflated: &mut Vec<u8>,
+) -> Result<(), Status> {
     if datatype.intersects(Datatype::SNAPPY | Datatype::XATTR) {
         require(
             features.snappy || !datatype.contains(Datatype::SNAPPY),
@@ -51,10 +63,10 @@ pub(super) fn document_entry<'a>(
             features.xattrs || !datatype.contains(Datatype::XATTR),
             Status::EINVAL,
         )?;
-        value_parts(datatype, document.value, MAX_INFLATED_BYTES, inflated)
+        value_parts(datatype, value, MAX_INFLATED_BYTES, inflated)
             .map_err(|error| error.status())?;
     }
-    Ok(Entry::new(edit.at(document.seqno), kind))
+    Ok(())
 }
 
 pub(super) fn event_entry<'a>(

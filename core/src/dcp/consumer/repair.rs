@@ -5,11 +5,13 @@
 
 use super::Consumer;
 use super::commands::Completion;
+use super::entries::check_value;
 use super::stream::ConsumerPhase;
 use crate::change::{PartitionId, Seqno};
 use crate::dcp::error::Disconnect;
 use crate::dcp::features::Features;
-use crate::dcp::wire::{Body, DcpResponse, ResponseBody};
+use crate::dcp::wire::{Body, Datatype, DcpResponse, ResponseBody};
+use crate::log::record::RecordReader;
 use crate::partition::repair::{RepairKeys, RepairReply, RepairRequest, RepairStep};
 use crate::partition::replica::{ReplicaAction, RollbackCause};
 
@@ -24,6 +26,16 @@ pub(super) struct PendingRollback {
     /// The keys that the source has been asked for.
     keys: RepairKeys,
     held_bytes: usize,
+}
+
+/// Whether a stream would accept each value of the reply.
+fn has_valid_values(reply: &RepairReply, features: Features) -> bool {
+    let mut inflated = Vec::new();
+    RecordReader(&reply.records).all(|entry| {
+        let (datatype, value) = (entry.change.metadata().datatype, entry.change.value());
+        Datatype::from_bits(datatype)
+            .is_some_and(|datatype| check_value(datatype, value, features, &mut inflated).is_ok())
+    })
 }
 
 impl Consumer {
@@ -44,16 +56,20 @@ impl Consumer {
         self.queue_rollback(partition, step);
     }
 
-    /// Gives up a stream that the source has just accepted, to fetch the replica's stale keys first.
-    /// The acceptance shows that the source has all of the replica's history.
-    pub(super) fn refetch_stale_keys(&mut self, partition: PartitionId, bound: Seqno) {
+    /// Gives up a stream that the source has just accepted, to roll back first.
+    pub(super) fn close_and_roll_back(
+        &mut self,
+        partition: PartitionId,
+        bound: Seqno,
+        cause: RollbackCause,
+    ) {
         let (closing, next) = (self.fresh_opaque(), self.fresh_opaque());
         self.connection
             .request(partition, closing, Body::CloseStream);
         if let Some(stream) = self.stream(partition) {
             stream.opaque = next;
         }
-        self.roll_back(partition, bound, RollbackCause::StaleKeys);
+        self.roll_back(partition, bound, cause);
     }
 
     fn queue_rollback(&mut self, partition: PartitionId, repair: RepairStep) {
@@ -102,13 +118,15 @@ impl Consumer {
         else {
             return Ok(());
         };
-        let mut step = RepairStep::Skip;
+        let (mut step, features) = (RepairStep::Skip, self.config.features);
         if let ResponseBody::Repair(bytes) = reply.body
             && let Some(rollback) = self.hold(partition, bytes.len())
         {
             let fetched = RepairReply::from_bytes(bytes)
                 .map_err(|_| Disconnect::Protocol("its reply to a repair request is malformed"))?;
-            step = RepairStep::Write(Box::new(fetched), std::mem::take(&mut rollback.keys));
+            if has_valid_values(&fetched, features) {
+                step = RepairStep::Write(Box::new(fetched), std::mem::take(&mut rollback.keys));
+            }
         } else {
             let status = reply.status;
             tracing::info!(partition, ?status, "a replica cannot fetch its keys again");

@@ -54,6 +54,8 @@ pub(super) struct ConsumerStream {
     acked: Seqno,
     pub(super) flags: StreamFlags,
     reader: ReaderState,
+    /// The replica must be emptied before it takes the stream.
+    must_rewind: bool,
     pub(super) reports: StreamReports,
     pub(super) rollback: Option<PendingRollback>,
     /// The opaque of a controller's add stream that has not been answered.
@@ -125,6 +127,7 @@ impl Consumer {
             acked: Seqno::ZERO,
             flags,
             reader: ReaderState::default(),
+            must_rewind: false,
             reports: StreamReports::default(),
             rollback: None,
             controller,
@@ -143,6 +146,7 @@ impl Consumer {
             }
             stream.phase = ConsumerPhase::ReadyToRequest;
             (stream.rollback, stream.reader) = (None, resume.reader_state);
+            stream.must_rewind = resume.must_rewind;
             stream.buffer =
                 SnapshotBuffer::new(&stream.reader, resume.engine_records, features, limits);
             stream.reports = StreamReports {
@@ -229,11 +233,15 @@ impl Consumer {
             }
             (ConsumerPhase::Stopped, ResponseBody::FailoverLog(_)) => {}
             (ConsumerPhase::Stopped, _) => self.streams[usize::from(partition)] = None,
+            (ConsumerPhase::Requested, ResponseBody::FailoverLog(_)) if stream.must_rewind => {
+                self.close_and_roll_back(partition, Seqno::ZERO, RollbackCause::Diverged);
+            }
             (ConsumerPhase::Requested, ResponseBody::FailoverLog(_))
                 if table.replication(partition).has_stale_keys() =>
             {
+                // The acceptance shows that the source has all of the replica's history.
                 let bound = stream.reader.snapshot_start;
-                self.refetch_stale_keys(partition, bound);
+                self.close_and_roll_back(partition, bound, RollbackCause::StaleKeys);
             }
             (ConsumerPhase::Requested, ResponseBody::FailoverLog(log)) => {
                 let log = FailoverLog::from_branches(log.iter());

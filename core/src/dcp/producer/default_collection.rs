@@ -1,11 +1,14 @@
 //! Answers the control in which a replica names its default collection, which has no name in DCP.
 //!
 //! A store may get its first table at any time, and may block, so the writer thread asks it anew for
-//! each control. A connection has one such question under way at most.
+//! each control. A connection has one such question under way at most. If the store has no name yet, it
+//! is asked once more at the first change in that collection, which waits in the outbox for the answer.
 
 use std::task::{Poll, Waker};
 
 use super::Producer;
+use crate::batch::Batch;
+use crate::change::EntryKind;
 use crate::dcp::error::{Disconnect, require};
 use crate::dcp::wire::{Opcode, Status};
 use crate::ready::OneshotReceiver;
@@ -15,7 +18,8 @@ const MAX_NAME_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(super) struct NameCheck {
-    opaque: u32,
+    /// The control to answer. The second check has none.
+    opaque: Option<u32>,
     theirs: Vec<u8>,
     ours: OneshotReceiver<Result<Option<String>, StoreError>>,
 }
@@ -24,14 +28,35 @@ impl Producer {
     pub(super) fn start_name_check(&mut self, opaque: u32, theirs: &[u8]) -> Result<(), Status> {
         require(self.name_check.is_none(), Status::EBUSY)?;
         require(theirs.len() <= MAX_NAME_BYTES, Status::E2BIG)?;
+        self.ask_for_name(Some(opaque), theirs.to_vec());
+        Ok(())
+    }
+
+    /// Starts the second check, if one is due before `batch` is sent.
+    pub(super) fn recheck_name_before(&mut self, batch: &Batch) {
+        let is_due = |_: &mut _| {
+            batch
+                .entries()
+                .any(|entry| entry.collection() == 0 && entry.kind != EntryKind::Advance)
+        };
+        if let Some(theirs) = self.unchecked_name.take_if(is_due) {
+            self.ask_for_name(None, theirs);
+        }
+    }
+
+    pub(super) fn is_rechecking_name(&self) -> bool {
+        (self.name_check.as_ref()).is_some_and(|check| check.opaque.is_none())
+    }
+
+    fn ask_for_name(&mut self, opaque: Option<u32>, theirs: Vec<u8>) {
+        self.unchecked_name = None;
         let ours = (self.table.writer_queue)
             .submit(|_, store| call_host(|| Ok(store.default_collection_name())));
         self.name_check = Some(NameCheck {
             opaque,
-            theirs: theirs.to_vec(),
+            theirs,
             ours,
         });
-        Ok(())
     }
 
     pub(super) fn poll_name_check(&mut self, waker: &Waker) -> Result<(), Disconnect> {
@@ -41,13 +66,23 @@ impl Producer {
         let Poll::Ready(ours) = check.ours.poll(waker) else {
             return Ok(());
         };
-        let (status, name) = match ours.ok_or(Disconnect::EngineClosed)? {
-            Ok(Some(name)) if name.as_bytes() != check.theirs => (Status::KEY_EEXISTS, name),
-            Ok(_) => (Status::SUCCESS, String::new()),
-            Err(_) => (Status::EINTERNAL, String::new()),
+        let ours = ours.ok_or(Disconnect::EngineClosed)?;
+        let (status, name) = match &ours {
+            Ok(Some(name)) if name.as_bytes() != check.theirs => (Status::KEY_EEXISTS, &**name),
+            Ok(_) => (Status::SUCCESS, ""),
+            Err(_) => (Status::EINTERNAL, ""),
         };
-        self.connection
-            .reply_with_text(Opcode::CONTROL, status, check.opaque, &name);
+        match check.opaque {
+            Some(opaque) => {
+                self.connection
+                    .reply_with_text(Opcode::CONTROL, status, opaque, name);
+                self.unchecked_name = (!matches!(ours, Ok(Some(_)))).then(|| check.theirs.clone());
+            }
+            None => require(
+                status == Status::SUCCESS,
+                Disconnect::OtherDefaultCollection,
+            )?,
+        }
         self.name_check = None;
         Ok(())
     }

@@ -74,6 +74,8 @@ pub struct Producer {
     replica: ReplicaPeer,
     repairs: RepairScans,
     name_check: Option<NameCheck>,
+    /// The peer's name for its default collection, if the store had none to compare it with.
+    unchecked_name: Option<Vec<u8>>,
     /// Whether a later term in the peer's report seals this copy, and so stops it.
     accepts_later_terms: bool,
     remembers_peers: bool,
@@ -111,6 +113,7 @@ impl Producer {
             replica: ReplicaPeer::default(),
             repairs: RepairScans::default(),
             name_check: None,
+            unchecked_name: None,
             accepts_later_terms: config.accepts_later_terms,
             remembers_peers: config.remembers_peers,
             outbox: StreamOutbox::default(),
@@ -189,11 +192,14 @@ impl Producer {
             .check_health(&self.table, self.silence_allowed(), now)?;
         self.send_noop(now);
         self.poll_changes(context.waker(), now)?;
-        self.poll_name_check(context.waker())?;
         self.wait_for_updates(context.waker());
         for _ in 0..BATCHES_PER_CALL {
+            self.poll_name_check(context.waker())?;
             self.update_reports();
             self.connection.flush(out);
+            if self.is_rechecking_name() {
+                return Ok(());
+            }
             self.release(out, max_len);
             if !self.outbox.wants_more() || out.len() >= max_len {
                 return Ok(());

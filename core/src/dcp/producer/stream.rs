@@ -110,7 +110,9 @@ impl Producer {
             sent: start,
             ended: false,
         }));
-        self.with_quorum(partition, |quorum, node| quorum.stream_started(node, start));
+        // A replica that is inside a snapshot has nothing whole above that snapshot's start.
+        let whole = position.reader_state().snapshot_start;
+        self.with_quorum(partition, |quorum, node| quorum.stream_started(node, whole));
         if let Some(name) = self.settings.replica_name() {
             self.table.replication(partition).replica_joined(name);
         }
@@ -141,6 +143,7 @@ impl Producer {
         }
         match event {
             Event::Batch(batch) => {
+                self.recheck_name_before(&batch);
                 let Some(stream) = &mut self.streams[usize::from(partition)] else {
                     return Ok(());
                 };
