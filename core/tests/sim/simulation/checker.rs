@@ -42,7 +42,8 @@ pub(super) struct ProtocolChecker {
     /// The streams, keyed by opaque, the id that all frames of a stream carry.
     streams: BTreeMap<u32, TrackedStream>,
     counts: BTreeMap<PartitionId, StreamCounts>,
-    /// A consumer whose store has reported stale rows may close and replace a stream by itself.
+    /// A consumer whose store has reported stale rows, or may hold an unfinished repair, may close and
+    /// replace a stream by itself.
     pub may_replace_streams: bool,
 }
 

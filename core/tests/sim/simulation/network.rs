@@ -49,8 +49,10 @@ impl World<'_, '_> {
             LinkTask::Consumer | LinkTask::ToConsumer => route.replica,
             LinkTask::Producer | LinkTask::ToProducer | LinkTask::Controller => route.source,
         };
-        let replica = &self.nodes[route.replica].store;
-        link.checker.may_replace_streams = replica.device().has_reported_stale_rows;
+        let device = self.nodes[route.replica].store.device();
+        link.checker.may_replace_streams =
+            device.has_reported_stale_rows || device.has_repaired_in_part;
+        drop(device);
         let run = || link.run(task, self.now, self.rng, self.tracer);
         match self.nodes[node].without_store(run) {
             Ok(has_worked) => return has_worked,

@@ -33,6 +33,7 @@ pub(super) struct Device {
     /// What the next step of maintenance reports.
     pub maintenance: Option<Maintenance>,
     pub has_reported_stale_rows: bool,
+    pub has_repaired_in_part: bool,
     pub calls: u64,
     pub open_views: usize,
 }
@@ -161,19 +162,27 @@ impl Writer for SimStore {
     }
 
     fn repair(&mut self, keys: &[(u32, Vec<u8>)], update: &Update<'_>) -> Result<bool, BoxError> {
-        self.call(|Device { disk, calls, .. }| {
-            // A store may decline any repair.
-            let accepts = !calls.is_multiple_of(8);
-            if accepts {
-                disk.repair(
-                    update.partition,
-                    keys,
-                    &commit_of(update),
-                    !update.consistent,
-                );
-            }
-            accepts
-        })
+        self.call(
+            |Device {
+                 disk,
+                 calls,
+                 has_repaired_in_part,
+                 ..
+             }| {
+                // A store may decline any repair.
+                let accepts = !calls.is_multiple_of(8);
+                if accepts {
+                    *has_repaired_in_part |= !update.consistent;
+                    disk.repair(
+                        update.partition,
+                        keys,
+                        &commit_of(update),
+                        !update.consistent,
+                    );
+                }
+                accepts
+            },
+        )
     }
 }
 
