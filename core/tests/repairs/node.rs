@@ -78,7 +78,13 @@ impl Node {
 
     pub fn assert_equals(&self, source: &Self) {
         assert!(self.read() == (source.read().0, true), "the rows differ");
-        assert_eq!(history(&self.feed), history(&source.feed));
+        let mut histories = [self, source].map(|node| history(&node.feed));
+        // The source's log in memory may still serve a tombstone that its store has purged.
+        let purged = info(&source.feed).purge_seqno;
+        for history in &mut histories {
+            history.retain(|_, (seqno, op, ..)| !op.is_tombstone() || *seqno > purged);
+        }
+        assert_eq!(histories[0], histories[1]);
         assert!(info(&self.feed).is_whole());
     }
 }
@@ -155,9 +161,6 @@ pub fn history(feed: &Feed) -> History {
             last.insert(key, (change.seqno(), change.op(), metadata, value));
         }
     }
-    // The log in memory may still have a tombstone that the store has purged.
-    let purged = info(feed).purge_seqno;
-    last.retain(|_, (seqno, op, ..)| !op.is_tombstone() || *seqno > purged);
     last
 }
 
