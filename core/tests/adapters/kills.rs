@@ -194,15 +194,20 @@ fn a_kill_inside_compaction_loses_nothing() {
         let feed = Attached::attach(open_in(&folder), options()).unwrap();
         let (first, mut sightings) = (rounds_done(&feed), 0);
         return write_for_ever(&feed, |round| {
-            assert!(round < first + 10_000, "no flush was seen");
-            // This holds the compactor's commits back, and still lets this thread sync.
-            let _lock = seqfeed::stores::map::Feed::begin_write(&feed).unwrap();
-            sightings += u32::from(is_in_compaction(&plain_rows(feed.database(), HISTORY)));
-            // Each child stops at another stage.
-            if sightings > first % 5 {
-                feed.sync().unwrap();
-                report(READY);
-                await_the_kill();
+            assert!(round < first + 200, "no flush was seen");
+            // An empty commit takes a step for a compactor that is behind, so no stage is passed unseen.
+            for _ in 0..50 {
+                // This holds the compactor's commits back, and still lets this thread sync.
+                let mut txn = seqfeed::stores::map::Feed::begin_write(&feed).unwrap();
+                sightings += u32::from(is_in_compaction(&plain_rows(feed.database(), HISTORY)));
+                // Each child stops at another stage.
+                if sightings > first % 5 {
+                    feed.sync().unwrap();
+                    report(READY);
+                    await_the_kill();
+                }
+                txn.set_durability(Durability::Buffered);
+                txn.commit().unwrap();
             }
         });
     }

@@ -46,7 +46,7 @@ impl Verifier {
         };
         let tables = catalog
             .iter()
-            .filter(|(id, table)| catalog.is_announced(*id) && is_comparable(&table.name));
+            .filter(|(_, table)| !table.is_retired && is_comparable(&table.name));
         let tables = tables
             .map(|(id, table)| TableComparison::new(id, &table.name, false))
             .collect();
