@@ -26,12 +26,15 @@ pub enum DatabaseKind {
 pub struct FeedSettings {
     pub partitions: u16,
     pub has_inline_values: bool,
+    /// Only redb has this.
+    pub has_quick_repair: bool,
 }
 
 impl FeedSettings {
     pub const DEFAULT: Self = Self {
         partitions: 1,
         has_inline_values: false,
+        has_quick_repair: false,
     };
     pub const INLINE: Self = Self {
         has_inline_values: true,
@@ -65,7 +68,10 @@ impl Database {
             (DatabaseKind::Redb, None) => Self::PlainRedb(redb()?),
             (DatabaseKind::Redb, Some(feed)) => {
                 let options: seqfeed::stores::redb::Options = feed.options();
-                Self::FedRedb(RedbFeed::attach(redb()?, options.table(TABLE))?)
+                Self::FedRedb(RedbFeed::attach(
+                    redb()?,
+                    options.table(TABLE).quick_repair(feed.has_quick_repair),
+                )?)
             }
             (DatabaseKind::Fjall, None) => {
                 let database = fjall()?;

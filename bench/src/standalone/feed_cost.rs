@@ -41,7 +41,15 @@ const RANDOM: CommitWork = CommitWork {
     feed: FeedSettings::DEFAULT,
 };
 
-pub const COMMIT_WORKS: [CommitWork; 8] = [
+const SYNCED: CommitWork = CommitWork {
+    name: "synced",
+    keys_per_commit: 1,
+    commits: 2000,
+    durability: Durability::Synced,
+    ..RANDOM
+};
+
+const COMMIT_WORKS: [CommitWork; 9] = [
     RANDOM,
     CommitWork {
         name: "inline",
@@ -74,12 +82,14 @@ pub const COMMIT_WORKS: [CommitWork; 8] = [
         commits: 100_000,
         ..RANDOM
     },
+    SYNCED,
     CommitWork {
-        name: "synced",
-        keys_per_commit: 1,
-        commits: 2000,
-        durability: Durability::Synced,
-        ..RANDOM
+        name: "quick_repair",
+        feed: FeedSettings {
+            has_quick_repair: true,
+            ..RANDOM.feed
+        },
+        ..SYNCED
     },
     CommitWork {
         name: "tenfold",
@@ -87,6 +97,13 @@ pub const COMMIT_WORKS: [CommitWork; 8] = [
         ..RANDOM
     },
 ];
+
+/// The rows that a store of this kind has.
+pub fn commit_works(kind: DatabaseKind) -> impl Iterator<Item = CommitWork> {
+    COMMIT_WORKS
+        .into_iter()
+        .filter(move |work| kind == DatabaseKind::Redb || !work.feed.has_quick_repair)
+}
 
 struct CommitSide {
     database: Database,

@@ -5,7 +5,7 @@ mod idle;
 mod latency;
 mod replication;
 
-pub use feed_cost::{COMMIT_WORKS, feed_cost};
+pub use feed_cost::{commit_works, feed_cost};
 pub use idle::idle_cpu;
 pub use latency::latency;
 pub use replication::{replica_apply, takeover_pause};

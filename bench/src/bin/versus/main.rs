@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use seqfeed_bench::databases::DatabaseKind;
-use seqfeed_bench::standalone::{self, COMMIT_WORKS, Measurement};
+use seqfeed_bench::standalone::{self, Measurement};
 use seqfeed_bench::workload::Size;
 
 use report::OutputFormat;
@@ -74,7 +74,8 @@ fn main() -> Result<()> {
     }));
     let stores = [(DatabaseKind::Redb, "redb"), (DatabaseKind::Fjall, "fjall")];
     let feed_costs = Vec::from_iter(stores.into_iter().flat_map(|(kind, store)| {
-        COMMIT_WORKS.map(|work| (format!("feed_cost_{store}_{}", work.name), kind, work))
+        standalone::commit_works(kind)
+            .map(move |work| (format!("feed_cost_{store}_{}", work.name), kind, work))
     }));
     let mut known = Vec::from_iter(comparisons.iter().map(|(name, ..)| name.as_str()));
     known.extend(STANDALONE.iter().map(|&(name, _)| name));

@@ -13,8 +13,7 @@ use foldhash::HashMap;
 
 use crate::store_api::BoxError;
 use crate::stores::map::{
-    ApplyError, AttachError, DatabaseClaim, HISTORY_TABLE, Map, MapSnapshot, RowVisitor,
-    TableError, WriteBatch,
+    ApplyError, AttachError, DatabaseClaim, Map, MapSnapshot, RowVisitor, TableError, WriteBatch,
 };
 use crate::sync::{Arc, Mutex};
 
@@ -31,18 +30,6 @@ pub(super) fn place<'a>(table: &'a str, key: &'a [u8]) -> (&'a str, Cow<'a, [u8]
     match key {
         [] => (META, format!("empty-key:{table}").into_bytes().into()),
         _ => (table, key.into()),
-    }
-}
-
-/// Most of the history's rows are soon deleted, and none is looked up in vain. A small memtable lets
-/// fjall drop them early, and keeps it from holding the host's own journal files back.
-fn keyspace_options(name: &str) -> KeyspaceCreateOptions {
-    let usual = KeyspaceCreateOptions::default();
-    match name {
-        HISTORY_TABLE => usual
-            .max_memtable_size(16 << 20)
-            .expect_point_read_hits(true),
-        _ => usual,
     }
 }
 
@@ -89,7 +76,9 @@ impl FjallMap {
             return Ok(keyspace.clone());
         }
         self.check_table(name)?;
-        let keyspace = self.database.keyspace(name, || keyspace_options(name))?;
+        let keyspace = self
+            .database
+            .keyspace(name, KeyspaceCreateOptions::default)?;
         Arc::make_mut(keyspaces).insert(name.to_owned(), keyspace.clone());
         Ok(keyspace)
     }

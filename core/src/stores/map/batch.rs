@@ -27,6 +27,9 @@ pub struct WriteBatch {
 /// What a write costs a map besides its bytes, measured in bytes.
 const WRITE_OVERHEAD_BYTES: usize = 256;
 
+/// Up to this many rows, a table's writes grow sixteenfold when they are full.
+const FEW_ROWS: usize = 512;
+
 /// What the last row of the journal must be, for a batch to be committed.
 #[derive(Clone, Copy)]
 pub(super) struct Ownership {
@@ -157,6 +160,15 @@ struct TableWrites {
 impl TableWrites {
     #[inline]
     fn set(&mut self, key: &[u8], value: Option<&[u8]>) {
+        // Growing by doubling would copy and hash each row of a small batch several times.
+        if self.writes.len() == self.writes.capacity() && self.writes.len() < FEW_ROWS {
+            let (rows, writes, bytes) = (self.writes.len() * 15, &self.writes, &self.bytes);
+            self.by_key.reserve(rows, |&index| {
+                self.hasher.hash_one(&bytes[writes[index].0.clone()])
+            });
+            self.bytes.reserve(self.bytes.len().min(FEW_ROWS << 8) * 15);
+            self.writes.reserve(rows);
+        }
         let mut copy = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
