@@ -180,25 +180,6 @@ fn damage_to_the_last_commit_before_a_crash_is_reported() {
 }
 
 #[test]
-fn quick_repair_leaves_a_file_that_needs_no_repair_and_is_still_verified() {
-    for (options, needs_repair) in [(&[][..], true), (&["--quick-repair"], false)] {
-        let mut node = Node::with(&[&["--partitions", "1"], options].concat());
-        node.put("k", "v");
-        node.kill();
-        let mut builder = redb::Database::builder();
-        builder.set_repair_callback(redb::RepairSession::abort);
-        assert_eq!(builder.open(node.path(DATA)).is_err(), needs_repair);
-    }
-
-    let mut node = Node::with(&["--partitions", "1", "--quick-repair"]);
-    node.put("the-key", &"v".repeat(VALUE_BYTES));
-    node.kill();
-    flip_a_bit_of_the_value(&node);
-    let refusal = node.refuses_to_start(&["--quick-repair"]);
-    assert!(refusal.contains("damaged"), "{refusal}");
-}
-
-#[test]
 fn a_value_damaged_under_a_running_node_is_not_served() {
     let mut node = with_one_value();
     let start_and_damage = |node: &mut Node| {

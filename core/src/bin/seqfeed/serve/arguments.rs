@@ -45,9 +45,6 @@ pub struct ServeArguments {
     /// MiB of memory for the store's cache of its file
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(..=1 << 18))]
     pub cache_mib: u32,
-    /// Sync in two phases and save redb's repair state, which slows each write. A start still verifies every page, and is no faster
-    #[arg(long)]
-    pub quick_repair: bool,
     /// How many connections there can be at once [default: 1024, if the limit on open files allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_connections: Option<u32>,

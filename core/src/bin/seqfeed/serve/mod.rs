@@ -166,7 +166,7 @@ fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Re
     let options = tables
         .map(TableDefinition::new)
         .fold(Options::new(config), Options::table);
-    RedbFeed::attach(database, options.quick_repair(arguments.quick_repair))
+    RedbFeed::attach(database, options)
         .with_context(|| format!("cannot use {}", arguments.data.display()))
 }
 
