@@ -111,6 +111,11 @@ impl PartitionState {
         !self.role.follows() && self.is_sealed() && self.moving_to.is_none()
     }
 
+    /// Whether the copy was active, and follows now, but has not taken a source's history yet.
+    pub(crate) fn follows_with_own_branch(&self) -> bool {
+        self.role.follows() && self.origin == BranchOrigin::Own
+    }
+
     /// Whether the copy has granted a term whose history it does not have yet.
     pub(crate) fn is_sealed(&self) -> bool {
         self.term > self.history_term

@@ -85,6 +85,10 @@ impl<'a> ReplicationHandle<'a> {
         self.lock().quorum.progress().partial.is_none()
     }
 
+    pub(crate) fn has_source(self) -> bool {
+        self.lock().membership.source.is_some()
+    }
+
     pub(crate) fn has_topology(self) -> bool {
         self.lock().quorum.topology().is_some()
     }

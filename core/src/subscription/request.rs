@@ -174,9 +174,16 @@ impl Request {
             };
             let is_partial =
                 |id| table.epoch(id).state.role.follows() && !table.replication(id).is_consistent();
+            // Such a copy may still have writes that its source is about to have it discard.
+            let is_rejoining = |id| {
+                table.epoch(id).state.follows_with_own_branch()
+                    && table.replication(id).has_source()
+            };
             self.until_now
                 && !self.ends.contains_key(partition)
-                && (table.within_epoch(*partition, is_behind).1 || is_partial(*partition))
+                && (table.within_epoch(*partition, is_behind).1
+                    || is_partial(*partition)
+                    || is_rejoining(*partition))
         };
         match selected.iter().copied().find(would_end_short) {
             Some(partition) => Err(SubscribeError::Incomplete(partition)),

@@ -265,8 +265,18 @@ fn with_no_handler_a_former_active_node_keeps_its_writes() {
             (a.role(), a.keys()),
             (Some(Role::Replica), vec!["1".into(), "lost".into()])
         );
+        // A read to now would end with a write that is about to be discarded.
+        let read_to_now = || {
+            a.engine
+                .subscribe(seqfeed::Request::from_start().until_now())
+        };
+        assert!(matches!(
+            read_to_now(),
+            Err(seqfeed::SubscribeError::Incomplete(0))
+        ));
         a.engine.on_discard(|_| Ok(()));
         a.until_it_has(&["1", "2"]).await;
+        until(|| read_to_now().is_ok()).await;
     });
 }
 

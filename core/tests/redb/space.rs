@@ -27,7 +27,8 @@ fn steady_overwrites_do_not_grow_the_file() {
 #[test]
 fn shrink_gives_free_space_back_and_readers_go_on() {
     let disk = Disk::default();
-    let feed = RedbFeed::attach(disk.open(), options(1)).unwrap();
+    let feed = RedbFeed::attach(disk.open(), options(1).inline_value_bytes(250)).unwrap();
+    // The overwrites leave the table's pages in use, and free those of the history's copies.
     put(&feed, &numbered(0..20_000, &[1; 250]), Synced);
     put(&feed, &numbered(0..20_000, b""), Synced);
     let (_, positions) = read(&feed, Request::from_now());

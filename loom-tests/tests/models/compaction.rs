@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use seqfeed_loom::stores::map::{Feed, Map, Options};
-use seqfeed_loom::{Background, Durability, Event, Request, Seqno};
+use seqfeed_loom::{Background, Durability, Event, Request, Seqno, TryRecvError};
 
 use crate::support::Bound::Preemptions;
 use crate::support::{TinyMap, config, model, work_until_idle};
@@ -74,9 +74,12 @@ fn switch_vs_commit_and_view() {
     });
     model(Preemptions(2), |race| {
         let (map, feed, background, _) = flush_for(STEPS_TO_SWITCH.get().unwrap() - 2);
-        let background = Rc::new(std::cell::RefCell::new(background));
+        // A scan lasts only as long as its stepper, which must outlive the race.
+        let stepper = Rc::new(std::cell::RefCell::new(
+            Box::leak(Box::new(background)).stepper(),
+        ));
         let (compactor, writer, reader) = (
-            Rc::clone(&background),
+            Rc::clone(&stepper),
             Rc::clone(&feed),
             (Rc::clone(&feed), map.clone()),
         );
@@ -86,8 +89,7 @@ fn switch_vs_commit_and_view() {
             .unwrap();
         assert!(subscription.try_recv().is_err() && !map.has_switched());
         race.role(move || {
-            let mut background = compactor.borrow_mut();
-            let mut stepper = background.stepper();
+            let mut stepper = compactor.borrow_mut();
             (0..2).for_each(|_| _ = stepper.step(Instant::now()));
         });
         race.role(move || commit(&writer, b"a", 3));
@@ -96,11 +98,18 @@ fn switch_vs_commit_and_view() {
             let seqnos = || [b"a", b"b"].map(|key| view(&feed, &map, key));
             assert!(map.has_switched());
             assert_eq!(seqnos(), [3, 2]);
-            work_until_idle(&mut background.borrow_mut());
+            let mut stepper = stepper.borrow_mut();
+            while stepper.step(Instant::now()) {}
             assert_eq!(seqnos(), [3, 2]);
             let mut values = Vec::new();
-            while let Ok(Some(Event::Batch(batch))) = subscription.try_recv() {
-                values.extend(batch.changes().map(|change| change.value()[0]));
+            while values.last() != Some(&3) {
+                match subscription.try_recv() {
+                    Ok(Some(Event::Batch(batch))) => {
+                        values.extend(batch.changes().map(|change| change.value()[0]))
+                    }
+                    Err(TryRecvError::Empty) => assert!(stepper.step(Instant::now())),
+                    other => panic!("unexpected {other:?}"),
+                }
             }
             assert!(values == [1, 2, 3] || values == [2, 3], "{values:?}");
         });

@@ -102,7 +102,7 @@ impl Feed {
     pub(super) fn subscribe(
         internals: &Arc<EngineInternals>,
         request: &[u8],
-    ) -> Result<(Self, Vec<u8>), String> {
+    ) -> Result<(Self, Vec<u8>), (Status, String)> {
         let subscriber = ServedSubscription::new(internals, request)?;
         let positions = codec::encode_positions(subscriber.positions().iter());
         Ok((Self::Subscriber(Box::new(subscriber)), positions))

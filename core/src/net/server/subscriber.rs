@@ -4,6 +4,8 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::SubscribeError;
+use crate::dcp::wire::Status;
 use crate::event::RecvError;
 use crate::history::Positions;
 use crate::net::error::{Error, malformed};
@@ -23,10 +25,18 @@ pub(super) struct ServedSubscription {
 }
 
 impl ServedSubscription {
-    pub(super) fn new(internals: &Arc<EngineInternals>, request: &[u8]) -> Result<Self, String> {
-        let request = codec::decode_request(request).map_err(|_| "the request is malformed")?;
-        let subscription = Subscription::new(internals, &request, Duration::ZERO)
-            .map_err(|refused| with_causes(&refused))?;
+    pub(super) fn new(
+        internals: &Arc<EngineInternals>,
+        request: &[u8],
+    ) -> Result<Self, (Status, String)> {
+        let request = codec::decode_request(request)
+            .map_err(|_| (Status::EINVAL, "the request is malformed".to_owned()))?;
+        let subscription = Subscription::new(internals, &request, Duration::ZERO).map_err(
+            |refused| match refused {
+                SubscribeError::Incomplete(_) => (Status::ETMPFAIL, with_causes(&refused)),
+                _ => (Status::EINVAL, with_causes(&refused)),
+            },
+        )?;
         Ok(Self {
             subscription,
 

@@ -184,7 +184,7 @@ fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
     }
     if let Some(unconfirmed) = count(|info| info.unconfirmed) {
         warn(&format!(
-            "{unconfirmed} had replicas, and take no writes yet. Unless a replica has been promoted, run `seqfeed confirm {address}`"
+            "no writes are taken yet in {unconfirmed} that had replicas. Unless a replica has been promoted, run `seqfeed confirm {address}`"
         ));
     }
 }

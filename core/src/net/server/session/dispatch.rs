@@ -101,7 +101,7 @@ impl Session<'_> {
                 let (interval, request) = codec::split_interval(frame.value)
                     .ok_or(Invalid::einval("heartbeats must be 10 ms to 30 s apart"))?;
                 let (feed, positions) = Feed::subscribe(&server.internals, request)
-                    .map_err(|message| ErrorReply(Status::EINVAL, message))?;
+                    .map_err(|(status, message)| ErrorReply(status, message))?;
                 self.liveness
                     .start_heartbeats(interval)
                     .map_err(Error::from)?;
