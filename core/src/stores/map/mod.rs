@@ -71,10 +71,12 @@ pub use transaction::{Table, UnfedTable, WriteTransaction};
 
 #[cfg(feature = "redb")]
 pub(crate) use recorder::Recorder;
+#[cfg(feature = "fjall")]
+pub(crate) use rows::GO_ON;
 #[cfg(any(feature = "redb", feature = "fjall"))]
 pub(crate) use {
     attach::{AdapterFiles, FORMAT, check_format},
     catalog::RESERVED_PREFIX,
     claim::DatabaseClaim,
-    rows::{GO_ON, STOP, Visited},
+    rows::{STOP, Visited},
 };
