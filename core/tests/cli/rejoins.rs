@@ -77,7 +77,7 @@ fn a_former_active_node_that_cannot_save_its_writes_keeps_them() {
     std::fs::write(a.path("data/rollback"), "in the way").unwrap();
     a.start(&["--replica-of", &b.address]);
     a.until_health("degraded", "cannot be saved");
-    a.assert_holds(0..70);
+    fails(&["tail", &a.address, "--to-now"], "has been replaced");
     std::fs::remove_file(a.path("data/rollback")).unwrap();
     a.until_caught_up_with(&b);
     assert_eq!(a.rolled_back(), numbered(20..70));
