@@ -292,13 +292,12 @@ impl ModelRun {
         let mut next = self.state().clone();
         let new = &mut next[usize::from(partition)];
         let high = Seqno(new.high.0.saturating_sub(self.random.u64(..30)));
-        let keys = Vec::from_iter(
-            new.changes
-                .extract_if(.., |_, change| {
-                    change.seqno > high || self.random.u8(..20) == 0
-                })
-                .map(|(name, _)| name),
-        );
+        let mut keys = Vec::new();
+        new.changes.retain(|name, change| {
+            let is_repaired = change.seqno > high || self.random.u8(..20) == 0;
+            keys.extend(is_repaired.then(|| name.clone()));
+            !is_repaired
+        });
         let mut taken = BTreeSet::from_iter(new.changes.values().map(|change| change.seqno));
         let mut update = ModelUpdate {
             partition,
