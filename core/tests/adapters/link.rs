@@ -95,11 +95,17 @@ impl<'a> Link<'a> {
         }
         while let Some(event) = self.consumer.next_event() {
             if let ConsumerEvent::StreamFailed {
-                cause: StreamFailure::Guard(cause),
-                ..
-            } = event
+                partition, cause, ..
+            } = &event
             {
-                panic!("the replica refused its source: {cause}");
+                match cause {
+                    StreamFailure::Guard(cause) => {
+                        panic!("the replica refused its source: {cause}")
+                    }
+                    // The store's comparison runs in the background, and may end after a stream began.
+                    StreamFailure::StaleKeys => self.consumer.add_stream(*partition).unwrap(),
+                    _ => {}
+                }
             }
             self.events.push(event);
         }
