@@ -207,7 +207,7 @@ impl<'a> Change<'a> {
     }
 }
 
-/// A key or a value is over its limit. Each variant holds the length in bytes.
+/// A key or a value is outside its limits. Lengths are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TooLarge {
@@ -235,6 +235,9 @@ pub enum TooLarge {
         /// The limit.
         limit_bytes: u32,
     },
+    /// The key is empty, and the store [has no such key](crate::Limits::no_empty_key).
+    #[error("the key is empty, and the store has no such key")]
+    EmptyKey,
 }
 
 #[cfg(test)]

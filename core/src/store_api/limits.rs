@@ -1,4 +1,4 @@
-//! The longest key and value that a store can hold. The engine checks each edit against them.
+//! The keys and values that a store can hold. The engine checks each edit against them.
 
 use crate::change::{Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
 
@@ -8,6 +8,7 @@ use crate::change::{Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, TooLarge};
 pub struct Limits {
     pub(crate) key_bytes: usize,
     pub(crate) value_bytes: usize,
+    pub(crate) has_empty_key: bool,
 }
 
 impl Default for Limits {
@@ -15,6 +16,7 @@ impl Default for Limits {
         Self {
             key_bytes: MAX_KEY_BYTES,
             value_bytes: MAX_VALUE_BYTES,
+            has_empty_key: true,
         }
     }
 }
@@ -37,9 +39,20 @@ impl Limits {
         }
     }
 
+    /// Rules out the empty key, which LMDB, for one, cannot hold.
+    pub fn no_empty_key(mut self) -> Self {
+        self.has_empty_key = false;
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn allows_key(&self, key: &[u8]) -> bool {
+        key.len() <= self.key_bytes && (!key.is_empty() || self.has_empty_key)
+    }
+
     #[inline(always)]
     pub(crate) fn check(&self, edit: &Edit<'_>) -> Result<(), TooLarge> {
-        match edit.key.len() > self.key_bytes || edit.value.len() > self.value_bytes {
+        match !self.allows_key(edit.key) || edit.value.len() > self.value_bytes {
             true => Err(self.refusal(edit.key.len(), edit.value.len())),
             false => Ok(()),
         }
@@ -53,6 +66,8 @@ impl Limits {
             TooLarge::Key(key)
         } else if value > MAX_VALUE_BYTES {
             TooLarge::Value(value)
+        } else if key == 0 && !self.has_empty_key {
+            TooLarge::EmptyKey
         } else if key > self.key_bytes {
             let (bytes, limit_bytes) = pair(key, self.key_bytes);
             TooLarge::KeyForStore { bytes, limit_bytes }

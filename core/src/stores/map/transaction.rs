@@ -8,7 +8,7 @@ use super::error::WriteError;
 use super::interface::Map;
 use super::recorder::Recorder;
 use super::rows::RowReader;
-use crate::change::{Edit, MAX_KEY_BYTES, Seqno};
+use crate::change::{Edit, Seqno};
 use crate::partition::Durability;
 use crate::store_api::BoxError;
 
@@ -96,6 +96,8 @@ impl WriteTransaction<'_> {
 trait TableAccess {
     fn apply(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError>;
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>, WriteError>;
+    /// Whether a fed table can have `key`. The map is asked for no other.
+    fn allows_key(&self, key: &[u8]) -> bool;
     fn check_unfed(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), WriteError>;
     fn set_unfed(&self, table: &str, key: &[u8], value: Option<&[u8]>);
 }
@@ -104,7 +106,7 @@ impl TableAccess for WriteTransaction<'_> {
     fn apply(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
         let is_tombstone = edit.op.is_tombstone();
         let has_row =
-            is_tombstone && edit.key.len() <= MAX_KEY_BYTES && self.get(table, edit.key)?.is_some();
+            is_tombstone && self.allows_key(edit.key) && self.get(table, edit.key)?.is_some();
         let write_row = |needs_old_value| {
             let old_value = if needs_old_value {
                 self.read(table, edit.key)?
@@ -126,6 +128,10 @@ impl TableAccess for WriteTransaction<'_> {
         self.recorder.check_not_poisoned()?;
         self.read(table, key)
             .map_err(|cause| self.recorder.poison(cause))
+    }
+
+    fn allows_key(&self, key: &[u8]) -> bool {
+        self.map.limits().allows_key(key)
     }
 
     fn check_unfed(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), WriteError> {
@@ -189,10 +195,10 @@ impl Table<'_> {
     ///
     /// If the map fails, which poisons the transaction.
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, WriteError> {
-        if key.len() > MAX_KEY_BYTES {
-            Ok(None)
-        } else {
+        if self.transaction.allows_key(key) {
             self.transaction.get(self.name, key)
+        } else {
+            Ok(None)
         }
     }
 }
