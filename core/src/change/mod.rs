@@ -141,6 +141,30 @@ impl<'a> Edit<'a> {
         Self { metadata, ..self }
     }
 
+    /// What happens to the key.
+    #[inline]
+    pub fn op(&self) -> Op {
+        self.op
+    }
+
+    /// The key.
+    #[inline]
+    pub fn key(&self) -> &'a [u8] {
+        self.key
+    }
+
+    /// The new value.
+    #[inline]
+    pub fn value(&self) -> &'a [u8] {
+        self.value
+    }
+
+    /// The metadata, which is all zeros unless it was set.
+    #[inline]
+    pub fn metadata(&self) -> Metadata {
+        self.metadata
+    }
+
     /// Returns the change that this edit becomes at `seqno`.
     #[inline]
     pub fn at(self, seqno: Seqno) -> Change<'a> {
