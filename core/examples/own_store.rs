@@ -64,16 +64,20 @@ fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>, BoxError> {
 }
 
 impl Database {
-    fn write(&self, feed: &Partition, op: Op, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
+    fn write(&self, feed: &Partition, edits: &[Edit<'_>]) -> Result<(), BoxError> {
         // This lock is held from `begin` to `publish`, so it serialises the writers.
         let mut tables = lock(&self.tables)?;
-        let mut txn = feed.begin()?;
-        // If this fails, nothing is staged, and the drop is an abort.
-        let seqno = txn.stage(Edit::new(op, key, value))?;
-        let table = tables.entry(feed.id()).or_default();
-        table.record(seqno, op, key, value);
-        txn.publish(Durability::Synced);
-        Ok(())
+        feed.transact(
+            // If an edit is refused, the transaction is aborted.
+            |txn| edits.iter().map(|&edit| Ok(txn.stage(edit)?)).collect(),
+            |seqnos: Vec<Seqno>| {
+                let table = tables.entry(feed.id()).or_default();
+                for (seqno, edit) in seqnos.into_iter().zip(edits) {
+                    table.record(seqno, edit.op(), edit.key(), edit.value());
+                }
+                Ok(Durability::Synced)
+            },
+        )
     }
 }
 
@@ -132,9 +136,11 @@ fn main() -> Result<(), BoxError> {
     let database = Arc::new(Database::default());
     let engine = Engine::open(Arc::clone(&database), Config::new())?;
     let partition = engine.partition(0)?;
-    database.write(&partition, Op::Put, b"tea", b"2")?;
-    database.write(&partition, Op::Put, b"tea", b"3")?;
-    database.write(&partition, Op::Delete, b"milk", b"")?;
+    database.write(&partition, &[Edit::put(b"tea", b"2")])?;
+    database.write(
+        &partition,
+        &[Edit::put(b"tea", b"3"), Edit::delete(b"milk")],
+    )?;
     let from_memory = read_all(&engine)?;
     assert_eq!(
         from_memory,
@@ -159,8 +165,7 @@ fn runs() -> Result<(), BoxError> {
 
 #[cfg(all(test, feature = "testing"))]
 mod conformance {
-    use seqfeed::Change;
-    use seqfeed::stores::conformance::{Duty, Harness, check_store};
+    use seqfeed::stores::conformance::{Duty, Harness, HostRow, check_store};
 
     use super::*;
 
@@ -176,24 +181,32 @@ mod conformance {
         fn commit(
             &mut self,
             store: &Database,
-            id: PartitionId,
-            changes: &[Change<'_>],
+            partition: &Partition,
+            edits: &[Edit<'_>],
         ) -> Result<(), BoxError> {
-            let mut tables = lock(&store.tables)?;
-            let table = tables.entry(id).or_default();
-            for change in changes {
-                table.record(change.seqno(), change.op(), change.key(), change.value());
-            }
-            Ok(())
+            store.write(partition, edits)
+        }
+
+        fn rows(&mut self, store: &Database) -> Result<Vec<HostRow>, BoxError> {
+            let tables = lock(&store.tables)?;
+            let newest = (tables.values())
+                .flat_map(|table| table.by_key.values().map(|seqno| &table.by_seqno[seqno]));
+            let puts = newest.filter(|(op, ..)| *op == Op::Put);
+            Ok(puts
+                .map(|(_, key, value)| (0, key.clone(), value.clone()))
+                .collect())
         }
 
         fn reopen(&mut self, store: Database) -> Result<Database, BoxError> {
             Ok(store)
         }
 
-        /// `Database::write` stores neither metadata nor collections.
+        /// `Database::write` stores neither metadata nor collections, and its commit cannot fail.
         fn waives(&self, duty: Duty) -> bool {
-            matches!(duty, Duty::Metadata | Duty::Collections)
+            matches!(
+                duty,
+                Duty::Metadata | Duty::Collections | Duty::FailedCommit
+            )
         }
     }
 

@@ -36,7 +36,8 @@
 //! | `dcp` (default) | `dcp`: replicas, and moves of partitions. A local feed does not need it. |
 //! | `memory` (default) | `stores::memory`, a store that keeps everything in memory |
 //! | `redb`, `fjall` | `stores::redb` and `stores::fjall`, feeds over those databases |
-//! | `testing` | `stores::conformance`, checks for your own [`Store`] |
+//! | `testing` | `stores::conformance`, checks for your own map or [`Store`] |
+//! | `bench` | `stores::bench`, criterion benchmarks of your own map or [`Store`] |
 //! | `net` | `net`: serving, following and subscribing over TCP and TLS, on tokio |
 //! | `capi` | The C interface |
 //! | `cli` | The `seqfeed` command |

@@ -1,8 +1,11 @@
-//! The stores that come with the crate, each behind the feature of its name, and a conformance
-//! suite for your own [`Store`](crate::Store), behind the feature `testing`.
+//! The stores that come with the crate, each behind the feature of its name. For your own
+//! [`Map`](map::Map) or [`Store`](crate::Store) there are a conformance suite, behind the feature
+//! `testing`, and benchmarks, behind `bench`.
 
 pub mod map;
 
+#[cfg(feature = "bench")]
+pub mod bench;
 #[cfg(feature = "testing")]
 pub mod conformance;
 #[cfg(feature = "fjall")]

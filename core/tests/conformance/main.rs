@@ -1,11 +1,16 @@
-//! Tests that the conformance suite passes a correct store, and names the duty that a flaw breaks.
+//! Tests that the conformance suite passes a correct map or store, and names the duty that a flaw
+//! breaks. The benchmarks for hosts run on the same map and store.
 //!
-//! The redb and fjall stores are private, so their adapters' unit tests run it on them.
+//! The redb and fjall maps are private, so their adapters' unit tests run it on them.
 
 #![cfg(feature = "testing")]
 
 mod flawed;
+mod flawed_map;
 
+#[cfg(feature = "bench")]
+mod bench;
 #[cfg(feature = "memory")]
 mod memory;
+mod wrong_maps;
 mod wrong_stores;

@@ -1,8 +1,10 @@
 //! The memory store passes the conformance suite.
 
-use seqfeed::stores::conformance::{Harness, check_replica, check_store};
+use seqfeed::stores::conformance::{
+    Duty, Harness, HostRow, PARTITIONS, check_replica, check_store,
+};
 use seqfeed::stores::memory::MemoryStore;
-use seqfeed::{BoxError, Change, Durability, PartitionId};
+use seqfeed::{BoxError, Durability, Edit, Partition};
 
 struct InMemory;
 
@@ -16,11 +18,25 @@ impl Harness for InMemory {
     fn commit(
         &mut self,
         store: &MemoryStore,
-        partition: PartitionId,
-        changes: &[Change<'_>],
+        partition: &Partition,
+        edits: &[Edit<'_>],
     ) -> Result<(), BoxError> {
-        store.commit(partition, changes, Durability::Buffered);
+        store.write(partition, edits.iter().copied(), Durability::Buffered)?;
         Ok(())
+    }
+
+    fn rows(&mut self, store: &MemoryStore) -> Result<Vec<HostRow>, BoxError> {
+        let mut rows = Vec::new();
+        for partition in 0..PARTITIONS {
+            store.for_each(partition, |row| {
+                rows.push((
+                    row.metadata().collection,
+                    row.key().into(),
+                    row.value().into(),
+                ));
+            });
+        }
+        Ok(rows)
     }
 
     fn reopen(&mut self, store: MemoryStore) -> Result<MemoryStore, BoxError> {
@@ -29,6 +45,11 @@ impl Harness for InMemory {
 
     fn crash(&mut self, store: MemoryStore) -> Result<MemoryStore, BoxError> {
         Ok(store.after_crash())
+    }
+
+    /// A commit to memory cannot fail.
+    fn waives(&self, duty: Duty) -> bool {
+        duty == Duty::FailedCommit
     }
 }
 

@@ -86,6 +86,101 @@ fn wrong_replicas_are_caught() {
     assert_caught(check_replica, &flaws);
 }
 
+/// Each flaw must also be found for what it is, which the finding's words show.
+fn assert_found(check: Check, flaws: &[(Flaw, Duty, &str)]) {
+    for &(flaw, duty, words) in flaws {
+        let failure = check(&mut Flawed::from(flaw)).expect_err(&format!("{flaw:?}"));
+        let is_found = failure.duty == duty && failure.to_string().contains(words);
+        assert!(is_found, "{flaw:?}: {failure}");
+    }
+}
+
+#[test]
+fn wrong_rows_of_the_host_are_caught() {
+    let rows = "the host's own table";
+    let flaws = [
+        (Flaw::CommitKeepsDeletedRows, Duty::Tombstones, rows),
+        (Flaw::ClearKeepsRows, Duty::Clear, rows),
+        (Flaw::ReopenLosesRows, Duty::Reopen, rows),
+        (Flaw::RowsOutliveACrash, Duty::Durability, rows),
+        (Flaw::FailedCommitKeepsRows, Duty::FailedCommit, rows),
+    ];
+    assert_found(check_store, &flaws);
+    let flaws = [
+        (Flaw::UpdateWritesNoRows, Duty::Apply, rows),
+        (Flaw::DropKeepsRows, Duty::DropCollection, rows),
+        (Flaw::RewindKeepsRows, Duty::Rewind, rows),
+        (Flaw::RepairKeepsRows, Duty::Repair, rows),
+    ];
+    assert_found(check_replica, &flaws);
+}
+
+#[test]
+fn wrong_commit_paths_are_caught() {
+    let flaws = [
+        (
+            Flaw::NeverPublishes,
+            Duty::CommitPath,
+            "0 is the last published",
+        ),
+        (Flaw::StagesAnotherValue, Duty::CommitPath, "a subscriber"),
+        (
+            Flaw::SkipsARefusedEdit,
+            Duty::CommitPath,
+            "a commit succeeded",
+        ),
+        (
+            Flaw::CommitsWhatWasStaged,
+            Duty::CommitPath,
+            "after a key was too long",
+        ),
+        (
+            Flaw::WritesWithoutBegin,
+            Duty::CommitPath,
+            "refused to begin",
+        ),
+        (Flaw::PublishesAsSynced, Duty::Durability, "watermark at 9"),
+        (
+            Flaw::PublishesBeforeTheCommit,
+            Duty::FailedCommit,
+            "`BeforeCommit`, seqno 14",
+        ),
+        (
+            Flaw::AbortsInDoubt,
+            Duty::FailedCommit,
+            "`AfterCommit`, seqno 18",
+        ),
+        (
+            Flaw::HidesAFailedCommit,
+            Duty::FailedCommit,
+            "the commit succeeded",
+        ),
+    ];
+    assert_found(check_store, &flaws);
+    assert_found(
+        check_replica,
+        &[(Flaw::HostTakesNoLock, Duty::WriterLock, "the host began")],
+    );
+}
+
+#[test]
+fn a_store_is_held_to_each_limit_that_it_declares() {
+    let flaws = [
+        (Flaw::CutsLongKeys, Duty::Limits, "a key of 511 bytes"),
+        (
+            Flaw::CutsLongValues,
+            Duty::Limits,
+            "a value of 102400 bytes",
+        ),
+    ];
+    assert_found(check_store, &flaws);
+}
+
+#[test]
+fn a_store_may_stay_in_doubt_until_it_is_reopened() {
+    check_store(&mut Flawed::from(Flaw::StaysInDoubt)).unwrap();
+}
+
 #[test]
 fn a_plain_store_needs_no_writer() {
     check_store(&mut Flawed::from(Flaw::HasNoWriter)).unwrap();

@@ -86,6 +86,13 @@ pub(super) fn belonging_in(partition: PartitionId, start: &[u8]) -> Vec<u8> {
     found.expect("the endings reach every partition")
 }
 
+/// Returns `len` bytes that go through every value.
+pub(super) fn filled(len: usize) -> Vec<u8> {
+    let mut bytes = Vec::from_iter(0..=u8::MAX).repeat(len.div_ceil(256));
+    bytes.truncate(len);
+    bytes
+}
+
 /// Returns a put whose value is unique to its seqno.
 pub(super) fn put(key: &[u8], seqno: u64) -> OwnedChange {
     let value = format!("value-{seqno}");

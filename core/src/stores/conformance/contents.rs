@@ -5,11 +5,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use foldhash::HashMap;
+
 use super::changes::{Excerpt, OwnedChange};
 use super::failure::Finding;
+use super::harness::HostRow;
 use crate::change::{Op, Seqno};
 use crate::log::record;
-use crate::store_api::{BoxError, Chunk, Scanned, View};
+use crate::store_api::{Chunk, Scanned, View};
 
 /// This is large enough that only the cases about chunks and limits fill a chunk.
 const LARGE_CHUNK_BYTES: usize = 1 << 20;
@@ -39,13 +42,20 @@ impl Contents {
     }
 
     pub(super) fn apply(&mut self, changes: &[OwnedChange]) {
-        for new in changes {
-            let collection = new.metadata.collection;
-            (self.changes)
-                .retain(|old| old.metadata.collection != collection || old.key != new.key);
-            self.changes.push(new.clone());
-            self.high = new.seqno;
+        fn name(change: &OwnedChange) -> (u32, &[u8]) {
+            (change.metadata.collection, &change.key)
         }
+        let newest = HashMap::from_iter(changes.iter().map(|new| (name(new), new.seqno)));
+        self.changes.retain(|old| !newest.contains_key(&name(old)));
+        let kept = changes.iter().filter(|new| newest[&name(new)] == new.seqno);
+        self.changes.extend(kept.cloned());
+        self.high = changes.last().map_or(self.high, |last| last.seqno);
+    }
+
+    /// The rows that a host with these contents has.
+    pub(super) fn rows(&self) -> impl Iterator<Item = HostRow> {
+        let puts = self.changes.iter().filter(|change| change.op == Op::Put);
+        puts.map(|put| (put.metadata.collection, put.key.clone(), put.value.clone()))
     }
 
     pub(super) fn above(&self, after: Seqno) -> &[OwnedChange] {
@@ -129,26 +139,6 @@ impl Contents {
     }
 }
 
-impl View for Contents {
-    fn high_seqno(&self) -> Seqno {
-        self.high
-    }
-
-    fn purge_seqno(&self) -> Seqno {
-        self.purged
-    }
-
-    fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
-        for change in self.above(after) {
-            if chunk.is_full() {
-                return Ok(Scanned::Part);
-            }
-            chunk.push(change.borrowed());
-        }
-        Ok(Scanned::All)
-    }
-}
-
 pub(super) fn mismatch<T>(seen: impl Into<String>) -> Result<T, Finding> {
     Err(Finding::Mismatch(seen.into()))
 }
@@ -198,5 +188,34 @@ pub(super) fn same_changes(
         (Some(seen), Some(wanted)) if seen.seqno > wanted.seqno => format!("{what} lacks {wanted}"),
         (None, Some(wanted)) => format!("{what} lacks {wanted}"),
         (Some(seen), _) => format!("{what} has {seen}, and should not"),
+    })
+}
+
+/// Compares rows in any order. Each has its table or collection, which `place` describes.
+pub(super) fn same_rows<T: Ord>(
+    mut seen: Vec<(T, Vec<u8>, Vec<u8>)>,
+    mut expected: Vec<(T, Vec<u8>, Vec<u8>)>,
+    place: impl Fn(&T) -> String,
+) -> Result<(), Finding> {
+    seen.sort();
+    expected.sort();
+    let pairs = seen.iter().zip(&expected);
+    let alike = pairs.take_while(|(a, b)| a == b).count();
+    let has = |(table, key, value): &(T, Vec<u8>, Vec<u8>), verb| {
+        format!(
+            "{} {verb} {} = {}",
+            place(table),
+            Excerpt(key),
+            Excerpt(value)
+        )
+    };
+    mismatch(match (seen.get(alike), expected.get(alike)) {
+        (None, None) => return Ok(()),
+        (Some(seen), Some(wanted)) if (&seen.0, &seen.1) == (&wanted.0, &wanted.1) => {
+            format!("{}, in place of {}", has(seen, "has"), Excerpt(&wanted.2))
+        }
+        (Some(seen), Some(wanted)) if seen > wanted => has(wanted, "lacks"),
+        (None, Some(wanted)) => has(wanted, "lacks"),
+        (Some(seen), _) => format!("{}, and should not", has(seen, "has")),
     })
 }

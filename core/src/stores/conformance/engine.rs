@@ -1,61 +1,45 @@
-//! The conformance cases that run an engine on the store: as a change feed, and as a replica.
+//! The conformance cases that run an engine on the store: under the host's commit path, as a
+//! change feed, and as a replica.
 
-use std::error::Error;
 use std::pin::pin;
-use std::task::{Context, Poll};
+use std::task::Context;
 use std::time::Instant;
 
-use super::changes::{OwnedChange, churn, key};
+use super::changes::{OwnedChange, churn, delete, filled, key, put};
 use super::contents::{Contents, mismatch, same_changes};
-use super::failure::Finding;
-use super::fixture::{CaseResult, Fixture, STUCK_TIMEOUT};
-use super::harness::{Harness, PARTITIONS};
-use crate::change::{DurabilityLevel, Edit, PartitionId, Seqno};
-use crate::cluster::codec::SavedState;
-use crate::cluster::{Membership, PartitionState, Role};
-use crate::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig};
+use super::failure::{Finding, failed};
+use super::fixture::{CaseResult, Fixture};
+use super::harness::{CommitFault, Harness};
+use super::source::{STUCK_TIMEOUT, config, fixed_source, partition_at, replicate};
+use crate::change::{DurabilityLevel, Edit, Seqno};
+use crate::cluster::Role;
 use crate::durability::Topology;
-use crate::engine::{Config, Engine};
+use crate::engine::Engine;
 use crate::event::Event;
-use crate::history::{Branch, FailoverLog, Positions};
-use crate::partition::Durability;
+use crate::history::Positions;
+use crate::partition::{Partition, Unavailable};
 use crate::ready::block_on;
-use crate::store_api::{BoxError, Store, View};
+use crate::store_api::Store;
 use crate::subscription::Request;
 
-fn failed(error: impl Error + Send + Sync + 'static) -> Finding {
-    BoxError::from(error).into()
-}
-
-/// Opens an engine whose memory budget is too small for a case's writes, so readers need the store.
 fn open(store: impl Store, role: Role) -> Result<Engine, Finding> {
-    let config = Config::new()
-        .partitions(PARTITIONS)
-        .role(role)
-        .add_partitions(true);
-    Engine::open(store, config.memory_budget_bytes(32 << 10)).map_err(failed)
+    Engine::open(store, config(role)).map_err(failed)
 }
 
-/// Publishes and commits `changes` to partition 0, and makes them durable.
+/// Commits `changes` to partition 0, makes them durable, and returns the partition.
 fn write<H: Harness>(
     fixture: &mut Fixture<'_, H>,
     engine: &Engine,
     changes: &[OwnedChange],
-) -> CaseResult {
+) -> Result<Partition, Finding> {
     let partition = engine.partition(0).map_err(failed)?;
     for changes in changes.chunks(50) {
-        let mut transaction = partition.begin().map_err(failed)?;
-        for change in changes {
-            let staged = transaction.stage_at(change.seqno, change.borrowed().edit());
-            staged.map_err(failed)?;
-        }
-        fixture.commit(0, changes)?;
-        transaction.publish(Durability::Buffered);
+        fixture.commit_on(&partition, changes)?;
     }
     let point = partition.sync_point();
     fixture.store.sync()?;
     point.mark_durable();
-    Ok(())
+    Ok(partition)
 }
 
 /// Brings `held` up to date as a subscriber would, and returns the subscriber's positions.
@@ -75,6 +59,103 @@ fn follow(engine: &Engine, from: Positions, held: &mut Contents) -> Result<Posit
         }
     }
     Ok(subscription.positions())
+}
+
+/// Fails unless the engine has published exactly as far as the model goes.
+fn check_published(partition: &Partition, model: &Contents, when: &str) -> CaseResult {
+    let (published, high) = (partition.high_seqno(), model.high);
+    match published == high {
+        true => Ok(()),
+        false => mismatch(format!(
+            "{when}, seqno {published} is the last published, but {high} the last committed"
+        )),
+    }
+}
+
+pub(super) fn a_commit_is_published<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    let engine = open(fixture.store.clone(), Role::Active)?;
+    let [a, b] = [0, 1].map(|number| key(0, number));
+    let partition = write(
+        &mut fixture,
+        &engine,
+        &[put(&a, 1), put(&b, 2), delete(&a, 3)],
+    )?;
+    check_published(&partition, &fixture.model[0], "after a commit")?;
+    let mut held = Contents::default();
+    follow(&engine, Positions::new(), &mut held)?;
+    same_changes(&held.changes, &fixture.model[0].changes, "a subscriber")
+}
+
+pub(super) fn what_the_engine_refuses_is_not_committed<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let engine = open(fixture.store.clone(), Role::Active)?;
+    let partition = write(&mut fixture, &engine, &churn(0, 7, 1..=9))?;
+    let too_long = filled(fixture.store.limits().key_bytes + 1);
+    let changes = [put(&key(0, 1), 10), put(&too_long, 11)];
+    if fixture.commit_on(&partition, &changes).is_ok() {
+        return mismatch("a commit succeeded, though its second key was too long to stage");
+    }
+    partition.wait_for_recovery(STUCK_TIMEOUT).map_err(failed)?;
+    let when = "after a key was too long to stage";
+    check_published(&partition, &fixture.model[0], when)?;
+    fixture.check(when)?;
+
+    engine.close();
+    if fixture.commit_on(&partition, &changes[..1]).is_ok() {
+        return mismatch("a commit succeeded, though the engine was closed");
+    }
+    fixture.check("after a closed engine refused to begin")
+}
+
+pub(super) fn a_commit_that_fails_is_settled<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    for fault in [CommitFault::BeforeCommit, CommitFault::AfterCommit] {
+        let engine = open(fixture.store.clone(), Role::Active)?;
+        let high = fixture.model[0].high.0;
+        let partition = write(&mut fixture, &engine, &churn(0, 7, high + 1..=high + 9))?;
+        let (before, changes) = (fixture.model[0].clone(), churn(0, 7, high + 10..=high + 14));
+        let when = format!("after the fault `{fault:?}`");
+        fixture.harness.fail_next_commit(&fixture.store, fault)?;
+        // A host may find out that the commit has happened after all, and succeed.
+        match (fixture.commit_on(&partition, &changes), fault) {
+            (Ok(()), CommitFault::BeforeCommit) => {
+                return mismatch(format!("{when}, the commit succeeded"));
+            }
+            (Err(_), CommitFault::AfterCommit) => fixture.model[0].apply(&changes),
+            _ => {}
+        }
+        match partition.wait_for_recovery(STUCK_TIMEOUT) {
+            Ok(()) => {
+                check_published(&partition, &fixture.model[0], &when)?;
+                fixture.check(&when)?;
+            }
+            // The store may refuse to say what it holds until it has been opened again.
+            Err(Unavailable::Fenced { .. }) => {}
+            Err(other) => return Err(failed(other)),
+        }
+        drop(engine);
+        let allowed = [before, fixture.model[0].clone()];
+        fixture = fixture.crash()?;
+        fixture.check_among(&allowed, &format!("{when} and a crash"))?;
+    }
+    Ok(())
+}
+
+pub(super) fn a_crash_keeps_what_was_published_as_synced<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let (_engine, partition) = partition_at(0, Seqno::ZERO)?;
+    let mut allowed = vec![Contents::default()];
+    fixture.commit_on(&partition, &churn(0, 7, 1..=9))?;
+    allowed.push(fixture.model[0].clone());
+    allowed.retain(|contents| contents.high >= partition.durable_seqno());
+    let when = format!(
+        "after a crash with the watermark at {}",
+        partition.durable_seqno()
+    );
+    fixture.crash()?.check_among(&allowed, &when)
 }
 
 pub(super) fn a_subscriber_catches_up_and_resumes<H: Harness>(
@@ -97,98 +178,27 @@ pub(super) fn a_subscriber_catches_up_and_resumes<H: Harness>(
     same_changes(&held.changes, &fixture.model[0].changes, what)
 }
 
-/// The store of a source that takes no writes and is opened once. Only partition 0 has changes.
-struct SourceStore {
-    contents: Contents,
-    /// The uuids of the source's branches, newest first. Each starts at zero.
-    uuids: &'static [u64],
-}
-
-impl Store for SourceStore {
-    fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
-        let start = Seqno::ZERO;
-        let branches = self.uuids.iter().map(|&uuid| Branch { uuid, start });
-        let state = PartitionState {
-            failover: FailoverLog::from_branches(branches).ok_or("the source has no branch")?,
-            ..PartitionState::new(Role::Active)
-        };
-        let saved = SavedState::Present(state, Membership::default());
-        Ok(vec![(0, saved.to_bytes())])
-    }
-
-    fn save_state(&self, _: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
-        Ok(())
-    }
-
-    fn sync(&self) -> Result<(), BoxError> {
-        Ok(())
-    }
-
-    fn view(&self, partition: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
-        let contents = (partition == 0).then(|| self.contents.clone());
-        Ok(Box::new(contents.unwrap_or_default()))
-    }
-
-    fn purge(&self, _: PartitionId, _: Seqno) -> Result<Seqno, BoxError> {
-        Err("the source takes no writes".into())
-    }
-
-    fn clear(&self, _: PartitionId) -> Result<(), BoxError> {
-        Err("the source takes no writes".into())
-    }
-}
-
-/// Replicates from an engine on `source` to `replica`, until the replica has caught up.
-fn replicate(source: SourceStore, replica: &Engine) -> Result<(), BoxError> {
-    let high = source.contents.high;
-    let source = open(source, Role::Active).map_err(Box::new)?;
-    let (theirs, ours) = (source.partition(0)?, replica.partition(0)?);
-    let mut producer = Producer::new(&source, ProducerConfig::new())?;
-    // The batches are small, so that the store gets a snapshot in parts.
-    let config = ConsumerConfig::new("replica").batch_bytes(4 << 10);
-    let mut consumer = Consumer::connect(replica, config)?;
-    consumer.add_stream(0)?;
-
-    let mut exchange = |context: &mut Context<'_>| loop {
-        let (now, mut down, mut up) = (Instant::now(), Vec::new(), Vec::new());
-        let went_down = producer.poll_transmit(context, now, &mut down)?.is_ready();
-        consumer.receive(&down, now)?;
-        let went_up = consumer.poll_transmit(context, now, &mut up)?.is_ready();
-        producer.receive(&up, now)?;
-        while let Some(event) = consumer.next_event() {
-            if let ConsumerEvent::StreamFailed { cause, .. } = event {
-                return Poll::Ready(Err(cause.into()));
-            }
-        }
-        if (ours.info().failover_log, ours.high_seqno()) == (theirs.info().failover_log, high) {
-            return Poll::Ready(Ok(()));
-        }
-        if !went_down && !went_up {
-            return Poll::Pending;
-        }
-    };
-    let deadline = Instant::now() + STUCK_TIMEOUT;
-    let outcome = block_on(Some(deadline), |waker| {
-        exchange(&mut Context::from_waker(waker))
-    });
-    outcome.unwrap_or_else(|| Err("the replica never caught up".into()))
-}
-
 pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
-    fixture: Fixture<'_, H>,
+    mut fixture: Fixture<'_, H>,
 ) -> CaseResult {
     let engine = open(fixture.store.clone(), Role::Replica)?;
-    let mut expected = Contents::default();
     // The two histories diverge at zero. A replica would refuse a source with no branch in common.
-    for (uuids, keys, high, what) in [
-        (&[1][..], 301, 600, "a replica"),
-        (&[2, 1], 97, 400, "a second source's replica"),
+    for (uuids, keys, high, when) in [
+        (&[1][..], 301, 600, "on a replica"),
+        (&[2, 1], 97, 400, "after a rollback"),
     ] {
-        expected = Contents::default();
-        expected.apply(&churn(0, keys, 1..=high));
-        let contents = expected.clone();
-        replicate(SourceStore { contents, uuids }, &engine)?;
-        same_changes(&fixture.contents(0)?.changes, &expected.changes, what)?;
+        fixture.model[0] = Contents::default();
+        fixture.model[0].apply(&churn(0, keys, 1..=high));
+        let expected = &fixture.model[0].changes;
+        let source = fixed_source(expected.iter().map(OwnedChange::borrowed), uuids)?;
+        // The batches are small, so that the store gets a snapshot in parts.
+        replicate(&source, &engine, 1, Some(4 << 10))?;
+        same_changes(
+            &fixture.contents(0)?.changes,
+            expected,
+            format_args!("{when}, a view"),
+        )?;
+        fixture.check_rows(when)?;
     }
     engine.set_role(0, Role::Active).map_err(failed)?;
     engine.create_collection(8, "eight").map_err(failed)?;
@@ -206,10 +216,11 @@ pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
     let Some(committed) = committed else {
         return mismatch("a synchronous write never ended");
     };
-    expected.apply(&[OwnedChange::of(edit.at(committed.map_err(failed)?))]);
+    fixture.model[0].apply(&[OwnedChange::of(edit.at(committed.map_err(failed)?))]);
     drop(engine);
 
-    let fixture = fixture.reopen()?;
+    let mut fixture = fixture.reopen()?;
+    fixture.check_rows("after a synchronous write and a reopen")?;
     let engine = open(fixture.store.clone(), Role::Replica)?;
     let mut held = Contents::default();
     let info = engine.partition(0).map_err(failed)?.info();
@@ -219,5 +230,5 @@ pub(super) fn a_replica_follows_rolls_back_and_is_promoted<H: Harness>(
     }
     follow(&engine, Positions::new(), &mut held)?;
     let what = "a subscriber of a promoted replica";
-    same_changes(&held.changes, &expected.changes, what)
+    same_changes(&held.changes, &fixture.model[0].changes, what)
 }

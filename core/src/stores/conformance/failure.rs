@@ -1,10 +1,12 @@
-//! What the conformance suite returns when a store fails it: the duty, the case, and what was seen.
+//! What the conformance suite returns when a map or a store fails it: the duty, the case, and what
+//! was seen.
 
+use std::error::Error;
 use std::fmt;
 
 use crate::store_api::{BoxError, StoreError, with_causes};
 
-/// A store did not do its duty. The message includes the finding and all of its causes.
+/// A map or a store did not do its duty. The message includes the finding and all of its causes.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{duty:?}: {duty}. But in the case `{case}`, {}", with_causes(finding))]
 #[non_exhaustive]
@@ -35,10 +37,15 @@ impl From<BoxError> for Finding {
     }
 }
 
+/// Makes a finding of any error of the crate's own.
+pub(super) fn failed(error: impl Error + Send + Sync + 'static) -> Finding {
+    BoxError::from(error).into()
+}
+
 /// Gives each duty one sentence, as both its documentation and its message.
 macro_rules! duties {
     ($($name:ident: $sentence:literal,)*) => {
-        /// Something that a store must do. It displays as a sentence that says what.
+        /// Something that a map, a store or its host must do. It displays as a sentence that says what.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Duty {
@@ -56,13 +63,24 @@ macro_rules! duties {
 }
 
 duties! {
+    MapRows: "A snapshot has what the batches before it have put, and not what they have deleted",
+    MapRanges: "`scan` and `last` go by the order of bytes, from `start` on and below `end`",
+    MapLimits: "A map holds any key and value within its `limits`, and 21 MiB values of history",
+    MapSnapshots: "A snapshot never changes, and holds up neither writes nor other reads",
+    MapThreads: "Any thread may apply, sync and read, and sees all of a batch or none of it",
+    MapTables: "A table can be free, be deleted and, if the map offers it, be renamed",
+    MapDurability: "A reopen keeps what was synced, and a crash loses only the latest whole batches",
+    Transactions: "A feed on the map commits to its tables what it gives to its subscribers",
+    Adoption: "A feed on the map adopts the rows that its tables have",
+    CommitPath: "The host publishes what it commits, and commits nothing that the engine refuses",
+    FailedCommit: "After a commit fails, the engine and the store agree on whether it happened",
     Order: "A view has every commit so far, in seqno order, and ends at the last seqno",
     EachKeyOnce: "A scan gives each key once, at its newest seqno",
     Tombstones: "A scan gives deletions and expiries, as they were committed",
     Metadata: "A change keeps its metadata",
     Collections: "A change keeps its collection, and equal keys in two are unrelated",
     Chunks: "A scan starts just above any seqno, and returns when its chunk is full",
-    Limits: "Keys and values may be empty or at their limits, and seqnos use 64 bits",
+    Limits: "Keys and values may be as short and as long as `limits` says, and seqnos use 64 bits",
     Partitions: "A write to one partition leaves the others as they are",
     FixedView: "Later writes and purges do not change a view",
     WholeTransactions: "A view has all of a transaction or none of it",
@@ -73,7 +91,7 @@ duties! {
     Durability: "A crash loses only whole transactions that were not synced",
     Feed: "An engine on the store gives a subscriber every change",
     Apply: "A writer stores an update's changes and its high seqno",
-    WriterLock: "There is one writer at a time, whose thread can still sync, save and view",
+    WriterLock: "A writer shuts out others and the host, and its thread can sync, save and view",
     Records: "A view gives the engine's records as of its moment, in key order",
     DropCollection: "A drop removes a collection's keys and tombstones from one partition",
     AtomicApply: "An update's changes, records and high seqno take effect together",

@@ -1,28 +1,27 @@
 //! The fixture that each conformance case receives: a fresh store, and a model of what it should
-//! hold. The fixture's methods write to both, and compare the two.
+//! hold. The fixture's methods write to both, and compare the model with the store's views and
+//! with the host's own rows.
 
 use std::panic::resume_unwind;
 use std::sync::mpsc::{self, TryRecvError};
-use std::time::Duration;
 
 use super::changes::{Excerpt, OwnedChange};
-use super::contents::{Contents, mismatch};
+use super::contents::{Contents, mismatch, same_rows};
 use super::failure::Finding;
 use super::harness::{Harness, PARTITIONS};
+use super::source::partition_at;
 use crate::change::{CollectionChange, PartitionId, Seqno};
+use crate::partition::Partition;
 use crate::store_api::{BoxError, Store, Update};
 use crate::sync::{Arc, thread};
 
 pub(super) type CaseResult = Result<(), Finding>;
 
-/// How long the suite waits for another thread before it takes the store to be stuck.
-pub(super) const STUCK_TIMEOUT: Duration = Duration::from_secs(60);
-
 /// How many writes a case makes while another thread reads.
 pub(super) const ROUNDS: u64 = 60;
 
 pub(super) struct Fixture<'a, H: Harness> {
-    harness: &'a mut H,
+    pub(super) harness: &'a mut H,
     pub(super) store: Arc<H::Store>,
     pub(super) model: [Contents; PARTITIONS as usize],
 }
@@ -36,11 +35,27 @@ impl<'a, H: Harness> Fixture<'a, H> {
         })
     }
 
-    /// Commits as the host does.
+    /// Commits as the host does, at the seqnos given. A gap starts another transaction.
+    ///
+    /// Each runs on an engine of its own that does not use the store, so that a case can choose
+    /// the seqnos, and can clear and rewind the store.
     pub(super) fn commit(&mut self, partition: PartitionId, changes: &[OwnedChange]) -> CaseResult {
-        let borrowed = Vec::from_iter(changes.iter().map(OwnedChange::borrowed));
-        self.harness.commit(&self.store, partition, &borrowed)?;
-        self.model[usize::from(partition)].apply(changes);
+        for run in changes.chunk_by(|a, b| a.seqno.0 + 1 == b.seqno.0) {
+            let (_engine, partition) = partition_at(partition, Seqno(run[0].seqno.0 - 1))?;
+            self.commit_on(&partition, run)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the host's commit path. The seqnos must be the next ones of `partition`.
+    pub(super) fn commit_on(
+        &mut self,
+        partition: &Partition,
+        changes: &[OwnedChange],
+    ) -> CaseResult {
+        let edits = Vec::from_iter(changes.iter().map(|change| change.borrowed().edit()));
+        self.harness.commit(&self.store, partition, &edits)?;
+        self.model[usize::from(partition.id())].apply(changes);
         Ok(())
     }
 
@@ -96,17 +111,27 @@ impl<'a, H: Harness> Fixture<'a, H> {
         Contents::read(&mut *self.store.view(partition)?)
     }
 
-    /// Compares a new view of partition 0 with the model.
-    pub(super) fn check_partition_0(&self, what: &str) -> CaseResult {
-        self.contents(0)?.must_be(&self.model[0], what)
+    /// Compares a new view of each partition, and the host's rows, with the model.
+    pub(super) fn check(&mut self, when: &str) -> CaseResult {
+        for (id, expected) in (0..).zip(&self.model) {
+            let seen = self.contents(id)?;
+            seen.must_be(expected, format_args!("{when}, a view of partition {id}"))?;
+        }
+        self.check_rows(when)
     }
 
-    /// Compares a new view of each partition with the model.
-    pub(super) fn check(&self, when: &str) -> CaseResult {
-        (0..).zip(&self.model).try_for_each(|(id, expected)| {
-            let seen = self.contents(id)?;
-            seen.must_be(expected, format_args!("{when}, partition {id}"))
+    pub(super) fn check_rows(&mut self, when: &str) -> CaseResult {
+        let expected = Vec::from_iter(self.model.iter().flat_map(Contents::rows));
+        same_rows(self.harness.rows(&self.store)?, expected, |collection| {
+            format!("{when}, the host's own table of collection {collection}")
         })
+    }
+
+    /// Takes as the model of partition 0 the member of `allowed` that it has become, and checks.
+    pub(super) fn check_among(&mut self, allowed: &[Contents], when: &str) -> CaseResult {
+        let what = format!("{when}, partition 0");
+        self.model[0] = self.contents(0)?.with_same_high(allowed, &what)?.clone();
+        self.check(when)
     }
 
     /// Compares the saved states with `expected`, which is in partition order.

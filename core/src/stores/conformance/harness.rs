@@ -1,13 +1,26 @@
 //! The trait that a store's author implements, so that the conformance suite can create, write to,
-//! reopen and crash the store.
+//! read, reopen and crash the store as its host does.
 
 use super::failure::Duty;
-use crate::change::{Change, PartitionId};
+use crate::change::Edit;
+use crate::partition::Partition;
 use crate::store_api::{BoxError, Store};
 
 /// How many partitions the suite uses. Each key goes where [`partition_of`](crate::partition_of)
 /// puts it for this count.
 pub const PARTITIONS: u16 = 4;
+
+/// A row as the host's own readers see it: its collection, its key and its value.
+pub type HostRow = (u32, Vec<u8>, Vec<u8>);
+
+/// How the storage under a host's commit path is to fail. It returns an error either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CommitFault {
+    /// It commits nothing.
+    BeforeCommit,
+    /// It commits everything.
+    AfterCommit,
+}
 
 /// Makes stores for the suite, and acts as their host.
 ///
@@ -24,20 +37,44 @@ pub trait Harness {
     /// If the store cannot be made.
     fn create(&mut self) -> Result<Self::Store, BoxError>;
 
-    /// Commits `changes` as one transaction, as the host would between `begin` and `publish`.
-    /// The commit need not be durable before the next [`Store::sync`].
+    /// Calls the host's real commit path, which takes its lock, begins a transaction on
+    /// `partition`, [stages](crate::Transaction::stage) every edit, commits and publishes. The
+    /// commit need not be durable before the next [`Store::sync`].
     ///
-    /// There is at least one change. Their seqnos rise from above the high seqno, with gaps.
+    /// There is at least one edit. `partition` may belong to another engine at each call, and its
+    /// high seqno may be above the store's.
     ///
     /// # Errors
     ///
-    /// If the commit fails.
+    /// As the commit path, which some cases cause to fail.
     fn commit(
         &mut self,
         store: &Self::Store,
-        partition: PartitionId,
-        changes: &[Change<'_>],
+        partition: &Partition,
+        edits: &[Edit<'_>],
     ) -> Result<(), BoxError>;
+
+    /// Returns every row of every partition, in any order. Read them as the host's users do, and
+    /// not through a [`View`](crate::View). A key that has been deleted has none.
+    ///
+    /// # Errors
+    ///
+    /// If they cannot be read.
+    fn rows(&mut self, store: &Self::Store) -> Result<Vec<HostRow>, BoxError>;
+
+    /// Has the storage fail in the next [`commit`](Self::commit), and only in that one.
+    ///
+    /// # Errors
+    ///
+    /// By default, always. A host whose commits cannot fail [waives](Self::waives)
+    /// [`Duty::FailedCommit`].
+    fn fail_next_commit(
+        &mut self,
+        _store: &Self::Store,
+        _fault: CommitFault,
+    ) -> Result<(), BoxError> {
+        Err("the harness needs `fail_next_commit`, or must waive this duty".into())
+    }
 
     /// Closes `store`, which has been synced, and opens its files again.
     ///
@@ -59,7 +96,8 @@ pub trait Harness {
 
     /// Whether to leave out the cases of `duty`. By default none are.
     ///
-    /// Use this for a host that never writes what those cases do, such as [`Duty::Metadata`].
+    /// Use this for a host that never writes what those cases do, such as [`Duty::Metadata`]. A
+    /// store with short keys or values declares its [`limits`](Store::limits), and waives nothing.
     fn waives(&self, duty: Duty) -> bool {
         let _ = duty;
         false

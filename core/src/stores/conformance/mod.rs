@@ -1,43 +1,16 @@
-//! Checks that a [`Store`](crate::Store) does its duties.
+//! Checks that a [`Map`](super::map::Map) or a [`Store`](crate::Store) does its duties.
 //!
-//! Write a [`Harness`], and call [`check_store`] from a test. If the store has a
-//! [`writer`](crate::Store::writer), call [`check_replica`] as well.
+//! For a map, call [`check_map`] from a test, with a closure that opens it in a folder.
 //!
 //! ```no_run
-//! # #[cfg(feature = "memory")] {
-//! use seqfeed::stores::conformance::{Harness, check_replica, check_store};
-//! use seqfeed::stores::memory::MemoryStore;
-//! use seqfeed::{BoxError, Change, Durability, PartitionId};
-//!
-//! struct InMemory;
-//!
-//! impl Harness for InMemory {
-//!     type Store = MemoryStore;
-//!
-//!     fn create(&mut self) -> Result<MemoryStore, BoxError> {
-//!         Ok(MemoryStore::new())
-//!     }
-//!
-//!     fn commit(
-//!         &mut self,
-//!         store: &MemoryStore,
-//!         partition: PartitionId,
-//!         changes: &[Change<'_>],
-//!     ) -> Result<(), BoxError> {
-//!         store.commit(partition, changes, Durability::Buffered);
-//!         Ok(())
-//!     }
-//!
-//!     fn reopen(&mut self, store: MemoryStore) -> Result<MemoryStore, BoxError> {
-//!         Ok(store)
-//!     }
-//! }
-//!
-//! check_store(&mut InMemory)?;
-//! check_replica(&mut InMemory)?;
+//! # use seqfeed::{BoxError, stores::map::Map};
+//! # fn check<MyMap: Map>(open_my_map: fn(&std::path::Path) -> Result<MyMap, BoxError>) {
+//! seqfeed::stores::conformance::check_map(|folder| open_my_map(folder)).unwrap();
 //! # }
-//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! For a store, write a [`Harness`], and call [`check_store`]. If the store has a
+//! [`writer`](crate::Store::writer), call [`check_replica`] as well.
 
 // Each module uses only those before it.
 mod failure;
@@ -46,6 +19,7 @@ mod harness;
 mod changes;
 
 mod contents;
+pub(super) mod source;
 
 mod fixture;
 
@@ -55,8 +29,11 @@ mod repair;
 mod replica;
 mod scans;
 
+mod map;
+
 pub use failure::{Duty, Failure, Finding};
-pub use harness::{Harness, PARTITIONS};
+pub use harness::{CommitFault, Harness, HostRow, PARTITIONS};
+pub use map::{check_map, check_map_with_crash};
 
 use crate::store_api::call_host;
 use fixture::{CaseResult, Fixture};
@@ -69,6 +46,7 @@ macro_rules! cases {
         &[$((Duty::$duty, stringify!($case), $module::$case)),*]
     };
 }
+use cases;
 
 /// Checks everything that a change feed needs, each case on a fresh store. Blocks on the store.
 ///
@@ -79,13 +57,15 @@ macro_rules! cases {
 pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
     let cases: &[ConformanceCase<H>] = cases! {
         Order: scans::a_new_partition_is_empty,
+        CommitPath: engine::a_commit_is_published,
         Order: scans::changes_come_in_seqno_order,
         EachKeyOnce: scans::a_key_comes_at_its_newest_seqno,
         Tombstones: scans::deletions_and_expiries_come_as_tombstones,
         Metadata: scans::metadata_comes_back,
         Collections: scans::equal_keys_in_two_collections_are_unrelated,
         Chunks: scans::a_scan_starts_anywhere_and_stops_when_full,
-        Limits: scans::keys_and_values_may_be_empty_or_large,
+        Limits: scans::keys_may_be_as_short_and_as_long_as_declared,
+        Limits: scans::values_may_be_empty_and_as_long_as_declared,
         Limits: scans::seqnos_take_all_64_bits,
         Partitions: scans::partitions_are_apart,
         FixedView: scans::a_view_ignores_later_commits,
@@ -101,8 +81,11 @@ pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         Durability: persistence::a_crash_keeps_a_saved_state,
         Durability: persistence::a_crash_does_not_undo_a_clear,
         Purge: persistence::a_crash_leaves_no_purge_unreported,
+        Durability: engine::a_crash_keeps_what_was_published_as_synced,
         Chunks: scans::a_long_scan_reaches_the_end,
         Feed: engine::a_subscriber_catches_up_and_resumes,
+        CommitPath: engine::what_the_engine_refuses_is_not_committed,
+        FailedCommit: engine::a_commit_that_fails_is_settled,
     };
     run(harness, cases)
 }
@@ -117,6 +100,7 @@ pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
     let cases: &[ConformanceCase<H>] = cases! {
         Apply: replica::updates_are_stored_as_commits_are,
         WriterLock: replica::a_writer_shuts_out_another,
+        WriterLock: replica::a_writer_shuts_out_the_host,
         WriterLock: replica::a_writers_thread_can_sync_save_and_view,
         Records: replica::records_are_set_and_removed,
         DropCollection: replica::a_drop_removes_one_partitions_keys,
@@ -138,17 +122,24 @@ pub fn check_replica<H: Harness>(harness: &mut H) -> Result<(), Failure> {
 
 fn run<H: Harness>(harness: &mut H, cases: &[ConformanceCase<H>]) -> Result<(), Failure> {
     for &(duty, case, check) in cases {
-        let result = call_host(|| match harness.waives(duty) {
-            true => Ok(Ok(())),
-            false => Fixture::new(harness).map(check),
-        });
-        if let Err(finding) = result.unwrap_or_else(|error| Err(error.into())) {
-            return Err(Failure {
-                duty,
-                case,
-                finding,
-            });
-        }
+        run_case(duty, case, || match harness.waives(duty) {
+            true => Ok(()),
+            false => check(Fixture::new(harness)?),
+        })?;
     }
     Ok(())
+}
+
+/// Runs one case, in which a panic is a finding too.
+fn run_case(
+    duty: Duty,
+    case: &'static str,
+    check: impl FnOnce() -> CaseResult,
+) -> Result<(), Failure> {
+    let result = call_host(|| Ok(check())).unwrap_or_else(|error| Err(error.into()));
+    result.map_err(|finding| Failure {
+        duty,
+        case,
+        finding,
+    })
 }

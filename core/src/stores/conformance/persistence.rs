@@ -40,7 +40,7 @@ pub(super) fn a_view_ignores_a_later_purge<H: Harness>(mut fixture: Fixture<'_, 
     Contents::read(&mut *view)?.must_be(&expected, "after a purge, an earlier view")
 }
 
-pub(super) fn the_newest_states_are_loaded<H: Harness>(fixture: Fixture<'_, H>) -> CaseResult {
+pub(super) fn the_newest_states_are_loaded<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     fixture.check_states(&[], "in a new store")?;
     let mut states = vec![(0, vec![0, 0xff, 0]), (1, vec![1; 90]), (3, vec![3; 40])];
     fixture.store.save_state(&states)?;
@@ -101,10 +101,7 @@ pub(super) fn a_crash_keeps_what_was_synced<H: Harness>(mut fixture: Fixture<'_,
         fixture.commit(0, &churn(0, 11, start..start + 20))?;
         allowed.push(fixture.model[0].clone());
     }
-    let fixture = fixture.crash()?;
-    let what = "after a crash, the partition";
-    fixture.contents(1)?.must_be(&fixture.model[1], what)?;
-    fixture.contents(0)?.must_be_among(&allowed, what)
+    fixture.crash()?.check_among(&allowed, "after a crash")
 }
 
 pub(super) fn a_crash_keeps_a_saved_state<H: Harness>(fixture: Fixture<'_, H>) -> CaseResult {
@@ -134,6 +131,7 @@ pub(super) fn a_crash_leaves_no_purge_unreported<H: Harness>(
         fixture.model[0] = fixture.contents(0)?;
         let what = "after a purge and a crash, the partition";
         fixture.model[0].must_be_purged_from(&before, Seqno(through), what)?;
+        fixture.check_rows("after a purge and a crash")?;
     }
     Ok(())
 }

@@ -89,6 +89,7 @@ pub(super) fn a_crash_leaves_no_part_of_a_repair<H: Harness>(
         return Ok(());
     }
     let allowed = [before, fixture.model[0].clone()];
-    let seen = fixture.crash()?.contents(0)?;
-    seen.must_be_among(&allowed, "after a repair and a crash, the partition")
+    fixture
+        .crash()?
+        .check_among(&allowed, "after a repair and a crash")
 }

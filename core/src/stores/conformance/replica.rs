@@ -6,13 +6,15 @@ use std::time::Duration;
 use super::changes::{OwnedChange, churn, delete, key, put, update};
 use super::contents::{Contents, mismatch};
 use super::failure::Finding;
-use super::fixture::{CaseResult, Fixture, STUCK_TIMEOUT};
+use super::fixture::{CaseResult, Fixture};
 use super::harness::Harness;
+use super::source::{STUCK_TIMEOUT, partition_at};
 use crate::change::{CollectionChange, Seqno};
 use crate::store_api::{BoxError, Store, StoreError, Update, call_host};
 use crate::sync::{Arc, thread};
 
-const LONGEST_RECORD_BYTES: usize = 21 << 20;
+/// The record of a prepare has its key, its value, and less than this.
+const RECORD_OVERHEAD_BYTES: usize = 64;
 /// How long a second writer has to get past the lock. A correct store passes with any duration.
 const SECOND_WRITER_WAIT: Duration = Duration::from_millis(200);
 
@@ -93,6 +95,30 @@ pub(super) fn a_writer_shuts_out_another<H: Harness>(fixture: Fixture<'_, H>) ->
     join(second, if_stuck)
 }
 
+pub(super) fn a_writer_shuts_out_the_host<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
+    let (_engine, partition) = partition_at(0, Seqno::ZERO)?;
+    let (locked, is_locked) = mpsc::sync_channel(1);
+    let (committing, has_committed) = mpsc::sync_channel::<()>(1);
+    let (verdict, was_shut_out) = mpsc::sync_channel(1);
+    let watched = partition.clone();
+    let holder = spawn_on_store(&fixture.store, move |store| {
+        let _writer = store.writer()?;
+        locked.send(())?;
+        let _ = has_committed.recv_timeout(SECOND_WRITER_WAIT);
+        Ok(verdict.send(watched.begin().is_ok() && watched.high_seqno() == Seqno::ZERO)?)
+    })?;
+    let committed = match is_locked.recv_timeout(STUCK_TIMEOUT) {
+        Ok(()) => fixture.commit_on(&partition, &churn(0, 7, 1..=3)),
+        Err(_) => Ok(()),
+    };
+    drop(committing);
+    join(holder, "another thread cannot get the writer")?;
+    match was_shut_out.recv() {
+        Ok(true) => committed,
+        _ => mismatch("the host began a transaction while another thread held the writer"),
+    }
+}
+
 pub(super) fn a_writers_thread_can_sync_save_and_view<H: Harness>(
     fixture: Fixture<'_, H>,
 ) -> CaseResult {
@@ -140,7 +166,9 @@ pub(super) fn records_are_set_and_removed<H: Harness>(mut fixture: Fixture<'_, H
     fixture.check("after records were replaced and removed")?;
     Contents::read(&mut *view)?.must_be(&expected, "after an update, an earlier view")?;
 
-    let longest = vec![(3, Some(vec![9; LONGEST_RECORD_BYTES]))];
+    let limits = store.limits();
+    let bytes = limits.key_bytes + limits.value_bytes + RECORD_OVERHEAD_BYTES;
+    let longest = vec![(3, Some(vec![9; bytes]))];
     fixture.apply(&[of_records(1, 3, longest)])?;
     fixture.check("after the longest record was set")
 }
@@ -202,9 +230,7 @@ pub(super) fn a_rewind_ends_at_a_consistent_point<H: Harness>(
     let store = fixture.store.clone();
     let (mut view, expected) = (store.view(0)?, fixture.model[0].clone());
     store.writer()?.rewind(0, Seqno(79))?;
-    fixture.model[0] = fixture.contents(0)?;
-    fixture.model[0].must_be_among(&allowed, "after a rewind to 79, the partition")?;
-    fixture.check("after a rewind of partition 0")?;
+    fixture.check_among(&allowed, "after a rewind to 79")?;
     fixture.check_states(&states, "after a rewind")?;
     Contents::read(&mut *view)?.must_be(&expected, "after a rewind, an earlier view")?;
 
@@ -242,7 +268,9 @@ pub(super) fn a_rewind_leaves_no_purge_unreported<H: Harness>(
     fixture.store.writer()?.rewind(0, Seqno(59))?;
     let seen = fixture.contents(0)?;
     let what = "after a purge and a rewind, the partition";
-    seen.must_be_purged_from(seen.with_same_high(&points, what)?, Seqno(60), what)
+    seen.must_be_purged_from(seen.with_same_high(&points, what)?, Seqno(60), what)?;
+    fixture.model[0] = seen;
+    fixture.check_rows("after a purge and a rewind")
 }
 
 /// Syncs three updates and rewinds the last. Returns the partition from before and from after.
@@ -250,10 +278,9 @@ fn sync_and_rewind<H: Harness>(fixture: &mut Fixture<'_, H>) -> Result<Vec<Conte
     let points = rewind_points(fixture)?;
     fixture.store.sync()?;
     fixture.store.writer()?.rewind(0, Seqno(59))?;
-    let after = fixture.contents(0)?;
-    after.must_be_among(&points, "after a rewind to 59, the partition")?;
-    let before = std::mem::replace(&mut fixture.model[0], after.clone());
-    Ok(vec![before, after])
+    let before = fixture.model[0].clone();
+    fixture.check_among(&points, "after a rewind to 59")?;
+    Ok(vec![before, fixture.model[0].clone()])
 }
 
 pub(super) fn a_crash_leaves_no_part_of_a_rewind<H: Harness>(
@@ -264,8 +291,9 @@ pub(super) fn a_crash_leaves_no_part_of_a_rewind<H: Harness>(
     let high = fixture.model[0].high.0;
     fixture.apply(&[update(0, &churn(0, 29, high + 1..=70))])?;
     allowed.push(fixture.model[0].clone());
-    let seen = fixture.crash()?.contents(0)?;
-    seen.must_be_among(&allowed, "after a rewind and a crash, the partition")
+    fixture
+        .crash()?
+        .check_among(&allowed, "after a rewind and a crash")
 }
 
 pub(super) fn a_crash_keeps_a_synced_rewind<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
@@ -294,6 +322,5 @@ pub(super) fn a_crash_leaves_whole_updates<H: Harness>(mut fixture: Fixture<'_, 
         apply_round(&mut fixture, round, round % 2 == 0)?;
         allowed.push(fixture.model[0].clone());
     }
-    let seen = fixture.crash()?.contents(0)?;
-    seen.must_be_among(&allowed, "after a crash, the partition")
+    fixture.crash()?.check_among(&allowed, "after a crash")
 }

@@ -1,13 +1,13 @@
 //! The conformance cases for views and scans: order, tombstones, metadata, chunks and isolation.
 
-use super::changes::{OwnedChange, belonging_in, churn, delete, key, put};
+use super::changes::{OwnedChange, belonging_in, churn, delete, filled, key, put};
 use super::contents::{Contents, same_changes, scan, scan_once};
 use super::fixture::{CaseResult, Fixture};
 use super::harness::{Harness, PARTITIONS};
 use crate::change::{Metadata, Op, Seqno};
 use crate::store_api::Store;
 
-pub(super) fn a_new_partition_is_empty<H: Harness>(fixture: Fixture<'_, H>) -> CaseResult {
+pub(super) fn a_new_partition_is_empty<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     fixture.check("in a new store")
 }
 
@@ -18,7 +18,7 @@ pub(super) fn changes_come_in_seqno_order<H: Harness>(mut fixture: Fixture<'_, H
     for seqnos in transactions {
         let puts = (seqnos.iter().zip(&mut numbers)).map(|(&seqno, n)| put(&key(0, n), seqno));
         fixture.commit(0, &Vec::from_iter(puts))?;
-        fixture.check_partition_0("a view after a commit")?;
+        fixture.check("after a commit")?;
     }
     Ok(())
 }
@@ -30,9 +30,9 @@ pub(super) fn a_key_comes_at_its_newest_seqno<H: Harness>(
     let longer = belonging_in(0, &a);
     fixture.commit(0, &[put(&a, 1), put(&longer, 2), put(&b, 3)])?;
     fixture.commit(0, &[put(&a, 4)])?;
-    fixture.check_partition_0("after a key's second write, a view")?;
+    fixture.check("after a key's second write")?;
     fixture.commit(0, &[put(&c, 5), put(&b, 6), put(&c, 7), put(&c, 8)])?;
-    fixture.check_partition_0("after three writes in one commit, a view")
+    fixture.check("after three writes in one commit")
 }
 
 pub(super) fn deletions_and_expiries_come_as_tombstones<H: Harness>(
@@ -52,7 +52,7 @@ pub(super) fn deletions_and_expiries_come_as_tombstones<H: Harness>(
     ];
     for changes in transactions {
         fixture.commit(0, &changes)?;
-        fixture.check_partition_0("a view")?;
+        fixture.check("after a commit")?;
     }
     Ok(())
 }
@@ -74,7 +74,7 @@ pub(super) fn metadata_comes_back<H: Harness>(mut fixture: Fixture<'_, H>) -> Ca
     fixture.commit(0, &[put(&a, 1), tombstone, put(&c, 3)].map(with_metadata))?;
     // The older version's metadata must not linger.
     fixture.commit(0, &[put(&c, 4)])?;
-    fixture.check_partition_0("a view")
+    fixture.check("after a commit")
 }
 
 pub(super) fn equal_keys_in_two_collections_are_unrelated<H: Harness>(
@@ -85,7 +85,7 @@ pub(super) fn equal_keys_in_two_collections_are_unrelated<H: Harness>(
     let puts = puts.map(|(seqno, collection)| put(&same, seqno).in_collection(collection));
     fixture.commit(0, &puts)?;
     fixture.commit(0, &[delete(&same, 4).in_collection(8)])?;
-    fixture.check_partition_0("a view")
+    fixture.check("after a commit")
 }
 
 pub(super) fn a_scan_starts_anywhere_and_stops_when_full<H: Harness>(
@@ -125,32 +125,33 @@ pub(super) fn a_long_scan_reaches_the_end<H: Harness>(mut fixture: Fixture<'_, H
         .check("with thousands of keys, after a reopen")
 }
 
-pub(super) fn keys_and_values_may_be_empty_or_large<H: Harness>(
+pub(super) fn keys_may_be_as_short_and_as_long_as_declared<H: Harness>(
     mut fixture: Fixture<'_, H>,
 ) -> CaseResult {
-    let every_byte = Vec::from_iter(0..=u8::MAX);
-    let filled = |len: usize| {
-        let mut bytes = every_byte.repeat(len.div_ceil(every_byte.len()));
-        bytes.truncate(len);
-        bytes
-    };
     let limits = fixture.store.limits();
     let longest = belonging_in(0, &filled(limits.key_bytes.saturating_sub(2)));
-    let transactions = [
-        vec![put(b"", 1), put(&key(0, 0), 2).with_value([])],
-        vec![put(&longest, 3), put(&belonging_in(0, &[0xff, 0]), 4)],
-        vec![
-            put(b"", 5).with_value(filled(limits.value_bytes.min(1 << 16))),
-            delete(&longest, 6),
-        ],
-        vec![
-            put(&key(0, 1), 7).with_value(filled(limits.value_bytes)),
-            delete(b"", 8),
-        ],
-    ];
-    for changes in transactions {
-        fixture.commit(0, &changes)?;
-        fixture.check_partition_0("a view")?;
+    let keys = [vec![], belonging_in(0, &[0xff, 0]), longest];
+    for key in keys.iter().filter(|key| limits.allows_key(key)) {
+        let high = fixture.model[0].high.0;
+        for change in [
+            put(key, high + 1),
+            put(key, high + 2),
+            delete(key, high + 3),
+        ] {
+            fixture.commit(0, &[change])?;
+            fixture.check(&format!("with a key of {} bytes", key.len()))?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn values_may_be_empty_and_as_long_as_declared<H: Harness>(
+    mut fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let longest = fixture.store.limits().value_bytes;
+    for (seqno, bytes) in (1..).zip([0, longest.min(1 << 16), longest]) {
+        fixture.commit(0, &[put(&key(0, 0), seqno).with_value(filled(bytes))])?;
+        fixture.check(&format!("with a value of {bytes} bytes"))?;
     }
     Ok(())
 }
@@ -159,7 +160,7 @@ pub(super) fn seqnos_take_all_64_bits<H: Harness>(mut fixture: Fixture<'_, H>) -
     for (number, seqno) in (0..).zip([1, 1 << 32, 1 << 63, u64::MAX - 1]) {
         fixture.commit(0, &[put(&key(0, number), seqno)])?;
     }
-    fixture.check_partition_0("a view")
+    fixture.check("after a commit")
 }
 
 pub(super) fn partitions_are_apart<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
@@ -192,7 +193,8 @@ pub(super) fn a_view_ignores_later_commits<H: Harness>(mut fixture: Fixture<'_, 
 /// A store may keep large values apart from its changes, and must read them from the same moment.
 pub(super) fn a_view_keeps_its_large_values<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     let [a, b] = [0, 1].map(|number| key(0, number));
-    let large = |key, seqno| put(key, seqno).with_value(vec![seqno as u8; 64 << 10]);
+    let bytes = fixture.store.limits().value_bytes.min(64 << 10);
+    let large = |key, seqno| put(key, seqno).with_value(vec![seqno as u8; bytes]);
     let (store, mut views) = (fixture.store.clone(), Vec::new());
     let transactions = [
         [large(&a, 1), large(&b, 2)],

@@ -282,11 +282,12 @@ impl fmt::Debug for FeedSnapshot<'_> {
 #[cfg(all(test, feature = "testing"))]
 #[test]
 fn fjall_passes_the_conformance_suite() {
-    crate::stores::map::conformance::check(|folder| {
+    crate::stores::conformance::check_map(|folder| {
         Ok(FjallMap::new(
             Database::builder(folder)
                 .manual_journal_persist(true)
                 .open()?,
         )?)
-    });
+    })
+    .unwrap();
 }

@@ -56,8 +56,8 @@ mod feed;
 #[cfg(any(feature = "redb", feature = "fjall"))]
 mod claim;
 
-#[cfg(all(test, feature = "testing", any(feature = "redb", feature = "fjall")))]
-pub(crate) mod conformance;
+#[cfg(feature = "testing")]
+mod testing;
 #[cfg(test)]
 mod tests;
 
@@ -73,6 +73,8 @@ pub use transaction::{Table, UnfedTable, WriteTransaction};
 pub(crate) use recorder::Recorder;
 #[cfg(feature = "fjall")]
 pub(crate) use rows::GO_ON;
+#[cfg(feature = "testing")]
+pub(crate) use store::MapStore;
 #[cfg(any(feature = "redb", feature = "fjall"))]
 pub(crate) use {
     attach::{AdapterFiles, FORMAT, check_format},

@@ -128,7 +128,7 @@ impl<A> FeedOptions<A> {
 
     /// Divides the sizes of the history's rows and flushes by `divisor`. Compaction then never
     /// waits for the clock.
-    #[cfg(feature = "internals")]
+    #[cfg(any(feature = "internals", feature = "testing"))]
     #[doc(hidden)]
     pub fn divide_sizes(mut self, divisor: usize) -> Self {
         self.history.commit_wait = Duration::ZERO;

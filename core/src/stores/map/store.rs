@@ -24,7 +24,7 @@ use crate::sync::{Counter, Mutex};
 /// The shortest and the longest time between two looks for retained rows that have become too old.
 const TRIM_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(60)];
 
-pub(super) struct MapStore {
+pub(crate) struct MapStore {
     pub(super) committer: Committer,
     /// This rises before any partition changes its role, since that saves its state.
     pub(super) state_saves: Counter,

@@ -283,8 +283,9 @@ impl<T: std::ops::Deref<Target = ReadTransaction>> MapSnapshot for RedbSnapshot<
 #[cfg(all(test, feature = "testing"))]
 #[test]
 fn redb_passes_the_conformance_suite() {
-    crate::stores::map::conformance::check(|folder| {
+    crate::stores::conformance::check_map(|folder| {
         let database = Database::create(folder.join("feed.redb"))?;
         Ok(RedbMap(DatabaseReader::new(database.into(), false)?))
-    });
+    })
+    .unwrap();
 }

@@ -7,7 +7,7 @@ use seqfeed::{
     BoxError, Change, Chunk, CollectionChange, Edit, Metadata, Op, Scanned, Seqno, Update, View,
 };
 
-use super::Flaw;
+use super::{Flaw, KEY_BYTES, VALUE_BYTES};
 
 pub struct Version {
     op: Op,
@@ -19,6 +19,8 @@ pub struct Version {
 #[derive(Clone, Default)]
 pub struct Data {
     pub versions: BTreeMap<Seqno, Arc<Version>>,
+    /// The host's own table, which no view reads.
+    pub rows: BTreeMap<(u32, Vec<u8>), Arc<[u8]>>,
     pub records: BTreeMap<u64, Arc<[u8]>>,
     pub high: Seqno,
     pub purged: Seqno,
@@ -34,6 +36,12 @@ impl Data {
                 value: change.value().to_vec(),
                 metadata: change.metadata(),
             };
+            let row = (new.metadata.collection, new.key.clone());
+            match new.op.is_tombstone() {
+                true if flaw == Flaw::CommitKeepsDeletedRows => None,
+                true => self.rows.remove(&row),
+                false => self.rows.insert(row, change.value().into()),
+            };
             self.versions.retain(|_, old| match flaw {
                 Flaw::KeepsOldVersions => true,
                 Flaw::MergesCollections => old.key != new.key,
@@ -43,6 +51,8 @@ impl Data {
                 Flaw::DeletesWithoutTombstones if new.op.is_tombstone() => continue,
                 Flaw::SkipsTheEmptyKey if new.key.is_empty() => continue,
                 Flaw::ExpiresAsDeletions if new.op == Op::Expire => new.op = Op::Delete,
+                Flaw::CutsLongKeys => new.key.truncate(KEY_BYTES - 1),
+                Flaw::CutsLongValues => new.value.truncate(VALUE_BYTES - 1),
                 Flaw::DropsTheCas => new.metadata.cas = 0,
                 _ => {}
             }
@@ -53,6 +63,7 @@ impl Data {
     pub fn forget(&mut self, keys: &[(u32, Vec<u8>)]) {
         (self.versions)
             .retain(|_, old| !keys.contains(&(old.metadata.collection, old.key.clone())));
+        self.rows.retain(|row, _| !keys.contains(row));
     }
 
     /// Applies all of an update but its changes.
@@ -63,6 +74,7 @@ impl Data {
                     let is_missed = flaw == Flaw::DropKeepsTombstones && old.op.is_tombstone();
                     old.metadata.collection != id || is_missed
                 });
+                (self.rows).retain(|row, _| row.0 != id || flaw == Flaw::DropKeepsRows);
             }
         }
         for (key, record) in &update.records {

@@ -4,10 +4,14 @@
 mod data;
 mod store;
 
-use seqfeed::stores::conformance::{Duty, Harness};
-use seqfeed::{BoxError, Change, PartitionId};
+use seqfeed::stores::conformance::{CommitFault, Duty, Harness, HostRow};
+use seqfeed::{BoxError, Edit, Partition};
 
 use store::FlawedStore;
+
+/// The store declares short limits, which must leave every check in force.
+const KEY_BYTES: usize = 511;
+const VALUE_BYTES: usize = 100 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
@@ -55,6 +59,29 @@ pub enum Flaw {
     SyncMissesARewind,
     RepairOnlyTruncates,
     HalfARepairOutlivesACrash,
+    CommitKeepsDeletedRows,
+    UpdateWritesNoRows,
+    ClearKeepsRows,
+    RewindKeepsRows,
+    DropKeepsRows,
+    RepairKeepsRows,
+    ReopenLosesRows,
+    RowsOutliveACrash,
+    NeverPublishes,
+    StagesAnotherValue,
+    SkipsARefusedEdit,
+    CommitsWhatWasStaged,
+    WritesWithoutBegin,
+    PublishesAsSynced,
+    PublishesBeforeTheCommit,
+    AbortsInDoubt,
+    HidesAFailedCommit,
+    FailedCommitKeepsRows,
+    HostTakesNoLock,
+    CutsLongKeys,
+    CutsLongValues,
+    /// This is no flaw: after a commit in doubt, syncs fail until the store is opened again.
+    StaysInDoubt,
 }
 
 pub struct Flawed {
@@ -78,10 +105,22 @@ impl Harness for Flawed {
     fn commit(
         &mut self,
         store: &FlawedStore,
-        partition: PartitionId,
-        changes: &[Change<'_>],
+        partition: &Partition,
+        edits: &[Edit<'_>],
     ) -> Result<(), BoxError> {
-        store.commit(partition, changes);
+        store.write(partition, edits)
+    }
+
+    fn rows(&mut self, store: &FlawedStore) -> Result<Vec<HostRow>, BoxError> {
+        Ok(store.rows())
+    }
+
+    fn fail_next_commit(
+        &mut self,
+        store: &FlawedStore,
+        fault: CommitFault,
+    ) -> Result<(), BoxError> {
+        *store.fault.lock().unwrap() = Some(fault);
         Ok(())
     }
 

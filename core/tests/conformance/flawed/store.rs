@@ -1,14 +1,17 @@
-//! The flawed store's `Store` and `Writer`. The flaws of syncs, crashes and rewinds are here.
+//! The flawed store's commit path, `Store` and `Writer`, and their flaws.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::thread::{self, ThreadId};
 
-use seqfeed::stores::conformance::PARTITIONS;
-use seqfeed::{BoxError, Change, PartitionId, Seqno, Store, Update, View, Writer};
+use seqfeed::stores::conformance::{CommitFault, HostRow, PARTITIONS};
+use seqfeed::{
+    BoxError, Change, Durability, Edit, Limits, Partition, PartitionId, Seqno, Store, Update, View,
+    Writer,
+};
 
-use super::Flaw;
 use super::data::{Data, DataView};
+use super::{Flaw, KEY_BYTES, VALUE_BYTES};
 
 #[derive(Default)]
 struct FlawedPartition {
@@ -27,6 +30,8 @@ pub struct FlawedStore {
     states: Mutex<BTreeMap<PartitionId, Vec<u8>>>,
     write_lock: Mutex<()>,
     host: ThreadId,
+    pub fault: Mutex<Option<CommitFault>>,
+    is_in_doubt: Mutex<bool>,
 }
 
 impl FlawedStore {
@@ -37,6 +42,8 @@ impl FlawedStore {
             states: Mutex::default(),
             write_lock: Mutex::default(),
             host: thread::current().id(),
+            fault: Mutex::default(),
+            is_in_doubt: Mutex::default(),
         }
     }
 
@@ -48,7 +55,70 @@ impl FlawedStore {
         (0..PARTITIONS).for_each(|partition| change(&mut self.slot(partition)));
     }
 
-    pub fn commit(&self, partition: PartitionId, changes: &[Change<'_>]) {
+    pub fn write(&self, partition: &Partition, edits: &[Edit<'_>]) -> Result<(), BoxError> {
+        let (flaw, id) = (self.flaw, partition.id());
+        let _write_lock = (flaw != Flaw::HostTakesNoLock).then(|| self.write_lock.lock().unwrap());
+        let mut transaction = partition.begin().inspect_err(|_| {
+            if flaw == Flaw::WritesWithoutBegin {
+                self.store(id, &[edits[0].at(Seqno(partition.high_seqno().0 + 1))]);
+            }
+        })?;
+        let mut changes = Vec::new();
+        for &edit in edits {
+            let staged = match flaw {
+                Flaw::StagesAnotherValue => Edit::new(edit.op(), edit.key(), b""),
+                _ => edit,
+            };
+            match transaction.stage(staged) {
+                Ok(seqno) => changes.push(edit.at(seqno)),
+                Err(_) if flaw == Flaw::SkipsARefusedEdit => {}
+                Err(refused) => {
+                    if flaw == Flaw::CommitsWhatWasStaged {
+                        self.store(id, &changes);
+                    }
+                    return Err(refused.into());
+                }
+            }
+        }
+        if flaw == Flaw::PublishesBeforeTheCommit {
+            transaction.publish(Durability::Buffered);
+            return self.commit(id, &changes);
+        }
+        match (self.commit(id, &changes), flaw) {
+            (Ok(()), Flaw::NeverPublishes) => transaction.abort(),
+            (Ok(()), Flaw::PublishesAsSynced) => transaction.publish(Durability::Synced),
+            (Ok(()), _) => transaction.publish(Durability::Buffered),
+            (Err(_), Flaw::HidesAFailedCommit) => {}
+            (Err(cause), Flaw::AbortsInDoubt) => {
+                transaction.abort();
+                return Err(cause);
+            }
+            (Err(cause), _) => return Err(cause),
+        }
+        Ok(())
+    }
+
+    pub fn rows(&self) -> Vec<HostRow> {
+        let rows = (0..PARTITIONS).flat_map(|partition| self.slot(partition).data.rows.clone());
+        rows.map(|((collection, key), value)| (collection, key, value.to_vec()))
+            .collect()
+    }
+
+    fn commit(&self, partition: PartitionId, changes: &[Change<'_>]) -> Result<(), BoxError> {
+        let fault = self.fault.lock().unwrap().take();
+        if fault != Some(CommitFault::BeforeCommit) {
+            self.store(partition, changes);
+        } else if self.flaw == Flaw::FailedCommitKeepsRows {
+            let data = &mut self.slot(partition).data;
+            let mut written = data.clone();
+            written.apply(changes, self.flaw);
+            data.rows = written.rows;
+        }
+        *self.is_in_doubt.lock().unwrap() |= fault.is_some() && self.flaw == Flaw::StaysInDoubt;
+        fault.map_or(Ok(()), |_| Err("the disk has failed".into()))
+    }
+
+    fn store(&self, partition: PartitionId, changes: &[Change<'_>]) {
         let (mut slot, (first, rest)) = (self.slot(partition), changes.split_at(1));
         slot.data.apply(first, self.flaw);
         slot.halfway = (self.flaw == Flaw::ShowsHalfACommit).then(|| slot.data.clone());
@@ -64,6 +134,9 @@ impl FlawedStore {
         if self.flaw == Flaw::ReopenForgetsThePurgeSeqno {
             self.each_slot(|slot| slot.data.purged = Seqno::ZERO);
         }
+        if self.flaw == Flaw::ReopenLosesRows {
+            self.each_slot(|slot| slot.data.rows.clear());
+        }
         self
     }
 
@@ -73,8 +146,12 @@ impl FlawedStore {
             if self.flaw == Flaw::RecordsOutliveACrash {
                 slot.data.records = lost.records;
             }
+            if self.flaw == Flaw::RowsOutliveACrash {
+                slot.data.rows = lost.rows;
+            }
             slot.rewind_points.clear();
         });
+        *self.is_in_doubt.lock().unwrap() = false;
         if self.flaw == Flaw::SaveIsNotDurable {
             self.states.lock().unwrap().clear();
         }
@@ -97,6 +174,9 @@ impl Store for FlawedStore {
     }
 
     fn sync(&self) -> Result<(), BoxError> {
+        if *self.is_in_doubt.lock().unwrap() {
+            return Err("a commit is in doubt".into());
+        }
         if self.flaw != Flaw::SyncDoesNothing {
             self.each_slot(|slot| {
                 if !(self.flaw == Flaw::SyncMissesARewind && slot.is_rewound) {
@@ -146,6 +226,7 @@ impl Store for FlawedStore {
         match self.flaw {
             Flaw::ClearFails => return Err("the disk is full".into()),
             Flaw::ClearKeepsThePurgeSeqno => slot.data.purged = old.data.purged,
+            Flaw::ClearKeepsRows => slot.data.rows = old.data.rows,
             Flaw::ClearRemovesTheState => _ = self.states.lock().unwrap().remove(&partition),
             _ => {}
         }
@@ -161,6 +242,12 @@ impl Store for FlawedStore {
         let store = self;
         Ok(Box::new(FlawedWriter { store, _write_lock }))
     }
+
+    fn limits(&self) -> Limits {
+        Limits::default()
+            .key_bytes(KEY_BYTES)
+            .value_bytes(VALUE_BYTES)
+    }
 }
 
 struct FlawedWriter<'a> {
@@ -173,7 +260,11 @@ impl Writer for FlawedWriter<'_> {
         let flaw = self.store.flaw;
         for update in updates {
             let slot = &mut *self.store.slot(update.partition);
+            let rows = (flaw == Flaw::UpdateWritesNoRows).then(|| slot.data.rows.clone());
             slot.data.apply(&update.changes, flaw);
+            if let Some(rows) = rows {
+                slot.data.rows = rows;
+            }
             slot.halfway = (flaw == Flaw::ShowsChangesBeforeRecords).then(|| Data {
                 high: update.high_seqno,
                 ..slot.data.clone()
@@ -196,6 +287,7 @@ impl Writer for FlawedWriter<'_> {
                 slot.data.versions.retain(|&seqno, _| seqno <= point.high);
                 point.versions = slot.data.versions.clone();
             }
+            Flaw::RewindKeepsRows => point.rows = slot.data.rows.clone(),
             Flaw::RewindHidesAPurge => _ = point.purge(slot.data.purged, Flaw::PurgesSilently),
             Flaw::HalfARewindOutlivesACrash => {
                 slot.synced.versions.retain(|&seqno, _| seqno <= point.high);
@@ -217,6 +309,11 @@ impl Writer for FlawedWriter<'_> {
         slot.rewind_points.retain(|point| point.high <= bound);
         match flaw {
             Flaw::RepairOnlyTruncates => slot.data.versions.retain(|&seqno, _| seqno <= bound),
+            Flaw::RepairKeepsRows => {
+                let rows = slot.data.rows.clone();
+                slot.data.forget(keys);
+                slot.data.rows = rows;
+            }
             _ => slot.data.forget(keys),
         }
         if flaw == Flaw::HalfARepairOutlivesACrash {
