@@ -171,6 +171,16 @@ impl Feed {
         Some(table.name.to_string())
     }
 
+    /// The map's tables as they are now, for reading. Blocks as [`Map::snapshot`] does.
+    ///
+    /// # Errors
+    ///
+    /// If the map fails.
+    pub fn snapshot(&self) -> Result<Box<dyn MapSnapshot + '_>, FileError> {
+        let map = &self.store.committer.history.map;
+        map.snapshot().map_err(FileError::database)
+    }
+
     /// The seqno and metadata of the row that `snapshot` has for `key`, if it has one. Blocks on the
     /// map. The first call after a flush reads the rest of the journal.
     ///

@@ -37,7 +37,8 @@ impl MemoryStore {
     ///
     /// # Errors
     ///
-    /// If the partition is unavailable or an edit is refused. Nothing is written then.
+    /// If the partition is unavailable, an edit is refused, or another engine has written to the
+    /// store. Nothing is written then.
     pub fn write<'a>(
         &self,
         partition: &Partition,
@@ -47,6 +48,10 @@ impl MemoryStore {
         let edits = Vec::from_iter(edits);
         let _write_lock = self.0.write_lock.lock();
         let mut transaction = partition.begin()?;
+        let stored_high = self.with_partition(partition.id(), |stored| stored.data.high_seqno());
+        if stored_high > transaction.last_seqno() {
+            return Err(WriteError::NotOwner);
+        }
         let stage = |edit| transaction.stage(edit).map(|seqno| edit.at(seqno));
         match edits.into_iter().map(stage).collect::<Result<Vec<_>, _>>() {
             Ok(changes) => {
@@ -197,4 +202,7 @@ pub enum WriteError {
     /// An edit was refused.
     #[error(transparent)]
     Stage(#[from] StageError),
+    /// The store has a change that this engine did not publish, so its next seqno is taken.
+    #[error("another engine has written to the store; close one, and open the other again")]
+    NotOwner,
 }
