@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use seqfeed::stores::memory::{MemoryStore, WriteError};
 use seqfeed::{
     Config, Durability, DurabilityLevel, Edit, Engine, Limits, OpenError, RecvError, Request, Role,
     Seqno, Topology, Unavailable,
@@ -216,4 +217,20 @@ fn a_fence_during_a_transaction_ends_the_wait_of_a_synchronous_write() {
     while stepper.step(still_time()) {}
     assert!(matches!(write.outcome(), Some(Err(_))));
     txn.abort();
+}
+
+#[test]
+fn a_second_engine_on_a_memory_store_does_not_use_a_seqno_again() {
+    let store = MemoryStore::new();
+    let [first, second] = [b"a", b"b"].map(|key| {
+        let (engine, store) = (Engine::open(store.clone(), Config::new()).unwrap(), &store);
+        move || {
+            let partition = engine.partition(0).unwrap();
+            store.write(&partition, [Edit::put(key, b"")], Durability::Synced)
+        }
+    });
+    assert_eq!(first().unwrap(), Seqno(1));
+    assert!(matches!(second(), Err(WriteError::NotOwner)));
+    assert_eq!(store.get(0, b"b"), None);
+    assert_eq!(first().unwrap(), Seqno(2));
 }
