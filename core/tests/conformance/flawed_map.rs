@@ -45,7 +45,7 @@ pub enum MapFlaw {
     IgnoresOtherThreadsDeletesIn(&'static str),
 }
 
-type Rows = Arc<BTreeMap<Vec<u8>, Arc<[u8]>>>;
+type Rows = rpds::RedBlackTreeMapSync<Vec<u8>, Vec<u8>>;
 type Tables = BTreeMap<String, Rows>;
 
 pub struct FlawedMap {
@@ -148,10 +148,10 @@ impl Map for FlawedMap {
                 match value
                     .filter(|value| !value.is_empty() || flaw != MapFlaw::DeletesOnAnEmptyValue)
                 {
-                    Some(value) => Arc::make_mut(rows).insert(key.into(), value.into()),
-                    None if self.ignores_deletes_in(table) => None,
-                    None => Arc::make_mut(rows).remove(key),
-                };
+                    Some(value) => rows.insert_mut(key.into(), value.into()),
+                    None if self.ignores_deletes_in(table) => {}
+                    None => _ = rows.remove_mut(key),
+                }
             }
             if index == 0 && matches!(flaw, MapFlaw::ShowsHalfABatch | MapFlaw::SavesOneTableEarly)
             {
@@ -255,15 +255,16 @@ impl MapSnapshot for FlawedSnapshot<'_> {
         let is_inside = |key: &[u8]| {
             end.is_none_or(|end| key < end || (key == end && flaw == MapFlaw::IncludesTheEnd))
         };
-        let mut inside = Vec::from_iter(
-            rows.range(start.to_vec()..)
-                .take_while(|row| is_inside(row.0)),
-        );
+        let mut inside = rows
+            .range(start.to_vec()..)
+            .take_while(|row| is_inside(row.0));
+        let mut sorted = Vec::new();
         if flaw == MapFlaw::OrdersSignedBytes {
-            inside.sort_by_key(|(key, _)| key[0].cast_signed());
+            sorted.extend(&mut inside);
+            sorted.sort_by_key(|(key, _)| key[0].cast_signed());
         }
         self.is_visiting.set(true);
-        for (key, value) in inside {
+        for (key, value) in sorted.into_iter().chain(inside) {
             if visit(key, value).is_break() && flaw != MapFlaw::IgnoresAStop {
                 break;
             }

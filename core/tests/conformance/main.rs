@@ -3,14 +3,13 @@
 //!
 //! The redb and fjall maps are private, so their adapters' unit tests run it on them.
 
-#![cfg(feature = "testing")]
+#![cfg(all(feature = "testing", feature = "memory"))]
 
 mod flawed;
 mod flawed_map;
 
 #[cfg(feature = "bench")]
 mod bench;
-#[cfg(feature = "memory")]
 mod memory;
 mod wrong_maps;
 mod wrong_stores;

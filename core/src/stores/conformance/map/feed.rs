@@ -245,14 +245,14 @@ pub(super) fn a_replica_follows_and_rolls_back(host: &mut MapHost<'_>) -> CaseRe
     source.commit(0..80)?;
     catch_up(&source, &mut replica, "on a replica")?;
 
-    // The replica takes writes that its source never sees, to old keys and to new ones.
+    // A failover loses the source's last writes, to old keys and to new ones.
+    source.commit(80..130)?;
+    set_role(&source, Role::Replica)?;
     set_role(&replica, Role::Active)?;
-    replica.commit(80..130)?;
+    replica.commit(130..150)?;
     replica.check("on a promoted replica")?;
-    set_role(&replica, Role::Replica)?;
-    source.commit(130..150)?;
-    catch_up(&source, &mut replica, "after a rollback")?;
-    replica
+    catch_up(&replica, &mut source, "after a rollback")?;
+    source
         .restart(host, false)?
         .check_rows("after a rollback and a reopen")
 }

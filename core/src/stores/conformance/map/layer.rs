@@ -2,12 +2,9 @@
 
 use super::folder::{MapFolder, MapHost};
 use crate::change::Edit;
-use crate::engine::Config;
 use crate::partition::{Durability, Partition};
 use crate::store_api::{BoxError, Store, Update};
-use crate::stores::conformance::{
-    Duty, Failure, Harness, HostRow, PARTITIONS, check_replica, check_store,
-};
+use crate::stores::conformance::{Duty, Failure, Harness, HostRow, check_replica, check_store};
 use crate::stores::map::{MapStore, Options};
 
 struct LayerHarness<'h, 'a> {
@@ -16,21 +13,15 @@ struct LayerHarness<'h, 'a> {
     folder: Option<MapFolder>,
 }
 
-/// Runs them with the usual sizes, and with sizes so small that their commits flush and merge.
-pub(super) fn check(host: &mut MapHost<'_>) -> Result<(), Failure> {
-    let usual = Options::new(Config::new().partitions(PARTITIONS));
-    let small = usual.clone().divide_sizes(4096).inline_value_bytes(4);
-    for options in [usual, small] {
-        let folder = None;
-        let mut harness = LayerHarness {
-            host,
-            options,
-            folder,
-        };
-        check_store(&mut harness)?;
-        check_replica(&mut harness)?;
-    }
-    Ok(())
+pub(super) fn check(host: &mut MapHost<'_>, options: Options) -> Result<(), Failure> {
+    let folder = None;
+    let mut harness = LayerHarness {
+        host,
+        options,
+        folder,
+    };
+    check_store(&mut harness)?;
+    check_replica(&mut harness)
 }
 
 impl LayerHarness<'_, '_> {

@@ -12,9 +12,10 @@ mod plain;
 use std::path::Path;
 
 use super::fixture::CaseResult;
-use super::{Duty, Failure, cases, run_case};
+use super::{Duty, Failure, PARTITIONS, cases, run_case};
+use crate::engine::Config;
 use crate::store_api::BoxError;
-use crate::stores::map::Map;
+use crate::stores::map::{Map, Options};
 use folder::{MapHost, crash_by_copy};
 
 /// A duty, the name of a case that checks it, and the case's function.
@@ -75,6 +76,9 @@ fn check(host: &mut MapHost<'_>) -> Result<(), Failure> {
         (cases.iter()).try_for_each(|&(duty, case, check)| run_case(duty, case, || check(host)))
     };
     run(host, plain)?;
-    layer::check(host)?;
-    run(host, feed)
+    let usual = Options::new(Config::new().partitions(PARTITIONS));
+    layer::check(host, usual.clone())?;
+    run(host, feed)?;
+    // With sizes this small, a few changes flush and merge. It is last because it takes longest.
+    layer::check(host, usual.divide_sizes(4096).inline_value_bytes(4))
 }
