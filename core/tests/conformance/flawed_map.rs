@@ -53,7 +53,7 @@ pub struct FlawedMap {
     host: ThreadId,
     file: PathBuf,
     saved: Arc<Mutex<Vec<Tables>>>,
-    /// The tables, and what they were after the first table of the last batch.
+    /// The tables, and what they were halfway through the last batch to "one".
     tables: Mutex<(Tables, Tables)>,
     readers: RwLock<()>,
 }
@@ -133,7 +133,7 @@ impl Map for FlawedMap {
             let rows = whole.remove(old).unwrap_or_default();
             whole.insert(new.into(), rows);
         }
-        for (index, (table, writes)) in batch.tables().enumerate() {
+        for (table, writes) in batch.tables() {
             if flaw == MapFlaw::LosesOtherThreadsWrites && self.is_on_another_thread() {
                 continue;
             }
@@ -153,7 +153,8 @@ impl Map for FlawedMap {
                     None => _ = rows.remove_mut(key),
                 }
             }
-            if index == 0 && matches!(flaw, MapFlaw::ShowsHalfABatch | MapFlaw::SavesOneTableEarly)
+            if table == "one"
+                && matches!(flaw, MapFlaw::ShowsHalfABatch | MapFlaw::SavesOneTableEarly)
             {
                 half.clone_from(whole);
             }

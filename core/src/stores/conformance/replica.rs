@@ -98,17 +98,22 @@ pub(super) fn a_writer_shuts_out_another<H: Harness>(fixture: Fixture<'_, H>) ->
 pub(super) fn a_writer_shuts_out_the_host<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {
     let (_engine, partition) = partition_at(0, Seqno::ZERO)?;
     let (locked, is_locked) = mpsc::sync_channel(1);
-    let (committing, has_committed) = mpsc::sync_channel::<()>(1);
+    let (committing, progress) = mpsc::sync_channel::<()>(1);
     let (verdict, was_shut_out) = mpsc::sync_channel(1);
     let watched = partition.clone();
     let holder = spawn_on_store(&fixture.store, move |store| {
         let _writer = store.writer()?;
         locked.send(())?;
-        let _ = has_committed.recv_timeout(SECOND_WRITER_WAIT);
+        // The wait starts only once the host is about to commit.
+        progress.recv()?;
+        let _ = progress.recv_timeout(SECOND_WRITER_WAIT);
         Ok(verdict.send(watched.begin().is_ok() && watched.high_seqno() == Seqno::ZERO)?)
     })?;
     let committed = match is_locked.recv_timeout(STUCK_TIMEOUT) {
-        Ok(()) => fixture.commit_on(&partition, &churn(0, 7, 1..=3)),
+        Ok(()) => {
+            let _ = committing.send(());
+            fixture.commit_on(&partition, &churn(0, 7, 1..=3))
+        }
         Err(_) => Ok(()),
     };
     drop(committing);

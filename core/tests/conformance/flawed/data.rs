@@ -1,6 +1,6 @@
 //! One partition of the flawed store, and a view of it. The flaws of scans and purges are here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use seqfeed::{
@@ -21,6 +21,7 @@ pub struct Data {
     pub versions: BTreeMap<Seqno, Arc<Version>>,
     /// The host's own table, which no view reads.
     pub rows: BTreeMap<(u32, Vec<u8>), Arc<[u8]>>,
+    pub known_keys: BTreeSet<Vec<u8>>,
     pub records: BTreeMap<u64, Arc<[u8]>>,
     pub high: Seqno,
     pub purged: Seqno,
@@ -37,16 +38,20 @@ impl Data {
                 metadata: change.metadata(),
             };
             let row = (new.metadata.collection, new.key.clone());
+            // Searching for every key's older version would make a long case slow.
+            let is_known = !self.known_keys.insert(new.key.clone());
             match new.op.is_tombstone() {
                 true if flaw == Flaw::CommitKeepsDeletedRows => None,
                 true => self.rows.remove(&row),
                 false => self.rows.insert(row, change.value().into()),
             };
-            self.versions.retain(|_, old| match flaw {
-                Flaw::KeepsOldVersions => true,
-                Flaw::MergesCollections => old.key != new.key,
-                _ => old.key != new.key || old.metadata.collection != new.metadata.collection,
-            });
+            if is_known {
+                self.versions.retain(|_, old| match flaw {
+                    Flaw::KeepsOldVersions => true,
+                    Flaw::MergesCollections => old.key != new.key,
+                    _ => old.key != new.key || old.metadata.collection != new.metadata.collection,
+                });
+            }
             match flaw {
                 Flaw::DeletesWithoutTombstones if new.op.is_tombstone() => continue,
                 Flaw::SkipsTheEmptyKey if new.key.is_empty() => continue,

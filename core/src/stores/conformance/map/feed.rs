@@ -184,7 +184,9 @@ pub(super) fn transactions_reach_the_tables_and_the_subscribers(
     let mut table = transaction.open_table("orders").map_err(failed)?;
     let keys = [vec![], filled(limits.key_bytes + 1)];
     for key in keys.iter().filter(|key| !limits.allows_key(key)) {
-        if table.insert(key, b"").is_ok() || table.get(key).map_err(failed)?.is_some() {
+        let is_removed = matches!(table.remove(key), Ok(Some(_)));
+        if is_removed || table.insert(key, b"").is_ok() || table.get(key).map_err(failed)?.is_some()
+        {
             return mismatch(format!("a table took a key of {} bytes", key.len()));
         }
     }
@@ -269,9 +271,13 @@ pub(super) fn a_feed_outlives_each_failure_of_the_map(host: &mut MapHost<'_>) ->
     ];
     for (start, fault) in (100..).step_by(40).zip(faults) {
         let when = format!("after the injected failure `{fault:?}`");
-        // This has the feed finish what the last failure left, so that the fault strikes the commit.
-        fixture.feed.compact().map_err(failed)?;
-        let commit = || fixture.stage(start..start + 20)?.commit();
+        // Staging reads the map, so only a snapshot is to fail that early.
+        let stage = || fixture.stage(start..start + 20);
+        let staged = (fault != MapFault::Snapshot)
+            .then(stage)
+            .transpose()
+            .map_err(failed)?;
+        let commit = || staged.map_or_else(stage, Ok)?.commit();
         if fixture.folder.map.failing(fault, commit).is_ok() {
             return mismatch(format!("{when}, the commit succeeded"));
         }
