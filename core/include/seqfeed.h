@@ -6,10 +6,11 @@
 // - A null pointer is an error, unless it comes with a length of zero or is said to be allowed.
 //   Any other must be valid, and the outputs of one call must not overlap each other.
 // - A function that makes a handle sets it to null on an error. A function that frees a handle
-//   frees it even on an error.
-// - Threads may share an engine. Any other handle may move between them, and is used by one at a
-//   time. Handles may be freed in any order: each stays valid after its engine has gone.
-// - A function that "blocks on the store" calls it, so hold no lock that a callback needs.
+//   frees it even on an error, but for `seqfeed_feed_close` while a write is open.
+// - Threads may share an engine or a feed, and a write stays on its thread. Any other handle may
+//   move between them, is used by one at a time, and stays valid after its engine has gone.
+// - A function that "blocks on the store" calls the store or the map, so hold no lock that a
+//   callback needs.
 
 #ifndef SEQFEED_H
 #define SEQFEED_H
@@ -22,6 +23,13 @@
 
 // A timeout that never passes.
 #define SEQFEED_FOREVER UINT64_MAX
+
+// An attach flag: wait for the comparison of the tables with the history, which otherwise runs in
+// the background. It finds whatever was written around the feed.
+#define SEQFEED_VERIFY 1
+
+// An attach flag: the history that is kept also has the value that each change replaced.
+#define SEQFEED_KEEP_OLD_VALUES 2
 
 // A request flag: start after the changes that are visible now. It cannot be used with positions.
 #define SEQFEED_FROM_NOW 1
@@ -44,15 +52,18 @@ enum seqfeed_status
  {
   // The call succeeded.
   SEQFEED_OK = 0,
-  // The batch has no more changes, or the subscription no more events.
+  // The batch has no more changes, or the subscription no more events, or the feed wants no
+  // more rows.
   SEQFEED_DONE = 1,
   // No event came in time.
   SEQFEED_TIMEOUT = 2,
   // The chunk had no room for the change.
   SEQFEED_FULL = 3,
+  // The key has no row, or the table no collection.
+  SEQFEED_ABSENT = 4,
   // A pointer or a required callback is null.
   SEQFEED_ERR_NULL = -1,
-  // A size, a flag, an enum, a setting or a seqno is out of range.
+  // A size, a flag, an enum, a setting, a name or a seqno is out of range.
   SEQFEED_ERR_INVALID = -2,
   // A key, a value or an array is over its limit.
   SEQFEED_ERR_TOO_LARGE = -3,
@@ -60,7 +71,7 @@ enum seqfeed_status
   SEQFEED_ERR_NO_PARTITION = -4,
   // The partition to be created exists.
   SEQFEED_ERR_EXISTS = -5,
-  // A transaction is under way in the partition.
+  // A transaction is under way in the partition, or a write on the feed.
   SEQFEED_ERR_BUSY = -6,
   // The partition is recovering: see `seqfeed_partition_wait_for_recovery`.
   SEQFEED_ERR_RECOVERING = -7,
@@ -72,11 +83,11 @@ enum seqfeed_status
   SEQFEED_ERR_CLOSED = -10,
   // A callback failed, or broke its contract.
   SEQFEED_ERR_STORE = -11,
-  // A position or a saved state is not as seqfeed wrote it.
+  // A position, a saved state or a feed's history is not as seqfeed wrote it.
   SEQFEED_ERR_DAMAGED = -12,
-  // A later release wrote the position or the saved state.
+  // A later release wrote the position, the saved state or the history.
   SEQFEED_ERR_NEWER_FORMAT = -13,
-  // The engine has as many subscriptions as it allows.
+  // The engine has as many subscriptions as it allows, or as many collections.
   SEQFEED_ERR_TOO_MANY = -14,
   // Every remaining stream has delivered a rollback, and is waiting to be resumed.
   SEQFEED_ERR_MUST_RESUME = -15,
@@ -86,6 +97,13 @@ enum seqfeed_status
   SEQFEED_ERR_SYSTEM = -17,
   // A bug in seqfeed. Free the handle that was in use.
   SEQFEED_ERR_INTERNAL = -18,
+  // The table is not fed and must be, or the reverse, or the map refuses the table or the row.
+  SEQFEED_ERR_REFUSED = -19,
+  // The commit or its sync failed, and it may or may not have happened.
+  SEQFEED_ERR_IN_DOUBT = -20,
+  // A batch dropped a collection, and was freed without a call of
+  // `seqfeed_batch_next_collection`. The streams go on.
+  SEQFEED_ERR_IGNORED_DROP = -21,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -124,7 +142,8 @@ enum seqfeed_durability
  {
   // The commit will survive, and so will every earlier commit to its partition.
   SEQFEED_SYNCED = 1,
-  // The commit is not durable yet. The host uses a `seqfeed_sync_point` to report when it is.
+  // The commit is not durable yet. On a store, the host reports when it is with a
+  // `seqfeed_sync_point`. On a map, it calls `seqfeed_feed_sync`.
   SEQFEED_BUFFERED = 2,
 };
 #ifndef __cplusplus
@@ -176,6 +195,8 @@ enum seqfeed_end_reason
   SEQFEED_END_CLOSED = 3,
   // Anything else. Subscribe again from the position to find out whether there is more.
   SEQFEED_END_OTHER = 4,
+  // Every collection in the request's filter has been dropped.
+  SEQFEED_END_FILTER_EMPTY = 5,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -192,8 +213,14 @@ typedef struct seqfeed_batch seqfeed_batch;
 // Collects the changes during one call of `scan`.
 typedef struct seqfeed_chunk seqfeed_chunk;
 
-// A change feed over one store. Any number of threads may use it at once.
+// A change feed over one store or map. Any number of threads may use it at once.
 typedef struct seqfeed_engine seqfeed_engine;
+
+// A change feed over some tables of a `seqfeed_map`. Any number of threads may use it at once.
+typedef struct seqfeed_feed seqfeed_feed;
+
+// Takes the rows during one call of `get`, `scan` or `last`.
+typedef struct seqfeed_rows seqfeed_rows;
 
 // Collects the partitions' states during one call of `load_state`.
 typedef struct seqfeed_states seqfeed_states;
@@ -209,6 +236,11 @@ typedef struct seqfeed_sync_point seqfeed_sync_point;
 // Changes to one partition, which subscribers get together or not at all. It ends with one of
 // `seqfeed_txn_publish`, `seqfeed_txn_abort` and `seqfeed_txn_abandon`.
 typedef struct seqfeed_txn seqfeed_txn;
+
+// Writes to a feed's tables, which are held in memory and commit as one batch. It must be used,
+// and ended, on the thread that began it. Until then other writers wait, and so do the functions
+// that block on the store, which therefore deadlock on that thread.
+typedef struct seqfeed_write seqfeed_write;
 
 // Borrowed bytes. `data` may be null if `len` is zero.
 typedef struct seqfeed_bytes {
@@ -319,6 +351,148 @@ typedef struct seqfeed_config {
   uint32_t add_partitions;
 } seqfeed_config;
 
+// One write of a batch.
+typedef struct seqfeed_row_write {
+  struct seqfeed_bytes key;
+  // Empty in a deletion.
+  struct seqfeed_bytes value;
+  bool is_delete;
+} seqfeed_row_write;
+
+// The writes of a batch to one table, in no order. No key comes twice. A table with no writes is
+// only to be created.
+typedef struct seqfeed_table_writes {
+  const char *table;
+  const struct seqfeed_row_write *writes;
+  size_t write_count;
+} seqfeed_table_writes;
+
+// The host's storage: named tables of byte keys in `memcmp` order, with atomic batches and
+// snapshots. A table that does not exist has no rows. The feed keeps its history in the table
+// "seqfeed.history", whose keys have up to 13 bytes and whose values up to 21 MiB. The callbacks
+// from `last` onwards may be null.
+//
+// A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block. It runs on
+// one of the engine's threads, or on a thread that called a function that blocks on the store,
+// concurrently with other callbacks. It must not throw or `longjmp`, nor call a function that
+// takes the feed or its engine. Its arguments are valid only until it returns.
+typedef struct seqfeed_map {
+  size_t size;
+  // The host's pointer, which may be null. It is in use until `seqfeed_feed_close` has freed the
+  // feed, or `seqfeed_feed_attach` fails, and the host destroys it after that.
+  void *context;
+  // Sets `snapshot` to the host's pointer for the tables as they are now, with every batch whole
+  // or absent. It is used only on the thread that opened it, which may have several.
+  seqfeed_status (*open_snapshot)(void *context, void **snapshot);
+  // Closes a snapshot. The feed calls this once for each `open_snapshot` that succeeded.
+  void (*close_snapshot)(void *context, void *snapshot);
+  // Calls `seqfeed_rows_push` with the row of `key`, if there is one. Like `scan` and `last`, it
+  // may return whatever the push did.
+  seqfeed_status (*get)(void *context,
+                        void *snapshot,
+                        const char *table,
+                        struct seqfeed_bytes key,
+                        struct seqfeed_rows *rows);
+  // Calls `seqfeed_rows_push` with the rows from `start` on, in key order, for as long as it
+  // returns `SEQFEED_OK`. Unless `end` is null, no row at or above it is wanted. The push checks
+  // that too, so `end` is only for a map that can use it to read less.
+  seqfeed_status (*scan)(void *context,
+                         void *snapshot,
+                         const char *table,
+                         struct seqfeed_bytes start,
+                         const struct seqfeed_bytes *end,
+                         struct seqfeed_rows *rows);
+  // Commits the writes to `table_count` tables atomically, and creates any table that is
+  // missing. They need not be durable until the next `sync`, but a crash may lose only the
+  // latest batches. `seqfeed_store_fail` says that the batch may have been committed, and
+  // `seqfeed_store_refuse` that none of it has been or will be.
+  seqfeed_status (*apply)(void *context,
+                          const struct seqfeed_table_writes *tables,
+                          size_t table_count);
+  // Makes every batch that has been applied durable.
+  seqfeed_status (*sync)(void *context);
+  // Calls `seqfeed_rows_push` with the last row from `start` on and below `end`, if there is
+  // one. If this is null the feed scans the range, which slows attaching and compaction.
+  seqfeed_status (*last)(void *context,
+                         void *snapshot,
+                         const char *table,
+                         struct seqfeed_bytes start,
+                         struct seqfeed_bytes end,
+                         struct seqfeed_rows *rows);
+  // Fails if the map can have no table of this name. It is asked before a table is fed.
+  seqfeed_status (*check_table)(void *context, const char *table);
+  // Fails if `apply` could not make this write to a table that is not fed. That refuses only
+  // this write. The table's name is also checked alone, with a key of one zero byte.
+  seqfeed_status (*check_unfed_write)(void *context,
+                                      const char *table,
+                                      struct seqfeed_bytes key,
+                                      struct seqfeed_bytes value);
+  // Deletes a table that has been dropped and has no rows. If this is null, the table stays.
+  seqfeed_status (*delete_table)(void *context, const char *table);
+  // Checks the map's own checksums, or returns `SEQFEED_TIMEOUT` if that cannot be done just
+  // now. The feed asks before it takes a row that differs from its history for a write, and not
+  // for damage. A failure fences every partition. Null suits a map that verifies what it reads.
+  seqfeed_status (*check_integrity)(void *context);
+  // The longest key of a fed table, or zero for the engine's limit.
+  size_t max_key_bytes;
+  // The longest value of a fed table, or zero for the engine's limit.
+  size_t max_value_bytes;
+} seqfeed_map;
+
+// What to feed, and how much history to keep. A field that is zero takes its default.
+typedef struct seqfeed_options {
+  size_t size;
+  // The tables to feed, which are created if need be. The first table ever attached is
+  // collection 0. A table stays fed until it is dropped, even if an attach leaves it out.
+  const char *const *tables;
+  size_t table_count;
+  uint64_t flags;
+  // Keeps every version of every key, for at least this many bytes of the latest changes. By
+  // default only each key's newest version is kept.
+  uint64_t keep_history_bytes;
+  // The same for a length of time. Set at most one of the two.
+  uint64_t keep_history_ms;
+  // How many tombstones to keep at least. The default is a million.
+  uint64_t keep_tombstones;
+  // The longest value that the history keeps a copy of, which makes backfills faster and commits
+  // slower. The default is 16.
+  size_t inline_value_bytes;
+  // The longest that a synced commit waits to share a sync with other writers. The default is
+  // 1,000.
+  uint32_t group_window_us;
+} seqfeed_options;
+
+// An engine's statistics. Each is read on its own, so they need not agree to the instant.
+typedef struct seqfeed_stats {
+  size_t size;
+  // Memory that the log has allocated. Never above the budget.
+  uint64_t log_bytes;
+  // Memory of the log that subscribers' batches hold, counted once for each batch.
+  uint64_t pinned_bytes;
+  // Subscriptions that exist now.
+  uint64_t subscriptions;
+  // Transactions since open that did not fit in the log, and can be read only from the store.
+  uint64_t holes;
+  // Backfills started since open.
+  uint64_t backfills;
+  // Rollbacks sent to subscribers since open.
+  uint64_t rollbacks;
+  // Syncs that a `seqfeed_feed` has started since it was attached. Zero on a `seqfeed_store`.
+  uint64_t syncs;
+  // Threads that hold a `seqfeed_write`, or wait to begin one. Zero on a `seqfeed_store`.
+  uint64_t writers_in_line;
+} seqfeed_stats;
+
+// A collection was created or dropped. An id is never used twice.
+typedef struct seqfeed_collection_change {
+  size_t size;
+  // A new collection's name, which is its table's. It is empty in a drop.
+  struct seqfeed_bytes name;
+  uint32_t collection;
+  // All the collection's keys in the partition are gone, and none of them gets a tombstone.
+  bool is_drop;
+} seqfeed_collection_change;
+
 // Where a subscription starts and ends, and what it sees. With only `size` set, it sees every
 // durable change in every partition, from the start and for ever.
 typedef struct seqfeed_request {
@@ -339,6 +513,24 @@ typedef struct seqfeed_request {
   const uint32_t *collections;
   size_t collection_count;
 } seqfeed_request;
+
+// How a subscription tells an event loop that it may have an event.
+//
+// Both callbacks run on any thread: a writer's, inside its commit, publish or sync; one of the
+// engine's; or the subscriber's own, inside a call. They may run under the host's write lock, and
+// `wake` on several threads at once. They must not block, throw or call seqfeed. `wake` should
+// only signal the loop, such as by writing to an eventfd.
+typedef struct seqfeed_waker {
+  size_t size;
+  // The host's pointer, which may be null. It is in use until `release` is called.
+  void *context;
+  // Asks for `seqfeed_recv` to be called again, which may yet find nothing.
+  void (*wake)(void *context);
+  // Called once, after the last `wake` has returned. If a writer is inside `wake`, that can be
+  // after the subscription has been freed. It may be null, if `context` outlives every writer
+  // and the engine.
+  void (*release)(void *context);
+} seqfeed_waker;
 
 // What `seqfeed_recv` fills in.
 typedef struct seqfeed_event {
@@ -373,12 +565,28 @@ const char *seqfeed_error_message(void);
 // The callback's thread. Never blocks.
 seqfeed_status seqfeed_store_fail(const char *message);
 
+// As `seqfeed_store_fail`, for a map's `apply` that has committed nothing and never will. Returns
+// `SEQFEED_ERR_REFUSED`. The write is aborted, and no partition has to recover.
+//
+// The callback's thread. Never blocks.
+seqfeed_status seqfeed_store_refuse(const char *message);
+
 // Checks a saved position, and fills in `info`. A position is versioned, checksummed bytes: save
 // them in the same transaction as the effects of the changes that led to it.
 //
 // Any thread. Never blocks.
 seqfeed_status seqfeed_position_describe(struct seqfeed_bytes position,
                                          struct seqfeed_position_info *info);
+
+// Shows the feed one row, which need only be valid during the call. Returns `SEQFEED_DONE` if the
+// row is past the end of the range, or the feed wants no more. The callback should return any
+// status but `SEQFEED_OK` at once. An error also fails the read.
+//
+// Only inside `get`, `scan` or `last`. It may call the map again on this thread, so hold no lock
+// that a callback needs.
+seqfeed_status seqfeed_rows_push(struct seqfeed_rows *rows,
+                                 struct seqfeed_bytes key,
+                                 struct seqfeed_bytes value);
 
 // Copies in the state that was last saved for `partition`. An error also fails the `load_state`.
 //
@@ -406,7 +614,7 @@ seqfeed_status seqfeed_engine_open(const struct seqfeed_store *store,
 //
 // Any thread, at any time, more than once. The first call blocks for the engine's own threads, and
 // none blocks for a subscriber. A callback may still be running on return: only
-// `seqfeed_engine_free` guarantees that none is.
+// `seqfeed_engine_free` or `seqfeed_feed_close` guarantees that none is.
 seqfeed_status seqfeed_engine_close(const struct seqfeed_engine *engine);
 
 // Closes the engine, and frees it. On return every view has been closed, and no callback is
@@ -452,12 +660,80 @@ seqfeed_status seqfeed_partition_wait_for_recovery(const struct seqfeed_engine *
 
 // Calls `work(context)` while the engine has no view open. Meanwhile the engine calls none of the
 // store's callbacks but `sync` and `purge`. Backfills continue afterwards. `work` must not call
-// the engine.
+// the engine. A feed's engine refuses this, since a feed also reads its map to compact.
 //
 // Any thread but the store's callbacks. Blocks until the views are closed.
 seqfeed_status seqfeed_without_views(const struct seqfeed_engine *engine,
                                      void (*work)(void *context),
                                      void *context);
+
+// Opens the feed of `map`, or starts one, and starts the engine's threads. The rows of each table
+// that is new to the feed are adopted as changes. All three structs are copied. The partition
+// count must be the same at every attach, and a map can have one feed at a time.
+//
+// Any thread. Blocks on the store. Adopting and verifying read every row.
+seqfeed_status seqfeed_feed_attach(const struct seqfeed_map *map,
+                                   const struct seqfeed_config *config,
+                                   const struct seqfeed_options *options,
+                                   struct seqfeed_feed **feed);
+
+// Syncs, closes the engine, and frees the feed and its engine, even if the sync fails. On return
+// every snapshot has been closed, and no callback is running or will run. Subscriptions and
+// batches stay valid. While a `seqfeed_write` is open, this only fails with `SEQFEED_ERR_BUSY`.
+//
+// Any thread, once no other call is using `feed` or its engine. Blocks on the store.
+seqfeed_status seqfeed_feed_close(struct seqfeed_feed *feed);
+
+// Sets `engine` to the feed's engine, for subscribing, statistics and managing partitions. It is
+// freed with the feed, and takes no `seqfeed_txn_begin`.
+//
+// Any thread. Never blocks.
+seqfeed_status seqfeed_feed_engine(const struct seqfeed_feed *feed,
+                                   const struct seqfeed_engine **engine);
+
+// Feeds `table` from now on, and adopts its rows. Does nothing to a table that is fed already. A
+// name has 1 to 251 bytes of UTF-8, and does not start with "seqfeed.".
+//
+// Any thread that has no `seqfeed_write` open. Blocks on the store, and for a write under way.
+seqfeed_status seqfeed_feed_create_table(const struct seqfeed_feed *feed, const char *table);
+
+// Drops a fed table, other than the first, and removes its rows. Subscribers get no tombstones:
+// they learn of it from `seqfeed_batch_next_collection`.
+//
+// Any thread that has no `seqfeed_write` open. Blocks on the store, and for a write under way.
+seqfeed_status seqfeed_feed_drop_table(const struct seqfeed_feed *feed, const char *table);
+
+// Sets `collection` to the one that the changes of `table` have, or returns `SEQFEED_ABSENT` if
+// the table is not fed.
+//
+// Any thread. Never blocks.
+seqfeed_status seqfeed_feed_collection(const struct seqfeed_feed *feed,
+                                       const char *table,
+                                       uint32_t *collection);
+
+// Sets `partition` to the one that has `key`, in any table.
+//
+// Any thread. Never blocks.
+seqfeed_status seqfeed_feed_partition_of(const struct seqfeed_feed *feed,
+                                         struct seqfeed_bytes key,
+                                         uint32_t *partition);
+
+// Makes every buffered commit durable, and releases them to the subscribers. Callers at the same
+// time share a sync. A failure fences the partitions that have buffered commits.
+//
+// Any thread. Blocks on the store.
+seqfeed_status seqfeed_feed_sync(const struct seqfeed_feed *feed);
+
+// Does now all the compaction that is outstanding, which otherwise runs in the background.
+//
+// Any thread that has no `seqfeed_write` open. Blocks on the store, and writers wait meanwhile.
+seqfeed_status seqfeed_feed_compact(const struct seqfeed_feed *feed);
+
+// Fills in `stats`.
+//
+// Any thread. On a feed it takes a lock that is only ever held briefly.
+seqfeed_status seqfeed_engine_stats(const struct seqfeed_engine *engine,
+                                    struct seqfeed_stats *stats);
 
 // Starts a transaction. The host must serialise a partition's writers, from here to the
 // transaction's end: an overlapping transaction fails with `SEQFEED_ERR_BUSY`, and does not wait.
@@ -529,11 +805,68 @@ seqfeed_status seqfeed_sync_point_mark_failed(struct seqfeed_sync_point *point,
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_sync_point_free(struct seqfeed_sync_point *point);
 
+// Starts a write, which ends with `seqfeed_write_commit` or `seqfeed_write_abort`.
+//
+// Any thread that has none open. Blocks on the store, and for a write under way.
+seqfeed_status seqfeed_write_begin(const struct seqfeed_feed *feed, struct seqfeed_write **write);
+
+// Copies in a change to a fed table. The feed chooses its seqno and its collection, whatever
+// `change` has. Unless `seqno` is null, it is set to the seqno in the key's partition, or to zero
+// for the deletion of an absent key, which is no change.
+//
+// After `SEQFEED_ERR_STORE` the write can only be aborted. Any other error leaves it unchanged.
+//
+// The write's thread. Blocks on the store.
+seqfeed_status seqfeed_write_stage(struct seqfeed_write *write,
+                                   const char *table,
+                                   const struct seqfeed_change *change,
+                                   uint64_t *seqno);
+
+// Copies in a write to a table that is not fed: it commits with the rest, and reaches no
+// subscriber. A null `value` deletes the key. An error leaves the write unchanged.
+//
+// The write's thread. Calls only the map's `check_unfed_write`.
+seqfeed_status seqfeed_write_stage_unfed(struct seqfeed_write *write,
+                                         const char *table,
+                                         struct seqfeed_bytes key,
+                                         const struct seqfeed_bytes *value);
+
+// Sets `value` to that of `key` as the write has left it so far, or returns `SEQFEED_ABSENT`. The
+// bytes are valid until the next call of this, or the write's end. The table need not be fed, and
+// the commit then creates it. After `SEQFEED_ERR_STORE` the write can only be aborted.
+//
+// The write's thread. Blocks on the store.
+seqfeed_status seqfeed_write_get(struct seqfeed_write *write,
+                                 const char *table,
+                                 struct seqfeed_bytes key,
+                                 struct seqfeed_bytes *value);
+
+// Commits, publishes the changes, and frees `write`. A synced commit lets the next writer in, and
+// then shares a sync with the others that wait. A buffered one becomes durable with the next sync.
+//
+// After `SEQFEED_ERR_IN_DOUBT` the partitions that it wrote to recover to what the map has, or are
+// fenced. After any other error, the write has been aborted.
+//
+// The write's thread. Blocks on the store, and never on a subscriber.
+seqfeed_status seqfeed_write_commit(struct seqfeed_write *write, seqfeed_durability durability);
+
+// Discards the changes, and frees `write`. Its seqnos are used again.
+//
+// The write's thread. Never blocks.
+seqfeed_status seqfeed_write_abort(struct seqfeed_write *write);
+
 // Fills in the next change, or returns `SEQFEED_DONE`. The key and value are valid until the batch
 // is freed.
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_batch_next(struct seqfeed_batch *batch, struct seqfeed_change *change);
+
+// Fills in the next collection that the batch creates or drops, or returns `SEQFEED_DONE`. Create
+// before applying the changes, and drop afterwards. The name is valid until the batch is freed.
+//
+// One thread at a time. Never blocks.
+seqfeed_status seqfeed_batch_next_collection(struct seqfeed_batch *batch,
+                                             struct seqfeed_collection_change *change);
 
 // Sets `position` to where to resume once the whole batch has been applied. The bytes are valid
 // until the batch is freed.
@@ -553,6 +886,15 @@ seqfeed_status seqfeed_batch_free(struct seqfeed_batch *batch);
 seqfeed_status seqfeed_subscribe(const struct seqfeed_engine *engine,
                                  const struct seqfeed_request *request,
                                  struct seqfeed_subscription **subscription);
+
+// Gives the subscription a waker, in place of any that it had, and copies the struct. From now on,
+// each `seqfeed_recv` that has a timeout of zero and returns `SEQFEED_TIMEOUT` asks for one call of
+// `wake` when there may be more. So receive until that status, at first and after each wake-up. On
+// an error, neither callback is ever called.
+//
+// One thread at a time. Never blocks.
+seqfeed_status seqfeed_subscription_set_waker(struct seqfeed_subscription *subscription,
+                                              const struct seqfeed_waker *waker);
 
 // Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
 // ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED`, the stream of `event->partition` has

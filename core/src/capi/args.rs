@@ -3,7 +3,7 @@
 //!
 //! The numbered safety rules are in [the parent module](super).
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
@@ -59,6 +59,20 @@ pub(super) unsafe fn array<'a, T>(
     }
     // SAFETY: the caller upholds rule 1. The array is neither null nor too long for a slice.
     Ok(unsafe { slice::from_raw_parts(first, len) })
+}
+
+/// Borrows a C string, which must be UTF-8.
+///
+/// # Safety
+///
+/// Rule 1 must hold for `'a`.
+pub(super) unsafe fn text<'a>(string: *const c_char, name: &str) -> Result<&'a str> {
+    if string.is_null() {
+        return Err(CallError::null(name));
+    }
+    // SAFETY: the caller upholds rule 1, and `string` is not null.
+    let string = unsafe { CStr::from_ptr(string) };
+    (string.to_str()).map_err(|_| CallError::invalid(format_args!("`{name}` is not UTF-8")))
 }
 
 pub(super) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {

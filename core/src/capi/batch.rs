@@ -2,18 +2,37 @@
 //! can read the changes one at a time without copying them.
 
 use std::mem::MaybeUninit;
+use std::vec;
 
-use super::args::{free, output_struct, required, seqfeed_bytes};
+use super::args::{SizePrefixed, free, output_struct, required, seqfeed_bytes};
 use super::change::seqfeed_change;
 use super::status::{ffi_guard, seqfeed_status, seqfeed_status::*};
 use crate::sync::Arc;
-use crate::{Batch, Changes};
+use crate::{Batch, Changes, CollectionChange};
+
+/// A collection was created or dropped. An id is never used twice.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct seqfeed_collection_change {
+    pub size: usize,
+    /// A new collection's name, which is its table's. It is empty in a drop.
+    pub name: seqfeed_bytes,
+    pub collection: u32,
+    /// All the collection's keys in the partition are gone, and none of them gets a tombstone.
+    pub is_drop: bool,
+}
+
+// SAFETY: the struct is `repr(C)`, and `size` is first.
+unsafe impl SizePrefixed for seqfeed_collection_change {}
 
 /// Changes to one partition, in seqno order, and the position after them. A batch may have no
 /// changes. Until it is freed, it keeps its part of the log from being reused.
 pub struct seqfeed_batch {
     /// This borrows from `batch`, so it is declared, and dropped, first.
     changes: Changes<'static>,
+    /// This borrows from `batch` too. It is made on first use, which tells the subscription that
+    /// the drops have been seen.
+    collections: Option<vec::IntoIter<CollectionChange<'static>>>,
     batch: Arc<Batch>,
     /// The position's saved bytes, which are encoded on first use.
     position: Option<Vec<u8>>,
@@ -27,6 +46,7 @@ impl seqfeed_batch {
         let borrowed = unsafe { &*Arc::as_ptr(&batch) };
         Self {
             changes: borrowed.changes(),
+            collections: None,
             batch,
             position: None,
         }
@@ -50,6 +70,37 @@ pub unsafe extern "C" fn seqfeed_batch_next(
             return Ok(SEQFEED_DONE);
         };
         output.write(change.into());
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Fills in the next collection that the batch creates or drops, or returns `SEQFEED_DONE`. Create
+/// before applying the changes, and drop afterwards. The name is valid until the batch is freed.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_batch_next_collection(
+    batch: Option<&mut seqfeed_batch>,
+    change: *mut seqfeed_collection_change,
+) -> seqfeed_status {
+    ffi_guard(|| {
+        let handle = required(batch, "batch")?;
+        // SAFETY: rule 1.
+        let output = unsafe { output_struct(change, "change") }?;
+        // SAFETY: as in `seqfeed_batch::new`.
+        let batch = unsafe { &*Arc::as_ptr(&handle.batch) };
+        let read = || Vec::from_iter(batch.collection_changes()).into_iter();
+        let (collection, name) = match handle.collections.get_or_insert_with(read).next() {
+            None => return Ok(SEQFEED_DONE),
+            Some(CollectionChange::Created { id, name }) => (id, Some(name)),
+            Some(CollectionChange::Dropped { id }) => (id, None),
+        };
+        output.write(seqfeed_collection_change {
+            size: size_of::<seqfeed_collection_change>(),
+            name: seqfeed_bytes::new(name.unwrap_or_default().as_bytes()),
+            collection,
+            is_drop: name.is_none(),
+        });
         Ok(SEQFEED_OK)
     })
 }

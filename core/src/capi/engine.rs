@@ -3,6 +3,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 use std::time::Duration;
 
 use super::args::{
@@ -10,6 +11,7 @@ use super::args::{
 };
 use super::status::{CallError, Result, ffi_guard, seqfeed_status, seqfeed_status::*};
 use super::store::{CallbackStore, seqfeed_store};
+use crate::stores::map::Feed;
 use crate::sync::Arc;
 use crate::{Config, Engine, MAX_PARTITIONS, Partition, Seqno};
 
@@ -38,7 +40,7 @@ pub struct seqfeed_config {
 unsafe impl SizePrefixed for seqfeed_config {}
 
 impl seqfeed_config {
-    fn to_config(self) -> Result<Config> {
+    pub(super) fn to_config(self) -> Result<Config> {
         let mut config = Config::new().add_partitions(self.add_partitions == 1);
         if let count @ 1.. = self.partitions {
             config = config.partitions(count.try_into().map_err(|_| {
@@ -66,9 +68,27 @@ impl seqfeed_config {
     }
 }
 
-/// A change feed over one store. Any number of threads may use it at once.
+/// Who writes through an engine.
+pub(super) enum EngineOwner {
+    /// The host does, with transactions of its own on a `seqfeed_store`.
+    Host(Engine),
+    Feed(Arc<Feed>),
+}
+
+impl Deref for EngineOwner {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        match self {
+            Self::Host(engine) => engine,
+            Self::Feed(feed) => feed.engine(),
+        }
+    }
+}
+
+/// A change feed over one store or map. Any number of threads may use it at once.
 pub struct seqfeed_engine {
-    pub(super) engine: Engine,
+    pub(super) engine: EngineOwner,
     /// Each has its own `Arc`, so that writers of different partitions share no reference count.
     partitions: Box<[Arc<Partition>]>,
     // The store may lack these two callbacks.
@@ -77,6 +97,27 @@ pub struct seqfeed_engine {
 }
 
 impl seqfeed_engine {
+    pub(super) fn new(engine: EngineOwner) -> Result<Self> {
+        let partitions = (0..engine.partition_count())
+            .map(|id| Ok(Arc::new(engine.partition(id)?)))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            engine,
+            partitions,
+            has_purge: true,
+            has_clear: true,
+        })
+    }
+
+    pub(super) fn check_not_a_feed(&self, function: &str) -> Result<()> {
+        match self.engine {
+            EngineOwner::Host(_) => Ok(()),
+            EngineOwner::Feed(_) => Err(CallError::invalid(format_args!(
+                "`{function}` is for a `seqfeed_store`, and this engine is a feed's"
+            ))),
+        }
+    }
+
     pub(super) fn partition(&self, partition: u32) -> Result<&Arc<Partition>> {
         self.partitions.get(partition as usize).ok_or_else(|| {
             let count = self.partitions.len();
@@ -106,15 +147,11 @@ pub unsafe extern "C" fn seqfeed_engine_open(
         let config = unsafe { read_struct(config, "config") }?;
         // SAFETY: rule 3. An `Engine` drops its store when it is dropped, or fails to open.
         let store = unsafe { CallbackStore::new(table) }?;
-        let engine = Engine::open(store, config.to_config()?)?;
-        let partitions = (0..engine.partition_count())
-            .map(|id| Ok(Arc::new(engine.partition(id)?)))
-            .collect::<Result<_>>()?;
+        let engine = EngineOwner::Host(Engine::open(store, config.to_config()?)?);
         *slot = into_handle(seqfeed_engine {
-            engine,
-            partitions,
             has_purge: table.purge.is_some(),
             has_clear: table.clear.is_some(),
+            ..seqfeed_engine::new(engine)?
         });
         Ok(SEQFEED_OK)
     })
@@ -125,7 +162,7 @@ pub unsafe extern "C" fn seqfeed_engine_open(
 ///
 /// Any thread, at any time, more than once. The first call blocks for the engine's own threads, and
 /// none blocks for a subscriber. A callback may still be running on return: only
-/// `seqfeed_engine_free` guarantees that none is.
+/// `seqfeed_engine_free` or `seqfeed_feed_close` guarantees that none is.
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_engine_close(engine: Option<&seqfeed_engine>) -> seqfeed_status {
     ffi_guard(|| {
@@ -237,7 +274,7 @@ pub extern "C" fn seqfeed_partition_wait_for_recovery(
 
 /// Calls `work(context)` while the engine has no view open. Meanwhile the engine calls none of the
 /// store's callbacks but `sync` and `purge`. Backfills continue afterwards. `work` must not call
-/// the engine.
+/// the engine. A feed's engine refuses this, since a feed also reads its map to compact.
 ///
 /// Any thread but the store's callbacks. Blocks until the views are closed.
 #[unsafe(no_mangle)]
@@ -248,6 +285,7 @@ pub extern "C" fn seqfeed_without_views(
 ) -> seqfeed_status {
     ffi_guard(|| {
         let (engine, work) = (required(engine, "engine")?, required(work, "work")?);
+        engine.check_not_a_feed("seqfeed_without_views")?;
         engine.engine.without_views(|| work(context));
         Ok(SEQFEED_OK)
     })

@@ -3,9 +3,10 @@
 
 use super::status::{CallError, seqfeed_status, seqfeed_status::*};
 use crate::store_api::with_causes;
+use crate::stores::map::{AttachError, FileError, TableError, WriteError};
 use crate::{
-    AdminError, DecodeError, OpenError, RecvError, ResumeError, StageError, SubscribeError,
-    Unavailable, UnknownPartition,
+    AdminError, CollectionError, DecodeError, OpenError, RecvError, ResumeError, StageError,
+    SubscribeError, Unavailable, UnknownPartition,
 };
 
 impl CallError {
@@ -102,6 +103,7 @@ impl From<RecvError> for CallError {
         match error {
             RecvError::MustResume(_) => Self::of(SEQFEED_ERR_MUST_RESUME, &error),
             RecvError::Closed { .. } => Self::of(SEQFEED_ERR_CLOSED, &error),
+            RecvError::IgnoredDrop { .. } => Self::of(SEQFEED_ERR_IGNORED_DROP, &error),
             _ => Self::of(SEQFEED_ERR_STORE, &error),
         }
     }
@@ -110,5 +112,73 @@ impl From<RecvError> for CallError {
 impl From<ResumeError> for CallError {
     fn from(error: ResumeError) -> Self {
         Self::of(SEQFEED_ERR_POSITION, &error)
+    }
+}
+
+impl From<FileError> for CallError {
+    fn from(error: FileError) -> Self {
+        match error {
+            FileError::Damaged(_) | FileError::IntegrityCheck { .. } => {
+                Self::of(SEQFEED_ERR_DAMAGED, &error)
+            }
+            FileError::Database(_) | FileError::NotOwner => Self::of(SEQFEED_ERR_STORE, &error),
+        }
+    }
+}
+
+impl From<WriteError> for CallError {
+    fn from(error: WriteError) -> Self {
+        let status = match error {
+            WriteError::Unavailable(error) => return error.into(),
+            WriteError::Stage(error) => return error.into(),
+            WriteError::File(error) => return error.into(),
+            WriteError::TooLarge(_) => SEQFEED_ERR_TOO_LARGE,
+            WriteError::NotFed(table) => {
+                let message = format_args!(
+                    "table {table:?} is not fed; add it with `seqfeed_feed_create_table`, or use \
+                     `seqfeed_write_stage_unfed`"
+                );
+                return Self::new(SEQFEED_ERR_REFUSED, message);
+            }
+            WriteError::Fed(table) => {
+                let message = format_args!(
+                    "table {table:?} belongs to the feed; write to a fed table with \
+                     `seqfeed_write_stage`"
+                );
+                return Self::new(SEQFEED_ERR_REFUSED, message);
+            }
+            WriteError::Table(_) => SEQFEED_ERR_REFUSED,
+            WriteError::Unannounced(_) => SEQFEED_ERR_NOT_ACTIVE,
+            WriteError::Poisoned => SEQFEED_ERR_STORE,
+            WriteError::CommitInDoubt(_) => SEQFEED_ERR_IN_DOUBT,
+        };
+        Self::of(status, &error)
+    }
+}
+
+impl From<TableError> for CallError {
+    fn from(error: TableError) -> Self {
+        let status = match error {
+            TableError::Write(error) => return error.into(),
+            TableError::Collection(CollectionError::Unavailable(error)) => return error.into(),
+            TableError::Collection(CollectionError::Store(_)) => SEQFEED_ERR_STORE,
+            TableError::Collection(CollectionError::TooMany) => SEQFEED_ERR_TOO_MANY,
+            TableError::RowTooLarge { .. } => SEQFEED_ERR_TOO_LARGE,
+            TableError::NotActive { .. } => SEQFEED_ERR_NOT_ACTIVE,
+            _ => SEQFEED_ERR_INVALID,
+        };
+        Self::of(status, &error)
+    }
+}
+
+impl From<AttachError> for CallError {
+    fn from(error: AttachError) -> Self {
+        match error {
+            AttachError::Table(error) => error.into(),
+            AttachError::File(error) => error.into(),
+            AttachError::Engine(error) => error.into(),
+            AttachError::NewerFormat { .. } => Self::of(SEQFEED_ERR_NEWER_FORMAT, &error),
+            _ => Self::of(SEQFEED_ERR_INVALID, &error),
+        }
     }
 }

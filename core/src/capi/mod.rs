@@ -6,10 +6,10 @@
 //!
 //! 1. A pointer is null or valid for the whole call. A struct has as many bytes as its `size`
 //!    says, and an array as many elements as its count, all initialised. Outputs do not overlap.
-//! 2. A handle is not used after the call that frees it. Only an engine is used by two threads at
-//!    once.
-//! 3. A store's callbacks can be called with its context, from any threads, until its engine has
-//!    been freed, and do not unwind.
+//! 2. A handle is not used after the call that frees it. Only an engine or a feed is used by two
+//!    threads at once, and a write stays on its thread.
+//! 3. Callbacks can be called with their context, from any threads, and do not unwind. That lasts
+//!    until a store's engine or a map's feed has been freed, or a waker has been released.
 //!
 //! C can put any number in an enum, so an enum that comes from C is a `MaybeUninit`, which the
 //! header shows as the plain type.
@@ -28,23 +28,36 @@ mod args;
 mod change;
 mod position;
 
+mod callback;
+mod rows;
 mod sinks;
+
+mod map;
 mod store;
 
 mod engine;
+mod options;
+
+mod feed;
+mod stats;
 
 mod transaction;
 mod watermark;
 
+mod write;
+
 mod batch;
 mod request;
+mod waker;
+
 mod subscription;
 
-/// The header allows a handle to move between threads, and an engine to be shared by them.
+/// The header allows a handle to move between threads, and an engine or a feed to be shared.
 const _: () = {
     const fn assert_send<T: Send>() {}
     const fn assert_send_sync<T: Send + Sync>() {}
     assert_send_sync::<engine::seqfeed_engine>();
+    assert_send_sync::<feed::seqfeed_feed>();
     assert_send::<transaction::seqfeed_txn>();
     assert_send::<watermark::seqfeed_sync_point>();
     assert_send::<subscription::seqfeed_subscription>();

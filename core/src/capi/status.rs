@@ -17,15 +17,18 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 pub enum seqfeed_status {
     /// The call succeeded.
     SEQFEED_OK = 0,
-    /// The batch has no more changes, or the subscription no more events.
+    /// The batch has no more changes, or the subscription no more events, or the feed wants no
+    /// more rows.
     SEQFEED_DONE = 1,
     /// No event came in time.
     SEQFEED_TIMEOUT = 2,
     /// The chunk had no room for the change.
     SEQFEED_FULL = 3,
+    /// The key has no row, or the table no collection.
+    SEQFEED_ABSENT = 4,
     /// A pointer or a required callback is null.
     SEQFEED_ERR_NULL = -1,
-    /// A size, a flag, an enum, a setting or a seqno is out of range.
+    /// A size, a flag, an enum, a setting, a name or a seqno is out of range.
     SEQFEED_ERR_INVALID = -2,
     /// A key, a value or an array is over its limit.
     SEQFEED_ERR_TOO_LARGE = -3,
@@ -33,7 +36,7 @@ pub enum seqfeed_status {
     SEQFEED_ERR_NO_PARTITION = -4,
     /// The partition to be created exists.
     SEQFEED_ERR_EXISTS = -5,
-    /// A transaction is under way in the partition.
+    /// A transaction is under way in the partition, or a write on the feed.
     SEQFEED_ERR_BUSY = -6,
     /// The partition is recovering: see `seqfeed_partition_wait_for_recovery`.
     SEQFEED_ERR_RECOVERING = -7,
@@ -45,11 +48,11 @@ pub enum seqfeed_status {
     SEQFEED_ERR_CLOSED = -10,
     /// A callback failed, or broke its contract.
     SEQFEED_ERR_STORE = -11,
-    /// A position or a saved state is not as seqfeed wrote it.
+    /// A position, a saved state or a feed's history is not as seqfeed wrote it.
     SEQFEED_ERR_DAMAGED = -12,
-    /// A later release wrote the position or the saved state.
+    /// A later release wrote the position, the saved state or the history.
     SEQFEED_ERR_NEWER_FORMAT = -13,
-    /// The engine has as many subscriptions as it allows.
+    /// The engine has as many subscriptions as it allows, or as many collections.
     SEQFEED_ERR_TOO_MANY = -14,
     /// Every remaining stream has delivered a rollback, and is waiting to be resumed.
     SEQFEED_ERR_MUST_RESUME = -15,
@@ -59,6 +62,13 @@ pub enum seqfeed_status {
     SEQFEED_ERR_SYSTEM = -17,
     /// A bug in seqfeed. Free the handle that was in use.
     SEQFEED_ERR_INTERNAL = -18,
+    /// The table is not fed and must be, or the reverse, or the map refuses the table or the row.
+    SEQFEED_ERR_REFUSED = -19,
+    /// The commit or its sync failed, and it may or may not have happened.
+    SEQFEED_ERR_IN_DOUBT = -20,
+    /// A batch dropped a collection, and was freed without a call of
+    /// `seqfeed_batch_next_collection`. The streams go on.
+    SEQFEED_ERR_IGNORED_DROP = -21,
 }
 
 /// An error status and its message.
@@ -86,6 +96,10 @@ impl CallError {
         Self::new(SEQFEED_ERR_INVALID, message)
     }
 
+    pub(super) fn status(&self) -> seqfeed_status {
+        self.status
+    }
+
     /// Saves the message as this thread's last, and returns the status.
     #[cold]
     fn report(self) -> seqfeed_status {
@@ -111,15 +125,19 @@ pub(super) fn replace_message(message: Option<CString>) -> Option<CString> {
 /// Runs the body of a C function, and turns an error or a panic into a status and a message.
 #[inline]
 pub(super) fn ffi_guard(body: impl FnOnce() -> Result<seqfeed_status>) -> seqfeed_status {
-    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+    catch_panic(body).unwrap_or_else(CallError::report)
+}
+
+#[inline]
+pub(super) fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let formatted = panic.downcast_ref::<String>().map(String::as_str);
         let message = formatted.or(panic.downcast_ref().copied());
         Err(CallError::new(
             SEQFEED_ERR_INTERNAL,
             format_args!("seqfeed panicked: {}", message.unwrap_or("no message")),
         ))
-    });
-    result.unwrap_or_else(CallError::report)
+    })
 }
 
 /// Returns the message of this thread's last error, in UTF-8. The message is never null, and is
@@ -141,6 +159,19 @@ pub unsafe extern "C" fn seqfeed_store_fail(message: *const c_char) -> seqfeed_s
     ffi_guard(|| {
         // SAFETY: rule 1.
         Err(unsafe { store_error(message) }?)
+    })
+}
+
+/// As `seqfeed_store_fail`, for a map's `apply` that has committed nothing and never will. Returns
+/// `SEQFEED_ERR_REFUSED`. The write is aborted, and no partition has to recover.
+///
+/// The callback's thread. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_store_refuse(message: *const c_char) -> seqfeed_status {
+    ffi_guard(|| {
+        // SAFETY: rule 1.
+        let cause = unsafe { store_error(message) }?;
+        Err(CallError::new(SEQFEED_ERR_REFUSED, cause))
     })
 }
 

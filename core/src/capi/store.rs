@@ -1,14 +1,14 @@
 //! Implements [`Store`] over the table of callbacks that C passes to `seqfeed_engine_open`. The
-//! engine calls it from several threads at once. A callback that returns an unexpected number has
-//! failed, and the thread's last message is taken as the cause.
+//! engine calls it from several threads at once.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::args::{SizePrefixed, enum_value, required, seqfeed_bytes};
+use super::args::{SizePrefixed, required, seqfeed_bytes};
+use super::callback::run_callback;
 use super::sinks::{seqfeed_chunk, seqfeed_states};
-use super::status::{self, replace_message, seqfeed_status, seqfeed_status::*};
+use super::status::{self, seqfeed_status, seqfeed_status::*};
 use crate::{BoxError, Chunk, PartitionId, Scanned, Seqno, Store, View};
 
 /// One partition at one moment, for `open_view` to fill in. It arrives zeroed, with `size` set.
@@ -118,25 +118,6 @@ impl CallbackStore {
         required(table.close_view, "store.close_view")?;
         Ok(Self(table))
     }
-}
-
-/// Runs a callback, which succeeds by returning one of `expected`.
-fn run_callback<F>(
-    name: &str,
-    callback: Option<F>,
-    expected: &[seqfeed_status],
-    invoke: impl FnOnce(F) -> MaybeUninit<seqfeed_status>,
-) -> Result<seqfeed_status, BoxError> {
-    let callback = required(callback, name)?;
-    // Clear the message, so that an earlier error is not taken for the cause of this one.
-    replace_message(None);
-    // SAFETY: `seqfeed_status` is `repr(i32)`, and the callback has returned one.
-    let number = unsafe { enum_value(invoke(callback)) };
-    let status = expected.iter().find(|&&status| status as i32 == number);
-    status.copied().ok_or_else(|| match replace_message(None) {
-        Some(message) => format!("in `{name}`, {}", message.to_string_lossy()).into(),
-        None => format!("`{name}` returned {number}").into(),
-    })
 }
 
 impl Store for CallbackStore {

@@ -3,6 +3,7 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::args::{
@@ -14,6 +15,7 @@ use super::engine::seqfeed_engine;
 use super::position;
 use super::request::seqfeed_request;
 use super::status::{CallError, ffi_guard, seqfeed_status, seqfeed_status::*};
+use super::waker::seqfeed_waker;
 use crate::{
     EndReason, Event, PartitionId, Position, RecvError, RecvTimeoutError, Subscription,
     TryRecvError,
@@ -50,6 +52,8 @@ pub enum seqfeed_end_reason {
     SEQFEED_END_CLOSED = 3,
     /// Anything else. Subscribe again from the position to find out whether there is more.
     SEQFEED_END_OTHER = 4,
+    /// Every collection in the request's filter has been dropped.
+    SEQFEED_END_FILTER_EMPTY = 5,
 }
 
 /// What `seqfeed_recv` fills in.
@@ -117,6 +121,7 @@ impl seqfeed_event {
                     EndReason::Reached => SEQFEED_END_REACHED,
                     EndReason::Deleted => SEQFEED_END_DELETED,
                     EndReason::Closed => SEQFEED_END_CLOSED,
+                    EndReason::FilterEmpty => SEQFEED_END_FILTER_EMPTY,
                     _ => SEQFEED_END_OTHER,
                 },
                 ..Self::at(SEQFEED_EVENT_END, end.position())
@@ -131,6 +136,7 @@ pub struct seqfeed_subscription {
     subscription: Subscription,
     /// The bytes that C borrowed in its last call of `seqfeed_subscription_position`.
     position_bytes: Vec<u8>,
+    waker: Option<Waker>,
 }
 
 /// Subscribes, and copies the request. The subscription is live on return. A position that cannot
@@ -151,7 +157,27 @@ pub unsafe extern "C" fn seqfeed_subscribe(
         *slot = into_handle(seqfeed_subscription {
             subscription: engine.subscribe(request)?,
             position_bytes: Vec::new(),
+            waker: None,
         });
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Gives the subscription a waker, in place of any that it had, and copies the struct. From now on,
+/// each `seqfeed_recv` that has a timeout of zero and returns `SEQFEED_TIMEOUT` asks for one call of
+/// `wake` when there may be more. So receive until that status, at first and after each wake-up. On
+/// an error, neither callback is ever called.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn seqfeed_subscription_set_waker(
+    subscription: Option<&mut seqfeed_subscription>,
+    waker: *const seqfeed_waker,
+) -> seqfeed_status {
+    ffi_guard(|| {
+        let handle = required(subscription, "subscription")?;
+        // SAFETY: rules 1 and 3.
+        handle.waker = Some(unsafe { seqfeed_waker::from_c(waker) }?);
         Ok(SEQFEED_OK)
     })
 }
@@ -172,8 +198,7 @@ pub unsafe extern "C" fn seqfeed_recv(
         // SAFETY: rule 1.
         let output = unsafe { output_struct(event, "event") }?;
         output.write(seqfeed_event::new(SEQFEED_EVENT_NONE, 0));
-        let subscription = &mut required(subscription, "subscription")?.subscription;
-        match receive(subscription, timeout_ms) {
+        match receive(required(subscription, "subscription")?, timeout_ms) {
             None => Ok(SEQFEED_TIMEOUT),
             Some(Ok(None)) => Ok(SEQFEED_DONE),
             Some(Ok(Some(event))) => {
@@ -195,16 +220,21 @@ pub unsafe extern "C" fn seqfeed_recv(
 
 /// Receives one event, or returns `None` on a timeout. `u64::MAX` is `SEQFEED_FOREVER`.
 fn receive(
-    subscription: &mut Subscription,
+    handle: &mut seqfeed_subscription,
     timeout_ms: u64,
 ) -> Option<Result<Option<Event>, RecvError>> {
-    match timeout_ms {
-        0 => match subscription.try_recv() {
+    let subscription = &mut handle.subscription;
+    match (timeout_ms, &handle.waker) {
+        (0, Some(waker)) => match subscription.poll_recv(&mut Context::from_waker(waker)) {
+            Poll::Ready(received) => Some(received),
+            Poll::Pending => None,
+        },
+        (0, None) => match subscription.try_recv() {
             Ok(event) => Some(Ok(event)),
             Err(TryRecvError::Recv(error)) => Some(Err(error)),
             Err(TryRecvError::Empty) => None,
         },
-        u64::MAX => Some(subscription.recv()),
+        (u64::MAX, _) => Some(subscription.recv()),
         _ => match subscription.recv_timeout(Duration::from_millis(timeout_ms)) {
             Ok(event) => Some(Ok(event)),
             Err(RecvTimeoutError::Recv(error)) => Some(Err(error)),

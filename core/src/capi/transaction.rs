@@ -18,8 +18,25 @@ use seqfeed_durability::*;
 pub enum seqfeed_durability {
     /// The commit will survive, and so will every earlier commit to its partition.
     SEQFEED_SYNCED = 1,
-    /// The commit is not durable yet. The host uses a `seqfeed_sync_point` to report when it is.
+    /// The commit is not durable yet. On a store, the host reports when it is with a
+    /// `seqfeed_sync_point`. On a map, it calls `seqfeed_feed_sync`.
     SEQFEED_BUFFERED = 2,
+}
+
+impl seqfeed_durability {
+    /// Returns the number as an error, if it matches no variant.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be initialised.
+    pub(super) unsafe fn from_c(value: MaybeUninit<Self>) -> Result<Durability, i32> {
+        // SAFETY: `Self` is `repr(i32)`, and the caller guarantees the rest.
+        match unsafe { enum_value(value) } {
+            number if number == SEQFEED_SYNCED as i32 => Ok(Durability::Synced),
+            number if number == SEQFEED_BUFFERED as i32 => Ok(Durability::Buffered),
+            number => Err(number),
+        }
+    }
 }
 
 /// Changes to one partition, which subscribers get together or not at all. It ends with one of
@@ -42,7 +59,9 @@ pub extern "C" fn seqfeed_txn_begin(
 ) -> seqfeed_status {
     ffi_guard(|| {
         let slot = handle_slot(txn, "txn")?;
-        let partition = Arc::clone(required(engine, "engine")?.partition(partition)?);
+        let engine = required(engine, "engine")?;
+        engine.check_not_a_feed("seqfeed_txn_begin")?;
+        let partition = Arc::clone(engine.partition(partition)?);
         // SAFETY: the value in an `Arc` does not move, and the handle keeps the `Arc` until the
         // transaction has ended.
         let borrowed = unsafe { &*Arc::as_ptr(&partition) };
@@ -94,16 +113,12 @@ pub unsafe extern "C" fn seqfeed_txn_publish(
 ) -> seqfeed_status {
     ffi_guard(|| {
         let txn = required(txn, "txn")?;
-        // SAFETY: `seqfeed_durability` is `repr(i32)`, and C has passed one.
-        let durability = match unsafe { enum_value(durability) } {
-            number if number == SEQFEED_SYNCED as i32 => Durability::Synced,
-            number if number == SEQFEED_BUFFERED as i32 => Durability::Buffered,
-            number => {
-                return Err(CallError::invalid(format_args!(
-                    "{number} is not a seqfeed_durability, so the transaction was abandoned"
-                )));
-            }
-        };
+        // SAFETY: C has passed a `seqfeed_durability`.
+        let durability = unsafe { seqfeed_durability::from_c(durability) }.map_err(|number| {
+            CallError::invalid(format_args!(
+                "{number} is not a seqfeed_durability, so the transaction was abandoned"
+            ))
+        })?;
         txn.transaction.publish(durability);
         Ok(SEQFEED_OK)
     })

@@ -2,7 +2,6 @@
 #include "check.h"
 #include "host.h"
 
-#define IS_NULL(call, name) FAILS(call, SEQFEED_ERR_NULL, "`" name "` is null")
 #define WRONG_SIZE(call, name)                              \
   (FAILS(call, SEQFEED_ERR_INVALID, "`" name "` has size"), \
    CHECK(strstr(seqfeed_error_message(), "recompile against this library's header") != NULL))

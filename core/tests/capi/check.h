@@ -13,6 +13,7 @@
 #define OK(call) CHECK((call) == SEQFEED_OK)
 #define FAILS(call, status, text) \
   CHECK((call) == (status) && strstr(seqfeed_error_message(), (text)) != NULL)
+#define IS_NULL(call, name) FAILS(call, SEQFEED_ERR_NULL, "`" name "` is null")
 #define RUN(test) run(#test, test)
 
 __attribute__((noreturn)) void check_failed(const char* file, int line, const char* condition);
@@ -20,7 +21,10 @@ void run(const char* name, void (*test)(void));
 
 void argument_tests(void);
 void callback_tests(void);
+void feed_error_tests(void);
+void feed_tests(void);
 void lifetime_tests(void);
+void monitoring_tests(void);
 void reading_tests(void);
 void writing_tests(void);
 

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "check.h"
 
@@ -33,6 +34,25 @@ void host_restart(test_host* host) {
 void host_close(test_host* host) {
   OK(seqfeed_engine_free(host->engine));
   store_free(host->store);
+}
+
+void* allocate(size_t bytes) {
+  void* memory = calloc(1, bytes);
+  CHECK(memory != NULL);
+  return memory;
+}
+
+seqfeed_bytes append(char** space, seqfeed_bytes bytes) {
+  const seqfeed_bytes copy = {*space, bytes.len};
+  if (bytes.len > 0) memcpy(*space, bytes.data, bytes.len);
+  *space += bytes.len;
+  return copy;
+}
+
+int compare(seqfeed_bytes left, seqfeed_bytes right) {
+  const size_t common = left.len < right.len ? left.len : right.len;
+  const int order = common == 0 ? 0 : memcmp(left.data, right.data, common);
+  return order != 0 ? order : (left.len > right.len) - (left.len < right.len);
 }
 
 seqfeed_bytes text(const char* string) { return (seqfeed_bytes){string, strlen(string)}; }

@@ -21,6 +21,11 @@ test_host host_open(void);
 void host_restart(test_host* host);
 void host_close(test_host* host);
 
+// Returns zeroed memory.
+void* allocate(size_t bytes);
+// Copies `bytes` to `*space`, and moves that on.
+seqfeed_bytes append(char** space, seqfeed_bytes bytes);
+int compare(seqfeed_bytes left, seqfeed_bytes right);
 seqfeed_bytes text(const char* string);
 seqfeed_change put(const char* key, const char* value);
 seqfeed_change deletion(const char* key);

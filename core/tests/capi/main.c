@@ -25,5 +25,8 @@ int main(void) {
   reading_tests();
   callback_tests();
   lifetime_tests();
+  feed_tests();
+  feed_error_tests();
+  monitoring_tests();
   return 0;
 }

@@ -1,0 +1,33 @@
+//! Runs one of the host's callbacks, for `store`, `map` and `conformance`. A callback that returns
+//! an unexpected number has failed, and the thread's last message is taken as the cause.
+
+use std::mem::MaybeUninit;
+
+use super::args::{enum_value, required};
+use super::status::{CallError, Result, replace_message, seqfeed_status, seqfeed_status::*};
+
+/// Runs a callback, which succeeds by returning one of `expected`. An error has the status
+/// `SEQFEED_ERR_REFUSED` if the callback returned that.
+pub(super) fn run_callback<F>(
+    name: &str,
+    callback: Option<F>,
+    expected: &[seqfeed_status],
+    invoke: impl FnOnce(F) -> MaybeUninit<seqfeed_status>,
+) -> Result<seqfeed_status> {
+    let callback = required(callback, name)?;
+    // Clear the message, so that an earlier error is not taken for the cause of this one.
+    replace_message(None);
+    // SAFETY: `seqfeed_status` is `repr(i32)`, and the callback has returned one.
+    let number = unsafe { enum_value(invoke(callback)) };
+    let status = expected.iter().find(|&&status| status as i32 == number);
+    status.copied().ok_or_else(|| {
+        let message = match replace_message(None) {
+            Some(message) => format!("in `{name}`, {}", message.to_string_lossy()),
+            None => format!("`{name}` returned {number}"),
+        };
+        match number == SEQFEED_ERR_REFUSED as i32 {
+            true => CallError::new(SEQFEED_ERR_REFUSED, message),
+            false => CallError::new(SEQFEED_ERR_STORE, message),
+        }
+    })
+}
