@@ -219,6 +219,9 @@ typedef struct seqfeed_engine seqfeed_engine;
 // A change feed over some tables of a `seqfeed_map`. Any number of threads may use it at once.
 typedef struct seqfeed_feed seqfeed_feed;
 
+// Collects the host's rows during one call of `rows`.
+typedef struct seqfeed_host_rows seqfeed_host_rows;
+
 // Takes the rows during one call of `get`, `scan` or `last`.
 typedef struct seqfeed_rows seqfeed_rows;
 
@@ -294,6 +297,15 @@ typedef struct seqfeed_view {
   uint64_t purge_seqno;
 } seqfeed_view;
 
+// The keys and values that a store, or a fed table of a map, can hold. The engine refuses any
+// other with `SEQFEED_ERR_TOO_LARGE`. Zero leaves the engine's own limit.
+typedef struct seqfeed_limits {
+  size_t key_bytes;
+  size_t value_bytes;
+  // 1 rules out the empty key, which LMDB, for one, cannot hold.
+  uint32_t no_empty_key;
+} seqfeed_limits;
+
 // The host's storage, which is the source of truth. `purge` and `clear` may be null.
 //
 // A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block. It runs on
@@ -330,6 +342,7 @@ typedef struct seqfeed_store {
   // Durably removes a partition's keys, and sets its high and purge seqnos to zero. Its saved
   // state stays. After a crash, the engine calls this again.
   seqfeed_status (*clear)(void *context, uint32_t partition);
+  struct seqfeed_limits limits;
 } seqfeed_store;
 
 // The engine's settings. A field that is zero takes its default.
@@ -433,10 +446,7 @@ typedef struct seqfeed_map {
   // now. The feed asks before it takes a row that differs from its history for a write, and not
   // for damage. A failure fences every partition. Null suits a map that verifies what it reads.
   seqfeed_status (*check_integrity)(void *context);
-  // The longest key of a fed table, or zero for the engine's limit.
-  size_t max_key_bytes;
-  // The longest value of a fed table, or zero for the engine's limit.
-  size_t max_value_bytes;
+  struct seqfeed_limits limits;
 } seqfeed_map;
 
 // What to feed, and how much history to keep. A field that is zero takes its default.
@@ -548,6 +558,58 @@ typedef struct seqfeed_event {
   // The batch may lack versions that later ones have replaced.
   bool compacted;
 } seqfeed_event;
+
+// Opens maps for `seqfeed_check_map`. `crash` may be null. A callback returns `SEQFEED_OK`, or
+// fails through `seqfeed_store_fail`, and must not throw.
+typedef struct seqfeed_map_harness {
+  size_t size;
+  // The host's pointer, which may be null.
+  void *context;
+  // Opens the map in `folder`, or creates it if the folder is empty, and fills in `map`, which
+  // arrives zeroed with `size` set. Two maps at most are open at a time.
+  seqfeed_status (*open)(void *context, const char *folder, struct seqfeed_map *map);
+  // Closes the map that has this context. Its folder may then be opened again.
+  void (*close)(void *map_context);
+  // Closes a map in place of `close`, even if it fails, and leaves the next `open` as little as
+  // possible of what was not synced. If this is null, the suite takes a copy of the open map's
+  // files. That is no real crash, and cannot reveal a missing fsync.
+  seqfeed_status (*crash)(void *map_context, const char *folder);
+} seqfeed_map_harness;
+
+// Opens stores for `seqfeed_check_store`, one at a time, and acts as their host. `crash` and
+// `fail_next_commit` may be null. A callback returns `SEQFEED_OK`, or fails through
+// `seqfeed_store_fail`, and must not throw.
+typedef struct seqfeed_store_harness {
+  size_t size;
+  // The host's pointer, which may be null.
+  void *context;
+  // Opens the store in `folder`, or creates it if the folder is empty, and fills in `store`,
+  // which arrives zeroed with `size` set. It needs `purge`, `clear` and four partitions.
+  seqfeed_status (*open)(void *context, const char *folder, struct seqfeed_store *store);
+  // Closes the store that has this context. Its folder may then be opened again.
+  void (*close)(void *store_context);
+  // Closes a store in place of `close`, even if it fails, and leaves the next `open` as little
+  // as possible of what was not synced. If this is null, no missing sync can be revealed.
+  seqfeed_status (*crash)(void *store_context, const char *folder);
+  // Calls the host's real commit path, which takes its lock, begins a transaction, stages every
+  // change, commits and publishes. Some cases cause it to fail. The changes have no seqnos yet.
+  // `engine` is valid for this call, and only for transactions and sync points on `partition`.
+  seqfeed_status (*commit)(void *store_context,
+                           const struct seqfeed_engine *engine,
+                           uint32_t partition,
+                           const struct seqfeed_change *changes,
+                           size_t count);
+  // Calls `seqfeed_host_rows_add` with every row of every partition, in any order. It reads them
+  // as the host's users do, and not through a view. A key that has been deleted has none.
+  seqfeed_status (*rows)(void *store_context, struct seqfeed_host_rows *rows);
+  // Has the storage report an error in the next `commit` alone, having committed everything if
+  // `commits` is true, and otherwise nothing. If this is null, waive "FailedCommit".
+  void (*fail_next_commit)(void *store_context, bool commits);
+  // The duties to leave out, by the names that start a failure's message. This is for a host
+  // that never writes what their cases do, such as "Metadata" or "Collections".
+  const char *const *waived;
+  size_t waived_count;
+} seqfeed_store_harness;
 
 #ifdef __cplusplus
 extern "C" {
@@ -932,6 +994,25 @@ seqfeed_status seqfeed_subscription_position(struct seqfeed_subscription *subscr
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_subscription_free(struct seqfeed_subscription *subscription);
+
+// Copies in one of the host's rows.
+//
+// Only inside `rows`. Never blocks. It needs the feature `testing`.
+seqfeed_status seqfeed_host_rows_add(struct seqfeed_host_rows *rows,
+                                     uint32_t collection,
+                                     struct seqfeed_bytes key,
+                                     struct seqfeed_bytes value);
+
+// Checks that a map does all that a feed needs, each case in a new temporary folder. It fails with
+// `SEQFEED_ERR_STORE` at the first duty that is broken, which the message names and explains.
+//
+// Any thread. Blocks on the store. It needs the feature `testing`.
+seqfeed_status seqfeed_check_map(const struct seqfeed_map_harness *harness);
+
+// As `seqfeed_check_map`, for a store and its host's commit path.
+//
+// Any thread. Blocks on the store. It needs the feature `testing`.
+seqfeed_status seqfeed_check_store(const struct seqfeed_store_harness *harness);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,6 +1,7 @@
-//! Runs one of the host's callbacks, for `store`, `map` and `conformance`. A callback that returns
+//! Runs one of the host's callbacks, for the modules that wrap a table of them. A callback that returns
 //! an unexpected number has failed, and the thread's last message is taken as the cause.
 
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use super::args::{enum_value, required};
@@ -30,4 +31,29 @@ pub(super) fn run_callback<F>(
             false => CallError::new(SEQFEED_ERR_STORE, message),
         }
     })
+}
+
+/// Gives a context back to the host when it is dropped.
+pub(super) struct Closer {
+    close: unsafe extern "C" fn(*mut c_void),
+    pub(super) context: *mut c_void,
+}
+
+impl Closer {
+    /// # Safety
+    ///
+    /// Rule 3 must hold until the result is dropped, and `context` must not be used after that.
+    pub(super) unsafe fn new(
+        close: unsafe extern "C" fn(*mut c_void),
+        context: *mut c_void,
+    ) -> Self {
+        Self { close, context }
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        // SAFETY: the caller of `new` has guaranteed it.
+        unsafe { (self.close)(self.context) }
+    }
 }

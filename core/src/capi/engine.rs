@@ -3,7 +3,6 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ops::Deref;
 use std::time::Duration;
 
 use super::args::{
@@ -73,22 +72,28 @@ pub(super) enum EngineOwner {
     /// The host does, with transactions of its own on a `seqfeed_store`.
     Host(Engine),
     Feed(Arc<Feed>),
+    /// The conformance suite does, and lends the host's commit path this one partition.
+    #[cfg(feature = "testing")]
+    Suite(Arc<Partition>),
 }
 
-impl Deref for EngineOwner {
-    type Target = Engine;
-
-    fn deref(&self) -> &Engine {
+impl EngineOwner {
+    fn engine(&self) -> Result<&Engine> {
         match self {
-            Self::Host(engine) => engine,
-            Self::Feed(feed) => feed.engine(),
+            Self::Host(engine) => Ok(engine),
+            Self::Feed(feed) => Ok(feed.engine()),
+            #[cfg(feature = "testing")]
+            Self::Suite(partition) => Err(CallError::invalid(format_args!(
+                "the suite's engine is only for transactions and sync points on partition {}",
+                partition.id()
+            ))),
         }
     }
 }
 
 /// A change feed over one store or map. Any number of threads may use it at once.
 pub struct seqfeed_engine {
-    pub(super) engine: EngineOwner,
+    pub(super) owner: EngineOwner,
     /// Each has its own `Arc`, so that writers of different partitions share no reference count.
     partitions: Box<[Arc<Partition>]>,
     // The store may lack these two callbacks.
@@ -97,30 +102,54 @@ pub struct seqfeed_engine {
 }
 
 impl seqfeed_engine {
-    pub(super) fn new(engine: EngineOwner) -> Result<Self> {
+    pub(super) fn new(owner: EngineOwner) -> Result<Self> {
+        let engine = owner.engine()?;
         let partitions = (0..engine.partition_count())
             .map(|id| Ok(Arc::new(engine.partition(id)?)))
             .collect::<Result<_>>()?;
         Ok(Self {
-            engine,
+            owner,
             partitions,
             has_purge: true,
             has_clear: true,
         })
     }
 
+    #[cfg(feature = "testing")]
+    pub(super) fn of_partition(partition: &Partition) -> Self {
+        Self {
+            owner: EngineOwner::Suite(Arc::new(partition.clone())),
+            partitions: Box::default(),
+            has_purge: true,
+            has_clear: true,
+        }
+    }
+
+    pub(super) fn engine(&self) -> Result<&Engine> {
+        self.owner.engine()
+    }
+
     pub(super) fn check_not_a_feed(&self, function: &str) -> Result<()> {
-        match self.engine {
-            EngineOwner::Host(_) => Ok(()),
+        match self.owner {
             EngineOwner::Feed(_) => Err(CallError::invalid(format_args!(
                 "`{function}` is for a `seqfeed_store`, and this engine is a feed's"
             ))),
+            _ => Ok(()),
         }
     }
 
     pub(super) fn partition(&self, partition: u32) -> Result<&Arc<Partition>> {
+        #[cfg(feature = "testing")]
+        if let EngineOwner::Suite(lent) = &self.owner
+            && u32::from(lent.id()) == partition
+        {
+            return Ok(lent);
+        }
         self.partitions.get(partition as usize).ok_or_else(|| {
-            let count = self.partitions.len();
+            let count = match self.engine() {
+                Ok(engine) => engine.partition_count(),
+                Err(error) => return error,
+            };
             let message = format_args!(
                 "there is no partition {partition}: the engine has {count}, numbered from 0"
             );
@@ -146,7 +175,7 @@ pub unsafe extern "C" fn seqfeed_engine_open(
         // SAFETY: rule 1.
         let config = unsafe { read_struct(config, "config") }?;
         // SAFETY: rule 3. An `Engine` drops its store when it is dropped, or fails to open.
-        let store = unsafe { CallbackStore::new(table) }?;
+        let store = unsafe { CallbackStore::new(table, None) }?;
         let engine = EngineOwner::Host(Engine::open(store, config.to_config()?)?);
         *slot = into_handle(seqfeed_engine {
             has_purge: table.purge.is_some(),
@@ -166,7 +195,7 @@ pub unsafe extern "C" fn seqfeed_engine_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn seqfeed_engine_close(engine: Option<&seqfeed_engine>) -> seqfeed_status {
     ffi_guard(|| {
-        required(engine, "engine")?.engine.close();
+        required(engine, "engine")?.engine()?.close();
         Ok(SEQFEED_OK)
     })
 }
@@ -200,7 +229,7 @@ pub extern "C" fn seqfeed_partition_purge(
             return Err(CallError::null("store.purge"));
         }
         let id = partition_id(partition)?;
-        purge_seqno.write(engine.engine.purge(id, Seqno(through))?.0);
+        purge_seqno.write(engine.engine()?.purge(id, Seqno(through))?.0);
         Ok(SEQFEED_OK)
     })
 }
@@ -219,7 +248,9 @@ pub extern "C" fn seqfeed_partition_delete(
         if !engine.has_clear {
             return Err(CallError::null("store.clear"));
         }
-        engine.engine.delete_partition(partition_id(partition)?)?;
+        engine
+            .engine()?
+            .delete_partition(partition_id(partition)?)?;
         Ok(SEQFEED_OK)
     })
 }
@@ -233,7 +264,7 @@ pub extern "C" fn seqfeed_partition_create(
     partition: u32,
 ) -> seqfeed_status {
     ffi_guard(|| {
-        let engine = &required(engine, "engine")?.engine;
+        let engine = required(engine, "engine")?.engine()?;
         engine.create_partition(partition_id(partition)?)?;
         Ok(SEQFEED_OK)
     })
@@ -249,7 +280,7 @@ pub extern "C" fn seqfeed_partition_reopen(
     partition: u32,
 ) -> seqfeed_status {
     ffi_guard(|| {
-        let engine = &required(engine, "engine")?.engine;
+        let engine = required(engine, "engine")?.engine()?;
         engine.reopen_partition(partition_id(partition)?)?;
         Ok(SEQFEED_OK)
     })
@@ -286,7 +317,7 @@ pub extern "C" fn seqfeed_without_views(
     ffi_guard(|| {
         let (engine, work) = (required(engine, "engine")?, required(work, "work")?);
         engine.check_not_a_feed("seqfeed_without_views")?;
-        engine.engine.without_views(|| work(context));
+        engine.engine()?.without_views(|| work(context));
         Ok(SEQFEED_OK)
     })
 }

@@ -36,7 +36,7 @@ pub unsafe extern "C" fn seqfeed_feed_attach(
         let slot = handle_slot(feed, "feed")?;
         // SAFETY: rules 1 and 3. A `Feed` drops its map when it is dropped, or fails to attach.
         let (map, options) = unsafe {
-            let map = CallbackMap::new(read_struct(map, "map")?)?;
+            let map = CallbackMap::new(read_struct(map, "map")?, None)?;
             let config = read_struct(config, "config")?.to_config()?;
             (map, seqfeed_options::from_c(options, config)?)
         };

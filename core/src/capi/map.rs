@@ -8,7 +8,8 @@ use std::ops::ControlFlow;
 use std::ptr;
 
 use super::args::{SizePrefixed, required, seqfeed_bytes};
-use super::callback::run_callback;
+use super::callback::{Closer, run_callback};
+use super::limits::seqfeed_limits;
 use super::rows::seqfeed_rows;
 use super::status::{self, CallError, seqfeed_status, seqfeed_status::*};
 use crate::stores::map::{
@@ -138,17 +139,19 @@ pub struct seqfeed_map {
     /// for damage. A failure fences every partition. Null suits a map that verifies what it reads.
     pub check_integrity:
         Option<unsafe extern "C" fn(context: *mut c_void) -> MaybeUninit<seqfeed_status>>,
-    /// The longest key of a fed table, or zero for the engine's limit.
-    pub max_key_bytes: usize,
-    /// The longest value of a fed table, or zero for the engine's limit.
-    pub max_value_bytes: usize,
+    pub limits: seqfeed_limits,
 }
 
 // SAFETY: the struct is `repr(C)`, and `size` is first.
 unsafe impl SizePrefixed for seqfeed_map {}
 
 /// A table whose required callbacks are all present.
-pub(super) struct CallbackMap(seqfeed_map);
+pub(super) struct CallbackMap {
+    callbacks: seqfeed_map,
+    /// The conformance suite closes what it has opened. Any other host does that itself.
+    #[cfg_attr(not(feature = "testing"), allow(dead_code))]
+    pub(super) closer: Option<Closer>,
+}
 
 // SAFETY: rule 3.
 unsafe impl Send for CallbackMap {}
@@ -159,14 +162,17 @@ impl CallbackMap {
     /// # Safety
     ///
     /// Rule 3 must hold for as long as the result is kept.
-    pub(super) unsafe fn new(callbacks: seqfeed_map) -> status::Result<Self> {
+    pub(super) unsafe fn new(
+        callbacks: seqfeed_map,
+        closer: Option<Closer>,
+    ) -> status::Result<Self> {
         required(callbacks.open_snapshot, "map.open_snapshot")?;
         required(callbacks.close_snapshot, "map.close_snapshot")?;
         required(callbacks.get, "map.get")?;
         required(callbacks.scan, "map.scan")?;
         required(callbacks.apply, "map.apply")?;
         required(callbacks.sync, "map.sync")?;
-        Ok(Self(callbacks))
+        Ok(Self { callbacks, closer })
     }
 }
 
@@ -194,7 +200,7 @@ fn run_if_present<F>(
 
 impl Map for CallbackMap {
     fn snapshot(&self) -> Result<Box<dyn MapSnapshot + '_>, BoxError> {
-        let (map, mut handle) = (&self.0, ptr::null_mut());
+        let (map, mut handle) = (&self.callbacks, ptr::null_mut());
         run_callback("open_snapshot", map.open_snapshot, &[SEQFEED_OK], |open| {
             // SAFETY: rule 3, and `handle` outlives the call.
             unsafe { open(map.context, &raw mut handle) }
@@ -217,9 +223,9 @@ impl Map for CallbackMap {
             writes: writes.as_ptr(),
             write_count: writes.len(),
         }));
-        let applied = run_callback("apply", self.0.apply, &[SEQFEED_OK], |apply| {
+        let applied = run_callback("apply", self.callbacks.apply, &[SEQFEED_OK], |apply| {
             // SAFETY: rule 3, and `tables` and all that it points to outlive the call.
-            unsafe { apply(self.0.context, tables.as_ptr(), tables.len()) }
+            unsafe { apply(self.callbacks.context, tables.as_ptr(), tables.len()) }
         });
         applied.map(drop).map_err(|error| match error.status() {
             SEQFEED_ERR_REFUSED => ApplyError::NotCommitted(error.into()),
@@ -228,55 +234,57 @@ impl Map for CallbackMap {
     }
 
     fn sync(&self) -> Result<(), BoxError> {
-        run_callback("sync", self.0.sync, &[SEQFEED_OK], |sync| {
+        run_callback("sync", self.callbacks.sync, &[SEQFEED_OK], |sync| {
             // SAFETY: rule 3.
-            unsafe { sync(self.0.context) }
+            unsafe { sync(self.callbacks.context) }
         })?;
         Ok(())
     }
 
     fn check_table(&self, table: &str) -> Result<(), TableError> {
-        run_if_present("check_table", self.0.check_table, table, |check, table| {
-            // SAFETY: rule 3.
-            unsafe { check(self.0.context, table) }
-        })
+        run_if_present(
+            "check_table",
+            self.callbacks.check_table,
+            table,
+            |check, table| {
+                // SAFETY: rule 3.
+                unsafe { check(self.callbacks.context, table) }
+            },
+        )
         .map_err(|cause| WriteError::Table(cause).into())
     }
 
     fn check_unfed_write(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
         let (key, value) = (seqfeed_bytes::new(key), seqfeed_bytes::new(value));
-        let check = self.0.check_unfed_write;
+        let check = self.callbacks.check_unfed_write;
         run_if_present("check_unfed_write", check, table, |check, table| {
             // SAFETY: rule 3.
-            unsafe { check(self.0.context, table, key, value) }
+            unsafe { check(self.callbacks.context, table, key, value) }
         })
     }
 
     fn delete_table(&self, table: &str) -> Result<(), BoxError> {
-        let delete = self.0.delete_table;
+        let delete = self.callbacks.delete_table;
         run_if_present("delete_table", delete, table, |delete, table| {
             // SAFETY: rule 3.
-            unsafe { delete(self.0.context, table) }
+            unsafe { delete(self.callbacks.context, table) }
         })
     }
 
     fn check_integrity(&self) -> Result<bool, BoxError> {
-        let check @ Some(_) = self.0.check_integrity else {
+        let check @ Some(_) = self.callbacks.check_integrity else {
             return Ok(true);
         };
         let expected = [SEQFEED_OK, SEQFEED_TIMEOUT];
         let status = run_callback("check_integrity", check, &expected, |check| {
             // SAFETY: rule 3.
-            unsafe { check(self.0.context) }
+            unsafe { check(self.callbacks.context) }
         })?;
         Ok(status == SEQFEED_OK)
     }
 
     fn limits(&self) -> Limits {
-        let or_unlimited = |bytes| if bytes == 0 { usize::MAX } else { bytes };
-        Limits::default()
-            .key_bytes(or_unlimited(self.0.max_key_bytes))
-            .value_bytes(or_unlimited(self.0.max_value_bytes))
+        self.callbacks.limits.to_limits()
     }
 }
 

@@ -26,6 +26,7 @@ mod error_mapping;
 mod args;
 
 mod change;
+mod limits;
 mod position;
 
 mod callback;
@@ -51,6 +52,9 @@ mod request;
 mod waker;
 
 mod subscription;
+
+#[cfg(feature = "testing")]
+mod conformance;
 
 /// The header allows a handle to move between threads, and an engine or a feed to be shared.
 const _: () = {

@@ -39,14 +39,14 @@ pub unsafe extern "C" fn seqfeed_engine_stats(
     stats: *mut seqfeed_stats,
 ) -> seqfeed_status {
     ffi_guard(|| {
-        let engine = &required(engine, "engine")?.engine;
+        let engine = required(engine, "engine")?;
         // SAFETY: rule 1.
         let output = unsafe { output_struct(stats, "stats") }?;
-        let syncs = match engine {
-            EngineOwner::Host(_) => None,
+        let syncs = match &engine.owner {
             EngineOwner::Feed(feed) => Some(feed.sync_stats()),
+            _ => None,
         };
-        let stats = engine.stats();
+        let stats = engine.engine()?.stats();
         output.write(seqfeed_stats {
             size: size_of::<seqfeed_stats>(),
             log_bytes: stats.log_bytes,

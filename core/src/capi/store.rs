@@ -6,10 +6,11 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::args::{SizePrefixed, required, seqfeed_bytes};
-use super::callback::run_callback;
+use super::callback::{Closer, run_callback};
+use super::limits::seqfeed_limits;
 use super::sinks::{seqfeed_chunk, seqfeed_states};
 use super::status::{self, seqfeed_status, seqfeed_status::*};
-use crate::{BoxError, Chunk, PartitionId, Scanned, Seqno, Store, View};
+use crate::{BoxError, Chunk, Limits, PartitionId, Scanned, Seqno, Store, View};
 
 /// One partition at one moment, for `open_view` to fill in. It arrives zeroed, with `size` set.
 #[repr(C)]
@@ -92,13 +93,19 @@ pub struct seqfeed_store {
     pub clear: Option<
         unsafe extern "C" fn(context: *mut c_void, partition: u32) -> MaybeUninit<seqfeed_status>,
     >,
+    pub limits: seqfeed_limits,
 }
 
 // SAFETY: the struct is `repr(C)`, and `size` is first.
 unsafe impl SizePrefixed for seqfeed_store {}
 
 /// A table whose required callbacks are all present.
-pub(super) struct CallbackStore(seqfeed_store);
+pub(super) struct CallbackStore {
+    pub(super) table: seqfeed_store,
+    /// The conformance suite closes what it has opened. Any other host does that itself.
+    #[cfg_attr(not(feature = "testing"), allow(dead_code))]
+    pub(super) closer: Option<Closer>,
+}
 
 // SAFETY: rule 3.
 unsafe impl Send for CallbackStore {}
@@ -109,23 +116,23 @@ impl CallbackStore {
     /// # Safety
     ///
     /// Rule 3 must hold for as long as the result is kept.
-    pub(super) unsafe fn new(table: seqfeed_store) -> status::Result<Self> {
+    pub(super) unsafe fn new(table: seqfeed_store, closer: Option<Closer>) -> status::Result<Self> {
         required(table.load_state, "store.load_state")?;
         required(table.save_state, "store.save_state")?;
         required(table.sync, "store.sync")?;
         required(table.open_view, "store.open_view")?;
         required(table.scan, "store.scan")?;
         required(table.close_view, "store.close_view")?;
-        Ok(Self(table))
+        Ok(Self { table, closer })
     }
 }
 
 impl Store for CallbackStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
         let mut states = seqfeed_states::default();
-        run_callback("load_state", self.0.load_state, &[SEQFEED_OK], |load| {
+        run_callback("load_state", self.table.load_state, &[SEQFEED_OK], |load| {
             // SAFETY: rule 3, and `states` outlives the call.
-            unsafe { load(self.0.context, &raw mut states) }
+            unsafe { load(self.table.context, &raw mut states) }
         })?;
         Ok(states.finish()?)
     }
@@ -135,17 +142,17 @@ impl Store for CallbackStore {
             .iter()
             .map(|(id, state)| (u32::from(*id), seqfeed_bytes::new(state)))
             .unzip();
-        run_callback("save_state", self.0.save_state, &[SEQFEED_OK], |save| {
+        run_callback("save_state", self.table.save_state, &[SEQFEED_OK], |save| {
             // SAFETY: rule 3, and both arrays have this length, and outlive the call.
-            unsafe { save(self.0.context, ids.as_ptr(), states.as_ptr(), ids.len()) }
+            unsafe { save(self.table.context, ids.as_ptr(), states.as_ptr(), ids.len()) }
         })?;
         Ok(())
     }
 
     fn sync(&self) -> Result<(), BoxError> {
-        run_callback("sync", self.0.sync, &[SEQFEED_OK], |sync| {
+        run_callback("sync", self.table.sync, &[SEQFEED_OK], |sync| {
             // SAFETY: rule 3.
-            unsafe { sync(self.0.context) }
+            unsafe { sync(self.table.context) }
         })?;
         Ok(())
     }
@@ -157,29 +164,40 @@ impl Store for CallbackStore {
             high_seqno: 0,
             purge_seqno: 0,
         };
-        run_callback("open_view", self.0.open_view, &[SEQFEED_OK], |open| {
+        run_callback("open_view", self.table.open_view, &[SEQFEED_OK], |open| {
             // SAFETY: rule 3, and `view` outlives the call.
-            unsafe { open(self.0.context, partition.into(), &raw mut view) }
+            unsafe { open(self.table.context, partition.into(), &raw mut view) }
         })?;
-        let table = &self.0;
+        let table = &self.table;
         Ok(Box::new(CallbackView { table, view }))
     }
 
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
         let mut purged = 0;
-        run_callback("purge", self.0.purge, &[SEQFEED_OK], |purge| {
+        run_callback("purge", self.table.purge, &[SEQFEED_OK], |purge| {
             // SAFETY: rule 3, and `purged` outlives the call.
-            unsafe { purge(self.0.context, partition.into(), through.0, &raw mut purged) }
+            unsafe {
+                purge(
+                    self.table.context,
+                    partition.into(),
+                    through.0,
+                    &raw mut purged,
+                )
+            }
         })?;
         Ok(Seqno(purged))
     }
 
     fn clear(&self, partition: PartitionId) -> Result<(), BoxError> {
-        run_callback("clear", self.0.clear, &[SEQFEED_OK], |clear| {
+        run_callback("clear", self.table.clear, &[SEQFEED_OK], |clear| {
             // SAFETY: rule 3.
-            unsafe { clear(self.0.context, partition.into()) }
+            unsafe { clear(self.table.context, partition.into()) }
         })?;
         Ok(())
+    }
+
+    fn limits(&self) -> Limits {
+        self.table.limits.to_limits()
     }
 }
 

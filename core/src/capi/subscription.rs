@@ -151,7 +151,7 @@ pub unsafe extern "C" fn seqfeed_subscribe(
 ) -> seqfeed_status {
     ffi_guard(|| {
         let slot = handle_slot(subscription, "subscription")?;
-        let engine = &required(engine, "engine")?.engine;
+        let engine = required(engine, "engine")?.engine()?;
         // SAFETY: rule 1.
         let request = unsafe { seqfeed_request::from_c(request) }?;
         *slot = into_handle(seqfeed_subscription {

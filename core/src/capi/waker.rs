@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::task::{Wake, Waker};
 
 use super::args::{SizePrefixed, read_struct, required};
+use super::callback::Closer;
 use super::status::Result;
 use crate::sync::Arc;
 
@@ -40,12 +41,24 @@ impl seqfeed_waker {
     pub(super) unsafe fn from_c(waker: *const Self) -> Result<Waker> {
         // SAFETY: the caller upholds rule 1.
         let callbacks = unsafe { read_struct(waker, "waker") }?;
-        required(callbacks.wake, "waker.wake")?;
-        Ok(Arc::new(CallbackWaker(callbacks)).into())
+        let wake = required(callbacks.wake, "waker.wake")?;
+        let context = callbacks.context;
+        // SAFETY: the caller upholds rule 3, and `wake` cannot be called once this is dropped.
+        let _releaser = (callbacks.release).map(|release| unsafe { Closer::new(release, context) });
+        Ok(Arc::new(CallbackWaker {
+            wake,
+            context,
+            _releaser,
+        })
+        .into())
     }
 }
 
-struct CallbackWaker(seqfeed_waker);
+struct CallbackWaker {
+    wake: unsafe extern "C" fn(*mut c_void),
+    context: *mut c_void,
+    _releaser: Option<Closer>,
+}
 
 // SAFETY: rule 3.
 unsafe impl Send for CallbackWaker {}
@@ -58,18 +71,7 @@ impl Wake for CallbackWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if let Some(wake) = self.0.wake {
-            // SAFETY: rule 3, and `release` has not been called.
-            unsafe { wake(self.0.context) }
-        }
-    }
-}
-
-impl Drop for CallbackWaker {
-    fn drop(&mut self) {
-        if let Some(release) = self.0.release {
-            // SAFETY: rule 3, and this is the last use of the context.
-            unsafe { release(self.0.context) }
-        }
+        // SAFETY: rule 3, and `release` has not been called.
+        unsafe { (self.wake)(self.context) }
     }
 }

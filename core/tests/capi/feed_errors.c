@@ -60,18 +60,19 @@ static void a_bad_attach_writes_nothing(void) {
   BAD_ATTACH(options.tables, &names[3], SEQFEED_ERR_REFUSED, "too loud");
   BAD_ATTACH(config.partitions, 5000, SEQFEED_ERR_INVALID, "5000");
   map_put(host.map, "main", "long", "long");
-  BAD_ATTACH(callbacks.max_key_bytes, 3, SEQFEED_ERR_TOO_LARGE, "cannot be adopted");
-  BAD_ATTACH(callbacks.max_value_bytes, 3, SEQFEED_ERR_TOO_LARGE, "cannot be adopted");
+  BAD_ATTACH(callbacks.limits.key_bytes, 3, SEQFEED_ERR_TOO_LARGE, "cannot be adopted");
+  BAD_ATTACH(callbacks.limits.value_bytes, 3, SEQFEED_ERR_TOO_LARGE, "cannot be adopted");
   CHECK(map_bytes(host.map, "seqfeed.history") == 0);
   map_free(host.map);
 }
 
 static void a_refused_change_leaves_its_write_as_it_was(void) {
   feed_host host = feed_new();
-  host.callbacks.max_key_bytes = 3;
+  host.callbacks.limits = (seqfeed_limits){.key_bytes = 3, .no_empty_key = 1};
   OK(feed_attach(&host));
   const seqfeed_change change = put("b", "2");
   const seqfeed_change too_long = put("long", "2");
+  const seqfeed_change empty = put("", "2");
   const seqfeed_bytes key = text("b");
   const seqfeed_bytes bad = {NULL, 1};
   seqfeed_write* write = feed_stage(&host, "main", put("a", "1"));
@@ -81,6 +82,7 @@ static void a_refused_change_leaves_its_write_as_it_was(void) {
   IS_NULL(seqfeed_write_stage_unfed(write, "plain", key, &bad), "value");
   IS_NULL(seqfeed_write_get(write, "main", key, NULL), "value");
   FAILS(seqfeed_write_stage(write, "main", &too_long, NULL), SEQFEED_ERR_TOO_LARGE, "key");
+  FAILS(seqfeed_write_stage(write, "main", &empty, NULL), SEQFEED_ERR_TOO_LARGE, "empty");
   FAILS(seqfeed_write_stage(write, "plain", &change, NULL), SEQFEED_ERR_REFUSED, "is not fed");
   FAILS(seqfeed_write_stage_unfed(write, "main", key, &key), SEQFEED_ERR_REFUSED, "belongs");
   FAILS(seqfeed_write_stage_unfed(write, "seqfeed.history", key, &key), SEQFEED_ERR_REFUSED,

@@ -78,7 +78,7 @@ seqfeed_txn* stage(const test_host* host, uint32_t partition, seqfeed_change* ch
 void commit(const test_host* host, uint32_t partition, seqfeed_change change,
             seqfeed_durability durability) {
   seqfeed_txn* txn = stage(host, partition, &change);
-  store_commit(host->store, partition, &change, durability);
+  store_commit(host->store, partition, &change, 1, durability);
   OK(seqfeed_txn_publish(txn, durability));
 }
 

@@ -4,6 +4,8 @@
 
 #include "store.h"
 
+enum { MANY_ROWS = 256, MAX_TEXT = 32 };
+
 typedef struct {
   test_store* store;
   seqfeed_engine* engine;

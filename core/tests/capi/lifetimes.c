@@ -59,7 +59,7 @@ static void check_that_no_view_is_open(void* host) { CHECK(open_views(host) == 0
 
 static void a_host_can_work_while_no_view_is_open(void) {
   test_host host = host_open();
-  fill(&host, MAX_ROWS);
+  fill(&host, MANY_ROWS);
   host_restart(&host);
   seqfeed_subscription* feed = subscribe(&host, first_partition(0));
   OK(seqfeed_batch_free(expect(feed, SEQFEED_EVENT_BATCH).batch));
@@ -87,7 +87,7 @@ static void partitions_are_added_only_on_request(void) {
 
 static void freeing_the_engine_closes_a_parked_view(void) {
   test_host host = host_open();
-  fill(&host, MAX_ROWS);
+  fill(&host, MANY_ROWS);
   host_restart(&host);
   seqfeed_subscription* feed = subscribe(&host, first_partition(0));
   OK(seqfeed_batch_free(expect(feed, SEQFEED_EVENT_BATCH).batch));

@@ -11,9 +11,9 @@ void check_failed(const char* file, int line, const char* condition) {
   abort();
 }
 
-void run(const char* name, void (*test)(void)) {
+void run(const char* name, void (*test)(void), unsigned seconds) {
   // A test that hangs is ended by the signal.
-  alarm(2 * DEADLINE_MS / 1000);
+  alarm(seconds);
   test();
   printf("ok %s\n", name);
   fflush(stdout);
@@ -28,5 +28,6 @@ int main(void) {
   feed_tests();
   feed_error_tests();
   monitoring_tests();
+  conformance_tests();
   return 0;
 }

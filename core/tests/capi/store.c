@@ -9,33 +9,75 @@
 enum { NOT_A_STATUS = 12345 };
 
 test_store* store_new(void) {
-  test_store* store = calloc(1, sizeof *store);
-  CHECK(store != NULL);
+  test_store* store = allocate(sizeof *store);
   pthread_mutex_init(&store->lock, NULL);
   return store;
 }
 
 void store_free(test_store* store) {
   CHECK(store->open_views == 0);
+  while (store->newest != NULL) {
+    row* freed = store->newest;
+    store->newest = freed->older;
+    free(freed);
+  }
+  for (int partition = 0; partition < STORE_PARTITIONS; partition++) {
+    free(store->tables[partition].rows);
+    free(store->synced[partition].rows);
+  }
   pthread_mutex_destroy(&store->lock);
   free(store);
 }
 
-void store_commit(test_store* store, uint32_t partition, const seqfeed_change* change,
-                  seqfeed_durability durability) {
-  pthread_mutex_lock(&store->lock);
-  table* data = &store->tables[partition];
-  CHECK(data->count < MAX_ROWS && change->key.len < MAX_TEXT && change->value.len < MAX_TEXT);
-  row added = {.seqno = change->seqno, .op = change->op};
-  memcpy(added.key, change->key.data, change->key.len);
-  memcpy(added.value, change->value.data, change->value.len);
-  data->rows[data->count++] = added;
-  data->high_seqno = change->seqno;
-  if (durability == SEQFEED_SYNCED) store->synced[partition] = *data;
-  pthread_mutex_unlock(&store->lock);
+// Replaces `to` with a copy of `from` that has room for `extra` more rows.
+static void copy_table(table* to, table from, size_t extra) {
+  const row** rows = allocate((from.count + extra + 1) * sizeof(row*));
+  if (from.count > 0) memcpy(rows, from.rows, from.count * sizeof(row*));
+  free(to->rows);
+  *to = from;
+  to->rows = rows;
 }
 
-void store_crash(test_store* store) { memcpy(store->tables, store->synced, sizeof store->tables); }
+static void copy_tables(table* to, const table* from) {
+  for (int i = 0; i < STORE_PARTITIONS; i++) copy_table(&to[i], from[i], 0);
+}
+
+// The table must have room for one more row.
+static void add_row(test_store* store, table* data, const seqfeed_change* change) {
+  row* added = allocate(sizeof *added + change->key.len + change->value.len);
+  char* space = (char*)(added + 1);
+  *added = (row){*change, store->newest};
+  added->change.key = append(&space, change->key);
+  added->change.value = append(&space, change->value);
+  store->newest = added;
+  size_t kept = 0;
+  for (size_t i = 0; i < data->count; i++) {
+    const seqfeed_change* old = &data->rows[i]->change;
+    if (old->collection != change->collection || compare(old->key, change->key) != 0) {
+      data->rows[kept++] = data->rows[i];
+    }
+  }
+  data->rows[kept] = added;
+  data->count = kept + 1;
+  data->high_seqno = change->seqno;
+}
+
+bool store_commit(test_store* store, uint32_t partition, const seqfeed_change* changes,
+                  size_t count, seqfeed_durability durability) {
+  pthread_mutex_lock(&store->lock);
+  table* data = &store->tables[partition];
+  copy_table(data, *data, count);
+  for (size_t i = 0; i < count && store->next_commit != COMMIT_FAILS_BEFORE; i++) {
+    add_row(store, data, &changes[i]);
+  }
+  if (durability == SEQFEED_SYNCED) copy_table(&store->synced[partition], *data, 0);
+  const bool succeeds = store->next_commit == COMMIT_WORKS;
+  store->next_commit = COMMIT_WORKS;
+  pthread_mutex_unlock(&store->lock);
+  return succeeds;
+}
+
+void store_crash(test_store* store) { copy_tables(store->tables, store->synced); }
 
 // Locks the store, unless the callback is to fail.
 static seqfeed_status enter(test_store* store, const char* callback) {
@@ -56,7 +98,7 @@ static seqfeed_status load_state(void* context, seqfeed_states* states) {
   test_store* store = context;
   seqfeed_status status = enter(store, "load_state");
   if (status != SEQFEED_OK) return status;
-  for (uint32_t partition = 0; partition < PARTITIONS; partition++) {
+  for (uint32_t partition = 0; partition < STORE_PARTITIONS; partition++) {
     const seqfeed_bytes state = {store->states[partition], store->state_bytes[partition]};
     if (state.len == 0) continue;
     OK(seqfeed_states_add(states, partition, state));
@@ -73,7 +115,7 @@ static seqfeed_status save_state(void* context, const uint32_t* partitions,
   seqfeed_status status = enter(store, "save_state");
   if (status != SEQFEED_OK) return status;
   for (size_t i = 0; i < count; i++) {
-    CHECK(partitions[i] < PARTITIONS && states[i].len <= MAX_STATE);
+    CHECK(partitions[i] < STORE_PARTITIONS && states[i].len <= MAX_STATE);
     memcpy(store->states[partitions[i]], states[i].data, states[i].len);
     store->state_bytes[partitions[i]] = states[i].len;
   }
@@ -84,7 +126,7 @@ static seqfeed_status sync_all(void* context) {
   test_store* store = context;
   seqfeed_status status = enter(store, "sync");
   if (status != SEQFEED_OK) return status;
-  memcpy(store->synced, store->tables, sizeof store->synced);
+  copy_tables(store->synced, store->tables);
   return leave(store, SEQFEED_OK);
 }
 
@@ -92,22 +134,14 @@ static seqfeed_status open_view(void* context, uint32_t partition, seqfeed_view*
   test_store* store = context;
   seqfeed_status status = enter(store, "open_view");
   if (status != SEQFEED_OK) return status;
-  table* copy = malloc(sizeof *copy);
-  CHECK(copy != NULL && view->size == sizeof *view);
-  *copy = store->tables[partition];
+  table* copy = allocate(sizeof *copy);
+  CHECK(view->size == sizeof *view);
+  copy_table(copy, store->tables[partition], 0);
   view->handle = copy;
   view->high_seqno = copy->high_seqno;
   view->purge_seqno = copy->purge_seqno;
   store->open_views++;
   return leave(store, SEQFEED_OK);
-}
-
-static bool is_in_view(const table* view, size_t index) {
-  const row* candidate = &view->rows[index];
-  for (size_t later = index + 1; later < view->count; later++) {
-    if (strcmp(view->rows[later].key, candidate->key) == 0) return false;
-  }
-  return candidate->op == SEQFEED_OP_PUT || candidate->seqno > view->purge_seqno;
 }
 
 static seqfeed_status scan(void* context, void* handle, uint64_t after, seqfeed_chunk* chunk) {
@@ -118,11 +152,10 @@ static seqfeed_status scan(void* context, void* handle, uint64_t after, seqfeed_
   const store_quirk quirk = store->quirk;
   if (quirk == SCAN_IS_FULL_OF_NOTHING) return leave(store, SEQFEED_FULL);
   for (size_t i = 0; i < view->count && status == SEQFEED_OK; i++) {
-    const row* found = &view->rows[i];
-    if (found->seqno <= after || !is_in_view(view, i)) continue;
-    seqfeed_change change = put(found->key, found->value);
-    change.seqno = found->seqno;
-    change.op = quirk == SCAN_IGNORES_A_BAD_CHANGE ? 99 : found->op;
+    seqfeed_change change = view->rows[i]->change;
+    const bool is_purged = change.op != SEQFEED_OP_PUT && change.seqno <= view->purge_seqno;
+    if (change.seqno <= after || is_purged) continue;
+    if (quirk == SCAN_IGNORES_A_BAD_CHANGE) change.op = 99;
     status = seqfeed_chunk_push(chunk, &change);
     if (quirk == SCAN_REPEATS_A_SEQNO) status = seqfeed_chunk_push(chunk, &change);
     if (quirk == SCAN_IGNORES_A_FULL_CHUNK || quirk == SCAN_IGNORES_A_BAD_CHANGE) {
@@ -134,6 +167,7 @@ static seqfeed_status scan(void* context, void* handle, uint64_t after, seqfeed_
 
 static void close_view(void* context, void* handle) {
   test_store* store = context;
+  free(((table*)handle)->rows);
   free(handle);
   pthread_mutex_lock(&store->lock);
   store->open_views--;
@@ -155,8 +189,8 @@ static seqfeed_status clear(void* context, uint32_t partition) {
   test_store* store = context;
   seqfeed_status status = enter(store, "clear");
   if (status != SEQFEED_OK) return status;
-  memset(&store->tables[partition], 0, sizeof(table));
-  store->synced[partition] = store->tables[partition];
+  copy_table(&store->tables[partition], (table){0}, 0);
+  copy_table(&store->synced[partition], (table){0}, 0);
   return leave(store, SEQFEED_OK);
 }
 

@@ -10,8 +10,8 @@ static void a_transaction_is_unseen_until_it_is_published(void) {
   second.seqno = 10;
   seqfeed_txn* txn = stage(&host, 0, &first);
   OK(seqfeed_txn_stage(txn, &second, &second.seqno));
-  store_commit(host.store, 0, &first, SEQFEED_SYNCED);
-  store_commit(host.store, 0, &second, SEQFEED_SYNCED);
+  store_commit(host.store, 0, &first, 1, SEQFEED_SYNCED);
+  store_commit(host.store, 0, &second, 1, SEQFEED_SYNCED);
 
   seqfeed_txn* overlapping;
   FAILS(seqfeed_txn_begin(host.engine, 0, &overlapping), SEQFEED_ERR_BUSY, "order its writers");
@@ -65,7 +65,7 @@ static void the_store_decides_an_abandoned_transaction(void) {
 
   seqfeed_change kept = put("kept", "1");
   seqfeed_txn* txn = stage(&host, 0, &kept);
-  store_commit(host.store, 0, &kept, SEQFEED_BUFFERED);
+  store_commit(host.store, 0, &kept, 1, SEQFEED_BUFFERED);
   // Holding the store's lock holds up the recovery.
   pthread_mutex_lock(&host.store->lock);
   OK(seqfeed_txn_abandon(txn));
@@ -85,7 +85,7 @@ static void a_bad_durability_loses_no_commit(void) {
   seqfeed_subscription* feed = subscribe(&host, first_partition(0));
   seqfeed_change change = put("a", "1");
   seqfeed_txn* txn = stage(&host, 0, &change);
-  store_commit(host.store, 0, &change, SEQFEED_SYNCED);
+  store_commit(host.store, 0, &change, 1, SEQFEED_SYNCED);
   FAILS(seqfeed_txn_publish(txn, 77), SEQFEED_ERR_INVALID, "77 is not a seqfeed_durability");
   expect_changes(feed, "a=1@1 ");
   OK(seqfeed_subscription_free(feed));
