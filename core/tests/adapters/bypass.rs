@@ -26,6 +26,24 @@ pub fn next_changes(feed: &Attached, positions: Positions) -> Vec<Seen> {
     }
 }
 
+/// Checks that a reader at `positions` hears of a failure that says `what`, and of no change.
+pub fn assert_reported(feed: &Attached, positions: &Positions, what: &str) {
+    let error = match feed.engine().subscribe(positions.clone()) {
+        Ok(mut reader) => with_causes(&reader.recv_timeout(DEADLINE).unwrap_err()),
+        Err(error) => with_causes(&error),
+    };
+    assert!(error.contains(what), "{error}");
+    for position in positions.iter() {
+        assert_eq!(
+            feed.engine()
+                .partition(position.partition())
+                .unwrap()
+                .high_seqno(),
+            position.seqno()
+        );
+    }
+}
+
 fn rows_in(partition: u16, value: &[u8]) -> Rows {
     numbered(
         (0..20).filter(|&number| partition_of(&key(number), 2) == partition),

@@ -64,14 +64,20 @@ fn assert_replicated(a: &Node, b: &Node, collections: &[&str]) {
 
 #[test]
 fn a_collection_of_one_node_of_a_split_pair_takes_durable_writes_on_the_other() {
-    let (mut a, b) = split_pair(&[], true);
-    a.stop();
-    a.start(&["--collection", "users"]);
-    ok(&["confirm", &a.address, "--partition", "0"]);
-    until_it_has(&b, "users");
-    put(&b, 1, "users", "users");
-    put(&a, 0, "users", "users");
-    assert_replicated(&a, &b, &["users"]);
+    // The other node must hear of the collection whether or not a write follows its announcement.
+    for has_plain_write in [true, false] {
+        let (mut a, b) = split_pair(&[], true);
+        a.stop();
+        a.start(&["--collection", "users"]);
+        ok(&["confirm", &a.address, "--partition", "0"]);
+        if has_plain_write {
+            a.put_plainly(&key_in(0), "v");
+        }
+        until_it_has(&b, "users");
+        put(&b, 1, "users", "users");
+        put(&a, 0, "users", "users");
+        assert_replicated(&a, &b, &["users"]);
+    }
 }
 
 #[test]

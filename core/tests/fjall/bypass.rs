@@ -1,10 +1,10 @@
 //! Writes through another handle to the database, and damage that could pass for them.
 
 use seqfeed::Durability::Synced;
-use seqfeed::stores::fjall::{Damage, FileError};
+use seqfeed::stores::fjall::{Damage, FileError, FjallFeed};
 use seqfeed::{RecvError, RecvTimeoutError, Request, StoreError};
 
-use crate::adapters::bypass::{LARGE, fill, next_changes};
+use crate::adapters::bypass::{LARGE, assert_reported, fill, next_changes};
 use crate::support::*;
 
 #[test]
@@ -28,6 +28,26 @@ fn a_large_value_that_is_replaced_under_a_feed_fails_one_stream_and_is_then_fed(
     assert!(matches!(cause, Some(FileError::Damaged(Damage::Bypassed(table))) if table == USERS));
     assert!(applied(&next_changes(&feed, positions), 0) == rows);
     assert!(applied(&read_all(&feed), 0) == rows);
+}
+
+#[test]
+fn a_feed_hands_out_no_database_to_write_to_unseen() {
+    /// A method of this name on the type itself would take precedence.
+    trait HasNoDatabase {
+        fn database(&self) -> Option<Database> {
+            None
+        }
+    }
+    impl<T> HasNoDatabase for T {}
+
+    let folder = Folder::default();
+    let db = folder.open();
+    let feed = FjallFeed::attach(db.clone(), options(1)).unwrap();
+    put(&feed, &numbered([0], b"fed"), Synced);
+    if let Some(handed_out) = feed.database() {
+        plain_put(&handed_out, USERS, &numbered([0], b"unseen"));
+    }
+    assert_eq!(applied(&read_all(feed.engine()), 0), plain_rows(&db, USERS));
 }
 
 #[test]
@@ -64,6 +84,10 @@ fn a_damaged_file_is_reported_and_not_fed() {
 
     let error = with_causes(&Attached::attach(db.clone(), options(2).verify(true)).unwrap_err());
     assert!(error.contains("Checksum"), "{error}");
+    let feed = Attached::attach(db.clone(), options(2)).unwrap();
+    assert_reported(&feed, &positions, "Checksum");
+    drop(feed);
+
     std::fs::write(&file, sound).unwrap();
     let feed = Attached::attach(db, options(2).verify(true)).unwrap();
     assert_eq!(read(&feed, positions.into()).0, []);

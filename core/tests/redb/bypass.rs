@@ -2,29 +2,11 @@
 
 use seqfeed::Durability::{Buffered, Synced};
 use seqfeed::stores::redb::{FileError, RedbFeed, WriteError};
-use seqfeed::{Positions, Request, Seqno};
+use seqfeed::{Request, Seqno};
 
-use crate::adapters::bypass::{fill, next_changes};
+use crate::adapters::bypass::{assert_reported, fill, next_changes};
 use crate::disk::Disk;
 use crate::support::*;
-
-/// Checks that a reader at `positions` hears of a failure that says `what`, and of no change.
-fn assert_reported(feed: &RedbFeed, positions: &Positions, what: &str) {
-    let error = match feed.engine().subscribe(positions.clone()) {
-        Ok(mut reader) => with_causes(&reader.recv_timeout(DEADLINE).unwrap_err()),
-        Err(error) => with_causes(&error),
-    };
-    assert!(error.contains(what), "{error}");
-    for position in positions.iter() {
-        assert_eq!(
-            feed.engine()
-                .partition(position.partition())
-                .unwrap()
-                .high_seqno(),
-            position.seqno()
-        );
-    }
-}
 
 #[test]
 fn a_difference_in_a_shared_database_is_reported_until_it_can_be_checked() {
@@ -91,6 +73,28 @@ fn a_large_value_that_is_replaced_under_a_feed_fails_the_stream() {
         error.contains("around the feed") || error.contains("not shared"),
         "{error}"
     );
+}
+
+#[test]
+fn the_database_of_a_feed_takes_no_write_that_a_subscriber_would_miss() {
+    /// A method of this name on the type itself would take precedence.
+    trait CannotWrite {
+        fn begin_write(&self) -> Result<redb::WriteTransaction, ()> {
+            Err(())
+        }
+    }
+    impl<T> CannotWrite for T {}
+
+    let feed = fresh(options(1));
+    put(&feed, &numbered([0], b"fed"), Synced);
+    if let Ok(txn) = feed.database().begin_write() {
+        let mut users = txn.open_table(USERS).unwrap();
+        users.insert(&*key(0), &b"unseen"[..]).unwrap();
+        drop(users);
+        txn.commit().unwrap();
+    }
+    let rows = plain_rows(feed.database(), USERS);
+    assert_eq!(applied(&read_all(&feed), 0), rows);
 }
 
 fn assert_refuses_writes(feed: &RedbFeed) {

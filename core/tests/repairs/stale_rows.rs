@@ -120,7 +120,11 @@ fn a_source_with_another_first_table_is_refused() {
     let (folder, orders) = (tempfile::tempdir().unwrap(), TableDefinition::new("orders"));
     let replica = Node::open(folder, Role::Replica, orders);
     let mut link = Link::new(&source.feed, &replica.feed);
-    link.run_until(|link| !link.failures.is_empty());
+    link.run_until(|link| {
+        !link.failures.is_empty() || info(&replica.feed).high_seqno > Seqno::ZERO
+    });
+    let strays = replica.read_in(orders).0.len();
+    assert_eq!(strays, 0, "rows of users are in orders");
     let StreamFailure::OtherDefaultCollection { ours, theirs, .. } = &link.failures[0] else {
         panic!("{:?}", link.failures);
     };
