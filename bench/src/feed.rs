@@ -1,9 +1,12 @@
 //! seqfeed's side of the in-memory benchmarks: the engine alone, through its public API, with
 //! default settings. A round fails if any reader needs a backfill.
 
+use std::panic::resume_unwind;
+use std::sync::Barrier;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use seqfeed::{
     Batch, BoxError, Chunk, Config, Durability, Engine, Event, Partition, PartitionId, Request,
     Scanned, Seqno, Store, Subscription, View,
@@ -146,6 +149,53 @@ impl Feed {
         self.check_no_backfill().map(|()| elapsed)
     }
 
+    /// Times one writer for each partition, all at once, and their one subscriber if `work` has
+    /// any. Each writes all of `work`. No thread is pinned, since there can be more than cores.
+    pub fn round_of_writers(&self, work: &Workload) -> Result<Duration> {
+        let (before, writers) = (self.published(), self.partitions.len());
+        let mut feed = (work.subscribers > 0)
+            .then(|| self.subscribe())
+            .transpose()?;
+        let windows = Vec::from_iter((0..writers).map(|_| Window::default()));
+        let (mut tallies, barrier) = (vec![Tally::default(); writers], Barrier::new(writers));
+        let write = |partition, window: &Window| {
+            barrier.wait();
+            let start = Instant::now();
+            let written = window.write(work, |first| {
+                publish(partition, work, first, work.per_publish)
+            });
+            written.map(|()| start).inspect_err(|_| self.engine.close())
+        };
+        let elapsed = thread::scope(|scope| {
+            let threads = (self.partitions.iter().zip(&windows))
+                .map(|(partition, window)| scope.spawn(move || write(partition, window)));
+            let threads = Vec::from_iter(threads);
+            let read =
+                (feed.as_mut()).map(|feed| read_partitions(work, feed, &mut tallies, &windows));
+            windows.iter().for_each(|window| window.mark_read(u64::MAX));
+            let starts = threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            let start = starts.collect::<Result<Vec<_>>>()?.into_iter().min();
+            read.transpose()?;
+            anyhow::Ok(start.context("there is no partition")?.elapsed())
+        })?;
+        ensure!(
+            self.published() - before == work.changes * writers as u64,
+            "another number of changes was published"
+        );
+        ensure!(
+            feed.is_none() || tallies == vec![work.expected(); writers],
+            "other changes were read"
+        );
+        self.check_no_backfill().map(|()| elapsed)
+    }
+
+    /// Returns how many changes all the partitions have published.
+    pub fn published(&self) -> u64 {
+        self.partitions.iter().map(|each| each.high_seqno().0).sum()
+    }
+
     fn write_within(&self, window: &Window, work: &Workload) -> Result<()> {
         // A real host with one partition and one change a commit would have no loop over either.
         let written = match (&self.partitions[..], work.per_publish) {
@@ -196,6 +246,22 @@ pub fn count(batch: &Batch, tally: &mut Tally) {
         sum.add(change.key(), change.value());
     }
     *tally = sum;
+}
+
+/// Reads all of `work` from each partition, which has a tally and a window of its own.
+fn read_partitions(
+    work: &Workload,
+    feed: &mut Subscription,
+    tallies: &mut [Tally],
+    windows: &[Window],
+) -> Result<()> {
+    while tallies.iter().any(|tally| tally.changes < work.changes) {
+        let batch = next_batch(feed)?;
+        let partition = usize::from(batch.partition());
+        count(&batch, &mut tallies[partition]);
+        windows[partition].mark_read(tallies[partition].changes);
+    }
+    Ok(())
 }
 
 /// Always reads the subscriber that is furthest behind.

@@ -18,6 +18,9 @@ use report::OutputFormat;
 use rows::{ROWS, Scale};
 use watchdog::watch;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 #[command(about = "Compares seqfeed with its peers")]
 struct Arguments {
