@@ -75,14 +75,15 @@ fn wake(criterion: &mut Criterion) {
         .sampling_mode(SamplingMode::Flat)
         .throughput(Throughput::Elements(1));
     let (feed, mut work) = (Feed::open(1).unwrap(), Workload::new(Size::Small));
-    let ours = |work: &Workload| wake::of_feed(&feed, work, once_parked);
-    let theirs = |work: &Workload| wake::of_crossbeam(work, once_parked);
-    let sides: [(_, &dyn Fn(&Workload) -> _); 2] = [("seqfeed", &ours), ("crossbeam", &theirs)];
-    for (name, delays) in sides {
+    for (name, is_ours) in [("seqfeed", true), ("crossbeam", false)] {
         group.bench_function(name, |bencher| {
             bencher.iter_custom(|wakes| {
                 work.changes = wakes;
-                delays(&work).unwrap().at(500).mul_f64(wakes as f64)
+                let delays = match is_ours {
+                    true => wake::of_feed(&feed, &work, once_parked),
+                    false => wake::of_crossbeam(&work, once_parked),
+                };
+                delays.unwrap().at(500).mul_f64(wakes as f64)
             });
         });
     }
