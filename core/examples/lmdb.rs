@@ -16,7 +16,7 @@ type Result<T = (), E = BoxError> = std::result::Result<T, E>;
 type Table = Database<'static, Bytes, Bytes>;
 type Tables = Arc<HashMap<String, Table>>;
 
-/// With these flags a power cut may take the last commit before a sync, and never damages the file.
+/// With this a power cut takes at most the last batch. `NO_SYNC` is faster, but may damage the file.
 const SAFE: EnvFlags = EnvFlags::NO_META_SYNC;
 
 #[derive(Debug)]
@@ -182,7 +182,6 @@ fn the_demonstration_runs() -> Result {
 #[cfg(feature = "testing")]
 #[test]
 fn lmdb_conforms() -> Result {
-    Ok(seqfeed::stores::conformance::check_map(|folder| {
-        Lmdb::open(folder, SAFE)
-    })?)
+    let open = |folder: &Path| Lmdb::open(folder, EnvFlags::NO_SYNC);
+    Ok(seqfeed::stores::conformance::check_map(open)?)
 }

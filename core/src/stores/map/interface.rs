@@ -108,6 +108,7 @@ pub trait MapSnapshot {
     fn get(&self, table: &str, key: &[u8], visit: &mut dyn FnMut(&[u8])) -> Result<(), BoxError>;
 
     /// Shows `visit` the rows from `start` on, and below `end` if there is one, in key order.
+    /// `start` need not be a key that the map could hold: it may be empty, or a byte too long.
     fn scan(
         &self,
         table: &str,

@@ -7,6 +7,17 @@ use super::{AttachError, Map, MapStore, Options, WriteBatch};
 use crate::change::partition_of;
 use crate::sync::Arc;
 
+impl Options {
+    /// Makes the history's rows and flushes so small that a few changes flush and merge. The pieces
+    /// stay large, since each is a batch, and a map may take milliseconds for one.
+    pub(crate) fn with_small_rows(self) -> Self {
+        let piece_bytes = self.history.sizes.piece_bytes;
+        let mut options = self.divide_sizes(4096).inline_value_bytes(4);
+        options.history.sizes.piece_bytes = piece_bytes;
+        options
+    }
+}
+
 impl MapStore {
     pub(crate) fn open_alone(map: impl Map, options: &Options) -> Result<Self, AttachError> {
         open_store(Arc::new(map), options, None)

@@ -80,5 +80,5 @@ fn check(host: &mut MapHost<'_>) -> Result<(), Failure> {
     layer::check(host, usual.clone())?;
     run(host, feed)?;
     // With sizes this small, a few changes flush and merge. It is last because it takes longest.
-    layer::check(host, usual.divide_sizes(4096).inline_value_bytes(4))
+    layer::check(host, usual.with_small_rows())
 }
