@@ -102,6 +102,15 @@ impl WriteBatch {
         self.history.insert(key, None);
     }
 
+    /// Deletes a row that an earlier batch has written to any table, the history included.
+    #[cfg(seqfeed_loom)]
+    pub(crate) fn delete_any_row(&mut self, table: &str, key: &[u8]) {
+        match RowKey::parse(key).filter(|_| table == HISTORY_TABLE) {
+            Some(key) => self.delete(key),
+            None => self.set_row(table, key, None),
+        }
+    }
+
     /// Adds the writes of `later`, which must all be to the history.
     pub(super) fn absorb(&mut self, later: Self) {
         self.bytes += later.bytes;
