@@ -42,6 +42,8 @@
 //! | `capi` | The C interface |
 //! | `cli` | The `seqfeed` command |
 //!
+//! `RUSTFLAGS="--cfg seqfeed_loom"` builds the crate on loom, and adds `stores::loom` for your tests.
+//!
 //! The default brings no async runtime, no allocator and no socket. The oldest Rust that builds it
 //! is 1.90.
 

@@ -18,12 +18,12 @@ use crate::sync::Arc;
 /// writes and the store's compaction wait.
 #[must_use = "without it, no backfill ever runs"]
 pub struct Background {
-    pub(super) store: Arc<dyn Store>,
+    pub(crate) store: Arc<dyn Store>,
     pub(super) internals: Arc<EngineInternals>,
     /// The index of the backfill thread whose scans this runs, if any.
     pub(super) backfill_thread: Option<usize>,
-    pub(super) is_writer: bool,
-    pub(super) maintains: bool,
+    pub(crate) is_writer: bool,
+    pub(crate) maintains: bool,
 }
 
 impl Background {

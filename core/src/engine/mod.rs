@@ -23,7 +23,7 @@ use crate::ready::WakerSlot;
 use crate::store_api::{BoxError, Store, StoreError, call_host};
 use crate::stream::EngineInternals;
 use crate::subscription::{Request, SubscribeError, Subscription};
-use crate::sync::{Arc, Counter, Mutex, thread};
+use crate::sync::{Arc, Counter, Mutex, engine_thread as thread};
 
 /// A change feed over one [`Store`].
 ///

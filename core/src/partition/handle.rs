@@ -16,7 +16,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::log::{LeaseRefused, PartitionLog};
 use crate::ready::block_on;
 use crate::store_api::{BoxError, StoreError};
-use crate::sync::Arc;
+use crate::sync::{Arc, note};
 
 /// A host's handle for writing to one partition.
 ///
@@ -101,6 +101,7 @@ impl Partition {
     /// then [report](SyncPoint::mark_durable) it. Lock-free, and safe during a transaction.
     pub fn sync_point(&self) -> SyncPoint {
         let (epoch, seqno) = self.table.within_epoch(self.id, |_, head| head.high());
+        note(|| format!("takes a sync point at seqno {seqno}"));
         SyncPoint {
             partition: self.clone(),
             epoch,
@@ -183,6 +184,7 @@ impl SyncPoint {
     /// Lock-free, from any thread, in any order.
     pub fn mark_durable(self) {
         let Partition { table, id, .. } = &self.partition;
+        note(|| format!("marks seqno {} durable", self.seqno));
         table.mark_durable(*id, &self.epoch, self.seqno);
     }
 

@@ -10,6 +10,7 @@ use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
 use crate::change::{Edit, Entry, EntryKind, KeySet, PartitionId, Seqno};
 use crate::log::{Appender, PartitionLog, WaitFlags};
+use crate::sync::{note, switch_point};
 
 /// Whether a commit will survive a crash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +66,7 @@ impl<'a> Transaction<'a> {
         table: &'a PartitionTable,
         log: &'a PartitionLog,
     ) -> Result<Self, Unavailable> {
+        note(|| "calls `begin`");
         match log.begin() {
             Ok(appender) => Ok(Self {
                 appender: Some(appender),
@@ -160,10 +162,13 @@ impl<'a> Transaction<'a> {
             Durability::Synced => (true, WaitFlags::BOTH),
             Durability::Buffered => (false, WaitFlags::PUBLISHED),
         };
+        let last = || appender.last_seqno();
+        note(|| format!("calls `publish` for seqno {} as {durability:?}", last()));
         if appender.publish(synced).overlaps(due) {
             // WAKE: a reader had caught up, and may be asleep. Models: `publish_vs_sleep`.
             self.table.listeners.wake_armed(partition, due);
         }
+        switch_point();
     }
 
     /// Reports that the store has not committed the changes and never will. Their seqnos will be

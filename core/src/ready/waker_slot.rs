@@ -72,11 +72,17 @@ pub(crate) fn block_on<T>(
 ) -> Option<T> {
     let parker = Parker::current();
     loop {
+        let wakes = parker.wakes();
         if let Poll::Ready(value) = poll(parker.waker()) {
             return Some(value);
         }
         if deadline.is_some_and(|at| Instant::now() >= at) {
             return None;
+        }
+        if parker.wakes() != wakes {
+            // WAKE: a wait inside `poll` may have taken the thread's token, so this sets it again.
+            // Models: `close_vs_waiting_store`.
+            parker.waker().wake_by_ref();
         }
         parker.park(deadline);
     }

@@ -10,6 +10,8 @@ pub mod bench;
 pub mod conformance;
 #[cfg(feature = "fjall")]
 pub mod fjall;
+#[cfg(seqfeed_loom)]
+pub mod loom;
 #[cfg(feature = "memory")]
 pub mod memory;
 #[cfg(feature = "redb")]

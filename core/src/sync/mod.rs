@@ -1,7 +1,7 @@
 //! The facade through which the crate uses atomics, cells, queues, arc-swap, threads and parking.
 //!
-//! `loom-tests` builds this crate with `cfg(seqfeed_loom)`, which puts loom behind the facade, so
-//! the models check the code that ships.
+//! `cfg(seqfeed_loom)` puts loom behind the facade, so that the models in `loom-tests`, and a host's
+//! check with `stores::loom`, run the code that ships.
 //!
 //! `loom-tests/mutants.sh` reads two kinds of comment. An `ORDERING:` comment stands before
 //! every ordering stronger than `Relaxed`, and a `WAKE:` comment before every notification. Each
@@ -11,14 +11,21 @@
 mod model;
 #[cfg(not(seqfeed_loom))]
 mod native;
+mod parker;
+#[cfg(seqfeed_loom)]
+pub(crate) mod schedule;
 
 #[cfg(seqfeed_loom)]
 pub(crate) use model::*;
 #[cfg(not(seqfeed_loom))]
 pub(crate) use native::*;
+pub(crate) use parker::Parker;
 
 pub(crate) use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 pub(crate) use std::sync::{Arc, OnceLock};
+// These are for code that no model runs. Loom has no scoped threads and no timed park.
+#[cfg_attr(seqfeed_loom, allow(unused_imports))]
+pub(crate) use std::thread;
 
 use std::sync::PoisonError;
 

@@ -1,21 +1,62 @@
-//! The `sync` module as `loom-tests` builds it: loom's primitives, and stand-ins for the crates that loom
+//! The facade under `cfg(seqfeed_loom)`: loom's primitives, and stand-ins for the crates that loom
 //! cannot see into.
 //!
 //! A stand-in promises no more ordering than the real thing. Its payload sits behind a `std`
 //! mutex, which loom neither schedules around nor counts as synchronisation.
 
-use std::ops::Range;
+use std::cell::Cell;
+use std::ops::{Deref, Range};
 use std::sync::PoisonError;
-use std::task::{Wake, Waker};
 use std::time::Instant;
 
-use super::{AcqRel, Acquire, Arc, Relaxed, Release};
-use loom::sync::atomic::AtomicUsize;
+use loom::sync::atomic;
 
-pub(crate) use loom::cell::UnsafeCell;
-pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-pub(crate) use loom::sync::{Mutex as PoisonMutex, MutexGuard};
-pub(crate) use loom::thread;
+use super::{AcqRel, Acquire, Arc, Relaxed, Release};
+
+pub(crate) use super::schedule::{note, switch_point};
+pub(crate) use loom::sync::MutexGuard;
+pub(crate) use loom::thread as engine_thread;
+pub(super) use loom::thread_local as per_thread;
+
+pub(crate) type AtomicBool = Haltable<atomic::AtomicBool>;
+pub(crate) type AtomicU32 = Haltable<atomic::AtomicU32>;
+pub(crate) type AtomicU64 = Haltable<atomic::AtomicU64>;
+type AtomicUsize = Haltable<atomic::AtomicUsize>;
+pub(crate) type PoisonMutex<T> = Haltable<loom::sync::Mutex<T>>;
+pub(crate) type UnsafeCell<T> = Haltable<loom::cell::UnsafeCell<T>>;
+
+thread_local!(static IS_HALTED: Cell<bool> = const { Cell::new(false) });
+
+/// Makes this OS thread block for ever when the engine next calls loom. After a deadlock, such a
+/// call from a destructor would panic during the unwinding, and so abort the process.
+pub(crate) fn halt_at_next_call() {
+    IS_HALTED.set(true);
+}
+
+/// One of loom's primitives, which obeys [`halt_at_next_call`].
+#[derive(Debug, Default)]
+pub(crate) struct Haltable<T>(T);
+
+impl<T> Haltable<T> {
+    #[track_caller]
+    pub(crate) fn new<V>(value: V) -> Self
+    where
+        T: From<V>,
+    {
+        Self(value.into())
+    }
+}
+
+impl<T> Deref for Haltable<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        while IS_HALTED.get() {
+            std::thread::park();
+        }
+        &self.0
+    }
+}
 
 #[derive(Debug)]
 struct UntrackedMutex<T>(std::sync::Mutex<T>);
@@ -151,73 +192,74 @@ impl<T: Clone> SwapCell<T> {
     }
 }
 
-/// A raw buffer has one loom cell for each block of this size. Records that share a block look like
-/// a race, so the length of a model's record is a multiple of it.
-const BLOCK_BYTES: usize = 64;
-
 /// Reports the reads and writes of a raw buffer to loom, so that it can find races.
 #[derive(Debug)]
-pub(crate) struct ByteAccess(Vec<UnsafeCell<()>>);
+pub(crate) struct ByteAccess(UntrackedMutex<Vec<PastAccess>>);
+
+#[derive(Debug)]
+struct PastAccess {
+    bytes: Range<usize>,
+    is_write: bool,
+    /// The access wrote to this cell, so loom fails a read of it that is not ordered after that.
+    marker: UnsafeCell<()>,
+}
 
 impl ByteAccess {
     pub(crate) fn new(len: usize) -> Self {
-        let blocks = len.div_ceil(BLOCK_BYTES);
-        Self((0..blocks).map(|_| UnsafeCell::new(())).collect())
+        let this = Self(UntrackedMutex::new(Vec::new()));
+        this.write(0..len);
+        this
     }
 
     pub(crate) fn read(&self, bytes: Range<usize>) {
-        self.cells(bytes).iter().for_each(|cell| cell.with(|_| ()));
+        self.access(bytes, false);
     }
 
     pub(crate) fn write(&self, bytes: Range<usize>) {
-        for cell in self.cells(bytes) {
-            cell.with_mut(|_| ());
+        self.access(bytes, true);
+    }
+
+    fn access(&self, bytes: Range<usize>, is_write: bool) {
+        let mut accesses = self.0.lock();
+        for past in accesses.iter().filter(|past| is_write || past.is_write) {
+            if past.bytes.start.max(bytes.start) < past.bytes.end.min(bytes.end) {
+                past.marker.with(|_| ());
+            }
         }
-    }
-
-    fn cells(&self, bytes: Range<usize>) -> &[UnsafeCell<()>] {
-        &self.0[bytes.start / BLOCK_BYTES..bytes.end.div_ceil(BLOCK_BYTES)]
+        let marker = UnsafeCell::new(());
+        marker.with_mut(|_| ());
+        accesses.push(PastAccess {
+            bytes,
+            is_write,
+            marker,
+        });
     }
 }
 
-/// Parks on a token, because loom's own `unpark` synchronises even when nobody parks.
-#[derive(Clone, Debug)]
-pub(crate) struct Parker {
-    token: Arc<ParkToken>,
-    waker: Waker,
-}
-
+/// Stands in for a thread's park token, because loom's `unpark` synchronises even when nobody parks.
 #[derive(Debug, Default)]
-struct ParkToken {
-    available: PoisonMutex<bool>,
+pub(super) struct ParkToken {
+    is_set: PoisonMutex<bool>,
     changed: loom::sync::Condvar,
 }
 
-impl Wake for ParkToken {
-    fn wake(self: Arc<Self>) {
-        *self.available.lock().unwrap() = true;
+impl ParkToken {
+    pub(super) fn new() -> Self {
+        Self::default()
+    }
+
+    pub(super) fn set(&self) {
+        *self.is_set.lock().unwrap() = true;
         self.changed.notify_one();
-    }
-}
-
-impl Parker {
-    pub(crate) fn current() -> Self {
-        let token = Arc::new(ParkToken::default());
-        let waker = Arc::clone(&token).into();
-        Self { token, waker }
-    }
-
-    pub(crate) fn waker(&self) -> &Waker {
-        &self.waker
     }
 
     /// No deadline ever passes in a model, so no timer can stand in for a lost wake-up.
-    pub(crate) fn park(&self, _deadline: Option<Instant>) {
-        let mut available = self.token.available.lock().unwrap();
-        while !*available {
-            available = self.token.changed.wait(available).unwrap();
+    pub(super) fn take(&self, _deadline: Option<Instant>) {
+        let mut is_set = self.is_set.lock().unwrap();
+        while !*is_set {
+            is_set = self.changed.wait(is_set).unwrap();
         }
-        *available = false;
+        *is_set = false;
     }
 }
 

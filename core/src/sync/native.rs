@@ -1,16 +1,16 @@
 //! The facade as it ships: `std`, crossbeam and arc-swap. Each item has a twin in `model.rs`.
 
 use std::ops::Range;
-use std::task::{Wake, Waker};
 use std::time::Instant;
 
-use super::Arc;
+use super::thread;
 
 pub(crate) use arc_swap::{ArcSwap, ArcSwapOption};
 pub(crate) use crossbeam_queue::{ArrayQueue, SegQueue};
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 pub(crate) use std::sync::{Mutex as PoisonMutex, MutexGuard};
-pub(crate) use std::thread;
+pub(crate) use std::thread as engine_thread;
+pub(super) use std::thread_local as per_thread;
 
 /// `std`'s cell with loom's interface.
 #[derive(Debug, Default)]
@@ -44,47 +44,35 @@ impl ByteAccess {
     pub(crate) fn write(&self, _bytes: Range<usize>) {}
 }
 
-/// Blocks one thread until its waker is called. Waking takes no lock.
-#[derive(Clone, Debug)]
-pub(crate) struct Parker(Waker);
+/// The park token of the thread that made this.
+#[derive(Debug)]
+pub(super) struct ParkToken(thread::Thread);
 
-struct Unpark(thread::Thread);
+impl ParkToken {
+    pub(super) fn new() -> Self {
+        Self(thread::current())
+    }
 
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
+    pub(super) fn set(&self) {
         self.0.unpark();
     }
 
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-impl Parker {
-    /// Returns the parker of the calling thread.
-    pub(crate) fn current() -> Self {
-        thread_local!(static CURRENT: Parker = Parker::new());
-        CURRENT
-            .try_with(Self::clone)
-            .unwrap_or_else(|_| Self::new())
-    }
-
-    fn new() -> Self {
-        Self(Arc::new(Unpark(thread::current())).into())
-    }
-
-    pub(crate) fn waker(&self) -> &Waker {
-        &self.0
-    }
-
-    /// Blocks until the waker is called or `deadline` passes. It may also return spuriously.
-    pub(crate) fn park(&self, deadline: Option<Instant>) {
+    /// Blocks until the token is set, and clears it, or until `deadline`.
+    pub(super) fn take(&self, deadline: Option<Instant>) {
         match deadline {
             Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
             None => thread::park(),
         }
     }
 }
+
+/// Does nothing here. Its twin records a step, for the report of a failing schedule.
+#[inline(always)]
+pub(crate) fn note<T>(_step: impl FnOnce() -> T) {}
+
+/// Does nothing here. Its twin lets loom switch threads before the host's code goes on.
+#[inline(always)]
+pub(crate) fn switch_point() {}
 
 /// Waits for a few microseconds without touching shared memory or entering the kernel.
 pub(crate) fn spin_until(deadline: Instant) {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use seqfeed_loom::{EndReason, Request};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{CHUNK_BYTES, Host, Race, Reader, SMALL_BYTES, model};
+use crate::support::{CHUNK_BYTES, Host, Race, Reader, Roles, SMALL_BYTES, model};
 
 /// The `complete_backfill` race: the scan completes just as the stream finds its queue empty.
 /// The reader steps until it is idle, and steps again in `check` only if it has been notified.
@@ -50,10 +50,12 @@ fn backfill_race_endless() {
 #[test]
 fn parked_bounded_stream_ends() {
     model(Preemptions(5), |race| {
-        let (host, background) = Host::open(&[SMALL_BYTES]);
+        let (host, mut background) = Host::open(&[SMALL_BYTES]);
         let mut reader = host.start_backfill(Request::from_start().until_now());
-        race.background_step(background);
-        race.role(move || {
+        race.named_role("backfill", move || {
+            assert!(background.stepper().step(Instant::now()));
+        });
+        race.named_role("reader", move || {
             assert_eq!(reader.read_to_end(), EndReason::Reached);
             assert_eq!((reader.count(), host.backfills()), (1, 1));
         });

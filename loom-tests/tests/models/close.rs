@@ -1,11 +1,12 @@
 //! Models of closing the engine, against everything that may be waiting on it.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use seqfeed_loom::{EndReason, Engine, Event, Request, SubscribeError, Unavailable};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Host, SMALL_BYTES, TinyStore, config, model};
+use crate::support::{Host, Roles, SMALL_BYTES, TinyStore, config, model};
 
 /// The stream ends wherever the close finds it, and reports that position.
 #[test]
@@ -63,7 +64,9 @@ fn close_vs_threads(preemptions: usize, needs_maintenance: bool) {
     model(Preemptions(preemptions), move |race| {
         race.role(move || {
             let mut store = TinyStore::holding(&[]);
-            Arc::get_mut(&mut store).unwrap().needs_maintenance = needs_maintenance;
+            if needs_maintenance {
+                Arc::get_mut(&mut store).unwrap().maintenance = Some(Box::new(|| ()));
+            }
             drop(Engine::open(Arc::clone(&store), config()).unwrap());
             assert_eq!(Arc::strong_count(&store), 1, "a thread still has the store");
         });
@@ -78,4 +81,27 @@ fn threads_stop_at_close() {
 #[test]
 fn maintenance_stops_at_close() {
     close_vs_threads(1, true);
+}
+
+/// The store's maintenance parks the thread for a wait of its own, just as the engine is about to
+/// park it. That wait may take the token with which the close has woken the thread.
+#[test]
+fn close_vs_waiting_store() {
+    model(Preemptions(2), |race| {
+        let (other, _) = Host::open(&[]);
+        let feed = Mutex::new(other.engine.subscribe(Request::from_start()).unwrap());
+        let (mut store, calls) = (TinyStore::holding(&[]), AtomicUsize::new(0));
+        Arc::get_mut(&mut store).unwrap().maintenance = Some(Box::new(move || {
+            // The second call is the thread's last check for work before it parks.
+            if calls.fetch_add(1, Relaxed) == 1 {
+                feed.lock().unwrap().recv().unwrap();
+            }
+        }));
+        let (engine, background) = Engine::open_unthreaded(store, config()).unwrap();
+        race.background(background);
+        race.role(move || {
+            engine.close();
+            other.publish(&[SMALL_BYTES]);
+        });
+    });
 }

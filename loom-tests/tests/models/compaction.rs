@@ -7,7 +7,7 @@ use seqfeed_loom::stores::map::{Feed, Map, Options};
 use seqfeed_loom::{Background, Durability, Event, Request, Seqno, TryRecvError};
 
 use crate::support::Bound::Preemptions;
-use crate::support::{TinyMap, config, model, work_until_idle};
+use crate::support::{Roles, TinyMap, config, model, work_until_idle};
 
 const TABLE: &str = "rows";
 /// With the sizes divided by this, one commit makes a flush due, and a few make no writer help.

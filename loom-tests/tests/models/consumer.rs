@@ -6,7 +6,9 @@ use seqfeed_loom::dcp::{ConsumerEvent, Disconnect, StreamFailure};
 use seqfeed_loom::{Background, DurabilityLevel, Role};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Host, Race, Row, SMALL_BYTES, Upstream, config, model, work_until_idle};
+use crate::support::{
+    Host, Race, Roles, Row, SMALL_BYTES, Upstream, config, model, work_until_idle,
+};
 
 fn open_replica() -> (Host, Background) {
     Host::open_with(config().role(Role::Replica), &[])
@@ -51,6 +53,24 @@ fn seqno_ack_vs_sync() {
         race.role(move || {
             assert_eq!(active.wait_for(|active| active.acked), Ok(row.seqno));
             assert_eq!(host.synced_seqno(), row.seqno);
+        });
+    });
+}
+
+/// A message's credit goes back once the store has the message, and no sooner. No other message
+/// follows, so only the writer thread can wake the consumer to send it.
+#[test]
+fn credit_vs_apply() {
+    model(Preemptions(3), |race| {
+        let (host, mut background) = open_replica();
+        let mut active = Upstream::streaming(&host, &mut background);
+        let row = Row::new(1, SMALL_BYTES);
+        active.send_prepare(&row, DurabilityLevel::PersistOnMajority);
+        race.background_step(background);
+        race.role(move || {
+            let all_returned = |active: &Upstream| (active.unacked_bytes == 0).then_some(());
+            active.wait_for(all_returned).unwrap();
+            assert_eq!(host.stored_seqno(), row.seqno);
         });
     });
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use loom::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use loom::sync::atomic::{AtomicBool, AtomicUsize};
 
-use crate::support::{Bound, model};
+use crate::support::{Bound, Roles, model};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Protocol {

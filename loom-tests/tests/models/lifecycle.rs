@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use seqfeed_loom::{EndReason, Event, Request, Role, Seqno};
+use seqfeed_loom::{Durability, EndReason, Event, Request, Role, Seqno};
 
 use crate::support::Bound::Preemptions;
-use crate::support::{CHUNK_BYTES, Host, Race, SMALL_BYTES, config, model};
+use crate::support::{
+    CHUNK_BYTES, Host, Race, Roles, Row, SMALL_BYTES, config, model, work_until_idle,
+};
 
 #[test]
 fn dropped_transaction_recovers() {
@@ -71,6 +73,40 @@ fn recreate_vs_reader() {
     });
 }
 
+/// The reader has a seqno 2 that the store has lost. The host's next changes are a new 2 and 3, and
+/// the reader must get neither before it has rolled back, and both afterwards.
+#[test]
+fn rollback_vs_publish() {
+    model(Preemptions(1), |race| {
+        let (host, mut background) = Host::open(&[]);
+        let mut reader = host.subscribe(Request::from_start().include_buffered());
+        host.publish(&[SMALL_BYTES]);
+        reader.read(1);
+        let kept = reader.feed.position(0).unwrap().clone();
+        host.publish_as(Durability::Buffered, &[SMALL_BYTES]);
+        reader.read(2);
+        host.store.lose_last_row(0);
+        let mut feed = reader.feed;
+        race.role(move || {
+            let mut in_doubt = host.partition.begin().unwrap();
+            in_doubt.put(b"key", b"value").unwrap();
+            drop(in_doubt);
+            work_until_idle(&mut background);
+            host.publish(&[2 * SMALL_BYTES; 2]);
+        });
+        race.role(move || {
+            match feed.recv().unwrap() {
+                Some(Event::Rollback(rollback)) => assert_eq!(rollback.bound(), Seqno(1)),
+                other => panic!("the reader was not told to roll back: {other:?}"),
+            }
+            feed.resume(kept.clone()).unwrap();
+            let batch = feed.batches().next().unwrap().unwrap();
+            let rows = Vec::from_iter(batch.changes().map(Row::from));
+            assert_eq!(rows, [2, 3].map(|seqno| Row::new(seqno, 2 * SMALL_BYTES)));
+        });
+    });
+}
+
 /// A stalled reader's scan holds a view, which must be dropped once `end_epoch` makes it useless.
 fn view_is_dropped(race: &mut Race, end_epoch: fn(&Host)) {
     let (host, background) = Host::open(&[CHUNK_BYTES; 5]);
@@ -120,7 +156,7 @@ fn pause_vs_backfill() {
 fn failure_vs_transaction() {
     model(Preemptions(2), |race| {
         let (host, background) = Host::open(&[]);
-        host.publish_as(seqfeed_loom::Durability::Buffered, &[CHUNK_BYTES]);
+        host.publish_as(Durability::Buffered, &[CHUNK_BYTES]);
         let mut feed = host.engine.subscribe(Request::from_start()).unwrap();
         race.against_background(host, background, move |host| {
             let txn = host.partition.begin().unwrap();

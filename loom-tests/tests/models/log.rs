@@ -6,7 +6,7 @@ use std::rc::Rc;
 use seqfeed_loom::{Background, Durability, Request, Seqno, Unavailable};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Host, Race, SEGMENT_BYTES, SMALL_BYTES, config, model};
+use crate::support::{Host, Race, Roles, SEGMENT_BYTES, SMALL_BYTES, config, model};
 
 /// Races one read of a new subscription, and then has it catch up. `check` receives the number
 /// of changes that the one read returned.

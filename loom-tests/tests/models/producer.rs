@@ -1,15 +1,15 @@
-//! Models of a DCP producer, against a change to its partition's role or chain.
+//! Models of a DCP producer, against a publish, and a change to its partition's role or chain.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use seqfeed_loom::Role;
 use seqfeed_loom::dcp::Disconnect;
 use seqfeed_loom::dcp::wire::{Opcode, StreamEndReason, StreamFlags, VbucketState};
+use seqfeed_loom::{Durability, Edit, Metadata, Role};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
 use crate::support::Message::{End, Mutation, Report, SetState};
-use crate::support::{Downstream, Host, Row, SMALL_BYTES, WITH_A_REPLICA, model};
+use crate::support::{Downstream, Host, Roles, Row, SMALL_BYTES, WITH_A_REPLICA, model};
 
 /// Starts a takeover whose next poll submits the job which fences its source.
 fn about_to_fence(host: &Host) -> Downstream {
@@ -106,6 +106,45 @@ fn topology_then_publish() {
             let change = Mutation(Row::new(1, SMALL_BYTES));
             replica.read_through(&change);
             assert_eq!(replica.received, [Report, change]);
+        });
+    });
+}
+
+/// A producer whose window is full asks for no wake-up, and must find the publishes that it has
+/// missed once its credit comes back.
+#[test]
+fn credit_vs_publish() {
+    model(Preemptions(2), |race| {
+        let (host, _) = Host::open(&[]);
+        let mut replica = Downstream::connect_with_tiny_window(&host);
+        race.role(move || (0..2).for_each(|_| host.publish(&[SMALL_BYTES])));
+        race.role(move || {
+            let changes = [1, 2].map(|seqno| Mutation(Row::new(seqno, SMALL_BYTES)));
+            replica.read_through(&changes[1]);
+            assert_eq!(replica.received, changes);
+        });
+    });
+}
+
+/// The first batch has nothing for a peer without collections. If the second comes within the same
+/// call, the producer yields with nothing sent, and only it can wake its task.
+#[test]
+fn yield_vs_publish() {
+    model(Preemptions(2), |race| {
+        let (host, _) = Host::open(&[]);
+        let mut peer = Downstream::subscriber(&host);
+        let (hidden, mut metadata) = (Row::new(1, SMALL_BYTES), Metadata::default());
+        metadata.collection = 8;
+        let mut txn = host.partition.begin().unwrap();
+        let edit = Edit::put(&hidden.key, &hidden.value).with_metadata(metadata);
+        txn.stage(edit).unwrap();
+        host.store.commit(0, vec![hidden]);
+        txn.publish(Durability::Synced);
+        race.role(move || host.publish(&[SMALL_BYTES]));
+        race.role(move || {
+            let change = Mutation(Row::new(2, SMALL_BYTES));
+            peer.read_through(&change);
+            assert_eq!(peer.received, [change]);
         });
     });
 }

@@ -17,7 +17,7 @@ use seqfeed_loom::{
 use crate::support::Bound::{Exhaustive, Preemptions};
 use crate::support::Message::{Abort, Commit, Prepare};
 use crate::support::{
-    Downstream, Host, Race, Row, SMALL_BYTES, WITH_A_REPLICA, model, work_until_idle,
+    Downstream, Host, Race, Roles, Row, SMALL_BYTES, WITH_A_REPLICA, model, work_until_idle,
 };
 
 const ALONE: &[&str] = &["active"];

@@ -5,7 +5,7 @@ use std::task::{Context, Waker};
 use seqfeed_loom::{Durability, Request};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::{Host, Race, SMALL_BYTES, block_on, model};
+use crate::support::{Host, Race, Roles, SMALL_BYTES, block_on, model};
 
 fn read_from_memory(race: &mut Race, host: &Host, request: Request, count: usize) {
     let (mut reader, host) = (host.subscribe(request), host.clone());

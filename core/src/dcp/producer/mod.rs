@@ -56,8 +56,9 @@ use stream::ProducerStream;
 use values::EncodeBuffers;
 
 const FIRST_NOOP_OPAQUE: u32 = 10_000_001;
-/// The most batches that one call reads before it yields, if none has anything for the peer.
-const BATCHES_PER_CALL: usize = 1024;
+/// The most batches that one call reads before it yields, if none has anything for the peer. A
+/// loom model has only a few batches in all.
+const BATCHES_PER_CALL: usize = if cfg!(seqfeed_loom) { 2 } else { 1024 };
 
 /// Serves an engine's partitions to one DCP peer. See [the module](super) for how to drive it.
 ///
@@ -211,6 +212,8 @@ impl Producer {
                 Poll::Ready(Ok(None)) | Poll::Pending => return Ok(()),
             }
         }
+        // WAKE: the last batch may be staged or have more behind it, and nobody else will say so.
+        // Models: `yield_vs_publish`.
         context.waker().wake_by_ref();
         Ok(())
     }

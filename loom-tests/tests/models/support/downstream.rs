@@ -21,6 +21,8 @@ pub struct Downstream {
     producer: Producer,
     /// The messages of the stream so far, without its snapshot markers.
     pub received: Vec<Message>,
+    /// Whether the window has room for only one message, which is acknowledged when it arrives.
+    has_tiny_window: bool,
 }
 
 impl Downstream {
@@ -47,19 +49,41 @@ impl Downstream {
         this
     }
 
+    /// Connects with a window of one byte, so that each message must wait for the last one's credit.
+    pub fn connect_with_tiny_window(host: &Host) -> Self {
+        let mut this = Self::open(host);
+        this.control("connection_buffer_size", "1");
+        this.request(StreamFlags::empty());
+        this.has_tiny_window = true;
+        this
+    }
+
+    /// Connects as a peer that is no replica, and so is told nothing of a change that it cannot take.
+    pub fn subscriber(host: &Host) -> Self {
+        let mut this = Self::open_plain(host);
+        this.request(StreamFlags::empty());
+        this
+    }
+
     fn open(host: &Host) -> Self {
+        let mut this = Self::open_plain(host);
+        this.control("enable_sync_writes", "true");
+        this.control("consumer_name", WITH_A_REPLICA[1]);
+        this
+    }
+
+    fn open_plain(host: &Host) -> Self {
         let config = ProducerConfig::new().features(Features::NONE);
         let mut this = Self {
             producer: Producer::new(&host.engine, config).unwrap(),
             received: Vec::new(),
+            has_tiny_window: false,
         };
         this.send(Body::Open(OpenRequest {
             flags: OpenFlags::PRODUCER,
             name: b"model",
             ..OpenRequest::default()
         }));
-        this.control("enable_sync_writes", "true");
-        this.control("consumer_name", WITH_A_REPLICA[1]);
         this
     }
 
@@ -114,7 +138,16 @@ impl Downstream {
     fn poll(&mut self, task: &mut Context<'_>) -> Poll<Result<(), Disconnect>> {
         let (now, mut bytes) = (Instant::now(), Vec::new());
         ready!(self.producer.poll_transmit(task, now, &mut bytes))?;
-        for_each_frame(&bytes, |frame| self.handle_frame(frame));
+        let mut frames = 0;
+        for_each_frame(&bytes, |frame| {
+            self.handle_frame(frame);
+            frames += 1;
+        });
+        if self.has_tiny_window {
+            assert_eq!(frames, 1, "the producer overran the window");
+            let bytes = bytes.len() as u32;
+            self.send(Body::BufferAck { bytes });
+        }
         Poll::Ready(Ok(()))
     }
 

@@ -12,7 +12,7 @@ use seqfeed_loom::{
 use super::Reader;
 use super::store::{Row, TinyStore};
 
-/// The shortest record that shares no loom cell with its neighbours.
+/// A record of which several fit in a chunk.
 pub const SMALL_BYTES: usize = 64;
 /// A record that fills a backfill chunk.
 pub const CHUNK_BYTES: usize = 256;
@@ -124,6 +124,10 @@ impl Host {
 
     pub fn stored_rows(&self) -> Vec<Row> {
         self.store.rows(self.partition.id())
+    }
+
+    pub fn stored_seqno(&self) -> Seqno {
+        self.store.high_seqno(self.partition.id())
     }
 
     pub fn synced_seqno(&self) -> Seqno {

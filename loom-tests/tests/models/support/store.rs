@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::Instant;
 
 use loom::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use seqfeed_loom::{
-    BoxError, Change, Chunk, Edit, PartitionId, Scanned, Seqno, Store, Update, View, Writer,
+    BoxError, Change, Chunk, Edit, Maintenance, PartitionId, Scanned, Seqno, Store, Update, View,
+    Writer,
 };
 
 const HEADER_BYTES: usize = 16;
@@ -59,7 +62,8 @@ pub struct TinyStore {
     /// Orders the host's transactions and the engine's own writes.
     write_lock: loom::sync::Mutex<()>,
     engine_wrote: loom::sync::Condvar,
-    pub needs_maintenance: bool,
+    /// Each step of maintenance calls this, and finds nothing to do.
+    pub maintenance: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -84,9 +88,22 @@ impl TinyStore {
         });
     }
 
+    /// Loses the last row, as a store may if that was never synced.
+    pub fn lose_last_row(&self, partition: PartitionId) {
+        self.access(partition, |data| {
+            data.rows.pop();
+            data.high = data.rows.last().map_or(Seqno::ZERO, |row| row.seqno);
+        });
+    }
+
     /// Returns the rows for an assertion, without adding schedules.
     pub fn rows(&self, partition: PartitionId) -> Vec<Row> {
         self.with_data(partition, |data| data.rows.clone())
+    }
+
+    /// Returns the high seqno, without adding schedules.
+    pub(super) fn high_seqno(&self, partition: PartitionId) -> Seqno {
+        self.with_data(partition, |data| data.high)
     }
 
     /// Returns the high seqno at the last sync, without adding schedules.
@@ -136,7 +153,12 @@ impl TinyStore {
 /// No model opens a store twice or deletes a key, so this one saves no state and purges nothing.
 impl Store for TinyStore {
     fn needs_maintenance(&self) -> bool {
-        self.needs_maintenance
+        self.maintenance.is_some()
+    }
+
+    fn maintain(&self, _waker: &Waker, _now: Instant) -> Result<Maintenance, BoxError> {
+        self.maintenance.iter().for_each(|maintain| maintain());
+        Ok(Maintenance::Idle(None))
     }
 
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {

@@ -18,6 +18,9 @@ const FAILOVER_LOG: &[Branch] = &[Branch {
     start: Seqno::ZERO,
 }];
 
+/// One small snapshot fits in this, and takes enough of it to be acknowledged at once.
+const WINDOW_BYTES: u32 = 256;
+
 pub struct Upstream {
     consumer: Consumer,
     /// The consumer's clock stands still, so that no buffer ack falls due.
@@ -26,6 +29,8 @@ pub struct Upstream {
     pub stream: Option<u32>,
     /// The consumer's last seqno ack.
     pub acked: Option<Seqno>,
+    /// The credit of the stream's messages, less what buffer acks have returned.
+    pub unacked_bytes: u32,
     /// The consumer's last event.
     pub event: Option<ConsumerEvent>,
 }
@@ -35,7 +40,8 @@ impl Upstream {
     pub fn connect(host: &Host) -> Self {
         let config = ConsumerConfig::new("replica")
             .features(Features::NONE)
-            .noop_interval(None);
+            .noop_interval(None)
+            .window_bytes(WINDOW_BYTES);
         let mut consumer = Consumer::connect(&host.engine, config).unwrap();
         consumer.add_stream(0).unwrap();
         Self {
@@ -43,6 +49,7 @@ impl Upstream {
             now: Instant::now(),
             stream: None,
             acked: None,
+            unacked_bytes: 0,
             event: None,
         }
     }
@@ -83,6 +90,7 @@ impl Upstream {
         };
         for body in [marker, prepare] {
             let bytes = encode_request(self.stream.unwrap(), body);
+            self.unacked_bytes += body.opcode().credit(bytes.len());
             self.consumer.receive(&bytes, self.now).unwrap();
         }
         self.read_until_idle();
@@ -131,6 +139,7 @@ impl Upstream {
                 response.body = ResponseBody::FailoverLog(FAILOVER_LOG.into());
             }
             Body::SeqnoAck(seqno) => self.acked = Some(seqno),
+            Body::BufferAck { bytes } => self.unacked_bytes -= bytes,
             other => panic!("unexpected {other:?}"),
         }
         let mut bytes = Vec::new();
