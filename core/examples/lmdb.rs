@@ -1,11 +1,9 @@
-//! A durable feed on LMDB, and a replica of it: `cargo run --example lmdb --features net`.
-//!
-//! Each table is a named database of LMDB's, which plain LMDB reads.
+//! A durable feed on LMDB, and a replica of it: `cargo run --example lmdb --features net,testing`.
+//! Each table is a named database of LMDB's. The unnamed one must have no rows of its own.
 
-use std::collections::HashMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::{collections::HashMap, ffi::CString, fs::File, path::Path};
 
 use heed::types::{Bytes, DecodeIgnore, Str};
 use heed::{CommitOrAbort, Database, Env, EnvFlags, EnvOpenOptions, RoTxn, WithoutTls};
@@ -15,22 +13,24 @@ use seqfeed::{BoxError, Config, Limits, Request, Role, net::Node};
 type Result<T = (), E = BoxError> = std::result::Result<T, E>;
 type Table = Database<'static, Bytes, Bytes>;
 type Tables = Arc<HashMap<String, Table>>;
-
-/// With this a power cut takes at most the last batch. `NO_SYNC` is faster, but may damage the file.
-const SAFE: EnvFlags = EnvFlags::NO_META_SYNC;
+type Visitor<'a> = dyn FnMut(&[u8], &[u8]) + 'a;
 
 #[derive(Debug)]
 pub struct Lmdb {
     env: Env<WithoutTls>,
     /// A transaction can use only the databases that were open when it began.
     tables: Mutex<Tables>,
+    /// LMDB lets in any number of processes, but a map can have only one feed.
+    _lock: File,
 }
 
 impl Lmdb {
     pub fn open(folder: &Path, flags: EnvFlags) -> Result<Self> {
+        let _lock = File::create(folder.join("feed.lock"))?;
+        _lock.try_lock().map_err(|_| "the folder is in use")?;
         // One thread may hold several snapshots, so they cannot use LMDB's slot for the thread.
         let mut options = EnvOpenOptions::new().read_txn_without_tls();
-        options.map_size(1 << 36).max_dbs(1024);
+        options.map_size(1 << 36).max_dbs(8192);
         #[allow(unsafe_code)]
         // SAFETY: nothing but LMDB changes the files that it maps.
         let env = unsafe { options.flags(flags).open(folder)? };
@@ -41,7 +41,7 @@ impl Lmdb {
             names.map(CommitOrAbort::<(), _>::Abort)
         });
         let tables = Mutex::default();
-        let lmdb = Self { env, tables };
+        let lmdb = Self { env, tables, _lock };
         for name in names?.unwrap_abort() {
             lmdb.table(&name)?;
         }
@@ -94,6 +94,10 @@ impl Map for Lmdb {
         Ok(self.env.force_sync()?)
     }
 
+    fn check_table(&self, name: &str) -> Result {
+        Ok(CString::new(name).map(drop)?)
+    }
+
     fn limits(&self) -> Limits {
         let limits = Limits::default().no_empty_key();
         limits.key_bytes(self.env.max_key_size())
@@ -115,11 +119,8 @@ impl MapSnapshot for Snapshot<'_> {
             return Ok(());
         };
         // LMDB refuses the empty key even as a bound.
-        let from = Some(from).filter(|from| !from.is_empty());
-        let range = (
-            from.map_or(Unbounded, Included),
-            to.map_or(Unbounded, Excluded),
-        );
+        let from = (!from.is_empty()).then_some(Included(from));
+        let range = (from.unwrap_or(Unbounded), to.map_or(Unbounded, Excluded));
         for row in table.range(&self.0, &range)? {
             let (key, value) = row?;
             if visit(key, value).is_break() {
@@ -129,13 +130,7 @@ impl MapSnapshot for Snapshot<'_> {
         Ok(())
     }
 
-    fn last(
-        &self,
-        table: &str,
-        from: &[u8],
-        to: &[u8],
-        visit: &mut dyn FnMut(&[u8], &[u8]),
-    ) -> Result {
+    fn last(&self, table: &str, from: &[u8], to: &[u8], visit: &mut Visitor) -> Result {
         if let Some(table) = self.1.get(table)
             && let Some((key, value)) = table.get_lower_than(&self.0, to)?
             && key >= from
@@ -145,6 +140,9 @@ impl MapSnapshot for Snapshot<'_> {
         Ok(())
     }
 }
+
+/// With this a power cut takes at most the last batch. `NO_SYNC` is faster, but may damage the file.
+const SAFE: EnvFlags = EnvFlags::NO_META_SYNC;
 
 fn attach(folder: &Path, role: Role) -> Result<Feed> {
     let options = Options::new(Config::new().role(role)).table("users");
@@ -175,11 +173,14 @@ async fn main() -> Result {
 }
 
 #[test]
-fn the_demonstration_runs() -> Result {
+fn the_demonstration_runs_and_a_second_feed_is_refused() -> Result {
+    let folder = tempfile::tempdir()?;
+    let _feed = attach(folder.path(), Role::Active)?;
+    let second = attach(folder.path(), Role::Active);
+    assert_eq!(second.unwrap_err().to_string(), "the folder is in use");
     main()
 }
 
-#[cfg(feature = "testing")]
 #[test]
 fn lmdb_conforms() -> Result {
     let open = |folder: &Path| Lmdb::open(folder, EnvFlags::NO_SYNC);

@@ -432,7 +432,8 @@ typedef struct seqfeed_map {
                          struct seqfeed_bytes start,
                          struct seqfeed_bytes end,
                          struct seqfeed_rows *rows);
-  // Fails if the map can have no table of this name. It is asked before a table is fed.
+  // Fails if the map can have no table of this name. It is asked before a table is fed, or
+  // is written to unfed.
   seqfeed_status (*check_table)(void *context, const char *table);
   // Fails if `apply` could not make this write to a table that is not fed. That refuses only
   // this write. The table's name is also checked alone, with a key of one zero byte.
@@ -887,7 +888,7 @@ seqfeed_status seqfeed_write_stage(struct seqfeed_write *write,
 // Copies in a write to a table that is not fed: it commits with the rest, and reaches no
 // subscriber. A null `value` deletes the key. An error leaves the write unchanged.
 //
-// The write's thread. Calls only the map's `check_unfed_write`.
+// The write's thread. Calls only the map's `check_table` and `check_unfed_write`.
 seqfeed_status seqfeed_write_stage_unfed(struct seqfeed_write *write,
                                          const char *table,
                                          struct seqfeed_bytes key,

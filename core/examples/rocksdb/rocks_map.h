@@ -21,6 +21,7 @@ inline rocksdb::Slice ToSlice(seqfeed_bytes bytes) {
 class RocksMap {
  public:
   // Opens or creates the database, with all its column families. Throws on an error.
+  // `options` must keep the bytewise comparator.
   explicit RocksMap(const std::string& path, rocksdb::Options options = {})
       : options_(std::move(options)) {
     options_.create_if_missing = true;
@@ -84,6 +85,7 @@ class RocksMap {
                                  const rocksdb::Slice* end = nullptr) {
     rocksdb::ReadOptions options;
     options.snapshot = static_cast<rocksdb::Snapshot*>(snapshot);
+    options.total_order_seek = true;  // A scan must cross the prefixes of a `prefix_extractor`.
     options.iterate_lower_bound = start;
     options.iterate_upper_bound = end;
     return options;

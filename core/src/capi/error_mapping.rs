@@ -163,6 +163,7 @@ impl From<TableError> for CallError {
             TableError::Collection(CollectionError::Unavailable(error)) => return error.into(),
             TableError::Collection(CollectionError::Store(_)) => SEQFEED_ERR_STORE,
             TableError::Collection(CollectionError::TooMany) => SEQFEED_ERR_TOO_MANY,
+            TableError::Refused { .. } => SEQFEED_ERR_REFUSED,
             TableError::RowTooLarge { .. } => SEQFEED_ERR_TOO_LARGE,
             TableError::NotActive { .. } => SEQFEED_ERR_NOT_ACTIVE,
             _ => SEQFEED_ERR_INVALID,

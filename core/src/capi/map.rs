@@ -12,9 +12,7 @@ use super::callback::{Closer, run_callback};
 use super::limits::seqfeed_limits;
 use super::rows::seqfeed_rows;
 use super::status::{self, CallError, seqfeed_status, seqfeed_status::*};
-use crate::stores::map::{
-    ApplyError, Map, MapSnapshot, RowVisitor, TableError, WriteBatch, WriteError,
-};
+use crate::stores::map::{ApplyError, Map, MapSnapshot, RowVisitor, WriteBatch};
 use crate::{BoxError, Limits};
 
 /// One write of a batch.
@@ -110,7 +108,8 @@ pub struct seqfeed_map {
             rows: *mut seqfeed_rows<'_>,
         ) -> MaybeUninit<seqfeed_status>,
     >,
-    /// Fails if the map can have no table of this name. It is asked before a table is fed.
+    /// Fails if the map can have no table of this name. It is asked before a table is fed, or
+    /// is written to unfed.
     pub check_table: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -241,7 +240,7 @@ impl Map for CallbackMap {
         Ok(())
     }
 
-    fn check_table(&self, table: &str) -> Result<(), TableError> {
+    fn check_table(&self, table: &str) -> Result<(), BoxError> {
         run_if_present(
             "check_table",
             self.callbacks.check_table,
@@ -251,7 +250,6 @@ impl Map for CallbackMap {
                 unsafe { check(self.callbacks.context, table) }
             },
         )
-        .map_err(|cause| WriteError::Table(cause).into())
     }
 
     fn check_unfed_write(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), BoxError> {

@@ -238,7 +238,8 @@ fn receive(
         _ => match subscription.recv_timeout(Duration::from_millis(timeout_ms)) {
             Ok(event) => Some(Ok(event)),
             Err(RecvTimeoutError::Recv(error)) => Some(Err(error)),
-            Err(RecvTimeoutError::Timeout) => None,
+            // The wait has taken the waker's place, and a timeout promises a call of the waker.
+            Err(RecvTimeoutError::Timeout) => receive(handle, 0),
         },
     }
 }

@@ -76,7 +76,7 @@ pub unsafe extern "C" fn seqfeed_write_stage(
 /// Copies in a write to a table that is not fed: it commits with the rest, and reaches no
 /// subscriber. A null `value` deletes the key. An error leaves the write unchanged.
 ///
-/// The write's thread. Calls only the map's `check_unfed_write`.
+/// The write's thread. Calls only the map's `check_table` and `check_unfed_write`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn seqfeed_write_stage_unfed(
     write: Option<&mut seqfeed_write>,

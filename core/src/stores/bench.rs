@@ -61,10 +61,9 @@ pub fn bench_map<M: Map>(
         let folder = TempDir::new()?;
         let map = open(folder.path())?;
         time(|| {
-            for keys in workload.commits() {
+            for edits in workload.commits() {
                 let mut batch = WriteBatch::default();
-                keys.iter()
-                    .for_each(|key| batch.set_row(TABLE, key, Some(workload.value(key))));
+                edits.for_each(|edit| batch.set_row(TABLE, edit.key, Some(edit.value)));
                 map.apply(&batch).map_err(FileError::from)?;
             }
             Ok(())
@@ -107,7 +106,8 @@ pub fn bench_store<H: Harness>(
 /// Random keys of partition 0. Every second write is to a key that has been written before.
 struct BenchWorkload {
     keys: Vec<BenchKey>,
-    writes: Vec<BenchKey>,
+    /// Each key, with where its value starts in `noise`.
+    writes: Vec<(BenchKey, u16)>,
     /// Values are cut from this, so that they differ and do not compress.
     noise: Vec<u8>,
 }
@@ -119,7 +119,8 @@ impl BenchWorkload {
             let key = random.u128(..).to_le_bytes();
             if partition_of(&key, PARTITIONS) == 0 {
                 keys.push(key);
-                writes.extend([key, keys[random.usize(..keys.len())]]);
+                let pair = [key, keys[random.usize(..keys.len())]];
+                writes.extend(pair.map(|key| (key, random.u16(..))));
             }
         }
         let mut noise = vec![0; usize::from(u16::MAX) + VALUE_BYTES];
@@ -131,12 +132,13 @@ impl BenchWorkload {
         }
     }
 
-    fn commits(&self) -> impl Iterator<Item = &[BenchKey]> {
-        self.writes.chunks(KEYS_PER_COMMIT)
+    fn commits(&self) -> impl Iterator<Item = impl Iterator<Item = Edit<'_>>> {
+        let commits = self.writes.chunks(KEYS_PER_COMMIT);
+        commits.map(|writes| writes.iter().map(|(key, start)| self.put(key, *start)))
     }
 
-    fn value(&self, key: &BenchKey) -> &[u8] {
-        &self.noise[usize::from(u16::from_le_bytes([key[0], key[1]]))..][..VALUE_BYTES]
+    fn put<'a>(&'a self, key: &'a BenchKey, start: u16) -> Edit<'a> {
+        Edit::put(key, &self.noise[start.into()..][..VALUE_BYTES])
     }
 }
 
@@ -284,9 +286,9 @@ fn commit_all<S: BenchSubject>(
     thread::scope(|scope| {
         let receive = || receive(subscription, workload.writes.len());
         let subscriber = thread::Builder::new().spawn_scoped(scope, receive)?;
-        for keys in workload.commits() {
+        for commit in workload.commits() {
             edits.clear();
-            edits.extend(keys.iter().map(|key| Edit::put(key, workload.value(key))));
+            edits.extend(commit);
             // After a failure, closing the engine ends the subscriber.
             subject
                 .commit(opened, &edits)
@@ -320,7 +322,7 @@ fn bench_replica<S: BenchSubject>(
     workload: &BenchWorkload,
     subject: &mut S,
 ) -> Result<(), BoxError> {
-    let put = |(key, seqno)| Edit::put(key as &BenchKey, workload.value(key)).at(Seqno(seqno));
+    let put = |(key, seqno)| workload.put(key, seqno as u16).at(Seqno(seqno));
     let source = fixed_source(workload.keys.iter().zip(1..).map(put), &[1])?;
     measure(criterion, (name, "replica"), workload.keys.len(), || {
         let opened = subject.open(true, config(Role::Replica))?;

@@ -50,6 +50,12 @@ static void a_waker_is_called_once_for_each_empty_poll(void) {
   CHECK(next_byte(first.ends[0], 0) == 0);
   expect_changes(reader, "a=1@1 b=2@2 ");
 
+  seqfeed_event event = {.size = sizeof event};
+  CHECK(poll_once(reader) == SEQFEED_TIMEOUT && seqfeed_recv(reader, 1, &event) == SEQFEED_TIMEOUT);
+  commit(&host, 0, put("c", "3"), SEQFEED_SYNCED);
+  CHECK(next_byte(first.ends[0], 0) == 'w');
+  expect_changes(reader, "c=3@3 ");
+
   waker = waker_for(&second);
   OK(seqfeed_subscription_set_waker(reader, &waker));
   CHECK(poll_once(reader) == SEQFEED_TIMEOUT && next_byte(first.ends[0], 0) == 'r');

@@ -18,6 +18,7 @@ const VALUE_BYTES: usize = 1 << 10;
 pub enum MapFlaw {
     None,
     FailsOnAMissingTable,
+    FailsOnAZeroInAName,
     GetFindsTheNextKey,
     IncludesTheEnd,
     IgnoresAStop,
@@ -136,6 +137,9 @@ impl Map for FlawedMap {
         for (table, writes) in batch.tables() {
             if flaw == MapFlaw::LosesOtherThreadsWrites && self.is_on_another_thread() {
                 continue;
+            }
+            if flaw == MapFlaw::FailsOnAZeroInAName && table.contains('\0') {
+                return Err("not a C string".into());
             }
             let is_limited = table != HISTORY_TABLE || flaw == MapFlaw::LimitsTheHistorysValues;
             let rows = whole.entry(table.into()).or_default();

@@ -38,6 +38,11 @@ fn wrong_reads_are_caught() {
 }
 
 #[test]
+fn a_name_that_is_allowed_and_fails_is_caught() {
+    assert_caught(Duty::MapTables, &[(FailsOnAZeroInAName, "`check_table`")]);
+}
+
+#[test]
 fn wrong_limits_are_caught() {
     let flaws = [
         (DeletesOnAnEmptyValue, "an empty value"),

@@ -68,7 +68,7 @@ duties! {
     MapLimits: "A map holds any key and value within its `limits`, and 21 MiB values of history",
     MapSnapshots: "A snapshot never changes, and holds up neither writes nor other reads",
     MapThreads: "Any thread may apply, sync and read, and sees all of a batch or none of it",
-    MapTables: "A table can be free, be deleted and, if the map offers it, be renamed",
+    MapTables: "A table has any name that `check_table` allows, and can be free, be deleted and, if the map offers it, be renamed",
     MapDurability: "A reopen keeps what was synced, and a crash loses only the latest whole batches",
     Transactions: "A feed on the map commits to its tables what it gives to its subscribers",
     Adoption: "A feed on the map adopts the rows that its tables have",

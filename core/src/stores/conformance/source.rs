@@ -1,6 +1,7 @@
 //! Engines that do not use the store under test, and replication from one engine to another. The
 //! conformance cases and the benchmarks share them.
 
+use std::cell::Cell;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -136,11 +137,12 @@ pub(crate) fn replicate(
             && ours.info().failover_log == theirs.info().failover_log
     };
 
-    let (mut down, mut up) = (Vec::new(), Vec::new());
+    let (mut down, mut up, sent_bytes) = (Vec::new(), Vec::new(), Cell::new(0));
     let mut exchange = |context: &mut Context<'_>| loop {
         let now = Instant::now();
         let went_down = producer.poll_transmit(context, now, &mut down)?.is_ready();
         consumer.receive(&down, now)?;
+        sent_bytes.set(sent_bytes.get() + down.len());
         let went_up = consumer.poll_transmit(context, now, &mut up)?.is_ready();
         producer.receive(&up, now)?;
         down.clear();
@@ -157,9 +159,13 @@ pub(crate) fn replicate(
             return Poll::Pending;
         }
     };
-    let deadline = Instant::now() + STUCK_TIMEOUT;
-    let outcome = block_on(Some(deadline), |waker| {
-        exchange(&mut Context::from_waker(waker))
-    });
-    outcome.unwrap_or_else(|| Err("the replica never caught up".into()))
+    loop {
+        let deadline = Some(Instant::now() + STUCK_TIMEOUT);
+        match block_on(deadline, |waker| exchange(&mut Context::from_waker(waker))) {
+            Some(outcome) => return outcome,
+            // A slow replica still takes more than the few bytes that keep a connection alive.
+            None if sent_bytes.take() > 1024 => {}
+            None => return Err("the replica never caught up".into()),
+        }
+    }
 }

@@ -20,11 +20,6 @@ use crate::sync::{Arc, Mutex};
 /// This keyspace has the format, and the rows that no other can hold.
 pub(super) const META: &str = "seqfeed.meta";
 
-/// fjall panics on any other name.
-pub(super) fn is_keyspace_name(name: &str) -> bool {
-    (1..=usize::from(u8::MAX)).contains(&name.len())
-}
-
 /// Where a row is kept. No keyspace can hold the empty key, so that row is in [`META`].
 pub(super) fn place<'a>(table: &'a str, key: &'a [u8]) -> (&'a str, Cow<'a, [u8]>) {
     match key {
@@ -144,15 +139,16 @@ impl Map for FjallMap {
         Ok(self.database.persist(PersistMode::SyncData)?)
     }
 
-    fn check_table(&self, table: &str) -> Result<(), TableError> {
-        is_keyspace_name(table)
-            .then_some(())
-            .ok_or(TableError::NameLength(table.len()))
+    /// Refuses a name that would make fjall panic.
+    fn check_table(&self, table: &str) -> Result<(), BoxError> {
+        match u8::try_from(table.len()) {
+            Ok(1..) => Ok(()),
+            _ => Err(TableError::NameLength(table.len()).into()),
+        }
     }
 
     /// Refuses a key or a value of a size that would make fjall panic.
-    fn check_unfed_write(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
-        self.check_table(table)?;
+    fn check_unfed_write(&self, _table: &str, key: &[u8], value: &[u8]) -> Result<(), BoxError> {
         let (key_bytes, value_bytes) = (key.len(), value.len());
         match (u16::try_from(key_bytes), u32::try_from(value_bytes)) {
             (Ok(1..), Ok(_)) => Ok(()),
@@ -162,10 +158,7 @@ impl Map for FjallMap {
 
     /// A batch cannot create a keyspace, so a crash may have left an empty one of ours.
     fn is_free(&self, table: &str) -> Result<bool, BoxError> {
-        Ok(is_keyspace_name(table)
-            && self
-                .existing(table)?
-                .map_or(Ok(true), |keyspace| keyspace.is_empty())?)
+        Ok((self.existing(table)?).map_or(Ok(true), |keyspace| keyspace.is_empty())?)
     }
 
     fn delete_table(&self, table: &str) -> Result<(), BoxError> {

@@ -17,7 +17,7 @@ use crate::engine::Engine;
 use crate::partition::Durability;
 use crate::store_api::{BoxError, Limits};
 use crate::stores::map::{
-    ApplyError, Feed, HISTORY_TABLE, Map, MapSnapshot, Options, RowVisitor, TableError, WriteBatch,
+    ApplyError, Feed, HISTORY_TABLE, Map, MapSnapshot, Options, RowVisitor, WriteBatch,
 };
 use crate::sync::{Arc, note, switch_point};
 
@@ -156,7 +156,7 @@ impl Map for AtomicMap {
         Ok(())
     }
 
-    fn check_table(&self, table: &str) -> Result<(), TableError> {
+    fn check_table(&self, table: &str) -> Result<(), BoxError> {
         self.map.check_table(table)
     }
 

@@ -118,7 +118,7 @@ pub(super) fn open_store<A>(
     }
     let mut batch = WriteBatch::default();
     for (_, table) in catalog.iter().filter(|(_, table)| !table.is_retired) {
-        history.map.check_table(&table.name)?;
+        history.check_table(&table.name)?;
         // This also lets a map open the table, so that a snapshot still has it after a drop.
         batch.create_table(&table.name);
     }

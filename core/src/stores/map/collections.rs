@@ -5,7 +5,7 @@
 
 use super::batch::WriteBatch;
 use super::catalog::{Catalog, DEFAULT_COLLECTION, FedTable, MAX_TABLES, RESERVED_PREFIX};
-use super::error::Conflict;
+use super::error::{Conflict, TableError};
 use super::history::History;
 use super::interface::is_empty;
 use crate::change::PartitionId;
@@ -187,8 +187,13 @@ impl PartitionCollections<'_> {
     fn check_unused(&self, id: u32, name: &str) -> Result<(), BoxError> {
         // A table that this commit retires still has its rows, but is ours.
         let is_ours = || self.catalog.iter().any(|(_, table)| *table.name == *name);
+        let is_allowed = || match self.history.check_table(name) {
+            Err(TableError::Write(failure)) => Err(failure),
+            checked => Ok(checked.is_ok()),
+        };
         let is_usable = !name.is_empty()
             && !name.starts_with(RESERVED_PREFIX)
+            && is_allowed()?
             && (self.history.map.is_free(name)? || is_ours());
         is_usable.then_some(()).ok_or_else(|| not_fed(id, name))
     }

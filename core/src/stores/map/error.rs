@@ -77,6 +77,16 @@ pub enum TableError {
         #[source]
         cause: BoxError,
     },
+    /// The map can have no table of this name.
+    #[error("the database refuses table {table:?}")]
+    #[non_exhaustive]
+    Refused {
+        /// The table's name.
+        table: String,
+        /// The map's reason.
+        #[source]
+        cause: BoxError,
+    },
     /// A row that was to be adopted is over a size limit.
     #[error(
         "key \"{}\" of table {table:?} cannot be adopted; shorten or remove the row",
@@ -286,9 +296,9 @@ pub enum Conflict {
         /// The id that the table has.
         other: u32,
     },
-    /// The collection's name is reserved, or is that of a table that is not fed.
+    /// The collection's name is reserved, is refused by the map, or is that of a table that is not fed.
     #[error(
-        "collection {collection} cannot be table {table:?}, which is reserved or is not fed; \
+        "collection {collection} cannot be table {table:?}, which is not allowed or is not fed; \
          use another name for one of them"
     )]
     #[non_exhaustive]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
 use super::catalog::Catalog;
-use super::error::FileError;
+use super::error::{FileError, TableError};
 use super::index::{Directory, RunCursor};
 use super::interface::Map;
 use super::journal;
@@ -60,6 +60,15 @@ impl History {
         read(RowReader(
             &*self.map.snapshot().map_err(FileError::database)?,
         ))
+    }
+
+    /// Asks the map about a table. An adapter's own error passes through as it is.
+    pub(super) fn check_table(&self, name: &str) -> Result<(), TableError> {
+        let table = name.to_owned();
+        self.map.check_table(name).map_err(|cause| {
+            let refused = |cause| TableError::Refused { table, cause };
+            cause.downcast().map_or_else(refused, |own| *own)
+        })
     }
 
     /// The first journal row that a snapshot lacks. It fails on a snapshot that this feed did not write,

@@ -3,7 +3,6 @@
 use std::ops::ControlFlow;
 
 use super::batch::WriteBatch;
-use super::error::TableError;
 use crate::store_api::{BoxError, Limits};
 
 /// The table in which a feed keeps its history. Its keys have at most 13 bytes.
@@ -36,12 +35,13 @@ pub trait Map: Send + Sync + 'static {
     /// An error fences the partitions that waited for the sync.
     fn sync(&self) -> Result<(), BoxError>;
 
-    /// Checks that a table of this name can be fed, before it is added.
+    /// Checks that the map can have a table of this name, before it is fed or a transaction opens it.
+    /// A replica's source chooses names too, which may be any 1 to 251 bytes of UTF-8.
     ///
     /// # Errors
     ///
     /// If the map can have no such table, or has one that does not hold bytes.
-    fn check_table(&self, _table: &str) -> Result<(), TableError> {
+    fn check_table(&self, _table: &str) -> Result<(), BoxError> {
         Ok(())
     }
 

@@ -28,7 +28,7 @@ pub(super) fn check_rows(
     if name.is_empty() {
         return Err(TableError::NameLength(0));
     }
-    history.map.check_table(name)?;
+    history.check_table(name)?;
     let scanned = history.read(|reader| {
         reader.scan_in(name, (&[], None), |key, value| {
             check_row(history, name, Edit::put(key, value))?;

@@ -46,9 +46,7 @@ impl WriteTransaction<'_> {
     /// If the table is fed or is the feed's own, or the map can have none of that name.
     pub fn open_unfed_table<'t>(&'t self, name: &'t str) -> Result<UnfedTable<'t>, WriteError> {
         self.recorder.check_unfed(name)?;
-        self.map
-            .check_unfed_write(name, &[0], &[])
-            .map_err(WriteError::Table)?;
+        self.map.check_table(name).map_err(WriteError::Table)?;
         self.batch.borrow_mut().create_table(name);
         Ok(UnfedTable {
             name,

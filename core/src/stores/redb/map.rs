@@ -157,16 +157,17 @@ impl Map for RedbMap {
         committed.map_err(|(ApplyError::NotCommitted(cause) | ApplyError::InDoubt(cause))| cause)
     }
 
-    fn check_table(&self, table: &str) -> Result<(), TableError> {
-        let txn = self.0.begin_read().map_err(FileError::database)?;
-        match txn.open_table(definition(table)) {
-            Ok(_) | Err(redb::TableError::TableDoesNotExist(_)) => Ok(()),
-            Err(redb::TableError::Storage(cause)) => Err(FileError::database(cause).into()),
-            Err(cause) => Err(TableError::Type {
+    fn check_table(&self, table: &str) -> Result<(), BoxError> {
+        let failed = |cause: redb::Error| TableError::from(FileError::database(cause));
+        let txn = self.0.begin_read().map_err(|cause| failed(cause.into()))?;
+        Err(Box::new(match txn.open_table(definition(table)) {
+            Ok(_) | Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
+            Err(redb::TableError::Storage(cause)) => failed(cause.into()),
+            Err(cause) => TableError::Type {
                 table: table.to_owned(),
                 cause: cause.into(),
-            }),
-        }
+            },
+        }))
     }
 
     fn is_free(&self, table: &str) -> Result<bool, BoxError> {

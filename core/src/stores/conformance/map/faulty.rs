@@ -5,7 +5,7 @@ use std::any::Any;
 use std::collections::BTreeSet;
 
 use crate::store_api::{BoxError, Limits};
-use crate::stores::map::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, TableError, WriteBatch};
+use crate::stores::map::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, WriteBatch};
 use crate::sync::{Arc, Mutex, thread};
 
 /// A map whose type can be recovered, for the host's own crash.
@@ -86,7 +86,7 @@ impl Map for FaultyMap {
         }
     }
 
-    fn check_table(&self, table: &str) -> Result<(), TableError> {
+    fn check_table(&self, table: &str) -> Result<(), BoxError> {
         self.0.map.check_table(table)
     }
 

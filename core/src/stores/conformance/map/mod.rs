@@ -61,6 +61,7 @@ fn check(host: &mut MapHost<'_>) -> Result<(), Failure> {
         MapSnapshots: plain::snapshots_ignore_later_batches,
         MapSnapshots: plain::a_visitor_may_read,
         MapThreads: plain::other_threads_see_whole_batches,
+        MapTables: plain::odd_names_are_kept_apart_or_refused,
         MapTables: plain::an_emptied_table_is_deleted_and_free,
         MapTables: plain::a_table_is_renamed_if_the_map_offers_it,
         MapDurability: plain::a_reopened_map_is_the_same,

@@ -395,6 +395,25 @@ pub(super) fn other_threads_see_whole_batches(host: &mut MapHost<'_>) -> CaseRes
     )
 }
 
+/// A replica's source may send any of these, so each must work or be refused.
+pub(super) fn odd_names_are_kept_apart_or_refused(host: &mut MapHost<'_>) -> CaseResult {
+    let (fixture, longest) = (MapFixture::new(host)?, "a".repeat(251));
+    let (map, mut batch) = (&fixture.folder.map, WriteBatch::default());
+    let mut names = vec!["A", "a", "a\0b", "a b", "a/b", "a:b", &longest, "é"];
+    names.retain(|name| map.check_table(name).is_ok());
+    let row = |name: &&str| (name.to_string(), b"b".to_vec(), name.as_bytes().to_vec());
+    let rows = Vec::from_iter(names.iter().map(row));
+    (rows.iter()).for_each(|(table, key, value)| batch.set_row(table, key, Some(value)));
+    apply(map, &batch).map_err(|cause| {
+        BoxError::from(format!(
+            "`check_table` has allowed these names, but {cause}"
+        ))
+    })?;
+    same_rows(rows_of(&*map.snapshot()?, names)?, rows, |table| {
+        format!("with a name that `check_table` allows, a `scan` of {table:?}")
+    })
+}
+
 pub(super) fn an_emptied_table_is_deleted_and_free(host: &mut MapHost<'_>) -> CaseResult {
     let mut fixture = MapFixture::new(host)?;
     let map = fixture.folder.map.clone();
