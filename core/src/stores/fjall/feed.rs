@@ -35,6 +35,18 @@ impl FjallFeed {
         Ok(Self { feed, map })
     }
 
+    /// Migrates `db` as [`attach`](Self::attach) does, but starts no engine or thread.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn migrate(
+        db: Database,
+        options: &Options,
+    ) -> Result<Arc<dyn crate::stores::map::Map>, AttachError> {
+        let map = Arc::new(FjallMap::new(db)?);
+        crate::stores::map::migrate(map.clone(), options, &FjallFiles::read(&map)?)?;
+        Ok(map)
+    }
+
     /// The tables as they are now, for reading. It never waits for a commit. A snapshot from the
     /// database itself can have part of a batch that is being committed.
     pub fn snapshot(&self) -> FeedSnapshot<'_> {

@@ -71,6 +71,16 @@ pub(super) fn write_header(partitions: u16, batch: &mut WriteBatch) {
     );
 }
 
+/// Does an attach's work on the history, a migration included, and opens no engine.
+#[cfg(all(feature = "internals", any(feature = "redb", feature = "fjall")))]
+pub(crate) fn migrate<A>(
+    map: Arc<dyn Map>,
+    options: &FeedOptions<A>,
+    files: &dyn AdapterFiles,
+) -> Result<(), AttachError> {
+    open_store(map, options, Some(files)).map(drop)
+}
+
 pub(super) fn open_store<A>(
     map: Arc<dyn Map>,
     options: &FeedOptions<A>,

@@ -69,6 +69,8 @@ pub use options::{FeedOptions, Options, Retention};
 pub use syncs::SyncStats;
 pub use transaction::{Table, UnfedTable, WriteTransaction};
 
+#[cfg(all(feature = "internals", any(feature = "redb", feature = "fjall")))]
+pub(crate) use attach::migrate;
 #[cfg(feature = "redb")]
 pub(crate) use recorder::Recorder;
 #[cfg(feature = "fjall")]

@@ -69,6 +69,15 @@ impl RedbFeed {
         Ok(Self { feed, map })
     }
 
+    /// Migrates `db` as [`attach`](Self::attach) does, but starts no engine or thread.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn migrate(db: Database, options: &Options) -> Result<Arc<dyn map::Map>, AttachError> {
+        let map = Arc::new(RedbMap(DatabaseReader::new(db.into(), false)?));
+        map::migrate(map.clone(), options, &RedbFiles::read(&map.0)?)?;
+        Ok(map)
+    }
+
     /// As [`Feed::create_table`].
     ///
     /// # Errors
