@@ -2,6 +2,7 @@
 //! milestones that its input reached, so that a test can show that it gets past the first checks.
 
 mod choices;
+mod damage;
 mod endpoint;
 mod envelope;
 mod node;
@@ -9,7 +10,10 @@ mod state;
 
 pub mod consumer;
 pub mod frames;
+pub mod history;
+pub mod log;
 pub mod login;
+pub mod migration;
 pub mod producer;
 pub mod saved_bytes;
 

@@ -4,21 +4,27 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use seqfeed_fuzz::{Milestones, consumer, frames, login, producer, saved_bytes};
+use seqfeed_fuzz::{
+    Milestones, consumer, frames, history, log, login, migration, producer, saved_bytes,
+};
 
 const INPUTS: u64 = 500;
 const INPUT_BYTES: usize = 1000;
 
 fn assert_reaches(run: fn(&[u8]) -> Milestones, milestones: &str) {
+    assert_some_reach(INPUTS, run, milestones);
+}
+
+fn assert_some_reach(inputs: u64, run: fn(&[u8]) -> Milestones, milestones: &str) {
     let mut counts = BTreeMap::<&str, u64>::new();
-    for seed in 0..INPUTS {
+    for seed in 0..inputs {
         let mut input = [0; INPUT_BYTES];
         Rng::with_seed(seed).fill(&mut input);
         for milestone in run(&input) {
             *counts.entry(milestone).or_default() += 1;
         }
     }
-    println!("of {INPUTS} inputs: {counts:?}");
+    println!("of {inputs} inputs: {counts:?}");
     for milestone in milestones.split(", ") {
         assert!(counts.contains_key(milestone), "none reached {milestone}");
     }
@@ -61,5 +67,36 @@ fn saved_bytes_are_used_and_refused() {
         saved_bytes::run,
         "position, position in a snapshot, positions, topology, term, open prepare, collection, \
          partial snapshot, write, state refused, records refused",
+    );
+}
+
+#[test]
+fn the_log_rolls_over_evicts_and_is_pinned() {
+    assert_some_reach(
+        200,
+        log::run,
+        "batch from memory, batch of several segments, record larger than a segment, \
+         batch from the store, eviction, hole, abort, abort across segments, recovery, deletion, \
+         pin that outlives the engine",
+    );
+}
+
+#[test]
+fn a_damaged_history_is_used_and_refused() {
+    assert_some_reach(
+        200,
+        history::run,
+        "sound history, attach, read, lookup, write, compaction, purge, drop, deletion, \
+         damage at attach, damage in a read, damage in compaction",
+    );
+}
+
+#[test]
+fn damaged_files_of_format_1_are_migrated_and_refused() {
+    assert_some_reach(
+        100,
+        migration::run,
+        "damaged redb rows migrated, damaged fjall rows migrated, bad catalog, bad entry, \
+         bad journal, attach, read, write, compaction",
     );
 }
