@@ -12,6 +12,9 @@ use super::rows::{RowKind, RowReader};
 use crate::change::PartitionId;
 use crate::encoding::{Fields, put_varint};
 
+/// No history counts this far, and sums of smaller numbers do not overflow.
+pub(super) const MAX_COUNT: u64 = 1 << 58;
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct HistoryManifest {
     /// The first journal row that has not been flushed to the segments.
@@ -37,6 +40,10 @@ impl HistoryManifest {
     pub(super) fn read(reader: RowReader<'_>) -> Result<Self, FileError> {
         let key = RowKind::Manifest.key();
         let manifest = reader.decode(key, |row| {
+            let (mut fields, mut room) = (Fields::new(row), MAX_COUNT);
+            while !fields.is_empty() {
+                room = room.checked_sub(fields.varint()?)?;
+            }
             let mut fields = Fields::new(row);
             let mut manifest = Self {
                 first_unflushed: fields.varint()?,

@@ -4,7 +4,7 @@ use super::output::JobContext;
 use crate::stores::map::batch::WriteBatch;
 use crate::stores::map::error::FileError;
 use crate::stores::map::index::{MergedCursor, RunWriter, split_name};
-use crate::stores::map::manifest::{IndexRun, PartitionSummary};
+use crate::stores::map::manifest::{IndexRun, MAX_COUNT, PartitionSummary};
 use crate::stores::map::rows::{RowKind, RowReader};
 use crate::sync::Arc;
 
@@ -122,8 +122,11 @@ pub(super) fn stored_runs(reader: RowReader<'_>) -> Result<Vec<u64>, FileError> 
     // A run's first block is written first, and its blocks are deleted last.
     let mut rest = kind.all();
     while let [key] = reader.keys(rest.clone(), 1)?[..] {
+        if key.number() >= MAX_COUNT {
+            return Err(key.damaged());
+        }
         runs.push(key.number());
-        rest.start = kind.numbered(key.number().checked_add(1).ok_or_else(|| key.damaged())?);
+        rest.start = kind.numbered(key.number() + 1);
     }
     Ok(runs)
 }

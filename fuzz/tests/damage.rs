@@ -1,0 +1,82 @@
+//! Rows that have a right checksum and wrong contents. A feed must report them, and not panic.
+
+use seqfeed::stores::map::{
+    AttachError, Damage, Feed, FileError, HISTORY_TABLE, TableError, WriteError,
+};
+use seqfeed_fuzz::history::{MemoryMap, Tables, options, set_checksum, varint};
+
+/// Returns a history of one partition, with one segment and one run.
+fn flushed() -> Tables {
+    let map = MemoryMap::new(Tables::default());
+    let (feed, _background) = Feed::attach_unthreaded(map.clone(), options(1, false)).unwrap();
+    write(&feed).unwrap();
+    feed.compact().unwrap();
+    map.tables()
+}
+
+fn write(feed: &Feed) -> Result<(), seqfeed::BoxError> {
+    let transaction = feed.begin_write()?;
+    transaction.open_table("users")?.insert(b"key", &[7; 20])?;
+    Ok(transaction.commit()?)
+}
+
+/// Replaces the last row of a kind. `change` is given its key, and its value without the checksum.
+fn edit(tables: &mut Tables, kind: u8, change: impl FnOnce(&mut Vec<u8>, &mut Vec<u8>)) {
+    let rows = tables.rows_mut(HISTORY_TABLE);
+    let mut key = rows.keys().rfind(|key| key[0] == kind).unwrap().clone();
+    let mut row = rows.remove(&key).unwrap();
+    row.truncate(row.len() - 4);
+    change(&mut key, &mut row);
+    row.extend([0; 4]);
+    set_checksum(&key, &mut row);
+    rows.insert(key, row);
+}
+
+fn varints(numbers: &[u64]) -> Vec<u8> {
+    numbers.iter().copied().flat_map(varint).collect()
+}
+
+/// Attaches, verifies, writes and compacts. Returns the damage that one of those reports.
+fn damage_in(tables: Tables) -> Option<Damage> {
+    let options = options(1, false).verify(true);
+    let error = match Feed::attach_unthreaded(MemoryMap::new(tables), options) {
+        Ok((feed, _background)) => write(&feed).and_then(|()| Ok(feed.compact()?)).err()?,
+        Err(error) => error.into(),
+    };
+    let file = match error.downcast::<AttachError>().map(|error| *error) {
+        Ok(AttachError::File(file)) => file,
+        Ok(AttachError::Table(TableError::Write(WriteError::File(file)))) => file,
+        Ok(other) => panic!("{other:?}"),
+        Err(error) => match *error.downcast().unwrap() {
+            WriteError::File(file) => file,
+            other => panic!("{other:?}"),
+        },
+    };
+    match file {
+        FileError::Damaged(damage) => Some(damage),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn the_history_is_sound_until_it_is_edited() {
+    assert!(damage_in(flushed()).is_none());
+}
+
+#[test]
+fn a_count_that_would_overflow_is_damage() {
+    // These are the bytes kept, the next run, and the id and the records of the one run.
+    for index in 3..7 {
+        let mut tables = flushed();
+        edit(&mut tables, b'v', |_, row| {
+            assert_eq!(row.len(), 7);
+            row.splice(index..=index, varint(u64::MAX));
+        });
+        assert!(matches!(damage_in(tables), Some(Damage::Index)));
+    }
+    let mut tables = flushed();
+    edit(&mut tables, b'i', |key, _| {
+        key[1..9].copy_from_slice(&(u64::MAX - 1).to_be_bytes());
+    });
+    assert!(matches!(damage_in(tables), Some(Damage::Index)));
+}
