@@ -80,3 +80,10 @@ fn a_count_that_would_overflow_is_damage() {
     });
     assert!(matches!(damage_in(tables), Some(Damage::Index)));
 }
+
+#[test]
+fn a_manifest_that_is_ahead_of_the_journal_is_damage() {
+    let mut tables = flushed();
+    edit(&mut tables, b'v', |_, row| row[0] = 100);
+    assert!(matches!(damage_in(tables), Some(Damage::Journal)));
+}

@@ -174,6 +174,9 @@ pub(super) fn open_store<A>(
 fn check_history(history: &History, reader: RowReader<'_>) -> Result<u64, FileError> {
     let (manifest, last) = (HistoryManifest::read(reader)?, journal::last_key(reader)?);
     let end_row = last.number().checked_add(2).ok_or(Damage::Journal)? - 1;
+    if manifest.first_unflushed > end_row {
+        return Err(Damage::Journal.into());
+    }
     journal::scan(reader, manifest.first_unflushed..end_row, |_, row| {
         row.for_each(history.partitions, |_, _| ()).and(GO_ON)
     })?;
