@@ -87,3 +87,18 @@ fn a_manifest_that_is_ahead_of_the_journal_is_damage() {
     edit(&mut tables, b'v', |_, row| row[0] = 100);
     assert!(matches!(damage_in(tables), Some(Damage::Journal)));
 }
+
+#[test]
+fn a_dead_list_that_would_overflow_is_damage() {
+    let mut tables = flushed();
+    edit(&mut tables, b'm', |_, row| {
+        *row = varints(&[1, u64::MAX, 0])
+    });
+    assert!(matches!(damage_in(tables), Some(Damage::Segment(0))));
+
+    let mut tables = flushed();
+    for kind in [b'm', b's'] {
+        edit(&mut tables, kind, |key, _| key[3..].fill(0xff));
+    }
+    assert!(matches!(damage_in(tables), Some(Damage::Segment(0))));
+}

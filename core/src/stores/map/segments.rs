@@ -34,9 +34,9 @@ impl DeadList {
         let mut decode = || {
             let mut list = Self {
                 partition: key.partition(),
-                last: Seqno(key.place()),
-                bytes: fields.varint()?,
-                dead_bytes: fields.varint()?,
+                last: Some(Seqno(key.place())).filter(|&last| last != Seqno::MAX)?,
+                bytes: fields.varint::<u32>()? as usize,
+                dead_bytes: fields.varint::<u32>()? as usize,
                 has_tombstones: fields.u8().ok()? != 0,
                 dead: Vec::with_capacity(fields.rest.len()),
             };
