@@ -102,3 +102,15 @@ fn a_dead_list_that_would_overflow_is_damage() {
     }
     assert!(matches!(damage_in(tables), Some(Damage::Segment(0))));
 }
+
+#[test]
+fn an_index_record_of_no_partition_is_damage() {
+    let mut tables = flushed();
+    // The record ends with its partition, its seqno, its size and its value's checksum.
+    edit(&mut tables, b'i', |_, row| {
+        let partition = row.len() - 7;
+        row[partition] = 1;
+        row[partition + 3] ^= 1;
+    });
+    assert!(matches!(damage_in(tables), Some(Damage::Index)));
+}

@@ -6,7 +6,7 @@
 
 use super::batch::WriteBatch;
 use super::commit::Committer;
-use super::error::{FileError, TableError, WriteError};
+use super::error::{Damage, FileError, TableError, WriteError};
 use super::history::History;
 use super::index::{Location, MergedCursor, look_up, set_name, split_name};
 use super::manifest::Summaries;
@@ -80,6 +80,9 @@ impl TableComparison {
                 self.next_key = walk.pass_records_below(None)?;
             }
             let mut differences = walk.differences;
+            if (differences.iter()).any(|difference| difference.partition >= history.partitions) {
+                return Err(Damage::Index.into());
+            }
             differences.retain(|difference| !self.is_in_tail(history, &view, difference));
             Ok(differences)
         })
