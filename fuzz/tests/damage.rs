@@ -114,3 +114,28 @@ fn an_index_record_of_no_partition_is_damage() {
     });
     assert!(matches!(damage_in(tables), Some(Damage::Index)));
 }
+
+#[test]
+fn a_table_with_no_name_is_never_asked_of_the_map() {
+    const RETIRED: u8 = 4;
+    let unnamed = |flags| {
+        let mut tables = flushed();
+        edit(&mut tables, b'c', |_, row| {
+            row[0] |= flags;
+            row.truncate(row.len() - "users".len());
+        });
+        tables
+    };
+    assert!(matches!(damage_in(unnamed(0)), Some(Damage::Catalog)));
+
+    // Its entry is still in the segment, and has its value in the table.
+    let options = seqfeed::stores::map::Options::new(seqfeed::Config::new().partitions(1));
+    let feed = Feed::attach(MemoryMap::new(unnamed(RETIRED)), options).unwrap();
+    let mut subscription = feed
+        .engine()
+        .subscribe(seqfeed::Request::from_start())
+        .unwrap();
+    let failure = format!("{:?}", subscription.recv().unwrap_err());
+    assert!(failure.contains("Damaged(Catalog)"), "{failure}");
+    feed.engine().delete_partition(0).unwrap();
+}

@@ -96,6 +96,7 @@ impl FedTable {
             is_retired: flags & RETIRED != 0,
             ..Self::new(str::from_utf8(fields.rest).ok()?, flags & ADOPTED != 0)
         })
+        .filter(|table| table.is_retired || !table.name.is_empty())
     }
 
     fn encode(&self) -> Vec<u8> {

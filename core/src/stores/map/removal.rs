@@ -82,6 +82,7 @@ fn remove_some(
                 summary.count(entry.op.is_tombstone(), -1);
                 let table = catalog.get(entry.collection).ok_or(Damage::Catalog)?;
                 if !entry.op.is_tombstone()
+                    && !table.name.is_empty()
                     && !is_rewritten(&view, &catalog, (partition, table), entry.key)
                 {
                     batch.set_row(&table.name, entry.key, None);

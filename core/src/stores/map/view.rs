@@ -234,7 +234,10 @@ fn push_from_table(
     let (_, table) = match last_table {
         Some(last) if last.0 == entry.collection => last,
         _ => {
-            let table = FedTable::read(reader, entry.collection)?.ok_or(Damage::Catalog)?;
+            let table = FedTable::read(reader, entry.collection)?;
+            let table = table
+                .filter(|table| !table.name.is_empty())
+                .ok_or(Damage::Catalog)?;
             last_table.insert((entry.collection, table.name))
         }
     };
