@@ -139,3 +139,22 @@ fn a_table_with_no_name_is_never_asked_of_the_map() {
     assert!(failure.contains("Damaged(Catalog)"), "{failure}");
     feed.engine().delete_partition(0).unwrap();
 }
+
+#[test]
+fn a_flush_finds_the_key_of_any_entry_that_it_accepts() {
+    const PUT: u64 = 1;
+    const HAS_METADATA: u64 = 8;
+    let with_entry = |flags, metadata: &[u8], key: &[u8]| {
+        let (mut tables, value) = (flushed(), [7; 20]);
+        tables.rows_mut("users").insert(key.into(), value.into());
+        edit(&mut tables, b'z', |_, row| {
+            row.extend(varints(&[0, flags, 2, key.len() as u64, 20]));
+            row.extend([metadata, key, &value].concat());
+        });
+        tables
+    };
+    // The feed itself leaves out metadata that is all zeros.
+    assert!(damage_in(with_entry(PUT | HAS_METADATA, &[0; 25], b"key")).is_none());
+    let too_long = with_entry(PUT, &[], &[1; 65_535]);
+    assert!(matches!(damage_in(too_long), Some(Damage::Journal)));
+}

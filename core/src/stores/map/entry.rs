@@ -4,7 +4,7 @@
 //! flags:u8 seqno:var key_len:var value_len:var [collection:var] [metadata] key (value | crc:u32)
 //! ```
 
-use crate::change::{Change, Edit, Metadata, Op, Seqno};
+use crate::change::{Change, Edit, MAX_KEY_BYTES, Metadata, Op, Seqno};
 use crate::encoding::{Fields, put_varint};
 
 const METADATA_BYTES: usize = 25;
@@ -68,7 +68,8 @@ impl<'a> StoredEntry<'a> {
             _ => return None,
         };
         let seqno = Seqno(fields.varint().filter(|&seqno| seqno != Seqno::MAX.0)?);
-        let (key_len, len) = (fields.varint()?, fields.varint()?);
+        let key_len = fields.varint().filter(|&len| len <= MAX_KEY_BYTES)?;
+        let len = fields.varint()?;
         let collection = if flags & HAS_COLLECTION != 0 {
             fields.varint()?
         } else {
@@ -106,14 +107,20 @@ impl<'a> StoredEntry<'a> {
     }
 
     /// Appends the entry to `out`, without its value if that has more than `inline_bytes`.
+    /// Returns how many bytes follow the key.
     #[inline]
-    pub(super) fn copy_to(&self, inline_bytes: usize, out: &mut Vec<u8>) {
+    pub(super) fn copy_to(&self, inline_bytes: usize, out: &mut Vec<u8>) -> usize {
+        let mut stored = self.value;
         match self.value {
             StoredValue::Inline(value) if value.len() > inline_bytes => {
-                let stored = StoredValue::of(self.op, value, inline_bytes);
+                stored = StoredValue::of(self.op, value, inline_bytes);
                 encode(&self.with_value(value), stored, out);
             }
             _ => out.extend_from_slice(self.bytes),
+        }
+        match stored {
+            StoredValue::Inline(value) => value.len(),
+            StoredValue::InTable { crc, .. } => size_of_val(&crc),
         }
     }
 }

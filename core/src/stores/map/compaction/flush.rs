@@ -103,9 +103,8 @@ impl FlushInput {
     #[inline]
     fn push(&mut self, partition: PartitionId, entry: &StoredEntry<'_>, inline_bytes: usize) {
         let offset = self.entries.len();
-        entry.copy_to(inline_bytes, &mut self.entries);
-        // Leaving out the value changes nothing before it.
-        let key_start = (entry.key.as_ptr().addr() - entry.bytes.as_ptr().addr()) as u16;
+        let after_key = entry.copy_to(inline_bytes, &mut self.entries);
+        let key_start = (self.entries.len() - offset - after_key - entry.key.len()) as u16;
         self.changes.push(FlushedChange {
             location: Location {
                 bytes: (self.entries.len() - offset) as u32,
