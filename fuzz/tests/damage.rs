@@ -158,3 +158,19 @@ fn a_flush_finds_the_key_of_any_entry_that_it_accepts() {
     let too_long = with_entry(PUT, &[], &[1; 65_535]);
     assert!(matches!(damage_in(too_long), Some(Damage::Journal)));
 }
+
+#[test]
+fn too_many_partitions_in_format_1_is_damage() {
+    use seqfeed_fuzz::migration::on_redb::{FIXTURE, META, migrate};
+
+    let mut tables = FIXTURE.clone();
+    let catalog = tables.rows_mut(META).get_mut(&b"catalog"[..]).unwrap();
+    catalog[..2].fill(0xff);
+    set_checksum(&[], catalog);
+    // This says that partition 1,024 holds collection 8.
+    (tables.rows_mut("seqfeed.members")).insert(vec![8, 0, 0, 0, 0, 0, 4], Vec::new());
+    assert!(matches!(
+        migrate(&tables),
+        Err(AttachError::File(FileError::Damaged(Damage::Catalog)))
+    ));
+}

@@ -19,7 +19,7 @@ use super::error::{AttachError, Damage, FileError};
 use super::journal::PartitionSeqnos;
 use super::rows::{GO_ON, RowKind, STOP, Visited};
 use super::view::PartitionView;
-use crate::change::{Change, Edit, Op, PartitionId, Seqno};
+use crate::change::{Change, Edit, MAX_PARTITIONS, Op, PartitionId, Seqno};
 use crate::encoding::Fields;
 use crate::store_api::BoxError;
 use crate::sync::Arc;
@@ -100,7 +100,7 @@ pub(super) fn read_catalog(old: &dyn Format1) -> Result<(u16, Catalog), AttachEr
     let (row, is_void) = (old.catalog_row()?, old.is_void()?);
     let decode = |row| {
         let (mut fields, mut tables) = (Fields::new(strip_crc(row)?), Vec::new());
-        let partitions = fields.u16_le()?;
+        let partitions = fields.u16_le().filter(|&count| count <= MAX_PARTITIONS)?;
         while !fields.is_empty() {
             let (flags, id, len) = (fields.u8().ok()?, fields.u32_le()?, fields.u32_le()?);
             let name = str::from_utf8(fields.take(len as usize).ok()?)
