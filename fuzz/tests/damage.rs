@@ -135,7 +135,8 @@ fn a_table_with_no_name_is_never_asked_of_the_map() {
         .engine()
         .subscribe(seqfeed::Request::from_start())
         .unwrap();
-    let failure = format!("{:?}", subscription.recv().unwrap_err());
+    let received = subscription.recv_timeout(std::time::Duration::from_secs(60));
+    let failure = format!("{:?}", received.unwrap_err());
     assert!(failure.contains("Damaged(Catalog)"), "{failure}");
     feed.engine().delete_partition(0).unwrap();
 }
