@@ -127,8 +127,9 @@ impl FeedHost<'_> {
                 }
             },
             13 if exists => ("deletion", engine.delete_partition(id).map_err(Into::into)),
-            // An absent partition refuses this.
-            14 => ("reopening", Ok(drop(engine.reopen_partition(id)))),
+            14 if exists || !self.is_sound => {
+                ("reopening", engine.reopen_partition(id).map_err(Into::into))
+            }
             _ => {
                 node::run_until_idle(&mut self.stepper, Instant::now());
                 ("maintenance", Ok(()))
