@@ -13,6 +13,7 @@ pub fn create_private(path: &Path) -> io::Result<File> {
 }
 
 /// Returns a file's device and inode. Only Unix lets an open file be replaced, and so needs them.
+#[cfg_attr(not(unix), allow(unused_variables))]
 pub fn identity(metadata: &Metadata) -> Option<(u64, u64)> {
     #[cfg(unix)]
     {

@@ -44,6 +44,7 @@ impl Certificate {
     }
 
     /// Reads both files again. Open connections are not affected.
+    #[cfg_attr(not(unix), allow(dead_code))]
     pub fn reload(&self) {
         let no_worse = |new| match (defect(&new), defect(&self.current.load())) {
             (Some(defect), None) => Err(anyhow!("clients would refuse the new one: {defect}")),
@@ -96,6 +97,7 @@ fn parse(chain: &[u8], key: &[u8]) -> Result<CertifiedKey> {
 }
 
 /// From this call on, SIGHUP does not end the process, even if it has no certificate.
+#[cfg_attr(not(unix), allow(unused_variables))]
 pub fn reload_at_hangup(certificate: Option<Arc<Certificate>>) -> Result<()> {
     #[cfg(unix)]
     {

@@ -30,6 +30,7 @@ pub fn sync(folder: &Path) -> Result<()> {
 }
 
 /// Removes other accounts' access, which an earlier release or a copy may have left open.
+#[cfg_attr(not(unix), allow(unused_variables))]
 pub fn make_private(path: &Path) {
     #[cfg(unix)]
     if let Ok(metadata) = fs::metadata(path) {
