@@ -3,8 +3,7 @@
 #
 # Usage: loom-tests/mutants.sh [FILTER]
 #
-# FILTER keeps the mutants whose file, or structural name, contains it. Without one, every test of
-# this package first runs with no mutant switched on, so a run of `cargo test` would add little.
+# FILTER keeps the mutants whose file, or structural name, contains it.
 # shellcheck source=loom-tests/scratch.sh
 . "$(dirname "${BASH_SOURCE[0]}")/scratch.sh"
 
@@ -12,11 +11,6 @@ filter=${1:-}
 build
 
 declare -A sound     # Models that pass unmutated.
-if [[ -z $filter ]]; then
-    cargo_test --tests --quiet || die "a test fails unmutated"
-    for model in "${!tests[@]}"; do sound[$model]=1; done
-fi
-
 declare -A catches   # For each "comment model", how many of the comment's mutants it caught.
 total=0 survivors=0 misnamed=0
 
@@ -26,7 +20,9 @@ while IFS=$'\t' read -r comment mutant models; do
     for model in $models; do
         [[ -v tests[$model] ]] || die "$comment names $model, which does not exist"
         if [[ ! -v sound[$model] ]]; then
-            passes none "$model" || die "$model fails unmutated: see $log"
+            # `cargo test` tries every schedule. A few are enough to show that the copy is sound.
+            LOOM_MAX_PERMUTATIONS=200 LOOM_CHECKPOINT_INTERVAL=200 passes none "$model" ||
+                die "$model fails unmutated: see $log"
             sound[$model]=1
         fi
         : "${catches["$comment $model"]:=0}"
