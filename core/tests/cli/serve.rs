@@ -130,7 +130,7 @@ fn a_file_that_is_not_a_store_is_refused_untouched() {
 }
 
 /// Dashboards depend on these, so none may go or change.
-const METRICS: [&str; 21] = [
+const METRICS: [&str; 22] = [
     "backfills_total counter",
     "changes_total counter",
     "failed_logins_total counter",
@@ -142,6 +142,7 @@ const METRICS: [&str; 21] = [
     "rollbacks_total counter",
     "sent_bytes_total counter",
     "source_connections_total counter",
+    "syncs_total counter",
     "writes_total counter",
     "connections gauge",
     "memory_bytes gauge",

@@ -48,6 +48,11 @@ impl Host {
         self.failure.get()
     }
 
+    /// Returns how many syncs of the store have started.
+    pub fn syncs(&self) -> u64 {
+        self.feed.sync_stats().syncs
+    }
+
     /// Queues a request at once, and returns a future for its reply.
     fn enqueue<T, F: FnOnce(ReplySender<T>) -> DocumentRequest>(
         &self,

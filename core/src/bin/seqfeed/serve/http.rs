@@ -75,7 +75,11 @@ fn respond(request: &Request<Incoming>, running: Option<&RunningNode>) -> Respon
         "/metrics" | "/health" if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "Use GET.\n".into())
         }
-        "/metrics" => match running.map(|running| running.metrics.encode(running.node.server())) {
+        "/metrics" => match running.map(|running| {
+            running
+                .metrics
+                .encode(running.node.server(), running.host.syncs())
+        }) {
             None => (StatusCode::SERVICE_UNAVAILABLE, TEXT, NOT_RUNNING.into()),
             Some(Ok(text)) => (StatusCode::OK, prometheus::TEXT_FORMAT, text.into()),
             Some(Err(cause)) => (

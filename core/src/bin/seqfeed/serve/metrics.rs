@@ -65,7 +65,7 @@ impl Counters {
 pub struct Metrics(Mutex<Counters>);
 
 impl Metrics {
-    pub fn encode(&self, server: &Server) -> Result<String> {
+    pub fn encode(&self, server: &Server, syncs: u64) -> Result<String> {
         // The statistics are read under the lock, so that the totals see them in order.
         let mut counters = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut stats = server.stats();
@@ -73,7 +73,7 @@ impl Metrics {
         (stats.streams).sort_by_key(|stream| Reverse(stream.lag_seqnos));
         (stats.sources)
             .sort_by_key(|source| Reverse(source.replicas.len() - source.streaming.len()));
-        encode(&stats, &counters)
+        encode(&stats, &counters, syncs)
     }
 }
 
@@ -90,7 +90,7 @@ fn gauge(value: impl TryInto<i64>) -> i64 {
 }
 
 /// `stats` must list the worst streams and sources first, since the rest may be left out.
-fn encode(stats: &ServerStats, counters: &Counters) -> Result<String> {
+fn encode(stats: &ServerStats, counters: &Counters, syncs: u64) -> Result<String> {
     let registry = Registry::new_custom(Some("seqfeed".to_owned()), None)?;
     let open_prepares = stats
         .partitions
@@ -105,6 +105,7 @@ fn encode(stats: &ServerStats, counters: &Counters) -> Result<String> {
         ),
         ("reads_total", "Documents read.", stats.reads),
         ("writes_total", "Writes acknowledged.", stats.writes),
+        ("syncs_total", "Syncs of the store.", syncs),
         (
             "refusals_total",
             "Reads and writes refused, those of a missing key included.",
