@@ -50,7 +50,7 @@ pub enum Ambiguous {
     /// A new topology has too few nodes for a majority, so this copy aborted the write.
     #[error("the write may or may not take effect: a majority is no longer possible")]
     Impossible,
-    /// The partition stopped being active, or the engine closed. The prepare is still open.
+    /// The partition stopped being active, or the engine closed. The prepare may still be open.
     #[error("the write may or may not take effect: the partition is no longer active here")]
     Interrupted,
 }

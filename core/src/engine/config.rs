@@ -108,7 +108,8 @@ impl Config {
     }
 
     /// Promises that the host syncs every commit promptly, and acknowledges no write before that,
-    /// not even a synchronous one that has its majority. Off by default.
+    /// not even a synchronous one that has its majority. A [`SyncWrite`](crate::SyncWrite) then
+    /// succeeds only once the engine has synced its commit. Off by default.
     ///
     /// DCP peers are then sent only what is durable, so a crash never leaves this copy behind its
     /// replicas. And a prepare that is open after a crash is known not to have been acknowledged.

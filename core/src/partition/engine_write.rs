@@ -52,6 +52,8 @@ pub(super) struct PendingUpdate<'a> {
     pub(super) ending: UpdateEnd,
     /// One waiter for each prepare in `records`, unless those come from another copy.
     pub(super) waiters: VecDeque<PrepareWaiter>,
+    /// Only the writer thread may clear this, since it must then arrange the sync itself.
+    pub(super) requests_sync: bool,
 }
 
 impl PendingUpdate<'_> {
@@ -109,6 +111,7 @@ impl<'a> EngineWrite<'a> {
             records: Vec::new(),
             ending: UpdateEnd::Complete,
             waiters: VecDeque::new(),
+            requests_sync: true,
         })
     }
 
@@ -149,10 +152,12 @@ impl<'a> EngineWrite<'a> {
         }
         for (mut update, deltas) in pending.into_iter().zip(deltas) {
             self.share(&mut update, deltas, &mut resolved);
-            let partition = update.partition;
+            let (partition, requests_sync) = (update.partition, update.requests_sync);
             update.publish();
-            // This must follow the publish: a sync covers only what was published when it began.
-            self.table.replication(partition).lock().unsynced = true;
+            if requests_sync {
+                // This must follow the publish: a sync covers only what was published when it began.
+                self.table.replication(partition).lock().unsynced = true;
+            }
             // WAKE: the consumer can acknowledge what needs no sync. Models: `seqno_ack_vs_apply`.
             self.table.replication(partition).notify_consumer();
             // WAKE: the writer thread must sync, and start the timeout of a new prepare.

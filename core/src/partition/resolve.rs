@@ -10,7 +10,7 @@ use super::error::AdminError;
 use super::table::PartitionTable;
 use crate::change::{OwnedEntry, PartitionId};
 use crate::cluster::Role;
-use crate::durability::Ambiguous;
+use crate::durability::{Ambiguous, PrepareWaiter, SyncWriteResult};
 use crate::store_api::{Store, StoreError, call_host};
 
 /// Returns whether a prepare can be resolved now, and when the next one times out.
@@ -28,13 +28,32 @@ pub(super) fn check_due(
     (!verdicts.is_empty(), deadline)
 }
 
-/// Resolves the prepares that are due in `partitions` with one commit, and wakes their waiters.
+/// A prepare that has been committed or aborted, and whose waiter has yet to be told.
+pub(super) struct ResolvedWrite {
+    partition: PartitionId,
+    outcome: SyncWriteResult,
+    waiter: PrepareWaiter,
+}
+
+impl ResolvedWrite {
+    /// Whether the host, if it heard the outcome now, would acknowledge more than its disk has.
+    pub(super) fn awaits_sync(&self, table: &PartitionTable) -> bool {
+        let is_unsynced = |seqno| table.watermark(self.partition).1 < seqno;
+        table.syncs_before_acknowledging && self.outcome.is_ok_and(is_unsynced)
+    }
+
+    pub(super) fn tell_waiter(self) {
+        self.waiter.sender.send(self.outcome);
+    }
+}
+
+/// Resolves the prepares that are due in `partitions` with one commit. The caller must sync it.
 pub(super) fn resolve_due(
     table: &PartitionTable,
     store: &dyn Store,
     partitions: &[PartitionId],
     now: Instant,
-) -> Result<(), StoreError> {
+) -> Result<Vec<ResolvedWrite>, StoreError> {
     let mut write = EngineWrite::begin(table, store)?;
     let (mut updates, mut outcomes) = (Vec::new(), Vec::new());
     for &partition in partitions {
@@ -52,6 +71,7 @@ pub(super) fn resolve_due(
             drop(waiters);
             continue;
         };
+        update.requests_sync = false;
         let (_, durable) = table.watermark(partition);
         let (verdicts, _) = replication.lock().quorum.decide(durable, now);
         for (prepare, mut verdict) in verdicts {
@@ -72,12 +92,16 @@ pub(super) fn resolve_due(
     drop(write);
     // Both lists are in the order of the commit, but an inherited prepare has no waiter.
     let mut outcomes = outcomes.into_iter();
-    for (prepare, waiter) in waiters {
+    let resolved = waiters.into_iter().map(|(prepare, waiter)| {
         let found = outcomes.find(|(resolved, _)| *resolved == prepare);
         let outcome = found.map_or(Err(Ambiguous::Interrupted), |(_, outcome)| outcome);
-        waiter.sender.send(outcome);
-    }
-    Ok(())
+        ResolvedWrite {
+            partition: prepare.0,
+            outcome,
+            waiter,
+        }
+    });
+    Ok(resolved.collect())
 }
 
 /// Commits all open prepares, and syncs. Skips a partition with a topology, whose quorum decides.

@@ -9,6 +9,7 @@ use std::time::Instant;
 use std::{fmt, mem};
 
 use super::epoch::EpochStatus;
+use super::resolve::ResolvedWrite;
 use super::table::PartitionTable;
 use super::{lifecycle, resolve};
 use crate::change::PartitionId;
@@ -76,6 +77,8 @@ pub(crate) struct WriterThread<'a> {
     /// When each partition's oldest prepare times out.
     deadlines: BTreeMap<PartitionId, Instant>,
     unsynced: BTreeSet<PartitionId>,
+    /// The writes whose waiters are told after the next sync. Their partitions are in `unsynced`.
+    awaiting_sync: Vec<ResolvedWrite>,
     /// The kinds of work take turns, so that none can starve another.
     turn: usize,
 }
@@ -87,6 +90,7 @@ impl<'a> WriterThread<'a> {
             table,
             deadlines: BTreeMap::new(),
             unsynced: BTreeSet::new(),
+            awaiting_sync: Vec::new(),
             turn: 0,
         }
     }
@@ -125,15 +129,31 @@ impl<'a> WriterThread<'a> {
             resolvable.extend(is_due.then_some(partition));
             self.deadlines.extend(deadline.map(|at| (partition, at)));
         }
-        if !resolvable.is_empty()
-            && let Err(cause) = resolve::resolve_due(table, store, &resolvable, now)
-        {
-            // Fencing interrupts the waiters, whose prepares could otherwise stay open for ever.
-            for partition in resolvable {
-                lifecycle::fence(table, store, partition, &cause);
-            }
+        if !resolvable.is_empty() {
+            self.resolve(resolvable, now);
         }
         !partitions.is_empty()
+    }
+
+    fn resolve(&mut self, partitions: Vec<PartitionId>, now: Instant) {
+        let (table, store) = (self.table, self.store);
+        let resolved = match resolve::resolve_due(table, store, &partitions, now) {
+            Ok(resolved) => resolved,
+            Err(cause) => {
+                // Fencing interrupts the waiters, whose prepares could otherwise stay open for ever.
+                for partition in partitions {
+                    lifecycle::fence(table, store, partition, &cause);
+                }
+                return;
+            }
+        };
+        self.unsynced.extend(partitions);
+        for write in resolved {
+            match write.awaits_sync(table) {
+                true => self.awaiting_sync.push(write),
+                false => write.tell_waiter(),
+            }
+        }
     }
 
     fn run_job(&mut self, _now: Instant) -> bool {
@@ -162,6 +182,9 @@ impl<'a> WriterThread<'a> {
             // Models: `prepare_vs_idle_thread`.
             table.writer_queue.notify(partition);
         }
+        // A write that the sync has failed to cover is dropped, which reports it as ambiguous.
+        let covered = self.awaiting_sync.drain(..);
+        (covered.filter(|write| !write.awaits_sync(table))).for_each(ResolvedWrite::tell_waiter);
         true
     }
 }

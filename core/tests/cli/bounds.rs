@@ -10,7 +10,7 @@ use seqfeed::{Request, Seqno};
 use crate::link::Link;
 use crate::support::*;
 
-fn metric(node: &Node, name: &str) -> u64 {
+pub fn metric(node: &Node, name: &str) -> u64 {
     let (page, prefix) = (node.http_get("/metrics").1, format!("seqfeed_{name} "));
     let value = page.lines().find_map(|line| line.strip_prefix(&prefix));
     value.unwrap().parse().unwrap()

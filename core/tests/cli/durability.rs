@@ -6,6 +6,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::ops::Range;
 use std::process::Stdio;
 
+use crate::bounds::metric;
 use crate::support::*;
 
 fn documents(ids: Range<u32>) -> String {
@@ -40,6 +41,19 @@ fn a_put_and_a_delete_wait_for_the_replica_unless_told_not_to() {
     assert_eq!(Vec::from_iter(a.documents().into_keys()), ["new"]);
     // The replica has synced both prepares.
     assert!(b.each("durable_seqno")[0].as_u64().unwrap() >= 3);
+}
+
+#[test]
+fn a_durable_put_costs_the_active_node_at_most_two_syncs() {
+    const PUTS: u64 = 20;
+    let (a, b) = Node::pair("1");
+    // Once a durable write has reached the replica, the node has saved all that it learns of that.
+    a.put("first", "v");
+    b.until_caught_up_with(&a);
+    let before = metric(&a, "syncs_total");
+    (0..PUTS).for_each(|key| a.put(&key.to_string(), "v"));
+    let syncs = metric(&a, "syncs_total") - before;
+    assert!((PUTS..=2 * PUTS).contains(&syncs), "{syncs}");
 }
 
 /// A plain write takes one seqno, and a durable one takes two.

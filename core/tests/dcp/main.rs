@@ -8,6 +8,7 @@ mod support;
 mod harness;
 
 mod collections;
+mod commit_syncs;
 mod consumer_replies;
 mod couchbase_regressions;
 mod discard_handler;

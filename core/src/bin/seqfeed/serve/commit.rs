@@ -26,12 +26,11 @@ pub enum DocumentRequest {
     Write(Write, ReplySender<Written>),
     /// A durable write. The reply has the prepare's seqno, and a future for its outcome.
     Prepare(Write, Requirement, ReplySender<(Written, SyncWrite)>),
-    Sync(ReplySender<()>),
 }
 
 impl DocumentRequest {
     fn needs_sync(&self) -> bool {
-        matches!(self, Self::Write(..) | Self::Sync(_))
+        matches!(self, Self::Write(..))
     }
 }
 
@@ -126,7 +125,6 @@ impl Committer {
                     prepares.push((write, requirement));
                     prepare_replies.push(reply);
                 }
-                DocumentRequest::Sync(reply) => pending.push(pending_reply(reply, Ok(()))),
             }
         }
         if !writes.is_empty() {

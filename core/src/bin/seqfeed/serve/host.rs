@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use seqfeed::net::{Answer, Document, Documents, Key, Refusal, Write, Written};
-use seqfeed::partition_of;
 use seqfeed::stores::redb::RedbFeed;
 use tokio::sync::{mpsc, oneshot};
 
@@ -86,22 +85,12 @@ impl Documents for Host {
         let Some(requirement) = write.durability else {
             return Box::pin(self.enqueue(|reply| DocumentRequest::Write(write, reply)));
         };
-        let engine = self.feed.engine();
-        let partition = engine.partition(partition_of(&write.key.bytes, engine.partition_count()));
-        let (prepared, requests) = (
-            self.enqueue(move |reply| DocumentRequest::Prepare(write, requirement, reply)),
-            self.requests.clone(),
-        );
+        let prepared =
+            self.enqueue(move |reply| DocumentRequest::Prepare(write, requirement, reply));
         Box::pin(async move {
             let (written, outcome) = prepared.await?;
-            let seqno = outcome.await?;
-            // The engine's commit is buffered, and nothing is acknowledged before it is on this disk.
-            if !partition.is_ok_and(|partition| partition.durable_seqno() >= seqno) {
-                let (reply, receiver) = oneshot::channel();
-                let _ = requests.send(DocumentRequest::Sync(reply)).await;
-                (receiver.await.ok().and_then(Result::ok)).ok_or(Refusal::Ambiguous)?;
-            }
-            Ok(Written::new(written.cas, seqno, written.uuid))
+            // The engine gives the outcome only once the write is on this disk.
+            Ok(Written::new(written.cas, outcome.await?, written.uuid))
         })
     }
 }
