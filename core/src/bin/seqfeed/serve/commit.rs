@@ -1,4 +1,5 @@
-//! The group commit: the one thread that reads and writes the node's documents, for `Host`.
+//! The group commit: the one thread that writes the node's documents, for `Host`. It also makes
+//! the reads that must follow a write.
 //!
 //! It takes all queued requests as a group, runs them in order, syncs once, and only then replies.
 //! If the store fails meanwhile, every request of the group is refused.
@@ -9,13 +10,15 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError};
+use redb::{ReadTransaction, ReadableTable, TableDefinition};
 use seqfeed::net::{Condition, Document, Key, Refusal, Write, Written};
 use seqfeed::stores::redb::{RedbFeed, WriteError};
-use seqfeed::{Durability, Partition, PartitionId, Requirement, Role, SyncWrite, partition_of};
+use seqfeed::{Durability, PartitionId, Requirement, Role, SyncWrite};
 use tokio::sync::{mpsc, oneshot};
 
 use super::failure::NodeFailure;
+use super::read::{self, RequestResult, live_table_name, open_table, partition_for};
+use super::unsynced::{KeyHash, UnsyncedKeys};
 
 const MAX_GROUP_REQUESTS: usize = 16_384;
 
@@ -23,15 +26,9 @@ pub type ReplySender<T> = oneshot::Sender<Result<T, Refusal>>;
 
 pub enum DocumentRequest {
     Get(Key, ReplySender<Document>),
-    Write(Write, ReplySender<Written>),
+    Write(Write, KeyHash, ReplySender<Written>),
     /// A durable write. The reply has the prepare's seqno, and a future for its outcome.
     Prepare(Write, Requirement, ReplySender<(Written, SyncWrite)>),
-}
-
-impl DocumentRequest {
-    fn needs_sync(&self) -> bool {
-        matches!(self, Self::Write(..))
-    }
 }
 
 /// Sends a reply after the group's sync, or in its place the failure that it is given.
@@ -53,21 +50,20 @@ fn pending_replies<T: 'static>(
     replies.into_iter().map(send)
 }
 
-/// An outer error is the store's, and fails the node. An inner error refuses one request.
-type RequestResult<T> = Result<Result<T, Refusal>>;
-
 pub struct Committer {
     feed: Arc<RedbFeed>,
     /// After an I/O error, redb does nothing more until it is opened again.
     failure: NodeFailure,
+    unsynced: Arc<UnsyncedKeys>,
     last_cas: u64,
 }
 
 impl Committer {
-    pub fn new(feed: Arc<RedbFeed>, failure: NodeFailure) -> Self {
+    pub fn new(feed: Arc<RedbFeed>, failure: NodeFailure, unsynced: Arc<UnsyncedKeys>) -> Self {
         Self {
             feed,
             failure,
+            unsynced,
             last_cas: 0,
         }
     }
@@ -75,7 +71,10 @@ impl Committer {
     pub fn run(mut self, mut queue: mpsc::Receiver<DocumentRequest>) {
         let mut requests = Vec::new();
         while queue.blocking_recv_many(&mut requests, MAX_GROUP_REQUESTS) > 0 {
-            let needs_sync = requests.iter().any(DocumentRequest::needs_sync);
+            let written = Vec::from_iter(requests.iter().filter_map(|request| match request {
+                DocumentRequest::Write(_, hash, _) => Some(*hash),
+                _ => None,
+            }));
             let (mut requests, mut pending) = (requests.drain(..).peekable(), Vec::new());
             while let Some(first) = requests.next() {
                 let kind = discriminant(&first);
@@ -83,24 +82,20 @@ impl Committer {
                     std::iter::from_fn(|| requests.next_if(|next| discriminant(next) == kind));
                 self.run_same_kind([first].into_iter().chain(same_kind), &mut pending);
             }
-            if needs_sync {
+            if !written.is_empty() {
                 self.unless_failed(|this| Ok(this.feed.sync()?));
             }
+            // This precedes the replies, so that a read which follows one is not queued.
+            written
+                .into_iter()
+                .for_each(|hash| self.unsynced.remove(hash));
             let failure = self.failure.get();
             pending.into_iter().for_each(|send| send(failure));
         }
     }
 
-    /// Runs `work` unless the node has failed, and fails the node if `work` returns an error.
     fn unless_failed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
-        let outcome = self.failure.get().is_none().then(|| work(self))?;
-        outcome
-            .inspect_err(|cause| {
-                // An adapter's error may quote a key, so only the log has it.
-                tracing::error!(cause = ?format!("{cause:#}"), "the store has failed");
-                self.failure.set("the node's log says why");
-            })
-            .ok()
+        self.failure.clone().unless_set(|| work(self))
     }
 
     /// Runs consecutive requests of one kind. Plain writes share a transaction, and so do prepares.
@@ -114,10 +109,12 @@ impl Committer {
         for request in requests {
             match request {
                 DocumentRequest::Get(key, reply) => {
-                    let read = self.unless_failed(|this| this.read(&key));
+                    let read = self.unless_failed(|this| {
+                        read::finish(&this.feed, &key, read::begin(&this.feed, &key))
+                    });
                     pending.push(pending_reply(reply, read.unwrap_or(Err(Refusal::Busy))));
                 }
-                DocumentRequest::Write(write, reply) => {
+                DocumentRequest::Write(write, _, reply) => {
                     writes.push(write);
                     write_replies.push(reply);
                 }
@@ -145,27 +142,6 @@ impl Committer {
             .map_or(0, |since| since.as_nanos() as u64);
         self.last_cas = now.max(self.last_cas + 1);
         self.last_cas
-    }
-
-    fn read(&self, key: &Key) -> RequestResult<Document> {
-        let partition = partition_for(&self.feed, key)?;
-        let is_active = || partition.info().role == Some(Role::Active);
-        // The role is checked on both sides of `begin_read`, since it may change meanwhile.
-        let was_active = is_active();
-        let has_inherited_prepare = partition.has_inherited_prepare(key.collection, &key.bytes);
-        let txn = self.feed.database().begin_read()?;
-        let table = match open_table(&self.feed, &txn, key.collection)? {
-            _ if !(was_active && is_active()) => return Ok(Err(Refusal::NotActive)),
-            _ if has_inherited_prepare => return Ok(Err(Refusal::Recommitting)),
-            None => return Ok(Err(Refusal::UnknownCollection)),
-            Some(table) => table,
-        };
-        let Some(value) = table.get(key.bytes.as_slice())? else {
-            return Ok(Err(Refusal::NotFound));
-        };
-        let found = self.feed.metadata(&txn, key.collection, &key.bytes)?;
-        let (_, metadata) = found.unwrap_or_default();
-        Ok(Ok(Document::new(value.value().to_vec(), metadata)))
     }
 
     fn write(&mut self, writes: &[Write]) -> Result<Vec<Result<Written, Refusal>>> {
@@ -230,29 +206,6 @@ impl Committer {
         prepares.commit()?;
         Ok(outcomes)
     }
-}
-
-/// Returns `None` for a dropped collection too. Its table stays while a replica partition has yet to
-/// hear of the drop, and a new collection may have taken its name.
-fn live_table_name(feed: &RedbFeed, collection: u32) -> Option<String> {
-    let name = feed.table_name(collection)?;
-    (feed.collection(&name) == Some(collection)).then_some(name)
-}
-
-type Rows = ReadOnlyTable<&'static [u8], &'static [u8]>;
-
-/// Returns `None` if the collection is unknown or dropped, or has come since `txn` began.
-fn open_table(feed: &RedbFeed, txn: &ReadTransaction, collection: u32) -> Result<Option<Rows>> {
-    let name = live_table_name(feed, collection);
-    match name.map(|name| txn.open_table(TableDefinition::new(&name))) {
-        Some(Err(TableError::TableDoesNotExist(_))) => Ok(None),
-        table => Ok(table.transpose()?),
-    }
-}
-
-fn partition_for(feed: &RedbFeed, key: &Key) -> Result<Partition> {
-    let engine = feed.engine();
-    Ok(engine.partition(partition_of(&key.bytes, engine.partition_count()))?)
 }
 
 /// Checks the role and the condition of each write in a transaction. Create it under the host's

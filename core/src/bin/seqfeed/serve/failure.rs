@@ -22,6 +22,18 @@ impl NodeFailure {
         }
     }
 
+    /// Runs `work` on the store unless the node has failed, and fails it if that returns an error.
+    pub fn unless_set<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> Option<T> {
+        let outcome = self.get().is_none().then(work)?;
+        outcome
+            .inspect_err(|cause| {
+                // An adapter's error may quote a key, so only the log has it.
+                tracing::error!(cause = ?format!("{cause:#}"), "the store has failed");
+                self.set("the node's log says why");
+            })
+            .ok()
+    }
+
     /// Starts a thread that fences every partition once the node fails. A fence ends the
     /// partition's streams, so readers notice and a replica can be promoted. The thread does not
     /// keep the store open.

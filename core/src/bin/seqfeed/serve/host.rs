@@ -1,17 +1,25 @@
 //! The node's implementation of `Documents`, through which the library's server reads and writes.
 //!
-//! Each request is queued for the one thread in `commit`, so requests take effect in order. Nothing
-//! here blocks.
+//! Requests take effect in the order of the calls. Each write is queued for the one thread in
+//! `commit`, and so is a read of a key in `unsynced`. Any other read takes its snapshot during the
+//! call, and waits for no write. Nothing here blocks.
+
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use seqfeed::net::{Answer, Document, Documents, Key, Refusal, Write, Written};
 use seqfeed::stores::redb::RedbFeed;
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
+use tokio::task;
 
 use super::commit::{Committer, DocumentRequest, ReplySender};
 use super::failure::NodeFailure;
+use super::read;
+use super::unsynced::UnsyncedKeys;
 
 /// Past this, requests are refused as busy. The server bounds each connection's bytes.
 const MAX_QUEUED_REQUESTS: usize = 65_536;
@@ -20,6 +28,7 @@ const MAX_QUEUED_REQUESTS: usize = 65_536;
 pub struct Host {
     feed: Arc<RedbFeed>,
     requests: mpsc::Sender<DocumentRequest>,
+    unsynced: Arc<UnsyncedKeys>,
     failure: NodeFailure,
 }
 
@@ -30,13 +39,15 @@ impl Host {
         failure: NodeFailure,
     ) -> std::io::Result<(Self, JoinHandle<()>)> {
         let (requests, queue) = mpsc::channel(MAX_QUEUED_REQUESTS);
-        let committer = Committer::new(Arc::clone(&feed), failure.clone());
+        let unsynced = Arc::<UnsyncedKeys>::default();
+        let committer = Committer::new(Arc::clone(&feed), failure.clone(), Arc::clone(&unsynced));
         let thread = thread::Builder::new()
             .name("seqfeed-commit".to_owned())
             .spawn(|| committer.run(queue))?;
         let host = Self {
             feed,
             requests,
+            unsynced,
             failure,
         };
         Ok((host, thread))
@@ -58,32 +69,52 @@ impl Host {
         request: F,
     ) -> impl Future<Output = Result<T, Refusal>> + use<T, F> {
         let (reply, receiver) = oneshot::channel();
-        let queued = match self.failure() {
-            Some(failure) => Err(Refusal::Failed(failure.to_owned())),
+        let refused = match self.failure() {
+            Some(_) => Some(request(reply)),
             None => self
                 .requests
                 .try_send(request(reply))
-                .map_err(|_| Refusal::Busy),
+                .err()
+                .map(TrySendError::into_inner),
         };
+        let is_refused = refused.is_some();
+        if let Some(DocumentRequest::Write(_, hash, _)) = refused {
+            self.unsynced.remove(hash);
+        }
         let failure = self.failure.clone();
         async move {
-            queued?;
-            receiver.await.unwrap_or_else(|_| {
-                let cause = failure.get().unwrap_or("the node is stopping");
-                Err(Refusal::Failed(cause.to_owned()))
-            })
+            if is_refused && failure.get().is_none() {
+                return Err(Refusal::Busy);
+            }
+            receiver.await.unwrap_or_else(|_| Err(unanswered(&failure)))
         }
     }
 }
 
+fn unanswered(failure: &NodeFailure) -> Refusal {
+    Refusal::Failed(failure.get().unwrap_or("the node is stopping").to_owned())
+}
+
 impl Documents for Host {
     fn get(&self, key: Key) -> Answer<Document> {
-        Box::pin(self.enqueue(|reply| DocumentRequest::Get(key, reply)))
+        let begin = || read::begin(&self.feed, &key);
+        let Some(begun) = self.unsynced.unless_listed(&key, begin) else {
+            return Box::pin(self.enqueue(|reply| DocumentRequest::Get(key, reply)));
+        };
+        let (feed, failure) = (Arc::clone(&self.feed), self.failure.clone());
+        // A key leaves the list after a failed sync too, but by then the failure is set.
+        let finish = move || failure.unless_set(|| read::finish(&feed, &key, begun));
+        let (finished, failure) = (task::spawn_blocking(finish), self.failure.clone());
+        Box::pin(async move {
+            let outcome = finished.await.ok().flatten();
+            outcome.unwrap_or_else(|| Err(unanswered(&failure)))
+        })
     }
 
     fn write(&self, write: Write) -> Answer<Written> {
         let Some(requirement) = write.durability else {
-            return Box::pin(self.enqueue(|reply| DocumentRequest::Write(write, reply)));
+            let hash = self.unsynced.add(&write.key);
+            return Box::pin(self.enqueue(move |reply| DocumentRequest::Write(write, hash, reply)));
         };
         let prepared =
             self.enqueue(move |reply| DocumentRequest::Prepare(write, requirement, reply));

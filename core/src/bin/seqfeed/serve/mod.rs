@@ -1,7 +1,7 @@
 //! `seqfeed serve`: a node that keeps documents in redb, and serves them and their changes.
 //!
 //! This file starts and stops the node. `store` opens the redb file, through the checks in `file`.
-//! The library's server passes reads and writes to `host`, which queues them for the thread in
+//! The library's server passes reads and writes to `host`, which queues the writes for the thread in
 //! `commit`. `http` serves health and metrics.
 //!
 //! No write is acknowledged before it is synced, and none at all once `failure` is set.
@@ -17,10 +17,12 @@ mod host;
 mod http;
 mod metrics;
 mod open_files;
+mod read;
 pub mod rollback;
 mod settings;
 mod startup;
 pub mod store;
+mod unsynced;
 
 pub use arguments::ServeArguments;
 
@@ -63,7 +65,7 @@ pub fn run(arguments: ServeArguments) -> Result<()> {
     let failure = NodeFailure::default();
     failure.set_at_any_panic();
     let runtime = tokio::runtime::Runtime::new()?;
-    // This thread opens the store and closes it. The runtime's worker threads never call the store.
+    // This thread opens the store and closes it. The runtime's worker threads never wait for it.
     let (feed, committer) = runtime.block_on(serve(arguments, &failure))?;
     drop(runtime);
     let has_panicked = committer.join().is_err();
