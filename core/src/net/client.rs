@@ -28,6 +28,11 @@ pub struct Client {
     pub(super) address: String,
 }
 
+/// A write that a [`Client`] has [started](Client::start_write).
+#[derive(Debug)]
+#[must_use = "the write must be finished before any other request"]
+pub struct StartedWrite(Result<u32, Refusal>);
+
 const MALFORMED_STATUS: &str = "its status is malformed";
 
 pub(super) fn json_in<T: DeserializeOwned>(reply: Frame<'_>) -> Result<T, Error> {
@@ -117,27 +122,44 @@ impl Client {
         &mut self,
         writes: impl IntoIterator<Item = &'a Write>,
     ) -> Result<Vec<Result<Written, Refusal>>, Error> {
-        let mut sent = Vec::new();
-        for write in writes {
-            let opaque = self.connection.fresh_opaque();
-            let out = &mut self.connection.output.bytes;
-            let encoded = client_side::encode_write(write, self.partition_count, opaque, out);
-            sent.push(encoded.map(|()| opaque));
-        }
+        let sent = Vec::from_iter(writes.into_iter().map(|write| self.start_write(write)));
         let mut outcomes = Vec::with_capacity(sent.len());
-        for opaque in sent {
-            outcomes.push(match opaque {
-                Ok(opaque) => {
-                    let reply = self.connection.reply(opaque).await?;
-                    match document_refusal_in(&reply) {
-                        None => Ok(client_side::parse_written(&reply)?),
-                        Some(refusal) => Err(refusal),
-                    }
-                }
-                Err(refusal) => Err(refusal),
-            });
+        for write in sent {
+            outcomes.push(self.finish_write(write).await?);
         }
         Ok(outcomes)
+    }
+
+    /// Queues a write, which is sent while [`finish_write`](Self::finish_write) waits for it or for
+    /// an earlier one. So a caller can add writes as others are answered, and keep the server busy.
+    ///
+    /// Finish the writes in the order of their start, and all of them before any other request.
+    /// The caller bounds how many are queued.
+    pub fn start_write(&mut self, write: &Write) -> StartedWrite {
+        let opaque = self.connection.fresh_opaque();
+        let out = &mut self.connection.output.bytes;
+        let encoded = client_side::encode_write(write, self.partition_count, opaque, out);
+        StartedWrite(encoded.map(|()| opaque))
+    }
+
+    /// Returns the outcome of `write`, which must be the oldest that has not been finished.
+    ///
+    /// # Errors
+    ///
+    /// If the connection fails, or the write is out of turn. Any started write may then have
+    /// happened.
+    pub async fn finish_write(
+        &mut self,
+        write: StartedWrite,
+    ) -> Result<Result<Written, Refusal>, Error> {
+        let reply = match write.0 {
+            Ok(opaque) => self.connection.reply(opaque).await?,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        Ok(match document_refusal_in(&reply) {
+            None => Ok(client_side::parse_written(&reply)?),
+            Some(refusal) => Err(refusal),
+        })
     }
 
     /// Returns the state of `partitions`, in the order given.

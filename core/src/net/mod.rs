@@ -66,7 +66,7 @@ mod node;
 
 #[doc(inline)]
 pub use crate::cluster::Severity;
-pub use client::Client;
+pub use client::{Client, StartedWrite};
 pub use connection::ClientConfig;
 pub use document::{Answer, Condition, Content, Document, Documents, Key, Refusal, Write, Written};
 pub use error::Error;

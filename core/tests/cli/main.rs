@@ -22,6 +22,7 @@ mod formats;
 mod health;
 mod load;
 mod load_from_tail;
+mod load_order;
 mod moves;
 mod nodes;
 mod privacy;

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
-use seqfeed::net::Write;
+use seqfeed::net::Key;
 
 /// The hashes of this many keys fill a table of 72 MiB.
 const MAX_KEYS: usize = 7_000_000;
@@ -31,16 +31,14 @@ impl DuplicateKeys {
         }
     }
 
-    pub fn record(&mut self, writes: &[Write]) {
-        for write in writes {
-            let hash = self.hasher.hash_one(&write.key);
-            if self.hashes.contains(&hash) {
-                self.count += 1;
-            } else if self.hashes.len() < self.max_keys {
-                self.hashes.insert(hash);
-            } else {
-                self.has_overflowed = true;
-            }
+    pub fn record(&mut self, key: &Key) {
+        let hash = self.hasher.hash_one(key);
+        if self.hashes.contains(&hash) {
+            self.count += 1;
+        } else if self.hashes.len() < self.max_keys {
+            self.hashes.insert(hash);
+        } else {
+            self.has_overflowed = true;
         }
     }
 
@@ -71,7 +69,9 @@ mod tests {
             max_keys: 2,
             ..DuplicateKeys::new()
         };
-        duplicates.record(&["a", "b", "c", "c", "a"].map(Write::delete));
+        for key in ["a", "b", "c", "c", "a"] {
+            duplicates.record(&key.into());
+        }
         assert_eq!(duplicates.hashes.len(), 2);
         assert!(duplicates.remark().starts_with("; at least 1 of them"));
     }

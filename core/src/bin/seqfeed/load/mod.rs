@@ -1,10 +1,12 @@
 //! `seqfeed load`: writes the lines of a JSON Lines file to a node.
 //!
 //! One thread reads and parses ahead, within a bound on bytes. The main thread sends the writes in
-//! rounds through `Router`, and waits for each round. The load stops at the first bad line, and
-//! every line before the one that an error names has been written.
+//! rounds through `Pipeline`, and starts a round before the last one is answered. The load stops at the
+//! first bad line, and every line before the one that an error names has been written.
 
+mod backlog;
 mod duplicates;
+mod pipeline;
 mod router;
 mod tail_lines;
 
@@ -13,22 +15,28 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
 use indicatif::ProgressBar;
 use seqfeed::net::{Key, Write};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc::error::TryRecvError;
+use tokio::sync::{Semaphore, mpsc};
 
 use crate::access::{Access, NodeAddress};
-use crate::documents::{DurabilityOption, collection_id, json_content};
+use crate::documents::{DurabilityOption, json_content};
 use crate::jsonl::{self, DocumentReader, JsonObject, ObjectReader};
 use crate::output::{counted, print_line, progress_bar, warn};
 use crate::signals::StopSignals;
-use duplicates::DuplicateKeys;
-use router::{Router, WriteFailure};
+use backlog::{Backlog, Line};
+use pipeline::{Pipeline, document_bytes};
+use router::Router;
 
-/// How many documents are sent together, and then all waited for.
+/// The most documents that are planned together.
 const ROUND_DOCUMENTS: usize = 16_384;
+/// A round that is smaller than both of these grows for as long as writes are under way. A durable
+/// load skips a key's earlier values only within a round.
+const MIN_ROUND_DOCUMENTS: usize = 4096;
+const MIN_ROUND_BYTES: usize = 4 << 20;
 /// The bound on bytes that are read and not yet acknowledged. It must exceed any one document.
 const READ_AHEAD_BYTES: usize = 48 << 20;
 
@@ -58,30 +66,33 @@ enum InputFormat {
     Tail,
 }
 
-/// A line's number, its write, its collection's name if it has one, and its share of
-/// `READ_AHEAD_BYTES`. The reading thread sends nothing after an error.
-type ParsedLine = Result<(u64, Write, Option<String>, OwnedSemaphorePermit)>;
+/// A line, and its collection's name if it has one. The reading thread sends nothing after an error.
+type ParsedLine = Result<(Line, Option<String>)>;
 
 pub async fn run(arguments: LoadArguments) -> Result<()> {
-    let (mut stop_signals, mut loaded) = (StopSignals::catch()?, 0);
+    // Changes from `tail` are meant to replace each other, so only documents are counted.
+    let mut backlog = Backlog::new(!arguments.from_tail);
+    let mut stop_signals = StopSignals::catch()?;
     tokio::select! {
-        outcome = load(arguments, &mut loaded) => outcome,
+        outcome = load(arguments, &mut backlog) => outcome,
         () = stop_signals.next() => Err(anyhow!(
             "stopped by a signal. Loaded the first {}, and perhaps more",
-            counted(loaded, "line")
+            counted(backlog.loaded(), "line")
         )),
     }
 }
 
-async fn load(arguments: LoadArguments, loaded: &mut usize) -> Result<()> {
+async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     let name = match arguments.file.to_str() {
         Some("-") => "standard input".to_owned(),
         _ => arguments.file.display().to_string(),
     };
     let (input, bar) = open(&arguments.file).with_context(|| format!("cannot read {name}"))?;
     let mut router = Router::connect(&arguments.node.address, arguments.access.config()?).await?;
-    let collection = collection_id(router.first(), arguments.collection.as_deref()).await?;
-    let (sender, mut receiver) = mpsc::channel(ROUND_DOCUMENTS);
+    let collection = router
+        .collection_id(arguments.collection.as_deref())
+        .await?;
+    let (sender, receiver) = mpsc::channel(ROUND_DOCUMENTS);
     let (format, noun) = match arguments.key {
         Some(key_field) => (
             InputFormat::Documents {
@@ -99,55 +110,79 @@ async fn load(arguments: LoadArguments, loaded: &mut usize) -> Result<()> {
         }
     })?;
 
-    let mut items = Vec::new();
-    let mut duplicates = DuplicateKeys::new();
-    while receiver.recv_many(&mut items, ROUND_DOCUMENTS).await > 0 {
-        let mut bad_line = items.pop_if(|item| item.is_err()).and_then(Result::err);
-        let (mut writes, mut lines, mut permits) = (Vec::new(), Vec::new(), Vec::new());
-        for (line, mut write, collection, permit) in items.drain(..).flatten() {
-            // The node would refuse an unknown collection too, but only after the whole round.
-            if arguments.from_tail
-                && let Err(cause) = router
-                    .find_collection(&mut write, collection.as_deref())
-                    .await
-            {
-                bad_line = Some(cause.context(format!("line {line}")));
-                break;
-            }
-            arguments.durability.apply_to(&mut write);
-            writes.push(write);
-            lines.push(line);
-            permits.push(permit);
-        }
-        let outcome = router.write(&writes).await;
-        // Changes from `tail` are meant to replace each other, so only documents are counted.
-        if !arguments.from_tail {
-            let failure = outcome.as_ref().err();
-            duplicates.record(&writes[..failure.map_or(writes.len(), |failed| failed.index)]);
-        }
-        if let Err(WriteFailure { index, cause }) = outcome {
-            let (line, before) = (lines[index], counted(*loaded + index, noun));
-            return Err(anyhow!(
-                "{name}: line {line}: {cause:#}. Loaded {before} before that line, and perhaps some from there on{}",
-                duplicates.remark()
-            ));
-        }
-        *loaded += writes.len();
-        bar.set_message(counted(*loaded, noun));
-        if let Some(cause) = bad_line {
-            return Err(anyhow!(
-                "{name}: {cause:#}. Loaded {} before that{}",
-                counted(*loaded, noun),
-                duplicates.remark()
-            ));
-        }
+    let show = |loaded| bar.set_message(counted(loaded, noun));
+    let pipeline = Pipeline::new(router, backlog);
+    let outcome = write_lines(receiver, pipeline, arguments.durability, show).await;
+    let (loaded, remark) = (counted(backlog.loaded(), noun), backlog.remark());
+    let bad_line = outcome.map_err(|cause| {
+        let line = backlog.first_line().unwrap_or_default();
+        anyhow!(
+            "{name}: line {line}: {cause:#}. Loaded {loaded} before that line, and perhaps some from there on{remark}"
+        )
+    })?;
+    if let Some(cause) = bad_line {
+        return Err(anyhow!(
+            "{name}: {cause:#}. Loaded {loaded} before that{remark}"
+        ));
     }
-    reader
-        .join()
-        .map_err(|_| anyhow!("reading {name} failed after {}", counted(*loaded, noun)))?;
+    (reader.join()).map_err(|_| anyhow!("reading {name} failed after {loaded}"))?;
     bar.finish_and_clear();
-    let (loaded, remark) = (counted(*loaded, noun), duplicates.remark());
     Ok(print_line(&format!("Loaded {loaded}{remark}."))?)
+}
+
+/// Writes every line up to the first bad one, and returns what is wrong with that.
+async fn write_lines(
+    mut lines: mpsc::Receiver<ParsedLine>,
+    mut pipeline: Pipeline<'_>,
+    durability: DurabilityOption,
+    show_loaded: impl Fn(usize),
+) -> Result<Option<Error>> {
+    let (mut round, mut round_bytes) = (0..0, 0);
+    let bad_line = loop {
+        let is_worth_sending = round.len() >= MIN_ROUND_DOCUMENTS
+            || round_bytes >= MIN_ROUND_BYTES
+            || (pipeline.is_idle() && !round.is_empty());
+        if round.len() == ROUND_DOCUMENTS || (is_worth_sending && lines.is_empty()) {
+            pipeline.send(round.clone()).await?;
+            (round.start, round_bytes) = (round.end, 0);
+            show_loaded(pipeline.backlog.loaded());
+        }
+        let received = match lines.try_recv() {
+            Ok(parsed) => Some(parsed),
+            Err(TryRecvError::Disconnected) => None,
+            Err(TryRecvError::Empty) if !pipeline.is_idle() => {
+                pipeline.finish_one().await?;
+                continue;
+            }
+            Err(TryRecvError::Empty) if !round.is_empty() => continue,
+            Err(TryRecvError::Empty) => {
+                show_loaded(pipeline.backlog.loaded());
+                lines.recv().await
+            }
+        };
+        let (mut line, name) = match received.transpose() {
+            Ok(Some(parsed)) => parsed,
+            ended => break ended.err(),
+        };
+        // The node would refuse an unknown collection too, but only after later lines were sent.
+        let (write, name) = (&mut line.write, name.as_deref());
+        write.key.collection = match pipeline.router.known_collection(write, name) {
+            Some(id) => id,
+            None => {
+                pipeline.finish_all().await?;
+                match pipeline.router.find_collection(write, name).await {
+                    Ok(id) => id,
+                    Err(cause) => break Some(cause.context(format!("line {}", line.number))),
+                }
+            }
+        };
+        durability.apply_to(write);
+        (round.end, round_bytes) = (round.end + 1, round_bytes + document_bytes(write));
+        pipeline.backlog.push(line);
+    };
+    pipeline.send(round).await?;
+    pipeline.finish_all().await?;
+    Ok(bad_line)
 }
 
 /// Fails unless `--from-tail` could read every line of the file.
@@ -176,12 +211,17 @@ fn read(
     runtime: &Handle,
 ) -> Result<()> {
     let budget = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
-    let send = |line: u64, write: Write, collection: Option<String>| {
-        let content = write.content.as_ref();
-        let value_bytes = content.map_or(0, |content| content.value.len());
-        let bytes = (write.key.bytes.len() + value_bytes) as u32;
-        let permit = runtime.block_on(Arc::clone(&budget).acquire_many_owned(bytes))?;
-        let sent = sender.blocking_send(Ok((line, write, collection, permit)));
+    let send = |number: u64, write: Write, collection: Option<String>| {
+        let bytes = document_bytes(&write) as u32;
+        let _permit = runtime.block_on(Arc::clone(&budget).acquire_many_owned(bytes))?;
+        let sent = sender.blocking_send(Ok((
+            Line {
+                number,
+                write,
+                _permit,
+            },
+            collection,
+        )));
         sent.map_err(|_| anyhow!("the load has ended"))
     };
     match format {

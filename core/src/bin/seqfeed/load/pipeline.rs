@@ -1,0 +1,216 @@
+//! Sends the writes of `load`, and keeps more under way than a node takes at once, so that it never
+//! waits for the next.
+//!
+//! An older value never replaces a newer one: the writes of a key are sent in the order of their
+//! lines. Once a refusal is seen, nothing new is sent until every write under way has its outcome, and
+//! each refused one has succeeded. A refused write is not repeated if a later one of its key has.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::mem;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use seqfeed::net::{Key, Refusal, Write};
+
+use super::backlog::Backlog;
+use super::router::{RoutedWrite, Router};
+use crate::documents::with_write_advice;
+
+/// How long to retry while every remaining write is refused.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// A node takes 32 MiB from a connection at once. The rest waits in the socket.
+const WINDOW_BYTES: usize = 48 << 20;
+/// A full window waits for this much room, so that many writes share a system call.
+const REFILL_BYTES: usize = 2 << 20;
+/// What a node counts for a write besides its key and its value.
+const WRITE_OVERHEAD_BYTES: usize = 2 << 10;
+
+pub fn document_bytes(write: &Write) -> usize {
+    let content = write.content.as_ref();
+    write.key.bytes.len() + content.map_or(0, |content| content.value.len())
+}
+
+/// No write may have a CAS, so that each is safe to repeat. Deleting a missing key is not an error.
+pub struct Pipeline<'a> {
+    pub router: Router,
+    pub backlog: &'a mut Backlog,
+    /// The writes under way, each with its line's index, oldest first.
+    window: VecDeque<(usize, RoutedWrite)>,
+    window_bytes: usize,
+    /// For each key, the refusals since its last success, each with its line's index.
+    refused: HashMap<Key, Vec<(usize, Refusal)>>,
+    last_progress: Instant,
+}
+
+impl<'a> Pipeline<'a> {
+    pub fn new(router: Router, backlog: &'a mut Backlog) -> Self {
+        Self {
+            router,
+            backlog,
+            window: VecDeque::new(),
+            window_bytes: 0,
+            refused: HashMap::new(),
+            last_progress: Instant::now(),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.window.is_empty()
+    }
+
+    /// Sends the lines of `round`. The last of them are still under way when this returns.
+    pub async fn send(&mut self, round: Range<usize>) -> Result<()> {
+        let order = self.plan(round).await?;
+        if self.is_idle() {
+            self.last_progress = Instant::now();
+        }
+        for index in order {
+            if self.window_bytes >= WINDOW_BYTES {
+                while self.window_bytes > WINDOW_BYTES - REFILL_BYTES {
+                    self.finish_one().await?;
+                }
+            }
+            self.start(index);
+        }
+        Ok(())
+    }
+
+    /// Returns the lines of `round` to send, in the order in which to send them.
+    async fn plan(&mut self, round: Range<usize>) -> Result<Vec<usize>> {
+        let mut by_key = Vec::from_iter(round.map(|index| {
+            let key = &self.backlog.write(index).key;
+            ((key.collection, &key.bytes[..]), index)
+        }));
+        by_key.sort_unstable();
+        let (mut order, mut replaced) = (Vec::new(), Vec::new());
+        for same_key in by_key.chunk_by(|a, b| a.0 == b.0) {
+            if let [earlier @ .., (_, last)] = same_key {
+                replaced.extend(earlier.iter().map(|&(_, index)| (index, *last)));
+                order.push(*last);
+            }
+        }
+        // Durable writes to one key would each wait for the one before, so only the last is sent.
+        if self.is_any_durable(&replaced).await? {
+            for (index, last) in replaced {
+                self.backlog.mark_replaced(index, last);
+            }
+        } else {
+            order.extend(replaced.into_iter().map(|(index, _)| index));
+        }
+        order.sort_unstable();
+        Ok(order)
+    }
+
+    /// Predicts whether any write will be durable. Only speed depends on this: the server decides.
+    async fn is_any_durable(&mut self, replaced: &[(usize, usize)]) -> Result<bool> {
+        let mut undecided = BTreeSet::new();
+        let writes = replaced.iter().map(|&(index, _)| self.backlog.write(index));
+        for write in writes.filter(|write| write.durability.is_some()) {
+            if !write.plain_without_topology {
+                return Ok(true);
+            }
+            undecided.insert(self.router.partition_of(write));
+        }
+        if undecided.is_empty() {
+            return Ok(false);
+        }
+        self.finish_all().await?;
+        self.router.has_any_topology(&undecided).await
+    }
+
+    fn start(&mut self, index: usize) {
+        let write = self.backlog.write(index);
+        self.window
+            .push_back((index, self.router.start_write(write)));
+        self.window_bytes += WRITE_OVERHEAD_BYTES + document_bytes(write);
+    }
+
+    /// Waits until every write that has been sent has succeeded. The router may then ask the nodes.
+    pub async fn finish_all(&mut self) -> Result<()> {
+        while !self.is_idle() {
+            self.finish_one().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the oldest write under way has succeeded. If it is refused, that finishes all.
+    pub async fn finish_one(&mut self) -> Result<()> {
+        self.receive().await?;
+        match self.refused.is_empty() {
+            true => Ok(()),
+            false => self.retry().await,
+        }
+    }
+
+    async fn receive(&mut self) -> Result<()> {
+        let Some((index, routed)) = self.window.pop_front() else {
+            return Ok(());
+        };
+        let write = self.backlog.write(index);
+        self.window_bytes -= WRITE_OVERHEAD_BYTES + document_bytes(write);
+        match self.router.finish_write(routed).await? {
+            Ok(_) | Err(Refusal::NotFound) => {
+                // To repeat a write that this one has replaced would bring the older value back.
+                for (earlier, _) in self.refused.remove(&write.key).unwrap_or_default() {
+                    self.backlog.mark_written(earlier);
+                }
+                self.backlog.mark_written(index);
+                self.last_progress = Instant::now();
+            }
+            Err(refusal) => {
+                let refusals = self.refused.entry(write.key.clone()).or_default();
+                refusals.push((index, refusal));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes every outcome, and repeats the refused writes until all succeed or one fails for good.
+    async fn retry(&mut self) -> Result<()> {
+        let (mut moving, mut had_no_majority) = (BTreeSet::new(), BTreeSet::new());
+        loop {
+            while !self.is_idle() {
+                self.receive().await?;
+            }
+            let mut refused = Vec::from_iter(mem::take(&mut self.refused).into_values().flatten());
+            refused.sort_unstable_by_key(|&(index, _)| index);
+            let Some((_, first_refusal)) = refused.first() else {
+                return Ok(());
+            };
+            let (mut elsewhere, mut has_no_majority) = (BTreeSet::new(), BTreeSet::new());
+            for (index, refusal) in &refused {
+                let write = self.backlog.write(*index);
+                let partition = self.router.partition_of(write);
+                match refusal {
+                    Refusal::NotActive => drop(elsewhere.insert(partition)),
+                    Refusal::Busy
+                    | Refusal::InProgress
+                    | Refusal::Recommitting
+                    | Refusal::Ambiguous => {}
+                    // A partition gets its topology a moment after it arrives.
+                    Refusal::Impossible if moving.contains(&partition) => {}
+                    // The topology may have been cleared while the write was queued.
+                    Refusal::Impossible
+                        if write.plain_without_topology
+                            && !had_no_majority.contains(&partition) =>
+                    {
+                        has_no_majority.insert(partition);
+                    }
+                    _ => bail!(with_write_advice(refusal)),
+                }
+            }
+            ensure!(
+                self.last_progress.elapsed() <= RETRY_TIMEOUT,
+                "after {RETRY_TIMEOUT:?} of trying, {}",
+                with_write_advice(first_refusal)
+            );
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            self.router.reroute(&elsewhere).await?;
+            moving.extend(elsewhere);
+            had_no_majority = has_no_majority;
+            refused.into_iter().for_each(|(index, _)| self.start(index));
+        }
+    }
+}
