@@ -178,3 +178,53 @@ fn a_failure_in_one_round_is_named_though_the_next_has_been_written() {
         "{message}"
     );
 }
+
+/// Loads "start", and then one round of 20,000 lines, in which each key comes twice.
+fn large_round(
+    options: &[&str],
+    decide: fn(&str, usize) -> Result<(), Refusal>,
+) -> (std::process::Output, Vec<(String, String)>) {
+    let mut load = ScriptedLoad::start(options, decide);
+    let line =
+        |key: &str, value| format!(r#"{{"op":"put","key":"{key}","value":"{value:05}"}}"#) + "\n";
+    load.feed(&line("start", 0));
+    load.until_received(1);
+    load.feed(&String::from_iter(
+        (0..20_000).map(|n| line(&format!("{:04}", n * 7919 % 10_000), n)),
+    ));
+    load.finish()
+}
+
+#[test]
+fn a_large_round_is_sent_in_the_order_of_its_keys_and_each_keys_values_keep_theirs() {
+    let (output, accepted) = large_round(&["--key", "key"], |_, _| Ok(()));
+    assert!(printed(output).starts_with("Loaded 20001 documents; 10000 of them"));
+    assert_eq!(accepted.len(), 20_001);
+    assert!(accepted[1..].is_sorted());
+}
+
+#[test]
+fn changes_and_a_load_in_order_are_not_sorted() {
+    for options in [&["--from-tail"][..], &["--key", "key", "--in-order"]] {
+        let (output, accepted) = large_round(options, |_, _| Ok(()));
+        printed(output);
+        let keys = accepted[1..]
+            .iter()
+            .map(|(key, _)| key.parse::<u32>().unwrap());
+        assert!(keys.eq((0..20_000).map(|n| n * 7919 % 10_000)));
+    }
+}
+
+#[test]
+fn a_sorted_round_that_fails_counts_only_the_lines_before_the_first_unwritten_one() {
+    // The round starts with the keys 0000, 7919, 5838, 3757, 1676 and 9595.
+    let decide = |key: &str, _| match key.parse::<u32>() {
+        Ok(9000..) => Err(Refusal::Failed("no".into())),
+        _ => Ok(()),
+    };
+    let message = error_message(large_round(&["--key", "key"], decide).0);
+    assert!(
+        message.contains("line 519: no. Loaded 6 documents before that line"),
+        "{message}"
+    );
+}

@@ -68,6 +68,10 @@ impl Backlog {
         self.lines[index - self.loaded].1 = LineState::ReplacedBy(later);
     }
 
+    pub fn is_replaced(&self, index: usize) -> bool {
+        matches!(self.lines[index - self.loaded].1, LineState::ReplacedBy(_))
+    }
+
     pub fn mark_written(&mut self, index: usize) {
         self.lines[index - self.loaded].1 = LineState::Written;
         while self.is_written(self.loaded)

@@ -31,14 +31,17 @@ use backlog::{Backlog, Line};
 use pipeline::{Pipeline, document_bytes};
 use router::Router;
 
-/// The most documents that are planned together.
-const ROUND_DOCUMENTS: usize = 16_384;
+/// The most documents that are sorted together. A node rewrites most of its table for each round of
+/// random keys, so rounds must be few.
+const ROUND_DOCUMENTS: usize = 1 << 18;
 /// A round that is smaller than both of these grows for as long as writes are under way. A durable
 /// load skips a key's earlier values only within a round.
 const MIN_ROUND_DOCUMENTS: usize = 4096;
 const MIN_ROUND_BYTES: usize = 4 << 20;
 /// The bound on bytes that are read and not yet acknowledged. It must exceed any one document.
-const READ_AHEAD_BYTES: usize = 48 << 20;
+const READ_AHEAD_BYTES: usize = 192 << 20;
+/// What a line takes in memory besides its key and its value.
+const LINE_OVERHEAD_BYTES: usize = 256;
 
 #[derive(clap::Args)]
 pub struct LoadArguments {
@@ -52,6 +55,10 @@ pub struct LoadArguments {
     /// Apply the changes that `seqfeed tail` has printed, each in the collection with its name or its id
     #[arg(long, conflicts_with_all = ["key", "collection"])]
     from_tail: bool,
+    /// Write the documents in the order of their lines. By default a large load is sorted by key in
+    /// parts, which costs the node far less
+    #[arg(long)]
+    in_order: bool,
     /// The documents' collection [default: the default collection]
     #[arg(long, value_name = "NAME")]
     collection: Option<String>,
@@ -92,6 +99,8 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     let collection = router
         .collection_id(arguments.collection.as_deref())
         .await?;
+    // The order of changes is part of what `tail` has printed.
+    let keeps_order = arguments.from_tail || arguments.in_order;
     let (sender, receiver) = mpsc::channel(ROUND_DOCUMENTS);
     let (format, noun) = match arguments.key {
         Some(key_field) => (
@@ -111,7 +120,7 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     })?;
 
     let show = |loaded| bar.set_message(counted(loaded, noun));
-    let pipeline = Pipeline::new(router, backlog);
+    let pipeline = Pipeline::new(router, backlog, keeps_order);
     let outcome = write_lines(receiver, pipeline, arguments.durability, show).await;
     let (loaded, remark) = (counted(backlog.loaded(), noun), backlog.remark());
     let bad_line = outcome.map_err(|cause| {
@@ -212,7 +221,7 @@ fn read(
 ) -> Result<()> {
     let budget = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
     let send = |number: u64, write: Write, collection: Option<String>| {
-        let bytes = document_bytes(&write) as u32;
+        let bytes = (LINE_OVERHEAD_BYTES + document_bytes(&write)) as u32;
         let _permit = runtime.block_on(Arc::clone(&budget).acquire_many_owned(bytes))?;
         let sent = sender.blocking_send(Ok((
             Line {

@@ -26,6 +26,8 @@ const WINDOW_BYTES: usize = 48 << 20;
 const REFILL_BYTES: usize = 2 << 20;
 /// What a node counts for a write besides its key and its value.
 const WRITE_OVERHEAD_BYTES: usize = 2 << 10;
+/// A node commits about this many writes at once, so a smaller round gains little from a sort.
+const MIN_SORTED_DOCUMENTS: usize = 16_384;
 
 pub fn document_bytes(write: &Write) -> usize {
     let content = write.content.as_ref();
@@ -42,10 +44,12 @@ pub struct Pipeline<'a> {
     /// For each key, the refusals since its last success, each with its line's index.
     refused: HashMap<Key, Vec<(usize, Refusal)>>,
     last_progress: Instant,
+    /// Whether the writes of different keys must be sent in the order of their lines too.
+    keeps_order: bool,
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(router: Router, backlog: &'a mut Backlog) -> Self {
+    pub fn new(router: Router, backlog: &'a mut Backlog, keeps_order: bool) -> Self {
         Self {
             router,
             backlog,
@@ -53,6 +57,7 @@ impl<'a> Pipeline<'a> {
             window_bytes: 0,
             refused: HashMap::new(),
             last_progress: Instant::now(),
+            keeps_order,
         }
     }
 
@@ -78,28 +83,32 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Returns the lines of `round` to send, in the order in which to send them.
+    ///
+    /// Each commit of random keys rewrites a page of the node's table for each key. In the order of
+    /// the keys, a commit has a narrow range of them, and a round rewrites each page only once.
     async fn plan(&mut self, round: Range<usize>) -> Result<Vec<usize>> {
         let mut by_key = Vec::from_iter(round.map(|index| {
             let key = &self.backlog.write(index).key;
             ((key.collection, &key.bytes[..]), index)
         }));
         by_key.sort_unstable();
-        let (mut order, mut replaced) = (Vec::new(), Vec::new());
+        let mut replaced = Vec::new();
         for same_key in by_key.chunk_by(|a, b| a.0 == b.0) {
             if let [earlier @ .., (_, last)] = same_key {
                 replaced.extend(earlier.iter().map(|&(_, index)| (index, *last)));
-                order.push(*last);
             }
+        }
+        let mut order = Vec::from_iter(by_key.into_iter().map(|(_, index)| index));
+        if self.keeps_order || order.len() < MIN_SORTED_DOCUMENTS {
+            order.sort_unstable();
         }
         // Durable writes to one key would each wait for the one before, so only the last is sent.
         if self.is_any_durable(&replaced).await? {
             for (index, last) in replaced {
                 self.backlog.mark_replaced(index, last);
             }
-        } else {
-            order.extend(replaced.into_iter().map(|(index, _)| index));
+            order.retain(|&index| !self.backlog.is_replaced(index));
         }
-        order.sort_unstable();
         Ok(order)
     }
 
