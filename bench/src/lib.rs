@@ -3,6 +3,7 @@
 //! is one timed run of a workload. Each program chooses its own allocator.
 
 pub mod placement;
+pub mod process;
 pub mod workload;
 
 pub mod commits;

@@ -1,8 +1,9 @@
-//! The channels, rings and server that `versus` compares seqfeed with. Each runs one round of a
+//! The channels, rings and servers that `versus` compares seqfeed with. Each runs one round of a
 //! workload, checks what was read, and returns the time taken.
 
 pub mod broadcast;
 pub mod crossbeam;
+pub mod etcd;
 pub mod mutex;
 pub mod redis;
 pub mod rings;

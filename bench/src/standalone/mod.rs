@@ -3,11 +3,13 @@
 mod feed_cost;
 mod idle;
 mod latency;
+mod node;
 mod replication;
 
 pub use feed_cost::{commit_works, feed_cost};
 pub use idle::idle_cpu;
 pub use latency::latency;
+pub use node::{NODE_ROWS, NodeRow, NodeRun};
 pub use replication::{replica_apply, takeover_pause};
 
 /// One measured quantity.
@@ -18,8 +20,19 @@ pub struct Measurement {
 }
 
 impl Measurement {
+    fn all<const N: usize>(figures: [(&'static str, f64); N]) -> Vec<Self> {
+        figures.map(|(name, value)| Self { name, value }).into()
+    }
+
     fn micros(name: &'static str, time: std::time::Duration) -> Self {
         let value = time.as_secs_f64() * 1e6;
         Self { name, value }
     }
+}
+
+/// There must be at least one figure.
+fn median_of(figures: impl Iterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }

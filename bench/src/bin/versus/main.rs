@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use seqfeed_bench::databases::DatabaseKind;
-use seqfeed_bench::standalone::{self, Measurement};
+use seqfeed_bench::standalone::{self, Measurement, NODE_ROWS, NodeRun};
 use seqfeed_bench::workload::Size;
 
 use report::OutputFormat;
@@ -41,6 +41,9 @@ struct Arguments {
     /// Draw the ratios for 100 B values in this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// The `seqfeed` command, for the rows that run nodes [default: the one beside this program]
+    #[arg(long, value_name = "FILE")]
+    program: Option<PathBuf>,
 }
 
 type Measure = fn(u16) -> Result<Vec<Measurement>>;
@@ -70,6 +73,7 @@ fn main() -> Result<()> {
         rounds,
         brief,
         chart,
+        program,
     } = Arguments::parse();
     let sizes = [(Size::Small, ""), (Size::Large, "_1k")];
     let comparisons = Vec::from_iter(sizes.into_iter().flat_map(|(size, suffix)| {
@@ -83,6 +87,7 @@ fn main() -> Result<()> {
     let mut known = Vec::from_iter(comparisons.iter().map(|(name, ..)| name.as_str()));
     known.extend(STANDALONE.iter().map(|&(name, _)| name));
     known.extend(feed_costs.iter().map(|(name, ..)| name.as_str()));
+    known.extend(NODE_ROWS.iter().map(|row| row.name));
     if let Some(unknown) = (names.iter().chain(&skip)).find(|name| !known.contains(&name.as_str()))
     {
         bail!(
@@ -127,6 +132,18 @@ fn main() -> Result<()> {
     for (name, kind, work) in feed_costs.iter().filter(|(name, ..)| is_chosen(name)) {
         let measure = || standalone::feed_cost(*kind, *work, rounds.min(3), brief);
         report.measurements(name, &watch(name, rounds, measure)?)?;
+    }
+    let program = program.unwrap_or(std::env::current_exe()?.with_file_name("seqfeed"));
+    let run = NodeRun {
+        program,
+        rounds,
+        brief,
+    };
+    for row in NODE_ROWS.iter().filter(|row| is_chosen(row.name)) {
+        match watch(row.name, rounds, || row.run(&run))? {
+            Ok(measurements) => report.measurements(row.name, &measurements)?,
+            Err(reason) => report.skipped(row.name, reason)?,
+        }
     }
     Ok(())
 }

@@ -1,0 +1,60 @@
+//! The rows that measure `seqfeed serve` as a process, with its default settings. They need Linux,
+//! and the built command. Each starts its own nodes on loopback, and stops them.
+
+mod durable;
+mod load;
+mod served;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Measurement;
+
+#[derive(Debug)]
+pub struct NodeRun {
+    /// The `seqfeed` command.
+    pub program: PathBuf,
+    pub rounds: u16,
+    pub brief: bool,
+}
+
+/// The inner error says why the row is skipped.
+type NodeRowResult = Result<Result<Vec<Measurement>, &'static str>>;
+
+#[derive(Debug)]
+pub struct NodeRow {
+    pub name: &'static str,
+    measure: fn(&NodeRun) -> NodeRowResult,
+}
+
+impl NodeRow {
+    pub fn run(&self, run: &NodeRun) -> NodeRowResult {
+        match (cfg!(target_os = "linux"), run.program.is_file()) {
+            (false, _) => Ok(Err("it needs Linux")),
+            (_, false) => Ok(Err(
+                "it needs the command: cargo build --release --features cli",
+            )),
+            _ => (self.measure)(run),
+        }
+    }
+}
+
+pub const NODE_ROWS: &[NodeRow] = &[
+    NodeRow {
+        name: "node_load_growth",
+        measure: |run| load::growth(run).map(Ok),
+    },
+    NodeRow {
+        name: "node_get_during_load",
+        measure: |run| load::get_latency(run).map(Ok),
+    },
+    NodeRow {
+        name: "node_durable_syncs",
+        measure: |run| durable::syncs(run).map(Ok),
+    },
+    NodeRow {
+        name: "durable_vs_etcd",
+        measure: durable::against_etcd,
+    },
+];
