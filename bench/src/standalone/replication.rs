@@ -11,13 +11,17 @@ use seqfeed::stores::redb::{Options, RedbFeed, WriteError};
 use seqfeed::{Config, Durability, Request, Role, Seqno};
 use tempfile::TempDir;
 
-use super::Measurement;
-use crate::databases::{TABLE, commit_with_feed};
+use super::{Measurement, median_of};
+use crate::databases::{self, DatabaseKind, TABLE, commit_with_feed};
 use crate::tcp::{LoopbackServer, runtime};
 use crate::workload::{KEY_BYTES, Size};
 
 const VALUE: &[u8] = &[7; Size::Small.value_bytes()];
 const TIMEOUT: Duration = Duration::from_secs(120);
+
+fn key(id: u64) -> [u8; KEY_BYTES] {
+    fastrand::Rng::with_seed(id).u128(..).to_be_bytes()
+}
 
 struct Node {
     feed: RedbFeed,
@@ -38,7 +42,6 @@ impl Node {
 
     /// Commits one transaction, with a random key for each id.
     fn put(&self, ids: std::ops::Range<u64>) -> Result<()> {
-        let key = |id| -> [u8; KEY_BYTES] { fastrand::Rng::with_seed(id).u128(..).to_be_bytes() };
         let keys = Vec::from_iter(ids.map(key));
         commit_with_feed(
             &self.feed,
@@ -87,13 +90,18 @@ fn median<T: Ord + Copy>(mut all: Vec<T>) -> T {
 }
 
 /// An empty replica copies random keys from its source's memory, until they are durable.
+///
+/// It takes turns with plain redb, which makes the source's commits and then syncs once. The ratio
+/// to plain redb with one commit of all the rows is reported too.
 pub fn replica_apply(rounds: u16) -> Result<Vec<Measurement>> {
     const KEYS: u64 = 300_000;
+    const COMMIT_KEYS: usize = 1000;
     let source = Node::open(Role::Active)?;
-    for first in (0..KEYS).step_by(1000) {
-        source.put(first..first + 1000)?;
+    for first in (0..KEYS).step_by(COMMIT_KEYS) {
+        source.put(first..first + COMMIT_KEYS as u64)?;
     }
     let server = LoopbackServer::start(source.feed.engine())?;
+    let keys = Vec::from_iter((0..KEYS).map(key));
     let round = |_| {
         let replica = Node::open(Role::Replica)?;
         let start = Instant::now();
@@ -103,16 +111,40 @@ pub fn replica_apply(rounds: u16) -> Result<Vec<Measurement>> {
             replica.wait_until_durable(KEYS).await
         })?;
         let elapsed = start.elapsed();
-        replica.check_rows(KEYS).map(|()| elapsed)
+        replica.check_rows(KEYS)?;
+        drop(replica);
+        let times = [
+            elapsed,
+            load_plain(&keys, COMMIT_KEYS)?,
+            load_plain(&keys, keys.len())?,
+        ];
+        Ok(times.map(|time| KEYS as f64 / time.as_secs_f64()))
     };
-    let elapsed = median((0..rounds).map(round).collect::<Result<_>>()?);
+    let rates = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
     let backfills = source.feed.engine().stats().backfills;
     ensure!(backfills == 0, "a backfill ran");
-    let value = KEYS as f64 / elapsed.as_secs_f64();
-    Ok(vec![Measurement {
-        name: "changes_per_second",
-        value,
-    }])
+    let median = |figure: fn(&[f64; 3]) -> f64| median_of(rates.iter().map(figure));
+    Ok(Measurement::all([
+        ("changes_per_second", median(|rates| rates[0])),
+        ("plain_per_second", median(|rates| rates[1])),
+        ("ratio", median(|rates| rates[0] / rates[1])),
+        ("ratio_to_one_commit", median(|rates| rates[0] / rates[2])),
+    ]))
+}
+
+/// Returns how long plain redb takes to commit `keys`. Only the last commit is synced.
+fn load_plain(keys: &[[u8; KEY_BYTES]], commit_keys: usize) -> Result<Duration> {
+    let folder = tempfile::tempdir()?;
+    let database = databases::Database::open(folder.path(), DatabaseKind::Redb, None)?;
+    let (mut commits, start) = (keys.chunks(commit_keys), Instant::now());
+    while let Some(keys) = commits.next() {
+        let durability = match commits.len() {
+            0 => Durability::Synced,
+            _ => Durability::Buffered,
+        };
+        database.commit(keys.iter().map(|key| (&key[..], VALUE)), durability)?;
+    }
+    Ok(start.elapsed())
 }
 
 /// A writer commits one key after another, while its partition moves to a replica.
