@@ -142,6 +142,11 @@ impl WriteBatch {
         }
     }
 
+    /// Puts each table's writes in the order of their keys, so that a B-tree visits each page once.
+    pub(super) fn sort_rows(&mut self) {
+        self.tables.values_mut().for_each(TableWrites::sort);
+    }
+
     /// What this batch has written to a row, if it has written to it.
     pub(super) fn row(&self, table: &str, key: &[u8]) -> Option<Option<&[u8]>> {
         self.tables.get(table)?.get(key)
@@ -195,6 +200,16 @@ impl TableWrites {
                 new.insert(self.writes.len());
                 self.writes.push(write);
             }
+        }
+    }
+
+    fn sort(&mut self) {
+        let bytes = &self.bytes;
+        (self.writes).sort_unstable_by_key(|(key, _)| &bytes[key.clone()]);
+        let hash = |&index: &usize| self.hasher.hash_one(&bytes[self.writes[index].0.clone()]);
+        self.by_key.clear();
+        for index in 0..self.writes.len() {
+            self.by_key.insert_unique(hash(&index), index, hash);
         }
     }
 

@@ -150,6 +150,7 @@ impl Writer for EngineWriter<'_> {
             pending.add(lock, snapshot.as_deref().map(RowReader), update)?;
         }
         drop(snapshot);
+        pending.batch.sort_rows();
         let dropping = std::mem::take(&mut pending.dropping);
         let is_removing = !dropping.is_empty();
         for (partition, dropping) in dropping {

@@ -64,6 +64,13 @@ impl FailingMap {
         state.synced_batches + state.undo.len()
     }
 
+    /// The keys that have been written to `table` since the last sync, in the order of the writes.
+    pub(super) fn unsynced_keys(&self, table: &str) -> Vec<Vec<u8>> {
+        let state = self.0.lock();
+        let writes = state.undo.iter().flatten().filter(|write| write.0 == table);
+        writes.map(|write| write.1.clone()).collect()
+    }
+
     /// Loses any number of the batches since the last sync.
     pub(super) fn crash(&self) {
         let state = &mut *self.0.lock();

@@ -3,3 +3,4 @@
 mod failing_map;
 mod model;
 mod retention;
+mod updates;
