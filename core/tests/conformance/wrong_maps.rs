@@ -3,6 +3,7 @@
 use std::fs;
 
 use seqfeed::stores::conformance::{Duty, check_map, check_map_with_crash};
+use seqfeed::stores::map::WithSnapshots;
 
 use crate::flawed_map::MapFlaw::{self, *};
 use crate::flawed_map::opener;
@@ -18,6 +19,12 @@ fn assert_caught(duty: Duty, flaws: &[(MapFlaw, &str)]) {
 #[test]
 fn a_map_with_short_keys_and_no_empty_key_passes() {
     check_map(opener(None)).unwrap();
+}
+
+#[test]
+fn a_map_with_no_snapshots_passes_once_it_is_wrapped() {
+    let mut open = opener(ReadsLiveRows);
+    check_map(|folder| open(folder).map(WithSnapshots::new)).unwrap();
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod options;
 mod batch;
 mod interface;
 mod rows;
+mod undo;
 
 mod entry;
 mod journal;
@@ -68,6 +69,7 @@ pub use interface::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor};
 pub use options::{FeedOptions, Options, Retention};
 pub use syncs::SyncStats;
 pub use transaction::{Table, UnfedTable, WriteTransaction};
+pub use undo::WithSnapshots;
 
 #[cfg(all(feature = "internals", any(feature = "redb", feature = "fjall")))]
 pub(crate) use attach::migrate;

@@ -3,4 +3,5 @@
 mod failing_map;
 mod model;
 mod retention;
+mod undo;
 mod updates;
