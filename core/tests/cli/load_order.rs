@@ -179,8 +179,9 @@ fn a_failure_in_one_round_is_named_though_the_next_has_been_written() {
     );
 }
 
-/// Loads "start", and then one round of 20,000 lines, in which each key comes twice.
+/// Loads "start", and then one round of so many lines, which go round 10,000 keys.
 fn large_round(
+    lines: u32,
     options: &[&str],
     decide: fn(&str, usize) -> Result<(), Refusal>,
 ) -> (std::process::Output, Vec<(String, String)>) {
@@ -190,14 +191,14 @@ fn large_round(
     load.feed(&line("start", 0));
     load.until_received(1);
     load.feed(&String::from_iter(
-        (0..20_000).map(|n| line(&format!("{:04}", n * 7919 % 10_000), n)),
+        (0..lines).map(|n| line(&format!("{:04}", n * 7919 % 10_000), n)),
     ));
     load.finish()
 }
 
 #[test]
 fn a_large_round_is_sent_in_the_order_of_its_keys_and_each_keys_values_keep_theirs() {
-    let (output, accepted) = large_round(&["--key", "key"], |_, _| Ok(()));
+    let (output, accepted) = large_round(20_000, &["--key", "key"], |_, _| Ok(()));
     assert!(printed(output).starts_with("Loaded 20001 documents; 10000 of them"));
     assert_eq!(accepted.len(), 20_001);
     assert!(accepted[1..].is_sorted());
@@ -206,7 +207,7 @@ fn a_large_round_is_sent_in_the_order_of_its_keys_and_each_keys_values_keep_thei
 #[test]
 fn changes_and_a_load_in_order_are_not_sorted() {
     for options in [&["--from-tail"][..], &["--key", "key", "--in-order"]] {
-        let (output, accepted) = large_round(options, |_, _| Ok(()));
+        let (output, accepted) = large_round(20_000, options, |_, _| Ok(()));
         printed(output);
         let keys = accepted[1..]
             .iter()
@@ -222,9 +223,22 @@ fn a_sorted_round_that_fails_counts_only_the_lines_before_the_first_unwritten_on
         Ok(9000..) => Err(Refusal::Failed("no".into())),
         _ => Ok(()),
     };
-    let message = error_message(large_round(&["--key", "key"], decide).0);
+    let message = error_message(large_round(20_000, &["--key", "key"], decide).0);
     assert!(
         message.contains("line 519: no. Loaded 6 documents before that line"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_sorted_round_that_fails_before_it_is_all_sent_names_the_refused_line() {
+    let decide = |key: &str, _| match key {
+        "0001" => Err(Refusal::Failed("no".into())),
+        _ => Ok(()),
+    };
+    let message = error_message(large_round(40_000, &["--key", "key"], decide).0);
+    assert!(
+        message.contains("line 8193: no. Loaded 2 documents before line 515"),
         "{message}"
     );
 }

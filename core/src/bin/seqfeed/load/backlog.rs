@@ -64,6 +64,11 @@ impl Backlog {
         &self.lines[index - self.loaded].0.write
     }
 
+    /// The line must not be loaded yet.
+    pub fn number(&self, index: usize) -> u64 {
+        self.lines[index - self.loaded].0.number
+    }
+
     pub fn mark_replaced(&mut self, index: usize, later: usize) {
         self.lines[index - self.loaded].1 = LineState::ReplacedBy(later);
     }

@@ -28,7 +28,7 @@ use crate::jsonl::{self, DocumentReader, JsonObject, ObjectReader};
 use crate::output::{counted, print_line, progress_bar, warn};
 use crate::signals::StopSignals;
 use backlog::{Backlog, Line};
-use pipeline::{Pipeline, document_bytes};
+use pipeline::{Pipeline, RefusedLine, document_bytes};
 use router::Router;
 
 /// The most documents that are sorted together. A node rewrites most of its table for each round of
@@ -124,9 +124,15 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     let outcome = write_lines(receiver, pipeline, arguments.durability, show).await;
     let (loaded, remark) = (counted(backlog.loaded(), noun), backlog.remark());
     let bad_line = outcome.map_err(|cause| {
-        let line = backlog.first_line().unwrap_or_default();
+        // In a sorted round, the first line that is not loaded may never have been sent.
+        let first = backlog.first_line().unwrap_or_default();
+        let line = cause.downcast_ref().map_or(first, |refused: &RefusedLine| refused.line);
+        let place = match line == first {
+            true => "that line".to_owned(),
+            false => format!("line {first}"),
+        };
         anyhow!(
-            "{name}: line {line}: {cause:#}. Loaded {loaded} before that line, and perhaps some from there on{remark}"
+            "{name}: line {line}: {cause:#}. Loaded {loaded} before {place}, and perhaps some from there on{remark}"
         )
     })?;
     if let Some(cause) = bad_line {

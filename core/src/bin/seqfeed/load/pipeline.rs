@@ -10,7 +10,7 @@ use std::mem;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Error, Result};
 use seqfeed::net::{Key, Refusal, Write};
 
 use super::backlog::Backlog;
@@ -19,6 +19,8 @@ use crate::documents::with_write_advice;
 
 /// How long to retry while every remaining write is refused.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long to take refusals from the window. Each durable write of one key may take 30 s to fail.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(45);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// A node takes 32 MiB from a connection at once. The rest waits in the socket.
 const WINDOW_BYTES: usize = 48 << 20;
@@ -32,6 +34,14 @@ const MIN_SORTED_DOCUMENTS: usize = 16_384;
 pub fn document_bytes(write: &Write) -> usize {
     let content = write.content.as_ref();
     write.key.bytes.len() + content.map_or(0, |content| content.value.len())
+}
+
+/// The node has refused the write of a line for good.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct RefusedLine {
+    pub line: u64,
+    cause: String,
 }
 
 /// No write may have a CAS, so that each is safe to repeat. Deleting a missing key is not an error.
@@ -176,16 +186,21 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
+    fn refused_line(&self, index: usize, cause: String) -> Error {
+        let line = self.backlog.number(index);
+        RefusedLine { line, cause }.into()
+    }
+
     /// Takes every outcome, and repeats the refused writes until all succeed or one fails for good.
     async fn retry(&mut self) -> Result<()> {
         let (mut moving, mut had_no_majority) = (BTreeSet::new(), BTreeSet::new());
         loop {
-            while !self.is_idle() {
+            while !self.is_idle() && self.last_progress.elapsed() <= DRAIN_TIMEOUT {
                 self.receive().await?;
             }
             let mut refused = Vec::from_iter(mem::take(&mut self.refused).into_values().flatten());
             refused.sort_unstable_by_key(|&(index, _)| index);
-            let Some((_, first_refusal)) = refused.first() else {
+            let Some((first, first_refusal)) = refused.first() else {
                 return Ok(());
             };
             let (mut elsewhere, mut has_no_majority) = (BTreeSet::new(), BTreeSet::new());
@@ -207,14 +222,14 @@ impl<'a> Pipeline<'a> {
                     {
                         has_no_majority.insert(partition);
                     }
-                    _ => bail!(with_write_advice(refusal)),
+                    _ => return Err(self.refused_line(*index, with_write_advice(refusal))),
                 }
             }
-            ensure!(
-                self.last_progress.elapsed() <= RETRY_TIMEOUT,
-                "after {RETRY_TIMEOUT:?} of trying, {}",
-                with_write_advice(first_refusal)
-            );
+            if self.last_progress.elapsed() > RETRY_TIMEOUT {
+                let advice = with_write_advice(first_refusal);
+                let cause = format!("after {RETRY_TIMEOUT:?} of trying, {advice}");
+                return Err(self.refused_line(*first, cause));
+            }
             tokio::time::sleep(RETRY_INTERVAL).await;
             self.router.reroute(&elsewhere).await?;
             moving.extend(elsewhere);
