@@ -91,8 +91,8 @@ fn median<T: Ord + Copy>(mut all: Vec<T>) -> T {
 
 /// An empty replica copies random keys from its source's memory, until they are durable.
 ///
-/// It takes turns with plain redb, which makes the source's commits and then syncs once. The ratio
-/// to plain redb with one commit of all the rows is reported too.
+/// It takes turns with plain redb, which makes the source's commits and then syncs once. The replica
+/// sorts larger commits, so the ratio to plain redb's best is reported too: one commit, sorted.
 pub fn replica_apply(rounds: u16) -> Result<Vec<Measurement>> {
     const KEYS: u64 = 300_000;
     const COMMIT_KEYS: usize = 1000;
@@ -115,8 +115,8 @@ pub fn replica_apply(rounds: u16) -> Result<Vec<Measurement>> {
         drop(replica);
         let times = [
             elapsed,
-            load_plain(&keys, COMMIT_KEYS)?,
-            load_plain(&keys, keys.len())?,
+            load_plain(keys.clone(), COMMIT_KEYS, false)?,
+            load_plain(keys.clone(), keys.len(), true)?,
         ];
         Ok(times.map(|time| KEYS as f64 / time.as_secs_f64()))
     };
@@ -128,16 +128,19 @@ pub fn replica_apply(rounds: u16) -> Result<Vec<Measurement>> {
         ("changes_per_second", median(|rates| rates[0])),
         ("plain_per_second", median(|rates| rates[1])),
         ("ratio", median(|rates| rates[0] / rates[1])),
-        ("ratio_to_one_commit", median(|rates| rates[0] / rates[2])),
+        ("ratio_to_sorted", median(|rates| rates[0] / rates[2])),
     ]))
 }
 
 /// Returns how long plain redb takes to commit `keys`. Only the last commit is synced.
-fn load_plain(keys: &[[u8; KEY_BYTES]], commit_keys: usize) -> Result<Duration> {
+fn load_plain(mut keys: Vec<[u8; KEY_BYTES]>, commit_keys: usize, sorts: bool) -> Result<Duration> {
     let folder = tempfile::tempdir()?;
     let database = databases::Database::open(folder.path(), DatabaseKind::Redb, None)?;
-    let (mut commits, start) = (keys.chunks(commit_keys), Instant::now());
+    let (mut commits, start) = (keys.chunks_mut(commit_keys), Instant::now());
     while let Some(keys) = commits.next() {
+        if sorts {
+            keys.sort_unstable();
+        }
         let durability = match commits.len() {
             0 => Durability::Synced,
             _ => Durability::Buffered,

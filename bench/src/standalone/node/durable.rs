@@ -125,7 +125,10 @@ pub fn against_etcd(run: &NodeRun) -> NodeRowResult {
     for (clients, names) in FIGURES {
         let round = async || {
             let ours = node_rate(&nodes[0], PersistOnMajority, (clients, time)).await?;
+            // Each side gets time for the work that it has put off, or the other would pay for it.
+            tokio::time::sleep(time).await;
             let theirs = etcd_rate(&etcd, (clients, time)).await?;
+            tokio::time::sleep(time).await;
             let in_memory = node_rate(&nodes[0], Majority, (clients, time)).await?;
             Ok([ours / theirs, ours, theirs, in_memory / theirs])
         };

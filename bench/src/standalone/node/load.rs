@@ -39,13 +39,13 @@ struct RunningLoad {
 }
 
 impl RunningLoad {
-    fn start(run: &NodeRun, node: &ServedNode, ids: Range<u64>) -> Result<Self> {
+    fn start(run: &NodeRun, node: &ServedNode, ids: Range<u64>, options: &[&str]) -> Result<Self> {
         let mut file = BufWriter::new(NamedTempFile::new()?);
         (ids.clone()).try_for_each(|id| writeln!(file, "{}", document(&key(id))))?;
         let file = file.into_inner()?;
         let mut load = command(&run.program, &["load", "--key", "id", &node.address]);
         Ok(Self {
-            process: Process(load.arg(file.path()).spawn()?),
+            process: Process(load.args(options).arg(file.path()).spawn()?),
             documents: ids.end - ids.start,
             _file: file,
         })
@@ -63,10 +63,10 @@ impl RunningLoad {
 }
 
 /// Returns what a new node uses for the load, its compaction included, and the load's time.
-fn load_node(run: &NodeRun, documents: u64) -> Result<(Usage, Duration)> {
+fn load_node(run: &NodeRun, documents: u64, options: &[&str]) -> Result<(Usage, Duration)> {
     let node = ServedNode::start(&run.program, &[])?;
     let before = node.usage_at_rest()?;
-    let load = RunningLoad::start(run, &node, 0..documents)?;
+    let load = RunningLoad::start(run, &node, 0..documents, options)?;
     let start = Instant::now();
     load.finish()?;
     let (elapsed, usage) = (start.elapsed(), node.usage_at_rest()?.since(before));
@@ -113,8 +113,10 @@ pub fn growth(run: &NodeRun) -> Result<Vec<Measurement>> {
         all.sort_by(|a, b| a.cpu_seconds.total_cmp(&b.cpu_seconds));
         anyhow::Ok(all[all.len() / 2])
     };
-    let small = median(&|| Ok(load_node(run, few)?.0))?;
-    let (large, elapsed) = load_node(run, many)?;
+    let small = median(&|| Ok(load_node(run, few, &[])?.0))?;
+    let (large, elapsed) = load_node(run, many, &[])?;
+    let unsorted = |documents| Ok(load_node(run, documents, &["--in-order"])?.0);
+    let unsorted = (median(&|| unsorted(few))?, unsorted(many)?);
     let redb = |round| anyhow::Ok((median(&|| load_redb(few, round))?, load_redb(many, round)?));
     let (plain, sorted) = (redb(1)?, redb(ROUND_DOCUMENTS)?);
     // A brief load may take less than one tick of the clock.
@@ -131,6 +133,8 @@ pub fn growth(run: &NodeRun) -> Result<Vec<Measurement>> {
             "large_documents_per_second",
             many as f64 / elapsed.as_secs_f64(),
         ),
+        ("in_order_cpu_growth", growth(unsorted)),
+        ("in_order_written_per_byte", per_byte(unsorted.1, many)),
         ("redb_cpu_growth", growth(plain)),
         ("redb_written_per_byte", per_byte(plain.1, many)),
         ("sorted_redb_cpu_growth", growth(sorted)),
@@ -148,10 +152,10 @@ pub fn get_latency(run: &NodeRun) -> Result<Vec<Measurement>> {
         (100_000, 1_000_000)
     };
     let node = ServedNode::start(&run.program, &[])?;
-    RunningLoad::start(run, &node, 0..present)?.finish()?;
+    RunningLoad::start(run, &node, 0..present, &[])?.finish()?;
     let (runtime, mut times) = (runtime()?, Vec::new());
     let mut client = runtime.block_on(node.connect())?;
-    let mut load = RunningLoad::start(run, &node, present..present + added)?;
+    let mut load = RunningLoad::start(run, &node, present..present + added, &[])?;
     let start = Instant::now();
     while times.is_empty() || load.process.0.try_wait()?.is_none() {
         let (key, asked) = (key(fastrand::u64(..present)), Instant::now());
