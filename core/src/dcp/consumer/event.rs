@@ -75,7 +75,7 @@ pub enum StreamFailure {
     /// names, so the source's rows would land in the wrong table. The replica keeps what it has.
     #[error(
         "the source's first table is {theirs:?}, and this replica's is {ours:?}; \
-         attach the same table first on both"
+         start the replica again from an empty database, with the source's first table"
     )]
     #[non_exhaustive]
     OtherDefaultCollection {

@@ -36,7 +36,7 @@ pub enum AttachError {
     /// The count is fixed when a feed is first attached, because it decides where each key goes.
     #[error(
         "the feed has {stored} partitions, but the engine was given {configured}; \
-         the count cannot change, so give it {stored}"
+         the count cannot change, so give it {stored}, or start from an empty database"
     )]
     #[non_exhaustive]
     PartitionCount {
@@ -65,7 +65,7 @@ pub enum TableError {
     #[error("the table name {0:?} is reserved; take one that does not start with `seqfeed.`")]
     ReservedName(String),
     /// The database cannot have a table whose name has this many bytes.
-    #[error("a table's name has 1 to 255 bytes, not {0}")]
+    #[error("a table cannot have a name of {0} bytes")]
     NameLength(usize),
     /// The table exists, with other types or as a multimap.
     #[error("table {table:?} must have `&[u8]` keys and values")]
