@@ -87,10 +87,29 @@ pub(super) fn encode_into(entry: &Entry<'_>, mut record: &mut [u8]) {
         #[inline(always)]
         |part| {
             let (target, rest) = std::mem::take(&mut record).split_at_mut(part.len());
-            target.copy_from_slice(part);
+            copy(part, target);
             record = rest;
         },
     );
+}
+
+/// Copies short parts with a few moves of fixed size, which may overlap. A call of `memcpy` would
+/// cost more than the copy, and would make the caller save its registers.
+#[inline(always)]
+fn copy(from: &[u8], to: &mut [u8]) {
+    #[inline(always)]
+    fn ends<const N: usize>(from: &[u8], to: &mut [u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..][..N].copy_from_slice(&from[last..][..N]);
+    }
+    match from.len() {
+        8..16 => ends::<8>(from, to),
+        16..=32 => ends::<16>(from, to),
+        33..=64 => ends::<32>(from, to),
+        65..=128 => ends::<64>(from, to),
+        _ => to.copy_from_slice(from),
+    }
 }
 
 #[inline]
