@@ -13,6 +13,7 @@ pub mod pacing;
 pub mod feed;
 pub mod hosts;
 pub mod peers;
+pub mod plain;
 pub mod stored;
 pub mod tcp;
 pub mod wake;

@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use seqfeed::Request;
 
 use crate::feed::{Feed, count, next_batch};
 use crate::pacing::spin_until;
@@ -30,7 +31,16 @@ impl Delays {
 }
 
 pub fn of_feed(feed: &Feed, work: &Workload, schedule: impl Schedule) -> Result<Delays> {
-    let mut subscription = feed.subscribe()?;
+    of_request(feed, Request::from_now(), work, schedule)
+}
+
+pub fn of_request(
+    feed: &Feed,
+    request: Request,
+    work: &Workload,
+    schedule: impl Schedule,
+) -> Result<Delays> {
+    let mut subscription = feed.engine.subscribe(request)?;
     let write = |index| (feed.publish(work, index)).inspect_err(|_| feed.engine.close());
     let read = |tally: &mut _| next_batch(&mut subscription).map(|batch| count(&batch, tally));
     measure(work, schedule, write, read)

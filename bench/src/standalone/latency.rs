@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use seqfeed::Request;
 
 use super::Measurement;
 use crate::feed::Feed;
@@ -18,11 +19,15 @@ pub fn latency(per_second: u32, seconds: u32) -> Result<Vec<Measurement>> {
     feed.write(&work)?;
     work.changes = u64::from(per_second * seconds);
     let ours = wake::of_feed(&feed, &work, at_rate(per_second))?;
+    let request = Request::from_now().low_latency();
+    let low = wake::of_request(&feed, request, &work, at_rate(per_second))?;
     let theirs = wake::of_crossbeam(&work, at_rate(per_second))?;
     let measurements = [
         ("p50_us", &ours, 500),
         ("p99_us", &ours, 990),
         ("p999_us", &ours, 999),
+        ("low_latency_p50_us", &low, 500),
+        ("low_latency_p99_us", &low, 990),
         ("crossbeam_p50_us", &theirs, 500),
         ("crossbeam_p99_us", &theirs, 990),
         ("crossbeam_p999_us", &theirs, 999),

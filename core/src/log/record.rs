@@ -183,3 +183,14 @@ impl<'a> Iterator for RecordReader<'a> {
 }
 
 impl FusedIterator for RecordReader<'_> {}
+
+#[cfg(test)]
+#[test]
+fn a_part_of_any_length_is_copied_whole() {
+    let from = Vec::from_iter(1..=200_u8);
+    for len in 0..=from.len() {
+        let mut to = vec![0; len];
+        copy(&from[..len], &mut to);
+        assert_eq!(to, from[..len]);
+    }
+}

@@ -35,6 +35,11 @@ impl ReadySet {
         }
     }
 
+    /// This is only a hint, for a worker that spins.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     /// Returns the next partition to check. Its flag is already clear, so no later work is missed.
     pub(crate) fn pop(&self) -> Option<PartitionId> {
         let partition = self.queue.pop()?;

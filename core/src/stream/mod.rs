@@ -134,8 +134,11 @@ impl Stream {
 
     /// Whether a stream that the engine's close has ended had an end to reach, or changes left.
     pub(crate) fn is_cut_short(&self, shared: &SubscriptionState) -> bool {
-        let position = &self.position;
-        self.is_bounded() || !position.is_consistent() || position.seqno() < self.visible(shared)
+        self.is_bounded() || !self.position.is_consistent() || self.is_behind(shared)
+    }
+
+    pub(crate) fn is_behind(&self, shared: &SubscriptionState) -> bool {
+        self.position.seqno() < self.visible(shared)
     }
 
     /// Continues from `position`, which the pending rollback must allow.

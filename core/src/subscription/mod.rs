@@ -49,6 +49,7 @@ pub struct Subscription {
     streak: u8,
     look_interval: Duration,
     last_look: Option<Instant>,
+    is_low_latency: bool,
 }
 
 impl Subscription {
@@ -72,6 +73,7 @@ impl Subscription {
             streams,
             look_interval,
             last_look: None,
+            is_low_latency: request.is_low_latency,
         })
     }
 
@@ -117,7 +119,7 @@ impl Subscription {
     /// As `recv`, or if there is no event yet. That can be so while a backfill is under way; to
     /// read exactly what exists now, use [`Request::until_now`].
     pub fn try_recv(&mut self) -> Result<Option<Event>, TryRecvError> {
-        match self.poll_with(|streams| streams.poll(|_| ())) {
+        match self.poll_with(|streams| streams.poll(|_, _| ())) {
             Poll::Ready(next) => Ok(next?),
             Poll::Pending => Err(TryRecvError::Empty),
         }
@@ -132,7 +134,7 @@ impl Subscription {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Option<Event>, RecvError>> {
-        self.poll_with(|streams| streams.poll_or_sleep(context.waker(), |_| ()))
+        self.poll_with(|streams| streams.poll_or_sleep(context.waker(), |_, _| ()))
     }
 
     #[inline]
@@ -184,13 +186,15 @@ impl Subscription {
         // caught up spins for a few microseconds, reads again, and asks to be woken only if it
         // finds nothing.
         let (look_interval, mut last_look) = (self.look_interval, self.last_look);
-        let mut pace = |caught_up: bool| {
+        let is_low_latency = self.is_low_latency;
+        let mut pace = |streams: &StreamSet, caught_up: bool| {
             if look_interval.is_zero() {
                 return;
             }
             if let Some(last) = last_look.filter(|_| caught_up) {
                 let due = last + look_interval;
-                spin_until(deadline.map_or(due, |deadline| deadline.min(due)));
+                let due = deadline.map_or(due, |deadline| deadline.min(due));
+                spin_until(due, || is_low_latency && streams.may_have_more());
             }
             last_look = Some(Instant::now());
         };

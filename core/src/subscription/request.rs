@@ -31,6 +31,7 @@ pub struct Request {
     pub(crate) filter: Filter,
     pub(crate) batch_mode: BatchMode,
     pub(crate) visibility: Visibility,
+    pub(super) is_low_latency: bool,
 }
 
 impl Request {
@@ -58,6 +59,7 @@ impl Request {
             filter: Filter::default(),
             batch_mode: BatchMode::Filtered,
             visibility: Visibility::Durable,
+            is_low_latency: false,
         }
     }
 
@@ -116,6 +118,14 @@ impl Request {
     /// subscriber has seen, and it then gets a rollback.
     pub fn include_buffered(mut self) -> Self {
         self.visibility = Visibility::Published;
+        self
+    }
+
+    /// Has a blocking read watch for the next change while it spins, where it would look only once
+    /// in each [look interval](crate::Config::look_interval). That takes a cache line from the writer
+    /// at every change, which slows a busy one. It does nothing for a remote subscription.
+    pub fn low_latency(mut self) -> Self {
+        self.is_low_latency = true;
         self
     }
 

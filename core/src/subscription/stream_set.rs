@@ -121,6 +121,13 @@ impl StreamSet {
         (self.get(partition)).is_some_and(|stream| stream.is_cut_short(&self.shared))
     }
 
+    /// Whether a poll is likely to find something. It writes nothing, so a reader can spin on it.
+    pub(super) fn may_have_more(&self) -> bool {
+        let mut scheduled = self.next_round.iter().filter_map(|&id| self.get(id));
+        scheduled.any(|stream| stream.is_behind(&self.shared))
+            || !self.shared.listener.ready.is_empty()
+    }
+
     pub(super) fn resume(&mut self, position: Position) {
         let partition = position.partition();
         self.update(partition, |stream, shared| stream.resume(shared, position));
@@ -130,7 +137,7 @@ impl StreamSet {
     /// Returns the next event, or `Pending` once every stream is sure to be notified of its next.
     ///
     /// `pace` is called before each round, with whether its streams had all caught up.
-    pub(super) fn poll(&mut self, mut pace: impl FnMut(bool)) -> Poll<RecvResult> {
+    pub(super) fn poll(&mut self, mut pace: impl FnMut(&Self, bool)) -> Poll<RecvResult> {
         loop {
             while let Some(partition) = self.this_round.pop_front() {
                 let step = self.update(partition, Stream::step);
@@ -148,7 +155,8 @@ impl StreamSet {
                     _ => Poll::Pending,
                 };
             }
-            pace(!std::mem::take(&mut self.backlog));
+            let has_caught_up = !std::mem::take(&mut self.backlog);
+            pace(self, has_caught_up);
             std::mem::swap(&mut self.this_round, &mut self.next_round);
             for &partition in &self.this_round {
                 self.slots[usize::from(partition)].scheduled = false;
@@ -160,7 +168,7 @@ impl StreamSet {
     pub(crate) fn poll_or_sleep(
         &mut self,
         waker: &Waker,
-        mut pace: impl FnMut(bool),
+        mut pace: impl FnMut(&Self, bool),
     ) -> Poll<RecvResult> {
         if let Poll::Ready(next) = self.poll(&mut pace) {
             return Poll::Ready(next);

@@ -138,6 +138,10 @@ impl<T> ArrayQueue<T> {
         Ok(())
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queue.tail.load(Relaxed) == self.popped.load(Relaxed)
+    }
+
     pub(crate) fn pop(&self) -> Option<T> {
         let value = self.queue.pop()?;
         let popped = *self.queue.head.lock();
@@ -263,4 +267,4 @@ impl ParkToken {
     }
 }
 
-pub(crate) fn spin_until(_deadline: Instant) {}
+pub(crate) fn spin_until(_deadline: Instant, _is_done: impl Fn() -> bool) {}

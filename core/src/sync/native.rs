@@ -74,9 +74,9 @@ pub(crate) fn note<T>(_step: impl FnOnce() -> T) {}
 #[inline(always)]
 pub(crate) fn switch_point() {}
 
-/// Waits for a few microseconds without touching shared memory or entering the kernel.
-pub(crate) fn spin_until(deadline: Instant) {
-    while Instant::now() < deadline {
+/// Waits for a few microseconds, or until `is_done`, without entering the kernel.
+pub(crate) fn spin_until(deadline: Instant, is_done: impl Fn() -> bool) {
+    while !is_done() && Instant::now() < deadline {
         std::hint::spin_loop();
     }
 }

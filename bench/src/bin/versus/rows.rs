@@ -8,6 +8,7 @@ use anyhow::Result;
 use seqfeed_bench::feed::Feed;
 use seqfeed_bench::peers::redis::Redis;
 use seqfeed_bench::peers::{broadcast, crossbeam, mutex, rings};
+use seqfeed_bench::plain;
 use seqfeed_bench::stored::FilledStore;
 use seqfeed_bench::tcp::Backlog;
 use seqfeed_bench::wake::{self, once_parked};
@@ -55,6 +56,22 @@ pub const ROWS: &[Row] = &[
         against: "a bounded crossbeam-channel; 1 subscriber, 1 change per publish",
         target: Some(6.0),
         set_up: |scale| against(crossbeam::round, scale.work()),
+    },
+    Row {
+        name: "plain_vs_crossbeam",
+        against: "the same, with both sides written plainly: no pinning, pacing or forced inlining",
+        target: Some(3.0),
+        set_up: |scale| {
+            let (feed, mut work) = (Feed::open(1)?, scale.work());
+            work.changes = scale.size.scale(plain::CHANGES);
+            // The log allocates its memory on first use.
+            feed.write(&scale.work())?;
+            comparison(
+                work,
+                move |work| plain::seqfeed(&feed, work),
+                plain::crossbeam,
+            )
+        },
     },
     Row {
         name: "one_vs_broadcast",

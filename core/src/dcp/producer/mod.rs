@@ -205,7 +205,7 @@ impl Producer {
             if !self.outbox.wants_more() || out.len() >= max_len {
                 return Ok(());
             }
-            match self.subscription.poll_or_sleep(context.waker(), |_| ()) {
+            match self.subscription.poll_or_sleep(context.waker(), |_, _| ()) {
                 Poll::Ready(Ok(Some(event))) => self.on_event(event, now)?,
                 Poll::Ready(Err(error)) => self.on_stream_error(&error),
                 // `None` means that there is no stream, so only the peer can cause more work.
