@@ -76,7 +76,13 @@ fn parallel_writers_and_readers_agree_under_a_small_budget() {
     let mirrors = thread::scope(|scope| {
         let readers = [
             scope.spawn(|| read(host, |request| request, usize::MAX)),
-            scope.spawn(|| read(host, Request::include_buffered, usize::MAX)),
+            scope.spawn(|| {
+                read(
+                    host,
+                    |request| request.include_buffered().low_latency(),
+                    usize::MAX,
+                )
+            }),
             scope.spawn(|| read(host, Request::latest_only, 50)),
             scope.spawn(|| read(host, Request::include_buffered, 7)),
         ];

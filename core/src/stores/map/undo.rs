@@ -33,12 +33,13 @@ pub struct WithSnapshots<M> {
     open: Mutex<Vec<Weak<Mutex<SavedRows>>>>,
 }
 
-/// A key, and its value when the snapshot was opened, if it had one.
-type SavedRow = (Arc<[u8]>, Option<Arc<[u8]>>);
+/// A key's value when the snapshot was opened, if it had one.
+type SavedValue = Option<Arc<[u8]>>;
+type SavedRow = (Arc<[u8]>, SavedValue);
 
 #[derive(Default)]
 struct SavedRows {
-    tables: BTreeMap<String, BTreeMap<Arc<[u8]>, Option<Arc<[u8]>>>>,
+    tables: BTreeMap<String, BTreeMap<Arc<[u8]>, SavedValue>>,
     bytes: usize,
     has_ended: bool,
 }
