@@ -64,9 +64,18 @@ impl Backlog {
         &self.lines[index - self.loaded].0.write
     }
 
-    /// The line must not be loaded yet.
+    /// Whether the first line that is not loaded waits for the write of the line `index`.
+    pub fn is_awaited(&self, index: usize) -> bool {
+        index == self.loaded || self.lines[0].1 == LineState::ReplacedBy(index)
+    }
+
+    /// Returns the number of the line to name if the write of `index` fails.
     pub fn number(&self, index: usize) -> u64 {
-        self.lines[index - self.loaded].0.number
+        let place = match self.is_awaited(index) {
+            true => 0,
+            false => index - self.loaded,
+        };
+        self.lines[place].0.number
     }
 
     pub fn mark_replaced(&mut self, index: usize, later: usize) {

@@ -199,7 +199,8 @@ impl<'a> Pipeline<'a> {
                 self.receive().await?;
             }
             let mut refused = Vec::from_iter(mem::take(&mut self.refused).into_values().flatten());
-            refused.sort_unstable_by_key(|&(index, _)| index);
+            // A failure is clearest if it names the line at which the count stops.
+            refused.sort_unstable_by_key(|&(index, _)| (!self.backlog.is_awaited(index), index));
             let Some((first, first_refusal)) = refused.first() else {
                 return Ok(());
             };
