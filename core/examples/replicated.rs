@@ -8,6 +8,8 @@ const LINES: TableDefinition<&[u8], &[u8]> = TableDefinition::new("lines");
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
+    // A node that cannot follow its source still starts, and logs why.
+    tracing_subscriber::fmt::init();
     let arguments = Vec::from_iter(std::env::args());
     let [_, file, name, address, source @ ..] = &arguments[..] else {
         return Err("usage: replicated FILE NAME ADDRESS [SOURCE]".into());

@@ -277,7 +277,8 @@ pub enum SubscribeError {
     /// The request ends [now](Request::until_now), but this copy is not whole, or has been
     /// replaced.
     #[error(
-        "partition {0} is not whole yet, or has been replaced; wait for it, or read the active copy"
+        "partition {0} is not whole yet, or has been replaced; wait for it, or read the active copy. \
+         If it stays so, its node's health says why"
     )]
     Incomplete(PartitionId),
     /// The filter names this many collections.
