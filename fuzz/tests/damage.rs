@@ -1,13 +1,13 @@
 //! Rows that have a right checksum and wrong contents. A feed must report them, and not panic.
 
 use seqfeed::stores::map::{
-    AttachError, Damage, Feed, FileError, HISTORY_TABLE, TableError, WriteError,
+    AttachError, Damage, Feed, FileError, HISTORY_TABLE, MemoryTables, TableError, WriteError,
 };
-use seqfeed_fuzz::history::{MemoryMap, Tables, options, set_checksum, varint};
+use seqfeed_fuzz::history::{MemoryMap, options, set_checksum, varint};
 
 /// Returns a history of one partition, with one segment and one run.
-fn flushed() -> Tables {
-    let map = MemoryMap::new(Tables::default());
+fn flushed() -> MemoryTables {
+    let map = MemoryMap::new(MemoryTables::default());
     let (feed, _background) = Feed::attach_unthreaded(map.clone(), options(1, false)).unwrap();
     write(&feed).unwrap();
     feed.compact().unwrap();
@@ -21,7 +21,7 @@ fn write(feed: &Feed) -> Result<(), seqfeed::BoxError> {
 }
 
 /// Replaces the last row of a kind. `change` is given its key, and its value without the checksum.
-fn edit(tables: &mut Tables, kind: u8, change: impl FnOnce(&mut Vec<u8>, &mut Vec<u8>)) {
+fn edit(tables: &mut MemoryTables, kind: u8, change: impl FnOnce(&mut Vec<u8>, &mut Vec<u8>)) {
     let rows = tables.rows_mut(HISTORY_TABLE);
     let mut key = rows.keys().rfind(|key| key[0] == kind).unwrap().clone();
     let mut row = rows.remove(&key).unwrap();
@@ -37,7 +37,7 @@ fn varints(numbers: &[u64]) -> Vec<u8> {
 }
 
 /// Attaches, verifies, writes and compacts. Returns the damage that one of those reports.
-fn damage_in(tables: Tables) -> Option<Damage> {
+fn damage_in(tables: MemoryTables) -> Option<Damage> {
     let options = options(1, false).verify(true);
     let error = match Feed::attach_unthreaded(MemoryMap::new(tables), options) {
         Ok((feed, _background)) => write(&feed).and_then(|()| Ok(feed.compact()?)).err()?,

@@ -1,12 +1,11 @@
 //! Background compaction, a step at a time. An adapter always has threads, so this uses a map in memory.
 
-use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use seqfeed::stores::map::{
-    ApplyError, Feed, HISTORY_TABLE, Map, MapSnapshot, Options, RowVisitor, WriteBatch, WriteError,
+    ApplyError, Feed, HISTORY_TABLE, Map, MapSnapshot, MemoryTables, Options, WriteBatch,
+    WriteError,
 };
 use seqfeed::{BoxError, Config, Stepper};
 
@@ -19,14 +18,11 @@ const MAX_STEPS: usize = 2000;
 const IDLE_STEPS: usize = 100;
 
 #[derive(Clone, Default)]
-struct MemoryMap(Arc<Mutex<MemorySnapshot>>);
-
-#[derive(Clone, Default)]
-struct MemorySnapshot(BTreeMap<String, Arc<Rows>>);
+struct MemoryMap(Arc<Mutex<MemoryTables>>);
 
 impl MemoryMap {
-    fn history(&self) -> Arc<Rows> {
-        self.0.lock().unwrap().rows(HISTORY_TABLE)
+    fn history(&self) -> Rows {
+        self.0.lock().unwrap().rows(HISTORY_TABLE).clone()
     }
 }
 
@@ -36,61 +32,11 @@ impl Map for MemoryMap {
     }
 
     fn apply(&self, batch: &WriteBatch) -> Result<(), ApplyError> {
-        let mut tables = self.0.lock().unwrap();
-        for (table, writes) in batch.tables() {
-            writes.for_each(|(key, value)| tables.set(table, key, value));
-        }
+        self.0.lock().unwrap().apply(batch);
         Ok(())
     }
 
     fn sync(&self) -> Result<(), BoxError> {
-        Ok(())
-    }
-}
-
-impl MemorySnapshot {
-    fn rows(&self, table: &str) -> Arc<Rows> {
-        self.0.get(table).cloned().unwrap_or_default()
-    }
-
-    fn set(&mut self, table: &str, key: &[u8], value: Option<&[u8]>) {
-        let rows = Arc::make_mut(self.0.entry(table.to_owned()).or_default());
-        match value {
-            Some(value) => rows.insert(key.to_vec(), value.to_vec()),
-            None => rows.remove(key),
-        };
-    }
-}
-
-impl MapSnapshot for MemorySnapshot {
-    fn get(&self, table: &str, key: &[u8], visit: &mut dyn FnMut(&[u8])) -> Result<(), BoxError> {
-        self.rows(table).get(key).inspect(|value| visit(value));
-        Ok(())
-    }
-
-    fn scan(
-        &self,
-        table: &str,
-        start: &[u8],
-        end: Option<&[u8]>,
-        visit: &mut RowVisitor<'_>,
-    ) -> Result<(), BoxError> {
-        let rows = self.rows(table);
-        let mut range = rows.range::<[u8], _>((Included(start), end.map_or(Unbounded, Excluded)));
-        let _ = range.try_for_each(|(key, value)| visit(key, value));
-        Ok(())
-    }
-
-    fn last(
-        &self,
-        table: &str,
-        start: &[u8],
-        end: &[u8],
-        visit: &mut dyn FnMut(&[u8], &[u8]),
-    ) -> Result<(), BoxError> {
-        let rows = self.rows(table);
-        let mut range = rows.range::<[u8], _>((Included(start), Excluded(end)));
-        range.next_back().inspect(|(key, value)| visit(key, value));
         Ok(())
     }
 }
@@ -132,7 +78,7 @@ fn a_compactor_that_meets_damage_fences_the_partitions_and_stops() {
     let history = map.history();
     let lists = Vec::from_iter(rows_of_kind(&history, DEAD_LIST));
     assert!(lists.len() > 1);
-    (map.0.lock().unwrap()).set(HISTORY_TABLE, lists[0].0, Some(b"damaged"));
+    (map.0.lock().unwrap().rows_mut(HISTORY_TABLE)).insert(lists[0].0.to_vec(), b"damaged".into());
     // This makes one flush due, and is too little for the writer to have to help with it.
     try_put(&feed, &numbered(0..150, &[2; 100])).unwrap();
 

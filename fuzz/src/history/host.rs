@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use seqfeed::stores::map::{Feed, WriteError};
+use seqfeed::stores::map::{Feed, MemoryTables, WriteError};
 use seqfeed::{
     BoxError, Edit, Metadata, Op, PartitionId, Request, Role, Seqno, Stepper, TryRecvError,
     partition_of,
 };
 
-use super::memory_map::{MemoryMap, Tables};
+use super::memory_map::MemoryMap;
 use crate::node::{self, MAX_STEPS};
 use crate::{Choices, Milestones};
 
@@ -22,7 +22,7 @@ const MAX_ACTIONS: usize = 12;
 /// If the tables are sound, every call must succeed.
 pub fn use_feed(
     choices: &mut Choices<'_>,
-    tables: Tables,
+    tables: MemoryTables,
     partitions: u16,
     is_sound: bool,
 ) -> Milestones {

@@ -8,18 +8,18 @@ mod memory_map;
 
 use std::sync::LazyLock;
 
-use seqfeed::stores::map::{Feed, HISTORY_TABLE, Options, Retention};
+use seqfeed::stores::map::{Feed, HISTORY_TABLE, MemoryTables, Options, Retention};
 use seqfeed::{Config, Seqno};
 
 pub(crate) use self::host::{TABLES, use_feed};
-pub use self::memory_map::{MemoryMap, Tables};
+pub use self::memory_map::MemoryMap;
 pub use crate::damage::{set_checksum, varint};
 use crate::{Choices, Milestones, damage, node};
 
 const PARTITIONS: u16 = 2;
 
 /// The tables after each commit of the workload.
-static VERSIONS: LazyLock<Vec<Tables>> =
+static VERSIONS: LazyLock<Vec<MemoryTables>> =
     LazyLock::new(|| [workload(false), workload(true)].concat());
 
 pub fn run(input: &[u8]) -> Milestones {
@@ -58,8 +58,8 @@ pub fn options(partitions: u16, retains: bool) -> Options {
 }
 
 /// Leaves every kind of row in the history.
-fn workload(retains: bool) -> Vec<Tables> {
-    let map = MemoryMap::new(Tables::default());
+fn workload(retains: bool) -> Vec<MemoryTables> {
+    let map = MemoryMap::new(MemoryTables::default());
     let options = options(PARTITIONS, retains).table(TABLES[1]);
     let (feed, mut background) = Feed::attach_unthreaded(map.clone(), options).unwrap();
     let (mut stepper, mut bytes) = (background.stepper(), [0; 2048]);

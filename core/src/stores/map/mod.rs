@@ -14,6 +14,8 @@ mod options;
 
 mod batch;
 mod interface;
+#[cfg(feature = "internals")]
+mod memory_tables;
 mod rows;
 mod undo;
 
@@ -66,6 +68,9 @@ pub use batch::WriteBatch;
 pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
 pub use feed::Feed;
 pub use interface::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor};
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub use memory_tables::MemoryTables;
 pub use options::{FeedOptions, Options, Retention};
 pub use syncs::SyncStats;
 pub use transaction::{Table, UnfedTable, WriteTransaction};
