@@ -12,10 +12,11 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use seqfeed::Config;
+use seqfeed::stores::map::MemoryTables;
 use seqfeed::stores::map::{AttachError, Damage, FileError, HISTORY_TABLE};
 use tempfile::TempDir;
 
-use crate::history::{TABLES, Tables, use_feed};
+use crate::history::{TABLES, use_feed};
 use crate::{Choices, Milestones};
 
 const PARTITIONS: u16 = 8;
@@ -65,8 +66,8 @@ fn unpack(name: &str) -> TempDir {
 }
 
 /// Copies a migrated database into memory, where a feed on it is quick and needs no thread.
-fn copy(map: &dyn seqfeed::stores::map::Map) -> Tables {
-    let (snapshot, mut tables) = (map.snapshot().unwrap(), Tables::default());
+fn copy(map: &dyn seqfeed::stores::map::Map) -> MemoryTables {
+    let (snapshot, mut tables) = (map.snapshot().unwrap(), MemoryTables::default());
     for name in TABLES.into_iter().chain([HISTORY_TABLE]) {
         let rows = tables.rows_mut(name);
         let mut insert = |key: &[u8], value: &[u8]| {

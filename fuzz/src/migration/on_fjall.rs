@@ -4,18 +4,19 @@ use std::sync::LazyLock;
 
 use fjall::{Database, KeyspaceCreateOptions};
 use seqfeed::stores::fjall::{AttachError, FjallFeed, Options};
+use seqfeed::stores::map::MemoryTables;
 use tempfile::TempDir;
 
 use crate::Choices;
 use crate::damage::{self, set_checksum};
-use crate::history::{TABLES, Tables};
+use crate::history::TABLES;
 
 const META: &str = "seqfeed.meta";
 const RECORDS: &str = "seqfeed.records";
 const KEYSPACES: [&str; 5] = [META, RECORDS, TABLES[0], TABLES[1], TABLES[2]];
 
-static FIXTURE: LazyLock<Tables> = LazyLock::new(|| {
-    let (folder, mut tables) = (super::unpack("fjall.sz"), Tables::default());
+static FIXTURE: LazyLock<MemoryTables> = LazyLock::new(|| {
+    let (folder, mut tables) = (super::unpack("fjall.sz"), MemoryTables::default());
     let database = Database::builder(&folder).open().unwrap();
     for name in KEYSPACES {
         let keyspace = database.keyspace(name, KeyspaceCreateOptions::default);
@@ -27,7 +28,7 @@ static FIXTURE: LazyLock<Tables> = LazyLock::new(|| {
     tables
 });
 
-pub(super) fn damaged(choices: &mut Choices<'_>, damages: usize) -> Tables {
+pub(super) fn damaged(choices: &mut Choices<'_>, damages: usize) -> MemoryTables {
     let mut tables = FIXTURE.clone();
     // The fixture lacks the rows that only a crash leaves: of a drop, and of a reset.
     if choices.one_in(2) {
@@ -50,7 +51,7 @@ pub(super) fn damaged(choices: &mut Choices<'_>, damages: usize) -> Tables {
 }
 
 /// Returns the tables after the migration.
-pub(super) fn migrate(tables: &Tables) -> Result<Tables, AttachError> {
+pub(super) fn migrate(tables: &MemoryTables) -> Result<MemoryTables, AttachError> {
     let folder = TempDir::new().unwrap();
     // So little is written that fjall has no work for a thread.
     let builder = Database::builder(&folder).worker_threads_unchecked(0);

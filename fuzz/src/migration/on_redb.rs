@@ -8,11 +8,11 @@ use redb::{
     Database, Key, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
     WriteTransaction,
 };
+use seqfeed::stores::map::MemoryTables;
 use seqfeed::stores::redb::{AttachError, Options, RedbFeed};
 
 use crate::Choices;
 use crate::damage::{self, Rows, set_checksum};
-use crate::history::Tables;
 
 type Bytes = &'static [u8];
 
@@ -47,8 +47,8 @@ const TYPED_TABLES: [TypedTable; 12] = [
     table::<Bytes>("notes"),
 ];
 
-pub static FIXTURE: LazyLock<Tables> = LazyLock::new(|| {
-    let (folder, mut tables) = (super::unpack("redb.sz"), Tables::default());
+pub static FIXTURE: LazyLock<MemoryTables> = LazyLock::new(|| {
+    let (folder, mut tables) = (super::unpack("redb.sz"), MemoryTables::default());
     let database = Database::open(folder.path().join("feed.redb")).unwrap();
     let txn = database.begin_read().unwrap();
     for TypedTable { name, read, .. } in TYPED_TABLES {
@@ -83,7 +83,7 @@ fn write<K: Key + 'static>(txn: &WriteTransaction, name: &str, rows: &Rows) {
     }
 }
 
-pub(super) fn damaged(choices: &mut Choices<'_>, damages: usize) -> Tables {
+pub(super) fn damaged(choices: &mut Choices<'_>, damages: usize) -> MemoryTables {
     let mut tables = FIXTURE.clone();
     for _ in 0..damages {
         // The blocks and the journal have the entries, and so get more than their share.
@@ -133,7 +133,7 @@ fn set_journal_keys(rows: &mut Rows) {
 }
 
 /// Returns the tables after the migration.
-pub fn migrate(tables: &Tables) -> Result<Tables, AttachError> {
+pub fn migrate(tables: &MemoryTables) -> Result<MemoryTables, AttachError> {
     let database = Database::builder().create_with_backend(InMemoryBackend::new());
     let database = database.unwrap();
     let txn = database.begin_write().unwrap();
