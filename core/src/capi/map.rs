@@ -188,8 +188,9 @@ fn run_if_present<F>(
     table: &str,
     invoke: impl FnOnce(F, *const c_char) -> MaybeUninit<seqfeed_status>,
 ) -> Result<(), BoxError> {
+    // A name that C cannot hold is refused even if the map has no check of its own.
+    let table = c_name(table)?;
     if callback.is_some() {
-        let table = c_name(table)?;
         run_callback(name, callback, &[SEQFEED_OK], |callback| {
             invoke(callback, table.as_ptr())
         })?;
