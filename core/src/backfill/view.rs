@@ -72,6 +72,12 @@ pub(super) struct OpenView<'a> {
     pub(super) was_read: bool,
 }
 
+impl Drop for OpenView<'_> {
+    fn drop(&mut self) {
+        tracing::debug!("a backfill's view is closed");
+    }
+}
+
 impl<'a> OpenView<'a> {
     pub(super) fn open(
         context: ScanContext<'a>,
@@ -122,6 +128,7 @@ impl<'a> OpenView<'a> {
             used_at: now,
             was_read: false,
         };
+        tracing::debug!(partition = scan.partition(), "a backfill's view is opened");
         if options.find_last {
             // A marker that ended below a purged deletion would name a state that the reader does
             // not hold, and a copy that never had the deletion would let it go on from there.

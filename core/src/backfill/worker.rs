@@ -160,7 +160,6 @@ impl<'a> BackfillWorker<'a> {
                 && running.view.as_ref().is_some_and(&should_close)
             {
                 running.close_view();
-                tracing::debug!(scan = id, "a backfill's view is closed before its end");
             }
         }
         self.prune_view_holders();

@@ -56,10 +56,20 @@ fn bytes_after_overwrites(has_stalled_reader: bool) -> u64 {
         let output = tail.0.stdout.as_mut().unwrap();
         output.read_exact(&mut [0]).unwrap();
         tail.signal("STOP");
-        until(|| node.log().contains("a backfill's view is closed"));
         tail
     });
-    (0..8).for_each(|_| set(&node, 0..KEYS, VALUE_BYTES));
+    for first in (0..8).flat_map(|_| (0..KEYS).step_by(100)) {
+        // A socket can take more long after its reader has stopped, and the next view is then kept
+        // for half a second too.
+        until(|| {
+            let log = node.log();
+            log.matches("view is opened").count() == log.matches("view is closed").count()
+        });
+        set(&node, first..first + 100, VALUE_BYTES);
+    }
+    let views = node.log().matches("view is opened").count();
+    println!("{views} views");
+    assert_eq!(views > 0, has_stalled_reader);
     let bytes = fs::metadata(node.path(DATA)).unwrap().blocks() * 512;
     drop(tail);
     node.stop();
