@@ -43,6 +43,14 @@
 // A request flag: do not wait for the durable watermark. A crash may then cause a rollback.
 #define SEQFEED_INCLUDE_BUFFERED 8
 
+// A request flag: deliver every version of every key, or `SEQFEED_EVENT_MISSING_VERSIONS`. It needs
+// a feed that keeps history.
+#define SEQFEED_EVERY_VERSION 16
+
+// A request flag: `seqfeed_batch_next_version` gives the value that each change replaced. It needs
+// a feed that keeps old values.
+#define SEQFEED_OLD_VALUES 32
+
 // The result of a call. Every error is negative, and has a `seqfeed_error_message`. A later
 // release may add errors.
 enum seqfeed_status
@@ -104,6 +112,10 @@ enum seqfeed_status
   // A batch dropped a collection, and was freed without a call of
   // `seqfeed_batch_next_collection`. The streams go on.
   SEQFEED_ERR_IGNORED_DROP = -21,
+  // `SEQFEED_EVENT_MISSING_VERSIONS` has not been answered with `seqfeed_accept_missing_versions`.
+  SEQFEED_ERR_MISSING_VERSIONS = -22,
+  // The request is for every version or for old values, and the store does not keep them.
+  SEQFEED_ERR_NO_HISTORY = -23,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -154,6 +166,27 @@ typedef int32_t seqfeed_durability;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
+// What is known of the value that a change replaced.
+enum seqfeed_old_state
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+  // The request lacks `SEQFEED_OLD_VALUES`, or the store does not know this one.
+  SEQFEED_OLD_UNKNOWN = 0,
+  // The key had no value.
+  SEQFEED_OLD_ABSENT = 1,
+  // The key had `old_value`.
+  SEQFEED_OLD_PRESENT = 2,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum seqfeed_old_state seqfeed_old_state;
+#else
+typedef int32_t seqfeed_old_state;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
 // The kinds of event that a subscriber must handle.
 enum seqfeed_event_kind
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -169,6 +202,9 @@ enum seqfeed_event_kind
   SEQFEED_EVENT_ROLLBACK = 2,
   // The stream of one partition is over.
   SEQFEED_EVENT_END = 3,
+  // Under `SEQFEED_EVERY_VERSION`, the store lacks the versions from the stream's position through
+  // `seqno`. Nothing is delivered until `seqfeed_accept_missing_versions`.
+  SEQFEED_EVENT_MISSING_VERSIONS = 4,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -494,6 +530,17 @@ typedef struct seqfeed_stats {
   uint64_t writers_in_line;
 } seqfeed_stats;
 
+// What `seqfeed_batch_next_version` adds to a change.
+typedef struct seqfeed_version {
+  size_t size;
+  // Empty unless `old_state` is `SEQFEED_OLD_PRESENT`.
+  struct seqfeed_bytes old_value;
+  seqfeed_old_state old_state;
+  // The subscriber gets no more of this transaction in this partition. Always false in a
+  // compacted batch.
+  bool ends_transaction;
+} seqfeed_version;
+
 // A collection was created or dropped. An id is never used twice.
 typedef struct seqfeed_collection_change {
   size_t size;
@@ -549,6 +596,7 @@ typedef struct seqfeed_event {
   // Null except in a batch event. The caller must free the batch.
   struct seqfeed_batch *batch;
   // How far the stream has got. In a rollback, the highest seqno that the subscriber may keep.
+  // With missing versions, the last seqno of their range.
   uint64_t seqno;
   seqfeed_event_kind kind;
   uint32_t partition;
@@ -924,6 +972,14 @@ seqfeed_status seqfeed_write_abort(struct seqfeed_write *write);
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_batch_next(struct seqfeed_batch *batch, struct seqfeed_change *change);
 
+// As `seqfeed_batch_next`, and also fills in the change's old value and whether it ends its
+// transaction. Each of the two functions goes through all the changes by itself.
+//
+// One thread at a time. Never blocks.
+seqfeed_status seqfeed_batch_next_version(struct seqfeed_batch *batch,
+                                          struct seqfeed_change *change,
+                                          struct seqfeed_version *version);
+
 // Fills in the next collection that the batch creates or drops, or returns `SEQFEED_DONE`. Create
 // before applying the changes, and drop afterwards. The name is valid until the batch is freed.
 //
@@ -961,8 +1017,8 @@ seqfeed_status seqfeed_subscription_set_waker(struct seqfeed_subscription *subsc
 
 // Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
 // ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED`, the stream of `event->partition` has
-// ended early, and the others continue. After `SEQFEED_ERR_MUST_RESUME`, `event` repeats the
-// rollback's partition and seqno.
+// ended early, and the others continue. After `SEQFEED_ERR_MUST_RESUME` or
+// `SEQFEED_ERR_MISSING_VERSIONS`, `event` repeats the unanswered event's partition and seqno.
 //
 // One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
 seqfeed_status seqfeed_recv(struct seqfeed_subscription *subscription,
@@ -981,6 +1037,12 @@ seqfeed_status seqfeed_resume(struct seqfeed_subscription *subscription,
 //
 // One thread at a time. Never blocks.
 seqfeed_status seqfeed_start_over(struct seqfeed_subscription *subscription, uint32_t partition);
+
+// Answers `SEQFEED_EVENT_MISSING_VERSIONS`: the subscriber goes on without them. It gets each key's
+// newest version for their range, in compacted batches, and then every version again.
+//
+// One thread at a time. Never blocks.
+seqfeed_status seqfeed_accept_missing_versions(struct seqfeed_subscription *subscription);
 
 // Sets `position` to the position in `partition` after the events so far. The bytes are valid
 // until the next call of this on `subscription`, or until that is freed. After `SEQFEED_FROM_NOW`,

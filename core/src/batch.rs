@@ -7,7 +7,9 @@ use std::fmt;
 use std::iter::FusedIterator;
 
 use crate::backfill::ViewSummary;
-use crate::change::{Change, CollectionChange, Entry, PartitionId, SupersededChanges};
+use crate::change::{
+    Change, CollectionChange, Entry, EntryKind, OldValue, PartitionId, SupersededChanges, Version,
+};
 use crate::history::Position;
 use crate::log::{Pieces, Records, record};
 use crate::notice::{DiscardNotice, UnreadNotice};
@@ -75,6 +77,15 @@ impl Batch {
         Changes(self.entries())
     }
 
+    /// The same changes, each with its [old value](crate::Request::old_values) and whether it ends
+    /// its transaction. Reading them takes no lock and allocates nothing.
+    pub fn versions(&self) -> Versions<'_> {
+        Versions {
+            entries: self.entries(),
+            is_compacted: self.is_compacted,
+        }
+    }
+
     /// The collections that were created or dropped. Create before applying the changes, and drop
     /// afterwards: a dropped collection's keys get no tombstones.
     ///
@@ -100,7 +111,9 @@ impl Batch {
     /// missing.
     ///
     /// That is so for a batch from the store, for one that came to this copy by replication, and
-    /// under [`latest_only`](crate::Request::latest_only).
+    /// under [`latest_only`](crate::Request::latest_only). Under
+    /// [`every_version`](crate::Request::every_version) it is so only after an
+    /// [`Event::MissingVersions`](crate::Event::MissingVersions).
     pub fn is_compacted(&self) -> bool {
         self.is_compacted
     }
@@ -120,22 +133,30 @@ impl Batch {
     }
 
     /// Keeps only the entries that `keep` accepts. It copies them, unless it keeps them all.
+    /// The last one that it keeps of each transaction then ends that.
     pub(crate) fn retain(self, mut keep: impl FnMut(&Entry<'_>) -> bool) -> Self {
         let mut entries = self.entries();
         let Some(kept) = entries.position(|entry| !keep(&entry)) else {
             return self;
         };
-        let mut bytes = Vec::new();
-        let survivors = self
-            .entries()
-            .take(kept)
-            .chain(entries.filter(|entry| keep(entry)));
+        let judged = (self.entries().zip(0..=kept))
+            .map(|(entry, index)| (entry, index < kept))
+            .chain(entries.map(|entry| (entry, keep(&entry))));
         let max_bytes: usize = self.records.pieces().map(<[u8]>::len).sum();
-        survivors.for_each(|entry| {
+        let (mut bytes, mut last) = (Vec::new(), None);
+        let mut append = |entry: Entry<'_>| {
             // The allocation waits for the first survivor, since a filter often keeps nothing.
             bytes.reserve_exact(max_bytes - bytes.len());
             record::append(&entry, &mut bytes);
+        };
+        judged.for_each(|(entry, is_kept)| {
+            if is_kept {
+                last.replace(entry).into_iter().for_each(&mut append);
+            } else if let Some(last) = &mut last {
+                last.ends_transaction |= entry.ends_transaction;
+            }
         });
+        last.into_iter().for_each(append);
         bytes.shrink_to_fit();
         Self {
             records: Records::owned(bytes),
@@ -209,6 +230,43 @@ impl<'a> Iterator for Changes<'a> {
 impl FusedIterator for Changes<'_> {}
 
 impl fmt::Debug for Changes<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.clone()).finish()
+    }
+}
+
+/// The [versions](Batch::versions) of a [`Batch`].
+#[derive(Clone)]
+pub struct Versions<'a> {
+    entries: Entries<'a>,
+    is_compacted: bool,
+}
+
+impl<'a> Iterator for Versions<'a> {
+    type Item = Version<'a>;
+
+    fn next(&mut self) -> Option<Version<'a>> {
+        let mut old_value = OldValue::Unknown;
+        let entry = self.entries.find(|entry| {
+            if entry.kind == EntryKind::OldValue {
+                old_value = OldValue::of_entry(entry);
+            }
+            entry.kind.is_change()
+        })?;
+        // One of the engine's own entries may be the last of the transaction.
+        let mut rest = (self.entries.clone()).take_while(|later| !later.kind.is_change());
+        Some(Version {
+            change: entry.change,
+            old_value,
+            ends_transaction: !self.is_compacted
+                && (entry.ends_transaction || rest.any(|later| later.ends_transaction)),
+        })
+    }
+}
+
+impl FusedIterator for Versions<'_> {}
+
+impl fmt::Debug for Versions<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.clone()).finish()
     }

@@ -18,6 +18,10 @@ pub enum Event {
     /// purged. Until [`resume`](crate::Subscription::resume), every read fails with
     /// [`MustResume`](RecvError::MustResume).
     Rollback(Rollback),
+    /// The store lacks some of [every version](crate::Request::every_version). Until
+    /// [`accept_missing_versions`](crate::Subscription::accept_missing_versions), every read fails
+    /// with [`MissingVersions`](RecvError::MissingVersions).
+    MissingVersions(MissingVersions),
     /// The stream of one partition is over. Unless it was deleted, this comes only after the last
     /// batch of every stream that has an end.
     End(StreamEnd),
@@ -55,6 +59,35 @@ impl Rollback {
     /// The position to resume from after discarding all that came from this partition.
     pub fn start_over(&self) -> Position {
         Position::start(self.partition)
+    }
+}
+
+/// A range of one partition's seqnos whose versions the store does not have.
+///
+/// Retention has passed them, or no history was kept then, or they reached this copy compacted. For
+/// this range the subscriber gets [compacted](Batch::is_compacted) batches, so it misses no key's
+/// newest version. After it, it gets every version again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MissingVersions {
+    pub(crate) partition: PartitionId,
+    pub(crate) after: Seqno,
+    pub(crate) through: Seqno,
+}
+
+impl MissingVersions {
+    /// The partition.
+    pub fn partition(&self) -> PartitionId {
+        self.partition
+    }
+
+    /// The seqno of the subscriber's position. The range starts above it.
+    pub fn after(&self) -> Seqno {
+        self.after
+    }
+
+    /// The last seqno of the range.
+    pub fn through(&self) -> Seqno {
+        self.through
     }
 }
 
@@ -150,6 +183,13 @@ pub enum RecvError {
     /// The subscriber has yet to answer this with [`resume`](crate::Subscription::resume).
     #[error("partition {} must be resumed at or below seqno {}", .0.partition, .0.bound)]
     MustResume(Rollback),
+    /// The subscriber has yet to answer this with
+    /// [`accept_missing_versions`](crate::Subscription::accept_missing_versions).
+    #[error(
+        "partition {} does not have every version after seqno {} and through {}; accept that to go on",
+        .0.partition, .0.after, .0.through
+    )]
+    MissingVersions(MissingVersions),
     /// The engine was closed before the stream of one partition had reached its end, or had
     /// delivered all that it could see. Subscribe again from the
     /// [positions](crate::Subscription::positions).
@@ -186,6 +226,7 @@ impl RecvError {
     pub fn partition(&self) -> PartitionId {
         match *self {
             Self::MustResume(rollback) => rollback.partition,
+            Self::MissingVersions(missing) => missing.partition,
             Self::Store { partition, .. }
             | Self::Closed { partition }
             | Self::IgnoredDrop { partition, .. }

@@ -113,17 +113,17 @@ pub mod stores;
 #[cfg(feature = "capi")]
 mod capi;
 
-pub use batch::{Batch, Changes};
+pub use batch::{Batch, Changes, Versions};
 pub use change::{
     Change, CollectionChange, DurabilityLevel, Edit, MAX_KEY_BYTES, MAX_PARTITIONS,
-    MAX_VALUE_BYTES, Metadata, Op, PartitionId, Seqno, TooLarge, partition_of,
+    MAX_VALUE_BYTES, Metadata, OldValue, Op, PartitionId, Seqno, TooLarge, Version, partition_of,
 };
 #[doc(inline)]
 pub use cluster::{Role, RoleError};
 pub use durability::{Ambiguous, Requirement, SyncWrite, Topology, TopologyError};
 pub use encoding::DecodeError;
 pub use engine::{Background, Config, ConfigError, Engine, OpenError, Stats, Stepper};
-pub use event::{EndReason, Event, RecvError, Rollback, StreamEnd};
+pub use event::{EndReason, Event, MissingVersions, RecvError, Rollback, StreamEnd};
 pub use history::{Branch, Position, Positions};
 pub use partition::{
     AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
@@ -133,6 +133,8 @@ pub use store_api::{
     BoxError, Chunk, Limits, Maintenance, Scanned, Store, StoreCollection, StoreError, Update,
     View, Writer,
 };
+#[doc(hidden)]
+pub use store_api::{KeptHistory, ScannedVersions, VersionChunk};
 pub use subscription::{
     BatchStream, Batches, RecvTimeoutError, Request, ResumeError, SubscribeError, Subscription,
     TryRecvError,

@@ -7,11 +7,13 @@
 
 mod chunk_budget;
 mod scan;
+mod versions;
 mod view;
 mod worker;
 
 pub(crate) use scan::{
     CHUNKS_IN_FLIGHT, ScanFailure, ScanHandle, ScanOptions, ScanReply, ScanRequest, ScanStatus,
+    VersionOptions,
 };
 pub(crate) use view::ViewSummary;
 pub(crate) use worker::BackfillWorker;

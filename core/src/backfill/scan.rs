@@ -20,6 +20,8 @@ pub(crate) const CHUNKS_IN_FLIGHT: usize = 4;
 #[derive(Debug)]
 pub(crate) struct ScanRequest {
     pub(crate) from: Position,
+    /// A scan of versions stops at the first consistent point at or above this seqno.
+    pub(crate) end: Seqno,
     pub(crate) epoch: Arc<Epoch>,
     pub(crate) listener: Arc<Listener>,
     pub(crate) options: ScanOptions,
@@ -34,13 +36,23 @@ pub(crate) struct ScanOptions {
     pub(crate) ignore_purge: bool,
     /// The scan finds each view's last entry, for a peer that cannot be sent a seqno with no entry.
     pub(crate) find_last: bool,
+    /// The scan reads the versions that the store retains, and not only each key's newest.
+    pub(crate) versions: Option<VersionOptions>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct VersionOptions {
+    /// The reader is told of the versions that the store lacks.
+    pub(crate) reports_missing: bool,
+    pub(crate) old_values: bool,
 }
 
 impl ScanOptions {
     /// Returns what a reader at `position` holds, and which tombstones it can do without.
     pub(crate) fn reader_state(self, position: &Position) -> ReaderState {
         let mut reader = position.reader_state();
-        if self.ignore_purge {
+        // A scan of versions checks the purge seqno itself, where it finds some to be missing.
+        if self.ignore_purge || self.versions.is_some() {
             reader.purge_waived_through = Seqno::MAX;
         }
         reader
@@ -51,6 +63,10 @@ impl ScanOptions {
 pub(crate) enum ScanReply {
     /// A chunk has encoded records, the position after them, and the summary of their view.
     Chunk(Vec<u8>, Position, ViewSummary),
+    /// Encoded records that lack no version, and the position after them.
+    Versions(Vec<u8>, Position),
+    /// The chunks that follow have only each key's newest version, through this seqno.
+    MissingVersions(Seqno),
     /// The reader may not see this seqno yet, and needs it. The stream asks again once it may.
     NotVisible(Seqno),
     /// The request was for reading ahead, and the chunk budget is full.
@@ -118,8 +134,8 @@ impl Scan {
 
     pub(super) fn reply(&self, reply: ScanReply) {
         let charge = self.chunk_budget.charge(match &reply {
-            ScanReply::Chunk(records, ..) => records.capacity(),
-            ScanReply::NotVisible(_) | ScanReply::Declined => 0,
+            ScanReply::Chunk(records, ..) | ScanReply::Versions(records, _) => records.capacity(),
+            ScanReply::MissingVersions(_) | ScanReply::NotVisible(_) | ScanReply::Declined => 0,
         });
         self.replies.push(Box::new((reply, charge)));
         // WAKE: the stream waits for this reply. Models: `backfill_in_chunks`.

@@ -8,12 +8,15 @@ use std::time::{Duration, Instant};
 
 use super::BackfillPool;
 use super::scan::{Scan, ScanFailure};
+use super::versions::VersionsRead;
 use crate::change::{OwnedEntry, Seqno};
 use crate::engine_records::{EngineRecords, PartitionProgress};
 use crate::history::Position;
 use crate::log::record;
 use crate::partition::PartitionTable;
-use crate::store_api::{Chunk, HostBox, Store, StoreError, View, call_host};
+use crate::store_api::{
+    Chunk, HostBox, ScannedVersions, Store, StoreError, VersionChunk, VersionRange, View, call_host,
+};
 use crate::sync::Arc;
 
 /// An open view may keep its store from reusing space, so a stalled reader's view is closed.
@@ -146,16 +149,36 @@ impl<'a> OpenView<'a> {
         Some(self.too_old_at?.min(self.used_at + MAX_IDLE_TIME))
     }
 
-    /// Returns one chunk's records, and the seqno through which they cover the view.
+    /// Returns one chunk's records, and the seqno through which they cover the view. That is at
+    /// most `through`.
     pub(super) fn read(
         &mut self,
         context: ScanContext<'_>,
         after: Seqno,
+        through: Seqno,
     ) -> Result<(Vec<u8>, Seqno), StoreError> {
         let chunk_bytes = context.backfills.chunk_budget.chunk_bytes();
-        let mut chunk = Chunk::new(after, self.summary.high, chunk_bytes, &self.engine_entries);
+        let mut chunk = Chunk::new(after, through, chunk_bytes, &self.engine_entries);
         let scanned = call_host(|| self.view.scan(after, &mut chunk))?;
         chunk.finish(scanned)
+    }
+
+    /// Returns one chunk of the versions in `range`, among the view's own engine entries.
+    pub(super) fn read_versions(
+        &mut self,
+        range: VersionRange<'_>,
+    ) -> Result<VersionsRead, StoreError> {
+        let (after, high) = (range.after, self.summary.high);
+        let mut chunk = VersionChunk::new(range, &self.engine_entries);
+        match call_host(|| self.view.scan_versions(after, &mut chunk))? {
+            ScannedVersions::Through(seqno) => chunk.finish(seqno).map(VersionsRead::Records),
+            ScannedVersions::MissingThrough(seqno) if after < seqno && seqno <= high => {
+                Ok(VersionsRead::MissingThrough(seqno))
+            }
+            ScannedVersions::MissingThrough(seqno) => Err(StoreError::BrokeContract(format!(
+                "a view that ends at {high} lacks the versions from {after} to {seqno}"
+            ))),
+        }
     }
 
     /// Returns the seqno of the last entry that passes the reader's filter. It searches back from
@@ -171,7 +194,7 @@ impl<'a> OpenView<'a> {
             let (mut after, mut last) = (start, None);
             while after < end {
                 let records;
-                (records, after) = self.read(context, after)?;
+                (records, after) = self.read(context, after, self.summary.high)?;
                 let wanted = record::RecordReader(&records)
                     .filter(|entry| position.filter().is_none_or(|filter| filter.passes(entry)));
                 last = wanted.last().map(|entry| entry.seqno()).or(last);

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::scan::{Scan, ScanFailure, ScanReply};
+use super::versions::{VersionScan, VersionStep};
 use super::view::{OpenView, ScanContext};
 use super::{BackfillInbox, BackfillJob, BackfillPool};
 use crate::change::Seqno;
@@ -38,6 +39,7 @@ struct RunningScan<'a> {
     view: Option<OpenView<'a>>,
     /// The end of the first view that was closed unread, because it was not durable yet.
     missed_view_end: Option<Seqno>,
+    versions: Option<VersionScan>,
 }
 
 impl<'a> BackfillWorker<'a> {
@@ -124,6 +126,8 @@ impl<'a> BackfillWorker<'a> {
             answered: 0,
             view: None,
             missed_view_end: None,
+            versions: (scan.request.options.versions)
+                .map(|options| VersionScan::new(options, &scan.request.from)),
         });
         if running.answered == scan.asked() {
             return;
@@ -232,6 +236,16 @@ impl<'a> RunningScan<'a> {
                 .insert(OpenView::open(context, &self.scan, &self.position, now)?),
         };
         open.used_at = now;
+        let mut stop = open.summary.high;
+        if let Some(versions) = &mut self.versions {
+            match versions.step(context, &self.scan, open, &mut self.position)? {
+                VersionStep::Missing(through) => stop = through,
+                VersionStep::Reply(reply, is_complete) => {
+                    self.scan.reply(reply);
+                    return Ok(is_complete);
+                }
+            }
+        }
         if let Some(end) = open.partial_until {
             self.view = None;
             self.scan.reply(ScanReply::NotVisible(end));
@@ -252,7 +266,13 @@ impl<'a> RunningScan<'a> {
         }
         self.missed_view_end = None;
         open.was_read = true;
-        let (records, through) = open.read(context, self.position.seqno())?;
+        if let Some(versions) = &mut self.versions
+            && let Some(reply) = versions.fall_back(open, &self.position, stop)?
+        {
+            self.scan.reply(reply);
+            return Ok(false);
+        }
+        let (records, through) = open.read(context, self.position.seqno(), stop)?;
         self.position.advance_in_view(through, open.summary.high);
         let chunk = ScanReply::Chunk(records, self.position.clone(), open.summary);
         self.scan.reply(chunk);

@@ -90,6 +90,10 @@ impl From<SubscribeError> for CallError {
             SubscribeError::Unavailable(error) => error.into(),
             SubscribeError::WiderFilter(_) => Self::of(SEQFEED_ERR_POSITION, &error),
             SubscribeError::Incomplete(_) => Self::of(SEQFEED_ERR_BUSY, &error),
+            SubscribeError::NoHistory | SubscribeError::NoOldValues => {
+                Self::of(SEQFEED_ERR_NO_HISTORY, &error)
+            }
+            SubscribeError::LatestOnly => Self::of(SEQFEED_ERR_INVALID, &error),
             SubscribeError::TooMany(_) => Self::of(SEQFEED_ERR_TOO_MANY, &error),
             SubscribeError::TooLarge(_) | SubscribeError::Collections(_) => {
                 Self::of(SEQFEED_ERR_TOO_LARGE, &error)
@@ -102,6 +106,7 @@ impl From<RecvError> for CallError {
     fn from(error: RecvError) -> Self {
         match error {
             RecvError::MustResume(_) => Self::of(SEQFEED_ERR_MUST_RESUME, &error),
+            RecvError::MissingVersions(_) => Self::of(SEQFEED_ERR_MISSING_VERSIONS, &error),
             RecvError::Closed { .. } => Self::of(SEQFEED_ERR_CLOSED, &error),
             RecvError::IgnoredDrop { .. } => Self::of(SEQFEED_ERR_IGNORED_DROP, &error),
             _ => Self::of(SEQFEED_ERR_STORE, &error),

@@ -14,6 +14,12 @@ pub const SEQFEED_UNTIL_NOW: u64 = 2;
 pub const SEQFEED_LATEST_ONLY: u64 = 4;
 /// A request flag: do not wait for the durable watermark. A crash may then cause a rollback.
 pub const SEQFEED_INCLUDE_BUFFERED: u64 = 8;
+/// A request flag: deliver every version of every key, or `SEQFEED_EVENT_MISSING_VERSIONS`. It needs
+/// a feed that keeps history.
+pub const SEQFEED_EVERY_VERSION: u64 = 16;
+/// A request flag: `seqfeed_batch_next_version` gives the value that each change replaced. It needs
+/// a feed that keeps old values.
+pub const SEQFEED_OLD_VALUES: u64 = 32;
 
 /// Where a subscription starts and ends, and what it sees. With only `size` set, it sees every
 /// durable change in every partition, from the start and for ever.
@@ -116,21 +122,23 @@ impl seqfeed_request {
     }
 
     fn with_flags(&self, mut request: Request) -> Result<Request> {
-        let known =
-            SEQFEED_FROM_NOW | SEQFEED_UNTIL_NOW | SEQFEED_LATEST_ONLY | SEQFEED_INCLUDE_BUFFERED;
-        let unknown = self.flags & !known;
+        let setters = [
+            (SEQFEED_UNTIL_NOW, Request::until_now as fn(_) -> _),
+            (SEQFEED_LATEST_ONLY, Request::latest_only),
+            (SEQFEED_INCLUDE_BUFFERED, Request::include_buffered),
+            (SEQFEED_EVERY_VERSION, Request::every_version),
+            (SEQFEED_OLD_VALUES, Request::old_values),
+        ];
+        let mut unknown = self.flags & !SEQFEED_FROM_NOW;
+        for (flag, set) in setters
+            .into_iter()
+            .filter(|(flag, _)| self.flags & flag != 0)
+        {
+            (request, unknown) = (set(request), unknown & !flag);
+        }
         if unknown != 0 {
             let message = format_args!("this release has no request flags {unknown:#x}");
             return Err(CallError::invalid(message));
-        }
-        if self.flags & SEQFEED_UNTIL_NOW != 0 {
-            request = request.until_now();
-        }
-        if self.flags & SEQFEED_LATEST_ONLY != 0 {
-            request = request.latest_only();
-        }
-        if self.flags & SEQFEED_INCLUDE_BUFFERED != 0 {
-            request = request.include_buffered();
         }
         Ok(request)
     }

@@ -69,6 +69,10 @@ pub enum seqfeed_status {
     /// A batch dropped a collection, and was freed without a call of
     /// `seqfeed_batch_next_collection`. The streams go on.
     SEQFEED_ERR_IGNORED_DROP = -21,
+    /// `SEQFEED_EVENT_MISSING_VERSIONS` has not been answered with `seqfeed_accept_missing_versions`.
+    SEQFEED_ERR_MISSING_VERSIONS = -22,
+    /// The request is for every version or for old values, and the store does not keep them.
+    SEQFEED_ERR_NO_HISTORY = -23,
 }
 
 /// An error status and its message.

@@ -35,6 +35,9 @@ pub enum seqfeed_event_kind {
     SEQFEED_EVENT_ROLLBACK = 2,
     /// The stream of one partition is over.
     SEQFEED_EVENT_END = 3,
+    /// Under `SEQFEED_EVERY_VERSION`, the store lacks the versions from the stream's position through
+    /// `seqno`. Nothing is delivered until `seqfeed_accept_missing_versions`.
+    SEQFEED_EVENT_MISSING_VERSIONS = 4,
 }
 
 /// Why a stream ended. Treat a reason that you do not know as `SEQFEED_END_OTHER`.
@@ -64,6 +67,7 @@ pub struct seqfeed_event {
     /// Null except in a batch event. The caller must free the batch.
     pub batch: *mut seqfeed_batch,
     /// How far the stream has got. In a rollback, the highest seqno that the subscriber may keep.
+    /// With missing versions, the last seqno of their range.
     pub seqno: u64,
     pub kind: seqfeed_event_kind,
     pub partition: u32,
@@ -115,6 +119,10 @@ impl seqfeed_event {
             Event::Rollback(rollback) => Self {
                 seqno: rollback.bound().0,
                 ..Self::new(SEQFEED_EVENT_ROLLBACK, rollback.partition())
+            },
+            Event::MissingVersions(missing) => Self {
+                seqno: missing.through().0,
+                ..Self::new(SEQFEED_EVENT_MISSING_VERSIONS, missing.partition())
             },
             Event::End(end) => Self {
                 end_reason: match end.reason() {
@@ -184,8 +192,8 @@ pub unsafe extern "C" fn seqfeed_subscription_set_waker(
 
 /// Fills in the next event, or returns `SEQFEED_TIMEOUT`, or `SEQFEED_DONE` once every stream has
 /// ended. After `SEQFEED_ERR_STORE` or `SEQFEED_ERR_CLOSED`, the stream of `event->partition` has
-/// ended early, and the others continue. After `SEQFEED_ERR_MUST_RESUME`, `event` repeats the
-/// rollback's partition and seqno.
+/// ended early, and the others continue. After `SEQFEED_ERR_MUST_RESUME` or
+/// `SEQFEED_ERR_MISSING_VERSIONS`, `event` repeats the unanswered event's partition and seqno.
 ///
 /// One thread at a time. Blocks for up to `timeout_ms`, which may be zero or `SEQFEED_FOREVER`.
 #[unsafe(no_mangle)]
@@ -208,6 +216,7 @@ pub unsafe extern "C" fn seqfeed_recv(
             Some(Err(error)) => {
                 let seqno = match &error {
                     RecvError::MustResume(rollback) => rollback.bound().0,
+                    RecvError::MissingVersions(missing) => missing.through().0,
                     _ => 0,
                 };
                 let none = seqfeed_event::new(SEQFEED_EVENT_NONE, error.partition());
@@ -273,6 +282,21 @@ pub extern "C" fn seqfeed_start_over(
     ffi_guard(|| {
         let subscription = &mut required(subscription, "subscription")?.subscription;
         subscription.resume(Position::start(partition_id(partition)?))?;
+        Ok(SEQFEED_OK)
+    })
+}
+
+/// Answers `SEQFEED_EVENT_MISSING_VERSIONS`: the subscriber goes on without them. It gets each key's
+/// newest version for their range, in compacted batches, and then every version again.
+///
+/// One thread at a time. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn seqfeed_accept_missing_versions(
+    subscription: Option<&mut seqfeed_subscription>,
+) -> seqfeed_status {
+    ffi_guard(|| {
+        let subscription = &mut required(subscription, "subscription")?.subscription;
+        subscription.accept_missing_versions();
         Ok(SEQFEED_OK)
     })
 }

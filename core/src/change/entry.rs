@@ -65,6 +65,8 @@ pub(crate) enum EntryKind {
     Dropped(u64),
     /// Only takes up its seqno, so that a replica's snapshot can end there.
     Advance,
+    /// What the change that follows at the same seqno replaced. Only a backfill makes these.
+    OldValue,
 }
 
 impl EntryKind {
@@ -88,6 +90,7 @@ impl EntryKind {
             Self::Created(uid) => (4, uid),
             Self::Dropped(uid) => (5, uid),
             Self::Advance => (6, 0),
+            Self::OldValue => (7, 0),
         }
     }
 
@@ -100,6 +103,7 @@ impl EntryKind {
             4 => Self::Created(number),
             5 => Self::Dropped(number),
             6 => Self::Advance,
+            7 => Self::OldValue,
             _ => return None,
         })
     }
@@ -110,7 +114,7 @@ impl EntryKind {
 pub(crate) struct Entry<'a> {
     pub(crate) change: Change<'a>,
     pub(crate) kind: EntryKind,
-    /// Whether the partition is consistent after this entry. Only the log tracks this.
+    /// Whether the partition is consistent after this entry. A snapshot from the store never says.
     pub(crate) ends_transaction: bool,
 }
 

@@ -6,11 +6,13 @@
 mod entry;
 mod key_set;
 mod superseded;
+mod version;
 
 pub use entry::{CollectionChange, DurabilityLevel};
 pub(crate) use entry::{Entry, EntryKind, FIRST_COLLECTION, OwnedEntry};
 pub(crate) use key_set::KeySet;
 pub(crate) use superseded::SupersededChanges;
+pub use version::{OldValue, Version};
 
 use std::fmt;
 

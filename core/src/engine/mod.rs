@@ -107,6 +107,7 @@ impl Engine {
             rollbacks: Counter::default(),
             subscriptions: Counter::default(),
             max_subscriptions: config.max_subscriptions,
+            kept_history: call_host(|| Ok(store.kept_history()))?,
         });
         Ok(Self {
             store,
@@ -157,7 +158,8 @@ impl Engine {
     /// # Errors
     ///
     /// If a partition is unknown or absent, the filter is invalid or wider than that of a position,
-    /// there are too many subscriptions, or the engine is closed.
+    /// the store does not keep the history that is asked for, there are too many subscriptions, or
+    /// the engine is closed.
     pub fn subscribe(&self, request: impl Into<Request>) -> Result<Subscription, SubscribeError> {
         Subscription::new(&self.internals, &request.into(), self.config.look_interval)
     }

@@ -119,7 +119,7 @@ impl EngineRecords {
             EntryKind::Created(_) | EntryKind::Dropped(_) => {
                 self.add(Arc::new(OwnedEntry::new(entry)))
             }
-            EntryKind::Advance => {}
+            EntryKind::Advance | EntryKind::OldValue => {}
         }
     }
 

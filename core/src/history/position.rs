@@ -130,6 +130,13 @@ impl Position {
         self.snapshot_end = view_high;
     }
 
+    /// Moves to `seqno` among retained versions. The reader is consistent at `consistent_at`. It may
+    /// now hold a key that is deleted later, so it needs every later tombstone.
+    pub(crate) fn advance_in_versions(&mut self, seqno: Seqno, consistent_at: Seqno) {
+        self.advance_in_view(seqno, consistent_at);
+        self.first_view_high = Seqno::ZERO;
+    }
+
     /// Names the same place by a newer branch that shares it.
     pub(crate) fn move_to_branch(&mut self, uuid: u64) {
         self.uuid = uuid;

@@ -31,7 +31,8 @@ impl Chunk {
         full_at_bytes: usize,
         engine_entries: &[Arc<OwnedEntry>],
     ) -> Self {
-        let highest_first = engine_entries.iter().rev();
+        let count = engine_entries.partition_point(|entry| entry.seqno() <= view_high);
+        let highest_first = engine_entries[..count].iter().rev();
         let above = highest_first.take_while(|entry| entry.seqno() > after);
         Self {
             bytes: Vec::new(),
@@ -66,6 +67,13 @@ impl Chunk {
     #[inline]
     pub fn is_full(&self) -> bool {
         self.bytes.len() >= self.full_at_bytes || self.fault.is_some()
+    }
+
+    /// The last seqno that the chunk takes. It is the view's high seqno, unless the chunk stands in
+    /// for missing versions.
+    #[doc(hidden)]
+    pub fn through(&self) -> Seqno {
+        self.view_high
     }
 
     /// Reserves for the rest of the view at this record's size, but no more than a full chunk.

@@ -7,6 +7,7 @@ mod chunk;
 mod error;
 mod limits;
 mod maintenance;
+mod versions;
 mod writer;
 
 pub use chunk::Chunk;
@@ -14,6 +15,8 @@ pub use error::{BoxError, StoreError};
 pub(crate) use error::{HostBox, call_host, with_causes};
 pub use limits::Limits;
 pub use maintenance::{Maintenance, StoreCollection};
+pub use versions::{KeptHistory, ScannedVersions, VersionChunk};
+pub(crate) use versions::{VersionRange, VersionRecords};
 pub(crate) use writer::MAX_REPAIRED_KEYS;
 pub use writer::{Update, Writer};
 
@@ -115,6 +118,12 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
+    /// What [`View::scan_versions`] can give. The engine asks once, as it opens.
+    #[doc(hidden)]
+    fn kept_history(&self) -> KeptHistory {
+        KeptHistory::Newest
+    }
+
     /// Whether the engine is to call [`maintain`](Self::maintain). It asks once, as it opens.
     fn needs_maintenance(&self) -> bool {
         false
@@ -161,6 +170,18 @@ pub trait View {
     /// As [`Store::view`].
     fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {
         Ok(Vec::new())
+    }
+
+    /// Pushes every version above `after` in seqno order, until `chunk` refuses one, or the next
+    /// ones are missing. The [`scan`](Self::scan) of a store that has this must stop at the
+    /// chunk's [last seqno](Chunk::through).
+    #[doc(hidden)]
+    fn scan_versions(
+        &mut self,
+        _after: Seqno,
+        _chunk: &mut VersionChunk<'_>,
+    ) -> Result<ScannedVersions, BoxError> {
+        Ok(ScannedVersions::MissingThrough(self.high_seqno()))
     }
 }
 
@@ -215,6 +236,10 @@ macro_rules! forward_store {
 
             fn default_collection_name(&self) -> Option<String> {
                 S::default_collection_name(self)
+            }
+
+            fn kept_history(&self) -> KeptHistory {
+                S::kept_history(self)
             }
 
             fn needs_maintenance(&self) -> bool {

@@ -16,7 +16,7 @@ pub(crate) use shared::{BatchMode, EngineInternals, SubscriptionState};
 use crate::backfill::{ScanHandle, ScanOptions, ScanRequest};
 use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno};
-use crate::event::{EndReason, Event, RecvError, Rollback, StreamEnd};
+use crate::event::{EndReason, Event, MissingVersions, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::Cursor;
 use crate::partition::{Epoch, EpochStatus};
@@ -165,6 +165,7 @@ impl Stream {
             let start = || {
                 shared.internals.backfills.start(ScanRequest {
                     from: self.position.clone(),
+                    end: self.options.end,
                     epoch: Arc::clone(&self.epoch),
                     listener: Arc::clone(&shared.listener),
                     options: self.options.scan,
@@ -197,6 +198,17 @@ impl Stream {
             }
             match outcome {
                 ReadOutcome::Batch(batch, cursor) => return self.deliver(shared, batch, cursor),
+                ReadOutcome::MissingVersions(through) => {
+                    let missing = MissingVersions {
+                        partition,
+                        after: self.position.seqno(),
+                        through,
+                    };
+                    return StreamStep::Yield {
+                        event: Ok(Event::MissingVersions(missing)),
+                        caught_up: false,
+                    };
+                }
                 ReadOutcome::Enter(phase) => self.phase = phase,
                 ReadOutcome::CaughtUp | ReadOutcome::Nothing if closed => self.close(),
                 ReadOutcome::CaughtUp if !armed => {
@@ -295,7 +307,8 @@ impl Stream {
         // dropped.
         let after = match batch.view {
             Some(view) if position.seqno() == Seqno::ZERO => view.high,
-            _ => position.seqno().max(reader.purge_waived_through),
+            Some(_) => position.seqno().max(reader.purge_waived_through),
+            None => position.seqno(),
         };
         shared.table().with_manifest(self.partition(), |manifest| {
             let mut drops = manifest.drops_after(after).map(|event| event.entry());
@@ -315,7 +328,8 @@ impl Stream {
         cursor: Option<Cursor>,
     ) -> StreamStep {
         if shared.batch_mode != BatchMode::Raw {
-            batch.is_compacted |= self.epoch.may_be_replicated_after(self.position.seqno());
+            batch.is_compacted |=
+                cursor.is_some() && self.epoch.may_be_replicated_after(self.position.seqno());
             if let Some(collection) = self.dropped_collection(shared, &batch) {
                 batch.set_dropped(collection);
             }

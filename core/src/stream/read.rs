@@ -16,6 +16,8 @@ use crate::partition::Visibility;
 pub(super) enum ReadOutcome {
     /// A batch from memory comes with the cursor after it.
     Batch(Batch, Option<Cursor>),
+    /// The store lacks the versions from the stream's position through this seqno.
+    MissingVersions(Seqno),
     /// The stream must move to this phase.
     Enter(StreamPhase),
     /// There is nothing to read until more is visible. The stream must ask to be notified of that.
@@ -65,6 +67,12 @@ impl Stream {
         if self.has_seen_its_collections_dropped(shared) {
             return ReadOutcome::Enter(StreamPhase::Ending(Ok(EndReason::FilterEmpty)));
         }
+        if self.needs_retained_versions() {
+            return match self.is_behind(shared) {
+                true => ReadOutcome::Enter(StreamPhase::Backfill(BackfillState::default())),
+                false => ReadOutcome::CaughtUp,
+            };
+        }
         let limits = ReadLimits {
             after: self.position.seqno(),
             visible: || self.visible(shared),
@@ -84,6 +92,14 @@ impl Stream {
             LogRead::Nothing => ReadOutcome::CaughtUp,
             LogRead::Missing => ReadOutcome::Enter(StreamPhase::Backfill(BackfillState::default())),
         }
+    }
+
+    /// Whether the log will not do. It has no old values, and only the store knows whether a source
+    /// has left versions out.
+    fn needs_retained_versions(&self) -> bool {
+        self.options.scan.versions.is_some_and(|versions| {
+            versions.old_values || self.epoch.may_be_replicated_after(self.position.seqno())
+        })
     }
 
     fn has_seen_its_collections_dropped(&self, shared: &SubscriptionState) -> bool {
@@ -107,6 +123,13 @@ impl Stream {
                 ScanStatus::Reply(ScanReply::Chunk(records, position, view)) => {
                     let batch = self.batch(Records::owned(records), position, Some(view));
                     return ReadOutcome::Batch(batch, None);
+                }
+                ScanStatus::Reply(ScanReply::Versions(records, position)) => {
+                    let batch = self.batch(Records::owned(records), position, None);
+                    return ReadOutcome::Batch(batch, None);
+                }
+                ScanStatus::Reply(ScanReply::MissingVersions(through)) => {
+                    return ReadOutcome::MissingVersions(through);
                 }
                 ScanStatus::Reply(ScanReply::NotVisible(seqno)) => {
                     state.awaited_seqno = Some(seqno)

@@ -7,6 +7,7 @@ use crate::change::SupersededChanges;
 use crate::log::PinAccount;
 use crate::partition::{Listener, PartitionTable};
 use crate::ready::WakerSlot;
+use crate::store_api::KeptHistory;
 use crate::sync::{Arc, Counter};
 
 /// The parts of an engine that its subscriptions and DCP producers hold. They can outlive it.
@@ -19,6 +20,7 @@ pub(crate) struct EngineInternals {
     pub(crate) rollbacks: Counter,
     pub(crate) subscriptions: Counter,
     pub(crate) max_subscriptions: usize,
+    pub(crate) kept_history: KeptHistory,
 }
 
 /// The state that the streams of one subscription share.

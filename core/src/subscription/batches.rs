@@ -16,6 +16,7 @@ fn batch_in(event: Event) -> Result<Option<Batch>, RecvError> {
     match event {
         Event::Batch(batch) => Ok(Some(batch)),
         Event::Rollback(rollback) => Err(RecvError::MustResume(rollback)),
+        Event::MissingVersions(missing) => Err(RecvError::MissingVersions(missing)),
         Event::End(end) if end.reason() == EndReason::Deleted => Err(RecvError::Deleted {
             partition: end.partition(),
         }),

@@ -58,6 +58,7 @@ impl Subscription {
         request: &Request,
         look_interval: Duration,
     ) -> Result<Self, SubscribeError> {
+        request.check_history(internals.kept_history)?;
         let mut streams = StreamSet::new(internals, request.visibility(), request.batch_mode)?;
         let (table, filter) = (&internals.table, request.filter()?);
         for partition in request.select(table)? {
@@ -79,9 +80,9 @@ impl Subscription {
 
     /// Returns an iterator of batches, which blocks as [`recv`](Self::recv) does.
     ///
-    /// A rollback, a deleted partition and a close that cuts it short are errors, and an error is
-    /// the last item. After [`resume`](Self::resume), or any other answer, call this again to go
-    /// on.
+    /// A rollback, missing versions, a deleted partition and a close that cuts it short are errors,
+    /// and an error is the last item. After [`resume`](Self::resume), or any other answer, call this
+    /// again to go on.
     pub fn batches(&mut self) -> Batches<'_> {
         Batches(Some(self))
     }
@@ -97,7 +98,8 @@ impl Subscription {
     /// # Errors
     ///
     /// If a stream has failed or been cut short, the last rollback has not been answered with
-    /// [`resume`](Self::resume), or the drop of a collection has been ignored.
+    /// [`resume`](Self::resume), missing versions have not been
+    /// [accepted](Self::accept_missing_versions), or the drop of a collection has been ignored.
     pub fn recv(&mut self) -> Result<Option<Event>, RecvError> {
         self.block(None).expect("only a deadline ends the wait")
     }
@@ -178,6 +180,12 @@ impl Subscription {
         (self.required_actions).resume(current.map(Stream::position), &position)?;
         self.streams.resume(position);
         Ok(())
+    }
+
+    /// Answers an [`Event::MissingVersions`]: the subscriber goes on without them. It does nothing if
+    /// there has been no such event since the last call. Never blocks.
+    pub fn accept_missing_versions(&mut self) {
+        self.required_actions.accept_missing_versions();
     }
 
     fn block(&mut self, deadline: Option<Instant>) -> Option<RecvResult> {

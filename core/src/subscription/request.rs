@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::backfill::ScanOptions;
+use crate::backfill::{ScanOptions, VersionOptions};
 use crate::change::{MAX_KEY_BYTES, PartitionId, Seqno, TooLarge};
 use crate::engine_records::MAX_COLLECTIONS;
 use crate::history::{Filter, Position, Positions};
@@ -13,6 +13,7 @@ use crate::log::LogHead;
 use crate::partition::{
     Epoch, EpochStatus, PartitionTable, Unavailable, UnknownPartition, Visibility,
 };
+use crate::store_api::KeptHistory;
 use crate::stream::{BatchMode, StreamOptions};
 use crate::sync::Arc;
 
@@ -31,6 +32,7 @@ pub struct Request {
     pub(crate) filter: Filter,
     pub(crate) batch_mode: BatchMode,
     pub(crate) visibility: Visibility,
+    pub(crate) versions: Option<VersionOptions>,
     pub(super) is_low_latency: bool,
 }
 
@@ -59,6 +61,7 @@ impl Request {
             filter: Filter::default(),
             batch_mode: BatchMode::Filtered,
             visibility: Visibility::Durable,
+            versions: None,
             is_low_latency: false,
         }
     }
@@ -74,8 +77,9 @@ impl Request {
 
     /// Ends the stream of `partition` at the first consistent point at or above `seqno`.
     ///
-    /// From memory, that is the end of the transaction that reaches it. From the store, it is the
-    /// end of the view, because older versions of a key are no longer there.
+    /// That is the end of the transaction that reaches it. Among
+    /// [compacted](crate::Batch::is_compacted) batches from the store it is the end of the view,
+    /// because older versions of a key are no longer there.
     pub fn until(mut self, partition: PartitionId, seqno: Seqno) -> Self {
         self.ends.insert(partition, seqno);
         self
@@ -114,6 +118,25 @@ impl Request {
         self
     }
 
+    /// Delivers every version of every key in its transaction, however far behind the subscriber is.
+    /// Where the store lacks some, it gets an [`Event::MissingVersions`](crate::Event::MissingVersions).
+    ///
+    /// The feed must [keep history](crate::stores::map::FeedOptions::keep_history).
+    pub fn every_version(mut self) -> Self {
+        self.versions.get_or_insert_default().reports_missing = true;
+        self
+    }
+
+    /// Delivers the value that each change replaced, through [`Batch::versions`](crate::Batch::versions).
+    /// Every batch then comes from the store. Without [`every_version`](Self::every_version), missing
+    /// versions raise no event: their batches are compacted, and their old values unknown.
+    ///
+    /// The feed must [keep old values](crate::stores::map::FeedOptions::keep_old_values).
+    pub fn old_values(mut self) -> Self {
+        self.versions.get_or_insert_default().old_values = true;
+        self
+    }
+
     /// Delivers changes as soon as they are published. A crash may then lose some that the
     /// subscriber has seen, and it then gets a rollback.
     pub fn include_buffered(mut self) -> Self {
@@ -127,6 +150,21 @@ impl Request {
     pub fn low_latency(mut self) -> Self {
         self.is_low_latency = true;
         self
+    }
+
+    /// Fails unless a store that keeps `kept` can serve the request.
+    pub(super) fn check_history(&self, kept: KeptHistory) -> Result<(), SubscribeError> {
+        match self.versions {
+            None => Ok(()),
+            Some(_) if self.batch_mode == BatchMode::FilteredLatestOnly => {
+                Err(SubscribeError::LatestOnly)
+            }
+            Some(versions) if versions.old_values && kept < KeptHistory::OldValues => {
+                Err(SubscribeError::NoOldValues)
+            }
+            Some(_) if kept < KeptHistory::Versions => Err(SubscribeError::NoHistory),
+            Some(_) => Ok(()),
+        }
     }
 
     /// Returns the filter, if it is valid and every position in use covers it.
@@ -241,6 +279,7 @@ impl Request {
             origin: None,
             scan: ScanOptions {
                 sync_store: ends_now,
+                versions: self.versions,
                 ..ScanOptions::default()
             },
         };
@@ -287,6 +326,23 @@ pub enum SubscribeError {
     /// The key prefix is longer than any key.
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
+    /// The request is for [every version](Request::every_version), and the store keeps only the
+    /// newest.
+    #[error(
+        "the store keeps only each key's newest version; every version needs a feed with \
+         `keep_history`, or a node with --keep-history"
+    )]
+    NoHistory,
+    /// The request is for [old values](Request::old_values), and the store keeps none.
+    #[error(
+        "the store keeps no old values; they need a feed with `keep_history` and `keep_old_values`, \
+         or a node with --keep-history and --keep-old-values"
+    )]
+    NoOldValues,
+    /// The request has [`latest_only`](Request::latest_only), and asks for every version or for old
+    /// values too.
+    #[error("`latest_only` cannot be combined with `every_version` or `old_values`")]
+    LatestOnly,
     /// The engine has this many subscriptions already, which is its limit.
     #[error("the engine has {0} subscriptions; drop one, or raise `max_subscriptions`")]
     TooMany(usize),

@@ -1,7 +1,7 @@
 //! Tracks what a subscriber must do before it may read on. Local and remote subscriptions both
 //! enforce this, so that a loop which ignores an event gets an error, and never a wrong result.
 
-use crate::event::{Event, RecvError, Rollback};
+use crate::event::{Event, MissingVersions, RecvError, Rollback};
 use crate::history::Position;
 use crate::notice::UnreadNotice;
 
@@ -11,6 +11,8 @@ use super::ResumeError;
 pub(crate) struct RequiredActions {
     /// The rollback that the subscriber has yet to answer.
     rollback: Option<Rollback>,
+    /// The missing versions that the subscriber has yet to accept.
+    missing: Option<MissingVersions>,
     unread: UnreadNotice,
 }
 
@@ -20,6 +22,9 @@ impl RequiredActions {
     pub(crate) fn check(&mut self) -> Result<(), RecvError> {
         if let Some(rollback) = self.rollback {
             return Err(RecvError::MustResume(rollback));
+        }
+        if let Some(missing) = self.missing {
+            return Err(RecvError::MissingVersions(missing));
         }
         match self.unread.take() {
             None => Ok(()),
@@ -37,8 +42,13 @@ impl RequiredActions {
         match event {
             Event::Batch(batch) => batch.report_to(&self.unread),
             Event::Rollback(rollback) => self.rollback = Some(*rollback),
+            Event::MissingVersions(missing) => self.missing = Some(*missing),
             Event::End(end) => end.report_to(&self.unread),
         }
+    }
+
+    pub(crate) fn accept_missing_versions(&mut self) {
+        self.missing = None;
     }
 
     /// Accepts `position` as the answer to the rollback. `current` is its stream's position.

@@ -212,7 +212,7 @@ static void a_bad_request_is_refused(void) {
     seqfeed_status status;
     const char* message;
   } cases[] = {
-      {{.size = size, .flags = 16}, SEQFEED_ERR_INVALID, "0x10"},
+      {{.size = size, .flags = 64}, SEQFEED_ERR_INVALID, "0x40"},
       {{.size = size, .position_count = 1}, SEQFEED_ERR_NULL, "request.positions"},
       {{.size = size, .partition_count = 1}, SEQFEED_ERR_NULL, "request.partitions"},
       {{.size = size, .partition_count = 1025}, SEQFEED_ERR_TOO_LARGE, "request.partitions"},

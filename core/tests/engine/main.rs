@@ -24,3 +24,4 @@ mod reading;
 mod recovery;
 mod threads;
 mod transactions;
+mod versions;

@@ -99,7 +99,7 @@ impl Producer {
     pub(super) fn on_repair_event(&mut self, partition: PartitionId, event: &Event) {
         let is_complete = match event {
             Event::Batch(batch) => self.add_to_repair(batch),
-            Event::Rollback(_) | Event::End(_) => Err(Status::ETMPFAIL),
+            _ => Err(Status::ETMPFAIL),
         };
         match is_complete {
             Ok(false) => {}

@@ -145,6 +145,7 @@ pub(super) fn check_stream_request(
             prepares: settings.sync_writes || takeover,
             ignore_purge,
             find_last: !settings.takes_seqno_advanced() && !takeover,
+            versions: None,
         },
     };
     let position = Position::from_reader_state(partition, &reader);

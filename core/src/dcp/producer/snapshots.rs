@@ -74,7 +74,7 @@ impl SnapshotState {
             EntryKind::Plain | EntryKind::Commit(_) => true,
             EntryKind::Prepare(_) | EntryKind::Abort(_) => settings.sync_writes,
             EntryKind::Created(_) | EntryKind::Dropped(_) => settings.features.collections,
-            EntryKind::Advance => false,
+            EntryKind::Advance | EntryKind::OldValue => false,
         };
         let filter = self.filter.as_ref();
         is_understood && filter.is_none_or(|filter| filter.passes(entry))
@@ -297,7 +297,7 @@ fn message<'a>(
                 collection,
             });
         }
-        EntryKind::Advance => return Body::SeqnoAdvanced(seqno),
+        EntryKind::Advance | EntryKind::OldValue => return Body::SeqnoAdvanced(seqno),
         EntryKind::Prepare(level) => Some(level),
         EntryKind::Plain | EntryKind::Commit(_) => None,
     };

@@ -135,6 +135,7 @@ impl Producer {
         let partition = match &event {
             Event::Batch(batch) => batch.partition(),
             Event::Rollback(rollback) => rollback.partition(),
+            Event::MissingVersions(missing) => missing.partition(),
             Event::End(end) => end.partition(),
         };
         if self.repairs.has(partition) {
@@ -159,6 +160,8 @@ impl Producer {
                     self.abort_stream(partition, StreamEndReason::BACKFILL_FAILED);
                 }
             }
+            // A DCP stream never asks for every version.
+            Event::MissingVersions(_) => {}
             Event::Rollback(_) => self.end_stream(partition, StreamEndReason::ROLLBACK),
             Event::End(end) => {
                 let is_takeover = self.takeover(partition).is_some();

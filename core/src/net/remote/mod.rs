@@ -191,6 +191,11 @@ impl RemoteSubscription {
         streams.move_to(position);
         Ok(())
     }
+
+    /// As [`Subscription::accept_missing_versions`](crate::Subscription::accept_missing_versions).
+    pub fn accept_missing_versions(&mut self) {
+        self.streams.required_actions.accept_missing_versions();
+    }
 }
 
 impl RemoteStreams {
@@ -240,6 +245,10 @@ impl RemoteStreams {
             ServerMessage::Rollback(rollback) => {
                 self.position(rollback.partition)?;
                 return Ok(Some(Event::Rollback(rollback)));
+            }
+            ServerMessage::MissingVersions(missing) => {
+                self.position(missing.partition)?;
+                return Ok(Some(Event::MissingVersions(missing)));
             }
             ServerMessage::End(mut end) => {
                 self.position(end.partition())?;

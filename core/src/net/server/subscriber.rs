@@ -34,6 +34,9 @@ impl ServedSubscription {
         let subscription = Subscription::new(internals, &request, Duration::ZERO).map_err(
             |refused| match refused {
                 SubscribeError::Incomplete(_) => (Status::ETMPFAIL, with_causes(&refused)),
+                SubscribeError::NoHistory | SubscribeError::NoOldValues => {
+                    (Status::NOT_SUPPORTED, with_causes(&refused))
+                }
                 _ => (Status::EINVAL, with_causes(&refused)),
             },
         )?;
@@ -61,6 +64,8 @@ impl ServedSubscription {
             let message = match next {
                 Ok(Some(event)) => {
                     codec::encode_event(event, scratch, out);
+                    // The subscriber's end checks that its reader has accepted them.
+                    self.subscription.accept_missing_versions();
                     continue;
                 }
                 Ok(None) => ServerMessage::Done,

@@ -55,7 +55,7 @@ fn follow(engine: &Engine, from: Positions, held: &mut Contents) -> Result<Posit
                 let bound = rollback.bound();
                 return mismatch(format!("a subscriber had to roll back to {bound}"));
             }
-            Event::End(_) => {}
+            Event::MissingVersions(_) | Event::End(_) => {}
         }
     }
     Ok(subscription.positions())

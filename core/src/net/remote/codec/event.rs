@@ -6,7 +6,7 @@ use crate::batch::Batch;
 use crate::change::{EntryKind, PartitionId, Seqno};
 use crate::dcp::wire::{Frame, FrameKind};
 use crate::encoding::{DecodeError, Fields};
-use crate::event::{EndReason, Event, Rollback, StreamEnd};
+use crate::event::{EndReason, Event, MissingVersions, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::record;
 use crate::net::protocol::EVENT;
@@ -22,6 +22,7 @@ const END: u8 = 4;
 const FAILED: u8 = 5;
 const DONE: u8 = 7;
 const HEARTBEAT: u8 = 8;
+const MISSING_VERSIONS: u8 = 9;
 
 // These flags may follow a batch's position. The id of the dropped collection follows `DROPS`.
 const COMPACTED: u8 = 1;
@@ -53,6 +54,7 @@ pub(crate) enum ServerMessage<'a> {
         dropped: Option<u32>,
     },
     Rollback(Rollback),
+    MissingVersions(MissingVersions),
     End(StreamEnd),
     /// The engine's close has ended a stream early, at this position.
     CutShort(Position),
@@ -96,6 +98,15 @@ impl<'a> ServerMessage<'a> {
                 send(END, at.partition(), encode_position(at, scratch), &value)
             }
             Self::Rollback(to) => send(ROLLBACK, to.partition, &[], &to.bound.0.to_be_bytes()),
+            Self::MissingVersions(missing) => {
+                let range = [missing.after, missing.through].map(|seqno| seqno.0.to_be_bytes());
+                send(
+                    MISSING_VERSIONS,
+                    missing.partition,
+                    &[],
+                    range.as_flattened(),
+                )
+            }
             Self::End(end) => {
                 let at = encode_position(&end.position, scratch);
                 send(END, end.partition(), at, &[code_of(end.reason())]);
@@ -137,6 +148,11 @@ impl<'a> ServerMessage<'a> {
                 partition,
                 bound: Seqno(value.u64()?),
             }),
+            MISSING_VERSIONS => Self::MissingVersions(MissingVersions {
+                partition,
+                after: value.seqno()?,
+                through: value.seqno()?,
+            }),
             END => Self::End(StreamEnd::new(
                 *REASONS.get(usize::from(value.u8()?)).ok_or(MALFORMED)?,
                 decode_position(frame.key)?,
@@ -155,7 +171,10 @@ impl<'a> ServerMessage<'a> {
 
 pub(crate) fn encode_event(event: Event, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     match event {
-        Event::Batch(batch) => encode_batch(&batch, scratch, out),
+        Event::Batch(batch) => encode_batch(&shown(batch), scratch, out),
+        Event::MissingVersions(missing) => {
+            ServerMessage::MissingVersions(missing).encode(scratch, out)
+        }
         Event::Rollback(rollback) => ServerMessage::Rollback(rollback).encode(scratch, out),
         Event::End(end) => ServerMessage::End(end).encode(scratch, out),
     }
@@ -163,9 +182,9 @@ pub(crate) fn encode_event(event: Event, scratch: &mut Vec<u8>, out: &mut Vec<u8
 
 /// Records are sent in their stored form, so each byte is copied once.
 fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
-    let mut parts = batch.pieces().flat_map(shown_parts);
-    let mut last = parts.next().unwrap_or_default();
-    for part in parts {
+    let mut rest = batch.pieces().flat_map(parts);
+    let mut last = rest.next().unwrap_or_default();
+    for part in rest {
         ServerMessage::Part(std::mem::replace(&mut last, part)).encode(scratch, out);
     }
     // The subscriber's end checks that its reader has seen a collection's drop.
@@ -179,34 +198,44 @@ fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
     last.encode(scratch, out);
 }
 
-/// Returns the runs of `records` that a subscriber may see, cut to fit in frames.
-fn shown_parts(records: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut reader = record::RecordReader(records);
-    let parts = std::iter::from_fn(move || {
-        let (start, mut len) = (Some(reader.0).filter(|rest| !rest.is_empty())?, 0);
-        while len < PART_BYTES {
-            match reader.next().map(|entry| entry.kind) {
-                Some(EntryKind::Prepare(_) | EntryKind::Abort(_) | EntryKind::Advance) => break,
-                Some(_) => len = start.len() - reader.0.len(),
-                None => return (len > 0).then(|| &start[..len]),
-            }
+/// Removes the entries that a subscriber may not see.
+fn shown(batch: Batch) -> Batch {
+    use EntryKind::{Abort, Advance, Prepare};
+    batch.retain(|entry| !matches!(entry.kind, Prepare(_) | Abort(_) | Advance))
+}
+
+/// Cuts `records` to fit in frames.
+fn parts(mut records: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let mut len = records.len();
+        if len > PART_BYTES {
+            let mut reader = record::RecordReader(records);
+            while len - reader.0.len() < PART_BYTES && reader.next().is_some() {}
+            len -= reader.0.len();
         }
-        Some(&start[..len])
-    });
-    parts.filter(|part| !part.is_empty())
+        records.split_off(..len).filter(|part| !part.is_empty())
+    })
 }
 
 /// Returns whether `records` are complete, with rising seqnos above `after` and up to `through`.
+/// An old value must be followed by its change.
 pub(crate) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> bool {
-    let mut reader = record::RecordReader(records);
-    let in_order = reader.all(|entry| std::mem::replace(&mut after, entry.seqno()) < entry.seqno());
-    in_order && reader.0.is_empty() && after <= through
+    let (mut reader, mut follows_old_value) = (record::RecordReader(records), false);
+    let in_order = reader.all(|entry| {
+        let previous = std::mem::replace(&mut after, entry.seqno());
+        match std::mem::replace(&mut follows_old_value, entry.kind == EntryKind::OldValue) {
+            true => previous == entry.seqno() && entry.kind.is_change(),
+            false => previous < entry.seqno(),
+        }
+    });
+    in_order && !follows_old_value && reader.0.is_empty() && after <= through
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::change::{Edit, Entry, Metadata};
+    use crate::log::Records;
 
     /// These bytes go on the wire, so they cannot change without a new version.
     #[test]
@@ -245,6 +274,20 @@ mod tests {
         assert!(!are_between(&bytes[..bytes.len() - 1], Seqno(6), Seqno(7)));
     }
 
+    #[test]
+    fn an_old_value_has_these_bytes_and_needs_its_change() {
+        let change = Edit::put(b"k", b"new").at(Seqno(7));
+        let old_value = crate::OldValue::Value(b"old").entry_before(&change);
+        let (mut old, mut new) = (Vec::new(), Vec::new());
+        record::append(&old_value.unwrap(), &mut old);
+        record::append(&Entry::new(change, EntryKind::Plain), &mut new);
+        let expected = [&[3, 0, 0, 0, 1, 0, 0, 2, 7][..], &[0; 8], b"kold"];
+        assert_eq!(old[8..], expected.concat());
+        let is_valid = |records: &[&[u8]]| are_between(&records.concat(), Seqno(6), Seqno(7));
+        assert!(is_valid(&[&old, &new]));
+        assert!(!is_valid(&[&old]) && !is_valid(&[&new, &old]) && !is_valid(&[&old, &old, &new]));
+    }
+
     /// This covers the events that the conversations in `tests/net/formats` do not reach.
     #[test]
     fn events_have_these_bytes() {
@@ -256,6 +299,13 @@ mod tests {
             assert_eq!((frame.extras, frame.value), (&[kind][..], value));
         };
         check(ServerMessage::Part(b"records"), 1, b"records");
+        let missing = MissingVersions {
+            partition: 0,
+            after: Seqno(1),
+            through: Seqno(2),
+        };
+        let range = [0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 2];
+        check(ServerMessage::MissingVersions(missing), 9, &range);
         check(ServerMessage::Failed(0, "why"), 5, b"why");
         check(ServerMessage::CutShort(Position::start(0)), 4, &[4, 1]);
         for (reason, code) in [
@@ -297,13 +347,14 @@ mod tests {
                 .map(|entry| char::from(entry.key()[0]))
                 .collect()
         };
-        shown_parts(&records).map(letters).collect()
+        let batch = Batch::new(Records::owned(records), Position::start(0), None);
+        shown(batch).pieces().flat_map(parts).map(letters).collect()
     }
 
     #[test]
     fn the_parts_have_every_change_and_no_prepare() {
         assert_eq!(parts_of("ccc"), ["ccc"]);
-        assert_eq!(parts_of("pccpacp"), ["cc", "c"]);
+        assert_eq!(parts_of("pccpacp"), ["ccc"]);
         assert_eq!(parts_of("pap"), [""; 0]);
         assert_eq!(parts_of("LcLpLLc"), ["L", "cL", "L", "L", "c"]);
     }

@@ -19,6 +19,8 @@ const UNTIL_NOW: u8 = 2;
 const LATEST_ONLY: u8 = 4;
 const INCLUDE_BUFFERED: u8 = 8;
 const HAS_PARTITIONS: u8 = 16;
+const EVERY_VERSION: u8 = 32;
+const OLD_VALUES: u8 = 64;
 
 /// Splits off the heartbeat interval. Returns `None` if it is missing or out of range.
 pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
@@ -31,11 +33,14 @@ pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
 
 /// Encodes a whole request, whose filter must have been checked.
 pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) -> Vec<u8> {
+    let versions = request.versions.unwrap_or_default();
     let flags = u8::from(request.from_now) * FROM_NOW
         + u8::from(request.until_now) * UNTIL_NOW
         + u8::from(request.batch_mode == BatchMode::FilteredLatestOnly) * LATEST_ONLY
         + u8::from(request.visibility == Visibility::Published) * INCLUDE_BUFFERED
-        + u8::from(request.partitions.is_some()) * HAS_PARTITIONS;
+        + u8::from(request.partitions.is_some()) * HAS_PARTITIONS
+        + u8::from(versions.reports_missing) * EVERY_VERSION
+        + u8::from(versions.old_values) * OLD_VALUES;
     let mut bytes = Vec::from((heartbeat_interval.as_millis() as u32).to_be_bytes());
     bytes.push(flags);
     if let Some(partitions) = &request.partitions {
@@ -56,7 +61,7 @@ pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) ->
 pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
     let mut fields = Fields::new(bytes);
     let flags = fields.u8()?;
-    if flags >= 2 * HAS_PARTITIONS {
+    if flags >= 2 * OLD_VALUES {
         return Err(MALFORMED);
     }
     let mut request = Request::from_start();
@@ -66,6 +71,12 @@ pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
     }
     if flags & INCLUDE_BUFFERED != 0 {
         request = request.include_buffered();
+    }
+    if flags & EVERY_VERSION != 0 {
+        request = request.every_version();
+    }
+    if flags & OLD_VALUES != 0 {
+        request = request.old_values();
     }
     if flags & HAS_PARTITIONS != 0 {
         let partitions = (0..fields.u32()?).map(|_| fields.u16());
@@ -102,6 +113,8 @@ mod tests {
             (Request::from_start().until_now(), 2),
             (Request::from_start().latest_only(), 4),
             (Request::from_start().include_buffered(), 8),
+            (Request::from_start().every_version(), 32),
+            (Request::from_start().old_values(), 64),
         ] {
             assert_eq!(
                 encode_request(interval, &request),
