@@ -9,9 +9,9 @@ use super::engine::{EngineOwner, seqfeed_config, seqfeed_engine};
 use super::map::{CallbackMap, seqfeed_map};
 use super::options::seqfeed_options;
 use super::status::{CallError, ffi_guard, seqfeed_status, seqfeed_status::*};
+use crate::MAX_KEY_BYTES;
 use crate::stores::map::Feed;
 use crate::sync::Arc;
-use crate::{MAX_KEY_BYTES, partition_of};
 
 /// A change feed over some tables of a `seqfeed_map`. Any number of threads may use it at once.
 pub struct seqfeed_feed {
@@ -150,9 +150,9 @@ pub unsafe extern "C" fn seqfeed_feed_partition_of(
     partition: Option<&mut MaybeUninit<u32>>,
 ) -> seqfeed_status {
     ffi_guard(|| {
-        let count = required(feed, "feed")?.feed.engine().partition_count();
+        let engine = required(feed, "feed")?.feed.engine();
         // SAFETY: rule 1.
-        let id = partition_of(unsafe { key.as_slice("key", MAX_KEY_BYTES) }?, count);
+        let id = engine.partition_of(unsafe { key.as_slice("key", MAX_KEY_BYTES) }?);
         required(partition, "partition")?.write(id.into());
         Ok(SEQFEED_OK)
     })

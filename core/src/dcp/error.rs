@@ -38,6 +38,10 @@ pub enum Disconnect {
     /// replica connected, and the replica has another name for it.
     #[error("the peer keeps the default collection in a table of another name")]
     OtherDefaultCollection,
+    /// The store has a new table, which the replica has not declared with its types. The replica
+    /// hears which one when it connects again.
+    #[error("the peer has not declared a new table with the types that it has here")]
+    OtherTypes,
     /// The engine has been closed.
     #[error("the engine is closed")]
     EngineClosed,

@@ -63,6 +63,7 @@ mod features;
 mod all_seqnos;
 mod node_name;
 mod repair_codec;
+mod schema;
 
 mod connection;
 
@@ -77,6 +78,7 @@ pub use features::Features;
 pub use moves::{MoveError, MoveStep, finish_move, undo_move};
 pub use producer::{Producer, ProducerConfig, ProducerEvent, TakeoverStep};
 #[doc(inline)]
+pub use schema::SchemaMismatch;
 pub use wire::{FrameError, Opcode, Status, StreamEndReason};
 
 #[cfg(feature = "net")]

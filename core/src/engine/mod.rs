@@ -142,6 +142,12 @@ impl Engine {
         self.config.partitions
     }
 
+    /// The partition of `key`, by the feed's [rule](crate::stores::map::PartitionRule). On a store of
+    /// your own, it is what [`partition_of`](crate::partition_of) gives. Wait-free.
+    pub fn partition_of(&self, key: &[u8]) -> PartitionId {
+        self.table().partitioner().of(key)
+    }
+
     /// A handle for writing to a partition, whether or not it exists at the moment. Wait-free.
     ///
     /// # Errors

@@ -36,6 +36,12 @@ impl EngineRecords {
         Ok(engine_records)
     }
 
+    /// The prepare that a record has, if it is one.
+    pub(crate) fn prepare_in(key: u64, record: &[u8]) -> Option<OwnedEntry> {
+        let entry = envelope::unwrap(EnvelopeKind::Entry, record, |f| decode_entry(Seqno(key), f));
+        (entry.ok()).filter(|entry| matches!(entry.kind(), EntryKind::Prepare(_)))
+    }
+
     /// Returns the records to set or remove for `deltas`, and the progress if it is not `before`.
     pub(crate) fn records(
         &self,

@@ -14,6 +14,7 @@ use crate::dcp::check_node_name;
 use crate::dcp::wire::{Frame, Opcode};
 use crate::debug::debug_fields;
 use crate::encoding::Fields;
+use crate::partition::{PartitionRule, Partitioner};
 
 /// A connection to a [`Server`](super::Server), for its documents and for controlling it.
 ///
@@ -24,7 +25,7 @@ use crate::encoding::Fields;
 pub struct Client {
     pub(super) connection: Connection,
     name: String,
-    partition_count: u16,
+    partitioner: Partitioner,
     pub(super) address: String,
 }
 
@@ -58,14 +59,17 @@ impl Client {
         connection.reply_timeout = usual_timeout.min(config.connect_timeout);
         let node: NodeJson = json_in(connection.request(protocol::STATUS, "", b"[]").await?)?;
         connection.reply_timeout = usual_timeout;
-        let (name, partition_count) = (node.name, node.partition_count);
-        if !(1..=MAX_PARTITIONS).contains(&partition_count) || check_node_name(&name).is_err() {
+        let (name, count) = (node.name, node.partition_count);
+        if !(1..=MAX_PARTITIONS).contains(&count) || check_node_name(&name).is_err() {
             return Err(Error::protocol(MALFORMED_STATUS));
         }
+        let rule =
+            (node.partition_rule).map_or(Some(PartitionRule::WholeKey), PartitionRule::from_code);
+        let rule = rule.ok_or(Error::protocol(MALFORMED_STATUS))?;
         Ok(Self {
             connection,
             name,
-            partition_count,
+            partitioner: Partitioner { rule, count },
             address: address.to_owned(),
         })
     }
@@ -77,7 +81,12 @@ impl Client {
 
     /// How many partitions the server has.
     pub fn partition_count(&self) -> u16 {
-        self.partition_count
+        self.partitioner.count
+    }
+
+    /// The partition of `key`, as the server's [engine](crate::Engine::partition_of) gives it.
+    pub fn partition_of(&self, key: &[u8]) -> PartitionId {
+        self.partitioner.of(key)
     }
 
     /// Returns the id of the collection with this name.
@@ -103,7 +112,7 @@ impl Client {
     pub async fn get(&mut self, key: &Key) -> Result<Option<Document>, Error> {
         let opaque = self.connection.fresh_opaque();
         let out = &mut self.connection.output.bytes;
-        client_side::encode_get(key, self.partition_count, opaque, out)?;
+        client_side::encode_get(key, self.partitioner, opaque, out)?;
         let reply = self.connection.reply(opaque).await?;
         match document_refusal_in(&reply) {
             None => Ok(Some(client_side::parse_document(&reply)?)),
@@ -138,7 +147,7 @@ impl Client {
     pub fn start_write(&mut self, write: &Write) -> StartedWrite {
         let opaque = self.connection.fresh_opaque();
         let out = &mut self.connection.output.bytes;
-        let encoded = client_side::encode_write(write, self.partition_count, opaque, out);
+        let encoded = client_side::encode_write(write, self.partitioner, opaque, out);
         StartedWrite(encoded.map(|()| opaque))
     }
 

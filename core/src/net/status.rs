@@ -49,6 +49,9 @@ pub struct StreamStats {
 pub(super) struct NodeJson {
     pub(super) name: String,
     pub(super) partition_count: u16,
+    /// The rule's code. There is none for the whole key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) partition_rule: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use super::error::{StageError, Unavailable, UnknownPartition};
 use super::listeners::Listeners;
 use super::names::NameRegistry;
 use super::replication::{ReplicationHandle, ReplicationState};
+use super::schema::{PartitionRule, Partitioner, Schema};
 use super::writer_thread::WriterQueue;
 use crate::change::{Edit, FIRST_COLLECTION, PartitionId, Seqno};
 use crate::cluster::Role;
@@ -18,7 +19,7 @@ use crate::engine_records::Manifest;
 use crate::history::{ReaderState, rollback_bound};
 use crate::log::{LeaseRefused, Log, LogHead, WaitFlags};
 use crate::store_api::{Limits, StoreCollection, StoreError};
-use crate::sync::{Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, Release};
+use crate::sync::{Acquire, Arc, ArcSwap, AtomicBool, Counter, Mutex, OnceLock, Release};
 
 #[derive(Debug)]
 struct TableEntry {
@@ -45,6 +46,8 @@ pub(crate) struct PartitionTable {
     /// The store's list as it was last announced, or `None` if the store keeps none. It is locked
     /// only under the engine's write lock.
     pub(crate) listed_collections: Option<Mutex<Vec<StoreCollection>>>,
+    /// Only a feed on a map has one.
+    pub(crate) schema: OnceLock<Arc<Schema>>,
     pub(crate) names: Arc<NameRegistry>,
     pub(crate) discard_handler: DiscardHandler,
     seed: u64,
@@ -75,6 +78,7 @@ impl PartitionTable {
             syncs_before_acknowledging: false,
             limits: Limits::default(),
             listed_collections: None,
+            schema: OnceLock::new(),
             names: Arc::default(),
             discard_handler: DiscardHandler::default(),
             seed,
@@ -86,6 +90,12 @@ impl PartitionTable {
 
     pub(crate) fn count(&self) -> u16 {
         self.entries.len() as u16
+    }
+
+    pub(crate) fn partitioner(&self) -> Partitioner {
+        let rule = (self.schema.get()).map_or(PartitionRule::WholeKey, |schema| schema.rule);
+        let count = self.count();
+        Partitioner { rule, count }
     }
 
     pub(crate) fn check(&self, partition: PartitionId) -> Result<(), UnknownPartition> {

@@ -1,7 +1,7 @@
 //! Each mistake gets a typed error, and costs nothing that was committed.
 
 use seqfeed::Durability::Synced;
-use seqfeed::{ConfigError, MAX_KEY_BYTES, MAX_VALUE_BYTES, Seqno, TooLarge};
+use seqfeed::{ConfigError, Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, Seqno, TooLarge};
 
 use crate::support::adapter::{AttachError, Options, TableError, WriteError};
 use crate::support::*;
@@ -37,9 +37,9 @@ fn an_oversized_key_or_value_leaves_the_transaction_usable() {
     {
         let mut table = txn.open_table(USERS).unwrap();
         let refused = [
-            table.insert(&key, b"").unwrap_err(),
-            table.remove(&key).unwrap_err(),
-            table.insert(b"key", &value).unwrap_err(),
+            table.insert(&key, b"").map(drop).unwrap_err(),
+            table.remove(&key).map(drop).unwrap_err(),
+            table.insert(b"key", &value).map(drop).unwrap_err(),
         ];
         assert!(matches!(
             refused,
@@ -49,7 +49,8 @@ fn an_oversized_key_or_value_leaves_the_transaction_usable() {
                 WriteError::TooLarge(TooLarge::Value(_)),
             ]
         ));
-        assert_eq!(table.insert(&key[1..], &value[1..]).unwrap(), Seqno(1));
+        let longest = Edit::put(&key[1..], &value[1..]);
+        assert_eq!(table.apply(longest).unwrap(), Some(Seqno(1)));
     }
     txn.commit().unwrap();
     feed.close().unwrap();

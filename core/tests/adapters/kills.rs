@@ -89,9 +89,9 @@ fn write_for_ever(feed: &Attached, mut after_round: impl FnMut(u32)) {
             let mut table = txn.open_table(name).unwrap();
             for (key, value) in edits(round) {
                 match value {
-                    Some(value) => table.insert(&key, &value).map(Some).unwrap(),
-                    None => table.remove(&key).unwrap(),
-                };
+                    Some(value) => table.insert(&key, &value).map(drop).unwrap(),
+                    None => table.remove(&key).map(drop).unwrap(),
+                }
             }
         }
         txn.open_unfed_table(NOTES)

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use seqfeed::StoreError;
 use seqfeed::dcp::{
-    Consumer, ConsumerConfig, ConsumerEvent, Producer, ProducerConfig, StreamFailure,
+    Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Producer, ProducerConfig, SchemaMismatch,
+    StreamFailure,
 };
 
 use super::feeds::{Feed, until};
@@ -50,9 +51,33 @@ impl<'a> Link<'a> {
 
     pub fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
         until(|| {
-            self.exchange();
+            self.exchange().unwrap();
             is_done(self)
         });
+    }
+
+    /// Runs until the producer closes the connection.
+    #[allow(dead_code, reason = "only redb has typed tables")]
+    pub fn disconnect(mut self) -> Disconnect {
+        let mut cause = None;
+        until(|| {
+            cause = self.exchange().err();
+            cause.is_some()
+        });
+        cause.unwrap()
+    }
+
+    /// Runs until a stream has failed because the two feeds are not declared alike.
+    pub fn mismatch(mut self) -> SchemaMismatch {
+        let mismatch = |event: &ConsumerEvent| match event {
+            ConsumerEvent::StreamFailed {
+                cause: StreamFailure::Schema(mismatch),
+                ..
+            } => Some(mismatch.clone()),
+            _ => None,
+        };
+        self.run_until(|link| link.events.iter().find_map(mismatch).is_some());
+        self.events.iter().find_map(mismatch).unwrap()
     }
 
     /// Runs until the replica durably has all that the active has.
@@ -79,7 +104,7 @@ impl<'a> Link<'a> {
         self.events.iter().find_map(reason).unwrap()
     }
 
-    fn exchange(&mut self) {
+    fn exchange(&mut self) -> Result<(), Disconnect> {
         let (mut context, now) = (Context::from_waker(Waker::noop()), Instant::now());
         let mut bytes = Vec::new();
         if let Poll::Ready(sent) = self.consumer.poll_transmit(&mut context, now, &mut bytes) {
@@ -88,7 +113,7 @@ impl<'a> Link<'a> {
         }
         bytes.clear();
         if let Poll::Ready(sent) = self.producer.poll_transmit(&mut context, now, &mut bytes) {
-            sent.unwrap();
+            sent?;
             bytes.truncate(self.allowance);
             self.allowance -= bytes.len();
             self.consumer.receive(&bytes, now).unwrap();
@@ -109,5 +134,6 @@ impl<'a> Link<'a> {
             }
             self.events.push(event);
         }
+        Ok(())
     }
 }

@@ -14,6 +14,7 @@ mod damage;
 mod kills;
 mod metadata;
 pub mod migration;
+mod partition_rules;
 pub mod replicas;
 mod roles;
 mod space;

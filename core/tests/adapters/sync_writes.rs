@@ -107,11 +107,9 @@ fn a_key_with_a_prepare_takes_no_write_whether_or_not_it_exists() {
                 ));
             }
         }
-        assert_eq!(orders.remove(&key(3)).unwrap(), None);
-        assert_eq!(
-            txn.open_table(USERS).unwrap().remove(&key(1)).unwrap(),
-            None
-        );
+        assert!(orders.remove(&key(3)).unwrap().is_none());
+        let mut users = txn.open_table(USERS).unwrap();
+        assert!(users.remove(&key(1)).unwrap().is_none());
     }
     txn.commit().unwrap();
 

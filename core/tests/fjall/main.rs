@@ -12,5 +12,6 @@ mod bypass;
 mod collections;
 mod group_sync;
 mod model;
+mod ranges;
 mod replicas;
 mod transactions;

@@ -16,6 +16,7 @@ mod limits;
 mod login;
 mod moving;
 mod nodes;
+mod partition_rules;
 mod privacy;
 mod queries;
 mod silence;

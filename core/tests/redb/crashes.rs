@@ -87,7 +87,7 @@ fn a_failure_in_mid_transaction_poisons_it() {
     let mut table = txn.open_table(USERS).unwrap();
     table.insert(&key(0), b"staged").unwrap();
     disk.fail_reads();
-    let failed = table.insert(&key(900), b"fails");
+    let failed = table.insert(&key(900), b"fails").map(drop);
     assert!(matches!(failed, Err(WriteError::File(_))), "{failed:?}");
     assert!(matches!(table.remove(&key(0)), Err(WriteError::Poisoned)));
     drop(table);

@@ -16,3 +16,5 @@ mod replicas;
 mod space;
 mod stepped_compaction;
 mod transactions;
+mod typed;
+mod typed_replicas;

@@ -54,8 +54,10 @@ fn an_unfed_table_commits_with_the_rest_and_reaches_no_subscriber() {
     let mut counters = txn.open_unfed_table(COUNTERS).unwrap();
     let mut users = txn.open_table(USERS).unwrap();
     counters.insert("users", 1).unwrap();
-    assert_eq!(users.remove(&key(0)).unwrap(), None);
-    assert_eq!(users.insert(&key(0), b"").unwrap(), Seqno(1));
+    assert!(users.remove(&key(0)).unwrap().is_none());
+    assert_eq!(users.last_seqno(), None);
+    assert!(users.insert(&key(0), b"").unwrap().is_none());
+    assert_eq!(users.last_seqno(), Some(Seqno(1)));
     drop((counters, users));
     txn.commit().unwrap();
 
@@ -118,7 +120,11 @@ fn a_deleted_partition_takes_its_rows_along_and_starts_again_from_zero() {
         .find(|key| partition_of(key, 3) == 1)
         .unwrap();
     let txn = feed.begin_write().unwrap();
-    let refused = txn.open_table(USERS).unwrap().insert(&inside, b"early");
+    let refused = txn
+        .open_table(USERS)
+        .unwrap()
+        .insert(&inside, b"early")
+        .map(drop);
     let Err(WriteError::Unavailable(Unavailable::Absent { partition: 1, .. })) = refused else {
         panic!("unexpected {refused:?}");
     };

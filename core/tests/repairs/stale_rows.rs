@@ -97,7 +97,7 @@ fn a_first_table_that_the_source_creates_later_is_compared_too() {
         let source = RedbFeed::attach(database, Options::new(Config::new().partitions(1))).unwrap();
         let mut link = Link::new(&source, &replica.feed);
         link.converge();
-        let table = TableDefinition::new(name);
+        let table = TableDefinition::<&[u8], &[u8]>::new(name);
         assert_eq!(source.create_table(table).unwrap(), 0);
         let txn = source.begin_write().unwrap();
         txn.open_table(table).unwrap().insert(b"k", b"v").unwrap();

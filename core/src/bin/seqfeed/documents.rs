@@ -7,7 +7,7 @@ use std::io::{self, IsTerminal, Read, Write as _};
 
 use anyhow::{Error, Result, anyhow, ensure};
 use seqfeed::net::{self, Client, Condition, Content, Key, Refusal, Write};
-use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement, partition_of};
+use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement};
 use serde_json::json;
 
 use crate::access::{Access, NodeAddress};
@@ -115,7 +115,7 @@ impl DocumentAddress {
 async fn explain(client: &mut Client, key: &Key, refusal: Refusal) -> Error {
     let (name, partition) = (
         String::from_utf8_lossy(&key.bytes),
-        partition_of(&key.bytes, client.partition_count()),
+        client.partition_of(&key.bytes),
     );
     if refusal == Refusal::NotActive
         && let Ok(status) = client.status([partition]).await
@@ -144,7 +144,7 @@ impl WriteOptions {
             Ok(written) => written,
             Err(refusal) => return Err(explain(client, &write.key, refusal).await),
         };
-        let partition = partition_of(&write.key.bytes, client.partition_count());
+        let partition = client.partition_of(&write.key.bytes);
         let receipt = json!({"partition": partition, "seqno": written.seqno.0, "cas": written.cas.to_string()});
         Ok(json_line(&receipt, &mut io::stdout())?)
     }

@@ -2,6 +2,7 @@
 
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Role, RoleError};
+use crate::dcp::schema::SchemaMismatch;
 use crate::dcp::wire::{Opcode, Status, StreamEndReason};
 use crate::store_api::StoreError;
 
@@ -84,6 +85,9 @@ pub enum StreamFailure {
         /// The source's name for it.
         theirs: String,
     },
+    /// The two ends have different partition rules, or different types for a table.
+    #[error(transparent)]
+    Schema(SchemaMismatch),
     /// The store has found rows that are not as the source sent them. The next stream fetches them.
     #[error(
         "some of the replica's rows differ from its history; add the stream again to fetch them"

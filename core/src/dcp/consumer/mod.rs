@@ -39,6 +39,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{ConnectionState, DcpEndpoint, silence_allowed};
 use super::error::{Disconnect, SetupError};
+use super::schema::SchemaMismatch;
 use super::wire::{Body, DcpRequest, DcpResponse, Frame, Opcode, Status, StreamFlags};
 use crate::change::PartitionId;
 use crate::engine::Engine;
@@ -71,6 +72,8 @@ pub struct Consumer {
     default_collection: Option<String>,
     /// The name of the producer's default collection, if it is not that of the replica's.
     other_default_collection: Option<String>,
+    /// Why the producer has refused the replica's schema, if it has.
+    schema_mismatch: Option<SchemaMismatch>,
     last_heartbeat: Option<Instant>,
     last_opaque: u32,
     /// Indexed by partition.
@@ -121,6 +124,7 @@ impl Consumer {
             has_reports: config.between_nodes.is_some(),
             default_collection: None,
             other_default_collection: None,
+            schema_mismatch: None,
             last_heartbeat: None,
             last_opaque: 0,
             streams: (0..table.count()).map(|_| None).collect(),

@@ -6,6 +6,7 @@ use super::config::{RequestedControl, V7_CONTROL};
 use crate::dcp::connection::{DEFAULT_COLLECTION_CONTROL, REPORTS_CONTROL};
 use crate::dcp::error::Disconnect;
 use crate::dcp::node_name::node_name;
+use crate::dcp::schema::{self, SCHEMA_CONTROL, SchemaMismatch};
 use crate::dcp::wire::{Body, Control, DcpResponse, OpenFlags, OpenRequest, Status};
 use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
 
@@ -31,6 +32,13 @@ impl Consumer {
         }
         for requested in self.config.controls() {
             self.send_control(&requested);
+        }
+        if let Some(schema) = self.table.schema.get() {
+            self.send_control(&RequestedControl {
+                name: SCHEMA_CONTROL,
+                setting: schema::setting_of(schema),
+                optional: true,
+            });
         }
     }
 
@@ -76,6 +84,13 @@ impl Consumer {
             Status::KEY_EEXISTS if optional == Some(DEFAULT_COLLECTION_CONTROL) => {
                 let name = &value[..value.len().min(MAX_COLLECTION_NAME_BYTES)];
                 self.other_default_collection = Some(String::from_utf8_lossy(name).into_owned());
+            }
+            // Any other refusal is from a producer that does not know the control.
+            Status::KEY_EEXISTS | Status::E2BIG if optional == Some(SCHEMA_CONTROL) => {
+                let schema = self.table.schema.get();
+                let mismatch = schema.and_then(|schema| SchemaMismatch::parse(schema, value));
+                self.schema_mismatch =
+                    Some(mismatch.ok_or(Disconnect::Refused { opcode, status })?);
             }
             _ if optional.is_some() => {}
             _ => return Err(Disconnect::Refused { opcode, status }),

@@ -166,14 +166,16 @@ impl Consumer {
         let collections = self.config.features.collections;
         let theirs = self.other_default_collection.clone();
         let names = theirs.and_then(|theirs| Some((self.default_collection.clone()?, theirs)));
+        let other_name =
+            names.map(|(ours, theirs)| StreamFailure::OtherDefaultCollection { ours, theirs });
+        let refusal = other_name.or(self.schema_mismatch.clone().map(StreamFailure::Schema));
         let stream = self.stream(partition);
         let Some(stream) =
             stream.filter(|stream| is_ready && stream.phase == ConsumerPhase::ReadyToRequest)
         else {
             return;
         };
-        if let Some((ours, theirs)) = names {
-            let cause = StreamFailure::OtherDefaultCollection { ours, theirs };
+        if let Some(cause) = refusal {
             return self.fail_stream(partition, Status::UNKNOWN_COLLECTION, cause);
         }
         stream.phase = ConsumerPhase::Requested;

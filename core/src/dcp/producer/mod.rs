@@ -38,7 +38,8 @@ use std::time::{Duration, Instant};
 use super::connection::{
     ConnectionState, DEFAULT_COLLECTION_CONTROL, DcpEndpoint, MAX_UNSENT_BYTES, silence_allowed,
 };
-use super::error::{Disconnect, SetupError};
+use super::error::{Disconnect, SetupError, require};
+use super::schema::{ReplicaSchema, SCHEMA_CONTROL};
 use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
@@ -77,6 +78,8 @@ pub struct Producer {
     name_check: Option<NameCheck>,
     /// The peer's name for its default collection, if the store had none to compare it with.
     unchecked_name: Option<Vec<u8>>,
+    /// What the peer has declared, if both ends have a schema.
+    replica_schema: Option<ReplicaSchema>,
     /// Whether a later term in the peer's report seals this copy, and so stops it.
     accepts_later_terms: bool,
     remembers_peers: bool,
@@ -115,6 +118,7 @@ impl Producer {
             repairs: RepairScans::default(),
             name_check: None,
             unchecked_name: None,
+            replica_schema: None,
             accepts_later_terms: config.accepts_later_terms,
             remembers_peers: config.remembers_peers,
             outbox: StreamOutbox::default(),
@@ -206,7 +210,14 @@ impl Producer {
                 return Ok(());
             }
             match self.subscription.poll_or_sleep(context.waker(), |_, _| ()) {
-                Poll::Ready(Ok(Some(event))) => self.on_event(event, now)?,
+                Poll::Ready(Ok(Some(event))) => {
+                    let schema = self.replica_schema.as_mut();
+                    require(
+                        schema.is_none_or(ReplicaSchema::still_agrees),
+                        Disconnect::OtherTypes,
+                    )?;
+                    self.on_event(event, now)?
+                }
                 Poll::Ready(Err(error)) => self.on_stream_error(&error),
                 // `None` means that there is no stream, so only the peer can cause more work.
                 Poll::Ready(Ok(None)) | Poll::Pending => return Ok(()),
@@ -284,6 +295,18 @@ impl Producer {
                     Ok(()) => return Ok(()),
                     refused => refused,
                 }
+            }
+            Body::Control(control) if control.name == SCHEMA_CONTROL.as_bytes() => {
+                let accept = |schema| ReplicaSchema::accept(schema, control.setting);
+                match self.table.schema.get().map(accept).transpose() {
+                    Ok(schema) => self.replica_schema = schema,
+                    Err((status, text)) => {
+                        self.connection
+                            .reply_with_text(opcode, status, opaque, &text);
+                        return Ok(());
+                    }
+                }
+                Ok(())
             }
             Body::Control(control) => {
                 let has_streams = self.streams.iter().any(Option::is_some);

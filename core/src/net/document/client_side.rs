@@ -4,21 +4,22 @@ use super::refusal::Refusal;
 use super::values::{
     Condition, Content, Document, Key, LONG_KEY, PLAIN_WITHOUT_TOPOLOGY, Write, Written,
 };
-use crate::change::{Seqno, partition_of};
+use crate::change::Seqno;
 use crate::dcp::Disconnect;
 use crate::dcp::wire::{EncodeError, Frame, FrameInfo, Opcode};
 use crate::durability::Requirement;
 use crate::encoding::Fields;
+use crate::partition::Partitioner;
 
 const MALFORMED: Disconnect = Disconnect::Protocol("it sent a malformed message");
 
 pub(crate) fn encode_get(
     key: &Key,
-    partitions: u16,
+    partitioner: Partitioner,
     opaque: u32,
     out: &mut Vec<u8>,
 ) -> Result<(), Refusal> {
-    let base = Frame::request(Opcode::GET, partition_of(&key.bytes, partitions), opaque);
+    let base = Frame::request(Opcode::GET, partitioner.of(&key.bytes), opaque);
     encode_for(key, base, out)
 }
 
@@ -50,7 +51,7 @@ fn framing_of(write: &Write) -> Vec<u8> {
 /// Appends the request for `write`. After a refusal, `out` is unchanged.
 pub(crate) fn encode_write(
     write: &Write,
-    partitions: u16,
+    partitioner: Partitioner,
     opaque: u32,
     out: &mut Vec<u8>,
 ) -> Result<(), Refusal> {
@@ -70,7 +71,7 @@ pub(crate) fn encode_write(
     };
     let mut framing = framing_of(write);
     let extras = (write.content.as_ref()).map(|content| [content.flags.to_be_bytes(), [0; 4]]);
-    let partition = partition_of(&write.key.bytes, partitions);
+    let partition = partitioner.of(&write.key.bytes);
     let mut frame = Frame {
         cas,
         extras: extras.as_ref().map_or(&[], |extras| extras.as_flattened()),

@@ -18,7 +18,7 @@ use std::pin::Pin;
 pub type Answer<T> = Pin<Box<dyn Future<Output = Result<T, Refusal>> + Send>>;
 
 /// A host's documents, for a [`Server`](crate::net::Server) to serve. A key's partition is
-/// [`partition_of`](crate::partition_of) it.
+/// what [`Engine::partition_of`](crate::Engine::partition_of) gives.
 ///
 /// Both methods are called on the runtime, and must not block. Many requests can be under way, and
 /// must take effect in the order of the calls, even if their answers are dropped.

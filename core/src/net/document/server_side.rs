@@ -13,6 +13,7 @@ use crate::dcp::wire::{
 };
 use crate::durability::Requirement;
 use crate::net::hello::{self, HelloFeatures};
+use crate::partition::Partitioner;
 
 pub(crate) fn is_for_a_document(opcode: Opcode) -> bool {
     matches!(
@@ -26,7 +27,7 @@ fn parse_key(
     frame: &Frame<'_>,
     long_key: &[u8],
     features: HelloFeatures,
-    partitions: u16,
+    partitioner: Partitioner,
 ) -> Result<Key, Invalid> {
     let (collection, bytes) = frame.split_key(features.has(hello::COLLECTIONS))?;
     require(
@@ -39,13 +40,16 @@ fn parse_key(
         bytes.len() <= MAX_KEY_BYTES,
         Invalid::new(Status::E2BIG, "the key is too long"),
     )?;
-    let expected = FrameKind::Request {
-        vbucket: partition_of(bytes, partitions),
-    };
-    require(
-        frame.kind == expected,
-        Invalid::new(Status::NOT_MY_VBUCKET, "the key belongs to another vbucket"),
-    )?;
+    let is_for = |vbucket| frame.kind == FrameKind::Request { vbucket };
+    if !is_for(partitioner.of(bytes)) {
+        // A client that hashes the whole key would answer `NOT_MY_VBUCKET` by trying again.
+        return Err(match is_for(partition_of(bytes, partitioner.count)) {
+            true => {
+                Invalid::einval("this feed has a partition rule, which the client does not know")
+            }
+            false => Invalid::new(Status::NOT_MY_VBUCKET, "the key belongs to another vbucket"),
+        });
+    }
     Ok(Key {
         collection,
         bytes: bytes.to_vec(),
@@ -120,20 +124,20 @@ fn require_only_a_key(frame: &Frame<'_>) -> Result<(), Invalid> {
 pub(crate) fn parse_get(
     frame: &Frame<'_>,
     features: HelloFeatures,
-    partitions: u16,
+    partitioner: Partitioner,
 ) -> Result<Key, Invalid> {
     require_only_a_key(frame)?;
     require(
         parse_framing(frame)?.durability.is_none(),
         Invalid::einval("a read has no durability"),
     )?;
-    parse_key(frame, &[], features, partitions)
+    parse_key(frame, &[], features, partitioner)
 }
 
 pub(crate) fn parse_write(
     frame: &Frame<'_>,
     features: HelloFeatures,
-    partitions: u16,
+    partitioner: Partitioner,
 ) -> Result<Write, Invalid> {
     let condition = match (frame.opcode, frame.cas) {
         (Opcode::SET, 0) => Condition::Always,
@@ -153,7 +157,7 @@ pub(crate) fn parse_write(
             Opcode::DELETE => require_only_a_key(frame).map(|()| None)?,
             _ => Some(parse_content(frame, features)?),
         },
-        key: parse_key(frame, long_key, features, partitions)?,
+        key: parse_key(frame, long_key, features, partitioner)?,
         condition,
     })
 }

@@ -238,6 +238,7 @@ pub(super) fn status<'a>(
     let node = NodeJson {
         name: server.config.name.clone(),
         partition_count: table.count(),
+        partition_rule: Some(table.partitioner().rule.to_code()).filter(|&code| code != 0),
     };
     let partitions = partitions.into_iter().map(move |id| {
         let report = Report::read(table, id);

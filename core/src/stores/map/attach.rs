@@ -11,15 +11,16 @@ use super::commit::Committer;
 use super::error::{AttachError, Damage, FileError, TableError};
 use super::format_1::{self, Format1};
 use super::history::History;
-use super::interface::{HISTORY_TABLE, Map, is_empty};
+use super::interface::{HISTORY_TABLE, Map, declared_types, is_empty};
 use super::journal::{self, JournalWriter};
 use super::manifest::HistoryManifest;
 use super::options::FeedOptions;
 use super::rows::{GO_ON, RowKind, RowReader};
 use super::store::MapStore;
 use super::tables::check_rows;
+use super::typed::check_types;
 use crate::encoding::Fields;
-use crate::partition::CollectionError;
+use crate::partition::{CollectionError, PartitionRule, Partitioner};
 use crate::sync::Arc;
 
 pub(crate) const FORMAT: u32 = 2;
@@ -51,24 +52,58 @@ pub(crate) trait AdapterFiles {
     fn mark_format(&self, batch: &mut WriteBatch);
 }
 
-/// The partition count. `None` if the history has no header yet.
-fn read_header(reader: RowReader<'_>) -> Result<Option<u16>, AttachError> {
+/// How the feed spreads its keys. `None` if the history has no header yet.
+///
+/// The header is `format:u32 partitions:u16 [rule:u32]`, with no rule for the whole key.
+fn read_header(reader: RowReader<'_>) -> Result<Option<Partitioner>, AttachError> {
     let Some(header) = reader.decode(RowKind::Header.key(), |row| Some(row.to_vec()))? else {
         return Ok(None);
     };
     check_format(header.get(..4))?;
-    Ok(Some(
-        Fields::new(&header[4..])
-            .u16_le()
-            .ok_or(FileError::Damaged(Damage::Catalog))?,
-    ))
+    let mut fields = Fields::new(&header[4..]);
+    let mut decode = || {
+        let count = fields.u16_le()?;
+        let rule = match fields.rest {
+            [] => PartitionRule::WholeKey,
+            _ => PartitionRule::from_code(fields.u32_le()?)?,
+        };
+        Some(Partitioner { rule, count })
+    };
+    Ok(Some(decode().ok_or(FileError::Damaged(Damage::Catalog))?))
 }
 
-pub(super) fn write_header(partitions: u16, batch: &mut WriteBatch) {
-    batch.put(
-        RowKind::Header.key(),
-        [&FORMAT.to_le_bytes()[..], &partitions.to_le_bytes()].concat(),
-    );
+pub(super) fn write_header(Partitioner { rule, count }: Partitioner, batch: &mut WriteBatch) {
+    let mut header = [&FORMAT.to_le_bytes()[..], &count.to_le_bytes()].concat();
+    if rule != PartitionRule::WholeKey {
+        header.extend(rule.to_code().to_le_bytes());
+    }
+    batch.put(RowKind::Header.key(), header);
+}
+
+fn check_partitioner(stored: Partitioner, configured: Partitioner) -> Result<(), AttachError> {
+    if stored.count != configured.count {
+        let (stored, configured) = (stored.count, configured.count);
+        return Err(AttachError::PartitionCount { stored, configured });
+    }
+    if stored.rule != configured.rule {
+        let (stored, configured) = (stored.rule, configured.rule);
+        return Err(AttachError::PartitionRule { stored, configured });
+    }
+    Ok(())
+}
+
+/// Fails unless each table that may still have rows is declared with its types.
+fn check_declared(map: &dyn Map, catalog: &Catalog) -> Result<(), TableError> {
+    for (_, table) in catalog.iter().filter(|(_, table)| !table.name.is_empty()) {
+        match (table.types.as_deref(), declared_types(map, &table.name)) {
+            (Some(types), None) => {
+                let (table, types) = (table.name.to_string(), types.to_owned());
+                return Err(TableError::Undeclared { table, types });
+            }
+            (stored, declared) => check_types(&table.name, stored, declared.as_deref())?,
+        }
+    }
+    Ok(())
 }
 
 /// Does an attach's work on the history, a migration included, and opens no engine.
@@ -115,13 +150,15 @@ pub(super) fn open_store<A>(
     let unmigrated = old.filter(|_| stored.is_none());
     let (stored, catalog) = match unmigrated {
         Some(old) => {
-            format_1::read_catalog(old).map(|(partitions, catalog)| (Some(partitions), catalog))?
+            let ((count, catalog), rule) = (format_1::read_catalog(old)?, PartitionRule::WholeKey);
+            (Some(Partitioner { rule, count }), catalog)
         }
         None => (stored, history.read(Catalog::read)?),
     };
-    if let Some(stored) = stored.filter(|&stored| stored != configured) {
-        return Err(AttachError::PartitionCount { stored, configured });
-    }
+    stored.map_or(Ok(()), |stored| {
+        check_partitioner(stored, history.partitioner())
+    })?;
+    check_declared(&*history.map, &catalog)?;
     let new = BTreeSet::from_iter(options.tables.iter().filter(|name| !catalog.has(name)));
     if !new.is_empty() && catalog.len() + new.len() > MAX_TABLES {
         return Err(TableError::from(CollectionError::TooMany).into());
@@ -141,7 +178,7 @@ pub(super) fn open_store<A>(
     }
     // Only a new history has no count here. One that is being migrated has format 1's.
     if stored.is_none() {
-        write_header(configured, &mut batch);
+        write_header(history.partitioner(), &mut batch);
     }
     // This journal row names a new owner. A feed that was attached earlier sees it, and stops writing.
     let row = last_row.map_or(0, |number| number + 1);

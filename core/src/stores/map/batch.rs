@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::BuildHasher;
-use std::ops::Range;
+use std::ops::{Bound, Range};
 
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
@@ -151,6 +151,26 @@ impl WriteBatch {
     pub(super) fn row(&self, table: &str, key: &[u8]) -> Option<Option<&[u8]>> {
         self.tables.get(table)?.get(key)
     }
+
+    /// The first key within `bounds` that this batch has written to, or else the last, and what it
+    /// has written. The bounds must be in order.
+    pub(super) fn row_within(
+        &mut self,
+        table: &str,
+        bounds: (Bound<&[u8]>, Bound<&[u8]>),
+        wants_last: bool,
+    ) -> Option<(&[u8], Option<&[u8]>)> {
+        let writes = self.tables.get_mut(table)?;
+        for index in writes.in_order.len()..writes.writes.len() {
+            writes.in_order.insert(writes.write(index).0.into(), index);
+        }
+        let mut within = writes.in_order.range::<[u8], _>(bounds);
+        let (_, &index) = match wants_last {
+            true => within.next_back()?,
+            false => within.next()?,
+        };
+        Some(writes.write(index))
+    }
 }
 
 impl fmt::Debug for WriteBatch {
@@ -168,6 +188,8 @@ struct TableWrites {
     writes: Vec<(Range<usize>, Option<Range<usize>>)>,
     /// Indexes into `writes`, by key.
     by_key: HashTable<usize>,
+    /// The first indexes into `writes`, in key order. Only a read of a range adds to it.
+    in_order: BTreeMap<Box<[u8]>, usize>,
     hasher: foldhash::fast::RandomState,
 }
 
@@ -208,6 +230,7 @@ impl TableWrites {
         (self.writes).sort_unstable_by_key(|(key, _)| &bytes[key.clone()]);
         let hash = |&index: &usize| self.hasher.hash_one(&bytes[self.writes[index].0.clone()]);
         self.by_key.clear();
+        self.in_order.clear();
         for index in 0..self.writes.len() {
             self.by_key.insert_unique(hash(&index), index, hash);
         }

@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::batch::WriteBatch;
 use super::error::{FileError, TableError, WriteError};
+use super::interface::{Map, declared_types};
 use super::rows::{GO_ON, RowKey, RowKind, RowReader};
 use crate::change::{MAX_PARTITIONS, PartitionId};
-use crate::encoding::Fields;
+use crate::encoding::{Fields, put_varint};
 use crate::engine_records::MAX_COLLECTIONS;
 use crate::sync::Arc;
 
@@ -30,6 +31,7 @@ const SET_BYTES: usize = MAX_PARTITIONS as usize / 8;
 const ADOPTED: u8 = 1;
 const NUMBERED_HERE: u8 = 2;
 const RETIRED: u8 = 4;
+const TYPED: u8 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct PartitionSet([u8; SET_BYTES]);
@@ -55,6 +57,8 @@ impl PartitionSet {
 pub(super) struct FedTable {
     /// Empty for a dropped collection whose table is gone.
     pub(super) name: Arc<str>,
+    /// The names of its key type and its value type, unless it holds bytes.
+    pub(super) types: Option<Arc<str>>,
     /// Whether the rows that it had before it was fed have been recorded.
     pub(super) is_adopted: bool,
     /// Whether format 1 counted its id up here, and no source has confirmed that id.
@@ -69,11 +73,20 @@ impl FedTable {
     pub(super) fn new(name: &str, is_adopted: bool) -> Self {
         Self {
             name: name.into(),
+            types: None,
             is_adopted,
             is_numbered_here: false,
             is_retired: false,
             holders: PartitionSet::EMPTY,
             droppers: PartitionSet::EMPTY,
+        }
+    }
+
+    /// A table with the types that the host has declared for its name.
+    pub(super) fn declared(map: &dyn Map, name: &str, is_adopted: bool) -> Self {
+        Self {
+            types: declared_types(map, name).map(Into::into),
+            ..Self::new(name, is_adopted)
         }
     }
 
@@ -85,13 +98,20 @@ impl FedTable {
         RowKind::Table.key().and(id.to_be_bytes())
     }
 
+    /// A row is `flags:u8 holders droppers [len:var types] name`.
     fn decode(row: &[u8]) -> Option<Self> {
         let mut fields = Fields::new(row);
         let flags = fields.u8().ok()?;
         let mut set = || Some(PartitionSet(fields.take(SET_BYTES).ok()?.try_into().ok()?));
+        let (holders, droppers, mut types) = (set()?, set()?, None);
+        if flags & TYPED != 0 {
+            let len = fields.varint()?;
+            types = Some(str::from_utf8(fields.take(len).ok()?).ok()?.into());
+        }
         Some(Self {
-            holders: set()?,
-            droppers: set()?,
+            types,
+            holders,
+            droppers,
             is_numbered_here: flags & NUMBERED_HERE != 0,
             is_retired: flags & RETIRED != 0,
             ..Self::new(str::from_utf8(fields.rest).ok()?, flags & ADOPTED != 0)
@@ -102,14 +122,15 @@ impl FedTable {
     fn encode(&self) -> Vec<u8> {
         let flags = (u8::from(self.is_adopted) * ADOPTED)
             | (u8::from(self.is_numbered_here) * NUMBERED_HERE)
-            | (u8::from(self.is_retired) * RETIRED);
-        [
-            &[flags][..],
-            &self.holders.0,
-            &self.droppers.0,
-            self.name.as_bytes(),
-        ]
-        .concat()
+            | (u8::from(self.is_retired) * RETIRED)
+            | (u8::from(self.types.is_some()) * TYPED);
+        let mut row = [&[flags][..], &self.holders.0, &self.droppers.0].concat();
+        if let Some(types) = &self.types {
+            put_varint(&mut row, types.len() as u64);
+            row.extend(types.as_bytes());
+        }
+        row.extend(self.name.as_bytes());
+        row
     }
 
     /// The table of a collection as a snapshot has it, which may be older than the catalog in memory.

@@ -136,7 +136,7 @@ impl PartitionCollections<'_> {
 
     /// Gives `id`, which no table has, to the table `name`, and creates that if need be.
     fn give_id(&mut self, id: u32, name: &str) -> Result<(), BoxError> {
-        let mut table = FedTable::new(name, true);
+        let mut table = FedTable::declared(&*self.history.map, name, true);
         if let Some(retired) = self.catalog.get(id) {
             table.droppers = retired.droppers;
         }
@@ -174,7 +174,11 @@ impl PartitionCollections<'_> {
             .expect("the caller has looked it up");
         self.give_id(id, name)?;
         let is_taken = self.catalog.named(name).count() > 1 || !is_empty(&*map.snapshot()?, name)?;
-        if is_taken || !map.can_rename_tables() {
+        let is_typed = self
+            .catalog
+            .named(name)
+            .any(|(_, table)| table.types.is_some());
+        if is_taken || is_typed || old.types.is_some() || !map.can_rename_tables() {
             return Err(id_taken(id, &stand_in));
         }
         let table = self.catalog_mut().get_mut(id);

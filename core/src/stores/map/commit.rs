@@ -17,6 +17,7 @@ use super::journal::{self, JournalWriter, PartitionSeqnos};
 use super::manifest::PartitionSummary;
 use super::syncs::{GroupSync, InLine};
 use crate::change::{Change, PartitionId};
+use crate::partition::{Schema, TableTypes};
 use crate::ready::WakerSlot;
 use crate::sync::{Arc, Counter, Mutex, MutexGuard};
 
@@ -29,6 +30,8 @@ const CARRIED_PER_BYTE: usize = 3;
 
 pub(super) struct Committer {
     pub(super) history: Arc<History>,
+    /// What the engine compares with a peer. It follows the catalog.
+    pub(super) schema: Arc<Schema>,
     pub(super) compactor: Compactor,
     pub(super) syncs: GroupSync,
     /// The engine's maintenance thread.
@@ -53,6 +56,7 @@ impl Committer {
         needs_reload.set(1);
         Self {
             compactor: Compactor::new(Arc::clone(&history)),
+            schema: Arc::new(Schema::new(history.options.partition_rule)),
             history,
             syncs: GroupSync::default(),
             waker_slot: WakerSlot::default(),
@@ -86,6 +90,17 @@ impl Committer {
             last_row: None,
         });
         Ok(self.history.map.apply(&batch)?)
+    }
+
+    /// The caller holds the write lock, and has yet to publish any change in a new table.
+    fn set_catalog(&self, catalog: Arc<Catalog>) {
+        let typed = self.history.map.typed_tables();
+        let fed = catalog.iter().filter(|(_, table)| !table.is_retired);
+        self.schema.tables.store(Arc::new(TableTypes {
+            declared: typed.map(|typed| typed.all()).unwrap_or_default(),
+            fed: fed.map(|(_, table)| Arc::clone(&table.name)).collect(),
+        }));
+        self.history.catalog.store(catalog);
     }
 
     fn is_above(&self, flushes: u64) -> bool {
@@ -207,7 +222,7 @@ impl<'a> WriteLock<'a> {
             if end_row < self.state.next_row {
                 return Err(FileError::NotOwner);
             }
-            history.catalog.store(Arc::new(Catalog::read(reader)?));
+            committer.set_catalog(Arc::new(Catalog::read(reader)?));
             let summaries = PartitionSummary::read_all(reader, history.partitions)?;
             self.state.is_removing = summaries.iter().any(PartitionSummary::is_removing);
             committer
@@ -282,7 +297,7 @@ impl<'a> WriteLock<'a> {
         self.commit_with(batch, rows, |batch| history.map.apply(batch))?;
         catalog
             .into_iter()
-            .for_each(|catalog| history.catalog.store(catalog));
+            .for_each(|catalog| self.committer.set_catalog(catalog));
         Ok(())
     }
 

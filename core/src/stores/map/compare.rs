@@ -3,8 +3,12 @@
 //! This is how a new table's rows are adopted, and how writes that went around the feed are found.
 //! Each step walks a stretch of the table beside the index, in one short snapshot and without the
 //! write lock. A key that is in the tail has been written through the feed, and is passed over.
+//!
+//! A typed table has another order than the index. So it takes two passes, each of which walks one of
+//! the two and looks its keys up in the other.
 
 use super::batch::WriteBatch;
+use super::catalog::FedTable;
 use super::commit::Committer;
 use super::error::{Damage, FileError, TableError, WriteError};
 use super::history::History;
@@ -13,8 +17,8 @@ use super::manifest::Summaries;
 use super::recorder::Recorder;
 use super::rows::{GO_ON, RowReader, STOP};
 use super::view::HistoryView;
-use crate::change::{Edit, PartitionId, partition_of};
-use crate::partition::Durability;
+use crate::change::{Edit, PartitionId};
+use crate::partition::{Durability, Partitioner};
 use crate::sync::Arc;
 
 /// One step reads at most this many rows and records, or this many bytes of rows.
@@ -29,56 +33,64 @@ pub(super) struct Difference {
     is_new: bool,
 }
 
+/// What a step walks through.
+#[derive(Clone, Copy)]
+enum Pass {
+    /// The table beside the index, since they have the same order.
+    Both,
+    /// The index of a typed table, for the keys that have no row.
+    Records,
+    /// A typed table in its own order, for the rows that the index lacks or has otherwise.
+    Rows,
+}
+
 /// The comparison of one table.
 pub(super) struct TableComparison {
     pub(super) collection: u32,
     pub(super) name: Arc<str>,
     /// Whether the table is being adopted, so that most rows are expected to differ.
     is_adoption: bool,
-    /// The first key of the next step. `None` at the end.
-    next_key: Option<Vec<u8>>,
+    /// The pass and the first key of the next step. `None` at the end.
+    next: Option<(Pass, Vec<u8>)>,
 }
 
 impl TableComparison {
-    pub(super) fn new(collection: u32, name: &Arc<str>, is_adoption: bool) -> Self {
+    pub(super) fn new(collection: u32, table: &FedTable, is_adoption: bool) -> Self {
+        let pass = table.types.as_ref().map_or(Pass::Both, |_| Pass::Records);
         Self {
             collection,
-            name: Arc::clone(name),
+            name: Arc::clone(&table.name),
             is_adoption,
-            next_key: Some(Vec::new()),
+            next: Some((pass, Vec::new())),
         }
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        self.next_key.is_none()
+        self.next.is_none()
     }
 
     /// Compares the next stretch of the table. It returns nothing if the table has been dropped.
     pub(super) fn step(&mut self, history: &History) -> Result<Vec<Difference>, FileError> {
-        let Some(start) = self.next_key.take() else {
+        let Some((pass, start)) = self.next.take() else {
             return Ok(Vec::new());
         };
         history.read(|reader| {
             let view = HistoryView::open(history, reader)?;
-            let mut walk = IndexWalk::start(history, reader, &view, (self.collection, &start))?;
-            let mut read_bytes = 0;
-            let scanned = reader.scan_in(&self.name, (&start, None), |key, value| {
-                self.next_key = walk.pass_records_below(Some(key))?;
-                if self.next_key.is_none()
-                    && (walk.visited >= STEP_KEYS || read_bytes >= STEP_BYTES)
-                {
-                    self.next_key = Some(key.to_vec());
-                }
-                if self.next_key.is_some() {
-                    return STOP;
-                }
-                read_bytes += value.len();
-                walk.compare_row(key, value, partition_of(key, history.partitions))?;
-                GO_ON
-            })?;
-            if scanned.is_continue() {
-                self.next_key = walk.pass_records_below(None)?;
-            }
+            let first: &[u8] = match pass {
+                Pass::Both | Pass::Records => &start,
+                Pass::Rows => &[],
+            };
+            let mut walk = IndexWalk::start(history, reader, &view, (self.collection, first))?;
+            self.next = match pass {
+                Pass::Both => walk.beside_rows(&self.name, &start)?.map(|key| (pass, key)),
+                Pass::Records => Some(match walk.look_up_records(&self.name)? {
+                    Some(key) => (pass, key),
+                    None => (Pass::Rows, Vec::new()),
+                }),
+                Pass::Rows => walk
+                    .look_up_rows(&self.name, &start)?
+                    .map(|key| (pass, key)),
+            };
             let mut differences = walk.differences;
             if (differences.iter()).any(|difference| difference.partition >= history.partitions) {
                 return Err(Damage::Index.into());
@@ -170,6 +182,7 @@ pub(super) fn check_row(history: &History, table: &str, row: Edit<'_>) -> Result
 /// The index's side of one step.
 struct IndexWalk<'a> {
     collection: u32,
+    partitioner: Partitioner,
     cursor: MergedCursor,
     reader: RowReader<'a>,
     summaries: Summaries,
@@ -189,6 +202,7 @@ impl<'a> IndexWalk<'a> {
         set_name(&mut name, collection, key);
         Ok(Self {
             collection,
+            partitioner: history.partitioner(),
             cursor: MergedCursor::new(
                 reader,
                 history.cursors(reader, &view.manifest.runs)?,
@@ -199,6 +213,63 @@ impl<'a> IndexWalk<'a> {
             visited: 0,
             differences: Vec::new(),
         })
+    }
+
+    /// Compares the rows from `start` on. Like the two below, it returns where the next step starts.
+    fn beside_rows(&mut self, table: &str, start: &[u8]) -> Result<Option<Vec<u8>>, FileError> {
+        let (reader, mut next, mut read_bytes) = (self.reader, None, 0);
+        let scanned = reader.scan_in(table, (start, None), |key, value| {
+            next = self.pass_records_below(Some(key))?;
+            if next.is_none() && (self.visited >= STEP_KEYS || read_bytes >= STEP_BYTES) {
+                next = Some(key.to_vec());
+            }
+            if next.is_some() {
+                return STOP;
+            }
+            read_bytes += value.len();
+            self.compare_row(key, crc32fast::hash(value))?;
+            GO_ON
+        })?;
+        match scanned.is_break() {
+            true => Ok(next),
+            false => self.pass_records_below(None),
+        }
+    }
+
+    fn look_up_records(&mut self, table: &str) -> Result<Option<Vec<u8>>, FileError> {
+        let next = self.pass_records_below(None)?;
+        for difference in std::mem::take(&mut self.differences) {
+            if self
+                .reader
+                .get_in(table, &difference.key, |_| ())?
+                .is_none()
+            {
+                self.differences.push(difference);
+            }
+        }
+        Ok(next)
+    }
+
+    fn look_up_rows(&mut self, table: &str, start: &[u8]) -> Result<Option<Vec<u8>>, FileError> {
+        let (mut rows, mut next, mut read_bytes) = (Vec::new(), None, 0);
+        let _ = self.reader.scan_in(table, (start, None), |key, value| {
+            // The empty key need not sort first, and a scan from it would start over.
+            if (rows.len() >= STEP_KEYS || read_bytes >= STEP_BYTES) && !key.is_empty() {
+                next = Some(key.to_vec());
+                return STOP;
+            }
+            read_bytes += key.len() + value.len();
+            rows.push((key.to_vec(), crc32fast::hash(value)));
+            GO_ON
+        })?;
+        rows.sort_unstable();
+        let mut name = Vec::new();
+        for (key, crc) in rows {
+            set_name(&mut name, self.collection, &key);
+            self.cursor.seek(self.reader, &name)?;
+            self.compare_row(&key, crc)?;
+        }
+        Ok(next)
     }
 
     fn current_key(&self) -> Option<&[u8]> {
@@ -216,8 +287,8 @@ impl<'a> IndexWalk<'a> {
         Ok(Some(location).filter(|_| !location.is_tombstone && location.is_current(run, summary)))
     }
 
-    /// Passes the records below `end`, whose keys have no row. If the step is over first, it returns
-    /// the key at which the next one starts.
+    /// Passes the records below `end`, and takes their keys to have no row. If the step is over first,
+    /// it returns the key at which the next one starts.
     fn pass_records_below(&mut self, end: Option<&[u8]>) -> Result<Option<Vec<u8>>, FileError> {
         while let Some(key) = self
             .current_key()
@@ -239,20 +310,15 @@ impl<'a> IndexWalk<'a> {
         Ok(None)
     }
 
-    /// `partition` is where the row belongs if the index does not have it.
-    fn compare_row(
-        &mut self,
-        key: &[u8],
-        value: &[u8],
-        partition: PartitionId,
-    ) -> Result<(), FileError> {
+    /// `crc` is the checksum of the row's value.
+    fn compare_row(&mut self, key: &[u8], crc: u32) -> Result<(), FileError> {
         let mut recorded = None;
         self.visited += 1;
         while self.current_key() == Some(key) {
             recorded = self.take_live()?.or(recorded);
         }
-        if recorded.is_none_or(|location| location.crc != crc32fast::hash(value)) {
-            let partition = recorded.map_or(partition, |location| location.partition);
+        if recorded.is_none_or(|location| location.crc != crc) {
+            let partition = recorded.map_or_else(|| self.partitioner.of(key), |at| at.partition);
             self.differences.push(Difference {
                 partition,
                 key: key.to_vec(),

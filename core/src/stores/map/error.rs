@@ -2,7 +2,7 @@
 
 use crate::change::{PartitionId, TooLarge};
 use crate::engine::{ConfigError, OpenError};
-use crate::partition::{CollectionError, StageError, Unavailable};
+use crate::partition::{CollectionError, PartitionRule, StageError, Unavailable};
 use crate::store_api::BoxError;
 
 /// How much of a key an error message shows.
@@ -45,6 +45,18 @@ pub enum AttachError {
         /// The count in the [`Config`](crate::Config).
         configured: u16,
     },
+    /// The rule is fixed when a feed is first attached, because it decides where each key goes.
+    #[error(
+        "the feed partitions by {stored}, but the options say {configured}; \
+         the rule cannot change, so keep the first, or start from an empty database"
+    )]
+    #[non_exhaustive]
+    PartitionRule {
+        /// The rule in the file.
+        stored: PartitionRule,
+        /// The rule in the options.
+        configured: PartitionRule,
+    },
     /// A table cannot be fed.
     #[error(transparent)]
     Table(#[from] TableError),
@@ -68,7 +80,7 @@ pub enum TableError {
     #[error("a table cannot have a name of {0} bytes")]
     NameLength(usize),
     /// The table exists, with other types or as a multimap.
-    #[error("table {table:?} must have `&[u8]` keys and values")]
+    #[error("table {table:?} has other types than its definition")]
     #[non_exhaustive]
     Type {
         /// The table's name.
@@ -76,6 +88,15 @@ pub enum TableError {
         /// What the database found.
         #[source]
         cause: BoxError,
+    },
+    /// A fed table is typed, and the options do not give its types.
+    #[error("table {table:?} is fed with the types {types:?}; give the options its definition")]
+    #[non_exhaustive]
+    Undeclared {
+        /// The table's name.
+        table: String,
+        /// The names of its key type and its value type.
+        types: String,
     },
     /// The map can have no table of this name.
     #[error("the database refuses table {table:?}")]
@@ -266,7 +287,7 @@ impl Damage {
     }
 }
 
-/// A collection can have no table here, so the engine's commit was refused and wrote nothing.
+/// A collection or a row can have no place here, so the engine's commit was refused and wrote nothing.
 ///
 /// The engine reports it inside [`StoreError::Failed`](crate::StoreError::Failed).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -315,6 +336,41 @@ pub enum Conflict {
         /// The collection's id.
         collection: u32,
     },
+    /// A change or a synchronous write does not have the types of its table.
+    #[error(transparent)]
+    InvalidRow(#[from] InvalidRow),
+    /// A change or a synchronous write is in another partition than the feed's rule gives its key.
+    #[error(
+        "key \"{}\" is in partition {partition}, but belongs in {expected}, since this feed partitions by {rule}",
+        shown(key)
+    )]
+    #[non_exhaustive]
+    OtherPartition {
+        /// The key. The message shows its start, escaped.
+        key: Vec<u8>,
+        /// The partition that it came in.
+        partition: PartitionId,
+        /// The partition that the rule gives.
+        expected: PartitionId,
+        /// The feed's rule.
+        rule: PartitionRule,
+    },
+}
+
+/// The bytes of a key or of its value are not an encoding of a typed table's types.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "key \"{}\" or its value is not of the types {types:?}, which table {table:?} has",
+    shown(key)
+)]
+#[non_exhaustive]
+pub struct InvalidRow {
+    /// The table's name.
+    pub table: String,
+    /// The names of its key type and its value type.
+    pub types: String,
+    /// The key. The message shows its start, escaped.
+    pub key: Vec<u8>,
 }
 
 fn shown(key: &[u8]) -> String {

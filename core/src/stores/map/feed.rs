@@ -14,7 +14,7 @@ use super::syncs::SyncStats;
 use super::tables::{AdoptionAttempt, TableChanges};
 use super::transaction::WriteTransaction;
 use super::view::PartitionView;
-use crate::change::{Metadata, PartitionId, Seqno, partition_of};
+use crate::change::{Metadata, PartitionId, Seqno};
 use crate::engine::{Background, Config, Engine, OpenError};
 use crate::store_api::{Maintenance, Store};
 use crate::sync::{Arc, Mutex};
@@ -81,6 +81,7 @@ impl Feed {
             Arc::clone(&store),
             options.config.clone().add_partitions(true),
         )?;
+        (engine.internals.table.schema).get_or_init(|| Arc::clone(&store.committer.schema));
         let feed = Self {
             engine,
             store,
@@ -131,6 +132,37 @@ impl Feed {
         let collection = self.table_changes().create(name)?;
         self.sync()?;
         Ok(collection)
+    }
+
+    /// As [`create_table`](Self::create_table). `declare` tells the map the table's `types`.
+    #[cfg(feature = "redb")]
+    pub(crate) fn create_typed_table(
+        &self,
+        name: &str,
+        types: Option<&str>,
+        declare: impl FnOnce(),
+    ) -> Result<u32, TableError> {
+        let mut changes = self.table_changes();
+        changes.declare(name, types, declare)?;
+        let collection = changes.create(name)?;
+        drop(changes);
+        self.sync()?;
+        Ok(collection)
+    }
+
+    /// The collection of a table that must have these types.
+    #[cfg(feature = "redb")]
+    pub(crate) fn typed_collection(
+        &self,
+        name: &str,
+        types: Option<&str>,
+    ) -> Result<u32, TableError> {
+        let catalog = self.store.committer.history.catalog.load();
+        let (id, table) =
+            (catalog.by_name(name)).ok_or_else(|| WriteError::NotFed(name.to_owned()))?;
+        super::typed::check_types(name, table.types.as_deref(), types)?;
+        (catalog.is_announced(id).then_some(id))
+            .ok_or_else(|| WriteError::Unannounced(name.to_owned()).into())
     }
 
     /// Drops a fed table's collection, and its rows, in each active partition. Subscribers get one
@@ -194,7 +226,7 @@ impl Feed {
         key: &[u8],
     ) -> Result<Option<(Seqno, Metadata)>, FileError> {
         let (history, reader) = (&self.store.committer.history, RowReader(snapshot));
-        let view = PartitionView::open(history, reader, partition_of(key, history.partitions))?;
+        let view = PartitionView::open(history, reader, history.partitioner().of(key))?;
         view.metadata(history, reader, (collection, key))
     }
 

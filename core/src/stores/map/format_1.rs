@@ -226,7 +226,7 @@ pub(super) fn migrate(
         lock.commit(batch, rows, None)?;
     }
     let mut batch = WriteBatch::default();
-    write_header(history.partitions, &mut batch);
+    write_header(history.partitioner(), &mut batch);
     catalog
         .iter()
         .filter(|(_, table)| !table.is_retired)

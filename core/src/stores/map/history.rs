@@ -14,7 +14,7 @@ use super::rows::RowReader;
 use super::tail::Tail;
 use crate::change::PartitionId;
 use crate::cluster::Role;
-use crate::partition::Partition;
+use crate::partition::{Partition, Partitioner};
 use crate::sync::{Arc, ArcSwap, Counter, Mutex, OnceLock};
 
 /// Two tails are kept, so that a reader whose snapshot is from before the last flush finds its own.
@@ -50,6 +50,12 @@ impl History {
             tails: Mutex::default(),
             directories: Mutex::default(),
         }
+    }
+
+    #[inline]
+    pub(super) fn partitioner(&self) -> Partitioner {
+        let (rule, count) = (self.options.partition_rule, self.partitions);
+        Partitioner { rule, count }
     }
 
     /// Runs `read` on a new snapshot.

@@ -324,18 +324,23 @@ impl MergedCursor {
     /// Starts at the first record whose name is at or above `name`.
     pub(super) fn new(
         reader: RowReader<'_>,
-        mut cursors: Vec<RunCursor>,
+        cursors: Vec<RunCursor>,
         name: &[u8],
     ) -> Result<Self, FileError> {
-        for cursor in &mut cursors {
-            cursor.seek(reader, (name, 0))?;
-        }
         let mut merged = Self {
             cursors,
             current: None,
         };
-        merged.find_current(reader)?;
+        merged.seek(reader, name)?;
         Ok(merged)
+    }
+
+    /// Moves on to the first record whose name is at or above `name`.
+    pub(super) fn seek(&mut self, reader: RowReader<'_>, name: &[u8]) -> Result<(), FileError> {
+        for cursor in &mut self.cursors {
+            cursor.seek(reader, (name, 0))?;
+        }
+        self.find_current(reader)
     }
 
     /// The current record's name, its location, and the id of its run.

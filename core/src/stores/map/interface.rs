@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::batch::WriteBatch;
+use super::typed::TypedTables;
 use crate::store_api::{BoxError, Limits};
 
 /// The table in which a feed keeps its history. Its keys have at most 13 bytes.
@@ -94,6 +95,17 @@ pub trait Map: Send + Sync + 'static {
     fn limits(&self) -> Limits {
         Limits::default()
     }
+
+    /// The tables that take only some bytes, if there are any. It is not part of the API.
+    #[doc(hidden)]
+    fn typed_tables(&self) -> Option<&dyn TypedTables> {
+        None
+    }
+}
+
+/// The names of a table's types, unless it holds bytes.
+pub(super) fn declared_types(map: &dyn Map, table: &str) -> Option<String> {
+    map.typed_tables()?.types_of(table)
 }
 
 /// Is shown each key and value of a scan, and says whether to go on.

@@ -13,6 +13,8 @@ mod error;
 mod options;
 
 mod batch;
+mod typed;
+
 mod interface;
 #[cfg(feature = "internals")]
 mod memory_tables;
@@ -41,6 +43,7 @@ mod removal;
 mod repair;
 mod updates;
 
+mod range;
 mod recorder;
 mod transaction;
 
@@ -65,21 +68,22 @@ mod testing;
 mod tests;
 
 pub use batch::WriteBatch;
-pub use error::{AttachError, Conflict, Damage, FileError, TableError, WriteError};
+pub use error::{AttachError, Conflict, Damage, FileError, InvalidRow, TableError, WriteError};
 pub use feed::Feed;
 pub use interface::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub use memory_tables::MemoryTables;
 pub use options::{FeedOptions, Options, Retention};
+pub use range::Range;
 pub use syncs::SyncStats;
 pub use transaction::{Table, UnfedTable, WriteTransaction};
 pub use undo::WithSnapshots;
 
+pub use crate::partition::PartitionRule;
+
 #[cfg(all(feature = "internals", any(feature = "redb", feature = "fjall")))]
 pub(crate) use attach::migrate;
-#[cfg(feature = "redb")]
-pub(crate) use recorder::Recorder;
 #[cfg(feature = "fjall")]
 pub(crate) use rows::GO_ON;
 #[cfg(feature = "testing")]
@@ -90,4 +94,9 @@ pub(crate) use {
     catalog::RESERVED_PREFIX,
     claim::DatabaseClaim,
     rows::{STOP, Visited},
+};
+#[cfg(feature = "redb")]
+pub(crate) use {
+    recorder::Recorder,
+    typed::{TypedTables, check_types},
 };

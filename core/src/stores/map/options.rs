@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::engine::Config;
+use crate::partition::PartitionRule;
 
 /// How to [attach](super::Feed::attach) a feed to a map.
 pub type Options = FeedOptions<()>;
@@ -21,6 +22,7 @@ pub struct FeedOptions<A> {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct HistoryOptions {
+    pub(super) partition_rule: PartitionRule,
     pub(super) keep_tombstones: u64,
     pub(super) inline_value_bytes: usize,
     pub(super) retention: Option<Retention>,
@@ -70,6 +72,7 @@ impl<A: Default> FeedOptions<A> {
             piece_bytes: 128 << 10,
         };
         let history = HistoryOptions {
+            partition_rule: PartitionRule::WholeKey,
             keep_tombstones: 1_000_000,
             inline_value_bytes: 16,
             retention: None,
@@ -93,6 +96,16 @@ impl<A> FeedOptions<A> {
     /// runs in the background. It finds whatever was written around the feed. Off by default.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
+    }
+
+    /// Which part of a key decides its partition: all of it by default. Keys that share that part,
+    /// in any table, are in one partition. So a transaction on them reaches a subscriber whole, and
+    /// in order with the others.
+    ///
+    /// The rule must be the same at every attach, and on every replica.
+    pub fn partition_by(mut self, rule: PartitionRule) -> Self {
+        self.history.partition_rule = rule;
+        self
     }
 
     /// How many tombstones to keep at least, shared evenly by the partitions: a million by default.

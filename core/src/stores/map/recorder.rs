@@ -8,7 +8,7 @@ use super::catalog::Catalog;
 use super::commit::{PendingRows, WriteLock};
 use super::error::{FileError, WriteError};
 use super::interface::ApplyError;
-use crate::change::{Edit, PartitionId, Seqno, partition_of};
+use crate::change::{Edit, PartitionId, Seqno};
 use crate::partition::{Durability, Partition, StageError, Transaction, Unavailable};
 use crate::store_api::{BoxError, with_causes};
 use crate::sync::Arc;
@@ -105,11 +105,6 @@ impl<'a> Recorder<'a> {
         FileError::database(cause).into()
     }
 
-    #[inline]
-    fn partition_of(&self, key: &[u8]) -> PartitionId {
-        partition_of(key, self.lock.history().partitions)
-    }
-
     /// Makes `edit`, or leaves all as it was. Deleting a key for which `has_row` is false is no change.
     ///
     /// `write_row` writes the table's row. If it is given true, it returns the value that it replaced.
@@ -124,7 +119,7 @@ impl<'a> Recorder<'a> {
     ) -> Result<Option<Seqno>, WriteError> {
         self.check_not_poisoned()?;
         edit.check_size()?;
-        let partition = self.partition_of(edit.key);
+        let partition = self.lock.history().partitioner().of(edit.key);
         if has_row || !edit.op.is_tombstone() {
             return self
                 .record(partition, edit, write_row, write_batch)

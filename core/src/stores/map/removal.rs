@@ -138,6 +138,7 @@ fn delete_retired_tables(lock: &WriteLock<'_>) -> Result<Arc<Catalog>, FileError
                 id,
                 FedTable {
                     name: "".into(),
+                    types: None,
                     ..table.clone()
                 },
             );

@@ -10,7 +10,7 @@ use super::compare::{TableComparison, check_row};
 use super::error::{TableError, WriteError};
 use super::history::History;
 use super::store::MapStore;
-use crate::change::{Edit, partition_of};
+use crate::change::Edit;
 use crate::engine::Engine;
 use crate::engine_records::MAX_COLLECTION_NAME_BYTES;
 use crate::partition::{CollectionError, Partition, StageError, Unavailable};
@@ -99,6 +99,27 @@ impl TableChanges<'_> {
         })
     }
 
+    /// Has `declare` tell the map the types of a table that is about to be created. If the table is
+    /// fed already, it must have those types.
+    #[cfg(feature = "redb")]
+    pub(super) fn declare(
+        &self,
+        name: &str,
+        types: Option<&str>,
+        declare: impl FnOnce(),
+    ) -> Result<(), TableError> {
+        self.check_any_active(name)?;
+        let mut lock = self.store.committer.lock(None);
+        // This finishes any removal that needs the types which the name had before.
+        lock.check_ready()?;
+        let catalog = self.history().catalog.load();
+        match catalog.named(name).next() {
+            Some((_, table)) => super::typed::check_types(name, table.types.as_deref(), types)?,
+            None => declare(),
+        }
+        Ok(())
+    }
+
     pub(super) fn create(&mut self, name: &str) -> Result<u32, TableError> {
         self.check_any_active(name)?;
         self.enter(&[name.to_owned()])?;
@@ -180,8 +201,7 @@ impl TableChanges<'_> {
             if is_new {
                 check_rows(history, name, |key| {
                     is_adopted = false;
-                    let partition =
-                        &history.handles()[usize::from(partition_of(key, history.partitions))];
+                    let partition = &history.handles()[usize::from(history.partitioner().of(key))];
                     check_active(partition).map_err(|cause| not_active(name, cause))
                 })?;
             }
@@ -195,7 +215,8 @@ impl TableChanges<'_> {
             if catalog.len() >= MAX_TABLES {
                 return Err(CollectionError::TooMany.into());
             }
-            Arc::make_mut(&mut catalog).insert(id, FedTable::new(name, is_adopted));
+            let table = FedTable::declared(&*history.map, name, is_adopted);
+            Arc::make_mut(&mut catalog).insert(id, table);
             batch.create_table(name);
         }
         Ok(lock.commit(batch, lock.begin_rows(), Some(catalog))?)
@@ -213,7 +234,7 @@ impl TableChanges<'_> {
         if table.is_adopted {
             return Ok(id);
         }
-        let mut comparison = TableComparison::new(id, &table.name, true);
+        let mut comparison = TableComparison::new(id, table, true);
         while !comparison.is_finished() {
             let differences = comparison.step(&committer.history)?;
             let fed = comparison.feed(committer, differences, |_, error| match error {

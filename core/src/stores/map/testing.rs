@@ -4,7 +4,6 @@
 use super::attach::open_store;
 use super::rows::RowKind;
 use super::{AttachError, Map, MapStore, Options, WriteBatch};
-use crate::change::partition_of;
 use crate::sync::Arc;
 
 impl Options {
@@ -26,10 +25,7 @@ impl MapStore {
     /// The collection of a row. Partitions may know one table by different ids.
     pub(crate) fn collection_of_row(&self, table: &str, key: &[u8]) -> Option<u32> {
         let history = &self.committer.history;
-        let (catalog, partition) = (
-            history.catalog.load(),
-            partition_of(key, history.partitions),
-        );
+        let (catalog, partition) = (history.catalog.load(), history.partitioner().of(key));
         let named = catalog.named(table);
         let (id, _) = named.max_by_key(|(_, table)| table.holders.contains(partition))?;
         Some(id)

@@ -2,15 +2,18 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::ops::RangeBounds;
 
 use super::batch::WriteBatch;
 use super::error::WriteError;
-use super::interface::Map;
+use super::interface::{Map, MapSnapshot, declared_types};
+use super::range::{Bounds, KeyRange, Range, RangeSource, Written};
 use super::recorder::Recorder;
 use super::rows::RowReader;
+use super::typed::check_types;
 use crate::change::{Edit, Seqno};
 use crate::partition::Durability;
-use crate::store_api::BoxError;
+use crate::store_api::{BoxError, Limits};
 
 /// Writes that commit as one batch, and whose changes to fed tables then reach subscribers. They are
 /// held in memory until then.
@@ -31,8 +34,10 @@ impl WriteTransaction<'_> {
     ///
     /// If the table is not fed or has no collection yet, or the transaction is poisoned.
     pub fn open_table<'t>(&'t self, name: &'t str) -> Result<Table<'t>, WriteError> {
+        let collection = self.recorder.check_fed(name)?;
+        self.check_holds_bytes(name)?;
         Ok(Table {
-            collection: self.recorder.check_fed(name)?,
+            collection,
             name,
             transaction: self,
         })
@@ -46,6 +51,7 @@ impl WriteTransaction<'_> {
     /// If the table is fed or is the feed's own, or the map can have none of that name.
     pub fn open_unfed_table<'t>(&'t self, name: &'t str) -> Result<UnfedTable<'t>, WriteError> {
         self.recorder.check_unfed(name)?;
+        self.check_holds_bytes(name)?;
         self.map.check_table(name).map_err(WriteError::Table)?;
         self.batch.borrow_mut().create_table(name);
         Ok(UnfedTable {
@@ -82,6 +88,12 @@ impl WriteTransaction<'_> {
     /// Discards every change, in every partition, as a drop does. Never blocks.
     pub fn abort(self) {}
 
+    /// A typed table is written to only through its adapter's own transaction.
+    fn check_holds_bytes(&self, table: &str) -> Result<(), WriteError> {
+        check_types(table, declared_types(self.map, table).as_deref(), None)
+            .map_err(|error| WriteError::Table(error.into()))
+    }
+
     fn read(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>, BoxError> {
         if let Some(written) = self.batch.borrow().row(table, key) {
             return Ok(written.map(<[u8]>::to_vec));
@@ -90,12 +102,36 @@ impl WriteTransaction<'_> {
     }
 }
 
+impl RangeSource for WriteTransaction<'_> {
+    fn limits(&self) -> Limits {
+        self.map.limits()
+    }
+
+    fn written(
+        &self,
+        table: &str,
+        bounds: Bounds<'_>,
+        wants_last: bool,
+    ) -> Result<Option<Written>, WriteError> {
+        self.recorder.check_not_poisoned()?;
+        let mut batch = self.batch.borrow_mut();
+        let row = batch.row_within(table, bounds, wants_last);
+        Ok(row.map(|(key, value)| (key.to_vec(), value.map(<[u8]>::to_vec))))
+    }
+
+    fn read_map(
+        &self,
+        read: &mut dyn FnMut(&dyn MapSnapshot) -> Result<(), BoxError>,
+    ) -> Result<(), WriteError> {
+        let read = self.map.snapshot().and_then(|snapshot| read(&*snapshot));
+        read.map_err(|cause| self.recorder.poison(cause))
+    }
+}
+
 /// What a table needs of its transaction. As a trait object, it hides the feed's lifetime.
-trait TableAccess {
+trait TableAccess: RangeSource {
     fn apply(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError>;
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>, WriteError>;
-    /// Whether a fed table can have `key`. The map is asked for no other.
-    fn allows_key(&self, key: &[u8]) -> bool;
     fn check_unfed(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), WriteError>;
     fn set_unfed(&self, table: &str, key: &[u8], value: Option<&[u8]>);
 }
@@ -103,8 +139,9 @@ trait TableAccess {
 impl TableAccess for WriteTransaction<'_> {
     fn apply(&self, table: &str, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
         let is_tombstone = edit.op.is_tombstone();
-        let has_row =
-            is_tombstone && self.allows_key(edit.key) && self.get(table, edit.key)?.is_some();
+        let has_row = is_tombstone
+            && self.limits().allows_key(edit.key)
+            && self.get(table, edit.key)?.is_some();
         let write_row = |needs_old_value| {
             let old_value = if needs_old_value {
                 self.read(table, edit.key)?
@@ -128,10 +165,6 @@ impl TableAccess for WriteTransaction<'_> {
             .map_err(|cause| self.recorder.poison(cause))
     }
 
-    fn allows_key(&self, key: &[u8]) -> bool {
-        self.map.limits().allows_key(key)
-    }
-
     fn check_unfed(&self, table: &str, key: &[u8], value: &[u8]) -> Result<(), WriteError> {
         self.map
             .check_unfed_write(table, key, value)
@@ -146,14 +179,14 @@ impl TableAccess for WriteTransaction<'_> {
 /// A fed table in a [`WriteTransaction`].
 ///
 /// Its methods block on reads of the map, and never on a subscriber. A seqno that they return is in
-/// the key's [partition](crate::partition_of), and is used again if the transaction aborts.
+/// the key's [partition](crate::Engine::partition_of), and is used again if the transaction aborts.
 pub struct Table<'t> {
     name: &'t str,
     collection: u32,
     transaction: &'t dyn TableAccess,
 }
 
-impl Table<'_> {
+impl<'t> Table<'t> {
     /// Sets `key` to `value`, and returns the seqno of the change.
     ///
     /// # Errors
@@ -193,11 +226,26 @@ impl Table<'_> {
     ///
     /// If the map fails, which poisons the transaction.
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, WriteError> {
-        if self.transaction.allows_key(key) {
+        if self.transaction.limits().allows_key(key) {
             self.transaction.get(self.name, key)
         } else {
             Ok(None)
         }
+    }
+
+    /// The rows whose keys are in `range`. Only the iterator blocks, or fails.
+    pub fn range<K: AsRef<[u8]>>(&self, range: impl RangeBounds<K>) -> Range<'t> {
+        self.rows(KeyRange::new(range))
+    }
+
+    /// The rows whose keys start with `prefix`, which may be empty. As [`range`](Self::range).
+    pub fn prefix(&self, prefix: impl AsRef<[u8]>) -> Range<'t> {
+        self.rows(KeyRange::with_prefix(prefix.as_ref()))
+    }
+
+    fn rows(&self, keys: KeyRange) -> Range<'t> {
+        let keys = keys.shortened(self.transaction.limits().key_bytes);
+        Range::new(self.transaction, self.name, keys)
     }
 }
 
@@ -207,7 +255,7 @@ pub struct UnfedTable<'t> {
     transaction: &'t dyn TableAccess,
 }
 
-impl UnfedTable<'_> {
+impl<'t> UnfedTable<'t> {
     /// Sets `key` to `value`. Never blocks.
     ///
     /// # Errors
@@ -238,6 +286,32 @@ impl UnfedTable<'_> {
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, WriteError> {
         self.transaction.check_unfed(self.name, key, &[])?;
         self.transaction.get(self.name, key)
+    }
+
+    /// The rows whose keys are in `range`. Only the iterator blocks.
+    ///
+    /// # Errors
+    ///
+    /// If a bound is neither empty nor a key that the map can hold.
+    pub fn range<K: AsRef<[u8]>>(
+        &self,
+        range: impl RangeBounds<K>,
+    ) -> Result<Range<'t>, WriteError> {
+        self.rows(KeyRange::new(range))
+    }
+
+    /// The rows whose keys start with `prefix`, which may be empty. Only the iterator blocks.
+    ///
+    /// # Errors
+    ///
+    /// As [`range`](Self::range).
+    pub fn prefix(&self, prefix: impl AsRef<[u8]>) -> Result<Range<'t>, WriteError> {
+        self.rows(KeyRange::with_prefix(prefix.as_ref()))
+    }
+
+    fn rows(&self, keys: KeyRange) -> Result<Range<'t>, WriteError> {
+        (keys.keys()).try_for_each(|key| self.transaction.check_unfed(self.name, key, &[]))?;
+        Ok(Range::new(self.transaction, self.name, keys))
     }
 }
 

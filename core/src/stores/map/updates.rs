@@ -6,12 +6,15 @@ use super::batch::WriteBatch;
 use super::catalog::Catalog;
 use super::collections::PartitionCollections;
 use super::commit::{PendingRows, WriteLock};
-use super::error::FileError;
+use super::error::{Conflict, FileError};
+use super::history::History;
 use super::journal::PartitionSeqnos;
 use super::manifest::PartitionSummary;
 use super::rows::{RowKind, RowReader};
 use super::{removal, repair};
 use crate::change::{Change, CollectionChange, PartitionId, Seqno};
+use crate::engine_records::EngineRecords;
+use crate::partition::PartitionRule;
 use crate::store_api::{BoxError, Update, Writer};
 use crate::sync::Arc;
 
@@ -105,12 +108,42 @@ impl<'a> UpdateBatch<'a> {
             },
         );
         self.set_engine_records(update);
-        Ok(())
+        Ok(self.check_rows(lock.history(), update)?)
+    }
+
+    /// Refuses what the host's own writes could not have made. A prepare is checked too, since nothing
+    /// could refuse it once it had to commit. The catalog must have the update's collections.
+    fn check_rows(&self, history: &History, update: &Update<'_>) -> Result<(), Conflict> {
+        let (typed, partitioner) = (history.map.typed_tables(), history.partitioner());
+        // Without a rule, a source or the caller of `prepare` may choose any partition.
+        let has_rule = partitioner.rule != PartitionRule::WholeKey;
+        if typed.is_none() && !has_rule {
+            return Ok(());
+        }
+        let check = |change: &Change<'_>| {
+            let (key, partition) = (change.key(), update.partition);
+            if has_rule && partitioner.of(key) != partition {
+                return Err(Conflict::OtherPartition {
+                    key: key.to_vec(),
+                    partition,
+                    expected: partitioner.of(key),
+                    rule: partitioner.rule,
+                });
+            }
+            let table = self.catalog.get(change.metadata().collection);
+            if let Some((typed, table)) = typed.zip(table.filter(|table| table.types.is_some())) {
+                typed.check_row(&table.name, key, value_of(change))?;
+            }
+            Ok(())
+        };
+        update.changes.iter().try_for_each(&check)?;
+        (update.records.iter())
+            .filter_map(|(number, record)| EngineRecords::prepare_in(*number, record.as_ref()?))
+            .try_for_each(|prepare| check(&prepare.entry().change))
     }
 
     fn set_row(&mut self, table: &str, change: &Change<'_>) {
-        let value = Some(change.value()).filter(|_| !change.op().is_tombstone());
-        self.batch.set_row(table, change.key(), value);
+        self.batch.set_row(table, change.key(), value_of(change));
     }
 
     fn set_engine_records(&mut self, update: &Update<'_>) {
@@ -126,6 +159,10 @@ impl<'a> UpdateBatch<'a> {
     fn commit(self, lock: &mut WriteLock<'_>) -> Result<(), FileError> {
         lock.commit(self.batch, self.rows, Some(self.catalog))
     }
+}
+
+fn value_of<'c>(change: &Change<'c>) -> Option<&'c [u8]> {
+    Some(change.value()).filter(|_| !change.op().is_tombstone())
 }
 
 impl Writer for EngineWriter<'_> {
@@ -216,6 +253,7 @@ impl Writer for EngineWriter<'_> {
                     .table_of(change.metadata().collection)?,
             );
         }
+        pending.check_rows(history, update)?;
         if !history
             .read(|reader| repair::add_to_batch(lock, reader, (keys, update), &mut pending.batch))?
         {

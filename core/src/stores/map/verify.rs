@@ -48,7 +48,7 @@ impl Verifier {
             .iter()
             .filter(|(_, table)| !table.is_retired && is_comparable(&table.name));
         let tables = tables
-            .map(|(id, table)| TableComparison::new(id, &table.name, false))
+            .map(|(id, table)| TableComparison::new(id, table, false))
             .collect();
         *self = Self {
             flushed_below: end_row,

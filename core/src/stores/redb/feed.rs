@@ -1,16 +1,20 @@
 //! A redb database with its feed, and the options for attaching one.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 
-use redb::{CompactionMode, Database, ReadTransaction, TableDefinition, TableHandle};
+use redb::{CompactionMode, Database, Key, ReadTransaction, TableDefinition, TableHandle, Value};
 
+use super::codec::RowCodec;
+use super::decoder::Decoder;
 use super::format_1::RedbFiles;
 use super::map::{DatabaseReader, RedbMap, RedbSnapshot};
+use super::raw::Declaration;
 use super::transaction::WriteTransaction;
 use crate::change::{Metadata, PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::store_api::BoxError;
-use crate::stores::map::{self, AttachError, Feed, FileError, TableError, WriteError};
+use crate::stores::map::{self, AttachError, Feed, FileError, TableError, WriteError, check_types};
 use crate::sync::Arc;
 
 /// How to [attach](RedbFeed::attach) a feed to a database.
@@ -20,6 +24,7 @@ pub type Options = map::FeedOptions<RedbOptions>;
 #[derive(Clone, Debug, Default)]
 pub struct RedbOptions {
     quick_repair: bool,
+    declarations: Vec<Declaration>,
 }
 
 impl Options {
@@ -27,8 +32,14 @@ impl Options {
     ///
     /// The first table ever attached is collection 0. Any other gets its id from its name, or on a
     /// replica from its source. The file remembers them: a table stays fed until it is
-    /// [dropped](RedbFeed::drop_table), even if an attach leaves it out.
-    pub fn table(mut self, table: TableDefinition<'_, &'static [u8], &'static [u8]>) -> Self {
+    /// [dropped](RedbFeed::drop_table), even if an attach leaves it out. Only a table of `&[u8]`
+    /// keys and values can be left out, since redb opens no other without its types. For the same
+    /// reason, a replica must be given each typed table of its source.
+    pub fn table<K: Key + 'static, V: Value + 'static>(
+        mut self,
+        table: TableDefinition<'_, K, V>,
+    ) -> Self {
+        self.adapter.declarations.push(Declaration::of(table));
         self.tables.push(table.name().to_owned());
         self
     }
@@ -57,12 +68,20 @@ impl RedbFeed {
     ///
     /// # Errors
     ///
-    /// As [`Feed::attach`]. Also if `db` has a feed already, or other processes may use it.
+    /// As [`Feed::attach`]. Also if `db` has a feed already, other processes may use it, or a fed
+    /// table has types that the options do not give it.
     pub fn attach(db: impl Into<Arc<Database>>, options: Options) -> Result<Self, AttachError> {
         let map = Arc::new(RedbMap(DatabaseReader::new(
             db.into(),
             options.adapter.quick_repair,
         )?));
+        let mut declared = BTreeMap::new();
+        for declaration in &options.adapter.declarations {
+            let (table, types) = (&declaration.table, declaration.types.name());
+            let first = declared.entry(table).or_insert_with(|| types.clone());
+            check_types(table, first.as_deref(), types.as_deref())?;
+            map.0.declared.declare(declaration.clone());
+        }
         let files = RedbFiles::read(&map.0)?;
         let feed = Feed::attach_adapter(map.clone(), &options, Some(&files))?;
         drop(files);
@@ -83,11 +102,27 @@ impl RedbFeed {
     /// # Errors
     ///
     /// As there, or if the table has other types.
-    pub fn create_table(
+    pub fn create_table<K: Key + 'static, V: Value + 'static>(
         &self,
-        table: TableDefinition<'_, &'static [u8], &'static [u8]>,
+        table: TableDefinition<'_, K, V>,
     ) -> Result<u32, TableError> {
-        self.feed.create_table(table.name())
+        let declare = || self.map.0.declared.declare(Declaration::of(table));
+        let types = RowCodec::<K, V>::types();
+        (self.feed).create_typed_table(table.name(), types.as_deref(), declare)
+    }
+
+    /// A decoder for the changes of a fed table. Lock-free.
+    ///
+    /// # Errors
+    ///
+    /// If the table is not fed, has no collection yet, or has other types.
+    pub fn decoder<K: Key + 'static, V: Value + 'static>(
+        &self,
+        table: TableDefinition<'_, K, V>,
+    ) -> Result<Decoder<K, V>, TableError> {
+        let types = RowCodec::<K, V>::types();
+        let collection = self.feed.typed_collection(table.name(), types.as_deref())?;
+        Ok(Decoder::new(table, collection))
     }
 
     /// As [`Feed::drop_table`].
@@ -104,7 +139,7 @@ impl RedbFeed {
         &self.map.0
     }
 
-    /// As [`Feed::metadata`], for the row that `txn` sees.
+    /// As [`Feed::metadata`], for the row that `txn` sees. The key is as redb encodes it.
     ///
     /// # Errors
     ///
@@ -115,7 +150,8 @@ impl RedbFeed {
         collection: u32,
         key: &[u8],
     ) -> Result<Option<(Seqno, Metadata)>, FileError> {
-        self.feed.metadata(&RedbSnapshot::new(txn), collection, key)
+        self.feed
+            .metadata(&RedbSnapshot::new(txn, self.database()), collection, key)
     }
 
     /// As [`Feed::is_consistent`], for the rows that `txn` sees.
@@ -128,7 +164,8 @@ impl RedbFeed {
         txn: &ReadTransaction,
         partition: PartitionId,
     ) -> Result<bool, FileError> {
-        self.feed.is_consistent(&RedbSnapshot::new(txn), partition)
+        self.feed
+            .is_consistent(&RedbSnapshot::new(txn, self.database()), partition)
     }
 
     /// Starts a transaction. Blocks while another is under way, or the engine is writing.

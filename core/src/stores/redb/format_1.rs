@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 
 use redb::{ReadOnlyTable, ReadableTable, TableDefinition, TableHandle};
 
-use super::map::{Bytes, DatabaseReader, META};
+use super::codec::Bytes;
+use super::map::{DatabaseReader, META};
 use crate::change::{PartitionId, Seqno};
 use crate::encoding::Fields;
 use crate::partition::Durability;

@@ -1,24 +1,24 @@
 //! A redb database as a [`Map`].
 
 use std::cell::RefCell;
-use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::{ControlFlow, Deref};
 use std::rc::Rc;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use redb::{
-    CommitError, Database, DatabaseError, MultimapTableHandle, ReadOnlyTable, ReadTransaction,
-    ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, TableHandle,
+    CommitError, Database, DatabaseError, MultimapTableHandle, ReadTransaction, ReadableDatabase,
+    ReadableTable, ReadableTableMetadata, TableDefinition, TableHandle,
 };
 
+use super::codec::Bytes;
+use super::raw::{Declarations, RawTable};
 use crate::partition::Durability;
 use crate::store_api::BoxError;
 use crate::stores::map::{
     ApplyError, AttachError, DatabaseClaim, FileError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor,
-    TableError, WriteBatch,
+    TableError, TypedTables, WriteBatch,
 };
 use crate::sync::Arc;
-
-pub(super) type Bytes = &'static [u8];
 
 /// This table has the format, in a row that every release can read.
 pub(super) const META: TableDefinition<&str, Bytes> = TableDefinition::new("seqfeed.meta");
@@ -34,6 +34,7 @@ pub struct DatabaseReader {
     /// redb checks and shrinks a database only through `&mut`. Nothing else locks this for writing.
     database: RwLock<Arc<Database>>,
     quick_repair: bool,
+    pub(super) declared: Declarations,
 }
 
 impl DatabaseReader {
@@ -58,6 +59,7 @@ impl DatabaseReader {
             _claim,
             database: RwLock::new(database),
             quick_repair,
+            declared: Declarations::default(),
         })
     }
 
@@ -67,6 +69,44 @@ impl DatabaseReader {
 
     pub(super) fn begin_write(&self) -> Result<redb::WriteTransaction, redb::TransactionError> {
         self.database().begin_write()
+    }
+
+    /// Makes the writes of `batch` in `txn`, if the feed still owns the database.
+    pub(super) fn write(
+        &self,
+        txn: &redb::WriteTransaction,
+        batch: &WriteBatch,
+    ) -> Result<(), BoxError> {
+        for (old, new) in batch.renames() {
+            txn.open_table(definition(old))?;
+            txn.delete_table(definition(new))?;
+            txn.rename_table(definition(old), definition(new))?;
+        }
+        for (name, mut writes) in batch.tables() {
+            if name == META.name() {
+                let mut meta = txn.open_table(META)?;
+                for (key, value) in writes {
+                    meta.insert(str::from_utf8(key)?, value.unwrap_or_default())?;
+                }
+                continue;
+            }
+            let is_history = name == HISTORY_TABLE;
+            if !is_history && let Some(types) = self.declared.typed(name) {
+                types.write(txn, name, &mut writes)?;
+                continue;
+            }
+            let mut table = txn.open_table(definition(name))?;
+            if is_history {
+                batch.check_owner(table.last()?.as_ref().map(|(key, _)| key.value()))?;
+            }
+            for (key, value) in writes {
+                match value {
+                    Some(value) => table.insert(key, value)?,
+                    None => table.remove(key)?,
+                };
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn commit(
@@ -109,45 +149,25 @@ pub(super) fn not_committed(cause: impl Into<BoxError>) -> ApplyError {
     ApplyError::NotCommitted(cause.into())
 }
 
-/// Makes the writes of `batch` in `txn`, if the feed still owns the database.
-pub(super) fn write(txn: &redb::WriteTransaction, batch: &WriteBatch) -> Result<(), BoxError> {
-    for (old, new) in batch.renames() {
-        txn.open_table(definition(old))?;
-        txn.delete_table(definition(new))?;
-        txn.rename_table(definition(old), definition(new))?;
+/// The error for a table that redb has refused to open with some types.
+pub(super) fn other_types(table: &str, cause: redb::TableError) -> TableError {
+    TableError::Type {
+        table: table.to_owned(),
+        cause: cause.into(),
     }
-    for (name, writes) in batch.tables() {
-        if name == META.name() {
-            let mut meta = txn.open_table(META)?;
-            for (key, value) in writes {
-                meta.insert(str::from_utf8(key)?, value.unwrap_or_default())?;
-            }
-            continue;
-        }
-        let mut table = txn.open_table(definition(name))?;
-        if name == HISTORY_TABLE {
-            batch.check_owner(table.last()?.as_ref().map(|(key, _)| key.value()))?;
-        }
-        for (key, value) in writes {
-            match value {
-                Some(value) => table.insert(key, value)?,
-                None => table.remove(key)?,
-            };
-        }
-    }
-    Ok(())
 }
 
 pub(super) struct RedbMap(pub(super) DatabaseReader);
 
 impl Map for RedbMap {
     fn snapshot(&self) -> Result<Box<dyn MapSnapshot + '_>, BoxError> {
-        Ok(Box::new(RedbSnapshot::new(Box::new(self.0.begin_read()?))))
+        let txn = Box::new(self.0.begin_read()?);
+        Ok(Box::new(RedbSnapshot::new(txn, &self.0)))
     }
 
     fn apply(&self, batch: &WriteBatch) -> Result<(), ApplyError> {
         let txn = self.0.begin_write().map_err(not_committed)?;
-        write(&txn, batch).map_err(not_committed)?;
+        self.0.write(&txn, batch).map_err(not_committed)?;
         self.0.commit(txn, Durability::Buffered)
     }
 
@@ -160,14 +180,13 @@ impl Map for RedbMap {
     fn check_table(&self, table: &str) -> Result<(), BoxError> {
         let failed = |cause: redb::Error| TableError::from(FileError::database(cause));
         let txn = self.0.begin_read().map_err(|cause| failed(cause.into()))?;
-        Err(Box::new(match txn.open_table(definition(table)) {
-            Ok(_) | Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
-            Err(redb::TableError::Storage(cause)) => failed(cause.into()),
-            Err(cause) => TableError::Type {
-                table: table.to_owned(),
-                cause: cause.into(),
+        Err(Box::new(
+            match self.0.declared.of(table).open(&txn, table) {
+                Ok(_) | Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
+                Err(redb::TableError::Storage(cause)) => failed(cause.into()),
+                Err(cause) => other_types(table, cause),
             },
-        }))
+        ))
     }
 
     fn is_free(&self, table: &str) -> Result<bool, BoxError> {
@@ -180,7 +199,12 @@ impl Map for RedbMap {
 
     fn delete_table(&self, table: &str) -> Result<(), BoxError> {
         let txn = self.0.begin_write()?;
-        if txn.open_table(definition(table))?.is_empty()? {
+        // A read transaction now sees what this one does, and needs no types.
+        let is_empty = match self.0.begin_read()?.open_untyped_table(definition(table)) {
+            Err(redb::TableError::TableDoesNotExist(_)) => false,
+            rows => rows?.is_empty()?,
+        };
+        if is_empty {
             txn.delete_table(definition(table))?;
         }
         Ok(self
@@ -191,6 +215,10 @@ impl Map for RedbMap {
 
     fn can_rename_tables(&self) -> bool {
         true
+    }
+
+    fn typed_tables(&self) -> Option<&dyn TypedTables> {
+        (!self.0.declared.is_empty()).then_some(&self.0.declared)
     }
 
     /// redb does not verify a page as it reads it.
@@ -206,19 +234,21 @@ impl Map for RedbMap {
     }
 }
 
-type OpenTable = Option<Rc<ReadOnlyTable<Bytes, Bytes>>>;
+type OpenTable = Option<Rc<dyn RawTable>>;
 
 /// A read transaction, owned or borrowed, with the tables that have been opened in it.
-pub(super) struct RedbSnapshot<T> {
+pub(super) struct RedbSnapshot<'a, T> {
     txn: T,
+    declared: &'a Declarations,
     /// The history, and the last other table. Each is `None` if it does not exist.
     tables: RefCell<[Option<(String, OpenTable)>; 2]>,
 }
 
-impl<T: std::ops::Deref<Target = ReadTransaction>> RedbSnapshot<T> {
-    pub(super) fn new(txn: T) -> Self {
+impl<'a, T: Deref<Target = ReadTransaction>> RedbSnapshot<'a, T> {
+    pub(super) fn new(txn: T, database: &'a DatabaseReader) -> Self {
         Self {
             txn,
+            declared: &database.declared,
             tables: RefCell::default(),
         }
     }
@@ -228,22 +258,17 @@ impl<T: std::ops::Deref<Target = ReadTransaction>> RedbSnapshot<T> {
         if let Some((_, table)) = cached.as_ref().filter(|(open, _)| open == name) {
             return Ok(table.clone());
         }
-        let table = match self.txn.open_table(definition(name)) {
+        let table = match self.declared.of(name).open(&self.txn, name) {
             Err(redb::TableError::TableDoesNotExist(_)) => None,
-            table => Some(Rc::new(table?)),
+            table => Some(table?),
         };
         Ok(cached.insert((name.to_owned(), table)).1.clone())
     }
 }
 
-impl<T: std::ops::Deref<Target = ReadTransaction>> MapSnapshot for RedbSnapshot<T> {
+impl<T: Deref<Target = ReadTransaction>> MapSnapshot for RedbSnapshot<'_, T> {
     fn get(&self, table: &str, key: &[u8], visit: &mut dyn FnMut(&[u8])) -> Result<(), BoxError> {
-        if let Some(table) = self.table(table)?
-            && let Some(value) = table.get(key)?
-        {
-            visit(value.value());
-        }
-        Ok(())
+        (self.table(table)?).map_or(Ok(()), |table| table.get(key, visit))
     }
 
     fn scan(
@@ -253,16 +278,7 @@ impl<T: std::ops::Deref<Target = ReadTransaction>> MapSnapshot for RedbSnapshot<
         end: Option<&[u8]>,
         visit: &mut RowVisitor<'_>,
     ) -> Result<(), BoxError> {
-        let Some(table) = self.table(table)? else {
-            return Ok(());
-        };
-        for row in table.range((Included(start), end.map_or(Unbounded, Excluded)))? {
-            let (key, value) = row?;
-            if visit(key.value(), value.value()).is_break() {
-                break;
-            }
-        }
-        Ok(())
+        (self.table(table)?).map_or(Ok(()), |table| table.scan((start, end), false, visit))
     }
 
     fn last(
@@ -272,12 +288,11 @@ impl<T: std::ops::Deref<Target = ReadTransaction>> MapSnapshot for RedbSnapshot<
         end: &[u8],
         visit: &mut dyn FnMut(&[u8], &[u8]),
     ) -> Result<(), BoxError> {
-        if let Some(table) = self.table(table)?
-            && let Some((key, value)) = table.range(start..end)?.next_back().transpose()?
-        {
-            visit(key.value(), value.value());
-        }
-        Ok(())
+        let visit = &mut |key: &[u8], value: &[u8]| {
+            visit(key, value);
+            ControlFlow::Break(())
+        };
+        (self.table(table)?).map_or(Ok(()), |table| table.scan((start, Some(end)), true, visit))
     }
 }
 

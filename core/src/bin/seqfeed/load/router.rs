@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, anyhow, ensure};
 use seqfeed::net::{Client, ClientConfig, PartitionStatus, Refusal, StartedWrite, Write, Written};
-use seqfeed::{PartitionId, Role, partition_of};
+use seqfeed::{PartitionId, Role};
 
 use crate::documents::collection_id;
 use crate::selection::Selection;
@@ -56,7 +56,7 @@ impl Router {
     }
 
     pub fn partition_of(&self, write: &Write) -> PartitionId {
-        partition_of(&write.key.bytes, self.routes.len() as u16)
+        self.nodes[0].1.partition_of(&write.key.bytes)
     }
 
     /// Returns the id of the collection `name`, or else of the write's own, if it is known to exist.

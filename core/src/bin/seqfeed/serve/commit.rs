@@ -156,7 +156,7 @@ impl Committer {
         for writes in writes.chunk_by(|a, b| a.key.collection == b.key.collection) {
             let name = live_table_name(&feed, writes[0].key.collection);
             let Some(mut table) = name
-                .map(|name| txn.open_table(TableDefinition::new(&name)))
+                .map(|name| txn.open_table(TableDefinition::<&[u8], &[u8]>::new(&name)))
                 .transpose()?
             else {
                 outcomes.extend(writes.iter().map(|_| Err(Refusal::UnknownCollection)));

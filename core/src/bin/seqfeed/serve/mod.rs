@@ -166,7 +166,7 @@ fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Re
         .into_iter()
         .chain(arguments.collection.iter().map(String::as_str));
     let options = tables
-        .map(TableDefinition::new)
+        .map(TableDefinition::<&[u8], &[u8]>::new)
         .fold(Options::new(config), Options::table);
     RedbFeed::attach(database, options)
         .with_context(|| format!("cannot use {}", arguments.data.display()))

@@ -7,7 +7,7 @@ use anyhow::Result;
 use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError};
 use seqfeed::net::{Document, Key, Refusal};
 use seqfeed::stores::redb::RedbFeed;
-use seqfeed::{Partition, Role, partition_of};
+use seqfeed::{Partition, Role};
 
 /// An outer error is the store's, and fails the node. An inner error refuses one request.
 pub type RequestResult<T> = Result<Result<T, Refusal>>;
@@ -70,5 +70,5 @@ pub fn open_table(feed: &RedbFeed, txn: &ReadTransaction, collection: u32) -> Re
 
 pub fn partition_for(feed: &RedbFeed, key: &Key) -> Result<Partition> {
     let engine = feed.engine();
-    Ok(engine.partition(partition_of(&key.bytes, engine.partition_count()))?)
+    Ok(engine.partition(engine.partition_of(&key.bytes))?)
 }

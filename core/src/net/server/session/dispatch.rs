@@ -9,7 +9,6 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::Session;
-use crate::change::partition_of;
 use crate::dcp::wire::{Frame, FrameKind, Invalid, Opcode, Status};
 use crate::dcp::{Disconnect, require};
 use crate::net::document::{Key, Write, server_side};
@@ -176,10 +175,12 @@ impl Session<'_> {
     /// Passes a read or a write to the host, once the connection has room for it.
     async fn pass_to_host(&mut self, frame: &Frame<'_>, responder: Responder) -> Result<(), Error> {
         let server = self.outgoing.server;
-        let (features, partitions) = (responder.features, server.table().count());
+        let (features, partitioner) = (responder.features, server.table().partitioner());
         let operation = match frame.opcode {
-            Opcode::GET => server_side::parse_get(frame, features, partitions).map(DocumentOp::Get),
-            _ => server_side::parse_write(frame, features, partitions).map(DocumentOp::Write),
+            Opcode::GET => {
+                server_side::parse_get(frame, features, partitioner).map(DocumentOp::Get)
+            }
+            _ => server_side::parse_write(frame, features, partitioner).map(DocumentOp::Write),
         };
         let documents = server.config.documents.as_ref();
         let documents = documents.ok_or(Invalid::new(
@@ -221,7 +222,7 @@ impl Session<'_> {
                 server.counters.note_value(cost_bytes);
                 // This comes after the wait, since the topology may have changed during it.
                 if std::mem::take(&mut write.plain_without_topology) {
-                    let partition = partition_of(&write.key.bytes, partitions);
+                    let partition = partitioner.of(&write.key.bytes);
                     if !server.table().replication(partition).has_topology() {
                         write.durability = None;
                     }

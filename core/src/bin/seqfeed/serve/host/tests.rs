@@ -87,7 +87,7 @@ async fn value(read: Answer<Document>) -> String {
 async fn with_a_held_write() -> (Host, Disk, Answer<Written>) {
     let disk = Disk::default();
     let database = Database::builder().create_with_backend(disk.clone());
-    let options = Options::new(Config::new()).table(TableDefinition::new("rows"));
+    let options = Options::new(Config::new()).table(TableDefinition::<&[u8], &[u8]>::new("rows"));
     let feed = RedbFeed::attach(database.unwrap(), options).unwrap();
     let (host, _) = Host::start(Arc::new(feed), NodeFailure::default()).unwrap();
     for key in ["x", "y"] {
