@@ -9,7 +9,7 @@ use super::head::{LeaseRefused, LogHead, WaitFlags};
 use super::pool::SegmentPool;
 use super::record;
 use super::shared::Log;
-use crate::change::{Entry, KeySet, PartitionId, Seqno};
+use crate::change::{Edit, Entry, EntryKind, KeySet, Op, PartitionId, Seqno};
 use crate::sync::Arc;
 
 /// A transaction's hold on the lease. It must end with `publish`, `abort` or `abandon`.
@@ -38,8 +38,15 @@ impl PartitionLog {
         self.head.partition
     }
 
-    /// Begins one of the host's transactions. It is lock-free, and fails if the partition is fenced.
+    /// As [`begin`](Self::begin), with one atomic operation and no call. Returns `None` unless the lease
+    /// word is as an earlier transaction found it.
     #[inline(always)]
+    pub(crate) fn begin_as_before(&self) -> Option<Appender<'_>> {
+        let (log, head) = (&*self.log, &*self.head);
+        head.lease_as_before().then_some(Appender { log, head })
+    }
+
+    /// Begins one of the host's transactions. It is lock-free, and fails if the partition is fenced.
     pub(crate) fn begin(&self) -> Result<Appender<'_>, LeaseRefused> {
         Appender::begin(&self.log, &self.head, true)
     }
@@ -56,7 +63,6 @@ impl Log {
 }
 
 impl<'a> Appender<'a> {
-    #[inline(always)]
     fn begin(log: &'a Log, head: &'a LogHead, respect_fence: bool) -> Result<Self, LeaseRefused> {
         let has_pin = head.lease(respect_fence)?;
         let appender = Self { log, head };
@@ -69,8 +75,6 @@ impl<'a> Appender<'a> {
 
     /// Forgets the current segment, because the lease word (see `head`) no longer pins it. Either the pool
     /// took the pin, or the log was reset, or the last transaction was a hole or an aborted rollover.
-    #[cold]
-    #[inline(never)]
     fn restart(mut self) -> Self {
         let high = self.head.high();
         self.with(|state, _| {
@@ -90,6 +94,11 @@ impl<'a> Appender<'a> {
     fn read<R>(&self, read: impl FnOnce(&AppendState) -> R) -> R {
         // SAFETY: rule 6: we hold the lease, and `self` is not borrowed mutably.
         (self.head.state.0).with(|state| read(unsafe { &*state }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn head(&self) -> &'a LogHead {
+        self.head
     }
 
     #[inline(always)]
@@ -136,7 +145,7 @@ impl<'a> Appender<'a> {
                 if len > state.capacity - state.offset {
                     state.make_room(log, head, len);
                 }
-                (state.staged, state.last_flags) = (entry.seqno(), record::flags_of(entry));
+                state.staged = entry.seqno();
                 if let Some(segment) = &state.current {
                     let record = state.offset..state.offset + len;
                     (state.last_record, state.offset) = (record.start, record.end);
@@ -147,35 +156,65 @@ impl<'a> Appender<'a> {
         );
     }
 
+    /// As [`push`](Self::push), for a change with no metadata. Returns false, with nothing staged, unless
+    /// the change is short, the segment has room for it, and no key is locked.
+    #[inline(always)]
+    pub(crate) fn push_short(&mut self, seqno: Seqno, op: Op, key: &[u8], value: &[u8]) -> bool {
+        let entry = Entry::new(Edit::new(op, key, value).at(seqno), EntryKind::Plain);
+        record::is_short(key, value)
+            && self.with(
+                #[inline(always)]
+                |state, _| {
+                    let record = state.offset..state.offset + record::encoded_len(&entry);
+                    let has_room = record.end <= state.capacity && state.locked_keys.is_empty();
+                    let Some(segment) = state.current.as_ref().filter(|_| has_room) else {
+                        return false;
+                    };
+                    (state.last_record, state.offset) = (record.start, record.end);
+                    state.staged = seqno;
+                    // SAFETY: we hold the lease, and `offset` is never below the end of the published bytes.
+                    unsafe { segment.pin().write(record, &entry) };
+                    true
+                },
+            )
+    }
+
+    /// Lends the appender by value, so that a call which is not inlined leaves this one in registers.
+    #[inline(always)]
+    pub(crate) fn reborrow(&mut self) -> Appender<'_> {
+        Appender { ..*self }
+    }
+
     /// Shows the staged changes to readers and ends the lease. It is wait-free.
     /// Returns the wait flags that were set. The caller must take them and wake their readers.
     #[inline(always)]
     #[must_use]
     pub(crate) fn publish(mut self, synced: bool) -> WaitFlags {
-        let (log, head) = (self.log, self.head);
-        let moved = self.with(
-            #[inline(always)]
-            |state, _| {
-                // An empty transaction wrote nothing, so it proves nothing about what is synced.
-                if state.staged == state.published {
-                    return None;
-                }
-                state.published = state.staged;
-                if let Some(segment) = &state.current {
-                    let record = state.last_record..state.offset;
-                    // SAFETY: we hold the lease and staged this record, and `offset` is past it.
-                    unsafe { segment.pin().end_transaction(record, state.last_flags) };
-                }
-                let has_rollover = state.rollover.is_some();
-                let moved = has_rollover.then(|| state.publish_rollover(log, head));
-                head.set_high(state.staged, synced);
-                moved
-            },
-        );
-        match moved {
-            None => head.release(None, None),
-            Some((old_slot, new_slot)) => head.release(old_slot, new_slot),
+        let head = self.head;
+        if self.read(|state| state.rollover.is_some() || state.staged == state.published) {
+            return self.publish_slowly(synced);
         }
+        let high = self.with(
+            #[inline(always)]
+            |state, _| state.end_transaction(),
+        );
+        head.set_high(high, synced);
+        head.release(None, None)
+    }
+
+    /// Publishes a transaction that is empty, or that has needed another segment.
+    #[cold]
+    #[inline(never)]
+    fn publish_slowly(mut self, synced: bool) -> WaitFlags {
+        let (log, head) = (self.log, self.head);
+        // An empty transaction wrote nothing, so it proves nothing about what is synced.
+        if self.is_empty() {
+            return head.release(None, None);
+        }
+        let (high, (old_slot, new_slot)) =
+            self.with(|state, _| (state.end_transaction(), state.publish_rollover(log, head)));
+        head.set_high(high, synced);
+        head.release(old_slot, new_slot)
     }
 
     /// Discards the staged changes and ends the lease.
@@ -196,5 +235,19 @@ impl<'a> Appender<'a> {
     pub(crate) fn abandon(mut self) {
         let old_slot = self.with(AppendState::unpin_all);
         self.head.abandon(old_slot);
+    }
+}
+
+impl AppendState {
+    /// Publishes the records in the current segment, and returns the last seqno. At least one must be staged.
+    #[inline(always)]
+    fn end_transaction(&mut self) -> Seqno {
+        let high = self.staged;
+        self.published = high;
+        if let Some(segment) = &self.current {
+            // SAFETY: we hold the lease and staged this record, and `offset` is past it.
+            unsafe { segment.pin().end_transaction(self.last_record..self.offset) };
+        }
+        high
     }
 }

@@ -26,9 +26,8 @@ pub(super) struct AppendState {
     pub(super) current: Option<LeakedPin>,
     pub(super) offset: usize,
     pub(super) capacity: usize,
-    /// The offset and flags of the last record, so that `publish` need not read the record back.
+    /// Where the last record that was staged starts.
     pub(super) last_record: usize,
-    pub(super) last_flags: u8,
     pub(super) staged: Seqno,
     pub(super) published: Seqno,
     /// The keys with an open prepare, which the host may not write to.

@@ -73,8 +73,8 @@ fn slot_bits(slot: Option<usize>) -> u64 {
 #[repr(align(64))]
 pub(crate) struct LogHead {
     word: AtomicU64,
-    /// The word as the last lease found it, which the next lease is likely to find too. A load of
-    /// the word itself, just after a transaction ends, stalls for a sixth of a publish's time.
+    /// The last word that had a pin and let the host write, which the next lease is likely to find too. A
+    /// load of the word itself, just after a transaction ends, stalls for a sixth of a publish's time.
     guess: Counter,
     high: AtomicU64,
     /// The last seqno that was durable when it was published.
@@ -91,16 +91,24 @@ impl LogHead {
     pub(super) fn new(partition: PartitionId) -> Self {
         let durable_limit = Counter::default();
         durable_limit.set(Seqno::MAX.0);
+        // `lease_as_before` checks nothing, so even the first guess must be such a word.
+        let guess = Counter::default();
+        guess.set(slot_bits(Some(0)));
         Self {
             durable_limit,
             word: AtomicU64::new(FENCED),
-            guess: Counter::default(),
+            guess,
             high: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             tail: AtomicU64::new(0),
             partition,
             state: AppendCell::default(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn partition(&self) -> PartitionId {
+        self.partition
     }
 
     #[inline]
@@ -150,14 +158,22 @@ impl LogHead {
         refusal(self.word.load(Relaxed))
     }
 
+    /// Takes the lease for the host, and the word's pin, if the word equals the guess.
+    #[inline(always)]
+    pub(super) fn lease_as_before(&self) -> bool {
+        self.try_lease_from(self.guess.get(), 0)
+    }
+
     /// Takes the lease, and with it the word's pin. Returns whether the word had one.
-    #[inline]
     pub(super) fn lease(&self, respect_fence: bool) -> Result<bool, LeaseRefused> {
         let fenced = if respect_fence { FENCED } else { 0 };
-        match self.try_lease(CLOSED | fenced | LEASED, 0) {
-            Ok(word) => Ok(slot_of(word).is_some()),
-            Err(word) => Err(refusal(word).unwrap_or(LeaseRefused::Busy)),
+        let taken = self.try_lease(CLOSED | fenced | LEASED, 0);
+        let word = taken.map_err(|word| refusal(word).unwrap_or(LeaseRefused::Busy))?;
+        let has_pin = slot_of(word).is_some();
+        if has_pin && refusal(word).is_none() {
+            self.guess.set(word);
         }
+        Ok(has_pin)
     }
 
     /// Takes the lease in spite of a fence. If `abandoned`, it takes only an abandoned lease.
@@ -176,25 +192,13 @@ impl LogHead {
 
     /// Sets `LEASED` and clears `expected`, if the bits of `mask` equal `expected`.
     /// Returns the word that it found, whether it succeeds or fails.
-    #[inline]
     fn try_lease(&self, mask: u64, expected: u64) -> Result<u64, u64> {
-        let guess = self.guess.get();
-        if guess & mask == expected && self.try_lease_from(guess, expected) {
-            return Ok(guess);
-        }
-        self.try_lease_slow(mask, expected)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn try_lease_slow(&self, mask: u64, expected: u64) -> Result<u64, u64> {
         loop {
             let word = self.word.load(Relaxed);
             if word & mask != expected {
                 return Err(word);
             }
             if self.try_lease_from(word, expected) {
-                self.guess.set(word);
                 return Ok(word);
             }
         }

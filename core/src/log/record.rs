@@ -17,6 +17,10 @@ const METADATA_BYTES: usize = 29;
 const KIND_BYTES: usize = 9;
 pub(super) const FLAGS_OFFSET: usize = 15;
 
+/// A record within these limits takes no more cache lines than a writer always prefetches.
+const SHORT_KEY_BYTES: usize = 48;
+const SHORT_VALUE_BYTES: usize = 128;
+
 /// How far ahead of itself a reader prefetches.
 const READ_DISTANCE_BYTES: usize = 2048;
 
@@ -34,8 +38,14 @@ fn has_kind(entry: &Entry<'_>) -> bool {
     !matches!(entry.kind, EntryKind::Plain)
 }
 
+/// Whether a change with no metadata is written by a few moves, with no call of another function.
 #[inline(always)]
-pub(super) fn flags_of(entry: &Entry<'_>) -> u8 {
+pub(super) fn is_short(key: &[u8], value: &[u8]) -> bool {
+    (1..=SHORT_KEY_BYTES).contains(&key.len()) && value.len() <= SHORT_VALUE_BYTES
+}
+
+#[inline(always)]
+fn flags_of(entry: &Entry<'_>) -> u8 {
     u8::from(has_metadata(entry)) * HAS_METADATA
         + u8::from(has_kind(entry)) * HAS_KIND
         + u8::from(entry.ends_transaction) * ENDS_TRANSACTION
@@ -103,12 +113,25 @@ fn copy(from: &[u8], to: &mut [u8]) {
         to[..N].copy_from_slice(&from[..N]);
         to[last..][..N].copy_from_slice(&from[last..][..N]);
     }
-    match from.len() {
-        8..16 => ends::<8>(from, to),
-        16..=32 => ends::<16>(from, to),
-        33..=64 => ends::<32>(from, to),
-        65..=128 => ends::<64>(from, to),
-        _ => to.copy_from_slice(from),
+    let len = from.len();
+    if len <= 32 {
+        if len >= 16 {
+            ends::<16>(from, to)
+        } else if len >= 8 {
+            ends::<8>(from, to)
+        } else if len >= 4 {
+            ends::<4>(from, to)
+        } else if len >= 2 {
+            ends::<2>(from, to)
+        } else if len == 1 {
+            to[0] = from[0]
+        }
+    } else if len <= 64 {
+        ends::<32>(from, to)
+    } else if len <= SHORT_VALUE_BYTES {
+        ends::<64>(from, to)
+    } else {
+        to.copy_from_slice(from)
     }
 }
 

@@ -267,12 +267,12 @@ impl SegmentPin<'_> {
     ///
     /// The contract of [`write`](Self::write) applies. Later writes must be past the record.
     #[inline]
-    pub(super) unsafe fn end_transaction(&self, last_record: Range<usize>, record_flags: u8) {
+    pub(super) unsafe fn end_transaction(&self, last_record: Range<usize>) {
         let flags = last_record.start + record::FLAGS_OFFSET;
         self.contents(|contents| {
             // SAFETY: rule 4, by the contract.
             let flags = unsafe { contents.buffer.bytes_mut(flags..flags + 1) };
-            flags[0] = record_flags | record::ENDS_TRANSACTION;
+            flags[0] |= record::ENDS_TRANSACTION;
         });
         let boundary = (last_record.start as u64) << 32 | last_record.end as u64;
         // ORDERING: this pairs with `extent`, so that a reader sees the records below the boundary.

@@ -8,7 +8,7 @@ use std::fmt;
 use super::epoch::EpochStatus;
 use super::error::{StageError, Unavailable};
 use super::table::PartitionTable;
-use crate::change::{Edit, Entry, EntryKind, KeySet, PartitionId, Seqno};
+use crate::change::{Edit, Entry, EntryKind, KeySet, Op, PartitionId, Seqno};
 use crate::log::{Appender, PartitionLog, WaitFlags};
 use crate::sync::{note, switch_point};
 
@@ -67,13 +67,11 @@ impl<'a> Transaction<'a> {
         log: &'a PartitionLog,
     ) -> Result<Self, Unavailable> {
         note(|| "calls `begin`");
-        match log.begin() {
-            Ok(appender) => Ok(Self {
-                appender: Some(appender),
-                table,
-            }),
-            Err(refused) => Err(table.unavailable(log.partition(), refused)),
-        }
+        let appender = Some(match log.begin_as_before() {
+            Some(appender) => appender,
+            None => begin_slowly(table, log)?,
+        });
+        Ok(Self { appender, table })
     }
 
     /// Stages a new value for `key`, and returns its seqno. Lock-free.
@@ -83,7 +81,7 @@ impl<'a> Transaction<'a> {
     /// If the key or the value is too long, or the key has a synchronous write open.
     #[inline(always)]
     pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<Seqno, StageError> {
-        self.stage(Edit::put(key, value))
+        self.stage_plain(Op::Put, key, value)
     }
 
     /// Stages the deletion of `key`, and returns its seqno. Lock-free.
@@ -92,7 +90,7 @@ impl<'a> Transaction<'a> {
     ///
     /// If the key is too long, or has a synchronous write open.
     pub fn delete(&mut self, key: &[u8]) -> Result<Seqno, StageError> {
-        self.stage(Edit::delete(key))
+        self.stage_plain(Op::Delete, key, &[])
     }
 
     /// Stages the expiry of `key`, and returns its seqno. Lock-free.
@@ -101,7 +99,22 @@ impl<'a> Transaction<'a> {
     ///
     /// If the key is too long, or has a synchronous write open.
     pub fn expire(&mut self, key: &[u8]) -> Result<Seqno, StageError> {
-        self.stage(Edit::expire(key))
+        self.stage_plain(Op::Expire, key, &[])
+    }
+
+    /// Only a short change is staged inline. Any call on that path, even one that is never made, has
+    /// the compiler keep the arguments in memory.
+    #[inline(always)]
+    fn stage_plain(&mut self, op: Op, key: &[u8], value: &[u8]) -> Result<Seqno, StageError> {
+        let (table, appender) = (self.table, self.appender.as_mut().expect(UNRESOLVED));
+        let seqno = Seqno(appender.last_seqno().0 + 1);
+        let limits = &table.limits;
+        // An empty key is never short, so the store's rule for it needs no check here.
+        let fits = key.len() <= limits.key_bytes && value.len() <= limits.value_bytes;
+        if !(fits && seqno != Seqno::MAX && appender.push_short(seqno, op, key, value)) {
+            stage_slowly(table, appender.reborrow(), op, key, value)?;
+        }
+        Ok(seqno)
     }
 
     /// Stages any edit, with its metadata, and returns its seqno. Lock-free.
@@ -124,18 +137,7 @@ impl<'a> Transaction<'a> {
     /// As [`stage`](Self::stage), or if the seqno is not above the last.
     #[inline(always)]
     pub fn stage_at(&mut self, seqno: Seqno, edit: Edit<'_>) -> Result<(), StageError> {
-        let partition = self.appender.as_ref().expect(UNRESOLVED).partition();
-        self.table.check_edit(partition, &edit)?;
-        let last = self.last_seqno();
-        if seqno <= last || seqno == Seqno::MAX {
-            return Err(StageError::SeqnoOutOfOrder { seqno, last });
-        }
-        let appender = self.appender.as_mut().expect(UNRESOLVED);
-        if appender.is_locked(edit.metadata.collection, edit.key) {
-            return Err(StageError::SyncWriteInProgress);
-        }
-        appender.push(&Entry::new(edit.at(seqno), EntryKind::Plain));
-        Ok(())
+        stage(self.table, self.appender(), seqno, edit)
     }
 
     /// Whether `key` has a synchronous write open, so that no edit of it can be staged. Wait-free.
@@ -157,7 +159,7 @@ impl<'a> Transaction<'a> {
     #[inline(always)]
     pub fn publish(mut self, durability: Durability) {
         let appender = self.appender.take().expect(UNRESOLVED);
-        let partition = appender.partition();
+        let head = appender.head();
         let (synced, due) = match durability {
             Durability::Synced => (true, WaitFlags::BOTH),
             Durability::Buffered => (false, WaitFlags::PUBLISHED),
@@ -166,7 +168,7 @@ impl<'a> Transaction<'a> {
         note(|| format!("calls `publish` for seqno {} as {durability:?}", last()));
         if appender.publish(synced).overlaps(due) {
             // WAKE: a reader had caught up, and may be asleep. Models: `publish_vs_sleep`.
-            self.table.listeners.wake_armed(partition, due);
+            self.table.listeners.wake_armed(head.partition(), due);
         }
         switch_point();
     }
@@ -189,6 +191,7 @@ impl<'a> Transaction<'a> {
         Ok(Self { appender, table })
     }
 
+    #[inline(always)]
     fn appender(&mut self) -> &mut Appender<'a> {
         self.appender.as_mut().expect(UNRESOLVED)
     }
@@ -209,6 +212,48 @@ impl<'a> Transaction<'a> {
     pub(super) fn abandon(mut self) {
         start_recovery(self.table, self.appender.take().expect(UNRESOLVED));
     }
+}
+
+#[cold]
+#[inline(never)]
+fn begin_slowly<'a>(
+    table: &PartitionTable,
+    log: &'a PartitionLog,
+) -> Result<Appender<'a>, Unavailable> {
+    (log.begin()).map_err(|refused| table.unavailable(log.partition(), refused))
+}
+
+/// Stages a change with no metadata that [`Appender::push_short`] has not taken.
+#[cold]
+#[inline(never)]
+fn stage_slowly(
+    table: &PartitionTable,
+    mut appender: Appender<'_>,
+    op: Op,
+    key: &[u8],
+    value: &[u8],
+) -> Result<(), StageError> {
+    let seqno = Seqno(appender.last_seqno().0 + 1);
+    stage(table, &mut appender, seqno, Edit::new(op, key, value))
+}
+
+#[inline(always)]
+fn stage(
+    table: &PartitionTable,
+    appender: &mut Appender<'_>,
+    seqno: Seqno,
+    edit: Edit<'_>,
+) -> Result<(), StageError> {
+    table.check_edit(appender.partition(), &edit)?;
+    let last = appender.last_seqno();
+    if seqno <= last || seqno == Seqno::MAX {
+        return Err(StageError::SeqnoOutOfOrder { seqno, last });
+    }
+    if appender.is_locked(edit.metadata.collection, edit.key) {
+        return Err(StageError::SyncWriteInProgress);
+    }
+    appender.push(&Entry::new(edit.at(seqno), EntryKind::Plain));
+    Ok(())
 }
 
 impl Drop for Transaction<'_> {

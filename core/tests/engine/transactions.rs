@@ -158,3 +158,30 @@ fn a_transaction_over_several_segments_arrives_whole() {
         (vec![(9, 9), (9, 18), (9, 27)], 0)
     );
 }
+
+#[test]
+fn a_put_of_any_short_length_arrives_whole_unless_the_store_cannot_hold_it() {
+    let bytes = Vec::from_iter(0..=u8::MAX);
+    for (key_limit, value_limit) in [(50, 130), (9, 70)] {
+        let store = SpyStore::default();
+        let limits = seqfeed::Limits::default().no_empty_key();
+        store.seen().limits = limits.key_bytes(key_limit).value_bytes(value_limit);
+        let (host, mut background) = TestHost::stepped_on(store, Config::new());
+        let (partition, mut stepper) = (host.partition(0), background.stepper());
+        let mut feed = host.subscribe(Request::from_start());
+        for (key_len, value_len) in
+            (0..=51).flat_map(|key| (0..=131).map(move |value| (key, value)))
+        {
+            let (key, value) = (&bytes[..key_len], &bytes[100..][..value_len]);
+            let mut transaction = partition.begin().unwrap();
+            let staged = transaction.put(key, value);
+            transaction.publish(Synced);
+            let fits = (1..=key_limit).contains(&key_len) && value_len <= value_limit;
+            assert_eq!(staged.is_ok(), fits, "{key_len} and {value_len} bytes");
+            if let Ok(seqno) = staged {
+                let batch = next_batch(&mut feed, &mut stepper);
+                assert_eq!(Vec::from_iter(&batch), [Edit::put(key, value).at(seqno)]);
+            }
+        }
+    }
+}
