@@ -16,3 +16,5 @@ pub mod loom;
 pub mod memory;
 #[cfg(feature = "redb")]
 pub mod redb;
+#[cfg(feature = "sqlite")]
+pub mod sqlite;

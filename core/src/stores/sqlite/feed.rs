@@ -1,0 +1,301 @@
+//! A SQLite database with its feed, and the thread that steps the drain.
+//!
+//! Any failure but a busy database stops the drain for good, and fences every partition with its
+//! cause. So no subscriber goes on waiting for changes that will not come.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use super::database::Database;
+use super::drain::Drain;
+use super::error::Error;
+use super::folder::{self, Folder, HISTORY_FILE};
+use super::map::SqliteMap;
+use super::options::Options;
+use super::schema;
+use crate::engine::{Config, Engine};
+use crate::store_api::with_causes;
+use crate::stores::map::{Feed, SyncStats};
+use crate::sync::{Arc, Mutex, OnceLock, thread};
+
+/// The thread waits for a lock this long at a time, and then sees whether it is to stop.
+const THREAD_WAIT: Duration = Duration::from_millis(50);
+
+/// A change feed over the tables of a SQLite database. It takes no writes: those go to the database,
+/// through any connection.
+///
+/// Share it by reference or in an `Arc`. Dropping it stops its thread, `seqfeed-sqlite`, and closes
+/// the engine. The triggers stay, and the next attach feeds what was written meanwhile.
+pub struct SqliteFeed {
+    shared: Arc<Shared>,
+    /// Dropping the sender stops the thread.
+    thread: Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>,
+    added: Vec<String>,
+    /// This is last, so that the next feed finds the history closed.
+    folder: Folder,
+}
+
+struct Shared {
+    drain: Mutex<Drain>,
+    feed: Feed,
+    failure: OnceLock<Arc<Error>>,
+    busy_timeout: Duration,
+}
+
+impl SqliteFeed {
+    /// Opens the feed of the database at `path`, or starts one. It adds a log and triggers to the
+    /// database, and keeps its history in a [folder](Self::folder) beside it.
+    ///
+    /// Blocks until subscribers can have all that has been committed. That reads every row at the
+    /// first attach, and after a change of the schema, a restore, or more writes than the log keeps.
+    ///
+    /// # Errors
+    ///
+    /// If the file is missing or is not a database, it has a feed already or stays locked, a table or
+    /// a row cannot be fed, or the history cannot be used. A first attach that fails removes what it
+    /// has added.
+    pub fn attach(path: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
+        let database = Database::open(path.as_ref(), options.busy_timeout)?;
+        let (path, folder) = (database.path.clone(), Folder::lock(&database.path)?);
+        let shared = match Shared::open(database, &folder, &options) {
+            Ok(shared) => Arc::new(shared),
+            Err(error) if folder.is_new => {
+                // Triggers that are left do no harm, and the first error is the one that matters.
+                let wait = options.busy_timeout.min(Duration::from_secs(1));
+                let _ = Database::open(&path, wait).and_then(|each| remove_objects(&each, wait));
+                let _ = folder.remove();
+                return Err(error);
+            }
+            Err(error) => return Err(error),
+        };
+        let added = std::mem::take(&mut shared.drain.lock().added);
+        let ((stop, stopped), polled) = (mpsc::channel(), Arc::clone(&shared));
+        let thread = thread::Builder::new().name("seqfeed-sqlite".to_owned());
+        let thread = thread.spawn(move || polled.poll(options.poll_interval, &stopped));
+        let thread = thread.map_err(|cause| folder::failed(&folder.path, cause))?;
+        Ok(Self {
+            shared,
+            thread: Some((stop, thread)),
+            added,
+            folder,
+        })
+    }
+
+    /// Removes all that feeds have added: the log and the triggers, and the folder with the history.
+    /// Returns the names of those tables and triggers, and the folder if there was one. After another
+    /// attach, every subscriber rolls back to the start.
+    ///
+    /// Blocks on the database, and waits up to 30 s for its lock.
+    ///
+    /// # Errors
+    ///
+    /// If the file is missing or is not a database, a feed is attached to it, it stays locked, or the
+    /// folder cannot be removed. Another call finishes the work.
+    pub fn detach(path: impl AsRef<Path>) -> Result<(Vec<String>, Option<PathBuf>), Error> {
+        let wait = Options::new(Config::new()).busy_timeout;
+        let database = Database::open(path.as_ref(), wait)?;
+        let old_folder = Some(Folder::path_for(&database.path)).filter(|path| path.exists());
+        let folder = Folder::lock(&database.path)?;
+        let removed = remove_objects(&database, wait);
+        if removed.is_ok() || old_folder.is_none() {
+            folder.remove()?;
+        }
+        Ok((removed?, old_folder))
+    }
+
+    /// Feeds now all that has been committed, which otherwise takes until the next poll. Call it
+    /// before [`until_now`](crate::Request::until_now), to be sure of your own writes.
+    ///
+    /// Blocks on the database and the disk, and never on a subscriber.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`], after which the feed goes on, or [`Error::Stopped`].
+    pub fn catch_up(&self) -> Result<(), Error> {
+        let (shared, mut drain) = (&self.shared, self.shared.drain.lock());
+        // A snapshot that the thread has open may be from before this call.
+        shared.guard(&mut drain, |drain| drain.database.end())?;
+        let step = |drain: &mut Drain| drain.step(&shared.feed, shared.busy_timeout);
+        while !shared.guard(&mut drain, step)? {}
+        Ok(())
+    }
+
+    /// Why the feed has stopped, if it has. Wait-free.
+    pub fn failure(&self) -> Option<&Error> {
+        self.shared.failure.get().map(|cause| &**cause)
+    }
+
+    /// The engine, for subscribing and serving. Make no writes through it. Wait-free.
+    pub fn engine(&self) -> &Engine {
+        self.shared.feed.engine()
+    }
+
+    /// The [collection](crate::Metadata::collection) of a table's changes, if it is fed. ASCII case is
+    /// ignored. A table keeps its collection when it is dropped and created again.
+    ///
+    /// Blocks while the feed is reading the database.
+    pub fn collection(&self, table_name: &str) -> Option<u32> {
+        let drain = self.shared.drain.lock();
+        let mut names = drain.table_names();
+        let name = names.find(|name| name.eq_ignore_ascii_case(table_name))?;
+        self.shared.feed.collection(name)
+    }
+
+    /// The name of the table whose changes are in a collection. Lock-free.
+    pub fn table_name(&self, collection: u32) -> Option<String> {
+        self.shared.feed.table_name(collection)
+    }
+
+    /// The tables that are fed, and those that were until they were dropped. Blocks as
+    /// [`collection`](Self::collection) does.
+    pub fn tables(&self) -> Vec<String> {
+        let drain = self.shared.drain.lock();
+        drain.table_names().map(str::to_owned).collect()
+    }
+
+    /// The virtual tables that a feed of all tables leaves out, since they can have no triggers. Blocks
+    /// as [`collection`](Self::collection) does.
+    pub fn skipped_tables(&self) -> Vec<String> {
+        self.shared.drain.lock().skipped().to_vec()
+    }
+
+    /// The tables and triggers that this attach created in the database. Wait-free.
+    pub fn added(&self) -> &[String] {
+        &self.added
+    }
+
+    /// The folder that holds the history: the database's path with `-seqfeed` after it. Wait-free.
+    pub fn folder(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// As [`Feed::sync_stats`].
+    pub fn sync_stats(&self) -> SyncStats {
+        self.shared.feed.sync_stats()
+    }
+
+    /// As [`Feed::compact`]. The application's writers do not wait for it.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    pub fn compact(&self) -> Result<(), Error> {
+        Ok(self.shared.feed.compact()?)
+    }
+
+    /// Stops the thread, syncs the history, and closes the engine. Blocks on all three.
+    ///
+    /// # Errors
+    ///
+    /// If the feed had stopped, or the sync fails. It is closed all the same.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.stop_thread();
+        self.shared.check_running()?;
+        Ok(self.shared.feed.sync()?)
+    }
+
+    fn stop_thread(&mut self) {
+        if let Some((stop, thread)) = self.thread.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn remove_objects(database: &Database, wait: Duration) -> Result<Vec<String>, Error> {
+    database.begin_read(wait)?;
+    let names = schema::ours(&database.connection)?;
+    database.end()?;
+    if !names.is_empty() {
+        database.write(wait, |connection| Ok(schema::remove_ours(connection)?))?;
+    }
+    Ok(names)
+}
+
+impl Shared {
+    fn open(database: Database, folder: &Folder, options: &Options) -> Result<Self, Error> {
+        let map = SqliteMap::open(folder.path.join(HISTORY_FILE))?;
+        let feed = Feed::attach(map, options.history.clone())?;
+        let mut drain = Drain::new(database, &feed, options)?;
+        while !drain.step(&feed, options.busy_timeout)? || (options.verify && drain.is_verifying())
+        {
+        }
+        Ok(Self {
+            drain: Mutex::new(drain),
+            feed,
+            failure: OnceLock::new(),
+            busy_timeout: options.busy_timeout,
+        })
+    }
+
+    fn check_running(&self) -> Result<(), Error> {
+        (self.failure.get()).map_or(Ok(()), |cause| Err(Error::Stopped(Arc::clone(cause))))
+    }
+
+    /// Runs `work` unless the feed has stopped, and stops it if that fails.
+    fn guard<T>(
+        &self,
+        drain: &mut Drain,
+        work: impl FnOnce(&mut Drain) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.check_running()?;
+        let cause = match catch_unwind(AssertUnwindSafe(|| work(drain))) {
+            Ok(outcome @ (Ok(_) | Err(Error::Busy))) => return outcome,
+            Ok(Err(cause)) => cause,
+            Err(_) => Error::Panicked,
+        };
+        let _ = drain.database.end();
+        tracing::error!(cause = ?with_causes(&cause), "the feed has stopped");
+        let (cause, engine) = (
+            self.failure.get_or_init(|| cause.into()),
+            self.feed.engine(),
+        );
+        for id in 0..engine.partition_count() {
+            let _ = engine.fence_partition(id, Arc::clone(cause));
+        }
+        Err(Error::Stopped(Arc::clone(cause)))
+    }
+
+    fn poll(&self, interval: Duration, stopped: &mpsc::Receiver<()>) {
+        let (mut pause, mut unlocked_at) = (interval, Instant::now());
+        while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            let step = |drain: &mut Drain| drain.step(&self.feed, THREAD_WAIT);
+            let stepped = self.guard(&mut self.drain.lock(), step);
+            pause = match stepped {
+                Ok(false) => Duration::ZERO,
+                Ok(true) | Err(Error::Busy) => interval,
+                Err(_) => return,
+            };
+            if stepped.is_ok() {
+                unlocked_at = Instant::now();
+            } else if unlocked_at.elapsed() >= self.busy_timeout.max(Duration::from_secs(1)) {
+                tracing::warn!("the feed is waiting for another connection to unlock the database");
+                unlocked_at = Instant::now();
+            }
+        }
+    }
+}
+
+impl Drop for SqliteFeed {
+    fn drop(&mut self) {
+        self.stop_thread();
+    }
+}
+
+impl AsRef<Engine> for SqliteFeed {
+    fn as_ref(&self) -> &Engine {
+        self.engine()
+    }
+}
+
+impl fmt::Debug for SqliteFeed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SqliteFeed")
+            .field("folder", &self.folder.path)
+            .field("feed", &self.shared.feed)
+            .finish_non_exhaustive()
+    }
+}
