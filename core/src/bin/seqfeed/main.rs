@@ -1,4 +1,5 @@
-//! The `seqfeed` command: a small node on redb (`serve`), and the tools that talk to one.
+//! The `seqfeed` command: a small node on redb (`serve`), the tools that talk to one, and a feed
+//! over SQLite (`watch`).
 //!
 //! This file parses the command line, calls the subcommand's module, and turns its error into a
 //! message and an exit code. The command uses only the library's public API.
@@ -16,9 +17,11 @@ mod output;
 mod selection;
 mod serve;
 mod signals;
+mod sqlite;
 mod status;
 mod tail;
 mod text;
+mod watch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,10 +42,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a node that stores documents, and serves them and their changes
+    /// Run a node that stores documents and serves their changes, or serves a SQLite database's
     Serve(serve::ServeArguments),
     /// Print a node's changes as JSON Lines
     Tail(tail::TailArguments),
+    /// Print the changes to a SQLite database as JSON Lines
+    Watch(watch::WatchArguments),
     /// Write each line of a JSON Lines file as a document
     Load(load::LoadArguments),
     /// Write a document
@@ -75,6 +80,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Tail(arguments) => block_on(tail::run(arguments)),
+        Command::Watch(arguments) => watch::run(arguments),
         Command::Load(arguments) => block_on(load::run(arguments)),
         Command::Put(arguments) => block_on(arguments.run()),
         Command::Get(arguments) => block_on(arguments.run()),

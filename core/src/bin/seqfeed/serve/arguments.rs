@@ -16,8 +16,19 @@ const MAX_COLLECTIONS: usize = 4096;
 #[derive(clap::Args)]
 pub struct ServeArguments {
     /// The folder for this node's data, which is created if need be
-    #[arg(long, value_name = "DIR")]
-    pub data: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "sqlite")]
+    pub data: Option<PathBuf>,
+    /// Serve the changes to this SQLite database instead, read-only, as `watch` prints them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "advertise", "replica_of", "collection", "cache_mib", "drop_user", "drop_tls"])]
+    pub sqlite: Option<PathBuf>,
+    /// With --sqlite, serve this table. Can be given more than once [default: all]
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "sqlite",
+        conflicts_with = "data"
+    )]
+    pub table: Vec<String>,
     /// Where to listen. Any address but loopback needs --user
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:11210")]
     pub listen: String,
@@ -27,7 +38,7 @@ pub struct ServeArguments {
     /// Where to serve /metrics and /health, which need no login [default: a free port on loopback]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
-    /// How many partitions new data has [default: as many as --replica-of has, which it waits for, or else 1024]
+    /// How many partitions new data has [default: as many as --replica-of has, which it waits for, or else 1024; with --sqlite, 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PARTITIONS)))]
     pub partitions: Option<u16>,
     /// Be a replica of this node

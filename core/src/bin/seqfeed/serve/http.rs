@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::Full;
@@ -14,7 +15,8 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use seqfeed::net::{Node, Severity};
+use seqfeed::net::{Node, Server, Severity};
+use seqfeed::stores::sqlite::SqliteFeed;
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -26,6 +28,8 @@ use super::rollback::RollbackFolder;
 use crate::output::json_line;
 
 const NOT_RUNNING: &str = "the node is waiting for its source, starting or stopping";
+/// The cause may quote a key.
+const FEED_STOPPED: &str = "the feed has stopped, and must be restarted: its log says why";
 pub const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// A connection has one request, and this long for all of it.
@@ -33,10 +37,31 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The parts of a started node that the two routes report on.
 pub struct RunningNode {
-    pub node: Node,
-    pub host: Host,
+    pub served: Served,
     pub metrics: Metrics,
-    pub rollbacks: RollbackFolder,
+}
+
+pub enum Served {
+    Documents {
+        node: Box<Node>,
+        host: Host,
+        rollbacks: RollbackFolder,
+    },
+    Sqlite {
+        server: Server,
+        feed: Arc<SqliteFeed>,
+    },
+}
+
+impl RunningNode {
+    fn metrics(&self) -> prometheus::Result<String> {
+        match &self.served {
+            Served::Documents { node, host, .. } => {
+                self.metrics.encode(node.server(), host.syncs())
+            }
+            Served::Sqlite { server, feed } => self.metrics.encode(server, feed.sync_stats().syncs),
+        }
+    }
 }
 
 pub async fn serve(listener: TcpListener, running: watch::Receiver<Option<RunningNode>>) {
@@ -75,11 +100,7 @@ fn respond(request: &Request<Incoming>, running: Option<&RunningNode>) -> Respon
         "/metrics" | "/health" if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "Use GET.\n".into())
         }
-        "/metrics" => match running.map(|running| {
-            running
-                .metrics
-                .encode(running.node.server(), running.host.syncs())
-        }) {
+        "/metrics" => match running.map(RunningNode::metrics) {
             None => (StatusCode::SERVICE_UNAVAILABLE, TEXT, NOT_RUNNING.into()),
             Some(Ok(text)) => (StatusCode::OK, prometheus::TEXT_FORMAT, text.into()),
             Some(Err(cause)) => (
@@ -108,13 +129,27 @@ fn respond(request: &Request<Incoming>, running: Option<&RunningNode>) -> Respon
 
 fn health(running: Option<&RunningNode>) -> (StatusCode, Vec<u8>) {
     let (mut severity, mut problems) = (Some(Severity::Incomplete), vec![NOT_RUNNING.to_owned()]);
-    if let Some(RunningNode { node, host, .. }) = running {
-        let health = node.health();
-        (severity, problems) = (health.severity, health.problems);
-        if let Some(failure) = host.failure() {
-            severity = Some(Severity::Failing);
-            problems.insert(0, failure.to_owned());
+    let (mut failure, mut rollback_files) = (None, 0);
+    match running.map(|running| &running.served) {
+        Some(Served::Documents {
+            node,
+            host,
+            rollbacks,
+        }) => {
+            let health = node.health();
+            (severity, problems) = (health.severity, health.problems);
+            (failure, rollback_files) = (host.failure(), rollbacks.count());
         }
+        Some(Served::Sqlite { server, .. }) => {
+            (severity, problems) = (None, Vec::new());
+            let is_fenced = (server.stats().partitions.iter()).any(|info| info.role.is_none());
+            failure = is_fenced.then_some(FEED_STOPPED);
+        }
+        None => {}
+    }
+    if let Some(failure) = failure {
+        severity = Some(Severity::Failing);
+        problems.insert(0, failure.to_owned());
     }
     let (status, word) = match severity {
         None => (StatusCode::OK, "ok"),
@@ -123,8 +158,8 @@ fn health(running: Option<&RunningNode>) -> (StatusCode, Vec<u8>) {
         Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "failing"),
     };
     let mut json = json!({"status": word, "problems": problems});
-    if let Some(count @ 1..) = running.map(|running| running.rollbacks.count()) {
-        json["rollback_files"] = count.into();
+    if rollback_files > 0 {
+        json["rollback_files"] = rollback_files.into();
     }
     let mut body = Vec::new();
     let _ = json_line(&json, &mut body);

@@ -2,7 +2,7 @@
 //!
 //! This file starts and stops the node. `store` opens the redb file, through the checks in `file`.
 //! The library's server passes reads and writes to `host`, which queues the writes for the thread in
-//! `commit`. `http` serves health and metrics.
+//! `commit`. `http` serves health and metrics. With `--sqlite`, only `sqlite`, `network` and `http` run.
 //!
 //! No write is acknowledged before it is synced, and none at all once `failure` is set.
 
@@ -16,10 +16,12 @@ mod folder;
 mod host;
 mod http;
 mod metrics;
+mod network;
 mod open_files;
 mod read;
 pub mod rollback;
 mod settings;
+mod sqlite;
 mod startup;
 pub mod store;
 mod unsynced;
@@ -27,7 +29,7 @@ mod unsynced;
 pub use arguments::ServeArguments;
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -35,10 +37,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use redb::{Database, TableDefinition};
-use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node, ServerConfig};
+use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node};
 use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -46,11 +47,11 @@ use tracing_subscriber::prelude::*;
 use crate::admin::with_role_advice;
 use crate::output::{counted, print_line, warn};
 use crate::signals;
-use certificate::Certificate;
 use failure::NodeFailure;
 use host::Host;
-use http::RunningNode;
+use http::{RunningNode, Served};
 use metrics::Metrics;
+use network::Network;
 use rollback::RollbackFolder;
 use settings::Settings;
 use startup::StartupMonitor;
@@ -62,11 +63,15 @@ const MIGRATION_LOG_TARGET: &str = "seqfeed::stores::map::format_1";
 
 pub fn run(arguments: ServeArguments) -> Result<()> {
     start_logging(arguments.log);
+    let runtime = tokio::runtime::Runtime::new()?;
+    if let Some(path) = &arguments.sqlite {
+        return sqlite::run(path, &arguments, runtime);
+    }
+    let data = arguments.data.clone().context("give --data or --sqlite")?;
     let failure = NodeFailure::default();
     failure.set_at_any_panic();
-    let runtime = tokio::runtime::Runtime::new()?;
     // This thread opens the store and closes it. The runtime's worker threads never wait for it.
-    let (feed, committer) = runtime.block_on(serve(arguments, &failure))?;
+    let (feed, committer) = runtime.block_on(serve(&data, arguments, &failure))?;
     drop(runtime);
     let has_panicked = committer.join().is_err();
     if let Some(failure) = failure.get() {
@@ -91,29 +96,6 @@ fn start_logging(level: LevelFilter) {
         .with(lines)
         .with(targets)
         .init();
-}
-
-fn resolve(address: &str, has_user: bool) -> Result<Vec<SocketAddr>> {
-    let resolved = address
-        .to_socket_addrs()
-        .with_context(|| format!("cannot listen on {address:?}, as HOST:PORT"))?;
-    let resolved = Vec::from_iter(resolved);
-    let is_private = resolved
-        .iter()
-        .all(|address| address.ip().to_canonical().is_loopback());
-    ensure!(
-        is_private || has_user,
-        "{address} is not a loopback address; give --user and a password to listen there"
-    );
-    Ok(resolved)
-}
-
-async fn listen(addresses: &[SocketAddr]) -> Result<TcpListener> {
-    let listener = TcpListener::bind(addresses).await;
-    let first = addresses
-        .first()
-        .map_or("nothing".to_owned(), ToString::to_string);
-    listener.with_context(|| format!("cannot listen on {first}"))
 }
 
 /// Chooses a new node's partition count. It can never change, so a replica waits for its source's.
@@ -168,8 +150,7 @@ fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Re
     let options = tables
         .map(TableDefinition::<&[u8], &[u8]>::new)
         .fold(Options::new(config), Options::table);
-    RedbFeed::attach(database, options)
-        .with_context(|| format!("cannot use {}", arguments.data.display()))
+    Ok(RedbFeed::attach(database, options)?)
 }
 
 /// Warns of partitions whose role is not what the command line suggests.
@@ -205,27 +186,21 @@ fn check_protection(settings: &Settings, arguments: &ServeArguments, has_user: b
 }
 
 async fn serve(
+    data: &Path,
     arguments: ServeArguments,
     failure: &NodeFailure,
 ) -> Result<(Arc<RedbFeed>, JoinHandle<()>)> {
     let mut stop_request = pin!(signals::stop_request()?);
     let startup = StartupMonitor::begin()?;
     arguments.check_collections()?;
-    let max_connections = open_files::max_connections(arguments.max_connections)?;
-    let credentials = arguments.access.credentials()?;
-    let client = arguments.access.config_as(credentials.clone())?;
-    let tls = arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref());
-    let certificate = (tls.map(|(chain, key)| Certificate::load(chain, key))).transpose()?;
-    certificate::reload_at_hangup(certificate.clone())?;
-    let tls = certificate.map(Certificate::into_config).transpose()?;
-    let (has_user, has_tls) = (credentials.is_some(), tls.is_some());
-    let addresses = resolve(&arguments.listen, has_user)?;
-    let http_addresses = resolve(arguments.http.as_deref().unwrap_or("127.0.0.1:0"), has_user)?;
+    let network = Network::new(&arguments)?;
+    let (has_user, has_tls) = (network.has_user(), arguments.tls_cert.is_some());
+    let client = network.client.clone();
 
     startup.step("verifying its store");
     let cache_bytes = (arguments.cache_mib as usize).saturating_mul(1 << 20);
-    let database = store::open(&arguments.data, cache_bytes, failure)?;
-    let (listener, http_listener) = (listen(&addresses).await?, listen(&http_addresses).await?);
+    let database = store::open(data, cache_bytes, failure)?;
+    let (listener, http_listener) = network.listen().await?;
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
     let running = watch::Sender::new(None);
     tokio::spawn(http::serve(http_listener, running.subscribe()));
@@ -242,7 +217,8 @@ async fn serve(
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
     settings::write_before_attach(&database, &settings)?;
     let partitions = arguments.partitions.unwrap_or(settings.partitions);
-    let feed = Arc::new(attach(database, partitions, &arguments)?);
+    let feed = attach(database, partitions, &arguments);
+    let feed = Arc::new(feed.with_context(|| format!("cannot use {}", data.display()))?);
     failure.fence_when_set(&feed)?;
     // A new user or TLS is saved before the node serves. Only a successful start drops either.
     if (has_user && !settings.has_user) || (has_tls && !settings.has_tls) {
@@ -251,7 +227,7 @@ async fn serve(
         settings::write(&feed, &settings)?;
     }
     settings.name = arguments.name.clone().unwrap_or(settings.name);
-    let rollbacks = RollbackFolder::of(&arguments.data);
+    let rollbacks = RollbackFolder::of(data);
     let saver = rollbacks.clone();
     (feed.engine()).on_discard(move |discarded| {
         saver
@@ -265,17 +241,7 @@ async fn serve(
     let mut builder = Node::builder(&*feed, &settings.name, advertised)
         .listener(listener)
         .client(client)
-        .server(|config| {
-            let mut config = config
-                .documents(host.clone())
-                .http_port(http_address.port())
-                .max_connections(max_connections);
-            if arguments.allow_plain_without_tls {
-                config = config.allow_plain_without_tls();
-            }
-            let config = credentials.into_iter().fold(config, ServerConfig::user);
-            tls.into_iter().fold(config, ServerConfig::tls)
-        });
+        .server(|config| network.configure(config.documents(host.clone()), http_address));
     // A changed `--replica-of` asks the node to rejoin that source. An unchanged one may be a stale
     // command line, and must not undo a move or a promotion.
     if let Some(source) = &arguments.replica_of {
@@ -302,10 +268,12 @@ async fn serve(
     drop(startup);
     warn_of_roles(&node, arguments.replica_of.as_deref());
     running.send_replace(Some(RunningNode {
-        node,
-        host,
+        served: Served::Documents {
+            node: Box::new(node),
+            host,
+            rollbacks,
+        },
         metrics: Metrics::default(),
-        rollbacks,
     }));
     // The parent process may have closed standard output.
     let _ = print_line(&format!(
@@ -313,7 +281,8 @@ async fn serve(
         settings.name
     ));
     stop_request.await;
-    if let Some(RunningNode { node, .. }) = running.send_replace(None) {
+    let served = running.send_replace(None).map(|running| running.served);
+    if let Some(Served::Documents { node, .. }) = served {
         node.stop().await;
     }
     Ok((feed, committer))

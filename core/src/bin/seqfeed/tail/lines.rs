@@ -1,4 +1,4 @@
-//! Formats changes as the JSON lines that `tail` prints and that rollback files hold.
+//! Formats changes as the JSON lines that `tail` and `watch` print, and that rollback files hold.
 //!
 //! `load::tail_lines` reads them back. Later releases may add fields, but must keep these.
 
@@ -33,6 +33,8 @@ impl<'a> JsonBytes<'a> {
 struct TailLine<'a> {
     partition: PartitionId,
     seqno: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    table: Option<&'a str>,
     op: &'static str,
     key: Option<JsonBytes<'a>>,
     value: Option<JsonBytes<'a>>,
@@ -90,10 +92,17 @@ fn line_of(partition: PartitionId, change: Change<'_>) -> TailLine<'_> {
     }
 }
 
-pub fn print_batch(batch: &Batch, out: &mut impl Write) -> io::Result<()> {
+/// `table_name` gives the `table` field of a collection's changes, if they have one.
+pub fn print_batch(
+    batch: &Batch,
+    table_name: impl Fn(u32) -> Option<String>,
+    out: &mut impl Write,
+) -> io::Result<()> {
     let partition = batch.partition();
     for change in batch {
         let mut line = line_of(partition, change);
+        let table = table_name(change.metadata().collection);
+        line.table = table.as_deref();
         line.compacted = batch.is_compacted();
         json_line(&line, out)?;
     }

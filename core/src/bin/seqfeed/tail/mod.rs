@@ -1,13 +1,14 @@
 //! `seqfeed tail`: prints a node's changes as JSON Lines. The reader is whatever consumes them.
 //!
-//! This file has the event loop. `source` subscribes, `lines` formats, and `sink` writes to
-//! standard output. `printer` orders those writes with the saves of `position_file`, using
-//! `progress`.
+//! This file has the event loop, which `watch` runs too. `source` subscribes to an `origin`, `lines`
+//! formats, and `sink` writes to standard output. `printer` orders those writes with the saves of
+//! `position_file`, using `progress`.
 //!
 //! The saved position is never ahead of the reader, so the output of all runs, applied in order,
 //! equals the store, however each run ends.
 
 pub mod lines;
+mod origin;
 #[cfg(unix)]
 mod partial_line;
 mod position_file;
@@ -29,8 +30,10 @@ use crate::access::{Access, NodeAddress};
 use crate::output::warn;
 use crate::selection::Selection;
 use crate::signals::{self, StopSignals};
-use printer::Printer;
-use source::{SourceNode, TailSubscription};
+pub use origin::Origin;
+pub use printer::Printer;
+pub use source::Source;
+use source::TailSubscription;
 
 /// How long a reader that has stopped reading between two lines can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
@@ -63,14 +66,16 @@ enum FollowEnd {
 }
 
 pub async fn run(arguments: TailArguments) -> Result<()> {
-    let source = SourceNode {
-        address: arguments.node.address,
-        config: arguments.access.config()?,
+    let source = Source {
+        origin: Origin::Node {
+            address: arguments.node.address,
+            config: arguments.access.config()?,
+        },
         partitions: arguments.selection.chosen(),
         to_now: arguments.to_now,
     };
-    let mut stop_signals = StopSignals::catch()?;
-    let mut printer = Printer::open(arguments.position.as_deref())?;
+    let stop_signals = StopSignals::catch()?;
+    let printer = Printer::open(arguments.position.as_deref())?;
     if arguments.from_now
         && let Some(path) = &arguments.position
         && fs::metadata(path).is_ok_and(|metadata| metadata.len() == 0)
@@ -78,14 +83,24 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
         let path = path.display();
         warn(&format!("{path} is empty, so this run starts from now"));
     }
+    print(&source, printer, stop_signals, arguments.from_now).await
+}
+
+/// Prints the source's changes until their end, a signal, or the end of the reader.
+pub async fn print(
+    source: &Source,
+    mut printer: Printer,
+    mut stop_signals: StopSignals,
+    from_now: bool,
+) -> Result<()> {
     let mut subscription = tokio::select! {
-        subscription = start(&source, arguments.from_now, &mut printer) => subscription?,
-        () = stop_signals.next() => return interrupted(&source),
+        subscription = start(source, from_now, &mut printer) => subscription?,
+        () = stop_signals.next() => return interrupted(source),
     };
     let outcome = tokio::select! {
         biased;
-        () = stop_signals.next() => interrupted(&source),
-        outcome = print_all(&source, &mut subscription, &mut printer) => outcome,
+        () = stop_signals.next() => interrupted(source),
+        outcome = print_all(source, &mut subscription, &mut printer) => outcome,
         () = signals::closed_output() => Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
     };
     let finished = tokio::select! {
@@ -96,18 +111,14 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
     printer.save().and(outcome).and(finished)
 }
 
-fn interrupted(source: &SourceNode) -> Result<()> {
+fn interrupted(source: &Source) -> Result<()> {
     if source.to_now {
         bail!("stopped before the end");
     }
     Ok(())
 }
 
-async fn start(
-    source: &SourceNode,
-    from_now: bool,
-    printer: &mut Printer,
-) -> Result<TailSubscription> {
+async fn start(source: &Source, from_now: bool, printer: &mut Printer) -> Result<TailSubscription> {
     if from_now {
         printer.start_at(source.positions_now().await?);
     }
@@ -117,7 +128,7 @@ async fn start(
     Ok(subscription)
 }
 
-async fn subscribe(source: &SourceNode, printer: &mut Printer) -> Result<TailSubscription> {
+async fn subscribe(source: &Source, printer: &mut Printer) -> Result<TailSubscription> {
     let subscription = source.subscribe(printer.resume_point()).await?;
     // An idle partition's position is saved too, so that it names the newest branch.
     for position in subscription.events.positions() {
@@ -132,7 +143,7 @@ async fn subscribe(source: &SourceNode, printer: &mut Printer) -> Result<TailSub
 }
 
 async fn print_all(
-    source: &SourceNode,
+    source: &Source,
     subscription: &mut TailSubscription,
     printer: &mut Printer,
 ) -> Result<()> {
@@ -148,7 +159,7 @@ async fn print_all(
 }
 
 async fn follow(
-    source: &SourceNode,
+    source: &Source,
     subscription: &mut TailSubscription,
     printer: &mut Printer,
 ) -> Result<FollowEnd> {
@@ -168,7 +179,7 @@ async fn follow(
             }
             Some(Ok(Some(event))) => event,
             Some(Ok(None)) => return Ok(FollowEnd::Complete),
-            Some(Err(cause)) => return Ok(FollowEnd::Failed(cause.into())),
+            Some(Err(cause)) => return Ok(FollowEnd::Failed(cause)),
         };
         match event {
             Event::Batch(batch) if subscription.needs_new_check(batch.position()) => {
@@ -178,7 +189,7 @@ async fn follow(
                 if subscription.needs_rollback(source, &batch).await? {
                     printer.add_rollback(batch.partition())?;
                 }
-                printer.add_batch(&batch)?;
+                printer.add_batch(&batch, &source.origin)?;
             }
             Event::Rollback(rollback) => {
                 printer.add_rollback(rollback.partition())?;

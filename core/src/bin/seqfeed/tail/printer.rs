@@ -14,6 +14,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::lines;
+use super::origin::Origin;
 use super::position_file::PositionFile;
 use super::progress::{Checkpoint, PositionUpdate, Progress};
 use super::sink::Sink;
@@ -76,8 +77,8 @@ impl Printer {
         (positions.into_iter()).for_each(|position| self.progress.start_at(position));
     }
 
-    pub fn add_batch(&mut self, batch: &Batch) -> io::Result<()> {
-        lines::print_batch(batch, &mut self.lines)?;
+    pub fn add_batch(&mut self, batch: &Batch, origin: &Origin) -> io::Result<()> {
+        lines::print_batch(batch, |id| origin.table_name(id), &mut self.lines)?;
         self.add_position(batch.position().clone());
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Subscribes to the node from a checkpoint, for the event loop of `tail`.
+//! Subscribes to the origin from a checkpoint, for the event loop of `tail`.
 //!
 //! An earlier run may have printed lines past its delivered position. If a failover or a purge has
 //! since removed them from the history, the reader is owed a `rollback` line, and this finds out.
@@ -7,21 +7,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use seqfeed::dcp::Status;
-use seqfeed::net::{self, Client, ClientConfig, RemoteSubscription};
+use seqfeed::net::{self, Client};
 use seqfeed::{Batch, EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
 
+use super::origin::{Events, Origin};
 use super::progress::Checkpoint;
 
-pub struct SourceNode {
-    pub address: String,
-    pub config: ClientConfig,
+pub struct Source {
+    pub origin: Origin,
     /// `None` means all partitions.
     pub partitions: Option<BTreeSet<PartitionId>>,
     pub to_now: bool,
 }
 
 pub struct TailSubscription {
-    pub events: RemoteSubscription,
+    pub events: Events,
     /// The partitions whose reader must get a `rollback` line first. They are read from the start.
     pub rollbacks: BTreeSet<PartitionId>,
     /// The partitions in which an earlier run may have printed more than it delivered: the last
@@ -47,27 +47,16 @@ impl TailSubscription {
 
     /// Whether the reader must forget the partition before it gets `batch`. A copy from the start
     /// leaves out purged deletions, but an earlier run may have printed the keys that they delete.
-    pub async fn needs_rollback(&mut self, source: &SourceNode, batch: &Batch) -> Result<bool> {
+    pub async fn needs_rollback(&mut self, source: &Source, batch: &Batch) -> Result<bool> {
         let partition = batch.partition();
         if !(self.restarted.remove(&partition) && batch.is_compacted()) {
             return Ok(false);
         }
-        let client = match &mut self.client {
-            Some(client) => client,
-            none => none.insert(Client::connect(&source.address, &source.config).await?),
-        };
-        let status = client.status([partition]).await?;
-        Ok(status
-            .iter()
-            .any(|copy| copy.info.purge_seqno > Seqno::ZERO))
+        source.origin.has_purged(partition, &mut self.client).await
     }
 }
 
-impl SourceNode {
-    async fn connect(&self, request: Request) -> Result<RemoteSubscription> {
-        Ok(RemoteSubscription::connect(&self.address, &self.config, request).await?)
-    }
-
+impl Source {
     fn narrowed(&self, request: Request) -> Request {
         match &self.partitions {
             Some(partitions) => request.partitions(partitions.iter().copied()),
@@ -81,7 +70,7 @@ impl SourceNode {
 
     pub async fn positions_now(&self) -> Result<Positions> {
         let request = self.narrowed(Request::from_now());
-        Ok(self.connect(request).await?.positions())
+        Ok(self.origin.subscribe(request).await?.positions())
     }
 
     pub async fn subscribe(&self, mut checkpoint: Checkpoint) -> Result<TailSubscription> {
@@ -92,8 +81,8 @@ impl SourceNode {
             (checkpoint.delivered).extend(rollbacks.iter().copied().map(Position::start));
             let request = self.narrowed(checkpoint.delivered.clone().into());
             let events = match self.to_now {
-                true => self.connect(request.until_now()).await,
-                false => self.connect(request).await,
+                true => self.origin.subscribe(request.until_now()).await,
+                false => self.origin.subscribe(request).await,
             };
             let is_resuming = checkpoint.delivered.iter().next().is_some();
             let events = events.map_err(|cause| match cause.downcast_ref() {
@@ -145,7 +134,7 @@ impl SourceNode {
             let request = request.partitions(unanswered.iter().copied());
             let ends_at_once = |request: Request, &id| request.until(id, Seqno::ZERO);
             let request = unanswered.iter().fold(request, ends_at_once);
-            let mut events = self.connect(request).await?;
+            let mut events = self.origin.subscribe(request).await?;
             while !unanswered.is_empty() {
                 let (partition, is_lost) = match events.recv().await? {
                     Some(Event::Batch(batch)) => {

@@ -1,0 +1,89 @@
+//! The feed beside the application's transactions: who waits for whom, and what a subscriber sees.
+
+use std::time::Duration;
+
+use seqfeed::stores::sqlite::{Error, SqliteFeed};
+use seqfeed::{Event, Request};
+use serde_json::Value;
+
+use crate::support::{App, DEADLINE, JOURNAL_MODES, connect, fill, stepped, until};
+
+const SCHEMA: &str = "CREATE TABLE t (id INTEGER PRIMARY KEY, v)";
+
+#[test]
+fn a_locked_database_delays_the_feed_and_does_not_stop_it() {
+    let mut app = App::without_feed("DELETE", SCHEMA);
+    let impatient = stepped().busy_timeout(Duration::ZERO);
+    for lock in ["BEGIN EXCLUSIVE", "BEGIN; SELECT * FROM t; SELECT 1"] {
+        app.run(lock);
+        let refused = SqliteFeed::attach(&app.path, impatient.clone());
+        assert!(matches!(refused, Err(Error::Busy)), "{refused:?}");
+        app.run("COMMIT");
+        assert_eq!(app.files(), ["app.db"]);
+    }
+    app.attach(impatient.poll_interval(Duration::ZERO));
+    app.run("BEGIN EXCLUSIVE; INSERT INTO t VALUES (1, 0)");
+    assert!(matches!(app.feed().catch_up(), Err(Error::Busy)));
+    app.run("COMMIT");
+    until(|| app.read() == ["put t 1"]);
+}
+
+#[test]
+fn in_wal_mode_a_running_feed_takes_no_lock_and_makes_no_commit() {
+    let mut app = App::new(SCHEMA);
+    let version = app.number("PRAGMA data_version");
+    app.run("INSERT INTO t VALUES (1, 0); BEGIN EXCLUSIVE; INSERT INTO t VALUES (2, 0)");
+    app.feed().catch_up().unwrap();
+    assert_eq!(app.read(), ["put t 1"]);
+    assert_eq!(app.write("COMMIT"), ["put t 2"]);
+    assert_eq!(app.number("PRAGMA data_version"), version);
+}
+
+#[test]
+fn without_wal_a_writer_commits_between_the_steps_of_a_comparison() {
+    let mut app = App::in_mode("DELETE", &format!("{SCHEMA}; {}", fill("t", "i, 0", 50)));
+    app.attach(stepped());
+    // The background comparison is now under way, and this writer cannot wait.
+    let writer = connect(&app.path);
+    writer.busy_timeout(Duration::ZERO).unwrap();
+    for id in [50, 1, 25] {
+        writer.execute("DELETE FROM t WHERE id = ?", [id]).unwrap();
+        assert_eq!(app.check("a step"), [format!("delete t {id}")]);
+    }
+}
+
+#[test]
+fn a_consistent_position_is_never_inside_a_transaction() {
+    for mode in JOURNAL_MODES {
+        let mut app = App::without_feed(mode, &format!("{SCHEMA}; {}", fill("t", "i, 0", 8)));
+        app.attach(stepped().poll_interval(Duration::ZERO));
+        let mut subscription = app
+            .feed()
+            .engine()
+            .subscribe(Request::from_start())
+            .unwrap();
+        let (mut balances, mut moved, mut random) = ([0; 9], 0, fastrand::Rng::with_seed(1));
+        for round in 0..40 {
+            // Account 1 pays the others, so its balance says how far the subscriber has got.
+            for _ in 0..5 {
+                let (to, migration) = (random.u8(2..9), ["", "ANALYZE;"][usize::from(round == 20)]);
+                app.run(&format!(
+                    "BEGIN IMMEDIATE; UPDATE t SET v = v + 1 WHERE id = {to}; {migration}
+                     UPDATE t SET v = v - 1 WHERE id = 1; COMMIT"
+                ));
+                moved += 1;
+            }
+            // It stays a little behind, so that the feed races the next transactions.
+            while balances[1] > 3 - moved {
+                let Some(Event::Batch(batch)) = subscription.recv_timeout(DEADLINE).unwrap() else {
+                    panic!("only batches are due");
+                };
+                for change in &batch {
+                    let row: Value = serde_json::from_slice(change.value()).unwrap();
+                    balances[row["id"].as_u64().unwrap() as usize] = row["v"].as_i64().unwrap();
+                }
+                assert!(!batch.is_consistent() || balances.iter().sum::<i64>() == 0);
+            }
+        }
+    }
+}
