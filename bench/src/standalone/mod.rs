@@ -5,12 +5,14 @@ mod idle;
 mod latency;
 mod node;
 mod replication;
+mod sqlite;
 
 pub use feed_cost::{commit_works, feed_cost};
 pub use idle::idle_cpu;
 pub use latency::latency;
 pub use node::{NODE_ROWS, NodeRow, NodeRun};
 pub use replication::{replica_apply, takeover_pause};
+pub use sqlite::{SQLITE_WORKS, SqliteWork, sqlite_feed_cost};
 
 /// One measured quantity.
 #[derive(Debug)]

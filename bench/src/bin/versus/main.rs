@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use seqfeed_bench::databases::DatabaseKind;
-use seqfeed_bench::standalone::{self, Measurement, NODE_ROWS, NodeRun};
+use seqfeed_bench::standalone::{self, Measurement, NODE_ROWS, NodeRun, SQLITE_WORKS};
 use seqfeed_bench::workload::Size;
 
 use report::OutputFormat;
@@ -87,6 +87,7 @@ fn main() -> Result<()> {
     let mut known = Vec::from_iter(comparisons.iter().map(|(name, ..)| name.as_str()));
     known.extend(STANDALONE.iter().map(|&(name, _)| name));
     known.extend(feed_costs.iter().map(|(name, ..)| name.as_str()));
+    known.extend(SQLITE_WORKS.iter().map(|work| work.name));
     known.extend(NODE_ROWS.iter().map(|row| row.name));
     if let Some(unknown) = (names.iter().chain(&skip)).find(|name| !known.contains(&name.as_str()))
     {
@@ -132,6 +133,10 @@ fn main() -> Result<()> {
     for (name, kind, work) in feed_costs.iter().filter(|(name, ..)| is_chosen(name)) {
         let measure = || standalone::feed_cost(*kind, *work, rounds.min(3), brief);
         report.measurements(name, &watch(name, rounds, measure)?)?;
+    }
+    for work in SQLITE_WORKS.into_iter().filter(|work| is_chosen(work.name)) {
+        let measure = || standalone::sqlite_feed_cost(work, rounds.min(3), brief);
+        report.measurements(work.name, &watch(work.name, rounds, measure)?)?;
     }
     let program = program.unwrap_or(std::env::current_exe()?.with_file_name("seqfeed"));
     let run = NodeRun {
