@@ -35,7 +35,7 @@
 //! |---|---|
 //! | `dcp` (default) | `dcp`: replicas, and moves of partitions. A local feed does not need it. |
 //! | `memory` (default) | `stores::memory`, a store that keeps everything in memory |
-//! | `redb`, `fjall` | `stores::redb` and `stores::fjall`, feeds over those databases |
+//! | `redb`, `fjall`, `sqlite` | `stores::redb`, `stores::fjall` and `stores::sqlite`, feeds over those databases |
 //! | `testing` | `stores::conformance`, checks for your own map or [`Store`] |
 //! | `bench` | `stores::bench`, criterion benchmarks of your own map or [`Store`] |
 //! | `net` | `net`: serving, following and subscribing over TCP and TLS, on tokio |

@@ -3,9 +3,10 @@
 use std::fs;
 
 use seqfeed::stores::map::AttachError;
-use seqfeed::stores::sqlite::{Error, SqliteFeed};
+use seqfeed::stores::sqlite::{Error, Options, SqliteFeed};
+use seqfeed::{Config, Request, SubscribeError};
 
-use crate::support::{App, connect, stepped, texts};
+use crate::support::{App, connect, fill, stepped, texts};
 
 const SCHEMA: &str = "
     CREATE TABLE a (v UNIQUE); INSERT INTO a VALUES (1);
@@ -167,4 +168,25 @@ fn a_newer_history_is_refused_untouched() {
         Err(Error::Attach(AttachError::NewerFormat { found: 3, .. }))
     ));
     assert!(fs::read(&history).unwrap() == bytes);
+}
+
+#[test]
+fn fewer_partitions_are_refused_and_not_taken_for_damage() {
+    let mut app = App::without_feed("WAL", &format!("{SCHEMA}; {}", fill("b", "i", 20)));
+    app.attach(Options::new(Config::new().partitions(4)));
+    app.feed = None;
+    let refused = SqliteFeed::attach(&app.path, stepped());
+    assert!(matches!(
+        refused,
+        Err(Error::Attach(AttachError::PartitionCount { stored: 4, .. }))
+    ));
+}
+
+#[test]
+fn a_request_for_every_version_is_refused() {
+    let app = App::new(SCHEMA);
+    let subscribe = |request: Request| app.feed().engine().subscribe(request);
+    let refused = subscribe(Request::from_start().every_version());
+    assert!(matches!(refused, Err(SubscribeError::NoHistory)));
+    assert!(subscribe(Request::from_start().old_values()).is_err());
 }

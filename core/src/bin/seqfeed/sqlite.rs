@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use seqfeed::Config;
 use seqfeed::stores::map::AttachError;
 use seqfeed::stores::sqlite::{Error, Options, SqliteFeed};
-use seqfeed::{Config, MAX_PARTITIONS};
 
 use crate::output::{counted, note};
 
@@ -27,11 +27,11 @@ impl Attachment<'_> {
             SqliteFeed::attach(self.path, options.verify(self.verify))
         };
         let feed = match attach(self.partitions.unwrap_or(1)) {
-            // Any history can be read with the largest count, so that refusal gives the feed's own.
-            Err(Error::Attach(_)) if self.partitions.is_none() => match attach(MAX_PARTITIONS) {
-                Err(Error::Attach(AttachError::PartitionCount { stored, .. })) => attach(stored),
-                attached => attached,
-            },
+            Err(Error::Attach(AttachError::PartitionCount { stored, .. }))
+                if self.partitions.is_none() =>
+            {
+                attach(stored)
+            }
             attached => attached,
         };
         let path = self.path.display();

@@ -127,7 +127,7 @@ pub(super) fn open_store<A>(
         files.and_then(AdapterFiles::format_1),
     );
     let history = History::new(map, options.history, configured);
-    let (stored, last_row) = history.read(|reader| {
+    let (stored, is_new) = history.read(|reader| {
         let is_new = is_empty(reader.0, HISTORY_TABLE).map_err(FileError::database)?;
         let stored = read_header(reader)?;
         // A migration writes the header last.
@@ -142,10 +142,7 @@ pub(super) fn open_store<A>(
             })
             .into());
         }
-        let last_row = (!is_new)
-            .then(|| check_history(&history, reader))
-            .transpose()?;
-        Ok::<_, AttachError>((stored, last_row))
+        Ok::<_, AttachError>((stored, is_new))
     })?;
     let unmigrated = old.filter(|_| stored.is_none());
     let (stored, catalog) = match unmigrated {
@@ -158,6 +155,10 @@ pub(super) fn open_store<A>(
     stored.map_or(Ok(()), |stored| {
         check_partitioner(stored, history.partitioner())
     })?;
+    // With too low a count, the changes of the other partitions would look like damage.
+    let last_row = (!is_new)
+        .then(|| history.read(|reader| check_history(&history, reader)))
+        .transpose()?;
     check_declared(&*history.map, &catalog)?;
     let new = BTreeSet::from_iter(options.tables.iter().filter(|name| !catalog.has(name)));
     if !new.is_empty() && catalog.len() + new.len() > MAX_TABLES {
