@@ -65,11 +65,11 @@ fn the_history_is_sound_until_it_is_edited() {
 
 #[test]
 fn a_count_that_would_overflow_is_damage() {
-    // These are the bytes kept, the next run, and the id and the records of the one run.
-    for index in 3..7 {
+    // These are the bytes kept, the first retained row, the next run, and the id and the records of the one run.
+    for index in 3..8 {
         let mut tables = flushed();
         edit(&mut tables, b'v', |_, row| {
-            assert_eq!(row.len(), 7);
+            assert_eq!(row.len(), 8);
             row.splice(index..=index, varint(u64::MAX));
         });
         assert!(matches!(damage_in(tables), Some(Damage::Index)));

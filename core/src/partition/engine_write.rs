@@ -48,6 +48,8 @@ pub(super) struct PendingUpdate<'a> {
     partition: PartitionId,
     /// The entries, encoded as log records.
     pub(super) records: Vec<u8>,
+    /// The store's high seqno before the update.
+    after: Seqno,
     pub(super) high: Seqno,
     pub(super) ending: UpdateEnd,
     /// One waiter for each prepare in `records`, unless those come from another copy.
@@ -101,11 +103,13 @@ impl<'a> EngineWrite<'a> {
     pub(super) fn update(&self, partition: PartitionId) -> Result<PendingUpdate<'a>, Unavailable> {
         let transaction = Transaction::begin_own(self.table, partition)?;
         let write_state = &self.write_states[usize::from(partition)];
+        let high = match write_state.engine_records.progress.partial {
+            Some(_) => write_state.stored_high,
+            None => transaction.last_seqno(),
+        };
         Ok(PendingUpdate {
-            high: match write_state.engine_records.progress.partial {
-                Some(_) => write_state.stored_high,
-                None => transaction.last_seqno(),
-            },
+            after: high,
+            high,
             transaction,
             partition,
             records: Vec::new(),
@@ -175,8 +179,10 @@ impl<'a> EngineWrite<'a> {
         let engine_records = &mut write_state.engine_records;
         let progress_before = engine_records.progress;
         let (mut changes, mut collection_changes) = (Vec::new(), Vec::new());
+        let mut known_seqnos = 0;
         for entry in RecordReader(&pending.records) {
             engine_records.apply(&entry);
+            known_seqnos += u64::from(entry.kind != EntryKind::Advance);
             match entry.kind.is_change() {
                 true => changes.push(entry.change),
                 false => collection_changes.extend(entry.collection_change()),
@@ -191,6 +197,12 @@ impl<'a> EngineWrite<'a> {
             records: engine_records.records(&deltas, progress_before),
             high_seqno: pending.high,
             consistent: engine_records.progress.partial.is_none(),
+            // A source does not say what it has left out, but then some seqno has no entry.
+            is_compacted: pending.after.0 + known_seqnos != pending.high.0
+                || progress_before
+                    .partial
+                    .or(engine_records.progress.partial)
+                    .is_some(),
         };
         (update, deltas)
     }

@@ -250,6 +250,7 @@ impl<'a> CheckedRepair<'a> {
             records: new.records(&deltas, old.progress),
             high_seqno: bound,
             consistent,
+            is_compacted: true,
         };
         let keys = Vec::from_iter(keys);
         Some(Self { keys, update })

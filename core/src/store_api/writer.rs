@@ -74,6 +74,9 @@ pub struct Update<'a> {
     /// False while a replica has only part of a snapshot. Its keys are then not a state that the
     /// partition ever had, which the host's own readers may want to know.
     pub consistent: bool,
+    /// Whether a replica's source may have left out versions that later ones replaced, in this
+    /// update or in an earlier part of its snapshot.
+    pub is_compacted: bool,
 }
 
 impl<'a> Update<'a> {
@@ -88,6 +91,7 @@ impl<'a> Update<'a> {
             records: Vec::new(),
             high_seqno: changes.last().map_or(Seqno::ZERO, Change::seqno),
             consistent: true,
+            is_compacted: false,
         }
     }
 }
@@ -102,6 +106,7 @@ impl fmt::Debug for Update<'_> {
             .field("records", &self.records.len())
             .field("high_seqno", &self.high_seqno)
             .field("consistent", &self.consistent)
+            .field("is_compacted", &self.is_compacted)
             .finish()
     }
 }

@@ -20,3 +20,4 @@ mod roles;
 mod space;
 mod sync_writes;
 mod unfinished_adoption;
+mod versions;

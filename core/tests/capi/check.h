@@ -28,6 +28,7 @@ void feed_tests(void);
 void lifetime_tests(void);
 void monitoring_tests(void);
 void reading_tests(void);
+void version_tests(void);
 void writing_tests(void);
 
 #endif

@@ -27,6 +27,7 @@ int main(void) {
   lifetime_tests();
   feed_tests();
   feed_error_tests();
+  version_tests();
   monitoring_tests();
   conformance_tests();
   return 0;

@@ -22,3 +22,5 @@ mod queries;
 mod silence;
 mod subscribing;
 mod syncs;
+#[cfg(feature = "redb")]
+mod versions;

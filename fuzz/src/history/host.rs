@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use seqfeed::stores::map::{Feed, MemoryTables, WriteError};
 use seqfeed::{
-    BoxError, Edit, Metadata, Op, PartitionId, Request, Role, Seqno, Stepper, TryRecvError,
-    partition_of,
+    BoxError, Edit, Metadata, Op, PartitionId, Request, Role, Seqno, Stepper, SubscribeError,
+    TryRecvError, partition_of,
 };
 
 use super::memory_map::MemoryMap;
@@ -150,14 +150,25 @@ impl FeedHost<'_> {
         Ok(())
     }
 
-    /// Reads a partition from the start. In a sound history, each live key must be in its table.
+    /// Reads a partition from the start, and then its retained versions if the feed keeps any.
     fn read(&mut self, id: PartitionId) -> Result<(), BoxError> {
+        self.read_with(id, Request::from_start())?;
+        match self.read_with(id, Request::from_start().old_values()) {
+            Err(error) if matches!(error.downcast_ref(), Some(SubscribeError::NoOldValues)) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// In a sound history, each live key must be in its table.
+    fn read_with(&mut self, id: PartitionId, request: Request) -> Result<(), BoxError> {
         let engine = self.feed.engine();
         let info = engine.partition(id)?.info();
         if info.role.is_none() {
             return Ok(());
         }
-        let request = Request::from_start().partitions([id]).include_buffered();
+        let request = request.partitions([id]).include_buffered();
         let mut subscription = engine.subscribe(request.until(id, info.high_seqno))?;
         let (mut live, mut last) = (BTreeMap::new(), Seqno::ZERO);
         for step in 0.. {

@@ -16,7 +16,7 @@ use super::interface::ApplyError;
 use super::journal::{self, JournalWriter, PartitionSeqnos};
 use super::manifest::PartitionSummary;
 use super::syncs::{GroupSync, InLine};
-use crate::change::{Change, PartitionId};
+use crate::change::{Change, OldValue, PartitionId};
 use crate::partition::{Schema, TableTypes};
 use crate::ready::WakerSlot;
 use crate::sync::{Arc, Counter, Mutex, MutexGuard};
@@ -130,23 +130,37 @@ impl PendingRows<'_> {
     }
 
     /// `change` must have passed its size check, and its seqno must rise within `partition`.
+    /// `old_value` counts only if the feed [keeps old values](Self::keeps_old_values).
     #[inline]
     pub(super) fn push(
         &mut self,
         partition: PartitionId,
         change: &Change<'_>,
-        old_value: Option<&[u8]>,
+        old_value: OldValue<'_>,
     ) {
+        if self.history.options.retention.is_none() {
+            return self.push_compacted(partition, change);
+        }
+        let old_value = match self.keeps_old_values() {
+            true => old_value,
+            false => OldValue::Unknown,
+        };
         // The table has only the newest value, so a version that is retained needs its own.
-        let options = &self.history.options;
-        let inline_bytes = options
-            .retention
-            .map_or(options.inline_value_bytes, |_| usize::MAX);
-        let value = StoredValue::of(change.op(), change.value(), inline_bytes);
+        let value = StoredValue::Inline(change.value());
         self.writer
-            .push_change(partition, (change, value), old_value);
+            .push_change(partition, (change, value), Some(old_value));
     }
 
+    /// As [`push`](Self::push), for a change that is not retained, since versions may be missing
+    /// before it.
+    #[inline]
+    pub(super) fn push_compacted(&mut self, partition: PartitionId, change: &Change<'_>) {
+        let inline_bytes = self.history.options.inline_value_bytes;
+        let value = StoredValue::of(change.op(), change.value(), inline_bytes);
+        self.push_stored(partition, change, value);
+    }
+
+    #[inline]
     pub(super) fn push_stored(
         &mut self,
         partition: PartitionId,
@@ -156,8 +170,15 @@ impl PendingRows<'_> {
         self.writer.push_change(partition, (change, value), None);
     }
 
-    pub(super) fn push_seqnos(&mut self, partition: PartitionId, seqnos: PartitionSeqnos) {
-        self.writer.push_seqnos(partition, seqnos);
+    /// `is_compacted` says that versions may be missing since the partition's last item.
+    pub(super) fn push_seqnos(
+        &mut self,
+        partition: PartitionId,
+        seqnos: PartitionSeqnos,
+        is_compacted: bool,
+    ) {
+        let is_retained = self.history.options.retention.is_some() && !is_compacted;
+        self.writer.push_seqnos(partition, seqnos, is_retained);
     }
 
     #[inline]

@@ -17,7 +17,7 @@ use super::manifest::Summaries;
 use super::recorder::Recorder;
 use super::rows::{GO_ON, RowReader, STOP};
 use super::view::HistoryView;
-use crate::change::{Edit, PartitionId};
+use crate::change::{Edit, OldValue, PartitionId};
 use crate::partition::{Durability, Partitioner};
 use crate::sync::Arc;
 
@@ -156,7 +156,11 @@ impl TableComparison {
                     batch.absorb(rows);
                     Ok(())
                 };
-                if let Err(error) = recorder.record(partition, edit, |_| Ok(None), absorb) {
+                // A write around the feed has left no trace of the value that it replaced.
+                let old_value = recorded.map_or(OldValue::Absent, |_| OldValue::Unknown);
+                if let Err(error) =
+                    recorder.record(partition, edit, old_value, |_| Ok(None), absorb)
+                {
                     refused(difference, error)?;
                 }
             }

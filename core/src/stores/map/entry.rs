@@ -2,9 +2,10 @@
 //!
 //! ```text
 //! flags:u8 seqno:var key_len:var value_len:var [collection:var] [metadata] key (value | crc:u32)
+//! old_value: 0 if it is unknown | 1 if there was none | len+2:var value
 //! ```
 
-use crate::change::{Change, Edit, MAX_KEY_BYTES, Metadata, Op, Seqno};
+use crate::change::{Change, Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, Metadata, OldValue, Op, Seqno};
 use crate::encoding::{Fields, put_varint};
 
 const METADATA_BYTES: usize = 25;
@@ -95,6 +96,18 @@ impl<'a> StoredEntry<'a> {
         })
     }
 
+    /// As [`decode`](Self::decode), for an entry that its old value follows.
+    pub(super) fn decode_with_old_value(fields: &mut Fields<'a>) -> Option<(Self, OldValue<'a>)> {
+        let entry = Self::decode(fields)?;
+        let old_value = match fields.varint::<usize>()? {
+            0 => OldValue::Unknown,
+            1 => OldValue::Absent,
+            code if code - 2 > MAX_VALUE_BYTES => return None,
+            code => OldValue::Value(fields.take(code - 2).ok()?),
+        };
+        Some((entry, old_value))
+    }
+
     #[inline(always)]
     pub(super) fn metadata(&self) -> Metadata {
         decode_metadata(self.collection, self.metadata)
@@ -182,5 +195,41 @@ pub(super) fn encode(change: &Change<'_>, value: StoredValue<'_>, out: &mut Vec<
     match value {
         StoredValue::Inline(value) => out.extend_from_slice(value),
         StoredValue::InTable { crc, .. } => out.extend(crc.to_le_bytes()),
+    }
+}
+
+/// Only a write around the feed can leave a row that is too long to be a change. It is not kept.
+pub(super) fn encode_old_value(old_value: OldValue<'_>, out: &mut Vec<u8>) {
+    match old_value {
+        OldValue::Value(value) if value.len() <= MAX_VALUE_BYTES => {
+            put_varint(out, value.len() as u64 + 2);
+            out.extend_from_slice(value);
+        }
+        OldValue::Absent => out.push(1),
+        OldValue::Value(_) | OldValue::Unknown => out.push(0),
+    }
+}
+
+/// A retained change, as the tail and the blocks of versions hold it.
+pub(super) struct StoredVersion<'a> {
+    pub(super) entry: StoredEntry<'a>,
+    pub(super) old_value: OldValue<'a>,
+    pub(super) transaction: u64,
+}
+
+impl<'a> StoredVersion<'a> {
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.entry.bytes);
+        encode_old_value(self.old_value, out);
+        put_varint(out, self.transaction);
+    }
+
+    pub(super) fn decode(fields: &mut Fields<'a>) -> Option<Self> {
+        let (entry, old_value) = StoredEntry::decode_with_old_value(fields)?;
+        Some(Self {
+            entry,
+            old_value,
+            transaction: fields.varint()?,
+        })
     }
 }

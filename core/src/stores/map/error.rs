@@ -270,6 +270,9 @@ pub enum Damage {
     /// The older changes of a partition.
     #[error("a segment of partition {0} is missing or cannot be read")]
     Segment(PartitionId),
+    /// The versions that are [retained](super::FeedOptions::keep_history).
+    #[error("a row of the retained versions cannot be read")]
+    Versions,
     /// The index of keys.
     #[error("the index of keys cannot be read, or disagrees with the changes")]
     Index,

@@ -216,6 +216,7 @@ pub(super) fn migrate(
                 high: high.max(seqnos.high),
                 ..seqnos
             },
+            true,
         );
         state
             .into_iter()

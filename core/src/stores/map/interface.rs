@@ -91,7 +91,8 @@ pub trait Map: Send + Sync + 'static {
         Ok(true)
     }
 
-    /// The longest key and value of a fed table. [`HISTORY_TABLE`] must take values of 21 MiB.
+    /// The longest key and value of a fed table. [`HISTORY_TABLE`] must take values of 21 MiB, or of
+    /// 41 MiB if old values are kept.
     fn limits(&self) -> Limits {
         Limits::default()
     }

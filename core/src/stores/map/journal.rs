@@ -1,30 +1,35 @@
 //! The journal: the changes of each commit in one row, whatever their partitions.
 //!
 //! ```text
-//! row:  flags:u8 [unix_ms:var] item*
-//! item: partition*4+0:var entry | partition*4+1:var entry old_len:var old_value
-//!     | partition*4+2:var high:var purged:var is_partial:u8
+//! row:    flags:u8 [unix_ms:var] [earlier_rows:var] item*
+//! item:   partition*4+0:var entry  | partition*4+1:var entry old_value
+//!       | partition*4+2:var seqnos | partition*4+3:var seqnos
+//! seqnos: high:var purged:var is_partial:u8
 //! ```
 //!
-//! Rows are numbered without gaps. A large transaction takes several, and its last one says so.
+//! Rows are numbered without gaps. A large transaction takes several, and its last one says so. An
+//! item of an odd kind is *retained*: no version is missing between it and the partition's previous
+//! item. Only a feed that keeps history writes those, and the fields in brackets.
 
 use std::ops::Range;
 use std::time::SystemTime;
 
-use super::entry::{self, StoredEntry, StoredValue};
+use super::entry::{self, StoredEntry, StoredValue, StoredVersion};
 use super::error::{Damage, FileError};
 use super::rows::{RowKey, RowKind, RowReader, Visited};
-use crate::change::{Change, PartitionId, Seqno};
+use crate::change::{Change, OldValue, PartitionId, Seqno};
 use crate::encoding::{Fields, put_varint};
 
 // The flags of a row.
 const ENDS_TRANSACTION: u8 = 1;
 const HAS_TIME: u8 = 2;
+const HAS_EARLIER_ROWS: u8 = 4;
 
 // The kinds of item.
 const CHANGE: u64 = 0;
-const CHANGE_WITH_OLD_VALUE: u64 = 1;
+const RETAINED_CHANGE: u64 = 1;
 const SEQNOS: u64 = 2;
+const RETAINED_SEQNOS: u64 = 3;
 
 /// What an item and a row count as in the backlog, at least. Small ones cost more than their bytes.
 pub(super) const MIN_ITEM_WEIGHT: u64 = 128;
@@ -72,20 +77,31 @@ impl PartitionSeqnos {
 pub(super) struct JournalWriter {
     row: Vec<u8>,
     items: u64,
-    has_time: bool,
+    is_retaining: bool,
+    /// How many rows the transaction has had before this one.
+    earlier_rows: u64,
 }
 
 impl JournalWriter {
-    pub(super) fn new(has_time: bool) -> Self {
+    pub(super) fn new(is_retaining: bool) -> Self {
+        Self::after_rows(is_retaining, 0)
+    }
+
+    fn after_rows(is_retaining: bool, earlier_rows: u64) -> Self {
         let mut row = Vec::with_capacity(256);
-        row.push(u8::from(has_time) * HAS_TIME);
-        if has_time {
+        row.push(u8::from(is_retaining) * HAS_TIME);
+        if is_retaining {
             put_varint(&mut row, unix_ms());
+            if earlier_rows > 0 {
+                row[0] |= HAS_EARLIER_ROWS;
+                put_varint(&mut row, earlier_rows);
+            }
         }
         Self {
             row,
             items: 0,
-            has_time,
+            is_retaining,
+            earlier_rows,
         }
     }
 
@@ -103,32 +119,38 @@ impl JournalWriter {
         self.items += 1;
     }
 
+    /// The change is retained if it has an `old_value`, even an unknown one.
     #[inline]
     pub(super) fn push_change(
         &mut self,
         partition: PartitionId,
         (change, value): (&Change<'_>, StoredValue<'_>),
-        old_value: Option<&[u8]>,
+        old_value: Option<OldValue<'_>>,
     ) {
-        self.begin_item(
-            partition,
-            old_value.map_or(CHANGE, |_| CHANGE_WITH_OLD_VALUE),
-        );
+        self.begin_item(partition, old_value.map_or(CHANGE, |_| RETAINED_CHANGE));
         entry::encode(change, value, &mut self.row);
         if let Some(old_value) = old_value {
-            put_varint(&mut self.row, old_value.len() as u64);
-            self.row.extend_from_slice(old_value);
+            entry::encode_old_value(old_value, &mut self.row);
         }
     }
 
-    pub(super) fn push_seqnos(&mut self, partition: PartitionId, seqnos: PartitionSeqnos) {
-        self.begin_item(partition, SEQNOS);
+    pub(super) fn push_seqnos(
+        &mut self,
+        partition: PartitionId,
+        seqnos: PartitionSeqnos,
+        is_retained: bool,
+    ) {
+        self.begin_item(
+            partition,
+            if is_retained { RETAINED_SEQNOS } else { SEQNOS },
+        );
         seqnos.encode(&mut self.row);
     }
 
     /// Returns the row and its weight, and starts another row of the same transaction.
     pub(super) fn cut(&mut self) -> (Vec<u8>, u64) {
-        let Self { row, items, .. } = std::mem::replace(self, Self::new(self.has_time));
+        let next = Self::after_rows(self.is_retaining, self.earlier_rows + 1);
+        let Self { row, items, .. } = std::mem::replace(self, next);
         let weight = weight(row.len(), items);
         (row, weight)
     }
@@ -159,25 +181,52 @@ fn weight(bytes: usize, items: u64) -> u64 {
 }
 
 pub(super) enum JournalItem<'a> {
-    /// A change, and the value that it replaced, if it replaced one and those are kept.
-    Change(
-        StoredEntry<'a>,
-        #[cfg_attr(not(test), expect(dead_code, reason = "no reader asks for it yet"))]
-        Option<&'a [u8]>,
-    ),
-    Seqnos(PartitionSeqnos),
+    /// A change, and if it is retained, the value that it replaced.
+    Change(StoredEntry<'a>, Option<OldValue<'a>>),
+    /// Where an update ends, and whether it is retained.
+    Seqnos(PartitionSeqnos, bool),
+}
+
+impl<'a> JournalItem<'a> {
+    #[inline]
+    pub(super) fn seqno(&self) -> Seqno {
+        match self {
+            Self::Change(entry, _) => entry.seqno,
+            Self::Seqnos(seqnos, _) => seqnos.high,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_retained(&self) -> bool {
+        matches!(self, Self::Change(_, Some(_)) | Self::Seqnos(_, true))
+    }
+
+    /// Returns the version, if this is a retained change.
+    #[inline]
+    pub(super) fn version(&self, transaction: u64) -> Option<StoredVersion<'a>> {
+        let &Self::Change(entry, Some(old_value)) = self else {
+            return None;
+        };
+        Some(StoredVersion {
+            entry,
+            old_value,
+            transaction,
+        })
+    }
 }
 
 pub(super) struct JournalRow<'a> {
     pub(super) bytes: usize,
     pub(super) ends_transaction: bool,
+    /// The first row of its transaction, if it has retained items.
+    pub(super) transaction: u64,
     /// When the row was begun, or zero if nothing was being retained then.
     pub(super) unix_ms: u64,
     pub(super) items: &'a [u8],
 }
 
 impl<'a> JournalRow<'a> {
-    fn decode(row: &'a [u8]) -> Option<Self> {
+    fn decode(number: u64, row: &'a [u8]) -> Option<Self> {
         let mut fields = Fields::new(row);
         let flags = fields.u8().ok()?;
         Some(Self {
@@ -187,6 +236,10 @@ impl<'a> JournalRow<'a> {
                 fields.varint()?
             } else {
                 0
+            },
+            transaction: match flags & HAS_EARLIER_ROWS {
+                0 => number,
+                _ => number.checked_sub(fields.varint()?)?,
             },
             items: fields.rest,
         })
@@ -215,12 +268,11 @@ fn decode_item<'a>(fields: &mut Fields<'a>) -> Option<(PartitionId, JournalItem<
     let tag: u64 = fields.varint()?;
     let item = match tag % 4 {
         CHANGE => JournalItem::Change(StoredEntry::decode(fields)?, None),
-        CHANGE_WITH_OLD_VALUE => {
-            let (entry, len) = (StoredEntry::decode(fields)?, fields.varint()?);
-            JournalItem::Change(entry, Some(fields.take(len).ok()?))
+        RETAINED_CHANGE => {
+            let (entry, old_value) = StoredEntry::decode_with_old_value(fields)?;
+            JournalItem::Change(entry, Some(old_value))
         }
-        SEQNOS => JournalItem::Seqnos(PartitionSeqnos::decode(fields)?),
-        _ => return None,
+        kind => JournalItem::Seqnos(PartitionSeqnos::decode(fields)?, kind == RETAINED_SEQNOS),
     };
     Some(((tag / 4).try_into().ok()?, item))
 }
@@ -243,7 +295,8 @@ pub(super) fn scan(
     }
     let keys = RowKind::Journal.numbered(numbers.start)..RowKind::Journal.numbered(numbers.end);
     let scanned = reader.scan(keys, |key, row| {
-        let row = JournalRow::decode(row).filter(|_| numbers.next() == Some(key.number()));
+        let row = JournalRow::decode(key.number(), row);
+        let row = row.filter(|_| numbers.next() == Some(key.number()));
         visit(key, row.ok_or(Damage::Journal)?)
     })?;
     match scanned.is_continue() && !numbers.is_empty() {

@@ -23,8 +23,10 @@ pub(super) struct HistoryManifest {
     pub(super) flush_end: u64,
     /// The first journal row that has not been deleted.
     pub(super) first_kept: u64,
-    /// The bytes of the rows that have been flushed and not deleted.
+    /// The bytes of the blocks of versions that have been flushed and not deleted.
     pub(super) kept_bytes: u64,
+    /// The versions of a transaction that starts below this row are no longer retained.
+    pub(super) first_retained: u64,
     pub(super) next_run: u64,
     /// The runs of the index, newest first.
     pub(super) runs: Vec<IndexRun>,
@@ -50,6 +52,7 @@ impl HistoryManifest {
                 flush_end: fields.varint()?,
                 first_kept: fields.varint()?,
                 kept_bytes: fields.varint()?,
+                first_retained: fields.varint()?,
                 next_run: fields.varint()?,
                 runs: Vec::new(),
             };
@@ -69,6 +72,7 @@ impl HistoryManifest {
             self.flush_end,
             self.first_kept,
             self.kept_bytes,
+            self.first_retained,
             self.next_run,
         ];
         let runs = self.runs.iter().flat_map(|run| [run.id, run.records]);

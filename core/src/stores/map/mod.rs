@@ -4,7 +4,8 @@
 //! appends one row to the history's *journal*, in the host's own transaction. In the background, a
 //! *flush* moves journal rows into each partition's *segments*, which are in seqno order, and into
 //! an *index* by key, from which it learns which older entries are superseded. A view reads the
-//! segments, and then the *tail*, which is the journal that has not been flushed.
+//! segments, and then the *tail*, which is the journal that has not been flushed. A feed that keeps
+//! history also flushes every version, into each partition's *blocks*.
 //!
 //! Implement [`Map`], and [attach](Feed::attach) a [`Feed`] to it.
 
@@ -28,6 +29,8 @@ mod manifest;
 mod catalog;
 mod index;
 mod segments;
+mod versions;
+
 mod tail;
 
 mod history;

@@ -126,14 +126,15 @@ impl<A> FeedOptions<A> {
     }
 
     /// Keeps every version of every key, with its value and its transaction's boundaries, for as
-    /// long as `retention` says. By default only each key's newest version is kept.
+    /// long as `retention` says. [`every_version`](crate::Request::every_version) needs this. By
+    /// default only each key's newest version is kept, and an attach deletes any others.
     pub fn keep_history(mut self, retention: Retention) -> Self {
         self.history.retention = Some(retention);
         self
     }
 
     /// Whether the history that is [kept](Self::keep_history) also has the value that each change
-    /// replaced. Off by default.
+    /// replaced, which [`old_values`](crate::Request::old_values) needs. Off by default.
     pub fn keep_old_values(mut self, keep: bool) -> Self {
         self.history.keeps_old_values = keep;
         self

@@ -8,7 +8,7 @@ use super::catalog::Catalog;
 use super::commit::{PendingRows, WriteLock};
 use super::error::{FileError, WriteError};
 use super::interface::ApplyError;
-use crate::change::{Edit, PartitionId, Seqno};
+use crate::change::{Edit, OldValue, PartitionId, Seqno};
 use crate::partition::{Durability, Partition, StageError, Transaction, Unavailable};
 use crate::store_api::{BoxError, with_causes};
 use crate::sync::Arc;
@@ -122,7 +122,7 @@ impl<'a> Recorder<'a> {
         let partition = self.lock.history().partitioner().of(edit.key);
         if has_row || !edit.op.is_tombstone() {
             return self
-                .record(partition, edit, write_row, write_batch)
+                .record(partition, edit, OldValue::Absent, write_row, write_batch)
                 .map(Some);
         }
         // The key may be absent only because its synchronous write has not committed yet.
@@ -138,11 +138,13 @@ impl<'a> Recorder<'a> {
     }
 
     /// Gives `edit` to the engine, which may refuse it, and only then writes its row and records it.
+    /// `if_no_row` is its old value if `write_row` returns none.
     #[inline]
     pub(super) fn record(
         &self,
         partition: PartitionId,
         edit: Edit<'_>,
+        if_no_row: OldValue<'_>,
         write_row: impl FnOnce(bool) -> Result<Option<Vec<u8>>, BoxError>,
         write_batch: impl FnOnce(WriteBatch) -> Result<(), BoxError>,
     ) -> Result<Seqno, WriteError> {
@@ -151,7 +153,8 @@ impl<'a> Recorder<'a> {
         self.is_poisoned.set(true);
         let mut rows = self.rows.borrow_mut();
         let old_value = write_row(rows.keeps_old_values()).map_err(FileError::database)?;
-        rows.push(partition, &edit.at(seqno), old_value.as_deref());
+        let old_value = old_value.as_deref().map_or(if_no_row, OldValue::Value);
+        rows.push(partition, &edit.at(seqno), old_value);
         if rows.is_row_full() {
             let mut batch = WriteBatch::default();
             rows.cut_if_full(&mut batch);

@@ -12,7 +12,7 @@ use super::entry::StoredEntry;
 use super::error::{Damage, FileError};
 use super::interface::is_empty;
 use super::manifest::PartitionSummary;
-use super::rows::{GO_ON, RowReader, STOP};
+use super::rows::{GO_ON, RowKind, RowReader, STOP};
 use super::segments::{DeadList, SegmentWriter};
 use super::view::HistoryView;
 use crate::change::{PartitionId, Seqno};
@@ -20,6 +20,8 @@ use crate::sync::Arc;
 
 /// A batch has about this many times the bytes of one of the compactor's pieces.
 const BATCH_PIECES: usize = 16;
+/// How many blocks of retained versions one batch deletes.
+const BATCH_BLOCKS: usize = 1024;
 
 /// The compactor must have been paused since before the summaries were marked, or not have run.
 pub(super) fn finish(
@@ -37,6 +39,9 @@ pub(super) fn finish(
     );
     let mut batch = WriteBatch::default();
     for (partition, summary) in &mut removing {
+        if summary.is_emptying {
+            remove_versions(lock, *partition)?;
+        }
         let mut after = Some(Seqno::ZERO);
         while let Some(start) = after {
             after = history.read(|reader| {
@@ -60,6 +65,22 @@ pub(super) fn finish(
     lock.commit(batch, lock.begin_rows(), Some(catalog))?;
     lock.set_removing(false, &mut paused);
     Ok(())
+}
+
+/// Removes all the retained versions of a partition. Those of a dropped collection stay.
+fn remove_versions(lock: &mut WriteLock<'_>, partition: PartitionId) -> Result<(), FileError> {
+    let mut start = 0;
+    loop {
+        let blocks = RowKind::Versions.starting_at(partition, start);
+        let keys = (lock.history()).read(|reader| reader.keys(blocks, BATCH_BLOCKS))?;
+        let Some(last) = keys.last() else {
+            return Ok(());
+        };
+        start = last.place();
+        let mut batch = WriteBatch::default();
+        keys.into_iter().for_each(|key| batch.delete(key));
+        lock.commit_batch(batch)?;
+    }
 }
 
 /// Removes from the segments above `after` until the batch is full, and returns where to go on.

@@ -2,7 +2,7 @@
 //!
 //! The engine names every key that changed above the bound, and has fetched from the source the
 //! entries that some of them have at or below it. One batch swaps those in: in the segments, in the
-//! index and in the user's tables.
+//! index and in the user's tables. It also removes the retained versions above the bound.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,6 +15,7 @@ use super::journal::PartitionSeqnos;
 use super::manifest::PartitionSummary;
 use super::rows::{GO_ON, RowReader};
 use super::segments::{DeadList, SegmentWriter};
+use super::versions;
 use super::view::HistoryView;
 use crate::change::{Change, Seqno};
 use crate::encoding::Fields;
@@ -94,6 +95,7 @@ pub(super) fn add_to_batch(
     if !segments.apply(reader, (partition, writer), batch)? {
         return Ok(false);
     }
+    versions::truncate(reader, partition, bound, batch)?;
     summary.seqnos = PartitionSeqnos {
         high: bound,
         is_partial: !update.consistent,

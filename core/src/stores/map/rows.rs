@@ -27,10 +27,14 @@ pub(super) enum RowKind {
     Summary = b'h',
     /// An index run, and the number of a block.
     IndexBlock = b'i',
+    /// A partition, and the last seqno of a block of its retained versions.
+    Versions = b'k',
     /// As the segment that it is for.
     DeadList = b'm',
     /// A partition.
     State = b'p',
+    /// The first journal row of a flush whose versions are retained.
+    Retained = b'r',
     /// A partition, and the last seqno of the segment.
     Segment = b's',
     /// Nothing.
@@ -126,6 +130,7 @@ impl RowKey {
             b'h' => Damage::Seqnos(self.partition()),
             b'm' | b's' => Damage::Segment(self.partition()),
             b'p' => Damage::State(self.partition()),
+            b'k' | b'r' => Damage::Versions,
             b'z' => Damage::Journal,
             _ => Damage::Index,
         })

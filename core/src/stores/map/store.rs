@@ -17,11 +17,12 @@ use super::verify::Verifier;
 use super::view::PartitionView;
 use crate::change::{PartitionId, Seqno};
 use crate::store_api::{
-    BoxError, Chunk, Limits, Maintenance, Scanned, Store, StoreCollection, View, Writer,
+    BoxError, Chunk, KeptHistory, Limits, Maintenance, Scanned, ScannedVersions, Store,
+    StoreCollection, VersionChunk, View, Writer,
 };
 use crate::sync::{Counter, Mutex};
 
-/// The shortest and the longest time between two looks for retained rows that have become too old.
+/// The shortest and the longest time between two looks for retained versions that have become too old.
 const TRIM_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(60)];
 
 pub(crate) struct MapStore {
@@ -118,7 +119,7 @@ impl MapStore {
         })
     }
 
-    /// Has retained rows looked over if that is due, and returns how long it is until the next time.
+    /// Has retained versions looked over if that is due, and returns how long it is until the next time.
     fn trim_when_due(&self, next_trim: &mut Option<Instant>, now: Instant) -> Option<Duration> {
         let Some(Retention::Time(time)) = self.committer.history.options.retention else {
             return None;
@@ -226,6 +227,15 @@ impl Store for MapStore {
         (**name != super::collections::stand_in_name(DEFAULT_COLLECTION)).then(|| name.to_string())
     }
 
+    fn kept_history(&self) -> KeptHistory {
+        let options = &self.committer.history.options;
+        match (options.retention, options.keeps_old_values) {
+            (None, _) => KeptHistory::Newest,
+            (Some(_), false) => KeptHistory::Versions,
+            (Some(_), true) => KeptHistory::OldValues,
+        }
+    }
+
     fn needs_maintenance(&self) -> bool {
         true
     }
@@ -270,6 +280,16 @@ impl View for MapView<'_> {
         } else {
             Scanned::All
         })
+    }
+
+    fn scan_versions(
+        &mut self,
+        after: Seqno,
+        chunk: &mut VersionChunk<'_>,
+    ) -> Result<ScannedVersions, BoxError> {
+        Ok(self
+            .view
+            .fill_versions(RowReader(&*self.snapshot), after, chunk)?)
     }
 
     fn records(&mut self) -> Result<Vec<(u64, Vec<u8>)>, BoxError> {

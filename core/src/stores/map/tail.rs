@@ -5,14 +5,16 @@
 //! snapshot can leave out what came later. A flush starts a new tail.
 
 use std::hash::BuildHasher;
+use std::ops::ControlFlow;
 
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
-use super::entry::StoredEntry;
+use super::entry::{StoredEntry, StoredVersion};
 use super::error::FileError;
 use super::journal::{self, JournalItem, PartitionSeqnos};
 use super::rows::{GO_ON, RowReader};
+use super::versions::VersionReader;
 use crate::change::{PartitionId, Seqno};
 use crate::encoding::Fields;
 use crate::sync::{Mutex, MutexGuard};
@@ -40,7 +42,8 @@ impl Tail {
             // The first pass makes sure that a malformed row adds nothing.
             row.for_each(count, |_, _| ())?;
             row.for_each(count, |partition, item| {
-                self.partition(partition).push(key.number(), item)
+                self.partition(partition)
+                    .push(key.number(), row.transaction, item)
             })?;
             *next_row += 1;
             GO_ON
@@ -56,7 +59,7 @@ impl Tail {
 struct TailVersion {
     row: u64,
     seqno: Seqno,
-    /// Where its entry starts.
+    /// Where its entry starts. That of a retained change is the start of a [`StoredVersion`].
     offset: usize,
     /// The row of the key's next version, or `u64::MAX`.
     superseded_in: u64,
@@ -64,13 +67,18 @@ struct TailVersion {
     previous: Option<u32>,
 }
 
-/// Each method takes `end_row`, and leaves out that row and all later ones.
+/// A method that takes `end_row` leaves out that row and all later ones. Seqnos only rise in a tail,
+/// since a rollback flushes the journal first.
 #[derive(Default)]
 pub(super) struct PartitionTail {
     entries: Vec<u8>,
     versions: Vec<TailVersion>,
     /// The seqnos that the engine's updates have set, each with its row.
     seqnos: Vec<(u64, PartitionSeqnos)>,
+    /// The seqno of the last item.
+    high: Seqno,
+    /// The items above the first seqno of a pair, and through the second, are not retained.
+    missing: Vec<(Seqno, Seqno)>,
     /// The hash of each key, and the index of its newest version.
     newest: HashTable<(u64, u32)>,
     hasher: foldhash::fast::RandomState,
@@ -81,11 +89,28 @@ fn entry_at<'a>(entries: &'a [u8], version: &TailVersion) -> StoredEntry<'a> {
         .expect("it was decoded before")
 }
 
+fn between(
+    versions: &[TailVersion],
+    after: Seqno,
+    through: Seqno,
+) -> impl Iterator<Item = &TailVersion> {
+    versions[versions.partition_point(|version| version.seqno <= after)..]
+        .iter()
+        .take_while(move |version| version.seqno <= through)
+}
+
 impl PartitionTail {
-    fn push(&mut self, row: u64, item: JournalItem<'_>) {
+    fn push(&mut self, row: u64, transaction: u64, item: JournalItem<'_>) {
+        let (after, through) = (self.high, self.high.max(item.seqno()));
+        match self.missing.last_mut() {
+            _ if item.is_retained() || after == through => {}
+            Some(last) if last.1 == after => last.1 = through,
+            _ => self.missing.push((after, through)),
+        }
+        self.high = through;
         let entry = match item {
             JournalItem::Change(entry, _) => entry,
-            JournalItem::Seqnos(later) => {
+            JournalItem::Seqnos(later, _) => {
                 let mut seqnos = self.seqnos.last().map(|last| last.1).unwrap_or_default();
                 seqnos.advance(later);
                 return self.seqnos.push((row, seqnos));
@@ -117,7 +142,10 @@ impl PartitionTail {
             superseded_in: u64::MAX,
             previous,
         });
-        self.entries.extend_from_slice(entry.bytes);
+        match item.version(transaction) {
+            Some(version) => version.encode(&mut self.entries),
+            None => self.entries.extend_from_slice(entry.bytes),
+        }
     }
 
     fn versions(&self, end_row: u64) -> &[TailVersion] {
@@ -164,16 +192,41 @@ impl PartitionTail {
         Some(entry_at(&self.entries, version))
     }
 
-    /// The newest entry of each key that last changed above `after`, in seqno order.
-    pub(super) fn newest_above(
+    /// The newest entry of each key that last changed above `after` and through `through`, in
+    /// seqno order.
+    pub(super) fn newest_between(
         &self,
-        after: Seqno,
+        (after, through): (Seqno, Seqno),
         end_row: u64,
     ) -> impl Iterator<Item = StoredEntry<'_>> {
-        let versions = self.versions(end_row);
-        versions[versions.partition_point(|version| version.seqno <= after)..]
-            .iter()
+        between(self.versions(end_row), after, through)
             .filter(move |version| version.superseded_in >= end_row)
             .map(|version| entry_at(&self.entries, version))
+    }
+
+    /// Goes on with `reader`, which has passed the blocks, as far as the view's `high` seqno.
+    pub(super) fn read_versions(
+        &self,
+        reader: &mut VersionReader<'_, '_>,
+        high: Seqno,
+    ) -> ControlFlow<()> {
+        let passed = (self.missing).partition_point(|&(_, through)| through <= reader.reached);
+        let missing = self.missing[passed..].iter().copied();
+        for (after, through) in
+            (missing.take_while(|&(after, _)| after < high)).chain([(high, high)])
+        {
+            for version in between(&self.versions, reader.reached, after) {
+                let Some(version) =
+                    StoredVersion::decode(&mut Fields::new(&self.entries[version.offset..]))
+                else {
+                    // Only seqnos that fall, in a damaged journal, put another item here.
+                    return ControlFlow::Break(());
+                };
+                reader.push(&version)?;
+            }
+            reader.pass(after, false)?;
+            reader.pass(through.min(high), true)?;
+        }
+        ControlFlow::Continue(())
     }
 }

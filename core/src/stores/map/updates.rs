@@ -12,7 +12,7 @@ use super::journal::PartitionSeqnos;
 use super::manifest::PartitionSummary;
 use super::rows::{RowKind, RowReader};
 use super::{removal, repair};
-use crate::change::{Change, CollectionChange, PartitionId, Seqno};
+use crate::change::{Change, CollectionChange, OldValue, PartitionId, Seqno};
 use crate::engine_records::EngineRecords;
 use crate::partition::PartitionRule;
 use crate::store_api::{BoxError, Update, Writer};
@@ -78,6 +78,11 @@ impl<'a> UpdateBatch<'a> {
                 self.collections(lock, partition).create(id, name)?;
             }
         }
+        // The changes of a collection that the update drops are left out.
+        let is_compacted =
+            update.is_compacted || !(dropped.is_empty() || update.changes.is_empty());
+        // The snapshot has the rows of a renamed table under its old name.
+        let reader = reader.filter(|_| self.batch.renames().next().is_none());
         let collection = |change: &Change<'_>| change.metadata().collection;
         let runs = update
             .changes
@@ -88,13 +93,11 @@ impl<'a> UpdateBatch<'a> {
                 .table_of(collection(&run[0]))?;
             for change in run {
                 change.edit.check_size()?;
-                let old_value = match (reader, self.batch.row(&table, change.key())) {
-                    (None, _) => None,
-                    (_, Some(written)) => written.map(<[u8]>::to_vec),
-                    (Some(reader), None) => reader.get_in(&table, change.key(), <[u8]>::to_vec)?,
-                };
+                match is_compacted {
+                    true => self.rows.push_compacted(partition, change),
+                    false => self.push_version(reader, (partition, &table), change)?,
+                }
                 self.set_row(&table, change);
-                self.rows.push(partition, change, old_value.as_deref());
                 self.rows.cut_if_full(&mut self.batch);
             }
         }
@@ -106,6 +109,7 @@ impl<'a> UpdateBatch<'a> {
                 is_partial,
                 purged: Seqno::ZERO,
             },
+            is_compacted,
         );
         self.set_engine_records(update);
         Ok(self.check_rows(lock.history(), update)?)
@@ -140,6 +144,26 @@ impl<'a> UpdateBatch<'a> {
         (update.records.iter())
             .filter_map(|(number, record)| EngineRecords::prepare_in(*number, record.as_ref()?))
             .try_for_each(|prepare| check(&prepare.entry().change))
+    }
+
+    /// Records a change that follows the partition's last. `reader` is there if it has the old value.
+    fn push_version(
+        &mut self,
+        reader: Option<RowReader<'_>>,
+        (partition, table): (PartitionId, &str),
+        change: &Change<'_>,
+    ) -> Result<(), FileError> {
+        let stored;
+        let old_value = match (reader, self.batch.row(table, change.key())) {
+            (None, _) => OldValue::Unknown,
+            (_, Some(written)) => written.map_or(OldValue::Absent, OldValue::Value),
+            (Some(reader), None) => {
+                stored = reader.get_in(table, change.key(), <[u8]>::to_vec)?;
+                stored.as_deref().map_or(OldValue::Absent, OldValue::Value)
+            }
+        };
+        self.rows.push(partition, change, old_value);
+        Ok(())
     }
 
     fn set_row(&mut self, table: &str, change: &Change<'_>) {
@@ -209,7 +233,7 @@ impl Writer for EngineWriter<'_> {
         Ok(())
     }
 
-    /// The history has only each key's newest version, so the one point to go back to is the start.
+    /// The segments have only each key's newest version, so the one point to go back to is the start.
     fn rewind(&mut self, partition: PartitionId, _bound: Seqno) -> Result<(), BoxError> {
         let lock = &mut self.0;
         lock.check_ready()?;

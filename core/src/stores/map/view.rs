@@ -13,9 +13,10 @@ use super::manifest::{HistoryManifest, PartitionSummary};
 use super::rows::{GO_ON, RowKind, RowReader, STOP, Visited};
 use super::segments;
 use super::tail::Tail;
+use super::versions::VersionReader;
 use crate::change::{Metadata, PartitionId, Seqno};
 use crate::cluster::codec::SavedState;
-use crate::store_api::Chunk;
+use crate::store_api::{Chunk, ScannedVersions, VersionChunk};
 use crate::sync::Arc;
 
 /// The whole history in one snapshot. Each method must be given that snapshot.
@@ -106,10 +107,15 @@ impl PartitionView {
     ) -> Visited {
         let (HistoryView { tail, end_row, .. }, summary) = (&self.history, &self.summary);
         let tail = Some(tail.partition(self.partition)).filter(|tail| tail.has_changes(*end_row));
-        if after < summary.seqnos.high {
+        let through = chunk.through();
+        let (last, mut is_past_last) = (summary.seqnos.high.min(through), false);
+        if after < last {
             let scanned = segments::scan(reader, self.partition, after, |entry| {
-                let is_gone = entry.seqno > summary.seqnos.high
-                    || summary.dropping.contains(&entry.collection)
+                if entry.seqno > last {
+                    is_past_last = true;
+                    return STOP;
+                }
+                let is_gone = summary.dropping.contains(&entry.collection)
                     || (tail.as_ref()).is_some_and(|tail| {
                         tail.find(entry.collection, entry.key, *end_row).is_some()
                     });
@@ -119,19 +125,38 @@ impl PartitionView {
                     push(reader, entry, &mut self.last_table, chunk)
                 }
             })?;
-            if scanned.is_break() {
+            if scanned.is_break() && !is_past_last {
                 return STOP;
             }
         }
         for entry in tail
             .iter()
-            .flat_map(|tail| tail.newest_above(after, *end_row))
+            .flat_map(|tail| tail.newest_between((after, through), *end_row))
         {
             if push(reader, &entry, &mut self.last_table, chunk)?.is_break() {
                 return STOP;
             }
         }
         GO_ON
+    }
+
+    /// Pushes the retained versions above `after`, or finds how many are missing there.
+    pub(super) fn fill_versions(
+        &self,
+        reader: RowReader<'_>,
+        after: Seqno,
+        chunk: &mut VersionChunk<'_>,
+    ) -> Result<ScannedVersions, FileError> {
+        let (partition, flushed) = (self.partition, self.summary.seqnos.high);
+        let mut versions = VersionReader::new(chunk, after, self.history.manifest.first_retained);
+        if versions
+            .read_blocks(reader, partition, flushed)?
+            .is_continue()
+        {
+            let tail = self.history.tail.partition(partition);
+            let _ = tail.read_versions(&mut versions, self.seqnos.high);
+        }
+        Ok(versions.finish())
     }
 
     /// The seqno and metadata of a key's last change, unless that removed it.

@@ -1,12 +1,13 @@
 //! The flush, which moves the oldest journal rows into the segments and the index.
 //!
 //! It appends each key's last entry to the segments, writes an index run, lists the entries that
-//! those supersede as dead, and then switches the manifest. Until the switch, readers take the same
-//! changes from the journal. A flush that a crash cuts short is done again on the same rows, and
-//! skips what it has written.
+//! those supersede as dead, writes the versions that are retained, and then switches the manifest.
+//! Until the switch, readers take the same changes from the journal. A flush that a crash cuts short
+//! is done again on the same rows, and skips what it has written to the segments.
 
 use super::output::{JobContext, end_step};
 use super::reclaim::{self, Segments};
+use super::retention::{self, FlushedVersions};
 use crate::change::{PartitionId, Seqno};
 use crate::encoding::Fields;
 use crate::stores::map::batch::WriteBatch;
@@ -30,13 +31,13 @@ const SMALL_SEGMENT_BYTES: usize = 2 << 10;
 #[derive(Default)]
 struct FlushInput {
     end_row: u64,
-    bytes: u64,
     weight: u64,
     entries: Vec<u8>,
     /// In the order of the journal.
     changes: Vec<FlushedChange>,
     /// The partitions that it has items for, as they will be after the flush.
     summaries: Summaries,
+    versions: FlushedVersions,
 }
 
 struct FlushedChange {
@@ -71,14 +72,18 @@ impl FlushInput {
         let (history, first_change, mut seqnos) =
             (&context.history, self.changes.len(), Vec::new());
         let step_weight = max_weight.min(self.weight + STEP_WEIGHT);
-        journal::scan(reader, self.end_row..end_row, |_, row| {
-            self.weight += row.for_each(history.partitions, |partition, item| match item {
-                JournalItem::Change(entry, _) => {
-                    self.push(partition, &entry, history.options.inline_value_bytes)
+        journal::scan(reader, self.end_row..end_row, |key, row| {
+            self.versions.begin_row(key.number(), &row);
+            self.weight += row.for_each(history.partitions, |partition, item| {
+                self.versions.push(partition, &item);
+                match item {
+                    JournalItem::Change(entry, _) => {
+                        self.push(partition, &entry, history.options.inline_value_bytes)
+                    }
+                    JournalItem::Seqnos(later, _) => seqnos.push((partition, later)),
                 }
-                JournalItem::Seqnos(later) => seqnos.push((partition, later)),
             })?;
-            (self.end_row, self.bytes) = (self.end_row + 1, self.bytes + row.bytes as u64);
+            self.end_row += 1;
             if self.weight < step_weight {
                 GO_ON
             } else {
@@ -173,11 +178,12 @@ pub(super) async fn flush(context: Arc<JobContext>, max_weight: u64) -> Result<(
 
     let FlushInput {
         end_row,
-        bytes,
         weight,
+        versions,
         summaries: Summaries(summaries),
         ..
     } = input;
+    let bytes = versions.write(context, &mut batch).await?;
     summaries
         .iter()
         .for_each(|(&partition, summary)| summary.write(partition, &mut batch));
@@ -193,6 +199,7 @@ pub(super) async fn flush(context: Arc<JobContext>, max_weight: u64) -> Result<(
     context.history.backlog.sub(weight);
 
     reclaim::trim_journal(context).await?;
+    retention::trim(context).await?;
     for (partition, summary) in summaries {
         reclaim::purge_excess(context, partition, summary, &mut to_rewrite).await?;
     }
@@ -215,6 +222,7 @@ async fn read_input(context: &JobContext, max_weight: u64) -> Result<FlushInput,
         entries: Vec::with_capacity(weight as usize),
         changes: Vec::with_capacity((weight / journal::MIN_ITEM_WEIGHT) as usize),
         end_row: manifest.first_unflushed,
+        versions: FlushedVersions::new(context),
         ..FlushInput::default()
     };
     while input.end_row < end_row && input.weight < max_weight {

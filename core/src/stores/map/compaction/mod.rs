@@ -10,6 +10,7 @@ mod flush;
 mod merge;
 mod output;
 mod reclaim;
+mod retention;
 
 pub(super) use output::JobContext;
 
@@ -109,10 +110,10 @@ impl Compactor {
         self.context.history.backlog.get() >= self.flush_at.get()
     }
 
-    /// Has the journal's retained rows looked over, unless a flush is about to do that.
+    /// Has the retained versions looked over, unless a flush is about to do that.
     pub(super) fn request_trim(&self) {
         let context = Arc::clone(&self.context);
-        let trim = async move { reclaim::trim_journal(&context).await };
+        let trim = async move { retention::trim(&context).await };
         self.jobs.lock().flush.get_or_insert_with(|| Box::pin(trim));
     }
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::output::{JobContext, end_step};
+use super::retention;
 use crate::change::{PartitionId, Seqno};
 use crate::stores::map::batch::WriteBatch;
 use crate::stores::map::error::FileError;
-use crate::stores::map::journal::{self, JournalRow};
+use crate::stores::map::journal;
 use crate::stores::map::manifest::PartitionSummary;
-use crate::stores::map::options::Retention;
 use crate::stores::map::rows::{GO_ON, RowReader, STOP};
 use crate::stores::map::segments::{DeadList, SegmentWriter};
 use crate::sync::Arc;
@@ -29,6 +29,7 @@ pub(super) fn write_list(list: &DeadList, batch: &mut WriteBatch, to_rewrite: &m
 pub(super) async fn reclaim_all(context: Arc<JobContext>) -> Result<(), FileError> {
     context.send_and_drain(&mut WriteBatch::default()).await;
     trim_journal(&context).await?;
+    retention::trim(&context).await?;
     let (mut to_rewrite, mut next) = (Segments::new(), (0, Seqno::ZERO));
     while next.0 < context.history.partitions {
         let mut lists = 0;
@@ -47,48 +48,27 @@ pub(super) async fn reclaim_all(context: Arc<JobContext>) -> Result<(), FileErro
     rewrite(&context, to_rewrite).await
 }
 
-/// Deletes the flushed journal rows that are not to be retained. If any are, a transaction goes in
-/// one batch or stays whole.
+/// Deletes the journal rows that have been flushed.
 pub(super) async fn trim_journal(context: &JobContext) -> Result<(), FileError> {
-    let (history, now_ms) = (&context.history, journal::unix_ms());
-    let (retention, piece_bytes) = (history.options.retention, history.options.sizes.piece_bytes);
-    let is_retained = |row: &JournalRow<'_>, later_bytes: u64| match retention {
-        None => false,
-        Some(Retention::Bytes(bytes)) => later_bytes < bytes,
-        Some(Retention::Time(time)) => {
-            u128::from(now_ms.saturating_sub(row.unix_ms)) < time.as_millis()
-        }
-    };
+    let history = &context.history;
     loop {
         let (mut batch, manifest) = (WriteBatch::default(), context.manifest.lock().clone());
-        let (mut kept, mut later_bytes, mut keys) = (None, manifest.kept_bytes, Vec::new());
-        history.read(|reader| {
-            journal::scan(
-                reader,
-                manifest.first_kept..manifest.first_unflushed,
-                |key, row| {
-                    later_bytes = later_bytes.saturating_sub(row.bytes as u64);
-                    if is_retained(&row, later_bytes) {
-                        return STOP;
-                    }
-                    keys.push(key);
-                    if retention.is_some() && !row.ends_transaction {
-                        return GO_ON;
-                    }
-                    keys.drain(..).for_each(|key| batch.delete(key));
-                    kept = Some((key.number() + 1, later_bytes));
-                    // Deleting a large row takes a map longer too.
-                    let cost = batch.bytes() + (manifest.kept_bytes - later_bytes) as usize / 8;
-                    if cost < piece_bytes { GO_ON } else { STOP }
-                },
-            )
-        })?;
-        let Some(kept) = kept else {
+        let (mut rows, mut row_bytes) = (manifest.first_kept..manifest.first_unflushed, 0);
+        if rows.is_empty() {
             return Ok(());
-        };
-        context.change_manifest(&mut batch, |manifest| {
-            (manifest.first_kept, manifest.kept_bytes) = kept;
-        });
+        }
+        history.read(|reader| {
+            journal::scan(reader, rows.clone(), |key, row| {
+                batch.delete(key);
+                (rows.start, row_bytes) = (rows.start + 1, row_bytes + row.bytes);
+                // Deleting a large row takes a map longer too.
+                match batch.bytes() + row_bytes / 8 < history.options.sizes.piece_bytes {
+                    true => GO_ON,
+                    false => STOP,
+                }
+            })
+        })?;
+        context.change_manifest(&mut batch, |manifest| manifest.first_kept = rows.start);
         context.send(&mut batch).await;
     }
 }

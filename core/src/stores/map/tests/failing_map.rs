@@ -23,6 +23,7 @@ struct FailingState {
     random: fastrand::Rng,
     /// One call in this many fails. Zero means none.
     fails_one_in: u32,
+    scanned_bytes: usize,
 }
 
 impl FailingState {
@@ -47,6 +48,7 @@ impl FailingMap {
             synced_batches: 0,
             random: fastrand::Rng::with_seed(seed),
             fails_one_in: 0,
+            scanned_bytes: 0,
         })))
     }
 
@@ -89,6 +91,11 @@ impl FailingMap {
     pub(super) fn history_bytes(&self) -> usize {
         let tables = self.tables();
         tables[HISTORY_TABLE].values().map(|row| row.len()).sum()
+    }
+
+    /// The bytes of all the values that scans have visited.
+    pub(super) fn scanned_bytes(&self) -> usize {
+        self.0.lock().scanned_bytes
     }
 
     fn roll(&self) -> Result<(), BoxError> {
@@ -160,7 +167,10 @@ impl MapSnapshot for FailingSnapshot<'_> {
     ) -> Result<(), BoxError> {
         let range = (Included(start), end.map_or(Unbounded, Excluded));
         let mut rows = self.rows(table)?.range::<[u8], _>(range);
-        let _ = rows.try_for_each(|(key, value)| visit(key, value));
+        let _ = rows.try_for_each(|(key, value)| {
+            self.0.0.lock().scanned_bytes += value.len();
+            visit(key, value)
+        });
         Ok(())
     }
 

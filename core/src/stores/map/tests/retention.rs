@@ -1,14 +1,12 @@
-//! What the journal keeps of a host's transactions, and how much space the history takes.
+//! What the history retains of a host's transactions, and how much space the history takes.
 
 use std::time::{Duration, Instant};
 
 use super::failing_map::FailingMap;
 use crate::engine::{Background, Config};
-use crate::stores::map::entry::StoredValue;
-use crate::stores::map::journal::{self, JournalItem};
-use crate::stores::map::manifest::HistoryManifest;
-use crate::stores::map::rows::{GO_ON, RowReader};
-use crate::stores::map::{Feed, Map, Options, Retention};
+use crate::stores::map::rows::RowKind;
+use crate::stores::map::{Feed, HISTORY_TABLE, Options, Retention};
+use crate::{Event, OldValue, Request, TryRecvError};
 
 const PARTITIONS: u16 = 2;
 const KEYS_PER_COMMIT: u8 = 10;
@@ -19,6 +17,7 @@ type Version = (Vec<u8>, Vec<u8>, Option<Vec<u8>>);
 
 struct Host {
     map: FailingMap,
+    options: Options,
     feed: Feed,
     background: Background,
 }
@@ -29,9 +28,11 @@ impl Host {
         let options = Options::new(Config::new().partitions(PARTITIONS))
             .table("rows")
             .divide_sizes(256);
-        let (feed, background) = Feed::attach_unthreaded(map.clone(), change(options)).unwrap();
+        let options = change(options);
+        let (feed, background) = Feed::attach_unthreaded(map.clone(), options.clone()).unwrap();
         Self {
             map,
+            options,
             feed,
             background,
         }
@@ -55,31 +56,57 @@ impl Host {
         while stepper.step(now) {}
     }
 
-    /// The transactions in the journal, oldest first.
-    fn retained(&self) -> Vec<Vec<Version>> {
-        let snapshot = self.map.snapshot().unwrap();
-        let (reader, mut transactions) = (RowReader(&*snapshot), vec![Vec::new()]);
-        let rows = HistoryManifest::read(reader).unwrap().first_kept
-            ..journal::last_key(reader).unwrap().number() + 1;
-        let scanned = journal::scan(reader, rows, |_, row| {
-            row.for_each(PARTITIONS, |_, item| {
-                if let JournalItem::Change(entry, old_value) = item {
-                    let StoredValue::Inline(value) = entry.value else {
-                        panic!("a retained version has no value of its own");
-                    };
-                    let version = (
-                        entry.key.to_vec(),
-                        value.to_vec(),
-                        old_value.map(<[u8]>::to_vec),
-                    );
-                    transactions.last_mut().unwrap().push(version);
+    fn block_bytes(&self) -> usize {
+        let tables = self.map.tables();
+        let is_block = |key: &[u8]| key[0] == RowKind::Versions as u8;
+        let blocks = tables[HISTORY_TABLE].iter().filter(|row| is_block(row.0));
+        blocks.map(|(_, row)| row.len()).sum()
+    }
+
+    /// Returns the transactions that a subscriber gets of one partition, oldest first.
+    fn read(&mut self, partition: u16) -> Vec<Vec<Version>> {
+        let request = Request::from_start().partitions([partition]).until_now();
+        let (engine, mut stepper) = (self.feed.engine(), self.background.stepper());
+        let mut feed = (engine.subscribe(request.clone().old_values()))
+            .unwrap_or_else(|_| engine.subscribe(request.every_version()).unwrap());
+        let mut transactions = vec![Vec::new()];
+        loop {
+            let batch = match feed.try_recv() {
+                Ok(Some(Event::Batch(batch))) if !batch.is_compacted() => batch,
+                Ok(Some(_)) => {
+                    feed.accept_missing_versions();
+                    continue;
                 }
-            })?;
-            transactions.extend(row.ends_transaction.then(Vec::new));
-            GO_ON
-        });
-        scanned.unwrap();
-        transactions.retain(|versions| !versions.is_empty());
+                Err(TryRecvError::Empty) if stepper.step(Instant::now()) => continue,
+                Ok(None) => break,
+                Err(error) => panic!("{error}"),
+            };
+            for version in batch.versions() {
+                let (key, value) = (version.change().key(), version.change().value());
+                let old_value = match version.old_value() {
+                    OldValue::Value(value) => Some(value.to_vec()),
+                    OldValue::Absent | OldValue::Unknown => None,
+                };
+                (transactions.last_mut().unwrap()).push((key.to_vec(), value.to_vec(), old_value));
+                transactions.extend(version.ends_transaction().then(Vec::new));
+            }
+        }
+        assert_eq!(transactions.pop(), Some(Vec::new()));
+        transactions
+    }
+
+    /// Returns the transactions that the store has, over both partitions. It attaches again first, so
+    /// that none comes from memory.
+    fn retained(&mut self) -> Vec<Vec<Version>> {
+        self.feed.engine().close();
+        (self.feed, self.background) =
+            Feed::attach_unthreaded(self.map.clone(), self.options.clone()).unwrap();
+        let (mut transactions, others) = (self.read(0), self.read(1));
+        assert_eq!(transactions.len(), others.len());
+        for (versions, others) in transactions.iter_mut().zip(others) {
+            versions.extend(others);
+            versions.sort();
+        }
         transactions
     }
 }
@@ -99,22 +126,24 @@ fn versions(round: u8, has_old_values: bool) -> Vec<Version> {
 
 fn after_rounds(rounds: u8, change: impl FnOnce(Options) -> Options) -> Host {
     let host = Host::open(FailingMap::new(0), change);
-    (1..=rounds).for_each(|round| host.commit(round));
-    host.feed.compact().unwrap();
+    for round in 1..=rounds {
+        host.commit(round);
+        host.feed.compact().unwrap();
+    }
     host
 }
 
 #[test]
 fn by_default_only_the_newest_versions_take_space() {
     let host = after_rounds(99, |options| options.inline_value_bytes(VALUE_BYTES));
-    assert_eq!(host.retained(), Vec::<Vec<Version>>::new());
+    assert_eq!(host.block_bytes(), 0);
     assert!(host.map.history_bytes() < 2 * usize::from(KEYS_PER_COMMIT) * VALUE_BYTES);
 }
 
 #[test]
 fn every_version_is_kept_in_its_transaction_with_or_without_the_old_value() {
     for has_old_values in [false, true] {
-        let host = after_rounds(30, |options| {
+        let mut host = after_rounds(30, |options| {
             options
                 .keep_history(Retention::Bytes(u64::MAX))
                 .keep_old_values(has_old_values)
@@ -129,7 +158,7 @@ fn every_version_is_kept_in_its_transaction_with_or_without_the_old_value() {
 #[test]
 fn a_limit_in_bytes_keeps_the_latest_whole_transactions() {
     // A round of puts has a little over 3,000 bytes, so the limit falls inside round 96.
-    let host = after_rounds(99, |options| options.keep_history(Retention::Bytes(10_500)));
+    let mut host = after_rounds(99, |options| options.keep_history(Retention::Bytes(10_500)));
     assert_eq!(
         host.retained(),
         Vec::from_iter((96..=99).map(|round| versions(round, false)))
@@ -149,5 +178,68 @@ fn a_limit_in_time_frees_old_versions_with_no_further_write() {
         options.keep_history(Retention::Time(Duration::ZERO))
     });
     host.work_until_idle(Instant::now());
-    assert_eq!(host.retained().len(), 0);
+    assert_eq!((host.retained().len(), host.block_bytes()), (0, 0));
+}
+
+#[test]
+fn a_transaction_that_spans_flushes_is_retained_whole_or_not_at_all() {
+    for bytes in [1, 2000, 5000, 9000] {
+        // A flush now takes only two or three changes.
+        let mut host = after_rounds(9, |options| {
+            (options.divide_sizes(48)).keep_history(Retention::Bytes(bytes))
+        });
+        let first = 10 - bytes.div_ceil(3200) as u8;
+        let expected = Vec::from_iter((first..=9).map(|round| versions(round, false)));
+        assert_eq!(host.retained(), expected, "{bytes} bytes");
+        assert!(host.block_bytes() < bytes as usize + 5000);
+    }
+}
+
+#[test]
+fn a_crash_at_any_point_of_compaction_leaves_the_latest_whole_transactions() {
+    for seed in 0..40 {
+        let keep = |options: Options| {
+            (options.divide_sizes(4).keep_old_values(true)).keep_history(Retention::Bytes(15_000))
+        };
+        let host = Host::open(FailingMap::new(seed), keep);
+        (1..=9).for_each(|round| host.commit(round));
+        host.feed.compact().unwrap();
+        let Host { map, feed, .. } = host;
+        drop(feed);
+        map.crash();
+
+        let mut host = Host::open(map, keep);
+        let all = Vec::from_iter((1..=9).map(|round| versions(round, true)));
+        host.work_until_idle(Instant::now());
+        host.feed.compact().unwrap();
+        let retained = host.retained();
+        assert!(
+            retained.len() >= 3 && all.ends_with(&retained),
+            "seed {seed}"
+        );
+        assert!(host.block_bytes() < 30_000, "seed {seed}");
+    }
+}
+
+#[test]
+fn reading_one_partition_of_many_reads_only_its_share() {
+    let options = Options::new(Config::new().partitions(64))
+        .table("rows")
+        .keep_history(Retention::Bytes(u64::MAX))
+        .keep_old_values(true);
+    let mut host = Host::open(FailingMap::new(0), |_| options);
+    for round in 0..10 {
+        let txn = host.feed.begin_write().unwrap();
+        let mut table = txn.open_table("rows").unwrap();
+        for key in 0..640_u32 {
+            table.insert(&key.to_le_bytes(), &[round; 200]).unwrap();
+        }
+        txn.commit().unwrap();
+    }
+    host.feed.compact().unwrap();
+    host.work_until_idle(Instant::now());
+    let before = host.map.scanned_bytes();
+    assert_eq!(host.read(7).len(), 10);
+    let scanned = host.map.scanned_bytes() - before;
+    assert!(scanned < host.block_bytes() / 32, "{scanned} bytes");
 }
