@@ -20,6 +20,7 @@ mod durability;
 mod empty_folders;
 mod formats;
 mod health;
+mod history;
 mod load;
 mod load_from_tail;
 mod load_order;

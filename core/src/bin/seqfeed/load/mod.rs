@@ -260,11 +260,17 @@ fn read(
         InputFormat::Tail => {
             let mut objects = ObjectReader::new(input, tail_lines::MAX_LINE_BYTES)?;
             let parse = |object: JsonObject<'_>| {
+                if tail_lines::is_notice(&object.fields) {
+                    return Ok(None);
+                }
                 let collection = tail_lines::collection_name(&object.fields);
-                tail_lines::write_of(&object.fields).map(|write| (object.line, write, collection))
+                tail_lines::write_of(&object.fields)
+                    .map(|write| Some((object.line, write, collection)))
             };
-            while let Some((line, write, collection)) = objects.next_with(parse).transpose()? {
-                send(line, write, collection)?;
+            while let Some(parsed) = objects.next_with(parse).transpose()? {
+                if let Some((line, write, collection)) = parsed {
+                    send(line, write, collection)?;
+                }
             }
         }
     }

@@ -12,8 +12,9 @@ use serde::de::DeserializeOwned;
 use crate::documents::content_of;
 use crate::jsonl::{self, JsonFields};
 
-/// JSON takes up to six bytes for each one of a key or a value. The rest is for the other fields.
-pub const MAX_LINE_BYTES: usize = 6 * (MAX_KEY_BYTES + MAX_VALUE_BYTES) + (64 << 10);
+/// JSON takes up to six bytes for each one of a key, a value or an old value. The rest is for the
+/// other fields.
+pub const MAX_LINE_BYTES: usize = 6 * (MAX_KEY_BYTES + 2 * MAX_VALUE_BYTES) + (64 << 10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TailLineError {
@@ -88,6 +89,11 @@ fn key(fields: &JsonFields<'_>) -> Result<Key, TailLineError> {
 /// A rollback file names each collection, since the node's new source may have other ids.
 pub fn collection_name(fields: &JsonFields<'_>) -> Option<String> {
     field(fields, "collection_name")
+}
+
+/// Whether the line only says that versions are missing. Those after it still have each key's newest.
+pub fn is_notice(fields: &JsonFields<'_>) -> bool {
+    field::<String>(fields, "op").is_some_and(|op| op == "missing_versions")
 }
 
 /// Returns the line's write. Its partition and seqno are ignored, since the node assigns its own.

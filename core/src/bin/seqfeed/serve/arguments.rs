@@ -6,7 +6,9 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use seqfeed::MAX_PARTITIONS;
+use seqfeed::stores::redb::Retention;
 use tracing::level_filters::LevelFilter;
 
 use crate::access::Access;
@@ -19,7 +21,7 @@ pub struct ServeArguments {
     #[arg(long, value_name = "DIR", required_unless_present = "sqlite")]
     pub data: Option<PathBuf>,
     /// Serve the changes to this SQLite database instead, read-only, as `watch` prints them
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "advertise", "replica_of", "collection", "cache_mib", "drop_user", "drop_tls"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "advertise", "replica_of", "collection", "cache_mib", "keep_history", "keep_old_values", "drop_history", "drop_user", "drop_tls"])]
     pub sqlite: Option<PathBuf>,
     /// With --sqlite, serve this table. Can be given more than once [default: all]
     #[arg(
@@ -56,6 +58,15 @@ pub struct ServeArguments {
     /// MiB of memory for the store's cache of its file
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(..=1 << 18))]
     pub cache_mib: u32,
+    /// Keep every version for `tail --every-version`: at least this much, as 64MiB, or this long, as 24h
+    #[arg(long, value_name = "SIZE|TIME", value_parser = parse_retention)]
+    pub keep_history: Option<Retention>,
+    /// Also keep the value that each change replaced, for `tail --old-values`
+    #[arg(long, requires = "keep_history")]
+    pub keep_old_values: bool,
+    /// Start without --keep-history, which deletes the history, or without --keep-old-values, though this node had it
+    #[arg(long, conflicts_with = "keep_old_values")]
+    pub drop_history: bool,
     /// How many connections there can be at once [default: 1024, if the limit on open files allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_connections: Option<u32>,
@@ -90,6 +101,18 @@ impl ServeArguments {
             "a node can have {MAX_COLLECTIONS} collections, and --collection names {count}"
         );
         Ok(())
+    }
+}
+
+/// Refuses what could be read two ways: `64M` is megabytes to one parser, and months to the other.
+fn parse_retention(text: &str) -> Result<Retention, &'static str> {
+    let has_unit = text.trim_end().ends_with(char::is_alphabetic);
+    let size = text.trim().parse::<ByteSize>().ok().filter(|_| has_unit);
+    match (size, humantime::parse_duration(text).ok()) {
+        (Some(ByteSize(bytes @ 1..)), None) => Ok(Retention::Bytes(bytes)),
+        (None, Some(time)) if !time.is_zero() => Ok(Retention::Time(time)),
+        (Some(_), Some(_)) => Err("that could be a size or a time; use MiB, min or months"),
+        _ => Err("give a size such as 64MiB, or a time such as 24h, above zero"),
     }
 }
 

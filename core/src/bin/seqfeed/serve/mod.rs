@@ -147,9 +147,13 @@ fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Re
     let tables = [DEFAULT_COLLECTION]
         .into_iter()
         .chain(arguments.collection.iter().map(String::as_str));
-    let options = tables
+    let mut options = tables
         .map(TableDefinition::<&[u8], &[u8]>::new)
-        .fold(Options::new(config), Options::table);
+        .fold(Options::new(config), Options::table)
+        .keep_old_values(arguments.keep_old_values);
+    if let Some(retention) = arguments.keep_history {
+        options = options.keep_history(retention);
+    }
     Ok(RedbFeed::attach(database, options)?)
 }
 
@@ -172,7 +176,8 @@ fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
     }
 }
 
-/// A command line that has lost an option must not open the node's data to everyone.
+/// A command line that has lost an option must not open the node's data to everyone, or delete
+/// its history.
 fn check_protection(settings: &Settings, arguments: &ServeArguments, has_user: bool) -> Result<()> {
     ensure!(
         !settings.has_user || has_user || arguments.drop_user,
@@ -181,6 +186,14 @@ fn check_protection(settings: &Settings, arguments: &ServeArguments, has_user: b
     ensure!(
         !settings.has_tls || arguments.tls_cert.is_some() || arguments.drop_tls,
         "this node had TLS; give --tls-cert and --tls-key, or --drop-tls to serve without it"
+    );
+    ensure!(
+        !settings.has_history || arguments.keep_history.is_some() || arguments.drop_history,
+        "this node kept history; give --keep-history, or --drop-history to delete it"
+    );
+    ensure!(
+        !settings.has_old_values || arguments.keep_old_values || arguments.drop_history,
+        "this node kept old values; give --keep-old-values, or --drop-history to keep no more of them"
     );
     Ok(())
 }
@@ -224,6 +237,11 @@ async fn serve(
     if (has_user && !settings.has_user) || (has_tls && !settings.has_tls) {
         settings.has_user |= has_user;
         settings.has_tls |= has_tls;
+        settings::write(&feed, &settings)?;
+    }
+    let kept = (arguments.keep_history.is_some(), arguments.keep_old_values);
+    if kept != (settings.has_history, settings.has_old_values) {
+        (settings.has_history, settings.has_old_values) = kept;
         settings::write(&feed, &settings)?;
     }
     settings.name = arguments.name.clone().unwrap_or(settings.name);

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use seqfeed::{Batch, Change, CollectionChange, Op, PartitionId};
+use seqfeed::{Batch, Change, CollectionChange, MissingVersions, OldValue, Op, PartitionId};
 use serde::Serialize;
 
 use crate::output::json_line;
@@ -38,12 +38,19 @@ struct TailLine<'a> {
     op: &'static str,
     key: Option<JsonBytes<'a>>,
     value: Option<JsonBytes<'a>>,
+    /// This is left out if it is not known, and null if there was none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    old_value: Option<Option<JsonBytes<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     collection: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     collection_name: Option<&'a str>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     compacted: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    ends_transaction: bool,
 }
 
 impl TailLine<'_> {
@@ -60,6 +67,12 @@ impl TailLine<'_> {
 /// Writes a rollback to seqno 0, since a reader of lines cannot undo only some of them.
 pub fn print_rollback(partition: PartitionId, out: &mut impl Write) -> io::Result<()> {
     json_line(&TailLine::notice(partition, 0, "rollback"), out)
+}
+
+pub fn print_missing_versions(missing: MissingVersions, out: &mut impl Write) -> io::Result<()> {
+    let mut line = TailLine::notice(missing.partition(), missing.through().0, "missing_versions");
+    line.after = Some(missing.after().0);
+    json_line(&line, out)
 }
 
 /// Writes one change of a rollback file, with its collection's name, for `load --from-tail` to read back.
@@ -96,14 +109,22 @@ fn line_of(partition: PartitionId, change: Change<'_>) -> TailLine<'_> {
 pub fn print_batch(
     batch: &Batch,
     table_name: impl Fn(u32) -> Option<String>,
+    marks_transactions: bool,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let partition = batch.partition();
-    for change in batch {
+    for version in batch.versions() {
+        let change = version.change();
         let mut line = line_of(partition, change);
         let table = table_name(change.metadata().collection);
         line.table = table.as_deref();
+        line.old_value = match version.old_value() {
+            OldValue::Value(value) => Some(Some(JsonBytes::new(value))),
+            OldValue::Absent => Some(None),
+            OldValue::Unknown => None,
+        };
         line.compacted = batch.is_compacted();
+        line.ends_transaction = marks_transactions && version.ends_transaction();
         json_line(&line, out)?;
     }
     for change in batch.collection_changes() {

@@ -32,8 +32,8 @@ use crate::selection::Selection;
 use crate::signals::{self, StopSignals};
 pub use origin::Origin;
 pub use printer::Printer;
-pub use source::Source;
 use source::TailSubscription;
+pub use source::{HistoryRequest, Source};
 
 /// How long a reader that has stopped reading between two lines can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
@@ -51,6 +51,8 @@ pub struct TailArguments {
     /// Print only what comes next, in each partition that has no saved position
     #[arg(long, conflicts_with = "to_now")]
     from_now: bool,
+    #[command(flatten)]
+    history: HistoryRequest,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -73,6 +75,7 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
         },
         partitions: arguments.selection.chosen(),
         to_now: arguments.to_now,
+        history: arguments.history,
     };
     let stop_signals = StopSignals::catch()?;
     let printer = Printer::open(arguments.position.as_deref())?;
@@ -189,11 +192,15 @@ async fn follow(
                 if subscription.needs_rollback(source, &batch).await? {
                     printer.add_rollback(batch.partition())?;
                 }
-                printer.add_batch(&batch, &source.origin)?;
+                printer.add_batch(&batch, source)?;
             }
             Event::Rollback(rollback) => {
                 printer.add_rollback(rollback.partition())?;
                 subscription.events.resume(rollback.start_over())?;
+            }
+            Event::MissingVersions(missing) => {
+                printer.add_missing_versions(missing)?;
+                subscription.events.accept_missing_versions();
             }
             Event::End(end) if end.reason() == EndReason::Deleted => {
                 printer.add_rollback(end.partition())?;

@@ -98,6 +98,13 @@ impl Events {
         }
     }
 
+    pub fn accept_missing_versions(&mut self) {
+        match self {
+            Self::Remote(events) => events.accept_missing_versions(),
+            Self::Local(events) => events.accept_missing_versions(),
+        }
+    }
+
     pub fn resume(&mut self, position: Position) -> Result<()> {
         Ok(match self {
             Self::Remote(events) => events.resume(position),

@@ -9,15 +9,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use seqfeed::{Batch, PartitionId, Position, Positions};
+use seqfeed::{Batch, MissingVersions, PartitionId, Position, Positions};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::lines;
-use super::origin::Origin;
 use super::position_file::PositionFile;
 use super::progress::{Checkpoint, PositionUpdate, Progress};
 use super::sink::Sink;
+use super::source::Source;
 
 /// The reader's progress is saved this often.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
@@ -77,10 +77,21 @@ impl Printer {
         (positions.into_iter()).for_each(|position| self.progress.start_at(position));
     }
 
-    pub fn add_batch(&mut self, batch: &Batch, origin: &Origin) -> io::Result<()> {
-        lines::print_batch(batch, |id| origin.table_name(id), &mut self.lines)?;
+    pub fn add_batch(&mut self, batch: &Batch, source: &Source) -> io::Result<()> {
+        let table_name = |id| source.origin.table_name(id);
+        lines::print_batch(
+            batch,
+            table_name,
+            source.history.every_version,
+            &mut self.lines,
+        )?;
         self.add_position(batch.position().clone());
         Ok(())
+    }
+
+    /// The position does not move, so a run that ends before the next batch prints the line again.
+    pub fn add_missing_versions(&mut self, missing: MissingVersions) -> io::Result<()> {
+        lines::print_missing_versions(missing, &mut self.lines)
     }
 
     pub fn add_position(&mut self, position: Position) {

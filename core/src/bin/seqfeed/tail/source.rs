@@ -18,6 +18,29 @@ pub struct Source {
     /// `None` means all partitions.
     pub partitions: Option<BTreeSet<PartitionId>>,
     pub to_now: bool,
+    pub history: HistoryRequest,
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct HistoryRequest {
+    /// Print every version of every key, or a line that says which are missing. The node needs --keep-history
+    #[arg(long)]
+    pub every_version: bool,
+    /// Print the value that each change replaced. The node needs --keep-old-values
+    #[arg(long)]
+    pub old_values: bool,
+}
+
+impl HistoryRequest {
+    fn add_to(self, mut request: Request) -> Request {
+        if self.every_version {
+            request = request.every_version();
+        }
+        if self.old_values {
+            request = request.old_values();
+        }
+        request
+    }
 }
 
 pub struct TailSubscription {
@@ -58,6 +81,7 @@ impl TailSubscription {
 
 impl Source {
     fn narrowed(&self, request: Request) -> Request {
+        let request = self.history.add_to(request);
         match &self.partitions {
             Some(partitions) => request.partitions(partitions.iter().copied()),
             None => request,
@@ -130,7 +154,7 @@ impl Source {
                 continue;
             }
             let mut unanswered = BTreeSet::from_iter(group.iter().map(Position::partition));
-            let request = Request::from_positions(Positions::from_iter(group));
+            let request = self.history.add_to(Positions::from_iter(group).into());
             let request = request.partitions(unanswered.iter().copied());
             let ends_at_once = |request: Request, &id| request.until(id, Seqno::ZERO);
             let request = unanswered.iter().fold(request, ends_at_once);
@@ -145,6 +169,10 @@ impl Source {
                     Some(Event::Rollback(rollback)) => {
                         events.resume(rollback.start_over())?;
                         (rollback.partition(), true)
+                    }
+                    Some(Event::MissingVersions(missing)) => {
+                        events.accept_missing_versions();
+                        (missing.partition(), false)
                     }
                     Some(Event::End(end)) => (end.partition(), end.reason() == EndReason::Deleted),
                     Some(_) => continue,

@@ -71,6 +71,7 @@ async fn watch(arguments: WatchArguments) -> Result<()> {
         },
         partitions: None,
         to_now: arguments.to_now,
+        history: tail::HistoryRequest::default(),
     };
     let printed = tail::print(&source, printer, StopSignals::catch()?, false).await;
     drop(source);
