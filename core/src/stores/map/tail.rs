@@ -42,16 +42,24 @@ impl Tail {
             // The first pass makes sure that a malformed row adds nothing.
             row.for_each(count, |_, _| ())?;
             row.for_each(count, |partition, item| {
-                self.partition(partition)
-                    .push(key.number(), row.transaction, item)
+                (self.partitions[usize::from(partition)].lock()).push(
+                    key.number(),
+                    row.transaction,
+                    item,
+                )
             })?;
             *next_row += 1;
             GO_ON
         })
     }
 
+    /// Only a partition that is read gets indexed, so one lookup does not pay for them all.
     pub(super) fn partition(&self, partition: PartitionId) -> MutexGuard<'_, PartitionTail> {
-        self.partitions[usize::from(partition)].lock()
+        let mut tail = self.partitions[usize::from(partition)].lock();
+        while tail.indexed < tail.versions.len() {
+            tail.index_next();
+        }
+        tail
     }
 }
 
@@ -81,6 +89,8 @@ pub(super) struct PartitionTail {
     missing: Vec<(Seqno, Seqno)>,
     /// The hash of each key, and the index of its newest version.
     newest: HashTable<(u64, u32)>,
+    /// How many of the versions are in `newest`, and linked to their keys' earlier ones.
+    indexed: usize,
     hasher: foldhash::fast::RandomState,
 }
 
@@ -116,7 +126,24 @@ impl PartitionTail {
                 return self.seqnos.push((row, seqnos));
             }
         };
-        let (name, index) = ((entry.collection, entry.key), self.versions.len() as u32);
+        let (seqno, offset) = (entry.seqno, self.entries.len());
+        self.versions.push(TailVersion {
+            row,
+            seqno,
+            offset,
+            superseded_in: u64::MAX,
+            previous: None,
+        });
+        match item.version(transaction) {
+            Some(version) => version.encode(&mut self.entries),
+            None => self.entries.extend_from_slice(entry.bytes),
+        }
+    }
+
+    fn index_next(&mut self) {
+        let index = self.indexed;
+        let entry = entry_at(&self.entries, &self.versions[index]);
+        let name = (entry.collection, entry.key);
         let hash = self.hasher.hash_one(name);
         let is_same = |&(other_hash, other): &(u64, u32)| {
             other_hash == hash && {
@@ -124,28 +151,15 @@ impl PartitionTail {
                 (other.collection, other.key) == name
             }
         };
-        let previous = match self.newest.entry(hash, is_same, |&(hash, _)| hash) {
-            Entry::Occupied(mut newest) => Some(std::mem::replace(&mut newest.get_mut().1, index)),
-            Entry::Vacant(new) => {
-                new.insert((hash, index));
-                None
+        match self.newest.entry(hash, is_same, |&(hash, _)| hash) {
+            Entry::Occupied(mut newest) => {
+                let previous = std::mem::replace(&mut newest.get_mut().1, index as u32);
+                self.versions[previous as usize].superseded_in = self.versions[index].row;
+                self.versions[index].previous = Some(previous);
             }
-        };
-        if let Some(previous) = previous {
-            self.versions[previous as usize].superseded_in = row;
+            Entry::Vacant(new) => _ = new.insert((hash, index as u32)),
         }
-        let (seqno, offset) = (entry.seqno, self.entries.len());
-        self.versions.push(TailVersion {
-            row,
-            seqno,
-            offset,
-            superseded_in: u64::MAX,
-            previous,
-        });
-        match item.version(transaction) {
-            Some(version) => version.encode(&mut self.entries),
-            None => self.entries.extend_from_slice(entry.bytes),
-        }
+        self.indexed += 1;
     }
 
     fn versions(&self, end_row: u64) -> &[TailVersion] {
