@@ -1,12 +1,13 @@
 //! The node's implementation of `Documents`, through which the library's server reads and writes.
 //!
 //! Requests take effect in the order of the calls. Each write is queued for the one thread in
-//! `commit`, and so is a read of a key in `unsynced`. Any other read takes its snapshot during the
-//! call, and waits for no write. Nothing here blocks.
+//! `commit`, and so is a read of a key in `unsynced`. Any other read is made during the call, and
+//! waits for no write. Only its own connection can wait for the disk meanwhile.
 
 #[cfg(test)]
 mod tests;
 
+use std::future::ready;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -101,14 +102,14 @@ impl Documents for Host {
         let Some(begun) = self.unsynced.unless_listed(&key, begin) else {
             return Box::pin(self.enqueue(|reply| DocumentRequest::Get(key, reply)));
         };
-        let (feed, failure) = (Arc::clone(&self.feed), self.failure.clone());
         // A key leaves the list after a failed sync too, but by then the failure is set.
-        let finish = move || failure.unless_set(|| read::finish(&feed, &key, begun));
-        let (finished, failure) = (task::spawn_blocking(finish), self.failure.clone());
-        Box::pin(async move {
-            let outcome = finished.await.ok().flatten();
-            outcome.unwrap_or_else(|| Err(unanswered(&failure)))
-        })
+        let finish = || (self.failure).unless_set(|| read::finish(&self.feed, &key, begun));
+        // On a busy machine, each handover to another thread can wait for a whole time slice. So this
+        // thread reads, and the runtime moves its other tasks away in case the read waits for the disk.
+        let outcome = task::block_in_place(finish);
+        Box::pin(ready(
+            outcome.unwrap_or_else(|| Err(unanswered(&self.failure))),
+        ))
     }
 
     fn write(&self, write: Write) -> Answer<Written> {

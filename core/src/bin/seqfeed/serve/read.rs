@@ -1,7 +1,7 @@
 //! Reads a document, for `host` and for `commit`.
 //!
-//! A read takes effect when it begins, which takes a snapshot and touches no page. So it may be
-//! finished later, on a thread that can wait for the disk.
+//! A read takes effect when it begins, which takes a snapshot and touches no page. So it may
+//! begin under a lock, and be finished where it can wait for the disk.
 
 use anyhow::Result;
 use redb::{ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError};

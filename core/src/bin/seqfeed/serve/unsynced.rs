@@ -18,21 +18,22 @@ pub struct KeyHash(u64);
 #[derive(Default)]
 pub struct UnsyncedKeys {
     hasher: RandomState,
-    /// How many writes each key has. The queue's bound and a group's are the bound on this.
-    writes: Mutex<HashMap<KeyHash, u32>>,
+    /// How many writes each key has. The queue's bound and a group's are the bound on this. It is in
+    /// shards, so that a thread which is descheduled with a lock held stops few reads.
+    writes: [Mutex<HashMap<KeyHash, u32>>; 32],
 }
 
 impl UnsyncedKeys {
     /// Call this before the write is queued, and [`remove`](Self::remove) its result afterwards.
     pub fn add(&self, key: &Key) -> KeyHash {
         let hash = self.hash(key);
-        *self.lock().entry(hash).or_default() += 1;
+        *self.lock(hash).entry(hash).or_default() += 1;
         hash
     }
 
     /// Call this once the write is synced or refused, or the node has failed.
     pub fn remove(&self, hash: KeyHash) {
-        if let Occupied(mut writes) = self.lock().entry(hash) {
+        if let Occupied(mut writes) = self.lock(hash).entry(hash) {
             *writes.get_mut() -= 1;
             if *writes.get() == 0 {
                 writes.remove();
@@ -42,7 +43,8 @@ impl UnsyncedKeys {
 
     /// Runs `work` unless `key` has a write. None can be added meanwhile, so `work` must be brief.
     pub fn unless_listed<T>(&self, key: &Key, work: impl FnOnce() -> T) -> Option<T> {
-        let (hash, writes) = (self.hash(key), self.lock());
+        let hash = self.hash(key);
+        let writes = self.lock(hash);
         (!writes.contains_key(&hash)).then(work)
     }
 
@@ -50,7 +52,8 @@ impl UnsyncedKeys {
         KeyHash(self.hasher.hash_one(key))
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<KeyHash, u32>> {
-        self.writes.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self, hash: KeyHash) -> MutexGuard<'_, HashMap<KeyHash, u32>> {
+        let shard = &self.writes[hash.0 as usize % self.writes.len()];
+        shard.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
