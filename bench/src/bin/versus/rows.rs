@@ -98,13 +98,13 @@ pub const ROWS: &[Row] = &[
     Row {
         name: "batch_vs_crossbeam",
         against: "64 changes per message, against 64 per transaction",
-        target: Some(1.0),
+        target: Some(1.2),
         set_up: |scale| against(crossbeam::round, batched(scale)),
     },
     Row {
         name: "batch_vs_ring",
         against: "rtrb copying the same bytes, paced and batched",
-        target: Some(0.6),
+        target: Some(0.75),
         set_up: |scale| against(rings::rtrb, batched(scale)),
     },
     Row {
@@ -116,7 +116,7 @@ pub const ROWS: &[Row] = &[
     Row {
         name: "partitions_1024",
         against: "itself with one partition",
-        target: Some(0.4),
+        target: Some(0.6),
         set_up: many_against_one,
     },
     Row {
@@ -164,7 +164,7 @@ pub const ROWS: &[Row] = &[
     Row {
         name: "one_vs_disruptor",
         against: "a paced disruptor ring, with slots of one fixed size",
-        target: None,
+        target: Some(0.7),
         set_up: |scale| against(rings::disruptor, scale.work()),
     },
 ];
