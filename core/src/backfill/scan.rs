@@ -27,12 +27,14 @@ pub(crate) struct ScanRequest {
     pub(crate) options: ScanOptions,
 }
 
-/// Only DCP streams set `prepares`, `ignore_purge` and `find_last`.
+/// Only DCP streams set `prepares`, `transactions`, `ignore_purge` and `find_last`.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ScanOptions {
     /// The scan syncs the store if a view is not durable, so the reader does not wait for the host.
     pub(crate) sync_store: bool,
     pub(crate) prepares: bool,
+    /// The prepares include those of transactions of several keys.
+    pub(crate) transactions: bool,
     pub(crate) ignore_purge: bool,
     /// The scan finds each view's last entry, for a peer that cannot be sent a seqno with no entry.
     pub(crate) find_last: bool,

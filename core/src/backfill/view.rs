@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::BackfillPool;
 use super::scan::{Scan, ScanFailure};
 use super::versions::VersionsRead;
-use crate::change::{OwnedEntry, Seqno};
+use crate::change::{OwnedEntry, Part, Seqno};
 use crate::engine_records::{EngineRecords, PartitionProgress};
 use crate::history::Position;
 use crate::log::record;
@@ -111,7 +111,9 @@ impl<'a> OpenView<'a> {
             return Err(ScanFailure::Purged);
         }
 
-        let prepares = engine_records.prepares().filter(|_| options.prepares);
+        let prepares = engine_records.prepares().filter(|prepare| {
+            options.prepares && (options.transactions || prepare.kind().part() == Part::Only)
+        });
         let events = engine_records.manifest().events();
         let mut engine_entries = Vec::from_iter(events.chain(prepares).cloned());
         engine_entries.sort_by_key(|entry| entry.seqno());

@@ -2,7 +2,7 @@
 //! writes, and collection events. The log, backfill and replication carry entries of every kind,
 //! but a store's keys and a subscriber's changes come only from those that change a key.
 
-use super::{Change, Edit, Metadata, Op, Seqno};
+use super::{Change, Edit, Metadata, Op, Part, Seqno};
 
 /// The lowest id of a named collection. Zero is the default one, and DCP reserves 1 to 7.
 pub(crate) const FIRST_COLLECTION: u32 = 8;
@@ -54,11 +54,11 @@ pub(crate) enum EntryKind {
     /// An ordinary change to a key.
     Plain,
     /// A change that completes the prepare at this seqno.
-    Commit(Seqno),
+    Commit(Seqno, Part),
     /// A proposed synchronous write, which stays invisible until it is committed.
-    Prepare(DurabilityLevel),
+    Prepare(DurabilityLevel, Part),
     /// Withdraws the prepare at this seqno.
-    Abort(Seqno),
+    Abort(Seqno, Part),
     /// A collection was created. The key is its name, and the number is the manifest's new uid.
     Created(u64),
     /// A collection was dropped. The number is the manifest's new uid.
@@ -73,39 +73,51 @@ impl EntryKind {
     /// Whether the entry changes a key, so that stores keep it and subscribers see it.
     #[inline]
     pub(crate) fn is_change(self) -> bool {
-        matches!(self, Self::Plain | Self::Commit(_))
+        matches!(self, Self::Plain | Self::Commit(..))
     }
 
     pub(crate) fn is_synchronous(self) -> bool {
-        matches!(self, Self::Commit(_) | Self::Prepare(_) | Self::Abort(_))
+        matches!(self, Self::Commit(..) | Self::Prepare(..) | Self::Abort(..))
+    }
+
+    /// Whatever is no step of a synchronous write stands alone.
+    pub(crate) fn part(self) -> Part {
+        match self {
+            Self::Commit(_, part) | Self::Prepare(_, part) | Self::Abort(_, part) => part,
+            _ => Part::Only,
+        }
     }
 
     /// Returns the tag and the number that stand for this kind in the log and in engine records.
+    /// The high four bits of the tag are the part.
     pub(crate) fn to_code(self) -> (u8, u64) {
-        match self {
+        let (tag, number) = match self {
             Self::Plain => (0, 0),
-            Self::Commit(prepared) => (1, prepared.0),
-            Self::Prepare(level) => (2, level as u64),
-            Self::Abort(prepared) => (3, prepared.0),
+            Self::Commit(prepared, _) => (1, prepared.0),
+            Self::Prepare(level, _) => (2, level as u64),
+            Self::Abort(prepared, _) => (3, prepared.0),
             Self::Created(uid) => (4, uid),
             Self::Dropped(uid) => (5, uid),
             Self::Advance => (6, 0),
             Self::OldValue => (7, 0),
-        }
+        };
+        (tag | (self.part() as u8) << 4, number)
     }
 
     pub(crate) fn from_code(tag: u8, number: u64) -> Option<Self> {
-        Some(match tag {
+        let part = Part::from_code((tag >> 4).into())?;
+        let kind = match tag & 0xf {
             0 => Self::Plain,
-            1 => Self::Commit(Seqno(number)),
-            2 => Self::Prepare(DurabilityLevel::from_code(number)?),
-            3 => Self::Abort(Seqno(number)),
+            1 => Self::Commit(Seqno(number), part),
+            2 => Self::Prepare(DurabilityLevel::from_code(number)?, part),
+            3 => Self::Abort(Seqno(number), part),
             4 => Self::Created(number),
             5 => Self::Dropped(number),
             6 => Self::Advance,
             7 => Self::OldValue,
             _ => return None,
-        })
+        };
+        (kind.part() == part).then_some(kind)
     }
 }
 
@@ -209,17 +221,22 @@ impl OwnedEntry {
         Entry::new(edit.at(self.seqno), self.kind)
     }
 
+    /// Whether this prepare belongs to the same transaction as `earlier`, the open one before it.
+    pub(crate) fn continues(&self, earlier: &Self) -> bool {
+        !earlier.kind.part().is_last() && !self.kind.part().is_first()
+    }
+
     /// Returns the commit of this prepare.
     pub(crate) fn commit_at(&self, seqno: Seqno) -> Entry<'_> {
         Entry::new(
             self.entry().change.edit.at(seqno),
-            EntryKind::Commit(self.seqno),
+            EntryKind::Commit(self.seqno, self.kind.part()),
         )
     }
 
     /// Returns the abort of this prepare.
     pub(crate) fn abort_at(&self, seqno: Seqno) -> Entry<'_> {
-        let kind = EntryKind::Abort(self.seqno);
+        let kind = EntryKind::Abort(self.seqno, self.kind.part());
         Entry::without_value(kind, seqno, self.metadata.collection, &self.key)
     }
 }

@@ -5,12 +5,14 @@
 
 mod entry;
 mod key_set;
+mod part;
 mod superseded;
 mod version;
 
 pub use entry::{CollectionChange, DurabilityLevel};
 pub(crate) use entry::{Entry, EntryKind, FIRST_COLLECTION, OwnedEntry};
 pub(crate) use key_set::KeySet;
+pub(crate) use part::Part;
 pub(crate) use superseded::SupersededChanges;
 pub use version::{OldValue, Version};
 

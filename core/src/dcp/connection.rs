@@ -23,6 +23,9 @@ pub(super) const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(360);
 pub(super) const MAX_UNSENT_BYTES: usize = 40 << 20;
 /// Makes each end send a `Report` of its copy with every stream. Couchbase's producer refuses it.
 pub(super) const REPORTS_CONTROL: &str = "seqfeed_reports";
+/// Has the producer send the steps of synchronous transactions, each prepare with its `Part` in place
+/// of the lock time. Any other peer gets only their commits, as plain changes.
+pub(super) const TRANSACTIONS_CONTROL: &str = "seqfeed_transactions";
 /// Promises that the consumer is never silent for this many seconds.
 pub(super) const HEARTBEAT_CONTROL: &str = "seqfeed_heartbeat";
 /// Names the consumer's default collection. A producer whose own has another name refuses it with

@@ -7,7 +7,7 @@
 mod quorum;
 mod topology;
 
-pub(crate) use quorum::{PrepareWaiter, Quorum};
+pub(crate) use quorum::{NodeAck, PrepareWaiter, Quorum};
 pub(crate) use topology::MAX_NODE_NAME_BYTES;
 pub use topology::{Topology, TopologyError};
 
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use crate::change::{DurabilityLevel, Seqno};
 use crate::debug::debug_fields;
-use crate::ready::{OneshotReceiver, block_on};
+use crate::ready::{OneshotReceiver, block_on, oneshot};
 
 /// What a synchronous write waits for, and for how long. A bare level waits for 30 seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ pub enum Ambiguous {
 /// The seqno of the commit, or why the write was not confirmed.
 pub(crate) type SyncWriteResult = Result<Seqno, Ambiguous>;
 
-/// A prepared write. Block on it or await it, for the seqno of its commit.
+/// A prepared write or transaction. Block on it or await it, for the seqno of its last commit.
 ///
 /// Dropping the handle changes nothing: the write is committed or aborted all the same.
 #[must_use = "the write is not durable until this says so"]
@@ -77,7 +77,14 @@ impl SyncWrite {
         }
     }
 
-    /// The seqno of the prepare.
+    /// Returns the handle of a transaction with no edits, which has committed at seqno zero.
+    pub(crate) fn empty() -> Self {
+        let (sender, receiver) = oneshot();
+        sender.send(Ok(Seqno::ZERO));
+        Self::new(Seqno::ZERO, receiver)
+    }
+
+    /// The seqno of the prepare, or of a transaction's last.
     pub fn prepared_seqno(&self) -> Seqno {
         self.prepared
     }

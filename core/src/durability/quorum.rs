@@ -2,13 +2,14 @@
 //!
 //! A `Quorum` is part of the partition's replication state, and does no I/O. Producers record
 //! acknowledgements in it, and the writer thread asks it which prepares to commit or abort.
-//! Prepares complete in seqno order. `durable` is always the seqno that the store has synced up to.
+//! Prepares complete in seqno order, and those of one transaction get one decision. `durable` is
+//! always the seqno that the store has synced up to.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::{Ambiguous, SyncWriteResult, Topology};
-use crate::change::{DurabilityLevel, EntryKind, OwnedEntry, Seqno};
+use crate::change::{DurabilityLevel, EntryKind, OwnedEntry, Part, Seqno};
 use crate::engine_records::PartitionProgress;
 use crate::ready::OneshotSender;
 use crate::sync::Arc;
@@ -29,12 +30,22 @@ struct OpenPrepare {
     seen: Option<Instant>,
 }
 
-#[derive(Debug, Default)]
-struct NodeAck {
-    through: Seqno,
-    /// If false, the node is sent only the default collection's prepares, and acknowledges no
-    /// others.
-    all_collections: bool,
+/// A node's acknowledgement, which counts only for the kinds of prepare that the node is sent.
+#[derive(Debug)]
+pub(crate) struct NodeAck {
+    pub(crate) through: Seqno,
+    /// If false, the node is sent only the default collection's prepares.
+    pub(crate) all_collections: bool,
+    /// If false, the node is sent only the prepares of single keys.
+    pub(crate) transactions: bool,
+}
+
+impl NodeAck {
+    fn covers(&self, prepare: &OwnedEntry) -> bool {
+        self.through >= prepare.seqno()
+            && (self.all_collections || prepare.entry().collection() == 0)
+            && (self.transactions || prepare.kind().part() == Part::Only)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -52,12 +63,13 @@ pub(crate) struct Quorum {
     held_back: Option<(Seqno, Seqno)>,
 }
 
-/// What to do with the oldest open prepares, in order: `Ok` to commit, `Err` to abort.
-pub(crate) type PrepareDecisions = Vec<(Arc<OwnedEntry>, Result<(), Ambiguous>)>;
+/// What to do with the prepares of each of the oldest transactions, in order: `Ok` to commit them,
+/// `Err` to abort them.
+pub(crate) type PrepareDecisions = Vec<(Vec<Arc<OwnedEntry>>, Result<(), Ambiguous>)>;
 
 impl OpenPrepare {
     fn needs(&self, at_least: DurabilityLevel) -> bool {
-        matches!(self.prepare.kind(), EntryKind::Prepare(level) if level >= at_least)
+        matches!(self.prepare.kind(), EntryKind::Prepare(level, _) if level >= at_least)
     }
 
     fn timeout(&self) -> Option<Duration> {
@@ -102,6 +114,10 @@ impl Quorum {
         self.open.len()
     }
 
+    pub(crate) fn has_open_transaction(&self) -> bool {
+        (self.open.iter()).any(|open| open.prepare.kind().part() != Part::Only)
+    }
+
     /// Returns the seqno of the last open prepare at or below `seqno`, or zero.
     pub(crate) fn last_open_through(&self, seqno: Seqno) -> Seqno {
         let count = (self.open).partition_point(|open| open.prepare.seqno() <= seqno);
@@ -141,13 +157,9 @@ impl Quorum {
             .any(|entry| entry.collection() == collection && entry.key() == key)
     }
 
-    pub(crate) fn acknowledge(&mut self, node: &str, through: Seqno, all_collections: bool) {
-        let ack = NodeAck {
-            through,
-            all_collections,
-        };
+    pub(crate) fn acknowledge(&mut self, node: &str, ack: NodeAck) {
         match self.acks.get_mut(node) {
-            Some(known) if known.through >= through => {}
+            Some(known) if known.through >= ack.through => {}
             Some(known) => *known = ack,
             None => _ = self.acks.insert(node.to_owned(), ack),
         }
@@ -189,8 +201,8 @@ impl Quorum {
         high
     }
 
-    /// Decides the oldest prepares, and stops at the first that must keep waiting. Also returns
-    /// when that prepare times out.
+    /// Decides the oldest transactions, and stops at the first that must keep waiting. Also returns
+    /// when that one times out.
     pub(crate) fn decide(
         &mut self,
         durable: Seqno,
@@ -202,14 +214,13 @@ impl Quorum {
         }
         let (mut decisions, possible) = (PrepareDecisions::new(), self.allows_a_majority());
         let satisfied_here = self.high_prepared(durable, true);
-        for open in &self.open {
+        let all = &*self.open.make_contiguous();
+        for transaction in all.chunk_by(|earlier, next| next.prepare.continues(&earlier.prepare)) {
+            // They share a level and a timeout, and a copy that has the last has them all.
+            let open = &transaction[transaction.len() - 1];
             let seqno = open.prepare.seqno();
-            let is_default = open.prepare.entry().collection() == 0;
-            let has_acked = |node: &str| {
-                self.acks
-                    .get(node)
-                    .is_some_and(|ack| ack.through >= seqno && (ack.all_collections || is_default))
-            };
+            let has_acked =
+                |node: &str| (self.acks.get(node)).is_some_and(|ack| ack.covers(&open.prepare));
             let is_satisfied =
                 |topology: &Topology| topology.is_satisfied(seqno <= satisfied_here, has_acked);
             let decision = if self.topology.as_ref().is_some_and(is_satisfied) {
@@ -221,7 +232,8 @@ impl Quorum {
             } else {
                 return (decisions, open.deadline());
             };
-            decisions.push((Arc::clone(&open.prepare), decision));
+            let prepares = transaction.iter().map(|open| Arc::clone(&open.prepare));
+            decisions.push((prepares.collect(), decision));
         }
         (decisions, None)
     }

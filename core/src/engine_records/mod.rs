@@ -107,15 +107,15 @@ impl EngineRecords {
             // which has left out the commit or abort.
             EntryKind::Plain if self.prepared_keys.is_empty() => {}
             EntryKind::Plain => self.supersede(entry),
-            EntryKind::Prepare(_) => {
+            EntryKind::Prepare(..) => {
                 self.supersede(entry);
                 self.add(Arc::new(OwnedEntry::new(entry)));
             }
-            EntryKind::Commit(prepared) => {
+            EntryKind::Commit(prepared, _) => {
                 self.note_commit(prepared);
                 self.complete(prepared);
             }
-            EntryKind::Abort(prepared) => self.complete(prepared),
+            EntryKind::Abort(prepared, _) => self.complete(prepared),
             EntryKind::Created(_) | EntryKind::Dropped(_) => {
                 self.add(Arc::new(OwnedEntry::new(entry)))
             }
@@ -180,7 +180,7 @@ impl EngineRecords {
 
     fn add(&mut self, owned: Arc<OwnedEntry>) {
         let entry = owned.entry();
-        if let EntryKind::Prepare(_) = entry.kind {
+        if let EntryKind::Prepare(..) = entry.kind {
             self.prepared_keys.insert(entry.collection(), entry.key());
             self.prepared_bytes += owned.bytes();
             self.prepares.insert(entry.seqno(), Arc::clone(&owned));

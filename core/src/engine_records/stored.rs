@@ -39,7 +39,7 @@ impl EngineRecords {
     /// The prepare that a record has, if it is one.
     pub(crate) fn prepare_in(key: u64, record: &[u8]) -> Option<OwnedEntry> {
         let entry = envelope::unwrap(EnvelopeKind::Entry, record, |f| decode_entry(Seqno(key), f));
-        (entry.ok()).filter(|entry| matches!(entry.kind(), EntryKind::Prepare(_)))
+        (entry.ok()).filter(|entry| matches!(entry.kind(), EntryKind::Prepare(..)))
     }
 
     /// Returns the records to set or remove for `deltas`, and the progress if it is not `before`.
@@ -122,7 +122,7 @@ fn decode_entry(seqno: Seqno, fields: &mut Fields<'_>) -> Result<OwnedEntry, Dec
     let edit = Edit::new(op, fields.bytes()?, fields.bytes()?).with_metadata(metadata);
     match (kind, edit.check_size()) {
         (
-            Some(kind @ (EntryKind::Prepare(_) | EntryKind::Created(_) | EntryKind::Dropped(_))),
+            Some(kind @ (EntryKind::Prepare(..) | EntryKind::Created(_) | EntryKind::Dropped(_))),
             Ok(()),
         ) => Ok(OwnedEntry::new(&Entry::new(edit.at(seqno), kind))),
         _ => Err(DecodeError::Damaged("the engine keeps no such entry")),

@@ -228,7 +228,7 @@ impl<'a> EngineWrite<'a> {
         for delta in deltas {
             let (RecordDelta::Added(owned) | RecordDelta::Removed(owned)) = &delta;
             let entry = owned.entry();
-            if !matches!(entry.kind, EntryKind::Prepare(_)) {
+            if !matches!(entry.kind, EntryKind::Prepare(..)) {
                 manifest_changed = true;
             } else if let RecordDelta::Added(prepare) = &delta {
                 transaction.locked_keys(|keys| keys.insert(entry.collection(), entry.key()));

@@ -123,6 +123,9 @@ pub enum PrepareError {
     /// The partition has 4,096 open prepares, or 64 MiB of them.
     #[error("the partition has too many synchronous writes open; wait for some of them")]
     TooMany,
+    /// The transaction by itself has over 4,096 keys, or over 64 MiB of keys and values.
+    #[error("a synchronous transaction has at most 4,096 keys and 64 MiB; split it")]
+    TransactionTooLarge,
     /// The store failed. If that was in its commit, the write may still take effect.
     #[error(transparent)]
     Store(#[from] StoreError),

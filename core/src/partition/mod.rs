@@ -14,7 +14,8 @@
 //! 4. A partition's `ReplicationState`, which is never held across a call to the store.
 //!
 //! The job queue, the name registry and the discard handler each have a mutex, under which none of
-//! these is taken. The host's transactions take only 2 and 3, and reading a batch takes none.
+//! these is taken. The host's transactions take only 2 and 3, and reading a batch takes none. A
+//! transaction on a map takes 1 too, so that it can be committed synchronously.
 
 pub(crate) mod collections;
 mod discarded;
@@ -48,6 +49,7 @@ pub use handle::{Partition, SyncPoint};
 pub use info::PartitionInfo;
 pub(crate) use listeners::Listener;
 pub(crate) use names::NameClaim;
+pub(crate) use prepares::EngineLock;
 pub use prepares::Prepares;
 pub(crate) use replication::ConsumerRefused;
 pub(crate) use roles::{ConsumerAction, StateChange};

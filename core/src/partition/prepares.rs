@@ -1,19 +1,23 @@
 //! Starting synchronous writes on an active partition, for the host. Each is stored as a prepare,
-//! which locks its key until `resolve` commits or aborts it.
+//! which locks its key until `resolve` commits or aborts it. A transaction has one for each key.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry::{Occupied, Vacant};
 use std::fmt;
 
-use super::engine_write::{EngineWrite, PendingUpdate};
+use super::engine_write::{EngineWrite, PendingUpdate, WriteState};
 use super::error::{PrepareError, StageError};
+use super::resolve::seqno_after;
 use super::table::PartitionTable;
-use crate::change::{Edit, Entry, EntryKind, KeySet, Op, PartitionId, Seqno};
+use crate::change::{Edit, Entry, EntryKind, KeySet, Op, Part, PartitionId, Seqno};
 use crate::durability::{PrepareWaiter, Requirement, SyncWrite};
+use crate::engine_records::{MAX_OPEN_PREPARE_BYTES, MAX_OPEN_PREPARES};
 use crate::ready::oneshot;
-use crate::store_api::{Store, StoreError};
+use crate::store_api::{HostBox, Store, StoreError, Writer};
+use crate::sync::MutexGuard;
 
-/// Synchronous writes that start with one commit of the store.
+/// Synchronous writes and transactions that start with one commit of the store. Each has its own
+/// outcome.
 ///
 /// This holds the host's write lock, so nothing else writes meanwhile: a key that the host reads
 /// from its store now, to check a condition, is unchanged when [`add`](Self::add) accepts it.
@@ -32,6 +36,42 @@ struct StagedPrepares<'a> {
     update: PendingUpdate<'a>,
     keys: KeySet,
     bytes: usize,
+}
+
+/// The engine's write lock. A host's transaction that may turn into [`Prepares`] takes it before the
+/// host's own, since by then the writer thread could hold it and be waiting for that.
+pub(crate) struct EngineLock<'a> {
+    write_states: MutexGuard<'a, Vec<WriteState>>,
+    table: &'a PartitionTable,
+    store: &'a dyn Store,
+}
+
+impl<'a> EngineLock<'a> {
+    /// Blocks while the engine is writing.
+    pub(crate) fn take(table: &'a PartitionTable, store: &'a dyn Store) -> Self {
+        Self {
+            write_states: table.write_lock.lock(),
+            table,
+            store,
+        }
+    }
+
+    /// The answer cannot change while the lock is held.
+    pub(crate) fn allows_a_majority(&self, partition: PartitionId) -> bool {
+        (self.table.replication(partition).lock().quorum).allows_a_majority()
+    }
+
+    /// `writer` is the host's write lock. The caller must hold no lease.
+    pub(crate) fn into_prepares(self, writer: Box<dyn Writer + 'a>) -> Prepares<'a> {
+        let write = EngineWrite {
+            writer: HostBox::new(writer),
+            write_states: self.write_states,
+            table: self.table,
+            store: self.store,
+        };
+        let staged = BTreeMap::new();
+        Prepares { staged, write }
+    }
 }
 
 impl<'a> Prepares<'a> {
@@ -55,14 +95,39 @@ impl<'a> Prepares<'a> {
     pub fn add(
         &mut self,
         partition: PartitionId,
-        mut edit: Edit<'_>,
+        edit: Edit<'_>,
+        requirement: impl Into<Requirement>,
+    ) -> Result<SyncWrite, PrepareError> {
+        self.add_transaction(partition, &[edit], requirement)
+    }
+
+    /// As [`add`](Self::add), for edits that every copy commits together or not at all. Only a key's
+    /// last edit counts. With no edit, the transaction has committed already, at seqno zero.
+    ///
+    /// A replica counts towards the majority of several keys only if it is seqfeed's own.
+    ///
+    /// # Errors
+    ///
+    /// As there, or if the transaction is [too large](PrepareError::TransactionTooLarge). None of its
+    /// edits has been staged then.
+    pub fn add_transaction(
+        &mut self,
+        partition: PartitionId,
+        edits: &[Edit<'_>],
         requirement: impl Into<Requirement>,
     ) -> Result<SyncWrite, PrepareError> {
         let Requirement { level, timeout } = requirement.into();
         let table = self.write.table;
         table.check(partition)?;
         table.active_epoch(partition)?;
-        table.check_edit(partition, &edit)?;
+        let edits = last_edits(edits);
+        (edits.iter()).try_for_each(|edit| table.check_edit(partition, edit))?;
+        let bytes: usize = (edits.iter())
+            .map(|edit| edit.key.len() + edit.value.len())
+            .sum();
+        if edits.len() > MAX_OPEN_PREPARES || bytes > MAX_OPEN_PREPARE_BYTES {
+            return Err(PrepareError::TransactionTooLarge);
+        }
         let replication = table.replication(partition);
         if !replication.lock().quorum.allows_a_majority() {
             return Err(PrepareError::Impossible);
@@ -76,39 +141,41 @@ impl<'a> Prepares<'a> {
             }),
         };
         let engine_records = &self.write.write_state(partition).engine_records;
-        let collection = edit.metadata.collection;
-        let has_key = |keys: &KeySet| keys.contains(collection, edit.key);
-        if has_key(engine_records.prepared_keys()) || has_key(&staged.keys) {
+        let is_locked = |edit: &Edit<'_>| {
+            let has_key = |keys: &KeySet| keys.contains(edit.metadata.collection, edit.key);
+            has_key(engine_records.prepared_keys()) || has_key(&staged.keys)
+        };
+        if edits.iter().any(is_locked) {
             return Err(StageError::SyncWriteInProgress.into());
         }
-        let bytes = staged.bytes + edit.key.len() + edit.value.len();
-        if !engine_records.has_room_for_prepares(staged.update.waiters.len() + 1, bytes, 1) {
+        let (count, bytes) = (edits.len(), staged.bytes + bytes);
+        if !engine_records.has_room_for_prepares(staged.update.waiters.len() + count, bytes, 1) {
             return Err(PrepareError::TooMany);
         }
+        let (seqno, last) = (Seqno::MAX, staged.update.high);
+        seqno_after(last, count).ok_or(StageError::SeqnoOutOfOrder { seqno, last })?;
 
-        let last = staged.update.high;
-        let prepared = staged.update.add(|seqno| {
-            // DCP has no prepare without a CAS, and none that expires a key.
-            if edit.metadata.cas == 0 {
-                edit.metadata.cas = seqno.0;
-            }
-            if edit.op == Op::Expire {
-                edit.op = Op::Delete;
-            }
-            Entry::new(edit.at(seqno), EntryKind::Prepare(level))
-        });
-        let prepared = prepared.ok_or(StageError::SeqnoOutOfOrder {
-            seqno: Seqno::MAX,
-            last,
-        })?;
-        let (sender, receiver) = oneshot();
-        staged
-            .update
-            .waiters
-            .push_back(PrepareWaiter { sender, timeout });
-        staged.keys.insert(collection, edit.key);
         staged.bytes = bytes;
-        Ok(SyncWrite::new(prepared, receiver))
+        let mut write = None;
+        for (index, mut edit) in edits.into_iter().enumerate() {
+            staged.keys.insert(edit.metadata.collection, edit.key);
+            staged.update.add(|seqno| {
+                // DCP has no prepare without a CAS, and none that expires a key.
+                if edit.metadata.cas == 0 {
+                    edit.metadata.cas = seqno.0;
+                }
+                if edit.op == Op::Expire {
+                    edit.op = Op::Delete;
+                }
+                let kind = EntryKind::Prepare(level, Part::of(index, count));
+                Entry::new(edit.at(seqno), kind)
+            });
+            // A prepare with no waiter would count as inherited. The host listens only to the last.
+            let (sender, receiver) = oneshot();
+            (staged.update.waiters).push_back(PrepareWaiter { sender, timeout });
+            write = Some(SyncWrite::new(staged.update.high, receiver));
+        }
+        Ok(write.unwrap_or_else(SyncWrite::empty))
     }
 
     /// Starts the writes. Blocks while the store commits their prepares, but not for any replica.
@@ -123,6 +190,16 @@ impl<'a> Prepares<'a> {
             .collect();
         self.write.commit(updates).map(drop)
     }
+}
+
+/// Returns each key's last edit, in order. It stops once those are too many for one transaction.
+fn last_edits<'e>(edits: &[Edit<'e>]) -> Vec<Edit<'e>> {
+    let mut seen = foldhash::HashSet::default();
+    let newest_first = edits.iter().rev().copied();
+    let last = newest_first.filter(|edit| seen.insert((edit.metadata.collection, edit.key)));
+    let mut last = Vec::from_iter(last.take(MAX_OPEN_PREPARES + 1));
+    last.reverse();
+    last
 }
 
 impl fmt::Debug for Prepares<'_> {

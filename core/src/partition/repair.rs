@@ -208,7 +208,7 @@ impl<'a> CheckedRepair<'a> {
                 EntryKind::Plain => {
                     keys.contains(&(collection, key.into())) && !seen.contains(collection, key)
                 }
-                EntryKind::Prepare(_) => has_room_for(&new, &entry),
+                EntryKind::Prepare(..) => has_room_for(&new, &entry),
                 _ => false,
             };
             let is_in_place = last < seqno && seqno <= bound && !events.contains(&seqno);

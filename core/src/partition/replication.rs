@@ -93,6 +93,11 @@ impl<'a> ReplicationHandle<'a> {
         self.lock().quorum.topology().is_some()
     }
 
+    /// Whether a synchronous transaction of several keys is open.
+    pub(crate) fn has_open_transaction(self) -> bool {
+        self.lock().quorum.has_open_transaction()
+    }
+
     /// Has the replica fetch `keys` again before its next stream, and ends the one that it has.
     pub(crate) fn add_stale_keys(self, keys: Vec<(u32, Vec<u8>)>) {
         let mut state = self.lock();

@@ -1,17 +1,20 @@
 //! Resolving the open prepares of an active partition: writing a commit or an abort for each.
 //!
 //! The writer thread resolves those on which the quorum has a verdict. An administrator can commit
-//! those that a promotion has inherited, when no replica is left to acknowledge them.
+//! those that a promotion has inherited, when no replica is left to acknowledge them. The prepares
+//! of one transaction are all resolved in the same way, by one commit of the store.
 
 use std::time::Instant;
 
-use super::engine_write::EngineWrite;
+use super::engine_write::{EngineWrite, PendingUpdate};
 use super::error::AdminError;
 use super::table::PartitionTable;
-use crate::change::{OwnedEntry, PartitionId};
+use crate::change::{OwnedEntry, PartitionId, Seqno};
 use crate::cluster::Role;
 use crate::durability::{Ambiguous, PrepareWaiter, SyncWriteResult};
+use crate::engine_records::EngineRecords;
 use crate::store_api::{Store, StoreError, call_host};
+use crate::sync::Arc;
 
 /// Returns whether a prepare can be resolved now, and when the next one times out.
 pub(super) fn check_due(
@@ -74,17 +77,19 @@ pub(super) fn resolve_due(
         update.requests_sync = false;
         let (_, durable) = table.watermark(partition);
         let (verdicts, _) = replication.lock().quorum.decide(durable, now);
-        for (prepare, mut verdict) in verdicts {
-            if verdict.is_ok() && !fits_the_store(table, &prepare) {
+        for (prepares, mut verdict) in verdicts {
+            if verdict.is_ok() && !can_commit(table, &prepares) {
                 verdict = Err(Ambiguous::Impossible);
             }
-            let added = update.add(|seqno| match verdict {
-                Ok(()) => prepare.commit_at(seqno),
-                Err(_) => prepare.abort_at(seqno),
-            });
-            if let Some(seqno) = added {
-                outcomes.push(((partition, prepare.seqno()), verdict.map(|()| seqno)));
-            }
+            let Some(last) = add_resolutions(&mut update, &prepares, verdict.is_ok()) else {
+                break;
+            };
+            let outcome = verdict.map(|()| last);
+            outcomes.extend(
+                prepares
+                    .iter()
+                    .map(|open| ((partition, open.seqno()), outcome)),
+            );
         }
         updates.extend((!update.records.is_empty()).then_some(update));
     }
@@ -119,11 +124,10 @@ pub(crate) fn commit_inherited(
             continue;
         }
         let mut update = write.update(partition)?;
-        for prepare in write.write_state(partition).engine_records.prepares() {
-            update.add(|seqno| match fits_the_store(table, prepare) {
-                true => prepare.commit_at(seqno),
-                false => prepare.abort_at(seqno),
-            });
+        for prepares in open_transactions(&write.write_state(partition).engine_records) {
+            if add_resolutions(&mut update, &prepares, can_commit(table, &prepares)).is_none() {
+                break;
+            }
         }
         written.push((partition, epoch, update.high));
         updates.extend((!update.records.is_empty()).then_some(update));
@@ -140,7 +144,50 @@ pub(crate) fn commit_inherited(
     Ok(())
 }
 
-/// A prepare may be older than the store's limits. Its commit would always fail, so it is aborted.
-fn fits_the_store(table: &PartitionTable, prepare: &OwnedEntry) -> bool {
-    table.limits.check(&prepare.entry().change.edit).is_ok()
+/// Resolves the rest of a transaction in the way that its source resolved the start. A replica that
+/// is promoted with part of a snapshot may have only some of the commits or aborts.
+pub(super) fn finish_split_transaction(records: &EngineRecords, update: &mut PendingUpdate<'_>) {
+    if let Some(rest) = open_transactions(records).first()
+        && !rest[0].kind().part().is_first()
+    {
+        let was_committed = records.progress.high_committed.0 + 1 >= rest[0].seqno().0;
+        add_resolutions(update, rest, was_committed);
+    }
+}
+
+fn open_transactions(records: &EngineRecords) -> Vec<Vec<Arc<OwnedEntry>>> {
+    let open = Vec::from_iter(records.prepares().cloned());
+    let transactions = open.chunk_by(|earlier, next| next.continues(earlier));
+    transactions.map(<[_]>::to_vec).collect()
+}
+
+/// Adds a commit or an abort for each of `prepares`, and returns the seqno of the last. If too few
+/// seqnos are left, it adds nothing.
+fn add_resolutions(
+    update: &mut PendingUpdate<'_>,
+    prepares: &[Arc<OwnedEntry>],
+    commits: bool,
+) -> Option<Seqno> {
+    let last = seqno_after(update.high, prepares.len())?;
+    for prepare in prepares {
+        update.add(|seqno| match commits {
+            true => prepare.commit_at(seqno),
+            false => prepare.abort_at(seqno),
+        });
+    }
+    Some(last)
+}
+
+/// Returns the last of the `count` seqnos that follow `high`, if there are so many.
+pub(super) fn seqno_after(high: Seqno, count: usize) -> Option<Seqno> {
+    Some(Seqno(high.0.saturating_add(count as u64))).filter(|&last| last < Seqno::MAX)
+}
+
+/// A replica that was promoted with part of a snapshot may lack a transaction's last prepares. And a
+/// prepare may be older than the store's limits, so that its commit would always fail.
+fn can_commit(table: &PartitionTable, prepares: &[Arc<OwnedEntry>]) -> bool {
+    let part = |index: usize| prepares[index].kind().part();
+    let is_whole = part(0).is_first() && part(prepares.len() - 1).is_last();
+    let fits = |prepare: &Arc<OwnedEntry>| table.limits.check(&prepare.entry().change.edit).is_ok();
+    is_whole && prepares.iter().all(fits)
 }

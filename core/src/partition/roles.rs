@@ -7,7 +7,7 @@
 use super::engine_write::EngineWrite;
 use super::error::AdminError;
 use super::table::PartitionTable;
-use super::{collections, reload};
+use super::{collections, reload, resolve};
 use crate::change::PartitionId;
 use crate::cluster::codec::SavedState;
 use crate::cluster::step::UuidSource;
@@ -81,7 +81,7 @@ pub(crate) fn take_steps(
     commits.retain(|&(index, _)| results[index].is_ok());
     if !commits.is_empty() {
         let (indices, partitions): (Vec<_>, Vec<_>) = commits.into_iter().unzip();
-        let committed = super::resolve::commit_inherited(table, store, &partitions);
+        let committed = resolve::commit_inherited(table, store, &partitions);
         for index in indices {
             results[index] = committed.clone();
         }
@@ -194,9 +194,11 @@ fn close_partial_snapshots(
             Ok(mut update) => {
                 update.ending = UpdateEnd::Deduplicated(PartitionProgress::default());
                 // What the source had done beyond this part is not in the new history.
-                let progress = &mut write.write_state(partition).engine_records.progress;
+                let records = &mut write.write_state(partition).engine_records;
+                let progress = &mut records.progress;
                 progress.purged = progress.purged.min(update.high);
                 progress.high_committed = progress.high_committed.min(update.high);
+                resolve::finish_split_transaction(records, &mut update);
                 updates.push(update);
                 indices.push(index);
             }

@@ -23,5 +23,6 @@ mod roles;
 mod saved_states;
 mod snapshots;
 mod stream_requests;
+mod sync_transactions;
 mod sync_writes;
 mod takeover;

@@ -1,10 +1,12 @@
-//! Models of the history's compactor, against a host's commits and reads.
+//! Models of a feed on a map: its compactor and the writer thread, against a host's commits and reads.
 
 use std::rc::Rc;
 use std::time::Instant;
 
 use seqfeed_loom::stores::map::{Feed, Map, Options};
-use seqfeed_loom::{Background, Durability, Event, Request, Seqno, TryRecvError};
+use seqfeed_loom::{
+    Background, Durability, DurabilityLevel, Edit, Event, Request, Seqno, Topology, TryRecvError,
+};
 
 use crate::support::Bound::Preemptions;
 use crate::support::{Roles, TinyMap, config, model, work_until_idle};
@@ -127,6 +129,37 @@ fn compactor_vs_commit() {
         race.role(move || {
             commit(&feed, b"a", 1);
             map.wait_for_a_flush();
+            feed.engine().close();
+        });
+    });
+}
+
+/// The writer thread commits a prepare, which takes both write locks. A transaction reads that
+/// prepare's key, and must store its own prepares before that commit can come between.
+#[test]
+fn commit_with_vs_writer_thread() {
+    model(Preemptions(1), |race| {
+        let options = Options::new(config()).table(TABLE);
+        let (feed, mut background) = Feed::attach_unthreaded(TinyMap::default(), options).unwrap();
+        let (topology, level) = (Topology::new(["a"]).unwrap(), DurabilityLevel::Majority);
+        feed.engine().set_topology(0, topology).unwrap();
+        work_until_idle(&mut background);
+        drop(
+            feed.engine()
+                .prepare(0, Edit::put(b"k", b""), level)
+                .unwrap(),
+        );
+        race.background(background);
+        race.role(move || {
+            let txn = feed.begin_write().unwrap();
+            let mut table = txn.open_table(TABLE).unwrap();
+            let has_seen_the_commit = table.get(b"k").unwrap().is_some();
+            table.insert(b"a", b"").unwrap();
+            table.insert(b"b", b"").unwrap();
+            let write = txn.commit_with(level).unwrap();
+            let last_prepare = 3 + u64::from(has_seen_the_commit);
+            assert_eq!(write.prepared_seqno(), Seqno(last_prepare));
+            assert_eq!(write.wait(), Ok(Seqno(6)));
             feed.engine().close();
         });
     });

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::cluster::Peer;
-use crate::dcp::connection::{DEFAULT_IDLE_TIMEOUT, HEARTBEAT_CONTROL, REPORTS_CONTROL};
+use crate::dcp::connection::{
+    DEFAULT_IDLE_TIMEOUT, HEARTBEAT_CONTROL, REPORTS_CONTROL, TRANSACTIONS_CONTROL,
+};
 use crate::dcp::error::SetupError;
 use crate::dcp::features::Features;
 use crate::dcp::node_name::check_node_name;
@@ -169,6 +171,7 @@ impl ConsumerConfig {
         }
         if self.features.collections {
             controls.push(control("max_marker_version", &"2.2", true));
+            controls.push(control(TRANSACTIONS_CONTROL, &true, true));
         }
         if self.v7_statuses {
             controls.push(control(V7_CONTROL, &true, true));

@@ -168,7 +168,9 @@ impl Consumer {
             self.queue_command(partition, action, credit, Completion::AckSetState(role));
             return Ok(());
         }
-        stream.buffer.accept(body, credit, &mut self.inflated)?;
+        stream
+            .buffer
+            .accept(body, credit, self.has_transactions, &mut self.inflated)?;
         if !std::mem::replace(&mut stream.is_buffering, true) {
             self.buffering.push(partition);
         }

@@ -68,6 +68,8 @@ pub struct Consumer {
     v7_statuses: bool,
     /// Whether the producer is seqfeed's, so that the two ends exchange reports.
     has_reports: bool,
+    /// Whether the producer marks the prepares of synchronous transactions.
+    has_transactions: bool,
     /// The name of the replica's default collection, once the producer has been sent it.
     default_collection: Option<String>,
     /// The name of the producer's default collection, if it is not that of the replica's.
@@ -122,6 +124,7 @@ impl Consumer {
             unanswered: Vec::new(),
             v7_statuses: false,
             has_reports: config.between_nodes.is_some(),
+            has_transactions: false,
             default_collection: None,
             other_default_collection: None,
             schema_mismatch: None,

@@ -3,7 +3,7 @@
 
 use super::Consumer;
 use super::config::{RequestedControl, V7_CONTROL};
-use crate::dcp::connection::{DEFAULT_COLLECTION_CONTROL, REPORTS_CONTROL};
+use crate::dcp::connection::{DEFAULT_COLLECTION_CONTROL, REPORTS_CONTROL, TRANSACTIONS_CONTROL};
 use crate::dcp::error::Disconnect;
 use crate::dcp::node_name::node_name;
 use crate::dcp::schema::{self, SCHEMA_CONTROL, SchemaMismatch};
@@ -80,6 +80,7 @@ impl Consumer {
             Status::SUCCESS => {
                 self.v7_statuses |= optional == Some(V7_CONTROL);
                 self.has_reports |= optional == Some(REPORTS_CONTROL);
+                self.has_transactions |= optional == Some(TRANSACTIONS_CONTROL);
             }
             Status::KEY_EEXISTS if optional == Some(DEFAULT_COLLECTION_CONTROL) => {
                 let name = &value[..value.len().min(MAX_COLLECTION_NAME_BYTES)];

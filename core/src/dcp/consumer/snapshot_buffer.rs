@@ -6,7 +6,7 @@
 //! from disk is flushed by itself, and so is each part of one that is too large to wait for.
 
 use super::entries::{advance, document_entry, event_entry};
-use crate::change::{Entry, EntryKind, Op, Seqno};
+use crate::change::{Entry, EntryKind, Op, Part, Seqno};
 use crate::dcp::error::require;
 use crate::dcp::features::Features;
 use crate::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, Status};
@@ -132,6 +132,7 @@ impl SnapshotBuffer {
         &mut self,
         body: &Body<'_>,
         credit: u64,
+        has_transactions: bool,
         inflated: &mut Vec<u8>,
     ) -> Result<(), MessageRefusal> {
         let allowed = (self.features, self.limits);
@@ -149,7 +150,11 @@ impl SnapshotBuffer {
                 level,
             } => {
                 let op = if deleted { Op::Delete } else { Op::Put };
-                to_entry(document, op, EntryKind::Prepare(level))?
+                let part = match has_transactions {
+                    true => Part::from_code(document.lock_time).ok_or(Status::EINVAL)?,
+                    false => Part::Only,
+                };
+                to_entry(document, op, EntryKind::Prepare(level, part))?
             }
             Body::Commit(step) | Body::Abort(step) => {
                 self.check_range(step.seqno)?;
@@ -224,7 +229,7 @@ impl SnapshotBuffer {
 
     fn check_against_engine_records(&self, entry: &Entry<'_>) -> Result<(), Status> {
         let records = &self.engine_records;
-        if matches!(entry.kind, EntryKind::Plain | EntryKind::Prepare(_))
+        if matches!(entry.kind, EntryKind::Plain | EntryKind::Prepare(..))
             && !records.prepared_keys().is_empty()
             && records
                 .prepared_keys()
@@ -234,7 +239,7 @@ impl SnapshotBuffer {
         }
         let has_room = match entry.kind {
             // A replica allows twice our own limit, since another kind of source may allow more.
-            EntryKind::Prepare(_) => {
+            EntryKind::Prepare(..) => {
                 records.has_room_for_prepares(1, entry.key().len() + entry.change.value().len(), 2)
             }
             EntryKind::Created(_) | EntryKind::Dropped(_) => {

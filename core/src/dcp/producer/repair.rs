@@ -74,6 +74,7 @@ impl Producer {
             origin: Some(Arc::clone(&epoch)),
             scan: ScanOptions {
                 prepares: true,
+                transactions: self.settings.transactions,
                 ..ScanOptions::default()
             },
         };
@@ -125,7 +126,7 @@ impl Producer {
         (scan.reply.high, scan.reply.progress) = (view.high, view.progress);
         let is_wanted = |entry: &Entry<'_>| match entry.kind {
             EntryKind::Plain => scan.keys.contains(entry.collection(), entry.key()),
-            kind => matches!(kind, EntryKind::Prepare(_)),
+            kind => matches!(kind, EntryKind::Prepare(..)),
         };
         let below = batch.entries().take_while(|e| e.seqno() <= scan.bound);
         for entry in below.filter(is_wanted) {

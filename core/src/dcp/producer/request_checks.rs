@@ -91,6 +91,12 @@ pub(super) fn check_stream_request(
     let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
     require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
     require(!has_live_stream, Status::KEY_EEXISTS)?;
+    // An earlier stream may have taken this peer past prepares that it was not sent.
+    let may_lack_prepares = takeover && !settings.transactions;
+    require(
+        !may_lack_prepares || !table.replication(partition).has_open_transaction(),
+        Status::ETMPFAIL,
+    )?;
 
     // A new replica has no history to serve until its source has replied. A replica that is not
     // whole has no end at which a bounded stream could stop.
@@ -143,6 +149,7 @@ pub(super) fn check_stream_request(
         scan: ScanOptions {
             sync_store: false,
             prepares: settings.sync_writes || takeover,
+            transactions: settings.transactions || takeover,
             ignore_purge,
             find_last: !settings.takes_seqno_advanced() && !takeover,
             versions: None,

@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use crate::dcp::connection::{HEARTBEAT_CONTROL, REPORTS_CONTROL};
+use crate::change::{EntryKind, Part};
+use crate::dcp::connection::{HEARTBEAT_CONTROL, REPORTS_CONTROL, TRANSACTIONS_CONTROL};
 use crate::dcp::features::Features;
 use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Control, OpenFlags, OpenRequest, Status};
@@ -22,6 +23,8 @@ pub(super) struct PeerSettings {
     pub(super) end_on_close: bool,
     pub(super) expirations: bool,
     pub(super) sync_writes: bool,
+    /// Whether the peer takes part in synchronous transactions of several keys.
+    pub(super) transactions: bool,
     consumer_name: Option<String>,
     pub(super) v7_statuses: bool,
     /// Whether markers from disk use version 2.2, which carries the purge seqno.
@@ -46,6 +49,7 @@ impl PeerSettings {
             end_on_close: false,
             expirations: false,
             sync_writes: false,
+            transactions: false,
             consumer_name: None,
             v7_statuses: false,
             purge_in_markers: false,
@@ -65,6 +69,11 @@ impl PeerSettings {
     /// Returns the peer's name in a topology, if it takes part in synchronous replication.
     pub(super) fn replica_name(&self) -> Option<&str> {
         self.consumer_name.as_deref().filter(|_| self.sync_writes)
+    }
+
+    /// Whether the peer takes part in the synchronous write of which `step` is a step.
+    pub(super) fn takes_part_in(&self, step: EntryKind) -> bool {
+        self.sync_writes && (self.transactions || step.part() == Part::Only)
     }
 
     /// Returns the name under which the peer would take a partition over, or "" if it has sent
@@ -128,6 +137,12 @@ impl PeerSettings {
             ("enable_expiry_opcode", _) => self.expirations = on,
             // A stream could not change what it sends half way.
             ("enable_sync_writes", "true") if !has_streams => self.sync_writes = true,
+            // Without collections, the peer could be sent only some of a transaction's keys.
+            (TRANSACTIONS_CONTROL, "true")
+                if !has_streams && self.sync_writes && self.features.collections =>
+            {
+                self.transactions = true
+            }
             ("consumer_name", _) if !has_streams => {
                 self.consumer_name = Some(node_name(control.setting).ok_or(Status::EINVAL)?);
             }

@@ -25,7 +25,7 @@ pub(super) enum SnapshotError {
     #[error(transparent)]
     Encode(#[from] EncodeError),
     #[error(
-        "seqno {0} needs collections or synchronous writes, and a takeover may leave nothing out"
+        "seqno {0} needs collections, synchronous writes or transactions, and a takeover may leave nothing out"
     )]
     Withheld(Seqno),
 }
@@ -71,8 +71,8 @@ impl SnapshotState {
 
     fn is_wanted(&self, settings: &PeerSettings, entry: &Entry<'_>) -> bool {
         let is_understood = match entry.kind {
-            EntryKind::Plain | EntryKind::Commit(_) => true,
-            EntryKind::Prepare(_) | EntryKind::Abort(_) => settings.sync_writes,
+            EntryKind::Plain | EntryKind::Commit(..) => true,
+            EntryKind::Prepare(..) | EntryKind::Abort(..) => settings.takes_part_in(entry.kind),
             EntryKind::Created(_) | EntryKind::Dropped(_) => settings.features.collections,
             EntryKind::Advance | EntryKind::OldValue => false,
         };
@@ -175,11 +175,11 @@ impl SnapshotEncoder<'_> {
                 return None;
             }
             last_wanted = last;
-            if !matches!(entry.kind, EntryKind::Prepare(_) | EntryKind::Abort(_)) {
+            if !matches!(entry.kind, EntryKind::Prepare(..) | EntryKind::Abort(..)) {
                 max_visible = entry.seqno();
             }
             let can_drop = entry.kind == EntryKind::Plain
-                || (entry.kind.is_change() && !self.settings.sync_writes);
+                || (entry.kind.is_change() && !self.settings.takes_part_in(entry.kind));
             can_drop.then_some(entry.change)
         });
         self.buffers.superseded.search(may_be_dropped);
@@ -277,10 +277,10 @@ fn message<'a>(
     let event = |change| Body::SystemEvent(SystemEvent { seqno, change });
     let scope = DEFAULT_SCOPE;
     let level = match entry.kind {
-        EntryKind::Commit(prepared) if settings.sync_writes => {
+        EntryKind::Commit(prepared, _) if settings.takes_part_in(entry.kind) => {
             return Body::Commit(resolution(prepared));
         }
-        EntryKind::Abort(prepared) => return Body::Abort(resolution(prepared)),
+        EntryKind::Abort(prepared, _) => return Body::Abort(resolution(prepared)),
         EntryKind::Created(manifest_uid) => {
             return event(ManifestChange::BeginCollection {
                 manifest_uid,
@@ -298,8 +298,8 @@ fn message<'a>(
             });
         }
         EntryKind::Advance | EntryKind::OldValue => return Body::SeqnoAdvanced(seqno),
-        EntryKind::Prepare(level) => Some(level),
-        EntryKind::Plain | EntryKind::Commit(_) => None,
+        EntryKind::Prepare(level, _) => Some(level),
+        EntryKind::Plain | EntryKind::Commit(..) => None,
     };
     let (datatype, value) = buffers.value_for(&edit, settings);
     let document = DcpDocument {
@@ -320,7 +320,10 @@ fn message<'a>(
     };
     match (level, edit.op) {
         (Some(level), op) => Body::Prepare {
-            document,
+            document: DcpDocument {
+                lock_time: entry.kind.part() as u32,
+                ..document
+            },
             deleted: op.is_tombstone(),
             level,
         },

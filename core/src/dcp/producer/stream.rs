@@ -18,7 +18,7 @@ use crate::dcp::error::Disconnect;
 use crate::dcp::wire::{
     Body, Opcode, ResponseBody, Status, StreamEndReason, StreamFlags, StreamRequest,
 };
-use crate::durability::Quorum;
+use crate::durability::{NodeAck, Quorum};
 use crate::event::{EndReason, Event, RecvError};
 use crate::history::Position;
 use crate::stream::{Stream, StreamOptions};
@@ -211,10 +211,12 @@ impl Producer {
                 "it acknowledged a seqno that it has not been sent",
             ));
         }
-        let collections = self.settings.features.collections;
-        self.with_quorum(partition, |quorum, node| {
-            quorum.acknowledge(node, prepared, collections)
-        });
+        let ack = NodeAck {
+            through: prepared,
+            all_collections: self.settings.features.collections,
+            transactions: self.settings.transactions,
+        };
+        self.with_quorum(partition, |quorum, node| quorum.acknowledge(node, ack));
         Ok(())
     }
 

@@ -118,6 +118,7 @@ impl From<PrepareError> for Refusal {
             PrepareError::Stage(cause) => cause.into(),
             PrepareError::Impossible => Self::Impossible,
             PrepareError::TooMany => Self::Busy,
+            PrepareError::TransactionTooLarge => Self::Failed(cause.to_string()),
             PrepareError::Store(cause) => Self::Failed(with_causes(&cause)),
         }
     }

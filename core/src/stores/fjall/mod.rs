@@ -35,6 +35,6 @@ pub use feed::FjallFeed;
 pub use map::FeedSnapshot;
 
 pub use super::map::{
-    AttachError, Conflict, Damage, FileError, Options, PartitionRule, Range, Retention, SyncStats,
-    Table, TableError, UnfedTable, WriteError, WriteTransaction,
+    AttachError, Conflict, Damage, FileError, Options, PartitionRule, Range, Retention,
+    SyncCommitError, SyncStats, Table, TableError, UnfedTable, WriteError, WriteTransaction,
 };

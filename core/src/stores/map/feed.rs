@@ -16,6 +16,7 @@ use super::transaction::WriteTransaction;
 use super::view::PartitionView;
 use crate::change::{Metadata, PartitionId, Seqno};
 use crate::engine::{Background, Config, Engine, OpenError};
+use crate::partition::EngineLock;
 use crate::store_api::{Maintenance, Store};
 use crate::sync::{Arc, Mutex};
 
@@ -278,9 +279,12 @@ impl Feed {
         {
             self.table_changes().resume_adoptions();
         }
-        let mut lock = committer.lock(Some(committer.syncs.get_in_line()));
+        let in_line = committer.syncs.get_in_line();
+        // The locks are taken in the engine's order. Models: `commit_with_vs_writer_thread`.
+        let engine_lock = EngineLock::take(&self.engine.internals.table, &*self.store);
+        let mut lock = committer.lock(Some(in_line));
         lock.check_ready()?;
-        Ok(Recorder::new(lock))
+        Ok(Recorder::for_host(engine_lock, lock))
     }
 
     /// Makes every buffered commit durable, and releases them to the subscribers. Callers at the same

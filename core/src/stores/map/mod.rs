@@ -46,6 +46,7 @@ mod removal;
 mod repair;
 mod updates;
 
+mod proposal;
 mod range;
 mod recorder;
 mod transaction;
@@ -78,6 +79,7 @@ pub use interface::{ApplyError, HISTORY_TABLE, Map, MapSnapshot, RowVisitor};
 #[doc(hidden)]
 pub use memory_tables::MemoryTables;
 pub use options::{FeedOptions, Options, Retention};
+pub use proposal::SyncCommitError;
 pub use range::Range;
 pub use syncs::SyncStats;
 pub use transaction::{Table, UnfedTable, WriteTransaction};

@@ -8,8 +8,10 @@ use super::catalog::Catalog;
 use super::commit::{PendingRows, WriteLock};
 use super::error::{FileError, WriteError};
 use super::interface::ApplyError;
+use super::proposal::{Proposal, SyncCommitError};
 use crate::change::{Edit, OldValue, PartitionId, Seqno};
-use crate::partition::{Durability, Partition, StageError, Transaction, Unavailable};
+use crate::durability::{Requirement, SyncWrite};
+use crate::partition::{Durability, EngineLock, Partition, StageError, Transaction, Unavailable};
 use crate::store_api::{BoxError, with_causes};
 use crate::sync::Arc;
 
@@ -57,8 +59,10 @@ pub(crate) struct Recorder<'a> {
     is_poisoned: Cell<bool>,
     pub(crate) durability: Durability,
     catalog: Arc<Catalog>,
-    /// This is last, so that the next writer finds the leases free.
+    /// The locks are last, so that the next writer finds the leases free.
     lock: WriteLock<'a>,
+    /// The feed's own transactions have none.
+    proposal: Option<RefCell<Proposal<'a>>>,
 }
 
 impl<'a> Recorder<'a> {
@@ -76,6 +80,22 @@ impl<'a> Recorder<'a> {
             durability: Durability::Synced,
             catalog: history.catalog.load_full(),
             lock,
+            proposal: None,
+        }
+    }
+
+    /// As [`new`](Self::new), for a transaction that may end in [`commit_with`](Self::commit_with).
+    pub(super) fn for_host(engine_lock: EngineLock<'a>, lock: WriteLock<'a>) -> Self {
+        Self {
+            proposal: Some(RefCell::new(Proposal::new(engine_lock))),
+            ..Self::new(lock)
+        }
+    }
+
+    /// Rules out a synchronous commit, because the transaction may write to a table that is not fed.
+    pub(crate) fn note_unfed(&self, table: &str) {
+        if let Some(proposal) = &self.proposal {
+            proposal.borrow_mut().note_unfed(table);
         }
     }
 
@@ -160,8 +180,22 @@ impl<'a> Recorder<'a> {
             rows.cut_if_full(&mut batch);
             write_batch(batch).map_err(FileError::database)?;
         }
+        if let Some(proposal) = &self.proposal {
+            proposal.borrow_mut().add(partition, edit.at(seqno));
+        }
         self.is_poisoned.set(false);
         Ok(seqno)
+    }
+
+    /// Starts the edits as a synchronous transaction. The adapter must have discarded its rows.
+    pub(crate) fn commit_with(
+        self,
+        requirement: Requirement,
+    ) -> Result<SyncWrite, SyncCommitError> {
+        drop(self.leases);
+        let proposal = self.proposal.filter(|_| !self.is_poisoned.get());
+        let proposal = proposal.ok_or(SyncCommitError::Poisoned)?;
+        proposal.into_inner().prepare(self.lock, requirement)
     }
 
     /// Has `apply` commit `batch` with the last journal row, and publishes the changes.
@@ -213,7 +247,7 @@ impl<'a> Recorder<'a> {
         let written = Vec::from_iter(written.filter(|_| published == Durability::Buffered));
         let round = committer.syncs.next_round(written);
         self.lock.help_compactor();
-        drop(self.lock);
+        drop((self.lock, self.proposal));
         if self.durability != published {
             let synced = committer
                 .syncs

@@ -7,11 +7,13 @@ use std::ops::RangeBounds;
 use super::batch::WriteBatch;
 use super::error::WriteError;
 use super::interface::{Map, MapSnapshot, declared_types};
+use super::proposal::SyncCommitError;
 use super::range::{Bounds, KeyRange, Range, RangeSource, Written};
 use super::recorder::Recorder;
 use super::rows::RowReader;
 use super::typed::check_types;
 use crate::change::{Edit, Seqno};
+use crate::durability::{Requirement, SyncWrite};
 use crate::partition::Durability;
 use crate::store_api::{BoxError, Limits};
 
@@ -83,6 +85,26 @@ impl WriteTransaction<'_> {
             .commit(self.batch.into_inner(), false, |batch| {
                 self.map.apply(batch)
             })
+    }
+
+    /// Commits on a majority of the partition's copies, each of which gets all of the transaction or
+    /// none. Blocks while the map stores its prepares, but not for any replica: wait for the result, or
+    /// await it, to learn the outcome.
+    ///
+    /// Until it has committed, its keys keep their old values and refuse other writes. Each key's last
+    /// edit is then written as by [`Engine::prepare`](crate::Engine::prepare), and not at the seqno
+    /// that its table returned.
+    ///
+    /// # Errors
+    ///
+    /// If it has written to several partitions or to a table that is not fed, is poisoned or too large,
+    /// or its partition's topology allows no majority: it has been aborted then. Also if the map fails.
+    pub fn commit_with(
+        self,
+        requirement: impl Into<Requirement>,
+    ) -> Result<SyncWrite, SyncCommitError> {
+        drop(self.batch);
+        self.recorder.commit_with(requirement.into())
     }
 
     /// Discards every change, in every partition, as a drop does. Never blocks.
@@ -172,6 +194,7 @@ impl TableAccess for WriteTransaction<'_> {
     }
 
     fn set_unfed(&self, table: &str, key: &[u8], value: Option<&[u8]>) {
+        self.recorder.note_unfed(table);
         self.batch.borrow_mut().set_row(table, key, value);
     }
 }

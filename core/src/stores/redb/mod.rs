@@ -55,6 +55,6 @@ pub use table::Table;
 pub use transaction::WriteTransaction;
 
 pub use super::map::{
-    AttachError, Conflict, Damage, FileError, InvalidRow, PartitionRule, Retention, TableError,
-    WriteError,
+    AttachError, Conflict, Damage, FileError, InvalidRow, PartitionRule, Retention,
+    SyncCommitError, TableError, WriteError,
 };

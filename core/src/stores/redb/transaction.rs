@@ -10,8 +10,9 @@ use redb::{
 use super::map::{DatabaseReader, not_committed, other_types};
 use super::table::{Recording, RowWriter, Table};
 use crate::change::{Edit, Seqno};
+use crate::durability::{Requirement, SyncWrite};
 use crate::partition::Durability;
-use crate::stores::map::{FileError, Recorder, WriteBatch, WriteError};
+use crate::stores::map::{FileError, Recorder, SyncCommitError, WriteBatch, WriteError};
 
 /// A redb write transaction whose changes to fed tables reach subscribers when it commits.
 ///
@@ -52,7 +53,8 @@ impl WriteTransaction<'_> {
         table: TableDefinition<'_, K, V>,
     ) -> Result<redb::Table<'_, K, V>, WriteError> {
         self.recorder.check_unfed(table.name())?;
-        self.opened(table.name(), self.txn.open_table(table))
+        let opened = self.opened(table.name(), self.txn.open_table(table));
+        opened.inspect(|_| self.recorder.note_unfed(table.name()))
     }
 
     /// As [`open_unfed_table`](Self::open_unfed_table), for a multimap table. None can be fed.
@@ -65,7 +67,8 @@ impl WriteTransaction<'_> {
         table: MultimapTableDefinition<'_, K, V>,
     ) -> Result<MultimapTable<'_, K, V>, WriteError> {
         self.recorder.check_unfed(table.name())?;
-        self.opened(table.name(), self.txn.open_multimap_table(table))
+        let opened = self.opened(table.name(), self.txn.open_multimap_table(table));
+        opened.inspect(|_| self.recorder.note_unfed(table.name()))
     }
 
     fn opened<T>(&self, name: &str, table: Result<T, redb::TableError>) -> Result<T, WriteError> {
@@ -106,6 +109,26 @@ impl WriteTransaction<'_> {
             }
             error => error,
         })
+    }
+
+    /// Commits on a majority of the partition's copies, each of which gets all of the transaction or
+    /// none. Blocks while redb stores its prepares, but not for any replica: wait for the result, or
+    /// await it, to learn the outcome.
+    ///
+    /// Until it has committed, its keys keep their old values and refuse other writes. Each key's last
+    /// edit is then written as by [`Engine::prepare`](crate::Engine::prepare), and not at the seqno
+    /// that its table returned.
+    ///
+    /// # Errors
+    ///
+    /// If it has written to several partitions or opened a table that is not fed, is poisoned or too large,
+    /// or its partition's topology allows no majority: it has been aborted then. Also if redb fails.
+    pub fn commit_with(
+        self,
+        requirement: impl Into<Requirement>,
+    ) -> Result<SyncWrite, SyncCommitError> {
+        drop(self.txn);
+        self.recorder.commit_with(requirement.into())
     }
 
     /// Discards every change, in every partition, as a drop does. Blocks while redb rolls back.

@@ -104,6 +104,7 @@ impl World<'_, '_> {
                 let log = &node.info(partition).expect("it is up").failover_log;
                 self.model.add_branches(log);
                 let image = node.store.image(partition);
+                self.sync_writes.audit_promotion(id, &image.state);
                 return self.model.append_partial(log[0].uuid, &image.state);
             }
             (role, _) => broken!(Roles, "n{id} p{partition} wrote for {cause:?} as {role:?}"),

@@ -151,37 +151,50 @@ impl World<'_, '_> {
         self.audit(id, Cause::Admin);
     }
 
-    fn draw_proposal(&mut self, partition: PartitionId) -> Proposal {
-        let mut write = self.draw_write();
-        if write.op == Op::Expire {
-            write.op = Op::Delete;
+    /// Draws one write, or a transaction of a few keys.
+    fn draw_proposals(&mut self, partition: PartitionId) -> Vec<Proposal> {
+        let mut writes = Vec::<SimWrite>::new();
+        for _ in 0..self.rng.pick(&[1, 1, 1, 2, 3, 5]) {
+            let mut write = self.draw_write();
+            if writes.iter().any(|earlier| earlier.key == write.key) {
+                break;
+            }
+            if write.op == Op::Expire {
+                write.op = Op::Delete;
+            }
+            writes.push(write);
         }
         let levels = [Majority, MajorityAndPersistOnActive, PersistOnMajority];
         let timeouts = [None, Some(1), Some(30)];
-        Proposal {
+        let first = Proposal {
             partition,
-            write,
+            write: writes[0],
             level: self.rng.pick(&levels),
             timeout: self.rng.pick(&timeouts).map(Duration::from_secs),
-        }
+            transaction: (writes[0].id, writes[writes.len() - 1].id),
+        };
+        let proposal = |write| Proposal { write, ..first };
+        writes.into_iter().map(proposal).collect()
     }
 
-    /// Starts one write or a few, in one commit.
+    /// Starts one write or transaction, or a few, in one commit.
     pub(super) fn write_synchronously(&mut self, partition: PartitionId) {
         let id = self.draw_target(partition);
-        let mut proposals = vec![self.draw_proposal(partition)];
+        let mut proposals = vec![self.draw_proposals(partition)];
         while proposals.len() < 4 && self.rng.one_in(4) {
             let partition = self.rng.below(self.partitions.into()) as PartitionId;
-            proposals.push(self.draw_proposal(partition));
+            proposals.push(self.draw_proposals(partition));
         }
         let Some(engine) = self.nodes[id].engine() else {
             return;
         };
         if let Ok(mut prepares) = engine.begin_prepares() {
-            proposals.retain(|proposal| {
+            proposals.retain(|transaction| {
+                let proposal = transaction[transaction.len() - 1];
                 let requirement = Requirement::new(proposal.level, proposal.timeout);
-                let edit = proposal.write.edit();
-                let Ok(future) = prepares.add(proposal.partition, edit, requirement) else {
+                let edits = Vec::from_iter(transaction.iter().map(|part| part.write.edit()));
+                let added = prepares.add_transaction(proposal.partition, &edits, requirement);
+                let Ok(future) = added else {
                     return false;
                 };
                 self.sync_writes.waiters.push(Waiter {
@@ -196,7 +209,7 @@ impl World<'_, '_> {
             let committed = prepares.commit();
             trace!(self.tracer, "n{id} prepares {proposals:?}: {committed:?}");
         }
-        self.audit(id, Cause::Prepares(&proposals));
+        self.audit(id, Cause::Prepares(&proposals.concat()));
     }
 
     /// Creates or drops a collection. Errors are ignored, since the model follows the store.

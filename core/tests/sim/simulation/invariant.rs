@@ -21,6 +21,9 @@ pub(super) enum Invariant {
     /// A synchronous write commits only on a majority, survives the failovers that its level
     /// covers, and is resolved once.
     SyncWrites,
+    /// The writes of a synchronous transaction are all committed or all aborted, at one consistent
+    /// point. Every copy and every reader is compared with those points.
+    AllOrNone,
     /// Every queued byte is charged to a bounded budget, and released once.
     Budgets,
 }

@@ -26,6 +26,8 @@ pub(super) struct Proposal {
     pub write: SimWrite,
     pub level: DurabilityLevel,
     pub timeout: Option<Duration>,
+    /// The ids of the first and the last write of its transaction. Those between are in it too.
+    pub transaction: (u32, u32),
 }
 
 /// A writer that is waiting for the outcome of its write.
@@ -86,6 +88,46 @@ impl SyncWrites {
                 broken!(SyncWrites, "{proposal:?} was not stored at {seqno}");
             };
             self.proposals.insert(record.clone(), (proposal, node));
+        }
+    }
+
+    /// Returns the ids of the writes of `transaction` that are open in `state`.
+    fn open_writes(&self, state: &KvState, transaction: (u32, u32)) -> Vec<u32> {
+        let open = self
+            .open_in(state)
+            .map(|(_, record)| self.proposals[record].0);
+        let ours = open.filter(|proposal| proposal.transaction == transaction);
+        ours.map(|proposal| proposal.write.id).collect()
+    }
+
+    /// Checks a commit that an active copy has made on top of `before`.
+    fn audit_all_or_none(&self, id: NodeId, before: &KvState, commit: &Commit) {
+        let mut after = before.clone();
+        after.apply(commit);
+        for (_, record) in self.open_in(before) {
+            let transaction @ (first, last) = self.proposals[record].0.transaction;
+            let changes = commit.changes.iter().map(|change| change.write.id);
+            let committed = Vec::from_iter(changes.filter(|id| (first..=last).contains(id)));
+            let open = self.open_writes(&after, transaction);
+            check!(
+                AllOrNone,
+                (committed.is_empty() || committed.iter().copied().eq(first..=last))
+                    && (open.is_empty() || open == self.open_writes(before, transaction)),
+                "of #{first} to #{last}, n{id} committed {committed:?} and left {open:?} open"
+            );
+        }
+    }
+
+    /// Checks that promoting part of a snapshot has left no transaction half resolved.
+    pub fn audit_promotion(&self, id: NodeId, state: &KvState) {
+        for (_, record) in self.open_in(state) {
+            let transaction @ (first, last) = self.proposals[record].0.transaction;
+            let open = self.open_writes(state, transaction);
+            check!(
+                AllOrNone,
+                open.contains(&first),
+                "of #{first} to #{last}, n{id} was promoted with only {open:?} open"
+            );
         }
     }
 
@@ -175,6 +217,7 @@ impl World<'_, '_> {
     ) {
         let uuid = info.failover_log[0].uuid;
         let before = &self.model.tip(uuid).state;
+        self.sync_writes.audit_all_or_none(id, before, commit);
         let open = self.sync_writes.open_in(before);
         let mut open = Vec::from_iter(open.map(|(at, record)| (at, record.clone()))).into_iter();
         for seqno in (before.high.0 + 1..=commit.high.0).map(Seqno) {
@@ -182,13 +225,18 @@ impl World<'_, '_> {
                 broken!(SyncWrites, "n{id} p{partition} resolved nothing at {seqno}");
             };
             let (proposal, author) = self.sync_writes.proposals[&record];
+            let (first, last) = proposal.transaction;
             let is_closed = commit.records.contains(&(prepared.0, None));
             check!(SyncWrites, is_closed, "resolved {proposal:?} stays open");
             let change = commit.changes.iter().find(|change| change.seqno == seqno);
             let resolutions = &mut self.sync_writes.resolutions;
             resolutions.insert((proposal.write.id, id), change.map(|_| seqno));
             let Some(change) = change else {
-                let may_abort = proposal.timeout.is_some() && author == id;
+                let open = self.sync_writes.open_writes(before, proposal.transaction);
+                let may_abort =
+                    (proposal.timeout.is_some() && author == id) || !open.contains(&last);
+                self.tracer
+                    .count_if(RarePath::TransactionAborted, first < last);
                 check!(SyncWrites, may_abort, "n{id} aborted {proposal:?}");
                 continue;
             };
@@ -200,6 +248,10 @@ impl World<'_, '_> {
                 info.topology
             );
             self.tracer.count_if(RarePath::Recommitted, author != id);
+            self.tracer.count_if(
+                RarePath::TransactionRecommitted,
+                author != id && first < last,
+            );
             let point = Rc::clone(&self.model.points_from(uuid, prepared)[0]);
             let has_acked = |info: &PartitionInfo| {
                 let branch = branch_at(&info.failover_log, info.high_seqno);

@@ -58,6 +58,8 @@ paths! {
     SyncWriteCommitted: "a synchronous write was confirmed",
     SyncWriteAmbiguous: "a synchronous write was ambiguous",
     Recommitted: "another node committed a prepare",
+    TransactionRecommitted: "another node committed a synchronous transaction",
+    TransactionAborted: "a synchronous transaction was aborted",
     SurvivedFailover: "a committed write outlived a failover",
     CommitAmbiguous: "a host's commit was ambiguous",
     StoreFailure: "a store's error ended a stream",

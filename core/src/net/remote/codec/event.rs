@@ -201,7 +201,7 @@ fn encode_batch(batch: &Batch, scratch: &mut Vec<u8>, out: &mut Vec<u8>) {
 /// Removes the entries that a subscriber may not see.
 fn shown(batch: Batch) -> Batch {
     use EntryKind::{Abort, Advance, Prepare};
-    batch.retain(|entry| !matches!(entry.kind, Prepare(_) | Abort(_) | Advance))
+    batch.retain(|entry| !matches!(entry.kind, Prepare(..) | Abort(..) | Advance))
 }
 
 /// Cuts `records` to fit in frames.
@@ -234,6 +234,7 @@ pub(crate) fn are_between(records: &[u8], mut after: Seqno, through: Seqno) -> b
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::change::Part;
     use crate::change::{Edit, Entry, Metadata};
     use crate::log::Records;
 
@@ -255,7 +256,10 @@ mod tests {
         };
         let change = Edit::put(b"k", b"vv").with_metadata(metadata).at(Seqno(7));
         let mut bytes = Vec::new();
-        record::append(&Entry::new(change, EntryKind::Commit(Seqno(6))), &mut bytes);
+        record::append(
+            &Entry::new(change, EntryKind::Commit(Seqno(6), Part::Only)),
+            &mut bytes,
+        );
         let long = |number: u64| number.to_le_bytes();
         let expected = [
             &long(7)[..],
@@ -330,10 +334,10 @@ mod tests {
         for (letter, seqno) in letters.as_bytes().chunks(1).zip(1..) {
             let (kind, value) = match letter {
                 b"p" => (
-                    EntryKind::Prepare(crate::DurabilityLevel::Majority),
+                    EntryKind::Prepare(crate::DurabilityLevel::Majority, Part::Only),
                     &b"unseen"[..],
                 ),
-                b"a" => (EntryKind::Abort(Seqno(1)), &[][..]),
+                b"a" => (EntryKind::Abort(Seqno(1), Part::Only), &[][..]),
                 b"L" => (EntryKind::Plain, &long[..]),
                 _ => (EntryKind::Plain, &[][..]),
             };

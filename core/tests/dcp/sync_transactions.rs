@@ -1,0 +1,235 @@
+//! Synchronous transactions: several keys that commit together or not at all.
+
+use std::time::Duration;
+
+use seqfeed::DurabilityLevel::Majority;
+use seqfeed::dcp::wire::{Body, OpenFlags, StreamFlags, StreamRequest};
+use seqfeed::dcp::{ConsumerConfig, Features};
+use seqfeed::{
+    Ambiguous, Edit, PrepareError, Request, Role, Seqno, StageError, SyncWrite, Topology,
+};
+
+use crate::harness::*;
+
+const KEYS: [&str; 3] = ["x", "y", "z"];
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+fn try_transact(node: &Node, edits: &[Edit<'_>]) -> Result<SyncWrite, PrepareError> {
+    let mut prepares = node.engine.begin_prepares().unwrap();
+    let write = prepares.add_transaction(0, edits, Majority);
+    prepares.commit().unwrap();
+    write
+}
+
+fn transact(node: &Node) -> SyncWrite {
+    try_transact(node, &KEYS.map(|key| Edit::put(key.as_bytes(), b"v"))).unwrap()
+}
+
+fn keys_held(node: &Node) -> usize {
+    KEYS.into_iter().filter_map(|key| node.get(key)).count()
+}
+
+fn lead_alone(node: &Node, name: &str) {
+    let topology = Topology::new([name]).unwrap();
+    node.engine.set_topology(0, topology).unwrap();
+    node.work();
+}
+
+#[test]
+fn its_keys_stay_locked_and_unseen_until_all_commit_in_one_batch() {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut relay = Relay::following(&source, &replica);
+    let mut feed = replica.subscribe(Request::from_start());
+    relay.up.held = true;
+    let mut write = transact(&source);
+    relay.settle();
+    assert_eq!((write.prepared_seqno(), write.outcome()), (Seqno(3), None));
+    assert_eq!((keys_held(&source), keys_held(&replica)), (0, 0));
+    let plain = source.partition(0);
+    let plain = plain.begin().unwrap();
+    assert!(KEYS.iter().all(|key| plain.is_locked(0, key.as_bytes())));
+    plain.abort();
+
+    relay.release();
+    relay.settle();
+    assert_eq!(write.outcome(), Some(Ok(Seqno(6))));
+    assert_eq!((keys_held(&source), keys_held(&replica)), (3, 3));
+    let mut batches = std::iter::repeat_with(|| {
+        seqnos(&next_batch(&mut feed, &mut replica.stepper.borrow_mut()))
+    });
+    assert_eq!(batches.find(|batch| !batch.is_empty()).unwrap(), [4, 5, 6]);
+}
+
+#[test]
+fn an_ack_of_only_some_of_its_prepares_commits_none() {
+    let source = Node::leading(["a", "b"]);
+    let controls = [
+        ("enable_noop", "true"),
+        ("enable_sync_writes", "true"),
+        ("consumer_name", "b"),
+        ("seqfeed_transactions", "true"),
+    ];
+    let mut peer = Client::with(&source, Features::default(), OpenFlags::empty(), &controls);
+    peer.stream(from(0, 0));
+    let mut write = transact(&source);
+    assert_eq!(peer.recv(), "memory 0-3, prepare 1, prepare 2, prepare 3");
+    assert_eq!(peer.send(Body::SeqnoAck(Seqno(2))), "");
+    source.pass(TIMEOUT);
+    assert_eq!(
+        peer.recv(),
+        "memory 4-6, abort 4 of 1, abort 5 of 2, abort 6 of 3"
+    );
+    assert_eq!(write.outcome(), Some(Err(Ambiguous::Timeout)));
+    assert_eq!((keys_held(&source), source.info().open_prepares), (0, 0));
+}
+
+#[test]
+fn a_stock_replica_gets_only_the_commits_and_does_not_count() {
+    let source = Node::leading(["a", "b"]);
+    let mut stock = Client::replicating(&source, "b");
+    stock.stream(from(0, 0));
+    let mut write = transact(&source);
+    let _single = source.prepare("k", "v", Majority);
+    assert_eq!(stock.recv(), "memory 0-3, advance 3, memory 4-4, prepare 4");
+    assert_eq!(stock.send(Body::SeqnoAck(Seqno(4))), "");
+    assert_eq!(write.outcome(), None);
+
+    lead_alone(&source, "a");
+    assert_eq!(
+        stock.recv(),
+        "memory 5-8, put 5, put 6, put 7, commit 8 of 4"
+    );
+    assert_eq!(write.outcome(), Some(Ok(Seqno(7))));
+}
+
+#[test]
+fn a_stock_peer_gets_no_prepare_from_disk_and_no_abort() {
+    let source = Node::leading(["a", "b"]);
+    source.put("k", "v");
+    let _write = transact(&source);
+    source.evict();
+    let controls = [("enable_sync_writes", "true")];
+    let mut stock = Client::with(&source, Features::NONE, OpenFlags::empty(), &controls);
+    let refused = stock.send(control("seqfeed_transactions", "true"));
+    assert_eq!(refused, "CONTROL EINVAL");
+    assert_eq!(stock.stream(from(0, 0)), "disk 0-1, put 1");
+    source.pass(TIMEOUT);
+    assert_eq!((&*stock.recv(), source.info().open_prepares), ("", 0));
+}
+
+#[test]
+fn only_a_peer_that_has_its_prepares_can_take_it_over() {
+    let (source, replica) = (Node::leading(["a", "c", "d"]), Node::replica());
+    let mut write = transact(&source);
+    let request = StreamRequest {
+        flags: StreamFlags::TAKEOVER,
+        ..from(source.info().failover_log[0].uuid, 3)
+    };
+    let refusal = Client::replicating(&source, "c").stream(request);
+    assert_eq!(refusal, "STREAM_REQUEST ETMPFAIL");
+
+    let mut relay = Relay::following(&source, &replica);
+    relay.start_takeover();
+    relay.settle();
+    assert_eq!(write.outcome(), Some(Err(Ambiguous::Interrupted)));
+    assert_eq!((replica.role(), keys_held(&replica)), (Role::Active, 0));
+    lead_alone(&replica, "b");
+    assert_eq!(keys_held(&replica), 3);
+}
+
+#[test]
+fn it_stays_one_through_a_backfill_a_restart_and_a_promotion() {
+    let (source, replica) = (Node::leading(["a", "c"]), Node::replica());
+    let _write = transact(&source);
+    source.evict();
+    replica.copy_from(&source, "b");
+    let promoted = replica.crashed();
+    promoted.engine.set_role(0, Role::Active).unwrap();
+    let mut stock = Client::replicating(&promoted, "c");
+    assert_eq!(stock.stream(from(0, 0)), "disk 0-3, advance 3");
+    promoted.engine.commit_inherited(0).unwrap();
+    assert_eq!(stock.recv(), "memory 4-6, put 4, put 5, put 6");
+}
+
+/// Promotes a replica that has stored everything before the message `cut_at`.
+fn promote_at(cut_at: &str, times_out: bool) -> Node {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let config = ConsumerConfig::new("b").batch_bytes(1);
+    let mut relay = Relay::following_as(&source, &replica, config);
+    relay.up.held = times_out;
+    let _write = transact(&source);
+    if times_out {
+        relay.settle();
+        source.pass(TIMEOUT);
+    }
+    relay.run_until_down(cut_at);
+    relay.down.held = true;
+    relay.settle();
+    drop(relay);
+    assert!(!replica.info().consistent, "{cut_at}");
+    replica.engine.promote_accepting_loss(0).unwrap();
+    replica
+}
+
+#[test]
+fn a_promotion_with_only_some_of_its_prepares_aborts_them() {
+    let alone = promote_at("prepare 3", false);
+    alone.engine.commit_inherited(0).unwrap();
+    assert_eq!((keys_held(&alone), alone.info().open_prepares), (0, 0));
+
+    // The next transaction's prepares do not complete the first.
+    let leader = promote_at("prepare 3", false);
+    let topology = Topology::new(["b"]).unwrap();
+    leader.engine.set_topology(0, topology).unwrap();
+    let mut next = try_transact(&leader, &[Edit::put(b"m", b""), Edit::put(b"n", b"")]).unwrap();
+    leader.work();
+    assert_eq!(next.outcome(), Some(Ok(Seqno(8))));
+    assert_eq!((keys_held(&leader), leader.info().open_prepares), (0, 0));
+}
+
+#[test]
+fn a_promotion_with_only_some_of_its_commits_or_aborts_writes_the_rest() {
+    for (cut_at, times_out, keys) in [("commit 5 of 2", false, 3), ("abort 6 of 3", true, 0)] {
+        let node = promote_at(cut_at, times_out);
+        assert_eq!((keys_held(&node), node.info().open_prepares), (keys, 0));
+    }
+}
+
+#[test]
+fn a_refused_one_stages_nothing() {
+    let node = Node::leading(["a", "b"]);
+    let _open = node.prepare("y", "v", Majority);
+    let locked = try_transact(&node, &[Edit::put(b"x", b""), Edit::put(b"y", b"")]);
+    assert!(matches!(
+        locked,
+        Err(PrepareError::Stage(StageError::SyncWriteInProgress))
+    ));
+    let keys = Vec::from_iter((0..4097_u32).map(u32::to_be_bytes));
+    let edits = Vec::from_iter(keys.iter().map(|key| Edit::put(key, b"")));
+    let value = vec![0; 17 << 20];
+    let large = Vec::from_iter(keys[..4].iter().map(|key| Edit::put(key, &value)));
+    for edits in [&edits, &large] {
+        let refused = try_transact(&node, edits);
+        assert!(matches!(refused, Err(PrepareError::TransactionTooLarge)));
+    }
+    let refused = try_transact(&node, &edits[1..]);
+    assert!(matches!(refused, Err(PrepareError::TooMany)));
+    assert_eq!((node.high(), node.info().open_prepares), (1, 1));
+}
+
+#[test]
+fn only_a_keys_last_edit_counts_and_there_may_be_none() {
+    let node = Node::leading(["a"]);
+    let mut empty = try_transact(&node, &[]).unwrap();
+    assert_eq!(empty.outcome(), Some(Ok(Seqno::ZERO)));
+    let edits = [
+        Edit::put(b"x", b"old"),
+        Edit::put(b"y", b"old"),
+        Edit::delete(b"y"),
+        Edit::put(b"x", b"new"),
+    ];
+    let mut write = try_transact(&node, &edits).unwrap();
+    node.work();
+    assert_eq!(write.outcome(), Some(Ok(Seqno(4))));
+    assert_eq!([node.get("x"), node.get("y")], [Some("new".into()), None]);
+}
