@@ -108,13 +108,64 @@ fn a_table_that_cannot_be_fed_is_named_and_a_first_attach_leaves_nothing() {
 
 #[test]
 fn virtual_tables_are_left_out_or_refused() {
-    let mut app = App::new(&format!(
-        "{SCHEMA}; CREATE VIRTUAL TABLE search USING fts5(text); INSERT INTO search VALUES ('x')"
-    ));
-    assert_eq!(app.feed().skipped_tables(), ["search"]);
+    let search = "CREATE VIRTUAL TABLE search USING fts5(text, content='', columnsize=0)";
+    let mut app = App::without_feed("WAL", &format!("{SCHEMA}; {search}"));
+    app.attach(stepped());
+    let skipped = ["search", "search_config", "search_data", "search_idx"];
+    assert_eq!(app.feed().skipped_tables(), skipped);
     assert_eq!(app.feed.take().unwrap().tables(), ["a", "b"]);
     let refused = SqliteFeed::attach(&app.path, stepped().table("search"));
     assert!(matches!(refused, Err(Error::Unsupported { .. })));
+}
+
+#[test]
+fn a_table_that_sqlite_takes_for_a_shadow_stays_fed_and_can_be_named() {
+    let mut app =
+        App::new("CREATE TABLE notes_content (body); INSERT INTO notes_content VALUES (1)");
+    app.run("CREATE VIRTUAL TABLE notes USING fts5(body, content='notes_content')");
+    let insert = |app: &mut App| {
+        app.run("INSERT INTO notes_content VALUES ('new')");
+        app.feed().catch_up().unwrap();
+        app.read()
+    };
+    assert_eq!(insert(&mut app), ["put notes_content 2"]);
+    app.attach(stepped());
+    assert_eq!(insert(&mut app), ["put notes_content 3"]);
+
+    app.feed = None;
+    SqliteFeed::detach(&app.path).unwrap();
+    app.attach(stepped().table("notes_content"));
+    assert_eq!(insert(&mut app).last().unwrap(), "put notes_content 4");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_folder_that_exists_is_made_private() {
+    use std::os::unix::fs::PermissionsExt;
+    let mut app = App::without_feed("WAL", SCHEMA);
+    let folder = app.folder.path().join("app.db-seqfeed");
+    fs::create_dir(&folder).unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
+    app.attach(stepped());
+    for name in ["", "history.db", "history.db-wal"] {
+        let mode = folder.join(name).metadata().unwrap().permissions().mode();
+        assert_eq!(mode & 0o077, 0, "{name}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_feed_whose_folder_is_removed_stops_and_does_the_next_no_harm() {
+    let mut app = App::new(SCHEMA);
+    let first = app.feed.take().unwrap();
+    fs::remove_dir_all(first.folder()).unwrap();
+    app.attach(stepped());
+    first.catch_up().unwrap_err();
+    assert!(matches!(first.failure(), Some(Error::Folder { .. })));
+    drop(first);
+    app.write("INSERT INTO a VALUES (2)");
+    app.attach(stepped());
+    assert!(app.check("another attach").is_empty());
 }
 
 #[test]

@@ -137,7 +137,7 @@ fn watch_says_what_is_wrong_with_its_file_and_creates_nothing() {
     for command in [
         "watch {} --position p",
         "watch {} --detach",
-        "serve --listen 127.0.0.1:0 --sqlite {}",
+        "serve --listen 127.0.0.1:0 --drop-user --sqlite {}",
     ] {
         fails(
             &app,
@@ -157,6 +157,56 @@ fn watch_says_what_is_wrong_with_its_file_and_creates_nothing() {
     );
     run(&app, "serve --sqlite app.db --data folder", 2);
     assert_eq!(app.files(), ["app.db", "text"]);
+}
+
+#[test]
+fn a_watch_that_is_refused_for_its_position_adds_no_table() {
+    let app = App::without_feed("DELETE", SCHEMA);
+    run(&app, "watch app.db --table users --position p --to-now", 0);
+    let objects = || app.number("SELECT count(*) FROM sqlite_master");
+    let before = objects();
+    for tables in ["", " --table notes", " --table users --table notes"] {
+        let cause = "the position file p is from a run with other tables";
+        fails(&app, &format!("watch app.db --position p{tables}"), cause);
+        assert_eq!(objects(), before);
+    }
+    let cause = "app.db: it is not a position file";
+    fails(&app, "watch app.db --position app.db", cause);
+
+    fs::remove_file(&app.path).unwrap();
+    run(&app, "watch app.db --detach", 0);
+    assert_eq!(app.files(), ["p"]);
+}
+
+#[test]
+fn serve_shows_no_more_than_the_file_or_the_last_run_did() {
+    use std::os::unix::fs::PermissionsExt;
+    let app = App::without_feed("DELETE", SCHEMA);
+    let set_mode = |mode| fs::set_permissions(&app.path, fs::Permissions::from_mode(mode));
+    let serve = "serve --sqlite app.db --listen 127.0.0.1:0";
+    set_mode(0o600).unwrap();
+    fails(&app, serve, "could subscribe to it; give --user");
+    assert_eq!(app.files(), ["app.db"]);
+
+    let mut node = command(&app, &format!("{serve} --user ada --table users"));
+    let mut node = Running(
+        node.env("SEQFEED_PASSWORD", "a long secret")
+            .spawn()
+            .unwrap(),
+    );
+    let mut lines = BufReader::new(node.0.stdout.take().unwrap()).lines();
+    assert!(lines.next().unwrap().unwrap().contains("is listening"));
+    drop(node);
+    set_mode(0o644).unwrap();
+    fails(&app, serve, "was served with a user");
+    fails(&app, &format!("{serve} --drop-user"), "only some tables");
+
+    let saved = app.folder.path().join("app.db-seqfeed/serve.json");
+    let text = fs::read_to_string(&saved).unwrap();
+    fs::write(&saved, text.replace("false", "true")).unwrap();
+    fails(&app, &format!("{serve} --drop-user"), "was served with TLS");
+    run(&app, "watch app.db --detach", 0);
+    assert_eq!(app.files(), ["app.db"]);
 }
 
 #[test]
@@ -215,7 +265,7 @@ fn the_output_of_watch_equals_the_tables_though_both_processes_are_killed() {
 #[test]
 fn serve_offers_the_feed_and_takes_no_change() {
     let app = App::without_feed("WAL", SCHEMA);
-    let serve = "serve --sqlite app.db --listen 127.0.0.1:0 --partitions 4";
+    let serve = "serve --sqlite app.db --listen 127.0.0.1:0 --partitions 4 --drop-user";
     let mut node = Running(command(&app, serve).spawn().unwrap());
     let mut lines = BufReader::new(node.0.stdout.take().unwrap()).lines();
     let line = lines.next().unwrap().unwrap().replace(',', "");
@@ -229,7 +279,7 @@ fn serve_offers_the_feed_and_takes_no_change() {
     };
 
     app.run("INSERT INTO notes VALUES ('live')");
-    let tail = format!("tail {address} --to-now");
+    let tail = format!("tail {address} --to-now --position p");
     until(|| run(&app, &tail, 0).0.contains("live"));
     assert!(
         run(&app, &format!("status {address}"), 0)
@@ -260,4 +310,8 @@ fn serve_offers_the_feed_and_takes_no_change() {
         &format!("{serve} --table notes"),
         "which subscribers could read",
     );
+    run(&app, "watch app.db --detach", 0);
+    let cause = "the position file p is from a feed with more partitions";
+    fails(&app, "watch app.db --position p", cause);
+    assert!(!app.files().contains(&"app.db-seqfeed".to_owned()));
 }

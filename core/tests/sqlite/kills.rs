@@ -56,8 +56,8 @@ fn a_subscriber_equals_the_tables_after_each_kill_of_a_second_process() {
     for (seed, mode) in (0..).zip(JOURNAL_MODES) {
         let (mut app, mut random) = (App::without_feed(mode, SCHEMA), Rng::with_seed(seed));
         let (mut succeeded, mut events) = (0, 0);
-        // This feed races the writer, and splits its larger transactions.
-        let options = stepped().small_steps(8 << 10).poll_interval(Duration::ZERO);
+        // This feed races the writer, and keeps its larger backlogs in a file.
+        let options = stepped().small_steps(2 << 10).poll_interval(Duration::ZERO);
         app.attach(options.clone());
         for round in 0..rounds(12) {
             if round % 6 == 5 {

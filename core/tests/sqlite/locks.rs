@@ -53,6 +53,35 @@ fn without_wal_a_writer_commits_between_the_steps_of_a_comparison() {
 }
 
 #[test]
+fn a_backlog_that_outgrows_its_memory_is_one_transaction_even_if_a_table_is_created() {
+    for mode in JOURNAL_MODES {
+        let mut app = App::without_feed(mode, &format!("{SCHEMA}; {}", fill("t", "i, 0", 40)));
+        app.attach(stepped().small_steps(1000));
+        app.read();
+        let partition = app.feed().engine().partition(0).unwrap();
+        let before = partition.high_seqno();
+        let request = Request::from_now().include_buffered();
+        let mut subscription = app.feed().engine().subscribe(request).unwrap();
+        app.run("BEGIN; UPDATE t SET v = 1; INSERT INTO t VALUES (41, 1), (42, 1); COMMIT");
+        (0..30).for_each(|_| assert!(!app.feed().step().unwrap()));
+        let file = app.feed().folder().join("backlog.db");
+        assert!(file.exists() && partition.high_seqno() == before);
+
+        app.run("CREATE TABLE later (v); DELETE FROM t WHERE id IN (1, 42)");
+        assert_eq!(app.check("the backlog").len(), 41);
+        let mut changes = 0;
+        while changes < 41 {
+            let Some(Event::Batch(batch)) = subscription.recv_timeout(DEADLINE).unwrap() else {
+                panic!("only batches are due");
+            };
+            changes += batch.changes().count();
+            assert!(!batch.is_consistent() || changes % 41 == 0, "{changes}");
+        }
+        assert!(!file.exists());
+    }
+}
+
+#[test]
 fn a_consistent_position_is_never_inside_a_transaction() {
     for mode in JOURNAL_MODES {
         let mut app = App::without_feed(mode, &format!("{SCHEMA}; {}", fill("t", "i, 0", 8)));

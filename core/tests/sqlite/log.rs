@@ -42,6 +42,19 @@ fn the_logs_limit_follows_the_number_of_rows() {
 }
 
 #[test]
+fn the_log_stays_bounded_whatever_becomes_of_its_limit() {
+    let mut app = App::new(SCHEMA);
+    for sql in [
+        r#"UPDATE "seqfeed.limit" SET entries = 'text'"#,
+        r#"DELETE FROM "seqfeed.limit""#,
+    ] {
+        app.run(&format!("{sql}; {}", fill("t", "1, i", 1500)));
+        assert!((1024..=1024 + 256).contains(&app.number(ENTRIES)), "{sql}");
+        app.check(sql);
+    }
+}
+
+#[test]
 fn a_log_that_has_been_emptied_hides_nothing() {
     let mut app = App::new(SCHEMA);
     let events = app.write(r#"DELETE FROM t WHERE id = 6; DELETE FROM "seqfeed.log""#);

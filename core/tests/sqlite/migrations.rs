@@ -1,6 +1,6 @@
 //! Changes of the schema, while a feed runs and while none does.
 
-use crate::support::{App, JOURNAL_MODES, fill, stepped};
+use crate::support::{App, JOURNAL_MODES, fill, rows_of, stepped};
 
 const SCHEMA: &str = "
     CREATE TABLE t (id INTEGER PRIMARY KEY, email, name);
@@ -113,4 +113,29 @@ fn a_table_whose_key_runs_both_ways_is_compared_in_steps() {
         fill("t", "i % 3, i % 5, char(65 + i % 4 + i % 2 * 32)", 60)
     );
     assert_eq!(App::in_mode("DELETE", &schema).rows.0.len(), 60);
+}
+
+#[test]
+fn a_comparison_ends_though_other_tables_keep_coming_and_going() {
+    let rows = fill("notes", "i", 20);
+    // Each of these, late in the comparison, changes rows that it has passed.
+    for migration in [
+        "",
+        "ALTER TABLE notes ADD COLUMN added",
+        "VACUUM",
+        r#"DROP TRIGGER "seqfeed.notes.update"; UPDATE notes SET text = 'z' WHERE rowid = 2"#,
+        "CREATE UNIQUE INDEX i ON notes (text); REPLACE INTO notes VALUES ('b'); DROP INDEX i",
+    ] {
+        let mut app = App::in_mode("DELETE", &format!("{SCHEMA}; {rows}"));
+        app.run("VACUUM; INSERT INTO notes (rowid) VALUES (-5)");
+        app.check("a gap in the rowids");
+        let end = (0..100).find(|&round| {
+            app.run("CREATE TABLE scratch (v); DROP TABLE scratch");
+            app.run(if round == 6 { migration } else { "" });
+            (0..4).any(|_| app.feed().step().unwrap())
+        });
+        assert!(end > Some(6), "{end:?} after {migration:?}");
+        app.read();
+        assert_eq!(app.rows.sorted(), rows_of(&app.connection), "{migration}");
+    }
 }

@@ -66,35 +66,60 @@ impl Rows {
     }
 
     /// In the form of [`rows_of`].
-    pub fn sorted(&self) -> Vec<(String, String)> {
-        let parsed = |value: &str| serde_json::from_str::<Value>(value).unwrap().to_string();
-        let rows = (self.0.iter()).map(|((table, _), value)| (table.clone(), parsed(value)));
-        let mut rows = Vec::from_iter(rows);
+    pub fn sorted(&self) -> Vec<[String; 3]> {
+        let parsed = |json: &str| serde_json::from_str::<Value>(json).unwrap().to_string();
+        let row = |((table, key), value): (&(String, String), &String)| {
+            [table.clone(), parsed(key), parsed(value)]
+        };
+        let mut rows = Vec::from_iter(self.0.iter().map(row));
         rows.sort();
         rows
     }
 }
 
-/// The table and the value of each of the application's rows, sorted.
-pub fn rows_of(connection: &Connection) -> Vec<(String, String)> {
+/// The table, the key and the value of each of the application's rows, sorted.
+pub fn rows_of(connection: &Connection) -> Vec<[String; 3]> {
     let sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*' \
-               AND name NOT GLOB 'seqfeed.*' AND name NOT GLOB 'search*'";
+               AND name NOT GLOB 'seqfeed.*'";
     let mut all = Vec::new();
     for table in texts(connection, sql) {
-        let sql = format!("SELECT * FROM \"{}\"", table.replace('"', "\"\""));
-        let mut statement = connection.prepare(&sql).unwrap();
+        let name = format!("'{}'", table.replace('\'', "''"));
+        let sql = format!("SELECT name FROM pragma_table_info({name}) WHERE pk ORDER BY pk");
+        let key_columns = texts(connection, &sql);
+        let select = |rowid| connection.prepare(&format!("SELECT {rowid}, * FROM {name}"));
+        let mut statement = select("_rowid_").or_else(|_| select("NULL")).unwrap();
         let mut rows = statement.query([]).unwrap();
         while let Some(row) = rows.next().unwrap() {
-            let names = row.as_ref().column_names().enumerate();
-            let fields = names.map(|(at, name)| (name.to_owned(), form(row.get_ref(at).unwrap())));
-            all.push((
-                table.clone(),
-                Value::from(Map::from_iter(fields)).to_string(),
-            ));
+            let names = row.as_ref().column_names().enumerate().skip(1);
+            let fields = names.map(|(at, name)| (name, row.get_ref(at).unwrap()));
+            let fields = Vec::from_iter(fields);
+            let part = |name: &String| fields.iter().find(|field| field.0 == name).unwrap().1;
+            let parts = Vec::from_iter(key_columns.iter().map(part).map(key_form));
+            let rowid = form(row.get_ref(0).unwrap());
+            let key = match &parts[..] {
+                [] => rowid,
+                parts if parts.contains(&Value::Null) => json!({"rowid": rowid}),
+                [only] => only.clone(),
+                parts => parts.into(),
+            };
+            let fields = fields
+                .iter()
+                .map(|&(name, value)| (name.to_owned(), form(value)));
+            let value = Value::from(Map::from_iter(fields));
+            all.push([table.clone(), key.to_string(), value.to_string()]);
         }
     }
     all.sort();
     all
+}
+
+fn key_form(value: ValueRef<'_>) -> Value {
+    form(match value {
+        ValueRef::Real(real) if real as i64 as f64 == real && real < 2f64.powi(63) => {
+            ValueRef::Integer(real as i64)
+        }
+        value => value,
+    })
 }
 
 fn form(value: ValueRef<'_>) -> Value {
@@ -185,7 +210,9 @@ impl App {
     /// Reads what the feed has now, and returns a line for each event, such as `put users 1`.
     pub fn read(&mut self) -> Vec<String> {
         let (feed, mut lines) = (self.feed.as_ref().unwrap(), Vec::new());
-        let request = Request::from_positions(self.positions.clone()).until_now();
+        // `until_now` would have the feed catch up first.
+        let high = feed.engine().partition(0).unwrap().high_seqno();
+        let request = Request::from_positions(self.positions.clone()).until(0, high);
         let mut subscription = feed.engine().subscribe(request).unwrap();
         while let Some(event) = subscription.recv().unwrap() {
             match event {

@@ -1,6 +1,10 @@
 //! Each kind of statement, on each kind of key and unique index.
 
+use std::time::Duration;
+
 use rusqlite::config::DbConfig;
+use seqfeed::Config;
+use seqfeed::stores::sqlite::Options;
 
 use crate::support::{App, fill, stepped, until};
 
@@ -44,6 +48,7 @@ fn statements_become_puts_and_deletes_in_their_order() {
 fn a_row_that_replace_displaces_is_deleted() {
     // Each case has the table's columns, an index, two values that conflict, and whether a trigger
     // names the row. Otherwise the feed has to count.
+    let nested = |depth| format!("({}v{})", "replace(".repeat(depth), ", 1, 2)".repeat(depth));
     let cases = [
         ("v UNIQUE", "", "1", "1.0", true),
         ("v TEXT UNIQUE", "", "'1'", "1", true),
@@ -60,6 +65,9 @@ fn a_row_that_replace_displaces_is_deleted() {
         ("v", "(v) WHERE w = '5' -- end", "1", "1", true),
         ("v", "(v) WHERE t.w > 0", "1", "1", false),
         ("v", "(v ->> 'n')", r#"'{"n":1}'"#, r#"'{"n": 1}'"#, false),
+        ("v", &nested(10), "1", "1", true),
+        ("v", &nested(11), "1", "1", false),
+        ("v", &format!("({}v)", "- ".repeat(60)), "1", "1", false),
         ("v, g AS (v % 10) UNIQUE", "", "1", "11", false),
         ("v NOT NULL DEFAULT 4 UNIQUE", "", "4", "NULL", false),
     ];
@@ -117,6 +125,54 @@ fn an_index_whose_expression_can_fail_makes_no_statement_fail() {
 }
 
 #[test]
+fn a_table_that_is_counted_has_no_trigger_that_runs_before_a_write() {
+    let mut app = App::new(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, n INT NOT NULL, u INT UNIQUE, w INT) STRICT;
+         CREATE UNIQUE INDEX i ON t (w);
+         CREATE UNIQUE INDEX counted ON t (typeof(0)) WHERE 0",
+    );
+    // A trigger that ran before the write would have each of these fail.
+    for sql in [
+        "INSERT OR IGNORE INTO t VALUES (1, NULL, 'text', 0)",
+        "BEGIN; DROP INDEX i; ALTER TABLE t RENAME w TO x; ALTER TABLE t DROP x; COMMIT",
+        "PRAGMA legacy_alter_table = ON; ALTER TABLE t RENAME TO u; INSERT INTO u VALUES (1, 0, 5)",
+    ] {
+        app.write(sql);
+    }
+    let events = app.write("REPLACE INTO u VALUES (2, 0, 5)");
+    assert_eq!(events, ["put u 2", "delete u 1"]);
+}
+
+#[test]
+fn runs_of_rowids_are_fed_with_their_gaps_and_in_order() {
+    let mut app = App::without_feed("WAL", "CREATE TABLE t (id INTEGER PRIMARY KEY, v)");
+    let options = Options::new(Config::new()).poll_interval(Duration::from_secs(3600));
+    app.attach(options.clone());
+    assert_eq!(app.write(&fill("t", "i, 0", 300)).len(), 300);
+    // The highest key is remembered, so a row below it is not taken for new.
+    app.attach(options);
+    let events = app.write(
+        "UPDATE t SET v = id <> 299 WHERE id > 295; DELETE FROM t WHERE id IN (296, 298, 300);
+         INSERT INTO t VALUES (9223372036854775806, 0), (9223372036854775807, 0), (0, 0)",
+    );
+    let first = ["delete t 296", "put t 297", "delete t 298", "delete t 300"];
+    assert!(events[..4] == first && events.len() == 7, "{events:?}");
+}
+
+#[test]
+fn the_background_comparison_repeats() {
+    let mut app = App::new("CREATE TABLE t (v); INSERT INTO t VALUES (0)");
+    let options = stepped().least_rest(Duration::ZERO);
+    app.attach(options.poll_interval(Duration::ZERO));
+    let triggers = DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER;
+    app.connection.set_db_config(triggers, false).unwrap();
+    for _ in 0..3 {
+        app.run("UPDATE t SET v = v + 1");
+        until(|| app.read() == ["put t 1"]);
+    }
+}
+
+#[test]
 fn a_later_trigger_that_skips_the_others_hides_nothing() {
     let mut app = App::new("CREATE TABLE t (id INTEGER PRIMARY KEY)");
     app.write("CREATE TRIGGER quit AFTER INSERT ON T BEGIN SELECT RAISE(IGNORE); END");
@@ -154,7 +210,7 @@ fn writes_that_fire_no_trigger_are_found_by_the_next_attach() {
     assert_eq!(app.read(), ["put t 19", "delete t 20"]);
 
     app.run("UPDATE t SET id = 21 WHERE id = 18");
-    app.attach(stepped().poll_interval(std::time::Duration::ZERO));
+    app.attach(stepped().poll_interval(Duration::ZERO));
     let mut events = Vec::new();
     until(|| {
         events.extend(app.read());

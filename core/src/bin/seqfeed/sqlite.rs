@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use seqfeed::Config;
+use anyhow::{Context, Result, bail};
 use seqfeed::stores::map::AttachError;
 use seqfeed::stores::sqlite::{Error, Options, SqliteFeed};
+use seqfeed::{Config, Positions, SubscribeError};
 
 use crate::output::{counted, note};
 
@@ -17,13 +17,18 @@ pub struct Attachment<'a> {
     /// `None` takes the count that the feed has, or 1 for a new feed.
     pub partitions: Option<u16>,
     pub verify: bool,
+    /// A position file, and what it holds. If that does not suit the feed, no table is added.
+    pub resumed: Option<(&'a Path, Positions)>,
 }
 
 impl Attachment<'_> {
     pub fn attach(&self) -> Result<SqliteFeed> {
         let attach = |partitions| {
             let options = Options::new(self.config.clone().partitions(partitions));
-            let options = self.tables.iter().fold(options, Options::table);
+            let mut options = self.tables.iter().fold(options, Options::table);
+            if let Some((_, positions)) = &self.resumed {
+                options = options.check_positions(positions.clone());
+            }
             SqliteFeed::attach(self.path, options.verify(self.verify))
         };
         let feed = match attach(self.partitions.unwrap_or(1)) {
@@ -34,6 +39,14 @@ impl Attachment<'_> {
             }
             attached => attached,
         };
+        if let (Err(Error::Positions(cause)), Some((file, _))) = (&feed, &self.resumed) {
+            let reason = match cause {
+                SubscribeError::WiderFilter(_) => "a run with other tables; name those, or use",
+                _ => "a feed with more partitions; use",
+            };
+            let file = file.display();
+            bail!("the position file {file} is from {reason} a new file");
+        }
         let path = self.path.display();
         let feed = feed.with_context(|| format!("cannot watch {path}"))?;
         if !feed.added().is_empty() {

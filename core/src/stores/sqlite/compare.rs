@@ -3,7 +3,7 @@
 //! Each operation sets a key of the copy to what the snapshot has. So they can be mixed in any order
 //! and over any number of snapshots, as long as the log is read for all that changes meanwhile.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, RangeInclusive};
 use std::time::Instant;
 
 use rusqlite::Connection;
@@ -31,9 +31,9 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Says to stop once the step has used its time or its memory.
+    /// Says to stop once the step has used its time.
     pub(super) fn flow(&self) -> ControlFlow<()> {
-        match self.copy.is_full() || Instant::now() >= self.deadline {
+        match Instant::now() >= self.deadline {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         }
@@ -55,6 +55,25 @@ impl Reader<'_> {
             self.copy.set(self.stored, place, (key, Some(value)))?;
         }
         Ok(has_key)
+    }
+
+    /// As [`refresh`](Self::refresh) for each of `rowids`, in one scan of a table that they are keys of.
+    pub(super) fn refresh_run(
+        &mut self,
+        (place, table): (usize, &Table),
+        rowids: RangeInclusive<i64>,
+    ) -> Result<(), Error> {
+        let (mut due, mut key) = (rowids.clone(), Vec::new());
+        let mut remove = |copy: &mut Copy, rowid| {
+            table.write_key(&[ValueRef::Integer(rowid)], &mut key);
+            copy.set(self.stored, place, (&key, None))
+        };
+        table.scan_rowids(self.connection, rowids, &mut self.row, |found, row| {
+            let mut missing = due.by_ref().take_while(|&rowid| rowid != found);
+            missing.try_for_each(|rowid| remove(self.copy, rowid))?;
+            (self.copy).set(self.stored, place, (&row.key, Some(&row.value)))
+        })?;
+        due.try_for_each(|rowid| remove(self.copy, rowid))
     }
 
     /// As [`refresh`](Self::refresh), for a key of the copy. A dropped table has no rows.
@@ -107,6 +126,15 @@ impl Comparison {
         Self {
             places: places.rev().collect(),
             phase: Phase::Start,
+        }
+    }
+
+    /// Has the table at `place` compared from its start, even if that is under way or over.
+    pub(super) fn repeat(&mut self, place: usize) {
+        if self.places.last() == Some(&place) {
+            self.phase = Phase::Start;
+        } else if !self.places.contains(&place) {
+            self.places.insert(0, place);
         }
     }
 

@@ -23,6 +23,12 @@ const IN_A_CONDITION: &[&str] = &[
     "false",
 ];
 
+/// Before 3.46, SQLite's parser has a stack of 100, and a trigger that overflows it makes the whole
+/// database unreadable. The trigger's own clauses take about 30, and a nested call 5.
+const MAX_PARSER_DEPTH: usize = 55;
+/// Each term makes the search's condition deeper, and SQLite limits that too.
+const MAX_TERMS: usize = 64;
+
 /// The search for the stored row that the row `NEW` would displace.
 pub(super) struct Conflict {
     /// A condition on the stored row, whose columns are not qualified.
@@ -36,7 +42,7 @@ pub(super) struct Conflict {
 impl Conflict {
     /// A statement can set the rowid of a table that has another key.
     pub(super) fn of_rowid(table: &Table) -> Option<Self> {
-        let place = table.rowid.filter(|&place| table.key != [place])?;
+        let place = table.rowid.filter(|_| !table.is_keyed_by_rowid())?;
         Some(Self {
             condition: format!("{0} = NEW.{0}", table.selected[place]),
             columns: [place].into(),
@@ -60,6 +66,10 @@ impl Conflict {
     ) -> Option<Self> {
         let tokens = sql::tokens(definition.unwrap_or_default())?;
         let (expressions, filter) = split_index(&tokens);
+        let mut parts = expressions.iter().chain([&filter]);
+        if index.terms.len() > MAX_TERMS || parts.any(|part| is_too_deep(part)) {
+            return None;
+        }
         let (mut columns, mut conditions) = (BTreeSet::new(), Vec::new());
         for (number, term) in index.terms.iter().enumerate() {
             let mut side = |prefix: &str| match term.column {
@@ -113,6 +123,24 @@ fn split_index<'a, 't>(tokens: &'a [Token<'t>]) -> (Vec<&'a [Token<'t>]>, &'a [T
         }
     }
     (terms, &[])
+}
+
+/// Whether a parser might have too much of an expression on its stack at once. It holds at most the
+/// tokens of each argument that is unfinished, and four items for the list that each is in.
+fn is_too_deep(tokens: &[Token<'_>]) -> bool {
+    let (mut depth, mut lists) = (0, Vec::new());
+    tokens.iter().any(|token| {
+        depth = match token.text {
+            "(" => {
+                lists.push(depth);
+                depth + 4
+            }
+            "," => lists.last().map_or(depth, |outside| outside + 4),
+            ")" => lists.pop().map_or(depth, |outside| outside + 1),
+            _ => depth + 1,
+        };
+        depth > MAX_PARSER_DEPTH
+    })
 }
 
 /// Writes an expression again with `prefix` before each column, and adds those to `columns`.

@@ -5,25 +5,25 @@
 //!
 //! ```text
 //! "cursor":     schema_version:i64 schema_checksum:i64 id:i64 nonce:i64
-//! "table:" name: rows:i64 is_kept:i64
+//! "table:" name: rows:i64 is_kept:i64 highest_integer:i64
 //! ```
 
-use std::collections::BTreeMap;
-use std::ops::{Bound, ControlFlow};
+use std::ops::ControlFlow;
 
+use super::backlog::{Backlog, PendingChange};
 use super::error::Error;
 use super::log::Mark;
+use super::map::SqliteMap;
 use crate::change::Edit;
 use crate::partition::Durability;
-use crate::stores::map::{Damage, Feed, FileError, MapSnapshot, WriteError};
+use crate::stores::map::{Damage, Feed, FileError, MapSnapshot, WriteBatch, WriteError};
+use crate::sync::Arc;
 
 /// SQLite reserves this name, so no table of the application's has it.
 const STATE_TABLE: &str = "sqlite_state";
 const CURSOR_KEY: &[u8] = b"cursor";
 const TABLE_PREFIX: &[u8] = b"table:";
 
-/// What a change takes in memory besides its bytes, here and on its way through the history.
-const CHANGE_OVERHEAD_BYTES: usize = 256;
 const SHOWN_KEY_BYTES: usize = 64;
 
 /// A state of the application's database: the copy has every change up to an entry of the log.
@@ -42,23 +42,17 @@ pub(super) struct TableCopy {
     /// Whether it has been copied whole, after which it stays fed.
     pub(super) is_kept: bool,
     is_saved: bool,
-    pending: BTreeMap<Vec<u8>, PendingChange>,
-}
-
-struct PendingChange {
-    /// Changes are committed in the order in which their keys first changed.
-    number: u64,
-    value: Option<Vec<u8>>,
+    /// No key that is an integer has been above this, so a higher one needs no lookup.
+    highest_integer: i64,
 }
 
 pub(super) struct Copy {
     /// A table keeps its place for ever, even once it has been dropped.
     pub(super) tables: Vec<TableCopy>,
     pub(super) saved_cursor: Option<Cursor>,
-    changes: u64,
-    pending_bytes: usize,
-    max_pending_bytes: usize,
-    needs_sync: bool,
+    map: Arc<SqliteMap>,
+    backlog: Backlog,
+    changes: i64,
 }
 
 fn encode(numbers: &[i64]) -> Vec<u8> {
@@ -74,7 +68,8 @@ fn decode<const N: usize>(bytes: &[u8]) -> Result<[i64; N], Error> {
 }
 
 impl Copy {
-    pub(super) fn load(feed: &Feed, max_pending_bytes: usize) -> Result<Self, Error> {
+    /// `map` is that of `feed`.
+    pub(super) fn load(feed: &Feed, map: Arc<SqliteMap>, backlog: Backlog) -> Result<Self, Error> {
         let (snapshot, mut rows) = (feed.snapshot().map_err(Error::history)?, Vec::new());
         let scanned = snapshot.scan(STATE_TABLE, &[], None, &mut |key, value| {
             rows.push((key.to_vec(), value.to_vec()));
@@ -84,13 +79,13 @@ impl Copy {
         let (mut tables, mut saved_cursor) = (Vec::new(), None);
         for (key, value) in rows {
             if let Some(name) = key.strip_prefix(TABLE_PREFIX) {
-                let [rows, is_kept] = decode(&value)?;
+                let [rows, is_kept, highest_integer] = decode(&value)?;
                 tables.push(TableCopy {
                     name: String::from_utf8_lossy(name).into_owned(),
                     rows: rows as u64,
                     is_kept: is_kept != 0,
                     is_saved: true,
-                    pending: BTreeMap::new(),
+                    highest_integer,
                 });
             } else {
                 let [version, checksum, id, nonce] = decode(&value)?;
@@ -101,10 +96,9 @@ impl Copy {
         Ok(Self {
             tables,
             saved_cursor,
+            map,
+            backlog,
             changes: 0,
-            pending_bytes: 0,
-            max_pending_bytes,
-            needs_sync: false,
         })
     }
 
@@ -123,7 +117,7 @@ impl Copy {
             rows: 0,
             is_kept: false,
             is_saved: false,
-            pending: BTreeMap::new(),
+            highest_integer: i64::MIN,
         });
         Ok(self.tables.len() - 1)
     }
@@ -137,10 +131,6 @@ impl Copy {
         (self.tables.iter()).fold(0, |sum, table| sum.saturating_add(table.rows))
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.pending_bytes >= self.max_pending_bytes
-    }
-
     /// Sets or removes a row. `stored` must be from after the last commit.
     pub(super) fn set(
         &mut self,
@@ -149,10 +139,16 @@ impl Copy {
         (key, value): (&[u8], Option<&[u8]>),
     ) -> Result<(), Error> {
         let table = &mut self.tables[place];
-        let (mut has_row, mut is_same, mut number) = (false, value.is_none(), self.changes);
-        if let Some(pending) = table.pending.get(key) {
+        let integer = str::from_utf8(key).ok().and_then(|key| key.parse().ok());
+        let (mut has_row, mut is_same) = (false, value.is_none());
+        let mut earlier = None;
+        if let Some(integer) = integer.filter(|&integer| integer > table.highest_integer) {
+            if !is_same {
+                table.highest_integer = integer;
+            }
+        } else if let Some(pending) = self.backlog.get(place, key)? {
             (has_row, is_same) = (pending.value.is_some(), pending.value.as_deref() == value);
-            number = pending.number;
+            earlier = Some((pending.number, pending.is_stored));
         } else {
             let mut visit = |old: &[u8]| (has_row, is_same) = (true, Some(old) == value);
             (stored.get(&table.name, key, &mut visit)).map_err(Error::history)?;
@@ -166,14 +162,17 @@ impl Copy {
             key: String::from_utf8_lossy(&key[..key.len().min(SHOWN_KEY_BYTES)]).into_owned(),
             cause,
         })?;
-        self.pending_bytes += key.len() + bytes.len() + CHANGE_OVERHEAD_BYTES;
         self.changes += 1;
         table.rows =
             (table.rows.saturating_add(value.is_some().into())).saturating_sub(has_row.into());
         table.is_saved = false;
-        let value = value.map(<[u8]>::to_vec);
-        (table.pending).insert(key.to_vec(), PendingChange { number, value });
-        Ok(())
+        let (number, is_stored) = earlier.unwrap_or((self.changes, has_row));
+        let change = PendingChange {
+            number,
+            is_stored,
+            value: value.map(<[u8]>::to_vec),
+        };
+        self.backlog.set(place, key, change)
     }
 
     /// Up to `count` of a table's keys from `start` on, in order. Some may be about to be removed.
@@ -192,59 +191,68 @@ impl Copy {
             }
         });
         scanned.map_err(Error::history)?;
-        let pending = (table.pending).range::<[u8], _>((Bound::Included(start), Bound::Unbounded));
-        keys.extend(pending.take(count).map(|(key, _)| key.clone()));
+        keys.extend(self.backlog.keys(place, (start, count))?);
         keys.sort();
         keys.dedup();
         keys.truncate(count);
         Ok(keys)
     }
 
-    /// Commits the pending changes as one transaction. With a cursor, it also makes them durable, which
-    /// releases them to the subscribers. With none, the copy is in no state that the database has had,
-    /// and the next attach compares the two.
-    pub(super) fn commit(&mut self, feed: &Feed, cursor: Option<Cursor>) -> Result<(), Error> {
-        if cursor != self.saved_cursor || self.tables.iter().any(|table| !table.is_saved) {
+    /// Commits the pending changes as one transaction, and makes them durable, which releases them to
+    /// the subscribers. With them, the copy must equal the database as it was at `cursor`.
+    pub(super) fn commit(&mut self, feed: &Feed, cursor: Cursor) -> Result<(), Error> {
+        let has_changes = !self.backlog.is_empty();
+        if Some(cursor) != self.saved_cursor || self.tables.iter().any(|table| !table.is_saved) {
             self.write(feed, cursor)?;
-            self.needs_sync |= self.pending_bytes != 0;
-            (self.saved_cursor, self.pending_bytes) = (cursor, 0);
-            for table in &mut self.tables {
-                table.pending.clear();
-                table.is_saved = true;
-            }
+            self.saved_cursor = Some(cursor);
+            (self.tables.iter_mut()).for_each(|table| table.is_saved = true);
         }
-        if cursor.is_some() && std::mem::take(&mut self.needs_sync) {
+        if has_changes {
             feed.sync()?;
         }
         Ok(())
     }
 
-    fn write(&self, feed: &Feed, cursor: Option<Cursor>) -> Result<(), WriteError> {
-        let mut transaction = feed.begin_write()?;
-        transaction.set_durability(Durability::Buffered);
-        let mut state = transaction.open_unfed_table(STATE_TABLE)?;
-        match cursor {
-            Some(Cursor { schema, mark }) => {
-                let numbers = [schema.0, schema.1.into(), mark.id, mark.nonce];
-                state.insert(CURSOR_KEY, &encode(&numbers))?;
+    /// The feed's own kind of transaction would hold every row in memory.
+    fn write(&mut self, feed: &Feed, Cursor { schema, mark }: Cursor) -> Result<(), Error> {
+        let mut recorder = feed.begin_recording()?;
+        recorder.durability = Durability::Buffered;
+        let mut rows = self.map.begin_write().map_err(Error::history)?;
+        let cursor = encode(&[schema.0, schema.1.into(), mark.id, mark.nonce]);
+        let mut state = WriteBatch::default();
+        state.set_row(STATE_TABLE, CURSOR_KEY, Some(&cursor));
+        // For each place that may have changes, its collection and its table in the map.
+        let mut ids = vec![(0, 0); self.tables.len()];
+        for (table, ids) in self.tables.iter().zip(&mut ids) {
+            if !table.is_saved {
+                let key = [TABLE_PREFIX, table.name.as_bytes()].concat();
+                let numbers = [
+                    table.rows as i64,
+                    table.is_kept.into(),
+                    table.highest_integer,
+                ];
+                state.set_row(STATE_TABLE, &key, Some(&encode(&numbers)));
+                let id = rows.open_table(&table.name).map_err(Error::history)?;
+                *ids = (recorder.check_fed(&table.name)?, id);
             }
-            None => state.remove(CURSOR_KEY)?,
         }
-        let (mut opened, mut changes) = (Vec::new(), Vec::new());
-        for table in self.tables.iter().filter(|table| !table.is_saved) {
-            let key = [TABLE_PREFIX, table.name.as_bytes()].concat();
-            state.insert(&key, &encode(&[table.rows as i64, table.is_kept.into()]))?;
-            changes.extend(table.pending.iter().map(|change| (opened.len(), change)));
-            opened.push(transaction.open_table(&table.name)?);
-        }
-        changes.sort_unstable_by_key(|(_, (_, change))| change.number);
-        for (table, (key, change)) in changes {
-            opened[table].apply(match &change.value {
-                Some(value) => Edit::put(key, value),
-                None => Edit::delete(key),
-            })?;
-        }
-        drop(opened);
-        transaction.commit()
+        self.backlog.take(|place, key, change| {
+            let (collection, table) = ids[place];
+            let mut edit = match &change.value {
+                Some(value) => Edit::put(&key, value),
+                None => Edit::delete(&key),
+            };
+            edit.metadata.collection = collection;
+            // The row is written below, where it can be moved. Any failure aborts the transaction.
+            let write_journal = |batch: WriteBatch| Ok(rows.write(&batch)?);
+            recorder.apply(edit, change.is_stored, |_| Ok(None), write_journal)?;
+            let written = match (change.is_stored, change.value) {
+                (true, value) => rows.set(table, [(&*key, value.as_deref())]),
+                (false, Some(value)) => rows.add(table, key, value),
+                (false, None) => Ok(()),
+            };
+            written.map_err(Error::history)
+        })?;
+        Ok(recorder.commit(state, false, |batch| rows.commit(batch))?)
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, OpenFlags};
 
 use super::error::Error;
+use super::file_id::FileId;
 use super::sql::number;
 use crate::sync::thread;
 
@@ -23,7 +24,7 @@ pub(super) struct Database {
     pub(super) connection: Connection,
     /// With links resolved, as SQLite resolves them to find its own files.
     pub(super) path: PathBuf,
-    identity: Option<(u64, u64)>,
+    id: FileId,
 }
 
 impl Database {
@@ -45,7 +46,7 @@ impl Database {
         let database = Self {
             connection,
             path,
-            identity: identity(&metadata),
+            id: FileId::of(&metadata),
         };
         database.begin_read(wait)?;
         database.end()?;
@@ -54,11 +55,8 @@ impl Database {
 
     /// The connection would go on reading a file that the application no longer writes to.
     pub(super) fn check_in_place(&self) -> Result<(), Error> {
-        match fs::metadata(&self.path) {
-            Ok(metadata) if identity(&metadata) == self.identity => Ok(()),
-            Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(Error::Open(cause)),
-            _ => Err(Error::Replaced),
-        }
+        let is_in_place = self.id.is_at(&self.path).map_err(Error::Open)?;
+        is_in_place.then_some(()).ok_or(Error::Replaced)
     }
 
     /// Opens a snapshot. Returns a number that changes with each commit of another connection.
@@ -121,16 +119,4 @@ impl Database {
         let mode = |row: &rusqlite::Row<'_>| row.get::<_, String>(0);
         Ok(self.connection.query_row("PRAGMA journal_mode", [], mode)? != "wal")
     }
-}
-
-/// A file's device and inode. Only Unix lets an open file be replaced.
-#[cfg_attr(not(unix), allow(unused_variables))]
-fn identity(metadata: &fs::Metadata) -> Option<(u64, u64)> {
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::MetadataExt;
-        Some((metadata.dev(), metadata.ino()))
-    }
-    #[cfg(not(unix))]
-    None
 }

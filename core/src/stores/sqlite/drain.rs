@@ -4,12 +4,13 @@
 //! equals that snapshot, and is committed. The log is trusted only from the entry that was read last,
 //! and under an unchanged schema. Otherwise every table is compared before anything is released. That
 //! one rule covers a first attach, a trimmed log, a restore, `VACUUM`, and every kind of migration.
+//! The one exception keeps a comparison from being restarted for ever: see [`FREE_RESTARTS`].
 //!
 //! In WAL mode one snapshot lasts until the drain has caught up. In any other it would keep writers
 //! out, so each step has its own.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, RangeInclusive};
 use std::time::{Duration, Instant};
 
 use rusqlite::types::ValueRef;
@@ -18,16 +19,22 @@ use super::compare::{Comparison, Reader};
 use super::copy::{Copy, Cursor};
 use super::database::Database;
 use super::error::Error;
+use super::folder::FolderFiles;
 use super::log;
 use super::options::Options;
 use super::schema::{self, FedTable, Schema, Selection};
 use crate::stores::map::Feed;
 
-/// The background comparison rests for at least this long, and this many times as long as it worked.
-const MIN_REST: Duration = Duration::from_secs(60);
+/// The background comparison rests for at least this many times as long as it worked.
 const REST_PER_WORK: u32 = 100;
 /// Steps grow up to this while the application writes faster than the drain can compare.
 const MAX_STEP_TIME: Duration = Duration::from_millis(640);
+/// A comparison starts over at this many changes of the schema. After that, it repeats only the tables
+/// that a change has visibly affected, and counts the others. That cannot see a migration which leaves
+/// a table's definition as it was, so the background comparison follows at once.
+const FREE_RESTARTS: u32 = 2;
+/// One scan reads up to this many rows that the log names in the order of their rowids.
+const MAX_RUN_ROWS: i64 = 128;
 /// Nothing depends on the log's limit but speed, so a change to it waits no longer for the lock.
 const LIMIT_WAIT: Duration = Duration::from_millis(5);
 
@@ -50,6 +57,7 @@ impl Followed {
 struct Verifier {
     running: Option<Comparison>,
     worked: Duration,
+    least_rest: Duration,
     due: Instant,
     /// The `data_version` at which the last one began. Until that changes, there is nothing to find.
     version: Option<i64>,
@@ -61,13 +69,16 @@ impl Verifier {
     }
 
     fn rest(&mut self) {
-        let rest = MIN_REST.max(std::mem::take(&mut self.worked) * REST_PER_WORK);
+        let rest = self
+            .least_rest
+            .max(std::mem::take(&mut self.worked) * REST_PER_WORK);
         (self.running, self.due) = (None, Instant::now() + rest);
     }
 }
 
 pub(super) struct Drain {
     pub(super) database: Database,
+    files: FolderFiles,
     copy: Copy,
     selection: Selection,
     followed: Option<Followed>,
@@ -76,6 +87,12 @@ pub(super) struct Drain {
     cursor: Option<Cursor>,
     /// What must be compared before the next commit is released.
     comparison: Option<Comparison>,
+    /// How often the schema or the log has overtaken that, since the drain last caught up.
+    restarts: u32,
+    /// The tables that the schema's changes since the cursor have visibly affected.
+    migrated: BTreeSet<usize>,
+    /// The log's limit in the last snapshot.
+    log_limit: Option<u64>,
     /// The tables that may have lost rows which the log does not name.
     to_count: BTreeSet<usize>,
     verifier: Verifier,
@@ -88,8 +105,12 @@ pub(super) struct Drain {
 
 impl Drain {
     /// Fails if the options name a table that neither the database nor the copy has.
-    pub(super) fn new(database: Database, feed: &Feed, options: &Options) -> Result<Self, Error> {
-        let copy = Copy::load(feed, options.transaction_bytes)?;
+    pub(super) fn new(
+        database: Database,
+        files: FolderFiles,
+        copy: Copy,
+        options: &Options,
+    ) -> Result<Self, Error> {
         let new = (options.tables.iter()).filter(|name| copy.place_of(name).is_none());
         database.begin_read(options.busy_timeout)?;
         schema::check_tables(&database.connection, new)?;
@@ -103,14 +124,19 @@ impl Drain {
             },
             cursor: copy.saved_cursor,
             database,
+            files,
             copy,
             followed: None,
             added: Vec::new(),
             comparison: None,
+            restarts: 0,
+            migrated: BTreeSet::new(),
+            log_limit: None,
             to_count: BTreeSet::new(),
             verifier: Verifier {
                 running: None,
                 worked: Duration::ZERO,
+                least_rest: options.least_rest,
                 due: Instant::now(),
                 version: None,
             },
@@ -126,6 +152,11 @@ impl Drain {
         self.copy.tables.iter().map(|table| table.name.as_str())
     }
 
+    /// A table's name as it was first spelled, if it has a collection. ASCII case is ignored.
+    pub(super) fn spelling_of(&self, table: &str) -> Option<&str> {
+        Some(&self.copy.tables[self.copy.place_of(table)?].name)
+    }
+
     pub(super) fn skipped(&self) -> &[String] {
         (self.followed.as_ref()).map_or(&[], |followed| &followed.schema.skipped)
     }
@@ -139,6 +170,7 @@ impl Drain {
     pub(super) fn step(&mut self, feed: &Feed, wait: Duration) -> Result<bool, Error> {
         if !self.database.is_reading() {
             self.database.check_in_place()?;
+            self.files.check_in_place()?;
             self.adjust_log_limit()?;
             self.version = self.database.begin_read(wait)?;
             if self.caught_up_at == Some(self.version) && !self.verifier.has_work(self.version) {
@@ -153,13 +185,12 @@ impl Drain {
         if is_caught_up || self.database.blocks_writers()? {
             self.database.end()?;
         }
-        if is_caught_up {
+        if let Some(cursor) = self.cursor.filter(|_| is_caught_up) {
             let places = self.followed.iter().flat_map(|each| each.tables.keys());
             places.for_each(|&place| self.copy.keep(place));
-            self.copy.commit(feed, self.cursor)?;
+            self.copy.commit(feed, cursor)?;
+            self.restarts = 0;
             (self.caught_up_at, self.step_time) = (Some(self.version), self.least_step_time);
-        } else if self.copy.is_full() {
-            self.copy.commit(feed, None)?;
         }
         Ok(is_caught_up)
     }
@@ -175,17 +206,33 @@ impl Drain {
             return Ok(false);
         };
         let schema = (version, followed.schema.checksum);
-        if let Some(cursor) = self.cursor.filter(|cursor| cursor.schema == schema)
+        self.log_limit = Some(log::limit(connection)?);
+        let migrated = std::mem::take(&mut self.migrated);
+        if let Some(cursor) = &mut self.cursor
             && log::has(connection, cursor.mark)?
         {
-            return Ok(true);
+            if cursor.schema == schema {
+                return Ok(true);
+            }
+            if let Some(comparison) = &mut self.comparison
+                && self.restarts >= FREE_RESTARTS
+            {
+                cursor.schema = schema;
+                (migrated.into_iter()).for_each(|place| comparison.repeat(place));
+                self.to_count.extend(followed.tables.keys());
+                (self.verifier.version, self.verifier.due) = (None, Instant::now());
+                self.verifier.running = None;
+                self.note_restart();
+                return Ok(true);
+            }
         }
         let Some(mark) = log::last(connection)? else {
             return Ok(false);
         };
         tracing::info!("the log does not go on from the feed's copy, so the tables are compared");
         if self.comparison.is_some() {
-            self.step_time = (self.step_time * 2).clamp(LIMIT_WAIT, MAX_STEP_TIME);
+            self.step_time = (self.step_time * 2).min(MAX_STEP_TIME);
+            self.note_restart();
         }
         self.cursor = Some(Cursor { schema, mark });
         self.comparison = Some(Comparison::new(0..self.copy.tables.len()));
@@ -193,6 +240,17 @@ impl Drain {
         self.verifier.version = Some(self.version);
         self.verifier.rest();
         Ok(true)
+    }
+
+    fn note_restart(&mut self) {
+        self.restarts = self.restarts.saturating_add(1);
+        if self.restarts > FREE_RESTARTS && self.restarts.is_power_of_two() {
+            tracing::warn!(
+                times = self.restarts,
+                "changes are held back, since the schema or the rows change faster than the feed \
+                 can compare the tables; use WAL mode, and TEMP for tables that come and go"
+            );
+        }
     }
 
     fn follow_schema(&mut self, feed: &Feed, wait: Duration) -> Result<(), Error> {
@@ -205,14 +263,23 @@ impl Drain {
         for table in (schema.skipped.iter()).filter(|name| !self.skipped().contains(name)) {
             tracing::warn!(
                 ?table,
-                "a virtual table can have no triggers, and is not fed"
+                "a virtual table is not fed, and nor is its shadow table unless that is named"
             );
         }
         for (index, fed) in schema.tables.iter().enumerate() {
             let place = self.copy.add_table(feed, &fed.table.name)?;
             tables.insert(place, index);
             places.insert(fed.source, place);
+            // It stays fed even if SQLite comes to take it for a shadow table.
+            (self.selection.names).insert(fed.table.name.to_ascii_lowercase());
         }
+        let before = |place| Some(&self.followed.as_ref()?.at(place)?.definition);
+        self.migrated
+            .extend((0..self.copy.tables.len()).filter(|place| {
+                let fed = tables.get(place).map(|&index| &schema.tables[index]);
+                fed.is_some_and(|fed| fed.has_unlogged_changes)
+                    || fed.map(|fed| &fed.definition) != before(*place)
+            }));
         self.followed = Some(Followed {
             schema,
             tables,
@@ -273,12 +340,12 @@ impl Drain {
 
     /// Keeps the log's limit in proportion to the tables. No snapshot may be open.
     fn adjust_log_limit(&mut self) -> Result<(), Error> {
-        let Some(Followed { schema, .. }) = &mut self.followed else {
+        let (Some(Followed { schema, .. }), Some(limit)) = (&self.followed, self.log_limit) else {
             return Ok(());
         };
         // The limit falls later than it rises, so that tables of a steady size cause no writes.
         let wanted = log::limit_for(self.copy.rows());
-        if (wanted..wanted.saturating_mul(4)).contains(&schema.log_limit) {
+        if (wanted..wanted.saturating_mul(4)).contains(&limit) {
             return Ok(());
         }
         let written = self.database.write(LIMIT_WAIT, |connection| {
@@ -288,7 +355,7 @@ impl Drain {
             Ok(())
         });
         match written {
-            Ok(()) => schema.log_limit = wanted,
+            Ok(()) => self.log_limit = Some(wanted),
             Err(Error::Busy) => {}
             Err(error) => return Err(error),
         }
@@ -303,14 +370,32 @@ fn read_log(
     cursor: &mut Cursor,
     to_count: &mut BTreeSet<usize>,
 ) -> Result<ControlFlow<()>, Error> {
-    let mut key = Vec::new();
-    log::read(reader.connection, &mut cursor.mark, |source, values| {
+    let (mut key, mut run) = (Vec::new(), None::<(usize, &FedTable, RangeInclusive<i64>)>);
+    let read_run = |reader: &mut Reader<'_>, run: Option<(usize, &FedTable, _)>| {
+        run.map_or(Ok(()), |(place, fed, rowids)| {
+            reader.refresh_run((place, &fed.table), rowids)
+        })
+    };
+    let flow = log::read(reader.connection, &mut cursor.mark, |source, values| {
         let place = followed.places.get(&source);
         let fed = place.and_then(|&place| Some((place, followed.at(place)?)));
         let Some((place, fed)) = fed else {
             return Ok(ControlFlow::Continue(()));
         };
         let locator = values.get(..fed.table.locator.len()).unwrap_or_default();
+        if let (&[ValueRef::Integer(rowid)], true) = (locator, fed.table.is_keyed_by_rowid()) {
+            to_count.extend(fed.must_count.then_some(place));
+            if let Some((run_place, _, rowids)) = &mut run
+                && (*run_place, rowids.end().checked_add(1)) == (place, Some(rowid))
+                && rowid - rowids.start() < MAX_RUN_ROWS
+            {
+                *rowids = *rowids.start()..=rowid;
+                return Ok(ControlFlow::Continue(()));
+            }
+            read_run(reader, run.replace((place, fed, rowid..=rowid)))?;
+            return Ok(reader.flow());
+        }
+        read_run(reader, run.take())?;
         let mut is_in_doubt = locator.iter().all(|value| *value == ValueRef::Null);
         if !is_in_doubt {
             fed.table.write_key(locator, &mut key);
@@ -319,5 +404,6 @@ fn read_log(
         }
         to_count.extend((is_in_doubt || fed.must_count).then_some(place));
         Ok(reader.flow())
-    })
+    })?;
+    read_run(reader, run).map(|()| flow)
 }

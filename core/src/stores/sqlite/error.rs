@@ -8,6 +8,7 @@ use rusqlite::ErrorCode;
 use crate::change::TooLarge;
 use crate::store_api::BoxError;
 use crate::stores::map::{AttachError, FileError, TableError, WriteError};
+use crate::subscription::SubscribeError;
 use crate::sync::Arc;
 
 /// A feed could not be attached or detached, or has stopped. No change is lost: once the cause is
@@ -33,6 +34,9 @@ pub enum Error {
     /// A table that the options name is not in the database, and has never been fed.
     #[error("the database has no table {0:?}")]
     NoSuchTable(String),
+    /// The [positions](super::Options::check_positions) are from other tables or other partitions.
+    #[error("the positions do not suit this feed")]
+    Positions(#[source] SubscribeError),
     /// A table is of a kind that cannot be fed.
     #[error("table {table:?} cannot be fed, since {reason}; name the other tables")]
     #[non_exhaustive]

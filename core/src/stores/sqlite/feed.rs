@@ -3,22 +3,25 @@
 //! Any failure but a busy database stops the drain for good, and fences every partition with its
 //! cause. So no subscriber goes on waiting for changes that will not come.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
+use super::backlog::Backlog;
+use super::copy::Copy;
 use super::database::Database;
 use super::drain::Drain;
 use super::error::Error;
-use super::folder::{self, Folder, HISTORY_FILE};
+use super::folder::{self, BACKLOG_FILE, Folder, HISTORY_FILE};
 use super::map::SqliteMap;
 use super::options::Options;
 use super::schema;
 use crate::engine::{Config, Engine};
 use crate::store_api::with_causes;
 use crate::stores::map::{Feed, SyncStats};
+use crate::subscription::{Request, SubscribeError};
 use crate::sync::{Arc, Mutex, OnceLock, thread};
 
 /// The thread waits for a lock this long at a time, and then sees whether it is to stop.
@@ -88,15 +91,27 @@ impl SqliteFeed {
     /// Returns the names of those tables and triggers, and the folder if there was one. After another
     /// attach, every subscriber rolls back to the start.
     ///
+    /// If the database is gone, it removes the folder alone.
+    ///
     /// Blocks on the database, and waits up to 30 s for its lock.
     ///
     /// # Errors
     ///
-    /// If the file is missing or is not a database, a feed is attached to it, it stays locked, or the
-    /// folder cannot be removed. Another call finishes the work.
+    /// If the file and the folder are both missing, the file is not a database, a feed is attached to it,
+    /// it stays locked, or the folder cannot be removed. Another call finishes the work.
     pub fn detach(path: impl AsRef<Path>) -> Result<(Vec<String>, Option<PathBuf>), Error> {
         let wait = Options::new(Config::new()).busy_timeout;
-        let database = Database::open(path.as_ref(), wait)?;
+        let (path, folder) = (path.as_ref(), Folder::path_for(path.as_ref()));
+        let database = match Database::open(path, wait) {
+            Err(Error::Open(cause))
+                if cause.kind() == io::ErrorKind::NotFound && folder.is_dir() =>
+            {
+                return Folder::lock(path)?
+                    .remove()
+                    .map(|()| (Vec::new(), Some(folder)));
+            }
+            opened => opened?,
+        };
         let old_folder = Some(Folder::path_for(&database.path)).filter(|path| path.exists());
         let folder = Folder::lock(&database.path)?;
         let removed = remove_objects(&database, wait);
@@ -123,6 +138,15 @@ impl SqliteFeed {
         Ok(())
     }
 
+    /// Takes one step of the thread's work, and returns whether the feed has then caught up.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn step(&self) -> Result<bool, Error> {
+        let shared = &self.shared;
+        let step = |drain: &mut Drain| drain.step(&shared.feed, shared.busy_timeout);
+        shared.guard(&mut shared.drain.lock(), step)
+    }
+
     /// Why the feed has stopped, if it has. Wait-free.
     pub fn failure(&self) -> Option<&Error> {
         self.shared.failure.get().map(|cause| &**cause)
@@ -139,9 +163,7 @@ impl SqliteFeed {
     /// Blocks while the feed is reading the database.
     pub fn collection(&self, table_name: &str) -> Option<u32> {
         let drain = self.shared.drain.lock();
-        let mut names = drain.table_names();
-        let name = names.find(|name| name.eq_ignore_ascii_case(table_name))?;
-        self.shared.feed.collection(name)
+        self.shared.feed.collection(drain.spelling_of(table_name)?)
     }
 
     /// The name of the table whose changes are in a collection. Lock-free.
@@ -156,8 +178,8 @@ impl SqliteFeed {
         drain.table_names().map(str::to_owned).collect()
     }
 
-    /// The virtual tables that a feed of all tables leaves out, since they can have no triggers. Blocks
-    /// as [`collection`](Self::collection) does.
+    /// The tables that a feed of all tables leaves out: virtual ones, which can have no triggers, and
+    /// their shadow tables. Blocks as [`collection`](Self::collection) does.
     pub fn skipped_tables(&self) -> Vec<String> {
         self.shared.drain.lock().skipped().to_vec()
     }
@@ -215,13 +237,38 @@ fn remove_objects(database: &Database, wait: Duration) -> Result<Vec<String>, Er
     Ok(names)
 }
 
+/// A table that has no collection yet is in no position's filter, so only one with no filter suits it.
+fn check_positions(feed: &Feed, drain: &Drain, options: &Options) -> Result<(), Error> {
+    let collection = |name: &String| feed.collection(drain.spelling_of(name)?);
+    let collections: Option<Vec<_>> = options.tables.iter().map(collection).collect();
+    let mut request = Request::from_positions(options.positions.clone());
+    if let Some(collections) = collections.filter(|each| !each.is_empty()) {
+        request = request.collections(collections);
+    }
+    match feed.engine().subscribe(request) {
+        Err(cause @ (SubscribeError::WiderFilter(_) | SubscribeError::Unknown(_))) => {
+            Err(Error::Positions(cause))
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Shared {
     fn open(database: Database, folder: &Folder, options: &Options) -> Result<Self, Error> {
-        let map = SqliteMap::open(folder.path.join(HISTORY_FILE))?;
-        let feed = Feed::attach(map, options.history.clone())?;
-        let mut drain = Drain::new(database, &feed, options)?;
+        let files = folder.files()?;
+        let map = Arc::new(SqliteMap::open(folder.path.join(HISTORY_FILE))?);
+        let feed = Feed::attach_adapter(Arc::clone(&map) as _, &options.history, None)?;
+        let backlog = Backlog::new(folder.path.join(BACKLOG_FILE), options.backlog_bytes)?;
+        let mut drain = Drain::new(database, files, Copy::load(&feed, map, backlog)?, options)?;
+        // A new feed has no collections yet, and is removed whole if the check fails afterwards.
+        if !folder.is_new {
+            check_positions(&feed, &drain, options)?;
+        }
         while !drain.step(&feed, options.busy_timeout)? || (options.verify && drain.is_verifying())
         {
+        }
+        if folder.is_new {
+            check_positions(&feed, &drain, options)?;
         }
         Ok(Self {
             drain: Mutex::new(drain),

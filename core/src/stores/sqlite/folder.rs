@@ -6,10 +6,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::error::Error;
+use super::file_id::FileId;
 use crate::store_api::BoxError;
 
 pub(super) const HISTORY_FILE: &str = "history.db";
+pub(super) const BACKLOG_FILE: &str = "backlog.db";
 const LOCK_FILE: &str = "lock";
+/// `seqfeed serve --sqlite` keeps here how the feed was last protected.
+const SERVE_FILES: [&str; 2] = ["serve.json", "serve.json.new"];
 
 /// The sole right to feed a database.
 pub(super) struct Folder {
@@ -26,13 +30,14 @@ impl Folder {
         path.into()
     }
 
-    /// Creates the folder if need be. Only its owner can enter a new one.
+    /// Creates the folder if need be. From then on only its owner can enter it.
     pub(super) fn lock(database: &Path) -> Result<Self, Error> {
         let path = Self::path_for(database);
         let mut builder = DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         let created = builder.recursive(true).create(&path);
+        let created = created.and_then(|()| make_private(&path));
         let lock = created.and_then(|()| File::create(path.join(LOCK_FILE)));
         let lock = lock.map_err(|cause| failed(&path, cause))?;
         match lock.try_lock() {
@@ -44,11 +49,26 @@ impl Folder {
         Ok(Self { path, is_new, lock })
     }
 
+    /// Creates the history's file if need be, and notes which files the feed is about to use.
+    pub(super) fn files(&self) -> Result<FolderFiles, Error> {
+        let history = self.path.join(HISTORY_FILE);
+        create_private(&history)?;
+        let id = |found: io::Result<fs::Metadata>| match found {
+            Ok(metadata) => Ok(FileId::of(&metadata)),
+            Err(cause) => Err(failed(&self.path, cause)),
+        };
+        Ok(FolderFiles([
+            (id(fs::metadata(&history))?, history),
+            (id(self.lock.metadata())?, self.path.join(LOCK_FILE)),
+        ]))
+    }
+
     /// Removes the feed's own files, and fails if the folder has others.
     pub(super) fn remove(self) -> Result<(), Error> {
         // A WAL that outlived its database could be taken for the next one's.
         let files = ["-wal", "-shm", "-journal", ""].map(|suffix| [HISTORY_FILE, suffix].concat());
-        for name in files.iter().map(String::as_str).chain([LOCK_FILE]) {
+        let others = SERVE_FILES.into_iter().chain([BACKLOG_FILE, LOCK_FILE]);
+        for name in files.iter().map(String::as_str).chain(others) {
             match fs::remove_file(self.path.join(name)) {
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                     return Err(failed(&self.path, cause));
@@ -67,6 +87,52 @@ impl Drop for Folder {
         // Closing is not enough while a child process, just forked, shares the descriptor.
         let _ = self.lock.unlock();
     }
+}
+
+/// The files that a running feed has open.
+pub(super) struct FolderFiles([(FileId, PathBuf); 2]);
+
+impl FolderFiles {
+    /// Otherwise the feed would write a history that is lost at its end, and keep no second feed out.
+    pub(super) fn check_in_place(&self) -> Result<(), Error> {
+        for (id, path) in &self.0 {
+            if !id.is_at(path).map_err(|cause| failed_on(path, cause))? {
+                let cause = "they have been removed or replaced; attach again";
+                return Err(failed_on(path, cause));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The folder holds the rows, which its mode must not show to those whom the database's keeps out.
+#[cfg(unix)]
+fn make_private(folder: &Path) -> io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    match fs::metadata(folder)?.permissions().mode() & 0o077 {
+        0 => Ok(()),
+        _ => fs::set_permissions(folder, fs::Permissions::from_mode(0o700)),
+    }
+}
+
+#[cfg(not(unix))]
+fn make_private(_: &Path) -> io::Result<()> {
+    Ok(())
+}
+
+/// Creates an empty file for its owner alone, unless it exists. SQLite gives a WAL the same mode.
+pub(super) fn create_private(path: &Path) -> Result<(), Error> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    match options.write(true).create_new(true).open(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(failed_on(path, cause)),
+        _ => Ok(()),
+    }
+}
+
+fn failed_on(file: &Path, cause: impl Into<BoxError>) -> Error {
+    failed(file.parent().unwrap_or(file), cause)
 }
 
 pub(super) fn failed(folder: &Path, cause: impl Into<BoxError>) -> Error {

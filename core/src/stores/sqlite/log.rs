@@ -25,6 +25,9 @@ pub(super) const LIMIT: &str = "seqfeed.limit";
 
 const MIN_ENTRIES: u64 = 1024;
 const TRIM_EVERY: u64 = 256;
+/// Gives a limit whatever the application has done to its table, which it may have emptied.
+const LIMIT_SQL: &str =
+    r#"SELECT max(1024, ifnull(min(CAST(entries AS INTEGER)), 0)) FROM "seqfeed.limit""#;
 
 /// A table or a trigger of ours, as `sqlite_master` would have it.
 pub(super) struct Definition {
@@ -44,11 +47,11 @@ fn key_columns(width: usize) -> String {
 
 /// The log, for locators of up to `width` values, and what trims it.
 pub(super) fn definitions(width: usize) -> [Definition; 3] {
-    let (log, limit, keys) = (quoted(LOG), quoted(LIMIT), key_columns(width));
+    let (log, keys) = (quoted(LOG), key_columns(width));
     let columns = format!("(id INTEGER PRIMARY KEY, nonce, source, {keys})");
     let trim = format!(
         "AFTER INSERT ON {log} WHEN NEW.id % {TRIM_EVERY} = 0 BEGIN \
-         DELETE FROM {log} WHERE id <= NEW.id - (SELECT entries FROM {limit}); END"
+         DELETE FROM {log} WHERE id <= NEW.id - ({LIMIT_SQL}); END"
     );
     [
         definition("TABLE", LOG, &columns),
@@ -191,17 +194,22 @@ pub(super) fn read(
     Ok(ControlFlow::Continue(()))
 }
 
-/// How many entries the log keeps, or zero if that has not been set.
+/// How many entries the log keeps.
 pub(super) fn limit(connection: &Connection) -> rusqlite::Result<u64> {
-    let sql = r#"SELECT ifnull(max(entries), 0) FROM "seqfeed.limit""#;
-    Ok(number(connection, sql)? as u64)
+    Ok(number(connection, LIMIT_SQL)? as u64)
+}
+
+/// Whether `VACUUM` may have renumbered rowids since [`set_limit`]. It would give the limit's row 1.
+pub(super) fn may_be_vacuumed(connection: &Connection) -> rusqlite::Result<bool> {
+    let sql = r#"SELECT count(*) FROM "seqfeed.limit" WHERE rowid = 2"#;
+    Ok(number(connection, sql)? == 0)
 }
 
 /// Also appends an entry of no table, so that the log is not empty.
 pub(super) fn set_limit(connection: &Connection, entries: u64) -> rusqlite::Result<()> {
     connection.execute_batch(&format!(
         r#"DELETE FROM "seqfeed.limit";
-           INSERT INTO "seqfeed.limit" VALUES ({entries});
+           INSERT INTO "seqfeed.limit" (rowid, entries) VALUES (2, {entries});
            INSERT INTO "seqfeed.log" (nonce, source) VALUES (random(), 0);"#
     ))
 }

@@ -4,20 +4,25 @@
 //! keeps other processes out.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use foldhash::HashMap;
-use rusqlite::{Connection, Params, params};
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Params, params, params_from_iter};
 
 use super::error::Error;
 use super::folder::failed;
 use super::sql::{number, query};
 use crate::store_api::BoxError;
 use crate::stores::map::{ApplyError, AttachError, Map, MapSnapshot, RowVisitor, WriteBatch};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 
 /// The version of these tables and of the drain's saved state, as the file's `user_version`.
 const FORMAT: u32 = 2;
 const IDLE_READERS: usize = 4;
+/// New rows are inserted this many to a statement, if their values are short.
+const ROWS_PER_INSERT: usize = 32;
+const SHORT_VALUE_BYTES: usize = 4096;
 
 // Without a rowid, a search would read the whole of each long value that it passes.
 const SET_UP: &str = "
@@ -68,24 +73,16 @@ impl SqliteMap {
         })
     }
 
-    fn write(&self, connection: &Connection, batch: &WriteBatch) -> rusqlite::Result<()> {
-        let mut name = connection.prepare_cached("INSERT OR IGNORE INTO tables VALUES (?, ?)")?;
-        let mut put = connection.prepare_cached(
-            "INSERT INTO rows VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value",
-        )?;
-        let mut delete =
-            connection.prepare_cached("DELETE FROM rows WHERE source = ? AND key = ?")?;
-        for (table, writes) in batch.tables() {
-            let id = self.id_for(table);
-            name.execute(params![id, table])?;
-            for (key, value) in writes {
-                match value {
-                    Some(value) => put.execute(params![id, key, value])?,
-                    None => delete.execute(params![id, key])?,
-                };
-            }
-        }
-        Ok(())
+    /// Blocks while anyone else is writing or syncing.
+    pub(super) fn begin_write(&self) -> rusqlite::Result<MapTransaction<'_>> {
+        let mut writer = self.writer.lock();
+        writer.is_synced = false;
+        writer.connection.prepare_cached("BEGIN")?.execute([])?;
+        Ok(MapTransaction {
+            map: self,
+            writer,
+            new_rows: Vec::new(),
+        })
     }
 
     fn id_for(&self, table: &str) -> i64 {
@@ -97,6 +94,100 @@ impl SqliteMap {
         ids.insert(table.to_owned(), id);
         id
     }
+}
+
+/// Writes that go to the file as they come, so that there can be any number. A drop aborts them.
+pub(super) struct MapTransaction<'a> {
+    map: &'a SqliteMap,
+    writer: MutexGuard<'a, MapWriter>,
+    /// The rows that wait for others to share a statement, each after its table's id.
+    new_rows: Vec<(i64, Vec<u8>, Vec<u8>)>,
+}
+
+impl MapTransaction<'_> {
+    /// Returns the table's id, and creates it if need be.
+    pub(super) fn open_table(&self, table: &str) -> rusqlite::Result<i64> {
+        let (id, sql) = (
+            self.map.id_for(table),
+            "INSERT OR IGNORE INTO tables VALUES (?, ?)",
+        );
+        (self.writer.connection.prepare_cached(sql)?).execute(params![id, table])?;
+        Ok(id)
+    }
+
+    /// Sets or removes rows of one table.
+    pub(super) fn set<'r>(
+        &self,
+        table: i64,
+        rows: impl IntoIterator<Item = (&'r [u8], Option<&'r [u8]>)>,
+    ) -> rusqlite::Result<()> {
+        let connection = &self.writer.connection;
+        let mut put = connection.prepare_cached(
+            "INSERT INTO rows VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value",
+        )?;
+        for (key, value) in rows {
+            match value {
+                Some(value) => put.execute(params![table, key, value])?,
+                None => connection
+                    .prepare_cached("DELETE FROM rows WHERE source = ? AND key = ?")?
+                    .execute(params![table, key])?,
+            };
+        }
+        Ok(())
+    }
+
+    /// Adds a row whose key the table lacks, and which the transaction writes only once.
+    pub(super) fn add(&mut self, table: i64, key: Vec<u8>, value: Vec<u8>) -> rusqlite::Result<()> {
+        // With any other conflict clause, SQLite would keep a journal for the statement.
+        static SQL: LazyLock<String> = LazyLock::new(|| {
+            let rows = ["(?,?,?)"; ROWS_PER_INSERT].join(",");
+            format!("INSERT OR FAIL INTO rows VALUES {rows}")
+        });
+        if value.len() > SHORT_VALUE_BYTES {
+            return self.set(table, [(&*key, Some(&*value))]);
+        }
+        self.new_rows.push((table, key, value));
+        if self.new_rows.len() == ROWS_PER_INSERT {
+            let values = self.new_rows.iter().flat_map(|(table, key, value)| {
+                [
+                    ValueRef::Integer(*table),
+                    ValueRef::Blob(key),
+                    ValueRef::Blob(value),
+                ]
+            });
+            (self.writer.connection.prepare_cached(&SQL)?).execute(params_from_iter(values))?;
+            self.new_rows.clear();
+        }
+        Ok(())
+    }
+
+    pub(super) fn write(&self, batch: &WriteBatch) -> rusqlite::Result<()> {
+        (batch.tables()).try_for_each(|(table, rows)| self.set(self.open_table(table)?, rows))
+    }
+
+    /// Commits, with `batch` as the last of the writes.
+    pub(super) fn commit(self, batch: &WriteBatch) -> Result<(), ApplyError> {
+        let mut new_rows = self.new_rows.iter();
+        new_rows
+            .try_for_each(|(table, key, value)| self.set(*table, [(&**key, Some(&**value))]))
+            .and_then(|()| self.write(batch))
+            .map_err(not_committed)?;
+        (self.writer.connection.prepare_cached("COMMIT")?).execute([])?;
+        Ok(())
+    }
+}
+
+impl Drop for MapTransaction<'_> {
+    fn drop(&mut self) {
+        if !self.writer.connection.is_autocommit() {
+            // If this fails, so does the next `BEGIN`.
+            let _ = self.writer.connection.execute_batch("ROLLBACK");
+        }
+    }
+}
+
+fn not_committed(cause: rusqlite::Error) -> ApplyError {
+    ApplyError::NotCommitted(cause.into())
 }
 
 impl Map for SqliteMap {
@@ -114,12 +205,7 @@ impl Map for SqliteMap {
     }
 
     fn apply(&self, batch: &WriteBatch) -> Result<(), ApplyError> {
-        let not_committed = |cause: rusqlite::Error| ApplyError::NotCommitted(cause.into());
-        let mut writer = self.writer.lock();
-        writer.is_synced = false;
-        let transaction = writer.connection.transaction().map_err(not_committed)?;
-        self.write(&transaction, batch).map_err(not_committed)?;
-        Ok(transaction.commit()?)
+        self.begin_write().map_err(not_committed)?.commit(batch)
     }
 
     fn sync(&self) -> Result<(), BoxError> {

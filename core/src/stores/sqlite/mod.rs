@@ -39,6 +39,8 @@ mod options;
 mod json;
 mod sql;
 
+mod file_id;
+
 mod database;
 mod folder;
 mod map;
@@ -50,6 +52,7 @@ mod log;
 
 mod schema;
 
+mod backlog;
 mod copy;
 
 mod compare;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::engine::Config;
+use crate::history::Positions;
 use crate::stores::map;
 
 /// The default collection cannot be left out, so it is an empty table. SQLite reserves its name.
@@ -21,12 +22,14 @@ pub struct Options {
     pub(super) poll_interval: Duration,
     pub(super) busy_timeout: Duration,
     pub(super) step_time: Duration,
-    pub(super) transaction_bytes: usize,
+    pub(super) backlog_bytes: usize,
+    pub(super) least_rest: Duration,
+    pub(super) positions: Positions,
 }
 
 impl Options {
-    /// Feeds every table, also those that are created later, but for virtual tables. The partition
-    /// count in `config` must be the same at every attach.
+    /// Feeds every table, also those that are created later, but for virtual tables and their
+    /// shadow tables. The partition count in `config` must be the same at every attach.
     pub fn new(config: Config) -> Self {
         Self {
             history: map::Options::new(config).table(DEFAULT_TABLE),
@@ -35,7 +38,9 @@ impl Options {
             poll_interval: Duration::from_millis(10),
             busy_timeout: Duration::from_secs(30),
             step_time: Duration::from_millis(20),
-            transaction_bytes: 64 << 20,
+            backlog_bytes: 64 << 20,
+            least_rest: Duration::from_secs(60),
+            positions: Positions::new(),
         }
     }
 
@@ -46,6 +51,12 @@ impl Options {
     pub fn table(mut self, name: impl Into<String>) -> Self {
         self.tables.push(name.into());
         self
+    }
+
+    /// Has the attach fail, and leave the feed with the tables that it had, unless a subscriber could
+    /// resume from `positions` with the [tables](Self::table) that are named, or with all if none is.
+    pub fn check_positions(self, positions: Positions) -> Self {
+        Self { positions, ..self }
     }
 
     /// Whether the attach waits for the comparison of the tables with the feed's copy, which otherwise
@@ -74,11 +85,18 @@ impl Options {
         self
     }
 
-    /// Makes each step of the drain as short as it can be, and splits its transactions at this size.
+    /// Makes each step of the drain as short as it can be, and keeps this much backlog in memory.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
-    pub fn small_steps(mut self, transaction_bytes: usize) -> Self {
-        (self.step_time, self.transaction_bytes) = (Duration::ZERO, transaction_bytes);
+    pub fn small_steps(mut self, backlog_bytes: usize) -> Self {
+        (self.step_time, self.backlog_bytes) = (Duration::ZERO, backlog_bytes);
         self
+    }
+
+    /// Has the background comparison rest for at least this long, and not for a minute.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn least_rest(self, least_rest: Duration) -> Self {
+        Self { least_rest, ..self }
     }
 }

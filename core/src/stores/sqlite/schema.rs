@@ -29,6 +29,10 @@ pub(super) struct FedTable {
     pub(super) source: i64,
     /// Whether `REPLACE` can delete a row that no trigger logs.
     pub(super) must_count: bool,
+    /// The rows of `sqlite_master` for it, its indexes and the application's triggers on it.
+    pub(super) definition: Vec<(i64, Option<String>)>,
+    /// Whether it lacked a trigger, or `VACUUM` may have renumbered its rows.
+    pub(super) has_unlogged_changes: bool,
 }
 
 /// The database's schema at one version.
@@ -37,11 +41,10 @@ pub(super) struct Schema {
     /// This tells apart two schemas that reached one version from the same backup.
     pub(super) checksum: u32,
     pub(super) tables: Vec<FedTable>,
-    /// The virtual tables that the selection would otherwise include.
+    /// The virtual tables, and their shadow tables, that the selection would otherwise include.
     pub(super) skipped: Vec<String>,
     /// The tables and triggers that had to be created.
     pub(super) added: Vec<String>,
-    pub(super) log_limit: u64,
     pub(super) is_utf16: bool,
 }
 
@@ -100,9 +103,11 @@ impl Schema {
         wait: Duration,
     ) -> Result<Self, Error> {
         let connection = &database.connection;
-        let (mut schema, statements) = Self::plan(connection, selection)?;
-        if statements.is_empty() && log::last(connection)?.is_some() {
-            schema.log_limit = log::limit(connection)?;
+        let (schema, statements) = Self::plan(connection, selection)?;
+        if statements.is_empty()
+            && log::last(connection)?.is_some()
+            && !log::may_be_vacuumed(connection)?
+        {
             return Ok(schema);
         }
         database.end()?;
@@ -111,8 +116,11 @@ impl Schema {
             for statement in statements {
                 connection.execute(&statement, [])?;
             }
-            schema.log_limit = log::limit(connection)?.max(log::limit_for(0));
-            log::set_limit(connection, schema.log_limit)?;
+            let may_be_vacuumed = log::may_be_vacuumed(connection)?;
+            for fed in &mut schema.tables {
+                fed.has_unlogged_changes |= may_be_vacuumed;
+            }
+            log::set_limit(connection, log::limit(connection)?)?;
             schema.version = version(connection)?;
             Ok(schema)
         })
@@ -123,29 +131,47 @@ impl Schema {
         let objects = Object::read_all(connection)?;
         let others = objects.iter().filter(|object| object.kind != "trigger");
         let by_name = BTreeMap::from_iter(others.map(|object| (object.name.as_str(), object)));
+        let mut definitions = BTreeMap::<_, Vec<_>>::new();
+        for object in objects.iter().filter(|object| !object.is_ours()) {
+            let definition = definitions.entry(&object.table).or_default();
+            definition.push((object.rowid, object.sql.clone()));
+        }
         let (mut tables, mut skipped, mut triggers) = (Vec::new(), Vec::new(), Vec::new());
         for (name, kind, has_rowid) in list_tables(connection)? {
-            let is_named = selection.names.contains(&name.to_ascii_lowercase());
+            let lower_case = name.to_ascii_lowercase();
+            let is_named = selection.names.contains(&lower_case);
+            // SQLite goes by a table's name alone, so it may take one of the application's for a shadow.
+            let is_wanted = is_named || (selection.is_all && kind == "table");
             let object = by_name.get(name.as_str()).filter(|each| !each.is_ours());
             match (kind.as_str(), object) {
-                ("table", Some(object)) if is_named || selection.is_all => {
+                ("table" | "shadow", Some(object)) if is_wanted => {
                     check_name(&name)?;
                     let table = Table::read(connection, &name, has_rowid)?;
-                    let (definitions, must_count) = triggers_of(&table, object.rowid, &by_name);
-                    triggers.extend(definitions);
+                    let (own, must_count) = triggers_of(&table, object.rowid, &by_name);
+                    triggers.extend(own);
                     tables.push(FedTable {
                         table,
                         source: object.rowid,
                         must_count,
+                        definition: definitions.remove(&lower_case).unwrap_or_default(),
+                        has_unlogged_changes: false,
                     });
                 }
-                ("virtual", _) if is_named || selection.is_all => skipped.push(name),
+                ("virtual" | "shadow", _) if is_named || selection.is_all => skipped.push(name),
                 _ => {}
             }
         }
         let width = tables.iter().map(|fed| fed.table.locator.len()).max();
         let wanted = log::definitions(width.unwrap_or(1)).into_iter();
         let (statements, added) = difference(&objects, wanted.chain(triggers).collect());
+        // A trigger's name is the prefix, its table's name, a dot, and a word.
+        let lacked = added
+            .iter()
+            .filter_map(|name| name.strip_prefix(PREFIX)?.rsplit_once('.'));
+        let lacked = BTreeSet::from_iter(lacked.map(|(table, _)| table));
+        for fed in &mut tables {
+            fed.has_unlogged_changes = lacked.contains(&*fed.table.name);
+        }
         let mut checksum = crc32fast::Hasher::new();
         for object in objects.iter().filter(|object| !object.is_ours()) {
             checksum.update(object.sql.as_deref().unwrap_or_default().as_bytes());
@@ -157,7 +183,6 @@ impl Schema {
             tables,
             skipped,
             added,
-            log_limit: 0,
             is_utf16: encoding != "UTF-8",
         };
         Ok((schema, statements))
@@ -175,7 +200,7 @@ fn list_tables(connection: &Connection) -> rusqlite::Result<Vec<(String, String,
     Ok(tables)
 }
 
-/// Fails unless each of `names` is an ordinary table. The caller has a snapshot open.
+/// Fails unless each of `names` is a table that can have triggers. The caller has a snapshot open.
 pub(super) fn check_tables<'a>(
     connection: &Connection,
     names: impl IntoIterator<Item = &'a String>,
@@ -186,9 +211,9 @@ pub(super) fn check_tables<'a>(
         let found = (tables.iter()).find(|(other, ..)| other.eq_ignore_ascii_case(name));
         let reason = match found.map(|(_, kind, _)| kind.as_str()) {
             None => return Err(Error::NoSuchTable(name.clone())),
-            Some("table") => None,
+            Some("table" | "shadow") => None,
             Some("view") => Some("it is a view"),
-            Some(_) => Some("it is a virtual table, or a part of one"),
+            Some(_) => Some("it is a virtual table"),
         };
         reason.map_or_else(
             || check_name(name),
@@ -207,16 +232,14 @@ fn check_name(name: &str) -> Result<(), Error> {
     Err(Error::unsupported(name, reason))
 }
 
-/// Also returns whether some unique index has none.
+/// Also returns whether the table must be counted. It then gets no trigger that runs before a write,
+/// since the count finds every row that is displaced, and such a trigger has side effects.
 fn triggers_of(
     table: &Table,
     source: i64,
     by_name: &BTreeMap<&str, &Object>,
 ) -> (Vec<Definition>, bool) {
-    let (mut triggers, mut must_count) = (Triggers::new(table, source), false);
-    if let Some(conflict) = Conflict::of_rowid(table) {
-        triggers.add_conflict(&conflict, None);
-    }
+    let mut conflicts = Vec::from_iter(Conflict::of_rowid(table).map(|each| (each, None)));
     for index in &table.unique_indexes {
         if !Conflict::is_possible(table, index) {
             continue;
@@ -224,11 +247,15 @@ fn triggers_of(
         let object = (by_name.get(index.name.as_str())).filter(|object| object.sql.is_some());
         let droppable = object.map(|object| (object.name.as_str(), object.rowid));
         match Conflict::of_index(table, index, object.and_then(|each| each.sql.as_deref())) {
-            Some(conflict) => triggers.add_conflict(&conflict, droppable),
-            None => must_count = true,
+            Some(conflict) => conflicts.push((conflict, droppable)),
+            None => return (Triggers::new(table, source).definitions, true),
         }
     }
-    (triggers.definitions, must_count)
+    let mut triggers = Triggers::new(table, source);
+    for (conflict, droppable) in conflicts {
+        triggers.add_conflict(&conflict, droppable);
+    }
+    (triggers.definitions, false)
 }
 
 /// Returns the statements that leave exactly `wanted` of ours, and the names that they create.

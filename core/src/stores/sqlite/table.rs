@@ -3,7 +3,7 @@
 //! A row is found by its *locator*, which the triggers log. That is its primary key, followed by its
 //! rowid if the key may hold a NULL. SQLite lets many rows have such a key, so those go by rowid.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, RangeInclusive};
 
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Row, params_from_iter};
@@ -64,6 +64,7 @@ pub(super) struct Table {
     select: String,
     select_by_key: String,
     select_by_rowid: String,
+    select_rowids: String,
 }
 
 impl Table {
@@ -113,6 +114,12 @@ impl Table {
             order: if has_rowid { &by_rowid } else { key_terms }.clone(),
             select_by_key: select_by(key_terms),
             select_by_rowid: select_by(&by_rowid),
+            select_rowids: rowid.map_or(String::new(), |place| {
+                format!(
+                    "{select} WHERE {0} BETWEEN ? AND ? ORDER BY {0}",
+                    selected[place]
+                )
+            }),
             select,
             selected,
             key,
@@ -195,6 +202,27 @@ impl Table {
         let mut rows = statement.query(params_from_iter(values))?;
         let encoded = rows.next()?.map(|row| self.encode(row, out));
         Ok(encoded.transpose()?.is_some())
+    }
+
+    pub(super) fn is_keyed_by_rowid(&self) -> bool {
+        self.rowid.is_some_and(|place| self.key == [place])
+    }
+
+    /// Visits the rows that have these rowids, in order. The table must be keyed by them.
+    pub(super) fn scan_rowids(
+        &self,
+        connection: &Connection,
+        rowids: RangeInclusive<i64>,
+        json: &mut JsonRow,
+        mut visit: impl FnMut(i64, &JsonRow) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut statement = connection.prepare_cached(&self.select_rowids)?;
+        let mut rows = statement.query(rowids.into_inner())?;
+        while let Some(row) = rows.next()? {
+            self.encode(row, json)?;
+            visit(row.get(self.key[0])?, json)?;
+        }
+        Ok(())
     }
 
     /// Visits the rows that are stored after `after`, or all if that is empty. If `visit` stops it,

@@ -21,7 +21,7 @@ pub struct ServeArguments {
     #[arg(long, value_name = "DIR", required_unless_present = "sqlite")]
     pub data: Option<PathBuf>,
     /// Serve the changes to this SQLite database instead, read-only, as `watch` prints them
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "advertise", "replica_of", "collection", "cache_mib", "keep_history", "keep_old_values", "drop_history", "drop_user", "drop_tls"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "advertise", "replica_of", "collection", "cache_mib", "keep_history", "keep_old_values", "drop_history"])]
     pub sqlite: Option<PathBuf>,
     /// With --sqlite, serve this table. Can be given more than once [default: all]
     #[arg(
@@ -84,7 +84,7 @@ pub struct ServeArguments {
     /// Take PLAIN logins without TLS beyond loopback too, where anyone on the path can read the password
     #[arg(long)]
     pub allow_plain_without_tls: bool,
-    /// Serve with no login, though this node had a user
+    /// Serve with no login, though this node had a user, or its SQLite database is private
     #[arg(long, conflicts_with = "user")]
     pub drop_user: bool,
     /// Serve without TLS, though this node had it

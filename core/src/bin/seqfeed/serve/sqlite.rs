@@ -2,6 +2,8 @@
 //!
 //! Its server has no documents and allows no control, so no client can change anything.
 
+mod access;
+
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use super::startup::StartupMonitor;
 use crate::output::print_line;
 use crate::signals;
 use crate::sqlite::Attachment;
+use access::Protection;
 
 pub fn run(path: &Path, arguments: &ServeArguments, runtime: Runtime) -> Result<()> {
     let feed = runtime.block_on(serve(path, arguments))?;
@@ -34,6 +37,7 @@ async fn serve(path: &Path, arguments: &ServeArguments) -> Result<Arc<SqliteFeed
     let stop_request = pin!(signals::stop_request()?);
     let startup = StartupMonitor::begin()?;
     let network = Network::new(arguments)?;
+    let protection = Protection::check(path, arguments, network.has_user())?;
     let (listener, http_listener) = network.listen().await?;
     let (address, http_address) = (listener.local_addr()?, http_listener.local_addr()?);
     let running = watch::Sender::new(None);
@@ -47,9 +51,11 @@ async fn serve(path: &Path, arguments: &ServeArguments) -> Result<Arc<SqliteFeed
         config: Config::new().memory_budget_bytes(budget_bytes),
         partitions: arguments.partitions,
         verify: false,
+        resumed: None,
     };
     let feed = Arc::new(attachment.attach()?);
     check_only_named(&feed, &arguments.table)?;
+    protection.save(feed.folder())?;
     let name = (arguments.name.clone()).unwrap_or_else(|| address.to_string());
     let config = network.configure(ServerConfig::new(&name), http_address);
     let server = Server::new(feed.engine(), config).context("cannot start")?;

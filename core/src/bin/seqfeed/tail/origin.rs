@@ -3,12 +3,10 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use seqfeed::net::{Client, ClientConfig, RemoteSubscription};
 use seqfeed::stores::sqlite::SqliteFeed;
-use seqfeed::{
-    Event, PartitionId, Position, Positions, Request, Seqno, SubscribeError, Subscription,
-};
+use seqfeed::{Event, PartitionId, Position, Positions, Request, Seqno, Subscription};
 
 pub enum Origin {
     Node {
@@ -38,12 +36,7 @@ impl Origin {
                 if !collections.is_empty() {
                     request = request.collections(collections.iter().copied());
                 }
-                match feed.engine().subscribe(request) {
-                    Err(SubscribeError::WiderFilter(_)) => bail!(
-                        "the position file is from a run with other tables; name those, or use a new file"
-                    ),
-                    events => Ok(Events::Local(Box::new(events?))),
-                }
+                Ok(Events::Local(Box::new(feed.engine().subscribe(request)?)))
             }
         }
     }

@@ -8,7 +8,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use seqfeed::DecodeError;
 
 use super::progress::Checkpoint;
 use crate::files::identity;
@@ -35,7 +36,12 @@ impl PositionFile {
             // `mktemp` and `touch` leave an empty file. A save never does.
             let checkpoint = match contents.is_empty() {
                 true => Checkpoint::default(),
-                false => Checkpoint::from_bytes(&contents)?,
+                false => Checkpoint::from_bytes(&contents).map_err(|cause| match cause {
+                    DecodeError::Damaged(why) => {
+                        anyhow!("it is not a position file, or is damaged: {why}")
+                    }
+                    cause => cause.into(),
+                })?,
             };
             // The first save is never skipped, since it shows whether the file can be written.
             let contents = Vec::new();

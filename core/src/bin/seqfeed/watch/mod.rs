@@ -52,6 +52,8 @@ pub fn run(arguments: WatchArguments) -> Result<()> {
 
 async fn watch(arguments: WatchArguments) -> Result<()> {
     let printer = Printer::open(arguments.position.as_deref())?;
+    let mut saved = printer.resume_point();
+    saved.delivered.extend(saved.printed.into_values());
     let attachment = Attachment {
         path: &arguments.database,
         tables: &arguments.table,
@@ -59,6 +61,7 @@ async fn watch(arguments: WatchArguments) -> Result<()> {
         partitions: None,
         // A short run would end before the background comparison did, time after time.
         verify: arguments.to_now,
+        resumed: (arguments.position.as_deref()).map(|file| (file, saved.delivered)),
     };
     let feed = Arc::new(attachment.attach()?);
     let collections = arguments.table.iter().map(|name| {
