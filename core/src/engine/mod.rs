@@ -108,6 +108,7 @@ impl Engine {
             subscriptions: Counter::default(),
             max_subscriptions: config.max_subscriptions,
             kept_history: call_host(|| Ok(store.kept_history()))?,
+            catch_up: Default::default(),
         });
         Ok(Self {
             store,

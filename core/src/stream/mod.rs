@@ -8,9 +8,13 @@
 //! - A partition's epoch is replaced before its seqnos can change meaning, as in a recovery or a
 //!   deletion. So a stream checks its epoch after every read, and discards the read if it is stale.
 
+mod catch_up;
 mod read;
 mod shared;
 
+#[cfg(feature = "sqlite")]
+pub(crate) use catch_up::CatchUpRequest;
+pub(crate) use catch_up::{AwaitedEnds, CatchUp};
 pub(crate) use shared::{BatchMode, EngineInternals, SubscriptionState};
 
 use crate::backfill::{ScanHandle, ScanOptions, ScanRequest};
@@ -122,6 +126,15 @@ impl Stream {
 
     pub(crate) fn has_ended(&self) -> bool {
         matches!(self.phase, StreamPhase::Ended)
+    }
+
+    /// Moves the end of a stream that has taken no step, or fails it unless it has failed already.
+    pub(crate) fn set_end(&mut self, end: Result<Seqno, StoreError>) {
+        match (end, &self.phase) {
+            (Ok(end), _) => self.options.end = end,
+            (Err(_), StreamPhase::Ending(Err(_))) => {}
+            (Err(cause), _) => self.phase = StreamPhase::Ending(Err(cause)),
+        }
     }
 
     pub(crate) fn is_bounded(&self) -> bool {

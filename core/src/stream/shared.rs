@@ -2,13 +2,14 @@
 //!
 //! `Engine::open` builds the [`EngineInternals`], and each `StreamSet` a [`SubscriptionState`].
 
+use super::CatchUp;
 use crate::backfill::BackfillPool;
 use crate::change::SupersededChanges;
 use crate::log::PinAccount;
 use crate::partition::{Listener, PartitionTable};
 use crate::ready::WakerSlot;
 use crate::store_api::KeptHistory;
-use crate::sync::{Arc, Counter};
+use crate::sync::{Arc, Counter, OnceLock};
 
 /// The parts of an engine that its subscriptions and DCP producers hold. They can outlive it.
 #[derive(Debug)]
@@ -21,6 +22,8 @@ pub(crate) struct EngineInternals {
     pub(crate) subscriptions: Counter,
     pub(crate) max_subscriptions: usize,
     pub(crate) kept_history: KeptHistory,
+    /// A feed sets this if it publishes commits some time after they are made.
+    pub(crate) catch_up: OnceLock<Arc<dyn CatchUp>>,
 }
 
 /// The state that the streams of one subscription share.

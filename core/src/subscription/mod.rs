@@ -67,6 +67,7 @@ impl Subscription {
                 Stream::new(shared, start.with_filter(filter.as_ref()), options)
             });
         }
+        streams.await_ends(|partition| request.ends_now(partition));
         Ok(Self {
             ends: HeldEnds::new(&streams),
             required_actions: RequiredActions::default(),

@@ -89,7 +89,8 @@ impl Request {
     /// [`until`](Self::until) overrides this for its partition.
     ///
     /// If some of that is not durable yet, the writer thread syncs the store. Subscribing may then,
-    /// or on a replica, take a lock that is only ever held briefly.
+    /// or on a replica, take a lock that is only ever held briefly. A feed over SQLite first catches
+    /// up with its database, and the first event waits for that.
     pub fn until_now(mut self) -> Self {
         self.until_now = true;
         self
@@ -244,6 +245,10 @@ impl Request {
         self.partitions.is_none() && !self.until_now && !self.ends.contains_key(&partition)
     }
 
+    pub(super) fn ends_now(&self, partition: PartitionId) -> bool {
+        self.until_now && !self.ends.contains_key(&partition)
+    }
+
     pub(super) fn visibility(&self) -> Visibility {
         match self.visibility {
             Visibility::Durable if self.until_now => Visibility::DurableOnDemand,
@@ -269,7 +274,7 @@ impl Request {
             None => Position::start(partition),
         };
         let end = self.ends.get(&partition).copied();
-        let ends_now = self.until_now && end.is_none();
+        let ends_now = self.ends_now(partition);
         if ends_now && now < high {
             table.replication(partition).request_sync();
         }

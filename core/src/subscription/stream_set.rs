@@ -4,7 +4,7 @@
 //! partition cannot starve another. The streams share [`CHUNKS_IN_FLIGHT`] requests to the store.
 
 use std::collections::VecDeque;
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 
 use super::request::SubscribeError;
 use crate::backfill::CHUNKS_IN_FLIGHT;
@@ -13,7 +13,9 @@ use crate::event::{Event, RecvError};
 use crate::history::Position;
 use crate::log::PinAccount;
 use crate::partition::{Listener, Unavailable, Visibility};
-use crate::stream::{BatchMode, EngineInternals, Stream, StreamStep, SubscriptionState};
+use crate::stream::{
+    AwaitedEnds, BatchMode, EngineInternals, Stream, StreamStep, SubscriptionState,
+};
 use crate::sync::Arc;
 
 pub(crate) type RecvResult = Result<Option<Event>, RecvError>;
@@ -42,6 +44,8 @@ pub(crate) struct StreamSet {
     chunks_in_flight: usize,
     /// How many streams have not ended.
     open: usize,
+    /// No stream takes a step until the feed has caught up, and so their ends are known.
+    awaited_ends: Option<Box<AwaitedEnds>>,
 }
 
 impl StreamSet {
@@ -72,6 +76,7 @@ impl StreamSet {
             chunk_queue: VecDeque::new(),
             chunks_in_flight: 0,
             open: 0,
+            awaited_ends: None,
         })
     }
 
@@ -87,6 +92,32 @@ impl StreamSet {
         self.slots[usize::from(partition)].stream = Some(make(&self.shared));
         self.open += 1;
         self.schedule(partition, true);
+    }
+
+    /// If the feed lags behind its commits, moves the end of each stream that `ends_now` past them.
+    pub(super) fn await_ends(&mut self, ends_now: impl Fn(PartitionId) -> bool) {
+        let Some(feed) = self.shared.internals.catch_up.get() else {
+            return;
+        };
+        let partitions = self.iter().map(Stream::partition);
+        let partitions: Arc<[_]> = partitions.filter(|&id| ends_now(id)).collect();
+        if !partitions.is_empty() {
+            self.awaited_ends = Some(Box::new(AwaitedEnds::request(&**feed, partitions)));
+        }
+    }
+
+    #[inline]
+    fn poll_ends(&mut self, waker: Option<&Waker>) -> Poll<()> {
+        if let Some(awaited) = &mut self.awaited_ends {
+            let (highs, partitions) =
+                (ready!(awaited.poll(waker)), Arc::clone(&awaited.partitions));
+            self.awaited_ends = None;
+            for &partition in &*partitions {
+                let end = highs.clone().map(|highs| highs[usize::from(partition)]);
+                self.update(partition, |stream, _| stream.set_end(end));
+            }
+        }
+        Poll::Ready(())
     }
 
     /// Ends a stream without an event.
@@ -138,6 +169,7 @@ impl StreamSet {
     ///
     /// `pace` is called before each round, with whether its streams had all caught up.
     pub(super) fn poll(&mut self, mut pace: impl FnMut(&Self, bool)) -> Poll<RecvResult> {
+        ready!(self.poll_ends(None));
         loop {
             while let Some(partition) = self.this_round.pop_front() {
                 let step = self.update(partition, Stream::step);
@@ -170,6 +202,7 @@ impl StreamSet {
         waker: &Waker,
         mut pace: impl FnMut(&Self, bool),
     ) -> Poll<RecvResult> {
+        ready!(self.poll_ends(Some(waker)));
         if let Poll::Ready(next) = self.poll(&mut pace) {
             return Poll::Ready(next);
         }

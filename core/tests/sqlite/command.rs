@@ -280,13 +280,14 @@ fn serve_offers_the_feed_and_takes_no_change() {
 
     app.run("INSERT INTO notes VALUES ('live')");
     let tail = format!("tail {address} --to-now --position p");
-    until(|| run(&app, &tail, 0).0.contains("live"));
+    assert!(run(&app, &tail, 0).0.contains("live"));
     assert!(
         run(&app, &format!("status {address}"), 0)
             .0
             .contains("notes")
     );
-    run(&app, &format!("put {address} k v"), 1);
+    fails(&app, &format!("put {address} k v"), "is read-only");
+    fails(&app, &format!("promote {address}"), "is read-only");
     fails(
         &app,
         &format!("topology {address} --clear"),

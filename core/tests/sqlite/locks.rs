@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use seqfeed::stores::sqlite::{Error, SqliteFeed};
-use seqfeed::{Event, Request};
+use seqfeed::stores::sqlite::{Error, Options, SqliteFeed};
+use seqfeed::{Config, Event, RecvError, Request};
 use serde_json::Value;
 
 use crate::support::{App, DEADLINE, JOURNAL_MODES, connect, fill, stepped, until};
@@ -26,6 +26,61 @@ fn a_locked_database_delays_the_feed_and_does_not_stop_it() {
     assert!(matches!(app.feed().catch_up(), Err(Error::Busy)));
     app.run("COMMIT");
     until(|| app.read() == ["put t 1"]);
+}
+
+fn rows_until_now(feed: &SqliteFeed) -> Result<usize, RecvError> {
+    let request = Request::from_start().until_now();
+    let mut subscription = feed.engine().subscribe(request).unwrap();
+    let counts = subscription
+        .batches()
+        .map(|batch| Ok(batch?.changes().count()));
+    counts.sum()
+}
+
+#[test]
+fn a_read_to_now_has_all_that_was_committed_before_it() {
+    for mode in JOURNAL_MODES {
+        let mut app = App::without_feed(mode, SCHEMA);
+        let options = Options::new(Config::new().partitions(3)).small_steps(usize::MAX);
+        app.attach(options.poll_interval(Duration::from_secs(3600)));
+        app.run(&fill("t", "i, 0", 10));
+        assert_eq!(rows_until_now(app.feed()).unwrap(), 10);
+
+        // In WAL mode, this leaves a snapshot open that is from before the last commit.
+        app.run("INSERT INTO t VALUES (11, 0), (12, 0)");
+        assert!(!app.feed().step().unwrap());
+        app.run("INSERT INTO t VALUES (13, 0)");
+        assert_eq!(rows_until_now(app.feed()).unwrap(), 13);
+    }
+}
+
+#[test]
+fn a_read_to_now_fails_if_the_feed_cannot_catch_up() {
+    let mut app = App::without_feed("DELETE", SCHEMA);
+    app.attach(stepped().busy_timeout(Duration::ZERO));
+    app.run("BEGIN EXCLUSIVE");
+    let error = rows_until_now(app.feed()).unwrap_err();
+    assert!(format!("{error:?}").contains("Busy"), "{error:?}");
+    app.run("COMMIT");
+
+    app.attach(stepped());
+    app.run("BEGIN EXCLUSIVE");
+    let request = Request::from_start().until_now();
+    let mut waiting = app.feed().engine().subscribe(request).unwrap();
+    assert!(matches!(
+        waiting.try_recv(),
+        Err(seqfeed::TryRecvError::Empty)
+    ));
+    app.feed = None;
+    waiting.recv().unwrap_err();
+    app.run("COMMIT");
+
+    app.attach(stepped());
+    app.run("CREATE TABLE big (k PRIMARY KEY); INSERT INTO big VALUES (zeroblob(20000))");
+    for _ in 0..2 {
+        let error = rows_until_now(app.feed()).unwrap_err();
+        assert!(format!("{error:?}").contains("RowTooLarge"), "{error:?}");
+    }
 }
 
 #[test]

@@ -124,10 +124,11 @@ impl ServerConfig {
     }
 
     pub(super) fn check_control(&self) -> Result<(), Invalid> {
-        require(
-            self.allows_control,
-            Invalid::new(Status::EACCESS, "the server does not allow control"),
-        )
+        let message = match (&self.documents, &self.follower) {
+            (None, None) => "the server is read-only, and does not allow control",
+            _ => "the server does not allow control",
+        };
+        require(self.allows_control, Invalid::new(Status::EACCESS, message))
     }
 
     /// Returns the sources that the server's follower has, if there is a follower.

@@ -3,9 +3,10 @@
 //! Any failure but a busy database stops the drain for good, and fences every partition with its
 //! cause. So no subscriber goes on waiting for changes that will not come.
 
+use std::cell::LazyCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -17,10 +18,12 @@ use super::error::Error;
 use super::folder::{self, BACKLOG_FILE, Folder, HISTORY_FILE};
 use super::map::SqliteMap;
 use super::options::Options;
+use super::requests::Requests;
 use super::schema;
 use crate::engine::{Config, Engine};
-use crate::store_api::with_causes;
+use crate::store_api::{StoreError, with_causes};
 use crate::stores::map::{Feed, SyncStats};
+use crate::stream::CatchUpRequest;
 use crate::subscription::{Request, SubscribeError};
 use crate::sync::{Arc, Mutex, OnceLock, thread};
 
@@ -34,8 +37,7 @@ const THREAD_WAIT: Duration = Duration::from_millis(50);
 /// the engine. The triggers stay, and the next attach feeds what was written meanwhile.
 pub struct SqliteFeed {
     shared: Arc<Shared>,
-    /// Dropping the sender stops the thread.
-    thread: Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>,
+    thread: Option<(Arc<Requests>, thread::JoinHandle<()>)>,
     added: Vec<String>,
     /// This is last, so that the next feed finds the history closed.
     folder: Folder,
@@ -75,13 +77,22 @@ impl SqliteFeed {
             Err(error) => return Err(error),
         };
         let added = std::mem::take(&mut shared.drain.lock().added);
-        let ((stop, stopped), polled) = (mpsc::channel(), Arc::clone(&shared));
+        let (requests, woken) = Requests::new();
+        let (requests, polled) = (Arc::new(requests), Arc::clone(&shared));
+        let (hook, served) = (
+            &shared.feed.engine().internals.catch_up,
+            Arc::clone(&requests),
+        );
+        hook.get_or_init(|| Arc::clone(&requests) as _);
         let thread = thread::Builder::new().name("seqfeed-sqlite".to_owned());
-        let thread = thread.spawn(move || polled.poll(options.poll_interval, &stopped));
+        let thread = thread.spawn(move || {
+            polled.poll(options.poll_interval, &served, &woken);
+            served.stop();
+        });
         let thread = thread.map_err(|cause| folder::failed(&folder.path, cause))?;
         Ok(Self {
             shared,
-            thread: Some((stop, thread)),
+            thread: Some((requests, thread)),
             added,
             folder,
         })
@@ -121,8 +132,8 @@ impl SqliteFeed {
         Ok((removed?, old_folder))
     }
 
-    /// Feeds now all that has been committed, which otherwise takes until the next poll. Call it
-    /// before [`until_now`](crate::Request::until_now), to be sure of your own writes.
+    /// Feeds now all that has been committed, which otherwise takes until the next poll. A
+    /// subscription that [ends now](crate::Request::until_now) does this itself.
     ///
     /// Blocks on the database and the disk, and never on a subscriber.
     ///
@@ -220,8 +231,8 @@ impl SqliteFeed {
     }
 
     fn stop_thread(&mut self) {
-        if let Some((stop, thread)) = self.thread.take() {
-            drop(stop);
+        if let Some((requests, thread)) = self.thread.take() {
+            requests.stop();
             let _ = thread.join();
         }
     }
@@ -306,23 +317,66 @@ impl Shared {
         Err(Error::Stopped(Arc::clone(cause)))
     }
 
-    fn poll(&self, interval: Duration, stopped: &mpsc::Receiver<()>) {
+    fn poll(&self, interval: Duration, requests: &Requests, woken: &Receiver<()>) {
         let (mut pause, mut unlocked_at) = (interval, Instant::now());
-        while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-            let step = |drain: &mut Drain| drain.step(&self.feed, THREAD_WAIT);
-            let stepped = self.guard(&mut self.drain.lock(), step);
-            pause = match stepped {
-                Ok(false) => Duration::ZERO,
-                Ok(true) | Err(Error::Busy) => interval,
-                Err(_) => return,
-            };
-            if stepped.is_ok() {
-                unlocked_at = Instant::now();
-            } else if unlocked_at.elapsed() >= self.busy_timeout.max(Duration::from_secs(1)) {
-                tracing::warn!("the feed is waiting for another connection to unlock the database");
-                unlocked_at = Instant::now();
+        // These were made before the open snapshot began. Each has the time at which it was taken.
+        let mut taken: Vec<(CatchUpRequest, Instant)> = Vec::new();
+        let mut warned_at = unlocked_at;
+        loop {
+            let _ = woken.recv_timeout(pause);
+            if requests.is_stopped() {
+                return;
             }
+            taken.retain(|(request, _)| request.is_awaited());
+            let mut drain = self.drain.lock();
+            if !drain.database.is_reading() {
+                taken.extend((requests.take().into_iter()).map(|each| (each, Instant::now())));
+            }
+            let stepped = self.guard(&mut drain, |drain| drain.step(&self.feed, THREAD_WAIT));
+            drop(drain);
+            let is_idle = !matches!(stepped, Ok(false));
+            match stepped {
+                Ok(is_caught_up) => {
+                    (unlocked_at, warned_at) = (Instant::now(), Instant::now());
+                    if is_caught_up {
+                        self.answer(taken.drain(..), Ok(()));
+                    }
+                }
+                Err(Error::Busy) => {
+                    let is_late = |(_, since): &mut (_, Instant)| {
+                        unlocked_at.max(*since).elapsed() >= self.busy_timeout
+                    };
+                    self.answer(taken.extract_if(.., is_late), Err(Error::Busy));
+                    if warned_at.elapsed() >= self.busy_timeout.max(Duration::from_secs(1)) {
+                        tracing::warn!(
+                            "the feed is waiting for another connection to unlock the database"
+                        );
+                        warned_at = Instant::now();
+                    }
+                }
+                Err(stopped) => {
+                    taken.extend((requests.take().into_iter()).map(|each| (each, Instant::now())));
+                    return self.answer(taken.into_iter(), Err(stopped));
+                }
+            }
+            pause = match is_idle && taken.is_empty() && requests.is_empty() {
+                true => interval,
+                false => Duration::ZERO,
+            };
         }
+    }
+
+    fn answer(
+        &self,
+        requests: impl Iterator<Item = (CatchUpRequest, Instant)>,
+        outcome: Result<(), Error>,
+    ) {
+        let table = &self.feed.engine().internals.table;
+        let outcome = outcome.map_err(|cause| StoreError::Failed(Arc::new(cause)));
+        let highs = LazyCell::new(|| {
+            outcome.map(|()| (0..table.count()).map(|id| table.head(id).high()).collect())
+        });
+        requests.for_each(|(request, _)| request.answer(Clone::clone(&*highs)));
     }
 }
 

@@ -14,7 +14,6 @@
 //! let feed = SqliteFeed::attach(&path, Options::new(Config::new()).table("users"))?;
 //!
 //! app.execute_batch("INSERT INTO users VALUES (1, 'Ada')")?;
-//! feed.catch_up()?;
 //!
 //! let mut values = Vec::new();
 //! for batch in feed.engine().subscribe(Request::from_start().until_now())?.batches() {
@@ -58,6 +57,7 @@ mod copy;
 mod compare;
 
 mod drain;
+mod requests;
 
 mod feed;
 

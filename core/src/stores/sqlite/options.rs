@@ -72,8 +72,8 @@ impl Options {
         self
     }
 
-    /// How long `attach` and `catch_up` wait for a lock on the database: 30 s by default. A running
-    /// feed logs a warning after this long, and goes on waiting.
+    /// How long `attach`, `catch_up` and a subscription that [ends now](crate::Request::until_now) wait
+    /// for a lock on the database: 30 s by default. A running feed logs a warning after this long, and goes on waiting.
     pub fn busy_timeout(mut self, timeout: Duration) -> Self {
         self.busy_timeout = timeout;
         self

@@ -185,7 +185,7 @@ impl Session<'_> {
         let documents = server.config.documents.as_ref();
         let documents = documents.ok_or(Invalid::new(
             Status::NOT_SUPPORTED,
-            "the server has only a feed",
+            "the server is read-only, and has only a feed",
         ));
         self.send_until(|session| {
             let is_held = match &operation {
