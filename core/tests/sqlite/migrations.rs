@@ -118,7 +118,8 @@ fn a_table_whose_key_runs_both_ways_is_compared_in_steps() {
 #[test]
 fn a_comparison_ends_though_other_tables_keep_coming_and_going() {
     let rows = fill("notes", "i", 20);
-    // Each of these, late in the comparison, changes rows that it has passed.
+    // The first case finds the comparison's last round. The others then change a table that it has passed.
+    let mut last_round = None;
     for migration in [
         "",
         "ALTER TABLE notes ADD COLUMN added",
@@ -131,10 +132,15 @@ fn a_comparison_ends_though_other_tables_keep_coming_and_going() {
         app.check("a gap in the rowids");
         let end = (0..100).find(|&round| {
             app.run("CREATE TABLE scratch (v); DROP TABLE scratch");
-            app.run(if round == 6 { migration } else { "" });
+            app.run(if Some(round) == last_round {
+                migration
+            } else {
+                ""
+            });
             (0..4).any(|_| app.feed().step().unwrap())
         });
-        assert!(end > Some(6), "{end:?} after {migration:?}");
+        assert!(end > Some(6) && end >= last_round, "{end:?}, {migration}");
+        last_round = last_round.or(end);
         app.read();
         assert_eq!(app.rows.sorted(), rows_of(&app.connection), "{migration}");
     }
