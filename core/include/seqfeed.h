@@ -507,6 +507,12 @@ typedef struct seqfeed_options {
   // The longest that a synced commit waits to share a sync with other writers. The default is
   // 1,000.
   uint32_t group_window_us;
+  // Keys that share this many bytes at their start are in one partition. By default all of a key
+  // decides. The rule must be the same at every attach, and on every replica.
+  size_t partition_prefix_bytes;
+  // The same for keys that share what comes before the byte that this points to. Set at most one
+  // of the two.
+  const char *partition_delimiter;
 } seqfeed_options;
 
 // An engine's statistics. Each is read on its own, so they need not agree to the instant.

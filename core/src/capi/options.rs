@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::args::{SizePrefixed, array, read_struct, text};
 use super::status::{CallError, Result};
 use crate::Config;
-use crate::stores::map::{Options, Retention};
+use crate::stores::map::{Options, PartitionRule, Retention};
 
 /// An attach flag: wait for the comparison of the tables with the history, which otherwise runs in
 /// the background. It finds whatever was written around the feed.
@@ -38,6 +38,12 @@ pub struct seqfeed_options {
     /// The longest that a synced commit waits to share a sync with other writers. The default is
     /// 1,000.
     pub group_window_us: u32,
+    /// Keys that share this many bytes at their start are in one partition. By default all of a key
+    /// decides. The rule must be the same at every attach, and on every replica.
+    pub partition_prefix_bytes: usize,
+    /// The same for keys that share what comes before the byte that this points to. Set at most one
+    /// of the two.
+    pub partition_delimiter: *const c_char,
 }
 
 // SAFETY: the struct is `repr(C)`, and `size` is first.
@@ -57,6 +63,9 @@ impl seqfeed_options {
             // SAFETY: the caller upholds rule 1.
             options = options.table(unsafe { text(table, "table") }?);
         }
+        // SAFETY: the caller upholds rule 1.
+        let delimiter = unsafe { given.partition_delimiter.cast::<u8>().as_ref() };
+        options = options.partition_by(partition_rule(given.partition_prefix_bytes, delimiter)?);
         if let us @ 1.. = given.group_window_us {
             options = options.group_window(Duration::from_micros(us.into()));
         }
@@ -86,5 +95,16 @@ impl seqfeed_options {
             options = options.inline_value_bytes(bytes);
         }
         Ok(options.keep_old_values(self.flags & SEQFEED_KEEP_OLD_VALUES != 0))
+    }
+}
+
+fn partition_rule(prefix_bytes: usize, delimiter: Option<&u8>) -> Result<PartitionRule> {
+    match (u16::try_from(prefix_bytes), delimiter) {
+        (Ok(0), None) => Ok(PartitionRule::WholeKey),
+        (Ok(0), Some(&byte)) => Ok(PartitionRule::Delimiter(byte)),
+        (Ok(bytes), None) => Ok(PartitionRule::Prefix(bytes)),
+        _ => Err(CallError::invalid(
+            "set `partition_prefix_bytes` to at most 65,535, or `partition_delimiter`, and not both",
+        )),
     }
 }

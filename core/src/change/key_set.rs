@@ -16,6 +16,14 @@ impl KeySet {
         matches!(self.0.get(&collection), Some(keys) if keys.contains(key))
     }
 
+    pub(crate) fn in_collection(&self, collection: u32) -> impl Iterator<Item = &[u8]> {
+        self.0
+            .get(&collection)
+            .into_iter()
+            .flatten()
+            .map(|key| &**key)
+    }
+
     pub(crate) fn insert(&mut self, collection: u32, key: &[u8]) {
         self.0.entry(collection).or_default().insert(key.into());
     }

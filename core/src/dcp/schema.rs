@@ -2,10 +2,12 @@
 //!
 //! The producer compares them with its own when the control comes, and again before the next batch
 //! whenever its tables have changed. So a replica gets no change that it would keep in another
-//! partition than its rule says, or as another type. An engine that has no schema is not compared.
+//! partition than its rule says, or as another type. A replica that has no schema
+//! partitions by the whole key and keeps any bytes. A source that has none is not compared, and its
+//! replica checks each change.
 //!
 //! ```text
-//! control: [rule, {table: types, ...}]
+//! control: [rule, {table: types, ...}] or [rule, null]
 //! refusal: [rule, null] or [rule, [table, types]]
 //! ```
 
@@ -30,7 +32,7 @@ pub enum SchemaMismatch {
     /// After a promotion, the replica would look for keys in other partitions than those that have them.
     #[error(
         "the source partitions by {theirs}, and this replica by {ours}; \
-         start the replica again from an empty database, with the source's rule"
+         start the replica again from an empty database, on an adapter or a map with the source's rule"
     )]
     #[non_exhaustive]
     PartitionRule {
@@ -42,7 +44,7 @@ pub enum SchemaMismatch {
     /// The replica has not declared one of its source's tables with the source's types.
     #[error(
         "table {table:?} has the types {theirs:?} at the source, and {ours:?} in this replica; \
-         attach the replica with the source's definition of it"
+         attach the replica with the source's definition of it, or start from an empty database if it has held the table"
     )]
     #[non_exhaustive]
     Types {
@@ -57,16 +59,16 @@ pub enum SchemaMismatch {
 
 impl SchemaMismatch {
     /// Reads a producer's refusal of `schema`. `None` if it is malformed.
-    pub(super) fn parse(schema: &Schema, refusal: &[u8]) -> Option<Self> {
+    pub(super) fn parse(schema: Option<&Schema>, refusal: &[u8]) -> Option<Self> {
         let (rule, table): (_, Option<(String, String)>) = serde_json::from_slice(refusal).ok()?;
         let shortened = |name: &str| name.chars().take(MAX_NAME_CHARS).collect();
         Some(match table {
             None => Self::PartitionRule {
-                ours: schema.rule,
+                ours: rule_of(schema),
                 theirs: PartitionRule::from_code(rule)?,
             },
             Some((table, types)) => Self::Types {
-                ours: types_in(&schema.tables.load().declared, &table).to_owned(),
+                ours: types_in(&schema?.tables.load().declared, &table).to_owned(),
                 table: shortened(&table),
                 theirs: shortened(&types),
             },
@@ -74,20 +76,27 @@ impl SchemaMismatch {
     }
 }
 
+fn rule_of(schema: Option<&Schema>) -> PartitionRule {
+    schema.map_or(PartitionRule::WholeKey, |schema| schema.rule)
+}
+
 fn types_in<'a>(declared: &'a Declared, table: &str) -> &'a str {
     declared.get(table).map_or(BYTE_TYPES, String::as_str)
 }
 
 /// The value of a replica's control.
-pub(super) fn setting_of(schema: &Schema) -> String {
-    serde_json::json!([schema.rule.to_code(), schema.tables.load().declared]).to_string()
+pub(super) fn setting_of(schema: Option<&Schema>) -> String {
+    let tables = schema.map(|schema| schema.tables.load_full());
+    let declared = tables.as_ref().map(|tables| &tables.declared);
+    serde_json::json!([rule_of(schema).to_code(), declared]).to_string()
 }
 
 /// What a producer keeps of its replica's control.
 #[derive(Debug)]
 pub(super) struct ReplicaSchema {
     source: Arc<Schema>,
-    declared: Declared,
+    /// `None` if the replica keeps any bytes.
+    declared: Option<Declared>,
     /// The source's tables, as they were last compared.
     compared: Arc<TableTypes>,
 }
@@ -125,10 +134,11 @@ impl ReplicaSchema {
 
     /// A table that the replica would give other types, and its types at the source.
     fn other_table(&self) -> Option<(&str, &str)> {
-        let TableTypes { declared, fed } = &*self.compared;
+        let (TableTypes { declared, fed, .. }, replica) =
+            (&*self.compared, self.declared.as_ref()?);
         let mut tables = fed
             .iter()
             .map(|table| (&**table, types_in(declared, table)));
-        tables.find(|(table, types)| types_in(&self.declared, table) != *types)
+        tables.find(|(table, types)| types_in(replica, table) != *types)
     }
 }

@@ -84,6 +84,11 @@ impl Client {
         self.partitioner.count
     }
 
+    /// Which part of a key decides its partition on the server. A replica needs the same rule.
+    pub fn partition_rule(&self) -> PartitionRule {
+        self.partitioner.rule
+    }
+
     /// The partition of `key`, as the server's [engine](crate::Engine::partition_of) gives it.
     pub fn partition_of(&self, key: &[u8]) -> PartitionId {
         self.partitioner.of(key)

@@ -1,5 +1,8 @@
 //! The errors that the host gets from writing to a partition, or from changing one.
 
+use std::error::Error;
+use std::sync::Arc;
+
 use crate::change::{FIRST_COLLECTION, PartitionId, Seqno, TooLarge};
 use crate::cluster::{Role, RoleError};
 use crate::engine_records::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS};
@@ -126,6 +129,10 @@ pub enum PrepareError {
     /// The transaction by itself has over 4,096 keys, or over 64 MiB of keys and values.
     #[error("a synchronous transaction has at most 4,096 keys and 64 MiB; split it")]
     TransactionTooLarge,
+    /// The store's [check](crate::Writer::check_prepare) gave this error. That of an adapter or a map
+    /// is a [`Conflict`](crate::stores::map::Conflict), unless it could not read.
+    #[error("the store has refused the write")]
+    Refused(#[source] Arc<dyn Error + Send + Sync>),
     /// The store failed. If that was in its commit, the write may still take effect.
     #[error(transparent)]
     Store(#[from] StoreError),

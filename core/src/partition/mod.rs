@@ -27,6 +27,7 @@ mod info;
 pub(crate) mod lifecycle;
 mod listeners;
 mod names;
+mod ordered_keys;
 mod prepares;
 mod reload;
 pub(crate) mod repair;
@@ -49,6 +50,9 @@ pub use handle::{Partition, SyncPoint};
 pub use info::PartitionInfo;
 pub(crate) use listeners::Listener;
 pub(crate) use names::NameClaim;
+pub(crate) use ordered_keys::KeyOrder;
+#[cfg(feature = "redb")]
+pub(crate) use ordered_keys::OrderedKeys;
 pub(crate) use prepares::EngineLock;
 pub use prepares::Prepares;
 pub(crate) use replication::ConsumerRefused;

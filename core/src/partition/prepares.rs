@@ -7,13 +7,14 @@ use std::fmt;
 
 use super::engine_write::{EngineWrite, PendingUpdate, WriteState};
 use super::error::{PrepareError, StageError};
+use super::ordered_keys::{KeyOrder, OrderedKeys};
 use super::resolve::seqno_after;
 use super::table::PartitionTable;
 use crate::change::{Edit, Entry, EntryKind, KeySet, Op, Part, PartitionId, Seqno};
 use crate::durability::{PrepareWaiter, Requirement, SyncWrite};
 use crate::engine_records::{MAX_OPEN_PREPARE_BYTES, MAX_OPEN_PREPARES};
 use crate::ready::oneshot;
-use crate::store_api::{HostBox, Store, StoreError, Writer};
+use crate::store_api::{HostBox, Store, StoreError, Writer, call_host};
 use crate::sync::MutexGuard;
 
 /// Synchronous writes and transactions that start with one commit of the store. Each has its own
@@ -29,6 +30,8 @@ use crate::sync::MutexGuard;
 pub struct Prepares<'a> {
     /// Declared first, so that the leases are dropped before the write locks.
     staged: BTreeMap<PartitionId, StagedPrepares<'a>>,
+    /// The open and the staged keys of each collection that has a [`KeyOrder`], once it is written to.
+    ordered: BTreeMap<u32, OrderedKeys>,
     write: EngineWrite<'a>,
 }
 
@@ -61,6 +64,12 @@ impl<'a> EngineLock<'a> {
         (self.table.replication(partition).lock().quorum).allows_a_majority()
     }
 
+    /// The keys of a collection that have a synchronous write open, in any partition.
+    #[cfg(feature = "redb")]
+    pub(crate) fn locked_keys(&self, collection: u32, order: KeyOrder) -> OrderedKeys {
+        OrderedKeys::prepared(&self.write_states, collection, order)
+    }
+
     /// `writer` is the host's write lock. The caller must hold no lease.
     pub(crate) fn into_prepares(self, writer: Box<dyn Writer + 'a>) -> Prepares<'a> {
         let write = EngineWrite {
@@ -69,8 +78,7 @@ impl<'a> EngineLock<'a> {
             table: self.table,
             store: self.store,
         };
-        let staged = BTreeMap::new();
-        Prepares { staged, write }
+        Prepares::new(write)
     }
 }
 
@@ -79,12 +87,19 @@ impl<'a> Prepares<'a> {
         table: &'a PartitionTable,
         store: &'a dyn Store,
     ) -> Result<Self, StoreError> {
-        let (staged, write) = (BTreeMap::new(), EngineWrite::begin(table, store)?);
-        Ok(Self { staged, write })
+        EngineWrite::begin(table, store).map(Self::new)
     }
 
-    /// Stages a write. Takes a lock that is only ever held briefly. The write makes progress only
-    /// after the commit.
+    fn new(write: EngineWrite<'a>) -> Self {
+        Self {
+            staged: BTreeMap::new(),
+            ordered: BTreeMap::new(),
+            write,
+        }
+    }
+
+    /// Stages a write. Takes a lock that is only ever held briefly, and blocks while the store
+    /// [checks](Writer::check_prepare) it. The write makes progress only after the commit.
     ///
     /// An edit with no CAS gets the prepare's seqno as one, and an expiry becomes a deletion.
     ///
@@ -132,6 +147,15 @@ impl<'a> Prepares<'a> {
         if !replication.lock().quorum.allows_a_majority() {
             return Err(PrepareError::Impossible);
         }
+        call_host(|| self.write.writer.check_prepare(partition, &edits)).map_err(|error| {
+            match error {
+                StoreError::Failed(cause) => PrepareError::Refused(cause),
+                error => error.into(),
+            }
+        })?;
+        if edits.iter().any(|edit| self.has_equal_key(edit)) {
+            return Err(StageError::SyncWriteInProgress.into());
+        }
         let staged = match self.staged.entry(partition) {
             Occupied(staged) => staged.into_mut(),
             Vacant(slot) => slot.insert(StagedPrepares {
@@ -159,6 +183,9 @@ impl<'a> Prepares<'a> {
         let mut write = None;
         for (index, mut edit) in edits.into_iter().enumerate() {
             staged.keys.insert(edit.metadata.collection, edit.key);
+            if let Some(keys) = self.ordered.get_mut(&edit.metadata.collection) {
+                keys.insert(edit.key);
+            }
             staged.update.add(|seqno| {
                 // DCP has no prepare without a CAS, and none that expires a key.
                 if edit.metadata.cas == 0 {
@@ -176,6 +203,20 @@ impl<'a> Prepares<'a> {
             write = Some(SyncWrite::new(staged.update.high, receiver));
         }
         Ok(write.unwrap_or_else(SyncWrite::empty))
+    }
+
+    /// Whether a key that the table's type takes for the edit's is open or staged, in any partition.
+    /// The store must have checked the edit.
+    fn has_equal_key(&mut self, edit: &Edit<'_>) -> bool {
+        let (collection, states) = (edit.metadata.collection, &self.write.write_states);
+        let schema = self.write.table.schema.get();
+        let order =
+            schema.and_then(|schema| schema.tables.load().key_orders.get(&collection).copied());
+        order.is_some_and(|order: KeyOrder| {
+            let prepared = || OrderedKeys::prepared(states, collection, order);
+            let keys = self.ordered.entry(collection).or_insert_with(prepared);
+            keys.get(edit.key).is_some()
+        })
     }
 
     /// Starts the writes. Blocks while the store commits their prepares, but not for any replica.

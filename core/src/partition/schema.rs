@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::ordered_keys::KeyOrder;
 use crate::change::{PartitionId, partition_of};
 use crate::sync::{Arc, ArcSwap};
 
@@ -81,6 +82,8 @@ pub(crate) struct TableTypes {
     /// The names of each typed table's types, by the table's name. It need not be fed yet.
     pub(crate) declared: BTreeMap<String, String>,
     pub(crate) fed: Vec<Arc<str>>,
+    /// The order of each collection whose key type may take different bytes for equal.
+    pub(crate) key_orders: BTreeMap<u32, KeyOrder>,
 }
 
 #[derive(Debug)]

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use super::BoxError;
-use crate::change::{Change, CollectionChange, PartitionId, Seqno};
+use crate::change::{Change, CollectionChange, Edit, PartitionId, Seqno};
 
 /// The host's write lock, held by the engine. See [`Store::writer`](super::Store::writer).
 ///
@@ -26,6 +26,20 @@ pub trait Writer {
     ///
     /// An error fences the partition.
     fn rewind(&mut self, partition: PartitionId, bound: Seqno) -> Result<(), BoxError>;
+
+    /// Checks the edits of one synchronous write before they are prepared. Refuse here whatever
+    /// [`commit`](Self::commit) would, since an error there fails all that is committed with it.
+    ///
+    /// # Errors
+    ///
+    /// An error refuses only this write, as [`PrepareError::Refused`](crate::PrepareError::Refused).
+    fn check_prepare(
+        &mut self,
+        _partition: PartitionId,
+        _edits: &[Edit<'_>],
+    ) -> Result<(), BoxError> {
+        Ok(())
+    }
 
     /// Whether the store has a [`repair`](Self::repair). If not, the engine fetches nothing for one.
     fn can_repair(&self) -> bool {

@@ -95,9 +95,12 @@ fn a_key_in_another_partition_than_the_rule_gives_is_refused() {
     let (edit, level) = (Edit::put(b"o1/a", b""), DurabilityLevel::Majority);
     let right = feed.engine().partition_of(edit.key());
     set_all_nodes(&feed, &["a"]);
-    let error = feed.engine().prepare(1 - right, edit, level).unwrap_err();
+    let mut prepares = feed.engine().begin_prepares().unwrap();
+    let error = prepares.add(1 - right, edit, level).unwrap_err();
     assert!(with_causes(&error).contains("belongs in"), "{error}");
-    committed(feed.engine().prepare(right, edit, level).unwrap());
+    let write = prepares.add(right, edit, level).unwrap();
+    prepares.commit().unwrap();
+    committed(write);
 
     // A store of the host's own has no rule to compare.
     #[cfg(feature = "memory")]
@@ -112,4 +115,25 @@ fn a_key_in_another_partition_than_the_rule_gives_is_refused() {
         assert!(matches!(reason, Conflict::OtherPartition { expected, .. } if expected == right));
         assert_eq!(plain_rows(replica.database(), USERS), Rows::new());
     }
+}
+
+#[cfg(feature = "memory")]
+#[test]
+fn a_replica_on_a_store_of_its_own_is_refused_by_a_source_with_a_rule() {
+    let source = fresh(options(2).partition_by(Prefix(4)));
+    let config = seqfeed::Config::new().partitions(2).role(Role::Replica);
+    let replica =
+        seqfeed::Engine::open(seqfeed::stores::memory::MemoryStore::new(), config).unwrap();
+    let mismatch = Link::new(&source, &replica).mismatch();
+    assert!(
+        matches!(
+            mismatch,
+            SchemaMismatch::PartitionRule {
+                ours: WholeKey,
+                theirs: Prefix(4),
+                ..
+            }
+        ),
+        "{mismatch}"
+    );
 }

@@ -202,6 +202,28 @@ static void the_options_decide_what_the_history_keeps(void) {
   CHECK(history_bytes((seqfeed_options){.keep_tombstones = 1}) < usual);
 }
 
+// Whether 26 keys that differ only in their third byte are in one partition.
+static bool are_together(size_t prefix_bytes, const char* delimiter) {
+  feed_host host = feed_new();
+  host.config.partitions = 16;
+  host.options.partition_prefix_bytes = prefix_bytes;
+  host.options.partition_delimiter = delimiter;
+  OK(feed_attach(&host));
+  uint32_t seen = 0;
+  for (char key[] = "k/a"; key[2] <= 'z'; key[2]++) {
+    uint32_t partition;
+    OK(seqfeed_feed_partition_of(host.feed, text(key), &partition));
+    seen |= 1U << partition;
+  }
+  feed_close(&host);
+  return (seen & (seen - 1)) == 0;
+}
+
+static void a_rule_keeps_keys_together(void) {
+  CHECK(are_together(2, NULL) && are_together(0, "/"));
+  CHECK(!are_together(0, NULL) && !are_together(3, NULL) && !are_together(0, ":"));
+}
+
 enum { WRITERS = 3, INCREMENTS = 20 };
 
 static void* increment(void* context) {
@@ -269,6 +291,7 @@ void feed_tests(void) {
   RUN(subscribers_learn_of_a_table_and_of_its_drop);
   RUN(six_callbacks_are_enough);
   RUN(a_key_goes_to_its_partition);
+  RUN(a_rule_keeps_keys_together);
   RUN(the_options_decide_what_the_history_keeps);
   RUN(writers_on_several_threads_take_turns);
   RUN(a_feed_outlives_its_write_but_not_its_subscription);

@@ -26,6 +26,7 @@ mod load_from_tail;
 mod load_order;
 mod moves;
 mod nodes;
+mod partition_rules;
 mod privacy;
 mod promotions;
 mod rejoins;

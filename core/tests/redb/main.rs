@@ -11,6 +11,7 @@ mod support;
 mod bad_input;
 mod bypass;
 mod crashes;
+mod equal_keys;
 mod model;
 mod replicas;
 mod space;

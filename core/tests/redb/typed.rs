@@ -8,7 +8,7 @@ use redb::{TableDefinition, TypeName, Value};
 use seqfeed::stores::redb::{
     AttachError, Decoder, Options, RedbFeed, Retention, TableError, WriteError,
 };
-use seqfeed::{Config, DurabilityLevel, Edit, Op, Request, Role, Seqno};
+use seqfeed::{Config, DurabilityLevel, Edit, Op, PrepareError, Request, Role, Seqno};
 
 use crate::adapters::bad_input::refusal;
 use crate::disk::Disk;
@@ -382,19 +382,62 @@ fn an_edit_of_other_bytes_is_refused_wherever_it_comes_in() {
         ] {
             assert!(error.contains("which table \"names\" has"), "{error}");
         }
-        let partition = feed.engine().partition(0).unwrap();
-        partition.wait_for_recovery(DEADLINE).unwrap();
     }
     assert_eq!(seqno_count(&feed), 0);
-    set_all_nodes(&feed, &["a"]);
-    let edit = Edit::put(id, b"prepared");
-    committed(
-        feed.engine()
-            .prepare(0, edit, DurabilityLevel::Majority)
-            .unwrap(),
-    );
+    let (edit, level) = (Edit::put(id, b"prepared"), DurabilityLevel::Majority);
+    let mut prepares = feed.engine().begin_prepares().unwrap();
+    let write = prepares.add(0, edit, level).unwrap();
+    let refused = prepares.add(0, Edit::put(b"short", b""), level);
+    assert!(matches!(refused, Err(PrepareError::Refused(_))));
+    prepares.commit().unwrap();
+    committed(write);
     feed.sync().unwrap();
     assert_eq!(names_fed(&feed), names([7], "prepared"));
     let elsewhere = Decoder::new(ITEMS, 8).decode(&edit.at(Seqno(1)));
     assert_eq!(elsewhere, Ok(None));
+}
+
+#[test]
+fn a_create_that_is_refused_leaves_no_types_behind() {
+    let (feed, long) = (fresh(named(1)), "n".repeat(252));
+    put_names(&feed, &names(0..3, "name"));
+    plain_unfed(&feed, "plain");
+    for name in ["seqfeed.history", "plain", &long] {
+        (feed.create_table(TableDefinition::<u64, u64>::new(name))).unwrap_err();
+    }
+    feed.compact().unwrap();
+    assert_eq!(names_fed(&feed), names(0..3, "name"));
+    plain_unfed(&feed, &long);
+    seqfeed::stores::map::Feed::create_table(&feed, "plain").unwrap();
+
+    let reserved = named(1).table(TableDefinition::<u64, u64>::new("seqfeed.history"));
+    let error = refusal(&share(Disk::default().open()), reserved);
+    assert!(
+        matches!(error, AttachError::Table(TableError::ReservedName(_))),
+        "{error}"
+    );
+
+    fn plain_unfed(feed: &seqfeed::stores::map::Feed, name: &str) {
+        let txn = feed.begin_write().unwrap();
+        (txn.open_unfed_table(name).unwrap().insert(b"k", b"v")).unwrap();
+        txn.commit().unwrap();
+    }
+}
+
+#[test]
+fn a_vector_with_a_type_of_the_hosts_cannot_claim_more_elements_than_it_has_bytes() {
+    /// `before` is what precedes the vector's count.
+    fn check<V: Value + 'static>(valid: V::SelfType<'_>, before: &[u8]) {
+        let decoder = Decoder::new(TableDefinition::<(), V>::new("vectors"), 0);
+        let decodes = |value: &[u8]| decoder.decode(&Edit::put(b"", value).at(Seqno(1))).is_ok();
+        assert!(decodes(V::as_bytes(&valid).as_ref()));
+        assert!(!decodes(&[before, &[0xff; 5]].concat()));
+    }
+    check::<Vec<Word>>(vec!["a", ""], b"");
+    check::<Vec<(Word, u8)>>(vec![("a", 1)], b"");
+    check::<Vec<Vec<Word>>>(vec![vec![], vec!["a"]], &[1, 5]);
+    check::<Option<Vec<Word>>>(Some(vec!["a"]), &[1]);
+    check::<[Vec<Word>; 1]>([vec!["a"]], &[9, 0, 0, 0]);
+    check::<(u8, Vec<Word>)>((1, vec!["a"]), &[1]);
+    check::<(Vec<String>, Word)>((vec!["a".into()], "b"), &[5]);
 }

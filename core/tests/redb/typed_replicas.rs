@@ -6,6 +6,7 @@ use seqfeed::stores::redb::{Options, RedbFeed};
 use seqfeed::{Config, Role};
 
 use crate::adapters::link::Link;
+use crate::disk::Disk;
 use crate::support::*;
 use crate::typed::*;
 
@@ -149,4 +150,59 @@ fn bytes_of_other_types_fail_the_stream_and_leave_the_table_whole() {
     check(ITEMS, item, Edit::put(item.key(), &[0xff; 5]));
     check(WORDS, Edit::put(b"ada", b""), Edit::put(b"\xff", b""));
     check(WORDS, Edit::put(b"ada", b""), Edit::put(b"alan", b"1"));
+}
+
+#[test]
+fn a_replica_that_was_refused_for_its_types_follows_once_it_is_attached_with_its_sources() {
+    let signed = TableDefinition::<i64, &str>::new("names");
+    let orders = TableDefinition::<&str, &str>::new("orders");
+    let (first, second) = (|| replica_of(2), || replica_options(2));
+    for (source, wrong, right) in [
+        (named(2), first().table(signed), first().table(NAMES)),
+        (
+            named(2),
+            first().table(table("names")),
+            first().table(NAMES),
+        ),
+        (
+            options(2).table(NAMES),
+            second().table(signed),
+            second().table(NAMES),
+        ),
+        (
+            named(2).table(ORDERS),
+            first().table(NAMES).table(orders),
+            first().table(NAMES),
+        ),
+    ] {
+        let (source, disk) = (fresh(source), Disk::default());
+        put_names(&source, &names(0..5, "name"));
+        let replica = RedbFeed::attach(disk.open(), wrong.clone()).unwrap();
+        Link::new(&source, &replica).mismatch();
+        replica.close().unwrap();
+
+        let replica = RedbFeed::attach(disk.open(), right).unwrap();
+        Link::new(&source, &replica).converge();
+        assert_eq!(stored_names(&replica), names(0..5, "name"));
+        // A table that has been used keeps its types, even with no rows left.
+        let txn = source.begin_write().unwrap();
+        txn.open_table(NAMES).unwrap().retain(|_, _| false).unwrap();
+        txn.commit().unwrap();
+        Link::new(&source, &replica).converge();
+        replica.close().unwrap();
+        let error = RedbFeed::attach(disk.open(), wrong).unwrap_err();
+        assert!(error.to_string().contains("types"), "{error}");
+    }
+}
+
+#[cfg(feature = "memory")]
+#[test]
+fn a_replica_on_a_store_of_its_own_takes_any_types() {
+    let source = fresh(named(1));
+    put_names(&source, &names(0..5, "name"));
+    let config = Config::new().partitions(1).role(Role::Replica);
+    let replica =
+        seqfeed::Engine::open(seqfeed::stores::memory::MemoryStore::new(), config).unwrap();
+    Link::new(&source, &replica).converge();
+    assert_eq!(read_all(&replica).len(), 5);
 }

@@ -33,13 +33,11 @@ impl Consumer {
         for requested in self.config.controls() {
             self.send_control(&requested);
         }
-        if let Some(schema) = self.table.schema.get() {
-            self.send_control(&RequestedControl {
-                name: SCHEMA_CONTROL,
-                setting: schema::setting_of(schema),
-                optional: true,
-            });
-        }
+        self.send_control(&RequestedControl {
+            name: SCHEMA_CONTROL,
+            setting: schema::setting_of(self.table.schema.get().map(|schema| &**schema)),
+            optional: true,
+        });
     }
 
     /// Names the replica's default collection, once. Only the writer thread can ask the store, so
@@ -88,8 +86,8 @@ impl Consumer {
             }
             // Any other refusal is from a producer that does not know the control.
             Status::KEY_EEXISTS | Status::E2BIG if optional == Some(SCHEMA_CONTROL) => {
-                let schema = self.table.schema.get();
-                let mismatch = schema.and_then(|schema| SchemaMismatch::parse(schema, value));
+                let schema = self.table.schema.get().map(|schema| &**schema);
+                let mismatch = SchemaMismatch::parse(schema, value);
                 self.schema_mismatch =
                     Some(mismatch.ok_or(Disconnect::Refused { opcode, status })?);
             }

@@ -119,6 +119,7 @@ impl From<PrepareError> for Refusal {
             PrepareError::Impossible => Self::Impossible,
             PrepareError::TooMany => Self::Busy,
             PrepareError::TransactionTooLarge => Self::Failed(cause.to_string()),
+            PrepareError::Refused(_) => Self::Failed(with_causes(&cause)),
             PrepareError::Store(cause) => Self::Failed(with_causes(&cause)),
         }
     }

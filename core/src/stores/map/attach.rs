@@ -6,14 +6,14 @@
 use std::collections::BTreeSet;
 
 use super::batch::WriteBatch;
-use super::catalog::{Catalog, MAX_TABLES};
+use super::catalog::{Catalog, DEFAULT_COLLECTION, FedTable, MAX_TABLES};
 use super::commit::Committer;
 use super::error::{AttachError, Damage, FileError, TableError};
 use super::format_1::{self, Format1};
 use super::history::History;
 use super::interface::{HISTORY_TABLE, Map, declared_types, is_empty};
 use super::journal::{self, JournalWriter};
-use super::manifest::HistoryManifest;
+use super::manifest::{HistoryManifest, PartitionSummary};
 use super::options::FeedOptions;
 use super::rows::{GO_ON, RowKind, RowReader};
 use super::store::MapStore;
@@ -21,6 +21,7 @@ use super::tables::check_rows;
 use super::typed::check_types;
 use crate::encoding::Fields;
 use crate::partition::{CollectionError, PartitionRule, Partitioner};
+use crate::store_api::BoxError;
 use crate::sync::Arc;
 
 pub(crate) const FORMAT: u32 = 2;
@@ -50,6 +51,11 @@ pub(crate) trait AdapterFiles {
 
     /// Adds to the first batch of an attach the row that makes an earlier release refuse the map.
     fn mark_format(&self, batch: &mut WriteBatch);
+
+    /// Whether the table has no rows, so that [`Map::delete_table`] frees its name for other types.
+    fn can_retype(&self, _table: &str) -> Result<bool, BoxError> {
+        Ok(false)
+    }
 }
 
 /// How the feed spreads its keys. `None` if the history has no header yet.
@@ -90,6 +96,42 @@ fn check_partitioner(stored: Partitioner, configured: Partitioner) -> Result<(),
         return Err(AttachError::PartitionRule { stored, configured });
     }
     Ok(())
+}
+
+/// Gives each table that has never been used the types that are declared now, or leaves it out if it
+/// is omitted. So a replica that was declared wrongly can be put right. Returns those tables' names.
+fn retype_unused(
+    history: &History,
+    files: &dyn AdapterFiles,
+    (catalog, named): (&mut Catalog, &[String]),
+    has_changes: bool,
+) -> Result<Vec<Arc<str>>, FileError> {
+    let (before, mut retyped) = (catalog.clone(), Vec::new());
+    for (id, table) in before.iter().filter(|(_, table)| !table.is_dropped()) {
+        let (name, is_named) = (&table.name, || {
+            named.iter().any(|name| **name == *table.name)
+        });
+        if table.types.as_deref() == declared_types(&*history.map, name).as_deref() {
+            continue;
+        }
+        // The default collection is never announced, and cannot be left out.
+        let is_unused = match id {
+            DEFAULT_COLLECTION => !has_changes && is_named(),
+            _ => table.holders.is_empty(),
+        };
+        // An earlier collection of this name may still have keys to be removed.
+        let is_alone = before
+            .iter()
+            .all(|(other, table)| other == id || table.name != *name);
+        if is_unused && is_alone && files.can_retype(name).map_err(FileError::database)? {
+            catalog.remove(id);
+            if is_named() {
+                catalog.insert(id, FedTable::declared(&*history.map, name, true));
+            }
+            retyped.push(Arc::clone(name));
+        }
+    }
+    Ok(retyped)
 }
 
 /// Fails unless each table that may still have rows is declared with its types.
@@ -145,7 +187,7 @@ pub(super) fn open_store<A>(
         Ok::<_, AttachError>((stored, is_new))
     })?;
     let unmigrated = old.filter(|_| stored.is_none());
-    let (stored, catalog) = match unmigrated {
+    let (stored, mut catalog) = match unmigrated {
         Some(old) => {
             let ((count, catalog), rule) = (format_1::read_catalog(old)?, PartitionRule::WholeKey);
             (Some(Partitioner { rule, count }), catalog)
@@ -156,23 +198,35 @@ pub(super) fn open_store<A>(
         check_partitioner(stored, history.partitioner())
     })?;
     // With too low a count, the changes of the other partitions would look like damage.
-    let last_row = (!is_new)
+    let (last_row, has_changes) = (!is_new)
         .then(|| history.read(|reader| check_history(&history, reader)))
-        .transpose()?;
+        .transpose()?
+        .unzip();
+    let (mut batch, mut retyped) = (WriteBatch::default(), Vec::new());
+    if let (Some(files), Some(has_changes), None) = (files, has_changes, unmigrated) {
+        let (before, tables) = (catalog.clone(), (&mut catalog, &options.tables[..]));
+        retyped = retype_unused(&history, files, tables, has_changes)?;
+        catalog.write_changes(&before, &mut batch);
+    }
     check_declared(&*history.map, &catalog)?;
     let new = BTreeSet::from_iter(options.tables.iter().filter(|name| !catalog.has(name)));
     if !new.is_empty() && catalog.len() + new.len() > MAX_TABLES {
         return Err(TableError::from(CollectionError::TooMany).into());
     }
-    let mut batch = WriteBatch::default();
     for (_, table) in catalog.iter().filter(|(_, table)| !table.is_retired) {
-        history.check_table(&table.name)?;
+        if !retyped.contains(&table.name) {
+            history.check_table(&table.name)?;
+        }
         // This also lets a map open the table, so that a snapshot still has it after a drop.
         batch.create_table(&table.name);
     }
     new.into_iter()
         .try_for_each(|name| check_rows(&history, name, |_| Ok(())))?;
 
+    // If a crash comes before the batch, the next attach finds these missing, and creates them.
+    (retyped.iter())
+        .try_for_each(|name| history.map.delete_table(name))
+        .map_err(FileError::database)?;
     files.inspect(|files| files.mark_format(&mut batch));
     if last_row.is_none() {
         HistoryManifest::default().write(&mut batch);
@@ -208,18 +262,26 @@ pub(super) fn open_store<A>(
     Ok(MapStore::new(committer))
 }
 
-/// Reads what the engine will need. Returns the number of the last journal row.
-fn check_history(history: &History, reader: RowReader<'_>) -> Result<u64, FileError> {
+/// Reads what the engine will need. Returns the number of the last journal row, and whether any
+/// partition has had a change or a prepare.
+fn check_history(history: &History, reader: RowReader<'_>) -> Result<(u64, bool), FileError> {
     let (manifest, last) = (HistoryManifest::read(reader)?, journal::last_key(reader)?);
     let end_row = last.number().checked_add(2).ok_or(Damage::Journal)? - 1;
     if manifest.first_unflushed > end_row {
         return Err(Damage::Journal.into());
     }
+    let mut has_changes = false;
     journal::scan(reader, manifest.first_unflushed..end_row, |_, row| {
-        row.for_each(history.partitions, |_, _| ()).and(GO_ON)
+        row.for_each(history.partitions, |_, item| {
+            has_changes |= item.seqno().0 > 0
+        })
+        .and(GO_ON)
     })?;
     for kind in [RowKind::State, RowKind::Summary] {
         let _ = reader.scan(kind.all(), |_, _| GO_ON)?;
     }
-    Ok(last.number())
+    let summaries = PartitionSummary::read_all(reader, history.partitions)?;
+    has_changes |=
+        (summaries.iter()).any(|summary| summary.seqnos.high.0 > 0 || summary.is_removing());
+    Ok((last.number(), has_changes))
 }

@@ -7,7 +7,7 @@
 //! The lock order is: the comparison, the write lock, the compactor, the map's own.
 
 use super::batch::{Ownership, WriteBatch};
-use super::catalog::Catalog;
+use super::catalog::{Catalog, FedTable};
 use super::compaction::{Compactor, CompactorStep, PausedCompactor};
 use super::entry::StoredValue;
 use super::error::FileError;
@@ -93,10 +93,12 @@ impl Committer {
     }
 
     /// The caller holds the write lock, and has yet to publish any change in a new table.
-    fn set_catalog(&self, catalog: Arc<Catalog>) {
+    pub(super) fn set_catalog(&self, catalog: Arc<Catalog>) {
         let typed = self.history.map.typed_tables();
         let fed = catalog.iter().filter(|(_, table)| !table.is_retired);
+        let key_order = |(id, table): (u32, &FedTable)| Some((id, typed?.key_order(&table.name)?));
         self.schema.tables.store(Arc::new(TableTypes {
+            key_orders: catalog.iter().filter_map(key_order).collect(),
             declared: typed.map(|typed| typed.all()).unwrap_or_default(),
             fed: fed.map(|(_, table)| Arc::clone(&table.name)).collect(),
         }));

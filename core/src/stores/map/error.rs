@@ -292,7 +292,8 @@ impl Damage {
 
 /// A collection or a row can have no place here, so the engine's commit was refused and wrote nothing.
 ///
-/// The engine reports it inside [`StoreError::Failed`](crate::StoreError::Failed).
+/// The engine reports it inside [`StoreError::Failed`](crate::StoreError::Failed), or
+/// [`PrepareError::Refused`](crate::PrepareError::Refused).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Conflict {
@@ -357,6 +358,21 @@ pub enum Conflict {
         expected: PartitionId,
         /// The feed's rule.
         rule: PartitionRule,
+    },
+    /// A synchronous write has a key that its table's type takes for one that has other bytes.
+    #[error(
+        "table {table:?} takes key \"{}\" for \"{}\"; give the key those bytes, or remove that one first",
+        shown(key),
+        shown(other)
+    )]
+    #[non_exhaustive]
+    EqualKey {
+        /// The table's name.
+        table: String,
+        /// The refused key.
+        key: Vec<u8>,
+        /// The key that the table has, or that the same transaction puts.
+        other: Vec<u8>,
     },
 }
 

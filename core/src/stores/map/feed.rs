@@ -135,18 +135,16 @@ impl Feed {
         Ok(collection)
     }
 
-    /// As [`create_table`](Self::create_table). `declare` tells the map the table's `types`.
+    /// As [`create_table`](Self::create_table). `declare` tells the map the table's `types`, and
+    /// returns what undoes that.
     #[cfg(feature = "redb")]
-    pub(crate) fn create_typed_table(
+    pub(crate) fn create_typed_table<U: FnOnce()>(
         &self,
         name: &str,
         types: Option<&str>,
-        declare: impl FnOnce(),
+        declare: impl FnOnce() -> U,
     ) -> Result<u32, TableError> {
-        let mut changes = self.table_changes();
-        changes.declare(name, types, declare)?;
-        let collection = changes.create(name)?;
-        drop(changes);
+        let collection = self.table_changes().create_typed(name, types, declare)?;
         self.sync()?;
         Ok(collection)
     }

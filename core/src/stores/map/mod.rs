@@ -41,6 +41,7 @@ mod syncs;
 
 mod commit;
 
+mod checks;
 mod collections;
 mod removal;
 mod repair;

@@ -48,7 +48,7 @@ pub(super) struct Proposal<'a> {
     partition: Option<PartitionId>,
     /// The edits as log records, or why they cannot be committed synchronously.
     edits: Result<Vec<u8>, SyncCommitError>,
-    engine_lock: EngineLock<'a>,
+    pub(super) engine_lock: EngineLock<'a>,
 }
 
 impl<'a> Proposal<'a> {

@@ -99,6 +99,20 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    /// The keys of a collection that have a synchronous write open. The transaction must be a host's.
+    #[cfg(feature = "redb")]
+    pub(crate) fn locked_keys(
+        &self,
+        collection: u32,
+        order: crate::partition::KeyOrder,
+    ) -> crate::partition::OrderedKeys {
+        let proposal = self
+            .proposal
+            .as_ref()
+            .expect("a host's transaction has one");
+        proposal.borrow().engine_lock.locked_keys(collection, order)
+    }
+
     /// The collection of a table that the transaction may write to.
     pub(crate) fn check_fed(&self, table: &str) -> Result<u32, WriteError> {
         self.check_not_poisoned()?;

@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 
 use super::batch::WriteBatch;
 use super::catalog::{DEFAULT_COLLECTION, FedTable, MAX_TABLES, RESERVED_PREFIX};
+use super::commit::WriteLock;
 use super::compare::{TableComparison, check_row};
 use super::error::{TableError, WriteError};
 use super::history::History;
@@ -88,7 +89,7 @@ impl TableChanges<'_> {
 
     /// Adds the tables of an attach. An adoption that cannot be finished yet is left for later.
     pub(super) fn add_at_attach(&mut self, names: &[String]) -> Result<(), TableError> {
-        self.enter(names)?;
+        self.enter(&mut self.store.committer.lock(None), names)?;
         self.engine.announce_collections()?;
         self.adopt_all(|error| {
             if is_premature(&error) {
@@ -99,30 +100,45 @@ impl TableChanges<'_> {
         })
     }
 
-    /// Has `declare` tell the map the types of a table that is about to be created. If the table is
-    /// fed already, it must have those types.
+    /// As [`create`](Self::create), for a table of these `types`. `declare` tells the map of them,
+    /// and returns what undoes that. If the table is fed already, it must have those types.
     #[cfg(feature = "redb")]
-    pub(super) fn declare(
-        &self,
+    pub(super) fn create_typed<U: FnOnce()>(
+        &mut self,
         name: &str,
         types: Option<&str>,
-        declare: impl FnOnce(),
-    ) -> Result<(), TableError> {
+        declare: impl FnOnce() -> U,
+    ) -> Result<u32, TableError> {
         self.check_any_active(name)?;
-        let mut lock = self.store.committer.lock(None);
+        let (catalog, mut lock) = (&self.history().catalog, self.store.committer.lock(None));
         // This finishes any removal that needs the types which the name had before.
         lock.check_ready()?;
-        let catalog = self.history().catalog.load();
-        match catalog.named(name).next() {
-            Some((_, table)) => super::typed::check_types(name, table.types.as_deref(), types)?,
-            None => declare(),
+        let undo = match catalog.load().named(name).next() {
+            Some((_, table)) => {
+                super::typed::check_types(name, table.types.as_deref(), types)?;
+                None
+            }
+            None => Some(declare()),
+        };
+        if let Err(error) = self.enter(&mut lock, &[name.to_owned()]) {
+            // A commit that failed may have entered the table even so, and only a reload tells.
+            if let Some(undo) = undo
+                && lock.reload_if_needed().is_ok()
+                && !catalog.load().has(name)
+            {
+                undo();
+                lock.committer.set_catalog(catalog.load_full());
+            }
+            return Err(error);
         }
-        Ok(())
+        drop(lock);
+        self.engine.announce_collections()?;
+        self.adopt(name)
     }
 
     pub(super) fn create(&mut self, name: &str) -> Result<u32, TableError> {
         self.check_any_active(name)?;
-        self.enter(&[name.to_owned()])?;
+        self.enter(&mut self.store.committer.lock(None), &[name.to_owned()])?;
         self.engine.announce_collections()?;
         self.adopt(name)
     }
@@ -188,8 +204,8 @@ impl TableChanges<'_> {
     }
 
     /// Puts the tables in the catalog in one commit, unless the rows of one could not be adopted.
-    fn enter(&self, names: &[String]) -> Result<(), TableError> {
-        let (history, mut lock) = (self.history(), self.store.committer.lock(None));
+    fn enter(&self, lock: &mut WriteLock<'_>, names: &[String]) -> Result<(), TableError> {
+        let history = self.history();
         lock.check_ready()?;
         let (mut catalog, mut batch) = (history.catalog.load_full(), WriteBatch::default());
         for name in names {

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::error::{InvalidRow, TableError};
-use crate::partition::BYTE_TYPES;
+use crate::partition::{BYTE_TYPES, KeyOrder};
 
 /// The typed tables that the host has declared. Any other table holds bytes.
 #[allow(unnameable_types, reason = "only this crate's adapters have them")]
@@ -17,6 +17,9 @@ pub trait TypedTables {
     fn all(&self) -> BTreeMap<String, String>;
 
     fn types_of(&self, table: &str) -> Option<String>;
+
+    /// The order of the table's keys, if it may take different bytes for equal.
+    fn key_order(&self, table: &str) -> Option<KeyOrder>;
 
     /// A deletion has no value.
     fn check_row(&self, table: &str, key: &[u8], value: Option<&[u8]>) -> Result<(), InvalidRow>;

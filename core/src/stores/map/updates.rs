@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::batch::WriteBatch;
 use super::catalog::Catalog;
+use super::checks::{check_edit, check_prepare, has_checks};
 use super::collections::PartitionCollections;
 use super::commit::{PendingRows, WriteLock};
 use super::error::{Conflict, FileError};
@@ -12,9 +13,8 @@ use super::journal::PartitionSeqnos;
 use super::manifest::PartitionSummary;
 use super::rows::{RowKind, RowReader};
 use super::{removal, repair};
-use crate::change::{Change, CollectionChange, OldValue, PartitionId, Seqno};
+use crate::change::{Change, CollectionChange, Edit, OldValue, PartitionId, Seqno};
 use crate::engine_records::EngineRecords;
-use crate::partition::PartitionRule;
 use crate::store_api::{BoxError, Update, Writer};
 use crate::sync::Arc;
 
@@ -118,27 +118,11 @@ impl<'a> UpdateBatch<'a> {
     /// Refuses what the host's own writes could not have made. A prepare is checked too, since nothing
     /// could refuse it once it had to commit. The catalog must have the update's collections.
     fn check_rows(&self, history: &History, update: &Update<'_>) -> Result<(), Conflict> {
-        let (typed, partitioner) = (history.map.typed_tables(), history.partitioner());
-        // Without a rule, a source or the caller of `prepare` may choose any partition.
-        let has_rule = partitioner.rule != PartitionRule::WholeKey;
-        if typed.is_none() && !has_rule {
+        if !has_checks(history) {
             return Ok(());
         }
         let check = |change: &Change<'_>| {
-            let (key, partition) = (change.key(), update.partition);
-            if has_rule && partitioner.of(key) != partition {
-                return Err(Conflict::OtherPartition {
-                    key: key.to_vec(),
-                    partition,
-                    expected: partitioner.of(key),
-                    rule: partitioner.rule,
-                });
-            }
-            let table = self.catalog.get(change.metadata().collection);
-            if let Some((typed, table)) = typed.zip(table.filter(|table| table.types.is_some())) {
-                typed.check_row(&table.name, key, value_of(change))?;
-            }
-            Ok(())
+            check_edit(history, &self.catalog, update.partition, &change.edit)
         };
         update.changes.iter().try_for_each(&check)?;
         (update.records.iter())
@@ -257,6 +241,18 @@ impl Writer for EngineWriter<'_> {
         summary.write(partition, &mut pending.batch);
         pending.commit(lock)?;
         Ok(removal::finish(lock, paused)?)
+    }
+
+    fn check_prepare(
+        &mut self,
+        partition: PartitionId,
+        edits: &[Edit<'_>],
+    ) -> Result<(), BoxError> {
+        if !has_checks(self.0.history()) {
+            return Ok(());
+        }
+        self.0.check_ready()?;
+        check_prepare(self.0.history(), partition, edits)
     }
 
     fn can_repair(&self) -> bool {

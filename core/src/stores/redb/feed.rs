@@ -106,7 +106,11 @@ impl RedbFeed {
         &self,
         table: TableDefinition<'_, K, V>,
     ) -> Result<u32, TableError> {
-        let declare = || self.map.0.declared.declare(Declaration::of(table));
+        let declared = &self.map.0.declared;
+        let declare = || {
+            let before = declared.declare(Declaration::of(table));
+            || drop(declared.declare(before))
+        };
         let types = RowCodec::<K, V>::types();
         (self.feed).create_typed_table(table.name(), types.as_deref(), declare)
     }

@@ -10,6 +10,7 @@ use redb::{ReadOnlyTable, ReadableTable, TableDefinition, TableHandle};
 
 use super::codec::Bytes;
 use super::map::{DatabaseReader, META};
+use super::shadowed::SHADOWED;
 use crate::change::{PartitionId, Seqno};
 use crate::encoding::Fields;
 use crate::partition::Durability;
@@ -87,7 +88,7 @@ impl<'a> RedbFiles<'a> {
     fn old_names(&self) -> impl Iterator<Item = &String> {
         self.names
             .iter()
-            .filter(|name| ![META.name(), HISTORY_TABLE].contains(&name.as_str()))
+            .filter(|name| ![META.name(), HISTORY_TABLE, SHADOWED.name()].contains(&name.as_str()))
     }
 
     fn read_journal(&self) -> Result<BTreeMap<PartitionId, Vec<u8>>, FileError> {
@@ -137,6 +138,10 @@ impl AdapterFiles for RedbFiles<'_> {
 
     fn mark_format(&self, batch: &mut WriteBatch) {
         batch.set_row(META.name(), b"format", Some(&FORMAT.to_le_bytes()));
+    }
+
+    fn can_retype(&self, table: &str) -> Result<bool, BoxError> {
+        Ok(self.database.row_count(table)?.unwrap_or(0) == 0)
     }
 }
 

@@ -71,6 +71,14 @@ impl DatabaseReader {
         self.database().begin_write()
     }
 
+    /// `None` if the table does not exist. This needs no types.
+    pub(super) fn row_count(&self, table: &str) -> Result<Option<u64>, BoxError> {
+        match self.begin_read()?.open_untyped_table(definition(table)) {
+            Err(redb::TableError::TableDoesNotExist(_)) => Ok(None),
+            rows => Ok(Some(rows?.len()?)),
+        }
+    }
+
     /// Makes the writes of `batch` in `txn`, if the feed still owns the database.
     pub(super) fn write(
         &self,
@@ -199,12 +207,8 @@ impl Map for RedbMap {
 
     fn delete_table(&self, table: &str) -> Result<(), BoxError> {
         let txn = self.0.begin_write()?;
-        // A read transaction now sees what this one does, and needs no types.
-        let is_empty = match self.0.begin_read()?.open_untyped_table(definition(table)) {
-            Err(redb::TableError::TableDoesNotExist(_)) => false,
-            rows => rows?.is_empty()?,
-        };
-        if is_empty {
+        // A read transaction now sees what this one does.
+        if self.0.row_count(table)? == Some(0) {
             txn.delete_table(definition(table))?;
         }
         Ok(self

@@ -33,6 +33,8 @@ mod shape;
 
 mod codec;
 
+mod shadowed;
+
 mod argument;
 mod decoder;
 mod raw;

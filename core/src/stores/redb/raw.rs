@@ -17,8 +17,10 @@ use redb::{
 };
 
 use super::codec::{Bytes, RowCodec};
+use super::shadowed::{ReadOnlyShadowedRows, SHADOWED, take_next};
+use crate::partition::KeyOrder;
 use crate::store_api::BoxError;
-use crate::stores::map::{InvalidRow, RowVisitor, TypedTables};
+use crate::stores::map::{InvalidRow, RESERVED_PREFIX, RowVisitor, TypedTables};
 use crate::sync::{Arc, ArcSwap};
 
 /// To redb this is the type `T`, with its name, width and order. To us it is the encoded bytes.
@@ -69,6 +71,8 @@ pub(super) trait RowTypes: Send + Sync {
     /// `None` for a byte table.
     fn name(&self) -> Option<String>;
 
+    fn key_order(&self) -> Option<KeyOrder>;
+
     fn check_row(&self, table: &str, key: &[u8], value: Option<&[u8]>) -> Result<(), InvalidRow>;
 
     fn open(
@@ -99,27 +103,23 @@ pub(super) trait RawTable {
     ) -> Result<(), BoxError>;
 }
 
-impl<K: Key + 'static, V: Value + 'static> RowCodec<K, V> {
-    /// The row whose key has just these bytes. A type of the host's may take other keys for equal.
-    fn find<'t>(
-        &self,
-        rows: &'t impl ReadableTable<Raw<K>, Raw<V>>,
-        key: &[u8],
-    ) -> redb::Result<Option<AccessGuard<'t, Raw<V>>>> {
-        if !self.keys.is_exact(key) {
-            return Ok(None);
-        }
-        if self.keys.is_built_in() {
-            return rows.get(key);
-        }
-        let row = rows.range(key..=key)?.next().transpose()?;
-        Ok(row.and_then(|(stored, value)| (stored.value() == key).then_some(value)))
-    }
+type RawRow<'t, K, V> = (AccessGuard<'t, Raw<K>>, AccessGuard<'t, Raw<V>>);
+
+/// The row whose key equals `key`. With a type of the host's, its bytes may differ.
+fn equal_row<'t, K: Key + 'static, V: Value + 'static>(
+    rows: &'t impl ReadableTable<Raw<K>, Raw<V>>,
+    key: &[u8],
+) -> redb::Result<Option<RawRow<'t, K, V>>> {
+    rows.range(key..=key)?.next().transpose()
 }
 
 impl<K: Key + 'static, V: Value + 'static> RowTypes for RowCodec<K, V> {
     fn name(&self) -> Option<String> {
         Self::types()
+    }
+
+    fn key_order(&self) -> Option<KeyOrder> {
+        (!self.keys.is_built_in()).then_some(K::compare)
     }
 
     fn check_row(&self, table: &str, key: &[u8], value: Option<&[u8]>) -> Result<(), InvalidRow> {
@@ -136,7 +136,15 @@ impl<K: Key + 'static, V: Value + 'static> RowTypes for RowCodec<K, V> {
         table: &str,
     ) -> Result<Rc<dyn RawTable>, redb::TableError> {
         let rows = txn.open_table(TableDefinition::new(table))?;
-        Ok(Rc::new(OpenTable { rows, codec: self }))
+        let shadowed = match (!self.keys.is_built_in()).then(|| txn.open_table(SHADOWED)) {
+            Some(Err(redb::TableError::TableDoesNotExist(_))) => None,
+            shadowed => shadowed.transpose()?,
+        };
+        Ok(Rc::new(OpenTable {
+            rows,
+            shadowed,
+            codec: self,
+        }))
     }
 
     fn write(
@@ -146,18 +154,27 @@ impl<K: Key + 'static, V: Value + 'static> RowTypes for RowCodec<K, V> {
         writes: &mut Writes<'_>,
     ) -> Result<(), BoxError> {
         let mut rows = txn.open_table(TableDefinition::<Raw<K>, Raw<V>>::new(table))?;
+        let shadowed = (!self.keys.is_built_in()).then(|| txn.open_table(SHADOWED));
+        let mut shadowed = shadowed.transpose()?;
         for (key, value) in writes {
             self.check_row(table, key, value)?;
-            // A put replaces an equal key of other bytes, and a deletion leaves that alone.
-            let must_remove = match value {
-                Some(_) => !self.keys.is_built_in(),
-                None => self.keys.is_built_in() || self.find(&rows, key)?.is_some(),
-            };
-            if must_remove {
-                rows.remove(key)?;
+            if let Some(shadowed) = &mut shadowed
+                && let Some((held, _)) = equal_row(&rows, key)?
+                && held.value() != key
+            {
+                match value {
+                    Some(value) => shadowed.insert((table, held.value(), key), value)?,
+                    None => shadowed.remove((table, held.value(), key))?,
+                };
+                continue;
             }
             if let Some(value) = value {
                 rows.insert(key, value)?;
+            } else if rows.remove(key)?.is_some()
+                && let Some(shadowed) = &mut shadowed
+                && let Some((key, value)) = take_next(shadowed, table, key)?
+            {
+                rows.insert(&key[..], &value[..])?;
             }
         }
         Ok(())
@@ -166,13 +183,27 @@ impl<K: Key + 'static, V: Value + 'static> RowTypes for RowCodec<K, V> {
 
 struct OpenTable<K: Key + 'static, V: Value + 'static> {
     rows: ReadOnlyTable<Raw<K>, Raw<V>>,
+    shadowed: Option<ReadOnlyShadowedRows>,
     codec: Arc<RowCodec<K, V>>,
 }
 
 impl<K: Key + 'static, V: Value + 'static> RawTable for OpenTable<K, V> {
     fn get(&self, key: &[u8], visit: &mut dyn FnMut(&[u8])) -> Result<(), BoxError> {
-        let found = self.codec.find(&self.rows, key)?;
-        found.inspect(|value| visit(value.value()));
+        if !self.codec.keys.is_exact(key) {
+            return Ok(());
+        }
+        if self.codec.keys.is_built_in() {
+            self.rows.get(key)?.inspect(|value| visit(value.value()));
+            return Ok(());
+        }
+        match (equal_row(&self.rows, key)?, &self.shadowed) {
+            (Some((held, value)), _) if held.value() == key => visit(value.value()),
+            (Some((held, _)), Some(shadowed)) => {
+                let table = redb::TableHandle::name(&self.rows);
+                (shadowed.get((table, held.value(), key))?).inspect(|value| visit(value.value()));
+            }
+            _ => {}
+        }
         Ok(())
     }
 
@@ -246,14 +277,21 @@ impl Default for Declarations {
 }
 
 impl Declarations {
-    /// The table must not be fed, and no other thread may be declaring one.
-    pub(super) fn declare(&self, Declaration { table, types }: Declaration) {
+    /// The table must not be fed, and no other thread may be declaring one. Returns the
+    /// declaration that this replaces.
+    pub(super) fn declare(&self, Declaration { table, types }: Declaration) -> Declaration {
         let mut typed = BTreeMap::clone(&self.typed.load());
-        match types.name() {
-            Some(_) => typed.insert(table, types),
-            None => typed.remove(&table),
+        let before = self.of(&table);
+        // A reserved name is about to be refused. Meanwhile the history must keep its types.
+        match types.name().is_some() && !table.starts_with(RESERVED_PREFIX) {
+            true => typed.insert(table.clone(), types),
+            false => typed.remove(&table),
         };
         self.typed.store(Arc::new(typed));
+        Declaration {
+            table,
+            types: before,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -279,6 +317,10 @@ impl TypedTables for Declarations {
 
     fn types_of(&self, table: &str) -> Option<String> {
         self.typed(table)?.name()
+    }
+
+    fn key_order(&self, table: &str) -> Option<KeyOrder> {
+        self.typed(table)?.key_order()
     }
 
     fn check_row(&self, table: &str, key: &[u8], value: Option<&[u8]>) -> Result<(), InvalidRow> {

@@ -3,6 +3,9 @@
 //! redb's `from_bytes` and `compare` take that on trust. On other bytes they panic, or allocate as
 //! much as a length says. A type's name is all that redb tells of its structure, and fixes its
 //! encoding, so the shape is parsed from that. Only the bytes that `as_bytes` would give are accepted.
+//!
+//! A name does not give the width of a type of the host's. Whatever cannot be found without that
+//! width is accepted unchecked.
 
 use crate::change::MAX_VALUE_BYTES;
 use crate::encoding::Fields;
@@ -25,10 +28,12 @@ pub(super) enum Shape {
     Array(Box<Self>, usize),
     /// It has two elements or more.
     Tuple(Vec<Self>),
+    /// A type whose encoding is not known here.
+    Host,
 }
 
 impl Shape {
-    /// `None` if the name has a part that is not known here.
+    /// `None` if the name is malformed.
     pub(super) fn parse(mut name: &str) -> Option<Self> {
         Self::take(&mut name).filter(|_| name.is_empty())
     }
@@ -59,27 +64,58 @@ impl Shape {
             }
             skip(name, ")").then_some(Self::Tuple(elements))?
         } else {
-            let width = |number: &str| Some(number.get(1..)?.parse::<usize>().ok()? / 8);
+            let width = |number: &str| {
+                let bits: usize = number
+                    .strip_prefix(['u', 'i', 'f', 'U', 'I'])?
+                    .parse()
+                    .ok()?;
+                [8, 16, 32, 64, 128].contains(&bits).then_some(bits / 8)
+            };
             match word(name) {
                 "&str" | "String" => Self::Text,
                 "bool" => Self::Bool,
                 "char" => Self::Char,
-                number if number.starts_with(['u', 'i', 'f']) => Self::Plain(width(number)?),
-                other => Self::NonZero(width(other.strip_prefix("NonZero")?)?),
+                "uuid::Uuid" => Self::Plain(16),
+                other => match other.strip_prefix("NonZero") {
+                    Some(number) => width(number).map_or(Self::Host, Self::NonZero),
+                    None => width(other).map_or(Self::Host, Self::Plain),
+                },
             }
         })
     }
 
-    /// The length of every encoding, if they all have the same.
+    pub(super) fn has_host_type(&self) -> bool {
+        match self {
+            Self::Tagged(inner) | Self::Niche(inner) | Self::Vec(inner) | Self::Array(inner, _) => {
+                inner.has_host_type()
+            }
+            Self::Tuple(elements) => elements.iter().any(Self::has_host_type),
+            _ => matches!(self, Self::Host),
+        }
+    }
+
+    /// Whether its width depends on that of a type of the host's.
+    fn is_opaque(&self) -> bool {
+        match self {
+            Self::Tagged(inner) | Self::Niche(inner) | Self::Array(inner, _) => inner.is_opaque(),
+            Self::Tuple(elements) => {
+                let mut unknown = elements.iter().filter(|element| element.width().is_none());
+                unknown.clone().next().is_some() && unknown.all(Self::is_opaque)
+            }
+            _ => matches!(self, Self::Host),
+        }
+    }
+
+    /// The length of every encoding, if they are known to have the same.
     pub(super) fn width(&self) -> Option<usize> {
         match self {
-            Self::Bytes | Self::Text | Self::Vec(_) => None,
+            Self::Bytes | Self::Text | Self::Vec(_) | Self::Host => None,
             Self::Bool => Some(1),
             Self::Char => Some(3),
             Self::Plain(width) | Self::NonZero(width) => Some(*width),
             Self::Tagged(inner) => Some(inner.width()? + 1),
             Self::Niche(inner) => inner.width(),
-            Self::Array(element, count) => Some(element.width()? * count),
+            Self::Array(element, count) => element.width()?.checked_mul(*count),
             Self::Tuple(elements) => elements.iter().map(Self::width).sum(),
         }
     }
@@ -90,7 +126,8 @@ impl Shape {
             return false;
         }
         match (self, bytes) {
-            (Self::Bytes | Self::Plain(_), _) | (Self::Bool, [0 | 1]) => true,
+            (Self::Bytes | Self::Plain(_) | Self::Host, _) | (Self::Bool, [0 | 1]) => true,
+            (Self::Tagged(inner) | Self::Array(inner, _), _) if inner.is_opaque() => true,
             (Self::Text, _) => str::from_utf8(bytes).is_ok(),
             (Self::Char, &[a, b, c]) => char::from_u32(u32::from_le_bytes([a, b, c, 0])).is_some(),
             (Self::NonZero(_), _) => !is_zero(bytes),
@@ -128,6 +165,14 @@ impl Shape {
         if let Self::Plain(width) = self {
             return (count.checked_mul(*width)? == fields.rest.len()).then_some(());
         }
+        if self.is_opaque() {
+            // redb allocates for the count first. An element takes a byte, unless it has no width.
+            let most = match fields.rest.len() {
+                0 => u16::MAX.into(),
+                bytes => bytes,
+            };
+            return (count <= most).then_some(());
+        }
         let width = self.width();
         for _ in 0..count {
             let len = width.or_else(|| take_len(&mut fields))?;
@@ -152,6 +197,9 @@ impl Shape {
 /// `len* element*`, with a length for each element but the last that has no fixed width.
 fn check_tuple(elements: &[Shape], bytes: &[u8]) -> Option<()> {
     let (last, leading) = elements.split_last()?;
+    if leading.iter().any(Shape::is_opaque) {
+        return Some(());
+    }
     let (mut lens, mut fields) = (Fields::new(bytes), Fields::new(bytes));
     for _ in leading.iter().filter(|element| element.width().is_none()) {
         take_len(&mut fields)?;
@@ -181,10 +229,16 @@ fn skip(name: &mut &str, start: &str) -> bool {
     rest.inspect(|rest| *name = rest).is_some()
 }
 
+/// Takes a number or a type's name, with any parameters that it has.
 fn word<'a>(name: &mut &'a str) -> &'a str {
-    let end = name.find([',', ';', ')', ']', '>']).unwrap_or(name.len());
+    let mut depth = 0;
+    let end = name.bytes().position(|byte| {
+        let is_end = depth == 0 && b",;)]>".contains(&byte);
+        depth += i32::from(b"([<".contains(&byte)) - i32::from(b")]>".contains(&byte));
+        is_end
+    });
     let word;
-    (word, *name) = name.split_at(end);
+    (word, *name) = name.split_at(end.unwrap_or(name.len()));
     word
 }
 

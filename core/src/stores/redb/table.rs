@@ -15,6 +15,7 @@ use redb::{
 use super::argument::Argument;
 use super::codec::{Bytes, RowCodec, to_vec};
 use crate::change::{Edit, Seqno};
+use crate::partition::{OrderedKeys, StageError};
 use crate::store_api::BoxError;
 use crate::stores::map::WriteError;
 
@@ -32,6 +33,16 @@ pub(super) trait Recording {
     ) -> Result<Option<Seqno>, WriteError>;
 
     fn poison(&self, cause: redb::StorageError) -> WriteError;
+
+    /// Removes the rows that the key `held` shadows, each as a change.
+    fn remove_shadowed(&self, table: &str, collection: u32, held: &[u8]) -> Result<(), WriteError>;
+}
+
+/// What a table must know if its key type may take different bytes for equal.
+pub(super) struct EqualKeys {
+    /// The keys that have a synchronous write open, in any partition.
+    pub(super) locked: OrderedKeys,
+    pub(super) has_shadowed: bool,
 }
 
 /// The feed's side of a table.
@@ -72,6 +83,8 @@ type Row<'a, K, V> = (AccessGuard<'a, K>, AccessGuard<'a, V>);
 pub struct Table<'t, K: Key + 'static = Bytes, V: Value + 'static = Bytes> {
     rows: redb::Table<'t, K, V>,
     codec: RowCodec<K, V>,
+    /// `None` for one of redb's own key types.
+    equal_keys: Option<EqualKeys>,
     changes: Changes<'t>,
 }
 
@@ -80,16 +93,19 @@ impl<'t, K: Key + 'static, V: Value + 'static> Table<'t, K, V> {
         rows: redb::Table<'t, K, V>,
         collection: u32,
         transaction: &'t dyn Recording,
-    ) -> Self {
-        Self {
+        equal_keys: impl FnOnce() -> Result<EqualKeys, WriteError>,
+    ) -> Result<Self, WriteError> {
+        let codec = RowCodec::<K, V>::new();
+        Ok(Self {
             rows,
-            codec: RowCodec::new(),
+            equal_keys: (!codec.keys.is_built_in()).then(equal_keys).transpose()?,
+            codec,
             changes: Changes {
                 transaction,
                 collection,
                 last_seqno: None,
             },
-        }
+        })
     }
 
     /// Sets `key` to `value`, and returns the value that it had.
@@ -210,6 +226,7 @@ impl<'t, K: Key + 'static, V: Value + 'static> Table<'t, K, V> {
             key: stored.as_deref().unwrap_or(edit.key),
             ..edit
         };
+        self.clear_equal_keys(edit.key, value.is_none() && stored.is_some())?;
         let key = K::from_bytes(edit.key);
         let has_row = value.is_none() && self.checked(self.rows.get(&key))?.is_some();
         let rows = &mut self.rows;
@@ -222,6 +239,27 @@ impl<'t, K: Key + 'static, V: Value + 'static> Table<'t, K, V> {
             },
             to_vec,
         )
+    }
+
+    /// Fails if an equal key of other bytes is locked. The engine's own locks go by the bytes. A
+    /// removal first removes the rows that its key shadows, which subscribers hold too.
+    #[inline]
+    fn clear_equal_keys(&self, key: &[u8], is_removal: bool) -> Result<(), WriteError> {
+        let Some(equal) = &self.equal_keys else {
+            return Ok(());
+        };
+        if equal.locked.get(key).is_some_and(|locked| locked != key) {
+            return Err(StageError::SyncWriteInProgress.into());
+        }
+        let Changes {
+            transaction,
+            collection,
+            ..
+        } = self.changes;
+        match is_removal && equal.has_shadowed {
+            true => transaction.remove_shadowed(self.rows.name(), collection, key),
+            false => Ok(()),
+        }
     }
 
     fn stored_key(&self, key: &[u8]) -> redb::Result<Option<Vec<u8>>> {
@@ -238,6 +276,7 @@ impl<'t, K: Key + 'static, V: Value + 'static> Table<'t, K, V> {
         let Some(key) = key else {
             return Ok(None);
         };
+        self.clear_equal_keys(&key, true)?;
         let (edit, rows) = (Edit::delete(&key), &mut self.rows);
         let popped = (self.changes).record(edit, true, move || pop(rows), |row| to_vec(&row.1));
         Ok(popped?.1)

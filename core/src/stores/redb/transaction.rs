@@ -8,7 +8,8 @@ use redb::{
 };
 
 use super::map::{DatabaseReader, not_committed, other_types};
-use super::table::{Recording, RowWriter, Table};
+use super::shadowed::{self, SHADOWED};
+use super::table::{EqualKeys, Recording, RowWriter, Table};
 use crate::change::{Edit, Seqno};
 use crate::durability::{Requirement, SyncWrite};
 use crate::partition::Durability;
@@ -39,7 +40,14 @@ impl WriteTransaction<'_> {
     ) -> Result<Table<'_, K, V>, WriteError> {
         let collection = self.recorder.check_fed(table.name())?;
         let rows = self.opened(table.name(), self.txn.open_table(table))?;
-        Ok(Table::new(rows, collection, self))
+        Table::new(rows, collection, self, || {
+            let shadowed = self.opened(SHADOWED.name(), self.txn.open_table(SHADOWED))?;
+            let has_shadowed = shadowed::has_any(&shadowed, table.name());
+            Ok(EqualKeys {
+                locked: self.recorder.locked_keys(collection, K::compare),
+                has_shadowed: has_shadowed.map_err(|cause| self.poison(cause))?,
+            })
+        })
     }
 
     /// Opens a plain table, whose changes commit with the rest but reach no subscriber.
@@ -149,6 +157,20 @@ impl Recording for WriteTransaction<'_> {
 
     fn poison(&self, cause: redb::StorageError) -> WriteError {
         self.recorder.poison(cause)
+    }
+
+    fn remove_shadowed(&self, table: &str, collection: u32, held: &[u8]) -> Result<(), WriteError> {
+        let mut rows = self.opened(SHADOWED.name(), self.txn.open_table(SHADOWED))?;
+        let waiting = shadowed::behind(&rows, table, held).map_err(|cause| self.poison(cause))?;
+        for (key, value) in waiting {
+            let mut edit = Edit::delete(&key);
+            edit.metadata.collection = collection;
+            self.record(edit, true, &mut |needs_old| {
+                rows.remove((table, held, &key[..]))?;
+                Ok(needs_old.then(|| value.clone()))
+            })?;
+        }
+        Ok(())
     }
 }
 

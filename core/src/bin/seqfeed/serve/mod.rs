@@ -38,7 +38,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use redb::{Database, TableDefinition};
 use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node};
-use seqfeed::stores::redb::{Options, RedbFeed};
+use seqfeed::stores::redb::{Options, PartitionRule, RedbFeed};
 use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::sync::watch;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -98,15 +98,27 @@ fn start_logging(level: LevelFilter) {
         .init();
 }
 
-/// Chooses a new node's partition count. It can never change, so a replica waits for its source's.
-async fn first_partition_count(arguments: &ServeArguments, client: &ClientConfig) -> Result<u16> {
-    let (None, Some(source)) = (arguments.partitions, &arguments.replica_of) else {
-        return Ok(arguments.partitions.unwrap_or(MAX_PARTITIONS));
+/// Chooses a new node's partition count and rule. They can never change, so a replica takes its
+/// source's. One that is given a count starts even if its source cannot be reached.
+async fn first_partitions(
+    arguments: &ServeArguments,
+    client: &ClientConfig,
+) -> Result<(u16, PartitionRule)> {
+    let count = arguments.partitions;
+    let without_source = (count.unwrap_or(MAX_PARTITIONS), PartitionRule::WholeKey);
+    let Some(source) = &arguments.replica_of else {
+        return Ok(without_source);
     };
     let mut has_warned = false;
     loop {
         match Client::connect(source, client).await {
-            Ok(source) => return Ok(source.partition_count()),
+            Ok(source) => {
+                return Ok((
+                    count.unwrap_or(source.partition_count()),
+                    source.partition_rule(),
+                ));
+            }
+            Err(_) if count.is_some() => return Ok(without_source),
             Err(cause @ (net::Error::Address(_) | net::Error::Login(_))) => {
                 return Err(cause.into());
             }
@@ -132,7 +144,7 @@ async fn migrate_sources(engine: &Engine, settings: &mut Settings) -> Result<()>
 }
 
 /// The feed must be the only owner of `database`, or redb cannot check its integrity.
-fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Result<RedbFeed> {
+fn attach(database: Database, settings: &Settings, arguments: &ServeArguments) -> Result<RedbFeed> {
     let role = if arguments.replica_of.is_some() {
         Role::Replica
     } else {
@@ -140,7 +152,7 @@ fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Re
     };
     let budget_bytes = (arguments.memory_mib as usize).saturating_mul(1 << 20);
     let config = Config::new()
-        .partitions(partitions)
+        .partitions(arguments.partitions.unwrap_or(settings.partitions))
         .role(role)
         .syncs_before_acknowledging(true)
         .memory_budget_bytes(budget_bytes);
@@ -150,6 +162,7 @@ fn attach(database: Database, partitions: u16, arguments: &ServeArguments) -> Re
     let mut options = tables
         .map(TableDefinition::<&[u8], &[u8]>::new)
         .fold(Options::new(config), Options::table)
+        .partition_by(settings.rule())
         .keep_old_values(arguments.keep_old_values);
     if let Some(retention) = arguments.keep_history {
         options = options.keep_history(retention);
@@ -221,7 +234,7 @@ async fn serve(
     let mut settings = match settings::read(&database)? {
         Some(settings) => settings,
         None => tokio::select! {
-            count = first_partition_count(&arguments, &client) => Settings::new(address.to_string(), count?),
+            partitions = first_partitions(&arguments, &client) => Settings::new(address.to_string(), partitions?)?,
             () = &mut stop_request => bail!("stopped before its source had answered"),
         },
     };
@@ -229,8 +242,7 @@ async fn serve(
     startup.step("opening its partitions and collections");
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
     settings::write_before_attach(&database, &settings)?;
-    let partitions = arguments.partitions.unwrap_or(settings.partitions);
-    let feed = attach(database, partitions, &arguments);
+    let feed = attach(database, &settings, &arguments);
     let feed = Arc::new(feed.with_context(|| format!("cannot use {}", data.display()))?);
     failure.fence_when_set(&feed)?;
     // A new user or TLS is saved before the node serves. Only a successful start drops either.

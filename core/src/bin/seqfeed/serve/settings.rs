@@ -4,10 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, TableError};
 use seqfeed::PartitionId;
-use seqfeed::stores::redb::RedbFeed;
+use seqfeed::stores::redb::{PartitionRule, RedbFeed};
 use serde::{Deserialize, Serialize};
 
 /// The table has one row: the format's version, and JSON. No collection can have this name.
@@ -19,6 +19,9 @@ const VERSION: u32 = 2;
 pub struct Settings {
     pub name: String,
     pub partitions: u16,
+    /// The rule that the node took from its first source, unless that is the whole key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition_rule: Option<StoredRule>,
     /// The last `--replica-of`. A restart with the same value does not undo a later move or promotion.
     pub replica_of: Option<String>,
     /// Whether the node has had a user. If so, a start without one needs `--drop-user`.
@@ -39,12 +42,34 @@ pub struct Settings {
     pub sources: BTreeMap<String, BTreeSet<PartitionId>>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoredRule {
+    Prefix(u16),
+    Delimiter(u8),
+}
+
 impl Settings {
-    pub fn new(name: String, partitions: u16) -> Self {
-        Self {
+    pub fn new(name: String, (partitions, rule): (u16, PartitionRule)) -> Result<Self> {
+        let partition_rule = match rule {
+            PartitionRule::WholeKey => None,
+            PartitionRule::Prefix(bytes) => Some(StoredRule::Prefix(bytes)),
+            PartitionRule::Delimiter(byte) => Some(StoredRule::Delimiter(byte)),
+            _ => bail!("a node cannot partition by {rule}"),
+        };
+        Ok(Self {
             name,
             partitions,
+            partition_rule,
             ..Self::default()
+        })
+    }
+
+    pub fn rule(&self) -> PartitionRule {
+        match self.partition_rule {
+            None => PartitionRule::WholeKey,
+            Some(StoredRule::Prefix(bytes)) => PartitionRule::Prefix(bytes),
+            Some(StoredRule::Delimiter(byte)) => PartitionRule::Delimiter(byte),
         }
     }
 }
