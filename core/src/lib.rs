@@ -129,6 +129,9 @@ pub use partition::{
     AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
     Prepares, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
+pub use partition::{
+    MAX_SUBSCRIBER_NAME_BYTES, MAX_SUBSCRIBERS, Saving, SubscriberError, SubscriberInfo,
+};
 pub use store_api::{
     BoxError, Chunk, Limits, Maintenance, Scanned, Store, StoreCollection, StoreError, Update,
     View, Writer,

@@ -75,7 +75,7 @@ impl From<OpenError> for CallError {
     fn from(error: OpenError) -> Self {
         let status = match &error {
             OpenError::Store(_) => SEQFEED_ERR_STORE,
-            OpenError::State { cause, .. } => status_of(cause),
+            OpenError::State { cause, .. } | OpenError::Subscribers(cause) => status_of(cause),
             OpenError::System(_) => SEQFEED_ERR_SYSTEM,
             _ => SEQFEED_ERR_INVALID,
         };
@@ -93,7 +93,9 @@ impl From<SubscribeError> for CallError {
             SubscribeError::NoHistory | SubscribeError::NoOldValues => {
                 Self::of(SEQFEED_ERR_NO_HISTORY, &error)
             }
-            SubscribeError::LatestOnly => Self::of(SEQFEED_ERR_INVALID, &error),
+            SubscribeError::LatestOnly | SubscribeError::Name(_) => {
+                Self::of(SEQFEED_ERR_INVALID, &error)
+            }
             SubscribeError::TooMany(_) => Self::of(SEQFEED_ERR_TOO_MANY, &error),
             SubscribeError::TooLarge(_) | SubscribeError::Collections(_) => {
                 Self::of(SEQFEED_ERR_TOO_LARGE, &error)

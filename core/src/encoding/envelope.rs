@@ -14,6 +14,7 @@ pub(crate) enum EnvelopeKind {
     Progress = b'G',
     Entry = b'N',
     Report = b'R',
+    Subscriber = b'U',
 }
 
 /// Returns an envelope around the fields that `fill` appends.

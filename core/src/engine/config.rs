@@ -22,6 +22,7 @@ pub struct Config {
     pub(super) view_timeout: Duration,
     pub(super) look_interval: Duration,
     pub(super) max_subscriptions: usize,
+    pub(super) max_held_bytes: u64,
     pub(super) syncs_before_acknowledging: bool,
     pub(super) seed: Option<u64>,
 }
@@ -38,6 +39,7 @@ impl Default for Config {
             view_timeout: Duration::from_secs(60),
             look_interval: Duration::from_micros(20),
             max_subscriptions: 4096,
+            max_held_bytes: 1 << 30,
             syncs_before_acknowledging: false,
             seed: None,
         }
@@ -104,6 +106,14 @@ impl Config {
     /// How many subscriptions and DCP producers there can be at once. 4,096 by default.
     pub fn max_subscriptions(mut self, max_subscriptions: usize) -> Self {
         self.max_subscriptions = max_subscriptions;
+        self
+    }
+
+    /// How many bytes of tombstones a [named subscriber](crate::Engine::subscribe_as) may keep from
+    /// being purged, and how many bytes of versions all of them may keep past retention. 1 GiB by
+    /// default. Past that, the subscriber is told that it has lost its place.
+    pub fn max_held_bytes(mut self, max_held_bytes: u64) -> Self {
+        self.max_held_bytes = max_held_bytes;
         self
     }
 

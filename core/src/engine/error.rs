@@ -28,6 +28,9 @@ pub enum OpenError {
         #[source]
         cause: DecodeError,
     },
+    /// A record that the store holds for a named subscriber cannot be read.
+    #[error("a named subscriber cannot be read")]
+    Subscribers(#[source] DecodeError),
     /// The store has partitions that this engine would leave out.
     #[error(
         "the store has {stored} partitions, but the engine was given {configured}; open it with {stored}"
@@ -61,6 +64,7 @@ impl OpenError {
         match error {
             LoadError::Store(error) => Self::Store(error),
             LoadError::State(partition, cause) => Self::State { partition, cause },
+            LoadError::Subscribers(cause) => Self::Subscribers(cause),
             LoadError::Count(stored) if stored > configured.into() => {
                 Self::TooFewPartitions { stored, configured }
             }

@@ -1,13 +1,15 @@
 //! [`Engine`], the host's entry point. It owns the store, the partition table and the threads.
 //!
 //! This file opens and closes it, and hands out partitions and subscriptions. `replication` has its
-//! methods for roles, synchronous writes and collections. Module `partition` does most of the work.
+//! methods for roles, synchronous writes and collections, and `subscribers` those for names. Module
+//! `partition` does most of the work.
 
 mod background;
 mod config;
 mod error;
 mod replication;
 mod stats;
+mod subscribers;
 
 pub use background::{Background, Stepper};
 pub use config::{Config, ConfigError};
@@ -93,6 +95,7 @@ impl Engine {
         let budget_bytes = config.memory_budget_bytes;
         let mut table = PartitionTable::new(config.partitions, budget_bytes, seed);
         table.syncs_before_acknowledging = config.syncs_before_acknowledging;
+        table.subscribers.max_held_bytes = config.max_held_bytes;
         table.limits = call_host(|| Ok(store.limits()))?;
         table.listed_collections = call_host(|| Ok(store.collections()))?.map(|_| Mutex::default());
         let create_as = config.create_partitions.then_some(config.role);
@@ -230,6 +233,8 @@ impl Engine {
     /// watermark. Returns the partition's purge seqno. Blocks on the store.
     ///
     /// A subscriber that then needs one of them must roll back to zero.
+    /// So the purge stops where a [named one](Self::subscribe_as) is, until that holds
+    /// [too much](Config::max_held_bytes).
     ///
     /// # Errors
     ///
@@ -259,7 +264,8 @@ impl Engine {
     ///
     /// Safe from any thread, and more than once. The first call blocks until the calls that the
     /// threads are making to the store have returned, and those may wait for the host's write lock
-    /// or for a [`Prepares`](crate::Prepares). It waits for no subscriber.
+    /// or for a [`Prepares`](crate::Prepares). It saves what named subscribers have acknowledged, and
+    /// waits for no subscriber.
     pub fn close(&self) {
         self.table().close();
         // WAKE: the backfill threads must exit. Models: `threads_stop_at_close`.
@@ -275,6 +281,8 @@ impl Engine {
                 tracing::error!("one of the engine's threads had panicked");
             }
         }
+        // The save logs a failure, after which the subscribers get some changes again.
+        let _ = crate::partition::subscribers::save(self.table(), &*self.store);
     }
 }
 

@@ -200,6 +200,32 @@ impl Client {
         Ok(statuses)
     }
 
+    /// As [`Engine::subscribers`](crate::Engine::subscribers).
+    ///
+    /// # Errors
+    ///
+    /// If the connection fails.
+    pub async fn subscribers(&mut self) -> Result<Vec<crate::SubscriberInfo>, Error> {
+        json_in(
+            self.connection
+                .request(protocol::LIST_SUBSCRIBERS, "", &[])
+                .await?,
+        )
+    }
+
+    /// As [`Engine::drop_subscriber`](crate::Engine::drop_subscriber), and waits for the replicas.
+    ///
+    /// # Errors
+    ///
+    /// If the connection fails, or the server refuses.
+    pub async fn drop_subscriber(&mut self, name: &str) -> Result<(), Error> {
+        crate::partition::subscribers::check_name(name)?;
+        let reply = self
+            .connection
+            .request(protocol::DROP_SUBSCRIBER, name, &[]);
+        reply.await.map(drop)
+    }
+
     /// Returns the server's report (its role, term and seqnos) for each of `partitions`.
     pub(super) async fn reports(
         &mut self,

@@ -11,7 +11,7 @@ use crate::dcp::wire::{FrameError, Status};
 use crate::dcp::{Disconnect, SetupError};
 use crate::encoding::DecodeError;
 use crate::event::RecvError;
-use crate::partition::{AdminError, UnknownPartition};
+use crate::partition::{AdminError, SubscriberError, UnknownPartition};
 use crate::store_api::BoxError;
 use crate::subscription::SubscribeError;
 
@@ -96,6 +96,9 @@ pub enum Error {
     /// A subscription's request is not valid.
     #[error(transparent)]
     Subscribe(#[from] SubscribeError),
+    /// This end has refused an acknowledgement, or a name. A subscription can still be used.
+    #[error(transparent)]
+    Subscriber(#[from] SubscriberError),
     /// A subscription reports an error, and can still be used.
     #[error(transparent)]
     Recv(#[from] RecvError),

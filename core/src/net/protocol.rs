@@ -13,6 +13,15 @@ use crate::cluster::commands::{FollowMode, RoleSteps};
 use crate::dcp::wire::{Datatype, Frame, FrameKind, Invalid, Opcode, Status};
 use crate::durability::Topology;
 
+/// The server replies with its named subscribers, as JSON.
+pub(super) const LIST_SUBSCRIBERS: Opcode = Opcode(0xe3);
+/// Takes a subscriber's name as its key.
+pub(super) const DROP_SUBSCRIBER: Opcode = Opcode(0xe4);
+/// Takes a named subscription's positions. Only a refusal is answered.
+pub(super) const ACKNOWLEDGE: Opcode = Opcode(0xe5);
+/// Ends a subscription. The server replies once it has saved what was acknowledged.
+pub(super) const UNSUBSCRIBE: Opcode = Opcode(0xe6);
+/// A key is the subscriber's name.
 pub(super) const SUBSCRIBE: Opcode = Opcode(0xea);
 pub(super) const EVENT: Opcode = Opcode(0xeb);
 /// Resumes a stream after a rollback. With no position, it is a subscriber's heartbeat.
@@ -39,7 +48,7 @@ pub(super) const MISSED_HEARTBEATS: u32 = 6;
 /// Returns the extras of a request: the version for our own requests, and otherwise none.
 pub(super) fn extras_of(opcode: Opcode) -> &'static [u8] {
     match opcode {
-        SUBSCRIBE | STATUS | ADMIN | REPORTS => &[VERSION],
+        SUBSCRIBE | STATUS | ADMIN | REPORTS | LIST_SUBSCRIBERS | DROP_SUBSCRIBER => &[VERSION],
         _ => &[],
     }
 }

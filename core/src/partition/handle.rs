@@ -10,6 +10,7 @@ use super::error::{Unavailable, UnknownPartition};
 use super::info::PartitionInfo;
 use super::lifecycle;
 use super::listeners::Listener;
+use super::subscribers::Subscribers;
 use super::table::PartitionTable;
 use super::transaction::{Durability, Transaction};
 use crate::change::{PartitionId, Seqno};
@@ -112,6 +113,10 @@ impl Partition {
     /// The role in which it acts, or `None` if it is out of service. Lock-free.
     pub(crate) fn role(&self) -> Option<crate::cluster::Role> {
         self.table.epoch(self.id).role()
+    }
+
+    pub(crate) fn subscribers(&self) -> &Subscribers {
+        &self.table.subscribers
     }
 
     /// Returns the role, seqnos, topology and collections. Takes a lock that is only held briefly.

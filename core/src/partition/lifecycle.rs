@@ -9,6 +9,7 @@ use super::engine_write::{EngineWrite, WriteState};
 use super::epoch::EpochStatus;
 use super::error::{AdminError, Unavailable};
 use super::reload::{self, Continuity, StoredPartition};
+use super::subscribers;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
@@ -21,6 +22,7 @@ use crate::sync::MutexGuard;
 pub(crate) enum LoadError {
     Store(StoreError),
     State(PartitionId, DecodeError),
+    Subscribers(DecodeError),
     /// The store has this many partitions, which the configured count does not allow.
     Count(u32),
 }
@@ -63,6 +65,8 @@ pub(crate) fn open_all(
         let state = SavedState::from_bytes(&bytes).map_err(|cause| LoadError::State(id, cause))?;
         states[usize::from(id)] = state;
     }
+    let records = call_host(|| store.load_subscribers())?;
+    subscribers::load(table, records).map_err(LoadError::Subscribers)?;
 
     call_host(|| store.sync())?;
     let (mut opened, mut deleting) = (Vec::new(), Vec::new());
@@ -295,6 +299,7 @@ pub(crate) fn purge(
     table.check(partition)?;
     let (epoch, durable) = table.watermark(partition);
     table.open_epoch(partition)?;
-    epoch.note_purge(call_host(|| store.purge(partition, through.min(durable)))?);
+    let through = subscribers::purge_limit(table, store, partition, through.min(durable))?;
+    epoch.note_purge(call_host(|| store.purge(partition, through))?);
     Ok(epoch.purged())
 }

@@ -11,7 +11,8 @@
 //!    its changes to whole partitions, and is held across calls to the store.
 //! 2. The host's write lock, which `Store::writer` takes.
 //! 3. A partition's lease: the sole right to append to its log. Taking it never blocks.
-//! 4. A partition's `ReplicationState`, which is never held across a call to the store.
+//! 4. The named subscribers, and then a partition's `ReplicationState`. Neither is held across a call
+//!    to the store.
 //!
 //! The job queue, the name registry and the discard handler each have a mutex, under which none of
 //! these is taken. The host's transactions take only 2 and 3, and reading a batch takes none. A
@@ -37,6 +38,7 @@ mod report;
 pub(crate) mod resolve;
 pub(crate) mod roles;
 mod schema;
+pub(crate) mod subscribers;
 mod table;
 mod transaction;
 mod writer_thread;
@@ -59,6 +61,9 @@ pub(crate) use replication::ConsumerRefused;
 pub(crate) use roles::{ConsumerAction, StateChange};
 pub use schema::PartitionRule;
 pub(crate) use schema::{BYTE_TYPES, Partitioner, Schema, TableTypes};
+pub use subscribers::{
+    MAX_SUBSCRIBER_NAME_BYTES, MAX_SUBSCRIBERS, Saving, SubscriberError, SubscriberInfo,
+};
 pub(crate) use table::PartitionTable;
 pub use transaction::{Durability, Transaction};
 pub(crate) use writer_thread::WriterThread;

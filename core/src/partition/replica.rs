@@ -11,6 +11,7 @@ use super::error::AdminError;
 use super::reload::{self, Continuity};
 use super::repair::{self, CheckedRepair, RepairRequest, RepairStep, UNKNOWN_END};
 use super::roles::{self, ConsumerAction, StateChange};
+use super::subscribers::{self, NamedPlaces};
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::codec::SavedState;
@@ -47,6 +48,8 @@ pub(crate) enum ReplicaAction {
     Adopt(Box<AcceptedStream>),
     /// Takes the source's new chain and peers.
     Update(Box<Report>),
+    /// Takes the source's named subscribers.
+    Subscribers(NamedPlaces),
     /// Commits log records, which take the store from seqno `after` to `high`.
     Apply {
         records: Vec<u8>,
@@ -140,10 +143,16 @@ pub(crate) fn apply_commands(
         let (ids, round): (Vec<_>, Vec<_>) =
             queues.values_mut().flat_map(VecDeque::pop_front).unzip();
         queues.retain(|_, queue| !queue.is_empty());
+        let has_places = |it: &ReplicaCommand| matches!(it.action, ReplicaAction::Subscribers(_));
+        let must_save = round.iter().any(has_places);
         let round_results = match EngineWrite::begin(table, store).map_err(CommandFailure::Store) {
             Ok(mut write) => apply_round(&mut write, round),
             Err(failure) => round.iter().map(|_| Err(failure.clone())).collect(),
         };
+        if must_save {
+            // A failure stops no stream. The consumer reports it to the source.
+            let _ = subscribers::save(table, store);
+        }
         for ((index, partition, generation), result) in ids.into_iter().zip(round_results) {
             if result.is_err() {
                 // Ending the generation makes the partition's later commands stale.
@@ -259,6 +268,10 @@ fn begin_command<'a>(
             }
             (update.records, update.high, update.ending) = (records, high, ending);
             RemainingWork::Commit(update)
+        }
+        ReplicaAction::Subscribers(places) => {
+            table.subscribers.replace(partition, places);
+            RemainingWork::Done(None)
         }
         ReplicaAction::BecomePending => {
             save(|copy| copy.state.role = Role::Pending, AfterSave::Nothing)

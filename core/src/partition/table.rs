@@ -12,6 +12,7 @@ use super::listeners::Listeners;
 use super::names::NameRegistry;
 use super::replication::{ReplicationHandle, ReplicationState};
 use super::schema::{PartitionRule, Partitioner, Schema};
+use super::subscribers::Subscribers;
 use super::writer_thread::WriterQueue;
 use crate::change::{Edit, FIRST_COLLECTION, PartitionId, Seqno};
 use crate::cluster::Role;
@@ -49,6 +50,7 @@ pub(crate) struct PartitionTable {
     /// Only a feed on a map has one.
     pub(crate) schema: OnceLock<Arc<Schema>>,
     pub(crate) names: Arc<NameRegistry>,
+    pub(crate) subscribers: Subscribers,
     pub(crate) discard_handler: DiscardHandler,
     seed: u64,
     random_draws: Counter,
@@ -80,6 +82,7 @@ impl PartitionTable {
             listed_collections: None,
             schema: OnceLock::new(),
             names: Arc::default(),
+            subscribers: Subscribers::default(),
             discard_handler: DiscardHandler::default(),
             seed,
             random_draws: Counter::default(),

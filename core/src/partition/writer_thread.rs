@@ -5,7 +5,7 @@
 //! jobs that connections submit, and syncs the store after the engine's own writes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use super::epoch::EpochStatus;
@@ -18,12 +18,14 @@ use crate::store_api::{Store, call_host};
 use crate::sync::Mutex;
 
 type WriterJob = Box<dyn FnOnce(&PartitionTable, &dyn Store) + Send>;
+/// Each job has the time for which the thread puts it off.
+type QueuedJobs = VecDeque<(Duration, WriterJob)>;
 
 pub(crate) struct WriterQueue {
     /// The partitions that the thread must check. Its waker slot wakes the thread for jobs too.
     pub(crate) due: ReadySet,
     /// `None` once the engine has closed.
-    jobs: Mutex<Option<VecDeque<WriterJob>>>,
+    jobs: Mutex<Option<QueuedJobs>>,
 }
 
 impl WriterQueue {
@@ -46,21 +48,32 @@ impl WriterQueue {
         job: impl FnOnce(&PartitionTable, &dyn Store) -> T + Send + 'static,
     ) -> OneshotReceiver<T> {
         let (sender, receiver) = oneshot();
-        if let Some(jobs) = &mut *self.jobs.lock() {
-            jobs.push_back(Box::new(|table, store| sender.send(job(table, store))));
-        }
-        // WAKE: the thread may be idle. Models: `job_vs_idle_thread`.
-        self.due.waker_slot.wake();
+        self.submit_after(Duration::ZERO, |table, store| {
+            sender.send(job(table, store))
+        });
         receiver
     }
 
-    fn pop_job(&self) -> Option<WriterJob> {
+    /// Runs `job` on the thread, `delay` after its turn has come, unless the engine closes first.
+    pub(super) fn submit_after(
+        &self,
+        delay: Duration,
+        job: impl FnOnce(&PartitionTable, &dyn Store) + Send + 'static,
+    ) {
+        if let Some(jobs) = &mut *self.jobs.lock() {
+            jobs.push_back((delay, Box::new(job)));
+        }
+        // WAKE: the thread may be idle. Models: `job_vs_idle_thread`.
+        self.due.waker_slot.wake();
+    }
+
+    fn pop_job(&self) -> Option<(Duration, WriterJob)> {
         self.jobs.lock().as_mut()?.pop_front()
     }
 
     /// Refuses later jobs, and returns those that have not run. Dropping them wakes their
     /// receivers.
-    pub(super) fn close(&self) -> Option<VecDeque<WriterJob>> {
+    pub(super) fn close(&self) -> Option<QueuedJobs> {
         self.jobs.lock().take()
     }
 }
@@ -76,6 +89,8 @@ pub(crate) struct WriterThread<'a> {
     table: &'a PartitionTable,
     /// When each partition's oldest prepare times out.
     deadlines: BTreeMap<PartitionId, Instant>,
+    /// The jobs that have been put off, and until when.
+    delayed: Vec<(Instant, WriterJob)>,
     unsynced: BTreeSet<PartitionId>,
     /// The writes whose waiters are told after the next sync. Their partitions are in `unsynced`.
     awaiting_sync: Vec<ResolvedWrite>,
@@ -89,6 +104,7 @@ impl<'a> WriterThread<'a> {
             store,
             table,
             deadlines: BTreeMap::new(),
+            delayed: Vec::new(),
             unsynced: BTreeSet::new(),
             awaiting_sync: Vec::new(),
             turn: 0,
@@ -96,7 +112,8 @@ impl<'a> WriterThread<'a> {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.deadlines.values().min().copied()
+        let jobs = self.delayed.iter().map(|(at, _)| at);
+        self.deadlines.values().chain(jobs).min().copied()
     }
 
     /// Does one kind of work. Returns false if there was none of any kind.
@@ -156,9 +173,15 @@ impl<'a> WriterThread<'a> {
         }
     }
 
-    fn run_job(&mut self, _now: Instant) -> bool {
-        let job = self.table.writer_queue.pop_job();
-        job.map(|job| job(self.table, self.store)).is_some()
+    fn run_job(&mut self, now: Instant) -> bool {
+        let due = self.delayed.iter().position(|(at, _)| *at <= now);
+        let due = due.map(|index| (Duration::ZERO, self.delayed.remove(index).1));
+        match due.or_else(|| self.table.writer_queue.pop_job()) {
+            None => return false,
+            Some((Duration::ZERO, job)) => job(self.table, self.store),
+            Some((delay, job)) => self.delayed.push((now + delay, job)),
+        }
+        true
     }
 
     fn sync(&mut self, _now: Instant) -> bool {

@@ -99,6 +99,28 @@ pub trait Store: Send + Sync + 'static {
         Err("it has no `writer`, which roles, synchronous writes and collections need".into())
     }
 
+    /// Returns the records of [`save_subscribers`](Self::save_subscribers), each with its number.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the open.
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        Ok(Vec::new())
+    }
+
+    /// Sets each of these records to the bytes given, or removes it, and returns once that is durable.
+    /// [Named subscribers](crate::Engine::subscribe_as) need this, and `load_subscribers`.
+    ///
+    /// A record is opaque, and belongs to no partition. Its number is below 1,024, and it has about 50
+    /// bytes for each partition. After a crash each must be the old one or the new.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the operation that asked. The default implementation always fails.
+    fn save_subscribers(&self, _records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        Err(KeepsNoSubscribers.into())
+    }
+
     /// Returns the longest key and value that the store can hold. The engine asks once, as it
     /// opens, and refuses any longer change before it is staged, prepared or replicated.
     fn limits(&self) -> Limits {
@@ -139,6 +161,11 @@ pub trait Store: Send + Sync + 'static {
         Ok(Maintenance::Idle(None))
     }
 }
+
+/// The error of the default [`Store::save_subscribers`].
+#[derive(Debug, thiserror::Error)]
+#[error("it has no `save_subscribers`, which named subscribers need")]
+pub(crate) struct KeepsNoSubscribers;
 
 /// One partition at one moment. Later writes and purges do not change it.
 ///
@@ -224,6 +251,14 @@ macro_rules! forward_store {
 
             fn writer(&self) -> Result<Box<dyn Writer + '_>, BoxError> {
                 S::writer(self)
+            }
+
+            fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+                S::load_subscribers(self)
+            }
+
+            fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+                S::save_subscribers(self, records)
             }
 
             fn limits(&self) -> Limits {

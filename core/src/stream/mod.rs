@@ -106,10 +106,22 @@ impl Stream {
         options: StreamOptions,
     ) -> Self {
         let mut stream = Self::new(shared, Position::start(partition), options);
-        if matches!(stream.phase, StreamPhase::Memory(_)) && stream.joined_at > Seqno::ZERO {
-            stream.phase = StreamPhase::Backfill(BackfillState::default());
-        }
+        stream.skip_memory();
         stream
+    }
+
+    /// Has a stream that has read nothing yet begin with a backfill.
+    pub(crate) fn skip_memory(&mut self) {
+        if matches!(self.phase, StreamPhase::Memory(_)) && self.joined_at > Seqno::ZERO {
+            self.phase = StreamPhase::Backfill(BackfillState::default());
+        }
+    }
+
+    /// Has a stream that has read nothing yet begin with a rollback to zero.
+    pub(crate) fn start_over(&mut self) {
+        if !matches!(self.phase, StreamPhase::Ending(_)) {
+            self.phase = StreamPhase::MustRollBack(Seqno::ZERO);
+        }
     }
 
     pub(crate) fn partition(&self) -> PartitionId {

@@ -1,15 +1,19 @@
 //! A local subscription, which `Engine::subscribe` creates from a [`Request`].
 //!
 //! Blocking, timed, non-blocking and async reads all go through `poll_with`. That checks the
-//! `required_actions`, polls the `stream_set`, and lets `held_ends` delay their ends.
+//! `required_actions`, polls the `stream_set`, and lets `held_ends` delay their ends. `named` has
+//! the methods of a subscription with a name.
 
 mod batches;
 mod held_ends;
+mod named;
 mod request;
 mod required_actions;
 mod stream_set;
 
 pub use batches::{BatchStream, Batches};
+#[cfg(feature = "net")]
+pub(crate) use named::check_delivered;
 pub use request::{Request, SubscribeError};
 pub(crate) use required_actions::RequiredActions;
 pub(crate) use stream_set::StreamSet;
@@ -26,6 +30,7 @@ use crate::ready::block_on;
 use crate::stream::{EngineInternals, Stream};
 use crate::sync::{Arc, spin_until};
 use held_ends::HeldEnds;
+use named::SubscriptionName;
 use stream_set::RecvResult;
 
 /// How many events a task takes from the stream before it lets other tasks run.
@@ -50,6 +55,7 @@ pub struct Subscription {
     look_interval: Duration,
     last_look: Option<Instant>,
     is_low_latency: bool,
+    name: Option<SubscriptionName>,
 }
 
 impl Subscription {
@@ -76,6 +82,7 @@ impl Subscription {
             look_interval,
             last_look: None,
             is_low_latency: request.is_low_latency,
+            name: None,
         })
     }
 

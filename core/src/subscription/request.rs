@@ -11,7 +11,7 @@ use crate::engine_records::MAX_COLLECTIONS;
 use crate::history::{Filter, Position, Positions};
 use crate::log::LogHead;
 use crate::partition::{
-    Epoch, EpochStatus, PartitionTable, Unavailable, UnknownPartition, Visibility,
+    Epoch, EpochStatus, PartitionTable, SubscriberError, Unavailable, UnknownPartition, Visibility,
 };
 use crate::store_api::KeptHistory;
 use crate::stream::{BatchMode, StreamOptions};
@@ -351,4 +351,7 @@ pub enum SubscribeError {
     /// The engine has this many subscriptions already, which is its limit.
     #[error("the engine has {0} subscriptions; drop one, or raise `max_subscriptions`")]
     TooMany(usize),
+    /// The [name](crate::Engine::subscribe_as) cannot be used.
+    #[error(transparent)]
+    Name(#[from] SubscriberError),
 }

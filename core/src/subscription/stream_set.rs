@@ -122,7 +122,11 @@ impl StreamSet {
 
     /// Ends a stream without an event.
     pub(crate) fn remove(&mut self, partition: PartitionId) {
-        self.update(partition, |stream, _| stream.cancel());
+        self.change(partition, Stream::cancel);
+    }
+
+    pub(super) fn change(&mut self, partition: PartitionId, change: fn(&mut Stream)) {
+        self.update(partition, |stream, _| change(stream));
     }
 
     /// Counts a rollback with which a DCP producer has refused a stream request.

@@ -18,6 +18,7 @@ mod partition_rules;
 pub mod replicas;
 mod roles;
 mod space;
+mod subscribers;
 mod sync_transactions;
 mod sync_writes;
 mod unfinished_adoption;

@@ -35,5 +35,6 @@ mod restores;
 mod serve;
 mod space;
 mod status;
+mod subscribers;
 mod tail;
 mod tail_position;

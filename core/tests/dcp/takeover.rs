@@ -5,7 +5,7 @@ use seqfeed::dcp::{
     ConsumerConfig, Features, MoveError, MoveStep, ProducerEvent, TakeoverStep, finish_move,
     undo_move,
 };
-use seqfeed::{Ambiguous, Durability, DurabilityLevel::Majority, Edit, Role, Topology};
+use seqfeed::{Ambiguous, Durability, DurabilityLevel::Majority, Edit, Request, Role, Topology};
 
 use crate::harness::*;
 
@@ -83,6 +83,23 @@ fn mb_17766_writes_up_to_the_fence_come_before_the_handover_and_none_after() {
         (destination.crashed().state(), destination.put("nine", "v")),
         (source.state(), 9)
     );
+}
+
+#[test]
+fn an_acknowledgement_just_before_the_fence_is_saved_at_the_destination() {
+    let (source, destination) = (Node::active(), Node::replica());
+    let subscribed = source.engine.subscribe_as("a", Request::from_start());
+    let mut feed = subscribed.unwrap();
+    source.fill(0, 2, 1);
+    let mut relay = Relay::following(&source, &destination);
+    relay.start_takeover();
+    relay.run_until_down("become Pending");
+    source.transcript(&mut feed);
+    feed.acknowledge(feed.positions()).unwrap();
+    relay.release();
+    assert_eq!(destination.role(), Role::Active);
+    let names = destination.crashed().engine.subscribers();
+    assert_eq!(names[0].acknowledged[&0].0, 2);
 }
 
 #[test]

@@ -22,6 +22,7 @@ mod partitions;
 mod purge;
 mod reading;
 mod recovery;
+mod subscribers;
 mod threads;
 mod transactions;
 mod versions;

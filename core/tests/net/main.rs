@@ -20,6 +20,7 @@ mod partition_rules;
 mod privacy;
 mod queries;
 mod silence;
+mod subscribers;
 mod subscribing;
 mod syncs;
 #[cfg(feature = "redb")]

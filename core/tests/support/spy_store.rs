@@ -13,6 +13,7 @@ use super::{DEADLINE, KeyValues};
 pub enum Call {
     Load,
     Save,
+    SaveSubscribers,
     Sync,
     View,
     Scan,
@@ -134,6 +135,15 @@ impl Store for SpyStore {
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
         self.enter(Call::Save)?;
         self.data.save_state(states)
+    }
+
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        self.data.load_subscribers()
+    }
+
+    fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        self.enter(Call::SaveSubscribers)?;
+        self.data.save_subscribers(records)
     }
 
     fn sync(&self) -> Result<(), BoxError> {

@@ -30,7 +30,7 @@ fn assert_valid_only_if(valid: bool, raw: &Raw) {
 
 #[test]
 fn other_opcodes_are_unknown_and_flush_is_unsupported() {
-    for opcode in (0..=255).filter(|opcode| !matches!(opcode, 0x48 | 0x50..=0x65 | 0xe8 | 0xe9)) {
+    for opcode in (0..=255).filter(|opcode| !matches!(opcode, 0x48 | 0x50..=0x65 | 0xe7..=0xe9)) {
         assert_eq!(
             status_of(&raw(opcode, "00").key("k")),
             Status::UNKNOWN_COMMAND

@@ -217,6 +217,7 @@ impl RequestData {
                 setting: &self.value,
             }),
             Body::Repair(&self.value),
+            Body::Subscribers(&self.value),
             Body::Report {
                 address: name,
                 report: &self.value,

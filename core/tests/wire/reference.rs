@@ -124,7 +124,9 @@ fn request_fields(body: Body<'_>) -> Value {
         Body::SeqnoAdvanced(seqno) => json!({ "by_seqno": seqno.0 }),
         Body::OsoStart => json!({ "flags": 1 }),
         Body::OsoEnd => json!({ "flags": 2 }),
-        Body::Report { .. } | Body::Repair(_) => panic!("stock DCP has no such request"),
+        Body::Report { .. } | Body::Repair(_) | Body::Subscribers(_) => {
+            panic!("stock DCP has no such request")
+        }
     }
 }
 

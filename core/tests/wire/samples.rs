@@ -77,6 +77,7 @@ fn setup() -> Vec<(Raw, Body<'static>)> {
             }),
         ),
         (raw(0xe8, "").value("a"), Body::Repair(b"a")),
+        (raw(0xe7, "").value("a"), Body::Subscribers(b"a")),
         (
             raw(0xe9, "").key("a").value("b"),
             Body::Report {

@@ -14,5 +14,6 @@ mod controls;
 mod lifecycle;
 mod log;
 mod producer;
+mod subscribers;
 mod sync_writes;
 mod waking;

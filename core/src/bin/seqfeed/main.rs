@@ -19,6 +19,7 @@ mod serve;
 mod signals;
 mod sqlite;
 mod status;
+mod subscribers;
 mod tail;
 mod text;
 mod watch;
@@ -43,7 +44,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a node that stores documents and serves their changes, or serves a SQLite database's
-    Serve(serve::ServeArguments),
+    Serve(Box<serve::ServeArguments>),
     /// Print a node's changes as JSON Lines
     Tail(tail::TailArguments),
     /// Print the changes to a SQLite database as JSON Lines
@@ -58,6 +59,10 @@ enum Command {
     Delete(documents::DeleteArguments),
     /// Show a node's roles, seqnos and lag
     Status(status::StatusArguments),
+    /// List a node's named subscribers, and their lag
+    Subscribers(subscribers::ListArguments),
+    /// Drop a named subscriber, so that the node keeps nothing for it
+    DropSubscriber(subscribers::DropArguments),
     /// Move partitions to another node, while writes go on
     Move(admin::MoveArguments),
     /// Make the best surviving copy of each partition active, once its old node is gone
@@ -78,7 +83,7 @@ enum Command {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        Command::Serve(arguments) => serve::run(arguments),
+        Command::Serve(arguments) => serve::run(*arguments),
         Command::Tail(arguments) => block_on(tail::run(arguments)),
         Command::Watch(arguments) => watch::run(arguments),
         Command::Load(arguments) => block_on(load::run(arguments)),
@@ -86,6 +91,8 @@ fn run(command: Command) -> Result<()> {
         Command::Get(arguments) => block_on(arguments.run()),
         Command::Delete(arguments) => block_on(arguments.run()),
         Command::Status(arguments) => block_on(status::run(arguments)),
+        Command::Subscribers(arguments) => block_on(arguments.run()),
+        Command::DropSubscriber(arguments) => block_on(arguments.run()),
         Command::Move(arguments) => block_on(arguments.run()),
         Command::Promote(arguments) => block_on(arguments.run()),
         Command::Confirm(arguments) => block_on(arguments.run()),

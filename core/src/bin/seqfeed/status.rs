@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::access::{Access, NodeAddress};
 use crate::output::{counted, print_line, printable, ranges, write_json};
 use crate::selection::Selection;
+use crate::subscribers;
 
 /// With more partitions than this, those with the same role, topology and source share a row.
 const MAX_ROWS: usize = 32;
@@ -94,6 +95,9 @@ pub async fn run(arguments: StatusArguments) -> Result<()> {
     for (id, name) in collections {
         print_line(&format!("Collection {id} is {name:?}"))?;
     }
+    for subscriber in client.subscribers().await? {
+        print_line(&subscribers::describe(&subscriber))?;
+    }
     Ok(())
 }
 
@@ -114,7 +118,13 @@ async fn print_json(
             write_json(&to_json(&partition, lag), &mut out)?;
         }
     }
-    out.write_all(b"]}\n")?;
+    out.write_all(b"],\"subscribers\":")?;
+    let named = client.subscribers().await?;
+    write_json(
+        &Vec::from_iter(named.iter().map(subscribers::to_json)),
+        &mut out,
+    )?;
+    out.write_all(b"}\n")?;
     Ok(out.flush()?)
 }
 

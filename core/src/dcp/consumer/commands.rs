@@ -27,6 +27,7 @@ pub(super) enum Completion {
     RolledBack(Seqno),
     AckMarkers(u32),
     AckSetState(Role),
+    AckSubscribers,
     Ended(StreamEndReason),
 }
 
@@ -181,6 +182,16 @@ impl Consumer {
                 for _ in 0..count {
                     self.connection
                         .reply(Opcode::SNAPSHOT_MARKER, status, opaque);
+                }
+            }
+            Completion::AckSubscribers => {
+                let status = match self.table.subscribers.has_failed() {
+                    true => Status::ETMPFAIL,
+                    false => status,
+                };
+                if let Some(stream) = self.live_stream(partition, opaque) {
+                    stream.reports.unsaved_places = stream.reports.unsaved_places.saturating_sub(1);
+                    self.connection.reply(Opcode::SUBSCRIBERS, status, opaque);
                 }
             }
             Completion::AckSetState(role) => {

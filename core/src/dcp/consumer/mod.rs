@@ -26,6 +26,7 @@ mod reports;
 mod setup;
 mod snapshot_buffer;
 mod stream;
+mod subscribers;
 
 #[cfg(feature = "net")]
 pub(crate) use config::BetweenNodes;
@@ -328,6 +329,9 @@ impl DcpEndpoint for Consumer {
             Ok((_, Body::Noop)) => Ok(()),
             Ok((_, Body::Report { report, .. })) if self.has_reports => {
                 return self.on_report(partition, opaque, report);
+            }
+            Ok((_, Body::Subscribers(places))) if self.has_reports => {
+                return self.on_subscribers(partition, opaque, places);
             }
             Ok(_) => return Err(Disconnect::Unexpected(opcode)),
         };

@@ -14,14 +14,19 @@ use crate::dcp::connection::parse_report;
 use crate::dcp::error::Disconnect;
 use crate::dcp::wire::Status;
 use crate::partition::replica::ReplicaAction;
+use crate::partition::subscribers::NamedPlaces;
 
-/// The two reports of one stream.
+/// The two reports of one stream, and the named subscribers that come with them.
 #[derive(Debug, Default)]
 pub(super) struct StreamReports {
     /// The replica's report, as of its stream request.
     pub(super) own: Option<Box<Report>>,
     /// The source's latest report since that request.
     pub(super) source: Option<Box<Report>>,
+    /// The source's places, until it has accepted the request.
+    pub(super) places: NamedPlaces,
+    /// How many later messages with places the writer thread has yet to save.
+    pub(super) unsaved_places: u8,
 }
 
 impl StreamReports {

@@ -151,7 +151,7 @@ impl Consumer {
                 SnapshotBuffer::new(&stream.reader, resume.engine_records, features, limits);
             stream.reports = StreamReports {
                 own: Some(Box::new(resume.report)),
-                source: None,
+                ..StreamReports::default()
             };
         }
         if let Some(name) = resume.default_collection_name {
@@ -258,6 +258,7 @@ impl Consumer {
                     is_takeover: stream.flags.contains(StreamFlags::TAKEOVER),
                 }));
                 self.queue_command(partition, adopt, 0, Completion::Started(controller));
+                self.adopt_subscribers(partition);
             }
             (ConsumerPhase::Requested, ResponseBody::Rollback(bound))
                 if bound < stream.reader.seqno =>

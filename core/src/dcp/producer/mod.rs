@@ -10,8 +10,8 @@
 //! 4. `responses` handles the peer's reply, if there is one. A refusal ends the stream.
 //!
 //! `takeover` hands a partition over, `repair` finds the keys that a replica needs to roll back, and
-//! `state_changes` has the writer thread save changes of role, term or peers. The next batch is read
-//! only when the outbox is empty, which bounds memory.
+//! `state_changes` has the writer thread save changes of role, term or peers. `subscribers` sends a
+//! replica the named subscribers. The next batch is read only when the outbox is empty, which bounds memory.
 
 mod config;
 mod default_collection;
@@ -25,6 +25,7 @@ mod settings;
 mod snapshots;
 mod state_changes;
 mod stream;
+mod subscribers;
 mod takeover;
 mod values;
 
@@ -54,6 +55,7 @@ use replica::ReplicaPeer;
 use settings::PeerSettings;
 use state_changes::{ChangePurpose, StateChangeQueue};
 use stream::ProducerStream;
+use subscribers::UnansweredPlaces;
 use values::EncodeBuffers;
 
 const FIRST_NOOP_OPAQUE: u32 = 10_000_001;
@@ -74,6 +76,7 @@ pub struct Producer {
     streams_started: u64,
     state_changes: StateChangeQueue,
     replica: ReplicaPeer,
+    unanswered_places: UnansweredPlaces,
     repairs: RepairScans,
     name_check: Option<NameCheck>,
     /// The peer's name for its default collection, if the store had none to compare it with.
@@ -115,6 +118,7 @@ impl Producer {
             streams_started: 0,
             state_changes: StateChangeQueue::default(),
             replica: ReplicaPeer::default(),
+            unanswered_places: UnansweredPlaces::new(),
             repairs: RepairScans::default(),
             name_check: None,
             unchecked_name: None,

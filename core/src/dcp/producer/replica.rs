@@ -25,8 +25,9 @@ pub(super) struct ReplicaPeer {
     received: Option<ReceivedReport>,
     /// Requests that wait until the replica's address is saved.
     deferred: BTreeMap<PartitionId, DeferredRequest>,
-    /// The listener is never armed for writes, so only a change of state or membership wakes it.
-    listener: Option<Arc<Listener>>,
+    /// The listener is never armed for writes, so only a change of state, membership or named
+    /// subscribers wakes it.
+    pub(super) listener: Option<Arc<Listener>>,
     /// What was last reported for each partition that `listener` watches.
     reported: BTreeMap<PartitionId, ReportSummary>,
 }
@@ -233,6 +234,7 @@ impl Producer {
                 return;
             };
             self.update_report(partition);
+            self.update_subscribers(partition);
         }
     }
 

@@ -46,6 +46,9 @@ impl Producer {
                 });
             }
             (Opcode::STREAM_END, _) => {}
+            (Opcode::SUBSCRIBERS, _) if self.settings.has_reports => {
+                self.on_subscribers_answered(opaque, status)
+            }
             (Opcode::NOOP, _) if opaque == self.noop_opaque && self.last_noop.is_some() => {
                 self.noop_unanswered = false;
             }

@@ -87,6 +87,7 @@ impl Producer {
                     .reply_with(OPCODE, Status::ROLLBACK, opaque, body);
             }
         };
+        self.watch_subscribers(partition, opaque);
         let origin = options.origin.as_ref();
         let log = origin.map_or(&[][..], |epoch| epoch.state.failover.branches());
         let body = ResponseBody::FailoverLog(log.into());
@@ -266,7 +267,8 @@ impl Producer {
         self.with_quorum(partition, |quorum, node| quorum.stream_ended(node));
         if let Some(stream) = self.live_stream(partition) {
             (stream.ended, stream.takeover) = (true, None);
-            let sent = stream.sent;
+            let (sent, opaque) = (stream.sent, stream.id.opaque);
+            self.unwatch_subscribers(partition, opaque);
             self.subscription.remove(partition);
             if let Some(name) = self.settings.replica_name() {
                 self.table.replication(partition).replica_left(name, sent);

@@ -118,6 +118,7 @@ impl Producer {
         let id = stream.id;
         // The destination becomes active in the term that the fenced source has granted it.
         self.update_report(partition);
+        self.send_subscribers(partition);
         self.outbox
             .stage_bare(id, Seqno::ZERO, Body::SetVbucketState(state));
         let step = match state {

@@ -116,6 +116,8 @@ open_code! {
         MANIFEST = 0xba,
         /// Finds a collection by name.
         COLLECTION_ID = 0xbb,
+        /// Carries a partition's named subscribers to a replica. This is seqfeed's extension.
+        SUBSCRIBERS = 0xe7,
         /// Fetches the keys that a replica needs to roll back. This is seqfeed's extension.
         REPAIR = 0xe8,
         /// Carries one end's report on its copy of a partition. This is seqfeed's extension.

@@ -1,8 +1,10 @@
 //! `RemoteSubscription`, the client's end of a subscription to a server. It decodes the server's
 //! events with `codec`, checks that they are in order, and tracks each partition's position.
-//! `writer` sends its resumes and heartbeats. The other end is `server::subscriber`.
+//! `writer` sends its resumes and heartbeats, and `named` has the methods for a name. The other end is
+//! `server::subscriber`.
 
 pub(super) mod codec;
+mod named;
 mod writer;
 
 use std::fmt;
@@ -12,7 +14,7 @@ use std::task::{Context, Poll, ready};
 
 use super::connection::{ClientConfig, Connection};
 use super::error::{Error, malformed};
-use super::protocol::{MISSED_HEARTBEATS, SUBSCRIBE};
+use super::protocol::{ACKNOWLEDGE, MISSED_HEARTBEATS, RESUME, SUBSCRIBE, refusal_in};
 use super::silence::SilenceTimer;
 use super::socket::FrameReader;
 use crate::batch::Batch;
@@ -41,6 +43,8 @@ pub struct RemoteSubscription {
     /// This is `None` once the connection has failed.
     connection: Option<SubscriptionSocket>,
     streams: RemoteStreams,
+    /// Whether its name is new, if it has one.
+    is_name_new: Option<bool>,
 }
 
 struct SubscriptionSocket {
@@ -90,13 +94,27 @@ impl RemoteSubscription {
         config: &ClientConfig,
         request: impl Into<Request>,
     ) -> Result<Self, Error> {
-        let request = request.into();
+        Self::open(address, config, "", request.into()).await
+    }
+
+    /// An empty `name` is none.
+    async fn open(
+        address: &str,
+        config: &ClientConfig,
+        name: &str,
+        request: Request,
+    ) -> Result<Self, Error> {
         let filter = request.filter()?;
         let mut connection = Connection::open(address, config).await?;
         let interval = config.heartbeat_interval;
         let value = codec::encode_request(interval, &request);
-        let reply = connection.request(SUBSCRIBE, "", &value).await?;
-        let positions = codec::decode_positions(Fields::new(reply.value)).map_err(malformed)?;
+        let reply = connection.request(SUBSCRIBE, name, &value).await?;
+        let (positions, is_name_new) = match reply.value {
+            positions if name.is_empty() => (positions, None),
+            [positions @ .., is_new] => (positions, Some(*is_new != 0)),
+            [] => return Err(Error::protocol("it did not take the subscriber's name")),
+        };
+        let positions = codec::decode_positions(Fields::new(positions)).map_err(malformed)?;
         let streams = RemoteStreams {
             positions: positions
                 .into_iter()
@@ -115,6 +133,7 @@ impl RemoteSubscription {
                 timer: SilenceTimer::new(interval),
             }),
             streams,
+            is_name_new,
         })
     }
 
@@ -153,10 +172,16 @@ impl RemoteSubscription {
         streams.required_actions.check()?;
         while !streams.is_done {
             ready!(connection.poll_wait(context))?;
-            if let Some(frame) = connection.input.take()?
-                && let Some(mut event) =
-                    streams.handle_message(ServerMessage::decode(&frame).map_err(malformed)?)?
+            let Some(frame) = connection.input.take()? else {
+                continue;
+            };
+            if frame.opcode == ACKNOWLEDGE
+                && let Some((status, message)) = refusal_in(&frame)
             {
+                return Poll::Ready(Err(Error::Refused { status, message }));
+            }
+            let message = ServerMessage::decode(&frame).map_err(malformed)?;
+            if let Some(mut event) = streams.handle_message(message)? {
                 streams.required_actions.note(&mut event);
                 return Poll::Ready(Ok(Some(event)));
             }
@@ -186,7 +211,7 @@ impl RemoteSubscription {
         if let Some(connection) = &mut self.connection {
             connection
                 .writer
-                .resume(&codec::encode_positions([&position]));
+                .queue(RESUME, &codec::encode_positions([&position]));
         }
         streams.move_to(position);
         Ok(())

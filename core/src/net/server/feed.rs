@@ -11,12 +11,10 @@ use crate::dcp::wire::{
     Body, DcpRequest, Frame, FrameKind, Invalid, Opcode, OpenFlags, Status, StreamFlags,
 };
 use crate::dcp::{
-    Consumer, ConsumerConfig, DcpEndpoint as _, Disconnect, Features, Producer, ProducerConfig,
-    require,
+    Consumer, ConsumerConfig, DcpEndpoint as _, Features, Producer, ProducerConfig, require,
 };
 use crate::net::error::Error;
-use crate::net::protocol::RESUME;
-use crate::net::remote::codec;
+use crate::net::protocol::{ACKNOWLEDGE, RESUME, UNSUBSCRIBE};
 use crate::net::socket::FrameSource;
 use crate::stream::EngineInternals;
 use crate::sync::{Arc, Mutex};
@@ -54,7 +52,8 @@ impl NamedFeed {
 pub(super) fn is_for_a_feed(frame: &Frame<'_>) -> bool {
     let is_dcp = (Opcode::OPEN.0..=Opcode::OSO_SNAPSHOT.0).contains(&frame.opcode.0);
     is_dcp
-        || [Opcode::REPAIR, Opcode::REPORT, RESUME].contains(&frame.opcode)
+        || [Opcode::REPAIR, Opcode::REPORT, Opcode::SUBSCRIBERS].contains(&frame.opcode)
+        || [RESUME, ACKNOWLEDGE, UNSUBSCRIBE].contains(&frame.opcode)
         || matches!(frame.kind, FrameKind::Response { .. })
 }
 
@@ -98,24 +97,11 @@ impl Feed {
         opened.map_err(|status| Invalid::new(status, "the open's flags or value are not accepted"))
     }
 
-    /// Starts a subscription. Also returns the encoded positions at which its streams start.
-    pub(super) fn subscribe(
-        internals: &Arc<EngineInternals>,
-        request: &[u8],
-    ) -> Result<(Self, Vec<u8>), (Status, String)> {
-        let subscriber = ServedSubscription::new(internals, request)?;
-        let positions = codec::encode_positions(subscriber.positions().iter());
-        Ok((Self::Subscriber(Box::new(subscriber)), positions))
-    }
-
     pub(super) fn handle_frame(&mut self, frame: &Frame<'_>, now: Instant) -> Result<(), Error> {
         match self {
             Self::Producer(producer) => Ok(producer.handle_frame(frame, now)?),
             Self::Consumer(consumer) => Ok(consumer.handle_frame(frame, now)?),
-            Self::Subscriber(subscriber) if frame.opcode == RESUME => {
-                subscriber.resume(frame.value)
-            }
-            Self::Subscriber(_) => Err(Disconnect::Unexpected(frame.opcode).into()),
+            Self::Subscriber(subscriber) => subscriber.handle_frame(frame),
         }
     }
 

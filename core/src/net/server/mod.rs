@@ -21,6 +21,7 @@ mod slots;
 mod state;
 
 mod handshake;
+mod named;
 mod outgoing;
 mod stats;
 

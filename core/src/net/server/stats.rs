@@ -4,7 +4,7 @@ use super::state::ServerState;
 use crate::engine::Stats;
 use crate::net::follower::SourceStats;
 use crate::net::status::StreamStats;
-use crate::partition::PartitionInfo;
+use crate::partition::{PartitionInfo, SubscriberInfo, subscribers};
 
 /// The statistics of a server and its engine. Each is read on its own, so they need not agree to
 /// the instant. Totals count from the server's start: the rise of one between two readings is a
@@ -18,6 +18,8 @@ pub struct ServerStats {
     pub partitions: Vec<PartitionInfo>,
     /// Each stream that is being sent, to a DCP peer or a subscriber.
     pub streams: Vec<StreamStats>,
+    /// The engine's named subscribers.
+    pub subscribers: Vec<SubscriberInfo>,
     /// Each source of its [follower](super::ServerConfig::follower).
     pub sources: Vec<SourceStats>,
     /// Connections that are open now.
@@ -49,6 +51,7 @@ impl ServerStats {
                 .map(|id| PartitionInfo::read(table, id))
                 .collect(),
             streams: streams(server),
+            subscribers: subscribers::list(table),
             sources: server.config.followed(),
             connections: server.slots.lock().taken() as u64,
             refused_connections: counters.refused_connections.get(),

@@ -79,6 +79,7 @@ pub fn check_store<H: Harness>(harness: &mut H) -> Result<(), Failure> {
         Reopen: persistence::a_reopened_store_is_the_same,
         Durability: persistence::a_crash_keeps_what_was_synced,
         Durability: persistence::a_crash_keeps_a_saved_state,
+        Durability: persistence::a_crash_keeps_the_saved_subscribers,
         Durability: persistence::a_crash_does_not_undo_a_clear,
         Purge: persistence::a_crash_leaves_no_purge_unreported,
         Durability: engine::a_crash_keeps_what_was_published_as_synced,

@@ -1,11 +1,11 @@
 //! The conformance cases for what a store keeps: through purges, clears, reopens and crashes.
 
 use super::changes::{churn, delete, key, put};
-use super::contents::Contents;
+use super::contents::{Contents, mismatch};
 use super::fixture::{CaseResult, Fixture, ROUNDS};
 use super::harness::Harness;
 use crate::change::Seqno;
-use crate::store_api::Store;
+use crate::store_api::{KeepsNoSubscribers, Store};
 
 /// A state is under 20 KiB.
 const LONGEST_STATE_BYTES: usize = (20 << 10) - 1;
@@ -108,6 +108,25 @@ pub(super) fn a_crash_keeps_a_saved_state<H: Harness>(fixture: Fixture<'_, H>) -
     let states = [(0, b"first".to_vec()), (2, b"second".to_vec())];
     fixture.store.save_state(&states)?;
     fixture.crash()?.check_states(&states, "after a crash")
+}
+
+/// A store need not keep named subscribers.
+pub(super) fn a_crash_keeps_the_saved_subscribers<H: Harness>(
+    fixture: Fixture<'_, H>,
+) -> CaseResult {
+    let first = [0, 1, 1023].map(|number| (number, Some(b"first".to_vec())));
+    match fixture.store.save_subscribers(&first) {
+        Err(error) if error.is::<KeepsNoSubscribers>() => return Ok(()),
+        saved => saved?,
+    }
+    let long = vec![7; 50 << 10];
+    (fixture.store).save_subscribers(&[(0, None), (1, Some(long.clone())), (2, None)])?;
+    let mut loaded = fixture.crash()?.store.load_subscribers()?;
+    loaded.sort();
+    match loaded == [(1, long), (1023, b"first".to_vec())] {
+        true => Ok(()),
+        false => mismatch("after a crash, the subscribers' records are not those last saved"),
+    }
 }
 
 pub(super) fn a_crash_does_not_undo_a_clear<H: Harness>(mut fixture: Fixture<'_, H>) -> CaseResult {

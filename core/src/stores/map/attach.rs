@@ -277,7 +277,7 @@ fn check_history(history: &History, reader: RowReader<'_>) -> Result<(u64, bool)
         })
         .and(GO_ON)
     })?;
-    for kind in [RowKind::State, RowKind::Summary] {
+    for kind in [RowKind::State, RowKind::Summary, RowKind::Subscriber] {
         let _ = reader.scan(kind.all(), |_, _| GO_ON)?;
     }
     let summaries = PartitionSummary::read_all(reader, history.partitions)?;

@@ -258,6 +258,9 @@ pub enum Damage {
     /// The engine's saved state for a partition.
     #[error("the saved state of partition {0} cannot be read")]
     State(PartitionId),
+    /// The record of a named subscriber.
+    #[error("a named subscriber cannot be read")]
+    Subscribers,
     /// The high and purge seqnos of a partition.
     #[error("the seqnos of partition {0} cannot be read")]
     Seqnos(PartitionId),

@@ -95,6 +95,8 @@ pub(super) struct PartitionSummary {
     pub(super) seqnos: PartitionSeqnos,
     pub(super) live_keys: u64,
     pub(super) tombstones: u64,
+    /// The bytes of those tombstones' entries.
+    pub(super) tombstone_bytes: u64,
     /// Index runs with a lower id are from before the partition was last emptied.
     pub(super) first_run: u64,
     /// The partition has been emptied, but its segments and rows are still being removed.
@@ -111,6 +113,7 @@ impl PartitionSummary {
                 seqnos: PartitionSeqnos::decode(&mut fields)?,
                 live_keys: fields.varint()?,
                 tombstones: fields.varint()?,
+                tombstone_bytes: fields.varint()?,
                 first_run: fields.varint()?,
                 is_emptying: fields.u8().ok()? != 0,
                 dropping: Vec::new(),
@@ -132,7 +135,12 @@ impl PartitionSummary {
     pub(super) fn write(&self, partition: PartitionId, batch: &mut WriteBatch) {
         let mut row = Vec::new();
         self.seqnos.encode(&mut row);
-        for number in [self.live_keys, self.tombstones, self.first_run] {
+        for number in [
+            self.live_keys,
+            self.tombstones,
+            self.tombstone_bytes,
+            self.first_run,
+        ] {
             put_varint(&mut row, number);
         }
         row.push(self.is_emptying.into());
@@ -146,9 +154,12 @@ impl PartitionSummary {
         self.is_emptying || !self.dropping.is_empty()
     }
 
-    /// Adds `change`, which is 1 or -1, to the count of tombstones or to that of live keys.
-    pub(super) fn count(&mut self, is_tombstone: bool, change: i64) {
+    /// Adds `change`, which is 1 or -1, to the count of tombstones or to that of live keys, for an
+    /// entry of `bytes`.
+    pub(super) fn count(&mut self, is_tombstone: bool, bytes: u32, change: i64) {
         let count = if is_tombstone {
+            let bytes = change * i64::from(bytes);
+            self.tombstone_bytes = self.tombstone_bytes.saturating_add_signed(bytes);
             &mut self.tombstones
         } else {
             &mut self.live_keys

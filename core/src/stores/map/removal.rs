@@ -100,7 +100,7 @@ fn remove_some(
         let _ = list.for_each_live(reader, |entry| {
             if is_gone(entry) {
                 has_gone_entries = true;
-                summary.count(entry.op.is_tombstone(), -1);
+                summary.count(entry.op.is_tombstone(), entry.bytes.len() as u32, -1);
                 let table = catalog.get(entry.collection).ok_or(Damage::Catalog)?;
                 if !entry.op.is_tombstone()
                     && !table.name.is_empty()

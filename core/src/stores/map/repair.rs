@@ -59,7 +59,7 @@ pub(super) fn add_to_batch(
         if let Some(old) =
             view.locate((history, reader), (partition, &summary), (*collection, key))?
         {
-            summary.count(old.is_tombstone, -1);
+            summary.count(old.is_tombstone, old.bytes, -1);
             removed.insert(old.seqno);
         }
     }
@@ -79,7 +79,7 @@ pub(super) fn add_to_batch(
     let mut fields = Fields::new(&bytes);
     let restored = Vec::from_iter(std::iter::from_fn(|| StoredEntry::decode(&mut fields)));
     for entry in &restored {
-        summary.count(entry.op.is_tombstone(), 1);
+        summary.count(entry.op.is_tombstone(), entry.bytes.len() as u32, 1);
         records.insert(
             (entry.collection, entry.key),
             Location::of(partition, entry),

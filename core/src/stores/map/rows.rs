@@ -37,6 +37,8 @@ pub(super) enum RowKind {
     Retained = b'r',
     /// A partition, and the last seqno of the segment.
     Segment = b's',
+    /// The number of a named subscriber's record, as a `u16`.
+    Subscriber = b'u',
     /// Nothing.
     Manifest = b'v',
     /// The row's number, and the feed that wrote it. These come last, so a commit appends.
@@ -131,6 +133,7 @@ impl RowKey {
             b'm' | b's' => Damage::Segment(self.partition()),
             b'p' => Damage::State(self.partition()),
             b'k' | b'r' => Damage::Versions,
+            b'u' => Damage::Subscribers,
             b'z' => Damage::Journal,
             _ => Damage::Index,
         })

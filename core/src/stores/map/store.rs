@@ -56,6 +56,18 @@ impl MapStore {
         }
     }
 
+    /// Returns the rows of a kind whose key is one `u16`.
+    fn read_numbered(&self, kind: RowKind) -> Result<Vec<(u16, Vec<u8>)>, FileError> {
+        let mut rows = Vec::new();
+        let _ = self.committer.history.read(|reader| {
+            reader.scan(kind.all(), |key, row| {
+                rows.push((key.partition(), row.to_vec()));
+                GO_ON
+            })
+        })?;
+        Ok(rows)
+    }
+
     /// Starts the comparison of every table with the history.
     pub(super) fn restart_verifier(&self, verifier: &mut Verifier) -> Result<(), FileError> {
         let mut lock = self.committer.lock(None);
@@ -134,14 +146,7 @@ impl MapStore {
 
 impl Store for MapStore {
     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
-        let mut states = Vec::new();
-        let _ = self.committer.history.read(|reader| {
-            reader.scan(RowKind::State.all(), |key, state| {
-                states.push((key.partition(), state.to_vec()));
-                GO_ON
-            })
-        })?;
-        Ok(states)
+        Ok(self.read_numbered(RowKind::State)?)
     }
 
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
@@ -152,6 +157,22 @@ impl Store for MapStore {
             .for_each(|(partition, state)| batch.put(RowKind::State.of(*partition), state.clone()));
         self.committer.apply_unordered(batch)?;
         self.committer.waker_slot.wake();
+        self.sync()
+    }
+
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        Ok(self.read_numbered(RowKind::Subscriber)?)
+    }
+
+    fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        let mut batch = WriteBatch::default();
+        for (number, record) in records {
+            match record {
+                Some(record) => batch.put(RowKind::Subscriber.of(*number), record.clone()),
+                None => batch.delete(RowKind::Subscriber.of(*number)),
+            }
+        }
+        self.committer.apply_unordered(batch)?;
         self.sync()
     }
 

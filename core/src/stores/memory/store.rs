@@ -15,6 +15,7 @@ use crate::sync::{Arc, Mutex, MutexGuard};
 #[derive(Default)]
 struct MemoryState {
     partitions: Mutex<BTreeMap<PartitionId, MemoryPartition>>,
+    subscribers: Mutex<BTreeMap<u16, Vec<u8>>>,
     /// The host's write lock, which orders `write` and the engine's own writes.
     write_lock: Mutex<()>,
 }
@@ -107,6 +108,7 @@ impl MemoryStore {
             .for_each(MemoryPartition::lose_unsynced);
         Self(Arc::new(MemoryState {
             partitions: Mutex::new(partitions),
+            subscribers: Mutex::new(self.0.subscribers.lock().clone()),
             write_lock: Mutex::default(),
         }))
     }
@@ -136,6 +138,21 @@ impl Store for MemoryStore {
     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
         for (partition, state) in states {
             self.with_partition(*partition, |stored| stored.state = Some(state.clone()));
+        }
+        Ok(())
+    }
+
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        Ok(Vec::from_iter(self.0.subscribers.lock().clone()))
+    }
+
+    fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        let mut stored = self.0.subscribers.lock();
+        for (number, record) in records {
+            match record {
+                Some(record) => stored.insert(*number, record.clone()),
+                None => stored.remove(number),
+            };
         }
         Ok(())
     }

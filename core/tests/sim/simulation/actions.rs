@@ -24,6 +24,8 @@ pub(super) enum Action {
     ChangeCollection,
     Purge,
     Subscribe,
+    /// Takes one step of the named subscriber.
+    UseName,
     ConnectClient,
     ProbeRollback,
     /// Runs the coordinator for one partition, and reconnects a reader and the client if needed.
@@ -59,7 +61,7 @@ const ALWAYS: [(Action, usize); 4] = [
     (Action::Sync, 3),
 ];
 
-const SOMETIMES: [(Action, usize); 27] = [
+const SOMETIMES: [(Action, usize); 28] = [
     (Action::Transact(TxnOutcome::PublishLate), 3),
     (Action::Transact(TxnOutcome::Abort), 1),
     (Action::Transact(TxnOutcome::Unknown), 1),
@@ -67,6 +69,7 @@ const SOMETIMES: [(Action, usize); 27] = [
     (Action::ChangeCollection, 2),
     (Action::Purge, 2),
     (Action::Subscribe, 4),
+    (Action::UseName, 10),
     (Action::ConnectClient, 2),
     (Action::ProbeRollback, 2),
     (Action::SetTopology, 1),
@@ -108,6 +111,8 @@ impl World<'_, '_> {
             }
             let action = self.rng.pick(mix);
             self.act(action);
+            self.read_during_moves();
+            self.check_names();
             self.audit_roles();
             self.stalls.retain_mut(|(_, actions_left)| {
                 *actions_left -= 1;
@@ -125,6 +130,16 @@ impl World<'_, '_> {
         let plan = *self.plan(partition);
         let is_up = self.nodes[node].process.is_some();
         let is_moving = plan.moving_to.is_some() && plan.may_be_active(node);
+        if matches!(
+            action,
+            Action::FailOver
+                | Action::SetRole
+                | Action::DeletePartition
+                | Action::BreakStore
+                | Action::UndoMove
+        ) {
+            self.named.allow_older();
+        }
         match action {
             Action::Transact(outcome) => self.transact(partition, outcome),
             Action::WriteSynchronously => self.write_synchronously(partition),
@@ -144,7 +159,8 @@ impl World<'_, '_> {
                 self.sync(plan.active, reports_late);
             }
             Action::ChangeCollection => self.change_collection(plan.active),
-            Action::Purge => self.purge(node, partition),
+            Action::Purge => self.purge_behind_names(node, partition),
+            Action::UseName => self.use_name(partition),
             Action::Subscribe => self.subscribe(reader, node),
             Action::ConnectClient => self.connect_client(node),
             Action::ProbeRollback => self.probe_rollback(reader, node, partition),

@@ -24,6 +24,8 @@ impl World<'_, '_> {
         trace!(self.tracer, "== convergence");
         self.is_converging = true;
         self.stalls.clear();
+        // The named reader is not scheduled, so its backfill would stay open.
+        (0..NODES).for_each(|id| self.named.leave(id));
         for node in &self.nodes {
             node.store.device().fault = None;
         }
@@ -39,6 +41,7 @@ impl World<'_, '_> {
         self.converge_client();
         self.check_no_lost_wakeups();
         self.check_all_released();
+        self.check_names_converged();
         self.is_converging = false;
     }
 

@@ -24,6 +24,9 @@ pub(super) enum Invariant {
     /// The writes of a synchronous transaction are all committed or all aborted, at one consistent
     /// point. Every copy and every reader is compared with those points.
     AllOrNone,
+    /// A name is only ever where its reader has acknowledged, no purge passes it, it follows a move,
+    /// and once dropped it stays so.
+    Names,
     /// Every queued byte is charged to a bounded budget, and released once.
     Budgets,
 }

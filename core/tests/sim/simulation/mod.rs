@@ -22,6 +22,7 @@ mod host;
 mod invariant;
 mod link;
 mod model;
+mod named;
 mod network;
 mod node;
 mod reader;
@@ -46,6 +47,7 @@ use client::Client;
 use coordinator::Plan;
 use link::Link;
 use model::Model;
+use named::NamedReader;
 use network::Route;
 use node::{NODES, Node};
 use reader::Reader;
@@ -72,6 +74,7 @@ struct World<'a, 'bytes> {
     opens: u64,
     links: BTreeMap<Route, Link>,
     readers: Vec<Reader>,
+    named: NamedReader,
     client: Client,
     plans: Vec<Plan>,
     /// For each partition, the failover log that its active copy last showed the coordinator.
@@ -106,6 +109,7 @@ pub fn run(mut rng: SimRng<'_>, tracer: &mut Tracer) {
             .map(|_| Reader::draw(partitions, &mut rng))
             .collect(),
         client: Client::draw(partitions, &mut rng),
+        named: NamedReader::default(),
         rng: &mut rng,
         tracer,
         now: Instant::now(),

@@ -170,8 +170,12 @@ impl World<'_, '_> {
         self.client
             .connection
             .take_if(|connection| connection.node == id);
+        self.named.leave(id);
+        self.named.allow_older();
         self.sync_writes.on_crash(id);
         let node = &mut self.nodes[id];
+        // A dropped engine would save its named subscribers.
+        node.store.device().has_no_power = true;
         node.process = None;
         let mut device = node.store.device();
         (device.fault, device.has_no_power) = (None, false);
@@ -188,6 +192,7 @@ impl World<'_, '_> {
         process.engine.close();
         let refuses = process.partitions.iter().all(|p| p.begin().is_err());
         check!(Teardown, refuses, "n{id} takes writes after its close");
+        self.named.leave(id);
         self.drain_readers_of(id);
         self.drain_sync_writes_of(id);
         self.drain_links_of(id);

@@ -1,6 +1,7 @@
 //! The [`Store`] of a simulated node, which injects faults into calls to its [`Disk`]. It also
 //! counts calls and open views, for the checks that nothing blocks on the store or leaks a view.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Instant;
@@ -25,6 +26,7 @@ pub(super) enum Fault {
 #[derive(Default)]
 pub(super) struct Device {
     pub disk: Disk,
+    subscribers: BTreeMap<u16, Vec<u8>>,
     /// The next fault, and how many calls succeed before it.
     pub fault: Option<(Fault, usize)>,
     pub has_no_power: bool,
@@ -91,6 +93,19 @@ impl Store for SimStore {
         // Each state is a separate call, since a crash may keep some and not others.
         states.iter().try_for_each(|(id, state)| {
             self.call(|device| device.disk.file(*id).engine_state = Some(state.clone()))
+        })
+    }
+
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        self.call(|device| Vec::from_iter(device.subscribers.clone()))
+    }
+
+    fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        records.iter().try_for_each(|(number, record)| {
+            self.call(|device| match record {
+                Some(record) => _ = device.subscribers.insert(*number, record.clone()),
+                None => _ = device.subscribers.remove(number),
+            })
         })
     }
 

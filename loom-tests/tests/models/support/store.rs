@@ -55,6 +55,8 @@ struct PartitionData {
 #[derive(Default)]
 pub struct TinyStore {
     data: Mutex<[PartitionData; 2]>,
+    /// The record of the one named subscriber.
+    subscriber: Mutex<Option<Vec<u8>>>,
     /// This atomic makes loom try commits and views in either order.
     accesses: AtomicUsize,
     views: loom::sync::Mutex<ViewCounts>,
@@ -166,6 +168,16 @@ impl Store for TinyStore {
     }
 
     fn save_state(&self, _states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        let record = self.subscriber.lock().unwrap().clone();
+        Ok(Vec::from_iter(record.map(|record| (0, record))))
+    }
+
+    fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        self.subscriber.lock().unwrap().clone_from(&records[0].1);
         Ok(())
     }
 

@@ -18,6 +18,7 @@ pub enum Message {
     SetState(VbucketState),
     End(StreamEndReason),
     Report,
+    Subscribers,
 }
 
 impl From<Body<'_>> for Message {
@@ -35,6 +36,7 @@ impl From<Body<'_>> for Message {
             Body::SetVbucketState(state) => Self::SetState(state),
             Body::StreamEnd(reason) => Self::End(reason),
             Body::Report { .. } => Self::Report,
+            Body::Subscribers(_) => Self::Subscribers,
             other => panic!("unexpected {other:?}"),
         }
     }

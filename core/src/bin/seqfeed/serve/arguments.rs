@@ -67,6 +67,9 @@ pub struct ServeArguments {
     /// Start without --keep-history, which deletes the history, or without --keep-old-values, though this node had it
     #[arg(long, conflicts_with = "keep_old_values")]
     pub drop_history: bool,
+    /// The most that the node keeps for a named subscriber that is behind, of tombstones and of history each
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    pub max_held: ByteSize,
     /// How many connections there can be at once [default: 1024, if the limit on open files allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_connections: Option<u32>,

@@ -14,9 +14,10 @@ use seqfeed::{PartitionInfo, Role};
 
 use crate::output::printable;
 
-/// These two keep the page under 1 MB, however many streams and sources there are.
+/// These keep the page under 1 MB, however many streams, sources and subscribers there are.
 const STREAMS_BYTES: usize = 256 << 10;
 const SOURCES_BYTES: usize = 128 << 10;
+const SUBSCRIBERS_BYTES: usize = 128 << 10;
 /// The most that a line takes besides the text in its labels.
 const LINE_BYTES: usize = 128;
 /// Past this, the counts of the sources that are no longer followed are forgotten.
@@ -216,6 +217,22 @@ fn encode(stats: &ServerStats, counters: &Counters, syncs: u64) -> Result<String
         ];
         lags.with_label_values(&labels)
             .set(gauge(stream.lag_seqnos));
+    }
+    let subscriber_lags = family(
+        "subscriber_lag_seqnos",
+        "Seqnos that a named subscriber has yet to acknowledge.",
+        &["name"],
+    )?;
+    let lost = family(
+        "subscriber_lost_partitions",
+        "Partitions in which a named subscriber has lost its place.",
+        &["name"],
+    )?;
+    let mut left_bytes = SUBSCRIBERS_BYTES;
+    for named in (stats.subscribers.iter()).take_while(|named| fits(&mut left_bytes, &named.name)) {
+        let labels = [&named.name];
+        (subscriber_lags.with_label_values(&labels)).set(gauge(named.lag_seqnos));
+        (lost.with_label_values(&labels)).set(gauge(named.lost_partitions.len()));
     }
     let waiting = family(
         "source_waiting_partitions",

@@ -152,6 +152,7 @@ fn attach(database: Database, settings: &Settings, arguments: &ServeArguments) -
     };
     let budget_bytes = (arguments.memory_mib as usize).saturating_mul(1 << 20);
     let config = Config::new()
+        .max_held_bytes(arguments.max_held.0)
         .partitions(arguments.partitions.unwrap_or(settings.partitions))
         .role(role)
         .syncs_before_acknowledging(true)

@@ -48,7 +48,9 @@ async fn serve(path: &Path, arguments: &ServeArguments) -> Result<Arc<SqliteFeed
     let attachment = Attachment {
         path,
         tables: &arguments.table,
-        config: Config::new().memory_budget_bytes(budget_bytes),
+        config: Config::new()
+            .memory_budget_bytes(budget_bytes)
+            .max_held_bytes(arguments.max_held.0),
         partitions: arguments.partitions,
         verify: false,
         resumed: None,

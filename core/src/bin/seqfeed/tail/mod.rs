@@ -2,7 +2,7 @@
 //!
 //! This file has the event loop, which `watch` runs too. `source` subscribes to an `origin`, `lines`
 //! formats, and `sink` writes to standard output. `printer` orders those writes with the saves of
-//! `position_file`, using `progress`.
+//! `position_file`, using `progress`. With a name, the node has the position instead.
 //!
 //! The saved position is never ahead of the reader, so the output of all runs, applied in order,
 //! equals the store, however each run ends.
@@ -32,8 +32,8 @@ use crate::selection::Selection;
 use crate::signals::{self, StopSignals};
 pub use origin::Origin;
 pub use printer::Printer;
-use source::TailSubscription;
 pub use source::{HistoryRequest, Source};
+use source::{SourceName, TailSubscription};
 
 /// How long a reader that has stopped reading between two lines can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
@@ -45,10 +45,13 @@ pub struct TailArguments {
     /// Resume from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE")]
     position: Option<PathBuf>,
+    /// Resume from where the node has this name, and keep that up to date. A new name is created
+    #[arg(long, value_name = "NAME", conflicts_with = "position")]
+    subscriber: Option<String>,
     /// Stop once all that the node has now has been printed
     #[arg(long)]
     to_now: bool,
-    /// Print only what comes next, in each partition that has no saved position
+    /// Print only what comes next, in each partition that has no saved position, or if the name is new
     #[arg(long, conflicts_with = "to_now")]
     from_now: bool,
     #[command(flatten)]
@@ -68,7 +71,10 @@ enum FollowEnd {
 }
 
 pub async fn run(arguments: TailArguments) -> Result<()> {
+    let is_named = arguments.subscriber.is_some();
+    let from_now = arguments.from_now;
     let source = Source {
+        name: (arguments.subscriber).map(|name| SourceName { name, from_now }),
         origin: Origin::Node {
             address: arguments.node.address,
             config: arguments.access.config()?,
@@ -78,15 +84,15 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
         history: arguments.history,
     };
     let stop_signals = StopSignals::catch()?;
-    let printer = Printer::open(arguments.position.as_deref())?;
-    if arguments.from_now
+    let printer = Printer::open(arguments.position.as_deref(), is_named)?;
+    if from_now
         && let Some(path) = &arguments.position
         && fs::metadata(path).is_ok_and(|metadata| metadata.len() == 0)
     {
         let path = path.display();
         warn(&format!("{path} is empty, so this run starts from now"));
     }
-    print(&source, printer, stop_signals, arguments.from_now).await
+    print(&source, printer, stop_signals, from_now && !is_named).await
 }
 
 /// Prints the source's changes until their end, a signal, or the end of the reader.
@@ -111,7 +117,12 @@ pub async fn print(
         () = stop_signals.next() => Err(anyhow!("stopped, perhaps in mid-line")),
     };
     printer.stop();
-    printer.save().and(outcome).and(finished)
+    let saved = printer.save();
+    let closed = tokio::select! {
+        closed = subscription.close(printer.to_acknowledge()) => closed,
+        () = stop_signals.next() => Err(anyhow!("stopped before the node had saved the position")),
+    };
+    saved.and(outcome).and(finished).and(closed)
 }
 
 fn interrupted(source: &Source) -> Result<()> {
@@ -178,6 +189,7 @@ async fn follow(
         let event = match next {
             None => {
                 printer.flush().await?;
+                subscription.acknowledge(printer.to_acknowledge())?;
                 continue;
             }
             Some(Ok(Some(event))) => event,

@@ -3,10 +3,12 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use seqfeed::net::{Client, ClientConfig, RemoteSubscription};
 use seqfeed::stores::sqlite::SqliteFeed;
 use seqfeed::{Event, PartitionId, Position, Positions, Request, Seqno, Subscription};
+
+use crate::output::note;
 
 pub enum Origin {
     Node {
@@ -39,6 +41,19 @@ impl Origin {
                 Ok(Events::Local(Box::new(feed.engine().subscribe(request)?)))
             }
         }
+    }
+
+    pub async fn subscribe_as(&self, name: &str, request: Request) -> Result<Events> {
+        let Self::Node { address, config } = self else {
+            bail!("only a node has named subscribers");
+        };
+        let events = RemoteSubscription::connect_as(address, config, name, request).await?;
+        if events.has_new_name() {
+            note(&format!(
+                "the node had no subscriber {name:?}, so it is new"
+            ));
+        }
+        Ok(Events::Remote(Box::new(events)))
     }
 
     /// Whether a partition has lost any tombstones. `client` keeps a connection for the next call.

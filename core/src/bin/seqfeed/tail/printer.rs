@@ -24,7 +24,7 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 /// Lines wait this long after a save for others to share the next one.
 const GATHER_TIME: Duration = Duration::from_millis(10);
 const GATHER_BYTES: usize = 4 << 20;
-/// With no position file there is no save to share, so a smaller buffer is enough.
+/// With no position to keep there is no save to share, so a smaller buffer is enough.
 const UNSAVED_GATHER_BYTES: usize = 256 << 10;
 /// Batches with no lines never fill a pipe, so they need a bound of their own.
 const MAX_PENDING_UPDATES: usize = 1 << 16;
@@ -34,6 +34,8 @@ const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 pub struct Printer {
     sink: Arc<Sink>,
     file: Option<PositionFile>,
+    /// Whether the node keeps the position, under a name.
+    is_named: bool,
     progress: Progress,
     /// Lines that have not been given to the sink.
     lines: Vec<u8>,
@@ -45,19 +47,20 @@ pub struct Printer {
 }
 
 impl Printer {
-    pub fn open(position: Option<&Path>) -> Result<Self> {
+    pub fn open(position: Option<&Path>, is_named: bool) -> Result<Self> {
         let (file, checkpoint) = position.map(PositionFile::open).transpose()?.unzip();
         let (sink, checkpoint) = (Sink::stdout()?, checkpoint.unwrap_or_default());
         #[cfg(unix)]
         if let Some(out) = sink.as_file() {
             let is_position = file.as_ref().is_some_and(|file| file.is_same_file(out));
             anyhow::ensure!(!is_position, "the position file is also the output");
-            super::partial_line::repair(out, !checkpoint.is_exact())
+            super::partial_line::repair(out, is_named || !checkpoint.is_exact())
                 .context("cannot end the last line of the output")?;
         }
         Ok(Self {
             sink,
             file,
+            is_named,
             progress: Progress::new(checkpoint),
             lines: Vec::new(),
             offset: 0,
@@ -70,6 +73,15 @@ impl Printer {
     /// Returns the checkpoint to subscribe from, which is after all the lines so far.
     pub fn resume_point(&self) -> Checkpoint {
         self.progress.once_delivered()
+    }
+
+    /// Returns the positions whose lines had been delivered at the last save, if there is a name.
+    pub fn to_acknowledge(&self) -> Option<&Positions> {
+        self.is_named.then(|| self.progress.delivered())
+    }
+
+    fn keeps_position(&self) -> bool {
+        self.is_named || self.file.is_some()
     }
 
     /// Starts each partition that has no position at its one in `positions`.
@@ -110,17 +122,20 @@ impl Printer {
     }
 
     pub fn is_full(&self) -> bool {
-        let limit = (self.file.as_ref()).map_or(UNSAVED_GATHER_BYTES, |_| GATHER_BYTES);
+        let limit = match self.keeps_position() {
+            true => GATHER_BYTES,
+            false => UNSAVED_GATHER_BYTES,
+        };
         self.lines.len() >= limit || self.progress.pending_updates() >= MAX_PENDING_UPDATES
     }
 
     /// Returns how long to wait for another event before a flush, or `None` with nothing to flush.
     pub fn flush_delay(&self) -> Option<Duration> {
-        let interval = match &self.file {
+        let interval = match self.keeps_position() {
             _ if self.progress.pending_updates() == 0 => return None,
-            None => Duration::ZERO,
-            Some(_) if self.lines.is_empty() => SAVE_INTERVAL,
-            Some(_) => GATHER_TIME,
+            false => Duration::ZERO,
+            true if self.lines.is_empty() => SAVE_INTERVAL,
+            true => GATHER_TIME,
         };
         Some(interval.saturating_sub(self.saved_at.elapsed()))
     }
@@ -166,9 +181,9 @@ impl Printer {
     }
 
     fn taken_bytes(&self) -> io::Result<u64> {
-        match self.file {
-            Some(_) => self.sink.taken_bytes(),
-            None => Ok(self.sink.written_bytes()),
+        match self.keeps_position() {
+            true => self.sink.taken_bytes(),
+            false => Ok(self.sink.written_bytes()),
         }
     }
 
@@ -185,11 +200,13 @@ impl Printer {
     pub fn save(&mut self) -> Result<()> {
         let taken = self.taken_bytes()?;
         // The output is synced first, or a power cut could keep the position and lose its lines.
-        if let (Some(out), Some(_)) = (self.sink.as_file(), &self.file)
+        if let (Some(out), true) = (self.sink.as_file(), self.keeps_position())
             && taken > self.synced_bytes
         {
             // A failed sync can succeed next time though the lines are lost, so saving stops.
-            let synced = out.sync_data().inspect_err(|_| self.file = None);
+            let synced = out
+                .sync_data()
+                .inspect_err(|_| (self.file, self.is_named) = (None, false));
             synced.context("cannot sync the output")?;
             self.synced_bytes = taken;
         }

@@ -140,6 +140,11 @@ impl Progress {
         self.pending.push_back((end_offset, update));
     }
 
+    /// The reader has taken every line up to these.
+    pub fn delivered(&self) -> &Positions {
+        &self.taken.delivered
+    }
+
     pub fn pending_updates(&self) -> usize {
         self.pending.len()
     }

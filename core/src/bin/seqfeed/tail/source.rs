@@ -19,6 +19,14 @@ pub struct Source {
     pub partitions: Option<BTreeSet<PartitionId>>,
     pub to_now: bool,
     pub history: HistoryRequest,
+    pub name: Option<SourceName>,
+}
+
+/// The name under which the node keeps the position.
+pub struct SourceName {
+    pub name: String,
+    /// Where it starts, if it is new.
+    pub from_now: bool,
 }
 
 #[derive(Clone, Copy, Default, clap::Args)]
@@ -54,9 +62,33 @@ pub struct TailSubscription {
     restarted: BTreeSet<PartitionId>,
     /// A connection for asking whether a restarted partition has been purged.
     client: Option<Client>,
+    acknowledged: Positions,
 }
 
 impl TailSubscription {
+    /// Acknowledges those of `delivered` that are new. A position from before a rollback is left out,
+    /// or is one that the node will roll back again.
+    pub fn acknowledge(&mut self, delivered: Option<&Positions>) -> Result<()> {
+        let (Some(delivered), Events::Remote(events)) = (delivered, &mut self.events) else {
+            return Ok(());
+        };
+        let new = Positions::from_iter(delivered.iter().filter_map(|at| {
+            let is_reached = at.seqno() <= events.position(at.partition())?.seqno();
+            (is_reached && self.acknowledged.get(at.partition()) != Some(at)).then(|| at.clone())
+        }));
+        self.acknowledged.extend(new.iter().cloned());
+        Ok(events.acknowledge(new)?)
+    }
+
+    /// Acknowledges `delivered`, if there is a name, and waits until the node has saved that.
+    pub async fn close(mut self, delivered: Option<&Positions>) -> Result<()> {
+        self.acknowledge(delivered)?;
+        match (delivered, self.events) {
+            (Some(_), Events::Remote(events)) => Ok(events.close().await?),
+            _ => Ok(()),
+        }
+    }
+
     /// Whether the history has branched while lines were being repeated, and so may have lost them.
     pub fn needs_new_check(&mut self, reached: &Position) -> bool {
         let Some(&(end, branch)) = self.repeats.get(&reached.partition()) else {
@@ -103,10 +135,16 @@ impl Source {
         loop {
             printed.retain(|id, _| self.reads(*id) && !rollbacks.contains(id));
             (checkpoint.delivered).extend(rollbacks.iter().copied().map(Position::start));
-            let request = self.narrowed(checkpoint.delivered.clone().into());
-            let events = match self.to_now {
-                true => self.origin.subscribe(request.until_now()).await,
-                false => self.origin.subscribe(request).await,
+            let mut request = self.narrowed(match &self.name {
+                Some(name) if name.from_now => Request::from_now(),
+                _ => checkpoint.delivered.clone().into(),
+            });
+            if self.to_now {
+                request = request.until_now();
+            }
+            let events = match &self.name {
+                Some(SourceName { name, .. }) => self.origin.subscribe_as(name, request).await,
+                None => self.origin.subscribe(request).await,
             };
             let is_resuming = checkpoint.delivered.iter().next().is_some();
             let events = events.map_err(|cause| match cause.downcast_ref() {
@@ -133,6 +171,7 @@ impl Source {
                 return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
                     client: None,
+                    acknowledged: events.positions(),
                     repeats: repeats.collect(),
                     events,
                     rollbacks,

@@ -51,7 +51,7 @@ pub fn run(arguments: WatchArguments) -> Result<()> {
 }
 
 async fn watch(arguments: WatchArguments) -> Result<()> {
-    let printer = Printer::open(arguments.position.as_deref())?;
+    let printer = Printer::open(arguments.position.as_deref(), false)?;
     let mut saved = printer.resume_point();
     saved.delivered.extend(saved.printed.into_values());
     let attachment = Attachment {
@@ -68,6 +68,7 @@ async fn watch(arguments: WatchArguments) -> Result<()> {
         (feed.collection(name)).with_context(|| format!("the database has no table {name:?}"))
     });
     let source = Source {
+        name: None,
         origin: Origin::Sqlite {
             collections: collections.collect::<Result<_>>()?,
             feed: Arc::clone(&feed),

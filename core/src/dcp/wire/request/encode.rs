@@ -56,7 +56,7 @@ impl DcpRequest<'_> {
                 address: key,
                 report: value,
             } => Frame { key, value, ..base }.encode(out),
-            &Body::Repair(value) => Frame { value, ..base }.encode(out),
+            &Body::Repair(value) | &Body::Subscribers(value) => Frame { value, ..base }.encode(out),
             Body::CloseStream
             | Body::FailoverLog
             | Body::Noop

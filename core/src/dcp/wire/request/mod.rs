@@ -104,6 +104,8 @@ pub enum Body<'a> {
     },
     /// Asks for the entries of some keys. This extension is sent only to a peer that sends reports.
     Repair(&'a [u8]),
+    /// A partition's named subscribers. This extension is sent only to a peer that sends reports.
+    Subscribers(&'a [u8]),
 }
 
 impl Body<'_> {
@@ -135,6 +137,7 @@ impl Body<'_> {
             Self::OsoStart | Self::OsoEnd => Opcode::OSO_SNAPSHOT,
             Self::Report { .. } => Opcode::REPORT,
             Self::Repair(_) => Opcode::REPAIR,
+            Self::Subscribers(_) => Opcode::SUBSCRIBERS,
         }
     }
 }

@@ -61,7 +61,10 @@ impl AllowedSections {
             | Opcode::SYSTEM_EVENT => key_and_value(Datatype::all()),
             Opcode::OPEN => key_and_value(Datatype::JSON),
             Opcode::CONTROL | Opcode::REPORT => key_and_value(Datatype::empty()),
-            Opcode::STREAM_REQUEST | Opcode::SNAPSHOT_MARKER | Opcode::REPAIR => Self {
+            Opcode::STREAM_REQUEST
+            | Opcode::SNAPSHOT_MARKER
+            | Opcode::REPAIR
+            | Opcode::SUBSCRIBERS => Self {
                 value: true,
                 ..bare
             },
@@ -174,6 +177,7 @@ fn parse_small_body<'a>(
             report: frame.value,
         },
         Opcode::REPAIR => Body::Repair(frame.value),
+        Opcode::SUBSCRIBERS => Body::Subscribers(frame.value),
         Opcode::ADD_STREAM => Body::AddStream(extras.flags()?),
         Opcode::STREAM_END => Body::StreamEnd(StreamEndReason(extras.u32()?)),
         Opcode::SET_VBUCKET_STATE => {

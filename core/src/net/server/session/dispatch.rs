@@ -18,7 +18,9 @@ use crate::net::remote::codec;
 use crate::net::server::budget::FREE_BYTES;
 use crate::net::server::feed::{self, Feed};
 use crate::net::server::replies::{ErrorReply, Responder, read_cost_bytes, write_cost_bytes};
-use crate::net::server::{admin, cluster, queries};
+use crate::net::server::subscriber::ServedSubscription;
+use crate::net::server::{admin, cluster, named, queries};
+use crate::partition::subscribers;
 
 enum DocumentOp {
     Get(Key),
@@ -68,6 +70,7 @@ impl Session<'_> {
                 self.send_status(frame, responder).await?
             }
             Ok(()) if frame.opcode == protocol::ADMIN => self.run_request(frame, responder).await?,
+            Ok(()) if frame.opcode == protocol::SUBSCRIBE => self.subscribe(frame, responder).await,
             Ok(()) => self.answer(frame, vbucket, responder),
         };
         if let Err(error) = answered {
@@ -92,20 +95,13 @@ impl Session<'_> {
                 self.outgoing.start_feed(frame.key, feed);
                 responder.reply(&[], out);
             }
-            protocol::SUBSCRIBE => {
-                require(
-                    self.outgoing.feed.is_none(),
-                    Invalid::einval("the connection has a feed already"),
-                )?;
-                let (interval, request) = codec::split_interval(frame.value)
-                    .ok_or(Invalid::einval("heartbeats must be 10 ms to 30 s apart"))?;
-                let (feed, positions) = Feed::subscribe(&server.internals, request)
-                    .map_err(|(status, message)| ErrorReply(status, message))?;
-                self.liveness
-                    .start_heartbeats(interval)
-                    .map_err(Error::from)?;
-                self.outgoing.start_feed(b"subscriber", feed);
-                responder.reply(&positions, out);
+            protocol::LIST_SUBSCRIBERS => {
+                let list = protocol::to_json(&subscribers::list(server.table()));
+                responder.reply_json(Status::SUCCESS, &list, out);
+            }
+            protocol::DROP_SUBSCRIBER => {
+                let dropped = named::drop_subscriber(server.table(), frame.key)?;
+                self.outgoing.replies.push_outcome(responder, dropped);
             }
             Opcode::SET_ROLE => {
                 let change = admin::set_state(server, frame, vbucket)?;
@@ -123,6 +119,30 @@ impl Session<'_> {
             }
             _ => queries::answer(server, frame, vbucket, responder, out)?,
         }
+        Ok(())
+    }
+
+    async fn subscribe(
+        &mut self,
+        frame: &Frame<'_>,
+        responder: Responder,
+    ) -> Result<(), ErrorReply> {
+        require(
+            self.outgoing.feed.is_none(),
+            Invalid::einval("the connection has a feed already"),
+        )?;
+        let (interval, request) = codec::split_interval(frame.value)
+            .ok_or(Invalid::einval("heartbeats must be 10 ms to 30 s apart"))?;
+        let internals = &self.outgoing.server.internals;
+        let (subscriber, reply) = ServedSubscription::new(internals, frame.key, request).await?;
+        self.liveness
+            .start_heartbeats(interval)
+            .map_err(Error::from)?;
+        let name = Some(frame.key).filter(|name| !name.is_empty());
+        let feed = Feed::Subscriber(Box::new(subscriber));
+        self.outgoing
+            .start_feed(name.unwrap_or(b"subscriber"), feed);
+        responder.reply(&reply, &mut self.output.bytes);
         Ok(())
     }
 
@@ -240,7 +260,7 @@ fn depends_on_roles(request: &Frame<'_>) -> bool {
     match request.opcode {
         // A status of no partitions is part of connecting.
         protocol::STATUS => request.value != b"[]",
-        protocol::SUBSCRIBE | Opcode::CLUSTER_CONFIG => true,
+        protocol::SUBSCRIBE | protocol::DROP_SUBSCRIBER | Opcode::CLUSTER_CONFIG => true,
         opcode => server_side::is_for_a_document(opcode) || feed::is_for_a_feed(request),
     }
 }

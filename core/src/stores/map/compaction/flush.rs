@@ -248,10 +248,10 @@ async fn find_superseded(
             for change in step.iter().map(|&index| &input.changes[index as usize]) {
                 let partition = change.location.partition;
                 let summary = summaries.get(reader, partition)?;
-                summary.count(change.location.is_tombstone, 1);
+                summary.count(change.location.is_tombstone, change.location.bytes, 1);
                 set_name(&mut name, change.collection, input.key(change));
                 if let Some(old) = look_up(&mut cursors, reader, (&name, partition), summary)? {
-                    summary.count(old.is_tombstone, -1);
+                    summary.count(old.is_tombstone, old.bytes, -1);
                     superseded.push(old);
                 }
             }

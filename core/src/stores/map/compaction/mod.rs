@@ -126,12 +126,12 @@ impl Compactor {
     ) {
         let context = Arc::clone(&self.context);
         paused.0.flush = Some(Box::pin(async move {
-            let summary =
+            let mut summary =
                 (context.history).read(|reader| PartitionSummary::read(reader, partition))?;
             let mut to_rewrite = Default::default();
             reclaim::purge(
                 &context,
-                (partition, summary),
+                (partition, &mut summary),
                 (through, 0),
                 &mut to_rewrite,
             )

@@ -74,11 +74,11 @@ pub(super) async fn trim_journal(context: &JobContext) -> Result<(), FileError> 
 }
 
 /// Purges a partition's oldest durable tombstones while they outnumber both its live keys and its
-/// share of those that the feed keeps.
+/// share of those that the feed keeps. It stops at a named subscriber, until that holds too much.
 pub(super) async fn purge_excess(
     context: &JobContext,
     partition: PartitionId,
-    summary: PartitionSummary,
+    mut summary: PartitionSummary,
     to_rewrite: &mut Segments,
 ) -> Result<(), FileError> {
     let history = &context.history;
@@ -87,24 +87,31 @@ pub(super) async fn purge_excess(
         .keep_tombstones
         .div_ceil(history.partitions.into()))
     .max(summary.live_keys);
-    match history.handles().get(usize::from(partition)) {
-        Some(handle) => {
-            purge(
-                context,
-                (partition, summary),
-                (handle.durable_seqno(), kept),
-                to_rewrite,
-            )
-            .await
+    let Some(handle) = history.handles().get(usize::from(partition)) else {
+        return Ok(());
+    };
+    let (subscribers, durable) = (handle.subscribers(), handle.durable_seqno());
+    while summary.tombstones > kept {
+        let hold = subscribers.oldest_hold(partition, summary.seqnos.purged);
+        let hold = hold.filter(|&hold| hold < durable);
+        let limits = (hold.unwrap_or(durable), kept);
+        purge(context, (partition, &mut summary), limits, to_rewrite).await?;
+        // The index has each tombstone's key once more.
+        let mean_bytes = summary.tombstone_bytes.saturating_mul(2) / summary.tombstones.max(1);
+        let held_bytes = (summary.tombstones.saturating_sub(kept)).saturating_mul(mean_bytes);
+        if hold.is_none_or(|hold| subscribers.charge(partition, hold, held_bytes)) {
+            break;
         }
-        None => Ok(()),
+        // The next purge must read what this one has written.
+        context.send_and_drain(&mut WriteBatch::default()).await;
     }
+    Ok(())
 }
 
 /// Purges tombstones at or below `through`, oldest first, until only `kept` are left.
 pub(super) async fn purge(
     context: &JobContext,
-    (partition, mut summary): (PartitionId, PartitionSummary),
+    (partition, summary): (PartitionId, &mut PartitionSummary),
     (through, kept): (Seqno, u64),
     to_rewrite: &mut Segments,
 ) -> Result<(), FileError> {
@@ -123,7 +130,7 @@ pub(super) async fn purge(
                         && entry.seqno <= through
                         && summary.tombstones > kept
                     {
-                        summary.count(true, -1);
+                        summary.count(true, entry.bytes.len() as u32, -1);
                         summary.seqnos.purged = summary.seqnos.purged.max(entry.seqno);
                         purged.push((entry.seqno, entry.bytes.len() as u32));
                     }

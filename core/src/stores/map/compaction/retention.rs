@@ -5,17 +5,21 @@
 //! ```
 //!
 //! Each flush that has versions writes that row before its blocks, so no crash leaves a block that
-//! nothing lists. Versions are deleted a flush at a time, oldest first.
+//! nothing lists. Versions are deleted a flush at a time, oldest first. Those that a named subscriber has
+//! yet to acknowledge stay, until more than the engine's limit are past retention.
+
+use std::ops::Range;
 
 use super::output::{JobContext, end_step};
 use crate::change::{PartitionId, Seqno};
 use crate::encoding::{Fields, put_varint};
+use crate::partition::Partition;
 use crate::stores::map::batch::WriteBatch;
 use crate::stores::map::error::FileError;
 use crate::stores::map::journal::{self, JournalItem, JournalRow};
 use crate::stores::map::manifest::{MAX_COUNT, PartitionSummary};
 use crate::stores::map::options::Retention;
-use crate::stores::map::rows::{GO_ON, RowKind, RowReader, STOP};
+use crate::stores::map::rows::{GO_ON, RowKey, RowKind, RowReader, STOP};
 use crate::stores::map::versions::{self, BLOCK_HEADER_BYTES, BlockWriter};
 
 #[derive(Default)]
@@ -31,6 +35,25 @@ struct RetainedFlush {
 }
 
 impl RetainedFlush {
+    /// Whether `retention` keeps it, when the later flushes have `later_bytes`.
+    fn is_within(&self, retention: Option<Retention>, later_bytes: u64) -> bool {
+        match retention {
+            None => false,
+            Some(Retention::Bytes(bytes)) => later_bytes < bytes,
+            Some(Retention::Time(time)) => {
+                u128::from(journal::unix_ms().saturating_sub(self.unix_ms)) < time.as_millis()
+            }
+        }
+    }
+
+    /// Whether a named subscriber has yet to acknowledge some of it. Until the engine is open, one may.
+    fn is_awaited(&self, handles: &[Partition]) -> bool {
+        let mut partitions = self.partitions.iter();
+        handles.first().is_none_or(|handle| {
+            partitions.any(|&(partition, _, last)| handle.subscribers().awaits(partition, last))
+        })
+    }
+
     fn encode(&self) -> Vec<u8> {
         let mut row = Vec::new();
         let ranges =
@@ -173,16 +196,12 @@ fn oldest_expired(
     let (history, manifest) = (&context.history, context.manifest.lock().clone());
     let (mut oldest, mut later_bytes) = (None, manifest.kept_bytes);
     let keys = RowKind::Retained.numbered(0)..RowKind::Retained.numbered(manifest.first_unflushed);
+    let may_hold = may_hold(context, reader, keys.clone(), later_bytes)?;
     let _ = reader.scan(keys, |key, row| {
         let flush = RetainedFlush::decode(row, history.partitions).ok_or_else(|| key.damaged())?;
         later_bytes = later_bytes.saturating_sub(flush.bytes);
-        let is_retained = match history.options.retention {
-            None => false,
-            Some(Retention::Bytes(bytes)) => later_bytes < bytes,
-            Some(Retention::Time(time)) => {
-                u128::from(journal::unix_ms().saturating_sub(flush.unix_ms)) < time.as_millis()
-            }
-        };
+        let is_retained = flush.is_within(history.options.retention, later_bytes)
+            || (may_hold && flush.is_awaited(history.handles()));
         let whole_below = flush.whole_below;
         let end_row = oldest.get_or_insert((key.number(), flush)).1.end_row;
         // A crash may have cut its deletion short.
@@ -196,4 +215,35 @@ fn oldest_expired(
         }
     })?;
     Ok(oldest)
+}
+
+/// Whether there are named subscribers, and they may still hold the flushes at `keys`, which have
+/// `kept_bytes` in all.
+fn may_hold(
+    context: &JobContext,
+    reader: RowReader<'_>,
+    keys: Range<RowKey>,
+    kept_bytes: u64,
+) -> Result<bool, FileError> {
+    let (history, retention) = (&context.history, context.history.options.retention);
+    let has_names = || reader.scan(RowKind::Subscriber.all(), |_, _| STOP);
+    if retention.is_none() || has_names()?.is_continue() {
+        return Ok(false);
+    }
+    let handle = history.handles().first();
+    let limit_bytes = handle.map_or(u64::MAX, |handle| handle.subscribers().max_held_bytes);
+    let mut held_bytes = 0_u64;
+    if kept_bytes > limit_bytes {
+        let _ = reader.scan(keys, |key, row| {
+            let flush = RetainedFlush::decode(row, history.partitions);
+            let flush = flush.ok_or_else(|| key.damaged())?;
+            let with_it = held_bytes.saturating_add(flush.bytes);
+            if flush.is_within(retention, kept_bytes.saturating_sub(with_it)) {
+                return STOP;
+            }
+            held_bytes = with_it;
+            GO_ON
+        })?;
+    }
+    Ok(held_bytes <= limit_bytes)
 }

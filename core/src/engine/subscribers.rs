@@ -1,0 +1,46 @@
+//! The methods of [`Engine`] for named subscribers, which the host calls.
+
+use super::Engine;
+use crate::partition::{Saving, SubscriberError, SubscriberInfo, subscribers};
+use crate::subscription::{Request, SubscribeError, Subscription};
+
+impl Engine {
+    /// Subscribes under a name, for which the engine stores what the subscriber
+    /// [acknowledges](Subscription::acknowledge). Blocks on the store.
+    ///
+    /// A new name starts where `request` says. One that exists resumes, but for the partitions that
+    /// `request` has a position for. Purges and retention wait for it, up to
+    /// [a limit](crate::Config::max_held_bytes). Past that, its stream begins with a
+    /// [rollback](crate::Event::Rollback) or [missing versions](crate::Event::MissingVersions).
+    ///
+    /// # Errors
+    ///
+    /// As [`subscribe`](Self::subscribe). Or [`SubscribeError::Name`], if the name is invalid, in use
+    /// or one too many, a partition is not active, or the store cannot
+    /// [save it](crate::Store::save_subscribers).
+    pub fn subscribe_as(
+        &self,
+        name: &str,
+        request: impl Into<Request>,
+    ) -> Result<Subscription, SubscribeError> {
+        let engine = (&self.internals, &*self.store);
+        Subscription::named(engine, name, request.into(), self.config.look_interval)
+    }
+
+    /// Returns the named subscribers, in the order of their names. Takes a lock that is never held
+    /// across a call to the store.
+    pub fn subscribers(&self) -> Vec<SubscriberInfo> {
+        subscribers::list(self.table())
+    }
+
+    /// Drops a name, so that nothing waits for it. Blocks until that is durable here. What it returns
+    /// finishes once each replica that has a stream has dropped it too.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such name, a reader holds it, some of its partitions are not active here, a
+    /// replica of the topology is absent, or the store fails.
+    pub fn drop_subscriber(&self, name: &str) -> Result<Saving, SubscriberError> {
+        subscribers::remove(self.table(), &*self.store, name)
+    }
+}

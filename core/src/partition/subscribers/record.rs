@@ -1,0 +1,145 @@
+//! A subscriber's place in a partition, and the bytes in which places are stored and replicated.
+//!
+//! ```text
+//! record:  name place*          in an envelope, in the order of the partitions
+//! message: (name place)*        for one partition, in the order of the names
+//! place:   has_earlier_filter:u8 purged_at_start:var position
+//! ```
+//!
+//! A place that has the filter of the one before it leaves it out of its position.
+
+use std::collections::BTreeMap;
+
+use super::{MAX_SUBSCRIBER_NAME_BYTES, MAX_SUBSCRIBERS, Places, SubscriberError};
+use crate::change::{PartitionId, Seqno};
+use crate::encoding::envelope::{self, EnvelopeKind};
+use crate::encoding::{DecodeError, Fields, put_bytes, put_varint};
+use crate::history::{Filter, Position};
+
+pub(super) const MAX_FILTER_BYTES: usize = 1024;
+const IMPOSSIBLE: DecodeError = DecodeError::Damaged("no subscriber has such a name or place");
+
+/// Every name's place in one partition.
+pub(crate) type NamedPlaces = BTreeMap<String, Place>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) position: Position,
+    /// For a position at zero, the purge seqno when its reader began. That reader may hold keys that
+    /// it has not acknowledged, so unlike a new one it needs every later tombstone.
+    pub(crate) purged_at_start: Seqno,
+}
+
+impl Place {
+    pub(crate) fn at(position: Position) -> Self {
+        Self {
+            position,
+            purged_at_start: Seqno::ZERO,
+        }
+    }
+
+    /// The subscriber needs no tombstone at or below this seqno.
+    pub(super) fn may_purge_through(&self) -> Seqno {
+        let reader = self.position.reader_state();
+        (reader.seqno.max(reader.purge_waived_through)).max(self.purged_at_start)
+    }
+
+    fn encode(&self, earlier: Option<&Self>, bytes: &mut Vec<u8>) {
+        let is_same = earlier.is_some_and(|it| it.position.filter() == self.position.filter());
+        bytes.push(is_same.into());
+        put_varint(bytes, self.purged_at_start.0);
+        match is_same {
+            true => self.position.clone().with_filter(None).encode(bytes),
+            false => self.position.encode(bytes),
+        }
+    }
+
+    fn decode(earlier: Option<&Self>, fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
+        let (is_same, purged_at_start) = (fields.u8()?, Seqno(fields.varint().ok_or(IMPOSSIBLE)?));
+        let position = match (is_same, earlier, Position::decode(fields)?) {
+            (0, _, position) => position,
+            (1, Some(earlier), position) => position.with_filter(earlier.position.filter()),
+            _ => return Err(IMPOSSIBLE),
+        };
+        if let Some(filter) = position.filter() {
+            check_filter(filter).map_err(|_| IMPOSSIBLE)?;
+        }
+        Ok(Self {
+            position,
+            purged_at_start,
+        })
+    }
+}
+
+pub(crate) fn check_name(name: &str) -> Result<(), SubscriberError> {
+    let has_length = (1..=MAX_SUBSCRIBER_NAME_BYTES).contains(&name.len());
+    match has_length && !name.contains(char::is_control) {
+        true => Ok(()),
+        false => Err(SubscriberError::InvalidName),
+    }
+}
+
+pub(crate) fn check_filter(filter: &Filter) -> Result<(), SubscriberError> {
+    let collections = filter.collections.as_ref().map_or(0, |ids| ids.len());
+    match filter.key_prefix.len() + size_of::<u32>() * collections {
+        ..=MAX_FILTER_BYTES => Ok(()),
+        _ => Err(SubscriberError::FilterTooLong),
+    }
+}
+
+fn decode_name(fields: &mut Fields<'_>) -> Result<String, DecodeError> {
+    let name = fields.name()?.filter(|name| check_name(name).is_ok());
+    name.map(String::from).ok_or(IMPOSSIBLE)
+}
+
+pub(super) fn encode_record(name: &str, places: &Places) -> Vec<u8> {
+    envelope::wrap(EnvelopeKind::Subscriber, |bytes| {
+        put_bytes(bytes, name.as_bytes());
+        let mut earlier = None;
+        for place in places.values() {
+            place.encode(earlier.replace(place), bytes);
+        }
+    })
+}
+
+/// `count` is the engine's number of partitions.
+pub(super) fn decode_record(bytes: &[u8], count: u16) -> Result<(String, Places), DecodeError> {
+    envelope::unwrap(EnvelopeKind::Subscriber, bytes, |fields| {
+        let (name, mut places) = (decode_name(fields)?, Places::new());
+        while !fields.is_empty() {
+            let place = Place::decode(places.values().next_back(), fields)?;
+            let partition = place.position.partition();
+            if partition >= count || places.range(partition..).next().is_some() {
+                return Err(IMPOSSIBLE);
+            }
+            places.insert(partition, place);
+        }
+        Ok((name, places))
+    })
+}
+
+pub(crate) fn encode_places(places: &NamedPlaces) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for (name, place) in places {
+        put_bytes(&mut bytes, name.as_bytes());
+        place.encode(None, &mut bytes);
+    }
+    bytes
+}
+
+pub(crate) fn decode_places(
+    bytes: &[u8],
+    partition: PartitionId,
+) -> Result<NamedPlaces, DecodeError> {
+    let (mut fields, mut places) = (Fields::new(bytes), NamedPlaces::new());
+    while !fields.is_empty() {
+        let (name, place) = (decode_name(&mut fields)?, Place::decode(None, &mut fields)?);
+        if place.position.partition() != partition
+            || places.len() == MAX_SUBSCRIBERS
+            || places.insert(name, place).is_some()
+        {
+            return Err(IMPOSSIBLE);
+        }
+    }
+    Ok(places)
+}

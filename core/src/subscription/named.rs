@@ -1,0 +1,105 @@
+//! What a subscription with a name adds: it starts from the name's places, and acknowledges.
+//! `partition::subscribers` keeps the places.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{Request, SubscribeError, Subscription};
+use crate::change::Seqno;
+use crate::history::{Position, Positions};
+use crate::partition::subscribers::{Place, SubscriberClaim, check_filter};
+use crate::partition::{Saving, SubscriberError};
+use crate::store_api::{Store, call_host};
+use crate::stream::{EngineInternals, Stream};
+use crate::sync::Arc;
+
+#[derive(Debug)]
+pub(super) struct SubscriptionName {
+    claim: SubscriberClaim,
+    is_new: bool,
+}
+
+/// Fails unless a stream that is at `current` can have delivered `position`.
+pub(crate) fn check_delivered(
+    current: Option<&Position>,
+    position: Position,
+) -> Result<Position, SubscriberError> {
+    match current {
+        Some(at) if position.seqno() <= at.seqno() && position.covers(at.filter()) => {
+            Ok(position.with_filter(at.filter()))
+        }
+        _ => Err(SubscriberError::NotDelivered(position.partition())),
+    }
+}
+
+impl Subscription {
+    /// Blocks on the store.
+    pub(crate) fn named(
+        (internals, store): (&Arc<EngineInternals>, &dyn Store),
+        name: &str,
+        mut request: Request,
+        look_interval: Duration,
+    ) -> Result<Self, SubscribeError> {
+        let table = &internals.table;
+        check_filter(&request.filter)?;
+        let (claim, mut stored) = SubscriberClaim::new(table, name)?;
+        let is_new = stored.is_empty();
+        stored.retain(|&partition, _| request.saved.get(partition).is_none());
+        (request.saved).extend(stored.values().map(|place| place.position.clone()));
+        request.from_now &= is_new;
+        let mut subscription = Self::new(internals, &request, look_interval)?;
+
+        let (starts, mut places) = (subscription.positions(), BTreeMap::new());
+        for position in starts.iter() {
+            let (partition, mut place) = (position.partition(), Place::at(position.clone()));
+            if position.seqno() == Seqno::ZERO && table.head(partition).high() > Seqno::ZERO {
+                // `Engine::without_views` takes this lock.
+                let _write_lock = table.write_lock.lock();
+                let purged = call_host(|| Ok(store.view(partition)?.purge_seqno()));
+                place.purged_at_start = purged.map_err(SubscriberError::from)?;
+            }
+            let (earlier, streams) = (stored.get(&partition), &mut subscription.streams);
+            if earlier.is_some_and(|it| it.purged_at_start < place.purged_at_start) {
+                streams.change(partition, Stream::start_over);
+            } else if place.purged_at_start > Seqno::ZERO {
+                // Memory may have a key whose tombstone is gone from the store.
+                streams.change(partition, Stream::skip_memory);
+            }
+            places.extend(earlier.is_none().then_some((partition, place)));
+        }
+        claim.start(store, starts.iter().map(Position::partition), places)?;
+        subscription.name = Some(SubscriptionName { claim, is_new });
+        Ok(subscription)
+    }
+
+    /// Whether [`subscribe_as`](crate::Engine::subscribe_as) has created the name, and not resumed it.
+    pub fn has_new_name(&self) -> bool {
+        self.name.as_ref().is_some_and(|name| name.is_new)
+    }
+
+    /// Records that the subscriber has dealt with everything through these positions, which are those
+    /// of its batches or [of itself](Self::positions). Its name then resumes from them.
+    ///
+    /// It takes locks that are only held briefly, and does not wait for the store. The engine starts
+    /// a save within 100 ms, and saves as it closes. A crash before that repeats some changes.
+    ///
+    /// # Errors
+    ///
+    /// If the subscription has no name, has not reached a position, or a partition is no longer
+    /// active. If the last save has failed, this reports that, and the engine tries again.
+    pub fn acknowledge(&self, positions: impl Into<Positions>) -> Result<(), SubscriberError> {
+        let name = self.name.as_ref().ok_or(SubscriberError::Unnamed)?;
+        let positions = positions.into().into_iter();
+        let delivered = positions.map(|at| check_delivered(self.position(at.partition()), at));
+        name.claim.acknowledge(delivered.collect::<Result<_, _>>()?)
+    }
+
+    /// Unsubscribes, as a drop does, and returns the save of what has been acknowledged. It
+    /// acknowledges nothing more. Takes locks that are only held briefly.
+    pub fn close(self) -> Saving {
+        match self.name {
+            Some(name) => name.claim.close(),
+            None => Saving::new(Vec::new(), SubscriberError::Unnamed),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Named subscribers over the network, and between nodes.
+
+use seqfeed::dcp::Status;
+use seqfeed::net::{ClientConfig, Error, RemoteSubscription};
+use seqfeed::{Durability, Edit, Event, Request, Role, Seqno, SubscriberError, Topology};
+
+use crate::support::*;
+
+async fn connect(node: &Node, request: Request) -> Result<RemoteSubscription, Error> {
+    RemoteSubscription::connect_as(&node.address, &ClientConfig::new(), "index", request).await
+}
+
+fn status<T>(outcome: Result<T, Error>) -> Option<Status> {
+    match outcome {
+        Err(Error::Refused { status, .. }) => Some(status),
+        _ => None,
+    }
+}
+
+/// Reads and acknowledges all that there is, and returns how many changes that was.
+async fn catch_up(node: &Node) -> usize {
+    let mut feed = connect(node, Request::from_start().until_now())
+        .await
+        .unwrap();
+    let mut changes = 0;
+    while let Some(Event::Batch(batch)) = feed.recv().await.unwrap() {
+        changes += batch.changes().count();
+        feed.acknowledge(batch.position().clone()).unwrap();
+    }
+    feed.close().await.unwrap();
+    changes
+}
+
+async fn pair() -> (Node, Node) {
+    let a = Node::new("a", Role::Active).await;
+    let b = Node::new("b", Role::Replica).await;
+    a.put_many(0..8);
+    b.follow(&a.address).await;
+    b.until_equal_to(&a).await;
+    (a, b)
+}
+
+#[test]
+fn a_remote_reader_resumes_by_name_and_holds_it_only_while_it_is_connected() {
+    run(async {
+        let node = Node::new("a", Role::Active).await;
+        node.put_many(0..8);
+        let mut feed = connect(&node, Request::from_start()).await.unwrap();
+        assert!(feed.has_new_name());
+        let second = connect(&node, Request::from_start()).await;
+        assert_eq!(status(second), Some(Status::KEY_EEXISTS));
+        let ahead = node.engine.subscribe(Request::from_now()).unwrap();
+        let refused = feed.acknowledge(ahead.positions());
+        assert!(matches!(
+            refused,
+            Err(Error::Subscriber(SubscriberError::NotDelivered(0)))
+        ));
+        drop(feed);
+        until(|| !node.engine.subscribers()[0].is_in_use).await;
+
+        assert_eq!(catch_up(&node).await, 8);
+        node.put_many(8..11);
+        let node = node.restarted("a").await;
+        assert_eq!(catch_up(&node).await, 3);
+        let mut client = node.client().await;
+        assert_eq!(
+            client.subscribers().await.unwrap(),
+            node.engine.subscribers()
+        );
+        client.drop_subscriber("index").await.unwrap();
+        let again = client.drop_subscriber("index").await;
+        assert_eq!(status(again), Some(Status::KEY_ENOENT));
+    });
+}
+
+#[test]
+fn a_replica_holds_its_purge_for_a_name_and_resumes_it_once_promoted() {
+    run(async {
+        let (a, b) = pair().await;
+        assert_eq!(catch_up(&a).await, 8);
+        a.write(0, [Edit::delete(b"key0")], Durability::Synced);
+        until(|| b.info(0).durable_seqno == Seqno(3)).await;
+        until(|| b.engine.subscribers() == a.engine.subscribers()).await;
+        assert_eq!(b.engine.purge(0, Seqno::MAX).unwrap(), Seqno::ZERO);
+        let on_replica = connect(&b, Request::from_start()).await;
+        assert_eq!(status(on_replica), Some(Status::NOT_STORED));
+
+        drop(a);
+        (0..PARTITIONS).for_each(|id| b.engine.set_role(id, Role::Active).unwrap());
+        assert_eq!(catch_up(&b).await, 1);
+        assert_eq!(b.engine.purge(0, Seqno::MAX).unwrap(), Seqno(3));
+    });
+}
+
+#[test]
+fn a_move_takes_the_last_acknowledgement_along_and_the_old_node_refuses_later_ones() {
+    run(async {
+        let (a, b) = pair().await;
+        let mut old = connect(&a, Request::from_start()).await.unwrap();
+        while old.positions().iter().any(|at| at.seqno() < Seqno(2)) {
+            old.recv().await.unwrap();
+        }
+        old.acknowledge(old.positions()).unwrap();
+        until(|| a.engine.subscribers()[0].lag_seqnos == 0).await;
+        let moved = b.follower.take_over(&a.address, 0..PARTITIONS, None);
+        moved.await.unwrap();
+        assert_eq!(catch_up(&b).await, 0);
+        old.acknowledge(old.positions()).unwrap();
+        assert_eq!(status(old.recv().await), Some(Status::NOT_STORED));
+    });
+}
+
+#[test]
+fn a_drop_is_done_once_the_replicas_have_saved_it_and_is_refused_while_one_is_absent() {
+    run(async {
+        let (a, b) = pair().await;
+        catch_up(&a).await;
+        until(|| b.engine.subscribers() == a.engine.subscribers()).await;
+        let set = |nodes: &[&str]| {
+            let topology = Topology::new(nodes.iter().copied()).unwrap();
+            a.engine.set_topology(1, topology).unwrap();
+        };
+        set(&["a", "b", "c"]);
+        let refused = a.engine.drop_subscriber("index");
+        assert!(matches!(refused, Err(SubscriberError::ReplicaAbsent(name)) if name == "c"));
+        assert_eq!(a.engine.subscribers()[0].acknowledged.len(), 4);
+
+        set(&["a", "b"]);
+        a.engine.drop_subscriber("index").unwrap().await.unwrap();
+        assert_eq!(b.restarted("b").await.engine.subscribers(), []);
+    });
+}
