@@ -81,10 +81,11 @@ fn partitions_move_there_and_back_under_a_writer_and_no_write_is_lost() {
 
 #[test]
 fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_after_restarts() {
-    run(async {
-        let mut steps = BTreeSet::new();
-        // The shortest step lasts for one frame of 25 bytes, and its place varies by a few.
-        for (round, allowance) in (0..).step_by(11).enumerate() {
+    let mut steps = BTreeSet::new();
+    // The shortest step lasts for one frame of 25 bytes, and its place varies by a few.
+    for (round, allowance) in (0..).step_by(11).enumerate() {
+        // Each round has a deadline of its own, since there are hundreds.
+        let is_whole = run(async {
             let (mut a, mut b) = pair().await;
             let proxy = Proxy::to(&a.address).await;
             proxy.allowance.store(allowance, SeqCst);
@@ -115,21 +116,22 @@ fn a_move_that_is_cut_anywhere_has_at_most_one_active_and_can_be_finished_even_a
                 (b.state().len(), b.info(0).topology),
                 (2, Topology::new(["b", "a"]).ok())
             );
-            if is_whole {
-                break;
-            }
+            is_whole
+        });
+        if is_whole {
+            break;
         }
-        assert_eq!(
-            Vec::from_iter(steps),
-            [
-                "Arrived",
-                "DestinationPending",
-                "Finished",
-                "NotStarted",
-                "SourceFenced"
-            ]
-        );
-    });
+    }
+    assert_eq!(
+        Vec::from_iter(steps),
+        [
+            "Arrived",
+            "DestinationPending",
+            "Finished",
+            "NotStarted",
+            "SourceFenced"
+        ]
+    );
 }
 
 #[test]
