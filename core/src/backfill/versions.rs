@@ -21,6 +21,7 @@ pub(super) struct VersionScan {
     consistent_from: Seqno,
     /// Whether the last chunk was cut inside a transaction.
     is_inside: bool,
+    search: MissingSearch,
 }
 
 /// What a view has after some seqno.
@@ -34,6 +35,8 @@ pub(super) enum VersionStep {
     Reply(ScanReply, bool),
     /// The store lacks the versions from the position through this seqno.
     Missing(Seqno),
+    /// The turn is used up, and there is no reply yet.
+    Searching,
 }
 
 impl VersionScan {
@@ -43,6 +46,7 @@ impl VersionScan {
             missing_through: Seqno::ZERO,
             consistent_from: from.reader_state().snapshot_end,
             is_inside: false,
+            search: MissingSearch::default(),
         }
     }
 
@@ -66,8 +70,8 @@ impl VersionScan {
         if limit < needed {
             return Ok(VersionStep::Reply(ScanReply::NotVisible(needed), false));
         }
-        if let Some(through) = missing_from_first_copy(context, open, position)? {
-            return Ok(VersionStep::Missing(through));
+        if let Some(step) = self.search.step(context, open, position)? {
+            return Ok(step);
         }
 
         let stop = limit.min(scan.request.end.max(self.consistent_from));
@@ -123,24 +127,38 @@ fn plain_range(context: ScanContext<'_>, after: Seqno, limit: Seqno) -> VersionR
     }
 }
 
-/// For a reader that holds no purged key, returns the end of the last stretch of missing versions
+/// For a reader that holds no purged key, finds the end of the last stretch of missing versions
 /// that starts below the purge seqno. If it were given versions from before that stretch, it could
 /// miss their tombstones. It would then roll back to zero, and meet the same stretch again.
-fn missing_from_first_copy(
-    context: ScanContext<'_>,
-    open: &mut OpenView<'_>,
-    position: &Position,
-) -> Result<Option<Seqno>, StoreError> {
-    let (mut after, high) = (position.seqno(), open.summary.high);
-    let (purged, mut missing) = (open.summary.progress.purged.min(high), None);
-    if position.reader_state().misses_tombstones(purged) {
-        return Ok(None);
+///
+/// What is missing in one view is missing in each later one, so the search outlives its views.
+#[derive(Default)]
+struct MissingSearch {
+    reached: Seqno,
+    last_missing: Seqno,
+}
+
+impl MissingSearch {
+    /// Reads at most one chunk. Returns `None` if the reader can have the versions at `position`.
+    fn step(
+        &mut self,
+        context: ScanContext<'_>,
+        open: &mut OpenView<'_>,
+        position: &Position,
+    ) -> Result<Option<VersionStep>, StoreError> {
+        let (after, high) = (self.reached.max(position.seqno()), open.summary.high);
+        let purged = open.summary.progress.purged.min(high);
+        if position.reader_state().misses_tombstones(purged) {
+            return Ok(None);
+        }
+        if after >= purged {
+            let is_missing = self.last_missing > position.seqno();
+            return Ok(is_missing.then_some(VersionStep::Missing(self.last_missing)));
+        }
+        match open.read_versions(plain_range(context, after, high))? {
+            VersionsRead::Records(read) => self.reached = read.through,
+            VersionsRead::MissingThrough(end) => (self.reached, self.last_missing) = (end, end),
+        }
+        Ok(Some(VersionStep::Searching))
     }
-    while after < purged {
-        after = match open.read_versions(plain_range(context, after, high))? {
-            VersionsRead::Records(read) => read.through,
-            VersionsRead::MissingThrough(through) => *missing.insert(through),
-        };
-    }
-    Ok(missing)
 }

@@ -1,4 +1,4 @@
-//! The work of one backfill thread: its scans take turns, and each turn answers one request.
+//! The work of one backfill thread: its scans take turns, and each turn reads at most one chunk.
 //!
 //! The engine's `Stepper` calls [`BackfillWorker::step`]. A scan's view can be closed between any two
 //! chunks. The scan then opens a newer one, which extends the reader's unfinished snapshot.
@@ -240,6 +240,11 @@ impl<'a> RunningScan<'a> {
         if let Some(versions) = &mut self.versions {
             match versions.step(context, &self.scan, open, &mut self.position)? {
                 VersionStep::Missing(through) => stop = through,
+                VersionStep::Searching => {
+                    // The request stays open, so the scan gets another turn, behind the others.
+                    self.answered -= 1;
+                    return Ok(false);
+                }
                 VersionStep::Reply(reply, is_complete) => {
                     self.scan.reply(reply);
                     return Ok(is_complete);

@@ -1,6 +1,8 @@
 //! `every_version`, `old_values` and the ends of transactions, on a store that is a plain list.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use seqfeed::{
     Background, Batch, BoxError, Chunk, Config, Durability, Edit, Engine, Event, KeptHistory,
@@ -18,6 +20,8 @@ struct List {
     missing: Vec<u64>,
     purged: u64,
     states: Vec<(PartitionId, Vec<u8>)>,
+    /// The calls of `scan_versions`, in all views.
+    version_scans: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, Default)]
@@ -82,6 +86,7 @@ impl View for List {
         after: Seqno,
         chunk: &mut VersionChunk<'_>,
     ) -> Result<ScannedVersions, BoxError> {
+        self.version_scans.fetch_add(1, SeqCst);
         let (rest, mut through) = (after.0 + 1..=self.high_seqno().0, after);
         let is_missing = |seqno: &u64| self.missing.contains(seqno);
         if let Some(last) = rest.clone().take_while(is_missing).last() {
@@ -281,6 +286,23 @@ fn a_purge_rolls_back_only_a_reader_that_meets_missing_versions() {
         read(&mut from_first(), stepper),
         "b2; rollback missing(0,3] ~a1 ~b2 ~c3 d4; e5; missing(5,6] ~f6"
     );
+}
+
+#[test]
+fn the_search_below_a_purge_reads_one_chunk_in_a_turn_and_outlives_its_views() {
+    let (host, mut background) = Host::with(&"a ".repeat(100));
+    let (stepper, mut now) = (&mut background.stepper(), Instant::now());
+    host.engine.purge(0, Seqno(98)).unwrap();
+    host.lose([97]);
+    let scans = Arc::clone(&host.store.0.lock().unwrap().version_scans);
+    let mut feed = host.subscribe(all());
+    let event = (0..100).find_map(|_| {
+        now += Duration::from_secs(1);
+        stepper.step(now);
+        assert!(scans.swap(0, SeqCst) <= 1);
+        feed.try_recv().ok()?
+    });
+    assert!(matches!(event, Some(Event::MissingVersions(lost)) if lost.through() == Seqno(97)));
 }
 
 #[test]

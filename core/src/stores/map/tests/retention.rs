@@ -1,12 +1,14 @@
 //! What the history retains of a host's transactions, and how much space the history takes.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::failing_map::FailingMap;
-use crate::engine::{Background, Config};
-use crate::stores::map::rows::RowKind;
-use crate::stores::map::{Feed, HISTORY_TABLE, Options, Retention};
-use crate::{Event, OldValue, Request, TryRecvError};
+use crate::engine::{Background, Config, Stepper};
+use crate::stores::map::manifest::HistoryManifest;
+use crate::stores::map::rows::{RowKind, RowReader};
+use crate::stores::map::{Feed, HISTORY_TABLE, Map, Options, Retention};
+use crate::{Event, OldValue, Request, Seqno, Subscription, TryRecvError};
 
 const PARTITIONS: u16 = 2;
 const KEYS_PER_COMMIT: u8 = 10;
@@ -14,6 +16,71 @@ const VALUE_BYTES: usize = 300;
 
 /// A key, its new value, and the one that this replaced.
 type Version = (Vec<u8>, Vec<u8>, Option<Vec<u8>>);
+
+/// What a subscriber of one partition has got. Each seqno must be delivered, or reported missing.
+#[derive(Default)]
+struct Received {
+    reached: Seqno,
+    /// Each range starts after its first seqno.
+    missing: Vec<(Seqno, Seqno)>,
+    transactions: Vec<Vec<Version>>,
+    unfinished: Vec<Version>,
+    newest: BTreeMap<Vec<u8>, Vec<u8>>,
+}
+
+impl Received {
+    /// Returns false if there is no next event.
+    fn add_next(
+        &mut self,
+        feed: &mut Subscription,
+        stepper: &mut Stepper<'_>,
+        now: Instant,
+    ) -> bool {
+        loop {
+            match feed.try_recv() {
+                Ok(Some(event)) => break self.add(event),
+                Err(TryRecvError::Empty) if stepper.step(now) => {}
+                Ok(None) | Err(TryRecvError::Empty) => return false,
+                Err(error) => panic!("{error}"),
+            }
+        }
+        feed.accept_missing_versions();
+        true
+    }
+
+    fn add(&mut self, event: Event) {
+        let batch = match event {
+            Event::Batch(batch) => batch,
+            Event::MissingVersions(missing) => {
+                assert_eq!(missing.after(), self.reached);
+                self.missing.push((missing.after(), missing.through()));
+                self.reached = missing.through();
+                return self.unfinished.clear();
+            }
+            Event::End(_) => return,
+            other => panic!("unexpected {other:?}"),
+        };
+        for version in batch.versions() {
+            let change = version.change();
+            let (key, value) = (change.key().to_vec(), change.value().to_vec());
+            self.newest.insert(key.clone(), value.clone());
+            if batch.is_compacted() {
+                assert!(change.seqno() <= self.reached);
+                continue;
+            }
+            self.reached.0 += 1;
+            assert_eq!(change.seqno(), self.reached);
+            let old_value = match version.old_value() {
+                OldValue::Value(value) => Some(value.to_vec()),
+                OldValue::Absent | OldValue::Unknown => None,
+            };
+            self.unfinished.push((key, value, old_value));
+            if version.ends_transaction() {
+                self.transactions.push(std::mem::take(&mut self.unfinished));
+            }
+        }
+    }
+}
 
 struct Host {
     map: FailingMap,
@@ -38,19 +105,6 @@ impl Host {
         }
     }
 
-    /// Writes every key, or in every fifth round removes them.
-    fn commit(&self, round: u8) {
-        let txn = self.feed.begin_write().unwrap();
-        let mut table = txn.open_table("rows").unwrap();
-        for (key, value, _) in versions(round, false) {
-            match value.is_empty() {
-                true => table.remove(&key).map(drop).unwrap(),
-                false => table.insert(&key, &value).map(drop).unwrap(),
-            }
-        }
-        txn.commit().unwrap();
-    }
-
     fn work_until_idle(&mut self, now: Instant) {
         let mut stepper = self.background.stepper();
         while stepper.step(now) {}
@@ -63,36 +117,26 @@ impl Host {
         blocks.map(|(_, row)| row.len()).sum()
     }
 
+    /// Whether a flush has begun to write its versions, and has not taken effect.
+    fn has_unfinished_flush(&self) -> bool {
+        let manifest = HistoryManifest::read(RowReader(&*self.map.snapshot().unwrap())).unwrap();
+        let key = RowKind::Retained.numbered(manifest.first_unflushed);
+        self.map.tables()[HISTORY_TABLE].contains_key(key.as_bytes())
+    }
+
     /// Returns the transactions that a subscriber gets of one partition, oldest first.
     fn read(&mut self, partition: u16) -> Vec<Vec<Version>> {
         let request = Request::from_start().partitions([partition]).until_now();
         let (engine, mut stepper) = (self.feed.engine(), self.background.stepper());
         let mut feed = (engine.subscribe(request.clone().old_values()))
             .unwrap_or_else(|_| engine.subscribe(request.every_version()).unwrap());
-        let mut transactions = vec![Vec::new()];
-        loop {
-            let batch = match feed.try_recv() {
-                Ok(Some(Event::Batch(batch))) if !batch.is_compacted() => batch,
-                Ok(Some(_)) => {
-                    feed.accept_missing_versions();
-                    continue;
-                }
-                Err(TryRecvError::Empty) if stepper.step(Instant::now()) => continue,
-                Ok(None) => break,
-                Err(error) => panic!("{error}"),
-            };
-            for version in batch.versions() {
-                let (key, value) = (version.change().key(), version.change().value());
-                let old_value = match version.old_value() {
-                    OldValue::Value(value) => Some(value.to_vec()),
-                    OldValue::Absent | OldValue::Unknown => None,
-                };
-                (transactions.last_mut().unwrap()).push((key.to_vec(), value.to_vec(), old_value));
-                transactions.extend(version.ends_transaction().then(Vec::new));
-            }
-        }
-        assert_eq!(transactions.pop(), Some(Vec::new()));
-        transactions
+        // The time stands still, so that all is read from one view.
+        let (mut received, now) = (Received::default(), Instant::now());
+        while received.add_next(&mut feed, &mut stepper, now) {}
+        let high = engine.partition(partition).unwrap().high_seqno();
+        assert_eq!((received.reached, received.unfinished), (high, Vec::new()));
+        assert!(matches!(received.missing[..], [] | [(Seqno::ZERO, _)]));
+        received.transactions
     }
 
     /// Returns the transactions that the store has, over both partitions. It attaches again first, so
@@ -111,6 +155,19 @@ impl Host {
     }
 }
 
+/// Writes every key, or in every fifth round removes them.
+fn commit(feed: &Feed, round: u8) {
+    let txn = feed.begin_write().unwrap();
+    let mut table = txn.open_table("rows").unwrap();
+    for (key, value, _) in versions(round, false) {
+        match value.is_empty() {
+            true => table.remove(&key).map(drop).unwrap(),
+            false => table.insert(&key, &value).map(drop).unwrap(),
+        }
+    }
+    txn.commit().unwrap();
+}
+
 fn versions(round: u8, has_old_values: bool) -> Vec<Version> {
     let value = |round| (round % 5 != 0).then(|| vec![round; VALUE_BYTES]);
     let old_value = value(round - 1).filter(|_| has_old_values);
@@ -124,10 +181,17 @@ fn versions(round: u8, has_old_values: bool) -> Vec<Version> {
     (0..KEYS_PER_COMMIT).map(version).collect()
 }
 
+/// One partition's share of a round, with old values.
+fn versions_in(partition: u16, round: u8) -> Vec<Version> {
+    let mut versions = versions(round, true);
+    versions.retain(|(key, ..)| crate::partition_of(key, PARTITIONS) == partition);
+    versions
+}
+
 fn after_rounds(rounds: u8, change: impl FnOnce(Options) -> Options) -> Host {
     let host = Host::open(FailingMap::new(0), change);
     for round in 1..=rounds {
-        host.commit(round);
+        commit(&host.feed, round);
         host.feed.compact().unwrap();
     }
     host
@@ -197,18 +261,25 @@ fn a_transaction_that_spans_flushes_is_retained_whole_or_not_at_all() {
 
 #[test]
 fn a_crash_at_any_point_of_compaction_leaves_the_latest_whole_transactions() {
+    let mut unfinished_flushes = 0;
     for seed in 0..40 {
         let keep = |options: Options| {
             (options.divide_sizes(4).keep_old_values(true)).keep_history(Retention::Bytes(15_000))
         };
         let host = Host::open(FailingMap::new(seed), keep);
-        (1..=9).for_each(|round| host.commit(round));
+        (1..=9).for_each(|round| commit(&host.feed, round));
         host.feed.compact().unwrap();
         let Host { map, feed, .. } = host;
         drop(feed);
         map.crash();
 
         let mut host = Host::open(map, keep);
+        unfinished_flushes += usize::from(host.has_unfinished_flush());
+        let partition = seed as u16 % PARTITIONS;
+        let own = Vec::from_iter((1..=9).map(|round| versions_in(partition, round)));
+        let read = host.read(partition);
+        assert!(read.len() >= 3 && own.ends_with(&read), "seed {seed}");
+
         let all = Vec::from_iter((1..=9).map(|round| versions(round, true)));
         host.work_until_idle(Instant::now());
         host.feed.compact().unwrap();
@@ -219,6 +290,38 @@ fn a_crash_at_any_point_of_compaction_leaves_the_latest_whole_transactions() {
         );
         assert!(host.block_bytes() < 30_000, "seed {seed}");
     }
+    assert!(unfinished_flushes > 0);
+}
+
+#[test]
+fn a_reader_that_retention_passes_between_two_chunks_is_told_and_catches_up() {
+    // A chunk then has one change, so the reader stops inside a transaction.
+    let config = Config::new()
+        .partitions(PARTITIONS)
+        .memory_budget_bytes(4096);
+    let options = (Options::new(config).table("rows").divide_sizes(256))
+        .keep_history(Retention::Bytes(20_000))
+        .keep_old_values(true);
+    let mut host = after_rounds(3, |_| options);
+    let request = Request::from_start().partitions([0]).old_values();
+    let mut feed = host.feed.engine().subscribe(request).unwrap();
+    let (mut received, now) = (Received::default(), Instant::now());
+    let mut stepper = host.background.stepper();
+    assert!(received.add_next(&mut feed, &mut stepper, now));
+    assert!(received.reached > Seqno::ZERO && received.missing.is_empty());
+    for round in 4..=14 {
+        commit(&host.feed, round);
+        host.feed.compact().unwrap();
+    }
+
+    // The scan's view has expired by then.
+    while received.add_next(&mut feed, &mut stepper, now + Duration::from_secs(3600)) {}
+    assert!(matches!(received.missing[..], [(Seqno(1..), _)]));
+    let last = versions_in(0, 14);
+    assert_eq!(received.transactions.last(), Some(&last));
+    let newest = last.into_iter().map(|(key, value, _)| (key, value));
+    assert_eq!(received.newest, BTreeMap::from_iter(newest));
+    assert!(feed.position(0).unwrap().is_consistent());
 }
 
 #[test]
