@@ -44,8 +44,6 @@ pub(crate) struct ScanOptions {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct VersionOptions {
-    /// The reader is told of the versions that the store lacks.
-    pub(crate) reports_missing: bool,
     pub(crate) old_values: bool,
 }
 

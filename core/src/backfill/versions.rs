@@ -111,7 +111,7 @@ impl VersionScan {
         }
         (self.consistent_from, self.is_inside) = (open.summary.high, false);
         let is_new = std::mem::replace(&mut self.missing_through, through) < through;
-        Ok((is_new && self.options.reports_missing).then_some(ScanReply::MissingVersions(through)))
+        Ok(is_new.then_some(ScanReply::MissingVersions(through)))
     }
 }
 

@@ -124,13 +124,13 @@ impl Request {
     ///
     /// The feed must [keep history](crate::stores::map::FeedOptions::keep_history).
     pub fn every_version(mut self) -> Self {
-        self.versions.get_or_insert_default().reports_missing = true;
+        self.versions.get_or_insert_default();
         self
     }
 
     /// Delivers the value that each change replaced, through [`Batch::versions`](crate::Batch::versions).
-    /// Every batch then comes from the store. Without [`every_version`](Self::every_version), missing
-    /// versions raise no event: their batches are compacted, and their old values unknown.
+    /// It implies [`every_version`](Self::every_version), since an old value is of use only to a
+    /// subscriber that got it as a new one. Every batch then comes from the store.
     ///
     /// The feed must [keep old values](crate::stores::map::FeedOptions::keep_old_values).
     pub fn old_values(mut self) -> Self {

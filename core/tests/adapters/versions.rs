@@ -173,6 +173,8 @@ fn a_reader_behind_retention_is_told_and_still_gets_each_keys_newest() {
     remove(&feed, [1], Synced);
     let expected = "missing(0,4] 2:?>a 3:b>c; 1:b>-;";
     assert_eq!(text_of(&feed, audit(Positions::new())), expected);
+    // `3:b>c` replaces a value that the reader never got, so a running total must be told too.
+    assert_eq!(text_of(&feed, Request::from_start().old_values()), expected);
 }
 
 #[test]

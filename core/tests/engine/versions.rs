@@ -267,8 +267,12 @@ fn missing_versions_stop_every_read_until_they_are_accepted() {
     assert_eq!(read(&mut feed, stepper), "c4; b5; d6;");
     assert!(feed.position(0).unwrap().is_consistent());
 
-    let mut without_event = host.subscribe(Request::from_start().old_values());
-    assert_eq!(read(&mut without_event, stepper), "~a3 c4<-; b5<2; d6<-;");
+    // `b5` has replaced a value that this reader never gets.
+    let mut totals = host.subscribe(Request::from_start().old_values());
+    assert_eq!(
+        read(&mut totals, stepper),
+        "missing(0,3] ~a3 c4<-; b5<2; d6<-;"
+    );
 }
 
 #[test]

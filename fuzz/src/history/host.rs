@@ -175,6 +175,10 @@ impl FeedHost<'_> {
             assert!(step < MAX_STEPS, "a read never ends");
             let batch = match subscription.try_recv() {
                 Ok(Some(seqfeed::Event::Batch(batch))) => batch,
+                Ok(Some(seqfeed::Event::MissingVersions(_))) => {
+                    subscription.accept_missing_versions();
+                    continue;
+                }
                 Ok(_) => break,
                 Err(TryRecvError::Empty) if self.stepper.step(Instant::now()) => continue,
                 Err(error) => return Err(error.into()),

@@ -34,7 +34,7 @@ pub struct HistoryRequest {
     /// Print every version of every key, or a line that says which are missing. The node needs --keep-history
     #[arg(long)]
     pub every_version: bool,
-    /// Print the value that each change replaced. The node needs --keep-old-values
+    /// Print every version with the value that it replaced. The node needs --keep-old-values
     #[arg(long)]
     pub old_values: bool,
 }

@@ -33,14 +33,14 @@ pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
 
 /// Encodes a whole request, whose filter must have been checked.
 pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) -> Vec<u8> {
-    let versions = request.versions.unwrap_or_default();
+    let old_values = request.versions.map(|versions| versions.old_values);
     let flags = u8::from(request.from_now) * FROM_NOW
         + u8::from(request.until_now) * UNTIL_NOW
         + u8::from(request.batch_mode == BatchMode::FilteredLatestOnly) * LATEST_ONLY
         + u8::from(request.visibility == Visibility::Published) * INCLUDE_BUFFERED
         + u8::from(request.partitions.is_some()) * HAS_PARTITIONS
-        + u8::from(versions.reports_missing) * EVERY_VERSION
-        + u8::from(versions.old_values) * OLD_VALUES;
+        + u8::from(old_values == Some(false)) * EVERY_VERSION
+        + u8::from(old_values == Some(true)) * OLD_VALUES;
     let mut bytes = Vec::from((heartbeat_interval.as_millis() as u32).to_be_bytes());
     bytes.push(flags);
     if let Some(partitions) = &request.partitions {
