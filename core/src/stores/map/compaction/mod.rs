@@ -5,6 +5,7 @@
 //! that needs the journal to be empty. The compactor's lock is taken after the write lock.
 //!
 //! A flush runs to its end once it has begun. A merge of index runs takes the steps between flushes.
+//! Versions that retention has passed are deleted a few at each flush, and the rest when nothing else is due.
 
 mod flush;
 mod merge;
@@ -59,6 +60,8 @@ struct CompactionJobs {
     must_find_garbage: bool,
     /// Whether a job may have been cut short before it had freed all its space.
     must_reclaim: bool,
+    /// The manifest's `first_retained` when a trim last began. Another is due unless it is still that.
+    trimmed_from: Option<u64>,
     /// Whether a removal is unfinished, so that no job may run.
     is_stopped: bool,
 }
@@ -98,6 +101,7 @@ impl Compactor {
             .fold(manifest.next_run, |next, id| next.max(id + 1));
         jobs.must_find_garbage = stored.len() > manifest.runs.len();
         jobs.must_reclaim = manifest.first_unflushed > 0;
+        jobs.trimmed_from = None;
         *context.manifest.lock() = manifest;
         *context.queue.lock() = Default::default();
         context.history.backlog.set(backlog);
@@ -110,11 +114,9 @@ impl Compactor {
         self.context.history.backlog.get() >= self.flush_at.get()
     }
 
-    /// Has the retained versions looked over, unless a flush is about to do that.
+    /// Has the retained versions looked over, once no other job is due.
     pub(super) fn request_trim(&self) {
-        let context = Arc::clone(&self.context);
-        let trim = async move { retention::trim(&context).await };
-        self.jobs.lock().flush.get_or_insert_with(|| Box::pin(trim));
+        self.jobs.lock().trimmed_from = None;
     }
 
     /// Has tombstones at or below `through` purged. No job may be under way, or any piece waiting.
@@ -207,6 +209,11 @@ impl Compactor {
             } else if let Some(runs) = merge::due_runs(&manifest.runs) {
                 jobs.merge = Some(Box::pin(merge::merge(Arc::clone(context), runs.to_vec())));
                 jobs.must_find_garbage = true;
+            } else if manifest.kept_bytes > 0 && jobs.trimmed_from != Some(manifest.first_retained)
+            {
+                jobs.trimmed_from = Some(manifest.first_retained);
+                let context = Arc::clone(context);
+                jobs.flush = Some(Box::pin(async move { retention::trim(&context).await }));
             }
         }
     }

@@ -22,6 +22,10 @@ use crate::stores::map::options::Retention;
 use crate::stores::map::rows::{GO_ON, RowKey, RowKind, RowReader, STOP};
 use crate::stores::map::versions::{self, BLOCK_HEADER_BYTES, BlockWriter};
 
+/// A job deletes the versions of at most this many flushes, since no flush runs meanwhile. It is more
+/// than one, so that deletion keeps up even if a flush is always due.
+const FLUSHES_PER_TRIM: usize = 2;
+
 #[derive(Default)]
 struct RetainedFlush {
     end_row: u64,
@@ -153,10 +157,14 @@ impl FlushedVersions {
     }
 }
 
-/// Deletes the versions that are no longer to be retained.
+/// Deletes some of the versions that are no longer to be retained. If it may have left others, it has
+/// moved the manifest's `first_retained`.
 pub(super) async fn trim(context: &JobContext) -> Result<(), FileError> {
     let (history, mut batch) = (&context.history, WriteBatch::default());
-    while context.manifest.lock().kept_bytes > 0 {
+    for _ in 0..FLUSHES_PER_TRIM {
+        if context.manifest.lock().kept_bytes == 0 {
+            break;
+        }
         context.send_and_drain(&mut batch).await;
         let Some((first_row, flush)) = history.read(|reader| oldest_expired(context, reader))?
         else {

@@ -246,6 +246,25 @@ fn a_limit_in_time_frees_old_versions_with_no_further_write() {
 }
 
 #[test]
+fn no_commit_waits_for_all_that_has_expired_to_be_deleted() {
+    let host = after_rounds(150, |options| {
+        options.keep_history(Retention::Bytes(u64::MAX))
+    });
+    let (expired_bytes, Host { map, feed, .. }) = (host.block_bytes(), host);
+    drop(feed);
+    let mut host = Host::open(map, |options| options.keep_history(Retention::Bytes(1)));
+    // Only the commits do the compactor's work here, and they get far ahead of it.
+    for round in 151..=250 {
+        let before = host.block_bytes();
+        commit(&host.feed, round);
+        let deleted = before.saturating_sub(host.block_bytes());
+        assert!(deleted < expired_bytes / 8, "{deleted} of {expired_bytes}");
+    }
+    host.work_until_idle(Instant::now());
+    assert!(host.block_bytes() < expired_bytes / 8);
+}
+
+#[test]
 fn a_transaction_that_spans_flushes_is_retained_whole_or_not_at_all() {
     for bytes in [1, 2000, 5000, 9000] {
         // A flush now takes only two or three changes.
