@@ -31,6 +31,10 @@
 // An attach flag: the history that is kept also has the value that each change replaced.
 #define SEQFEED_KEEP_OLD_VALUES 2
 
+// An attach flag: the options may leave out the history, which deletes it, or its old values,
+// though the last attach kept them. Without this, such an attach fails with `SEQFEED_ERR_INVALID`.
+#define SEQFEED_DROP_HISTORY 4
+
 // A request flag: start after the changes that are visible now. It cannot be used with positions.
 #define SEQFEED_FROM_NOW 1
 

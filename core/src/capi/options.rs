@@ -14,6 +14,9 @@ use crate::stores::map::{Options, PartitionRule, Retention};
 pub const SEQFEED_VERIFY: u64 = 1;
 /// An attach flag: the history that is kept also has the value that each change replaced.
 pub const SEQFEED_KEEP_OLD_VALUES: u64 = 2;
+/// An attach flag: the options may leave out the history, which deletes it, or its old values,
+/// though the last attach kept them. Without this, such an attach fails with `SEQFEED_ERR_INVALID`.
+pub const SEQFEED_DROP_HISTORY: u64 = 4;
 
 /// What to feed, and how much history to keep. A field that is zero takes its default.
 #[repr(C)]
@@ -69,7 +72,7 @@ impl seqfeed_options {
         if let us @ 1.. = given.group_window_us {
             options = options.group_window(Duration::from_micros(us.into()));
         }
-        match given.flags & !(SEQFEED_VERIFY | SEQFEED_KEEP_OLD_VALUES) {
+        match given.flags & !(SEQFEED_VERIFY | SEQFEED_KEEP_OLD_VALUES | SEQFEED_DROP_HISTORY) {
             0 => Ok(options.verify(given.flags & SEQFEED_VERIFY != 0)),
             unknown => Err(CallError::invalid(format_args!(
                 "this release has no attach flags {unknown:#x}"
@@ -94,6 +97,7 @@ impl seqfeed_options {
         if let bytes @ 1.. = self.inline_value_bytes {
             options = options.inline_value_bytes(bytes);
         }
+        options = options.drop_history(self.flags & SEQFEED_DROP_HISTORY != 0);
         Ok(options.keep_old_values(self.flags & SEQFEED_KEEP_OLD_VALUES != 0))
     }
 }

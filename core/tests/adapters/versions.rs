@@ -205,7 +205,7 @@ fn each_attach_keeps_what_its_options_say() {
     assert_history(&feed, "missing(0,2] 2:?>a 1:?>b 3:?>b; 1:b>c 4:->c;");
     feed.close().unwrap();
 
-    let feed = attach(options(1));
+    let feed = attach(options(1).drop_history(true));
     set(&feed, [4], "d");
     feed.compact().unwrap();
     feed.close().unwrap();

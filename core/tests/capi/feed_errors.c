@@ -49,7 +49,7 @@ static void a_bad_attach_writes_nothing(void) {
   BAD_ATTACH(callbacks.sync, NULL, SEQFEED_ERR_NULL, "`map.sync`");
   BAD_ATTACH(callbacks.size, 8, SEQFEED_ERR_INVALID, "`map` has size 8");
   BAD_ATTACH(options.size, 8, SEQFEED_ERR_INVALID, "`options` has size 8");
-  BAD_ATTACH(options.flags, 4, SEQFEED_ERR_INVALID, "no attach flags 0x4");
+  BAD_ATTACH(options.flags, 8, SEQFEED_ERR_INVALID, "no attach flags 0x8");
   BAD_ATTACH(options.keep_history_bytes, 1, SEQFEED_ERR_INVALID, "not both");
   BAD_ATTACH(options.partition_prefix_bytes, 65536, SEQFEED_ERR_INVALID, "at most 65,535");
   BAD_ATTACH(options.table_count, SIZE_MAX, SEQFEED_ERR_TOO_LARGE, "`options.tables`");

@@ -50,6 +50,13 @@ static void missing_versions_are_accepted_and_the_rest_have_old_values(void) {
   CHECK(seqfeed_batch_next_version(event.batch, &change, &version) == SEQFEED_DONE);
   OK(seqfeed_batch_free(event.batch));
   OK(seqfeed_subscription_free(reader));
+
+  OK(seqfeed_feed_close(host.feed));
+  host.feed = NULL;
+  host.options.keep_history_bytes = host.options.flags = 0;
+  FAILS(feed_attach(&host), SEQFEED_ERR_INVALID, "keeps history");
+  host.options.flags = SEQFEED_DROP_HISTORY;
+  OK(feed_attach(&host));
   feed_close(&host);
 }
 

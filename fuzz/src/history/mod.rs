@@ -53,7 +53,7 @@ pub fn options(partitions: u16, retains: bool) -> Options {
         true => options
             .keep_history(Retention::Bytes(600))
             .keep_old_values(true),
-        false => options,
+        false => options.drop_history(true),
     }
 }
 

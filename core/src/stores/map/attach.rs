@@ -21,7 +21,7 @@ use super::tables::check_rows;
 use super::typed::check_types;
 use crate::encoding::Fields;
 use crate::partition::{CollectionError, PartitionRule, Partitioner};
-use crate::store_api::BoxError;
+use crate::store_api::{BoxError, KeptHistory};
 use crate::sync::Arc;
 
 pub(crate) const FORMAT: u32 = 2;
@@ -58,10 +58,11 @@ pub(crate) trait AdapterFiles {
     }
 }
 
-/// How the feed spreads its keys. `None` if the history has no header yet.
+/// How the feed spreads its keys, and what its last attach kept. `None` if there is no header yet.
 ///
-/// The header is `format:u32 partitions:u16 [rule:u32]`, with no rule for the whole key.
-fn read_header(reader: RowReader<'_>) -> Result<Option<Partitioner>, AttachError> {
+/// The header is `format:u32 partitions:u16 [rule:u32 [old_values:u8]]`. It has the last field only
+/// if history is kept, and otherwise no rule for the whole key.
+fn read_header(reader: RowReader<'_>) -> Result<Option<(Partitioner, KeptHistory)>, AttachError> {
     let Some(header) = reader.decode(RowKind::Header.key(), |row| Some(row.to_vec()))? else {
         return Ok(None);
     };
@@ -73,15 +74,25 @@ fn read_header(reader: RowReader<'_>) -> Result<Option<Partitioner>, AttachError
             [] => PartitionRule::WholeKey,
             _ => PartitionRule::from_code(fields.u32_le()?)?,
         };
-        Some(Partitioner { rule, count })
+        let kept = match fields.rest {
+            [] => KeptHistory::Newest,
+            [0] => KeptHistory::Versions,
+            [1] => KeptHistory::OldValues,
+            _ => return None,
+        };
+        Some((Partitioner { rule, count }, kept))
     };
     Ok(Some(decode().ok_or(FileError::Damaged(Damage::Catalog))?))
 }
 
-pub(super) fn write_header(Partitioner { rule, count }: Partitioner, batch: &mut WriteBatch) {
+pub(super) fn write_header(history: &History, batch: &mut WriteBatch) {
+    let (Partitioner { rule, count }, kept) = (history.partitioner(), history.options.kept());
     let mut header = [&FORMAT.to_le_bytes()[..], &count.to_le_bytes()].concat();
-    if rule != PartitionRule::WholeKey {
+    if rule != PartitionRule::WholeKey || kept != KeptHistory::Newest {
         header.extend(rule.to_code().to_le_bytes());
+    }
+    if kept != KeptHistory::Newest {
+        header.push((kept == KeptHistory::OldValues).into());
     }
     batch.put(RowKind::Header.key(), header);
 }
@@ -96,6 +107,15 @@ fn check_partitioner(stored: Partitioner, configured: Partitioner) -> Result<(),
         return Err(AttachError::PartitionRule { stored, configured });
     }
     Ok(())
+}
+
+/// Options that have been left out must not cost the history.
+fn check_kept<A>(stored: KeptHistory, options: &FeedOptions<A>) -> Result<(), AttachError> {
+    match options.history.kept() {
+        kept if kept >= stored || options.may_drop_history => Ok(()),
+        KeptHistory::Newest => Err(AttachError::KeepsHistory),
+        _ => Err(AttachError::KeepsOldValues),
+    }
 }
 
 /// Gives each table that has never been used the types that are declared now, or leaves it out if it
@@ -186,6 +206,7 @@ pub(super) fn open_store<A>(
         }
         Ok::<_, AttachError>((stored, is_new))
     })?;
+    let (stored, kept) = stored.unzip();
     let unmigrated = old.filter(|_| stored.is_none());
     let (stored, mut catalog) = match unmigrated {
         Some(old) => {
@@ -197,6 +218,7 @@ pub(super) fn open_store<A>(
     stored.map_or(Ok(()), |stored| {
         check_partitioner(stored, history.partitioner())
     })?;
+    kept.map_or(Ok(()), |kept| check_kept(kept, options))?;
     // With too low a count, the changes of the other partitions would look like damage.
     let (last_row, has_changes) = (!is_new)
         .then(|| history.read(|reader| check_history(&history, reader)))
@@ -232,8 +254,8 @@ pub(super) fn open_store<A>(
         HistoryManifest::default().write(&mut batch);
     }
     // Only a new history has no count here. One that is being migrated has format 1's.
-    if stored.is_none() {
-        write_header(history.partitioner(), &mut batch);
+    if stored.is_none() || kept.is_some_and(|kept| kept != history.options.kept()) {
+        write_header(&history, &mut batch);
     }
     // This journal row names a new owner. A feed that was attached earlier sees it, and stops writing.
     let row = last_row.map_or(0, |number| number + 1);

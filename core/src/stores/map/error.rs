@@ -57,6 +57,13 @@ pub enum AttachError {
         /// The rule in the options.
         configured: PartitionRule,
     },
+    /// The last attach had [`keep_history`](super::FeedOptions::keep_history), and this one has
+    /// neither that nor [`drop_history`](super::FeedOptions::drop_history). Nothing has been written.
+    #[error("the feed keeps history; give `keep_history`, or `drop_history` to delete it")]
+    KeepsHistory,
+    /// The same for [`keep_old_values`](super::FeedOptions::keep_old_values).
+    #[error("the feed keeps old values; give `keep_old_values`, or `drop_history` to keep no more")]
+    KeepsOldValues,
     /// A table cannot be fed.
     #[error(transparent)]
     Table(#[from] TableError),

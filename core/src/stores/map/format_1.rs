@@ -227,7 +227,7 @@ pub(super) fn migrate(
         lock.commit(batch, rows, None)?;
     }
     let mut batch = WriteBatch::default();
-    write_header(history.partitioner(), &mut batch);
+    write_header(history, &mut batch);
     catalog
         .iter()
         .filter(|(_, table)| !table.is_retired)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::engine::Config;
 use crate::partition::PartitionRule;
+use crate::store_api::KeptHistory;
 
 /// How to [attach](super::Feed::attach) a feed to a map.
 pub type Options = FeedOptions<()>;
@@ -15,6 +16,7 @@ pub struct FeedOptions<A> {
     pub(crate) config: Config,
     pub(crate) tables: Vec<String>,
     pub(super) verify: bool,
+    pub(super) may_drop_history: bool,
     pub(super) history: HistoryOptions,
     #[cfg_attr(not(feature = "redb"), allow(dead_code))]
     pub(crate) adapter: A,
@@ -31,6 +33,16 @@ pub(super) struct HistoryOptions {
     /// How long the compactor's pieces wait for a busy host's next commit, before they get their own.
     pub(super) commit_wait: Duration,
     pub(super) sizes: HistorySizes,
+}
+
+impl HistoryOptions {
+    pub(super) fn kept(&self) -> KeptHistory {
+        match (self.retention, self.keeps_old_values) {
+            (None, _) => KeptHistory::Newest,
+            (Some(_), false) => KeptHistory::Versions,
+            (Some(_), true) => KeptHistory::OldValues,
+        }
+    }
 }
 
 /// How long every version of every key is kept. See [`FeedOptions::keep_history`].
@@ -85,6 +97,7 @@ impl<A: Default> FeedOptions<A> {
             config,
             tables: Vec::new(),
             verify: false,
+            may_drop_history: false,
             history,
             adapter: A::default(),
         }
@@ -127,7 +140,8 @@ impl<A> FeedOptions<A> {
 
     /// Keeps every version of every key, with its value and its transaction's boundaries, for as
     /// long as `retention` says. [`every_version`](crate::Request::every_version) needs this. By
-    /// default only each key's newest version is kept, and an attach deletes any others.
+    /// default only each key's newest version is kept. Each later attach needs this option too, or
+    /// [`drop_history`](Self::drop_history).
     pub fn keep_history(mut self, retention: Retention) -> Self {
         self.history.retention = Some(retention);
         self
@@ -137,6 +151,14 @@ impl<A> FeedOptions<A> {
     /// replaced, which [`old_values`](crate::Request::old_values) needs. Off by default.
     pub fn keep_old_values(mut self, keep: bool) -> Self {
         self.history.keeps_old_values = keep;
+        self
+    }
+
+    /// Whether this attach may leave out [`keep_history`](Self::keep_history), which deletes the
+    /// retained versions, or [`keep_old_values`](Self::keep_old_values), though the last attach had
+    /// it. By default such an attach is refused. Once is enough.
+    pub fn drop_history(mut self, may_drop: bool) -> Self {
+        self.may_drop_history = may_drop;
         self
     }
 

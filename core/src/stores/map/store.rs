@@ -249,12 +249,7 @@ impl Store for MapStore {
     }
 
     fn kept_history(&self) -> KeptHistory {
-        let options = &self.committer.history.options;
-        match (options.retention, options.keeps_old_values) {
-            (None, _) => KeptHistory::Newest,
-            (Some(_), false) => KeptHistory::Versions,
-            (Some(_), true) => KeptHistory::OldValues,
-        }
+        self.committer.history.options.kept()
     }
 
     fn needs_maintenance(&self) -> bool {

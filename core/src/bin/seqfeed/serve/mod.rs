@@ -38,7 +38,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use redb::{Database, TableDefinition};
 use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node};
-use seqfeed::stores::redb::{Options, PartitionRule, RedbFeed};
+use seqfeed::stores::redb::{AttachError, Options, PartitionRule, RedbFeed};
 use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::sync::watch;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -164,11 +164,20 @@ fn attach(database: Database, settings: &Settings, arguments: &ServeArguments) -
         .map(TableDefinition::<&[u8], &[u8]>::new)
         .fold(Options::new(config), Options::table)
         .partition_by(settings.rule())
+        .drop_history(arguments.drop_history)
         .keep_old_values(arguments.keep_old_values);
     if let Some(retention) = arguments.keep_history {
         options = options.keep_history(retention);
     }
-    Ok(RedbFeed::attach(database, options)?)
+    match RedbFeed::attach(database, options) {
+        Err(AttachError::KeepsHistory) => {
+            bail!("this node kept history; give --keep-history, or --drop-history to delete it")
+        }
+        Err(AttachError::KeepsOldValues) => bail!(
+            "this node kept old values; give --keep-old-values, or --drop-history to keep no more of them"
+        ),
+        feed => Ok(feed?),
+    }
 }
 
 /// Warns of partitions whose role is not what the command line suggests.
@@ -190,8 +199,7 @@ fn warn_of_roles(node: &Node, replica_of: Option<&str>) {
     }
 }
 
-/// A command line that has lost an option must not open the node's data to everyone, or delete
-/// its history.
+/// A command line that has lost an option must not open the node's data to everyone.
 fn check_protection(settings: &Settings, arguments: &ServeArguments, has_user: bool) -> Result<()> {
     ensure!(
         !settings.has_user || has_user || arguments.drop_user,
@@ -200,14 +208,6 @@ fn check_protection(settings: &Settings, arguments: &ServeArguments, has_user: b
     ensure!(
         !settings.has_tls || arguments.tls_cert.is_some() || arguments.drop_tls,
         "this node had TLS; give --tls-cert and --tls-key, or --drop-tls to serve without it"
-    );
-    ensure!(
-        !settings.has_history || arguments.keep_history.is_some() || arguments.drop_history,
-        "this node kept history; give --keep-history, or --drop-history to delete it"
-    );
-    ensure!(
-        !settings.has_old_values || arguments.keep_old_values || arguments.drop_history,
-        "this node kept old values; give --keep-old-values, or --drop-history to keep no more of them"
     );
     Ok(())
 }
@@ -250,11 +250,6 @@ async fn serve(
     if (has_user && !settings.has_user) || (has_tls && !settings.has_tls) {
         settings.has_user |= has_user;
         settings.has_tls |= has_tls;
-        settings::write(&feed, &settings)?;
-    }
-    let kept = (arguments.keep_history.is_some(), arguments.keep_old_values);
-    if kept != (settings.has_history, settings.has_old_values) {
-        (settings.has_history, settings.has_old_values) = kept;
         settings::write(&feed, &settings)?;
     }
     settings.name = arguments.name.clone().unwrap_or(settings.name);

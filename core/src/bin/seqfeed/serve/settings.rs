@@ -30,12 +30,6 @@ pub struct Settings {
     /// Whether the node has had TLS. If so, a start without it needs `--drop-tls`.
     #[serde(default)]
     pub has_tls: bool,
-    /// Whether the node keeps history. If so, a start without it needs `--drop-history`.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_history: bool,
-    /// The same for old values.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_old_values: bool,
     /// Format 1 kept here which partitions follow each address. The first start after that moves
     /// them to the partitions' own states.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

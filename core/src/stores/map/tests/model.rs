@@ -475,11 +475,10 @@ fn run(seed: u64) {
         // Each opening has other options, since a host may change them.
         let mut options = Options::new(Config::new().partitions(PARTITIONS))
             .divide_sizes(run.random.choice([128, 512, 4096]).unwrap())
-            .inline_value_bytes(run.random.usize(..MAX_VALUE_BYTES));
+            .inline_value_bytes(run.random.usize(..MAX_VALUE_BYTES))
+            .drop_history(true);
         if run.random.u8(..4) == 0 {
-            options = options
-                .keep_history(Retention::Bytes(4000))
-                .keep_old_values(true);
+            options = (options.keep_history(Retention::Bytes(4000))).keep_old_values(true);
         }
         let open = || open_store(Arc::new(run.map.clone()), &options, None);
         let store = (run.map.failing(run.fails_one_in, open)).unwrap_or_else(|_| open().unwrap());

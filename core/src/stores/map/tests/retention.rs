@@ -7,7 +7,7 @@ use super::failing_map::FailingMap;
 use crate::engine::{Background, Config, Stepper};
 use crate::stores::map::manifest::HistoryManifest;
 use crate::stores::map::rows::{RowKind, RowReader};
-use crate::stores::map::{Feed, HISTORY_TABLE, Map, Options, Retention};
+use crate::stores::map::{AttachError, Feed, HISTORY_TABLE, Map, Options, Retention};
 use crate::{Event, OldValue, Request, Seqno, Subscription, TryRecvError};
 
 const PARTITIONS: u16 = 2;
@@ -217,6 +217,32 @@ fn every_version_is_kept_in_its_transaction_with_or_without_the_old_value() {
             Vec::from_iter((1..=30).map(|round| versions(round, has_old_values)))
         );
     }
+}
+
+#[test]
+fn an_attach_that_leaves_out_the_history_is_refused_unless_it_asks_to_drop_it() {
+    let keep = |options: Options| options.keep_history(Retention::Bytes(u64::MAX));
+    let mut host = after_rounds(3, |options| keep(options).keep_old_values(true));
+    let plain = Options::new(Config::new().partitions(PARTITIONS));
+    let refusal = |options| Feed::attach_unthreaded(host.map.clone(), options).err();
+    assert!(matches!(
+        refusal(plain.clone()),
+        Some(AttachError::KeepsHistory)
+    ));
+    assert!(matches!(
+        refusal(keep(plain)),
+        Some(AttachError::KeepsOldValues)
+    ));
+    assert_eq!(host.retained().len(), 3);
+
+    let Host { map, feed, .. } = host;
+    drop(feed);
+    drop(Host::open(map.clone(), |options| {
+        options.drop_history(true)
+    }));
+    let mut host = Host::open(map, |options| options);
+    host.work_until_idle(Instant::now());
+    assert_eq!(host.block_bytes(), 0);
 }
 
 #[test]
