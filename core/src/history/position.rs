@@ -96,6 +96,13 @@ impl Position {
         self.seqno == self.snapshot_end
     }
 
+    /// Whether a reader here has got only part of a compacted copy from the start. It resumes without
+    /// the purged tombstones of keys that the copy leaves out. So if it has applied changes past this
+    /// position, and they were not part of that copy, it must start over.
+    pub fn is_in_first_copy(&self) -> bool {
+        self.first_view_high != Seqno::ZERO
+    }
+
     /// Returns the position as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
         envelope::wrap(EnvelopeKind::Position, |bytes| self.encode(bytes))

@@ -133,6 +133,7 @@ impl Mirror {
                 "put" => _ = self.0.insert(field("key"), (partition, field("value"))),
                 "delete" => _ = self.0.remove(&field("key")),
                 "rollback" => self.0.retain(|_, (other, _)| *other != partition),
+                "missing_versions" => {}
                 other => panic!("{other}"),
             }
         }

@@ -6,10 +6,13 @@ use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 
+use redb::{Database, TableDefinition};
 use seqfeed::net::{Server, ServerConfig};
 use seqfeed::stores::memory::MemoryStore;
-use seqfeed::{Config, Durability, Edit, Engine, Seqno};
+use seqfeed::stores::redb::{Options, RedbFeed, Retention};
+use seqfeed::{Config, Durability, Edit, Engine, Positions, Seqno};
 
 use crate::support::*;
 
@@ -142,20 +145,100 @@ fn what_is_still_in_the_pipe_when_its_reader_fails_is_printed_again() {
     }
 }
 
+/// Serves `engine` for as long as the runtime lasts. The node only has its address, and a folder.
+fn serve(engine: &Engine) -> (Node, tokio::runtime::Runtime) {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind((fresh_host(), 0)));
+    let (listener, mut node) = (listener.unwrap(), Node::new());
+    node.address = listener.local_addr().unwrap().to_string();
+    let server = Server::new(engine, ServerConfig::new("a")).unwrap();
+    runtime.spawn(async move { server.serve(listener).await });
+    (node, runtime)
+}
+
+/// The delivered seqno of partition 0, in a file that also has lines that may have been printed.
+fn delivered_before_printed(position: &Path) -> Option<Seqno> {
+    let bytes = fs::read(position).ok()?;
+    let (length, rest) = bytes.strip_prefix(b"T\x02")?.split_first_chunk()?;
+    let delivered = Positions::from_bytes(&rest[..u32::from_be_bytes(*length) as usize]).unwrap();
+    Some(delivered.get(0)?.seqno())
+}
+
+#[test]
+fn versions_that_were_printed_after_part_of_a_first_copy_are_taken_back() {
+    const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
+    let write = |feed: &RedbFeed, key: &str, is_put: bool| {
+        let txn = feed.begin_write().unwrap();
+        let mut table = txn.open_table(TABLE).unwrap();
+        match is_put {
+            true => drop(table.insert(key.as_bytes(), &b"v"[..]).unwrap()),
+            false => drop(table.remove(key.as_bytes()).unwrap()),
+        }
+        drop(table);
+        txn.commit().unwrap();
+    };
+    for option in ["--every-version", "--old-values"] {
+        let backend = redb::backends::InMemoryBackend::new();
+        let database = Arc::new(Database::builder().create_with_backend(backend).unwrap());
+        let options = Options::new(Config::new().partitions(1)).table(TABLE);
+        let feed = RedbFeed::attach(Arc::clone(&database), options.clone()).unwrap();
+        write(&feed, "early", true);
+        feed.close().unwrap();
+        let options = options
+            .keep_history(Retention::Bytes(1))
+            .keep_old_values(true);
+        let feed = RedbFeed::attach(database, options).unwrap();
+        write(&feed, "gone", true);
+        write(&feed, "gone", false);
+
+        let (node, _runtime) = serve(feed.engine());
+        let (file, mut mirror) = (node.path("position"), Mirror::default());
+        let mut first = Running::start(tail(&node, &file).arg(option));
+        while !mirror.documents().contains_key("gone") {
+            mirror.apply(&next_line(&mut first));
+        }
+        until(|| delivered_before_printed(&file) == Some(Seqno(1)));
+        kill(first);
+        feed.compact().unwrap();
+        write(&feed, "late", true);
+        feed.compact().unwrap();
+        assert_eq!(feed.engine().purge(0, Seqno(3)).unwrap(), Seqno(3));
+
+        let second = Running::start(tail(&node, &file).args([option, "--to-now"]));
+        let documents = mirror.apply(&printed(second.finish())).documents();
+        assert_eq!(Vec::from_iter(documents.into_keys()), ["early", "late"]);
+    }
+}
+
+#[test]
+fn a_first_copy_that_is_repeated_in_parts_starts_with_a_rollback_before_any_purge() {
+    let store = MemoryStore::new();
+    let config = Config::new().memory_budget_bytes(64 << 10);
+    let engine = Engine::open(store.clone(), config).unwrap();
+    let partition = engine.partition(0).unwrap();
+    let write = |edit| store.write(&partition, [edit], Durability::Synced).unwrap();
+    let (node, _runtime) = serve(&engine);
+    write(Edit::put(b"first", b"v"));
+    let file = node.path("position");
+    let first = Running::start(&mut tail(&node, &file));
+    until_printing(&first);
+    kill(first);
+    // These are too large for memory, and for one chunk.
+    write(Edit::put(b"second", &[b'v'; 40_000]));
+    write(Edit::put(b"third", &[b'v'; 40_000]));
+    assert_eq!(json_lines(&catch_up(&node, &file))[0]["op"], "rollback");
+}
+
 #[test]
 fn a_first_run_that_is_repeated_after_a_purge_starts_with_a_rollback() {
-    let (store, runtime) = (MemoryStore::new(), tokio::runtime::Runtime::new().unwrap());
+    let store = MemoryStore::new();
     let config = Config::new().memory_budget_bytes(64 << 10);
     let engine = Engine::open(store.clone(), config).unwrap();
     let write = |edit| {
         let partition = engine.partition(0).unwrap();
         store.write(&partition, [edit], Durability::Synced).unwrap()
     };
-    let listener = runtime.block_on(tokio::net::TcpListener::bind((fresh_host(), 0)));
-    let (listener, mut node) = (listener.unwrap(), Node::new());
-    node.address = listener.local_addr().unwrap().to_string();
-    let server = Server::new(&engine, ServerConfig::new("a")).unwrap();
-    runtime.spawn(async move { server.serve(listener).await });
+    let (node, _runtime) = serve(&engine);
 
     write(Edit::put(b"gone", b"v"));
     write(Edit::delete(b"gone"));

@@ -211,6 +211,9 @@ async fn follow(
                 subscription.events.resume(rollback.start_over())?;
             }
             Event::MissingVersions(missing) => {
+                if subscription.needs_rollback_before(missing) {
+                    printer.add_rollback(missing.partition())?;
+                }
                 printer.add_missing_versions(missing)?;
                 subscription.events.accept_missing_versions();
             }

@@ -8,7 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail};
 use seqfeed::dcp::Status;
 use seqfeed::net::{self, Client};
-use seqfeed::{Batch, EndReason, Event, PartitionId, Position, Positions, Request, Seqno};
+use seqfeed::{
+    Batch, EndReason, Event, MissingVersions, PartitionId, Position, Positions, Request, Seqno,
+};
 
 use super::origin::{Events, Origin};
 use super::progress::Checkpoint;
@@ -107,7 +109,17 @@ impl TailSubscription {
         if !(self.restarted.remove(&partition) && batch.is_compacted()) {
             return Ok(false);
         }
-        source.origin.has_purged(partition, &mut self.client).await
+        // The rest of an unfinished copy may be read after a purge that is yet to come.
+        Ok(!batch.is_consistent()
+            || source
+                .origin
+                .has_purged(partition, &mut self.client)
+                .await?)
+    }
+
+    /// The same for a copy that starts with missing versions, whose line must follow the rollback.
+    pub fn needs_rollback_before(&mut self, missing: MissingVersions) -> bool {
+        self.restarted.remove(&missing.partition())
     }
 }
 
@@ -132,6 +144,15 @@ impl Source {
     pub async fn subscribe(&self, mut checkpoint: Checkpoint) -> Result<TailSubscription> {
         checkpoint.owed_rollbacks.retain(|&id| self.reads(id));
         let (mut rollbacks, mut printed) = (checkpoint.owed_rollbacks, checkpoint.printed);
+        if self.history.every_version || self.history.old_values {
+            // Versions follow the compacted part of a first copy. The reader may have taken a put
+            // among them, and the delivered position would not insist on its tombstone.
+            let left_copy = checkpoint.delivered.iter().filter(|at| {
+                let printed = printed.get(&at.partition());
+                at.is_in_first_copy() && printed.is_some_and(|printed| !printed.is_in_first_copy())
+            });
+            rollbacks.extend((left_copy.map(Position::partition)).filter(|&id| self.reads(id)));
+        }
         loop {
             printed.retain(|id, _| self.reads(*id) && !rollbacks.contains(id));
             (checkpoint.delivered).extend(rollbacks.iter().copied().map(Position::start));
