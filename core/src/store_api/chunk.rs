@@ -1,7 +1,8 @@
 //! The buffer that a store's scan fills during a backfill.
 //!
 //! A chunk holds records in the log's format, in seqno order. It merges the engine's open prepares
-//! and collection events in among the store's changes.
+//! and collection events in among the store's changes. If those fill it, it ends early, and the
+//! next scan starts from there.
 
 use super::{Scanned, StoreError};
 use crate::change::{Change, Entry, EntryKind, OwnedEntry, Seqno};
@@ -21,6 +22,8 @@ pub struct Chunk {
     fault: Option<String>,
     /// The engine's entries that are still to be merged in, highest seqno first.
     engine_entries: Vec<Arc<OwnedEntry>>,
+    /// The chunk ends at `last`, whatever the scan has pushed since or returns.
+    is_cut: bool,
 }
 
 impl Chunk {
@@ -41,6 +44,7 @@ impl Chunk {
             view_high,
             fault: None,
             engine_entries: above.cloned().collect(),
+            is_cut: false,
         }
     }
 
@@ -53,6 +57,10 @@ impl Chunk {
         }
         if !self.engine_entries.is_empty() {
             self.merge_engine_entries(change.seqno);
+            if self.is_full() {
+                self.is_cut = true;
+                return;
+            }
         }
         let entry = Entry::new(change, EntryKind::Plain);
         let len = record::encoded_len(&entry);
@@ -89,8 +97,11 @@ impl Chunk {
 
     #[cold]
     fn merge_engine_entries(&mut self, before: Seqno) {
-        while let Some(entry) = self.engine_entries.pop_if(|entry| entry.seqno() < before) {
+        while !self.is_full()
+            && let Some(entry) = self.engine_entries.pop_if(|entry| entry.seqno() < before)
+        {
             record::append(&entry.entry(), &mut self.bytes);
+            self.last = entry.seqno();
         }
     }
 
@@ -108,11 +119,13 @@ impl Chunk {
 
     /// Returns the records, and the seqno through which they cover the view.
     pub(crate) fn finish(mut self, scanned: Scanned) -> Result<(Vec<u8>, Seqno), StoreError> {
-        if scanned == Scanned::All {
+        if scanned == Scanned::All && !self.is_cut {
             self.merge_engine_entries(Seqno::MAX);
+            self.is_cut = !self.engine_entries.is_empty();
         }
         match (self.fault, scanned) {
             (Some(fault), _) => Err(StoreError::BrokeContract(fault)),
+            (None, _) if self.is_cut => Ok((self.bytes, self.last)),
             (None, Scanned::All) => Ok((self.bytes, self.view_high)),
             (None, Scanned::Part) if self.bytes.is_empty() => {
                 let last = self.last;
