@@ -24,5 +24,6 @@ mod hosts;
 mod workload;
 
 mod format_1;
+mod format_2;
 mod newer;
 mod today;

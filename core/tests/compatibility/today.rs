@@ -4,6 +4,7 @@ use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 
 use crate::files::Fixtures;
 use crate::format_1 as newest;
+use crate::format_2;
 use crate::hosts::{Host, OnFjall, OnRedb, OwnStore, config, saved_by};
 use crate::workload::run_workload;
 
@@ -12,17 +13,11 @@ pub const FORMAT: u8 = 2;
 
 fn check<H: Host>() {
     let (host, elsewhere) = run_workload::<H>();
-    // Format 1 has no terms, and no chain on a replica.
-    let mut partitions = newest::PARTITIONS;
-    partitions[3] = "replica at 5, purged 2, prepared 5, branches from [3, 0], +orders, 1 open, \
-                     nodes [source away]";
-    partitions[5] = "dead at 4, purged 0, prepared 0, branches from [3, 0], +orders -9, term 1, \
-                     moving to b";
-    newest::check_described_as(host.reopen(config()), &elsewhere, partitions);
+    format_2::check_whole(host.reopen(config()), &elsewhere);
 }
 
 #[test]
-fn the_workload_leaves_what_the_newest_fixtures_hold() {
+fn the_workload_leaves_what_todays_format_should_hold() {
     check::<OwnStore>();
     check::<OnRedb>();
     check::<OnFjall>();
@@ -33,7 +28,12 @@ fn the_workload_leaves_what_the_newest_fixtures_hold() {
 fn all_that_the_engine_saves_names_todays_format() {
     let (own, elsewhere) = run_workload::<OwnStore>();
     let saved = saved_by(&own.store.data);
-    assert!(saved.keys().eq(newest::FIXTURES.read("engine.txt").keys()));
+    let mut expected = newest::FIXTURES.read("engine.txt");
+    for (name, tag) in format_2::TRANSACTION {
+        assert_eq!(saved[name][2], tag, "{name}");
+        expected.insert(name.into(), Vec::new());
+    }
+    assert!(saved.keys().eq(expected.keys()));
     for (name, bytes) in [saved, elsewhere.positions, elsewhere.source]
         .iter()
         .flatten()

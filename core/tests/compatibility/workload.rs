@@ -3,7 +3,7 @@
 //! | partition | is left |
 //! |---|---|
 //! | 0 | active, with each kind of change, a purge, a dropped collection and two branches |
-//! | 1 | active, with two chains of nodes and two open prepares |
+//! | 1 | active, with two chains of nodes, two open prepares and an open transaction |
 //! | 2 | a replica that is not whole, and has part of a snapshot |
 //! | 3 | a replica with its source's purge and chain, and an open prepare |
 //! | 4 | pending, with a collection that the active partitions have dropped |
@@ -186,4 +186,10 @@ fn leave_prepares(engine: &Engine) {
     drop(prepare(put, DurabilityLevel::PersistOnMajority));
     let level = DurabilityLevel::MajorityAndPersistOnActive;
     drop(prepare(Edit::delete(b"barbara"), level));
+
+    let edits = [Edit::put(b"emmy", b"with anita"), Edit::delete(b"anita")];
+    let mut prepares = engine.begin_prepares().unwrap();
+    let transaction = prepares.add_transaction(1, &edits, Requirement::new(level, None));
+    prepares.commit().unwrap();
+    drop(transaction.unwrap());
 }

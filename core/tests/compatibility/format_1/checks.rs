@@ -16,11 +16,21 @@ use crate::workload::SavedElsewhere;
 
 /// `host` has just been opened.
 pub fn check_whole(host: impl Host, elsewhere: &SavedElsewhere) {
-    check_described_as(host, elsewhere, contents::PARTITIONS);
+    let commits = [
+        change((1, 10), Op::Put, "edgar", "prepared", stamped(ORDERS)),
+        change((1, 11), Op::Delete, "barbara", "", prepared_at(USERS, 9)),
+    ];
+    check_described_as(host, elsewhere, contents::PARTITIONS, &commits);
 }
 
-/// As [`check_whole`], for a later format that saves more about a partition.
-pub fn check_described_as<H: Host>(host: H, elsewhere: &SavedElsewhere, partitions: [&str; 8]) {
+/// As [`check_whole`], for a later format that saves more about a partition. `commits` are
+/// those of partition 1's open prepares.
+pub fn check_described_as<H: Host>(
+    host: H,
+    elsewhere: &SavedElsewhere,
+    partitions: [&str; 8],
+    commits: &[Seen],
+) {
     let described = Vec::from_iter((0..8).map(|id| describe(host.engine(), id)));
     assert_eq!(described, partitions);
     let until_now = host.engine().subscribe(Request::from_start().until_now());
@@ -43,8 +53,6 @@ pub fn check_described_as<H: Host>(host: H, elsewhere: &SavedElsewhere, partitio
     let newer = [
         put((0, 18), "eve", "after the upgrade"),
         change((0, 19), Op::Delete, "ada", "", only(USERS)),
-        change((1, 10), Op::Put, "edgar", "prepared", stamped(ORDERS)),
-        change((1, 11), Op::Delete, "barbara", "", prepared_at(USERS, 9)),
         contents::rest_of_the_snapshot(),
         change(
             commit_in_3,
@@ -54,6 +62,7 @@ pub fn check_described_as<H: Host>(host: H, elsewhere: &SavedElsewhere, partitio
             prepared_at(ORDERS, 5),
         ),
     ];
+    let newer = [&newer, commits].concat();
     feed.retain(|old| newer.iter().all(|new| new.key != old.key));
     feed.extend(partial.into_iter().chain(newer));
     feed.sort_by_key(|seen| (seen.partition, seen.seqno));

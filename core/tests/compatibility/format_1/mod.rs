@@ -1,6 +1,6 @@
 //! The fixtures of format 1 open whole.
 
-mod contents;
+pub mod contents;
 
 mod checks;
 
@@ -8,5 +8,4 @@ mod fixtures;
 mod migration;
 
 pub use checks::{check_described_as, check_whole};
-pub use contents::PARTITIONS;
 pub use fixtures::{FIXTURES, elsewhere, own_store};
