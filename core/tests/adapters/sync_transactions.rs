@@ -1,5 +1,7 @@
 //! Transactions that are committed synchronously, with `commit_with`.
 
+use std::sync::mpsc;
+
 use seqfeed::Durability::Synced;
 use seqfeed::DurabilityLevel::{Majority, PersistOnMajority};
 use seqfeed::{Edit, Metadata, PrepareError, Requirement, Role, Seqno, StageError, SyncWrite};
@@ -172,4 +174,25 @@ fn increments_from_several_threads_lose_no_update() {
         }
     });
     assert_eq!(plain_rows(feed.database(), USERS), numbered([0, 1], &[30]));
+}
+
+#[test]
+fn a_transaction_waits_for_the_closure_of_without_views() {
+    let feed = fresh(options(1));
+    let (events, log) = mpsc::channel();
+    std::thread::scope(|scope| {
+        feed.engine().without_views(|| {
+            scope.spawn(|| {
+                events.send("asks").unwrap();
+                let txn = feed.begin_write().unwrap();
+                events.send("begins").unwrap();
+                txn.abort();
+            });
+            assert_eq!(log.recv(), Ok("asks"));
+            // This takes the map's own write lock, which the transaction must not hold as it waits.
+            feed.compact().unwrap();
+            events.send("returns").unwrap();
+        });
+    });
+    assert_eq!(Vec::from_iter(log.try_iter()), ["returns", "begins"]);
 }

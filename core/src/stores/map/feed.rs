@@ -249,7 +249,8 @@ impl Feed {
             || PartitionView::open(history, reader, partition)?.is_consistent(reader)?)
     }
 
-    /// Starts a transaction. Blocks while another is under way, or the engine is writing.
+    /// Starts a transaction. Blocks while another is under way, or the engine is writing. It takes
+    /// the engine's write lock, so the closure of [`Engine::without_views`] must not call it.
     ///
     /// An adoption that was cut short first goes on if it can, which reads the table's rows.
     ///
