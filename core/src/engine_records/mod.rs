@@ -1,9 +1,10 @@
 //! What the engine stores beside a partition's keys: open prepares, collections, and progress.
 //!
-//! Each of the engine's own writes calls `apply` for its entries and then `end`. The resulting
-//! deltas are committed with the keys, in one transaction, so the two always agree. Recovery and
-//! backfill read the records back from a view.
+//! Each of the engine's own writes calls `begin`, `apply` for its entries, and then `end`. The
+//! resulting deltas are committed with the keys, in one transaction, so the two always agree.
+//! Recovery and backfill read the records back from a view.
 
+mod fallback;
 mod manifest;
 mod stored;
 
@@ -11,6 +12,7 @@ pub(crate) use manifest::{MAX_COLLECTION_NAME_BYTES, MAX_COLLECTIONS, Manifest};
 
 use std::collections::BTreeMap;
 
+use self::fallback::FallbackCommits;
 use crate::change::{Entry, EntryKind, KeySet, OwnedEntry, Seqno};
 use crate::sync::Arc;
 
@@ -64,6 +66,7 @@ pub(crate) struct EngineRecords {
     prepares: BTreeMap<Seqno, Arc<OwnedEntry>>,
     prepared_keys: KeySet,
     prepared_bytes: usize,
+    fallback: FallbackCommits,
     manifest: Manifest,
     deltas: Vec<RecordDelta>,
 }
@@ -71,6 +74,24 @@ pub(crate) struct EngineRecords {
 impl EngineRecords {
     pub(crate) fn prepares(&self) -> impl ExactSizeIterator<Item = &Arc<OwnedEntry>> {
         self.prepares.values()
+    }
+
+    /// Returns the open prepares of each transaction, in order.
+    pub(crate) fn open_transactions(&self) -> Vec<Vec<Arc<OwnedEntry>>> {
+        let open = Vec::from_iter(self.prepares().cloned());
+        let transactions = open.chunk_by(|earlier, next| next.continues(earlier));
+        transactions.map(<[_]>::to_vec).collect()
+    }
+
+    /// Whether the prepare before `prepare` was committed. That one must be complete.
+    pub(crate) fn follows_a_commit(&self, prepare: &OwnedEntry) -> bool {
+        self.progress.high_committed.0 + 1 >= prepare.seqno().0
+    }
+
+    /// Returns what a promotion must still commit of each transaction that part of a snapshot from
+    /// disk has completed.
+    pub(crate) fn fallback_commits(&self) -> Vec<Vec<Arc<OwnedEntry>>> {
+        self.fallback.transactions()
     }
 
     pub(crate) fn prepared_keys(&self) -> &KeySet {
@@ -99,9 +120,42 @@ impl EngineRecords {
             && self.prepared_bytes + bytes <= times * MAX_OPEN_PREPARE_BYTES
     }
 
+    /// Starts an update. If it is part of a snapshot from disk, the whole transactions that the
+    /// snapshot completes become fallback commits.
+    pub(crate) fn begin(&mut self, ending: UpdateEnd) {
+        let UpdateEnd::MidSnapshot {
+            start, completed, ..
+        } = ending
+        else {
+            return;
+        };
+        if self.prepares.range(..=completed).next().is_none() {
+            return;
+        }
+        let mut transactions = self.open_transactions();
+        transactions.retain(|prepares| {
+            let (first, last) = (&prepares[0], &prepares[prepares.len() - 1]);
+            (first.kind().part().is_first() || self.follows_a_commit(first))
+                && last.kind().part().is_last()
+                && last.seqno() <= start.min(completed)
+        });
+        self.complete_through(completed);
+        for prepares in transactions {
+            let last = prepares[prepares.len() - 1].seqno();
+            for prepare in prepares {
+                let kind = EntryKind::Commit(last, prepare.kind().part());
+                let commit = Entry::new(prepare.entry().change, kind);
+                self.add(Arc::new(OwnedEntry::new(&commit)));
+            }
+        }
+    }
+
     /// Applies `entry`, which the caller has checked is valid as the next one.
     #[inline]
     pub(crate) fn apply(&mut self, entry: &Entry<'_>) {
+        if !self.fallback.is_empty() {
+            self.fallback.apply(entry, &mut self.deltas);
+        }
         match entry.kind {
             // A change or a prepare meets an open prepare of its key only in a snapshot from disk,
             // which has left out the commit or abort.
@@ -146,6 +200,7 @@ impl EngineRecords {
                 return;
             }
         }
+        self.fallback.remove_if(|_| true, &mut self.deltas);
         let last_open = self.prepares.keys().next_back().copied();
         let progress = &mut self.progress;
         progress.partial = None;
@@ -163,12 +218,13 @@ impl EngineRecords {
         }
     }
 
-    /// Returns a copy with no open prepare, whose deltas remove them all.
+    /// Returns a copy with no open prepare and no fallback commit, whose deltas remove them all.
     pub(crate) fn without_prepares(&self) -> Self {
+        let all = self.prepares().chain(self.fallback.all());
         Self {
             progress: self.progress,
             manifest: self.manifest.clone(),
-            deltas: self.prepares().cloned().map(RecordDelta::Removed).collect(),
+            deltas: all.cloned().map(RecordDelta::Removed).collect(),
             ..Self::default()
         }
     }
@@ -184,6 +240,8 @@ impl EngineRecords {
             self.prepared_keys.insert(entry.collection(), entry.key());
             self.prepared_bytes += owned.bytes();
             self.prepares.insert(entry.seqno(), Arc::clone(&owned));
+        } else if let EntryKind::Commit(..) = entry.kind {
+            self.fallback.insert(Arc::clone(&owned));
         } else if let Some(earlier) = self.manifest.insert(Arc::clone(&owned)) {
             self.deltas.push(RecordDelta::Removed(earlier));
         }

@@ -1,6 +1,9 @@
 //! The stored form of the engine records, as `Update::records` and `View::records` carry it.
 //!
-//! The progress is under key zero, and each open prepare and collection event is under its seqno.
+//! The progress is under key zero, and each open prepare and collection event is under its seqno. A
+//! fallback commit takes the place of its prepare.
+
+use std::collections::BTreeMap;
 
 use super::{EngineRecords, PartitionProgress, RecordDelta};
 use crate::change::{Edit, Entry, EntryKind, Metadata, Op, OwnedEntry, Seqno};
@@ -48,13 +51,14 @@ impl EngineRecords {
         deltas: &[RecordDelta],
         before: PartitionProgress,
     ) -> Vec<(u64, Option<Vec<u8>>)> {
-        let entries = deltas.iter().map(|delta| match delta {
+        // Only a key's last delta counts, so a store may apply the records in any order.
+        let entries = BTreeMap::from_iter(deltas.iter().map(|delta| match delta {
             RecordDelta::Added(entry) => (entry.seqno().0, Some(encode_entry(&entry.entry()))),
             RecordDelta::Removed(entry) => (entry.seqno().0, None),
-        });
+        }));
         let progress = (self.progress != before)
             .then(|| (PROGRESS_KEY, Some(encode_progress(&self.progress))));
-        entries.chain(progress).collect()
+        entries.into_iter().chain(progress).collect()
     }
 }
 
@@ -122,7 +126,12 @@ fn decode_entry(seqno: Seqno, fields: &mut Fields<'_>) -> Result<OwnedEntry, Dec
     let edit = Edit::new(op, fields.bytes()?, fields.bytes()?).with_metadata(metadata);
     match (kind, edit.check_size()) {
         (
-            Some(kind @ (EntryKind::Prepare(..) | EntryKind::Created(_) | EntryKind::Dropped(_))),
+            Some(
+                kind @ (EntryKind::Prepare(..)
+                | EntryKind::Commit(..)
+                | EntryKind::Created(_)
+                | EntryKind::Dropped(_)),
+            ),
             Ok(()),
         ) => Ok(OwnedEntry::new(&Entry::new(edit.at(seqno), kind))),
         _ => Err(DecodeError::Damaged("the engine keeps no such entry")),

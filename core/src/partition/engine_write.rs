@@ -180,6 +180,7 @@ impl<'a> EngineWrite<'a> {
         let progress_before = engine_records.progress;
         let (mut changes, mut collection_changes) = (Vec::new(), Vec::new());
         let mut known_seqnos = 0;
+        engine_records.begin(pending.ending);
         for entry in RecordReader(&pending.records) {
             engine_records.apply(&entry);
             known_seqnos += u64::from(entry.kind != EntryKind::Advance);
@@ -229,7 +230,7 @@ impl<'a> EngineWrite<'a> {
             let (RecordDelta::Added(owned) | RecordDelta::Removed(owned)) = &delta;
             let entry = owned.entry();
             if !matches!(entry.kind, EntryKind::Prepare(..)) {
-                manifest_changed = true;
+                manifest_changed |= entry.collection_change().is_some();
             } else if let RecordDelta::Added(prepare) = &delta {
                 transaction.locked_keys(|keys| keys.insert(entry.collection(), entry.key()));
                 // The close sets its flag and then takes this lock, so it cannot miss the waiter.

@@ -124,7 +124,7 @@ pub(crate) fn commit_inherited(
             continue;
         }
         let mut update = write.update(partition)?;
-        for prepares in open_transactions(&write.write_state(partition).engine_records) {
+        for prepares in (write.write_state(partition).engine_records).open_transactions() {
             if add_resolutions(&mut update, &prepares, can_commit(table, &prepares)).is_none() {
                 break;
             }
@@ -144,21 +144,24 @@ pub(crate) fn commit_inherited(
     Ok(())
 }
 
-/// Resolves the rest of a transaction in the way that its source resolved the start. A replica that
-/// is promoted with part of a snapshot may have only some of the commits or aborts.
-pub(super) fn finish_split_transaction(records: &EngineRecords, update: &mut PendingUpdate<'_>) {
-    if let Some(rest) = open_transactions(records).first()
+/// Resolves what its source had begun to resolve, for a replica that is promoted with part of a
+/// snapshot. From disk, that part may lack some rows of a transaction that the replica had prepared.
+/// From memory, it may have only some of a transaction's commits or aborts.
+pub(super) fn finish_split_transactions(
+    table: &PartitionTable,
+    records: &EngineRecords,
+    update: &mut PendingUpdate<'_>,
+) {
+    for commits in records.fallback_commits() {
+        if fit(table, &commits) {
+            add_resolutions(update, &commits, true);
+        }
+    }
+    if let Some(rest) = records.open_transactions().first()
         && !rest[0].kind().part().is_first()
     {
-        let was_committed = records.progress.high_committed.0 + 1 >= rest[0].seqno().0;
-        add_resolutions(update, rest, was_committed);
+        add_resolutions(update, rest, records.follows_a_commit(&rest[0]));
     }
-}
-
-fn open_transactions(records: &EngineRecords) -> Vec<Vec<Arc<OwnedEntry>>> {
-    let open = Vec::from_iter(records.prepares().cloned());
-    let transactions = open.chunk_by(|earlier, next| next.continues(earlier));
-    transactions.map(<[_]>::to_vec).collect()
 }
 
 /// Adds a commit or an abort for each of `prepares`, and returns the seqno of the last. If too few
@@ -188,6 +191,9 @@ pub(super) fn seqno_after(high: Seqno, count: usize) -> Option<Seqno> {
 fn can_commit(table: &PartitionTable, prepares: &[Arc<OwnedEntry>]) -> bool {
     let part = |index: usize| prepares[index].kind().part();
     let is_whole = part(0).is_first() && part(prepares.len() - 1).is_last();
-    let fits = |prepare: &Arc<OwnedEntry>| table.limits.check(&prepare.entry().change.edit).is_ok();
-    is_whole && prepares.iter().all(fits)
+    is_whole && fit(table, prepares)
+}
+
+fn fit(table: &PartitionTable, prepares: &[Arc<OwnedEntry>]) -> bool {
+    (prepares.iter()).all(|prepare| table.limits.check(&prepare.entry().change.edit).is_ok())
 }

@@ -198,7 +198,7 @@ fn close_partial_snapshots(
                 let progress = &mut records.progress;
                 progress.purged = progress.purged.min(update.high);
                 progress.high_committed = progress.high_committed.min(update.high);
-                resolve::finish_split_transaction(records, &mut update);
+                resolve::finish_split_transactions(table, records, &mut update);
                 updates.push(update);
                 indices.push(index);
             }

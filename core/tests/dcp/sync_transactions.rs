@@ -195,6 +195,90 @@ fn a_promotion_with_only_some_of_its_commits_or_aborts_writes_the_rest() {
     }
 }
 
+/// The replica holds a transaction's prepares, and is cut off while `meanwhile` runs. It then gets a
+/// snapshot from disk up to the message `cut_at`, restarts, and is promoted.
+fn promote_from_disk_at(cut_at: Option<&str>, meanwhile: impl Fn(&Node)) -> [Option<String>; 3] {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut relay = Relay::following(&source, &replica);
+    relay.up.held = true;
+    let _write = transact(&source);
+    relay.settle();
+    drop(relay);
+    meanwhile(&source);
+    source.evict();
+
+    let config = ConsumerConfig::new("c").batch_bytes(1);
+    let mut relay = Relay::open(&source, &replica, config, Features::default());
+    relay.add_stream(StreamFlags::empty());
+    if let Some(cut_at) = cut_at {
+        relay.run_until_down(cut_at);
+        relay.down.held = true;
+    }
+    relay.settle();
+    drop(relay);
+    assert_eq!(replica.info().consistent, cut_at.is_none());
+    let promoted = replica.crashed();
+    promoted.engine.promote_accepting_loss(0).unwrap();
+    promoted.engine.commit_inherited(0).unwrap();
+    KEYS.map(|key| promoted.get(key))
+}
+
+fn values(values: [&str; 3]) -> [Option<String>; 3] {
+    values.map(|value| Some(value.into()))
+}
+
+#[test]
+fn a_promotion_with_only_some_of_its_rows_from_disk_writes_the_rest() {
+    let commit = |source: &Node| lead_alone(source, "a");
+    let promoted = promote_from_disk_at(Some("put 5"), commit);
+    assert_eq!(promoted, values(["v"; 3]));
+
+    let overwrite = |source: &Node| {
+        commit(source);
+        source.put("x", "newer");
+        source.put("y", "lost");
+    };
+    let promoted = promote_from_disk_at(Some("put 8"), overwrite);
+    assert_eq!(promoted, values(["newer", "v", "v"]));
+}
+
+#[test]
+fn a_promotion_writes_none_of_one_that_a_snapshot_from_disk_shows_to_be_aborted() {
+    let retry = |source: &Node| {
+        source.pass(TIMEOUT);
+        drop(transact(source));
+    };
+    let promoted = promote_from_disk_at(Some("prepare 8"), retry);
+    assert_eq!(promoted, [None, None, None]);
+
+    let go_on = |source: &Node| {
+        source.pass(TIMEOUT);
+        source.put("m", "v");
+        source.put("n", "v");
+    };
+    assert_eq!(promote_from_disk_at(None, go_on), [None, None, None]);
+}
+
+#[test]
+fn a_backfill_reads_its_prepares_a_chunk_at_a_time() {
+    let value = [7; 100 << 10];
+    let edits = KEYS.map(|key| Edit::put(key.as_bytes(), &value));
+    for is_last in [true, false] {
+        let (source, replica) = (Node::leading(["a", "c"]), Node::replica());
+        let _write = try_transact(&source, &edits).unwrap();
+        if !is_last {
+            source.put("k", "v");
+        }
+        source.evict();
+        let before = source.store.calls(Call::Scan);
+        replica.copy_from(&source, "b");
+        let chunks = source.store.calls(Call::Scan) - before;
+        assert_eq!(chunks, if is_last { 3 } else { 4 });
+        assert_eq!(replica.info().open_prepares, 3);
+        assert_eq!(replica.state(), source.state());
+    }
+}
+
 #[test]
 fn a_refused_one_stages_nothing() {
     let node = Node::leading(["a", "b"]);
