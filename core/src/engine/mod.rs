@@ -247,7 +247,10 @@ impl Engine {
     /// as resizing an LMDB file needs. Blocks until that is so. Backfills and replicas go on
     /// afterwards.
     ///
-    /// `work` may take the host's write lock. It must not call the engine, or wait for a backfill.
+    /// `work` runs under the engine's write lock. It may take the write lock of a [`Store`] of your
+    /// own, but must not call the engine, or wait for a backfill. On the engine of a feed in
+    /// [`stores`](crate::stores), it must not call that feed either: a transaction takes the
+    /// engine's write lock, and would deadlock. Those of other threads wait until `work` returns.
     pub fn without_views<T>(&self, work: impl FnOnce() -> T) -> T {
         let _paused = (!self.table().is_closed()).then(|| self.internals.backfills.pause());
         let _write_lock = self.table().write_lock.lock();
