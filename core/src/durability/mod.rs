@@ -4,9 +4,11 @@
 //! decides which prepares to commit or abort; `partition` then writes those entries. The host waits
 //! for the result through a [`SyncWrite`].
 
+mod delivery;
 mod quorum;
 mod topology;
 
+pub(crate) use delivery::PrepareKinds;
 pub(crate) use quorum::{NodeAck, PrepareWaiter, Quorum};
 pub(crate) use topology::MAX_NODE_NAME_BYTES;
 pub use topology::{Topology, TopologyError};

@@ -8,11 +8,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::delivery::{Delivery, PrepareKinds};
 use super::{Ambiguous, SyncWriteResult, Topology};
 use crate::change::{DurabilityLevel, EntryKind, OwnedEntry, Part, Seqno};
 use crate::engine_records::PartitionProgress;
 use crate::ready::OneshotSender;
 use crate::sync::Arc;
+
+/// With more deliveries than this, a node outside the topology is forgotten when its stream ends.
+const MAX_DELIVERIES: usize = 64;
 
 /// The caller that waits for a prepare. A prepare inherited through a restart or a promotion has no
 /// waiter, and so never times out: another copy may have committed it already.
@@ -34,17 +38,12 @@ struct OpenPrepare {
 #[derive(Debug)]
 pub(crate) struct NodeAck {
     pub(crate) through: Seqno,
-    /// If false, the node is sent only the default collection's prepares.
-    pub(crate) all_collections: bool,
-    /// If false, the node is sent only the prepares of single keys.
-    pub(crate) transactions: bool,
+    pub(crate) kinds: PrepareKinds,
 }
 
 impl NodeAck {
     fn covers(&self, prepare: &OwnedEntry) -> bool {
-        self.through >= prepare.seqno()
-            && (self.all_collections || prepare.entry().collection() == 0)
-            && (self.transactions || prepare.kind().part() == Part::Only)
+        self.through >= prepare.seqno() && self.kinds.include(prepare)
     }
 }
 
@@ -54,6 +53,8 @@ pub(crate) struct Quorum {
     /// Each node's highest acknowledged prepare. A node outside the topology is kept for as long
     /// as its stream lasts, in case it is about to join.
     acks: BTreeMap<String, NodeAck>,
+    /// What each node has been sent since this copy became active.
+    deliveries: BTreeMap<String, Delivery>,
     /// The open prepares, in seqno order. Inherited ones come first.
     open: VecDeque<OpenPrepare>,
     progress: PartitionProgress,
@@ -143,6 +144,7 @@ impl Quorum {
     #[must_use]
     pub(crate) fn step_down(&mut self) -> Vec<PrepareWaiter> {
         self.acks.clear();
+        self.deliveries.clear();
         self.open
             .iter_mut()
             .filter_map(|open| open.waiter.take())
@@ -165,19 +167,51 @@ impl Quorum {
         }
     }
 
-    /// Lowers the node's acknowledgement to `start`, since its new stream shows it has nothing
-    /// above.
-    pub(crate) fn stream_started(&mut self, node: &str, start: Seqno) {
+    /// Records a stream that starts after `start`. It lowers the node's acknowledgement to `whole`,
+    /// since the node has no whole snapshot above that.
+    pub(crate) fn stream_started(
+        &mut self,
+        node: &str,
+        (whole, start): (Seqno, Seqno),
+        kinds: PrepareKinds,
+    ) {
         if let Some(acked) = self.acks.get_mut(node) {
-            acked.through = start.min(acked.through);
+            acked.through = whole.min(acked.through);
         }
+        let delivery = self.resumed(node, start, kinds);
+        self.deliveries.insert(node.to_owned(), delivery);
     }
 
-    pub(crate) fn stream_ended(&mut self, node: &str) {
-        let mut members = self.topology.iter().flat_map(Topology::nodes);
-        if !members.any(|member| member == node) {
+    fn resumed(&self, node: &str, start: Seqno, kinds: PrepareKinds) -> Delivery {
+        let before = self.deliveries.get(node).unwrap_or(&Delivery::NONE);
+        before.resumed(start, kinds)
+    }
+
+    /// Whether a stream that starts after `start` may leave the node without an open prepare.
+    pub(crate) fn may_lack_prepares(&self, node: &str, start: Seqno, kinds: PrepareKinds) -> bool {
+        let delivery = self.resumed(node, start, kinds);
+        let mut passed = (self.open.iter()).take_while(|open| open.prepare.seqno() <= start);
+        passed.any(|open| !delivery.includes(&open.prepare))
+    }
+
+    /// A node outside the topology is remembered only while a prepare that it has passed is open.
+    pub(crate) fn stream_ended(&mut self, node: &str, sent: Seqno) {
+        let is_member = |node: &str| {
+            let mut members = self.topology.iter().flat_map(Topology::nodes);
+            members.any(|member| member == node)
+        };
+        if !is_member(node) {
             self.acks.remove(node);
         }
+        if let Some(delivery) = self.deliveries.get_mut(node) {
+            delivery.ended_at = Some(sent);
+        }
+        let first_open = (self.open.front()).map_or(Seqno::MAX, |open| open.prepare.seqno());
+        let has_room = self.deliveries.len() <= MAX_DELIVERIES;
+        self.deliveries.retain(|name, delivery| {
+            let is_needed = |sent| first_open <= sent && (has_room || name != node);
+            is_member(name) || delivery.ended_at.is_none_or(is_needed)
+        });
     }
 
     /// Returns the highest seqno through which this copy holds every prepare as its level requires:
@@ -219,8 +253,14 @@ impl Quorum {
             // They share a level and a timeout, and a copy that has the last has them all.
             let open = &transaction[transaction.len() - 1];
             let seqno = open.prepare.seqno();
-            let has_acked =
-                |node: &str| (self.acks.get(node)).is_some_and(|ack| ack.covers(&open.prepare));
+            // Nothing shows who was sent an inherited prepare, and no host is told of its commit.
+            let was_sent = |node: &str| {
+                let includes = |delivery: &Delivery| delivery.includes(&transaction[0].prepare);
+                open.waiter.is_none() || self.deliveries.get(node).is_none_or(includes)
+            };
+            let has_acked = |node: &str| {
+                (self.acks.get(node)).is_some_and(|ack| ack.covers(&open.prepare)) && was_sent(node)
+            };
             let is_satisfied =
                 |topology: &Topology| topology.is_satisfied(seqno <= satisfied_here, has_acked);
             let decision = if self.topology.as_ref().is_some_and(is_satisfied) {

@@ -10,7 +10,7 @@ use super::repair::RepairKeys;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Membership, ReplicaStream, Role, SourceStream};
-use crate::durability::Quorum;
+use crate::durability::{PrepareKinds, Quorum};
 use crate::ready::ReadySet;
 use crate::store_api::{MAX_REPAIRED_KEYS, StoreError};
 use crate::sync::{Arc, Mutex, MutexGuard};
@@ -96,6 +96,11 @@ impl<'a> ReplicationHandle<'a> {
     /// Whether a synchronous transaction of several keys is open.
     pub(crate) fn has_open_transaction(self) -> bool {
         self.lock().quorum.has_open_transaction()
+    }
+
+    /// Whether a stream that starts after `start` may leave `node` without an open prepare.
+    pub(crate) fn may_lack_prepares(self, node: &str, start: Seqno, kinds: PrepareKinds) -> bool {
+        self.lock().quorum.may_lack_prepares(node, start, kinds)
     }
 
     /// Has the replica fetch `keys` again before its next stream, and ends the one that it has.

@@ -6,7 +6,7 @@ use seqfeed::DurabilityLevel::Majority;
 use seqfeed::dcp::wire::{Body, OpenFlags, StreamFlags, StreamRequest};
 use seqfeed::dcp::{ConsumerConfig, Features};
 use seqfeed::{
-    Ambiguous, Edit, PrepareError, Request, Role, Seqno, StageError, SyncWrite, Topology,
+    Ambiguous, Edit, PrepareError, Request, Role, Seqno, StageError, Store, SyncWrite, Topology,
 };
 
 use crate::harness::*;
@@ -60,16 +60,99 @@ fn its_keys_stay_locked_and_unseen_until_all_commit_in_one_batch() {
     assert_eq!(batches.find(|batch| !batch.is_empty()).unwrap(), [4, 5, 6]);
 }
 
-#[test]
-fn an_ack_of_only_some_of_its_prepares_commits_none() {
-    let source = Node::leading(["a", "b"]);
+/// Connects as node "b", and asks for transactions.
+fn taking_part(source: &Node) -> Client<'_> {
     let controls = [
         ("enable_noop", "true"),
         ("enable_sync_writes", "true"),
         ("consumer_name", "b"),
         ("seqfeed_transactions", "true"),
     ];
-    let mut peer = Client::with(&source, Features::default(), OpenFlags::empty(), &controls);
+    Client::with(source, Features::default(), OpenFlags::empty(), &controls)
+}
+
+fn resuming(source: &Node, seqno: u64, flags: StreamFlags) -> StreamRequest<'static> {
+    let uuid = source.info().failover_log[0].uuid;
+    StreamRequest {
+        flags,
+        ..from(uuid, seqno)
+    }
+}
+
+#[test]
+fn a_later_ack_counts_only_if_an_earlier_stream_had_its_prepares() {
+    for (had_them, expected) in [(true, Ok(Seqno(8))), (false, Err(Ambiguous::Timeout))] {
+        let source = Node::leading(["a", "b"]);
+        let mut earlier = match had_them {
+            true => taking_part(&source),
+            false => Client::replicating(&source, "b"),
+        };
+        earlier.stream(from(0, 0));
+        let mut write = transact(&source);
+        source.put("k", "v");
+        assert!(earlier.recv().ends_with("put 4"));
+        drop(earlier);
+
+        let mut peer = taking_part(&source);
+        peer.stream(resuming(&source, 4, StreamFlags::empty()));
+        let _single = source.prepare("m", "v", Majority);
+        assert!(peer.recv().ends_with("prepare 5"));
+        peer.send(Body::SeqnoAck(Seqno(5)));
+        source.pass(TIMEOUT);
+        assert_eq!(write.outcome(), Some(expected));
+    }
+}
+
+#[test]
+fn a_later_ack_does_not_count_for_a_collection_that_an_earlier_stream_left_out() {
+    let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
+    let mut relay = Relay::open(&source, &replica, ConsumerConfig::new("b"), Features::NONE);
+    relay.add_stream(StreamFlags::empty());
+    let edit = in_collection(8, Edit::put(b"k", b"v"));
+    let mut unsent = try_transact(&source, &[edit]).unwrap();
+    source.put("k", "v");
+    relay.settle();
+    drop(relay);
+
+    let mut sent = source.prepare("m", "v", Majority);
+    replica.copy_from(&source, "b");
+    source.pass(TIMEOUT);
+    assert_eq!(unsent.outcome(), Some(Err(Ambiguous::Timeout)));
+    assert_eq!(sent.outcome(), Some(Ok(Seqno(5))));
+}
+
+#[test]
+fn a_peer_that_has_passed_its_prepares_unseen_cannot_take_it_over() {
+    let source = Node::leading(["a", "b"]);
+    let _write = transact(&source);
+    let mut stock = Client::replicating(&source, "b");
+    assert_eq!(stock.stream(from(0, 0)), "memory 0-3, advance 3");
+    drop(stock);
+    let request = resuming(&source, 3, StreamFlags::TAKEOVER);
+    assert_eq!(
+        taking_part(&source).stream(request),
+        "STREAM_REQUEST ETMPFAIL"
+    );
+
+    source.store.sync().unwrap();
+    let restarted = source.crashed();
+    restarted.engine.set_role(0, Role::Active).unwrap();
+    assert_eq!(
+        taking_part(&restarted).stream(request),
+        "STREAM_REQUEST ETMPFAIL"
+    );
+    lead_alone(&restarted, "a");
+    assert!(
+        taking_part(&restarted)
+            .stream(request)
+            .contains("commit 4 of 1")
+    );
+}
+
+#[test]
+fn an_ack_of_only_some_of_its_prepares_commits_none() {
+    let source = Node::leading(["a", "b"]);
+    let mut peer = taking_part(&source);
     peer.stream(from(0, 0));
     let mut write = transact(&source);
     assert_eq!(peer.recv(), "memory 0-3, prepare 1, prepare 2, prepare 3");

@@ -91,10 +91,9 @@ pub(super) fn check_stream_request(
     let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
     require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
     require(!has_live_stream, Status::KEY_EEXISTS)?;
-    // An earlier stream may have taken this peer past prepares that it was not sent.
-    let may_lack_prepares = takeover && !settings.transactions;
+    // A takeover may leave nothing out.
     require(
-        !may_lack_prepares || !table.replication(partition).has_open_transaction(),
+        !takeover || settings.transactions || !table.replication(partition).has_open_transaction(),
         Status::ETMPFAIL,
     )?;
 
@@ -117,6 +116,13 @@ pub(super) fn check_stream_request(
     if let (_, Some(bound)) = table.rollback_for(partition, &reader) {
         require(!may_yet_catch_up(&epoch, &reader, high), Status::ETMPFAIL)?;
         return Err(RequestRefusal::Rollback(bound));
+    }
+    // An earlier stream may have taken this peer past prepares that it was not sent. A source that
+    // is no longer active has made this check already, when the move began.
+    if takeover && epoch.role() == Some(Role::Active) {
+        let (node, kinds) = (settings.node_name(), settings.prepare_kinds());
+        let may_lack = (table.replication(partition)).may_lack_prepares(node, reader.seqno, kinds);
+        require(!may_lack, Status::ETMPFAIL)?;
     }
     let end = if takeover || has(StreamFlags::TO_LATEST) {
         high

@@ -8,6 +8,7 @@ use crate::dcp::connection::{HEARTBEAT_CONTROL, REPORTS_CONTROL, TRANSACTIONS_CO
 use crate::dcp::features::Features;
 use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Control, OpenFlags, OpenRequest, Status};
+use crate::durability::PrepareKinds;
 
 #[derive(Debug)]
 pub(super) struct PeerSettings {
@@ -74,6 +75,13 @@ impl PeerSettings {
     /// Whether the peer takes part in the synchronous write of which `step` is a step.
     pub(super) fn takes_part_in(&self, step: EntryKind) -> bool {
         self.sync_writes && (self.transactions || step.part() == Part::Only)
+    }
+
+    pub(super) fn prepare_kinds(&self) -> PrepareKinds {
+        PrepareKinds {
+            all_collections: self.features.collections,
+            transactions: self.transactions,
+        }
     }
 
     /// Returns the name under which the peer would take a partition over, or "" if it has sent

@@ -113,7 +113,10 @@ impl Producer {
         }));
         // A replica that is inside a snapshot has nothing whole above that snapshot's start.
         let whole = position.reader_state().snapshot_start;
-        self.with_quorum(partition, |quorum, node| quorum.stream_started(node, whole));
+        let kinds = self.settings.prepare_kinds();
+        self.with_quorum(partition, |quorum, node| {
+            quorum.stream_started(node, (whole, start), kinds)
+        });
         if let Some(name) = self.settings.replica_name() {
             self.table.replication(partition).replica_joined(name);
         }
@@ -214,8 +217,7 @@ impl Producer {
         }
         let ack = NodeAck {
             through: prepared,
-            all_collections: self.settings.features.collections,
-            transactions: self.settings.transactions,
+            kinds: self.settings.prepare_kinds(),
         };
         self.with_quorum(partition, |quorum, node| quorum.acknowledge(node, ack));
         Ok(())
@@ -264,7 +266,9 @@ impl Producer {
     }
 
     pub(super) fn stop_serving(&mut self, partition: PartitionId) {
-        self.with_quorum(partition, |quorum, node| quorum.stream_ended(node));
+        if let Some(sent) = self.live_stream(partition).map(|stream| stream.sent) {
+            self.with_quorum(partition, |quorum, node| quorum.stream_ended(node, sent));
+        }
         if let Some(stream) = self.live_stream(partition) {
             (stream.ended, stream.takeover) = (true, None);
             let (sent, opaque) = (stream.sent, stream.id.opaque);
