@@ -2,6 +2,7 @@
 //! A read never skips a change. If the next one was evicted, or was published without its record
 //! (a hole), the read returns `Missing` and the stream reads the store instead.
 
+use super::prefetch;
 use super::record::RecordReader;
 use super::segment::{Extent, SegmentPin};
 use super::span::{LogOffset, PinAccount, PinnedList, Records};
@@ -12,6 +13,8 @@ use crate::sync::Arc;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cursor {
     next: Option<LogOffset>,
+    /// The address of `next`, which is only ever prefetched.
+    next_address: usize,
     reached_the_tail: bool,
 }
 
@@ -53,6 +56,8 @@ impl Cursor {
         if visible_at_first <= limits.after {
             return LogRead::Nothing;
         }
+        // The writer has these cache lines. They now travel together with those of the pin.
+        prefetch::record_at(self.next_address);
         let remembered = |at: LogOffset| Some((PinnedList::pin(account, at.segment)?, at.offset));
         let found = self.next.and_then(remembered);
         let Some((mut pins, mut start)) = found.or_else(|| seek(account, partition, limits.after))
@@ -101,8 +106,10 @@ impl Cursor {
             Some((end, seqno)) => {
                 // SAFETY: `end` is at or below a boundary that `extent` returned for its segment.
                 let records = unsafe { pins.into_records(start, end) };
+                let last = records.pieces().last();
                 let cursor = Self {
                     next: Some(end),
+                    next_address: last.map_or(0, |piece| piece.as_ptr_range().end.addr()),
                     reached_the_tail: seqno >= visible_at_first,
                 };
                 LogRead::Records(records, seqno, cursor)

@@ -20,12 +20,24 @@ pub(super) fn for_writing(start: *const u8, lines: Range<usize>) {
 
 #[inline(always)]
 pub(super) fn for_reading(bytes: &[u8]) {
-    for _line in bytes.chunks(CACHE_LINE_BYTES) {
+    read_lines(bytes.chunks(CACHE_LINE_BYTES).map(<[u8]>::as_ptr));
+}
+
+/// Prefetches a short record for reading.
+#[inline(always)]
+pub(super) fn record_at(address: usize) {
+    let start = std::ptr::without_provenance::<u8>(address);
+    read_lines((0..3).map(|line| start.wrapping_add(line * CACHE_LINE_BYTES)));
+}
+
+#[inline(always)]
+fn read_lines(addresses: impl Iterator<Item = *const u8>) {
+    for _address in addresses {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
         // SAFETY: a prefetch is only a hint.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(_line.as_ptr().cast());
+            _mm_prefetch::<_MM_HINT_T0>(_address.cast());
         }
     }
 }
