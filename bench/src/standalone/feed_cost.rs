@@ -266,13 +266,5 @@ pub fn feed_cost(
     let runs: Vec<_> = (0..runs)
         .map(|_| run_once(kind, &work))
         .collect::<Result<_>>()?;
-    let median = |(index, first): (usize, &Measurement)| {
-        let mut values = Vec::from_iter(runs.iter().map(|run| run[index].value));
-        values.sort_by(f64::total_cmp);
-        Measurement {
-            name: first.name,
-            value: values[values.len() / 2],
-        }
-    };
-    Ok(runs[0].iter().enumerate().map(median).collect())
+    Ok(Measurement::medians(&runs))
 }

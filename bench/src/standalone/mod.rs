@@ -26,6 +26,15 @@ impl Measurement {
         figures.map(|(name, value)| Self { name, value }).into()
     }
 
+    /// Returns the median of each figure. There must be a run, and all must have the same figures.
+    fn medians(runs: &[Vec<Self>]) -> Vec<Self> {
+        let median = |(index, first): (usize, &Self)| Self {
+            name: first.name,
+            value: median_of(runs.iter().map(|run| run[index].value)),
+        };
+        runs[0].iter().enumerate().map(median).collect()
+    }
+
     fn micros(name: &'static str, time: std::time::Duration) -> Self {
         let value = time.as_secs_f64() * 1e6;
         Self { name, value }

@@ -11,7 +11,7 @@ use seqfeed::stores::sqlite::{Options, SqliteFeed};
 use seqfeed::{Config, Request, Seqno, Subscription};
 use tempfile::TempDir;
 
-use super::{Measurement, median_of};
+use super::Measurement;
 use crate::databases::disk_bytes;
 
 /// Each side does its work in this many turns, so that a slow spell of the machine hits both.
@@ -196,9 +196,5 @@ pub fn sqlite_feed_cost(mut work: SqliteWork, runs: u16, brief: bool) -> Result<
         work.commits = work.commits.min(4000) / 25;
     }
     let runs: Vec<_> = (0..runs).map(|_| run_once(&work)).collect::<Result<_>>()?;
-    let median = |(index, first): (usize, &Measurement)| Measurement {
-        name: first.name,
-        value: median_of(runs.iter().map(|run| run[index].value)),
-    };
-    Ok(runs[0].iter().enumerate().map(median).collect())
+    Ok(Measurement::medians(&runs))
 }
