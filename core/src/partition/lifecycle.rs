@@ -216,10 +216,15 @@ pub(crate) fn delete(
     partition: PartitionId,
 ) -> Result<(), AdminError> {
     table.check(partition)?;
+    subscribers::note_deletion(table, partition);
+    // A store that keeps no names must still delete. The save logs a failure.
+    let _ = subscribers::save(table, store);
     let mut write_states = table.write_lock.lock();
     if matches!(table.epoch(partition).status, EpochStatus::Absent) {
         return Err(Unavailable::Absent { partition }.into());
     }
+    // The role may have changed before the lock was taken.
+    subscribers::note_deletion(table, partition);
     let lease = reload::suspend(table, partition)?;
     // The intent is saved first, so that the next open finishes a deletion that a crash interrupts.
     let stored = reload::save(store, partition, &SavedState::Deleting)

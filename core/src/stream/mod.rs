@@ -9,6 +9,7 @@
 //!   deletion. So a stream checks its epoch after every read, and discards the read if it is stale.
 
 mod catch_up;
+mod named;
 mod read;
 mod shared;
 
@@ -20,12 +21,14 @@ pub(crate) use shared::{BatchMode, EngineInternals, SubscriptionState};
 use crate::backfill::{ScanHandle, ScanOptions, ScanRequest};
 use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::Role;
 use crate::event::{EndReason, Event, MissingVersions, RecvError, Rollback, StreamEnd};
 use crate::history::Position;
 use crate::log::Cursor;
 use crate::partition::{Epoch, EpochStatus};
 use crate::store_api::StoreError;
 use crate::sync::Arc;
+use named::NamedStream;
 use read::ReadOutcome;
 
 /// When a stream ends, and how it scans the store.
@@ -83,6 +86,7 @@ pub(crate) struct Stream {
     /// The partition's high seqno when the stream joined `epoch`.
     joined_at: Seqno,
     phase: StreamPhase,
+    named: Option<Box<NamedStream>>,
 }
 
 impl Stream {
@@ -94,6 +98,7 @@ impl Stream {
             options,
             joined_at: Seqno::ZERO,
             phase: StreamPhase::Dormant,
+            named: None,
         };
         stream.join_epoch(shared);
         stream
@@ -200,11 +205,15 @@ impl Stream {
         }
     }
 
-    /// Returns the next event, without locking. The caller must have cleared `items_ready`.
+    /// Returns the next event, without locking unless a named reader must discard changes. The caller
+    /// must have cleared `items_ready`.
     pub(crate) fn step(&mut self, shared: &mut SubscriptionState) -> StreamStep {
         let (table, partition) = (shared.table(), self.partition());
         let mut armed = false;
         loop {
+            if self.named.is_some() && self.awaits_save(shared) {
+                return StreamStep::Idle;
+            }
             if let Some(event) = self.take_pending_event(shared) {
                 return StreamStep::Yield {
                     event,
@@ -261,7 +270,10 @@ impl Stream {
         self.joined_at = shared.table().head(self.partition()).high();
         // A DCP peer does not wait for a replica. The producer has it ask again instead.
         let may_wait = shared.batch_mode != BatchMode::Raw && epoch.may_yet_reach(&reader);
+        let is_elsewhere =
+            self.named.is_some() && epoch.role().is_some_and(|it| it != Role::Active);
         self.phase = match (&epoch.status, &self.phase, bound) {
+            _ if is_elsewhere => Ending(Err(named::failure(epoch.not_active(self.partition())))),
             _ if was_deleted => Ending(Ok(EndReason::Deleted)),
             (EpochStatus::Absent, ..) if awaits_creation => Dormant,
             (EpochStatus::Absent, ..) => Ending(Ok(EndReason::Deleted)),
@@ -331,7 +343,9 @@ impl Stream {
         // A reader that started from zero has no key of a collection that its first view had
         // dropped.
         let after = match batch.view {
-            Some(view) if position.seqno() == Seqno::ZERO => view.high,
+            Some(view) if position.seqno() == Seqno::ZERO => {
+                self.needs_tombstones_after().unwrap_or(view.high)
+            }
             Some(_) => position.seqno().max(reader.purge_waived_through),
             None => position.seqno(),
         };

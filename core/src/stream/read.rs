@@ -121,6 +121,9 @@ impl Stream {
         while let Some(scan) = &mut state.scan {
             match scan.poll() {
                 ScanStatus::Reply(ScanReply::Chunk(records, position, view)) => {
+                    if self.misses_tombstones() {
+                        return ReadOutcome::Enter(StreamPhase::MustRollBack(Seqno::ZERO));
+                    }
                     let batch = self.batch(Records::owned(records), position, Some(view));
                     return ReadOutcome::Batch(batch, None);
                 }
@@ -158,6 +161,7 @@ impl Stream {
 
     fn batch(&self, records: Records, mut position: Position, view: Option<ViewSummary>) -> Batch {
         update_branch(&mut position, &self.epoch, self.joined_at);
+        self.limit_waiver(&mut position);
         Batch::new(records, position, view)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Request, SubscribeError, Subscription};
-use crate::change::Seqno;
+use crate::change::{PartitionId, Seqno};
 use crate::history::{Position, Positions};
 use crate::partition::subscribers::{Place, SubscriberClaim, check_filter};
 use crate::partition::{Saving, SubscriberError};
@@ -17,6 +17,7 @@ use crate::sync::Arc;
 pub(super) struct SubscriptionName {
     claim: SubscriberClaim,
     is_new: bool,
+    branch_points: BTreeMap<PartitionId, Seqno>,
 }
 
 /// Fails unless a stream that is at `current` can have delivered `position`.
@@ -50,6 +51,7 @@ impl Subscription {
         let mut subscription = Self::new(internals, &request, look_interval)?;
 
         let (starts, mut places) = (subscription.positions(), BTreeMap::new());
+        let mut branch_points = BTreeMap::new();
         for position in starts.iter() {
             let (partition, mut place) = (position.partition(), Place::at(position.clone()));
             if position.seqno() == Seqno::ZERO && table.head(partition).high() > Seqno::ZERO {
@@ -59,16 +61,38 @@ impl Subscription {
                 place.purged_at_start = purged.map_err(SubscriberError::from)?;
             }
             let (earlier, streams) = (stored.get(&partition), &mut subscription.streams);
-            if earlier.is_some_and(|it| it.purged_at_start < place.purged_at_start) {
+            let is_lost =
+                |it: &Place| it.owes_rollback || it.purged_at_start < place.purged_at_start;
+            if earlier.is_some_and(is_lost) {
                 streams.change(partition, Stream::start_over);
             } else if place.purged_at_start > Seqno::ZERO {
                 // Memory may have a key whose tombstone is gone from the store.
                 streams.change(partition, Stream::skip_memory);
             }
-            places.extend(earlier.is_none().then_some((partition, place)));
+            let at_zero = earlier.filter(|it| it.position.seqno() == Seqno::ZERO);
+            let needs_tombstones_after = at_zero.map(|it| it.purged_at_start);
+            streams.change(partition, |it| it.set_name(name, needs_tombstones_after));
+            let must_discard = streams.get(partition).is_some_and(Stream::must_discard);
+            if let Some(earlier) = earlier.filter(|_| !must_discard) {
+                let failover = &table.epoch(partition).state.failover;
+                let shared = failover.shared_through(earlier.position.uuid(), Seqno::MAX);
+                branch_points.extend(
+                    shared
+                        .filter(|&at| at < Seqno::MAX)
+                        .map(|at| (partition, at)),
+                );
+            } else {
+                place = earlier.cloned().unwrap_or(place);
+                place.owes_rollback = must_discard;
+                places.insert(partition, place);
+            }
         }
         claim.start(store, starts.iter().map(Position::partition), places)?;
-        subscription.name = Some(SubscriptionName { claim, is_new });
+        subscription.name = Some(SubscriptionName {
+            claim,
+            is_new,
+            branch_points,
+        });
         Ok(subscription)
     }
 
@@ -77,11 +101,22 @@ impl Subscription {
         self.name.as_ref().is_some_and(|name| name.is_new)
     }
 
+    /// The partitions whose history has branched since the position from which the name resumed,
+    /// each with the seqno at which it did. Never blocks.
+    ///
+    /// After a failover, changes above that seqno which an earlier run received, but did not
+    /// acknowledge, may no longer exist. A move, or a restart of the engine, also starts a branch.
+    /// An acknowledgement in the partition ends the report.
+    pub fn branch_points(&self) -> BTreeMap<PartitionId, Seqno> {
+        (self.name.as_ref()).map_or_else(BTreeMap::new, |name| name.branch_points.clone())
+    }
+
     /// Records that the subscriber has dealt with everything through these positions, which are those
     /// of its batches or [of itself](Self::positions). Its name then resumes from them.
     ///
     /// It takes locks that are only held briefly, and does not wait for the store. The engine starts
     /// a save within 100 ms, and saves as it closes. A crash before that repeats some changes.
+    /// It passes over a partition whose rollback has yet to be answered.
     ///
     /// # Errors
     ///
@@ -90,6 +125,8 @@ impl Subscription {
     pub fn acknowledge(&self, positions: impl Into<Positions>) -> Result<(), SubscriberError> {
         let name = self.name.as_ref().ok_or(SubscriberError::Unnamed)?;
         let positions = positions.into().into_iter();
+        let is_discarding = |id| self.streams.get(id).is_some_and(Stream::is_discarding);
+        let positions = positions.filter(|at| !is_discarding(at.partition()));
         let delivered = positions.map(|at| check_delivered(self.position(at.partition()), at));
         name.claim.acknowledge(delivered.collect::<Result<_, _>>()?)
     }

@@ -125,7 +125,7 @@ impl StreamSet {
         self.change(partition, Stream::cancel);
     }
 
-    pub(super) fn change(&mut self, partition: PartitionId, change: fn(&mut Stream)) {
+    pub(super) fn change(&mut self, partition: PartitionId, change: impl FnOnce(&mut Stream)) {
         self.update(partition, |stream, _| change(stream));
     }
 

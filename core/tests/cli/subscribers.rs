@@ -83,3 +83,31 @@ fn tail_acknowledges_only_what_has_left_its_pipe_and_a_kill_frees_the_name() {
         "control",
     );
 }
+
+#[test]
+fn after_a_failover_a_name_warns_once_and_a_name_with_a_position_file_rolls_back() {
+    let (mut a, mut b) = Node::pair("1");
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("position");
+    let tail = |node: &Node, more: &[&str]| {
+        let arguments = [&["tail", &node.address, "--to-now", "--subscriber"], more].concat();
+        let output = Running::start(&mut command(&arguments)).finish();
+        assert!(output.status.success(), "{output:?}");
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
+    };
+    let (alone, with_file) = (["alone"], ["both", "--position", file.to_str().unwrap()]);
+    a.put("kept", "1");
+    tail(&a, &alone);
+    tail(&a, &with_file);
+    until(|| listed(&b).len() == 2 && listed(&b) == listed(&a));
+    b.kill();
+    a.put_plainly("lost", "2");
+    assert!(tail(&a, &alone)[0].contains("lost") && tail(&a, &with_file)[0].contains("lost"));
+    a.kill();
+    b.start(&[]);
+    ok(&["promote", &b.address]);
+
+    assert!(tail(&b, &alone)[1].contains("may be gone"));
+    assert_eq!(tail(&b, &alone), ["", ""]);
+    assert!(tail(&b, &with_file)[0].contains("rollback"));
+}

@@ -4,8 +4,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use seqfeed::{
-    Engine, MAX_SUBSCRIBERS, OpenError, RecvError, Request, Role, Seqno, Store, SubscribeError,
-    SubscriberError, Subscription,
+    Engine, Event, MAX_SUBSCRIBERS, OpenError, RecvError, Request, Role, Seqno, Store,
+    SubscribeError, SubscriberError, Subscription, TryRecvError,
 };
 
 use crate::support::*;
@@ -236,4 +236,117 @@ fn a_damaged_record_fails_the_open() {
         Engine::open(store, tiny(1)),
         Err(OpenError::Subscribers(_))
     ));
+}
+
+#[test]
+fn a_reader_is_never_told_to_discard_by_a_copy_that_is_not_active() {
+    for deletes in [false, true] {
+        let (host, mut background) = TestHost::stepped(tiny(1));
+        let mut feed = named(&host, "a");
+        host.put("key", "1");
+        next_batch(&mut feed, &mut background.stepper());
+        feed.acknowledge(feed.positions()).unwrap();
+        host.engine.set_role(0, Role::Replica).unwrap();
+        if deletes {
+            host.engine.delete_partition(0).unwrap();
+        }
+        let ended = feed.try_recv();
+        assert!(matches!(
+            ended,
+            Err(TryRecvError::Recv(RecvError::Store { .. }))
+        ));
+        let (host, _background) = TestHost::stepped_on(host.store.after_crash(), tiny(1));
+        let refused = refusal(&host, "a", Request::from_start());
+        assert!(matches!(refused, SubscriberError::Unavailable(_)));
+    }
+}
+
+#[test]
+fn a_rollback_is_owed_until_an_acknowledgement_follows_its_answer() {
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    let mut feed = named(&host, "a");
+    host.put("kept", "1");
+    let kept = next_batch(&mut feed, &mut background.stepper())
+        .position()
+        .clone();
+    feed.acknowledge(kept.clone()).unwrap();
+    save(&mut background.stepper());
+    let crash = |host: &TestHost| TestHost::stepped_on(host.store.after_crash(), tiny(1));
+    let resumed = |host: &TestHost| {
+        let (host, mut background) = crash(host);
+        transcript(&mut named(&host, "a"), &mut background.stepper())
+    };
+    let (promoted, mut promoted_background) = crash(&host);
+    host.put("lost", "1");
+    next_batch(&mut feed, &mut background.stepper());
+    let (survivor, mut stepper) = (feed.positions(), promoted_background.stepper());
+
+    let mut feed = promoted.engine.subscribe_as("a", survivor).unwrap();
+    let Some(Event::Rollback(rollback)) = next(&mut feed, &mut stepper) else {
+        panic!("the reader has a change that is lost");
+    };
+    assert!(rollback.allows(&kept));
+    feed.acknowledge(kept).unwrap();
+    feed.resume(rollback.start_over()).unwrap();
+    save(&mut stepper);
+    assert_eq!(resumed(&promoted), "rollback 0");
+    next_batch(&mut feed, &mut stepper);
+    feed.acknowledge(feed.positions()).unwrap();
+    save(&mut stepper);
+    assert_eq!(resumed(&promoted), "");
+}
+
+#[test]
+fn an_event_that_discards_waits_until_the_name_has_saved_that() {
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    let (mut feed, mut stepper) = (named(&host, "a"), background.stepper());
+    host.put("key", "1");
+    next_batch(&mut feed, &mut stepper);
+    host.engine.delete_partition(0).unwrap();
+    let saves = host.store.calls(Call::SaveSubscribers);
+    let (wakes, waker) = WakeCounter::new();
+    assert!(
+        feed.poll_recv(&mut Context::from_waker(&waker))
+            .is_pending()
+    );
+    save(&mut stepper);
+    assert_eq!(
+        (host.store.calls(Call::SaveSubscribers), wakes.count()),
+        (saves + 1, 1)
+    );
+    assert_eq!(transcript(&mut feed, &mut stepper), "end Deleted");
+}
+
+#[test]
+fn a_reader_that_resumes_from_zero_keeps_the_tombstones_of_what_an_earlier_run_got() {
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    let mut stepper = background.stepper();
+    let mut feed = named(&host, "a");
+    host.put("key", "1");
+    next_batch(&mut feed, &mut stepper);
+    drop(feed);
+    for number in 0..40 {
+        host.put(&number.to_string(), [0; 30_000]);
+    }
+    let deleted = host.delete("key");
+    let mut feed = named(&host, "a");
+    let first = next_batch(&mut feed, &mut stepper).position().clone();
+    assert!(first.seqno().0 < deleted);
+    feed.acknowledge(first.clone()).unwrap();
+    save(&mut stepper);
+    assert!(purge(&host, 0) <= first.seqno().0);
+}
+
+#[test]
+fn a_purge_measures_a_long_lag_in_steps_between_which_the_write_lock_is_free() {
+    let (host, _background) = TestHost::stepped(tiny(1));
+    drop(named(&host, "a"));
+    for number in 0..40 {
+        host.put(&number.to_string(), [0; 30_000]);
+    }
+    let calls = || [Call::View, Call::Scan].map(|call| host.store.calls(call));
+    let before = calls();
+    assert_eq!(purge(&host, 0), 0);
+    let [views, scans] = [0, 1].map(|index| calls()[index] - before[index]);
+    assert!(scans > 3 && views >= scans, "{views} {scans}");
 }

@@ -2,7 +2,11 @@
 
 use seqfeed::dcp::Status;
 use seqfeed::net::{ClientConfig, Error, RemoteSubscription};
-use seqfeed::{Durability, Edit, Event, Request, Role, Seqno, SubscriberError, Topology};
+use seqfeed::stores::memory::MemoryStore;
+use seqfeed::{
+    Durability, Edit, Event, MAX_SUBSCRIBERS, Request, Role, Seqno, SubscribeError,
+    SubscriberError, Topology,
+};
 
 use crate::support::*;
 
@@ -87,13 +91,23 @@ fn a_replica_holds_its_purge_for_a_name_and_resumes_it_once_promoted() {
 
         drop(a);
         (0..PARTITIONS).for_each(|id| b.engine.set_role(id, Role::Active).unwrap());
+        let feed = connect(&b, Request::from_start()).await.unwrap();
+        assert_eq!(feed.branch_points()[&0], Seqno(3));
+        feed.close().await.unwrap();
         assert_eq!(catch_up(&b).await, 1);
+        assert!(
+            !b.engine
+                .subscribe_as("index", Request::from_start())
+                .unwrap()
+                .branch_points()
+                .contains_key(&0)
+        );
         assert_eq!(b.engine.purge(0, Seqno::MAX).unwrap(), Seqno(3));
     });
 }
 
 #[test]
-fn a_move_takes_the_last_acknowledgement_along_and_the_old_node_refuses_later_ones() {
+fn a_move_takes_the_last_acknowledgement_along_and_ends_the_streams_of_the_old_node() {
     run(async {
         let (a, b) = pair().await;
         let mut old = connect(&a, Request::from_start()).await.unwrap();
@@ -105,8 +119,9 @@ fn a_move_takes_the_last_acknowledgement_along_and_the_old_node_refuses_later_on
         let moved = b.follower.take_over(&a.address, 0..PARTITIONS, None);
         moved.await.unwrap();
         assert_eq!(catch_up(&b).await, 0);
+        assert!(matches!(old.recv().await, Err(Error::Recv(_))));
         old.acknowledge(old.positions()).unwrap();
-        assert_eq!(status(old.recv().await), Some(Status::NOT_STORED));
+        assert_eq!(status(old.close().await), Some(Status::NOT_STORED));
     });
 }
 
@@ -128,5 +143,61 @@ fn a_drop_is_done_once_the_replicas_have_saved_it_and_is_refused_while_one_is_ab
         set(&["a", "b"]);
         a.engine.drop_subscriber("index").unwrap().await.unwrap();
         assert_eq!(b.restarted("b").await.engine.subscribers(), []);
+    });
+}
+
+#[test]
+fn a_client_drops_a_name_only_where_the_server_allows_that() {
+    run(async {
+        for (is_allowed, refusal) in [(false, Some(Status::EACCESS)), (true, None)] {
+            let store = MemoryStore::new();
+            let node = Node::on(
+                "a",
+                store,
+                config(Role::Active),
+                |server| match is_allowed {
+                    true => server.allow_subscriber_drops(),
+                    false => server,
+                },
+            )
+            .await;
+            catch_up(&node).await;
+            let dropped = node.client().await.drop_subscriber("index").await;
+            assert_eq!(status(dropped), refusal);
+            assert_eq!(node.engine.subscribers().is_empty(), is_allowed);
+        }
+    });
+}
+
+#[test]
+fn a_name_from_a_source_cannot_be_one_too_many_in_an_active_partition() {
+    run(async {
+        let a = Node::new("a", Role::Active).await;
+        let b = Node::new("b", Role::Replica).await;
+        let subscribe = |node: &Node, name: &str, partition| {
+            (node.engine).subscribe_as(name, Request::from_start().partitions([partition]))
+        };
+        b.engine.set_role(0, Role::Active).unwrap();
+        (0..MAX_SUBSCRIBERS)
+            .for_each(|number| drop(subscribe(&b, &number.to_string(), 0).unwrap()));
+        subscribe(&a, "x", 1).unwrap();
+        b.follower.follow(&a.address, [1]).await.unwrap();
+        until(|| b.engine.subscribers().len() > MAX_SUBSCRIBERS).await;
+        let refused = subscribe(&b, "x", 0);
+        assert!(matches!(
+            refused,
+            Err(SubscribeError::Name(SubscriberError::TooMany))
+        ));
+    });
+}
+
+#[test]
+fn a_reader_keeps_its_data_when_the_active_copy_is_deleted_and_a_replica_lives_on() {
+    run(async {
+        let (a, _b) = pair().await;
+        catch_up(&a).await;
+        let mut feed = connect(&a, Request::from_start()).await.unwrap();
+        a.engine.delete_partition(0).unwrap();
+        assert!(matches!(feed.recv().await, Err(Error::Recv(_))));
     });
 }

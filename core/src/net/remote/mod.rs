@@ -28,6 +28,7 @@ use crate::store_api::{BoxError, StoreError};
 use crate::subscription::{BatchStream, Request, RequiredActions, ResumeError};
 use crate::sync::Arc;
 use codec::ServerMessage;
+pub(super) use named::NameStart;
 use writer::SubscriptionWriter;
 
 /// A [`Subscription`](crate::Subscription) to the engine of a [`Server`](super::Server).
@@ -43,8 +44,7 @@ pub struct RemoteSubscription {
     /// This is `None` once the connection has failed.
     connection: Option<SubscriptionSocket>,
     streams: RemoteStreams,
-    /// Whether its name is new, if it has one.
-    is_name_new: Option<bool>,
+    name: Option<NameStart>,
 }
 
 struct SubscriptionSocket {
@@ -109,10 +109,10 @@ impl RemoteSubscription {
         let interval = config.heartbeat_interval;
         let value = codec::encode_request(interval, &request);
         let reply = connection.request(SUBSCRIBE, name, &value).await?;
-        let (positions, is_name_new) = match reply.value {
-            positions if name.is_empty() => (positions, None),
-            [positions @ .., is_new] => (positions, Some(*is_new != 0)),
-            [] => return Err(Error::protocol("it did not take the subscriber's name")),
+        let (positions, name) = match name {
+            "" => (reply.value, None),
+            _ => (NameStart::split_from(reply.value).map(|(rest, start)| (rest, Some(start))))
+                .ok_or(Error::protocol("it did not take the subscriber's name"))?,
         };
         let positions = codec::decode_positions(Fields::new(positions)).map_err(malformed)?;
         let streams = RemoteStreams {
@@ -133,7 +133,7 @@ impl RemoteSubscription {
                 timer: SilenceTimer::new(interval),
             }),
             streams,
-            is_name_new,
+            name,
         })
     }
 

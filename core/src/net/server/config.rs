@@ -21,6 +21,7 @@ pub struct ServerConfig {
     pub(super) tls: Option<ServerTls>,
     pub(super) documents: Option<Arc<dyn Documents>>,
     pub(super) allows_control: bool,
+    allows_subscriber_drops: bool,
     pub(super) allows_plain_without_tls: bool,
     /// Set by a [`Node`](crate::net::Node), which saves its replicas' addresses for a restart.
     pub(in crate::net) remembers_peers: bool,
@@ -40,6 +41,7 @@ impl ServerConfig {
             tls: None,
             documents: None,
             allows_control: false,
+            allows_subscriber_drops: false,
             allows_plain_without_tls: false,
             remembers_peers: false,
             follower: None,
@@ -77,10 +79,16 @@ impl ServerConfig {
         self
     }
 
-    /// Lets clients set roles and topologies, take partitions over, and feed replicas. It also lets
-    /// a replica that has a later term stop this node's copy.
+    /// Lets clients set roles and topologies, take partitions over, feed replicas, and drop named
+    /// subscribers. It also lets a replica that has a later term stop this node's copy.
     pub fn allow_control(mut self) -> Self {
         self.allows_control = true;
+        self
+    }
+
+    /// Lets clients drop named subscribers, without the rest of [`allow_control`](Self::allow_control).
+    pub fn allow_subscriber_drops(mut self) -> Self {
+        self.allows_subscriber_drops = true;
         self
     }
 
@@ -129,6 +137,12 @@ impl ServerConfig {
             _ => "the server does not allow control",
         };
         require(self.allows_control, Invalid::new(Status::EACCESS, message))
+    }
+
+    pub(super) fn check_subscriber_drops(&self) -> Result<(), Invalid> {
+        let message = "the server does not let clients drop subscribers; `serve --sqlite` needs --allow-subscriber-drops";
+        let is_allowed = self.allows_control || self.allows_subscriber_drops;
+        require(is_allowed, Invalid::new(Status::EACCESS, message))
     }
 
     /// Returns the sources that the server's follower has, if there is a follower.

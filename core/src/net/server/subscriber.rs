@@ -14,6 +14,7 @@ use crate::event::RecvError;
 use crate::history::Positions;
 use crate::net::error::{Error, malformed};
 use crate::net::protocol::{ACKNOWLEDGE, RESUME, UNSUBSCRIBE};
+use crate::net::remote::NameStart;
 use crate::net::remote::codec::{self, ServerMessage};
 use crate::net::socket::HIGH_WATER_BYTES;
 use crate::partition::{Saving, SubscriberError};
@@ -57,7 +58,13 @@ impl ServedSubscription {
             ErrorReply(status, with_causes(&refused))
         })?;
         let mut reply = codec::encode_positions(subscription.positions().iter());
-        reply.extend((!name.is_empty()).then_some(u8::from(subscription.has_new_name())));
+        if !name.is_empty() {
+            let start = NameStart {
+                is_new: subscription.has_new_name(),
+                branch_points: subscription.branch_points(),
+            };
+            start.append_to(&mut reply);
+        }
         let served = Self {
             subscription: Some(subscription),
             saving: None,

@@ -20,7 +20,7 @@ pub enum SubscriberError {
         "a named subscriber's filter has at most {MAX_FILTER_BYTES} bytes, of key prefix and four for each collection"
     )]
     FilterTooLong,
-    /// The engine has [as many names](crate::MAX_SUBSCRIBERS) as it creates.
+    /// The engine, or one of the partitions, has [the most names](crate::MAX_SUBSCRIBERS) that it can.
     #[error("there are {MAX_SUBSCRIBERS} named subscribers already; drop one")]
     TooMany,
     /// Another reader holds this name.

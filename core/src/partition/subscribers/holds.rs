@@ -137,37 +137,57 @@ pub(crate) fn purge_limit(
     if oldest(Seqno::ZERO).is_none() {
         return Ok(through);
     }
-    // `Engine::without_views` takes this lock.
-    let _write_lock = table.write_lock.lock();
-    call_host(|| {
-        let mut view = store.view(partition)?;
-        while let Some(hold) = oldest(view.purge_seqno()) {
-            let (last, room_bytes) = subscribers.last_scan(partition, hold);
-            let can_go_on = hold < last.scanned_through && last.scanned_through <= through;
-            let mut bytes = u64::MAX;
-            if can_go_on {
-                let more = tombstone_bytes(&mut *view, last.scanned_through, through)?;
-                bytes = last.bytes.saturating_add(more);
-            }
-            // A running sum also has the tombstones that later writes have replaced.
-            if !can_go_on || bytes > room_bytes {
-                bytes = tombstone_bytes(&mut *view, hold, through)?;
-            }
-            if subscribers.set_charge(partition, hold, (bytes, through)) {
-                return Ok(hold);
-            }
+    let purged = with_view(table, store, partition, |view| Ok(view.purge_seqno()))?;
+    let measure = |after| tombstone_bytes(table, store, partition, (after, through));
+    while let Some(hold) = oldest(purged) {
+        let (last, room_bytes) = subscribers.last_scan(partition, hold);
+        let can_go_on = hold < last.scanned_through && last.scanned_through <= through;
+        let mut bytes = u64::MAX;
+        if can_go_on {
+            bytes = last.bytes.saturating_add(measure(last.scanned_through)?);
         }
-        Ok(through)
-    })
+        // A running sum also has the tombstones that later writes have replaced.
+        if !can_go_on || bytes > room_bytes {
+            bytes = measure(hold)?;
+        }
+        if subscribers.set_charge(partition, hold, (bytes, through)) {
+            return Ok(hold);
+        }
+    }
+    Ok(through)
 }
 
-fn tombstone_bytes(view: &mut dyn View, mut after: Seqno, through: Seqno) -> Result<u64, BoxError> {
+/// Runs `read` under the engine's write lock, which `Engine::without_views` takes. Writers may wait
+/// for that lock too, so `read` must be brief.
+fn with_view<T>(
+    table: &PartitionTable,
+    store: &dyn Store,
+    partition: PartitionId,
+    read: impl FnOnce(&mut dyn View) -> Result<T, BoxError>,
+) -> Result<T, StoreError> {
+    let _write_lock = table.write_lock.lock();
+    call_host(|| read(&mut *store.view(partition)?))
+}
+
+/// Reads each chunk in a view of its own. A write in between can only move a key above `through`.
+fn tombstone_bytes(
+    table: &PartitionTable,
+    store: &dyn Store,
+    partition: PartitionId,
+    (mut after, through): (Seqno, Seqno),
+) -> Result<u64, StoreError> {
     let (mut bytes, mut scanned) = (0, Scanned::Part);
     while after < through && scanned == Scanned::Part {
-        let mut chunk = Chunk::new(after, view.high_seqno(), SCAN_BYTES, &[]);
-        scanned = view.scan(after, &mut chunk)?;
         let records;
-        (records, after) = chunk.finish(scanned)?;
+        (records, after) = with_view(table, store, partition, |view| {
+            // The partition may have been rewound or deleted.
+            if view.high_seqno() <= after {
+                return Ok((Default::default(), through));
+            }
+            let mut chunk = Chunk::new(after, view.high_seqno(), SCAN_BYTES, &[]);
+            scanned = view.scan(after, &mut chunk)?;
+            Ok(chunk.finish(scanned)?)
+        })?;
         for entry in RecordReader(&records) {
             if entry.seqno() <= through && entry.change.edit.op.is_tombstone() {
                 bytes += record::encoded_len(&entry) as u64;

@@ -28,6 +28,7 @@ pub(crate) use saving::{load, save};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::epoch::EpochStatus;
 use super::error::Unavailable;
 use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
@@ -131,6 +132,27 @@ impl SubscriberState {
         true
     }
 
+    fn place(&self, name: &str, partition: PartitionId) -> Option<&Place> {
+        self.names.get(name)?.places.get(&partition)
+    }
+
+    /// Fails unless the name's reader may use this copy of `partition`.
+    fn check_readable(
+        &self,
+        table: &PartitionTable,
+        name: &str,
+        partition: PartitionId,
+    ) -> Result<(), Unavailable> {
+        check_active(table, partition)?;
+        let is_elsewhere = self
+            .place(name, partition)
+            .is_some_and(|it| it.is_elsewhere);
+        match table.epoch(partition).status {
+            EpochStatus::Absent if is_elsewhere => Err(Unavailable::Absent { partition }),
+            _ => Ok(()),
+        }
+    }
+
     /// Forgets the dropped names of which the store is known to have no record.
     fn remove_unused(&mut self) {
         if !self.is_saving && self.failure.is_none() {
@@ -193,7 +215,15 @@ impl SubscriberClaim {
     ) -> Result<(), SubscriberError> {
         let table = &*self.table;
         let mut state = table.subscribers.state.lock();
-        (partitions.into_iter()).try_for_each(|partition| check_active(table, partition))?;
+        (partitions.into_iter()).try_for_each(|id| state.check_readable(table, &self.name, id))?;
+        // A claim counts only names, and one that a source has sent may be new to a partition.
+        for partition in places.keys() {
+            let others = state.names.iter().filter(|(name, _)| **name != self.name);
+            let others = others.filter(|(_, named)| named.places.contains_key(partition));
+            if others.count() >= MAX_SUBSCRIBERS {
+                return Err(SubscriberError::TooMany);
+            }
+        }
         let mut earlier = Vec::new();
         for (partition, place) in places {
             let old = state.names[&self.name].places.get(&partition).cloned();
@@ -213,17 +243,19 @@ impl SubscriberClaim {
     pub(crate) fn acknowledge(&self, positions: Positions) -> Result<(), SubscriberError> {
         let table = &*self.table;
         let mut state = table.subscribers.state.lock();
-        (positions.iter()).try_for_each(|at| check_active(table, at.partition()))?;
+        (positions.iter())
+            .try_for_each(|at| state.check_readable(table, &self.name, at.partition()))?;
         let failure = state.failure.clone();
         let mut needs_save = failure.is_some();
         for position in positions {
             let partition = position.partition();
             let place = state.names[&self.name].places.get(&partition);
             // A reader that stays at zero keeps the purge seqno that it started with.
-            let is_at_zero = place.is_some_and(|place| place.position.seqno() == Seqno::ZERO);
-            if !is_at_zero || position.seqno() > Seqno::ZERO {
-                needs_save |= state.set(&self.name, partition, Some(Place::at(position)));
-            }
+            let at_zero =
+                place.filter(|it| it.position.seqno().max(position.seqno()) == Seqno::ZERO);
+            let mut place = at_zero.cloned().unwrap_or_else(|| Place::at(position));
+            place.owes_rollback = false;
+            needs_save |= state.set(&self.name, partition, Some(place));
         }
         let must_submit = needs_save && !std::mem::replace(&mut state.is_save_due, true);
         drop(state);
@@ -258,6 +290,35 @@ impl Drop for SubscriberClaim {
     }
 }
 
+/// Records that a name's reader is about to be told to discard changes. The caller must then [`save`].
+pub(crate) fn owe_rollback(
+    table: &PartitionTable,
+    name: &str,
+    partition: PartitionId,
+) -> Result<(), Unavailable> {
+    let mut state = table.subscribers.state.lock();
+    state.check_readable(table, name, partition)?;
+    if let Some(mut place) = state.place(name, partition).cloned() {
+        place.owes_rollback = true;
+        state.set(name, partition, Some(place));
+    }
+    Ok(())
+}
+
+/// Records whether the partition lives on, once this copy is deleted. If so, its readers must keep
+/// their data, since no other copy would learn that they had discarded it. The caller must then [`save`].
+pub(crate) fn note_deletion(table: &PartitionTable, partition: PartitionId) {
+    let mut state = table.subscribers.state.lock();
+    let epoch = table.epoch(partition);
+    if !matches!(epoch.status, EpochStatus::Absent) {
+        let has_replicas = (state.watchers.get(&partition)).is_some_and(|it| !it.is_empty());
+        for (name, mut place) in state.places_in(partition) {
+            place.is_elsewhere = has_replicas || epoch.state.acting_role() != Role::Active;
+            state.set(&name, partition, Some(place));
+        }
+    }
+}
+
 /// Returns the subscribers, in the order of their names.
 pub(crate) fn list(table: &PartitionTable) -> Vec<SubscriberInfo> {
     let state = table.subscribers.state.lock();
@@ -278,6 +339,7 @@ pub(crate) fn list(table: &PartitionTable) -> Vec<SubscriberInfo> {
             let (epoch, bound) = table.rollback_for(partition, &reader);
             let is_lost = (bound.is_some() && !epoch.may_yet_reach(&reader))
                 || epoch.purged() > place.may_purge_through()
+                || place.owes_rollback
                 || named.is_given_up(partition);
             info.lost_partitions.extend(is_lost.then_some(partition));
         }

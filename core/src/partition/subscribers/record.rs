@@ -3,10 +3,11 @@
 //! ```text
 //! record:  name place*          in an envelope, in the order of the partitions
 //! message: (name place)*        for one partition, in the order of the names
-//! place:   has_earlier_filter:u8 purged_at_start:var position
+//! place:   flags:u8 purged_at_start:var position
 //! ```
 //!
-//! A place that has the filter of the one before it leaves it out of its position.
+//! A place that has the filter of the one before it has flag 1, and leaves the filter out of its
+//! position. A place that owes a rollback has flag 2, and one that is elsewhere has flag 4.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +18,9 @@ use crate::encoding::{DecodeError, Fields, put_bytes, put_varint};
 use crate::history::{Filter, Position};
 
 pub(super) const MAX_FILTER_BYTES: usize = 1024;
+const SAME_FILTER: u8 = 1;
+const OWES_ROLLBACK: u8 = 2;
+const IS_ELSEWHERE: u8 = 4;
 const IMPOSSIBLE: DecodeError = DecodeError::Damaged("no subscriber has such a name or place");
 
 /// Every name's place in one partition.
@@ -28,6 +32,11 @@ pub(crate) struct Place {
     /// For a position at zero, the purge seqno when its reader began. That reader may hold keys that
     /// it has not acknowledged, so unlike a new one it needs every later tombstone.
     pub(crate) purged_at_start: Seqno,
+    /// Its reader may have been told to discard changes, and has acknowledged nothing since. Nobody
+    /// knows what that reader holds, so it must start over.
+    pub(crate) owes_rollback: bool,
+    /// This copy was deleted while it was not active, or had replicas, so the partition lives on.
+    pub(super) is_elsewhere: bool,
 }
 
 impl Place {
@@ -35,6 +44,8 @@ impl Place {
         Self {
             position,
             purged_at_start: Seqno::ZERO,
+            owes_rollback: false,
+            is_elsewhere: false,
         }
     }
 
@@ -46,7 +57,11 @@ impl Place {
 
     fn encode(&self, earlier: Option<&Self>, bytes: &mut Vec<u8>) {
         let is_same = earlier.is_some_and(|it| it.position.filter() == self.position.filter());
-        bytes.push(is_same.into());
+        bytes.push(
+            u8::from(is_same) * SAME_FILTER
+                + u8::from(self.owes_rollback) * OWES_ROLLBACK
+                + u8::from(self.is_elsewhere) * IS_ELSEWHERE,
+        );
         put_varint(bytes, self.purged_at_start.0);
         match is_same {
             true => self.position.clone().with_filter(None).encode(bytes),
@@ -55,10 +70,16 @@ impl Place {
     }
 
     fn decode(earlier: Option<&Self>, fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
-        let (is_same, purged_at_start) = (fields.u8()?, Seqno(fields.varint().ok_or(IMPOSSIBLE)?));
-        let position = match (is_same, earlier, Position::decode(fields)?) {
+        let (flags, purged_at_start) = (fields.u8()?, Seqno(fields.varint().ok_or(IMPOSSIBLE)?));
+        let position = match (
+            flags & !(OWES_ROLLBACK | IS_ELSEWHERE),
+            earlier,
+            Position::decode(fields)?,
+        ) {
             (0, _, position) => position,
-            (1, Some(earlier), position) => position.with_filter(earlier.position.filter()),
+            (SAME_FILTER, Some(earlier), position) => {
+                position.with_filter(earlier.position.filter())
+            }
             _ => return Err(IMPOSSIBLE),
         };
         if let Some(filter) = position.filter() {
@@ -67,6 +88,8 @@ impl Place {
         Ok(Self {
             position,
             purged_at_start,
+            owes_rollback: flags & OWES_ROLLBACK != 0,
+            is_elsewhere: flags & IS_ELSEWHERE != 0,
         })
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct ReplicaWatcher {
 }
 
 impl SubscriberState {
-    fn places_in(&self, partition: PartitionId) -> NamedPlaces {
+    pub(super) fn places_in(&self, partition: PartitionId) -> NamedPlaces {
         let names = self.names.iter();
         names
             .filter_map(|(name, named)| Some((name.clone(), named.places.get(&partition)?.clone())))

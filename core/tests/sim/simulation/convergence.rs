@@ -45,7 +45,7 @@ impl World<'_, '_> {
         self.is_converging = false;
     }
 
-    fn settle(&mut self) {
+    pub(super) fn settle(&mut self) {
         let is_endless = (0..MAX_TURNS).all(|_| self.run_one_task());
         check!(Liveness, !is_endless, "the work never ends");
     }
@@ -98,7 +98,7 @@ impl World<'_, '_> {
         }
     }
 
-    fn expected(&self, partition: PartitionId) -> &KvState {
+    pub(super) fn expected(&self, partition: PartitionId) -> &KvState {
         let newest = self.active_logs[usize::from(partition)][0];
         &self.model.tip(newest.uuid).state
     }

@@ -1,24 +1,30 @@
 //! Simulated named subscribers: one name for each partition, and one reader that takes them in turn.
-//! It reads, acknowledges some of what it has read, leaves, and drops the name.
+//! It reads, acknowledges some of what it has read, leaves, and drops the name. It keeps a copy
+//! of the data, which must equal the partition at convergence.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use seqfeed::{
-    Event, PartitionId, Position, Request, Saving, Seqno, SubscriberError, Subscription,
+    EndReason, Event, PartitionId, Position, Request, Role, Saving, Seqno, SubscriberError,
+    Subscription, TryRecvError,
 };
 
 use super::World;
 use super::audit::Cause;
 use super::invariant::check;
+use super::model::end_of_branch;
 use super::node::{NODES, NodeId};
+use super::state::{Commit, KvState, Version, dropped_id};
 use super::tracer::{RarePath, trace};
 
 #[derive(Default)]
 pub(super) struct NamedReader {
     feed: Option<(NodeId, PartitionId, Subscription)>,
     names: BTreeMap<PartitionId, NameModel>,
+    /// Whether there has been a fault or a failover since the last convergence.
+    has_had_fault: bool,
 }
 
 #[derive(Default)]
@@ -29,6 +35,19 @@ struct NameModel {
     last: Option<(Seqno, NodeId)>,
     /// A drop that every node is to confirm.
     dropping: Option<Saving>,
+    copy: KvState,
+    /// The furthest position whose changes are in `copy`.
+    received: Option<Position>,
+    /// Whether an active copy has had the reader discard its data, since the last convergence.
+    has_started_over: bool,
+    is_dropped: bool,
+}
+
+impl NameModel {
+    fn discard(&mut self, is_on_active: bool) {
+        self.has_started_over |= self.received.take().is_some() && is_on_active;
+        self.copy = KvState::default();
+    }
 }
 
 impl NamedReader {
@@ -38,6 +57,7 @@ impl NamedReader {
 
     /// From now on a name may be at an earlier position than its last.
     pub fn allow_older(&mut self) {
+        self.has_had_fault = true;
         self.names.values_mut().for_each(|name| name.last = None);
     }
 }
@@ -50,7 +70,7 @@ impl World<'_, '_> {
     pub(super) fn use_name(&mut self, partition: PartitionId) {
         match (self.named.feed.is_some(), self.rng.below(6)) {
             (true, 0) => self.named.feed = None,
-            (true, _) => self.read_by_name(),
+            (true, _) => _ = self.read_by_name(true),
             (false, 0 | 1) => self.drop_name(partition),
             (false, _) => self.subscribe_by_name(partition),
         }
@@ -61,7 +81,7 @@ impl World<'_, '_> {
         let mut known = self.named.names.keys().copied();
         let moving = known.find(|&id| self.plans[usize::from(id)].moving_to.is_some());
         match (moving, self.named.feed.is_some()) {
-            (Some(_), true) => self.read_by_name(),
+            (Some(_), true) => _ = self.read_by_name(true),
             (Some(partition), false) => self.subscribe_by_name(partition),
             (None, _) => {}
         }
@@ -78,7 +98,19 @@ impl World<'_, '_> {
         let name = self.named.names.entry(partition).or_default();
         name.dropping = None;
         name.acknowledged.push(Position::start(partition));
-        let request = Request::from_start().partitions([partition]);
+        // The reader starts over by itself only in the cases that a promoted copy cannot know of.
+        let is_lost = |at: &Position| {
+            let info = self.nodes[id].info(partition);
+            let end = info.and_then(|it| end_of_branch(&it.failover_log, at.uuid(), it.high_seqno));
+            end.is_none_or(|end| end < at.seqno())
+        };
+        let starts_over = name.is_dropped
+            || name.received.as_ref().is_some_and(is_lost)
+            || (name.has_started_over && self.named.has_had_fault);
+        let start = starts_over.then(|| Position::start(partition));
+        let request = Request::from_positions(seqfeed::Positions::from_iter(start));
+        let request = request.partitions([partition]);
+        name.last.take_if(|_| starts_over);
         let Some(Ok(feed)) = self.call(id, Cause::Admin, |engine| {
             engine.subscribe_as(&name_of(partition), request)
         }) else {
@@ -86,7 +118,12 @@ impl World<'_, '_> {
         };
         let at = feed.position(partition).expect("it has a stream").seqno();
         trace!(self.tracer, "s{partition} resumes on n{id} at {at}");
-        let last = self.named.names[&partition].last;
+        let name = self.named.names.entry(partition).or_default();
+        if starts_over || feed.has_new_name() {
+            name.discard(true);
+            name.is_dropped = false;
+        }
+        let last = name.last;
         check!(
             Names,
             last.is_none_or(|(last, _)| last == at),
@@ -95,19 +132,54 @@ impl World<'_, '_> {
         self.named.feed = Some((id, partition, feed));
     }
 
-    fn read_by_name(&mut self) {
+    /// Returns whether there was an event.
+    fn read_by_name(&mut self, acknowledges: bool) -> bool {
         let has_faults = (self.nodes.iter())
             .any(|node| node.process.is_none() || node.store.device().fault.is_some());
         let Some((id, partition, feed)) = &mut self.named.feed else {
-            return;
+            return false;
         };
         let (node, name) = (&mut self.nodes[*id], self.named.names.entry(*partition));
         let name = name.or_default();
+        let is_on_active = (node.info(*partition)).is_some_and(|it| it.role == Some(Role::Active));
+        let mut has_read = false;
         for _ in 0..1 + self.rng.below(6) {
-            match node.without_store(|| feed.try_recv()) {
-                Ok(Some(Event::Rollback(rollback))) => _ = feed.resume(rollback.start_over()),
-                Ok(Some(Event::Batch(batch))) if !self.rng.one_in(4) => {
+            let next = node.without_store(|| feed.try_recv());
+            trace!(self.tracer, "s{partition} gets {next:x?}");
+            has_read |= matches!(next, Ok(Some(_)));
+            match next {
+                Ok(Some(Event::Rollback(rollback))) => {
+                    name.discard(is_on_active);
+                    _ = feed.resume(rollback.start_over());
+                }
+                Ok(Some(Event::End(end))) if end.reason() == EndReason::Deleted => {
+                    name.discard(true)
+                }
+                Err(TryRecvError::Recv(_)) => {
+                    self.named.feed = None;
+                    break;
+                }
+                Ok(Some(Event::Batch(batch))) => {
                     let at = batch.position().clone();
+                    name.copy.apply(&Commit {
+                        changes: batch.changes().map(Version::from).collect(),
+                        dropped: batch
+                            .collection_changes()
+                            .filter_map(|it| dropped_id(&it))
+                            .collect(),
+                        records: Vec::new(),
+                        high: at.seqno(),
+                    });
+                    if name
+                        .received
+                        .as_ref()
+                        .is_none_or(|it| it.seqno() <= at.seqno())
+                    {
+                        name.received = Some(at.clone());
+                    }
+                    if !acknowledges || self.rng.one_in(4) {
+                        continue;
+                    }
                     trace!(self.tracer, "s{partition} acknowledges {at:x?} on n{id}");
                     let outcome = node.without_store(|| feed.acknowledge(at.clone()));
                     if let Err(SubscriberError::Unavailable(_)) = outcome {
@@ -119,6 +191,7 @@ impl World<'_, '_> {
                 _ => {}
             }
         }
+        has_read
     }
 
     fn drop_name(&mut self, partition: PartitionId) {
@@ -137,7 +210,9 @@ impl World<'_, '_> {
             "n{id} drops s{partition}: {}",
             saving.is_some()
         );
+        let is_gone = self.named_seqno(id, partition).is_none();
         let name = self.named.names.entry(partition).or_default();
+        name.is_dropped |= is_gone;
         name.last = None;
         // A drop that is only tried again, after its save has failed, asks no replica.
         if had_name && saving.is_some() {
@@ -208,5 +283,37 @@ impl World<'_, '_> {
             let has_moved = name.last.is_some_and(|(_, node)| node != active);
             self.tracer.count_if(RarePath::NameMoved, has_moved);
         }
+        for partition in Vec::from_iter(self.named.names.keys().copied()) {
+            self.check_named_copy(partition);
+        }
+        self.named.has_had_fault = false;
+    }
+
+    /// Resumes by name, reads to the end, and compares the reader's data with the partition's.
+    fn check_named_copy(&mut self, partition: PartitionId) {
+        self.subscribe_by_name(partition);
+        // A read that finds nothing may have asked for a chunk or a save.
+        let mut idle_reads = 0;
+        while idle_reads < 3 {
+            idle_reads = if self.read_by_name(false) {
+                0
+            } else {
+                idle_reads + 1
+            };
+            self.settle();
+        }
+        self.named.feed = None;
+        self.settle();
+        let (copy, expected) = (&self.named.names[&partition].copy, self.expected(partition));
+        check!(
+            Names,
+            copy.values().eq(expected.values()),
+            "s{partition} holds {copy:?}, not {expected:?}"
+        );
+        self.named
+            .names
+            .entry(partition)
+            .or_default()
+            .has_started_over = false;
     }
 }

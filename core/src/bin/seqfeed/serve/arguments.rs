@@ -93,6 +93,9 @@ pub struct ServeArguments {
     /// Serve without TLS, though this node had it
     #[arg(long, conflicts_with = "tls_cert")]
     pub drop_tls: bool,
+    /// With --sqlite, let clients drop named subscribers
+    #[arg(long, requires = "sqlite")]
+    pub allow_subscriber_drops: bool,
 }
 
 impl ServeArguments {

@@ -1,6 +1,6 @@
 //! `seqfeed serve --sqlite`: serves the feed of a SQLite database to remote subscribers.
 //!
-//! Its server has no documents and allows no control, so no client can change anything.
+//! Its server has no documents and allows no control, so no client can change the database.
 
 mod access;
 
@@ -59,7 +59,10 @@ async fn serve(path: &Path, arguments: &ServeArguments) -> Result<Arc<SqliteFeed
     check_only_named(&feed, &arguments.table)?;
     protection.save(feed.folder())?;
     let name = (arguments.name.clone()).unwrap_or_else(|| address.to_string());
-    let config = network.configure(ServerConfig::new(&name), http_address);
+    let mut config = network.configure(ServerConfig::new(&name), http_address);
+    if arguments.allow_subscriber_drops {
+        config = config.allow_subscriber_drops();
+    }
     let server = Server::new(feed.engine(), config).context("cannot start")?;
     let serving = tokio::spawn(server.clone().serve(listener));
     drop(startup);

@@ -45,8 +45,8 @@ pub struct TailArguments {
     /// Resume from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE")]
     position: Option<PathBuf>,
-    /// Resume from where the node has this name, and keep that up to date. A new name is created
-    #[arg(long, value_name = "NAME", conflicts_with = "position")]
+    /// Resume from where the node has this name, and keep that up to date. A new name is created. With --position, the file decides
+    #[arg(long, value_name = "NAME")]
     subscriber: Option<String>,
     /// Stop once all that the node has now has been printed
     #[arg(long)]
@@ -73,8 +73,12 @@ enum FollowEnd {
 pub async fn run(arguments: TailArguments) -> Result<()> {
     let is_named = arguments.subscriber.is_some();
     let from_now = arguments.from_now;
+    let name_from_now = from_now && is_named && arguments.position.is_none();
     let source = Source {
-        name: (arguments.subscriber).map(|name| SourceName { name, from_now }),
+        name: (arguments.subscriber).map(|name| SourceName {
+            name,
+            from_now: name_from_now,
+        }),
         origin: Origin::Node {
             address: arguments.node.address,
             config: arguments.access.config()?,
@@ -92,7 +96,7 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
         let path = path.display();
         warn(&format!("{path} is empty, so this run starts from now"));
     }
-    print(&source, printer, stop_signals, from_now && !is_named).await
+    print(&source, printer, stop_signals, from_now && !name_from_now).await
 }
 
 /// Prints the source's changes until their end, a signal, or the end of the reader.
@@ -166,6 +170,10 @@ async fn print_all(
         printer.flush().await?;
         match end {
             FollowEnd::Complete => return printer.until_taken().await,
+            // The subscription holds the name, so no other can be made beside it.
+            FollowEnd::Branched if source.name.is_some() => {
+                bail!("the history has branched; run this again")
+            }
             FollowEnd::Branched => *subscription = subscribe(source, printer).await?,
             FollowEnd::Failed(cause) => return Err(cause),
         }

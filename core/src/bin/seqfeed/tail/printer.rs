@@ -36,6 +36,7 @@ pub struct Printer {
     file: Option<PositionFile>,
     /// Whether the node keeps the position, under a name.
     is_named: bool,
+    to_acknowledge: Positions,
     progress: Progress,
     /// Lines that have not been given to the sink.
     lines: Vec<u8>,
@@ -61,6 +62,7 @@ impl Printer {
             sink,
             file,
             is_named,
+            to_acknowledge: Positions::new(),
             progress: Progress::new(checkpoint),
             lines: Vec::new(),
             offset: 0,
@@ -77,7 +79,7 @@ impl Printer {
 
     /// Returns the positions whose lines had been delivered at the last save, if there is a name.
     pub fn to_acknowledge(&self) -> Option<&Positions> {
-        self.is_named.then(|| self.progress.delivered())
+        self.is_named.then_some(&self.to_acknowledge)
     }
 
     fn keeps_position(&self) -> bool {
@@ -211,6 +213,9 @@ impl Printer {
             self.synced_bytes = taken;
         }
         self.progress.deliver(taken);
+        if self.is_named {
+            self.to_acknowledge = self.progress.acknowledgeable();
+        }
         if let Some(file) = &mut self.file {
             file.save(&self.progress.checkpoint())?;
         }

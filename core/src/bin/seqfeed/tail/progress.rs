@@ -140,9 +140,12 @@ impl Progress {
         self.pending.push_back((end_offset, update));
     }
 
-    /// The reader has taken every line up to these.
-    pub fn delivered(&self) -> &Positions {
-        &self.taken.delivered
+    /// The reader has taken every line up to these. A partition is left out while a `rollback` line
+    /// is on its way, since an acknowledgement would tell the node that the reader has had that.
+    pub fn acknowledgeable(&self) -> Positions {
+        let owed = self.checkpoint().owed_rollbacks;
+        let delivered = self.taken.delivered.iter().cloned();
+        Positions::from_iter(delivered.filter(|at| !owed.contains(&at.partition())))
     }
 
     pub fn pending_updates(&self) -> usize {
@@ -204,6 +207,7 @@ mod tests {
         for (offset, is_owed) in [(0, true), (10, true), (19, true), (20, false)] {
             progress.deliver(offset);
             assert_eq!(progress.checkpoint().owed_rollbacks.contains(&3), is_owed);
+            assert_eq!(progress.acknowledgeable().get(3).is_none(), is_owed);
         }
     }
 

@@ -68,8 +68,7 @@ pub struct TailSubscription {
 }
 
 impl TailSubscription {
-    /// Acknowledges those of `delivered` that are new. A position from before a rollback is left out,
-    /// or is one that the node will roll back again.
+    /// Acknowledges those of `delivered` that are new.
     pub fn acknowledge(&mut self, delivered: Option<&Positions>) -> Result<()> {
         let (Some(delivered), Events::Remote(events)) = (delivered, &mut self.events) else {
             return Ok(());
@@ -192,13 +191,16 @@ impl Source {
                 return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
                     client: None,
-                    acknowledged: events.positions(),
+                    acknowledged: events.stored_positions(),
                     repeats: repeats.collect(),
                     events,
                     rollbacks,
                 });
             }
             rollbacks.extend(lost);
+            if let (Some(_), Events::Remote(events)) = (&self.name, events) {
+                events.close().await?;
+            }
         }
     }
 

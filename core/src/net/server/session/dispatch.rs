@@ -100,6 +100,7 @@ impl Session<'_> {
                 responder.reply_json(Status::SUCCESS, &list, out);
             }
             protocol::DROP_SUBSCRIBER => {
+                server.config.check_subscriber_drops()?;
                 let dropped = named::drop_subscriber(server.table(), frame.key)?;
                 self.outgoing.replies.push_outcome(responder, dropped);
             }
