@@ -204,7 +204,8 @@ impl Quorum {
             self.acks.remove(node);
         }
         if let Some(delivery) = self.deliveries.get_mut(node) {
-            delivery.ended_at = Some(sent);
+            // A connection that has died unnoticed can end after the one that replaced it.
+            delivery.ended_at = delivery.ended_at.max(Some(sent));
         }
         let first_open = (self.open.front()).map_or(Seqno::MAX, |open| open.prepare.seqno());
         let has_room = self.deliveries.len() <= MAX_DELIVERIES;

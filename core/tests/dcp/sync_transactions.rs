@@ -104,6 +104,23 @@ fn a_later_ack_counts_only_if_an_earlier_stream_had_its_prepares() {
 }
 
 #[test]
+fn the_late_end_of_a_dead_connection_does_not_stop_a_replica_from_counting() {
+    let source = Node::leading(["a", "b"]);
+    let (mut dead, mut second) = (taking_part(&source), taking_part(&source));
+    dead.stream(from(0, 0));
+    second.stream(from(0, 0));
+    let mut write = transact(&source);
+    assert!(second.recv().contains("prepare 3"));
+    drop((second, dead));
+
+    let mut third = taking_part(&source);
+    third.stream(resuming(&source, 3, StreamFlags::empty()));
+    third.send(Body::SeqnoAck(Seqno(3)));
+    source.pass(TIMEOUT);
+    assert_eq!(write.outcome(), Some(Ok(Seqno(6))));
+}
+
+#[test]
 fn a_later_ack_does_not_count_for_a_collection_that_an_earlier_stream_left_out() {
     let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
     let mut relay = Relay::open(&source, &replica, ConsumerConfig::new("b"), Features::NONE);
