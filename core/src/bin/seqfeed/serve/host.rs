@@ -8,6 +8,7 @@
 mod tests;
 
 use std::future::ready;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -106,7 +107,9 @@ impl Documents for Host {
         let finish = || (self.failure).unless_set(|| read::finish(&self.feed, &key, begun));
         // On a busy machine, each handover to another thread can wait for a whole time slice. So this
         // thread reads, and the runtime moves its other tasks away in case the read waits for the disk.
-        let outcome = task::block_in_place(finish);
+        let outcome = task::block_in_place(|| catch_unwind(AssertUnwindSafe(finish)));
+        // A panic has failed the node, but the connection still owes its earlier replies.
+        let outcome = outcome.ok().flatten();
         Box::pin(ready(
             outcome.unwrap_or_else(|| Err(unanswered(&self.failure))),
         ))
