@@ -40,7 +40,9 @@ pub enum SubscriberError {
     #[error("a name can be used only where its partitions are active")]
     Unavailable(#[from] Unavailable),
     /// The name is gone from the partitions that are active here, and stays in the others.
-    #[error("the name stays in partitions that are not active here; drop it on their active node")]
+    #[error(
+        "the name is dropped in any partition that is active here, and stays in the others; drop it on their active node too"
+    )]
     Elsewhere(#[source] Unavailable),
     /// This replica of the topology has no stream, so its promotion would bring the name back.
     /// Nothing was dropped.
