@@ -3,6 +3,13 @@
 //! `serve` uses `stop_request`, since SIGHUP reloads its certificate. The others use `StopSignals`.
 
 use std::io;
+#[cfg(unix)]
+use std::time::{Duration, Instant};
+
+/// Signals that come this close together are one request. `timeout` sends its signal twice: to the
+/// process, and then to its group.
+#[cfg(unix)]
+const SAME_REQUEST_TIME: Duration = Duration::from_millis(250);
 
 /// Resolves at SIGTERM or SIGINT. From this call on, neither ends the process by itself.
 #[cfg(unix)]
@@ -29,6 +36,8 @@ pub fn stop_request() -> io::Result<impl Future<Output = ()>> {
 pub struct StopSignals {
     #[cfg(unix)]
     signals: Vec<tokio::signal::unix::Signal>,
+    #[cfg(unix)]
+    last_request: Option<Instant>,
 }
 
 #[cfg(unix)]
@@ -45,12 +54,19 @@ impl StopSignals {
         let signals = kinds.into_iter().chain(hangup).map(signal);
         Ok(Self {
             signals: signals.collect::<io::Result<_>>()?,
+            last_request: None,
         })
     }
 
+    /// Resolves at the next request to stop. The future is safe to cancel.
     pub async fn next(&mut self) {
-        let signals = self.signals.iter_mut().map(|each| Box::pin(each.recv()));
-        futures_util::future::select_all(signals).await;
+        loop {
+            let signals = self.signals.iter_mut().map(|each| Box::pin(each.recv()));
+            futures_util::future::select_all(signals).await;
+            if is_new_request(&mut self.last_request, Instant::now()) {
+                return;
+            }
+        }
     }
 }
 
@@ -63,6 +79,16 @@ impl StopSignals {
     pub async fn next(&mut self) {
         drop(tokio::signal::ctrl_c().await);
     }
+}
+
+/// Whether a signal at `now` starts a request, which then becomes the last one.
+#[cfg(unix)]
+fn is_new_request(last: &mut Option<Instant>, now: Instant) -> bool {
+    let is_new = last.is_none_or(|last| now - last >= SAME_REQUEST_TIME);
+    if is_new {
+        *last = Some(now);
+    }
+    is_new
 }
 
 /// Whether SIGHUP would end the process. Under `nohup` it is ignored, and must stay so. Only Linux
@@ -90,4 +116,17 @@ pub async fn closed_output() {
         }
     }
     std::future::pending().await
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doubled_signal_counts_once_and_a_steady_stream_of_them_counts_again() {
+        let (start, mut last) = (Instant::now(), None);
+        let counted = [0, 1, 100, 200, 300, 301]
+            .map(|millis| is_new_request(&mut last, start + Duration::from_millis(millis)));
+        assert_eq!(counted, [true, false, false, false, true, false]);
+    }
 }
