@@ -262,17 +262,44 @@ fn the_output_of_watch_equals_the_tables_though_both_processes_are_killed() {
     }
 }
 
+/// Returns the node, its address and its HTTP address.
+fn start_node(app: &App, arguments: &str) -> (Running, String, String) {
+    let mut node = Running(command(app, arguments).spawn().unwrap());
+    let mut lines = BufReader::new(node.0.stdout.as_mut().unwrap()).lines();
+    let line = lines.next().unwrap().unwrap().replace(',', "");
+    let words = Vec::from_iter(line.split(' '));
+    (node, words[5].to_owned(), words[9].to_owned())
+}
+
+#[test]
+fn serve_keeps_a_name_through_a_restart_and_drops_it_only_if_that_is_allowed() {
+    let app = App::without_feed("WAL", SCHEMA);
+    let serve = "serve --sqlite app.db --listen 127.0.0.1:0 --drop-user";
+    let catch_up = |address: &str| {
+        let tail = format!("tail {address} --to-now --subscriber index");
+        run(&app, &tail, 0).0
+    };
+    let (node, address, _) = start_node(&app, serve);
+    assert!(catch_up(&address).contains("Ada"));
+    let drop_name = format!("drop-subscriber {address} index");
+    fails(&app, &drop_name, "needs --allow-subscriber-drops");
+    assert_eq!(terminate(node).0, Some(0));
+
+    app.run("INSERT INTO notes VALUES ('meanwhile')");
+    let (_node, address, _) = start_node(&app, &format!("{serve} --allow-subscriber-drops"));
+    let printed = catch_up(&address);
+    assert!(printed.contains("meanwhile") && !printed.contains("Ada"));
+    run(&app, &format!("drop-subscriber {address} index"), 0);
+    assert!(catch_up(&address).contains("Ada"));
+}
+
 #[test]
 fn serve_offers_the_feed_and_takes_no_change() {
     let app = App::without_feed("WAL", SCHEMA);
     let serve = "serve --sqlite app.db --listen 127.0.0.1:0 --partitions 4 --drop-user";
-    let mut node = Running(command(&app, serve).spawn().unwrap());
-    let mut lines = BufReader::new(node.0.stdout.take().unwrap()).lines();
-    let line = lines.next().unwrap().unwrap().replace(',', "");
-    let words = Vec::from_iter(line.split(' '));
-    let (address, http) = (words[5], words[9]);
+    let (node, address, http) = start_node(&app, serve);
     let get = |path: &str| {
-        let (mut stream, mut response) = (TcpStream::connect(http).unwrap(), String::new());
+        let (mut stream, mut response) = (TcpStream::connect(&http).unwrap(), String::new());
         write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
         stream.read_to_string(&mut response).unwrap();
         response
