@@ -18,7 +18,7 @@ use crate::sync::Arc;
 #[derive(Debug)]
 pub(super) struct NamedStream {
     name: String,
-    /// If the reader starts from zero again, and may hold keys from an earlier run, it needs every
+    /// If the reader is in its first copy, and may hold keys from an earlier run, it needs every
     /// tombstone above this seqno.
     pub(super) needs_tombstones_after: Option<Seqno>,
     owed_rollback: OwedRollback,
@@ -48,7 +48,7 @@ impl NamedStream {
             let ((sender, receiver), listener) = (oneshot(), Arc::clone(&shared.listener));
             drop(table.writer_queue.submit(move |table, store| {
                 sender.send(subscribers::save(table, store));
-                // The stream is idle until it is notified.
+                // WAKE: the stream is idle until it is notified. Models: `discard_vs_save`.
                 listener.ready.notify(partition);
             }));
             self.owed_rollback = OwedRollback::Saving(receiver);
@@ -74,6 +74,9 @@ impl Stream {
                 false => OwedRollback::Unsaved,
             },
         }));
+        let mut position = self.position.clone();
+        self.limit_waiver(&mut position);
+        self.position = position;
     }
 
     /// Whether the next event tells the reader to discard changes.

@@ -17,6 +17,7 @@ use crate::sync::Arc;
 pub(super) struct SubscriptionName {
     claim: SubscriberClaim,
     is_new: bool,
+    reads_versions: bool,
     branch_points: BTreeMap<PartitionId, Seqno>,
 }
 
@@ -43,10 +44,11 @@ impl Subscription {
     ) -> Result<Self, SubscribeError> {
         let table = &internals.table;
         check_filter(&request.filter)?;
-        let (claim, mut stored) = SubscriberClaim::new(table, name)?;
-        let is_new = stored.is_empty();
-        stored.retain(|&partition, _| request.saved.get(partition).is_none());
-        (request.saved).extend(stored.values().map(|place| place.position.clone()));
+        let (claim, stored) = SubscriberClaim::new(table, name)?;
+        let (is_new, reads_versions) = (stored.is_empty(), request.versions.is_some());
+        let stored_positions = stored.values().map(|place| place.position.clone());
+        let given = std::mem::replace(&mut request.saved, stored_positions.collect());
+        request.saved.extend(given.iter().cloned());
         request.from_now &= is_new;
         let mut subscription = Self::new(internals, &request, look_interval)?;
 
@@ -60,7 +62,11 @@ impl Subscription {
                 let purged = call_host(|| Ok(store.view(partition)?.purge_seqno()));
                 place.purged_at_start = purged.map_err(SubscriberError::from)?;
             }
-            let (earlier, streams) = (stored.get(&partition), &mut subscription.streams);
+            let (is_given, streams) = (given.get(partition).is_some(), &mut subscription.streams);
+            // A reader that gives the stored seqno may have it from a connection that it lost before
+            // its first event. So it still owes whatever the place does.
+            let applies = |it: &&Place| !is_given || it.position.seqno() == position.seqno();
+            let earlier = stored.get(&partition).filter(applies);
             let is_lost =
                 |it: &Place| it.owes_rollback || it.purged_at_start < place.purged_at_start;
             if earlier.is_some_and(is_lost) {
@@ -69,11 +75,10 @@ impl Subscription {
                 // Memory may have a key whose tombstone is gone from the store.
                 streams.change(partition, Stream::skip_memory);
             }
-            let at_zero = earlier.filter(|it| it.position.seqno() == Seqno::ZERO);
-            let needs_tombstones_after = at_zero.map(|it| it.purged_at_start);
+            let needs_tombstones_after = earlier.and_then(Place::needs_tombstones_after);
             streams.change(partition, |it| it.set_name(name, needs_tombstones_after));
             let must_discard = streams.get(partition).is_some_and(Stream::must_discard);
-            if let Some(earlier) = earlier.filter(|_| !must_discard) {
+            if let Some(earlier) = earlier.filter(|_| !must_discard && !is_given) {
                 let failover = &table.epoch(partition).state.failover;
                 let shared = failover.shared_through(earlier.position.uuid(), Seqno::MAX);
                 branch_points.extend(
@@ -81,9 +86,14 @@ impl Subscription {
                         .filter(|&at| at < Seqno::MAX)
                         .map(|at| (partition, at)),
                 );
-            } else {
-                place = earlier.cloned().unwrap_or(place);
-                place.owes_rollback = must_discard;
+            }
+            place = earlier.cloned().unwrap_or(place);
+            if is_given {
+                place.position = position.clone();
+            }
+            place.owes_rollback |= must_discard;
+            place.reads_versions |= reads_versions;
+            if earlier != Some(&place) {
                 places.insert(partition, place);
             }
         }
@@ -91,6 +101,7 @@ impl Subscription {
         subscription.name = Some(SubscriptionName {
             claim,
             is_new,
+            reads_versions,
             branch_points,
         });
         Ok(subscription)
@@ -128,7 +139,8 @@ impl Subscription {
         let is_discarding = |id| self.streams.get(id).is_some_and(Stream::is_discarding);
         let positions = positions.filter(|at| !is_discarding(at.partition()));
         let delivered = positions.map(|at| check_delivered(self.position(at.partition()), at));
-        name.claim.acknowledge(delivered.collect::<Result<_, _>>()?)
+        let delivered = delivered.collect::<Result<_, _>>()?;
+        name.claim.acknowledge(delivered, name.reads_versions)
     }
 
     /// Unsubscribes, as a drop does, and returns the save of what has been acknowledged. It

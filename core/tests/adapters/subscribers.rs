@@ -1,7 +1,7 @@
 //! The compactor's purge and retention wait for named subscribers, up to the limit.
 
 use seqfeed::Durability::Synced;
-use seqfeed::{Config, Event, Op, Request, Seqno};
+use seqfeed::{Config, Event, Op, Request, Seqno, Subscription};
 
 use crate::support::adapter::{Options, Retention};
 use crate::support::*;
@@ -93,4 +93,96 @@ fn versions_stay_for_a_name_until_too_many_are_past_retention() {
         panic!("the subscriber was not told");
     };
     assert_eq!((missing.after(), missing.through()), (Seqno(4), Seqno(7)));
+}
+
+fn keeping() -> Options {
+    limited(u64::MAX).keep_history(Retention::Bytes(u64::MAX))
+}
+
+fn audit(feed: &Attached, request: Request) -> Subscription {
+    (feed.engine().subscribe_as("audit", request.until_now())).unwrap()
+}
+
+fn next_past_missing_versions(subscription: &mut Subscription) -> Option<Event> {
+    match next(subscription) {
+        Some(Event::MissingVersions(_)) => {
+            subscription.accept_missing_versions();
+            next(subscription)
+        }
+        other => other,
+    }
+}
+
+/// Leaves a name whose reader has got a compacted copy through seqno 2, and then the put and the
+/// deletion of a key as versions. It may have applied only the put. Those versions are then dropped.
+fn stopped_past_a_first_copy(place: &Place, purges: bool, acknowledges: bool) -> Attached {
+    let attach = |options: Options| Attached::attach(place.open(), options).unwrap();
+    let feed = attach(limited(u64::MAX));
+    put(&feed, &numbered(0..2, b"stays"), Synced);
+    feed.close().unwrap();
+    let feed = attach(keeping());
+    put(&feed, &numbered([2], b"goes"), Synced);
+    remove(&feed, [2], Synced);
+    put(&feed, &numbered([3], b"stays"), Synced);
+    feed.compact().unwrap();
+    if purges {
+        assert_eq!(feed.engine().purge(0, Seqno::MAX).unwrap(), Seqno(4));
+    }
+
+    let mut reader = audit(&feed, Request::from_start().every_version());
+    next_past_missing_versions(&mut reader);
+    assert!(reader.position(0).unwrap().is_in_first_copy());
+    if acknowledges {
+        reader.acknowledge(reader.positions()).unwrap();
+    }
+    assert_eq!(drain(&mut reader).len(), 3);
+    reader.close().wait().unwrap();
+    feed.close().unwrap();
+
+    let feed = attach(limited(u64::MAX).drop_history(true));
+    feed.compact().unwrap();
+    feed.close().unwrap();
+    attach(keeping())
+}
+
+#[test]
+fn a_name_that_got_versions_past_its_first_copy_rolls_back_if_a_deletion_is_purged() {
+    for case in 0..8 {
+        let [acknowledges, wants_versions, reconnects] = [1, 2, 4].map(|bit| case & bit != 0);
+        let place = Place::default();
+        let feed = stopped_past_a_first_copy(&place, true, acknowledges);
+        let lost = &feed.engine().subscribers()[0].lost_partitions;
+        assert_eq!(lost.contains(&0), acknowledges);
+        let resume = |request: Request| match wants_versions {
+            true => audit(&feed, request.every_version()),
+            false => audit(&feed, request),
+        };
+        let mut reader = resume(Request::from_start());
+        if reconnects {
+            let positions = reader.positions();
+            drop(reader);
+            reader = resume(positions.into());
+        }
+        let told = next_past_missing_versions(&mut reader);
+        let Some(Event::Rollback(rollback)) = told else {
+            panic!("in case {case}, the reader would keep the key after {told:?}");
+        };
+        reader.resume(rollback.start_over()).unwrap();
+        let Some(Event::Batch(copy)) = next_past_missing_versions(&mut reader) else {
+            panic!("in case {case}, the copy does not start again");
+        };
+        assert_eq!(copy.changes().count() + drain(&mut reader).len(), 3);
+    }
+}
+
+#[test]
+fn a_name_that_got_versions_past_its_first_copy_holds_back_the_purge_of_their_deletions() {
+    for acknowledges in [true, false] {
+        let place = Place::default();
+        let feed = stopped_past_a_first_copy(&place, false, acknowledges);
+        assert!(feed.engine().purge(0, Seqno::MAX).unwrap() < Seqno(4));
+        assert!(feed.engine().subscribers()[0].lost_partitions.is_empty());
+        let seen = drain(&mut audit(&feed, Request::from_start()));
+        assert_eq!(seen.iter().filter(|it| it.op == Op::Delete).count(), 1);
+    }
 }

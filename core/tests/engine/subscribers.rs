@@ -290,6 +290,12 @@ fn a_rollback_is_owed_until_an_acknowledgement_follows_its_answer() {
     feed.resume(rollback.start_over()).unwrap();
     save(&mut stepper);
     assert_eq!(resumed(&promoted), "rollback 0");
+    // The reader loses its connection before the rollback, and reconnects with its positions.
+    let (restarted, mut restarted_background) = crash(&promoted);
+    let positions = named(&restarted, "a").positions();
+    let mut again = restarted.engine.subscribe_as("a", positions).unwrap();
+    let told = transcript(&mut again, &mut restarted_background.stepper());
+    assert_eq!(told, "rollback 0");
     next_batch(&mut feed, &mut stepper);
     feed.acknowledge(feed.positions()).unwrap();
     save(&mut stepper);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use seqfeed_loom::dcp::wire::Opcode;
-use seqfeed_loom::{Request, Seqno, Store, Subscription};
+use seqfeed_loom::{EndReason, Event, Request, Seqno, Store, Subscription};
 
 use crate::support::Bound::Preemptions;
 use crate::support::*;
@@ -45,6 +45,24 @@ fn acknowledgement_vs_save() {
             host.engine.close();
             assert_eq!(host.store.load_subscribers().unwrap(), saved);
         });
+    });
+}
+
+/// The deletion's own wake-up is used up, so only the save can wake the reader.
+#[test]
+fn discard_vs_save() {
+    model(Preemptions(2), |race| {
+        let (host, mut background) = Host::open(&[]);
+        let (mut feed, _) = reader(&host, 1);
+        host.engine.delete_partition(0).unwrap();
+        assert!(feed.try_recv().is_err());
+        race.role(move || work_until_idle(&mut background));
+        race.role(move || {
+            let event = feed.recv().unwrap();
+            assert!(matches!(event, Some(Event::End(end)) if end.reason() == EndReason::Deleted));
+        });
+        // The engine stays open meanwhile, since its close would wake the reader too.
+        race.afterwards(move || host.engine.close());
     });
 }
 

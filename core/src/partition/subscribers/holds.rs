@@ -44,7 +44,8 @@ impl Subscriber {
 
     /// How far it lets the partition be purged, unless a purge has passed it already.
     fn hold(&self, partition: PartitionId, purged: Seqno) -> Option<Seqno> {
-        let holds = self.places_in(partition).map(Place::may_purge_through);
+        let holds = (self.places_in(partition))
+            .flat_map(|place| [place.resumes_if_purged_through(), place.may_purge_through()]);
         let hold = holds.filter(|&hold| hold >= purged).min();
         hold.filter(|_| !self.is_given_up(partition))
     }

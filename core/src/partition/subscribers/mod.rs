@@ -240,7 +240,11 @@ impl SubscriberClaim {
     }
 
     /// Records `positions`, and has the writer thread save them soon.
-    pub(crate) fn acknowledge(&self, positions: Positions) -> Result<(), SubscriberError> {
+    pub(crate) fn acknowledge(
+        &self,
+        positions: Positions,
+        reads_versions: bool,
+    ) -> Result<(), SubscriberError> {
         let table = &*self.table;
         let mut state = table.subscribers.state.lock();
         (positions.iter())
@@ -250,11 +254,14 @@ impl SubscriberClaim {
         for position in positions {
             let partition = position.partition();
             let place = state.names[&self.name].places.get(&partition);
+            // What an earlier run has got no longer counts once the reader has rolled back.
+            let reads_versions =
+                reads_versions || place.is_some_and(|it| it.reads_versions && !it.owes_rollback);
             // A reader that stays at zero keeps the purge seqno that it started with.
             let at_zero =
                 place.filter(|it| it.position.seqno().max(position.seqno()) == Seqno::ZERO);
             let mut place = at_zero.cloned().unwrap_or_else(|| Place::at(position));
-            place.owes_rollback = false;
+            (place.owes_rollback, place.reads_versions) = (false, reads_versions);
             needs_save |= state.set(&self.name, partition, Some(place));
         }
         let must_submit = needs_save && !std::mem::replace(&mut state.is_save_due, true);
@@ -337,8 +344,10 @@ pub(crate) fn list(table: &PartitionTable) -> Vec<SubscriberInfo> {
             let lag = table.head(partition).high().0.saturating_sub(seqno.0);
             info.lag_seqnos = info.lag_seqnos.saturating_add(lag);
             let (epoch, bound) = table.rollback_for(partition, &reader);
+            let must_resume = !named.is_in_use && seqno > Seqno::ZERO;
             let is_lost = (bound.is_some() && !epoch.may_yet_reach(&reader))
                 || epoch.purged() > place.may_purge_through()
+                || (must_resume && epoch.purged() > place.resumes_if_purged_through())
                 || place.owes_rollback
                 || named.is_given_up(partition);
             info.lost_partitions.extend(is_lost.then_some(partition));

@@ -7,7 +7,8 @@
 //! ```
 //!
 //! A place that has the filter of the one before it has flag 1, and leaves the filter out of its
-//! position. A place that owes a rollback has flag 2, and one that is elsewhere has flag 4.
+//! position. A place that owes a rollback has flag 2, one that is elsewhere has flag 4, and one whose
+//! reader gets every version has flag 8.
 
 use std::collections::BTreeMap;
 
@@ -21,6 +22,7 @@ pub(super) const MAX_FILTER_BYTES: usize = 1024;
 const SAME_FILTER: u8 = 1;
 const OWES_ROLLBACK: u8 = 2;
 const IS_ELSEWHERE: u8 = 4;
+const READS_VERSIONS: u8 = 8;
 const IMPOSSIBLE: DecodeError = DecodeError::Damaged("no subscriber has such a name or place");
 
 /// Every name's place in one partition.
@@ -37,6 +39,8 @@ pub(crate) struct Place {
     pub(crate) owes_rollback: bool,
     /// This copy was deleted while it was not active, or had replicas, so the partition lives on.
     pub(super) is_elsewhere: bool,
+    /// Its reader may have been given every version of the keys past this place.
+    pub(crate) reads_versions: bool,
 }
 
 impl Place {
@@ -46,7 +50,19 @@ impl Place {
             purged_at_start: Seqno::ZERO,
             owes_rollback: false,
             is_elsewhere: false,
+            reads_versions: false,
         }
+    }
+
+    /// A first copy does without the tombstones of the keys that it leaves out. If an earlier run may
+    /// have delivered such keys, returns the seqno above which the reader needs every tombstone.
+    pub(crate) fn needs_tombstones_after(&self) -> Option<Seqno> {
+        let is_at_zero = self.position.seqno() == Seqno::ZERO;
+        // Retained versions outlive a purge, so they can bring a key whose tombstone is gone.
+        if self.reads_versions && (is_at_zero || self.position.is_in_first_copy()) {
+            return Some(Seqno::ZERO);
+        }
+        is_at_zero.then_some(self.purged_at_start)
     }
 
     /// The subscriber needs no tombstone at or below this seqno.
@@ -55,12 +71,21 @@ impl Place {
         (reader.seqno.max(reader.purge_waived_through)).max(self.purged_at_start)
     }
 
+    /// The same for a later run of its reader, which may need more than the one under way.
+    pub(super) fn resumes_if_purged_through(&self) -> Seqno {
+        match self.needs_tombstones_after() {
+            Some(after) => after.max(self.position.seqno()),
+            None => self.may_purge_through(),
+        }
+    }
+
     fn encode(&self, earlier: Option<&Self>, bytes: &mut Vec<u8>) {
         let is_same = earlier.is_some_and(|it| it.position.filter() == self.position.filter());
         bytes.push(
             u8::from(is_same) * SAME_FILTER
                 + u8::from(self.owes_rollback) * OWES_ROLLBACK
-                + u8::from(self.is_elsewhere) * IS_ELSEWHERE,
+                + u8::from(self.is_elsewhere) * IS_ELSEWHERE
+                + u8::from(self.reads_versions) * READS_VERSIONS,
         );
         put_varint(bytes, self.purged_at_start.0);
         match is_same {
@@ -72,7 +97,7 @@ impl Place {
     fn decode(earlier: Option<&Self>, fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
         let (flags, purged_at_start) = (fields.u8()?, Seqno(fields.varint().ok_or(IMPOSSIBLE)?));
         let position = match (
-            flags & !(OWES_ROLLBACK | IS_ELSEWHERE),
+            flags & !(OWES_ROLLBACK | IS_ELSEWHERE | READS_VERSIONS),
             earlier,
             Position::decode(fields)?,
         ) {
@@ -90,6 +115,7 @@ impl Place {
             purged_at_start,
             owes_rollback: flags & OWES_ROLLBACK != 0,
             is_elsewhere: flags & IS_ELSEWHERE != 0,
+            reads_versions: flags & READS_VERSIONS != 0,
         })
     }
 }
