@@ -169,6 +169,12 @@ impl<'a> Edit<'a> {
         self.metadata
     }
 
+    /// Returns the value that the key's row has after this edit. A tombstone leaves no row.
+    #[inline]
+    pub(crate) fn row_value(&self) -> Option<&'a [u8]> {
+        Some(self.value).filter(|_| !self.op.is_tombstone())
+    }
+
     /// Returns the change that this edit becomes at `seqno`.
     #[inline]
     pub fn at(self, seqno: Seqno) -> Change<'a> {

@@ -34,8 +34,7 @@ pub(super) fn check_edit(
     }
     let table = (catalog.get(edit.metadata.collection)).filter(|table| table.types.is_some());
     if let Some((typed, table)) = history.map.typed_tables().zip(table) {
-        let value = Some(edit.value).filter(|_| !edit.op.is_tombstone());
-        typed.check_row(&table.name, key, value)?;
+        typed.check_row(&table.name, key, edit.row_value())?;
     }
     Ok(())
 }

@@ -151,7 +151,8 @@ impl<'a> UpdateBatch<'a> {
     }
 
     fn set_row(&mut self, table: &str, change: &Change<'_>) {
-        self.batch.set_row(table, change.key(), value_of(change));
+        self.batch
+            .set_row(table, change.key(), change.edit.row_value());
     }
 
     fn set_engine_records(&mut self, update: &Update<'_>) {
@@ -167,10 +168,6 @@ impl<'a> UpdateBatch<'a> {
     fn commit(self, lock: &mut WriteLock<'_>) -> Result<(), FileError> {
         lock.commit(self.batch, self.rows, Some(self.catalog))
     }
-}
-
-fn value_of<'c>(change: &Change<'c>) -> Option<&'c [u8]> {
-    Some(change.value()).filter(|_| !change.op().is_tombstone())
 }
 
 impl Writer for EngineWriter<'_> {

@@ -155,7 +155,7 @@ impl<'t, K: Key + 'static, V: Value + 'static> Table<'t, K, V> {
     /// As [`insert`](Self::insert). Also, with the transaction as it was, if the bytes are not of the
     /// table's types.
     pub fn apply(&mut self, edit: Edit<'_>) -> Result<Option<Seqno>, WriteError> {
-        let value = Some(edit.value).filter(|_| !edit.op.is_tombstone());
+        let value = edit.row_value();
         let RowCodec { keys, values } = &self.codec;
         if !keys.is_exact(edit.key) || value.is_some_and(|value| !values.is_exact(value)) {
             let invalid = RowCodec::<K, V>::invalid(self.rows.name(), edit.key);

@@ -7,7 +7,6 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::path::PathBuf;
-use std::{fs, io};
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
@@ -179,9 +178,6 @@ impl Backlog {
 
     fn remove_file(&mut self) -> Result<(), Error> {
         self.file = None;
-        match fs::remove_file(&self.path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::history(cause)),
-            _ => Ok(()),
-        }
+        folder::remove_if_present(&self.path).map_err(Error::history)
     }
 }

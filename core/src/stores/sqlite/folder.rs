@@ -69,12 +69,7 @@ impl Folder {
         let files = ["-wal", "-shm", "-journal", ""].map(|suffix| [HISTORY_FILE, suffix].concat());
         let others = SERVE_FILES.into_iter().chain([BACKLOG_FILE, LOCK_FILE]);
         for name in files.iter().map(String::as_str).chain(others) {
-            match fs::remove_file(self.path.join(name)) {
-                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                    return Err(failed(&self.path, cause));
-                }
-                _ => {}
-            }
+            remove_if_present(&self.path.join(name)).map_err(|cause| failed(&self.path, cause))?;
         }
         let path = self.path.clone();
         drop(self);
@@ -128,6 +123,13 @@ pub(super) fn create_private(path: &Path) -> Result<(), Error> {
     match options.write(true).create_new(true).open(path) {
         Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(failed_on(path, cause)),
         _ => Ok(()),
+    }
+}
+
+pub(super) fn remove_if_present(file: &Path) -> io::Result<()> {
+    match fs::remove_file(file) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
     }
 }
 
