@@ -3,6 +3,8 @@
 
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
+#[path = "../support/process.rs"]
+mod process;
 #[path = "../net/raw.rs"]
 mod raw;
 mod support;

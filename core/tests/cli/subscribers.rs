@@ -9,9 +9,7 @@ const NAME: &str = r#"a"b\}é"#;
 
 fn catch_up(node: &Node) -> Vec<String> {
     let arguments = ["tail", &node.address, "--subscriber", NAME, "--to-now"];
-    let output = Running::start(&mut command(&arguments)).finish();
-    assert!(output.status.success(), "{output:?}");
-    let lines = json_lines(str::from_utf8(&output.stdout).unwrap());
+    let lines = json_lines(&ok(&arguments));
     let mut keys = Vec::from_iter(
         lines
             .iter()
@@ -95,7 +93,7 @@ fn after_a_failover_a_name_warns_once_and_a_name_with_a_position_file_rolls_back
         assert!(output.status.success(), "{output:?}");
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
     };
-    let (alone, with_file) = (["alone"], ["both", "--position", file.to_str().unwrap()]);
+    let (alone, with_file) = (["alone"], ["both", "--position", text(&file)]);
     a.put("kept", "1");
     tail(&a, &alone);
     tail(&a, &with_file);

@@ -29,12 +29,6 @@ fn keys_held(node: &Node) -> usize {
     KEYS.into_iter().filter_map(|key| node.get(key)).count()
 }
 
-fn lead_alone(node: &Node, name: &str) {
-    let topology = Topology::new([name]).unwrap();
-    node.engine.set_topology(0, topology).unwrap();
-    node.work();
-}
-
 #[test]
 fn its_keys_stay_locked_and_unseen_until_all_commit_in_one_batch() {
     let (source, replica) = (Node::leading(["a", "b"]), Node::replica());
@@ -158,7 +152,7 @@ fn a_peer_that_has_passed_its_prepares_unseen_cannot_take_it_over() {
         taking_part(&restarted).stream(request),
         "STREAM_REQUEST ETMPFAIL"
     );
-    lead_alone(&restarted, "a");
+    set_topology(&restarted, [Some("a")]);
     assert!(
         taking_part(&restarted)
             .stream(request)
@@ -194,7 +188,7 @@ fn a_stock_replica_gets_only_the_commits_and_does_not_count() {
     assert_eq!(stock.send(Body::SeqnoAck(Seqno(4))), "");
     assert_eq!(write.outcome(), None);
 
-    lead_alone(&source, "a");
+    set_topology(&source, [Some("a")]);
     assert_eq!(
         stock.recv(),
         "memory 5-8, put 5, put 6, put 7, commit 8 of 4"
@@ -221,10 +215,7 @@ fn a_stock_peer_gets_no_prepare_from_disk_and_no_abort() {
 fn only_a_peer_that_has_its_prepares_can_take_it_over() {
     let (source, replica) = (Node::leading(["a", "c", "d"]), Node::replica());
     let mut write = transact(&source);
-    let request = StreamRequest {
-        flags: StreamFlags::TAKEOVER,
-        ..from(source.info().failover_log[0].uuid, 3)
-    };
+    let request = resuming(&source, 3, StreamFlags::TAKEOVER);
     let refusal = Client::replicating(&source, "c").stream(request);
     assert_eq!(refusal, "STREAM_REQUEST ETMPFAIL");
 
@@ -233,7 +224,7 @@ fn only_a_peer_that_has_its_prepares_can_take_it_over() {
     relay.settle();
     assert_eq!(write.outcome(), Some(Err(Ambiguous::Interrupted)));
     assert_eq!((replica.role(), keys_held(&replica)), (Role::Active, 0));
-    lead_alone(&replica, "b");
+    set_topology(&replica, [Some("b")]);
     assert_eq!(keys_held(&replica), 3);
 }
 
@@ -329,7 +320,7 @@ fn values(values: [&str; 3]) -> [Option<String>; 3] {
 
 #[test]
 fn a_promotion_with_only_some_of_its_rows_from_disk_writes_the_rest() {
-    let commit = |source: &Node| lead_alone(source, "a");
+    let commit = |source: &Node| set_topology(source, [Some("a")]);
     let promoted = promote_from_disk_at(Some("put 5"), commit);
     assert_eq!(promoted, values(["v"; 3]));
 

@@ -22,13 +22,6 @@ fn replica_of<'a>(node: &'a Node, name: &str) -> Client<'a> {
     client
 }
 
-fn set_topology<const N: usize>(node: &Node, names: [Option<&str>; N]) {
-    node.engine
-        .set_topology(0, Topology::new(names).unwrap())
-        .unwrap();
-    node.work();
-}
-
 #[test]
 fn readers_see_only_the_committed_value_and_the_key_is_locked_until_then() {
     let (source, replica) = (Node::leading(["a", "b"]), Node::replica());

@@ -2,7 +2,6 @@
 
 use seqfeed::dcp::Status;
 use seqfeed::net::{ClientConfig, Error, RemoteSubscription};
-use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{
     Durability, Edit, Event, MAX_SUBSCRIBERS, Request, Role, Seqno, SubscribeError,
     SubscriberError, Topology,
@@ -150,16 +149,10 @@ fn a_drop_is_done_once_the_replicas_have_saved_it_and_is_refused_while_one_is_ab
 fn a_client_drops_a_name_only_where_the_server_allows_that() {
     run(async {
         for (is_allowed, refusal) in [(false, Some(Status::EACCESS)), (true, None)] {
-            let store = MemoryStore::new();
-            let node = Node::on(
-                "a",
-                store,
-                config(Role::Active),
-                |server| match is_allowed {
-                    true => server.allow_subscriber_drops(),
-                    false => server,
-                },
-            )
+            let node = Node::with(|server| match is_allowed {
+                true => server.allow_subscriber_drops(),
+                false => server,
+            })
             .await;
             catch_up(&node).await;
             let dropped = node.client().await.drop_subscriber("index").await;

@@ -62,21 +62,16 @@ fn apply(printed: &str) -> Rows {
 }
 
 /// Returns its exit code and its standard error.
-fn finish(mut running: Running) -> (Option<i32>, String) {
-    until(|| running.0.try_wait().unwrap().is_some());
-    let message = std::io::read_to_string(running.0.stderr.take().unwrap()).unwrap();
-    (running.0.wait().unwrap().code(), message)
+fn finish(running: Running) -> (Option<i32>, String) {
+    let output = running.finish();
+    (
+        output.status.code(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
 }
 
 fn terminate(running: Running) -> (Option<i32>, String) {
-    let kill = format!("kill -TERM {}", running.0.id());
-    assert!(
-        Command::new("sh")
-            .args(["-c", &kill])
-            .status()
-            .unwrap()
-            .success()
-    );
+    running.signal("TERM");
     finish(running)
 }
 

@@ -2,6 +2,8 @@
 
 #![cfg(feature = "sqlite")]
 
+#[path = "../support/process.rs"]
+mod process;
 mod random_sql;
 mod support;
 

@@ -3,8 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::Child;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -14,6 +13,8 @@ use seqfeed::stores::sqlite::{Options, SqliteFeed};
 use seqfeed::{Config, Event, Op, Positions, Request};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
+
+pub use crate::process::*;
 
 pub const DEADLINE: Duration = Duration::from_secs(120);
 pub const JOURNAL_MODES: [&str; 2] = ["WAL", "DELETE"];
@@ -31,25 +32,6 @@ pub fn connect(path: &Path) -> Connection {
     let pragmas = "PRAGMA synchronous = OFF; PRAGMA foreign_keys = ON";
     connection.execute_batch(pragmas).unwrap();
     connection
-}
-
-#[track_caller]
-pub fn until(mut condition: impl FnMut() -> bool) {
-    let began = Instant::now();
-    while !condition() {
-        assert!(began.elapsed() < DEADLINE, "it never became so");
-        std::thread::sleep(Duration::from_millis(2));
-    }
-}
-
-/// A child that is killed when this is dropped.
-pub struct Running(pub Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 /// A subscriber's rows, by table and key.

@@ -31,6 +31,14 @@ pub fn config() -> Config {
     Config::new().partitions(2).memory_budget_bytes(256 << 10)
 }
 
+/// Sets the chain of partition 0, and has the node do the work that follows.
+pub fn set_topology<const N: usize>(node: &Node, names: [Option<&str>; N]) {
+    node.engine
+        .set_topology(0, Topology::new(names).unwrap())
+        .unwrap();
+    node.work();
+}
+
 /// Returns the message that the peer refused and its status, if that closed the connection.
 pub fn refusal(disconnect: &Option<Disconnect>) -> Option<(Opcode, Status)> {
     match *disconnect {

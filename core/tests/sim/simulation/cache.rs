@@ -8,7 +8,7 @@ use seqfeed::{Batch, PartitionId, Position, Rollback};
 use super::filter::Filter;
 use super::invariant::check;
 use super::model::Model;
-use super::state::{Commit, KvState, Version, dropped_id, seqnos_rise};
+use super::state::{Commit, KvState, Version, seqnos_rise};
 
 const SAVES_KEPT: usize = 12;
 
@@ -42,11 +42,12 @@ impl ReaderCache {
     /// Checks and applies a batch, and returns its changes.
     pub fn apply(&mut self, batch: &Batch, filter: Filter, model: &Model) -> Vec<Version> {
         let (from, to) = (&self.position, batch.position());
-        let changes = Vec::from_iter(batch.changes().map(Version::from));
+        let commit = Commit::from(batch);
+        let changes = &commit.changes;
         check!(
             Snapshots,
             from.seqno() < to.seqno()
-                && seqnos_rise(from.seqno(), &changes)
+                && seqnos_rise(from.seqno(), changes)
                 && changes.iter().all(|change| change.seqno <= to.seqno()),
             "{changes:?} came between {from:?} and {to:?}"
         );
@@ -56,7 +57,7 @@ impl ReaderCache {
             saved.as_ref() == Ok(to),
             "{to:?} is saved as {saved:?}"
         );
-        for change in &changes {
+        for change in changes {
             let is_real = model.has_change(to.uuid(), change) && filter.passes(change.write.key);
             check!(History, is_real, "{change:?} is not on the way to {to:?}");
         }
@@ -66,13 +67,6 @@ impl ReaderCache {
         }
         let from = std::mem::replace(&mut self.position, to.clone());
         self.saves.push_back((from, self.state.clone()));
-        let dropped = batch.collection_changes().filter_map(|c| dropped_id(&c));
-        let commit = Commit {
-            changes,
-            dropped: dropped.collect(),
-            records: Vec::new(),
-            high: to.seqno(),
-        };
         self.state.apply(&commit);
         if batch.is_consistent() {
             self.check_equals(&model.point(to.uuid(), to.seqno()).state, filter);

@@ -16,7 +16,7 @@ use super::audit::Cause;
 use super::invariant::check;
 use super::model::end_of_branch;
 use super::node::{NODES, NodeId};
-use super::state::{Commit, KvState, Version, dropped_id};
+use super::state::{Commit, KvState};
 use super::tracer::{RarePath, trace};
 
 #[derive(Default)]
@@ -161,15 +161,7 @@ impl World<'_, '_> {
                 }
                 Ok(Some(Event::Batch(batch))) => {
                     let at = batch.position().clone();
-                    name.copy.apply(&Commit {
-                        changes: batch.changes().map(Version::from).collect(),
-                        dropped: batch
-                            .collection_changes()
-                            .filter_map(|it| dropped_id(&it))
-                            .collect(),
-                        records: Vec::new(),
-                        high: at.seqno(),
-                    });
+                    name.copy.apply(&Commit::from(&batch));
                     if name
                         .received
                         .as_ref()

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use seqfeed::dcp::wire::DcpDocument;
-use seqfeed::{Change, CollectionChange, Edit, Metadata, Op, Seqno};
+use seqfeed::{Batch, Change, CollectionChange, Edit, Metadata, Op, Seqno};
 
 use super::SimRng;
 
@@ -163,6 +163,18 @@ pub(super) struct Commit {
     pub dropped: Vec<u32>,
     pub records: Vec<(u64, Option<Record>)>,
     pub high: Seqno,
+}
+
+impl From<&Batch> for Commit {
+    fn from(batch: &Batch) -> Self {
+        let dropped = batch.collection_changes().filter_map(|it| dropped_id(&it));
+        Self {
+            changes: batch.changes().map(Version::from).collect(),
+            dropped: dropped.collect(),
+            records: Vec::new(),
+            high: batch.position().seqno(),
+        }
+    }
 }
 
 /// The contents of a partition at seqno `high`. `dropped` holds the ids of dropped collections.
