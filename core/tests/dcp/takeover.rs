@@ -103,6 +103,33 @@ fn an_acknowledgement_just_before_the_fence_is_saved_at_the_destination() {
 }
 
 #[test]
+fn the_last_acknowledgement_precedes_the_handover_though_an_earlier_one_is_unanswered() {
+    let (source, destination) = (Node::active(), Node::replica());
+    let subscribed = source.engine.subscribe_as("a", Request::from_start());
+    let mut feed = subscribed.unwrap();
+    let [first, last] = ["one", "two"].map(|key| {
+        source.put(key, "v");
+        source.transcript(&mut feed);
+        feed.positions()
+    });
+    let mut relay = Relay::following(&source, &destination);
+    relay.start_takeover();
+    relay.run_until_down("become Pending");
+    feed.acknowledge(first).unwrap();
+    source.work();
+    source.pass(std::time::Duration::from_secs(1));
+    relay.settle();
+    assert_eq!(relay.down.waiting.len(), 2, "the places follow set-state");
+    feed.acknowledge(last).unwrap();
+    // The source is fenced before the destination gets those places.
+    relay.pass_down();
+    relay.settle();
+    relay.run_until_down("become Active");
+    let names = destination.crashed().engine.subscribers();
+    assert_eq!(names[0].acknowledged[&0].0, 2);
+}
+
+#[test]
 fn a_takeover_completes_against_a_writer_that_never_pauses() {
     let (source, destination) = (Node::active(), Node::replica());
     let mut relay = Relay::following_as(
