@@ -20,15 +20,19 @@ pub(crate) fn lacks(holder: &Report, other: &Report) -> Option<MissingWrites> {
     if is_loss_accepted(holder, other) {
         return None;
     }
-    let held = held_through(holder, other);
-    if acknowledged(other, holder) > held {
+    if acknowledged(other, holder) > held_through(holder, other) {
         return Some(MissingWrites::Durable);
     }
+    lacks_changes(holder, other).then_some(MissingWrites::Plain)
+}
+
+/// Whether `holder` lacks changes of `other` that no promotion or restart has since discarded.
+pub(super) fn lacks_changes(holder: &Report, other: &Report) -> bool {
     let wanted = match supersedes(holder, other) {
         true => other.known_high().min(shared(holder, other)),
         false => other.known_high(),
     };
-    (wanted > held).then_some(MissingWrites::Plain)
+    wanted > held_through(holder, other)
 }
 
 /// Returns the last seqno in the history of `other` that `holder` has.

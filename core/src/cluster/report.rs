@@ -100,6 +100,11 @@ impl Report {
         self.state.origin == BranchOrigin::Created && self.high == Seqno::ZERO
     }
 
+    /// Whether the copy is a replica that follows nothing, and is no evidence of any write.
+    pub(crate) fn is_detached(&self) -> bool {
+        self.follows() && self.source().is_none() && !self.knows_whole_at()
+    }
+
     /// Whether the copy is active only because it was created so.
     pub(crate) fn is_unused(&self) -> bool {
         let has_no_past = self.state.history_term == 0

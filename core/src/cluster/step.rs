@@ -89,6 +89,10 @@ pub enum RoleStep {
     SetTopology(Option<Topology>),
     /// Saves the address of another copy.
     AddPeer(Peer),
+    /// Makes a copy that is no longer needed a replica with no source, which is not whole.
+    Detach,
+    /// Makes a detached copy as a new one. The engine then removes its data.
+    Clear,
 }
 
 /// Returns a random uuid for a new branch.
@@ -151,6 +155,14 @@ impl RoleStep {
                 check_length(&peer.name, MAX_NODE_NAME_BYTES)?;
                 check_length(&peer.address, MAX_ADDRESS_BYTES)?;
                 copy.membership.add_peer(peer);
+            }
+            Self::Detach => {
+                demote(copy, Role::Replica);
+                (copy.membership.source, copy.state.whole_at) = (None, PartitionState::UNKNOWN);
+            }
+            Self::Clear => {
+                require(copy.is_detached(), RoleError::Changed)?;
+                (copy.state.origin, copy.membership) = (BranchOrigin::Created, Default::default());
             }
         }
         Ok(())

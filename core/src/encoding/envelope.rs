@@ -15,6 +15,7 @@ pub(crate) enum EnvelopeKind {
     Entry = b'N',
     Report = b'R',
     Subscriber = b'U',
+    ClusterMap = b'M',
 }
 
 /// Returns an envelope around the fields that `fill` appends.

@@ -98,6 +98,20 @@ impl Engine {
         outcomes
     }
 
+    /// Like the `cluster` module, this is not in the API.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn set_coordinated(&self) {
+        self.table().set_coordinated();
+    }
+
+    /// Like the `cluster` module, this is not in the API. The partition must be in range.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub fn permit_takeover(&self, id: PartitionId, term: u64, node: &str) {
+        self.table().replication(id).permit_takeover(term, node);
+    }
+
     fn take_step(&self, id: PartitionId, step: RoleStep) -> Result<(), AdminError> {
         self.change_state(id, step.into_change(None), ConsumerAction::DismissIfChanged)
     }

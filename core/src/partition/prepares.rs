@@ -10,7 +10,9 @@ use super::error::{PrepareError, StageError};
 use super::ordered_keys::{KeyOrder, OrderedKeys};
 use super::resolve::seqno_after;
 use super::table::PartitionTable;
-use crate::change::{Edit, Entry, EntryKind, KeySet, Op, Part, PartitionId, Seqno};
+use crate::change::{
+    DurabilityLevel, Edit, Entry, EntryKind, KeySet, Op, Part, PartitionId, Seqno,
+};
 use crate::durability::{PrepareWaiter, Requirement, SyncWrite};
 use crate::engine_records::{MAX_OPEN_PREPARE_BYTES, MAX_OPEN_PREPARES};
 use crate::ready::oneshot;
@@ -131,8 +133,12 @@ impl<'a> Prepares<'a> {
         edits: &[Edit<'_>],
         requirement: impl Into<Requirement>,
     ) -> Result<SyncWrite, PrepareError> {
-        let Requirement { level, timeout } = requirement.into();
+        let Requirement { mut level, timeout } = requirement.into();
         let table = self.write.table;
+        // A coordinator believes a copy that has crashed, so a copy counts only once it has synced.
+        if table.is_coordinated() {
+            level = DurabilityLevel::PersistOnMajority;
+        }
         table.check(partition)?;
         table.active_epoch(partition)?;
         let edits = last_edits(edits);

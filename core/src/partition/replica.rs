@@ -401,6 +401,24 @@ fn roll_back(
     Ok(resume)
 }
 
+/// Removes the data and the named subscribers of a detached copy.
+#[cfg(any(feature = "internals", feature = "net"))]
+pub(super) fn clear(
+    table: &PartitionTable,
+    store: &dyn Store,
+    partition: PartitionId,
+) -> Result<(), AdminError> {
+    let mut write = EngineWrite::begin(table, store)?;
+    let copy = Report::read(table, partition);
+    if !copy.is_detached() {
+        return Err(AdminError::refused(partition, RoleError::Changed));
+    }
+    rewind(&mut write, partition, copy, Seqno::ZERO, None)?;
+    table.subscribers.replace(partition, NamedPlaces::new());
+    drop(write);
+    Ok(subscribers::save(table, store)?)
+}
+
 /// Takes the replica's store back to `bound` with `repair`, or else rewinds it to there or lower.
 /// The state in `copy` is saved with it, and records how far the replica must replicate before it is
 /// whole again.

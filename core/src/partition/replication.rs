@@ -36,6 +36,8 @@ pub(super) struct ReplicationState {
     /// The keys whose rows the store has found to differ from what the source sent. One more than a
     /// repair can take stands for any greater number.
     pub(super) stale_keys: RepairKeys,
+    /// The term in which a coordinator lets one node take this copy over, and that node.
+    permitted_takeover: Option<(u64, String)>,
 }
 
 impl ReplicationState {
@@ -91,6 +93,20 @@ impl<'a> ReplicationHandle<'a> {
 
     pub(crate) fn has_topology(self) -> bool {
         self.lock().quorum.topology().is_some()
+    }
+
+    /// Lets `node` take the copy over, for as long as the copy is active in `term`.
+    #[cfg(any(feature = "internals", feature = "etcd"))]
+    pub(crate) fn permit_takeover(self, term: u64, node: &str) {
+        self.lock().permitted_takeover = Some((term, node.to_owned()));
+    }
+
+    /// A takeover starts a term. Under a coordinator, that must be a term which it has reserved.
+    pub(crate) fn permits_takeover(self, epoch: &Epoch, node: &str) -> bool {
+        let is_permitted = |(term, to): &(u64, String)| *term == epoch.state.term && to == node;
+        !self.table.is_coordinated()
+            || (epoch.role() == Some(Role::Active)
+                && (self.lock().permitted_takeover.as_ref()).is_some_and(is_permitted))
     }
 
     /// Whether a synchronous transaction of several keys is open.

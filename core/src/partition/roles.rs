@@ -72,12 +72,18 @@ pub(crate) fn take_steps(
     store: &dyn Store,
     steps: Vec<(PartitionId, Precondition, RoleStep)>,
 ) -> Vec<Result<(), RoleError>> {
-    let (mut changes, mut commits) = (Vec::new(), Vec::new());
+    let (mut changes, mut commits, mut cleared) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (partition, expected, step)) in steps.into_iter().enumerate() {
         commits.extend((step == RoleStep::CommitInherited).then_some((index, partition)));
+        cleared.extend((step == RoleStep::Clear).then_some((index, partition)));
         changes.push((partition, step.into_change(Some(expected))));
     }
     let mut results = change_states(table, store, changes, ConsumerAction::DismissIfChanged);
+    for (index, partition) in cleared {
+        if results[index].is_ok() {
+            results[index] = super::replica::clear(table, store, partition);
+        }
+    }
     commits.retain(|&(index, _)| results[index].is_ok());
     if !commits.is_empty() {
         let (indices, partitions): (Vec<_>, Vec<_>) = commits.into_iter().unzip();

@@ -43,6 +43,8 @@ pub(crate) struct PartitionTable {
     pub(crate) instance: u64,
     /// See [`Config::syncs_before_acknowledging`](crate::Config::syncs_before_acknowledging).
     pub(crate) syncs_before_acknowledging: bool,
+    /// Set once a coordinator decides the roles, and never cleared.
+    coordinated: OnceLock<()>,
     pub(crate) limits: Limits,
     /// The store's list as it was last announced, or `None` if the store keeps none. It is locked
     /// only under the engine's write lock.
@@ -78,6 +80,7 @@ impl PartitionTable {
             closed: AtomicBool::new(false),
             instance: fastrand::Rng::with_seed(!seed).u64(1..),
             syncs_before_acknowledging: false,
+            coordinated: OnceLock::new(),
             limits: Limits::default(),
             listed_collections: None,
             schema: OnceLock::new(),
@@ -93,6 +96,16 @@ impl PartitionTable {
 
     pub(crate) fn count(&self) -> u16 {
         self.entries.len() as u16
+    }
+
+    /// Leaves terms and takeovers to `cluster::coordinator`, and has every majority persist.
+    #[cfg(any(feature = "internals", feature = "etcd"))]
+    pub(crate) fn set_coordinated(&self) {
+        self.coordinated.get_or_init(|| ());
+    }
+
+    pub(crate) fn is_coordinated(&self) -> bool {
+        self.coordinated.get().is_some()
     }
 
     pub(crate) fn partitioner(&self) -> Partitioner {

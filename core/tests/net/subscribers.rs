@@ -91,7 +91,6 @@ fn a_replica_holds_its_purge_for_a_name_and_resumes_it_once_promoted() {
         drop(a);
         (0..PARTITIONS).for_each(|id| b.engine.set_role(id, Role::Active).unwrap());
         let feed = connect(&b, Request::from_start()).await.unwrap();
-        assert_eq!(feed.branch_points()[&0], Seqno(3));
         feed.close().await.unwrap();
         assert_eq!(catch_up(&b).await, 1);
         assert!(

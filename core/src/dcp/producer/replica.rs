@@ -194,7 +194,8 @@ impl Producer {
             table.listeners.add(partition, listener);
         }
         let own = Report::read(table, partition);
-        if let Some(term) = later_term(&own, replica).filter(|_| self.accepts_later_terms) {
+        let accepts_later_terms = self.accepts_later_terms && !table.is_coordinated();
+        if let Some(term) = later_term(&own, replica).filter(|_| accepts_later_terms) {
             tracing::warn!(
                 partition,
                 term,

@@ -90,6 +90,10 @@ pub(super) fn check_stream_request(
     )?;
     let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
     require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
+    require(
+        !takeover || (table.replication(partition)).permits_takeover(&epoch, settings.node_name()),
+        Status::EACCESS,
+    )?;
     require(!has_live_stream, Status::KEY_EEXISTS)?;
     // A takeover may leave nothing out.
     require(

@@ -28,7 +28,6 @@ use crate::store_api::{BoxError, StoreError};
 use crate::subscription::{BatchStream, Request, RequiredActions, ResumeError};
 use crate::sync::Arc;
 use codec::ServerMessage;
-pub(super) use named::NameStart;
 use writer::SubscriptionWriter;
 
 /// A [`Subscription`](crate::Subscription) to the engine of a [`Server`](super::Server).
@@ -44,7 +43,8 @@ pub struct RemoteSubscription {
     /// This is `None` once the connection has failed.
     connection: Option<SubscriptionSocket>,
     streams: RemoteStreams,
-    name: Option<NameStart>,
+    /// `None` if the subscription has no name.
+    is_new_name: Option<bool>,
 }
 
 struct SubscriptionSocket {
@@ -109,9 +109,10 @@ impl RemoteSubscription {
         let interval = config.heartbeat_interval;
         let value = codec::encode_request(interval, &request);
         let reply = connection.request(SUBSCRIBE, name, &value).await?;
-        let (positions, name) = match name {
+        let (positions, is_new_name) = match name {
             "" => (reply.value, None),
-            _ => (NameStart::split_from(reply.value).map(|(rest, start)| (rest, Some(start))))
+            _ => (reply.value.split_last())
+                .map(|(&is_new, rest)| (rest, Some(is_new != 0)))
                 .ok_or(Error::protocol("it did not take the subscriber's name"))?,
         };
         let positions = codec::decode_positions(Fields::new(positions)).map_err(malformed)?;
@@ -133,7 +134,7 @@ impl RemoteSubscription {
                 timer: SilenceTimer::new(interval),
             }),
             streams,
-            name,
+            is_new_name,
         })
     }
 

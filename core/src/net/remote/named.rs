@@ -1,11 +1,8 @@
 //! The methods of a [`RemoteSubscription`] that has a name. The server's engine keeps its positions.
 
-use std::collections::BTreeMap;
 use std::future::poll_fn;
 
 use super::RemoteSubscription;
-use crate::change::{PartitionId, Seqno};
-use crate::encoding::Fields;
 use crate::history::Positions;
 use crate::net::connection::ClientConfig;
 use crate::net::error::Error;
@@ -13,42 +10,6 @@ use crate::net::protocol::{UNSUBSCRIBE, refusal_in};
 use crate::partition::SubscriberError;
 use crate::partition::subscribers::check_name;
 use crate::subscription::{Request, check_delivered};
-
-/// How a name has started. It ends the reply to a subscribe with a name, after the positions.
-///
-/// ```text
-/// (partition:u16 branch_point:u64)* count:u16 is_new:u8
-/// ```
-pub(in crate::net) struct NameStart {
-    pub(in crate::net) is_new: bool,
-    pub(in crate::net) branch_points: BTreeMap<PartitionId, Seqno>,
-}
-
-impl NameStart {
-    pub(in crate::net) fn append_to(&self, reply: &mut Vec<u8>) {
-        for (partition, seqno) in &self.branch_points {
-            reply.extend(partition.to_be_bytes());
-            reply.extend(seqno.0.to_be_bytes());
-        }
-        reply.extend((self.branch_points.len() as u16).to_be_bytes());
-        reply.push(self.is_new.into());
-    }
-
-    /// Also returns what precedes it in `reply`.
-    pub(super) fn split_from(reply: &[u8]) -> Option<(&[u8], Self)> {
-        let (rest, &[high, low, is_new]) = reply.split_last_chunk()?;
-        let count = usize::from(u16::from_be_bytes([high, low]));
-        let bytes = count * (size_of::<PartitionId>() + size_of::<u64>());
-        let (rest, points) = rest.split_at(rest.len().checked_sub(bytes)?);
-        let mut fields = Fields::new(points);
-        let points = (0..count).map(|_| Some((fields.u16().ok()?, fields.seqno().ok()?)));
-        let start = Self {
-            is_new: is_new != 0,
-            branch_points: points.collect::<Option<_>>()?,
-        };
-        Some((rest, start))
-    }
-}
 
 impl RemoteSubscription {
     /// As [`connect`](Self::connect), under a name, as [`Engine::subscribe_as`](crate::Engine::subscribe_as)
@@ -71,12 +32,7 @@ impl RemoteSubscription {
 
     /// As [`Subscription::has_new_name`](crate::Subscription::has_new_name).
     pub fn has_new_name(&self) -> bool {
-        self.name.as_ref().is_some_and(|name| name.is_new)
-    }
-
-    /// As [`Subscription::branch_points`](crate::Subscription::branch_points).
-    pub fn branch_points(&self) -> BTreeMap<PartitionId, Seqno> {
-        (self.name.as_ref()).map_or_else(BTreeMap::new, |name| name.branch_points.clone())
+        self.is_new_name == Some(true)
     }
 
     /// As [`Subscription::acknowledge`](crate::Subscription::acknowledge). It waits for no reply: if the
@@ -86,7 +42,7 @@ impl RemoteSubscription {
     ///
     /// If the subscription has no name, has not reached a position, or has lost its connection.
     pub fn acknowledge(&mut self, positions: impl Into<Positions>) -> Result<(), Error> {
-        self.name.as_ref().ok_or(SubscriberError::Unnamed)?;
+        self.is_new_name.ok_or(SubscriberError::Unnamed)?;
         let positions = positions.into().into_iter();
         let delivered = positions.map(|at| check_delivered(self.position(at.partition()), at));
         let delivered = delivered.collect::<Result<_, _>>()?;

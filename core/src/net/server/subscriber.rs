@@ -14,7 +14,6 @@ use crate::event::RecvError;
 use crate::history::Positions;
 use crate::net::error::{Error, malformed};
 use crate::net::protocol::{ACKNOWLEDGE, RESUME, UNSUBSCRIBE};
-use crate::net::remote::NameStart;
 use crate::net::remote::codec::{self, ServerMessage};
 use crate::net::socket::HIGH_WATER_BYTES;
 use crate::partition::{Saving, SubscriberError};
@@ -59,11 +58,7 @@ impl ServedSubscription {
         })?;
         let mut reply = codec::encode_positions(subscription.positions().iter());
         if !name.is_empty() {
-            let start = NameStart {
-                is_new: subscription.has_new_name(),
-                branch_points: subscription.branch_points(),
-            };
-            start.append_to(&mut reply);
+            reply.push(subscription.has_new_name().into());
         }
         let served = Self {
             subscription: Some(subscription),

@@ -8,7 +8,7 @@ use seqfeed::net::{Client, ClientConfig, RemoteSubscription};
 use seqfeed::stores::sqlite::SqliteFeed;
 use seqfeed::{Event, PartitionId, Position, Positions, Request, Seqno, Subscription};
 
-use crate::output::{note, warn};
+use crate::output::note;
 
 pub enum Origin {
     Node {
@@ -51,14 +51,6 @@ impl Origin {
         if events.has_new_name() {
             note(&format!(
                 "the node had no subscriber {name:?}, so it is new"
-            ));
-        }
-        let points = events.branch_points();
-        if !points.is_empty() {
-            let points = Vec::from_iter(points.iter().map(|(id, seqno)| format!("{id}:{seqno}")));
-            warn(&format!(
-                "the history has branched since {name:?} last acknowledged. If that was a failover, changes that an earlier run printed above these seqnos may be gone (partition:seqno): {}. With --position too, they get a `rollback` line",
-                points.join(" ")
             ));
         }
         Ok(Events::Remote(Box::new(events)))
@@ -105,16 +97,6 @@ impl Events {
             Self::Remote(events) => events.positions(),
             Self::Local(events) => events.positions(),
         }
-    }
-
-    /// The starting positions that need no acknowledgement. One on a new branch needs it, or the
-    /// branch would be reported at every start.
-    pub fn stored_positions(&self) -> Positions {
-        let Self::Remote(events) = self else {
-            return self.positions();
-        };
-        let (positions, branched) = (events.positions().into_iter(), events.branch_points());
-        Positions::from_iter(positions.filter(|at| !branched.contains_key(&at.partition())))
     }
 
     pub fn position(&self, partition: PartitionId) -> Option<&Position> {

@@ -191,7 +191,7 @@ impl Source {
                 return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
                     client: None,
-                    acknowledged: events.stored_positions(),
+                    acknowledged: events.positions(),
                     repeats: repeats.collect(),
                     events,
                     rollbacks,
