@@ -70,6 +70,9 @@ pub enum RoleError {
     /// The node and its source both have this name.
     #[error("this node and its source are both named {0:?}; each node needs a name of its own")]
     SameName(String),
+    /// The node is in a cluster on etcd, whose coordinator decides its roles.
+    #[error("its cluster decides roles by itself, on etcd")]
+    Coordinated,
     /// A node that had to take part did not. The message has the reason.
     #[error("{0}")]
     Node(String),

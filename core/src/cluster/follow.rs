@@ -65,7 +65,7 @@ pub(super) fn follow(
         (_, Ok(source)) => match check_source(report, source) {
             Ok(()) => Ok(planned),
             Err(_) if mode == FollowMode::AcceptingLoss && source.is_open => {
-                Ok(Some(accept_loss(copy, address, source)))
+                Ok(Some(copy.plan(accept_loss(report, address, source))))
             }
             Err(RoleError::SourceBehind) => Ok(planned),
             Err(refusal) => Err(refusal),
@@ -97,14 +97,14 @@ fn must_follow_default(
 }
 
 /// Returns a step that accepts the loss of what `source` lacks now, and of no more than that.
-fn accept_loss(copy: &NodeCopy<'_>, address: &str, source: &Report) -> PlannedStep {
+pub(super) fn accept_loss(copy: &Report, address: &str, source: &Report) -> RoleStep {
     let consent = AcceptedLoss {
         branch: source.state.failover.newest_uuid(),
-        keeps: held_through(source, copy.report).min(copy.report.high),
+        keeps: held_through(source, copy).min(copy.high),
     };
-    copy.plan(RoleStep::Follow {
+    RoleStep::Follow {
         source: Some(address.to_owned()),
-        high: copy.report.high,
+        high: copy.high,
         consent: Some((consent, source.state.history_term)),
-    })
+    }
 }

@@ -39,6 +39,9 @@ mod reconcile;
 
 pub mod commands;
 
+#[cfg(any(feature = "internals", feature = "net"))]
+pub mod coordinator;
+
 pub use error::RoleError;
 pub use health::{Problem, Severity, problem};
 pub use reconcile::PeerSummary;

@@ -25,6 +25,7 @@ use crate::partition::{PartitionRule, Partitioner};
 pub struct Client {
     pub(super) connection: Connection,
     name: String,
+    pub(super) cluster: Option<String>,
     partitioner: Partitioner,
     pub(super) address: String,
 }
@@ -69,6 +70,7 @@ impl Client {
         Ok(Self {
             connection,
             name,
+            cluster: node.cluster,
             partitioner: Partitioner { rule, count },
             address: address.to_owned(),
         })

@@ -52,7 +52,8 @@ impl Client {
     }
 
     /// Makes the server's copies active, even if they lack writes, or another copy is active. Every
-    /// copy that can be reached is sealed first, and keeps the durable writes that these lack.
+    /// copy that can be reached is sealed first, and keeps the durable writes that these lack. In a
+    /// cluster on etcd, use [`accept_loss`](Self::accept_loss) instead.
     ///
     /// # Errors
     ///

@@ -117,6 +117,12 @@ pub enum Error {
     /// The read of a document was refused. The connection can still be used.
     #[error(transparent)]
     Document(#[from] Refusal),
+    /// A node cannot join its cluster, or etcd has refused it, for this reason.
+    #[error("{0}")]
+    Cluster(String),
+    /// etcd did not answer, for this reason.
+    #[error("{0}")]
+    EtcdUnreachable(String),
     /// A change of roles or sources was refused or interrupted. No write is at risk, the connection
     /// can still be used, and it is safe to try again.
     #[error("cannot change {}", list(partitions))]

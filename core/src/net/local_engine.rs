@@ -5,6 +5,8 @@ use std::future::poll_fn;
 
 use super::error::Error;
 use crate::change::PartitionId;
+use crate::cluster::RoleError;
+use crate::cluster::commands::Refused;
 use crate::dcp::Disconnect;
 use crate::partition::{AdminError, PartitionTable, UnknownPartition};
 use crate::store_api::Store;
@@ -32,4 +34,15 @@ pub(super) fn checked_partitions(
     Ok((0..table.count())
         .filter(|&id| is_named[usize::from(id)])
         .collect())
+}
+
+/// Refuses a manual change of `partitions` if a coordinator decides their roles.
+pub(super) fn check_manual(
+    table: &PartitionTable,
+    partitions: &[PartitionId],
+) -> Result<(), Refused> {
+    match table.is_coordinated() {
+        true => Err(Refused::new(partitions, RoleError::Coordinated)),
+        false => Ok(()),
+    }
 }

@@ -3,6 +3,7 @@
 //! | To | Use |
 //! |---|---|
 //! | run a replicated node, with moves, failover and a safe rejoin | [`Node`] |
+//! | have such nodes fail over and balance by themselves (feature `etcd`) | `EtcdConfig` |
 //! | serve an engine to subscribers, replicas and Couchbase's clients | [`Server`] |
 //! | keep replicas in step with a server, or take partitions over from it | [`Follower`] |
 //! | subscribe to a server | [`RemoteSubscription`] |
@@ -44,6 +45,8 @@ mod document;
 
 mod error;
 
+#[cfg_attr(not(feature = "etcd"), allow(dead_code, unused_imports))]
+mod coordinated;
 mod local_engine;
 mod protocol;
 mod silence;
@@ -57,7 +60,10 @@ mod client;
 mod remote;
 
 mod client_admin;
+mod client_cluster;
 
+#[cfg(feature = "etcd")]
+mod etcd;
 mod follower;
 
 mod server;
@@ -65,11 +71,14 @@ mod server;
 mod node;
 
 #[doc(inline)]
-pub use crate::cluster::Severity;
+pub use crate::cluster::{Severity, coordinator::MemberState};
 pub use client::{Client, StartedWrite};
 pub use connection::ClientConfig;
+pub use coordinated::{ClusterStatus, MemberStatus, Placement};
 pub use document::{Answer, Condition, Content, Document, Documents, Key, Refusal, Write, Written};
 pub use error::Error;
+#[cfg(feature = "etcd")]
+pub use etcd::EtcdConfig;
 pub use follower::{Follower, FollowerConfig, SourceStats};
 pub use login::Credentials;
 pub use node::{Health, Node, NodeBuilder};

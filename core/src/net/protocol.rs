@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::coordinated::ClusterRequest;
 use super::error::Error;
 use crate::change::PartitionId;
 use crate::cluster::Role;
@@ -80,6 +81,11 @@ pub(super) enum AdminRequest {
         partitions: Vec<PartitionId>,
         command: AdminCommand,
     },
+    /// As `Steps`, from a coordinator. A node that has one takes no others.
+    CoordinatedSteps(RoleSteps),
+    /// Has the server take these partitions over from their source, which has permitted that.
+    Receive(Vec<PartitionId>),
+    Cluster(ClusterRequest),
 }
 
 /// Each command stands for the method of `Client` with the same name.

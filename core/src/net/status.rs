@@ -52,6 +52,9 @@ pub(super) struct NodeJson {
     /// The rule's code. There is none for the whole key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) partition_rule: Option<u32>,
+    /// The name of the node's cluster on etcd.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) cluster: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,9 +3,13 @@
 
 use std::io;
 
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{self, CertificateError, RootCertStore};
 
 use super::error::Error;
@@ -14,7 +18,7 @@ use crate::sync::Arc;
 
 /// Which servers a client trusts. No method blocks.
 ///
-/// For more, such as a client certificate, make it [from](From) a `ClientConfig` of rustls 0.23.
+/// For more, make it [from](From) a `ClientConfig` of rustls 0.23.
 #[derive(Clone)]
 pub struct ClientTls(pub(super) Arc<rustls::ClientConfig>);
 
@@ -37,6 +41,35 @@ impl ClientTls {
             .with_no_client_auth()
             .into())
     }
+
+    /// Also proves who the client is, with a chain of certificates that starts with its own, and the
+    /// private key of that one.
+    ///
+    /// # Errors
+    ///
+    /// If either is missing or malformed, or they do not belong together.
+    pub fn with_identity(self, chain: &[u8], private_key: &[u8]) -> Result<Self, Error> {
+        let mut config = Arc::unwrap_or_clone(self.0);
+        let key = CertifiedKey::from_der(
+            certificates(chain)?,
+            parse_key(private_key)?,
+            config.crypto_provider(),
+        );
+        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(key.map_err(unusable)?));
+        Ok(config.into())
+    }
+
+    /// Makes the handshake with the server `host`.
+    #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
+    pub(super) async fn connect(
+        &self,
+        host: &str,
+        stream: TcpStream,
+    ) -> io::Result<TlsStream<TcpStream>> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let connected = TlsConnector::from(Arc::clone(&self.0)).connect(name, stream);
+        connected.await.map_err(|cause| with_advice(cause, host))
+    }
 }
 
 /// How a server proves who it is. No method blocks.
@@ -53,9 +86,7 @@ impl ServerTls {
     ///
     /// If either is missing or malformed, or they do not belong together.
     pub fn from_pem(chain: &[u8], private_key: &[u8]) -> Result<Self, Error> {
-        // The parser's own error can quote a line of the key.
-        let key = PrivateKeyDer::from_pem_slice(private_key)
-            .map_err(|_| Error::Tls("there is no valid PEM private key".to_owned()))?;
+        let key = parse_key(private_key)?;
         let builder = rustls::ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(unusable)?;
@@ -128,6 +159,12 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
         Err(_) => "the certificates are not valid PEM",
     };
     Err(Error::Tls(problem.to_owned()))
+}
+
+/// The parser's own error is left out, since it can quote a line of the key.
+fn parse_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, Error> {
+    PrivateKeyDer::from_pem_slice(pem)
+        .map_err(|_| Error::Tls("there is no valid PEM private key".to_owned()))
 }
 
 fn unusable(cause: rustls::Error) -> Error {

@@ -32,23 +32,9 @@ pub struct Access {
 impl Access {
     /// Reads the password. Call this only once, since the password file may be a pipe.
     pub fn credentials(&self) -> Result<Option<Credentials>> {
-        let Some(user) = &self.user else {
-            return Ok(None);
-        };
-        let password = match (&self.password_file, env::var(PASSWORD_VARIABLE)) {
-            (Some(path), _) => first_line(path)
-                .with_context(|| format!("cannot read the password in {}", path.display()))?,
-            (None, Ok(password)) => password,
-            // The error itself would quote the password.
-            (None, Err(env::VarError::NotUnicode(_))) => {
-                bail!("{PASSWORD_VARIABLE} is not valid UTF-8")
-            }
-            (None, Err(env::VarError::NotPresent)) => {
-                bail!("--user needs a password: set {PASSWORD_VARIABLE}, or give --password-file")
-            }
-        };
-        ensure!(!password.is_empty(), "the password is empty");
-        Ok(Some(Credentials::new(user, password)))
+        let file = self.password_file.as_deref();
+        let read = |user: &String| credentials(user, file, PASSWORD_VARIABLE, "");
+        self.user.as_ref().map(read).transpose()
     }
 
     pub fn config_as(&self, credentials: Option<Credentials>) -> Result<ClientConfig> {
@@ -66,6 +52,29 @@ impl Access {
     pub fn config(&self) -> Result<ClientConfig> {
         self.config_as(self.credentials()?)
     }
+}
+
+/// Reads a password from `file`, or else from `variable`. The options' names start with `prefix`.
+pub fn credentials(
+    user: &str,
+    file: Option<&Path>,
+    variable: &str,
+    prefix: &str,
+) -> Result<Credentials> {
+    let password = match (file, env::var(variable)) {
+        (Some(path), _) => first_line(path)
+            .with_context(|| format!("cannot read the password in {}", path.display()))?,
+        (None, Ok(password)) => password,
+        // The error itself would quote the password.
+        (None, Err(env::VarError::NotUnicode(_))) => bail!("{variable} is not valid UTF-8"),
+        (None, Err(env::VarError::NotPresent)) => {
+            bail!(
+                "--{prefix}user needs a password: set {variable}, or give --{prefix}password-file"
+            )
+        }
+    };
+    ensure!(!password.is_empty(), "the password is empty");
+    Ok(Credentials::new(user, password))
 }
 
 fn first_line(path: &Path) -> Result<String> {

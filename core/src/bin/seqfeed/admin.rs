@@ -10,6 +10,7 @@ use seqfeed::net::{self, Client, PartitionStatus};
 use seqfeed::{MAX_PARTITIONS, PartitionId, Role, RoleError, Topology};
 
 use crate::access::{Access, NodeAddress};
+use crate::cluster;
 use crate::output::{counted, print_line, progress_bar, ranges, warn};
 use crate::selection::Selection;
 use crate::status::why_not_writable;
@@ -51,6 +52,9 @@ pub fn with_role_advice(error: net::Error) -> Error {
         }
         RoleError::NotActive(_) => {
             "`seqfeed status` shows what it follows. If no node is active, run `seqfeed promote`"
+        }
+        RoleError::Coordinated => {
+            "`seqfeed drain` empties a node, `seqfeed retire` gives one up, and `seqfeed promote ADDR --accept-loss` ends a wait for lost copies"
         }
         _ => return error.into(),
     };
@@ -106,6 +110,10 @@ impl MoveArguments {
                         "{:#}. FROM must be the only active node; if TO is active too, `seqfeed follow TO FROM --demote` gives up its data",
                         anyhow!(cause)
                     ),
+                    net::Error::RoleChange {
+                        cause: RoleError::Coordinated,
+                        ..
+                    } => return Err(with_role_advice(cause)),
                     net::Error::RoleChange { .. } => with_role_advice(cause),
                     cause => anyhow!(cause).context(self.to.clone()),
                 };
@@ -145,6 +153,9 @@ impl PromoteArguments {
         let config = self.access.config()?;
         let mut client = Client::connect(&self.node.address, &config).await?;
         let partitions = self.selection.among(&client)?;
+        if self.accept_loss && client.cluster_name().is_some() {
+            return cluster::accept_loss(&mut client, partitions).await;
+        }
         let others = Vec::from_iter(self.others.iter().map(String::as_str));
         let promoted = if self.accept_loss {
             let statuses = client.status(partitions.clone()).await?;
@@ -245,7 +256,8 @@ impl TopologyArguments {
         );
         client
             .set_topology(active.clone(), topology.as_ref())
-            .await?;
+            .await
+            .map_err(with_role_advice)?;
         let readers = || partitions.iter().flat_map(|partition| &partition.readers);
         for name in members().skip(1).flatten() {
             if readers().all(|reader| reader.name != name) {

@@ -7,6 +7,7 @@
 mod access;
 mod admin;
 mod check;
+mod cluster;
 mod compact;
 mod demo;
 mod documents;
@@ -57,7 +58,7 @@ enum Command {
     Get(documents::GetArguments),
     /// Delete a document
     Delete(documents::DeleteArguments),
-    /// Show a node's roles, seqnos and lag
+    /// Show a node's roles, seqnos and lag, and its cluster
     Status(status::StatusArguments),
     /// List a node's named subscribers, and their lag
     Subscribers(subscribers::ListArguments),
@@ -73,6 +74,12 @@ enum Command {
     Topology(admin::TopologyArguments),
     /// Have a node follow another source, or rejoin the node that has replaced it
     Follow(admin::FollowArguments),
+    /// Move every partition off a node of a cluster on etcd
+    Drain(cluster::DrainArguments),
+    /// Have a cluster on etcd give up a node that is gone for good
+    Retire(cluster::RetireArguments),
+    /// Form a cluster on etcd from nodes that have data: a manual cluster, or one whose etcd is lost
+    Adopt(cluster::AdoptArguments),
     /// Look for damage in the folder of a node that is not running
     Check(check::CheckArguments),
     /// Shrink the store of a node that is not running
@@ -98,6 +105,9 @@ fn run(command: Command) -> Result<()> {
         Command::Confirm(arguments) => block_on(arguments.run()),
         Command::Topology(arguments) => block_on(arguments.run()),
         Command::Follow(arguments) => block_on(arguments.run()),
+        Command::Drain(arguments) => block_on(arguments.run()),
+        Command::Retire(arguments) => block_on(arguments.run()),
+        Command::Adopt(arguments) => block_on(arguments.run()),
         Command::Check(arguments) => check::run(&arguments),
         Command::Compact(arguments) => compact::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments, &mut io::stdout().lock()),

@@ -4,6 +4,7 @@
 //! drive a terminal.
 
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use seqfeed::PartitionId;
@@ -21,6 +22,31 @@ pub fn printable(text: &str) -> String {
 
 pub fn print_line(line: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(line))
+}
+
+/// Prints aligned columns. Those in `numbers` are aligned on the right.
+pub fn print_table<const N: usize>(
+    rows: &[[String; N]],
+    numbers: RangeInclusive<usize>,
+) -> io::Result<()> {
+    let rows = Vec::from_iter(
+        rows.iter()
+            .map(|row| row.each_ref().map(|cell| printable(cell))),
+    );
+    let width = |column: usize| {
+        let widths = rows.iter().map(|row| row[column].chars().count().min(200));
+        widths.max().unwrap_or(0)
+    };
+    rows.iter().try_for_each(|row| {
+        let cells = row
+            .iter()
+            .enumerate()
+            .map(|(column, cell)| match numbers.contains(&column) {
+                true => format!("{cell:>0$}", width(column)),
+                false => format!("{cell:<0$}", width(column)),
+            });
+        print_line(Vec::from_iter(cells).join("  ").trim_end())
+    })
 }
 
 pub fn note(line: &str) {

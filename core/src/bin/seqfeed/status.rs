@@ -13,7 +13,8 @@ use seqfeed::{PartitionId, Role, Topology};
 use serde_json::json;
 
 use crate::access::{Access, NodeAddress};
-use crate::output::{counted, print_line, printable, ranges, write_json};
+use crate::cluster;
+use crate::output::{counted, print_line, print_table, ranges, write_json};
 use crate::selection::Selection;
 use crate::subscribers;
 
@@ -85,9 +86,13 @@ pub async fn run(arguments: StatusArguments) -> Result<()> {
             partitions.push((partition, lag));
         }
     }
+    if client.cluster_name().is_some() {
+        cluster::print(&client.cluster_status().await?)?;
+        print_line("")?;
+    }
     let count = counted(client.partition_count(), "partition");
     print_line(&format!("Node {:?}, with {count}", client.name()))?;
-    print_table(&rows(&partitions))?;
+    print_table(&rows(&partitions), 2..=5)?;
     let mut collections = BTreeSet::new();
     for (partition, _) in partitions {
         collections.extend(partition.info.collections);
@@ -124,6 +129,13 @@ async fn print_json(
         &Vec::from_iter(named.iter().map(subscribers::to_json)),
         &mut out,
     )?;
+    if client.cluster_name().is_some() {
+        out.write_all(b",\"cluster\":")?;
+        write_json(
+            &cluster::to_json(&client.cluster_status().await?, ids),
+            &mut out,
+        )?;
+    }
     out.write_all(b"}\n")?;
     Ok(out.flush()?)
 }
@@ -284,23 +296,7 @@ fn rows(partitions: &[(PartitionStatus, Option<u64>)]) -> Vec<[String; 8]> {
             topology,
             peer,
         ];
-        rows.push(row.map(|cell| printable(&cell)));
+        rows.push(row);
     }
     rows
-}
-
-fn print_table(rows: &[[String; 8]]) -> io::Result<()> {
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count().min(200))
-            .max()
-            .unwrap_or(0)
-    };
-    rows.iter().try_for_each(|row| {
-        let cells = row.iter().enumerate().map(|(column, cell)| match column {
-            2..=5 => format!("{cell:>0$}", width(column)),
-            _ => format!("{cell:<0$}", width(column)),
-        });
-        print_line(Vec::from_iter(cells).join("  ").trim_end())
-    })
 }

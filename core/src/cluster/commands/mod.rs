@@ -20,7 +20,7 @@ pub use follow::follow;
 pub use moves::take_over;
 pub use promote::{confirm, promote};
 pub use transport::{NodeReports, Refused, RoleSteps, Transport, TransportError};
-pub use watch::{start, watch};
+pub use watch::{mark_new_replicas, start, watch};
 
 /// How many times a command decides, if a copy keeps changing between its report and its step. Two
 /// commands that keep conflicting end with an error.

@@ -26,15 +26,9 @@ pub async fn start(
     partitions: &[PartitionId],
     answer_peers: impl FnOnce(),
 ) -> Result<(), Refused> {
-    let mut own = KnownNodes::ask_own(transport, partitions).await?;
+    mark_new_replicas(transport, partitions).await?;
+    let own = KnownNodes::ask_own(transport, partitions).await?;
     let is_active = (own.by_partition()).any(|(_, copies)| copies[OWN].report.is_active());
-    // A new replica must not count as whole while it waits to be given its source.
-    let unfinished = own.decide(|_, copies| {
-        let own = copy_on(copies, OWN)?;
-        let is_due = own.report.follows() && own.report.is_new() && own.report.knows_whole_at();
-        Ok(is_due.then(|| own.plan(RoleStep::Behind(PartitionState::UNKNOWN))))
-    })?;
-    own.apply(flatten(unfinished)).await?;
     let mut answer_peers = Some(answer_peers);
     if let Some(answer_peers) = answer_peers.take_if(|_| !is_active) {
         answer_peers();
@@ -48,6 +42,24 @@ pub async fn start(
     // A partition that is not confirmed takes no writes, and the node's health reports that.
     let _ = with_retries(partitions, || confirm_unreplicated(transport, partitions)).await;
     Ok(())
+}
+
+/// Keeps each new replica from counting as whole while it waits to be given its source.
+///
+/// # Errors
+///
+/// If that cannot be saved.
+pub async fn mark_new_replicas(
+    transport: &impl Transport,
+    partitions: &[PartitionId],
+) -> Result<(), Refused> {
+    let mut nodes = KnownNodes::ask_own(transport, partitions).await?;
+    let unfinished = nodes.decide(|_, copies| {
+        let own = copy_on(copies, OWN)?;
+        let is_due = own.report.follows() && own.report.is_new() && own.report.knows_whole_at();
+        Ok(is_due.then(|| own.plan(RoleStep::Behind(PartitionState::UNKNOWN))))
+    })?;
+    nodes.apply(flatten(unfinished)).await
 }
 
 /// Confirms the restarted active copies that have no replica in their topology.

@@ -41,7 +41,10 @@ pub enum Refusal {
     /// The write may or may not take effect.
     #[error("the write was not confirmed as durable, and may or may not take effect")]
     Ambiguous,
-
+    /// The node is out of touch with its cluster's etcd, or has yet to join. Try again later, or
+    /// on another node.
+    #[error("the node has no lease in etcd, or has yet to join its cluster")]
+    NoLease,
     /// The request is not valid, or the store failed, for this reason. A write may have happened.
     #[error("{0}")]
     Failed(String),
@@ -69,6 +72,7 @@ impl Refusal {
             Self::InProgress | Self::Recommitting if !features.has(hello::EXTENDED_ERRORS) => {
                 Status::ETMPFAIL
             }
+            Self::NoLease => Status::ETMPFAIL,
             _ => REFUSALS
                 .iter()
                 .find(|(_, known)| known == self)
@@ -77,6 +81,10 @@ impl Refusal {
     }
 
     pub(crate) fn of(status: Status, message: String) -> Self {
+        // Couchbase has no status for it, so its message tells it apart.
+        if status == Status::ETMPFAIL && message == Self::NoLease.to_string() {
+            return Self::NoLease;
+        }
         let known = REFUSALS.into_iter().find(|(known, _)| *known == status);
         known.map_or(Self::Failed(message), |(_, refusal)| refusal)
     }

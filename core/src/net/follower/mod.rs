@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 
 use super::connection::host_and_port;
 use super::error::Error;
-use super::local_engine::checked_partitions;
+use super::local_engine::{check_manual, checked_partitions};
 use crate::change::PartitionId;
 use crate::cluster::Report;
 use crate::cluster::commands::{self, FollowMode};
@@ -133,6 +133,7 @@ impl Follower {
         mode: FollowMode,
     ) -> Result<Vec<PartitionId>, Error> {
         let partitions = checked_partitions(&self.0.table, partitions)?;
+        check_manual(&self.0.table, &partitions)?;
         host_and_port(source)?;
         Ok(commands::follow(&self.transport(), source, &partitions, mode).await?)
     }
@@ -158,11 +159,20 @@ impl Follower {
     ) -> Result<(), Error> {
         let table = &self.0.table;
         let partitions = checked_partitions(table, partitions)?;
+        check_manual(table, &partitions)?;
         let all = Vec::from_iter(0..table.count());
         host_and_port(source)?;
         own_address.map(host_and_port).transpose()?;
         let transport = self.transport();
         Ok(commands::take_over(&transport, source, (&partitions, &all), own_address).await?)
+    }
+
+    /// Returns the address at which the others reach this node, if it has only one.
+    pub(super) fn own_address(&self) -> Option<&str> {
+        match self.0.config.address.as_ref()? {
+            OwnAddress::Fixed(address) => Some(address),
+            OwnAddress::Port(_) => None,
+        }
     }
 
     pub(super) fn transport(&self) -> TcpTransport<'_> {
@@ -190,15 +200,19 @@ impl Follower {
     fn follow_saved(&self, partitions: impl IntoIterator<Item = PartitionId>) {
         let mut by_source = BTreeMap::<_, Vec<_>>::new();
         for partition in partitions {
-            if let Some(source) = Report::read(&self.0.table, partition).source() {
-                let of_source = by_source.entry(source.to_owned()).or_default();
-                of_source.push(partition);
+            let report = Report::read(&self.0.table, partition);
+            if report.state.role.follows() {
+                let of_source = by_source.entry(report.source().map(String::from));
+                of_source.or_default().push(partition);
             }
         }
         let Links { by_address, tasks } = &mut *self.0.links.lock();
         while tasks.try_join_next().is_some() {}
         for (source, partitions) in by_source {
-            by_address.retain(|address, link| *address == source || link.release(&partitions));
+            by_address.retain(|address, link| {
+                Some(address) == source.as_ref() || link.release(&partitions)
+            });
+            let Some(source) = source else { continue };
             let link = by_address.entry(source).or_insert_with_key(|source| {
                 let link = SourceLink::new(&self.0.table, source);
                 tasks.spawn(task::run(Arc::clone(&link), self.0.config.clone()));

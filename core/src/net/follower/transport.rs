@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 
-use super::{Follower, OwnAddress};
+use super::Follower;
 use crate::change::PartitionId;
 use crate::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError};
 use crate::cluster::{Report, RoleError, RoleStep};
@@ -42,7 +42,7 @@ fn transport_error(address: Option<&str>, error: &Error) -> TransportError {
 }
 
 impl TcpTransport<'_> {
-    async fn connect(&self, address: &str) -> Result<Client, Error> {
+    pub(in crate::net) async fn connect(&self, address: &str) -> Result<Client, Error> {
         let follower = self
             .follower
             .ok_or_else(|| Error::Host("the server has no follower".into()))?;
@@ -71,7 +71,11 @@ impl TcpTransport<'_> {
     async fn send(&self, address: &str, steps: RoleSteps) -> Result<StepResults, Error> {
         let count = steps.len();
         let mut client = self.connect(address).await?;
-        let outcomes: StepResults = client.send_admin(&AdminRequest::Steps(steps)).await?;
+        let request = match self.table.is_coordinated() {
+            true => AdminRequest::CoordinatedSteps(steps),
+            false => AdminRequest::Steps(steps),
+        };
+        let outcomes: StepResults = client.send_admin(&request).await?;
         if outcomes.len() != count {
             return Err(Error::protocol(
                 "it answered for other steps than it was sent",
@@ -103,8 +107,11 @@ async fn apply_in_engine(table: &PartitionTable, steps: RoleSteps) -> Result<Ste
 impl Follower {
     /// Applies `steps`, and starts streams from the sources that they name.
     async fn take_steps(&self, steps: RoleSteps) -> Result<StepResults, Error> {
-        let mut followers = BTreeMap::<_, Vec<_>>::new();
+        let (mut followers, mut detached) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (partition, _, step) in &steps {
+            if *step == RoleStep::Detach && self.0.table.check(*partition).is_ok() {
+                detached.push(*partition);
+            }
             if let RoleStep::Follow {
                 source: Some(source),
                 ..
@@ -127,17 +134,14 @@ impl Follower {
             (remembered.map_err(BoxError::from).flatten()).map_err(Error::Host)?;
         }
         let outcomes = apply_in_engine(&self.0.table, steps).await?;
-        self.follow_saved(partitions);
+        self.follow_saved(partitions.into_iter().chain(detached));
         Ok(outcomes)
     }
 }
 
 impl Transport for TcpTransport<'_> {
     fn own_address(&self) -> Option<&str> {
-        match self.follower?.0.config.address.as_ref()? {
-            OwnAddress::Fixed(address) => Some(address),
-            OwnAddress::Port(_) => None,
-        }
+        self.follower?.own_address()
     }
 
     async fn reports(

@@ -11,8 +11,8 @@ use crate::debug::debug_fields;
 /// A user's name and password. `Debug` leaves the password out. No method blocks.
 #[derive(Clone)]
 pub struct Credentials {
-    user: String,
-    password: String,
+    pub(super) user: String,
+    pub(super) password: String,
 }
 
 impl Credentials {

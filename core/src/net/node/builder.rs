@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+#[cfg(feature = "etcd")]
+use super::cluster::ClusterMember;
 use super::{Node, PeerSummaries, watch};
 use crate::cluster::commands::{self, FollowMode};
 use crate::dcp::SetupError;
@@ -13,6 +15,8 @@ use crate::debug::debug_fields;
 use crate::engine::Engine;
 use crate::net::connection::{ClientConfig, host_and_port};
 use crate::net::error::Error;
+#[cfg(feature = "etcd")]
+use crate::net::etcd::EtcdConfig;
 use crate::net::follower::{Follower, FollowerConfig, OwnAddress};
 use crate::net::login::Credentials;
 use crate::net::server::{Server, ServerConfig};
@@ -30,6 +34,8 @@ pub struct NodeBuilder<'a> {
     credentials: Option<Credentials>,
     server: ServerConfig,
     client: ClientConfig,
+    #[cfg(feature = "etcd")]
+    cluster: Option<EtcdConfig>,
 }
 
 impl<'a> NodeBuilder<'a> {
@@ -43,6 +49,8 @@ impl<'a> NodeBuilder<'a> {
             source: None,
             credentials: None,
             client: ClientConfig::new(),
+            #[cfg(feature = "etcd")]
+            cluster: None,
         }
     }
 
@@ -60,6 +68,18 @@ impl<'a> NodeBuilder<'a> {
     pub fn rejoin(self, source: impl Into<String>) -> Self {
         let source = Some((source.into(), FollowMode::Rejoin));
         Self { source, ..self }
+    }
+
+    /// Has the node join a cluster on etcd, which then decides its roles, sources and topologies for
+    /// as long as the engine is open. Manual changes of those are refused, and every synchronous write
+    /// is persisted on a majority.
+    ///
+    /// Open a new node's engine with [`Config::role`](crate::Config::role) set to replica. A host that
+    /// makes plain writes needs [`on_discard`](Self::on_discard), or it may not rejoin by itself.
+    #[cfg(feature = "etcd")]
+    pub fn cluster(self, cluster: EtcdConfig) -> Self {
+        let cluster = Some(cluster);
+        Self { cluster, ..self }
     }
 
     /// Sets the engine's [handler](Engine::on_discard) for the changes that a rollback discards.
@@ -105,6 +125,8 @@ impl<'a> NodeBuilder<'a> {
     /// # Errors
     ///
     /// If a setting is not valid, it cannot listen, or a partition may not follow the source given.
+    /// On etcd, also if that refuses its user, or the node differs from its cluster, or has data and is
+    /// not a member. It starts while etcd is down, and joins later.
     pub async fn start(mut self) -> Result<Node, Error> {
         let (host, port) = host_and_port(&self.address)?;
         let listener = match self.listener {
@@ -137,34 +159,60 @@ impl<'a> NodeBuilder<'a> {
         let follower = Follower::new(self.engine, config)?;
         let mut config = self.server.allow_control().follower(follower.clone());
         config.remembers_peers = true;
+        #[cfg(feature = "etcd")]
+        let member = match self.cluster {
+            Some(_) if self.source.is_some() => {
+                return Err(SetupError::Config(
+                    "a node on etcd is given its sources by its cluster",
+                )
+                .into());
+            }
+            Some(cluster) => {
+                let member =
+                    ClusterMember::new(cluster, follower.clone(), config.http_port).await?;
+                config.cluster = Some(member.clone());
+                Some(member)
+            }
+            None => None,
+        };
         let server = Server::new(self.engine, config)?;
         if !self.engine.internals.table.discard_handler.is_set() {
             self.engine.on_discard(keep_own_writes);
         }
-
-        let all = Vec::from_iter(0..self.engine.partition_count());
-        let (mut serving, mut watching) = (JoinSet::new(), JoinSet::new());
-        server.set_starting(true);
         let accepting = server.clone().check_listener(listener)?;
-        let serve = || drop(serving.spawn(accepting));
+        let mut node = Node {
+            address,
+            server,
+            follower,
+            summaries: PeerSummaries::default(),
+            serving: JoinSet::new(),
+            watching: JoinSet::new(),
+            #[cfg(feature = "etcd")]
+            member,
+        };
+        let (transport, all) = (
+            node.follower.transport(),
+            Vec::from_iter(0..self.engine.partition_count()),
+        );
+        #[cfg(feature = "etcd")]
+        if let Some(member) = &node.member {
+            commands::mark_new_replicas(&transport, &all).await?;
+            node.serving.spawn(accepting);
+            member.spawn(&mut node.watching);
+            return Ok(node);
+        }
+
+        node.server.set_starting(true);
+        let serve = || drop(node.serving.spawn(accepting));
         let source = (self.source.as_ref()).map(|(source, mode)| (source.as_str(), *mode));
         if let Some((source, _)) = source {
             host_and_port(source)?;
         }
-        commands::start(&follower.transport(), source, &all, serve).await?;
-        server.set_starting(false);
-        follower.follow_all_saved().await;
-
-        let summaries = PeerSummaries::default();
-        watching.spawn(watch(follower.clone(), summaries.clone()));
-        Ok(Node {
-            address,
-            server,
-            follower,
-            summaries,
-            serving,
-            watching,
-        })
+        commands::start(&transport, source, &all, serve).await?;
+        node.server.set_starting(false);
+        node.follower.follow_all_saved().await;
+        (node.watching).spawn(watch(node.follower.clone(), node.summaries.clone()));
+        Ok(node)
     }
 }
 

@@ -48,20 +48,25 @@ impl Health {
             );
             health.add(Problem::ReplicaAbsent.severity(), text);
         }
-        for source in follower.sources() {
-            if let Some(problem) = source.problem {
-                let text = format!("following {}: {problem}", source.address);
-                health.add(Severity::Degraded, text);
-            }
-        }
-        for name in table.names.contested() {
-            let text = format!("a second node named {name:?} is being refused");
-            health.add(Severity::Degraded, text);
-        }
+        health.add_links(follower);
         health
     }
 
-    fn add(&mut self, severity: Severity, problem: String) {
+    /// Adds the problems of the node's connections to its sources, and from its replicas.
+    pub(super) fn add_links(&mut self, follower: &Follower) {
+        for source in follower.sources() {
+            if let Some(problem) = source.problem {
+                let text = format!("following {}: {problem}", source.address);
+                self.add(Severity::Degraded, text);
+            }
+        }
+        for name in follower.transport().table.names.contested() {
+            let text = format!("a second node named {name:?} is being refused");
+            self.add(Severity::Degraded, text);
+        }
+    }
+
+    pub(super) fn add(&mut self, severity: Severity, problem: String) {
         self.severity = self.severity.max(Some(severity));
         self.problems.push(problem);
     }

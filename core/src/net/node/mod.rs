@@ -1,7 +1,10 @@
 //! `Node`, which joins a server and a follower on one engine. Hosts and `seqfeed serve` run one.
 //! `builder` starts it, a background task watches its peers, and `health` reports what that finds.
+//! On etcd, `cluster` runs a coordinator in place of that task.
 
 mod builder;
+#[cfg(feature = "etcd")]
+mod cluster;
 mod health;
 
 pub use builder::NodeBuilder;
@@ -15,7 +18,7 @@ use tokio::task::JoinSet;
 
 use super::error::Error;
 use super::follower::Follower;
-use super::local_engine::checked_partitions;
+use super::local_engine::{check_manual, checked_partitions};
 use super::server::Server;
 use crate::change::PartitionId;
 use crate::cluster::{PeerSummary, commands};
@@ -35,7 +38,8 @@ type PeerSummaries = Arc<Mutex<BTreeMap<PartitionId, PeerSummary>>>;
 /// whether it has been replaced, before it takes a write. While any stream is missing it asks again
 /// every second: it stops a copy that has been replaced, and has replicas follow the new one.
 ///
-/// A node holds no election. Other nodes and the `seqfeed` command can send it admin requests.
+/// By itself a node holds no election. With the feature `etcd`, `NodeBuilder::cluster` has it fail
+/// over, move and rejoin with no operator. Other nodes and the `seqfeed` command can send it admin requests.
 /// Dropping it closes its connections at once, and leaves the engine open. No method blocks.
 pub struct Node {
     address: SocketAddr,
@@ -44,6 +48,8 @@ pub struct Node {
     summaries: PeerSummaries,
     serving: JoinSet<()>,
     watching: JoinSet<()>,
+    #[cfg(feature = "etcd")]
+    member: Option<Arc<cluster::ClusterMember>>,
 }
 
 impl Node {
@@ -91,6 +97,7 @@ impl Node {
     ) -> Result<Vec<PartitionId>, Error> {
         let transport = self.follower.transport();
         let partitions = checked_partitions(transport.table, partitions)?;
+        check_manual(transport.table, &partitions)?;
         let others = Vec::from_iter(others.iter().map(|&address| address.to_owned()));
         Ok(commands::promote(&transport, &others, &partitions, false).await?)
     }
@@ -107,16 +114,39 @@ impl Node {
     ) -> Result<Vec<PartitionId>, Error> {
         let transport = self.follower.transport();
         let partitions = checked_partitions(transport.table, partitions)?;
+        check_manual(transport.table, &partitions)?;
         Ok(commands::confirm(&transport, &partitions).await?)
     }
 
     /// Returns what is wrong with this node, or with the chains of its partitions.
     pub fn health(&self) -> Health {
+        #[cfg(feature = "etcd")]
+        if let Some(member) = &self.member {
+            return member.health();
+        }
         Health::of(&self.follower, &self.summaries.lock())
     }
 
+    /// Whether the node's active copies are still the cluster's. That is always so without etcd.
+    ///
+    /// The server checks this for its documents. A host that reads or writes its store directly should
+    /// check it before it starts, and again before it answers. Durable writes are safe without it.
+    pub fn has_lease(&self) -> bool {
+        self.server.has_lease()
+    }
+
     /// Takes no more requests, gives those under way up to 5 s to be answered, and stops following.
+    /// On etcd it first hands its partitions over, and gives up if that stalls for 10 s.
     pub async fn stop(mut self) {
+        #[cfg(feature = "etcd")]
+        if let Some(member) = self.member.take() {
+            member.hand_over_all().await;
+            // The requests under way need the lease.
+            self.server.stop();
+            self.serving.join_next().await;
+            self.watching.shutdown().await;
+            return member.leave().await;
+        }
         self.watching.shutdown().await;
         self.server.stop();
         self.serving.join_next().await;

@@ -14,7 +14,7 @@ use crate::dcp::wire::{Frame, Invalid, Status, VbucketState};
 use crate::durability::Topology;
 use crate::net::error::Error;
 use crate::net::follower::TcpTransport;
-use crate::net::local_engine::{checked_partitions, on_writer_thread};
+use crate::net::local_engine::{check_manual, checked_partitions, on_writer_thread};
 use crate::net::protocol::{AdminCommand, AdminRequest, to_json};
 use crate::partition::{AdminError, ConsumerAction, StateChange, roles};
 use crate::store_api::with_causes;
@@ -38,7 +38,7 @@ pub(super) fn set_state(
     frame: &Frame<'_>,
     vbucket: PartitionId,
 ) -> Result<impl Future<Output = Result<(), ErrorReply>> + use<>, ErrorReply> {
-    server.config.check_control()?;
+    server.config.check_manual_control()?;
     require(
         server.table().check(vbucket).is_ok(),
         Invalid::new(Status::NOT_MY_VBUCKET, "there is no such vbucket"),
@@ -103,7 +103,28 @@ pub(super) async fn run_request(
         follower: server.config.follower.as_ref(),
     };
     let (partitions, command) = match parse_json(request, MAX_ADMIN_BYTES)? {
-        AdminRequest::Steps(steps) => return Ok(to_json(&transport.take_steps(steps).await?)),
+        AdminRequest::Steps(steps) => {
+            server.config.check_manual_control()?;
+            return Ok(to_json(&transport.take_steps(steps).await?));
+        }
+        AdminRequest::CoordinatedSteps(steps) => {
+            return Ok(to_json(&transport.take_steps(steps).await?));
+        }
+        AdminRequest::Receive(partitions) => {
+            let partitions = checked_partitions(server.table(), partitions).map_err(Error::from)?;
+            return Ok(to_json(&transport.take_over(&partitions).await));
+        }
+        AdminRequest::Cluster(request) => {
+            let alone = Invalid::new(Status::NOT_SUPPORTED, "the node is in no cluster on etcd");
+            let outcome = server
+                .config
+                .cluster
+                .as_ref()
+                .ok_or(alone)?
+                .run(request)
+                .await;
+            return outcome.map_err(|cause| ErrorReply(Status::NOT_STORED, cause.to_string()));
+        }
         AdminRequest::Run {
             partitions,
             command,
@@ -134,6 +155,7 @@ async fn run(
     partitions: &[PartitionId],
     command: AdminCommand,
 ) -> Result<Vec<PartitionId>, Error> {
+    check_manual(transport.table, partitions)?;
     let follower = || transport.follower.expect("the command has been checked");
     let step = match command {
         AdminCommand::Promote {

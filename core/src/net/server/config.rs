@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::dcp::require;
 use crate::dcp::wire::{Invalid, Status};
 use crate::debug::debug_fields;
+use crate::net::coordinated::Coordinated;
 use crate::net::document::Documents;
 use crate::net::follower::{Follower, SourceStats};
 use crate::net::login::Credentials;
@@ -26,7 +27,9 @@ pub struct ServerConfig {
     /// Set by a [`Node`](crate::net::Node), which saves its replicas' addresses for a restart.
     pub(in crate::net) remembers_peers: bool,
     pub(super) follower: Option<Follower>,
-    pub(super) http_port: Option<u16>,
+    /// Set by a node whose cluster is on etcd.
+    pub(in crate::net) cluster: Option<Arc<dyn Coordinated>>,
+    pub(in crate::net) http_port: Option<u16>,
     pub(super) max_connections: usize,
     pub(super) max_buffered_bytes: usize,
     pub(super) login_timeout: Duration,
@@ -45,6 +48,7 @@ impl ServerConfig {
             allows_plain_without_tls: false,
             remembers_peers: false,
             follower: None,
+            cluster: None,
             http_port: None,
             max_connections: 1024,
             max_buffered_bytes: 128 << 20,
@@ -137,6 +141,16 @@ impl ServerConfig {
             _ => "the server does not allow control",
         };
         require(self.allows_control, Invalid::new(Status::EACCESS, message))
+    }
+
+    /// As `check_control`, for a change that would compete with a coordinator's.
+    pub(super) fn check_manual_control(&self) -> Result<(), Invalid> {
+        let message = "the node's cluster decides roles by itself, on etcd";
+        require(
+            self.cluster.is_none(),
+            Invalid::new(Status::EACCESS, message),
+        )?;
+        self.check_control()
     }
 
     pub(super) fn check_subscriber_drops(&self) -> Result<(), Invalid> {

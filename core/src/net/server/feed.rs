@@ -88,7 +88,7 @@ impl Feed {
             let mut producer = Box::new(Producer::on(internals, settings).map_err(|_| BUSY)?);
             producer.on_open(&open).map(|()| Self::Producer(producer))
         } else {
-            config.check_control()?;
+            config.check_manual_control()?;
             let config = ConsumerConfig::new(&config.name).features(features);
             let mut consumer = Box::new(Consumer::on(&internals.table, config).map_err(|_| BUSY)?);
             consumer.on_open(&open).map(|()| Self::Consumer(consumer))

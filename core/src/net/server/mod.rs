@@ -252,6 +252,10 @@ impl Server {
         self.0.is_starting.send_replace(is_starting);
     }
 
+    pub(super) fn has_lease(&self) -> bool {
+        (self.0.config.cluster.as_ref()).is_none_or(|cluster| cluster.may_serve())
+    }
+
     /// Returns the statistics of the server and its engine.
     pub fn stats(&self) -> ServerStats {
         ServerStats::read(&self.0)

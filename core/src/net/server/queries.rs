@@ -239,6 +239,7 @@ pub(super) fn status<'a>(
         name: server.config.name.clone(),
         partition_count: table.count(),
         partition_rule: Some(table.partitioner().rule.to_code()).filter(|&code| code != 0),
+        cluster: (server.config.cluster.as_ref()).map(|it| it.name().to_owned()),
     };
     let partitions = partitions.into_iter().map(move |id| {
         let report = Report::read(table, id);

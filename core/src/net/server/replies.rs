@@ -87,6 +87,7 @@ impl Responder {
         let status = refusal.status(self.features);
         let message = match refusal {
             Refusal::Failed(message) => message,
+            Refusal::NoLease => refusal.to_string(),
             _ => String::new(),
         };
         self.reply_error(ErrorReply(status, message), out);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tokio::sync::watch;
 
 use super::budget::BufferBudget;
-use super::cluster::ClusterMap;
+use super::cluster::NodeLayout;
 use super::config::ServerConfig;
 use super::counters::ServerCounters;
 use super::feed::NamedFeed;
@@ -27,7 +27,7 @@ pub(super) struct ServerState {
     pub(super) slots: Arc<Mutex<ConnectionSlots>>,
     /// Each open feed, by the number of its connection.
     pub(super) feeds: Mutex<BTreeMap<u64, NamedFeed>>,
-    pub(super) map: Mutex<ClusterMap>,
+    pub(super) map: Mutex<NodeLayout>,
     /// Whether the server's node has yet to decide the roles that it starts with.
     pub(super) is_starting: watch::Sender<bool>,
     /// Each connection that may have requests to finish holds a receiver.

@@ -11,6 +11,7 @@ use seqfeed::MAX_PARTITIONS;
 use seqfeed::stores::redb::Retention;
 use tracing::level_filters::LevelFilter;
 
+use super::cluster::ClusterArguments;
 use crate::access::Access;
 
 const MAX_COLLECTIONS: usize = 4096;
@@ -40,7 +41,7 @@ pub struct ServeArguments {
     /// Where to serve /metrics and /health, which need no login [default: a free port on loopback]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
-    /// How many partitions new data has [default: as many as --replica-of has, which it waits for, or else 1024; with --sqlite, 1]
+    /// How many partitions new data has [default: as many as --replica-of or its cluster has, which it waits for, or else 1024; with --sqlite, 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PARTITIONS)))]
     pub partitions: Option<u16>,
     /// Be a replica of this node
@@ -96,6 +97,8 @@ pub struct ServeArguments {
     /// With --sqlite, let clients drop named subscribers
     #[arg(long, requires = "sqlite")]
     pub allow_subscriber_drops: bool,
+    #[command(flatten)]
+    pub cluster: ClusterArguments,
 }
 
 impl ServeArguments {

@@ -9,6 +9,7 @@
 mod arguments;
 mod certificate;
 mod checksums;
+mod cluster;
 mod commit;
 mod failure;
 mod file;
@@ -37,7 +38,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use redb::{Database, TableDefinition};
-use seqfeed::net::{self, Client, ClientConfig, Follower, FollowerConfig, Node};
+use seqfeed::net::{
+    self, Client, ClientConfig, EtcdConfig, Follower, FollowerConfig, Node, NodeBuilder,
+};
 use seqfeed::stores::redb::{AttachError, Options, PartitionRule, RedbFeed};
 use seqfeed::{Config, Engine, MAX_PARTITIONS, PartitionInfo, Role};
 use tokio::sync::watch;
@@ -98,33 +101,50 @@ fn start_logging(level: LevelFilter) {
         .init();
 }
 
-/// Chooses a new node's partition count and rule. They can never change, so a replica takes its
-/// source's. One that is given a count starts even if its source cannot be reached.
+/// Chooses a new node's partition count and rule. They can never change, so it takes those of its
+/// source or its cluster. One that is given a count starts even if that cannot be reached.
 async fn first_partitions(
     arguments: &ServeArguments,
     client: &ClientConfig,
+    cluster: Option<&EtcdConfig>,
 ) -> Result<(u16, PartitionRule)> {
     let count = arguments.partitions;
-    let without_source = (count.unwrap_or(MAX_PARTITIONS), PartitionRule::WholeKey);
-    let Some(source) = &arguments.replica_of else {
-        return Ok(without_source);
-    };
+    let by_itself = (count.unwrap_or(MAX_PARTITIONS), PartitionRule::WholeKey);
     let mut has_warned = false;
     loop {
-        match Client::connect(source, client).await {
-            Ok(source) => {
-                return Ok((
-                    count.unwrap_or(source.partition_count()),
-                    source.partition_rule(),
-                ));
+        let (asked, answer) = match (&arguments.replica_of, cluster) {
+            (Some(source), _) => {
+                let source = Client::connect(source, client).await;
+                (
+                    "the source",
+                    source.map(|it| Some((it.partition_count(), it.partition_rule()))),
+                )
             }
-            Err(_) if count.is_some() => return Ok(without_source),
+            (_, Some(cluster)) => ("etcd", cluster.partitions().await),
+            (None, None) => return Ok(by_itself),
+        };
+        match answer {
+            // A store with the wrong count could never join.
+            Ok(Some((theirs, _)))
+                if cluster.is_some() && count.is_some_and(|count| count != theirs) =>
+            {
+                bail!(
+                    "the cluster has {}; leave --partitions out",
+                    counted(theirs, "partition")
+                )
+            }
+            Ok(Some((theirs, rule))) => return Ok((count.unwrap_or(theirs), rule)),
+            Ok(None) => return Ok(by_itself),
+            Err(cause @ (net::Error::Setup(_) | net::Error::Cluster(_))) => {
+                return Err(cause.into());
+            }
+            Err(_) if count.is_some() => return Ok(by_itself),
             Err(cause @ (net::Error::Address(_) | net::Error::Login(_))) => {
                 return Err(cause.into());
             }
             Err(_) if std::mem::replace(&mut has_warned, true) => {}
             Err(cause) => warn(&format!(
-                "waiting for the source, to learn its partitions: {:#}",
+                "waiting for {asked}, to learn its partitions: {:#}",
                 anyhow::Error::new(cause)
             )),
         }
@@ -145,7 +165,7 @@ async fn migrate_sources(engine: &Engine, settings: &mut Settings) -> Result<()>
 
 /// The feed must be the only owner of `database`, or redb cannot check its integrity.
 fn attach(database: Database, settings: &Settings, arguments: &ServeArguments) -> Result<RedbFeed> {
-    let role = if arguments.replica_of.is_some() {
+    let role = if arguments.replica_of.is_some() || arguments.cluster.cluster.is_some() {
         Role::Replica
     } else {
         Role::Active
@@ -222,7 +242,7 @@ async fn serve(
     arguments.check_collections()?;
     let network = Network::new(&arguments)?;
     let (has_user, has_tls) = (network.has_user(), arguments.tls_cert.is_some());
-    let client = network.client.clone();
+    let (client, cluster) = (network.client.clone(), arguments.cluster.config()?);
 
     startup.step("verifying its store");
     let cache_bytes = (arguments.cache_mib as usize).saturating_mul(1 << 20);
@@ -235,11 +255,12 @@ async fn serve(
     let mut settings = match settings::read(&database)? {
         Some(settings) => settings,
         None => tokio::select! {
-            partitions = first_partitions(&arguments, &client) => Settings::new(address.to_string(), partitions?)?,
+            partitions = first_partitions(&arguments, &client, cluster.as_ref()) => Settings::new(address.to_string(), partitions?)?,
             () = &mut stop_request => bail!("stopped before its source had answered"),
         },
     };
     check_protection(&settings, &arguments, has_user)?;
+    (arguments.cluster).check_unchanged(settings.cluster.as_deref())?;
     startup.step("opening its partitions and collections");
     // This raises the folder's format before the feed's, so an earlier release refuses it untouched.
     settings::write_before_attach(&database, &settings)?;
@@ -276,6 +297,7 @@ async fn serve(
             false => builder.rejoin(source),
         };
     }
+    builder = cluster.into_iter().fold(builder, NodeBuilder::cluster);
     startup.step("asking the other nodes about its partitions");
     let node = builder
         .start()
@@ -288,11 +310,14 @@ async fn serve(
             None => "cannot start".to_owned(),
         })?;
     (settings.has_user, settings.has_tls) = (has_user, has_tls);
+    settings.cluster.clone_from(&arguments.cluster.cluster);
     startup.step("saving its settings");
     settings::write(&feed, &settings)?;
 
     drop(startup);
-    warn_of_roles(&node, arguments.replica_of.as_deref());
+    if settings.cluster.is_none() {
+        warn_of_roles(&node, arguments.replica_of.as_deref());
+    }
     running.send_replace(Some(RunningNode {
         served: Served::Documents {
             node: Box::new(node),

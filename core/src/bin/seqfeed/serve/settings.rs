@@ -30,6 +30,9 @@ pub struct Settings {
     /// Whether the node has had TLS. If so, a start without it needs `--drop-tls`.
     #[serde(default)]
     pub has_tls: bool,
+    /// The node's cluster on etcd. A start outside it needs `--leave-cluster`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
     /// Format 1 kept here which partitions follow each address. The first start after that moves
     /// them to the partitions' own states.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

@@ -9,9 +9,11 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::Session;
+use crate::change::DurabilityLevel;
 use crate::dcp::wire::{Frame, FrameKind, Invalid, Opcode, Status};
 use crate::dcp::{Disconnect, require};
-use crate::net::document::{Key, Write, server_side};
+use crate::net::coordinated::with_lease;
+use crate::net::document::{Key, Refusal, Write, server_side};
 use crate::net::error::Error;
 use crate::net::protocol;
 use crate::net::remote::codec;
@@ -109,13 +111,12 @@ impl Session<'_> {
                 self.outgoing.replies.push_outcome(responder, change);
             }
             Opcode::CLUSTER_CONFIG => {
-                let config = cluster::config(
-                    &mut server.map.lock(),
-                    server.table(),
-                    &server.config,
-                    self.port,
-                    self.handshake.has_bucket,
-                );
+                let (table, has_bucket) = (server.table(), self.handshake.has_bucket);
+                let config = match &server.config.cluster {
+                    Some(cluster) => cluster::of_cluster(&**cluster, &server.config)?,
+                    None => server.map.lock().of_node(table, &server.config, self.port),
+                };
+                let config = config.to_json(has_bucket);
                 responder.reply_json(Status::SUCCESS, &config, out);
             }
             _ => queries::answer(server, frame, vbucket, responder, out)?,
@@ -234,21 +235,39 @@ impl Session<'_> {
             })
             .await?;
         }
+        let mut admitted = None;
+        if let Some(cluster) = &server.config.cluster
+            && let Ok(DocumentOp::Get(key) | DocumentOp::Write(Write { key, .. })) = &operation
+        {
+            tokio::select! {
+                biased;
+                admission = cluster.gate().admit(partitioner.of(&key.bytes)) => admitted = Some((cluster, admission)),
+                Err(cause) = self.send_until(|_| false) => return Err(cause),
+            }
+        }
         let replies = &mut self.outgoing.replies;
         match documents.and_then(|documents| Ok((documents, operation?))) {
             Ok((documents, DocumentOp::Get(key))) => {
-                replies.push_read(responder, cost_bytes, documents.get(key))
+                let answer = with_lease(admitted, Refusal::NoLease, || documents.get(key));
+                replies.push_read(responder, cost_bytes, answer)
             }
             Ok((documents, DocumentOp::Write(mut write))) => {
                 server.counters.note_value(cost_bytes);
                 // This comes after the wait, since the topology may have changed during it.
-                if std::mem::take(&mut write.plain_without_topology) {
+                let may_be_plain = std::mem::take(&mut write.plain_without_topology);
+                if admitted.is_some() {
+                    write
+                        .durability
+                        .get_or_insert(DurabilityLevel::Majority.into());
+                } else if may_be_plain {
                     let partition = partitioner.of(&write.key.bytes);
                     if !server.table().replication(partition).has_topology() {
                         write.durability = None;
                     }
                 }
-                replies.push_write(responder, write, |write| documents.write(write))
+                replies.push_write(responder, write, |write| {
+                    with_lease(admitted, Refusal::Ambiguous, || documents.write(write))
+                })
             }
             Err(invalid) => replies.push_outcome(responder, async move { Err(invalid.into()) }),
         }

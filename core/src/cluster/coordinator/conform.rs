@@ -1,0 +1,155 @@
+//! The duty that keeps the map's members current, and gives each local copy the role that the map
+//! has for it. It asks no other node, so a silent one cannot delay it.
+
+use super::context::{Coordinator, Progress, View, apply, own_reports};
+use super::error::{RequestError, Standby};
+use super::map::{Assignment, ClusterMap, NodeId};
+use super::membership::first_map;
+use super::registry::Registry;
+use crate::change::PartitionId;
+use crate::cluster::commands::Transport;
+use crate::cluster::{Precondition, Report, RoleStep};
+
+/// What must change for a copy to agree with the map.
+#[derive(Debug)]
+pub(super) enum Correction {
+    Step(RoleStep),
+    /// The copy is appointed, and cannot be active. Its partition needs a new term.
+    Resign,
+}
+
+/// Compares the copy of `node` with its assignment, whose term must be no older than the copy's.
+pub(super) fn correction(
+    map: &ClusterMap,
+    assignment: &Assignment,
+    node: NodeId,
+    copy: &Report,
+) -> Option<Correction> {
+    let term = assignment.term;
+    let seal = (copy.state.term < term).then_some(RoleStep::Seal(term));
+    if assignment.is_steady() && assignment.active() == node {
+        return take_office(map, assignment, copy, seal);
+    }
+    let step = if !copy.is_open {
+        None
+    } else if !assignment.includes(node) {
+        (!copy.is_detached()).then_some(RoleStep::Detach)
+    } else if assignment.is_vacant {
+        seal
+    } else if assignment.depends_on(node) {
+        None
+    } else if !copy.follows() && seal.is_some() && assignment.is_steady() {
+        seal
+    } else {
+        let source = &map.members[&assignment.active()].address;
+        (copy.source() != Some(source)).then(|| follow(source, copy))
+    };
+    step.map(Correction::Step)
+}
+
+pub(super) fn follow(source: &str, copy: &Report) -> RoleStep {
+    RoleStep::Follow {
+        source: Some(source.to_owned()),
+        high: copy.high,
+        consent: None,
+    }
+}
+
+/// Returns what the appointed `copy` must do to be active.
+fn take_office(
+    map: &ClusterMap,
+    assignment: &Assignment,
+    copy: &Report,
+    seal: Option<RoleStep>,
+) -> Option<Correction> {
+    let (state, accepts_loss) = (&copy.state, assignment.loss_term == assignment.term);
+    let is_current = state.term == assignment.term;
+    let step = if is_current && copy.is_active() {
+        return None;
+    } else if is_current && state.is_sealed() && (copy.is_whole() || accepts_loss) {
+        Some(RoleStep::Activate {
+            topology: Some(map.topology(assignment)),
+            witnesses: Vec::new(),
+            accepts_loss,
+        })
+    } else {
+        // Only an operator's appointment comes before the seal.
+        seal.filter(|_| accepts_loss)
+    };
+    Some((step.filter(|_| copy.is_open)).map_or(Correction::Resign, Correction::Step))
+}
+
+/// Whether the copy has a term that the map in `view` has not reserved.
+fn is_ahead(view: &View, (partition, copy): &(PartitionId, Report)) -> bool {
+    copy.has_data() && copy.state.term > view.assignment(*partition).term
+}
+
+impl Coordinator {
+    pub(super) async fn conform(
+        &self,
+        transport: &impl Transport,
+        registry: &impl Registry,
+    ) -> Result<Progress, RequestError> {
+        let outcome = self.try_to_conform(transport, registry).await;
+        if let Err(RequestError::Standby(_)) = outcome {
+            self.memory.lock().conformed_under = None;
+        }
+        outcome
+    }
+
+    async fn try_to_conform(
+        &self,
+        transport: &impl Transport,
+        registry: &impl Registry,
+    ) -> Result<Progress, RequestError> {
+        let snapshot = registry.latest();
+        if let Ok(None) = snapshot.map {
+            self.check_registered(&snapshot)?;
+            let map = first_map(self.new_map_id(&snapshot), self.layout, &snapshot.live)?;
+            registry.swap(&snapshot, &map).await?;
+            return Ok(Progress::Advanced);
+        }
+        let all = Vec::from_iter(0..self.layout.partitions);
+        if let Err(Standby::Joining) = self.view(registry) {
+            self.update(registry, |_, _| Ok(())).await?;
+        }
+
+        // The copies are read after the map, so that none seems to be behind its appointment.
+        let view = self.view(registry)?;
+        let copies = own_reports(transport, &all).await?;
+        if copies.iter().any(|copy| is_ahead(&view, copy)) {
+            registry.refresh().await?;
+            let view = self.view(registry)?;
+            if copies.iter().any(|copy| is_ahead(&view, copy)) {
+                self.memory.lock().outdated = Some(view.map().id);
+            }
+            return Ok(Progress::Advanced);
+        }
+
+        let (mut steps, mut resigned, mut stale) = (Vec::new(), Vec::new(), Vec::new());
+        for (partition, copy) in copies {
+            let mut assignment = view.assignment(partition).clone();
+            match correction(view.map(), &assignment, view.own, &copy) {
+                None => {}
+                Some(Correction::Step(step)) => {
+                    stale.extend(copy.is_active().then_some(partition));
+                    steps.push((partition, Precondition::of(&copy), step));
+                }
+                Some(Correction::Resign) => {
+                    assignment.vacate();
+                    resigned.push((partition, assignment));
+                }
+            }
+        }
+        let is_due = !steps.is_empty();
+        let applied = apply(transport, None, steps).await;
+        if stale.iter().all(|it| applied.binary_search(it).is_ok()) {
+            self.memory.lock().conformed_under = view.live(view.own).map(|node| node.lease);
+        }
+        let has_swapped = match resigned.is_empty() {
+            true => self.update(registry, |_, _| Ok(())).await?,
+            false => self.replace(registry, &view, resigned).await?,
+        };
+        Ok(Progress::of(has_swapped || !applied.is_empty(), is_due))
+    }
+}

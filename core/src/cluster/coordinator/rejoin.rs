@@ -1,0 +1,75 @@
+//! The duty that lets a local copy give up what the appointed copy lacks, or all that it has once
+//! its node no longer holds the partition. Both first need the appointed copy's report.
+
+use super::conform::follow;
+use super::context::{Coordinator, Progress, apply, own_reports};
+use super::elect::has_commits_of;
+use super::error::RequestError;
+use super::map::Assignment;
+use super::registry::Registry;
+use crate::cluster::commands::Transport;
+use crate::cluster::compare::are_related;
+use crate::cluster::follow::accept_loss;
+use crate::cluster::stream::check_source;
+use crate::cluster::{Precondition, Report, RoleStep};
+
+/// Returns the step for a `copy` that has no stream from `active`, which is at `address`.
+///
+/// By itself a copy keeps any open prepare that may have been acknowledged. An appointment shows
+/// that those which the active copy lacks never were. A committed write is kept all the same.
+pub(super) fn rejoining_step(
+    assignment: &Assignment,
+    copy: &Report,
+    (address, active): (&str, &Report),
+) -> Option<RoleStep> {
+    if !active.is_active() || active.state.term != assignment.term {
+        return None;
+    }
+    // No copy of this cluster has an unrelated history of term zero.
+    let is_ours =
+        are_related(copy, active) || (1..assignment.loss_term).contains(&copy.state.history_term);
+    let may_discard = is_ours && has_commits_of(active, copy, assignment);
+    if copy.is_detached() {
+        may_discard.then_some(RoleStep::Clear)
+    } else if copy.source() != Some(address) {
+        None
+    } else if check_source(copy, active).is_ok() {
+        // This cuts the follower's backoff short.
+        Some(follow(address, copy))
+    } else {
+        let is_replaced =
+            copy.state.history_term < assignment.term && copy.state.term <= assignment.term;
+        (may_discard && is_replaced).then(|| accept_loss(copy, address, active))
+    }
+}
+
+impl Coordinator {
+    pub(super) async fn rejoin(
+        &self,
+        transport: &impl Transport,
+        registry: &impl Registry,
+    ) -> Result<Progress, RequestError> {
+        let view = self.view(registry)?;
+        let others = view.partitions(|it| it.is_steady() && it.active() != view.own);
+        let mut copies = own_reports(transport, &others).await?;
+        copies.retain(|(id, copy)| match view.assignment(*id).includes(view.own) {
+            true => copy.is_open && !copy.is_detached() && copy.stream.is_none(),
+            false => copy.is_detached() && copy.has_data(),
+        });
+        let active_of = |partition| (partition, view.assignment(partition).active());
+        let wanted = Vec::from_iter(copies.iter().map(|(id, _)| active_of(*id)));
+        let reports = view.reports(transport, wanted).await;
+        let steps = copies.iter().filter_map(|(partition, copy)| {
+            let assignment = view.assignment(*partition);
+            let active = reports.get(&active_of(*partition))?;
+            let step = rejoining_step(
+                assignment,
+                copy,
+                (view.address(assignment.active()), active),
+            )?;
+            Some((*partition, Precondition::of(copy), step))
+        });
+        apply(transport, None, steps.collect()).await;
+        Ok(Progress::of(false, !copies.is_empty()))
+    }
+}

@@ -1,0 +1,263 @@
+//! Calls etcd's JSON gateway over HTTP, on whichever endpoint answers.
+//!
+//! The gateway sends bytes as base64 and 64-bit integers as strings, and leaves out any field that
+//! is zero, false or empty. A call that streams sends lines, each with a `result` or an `error`.
+
+use std::io;
+use std::time::Duration;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{AUTHORIZATION, HOST};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::net::connection::host_and_port;
+use crate::net::login::Credentials;
+use crate::net::socket::Io;
+use crate::net::tcp;
+use crate::net::tls::ClientTls;
+use crate::store_api::{BoxError, with_causes};
+use crate::sync::Arc;
+
+/// This is many times a cluster's map and the registrations of all its nodes.
+const MAX_REPLY_BYTES: usize = 4 << 20;
+/// The gRPC statuses with which etcd refuses a login or a key. Trying again cannot help.
+const REFUSALS: [u64; 3] = [3, 7, 9];
+
+/// A call to etcd has failed. One that changes a key may have done so all the same.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("etcd at {address}: {cause}")]
+pub(in crate::net) struct EtcdError {
+    address: String,
+    cause: String,
+    pub(in crate::net) is_refusal: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refusal(String);
+
+/// The members of an etcd cluster, and how to reach them.
+#[derive(Debug)]
+pub(super) struct Endpoints {
+    pub(super) addresses: Vec<String>,
+    pub(super) tls: Option<ClientTls>,
+    pub(super) credentials: Option<Credentials>,
+    pub(super) timeout: Duration,
+    /// How often an endpoint has failed, which selects the one that every connection uses next.
+    pub(super) failures: watch::Sender<usize>,
+}
+
+/// One connection to etcd, which is made when it is needed.
+#[derive(Debug)]
+pub(super) struct Gateway {
+    endpoints: Arc<Endpoints>,
+    /// A call takes this out, so that one which is dropped half way leaves no connection behind.
+    connection: Option<HttpConnection>,
+}
+
+#[derive(Debug)]
+struct HttpConnection {
+    address: String,
+    sender: SendRequest<Full<Bytes>>,
+    token: Option<String>,
+    _driver: JoinSet<hyper::Result<()>>,
+}
+
+/// The lines of a call that streams.
+pub(super) struct ReplyStream {
+    body: Incoming,
+    unread: Vec<u8>,
+    _connection: HttpConnection,
+}
+
+pub(super) fn encode(bytes: impl AsRef<[u8]>) -> String {
+    STANDARD.encode(bytes)
+}
+
+pub(super) fn bytes_in(field: &Value) -> Vec<u8> {
+    (STANDARD.decode(field.as_str().unwrap_or_default())).unwrap_or_default()
+}
+
+pub(super) fn number_in(field: &Value) -> u64 {
+    (field.as_str().and_then(|text| text.parse().ok())).unwrap_or(0)
+}
+
+/// Returns the message in a reply or in one line of a stream, or the error that it holds.
+fn parse(bytes: &[u8]) -> Result<Value, BoxError> {
+    let mut reply: Value = serde_json::from_slice(bytes).unwrap_or_default();
+    if let Some(result) = reply.get_mut("result") {
+        reply = result.take();
+    }
+    if reply["header"].is_object() {
+        return Ok(reply);
+    }
+    let error = Some(&reply["error"]).filter(|it| it.is_object());
+    let error = error.unwrap_or(&reply);
+    let Some(message) = error["message"].as_str() else {
+        return Err(
+            "it does not answer as etcd 3.4 or later does; check the URL, and its TLS".into(),
+        );
+    };
+    let message = String::from_iter(message.chars().take(300));
+    let code = error["code"].as_u64().or(error["grpc_code"].as_u64());
+    match code.is_some_and(|code| REFUSALS.contains(&code)) {
+        true => Err(Refusal(message).into()),
+        false => Err(message.into()),
+    }
+}
+
+async fn connect(host: &str, port: u16, tls: Option<&ClientTls>) -> io::Result<Box<dyn Io>> {
+    let stream = TcpStream::connect((host, port)).await?;
+    tcp::tune(&stream)?;
+    match tls {
+        Some(tls) => Ok(Box::new(tls.connect(host, stream).await?)),
+        None => Ok(Box::new(stream)),
+    }
+}
+
+impl HttpConnection {
+    async fn open(endpoints: &Endpoints, address: &str) -> Result<Self, BoxError> {
+        let (host, port) = host_and_port(address)?;
+        let stream = connect(host, port, endpoints.tls.as_ref()).await?;
+        let (sender, driver) = http1::handshake(TokioIo::new(stream)).await?;
+        let mut connection = Self {
+            address: address.to_owned(),
+            sender,
+            token: None,
+            _driver: JoinSet::from_iter([driver]),
+        };
+        if let Some(Credentials { user, password }) = &endpoints.credentials {
+            let login = json!({"name": user, "password": password});
+            let reply = connection.call("auth/authenticate", &login).await?;
+            connection.token = reply["token"].as_str().map(String::from);
+        }
+        Ok(connection)
+    }
+
+    async fn send(&mut self, method: &str, request: &Value) -> Result<Incoming, BoxError> {
+        let mut head = hyper::Request::post(format!("/v3/{method}"))
+            .header(HOST, &self.address)
+            // A member that is cut off from its leader then fails, and does not merely go quiet.
+            .header("grpc-metadata-hasleader", "true");
+        if let Some(token) = &self.token {
+            head = head.header(AUTHORIZATION, token);
+        }
+        self.sender.ready().await?;
+        let request = head.body(Full::from(request.to_string()))?;
+        Ok(self.sender.send_request(request).await?.into_body())
+    }
+
+    async fn call(&mut self, method: &str, request: &Value) -> Result<Value, BoxError> {
+        let body = Limited::new(self.send(method, request).await?, MAX_REPLY_BYTES);
+        let bytes = body.collect().await?.to_bytes();
+        parse(
+            bytes
+                .split(|&byte| byte == b'\n')
+                .next()
+                .unwrap_or_default(),
+        )
+    }
+}
+
+impl Gateway {
+    pub(super) fn new(endpoints: &Arc<Endpoints>) -> Self {
+        Self {
+            endpoints: Arc::clone(endpoints),
+            connection: None,
+        }
+    }
+
+    /// Runs `attempt` on the current endpoint. If it fails, the next one becomes current.
+    async fn on_endpoint<T, F: Future<Output = Result<T, BoxError>>>(
+        &mut self,
+        attempt: impl FnOnce(HttpConnection) -> F,
+    ) -> Result<T, EtcdError> {
+        let endpoints = &*self.endpoints;
+        let failures = *endpoints.failures.borrow();
+        let address = &endpoints.addresses[failures % endpoints.addresses.len()];
+        let kept = self.connection.take().filter(|it| it.address == *address);
+        let outcome = tokio::time::timeout(endpoints.timeout, async {
+            attempt(match kept {
+                Some(connection) => connection,
+                None => HttpConnection::open(endpoints, address).await?,
+            })
+            .await
+        });
+        let outcome = outcome
+            .await
+            .unwrap_or_else(|_| Err("it did not answer in time".into()));
+        outcome.map_err(|cause| {
+            (endpoints.failures).send_modify(|count| *count = (*count).max(failures + 1));
+            EtcdError {
+                address: address.clone(),
+                is_refusal: cause.is::<Refusal>(),
+                cause: with_causes(&*cause),
+            }
+        })
+    }
+
+    /// Makes a call that is safe to repeat. It tries each endpoint on a new connection, since the
+    /// old one may have been closed, or its token may have expired.
+    pub(super) async fn call(&mut self, method: &str, request: Value) -> Result<Value, EtcdError> {
+        let mut tries = self.endpoints.addresses.len() + usize::from(self.connection.is_some());
+        loop {
+            tries -= 1;
+            let request = &request;
+            let attempt = self.on_endpoint(|mut connection| async move {
+                Ok((connection.call(method, request).await?, connection))
+            });
+            match attempt.await {
+                Ok((reply, connection)) => {
+                    self.connection = Some(connection);
+                    return Ok(reply);
+                }
+                Err(cause) if tries == 0 => return Err(cause),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Starts a call that streams, and waits for its first message.
+    pub(super) async fn stream(
+        &mut self,
+        method: &str,
+        request: Value,
+    ) -> Result<ReplyStream, EtcdError> {
+        let attempt = self.on_endpoint(|mut connection| async move {
+            let mut stream = ReplyStream {
+                body: connection.send(method, &request).await?,
+                unread: Vec::new(),
+                _connection: connection,
+            };
+            stream.next().await.map(|_| stream)
+        });
+        attempt.await
+    }
+}
+
+impl ReplyStream {
+    /// Fails once the stream has ended, or etcd has cancelled it.
+    pub(super) async fn next(&mut self) -> Result<Value, BoxError> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                let message = parse(self.unread.drain(..=end).as_slice())?;
+                return match message["canceled"] == true {
+                    true => Err(format!("it was cancelled: {}", message["cancel_reason"]).into()),
+                    false => Ok(message),
+                };
+            }
+            let frame = self.body.frame().await;
+            let frame = frame.filter(|_| self.unread.len() < MAX_REPLY_BYTES);
+            let frame = frame.ok_or("the stream has ended")??;
+            self.unread.extend(frame.into_data().unwrap_or_default());
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Holds a node's lease, and keeps the node registered under it.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::config::EtcdConfig;
+use super::gateway::{EtcdError, Gateway, number_in};
+use super::registry::{EtcdRegistry, RETRY_INTERVAL};
+use crate::cluster::coordinator::{Registration, Registry};
+use crate::sync::Mutex;
+
+/// How often a lease is renewed within its length.
+const RENEWALS: u32 = 4;
+
+#[derive(Debug)]
+pub(in crate::net) struct LeaseKeeper {
+    length: Duration,
+    /// The lease's id, and when it may end. Receivers are told only when the id changes.
+    lease: watch::Sender<Option<(u64, Instant)>>,
+    is_stopping: watch::Sender<bool>,
+    /// Why the last call to etcd failed, if it did.
+    problem: Mutex<Option<String>>,
+}
+
+impl LeaseKeeper {
+    pub(in crate::net) fn new(config: &EtcdConfig) -> Self {
+        Self {
+            length: config.lease,
+            lease: watch::Sender::new(None),
+            is_stopping: watch::Sender::new(false),
+            problem: Mutex::default(),
+        }
+    }
+
+    /// Returns the id of the lease, unless etcd may have ended it by now.
+    pub(in crate::net) fn current(&self) -> Option<u64> {
+        let (id, deadline) = (*self.lease.borrow())?;
+        (Instant::now() < deadline).then_some(id)
+    }
+
+    pub(in crate::net) fn problem(&self) -> Option<String> {
+        self.problem.lock().clone()
+    }
+
+    /// Has the registration say that the node is stopping.
+    pub(in crate::net) fn announce_stop(&self) {
+        self.is_stopping.send_replace(true);
+    }
+
+    fn note<T>(&self, outcome: Result<T, EtcdError>) -> Option<T> {
+        let problem = outcome.as_ref().err().map(ToString::to_string);
+        match (
+            std::mem::replace(&mut *self.problem.lock(), problem.clone()),
+            problem,
+        ) {
+            (None, Some(problem)) => tracing::warn!(?problem, "etcd fails; trying again"),
+            (Some(_), None) => tracing::warn!("etcd answers again"),
+            _ => {}
+        }
+        outcome.ok()
+    }
+
+    /// Renews the lease, and takes another whenever it has ended, until the future is dropped.
+    pub(in crate::net) async fn renew(&self, registry: &EtcdRegistry) {
+        let mut gateway = Gateway::new(&registry.endpoints);
+        loop {
+            // etcd starts the lease's time no earlier than this.
+            let (sent, held) = (Instant::now(), self.lease.borrow().map(|(id, _)| id));
+            let reply = match held {
+                Some(id) => gateway.call("lease/keepalive", json!({"ID": id.to_string()})),
+                None => gateway.call("lease/grant", json!({"TTL": self.length.as_secs()})),
+            };
+            let Some(reply) = self.note(reply.await) else {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                continue;
+            };
+            let length = Duration::from_secs(number_in(&reply["TTL"])).min(self.length);
+            let renewed = (!length.is_zero()).then(|| (number_in(&reply["ID"]), sent + length));
+            self.lease.send_if_modified(|lease| {
+                // The lease may have been given up during the call.
+                if lease.map(|(id, _)| id) == held {
+                    *lease = renewed;
+                }
+                renewed.map(|(id, _)| id) != held
+            });
+            match renewed {
+                Some(_) => tokio::time::sleep_until(sent + length / RENEWALS).await,
+                None if held.is_some() => {
+                    tracing::warn!("the lease in etcd has ended; joining again")
+                }
+                None => tokio::time::sleep(RETRY_INTERVAL).await,
+            }
+        }
+    }
+
+    /// Keeps what `describe` returns for the current lease registered, until the future is dropped.
+    pub(in crate::net) async fn register(
+        &self,
+        registry: &EtcdRegistry,
+        name: &str,
+        describe: impl Fn(u64) -> Registration,
+    ) {
+        let (mut leases, mut stops) = (self.lease.subscribe(), self.is_stopping.subscribe());
+        let (mut snapshots, mut registered) = (registry.subscribe(), None);
+        loop {
+            let lease = leases.borrow_and_update().map(|(id, _)| id);
+            let is_stopping = *stops.borrow_and_update();
+            snapshots.mark_unchanged();
+            let found = registry.latest().live.get(name).cloned();
+            let is_due = match found
+                .as_ref()
+                .map(|it| (Some(it.lease) == lease, it.is_stopping))
+            {
+                Some((true, was_stopping)) => {
+                    registered = lease;
+                    is_stopping && !was_stopping
+                }
+                // The node may have been replaced meanwhile, so it must join under a new lease.
+                _ if lease.is_some() && registered == lease => {
+                    self.lease.send_if_modified(|held| {
+                        held.take_if(|(id, _)| Some(*id) == lease).is_some()
+                    });
+                    continue;
+                }
+                found => found.is_none(),
+            };
+            if let Some(lease) = lease.filter(|_| is_due) {
+                let node = Registration {
+                    is_stopping,
+                    ..describe(lease)
+                };
+                match self.note(registry.register(name, &node).await) {
+                    Some(true) => registered = Some(lease),
+                    _ => tokio::time::sleep(RETRY_INTERVAL).await,
+                }
+                continue;
+            }
+            tokio::select! {
+                _ = leases.changed() => {}
+                _ = stops.changed() => {}
+                _ = snapshots.changed() => {}
+            }
+        }
+    }
+
+    /// Ends the lease at once, so that nobody need wait for it. Stop [`renew`](Self::renew) first.
+    pub(in crate::net) async fn revoke(&self, registry: &EtcdRegistry) {
+        if let Some((id, deadline)) = self.lease.send_replace(None) {
+            let mut gateway = Gateway::new(&registry.endpoints);
+            let revoked = gateway.call("lease/revoke", json!({"ID": id.to_string()}));
+            // After a failure, the lease ends by itself.
+            let _ = tokio::time::timeout_at(deadline, revoked).await;
+        }
+    }
+}
