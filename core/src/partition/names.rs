@@ -7,9 +7,16 @@ use std::collections::BTreeMap;
 
 use crate::sync::{Arc, Mutex};
 
-/// Counts the connections of each claimant.
 #[derive(Debug, Default)]
-pub(crate) struct NameRegistry(Mutex<BTreeMap<Claimant, usize>>);
+pub(crate) struct NameRegistry(Mutex<Names>);
+
+#[derive(Debug, Default)]
+struct Names {
+    /// How many connections each claimant has.
+    claims: BTreeMap<Claimant, usize>,
+    /// The instance that a coordinator knows under each name. Its elections believe only that one.
+    owners: BTreeMap<String, u64>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Claimant {
@@ -23,22 +30,29 @@ impl NameRegistry {
     /// The claim is refused if another instance holds the name. It is then still listed, so that
     /// the node can report the conflict.
     pub(crate) fn claim(self: &Arc<Self>, name: &str, instance: u64) -> NameClaim {
-        let mut claims = self.0.lock();
+        let Names { claims, owners } = &mut *self.0.lock();
         let mut holders = claims.keys().filter(|other| !other.is_refused);
         let claimant = Claimant {
             name: name.to_owned(),
             instance,
-            is_refused: holders.any(|other| other.name == name && other.instance != instance),
+            is_refused: holders.any(|other| other.name == name && other.instance != instance)
+                || owners.get(name).is_some_and(|&owner| owner != instance),
         };
         *claims.entry(claimant.clone()).or_default() += 1;
         let registry = Arc::clone(self);
         NameClaim { registry, claimant }
     }
 
+    /// Refuses every later claim to one of these names by another instance.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn set_owners(&self, owners: BTreeMap<String, u64>) {
+        self.0.lock().owners = owners;
+    }
+
     /// Returns the names that a second process is trying to stream under.
     #[cfg(feature = "net")]
     pub(crate) fn contested(&self) -> Vec<String> {
-        let claims = self.0.lock();
+        let claims = &self.0.lock().claims;
         let refused = claims.keys().filter(|claimant| claimant.is_refused);
         let mut names = Vec::from_iter(refused.map(|claimant| claimant.name.clone()));
         names.dedup();
@@ -65,7 +79,7 @@ impl NameClaim {
 
 impl Drop for NameClaim {
     fn drop(&mut self) {
-        let mut claims = self.registry.0.lock();
+        let claims = &mut self.registry.0.lock().claims;
         match claims.get_mut(&self.claimant) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(claims.remove(&self.claimant)),

@@ -3,12 +3,12 @@
 //! `serve` uses `stop_request`, since SIGHUP reloads its certificate. The others use `StopSignals`.
 
 use std::io;
+use std::time::Duration;
 #[cfg(unix)]
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// Signals that come this close together are one request. `timeout` sends its signal twice: to the
 /// process, and then to its group.
-#[cfg(unix)]
 const SAME_REQUEST_TIME: Duration = Duration::from_millis(250);
 
 /// Resolves at SIGTERM or SIGINT. From this call on, neither ends the process by itself.
@@ -30,6 +30,15 @@ pub fn stop_request() -> io::Result<impl Future<Output = ()>> {
 #[cfg(not(unix))]
 pub fn stop_request() -> io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
+}
+
+/// Resolves at a further SIGTERM or SIGINT, after a [`stop_request`] that has just resolved.
+pub async fn repeated_request() {
+    tokio::time::sleep(SAME_REQUEST_TIME).await;
+    match stop_request() {
+        Ok(request) => request.await,
+        Err(_) => std::future::pending().await,
+    }
 }
 
 /// The signals that end a command which must clean up first.

@@ -28,8 +28,9 @@ use crate::sync::Arc;
 
 /// This is many times a cluster's map and the registrations of all its nodes.
 const MAX_REPLY_BYTES: usize = 4 << 20;
-/// The gRPC statuses with which etcd refuses a login or a key. Trying again cannot help.
-const REFUSALS: [u64; 3] = [3, 7, 9];
+/// The gRPC statuses of a wrong login, and of a key that the user may not touch.
+const REFUSALS: [u64; 2] = [3, 7];
+const NO_LOGINS: &str = "etcdserver: authentication is not enabled";
 
 /// A call to etcd has failed. One that changes a key may have done so all the same.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -101,12 +102,14 @@ fn parse(bytes: &[u8]) -> Result<Value, BoxError> {
     }
     let error = Some(&reply["error"]).filter(|it| it.is_object());
     let error = error.unwrap_or(&reply);
-    let Some(message) = error["message"].as_str() else {
-        return Err(
-            "it does not answer as etcd 3.4 or later does; check the URL, and its TLS".into(),
-        );
+    let brief = |text: &str| String::from_iter(text.trim().chars().take(300));
+    let Some(message) = error["message"].as_str().map(brief) else {
+        let text = brief(&String::from_utf8_lossy(bytes));
+        return Err(Refusal(format!(
+            "its answer is not that of etcd's JSON gateway: {text:?}"
+        ))
+        .into());
     };
-    let message = String::from_iter(message.chars().take(300));
     let code = error["code"].as_u64().or(error["grpc_code"].as_u64());
     match code.is_some_and(|code| REFUSALS.contains(&code)) {
         true => Err(Refusal(message).into()),
@@ -136,8 +139,11 @@ impl HttpConnection {
         };
         if let Some(Credentials { user, password }) = &endpoints.credentials {
             let login = json!({"name": user, "password": password});
-            let reply = connection.call("auth/authenticate", &login).await?;
-            connection.token = reply["token"].as_str().map(String::from);
+            connection.token = match connection.call("auth/authenticate", &login).await {
+                // A cluster can then keep running while etcd's logins are turned on or off.
+                Err(cause) if cause.to_string() == NO_LOGINS => None,
+                reply => reply?["token"].as_str().map(String::from),
+            };
         }
         Ok(connection)
     }
@@ -175,7 +181,8 @@ impl Gateway {
         }
     }
 
-    /// Runs `attempt` on the current endpoint. If it fails, the next one becomes current.
+    /// Runs `attempt` on the current endpoint. If that fails, the next one becomes current. An old
+    /// connection that fails at once shows nothing: it may be closed, or its token may have expired.
     async fn on_endpoint<T, F: Future<Output = Result<T, BoxError>>>(
         &mut self,
         attempt: impl FnOnce(HttpConnection) -> F,
@@ -184,6 +191,7 @@ impl Gateway {
         let failures = *endpoints.failures.borrow();
         let address = &endpoints.addresses[failures % endpoints.addresses.len()];
         let kept = self.connection.take().filter(|it| it.address == *address);
+        let is_old = kept.is_some();
         let outcome = tokio::time::timeout(endpoints.timeout, async {
             attempt(match kept {
                 Some(connection) => connection,
@@ -191,11 +199,13 @@ impl Gateway {
             })
             .await
         });
-        let outcome = outcome
-            .await
-            .unwrap_or_else(|_| Err("it did not answer in time".into()));
+        let outcome = outcome.await;
+        let is_to_blame = outcome.is_err() || !is_old;
+        let outcome = outcome.unwrap_or_else(|_| Err("it did not answer in time".into()));
         outcome.map_err(|cause| {
-            (endpoints.failures).send_modify(|count| *count = (*count).max(failures + 1));
+            if is_to_blame {
+                (endpoints.failures).send_modify(|count| *count = (*count).max(failures + 1));
+            }
             EtcdError {
                 address: address.clone(),
                 is_refusal: cause.is::<Refusal>(),
@@ -204,8 +214,7 @@ impl Gateway {
         })
     }
 
-    /// Makes a call that is safe to repeat. It tries each endpoint on a new connection, since the
-    /// old one may have been closed, or its token may have expired.
+    /// Makes a call that is safe to repeat. It tries each endpoint before it fails.
     pub(super) async fn call(&mut self, method: &str, request: Value) -> Result<Value, EtcdError> {
         let mut tries = self.endpoints.addresses.len() + usize::from(self.connection.is_some());
         loop {
@@ -254,10 +263,15 @@ impl ReplyStream {
                     false => Ok(message),
                 };
             }
-            let frame = self.body.frame().await;
-            let frame = frame.filter(|_| self.unread.len() < MAX_REPLY_BYTES);
-            let frame = frame.ok_or("the stream has ended")??;
-            self.unread.extend(frame.into_data().unwrap_or_default());
+            match self.body.frame().await {
+                _ if self.unread.len() > MAX_REPLY_BYTES => {
+                    return Err("a message is too long".into());
+                }
+                Some(frame) => self.unread.extend(frame?.into_data().unwrap_or_default()),
+                None if self.unread.is_empty() => return Err("the stream has ended".into()),
+                // etcd 3.4 ends its last line, which has an error, with no newline.
+                None => self.unread.push(b'\n'),
+            }
         }
     }
 }

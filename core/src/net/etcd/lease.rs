@@ -77,7 +77,18 @@ impl LeaseKeeper {
                 tokio::time::sleep(RETRY_INTERVAL).await;
                 continue;
             };
-            let length = Duration::from_secs(number_in(&reply["TTL"])).min(self.length);
+            let mut length = Duration::from_secs(number_in(&reply["TTL"])).min(self.length);
+            // In older releases of etcd, a leader that has been deposed can renew a lease that has
+            // ended. So after a lapse only a read shows that the node is still registered.
+            if held.is_some() && !length.is_zero() && self.current().is_none() {
+                if self.note(registry.read().await).is_none() {
+                    tokio::time::sleep(RETRY_INTERVAL).await;
+                    continue;
+                }
+                if !(registry.latest().live.values()).any(|node| Some(node.lease) == held) {
+                    length = Duration::ZERO;
+                }
+            }
             let renewed = (!length.is_zero()).then(|| (number_in(&reply["ID"]), sent + length));
             self.lease.send_if_modified(|lease| {
                 // The lease may have been given up during the call.

@@ -19,6 +19,8 @@ use crate::sync::Arc;
 
 /// How long to wait after etcd has failed, before the next try.
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// How often the keys' revisions are compared with the snapshot, in case the watch has gone quiet.
+const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 const MAP: &str = "map";
 const NODES: &str = "nodes/";
 
@@ -29,6 +31,8 @@ pub(in crate::net) struct EtcdRegistry {
     /// Calls take turns, so that their snapshots are published in order.
     gateway: Mutex<Gateway>,
     snapshots: watch::Sender<Arc<Snapshot>>,
+    /// Why the last swap failed, if it did and the map has not changed since.
+    swap_problem: crate::sync::Mutex<Option<String>>,
 }
 
 impl From<EtcdError> for RegistryError {
@@ -71,12 +75,18 @@ impl EtcdRegistry {
             endpoints,
             prefix: format!("/seqfeed/{}/", config.cluster),
             snapshots: watch::Sender::default(),
+            swap_problem: Default::default(),
         })
     }
 
     /// The receiver is told when the map or the registrations have changed.
     pub(in crate::net) fn subscribe(&self) -> watch::Receiver<Arc<Snapshot>> {
         self.snapshots.subscribe()
+    }
+
+    /// A full etcd renews leases and refuses swaps, so only this shows why nothing fails over.
+    pub(in crate::net) fn swap_problem(&self) -> Option<String> {
+        self.swap_problem.lock().clone()
     }
 
     fn key(&self, suffix: &str) -> String {
@@ -118,6 +128,7 @@ impl EtcdRegistry {
         let new = Arc::new(self.parse(range, number_in(&reply["header"]["revision"])));
         self.snapshots.send_if_modified(|latest| {
             let old = std::mem::replace(latest, new);
+            (self.swap_problem.lock()).take_if(|_| old.map_revision != latest.map_revision);
             (&old.map, &old.live) != (&latest.map, &latest.live)
         });
     }
@@ -174,8 +185,29 @@ impl EtcdRegistry {
                 Err(cause) = self.follow_changes() => tracing::debug!(%cause, "the watch of etcd has ended"),
                 // A watch on a member that has frozen would only go quiet.
                 _ = failures.changed() => {}
+                () = self.find_missed_change() => {}
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    /// Returns once etcd's keys differ from those of the snapshot. This reads no value.
+    async fn find_missed_change(&self) {
+        let mut request = self.all_keys();
+        request["keys_only"] = true.into();
+        loop {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+            let mut gateway = self.gateway.lock().await;
+            let Ok(reply) = gateway.call("kv/range", request.clone()).await else {
+                continue;
+            };
+            let (latest, keys) = (self.latest(), reply["kvs"].as_array());
+            let mut revisions =
+                (keys.into_iter().flatten()).map(|key| number_in(&key["mod_revision"]));
+            let count = latest.live.len() + usize::from(latest.map_revision > 0);
+            if keys.map_or(0, Vec::len) != count || revisions.any(|it| it > latest.revision) {
+                return;
+            }
         }
     }
 
@@ -217,8 +249,17 @@ impl Registry for EtcdRegistry {
         has_no_later_key["result"] = "LESS".into();
         has_no_later_key["mod_revision"] = read.revision.saturating_add(1).to_string().into();
         let put = json!({"key": key, "value": encode(map.to_bytes())});
-        Ok(self
+        let outcome = self
             .put_if(json!([is_same_map, has_no_later_key]), put)
-            .await?)
+            .await;
+        let problem =
+            (outcome.as_ref().err()).map(|cause| format!("the map cannot be changed: {cause}"));
+        if let (None, Some(problem)) = (
+            std::mem::replace(&mut *self.swap_problem.lock(), problem.clone()),
+            problem,
+        ) {
+            tracing::warn!(?problem, "the cluster cannot go on; trying again");
+        }
+        Ok(outcome?)
     }
 }

@@ -6,6 +6,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use super::health::Health;
 use crate::change::PartitionId;
@@ -21,7 +22,7 @@ use crate::net::coordinated::{
 use crate::net::error::{Error, list};
 use crate::net::etcd::{EtcdConfig, EtcdRegistry, LeaseKeeper};
 use crate::net::follower::Follower;
-use crate::net::protocol::to_json;
+use crate::net::protocol::{PEER_TIMEOUT, to_json};
 use crate::partition::PartitionTable;
 use crate::store_api::with_causes;
 use crate::sync::Arc;
@@ -35,7 +36,7 @@ const REJOIN_INTERVAL: Duration = Duration::from_millis(300);
 /// How long a handover waits for the requests under way, and then for its destination.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 const TAKEOVER_LIMIT: Duration = Duration::from_secs(5);
-/// A node that is stopping gives up once the cluster has not changed for this long.
+/// A node that is stopping gives up once it has handed nothing over for this long.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 /// After its handover, a node sends clients on until none has come for the first of these.
 const QUIET_TIME: Duration = Duration::from_millis(300);
@@ -123,11 +124,24 @@ impl ClusterMember {
                 () = member.lease.renew(registry) => {}
                 () = member.lease.register(registry, name, describe) => {}
                 () = registry.watch() => {}
+                () = member.reserve_names() => {}
                 () = closed => {}
             }
         });
         for duty in Duty::ALL {
             tasks.spawn(Arc::clone(self).keep_doing(duty));
+        }
+    }
+
+    /// Keeps a process that has lost its name to another from acknowledging writes under it.
+    async fn reserve_names(&self) {
+        let mut snapshots = self.registry.subscribe();
+        loop {
+            let snapshot = Arc::clone(&snapshots.borrow_and_update());
+            let members = (snapshot.map.iter().flatten()).flat_map(|map| map.members.values());
+            let owners = members.map(|member| (member.name.clone(), member.instance));
+            self.table().names.set_owners(owners.collect());
+            let _ = snapshots.changed().await;
         }
     }
 
@@ -172,14 +186,32 @@ impl ClusterMember {
 
     /// Waits until the partitions that another node can take have been handed over.
     pub(super) async fn hand_over_all(&self) {
-        let mut snapshots = self.registry.subscribe();
+        let (mut snapshots, name) = (self.registry.subscribe(), self.follower.transport().name);
+        let appointments = |snapshot: &Snapshot| {
+            let map = snapshot.map.as_ref().ok()?.as_ref()?;
+            let own = map.find(name)?;
+            Some(
+                map.assignments
+                    .iter()
+                    .filter(|it| it.depends_on(own))
+                    .count(),
+            )
+        };
         self.lease.announce_stop();
+        let (mut fewest, mut deadline) = (usize::MAX, Instant::now());
         while self.lease.current().is_some() && !self.coordinator.has_handed_over(&self.registry) {
-            if tokio::time::timeout(STOP_PATIENCE, snapshots.changed())
+            let left = appointments(&self.registry.latest()).unwrap_or(0);
+            if left < fewest {
+                (fewest, deadline) = (left, Instant::now() + STOP_PATIENCE);
+            }
+            if tokio::time::timeout_at(deadline, snapshots.changed())
                 .await
                 .is_err()
             {
-                tracing::warn!("some partitions could not be handed over, and will fail over");
+                tracing::warn!(
+                    left,
+                    "some partitions could not be handed over, and will fail over"
+                );
                 break;
             }
         }
@@ -214,6 +246,10 @@ impl ClusterMember {
         }
         if let Some(problem) = self.lease.problem() {
             health.add(Severity::Degraded, problem);
+        } else if let Some(problem) = self.registry.swap_problem() {
+            // With nothing else wrong, the change is no longer needed.
+            let severity = health.severity.map(|_| Severity::Failing);
+            severity.inspect(|&severity| health.add(severity, problem));
         }
         health
     }
@@ -282,7 +318,13 @@ impl Transport for ClusterMember {
         node: Option<&str>,
         steps: RoleSteps,
     ) -> Result<Vec<Result<(), RoleError>>, TransportError> {
-        self.follower.transport().apply(node, steps).await
+        let transport = self.follower.transport();
+        let Some(address) = node else {
+            return transport.apply(None, steps).await;
+        };
+        // A node whose disk hangs still sends heartbeats.
+        let applied = tokio::time::timeout(PEER_TIMEOUT, transport.apply(node, steps)).await;
+        applied.unwrap_or_else(|_| Err(TransportError::Silent(format!("{address} is too slow"))))
     }
 
     async fn take_over(&self, partitions: &[PartitionId]) -> Option<String> {

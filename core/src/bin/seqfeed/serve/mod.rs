@@ -252,10 +252,13 @@ async fn serve(
     let running = watch::Sender::new(None);
     tokio::spawn(http::serve(http_listener, running.subscribe()));
     startup.step("waiting for its source");
+    // The nodes of a cluster often all listen on 0.0.0.0, and need names that differ.
+    let advertised = arguments.advertise.clone().filter(|_| cluster.is_some());
+    let first_name = advertised.unwrap_or_else(|| address.to_string());
     let mut settings = match settings::read(&database)? {
         Some(settings) => settings,
         None => tokio::select! {
-            partitions = first_partitions(&arguments, &client, cluster.as_ref()) => Settings::new(address.to_string(), partitions?)?,
+            partitions = first_partitions(&arguments, &client, cluster.as_ref()) => Settings::new(first_name, partitions?)?,
             () = &mut stop_request => bail!("stopped before its source had answered"),
         },
     };
@@ -334,7 +337,10 @@ async fn serve(
     stop_request.await;
     let served = running.send_replace(None).map(|running| running.served);
     if let Some(Served::Documents { node, .. }) = served {
-        node.stop().await;
+        tokio::select! {
+            () = node.stop() => {}
+            () = signals::repeated_request() => warn("stopping at once"),
+        }
     }
     Ok((feed, committer))
 }
