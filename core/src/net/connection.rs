@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
 use std::pin::pin;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -214,6 +214,12 @@ impl Connection {
             Err(Error::Refused { .. }) => Err(Error::Login("the user or the password is wrong")),
             Err(error) => Err(error),
         }
+    }
+
+    /// Whether nothing has arrived, not even the end of the stream. It does not wait.
+    pub(super) fn is_quiet(&mut self) -> bool {
+        let context = &mut Context::from_waker(Waker::noop());
+        self.input.poll_wait(context).is_pending()
     }
 
     pub(super) fn fresh_opaque(&mut self) -> u32 {

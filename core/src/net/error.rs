@@ -131,6 +131,15 @@ pub enum Error {
     /// The host's own code failed.
     #[error(transparent)]
     Host(BoxError),
+    /// A [`RoutingConfig`](super::RoutingConfig) has this many addresses.
+    #[error("give 1 to 256 addresses, not {0}")]
+    AddressCount(usize),
+    /// Two nodes that should be of one cluster differ in this way.
+    #[error("the nodes are not of one cluster: {0}")]
+    DifferentClusters(String),
+    /// No node that is known has had these partitions active for some time.
+    #[error("no node has an active copy of {}", list(.0))]
+    NoActiveCopy(Vec<PartitionId>),
 }
 
 impl Error {

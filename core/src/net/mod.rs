@@ -57,6 +57,7 @@ mod client;
 mod remote;
 
 mod client_admin;
+mod routing;
 
 mod follower;
 
@@ -74,6 +75,7 @@ pub use follower::{Follower, FollowerConfig, SourceStats};
 pub use login::Credentials;
 pub use node::{Health, Node, NodeBuilder};
 pub use remote::RemoteSubscription;
+pub use routing::{ClusterClient, ClusterSubscription, Notice, RoutingConfig};
 pub use server::{Server, ServerConfig, ServerStats};
 pub use status::{PartitionStatus, StreamStats};
 pub use tls::{ClientTls, ServerTls};

@@ -1,14 +1,15 @@
-//! The options for reaching a node: its address, the login and TLS.
+//! The options for reaching a node or a cluster: the addresses, the login and TLS.
 //!
 //! Every subcommand but `check` and `demo` includes them. No error quotes the password.
 
+use std::convert::Infallible;
 use std::env;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use seqfeed::net::{Client, ClientConfig, ClientTls, Credentials};
+use seqfeed::net::{Client, ClientConfig, ClientTls, ClusterClient, Credentials, RoutingConfig};
 
 use crate::text::LineReader;
 
@@ -96,5 +97,50 @@ pub struct NodeAddress {
 impl NodeAddress {
     pub async fn connect(&self, access: &Access) -> Result<Client> {
         Ok(Client::connect(&self.address, &access.config()?).await?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct NodeAddresses {
+    /// A node, or several of one cluster, each as HOST:PORT
+    #[arg(value_name = "ADDR[,ADDR]...", value_parser = parse_addresses)]
+    addresses: AddressList,
+}
+
+/// clap would take a `Vec` for several arguments.
+#[derive(Clone)]
+struct AddressList(Vec<String>);
+
+/// Each address is checked when it is used, as a single one is.
+fn parse_addresses(text: &str) -> Result<AddressList, Infallible> {
+    Ok(AddressList(text.split(',').map(String::from).collect()))
+}
+
+/// What a list of addresses stands for.
+pub enum Target {
+    /// The only address is that of a node that is not on etcd.
+    Node(Box<Client>),
+    Cluster(Box<ClusterClient>),
+}
+
+impl NodeAddresses {
+    /// There is at least one.
+    pub fn as_slice(&self) -> &[String] {
+        &self.addresses.0
+    }
+
+    pub fn routing(&self, config: &ClientConfig) -> RoutingConfig {
+        RoutingConfig::new(self.as_slice()).client(config.clone())
+    }
+
+    pub async fn connect(&self, config: &ClientConfig) -> Result<Target> {
+        if let [address] = self.as_slice() {
+            let mut client = Client::connect(address, config).await?;
+            if !client.is_coordinated().await? {
+                return Ok(Target::Node(Box::new(client)));
+            }
+        }
+        let cluster = ClusterClient::connect(&self.routing(config)).await?;
+        Ok(Target::Cluster(Box::new(cluster)))
     }
 }

@@ -5,12 +5,12 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write as _};
 
-use anyhow::{Error, Result, anyhow, ensure};
-use seqfeed::net::{self, Client, Condition, Content, Key, Refusal, Write};
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use seqfeed::net::{self, Condition, Content, Key, Refusal, Write};
 use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement};
 use serde_json::json;
 
-use crate::access::{Access, NodeAddress};
+use crate::access::{Access, NodeAddresses, Target};
 use crate::output::{json_line, printable};
 use crate::status::why_not_writable;
 
@@ -82,20 +82,21 @@ pub fn with_write_advice(refusal: &Refusal) -> String {
     format!("{refusal}{advice}")
 }
 
-pub async fn collection_id(client: &mut Client, name: Option<&str>) -> Result<u32> {
-    match name {
-        Some(name) => client
-            .collection_id(name)
-            .await
-            .map_err(|cause| anyhow!(cause).context(format!("collection {name:?}"))),
-        None => Ok(0),
-    }
+pub async fn collection_id(target: &mut Target, name: Option<&str>) -> Result<u32> {
+    let Some(name) = name else {
+        return Ok(0);
+    };
+    let id = match target {
+        Target::Node(client) => client.collection_id(name).await,
+        Target::Cluster(cluster) => cluster.collection_id(name).await,
+    };
+    id.with_context(|| format!("collection {name:?}"))
 }
 
 #[derive(clap::Args)]
 struct DocumentAddress {
     #[command(flatten)]
-    node: NodeAddress,
+    nodes: NodeAddresses,
     /// The document's key
     #[arg(allow_negative_numbers = true)]
     key: OsString,
@@ -105,20 +106,20 @@ struct DocumentAddress {
 }
 
 impl DocumentAddress {
-    async fn connect(&self, access: &Access) -> Result<(Client, Key)> {
-        let mut client = self.node.connect(access).await?;
-        let collection = collection_id(&mut client, self.collection.as_deref()).await?;
-        Ok((client, Key::new(collection, self.key.as_encoded_bytes())))
+    async fn connect(&self, access: &Access) -> Result<(Target, Key)> {
+        let mut target = self.nodes.connect(&access.config()?).await?;
+        let collection = collection_id(&mut target, self.collection.as_deref()).await?;
+        Ok((target, Key::new(collection, self.key.as_encoded_bytes())))
     }
 }
 
-async fn explain(client: &mut Client, key: &Key, refusal: Refusal) -> Error {
-    let (name, partition) = (
-        String::from_utf8_lossy(&key.bytes),
-        client.partition_of(&key.bytes),
-    );
-    if refusal == Refusal::NotActive
-        && let Ok(status) = client.status([partition]).await
+async fn explain(target: &mut Target, key: &Key, cause: net::Error) -> Error {
+    let net::Error::Document(refusal) = cause else {
+        return cause.into();
+    };
+    let name = String::from_utf8_lossy(&key.bytes);
+    if let (Target::Node(client), Refusal::NotActive) = (target, &refusal)
+        && let Ok(status) = client.status([client.partition_of(&key.bytes)]).await
     {
         return anyhow!("{name:.80}: {refusal}: {}", why_not_writable(&status[0]));
     }
@@ -137,14 +138,26 @@ struct WriteOptions {
 impl WriteOptions {
     /// Sends the write, and prints its partition, seqno and CAS. The CAS is a string, since it is
     /// too large for a number in most JSON readers.
-    async fn write(&self, client: &mut Client, mut write: Write) -> Result<()> {
+    async fn write(&self, target: &mut Target, mut write: Write) -> Result<()> {
         write.condition = self.cas.map_or(write.condition, Condition::Cas);
         self.durability.apply_to(&mut write);
-        let written = match client.write([&write]).await?.remove(0) {
-            Ok(written) => written,
-            Err(refusal) => return Err(explain(client, &write.key, refusal).await),
+        let (partition, outcome) = match target {
+            Target::Node(client) => {
+                let outcome = client.write([&write]).await?.remove(0);
+                (
+                    client.partition_of(&write.key.bytes),
+                    outcome.map_err(Into::into),
+                )
+            }
+            Target::Cluster(cluster) => (
+                cluster.partition_of(&write.key.bytes),
+                cluster.write(&write).await,
+            ),
         };
-        let partition = client.partition_of(&write.key.bytes);
+        let written = match outcome {
+            Ok(written) => written,
+            Err(cause) => return Err(explain(target, &write.key, cause).await),
+        };
         let receipt = json!({"partition": partition, "seqno": written.seqno.0, "cas": written.cas.to_string()});
         Ok(json_line(&receipt, &mut io::stdout())?)
     }
@@ -176,9 +189,9 @@ impl PutArguments {
                 "the value is longer than {MAX_VALUE_BYTES} bytes"
             );
         }
-        let (mut client, key) = self.target.connect(&self.access).await?;
+        let (mut target, key) = self.target.connect(&self.access).await?;
         self.options
-            .write(&mut client, Write::set(key, content_of(value)))
+            .write(&mut target, Write::set(key, content_of(value)))
             .await
     }
 }
@@ -195,8 +208,8 @@ pub struct DeleteArguments {
 
 impl DeleteArguments {
     pub async fn run(self) -> Result<()> {
-        let (mut client, key) = self.target.connect(&self.access).await?;
-        self.options.write(&mut client, Write::delete(key)).await
+        let (mut target, key) = self.target.connect(&self.access).await?;
+        self.options.write(&mut target, Write::delete(key)).await
     }
 }
 
@@ -214,14 +227,14 @@ pub struct GetArguments {
 impl GetArguments {
     /// A pipe or a file gets exactly the value's bytes.
     pub async fn run(self) -> Result<()> {
-        let (mut client, key) = self.target.connect(&self.access).await?;
-        let document = match client.get(&key).await {
-            Ok(Some(document)) => document,
-            Ok(None) => return Err(explain(&mut client, &key, Refusal::NotFound).await),
-            Err(net::Error::Document(refusal)) => {
-                return Err(explain(&mut client, &key, refusal).await);
-            }
-            Err(cause) => return Err(cause.into()),
+        let (mut target, key) = self.target.connect(&self.access).await?;
+        let found = match &mut target {
+            Target::Node(client) => client.get(&key).await,
+            Target::Cluster(cluster) => cluster.get(&key).await,
+        };
+        let document = match found.and_then(|found| Ok(found.ok_or(Refusal::NotFound)?)) {
+            Ok(document) => document,
+            Err(cause) => return Err(explain(&mut target, &key, cause).await),
         };
         let (mut out, value) = (io::stdout().lock(), document.content.value);
         if self.cas {

@@ -6,13 +6,13 @@ use anyhow::Result;
 use seqfeed::SubscriberInfo;
 use serde_json::json;
 
-use crate::access::{Access, NodeAddress};
+use crate::access::{Access, NodeAddresses, Target};
 use crate::output::{counted, json_line, print_line};
 
 #[derive(clap::Args)]
 pub struct ListArguments {
     #[command(flatten)]
-    node: NodeAddress,
+    nodes: NodeAddresses,
     /// Print one JSON object for each
     #[arg(long)]
     json: bool,
@@ -22,7 +22,11 @@ pub struct ListArguments {
 
 impl ListArguments {
     pub async fn run(self) -> Result<()> {
-        for subscriber in self.node.connect(&self.access).await?.subscribers().await? {
+        let subscribers = match self.nodes.connect(&self.access.config()?).await? {
+            Target::Node(mut client) => client.subscribers().await?,
+            Target::Cluster(mut cluster) => cluster.subscribers().await?,
+        };
+        for subscriber in subscribers {
             match self.json {
                 true => json_line(&to_json(&subscriber), &mut io::stdout())?,
                 false => print_line(&describe(&subscriber))?,
@@ -35,7 +39,7 @@ impl ListArguments {
 #[derive(clap::Args)]
 pub struct DropArguments {
     #[command(flatten)]
-    node: NodeAddress,
+    nodes: NodeAddresses,
     /// The subscriber's name
     name: String,
     #[command(flatten)]
@@ -44,8 +48,10 @@ pub struct DropArguments {
 
 impl DropArguments {
     pub async fn run(self) -> Result<()> {
-        let mut client = self.node.connect(&self.access).await?;
-        client.drop_subscriber(&self.name).await?;
+        match self.nodes.connect(&self.access.config()?).await? {
+            Target::Node(mut client) => client.drop_subscriber(&self.name).await?,
+            Target::Cluster(mut cluster) => cluster.drop_subscriber(&self.name).await?,
+        }
         Ok(print_line(&format!("Dropped {:?}", self.name))?)
     }
 }

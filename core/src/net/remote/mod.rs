@@ -104,11 +104,28 @@ impl RemoteSubscription {
         name: &str,
         request: Request,
     ) -> Result<Self, Error> {
-        let filter = request.filter()?;
-        let mut connection = Connection::open(address, config).await?;
-        let interval = config.heartbeat_interval;
+        request.filter()?;
+        let connection = Connection::open(address, config).await?;
+        Self::start(connection, config, name, request, &Positions::new()).await
+    }
+
+    /// Subscribes on `connection`. `acknowledged` is sent with the request, so that the server gets
+    /// it even if this process ends before the reply.
+    pub(super) async fn start(
+        mut connection: Connection,
+        config: &ClientConfig,
+        name: &str,
+        request: Request,
+        acknowledged: &Positions,
+    ) -> Result<Self, Error> {
+        let (filter, interval) = (request.filter()?, config.heartbeat_interval);
         let value = codec::encode_request(interval, &request);
-        let reply = connection.request(SUBSCRIBE, name, &value).await?;
+        let opaque = connection.send(SUBSCRIBE, name, &value)?;
+        let acknowledged = codec::encode_positions(acknowledged.iter());
+        if !acknowledged.is_empty() {
+            connection.send(ACKNOWLEDGE, "", &acknowledged)?;
+        }
+        let reply = connection.success(opaque).await?;
         let (positions, is_new_name) = match name {
             "" => (reply.value, None),
             _ => (reply.value.split_last())
@@ -160,6 +177,21 @@ impl RemoteSubscription {
     ///
     /// As `recv`.
     pub fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
+        if self.connection.is_some() {
+            self.streams.required_actions.check()?;
+        }
+        let mut next = ready!(self.poll_event(context));
+        if let Ok(Some(event)) = &mut next {
+            self.streams.required_actions.note(event);
+        }
+        Poll::Ready(next)
+    }
+
+    /// As `poll_recv`, but the caller checks that the reader acts on each event.
+    pub(super) fn poll_event(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Option<Event>, Error>> {
         let next = ready!(self.poll_connection(context));
         if matches!(&next, Err(error) if !matches!(error, Error::Recv(_))) {
             self.connection = None;
@@ -170,7 +202,6 @@ impl RemoteSubscription {
     fn poll_connection(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Event>, Error>> {
         let connection = self.connection.as_mut().ok_or(Error::Closed)?;
         let streams = &mut self.streams;
-        streams.required_actions.check()?;
         while !streams.is_done {
             ready!(connection.poll_wait(context))?;
             let Some(frame) = connection.input.take()? else {
@@ -182,8 +213,7 @@ impl RemoteSubscription {
                 return Poll::Ready(Err(Error::Refused { status, message }));
             }
             let message = ServerMessage::decode(&frame).map_err(malformed)?;
-            if let Some(mut event) = streams.handle_message(message)? {
-                streams.required_actions.note(&mut event);
+            if let Some(event) = streams.handle_message(message)? {
                 return Poll::Ready(Ok(Some(event)));
             }
         }
@@ -209,13 +239,18 @@ impl RemoteSubscription {
     pub fn resume(&mut self, position: Position) -> Result<(), ResumeError> {
         let (streams, partition) = (&mut self.streams, position.partition());
         (streams.required_actions).resume(streams.positions.get(partition), &position)?;
+        self.send_resume(position);
+        Ok(())
+    }
+
+    /// As `resume`, but the caller has checked the position.
+    pub(super) fn send_resume(&mut self, position: Position) {
         if let Some(connection) = &mut self.connection {
             connection
                 .writer
                 .queue(RESUME, &codec::encode_positions([&position]));
         }
-        streams.move_to(position);
-        Ok(())
+        self.streams.move_to(position);
     }
 
     /// As [`Subscription::accept_missing_versions`](crate::Subscription::accept_missing_versions).

@@ -1,13 +1,13 @@
-//! `seqfeed load`: writes the lines of a JSON Lines file to a node.
+//! `seqfeed load`: writes the lines of a JSON Lines file to a node or a cluster.
 //!
 //! One thread reads and parses ahead, within a bound on bytes. The main thread sends the writes in
 //! rounds through `Pipeline`, and starts a round before the last one is answered. The load stops at the
 //! first bad line, and every line before the one that an error names has been written.
 
 mod backlog;
+mod destination;
 mod duplicates;
 mod pipeline;
-mod router;
 mod tail_lines;
 
 use std::io::{self, Read};
@@ -22,14 +22,14 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::access::{Access, NodeAddress};
+use crate::access::{Access, NodeAddresses};
 use crate::documents::{DurabilityOption, json_content};
 use crate::jsonl::{self, DocumentReader, JsonObject, ObjectReader};
 use crate::output::{counted, print_line, progress_bar, warn};
 use crate::signals::StopSignals;
 use backlog::{Backlog, Line};
+use destination::Destination;
 use pipeline::{Pipeline, RefusedLine, document_bytes};
-use router::Router;
 
 /// The most documents that are sorted together. A node rewrites most of its table for each round of
 /// random keys, so rounds must be few.
@@ -46,7 +46,7 @@ const LINE_OVERHEAD_BYTES: usize = 256;
 #[derive(clap::Args)]
 pub struct LoadArguments {
     #[command(flatten)]
-    node: NodeAddress,
+    nodes: NodeAddresses,
     /// One JSON object on each line, or - for standard input
     file: PathBuf,
     /// The field that holds each document's key
@@ -95,10 +95,9 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
         _ => arguments.file.display().to_string(),
     };
     let (input, bar) = open(&arguments.file).with_context(|| format!("cannot read {name}"))?;
-    let mut router = Router::connect(&arguments.node.address, arguments.access.config()?).await?;
-    let collection = router
-        .collection_id(arguments.collection.as_deref())
-        .await?;
+    let (config, collection) = (arguments.access.config()?, arguments.collection.as_deref());
+    let (destination, collection) =
+        Destination::connect(&arguments.nodes, &config, collection).await?;
     // The order of changes is part of what `tail` has printed.
     let keeps_order = arguments.from_tail || arguments.in_order;
     let (sender, receiver) = mpsc::channel(ROUND_DOCUMENTS);
@@ -120,7 +119,7 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     })?;
 
     let show = |loaded| bar.set_message(counted(loaded, noun));
-    let pipeline = Pipeline::new(router, backlog, keeps_order);
+    let pipeline = Pipeline::new(destination, backlog, keeps_order);
     let outcome = write_lines(receiver, pipeline, arguments.durability, show).await;
     let (loaded, remark) = (counted(backlog.loaded(), noun), backlog.remark());
     let bad_line = outcome.map_err(|cause| {
@@ -181,11 +180,11 @@ async fn write_lines(
         };
         // The node would refuse an unknown collection too, but only after later lines were sent.
         let (write, name) = (&mut line.write, name.as_deref());
-        write.key.collection = match pipeline.router.known_collection(write, name) {
+        write.key.collection = match pipeline.destination.known_collection(write, name) {
             Some(id) => id,
             None => {
                 pipeline.finish_all().await?;
-                match pipeline.router.find_collection(write, name).await {
+                match pipeline.destination.find_collection(write, name).await {
                     Ok(id) => id,
                     Err(cause) => break Some(cause.context(format!("line {}", line.number))),
                 }

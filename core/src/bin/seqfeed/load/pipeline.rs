@@ -14,7 +14,7 @@ use anyhow::{Error, Result};
 use seqfeed::net::{Key, Refusal, Write};
 
 use super::backlog::Backlog;
-use super::router::{RoutedWrite, Router};
+use super::destination::Destination;
 use crate::documents::with_write_advice;
 
 /// How long to retry while every remaining write is refused.
@@ -46,10 +46,10 @@ pub struct RefusedLine {
 
 /// No write may have a CAS, so that each is safe to repeat. Deleting a missing key is not an error.
 pub struct Pipeline<'a> {
-    pub router: Router,
+    pub destination: Destination,
     pub backlog: &'a mut Backlog,
-    /// The writes under way, each with its line's index, oldest first.
-    window: VecDeque<(usize, RoutedWrite)>,
+    /// The indexes of the lines whose writes are under way, oldest first.
+    window: VecDeque<usize>,
     window_bytes: usize,
     /// For each key, the refusals since its last success, each with its line's index.
     refused: HashMap<Key, Vec<(usize, Refusal)>>,
@@ -59,9 +59,9 @@ pub struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(router: Router, backlog: &'a mut Backlog, keeps_order: bool) -> Self {
+    pub fn new(destination: Destination, backlog: &'a mut Backlog, keeps_order: bool) -> Self {
         Self {
-            router,
+            destination,
             backlog,
             window: VecDeque::new(),
             window_bytes: 0,
@@ -87,7 +87,7 @@ impl<'a> Pipeline<'a> {
                     self.finish_one().await?;
                 }
             }
-            self.start(index);
+            self.start(index).await?;
         }
         Ok(())
     }
@@ -130,23 +130,25 @@ impl<'a> Pipeline<'a> {
             if !write.plain_without_topology {
                 return Ok(true);
             }
-            undecided.insert(self.router.partition_of(write));
+            undecided.insert(self.destination.cluster.partition_of(&write.key.bytes));
         }
         if undecided.is_empty() {
             return Ok(false);
         }
         self.finish_all().await?;
-        self.router.has_any_topology(&undecided).await
+        let statuses = self.destination.cluster.status(undecided).await?;
+        Ok(statuses.iter().any(|status| status.info.topology.is_some()))
     }
 
-    fn start(&mut self, index: usize) {
+    async fn start(&mut self, index: usize) -> Result<()> {
         let write = self.backlog.write(index);
-        self.window
-            .push_back((index, self.router.start_write(write)));
+        self.destination.cluster.start_write(write).await?;
+        self.window.push_back(index);
         self.window_bytes += WRITE_OVERHEAD_BYTES + document_bytes(write);
+        Ok(())
     }
 
-    /// Waits until every write that has been sent has succeeded. The router may then ask the nodes.
+    /// Waits until every write that has been sent has succeeded.
     pub async fn finish_all(&mut self) -> Result<()> {
         while !self.is_idle() {
             self.finish_one().await?;
@@ -164,12 +166,13 @@ impl<'a> Pipeline<'a> {
     }
 
     async fn receive(&mut self) -> Result<()> {
-        let Some((index, routed)) = self.window.pop_front() else {
+        let outcome = self.destination.cluster.finish_write().await?;
+        let Some((index, outcome)) = self.window.pop_front().zip(outcome) else {
             return Ok(());
         };
         let write = self.backlog.write(index);
         self.window_bytes -= WRITE_OVERHEAD_BYTES + document_bytes(write);
-        match self.router.finish_write(routed).await? {
+        match outcome {
             Ok(_) | Err(Refusal::NotFound) => {
                 // To repeat a write that this one has replaced would bring the older value back.
                 for (earlier, _) in self.refused.remove(&write.key).unwrap_or_default() {
@@ -193,7 +196,7 @@ impl<'a> Pipeline<'a> {
 
     /// Takes every outcome, and repeats the refused writes until all succeed or one fails for good.
     async fn retry(&mut self) -> Result<()> {
-        let (mut moving, mut had_no_majority) = (BTreeSet::new(), BTreeSet::new());
+        let mut had_no_majority = BTreeSet::new();
         loop {
             while !self.is_idle() && self.last_progress.elapsed() <= DRAIN_TIMEOUT {
                 self.receive().await?;
@@ -204,18 +207,14 @@ impl<'a> Pipeline<'a> {
             let Some((first, first_refusal)) = refused.first() else {
                 return Ok(());
             };
-            let (mut elsewhere, mut has_no_majority) = (BTreeSet::new(), BTreeSet::new());
+            let (cluster, mut has_no_majority) = (&self.destination.cluster, BTreeSet::new());
             for (index, refusal) in &refused {
                 let write = self.backlog.write(*index);
-                let partition = self.router.partition_of(write);
+                let partition = cluster.partition_of(&write.key.bytes);
                 match refusal {
-                    Refusal::NotActive => drop(elsewhere.insert(partition)),
-                    Refusal::Busy
-                    | Refusal::InProgress
-                    | Refusal::Recommitting
-                    | Refusal::Ambiguous => {}
-                    // A partition gets its topology a moment after it arrives.
-                    Refusal::Impossible if moving.contains(&partition) => {}
+                    _ if cluster.may_repeat(write, refusal) => {}
+                    // A deletion is safe to repeat here, since a missing key is not an error.
+                    Refusal::Ambiguous => {}
                     // The topology may have been cleared while the write was queued.
                     Refusal::Impossible
                         if write.plain_without_topology
@@ -232,10 +231,10 @@ impl<'a> Pipeline<'a> {
                 return Err(self.refused_line(*first, cause));
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
-            self.router.reroute(&elsewhere).await?;
-            moving.extend(elsewhere);
             had_no_majority = has_no_majority;
-            refused.into_iter().for_each(|(index, _)| self.start(index));
+            for (index, _) in refused {
+                self.start(index).await?;
+            }
         }
     }
 }

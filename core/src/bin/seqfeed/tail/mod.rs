@@ -1,4 +1,4 @@
-//! `seqfeed tail`: prints a node's changes as JSON Lines. The reader is whatever consumes them.
+//! `seqfeed tail`: prints the changes of a node or a cluster as JSON Lines. The reader is whatever consumes them.
 //!
 //! This file has the event loop, which `watch` runs too. `source` subscribes to an `origin`, `lines`
 //! formats, and `sink` writes to standard output. `printer` orders those writes with the saves of
@@ -24,10 +24,10 @@ use std::{fs, io};
 use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
 use seqfeed::{EndReason, Event};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::access::{Access, NodeAddress};
-use crate::output::warn;
+use crate::access::{Access, NodeAddresses};
+use crate::output::{note, warn};
 use crate::selection::Selection;
 use crate::signals::{self, StopSignals};
 pub use origin::Origin;
@@ -41,7 +41,7 @@ const STOP_TIME: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 pub struct TailArguments {
     #[command(flatten)]
-    node: NodeAddress,
+    nodes: NodeAddresses,
     /// Resume from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE")]
     position: Option<PathBuf>,
@@ -54,6 +54,9 @@ pub struct TailArguments {
     /// Print only what comes next, in each partition that has no saved position, or if the name is new
     #[arg(long, conflicts_with = "to_now")]
     from_now: bool,
+    /// Keep going when a node is lost, and read each partition wherever it is active
+    #[arg(long)]
+    retry: bool,
     #[command(flatten)]
     history: HistoryRequest,
     #[command(flatten)]
@@ -74,14 +77,20 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
     let is_named = arguments.subscriber.is_some();
     let from_now = arguments.from_now;
     let name_from_now = from_now && is_named && arguments.position.is_none();
+    let (config, retries) = (arguments.access.config()?, arguments.retry);
+    let mut routing = arguments.nodes.routing(&config).reconnect(retries);
+    if retries {
+        routing = routing.on_notice(|notice| note(&notice.to_string()));
+    }
     let source = Source {
         name: (arguments.subscriber).map(|name| SourceName {
             name,
             from_now: name_from_now,
         }),
-        origin: Origin::Node {
-            address: arguments.node.address,
-            config: arguments.access.config()?,
+        origin: Origin::Nodes {
+            routing: Box::new(routing),
+            config,
+            retries,
         },
         partitions: arguments.selection.chosen(),
         to_now: arguments.to_now,
@@ -106,8 +115,9 @@ pub async fn print(
     mut stop_signals: StopSignals,
     from_now: bool,
 ) -> Result<()> {
+    // This is `None` while one subscription is being replaced by the next.
     let mut subscription = tokio::select! {
-        subscription = start(source, from_now, &mut printer) => subscription?,
+        subscription = start(source, from_now, &mut printer) => Some(subscription?),
         () = stop_signals.next() => return interrupted(source),
     };
     let outcome = tokio::select! {
@@ -122,8 +132,20 @@ pub async fn print(
     };
     printer.stop();
     let saved = printer.save();
+    let closing = async {
+        match subscription {
+            Some(subscription) => subscription.close(printer.to_acknowledge()).await,
+            None => Ok(()),
+        }
+    };
+    // With --retry the close waits for nodes that are down, which must not hold up a signal.
+    let is_hurried = source.origin.retries() && !(source.to_now && outcome.is_ok());
     let closed = tokio::select! {
-        closed = subscription.close(printer.to_acknowledge()) => closed,
+        closed = closing => closed,
+        () = sleep(STOP_TIME), if is_hurried => {
+            warn("not every node has saved the position, so the next run may repeat lines");
+            Ok(())
+        }
         () = stop_signals.next() => Err(anyhow!("stopped before the node had saved the position")),
     };
     saved.and(outcome).and(finished).and(closed)
@@ -162,19 +184,29 @@ async fn subscribe(source: &Source, printer: &mut Printer) -> Result<TailSubscri
 
 async fn print_all(
     source: &Source,
-    subscription: &mut TailSubscription,
+    current: &mut Option<TailSubscription>,
     printer: &mut Printer,
 ) -> Result<()> {
     loop {
+        let subscription = match current {
+            Some(subscription) => subscription,
+            None => current.insert(subscribe(source, printer).await?),
+        };
         let end = follow(source, subscription, printer).await?;
         printer.flush().await?;
         match end {
             FollowEnd::Complete => return printer.until_taken().await,
-            // The subscription holds the name, so no other can be made beside it.
-            FollowEnd::Branched if source.name.is_some() => {
-                bail!("the history has branched; run this again")
+            FollowEnd::Branched => {
+                // A name is held by one subscription, and the next one stores where it starts.
+                if source.name.is_some() {
+                    printer.until_taken().await?;
+                    printer.save()?;
+                }
+                if let Some(ended) = current.take() {
+                    let closed = ended.close(printer.to_acknowledge()).await;
+                    closed.or_else(|cause| source.origin.retries().then_some(()).ok_or(cause))?;
+                }
             }
-            FollowEnd::Branched => *subscription = subscribe(source, printer).await?,
             FollowEnd::Failed(cause) => return Err(cause),
         }
     }

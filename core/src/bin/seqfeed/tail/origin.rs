@@ -1,19 +1,26 @@
-//! Where the printed changes come from: a node for `tail`, or a feed in this process for `watch`.
+//! Where the printed changes come from: nodes for `tail`, or a feed in this process for `watch`.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
-use seqfeed::net::{Client, ClientConfig, RemoteSubscription};
+use anyhow::{Context, Result, bail};
+use seqfeed::net::{Client, ClientConfig, ClusterSubscription, RoutingConfig};
 use seqfeed::stores::sqlite::SqliteFeed;
 use seqfeed::{Event, PartitionId, Position, Positions, Request, Seqno, Subscription};
+use tokio::time::timeout;
 
 use crate::output::note;
 
+/// How long `--retry` waits to hear whether a partition has been purged.
+const PURGE_QUERY_TIME: Duration = Duration::from_secs(3);
+
 pub enum Origin {
-    Node {
-        address: String,
+    Nodes {
+        routing: Box<RoutingConfig>,
         config: ClientConfig,
+        retries: bool,
     },
     Sqlite {
         feed: Arc<SqliteFeed>,
@@ -23,15 +30,15 @@ pub enum Origin {
 }
 
 pub enum Events {
-    Remote(Box<RemoteSubscription>),
+    Remote(Box<ClusterSubscription>),
     Local(Box<Subscription>),
 }
 
 impl Origin {
     pub async fn subscribe(&self, mut request: Request) -> Result<Events> {
         match self {
-            Self::Node { address, config } => {
-                let events = RemoteSubscription::connect(address, config, request).await?;
+            Self::Nodes { routing, .. } => {
+                let events = ClusterSubscription::connect(routing, request).await?;
                 Ok(Events::Remote(Box::new(events)))
             }
             Self::Sqlite { feed, collections } => {
@@ -44,10 +51,10 @@ impl Origin {
     }
 
     pub async fn subscribe_as(&self, name: &str, request: Request) -> Result<Events> {
-        let Self::Node { address, config } = self else {
+        let Self::Nodes { routing, .. } = self else {
             bail!("only a node has named subscribers");
         };
-        let events = RemoteSubscription::connect_as(address, config, name, request).await?;
+        let events = ClusterSubscription::connect_as(routing, name, request).await?;
         if events.has_new_name() {
             note(&format!(
                 "the node had no subscriber {name:?}, so it is new"
@@ -56,28 +63,50 @@ impl Origin {
         Ok(Events::Remote(Box::new(events)))
     }
 
-    /// Whether a partition has lost any tombstones. `client` keeps a connection for the next call.
+    pub fn retries(&self) -> bool {
+        matches!(self, Self::Nodes { retries: true, .. })
+    }
+
+    /// Whether the copy that `events` reads may have lost any tombstones. `clients` keeps connections
+    /// for later calls.
     pub async fn has_purged(
         &self,
         partition: PartitionId,
-        client: &mut Option<Client>,
+        events: &Events,
+        clients: &mut BTreeMap<String, Client>,
     ) -> Result<bool> {
-        let client = match (self, client) {
+        let (config, address) = match (self, events) {
             (Self::Sqlite { feed, .. }, _) => {
                 return Ok(feed.engine().partition(partition)?.info().purge_seqno > Seqno::ZERO);
             }
-            (_, Some(client)) => client,
-            (Self::Node { address, config }, none) => {
-                none.insert(Client::connect(address, config).await?)
+            (Self::Nodes { config, .. }, Events::Remote(events)) => {
+                (config, events.address_of(partition))
             }
+            (Self::Nodes { config, .. }, Events::Local(_)) => (config, None),
         };
-        let status = client.status([partition]).await?;
-        Ok((status.iter()).any(|copy| copy.info.purge_seqno > Seqno::ZERO))
+        let asking = async {
+            let address = address.context("the partition has no node")?;
+            let mut client = match clients.remove(address) {
+                Some(client) => client,
+                None => Client::connect(address, config).await?,
+            };
+            let status = client.status([partition]).await?;
+            clients.insert(address.to_owned(), client);
+            Ok((status.iter()).any(|copy| copy.info.purge_seqno > Seqno::ZERO))
+        };
+        match self.retries() {
+            // A needless rollback does no harm, so a node that does not answer counts as purged.
+            true => Ok(!matches!(
+                timeout(PURGE_QUERY_TIME, asking).await,
+                Ok(Ok(false))
+            )),
+            false => asking.await,
+        }
     }
 
     pub fn table_name(&self, collection: u32) -> Option<String> {
         match self {
-            Self::Node { .. } => None,
+            Self::Nodes { .. } => None,
             Self::Sqlite { feed, .. } => feed.table_name(collection),
         }
     }

@@ -62,8 +62,8 @@ pub struct TailSubscription {
     repeats: BTreeMap<PartitionId, (Seqno, u64)>,
     /// The partitions of `repeats` that are read from the start, until their first batch.
     restarted: BTreeSet<PartitionId>,
-    /// A connection for asking whether a restarted partition has been purged.
-    client: Option<Client>,
+    /// The connections for asking whether a restarted partition has been purged, by address.
+    clients: BTreeMap<String, Client>,
     acknowledged: Positions,
 }
 
@@ -112,7 +112,7 @@ impl TailSubscription {
         Ok(!batch.is_consistent()
             || source
                 .origin
-                .has_purged(partition, &mut self.client)
+                .has_purged(partition, &self.events, &mut self.clients)
                 .await?)
     }
 
@@ -190,7 +190,7 @@ impl Source {
                 };
                 return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
-                    client: None,
+                    clients: BTreeMap::new(),
                     acknowledged: events.positions(),
                     repeats: repeats.collect(),
                     events,
