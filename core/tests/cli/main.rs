@@ -3,6 +3,8 @@
 
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
+#[path = "../net/coordinated.rs"]
+mod coordinated;
 #[path = "../support/process.rs"]
 mod process;
 #[path = "../net/raw.rs"]
@@ -34,6 +36,7 @@ mod promotions;
 mod rejoins;
 mod relay;
 mod restores;
+mod routing;
 mod serve;
 mod space;
 mod status;

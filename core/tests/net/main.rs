@@ -4,6 +4,7 @@
 
 #[path = "../support/causes.rs"]
 mod causes;
+mod coordinated;
 mod raw;
 mod support;
 mod wire;
@@ -19,6 +20,9 @@ mod nodes;
 mod partition_rules;
 mod privacy;
 mod queries;
+mod routed_feeds;
+mod routed_names;
+mod routed_writes;
 mod silence;
 mod subscribers;
 mod subscribing;
