@@ -83,10 +83,10 @@ impl Feeds {
             feeds.until_open().await?;
             feeds.feeds.clear();
         }
-        feeds.streams.request.from_now &= name.is_none();
+        feeds.streams.request.from_now &= name.is_none() || is_new_name;
         feeds.streams.name = name.map(String::from);
         feeds.until_open().await?;
-        feeds.has_started = true;
+        (feeds.has_started, feeds.streams.request.from_now) = (true, false);
         Ok(feeds)
     }
 
