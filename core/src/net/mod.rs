@@ -8,6 +8,7 @@
 //! | keep replicas in step with a server, or take partitions over from it | [`Follower`] |
 //! | subscribe to a server | [`RemoteSubscription`] |
 //! | read and write a server's documents, or control it | [`Client`] |
+//! | read, write or subscribe across a cluster | [`ClusterClient`], [`ClusterSubscription`] |
 //!
 //! Nothing here blocks: what waits is `async`, and the rest takes only locks that are held for a
 //! moment. Nothing calls the store on the runtime's threads, or keeps the engine from closing. Every
@@ -61,6 +62,7 @@ mod remote;
 
 mod client_admin;
 mod client_cluster;
+mod routing;
 
 #[cfg(feature = "etcd")]
 mod etcd;
@@ -83,6 +85,7 @@ pub use follower::{Follower, FollowerConfig, SourceStats};
 pub use login::Credentials;
 pub use node::{Health, Node, NodeBuilder};
 pub use remote::RemoteSubscription;
+pub use routing::{ClusterClient, ClusterSubscription, Notice, RoutingConfig};
 pub use server::{Server, ServerConfig, ServerStats};
 pub use status::{PartitionStatus, StreamStats};
 pub use tls::{ClientTls, ServerTls};
