@@ -8,13 +8,13 @@ use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use seqfeed::net::{Client, ClientConfig, PartitionStatus};
+use seqfeed::net::{self, Client, ClientConfig, PartitionStatus};
 use seqfeed::{PartitionId, Role, Topology};
 use serde_json::json;
 
-use crate::access::{Access, NodeAddress};
+use crate::access::{Access, NodeAddresses};
 use crate::cluster;
-use crate::output::{counted, print_line, print_table, ranges, write_json};
+use crate::output::{counted, print_line, print_table, ranges, warn, write_json};
 use crate::selection::Selection;
 use crate::subscribers;
 
@@ -29,7 +29,7 @@ const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 pub struct StatusArguments {
     #[command(flatten)]
-    node: NodeAddress,
+    nodes: NodeAddresses,
     /// Print one JSON object, with every partition
     #[arg(long)]
     json: bool,
@@ -65,9 +65,25 @@ pub fn why_not_writable(partition: &PartitionStatus) -> String {
     format!("partition {} {state}", partition.id)
 }
 
+/// Connects to the first of `addresses` that answers, and warns of those before it.
+async fn first_to_answer(addresses: &[String], config: &ClientConfig) -> Result<Client> {
+    let (last, others) = addresses.split_last().expect("there is at least one");
+    let hurried = config.clone().connect_timeout(SOURCE_TIMEOUT);
+    for address in others {
+        match Client::connect(address, &hurried).await {
+            Ok(client) => return Ok(client),
+            Err(cause @ (net::Error::Address(_) | net::Error::Login(_))) => {
+                return Err(cause.into());
+            }
+            Err(cause) => warn(&format!("{:#}", anyhow::Error::new(cause))),
+        }
+    }
+    Ok(Client::connect(last, config).await?)
+}
+
 pub async fn run(arguments: StatusArguments) -> Result<()> {
     let config = arguments.access.config()?;
-    let mut client = Client::connect(&arguments.node.address, &config).await?;
+    let mut client = first_to_answer(arguments.nodes.as_slice(), &config).await?;
     let ids = arguments.selection.among(&client)?;
     let mut sources = SourceClients {
         config: config
