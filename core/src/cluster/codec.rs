@@ -10,7 +10,7 @@ use super::state::{
     Promotion,
 };
 use crate::change::Seqno;
-use crate::durability::{MAX_NODE_NAME_BYTES, Topology};
+use crate::durability::{MAX_NODE_NAME_BYTES, NamesState, Topology};
 use crate::encoding::envelope::{self, EnvelopeKind};
 use crate::encoding::{DecodeError, Fields, put_bytes};
 use crate::history::FailoverLog;
@@ -36,6 +36,7 @@ const ORIGINS: [(u8, BranchOrigin); 4] = [
 
 /// What the store has for one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every state is present")]
 pub(crate) enum SavedState {
     Absent,
     /// The partition is absent, but its data may still be in the store.
@@ -183,6 +184,7 @@ fn encode(state: &PartitionState, membership: &Membership, bytes: &mut Vec<u8>) 
         put_text(bytes, Some(name));
         put_text(bytes, Some(address));
     }
+    membership.names.encode(bytes);
 }
 
 fn text(fields: &mut Fields<'_>, max_bytes: usize) -> Result<Option<String>, DecodeError> {
@@ -241,5 +243,6 @@ fn decode(
         let both = name(fields)?.zip(text(fields, MAX_ADDRESS_BYTES)?);
         Ok(both.map(|(name, address)| Peer { name, address }))
     })?;
+    membership.names = NamesState::decode(fields)?;
     Ok((state, membership))
 }

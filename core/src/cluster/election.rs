@@ -64,19 +64,41 @@ pub(super) fn plan_activation(
         topology,
         witnesses,
         accepts_loss,
+        keeps_names: keeps_names(winner.report, sealed.iter().map(|copy| copy.report)),
     }))
+}
+
+/// Whether `winner` is known to have every name, and every change that a named reader was given.
+///
+/// It must lack no change of the `sealed` copies, and enough of those must have reported for
+/// [`check_quorum`]. They may include the winner.
+pub(super) fn keeps_names<'a>(
+    winner: &Report,
+    sealed: impl IntoIterator<Item = &'a Report>,
+) -> bool {
+    let (names, topology) = (&winner.membership.names, &winner.membership.topology);
+    // Readers have waited for a majority only since the topology was set.
+    let had_majority =
+        topology.as_ref().is_some_and(Topology::has_replicas) && winner.high >= names.given_through;
+    let was_active = winner.state.origin == BranchOrigin::Own || winner.is_new();
+    let is_later = |other: &Report| other.membership.names.newest() > names.held;
+    let mut related = sealed
+        .into_iter()
+        .filter(|other| are_related(winner, other));
+    (was_active || had_majority) && !is_later(winner) && !related.any(is_later)
 }
 
 /// Returns the first named copy that is safe to promote, or with `accepts_loss` the best there is.
 fn choose<'a>(copies: &[NodeCopy<'a>], accepts_loss: bool) -> Result<NodeCopy<'a>, RoleError> {
     let open = copies.iter().filter(|copy| copy.report.is_open);
     let mut named = Vec::from_iter(open.filter(|copy| copy.is_named));
-    // Among equals, the last active copy wins, and otherwise the first that was named.
+    // Among equals, the last active copy wins, then the one with the newest names, and then the first.
     named.sort_by_key(|copy| {
         let state = &copy.report.state;
         (
             Reverse(state.history_term),
             state.origin != BranchOrigin::Own,
+            Reverse(copy.report.membership.names.held),
         )
     });
     let mut refusals = Vec::new();

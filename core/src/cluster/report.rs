@@ -5,6 +5,7 @@
 use super::role::Role;
 use super::state::{BranchOrigin, Membership, PartitionState};
 use crate::change::Seqno;
+use crate::durability::NamesVersion;
 
 /// One copy of a partition at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,6 +116,15 @@ impl Report {
     /// Whether the copy is active, with inherited prepares and no topology to commit them.
     pub(crate) fn must_commit_inherited(&self) -> bool {
         self.is_active() && self.membership.topology.is_none() && self.inherited > Seqno::ZERO
+    }
+
+    /// Returns the version of the places that this copy sends after this report. A replica's have none,
+    /// since its own source may replace them with older ones at any time.
+    pub(crate) fn sent_names(&self) -> NamesVersion {
+        match self.state.role.follows() {
+            true => NamesVersion::default(),
+            false => self.membership.names.held,
+        }
     }
 
     /// Whether the replica `name` has a stream from this copy.

@@ -4,7 +4,7 @@
 
 use super::role::Role;
 use crate::change::Seqno;
-use crate::durability::Topology;
+use crate::durability::{NamesState, Topology};
 use crate::history::FailoverLog;
 
 /// This is enough for two chains, and for as many other replicas.
@@ -140,6 +140,7 @@ pub struct Membership {
     pub(crate) peers: Vec<Peer>,
     /// The address that the copy follows, while it is a replica.
     pub(crate) source: Option<String>,
+    pub(crate) names: NamesState,
 }
 
 impl Membership {

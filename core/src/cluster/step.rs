@@ -60,6 +60,9 @@ pub enum RoleStep {
         witnesses: Vec<String>,
         /// Whether the copy becomes active even if it is not whole.
         accepts_loss: bool,
+        /// Whether named subscribers may resume, as `election::keeps_names` decides. If not, or if a
+        /// loss is accepted, they roll back.
+        keeps_names: bool,
     },
     /// Makes a copy a replica, or gives a replica another source.
     Follow {
@@ -117,6 +120,7 @@ impl RoleStep {
                 topology,
                 mut witnesses,
                 accepts_loss,
+                keeps_names,
             } => {
                 let may_activate = copy.state.is_sealed() && !copy.state.is_overruled;
                 require(may_activate, RoleError::Changed)?;
@@ -127,6 +131,7 @@ impl RoleStep {
                 copy.state.promotion = Some(Promotion { branch, witnesses });
                 copy.membership.topology = topology;
                 activate(copy, copy.state.term, random);
+                inherit_names(copy, keeps_names && !accepts_loss);
             }
             Self::Follow {
                 source,
@@ -149,6 +154,9 @@ impl RoleStep {
             Self::CommitInherited => require(copy.is_active(), RoleError::Changed)?,
             Self::SetTopology(topology) => {
                 require(copy.state.role == Role::Active, RoleError::Changed)?;
+                if copy.membership.topology != topology {
+                    (copy.membership.names).start_topology(copy.state.term, copy.high);
+                }
                 copy.membership.topology = topology;
             }
             Self::AddPeer(peer) => {
@@ -201,6 +209,19 @@ pub(super) fn activate(copy: &mut Report, term: u64, random: UuidSource<'_>) {
         ..PartitionState::new(Role::Active)
     };
     copy.membership.source = None;
+    // A crash may have come between a change of the names and the save of its version.
+    let names = &mut copy.membership.names;
+    names.held = names.held.next(term);
+}
+
+/// Starts the names' version for a copy that has just become active in another's place. Unless they
+/// `may_resume`, every name must roll back.
+pub(super) fn inherit_names(copy: &mut Report, may_resume: bool) {
+    let names = &mut copy.membership.names;
+    names.start_topology(copy.state.term, copy.high);
+    if !may_resume {
+        names.reset_at = copy.state.failover.newest_uuid();
+    }
 }
 
 /// Makes the copy active, with only the checks that need no reports from the others.
@@ -221,7 +242,11 @@ fn promote_alone(
     }
     // A restart keeps its term, so that it cannot outrank a promotion that it does not know of.
     let increment = u64::from(!copy.state.unconfirmed);
+    let is_restart = copy.state.unconfirmed && !accepts_loss;
     activate(copy, copy.state.term.saturating_add(increment), random);
+    if !is_restart {
+        inherit_names(copy, false);
+    }
     Ok(())
 }
 

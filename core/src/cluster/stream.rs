@@ -8,7 +8,7 @@ use super::error::RoleError;
 use super::report::Report;
 use super::role::Role;
 use super::state::{BranchOrigin, MAX_PEERS, PartitionState, Peer};
-use super::step::{UuidSource, activate, require};
+use super::step::{UuidSource, activate, inherit_names, require};
 use crate::change::Seqno;
 use crate::history::FailoverLog;
 
@@ -81,6 +81,11 @@ pub(crate) fn roll_back(
         }
     };
     mark_incomplete_until(replica, whole_at);
+    // A former active copy no longer has all that its readers were given.
+    if replica.state.origin == BranchOrigin::Own {
+        let names = &mut replica.membership.names;
+        names.needed = names.needed.max(names.held.next(0));
+    }
     Ok(kept)
 }
 
@@ -129,6 +134,7 @@ pub(crate) fn adopt(replica: &mut Report, accepted: AcceptedStream) -> Result<()
                 true => source.sendable.max(source.state.whole_at),
                 false => source.durable_through(),
             };
+            adopt_names(replica, &source);
             let state = &mut replica.state;
             if !accepted.is_takeover {
                 // Any earlier takeover was interrupted, so the copy is no longer pending.
@@ -170,6 +176,17 @@ pub(crate) fn adopt(replica: &mut Report, accepted: AcceptedStream) -> Result<()
     Ok(())
 }
 
+/// Lowers the version of the replica's names before it takes the source's places, which may be older.
+fn adopt_names(replica: &mut Report, source: &Report) {
+    let starts_afresh = !are_related(replica, source) || is_loss_accepted(source, replica);
+    let names = &mut replica.membership.names;
+    if starts_afresh {
+        // The node may have lost the files with which it confirmed the source's version.
+        (names.held, names.needed) = (Default::default(), source.membership.names.newest());
+    }
+    names.hold(names.held.min(source.sent_names()));
+}
+
 /// Applies a change of the source's chain or peers to `replica`, in the middle of a stream.
 pub(crate) fn update_membership(replica: &mut Report, source: Report) {
     if source.state.failover != replica.state.failover {
@@ -187,6 +204,7 @@ pub(crate) fn update_membership(replica: &mut Report, source: Report) {
 fn take_membership(replica: &mut Report, source: Report) {
     let is_related = are_related(replica, &source);
     let membership = &mut replica.membership;
+    membership.names.follow(&source.membership.names);
     membership.topology = source.membership.topology;
     let known = std::mem::replace(&mut membership.peers, source.membership.peers);
     // The source does not know the replicas that follow this one, so keep them.
@@ -205,10 +223,12 @@ pub(crate) fn add_source_as_peer(source: &mut Report, itself: Peer) {
 /// Makes the destination `name` of a takeover active, with the term and the chain of its source.
 ///
 /// The copy starts a branch, so that a second takeover from a restored source is another history.
+/// `has_saved_names` is whether its store has the places that the source has sent.
 pub(crate) fn take_over(
     replica: &mut Report,
     name: &str,
     source: Option<&Report>,
+    has_saved_names: bool,
     random: UuidSource<'_>,
 ) -> Result<(), RoleError> {
     let term = match source {
@@ -224,6 +244,7 @@ pub(crate) fn take_over(
     let topology = source.and_then(|source| source.membership.topology.as_ref());
     replica.membership.topology = topology.map(|topology| topology.moved_to(name));
     activate(replica, term, random);
+    inherit_names(replica, source.is_some() && has_saved_names);
     Ok(())
 }
 
@@ -249,7 +270,7 @@ mod tests {
             (source.state.moving_to, source.state.term) = (granted_to.map(String::from), 1);
             let mut destination = Report::sample(Role::Pending, high);
             destination.state.term = term;
-            take_over(&mut destination, "b", Some(&source), &|| 2)
+            take_over(&mut destination, "b", Some(&source), true, &|| 2)
         };
         assert_eq!(hand_over(Some("b"), 0, 9), Ok(()));
         assert_eq!(hand_over(None, 0, 9), Err(RoleError::Changed));

@@ -2,13 +2,16 @@
 //!
 //! A [`Topology`] names the nodes that count. A [`Quorum`] tracks their acknowledgements, and
 //! decides which prepares to commit or abort; `partition` then writes those entries. The host waits
-//! for the result through a [`SyncWrite`].
+//! for the result through a [`SyncWrite`]. Named subscribers wait for the same majority, and `names` has
+//! what a copy saves for them.
 
 mod delivery;
+mod names;
 mod quorum;
 mod topology;
 
 pub(crate) use delivery::PrepareKinds;
+pub(crate) use names::{NamesState, NamesVersion};
 pub(crate) use quorum::{NodeAck, PrepareWaiter, Quorum};
 pub(crate) use topology::MAX_NODE_NAME_BYTES;
 pub use topology::{Topology, TopologyError};

@@ -2,6 +2,7 @@
 
 use super::Engine;
 use crate::partition::{Saving, SubscriberError, SubscriberInfo, subscribers};
+use crate::ready::block_on;
 use crate::subscription::{Request, SubscribeError, Subscription};
 
 impl Engine {
@@ -13,10 +14,13 @@ impl Engine {
     /// [a limit](crate::Config::max_held_bytes). Past that, its stream begins with a
     /// [rollback](crate::Event::Rollback) or [missing versions](crate::Event::MissingVersions).
     ///
+    /// It gets only what is durable, here and on a majority of the partition's topology. For a new name
+    /// that starts [from now](Request::from_now), this call also blocks until that majority has the name.
+    ///
     /// # Errors
     ///
     /// As [`subscribe`](Self::subscribe). Or [`SubscribeError::Name`], if the name is invalid, in use
-    /// or one too many, a partition is not active, or the store cannot
+    /// or one too many, a partition is not active, that majority is absent, or the store cannot
     /// [save it](crate::Store::save_subscribers).
     pub fn subscribe_as(
         &self,
@@ -24,7 +28,10 @@ impl Engine {
         request: impl Into<Request>,
     ) -> Result<Subscription, SubscribeError> {
         let engine = (&self.internals, &*self.store);
-        Subscription::named(engine, name, request.into(), self.config.look_interval)
+        let mut feed =
+            Subscription::named(engine, name, request.into(), self.config.look_interval)?;
+        block_on(None, |waker| feed.poll_started(waker)).expect("only a deadline ends the wait")?;
+        Ok(feed)
     }
 
     /// Returns the named subscribers, in the order of their names. Takes a lock that is never held

@@ -85,10 +85,16 @@ pub(super) fn suspend(
     partition: PartitionId,
 ) -> Result<ExclusiveLease<'_>, Unavailable> {
     let mut lease = take_lease(table, partition)?;
+    suspend_leased(table, &mut lease);
+    Ok(lease)
+}
+
+/// As [`suspend`], for a caller that has the lease.
+pub(super) fn suspend_leased(table: &PartitionTable, lease: &mut ExclusiveLease<'_>) {
+    let partition = lease.partition();
     let recovering = table.epoch(partition).with_status(EpochStatus::Recovering);
     table.set_epoch(partition, recovering);
     lease.fence();
-    Ok(lease)
 }
 
 /// Syncs the store, reads the partition and saves its state. So a new branch is saved after the

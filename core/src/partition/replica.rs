@@ -17,6 +17,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::cluster::codec::SavedState;
 use crate::cluster::stream::{self, AcceptedStream};
 use crate::cluster::{Report, Role, RoleError, SourceStream, step};
+use crate::durability::NamesVersion;
 use crate::engine_records::{EngineRecords, UpdateEnd};
 use crate::history::ReaderState;
 use crate::store_api::{Store, StoreError, call_host};
@@ -48,8 +49,8 @@ pub(crate) enum ReplicaAction {
     Adopt(Box<AcceptedStream>),
     /// Takes the source's new chain and peers.
     Update(Box<Report>),
-    /// Takes the source's named subscribers.
-    Subscribers(NamedPlaces),
+    /// Takes the source's named subscribers, and then their version.
+    Subscribers(NamedPlaces, NamesVersion),
     /// Commits log records, which take the store from seqno `after` to `high`.
     Apply {
         records: Vec<u8>,
@@ -117,6 +118,15 @@ enum RemainingWork<'a> {
     Done(Option<Box<ResumePoint>>),
     Commit(PendingUpdate<'a>),
     Save(StateChange, AfterSave),
+    SaveNames(TakenNames),
+}
+
+/// Places that a replica has taken from its source, and has yet to save.
+struct TakenNames {
+    partition: PartitionId,
+    generation: u64,
+    version: NamesVersion,
+    has_all: bool,
 }
 
 enum AfterSave {
@@ -143,15 +153,14 @@ pub(crate) fn apply_commands(
         let (ids, round): (Vec<_>, Vec<_>) =
             queues.values_mut().flat_map(VecDeque::pop_front).unzip();
         queues.retain(|_, queue| !queue.is_empty());
-        let has_places = |it: &ReplicaCommand| matches!(it.action, ReplicaAction::Subscribers(_));
-        let must_save = round.iter().any(has_places);
-        let round_results = match EngineWrite::begin(table, store).map_err(CommandFailure::Store) {
-            Ok(mut write) => apply_round(&mut write, round),
-            Err(failure) => round.iter().map(|_| Err(failure.clone())).collect(),
-        };
-        if must_save {
-            // A failure stops no stream. The consumer reports it to the source.
-            let _ = subscribers::save(table, store);
+        let mut taken = Vec::new();
+        let mut round_results =
+            match EngineWrite::begin(table, store).map_err(CommandFailure::Store) {
+                Ok(mut write) => apply_round(&mut write, round, &mut taken),
+                Err(failure) => round.iter().map(|_| Err(failure.clone())).collect(),
+            };
+        if !taken.is_empty() {
+            save_names(table, store, taken, &mut round_results);
         }
         for ((index, partition, generation), result) in ids.into_iter().zip(round_results) {
             if result.is_err() {
@@ -165,7 +174,54 @@ pub(crate) fn apply_commands(
     results
 }
 
-fn apply_round(write: &mut EngineWrite<'_>, round: Vec<ReplicaCommand>) -> Vec<CommandResult> {
+/// Saves the places, and then their versions. Each has the index of its result.
+fn save_names(
+    table: &PartitionTable,
+    store: &dyn Store,
+    mut taken: Vec<(usize, TakenNames)>,
+    results: &mut [CommandResult],
+) {
+    // A failure stops no stream. The consumer reports it to the source.
+    let is_saved = subscribers::save(table, store).is_ok();
+    taken.retain(|(_, names)| {
+        let replication = table.replication(names.partition).lock();
+        replication.membership.names.held != names.version
+    });
+    if taken.is_empty() {
+        return;
+    }
+    let mut write = match EngineWrite::begin(table, store) {
+        Ok(write) => write,
+        Err(cause) => {
+            for (index, _) in taken {
+                results[index] = Err(CommandFailure::Store(cause.clone()));
+            }
+            return;
+        }
+    };
+    let (mut indices, mut changes) = (Vec::new(), Vec::new());
+    for (index, names) in taken {
+        // A seal may have come while the lock was free, and its report must be final.
+        if write.write_state(names.partition).generation != names.generation {
+            results[index] = Err(CommandFailure::Stale);
+            continue;
+        }
+        let change = subscribers::take_from_source(names.version, is_saved && names.has_all);
+        indices.push(index);
+        changes.push((names.partition, change));
+    }
+    let changed = roles::change_states_in(&mut write, changes, ConsumerAction::Keep);
+    for (index, result) in indices.into_iter().zip(changed) {
+        results[index] = result.map(|()| None).map_err(Into::into);
+    }
+}
+
+/// Leaves in `taken` the places that are still to be saved.
+fn apply_round(
+    write: &mut EngineWrite<'_>,
+    round: Vec<ReplicaCommand>,
+    taken: &mut Vec<(usize, TakenNames)>,
+) -> Vec<CommandResult> {
     let mut results = Vec::from_iter(round.iter().map(|_| Ok(None)));
     let (mut updates, mut committed) = (Vec::new(), Vec::new());
     let (mut changes, mut saved) = (Vec::new(), Vec::new());
@@ -181,6 +237,7 @@ fn apply_round(write: &mut EngineWrite<'_>, round: Vec<ReplicaCommand>) -> Vec<C
                 changes.push((partition, change));
                 saved.push((index, partition, after));
             }
+            Ok(RemainingWork::SaveNames(names)) => taken.push((index, names)),
             Err(failure) => results[index] = Err(failure),
         }
     }
@@ -269,17 +326,22 @@ fn begin_command<'a>(
             (update.records, update.high, update.ending) = (records, high, ending);
             RemainingWork::Commit(update)
         }
-        ReplicaAction::Subscribers(places) => {
-            table.subscribers.replace(partition, places);
-            RemainingWork::Done(None)
-        }
+        ReplicaAction::Subscribers(places, version) => RemainingWork::SaveNames(TakenNames {
+            partition,
+            generation: command.generation,
+            version,
+            has_all: table.subscribers.replace(partition, places),
+        }),
         ReplicaAction::BecomePending => {
             save(|copy| copy.state.role = Role::Pending, AfterSave::Nothing)
         }
-        ReplicaAction::BecomeActive { name, source } => RemainingWork::Save(
-            Box::new(move |copy, random| stream::take_over(copy, &name, source.as_deref(), random)),
-            AfterSave::Nothing,
-        ),
+        ReplicaAction::BecomeActive { name, source } => {
+            let has_saved_names = !table.subscribers.has_failed();
+            let take_over: StateChange = Box::new(move |copy, random| {
+                stream::take_over(copy, &name, source.as_deref(), has_saved_names, random)
+            });
+            RemainingWork::Save(take_over, AfterSave::Nothing)
+        }
         ReplicaAction::Confirm => RemainingWork::Done(None),
     })
 }

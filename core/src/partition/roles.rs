@@ -239,7 +239,7 @@ fn save_states(write: &mut EngineWrite<'_>, states: Vec<NewState>, results: &mut
             Err(cause) => {
                 results[new.index] = Err(cause.clone().into());
                 // The store may have either state, and only reading it again can show which.
-                lease.fence();
+                reload::suspend_leased(table, &mut lease);
                 let _ = reload::finish(table, &mut write.write_states, lease, Err(cause.clone()));
             }
         }

@@ -198,7 +198,7 @@ impl PartitionTable {
         }
     }
 
-    pub(super) fn watermark(&self, partition: PartitionId) -> (Arc<Epoch>, Seqno) {
+    pub(crate) fn watermark(&self, partition: PartitionId) -> (Arc<Epoch>, Seqno) {
         self.within_epoch(partition, |epoch, head| {
             epoch.visible(head, Visibility::Durable)
         })

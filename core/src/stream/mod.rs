@@ -66,6 +66,10 @@ struct BackfillState {
     scan: Option<ScanHandle>,
     /// The scan cannot go on until this seqno is visible to the reader.
     awaited_seqno: Option<Seqno>,
+    /// A chunk that a named reader cannot have until a majority does. It counts as in flight.
+    held: Option<Box<Batch>>,
+    /// The scan was given up for want of a majority, so that other partitions can have its chunks.
+    is_paused: bool,
 }
 
 pub(crate) enum StreamStep {
@@ -180,13 +184,18 @@ impl Stream {
 
     pub(crate) fn chunks_in_flight(&self) -> usize {
         match &self.phase {
-            StreamPhase::Backfill(state) => state.scan.as_ref().map_or(0, ScanHandle::in_flight),
+            StreamPhase::Backfill(state) => {
+                state.scan.as_ref().map_or(0, ScanHandle::in_flight)
+                    + usize::from(state.held.is_some())
+            }
             _ => 0,
         }
     }
 
     pub(crate) fn wants_chunk(&self) -> bool {
-        matches!(&self.phase, StreamPhase::Backfill(state) if state.awaited_seqno.is_none())
+        let is_waiting =
+            |it: &BackfillState| it.awaited_seqno.is_some() || it.held.is_some() || it.is_paused;
+        matches!(&self.phase, StreamPhase::Backfill(state) if !is_waiting(state))
     }
 
     /// Call this only if the stream [wants a chunk](Self::wants_chunk).
@@ -205,14 +214,19 @@ impl Stream {
         }
     }
 
-    /// Returns the next event, without locking unless a named reader must discard changes. The caller
-    /// must have cleared `items_ready`.
+    /// Returns the next event, without locking unless the reader has a name. The caller must
+    /// have cleared `items_ready`.
     pub(crate) fn step(&mut self, shared: &mut SubscriptionState) -> StreamStep {
         let (table, partition) = (shared.table(), self.partition());
         let mut armed = false;
         loop {
             if self.named.is_some() && self.awaits_save(shared) {
-                return StreamStep::Idle;
+                // The wait is for a majority of the current epoch.
+                if table.is_current(partition, &self.epoch) {
+                    return StreamStep::Idle;
+                }
+                self.join_epoch(shared);
+                continue;
             }
             if let Some(event) = self.take_pending_event(shared) {
                 return StreamStep::Yield {
@@ -244,6 +258,7 @@ impl Stream {
                     };
                 }
                 ReadOutcome::Enter(phase) => self.phase = phase,
+                ReadOutcome::Again => {}
                 ReadOutcome::CaughtUp | ReadOutcome::Nothing if closed => self.close(),
                 ReadOutcome::CaughtUp if !armed => {
                     // WAKE: this asks to be notified of the next change. The loop then reads once
@@ -270,11 +285,17 @@ impl Stream {
         self.joined_at = shared.table().head(self.partition()).high();
         // A DCP peer does not wait for a replica. The producer has it ask again instead.
         let may_wait = shared.batch_mode != BatchMode::Raw && epoch.may_yet_reach(&reader);
-        let is_elsewhere =
-            self.named.is_some() && epoch.role().is_some_and(|it| it != Role::Active);
+        // A stream that was not polled meanwhile may find its copy active again, in a later term.
+        let is_elsewhere = self.named.is_some()
+            && (epoch.role().is_some_and(|it| it != Role::Active)
+                || epoch.state.history_term > self.epoch.state.history_term);
+        if let Some(named) = &mut self.named {
+            named.majority = Default::default();
+        }
         self.phase = match (&epoch.status, &self.phase, bound) {
-            _ if is_elsewhere => Ending(Err(named::failure(epoch.not_active(self.partition())))),
+            _ if is_elsewhere => Ending(Err(named::interruption(&epoch, self.partition()))),
             _ if was_deleted => Ending(Ok(EndReason::Deleted)),
+            (_, Ending(Ok(EndReason::Deleted)), _) => Ending(Ok(EndReason::Deleted)),
             (EpochStatus::Absent, ..) if awaits_creation => Dormant,
             (EpochStatus::Absent, ..) => Ending(Ok(EndReason::Deleted)),
             (EpochStatus::Fenced(cause), ..) => Ending(Err(cause.clone())),

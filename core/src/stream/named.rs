@@ -1,16 +1,21 @@
 //! What a stream adds for a reader with a name, which may forget its own position at any time.
 //!
 //! - The stream ends once its copy is not active, since only the active copy can change a place.
-//! - A rollback or a deletion is delivered only once the stored place durably owes a rollback.
+//! - A change is delivered only once a majority of the topology has it and the name. A failover could
+//!   otherwise lose it, and nothing would show that the reader holds it.
+//! - A rollback or a deletion is delivered only once that majority has saved that the place owes a rollback.
 //!   Otherwise the reader could discard its data, and later resume from a place that assumes it.
 
 use std::task::{Poll, Waker, ready};
 
 use super::{Stream, StreamPhase, SubscriptionState};
+use crate::batch::Batch;
 use crate::change::{PartitionId, Seqno};
+use crate::cluster::Role;
 use crate::event::EndReason;
 use crate::history::Position;
-use crate::partition::{Unavailable, subscribers};
+use crate::partition::subscribers::{self, Majority};
+use crate::partition::{Epoch, EpochStatus, SubscriberError, Unavailable};
 use crate::ready::{OneshotReceiver, oneshot};
 use crate::store_api::{BoxError, StoreError};
 use crate::sync::Arc;
@@ -22,6 +27,25 @@ pub(super) struct NamedStream {
     /// tombstone above this seqno.
     pub(super) needs_tombstones_after: Option<Seqno>,
     owed_rollback: OwedRollback,
+    pub(super) majority: MajorityProgress,
+}
+
+/// How far a majority has the changes of the stream's epoch.
+#[derive(Debug, Default)]
+pub(super) struct MajorityProgress {
+    /// This is `None` until a majority has the name.
+    confirmed: Option<Seqno>,
+    /// The seqno that the stream waits for. It stays put, so that later writes cannot prolong the wait.
+    awaited: Option<Seqno>,
+    /// Too few replicas have a stream, so the wait may be long.
+    pub(super) is_absent: bool,
+}
+
+impl MajorityProgress {
+    /// A batch inside a snapshot leaves out the keys that change again before its end.
+    pub(super) fn covers(&self, batch: &Batch) -> bool {
+        self.confirmed >= Some(batch.position().reader_state().snapshot_end)
+    }
 }
 
 #[derive(Debug)]
@@ -35,12 +59,23 @@ pub(super) fn failure(cause: Unavailable) -> StoreError {
     StoreError::Failed(BoxError::from(cause).into())
 }
 
+/// Returns why a stream cannot go on in `epoch`, which is not active, or is so in a later term.
+pub(super) fn interruption(epoch: &Epoch, partition: PartitionId) -> StoreError {
+    match epoch.role() {
+        Some(Role::Active) => {
+            let cause = format!("partition {partition} has changed its role; subscribe again");
+            StoreError::Failed(BoxError::from(cause).into())
+        }
+        _ => failure(epoch.not_active(partition)),
+    }
+}
+
 impl NamedStream {
     /// Is ready once the reader may be told to discard what it has of `partition`.
     fn poll_discard(
         &mut self,
         shared: &SubscriptionState,
-        partition: PartitionId,
+        (partition, branch): (PartitionId, u64),
     ) -> Poll<Result<(), StoreError>> {
         let table = shared.table();
         subscribers::owe_rollback(table, &self.name, partition).map_err(failure)?;
@@ -56,6 +91,13 @@ impl NamedStream {
         if let OwedRollback::Saving(receiver) = &self.owed_rollback {
             let saved = ready!(receiver.poll(Waker::noop()));
             saved.unwrap_or_else(|| Err(failure(Unavailable::Closed)))?;
+            self.owed_rollback = OwedRollback::Saved;
+        }
+        let asked = (partition, branch, Seqno::ZERO);
+        match subscribers::poll_majority(table, &self.name, &shared.listener, asked) {
+            Majority::Reached => {}
+            Majority::Awaited | Majority::Absent => return Poll::Pending,
+            Majority::Failed(cause) => return Poll::Ready(Err(cause)),
         }
         (self.owed_rollback, self.needs_tombstones_after) = (OwedRollback::Unsaved, None);
         Poll::Ready(Ok(()))
@@ -73,6 +115,7 @@ impl Stream {
                 true => OwedRollback::Saved,
                 false => OwedRollback::Unsaved,
             },
+            majority: MajorityProgress::default(),
         }));
         let mut position = self.position.clone();
         self.limit_waiver(&mut position);
@@ -92,19 +135,71 @@ impl Stream {
         self.must_discard() || matches!(self.phase, StreamPhase::AwaitingResume)
     }
 
-    /// Whether the next event must wait for a save, which notifies the stream. If the name's place
-    /// cannot be changed, this fails the stream instead.
+    /// Whether the next event must wait for a save or a new epoch, which notifies the stream. If the
+    /// name's place cannot be changed, this fails the stream instead.
     pub(super) fn awaits_save(&mut self, shared: &SubscriptionState) -> bool {
         let (partition, must_discard) = (self.partition(), self.must_discard());
         let Some(named) = self.named.as_mut().filter(|_| must_discard) else {
             return false;
         };
-        match named.poll_discard(shared, partition) {
+        let branch = self.epoch.state.failover.newest_uuid();
+        match named.poll_discard(shared, (partition, branch)) {
             Poll::Pending => return true,
-            Poll::Ready(Ok(())) => {}
+            // A partition that is being fenced loses its topology, so then the answer shows nothing.
+            Poll::Ready(Ok(())) => {
+                return matches!(self.epoch.status, EpochStatus::Recovering)
+                    || !shared.table().is_current(partition, &self.epoch);
+            }
             Poll::Ready(Err(cause)) => self.phase = StreamPhase::Ending(Err(cause)),
         }
         false
+    }
+
+    /// Takes what a majority has confirmed, and asks it for all that is visible here.
+    pub(super) fn follow_majority(&mut self, shared: &SubscriptionState) -> Result<(), StoreError> {
+        // This is read before the topology, so that a topology which is set later covers it.
+        let (partition, visible) = (self.partition(), self.visible(shared));
+        let Some(NamedStream { name, majority, .. }) = self.named.as_deref_mut() else {
+            return Ok(());
+        };
+        let branch = self.epoch.state.failover.newest_uuid();
+        while majority.confirmed < Some(visible) {
+            let asked = (partition, branch, *majority.awaited.get_or_insert(visible));
+            let answer = subscribers::poll_majority(shared.table(), name, &shared.listener, asked);
+            majority.is_absent = matches!(answer, Majority::Absent);
+            match answer {
+                Majority::Reached => majority.confirmed = majority.awaited.take(),
+                Majority::Awaited | Majority::Absent => break,
+                Majority::Failed(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the highest seqno that a majority lets the reader have.
+    pub(super) fn majority_limit(&self) -> Seqno {
+        let confirmed = |named: &NamedStream| named.majority.confirmed.unwrap_or_default();
+        self.named.as_deref().map_or(Seqno::MAX, confirmed)
+    }
+
+    /// Returns whether a majority has the name and the start of a stream that has taken no step. If
+    /// not, the stream will be notified.
+    pub(crate) fn has_majority(
+        &mut self,
+        shared: &SubscriptionState,
+    ) -> Result<bool, SubscriberError> {
+        let (table, partition) = (shared.table(), self.partition());
+        self.follow_majority(shared)?;
+        match self.named.as_ref().map(|named| &named.majority) {
+            _ if table.is_closed() => Err(Unavailable::Closed.into()),
+            Some(it) if it.confirmed.is_none() => {
+                match it.is_absent || !table.is_current(partition, &self.epoch) {
+                    true => Err(SubscriberError::NoMajority(partition)),
+                    false => Ok(false),
+                }
+            }
+            _ => Ok(true),
+        }
     }
 
     pub(super) fn needs_tombstones_after(&self) -> Option<Seqno> {

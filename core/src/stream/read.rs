@@ -20,6 +20,8 @@ pub(super) enum ReadOutcome {
     MissingVersions(Seqno),
     /// The stream must move to this phase.
     Enter(StreamPhase),
+    /// The stream must read again.
+    Again,
     /// There is nothing to read until more is visible. The stream must ask to be notified of that.
     CaughtUp,
     /// There is nothing to read, and whatever changes that notifies the stream without being asked.
@@ -28,6 +30,15 @@ pub(super) enum ReadOutcome {
 
 impl Stream {
     pub(super) fn read(&mut self, shared: &SubscriptionState) -> ReadOutcome {
+        if self.named.is_some()
+            && matches!(
+                self.phase,
+                StreamPhase::Memory(_) | StreamPhase::Backfill(_)
+            )
+            && let Err(cause) = self.follow_majority(shared)
+        {
+            return ReadOutcome::Enter(StreamPhase::Ending(Err(cause)));
+        }
         match self.phase {
             StreamPhase::Memory(cursor) => self.read_log(shared, cursor),
             StreamPhase::Backfill(_) => self.read_scan(shared),
@@ -75,7 +86,7 @@ impl Stream {
         }
         let limits = ReadLimits {
             after: self.position.seqno(),
-            visible: || self.visible(shared),
+            visible: || self.visible(shared).min(self.majority_limit()),
             stop: self.options.end,
             // The longer a batch is, the more superseded versions can be dropped from it.
             wanted_bytes: match shared.batch_mode {
@@ -118,6 +129,17 @@ impl Stream {
         let StreamPhase::Backfill(state) = &mut self.phase else {
             return ReadOutcome::Nothing;
         };
+        if let Some(named) = &self.named {
+            if let Some(batch) = state.held.take_if(|batch| named.majority.covers(batch)) {
+                return ReadOutcome::Batch(*batch, None);
+            }
+            state.is_paused = named.majority.is_absent && (state.is_paused || state.held.is_some());
+            if state.is_paused {
+                (state.scan, state.held, state.awaited_seqno) = (None, None, None);
+            } else if state.held.is_some() {
+                return ReadOutcome::CaughtUp;
+            }
+        }
         while let Some(scan) = &mut state.scan {
             match scan.poll() {
                 ScanStatus::Reply(ScanReply::Chunk(records, position, view)) => {
@@ -125,11 +147,11 @@ impl Stream {
                         return ReadOutcome::Enter(StreamPhase::MustRollBack(Seqno::ZERO));
                     }
                     let batch = self.batch(Records::owned(records), position, Some(view));
-                    return ReadOutcome::Batch(batch, None);
+                    return self.give_or_hold(batch);
                 }
                 ScanStatus::Reply(ScanReply::Versions(records, position)) => {
                     let batch = self.batch(Records::owned(records), position, None);
-                    return ReadOutcome::Batch(batch, None);
+                    return self.give_or_hold(batch);
                 }
                 ScanStatus::Reply(ScanReply::MissingVersions(through)) => {
                     return ReadOutcome::MissingVersions(through);
@@ -157,6 +179,18 @@ impl Stream {
             }
         }
         ReadOutcome::Nothing
+    }
+
+    /// Holds a chunk that a majority lacks. Reading it again would find a later view, and so a reader
+    /// might never catch up with a busy writer.
+    fn give_or_hold(&mut self, batch: Batch) -> ReadOutcome {
+        match (&self.named, &mut self.phase) {
+            (Some(named), StreamPhase::Backfill(state)) if !named.majority.covers(&batch) => {
+                state.held = Some(Box::new(batch));
+                ReadOutcome::Again
+            }
+            _ => ReadOutcome::Batch(batch, None),
+        }
     }
 
     fn batch(&self, records: Records, mut position: Position, view: Option<ViewSummary>) -> Batch {

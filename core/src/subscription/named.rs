@@ -2,13 +2,14 @@
 //! `partition::subscribers` keeps the places.
 
 use std::collections::BTreeMap;
+use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
 use super::{Request, SubscribeError, Subscription};
 use crate::change::{PartitionId, Seqno};
 use crate::history::{Position, Positions};
-use crate::partition::subscribers::{Place, SubscriberClaim, check_filter};
-use crate::partition::{Saving, SubscriberError};
+use crate::partition::subscribers::{Place, SubscriberClaim, check_filter, reset_at};
+use crate::partition::{Saving, SubscriberError, Visibility};
 use crate::store_api::{Store, call_host};
 use crate::stream::{EngineInternals, Stream};
 use crate::sync::Arc;
@@ -18,7 +19,8 @@ pub(super) struct SubscriptionName {
     claim: SubscriberClaim,
     is_new: bool,
     reads_versions: bool,
-    branch_points: BTreeMap<PartitionId, Seqno>,
+    /// The partitions in which a majority has yet to save a new name that starts from now.
+    unconfirmed: Vec<PartitionId>,
 }
 
 /// Fails unless a stream that is at `current` can have delivered `position`.
@@ -35,7 +37,7 @@ pub(crate) fn check_delivered(
 }
 
 impl Subscription {
-    /// Blocks on the store.
+    /// Blocks on the store. The caller must then wait for [`poll_started`](Self::poll_started).
     pub(crate) fn named(
         (internals, store): (&Arc<EngineInternals>, &dyn Store),
         name: &str,
@@ -44,16 +46,17 @@ impl Subscription {
     ) -> Result<Self, SubscribeError> {
         let table = &internals.table;
         check_filter(&request.filter)?;
-        let (claim, stored) = SubscriberClaim::new(table, name)?;
+        let (mut claim, stored) = SubscriberClaim::new(table, name)?;
         let (is_new, reads_versions) = (stored.is_empty(), request.versions.is_some());
         let stored_positions = stored.values().map(|place| place.position.clone());
         let given = std::mem::replace(&mut request.saved, stored_positions.collect());
         request.saved.extend(given.iter().cloned());
         request.from_now &= is_new;
+        // Nothing would show that the reader holds a change which a crash has lost.
+        request.visibility = Visibility::Durable;
         let mut subscription = Self::new(internals, &request, look_interval)?;
 
         let (starts, mut places) = (subscription.positions(), BTreeMap::new());
-        let mut branch_points = BTreeMap::new();
         for position in starts.iter() {
             let (partition, mut place) = (position.partition(), Place::at(position.clone()));
             if position.seqno() == Seqno::ZERO && table.head(partition).high() > Seqno::ZERO {
@@ -69,7 +72,10 @@ impl Subscription {
             let earlier = stored.get(&partition).filter(applies);
             let is_lost =
                 |it: &Place| it.owes_rollback || it.purged_at_start < place.purged_at_start;
-            if earlier.is_some_and(is_lost) {
+            let reset_at = reset_at(table, partition);
+            // Without a position from the reader, nothing shows how much it holds past its place.
+            let may_hold_lost_changes = !is_given && earlier.unwrap_or(&place).predates(reset_at);
+            if earlier.is_some_and(is_lost) || may_hold_lost_changes {
                 streams.change(partition, Stream::start_over);
             } else if place.purged_at_start > Seqno::ZERO {
                 // Memory may have a key whose tombstone is gone from the store.
@@ -78,48 +84,42 @@ impl Subscription {
             let needs_tombstones_after = earlier.and_then(Place::needs_tombstones_after);
             streams.change(partition, |it| it.set_name(name, needs_tombstones_after));
             let must_discard = streams.get(partition).is_some_and(Stream::must_discard);
-            if let Some(earlier) = earlier.filter(|_| !must_discard && !is_given) {
-                let failover = &table.epoch(partition).state.failover;
-                let shared = failover.shared_through(earlier.position.uuid(), Seqno::MAX);
-                branch_points.extend(
-                    shared
-                        .filter(|&at| at < Seqno::MAX)
-                        .map(|at| (partition, at)),
-                );
-            }
             place = earlier.cloned().unwrap_or(place);
             if is_given {
                 place.position = position.clone();
             }
             place.owes_rollback |= must_discard;
+            place.reset_at = reset_at;
             place.reads_versions |= reads_versions;
             if earlier != Some(&place) {
                 places.insert(partition, place);
             }
         }
         claim.start(store, starts.iter().map(Position::partition), places)?;
+        claim.is_provisional = request.from_now;
+        let unconfirmed = starts.iter().filter(|_| request.from_now);
         subscription.name = Some(SubscriptionName {
             claim,
             is_new,
             reads_versions,
-            branch_points,
+            unconfirmed: unconfirmed.map(Position::partition).collect(),
         });
         Ok(subscription)
+    }
+
+    /// Is ready once no failover can move the start of a new name. A copy that lacked the name would
+    /// start it from a later "now". Dropping the subscription before that drops the name.
+    pub(crate) fn poll_started(&mut self, waker: &Waker) -> Poll<Result<(), SubscriberError>> {
+        if let Some(name) = self.name.as_mut().filter(|name| name.claim.is_provisional) {
+            ready!(self.streams.poll_majorities(&mut name.unconfirmed, waker))?;
+            name.claim.is_provisional = false;
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// Whether [`subscribe_as`](crate::Engine::subscribe_as) has created the name, and not resumed it.
     pub fn has_new_name(&self) -> bool {
         self.name.as_ref().is_some_and(|name| name.is_new)
-    }
-
-    /// The partitions whose history has branched since the position from which the name resumed,
-    /// each with the seqno at which it did. Never blocks.
-    ///
-    /// After a failover, changes above that seqno which an earlier run received, but did not
-    /// acknowledge, may no longer exist. A move, or a restart of the engine, also starts a branch.
-    /// An acknowledgement in the partition ends the report.
-    pub fn branch_points(&self) -> BTreeMap<PartitionId, Seqno> {
-        (self.name.as_ref()).map_or_else(BTreeMap::new, |name| name.branch_points.clone())
     }
 
     /// Records that the subscriber has dealt with everything through these positions, which are those

@@ -139,7 +139,8 @@ impl Request {
     }
 
     /// Delivers changes as soon as they are published. A crash may then lose some that the
-    /// subscriber has seen, and it then gets a rollback.
+    /// subscriber has seen, and it then gets a rollback. It does nothing for a
+    /// [named](crate::Engine::subscribe_as) subscriber.
     pub fn include_buffered(mut self) -> Self {
         self.visibility = Visibility::Published;
         self

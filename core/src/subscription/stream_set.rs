@@ -12,7 +12,7 @@ use crate::change::{PartitionId, SupersededChanges};
 use crate::event::{Event, RecvError};
 use crate::history::Position;
 use crate::log::PinAccount;
-use crate::partition::{Listener, Unavailable, Visibility};
+use crate::partition::{Listener, SubscriberError, Unavailable, Visibility};
 use crate::stream::{
     AwaitedEnds, BatchMode, EngineInternals, Stream, StreamStep, SubscriptionState,
 };
@@ -215,6 +215,26 @@ impl StreamSet {
         // first. Models: `publish_vs_sleep`.
         ready.waker_slot.prepare_to_sleep(waker);
         self.poll(pace)
+    }
+
+    /// Is ready once a majority has the name in each of `partitions`, and removes those that it has.
+    pub(super) fn poll_majorities(
+        &mut self,
+        partitions: &mut Vec<PartitionId>,
+        waker: &Waker,
+    ) -> Poll<Result<(), SubscriberError>> {
+        let ready = &self.shared.listener.ready;
+        // WAKE: this asks to be woken by the next notification. Models: `new_name_vs_close`.
+        ready.waker_slot.prepare_to_sleep(waker);
+        self.collect_ready();
+        for partition in std::mem::take(partitions) {
+            let polled = self.update(partition, |stream, shared| stream.has_majority(shared));
+            partitions.extend((polled.transpose()? == Some(false)).then_some(partition));
+        }
+        match partitions.is_empty() {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
     }
 
     /// Schedules the notified streams. The loop is bounded, so that busy writers cannot prolong it.

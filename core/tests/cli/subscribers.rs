@@ -82,30 +82,49 @@ fn tail_acknowledges_only_what_has_left_its_pipe_and_a_kill_frees_the_name() {
     );
 }
 
+/// Returns the lines that `tail` prints for a name. The first of `more` is the name.
+fn tail(node: &Node, more: &[&str]) -> String {
+    ok(&[&["tail", &node.address, "--to-now", "--subscriber"], more].concat())
+}
+
 #[test]
-fn after_a_failover_a_name_warns_once_and_a_name_with_a_position_file_rolls_back() {
+fn a_name_is_given_no_write_that_a_failover_can_lose_and_resumes_with_no_rollback() {
     let (mut a, mut b) = Node::pair("1");
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("position");
-    let tail = |node: &Node, more: &[&str]| {
-        let arguments = [&["tail", &node.address, "--to-now", "--subscriber"], more].concat();
-        let output = Running::start(&mut command(&arguments)).finish();
-        assert!(output.status.success(), "{output:?}");
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
-    };
-    let (alone, with_file) = (["alone"], ["both", "--position", text(&file)]);
-    a.put("kept", "1");
-    tail(&a, &alone);
-    tail(&a, &with_file);
-    until(|| listed(&b).len() == 2 && listed(&b) == listed(&a));
+    a.put_plainly("kept", "1");
+    assert!(tail(&a, &["alone"]).contains("kept"));
     b.kill();
     a.put_plainly("lost", "2");
-    assert!(tail(&a, &alone)[0].contains("lost") && tail(&a, &with_file)[0].contains("lost"));
+    let arguments = ["tail", &a.address, "--subscriber", "alone"];
+    let waiting = Running::start(&mut command(&arguments));
+    until(|| listed(&a)[0]["in_use"] == true);
     a.kill();
+    assert_eq!(waiting.finish().stdout, b"");
     b.start(&[]);
     ok(&["promote", &b.address]);
 
-    assert!(tail(&b, &alone)[1].contains("may be gone"));
-    assert_eq!(tail(&b, &alone), ["", ""]);
-    assert!(tail(&b, &with_file)[0].contains("rollback"));
+    b.put_plainly("later", "3");
+    let resumed = tail(&b, &["alone"]);
+    assert!(
+        resumed.contains("later") && !resumed.contains("rollback"),
+        "{resumed}"
+    );
+}
+
+#[test]
+fn after_a_promotion_that_accepts_a_loss_only_a_name_with_no_position_file_rolls_back() {
+    let (mut a, b) = Node::pair("1");
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("position");
+    let (alone, with_file) = (["alone"], ["both", "--position", text(&file)]);
+    a.put("kept", "1");
+    assert!(tail(&a, &alone).contains("kept") && tail(&a, &with_file).contains("kept"));
+    a.kill();
+    ok(&["promote", &b.address, "--accept-loss"]);
+
+    let restarted = tail(&b, &alone);
+    assert!(
+        restarted.contains("rollback") && restarted.contains("kept"),
+        "{restarted}"
+    );
+    assert_eq!([tail(&b, &alone), tail(&b, &with_file)], ["", ""]);
 }

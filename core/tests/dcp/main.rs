@@ -16,6 +16,7 @@ mod flow_control;
 mod grouped_prepares;
 mod guards;
 mod hostile_peers;
+mod named_subscribers;
 mod producer_response_handling;
 mod replicas;
 mod reports;

@@ -29,6 +29,7 @@ fn the_longest_state_is_under_20_kib_and_reads_back() {
         topology: Some(topology.clone()),
         witnesses: (10..13).map(name).collect(),
         accepts_loss: false,
+        keeps_names: true,
     });
     for number in 20..28 {
         let (name, address) = (name(number), address(number));

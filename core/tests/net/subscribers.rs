@@ -77,7 +77,7 @@ fn a_remote_reader_resumes_by_name_and_holds_it_only_while_it_is_connected() {
 }
 
 #[test]
-fn a_replica_holds_its_purge_for_a_name_and_resumes_it_once_promoted() {
+fn a_replica_holds_its_purge_for_a_name_and_rolls_it_back_once_promoted_with_no_topology() {
     run(async {
         let (a, b) = pair().await;
         assert_eq!(catch_up(&a).await, 8);
@@ -90,17 +90,63 @@ fn a_replica_holds_its_purge_for_a_name_and_resumes_it_once_promoted() {
 
         drop(a);
         (0..PARTITIONS).for_each(|id| b.engine.set_role(id, Role::Active).unwrap());
-        let feed = connect(&b, Request::from_start()).await.unwrap();
+        let mut feed = connect(&b, Request::from_start().until_now())
+            .await
+            .unwrap();
+        let (mut rollbacks, mut changes) = (0, 0);
+        while let Some(event) = feed.recv().await.unwrap() {
+            match event {
+                Event::Rollback(rollback) => {
+                    rollbacks += 1;
+                    feed.resume(rollback.start_over()).unwrap();
+                }
+                Event::Batch(batch) => {
+                    changes += batch.changes().filter(|it| it.seqno() == Seqno(3)).count();
+                    feed.acknowledge(batch.position().clone()).unwrap();
+                }
+                _ => {}
+            }
+        }
         feed.close().await.unwrap();
-        assert_eq!(catch_up(&b).await, 1);
-        assert!(
-            !b.engine
-                .subscribe_as("index", Request::from_start())
-                .unwrap()
-                .branch_points()
-                .contains_key(&0)
-        );
+        assert_eq!((rollbacks, changes), (PARTITIONS, 1));
+        assert_eq!(catch_up(&b).await, 0);
         assert_eq!(b.engine.purge(0, Seqno::MAX).unwrap(), Seqno(3));
+    });
+}
+
+fn set_topology(node: &Node, names: &[&str]) {
+    let topology = Topology::new(names.iter().copied()).unwrap();
+    (0..PARTITIONS).for_each(|id| node.engine.set_topology(id, topology.clone()).unwrap());
+}
+
+#[test]
+fn with_a_topology_a_name_resumes_on_the_promoted_replica_which_has_all_that_it_was_given() {
+    run(async {
+        let (a, b) = pair().await;
+        set_topology(&a, &["a", "b"]);
+        let mut feed = connect(&a, Request::from_now()).await.unwrap();
+        assert_eq!(b.engine.subscribers().len(), 1);
+        a.put_many(8..12);
+        for _ in 0..4 {
+            let Some(Event::Batch(batch)) = feed.recv().await.unwrap() else {
+                panic!("each partition has one change");
+            };
+            assert!(b.info(batch.partition()).durable_seqno >= batch.position().seqno());
+        }
+        drop((feed, a));
+        b.client().await.promote(0..PARTITIONS, &[]).await.unwrap();
+        assert_eq!(catch_up(&b).await, 4);
+    });
+}
+
+#[test]
+fn a_name_cannot_start_from_now_without_a_majority() {
+    run(async {
+        let node = Node::new("a", Role::Active).await;
+        set_topology(&node, &["a", "b"]);
+        let refused = connect(&node, Request::from_now()).await;
+        assert_eq!(status(refused), Some(Status::ETMPFAIL));
+        assert_eq!(node.engine.subscribers(), []);
     });
 }
 

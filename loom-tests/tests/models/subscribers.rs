@@ -81,3 +81,57 @@ fn subscriber_vs_producer() {
         });
     });
 }
+
+/// Returns a reader whose replica has confirmed its name, and has been sent one change since.
+fn reader_with_a_replica() -> (Host, Subscription, Downstream) {
+    let (host, mut background) = Host::open(&[]);
+    host.set_topology(WITH_A_REPLICA);
+    let mut feed = (host.engine.subscribe_as("a", Request::from_start())).unwrap();
+    assert!(feed.try_recv().is_err());
+    work_until_idle(&mut background);
+    let mut replica = Downstream::connect_with_reports(&host);
+    replica.accept(Opcode::SUBSCRIBERS);
+    assert!(feed.try_recv().is_err());
+    host.publish(&[SMALL_BYTES]);
+    replica.read_until_idle();
+    replica.received.clear();
+    (host, feed, replica)
+}
+
+/// The change has been sent already, so only the reader can wake the producer.
+#[test]
+fn majority_vs_producer() {
+    model(Preemptions(2), |race| {
+        let (host, mut feed, mut replica) = reader_with_a_replica();
+        race.role(move || assert!(feed.try_recv().is_err()));
+        race.role(move || replica.read_through(&Message::Subscribers));
+        race.afterwards(move || host.engine.close());
+    });
+}
+
+/// The change's own wake-up is used up, so only the replica's answer can wake the reader.
+#[test]
+fn majority_vs_reader() {
+    model(Preemptions(2), |race| {
+        let (host, mut feed, mut replica) = reader_with_a_replica();
+        assert!(feed.try_recv().is_err());
+        replica.read_through(&Message::Subscribers);
+        race.role(move || assert!(matches!(feed.recv(), Ok(Some(Event::Batch(_))))));
+        race.role(move || replica.accept(Opcode::SUBSCRIBERS));
+        race.afterwards(move || host.engine.close());
+    });
+}
+
+/// The replica never answers, so only the close can end the wait for a majority.
+#[test]
+fn new_name_vs_close() {
+    model(Preemptions(2), |race| {
+        let (host, _) = Host::open(&[]);
+        host.set_topology(WITH_A_REPLICA);
+        let replica = Downstream::connect_with_reports(&host);
+        let engine = std::rc::Rc::clone(&host.engine);
+        race.role(move || assert!(engine.subscribe_as("a", Request::from_now()).is_err()));
+        race.role(move || host.engine.close());
+        race.afterwards(move || drop(replica));
+    });
+}

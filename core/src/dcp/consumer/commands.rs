@@ -184,15 +184,9 @@ impl Consumer {
                         .reply(Opcode::SNAPSHOT_MARKER, status, opaque);
                 }
             }
-            Completion::AckSubscribers => {
-                let status = match self.table.subscribers.has_failed() {
-                    true => Status::ETMPFAIL,
-                    false => status,
-                };
-                if let Some(stream) = self.live_stream(partition, opaque) {
-                    stream.reports.unsaved_places = stream.reports.unsaved_places.saturating_sub(1);
-                    self.connection.reply(Opcode::SUBSCRIBERS, status, opaque);
-                }
+            // After a failure the stream ends, and the producer waits for no answer.
+            Completion::AckSubscribers if result.is_ok() => {
+                self.on_subscribers_applied(partition, opaque)
             }
             Completion::AckSetState(role) => {
                 self.connection
@@ -205,7 +199,10 @@ impl Consumer {
             Completion::Ended(reason) => self
                 .connection
                 .emit(ConsumerEvent::StreamEnded { partition, reason }),
-            Completion::Nothing | Completion::Started(None) | Completion::RolledBack(_) => {}
+            Completion::Nothing
+            | Completion::AckSubscribers
+            | Completion::Started(None)
+            | Completion::RolledBack(_) => {}
         }
         let cause = match result {
             Ok(Some(resume)) if is_live => return self.on_resume_point(partition, *resume),

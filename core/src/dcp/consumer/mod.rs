@@ -241,6 +241,7 @@ impl Consumer {
         self.poll_jobs(context.waker())?;
         for partition in notices {
             self.acknowledge(partition);
+            self.answer_subscribers(partition);
         }
         self.poll_jobs(context.waker())?;
         while let Some(bytes) = self.window.take_ack(now) {

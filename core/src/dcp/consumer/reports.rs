@@ -4,10 +4,12 @@
 //! The consumer sends its replica's report before each stream request. The producer sends its own
 //! before its reply, and again whenever its role, term, chain or peers change.
 
+use std::collections::VecDeque;
+
 use super::Consumer;
 use super::commands::Completion;
 use super::event::StreamFailure;
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
 use crate::cluster::stream::{add_source_as_peer, check_source};
 use crate::cluster::{Report, RoleError};
 use crate::dcp::connection::parse_report;
@@ -25,8 +27,10 @@ pub(super) struct StreamReports {
     pub(super) source: Option<Box<Report>>,
     /// The source's places, until it has accepted the request.
     pub(super) places: NamedPlaces,
-    /// How many later messages with places the writer thread has yet to save.
+    /// How many later messages with places have yet to be answered.
     pub(super) unsaved_places: u8,
+    /// The answers to some of those, each with the seqno that must be durable first.
+    pub(super) unsynced_answers: VecDeque<(Seqno, Status)>,
 }
 
 impl StreamReports {

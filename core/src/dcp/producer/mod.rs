@@ -49,7 +49,7 @@ use crate::stream::{BatchMode, EngineInternals};
 use crate::subscription::StreamSet;
 use crate::sync::Arc;
 use default_collection::NameCheck;
-use outbox::StreamOutbox;
+use outbox::{StreamIdentity, StreamOutbox};
 use repair::RepairScans;
 use replica::ReplicaPeer;
 use settings::PeerSettings;
@@ -87,6 +87,8 @@ pub struct Producer {
     accepts_later_terms: bool,
     remembers_peers: bool,
     outbox: StreamOutbox,
+    /// The stream of the batch in the outbox, and the last consistent seqno at that batch's end.
+    staged_whole: Option<(StreamIdentity, Seqno)>,
     buffers: EncodeBuffers,
     idle_timeout: Duration,
     last_noop: Option<Instant>,
@@ -126,6 +128,7 @@ impl Producer {
             accepts_later_terms: config.accepts_later_terms,
             remembers_peers: config.remembers_peers,
             outbox: StreamOutbox::default(),
+            staged_whole: None,
             buffers: EncodeBuffers::default(),
             idle_timeout: config.idle_timeout,
             last_noop: None,
@@ -210,6 +213,7 @@ impl Producer {
                 return Ok(());
             }
             self.release(out, max_len);
+            self.follow_sent_batch(out);
             if !self.outbox.wants_more() || out.len() >= max_len {
                 return Ok(());
             }

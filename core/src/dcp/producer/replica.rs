@@ -14,6 +14,7 @@ use crate::cluster::{MAX_ADDRESS_BYTES, Membership, Peer, Report, Role, RoleStep
 use crate::dcp::connection::parse_report;
 use crate::dcp::error::{Disconnect, require};
 use crate::dcp::wire::{Opcode, Status, StreamRequest};
+use crate::durability::NamesVersion;
 use crate::partition::{Listener, NameClaim, Visibility};
 use crate::sync::Arc;
 
@@ -48,11 +49,20 @@ struct DeferredRequest {
     report: Report,
 }
 
-/// The role, term and membership in a report. A replica is sent every change to these.
-type ReportSummary = (Option<Role>, u64, Membership);
+impl ReplicaPeer {
+    /// Returns the version that the replica gives to the next places that it is sent.
+    pub(super) fn reported_names(&self, partition: PartitionId) -> NamesVersion {
+        let reported = self.reported.get(&partition);
+        reported.map_or_else(NamesVersion::default, |&(.., version)| version)
+    }
+}
+
+/// The role, term, membership and names' version in a report. A replica is sent every change to these.
+type ReportSummary = (Option<Role>, u64, Membership, NamesVersion);
 
 fn summary(report: &Report) -> ReportSummary {
-    (report.role(), report.state.term, report.membership.clone())
+    let (membership, names) = (report.membership.clone(), report.sent_names());
+    (report.role(), report.state.term, membership, names)
 }
 
 /// A seqfeed consumer's stream request never has more JSON than this.

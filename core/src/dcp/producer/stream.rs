@@ -31,6 +31,10 @@ pub(super) struct ProducerStream {
     pub(super) takeover: Option<TakeoverProgress>,
     /// The last seqno that has left the outbox.
     pub(super) sent: Seqno,
+    /// The last consistent seqno through which all has left the outbox.
+    pub(super) sent_whole: Seqno,
+    /// Whether a named reader waits for the replica to have later changes.
+    pub(super) is_awaited: bool,
     /// Whether the stream's end is in the outbox.
     pub(super) ended: bool,
 }
@@ -87,8 +91,9 @@ impl Producer {
                     .reply_with(OPCODE, Status::ROLLBACK, opaque, body);
             }
         };
-        self.watch_subscribers(partition, opaque);
         let origin = options.origin.as_ref();
+        let branch = origin.map_or(0, |epoch| epoch.state.failover.newest_uuid());
+        self.watch_subscribers(partition, opaque, branch);
         let log = origin.map_or(&[][..], |epoch| epoch.state.failover.branches());
         let body = ResponseBody::FailoverLog(log.into());
         self.connection
@@ -98,6 +103,8 @@ impl Producer {
 
         self.streams_started += 1;
         let start = position.seqno();
+        // A replica that is inside a snapshot has nothing whole above that snapshot's start.
+        let whole = position.reader_state().snapshot_start;
         let takeover = request.flags.contains(StreamFlags::TAKEOVER);
         self.streams[usize::from(partition)] = Some(Box::new(ProducerStream {
             id: StreamIdentity {
@@ -109,10 +116,10 @@ impl Producer {
             snapshots: SnapshotState::new(&position, takeover),
             takeover: takeover.then(|| TakeoverProgress::new(now)),
             sent: start,
+            sent_whole: whole,
+            is_awaited: false,
             ended: false,
         }));
-        // A replica that is inside a snapshot has nothing whole above that snapshot's start.
-        let whole = position.reader_state().snapshot_start;
         let kinds = self.settings.prepare_kinds();
         self.with_quorum(partition, |quorum, node| {
             quorum.stream_started(node, (whole, start), kinds)
@@ -121,6 +128,7 @@ impl Producer {
             self.table.replication(partition).replica_joined(name);
         }
         self.read_from(position);
+        self.update_subscribers(partition);
     }
 
     /// Starts reading the partition of `position`, with its stream's current options.
@@ -152,6 +160,8 @@ impl Producer {
                 let Some(stream) = &mut self.streams[usize::from(partition)] else {
                     return Ok(());
                 };
+                let whole = batch.position().reader_state().snapshot_start;
+                self.staged_whole = Some((stream.id, whole));
                 let encoded = stream.snapshots.encode(
                     &batch,
                     stream.id,

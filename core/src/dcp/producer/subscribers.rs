@@ -1,26 +1,27 @@
 //! Sends a partition's named subscribers to a replica that exchanges reports. No stock peer does.
 //!
 //! The places go before the answer that starts a stream, unless there are none, and again when they
-//! have changed. The replica answers each later message once it has saved it. Only a takeover sends
-//! one before the last is answered, so a slow replica gets fewer.
+//! have changed. A message also goes behind the changes that a named reader waits for. The replica
+//! answers each later message once it has saved it, and those changes. Only a takeover sends one before
+//! the last is answered, so a slow replica gets fewer.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Producer;
 use crate::change::PartitionId;
-use crate::dcp::wire::{Body, Status};
-use crate::partition::subscribers::{Confirmation, encode_places};
+use crate::dcp::wire::{Body, Status, StreamEndReason};
+use crate::partition::subscribers::{Progress, Round, SAME_PLACES, encode_places};
 
-/// The messages that await an answer, by their stream's opaque and partition. Each has the drops that
-/// wait for it.
-pub(super) type UnansweredPlaces = BTreeMap<(u32, PartitionId), VecDeque<Vec<Confirmation>>>;
+/// The messages that await an answer, by their stream's opaque and partition.
+pub(super) type UnansweredPlaces = BTreeMap<(u32, PartitionId), VecDeque<Round>>;
 
 impl Producer {
-    /// Call this just before the answer that starts a stream.
-    pub(super) fn watch_subscribers(&mut self, partition: PartitionId, opaque: u32) {
+    /// Call this just before the answer that starts a stream, whose newest branch is `branch`.
+    pub(super) fn watch_subscribers(&mut self, partition: PartitionId, opaque: u32, branch: u64) {
         if let Some(listener) = &self.replica.listener {
             let replica = self.settings.node_name();
-            let places = self.table.subscribers.watch(partition, replica, listener);
+            let sent = (branch, self.replica.reported_names(partition));
+            let places = (self.table.subscribers).watch(partition, replica, sent, listener);
             if !places.is_empty() {
                 let body = Body::Subscribers(&encode_places(&places));
                 self.connection.request(partition, opaque, body);
@@ -35,24 +36,51 @@ impl Producer {
         }
     }
 
-    /// Sends the places if they have changed, and the replica has answered the last ones.
+    /// Sends a message if one is due, and the replica has answered the last.
     pub(super) fn update_subscribers(&mut self, partition: PartitionId) {
         let opaque = self.live_stream(partition).map(|stream| stream.id.opaque);
         if opaque.is_some_and(|opaque| !self.unanswered_places.contains_key(&(opaque, partition))) {
-            self.send_subscribers(partition);
+            self.send_round(partition, false);
         }
     }
 
-    /// Sends the places if they have changed.
+    /// Sends the places at once, if they have changed.
     pub(super) fn send_subscribers(&mut self, partition: PartitionId) {
-        if let Some(opaque) = self.live_stream(partition).map(|stream| stream.id.opaque)
-            && let Some(listener) = &self.replica.listener
-            && let Some((places, drops)) = self.table.subscribers.take_changed(partition, listener)
+        self.send_round(partition, true);
+    }
+
+    fn send_round(&mut self, partition: PartitionId, is_urgent: bool) {
+        let stream = self.streams[usize::from(partition)].as_mut();
+        let stream = stream.filter(|stream| !stream.ended);
+        let Some((stream, listener)) = stream.zip(self.replica.listener.as_ref()) else {
+            return;
+        };
+        let sent = Progress {
+            version: self.replica.reported_names(partition),
+            through: stream.sent_whole,
+        };
+        let round;
+        (round, stream.is_awaited) =
+            (self.table.subscribers).next_round(partition, listener, sent, is_urgent);
+        if let Some(mut round) = round {
+            let places = round.places.take().as_ref().map(encode_places);
+            let body = Body::Subscribers(places.as_deref().unwrap_or(SAME_PLACES));
+            self.connection.request(partition, stream.id.opaque, body);
+            let unanswered = self.unanswered_places.entry((stream.id.opaque, partition));
+            unanswered.or_default().push_back(round);
+        }
+    }
+
+    /// Once the last batch has left the outbox, sends the message that a reader waits for behind it.
+    pub(super) fn follow_sent_batch(&mut self, out: &mut Vec<u8>) {
+        if let Some((id, whole)) = self.staged_whole.take_if(|_| self.outbox.is_empty())
+            && let Some(stream) = self.live_stream(id.partition).filter(|it| it.id == id)
         {
-            let body = Body::Subscribers(&encode_places(&places));
-            self.connection.request(partition, opaque, body);
-            let unanswered = self.unanswered_places.entry((opaque, partition));
-            unanswered.or_default().push_back(drops);
+            stream.sent_whole = whole;
+            if stream.is_awaited {
+                self.update_subscribers(id.partition);
+                self.connection.flush(out);
+            }
         }
     }
 
@@ -62,14 +90,17 @@ impl Producer {
         let Some((&key, unanswered)) = self.unanswered_places.range_mut(streams).next() else {
             return;
         };
-        for confirmation in unanswered.pop_front().unwrap_or_default() {
-            if status == Status::SUCCESS {
-                confirmation.send(Ok(()));
-            }
-        }
+        let (partition, round) = (key.1, unanswered.pop_front());
         if unanswered.is_empty() {
             self.unanswered_places.remove(&key);
-            self.update_subscribers(key.1);
         }
+        if !matches!(status, Status::SUCCESS | Status::ETMPFAIL) {
+            return self.abort_stream(partition, StreamEndReason::STATE_CHANGED);
+        }
+        if let Some((round, listener)) = round.zip(self.replica.listener.as_ref()) {
+            let is_saved = status == Status::SUCCESS;
+            (self.table.subscribers).finish_round(partition, listener, round, is_saved);
+        }
+        self.update_subscribers(partition);
     }
 }

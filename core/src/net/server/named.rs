@@ -4,9 +4,9 @@
 use std::future::poll_fn;
 use std::time::Duration;
 
-use super::replies::ErrorReply;
-use crate::dcp::wire::{Datatype, Frame, Opcode, Status};
-use crate::net::protocol::explanation;
+use super::replies::{ErrorReply, Responder};
+use crate::dcp::wire::{Opcode, Status};
+use crate::net::hello::HelloFeatures;
 use crate::partition::{PartitionTable, SubscriberError, Unavailable, subscribers};
 use crate::store_api::with_causes;
 use crate::stream::EngineInternals;
@@ -28,7 +28,9 @@ pub(super) async fn subscribe(
         Subscription::named((&shared, store), &name, request, Duration::ZERO)
     });
     let subscribed = poll_fn(|context| receiver.poll(context.waker())).await;
-    subscribed.ok_or(Unavailable::Closed)?
+    let mut subscription = subscribed.ok_or(Unavailable::Closed)??;
+    poll_fn(|context| subscription.poll_started(context.waker())).await?;
+    Ok(subscription)
 }
 
 /// Starts to drop a name, and returns the wait for that and for the replicas.
@@ -48,16 +50,16 @@ pub(super) fn drop_subscriber(
 
 /// Answers a request of a subscription, whose opaque is always zero.
 pub(super) fn reply(opcode: Opcode, outcome: Result<(), SubscriberError>, out: &mut Vec<u8>) {
-    let encoded = match outcome.map_err(ErrorReply::from) {
-        Ok(()) => Frame::response(opcode, Status::SUCCESS, 0).encode(out),
-        Err(ErrorReply(status, message)) => Frame {
-            datatype: Datatype::JSON,
-            value: &explanation(&message),
-            ..Frame::response(opcode, status, 0)
-        }
-        .encode(out),
+    let (opaque, features) = (0, HelloFeatures::all());
+    let responder = Responder {
+        opcode,
+        opaque,
+        features,
     };
-    debug_assert!(encoded.is_ok(), "an explanation fits in a frame");
+    match outcome {
+        Ok(()) => responder.reply(&[], out),
+        Err(refusal) => responder.reply_error(refusal.into(), out),
+    }
 }
 
 impl From<SubscriberError> for ErrorReply {
@@ -66,7 +68,9 @@ impl From<SubscriberError> for ErrorReply {
             SubscriberError::InUse(_) => Status::KEY_EEXISTS,
             SubscriberError::Unknown(_) => Status::KEY_ENOENT,
             SubscriberError::Unavailable(_) | SubscriberError::Elsewhere(_) => Status::NOT_STORED,
-            SubscriberError::ReplicaAbsent(_) | SubscriberError::Unconfirmed => Status::ETMPFAIL,
+            SubscriberError::ReplicaAbsent(_)
+            | SubscriberError::Unconfirmed
+            | SubscriberError::NoMajority(_) => Status::ETMPFAIL,
             SubscriberError::Store(_) => Status::EINTERNAL,
             _ => Status::EINVAL,
         };

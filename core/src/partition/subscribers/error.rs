@@ -54,6 +54,12 @@ pub enum SubscriberError {
     /// next follows this copy.
     #[error("the name is dropped here, but a replica may keep it until it connects again")]
     Unconfirmed,
+    /// A new name that starts from now must first be saved by a majority of this partition's topology.
+    /// Too few replicas have a stream, or the partition has changed meanwhile. The name was not created.
+    #[error(
+        "a majority of partition {0}'s topology must save a name that starts from now; start its replicas, and try again"
+    )]
+    NoMajority(PartitionId),
     /// The store could not save the names.
     #[error(transparent)]
     Store(#[from] StoreError),

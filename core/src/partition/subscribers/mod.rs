@@ -1,7 +1,8 @@
 //! Named subscribers: the place that each has acknowledged in each partition.
 //!
 //! A named subscription and `Engine` change the names here, and the writer thread saves them. `holds`
-//! tells a purge how far it may go, and `replicas` passes the names from copy to copy.
+//! tells a purge how far it may go, `replicas` passes the names from copy to copy, and `majority` holds a
+//! reader back until enough copies have them.
 //!
 //! - Names are outside the partitions' histories, so an acknowledgement takes no seqno, and wakes no
 //!   reader.
@@ -12,16 +13,18 @@
 
 mod error;
 mod holds;
+mod majority;
 mod record;
 mod replicas;
 mod saving;
 
 pub use error::SubscriberError;
 pub(crate) use holds::purge_limit;
+pub(crate) use majority::{Majority, poll_majority};
 pub(crate) use record::{
-    NamedPlaces, Place, check_filter, check_name, decode_places, encode_places,
+    NamedPlaces, Place, SAME_PLACES, check_filter, check_name, decode_places, encode_places,
 };
-pub(crate) use replicas::Confirmation;
+pub(crate) use replicas::{Progress, Round, take_from_source};
 pub use saving::Saving;
 pub(crate) use saving::{load, save};
 
@@ -37,6 +40,7 @@ use crate::history::Positions;
 use crate::store_api::{Store, StoreError};
 use crate::sync::{Arc, Mutex};
 use holds::Charge;
+use majority::{MajorityState, Waiter};
 use replicas::ReplicaWatcher;
 
 /// The most named subscribers that an engine creates, and that a partition has.
@@ -79,6 +83,7 @@ struct SubscriberState {
     /// A dropped name stays until the store has deleted its record, so that it never has two.
     names: BTreeMap<String, Subscriber>,
     watchers: BTreeMap<PartitionId, Vec<ReplicaWatcher>>,
+    majority: MajorityState,
     /// Whether the writer thread has yet to start a save that an acknowledgement has asked for.
     is_save_due: bool,
     is_saving: bool,
@@ -95,6 +100,7 @@ struct Subscriber {
     /// What a crash would leave.
     saved: Places,
     charges: BTreeMap<PartitionId, Charge>,
+    waiters: BTreeMap<PartitionId, Waiter>,
     is_in_use: bool,
 }
 
@@ -182,6 +188,8 @@ fn check_active(table: &PartitionTable, partition: PartitionId) -> Result<(), Un
 pub(crate) struct SubscriberClaim {
     table: Arc<PartitionTable>,
     name: String,
+    /// While this is set, the name is dropped along with the claim.
+    pub(crate) is_provisional: bool,
 }
 
 impl SubscriberClaim {
@@ -201,8 +209,12 @@ impl SubscriberClaim {
         if std::mem::replace(&mut named.is_in_use, true) {
             return Err(SubscriberError::InUse(name.to_owned()));
         }
-        let (table, name) = (Arc::clone(table), name.to_owned());
-        Ok((Self { table, name }, named.places.clone()))
+        let claim = Self {
+            table: Arc::clone(table),
+            name: name.to_owned(),
+            is_provisional: false,
+        };
+        Ok((claim, named.places.clone()))
     }
 
     /// Stores the places at which the reader starts, and blocks until they are durable. It reads all
@@ -227,6 +239,9 @@ impl SubscriberClaim {
         let mut earlier = Vec::new();
         for (partition, place) in places {
             let old = state.names[&self.name].places.get(&partition).cloned();
+            if !old.as_ref().is_some_and(|old| place.only_advances(old)) {
+                state.majority.require_version(partition);
+            }
             earlier.push((partition, old));
             state.set(&self.name, partition, Some(place));
         }
@@ -260,8 +275,10 @@ impl SubscriberClaim {
             // A reader that stays at zero keeps the purge seqno that it started with.
             let at_zero =
                 place.filter(|it| it.position.seqno().max(position.seqno()) == Seqno::ZERO);
+            let reset_at = place.map_or(0, |it| it.reset_at);
             let mut place = at_zero.cloned().unwrap_or_else(|| Place::at(position));
             (place.owes_rollback, place.reads_versions) = (false, reads_versions);
+            place.reset_at = reset_at;
             needs_save |= state.set(&self.name, partition, Some(place));
         }
         let must_submit = needs_save && !std::mem::replace(&mut state.is_save_due, true);
@@ -292,8 +309,16 @@ impl Drop for SubscriberClaim {
         let mut state = self.table.subscribers.state.lock();
         if let Some(named) = state.names.get_mut(&self.name) {
             named.is_in_use = false;
+            named.waiters.clear();
+        }
+        for partition in (0..self.table.count()).filter(|_| self.is_provisional) {
+            state.set(&self.name, partition, None);
         }
         state.remove_unused();
+        drop(state);
+        if self.is_provisional {
+            drop(self.table.writer_queue.submit(save));
+        }
     }
 }
 
@@ -307,9 +332,17 @@ pub(crate) fn owe_rollback(
     state.check_readable(table, name, partition)?;
     if let Some(mut place) = state.place(name, partition).cloned() {
         place.owes_rollback = true;
-        state.set(name, partition, Some(place));
+        if state.set(name, partition, Some(place)) {
+            state.majority.require_version(partition);
+        }
     }
     Ok(())
+}
+
+/// Returns the partition's [`reset_at`](crate::durability::NamesState::reset_at).
+pub(crate) fn reset_at(table: &PartitionTable, partition: PartitionId) -> u64 {
+    let replication = table.replication(partition).lock();
+    replication.membership.names.reset_at
 }
 
 /// Records whether the partition lives on, once this copy is deleted. If so, its readers must keep
@@ -349,6 +382,7 @@ pub(crate) fn list(table: &PartitionTable) -> Vec<SubscriberInfo> {
                 || epoch.purged() > place.may_purge_through()
                 || (must_resume && epoch.purged() > place.resumes_if_purged_through())
                 || place.owes_rollback
+                || place.predates(reset_at(table, partition))
                 || named.is_given_up(partition);
             info.lost_partitions.extend(is_lost.then_some(partition));
         }

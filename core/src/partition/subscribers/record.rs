@@ -3,7 +3,7 @@
 //! ```text
 //! record:  name place*          in an envelope, in the order of the partitions
 //! message: (name place)*        for one partition, in the order of the names
-//! place:   flags:u8 purged_at_start:var position
+//! place:   flags:u8 purged_at_start:var reset_at:var position
 //! ```
 //!
 //! A place that has the filter of the one before it has flag 1, and leaves the filter out of its
@@ -25,6 +25,9 @@ const IS_ELSEWHERE: u8 = 4;
 const READS_VERSIONS: u8 = 8;
 const IMPOSSIBLE: DecodeError = DecodeError::Damaged("no subscriber has such a name or place");
 
+/// The message that leaves the places as they are, and only asks for an answer. No name is empty.
+pub(crate) const SAME_PLACES: &[u8] = &[0];
+
 /// Every name's place in one partition.
 pub(crate) type NamedPlaces = BTreeMap<String, Place>;
 
@@ -41,6 +44,8 @@ pub(crate) struct Place {
     pub(super) is_elsewhere: bool,
     /// Its reader may have been given every version of the keys past this place.
     pub(crate) reads_versions: bool,
+    /// The partition's [`reset_at`](crate::durability::NamesState::reset_at) when its reader last started.
+    pub(crate) reset_at: u64,
 }
 
 impl Place {
@@ -51,7 +56,24 @@ impl Place {
             owes_rollback: false,
             is_elsewhere: false,
             reads_versions: false,
+            reset_at: 0,
         }
+    }
+
+    /// Whether a promotion since its reader last started may have lost what that reader holds.
+    pub(crate) fn predates(&self, reset_at: u64) -> bool {
+        reset_at != 0 && reset_at != self.reset_at
+    }
+
+    /// Whether a copy that has only `earlier` would do no worse than repeat changes.
+    pub(super) fn only_advances(&self, earlier: &Self) -> bool {
+        let position = self.position.clone();
+        position.seqno() >= earlier.position.seqno()
+            && *self
+                == Self {
+                    position,
+                    ..*earlier
+                }
     }
 
     /// A first copy does without the tombstones of the keys that it leaves out. If an earlier run may
@@ -88,6 +110,7 @@ impl Place {
                 + u8::from(self.reads_versions) * READS_VERSIONS,
         );
         put_varint(bytes, self.purged_at_start.0);
+        put_varint(bytes, self.reset_at);
         match is_same {
             true => self.position.clone().with_filter(None).encode(bytes),
             false => self.position.encode(bytes),
@@ -96,6 +119,7 @@ impl Place {
 
     fn decode(earlier: Option<&Self>, fields: &mut Fields<'_>) -> Result<Self, DecodeError> {
         let (flags, purged_at_start) = (fields.u8()?, Seqno(fields.varint().ok_or(IMPOSSIBLE)?));
+        let reset_at = fields.varint().ok_or(IMPOSSIBLE)?;
         let position = match (
             flags & !(OWES_ROLLBACK | IS_ELSEWHERE | READS_VERSIONS),
             earlier,
@@ -116,6 +140,7 @@ impl Place {
             owes_rollback: flags & OWES_ROLLBACK != 0,
             is_elsewhere: flags & IS_ELSEWHERE != 0,
             reads_versions: flags & READS_VERSIONS != 0,
+            reset_at,
         })
     }
 }

@@ -140,6 +140,7 @@ impl World<'_> {
                     self.run_one_task();
                 }
                 self.check_partial_copies();
+                self.use_names();
             }
         }
     }

@@ -16,7 +16,7 @@ use super::tracer::{RarePath, trace};
 
 impl World<'_> {
     /// Runs a few rounds of each node's periodic work: retrying streams and checking its peers.
-    fn run_periodic_work(&mut self) {
+    pub(super) fn run_periodic_work(&mut self) {
         for _ in 0..3 {
             (0..NODES).for_each(|id| self.retry(id));
             self.settle();
@@ -25,7 +25,7 @@ impl World<'_> {
         }
     }
 
-    fn run_to_end(
+    pub(super) fn run_to_end(
         &mut self,
         node: usize,
         kind: CommandKind,
@@ -67,7 +67,9 @@ impl World<'_> {
             self.rejoin(&nodes, active, partition);
             self.check_converged(&nodes, partition);
         }
+        self.check_names_converged(&nodes);
         self.move_with_a_cut(&nodes);
+        self.check_names_resume(&nodes);
     }
 
     /// A replica's stream request alone must stop a source of an older term, before any `watch`.

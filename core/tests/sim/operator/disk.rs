@@ -104,6 +104,17 @@ impl Store for Disk {
         })
     }
 
+    fn load_subscribers(&self) -> Result<Vec<(u16, Vec<u8>)>, BoxError> {
+        self.store.load_subscribers()
+    }
+
+    fn save_subscribers(&self, records: &[(u16, Option<Vec<u8>>)]) -> Result<(), BoxError> {
+        (records.chunks(1)).try_for_each(|record| {
+            self.check_power()
+                .and_then(|()| self.store.save_subscribers(record))
+        })
+    }
+
     fn sync(&self) -> Result<(), BoxError> {
         self.check_power()?;
         self.store.sync()

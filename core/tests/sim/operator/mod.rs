@@ -11,6 +11,7 @@ mod convergence;
 mod decisions;
 mod disk;
 mod links;
+mod named;
 mod node;
 mod rules;
 mod scenarios;
@@ -66,6 +67,7 @@ struct World<'a> {
     /// Each topology that was set, with the writes that had been acknowledged before.
     chains: Vec<(Topology, disk::WriteIds)>,
     exemptions: rules::Exemptions,
+    named: named::NamedReaders,
 }
 
 pub fn run(mut rng: SimRng<'static>, tracer: &mut Tracer) {
@@ -90,6 +92,7 @@ pub fn run(mut rng: SimRng<'static>, tracer: &mut Tracer) {
         active_terms: BTreeMap::new(),
         chains: Vec::new(),
         exemptions: rules::Exemptions::default(),
+        named: named::NamedReaders::default(),
     };
     world.set_up();
     let mix = actions::draw_mix(&mut world.rng);

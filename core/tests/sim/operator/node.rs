@@ -254,6 +254,7 @@ impl<'a> World<'a> {
         trace!(self.tracer, "n{id} crashes");
         self.drop_links(|(replica, source)| replica == id || source == id);
         self.drop_commands_of(id);
+        self.named.leave(id);
         self.waiters.retain(|waiter| waiter.node != id);
         self.writes
             .iter_mut()

@@ -26,5 +26,7 @@ paths! {
     TwoActive: "two copies were active, apart",
     Acknowledged: "a durable write was acknowledged",
     AcknowledgedAfterFailover: "a durable write was acknowledged in a later term",
+    NameRolledBack: "a named reader that held lost writes was told to roll back",
+    NameResumed: "a named reader resumed after a failover with no rollback",
     MoveFinishedByRerun: "a move that was cut was finished by running it again",
 }

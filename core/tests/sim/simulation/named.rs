@@ -7,14 +7,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use seqfeed::{
-    EndReason, Event, PartitionId, Position, Request, Role, Saving, Seqno, SubscriberError,
-    Subscription, TryRecvError,
+    EndReason, Event, PartitionId, Position, Request, Saving, Seqno, SubscriberError, Subscription,
+    TryRecvError,
 };
 
 use super::World;
 use super::audit::Cause;
 use super::invariant::check;
-use super::model::end_of_branch;
 use super::node::{NODES, NodeId};
 use super::state::{Commit, KvState};
 use super::tracer::{RarePath, trace};
@@ -23,8 +22,8 @@ use super::tracer::{RarePath, trace};
 pub(super) struct NamedReader {
     feed: Option<(NodeId, PartitionId, Subscription)>,
     names: BTreeMap<PartitionId, NameModel>,
-    /// Whether there has been a fault or a failover since the last convergence.
-    has_had_fault: bool,
+    /// Whether a node has been restored from a backup since the last convergence.
+    has_restored: bool,
 }
 
 #[derive(Default)]
@@ -36,18 +35,8 @@ struct NameModel {
     /// A drop that every node is to confirm.
     dropping: Option<Saving>,
     copy: KvState,
-    /// The furthest position whose changes are in `copy`.
-    received: Option<Position>,
-    /// Whether an active copy has had the reader discard its data, since the last convergence.
-    has_started_over: bool,
+    /// The name was dropped, so the next reader to take it is another one.
     is_dropped: bool,
-}
-
-impl NameModel {
-    fn discard(&mut self, is_on_active: bool) {
-        self.has_started_over |= self.received.take().is_some() && is_on_active;
-        self.copy = KvState::default();
-    }
 }
 
 impl NamedReader {
@@ -57,8 +46,12 @@ impl NamedReader {
 
     /// From now on a name may be at an earlier position than its last.
     pub fn allow_older(&mut self) {
-        self.has_had_fault = true;
         self.names.values_mut().for_each(|name| name.last = None);
+    }
+
+    /// A restored node cannot know what it had done since its backup, so its readers start over.
+    pub fn note_restore(&mut self) {
+        self.has_restored = true;
     }
 }
 
@@ -98,15 +91,7 @@ impl World<'_, '_> {
         let name = self.named.names.entry(partition).or_default();
         name.dropping = None;
         name.acknowledged.push(Position::start(partition));
-        // The reader starts over by itself only in the cases that a promoted copy cannot know of.
-        let is_lost = |at: &Position| {
-            let info = self.nodes[id].info(partition);
-            let end = info.and_then(|it| end_of_branch(&it.failover_log, at.uuid(), it.high_seqno));
-            end.is_none_or(|end| end < at.seqno())
-        };
-        let starts_over = name.is_dropped
-            || name.received.as_ref().is_some_and(is_lost)
-            || (name.has_started_over && self.named.has_had_fault);
+        let starts_over = name.is_dropped || self.named.has_restored;
         let start = starts_over.then(|| Position::start(partition));
         let request = Request::from_positions(seqfeed::Positions::from_iter(start));
         let request = request.partitions([partition]);
@@ -119,8 +104,8 @@ impl World<'_, '_> {
         let at = feed.position(partition).expect("it has a stream").seqno();
         trace!(self.tracer, "s{partition} resumes on n{id} at {at}");
         let name = self.named.names.entry(partition).or_default();
-        if starts_over || feed.has_new_name() {
-            name.discard(true);
+        if starts_over {
+            name.copy = KvState::default();
             name.is_dropped = false;
         }
         let last = name.last;
@@ -141,7 +126,6 @@ impl World<'_, '_> {
         };
         let (node, name) = (&mut self.nodes[*id], self.named.names.entry(*partition));
         let name = name.or_default();
-        let is_on_active = (node.info(*partition)).is_some_and(|it| it.role == Some(Role::Active));
         let mut has_read = false;
         for _ in 0..1 + self.rng.below(6) {
             let next = node.without_store(|| feed.try_recv());
@@ -149,11 +133,12 @@ impl World<'_, '_> {
             has_read |= matches!(next, Ok(Some(_)));
             match next {
                 Ok(Some(Event::Rollback(rollback))) => {
-                    name.discard(is_on_active);
+                    name.copy = KvState::default();
+                    self.tracer.count(RarePath::NameRolledBack);
                     _ = feed.resume(rollback.start_over());
                 }
                 Ok(Some(Event::End(end))) if end.reason() == EndReason::Deleted => {
-                    name.discard(true)
+                    name.copy = KvState::default();
                 }
                 Err(TryRecvError::Recv(_)) => {
                     self.named.feed = None;
@@ -162,13 +147,6 @@ impl World<'_, '_> {
                 Ok(Some(Event::Batch(batch))) => {
                     let at = batch.position().clone();
                     name.copy.apply(&Commit::from(&batch));
-                    if name
-                        .received
-                        .as_ref()
-                        .is_none_or(|it| it.seqno() <= at.seqno())
-                    {
-                        name.received = Some(at.clone());
-                    }
                     if !acknowledges || self.rng.one_in(4) {
                         continue;
                     }
@@ -278,15 +256,18 @@ impl World<'_, '_> {
         for partition in Vec::from_iter(self.named.names.keys().copied()) {
             self.check_named_copy(partition);
         }
-        self.named.has_had_fault = false;
+        self.named.has_restored = false;
     }
 
     /// Resumes by name, reads to the end, and compares the reader's data with the partition's.
     fn check_named_copy(&mut self, partition: PartitionId) {
+        // The reader waits for ever under a topology that allows no majority.
+        let active = self.plan(partition).active;
+        self.set_topology(partition, active, false);
         self.subscribe_by_name(partition);
         // A read that finds nothing may have asked for a chunk or a save.
         let mut idle_reads = 0;
-        while idle_reads < 3 {
+        while idle_reads < 4 {
             idle_reads = if self.read_by_name(false) {
                 0
             } else {
@@ -302,10 +283,5 @@ impl World<'_, '_> {
             copy.values().eq(expected.values()),
             "s{partition} holds {copy:?}, not {expected:?}"
         );
-        self.named
-            .names
-            .entry(partition)
-            .or_default()
-            .has_started_over = false;
     }
 }

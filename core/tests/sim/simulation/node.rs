@@ -218,6 +218,7 @@ impl World<'_, '_> {
         self.crash(id);
         trace!(self.tracer, "n{id} is restored");
         self.tracer.count(RarePath::Restored);
+        self.named.note_restore();
         self.nodes[id].store.device().disk.restore(backup);
         self.abandon_moves_of(id);
     }

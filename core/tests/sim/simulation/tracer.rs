@@ -61,6 +61,7 @@ paths! {
     TransactionRecommitted: "another node committed a synchronous transaction",
     TransactionAborted: "a synchronous transaction was aborted",
     SurvivedFailover: "a committed write outlived a failover",
+    NameRolledBack: "a named reader was told to roll back",
     NameMoved: "a name followed a move",
     NameDropped: "every node confirmed the drop of a name",
     PurgeHeld: "a purge met a named subscriber that was behind",
