@@ -58,6 +58,17 @@ impl StateFields<'_> {
         out.field(choices.pick(&["", "a:1"]).as_bytes());
         let peers = choices.pick::<&[&str]>(&[&[], &["c", "c:1"], &["b", "b:1", "c", "c:2"]]);
         write_names(choices, out, peers, 2);
+        // These are the names' two versions, the seqno given before the topology, and the last reset.
+        let names = [
+            self.history_term,
+            1,
+            self.term,
+            0,
+            self.whole_at,
+            promoted_from,
+        ];
+        out.bytes
+            .extend(names.into_iter().flat_map(u64::to_be_bytes));
     }
 
     /// Returns the report of an open copy in this state, whose last consistent seqno is `high`.

@@ -63,7 +63,9 @@ impl Subscription {
                 // `Engine::without_views` takes this lock.
                 let _write_lock = table.write_lock.lock();
                 let purged = call_host(|| Ok(store.view(partition)?.purge_seqno()));
-                place.purged_at_start = purged.map_err(SubscriberError::from)?;
+                // A copy that was a replica also lacks what its source had purged.
+                let purged = purged.map_err(SubscriberError::from)?;
+                place.purged_at_start = purged.max(table.epoch(partition).purged());
             }
             let (is_given, streams) = (given.get(partition).is_some(), &mut subscription.streams);
             // A reader that gives the stored seqno may have it from a connection that it lost before

@@ -120,11 +120,14 @@ fn after_a_promotion_that_accepts_a_loss_only_a_name_with_no_position_file_rolls
     assert!(tail(&a, &alone).contains("kept") && tail(&a, &with_file).contains("kept"));
     a.kill();
     ok(&["promote", &b.address, "--accept-loss"]);
+    b.put_plainly("later", "2");
 
     let restarted = tail(&b, &alone);
     assert!(
         restarted.contains("rollback") && restarted.contains("kept"),
         "{restarted}"
     );
-    assert_eq!([tail(&b, &alone), tail(&b, &with_file)], ["", ""]);
+    assert_eq!(tail(&b, &alone), "");
+    let resumed = json_lines(&tail(&b, &with_file));
+    assert!(resumed.len() == 1 && resumed[0]["key"] == "later");
 }

@@ -210,7 +210,9 @@ fn mb_36971_a_stale_opaque_gets_eexists_and_the_producer_stays() {
         .unwrap();
     relay.settle();
     let mut stale = Vec::from_iter(relay.down.waiting.iter().map(|frame| opcode_of(frame)));
-    assert_eq!(stale.remove(0), Opcode::REPORT, "which is never answered");
+    for unanswered in [Opcode::REPORT, Opcode::SUBSCRIBERS] {
+        assert_eq!(stale.remove(0), unanswered);
+    }
     for opcode in [0x56, 0x57, 0x58, 0x59, 0x5f, 0x60, 0x62, 0x63].map(Opcode) {
         assert!(stale.contains(&opcode), "{opcode:?}");
     }

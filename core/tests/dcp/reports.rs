@@ -142,7 +142,7 @@ fn a_new_chain_reaches_the_replica_before_a_write_made_under_it() {
         relay.settle();
         assert_eq!(
             (relay.down.take_log().as_str(), replica.info().topology),
-            ("REPORT", None)
+            ("REPORT, SUBSCRIBERS", None)
         );
         assert!(relay.consumer_events().is_empty(), "the stream goes on");
     }

@@ -199,7 +199,7 @@ pub fn control(uuid: u64) -> Vec<Line> {
 /// The report of the partition that [`control`] leaves.
 pub fn reports(instance: u64, uuid: u64) -> Vec<Line> {
     let numbers = |numbers: &[u64]| Vec::from_iter(numbers.iter().flat_map(|n| n.to_be_bytes()));
-    let fields: [&[u8]; 10] = [
+    let fields: [&[u8]; 11] = [
         // The kind, the format and the flags.
         b"R\x02\x01",
         // Its instance, its source's, and its seqnos: high, sendable, and three of prepares.
@@ -214,6 +214,8 @@ pub fn reports(instance: u64, uuid: u64) -> Vec<Line> {
         // It has no witness, source or peer.
         &[0],
         &[0; 5],
+        // Its names have the version that the topology started at seqno 2, and were never rolled back.
+        &numbers(&[0, 1, 0, 1, 2, 0]),
         &numbers(&[uuid, 0]),
     ];
     let mut report = fields.concat();
@@ -236,7 +238,7 @@ pub fn steps() -> Vec<Line> {
     let expected = r#"{"instance":0,"role":"active","term":0,"branch":1}"#;
     let steps = [
         r#"{"seal":1}"#,
-        r#"{"activate":{"topology":[["a","b"]],"witnesses":["b"],"accepts_loss":false}}"#,
+        r#"{"activate":{"topology":[["a","b"]],"witnesses":["b"],"accepts_loss":false,"keeps_names":true}}"#,
         r#"{"follow":{"source":"b:1","high":2,"consent":[{"branch":1,"keeps":2},3]}}"#,
         r#"{"behind":3}"#,
         r#"{"set_role":{"role":"dead","accepts_loss":false}}"#,

@@ -265,9 +265,9 @@ impl World<'_, '_> {
         let active = self.plan(partition).active;
         self.set_topology(partition, active, false);
         self.subscribe_by_name(partition);
-        // A read that finds nothing may have asked for a chunk or a save.
+        // A read that finds nothing may have asked for a chunk, a save or a majority.
         let mut idle_reads = 0;
-        while idle_reads < 4 {
+        while idle_reads < 8 {
             idle_reads = if self.read_by_name(false) {
                 0
             } else {
