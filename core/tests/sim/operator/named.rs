@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use seqfeed::{Event, Request, RoleError, Subscription, TryRecvError};
+use seqfeed::{Event, Request, Subscription, TryRecvError};
 
 use super::World;
 use super::commands::CommandKind;
@@ -176,12 +176,12 @@ impl World<'_> {
         self.crash(active);
         self.settle();
         let mut others = Vec::from_iter(nodes.iter().copied().filter(|&id| id != active));
-        let first = others.remove(0);
-        let promoted = self.run_to_end(first, CommandKind::Promote(others), 0);
-        // A replica that the crash has left with part of a snapshot is ahead, and not whole.
-        if promoted == Err(RoleError::Incomplete) {
+        // A replica that is left with part of a snapshot is ahead and not whole, so none can be promoted.
+        if (others.iter()).any(|&id| !self.info(id, 0).unwrap().consistent) {
             return;
         }
+        let first = others.remove(0);
+        let promoted = self.run_to_end(first, CommandKind::Promote(others), 0);
         assert_eq!(promoted, Ok(()), "rule 6: no replica can be promoted");
         self.run_periodic_work();
         assert!(

@@ -217,6 +217,10 @@ impl World<'_, '_> {
             return false;
         };
         match MoveStep::of(from, to, NAMES[replica]) {
+            // A takeover may be refused until the source's open prepares have committed.
+            MoveStep::NotStarted if from.topology.is_none() && from.open_prepares > 0 => {
+                self.set_topology(partition, source, false)
+            }
             MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {
                 let route = Route::new(source, replica);
                 return self.ensure_stream(route, partition, StreamKind::TakeOver);
