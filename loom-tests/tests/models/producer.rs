@@ -8,7 +8,7 @@ use seqfeed_loom::dcp::wire::{Opcode, StreamEndReason, StreamFlags, VbucketState
 use seqfeed_loom::{Durability, Edit, Metadata, Role};
 
 use crate::support::Bound::{Exhaustive, Preemptions};
-use crate::support::Message::{End, Mutation, Report, SetState};
+use crate::support::Message::{End, Mutation, Report, SetState, Subscribers};
 use crate::support::{Downstream, Host, Roles, Row, SMALL_BYTES, WITH_A_REPLICA, model};
 
 /// Starts a takeover whose next poll submits the job which fences its source.
@@ -88,7 +88,7 @@ fn topology_vs_producer() {
         race.role(move || host.set_topology(WITH_A_REPLICA));
         race.role(move || {
             replica.read_through(&Report);
-            assert_eq!(replica.received, [Report]);
+            assert_eq!(replica.received, [Report, Subscribers]);
         });
     });
 }
@@ -105,7 +105,7 @@ fn topology_then_publish() {
         race.role(move || {
             let change = Mutation(Row::new(1, SMALL_BYTES));
             replica.read_through(&change);
-            assert_eq!(replica.received, [Report, change]);
+            assert_eq!(replica.received, [Report, Subscribers, change]);
         });
     });
 }
