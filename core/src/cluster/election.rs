@@ -64,7 +64,8 @@ pub(super) fn plan_activation(
         topology,
         witnesses,
         accepts_loss,
-        keeps_names: keeps_names(winner.report, sealed.iter().map(|copy| copy.report)),
+        keeps_names: !accepts_loss
+            && keeps_names(winner.report, sealed.iter().map(|copy| copy.report)),
     }))
 }
 

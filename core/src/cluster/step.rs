@@ -60,8 +60,8 @@ pub enum RoleStep {
         witnesses: Vec<String>,
         /// Whether the copy becomes active even if it is not whole.
         accepts_loss: bool,
-        /// Whether named subscribers may resume, as `election::keeps_names` decides. If not, or if a
-        /// loss is accepted, they roll back.
+        /// Whether named subscribers may resume, as `election::keeps_names` decides. If not, they
+        /// roll back.
         keeps_names: bool,
     },
     /// Makes a copy a replica, or gives a replica another source.
@@ -131,7 +131,7 @@ impl RoleStep {
                 copy.state.promotion = Some(Promotion { branch, witnesses });
                 copy.membership.topology = topology;
                 activate(copy, copy.state.term, random);
-                inherit_names(copy, keeps_names && !accepts_loss);
+                inherit_names(copy, keeps_names);
             }
             Self::Follow {
                 source,

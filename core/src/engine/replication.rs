@@ -1,11 +1,12 @@
 //! The methods of [`Engine`] for roles, topologies, synchronous writes and collections. The host
-//! calls them, or whatever coordinates its failovers. All but `on_discard` call the store.
+//! calls them, or whatever coordinates its failovers. All but `on_discard` call the store. Under
+//! `cluster::coordinator`, changes of role and topology are refused.
 
 use super::Engine;
 use crate::change::{CollectionChange, Edit, PartitionId};
 #[cfg(feature = "internals")]
-use crate::cluster::{Report, RoleError, commands::RoleSteps};
-use crate::cluster::{Role, RoleStep};
+use crate::cluster::{Report, commands::RoleSteps};
+use crate::cluster::{Role, RoleError, RoleStep};
 use crate::durability::{Requirement, SyncWrite, Topology};
 use crate::partition::{
     AdminError, CollectionError, ConsumerAction, Discarded, PrepareError, Prepares, StateChange,
@@ -63,7 +64,10 @@ impl Engine {
         topology: impl Into<Option<Topology>>,
     ) -> Result<(), AdminError> {
         match self.take_step(id, RoleStep::SetTopology(topology.into())) {
-            Err(AdminError::Refused { .. }) => Err(self.table().epoch(id).not_active(id).into()),
+            Err(AdminError::Refused {
+                cause: RoleError::Changed,
+                ..
+            }) => Err(self.table().epoch(id).not_active(id).into()),
             outcome => outcome,
         }
     }
@@ -123,6 +127,9 @@ impl Engine {
         consumer: ConsumerAction,
     ) -> Result<(), AdminError> {
         self.table().check(id)?;
+        if self.table().is_coordinated() {
+            return Err(AdminError::refused(id, RoleError::Coordinated));
+        }
         let changes = vec![(id, change)];
         let mut outcomes = roles::change_states(self.table(), &*self.store, changes, consumer);
         // WAKE: scans of the old epoch hold views that nobody will read.

@@ -16,7 +16,7 @@ use super::table::PartitionTable;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::codec::SavedState;
 use crate::cluster::stream::{self, AcceptedStream};
-use crate::cluster::{Report, Role, RoleError, SourceStream, step};
+use crate::cluster::{BranchOrigin, Report, Role, RoleError, SourceStream, step};
 use crate::durability::NamesVersion;
 use crate::engine_records::{EngineRecords, UpdateEnd};
 use crate::history::ReaderState;
@@ -496,7 +496,13 @@ fn rewind(
     if !copy.is_partial && copy.high <= bound && stale_keys.is_empty() {
         return Ok(start_generation(write, partition));
     }
-    tracing::warn!(partition, bound = bound.0, "a replica is rolling back");
+    match copy.is_detached() && copy.state.origin == BranchOrigin::Created {
+        true => tracing::info!(
+            partition,
+            "a copy that is no longer needed is being removed"
+        ),
+        false => tracing::warn!(partition, bound = bound.0, "a replica is rolling back"),
+    }
     // No earlier point is known to be free of the stale rows.
     let bound = Some(bound).filter(|_| stale_keys.is_empty());
     let bound = bound.unwrap_or_default();

@@ -28,7 +28,8 @@ impl Report {
         let is_open = match epoch.status {
             EpochStatus::Open => true,
             // A replica still counts as open during the moment that it takes to rewind.
-            EpochStatus::Recovering => state.role.follows(),
+            // A coordinator must not replace an active copy that is about to take writes again.
+            EpochStatus::Recovering => state.role.follows() || table.is_coordinated(),
             EpochStatus::Fenced(_) | EpochStatus::Absent => false,
         };
         Self {

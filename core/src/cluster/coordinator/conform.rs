@@ -71,6 +71,7 @@ fn take_office(
             topology: Some(map.topology(assignment)),
             witnesses: Vec::new(),
             accepts_loss,
+            keeps_names: false,
         })
     } else {
         // Only an operator's appointment comes before the seal.

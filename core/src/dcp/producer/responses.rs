@@ -36,12 +36,15 @@ impl Producer {
             _ if is_plain || is_sync_write || expects_ack => {
                 self.refuse_deferred_with(opaque);
                 self.with_opaque(opaque, |producer, partition| {
-                    tracing::warn!(
-                        partition,
-                        ?opcode,
-                        ?status,
-                        "the peer refused a message, so its stream ends"
-                    );
+                    // A replica answers so whenever it is sealed, or is given another source.
+                    if status != Status::NOT_MY_VBUCKET {
+                        tracing::warn!(
+                            partition,
+                            ?opcode,
+                            ?status,
+                            "the peer refused a message, so its stream ends"
+                        );
+                    }
                     producer.abort_stream(partition, StreamEndReason::STATE_CHANGED);
                 });
             }
