@@ -6,7 +6,8 @@
 //! assignment: flags:u8 term:var loss_term:var chain next destination target
 //! ```
 //!
-//! The last four are lists of members' ids, each after its length. Flag 1 is vacant, and 2 is new.
+//! A name and an address each follow their length, a `u32`. The last four are lists of members' ids,
+//! each after its length, a `u8`. Flag 1 is vacant, and 2 is new.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -159,7 +160,18 @@ mod tests {
     fn a_map_has_these_bytes() {
         let bytes = busy_map().to_bytes();
         let text = String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
-        assert_eq!(text, "GOLDEN");
+        // The lines are the envelope, the map, three members, two assignments and the checksum.
+        let expected = [
+            "4d02",
+            "000000000000000700000000000000000002000000000203",
+            "000000000000000000010000000000026e3000000003683a30",
+            "010000000000000000020000000000026e3100000003683a31",
+            "020100000000000000030000000000026e3200000003683a32",
+            "03010001000000020002",
+            "00ac02010202000202010100020001",
+            "93676d1f",
+        ];
+        assert_eq!(text, expected.concat());
         assert_eq!(ClusterMap::from_bytes(&bytes), Ok(busy_map()));
     }
 
