@@ -39,6 +39,9 @@ mod rejoin;
 
 mod health;
 
+#[cfg(test)]
+mod model;
+
 pub use context::{Coordinator, HandOver, Progress};
 pub use error::{RequestError, Standby};
 pub use map::{Assignment, ClusterMap, Layout, Member, MemberState, NodeId};
