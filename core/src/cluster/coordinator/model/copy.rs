@@ -22,7 +22,7 @@ pub(super) struct ModelCopy {
     pub(super) report: Report,
     pub(super) writes: Vec<Write>,
     pub(super) synced: usize,
-    /// What a rollback removed though it was not asked to, until the copy has synced as much again.
+    /// What a rollback removed though the source has it, until the copy has synced as much again.
     pub(super) emptied: Vec<Write>,
     /// The term of the active copy that it streams from.
     pub(super) stream: Option<u8>,
@@ -126,12 +126,13 @@ impl ModelCopy {
             }
             Edit::RollBack(source) | Edit::RollBackToZero(source) => {
                 let bound = bound(&old, &source.report)?;
-                stream::roll_back(report, Some(&source.report), bound).ok()?;
-                self.reload(bound.0 as usize);
-                if edit == Edit::RollBackToZero(source) {
-                    self.emptied = self.writes.clone();
-                    self.reload(0);
+                let shared = stream::roll_back(report, Some(&source.report), bound).ok()?;
+                let shared = self.writes.len().min(shared.0 as usize);
+                if shared > self.emptied.len() {
+                    self.emptied = self.writes[..shared].to_vec();
                 }
+                let is_emptied = edit == Edit::RollBackToZero(source);
+                self.reload(if is_emptied { 0 } else { bound.0 as usize });
             }
             Edit::Adopt(source) | Edit::AdoptForTakeover(source) => {
                 bound(&old, &source.report).is_none().then_some(())?;

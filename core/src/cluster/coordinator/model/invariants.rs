@@ -33,8 +33,9 @@ impl Violation {
     }
 }
 
-/// A store may rewind further than it is asked to, and no rule can prevent that. So a copy still
-/// counts for what it has lost in that way, and `LostWrite` shows that this does no harm.
+/// A rollback may empty a replica: its store may rewind further than it is asked to, or the source
+/// may not know its branch. The replica still counts for what it must then fetch again, and
+/// `LostWrite` shows that no election overlooks that.
 fn chain_has(state: &State, writes: &[Write]) -> bool {
     let chain = &state.map.assignment().chain;
     let copies = chain.iter().map(|&node| state.copy(node));
