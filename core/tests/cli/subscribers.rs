@@ -131,3 +131,15 @@ fn after_a_promotion_that_accepts_a_loss_only_a_name_with_no_position_file_rolls
     let resumed = json_lines(&tail(&b, &with_file));
     assert!(resumed.len() == 1 && resumed[0]["key"] == "later");
 }
+
+#[test]
+fn a_rollback_is_acknowledged_even_if_the_reader_ends_where_it_started() {
+    let (mut a, b) = Node::pair("1");
+    a.put("kept", "1");
+    assert!(tail(&a, &["index"]).contains("kept"));
+    until(|| listed(&b)[0]["lag_seqnos"] == 0);
+    a.kill();
+    ok(&["promote", &b.address, "--accept-loss"]);
+    assert!(tail(&b, &["index"]).contains("rollback"));
+    assert_eq!(tail(&b, &["index"]), "");
+}

@@ -248,6 +248,7 @@ async fn follow(
             }
             Event::Rollback(rollback) => {
                 printer.add_rollback(rollback.partition())?;
+                subscription.note_rollback(rollback.partition());
                 subscription.events.resume(rollback.start_over())?;
             }
             Event::MissingVersions(missing) => {
@@ -259,6 +260,7 @@ async fn follow(
             }
             Event::End(end) if end.reason() == EndReason::Deleted => {
                 printer.add_rollback(end.partition())?;
+                subscription.note_rollback(end.partition());
             }
             Event::End(end) if end.reason() == EndReason::Closed => {
                 return Ok(FollowEnd::Failed(anyhow!("the node has shut down")));

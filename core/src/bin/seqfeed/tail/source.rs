@@ -64,7 +64,7 @@ pub struct TailSubscription {
     restarted: BTreeSet<PartitionId>,
     /// The connections for asking whether a restarted partition has been purged, by address.
     clients: BTreeMap<String, Client>,
-    acknowledged: Positions,
+    acknowledged: BTreeMap<PartitionId, Position>,
 }
 
 impl TailSubscription {
@@ -75,10 +75,15 @@ impl TailSubscription {
         };
         let new = Positions::from_iter(delivered.iter().filter_map(|at| {
             let is_reached = at.seqno() <= events.position(at.partition())?.seqno();
-            (is_reached && self.acknowledged.get(at.partition()) != Some(at)).then(|| at.clone())
+            (is_reached && self.acknowledged.get(&at.partition()) != Some(at)).then(|| at.clone())
         }));
-        self.acknowledged.extend(new.iter().cloned());
+        (self.acknowledged).extend(new.iter().map(|at| (at.partition(), at.clone())));
         Ok(events.acknowledge(new)?)
+    }
+
+    /// The name owes a rollback until its next acknowledgement, even one of the same position.
+    pub fn note_rollback(&mut self, partition: PartitionId) {
+        self.acknowledged.remove(&partition);
     }
 
     /// Acknowledges `delivered`, if there is a name, and waits until the node has saved that.
@@ -191,7 +196,9 @@ impl Source {
                 return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
                     clients: BTreeMap::new(),
-                    acknowledged: events.positions(),
+                    acknowledged: (events.positions().into_iter())
+                        .map(|at| (at.partition(), at))
+                        .collect(),
                     repeats: repeats.collect(),
                     events,
                     rollbacks,
