@@ -9,12 +9,13 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use socket2::{SockRef, Socket};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::error::Error;
-use super::hello::{BUCKET, HelloFeatures};
+use super::hello::{BUCKET, HelloFeatures, WRITER};
 use super::login::Credentials;
 use super::login::scram::{ScramClient, ScramHash, random_text};
 use super::protocol::{
@@ -39,6 +40,8 @@ pub struct ClientConfig {
     reply_timeout: Duration,
     pub(super) heartbeat_interval: Duration,
     pub(super) max_batch_bytes: usize,
+    /// The id of the `ClusterClient` whose writes the connection is for.
+    pub(super) writer: Option<u128>,
 }
 
 impl Default for ClientConfig {
@@ -50,6 +53,7 @@ impl Default for ClientConfig {
             reply_timeout: Duration::from_secs(90),
             heartbeat_interval: Duration::from_secs(5),
             max_batch_bytes: 1 << 30,
+            writer: None,
         }
     }
 }
@@ -133,6 +137,8 @@ pub(super) struct Connection {
     pub(super) reply_timeout: Duration,
     /// The address of this end.
     pub(super) local_ip: IpAddr,
+    /// A second handle, which only a writer's connection has.
+    socket: Option<Socket>,
     last_opaque: u32,
 }
 
@@ -144,7 +150,7 @@ impl Connection {
             cause,
         };
         let opening = async {
-            let ((input, output), local_ip) = connect_socket(host, port, config)
+            let ((input, output), local_ip, socket) = connect_socket(host, port, config)
                 .await
                 .map_err(unreachable)?;
             let mut connection = Self {
@@ -153,6 +159,7 @@ impl Connection {
                 features: HelloFeatures::default(),
                 reply_timeout: config.reply_timeout,
                 local_ip,
+                socket,
                 last_opaque: 0,
             };
             match connection.handshake(config).await {
@@ -181,7 +188,11 @@ impl Connection {
                 ..
             }) => Err(Error::Login("the server needs a user and a password")),
             selected => selected.map(drop),
+        }?;
+        if let Some(id) = config.writer {
+            self.request(WRITER, "", &id.to_be_bytes()).await?;
         }
+        Ok(())
     }
 
     async fn log_in(&mut self, credentials: &Credentials) -> Result<(), Error> {
@@ -220,6 +231,14 @@ impl Connection {
     pub(super) fn is_quiet(&mut self) -> bool {
         let context = &mut Context::from_waker(Waker::noop());
         self.input.poll_wait(context).is_pending()
+    }
+
+    /// Has the kernel discard what a writer's connection has yet to deliver, once that is dropped.
+    pub(super) fn reset_on_close(&self) {
+        if let Some(socket) = &self.socket {
+            // This fails only if the connection has ended already.
+            let _ = socket.set_linger(Some(Duration::ZERO));
+        }
     }
 
     pub(super) fn fresh_opaque(&mut self) -> u32 {
@@ -296,18 +315,19 @@ async fn connect_socket(
     host: &str,
     port: u16,
     config: &ClientConfig,
-) -> io::Result<((FrameReader, FrameWriter), IpAddr)> {
+) -> io::Result<((FrameReader, FrameWriter), IpAddr, Option<Socket>)> {
     let stream = TcpStream::connect((host, port)).await?;
     tcp::tune(&stream)?;
     let local_ip = stream.local_addr()?.ip();
+    let handle = (config.writer.map(|_| SockRef::from(&stream).try_clone())).transpose()?;
     let Some(tls) = &config.tls else {
-        return Ok((socket::split(stream), local_ip));
+        return Ok((socket::split(stream), local_ip, handle));
     };
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
     let connector = TlsConnector::from(Arc::clone(&tls.0));
     let connected = connector.connect(name, stream).await;
     let stream = connected.map_err(|cause| with_advice(cause, host))?;
-    Ok((socket::split(stream), local_ip))
+    Ok((socket::split(stream), local_ip, handle))
 }
 
 #[cfg(test)]

@@ -1,7 +1,12 @@
 //! The features that a client and a server agree on with HELLO. The client lists two-byte feature
-//! codes, and the server replies with those that it supports.
+//! codes, and the server replies with those that it supports. The other steps of connecting
+//! have their constants here too.
 
 use crate::dcp::Features;
+use crate::dcp::wire::Opcode;
+
+/// Takes a client's id of 16 bytes. Its older connections with that id can write no more.
+pub(super) const WRITER: Opcode = Opcode(0xe2);
 
 /// The name of the one bucket.
 pub(super) const BUCKET: &str = "default";

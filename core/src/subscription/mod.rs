@@ -14,6 +14,8 @@ mod stream_set;
 pub use batches::{BatchStream, Batches};
 #[cfg(feature = "net")]
 pub(crate) use named::check_delivered;
+#[cfg(feature = "net")]
+pub(crate) use request::Holding;
 pub use request::{Request, SubscribeError};
 pub(crate) use required_actions::RequiredActions;
 pub(crate) use stream_set::StreamSet;

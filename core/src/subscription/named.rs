@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
+use super::request::Holding;
 use super::{Request, SubscribeError, Subscription};
 use crate::change::{PartitionId, Seqno};
 use crate::history::{Position, Positions};
@@ -51,6 +52,7 @@ impl Subscription {
         let stored_positions = stored.values().map(|place| place.position.clone());
         let given = std::mem::replace(&mut request.saved, stored_positions.collect());
         request.saved.extend(given.iter().cloned());
+        let expects_no_place = request.from_now;
         request.from_now &= is_new;
         // Nothing would show that the reader holds a change which a crash has lost.
         request.visibility = Visibility::Durable;
@@ -67,31 +69,45 @@ impl Subscription {
                 let purged = purged.map_err(SubscriberError::from)?;
                 place.purged_at_start = purged.max(table.epoch(partition).purged());
             }
-            let (is_given, streams) = (given.get(partition).is_some(), &mut subscription.streams);
+            let holding = request.continued.get(&partition).copied();
+            let is_given = given.get(partition).is_some() && holding.is_none();
             // A reader that gives the stored seqno may have it from a connection that it lost before
             // its first event. So it still owes whatever the place does.
             let applies = |it: &&Place| !is_given || it.position.seqno() == position.seqno();
             let earlier = stored.get(&partition).filter(applies);
-            let is_lost =
-                |it: &Place| it.owes_rollback || it.purged_at_start < place.purged_at_start;
+            let lacks_changes = |it: &Place| {
+                it.owes_rollback
+                    || it.purged_at_start < place.purged_at_start
+                    || it.predates_creation(&table.epoch(partition))
+            };
             let reset_at = reset_at(table, partition);
             // Without a position from the reader, nothing shows how much it holds past its place.
             let may_hold_lost_changes = !is_given && earlier.unwrap_or(&place).predates(reset_at);
-            if earlier.is_some_and(is_lost) || may_hold_lost_changes {
+            let is_lost = earlier.is_some_and(lacks_changes) || may_hold_lost_changes;
+            // A reader that knows what it holds does not depend on its place. Its next run will.
+            let (is_exact, streams) = (holding == Some(Holding::Exact), &mut subscription.streams);
+            if is_lost && !is_exact {
                 streams.change(partition, Stream::start_over);
             } else if place.purged_at_start > Seqno::ZERO {
                 // Memory may have a key whose tombstone is gone from the store.
                 streams.change(partition, Stream::skip_memory);
             }
-            let needs_tombstones_after = earlier.and_then(Place::needs_tombstones_after);
+            let needs_tombstones_after =
+                (earlier.filter(|_| !is_exact)).and_then(Place::needs_tombstones_after);
             streams.change(partition, |it| it.set_name(name, needs_tombstones_after));
             let must_discard = streams.get(partition).is_some_and(Stream::must_discard);
+            // Such a place may be past what the reader has acknowledged.
+            let is_ahead = holding.is_some()
+                && match earlier {
+                    Some(it) => it.position.seqno() > position.seqno(),
+                    None => position.seqno() > Seqno::ZERO && !expects_no_place,
+                };
             place = earlier.cloned().unwrap_or(place);
             if is_given {
                 place.position = position.clone();
             }
-            place.owes_rollback |= must_discard;
-            place.reset_at = reset_at;
+            place.owes_rollback |= must_discard || is_lost || is_ahead;
+            (place.reset_at, place.is_elsewhere) = (reset_at, false);
             place.reads_versions |= reads_versions;
             if earlier != Some(&place) {
                 places.insert(partition, place);

@@ -25,6 +25,9 @@ use crate::sync::Arc;
 #[must_use]
 pub struct Request {
     pub(crate) saved: Positions,
+    /// The partitions whose position in `saved` is only where a named reader goes on. The name keeps
+    /// its place there.
+    pub(crate) continued: BTreeMap<PartitionId, Holding>,
     pub(crate) from_now: bool,
     pub(crate) partitions: Option<BTreeSet<PartitionId>>,
     pub(crate) ends: BTreeMap<PartitionId, Seqno>,
@@ -34,6 +37,19 @@ pub struct Request {
     pub(crate) visibility: Visibility,
     pub(crate) versions: Option<VersionOptions>,
     pub(super) is_low_latency: bool,
+}
+
+/// What a named reader that connects again knows about the changes that it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    not(feature = "net"),
+    allow(dead_code, reason = "only a remote reader connects again")
+)]
+pub(crate) enum Holding {
+    /// An earlier run may have left it more than its position shows, or a rollback to make.
+    Unknown,
+    /// It holds the changes through its position, and no others.
+    Exact,
 }
 
 impl Request {
@@ -54,6 +70,7 @@ impl Request {
     pub fn from_positions(saved: impl Into<Positions>) -> Self {
         Self {
             saved: saved.into(),
+            continued: BTreeMap::new(),
             from_now: false,
             partitions: None,
             ends: BTreeMap::new(),

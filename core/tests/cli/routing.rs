@@ -249,9 +249,9 @@ fn a_load_keeps_each_keys_order_through_a_move_and_a_failover() {
 fn every_command_covers_several_nodes_or_one_of_a_cluster_on_etcd() {
     let (a, b) = pair();
     ok(&["move", &a.address, &b.address, "--partition", "2-3"]);
-    let proxies = [&a, &b].map(|node| Coordinated::to(&node.address));
+    let proxies = [&a, &b].map(|node| Coordinated::to("c", &node.address));
     let nodes = proxies.each_ref().map(|proxy| &*proxy.address);
-    (proxies.iter()).for_each(|proxy| proxy.set_map("c", 1, &nodes, &[0, 0, 1, 1]));
+    (proxies.iter()).for_each(|proxy| proxy.set_map(1, &nodes, &[0, 0, 1, 1]));
     let with_a_dead_one = format!("{},{}", free_address(), list(&[&a, &b]));
     for at in [&with_a_dead_one, nodes[0]] {
         load(at, 0..20);
@@ -282,4 +282,26 @@ fn every_command_covers_several_nodes_or_one_of_a_cluster_on_etcd() {
     let dead = format!("{},{}", free_address(), free_address());
     fails(&["put", &dead, "k", "v"], "cannot connect");
     fails(&["tail", &dead], "cannot connect");
+}
+
+#[test]
+fn a_command_that_gives_up_on_a_cluster_on_etcd_says_what_the_cluster_says() {
+    const PROBLEM: &str = "the cluster starts once 3 nodes have joined";
+    let (_a, b) = pair();
+    let [unformed, formed] = [(); 2].map(|()| Coordinated::to("c", &b.address));
+    // No partition is active on the replica, so it refuses every request.
+    formed.set_map(1, &[&formed.address], &[0; 4]);
+    std::thread::scope(|scope| {
+        for proxy in [&unformed, &formed] {
+            proxy.add_problem(PROBLEM);
+            let at = &*proxy.address;
+            scope.spawn(move || fails(&["put", at, "k", "v"], PROBLEM));
+            scope.spawn(move || fails(&["get", at, "k"], PROBLEM));
+            scope.spawn(move || {
+                let output = with_input(&["load", at, "-", "--key", "id"], b"{\"id\":1}\n");
+                let message = error_message(output);
+                assert!(message.contains(PROBLEM), "{message}");
+            });
+        }
+    });
 }

@@ -308,6 +308,8 @@ fn an_event_that_discards_waits_until_the_name_has_saved_that() {
     let (mut feed, mut stepper) = (named(&host, "a"), background.stepper());
     host.put("key", "1");
     next_batch(&mut feed, &mut stepper);
+    feed.acknowledge(feed.positions()).unwrap();
+    save(&mut stepper);
     host.engine.delete_partition(0).unwrap();
     let saves = host.store.calls(Call::SaveSubscribers);
     let (wakes, waker) = WakeCounter::new();
@@ -355,4 +357,30 @@ fn a_purge_measures_a_long_lag_in_steps_between_which_the_write_lock_is_free() {
     assert_eq!(purge(&host, 0), 0);
     let [views, scans] = [0, 1].map(|index| calls()[index] - before[index]);
     assert!(scans > 3 && views >= scans, "{views} {scans}");
+}
+
+#[test]
+fn a_name_at_zero_is_rolled_back_once_if_its_partition_is_created_again_while_it_is_away() {
+    for lives_on in [false, true] {
+        let (host, mut background) = TestHost::stepped(tiny(1));
+        let mut feed = named(&host, "a");
+        host.put("unacknowledged", "1");
+        next_batch(&mut feed, &mut background.stepper());
+        drop(feed);
+        if lives_on {
+            host.engine.set_role(0, Role::Replica).unwrap();
+        }
+        host.engine.delete_partition(0).unwrap();
+        host.engine.create_partition(0).unwrap();
+
+        let (host, mut background) = TestHost::stepped_on(host.store.after_crash(), tiny(1));
+        let (mut feed, mut stepper) = (named(&host, "a"), background.stepper());
+        let Some(Event::Rollback(rollback)) = next(&mut feed, &mut stepper) else {
+            panic!("the reader holds a key that is gone");
+        };
+        feed.resume(rollback.start_over()).unwrap();
+        feed.acknowledge(feed.positions()).unwrap();
+        drop(feed);
+        assert_eq!(transcript(&mut named(&host, "a"), &mut stepper), "");
+    }
 }

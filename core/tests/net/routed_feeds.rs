@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use seqfeed::dcp::Status;
 use seqfeed::net::{
-    ClientConfig, ClusterSubscription, Credentials, Error, RoutingConfig, ServerConfig,
+    ClientConfig, ClusterSubscription, Credentials, Error, RemoteSubscription, RoutingConfig,
+    ServerConfig,
 };
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Event, RecvError, Request, Role};
@@ -225,21 +227,21 @@ fn a_failover_is_a_rollback_that_stays_owed_until_it_is_answered() {
 fn a_newer_map_from_another_node_takes_a_reader_off_a_stale_one() {
     run(async {
         let (a, b) = pair().await;
-        let [stale, fresh] = [&a, &b].map(|node| Coordinated::to(&node.address));
+        let [stale, fresh] = [&a, &b].map(|node| Coordinated::to("c", &node.address));
         // This node accepts, and never answers.
         let (_frozen, frozen) = listen().await;
         let nodes = [&*stale.address, &fresh.address, &frozen];
         let routing = RoutingConfig::new([&frozen, &stale.address]).reconnect(false);
         let connecting =
             tokio::spawn(async move { connect(&routing, Request::from_start()).await });
-        fresh.set_map("c", 1, &nodes, &[0; 4]);
-        stale.set_map("c", 1, &nodes, &[0; 4]);
+        fresh.set_map(1, &nodes, &[0; 4]);
+        stale.set_map(1, &nodes, &[0; 4]);
         let (mut feed, mut reader) = (connecting.await.unwrap(), Reader::default());
         reader.until_equal_to(&mut feed, &a).await;
 
         (0..PARTITIONS).for_each(|id| b.engine.set_role(id, Role::Active).unwrap());
         b.put_many(8..12);
-        fresh.set_map("c", 2, &nodes, &[1; 4]);
+        fresh.set_map(2, &nodes, &[1; 4]);
         reader.until_equal_to(&mut feed, &b).await;
         assert_eq!(
             (reader.changes, feed.address_of(3)),
@@ -289,8 +291,8 @@ fn what_no_retry_can_cure_is_an_error() {
         .await;
         let locked = Node::with(|it: ServerConfig| it.user(Credentials::new("u", "right"))).await;
         let [first, second] = ["one", "two"].map(|name| {
-            let proxy = Coordinated::to(&a.address);
-            proxy.set_map(name, 1, &[&proxy.address], &[0; 4]);
+            let proxy = Coordinated::to(name, &a.address);
+            proxy.set_map(1, &[&proxy.address], &[0; 4]);
             proxy
         });
         a.put(0, "k", "v");
@@ -326,5 +328,34 @@ fn what_no_retry_can_cure_is_an_error() {
             let message = refused.unwrap_err().to_string();
             assert!(message.contains(expected), "{message}");
         }
+    });
+}
+
+#[test]
+fn a_node_that_is_full_or_closing_refuses_for_now_and_a_first_connection_waits() {
+    run(async {
+        let config = config(Role::Active).max_subscriptions(1);
+        let node = Node::on("a", MemoryStore::new(), config, |it| it).await;
+        let is_refused_for_now = async || {
+            let (config, all) = (ClientConfig::new(), Request::from_start());
+            let refused = RemoteSubscription::connect(&node.address, &config, all).await;
+            matches!(
+                refused,
+                Err(Error::Refused {
+                    status: Status::ETMPFAIL,
+                    ..
+                })
+            )
+        };
+        node.put_many(0..4);
+        let other = Mutex::new(Some(node.engine.subscribe(Request::from_start()).unwrap()));
+        assert!(is_refused_for_now().await);
+        let routing = RoutingConfig::new([&node.address])
+            .on_notice(move |_| drop(other.lock().unwrap().take()));
+        let mut feed = connect(&routing, Request::from_start()).await;
+        Reader::default().until_equal_to(&mut feed, &node).await;
+        drop(feed);
+        node.engine.close();
+        assert!(is_refused_for_now().await);
     });
 }

@@ -1,10 +1,14 @@
 //! Which writes a `ClusterClient` repeats, and where it sends them.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::io::{self, Write as _};
+use std::net::{Shutdown, TcpListener};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use seqfeed::Seqno;
+use seqfeed::dcp::wire::Opcode;
 use seqfeed::net::{
     Answer, ClusterClient, Condition, Content, Document, Documents, Error, Key, Refusal,
     RoutingConfig, Write, Written,
@@ -129,9 +133,9 @@ fn a_write_leaves_a_silent_node_once_the_map_has_replaced_it() {
             (Condition::Absent, Some(Refusal::Ambiguous), 0),
         ] {
             let ((old, a), (new, b)) = (ScriptedHost::start().await, ScriptedHost::start().await);
-            let [a, b] = [&a, &b].map(|node| Coordinated::to(&node.address));
+            let [a, b] = [&a, &b].map(|node| Coordinated::to("c", &node.address));
             let nodes = [&*a.address, &b.address];
-            a.set_map("c", 1, &nodes, &[0; 4]);
+            a.set_map(1, &nodes, &[0; 4]);
             let routing = RoutingConfig::new([&a.address]);
             let mut cluster = ClusterClient::connect(&routing).await.unwrap();
             old.answer([None]);
@@ -140,10 +144,64 @@ fn a_write_leaves_a_silent_node_once_the_map_has_replaced_it() {
                 (outcome, cluster.get(&"k".into()).await)
             });
             until(|| old.writes() == 1).await;
-            b.set_map("c", 2, &nodes, &[1; 4]);
+            b.set_map(2, &nodes, &[1; 4]);
             let (outcome, read) = writing.await.unwrap();
             assert_eq!((refusal(outcome), new.writes()), (expected, repeats));
             assert_eq!(read.unwrap(), None);
         }
+    });
+}
+
+/// Returns the address of a proxy that withholds the first write and cuts its client off. The function
+/// passes that write on, and returns once the node has answered it or closed the connection.
+fn delaying_proxy(target: String) -> (String, impl FnOnce()) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let (sender, withheld) = mpsc::channel();
+    let first = Arc::new(Mutex::new(Some(sender)));
+    thread::spawn(move || {
+        for near in listener.incoming().flatten() {
+            let (mut near, mut far) = (Raw(near), Raw::connect(&target).0);
+            let (mut from, mut to) = (far.try_clone().unwrap(), near.0.try_clone().unwrap());
+            let replies = thread::spawn(move || drop(io::copy(&mut from, &mut to)));
+            let first = Arc::clone(&first);
+            thread::spawn(move || {
+                while let Some(frame) = near.receive() {
+                    let is_write = frame.opcode == Opcode::SET;
+                    if let Some(sender) = first.lock().unwrap().take_if(|_| is_write) {
+                        near.0.shutdown(Shutdown::Both).unwrap();
+                        return sender.send((far, frame.bytes, replies)).unwrap();
+                    }
+                    let _ = far.write_all(&frame.bytes);
+                }
+            });
+        }
+    });
+    let deliver = move || {
+        let (mut far, write, replies) = withheld.recv_timeout(DEADLINE).unwrap();
+        far.write_all(&write).unwrap();
+        replies.join().unwrap();
+    };
+    (address, deliver)
+}
+
+#[test]
+fn a_write_that_arrives_late_on_a_replaced_connection_takes_no_effect() {
+    run(async {
+        let (host, node) = ScriptedHost::start().await;
+        let (address, deliver) = delaying_proxy(node.address.clone());
+        let routing = RoutingConfig::new([address]);
+        let mut cluster = ClusterClient::connect(&routing).await.unwrap();
+        let mut other = ClusterClient::connect(&routing).await.unwrap();
+        let set = |value| Write::set("k", Content::new(value));
+        cluster.write(&set("older")).await.unwrap();
+        cluster.write(&set("newer")).await.unwrap();
+        deliver();
+        assert_eq!(host.writes(), 2);
+
+        // Neither another writer nor a read replaces the connection.
+        other.write(&set("other")).await.unwrap();
+        cluster.get(&"k".into()).await.unwrap();
+        cluster.write(&set_if(Condition::Absent)).await.unwrap();
     });
 }

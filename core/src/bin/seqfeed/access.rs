@@ -7,14 +7,21 @@ use std::env;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use seqfeed::net::{Client, ClientConfig, ClientTls, ClusterClient, Credentials, RoutingConfig};
+use futures_util::future::join_all;
+use seqfeed::net::{
+    self, Client, ClientConfig, ClientTls, ClusterClient, Credentials, RoutingConfig,
+};
+use tokio::time::timeout;
 
 use crate::text::LineReader;
 
 const PASSWORD_VARIABLE: &str = "SEQFEED_PASSWORD";
 const MAX_PEM_BYTES: u64 = 16 << 20;
+/// How long a command that has failed waits to hear what is wrong with its cluster.
+const PROBLEMS_TIME: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -144,12 +151,30 @@ impl NodeAddresses {
 
     pub async fn connect(&self, config: &ClientConfig) -> Result<Target> {
         if let [address] = self.as_slice() {
-            let mut client = Client::connect(address, config).await?;
-            if !client.is_coordinated().await? {
+            let client = Client::connect(address, config).await?;
+            if client.cluster_name().is_none() {
                 return Ok(Target::Node(Box::new(client)));
             }
         }
-        let cluster = ClusterClient::connect(&self.routing(config)).await?;
-        Ok(Target::Cluster(Box::new(cluster)))
+        match ClusterClient::connect(&self.routing(config)).await {
+            Ok(cluster) => Ok(Target::Cluster(Box::new(cluster))),
+            Err(cause @ net::Error::Refused { .. }) => {
+                bail!("{cause}{}", self.problems(config).await)
+            }
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    /// Returns what a cluster on etcd says is wrong with it, to follow an error's message. That is
+    /// empty if no node says anything.
+    pub async fn problems(&self, config: &ClientConfig) -> String {
+        let ask = async |address: &str| {
+            let mut client = Client::connect(address, config).await.ok()?;
+            let problems = client.cluster_status().await.ok()?.problems;
+            (!problems.is_empty()).then(|| format!(". The cluster says: {}", problems.join("; ")))
+        };
+        let asking = (self.as_slice().iter()).map(|address| timeout(PROBLEMS_TIME, ask(address)));
+        let mut answers = join_all(asking).await.into_iter().flatten().flatten();
+        answers.next().unwrap_or_default()
     }
 }

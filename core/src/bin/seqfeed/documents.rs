@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write as _};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use seqfeed::net::{self, Condition, Content, Key, Refusal, Write};
+use seqfeed::net::{self, ClientConfig, Condition, Content, Key, Refusal, Write};
 use seqfeed::{DurabilityLevel, MAX_VALUE_BYTES, Requirement};
 use serde_json::json;
 
@@ -72,9 +72,11 @@ impl DurabilityOption {
     }
 }
 
-/// Returns the refusal's message, and what the user can do about it.
-pub fn with_write_advice(refusal: &Refusal) -> String {
+/// Returns the refusal's message, and what the user can do about it. On etcd the user sets neither a
+/// topology nor the durability.
+pub fn with_write_advice(refusal: &Refusal, is_on_etcd: bool) -> String {
     let advice = match refusal {
+        _ if is_on_etcd => "",
         Refusal::Impossible => ", or give --durability none",
         Refusal::Ambiguous => "; check that a majority of its topology is up",
         _ => "",
@@ -106,24 +108,49 @@ struct DocumentAddress {
 }
 
 impl DocumentAddress {
-    async fn connect(&self, access: &Access) -> Result<(Target, Key)> {
-        let mut target = self.nodes.connect(&access.config()?).await?;
+    async fn connect(self, access: &Access) -> Result<(DocumentClient, Key)> {
+        let (nodes, config) = (self.nodes, access.config()?);
+        let mut target = nodes.connect(&config).await?;
         let collection = collection_id(&mut target, self.collection.as_deref()).await?;
-        Ok((target, Key::new(collection, self.key.as_encoded_bytes())))
+        let key = Key::new(collection, self.key.as_encoded_bytes());
+        Ok((
+            DocumentClient {
+                target,
+                nodes,
+                config,
+            },
+            key,
+        ))
     }
 }
 
-async fn explain(target: &mut Target, key: &Key, cause: net::Error) -> Error {
-    let net::Error::Document(refusal) = cause else {
-        return cause.into();
-    };
-    let name = String::from_utf8_lossy(&key.bytes);
-    if let (Target::Node(client), Refusal::NotActive) = (target, &refusal)
-        && let Ok(status) = client.status([client.partition_of(&key.bytes)]).await
-    {
-        return anyhow!("{name:.80}: {refusal}: {}", why_not_writable(&status[0]));
+struct DocumentClient {
+    target: Target,
+    nodes: NodeAddresses,
+    config: ClientConfig,
+}
+
+impl DocumentClient {
+    async fn explain(&mut self, key: &Key, cause: net::Error) -> Error {
+        use Refusal::{Exists, NotFound, TooLarge, UnknownCollection};
+        let is_on_etcd = matches!(&self.target, Target::Cluster(it) if it.cluster_name().is_some());
+        let problems = match cause {
+            net::Error::Document(NotFound | Exists | TooLarge | UnknownCollection) => String::new(),
+            _ if is_on_etcd => self.nodes.problems(&self.config).await,
+            _ => String::new(),
+        };
+        let net::Error::Document(refusal) = cause else {
+            return anyhow!("{:#}{problems}", Error::from(cause));
+        };
+        let name = String::from_utf8_lossy(&key.bytes);
+        if let (Target::Node(client), Refusal::NotActive) = (&mut self.target, &refusal)
+            && let Ok(status) = client.status([client.partition_of(&key.bytes)]).await
+        {
+            return anyhow!("{name:.80}: {refusal}: {}", why_not_writable(&status[0]));
+        }
+        let message = with_write_advice(&refusal, is_on_etcd);
+        anyhow!("{name:.80}: {message}{problems}")
     }
-    anyhow!("{name:.80}: {}", with_write_advice(&refusal))
 }
 
 #[derive(clap::Args)]
@@ -138,10 +165,10 @@ struct WriteOptions {
 impl WriteOptions {
     /// Sends the write, and prints its partition, seqno and CAS. The CAS is a string, since it is
     /// too large for a number in most JSON readers.
-    async fn write(&self, target: &mut Target, mut write: Write) -> Result<()> {
+    async fn write(&self, client: &mut DocumentClient, mut write: Write) -> Result<()> {
         write.condition = self.cas.map_or(write.condition, Condition::Cas);
         self.durability.apply_to(&mut write);
-        let (partition, outcome) = match target {
+        let (partition, outcome) = match &mut client.target {
             Target::Node(client) => {
                 let outcome = client.write([&write]).await?.remove(0);
                 (
@@ -156,7 +183,7 @@ impl WriteOptions {
         };
         let written = match outcome {
             Ok(written) => written,
-            Err(cause) => return Err(explain(target, &write.key, cause).await),
+            Err(cause) => return Err(client.explain(&write.key, cause).await),
         };
         let receipt = json!({"partition": partition, "seqno": written.seqno.0, "cas": written.cas.to_string()});
         Ok(json_line(&receipt, &mut io::stdout())?)
@@ -189,9 +216,9 @@ impl PutArguments {
                 "the value is longer than {MAX_VALUE_BYTES} bytes"
             );
         }
-        let (mut target, key) = self.target.connect(&self.access).await?;
+        let (mut client, key) = self.target.connect(&self.access).await?;
         self.options
-            .write(&mut target, Write::set(key, content_of(value)))
+            .write(&mut client, Write::set(key, content_of(value)))
             .await
     }
 }
@@ -208,8 +235,8 @@ pub struct DeleteArguments {
 
 impl DeleteArguments {
     pub async fn run(self) -> Result<()> {
-        let (mut target, key) = self.target.connect(&self.access).await?;
-        self.options.write(&mut target, Write::delete(key)).await
+        let (mut client, key) = self.target.connect(&self.access).await?;
+        self.options.write(&mut client, Write::delete(key)).await
     }
 }
 
@@ -227,14 +254,14 @@ pub struct GetArguments {
 impl GetArguments {
     /// A pipe or a file gets exactly the value's bytes.
     pub async fn run(self) -> Result<()> {
-        let (mut target, key) = self.target.connect(&self.access).await?;
-        let found = match &mut target {
+        let (mut client, key) = self.target.connect(&self.access).await?;
+        let found = match &mut client.target {
             Target::Node(client) => client.get(&key).await,
             Target::Cluster(cluster) => cluster.get(&key).await,
         };
         let document = match found.and_then(|found| Ok(found.ok_or(Refusal::NotFound)?)) {
             Ok(document) => document,
-            Err(cause) => return Err(explain(&mut target, &key, cause).await),
+            Err(cause) => return Err(client.explain(&key, cause).await),
         };
         let (mut out, value) = (io::stdout().lock(), document.content.value);
         if self.cas {

@@ -106,26 +106,18 @@ impl RemoteSubscription {
     ) -> Result<Self, Error> {
         request.filter()?;
         let connection = Connection::open(address, config).await?;
-        Self::start(connection, config, name, request, &Positions::new()).await
+        Self::start(connection, config, name, request).await
     }
 
-    /// Subscribes on `connection`. `acknowledged` is sent with the request, so that the server gets
-    /// it even if this process ends before the reply.
     pub(super) async fn start(
         mut connection: Connection,
         config: &ClientConfig,
         name: &str,
         request: Request,
-        acknowledged: &Positions,
     ) -> Result<Self, Error> {
         let (filter, interval) = (request.filter()?, config.heartbeat_interval);
         let value = codec::encode_request(interval, &request);
-        let opaque = connection.send(SUBSCRIBE, name, &value)?;
-        let acknowledged = codec::encode_positions(acknowledged.iter());
-        if !acknowledged.is_empty() {
-            connection.send(ACKNOWLEDGE, "", &acknowledged)?;
-        }
-        let reply = connection.success(opaque).await?;
+        let reply = connection.request(SUBSCRIBE, name, &value).await?;
         let (positions, is_new_name) = match name {
             "" => (reply.value, None),
             _ => (reply.value.split_last())

@@ -16,6 +16,9 @@ impl RemoteSubscription {
     /// takes. The server frees the name when the connection closes, or has been
     /// [silent](ClientConfig::silence_timeout).
     ///
+    /// After a lost connection, connect again with the name alone. [Positions](Self::positions) in the
+    /// request would count as acknowledged.
+    ///
     /// # Errors
     ///
     /// As `connect`. The server refuses a name that is in use with the status `KEY_EEXISTS`, and a

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -38,6 +39,10 @@ use crate::sync::Arc;
 pub struct ClusterClient {
     pub(super) locator: Locator,
     pub(super) retry_timeout: Duration,
+    /// The connections for anything but writes.
+    idle: BTreeMap<Address, Client>,
+    /// A node takes writes only from the newest connection that has this id.
+    pub(super) writer_id: u128,
     pub(super) connections: BTreeMap<Address, NodeConnection>,
     /// The routes of writes. They change only while none is unfinished, so that the writes of a key
     /// are never on their way to two nodes.
@@ -58,12 +63,11 @@ pub(super) struct NodeConnection {
     pub(super) heard_at: Instant,
 }
 
-impl NodeConnection {
-    pub(super) fn new(client: Client) -> Self {
-        Self {
-            client,
-            unanswered: VecDeque::new(),
-            heard_at: Instant::now(),
+impl Drop for NodeConnection {
+    fn drop(&mut self) {
+        // Writes that have been given up must not be delivered later.
+        if !self.unanswered.is_empty() {
+            self.client.connection.reset_on_close();
         }
     }
 }
@@ -90,7 +94,10 @@ impl ClusterClient {
     }
 
     pub(super) fn new(locator: Locator, retry_timeout: Duration) -> Self {
+        let random = || u128::from(RandomState::new().hash_one(()));
         Self {
+            idle: BTreeMap::new(),
+            writer_id: random() << 64 | random(),
             write_routes: locator.routes(),
             locator,
             retry_timeout,
@@ -99,6 +106,11 @@ impl ClusterClient {
             failed: BTreeMap::new(),
             moved: BTreeSet::new(),
         }
+    }
+
+    /// As [`Client::cluster_name`].
+    pub fn cluster_name(&self) -> Option<&str> {
+        self.locator.identity.cluster.as_deref()
     }
 
     /// How many partitions the cluster has.
@@ -134,6 +146,7 @@ impl ClusterClient {
         let asking = async {
             while let Some(&first) = partitions.first() {
                 let routes = self.locator.routes();
+                self.idle.retain(|address, _| routes.up.contains(address));
                 let node = routes.node_of(first);
                 let is_there = |&id: &PartitionId| routes.node_of(id) == node;
                 let share = Vec::from_iter(partitions.iter().copied().filter(is_there));
@@ -170,20 +183,19 @@ impl ClusterClient {
         request: &impl Fn(&mut Client, Vec<PartitionId>) -> Reply<'_, T>,
     ) -> Option<Result<T, Error>> {
         // The connection is put back only once it has answered, so none is left in mid-request.
-        let is_idle = (self.connections.get(address)).is_some_and(|it| it.unanswered.is_empty());
-        let idle = is_idle.then(|| self.connections.remove(address)).flatten();
+        let mut idle = self.idle.remove(address);
+        idle.take_if(|client| !client.connection.is_quiet());
         let asking = async {
             let mut client = match idle {
-                Some(connection) => connection.client,
-                None => self.locator.connect(address).await?,
+                Some(client) => client,
+                None => self.locator.connect(address, None).await?,
             };
             let answer = request(&mut client, share).await;
             if matches!(
                 answer,
                 Ok(_) | Err(Error::Refused { .. } | Error::Document(_))
             ) {
-                let place = self.connections.entry(Arc::clone(address));
-                place.or_insert(NodeConnection::new(client));
+                self.idle.insert(Arc::clone(address), client);
             }
             answer
         };

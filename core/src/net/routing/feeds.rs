@@ -30,7 +30,6 @@ pub(super) struct Feeds {
     locator: Locator,
     routes: Arc<Routes>,
     pub(super) streams: Streams,
-    pub(super) is_new_name: bool,
     feeds: Vec<NodeFeed>,
     /// The feed to read first, so that a busy node cannot starve another.
     next_feed: usize,
@@ -51,8 +50,7 @@ impl Feeds {
         request: Request,
     ) -> Result<Self, Error> {
         let mut locator = Locator::start(config, config.reconnects).await?;
-        let streams = Streams::new(request, locator.identity.count)?;
-        let mut is_new_name = false;
+        let mut streams = Streams::new(request, locator.identity.count)?;
         if let Some(name) = name {
             // No one node can say whether the name is new: the first to get it passes it to the others.
             let limit = match config.reconnects {
@@ -60,16 +58,16 @@ impl Feeds {
                 false => config.retry_timeout,
             };
             let mut client = ClusterClient::new(locator, limit);
-            is_new_name = !client
+            streams.is_new_name = !client
                 .has_subscriber(name, streams.open().collect())
                 .await?;
             locator = client.locator;
         }
+        streams.request.from_now &= name.is_none() || streams.is_new_name;
         let mut feeds = Self {
             routes: locator.routes(),
             locator,
             streams,
-            is_new_name,
             feeds: Vec::new(),
             next_feed: 0,
             must_assign: true,
@@ -78,12 +76,11 @@ impl Feeds {
             has_started: false,
             has_failed: false,
         };
-        if is_new_name && feeds.streams.request.from_now {
+        if name.is_some() && feeds.streams.request.from_now {
             // The positions of now are found with no name, for the same reason.
             feeds.until_open().await?;
             feeds.feeds.clear();
         }
-        feeds.streams.request.from_now &= name.is_none() || is_new_name;
         feeds.streams.name = name.map(String::from);
         feeds.until_open().await?;
         (feeds.has_started, feeds.streams.request.from_now) = (true, false);

@@ -20,6 +20,7 @@ use super::notice::{Outages, Purpose};
 use super::retry::Failure;
 use super::survey::{Identity, MAX_NODES, Survey};
 use crate::change::PartitionId;
+use crate::dcp::wire::Opcode;
 use crate::net::client::Client;
 use crate::net::connection::{ClientConfig, host_and_port};
 use crate::net::error::Error;
@@ -117,16 +118,19 @@ impl Locator {
         self.refresh.send_replace(());
     }
 
-    /// Connects to a node, and checks that it still belongs to the cluster.
+    /// Connects to a node, and checks that it still belongs to the cluster. A connection for writes has
+    /// the id of its `writer`.
     pub(super) fn connect(
         &self,
         address: &Address,
+        writer: Option<u128>,
     ) -> impl Future<Output = Result<Client, Error>> + use<> {
-        let (config, identity) = (self.config.client.clone(), self.identity.clone());
+        let (mut config, identity) = (self.config.client.clone(), self.identity.clone());
+        config.writer = writer;
         let address = Arc::clone(address);
         async move {
-            let mut client = Client::connect(&address, &config).await?;
-            identity.check(&address, &Identity::ask(&mut client).await?)?;
+            let client = Client::connect(&address, &config).await?;
+            identity.check(&address, &Identity::of(&client))?;
             Ok(client)
         }
     }
@@ -258,7 +262,8 @@ impl NodeSurvey {
                 (client, Vec::new(), Instant::now())
             }
         };
-        let config = client.cluster_config().await?;
+        let reply = client.connection.request(Opcode::CLUSTER_CONFIG, "", &[]);
+        let config = reply.await?.value.to_vec();
         if !known.is_empty() && config == known && asked_at.elapsed() < FULL_SURVEY_INTERVAL {
             self.last = Some((client, known, asked_at));
             return Ok(None);

@@ -98,16 +98,16 @@ impl NodeFeed {
             self.state = FeedState::Idle(previous);
             return Some(outage.retry_at);
         }
-        let (request, acknowledged) = streams.request_for(&wanted);
+        let request = streams.request_for(&wanted);
         let (name, config) = (streams.name.clone(), locator.config.client.clone());
-        let (connecting, mut task) = (locator.connect(&self.address), JoinSet::new());
+        let (connecting, mut task) = (locator.connect(&self.address, None), JoinSet::new());
         task.spawn(async move {
             if let Some(previous) = previous.filter(|_| name.is_some()) {
                 // This frees the name. Whatever it fails to save is acknowledged again.
                 let _ = previous.close().await;
             }
             let (connection, name) = (connecting.await?.connection, name.unwrap_or_default());
-            RemoteSubscription::start(connection, &config, &name, request, &acknowledged).await
+            RemoteSubscription::start(connection, &config, &name, request).await
         });
         (self.state, self.partitions) = (FeedState::Opening(task), wanted);
         None
@@ -253,10 +253,6 @@ impl NodeFeed {
                     true => Failure::Refused,
                     false => Failure::Final,
                 }
-            }
-            // A node that is closing, or has too many subscriptions, answers in this way too.
-            Error::Refused { status, .. } if *status == Status::EINVAL && has_started => {
-                Failure::Refused
             }
             _ => Failure::of(&cause),
         };

@@ -7,33 +7,31 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::batch::Batch;
-use crate::change::{PartitionId, Seqno};
+use crate::change::PartitionId;
 use crate::event::{EndReason, Event, StreamEnd};
 use crate::history::{Position, Positions};
 use crate::log::Records;
 use crate::net::error::Error;
 use crate::partition::{SubscriberError, UnknownPartition};
-use crate::subscription::{Request, RequiredActions, ResumeError, SubscribeError, check_delivered};
-
-/// No history has this branch, so a position on it is always rolled back to zero.
-const UNKNOWN_BRANCH: u64 = u64::MAX;
+use crate::subscription::{
+    Holding, Request, RequiredActions, ResumeError, SubscribeError, check_delivered,
+};
 
 #[derive(Default)]
 struct PartitionStream {
     /// This is `None` until a node has started the stream.
     position: Option<Position>,
-    /// Where the name is to resume.
-    acknowledged: Option<Position>,
-    /// Whether no node has confirmed that it has saved `acknowledged`.
-    is_unsaved: bool,
-    /// Whether the reader has been told to discard changes, and has acknowledged nothing since.
-    owes_rollback: bool,
+    /// This is `None` while the position is still the one that the caller gave.
+    holding: Option<Holding>,
+    /// The last acknowledgement, until a node has confirmed that it has saved it.
+    unsaved: Option<Position>,
     has_ended: bool,
 }
 
 pub(super) struct Streams {
     pub(super) request: Request,
     pub(super) name: Option<String>,
+    pub(super) is_new_name: bool,
     streams: BTreeMap<PartitionId, PartitionStream>,
     pub(super) required_actions: RequiredActions,
     /// The partition whose rollback the reader has yet to answer.
@@ -54,6 +52,7 @@ impl Streams {
         Ok(Self {
             request,
             name: None,
+            is_new_name: false,
             streams: streams.collect(),
             required_actions: RequiredActions::default(),
             rolled_back: None,
@@ -80,26 +79,15 @@ impl Streams {
         positions.collect()
     }
 
-    /// Returns the request that goes on with `partitions`, and what to acknowledge with it.
-    ///
-    /// A node stores the positions in a name's request, and forgets a rollback that the name owes. So
-    /// the name is put back to what the reader has acknowledged, and an owed rollback is had again.
-    pub(super) fn request_for(&self, partitions: &[PartitionId]) -> (Request, Positions) {
+    /// Returns the request that goes on with `partitions`, and leaves a name's places as they are.
+    pub(super) fn request_for(&self, partitions: &[PartitionId]) -> Request {
         let mut request = self.request.clone().partitions(partitions.iter().copied());
-        let mut acknowledged = Positions::new();
-        for (&id, stream) in partitions
-            .iter()
-            .filter_map(|id| self.streams.get_key_value(id))
-        {
-            if self.name.is_some() && stream.owes_rollback {
-                (request.saved).set(Position::consistent(id, UNKNOWN_BRANCH, Seqno(1)));
-            } else if let Some(position) = &stream.position {
-                request.saved.set(position.clone());
-                let is_behind = |at: &Position| self.name.is_some() && at != position;
-                acknowledged.extend(stream.acknowledged.clone().filter(is_behind));
-            }
+        for (&id, stream) in (partitions.iter()).filter_map(|id| self.streams.get_key_value(id)) {
+            request.saved.extend(stream.position.clone());
+            let holding = stream.holding.filter(|_| self.name.is_some());
+            request.continued.extend(holding.map(|it| (id, it)));
         }
-        (request, acknowledged)
+        request
     }
 
     /// Takes the position at which a node has started a stream. If that is on a newer branch than
@@ -107,11 +95,12 @@ impl Streams {
     pub(super) fn start(&mut self, start: Position) -> Option<Batch> {
         let stream = self.streams.get_mut(&start.partition())?;
         let Some(position) = &stream.position else {
-            (stream.position, stream.acknowledged) = (Some(start.clone()), Some(start));
+            let is_given = self.request.saved.get(start.partition()).is_some();
+            stream.holding = (!is_given).then_some(Holding::Unknown);
+            stream.position = Some(start);
             return None;
         };
-        let has_branched = ![position.uuid(), UNKNOWN_BRANCH].contains(&start.uuid());
-        (has_branched && start.seqno() == position.seqno())
+        (start.uuid() != position.uuid() && start.seqno() == position.seqno())
             .then(|| Batch::new(Records::owned(Vec::new()), start, None))
     }
 
@@ -126,16 +115,23 @@ impl Streams {
         let outlives_partition = self.request.partitions.is_none() && !self.has_end(partition);
         let stream = self.streams.get_mut(&partition)?;
         match &event {
-            Event::Batch(batch) => stream.position = Some(batch.position().clone()),
+            Event::Batch(batch) => {
+                let earlier = stream.position.replace(batch.position().clone());
+                // A rollback that the name had owed would have come before any change.
+                let has_advanced = earlier.is_some_and(|at| at.seqno() < batch.position().seqno());
+                if has_advanced && (stream.holding.is_none() || self.is_new_name) {
+                    stream.holding = Some(Holding::Exact);
+                }
+            }
             Event::Rollback(_) => {
-                (stream.owes_rollback, stream.is_unsaved) = (true, false);
+                (stream.holding, stream.unsaved) = (Some(Holding::Exact), None);
                 self.rolled_back = Some(partition);
             }
             Event::MissingVersions(_) => {}
             Event::End(end) if end.reason == EndReason::Deleted => {
                 let start = Position::start(partition).with_filter(end.position.filter());
                 (stream.position, stream.has_ended) = (Some(start), !outlives_partition);
-                (stream.owes_rollback, stream.is_unsaved) = (true, false);
+                (stream.holding, stream.unsaved) = (Some(Holding::Exact), None);
             }
             Event::End(end) => {
                 (stream.position, stream.has_ended) = (Some(end.position.clone()), true);
@@ -176,8 +172,7 @@ impl Streams {
         let delivered: Positions = delivered.collect::<Result<_, _>>()?;
         for at in delivered.iter() {
             if let Some(stream) = self.streams.get_mut(&at.partition()) {
-                stream.acknowledged = Some(at.clone());
-                (stream.is_unsaved, stream.owes_rollback) = (true, false);
+                stream.unsaved = Some(at.clone());
             }
         }
         Ok(delivered)
@@ -185,15 +180,14 @@ impl Streams {
 
     /// The acknowledgements that no node is known to have saved.
     pub(super) fn unsaved(&self) -> Positions {
-        let unsaved = self.streams.values().filter(|it| it.is_unsaved);
-        unsaved.filter_map(|it| it.acknowledged.clone()).collect()
+        Positions::from_iter(self.streams.values().filter_map(|it| it.unsaved.clone()))
     }
 
     /// Records that a node has saved `partitions`, and leaves open only those that are unsaved.
     pub(super) fn keep_only_unsaved(&mut self, saved: &[PartitionId]) {
         for (id, stream) in &mut self.streams {
-            stream.is_unsaved &= !saved.contains(id);
-            stream.has_ended = !stream.is_unsaved;
+            stream.unsaved.take_if(|_| saved.contains(id));
+            stream.has_ended = stream.unsaved.is_none();
         }
     }
 }

@@ -92,12 +92,10 @@ impl ClusterSubscription {
     ) -> Result<Self, Error> {
         request.filter()?;
         if let ([address], false) = (&config.addresses[..], config.reconnects) {
-            let mut client = Client::connect(address, &config.client).await?;
-            if !client.is_coordinated().await? {
+            let client = Client::connect(address, &config.client).await?;
+            if client.cluster_name().is_none() {
                 let (connection, name) = (client.connection, name.unwrap_or_default());
-                let none = &Positions::new();
-                let events =
-                    RemoteSubscription::start(connection, &config.client, name, request, none);
+                let events = RemoteSubscription::start(connection, &config.client, name, request);
                 return Ok(Self(Source::Node(Box::new(events.await?), address.clone())));
             }
         }
@@ -181,13 +179,12 @@ impl ClusterSubscription {
     pub fn has_new_name(&self) -> bool {
         match &self.0 {
             Source::Node(events, _) => events.has_new_name(),
-            Source::Cluster(feeds) => feeds.is_new_name,
+            Source::Cluster(feeds) => feeds.streams.is_new_name,
         }
     }
 
     /// As [`RemoteSubscription::acknowledge`]. A position whose partition has no connection is sent
-    /// with the next one. If a connection is replaced between a rollback and the partition's next
-    /// acknowledgement, the reader gets another rollback, to zero.
+    /// with the next one.
     ///
     /// # Errors
     ///

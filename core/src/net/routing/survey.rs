@@ -3,12 +3,10 @@
 use std::fmt;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
 use super::Address;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::Role;
-use crate::dcp::wire::{Opcode, Status};
 use crate::net::client::Client;
 use crate::net::connection::host_and_port;
 use crate::net::error::Error;
@@ -29,17 +27,12 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    fn new(client: &Client, cluster: Option<String>) -> Self {
+    pub(super) fn of(client: &Client) -> Self {
         Self {
-            cluster,
+            cluster: client.cluster_name().map(String::from),
             count: client.partition_count(),
             rule: client.partition_rule(),
         }
-    }
-
-    pub(super) async fn ask(client: &mut Client) -> Result<Self, Error> {
-        let name: NameJson = parse(&client.cluster_config().await?)?;
-        Ok(Self::new(client, name.cluster))
     }
 
     /// Fails unless the node at `address`, which is `other`, belongs to this cluster.
@@ -93,14 +86,8 @@ pub(super) struct ActiveCopy {
 }
 
 #[derive(Deserialize)]
-struct NameJson {
-    cluster: Option<String>,
-}
-
-#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ConfigJson {
-    cluster: Option<String>,
     #[serde(default)]
     rev_epoch: u64,
     rev: u64,
@@ -130,10 +117,6 @@ struct MapJson {
     v_bucket_map: Vec<Vec<i32>>,
 }
 
-fn parse<T: DeserializeOwned>(config: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(config).map_err(|_| Error::protocol(MALFORMED))
-}
-
 impl NodeJson {
     fn address(&self, asked: &Address) -> Result<Address, Error> {
         let (host, port) = (&self.hostname, self.services.kv.or(self.services.kv_tls));
@@ -155,7 +138,8 @@ impl Survey {
         address: &Address,
         config: &[u8],
     ) -> Result<Self, Error> {
-        let config: ConfigJson = parse(config)?;
+        let config: ConfigJson =
+            serde_json::from_slice(config).map_err(|_| Error::protocol(MALFORMED))?;
         let (nodes, chains) = (config.nodes_ext, config.v_bucket_server_map.v_bucket_map);
         if nodes.len() > MAX_NODES || chains.len() != usize::from(client.partition_count()) {
             return Err(Error::protocol(MALFORMED));
@@ -167,7 +151,7 @@ impl Survey {
             listed.get(index).cloned()
         }));
         let (mut map, mut copies) = (None, Vec::new());
-        if config.cluster.is_some() {
+        if client.cluster_name().is_some() {
             let revision = (config.rev_epoch, config.rev);
             map = Some(Map { revision, active });
         } else {
@@ -186,35 +170,11 @@ impl Survey {
             }));
         }
         Ok(Self {
-            identity: Identity::new(client, config.cluster),
+            identity: Identity::of(client),
             name: client.name().to_owned(),
             listed,
             map,
             copies,
         })
-    }
-}
-
-impl Client {
-    /// Whether the server is a node of a cluster on etcd. It then has only some of the partitions,
-    /// and which they are changes, so use a [`ClusterClient`](super::ClusterClient).
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails.
-    pub async fn is_coordinated(&mut self) -> Result<bool, Error> {
-        match Identity::ask(self).await {
-            // Only a cluster that has yet to form has no config.
-            Err(Error::Refused {
-                status: Status::ETMPFAIL,
-                ..
-            }) => Ok(true),
-            identity => Ok(identity?.cluster.is_some()),
-        }
-    }
-
-    pub(super) async fn cluster_config(&mut self) -> Result<Vec<u8>, Error> {
-        let reply = self.connection.request(Opcode::CLUSTER_CONFIG, "", &[]);
-        Ok(reply.await?.value.to_vec())
     }
 }

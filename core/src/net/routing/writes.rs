@@ -1,8 +1,9 @@
 //! The writes of a `ClusterClient`, and the rule for repeating one.
 //!
-//! A connection is not closed to give up on a write whose partition has moved. Its other writes
-//! could then still arrive, after their repeats and later writes of the same keys.
+//! A connection is not closed to give up on a write whose partition has moved, since the outcomes of
+//! its other writes would be lost. Once a connection is replaced, its node takes no more writes from it.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
@@ -68,7 +69,7 @@ impl ClusterClient {
             Refusal::Ambiguous => write.content.is_some() && write.condition == Condition::Always,
             // A partition gets its topology a moment after it arrives.
             Refusal::Impossible => {
-                self.locator.identity.cluster.is_some()
+                self.cluster_name().is_some()
                     || self.moved.contains(&self.partition_of(&write.key.bytes))
             }
             _ => Failure::of_refusal(refusal) == Failure::Refused,
@@ -182,14 +183,18 @@ impl ClusterClient {
                 () = self.locator.until_moved(partition, address) => {
                     Err(Error::Document(Refusal::NotActive))
                 }
-                connected = self.locator.connect(address) => connected,
+                connected = self.locator.connect(address, Some(self.writer_id)) => connected,
             };
             let address = Arc::clone(address);
             match connected {
-                Ok(client) => drop(
-                    self.connections
-                        .insert(address, NodeConnection::new(client)),
-                ),
+                Ok(client) => {
+                    let connection = NodeConnection {
+                        client,
+                        unanswered: VecDeque::new(),
+                        heard_at: Instant::now(),
+                    };
+                    self.connections.insert(address, connection);
+                }
                 Err(cause) => self.note_failure(address, cause)?,
             }
         }

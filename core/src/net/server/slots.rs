@@ -1,5 +1,6 @@
 //! The limit on a server's connections. Each accepted connection takes a slot. Until it has logged
-//! in or sent a request, a newer connection may evict it, so silent clients lock nobody out.
+//! in or sent a request, a newer connection may evict it, so silent clients lock nobody out. A
+//! newer connection of the same writer takes its right to write.
 
 use std::collections::BTreeMap;
 use std::future::{pending, poll_fn};
@@ -26,12 +27,31 @@ pub(super) struct ConnectionSlots {
     evictable: BTreeMap<u64, oneshot::Sender<()>>,
     established: usize,
     next_number: u64,
+    /// The number of each writer's newest connection. Each of its connections shares this.
+    writers: BTreeMap<u128, Arc<Mutex<u64>>>,
 }
 
 impl ConnectionSlots {
     pub(super) fn taken(&self) -> usize {
         self.evictable.len() + self.established
     }
+}
+
+/// Makes connection `number` one of the writer `id`. Returns the number of that writer's newest
+/// connection, which must stay locked while a write is passed to the host.
+pub(super) fn join_writer(
+    slots: &Mutex<ConnectionSlots>,
+    id: u128,
+    number: u64,
+) -> Arc<Mutex<u64>> {
+    let mut slots = slots.lock();
+    (slots.writers).retain(|_, newest| Arc::strong_count(newest) > 1);
+    let shared = Arc::clone(slots.writers.entry(id).or_default());
+    drop(slots);
+    let mut newest = shared.lock();
+    *newest = number.max(*newest);
+    drop(newest);
+    shared
 }
 
 /// One connection's slot, which is freed when it is dropped.

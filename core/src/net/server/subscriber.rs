@@ -16,7 +16,7 @@ use crate::net::error::{Error, malformed};
 use crate::net::protocol::{ACKNOWLEDGE, RESUME, UNSUBSCRIBE};
 use crate::net::remote::codec::{self, ServerMessage};
 use crate::net::socket::HIGH_WATER_BYTES;
-use crate::partition::{Saving, SubscriberError};
+use crate::partition::{Saving, SubscriberError, Unavailable};
 use crate::store_api::with_causes;
 use crate::stream::EngineInternals;
 use crate::subscription::{SubscribeError, Subscription, check_delivered};
@@ -50,7 +50,11 @@ impl ServedSubscription {
         let subscription = subscribed.map_err(|refused| {
             let status = match refused {
                 SubscribeError::Name(refused) => return refused.into(),
-                SubscribeError::Incomplete(_) => Status::ETMPFAIL,
+                SubscribeError::Incomplete(_)
+                | SubscribeError::TooMany(_)
+                | SubscribeError::Unavailable(Unavailable::Closed) => Status::ETMPFAIL,
+                // A client of a cluster may have an old route to a copy that has been deleted.
+                SubscribeError::Unavailable(_) => Status::NOT_STORED,
                 SubscribeError::NoHistory | SubscribeError::NoOldValues => Status::NOT_SUPPORTED,
                 _ => Status::EINVAL,
             };

@@ -354,6 +354,8 @@ pub(crate) fn note_deletion(table: &PartitionTable, partition: PartitionId) {
         let has_replicas = (state.watchers.get(&partition)).is_some_and(|it| !it.is_empty());
         for (name, mut place) in state.places_in(partition) {
             place.is_elsewhere = has_replicas || epoch.state.acting_role() != Role::Active;
+            // Zero is a position in every history, but its reader may hold changes past it.
+            place.owes_rollback |= !place.is_elsewhere && place.position.seqno() == Seqno::ZERO;
             state.set(&name, partition, Some(place));
         }
     }

@@ -17,6 +17,7 @@ use crate::change::{PartitionId, Seqno};
 use crate::encoding::envelope::{self, EnvelopeKind};
 use crate::encoding::{DecodeError, Fields, put_bytes, put_varint};
 use crate::history::{Filter, Position};
+use crate::partition::epoch::Epoch;
 
 pub(super) const MAX_FILTER_BYTES: usize = 1024;
 const SAME_FILTER: u8 = 1;
@@ -41,7 +42,7 @@ pub(crate) struct Place {
     /// knows what that reader holds, so it must start over.
     pub(crate) owes_rollback: bool,
     /// This copy was deleted while it was not active, or had replicas, so the partition lives on.
-    pub(super) is_elsewhere: bool,
+    pub(crate) is_elsewhere: bool,
     /// Its reader may have been given every version of the keys past this place.
     pub(crate) reads_versions: bool,
     /// The partition's [`reset_at`](crate::durability::NamesState::reset_at) when its reader last started.
@@ -63,6 +64,13 @@ impl Place {
     /// Whether a promotion since its reader last started may have lost what that reader holds.
     pub(crate) fn predates(&self, reset_at: u64) -> bool {
         reset_at != 0 && reset_at != self.reset_at
+    }
+
+    /// Whether the partition has been deleted and created again, and did not live on after all. A
+    /// position at zero would not show that.
+    pub(crate) fn predates_creation(&self, epoch: &Epoch) -> bool {
+        let history = &epoch.state.failover;
+        self.is_elsewhere && (history.shared_through(self.position.uuid(), Seqno::MAX)).is_none()
     }
 
     /// Whether a copy that has only `earlier` would do no worse than repeat changes.

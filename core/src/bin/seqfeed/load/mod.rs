@@ -119,9 +119,14 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     })?;
 
     let show = |loaded| bar.set_message(counted(loaded, noun));
+    let is_on_etcd = destination.cluster.cluster_name().is_some();
     let pipeline = Pipeline::new(destination, backlog, keeps_order);
     let outcome = write_lines(receiver, pipeline, arguments.durability, show).await;
     let (loaded, remark) = (counted(backlog.loaded(), noun), backlog.remark());
+    let problems = match is_on_etcd && outcome.is_err() {
+        true => arguments.nodes.problems(&config).await,
+        false => String::new(),
+    };
     let bad_line = outcome.map_err(|cause| {
         // In a sorted round, the first line that is not loaded may never have been sent.
         let first = backlog.first_line().unwrap_or_default();
@@ -131,7 +136,7 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
             false => format!("line {first}"),
         };
         anyhow!(
-            "{name}: line {line}: {cause:#}. Loaded {loaded} before {place}, and perhaps some from there on{remark}"
+            "{name}: line {line}: {cause:#}. Loaded {loaded} before {place}, and perhaps some from there on{remark}{problems}"
         )
     })?;
     if let Some(cause) = bad_line {

@@ -197,6 +197,8 @@ impl<'a> Pipeline<'a> {
     /// Takes every outcome, and repeats the refused writes until all succeed or one fails for good.
     async fn retry(&mut self) -> Result<()> {
         let mut had_no_majority = BTreeSet::new();
+        let is_on_etcd = self.destination.cluster.cluster_name().is_some();
+        let with_advice = |refusal: &Refusal| with_write_advice(refusal, is_on_etcd);
         loop {
             while !self.is_idle() && self.last_progress.elapsed() <= DRAIN_TIMEOUT {
                 self.receive().await?;
@@ -222,11 +224,11 @@ impl<'a> Pipeline<'a> {
                     {
                         has_no_majority.insert(partition);
                     }
-                    _ => return Err(self.refused_line(*index, with_write_advice(refusal))),
+                    _ => return Err(self.refused_line(*index, with_advice(refusal))),
                 }
             }
             if self.last_progress.elapsed() > RETRY_TIMEOUT {
-                let advice = with_write_advice(first_refusal);
+                let advice = with_advice(first_refusal);
                 let cause = format!("after {RETRY_TIMEOUT:?} of trying, {advice}");
                 return Err(self.refused_line(*first, cause));
             }

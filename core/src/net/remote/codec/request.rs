@@ -1,5 +1,6 @@
 //! The value of a subscribe request: the heartbeat interval, a byte of flags, the partitions, their
-//! end seqnos, the filter and the saved positions. A change to these bytes needs a new version.
+//! end seqnos, those that a name continues, the filter and the saved positions. A change to these bytes
+//! needs a new version.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use crate::history::Filter;
 use crate::net::protocol::HEARTBEAT_INTERVALS;
 use crate::partition::Visibility;
 use crate::stream::BatchMode;
-use crate::subscription::Request;
+use crate::subscription::{Holding, Request};
 
 // The flags of a request.
 const FROM_NOW: u8 = 1;
@@ -21,6 +22,7 @@ const INCLUDE_BUFFERED: u8 = 8;
 const HAS_PARTITIONS: u8 = 16;
 const EVERY_VERSION: u8 = 32;
 const OLD_VALUES: u8 = 64;
+const HAS_CONTINUED: u8 = 128;
 
 /// Splits off the heartbeat interval. Returns `None` if it is missing or out of range.
 pub(crate) fn split_interval(request: &[u8]) -> Option<(Duration, &[u8])> {
@@ -40,7 +42,8 @@ pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) ->
         + u8::from(request.visibility == Visibility::Published) * INCLUDE_BUFFERED
         + u8::from(request.partitions.is_some()) * HAS_PARTITIONS
         + u8::from(old_values == Some(false)) * EVERY_VERSION
-        + u8::from(old_values == Some(true)) * OLD_VALUES;
+        + u8::from(old_values == Some(true)) * OLD_VALUES
+        + u8::from(!request.continued.is_empty()) * HAS_CONTINUED;
     let mut bytes = Vec::from((heartbeat_interval.as_millis() as u32).to_be_bytes());
     bytes.push(flags);
     if let Some(partitions) = &request.partitions {
@@ -52,6 +55,13 @@ pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) ->
         bytes.extend(partition.to_be_bytes());
         bytes.extend(end.0.to_be_bytes());
     }
+    if !request.continued.is_empty() {
+        bytes.extend((request.continued.len() as u32).to_be_bytes());
+        for (partition, &holding) in &request.continued {
+            bytes.extend(partition.to_be_bytes());
+            bytes.push(u8::from(holding == Holding::Exact));
+        }
+    }
     Filter::encode(request.filter.clone().shared().as_deref(), &mut bytes);
     bytes.extend(encode_positions(request.saved.iter()));
     bytes
@@ -61,9 +71,6 @@ pub(crate) fn encode_request(heartbeat_interval: Duration, request: &Request) ->
 pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
     let mut fields = Fields::new(bytes);
     let flags = fields.u8()?;
-    if flags >= 2 * OLD_VALUES {
-        return Err(MALFORMED);
-    }
     let mut request = Request::from_start();
     (request.from_now, request.until_now) = (flags & FROM_NOW != 0, flags & UNTIL_NOW != 0);
     if flags & LATEST_ONLY != 0 {
@@ -84,6 +91,14 @@ pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, DecodeError> {
     }
     let ends = (0..fields.u32()?).map(|_| Ok((fields.u16()?, Seqno(fields.u64()?))));
     request.ends = ends.collect::<Result<BTreeMap<_, _>, _>>()?;
+    if flags & HAS_CONTINUED != 0 {
+        let continued = (0..fields.u32()?).map(|_| match (fields.u16()?, fields.u8()?) {
+            (partition, 0) => Ok((partition, Holding::Unknown)),
+            (partition, 1) => Ok((partition, Holding::Exact)),
+            _ => Err(MALFORMED),
+        });
+        request.continued = continued.collect::<Result<_, _>>()?;
+    }
     let filter = Filter::decode(&mut fields)?;
     request.filter = filter.as_deref().cloned().unwrap_or_default();
     request.saved = decode_positions(fields)?;
@@ -108,6 +123,13 @@ mod tests {
             &[1, 0, 0, 0, 1, b'k'],
         ];
         assert_eq!(encode_request(interval, &request), expected.concat());
+        let mut again = Request::from_start();
+        again.continued = [(1, Holding::Unknown), (2, Holding::Exact)].into();
+        let mut bytes = [128, 0, 0, 0, 0, 0, 0, 0, 2, 0, 1, 0, 0, 2, 1, 0];
+        assert_eq!(encode_request(interval, &again)[4..], bytes);
+        assert_eq!(decode_request(&bytes).unwrap().continued, again.continued);
+        bytes[14] = 2;
+        assert!(decode_request(&bytes).is_err());
         for (request, flag) in [
             (Request::from_now(), 1),
             (Request::from_start().until_now(), 2),

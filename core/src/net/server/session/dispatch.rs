@@ -15,13 +15,14 @@ use crate::dcp::{Disconnect, require};
 use crate::net::coordinated::with_lease;
 use crate::net::document::{Key, Refusal, Write, server_side};
 use crate::net::error::Error;
+use crate::net::hello::WRITER;
 use crate::net::protocol;
 use crate::net::remote::codec;
 use crate::net::server::budget::FREE_BYTES;
 use crate::net::server::feed::{self, Feed};
 use crate::net::server::replies::{ErrorReply, Responder, read_cost_bytes, write_cost_bytes};
 use crate::net::server::subscriber::ServedSubscription;
-use crate::net::server::{admin, cluster, named, queries};
+use crate::net::server::{admin, cluster, named, queries, slots};
 use crate::partition::subscribers;
 
 enum DocumentOp {
@@ -95,6 +96,13 @@ impl Session<'_> {
                 let features = responder.features.for_dcp();
                 let feed = Feed::open(&server.internals, &server.config, frame, features)?;
                 self.outgoing.start_feed(frame.key, feed);
+                responder.reply(&[], out);
+            }
+            WRITER => {
+                let id = frame.value.try_into().map(u128::from_be_bytes);
+                let id = id.map_err(|_| Invalid::einval("a writer's id has 16 bytes"))?;
+                let newest = slots::join_writer(&server.slots, id, self.outgoing.number);
+                self.newest_of_writer = Some(newest);
                 responder.reply(&[], out);
             }
             protocol::LIST_SUBSCRIBERS => {
@@ -252,6 +260,14 @@ impl Session<'_> {
                 replies.push_read(responder, cost_bytes, answer)
             }
             Ok((documents, DocumentOp::Write(mut write))) => {
+                // The writer has given this write up, and may have sent later ones of its key.
+                let newest = self.newest_of_writer.as_ref().map(|it| it.lock());
+                if newest
+                    .as_ref()
+                    .is_some_and(|it| **it != self.outgoing.number)
+                {
+                    return Err(Error::Closed);
+                }
                 server.counters.note_value(cost_bytes);
                 // This comes after the wait, since the topology may have changed during it.
                 let may_be_plain = std::mem::take(&mut write.plain_without_topology);

@@ -20,7 +20,7 @@ use crate::dcp::wire::{MAX_FRAME_BYTES, Opcode};
 use crate::net::error::Error;
 use crate::net::socket::{self, FrameReader, FrameSource, FrameWriter, HIGH_WATER_BYTES};
 use crate::net::tcp::SharedStream;
-use crate::sync::Arc;
+use crate::sync::{Arc, Mutex};
 
 /// How long requests that are under way have to finish, once a connection or the server is closing.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
@@ -52,6 +52,7 @@ pub(super) async fn run(
         handshake: Handshake::new(server, allows_plain),
         liveness: Liveness::new(stream),
         port,
+        newest_of_writer: None,
     };
     input.admitted_bytes = FREE_BYTES;
     let arrived = tokio::select! {
@@ -96,6 +97,8 @@ struct Session<'a> {
     handshake: Handshake,
     liveness: Liveness,
     port: u16,
+    /// If the peer has given a writer's id, the only connection of that writer that may write.
+    newest_of_writer: Option<Arc<Mutex<u64>>>,
 }
 
 impl Session<'_> {
