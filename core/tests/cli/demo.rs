@@ -1,10 +1,12 @@
 //! `seqfeed demo`, run as a user would run it.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Output;
+use std::path::Path;
+use std::process::{Command, Output};
 
-use crate::support::{Running, command, until};
+use crate::support::{Running, command, printed, text, until};
 
 fn demo(arguments: &[&str]) -> Output {
     command(&["demo"]).args(arguments).output().unwrap()
@@ -110,5 +112,86 @@ fn the_files_are_private_and_are_removed_at_a_signal() {
             "seqfeed: stopped before the end\n"
         );
         assert_eq!(entries().count(), 0);
+    }
+}
+
+fn cluster_demo(temporary: &Path) -> Command {
+    let mut demo = command(&["demo", "--cluster"]);
+    demo.env("TMPDIR", temporary);
+    demo
+}
+
+/// Counts the processes whose command line names a file in `temporary`.
+fn processes_in(temporary: &Path) -> usize {
+    let all = fs::read_dir("/proc").unwrap().flatten();
+    let lines = all.filter_map(|process| fs::read_to_string(process.path().join("cmdline")).ok());
+    lines.filter(|line| line.contains(text(temporary))).count()
+}
+
+#[track_caller]
+fn assert_nothing_left(temporary: &Path) {
+    assert_eq!(processes_in(temporary), 0);
+    assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
+}
+
+#[test]
+fn the_cluster_says_how_to_install_etcd() {
+    let temporary = tempfile::tempdir().unwrap();
+    let mut demo = cluster_demo(temporary.path());
+    let output = demo.env("PATH", temporary.path()).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    let expected = "seqfeed: etcd is not on the PATH. Install it with `apt install etcd-server`";
+    assert!(error_message(&output).starts_with(expected), "{output:?}");
+    assert_nothing_left(temporary.path());
+}
+
+#[test]
+fn the_cluster_says_why_etcd_did_not_start() {
+    let (temporary, programs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    // This program refuses etcd's options.
+    std::os::unix::fs::symlink(crate::support::PROGRAM, programs.path().join("etcd")).unwrap();
+    let mut demo = cluster_demo(temporary.path());
+    let output = demo.env("PATH", programs.path()).output().unwrap();
+    let expected =
+        "seqfeed: the process \"etcd\" has ended (exit status: 2), and last said: For more";
+    assert!(error_message(&output).starts_with(expected), "{output:?}");
+    assert_nothing_left(temporary.path());
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn the_cluster_loses_nothing_and_takes_no_settings_from_the_environment() {
+    let temporary = tempfile::tempdir().unwrap();
+    let mut demo = cluster_demo(temporary.path());
+    // Either of these would keep a child from starting.
+    demo.envs([("ETCD_NAME", "other"), ("SEQFEED_USER", "nobody")]);
+    let printed = printed(demo.output().unwrap());
+    assert!(printed.ends_with("The subscriber agrees with the store.\n"));
+    let (_, after_kill) = printed.split_once("Killed b").unwrap();
+    let line = after_kill.lines().find(|line| line.contains("b's"));
+    let seconds: f64 = line.unwrap().rsplit(' ').nth(1).unwrap().parse().unwrap();
+    // A node that had stopped cleanly would not have been waited for.
+    assert!(seconds > 1.0, "{printed}");
+    assert_nothing_left(temporary.path());
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn the_cluster_is_stopped_and_removed_at_a_signal_or_a_closed_pipe() {
+    for signal in [Some("TERM"), Some("INT"), Some("HUP"), None] {
+        let temporary = tempfile::tempdir().unwrap();
+        let mut demo = Running::start(&mut cluster_demo(temporary.path()));
+        let mut lines = BufReader::new(demo.0.stdout.take().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().starts_with("Three writers")));
+        assert!(processes_in(temporary.path()) >= 3);
+        match signal {
+            Some(signal) => demo.signal(signal),
+            None => drop(lines),
+        }
+        let output = demo.finish();
+        assert_eq!(output.status.code(), Some(1));
+        let expected = signal.map_or("", |_| "seqfeed: stopped before the end\n");
+        assert_eq!(error_message(&output), expected);
+        assert_nothing_left(temporary.path());
     }
 }

@@ -11,7 +11,8 @@ use crate::signals::StopSignals;
 /// The demo may add a file while the folder is being removed, so removal is retried this often.
 const MAX_FILES: usize = 4;
 
-pub fn create() -> io::Result<TempDir> {
+/// At a signal, `stop_children` is called before the folder is removed and the process exits.
+pub fn create(stop_children: impl FnOnce() + Send + 'static) -> io::Result<TempDir> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .build()?;
@@ -24,6 +25,7 @@ pub fn create() -> io::Result<TempDir> {
     let path = folder.path().to_owned();
     std::thread::Builder::new().spawn(move || {
         runtime.block_on(stop_signals.next());
+        stop_children();
         let _ = (0..=MAX_FILES).any(|_| fs::remove_dir_all(&path).is_ok());
         let _ = writeln!(io::stderr(), "seqfeed: stopped before the end");
         std::process::exit(1);

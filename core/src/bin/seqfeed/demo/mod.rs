@@ -2,7 +2,9 @@
 //!
 //! The live subscriber reads from the start, the late one joins half way, and the stalled one holds
 //! a batch and stops. The demo fails unless all three end with the same documents as the store.
+//! `cluster` has the other demo, of a failover.
 
+mod cluster;
 mod folder;
 mod subscriber;
 mod workload;
@@ -15,7 +17,7 @@ use std::thread::{self, ScopedJoinHandle};
 use anyhow::{Result, anyhow, ensure};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use seqfeed::stores::redb::{Options, RedbFeed};
-use seqfeed::{Config, Durability, Seqno, partition_of};
+use seqfeed::{Batch, Config, Durability, Seqno, partition_of};
 
 use crate::files::create_private;
 use subscriber::Subscriber;
@@ -39,14 +41,20 @@ pub struct DemoArguments {
     /// The field that holds each document's key
     #[arg(long, value_name = "FIELD", requires = "file")]
     key: Option<String>,
+    /// Show a failover instead: start etcd and three nodes, and kill one under load. etcd must be on the PATH
+    #[arg(long, conflicts_with_all = ["file", "key"])]
+    cluster: bool,
 }
 
 pub fn run(arguments: &DemoArguments, out: &mut impl Write) -> Result<()> {
+    if arguments.cluster {
+        return cluster::run(out);
+    }
     let changes = match (&arguments.file, &arguments.key) {
         (Some(file), Some(key)) => workload::read(file, key)?,
         _ => workload::generate(),
     };
-    let folder = folder::create()?;
+    let folder = folder::create(|| ())?;
     let file = folder.path().join("demo.redb");
     create_private(&file)?;
     let mut subscribers =
@@ -205,6 +213,22 @@ fn read_with_plain_redb(file: &Path) -> Result<Contents> {
         contents.insert(key.value().to_vec(), value.value().to_vec());
     }
     Ok(contents)
+}
+
+fn apply_batch(contents: &mut Contents, batch: &Batch) {
+    for change in batch.changes() {
+        match change.op().is_tombstone() {
+            true => contents.remove(change.key()),
+            false => contents.insert(change.key().to_vec(), change.value().to_vec()),
+        };
+    }
+}
+
+/// Counts the keys that only one side has, or whose values differ.
+fn differing_keys(expected: &Contents, found: &Contents) -> usize {
+    let wrong = (expected.iter()).filter(|&(key, value)| found.get(key) != Some(value));
+    let surplus = found.keys().filter(|key| !expected.contains_key(*key));
+    wrong.count() + surplus.count()
 }
 
 fn checksum(contents: &Contents) -> u32 {

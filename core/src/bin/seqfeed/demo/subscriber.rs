@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use seqfeed::{Batch, EndReason, Engine, Event, Positions, Request, Seqno, Subscription};
 
-use super::Contents;
+use super::{Contents, apply_batch, differing_keys};
 use crate::files::create_private;
 
 pub struct Subscriber {
@@ -66,15 +66,8 @@ impl Subscriber {
     }
 
     fn apply(&mut self, batch: &Batch) {
-        for change in batch.changes() {
-            match change.op().is_tombstone() {
-                true => self.documents.remove(change.key()),
-                false => self
-                    .documents
-                    .insert(change.key().to_vec(), change.value().to_vec()),
-            };
-            self.changes += 1;
-        }
+        apply_batch(&mut self.documents, batch);
+        self.changes += batch.changes().count();
         self.batches += 1;
         self.positions.set(batch.position().clone());
     }
@@ -93,14 +86,7 @@ impl Subscriber {
     }
 
     pub fn check(&self, stored: &Contents) -> Result<()> {
-        let keys = stored.keys().chain(
-            self.documents
-                .keys()
-                .filter(|key| !stored.contains_key(*key)),
-        );
-        let wrong = keys
-            .filter(|key| stored.get(*key) != self.documents.get(*key))
-            .count();
+        let wrong = differing_keys(stored, &self.documents);
         ensure!(
             wrong == 0,
             "the {} subscriber differs from the store in {wrong} keys",
