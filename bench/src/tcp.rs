@@ -18,6 +18,12 @@ pub fn runtime() -> Result<Runtime> {
     Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
+/// Returns a runtime whose tasks run on one thread of their own, until it is dropped.
+pub fn background_runtime() -> Result<Runtime> {
+    let mut builder = Builder::new_multi_thread();
+    Ok(builder.worker_threads(1).enable_all().build()?)
+}
+
 /// A server on one thread of its own, as Redis is. It stops when dropped.
 #[derive(Debug)]
 pub struct LoopbackServer {

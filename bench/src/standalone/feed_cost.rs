@@ -249,7 +249,7 @@ fn run_once(kind: DatabaseKind, work: &CommitWork) -> Result<Vec<Measurement>> {
         timings
             .into_iter()
             .chain(stored)
-            .map(|(name, value)| Measurement { name, value }),
+            .map(|(name, value)| Measurement::new(name, value)),
     ))
 }
 

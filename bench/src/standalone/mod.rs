@@ -1,5 +1,6 @@
 //! The rows of `versus` that report several figures each, and not one ratio to a peer.
 
+mod etcd_load;
 mod feed_cost;
 mod idle;
 mod latency;
@@ -17,27 +18,31 @@ pub use sqlite::{SQLITE_WORKS, SqliteWork, sqlite_feed_cost};
 /// One measured quantity.
 #[derive(Debug)]
 pub struct Measurement {
-    pub name: &'static str,
+    pub name: String,
     pub value: f64,
 }
 
 impl Measurement {
+    fn new(name: impl Into<String>, value: f64) -> Self {
+        let name = name.into();
+        Self { name, value }
+    }
+
     fn all<const N: usize>(figures: [(&'static str, f64); N]) -> Vec<Self> {
-        figures.map(|(name, value)| Self { name, value }).into()
+        figures.map(|(name, value)| Self::new(name, value)).into()
     }
 
     /// Returns the median of each figure. There must be a run, and all must have the same figures.
     fn medians(runs: &[Vec<Self>]) -> Vec<Self> {
         let median = |(index, first): (usize, &Self)| Self {
-            name: first.name,
+            name: first.name.clone(),
             value: median_of(runs.iter().map(|run| run[index].value)),
         };
         runs[0].iter().enumerate().map(median).collect()
     }
 
     fn micros(name: &'static str, time: std::time::Duration) -> Self {
-        let value = time.as_secs_f64() * 1e6;
-        Self { name, value }
+        Self::new(name, time.as_secs_f64() * 1e6)
     }
 }
 

@@ -90,7 +90,7 @@ impl OutputFormat {
         let (mut text, mut object) = (format!("{name:<27}"), json!({ "name": name }));
         for measurement in measurements {
             text += &format!("  {} {:.2}", measurement.name, measurement.value);
-            object[measurement.name] = rounded(measurement.value).into();
+            object[&measurement.name] = rounded(measurement.value).into();
         }
         self.line(&text, &object)
     }

@@ -141,13 +141,15 @@ fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
     Some(groups.fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
 }
 
-/// Returns the number that `path` leads to, through the fields of nested messages.
+/// Returns the number that `path` leads to, through the fields of nested messages. For a field of
+/// bytes, that is their count.
 pub fn number_at(mut message: &[u8], path: &[u64]) -> Result<u64> {
     while let Some((tag, number)) = take_varint(&mut message).zip(take_varint(&mut message)) {
         let is_wanted = path.first() == Some(&(tag >> 3));
         match tag & 7 {
             0 if is_wanted => return Ok(number),
             0 => {}
+            2 if is_wanted && path.len() == 1 => return Ok(number),
             2 => {
                 let inner = message
                     .split_off(..number as usize)
@@ -169,5 +171,6 @@ fn a_number_is_found_past_other_fields_and_inside_messages() {
     push_bytes(&mut message, 1, &[0x08, 5, 0x18, 0xac, 0x02]);
     assert_eq!(message[..3], [0x12, 0xc8, 0x01]);
     assert_eq!(number_at(&message, &[1, 3]).unwrap(), 300);
+    assert_eq!(number_at(&message, &[2]).unwrap(), 200);
     assert!(number_at(&message, &[1, 2]).is_err());
 }

@@ -1,6 +1,10 @@
-//! etcd: three members of our own on loopback, written to through the leader's gRPC API.
+//! etcd: three members of our own on loopback, written to through the leader's gRPC API. The rows
+//! of a cluster use it as their nodes' etcd.
 
 mod grpc;
+mod proxy;
+
+pub use proxy::CountingProxy;
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener};
@@ -13,6 +17,8 @@ use tempfile::TempDir;
 use crate::process::{Process, wait_until};
 use grpc::{Method, number_at, push_bytes};
 
+/// Why a row is skipped if [`Etcd::start`] finds no etcd.
+pub const NO_ETCD: &str = "etcd is not installed";
 const MEMBERS: usize = 3;
 /// These put off etcd's housekeeping, and leave the sync of its log, which makes a write durable.
 const SETTINGS: [&str; 4] = [
@@ -25,18 +31,30 @@ const SETTINGS: [&str; 4] = [
 const MEMBER_FIELD: [u64; 2] = [1, 2];
 const REVISION_FIELD: [u64; 2] = [1, 3];
 const LEADER_FIELD: [u64; 1] = [4];
+/// Where the reply to a range has its first key's version and value.
+const VERSION_FIELD: [u64; 2] = [2, 4];
+const VALUE_FIELD: [u64; 2] = [2, 5];
 
 /// The members' processes, which are stopped on drop.
 #[derive(Debug)]
 pub struct Etcd {
-    addresses: Vec<String>,
+    pub addresses: Vec<String>,
     _members: Vec<Process>,
     _folder: TempDir,
 }
 
 impl Etcd {
-    /// Returns `None` if etcd is not installed.
+    /// Starts etcd with its default settings. Returns `None` if it is not installed.
     pub fn start() -> Result<Option<Self>> {
+        Self::start_with(|command| command)
+    }
+
+    /// As [`start`](Self::start), with the settings under which it takes puts fastest.
+    pub fn start_tuned() -> Result<Option<Self>> {
+        Self::start_with(|command| command.env("GOGC", "800").args(SETTINGS))
+    }
+
+    fn start_with(configure: fn(&mut Command) -> &mut Command) -> Result<Option<Self>> {
         let listeners = (0..2 * MEMBERS).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
         let listeners = listeners.collect::<io::Result<Vec<_>>>()?;
         let addresses = listeners
@@ -53,7 +71,7 @@ impl Etcd {
             command
                 .env_clear()
                 .envs(env::var_os("PATH").map(|path| ("PATH", path)));
-            (command.env("GOGC", "800").args(SETTINGS))
+            configure(&mut command)
                 .arg(format!("--name=m{id}"))
                 .arg(format!("--initial-cluster={}", cluster.join(",")))
                 .arg(format!("--listen-peer-urls=http://{}", peers[id]))
@@ -98,6 +116,16 @@ impl Etcd {
             }
         }
         bail!("etcd has no leader")
+    }
+
+    /// Returns the size of a key's value, and how often the key has been written.
+    pub async fn size_and_version(&self, key: &str) -> Result<(u64, u64)> {
+        let mut range = Method::connect(&self.addresses[0], "/etcdserverpb.KV/Range").await?;
+        let mut request = Vec::new();
+        push_bytes(&mut request, 1, key.as_bytes());
+        let reply = range.call(&request).await?;
+        let field = |path: [u64; 2]| number_at(&reply, &path);
+        Ok((field(VALUE_FIELD)?, field(VERSION_FIELD)?))
     }
 }
 

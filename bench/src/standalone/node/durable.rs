@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::served::ServedNode;
 use super::{NodeRowResult, NodeRun};
-use crate::peers::etcd::{Etcd, EtcdClient};
+use crate::peers::etcd::{Etcd, EtcdClient, NO_ETCD};
 use crate::standalone::{Measurement, median_of};
 use crate::tcp::runtime;
 use crate::workload::{KEY_BYTES, Size};
@@ -116,8 +116,8 @@ async fn etcd_rate(etcd: &Etcd, (count, time): (usize, Duration)) -> Result<f64>
 
 /// etcd syncs a write on a majority, so the ratio is for `PersistOnMajority`. The sides take turns.
 pub fn against_etcd(run: &NodeRun) -> NodeRowResult {
-    let Some(etcd) = Etcd::start()? else {
-        return Ok(Err("etcd is not installed"));
+    let Some(etcd) = Etcd::start_tuned()? else {
+        return Ok(Err(NO_ETCD));
     };
     let nodes = ServedNode::start_three(&run.program)?;
     let time = Duration::from_millis(if run.brief { 30 } else { 1000 });
@@ -137,7 +137,7 @@ pub fn against_etcd(run: &NodeRun) -> NodeRowResult {
         let rounds = rounds.collect::<Result<Vec<_>>>()?;
         measurements.extend(names.into_iter().enumerate().map(|(figure, name)| {
             let value = median_of(rounds[1..].iter().map(|round| round[figure]));
-            Measurement { name, value }
+            Measurement::new(name, value)
         }));
     }
     Ok(Ok(measurements))

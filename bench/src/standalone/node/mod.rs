@@ -1,6 +1,8 @@
 //! The rows that measure `seqfeed serve` as a process, with its default settings. They need Linux,
 //! and the built command. Each starts its own nodes on loopback, and stops them.
+//! The rows of `etcd_load` are listed here too, since they are skipped in the same way.
 
+mod cluster;
 mod durable;
 mod load;
 mod served;
@@ -10,6 +12,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::Measurement;
+use super::etcd_load::etcd_load;
 
 #[derive(Debug)]
 pub struct NodeRun {
@@ -20,7 +23,7 @@ pub struct NodeRun {
 }
 
 /// The inner error says why the row is skipped.
-type NodeRowResult = Result<Result<Vec<Measurement>, &'static str>>;
+pub(super) type NodeRowResult = Result<Result<Vec<Measurement>, &'static str>>;
 
 #[derive(Debug)]
 pub struct NodeRow {
@@ -56,5 +59,25 @@ pub const NODE_ROWS: &[NodeRow] = &[
     NodeRow {
         name: "durable_vs_etcd",
         measure: durable::against_etcd,
+    },
+    NodeRow {
+        name: "cluster_failover",
+        measure: cluster::failover,
+    },
+    NodeRow {
+        name: "cluster_handover",
+        measure: cluster::handover,
+    },
+    NodeRow {
+        name: "etcd_load_3",
+        measure: |run| etcd_load(run, 3),
+    },
+    NodeRow {
+        name: "etcd_load_8",
+        measure: |run| etcd_load(run, 8),
+    },
+    NodeRow {
+        name: "etcd_load_32",
+        measure: |run| etcd_load(run, 32),
     },
 ];

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -19,7 +19,9 @@ pub struct ServedNode {
     pub address: String,
     http: String,
     process: Process,
-    _folder: TempDir,
+    program: PathBuf,
+    options: Vec<String>,
+    folder: TempDir,
 }
 
 /// Returns a command that takes no login and no TLS from the environment.
@@ -35,25 +37,64 @@ pub fn command(program: &Path, arguments: &[&str]) -> Command {
     command
 }
 
+/// Returns the process of a node that has started, its address, and that of its HTTP.
+fn serve(
+    program: &Path,
+    address: &str,
+    options: &[String],
+    folder: &TempDir,
+) -> Result<(Process, String, String)> {
+    let mut serve = command(program, &["serve", "--listen", address]);
+    serve
+        .args(options)
+        .args(["--log", "error", "--data"])
+        .arg(folder.path());
+    let (mut process, mut line) = (Process(serve.spawn()?), String::new());
+    BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
+    let (address, http) = (line.trim().split_once(" is listening on "))
+        .and_then(|(_, addresses)| addresses.split_once(", with HTTP on "))
+        .context("the node did not start")?;
+    Ok((process, address.to_owned(), http.to_owned()))
+}
+
 impl ServedNode {
     pub fn start(program: &Path, options: &[&str]) -> Result<Self> {
+        let options = Vec::from_iter(options.iter().map(|&option| option.to_owned()));
         let folder = tempfile::tempdir()?;
-        let mut serve = command(program, &["serve", "--listen", "127.0.0.1:0"]);
-        serve
-            .args(options)
-            .args(["--log", "error", "--data"])
-            .arg(folder.path());
-        let (mut process, mut line) = (Process(serve.spawn()?), String::new());
-        BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
-        let (address, http) = (line.trim().split_once(" is listening on "))
-            .and_then(|(_, addresses)| addresses.split_once(", with HTTP on "))
-            .context("the node did not start")?;
+        let (process, address, http) = serve(program, "127.0.0.1:0", &options, &folder)?;
         Ok(Self {
-            address: address.to_owned(),
-            http: http.to_owned(),
+            address,
+            http,
             process,
-            _folder: folder,
+            program: program.to_owned(),
+            options,
+            folder,
         })
+    }
+
+    /// Kills the node with SIGKILL.
+    pub fn kill(&mut self) -> Result<()> {
+        ensure!(self.process.0.try_wait()?.is_none(), "a node has exited");
+        self.process.0.kill()?;
+        Ok(self.process.0.wait().map(drop)?)
+    }
+
+    /// Sends the node SIGTERM, and waits until it has stopped.
+    pub fn stop(&mut self) -> Result<()> {
+        let child = &mut self.process.0;
+        let kill = format!("kill -TERM {}", child.id());
+        let sent = Command::new("sh").args(["-c", &kill]).status()?;
+        ensure!(sent.success(), "a node cannot be signalled");
+        wait_until("a node has stopped", || Ok(child.try_wait()?.is_some()))?;
+        ensure!(child.wait()?.success(), "a node has failed to stop");
+        Ok(())
+    }
+
+    /// Starts a node that has ended again, with the same address and data.
+    pub fn restart(&mut self) -> Result<()> {
+        (self.process, _, self.http) =
+            serve(&self.program, &self.address, &self.options, &self.folder)?;
+        Ok(())
     }
 
     /// Starts an active node, which is the first, and the two replicas of its topology.
