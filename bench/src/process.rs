@@ -22,12 +22,20 @@ impl Drop for Process {
     }
 }
 
-pub fn wait_until(what: &str, mut is_met: impl FnMut() -> Result<bool>) -> Result<()> {
+pub fn wait_until(what: &str, is_met: impl FnMut() -> Result<bool>) -> Result<()> {
+    wait_up_to(TIMEOUT, what, is_met)
+}
+
+pub fn wait_up_to(
+    limit: Duration,
+    what: &str,
+    mut is_met: impl FnMut() -> Result<bool>,
+) -> Result<()> {
     let start = Instant::now();
     while !is_met()? {
         ensure!(
-            start.elapsed() < TIMEOUT,
-            "waited {TIMEOUT:?} in vain until {what}"
+            start.elapsed() < limit,
+            "waited {limit:?} in vain until {what}"
         );
         std::thread::sleep(POLL_INTERVAL);
     }

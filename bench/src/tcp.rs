@@ -18,40 +18,45 @@ pub fn runtime() -> Result<Runtime> {
     Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
-/// Returns a runtime whose tasks run on one thread of their own, until it is dropped.
-pub fn background_runtime() -> Result<Runtime> {
-    let mut builder = Builder::new_multi_thread();
-    Ok(builder.worker_threads(1).enable_all().build()?)
+/// A thread that runs a runtime's tasks, from its start until it is dropped.
+#[derive(Debug)]
+pub struct RuntimeThread(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+
+impl RuntimeThread {
+    pub fn start(runtime: Runtime) -> Self {
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::spawn(move || drop(runtime.block_on(stopped)));
+        Self(Some((stop, thread)))
+    }
+}
+
+impl Drop for RuntimeThread {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
 }
 
 /// A server on one thread of its own, as Redis is. It stops when dropped.
 #[derive(Debug)]
 pub struct LoopbackServer {
     pub address: String,
-    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    _thread: RuntimeThread,
 }
 
 impl LoopbackServer {
     pub fn start(engine: &Engine) -> Result<Self> {
-        let (runtime, (stop, stopped)) = (runtime()?, oneshot::channel());
+        let runtime = runtime()?;
         let server = Server::new(engine, ServerConfig::new("source").allow_control())?;
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
         let address = listener.local_addr()?.to_string();
         runtime.spawn(server.serve(listener));
-        let thread = thread::spawn(move || drop(runtime.block_on(stopped)));
         Ok(Self {
             address,
-            running: Some((stop, thread)),
+            _thread: RuntimeThread::start(runtime),
         })
-    }
-}
-
-impl Drop for LoopbackServer {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
     }
 }
 

@@ -6,9 +6,8 @@ use anyhow::Result;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::runtime::Runtime;
 
-use crate::tcp::background_runtime;
+use crate::tcp::{RuntimeThread, runtime};
 
 /// No body has either text, since JSON has no space outside its strings, and those are base64.
 const REQUEST: &[u8] = b"POST /";
@@ -29,12 +28,12 @@ pub struct Traffic {
 pub struct CountingProxy {
     pub url: String,
     traffic: Arc<Mutex<Traffic>>,
-    _runtime: Runtime,
+    _thread: RuntimeThread,
 }
 
 impl CountingProxy {
     pub fn start(etcd: &str) -> Result<Self> {
-        let (runtime, traffic) = (background_runtime()?, Arc::default());
+        let (runtime, traffic) = (runtime()?, Arc::default());
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0"))?;
         let url = format!("http://{}", listener.local_addr()?);
         let (etcd, counted) = (etcd.to_owned(), Arc::clone(&traffic));
@@ -46,7 +45,7 @@ impl CountingProxy {
         Ok(Self {
             url,
             traffic,
-            _runtime: runtime,
+            _thread: RuntimeThread::start(runtime),
         })
     }
 

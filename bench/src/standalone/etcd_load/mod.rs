@@ -60,9 +60,8 @@ pub(super) fn etcd_load(run: &NodeRun, nodes: usize) -> NodeRowResult {
     let lease = Duration::from_secs(lease);
     let form = |partitions| LocalCluster::form(&etcd.addresses[0], nodes, partitions, lease);
 
-    let start = Instant::now();
-    let mut large = form(partitions[1])?;
-    let (form_time, form_traffic) = (start.elapsed(), large.proxy.traffic());
+    let (mut large, form_time) = form(partitions[1])?;
+    let form_traffic = large.proxy.traffic();
     let key = format!("/seqfeed/{}/map", large.name);
     let (map_bytes, map_changes) = runtime()?.block_on(etcd.size_and_version(&key))?;
     let mut figures = Measurement::all([
@@ -73,7 +72,7 @@ pub(super) fn etcd_load(run: &NodeRun, nodes: usize) -> NodeRowResult {
         ("map_bytes", map_bytes as f64),
     ]);
 
-    let small = form(partitions[0])?;
+    let (small, _) = form(partitions[0])?;
     figures.extend(measure("idle", [&small, &large], || {
         sleep(window);
         Ok(0)

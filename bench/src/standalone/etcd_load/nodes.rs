@@ -1,20 +1,21 @@
 //! A cluster of `Node`s in this process, on memory stores, which reach etcd through one proxy.
 
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use seqfeed::net::{EtcdConfig, Node};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, DurabilityLevel, Edit, Engine, PartitionId, Role, SyncWrite};
 use tokio::runtime::Runtime;
 
 use crate::peers::etcd::CountingProxy;
-use crate::process::wait_until;
-use crate::tcp::background_runtime;
+use crate::process::{wait_until, wait_up_to};
+use crate::tcp::{RuntimeThread, runtime};
 use crate::workload::Size;
 
 const MEMORY_BUDGET_BYTES: usize = 8 << 20;
+const FORM_TIMEOUT: Duration = Duration::from_secs(120);
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 const VALUE: &[u8] = &[7; Size::Small.value_bytes()];
 
@@ -22,26 +23,22 @@ const VALUE: &[u8] = &[7; Size::Small.value_bytes()];
 struct LocalNode {
     node: Node,
     /// Each node has a thread of its own, so that one which is busy does not hold up the others.
-    _runtime: Runtime,
+    thread: RuntimeThread,
     engine: Engine,
 }
 
-impl LocalNode {
-    fn start(index: usize, partitions: u16, etcd: EtcdConfig) -> Result<Self> {
-        let config = Config::new()
-            .partitions(partitions)
-            .role(Role::Replica)
-            .memory_budget_bytes(MEMORY_BUDGET_BYTES);
-        let engine = Engine::open(MemoryStore::new(), config)?;
-        let runtime = background_runtime()?;
-        let builder = Node::builder(&engine, format!("n{index}"), "127.0.0.1:0").cluster(etcd);
-        Ok(Self {
-            node: runtime.block_on(builder.start())?,
-            _runtime: runtime,
-            engine,
-        })
-    }
+/// Returns a node that does not register with etcd until its runtime is run.
+fn open_node(id: usize, partitions: u16, etcd: &EtcdConfig) -> Result<(Node, Runtime, Engine)> {
+    let config = Config::new()
+        .partitions(partitions)
+        .role(Role::Replica)
+        .memory_budget_bytes(MEMORY_BUDGET_BYTES);
+    let (engine, runtime) = (Engine::open(MemoryStore::new(), config)?, runtime()?);
+    let builder = Node::builder(&engine, format!("n{id}"), "127.0.0.1:0").cluster(etcd.clone());
+    Ok((runtime.block_on(builder.start())?, runtime, engine))
+}
 
+impl LocalNode {
     fn is_active(&self, partition: PartitionId) -> bool {
         (self.engine.partition(partition)).is_ok_and(|it| it.info().role == Some(Role::Active))
     }
@@ -55,28 +52,35 @@ pub struct LocalCluster {
 }
 
 impl LocalCluster {
-    /// Starts all the nodes at once, and waits until the partitions are spread over them.
-    pub fn form(etcd: &str, count: usize, partitions: u16, lease: Duration) -> Result<Self> {
+    /// Starts all the nodes at once, and returns the time until the partitions are spread over them.
+    pub fn form(
+        etcd: &str,
+        count: usize,
+        partitions: u16,
+        lease: Duration,
+    ) -> Result<(Self, Duration)> {
         let (proxy, name) = (CountingProxy::start(etcd)?, format!("p{partitions}"));
-        let config = &EtcdConfig::new([&proxy.url], &name).lease(lease);
-        let nodes = thread::scope(|scope| {
-            let start = |id| scope.spawn(move || LocalNode::start(id, partitions, config.clone()));
-            let threads = Vec::from_iter((0..count).map(start)).into_iter();
-            let nodes = threads.map(|it| it.join().map_err(|_| anyhow!("a node panicked"))?);
-            nodes.collect::<Result<_>>()
-        })?;
+        let config = EtcdConfig::new([&proxy.url], &name).lease(lease);
+        let opened = (0..count).map(|id| open_node(id, partitions, &config));
+        let opened = opened.collect::<Result<Vec<_>>>()?;
+        let start = Instant::now();
+        let nodes = opened.into_iter().map(|(node, runtime, engine)| LocalNode {
+            node,
+            thread: RuntimeThread::start(runtime),
+            engine,
+        });
         let cluster = Self {
-            nodes,
+            nodes: nodes.collect(),
             partitions,
             name,
             proxy,
         };
-        wait_until("the cluster has formed", || {
+        wait_up_to(FORM_TIMEOUT, "the cluster has formed", || {
             sleep(HEALTH_INTERVAL);
             Ok(cluster.problem().is_none())
         })
         .with_context(|| cluster.problem().unwrap_or_default())?;
-        Ok(cluster)
+        Ok((cluster, start.elapsed()))
     }
 
     /// Returns the first problem that any node reports. A move that is yet to be made is one.
@@ -116,5 +120,13 @@ impl LocalCluster {
             Ok(waiting.is_empty())
         })?;
         Ok(start.elapsed())
+    }
+}
+
+impl Drop for LocalCluster {
+    fn drop(&mut self) {
+        // All the nodes end before any thread is waited for, so that none starts a failover.
+        let rest = Vec::from_iter(self.nodes.drain(..).map(|it| (it.thread, it.engine)));
+        drop(rest);
     }
 }

@@ -11,10 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use seqfeed::net::{ClusterClient, Content, Refusal, RoutingConfig, Write};
 use seqfeed::{DurabilityLevel, PartitionId};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
 
-use crate::tcp::background_runtime;
 use crate::workload::Size;
 
 const LOAD_CLIENTS: u32 = 8;
@@ -91,11 +90,12 @@ pub struct Writers {
 
 impl Writers {
     fn new(routing: RoutingConfig) -> Result<Self> {
+        let mut builder = Builder::new_multi_thread();
         Ok(Self {
             tasks: Vec::new(),
             is_stopping: Arc::default(),
             routing,
-            runtime: background_runtime()?,
+            runtime: builder.worker_threads(1).enable_all().build()?,
         })
     }
 
