@@ -131,8 +131,11 @@ impl Stream {
     }
 
     /// Whether the reader has yet to get or answer such an event. It acknowledges nothing meanwhile.
-    pub(crate) fn is_discarding(&self) -> bool {
-        self.must_discard() || matches!(self.phase, StreamPhase::AwaitingResume)
+    pub(crate) fn is_discarding(&self, shared: &SubscriptionState, acknowledged: Seqno) -> bool {
+        // Only a position above zero would still show a deletion that the stream has yet to meet.
+        let hides_deletion = acknowledged == Seqno::ZERO
+            && shared.table().epoch(self.partition()).deletions != self.epoch.deletions;
+        self.must_discard() || matches!(self.phase, StreamPhase::AwaitingResume) || hides_deletion
     }
 
     /// Whether the next event must wait for a save or a new epoch, which notifies the stream. If the

@@ -154,8 +154,7 @@ impl Subscription {
     pub fn acknowledge(&self, positions: impl Into<Positions>) -> Result<(), SubscriberError> {
         let name = self.name.as_ref().ok_or(SubscriberError::Unnamed)?;
         let positions = positions.into().into_iter();
-        let is_discarding = |id| self.streams.get(id).is_some_and(Stream::is_discarding);
-        let positions = positions.filter(|at| !is_discarding(at.partition()));
+        let positions = positions.filter(|at| !self.streams.is_discarding(at));
         let delivered = positions.map(|at| check_delivered(self.position(at.partition()), at));
         let delivered = delivered.collect::<Result<_, _>>()?;
         name.claim.acknowledge(delivered, name.reads_versions)

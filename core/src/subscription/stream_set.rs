@@ -142,6 +142,12 @@ impl StreamSet {
         self.slots.get(usize::from(partition))?.stream.as_ref()
     }
 
+    /// Whether an acknowledgement of `position` must be passed over, since a discard is due.
+    pub(super) fn is_discarding(&self, position: &Position) -> bool {
+        let stream = self.get(position.partition());
+        stream.is_some_and(|it| it.is_discarding(&self.shared, position.seqno()))
+    }
+
     pub(super) fn is_closed(&self) -> bool {
         self.shared.internals.table.is_closed()
     }

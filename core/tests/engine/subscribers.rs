@@ -384,3 +384,20 @@ fn a_name_at_zero_is_rolled_back_once_if_its_partition_is_created_again_while_it
         assert_eq!(transcript(&mut named(&host, "a"), &mut stepper), "");
     }
 }
+
+#[test]
+fn an_acknowledgement_of_zero_does_not_hide_a_deletion_that_the_reader_has_yet_to_get() {
+    let (host, mut background) = TestHost::stepped(tiny(1));
+    let (mut feed, mut stepper) = (named(&host, "a"), background.stepper());
+    let start = feed.positions();
+    host.put("unacknowledged", "1");
+    next_batch(&mut feed, &mut stepper);
+    host.engine.delete_partition(0).unwrap();
+    feed.acknowledge(start).unwrap();
+    drop(feed);
+    host.engine.create_partition(0).unwrap();
+    assert_eq!(
+        transcript(&mut named(&host, "a"), &mut stepper),
+        "rollback 0"
+    );
+}
