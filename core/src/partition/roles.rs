@@ -73,12 +73,23 @@ pub(crate) fn take_steps(
     steps: Vec<(PartitionId, Precondition, RoleStep)>,
 ) -> Vec<Result<(), RoleError>> {
     let (mut changes, mut commits, mut cleared) = (Vec::new(), Vec::new(), Vec::new());
+    let mut to_sync = Vec::new();
     for (index, (partition, expected, step)) in steps.into_iter().enumerate() {
+        to_sync.extend(matches!(step, RoleStep::Behind(_)).then_some(index));
         commits.extend((step == RoleStep::CommitInherited).then_some((index, partition)));
         cleared.extend((step == RoleStep::Clear).then_some((index, partition)));
         changes.push((partition, step.into_change(Some(expected))));
     }
     let mut results = change_states(table, store, changes, ConsumerAction::DismissIfChanged);
+    // A coordinator takes this step as proof of a sync, and a state that is unchanged is not saved.
+    to_sync.retain(|&index| results[index].is_ok());
+    if !to_sync.is_empty()
+        && let Err(cause) = call_host(|| store.sync())
+    {
+        for index in to_sync {
+            results[index] = Err(cause.clone().into());
+        }
+    }
     for (index, partition) in cleared {
         if results[index].is_ok() {
             results[index] = super::replica::clear(table, store, partition);

@@ -162,7 +162,7 @@ impl ModelCopy {
             }
             Edit::TakeOver(source) => {
                 let uuid = uuid(source.report.state.term);
-                stream::take_over(report, &name(node), Some(&source.report), &uuid).ok()?;
+                stream::take_over(report, &name(node), Some(&source.report), true, &uuid).ok()?;
                 self.stream = None;
             }
         }
