@@ -1,5 +1,7 @@
 //! Helpers for tests of several nodes: what an operator does to them, and checks afterwards.
 
+#![allow(dead_code, reason = "two test programs share it")]
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::TcpListener;

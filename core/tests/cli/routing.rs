@@ -1,8 +1,7 @@
 //! The commands that take several addresses, and `tail --retry`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -28,63 +27,6 @@ fn load(addresses: &str, ids: std::ops::Range<u32>) {
 fn dump(addresses: &str) -> Documents {
     let lines = ok(&["tail", addresses, "--to-now"]);
     Mirror::default().apply(&lines).documents()
-}
-
-/// A `tail` that prints to files.
-struct Tail {
-    running: Running,
-    out: PathBuf,
-    errors: PathBuf,
-    _folder: tempfile::TempDir,
-}
-
-impl Tail {
-    fn start(arguments: &[&str]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let [out, errors] = ["out", "errors"].map(|name| folder.path().join(name));
-        let mut command = command(&[&["tail"], arguments].concat());
-        command.stdout(File::create(&out).unwrap());
-        Self {
-            running: Running::start(command.stderr(File::create(&errors).unwrap())),
-            out,
-            errors,
-            _folder: folder,
-        }
-    }
-
-    fn lines(&self) -> String {
-        let mut lines = fs::read_to_string(&self.out).unwrap();
-        lines.truncate(lines.rfind('\n').map_or(0, |end| end + 1));
-        lines
-    }
-
-    fn errors(&self) -> String {
-        fs::read_to_string(&self.errors).unwrap()
-    }
-
-    #[track_caller]
-    fn until_it_has(&mut self, documents: &Documents) {
-        until(|| {
-            assert_eq!(
-                self.running.0.try_wait().unwrap(),
-                None,
-                "{}",
-                self.errors()
-            );
-            Mirror::default().apply(&self.lines()).documents() == *documents
-        });
-    }
-
-    fn stop(self) {
-        self.running.signal("TERM");
-        let code = self.running.finish().status.code();
-        assert_eq!(
-            code,
-            Some(0),
-            "{}",
-            fs::read_to_string(self.errors).unwrap()
-        );
-    }
 }
 
 #[test]

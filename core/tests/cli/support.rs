@@ -1,6 +1,9 @@
 //! Helpers that start real nodes as child processes, run commands, and check their output.
 
+#![allow(dead_code, reason = "two test programs share it")]
+
 use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
@@ -98,6 +101,63 @@ impl Mirror {
     }
 }
 
+/// A `tail` that prints to files.
+pub struct Tail {
+    pub running: Running,
+    out: PathBuf,
+    errors: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+impl Tail {
+    pub fn start(arguments: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let [out, errors] = ["out", "errors"].map(|name| folder.path().join(name));
+        let mut command = command(&[&["tail"], arguments].concat());
+        command.stdout(File::create(&out).unwrap());
+        Self {
+            running: Running::start(command.stderr(File::create(&errors).unwrap())),
+            out,
+            errors,
+            _folder: folder,
+        }
+    }
+
+    pub fn lines(&self) -> String {
+        let mut lines = fs::read_to_string(&self.out).unwrap();
+        lines.truncate(lines.rfind('\n').map_or(0, |end| end + 1));
+        lines
+    }
+
+    pub fn errors(&self) -> String {
+        fs::read_to_string(&self.errors).unwrap()
+    }
+
+    #[track_caller]
+    pub fn until_it_has(&mut self, documents: &BTreeMap<String, String>) {
+        until(|| {
+            assert_eq!(
+                self.running.0.try_wait().unwrap(),
+                None,
+                "{}",
+                self.errors()
+            );
+            Mirror::default().apply(&self.lines()).documents() == *documents
+        });
+    }
+
+    pub fn stop(self) {
+        self.running.signal("TERM");
+        let code = self.running.finish().status.code();
+        assert_eq!(
+            code,
+            Some(0),
+            "{}",
+            fs::read_to_string(self.errors).unwrap()
+        );
+    }
+}
+
 /// Returns a loopback host that no other node of any run has, so a restart finds its port free.
 pub fn fresh_host() -> String {
     static NODES: AtomicU32 = AtomicU32::new(0);
@@ -169,7 +229,7 @@ impl Node {
 
     /// Starts the node, and does not wait for it.
     pub fn spawn(&mut self, command: &mut Command) {
-        let log = std::fs::File::options()
+        let log = File::options()
             .create(true)
             .append(true)
             .open(self.path("log"))
@@ -191,7 +251,11 @@ impl Node {
     }
 
     pub fn log(&self) -> String {
-        std::fs::read_to_string(self.path("log")).unwrap_or_default()
+        fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
     }
 
     pub fn process(&self) -> &Running {
@@ -202,13 +266,13 @@ impl Node {
     pub fn pause(&self) {
         self.process().signal("STOP");
         let threads = || {
-            std::fs::read_dir(format!("/proc/{}/task", self.process().0.id()))
+            fs::read_dir(format!("/proc/{}/task", self.process().0.id()))
                 .unwrap()
                 .flatten()
         };
         until(|| {
             threads().all(|thread| {
-                std::fs::read_to_string(thread.path().join("stat"))
+                fs::read_to_string(thread.path().join("stat"))
                     .is_ok_and(|stat| stat.contains(") T "))
             })
         });

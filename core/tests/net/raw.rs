@@ -1,6 +1,6 @@
 //! A blocking client that sends whatever frames a test makes.
 
-#![allow(dead_code, reason = "two test programs share it")]
+#![allow(dead_code, reason = "several test programs share it")]
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

@@ -1,6 +1,6 @@
 //! Child processes, and waiting with a deadline. The including program gives `support::DEADLINE`.
 
-#![allow(dead_code, reason = "two test programs share it")]
+#![allow(dead_code, reason = "several test programs share it")]
 
 use std::io::Read;
 use std::process::{Child, Command, Output};
