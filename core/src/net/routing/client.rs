@@ -54,8 +54,8 @@ pub(super) struct NodeConnection {
     pub(super) client: Client,
     /// The opaques of the writes whose replies are yet to be read, with any that were given up.
     pub(super) unanswered: VecDeque<u32>,
-    /// When the node last answered, or was sent a write while it owed no answer.
-    pub(super) heard_at: Instant,
+    /// When a write's partition was first found to have moved, since the node last answered.
+    pub(super) moved_at: Option<Instant>,
 }
 
 impl NodeConnection {
@@ -63,7 +63,7 @@ impl NodeConnection {
         Self {
             client,
             unanswered: VecDeque::new(),
-            heard_at: Instant::now(),
+            moved_at: None,
         }
     }
 }

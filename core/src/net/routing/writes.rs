@@ -18,7 +18,8 @@ use crate::net::error::Error;
 use crate::net::protocol::refusal_in;
 use crate::sync::Arc;
 
-/// A write whose partition has moved is given up once its old node has been silent for this long.
+/// A write whose partition has moved is given up once its old node has been silent for this long
+/// since. Earlier silence shows nothing, as a node holds writes back while it hands over.
 const MOVED_SILENCE: Duration = Duration::from_secs(1);
 
 impl ClusterClient {
@@ -96,9 +97,6 @@ impl ClusterClient {
             let opaque = node.client.connection.fresh_opaque();
             let out = &mut node.client.connection.output.bytes;
             sent = client_side::encode_write(write, partitioner, opaque, out).map(|()| {
-                if node.unanswered.is_empty() {
-                    node.heard_at = Instant::now();
-                }
                 node.unanswered.push_back(opaque);
                 (address, opaque)
             });
@@ -229,10 +227,10 @@ impl ClusterClient {
         while let Some(node) = &mut ours
             && let Some(&next) = node.unanswered.front()
         {
-            let (locator, heard_at) = (&self.locator, node.heard_at);
+            let (locator, moved_at) = (&self.locator, &mut node.moved_at);
             let replaced = async move {
                 locator.until_moved(partition, address).await;
-                sleep_until(heard_at + MOVED_SILENCE).await;
+                sleep_until(*moved_at.get_or_insert_with(Instant::now) + MOVED_SILENCE).await;
             };
             let reply = tokio::select! {
                 biased;
@@ -241,7 +239,7 @@ impl ClusterClient {
                 () = replaced => break,
             };
             node.unanswered.pop_front();
-            node.heard_at = Instant::now();
+            node.moved_at = None;
             if next == opaque {
                 return Ok(match refusal_in(&reply) {
                     None => Ok(client_side::parse_written(&reply)?),
