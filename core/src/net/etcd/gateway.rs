@@ -11,7 +11,7 @@ use base64::engine::general_purpose::STANDARD;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::{AUTHORIZATION, HOST};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
@@ -38,6 +38,7 @@ const NO_LOGINS: &str = "etcdserver: authentication is not enabled";
 pub(in crate::net) struct EtcdError {
     address: String,
     cause: String,
+    /// Whether a setting is wrong, so that waiting will not help.
     pub(in crate::net) is_refusal: bool,
 }
 
@@ -69,7 +70,7 @@ struct HttpConnection {
     address: String,
     sender: SendRequest<Full<Bytes>>,
     token: Option<String>,
-    _driver: JoinSet<hyper::Result<()>>,
+    driver: JoinSet<hyper::Result<()>>,
 }
 
 /// The lines of a call that streams.
@@ -117,6 +118,14 @@ fn parse(bytes: &[u8]) -> Result<Value, BoxError> {
     }
 }
 
+fn is_refusal(cause: &BoxError) -> bool {
+    let first: &dyn std::error::Error = &**cause;
+    let mut causes = std::iter::successors(Some(first), |cause| cause.source());
+    // This is how TLS reports a certificate that either end refuses.
+    let is_of_tls = |cause: &io::Error| cause.kind() == io::ErrorKind::InvalidData;
+    cause.is::<Refusal>() || causes.any(|cause| cause.downcast_ref().is_some_and(is_of_tls))
+}
+
 async fn connect(host: &str, port: u16, tls: Option<&ClientTls>) -> io::Result<Box<dyn Io>> {
     let stream = TcpStream::connect((host, port)).await?;
     tcp::tune(&stream)?;
@@ -135,7 +144,7 @@ impl HttpConnection {
             address: address.to_owned(),
             sender,
             token: None,
-            _driver: JoinSet::from_iter([driver]),
+            driver: JoinSet::from_iter([driver]),
         };
         if let Some(Credentials { user, password }) = &endpoints.credentials {
             let login = json!({"name": user, "password": password});
@@ -156,9 +165,25 @@ impl HttpConnection {
         if let Some(token) = &self.token {
             head = head.header(AUTHORIZATION, token);
         }
-        self.sender.ready().await?;
         let request = head.body(Full::from(request.to_string()))?;
-        Ok(self.sender.send_request(request).await?.into_body())
+        let sending = async {
+            self.sender.ready().await?;
+            self.sender.send_request(request).await
+        };
+        let response = match sending.await {
+            // If the connection ended before it took the request, only its driver knows why.
+            Err(cause) if cause.is_closed() || cause.is_canceled() => {
+                let ended = self.driver.join_next().await.and_then(|it| it.ok()?.err());
+                return Err(ended.unwrap_or(cause).into());
+            }
+            response => response?,
+        };
+        // A proxy in front of an etcd that is down says so in a format of its own.
+        let (status, kind) = (response.status(), response.headers().get(CONTENT_TYPE));
+        match status.is_server_error() && kind.is_none_or(|kind| kind != "application/json") {
+            true => Err(format!("it answered {status}").into()),
+            false => Ok(response.into_body()),
+        }
     }
 
     async fn call(&mut self, method: &str, request: &Value) -> Result<Value, BoxError> {
@@ -208,15 +233,17 @@ impl Gateway {
             }
             EtcdError {
                 address: address.clone(),
-                is_refusal: cause.is::<Refusal>(),
+                is_refusal: is_refusal(&cause),
                 cause: with_causes(&*cause),
             }
         })
     }
 
-    /// Makes a call that is safe to repeat. It tries each endpoint before it fails.
+    /// Makes a call that is safe to repeat. It tries each endpoint before it fails, and then
+    /// returns the last refusal if there was one.
     pub(super) async fn call(&mut self, method: &str, request: Value) -> Result<Value, EtcdError> {
         let mut tries = self.endpoints.addresses.len() + usize::from(self.connection.is_some());
+        let mut refusal = None;
         loop {
             tries -= 1;
             let request = &request;
@@ -228,7 +255,10 @@ impl Gateway {
                     self.connection = Some(connection);
                     return Ok(reply);
                 }
-                Err(cause) if tries == 0 => return Err(cause),
+                Err(cause) if tries == 0 => {
+                    return Err(refusal.filter(|_| !cause.is_refusal).unwrap_or(cause));
+                }
+                Err(cause) if cause.is_refusal => refusal = Some(cause),
                 Err(_) => {}
             }
         }
