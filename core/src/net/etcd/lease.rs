@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::config::EtcdConfig;
 use super::gateway::{EtcdError, Gateway, number_in};
@@ -14,6 +14,8 @@ use crate::sync::Mutex;
 
 /// How often a lease is renewed within its length.
 const RENEWALS: u32 = 4;
+/// How often a node that has registered as empty looks whether it still is.
+const DATA_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(in crate::net) struct LeaseKeeper {
@@ -39,6 +41,18 @@ impl LeaseKeeper {
     pub(in crate::net) fn current(&self) -> Option<u64> {
         let (id, deadline) = (*self.lease.borrow())?;
         (Instant::now() < deadline).then_some(id)
+    }
+
+    /// Returns once there is no [current](Self::current) lease.
+    pub(in crate::net) async fn until_lapsed(&self) {
+        let mut leases = self.lease.subscribe();
+        loop {
+            let lease = *leases.borrow_and_update();
+            match lease.filter(|&(_, deadline)| Instant::now() < deadline) {
+                Some((_, deadline)) => drop(timeout_at(deadline, leases.changed()).await),
+                None => return,
+            }
+        }
     }
 
     pub(in crate::net) fn problem(&self) -> Option<String> {
@@ -98,7 +112,12 @@ impl LeaseKeeper {
                 renewed.map(|(id, _)| id) != held
             });
             match renewed {
-                Some(_) => tokio::time::sleep_until(sent + length / RENEWALS).await,
+                Some(_) => {
+                    // A lease that is given up meanwhile must be replaced at once.
+                    let mut leases = self.lease.subscribe();
+                    let given_up = leases.wait_for(Option::is_none);
+                    let _ = timeout_at(sent + length / RENEWALS, given_up).await;
+                }
                 None if held.is_some() => {
                     tracing::warn!("the lease in etcd has ended; joining again")
                 }
@@ -121,13 +140,12 @@ impl LeaseKeeper {
             let is_stopping = *stops.borrow_and_update();
             snapshots.mark_unchanged();
             let found = registry.latest().live.get(name).cloned();
-            let is_due = match found
-                .as_ref()
-                .map(|it| (Some(it.lease) == lease, it.is_stopping))
-            {
-                Some((true, was_stopping)) => {
+            let is_due = match &found {
+                Some(own) if Some(own.lease) == lease => {
                     registered = lease;
-                    is_stopping && !was_stopping
+                    // If the map is deleted, only `has_data` keeps a new cluster from forming.
+                    (is_stopping && !own.is_stopping)
+                        || (!own.has_data && describe(own.lease).has_data)
                 }
                 // The node may have been replaced meanwhile, so it must join under a new lease.
                 _ if lease.is_some() && registered == lease => {
@@ -153,6 +171,7 @@ impl LeaseKeeper {
                 _ = leases.changed() => {}
                 _ = stops.changed() => {}
                 _ = snapshots.changed() => {}
+                () = tokio::time::sleep(DATA_INTERVAL), if found.is_some_and(|it| !it.has_data) => {}
             }
         }
     }
@@ -163,7 +182,7 @@ impl LeaseKeeper {
             let mut gateway = Gateway::new(&registry.endpoints);
             let revoked = gateway.call("lease/revoke", json!({"ID": id.to_string()}));
             // After a failure, the lease ends by itself.
-            let _ = tokio::time::timeout_at(deadline, revoked).await;
+            let _ = timeout_at(deadline, revoked).await;
         }
     }
 }

@@ -204,10 +204,13 @@ impl ClusterMember {
             if left < fewest {
                 (fewest, deadline) = (left, Instant::now() + STOP_PATIENCE);
             }
-            if tokio::time::timeout_at(deadline, snapshots.changed())
-                .await
-                .is_err()
-            {
+            let changed = async {
+                tokio::select! {
+                    _ = snapshots.changed() => {}
+                    () = self.lease.until_lapsed() => {}
+                }
+            };
+            if tokio::time::timeout_at(deadline, changed).await.is_err() {
                 tracing::warn!(
                     left,
                     "some partitions could not be handed over, and will fail over"
