@@ -18,4 +18,13 @@ mod waiting;
 
 mod cluster;
 
+mod access;
+mod adoption;
+mod failover;
 mod faults;
+mod forming;
+#[cfg(feature = "memory")]
+mod library;
+mod membership;
+mod outages;
+mod refusals;

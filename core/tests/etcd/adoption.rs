@@ -1,0 +1,80 @@
+//! Nodes that have data while etcd has no map of them.
+
+use seqfeed::net::Refusal;
+
+use crate::cluster::*;
+use crate::etcd::Etcd;
+use crate::operator::{numbered, trio};
+use crate::support::*;
+use crate::waiting::*;
+
+#[track_caller]
+fn adopt(nodes: &[Node; 3]) {
+    for node in nodes {
+        node.until_health("failing", "run `seqfeed adopt`");
+        until(|| node.write_once("k") == Err(Refusal::NoLease));
+    }
+    eventually(|| {
+        let joined = nodes[0].cluster().nodes;
+        require(joined.len() == 3, joined)
+    });
+    let formed = ok(&["adopt", &nodes[0].address]);
+    assert!(
+        formed.contains(r#"has formed, with the nodes ["a", "b", "c"]"#),
+        "{formed}"
+    );
+    until_healthy(&nodes.each_ref());
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_manual_cluster_is_brought_under_etcd() {
+    let etcd = Etcd::started();
+    let cluster = Cluster::on(&etcd, LONG_LEASE);
+    let mut nodes = <[_; 3]>::from(trio());
+    nodes[0].load_durably(0..40);
+    for node in &mut nodes {
+        node.stop();
+        cluster.restart(node);
+    }
+    adopt(&nodes);
+    assert!(ok(&["adopt", &nodes[1].address]).contains("had formed already"));
+    nodes[0].stop();
+    nodes[1].load(40..60);
+    nodes[2].until_holding(0..60);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_cluster_is_formed_again_after_etcd_has_lost_its_data() {
+    let mut etcd = Etcd::started();
+    let nodes = Cluster::on(&etcd, SHORT_LEASE).form(["a", "b", "c"]);
+    nodes[0].load(0..40);
+    let mut tail = Tail::start(&[&nodes[0].address, "--retry"]);
+    tail.until_it_has(&numbered(0..40));
+    etcd.kill();
+    etcd.remove_data();
+    etcd.start();
+    adopt(&nodes);
+    nodes[1].load(40..60);
+    nodes[2].until_holding(0..60);
+    tail.until_it_has(&numbered(0..60));
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_cluster_is_formed_again_after_its_keys_have_been_deleted() {
+    let etcd = Etcd::started();
+    let nodes = Cluster::on(&etcd, LONG_LEASE).form(["a", "b", "c"]);
+    // The first of these leaves the registrations, which the nodes made when they were empty.
+    for (ids, prefix) in [(0..20, "/seqfeed/test/map"), (20..40, "/seqfeed/test/")] {
+        nodes[0].load(ids.clone());
+        eventually(|| {
+            let found = etcd.control(&["get", "--prefix", "/seqfeed/test/nodes/"]);
+            require(found.matches(r#""has_data":true"#).count() == 3, found)
+        });
+        etcd.control(&["del", "--prefix", prefix]);
+        adopt(&nodes);
+        nodes[1].until_holding(0..ids.end);
+    }
+}

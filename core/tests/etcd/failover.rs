@@ -1,0 +1,103 @@
+//! Nodes that are killed, and what an operator does when too many are.
+
+use crate::cluster::*;
+use crate::etcd::Etcd;
+use crate::support::*;
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_killed_node_is_replaced_and_gets_its_share_back() {
+    let etcd = Etcd::started();
+    let cluster = Cluster::on(&etcd, SHORT_LEASE);
+    let [mut a, b, c] = cluster.form(["a", "b", "c"]);
+    b.load(0..40);
+    a.kill();
+    b.load(40..80);
+    b.until_health("degraded", r#"the copy on "a" is down"#);
+    assert!(b.appointed_to("a").is_empty());
+    c.until_holding(0..80);
+
+    cluster.restart(&mut a);
+    until_healthy(&[&a, &b, &c]);
+    a.until_shares(&["a", "b", "c"], 2, 6);
+    a.until_holding(0..80);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_cluster_that_is_killed_whole_goes_on_once_it_is_started() {
+    let mut etcd = Etcd::started();
+    let cluster = Cluster::on(&etcd, SHORT_LEASE);
+    let mut nodes = cluster.form(["a", "b", "c"]);
+    nodes[0].load(0..40);
+    etcd.kill();
+    nodes.iter_mut().for_each(Node::kill);
+    nodes.iter_mut().for_each(|node| cluster.restart(node));
+    nodes[0].until_health("not_ready", "no lease");
+    etcd.start();
+    until_healthy(&nodes.each_ref());
+    nodes[0].load(40..60);
+    nodes[1].until_holding(0..60);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn with_two_nodes_lost_the_cluster_waits_until_the_loss_is_accepted() {
+    let etcd = Etcd::started();
+    let cluster = Cluster::on(&etcd, LONG_LEASE);
+    let [a, mut b, mut c] = cluster.form(["a", "b", "c"]);
+    a.load(0..40);
+    until(|| a.each("high_seqno") == b.each("high_seqno") && a.all_are("open_prepares", 0));
+    fails(&["retire", &a.address, "b"], "is up");
+    b.kill();
+    c.kill();
+    // A short lease could end early on a slow machine, and change the numbers below.
+    for name in ["b", "c"] {
+        let key = format!("/seqfeed/test/nodes/{name}");
+        let found = json_lines(&etcd.control(&["get", &key, "--print-value-only"]));
+        let lease = format!("{:x}", found[0]["lease"].as_u64().unwrap());
+        etcd.control(&["lease", "revoke", &lease]);
+    }
+
+    let waiting = r#"no active copy; waiting for ["b", "c"]"#;
+    a.until_health("failing", waiting);
+    let status = ok(&["status", &a.address]);
+    assert!(status.contains(waiting), "{status}");
+    assert_eq!(status.matches("down, serving").count(), 2, "{status}");
+    a.until_shares(&["a"], 2, 6);
+
+    let promoted = ok(&["promote", &a.address, "--accept-loss"]);
+    assert!(promoted.starts_with("Promoted 4 partitions."), "{promoted}");
+    fails(&["retire", &a.address, "x"], "no node named");
+    ok(&["retire", &a.address, "b"]);
+    ok(&["retire", &a.address, "c"]);
+    a.until_health("failing", "add a node");
+
+    let [d, e] = ["d", "e"].map(|name| cluster.node(name));
+    until_healthy(&[&a, &d, &e]);
+    a.until_shares(&["a", "d", "e"], 2, 6);
+    until(|| {
+        a.cluster()
+            .nodes
+            .iter()
+            .map(|it| &it.name)
+            .eq(["a", "d", "e"])
+    });
+    d.load(40..60);
+    e.until_holding(0..60);
+    b.refuses(&cluster, "is not a member");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_node_that_has_lost_its_store_rejoins_under_its_name() {
+    let etcd = Etcd::started();
+    let cluster = Cluster::on(&etcd, SHORT_LEASE);
+    let [mut a, b, c] = cluster.form(["a", "b", "c"]);
+    b.load(0..40);
+    a.kill();
+    a = cluster.node("a");
+    until_healthy(&[&a, &b, &c]);
+    a.until_shares(&["a", "b", "c"], 2, 6);
+    a.until_holding(0..40);
+}
