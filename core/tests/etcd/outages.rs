@@ -103,6 +103,21 @@ fn a_node_stops_waiting_to_hand_over_once_its_lease_has_lapsed() {
     assert!(!a.log().contains("could not be handed over"));
 }
 
+#[test]
+#[ignore = "needs etcd"]
+fn a_node_that_etcd_hears_but_cannot_answer_is_replaced() {
+    let etcd = Etcd::started();
+    let (cluster, link) = (Cluster::on(&etcd, LONG_LEASE), Proxy::to(&etcd.address));
+    let a = Cluster::at(&format!("http://{}", link.address), SHORT_LEASE).node("a");
+    let [b, c] = cluster.form(["b", "c"]);
+    link.fail(Caller::Anyone, Failure::NoReplies);
+    b.until_shares(&["b", "c"], 3, 6);
+    b.load(0..20);
+    link.repair();
+    until_healthy(&[&a, &b, &c]);
+    a.until_holding(0..20);
+}
+
 /// Returns the options for an etcd that gives `answer` to every request.
 fn answering(answer: &'static str) -> Cluster {
     let listener = TcpListener::bind((fresh_host(), 0)).unwrap();

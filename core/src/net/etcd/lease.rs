@@ -81,6 +81,16 @@ impl LeaseKeeper {
     pub(in crate::net) async fn renew(&self, registry: &EtcdRegistry) {
         let mut gateway = Gateway::new(&registry.endpoints);
         loop {
+            // Renewals whose replies never come would keep the lease, and so prevent a failover,
+            // while this node serves nothing. So after a lapse, etcd must first answer another call.
+            let lapsed = (*self.lease.borrow()).filter(|&(_, end)| end <= Instant::now());
+            if let Some((id, _)) = lapsed {
+                let reply = gateway.call("lease/timetolive", json!({"ID": id.to_string()}));
+                if self.note(reply.await).is_none() {
+                    tokio::time::sleep(RETRY_INTERVAL).await;
+                    continue;
+                }
+            }
             // etcd starts the lease's time no earlier than this.
             let (sent, held) = (Instant::now(), self.lease.borrow().map(|(id, _)| id));
             let reply = match held {
