@@ -59,8 +59,8 @@ pub(super) struct NodeConnection {
     pub(super) client: Client,
     /// The opaques of the writes whose replies are yet to be read, with any that were given up.
     pub(super) unanswered: VecDeque<u32>,
-    /// When the node last answered, or was sent a write while it owed no answer.
-    pub(super) heard_at: Instant,
+    /// When a write's partition was first found to have moved, since the node last answered.
+    pub(super) moved_at: Option<Instant>,
 }
 
 impl Drop for NodeConnection {
@@ -68,6 +68,16 @@ impl Drop for NodeConnection {
         // Writes that have been given up must not be delivered later.
         if !self.unanswered.is_empty() {
             self.client.connection.reset_on_close();
+        }
+    }
+}
+
+impl NodeConnection {
+    pub(super) fn new(client: Client) -> Self {
+        Self {
+            client,
+            unanswered: VecDeque::new(),
+            moved_at: None,
         }
     }
 }
