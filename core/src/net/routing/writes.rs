@@ -186,12 +186,7 @@ impl ClusterClient {
             let address = Arc::clone(address);
             match connected {
                 Ok(client) => {
-                    let connection = NodeConnection {
-                        client,
-                        unanswered: VecDeque::new(),
-                        heard_at: Instant::now(),
-                    };
-                    self.connections.insert(address, connection);
+                    self.connections.insert(address, NodeConnection::new(client));
                 }
                 Err(cause) => self.note_failure(address, cause)?,
             }
