@@ -110,7 +110,10 @@ pub(super) fn change_states_in(
             if dismisses(consumer, &old, &new) {
                 dismissed.push(partition);
             }
-            if old != new {
+            // A coordinator counts on a step to sync a replica, even a step that changes nothing.
+            let is_step = matches!(consumer, ConsumerAction::DismissIfChanged);
+            let must_sync = is_step && new.follows() && table.watermark(partition).1 < new.high;
+            if old != new || must_sync {
                 new_states.push(NewState {
                     index,
                     partition,
