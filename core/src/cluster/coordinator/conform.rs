@@ -8,7 +8,7 @@ use super::membership::first_map;
 use super::registry::Registry;
 use crate::change::PartitionId;
 use crate::cluster::commands::Transport;
-use crate::cluster::{Precondition, Report, RoleStep};
+use crate::cluster::{Precondition, Report, Role, RoleStep};
 
 /// What must change for a copy to agree with the map.
 #[derive(Debug)]
@@ -30,14 +30,15 @@ pub(super) fn correction(
     if assignment.is_steady() && assignment.active() == node {
         return take_office(map, assignment, copy, seal);
     }
-    let step = if !copy.is_open {
+    let step = if !copy.is_open || assignment.depends_on(node) {
         None
+    } else if seal.is_some() && (copy.state.is_sealed() || copy.role() == Some(Role::Pending)) {
+        // A late step or the end of a takeover could still make it active in its old term.
+        seal
     } else if !assignment.includes(node) {
         (!copy.is_detached()).then_some(RoleStep::Detach)
     } else if assignment.is_vacant {
         seal
-    } else if assignment.depends_on(node) {
-        None
     } else if !copy.follows() && seal.is_some() && assignment.is_steady() {
         seal
     } else {
@@ -133,7 +134,9 @@ impl Coordinator {
             match correction(view.map(), &assignment, view.own, &copy) {
                 None => {}
                 Some(Correction::Step(step)) => {
-                    stale.extend(copy.is_active().then_some(partition));
+                    // A copy of an older term may have been made active since its report.
+                    let is_stale = copy.is_active() || copy.state.term < assignment.term;
+                    stale.extend(is_stale.then_some(partition));
                     steps.push((partition, Precondition::of(&copy), step));
                 }
                 Some(Correction::Resign) => {

@@ -71,6 +71,8 @@ pub(super) struct Memory {
     pub(super) conformed_under: Option<u64>,
     /// For a change of chain, the seqno that the new chain must have, and the assignment then.
     pub(super) marks: BTreeMap<PartitionId, (Assignment, Seqno)>,
+    /// The partitions, with their terms, to which a topology has been sent with no answer yet.
+    pub(super) unanswered: Vec<(PartitionId, u64)>,
     /// For a vacant partition, the term of its last election, and why that appointed no copy.
     pub(super) awaited: BTreeMap<PartitionId, (u64, ClusterProblem)>,
 }
@@ -208,9 +210,10 @@ impl Coordinator {
         self.memory.lock().conformed_under == Some(lease)
     }
 
-    /// Returns an id that no earlier map has had.
+    /// Returns an id that no earlier map has had. A new etcd repeats revisions, but not leases.
     pub(super) fn new_map_id(&self, snapshot: &Snapshot) -> u64 {
-        self.instance.wrapping_add(snapshot.revision)
+        let lease = snapshot.live.get(&self.name).map_or(0, |own| own.lease);
+        (self.instance ^ lease.rotate_left(32)).wrapping_add(snapshot.revision)
     }
 
     pub(super) fn check_registered(&self, snapshot: &Snapshot) -> Result<(), Standby> {

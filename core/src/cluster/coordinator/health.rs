@@ -74,6 +74,8 @@ impl Coordinator {
             ClusterProblem::TooFewCopies
         } else if !is_balanced || !assignment.next.is_empty() || !assignment.is_steady() {
             ClusterProblem::Rebalancing
+        } else if !is_held && copy.has_data() {
+            ClusterProblem::NotCleared
         } else {
             return None;
         })

@@ -67,10 +67,9 @@ impl Leadership<'_> {
         let next = self.next_chain(&is_ready);
         let members = |nodes: &[NodeId]| BTreeSet::from_iter(nodes.iter().copied());
         let is_due = match assignment.is_new {
-            // A new partition takes no writes until it has a copy on each of its nodes that is up.
-            true => (assignment.target.iter()).all(|&node| {
-                next.contains(&node) || self.map.registration(node, self.live).is_none()
-            }),
+            // A new partition takes no writes until each of its nodes that is up has a copy.
+            true => (assignment.target.iter())
+                .all(|&node| is_ready(node) || self.map.registration(node, self.live).is_none()),
             false => members(&next) != members(&assignment.chain),
         };
         (is_due && self.is_enough(&next, is_ready)).then_some(Assignment { next, ..assignment })
@@ -132,6 +131,11 @@ impl Coordinator {
         registry: &impl Registry,
     ) -> Result<Progress, RequestError> {
         let view = self.view(registry)?;
+        let unsure = self.resign_unanswered(&view);
+        if !unsure.is_empty() {
+            let has_swapped = self.replace(registry, &view, unsure).await?;
+            return Ok(Progress::of(has_swapped, true));
+        }
         let led = view.partitions(|it| !it.is_vacant && it.active() == view.own);
         let (moving, mut steady): (Vec<_>, Vec<_>) = (own_reports(nodes, &led).await?.into_iter())
             .partition(|(partition, _)| view.assignment(*partition).destination.is_some());
@@ -151,7 +155,13 @@ impl Coordinator {
         });
         let is_waiting = is_waiting || !topologies.is_empty();
         let marks = self.update_marks(&view, &steady);
-        if !apply(nodes, None, topologies).await.is_empty() {
+        let sent = topologies
+            .iter()
+            .map(|&(id, ..)| (id, view.assignment(id).term));
+        self.memory.lock().unanswered = sent.collect();
+        let applied = apply(nodes, None, topologies).await;
+        self.memory.lock().unanswered.clear();
+        if !applied.is_empty() {
             return Ok(Progress::Advanced);
         }
 
@@ -181,6 +191,23 @@ impl Coordinator {
             it.depends_on(view.own) && (it.destination.is_some() || it.chain.iter().any(stays))
         };
         !stays(&view.own) && view.partitions(is_left).is_empty()
+    }
+
+    /// Returns a new term for each partition to which a dropped run has sent a topology. In the same
+    /// term, that step could arrive after a later one and undo it.
+    fn resign_unanswered(&self, view: &View) -> Vec<(PartitionId, Assignment)> {
+        let resign = |&(partition, term): &(PartitionId, u64)| {
+            let mut assignment =
+                Some(view.assignment(partition).clone()).filter(|it| it.term == term)?;
+            assignment.vacate();
+            Some((partition, assignment))
+        };
+        self.memory
+            .lock()
+            .unanswered
+            .iter()
+            .filter_map(resign)
+            .collect()
     }
 
     /// Returns, for each copy that has two chains, its high seqno when it was first seen with them.
@@ -276,7 +303,7 @@ async fn plan_changes(
         report.filter(|copy| it.is_following(node) && it.has_caught_up(copy, mark))
     };
 
-    // A report does not show what a copy has synced. Saving this step syncs it.
+    // A report does not show what a copy has synced. Taking any step syncs it.
     let mut syncs = BTreeMap::<_, RoleSteps>::new();
     for (partition, it) in due {
         for &node in it.assignment.next.iter().skip(1) {

@@ -31,6 +31,7 @@ mod membership;
 
 mod context;
 
+mod adopt;
 mod conform;
 mod elect;
 mod lead;

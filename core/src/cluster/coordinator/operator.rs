@@ -3,14 +3,13 @@
 
 use super::balance::balance;
 use super::context::Coordinator;
-use super::error::{RequestError, Standby};
-use super::map::{Assignment, ClusterMap, MemberState};
-use super::membership::{LiveNodes, check_layouts};
+use super::error::RequestError;
+use super::map::{ClusterMap, MemberState};
+use super::membership::LiveNodes;
 use super::problem::ClusterProblem;
 use super::registry::Registry;
 use crate::change::PartitionId;
-use crate::cluster::RoleError;
-use crate::cluster::commands::{self, Refused, Transport};
+use crate::cluster::commands::Transport;
 
 fn set_state(
     map: &mut ClusterMap,
@@ -91,74 +90,5 @@ impl Coordinator {
         let after = self.view(registry)?;
         let is_done = |&it: &PartitionId| after.assignment(it).loss_term > view.assignment(it).term;
         Ok(stuck.into_iter().filter(is_done).collect())
-    }
-
-    /// Forms the cluster from the live nodes and the data that they have. It first promotes the best
-    /// copy of each partition by the manual rules. Returns false if the cluster has formed already.
-    ///
-    /// # Errors
-    ///
-    /// If the nodes differ in their layout, one does not answer, or a promotion is refused.
-    pub async fn adopt(
-        &self,
-        transport: &impl Transport,
-        registry: &impl Registry,
-        accepts_loss: bool,
-    ) -> Result<bool, RequestError> {
-        registry.refresh().await?;
-        let snapshot = registry.latest();
-        self.check_registered(&snapshot)?;
-        if !matches!(snapshot.map, Ok(None)) {
-            return Ok(self.view(registry).map(|_| false)?);
-        }
-        let live = &snapshot.live;
-        check_layouts(self.layout, live.values())?;
-        if !live.values().any(|node| node.has_data) {
-            return Ok(self.view(registry).map(|_| false)?);
-        }
-        let mut map = ClusterMap::empty(self.new_map_id(&snapshot), self.layout);
-        for (name, node) in live {
-            map.add_member(name, &node.address).ok_or(Standby::Full)?;
-        }
-        map.update_members(live);
-
-        let all = Vec::from_iter(0..self.layout.partitions);
-        let others = live.iter().filter(|(name, _)| **name != self.name);
-        let others = Vec::from_iter(others.map(|(_, node)| node.address.clone()));
-        commands::promote(transport, &others, &all, accepts_loss).await?;
-        let addresses = Vec::from_iter(live.values().map(|node| Some(node.address.as_str())));
-        let answers = transport.reports(&addresses, &all).await.into_iter();
-        let answers = answers.collect::<Result<Vec<_>, _>>();
-        let answers = answers.map_err(|cause| Refused::new(&all, cause))?;
-        for &partition in &all {
-            let copies = answers.iter().map(|it| &it.reports[usize::from(partition)]);
-            let copies = Vec::from_iter((0..).zip(copies));
-            let term = copies
-                .iter()
-                .map(|(_, copy)| copy.state.term)
-                .max()
-                .unwrap_or(0);
-            let active = (copies.iter()).find(|(_, it)| it.is_active() && it.state.term == term);
-            let &(holder, active) = active.ok_or(Refused::new(&[partition], RoleError::Changed))?;
-            // A node of a chain that is down now must be able to return with its data.
-            for membership in copies.iter().map(|(_, copy)| &copy.membership) {
-                for peer in &membership.peers {
-                    if membership.is_in_chain(&peer.name) && map.find(&peer.name).is_none() {
-                        map.add_member(&peer.name, &peer.address);
-                    }
-                }
-            }
-            map.assignments.push(Assignment {
-                is_new: !active.has_data(),
-                target: vec![holder],
-                loss_term: if accepts_loss { term } else { 0 },
-                ..Assignment::vacant(term.saturating_add(1), holder)
-            });
-        }
-        balance(&mut map);
-        match registry.swap(&snapshot, &map).await? {
-            true => Ok(true),
-            false => Err(RequestError::Contended),
-        }
     }
 }

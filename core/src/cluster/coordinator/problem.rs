@@ -38,6 +38,10 @@ pub enum ClusterProblem {
     CatchingUp,
     #[error("moving to other nodes")]
     Rebalancing,
+    #[error(
+        "this node has yet to clear its copy; if that lasts, it has writes that the active copy lacks"
+    )]
+    NotCleared,
 }
 
 impl ClusterProblem {

@@ -7,6 +7,7 @@ use super::elect::has_commits_of;
 use super::error::RequestError;
 use super::map::Assignment;
 use super::registry::Registry;
+use crate::change::Seqno;
 use crate::cluster::commands::Transport;
 use crate::cluster::compare::are_related;
 use crate::cluster::follow::accept_loss;
@@ -25,10 +26,11 @@ pub(super) fn rejoining_step(
     if !active.is_active() || active.state.term != assignment.term {
         return None;
     }
-    // No copy of this cluster has an unrelated history of term zero.
+    // An unrelated history of term zero may be a stranger's, so only an operator may remove it.
     let is_ours =
         are_related(copy, active) || (1..assignment.loss_term).contains(&copy.state.history_term);
-    let may_discard = is_ours && has_commits_of(active, copy, assignment);
+    let is_empty = copy.known_high() == Seqno::ZERO;
+    let may_discard = (is_ours || is_empty) && has_commits_of(active, copy, assignment);
     if copy.is_detached() {
         may_discard.then_some(RoleStep::Clear)
     } else if copy.source() != Some(address) {
@@ -62,6 +64,10 @@ impl Coordinator {
         let steps = copies.iter().filter_map(|(partition, copy)| {
             let assignment = view.assignment(*partition);
             let active = reports.get(&active_of(*partition))?;
+            // This node's map may be old, and the copy may have been taken back into the chain.
+            if copy.is_detached() && active.membership.is_in_chain(&self.name) {
+                return None;
+            }
             let step = rejoining_step(
                 assignment,
                 copy,
