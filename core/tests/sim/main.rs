@@ -1,4 +1,5 @@
-//! Runs the [simulation] of the engines, and that of the [operator], over a range of seeds.
+//! Runs the [simulation] of the engines, that of the [operator] and that of the [cluster] on etcd,
+//! each over a range of seeds.
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
@@ -7,6 +8,8 @@
 //! | `SIM_FAILURES` | After how many failed seeds to stop | 10 |
 //! | `SIM_TRACE` | If set, print every step of every seed | |
 
+mod cluster;
+mod common;
 mod operator;
 mod simulation;
 
@@ -47,6 +50,11 @@ fn every_seed_keeps_the_operators_rules() {
     run_seeds("operators", operator::run);
 }
 
+#[test]
+fn every_seed_keeps_the_clusters_promises() {
+    run_seeds("clusters", cluster::run);
+}
+
 /// Runs a batch of seeds. `filter` is the part of the test's name that the replay command shows.
 fn run_seeds<P: RarePathSet>(filter: &str, run: impl Fn(SimRng<'static>, &mut Tracer<P>)) {
     let first = setting("SIM_FIRST_SEED", 0);
@@ -85,6 +93,7 @@ fn run_seeds<P: RarePathSet>(filter: &str, run: impl Fn(SimRng<'static>, &mut Tr
 fn a_seed_replays_step_for_step() {
     check_replay(simulation::run);
     check_replay(operator::run);
+    check_replay(cluster::run);
 }
 
 fn check_replay<P: RarePathSet>(run: impl Fn(SimRng<'static>, &mut Tracer<P>)) {

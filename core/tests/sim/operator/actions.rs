@@ -11,6 +11,7 @@ use super::node::{DataDir, NODES};
 use super::tracer::{RarePath, trace};
 use super::transport::SimRequest;
 use super::{SimRng, World};
+use crate::common::links::Network;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Action {

@@ -11,9 +11,10 @@ use seqfeed::cluster::commands::{self, FollowMode, Refused};
 use seqfeed::{PartitionId, RoleError};
 
 use super::World;
-use super::node::ADDRESSES;
 use super::tracer::{RarePath, trace};
 use super::transport::CommandContext;
+use crate::common::links::Network;
+use crate::common::nodes::address_of;
 
 #[derive(Clone, Debug)]
 pub(super) enum CommandKind {
@@ -46,25 +47,25 @@ async fn run(
     all: Vec<PartitionId>,
     answers_peers: Rc<Cell<bool>>,
 ) -> CommandResult {
-    let node = &*context;
+    let node = &context.outbox;
     match &context.kind {
         CommandKind::Watch => return Ok(commands::watch(node, &all).await),
         CommandKind::Start(source) => {
-            let source = source.map(|(source, mode)| (ADDRESSES[source], mode));
+            let source = source.map(|(source, mode)| (address_of(source), mode));
             commands::start(node, source, &all, || answers_peers.set(true)).await?;
         }
         CommandKind::Promote(others) => {
-            let others = Vec::from_iter(others.iter().map(|&other| ADDRESSES[other].to_owned()));
+            let others = Vec::from_iter(others.iter().map(|&other| address_of(other).to_owned()));
             commands::promote(node, &others, &chosen, false).await?;
         }
         CommandKind::ForcePromote => drop(commands::promote(node, &[], &chosen, true).await?),
         CommandKind::Confirm => drop(commands::confirm(node, &chosen).await?),
         &CommandKind::Follow(source, mode) => {
-            drop(commands::follow(node, ADDRESSES[source], &chosen, mode).await?)
+            drop(commands::follow(node, address_of(source), &chosen, mode).await?)
         }
         &CommandKind::MoveFrom(source) => {
-            let own_address = Some(ADDRESSES[context.node]);
-            commands::take_over(node, ADDRESSES[source], (&chosen, &all), own_address).await?;
+            let own_address = Some(address_of(context.node));
+            commands::take_over(node, address_of(source), (&chosen, &all), own_address).await?;
         }
     }
     Ok(Vec::new())

@@ -13,6 +13,7 @@ use super::commands::CommandKind;
 use super::node::NODES;
 use super::rules::{are_related, members};
 use super::tracer::{RarePath, trace};
+use crate::common::links::Network;
 
 impl World<'_> {
     /// Runs a few rounds of each node's periodic work: retrying streams and checking its peers.

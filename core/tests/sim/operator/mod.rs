@@ -9,7 +9,6 @@ mod actions;
 mod commands;
 mod convergence;
 mod decisions;
-mod disk;
 mod links;
 mod named;
 mod node;
@@ -26,13 +25,15 @@ use std::time::Instant;
 
 use seqfeed::{Background, Topology};
 
+use crate::common::disk::WriteIds;
+use crate::common::links::Links;
+use crate::common::writes::Waiter;
 use crate::simulation::SimRng;
 use commands::Command;
-use links::{Link, Route};
 use node::{NODES, Node};
 use tracer::Tracer;
 use transport::SimRequest;
-use writes::{ClientWrite, Waiter};
+use writes::ClientWrite;
 
 const MAX_STARTS: usize = 64;
 
@@ -51,7 +52,7 @@ struct World<'a> {
     starts: u64,
     /// The network cuts: in each pair, the first node cannot connect to the second.
     cuts: BTreeSet<(usize, usize)>,
-    links: BTreeMap<Route, Link>,
+    links: Links,
     commands: Vec<Command>,
     requests: Vec<SimRequest>,
     /// Requests that `Action::Delay` holds back until `Action::Release`.
@@ -65,7 +66,7 @@ struct World<'a> {
     /// The term in which each of those branches took writes.
     active_terms: BTreeMap<u64, u64>,
     /// Each topology that was set, with the writes that had been acknowledged before.
-    chains: Vec<(Topology, disk::WriteIds)>,
+    chains: Vec<(Topology, WriteIds)>,
     exemptions: rules::Exemptions,
     named: named::NamedReaders,
 }

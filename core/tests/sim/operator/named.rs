@@ -7,10 +7,10 @@ use seqfeed::{Event, Request, Subscription, TryRecvError};
 
 use super::World;
 use super::commands::CommandKind;
-use super::disk::WriteIds;
 use super::rules::{branches, members};
 use super::tracer::{RarePath, trace};
-use super::writes::id_in;
+use crate::common::disk::WriteIds;
+use crate::common::writes::id_in;
 
 const NAMES: [&str; 2] = ["first", "second"];
 /// This limit is far above what a correct run needs. It turns a reader that hangs into a failure.

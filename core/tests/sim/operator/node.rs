@@ -9,21 +9,14 @@ use seqfeed::{Config, Engine, PartitionId, PartitionInfo, Role, Stepper};
 
 use super::World;
 use super::commands::CommandKind;
-use super::disk::{Disk, HeldWrites, WriteIds};
 use super::tracer::{RarePath, describe, trace};
-use super::writes::{WriteId, id_in};
+use crate::common::disk::{Disk, HeldWrites, WriteIds};
+use crate::common::links::Network;
+use crate::common::nodes::{infos_of, name_of, open_engine};
+use crate::common::writes::WriteId;
 
 /// Up to four nodes are in the cluster. The last is only for clones.
 pub(super) const NODES: usize = 5;
-pub(super) const ADDRESSES: [&str; NODES] = ["h:0", "h:1", "h:2", "h:3", "h:4"];
-const NAMES: [&str; NODES] = ["n0", "n1", "n2", "n3", "n4"];
-
-pub(super) fn node_at(address: &str) -> usize {
-    ADDRESSES
-        .iter()
-        .position(|&known| known == address)
-        .unwrap()
-}
 
 /// A node's files, and what the simulation knows of their past.
 #[derive(Clone, Default)]
@@ -98,7 +91,7 @@ pub(super) struct RecentSource {
 impl Node<'_> {
     pub fn new(id: usize) -> Self {
         Self {
-            dir: DataDir::empty(NAMES[id]),
+            dir: DataDir::empty(name_of(id)),
             exists: false,
             backup: None,
             replica_of: None,
@@ -160,28 +153,12 @@ impl<'a> World<'a> {
         if disk.is_new() && replica_of.is_some() {
             node.dir.never_used = (0..self.partitions).collect();
         }
-        let (engine, background) = Engine::open_unthreaded(disk.clone(), config).unwrap();
-        for partition in 0..self.partitions {
-            let held = disk.held(partition).all();
-            disk.monitor().ever_held.extend(held);
-        }
-        engine.on_discard(move |discarded| {
-            if disk.monitor().is_full {
-                return Err("the disk is full".into());
-            }
-            discarded.for_each(|change| {
-                disk.monitor().handed_over.extend(id_in(change.key()));
-                Ok(())
-            })
-        });
-        let place = self.backgrounds.next().expect("starts are rationed");
+        let (engine, stepper) = open_engine(disk, config, &mut self.backgrounds);
         node.exists = true;
         node.process = Some(Process {
-            infos: Vec::from_iter(
-                (0..self.partitions).map(|id| engine.partition(id).unwrap().info()),
-            ),
+            infos: infos_of(&engine),
             engine,
-            stepper: place.insert(background).stepper(),
+            stepper,
             is_idle: false,
             answers_peers: false,
             has_started: false,
@@ -218,9 +195,7 @@ impl<'a> World<'a> {
             return;
         };
         process.is_idle = false;
-        let infos = (0..self.partitions).map(|id| process.engine.partition(id).unwrap().info());
-        let infos = infos.collect();
-        let before = std::mem::replace(&mut process.infos, infos);
+        let before = std::mem::replace(&mut process.infos, infos_of(&process.engine));
         self.acknowledge(id);
         let rewinds = std::mem::take(&mut self.nodes[id].dir.disk.monitor().rewinds);
         for rewind in rewinds {

@@ -20,11 +20,12 @@ use seqfeed::{PartitionId, PartitionInfo, Request, Role};
 
 use super::World;
 use super::commands::CommandKind;
-use super::disk::Rewind;
-use super::links::Route;
 use super::node::{NODES, Node, RecentSource};
 use super::tracer::RarePath;
-use super::writes::{ClientWrite, WriteId};
+use super::writes::ClientWrite;
+use crate::common::disk::Rewind;
+use crate::common::links::Route;
+use crate::common::writes::WriteId;
 
 /// Events of this run that no software can make up for. Each relaxes some of the checks.
 #[derive(Default)]

@@ -3,6 +3,7 @@
 
 use super::World;
 use super::node::NODES;
+use crate::common::links::Network;
 
 /// This limit is far above what a correct run needs. It turns a livelock into a failure.
 const MAX_TURNS: usize = 2000;

@@ -1,47 +1,19 @@
-//! The simulated [`Transport`] of the commands. Each request is queued until the scheduler serves
-//! it, even if its command has been dropped by then.
+//! Serves the commands' requests. Each is queued until the scheduler serves it, even if its command
+//! has been dropped by then.
 
 use std::cell::RefCell;
-use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Poll;
 
 use seqfeed::cluster::RoleStep;
-use seqfeed::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError};
+use seqfeed::cluster::commands::{NodeReports, RoleSteps, TransportError};
 use seqfeed::{PartitionId, PartitionInfo, RoleError};
 
 use super::World;
 use super::commands::CommandKind;
-use super::disk::WriteIds;
-use super::node::{ADDRESSES, node_at};
 use super::tracer::{RarePath, trace};
-
-/// The one-shot sender for the reply to a request.
-pub(super) struct ReplySender<T>(Rc<RefCell<Option<T>>>);
-
-impl<T> ReplySender<T> {
-    fn pair() -> (Self, impl Future<Output = T>) {
-        let place = Rc::new(RefCell::new(None));
-        let sender = Self(Rc::clone(&place));
-        let reply = poll_fn(move |_| place.take().map_or(Poll::Pending, Poll::Ready));
-        (sender, reply)
-    }
-
-    pub fn send(self, value: T) {
-        self.0.replace(Some(value));
-    }
-}
-
-type StepResults = Result<Vec<Result<(), RoleError>>, TransportError>;
-
-enum Call {
-    Reports(
-        Vec<PartitionId>,
-        ReplySender<Result<NodeReports, TransportError>>,
-    ),
-    Apply(RoleSteps, ReplySender<StepResults>),
-    TakeOver(PartitionId, ReplySender<Option<String>>),
-}
+use crate::common::disk::WriteIds;
+use crate::common::links::Network;
+use crate::common::transport::{Call, Outbox};
 
 /// The state of a copy at the moment when it sent a command its report.
 pub(super) struct SeenCopy {
@@ -58,7 +30,7 @@ pub(super) struct CommandContext {
     pub kind: CommandKind,
     /// The last report of each copy.
     pub seen: RefCell<Vec<SeenCopy>>,
-    outbox: RefCell<Vec<(usize, Call)>>,
+    pub outbox: Outbox,
 }
 
 pub(super) struct SimRequest {
@@ -75,12 +47,11 @@ impl SimRequest {
 
 impl CommandContext {
     pub fn new(node: usize, kind: CommandKind) -> Rc<Self> {
-        let (seen, outbox) = Default::default();
         Rc::new(Self {
             node,
             kind,
-            seen,
-            outbox,
+            seen: RefCell::default(),
+            outbox: Outbox::new(node),
         })
     }
 
@@ -91,48 +62,6 @@ impl CommandContext {
             target,
             call,
         })
-    }
-
-    fn send<T>(
-        &self,
-        node: Option<&str>,
-        call: impl FnOnce(ReplySender<T>) -> Call,
-    ) -> impl Future<Output = T> {
-        let (sender, answer) = ReplySender::pair();
-        (self.outbox.borrow_mut()).push((node.map_or(self.node, node_at), call(sender)));
-        answer
-    }
-}
-
-impl Transport for CommandContext {
-    fn own_address(&self) -> Option<&str> {
-        Some(ADDRESSES[self.node])
-    }
-
-    async fn reports(
-        &self,
-        nodes: &[Option<&str>],
-        partitions: &[PartitionId],
-    ) -> Vec<Result<NodeReports, TransportError>> {
-        let ask = |&node| self.send(node, |sender| Call::Reports(partitions.to_vec(), sender));
-        let mut answers = Vec::new();
-        for answer in Vec::from_iter(nodes.iter().map(ask)) {
-            answers.push(answer.await);
-        }
-        answers
-    }
-
-    async fn apply(&self, node: Option<&str>, steps: RoleSteps) -> StepResults {
-        self.send(node, |sender| Call::Apply(steps, sender)).await
-    }
-
-    async fn take_over(&self, partitions: &[PartitionId]) -> Option<String> {
-        let start = |&partition| self.send(None, move |sender| Call::TakeOver(partition, sender));
-        let mut problem = None;
-        for outcome in Vec::from_iter(partitions.iter().map(start)) {
-            problem = problem.or(outcome.await);
-        }
-        problem
     }
 }
 

@@ -32,7 +32,7 @@ mod state;
 mod store;
 mod sync_writes;
 pub mod tracer;
-mod waker;
+pub mod waker;
 
 pub use rng::SimRng;
 pub use tracer::Tracer;

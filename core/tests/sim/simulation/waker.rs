@@ -13,7 +13,7 @@ impl Wake for WokenFlag {
     }
 }
 
-pub(super) struct SimWaker {
+pub(crate) struct SimWaker {
     woken: Arc<WokenFlag>,
     waker: Waker,
 }

@@ -1,5 +1,5 @@
 //! A node's store: a `MemoryStore` whose power can be cut after a set number of calls. It records
-//! which writes it gains and loses, for the checks in `rules`.
+//! which writes it gains and loses, for the checks.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -9,11 +9,11 @@ use seqfeed::{BoxError, PartitionId, Seqno, Store, Update, View, Writer};
 
 use super::writes::{WriteId, id_in};
 
-pub(super) type WriteIds = BTreeSet<WriteId>;
+pub type WriteIds = BTreeSet<WriteId>;
 
 /// The writes that one partition holds.
 #[derive(Clone, Debug, Default)]
-pub(super) struct HeldWrites {
+pub struct HeldWrites {
     pub values: WriteIds,
     pub prepares: WriteIds,
 }
@@ -25,14 +25,14 @@ impl HeldWrites {
 }
 
 /// A rewind, with what the partition held before it.
-pub(super) struct Rewind {
+pub struct Rewind {
     pub partition: PartitionId,
     pub before: HeldWrites,
 }
 
 /// The faults injected into a disk, and the history that the checks need.
 #[derive(Default)]
-pub(super) struct DiskMonitor {
+pub struct DiskMonitor {
     /// How many more calls succeed before the power is cut.
     pub calls_left: Option<usize>,
     pub rewinds: Vec<Rewind>,
@@ -42,10 +42,12 @@ pub(super) struct DiskMonitor {
     pub handed_over: WriteIds,
     /// The host cannot save what a rollback discards.
     pub is_full: bool,
+    /// Every rewind empties the partition, as a store may.
+    pub rewinds_to_zero: bool,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Disk {
+pub struct Disk {
     pub store: MemoryStore,
     monitor: Arc<Mutex<DiskMonitor>>,
 }
@@ -153,6 +155,7 @@ impl Writer for Disk {
         self.check_power()?;
         let before = self.held(partition);
         self.monitor().rewinds.push(Rewind { partition, before });
-        self.store.writer()?.rewind(partition, bound)
+        let bound = Some(bound).filter(|_| !self.monitor().rewinds_to_zero);
+        (self.store.writer()?).rewind(partition, bound.unwrap_or_default())
     }
 }
