@@ -7,8 +7,8 @@
 # FILTER keeps the scripts in faults/ whose name contains it. Each names its file in a comment, and
 # writes MUTATED(name) for the switch of each of its faults. A scratch copy is built once, with all
 # of them, and every run turns on one switch or none. The scripts named guards_* are for the
-# operator's simulation, and the others for that of the engines. SIM_SEEDS replaces the number of
-# seeds that each is given to catch a fault.
+# operator's simulation, cluster_* for the cluster's, and the others for that of the engines.
+# SIM_SEEDS replaces the number of seeds that each is given to catch a fault.
 set -euo pipefail
 
 filter=${1:-}
@@ -19,7 +19,7 @@ scratch=$target/planted-faults
 log=$scratch/last.log
 # A fault may make a test hang. That is reported, and does not count as catching it.
 time_limit_s=600
-declare -A seeds=([engines]=250 [operators]=25000)
+declare -A seeds=([engines]=250 [operators]=25000 [clusters]=5000)
 
 die() {
     echo "plant-faults.sh: $*" >&2
@@ -44,6 +44,15 @@ RUST
 # faults_in SCRIPT
 faults_in() {
     grep -o 'MUTATED([a-z_0-9]*)' "$1" | cut -d '(' -f 2 | tr -d ')' | sort -u
+}
+
+# simulation_for SCRIPT
+simulation_for() {
+    case ${1##*/} in
+    guards_*) echo operators ;;
+    cluster_*) echo clusters ;;
+    *) echo engines ;;
+    esac
 }
 
 plant() {
@@ -111,15 +120,14 @@ for script in "${scripts[@]}"; do
     plant "$script"
 done
 simulation=$(build --profile checked --test sim)
-for which in "${!seeds[@]}"; do
+for which in $(for script in "${scripts[@]}"; do simulation_for "$script"; done | sort -u); do
     simulation_passes none "$which" || die "a simulation fails with no fault: see $log"
 done
 
 declare -A tried
 survivors=0
 for script in "${scripts[@]}"; do
-    which=engines
-    [[ $script != */guards_*.sed ]] || which=operators
+    which=$(simulation_for "$script")
     for fault in $(faults_in "$script"); do
         # A guard that is kept in two files is removed from both at once.
         [[ ! ${tried[$fault]:-} ]] || continue

@@ -1,0 +1,10 @@
+# How a partition moves, and how its chain changes.
+# File: cluster/coordinator/lead.rs
+# A move reserves no term.
+s/(assignment.term + 1, Some(node))/(assignment.term + u64::from(!MUTATED(move_reserves_no_term)), Some(node))/
+s/term.saturating_sub(1)/term.saturating_sub((!MUTATED(move_reserves_no_term)).into())/
+# A chain is replaced before its new members hold the mark, or have synced it.
+s/&& replica.high >= seqno/\&\& (replica.high >= seqno || MUTATED(chain_replaced_before_held))/
+s/let applied = apply(nodes, Some(view.address(node)), steps).await;/let applied = if MUTATED(chain_replaced_before_synced) { Vec::from_iter(steps.iter().map(|step| step.0)) } else { apply(nodes, Some(view.address(node)), steps).await };/
+# A topology that a dropped run has sent undoes a later one.
+s/if !unsure.is_empty()/& \&\& !MUTATED(late_topology_is_taken)/
