@@ -94,8 +94,9 @@ pub enum RoleStep {
     AddPeer(Peer),
     /// Makes a copy that is no longer needed a replica with no source, which is not whole.
     Detach,
-    /// Makes a detached copy as a new one. The engine then removes its data.
-    Clear,
+    /// Makes a detached copy as a new one. The engine removes its data, once it has handed the host
+    /// the changes above this seqno, which the active copy lacks.
+    Clear(Seqno),
 }
 
 /// Returns a random uuid for a new branch.
@@ -168,7 +169,7 @@ impl RoleStep {
                 demote(copy, Role::Replica);
                 (copy.membership.source, copy.state.whole_at) = (None, PartitionState::UNKNOWN);
             }
-            Self::Clear => {
+            Self::Clear(_) => {
                 require(copy.is_detached(), RoleError::Changed)?;
                 (copy.state.origin, copy.membership) = (BranchOrigin::Created, Default::default());
             }

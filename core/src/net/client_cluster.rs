@@ -36,8 +36,8 @@ impl Client {
         self.send_admin(&AdminRequest::Cluster(request)).await
     }
 
-    /// Appoints the server to those of `partitions` that wait for a copy, whatever it lacks. The
-    /// other copies then discard what it lacks. Returns the partitions that it was appointed to.
+    /// Appoints the best copy that is up, whatever it lacks, to those of `partitions` that wait for a
+    /// copy. The others then discard what it lacks. Returns the partitions that had waited.
     ///
     /// # Errors
     ///

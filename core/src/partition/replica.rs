@@ -463,6 +463,25 @@ fn roll_back(
     Ok(resume)
 }
 
+/// Hands the host the changes above `kept` of a detached copy, which is about to be cleared.
+#[cfg(any(feature = "internals", feature = "net"))]
+pub(super) fn offer_discarded(
+    table: &PartitionTable,
+    store: &dyn Store,
+    partition: PartitionId,
+    kept: Seqno,
+) -> Result<(), AdminError> {
+    table.check(partition)?;
+    let mut write = EngineWrite::begin(table, store)?;
+    let copy = Report::read(table, partition);
+    let records = &write.write_state(partition).engine_records;
+    let offered = match copy.is_detached() {
+        true => (table.discard_handler).call(store, partition, &copy, records, kept),
+        false => Err(RoleError::Changed),
+    };
+    offered.map_err(|cause| AdminError::refused(partition, cause))
+}
+
 /// Removes the data and the named subscribers of a detached copy.
 #[cfg(any(feature = "internals", feature = "net"))]
 pub(super) fn clear(

@@ -72,27 +72,26 @@ pub(crate) fn take_steps(
     store: &dyn Store,
     steps: Vec<(PartitionId, Precondition, RoleStep)>,
 ) -> Vec<Result<(), RoleError>> {
+    use super::replica;
     let (mut changes, mut commits, mut cleared) = (Vec::new(), Vec::new(), Vec::new());
-    let mut to_sync = Vec::new();
     for (index, (partition, expected, step)) in steps.into_iter().enumerate() {
-        to_sync.extend(matches!(step, RoleStep::Behind(_)).then_some(index));
         commits.extend((step == RoleStep::CommitInherited).then_some((index, partition)));
-        cleared.extend((step == RoleStep::Clear).then_some((index, partition)));
+        if let RoleStep::Clear(kept) = step {
+            if let Err(cause) = replica::offer_discarded(table, store, partition, kept) {
+                changes.push((
+                    partition,
+                    Box::new(|_: &mut _, _: UuidSource<'_>| Err(cause.into())) as _,
+                ));
+                continue;
+            }
+            cleared.push((index, partition));
+        }
         changes.push((partition, step.into_change(Some(expected))));
     }
     let mut results = change_states(table, store, changes, ConsumerAction::DismissIfChanged);
-    // A coordinator takes this step as proof of a sync, and a state that is unchanged is not saved.
-    to_sync.retain(|&index| results[index].is_ok());
-    if !to_sync.is_empty()
-        && let Err(cause) = call_host(|| store.sync())
-    {
-        for index in to_sync {
-            results[index] = Err(cause.clone().into());
-        }
-    }
     for (index, partition) in cleared {
         if results[index].is_ok() {
-            results[index] = super::replica::clear(table, store, partition);
+            results[index] = replica::clear(table, store, partition);
         }
     }
     commits.retain(|&(index, _)| results[index].is_ok());

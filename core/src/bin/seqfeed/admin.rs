@@ -139,7 +139,7 @@ pub struct PromoteArguments {
     /// The other nodes that have survived. Each partition becomes active on whichever has the most
     #[arg(value_name = "ADDR", conflicts_with = "accept_loss")]
     others: Vec<String>,
-    /// Make this node active even if it lacks writes, or another node is active
+    /// Make this node active even if it lacks writes, or another node is active. On etcd, promote the best copy that is up of each partition that waits
     #[arg(long)]
     accept_loss: bool,
     #[command(flatten)]

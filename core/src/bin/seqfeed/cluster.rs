@@ -84,7 +84,7 @@ pub fn to_json(cluster: &ClusterStatus, partitions: &[PartitionId]) -> serde_jso
     })
 }
 
-/// Makes the server active for those of `partitions` that wait, as `promote --accept-loss` asks.
+/// Ends the wait of those of `partitions` that have lost copies, as `promote --accept-loss` asks.
 pub async fn accept_loss(client: &mut Client, partitions: Vec<PartitionId>) -> Result<()> {
     let appointed = client.accept_loss(partitions).await?;
     let count = counted(appointed.len(), "partition");

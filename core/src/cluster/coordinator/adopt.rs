@@ -56,7 +56,7 @@ impl<T: Transport, R: Registry> Transport for UntilFormed<'_, T, R> {
 
 /// Returns the first assignment of a partition, if one of its `copies` is active and has not been
 /// replaced. There is one copy for each of the map's first members.
-fn first_assignment(copies: &[&Report], accepts_loss: bool) -> Option<Assignment> {
+fn first_assignment(copies: &[&Report], wanted: u8, accepts_loss: bool) -> Option<Assignment> {
     // An empty copy may have been sealed for a later term, and no promotion minds that.
     let is_replaced = |it: &Report| {
         (copies.iter()).any(|copy| copy.state.term > it.state.term && are_related(it, copy))
@@ -65,9 +65,16 @@ fn first_assignment(copies: &[&Report], accepts_loss: bool) -> Option<Assignment
         .zip(copies)
         .find(|(_, it)| it.is_active() && !is_replaced(it))?;
     let term = copies.iter().map(|copy| copy.state.term).max()?;
+    // The replicas that have its data keep it, so that it is not left with one copy meanwhile.
+    let mut replicas = Vec::from_iter((0..).zip(copies));
+    replicas.retain(|&(node, copy)| node != holder && copy.has_data() && are_related(active, copy));
+    replicas.sort_by_key(|(_, copy)| !copy.is_whole());
+    let target = [holder]
+        .into_iter()
+        .chain(replicas.iter().map(|&(node, _)| node));
     Some(Assignment {
         is_new: !active.has_data(),
-        target: vec![holder],
+        target: target.take(wanted.into()).collect(),
         loss_term: if accepts_loss { active.state.term } else { 0 },
         ..Assignment::vacant(term.saturating_add(TERM_GAP), holder)
     })
@@ -118,7 +125,7 @@ impl Coordinator {
         for &partition in &all {
             let copies =
                 Vec::from_iter(answers.iter().map(|it| &it.reports[usize::from(partition)]));
-            let assignment = first_assignment(&copies, accepts_loss);
+            let assignment = first_assignment(&copies, self.layout.copies, accepts_loss);
             (map.assignments)
                 .push(assignment.ok_or(Refused::new(&[partition], RoleError::Changed))?);
             // A node of a chain that is down now must be able to return with its data.

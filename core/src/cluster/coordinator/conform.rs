@@ -37,9 +37,8 @@ pub(super) fn correction(
         seal
     } else if !assignment.includes(node) {
         (!copy.is_detached()).then_some(RoleStep::Detach)
-    } else if assignment.is_vacant {
-        seal
-    } else if !copy.follows() && seal.is_some() && assignment.is_steady() {
+    } else if assignment.is_vacant || (assignment.is_steady() && !copy.follows() && seal.is_some())
+    {
         seal
     } else {
         let source = &map.members[&assignment.active()].address;
@@ -72,6 +71,7 @@ fn take_office(
             topology: Some(map.topology(assignment)),
             witnesses: Vec::new(),
             accepts_loss,
+            // Only the election can show that they may resume.
             keeps_names: false,
         })
     } else {
@@ -133,7 +133,11 @@ impl Coordinator {
             let mut assignment = view.assignment(partition).clone();
             match correction(view.map(), &assignment, view.own, &copy) {
                 None => {}
-                Some(Correction::Step(step)) => {
+                Some(Correction::Step(mut step)) => {
+                    if let RoleStep::Activate { keeps_names, .. } = &mut step {
+                        *keeps_names = self.memory.lock().keeps_names.get(&partition)
+                            == Some(&assignment.term);
+                    }
                     // A copy of an older term may have been made active since its report.
                     let is_stale = copy.is_active() || copy.state.term < assignment.term;
                     stale.extend(is_stale.then_some(partition));

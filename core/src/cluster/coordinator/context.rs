@@ -73,6 +73,14 @@ pub(super) struct Memory {
     pub(super) marks: BTreeMap<PartitionId, (Assignment, Seqno)>,
     /// The partitions, with their terms, to which a topology has been sent with no answer yet.
     pub(super) unanswered: Vec<(PartitionId, u64)>,
+    /// The term of each partition's last election that this node has won, and that names survive.
+    pub(super) keeps_names: BTreeMap<PartitionId, u64>,
+    /// The high seqno that each partition with a change due had, the last time that it was looked at.
+    pub(super) highs: BTreeMap<PartitionId, Seqno>,
+    /// Whether this process has been a member of a cluster.
+    was_member: bool,
+    /// Whether all of this node's replicas have caught up since it started.
+    pub(super) has_caught_up: bool,
     /// For a vacant partition, the term of its last election, and why that appointed no copy.
     pub(super) awaited: BTreeMap<PartitionId, (u64, ClusterProblem)>,
 }
@@ -183,7 +191,8 @@ impl Coordinator {
             http_port,
             instance: self.instance,
             layout: self.layout,
-            has_data,
+            // If the map is lost, an empty member must not start a new cluster before the others are back.
+            has_data: has_data || self.memory.lock().was_member,
             is_stopping: false,
         }
     }
@@ -226,6 +235,9 @@ impl Coordinator {
 
     /// Returns the map, if this node may change it. It need not be a member yet.
     fn checked_map<'a>(&self, snapshot: &'a Snapshot) -> Result<&'a ClusterMap, Standby> {
+        if self.is_outdated(snapshot) {
+            return Err(Standby::Outdated);
+        }
         self.check_registered(snapshot)?;
         let map = snapshot.map.as_ref();
         let Some(map) = map.map_err(|cause| Standby::Unreadable(cause.clone()))? else {
@@ -234,10 +246,13 @@ impl Coordinator {
             );
         };
         map.check_node(&self.name, self.layout, snapshot.live[&self.name].has_data)?;
-        match self.memory.lock().outdated == Some(map.id) {
-            true => Err(Standby::Outdated),
-            false => Ok(map),
-        }
+        Ok(map)
+    }
+
+    /// Whether the node can take no part under this map. It should then give up its lease, so that
+    /// no election waits for it.
+    pub fn is_outdated(&self, snapshot: &Snapshot) -> bool {
+        (snapshot.map.iter().flatten()).any(|map| self.memory.lock().outdated == Some(map.id))
     }
 
     /// Returns the latest snapshot, and notes if its map has gone back, as after a restore of etcd.
@@ -262,6 +277,7 @@ impl Coordinator {
         let own = map.find(&self.name);
         let own = own.filter(|own| map.members[own].instance == self.instance);
         let own = own.ok_or(Standby::Joining)?;
+        self.memory.lock().was_member = true;
         Ok(View { snapshot, own })
     }
 

@@ -1,6 +1,7 @@
 //! The duty that fills a vacant partition. Each member reads the others' reports once all are
 //! sealed, and the one that finds itself the best copy records its own appointment.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::context::{Coordinator, Progress, View};
@@ -12,6 +13,7 @@ use super::registry::Registry;
 use crate::change::PartitionId;
 use crate::cluster::commands::Transport;
 use crate::cluster::compare::{are_related, held_through, lacks_changes};
+use crate::cluster::election::keeps_names;
 use crate::cluster::{BranchOrigin, Report};
 
 /// Returns the nodes that may be appointed, with the preferred one first.
@@ -53,7 +55,8 @@ impl<'a> Election<'a> {
         }
         let is_stopping =
             |node| (self.map.registration(node, self.live)).is_some_and(|it| it.is_stopping);
-        nodes.sort_by_key(|&node| is_stopping(node));
+        let names = |node| self.sealed(node).map(|copy| copy.membership.names.held);
+        nodes.sort_by_key(|&node| (Reverse(names(node)), is_stopping(node)));
         let first = |qualifies: fn(&Self, &Report) -> bool| {
             let mut nodes = nodes.iter().copied();
             nodes.find(|&node| self.sealed(node).is_some_and(|copy| qualifies(self, copy)))
@@ -70,6 +73,12 @@ impl<'a> Election<'a> {
             false => ClusterProblem::WaitingFor(self.map.names(&nodes)),
         })?);
         Ok(assignment)
+    }
+
+    /// Whether named subscribers may resume on `winner`. A new partition has given them nothing.
+    fn keeps_names(&self, winner: NodeId) -> bool {
+        let may_resume = |copy| keeps_names(copy, self.related(copy));
+        self.assignment.is_new || self.sealed(winner).is_some_and(may_resume)
     }
 
     fn report(&self, node: NodeId) -> Option<&'a Report> {
@@ -141,28 +150,18 @@ impl<'a> Election<'a> {
 }
 
 impl View {
-    /// Reads the candidates' reports, and decides the election of each of the `vacant` partitions.
-    pub(super) async fn elections(
-        &self,
-        transport: &impl Transport,
-        vacant: &[PartitionId],
-    ) -> Vec<(PartitionId, Result<Assignment, ClusterProblem>)> {
-        let wanted = vacant.iter().flat_map(|&partition| {
-            let nodes = candidates(self.assignment(partition));
-            nodes.into_iter().map(move |node| (partition, node))
-        });
-        let reports = self.reports(transport, Vec::from_iter(wanted)).await;
-        let decide = |&partition: &PartitionId| {
-            let reports = reports.range((partition, 0)..=(partition, NodeId::MAX));
-            let election = Election {
-                map: self.map(),
-                live: &self.snapshot.live,
-                assignment: self.assignment(partition),
-                reports: reports.map(|(&(_, node), report)| (node, report)).collect(),
-            };
-            (partition, election.decide())
-        };
-        vacant.iter().map(decide).collect()
+    pub(super) fn election<'a>(
+        &'a self,
+        partition: PartitionId,
+        reports: &'a BTreeMap<(PartitionId, NodeId), Report>,
+    ) -> Election<'a> {
+        let reports = reports.range((partition, 0)..=(partition, NodeId::MAX));
+        Election {
+            map: self.map(),
+            live: &self.snapshot.live,
+            assignment: self.assignment(partition),
+            reports: reports.map(|(&(_, node), report)| (node, report)).collect(),
+        }
     }
 }
 
@@ -174,12 +173,24 @@ impl Coordinator {
     ) -> Result<Progress, RequestError> {
         let view = self.view(registry)?;
         let vacant = view.partitions(|it| it.is_vacant && candidates(it).contains(&view.own));
+        let wanted = vacant.iter().flat_map(|&partition| {
+            let nodes = candidates(view.assignment(partition));
+            nodes.into_iter().map(move |node| (partition, node))
+        });
+        let reports = view.reports(transport, Vec::from_iter(wanted)).await;
         let (mut won, mut awaited) = (Vec::new(), BTreeMap::new());
-        for (partition, outcome) in view.elections(transport, &vacant).await {
-            match outcome {
-                Ok(new) if new.active() == view.own => won.push((partition, new)),
+        for &partition in &vacant {
+            let election = view.election(partition, &reports);
+            let term = election.assignment.term;
+            match election.decide() {
+                Ok(new) if new.active() == view.own => {
+                    if election.keeps_names(view.own) {
+                        self.memory.lock().keeps_names.insert(partition, term);
+                    }
+                    won.push((partition, new));
+                }
                 Ok(_) => {}
-                Err(why) => drop(awaited.insert(partition, (view.assignment(partition).term, why))),
+                Err(why) => drop(awaited.insert(partition, (term, why))),
             }
         }
         self.memory.lock().awaited = awaited;

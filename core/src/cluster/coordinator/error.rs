@@ -19,7 +19,7 @@ pub enum Standby {
     #[error("the cluster starts once {needed} nodes have joined, and has {joined}")]
     TooFewNodes { joined: usize, needed: usize },
     #[error(
-        "etcd has no map of the cluster, and {0:?} has data; once every node runs, run `seqfeed adopt`"
+        "etcd has no map of the cluster, and {0:?} has data or was a member; once every node runs, run `seqfeed adopt`"
     )]
     NotAdopted(String),
     #[error("this node ({here}) differs from its cluster ({there})")]
@@ -66,7 +66,9 @@ pub enum RequestError {
     Refused(Refused),
     #[error("{0:?} holds a lease, and has yet to stop its copy or cannot be reached; try again")]
     Unsealed(Vec<String>),
-    #[error("the cluster has no node named {0:?}")]
+    #[error(
+        "the cluster has no node named {0:?}; a node that was retired leaves it once it is replaced"
+    )]
     UnknownNode(String),
     #[error("{0:?} is up, or its lease has yet to end; drain it and stop it, and then retire it")]
     StillLive(String),

@@ -10,6 +10,13 @@ use super::registry::Registry;
 use crate::change::PartitionId;
 use crate::cluster::{Report, Role};
 
+/// Whether the copy counts towards a majority, and may still lack what was written before it started.
+fn is_starting(view: &View, partition: PartitionId, copy: &Report) -> bool {
+    view.assignment(partition).chain.contains(&view.own)
+        && !copy.is_active()
+        && !(copy.is_witness && copy.is_whole())
+}
+
 impl Coordinator {
     /// Returns the worst problem of each partition that has one. `copies` are this node's reports of
     /// all partitions.
@@ -23,6 +30,8 @@ impl Coordinator {
         copies: &[Report],
     ) -> Result<Vec<(PartitionId, ClusterProblem)>, Standby> {
         let view = self.view(registry)?;
+        let is_ready = |(partition, copy): (_, &Report)| !is_starting(&view, partition, copy);
+        self.memory.lock().has_caught_up |= (0..).zip(copies).all(is_ready);
         let problem = |(partition, copy)| Some((partition, self.problem(&view, partition, copy)?));
         Ok((0..).zip(copies).filter_map(problem).collect())
     }
@@ -62,6 +71,8 @@ impl Coordinator {
             ClusterProblem::NoMajority(view.map().names(&Vec::from_iter(absent)))
         } else if chain.len() - down.len() < majority {
             ClusterProblem::NoMajority(view.map().names(&down))
+        } else if is_starting(view, partition, copy) && !self.memory.lock().has_caught_up {
+            ClusterProblem::Starting
         } else if let Some(&node) = down.first() {
             ClusterProblem::CopyDown(map.name(node).to_owned())
         } else if is_held && copy.role() == Some(Role::Replica) && copy.stream.is_none() {

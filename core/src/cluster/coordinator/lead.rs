@@ -61,7 +61,8 @@ impl Leadership<'_> {
             return (!can_finish).then_some(assignment);
         }
         if let Some(node) = self.successor(&is_ready) {
-            (assignment.term, assignment.destination) = (assignment.term + 1, Some(node));
+            (assignment.term, assignment.destination) =
+                (assignment.term.saturating_add(1), Some(node));
             return Some(assignment);
         }
         let next = self.next_chain(&is_ready);
@@ -176,7 +177,9 @@ impl Coordinator {
         due.retain(|(id, it)| {
             marks.contains_key(id) || it.start_change(|node| view.live(node).is_some()).is_some()
         });
-        let changes = plan_changes(nodes, &view, &due, &marks).await;
+        let highs = due.iter().map(|(id, it)| (*id, it.own.high)).collect();
+        let earlier_highs = std::mem::replace(&mut self.memory.lock().highs, highs);
+        let changes = plan_changes(nodes, &view, &due, &marks, &earlier_highs).await;
         let has_swapped = self.replace(registry, &view, changes).await?;
         Ok(Progress::of(has_swapped, is_waiting || !due.is_empty()))
     }
@@ -288,6 +291,7 @@ async fn plan_changes(
     view: &View,
     due: &[(PartitionId, Leadership<'_>)],
     marks: &BTreeMap<PartitionId, Seqno>,
+    earlier_highs: &BTreeMap<PartitionId, Seqno>,
 ) -> Vec<(PartitionId, Assignment)> {
     let mut wanted = Vec::new();
     for (partition, it) in due {
@@ -325,7 +329,11 @@ async fn plan_changes(
         let finished = marks
             .get(partition)
             .and_then(|_| it.finish_change(has_synced));
-        let is_ready = |node| node == view.own || caught_up(*partition, it, node).is_some();
+        // Writes would wait for a replica that lags, so it must have what the last look found here.
+        let keeps_up =
+            |copy: &Report| copy.high >= *earlier_highs.get(partition).unwrap_or(&it.own.high);
+        let is_ready =
+            |node| node == view.own || caught_up(*partition, it, node).is_some_and(keeps_up);
         let Some(change) = finished.or_else(|| it.start_change(is_ready)) else {
             continue;
         };

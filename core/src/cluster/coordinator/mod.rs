@@ -9,7 +9,8 @@
 //!
 //! 1. Each term has at most one active copy, and the map reserves the term before any copy has it.
 //! 2. Every acknowledged durable write is synced on the active copy, and on a majority of the chain
-//!    in the map, or on all of its members.
+//!    in the map, or on all of its members. A replica that a rollback has emptied still counts, since it
+//!    reports how far it had got, and cannot be appointed until it is there again.
 //! 3. Within a term, only the active node changes the chain, and only in its [`Duty::Lead`].
 //! 4. A copy is appointed only if it has all that enough sealed copies of the chain have.
 //!

@@ -8,7 +8,7 @@ use super::map::{ClusterMap, MemberState};
 use super::membership::LiveNodes;
 use super::problem::ClusterProblem;
 use super::registry::Registry;
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
 use crate::cluster::commands::Transport;
 
 fn set_state(
@@ -54,8 +54,8 @@ impl Coordinator {
         self.update(registry, edit).await.map(drop)
     }
 
-    /// Appoints this node, whatever it lacks, to those of `partitions` that are vacant, and have no
-    /// copy that qualifies. Returns them.
+    /// Appoints the best copy that is up, whatever it lacks, to those of `partitions` that are vacant
+    /// and have no copy that qualifies. If none has any data, it appoints this node. Returns them.
     ///
     /// # Errors
     ///
@@ -68,27 +68,41 @@ impl Coordinator {
     ) -> Result<Vec<PartitionId>, RequestError> {
         registry.refresh().await?;
         let view = self.view(registry)?;
-        let vacant = view.partitions(|it| it.is_vacant && !it.is_new);
-        let chosen = Vec::from_iter(vacant.into_iter().filter(|it| partitions.contains(it)));
-        // A partition that is about to elect a copy with all its writes must be left to do so.
-        let mut stuck = Vec::new();
-        for (partition, outcome) in view.elections(transport, &chosen).await {
-            match outcome {
-                Ok(_) => {}
+        let mut vacant = view.partitions(|it| it.is_vacant && !it.is_new);
+        vacant.retain(|partition| partitions.contains(partition));
+        // A copy that is joining or has left may be all that remains.
+        let members = || view.map().members.keys().copied();
+        let wanted = vacant
+            .iter()
+            .flat_map(|&id| members().map(move |node| (id, node)));
+        let reports = view.reports(transport, Vec::from_iter(wanted)).await;
+        let mut changes = Vec::new();
+        for partition in vacant {
+            let election = view.election(partition, &reports);
+            match election.decide() {
+                // The partition is about to elect a copy with all of its writes.
+                Ok(_) => continue,
                 Err(ClusterProblem::Unsealed(names)) => return Err(RequestError::Unsealed(names)),
-                Err(_) => stuck.push(partition),
+                Err(_) => {}
             }
-        }
-        let appoint = |&partition: &PartitionId| {
+            let copies = (election.reports.iter()).filter(|(_, it)| it.is_open && it.has_data());
+            let best = copies.max_by_key(|(_, it)| {
+                (
+                    it.high > Seqno::ZERO,
+                    it.state.history_term,
+                    !it.is_partial,
+                    it.high,
+                )
+            });
             let mut assignment = view.assignment(partition).clone();
             assignment.vacate();
-            assignment.appoint_accepting_loss(view.own);
-            (partition, assignment)
-        };
-        self.replace(registry, &view, stuck.iter().map(appoint).collect())
-            .await?;
+            assignment.appoint_accepting_loss(best.map_or(view.own, |&(node, _)| node));
+            changes.push((partition, assignment));
+        }
+        let mut appointed = Vec::from_iter(changes.iter().map(|(partition, _)| *partition));
+        self.replace(registry, &view, changes).await?;
         let after = self.view(registry)?;
-        let is_done = |&it: &PartitionId| after.assignment(it).loss_term > view.assignment(it).term;
-        Ok(stuck.into_iter().filter(is_done).collect())
+        appointed.retain(|&it| after.assignment(it).loss_term > view.assignment(it).term);
+        Ok(appointed)
     }
 }

@@ -28,6 +28,8 @@ pub enum ClusterProblem {
     TooFewNodes,
     #[error("fewer copies than the cluster should have")]
     TooFewCopies,
+    #[error("this node has started, and has yet to catch up")]
+    Starting,
     #[error("the copy on {0:?} is down")]
     CopyDown(String),
     #[error("a replica has no stream from this node")]
@@ -53,7 +55,7 @@ impl ClusterProblem {
             | Self::NoneQualifies
             | Self::NoMajority(_)
             | Self::TooFewNodes => Severity::Failing,
-            Self::New => Severity::Incomplete,
+            Self::New | Self::Starting => Severity::Incomplete,
             _ => Severity::Degraded,
         }
     }

@@ -21,7 +21,7 @@ pub struct Registration {
     pub instance: u64,
     /// What it takes the cluster to be.
     pub layout: Layout,
-    /// Whether any of its copies had a history when it registered.
+    /// Whether any of its copies has a history, or it has been a member since it started.
     pub has_data: bool,
     /// Whether it is handing its partitions over, in order to stop.
     pub is_stopping: bool,

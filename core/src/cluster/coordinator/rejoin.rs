@@ -1,5 +1,5 @@
 //! The duty that lets a local copy give up what the appointed copy lacks, or all that it has once
-//! its node no longer holds the partition. Both first need the appointed copy's report.
+//! the partition has reached a target without it. Both first need the appointed copy's report.
 
 use super::conform::follow;
 use super::context::{Coordinator, Progress, apply, own_reports};
@@ -9,7 +9,7 @@ use super::map::Assignment;
 use super::registry::Registry;
 use crate::change::Seqno;
 use crate::cluster::commands::Transport;
-use crate::cluster::compare::are_related;
+use crate::cluster::compare::{are_related, held_through};
 use crate::cluster::follow::accept_loss;
 use crate::cluster::stream::check_source;
 use crate::cluster::{Precondition, Report, RoleStep};
@@ -20,7 +20,7 @@ use crate::cluster::{Precondition, Report, RoleStep};
 /// that those which the active copy lacks never were. A committed write is kept all the same.
 pub(super) fn rejoining_step(
     assignment: &Assignment,
-    copy: &Report,
+    (name, copy): (&str, &Report),
     (address, active): (&str, &Report),
 ) -> Option<RoleStep> {
     if !active.is_active() || active.state.term != assignment.term {
@@ -32,7 +32,11 @@ pub(super) fn rejoining_step(
     let is_empty = copy.known_high() == Seqno::ZERO;
     let may_discard = (is_ours || is_empty) && has_commits_of(active, copy, assignment);
     if copy.is_detached() {
-        may_discard.then_some(RoleStep::Clear)
+        // The map may be old, and the copy in the chain again. A detached copy cannot join that, so
+        // a report of the active copy that was read after this one's settles it.
+        let is_needed = active.membership.is_in_chain(name)
+            || !(assignment.target.iter()).all(|node| assignment.chain.contains(node));
+        (may_discard && !is_needed).then(|| RoleStep::Clear(held_through(active, copy)))
     } else if copy.source() != Some(address) {
         None
     } else if check_source(copy, active).is_ok() {
@@ -64,13 +68,9 @@ impl Coordinator {
         let steps = copies.iter().filter_map(|(partition, copy)| {
             let assignment = view.assignment(*partition);
             let active = reports.get(&active_of(*partition))?;
-            // This node's map may be old, and the copy may have been taken back into the chain.
-            if copy.is_detached() && active.membership.is_in_chain(&self.name) {
-                return None;
-            }
             let step = rejoining_step(
                 assignment,
-                copy,
+                (&self.name, copy),
                 (view.address(assignment.active()), active),
             )?;
             Some((*partition, Precondition::of(copy), step))

@@ -77,10 +77,19 @@ impl LeaseKeeper {
         outcome.ok()
     }
 
-    /// Renews the lease, and takes another whenever it has ended, until the future is dropped.
-    pub(in crate::net) async fn renew(&self, registry: &EtcdRegistry) {
+    /// Renews the lease while it `is_wanted`, and takes another whenever it has ended, until the future
+    /// is dropped.
+    pub(in crate::net) async fn renew(
+        &self,
+        registry: &EtcdRegistry,
+        is_wanted: impl Fn() -> bool,
+    ) {
         let mut gateway = Gateway::new(&registry.endpoints);
         loop {
+            if !is_wanted() {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                continue;
+            }
             // Renewals whose replies never come would keep the lease, and so prevent a failover,
             // while this node serves nothing. So after a lapse, etcd must first answer another call.
             let lapsed = (*self.lease.borrow()).filter(|&(_, end)| end <= Instant::now());

@@ -121,7 +121,7 @@ impl ClusterMember {
                 }
             };
             tokio::select! {
-                () = member.lease.renew(registry) => {}
+                () = member.lease.renew(registry, || !member.coordinator.is_outdated(&registry.latest())) => {}
                 () = member.lease.register(registry, name, describe) => {}
                 () = registry.watch() => {}
                 () = member.reserve_names() => {}

@@ -3,7 +3,6 @@
 //! A connection is not closed to give up on a write whose partition has moved, since the outcomes of
 //! its other writes would be lost. Once a connection is replaced, its node takes no more writes from it.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
@@ -186,7 +185,8 @@ impl ClusterClient {
             let address = Arc::clone(address);
             match connected {
                 Ok(client) => {
-                    self.connections.insert(address, NodeConnection::new(client));
+                    self.connections
+                        .insert(address, NodeConnection::new(client));
                 }
                 Err(cause) => self.note_failure(address, cause)?,
             }

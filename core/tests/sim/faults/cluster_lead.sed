@@ -1,7 +1,7 @@
 # How a partition moves, and how its chain changes.
 # File: cluster/coordinator/lead.rs
 # A move reserves no term.
-s/(assignment.term + 1, Some(node))/(assignment.term + u64::from(!MUTATED(move_reserves_no_term)), Some(node))/
+s/assignment.term.saturating_add(1)/assignment.term + u64::from(!MUTATED(move_reserves_no_term))/
 s/term.saturating_sub(1)/term.saturating_sub((!MUTATED(move_reserves_no_term)).into())/
 # A chain is replaced before its new members hold the mark, or have synced it.
 s/&& replica.high >= seqno/\&\& (replica.high >= seqno || MUTATED(chain_replaced_before_held))/

@@ -119,7 +119,7 @@ impl ModelCopy {
                 if summary(&old) != summary(report) || old.source() != report.source() {
                     self.stream = None;
                 }
-                if step.1 == RoleStep::Clear {
+                if matches!(step.1, RoleStep::Clear(_)) {
                     self.emptied.clear();
                     self.reload(0);
                 }

@@ -46,7 +46,8 @@ cached! {
         };
         (is_due && is_usable(map, copy) && is_usable(map, active)).then_some(())?;
         let address = &map.members[&active.node].address;
-        let step = rejoining_step(assignment, report, (address, &active.report))?;
+        let own = (map.name(copy.node), report);
+        let step = rejoining_step(assignment, own, (address, &active.report))?;
         // Following the same source again changes nothing.
         let is_idle = matches!(step, RoleStep::Follow { consent: None, .. });
         (!is_idle).then(|| DecidedStep::new(copy, step))

@@ -196,7 +196,6 @@ fn the_only_copy_moves_to_another_node() {
 }
 
 #[test]
-#[ignore = "fails: a node with a stale map clears a copy that is in the chain again"]
 fn the_target_changes_back() {
     check(
         CHANGE_BACK,
