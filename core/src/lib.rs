@@ -39,6 +39,7 @@
 //! | `testing` | `stores::conformance`, checks for your own map or [`Store`] |
 //! | `bench` | `stores::bench`, criterion benchmarks of your own map or [`Store`] |
 //! | `net` | `net`: serving, following and subscribing over TCP and TLS, on tokio |
+//! | `etcd` | `net::EtcdConfig`: nodes that fail over and balance by themselves |
 //! | `capi` | The C interface |
 //! | `cli` | The `seqfeed` command |
 //!
