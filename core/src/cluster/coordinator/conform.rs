@@ -37,9 +37,8 @@ pub(super) fn correction(
         seal
     } else if !assignment.includes(node) {
         (!copy.is_detached()).then_some(RoleStep::Detach)
-    } else if assignment.is_vacant {
-        seal
-    } else if !copy.follows() && seal.is_some() && assignment.is_steady() {
+    } else if assignment.is_vacant || (!copy.follows() && seal.is_some() && assignment.is_steady())
+    {
         seal
     } else {
         let source = &map.members[&assignment.active()].address;

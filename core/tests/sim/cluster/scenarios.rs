@@ -100,7 +100,9 @@ const SCENARIOS: &[&[(Action, usize, usize)]] = &[
     ],
     &[
         (Set(Draining), X, Y), (Await(Is(Dead)), X, X), (Stall(Part::Engine), Y, Y),
-        (Depose, Y, Y), (Await(Quiet), X, X), (Acknowledge, X, X), (Heal, Y, Y),
+        (Depose, Y, Y), (Await(Quiet), X, X), (Heal, Y, Y), (Stall(Part::Engine), Y, Y),
+        (Delay(Steps), Y, Y), (Await(Delayed), Y, Y), (Heal, Y, Y), (Await(Is(Active)), Y, Y),
+        (Release, X, X), (Acknowledge, X, X),
     ],
     &[
         (Set(Draining), X, Y), (Await(Is(Dead)), X, X), (Stall(Part::Links), Y, Y),
@@ -154,7 +156,7 @@ const SCENARIOS: &[&[(Action, usize, usize)]] = &[
     ],
     &[
         (Kill, X, X), (Await(NewTerm), Y, Y), (Delay(Steps), Y, Y), (Await(Delayed), Y, Y),
-        (DropJob, Y, Y), (Stall(Part::Duties), Y, Y), (Depose, Y, Y), (Start, X, X),
+        (Freeze, Y, Y), (DropJob, Y, Y), (Depose, Y, Y), (Start, X, X),
         (Await(Quiet), X, X), (Heal, Y, Y), (Stall(Part::Links), Y, Y), (Await(Quiet), X, X),
         (Release, X, X), (Await(Quiet), X, X),
     ],

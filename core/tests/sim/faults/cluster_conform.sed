@@ -2,7 +2,7 @@
 # a copy that these leave unsealed.
 # File: cluster/coordinator/conform.rs
 # Step 2: a replica, or the old active copy, does not seal.
-s/} else if assignment.is_vacant {/} else if assignment.is_vacant \&\& ((MUTATED(replica_does_not_seal) \&\& copy.follows()) || (MUTATED(old_active_does_not_seal) \&\& copy.is_active())) {\n None\n&/
+s/} else if assignment.is_vacant /} else if assignment.is_vacant \&\& ((MUTATED(replica_does_not_seal) \&\& copy.follows()) || (MUTATED(old_active_does_not_seal) \&\& copy.is_active())) {\n None\n&/
 s/seal.filter(|_| accepts_loss/& || MUTATED(replica_does_not_seal) || MUTATED(old_active_does_not_seal) || MUTATED(earlier_reports_count)/
 # Step 4: an emptied copy is chosen.
 s/(copy.is_whole() || accepts_loss/& || MUTATED(emptied_copy_is_chosen)/
