@@ -1,8 +1,7 @@
 //! The commands that take several addresses, and `tail --retry`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -28,63 +27,6 @@ fn load(addresses: &str, ids: std::ops::Range<u32>) {
 fn dump(addresses: &str) -> Documents {
     let lines = ok(&["tail", addresses, "--to-now"]);
     Mirror::default().apply(&lines).documents()
-}
-
-/// A `tail` that prints to files.
-struct Tail {
-    running: Running,
-    out: PathBuf,
-    errors: PathBuf,
-    _folder: tempfile::TempDir,
-}
-
-impl Tail {
-    fn start(arguments: &[&str]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let [out, errors] = ["out", "errors"].map(|name| folder.path().join(name));
-        let mut command = command(&[&["tail"], arguments].concat());
-        command.stdout(File::create(&out).unwrap());
-        Self {
-            running: Running::start(command.stderr(File::create(&errors).unwrap())),
-            out,
-            errors,
-            _folder: folder,
-        }
-    }
-
-    fn lines(&self) -> String {
-        let mut lines = fs::read_to_string(&self.out).unwrap();
-        lines.truncate(lines.rfind('\n').map_or(0, |end| end + 1));
-        lines
-    }
-
-    fn errors(&self) -> String {
-        fs::read_to_string(&self.errors).unwrap()
-    }
-
-    #[track_caller]
-    fn until_it_has(&mut self, documents: &Documents) {
-        until(|| {
-            assert_eq!(
-                self.running.0.try_wait().unwrap(),
-                None,
-                "{}",
-                self.errors()
-            );
-            Mirror::default().apply(&self.lines()).documents() == *documents
-        });
-    }
-
-    fn stop(self) {
-        self.running.signal("TERM");
-        let code = self.running.finish().status.code();
-        assert_eq!(
-            code,
-            Some(0),
-            "{}",
-            fs::read_to_string(self.errors).unwrap()
-        );
-    }
 }
 
 #[test]
@@ -249,9 +191,9 @@ fn a_load_keeps_each_keys_order_through_a_move_and_a_failover() {
 fn every_command_covers_several_nodes_or_one_of_a_cluster_on_etcd() {
     let (a, b) = pair();
     ok(&["move", &a.address, &b.address, "--partition", "2-3"]);
-    let proxies = [&a, &b].map(|node| Coordinated::to(&node.address));
+    let proxies = [&a, &b].map(|node| Coordinated::to("c", &node.address));
     let nodes = proxies.each_ref().map(|proxy| &*proxy.address);
-    (proxies.iter()).for_each(|proxy| proxy.set_map("c", 1, &nodes, &[0, 0, 1, 1]));
+    (proxies.iter()).for_each(|proxy| proxy.set_map(1, &nodes, &[0, 0, 1, 1]));
     let with_a_dead_one = format!("{},{}", free_address(), list(&[&a, &b]));
     for at in [&with_a_dead_one, nodes[0]] {
         load(at, 0..20);
@@ -282,4 +224,26 @@ fn every_command_covers_several_nodes_or_one_of_a_cluster_on_etcd() {
     let dead = format!("{},{}", free_address(), free_address());
     fails(&["put", &dead, "k", "v"], "cannot connect");
     fails(&["tail", &dead], "cannot connect");
+}
+
+#[test]
+fn a_command_that_gives_up_on_a_cluster_on_etcd_says_what_the_cluster_says() {
+    const PROBLEM: &str = "the cluster starts once 3 nodes have joined";
+    let (_a, b) = pair();
+    let [unformed, formed] = [(); 2].map(|()| Coordinated::to("c", &b.address));
+    // No partition is active on the replica, so it refuses every request.
+    formed.set_map(1, &[&formed.address], &[0; 4]);
+    std::thread::scope(|scope| {
+        for proxy in [&unformed, &formed] {
+            proxy.add_problem(PROBLEM);
+            let at = &*proxy.address;
+            scope.spawn(move || fails(&["put", at, "k", "v"], PROBLEM));
+            scope.spawn(move || fails(&["get", at, "k"], PROBLEM));
+            scope.spawn(move || {
+                let output = with_input(&["load", at, "-", "--key", "id"], b"{\"id\":1}\n");
+                let message = error_message(output);
+                assert!(message.contains(PROBLEM), "{message}");
+            });
+        }
+    });
 }

@@ -121,7 +121,7 @@ impl ClusterMember {
                 }
             };
             tokio::select! {
-                () = member.lease.renew(registry) => {}
+                () = member.lease.renew(registry, || !member.coordinator.is_outdated(&registry.latest())) => {}
                 () = member.lease.register(registry, name, describe) => {}
                 () = registry.watch() => {}
                 () = member.reserve_names() => {}
@@ -204,10 +204,13 @@ impl ClusterMember {
             if left < fewest {
                 (fewest, deadline) = (left, Instant::now() + STOP_PATIENCE);
             }
-            if tokio::time::timeout_at(deadline, snapshots.changed())
-                .await
-                .is_err()
-            {
+            let changed = async {
+                tokio::select! {
+                    _ = snapshots.changed() => {}
+                    () = self.lease.until_lapsed() => {}
+                }
+            };
+            if tokio::time::timeout_at(deadline, changed).await.is_err() {
                 tracing::warn!(
                     left,
                     "some partitions could not be handed over, and will fail over"

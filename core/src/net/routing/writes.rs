@@ -1,7 +1,7 @@
 //! The writes of a `ClusterClient`, and the rule for repeating one.
 //!
-//! A connection is not closed to give up on a write whose partition has moved. Its other writes
-//! could then still arrive, after their repeats and later writes of the same keys.
+//! A connection is not closed to give up on a write whose partition has moved, since the outcomes of
+//! its other writes would be lost. Once a connection is replaced, its node takes no more writes from it.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -18,7 +18,8 @@ use crate::net::error::Error;
 use crate::net::protocol::refusal_in;
 use crate::sync::Arc;
 
-/// A write whose partition has moved is given up once its old node has been silent for this long.
+/// A write whose partition has moved is given up once its old node has been silent for this long
+/// since. Earlier silence shows nothing, as a node holds writes back while it hands over.
 const MOVED_SILENCE: Duration = Duration::from_secs(1);
 
 impl ClusterClient {
@@ -68,7 +69,7 @@ impl ClusterClient {
             Refusal::Ambiguous => write.content.is_some() && write.condition == Condition::Always,
             // A partition gets its topology a moment after it arrives.
             Refusal::Impossible => {
-                self.locator.identity.cluster.is_some()
+                self.cluster_name().is_some()
                     || self.moved.contains(&self.partition_of(&write.key.bytes))
             }
             _ => Failure::of_refusal(refusal) == Failure::Refused,
@@ -96,9 +97,6 @@ impl ClusterClient {
             let opaque = node.client.connection.fresh_opaque();
             let out = &mut node.client.connection.output.bytes;
             sent = client_side::encode_write(write, partitioner, opaque, out).map(|()| {
-                if node.unanswered.is_empty() {
-                    node.heard_at = Instant::now();
-                }
                 node.unanswered.push_back(opaque);
                 (address, opaque)
             });
@@ -182,14 +180,14 @@ impl ClusterClient {
                 () = self.locator.until_moved(partition, address) => {
                     Err(Error::Document(Refusal::NotActive))
                 }
-                connected = self.locator.connect(address) => connected,
+                connected = self.locator.connect(address, Some(self.writer_id)) => connected,
             };
             let address = Arc::clone(address);
             match connected {
-                Ok(client) => drop(
+                Ok(client) => {
                     self.connections
-                        .insert(address, NodeConnection::new(client)),
-                ),
+                        .insert(address, NodeConnection::new(client));
+                }
                 Err(cause) => self.note_failure(address, cause)?,
             }
         }
@@ -229,10 +227,10 @@ impl ClusterClient {
         while let Some(node) = &mut ours
             && let Some(&next) = node.unanswered.front()
         {
-            let (locator, heard_at) = (&self.locator, node.heard_at);
+            let (locator, moved_at) = (&self.locator, &mut node.moved_at);
             let replaced = async move {
                 locator.until_moved(partition, address).await;
-                sleep_until(heard_at + MOVED_SILENCE).await;
+                sleep_until(*moved_at.get_or_insert_with(Instant::now) + MOVED_SILENCE).await;
             };
             let reply = tokio::select! {
                 biased;
@@ -241,7 +239,7 @@ impl ClusterClient {
                 () = replaced => break,
             };
             node.unanswered.pop_front();
-            node.heard_at = Instant::now();
+            node.moved_at = None;
             if next == opaque {
                 return Ok(match refusal_in(&reply) {
                     None => Ok(client_side::parse_written(&reply)?),

@@ -119,7 +119,7 @@ impl ModelCopy {
                 if summary(&old) != summary(report) || old.source() != report.source() {
                     self.stream = None;
                 }
-                if step.1 == RoleStep::Clear {
+                if matches!(step.1, RoleStep::Clear(_)) {
                     self.emptied.clear();
                     self.reload(0);
                 }
@@ -162,7 +162,7 @@ impl ModelCopy {
             }
             Edit::TakeOver(source) => {
                 let uuid = uuid(source.report.state.term);
-                stream::take_over(report, &name(node), Some(&source.report), &uuid).ok()?;
+                stream::take_over(report, &name(node), Some(&source.report), true, &uuid).ok()?;
                 self.stream = None;
             }
         }
