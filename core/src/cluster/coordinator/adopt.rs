@@ -13,7 +13,7 @@ use crate::cluster::{Report, RoleError};
 
 /// How far an adopted partition's first term is above that of any copy. The terms between are left
 /// to what may still be under way: the steps and takeovers of a lost map, or of another adoption.
-const TERM_GAP: u64 = 100;
+pub(super) const TERM_GAP: u64 = 100;
 
 /// Sends steps only while the registry has no map. A promotion that went on after another adoption
 /// would start terms that the map has not reserved.

@@ -1,6 +1,7 @@
 //! The duty that lets a local copy give up what the appointed copy lacks, or all that it has once
 //! the partition has reached a target without it. Both first need the appointed copy's report.
 
+use super::adopt::TERM_GAP;
 use super::conform::follow;
 use super::context::{Coordinator, Progress, apply, own_reports};
 use super::elect::has_commits_of;
@@ -26,9 +27,10 @@ pub(super) fn rejoining_step(
     if !active.is_active() || active.state.term != assignment.term {
         return None;
     }
-    // An unrelated history of term zero may be a stranger's, so only an operator may remove it.
-    let is_ours =
-        are_related(copy, active) || (1..assignment.loss_term).contains(&copy.state.history_term);
+    // A history of term zero may be a stranger's, unless it is from before the cluster's adoption.
+    let first_term = u64::from(assignment.loss_term < TERM_GAP);
+    let is_ours = are_related(copy, active)
+        || (first_term..assignment.loss_term).contains(&copy.state.history_term);
     let is_empty = copy.known_high() == Seqno::ZERO;
     let may_discard = (is_ours || is_empty) && has_commits_of(active, copy, assignment);
     if copy.is_detached() {

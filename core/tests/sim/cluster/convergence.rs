@@ -152,10 +152,8 @@ impl World<'_> {
         } else if let Some(&node) = retired.iter().find(|&&node| self.is_up(node)) {
             self.lose(node);
         } else if let Some(node) = self.keeper_of_lost_writes() {
-            // A copy that missed its adoption may have no term that shows it to be the cluster's.
-            let is_stranger = exemptions.has_lost_a_store && self.nodes[node].was_left_out;
             assert!(
-                exemptions.has_restored || exemptions.has_lost_terms || is_stranger,
+                exemptions.has_restored || exemptions.has_lost_terms,
                 "rule 4: n{node} has writes that the active copy lacks"
             );
             assert_ne!(
