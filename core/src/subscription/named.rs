@@ -114,13 +114,13 @@ impl Subscription {
             }
         }
         claim.start(store, starts.iter().map(Position::partition), places)?;
-        claim.is_provisional = request.from_now;
         let unconfirmed = starts.iter().filter(|_| request.from_now);
+        claim.provisional = unconfirmed.map(Position::partition).collect();
         subscription.name = Some(SubscriptionName {
+            unconfirmed: claim.provisional.iter().copied().collect(),
             claim,
             is_new,
             reads_versions,
-            unconfirmed: unconfirmed.map(Position::partition).collect(),
         });
         Ok(subscription)
     }
@@ -128,9 +128,13 @@ impl Subscription {
     /// Is ready once no failover can move the start of a new name. A copy that lacked the name would
     /// start it from a later "now". Dropping the subscription before that drops the name.
     pub(crate) fn poll_started(&mut self, waker: &Waker) -> Poll<Result<(), SubscriberError>> {
-        if let Some(name) = self.name.as_mut().filter(|name| name.claim.is_provisional) {
+        if let Some(name) = self
+            .name
+            .as_mut()
+            .filter(|name| !name.claim.provisional.is_empty())
+        {
             ready!(self.streams.poll_majorities(&mut name.unconfirmed, waker))?;
-            name.claim.is_provisional = false;
+            name.claim.provisional.clear();
         }
         Poll::Ready(Ok(()))
     }

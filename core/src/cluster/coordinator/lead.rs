@@ -47,6 +47,8 @@ impl Leadership<'_> {
             && replica.state.failover.newest_uuid() == self.own.state.failover.newest_uuid()
             && replica.state.origin == BranchOrigin::Adopted
             && replica.is_whole()
+            // An election among its chain must be able to tell whether names may resume.
+            && replica.membership.names.newest() >= self.own.membership.names.needed
             && replica.high >= seqno
     }
 

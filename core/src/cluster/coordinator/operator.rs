@@ -85,14 +85,16 @@ impl Coordinator {
                 Err(ClusterProblem::Unsealed(names)) => return Err(RequestError::Unsealed(names)),
                 Err(_) => {}
             }
+            let is_silent =
+                |&node: &_| view.live(node).is_some() && !reports.contains_key(&(partition, node));
+            let silent = Vec::from_iter(members().filter(is_silent));
+            if !silent.is_empty() {
+                return Err(RequestError::Unsealed(view.map().names(&silent)));
+            }
             let copies = (election.reports.iter()).filter(|(_, it)| it.is_open && it.has_data());
             let best = copies.max_by_key(|(_, it)| {
-                (
-                    it.high > Seqno::ZERO,
-                    it.state.history_term,
-                    !it.is_partial,
-                    it.high,
-                )
+                let has_changes = it.high > Seqno::ZERO;
+                (has_changes, it.state.history_term, it.high, !it.is_partial)
             });
             let mut assignment = view.assignment(partition).clone();
             assignment.vacate();

@@ -91,14 +91,11 @@ impl LeaseKeeper {
                 continue;
             }
             // Renewals whose replies never come would keep the lease, and so prevent a failover,
-            // while this node serves nothing. So after a lapse, etcd must first answer another call.
-            let lapsed = (*self.lease.borrow()).filter(|&(_, end)| end <= Instant::now());
-            if let Some((id, _)) = lapsed {
-                let reply = gateway.call("lease/timetolive", json!({"ID": id.to_string()}));
-                if self.note(reply.await).is_none() {
-                    tokio::time::sleep(RETRY_INTERVAL).await;
-                    continue;
-                }
+            // while this node serves nothing. So after a lapse, etcd must first answer a read.
+            let has_lapsed = self.lease.borrow().is_some() && self.current().is_none();
+            if has_lapsed && self.note(registry.read().await).is_none() {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                continue;
             }
             // etcd starts the lease's time no earlier than this.
             let (sent, held) = (Instant::now(), self.lease.borrow().map(|(id, _)| id));

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use super::{SubscriberState, save};
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Membership, RoleError};
+use crate::durability::Topology;
 use crate::partition::listeners::Listener;
 use crate::partition::roles::{ConsumerAction, StateChange, change_states};
 use crate::partition::table::PartitionTable;
@@ -80,7 +81,8 @@ impl SubscriberState {
         membership: &Membership,
         (partition, branch, through): (PartitionId, u64, Seqno),
     ) -> Majority {
-        let Some(topology) = membership.topology.as_ref().filter(|it| it.has_replicas()) else {
+        let needs_others = |it: &&Topology| !it.is_satisfied(true, |_| false);
+        let Some(topology) = membership.topology.as_ref().filter(needs_others) else {
             return Majority::Reached;
         };
         let versioning = self.majority.versioning.get(&partition);

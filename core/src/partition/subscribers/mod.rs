@@ -188,8 +188,8 @@ fn check_active(table: &PartitionTable, partition: PartitionId) -> Result<(), Un
 pub(crate) struct SubscriberClaim {
     table: Arc<PartitionTable>,
     name: String,
-    /// While this is set, the name is dropped along with the claim.
-    pub(crate) is_provisional: bool,
+    /// The partitions in which the name is dropped along with the claim.
+    pub(crate) provisional: Vec<PartitionId>,
 }
 
 impl SubscriberClaim {
@@ -212,7 +212,7 @@ impl SubscriberClaim {
         let claim = Self {
             table: Arc::clone(table),
             name: name.to_owned(),
-            is_provisional: false,
+            provisional: Vec::new(),
         };
         Ok((claim, named.places.clone()))
     }
@@ -311,12 +311,15 @@ impl Drop for SubscriberClaim {
             named.is_in_use = false;
             named.waiters.clear();
         }
-        for partition in (0..self.table.count()).filter(|_| self.is_provisional) {
-            state.set(&self.name, partition, None);
+        for &partition in &self.provisional {
+            // A copy that has become a replica has its source's places.
+            if !self.table.epoch(partition).state.role.follows() {
+                state.set(&self.name, partition, None);
+            }
         }
         state.remove_unused();
         drop(state);
-        if self.is_provisional {
+        if !self.provisional.is_empty() {
             drop(self.table.writer_queue.submit(save));
         }
     }
