@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use seqfeed::DurabilityLevel::Majority;
+use seqfeed::cluster::{Precondition, RoleStep};
 use seqfeed::dcp::ConsumerConfig;
 use seqfeed::dcp::wire::StreamFlags;
 use seqfeed::{Role, RoleError, Seqno};
@@ -173,4 +174,32 @@ fn nothing_is_discarded_if_the_handler_fails_or_panics_or_the_store_cannot_be_re
     old.copy_from(&new, "a");
     assert_eq!(calls.lock().unwrap()[0].changes, ["4 Put lost 1"]);
     assert_eq!(old.get("lost"), None);
+}
+
+#[test]
+fn a_copy_is_cleared_only_once_the_host_has_taken_what_the_active_copy_lacks() {
+    let (old, _) = after_a_failover(|old| _ = old.put("lost", "v"));
+    old.take_step(RoleStep::Detach);
+    let before = old.state();
+    old.engine.on_discard(|_| Err("the disk is full".into()));
+    let expected = Precondition::of(&old.engine.report(0));
+    let outcomes = (old.engine).take_steps(vec![(0, expected, RoleStep::Clear(Seqno(3)))]);
+    assert!(
+        matches!(&outcomes[..], [Err(RoleError::NotSaved(why))] if why.contains("the disk is full")),
+        "{outcomes:?}"
+    );
+    assert_eq!(
+        [old.state(), old.crashed().state()],
+        [before.clone(), before]
+    );
+
+    let calls = record_discards(&old);
+    old.take_step(RoleStep::Clear(Seqno(3)));
+    let calls = calls.lock().unwrap();
+    assert!(
+        matches!(calls[..], [DiscardCall { range: (3, 4), .. }]),
+        "{calls:?}"
+    );
+    assert_eq!(calls[0].changes, ["4 Put lost 1"]);
+    assert_eq!((old.high(), old.state().len()), (0, 0));
 }

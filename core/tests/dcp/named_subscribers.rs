@@ -1,10 +1,11 @@
 //! Tests what a reader with only its name is given, and how it resumes after a change of role.
 
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use seqfeed::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError, promote};
 use seqfeed::dcp::ConsumerConfig;
-use seqfeed::dcp::wire::StreamFlags;
+use seqfeed::dcp::wire::{Body, StreamFlags};
 use seqfeed::{
     Durability, Edit, Position, RecvError, Request, Role, RoleError, Seqno, Subscription,
     TryRecvError,
@@ -177,7 +178,7 @@ fn a_name_gets_no_change_that_a_crash_can_lose() {
 #[test]
 fn with_one_copy_a_name_neither_waits_nor_rolls_back_at_a_restart() {
     let a = Node::active();
-    set_topology(&a, [Some("a"), None]);
+    set_topology(&a, [Some("a")]);
     a.put("key", "v");
     assert_eq!(a.transcript(&mut named(&a)), "1");
     let a = a.crashed();
@@ -405,4 +406,58 @@ fn a_stream_that_has_slept_through_two_changes_of_role_ends() {
         feed.try_recv(),
         Err(TryRecvError::Recv(RecvError::Store { .. }))
     ));
+}
+
+#[test]
+fn a_name_waits_under_a_topology_whose_other_places_are_all_vacant() {
+    let a = Node::active();
+    set_topology(&a, [Some("a"), None, None]);
+    let (mut feed, mut unnamed) = (named(&a), a.subscribe(a.now()));
+    a.put("key", "v");
+    assert_eq!(
+        [a.transcript(&mut feed), a.transcript(&mut unnamed)],
+        ["", "1"]
+    );
+    set_topology(&a, [Some("a")]);
+    assert_eq!(a.transcript(&mut feed), "1");
+}
+
+#[test]
+fn a_name_that_fails_to_start_from_now_keeps_the_places_that_a_source_has_sent() {
+    let (a, b, c) = (Node::active(), Node::leading(["b", "c"]), Node::replica());
+    a.put_in(1, "key", "v");
+    let request = Request::from_start().partitions([1]);
+    drop(a.engine.subscribe_as("index", request).unwrap());
+    b.engine.set_role(1, Role::Replica).unwrap();
+    // This replica has a stream and confirms nothing more, so the new name waits for it.
+    let _stalled = follow(&b, &c, "c");
+    let mut relay = Relay::between(&a, &b);
+    let engine = &b.engine;
+    let places = || {
+        let names = engine.subscribers().into_iter();
+        Vec::from_iter(names.flat_map(|name| name.acknowledged.into_keys()))
+    };
+    let run_until = |relay: &mut Relay<'_>, expected: &[u16]| {
+        let began = Instant::now();
+        while places() != expected && began.elapsed() < DEADLINE {
+            relay.step();
+            std::thread::yield_now();
+        }
+        places()
+    };
+    std::thread::scope(|scope| {
+        let request = Request::from_now().partitions([0]);
+        let start = scope.spawn(move || engine.subscribe_as("index", request).map(drop));
+        let started = run_until(&mut relay, &[0]);
+        let add_stream = Body::AddStream(StreamFlags::empty());
+        relay.consumer.feed(&request_in(1, CONTROLLER, add_stream));
+        let received = run_until(&mut relay, &[0, 1]);
+        // This ends the wait, so it comes before any assertion.
+        engine.set_role(0, Role::Dead).unwrap();
+        assert!(start.join().unwrap().is_err());
+        assert_eq!((started, received), (vec![0], vec![0, 1]));
+    });
+    assert_eq!(places(), [1]);
+    b.work();
+    assert_eq!(b.crashed().engine.subscribers()[0].acknowledged.len(), 1);
 }

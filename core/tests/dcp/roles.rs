@@ -3,7 +3,9 @@
 use seqfeed::DurabilityLevel::Majority;
 use seqfeed::dcp::wire::{Body, Marker, MarkerFlags, MarkerVersion, StreamEndReason, StreamFlags};
 use seqfeed::dcp::{ConsumerConfig, ConsumerEvent, StreamFailure};
-use seqfeed::{AdminError, Durability, Edit, Request, Role, Seqno, Store, Topology, Unavailable};
+use seqfeed::{
+    AdminError, Durability, Edit, Request, Role, RoleError, Seqno, Store, Topology, Unavailable,
+};
 
 use crate::harness::*;
 
@@ -315,4 +317,28 @@ fn a_replica_that_has_yet_to_roll_back_does_not_outrank_one_with_a_confirmed_wri
     assert_eq!(c.info().high_prepared_on(&[]), Seqno::ZERO);
     // A log that was read before the lost copy's last branch does not hold the replica back.
     assert_eq!(c.info().high_prepared_on(&lost[1..]), Seqno(2));
+}
+
+#[test]
+fn the_host_of_a_coordinated_engine_can_change_no_role_and_no_topology() {
+    let node = Node::leading(["a", "b"]);
+    node.engine.set_coordinated();
+    let before = node.engine.report(0);
+    for outcome in [
+        node.engine.set_role(0, Role::Replica),
+        node.engine.promote_accepting_loss(0),
+        node.engine.set_topology(0, None),
+    ] {
+        assert!(
+            matches!(
+                outcome,
+                Err(AdminError::Refused {
+                    cause: RoleError::Coordinated,
+                    ..
+                })
+            ),
+            "{outcome:?}"
+        );
+    }
+    assert_eq!(node.engine.report(0), before);
 }

@@ -78,3 +78,38 @@ fn a_cluster_is_formed_again_after_its_keys_have_been_deleted() {
         nodes[1].until_holding(0..ids.end);
     }
 }
+
+#[test]
+#[ignore = "needs etcd"]
+fn nodes_give_up_their_leases_under_an_old_map_and_an_adoption_recovers_every_write() {
+    let etcd = Etcd::started();
+    let nodes = Cluster::on(&etcd, SHORT_LEASE).form(["a", "b", "c"]);
+    nodes[0].load(0..20);
+    let old_map = etcd.value("/seqfeed/test/map");
+    fails(&["drain", &nodes[0].address], "stays a replica");
+    for node in &nodes {
+        node.until_shares(&["a"], 0, 6);
+    }
+    nodes[1].load(20..40);
+
+    etcd.put("/seqfeed/test/map", &old_map);
+    for node in &nodes {
+        node.until_health("failing", "is older than this node's data");
+    }
+    eventually(|| {
+        let found = etcd.control(&["get", "--prefix", "/seqfeed/test/nodes/"]);
+        require(found.trim().is_empty(), found)
+    });
+    for node in &nodes {
+        assert_eq!(node.write_once("k"), Err(Refusal::NoLease));
+    }
+    assert_eq!(etcd.value("/seqfeed/test/map"), old_map);
+
+    etcd.control(&["del", "--prefix", "/seqfeed/test/"]);
+    for node in &nodes {
+        node.until_health("failing", "etcd has no map");
+    }
+    adopt(&nodes);
+    nodes[0].load(40..60);
+    nodes[2].until_holding(0..60);
+}

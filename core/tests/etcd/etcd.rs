@@ -1,6 +1,7 @@
 //! Runs one member of etcd, on addresses and in a folder of its own.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::process::{Command, Output, Stdio};
 
 use crate::operator::free_address;
@@ -115,16 +116,44 @@ impl Etcd {
         fs::remove_dir_all(self.folder.path().join("data")).unwrap();
     }
 
-    fn run_etcdctl(&self, arguments: &[&str]) -> Output {
+    fn etcdctl(&self, arguments: &[&str]) -> Command {
         let mut command = program("etcdctl");
         command.args(["--endpoints", &self.url()]);
-        let output = command.args(&self.control_options).args(arguments).output();
+        command.args(&self.control_options).args(arguments);
+        command
+    }
+
+    fn run_etcdctl(&self, arguments: &[&str]) -> Output {
+        let output = self.etcdctl(arguments).output();
         output.expect("etcdctl must be on the PATH")
     }
 
     #[track_caller]
     pub fn control(&self, arguments: &[&str]) -> String {
         printed(self.run_etcdctl(arguments))
+    }
+
+    /// Returns the value of `key`, which need not be text.
+    pub fn value(&self, key: &str) -> Vec<u8> {
+        let mut output = self.run_etcdctl(&["get", key, "--print-value-only"]);
+        assert_eq!(output.stdout.pop(), Some(b'\n'), "{output:?}");
+        output.stdout
+    }
+
+    pub fn put(&self, key: &str, value: &[u8]) {
+        let mut command = self.etcdctl(&["put", key]);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut running = Running::start(command.stdin(Stdio::piped()));
+        running.0.stdin.take().unwrap().write_all(value).unwrap();
+        printed(running.finish());
+    }
+
+    /// Revokes the lease of the node `name`, so that a test need not wait for its end.
+    pub fn end_lease_of(&self, name: &str) {
+        let key = format!("/seqfeed/test/nodes/{name}");
+        let found = json_lines(&self.control(&["get", &key, "--print-value-only"]));
+        let lease = format!("{:x}", found[0]["lease"].as_u64().unwrap());
+        self.control(&["lease", "revoke", &lease]);
     }
 
     /// Returns what this member says of itself.

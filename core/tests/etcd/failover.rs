@@ -52,12 +52,8 @@ fn with_two_nodes_lost_the_cluster_waits_until_the_loss_is_accepted() {
     b.kill();
     c.kill();
     // A short lease could end early on a slow machine, and change the numbers below.
-    for name in ["b", "c"] {
-        let key = format!("/seqfeed/test/nodes/{name}");
-        let found = json_lines(&etcd.control(&["get", &key, "--print-value-only"]));
-        let lease = format!("{:x}", found[0]["lease"].as_u64().unwrap());
-        etcd.control(&["lease", "revoke", &lease]);
-    }
+    etcd.end_lease_of("b");
+    etcd.end_lease_of("c");
 
     let waiting = r#"no active copy; waiting for ["b", "c"]"#;
     a.until_health("failing", waiting);

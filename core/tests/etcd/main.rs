@@ -26,5 +26,6 @@ mod forming;
 #[cfg(feature = "memory")]
 mod library;
 mod membership;
+mod names;
 mod outages;
 mod refusals;

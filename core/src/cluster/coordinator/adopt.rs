@@ -144,3 +144,30 @@ impl Coordinator {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::Seqno;
+    use crate::cluster::Role;
+    use crate::cluster::coordinator::fixture::*;
+    use crate::history::FailoverLog;
+
+    #[test]
+    fn the_first_target_has_the_replicas_with_the_data_and_the_whole_ones_first() {
+        let [mut stranger, mut partial, whole] = [5; 3].map(|high| copy(Role::Replica, high));
+        stranger.state.failover = FailoverLog::default().branch(Seqno::ZERO, || 9);
+        partial.is_partial = true;
+        let copies = [
+            &no_copy(),
+            &stranger,
+            &partial,
+            &copy(Role::Active, 5),
+            &whole,
+        ];
+        let target = |wanted| first_assignment(&copies, wanted, false).unwrap().target;
+        assert_eq!(target(4), [3, 4, 2]);
+        assert_eq!(target(2), [3, 4]);
+        assert_eq!(target(1), [3]);
+    }
+}

@@ -161,3 +161,56 @@ impl Coordinator {
         Ok(Progress::of(has_swapped || !applied.is_empty(), is_due))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::coordinator::fixture::*;
+
+    /// Has node 1 win an election beside node 2. Returns whether its activation lets names resume.
+    fn keeps_names_after(edit: impl FnOnce(&mut Report, &mut Report)) -> bool {
+        let (map, mut winner, mut other) = (vacant_map(), sealed(5), sealed(4));
+        winner.membership.topology = Some(map.topology(&map.assignments[0]));
+        edit(&mut winner, &mut other);
+        let node = Fixture::new(map, 1, [(1, winner), (2, other)]);
+        finish(node.coordinator.elect(&node, &node)).unwrap();
+        finish(node.coordinator.conform(&node, &node)).unwrap();
+        match node.steps.lock()[..] {
+            [RoleStep::Activate { keeps_names, .. }] => keeps_names,
+            ref steps => panic!("{steps:?}"),
+        }
+    }
+
+    #[test]
+    fn names_resume_only_if_the_election_has_shown_that_they_may() {
+        assert!(keeps_names_after(|_, _| {}));
+        assert!(!keeps_names_after(
+            |winner, _| winner.membership.topology = None
+        ));
+        assert!(!keeps_names_after(|_, other| {
+            let names = &mut other.membership.names;
+            names.held = names.held.next(TERM);
+        }));
+    }
+
+    #[test]
+    fn an_empty_former_member_forms_no_new_cluster_once_the_map_is_lost() {
+        for was_member in [false, true] {
+            let node = Fixture::new(steady_map(), 3, [2, 3, 4].map(|id| (id, no_copy())));
+            if was_member {
+                finish(node.coordinator.conform(&node, &node)).unwrap();
+            }
+            let own = node.coordinator.registration(2, ("h:3", 0), false);
+            node.edit(|snapshot| {
+                snapshot.map = Ok(None);
+                snapshot.live.insert("n3".to_owned(), own);
+            });
+            let outcome = finish(node.coordinator.conform(&node, &node));
+            let waits = matches!(outcome, Err(RequestError::Standby(Standby::NotAdopted(_))));
+            assert_eq!(
+                (waits, node.latest().map == Ok(None)),
+                (was_member, was_member)
+            );
+        }
+    }
+}

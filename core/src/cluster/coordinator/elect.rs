@@ -198,3 +198,40 @@ impl Coordinator {
         Ok(Progress::of(has_swapped, !vacant.is_empty()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::coordinator::fixture::*;
+
+    /// Returns the node that is appointed, of those that have `reports`.
+    fn winner(map: ClusterMap, reports: [(NodeId, Report); 2]) -> Option<NodeId> {
+        let node = Fixture::new(map, 1, reports);
+        let view = node.coordinator.view(&node).unwrap();
+        let reports = finish(view.reports(&node, [(0, 1), (0, 2)]));
+        Some(view.election(0, &reports).decide().ok()?.active())
+    }
+
+    #[test]
+    fn a_history_from_before_an_accepted_loss_is_not_eligible() {
+        for (loss_term, history_terms, expected) in [
+            (0, [TERM - 1, TERM - 1], Some(1)),
+            (TERM, [TERM - 1, TERM - 1], None),
+            (TERM, [TERM - 1, TERM], Some(2)),
+        ] {
+            let (mut map, mut reports) = (vacant_map(), [(1, sealed(5)), (2, sealed(5))]);
+            map.assignments[0].loss_term = loss_term;
+            for ((_, copy), term) in reports.iter_mut().zip(history_terms) {
+                copy.state.history_term = term;
+            }
+            assert_eq!(winner(map, reports), expected, "{history_terms:?}");
+        }
+    }
+
+    #[test]
+    fn of_equal_copies_the_one_with_the_newest_names_is_appointed() {
+        let mut newer = sealed(5);
+        newer.membership.names.held = newer.membership.names.held.next(TERM);
+        assert_eq!(winner(vacant_map(), [(1, sealed(5)), (2, newer)]), Some(2));
+    }
+}

@@ -92,3 +92,33 @@ impl Coordinator {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::change::Seqno;
+    use crate::cluster::SourceStream;
+    use crate::cluster::coordinator::fixture::*;
+
+    #[test]
+    fn a_restarted_node_is_starting_until_it_has_caught_up_once() {
+        let mut replica = copy(Role::Replica, 5);
+        replica.stream = Some(SourceStream {
+            instance: 1,
+            is_active: true,
+        });
+        let node = Fixture::new(steady_map(), 1, [0, 1, 2].map(|id| (id, replica.clone())));
+        for (is_witness, whole_at, expected) in [
+            (false, 5, Some(ClusterProblem::Starting)),
+            (true, 9, Some(ClusterProblem::Starting)),
+            (true, 5, None),
+            (false, 9, Some(ClusterProblem::CatchingUp)),
+        ] {
+            (replica.is_witness, replica.state.whole_at) = (is_witness, Seqno(whole_at));
+            let problems = node
+                .coordinator
+                .problems(&node, std::slice::from_ref(&replica));
+            assert_eq!(problems.unwrap().pop().map(|(_, it)| it), expected);
+        }
+    }
+}

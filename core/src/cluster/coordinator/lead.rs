@@ -349,3 +349,26 @@ async fn plan_changes(
     }
     changes
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Role;
+    use crate::cluster::coordinator::fixture::*;
+
+    #[test]
+    fn a_replica_that_does_not_know_the_version_of_the_names_has_not_caught_up() {
+        let (map, mut own) = (steady_map(), copy(Role::Active, 5));
+        own.membership.names.start_topology(TERM, Seqno(5));
+        let leadership = Leadership {
+            map: &map,
+            live: &LiveNodes::new(),
+            assignment: &map.assignments[0],
+            own: &own,
+        };
+        let mut replica = copy(Role::Replica, 5);
+        assert!(!leadership.has_caught_up(&replica, Seqno(5)));
+        replica.membership.names.follow(&own.membership.names);
+        assert!(leadership.has_caught_up(&replica, Seqno(5)));
+    }
+}

@@ -42,6 +42,8 @@ mod rejoin;
 mod health;
 
 #[cfg(test)]
+mod fixture;
+#[cfg(test)]
 mod model;
 
 pub use context::{Coordinator, HandOver, Progress};

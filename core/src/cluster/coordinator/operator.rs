@@ -108,3 +108,65 @@ impl Coordinator {
         Ok(appointed)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Report;
+    use crate::cluster::coordinator::fixture::*;
+
+    /// Returns node 4, which has no copy. Of the chain only node 2 is up, and node 3 is outside it.
+    fn after_two_losses(member: Report, outsider: Report) -> Fixture {
+        Fixture::new(
+            vacant_map(),
+            4,
+            [(2, member), (3, outsider), (4, no_copy())],
+        )
+    }
+
+    fn accept_loss(node: &Fixture) -> Result<Vec<PartitionId>, RequestError> {
+        finish(node.coordinator.accept_loss(node, node, &[0]))
+    }
+
+    #[test]
+    fn an_accepted_loss_appoints_the_fullest_copy_that_is_up() {
+        let partial = |high| Report {
+            is_partial: true,
+            ..sealed(high)
+        };
+        let mut older = sealed(9);
+        older.state.history_term -= 1;
+        let mut empty = no_copy();
+        empty.state.term = TERM + 1;
+        for (member, outsider, expected) in [
+            (sealed(8), sealed(5), 2),
+            (sealed(5), sealed(8), 3),
+            (sealed(5), partial(8), 3),
+            (sealed(5), partial(5), 2),
+            (sealed(5), older.clone(), 2),
+            (sealed(0), older, 3),
+            (empty, no_copy(), 4),
+        ] {
+            let node = after_two_losses(member, outsider);
+            assert_eq!(accept_loss(&node).unwrap(), [0]);
+            let after = node.assignment();
+            assert_eq!(after.chain, [expected], "{:?}", node.reports);
+            assert!(after.is_steady() && after.loss_term == after.term);
+        }
+    }
+
+    #[test]
+    fn no_loss_is_accepted_while_a_live_member_does_not_answer() {
+        for silent in [2, 3] {
+            let mut node = after_two_losses(sealed(5), sealed(8));
+            node.reports.remove(&silent);
+            let outcome = accept_loss(&node);
+            let expected = [format!("n{silent}")];
+            assert!(
+                matches!(&outcome, Err(RequestError::Unsealed(names)) if *names == expected),
+                "{outcome:?}"
+            );
+            assert_eq!(node.assignment(), vacant_map().assignments[0]);
+        }
+    }
+}

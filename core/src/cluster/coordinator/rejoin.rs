@@ -81,3 +81,28 @@ impl Coordinator {
         Ok(Progress::of(false, !copies.is_empty()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::coordinator::fixture::*;
+    use crate::cluster::{PartitionState, Role};
+
+    #[test]
+    fn a_copy_is_cleared_with_the_seqno_through_which_the_active_copy_has_it() {
+        let mut active = copy(Role::Active, 9);
+        active.state.failover = active.state.failover.branch(Seqno(3), || 2);
+        let mut detached = copy(Role::Replica, 5);
+        (detached.state.whole_at, detached.state.history_term) =
+            (PartitionState::UNKNOWN, TERM - 1);
+        let clear = || Some(RoleStep::Clear(Seqno(3)));
+        // A committed write that the active copy lacks goes only once its loss is accepted.
+        for (committed, loss_term, expected) in [(3, 0, clear()), (5, 0, None), (5, TERM, clear())]
+        {
+            let mut assignment = steady_map().assignments.swap_remove(0);
+            (detached.committed, assignment.loss_term) = (Seqno(committed), loss_term);
+            let step = rejoining_step(&assignment, ("n3", &detached), ("h:0", &active));
+            assert_eq!(step, expected);
+        }
+    }
+}

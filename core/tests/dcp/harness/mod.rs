@@ -6,7 +6,7 @@ mod relay;
 mod scripted;
 
 pub use frames::*;
-pub use relay::Relay;
+pub use relay::{CONTROLLER, Relay};
 pub use scripted::{Client, Source};
 
 pub use crate::support::*;

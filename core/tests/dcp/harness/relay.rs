@@ -12,7 +12,7 @@ use seqfeed::dcp::{
 use super::*;
 
 /// The controller's own requests have this opaque, and their replies are not relayed.
-const CONTROLLER: u32 = 0xc0de_0000;
+pub const CONTROLLER: u32 = 0xc0de_0000;
 
 /// The frames that travel in one direction.
 #[derive(Default)]
