@@ -46,6 +46,31 @@ fn a_manual_cluster_is_brought_under_etcd() {
 
 #[test]
 #[ignore = "needs etcd"]
+fn replicas_with_no_topology_are_not_adopted_without_their_source() {
+    let etcd = Etcd::started();
+    let cluster = Cluster::on(&etcd, LONG_LEASE);
+    let a = Node::active();
+    a.load_plainly(0..20);
+    let [b, c] = ["b", "c"].map(|name| Node::replica(name, &a.address));
+    let mut nodes = [a, b, c];
+    until(|| (nodes.iter()).all(|node| node.sum("high_seqno") == nodes[0].sum("high_seqno")));
+    nodes[1..].iter_mut().for_each(|node| node.stop());
+    nodes[0].load_plainly(20..40);
+    nodes[0].stop();
+    nodes[1..].iter_mut().for_each(|node| cluster.restart(node));
+    until(|| nodes[1].cluster().nodes.len() == 2);
+    fails(
+        &["adopt", &nodes[1].address],
+        "only replicas of partition 0",
+    );
+
+    cluster.restart(&mut nodes[0]);
+    adopt(&nodes);
+    nodes[2].until_holding(0..40);
+}
+
+#[test]
+#[ignore = "needs etcd"]
 fn a_cluster_is_formed_again_after_etcd_has_lost_its_data() {
     let mut etcd = Etcd::started();
     let nodes = Cluster::on(&etcd, SHORT_LEASE).form(["a", "b", "c"]);

@@ -59,7 +59,7 @@ fn with_two_nodes_lost_the_cluster_waits_until_the_loss_is_accepted() {
     a.until_health("failing", waiting);
     let status = ok(&["status", &a.address]);
     assert!(status.contains(waiting), "{status}");
-    assert_eq!(status.matches("down, serving").count(), 2, "{status}");
+    assert_eq!(status.matches("  down").count(), 2, "{status}");
     a.until_shares(&["a"], 2, 6);
 
     let promoted = ok(&["promote", &a.address, "--accept-loss"]);

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use seqfeed::PartitionId;
 use seqfeed::net::{Client, ClusterStatus, MemberState, MemberStatus, Placement};
 use serde_json::json;
@@ -59,7 +59,10 @@ pub fn print(cluster: &ClusterStatus) -> Result<()> {
             node.address.clone(),
             active.to_string(),
             held.saturating_sub(active).to_string(),
-            format!("{is_up}, {}", state(node).replace('_', " ")),
+            match node.state {
+                Some(MemberState::Serving) => is_up.to_owned(),
+                _ => format!("{is_up}, {}", state(node).replace('_', " ")),
+            },
         ]);
     }
     print_table(&rows, 2..=3)?;
@@ -92,7 +95,7 @@ pub async fn accept_loss(client: &mut Client, partitions: Vec<PartitionId>) -> R
     Ok(print_line(match appointed.is_empty() {
         true => "None of them was waiting for a copy that is lost.",
         false => {
-            "They take writes once a majority of their copies is up. `seqfeed retire` gives up a node that will not return."
+            "They lack any write that only the missing copies had, which may be all. A node that returns before it is retired saves those writes to files. They take writes once a majority of their copies is up. `seqfeed retire` gives up a node that will not return."
         }
     })?)
 }
@@ -176,7 +179,7 @@ impl RetireArguments {
         let (mut client, name) = (self.node.connect(&self.access).await?, self.name);
         client.set_member_state(&name, MemberState::Retired).await?;
         print_line(&format!(
-            "Retired {name:?}. The other nodes are taking its place."
+            "Retired {name:?}. Its copies are made again on any node that lacks them."
         ))?;
         let cluster = client.cluster_status().await?;
         let waiting = count(&cluster, |it| {
@@ -184,7 +187,7 @@ impl RetireArguments {
         });
         if waiting > 0 {
             print_line(&format!(
-                "{} of its had no active copy. Retiring accepts no loss; `seqfeed status` says what each waits for.",
+                "It was a copy of {} with no active one. Retiring accepts no loss; `seqfeed status` says what each waits for.",
                 counted(waiting, "partition")
             ))?;
         }
@@ -206,7 +209,9 @@ pub struct AdoptArguments {
 impl AdoptArguments {
     pub async fn run(self) -> Result<()> {
         let mut client = self.node.connect(&self.access).await?;
-        let has_formed = client.adopt(self.accept_loss).await?;
+        let has_formed = client.adopt(self.accept_loss).await.context(
+            "cannot adopt the nodes; run this once `seqfeed status` lists every one of them",
+        )?;
         let nodes = client.cluster_status().await?.nodes;
         let names = Vec::from_iter(
             nodes

@@ -6,7 +6,7 @@ use super::error::{RequestError, Standby};
 use super::map::{Assignment, ClusterMap};
 use super::membership::check_layouts;
 use super::registry::Registry;
-use crate::change::PartitionId;
+use crate::change::{PartitionId, Seqno};
 use crate::cluster::commands::{self, NodeReports, Refused, RoleSteps, Transport, TransportError};
 use crate::cluster::compare::are_related;
 use crate::cluster::{Report, RoleError};
@@ -54,6 +54,19 @@ impl<T: Transport, R: Registry> Transport for UntilFormed<'_, T, R> {
     }
 }
 
+/// `answers` must each have a report of every partition.
+fn copies_of(answers: &[NodeReports], partition: PartitionId) -> Vec<&Report> {
+    Vec::from_iter(answers.iter().map(|it| &it.reports[usize::from(partition)]))
+}
+
+/// Whether all of `copies` that have changes are replicas with no topology. Their source is then
+/// absent, and may be the only one to have some writes. It could not join later with them.
+fn lacks_its_source(copies: &[&Report]) -> bool {
+    let holders = Vec::from_iter(copies.iter().filter(|it| it.high > Seqno::ZERO));
+    let is_unbound = |it: &&&Report| it.state.role.follows() && it.membership.topology.is_none();
+    !holders.is_empty() && holders.iter().all(is_unbound)
+}
+
 /// Returns the first assignment of a partition, if one of its `copies` is active and has not been
 /// replaced. There is one copy for each of the map's first members.
 fn first_assignment(copies: &[&Report], wanted: u8, accepts_loss: bool) -> Option<Assignment> {
@@ -86,7 +99,8 @@ impl Coordinator {
     ///
     /// # Errors
     ///
-    /// If the nodes differ in their layout, one does not answer, or a promotion is refused.
+    /// If the nodes differ in their layout, one does not answer, a promotion is refused, or only
+    /// replicas with no topology have a partition's changes.
     pub async fn adopt(
         &self,
         transport: &impl Transport,
@@ -117,14 +131,22 @@ impl Coordinator {
             transport,
             registry,
         };
-        commands::promote(&until_formed, &others, &all, accepts_loss).await?;
         let addresses = Vec::from_iter(live.values().map(|node| Some(node.address.as_str())));
-        let answers = transport.reports(&addresses, &all).await.into_iter();
-        let answers = answers.collect::<Result<Vec<_>, _>>();
-        let answers = answers.map_err(|cause| Refused::new(&all, cause))?;
+        let ask_all = || async {
+            let answers = transport.reports(&addresses, &all).await.into_iter();
+            (answers.collect::<Result<Vec<_>, _>>()).map_err(|cause| Refused::new(&all, cause))
+        };
+        if !accepts_loss {
+            let answers = ask_all().await?;
+            let is_at_risk = |&&id: &&PartitionId| lacks_its_source(&copies_of(&answers, id));
+            if let Some(&partition) = all.iter().find(is_at_risk) {
+                return Err(RequestError::SourceAbsent(partition));
+            }
+        }
+        commands::promote(&until_formed, &others, &all, accepts_loss).await?;
+        let answers = ask_all().await?;
         for &partition in &all {
-            let copies =
-                Vec::from_iter(answers.iter().map(|it| &it.reports[usize::from(partition)]));
+            let copies = copies_of(&answers, partition);
             let assignment = first_assignment(&copies, self.layout.copies, accepts_loss);
             (map.assignments)
                 .push(assignment.ok_or(Refused::new(&[partition], RoleError::Changed))?);

@@ -93,8 +93,19 @@ impl Coordinator {
         registry: &impl Registry,
     ) -> Result<Progress, RequestError> {
         let outcome = self.try_to_conform(transport, registry).await;
-        if let Err(RequestError::Standby(_)) = outcome {
-            self.memory.lock().conformed_under = None;
+        let mut memory = self.memory.lock();
+        match &outcome {
+            Err(RequestError::Standby(why)) => {
+                memory.conformed_under = None;
+                // Every start passes through these two.
+                if !matches!(why, Standby::NoLease | Standby::Joining)
+                    && memory.standby.replace(why.clone()).as_ref() != Some(why)
+                {
+                    tracing::warn!(why = ?why.to_string(), "this node refuses documents");
+                }
+            }
+            Err(_) => {}
+            Ok(_) => memory.standby = None,
         }
         outcome
     }

@@ -77,6 +77,8 @@ pub(super) struct Memory {
     pub(super) keeps_names: BTreeMap<PartitionId, u64>,
     /// The high seqno that each partition with a change due had, the last time that it was looked at.
     pub(super) highs: BTreeMap<PartitionId, Seqno>,
+    /// Why the node took no part when it last looked, so that each reason is logged once.
+    pub(super) standby: Option<Standby>,
     /// Whether this process has been a member of a cluster.
     was_member: bool,
     /// Whether all of this node's replicas have caught up since it started.

@@ -2,6 +2,7 @@
 
 use super::map::{Layout, MAX_MEMBERS};
 use super::registry::RegistryError;
+use crate::change::PartitionId;
 use crate::cluster::Severity;
 use crate::cluster::commands::Refused;
 use crate::encoding::DecodeError;
@@ -25,7 +26,7 @@ pub enum Standby {
     #[error("this node ({here}) differs from its cluster ({there})")]
     OtherLayout { here: Layout, there: Layout },
     #[error(
-        "this node has data, and is not a member of the cluster; to add it, start it with an empty store"
+        "this node has data, and is not a member of the cluster; to add it, keep that store aside and start with an empty one. The old store may have writes that the cluster lacks: `serve --leave-cluster`, with no --etcd, opens it for `tail`"
     )]
     NotAMember,
     #[error("the cluster has {MAX_MEMBERS} nodes, which is the limit")]
@@ -64,6 +65,10 @@ pub enum RequestError {
     Contended,
     #[error("{}", .0.cause)]
     Refused(Refused),
+    #[error(
+        "only replicas of partition {0} have joined, and its active copy may have writes that they lack; start that node, or give --accept-loss"
+    )]
+    SourceAbsent(PartitionId),
     #[error("{0:?} holds a lease, and has yet to stop its copy or cannot be reached; try again")]
     Unsealed(Vec<String>),
     #[error(

@@ -13,11 +13,11 @@ pub enum ClusterProblem {
     #[error("no active copy until {0:?} has stopped its copy, and can be reached")]
     Unsealed(Vec<String>),
     #[error(
-        "no active copy; waiting for {0:?}, which may have durable writes that the others lack. Start one of them, or accept the loss"
+        "no active copy; waiting for {0:?}, which may have durable writes that the others lack. If all are lost, or have lost their data, run `seqfeed promote ADDR --accept-loss`"
     )]
     WaitingFor(Vec<String>),
     #[error(
-        "no active copy, since none is whole and has all that the others have; accept the loss"
+        "no active copy, since none is whole and has all that the others have; run `seqfeed promote ADDR --accept-loss`"
     )]
     NoneQualifies,
     #[error("no writes until the first copies have been made")]
@@ -26,7 +26,7 @@ pub enum ClusterProblem {
     NoMajority(Vec<String>),
     #[error("no writes, since there are too few nodes for a majority of the copies; add a node")]
     TooFewNodes,
-    #[error("fewer copies than the cluster should have")]
+    #[error("fewer copies than the cluster should have; if that lasts, add a node")]
     TooFewCopies,
     #[error("this node has started, and has yet to catch up")]
     Starting,

@@ -156,7 +156,9 @@ impl FollowedStreams<'_> {
                     self.stopped(partition, why, now);
                 }
                 ConsumerEvent::StreamFailed { partition, cause } => {
+                    // On etcd a replica is refused for a moment at each failover, and needs no help.
                     if let StreamFailure::Guard(cause) = &cause
+                        && !self.link.table.is_coordinated()
                         && self.last_refusal.replace(cause.clone()).as_ref() != Some(cause)
                     {
                         let (source, cause) = (&self.link.address, cause.to_string());

@@ -12,7 +12,8 @@ use super::health::Health;
 use crate::change::PartitionId;
 use crate::cluster::commands::{NodeReports, RoleSteps, Transport, TransportError};
 use crate::cluster::coordinator::{
-    Coordinator, Duty, HandOver, Layout, Progress, Registry, RequestError, Snapshot, Standby,
+    Coordinator, Duty, HandOver, Layout, MemberState, Progress, Registry, RequestError, Snapshot,
+    Standby,
 };
 use crate::cluster::{Peer, Report, RoleError, Severity};
 use crate::dcp::SetupError;
@@ -125,6 +126,7 @@ impl ClusterMember {
                 () = member.lease.register(registry, name, describe) => {}
                 () = registry.watch() => {}
                 () = member.reserve_names() => {}
+                () = member.log_lost_nodes() => {}
                 () = closed => {}
             }
         });
@@ -142,6 +144,23 @@ impl ClusterMember {
             let owners = members.map(|member| (member.name.clone(), member.instance));
             self.table().names.set_owners(owners.collect());
             let _ = snapshots.changed().await;
+        }
+    }
+
+    async fn log_lost_nodes(&self) {
+        let (mut snapshots, mut before) = (self.registry.subscribe(), self.registry.latest());
+        loop {
+            let _ = snapshots.changed().await;
+            let now = Arc::clone(&snapshots.borrow_and_update());
+            for (node, registration) in &before.live {
+                if !registration.is_stopping && !now.live.contains_key(node) {
+                    tracing::warn!(
+                        ?node,
+                        "a node's lease has ended, so its partitions fail over"
+                    );
+                }
+            }
+            before = now;
         }
     }
 
@@ -244,7 +263,19 @@ impl ClusterMember {
                 if !self.may_serve() {
                     health.add(Severity::Incomplete, Standby::Joining.to_string());
                 }
-                health.add_links(&self.follower);
+                let snapshot = self.registry.latest();
+                for member in (snapshot.map.iter().flatten()).flat_map(|map| map.members.values()) {
+                    if member.state == MemberState::Retired
+                        && snapshot.live.contains_key(&member.name)
+                    {
+                        let advice = RequestError::Retired(member.name.clone());
+                        health.add(Severity::Degraded, advice.to_string());
+                    }
+                }
+                // A replica's advice is for a manual cluster, and would contradict that of a wait.
+                if health.severity < Some(Severity::Failing) {
+                    health.add_links(&self.follower);
+                }
             }
         }
         if let Some(problem) = self.lease.problem() {

@@ -41,7 +41,7 @@ pub struct ClusterArguments {
     /// That certificate's private key, in a PEM file
     #[arg(long, value_name = "FILE", requires = "etcd_cert")]
     etcd_key: Option<PathBuf>,
-    /// Start outside the cluster that this node was in: by itself, or in another
+    /// Start outside the cluster that this node was in: in a manual cluster, or in another on etcd
     #[arg(long)]
     leave_cluster: bool,
 }
