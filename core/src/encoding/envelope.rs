@@ -15,6 +15,7 @@ pub(crate) enum EnvelopeKind {
     Entry = b'N',
     Report = b'R',
     Subscriber = b'U',
+    #[cfg(any(feature = "internals", feature = "net"))]
     ClusterMap = b'M',
 }
 

@@ -117,7 +117,7 @@ impl Subscription {
         let unconfirmed = starts.iter().filter(|_| request.from_now);
         claim.provisional = unconfirmed.map(Position::partition).collect();
         subscription.name = Some(SubscriptionName {
-            unconfirmed: claim.provisional.iter().copied().collect(),
+            unconfirmed: claim.provisional.to_vec(),
             claim,
             is_new,
             reads_versions,
