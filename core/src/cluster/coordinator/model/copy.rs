@@ -151,7 +151,8 @@ impl ModelCopy {
             Edit::UpdateMembership(source) => {
                 stream::update_membership(report, source.report.clone());
                 // No decision reads a replica's own topology, so a change of that alone can wait.
-                (report.state != old.state).then_some(())?;
+                let names = |it: &Report| it.membership.names.newest();
+                (report.state != old.state || names(report) != names(&old)).then_some(())?;
             }
             Edit::HandOver(to) => {
                 let at_start = PartitionState {

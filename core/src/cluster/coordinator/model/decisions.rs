@@ -14,6 +14,8 @@ use crate::cluster::{ReplicaStream, RoleStep};
 /// A mistake in how the duties use the coordinator's functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Weakening {
+    /// A replica need not reach the mark. Nor need it have the names' version, which comes with
+    /// the new topology, and so also makes it catch up.
     NoMark,
     NoSync,
     /// The sync step syncs only a copy whose state it changes.
@@ -138,9 +140,18 @@ cached! {
 
 cached! {
     /// Returns the step that has `replica` sync, if it has caught up and has reached `mark`.
-    pub(super) fn sync_step(map: MapRef, own: CopyRef, replica: CopyRef, mark: u8) -> Step {
-        let mark = Seqno(mark.into());
-        (is_usable(map, replica) && lead(map, own, 0, |it| it.has_caught_up(&replica.report, mark)))
+    pub(super) fn sync_step(
+        map: MapRef,
+        own: CopyRef,
+        replica: CopyRef,
+        mark: u8,
+        weakening: Option<Weakening>
+    ) -> Step {
+        let (mark, mut report) = (Seqno(mark.into()), replica.report.clone());
+        if weakening == Some(Weakening::NoMark) {
+            report.membership.names = own.report.membership.names;
+        }
+        (is_usable(map, replica) && lead(map, own, 0, |it| it.has_caught_up(&report, mark)))
             .then(|| DecidedStep::new(replica, RoleStep::Behind(mark)))
     }
 }
