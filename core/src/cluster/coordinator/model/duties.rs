@@ -151,7 +151,7 @@ impl Model {
         for node in (0..self.scenario.nodes).filter(|&it| it != own.node && assignment.includes(it))
         {
             let seqno = mark.map_or(0, |mark| mark.seqno);
-            let Some(step) = sync_step(map, own, state.copy(node), seqno) else {
+            let Some(step) = sync_step(map, own, state.copy(node), seqno, self.weakening) else {
                 continue;
             };
             ready |= 1 << node;
