@@ -123,6 +123,10 @@ impl<'a> Client<'a> {
                 assert!(self.has_reports, "a stock peer was sent {request:?}");
                 self.reached.insert("report");
             }
+            Message::Request(request) if frame.opcode == Opcode::SUBSCRIBERS => {
+                assert!(self.has_reports, "a stock peer was sent {request:?}");
+                self.unanswered.push((frame.opcode, frame.opaque));
+            }
             Message::Request(request) => self.on_stream_message(&request),
         }
     }
