@@ -198,7 +198,7 @@ impl Surveys {
             if *published.0 != routes {
                 let (_, waker) = std::mem::replace(&mut *published, (Arc::new(routes), None));
                 drop(published);
-                // WAKE: `watch_routes` leaves its waker under the lock with which it reads the routes.
+                // No wake is lost: `watch_routes` leaves its waker under the same lock.
                 waker.into_iter().for_each(Waker::wake);
             }
         }
