@@ -14,8 +14,6 @@ use crate::cluster::{ReplicaStream, RoleStep};
 /// A mistake in how the duties use the coordinator's functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Weakening {
-    /// A replica need not reach the mark. Nor need it have the names' version, which comes with
-    /// the new topology, and so also makes it catch up.
     NoMark,
     NoSync,
     /// The sync step syncs only a copy whose state it changes.
@@ -148,7 +146,9 @@ cached! {
         weakening: Option<Weakening>
     ) -> Step {
         let (mark, mut report) = (Seqno(mark.into()), replica.report.clone());
-        if weakening == Some(Weakening::NoMark) {
+        // The names' version comes with the new topology, and so also makes a replica catch up and
+        // sync. These weakenings must remove both guards.
+        if let Some(Weakening::NoMark | Weakening::NoSync | Weakening::SyncOnlyOnChange) = weakening {
             report.membership.names = own.report.membership.names;
         }
         (is_usable(map, replica) && lead(map, own, 0, |it| it.has_caught_up(&report, mark)))
