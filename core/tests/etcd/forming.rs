@@ -31,7 +31,7 @@ fn a_cluster_waits_for_enough_nodes_and_spreads_its_partitions() {
             .map(|it| Vec::from_iter(it.split_whitespace())),
     );
     for (name, node) in [("a", &a), ("b", &b), ("c", &c)] {
-        let row = vec![name, &node.address, "2", "4", "up,", "serving"];
+        let row = vec![name, &node.address, "2", "4", "up"];
         assert!(rows.contains(&row), "{status}");
     }
 }
