@@ -11,8 +11,6 @@ use std::time::Duration;
 
 use socket2::{SockRef, Socket};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::error::Error;
 use super::hello::{BUCKET, HelloFeatures, WRITER};
@@ -24,9 +22,8 @@ use super::protocol::{
 };
 use super::socket::{self, FrameReader, FrameWriter};
 use super::tcp;
-use super::tls::{ClientTls, with_advice};
+use super::tls::ClientTls;
 use crate::dcp::wire::{Frame, FrameKind, Opcode, Status};
-use crate::sync::Arc;
 
 const AGENT: &str = concat!("seqfeed/", env!("CARGO_PKG_VERSION"));
 
@@ -323,10 +320,7 @@ async fn connect_socket(
     let Some(tls) = &config.tls else {
         return Ok((socket::split(stream), local_ip, handle));
     };
-    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-    let connector = TlsConnector::from(Arc::clone(&tls.0));
-    let connected = connector.connect(name, stream).await;
-    let stream = connected.map_err(|cause| with_advice(cause, host))?;
+    let stream = tls.connect(host, stream).await?;
     Ok((socket::split(stream), local_ip, handle))
 }
 

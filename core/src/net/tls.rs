@@ -60,7 +60,6 @@ impl ClientTls {
     }
 
     /// Makes the handshake with the server `host`.
-    #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
     pub(super) async fn connect(
         &self,
         host: &str,
@@ -114,7 +113,7 @@ debug_fields!(ClientTls {});
 debug_fields!(ServerTls {});
 
 /// Adds what to change, if a handshake with `host` has failed over the server's certificate.
-pub(super) fn with_advice(error: io::Error, host: &str) -> io::Error {
+fn with_advice(error: io::Error, host: &str) -> io::Error {
     let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
     let Some(rustls::Error::InvalidCertificate(cause)) = cause else {
         return error;
