@@ -33,17 +33,17 @@ pub fn print_table<const N: usize>(
         rows.iter()
             .map(|row| row.each_ref().map(|cell| printable(cell))),
     );
-    let width = |column: usize| {
-        let widths = rows.iter().map(|row| row[column].chars().count().min(200));
-        widths.max().unwrap_or(0)
-    };
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        let cells = rows.iter().map(|row| row[column].chars().count().min(200));
+        cells.max().unwrap_or(0)
+    });
     rows.iter().try_for_each(|row| {
         let cells = row
             .iter()
             .enumerate()
             .map(|(column, cell)| match numbers.contains(&column) {
-                true => format!("{cell:>0$}", width(column)),
-                false => format!("{cell:<0$}", width(column)),
+                true => format!("{cell:>0$}", widths[column]),
+                false => format!("{cell:<0$}", widths[column]),
             });
         print_line(Vec::from_iter(cells).join("  ").trim_end())
     })
