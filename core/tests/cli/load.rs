@@ -110,3 +110,26 @@ fn load_says_how_many_documents_replaced_another() {
     assert_eq!(node.documents().len(), 37);
     assert_eq!(printed(load(&node, &lines(37))), "Loaded 37 documents.\n");
 }
+
+#[test]
+fn an_array_is_loaded_by_a_nested_key_and_another_format_is_named() {
+    let node = Node::single();
+    let load = |input: &str| {
+        let arguments = ["load", &node.address, "-", "--key", "user.id"];
+        with_input(&arguments, input.as_bytes())
+    };
+    let pretty = "[\r\n  {\r\n    \"user\": { \"id\": \"a b\" }\r\n  },\r\n  {\"user.id\": 2}\r\n]";
+    assert_eq!(printed(load(pretty)), "Loaded 2 documents.\n");
+    let expected = [
+        ("2", r#"{"user.id":2}"#),
+        ("a b", r#"{"user":{"id":"a b"}}"#),
+    ];
+    let expected = BTreeMap::from(expected.map(|(key, value)| (key.into(), value.into())));
+    assert_eq!(node.documents(), expected);
+
+    let message = error_message(load(r#"[{"user.id":2},{"user":{}}]"#));
+    let parts = ["element 2 (line 1): it has no field", "Loaded 1 document "];
+    assert!(parts.iter().all(|it| message.contains(it)), "{message}");
+    assert!(error_message(load("user.id,name\n3,c\n")).contains("looks like CSV"));
+    assert_eq!(node.documents(), expected);
+}

@@ -1,4 +1,4 @@
-//! Reads lines of text for `jsonl` and for `--password-file`.
+//! Reads text, mostly by lines, for `jsonl` and for `--password-file`.
 //!
 //! The input is UTF-8, or UTF-16 with a byte-order mark, and its lines end with LF or CRLF. Other
 //! input is refused with its likely cause: no encoding is guessed, and no character is replaced.
@@ -32,6 +32,8 @@ pub struct LineReader<R> {
     /// The decoder replaces bad UTF-16 with U+FFFD and does not report that, so the character is
     /// refused. UTF-8 is passed through, so there it is the user's own, and `tail` may print it.
     refuses_replacement: bool,
+    /// The start of the next line, if it has been looked at.
+    peeked: Vec<u8>,
 }
 
 impl<R: Read> LineReader<R> {
@@ -47,29 +49,61 @@ impl<R: Read> LineReader<R> {
             input: BufReader::with_capacity(256 << 10, decoded),
             limit_bytes,
             refuses_replacement,
+            peeked: Vec::new(),
         })
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes
+    }
+
+    /// Returns the input as UTF-8 that has not been [checked](Self::check). No line may have been
+    /// [peeked](Self::peek_line) at.
+    pub fn unchecked(&mut self) -> &mut impl BufRead {
+        &mut self.input
+    }
+
+    /// Returns the first bytes of the next line, unchecked. [`next_line`](Self::next_line) still returns all of it.
+    pub fn peek_line(&mut self) -> io::Result<&[u8]> {
+        if self.peeked.is_empty() {
+            let mut bounded = (&mut self.input).take(self.limit_bytes.min(4096) as u64);
+            bounded.read_until(b'\n', &mut self.peeked)?;
+        }
+        Ok(&self.peeked)
     }
 
     /// Returns the next line without its ending, or `None` at the end of the input.
     pub fn next_line(&mut self) -> Result<Option<String>, TextError> {
-        let mut bytes = Vec::new();
-        let mut bounded = (&mut self.input).take((self.limit_bytes + "\r\n".len()) as u64);
-        if bounded.read_until(b'\n', &mut bytes)? == 0 {
+        let mut bytes = std::mem::take(&mut self.peeked);
+        if !bytes.ends_with(b"\n") {
+            let room = self.limit_bytes + "\r\n".len() - bytes.len();
+            ((&mut self.input).take(room as u64)).read_until(b'\n', &mut bytes)?;
+        }
+        if bytes.is_empty() {
             return Ok(None);
         }
         while bytes.pop_if(|byte| matches!(byte, b'\r' | b'\n')).is_some() {}
-        match str::from_utf8(&bytes) {
+        match self.check(&bytes) {
+            Ok(_) | Err(TextError::TooLong(_)) if bytes.contains(&b'\r') => {
+                Err(TextError::LoneCarriageReturn)
+            }
+            // Any line may start with a byte-order mark, since files may have been concatenated.
+            line => Ok(Some(line?.trim_start_matches('\u{feff}').to_owned())),
+        }
+    }
+
+    /// Returns `bytes` as text, unless they could be misread or are over the limit.
+    pub fn check<'a>(&self, bytes: &'a [u8]) -> Result<&'a str, TextError> {
+        match str::from_utf8(bytes) {
             _ if bytes.contains(&0) => Err(TextError::ZeroByte),
             // The bound may have cut the last character, which is not the file's fault.
             Err(error) if error.error_len().is_some() => Err(TextError::NotUtf8),
-            _ if bytes.contains(&b'\r') => Err(TextError::LoneCarriageReturn),
             _ if bytes.len() > self.limit_bytes => Err(TextError::TooLong(self.limit_bytes)),
             Err(_) => Err(TextError::NotUtf8),
-            Ok(line) if self.refuses_replacement && line.contains('\u{fffd}') => {
+            Ok(text) if self.refuses_replacement && text.contains('\u{fffd}') => {
                 Err(TextError::NotUtf16)
             }
-            // Any line may start with a byte-order mark, since files may have been concatenated.
-            Ok(line) => Ok(Some(line.trim_start_matches('\u{feff}').to_owned())),
+            Ok(text) => Ok(text),
         }
     }
 }

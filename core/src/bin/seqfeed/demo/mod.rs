@@ -35,10 +35,10 @@ type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 
 #[derive(clap::Args)]
 pub struct DemoArguments {
-    /// JSON Lines to write (up to 256 MiB; `-` is standard input), in place of generated documents
+    /// JSON Lines, or a JSON array, to write (up to 256 MiB; `-` is standard input), in place of generated documents
     #[arg(requires = "key")]
     file: Option<PathBuf>,
-    /// The field that holds each document's key
+    /// The field that holds each document's key, such as id, or user.id for a nested one
     #[arg(long, value_name = "FIELD", requires = "file")]
     key: Option<String>,
     /// Show a failover instead: start etcd and three nodes, and kill one under load. etcd must be on the PATH

@@ -41,7 +41,7 @@ pub fn read(path: &Path, key_field: &str) -> Result<Vec<DemoChange>> {
     let read = || {
         let input = jsonl::open(path)?.0;
         let (mut changes, mut bytes) = (Vec::new(), 0);
-        for document in DocumentReader::new(input, key_field)? {
+        for document in DocumentReader::new(input, path, key_field)? {
             let document = document?;
             bytes += document.json.len();
             ensure!(

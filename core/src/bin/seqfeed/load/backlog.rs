@@ -10,9 +10,10 @@ use seqfeed::net::Write;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::duplicates::DuplicateKeys;
+use crate::jsonl::Place;
 
 pub struct Line {
-    pub number: u64,
+    pub place: Place,
     pub write: Write,
     /// The line's share of the bytes that may be read ahead.
     pub _permit: OwnedSemaphorePermit,
@@ -49,9 +50,9 @@ impl Backlog {
         self.loaded
     }
 
-    /// Returns the number of the first line that is not loaded.
-    pub fn first_line(&self) -> Option<u64> {
-        self.lines.front().map(|(line, _)| line.number)
+    /// Returns the place of the first line that is not loaded.
+    pub fn first_line(&self) -> Option<Place> {
+        self.lines.front().map(|(line, _)| line.place)
     }
 
     /// As [`DuplicateKeys::remark`], for the lines that are loaded.
@@ -69,13 +70,13 @@ impl Backlog {
         index == self.loaded || self.lines[0].1 == LineState::ReplacedBy(index)
     }
 
-    /// Returns the number of the line to name if the write of `index` fails.
-    pub fn number(&self, index: usize) -> u64 {
-        let place = match self.is_awaited(index) {
+    /// Returns the place of the line to name if the write of `index` fails.
+    pub fn place(&self, index: usize) -> Place {
+        let offset = match self.is_awaited(index) {
             true => 0,
             false => index - self.loaded,
         };
-        self.lines[place].0.number
+        self.lines[offset].0.place
     }
 
     pub fn mark_replaced(&mut self, index: usize, later: usize) {

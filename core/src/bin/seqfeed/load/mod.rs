@@ -1,4 +1,5 @@
-//! `seqfeed load`: writes the lines of a JSON Lines file to a node or a cluster.
+//! `seqfeed load`: writes the objects of a JSON file to a node or a cluster. An element of an array
+//! counts as a line here.
 //!
 //! One thread reads and parses ahead, within a bound on bytes. The main thread sends the writes in
 //! rounds through `Pipeline`, and starts a round before the last one is answered. The load stops at the
@@ -24,7 +25,7 @@ use tokio::sync::{Semaphore, mpsc};
 
 use crate::access::{Access, NodeAddresses};
 use crate::documents::{DurabilityOption, json_content};
-use crate::jsonl::{self, DocumentReader, JsonObject, ObjectReader};
+use crate::jsonl::{self, DocumentReader, JsonObject, ObjectReader, Place};
 use crate::output::{counted, print_line, progress_bar, warn};
 use crate::signals::StopSignals;
 use backlog::{Backlog, Line};
@@ -47,9 +48,9 @@ const LINE_OVERHEAD_BYTES: usize = 256;
 pub struct LoadArguments {
     #[command(flatten)]
     nodes: NodeAddresses,
-    /// One JSON object on each line, or - for standard input
+    /// A file with one JSON object on each line, or an array of them. Give - for standard input
     file: PathBuf,
-    /// The field that holds each document's key
+    /// The field that holds each document's key, such as id, or user.id for a nested one
     #[arg(long, value_name = "FIELD", required_unless_present = "from_tail")]
     key: Option<String>,
     /// Apply the changes that `seqfeed tail` has printed, each in the collection with its name or its id
@@ -111,9 +112,9 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
         ),
         None => (InputFormat::Tail, "change"),
     };
-    let runtime = Handle::current();
+    let (path, runtime) = (arguments.file.clone(), Handle::current());
     let reader = thread::Builder::new().spawn(move || {
-        if let Err(error) = read(input, &format, &sender, &runtime) {
+        if let Err(error) = read(input, &path, &format, &sender, &runtime) {
             let _ = sender.blocking_send(Err(error));
         }
     })?;
@@ -130,13 +131,13 @@ async fn load(arguments: LoadArguments, backlog: &mut Backlog) -> Result<()> {
     let bad_line = outcome.map_err(|cause| {
         // In a sorted round, the first line that is not loaded may never have been sent.
         let first = backlog.first_line().unwrap_or_default();
-        let line = cause.downcast_ref().map_or(first, |refused: &RefusedLine| refused.line);
-        let place = match line == first {
-            true => "that line".to_owned(),
-            false => format!("line {first}"),
+        let place = cause.downcast_ref().map_or(first, |refused: &RefusedLine| refused.place);
+        let first = match place == first {
+            true => format!("that {}", first.noun()),
+            false => first.to_string(),
         };
         anyhow!(
-            "{name}: line {line}: {cause:#}. Loaded {loaded} before {place}, and perhaps some from there on{remark}{problems}"
+            "{name}: {place}: {cause:#}. Loaded {loaded} before {first}, and perhaps some from there on{remark}{problems}"
         )
     })?;
     if let Some(cause) = bad_line {
@@ -191,7 +192,7 @@ async fn write_lines(
                 pipeline.finish_all().await?;
                 match pipeline.destination.find_collection(write, name).await {
                     Ok(id) => id,
-                    Err(cause) => break Some(cause.context(format!("line {}", line.number))),
+                    Err(cause) => break Some(cause.context(line.place)),
                 }
             }
         };
@@ -225,17 +226,18 @@ fn open(path: &Path) -> io::Result<(impl Read + Send + use<>, ProgressBar)> {
 /// Parses the input. It has its own thread, so that it reads a round while the node writes one.
 fn read(
     input: impl Read,
+    path: &Path,
     format: &InputFormat,
     sender: &mpsc::Sender<ParsedLine>,
     runtime: &Handle,
 ) -> Result<()> {
     let budget = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
-    let send = |number: u64, write: Write, collection: Option<String>| {
+    let send = |place: Place, write: Write, collection: Option<String>| {
         let bytes = (LINE_OVERHEAD_BYTES + document_bytes(&write)) as u32;
         let _permit = runtime.block_on(Arc::clone(&budget).acquire_many_owned(bytes))?;
         let sent = sender.blocking_send(Ok((
             Line {
-                number,
+                place,
                 write,
                 _permit,
             },
@@ -248,32 +250,32 @@ fn read(
             key_field,
             collection,
         } => {
-            for (index, document) in DocumentReader::new(input, key_field)?.enumerate() {
+            for (index, document) in DocumentReader::new(input, path, key_field)?.enumerate() {
                 let document = document?;
-                let line = document.line;
+                let place = document.place;
                 // This is not an error, since a user may want to keep such lines as documents.
                 if index == 0 && document.is_from_tail {
                     warn(&format!(
-                        "line {line} is a line of `seqfeed tail`, and is stored whole as a document; to apply its change, give --from-tail instead of --key"
+                        "{place} is a line of `seqfeed tail`, and is stored whole as a document; to apply its change, give --from-tail instead of --key"
                     ));
                 }
                 let key = Key::new(*collection, document.key);
-                send(line, Write::set(key, json_content(document.json)), None)?;
+                send(place, Write::set(key, json_content(document.json)), None)?;
             }
         }
         InputFormat::Tail => {
-            let mut objects = ObjectReader::new(input, tail_lines::MAX_LINE_BYTES)?;
+            let mut objects = ObjectReader::of_users_file(input, path, tail_lines::MAX_LINE_BYTES)?;
             let parse = |object: JsonObject<'_>| {
                 if tail_lines::is_notice(&object.fields) {
                     return Ok(None);
                 }
                 let collection = tail_lines::collection_name(&object.fields);
                 tail_lines::write_of(&object.fields)
-                    .map(|write| Some((object.line, write, collection)))
+                    .map(|write| Some((object.place, write, collection)))
             };
             while let Some(parsed) = objects.next_with(parse).transpose()? {
-                if let Some((line, write, collection)) = parsed {
-                    send(line, write, collection)?;
+                if let Some((place, write, collection)) = parsed {
+                    send(place, write, collection)?;
                 }
             }
         }

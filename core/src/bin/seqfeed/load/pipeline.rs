@@ -16,6 +16,7 @@ use seqfeed::net::{Key, Refusal, Write};
 use super::backlog::Backlog;
 use super::destination::Destination;
 use crate::documents::with_write_advice;
+use crate::jsonl::Place;
 
 /// How long to retry while every remaining write is refused.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,7 +41,7 @@ pub fn document_bytes(write: &Write) -> usize {
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct RefusedLine {
-    pub line: u64,
+    pub place: Place,
     cause: String,
 }
 
@@ -190,8 +191,8 @@ impl<'a> Pipeline<'a> {
     }
 
     fn refused_line(&self, index: usize, cause: String) -> Error {
-        let line = self.backlog.number(index);
-        RefusedLine { line, cause }.into()
+        let place = self.backlog.place(index);
+        RefusedLine { place, cause }.into()
     }
 
     /// Takes every outcome, and repeats the refused writes until all succeed or one fails for good.
