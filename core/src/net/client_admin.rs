@@ -1,5 +1,5 @@
-//! The methods of `Client` that send admin requests, which change a server's roles, topologies and
-//! sources. `server::admin` runs them.
+//! The methods of `Client` that send admin requests, which change a server's roles, topologies,
+//! sources and collections. `server::admin` runs them.
 
 use serde::de::DeserializeOwned;
 
@@ -168,6 +168,27 @@ impl Client {
             own_address: own_address.map(String::from),
         };
         self.run(partitions, command).await.map(drop)
+    }
+
+    /// Has the server [create a collection](super::Documents::create_collection) in its active
+    /// partitions, unless they have one of this name.
+    ///
+    /// # Errors
+    ///
+    /// If the connection fails, or the server refuses.
+    pub async fn create_collection(&mut self, name: &str) -> Result<(), Error> {
+        let request = AdminRequest::CreateCollection(name.to_owned());
+        self.send_admin(&request).await
+    }
+
+    /// Has the server [drop a collection](super::Documents::drop_collection) from its active
+    /// partitions, with all its documents.
+    ///
+    /// # Errors
+    ///
+    /// If the connection fails, or the server refuses.
+    pub async fn drop_collection(&mut self, id: u32) -> Result<(), Error> {
+        self.send_admin(&AdminRequest::DropCollection(id)).await
     }
 
     async fn run(

@@ -86,6 +86,11 @@ pub(super) enum AdminRequest {
     /// Has the server take these partitions over from their source, which has permitted that.
     Receive(Vec<PartitionId>),
     Cluster(ClusterRequest),
+    /// Has the host add a collection with this name.
+    CreateCollection(String),
+    /// Has the host drop the collection with this id. A name would not do: a repeated request could
+    /// then drop a later collection of that name.
+    DropCollection(u32),
 }
 
 /// Each command stands for the method of `Client` with the same name.

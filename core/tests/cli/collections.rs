@@ -9,14 +9,14 @@ use crate::support::*;
 
 const COLLECTIONS: u16 = 0x12;
 
-fn key_in(partition: u16) -> String {
+pub fn key_in(partition: u16) -> String {
     let mut keys = (0..).map(|n| format!("k{n}"));
     let is_in = |key: &String| partition_of(key.as_bytes(), 2) == partition;
     keys.find(is_in).unwrap()
 }
 
 /// Returns "a", which is active for partition 0, and "b", for partition 1. Each follows the other.
-fn split_pair(options: &[&str], has_topology: bool) -> (Node, Node) {
+pub fn split_pair(options: &[&str], has_topology: bool) -> (Node, Node) {
     let a = Node::with(&[&["--name", "a", "--partitions", "2"], options].concat());
     let b = Node::replica("b", &a.address);
     if has_topology {
@@ -33,7 +33,7 @@ fn until_it_has(node: &Node, collection: &str) {
     });
 }
 
-fn put(node: &Node, partition: u16, collection: &str, value: &str) {
+pub fn put(node: &Node, partition: u16, collection: &str, value: &str) {
     let key = key_in(partition);
     ok(&[
         "put",
@@ -140,7 +140,7 @@ fn a_request_in_a_dropped_collection_is_refused_and_the_drop_reaches_the_other_n
     until(|| a.each("durable_seqno") == b.each("high_seqno"));
     b.stop();
     a.stop();
-    // The command drops no collection, but a program that embeds the library does.
+    // `drop-collection` needs every node, but a program that embeds the library does not.
     let options = Options::new(Config::new().partitions(2));
     let feed = RedbFeed::attach(Database::open(a.path(DATA)).unwrap(), options).unwrap();
     feed.engine().set_role(0, Role::Active).unwrap();

@@ -14,8 +14,11 @@ mod support;
 mod link;
 mod operator;
 
+mod backup;
 mod bounds;
+mod collection_commands;
 mod collections;
+mod completions;
 mod crashes;
 mod damage;
 mod demo;

@@ -2,6 +2,9 @@
 
 use std::io::Read;
 
+use seqfeed::dcp::wire::Opcode;
+
+use crate::link::Link;
 use crate::support::*;
 
 #[test]
@@ -28,4 +31,19 @@ fn a_replicas_lag_is_known_for_every_partition_until_its_source_goes() {
     assert!(b.all_are("lag_seqnos", 0));
     a.kill();
     assert!(b.all_are("lag_seqnos", ()));
+}
+
+#[test]
+fn only_a_whole_replica_is_promotable() {
+    let a = Node::single();
+    (0..3).for_each(|n| a.put(&n.to_string(), "v"));
+    let link = Link::to(&a);
+    link.hold_after(1, Opcode::MUTATION);
+    let b = Node::with(&["--name", "b", "--replica-of", &link.address]);
+    link.until_holding();
+    assert!(b.all_are("promotable", false));
+    link.repair();
+    b.until_caught_up_with(&a);
+    assert!(b.all_are("promotable", true) && b.all_are("consistent", true));
+    assert!(a.all_are("promotable", false) && a.all_are("consistent", true));
 }

@@ -11,11 +11,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
+use seqfeed::Role;
 use seqfeed::net::{
     self, Client, ClientConfig, ClientTls, ClusterClient, Credentials, RoutingConfig,
 };
 use tokio::time::timeout;
 
+use crate::status::why_not_writable;
 use crate::text::LineReader;
 
 const PASSWORD_VARIABLE: &str = "SEQFEED_PASSWORD";
@@ -38,6 +40,14 @@ pub struct Access {
 }
 
 impl Access {
+    pub fn has_user(&self) -> bool {
+        self.user.is_some()
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.tls_ca.is_some()
+    }
+
     /// Reads the password. Call this only once, since the password file may be a pipe.
     pub fn credentials(&self) -> Result<Option<Credentials>> {
         let file = self.password_file.as_deref();
@@ -163,6 +173,24 @@ impl NodeAddresses {
             }
             Err(cause) => Err(cause.into()),
         }
+    }
+
+    /// Returns a client that reaches every partition's active copy. A single node that is not on etcd
+    /// must have an active partition itself, so that a change meant for a replica reaches no other node.
+    pub async fn connect_to_write(&self, config: &ClientConfig) -> Result<ClusterClient> {
+        let mut client = match self.connect(config).await? {
+            Target::Node(client) => client,
+            Target::Cluster(cluster) => return Ok(*cluster),
+        };
+        let partitions = client.status(0..client.partition_count()).await?;
+        ensure!(
+            (partitions.iter()).any(|partition| partition.info.role == Some(Role::Active)),
+            "no partition is active on {}: {}",
+            self.as_slice()[0],
+            why_not_writable(&partitions[0])
+        );
+        // The client follows the node's moves, and ends if a connection is lost.
+        Ok(ClusterClient::connect(&self.routing(config).reconnect(false)).await?)
     }
 
     /// Returns what a cluster on etcd says is wrong with it, to follow an error's message. That is

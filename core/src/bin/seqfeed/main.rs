@@ -6,8 +6,10 @@
 
 mod access;
 mod admin;
+mod backup;
 mod check;
 mod cluster;
+mod collections;
 mod compact;
 mod demo;
 mod documents;
@@ -29,7 +31,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -50,7 +53,7 @@ enum Command {
     Tail(tail::TailArguments),
     /// Print the changes to a SQLite database as JSON Lines
     Watch(watch::WatchArguments),
-    /// Write each line of a JSON Lines file as a document
+    /// Write each object of a JSON Lines file, or of a JSON array, as a document
     Load(load::LoadArguments),
     /// Write a document
     Put(documents::PutArguments),
@@ -64,6 +67,12 @@ enum Command {
     Subscribers(subscribers::ListArguments),
     /// Drop a named subscriber, so that the node keeps nothing for it
     DropSubscriber(subscribers::DropArguments),
+    /// List the collections
+    Collections(collections::ListArguments),
+    /// Add a collection to every partition
+    CreateCollection(collections::CreateArguments),
+    /// Delete a collection and all its documents, on every node
+    DropCollection(collections::DropArguments),
     /// Move partitions to another node, while writes go on
     Move(admin::MoveArguments),
     /// Make the best surviving copy of each partition active, once its old node is gone
@@ -80,12 +89,19 @@ enum Command {
     Retire(cluster::RetireArguments),
     /// Form a cluster on etcd from nodes that have data: a manual cluster, or one whose etcd is lost
     Adopt(cluster::AdoptArguments),
+    /// Copy a running node, or its whole cluster, into a new folder
+    Backup(backup::BackupArguments),
     /// Look for damage in the folder of a node that is not running
     Check(check::CheckArguments),
     /// Shrink the store of a node that is not running
     Compact(compact::CompactArguments),
     /// Show a live, a late and a stalled subscriber ending up equal to the store
     Demo(demo::DemoArguments),
+    /// Print the script with which a shell completes this command's arguments
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
 }
 
 fn run(command: Command) -> Result<()> {
@@ -100,6 +116,9 @@ fn run(command: Command) -> Result<()> {
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Subscribers(arguments) => block_on(arguments.run()),
         Command::DropSubscriber(arguments) => block_on(arguments.run()),
+        Command::Collections(arguments) => block_on(arguments.run()),
+        Command::CreateCollection(arguments) => block_on(arguments.run()),
+        Command::DropCollection(arguments) => block_on(arguments.run()),
         Command::Move(arguments) => block_on(arguments.run()),
         Command::Promote(arguments) => block_on(arguments.run()),
         Command::Confirm(arguments) => block_on(arguments.run()),
@@ -108,10 +127,19 @@ fn run(command: Command) -> Result<()> {
         Command::Drain(arguments) => block_on(arguments.run()),
         Command::Retire(arguments) => block_on(arguments.run()),
         Command::Adopt(arguments) => block_on(arguments.run()),
+        Command::Backup(arguments) => block_on(backup::run(arguments)),
         Command::Check(arguments) => check::run(&arguments),
         Command::Compact(arguments) => compact::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments, &mut io::stdout().lock()),
+        Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // The generator panics if it cannot write, as to a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "seqfeed", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// Runs `command` on the main thread, where it may block on its output. A worker thread receives

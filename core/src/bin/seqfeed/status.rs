@@ -8,8 +8,8 @@ use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use seqfeed::net::{self, Client, ClientConfig, PartitionStatus};
-use seqfeed::{PartitionId, Role, Topology};
+use seqfeed::net::{self, Client, ClientConfig, ClusterStatus, PartitionStatus};
+use seqfeed::{PartitionId, Role, Seqno, Topology};
 use serde_json::json;
 
 use crate::access::{Access, NodeAddresses};
@@ -21,7 +21,7 @@ use crate::subscribers;
 /// With more partitions than this, those with the same role, topology and source share a row.
 const MAX_ROWS: usize = 32;
 /// How many partitions one request asks about, which bounds the memory of both ends.
-const PAGE_PARTITIONS: usize = 64;
+pub const PAGE_PARTITIONS: usize = 64;
 /// How many sources are followed towards an active copy. Replicas may form a cycle.
 const MAX_SOURCE_HOPS: usize = 8;
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -45,6 +45,19 @@ fn role(partition: &PartitionStatus) -> String {
         Some(role) => role.to_string(),
         None => "unavailable".to_owned(),
     }
+}
+
+/// Whether the node `name` has no copy of `partition`. A node on etcd keeps an empty replica in the place
+/// of each partition that its cluster has not given it.
+fn is_absent(partition: &PartitionStatus, name: &str, cluster: Option<&ClusterStatus>) -> bool {
+    let Some(cluster) = cluster else {
+        return false;
+    };
+    let placement = cluster.partitions.get(usize::from(partition.id));
+    let is_given = placement.is_some_and(|it| it.copies.iter().any(|copy| copy == name));
+    let info = &partition.info;
+    let is_empty = info.high_seqno == Seqno::ZERO && info.consistent;
+    !is_given && is_empty && info.role == Some(Role::Replica) && partition.source.is_none()
 }
 
 /// Explains why a partition takes no writes on this node, and what to do about it.
@@ -91,8 +104,12 @@ pub async fn run(arguments: StatusArguments) -> Result<()> {
             .reply_timeout(SOURCE_TIMEOUT),
         clients: BTreeMap::new(),
     };
+    let cluster = match client.cluster_name() {
+        Some(_) => Some(client.cluster_status().await?),
+        None => None,
+    };
     if arguments.json {
-        return print_json(&mut client, &ids, &mut sources).await;
+        return print_json(&mut client, cluster.as_ref(), &ids, &mut sources).await;
     }
     let mut partitions = Vec::new();
     for page in ids.chunks(PAGE_PARTITIONS) {
@@ -102,13 +119,18 @@ pub async fn run(arguments: StatusArguments) -> Result<()> {
             partitions.push((partition, lag));
         }
     }
-    if client.cluster_name().is_some() {
-        cluster::print(&client.cluster_status().await?)?;
+    partitions.retain(|(partition, _)| !is_absent(partition, client.name(), cluster.as_ref()));
+    if let Some(cluster) = &cluster {
+        cluster::print(cluster)?;
         print_line("")?;
     }
     let count = counted(client.partition_count(), "partition");
     print_line(&format!("Node {:?}, with {count}", client.name()))?;
     print_table(&rows(&partitions), 2..=5)?;
+    if let absent @ 1.. = ids.len() - partitions.len() {
+        let absent = counted(absent, "partition");
+        print_line(&format!("This node has no copy of {absent}."))?;
+    }
     let mut collections = BTreeSet::new();
     for (partition, _) in partitions {
         collections.extend(partition.info.collections);
@@ -125,6 +147,7 @@ pub async fn run(arguments: StatusArguments) -> Result<()> {
 /// Prints each page before it asks for the next. A failure leaves the object unclosed.
 async fn print_json(
     client: &mut Client,
+    cluster: Option<&ClusterStatus>,
     ids: &[PartitionId],
     sources: &mut SourceClients,
 ) -> Result<()> {
@@ -136,7 +159,8 @@ async fn print_json(
     for page in ids.chunks(PAGE_PARTITIONS) {
         for (partition, lag) in with_lags(client, page, sources).await? {
             out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
-            write_json(&to_json(&partition, lag), &mut out)?;
+            let is_absent = is_absent(&partition, client.name(), cluster);
+            write_json(&to_json(&partition, lag, is_absent), &mut out)?;
         }
     }
     out.write_all(b"],\"subscribers\":")?;
@@ -145,12 +169,9 @@ async fn print_json(
         &Vec::from_iter(named.iter().map(subscribers::to_json)),
         &mut out,
     )?;
-    if client.cluster_name().is_some() {
+    if let Some(cluster) = cluster {
         out.write_all(b",\"cluster\":")?;
-        write_json(
-            &cluster::to_json(&client.cluster_status().await?, ids),
-            &mut out,
-        )?;
+        write_json(&cluster::to_json(cluster, ids), &mut out)?;
     }
     out.write_all(b"}\n")?;
     Ok(out.flush()?)
@@ -228,13 +249,16 @@ impl SourceClients {
     }
 }
 
-fn to_json(partition: &PartitionStatus, lag: Option<u64>) -> serde_json::Value {
+fn to_json(partition: &PartitionStatus, lag: Option<u64>, is_absent: bool) -> serde_json::Value {
     let info = &partition.info;
+    let is_whole = info.is_whole() && !is_absent;
     json!({
         "partition": partition.id,
-        "role": role(partition),
+        "role": if is_absent { "absent".to_owned() } else { role(partition) },
         "term": info.term,
-        "whole": info.is_whole(),
+        "consistent": info.consistent && !is_absent,
+        "whole": is_whole,
+        "promotable": is_whole && info.role.is_some_and(|role| role != Role::Active),
         "high_seqno": info.high_seqno.0,
         "durable_seqno": info.durable_seqno.0,
         "high_prepared_seqno": info.high_prepared_seqno.0,

@@ -5,6 +5,7 @@
 
 mod backoff;
 mod config;
+mod isolate;
 mod link;
 mod task;
 mod transport;

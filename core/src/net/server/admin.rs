@@ -1,5 +1,5 @@
-//! Runs the requests that change roles, topologies and sources, for a session: our own admin
-//! requests, and Couchbase's set vbucket state. All of them need a server that allows control.
+//! Runs the requests that change roles, topologies, sources and collections, for a session: our own
+//! admin requests, and Couchbase's set vbucket state. All of them need a server that allows control.
 
 use serde::Deserialize;
 
@@ -12,6 +12,7 @@ use crate::cluster::{Precondition, Report, Role, RoleError, RoleStep};
 use crate::dcp::require;
 use crate::dcp::wire::{Frame, Invalid, Status, VbucketState};
 use crate::durability::Topology;
+use crate::net::document::{Answer, Documents, Refusal};
 use crate::net::error::Error;
 use crate::net::follower::TcpTransport;
 use crate::net::local_engine::{check_manual, checked_partitions, on_writer_thread};
@@ -125,6 +126,12 @@ pub(super) async fn run_request(
                 .await;
             return outcome.map_err(|cause| ErrorReply(Status::NOT_STORED, cause.to_string()));
         }
+        AdminRequest::CreateCollection(name) => {
+            return change_collections(server, |host| host.create_collection(name)).await;
+        }
+        AdminRequest::DropCollection(id) => {
+            return change_collections(server, |host| host.drop_collection(id)).await;
+        }
         AdminRequest::Run {
             partitions,
             command,
@@ -148,6 +155,37 @@ pub(super) async fn run_request(
         outcome => Ok(outcome?),
     };
     Ok(to_json(&outcome))
+}
+
+async fn change_collections(
+    server: &ServerState,
+    change: impl FnOnce(&dyn Documents) -> Answer<()>,
+) -> Result<Vec<u8>, ErrorReply> {
+    let no_host = Invalid::new(Status::NOT_SUPPORTED, "the server has no documents");
+    let host = server.config.documents.as_deref().ok_or(no_host)?;
+    // A node with no lease may have been replaced, and its change would then be rolled back.
+    let outcome = match &server.config.cluster {
+        Some(cluster) if !cluster.may_serve() => Err(Refusal::NoLease),
+        _ => change(host).await,
+    };
+    let (status, message) = match outcome {
+        Ok(()) => return Ok(to_json(&())),
+        Err(Refusal::Failed(message)) => (Status::EINVAL, message),
+        Err(Refusal::UnknownCollection) => (
+            Status::UNKNOWN_COLLECTION,
+            Refusal::UnknownCollection.to_string(),
+        ),
+        Err(Refusal::NotActive) => (
+            Status::NOT_STORED,
+            "no partition is active on this node".to_owned(),
+        ),
+        Err(Refusal::InProgress) => (
+            Status::ETMPFAIL,
+            "the collection has durable writes under way; stop its writers first".to_owned(),
+        ),
+        Err(refusal) => (Status::ETMPFAIL, refusal.to_string()),
+    };
+    Err(ErrorReply(status, message))
 }
 
 async fn run(

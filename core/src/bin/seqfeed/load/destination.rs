@@ -2,14 +2,10 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow, ensure};
-use seqfeed::Role;
+use anyhow::{Context, Result, anyhow};
 use seqfeed::net::{ClientConfig, ClusterClient, Write};
 
-use crate::access::{NodeAddresses, Target};
-use crate::documents::collection_id;
-use crate::selection::Selection;
-use crate::status::why_not_writable;
+use crate::access::NodeAddresses;
 
 pub struct Destination {
     pub cluster: ClusterClient,
@@ -24,23 +20,11 @@ impl Destination {
         config: &ClientConfig,
         collection: Option<&str>,
     ) -> Result<(Self, u32)> {
-        let mut target = nodes.connect(config).await?;
-        if let Target::Node(client) = &mut target {
-            let partitions = Selection::default().status(client).await?;
-            ensure!(
-                (partitions.iter()).any(|partition| partition.info.role == Some(Role::Active)),
-                "no partition is active on {}: {}",
-                nodes.as_slice()[0],
-                why_not_writable(&partitions[0])
-            );
-        }
-        let id = collection_id(&mut target, collection).await?;
-        let cluster = match target {
-            // A load of one node follows its moves, and ends if a connection is lost.
-            Target::Node(_) => {
-                ClusterClient::connect(&nodes.routing(config).reconnect(false)).await?
-            }
-            Target::Cluster(cluster) => *cluster,
+        let mut cluster = nodes.connect_to_write(config).await?;
+        let id = match collection {
+            Some(name) => (cluster.collection_id(name).await)
+                .with_context(|| format!("collection {name:?}"))?,
+            None => 0,
         };
         let destination = Self {
             cluster,
@@ -69,7 +53,9 @@ impl Destination {
         self.known_collection(write, name).ok_or_else(|| {
             let id = write.key.collection;
             let which = name.map_or(format!("with the id {id}"), |name| format!("{name:?}"));
-            anyhow!("the node has no collection {which}; `seqfeed status` lists its collections")
+            anyhow!(
+                "the node has no collection {which}; `seqfeed collections` lists those that it has"
+            )
         })
     }
 }

@@ -12,8 +12,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use redb::TableDefinition;
 use seqfeed::net::{Answer, Document, Documents, Key, Refusal, Write, Written};
-use seqfeed::stores::redb::RedbFeed;
+use seqfeed::stores::redb::{RedbFeed, TableError};
+use seqfeed::{CollectionError, Role};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task;
@@ -22,6 +24,7 @@ use super::commit::{Committer, DocumentRequest, ReplySender};
 use super::failure::NodeFailure;
 use super::read;
 use super::unsynced::UnsyncedKeys;
+use crate::collections::parse_collection;
 
 /// Past this, requests are refused as busy. The server bounds each connection's bytes.
 const MAX_QUEUED_REQUESTS: usize = 65_536;
@@ -65,6 +68,24 @@ impl Host {
         self.feed.sync_stats().syncs
     }
 
+    /// Runs `change` on a thread that may block, since it waits for the store's write lock.
+    fn change_collections(
+        &self,
+        change: impl FnOnce(&RedbFeed) -> Result<(), Refusal> + Send + 'static,
+    ) -> Answer<()> {
+        let (feed, failure) = (Arc::clone(&self.feed), self.failure.clone());
+        let changed = task::spawn_blocking(move || {
+            let outcome = failure.unless_set(|| {
+                let outcome = change(&feed);
+                feed.sync()?;
+                Ok(outcome)
+            });
+            outcome.unwrap_or_else(|| Err(unanswered(&failure)))
+        });
+        let failure = self.failure.clone();
+        Box::pin(async move { changed.await.unwrap_or_else(|_| Err(unanswered(&failure))) })
+    }
+
     /// Queues a request at once, and returns a future for its reply.
     fn enqueue<T, F: FnOnce(ReplySender<T>) -> DocumentRequest>(
         &self,
@@ -97,6 +118,10 @@ fn unanswered(failure: &NodeFailure) -> Refusal {
     Refusal::Failed(failure.get().unwrap_or("the node is stopping").to_owned())
 }
 
+fn failed(cause: impl Into<anyhow::Error>) -> Refusal {
+    Refusal::Failed(format!("{:#}", cause.into()))
+}
+
 impl Documents for Host {
     fn get(&self, key: Key) -> Answer<Document> {
         let begin = || read::begin(&self.feed, &key);
@@ -126,6 +151,33 @@ impl Documents for Host {
             let (written, outcome) = prepared.await?;
             // The engine gives the outcome only once the write is on this disk.
             Ok(Written::new(written.cas, outcome.await?, written.uuid))
+        })
+    }
+
+    fn create_collection(&self, name: String) -> Answer<()> {
+        self.change_collections(move |feed| {
+            parse_collection(&name).map_err(|rule| Refusal::Failed(rule.to_owned()))?;
+            match feed.create_table(TableDefinition::<&[u8], &[u8]>::new(&name)) {
+                Ok(_) => Ok(()),
+                Err(TableError::NotActive { cause, .. }) => Err(cause.into()),
+                Err(cause) => Err(failed(cause)),
+            }
+        })
+    }
+
+    fn drop_collection(&self, id: u32) -> Answer<()> {
+        // An id that this node has yet to hear of is dropped too, so that it never takes it up.
+        self.change_collections(move |feed| {
+            let engine = feed.engine();
+            let mut partitions = (0..engine.partition_count()).flat_map(|id| engine.partition(id));
+            if !partitions.any(|partition| partition.info().role == Some(Role::Active)) {
+                return Err(Refusal::NotActive);
+            }
+            engine.drop_collection(id).map_err(|cause| match cause {
+                CollectionError::SyncWriteInProgress(_) => Refusal::InProgress,
+                CollectionError::Unavailable(cause) => cause.into(),
+                cause => failed(cause),
+            })
         })
     }
 }

@@ -3,6 +3,10 @@
 //! Every page is verified before the node serves. A store that is lost or empty is an error, and is
 //! never replaced with a new one.
 
+mod backup;
+
+pub use backup::BackupStore;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -120,6 +124,7 @@ fn verify_untouched(path: &Path) -> Result<Option<Arc<Checksums>>> {
 
 pub fn open(folder: &Path, cache_bytes: usize, failure: &NodeFailure) -> Result<Database> {
     folder::create(folder)?;
+    backup::check_finished(folder)?;
     let path = folder.join(FILE_NAME);
     if fs::symlink_metadata(&path).is_err() {
         check_unused(folder)?;
@@ -149,6 +154,7 @@ pub fn open(folder: &Path, cache_bytes: usize, failure: &NodeFailure) -> Result<
 
 /// Fails if [`open`] would find damage. A repair is tried only on a temporary copy.
 pub fn check(folder: &Path) -> Result<()> {
+    backup::check_finished(folder)?;
     let path = folder.join(FILE_NAME);
     if verify_untouched(&path)?.is_some() {
         return Ok(());
