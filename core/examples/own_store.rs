@@ -1,6 +1,6 @@
 //! A store written from scratch: in memory, with the commit path around it.
 //!
-//! Nothing here outlives the process, so `sync` has nothing to do. docs/adding.md says what a store
+//! Nothing here outlives the process, so `sync` has nothing to do. docs/store.md says what a store
 //! on disk must add.
 
 use std::collections::{BTreeMap, HashMap};
