@@ -222,7 +222,14 @@ impl<'a> Copying<'a> {
         }
         if now - self.progressed_at >= PATIENCE {
             let problem = problem.as_deref().unwrap_or("no stream has started");
-            bail!("nothing was copied for {} s: {problem}", PATIENCE.as_secs());
+            let hint = match self.unfinished.len() == self.goals.len() {
+                true => ". Only the nodes of `seqfeed serve --data` can be backed up",
+                false => "",
+            };
+            bail!(
+                "nothing was copied for {} s: {problem}{hint}",
+                PATIENCE.as_secs()
+            );
         }
         Ok(Some(Vec::from_iter(lost)))
     }
