@@ -19,6 +19,8 @@ use crate::serve::folder;
 use crate::serve::settings::{self, Settings};
 
 const UNFINISHED_NAME: &str = "seqfeed.redb.unfinished";
+/// After an I/O error on another thread, redb says only that there has been one.
+const CANNOT_WRITE: &str = "cannot write the copy; see whether its disk is full";
 const CACHE_BYTES: usize = 256 << 20;
 /// Nothing reads the feed of a backup, so it needs little memory for recent changes.
 const FEED_MEMORY_BYTES: usize = 8 << 20;
@@ -98,14 +100,14 @@ impl BackupStore {
 
     /// Returns the file's length. Fails if the store can no longer be written, as on a full disk.
     pub fn checked_bytes(&self) -> Result<u64> {
-        self.feed.sync().context("cannot write the copy")?;
+        self.feed.sync().context(CANNOT_WRITE)?;
         Ok(fs::metadata(self.file.path())?.len())
     }
 
     /// Closes the store, verifies every page, and gives it its name. Returns its length.
     pub fn finish(self) -> Result<u64> {
         let Self { feed, file } = self;
-        feed.close().context("cannot write the copy")?;
+        feed.close().context(CANNOT_WRITE)?;
         ensure!(
             verify_untouched(&file.path())?.is_some(),
             "the copy does not read back as it was written"
