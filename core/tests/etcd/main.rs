@@ -27,5 +27,6 @@ mod forming;
 mod library;
 mod membership;
 mod names;
+mod operations;
 mod outages;
 mod refusals;

@@ -16,6 +16,8 @@ mod directory;
 mod locator;
 
 mod client;
+
+mod admin;
 mod queries;
 mod writes;
 

@@ -13,6 +13,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::cluster::ClusterArguments;
 use crate::access::Access;
+use crate::collections::parse_collection;
 
 const MAX_COLLECTIONS: usize = 4096;
 
@@ -130,16 +131,4 @@ fn parse_name(name: &str) -> Result<String, &'static str> {
     is_valid
         .then(|| name.to_owned())
         .ok_or("a name has 1 to 250 bytes, and is not \"-\"")
-}
-
-/// Accepts the names that Couchbase's clients accept. None of those can name an internal table.
-fn parse_collection(name: &str) -> Result<String, &'static str> {
-    let is_valid = (1..=251).contains(&name.len())
-        && !name.starts_with(['_', '%'])
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"_-%".contains(&byte));
-    is_valid
-        .then(|| name.to_owned())
-        .ok_or("use 1 to 251 of A-Z, a-z, 0-9, _, - and %, and start with neither _ nor %")
 }

@@ -48,6 +48,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::admin::with_role_advice;
+use crate::collections::DEFAULT_COLLECTION;
 use crate::output::{counted, print_line, warn};
 use crate::signals;
 use failure::NodeFailure;
@@ -61,7 +62,6 @@ use startup::StartupMonitor;
 
 /// How often a new replica tries to reach its source, until that has started.
 const SOURCE_INTERVAL: Duration = Duration::from_millis(250);
-const DEFAULT_COLLECTION: &str = "_default";
 const MIGRATION_LOG_TARGET: &str = "seqfeed::stores::map::format_1";
 
 pub fn run(arguments: ServeArguments) -> Result<()> {
