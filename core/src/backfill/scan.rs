@@ -45,6 +45,8 @@ pub(crate) struct ScanOptions {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct VersionOptions {
     pub(crate) old_values: bool,
+    /// Each view is one snapshot, as it is without versions. DCP must state a snapshot's end first.
+    pub(crate) whole_views: bool,
 }
 
 impl ScanOptions {
@@ -63,8 +65,9 @@ impl ScanOptions {
 pub(crate) enum ScanReply {
     /// A chunk has encoded records, the position after them, and the summary of their view.
     Chunk(Vec<u8>, Position, ViewSummary),
-    /// Encoded records that lack no version, and the position after them.
-    Versions(Vec<u8>, Position),
+    /// Encoded records that lack no version, the position after them, and with `whole_views` the
+    /// summary of their view.
+    Versions(Vec<u8>, Position, Option<ViewSummary>),
     /// The chunks that follow have only each key's newest version, through this seqno.
     MissingVersions(Seqno),
     /// The reader may not see this seqno yet, and needs it. The stream asks again once it may.
@@ -134,7 +137,7 @@ impl Scan {
 
     pub(super) fn reply(&self, reply: ScanReply) {
         let charge = self.chunk_budget.charge(match &reply {
-            ScanReply::Chunk(records, ..) | ScanReply::Versions(records, _) => records.capacity(),
+            ScanReply::Chunk(records, ..) | ScanReply::Versions(records, ..) => records.capacity(),
             ScanReply::MissingVersions(_) | ScanReply::NotVisible(_) | ScanReply::Declined => 0,
         });
         self.replies.push(Box::new((reply, charge)));

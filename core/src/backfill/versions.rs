@@ -7,7 +7,7 @@
 //! Retained versions include their tombstones, so a purge matters only where versions are missing.
 //! They can also be read as far as the reader may see, though the view goes further.
 
-use super::scan::{Scan, ScanFailure, ScanReply, VersionOptions};
+use super::scan::{Scan, ScanFailure, ScanReply, ScanRequest, VersionOptions};
 use super::view::{OpenView, ScanContext};
 use crate::change::Seqno;
 use crate::history::Position;
@@ -15,6 +15,7 @@ use crate::store_api::{StoreError, VersionRange, VersionRecords};
 
 pub(super) struct VersionScan {
     options: VersionOptions,
+    ignores_purge: bool,
     /// The reader gets only each key's newest version through this seqno.
     missing_through: Seqno,
     /// Below this seqno, the end of a transaction is not a consistent point for the reader.
@@ -40,14 +41,16 @@ pub(super) enum VersionStep {
 }
 
 impl VersionScan {
-    pub(super) fn new(options: VersionOptions, from: &Position) -> Self {
-        Self {
-            options,
+    /// Returns `None` unless the request is for versions.
+    pub(super) fn new(request: &ScanRequest) -> Option<Self> {
+        Some(Self {
+            options: request.options.versions?,
+            ignores_purge: request.options.ignore_purge,
             missing_through: Seqno::ZERO,
-            consistent_from: from.reader_state().snapshot_end,
+            consistent_from: request.from.reader_state().snapshot_end,
             is_inside: false,
             search: MissingSearch::default(),
-        }
+        })
     }
 
     /// Reads the next versions, and moves `position` past them.
@@ -62,6 +65,9 @@ impl VersionScan {
         if after < self.missing_through {
             return Ok(VersionStep::Missing(self.missing_through));
         }
+        if self.options.whole_views {
+            self.consistent_from = open.summary.high;
+        }
         let needed = self.consistent_from.max(Seqno(after.0 + 1));
         if scan.request.options.sync_store && context.visible(scan) < needed {
             context.sync_through(scan, context.table.head(scan.partition()).high())?;
@@ -70,7 +76,9 @@ impl VersionScan {
         if limit < needed {
             return Ok(VersionStep::Reply(ScanReply::NotVisible(needed), false));
         }
-        if let Some(step) = self.search.step(context, open, position)? {
+        if !self.ignores_purge
+            && let Some(step) = self.search.step(context, open, position)?
+        {
             return Ok(step);
         }
 
@@ -94,7 +102,8 @@ impl VersionScan {
         };
         position.advance_in_versions(read.through, consistent_at);
         let is_complete = position.is_consistent() && read.through >= stop;
-        let reply = ScanReply::Versions(read.records, position.clone());
+        let view = self.options.whole_views.then_some(open.summary);
+        let reply = ScanReply::Versions(read.records, position.clone(), view);
         Ok(VersionStep::Reply(reply, is_complete))
     }
 
@@ -106,7 +115,8 @@ impl VersionScan {
         position: &Position,
         through: Seqno,
     ) -> Result<Option<ScanReply>, ScanFailure> {
-        if (position.reader_state()).misses_tombstones(open.summary.progress.purged) {
+        let purged = open.summary.progress.purged;
+        if !self.ignores_purge && position.reader_state().misses_tombstones(purged) {
             return Err(ScanFailure::Purged);
         }
         (self.consistent_from, self.is_inside) = (open.summary.high, false);

@@ -126,8 +126,7 @@ impl<'a> BackfillWorker<'a> {
             answered: 0,
             view: None,
             missed_view_end: None,
-            versions: (scan.request.options.versions)
-                .map(|options| VersionScan::new(options, &scan.request.from)),
+            versions: VersionScan::new(&scan.request),
         });
         if running.answered == scan.asked() {
             return;
@@ -236,6 +235,14 @@ impl<'a> RunningScan<'a> {
                 .insert(OpenView::open(context, &self.scan, &self.position, now)?),
         };
         open.used_at = now;
+        // Retained versions can be read from a view that is only partly visible, unless the reader
+        // takes each view as one snapshot.
+        let whole_views = (self.scan.request.options.versions).is_some_and(|it| it.whole_views);
+        let missed_view_end = &mut self.missed_view_end;
+        if whole_views && let Some(end) = awaited_seqno(context, &self.scan, open, missed_view_end)?
+        {
+            return Ok(self.reply_not_visible(end));
+        }
         let mut stop = open.summary.high;
         if let Some(versions) = &mut self.versions {
             match versions.step(context, &self.scan, open, &mut self.position)? {
@@ -251,26 +258,9 @@ impl<'a> RunningScan<'a> {
                 }
             }
         }
-        if let Some(end) = open.partial_until {
-            self.view = None;
-            self.scan.reply(ScanReply::NotVisible(end));
-            return Ok(false);
+        if let Some(end) = awaited_seqno(context, &self.scan, open, missed_view_end)? {
+            return Ok(self.reply_not_visible(end));
         }
-        // While writes go on, every new view may end above the durable watermark. So the engine
-        // syncs the store itself once the host has made a missed view durable.
-        let is_starved =
-            (self.missed_view_end).is_some_and(|end| end <= context.visible(&self.scan));
-        if is_starved || self.scan.request.options.sync_store {
-            context.sync_through(&self.scan, open.summary.high)?;
-        }
-        // A view is read only once all of it is visible. Stopping short of its end would omit a key
-        // whose visible version is hidden behind a newer one.
-        if context.visible(&self.scan) < open.summary.high {
-            self.scan.reply(ScanReply::NotVisible(open.summary.high));
-            return Ok(false);
-        }
-        self.missed_view_end = None;
-        open.was_read = true;
         if let Some(versions) = &mut self.versions
             && let Some(reply) = versions.fall_back(open, &self.position, stop)?
         {
@@ -283,4 +273,36 @@ impl<'a> RunningScan<'a> {
         self.scan.reply(chunk);
         Ok(self.position.is_consistent())
     }
+
+    /// Has the stream ask again once `seqno` is visible. Returns that the scan is not complete.
+    fn reply_not_visible(&mut self, seqno: Seqno) -> bool {
+        self.view.take_if(|view| view.partial_until.is_some());
+        self.scan.reply(ScanReply::NotVisible(seqno));
+        false
+    }
+}
+
+/// Returns the seqno that the reader must wait for, or `None` if it may have all of the view now.
+fn awaited_seqno(
+    context: ScanContext<'_>,
+    scan: &Scan,
+    open: &mut OpenView<'_>,
+    missed_view_end: &mut Option<Seqno>,
+) -> Result<Option<Seqno>, StoreError> {
+    if open.partial_until.is_some() {
+        return Ok(open.partial_until);
+    }
+    // While writes go on, every new view may end above the durable watermark. So the engine
+    // syncs the store itself once the host has made a missed view durable.
+    let is_starved = missed_view_end.is_some_and(|end| end <= context.visible(scan));
+    if is_starved || scan.request.options.sync_store {
+        context.sync_through(scan, open.summary.high)?;
+    }
+    // A view is read only once all of it is visible. Stopping short of its end would omit a key
+    // whose visible version is hidden behind a newer one.
+    if context.visible(scan) < open.summary.high {
+        return Ok(Some(open.summary.high));
+    }
+    (*missed_view_end, open.was_read) = (None, true);
+    Ok(None)
 }

@@ -5,7 +5,8 @@ use super::wire::{DcpResponse, Opcode, ResponseBody, Status, VbucketSeqno, Vbuck
 use crate::cluster::Role;
 use crate::partition::PartitionTable;
 
-/// Appends the reply to `out`. Seqnos are not kept by collection, so a request for one is refused.
+/// Appends the reply to `out`. A request for a collection gets the partitions that have it, each with
+/// its own high seqno, since a stream that is filtered to the collection advances that far.
 pub(crate) fn reply_all_seqnos(
     table: &PartitionTable,
     opaque: u32,
@@ -17,16 +18,14 @@ pub(crate) fn reply_all_seqnos(
     let seqnos = Vec::from_iter((0..table.count()).filter_map(|vbucket| {
         let (epoch, seqno) = table.within_epoch(vbucket, |_, head| head.high());
         // A client would take the seqno of a replica that is not whole for the partition's end.
-        (epoch.role().is_some_and(wanted) && seqno >= epoch.state.whole_at)
+        let is_whole = seqno >= epoch.state.whole_at;
+        let has = |id| id == 0 || table.manifest(vbucket).is_live(id);
+        (epoch.role().is_some_and(wanted) && is_whole && collection.is_none_or(has))
             .then_some(VbucketSeqno { vbucket, seqno })
     }));
-    let reply = |status| DcpResponse::empty(Opcode::GET_ALL_SEQNOS, status, opaque);
-    let reply = match collection {
-        Some(_) => reply(Status::NOT_SUPPORTED),
-        None => DcpResponse {
-            body: ResponseBody::AllSeqnos(seqnos[..].into()),
-            ..reply(Status::SUCCESS)
-        },
+    let reply = DcpResponse {
+        body: ResponseBody::AllSeqnos(seqnos[..].into()),
+        ..DcpResponse::empty(Opcode::GET_ALL_SEQNOS, Status::SUCCESS, opaque)
     };
     let encoded = reply.encode(out);
     debug_assert!(encoded.is_ok(), "the list is short");

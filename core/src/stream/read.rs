@@ -149,8 +149,9 @@ impl Stream {
                     let batch = self.batch(Records::owned(records), position, Some(view));
                     return self.give_or_hold(batch);
                 }
-                ScanStatus::Reply(ScanReply::Versions(records, position)) => {
-                    let batch = self.batch(Records::owned(records), position, None);
+                ScanStatus::Reply(ScanReply::Versions(records, position, view)) => {
+                    let mut batch = self.batch(Records::owned(records), position, view);
+                    batch.is_compacted = false;
                     return self.give_or_hold(batch);
                 }
                 ScanStatus::Reply(ScanReply::MissingVersions(through)) => {

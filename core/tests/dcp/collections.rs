@@ -278,3 +278,32 @@ fn flusso_111_a_filter_on_a_quiet_collection_keeps_moving_and_holds_nothing() {
         (0, 0)
     );
 }
+
+#[test]
+fn a_scope_has_the_collections_that_are_created_later_and_outlives_them() {
+    let node = Node::active();
+    let mut client = Client::new(&node);
+    let json = br#"{"scope":"0"}"#;
+    assert_eq!(client.stream(StreamRequest { json, ..from(0, 0) }), "");
+    node.engine.create_collection(8, "orders").unwrap();
+    node.write(0, &[in_collection(8, Edit::put(b"k", b"v"))], Synced);
+    assert_eq!(client.recv(), "memory 0-2, create 1 #8, put 2");
+    node.engine.drop_collection(8).unwrap();
+    node.put("k", "v");
+    assert_eq!(client.recv(), "memory 3-4, drop 3 #8, put 4");
+}
+
+/// go-dcp and java-dcp-client take a seqno advanced for the end of its snapshot.
+#[test]
+fn a_stock_client_is_advanced_only_to_the_end_of_a_snapshot() {
+    let node = Node::new(tiny(1));
+    node.engine.create_collection(8, "orders").unwrap();
+    node.fill(0, 20, 100);
+    node.write(0, &[in_collection(8, Edit::put(b"k", b"v"))], Synced);
+    node.fill(0, 40, 100);
+    let json = br#"{"collections":["8"]}"#;
+    assert_eq!(
+        Client::new(&node.crashed()).stream(StreamRequest { json, ..from(0, 0) }),
+        "disk 0-40, create 1 #8, put 21, advance 40"
+    );
+}

@@ -7,6 +7,7 @@ mod support;
 
 mod harness;
 
+mod change_streams;
 mod collections;
 mod commit_syncs;
 mod consumer_replies;
@@ -23,6 +24,7 @@ mod reports;
 mod roles;
 mod saved_states;
 mod snapshots;
+mod stream_ids;
 mod stream_requests;
 mod sync_transactions;
 mod sync_writes;

@@ -55,15 +55,23 @@ fn a_control_that_is_not_implemented_is_refused() {
     let cases = [
         (
             "NOT_SUPPORTED",
-            "stream_buffer_size=1 enable_stream_id=true enable_out_of_order_snapshots=true",
+            "stream_buffer_size=1 supports_cursor_dropping=false max_marker_version=2.2",
         ),
         (
             "NOT_SUPPORTED",
             "flatbuffers_system_events=true change_streams=true cache_transfer=true",
         ),
         (
-            "NOT_SUPPORTED",
-            "backfill_order=sequential supports_cursor_dropping=false max_marker_version=2.2",
+            "EINVAL",
+            "enable_stream_id=false change_streams=1 enable_out_of_order_snapshots=yes backfill_order=random",
+        ),
+        (
+            "SUCCESS",
+            "backfill_order=sequential enable_stream_id=true enable_out_of_order_snapshots=true",
+        ),
+        (
+            "SUCCESS",
+            "enable_out_of_order_snapshots=true_with_seqno_advanced",
         ),
         (
             "EINVAL",
@@ -168,7 +176,14 @@ fn each_check_of_a_stream_request() {
             "STREAM_REQUEST UNKNOWN_COLLECTION",
         ),
         (json(r#"{"sid":1}"#), "STREAM_REQUEST STREAM_ID_INVALID"),
-        (json(r#"{"scope":"0"}"#), "STREAM_REQUEST NOT_SUPPORTED"),
+        (json(r#"{"scope":"0"}"#), ""),
+        (json(r#"{"scope":"8"}"#), "STREAM_REQUEST UNKNOWN_SCOPE"),
+        (json(r#"{"scope":0}"#), "STREAM_REQUEST EINVAL"),
+        (
+            json(r#"{"scope":"0","collections":["8"]}"#),
+            "STREAM_REQUEST EINVAL",
+        ),
+        (json(r#"{"cts":{}}"#), "STREAM_REQUEST NOT_SUPPORTED"),
         (
             json(r#"{"uid":"a","collections":["0","8"],"unknown":1}"#),
             "",
@@ -410,6 +425,18 @@ fn the_failover_log_and_all_seqnos_are_served() {
             collection: None
         }),
         [(2, 0)]
+    );
+    let of_collection = |id| Body::GetAllSeqnos {
+        state: None,
+        collection: Some(id),
+    };
+    assert_eq!(ask(of_collection(0)), [(0, 2), (1, 5)]);
+    assert_eq!(ask(of_collection(8)), []);
+    node.engine.create_collection(8, "orders").unwrap();
+    assert_eq!(
+        ask(of_collection(8)),
+        [(0, 3)],
+        "the replica does not have it yet"
     );
     client.driven.feed(&request_in(3, 1, Body::FailoverLog));
     assert_eq!(client.recv(), "FAILOVER_LOG NOT_MY_VBUCKET");

@@ -4,7 +4,7 @@
 //! request goes through `replica` (the peer's name and report) and `request_checks` to `stream`,
 //! which starts it. A change then takes this path, in `poll_transmit`:
 //!
-//! 1. `transmit`, below, reads a batch from the producer's subscription, and `stream` routes it.
+//! 1. `transmit`, below, reads a batch from a subscription in `stream_table`, and `stream` routes it.
 //! 2. `snapshots` encodes it as markers and messages, with each value as `values` converts it.
 //! 3. `outbox` holds the frames until the flow-control window has room.
 //! 4. `responses` handles the peer's reply, if there is one. A refusal ends the stream.
@@ -20,11 +20,13 @@ mod outbox;
 mod repair;
 mod replica;
 mod request_checks;
+mod request_json;
 mod responses;
 mod settings;
 mod snapshots;
 mod state_changes;
 mod stream;
+mod stream_table;
 mod subscribers;
 mod takeover;
 mod values;
@@ -45,8 +47,7 @@ use super::wire::{Body, DcpRequest, Frame, OpenRequest, ResponseBody, Status};
 use crate::change::{PartitionId, Seqno};
 use crate::engine::Engine;
 use crate::partition::PartitionTable;
-use crate::stream::{BatchMode, EngineInternals};
-use crate::subscription::StreamSet;
+use crate::stream::EngineInternals;
 use crate::sync::Arc;
 use default_collection::NameCheck;
 use outbox::{StreamIdentity, StreamOutbox};
@@ -54,10 +55,12 @@ use repair::RepairScans;
 use replica::ReplicaPeer;
 use settings::PeerSettings;
 use state_changes::{ChangePurpose, StateChangeQueue};
-use stream::ProducerStream;
+use stream_table::{Slot, StreamTable};
 use subscribers::UnansweredPlaces;
 use values::EncodeBuffers;
 
+/// Every collection is in this scope.
+const DEFAULT_SCOPE: u32 = 0;
 const FIRST_NOOP_OPAQUE: u32 = 10_000_001;
 /// The most batches that one call reads before it yields, if none has anything for the peer. A
 /// loom model has only a few batches in all.
@@ -70,9 +73,7 @@ pub struct Producer {
     table: Arc<PartitionTable>,
     connection: ConnectionState<ProducerEvent>,
     settings: PeerSettings,
-    subscription: StreamSet,
-    /// Indexed by partition.
-    streams: Box<[Option<Box<ProducerStream>>]>,
+    streams: StreamTable,
     streams_started: u64,
     state_changes: StateChangeQueue,
     replica: ReplicaPeer,
@@ -112,11 +113,10 @@ impl Producer {
     ) -> Result<Self, SetupError> {
         let table = Arc::clone(&internals.table);
         Ok(Self {
-            subscription: StreamSet::new(internals, table.replica_visibility(), BatchMode::Raw)?,
-            streams: (0..table.count()).map(|_| None).collect(),
+            streams: StreamTable::new(internals)?,
             table,
             connection: ConnectionState::new(),
-            settings: PeerSettings::new(config.features),
+            settings: PeerSettings::new(config.features, internals.kept_history),
             streams_started: 0,
             state_changes: StateChangeQueue::default(),
             replica: ReplicaPeer::default(),
@@ -179,18 +179,11 @@ impl Producer {
         self.connection.next_event()
     }
 
-    /// Returns the partition of each live stream, and the seqno through which it has been sent.
+    /// Returns each partition that has a live stream, and the seqno through which it has been sent.
+    /// If the peer has several streams of a partition, that is the lowest of their seqnos.
     pub fn progress(&self) -> impl Iterator<Item = (PartitionId, Seqno)> {
-        let live = self.streams.iter().flatten().filter(|stream| !stream.ended);
-        live.map(|stream| {
-            let partition = stream.id.partition;
-            // A change that is filtered out has no message, but counts as sent.
-            let read = match self.subscription.get(partition) {
-                Some(reader) if self.outbox.is_empty() => reader.position().seqno(),
-                _ => Seqno::ZERO,
-            };
-            (partition, stream.sent.max(read))
-        })
+        let sent = |partition| self.streams.sent(partition, self.outbox.is_empty());
+        (0..self.table.count()).filter_map(move |partition| Some((partition, sent(partition)?)))
     }
 
     fn transmit(
@@ -217,18 +210,17 @@ impl Producer {
             if !self.outbox.wants_more() || out.len() >= max_len {
                 return Ok(());
             }
-            match self.subscription.poll_or_sleep(context.waker(), |_, _| ()) {
-                Poll::Ready(Ok(Some(event))) => {
+            match self.streams.poll(context.waker()) {
+                Poll::Ready((layer, Ok(event))) => {
                     let schema = self.replica_schema.as_mut();
                     require(
                         schema.is_none_or(ReplicaSchema::still_agrees),
                         Disconnect::OtherTypes,
                     )?;
-                    self.on_event(event, now)?
+                    self.on_event(layer, event, now)?
                 }
-                Poll::Ready(Err(error)) => self.on_stream_error(&error),
-                // `None` means that there is no stream, so only the peer can cause more work.
-                Poll::Ready(Ok(None)) | Poll::Pending => return Ok(()),
+                Poll::Ready((layer, Err(error))) => self.on_stream_error(layer, &error),
+                Poll::Pending => return Ok(()),
             }
         }
         // WAKE: the last batch may be staged or have more behind it, and nobody else will say so.
@@ -294,9 +286,6 @@ impl Producer {
             }
             Body::Open(open) => self.on_open(&open),
             _ if !self.settings.is_open() => Err(Status::EINVAL),
-            Body::StreamRequest(_) | Body::CloseStream if request.stream_id.is_some() => {
-                Err(Status::STREAM_ID_INVALID)
-            }
             Body::Control(control) if control.name == DEFAULT_COLLECTION_CONTROL.as_bytes() => {
                 match self.start_name_check(opaque, control.setting) {
                     // The reply waits for the writer thread.
@@ -317,8 +306,7 @@ impl Producer {
                 Ok(())
             }
             Body::Control(control) => {
-                let has_streams = self.streams.iter().any(Option::is_some);
-                let applied = self.settings.control(&control, has_streams);
+                let applied = self.settings.control(&control, self.streams.len() > 0);
                 self.outbox.set_window(self.settings.window_bytes);
                 applied
             }
@@ -335,7 +323,7 @@ impl Producer {
                     refused => refused,
                 }
             }
-            Body::CloseStream => self.on_close(partition),
+            Body::CloseStream => self.on_close(partition, request.stream_id),
             Body::FailoverLog if self.table.check(partition).is_err() => {
                 Err(Status::NOT_MY_VBUCKET)
             }
@@ -402,7 +390,8 @@ impl DcpEndpoint for Producer {
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        (0..self.table.count()).for_each(|partition| self.stop_serving(partition));
+        let slots: Vec<Slot> = self.streams.iter().map(|stream| stream.id.slot).collect();
+        slots.into_iter().for_each(|slot| self.stop_serving(slot));
         self.stop_listening();
         self.state_changes.finish(&self.table);
     }
@@ -412,7 +401,7 @@ impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Producer")
             .field("settings", &self.settings)
-            .field("streams", &self.streams.iter().flatten().count())
+            .field("streams", &self.streams.len())
             .finish_non_exhaustive()
     }
 }

@@ -4,7 +4,8 @@
 
 use std::collections::VecDeque;
 
-use crate::change::{PartitionId, Seqno};
+use super::stream_table::Slot;
+use crate::change::Seqno;
 use crate::dcp::wire::{Body, DcpRequest, EncodeError, Opcode};
 
 /// An empty outbox frees its capacity beyond this.
@@ -13,7 +14,8 @@ const KEPT_BYTES: usize = 4 << 20;
 /// Identifies one stream among all that a producer has had. A peer may reuse an opaque.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct StreamIdentity {
-    pub(super) partition: PartitionId,
+    pub(super) slot: Slot,
+    pub(super) stream_id: Option<u16>,
     pub(super) opaque: u32,
     pub(super) serial: u64,
 }
@@ -75,9 +77,9 @@ impl StreamOutbox {
         collections: bool,
     ) -> Result<(), EncodeError> {
         let request = DcpRequest {
-            vbucket: stream.partition,
+            vbucket: stream.slot.partition,
             opaque: stream.opaque,
-            stream_id: None,
+            stream_id: stream.stream_id,
             body,
         };
         let (opcode, len) = (body.opcode(), request.encode(collections, &mut self.bytes)?);

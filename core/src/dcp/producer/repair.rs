@@ -78,9 +78,11 @@ impl Producer {
                 ..ScanOptions::default()
             },
         };
-        self.subscription.add(partition, |shared| {
-            Stream::from_store(shared, partition, options)
-        });
+        self.streams
+            .subscription(partition)
+            .add(partition, |shared| {
+                Stream::from_store(shared, partition, options)
+            });
         let mut keys = KeySet::default();
         (request.keys.iter()).for_each(|(collection, key)| keys.insert(*collection, key));
         let scan = RepairScan {
@@ -157,7 +159,7 @@ impl Producer {
     fn end_repair(&mut self, partition: PartitionId) -> Option<RepairScan> {
         let scan = self.repairs.running.remove(&partition)?;
         self.repairs.held_bytes -= scan.held_bytes;
-        self.subscription.remove(partition);
+        self.streams.subscription(partition).remove(partition);
         Some(scan)
     }
 }

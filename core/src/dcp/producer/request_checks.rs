@@ -3,12 +3,11 @@
 //! The checks run in the protocol's order, because the first that fails decides the status. The
 //! epoch is the partition's role and history at one moment; the stream ends if those change.
 
-use std::collections::BTreeSet;
-
-use serde_json::{Map, Value};
-
+use super::DEFAULT_SCOPE;
+use super::request_json::StreamRequestJson;
 use super::settings::PeerSettings;
-use crate::backfill::ScanOptions;
+use super::stream_table::StreamTable;
+use crate::backfill::{ScanOptions, VersionOptions};
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{PartitionState, Role};
 use crate::dcp::error::require;
@@ -17,8 +16,11 @@ use crate::history::{Filter, Position, ReaderState};
 use crate::partition::{Epoch, PartitionTable, Visibility};
 use crate::stream::StreamOptions;
 
-/// This is far more than a filter of every collection needs.
-const MAX_JSON_BYTES: usize = 64 << 10;
+pub(super) struct AcceptedRequest {
+    pub(super) position: Position,
+    pub(super) options: StreamOptions,
+    pub(super) stream_id: Option<u16>,
+}
 
 pub(super) enum RequestRefusal {
     Status(Status),
@@ -36,8 +38,8 @@ pub(super) fn check_stream_request(
     settings: &PeerSettings,
     partition: PartitionId,
     request: &StreamRequest<'_>,
-    has_live_stream: bool,
-) -> Result<(Position, StreamOptions), RequestRefusal> {
+    streams: &StreamTable,
+) -> Result<AcceptedRequest, RequestRefusal> {
     let has = |flag| request.flags.contains(flag);
     let takeover = has(StreamFlags::TAKEOVER);
     require(!has(StreamFlags::CACHE_TRANSFER), Status::NOT_SUPPORTED)?;
@@ -83,17 +85,24 @@ pub(super) fn check_stream_request(
         json.collections.iter().flatten().all(exists),
         Status::UNKNOWN_COLLECTION,
     )?;
-    require(!json.has_stream_id, Status::STREAM_ID_INVALID)?;
+    // The one scope has every collection, those of the future too, so its filter leaves nothing out.
+    require(
+        json.scope.is_none_or(|scope| scope == DEFAULT_SCOPE),
+        Status::UNKNOWN_SCOPE,
+    )?;
+    settings.check_stream_id(json.stream_id)?;
     require(
         json.collections.is_none() || !(settings.sync_writes || takeover),
         Status::NOT_SUPPORTED,
     )?;
-    let can_take_over = !settings.omits_values() && !settings.node_name().is_empty();
+    let can_take_over =
+        settings.suits_a_replica() && !settings.omits_values() && !settings.node_name().is_empty();
     require(!takeover || can_take_over, Status::NOT_SUPPORTED)?;
     require(
         !takeover || (table.replication(partition)).permits_takeover(&epoch, settings.node_name()),
         Status::EACCESS,
     )?;
+    let has_live_stream = streams.find(partition, json.stream_id).is_some();
     require(!has_live_stream, Status::KEY_EEXISTS)?;
     // A takeover may leave nothing out.
     require(
@@ -114,6 +123,9 @@ pub(super) fn check_stream_request(
     let ignore_purge = has(StreamFlags::IGNORE_PURGED_TOMBSTONES) && !takeover;
     reader.purge_waived_through = if ignore_purge {
         Seqno::MAX
+    } else if settings.change_streams {
+        // The peer may have had retained versions of keys whose tombstones were purged already.
+        Seqno::ZERO
     } else {
         json.purge_seqno
     };
@@ -162,11 +174,18 @@ pub(super) fn check_stream_request(
             transactions: settings.transactions || takeover,
             ignore_purge,
             find_last: !settings.takes_seqno_advanced() && !takeover,
-            versions: None,
+            versions: settings.change_streams.then_some(VersionOptions {
+                old_values: false,
+                whole_views: true,
+            }),
         },
     };
     let position = Position::from_reader_state(partition, &reader);
-    Ok((position.with_filter(filter.as_ref()), options))
+    Ok(AcceptedRequest {
+        position: position.with_filter(filter.as_ref()),
+        options,
+        stream_id: json.stream_id,
+    })
 }
 
 /// Whether this replica is merely behind. If so, it must not roll back a copy that is ahead of it.
@@ -185,51 +204,5 @@ fn may_serve(epoch: &Epoch, settings: &PeerSettings, flags: StreamFlags) -> bool
         Some(Role::Active) => true,
         Some(Role::Replica) => !flags.contains(StreamFlags::ACTIVE_ONLY),
         Some(Role::Pending | Role::Dead) | None => false,
-    }
-}
-
-/// The JSON value of a stream request.
-#[derive(Default)]
-struct StreamRequestJson {
-    collections: Option<BTreeSet<u32>>,
-    purge_seqno: Seqno,
-    has_stream_id: bool,
-}
-
-impl StreamRequestJson {
-    fn parse(json: &[u8]) -> Result<Self, Status> {
-        if json.is_empty() {
-            return Ok(Self::default());
-        }
-        require(json.len() <= MAX_JSON_BYTES, Status::E2BIG)?;
-        let object: Map<String, Value> =
-            serde_json::from_slice(json).map_err(|_| Status::EINVAL)?;
-        require(
-            !object.contains_key("scope") && !object.contains_key("cts"),
-            Status::NOT_SUPPORTED,
-        )?;
-        let known = ["uid", "sid", "collections", "purge_seqno"];
-        require(
-            known.iter().any(|&key| object.contains_key(key)),
-            Status::EINVAL,
-        )?;
-
-        let number = |value: &Value, radix| {
-            let text = value.as_str().ok_or(Status::EINVAL)?;
-            u64::from_str_radix(text, radix).map_err(|_| Status::EINVAL)
-        };
-        let id = |value| u32::try_from(number(value, 16)?).map_err(|_| Status::EINVAL);
-        let ids = |list| match Value::as_array(list) {
-            Some(ids) if !ids.is_empty() => ids.iter().map(id).collect(),
-            _ => Err(Status::EINVAL),
-        };
-        // The manifest uid must be well formed, but is not used.
-        object.get("uid").map(|uid| number(uid, 16)).transpose()?;
-        let purge_seqno = object.get("purge_seqno");
-        Ok(Self {
-            collections: object.get("collections").map(ids).transpose()?,
-            purge_seqno: Seqno(purge_seqno.map_or(Ok(0), |seqno| number(seqno, 10))?),
-            has_stream_id: object.contains_key("sid"),
-        })
     }
 }

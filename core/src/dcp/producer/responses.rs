@@ -30,22 +30,24 @@ impl Producer {
             }
             (_, Status::SUCCESS) if is_plain || is_sync_write => {}
             (_, Status::SUCCESS) if expects_ack => {
-                self.with_opaque(opaque, |producer, id| producer.on_takeover_ack(id, opcode));
+                self.with_opaque(opaque, |producer, slot| {
+                    producer.on_takeover_ack(slot.partition, opcode)
+                });
             }
             // These refusals include `KEY_EEXISTS` for a stale opaque, `ETMPFAIL` and `ENOMEM`.
             _ if is_plain || is_sync_write || expects_ack => {
                 self.refuse_deferred_with(opaque);
-                self.with_opaque(opaque, |producer, partition| {
+                self.with_opaque(opaque, |producer, slot| {
                     // A replica answers so whenever it is sealed, or is given another source.
                     if status != Status::NOT_MY_VBUCKET {
                         tracing::warn!(
-                            partition,
+                            partition = slot.partition,
                             ?opcode,
                             ?status,
                             "the peer refused a message, so its stream ends"
                         );
                     }
-                    producer.abort_stream(partition, StreamEndReason::STATE_CHANGED);
+                    producer.abort_stream(slot, StreamEndReason::STATE_CHANGED);
                 });
             }
             (Opcode::STREAM_END, _) => {}

@@ -1,18 +1,21 @@
 //! The settings that the peer has chosen in its open and its controls. `Producer` passes those
-//! requests here. A control that is not implemented is refused, never accepted and ignored.
+//! requests here. A control is accepted only if the peer can rely on all that it promises.
 
 use std::time::Duration;
 
 use crate::change::{EntryKind, Part};
 use crate::dcp::connection::{HEARTBEAT_CONTROL, REPORTS_CONTROL, TRANSACTIONS_CONTROL};
+use crate::dcp::error::require;
 use crate::dcp::features::Features;
 use crate::dcp::node_name::node_name;
 use crate::dcp::wire::{Control, OpenFlags, OpenRequest, Status};
 use crate::durability::PrepareKinds;
+use crate::store_api::KeptHistory;
 
 #[derive(Debug)]
 pub(super) struct PeerSettings {
     pub(super) features: Features,
+    kept_history: KeptHistory,
     is_open: bool,
     pub(super) flags: OpenFlags,
     noops: bool,
@@ -23,6 +26,10 @@ pub(super) struct PeerSettings {
     pub(super) compress: bool,
     pub(super) end_on_close: bool,
     pub(super) expirations: bool,
+    /// Whether each stream has an id, so that a partition can have several.
+    pub(super) stream_ids: bool,
+    /// Whether streams have every version that the store retains, and not only each key's newest.
+    pub(super) change_streams: bool,
     pub(super) sync_writes: bool,
     /// Whether the peer takes part in synchronous transactions of several keys.
     pub(super) transactions: bool,
@@ -37,9 +44,10 @@ pub(super) struct PeerSettings {
 }
 
 impl PeerSettings {
-    pub(super) fn new(features: Features) -> Self {
+    pub(super) fn new(features: Features, kept_history: KeptHistory) -> Self {
         Self {
             features,
+            kept_history,
             is_open: false,
             flags: OpenFlags::empty(),
             noops: false,
@@ -49,6 +57,8 @@ impl PeerSettings {
             compress: false,
             end_on_close: false,
             expirations: false,
+            stream_ids: false,
+            change_streams: false,
             sync_writes: false,
             transactions: false,
             consumer_name: None,
@@ -94,6 +104,18 @@ impl PeerSettings {
     /// snapshot that ends in a purged deletion.
     pub(super) fn takes_seqno_advanced(&self) -> bool {
         self.features.collections || self.replica_name().is_some()
+    }
+
+    /// Whether the peer's streams can fill a replica. The messages of synchronous writes and of
+    /// takeovers have no stream id, and the retained history has no prepares.
+    pub(super) fn suits_a_replica(&self) -> bool {
+        !self.stream_ids && !self.change_streams
+    }
+
+    /// Checks that a request has a stream id if, and only if, the peer has turned them on.
+    pub(super) fn check_stream_id(&self, stream_id: Option<u16>) -> Result<(), Status> {
+        let is_valid = stream_id.is_some() == self.stream_ids && stream_id != Some(0);
+        require(is_valid, Status::STREAM_ID_INVALID)
     }
 
     pub(super) fn omits_values(&self) -> bool {
@@ -144,7 +166,19 @@ impl PeerSettings {
             }
             ("enable_expiry_opcode", _) => self.expirations = on,
             // A stream could not change what it sends half way.
-            ("enable_sync_writes", "true") if !has_streams => self.sync_writes = true,
+            ("enable_sync_writes", "true") if !has_streams => {
+                require(self.suits_a_replica(), Status::NOT_SUPPORTED)?;
+                self.sync_writes = true
+            }
+            ("enable_stream_id", "true") if !has_streams => {
+                require(!self.sync_writes, Status::NOT_SUPPORTED)?;
+                self.stream_ids = true
+            }
+            ("change_streams", "true") if !has_streams => {
+                let has_history = self.kept_history >= KeptHistory::Versions;
+                require(has_history && !self.sync_writes, Status::NOT_SUPPORTED)?;
+                self.change_streams = true
+            }
             // Without collections, the peer could be sent only some of a transaction's keys.
             (TRANSACTIONS_CONTROL, "true")
                 if !has_streams && self.sync_writes && self.features.collections =>
@@ -162,20 +196,17 @@ impl PeerSettings {
             ("supports_cursor_dropping" | "supports_cursor_dropping_vulcan", "true")
             | ("backfill_order", "round-robin")
             | ("supports_hifi_MFU", _) => {}
+            // These let a producer order its reads as suits its disk. Each stream in seqno order is
+            // right under both, and neither promises an order between streams.
+            ("enable_out_of_order_snapshots", "true" | "true_with_seqno_advanced")
+            | ("backfill_order", "sequential") => {}
             ("include_deleted_user_xattrs", "true")
                 if self.flags.contains(OpenFlags::INCLUDE_DELETED_USER_XATTRS) => {}
             ("supports_cursor_dropping" | "supports_cursor_dropping_vulcan", _)
-            | ("backfill_order", "sequential")
             | ("max_marker_version", "2.2")
-            | (
-                "stream_buffer_size"
-                | "enable_stream_id"
-                | "enable_out_of_order_snapshots"
-                | "flatbuffers_system_events"
-                | "change_streams"
-                | "cache_transfer",
-                _,
-            ) => return Err(Status::NOT_SUPPORTED),
+            | ("stream_buffer_size" | "flatbuffers_system_events" | "cache_transfer", _) => {
+                return Err(Status::NOT_SUPPORTED);
+            }
             _ => return Err(Status::EINVAL),
         }
         Ok(())

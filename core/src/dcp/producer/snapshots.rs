@@ -3,7 +3,12 @@
 //!
 //! A batch from memory becomes one or more complete snapshots. A batch from a backfill is one chunk
 //! of a snapshot from disk, which is read from one or more views (consistent reads) of the store.
+//!
+//! On a change stream, a marker's history flags say that no version is left out of the messages that
+//! follow it. Where a view has some versions and lacks others, its marker is sent again with other
+//! flags. The range stays the same, because the peer is consistent only at the view's end.
 
+use super::DEFAULT_SCOPE;
 use super::outbox::{StreamIdentity, StreamOutbox};
 use super::settings::PeerSettings;
 use super::values::EncodeBuffers;
@@ -17,8 +22,6 @@ use crate::dcp::wire::{
 };
 use crate::history::{Filter, Position};
 use crate::sync::Arc;
-
-const DEFAULT_SCOPE: u32 = 0;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum SnapshotError {
@@ -41,6 +44,10 @@ pub(super) struct SnapshotState {
     marker_end: Seqno,
     /// The purge seqno in the last marker.
     marker_purge: Seqno,
+    /// Whether the last marker had the history flags.
+    marker_has_history: bool,
+    /// The seqno at the end of the last batch.
+    read: Seqno,
     /// The last seqno whose message has been put in the outbox.
     staged: Seqno,
     /// How many markers have asked for an ack, and not had it yet.
@@ -50,6 +57,8 @@ pub(super) struct SnapshotState {
 struct SnapshotEncoder<'a> {
     state: &'a mut SnapshotState,
     stream: StreamIdentity,
+    /// Whether the peer is to be told that the batch lacks no version.
+    has_history: bool,
     settings: &'a PeerSettings,
     buffers: &'a mut EncodeBuffers,
     outbox: &'a mut StreamOutbox,
@@ -64,6 +73,8 @@ impl SnapshotState {
             has_sent_marker: false,
             marker_end: from.seqno(),
             marker_purge: Seqno::ZERO,
+            marker_has_history: false,
+            read: from.seqno(),
             staged: from.seqno(),
             unanswered: 0,
         }
@@ -91,6 +102,7 @@ impl SnapshotState {
         let mut encoder = SnapshotEncoder {
             state: self,
             stream,
+            has_history: settings.change_streams && !batch.is_compacted(),
             settings,
             buffers,
             outbox,
@@ -98,7 +110,9 @@ impl SnapshotState {
         match &batch.view {
             Some(view) => encoder.encode_chunk(batch, view),
             None => encoder.encode_transactions(batch.entries()),
-        }
+        }?;
+        self.read = batch.position().seqno();
+        Ok(())
     }
 }
 
@@ -110,7 +124,11 @@ impl SnapshotEncoder<'_> {
 
     fn encode_chunk(&mut self, batch: &Batch, view: &ViewSummary) -> Result<(), SnapshotError> {
         // A marker precedes the first chunk that has a message. A later view may need another.
-        let has_a_message = self.can_advance()
+        // But a change stream is told of missing versions even if their keys come later in the view.
+        let lacks_versions =
+            self.settings.change_streams && !self.has_history && view.last > self.state.read;
+        let needs_a_marker = self.can_advance()
+            || lacks_versions
             || batch
                 .entries()
                 .any(|entry| self.state.is_wanted(self.settings, &entry));
@@ -118,15 +136,20 @@ impl SnapshotEncoder<'_> {
         // would let its own readers miss those deletions.
         let has_purged_more =
             self.settings.purge_in_markers && view.progress.purged > self.state.marker_purge;
-        if has_a_message && (view.last > self.state.marker_end || has_purged_more) {
+        let has_other_flags = self.has_history != self.state.marker_has_history;
+        if needs_a_marker
+            && (view.last > self.state.marker_end || has_other_flags || has_purged_more)
+        {
             self.encode_marker(view.last, view.last, Some(view));
         }
         let before = self.state.staged;
         batch
             .entries()
             .try_for_each(|entry| self.encode_entry(&entry))?;
-        // A long run of filtered changes must advance the peer's position too.
-        if batch.is_consistent() || self.state.staged == before {
+        // A long run without a message advances a replica's position too. Couchbase's clients would
+        // take that for the snapshot's end, and so for a consistent point.
+        let is_replica = self.settings.replica_name().is_some() || self.state.takeover;
+        if batch.is_consistent() || (is_replica && self.state.staged == before) {
             self.advance_to(batch.position().seqno());
         }
         // A marker that ends at the peer's last change is complete before its view is.
@@ -163,7 +186,8 @@ impl SnapshotEncoder<'_> {
         self.encode_memory_snapshot(run)
     }
 
-    /// Encodes one snapshot, without the changes that a later change to the same key supersedes.
+    /// Encodes one snapshot, without the changes that a later change to the same key supersedes,
+    /// unless the stream is a change stream.
     fn encode_memory_snapshot<'e>(
         &mut self,
         entries: impl Iterator<Item = Entry<'e>> + Clone,
@@ -180,7 +204,7 @@ impl SnapshotEncoder<'_> {
             }
             let can_drop = entry.kind == EntryKind::Plain
                 || (entry.kind.is_change() && !self.settings.takes_part_in(entry.kind));
-            can_drop.then_some(entry.change)
+            (can_drop && !self.has_history).then_some(entry.change)
         });
         self.buffers.superseded.search(may_be_dropped);
         let Some(last) = last else {
@@ -220,6 +244,9 @@ impl SnapshotEncoder<'_> {
             (marker.high_completed, marker.high_prepared) =
                 (progress.high_completed, progress.high_prepared);
         }
+        let history = MarkerFlags::HISTORY | MarkerFlags::MAY_DUPLICATE_KEYS;
+        marker.flags.set(history, self.has_history);
+        self.state.marker_has_history = self.has_history;
         if self.state.takeover {
             marker.flags |= MarkerFlags::ACK;
             self.state.unanswered += 1;

@@ -1,15 +1,17 @@
 //! The life cycle of a producer's stream: its start, its batches, the peer's seqno acks and its
 //! end. `replica` passes on the stream requests, and `poll_transmit` the subscription's events.
 //!
-//! A partition has at most one live stream. An ended stream keeps its slot until its end is sent.
+//! A partition has at most one live stream for each stream id. An ended stream keeps its slot until
+//! its end is sent, or a new stream needs the slot.
 
 use std::time::Instant;
 
 use super::Producer;
 use super::event::ProducerEvent;
 use super::outbox::StreamIdentity;
-use super::request_checks::{RequestRefusal, check_stream_request};
+use super::request_checks::{AcceptedRequest, RequestRefusal, check_stream_request};
 use super::snapshots::SnapshotState;
+use super::stream_table::Slot;
 use super::takeover::TakeoverProgress;
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::Report;
@@ -40,21 +42,16 @@ pub(super) struct ProducerStream {
 }
 
 impl Producer {
-    pub(super) fn live_stream(&mut self, partition: PartitionId) -> Option<&mut ProducerStream> {
-        self.streams
-            .get_mut(usize::from(partition))?
-            .as_deref_mut()
-            .filter(|stream| !stream.ended)
+    pub(super) fn live_stream(&mut self, slot: impl Into<Slot>) -> Option<&mut ProducerStream> {
+        (self.streams.get_mut(slot.into())).filter(|stream| !stream.ended)
     }
 
     /// Calls `act` for each stream with this opaque. A response names no partition, and a peer may
     /// use one opaque for many streams.
-    pub(super) fn with_opaque(&mut self, opaque: u32, mut act: impl FnMut(&mut Self, PartitionId)) {
-        for partition in 0..self.table.count() {
-            let slot = self.streams[usize::from(partition)].as_ref();
-            if slot.is_some_and(|stream| stream.id.opaque == opaque) {
-                act(self, partition);
-            }
+    pub(super) fn with_opaque(&mut self, opaque: u32, mut act: impl FnMut(&mut Self, Slot)) {
+        let ids = self.streams.iter().map(|stream| stream.id);
+        for id in Vec::from_iter(ids.filter(|id| id.opaque == opaque)) {
+            act(self, id.slot);
         }
     }
 
@@ -69,13 +66,21 @@ impl Producer {
     ) {
         const OPCODE: Opcode = Opcode::STREAM_REQUEST;
         self.refuse_repair(partition, Status::ETMPFAIL);
-        let is_live = self.live_stream(partition).is_some();
-        let checked =
-            check_stream_request(&self.table, &self.settings, partition, request, is_live);
+        let checked = check_stream_request(
+            &self.table,
+            &self.settings,
+            partition,
+            request,
+            &self.streams,
+        );
         // The report is read after the checks, so it is at least as new as all that they saw.
         let may_follow =
             replica.is_none_or(|report| self.exchange_reports(partition, opaque, report));
-        let (position, options) = match checked {
+        let AcceptedRequest {
+            position,
+            options,
+            stream_id,
+        } = match checked {
             Ok(_) | Err(RequestRefusal::Rollback(_)) if !may_follow => {
                 return self.connection.reply(OPCODE, Status::ETMPFAIL, opaque);
             }
@@ -84,12 +89,16 @@ impl Producer {
                 return self.connection.reply(OPCODE, status, opaque);
             }
             Err(RequestRefusal::Rollback(to)) => {
-                self.subscription.count_rollback();
+                self.streams.subscription(partition).count_rollback();
                 let body = ResponseBody::Rollback(to);
                 return self
                     .connection
                     .reply_with(OPCODE, Status::ROLLBACK, opaque, body);
             }
+        };
+        let slot = match self.streams.make_room(partition) {
+            Ok(slot) => slot,
+            Err(status) => return self.connection.reply(OPCODE, status, opaque),
         };
         let origin = options.origin.as_ref();
         let branch = origin.map_or(0, |epoch| epoch.state.failover.newest_uuid());
@@ -106,9 +115,10 @@ impl Producer {
         // A replica that is inside a snapshot has nothing whole above that snapshot's start.
         let whole = position.reader_state().snapshot_start;
         let takeover = request.flags.contains(StreamFlags::TAKEOVER);
-        self.streams[usize::from(partition)] = Some(Box::new(ProducerStream {
+        self.streams.insert(ProducerStream {
             id: StreamIdentity {
-                partition,
+                slot,
+                stream_id,
                 opaque,
                 serial: self.streams_started,
             },
@@ -119,7 +129,7 @@ impl Producer {
             sent_whole: whole,
             is_awaited: false,
             ended: false,
-        }));
+        });
         let kinds = self.settings.prepare_kinds();
         self.with_quorum(partition, |quorum, node| {
             quorum.stream_started(node, (whole, start), kinds)
@@ -127,23 +137,26 @@ impl Producer {
         if let Some(name) = self.settings.replica_name() {
             self.table.replication(partition).replica_joined(name);
         }
-        self.read_from(position);
+        self.read_from(slot, position);
         self.update_subscribers(partition);
     }
 
-    /// Starts reading the partition of `position`, with its stream's current options.
-    pub(super) fn read_from(&mut self, position: Position) {
-        let partition = position.partition();
-        if let Some(options) = self
-            .live_stream(partition)
-            .map(|stream| stream.options.clone())
-        {
-            self.subscription
-                .add(partition, |reader| Stream::new(reader, position, options));
+    /// Starts reading from `position` for a stream, with its current options.
+    pub(super) fn read_from(&mut self, slot: Slot, position: Position) {
+        if let Some(options) = self.live_stream(slot).map(|stream| stream.options.clone()) {
+            let subscription = self.streams.subscription(slot);
+            subscription.add(slot.partition, |reader| {
+                Stream::new(reader, position, options)
+            });
         }
     }
 
-    pub(super) fn on_event(&mut self, event: Event, now: Instant) -> Result<(), Disconnect> {
+    pub(super) fn on_event(
+        &mut self,
+        layer: u8,
+        event: Event,
+        now: Instant,
+    ) -> Result<(), Disconnect> {
         let partition = match &event {
             Event::Batch(batch) => batch.partition(),
             Event::Rollback(rollback) => rollback.partition(),
@@ -154,10 +167,11 @@ impl Producer {
             self.on_repair_event(partition, &event);
             return Ok(());
         }
+        let slot = Slot { partition, layer };
         match event {
             Event::Batch(batch) => {
                 self.recheck_name_before(&batch);
-                let Some(stream) = &mut self.streams[usize::from(partition)] else {
+                let Some(stream) = self.streams.get_mut(slot) else {
                     return Ok(());
                 };
                 let whole = batch.position().reader_state().snapshot_start;
@@ -171,12 +185,12 @@ impl Producer {
                 );
                 if let Err(cause) = encoded {
                     tracing::error!(partition, %cause, "a stream cannot go on");
-                    self.abort_stream(partition, StreamEndReason::BACKFILL_FAILED);
+                    self.abort_stream(slot, StreamEndReason::BACKFILL_FAILED);
                 }
             }
-            // A DCP stream never asks for every version.
+            // The batches of that range are compacted, and their marker tells the peer so.
             Event::MissingVersions(_) => {}
-            Event::Rollback(_) => self.end_stream(partition, StreamEndReason::ROLLBACK),
+            Event::Rollback(_) => self.end_stream(slot, StreamEndReason::ROLLBACK),
             Event::End(end) => {
                 let is_takeover = self.takeover(partition).is_some();
                 let reason = match end.reason() {
@@ -189,27 +203,34 @@ impl Producer {
                     EndReason::Deleted | EndReason::StateChanged => StreamEndReason::STATE_CHANGED,
                     EndReason::Closed => return Err(Disconnect::EngineClosed),
                 };
-                self.end_stream(partition, reason);
+                self.end_stream(slot, reason);
             }
         }
         Ok(())
     }
 
-    pub(super) fn on_stream_error(&mut self, error: &RecvError) {
+    pub(super) fn on_stream_error(&mut self, layer: u8, error: &RecvError) {
         tracing::error!(?error, "a stream cannot go on");
-        self.refuse_repair(error.partition(), Status::EINTERNAL);
-        self.end_stream(error.partition(), StreamEndReason::BACKFILL_FAILED);
+        let partition = error.partition();
+        self.refuse_repair(partition, Status::EINTERNAL);
+        self.end_stream(Slot { partition, layer }, StreamEndReason::BACKFILL_FAILED);
     }
 
-    pub(super) fn on_close(&mut self, partition: PartitionId) -> Result<(), Status> {
+    pub(super) fn on_close(
+        &mut self,
+        partition: PartitionId,
+        stream_id: Option<u16>,
+    ) -> Result<(), Status> {
+        self.settings.check_stream_id(stream_id)?;
         let missing = no_stream_status(self.settings.v7_statuses);
         self.refuse_deferred(partition);
         self.refuse_repair(partition, Status::ETMPFAIL);
-        let id = self.live_stream(partition).ok_or(missing)?.id;
-        self.abort_stream(partition, StreamEndReason::CLOSED);
+        let slot = self.streams.find(partition, stream_id).ok_or(missing)?;
+        let id = self.live_stream(slot).ok_or(missing)?.id;
+        self.abort_stream(slot, StreamEndReason::CLOSED);
         if !self.settings.end_on_close {
             self.outbox.discard(id);
-            self.streams[usize::from(partition)] = None;
+            self.streams.remove(slot);
         }
         Ok(())
     }
@@ -245,25 +266,26 @@ impl Producer {
     }
 
     /// Ends a stream without sending the rest of what it has in the outbox.
-    pub(super) fn abort_stream(&mut self, partition: PartitionId, reason: StreamEndReason) {
-        if let Some(stream) = &mut self.streams[usize::from(partition)] {
+    pub(super) fn abort_stream(&mut self, slot: Slot, reason: StreamEndReason) {
+        if let Some(stream) = self.streams.get_mut(slot) {
             self.outbox.discard(stream.id);
             // A discarded end may have claimed that all was sent, so a new end replaces it.
             match stream.ended {
                 true => self
                     .outbox
                     .stage_bare(stream.id, Seqno::ZERO, Body::StreamEnd(reason)),
-                false => self.end_stream(partition, reason),
+                false => self.end_stream(slot, reason),
             }
         }
     }
 
     /// Ends a stream after what it has in the outbox.
-    pub(super) fn end_stream(&mut self, partition: PartitionId, reason: StreamEndReason) {
-        let Some(id) = self.live_stream(partition).map(|stream| stream.id) else {
+    pub(super) fn end_stream(&mut self, slot: impl Into<Slot>, reason: StreamEndReason) {
+        let Some(id) = self.live_stream(slot).map(|stream| stream.id) else {
             return;
         };
-        self.stop_serving(partition);
+        let partition = id.slot.partition;
+        self.stop_serving(id.slot);
         // No peer expects to be sent the true reason for a rollback.
         let sent = match reason {
             StreamEndReason::ROLLBACK => StreamEndReason::STATE_CHANGED,
@@ -275,15 +297,16 @@ impl Producer {
             .emit(ProducerEvent::StreamEnded { partition, reason });
     }
 
-    pub(super) fn stop_serving(&mut self, partition: PartitionId) {
-        if let Some(sent) = self.live_stream(partition).map(|stream| stream.sent) {
+    pub(super) fn stop_serving(&mut self, slot: Slot) {
+        let partition = slot.partition;
+        if let Some(sent) = self.live_stream(slot).map(|stream| stream.sent) {
             self.with_quorum(partition, |quorum, node| quorum.stream_ended(node, sent));
         }
-        if let Some(stream) = self.live_stream(partition) {
+        if let Some(stream) = self.live_stream(slot) {
             (stream.ended, stream.takeover) = (true, None);
             let (sent, opaque) = (stream.sent, stream.id.opaque);
             self.unwatch_subscribers(partition, opaque);
-            self.subscription.remove(partition);
+            self.streams.subscription(slot).remove(partition);
             if let Some(name) = self.settings.replica_name() {
                 self.table.replication(partition).replica_left(name, sent);
             }
@@ -293,11 +316,15 @@ impl Producer {
     /// Moves frames from the outbox to `out`, and records how far each stream has been sent.
     pub(super) fn release(&mut self, out: &mut Vec<u8>, max_len: usize) {
         self.outbox.release(out, max_len, |frame| {
-            let slot = &mut self.streams[usize::from(frame.stream.partition)];
-            if let Some(stream) = slot.as_mut().filter(|stream| stream.id == frame.stream) {
+            let slot = frame.stream.slot;
+            if let Some(stream) = self
+                .streams
+                .get_mut(slot)
+                .filter(|it| it.id.serial == frame.stream.serial)
+            {
                 stream.sent = stream.sent.max(frame.seqno);
                 if frame.opcode == Opcode::STREAM_END {
-                    *slot = None;
+                    self.streams.remove(slot);
                 }
             }
         });

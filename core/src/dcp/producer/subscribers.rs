@@ -50,7 +50,7 @@ impl Producer {
     }
 
     fn send_round(&mut self, partition: PartitionId, is_urgent: bool) {
-        let stream = self.streams[usize::from(partition)].as_mut();
+        let stream = self.streams.get_mut(partition.into());
         let stream = stream.filter(|stream| !stream.ended);
         let Some((stream, listener)) = stream.zip(self.replica.listener.as_ref()) else {
             return;
@@ -74,11 +74,11 @@ impl Producer {
     /// Once the last batch has left the outbox, sends the message that a reader waits for behind it.
     pub(super) fn follow_sent_batch(&mut self, out: &mut Vec<u8>) {
         if let Some((id, whole)) = self.staged_whole.take_if(|_| self.outbox.is_empty())
-            && let Some(stream) = self.live_stream(id.partition).filter(|it| it.id == id)
+            && let Some(stream) = self.live_stream(id.slot).filter(|it| it.id == id)
         {
             stream.sent_whole = whole;
             if stream.is_awaited {
-                self.update_subscribers(id.partition);
+                self.update_subscribers(id.slot.partition);
                 self.connection.flush(out);
             }
         }
@@ -95,7 +95,7 @@ impl Producer {
             self.unanswered_places.remove(&key);
         }
         if !matches!(status, Status::SUCCESS | Status::ETMPFAIL) {
-            return self.abort_stream(partition, StreamEndReason::STATE_CHANGED);
+            return self.abort_stream(partition.into(), StreamEndReason::STATE_CHANGED);
         }
         if let Some((round, listener)) = round.zip(self.replica.listener.as_ref()) {
             let is_saved = status == Status::SUCCESS;

@@ -92,7 +92,7 @@ impl Producer {
             && let Some(position) = takeover.position.take()
         {
             (stream.options.end, takeover.stage) = (high, TakeoverStage::Sending(before));
-            self.read_from(position);
+            self.read_from(partition.into(), position);
         }
     }
 

@@ -135,7 +135,9 @@ pub fn describe(bytes: &[u8]) -> String {
         FrameKind::Request { .. } => {
             // Our keys are text, which as a collection prefix would be a collection of 32 or more.
             let collections = frame.key.first().is_none_or(|&byte| byte < b' ');
-            describe_body(&DcpRequest::parse(frame, collections).unwrap().body)
+            let request = DcpRequest::parse(frame, collections).unwrap();
+            let stream_id = request.stream_id.map(|id| format!("{id}:"));
+            stream_id.unwrap_or_default() + &describe_body(&request.body)
         }
     })
 }
@@ -148,7 +150,13 @@ fn describe_body(body: &Body<'_>) -> String {
             } else {
                 "memory"
             };
-            format!("{source} {}-{}", marker.start, marker.end)
+            let history = MarkerFlags::HISTORY | MarkerFlags::MAY_DUPLICATE_KEYS;
+            let history = match marker.flags & history {
+                flags if flags == history => " history",
+                flags if flags.is_empty() => "",
+                flags => panic!("{flags:?} is only one of the history flags"),
+            };
+            format!("{source}{history} {}-{}", marker.start, marker.end)
         }
         Body::Mutation(document) => format!("put {}", document.seqno),
         Body::Deletion { document, .. } => format!("delete {}", document.seqno),
