@@ -48,7 +48,8 @@ fn a_producer_streams_and_hands_over() {
     assert_reaches(
         producer::run,
         "memory snapshot, disk snapshot, caught up, tombstone, collection event, prepare, commit, \
-         rollback, full window, stream end, handover, report, later term, bad report",
+         rollback, full window, stream end, handover, report, later term, bad report, \
+         second stream, close by id, history from memory, history from disk, missing versions",
     );
 }
 

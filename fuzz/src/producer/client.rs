@@ -1,6 +1,7 @@
 //! The fake consumer's model of what it has been sent, for the `producer` target. It checks what a
 //! producer must do whatever it is asked: respect the flow-control window, send rising seqnos
-//! inside snapshots, and in the end deliver what the store holds.
+//! inside snapshots, leave out no version without saying so on a change stream, and in the end
+//! deliver what the store holds.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -11,9 +12,9 @@ use seqfeed::dcp::wire::{
     StreamEndReason, StreamFlags, StreamRequest, VbucketState,
 };
 use seqfeed::{PartitionId, Role, Seqno};
+use serde_json::{Value, json};
 
 use super::host::Host;
-use super::requests::ONLY_COLLECTION_8;
 use crate::Milestones;
 use crate::endpoint::Message;
 use crate::node::{Keys, PARTITIONS};
@@ -30,23 +31,32 @@ pub struct Client<'a> {
     window_bytes: u64,
     unacked_bytes: u64,
     has_reports: bool,
+    pub has_stream_ids: bool,
+    has_change_streams: bool,
 }
 
 enum PendingRequest {
     Stream(Stream),
-    Close(PartitionId),
+    Close(PartitionId, Option<u16>),
     Window(u64),
     Reports,
+    StreamIds,
+    ChangeStreams,
 }
 
 struct Stream {
     partition: PartitionId,
+    id: Option<u16>,
     flags: StreamFlags,
     start: Seqno,
     /// The collections that the stream must deliver in full: none, if the request waives anything.
     required_collections: &'static [u32],
     last: Seqno,
     marker: Option<RangeInclusive<Seqno>>,
+    /// Whether the last marker had the history flags.
+    has_history: bool,
+    /// Whether every marker since the one before the last change has had them.
+    is_promised_all: bool,
     keys: Keys,
     /// Whether each key's open prepare is a deletion.
     prepares: BTreeMap<(u32, Vec<u8>), bool>,
@@ -65,6 +75,8 @@ impl<'a> Client<'a> {
             window_bytes: 0,
             unacked_bytes: 0,
             has_reports: false,
+            has_stream_ids: false,
+            has_change_streams: false,
         }
     }
 
@@ -87,7 +99,7 @@ impl<'a> Client<'a> {
             Body::StreamRequest(stream) => {
                 PendingRequest::Stream(Stream::new(request.vbucket, &stream, self.features))
             }
-            Body::CloseStream => PendingRequest::Close(request.vbucket),
+            Body::CloseStream => PendingRequest::Close(request.vbucket, request.stream_id),
             Body::Control(control) if control.name == b"connection_buffer_size" => {
                 PendingRequest::Window(
                     String::from_utf8_lossy(control.setting)
@@ -96,6 +108,12 @@ impl<'a> Client<'a> {
                 )
             }
             Body::Control(control) if control.name == b"seqfeed_reports" => PendingRequest::Reports,
+            Body::Control(control) if control.name == b"enable_stream_id" => {
+                PendingRequest::StreamIds
+            }
+            Body::Control(control) if control.name == b"change_streams" => {
+                PendingRequest::ChangeStreams
+            }
             Body::BufferAck { bytes } => {
                 self.unacked_bytes = self.unacked_bytes.saturating_sub(bytes.into());
                 return;
@@ -145,6 +163,9 @@ impl<'a> Client<'a> {
             assert!(live.contains(&stream.partition), "a stream has vanished");
             if !stream.flags.contains(StreamFlags::TAKEOVER) {
                 stream.assert_has_all(self.host);
+                if self.has_change_streams {
+                    stream.assert_no_gap(self.host, Seqno::MAX);
+                }
                 self.reached
                     .extend((!stream.keys.is_empty()).then_some("caught up"));
             }
@@ -159,14 +180,24 @@ impl<'a> Client<'a> {
         let pending = self.pending.remove(&response.opaque);
         match pending.filter(|_| response.status == Status::SUCCESS) {
             Some(PendingRequest::Stream(stream)) => {
-                _ = self.streams.insert(response.opaque, stream)
+                assert_eq!(stream.id.is_some(), self.has_stream_ids);
+                let is_beside = |other: &Stream| {
+                    other.partition == stream.partition && other.id != stream.id && !other.is_closed
+                };
+                let is_second = self.streams.values().any(is_beside);
+                self.reached.extend(is_second.then_some("second stream"));
+                self.streams.insert(response.opaque, stream);
             }
-            Some(PendingRequest::Close(partition)) => {
-                let stream = self.streams.get_mut(&self.opaque(partition));
+            Some(PendingRequest::Close(partition, id)) => {
+                let stream = (self.streams.values_mut())
+                    .rfind(|it| (it.partition, it.id) == (partition, id));
+                self.reached.extend(id.map(|_| "close by id"));
                 stream.expect("it closed no stream").is_closed = true;
             }
             Some(PendingRequest::Window(bytes)) => self.window_bytes = bytes,
             Some(PendingRequest::Reports) => self.has_reports = true,
+            Some(PendingRequest::StreamIds) => self.has_stream_ids = true,
+            Some(PendingRequest::ChangeStreams) => self.has_change_streams = true,
             None => {}
         }
     }
@@ -175,7 +206,10 @@ impl<'a> Client<'a> {
         let (body, opaque) = (request.body, request.opaque);
         let stream = self.streams.get_mut(&opaque);
         let stream = stream.unwrap_or_else(|| panic!("no stream is open for {request:?}"));
-        assert_eq!(request.vbucket, stream.partition);
+        assert_eq!(
+            (request.vbucket, request.stream_id),
+            (stream.partition, stream.id)
+        );
         let is_end = matches!(body, Body::StreamEnd(_));
         assert!(is_end || !stream.is_closed, "{request:?} follows a close");
         let milestone = match body {
@@ -207,16 +241,25 @@ impl<'a> Client<'a> {
                 }
             }
             Body::Marker(marker) => {
-                stream.start_snapshot(marker.start..=marker.end);
+                let has_history = marker.flags.contains(MarkerFlags::HISTORY);
+                assert_eq!(
+                    has_history,
+                    marker.flags.contains(MarkerFlags::MAY_DUPLICATE_KEYS)
+                );
+                assert!(self.has_change_streams || !has_history);
+                stream.start_snapshot(marker.start..=marker.end, has_history);
                 if marker.flags.contains(MarkerFlags::ACK) {
                     self.unanswered.push((body.opcode(), opaque));
                 }
-                match marker.flags.contains(MarkerFlags::DISK) {
-                    true => "disk snapshot",
-                    false => "memory snapshot",
+                match (marker.flags.contains(MarkerFlags::DISK), has_history) {
+                    (true, true) => "history from disk",
+                    (false, true) => "history from memory",
+                    (true, false) if self.has_change_streams => "missing versions",
+                    (true, false) => "disk snapshot",
+                    (false, false) => "memory snapshot",
                 }
             }
-            _ => stream.apply(&body),
+            _ => stream.apply(&body, self.host),
         };
         self.reached.insert(milestone);
     }
@@ -226,16 +269,18 @@ impl Stream {
     fn new(partition: PartitionId, request: &StreamRequest<'_>, features: Features) -> Self {
         let waives = StreamFlags::FROM_LATEST | StreamFlags::IGNORE_PURGED_TOMBSTONES;
         let from_latest = request.flags.contains(StreamFlags::FROM_LATEST);
+        let json: Value = serde_json::from_slice(request.json).unwrap_or_default();
         Self {
             partition,
+            id: json["sid"].as_u64().map(|id| id as u16),
             flags: request.flags,
             start: request.start,
-            required_collections: match request.json {
-                _ if request.flags.intersects(waives) => &[],
-                b"" if features.collections => &[0, 8, 9],
-                b"" => &[0],
-                ONLY_COLLECTION_8 => &[8],
-                _ => &[],
+            required_collections: match json.get("collections") {
+                _ if request.flags.intersects(waives) || json.get("purge_seqno").is_some() => &[],
+                None if features.collections => &[0, 8, 9],
+                None => &[0],
+                Some(ids) if *ids == json!(["8"]) => &[8],
+                Some(_) => &[],
             },
             last: if from_latest {
                 Seqno::ZERO
@@ -243,23 +288,30 @@ impl Stream {
                 request.start
             },
             marker: None,
+            has_history: false,
+            is_promised_all: true,
             keys: Keys::new(),
             prepares: BTreeMap::new(),
             is_closed: false,
         }
     }
 
-    fn start_snapshot(&mut self, range: RangeInclusive<Seqno>) {
+    fn start_snapshot(&mut self, range: RangeInclusive<Seqno>, has_history: bool) {
         assert!(*range.end() > self.last, "{range:?} after {}", self.last);
         if let Some(before) = &self.marker {
             let follows = *before.end() == self.last && *range.start() > self.last;
             let extends = range.start() == before.start() && range.end() > before.end();
-            assert!(follows || extends, "{range:?} after {before:?}");
+            let changes_flags = range == *before && has_history != self.has_history;
+            assert!(
+                follows || extends || changes_flags,
+                "{range:?} after {before:?}"
+            );
         }
-        self.marker = Some(range);
+        (self.marker, self.has_history) = (Some(range), has_history);
+        self.is_promised_all &= has_history;
     }
 
-    fn apply(&mut self, body: &Body<'_>) -> &'static str {
+    fn apply(&mut self, body: &Body<'_>, host: &Host<'_>) -> &'static str {
         let (seqno, milestone) = match *body {
             Body::Mutation(put) => {
                 self.keys
@@ -310,8 +362,16 @@ impl Stream {
             seqno > last && is_marked,
             "{body:?} after {last}, in {marker:?}"
         );
-        self.last = seqno;
+        self.assert_no_gap(host, seqno);
+        (self.last, self.is_promised_all) = (seqno, self.has_history);
         milestone
+    }
+
+    /// Checks that the stream has passed over no version below `next`, unless it has said so.
+    fn assert_no_gap(&self, host: &Host<'_>, next: Seqno) {
+        let passed = host.next_written(self.partition, self.last, self.required_collections);
+        let is_silent = self.is_promised_all && passed.is_some_and(|seqno| seqno < next);
+        assert!(!is_silent, "{passed:?} is left out without notice");
     }
 
     fn assert_has_all(&self, host: &Host<'_>) {

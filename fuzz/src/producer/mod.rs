@@ -4,12 +4,12 @@
 mod client;
 mod host;
 mod requests;
+mod retaining;
 
 use std::time::{Duration, Instant};
 
-use seqfeed::dcp::wire::{Body, DcpResponse, Opcode, Status};
+use seqfeed::dcp::wire::{Body, DcpRequest, DcpResponse, Opcode, Status};
 use seqfeed::dcp::{Producer, ProducerConfig};
-use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Engine, PartitionId, Stepper};
 
 use crate::endpoint::{self, Driver};
@@ -17,9 +17,10 @@ use crate::node::{self, MAX_STEPS};
 use crate::{Choices, Milestones};
 use client::Client;
 use host::Host;
+use retaining::RetainingStore;
 
 pub fn run(input: &[u8]) -> Milestones {
-    let (mut choices, store) = (Choices::new(input), MemoryStore::new());
+    let (mut choices, store) = (Choices::new(input), RetainingStore::default());
     let (engine, mut background) = Engine::open_unthreaded(store.clone(), node::config(1)).unwrap();
     let (mut stepper, mut now) = (background.stepper(), Instant::now());
     let (host, mut reached) = (Host::new(&engine, &store), Milestones::new());
@@ -70,12 +71,17 @@ impl Connection<'_, '_, '_> {
     fn handshake(&mut self) {
         let open = requests::open(self.choices, self.client.features);
         self.request(0, open);
-        for control in requests::HANDSHAKE_CONTROLS {
+        let is_replica = !self.choices.one_in(3);
+        for control in if is_replica {
+            requests::REPLICA_CONTROLS
+        } else {
+            requests::CLIENT_CONTROLS
+        } {
             if !self.choices.one_in(8) {
                 self.request(0, requests::control(control));
             }
         }
-        self.sends_reports = self.choices.one_in(2);
+        self.sends_reports = is_replica && self.choices.one_in(2);
         if self.sends_reports {
             self.request(0, requests::control(("seqfeed_reports", "true")));
         }
@@ -90,7 +96,9 @@ impl Connection<'_, '_, '_> {
             10..19 => self.host.act(self.choices, partition),
             19..22 => {
                 let info = self.host.info(partition);
-                let request = requests::stream(self.choices, &info);
+                let stream_id = self.stream_id();
+                let json = requests::json(self.choices, stream_id);
+                let request = requests::stream(self.choices, &info, &json);
                 let partition = self.choices.mostly(partition);
                 if self.sends_reports != self.choices.one_in(64) {
                     let report = &requests::report(self.choices, &info);
@@ -113,7 +121,18 @@ impl Connection<'_, '_, '_> {
                 let request = requests::repair(self.choices, &self.host.info(partition));
                 self.request(partition, Body::Repair(&request));
             }
-            28..30 => {
+            29 => {
+                let request = DcpRequest {
+                    vbucket: partition,
+                    opaque: self.fresh_opaque(),
+                    stream_id: self.stream_id(),
+                    body: Body::CloseStream,
+                };
+                let mut bytes = Vec::new();
+                request.encode(true, &mut bytes).unwrap();
+                self.send(&bytes);
+            }
+            28 => {
                 let request = requests::other(self.choices);
                 self.request(partition, request);
             }
@@ -132,6 +151,12 @@ impl Connection<'_, '_, '_> {
                 self.respond(opcode, status, self.client.opaque(partition));
             }
         }
+    }
+
+    /// Returns one of a few ids, so that they often meet, or none if the peer has not turned them on.
+    fn stream_id(&mut self) -> Option<u16> {
+        let usual = self.choices.pick(&[1, 2, 3]);
+        (self.client.has_stream_ids != self.choices.one_in(32)).then(|| self.choices.mostly(usual))
     }
 
     /// Answers the markers, set-states and noops that have come.

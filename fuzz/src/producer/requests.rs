@@ -10,13 +10,25 @@ use crate::node::{COLLECTIONS, KEYS};
 use crate::state::{REPLICA, StateFields};
 
 /// The controls that a replica would send before its first stream.
-pub const HANDSHAKE_CONTROLS: [(&str, &str); 3] = [
+pub const REPLICA_CONTROLS: [(&str, &str); 3] = [
     ("enable_noop", "true"),
     ("consumer_name", "b"),
     ("enable_sync_writes", "true"),
 ];
 
-const CONTROLS: [(&str, &str); 15] = [
+/// The controls of a client that takes every option.
+pub const CLIENT_CONTROLS: [(&str, &str); 3] = [
+    ("enable_noop", "true"),
+    ("enable_stream_id", "true"),
+    ("change_streams", "true"),
+];
+
+const CONTROLS: [(&str, &str); 20] = [
+    ("enable_sync_writes", "true"),
+    ("enable_stream_id", "true"),
+    ("change_streams", "true"),
+    ("enable_out_of_order_snapshots", "true_with_seqno_advanced"),
+    ("backfill_order", "sequential"),
     ("connection_buffer_size", "200"),
     ("connection_buffer_size", "1"),
     ("connection_buffer_size", "0"),
@@ -33,8 +45,6 @@ const CONTROLS: [(&str, &str); 15] = [
     ("seqfeed_heartbeat", "30"),
     ("seqfeed_default_collection", "users"),
 ];
-
-pub const ONLY_COLLECTION_8: &[u8] = br#"{"collections":["8"]}"#;
 
 pub fn open(choices: &mut Choices<'_>, features: Features) -> Body<'static> {
     let mut flags = OpenFlags::PRODUCER;
@@ -56,7 +66,23 @@ pub fn control<'a>((name, setting): (&'a str, &'a str)) -> Body<'a> {
     })
 }
 
-pub fn stream<'a>(choices: &mut Choices<'a>, info: &PartitionInfo) -> Body<'a> {
+/// Returns the value of a stream request.
+pub fn json(choices: &mut Choices<'_>, stream_id: Option<u16>) -> Vec<u8> {
+    let field = match choices.below(16) {
+        ..10 => None,
+        10 => Some(choices.pick(&[r#""scope":"0""#, r#""scope":"0""#, r#""scope":"8""#])),
+        11..14 => Some(r#""collections":["8"]"#),
+        14 => Some(r#""purge_seqno":"9","uid":"1""#),
+        _ => return choices.bytes(40).into(),
+    };
+    let stream_id = stream_id.map(|id| format!(r#""sid":{id}"#));
+    match Vec::from_iter(field.into_iter().chain(stream_id.as_deref())).join(",") {
+        fields if fields.is_empty() => Vec::new(),
+        fields => format!("{{{fields}}}").into(),
+    }
+}
+
+pub fn stream<'a>(choices: &mut Choices<'_>, info: &PartitionInfo, json: &'a [u8]) -> Body<'a> {
     let high = info.high_seqno.0;
     let start = choices.pick(&[0, 0, high / 2, high]);
     let (before, after) = choices.pick(&[(0, 0), (0, 0), (2, 2), (0, 1)]);
@@ -73,12 +99,7 @@ pub fn stream<'a>(choices: &mut Choices<'a>, info: &PartitionInfo) -> Body<'a> {
         uuid: choices.mostly(uuid),
         snapshot_start: choices.near(start.saturating_sub(before)),
         snapshot_end: choices.near(start + after),
-        json: match choices.below(16) {
-            ..12 => b"",
-            12..14 => ONLY_COLLECTION_8,
-            14 => br#"{"purge_seqno":"9","uid":"1"}"#,
-            _ => choices.bytes(40),
-        },
+        json,
     })
 }
 
