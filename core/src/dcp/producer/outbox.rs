@@ -22,7 +22,9 @@ pub(super) struct StreamIdentity {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct StagedFrame {
-    pub(super) stream: StreamIdentity,
+    /// The slot and the serial of its stream.
+    pub(super) slot: Slot,
+    pub(super) serial: u64,
     /// The message's seqno, or zero if it has none.
     pub(super) seqno: Seqno,
     pub(super) opcode: Opcode,
@@ -85,7 +87,8 @@ impl StreamOutbox {
         let (opcode, len) = (body.opcode(), request.encode(collections, &mut self.bytes)?);
         self.stream_end_bytes += if opcode == Opcode::STREAM_END { len } else { 0 };
         self.frames.push_back(StagedFrame {
-            stream,
+            slot: stream.slot,
+            serial: stream.serial,
             seqno,
             opcode,
             len,
@@ -132,7 +135,7 @@ impl StreamOutbox {
     pub(super) fn discard(&mut self, stream: StreamIdentity) {
         let (mut from, mut to) = (self.sent, self.sent);
         self.frames.retain(|frame| {
-            let keep = frame.stream != stream;
+            let keep = frame.serial != stream.serial;
             if keep {
                 self.bytes.copy_within(from..from + frame.len, to);
                 to += frame.len;

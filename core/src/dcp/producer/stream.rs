@@ -316,15 +316,11 @@ impl Producer {
     /// Moves frames from the outbox to `out`, and records how far each stream has been sent.
     pub(super) fn release(&mut self, out: &mut Vec<u8>, max_len: usize) {
         self.outbox.release(out, max_len, |frame| {
-            let slot = frame.stream.slot;
-            if let Some(stream) = self
-                .streams
-                .get_mut(slot)
-                .filter(|it| it.id.serial == frame.stream.serial)
-            {
+            let stream = self.streams.get_mut(frame.slot);
+            if let Some(stream) = stream.filter(|stream| stream.id.serial == frame.serial) {
                 stream.sent = stream.sent.max(frame.seqno);
                 if frame.opcode == Opcode::STREAM_END {
-                    self.streams.remove(slot);
+                    self.streams.remove(frame.slot);
                 }
             }
         });
