@@ -28,8 +28,8 @@ pub(crate) struct PartitionProgress {
     pub(crate) high_prepared: Seqno,
     /// The last prepare that was committed or aborted.
     pub(crate) high_completed: Seqno,
-    /// The last prepare that was committed. A snapshot from disk does not record how its prepares
-    /// ended, so they all count as committed.
+    /// The last prepare that was committed. A stock source's snapshot from disk does not say how
+    /// its prepares ended, so they all count as committed.
     pub(crate) high_committed: Seqno,
     /// The source had purged tombstones through here before a replica could get them.
     pub(crate) purged: Seqno,
@@ -42,15 +42,29 @@ pub(crate) enum UpdateEnd {
     Complete,
     /// The partition is consistent at the end of a snapshot that may have left out prepares,
     /// commits and aborts, as one from disk does. The source's progress stands in for them.
-    Deduplicated(PartitionProgress),
-    /// The partition has only part of the snapshot from `start` to `end`. `purged` and `completed`
-    /// are the source's purge seqno and high completed seqno.
+    /// `committed` is its high committed seqno, if it has sent that.
+    Deduplicated {
+        source: PartitionProgress,
+        committed: Option<Seqno>,
+    },
+    /// The partition has only part of the snapshot from `start` to `end`. The other fields are the
+    /// source's purge, high completed and high committed seqnos.
     MidSnapshot {
         start: Seqno,
         end: Seqno,
         purged: Seqno,
         completed: Seqno,
+        committed: Option<Seqno>,
     },
+}
+
+impl UpdateEnd {
+    fn committed(self) -> Option<Seqno> {
+        match self {
+            Self::Complete => None,
+            Self::Deduplicated { committed, .. } | Self::MidSnapshot { committed, .. } => committed,
+        }
+    }
 }
 
 /// An entry was added to the engine records, or removed from them.
@@ -69,6 +83,8 @@ pub(crate) struct EngineRecords {
     fallback: FallbackCommits,
     manifest: Manifest,
     deltas: Vec<RecordDelta>,
+    /// Whether the source of the current update has said which prepare it last committed.
+    knows_last_commit: bool,
 }
 
 impl EngineRecords {
@@ -123,6 +139,7 @@ impl EngineRecords {
     /// Starts an update. If it is part of a snapshot from disk, the whole transactions that the
     /// snapshot completes become fallback commits.
     pub(crate) fn begin(&mut self, ending: UpdateEnd) {
+        self.knows_last_commit = ending.committed().is_some();
         let UpdateEnd::MidSnapshot {
             start, completed, ..
         } = ending
@@ -179,9 +196,10 @@ impl EngineRecords {
 
     /// Updates the progress after the last entry of an update.
     pub(crate) fn end(&mut self, ending: UpdateEnd) {
+        self.note_commit(ending.committed().unwrap_or_default());
         match ending {
             UpdateEnd::Complete => {}
-            UpdateEnd::Deduplicated(source) => {
+            UpdateEnd::Deduplicated { source, .. } => {
                 self.complete_through(source.high_completed);
                 let progress = &mut self.progress;
                 progress.high_completed = progress.high_completed.max(source.high_completed);
@@ -193,6 +211,7 @@ impl EngineRecords {
                 end,
                 purged,
                 completed,
+                ..
             } => {
                 self.complete_through(completed);
                 self.progress.partial = Some((start, end));
@@ -211,7 +230,7 @@ impl EngineRecords {
     /// Completes the prepares whose commits or aborts a snapshot from disk has left out.
     pub(crate) fn complete_through(&mut self, completed: Seqno) {
         if completed > self.progress.high_completed {
-            self.note_commit(completed);
+            self.assume_commit(completed);
         }
         while let Some((&seqno, _)) = self.prepares.range(..=completed).next() {
             self.complete(seqno);
@@ -248,15 +267,23 @@ impl EngineRecords {
         self.deltas.push(RecordDelta::Added(owned));
     }
 
-    /// Completes the open prepare of the entry's key, if there is one, and counts it as committed.
+    /// Completes the open prepare of the entry's key, if there is one.
     fn supersede(&mut self, entry: &Entry<'_>) {
         let (collection, key) = (entry.collection(), entry.key());
         let is_for_key = |&&seqno: &&Seqno| self.prepare(seqno, collection, key).is_some();
         if self.prepared_keys.contains(collection, key)
             && let Some(&seqno) = self.prepares.keys().find(is_for_key)
         {
-            self.note_commit(seqno);
+            self.assume_commit(seqno);
             self.complete(seqno);
+        }
+    }
+
+    /// Counts a prepare whose outcome was left out as committed, unless the source has said more.
+    /// To count an aborted one would make the replica refuse a later source that never had it.
+    fn assume_commit(&mut self, prepared: Seqno) {
+        if !self.knows_last_commit {
+            self.note_commit(prepared);
         }
     }
 

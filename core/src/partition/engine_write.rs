@@ -73,7 +73,7 @@ impl PendingUpdate<'_> {
             }
             // This leaves a hole in the log. Readers then get the snapshot from the store, and a
             // further replica is sent it as a snapshot from disk.
-            UpdateEnd::Deduplicated(_) => self.transaction.skip_to(self.high),
+            UpdateEnd::Deduplicated { .. } => self.transaction.skip_to(self.high),
             UpdateEnd::MidSnapshot { .. } => {}
         }
         self.transaction.publish(Durability::Buffered);
@@ -223,7 +223,7 @@ impl<'a> EngineWrite<'a> {
         let mut manifest_changed = false;
         let mut replication = table.replication(partition).lock();
         let (quorum, transaction) = (&mut replication.quorum, &mut update.transaction);
-        if let UpdateEnd::Deduplicated(_) = update.ending {
+        if let UpdateEnd::Deduplicated { .. } = update.ending {
             quorum.hold_back_until_durable(update.high, durable);
         }
         for delta in deltas {

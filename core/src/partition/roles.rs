@@ -211,7 +211,10 @@ fn close_partial_snapshots(
         }
         match write.update(partition) {
             Ok(mut update) => {
-                update.ending = UpdateEnd::Deduplicated(PartitionProgress::default());
+                update.ending = UpdateEnd::Deduplicated {
+                    source: PartitionProgress::default(),
+                    committed: None,
+                };
                 // What the source had done beyond this part is not in the new history.
                 let records = &mut write.write_state(partition).engine_records;
                 let progress = &mut records.progress;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use seqfeed::DurabilityLevel::Majority;
 use seqfeed::cluster::{Peer, RoleStep};
 use seqfeed::dcp::wire::{Body, StreamEndReason, StreamFlags};
-use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Disconnect};
+use seqfeed::dcp::{Consumer, ConsumerConfig, ConsumerEvent, Disconnect, Features};
 use seqfeed::{
     AdminError, Ambiguous, Durability, Edit, Request, Role, RoleError, Seqno, Store, SubscribeError,
 };
@@ -114,6 +114,48 @@ fn a_source_that_lacks_a_write_which_may_have_been_acknowledged_is_refused() {
         set_role(&c, Role::Active);
         for copy in [a.crashed(), b.crashed(), a, b] {
             assert_eq!(copy.refusal_of(&c), RoleError::DurableWrites);
+        }
+    }
+}
+
+#[test]
+fn a_snapshot_from_disk_binds_a_replica_to_a_committed_write_and_not_to_an_aborted_one() {
+    for (commits, is_whole, had_the_prepare) in
+        (0..8).map(|case| (case & 1 > 0, case & 2 > 0, case & 4 > 0))
+    {
+        let [a, b, c] = three_nodes();
+        let mut relay = Relay::following(&a, &b);
+        (relay.down.held, relay.up.held) = (!had_the_prepare, true);
+        let write = a.prepare("k", "v", Majority);
+        relay.settle();
+        drop(relay);
+        assert_eq!(b.info().open_prepares, usize::from(had_the_prepare));
+        if commits {
+            Node::replica().copy_from(&a, "c");
+        } else {
+            a.pass(Duration::from_secs(3600));
+        }
+        assert_eq!(write.wait().is_ok(), commits);
+        a.put("k", "later");
+        a.put("last", "v");
+        a.evict();
+        let config = ConsumerConfig::new("b").batch_bytes(1);
+        let mut relay = Relay::open(&a, &b, config, Features::default());
+        relay.add_stream(StreamFlags::empty());
+        relay.run_until_down("put 5");
+        if is_whole {
+            relay.release();
+        }
+        drop(relay);
+        assert_eq!(b.get("k").as_deref(), Some("later"));
+        assert_eq!(b.info().is_whole(), is_whole);
+
+        set_role(&c, Role::Active);
+        if commits {
+            assert_eq!(b.refusal_of(&c), RoleError::DurableWrites);
+        } else {
+            b.copy_from(&c, "b");
+            assert_eq!((b.high(), b.get("k")), (1, None));
         }
     }
 }

@@ -138,7 +138,12 @@ impl RequestData {
             high_prepared,
             ..v2_0
         };
-        [v1, v2_0, v2_2].map(Body::Marker).into()
+        let seqfeed = Marker {
+            version: MarkerVersion::Seqfeed,
+            high_committed: one,
+            ..v2_2
+        };
+        [v1, v2_0, v2_2, seqfeed].map(Body::Marker).into()
     }
 
     fn events(&self) -> Vec<Body<'_>> {

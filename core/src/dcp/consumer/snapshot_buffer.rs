@@ -267,7 +267,10 @@ impl SnapshotBuffer {
             return;
         };
         if snapshot.from_disk || self.is_split {
-            let ending = UpdateEnd::Deduplicated(self.implied_progress(&snapshot));
+            let ending = UpdateEnd::Deduplicated {
+                source: self.implied_progress(&snapshot),
+                committed: committed_by(&snapshot.marker),
+            };
             self.engine_records.end(ending);
             self.flush_whole();
             self.flush(self.all, ending);
@@ -288,7 +291,7 @@ impl SnapshotBuffer {
         if !snapshot.from_disk {
             return PartitionProgress::default();
         }
-        let is_full = marker.version == MarkerVersion::V2_2;
+        let is_full = marker.version >= MarkerVersion::V2_2;
         let is_first_copy = self.consistent == Seqno::ZERO;
         PartitionProgress {
             high_prepared: if is_full {
@@ -329,6 +332,7 @@ impl SnapshotBuffer {
                     end: marker.end,
                     purged: self.purged(&marker),
                     completed: completed_by(&marker),
+                    committed: committed_by(&marker),
                 };
                 self.flush(self.all, ending);
                 self.is_split = true;
@@ -383,4 +387,10 @@ fn completed_by(marker: &Marker) -> Seqno {
         true => marker.high_completed.min(marker.end),
         false => Seqno::ZERO,
     }
+}
+
+/// Returns the last prepare that the source has committed, if the marker says.
+fn committed_by(marker: &Marker) -> Option<Seqno> {
+    let says = marker.version == MarkerVersion::Seqfeed && marker.flags.contains(MarkerFlags::DISK);
+    says.then(|| marker.high_committed.min(marker.end))
 }

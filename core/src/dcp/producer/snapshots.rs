@@ -227,6 +227,7 @@ impl SnapshotEncoder<'_> {
         let replicates = self.settings.replica_name().is_some();
         let mut marker = Marker {
             version: match (view.is_some() && self.settings.purge_in_markers, replicates) {
+                (true, _) if self.settings.has_reports => MarkerVersion::Seqfeed,
                 (true, _) => MarkerVersion::V2_2,
                 (false, true) => MarkerVersion::V2_0,
                 (false, false) => MarkerVersion::V1,
@@ -243,6 +244,7 @@ impl SnapshotEncoder<'_> {
             marker.max_visible = max_visible;
             (marker.high_completed, marker.high_prepared) =
                 (progress.high_completed, progress.high_prepared);
+            marker.high_committed = progress.high_committed;
         }
         let history = MarkerFlags::HISTORY | MarkerFlags::MAY_DUPLICATE_KEYS;
         marker.flags.set(history, self.has_history);

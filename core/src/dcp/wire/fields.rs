@@ -27,8 +27,8 @@ impl Fields<'_, Invalid> {
     }
 }
 
-/// The longest run of fields in any message: the value of a version 2.2 marker.
-const MAX_PACKED_BYTES: usize = 52;
+/// The longest run of fields in any message: the value of a marker of our own version.
+const MAX_PACKED_BYTES: usize = 60;
 
 /// A section that is built on the stack. Once inlined, its offsets and length are constants.
 #[derive(Clone, Copy)]

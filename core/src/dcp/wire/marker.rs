@@ -10,6 +10,7 @@ use crate::encoding::Fields;
 
 const VERSION_2_0: u8 = 0;
 const VERSION_2_2: u8 = 2;
+const VERSION_SEQFEED: u8 = 0xe0;
 
 /// The layout of a marker. Each has all the fields of those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +22,8 @@ pub enum MarkerVersion {
     V2_0,
     /// Adds `purge` and `high_prepared`.
     V2_2,
+    /// Adds `high_committed`. This version is our own, and only a seqfeed replica is sent it.
+    Seqfeed,
 }
 
 /// The start of a snapshot. A field that its version lacks is not sent, and is read as zero.
@@ -40,6 +43,8 @@ pub struct Marker {
     pub purge: Seqno,
     /// The highest prepare. Only meaningful from disk.
     pub high_prepared: Seqno,
+    /// The highest prepare that is committed. Only meaningful from disk.
+    pub high_committed: Seqno,
 }
 
 impl Marker {
@@ -47,6 +52,7 @@ impl Marker {
         let (version, section) = match *frame.extras {
             [VERSION_2_0] => (MarkerVersion::V2_0, frame.value),
             [VERSION_2_2] => (MarkerVersion::V2_2, frame.value),
+            [VERSION_SEQFEED] => (MarkerVersion::Seqfeed, frame.value),
             [_] => return Err(Invalid::einval("unknown marker version")),
             _ => {
                 require(frame.value.is_empty(), "a version 1 marker has a value")?;
@@ -73,6 +79,9 @@ impl Marker {
                 marker.purge = fields.seqno()?;
                 marker.high_prepared = fields.seqno()?;
             }
+            if version >= MarkerVersion::Seqfeed {
+                marker.high_committed = fields.seqno()?;
+            }
             Ok(marker)
         })
     }
@@ -84,10 +93,12 @@ impl Marker {
             .u32(self.flags.bits());
         let v2_0 = v1.seqno(self.max_visible).seqno(self.high_completed);
         let v2_2 = v2_0.seqno(self.purge).seqno(self.high_prepared);
+        let seqfeed = v2_2.seqno(self.high_committed);
         let (extras, value): (&[u8], &[u8]) = match self.version {
             MarkerVersion::V1 => (&v1, &[]),
             MarkerVersion::V2_0 => (&[VERSION_2_0], &v2_0),
             MarkerVersion::V2_2 => (&[VERSION_2_2], &v2_2),
+            MarkerVersion::Seqfeed => (&[VERSION_SEQFEED], &seqfeed),
         };
         Frame {
             extras,
