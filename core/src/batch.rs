@@ -21,6 +21,28 @@ use crate::notice::{DiscardNotice, UnreadNotice};
 ///
 /// A batch may be empty. It then only moves the position, past changes that no longer exist or
 /// that the subscriber does not get.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{Durability, Edit, Op, Request, Seqno};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// let mut feed = engine.subscribe(Request::from_now())?;
+/// store.write(&partition, [Edit::put(b"tea", b"2"), Edit::delete(b"milk")], Durability::Synced)?;
+///
+/// let batch = feed.batches().next().unwrap()?;
+/// let ops = Vec::from_iter(batch.changes().map(|change| change.op()));
+/// assert_eq!(ops, [Op::Put, Op::Delete]);
+/// assert_eq!(batch.position().seqno(), Seqno(2));
+/// assert!(batch.is_consistent());
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Batch {
     records: Records,
     position: Position,

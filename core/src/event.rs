@@ -9,6 +9,36 @@ use crate::store_api::StoreError;
 use crate::sync::Arc;
 
 /// Something that a subscriber must act on.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{Durability, Edit, EndReason, Event, Request};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+///
+/// let mut feed = engine.subscribe(Request::from_start().until_now())?;
+/// let (mut changes, mut end) = (0, None);
+/// while let Some(event) = feed.recv()? {
+///     match event {
+///         Event::Batch(batch) => changes += batch.changes().count(),
+///         Event::Rollback(rollback) => {
+///             changes = 0;
+///             feed.resume(rollback.start_over())?;
+///         }
+///         Event::End(stream) => end = Some(stream.reason()),
+///         _ => {}
+///     }
+/// }
+/// assert_eq!((changes, end), (1, Some(EndReason::Reached)));
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
@@ -32,6 +62,36 @@ pub enum Event {
 /// The bound is a limit, not a place to go on from. If a key was written at 50 and 140, a backfill
 /// to 150 sent only the second version; undoing to 100 and going on would lose the key. So roll
 /// back to a consistent position that you held, at or below the bound, or else to the start.
+///
+/// # Examples
+///
+/// A crash loses a change that was not synced. The subscriber has kept a checkpoint from before it,
+/// and so need not start over.
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::{Config, Durability, Edit, Engine, Event, Request, Seqno};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// let mut feed = engine.subscribe(Request::from_start().include_buffered())?;
+/// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+/// let checkpoint = feed.batches().next().unwrap()?.position().clone();
+/// store.write(&partition, [Edit::put(b"tea", b"3")], Durability::Buffered)?;
+/// let latest = feed.batches().next().unwrap()?.position().clone();
+///
+/// let engine = Engine::open(store.after_crash(), Config::new())?;
+/// let mut feed = engine.subscribe(latest.clone())?;
+/// let Some(Event::Rollback(rollback)) = feed.recv()? else { panic!("expected a rollback") };
+/// assert_eq!(rollback.bound(), Seqno(1));
+/// assert!(!rollback.allows(&latest) && rollback.allows(&checkpoint));
+///
+/// // Restore the subscriber's own state to the checkpoint first.
+/// feed.resume(checkpoint)?;
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rollback {
     pub(crate) partition: PartitionId,

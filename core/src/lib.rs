@@ -1,11 +1,30 @@
-//! A change feed for storage engines, with the semantics of Couchbase's DCP.
+//! A change feed for storage engines.
 //!
-//! **A subscriber never silently misses a change, and never holds up a writer.**
+//! A search index, a cache or a replica must follow every write to a database, and must carry on
+//! from the right place after either side restarts. seqfeed gives a store an ordered stream of its
+//! changes for such readers. **A subscriber never silently misses a change, and never holds up a
+//! writer.** One that keeps up reads from memory. One that falls behind is caught up from the
+//! store, where it gets the newest version of each key that has changed.
 //!
-//! A host implements [`Store`], or takes one from [`stores`], and opens an [`Engine`] on it. It
-//! wraps each of its commits in a [`Transaction`]. A [`Subscription`] gets the changes from memory
-//! while it keeps up, and from the store when it does not, and can resume from any [`Position`].
-//! `dcp` keeps other engines in step, and moves partitions between them.
+//! The design and the wire format are those of DCP, the Database Change Protocol of the Couchbase
+//! database. You need to know neither to use this crate.
+//!
+//! # The ideas
+//!
+//! - The *host* is your program. It owns a [`Store`], which holds the data, and opens an [`Engine`]
+//!   on it, which runs the feed.
+//! - The keys are divided among one or more [partitions](Partition). Changes are ordered, and
+//!   transactions are atomic, within a partition.
+//! - Each [`Change`] puts or deletes one key, and has a sequence number in its partition: its
+//!   [`Seqno`].
+//! - A [`Subscription`] delivers the changes in [batches](Batch). A [`Request`] says where it
+//!   starts.
+//! - Each batch has a [`Position`]. A subscriber saves that, and resumes from it later.
+//! - If a crash or a failover has lost changes that a subscriber got, it is sent a [`Rollback`].
+//!
+//! # A first feed
+//!
+//! These examples use the store in memory. Subscribing is the same on every other.
 //!
 //! ```
 //! # #[cfg(feature = "memory")] {
@@ -15,38 +34,153 @@
 //! let store = MemoryStore::new();
 //! let engine = Engine::open(store.clone(), Config::new())?;
 //! let partition = engine.partition(0)?;
-//! store.write(&partition, [Edit::put(b"key", b"value")], Durability::Synced)?;
+//! let edits = [Edit::put(b"tea", b"2"), Edit::put(b"milk", b"1")];
+//! store.write(&partition, edits, Durability::Synced)?;
 //!
+//! // Without `until_now`, the loop would go on to wait for later changes.
 //! let mut feed = engine.subscribe(Request::from_start().until_now())?;
+//! let mut keys = Vec::new();
 //! for batch in feed.batches() {
-//!     batch?.changes().for_each(|change| println!("{change:?}"));
+//!     for change in batch?.changes() {
+//!         keys.push(String::from_utf8(change.key().to_vec())?);
+//!     }
 //! }
+//! assert_eq!(keys, ["tea", "milk"]);
 //! # }
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # Ok::<(), seqfeed::BoxError>(())
 //! ```
+//!
+//! # Resuming
+//!
+//! A subscriber has one position for each partition, and keeps them in [`Positions`]. Save those in
+//! the same transaction as whatever you did with the batch, so that a crash can neither skip a
+//! batch nor apply one twice. Or [give the subscriber a name](Engine::subscribe_as), and the engine
+//! keeps its positions.
+//!
+//! ```
+//! # #[cfg(feature = "memory")] {
+//! use seqfeed::{Config, Durability, Edit, Engine, Positions, Request};
+//!
+//! # let store = seqfeed::stores::memory::MemoryStore::new();
+//! # let engine = Engine::open(store.clone(), Config::new())?;
+//! # let partition = engine.partition(0)?;
+//! store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+//!
+//! let mut positions = Positions::new();
+//! let mut saved = positions.to_bytes();
+//! for batch in engine.subscribe(Request::from_start().until_now())?.batches() {
+//!     let batch = batch?;
+//!     // Apply the batch's changes here, and store `saved` with their effects.
+//!     positions.set(batch.position().clone());
+//!     saved = positions.to_bytes();
+//! }
+//!
+//! // The host restarts, and writes again.
+//! drop(engine);
+//! let engine = Engine::open(store.clone(), Config::new())?;
+//! store.write(&engine.partition(0)?, [Edit::put(b"milk", b"1")], Durability::Synced)?;
+//!
+//! let request = Request::from_positions(Positions::from_bytes(&saved)?).until_now();
+//! let mut keys = Vec::new();
+//! for batch in engine.subscribe(request)?.batches() {
+//!     keys.extend(batch?.changes().map(|change| change.key().to_vec()));
+//! }
+//! assert_eq!(keys, [b"milk"]);
+//! # }
+//! # Ok::<(), seqfeed::BoxError>(())
+//! ```
+//!
+//! # Handling a rollback
+//!
+//! A saved position can be ahead of the store: the store was restored from a backup, or a replica
+//! that lacked the last writes has taken over. It can also be so old that the store no longer
+//! remembers the deletions that followed it. Either way the subscriber gets an [`Event::Rollback`],
+//! and no more changes until it has answered. The answer that is always right is to forget all that
+//! came from that partition, and start it over. [`Rollback`] shows how to keep more.
+//!
+//! [`batches`](Subscription::batches) ends with an error at a rollback, so a subscriber that
+//! resumes reads [events](Event) instead.
+//!
+//! ```
+//! # #[cfg(feature = "memory")] {
+//! use std::collections::BTreeMap;
+//!
+//! use seqfeed::{BoxError, Config, Durability, Edit, Engine, Event, Op, Positions, Request};
+//!
+//! # let store = seqfeed::stores::memory::MemoryStore::new();
+//! # let engine = Engine::open(store.clone(), Config::new())?;
+//! # let partition = engine.partition(0)?;
+//! /// Brings `cache`, a copy of the only partition, up to date. Returns its new positions.
+//! fn refresh(
+//!     engine: &Engine,
+//!     cache: &mut BTreeMap<Vec<u8>, Vec<u8>>,
+//!     saved: Positions,
+//! ) -> Result<Positions, BoxError> {
+//!     let mut feed = engine.subscribe(Request::from_positions(saved).until_now())?;
+//!     while let Some(event) = feed.recv()? {
+//!         match event {
+//!             Event::Batch(batch) => {
+//!                 for change in batch.changes() {
+//!                     match change.op() {
+//!                         Op::Put => cache.insert(change.key().into(), change.value().into()),
+//!                         _ => cache.remove(change.key()),
+//!                     };
+//!                 }
+//!             }
+//!             Event::Rollback(rollback) => {
+//!                 cache.clear();
+//!                 feed.resume(rollback.start_over())?;
+//!             }
+//!             // If an event that matters is ignored, the next `recv` fails.
+//!             _ => {}
+//!         }
+//!     }
+//!     Ok(feed.positions())
+//! }
+//!
+//! store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+//! let backup = store.after_crash(); // This is a copy of all that has been synced.
+//! store.write(&partition, [Edit::put(b"milk", b"1")], Durability::Synced)?;
+//!
+//! let mut cache = BTreeMap::new();
+//! let saved = refresh(&engine, &mut cache, Positions::new())?;
+//! assert_eq!(cache.len(), 2);
+//!
+//! // The backup has no milk, so the cache must lose it too.
+//! let restored = Engine::open(backup, Config::new())?;
+//! refresh(&restored, &mut cache, saved)?;
+//! assert_eq!(Vec::from_iter(cache.keys()), [b"tea"]);
+//! # }
+//! # Ok::<(), seqfeed::BoxError>(())
+//! ```
+//!
+//! # Where to go next
+//!
+//! | To | See | Feature |
+//! |---|---|---|
+//! | Feed a redb, fjall or SQLite database | `stores::redb`, `stores::fjall` and `stores::sqlite`, in [`stores`] | `redb`, `fjall`, `sqlite` |
+//! | Feed any other key-value store | [`stores::map`] | |
+//! | Feed a store that keeps its own index by seqno | [`Store`] and [`Transaction`] | |
+//! | Try things out on a store in memory | `stores::memory` | `memory` (default) |
+//! | Check your own map or store | `stores::conformance` | `testing` |
+//! | Benchmark it | `stores::bench` | `bench` |
+//! | Filter a feed, or get every version and old value | [`Request`] | |
+//! | Subscribe or replicate over TCP and TLS, on tokio | `net` | `net` |
+//! | Replicate over a transport of your own | `dcp` | `dcp` (default) |
+//! | Confirm a write only once a majority has it | [`SyncWrite`] and [`Topology`] | |
+//! | Have nodes fail over and balance by themselves | `net::EtcdConfig` | `etcd` |
+//! | Use the feed from C or C++ | `include/seqfeed.h` | `capi` |
+//! | Run nodes and tools with no code | The `seqfeed` command | `cli` |
+//!
+//! `RUSTFLAGS="--cfg seqfeed_loom"` builds the crate on loom, and adds `stores::loom`, which checks
+//! your commit path for races. The repository's `docs` folder has the manual.
+//!
+//! The default features bring no async runtime, no allocator and no socket. The oldest Rust that
+//! builds the crate is 1.90.
 //!
 //! # Blocking
 //!
 //! A function blocks, or takes a lock, only if its documentation or its type's says so.
-//!
-//! # Features
-//!
-//! | Feature | Adds |
-//! |---|---|
-//! | `dcp` (default) | `dcp`: replicas, and moves of partitions. A local feed does not need it. |
-//! | `memory` (default) | `stores::memory`, a store that keeps everything in memory |
-//! | `redb`, `fjall`, `sqlite` | `stores::redb`, `stores::fjall` and `stores::sqlite`, feeds over those databases |
-//! | `testing` | `stores::conformance`, checks for your own map or [`Store`] |
-//! | `bench` | `stores::bench`, criterion benchmarks of your own map or [`Store`] |
-//! | `net` | `net`: serving, following and subscribing over TCP and TLS, on tokio |
-//! | `etcd` | `net::EtcdConfig`: nodes that fail over and balance by themselves |
-//! | `capi` | The C interface |
-//! | `cli` | The `seqfeed` command |
-//!
-//! `RUSTFLAGS="--cfg seqfeed_loom"` builds the crate on loom, and adds `stores::loom` for your tests.
-//!
-//! The default brings no async runtime, no allocator and no socket. The oldest Rust that builds it
-//! is 1.90.
 
 #![warn(
     missing_docs,
@@ -130,9 +264,7 @@ pub use partition::{
     AdminError, CollectionError, Discarded, Durability, Partition, PartitionInfo, PrepareError,
     Prepares, StageError, SyncPoint, Transaction, Unavailable, UnknownPartition,
 };
-pub use partition::{
-    MAX_SUBSCRIBER_NAME_BYTES, MAX_SUBSCRIBERS, Saving, SubscriberError, SubscriberInfo,
-};
+pub use partition::{MAX_SUBSCRIBERS, Saving, SubscriberError, SubscriberInfo};
 pub use store_api::{
     BoxError, Chunk, Limits, Maintenance, Scanned, Store, StoreCollection, StoreError, Update,
     View, Writer,

@@ -100,6 +100,19 @@ pub struct Metadata {
 }
 
 /// A change that has no seqno yet.
+///
+/// # Examples
+///
+/// ```
+/// use seqfeed::{Edit, Metadata, Op};
+///
+/// let mut metadata = Metadata::default();
+/// metadata.flags = 7;
+/// let edit = Edit::put(b"tea", b"2").with_metadata(metadata);
+/// assert_eq!((edit.op(), edit.metadata().flags), (Op::Put, 7));
+///
+/// assert!(Edit::delete(b"tea").op().is_tombstone());
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Edit<'a> {
     pub(crate) op: Op,
@@ -197,6 +210,20 @@ impl<'a> Edit<'a> {
 debug_fields!(Edit<'_> { op, key: Escaped, value: Hidden, metadata });
 
 /// One change to one key. Make one with [`Edit::at`].
+///
+/// # Examples
+///
+/// ```
+/// use seqfeed::{Edit, Op, Seqno};
+///
+/// let emptied = Edit::put(b"tea", b"").at(Seqno(1));
+/// let deleted = Edit::delete(b"tea").at(Seqno(2));
+/// assert!(emptied.seqno() < deleted.seqno());
+///
+/// // Only the op tells an empty value from a deletion.
+/// assert_eq!(emptied.value(), deleted.value());
+/// assert_eq!((emptied.op(), deleted.op()), (Op::Put, Op::Delete));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Change<'a> {
     pub(crate) seqno: Seqno,

@@ -66,6 +66,32 @@ pub(crate) type SyncWriteResult = Result<Seqno, Ambiguous>;
 /// A prepared write or transaction. Block on it or await it, for the seqno of its last commit.
 ///
 /// Dropping the handle changes nothing: the write is committed or aborted all the same.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use std::time::Duration;
+///
+/// use seqfeed::{Ambiguous, DurabilityLevel, Edit, Requirement, Topology};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// // A topology of one node is its own majority.
+/// engine.set_topology(0, Topology::new(["a"])?)?;
+/// engine.prepare(0, Edit::put(b"balance", b"100"), DurabilityLevel::PersistOnMajority)?.wait()?;
+/// assert_eq!(store.get(0, b"balance").unwrap(), b"100");
+///
+/// // With two nodes a write needs both, and b is not connected.
+/// engine.set_topology(0, Topology::new(["a", "b"])?)?;
+/// let briefly = Requirement::new(DurabilityLevel::Majority, Some(Duration::from_millis(10)));
+/// let write = engine.prepare(0, Edit::put(b"balance", b"50"), briefly)?;
+/// assert_eq!(write.wait(), Err(Ambiguous::Timeout));
+/// assert_eq!(store.get(0, b"balance").unwrap(), b"100");
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[must_use = "the write is not durable until this says so"]
 pub struct SyncWrite {
     prepared: Seqno,

@@ -18,6 +18,24 @@ type NodeChain = Vec<Option<String>>;
 /// A write needs a majority of the chain, counting vacancies, and its active node must be among
 /// them. While nodes are being replaced there can be a second chain, and a write needs both.
 /// A replica is known by the name of its `dcp::Consumer`.
+///
+/// # Examples
+///
+/// ```
+/// use seqfeed::{Topology, TopologyError};
+///
+/// // A write needs a, and one of b and c.
+/// let three = Topology::new(["a", "b", "c"])?;
+///
+/// // While d replaces c, a write needs a majority of each chain.
+/// let replacing = three.with_second_chain(["a", "b", "d"])?;
+/// assert_eq!(replacing.chains().count(), 2);
+///
+/// // A replica's place may be vacant, but not the active node's.
+/// assert!(Topology::new([Some("a"), Some("b"), None]).is_ok());
+/// assert_eq!(Topology::new([None, Some("b")]), Err(TopologyError::NoActive));
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "net", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "net", serde(try_from = "Vec<Vec<Option<String>>>"))]

@@ -16,6 +16,30 @@ use crate::sync::Arc;
 /// Work that an engine from [`Engine::open_unthreaded`](super::Engine::open_unthreaded) needs
 /// someone to do. Until it is done, backfills, recoveries, replicas, synchronous
 /// writes and the store's compaction wait.
+///
+/// # Examples
+///
+/// The store already has a change, which a subscriber gets only once the work is done.
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Durability, Edit, Seqno};
+/// use std::time::Instant;
+///
+/// use seqfeed::{Config, Engine, Event, Request, TryRecvError};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # store.commit(0, &[Edit::put(b"tea", b"2").at(Seqno(1))], Durability::Synced);
+/// let (engine, mut background) = Engine::open_unthreaded(store, Config::new())?;
+/// let mut feed = engine.subscribe(Request::from_start())?;
+/// assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
+///
+/// let mut stepper = background.stepper();
+/// while stepper.step(Instant::now()) {}
+/// assert!(matches!(feed.try_recv()?, Some(Event::Batch(_))));
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[must_use = "without it, no backfill ever runs"]
 pub struct Background {
     pub(crate) store: Arc<dyn Store>,

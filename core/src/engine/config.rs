@@ -10,6 +10,22 @@ const MAX_BACKFILL_THREADS: usize = 256;
 const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// How to open an [`Engine`](super::Engine).
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{Config, Engine};
+///
+/// let config = Config::new().partitions(16).memory_budget_bytes(8 << 20);
+/// assert_eq!(Engine::open(MemoryStore::new(), config)?.partition_count(), 16);
+///
+/// // The ranges are checked by the open.
+/// assert!(Engine::open(MemoryStore::new(), Config::new().partitions(0)).is_err());
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {

@@ -35,6 +35,27 @@ use crate::sync::{Arc, Counter, Mutex, engine_thread as thread};
 /// A method that blocks on the store may need the host's write lock. So do not call one, or drop
 /// the engine, while holding that or a [`Prepares`](crate::Prepares). A method that takes a
 /// partition also fails if there is no such number, or the engine is closed.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{Config, Durability, Edit, Engine, Request};
+///
+/// let store = MemoryStore::new();
+/// let engine = Engine::open(store.clone(), Config::new().partitions(4))?;
+/// let mut feed = engine.subscribe(Request::from_now())?;
+///
+/// let partition = engine.partition(engine.partition_of(b"tea"))?;
+/// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+///
+/// let batch = feed.batches().next().unwrap()?;
+/// assert_eq!(batch.partition(), partition.id());
+/// assert_eq!(batch.changes().next().unwrap().key(), b"tea");
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Engine {
     store: Arc<dyn Store>,
     pub(crate) internals: Arc<EngineInternals>,
@@ -239,6 +260,27 @@ impl Engine {
     /// # Errors
     ///
     /// If the partition is absent or fenced, or the store fails.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[cfg(feature = "memory")] {
+    /// # use seqfeed::{Config, Engine};
+    /// use seqfeed::{Durability, Edit, Event, Request, Seqno};
+    ///
+    /// # let store = seqfeed::stores::memory::MemoryStore::new();
+    /// # let engine = Engine::open(store.clone(), Config::new())?;
+    /// # let partition = engine.partition(0)?;
+    /// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+    /// let early = engine.subscribe(Request::from_now())?.positions();
+    /// store.write(&partition, [Edit::delete(b"tea")], Durability::Synced)?;
+    /// assert_eq!(engine.purge(0, Seqno::MAX)?, Seqno(2));
+    ///
+    /// // This subscriber still holds the key, and can no longer be sent its deletion.
+    /// assert!(matches!(engine.subscribe(early)?.recv()?, Some(Event::Rollback(_))));
+    /// # }
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn purge(&self, id: PartitionId, through: Seqno) -> Result<Seqno, AdminError> {
         lifecycle::purge(self.table(), &*self.store, id, through)
     }

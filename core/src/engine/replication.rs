@@ -29,6 +29,23 @@ impl Engine {
     /// If the partition is absent or fenced, or the store fails or has no
     /// [`writer`](crate::Store::writer). It does not become active if it is
     /// [not whole](AdminError::WouldLose), or has [granted a later term](RoleError::Superseded).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[cfg(feature = "memory")] {
+    /// use seqfeed::stores::memory::MemoryStore;
+    /// use seqfeed::{Config, Engine, Role, Unavailable};
+    ///
+    /// let engine = Engine::open(MemoryStore::new(), Config::new().role(Role::Replica))?;
+    /// let partition = engine.partition(0)?;
+    /// assert!(matches!(partition.begin(), Err(Unavailable::NotActive { .. })));
+    ///
+    /// engine.set_role(0, Role::Active)?;
+    /// assert!(partition.begin().is_ok());
+    /// # }
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn set_role(&self, id: PartitionId, role: Role) -> Result<(), AdminError> {
         let accepts_loss = false;
         self.take_step(id, RoleStep::SetRole { role, accepts_loss })
@@ -189,6 +206,32 @@ impl Engine {
     ///
     /// If the id is below 8 or has been used, the name is empty or too long, a partition has had
     /// 4,096 collections, or the store fails or has no [`writer`](crate::Store::writer).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[cfg(feature = "memory")] {
+    /// # use seqfeed::{Config, Engine};
+    /// use seqfeed::{Durability, Edit, Metadata, Request};
+    ///
+    /// # let store = seqfeed::stores::memory::MemoryStore::new();
+    /// # let engine = Engine::open(store.clone(), Config::new())?;
+    /// # let partition = engine.partition(0)?;
+    /// engine.create_collection(8, "orders")?;
+    /// let mut metadata = Metadata::default();
+    /// metadata.collection = 8;
+    /// let order = Edit::put(b"order:1", b"tea").with_metadata(metadata);
+    /// store.write(&partition, [Edit::put(b"tea", b"2"), order], Durability::Synced)?;
+    ///
+    /// let mut keys = Vec::new();
+    /// let orders = Request::from_start().collections([8]).until_now();
+    /// for batch in engine.subscribe(orders)?.batches() {
+    ///     keys.extend(batch?.changes().map(|change| change.key().to_vec()));
+    /// }
+    /// assert_eq!(keys, [b"order:1"]);
+    /// # }
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn create_collection(&self, id: u32, name: &str) -> Result<(), CollectionError> {
         let change = CollectionChange::Created { id, name };
         collections::apply(self.table(), &*self.store, change)

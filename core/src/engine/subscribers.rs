@@ -22,6 +22,38 @@ impl Engine {
     /// As [`subscribe`](Self::subscribe). Or [`SubscribeError::Name`], if the name is invalid, in use
     /// or one too many, a partition is not active, that majority is absent, or the store cannot
     /// [save it](crate::Store::save_subscribers).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[cfg(feature = "memory")] {
+    /// # use seqfeed::{Config, Engine};
+    /// use seqfeed::{Durability, Edit, Request, Seqno};
+    ///
+    /// # let store = seqfeed::stores::memory::MemoryStore::new();
+    /// # let engine = Engine::open(store.clone(), Config::new())?;
+    /// # let partition = engine.partition(0)?;
+    /// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+    ///
+    /// let mut feed = engine.subscribe_as("indexer", Request::from_start())?;
+    /// let batch = feed.batches().next().unwrap()?;
+    /// feed.acknowledge(batch.position().clone())?;
+    /// feed.close().wait()?;
+    /// assert_eq!(engine.subscribers()[0].acknowledged[&0], Seqno(1));
+    ///
+    /// // The name now exists, so the same call resumes after what was acknowledged.
+    /// store.write(&partition, [Edit::put(b"milk", b"1")], Durability::Synced)?;
+    /// let mut keys = Vec::new();
+    /// for batch in engine.subscribe_as("indexer", Request::from_start().until_now())?.batches() {
+    ///     keys.extend(batch?.changes().map(|change| change.key().to_vec()));
+    /// }
+    /// assert_eq!(keys, [b"milk"]);
+    ///
+    /// engine.drop_subscriber("indexer")?.wait()?;
+    /// assert!(engine.subscribers().is_empty());
+    /// # }
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn subscribe_as(
         &self,
         name: &str,

@@ -13,6 +13,27 @@ use crate::sync::Arc;
 ///
 /// A position inside a snapshot is as good to resume from as any other. The reader's state equals
 /// a past state of the partition only at a position that [is consistent](Self::is_consistent).
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{Durability, Edit, Position, Request};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+/// let batch = engine.subscribe(Request::from_start())?.batches().next().unwrap()?;
+/// let saved = batch.position().to_bytes();
+///
+/// store.write(&partition, [Edit::put(b"milk", b"1")], Durability::Synced)?;
+/// let batch = engine.subscribe(Position::from_bytes(&saved)?)?.batches().next().unwrap()?;
+/// assert_eq!(batch.changes().next().unwrap().key(), b"milk");
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Position {
     partition: PartitionId,

@@ -8,6 +8,26 @@ use crate::encoding::DecodeError;
 use crate::encoding::envelope::{self, EnvelopeKind};
 
 /// At most one [`Position`] for each partition, to save and resume as one value.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::{Config, Durability, Edit, Engine, Position, Positions, Request, Seqno};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// let engine = Engine::open(store.clone(), Config::new().partitions(2))?;
+/// store.write(&engine.partition(1)?, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+/// let saved = engine.subscribe(Request::from_now())?.positions().to_bytes();
+///
+/// let positions = Positions::from_bytes(&saved)?;
+/// assert_eq!(Vec::from_iter(positions.iter().map(Position::seqno)), [Seqno(0), Seqno(1)]);
+///
+/// // Damaged bytes are an error, and never a wrong position.
+/// assert!(Positions::from_bytes(&saved[..saved.len() - 1]).is_err());
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Positions(BTreeMap<PartitionId, Position>);
 

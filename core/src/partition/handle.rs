@@ -22,6 +22,31 @@ use crate::sync::{Arc, note};
 /// A host's handle for writing to one partition.
 ///
 /// The handle is cheap to clone, and stays valid across recovery, deletion and creation.
+///
+/// # Examples
+///
+/// A host stages an edit to learn its seqno, and commits both to its store.
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{BoxError, Durability, Edit, Seqno};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// let partition = engine.partition(0)?;
+/// let edit = Edit::put(b"tea", b"2");
+/// partition.transact::<_, BoxError>(
+///     |txn| Ok(edit.at(txn.stage(edit)?)),
+///     |change| {
+///         store.commit(partition.id(), &[change], Durability::Synced);
+///         Ok(Durability::Synced)
+///     },
+/// )?;
+/// assert_eq!(partition.high_seqno(), Seqno(1));
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone)]
 pub struct Partition {
     table: Arc<PartitionTable>,
@@ -171,6 +196,31 @@ impl fmt::Debug for Partition {
 ///
 /// A sync point is tied to its history, so reporting it late, after the partition has recovered or
 /// has been deleted and created again, does nothing.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::Store as _;
+/// use seqfeed::{Durability, Edit, Seqno};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Buffered)?;
+/// assert_eq!(partition.durable_seqno(), Seqno::ZERO);
+///
+/// let point = partition.sync_point();
+/// assert_eq!(point.seqno(), Seqno(1));
+/// match store.sync() {
+///     Ok(()) => point.mark_durable(),
+///     Err(cause) => point.mark_failed(cause),
+/// }
+/// assert_eq!(partition.durable_seqno(), Seqno(1));
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct SyncPoint {

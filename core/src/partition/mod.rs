@@ -61,9 +61,7 @@ pub(crate) use replication::ConsumerRefused;
 pub(crate) use roles::{ConsumerAction, StateChange};
 pub use schema::PartitionRule;
 pub(crate) use schema::{BYTE_TYPES, Partitioner, Schema, TableTypes};
-pub use subscribers::{
-    MAX_SUBSCRIBER_NAME_BYTES, MAX_SUBSCRIBERS, Saving, SubscriberError, SubscriberInfo,
-};
+pub use subscribers::{MAX_SUBSCRIBERS, Saving, SubscriberError, SubscriberInfo};
 pub(crate) use table::PartitionTable;
 pub use transaction::{Durability, Transaction};
 pub(crate) use writer_thread::WriterThread;

@@ -28,6 +28,30 @@ use crate::sync::MutexGuard;
 ///
 /// Until it is committed or dropped, its thread must not begin a transaction, wait for a
 /// [`SyncWrite`], or call a method of the engine that blocks on the store: that deadlocks.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{DurabilityLevel, Edit, Topology};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// engine.set_topology(0, Topology::new(["this node"])?)?;
+///
+/// let mut prepares = engine.begin_prepares()?;
+/// // No other writer can take the seat between this check and the commit.
+/// assert_eq!(store.get(0, b"seat:7"), None);
+/// let edits = [Edit::put(b"seat:7", b"ada"), Edit::put(b"ada", b"seat:7")];
+/// let booking = prepares.add_transaction(0, &edits, DurabilityLevel::Majority)?;
+/// prepares.commit()?;
+///
+/// booking.wait()?;
+/// assert_eq!(store.get(0, b"seat:7").unwrap(), b"ada");
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[must_use = "the writes start at `commit`"]
 pub struct Prepares<'a> {
     /// Declared first, so that the leases are dropped before the write locks.

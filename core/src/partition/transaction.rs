@@ -38,18 +38,28 @@ pub enum Durability {
 ///
 /// No method waits for a subscriber, calls the store, or fails for want of memory.
 ///
+/// # Examples
+///
 /// ```
 /// # #[cfg(feature = "memory")] {
-/// # use seqfeed::{Config, Durability, Edit, Engine};
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{Durability, Edit, Seqno};
+///
 /// # let store = seqfeed::stores::memory::MemoryStore::new();
 /// # let engine = Engine::open(store.clone(), Config::new())?;
 /// # let partition = engine.partition(0)?;
 /// let mut txn = partition.begin()?;
-/// let seqno = txn.put(b"key", b"value")?;
-/// store.commit(0, &[Edit::put(b"key", b"value").at(seqno)], Durability::Synced);
+/// txn.put(b"tea", b"1")?;
+/// txn.abort();
+/// assert_eq!(partition.high_seqno(), Seqno::ZERO);
+///
+/// let mut txn = partition.begin()?;
+/// let seqno = txn.put(b"tea", b"2")?;
+/// store.commit(0, &[Edit::put(b"tea", b"2").at(seqno)], Durability::Synced);
 /// txn.publish(Durability::Synced);
+/// assert_eq!(partition.high_seqno(), Seqno(1));
 /// # }
-/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// # Ok::<(), seqfeed::BoxError>(())
 /// ```
 #[must_use = "a transaction that is dropped unresolved sends its partition into recovery"]
 pub struct Transaction<'a> {

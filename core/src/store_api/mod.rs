@@ -34,6 +34,90 @@ use crate::sync::Arc;
 /// The engine calls a store from its own threads and from `Engine`'s methods, and never from a
 /// transaction. Any method may block. An error or a panic fails the one operation or stream that
 /// made the call.
+///
+/// # Examples
+///
+/// This store is a list in memory, with one partition, whose entries are never changed or deleted.
+/// `examples/own_store.rs` has keys that are. For a key-value store,
+/// [`Map`](crate::stores::map::Map) is less work.
+///
+/// ```
+/// use std::sync::{Arc, Mutex};
+///
+/// use seqfeed::{BoxError, Chunk, Config, Durability, Edit, Engine};
+/// use seqfeed::{PartitionId, Request, Scanned, Seqno, Store, View};
+///
+/// #[derive(Default)]
+/// struct Journal {
+///     entries: Mutex<Entries>,
+///     state: Mutex<Vec<(PartitionId, Vec<u8>)>>,
+/// }
+///
+/// /// Each entry's seqno is its place in the list, counted from 1, and its key is that number.
+/// #[derive(Clone, Default)]
+/// struct Entries(Vec<Vec<u8>>);
+///
+/// impl View for Entries {
+///     fn high_seqno(&self) -> Seqno {
+///         Seqno(self.0.len() as u64)
+///     }
+///     fn purge_seqno(&self) -> Seqno {
+///         Seqno::ZERO
+///     }
+///     fn scan(&mut self, after: Seqno, chunk: &mut Chunk) -> Result<Scanned, BoxError> {
+///         for (number, value) in (1u64..).zip(&self.0).skip(after.0 as usize) {
+///             if chunk.is_full() {
+///                 return Ok(Scanned::Part);
+///             }
+///             chunk.push(Edit::put(&number.to_be_bytes(), value).at(Seqno(number)));
+///         }
+///         Ok(Scanned::All)
+///     }
+/// }
+///
+/// impl Store for Journal {
+///     fn load_state(&self) -> Result<Vec<(PartitionId, Vec<u8>)>, BoxError> {
+///         Ok(self.state.lock().unwrap().clone())
+///     }
+///     fn save_state(&self, states: &[(PartitionId, Vec<u8>)]) -> Result<(), BoxError> {
+///         *self.state.lock().unwrap() = states.to_vec();
+///         Ok(())
+///     }
+///     fn sync(&self) -> Result<(), BoxError> {
+///         Ok(())
+///     }
+///     fn view(&self, _: PartitionId) -> Result<Box<dyn View + '_>, BoxError> {
+///         Ok(Box::new(self.entries.lock().unwrap().clone()))
+///     }
+///     fn purge(&self, _: PartitionId, _: Seqno) -> Result<Seqno, BoxError> {
+///         Ok(Seqno::ZERO)
+///     }
+///     fn clear(&self, _: PartitionId) -> Result<(), BoxError> {
+///         self.entries.lock().unwrap().0.clear();
+///         Ok(())
+///     }
+/// }
+///
+/// // This entry is older than the engine, so a subscriber gets it from a view.
+/// let journal = Arc::new(Journal::default());
+/// journal.entries.lock().unwrap().0.push(b"opened".to_vec());
+/// let engine = Engine::open(Arc::clone(&journal), Config::new())?;
+///
+/// // The host holds its own lock from `begin` to `publish`.
+/// let (partition, mut entries) = (engine.partition(0)?, journal.entries.lock().unwrap());
+/// let mut txn = partition.begin()?;
+/// txn.put(&2u64.to_be_bytes(), b"closed")?;
+/// entries.0.push(b"closed".to_vec());
+/// txn.publish(Durability::Synced);
+/// drop(entries);
+///
+/// let mut values = Vec::new();
+/// for batch in engine.subscribe(Request::from_start().until_now())?.batches() {
+///     values.extend(batch?.changes().map(|change| change.value().to_vec()));
+/// }
+/// assert_eq!(values, [b"opened", b"closed"]);
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub trait Store: Send + Sync + 'static {
     /// Returns the newest state saved for each partition. A new store has none.
     ///

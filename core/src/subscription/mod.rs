@@ -48,6 +48,28 @@ const EVENTS_PER_TURN: u8 = 8;
 /// It is also a [`futures_core::Stream`] of `Result<Event, RecvError>`, on any runtime, which
 /// yields to other tasks while it is busy. Its waker is called on a writer's thread, and must not
 /// block.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{Durability, Edit, Event, Request, TryRecvError};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// let mut feed = engine.subscribe(Request::from_now())?;
+/// assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
+///
+/// let reader = std::thread::spawn(move || feed.recv());
+/// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+///
+/// let Some(Event::Batch(batch)) = reader.join().unwrap()? else { panic!("expected a batch") };
+/// assert_eq!(batch.changes().next().unwrap().key(), b"tea");
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Subscription {
     streams: StreamSet,
     ends: HeldEnds,
@@ -98,6 +120,27 @@ impl Subscription {
     }
 
     /// The async form of [`batches`](Self::batches).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+    /// # #[cfg(feature = "memory")] {
+    /// # use seqfeed::{Config, Engine};
+    /// use futures::StreamExt;
+    /// use seqfeed::{Durability, Edit, Request};
+    ///
+    /// # let store = seqfeed::stores::memory::MemoryStore::new();
+    /// # let engine = Engine::open(store.clone(), Config::new())?;
+    /// # let partition = engine.partition(0)?;
+    /// let mut feed = engine.subscribe(Request::from_now())?;
+    /// store.write(&partition, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+    ///
+    /// let batch = feed.batch_stream().next().await.unwrap()?;
+    /// assert_eq!(batch.changes().next().unwrap().key(), b"tea");
+    /// # }
+    /// # Ok(()) }
+    /// ```
     pub fn batch_stream(&mut self) -> BatchStream<'_, Self> {
         BatchStream(Some(self))
     }

@@ -21,6 +21,29 @@ use crate::sync::Arc;
 ///
 /// By default it covers every partition, never ends, and gets every version of every key that is
 /// still in memory, once that is durable. From the store it gets each key's newest version.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::{Durability, Edit, Request};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # let partition = engine.partition(0)?;
+/// let edits = [Edit::put(b"user:ada", b"1815"), Edit::put(b"order:1", b"tea")];
+/// store.write(&partition, edits, Durability::Synced)?;
+///
+/// let users = Request::from_start().key_prefix("user:").until_now();
+/// let mut keys = Vec::new();
+/// for batch in engine.subscribe(users)?.batches() {
+///     keys.extend(batch?.changes().map(|change| change.key().to_vec()));
+/// }
+/// assert_eq!(keys, [b"user:ada"]);
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request {

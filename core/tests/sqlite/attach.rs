@@ -111,8 +111,7 @@ fn virtual_tables_are_left_out_or_refused() {
     let search = "CREATE VIRTUAL TABLE search USING fts5(text, content='', columnsize=0)";
     let mut app = App::without_feed("WAL", &format!("{SCHEMA}; {search}"));
     app.attach(stepped());
-    let skipped = ["search", "search_config", "search_data", "search_idx"];
-    assert_eq!(app.feed().skipped_tables(), skipped);
+    // Neither `search` nor its three shadow tables are fed.
     assert_eq!(app.feed.take().unwrap().tables(), ["a", "b"]);
     let refused = SqliteFeed::attach(&app.path, stepped().table("search"));
     assert!(matches!(refused, Err(Error::Unsupported { .. })));

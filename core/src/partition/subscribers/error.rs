@@ -10,7 +10,7 @@ use crate::store_api::StoreError;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SubscriberError {
-    /// The name is empty or too long, or has a control character.
+    /// The name is empty, is over 128 bytes, or has a control character.
     #[error(
         "a subscriber's name has 1 to {MAX_SUBSCRIBER_NAME_BYTES} bytes, and no control character"
     )]

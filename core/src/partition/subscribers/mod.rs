@@ -46,7 +46,7 @@ use replicas::ReplicaWatcher;
 /// The most named subscribers that an engine creates, and that a partition has.
 pub const MAX_SUBSCRIBERS: usize = 64;
 /// The longest name of a subscriber.
-pub const MAX_SUBSCRIBER_NAME_BYTES: usize = 128;
+const MAX_SUBSCRIBER_NAME_BYTES: usize = 128;
 /// A replica with many sources can have more names than any of them.
 const MAX_RECORDS: u16 = 1024;
 /// Acknowledgements share a save for this long, since each save syncs the store.

@@ -26,6 +26,62 @@ pub enum CommitFault {
 ///
 /// The suite has one store at a time, and calls the harness only from the caller's thread. Any
 /// method may block. An error or a panic in one is a [`Failure`](super::Failure) of that case.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::stores::conformance::{Duty, Harness, HostRow, PARTITIONS, check_store};
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{BoxError, Durability, Edit, Partition, Store};
+///
+/// struct Host;
+///
+/// impl Harness for Host {
+///     type Store = MemoryStore;
+///
+///     fn create(&mut self) -> Result<MemoryStore, BoxError> {
+///         Ok(MemoryStore::new())
+///     }
+///
+///     fn commit(
+///         &mut self,
+///         store: &MemoryStore,
+///         partition: &Partition,
+///         edits: &[Edit<'_>],
+///     ) -> Result<(), BoxError> {
+///         store.write(partition, edits.iter().copied(), Durability::Buffered)?;
+///         Ok(())
+///     }
+///
+///     fn rows(&mut self, store: &MemoryStore) -> Result<Vec<HostRow>, BoxError> {
+///         let mut rows = Vec::new();
+///         for partition in 0..PARTITIONS {
+///             store.for_each(partition, |row| {
+///                 rows.push((row.metadata().collection, row.key().into(), row.value().into()));
+///             });
+///         }
+///         Ok(rows)
+///     }
+///
+///     fn reopen(&mut self, store: MemoryStore) -> Result<MemoryStore, BoxError> {
+///         Ok(store)
+///     }
+///
+///     fn crash(&mut self, store: MemoryStore) -> Result<MemoryStore, BoxError> {
+///         Ok(store.after_crash())
+///     }
+///
+///     // A commit to memory cannot fail.
+///     fn waives(&self, duty: Duty) -> bool {
+///         duty == Duty::FailedCommit
+///     }
+/// }
+///
+/// check_store(&mut Host).unwrap();
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub trait Harness {
     /// The store to check.
     type Store: Store;

@@ -15,6 +15,28 @@ use crate::sync::Arc;
 ///
 /// Share it by reference or in an `Arc`. Dropping it closes the engine and lets go of the
 /// database; [`close`](Self::close) syncs first.
+///
+/// # Examples
+///
+/// [The module](super) shows a subscriber. Reads go through a snapshot.
+///
+/// ```
+/// use seqfeed::stores::fjall::{FjallFeed, Options};
+/// use seqfeed::Config;
+///
+/// # let folder = tempfile::tempdir()?;
+/// let db = fjall::Database::builder(folder.path()).open()?;
+/// let feed = FjallFeed::attach(db, Options::new(Config::new()).table("users"))?;
+/// let before = feed.snapshot();
+///
+/// let txn = feed.begin_write()?;
+/// txn.open_table("users")?.insert(b"ada", b"1815")?;
+/// txn.commit()?;
+///
+/// assert_eq!(before.get("users", "ada")?, None);
+/// assert_eq!(feed.snapshot().get("users", "ada")?.as_deref(), Some(&b"1815"[..]));
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct FjallFeed {
     feed: Feed,
     map: Arc<FjallMap>,

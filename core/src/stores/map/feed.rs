@@ -24,6 +24,33 @@ use crate::sync::{Arc, Mutex};
 ///
 /// Share it by reference or in an `Arc`. Dropping it closes the engine and lets go of the map;
 /// [`close`](Self::close) syncs first.
+///
+/// # Examples
+///
+/// `MyMap` is the example of [`Map`].
+///
+/// ```
+/// use seqfeed::stores::map::{Feed, Options};
+/// use seqfeed::{Config, Request};
+///
+/// # mod my {
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+/// # }
+/// # use my::MyMap;
+/// let feed = Feed::attach(MyMap::default(), Options::new(Config::new()).table("users"))?;
+///
+/// let txn = feed.begin_write()?;
+/// txn.open_table("users")?.insert(b"ada", b"1815")?;
+/// txn.commit()?;
+///
+/// let mut keys = Vec::new();
+/// for batch in feed.engine().subscribe(Request::from_start().until_now())?.batches() {
+///     keys.extend(batch?.changes().map(|change| change.key().to_vec()));
+/// }
+/// assert_eq!(keys, [b"ada"]);
+/// feed.close()?;
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Feed {
     engine: Engine,
     store: Arc<MapStore>,
@@ -129,6 +156,30 @@ impl Feed {
     ///
     /// If the name is reserved, empty or over 251 bytes, the table has too large a row, no
     /// partition is active or that of a row is not, there are too many tables, or the map fails.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use seqfeed::Config;
+    /// use seqfeed::{CollectionChange, Request};
+    ///
+    /// # mod my {
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+    /// # }
+    /// # use my::MyMap;
+    /// # use seqfeed::stores::map::{Feed, Options};
+    /// # let feed = Feed::attach(MyMap::default(), Options::new(Config::new()).table("users"))?;
+    /// let orders = feed.create_table("orders")?;
+    /// assert_eq!(feed.table_name(orders).as_deref(), Some("orders"));
+    ///
+    /// let mut changes = feed.engine().subscribe(Request::from_now())?;
+    /// feed.drop_table("orders")?;
+    /// feed.sync()?;
+    /// let batch = changes.batches().next().unwrap()?;
+    /// let dropped = CollectionChange::Dropped { id: orders };
+    /// assert_eq!(batch.collection_changes().next(), Some(dropped));
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn create_table(&self, name: &str) -> Result<u32, TableError> {
         let collection = self.table_changes().create(name)?;
         self.sync()?;

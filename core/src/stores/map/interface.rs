@@ -13,6 +13,18 @@ pub const HISTORY_TABLE: &str = "seqfeed.history";
 ///
 /// The host's fed tables are tables of the map, and so is [`HISTORY_TABLE`]. Any method may block,
 /// and may be called from several threads at once.
+///
+/// # Examples
+///
+/// ```
+#[doc = include_str!("doc_example.rs")]
+///
+/// use seqfeed::stores::map::{Feed, Options};
+///
+/// let feed = Feed::attach(MyMap::default(), Options::new(seqfeed::Config::new()).table("users"))?;
+/// assert_eq!(feed.collection("users"), Some(0));
+/// # Ok::<(), BoxError>(())
+/// ```
 pub trait Map: Send + Sync + 'static {
     /// Opens the tables as they are now, with every batch whole or absent.
     ///

@@ -1,13 +1,16 @@
 //! A feed on any ordered byte map. The redb and fjall adapters are built on it.
 //!
+//! Implement [`Map`] for your storage engine, and [attach](Feed::attach) a [`Feed`] to it. Each has
+//! an example.
+//!
+//! # Design
+//!
 //! The host's tables hold each key's newest value, and one more table holds the history. A commit
 //! appends one row to the history's *journal*, in the host's own transaction. In the background, a
 //! *flush* moves journal rows into each partition's *segments*, which are in seqno order, and into
 //! an *index* by key, from which it learns which older entries are superseded. A view reads the
 //! segments, and then the *tail*, which is the journal that has not been flushed. A feed that keeps
 //! history also flushes every version, into each partition's *blocks*.
-//!
-//! Implement [`Map`], and [attach](Feed::attach) a [`Feed`] to it.
 
 // Each module uses only those before it.
 mod error;

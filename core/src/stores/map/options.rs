@@ -10,6 +10,28 @@ use crate::store_api::KeptHistory;
 pub type Options = FeedOptions<()>;
 
 /// The options of any feed. `A` holds what only one adapter has. No method blocks.
+///
+/// # Examples
+///
+/// ```
+/// use seqfeed::stores::map::{Feed, Options, PartitionRule};
+/// use seqfeed::Config;
+///
+/// # mod my {
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+/// # }
+/// # use my::MyMap;
+/// let options = Options::new(Config::new().partitions(64))
+///     .table("users")
+///     .table("orders")
+///     .partition_by(PartitionRule::Delimiter(b':'));
+/// let feed = Feed::attach(MyMap::default(), options)?;
+///
+/// // Keys that are alike up to the colon share a partition, and so stay in order.
+/// let engine = feed.engine();
+/// assert_eq!(engine.partition_of(b"ada:name"), engine.partition_of(b"ada:order:1"));
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct FeedOptions<A> {
@@ -142,6 +164,39 @@ impl<A> FeedOptions<A> {
     /// long as `retention` says. [`every_version`](crate::Request::every_version) needs this. By
     /// default only each key's newest version is kept. Each later attach needs this option too, or
     /// [`drop_history`](Self::drop_history).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use seqfeed::stores::map::{Feed, Options, Retention};
+    /// use seqfeed::{Config, OldValue, Request};
+    ///
+    /// # mod my {
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+    /// # }
+    /// # use my::MyMap;
+    /// let options = Options::new(Config::new())
+    ///     .table("prices")
+    ///     .keep_history(Retention::Bytes(1 << 30))
+    ///     .keep_old_values(true);
+    /// let feed = Feed::attach(MyMap::default(), options)?;
+    /// for price in [b"2", b"3"] {
+    ///     let txn = feed.begin_write()?;
+    ///     txn.open_table("prices")?.insert(b"tea", price)?;
+    ///     txn.commit()?;
+    /// }
+    ///
+    /// let mut expected = vec![(OldValue::Absent, b"2"), (OldValue::Value(b"2"), b"3")];
+    /// let request = Request::from_start().old_values().until_now();
+    /// for batch in feed.engine().subscribe(request)?.batches() {
+    ///     for version in batch?.versions() {
+    ///         let (old, new) = expected.remove(0);
+    ///         assert_eq!((version.old_value(), version.change().value()), (old, &new[..]));
+    ///     }
+    /// }
+    /// assert!(expected.is_empty());
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn keep_history(mut self, retention: Retention) -> Self {
         self.history.retention = Some(retention);
         self

@@ -22,6 +22,33 @@ use crate::store_api::{BoxError, Limits};
 ///
 /// Dropping it aborts it. Until then other writers wait, and so do the engine's methods that write
 /// to the store. Calling one of those from the thread that holds the transaction deadlocks.
+///
+/// # Examples
+///
+/// ```
+/// # use seqfeed::Config;
+/// use seqfeed::Seqno;
+///
+/// # mod my {
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+/// # }
+/// # use my::MyMap;
+/// # use seqfeed::stores::map::{Feed, Options};
+/// # let feed = Feed::attach(MyMap::default(), Options::new(Config::new()).table("users"))?;
+/// let txn = feed.begin_write()?;
+/// let mut users = txn.open_table("users")?;
+/// users.insert(b"ada", b"1815")?;
+/// users.insert(b"alan", b"1912")?;
+/// users.insert(b"grace", b"1906")?;
+/// // A transaction reads its own writes.
+/// assert_eq!(users.prefix("a").count(), 2);
+///
+/// // This row commits with the others, and takes no seqno.
+/// txn.open_unfed_table("counts")?.insert(b"users", b"3")?;
+/// txn.commit()?;
+/// assert_eq!(feed.engine().partition(0)?.high_seqno(), Seqno(3));
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[must_use = "a transaction that is dropped is aborted"]
 pub struct WriteTransaction<'a> {
     pub(super) map: &'a dyn Map,
@@ -99,6 +126,28 @@ impl WriteTransaction<'_> {
     ///
     /// If it has written to several partitions or to a table that is not fed, is poisoned or too large,
     /// or its partition's topology allows no majority: it has been aborted then. Also if the map fails.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use seqfeed::Config;
+    /// use seqfeed::{DurabilityLevel, Topology};
+    ///
+    /// # mod my {
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+    /// # }
+    /// # use my::MyMap;
+    /// # use seqfeed::stores::map::{Feed, Options};
+    /// # let feed = Feed::attach(MyMap::default(), Options::new(Config::new()).table("users"))?;
+    /// feed.engine().set_topology(0, Topology::new(["this node"])?)?;
+    ///
+    /// let txn = feed.begin_write()?;
+    /// txn.open_table("users")?.insert(b"ada", b"1815")?;
+    /// txn.commit_with(DurabilityLevel::PersistOnMajority)?.wait()?;
+    ///
+    /// assert_eq!(feed.begin_write()?.open_table("users")?.get(b"ada")?.unwrap(), b"1815");
+    /// # Ok::<(), seqfeed::BoxError>(())
+    /// ```
     pub fn commit_with(
         self,
         requirement: impl Into<Requirement>,

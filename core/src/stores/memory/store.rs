@@ -24,6 +24,19 @@ struct MemoryState {
 ///
 /// The methods take a lock that is held only for work in memory. [`write`](Self::write) also waits
 /// for other writers.
+///
+/// # Examples
+///
+/// ```
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{Config, Durability, Edit, Engine};
+///
+/// let store = MemoryStore::new();
+/// let engine = Engine::open(store.clone(), Config::new())?;
+/// store.write(&engine.partition(0)?, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+/// assert_eq!(store.get(0, b"tea").unwrap(), b"2");
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct MemoryStore(Arc<MemoryState>);
 

@@ -18,6 +18,31 @@ type Row<'a, K, V> = (
 /// Decodes the changes of one table. [`RedbFeed::decoder`](super::RedbFeed::decoder) makes one.
 ///
 /// No method blocks.
+///
+/// # Examples
+///
+/// ```
+/// # use seqfeed::Config;
+/// use seqfeed::Request;
+///
+/// # use redb::{Database, TableDefinition};
+/// # use seqfeed::stores::redb::{Options, RedbFeed};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("app.redb");
+/// const USERS: TableDefinition<&str, u32> = TableDefinition::new("users");
+/// # let options = Options::new(Config::new()).table(USERS);
+/// # let feed = RedbFeed::attach(Database::create(path)?, options)?;
+/// let mut changes = feed.engine().subscribe(Request::from_now())?;
+/// let txn = feed.begin_write()?;
+/// txn.open_table(USERS)?.insert("ada", 1815)?;
+/// txn.open_table(USERS)?.remove("ada")?;
+/// txn.commit()?;
+///
+/// let batch = changes.batches().next().unwrap()?;
+/// let rows: Vec<_> = feed.decoder(USERS)?.changes(&batch).collect::<Result<_, _>>()?;
+/// assert_eq!(rows, [("ada", Some(1815)), ("ada", None)]);
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Decoder<K, V> {
     table: String,
     collection: u32,

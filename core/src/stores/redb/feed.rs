@@ -18,6 +18,25 @@ use crate::stores::map::{self, AttachError, Feed, FileError, TableError, WriteEr
 use crate::sync::Arc;
 
 /// How to [attach](RedbFeed::attach) a feed to a database.
+///
+/// # Examples
+///
+/// ```
+/// use redb::{Database, TableDefinition};
+/// use seqfeed::stores::redb::{Options, RedbFeed};
+/// use seqfeed::Config;
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("app.redb");
+/// const USERS: TableDefinition<&str, u32> = TableDefinition::new("users");
+/// const ORDERS: TableDefinition<u64, &str> = TableDefinition::new("orders");
+///
+/// let options = Options::new(Config::new()).table(USERS).table(ORDERS).quick_repair(true);
+/// let feed = RedbFeed::attach(Database::create(path)?, options)?;
+/// assert_eq!(feed.collection("users"), Some(0));
+/// assert!(feed.collection("orders").is_some());
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub type Options = map::FeedOptions<RedbOptions>;
 
 /// The [`Options`] that only redb has.
@@ -56,6 +75,37 @@ impl Options {
 ///
 /// Share it by reference or in an `Arc`. Dropping it closes the engine and lets go of the
 /// database; [`close`](Self::close) syncs first.
+///
+/// # Examples
+///
+/// A row that was written before the first attach reaches subscribers too.
+///
+/// ```
+/// use redb::{Database, TableDefinition};
+/// use seqfeed::stores::redb::{Options, RedbFeed};
+/// use seqfeed::{Config, Request};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("app.redb");
+/// const USERS: TableDefinition<&str, u32> = TableDefinition::new("users");
+///
+/// let db = Database::create(path)?;
+/// let txn = db.begin_write()?;
+/// txn.open_table(USERS)?.insert("ada", 1815)?;
+/// txn.commit()?;
+///
+/// let feed = RedbFeed::attach(db, Options::new(Config::new()).table(USERS))?;
+/// let (users, mut rows) = (feed.decoder(USERS)?, Vec::new());
+/// for batch in feed.engine().subscribe(Request::from_start().until_now())?.batches() {
+///     for row in users.changes(&batch?) {
+///         let (name, born) = row?;
+///         rows.push((name.to_owned(), born));
+///     }
+/// }
+/// assert_eq!(rows, [("ada".to_owned(), Some(1815))]);
+/// feed.close()?;
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct RedbFeed {
     feed: Feed,
     map: Arc<RedbMap>,

@@ -19,6 +19,31 @@ use crate::stores::map::{FileError, Recorder, SyncCommitError, WriteBatch, Write
 ///
 /// Dropping it aborts it. Until then other writers wait, and so do `sync` and the engine's methods
 /// that write to the store. Calling one of those from the thread that holds the transaction deadlocks.
+///
+/// # Examples
+///
+/// ```
+/// use seqfeed::{Config, Seqno};
+///
+/// # use redb::{Database, ReadableTable, TableDefinition};
+/// # use seqfeed::stores::redb::{Options, RedbFeed};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("app.redb");
+/// const USERS: TableDefinition<&str, u32> = TableDefinition::new("users");
+/// const COUNTS: TableDefinition<&str, u64> = TableDefinition::new("counts");
+/// let feed = RedbFeed::attach(Database::create(path)?, Options::new(Config::new()).table(USERS))?;
+///
+/// let txn = feed.begin_write()?;
+/// txn.open_table(USERS)?.insert("ada", 1815)?;
+/// // This row commits with the other, and takes no seqno.
+/// txn.open_unfed_table(COUNTS)?.insert("users", 1)?;
+/// txn.commit()?;
+/// assert_eq!(feed.engine().partition(0)?.high_seqno(), Seqno(1));
+///
+/// let users = feed.database().begin_read()?.open_table(USERS)?;
+/// assert_eq!(users.get("ada")?.unwrap().value(), 1815);
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[must_use = "a transaction that is dropped is aborted"]
 pub struct WriteTransaction<'a> {
     pub(super) txn: redb::WriteTransaction,

@@ -157,7 +157,7 @@ impl Drain {
         Some(&self.copy.tables[self.copy.place_of(table)?].name)
     }
 
-    pub(super) fn skipped(&self) -> &[String] {
+    fn skipped(&self) -> &[String] {
         (self.followed.as_ref()).map_or(&[], |followed| &followed.schema.skipped)
     }
 

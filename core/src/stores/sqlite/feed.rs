@@ -35,6 +35,34 @@ const THREAD_WAIT: Duration = Duration::from_millis(50);
 ///
 /// Share it by reference or in an `Arc`. Dropping it stops its thread, `seqfeed-sqlite`, and closes
 /// the engine. The triggers stay, and the next attach feeds what was written meanwhile.
+///
+/// # Examples
+///
+/// A subscriber gets a write that was made while no feed was running.
+///
+/// ```
+/// use seqfeed::stores::sqlite::{Options, SqliteFeed};
+/// use seqfeed::{Config, Op, Request};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("app.db");
+/// let app = rusqlite::Connection::open(&path)?;
+/// app.execute_batch("CREATE TABLE users (id INTEGER PRIMARY KEY); INSERT INTO users VALUES (1)")?;
+/// let feed = SqliteFeed::attach(&path, Options::new(Config::new()))?;
+/// let saved = feed.engine().subscribe(Request::from_now())?.positions();
+/// feed.close()?;
+///
+/// app.execute_batch("DELETE FROM users")?;
+///
+/// let feed = SqliteFeed::attach(&path, Options::new(Config::new()))?;
+/// let mut ops = Vec::new();
+/// for batch in feed.engine().subscribe(Request::from_positions(saved).until_now())?.batches() {
+///     ops.extend(batch?.changes().map(|change| change.op()));
+/// }
+/// assert_eq!(ops, [Op::Delete]);
+/// feed.close()?;
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct SqliteFeed {
     shared: Arc<Shared>,
     thread: Option<(Arc<Requests>, thread::JoinHandle<()>)>,
@@ -187,12 +215,6 @@ impl SqliteFeed {
     pub fn tables(&self) -> Vec<String> {
         let drain = self.shared.drain.lock();
         drain.table_names().map(str::to_owned).collect()
-    }
-
-    /// The tables that a feed of all tables leaves out: virtual ones, which can have no triggers, and
-    /// their shadow tables. Blocks as [`collection`](Self::collection) does.
-    pub fn skipped_tables(&self) -> Vec<String> {
-        self.shared.drain.lock().skipped().to_vec()
     }
 
     /// The tables and triggers that this attach created in the database. Wait-free.

@@ -12,6 +12,26 @@ const DEFAULT_TABLE: &str = "sqlite_default";
 /// How to [attach](super::SqliteFeed::attach) a feed to a database. No method blocks.
 ///
 /// There is no retention, since the feed reads each row as it is now, and never sees every version.
+///
+/// # Examples
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use seqfeed::stores::sqlite::{Options, SqliteFeed};
+/// use seqfeed::Config;
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("app.db");
+/// let app = rusqlite::Connection::open(&path)?;
+/// app.execute_batch("CREATE TABLE users (name TEXT); CREATE TABLE logins (token TEXT)")?;
+///
+/// let options = Options::new(Config::new())
+///     .table("users")
+///     .poll_interval(Duration::from_millis(100));
+/// assert_eq!(SqliteFeed::attach(&path, options)?.tables(), ["users"]);
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {

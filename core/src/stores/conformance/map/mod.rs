@@ -34,6 +34,21 @@ type MapCase = (Duty, &'static str, fn(&mut MapHost<'_>) -> CaseResult);
 ///
 /// At the first duty that is broken, or in whose case the map fails or panics. The cases build on
 /// each other, so fix the first failure first.
+///
+/// # Examples
+///
+/// The example of [`Map`] keeps nothing in its folder, and the suite finds that out.
+///
+/// ```
+/// use seqfeed::stores::conformance::{Duty, check_map};
+///
+/// # mod my {
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/stores/map/doc_example.rs"));
+/// # }
+/// # use my::MyMap;
+/// let failure = check_map(|_folder| Ok(MyMap::default())).unwrap_err();
+/// assert_eq!(failure.duty, Duty::MapDurability, "{failure}");
+/// ```
 pub fn check_map<M: Map>(open: impl FnMut(&Path) -> Result<M, BoxError>) -> Result<(), Failure> {
     check_map_with_crash(open, crash_by_copy)
 }
