@@ -22,6 +22,32 @@ use crate::partition::{PartitionRule, Partitioner};
 /// [`Error::RoleChange`], or if a call is dropped half way, connect again. A change of roles,
 /// topologies or sources needs a server that [allows control](super::ServerConfig::allow_control),
 /// and is safe to repeat.
+///
+/// # Examples
+///
+/// [`Documents`](super::Documents) shows a read and a write.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::net::{Client, ClientConfig};
+/// use seqfeed::Role;
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # use seqfeed::net::{Server, ServerConfig};
+/// # let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// # let address = listener.local_addr()?.to_string();
+/// # tokio::spawn(Server::new(&engine, ServerConfig::new("a"))?.serve(listener));
+/// let mut client = Client::connect(&address, &ClientConfig::new()).await?;
+/// assert_eq!((client.name(), client.partition_count()), ("a", 1));
+///
+/// let status = client.status([0]).await?;
+/// assert_eq!(status[0].info.role, Some(Role::Active));
+/// # }
+/// # Ok(()) }
+/// ```
 pub struct Client {
     pub(super) connection: Connection,
     name: String,

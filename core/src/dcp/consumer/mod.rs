@@ -58,6 +58,30 @@ use stream::ConsumerStream;
 ///
 /// No method blocks. Dropping it ends its streams; the whole snapshots that it has
 /// accepted are still applied.
+///
+/// # Examples
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// use std::task::{Context, Waker};
+/// use std::time::Instant;
+///
+/// use seqfeed::dcp::{Consumer, ConsumerConfig, StreamFailure};
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{Config, Engine, Role};
+///
+/// let replica = Engine::open(MemoryStore::new(), Config::new().role(Role::Replica))?;
+/// let mut consumer = Consumer::connect(&replica, ConsumerConfig::new("b"))?;
+/// consumer.add_stream(0)?;
+/// assert!(matches!(consumer.add_stream(0), Err(StreamFailure::HasAStream)));
+///
+/// // A real host passes its task's waker, and sends these bytes to the producer.
+/// let (mut context, mut to_peer) = (Context::from_waker(Waker::noop()), Vec::new());
+/// while consumer.poll_transmit(&mut context, Instant::now(), &mut to_peer)?.is_ready() {}
+/// assert!(!to_peer.is_empty());
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Consumer {
     table: Arc<PartitionTable>,
     config: ConsumerConfig,

@@ -69,6 +69,39 @@ const BATCHES_PER_CALL: usize = if cfg!(seqfeed_loom) { 2 } else { 1024 };
 /// Serves an engine's partitions to one DCP peer. See [the module](super) for how to drive it.
 ///
 /// No method blocks. Dropping it ends its streams.
+///
+/// # Examples
+///
+/// A producer only answers, until its peer has asked for a stream.
+///
+/// ```
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine, Role};
+/// use std::time::Instant;
+///
+/// use seqfeed::dcp::{Producer, ProducerConfig};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # use std::task::{Context, Waker};
+/// # use seqfeed::dcp::{Consumer, ConsumerConfig};
+/// # let copy = seqfeed::stores::memory::MemoryStore::new();
+/// # let replica = Engine::open(copy, Config::new().role(Role::Replica))?;
+/// # let mut context = Context::from_waker(Waker::noop());
+/// # let mut from_peer = Vec::new();
+/// # let mut consumer = Consumer::connect(&replica, ConsumerConfig::new("b"))?;
+/// # let _ = consumer.poll_transmit(&mut context, Instant::now(), &mut from_peer)?;
+/// let mut producer = Producer::new(&engine, ProducerConfig::new())?;
+/// let mut to_peer = Vec::new();
+/// assert!(producer.poll_transmit(&mut context, Instant::now(), &mut to_peer)?.is_pending());
+///
+/// // `from_peer` holds the first bytes that a consumer sends.
+/// producer.receive(&from_peer, Instant::now())?;
+/// while producer.poll_transmit(&mut context, Instant::now(), &mut to_peer)?.is_ready() {}
+/// assert!(!to_peer.is_empty());
+/// # }
+/// # Ok::<(), seqfeed::BoxError>(())
+/// ```
 pub struct Producer {
     table: Arc<PartitionTable>,
     connection: ConnectionState<ProducerEvent>,

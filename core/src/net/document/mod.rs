@@ -22,6 +22,59 @@ pub type Answer<T> = Pin<Box<dyn Future<Output = Result<T, Refusal>> + Send>>;
 ///
 /// The methods are called on the runtime, and must not block. Many reads and writes can be under way,
 /// and must take effect in the order of the calls, even if their answers are dropped.
+///
+/// # Examples
+///
+/// This host has one partition in memory, and so can answer at once. One on a disk would pass each
+/// request to a thread of its own. It keeps no CAS and no flags.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// use std::future::ready;
+///
+/// use seqfeed::net::{Answer, Document, Documents, Key, Refusal, Write, Written};
+/// use seqfeed::net::{ClusterClient, Condition, Content, RoutingConfig, Server, ServerConfig};
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{Config, Durability, Engine, Metadata, Partition, Seqno};
+///
+/// struct Host(MemoryStore, Partition);
+///
+/// impl Documents for Host {
+///     fn get(&self, key: Key) -> Answer<Document> {
+///         let value = match key.collection {
+///             0 => self.0.get(0, &key.bytes).ok_or(Refusal::NotFound),
+///             _ => Err(Refusal::UnknownCollection),
+///         };
+///         Box::pin(ready(value.map(|value| Document::new(value, Metadata::default()))))
+///     }
+///
+///     fn write(&self, write: Write) -> Answer<Written> {
+///         if write.condition != Condition::Always || write.durability.is_some() {
+///             return Box::pin(ready(Err(Refusal::Failed("only plain writes are taken".into()))));
+///         }
+///         let outcome = match self.0.write(&self.1, [write.edit(0)], Durability::Synced) {
+///             Ok(seqno) => Ok(Written::new(0, seqno, self.1.info().failover_log[0].uuid)),
+///             Err(error) => Err(Refusal::Failed(error.to_string())),
+///         };
+///         Box::pin(ready(outcome))
+///     }
+/// }
+///
+/// let store = MemoryStore::new();
+/// let engine = Engine::open(store.clone(), Config::new())?;
+/// let config = ServerConfig::new("a").documents(Host(store, engine.partition(0)?));
+/// let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// let address = listener.local_addr()?.to_string();
+/// tokio::spawn(Server::new(&engine, config)?.serve(listener));
+///
+/// let mut client = ClusterClient::connect(&RoutingConfig::new([address])).await?;
+/// assert_eq!(client.write(&Write::set("tea", Content::new("2"))).await?.seqno, Seqno(1));
+/// assert_eq!(client.get(&"tea".into()).await?.unwrap().content.value, b"2");
+/// assert_eq!(client.get(&"milk".into()).await?, None);
+/// # }
+/// # Ok(()) }
+/// ```
 pub trait Documents: Send + Sync + 'static {
     /// Reads a document.
     fn get(&self, key: Key) -> Answer<Document>;

@@ -37,6 +37,36 @@ use link::SourceLink;
 /// A follower reconnects, and asks for a stream again, with a backoff of 50 ms to 5 s, and each
 /// replica resumes from what it has stored. It is cheap to clone, and stops when the last clone is
 /// dropped. No method blocks.
+///
+/// # Examples
+///
+/// The server at `address` is named `a`, and serves `engine`.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::net::{Follower, FollowerConfig};
+/// use seqfeed::stores::memory::MemoryStore;
+/// use seqfeed::{Config, DurabilityLevel, Edit, Engine, Role, Seqno, Topology};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # use seqfeed::net::{Server, ServerConfig};
+/// # let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// # let address = listener.local_addr()?.to_string();
+/// # tokio::spawn(Server::new(&engine, ServerConfig::new("a"))?.serve(listener));
+/// let replica = Engine::open(MemoryStore::new(), Config::new().role(Role::Replica))?;
+/// let follower = Follower::new(&replica, FollowerConfig::new("b"))?;
+/// follower.follow(&address, [0]).await?;
+///
+/// // A synchronous write returns once the replica has it.
+/// engine.set_topology(0, Topology::new(["a", "b"])?)?;
+/// engine.prepare(0, Edit::put(b"tea", b"2"), DurabilityLevel::Majority)?.await?;
+/// assert_eq!(follower.sources()[0].replicas, [0]);
+/// assert!(replica.partition(0)?.high_seqno() > Seqno::ZERO);
+/// # }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Follower(Arc<FollowerState>);
 

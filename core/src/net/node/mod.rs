@@ -41,6 +41,37 @@ type PeerSummaries = Arc<Mutex<BTreeMap<PartitionId, PeerSummary>>>;
 /// By itself a node holds no election. With the feature `etcd`, `NodeBuilder::cluster` has it fail
 /// over, move and rejoin with no operator. Other nodes and the `seqfeed` command can send it admin requests.
 /// Dropping it closes its connections at once, and leaves the engine open. No method blocks.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// use seqfeed::net::Node;
+/// use seqfeed::stores::memory::MemoryStore;
+/// use tokio::net::TcpListener;
+/// use seqfeed::{Config, Engine, Role};
+///
+/// let first = Engine::open(MemoryStore::new(), Config::new())?;
+/// let listener = TcpListener::bind("127.0.0.1:0").await?;
+/// let at_a = listener.local_addr()?.to_string();
+/// let a = Node::builder(&first, "a", &at_a).listener(listener).start().await?;
+///
+/// let second = Engine::open(MemoryStore::new(), Config::new().role(Role::Replica))?;
+/// let listener = TcpListener::bind("127.0.0.1:0").await?;
+/// let at_b = listener.local_addr()?.to_string();
+/// let b = Node::builder(&second, "b", &at_b).listener(listener).replica_of(&at_a).start().await?;
+///
+/// // The partition moves to b, and a becomes its replica.
+/// b.follower().take_over(&at_a, [0], Some(&at_b)).await?;
+/// assert_eq!(second.partition(0)?.info().role, Some(Role::Active));
+/// assert_eq!(first.partition(0)?.info().role, Some(Role::Replica));
+///
+/// a.stop().await;
+/// b.stop().await;
+/// # }
+/// # Ok(()) }
+/// ```
 pub struct Node {
     address: SocketAddr,
     server: Server,

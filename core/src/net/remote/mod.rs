@@ -39,6 +39,31 @@ use writer::SubscriptionWriter;
 /// stays [silent](ClientConfig::silence_timeout) is an error.
 ///
 /// It is also a [`futures_core::Stream`] of `Result<Event, Error>`, which ends after a lost connection.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::net::{ClientConfig, RemoteSubscription};
+/// use seqfeed::{Durability, Edit, Event, Request};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # use seqfeed::net::{Server, ServerConfig};
+/// # let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// # let address = listener.local_addr()?.to_string();
+/// # tokio::spawn(Server::new(&engine, ServerConfig::new("a"))?.serve(listener));
+/// let config = ClientConfig::new();
+/// let mut feed = RemoteSubscription::connect(&address, &config, Request::from_now()).await?;
+/// store.write(&engine.partition(0)?, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+///
+/// let Some(Event::Batch(batch)) = feed.recv().await? else { panic!("expected a batch") };
+/// assert_eq!(batch.changes().next().unwrap().key(), b"tea");
+/// # }
+/// # Ok(()) }
+/// ```
 pub struct RemoteSubscription {
     /// This is `None` once the connection has failed.
     connection: Option<SubscriptionSocket>,

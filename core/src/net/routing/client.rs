@@ -27,13 +27,29 @@ use crate::sync::Arc;
 /// [timeout](RoutingConfig::retry_timeout). No method blocks, and the client can still be used after
 /// any error, or after a call is dropped.
 ///
-/// ```no_run
-/// # async fn example() -> Result<(), seqfeed::net::Error> {
-/// use seqfeed::net::{ClusterClient, Content, RoutingConfig, Write};
+/// # Examples
 ///
-/// let mut cluster = ClusterClient::connect(&RoutingConfig::new(["a:11210", "b:11210"])).await?;
-/// let written = cluster.write(&Write::set("hello", Content::new("world"))).await?;
-/// let document = cluster.get(&"hello".into()).await?;
+/// [`Documents`](crate::net::Documents) shows a read and a write.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::net::{ClusterClient, RoutingConfig};
+/// use seqfeed::Role;
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # use seqfeed::net::{Server, ServerConfig};
+/// # let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// # let address = listener.local_addr()?.to_string();
+/// # tokio::spawn(Server::new(&engine, ServerConfig::new("a"))?.serve(listener));
+/// // Give the address of each node that may become active.
+/// let mut cluster = ClusterClient::connect(&RoutingConfig::new([address])).await?;
+///
+/// let status = cluster.status([cluster.partition_of(b"tea")]).await?;
+/// assert_eq!(status[0].info.role, Some(Role::Active));
+/// # }
 /// # Ok(()) }
 /// ```
 pub struct ClusterClient {

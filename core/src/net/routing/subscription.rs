@@ -24,21 +24,39 @@ use crate::subscription::{BatchStream, Request, ResumeError};
 ///
 /// It is also a [`futures_core::Stream`] of `Result<Event, Error>`.
 ///
-/// ```no_run
-/// # async fn example(saved: seqfeed::Positions) -> Result<(), Box<dyn std::error::Error>> {
-/// use seqfeed::Event;
-/// use seqfeed::net::{ClusterSubscription, RoutingConfig};
+/// # Examples
 ///
-/// let cluster = RoutingConfig::new(["a:11210", "b:11210"]).on_notice(|it| eprintln!("{it}"));
-/// let mut feed = ClusterSubscription::connect(&cluster, saved).await?;
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::net::{ClusterSubscription, RoutingConfig};
+/// use seqfeed::{Durability, Edit, Event, Request};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// # use seqfeed::net::{Server, ServerConfig};
+/// # let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// # let address = listener.local_addr()?.to_string();
+/// # tokio::spawn(Server::new(&engine, ServerConfig::new("a"))?.serve(listener));
+/// store.write(&engine.partition(0)?, [Edit::put(b"tea", b"2")], Durability::Synced)?;
+///
+/// // Give the address of each node that may become active.
+/// let cluster = RoutingConfig::new([address]).on_notice(|notice| eprintln!("{notice}"));
+/// let mut feed = ClusterSubscription::connect(&cluster, Request::from_start().until_now()).await?;
+/// let mut keys = Vec::new();
 /// while let Some(event) = feed.recv().await? {
 ///     match event {
-///         Event::Batch(batch) => println!("{} changes", batch.changes().count()),
-///         // Forget what came from the partition first.
-///         Event::Rollback(rollback) => feed.resume(rollback.start_over())?,
+///         Event::Batch(batch) => keys.extend(batch.changes().map(|change| change.key().to_vec())),
+///         Event::Rollback(rollback) => {
+///             keys.clear();
+///             feed.resume(rollback.start_over())?;
+///         }
 ///         _ => {}
 ///     }
 /// }
+/// assert_eq!(keys, [b"tea"]);
+/// # }
 /// # Ok(()) }
 /// ```
 pub struct ClusterSubscription(Source);

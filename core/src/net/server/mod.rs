@@ -66,6 +66,31 @@ const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 /// [clients](super::Client), and Couchbase's own clients. It is cheap to clone.
 ///
 /// A frame has up to 30 MiB, and before login up to 4 KiB. No method blocks.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), seqfeed::BoxError> {
+/// # #[cfg(feature = "memory")] {
+/// # use seqfeed::{Config, Engine};
+/// use seqfeed::net::{Client, ClientConfig, Credentials, Server, ServerConfig};
+///
+/// # let store = seqfeed::stores::memory::MemoryStore::new();
+/// # let engine = Engine::open(store.clone(), Config::new())?;
+/// let user = Credentials::new("app", "secret");
+/// let server = Server::new(&engine, ServerConfig::new("a").user(user.clone()))?;
+/// let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+/// let address = listener.local_addr()?.to_string();
+/// let serving = tokio::spawn(server.clone().serve(listener));
+///
+/// assert!(Client::connect(&address, &ClientConfig::new()).await.is_err());
+/// assert!(Client::connect(&address, &ClientConfig::new().user(user)).await.is_ok());
+///
+/// server.stop();
+/// serving.await??;
+/// # }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Server(Arc<ServerState>);
 
