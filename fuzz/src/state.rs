@@ -1,5 +1,5 @@
 //! Encodes a partition's state, both for a store and for a report, the frame in which a node
-//! describes its copy. "Saved formats" in docs/embedding.md has the layouts.
+//! describes its copy. docs/formats.md has the layouts.
 
 use seqfeed::Branch;
 

@@ -1,6 +1,6 @@
 //! Encodes a copy's state for the store, and its report for other nodes.
 //!
-//! `docs/embedding.md` lists both layouts. States in format 1, which had no terms, must still
+//! `docs/formats.md` lists both layouts. States in format 1, which had no terms, must still
 //! decode.
 
 use super::report::{Report, SourceStream};

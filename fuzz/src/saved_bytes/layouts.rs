@@ -1,5 +1,5 @@
 //! Generates positions, partition states and engine records for the `saved_bytes` target, with
-//! fields that are usually plausible. "Saved formats" in docs/embedding.md has the layouts.
+//! fields that are usually plausible. docs/formats.md has the layouts.
 
 use seqfeed::Branch;
 
