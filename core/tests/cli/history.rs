@@ -85,3 +85,34 @@ fn a_retention_that_is_unclear_is_refused() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn an_old_value_that_is_json_is_marked_by_itself() {
+    let node = Node::with(&[&KEEP[..], &["--partitions", "1"]].concat());
+    for value in ["null", "text", "[\n1\n]"] {
+        node.put("k", value);
+    }
+    let lines = ok(&[
+        "tail",
+        &node.address,
+        "--to-now",
+        "--old-values",
+        "--json-values",
+    ]);
+    let fields = |line: Value| {
+        json!([
+            line["value"],
+            line["json"],
+            line["old_value"],
+            line["old_json"]
+        ])
+    };
+    assert_eq!(
+        Vec::from_iter(json_lines(&lines).into_iter().map(fields)),
+        [
+            json!([null, true, null, null]),
+            json!(["text", null, null, true]),
+            json!([[1], true, "text", null]),
+        ]
+    );
+}

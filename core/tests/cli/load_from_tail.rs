@@ -146,3 +146,34 @@ fn a_tail_that_is_given_with_a_key_is_named() {
     }
     fails(&["load", &node.address, "-"], "--key");
 }
+
+#[test]
+fn json_values_are_printed_as_json_and_none_is_loaded_as_another() {
+    let [from, to] = [(); 2].map(|()| Node::single());
+    let values: [(&[u8], &str); 8] = [
+        (
+            b"{\"n\": 12345678901234567890.10}",
+            r#"{"n": 12345678901234567890.10},"json":true"#,
+        ),
+        (b"\"a\"", r#""a","json":true"#),
+        (b"a", r#""a""#),
+        (b"null", r#"null,"json":true"#),
+        (b"{\"base64\":\"/w==\"}", r#"{"base64":"/w=="},"json":true"#),
+        (b"\xff", r#"{"base64":"/w=="}"#),
+        (b"{\"cut\":", r#""{\"cut\":""#),
+        (b"", r#""""#),
+    ];
+    let mut expected = String::new();
+    for ((value, field), seqno) in values.into_iter().zip(1..) {
+        printed(with_input(
+            &["put", &from.address, &seqno.to_string(), "-"],
+            value,
+        ));
+        let start = format!(r#""partition":0,"seqno":{seqno},"op":"put","key":"{seqno}""#);
+        expected += &format!("{{{start},\"value\":{field}}}\n");
+    }
+    let lines = ok(&["tail", &from.address, "--to-now", "--json-values"]);
+    assert_eq!(lines, expected);
+    printed(load(&to, &lines));
+    assert_eq!(contents(&to), contents(&from));
+}

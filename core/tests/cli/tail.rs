@@ -214,3 +214,45 @@ fn from_now_passes_over_what_is_there() {
         .unwrap();
     assert_eq!(json_lines(&line)[0]["key"], "new");
 }
+
+#[test]
+fn a_filter_narrows_the_lines_and_its_position_is_not_resumed_under_a_wider_one() {
+    let node = Node::with(&["--partitions", "1", "--collection", "orders"]);
+    let put = |key| {
+        node.put(key, "v");
+        ok(&["put", &node.address, key, "v", "--collection", "orders"]);
+    };
+    let tail = ["tail", &node.address, "--to-now", "--collection-names"];
+    let keys = |options: &[&str]| {
+        let lines = json_lines(&ok(&[&tail[..], options].concat()));
+        Vec::from_iter(lines.iter().map(|line| {
+            let name = line["collection_name"].as_str().unwrap_or_default();
+            format!("{name}/{}", line["key"].as_str().unwrap())
+        }))
+    };
+    put("a1");
+    put("b1");
+    assert_eq!(keys(&["--prefix", "b"]), ["/b1", "orders/b1"]);
+    assert_eq!(keys(&["--collection", "_default"]), ["/a1", "/b1"]);
+    fails(
+        &[&tail[..], &["--collection", "none"]].concat(),
+        "no such collection",
+    );
+
+    let (file, filter) = (
+        node.path("position"),
+        ["--collection", "orders", "--prefix", "a"],
+    );
+    let resumes = [["--position", text(&file)], ["--subscriber", "s"]];
+    for resume in &resumes {
+        assert_eq!(keys(&[&resume[..], &filter].concat()), ["orders/a1"]);
+    }
+    put("a2");
+    for resume in &resumes {
+        for wider in [&filter[..2], &filter[2..], &[], &["--retry"]] {
+            fails(&[&tail[..], resume, wider].concat(), "filter");
+        }
+        // The collection's creation is behind the position, so the node is asked for its name.
+        assert_eq!(keys(&[&resume[..], &filter].concat()), ["orders/a2"]);
+    }
+}

@@ -38,6 +38,10 @@ pub enum TailLineError {
     NotBytes(&'static str),
     #[error("its field {0:?} is not valid base64: {1}")]
     Base64(&'static str, String),
+    #[error("it has no field \"value\"")]
+    NoValue,
+    #[error("its field \"json\" must be true or false, and is {0}")]
+    BadJsonFlag(String),
     #[error("its key is empty")]
     EmptyKey,
     #[error("its field \"collection\" must be a collection's id, in digits alone, and is {0}")]
@@ -74,6 +78,17 @@ fn bytes(fields: &JsonFields<'_>, name: &'static str) -> Result<Vec<u8>, TailLin
     })
 }
 
+/// With `"json":true`, which `--json-values` prints, the field is the value's own text.
+fn value(fields: &JsonFields<'_>) -> Result<Vec<u8>, TailLineError> {
+    match fields.get("json").map(|raw| raw.get()) {
+        None | Some("false" | "null") => bytes(fields, "value"),
+        Some("true") => {
+            (fields.get("value").map(|raw| raw.get().into())).ok_or(TailLineError::NoValue)
+        }
+        Some(other) => Err(TailLineError::BadJsonFlag(format!("{other:.40}"))),
+    }
+}
+
 fn key(fields: &JsonFields<'_>) -> Result<Key, TailLineError> {
     let id = fields.get("collection").map_or("null", |raw| raw.get());
     let collection: Option<u32> =
@@ -101,7 +116,7 @@ pub fn write_of(fields: &JsonFields<'_>) -> Result<Write, TailLineError> {
     let op = fields.get("op").ok_or(TailLineError::NoOp)?;
     match field::<String>(fields, "op").as_deref() {
         Some("put") => {
-            let (key, value) = (key(fields)?, bytes(fields, "value")?);
+            let (key, value) = (key(fields)?, value(fields)?);
             if value.len() > MAX_VALUE_BYTES {
                 return Err(TailLineError::TooLarge(TooLarge::Value(value.len())));
             }
@@ -157,6 +172,14 @@ mod tests {
             (
                 r#"{"op":"put","key":"k","value":["AA=="]}"#,
                 r#""value" must be"#,
+            ),
+            (
+                r#"{"op":"put","key":"k","json":true}"#,
+                r#"no field "value""#,
+            ),
+            (
+                r#"{"op":"put","key":"k","value":"1","json":1}"#,
+                "true or false",
             ),
             (r#"{"op":"delete","key":7}"#, r#""key" must be"#),
             (

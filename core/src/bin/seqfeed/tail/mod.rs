@@ -1,12 +1,15 @@
 //! `seqfeed tail`: prints the changes of a node or a cluster as JSON Lines. The reader is whatever consumes them.
 //!
-//! This file has the event loop, which `watch` runs too. `source` subscribes to an `origin`, `lines`
-//! formats, and `sink` writes to standard output. `printer` orders those writes with the saves of
-//! `position_file`, using `progress`. With a name, the node has the position instead.
+//! This file has the event loop, which `watch` and `forward` run too. `source` subscribes to an
+//! `origin`, and `lines` formats. `printer` orders the writes to a `destination` with the saves of
+//! the position, using `progress`. For `tail` that is `standard_output`, which writes through `sink`
+//! and saves in `position_file`. With a name, the node has the position instead.
 //!
 //! The saved position is never ahead of the reader, so the output of all runs, applied in order,
 //! equals the store, however each run ends.
 
+mod arguments;
+mod destination;
 pub mod lines;
 mod origin;
 #[cfg(unix)]
@@ -16,53 +19,46 @@ mod printer;
 mod progress;
 mod sink;
 mod source;
+mod standard_output;
+mod value;
 
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
 use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
 use seqfeed::{EndReason, Event};
 use tokio::time::{sleep, timeout};
 
-use crate::access::{Access, NodeAddresses};
-use crate::output::{note, warn};
-use crate::selection::Selection;
-use crate::signals::{self, StopSignals};
+use crate::output::warn;
+use crate::signals::StopSignals;
+pub use arguments::SourceArguments;
+pub use destination::Destination;
 pub use origin::Origin;
+pub use position_file::PositionFile;
 pub use printer::Printer;
-pub use source::{HistoryRequest, Source};
-use source::{SourceName, TailSubscription};
+pub use progress::{Checkpoint, Progress};
+use source::TailSubscription;
+pub use source::{ChangeFilter, HistoryRequest, Source, SourceName};
+pub use standard_output::StandardOutput;
 
 /// How long a reader that has stopped reading between two lines can delay an exit.
 const STOP_TIME: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct TailArguments {
-    #[command(flatten)]
-    nodes: NodeAddresses,
     /// Resume from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE")]
     position: Option<PathBuf>,
     /// Resume from where the node has this name, and keep that up to date. A new name is created. With --position, the file decides
     #[arg(long, value_name = "NAME")]
     subscriber: Option<String>,
-    /// Stop once all that the node has now has been printed
-    #[arg(long)]
-    to_now: bool,
     /// Print only what comes next, in each partition that has no saved position, or if the name is new
     #[arg(long, conflicts_with = "to_now")]
     from_now: bool,
-    /// Keep going when a node is lost, and read each partition wherever it is active
-    #[arg(long)]
-    retry: bool,
     #[command(flatten)]
-    history: HistoryRequest,
-    #[command(flatten)]
-    selection: Selection,
-    #[command(flatten)]
-    access: Access,
+    source: SourceArguments,
 }
 
 /// Why `follow` stopped reading a subscription.
@@ -77,27 +73,13 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
     let is_named = arguments.subscriber.is_some();
     let from_now = arguments.from_now;
     let name_from_now = from_now && is_named && arguments.position.is_none();
-    let (config, retries) = (arguments.access.config()?, arguments.retry);
-    let mut routing = arguments.nodes.routing(&config).reconnect(retries);
-    if retries {
-        routing = routing.on_notice(|notice| note(&notice.to_string()));
-    }
-    let source = Source {
-        name: (arguments.subscriber).map(|name| SourceName {
-            name,
-            from_now: name_from_now,
-        }),
-        origin: Origin::Nodes {
-            routing: Box::new(routing),
-            config,
-            retries,
-        },
-        partitions: arguments.selection.chosen(),
-        to_now: arguments.to_now,
-        history: arguments.history,
-    };
-    let stop_signals = StopSignals::catch()?;
-    let printer = Printer::open(arguments.position.as_deref(), is_named)?;
+    let name = arguments.subscriber.map(|name| SourceName {
+        name,
+        from_now: name_from_now,
+    });
+    let source = arguments.source.source(name).await?;
+    let mut stop_signals = StopSignals::catch()?;
+    let printer = StandardOutput::printer(arguments.position.as_deref(), is_named)?;
     if from_now
         && let Some(path) = &arguments.position
         && fs::metadata(path).is_ok_and(|metadata| metadata.len() == 0)
@@ -105,14 +87,20 @@ pub async fn run(arguments: TailArguments) -> Result<()> {
         let path = path.display();
         warn(&format!("{path} is empty, so this run starts from now"));
     }
-    print(&source, printer, stop_signals, from_now && !name_from_now).await
+    print(
+        &source,
+        printer,
+        &mut stop_signals,
+        from_now && !name_from_now,
+    )
+    .await
 }
 
 /// Prints the source's changes until their end, a signal, or the end of the reader.
 pub async fn print(
     source: &Source,
-    mut printer: Printer,
-    mut stop_signals: StopSignals,
+    mut printer: Printer<impl Destination>,
+    stop_signals: &mut StopSignals,
     from_now: bool,
 ) -> Result<()> {
     // This is `None` while one subscription is being replaced by the next.
@@ -120,18 +108,29 @@ pub async fn print(
         subscription = start(source, from_now, &mut printer) => Some(subscription?),
         () = stop_signals.next() => return interrupted(source),
     };
+    let closed = printer.closed();
     let outcome = tokio::select! {
         biased;
         () = stop_signals.next() => interrupted(source),
         outcome = print_all(source, &mut subscription, &mut printer) => outcome,
-        () = signals::closed_output() => Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
+        cause = closed => Err(cause),
     };
     let finished = tokio::select! {
         finished = finish(&mut printer) => finished,
         () = stop_signals.next() => Err(anyhow!("stopped, perhaps in mid-line")),
     };
     printer.stop();
-    let saved = printer.save();
+    let is_complete = source.to_now && outcome.is_ok();
+    // A file is saved at once. Only a broker that keeps the position can hold this up.
+    let saved = tokio::select! {
+        biased;
+        saved = printer.save() => saved,
+        () = sleep(STOP_TIME), if !is_complete => {
+            warn("the last position has not been saved, so the next run starts from the one before");
+            Ok(())
+        }
+        () = stop_signals.next() => Err(anyhow!("stopped before the position had been saved")),
+    };
     let closing = async {
         match subscription {
             Some(subscription) => subscription.close(printer.to_acknowledge()).await,
@@ -139,7 +138,7 @@ pub async fn print(
         }
     };
     // With --retry the close waits for nodes that are down, which must not hold up a signal.
-    let is_hurried = source.origin.retries() && !(source.to_now && outcome.is_ok());
+    let is_hurried = source.origin.retries() && !is_complete;
     let closed = tokio::select! {
         closed = closing => closed,
         () = sleep(STOP_TIME), if is_hurried => {
@@ -151,24 +150,32 @@ pub async fn print(
     saved.and(outcome).and(finished).and(closed)
 }
 
-fn interrupted(source: &Source) -> Result<()> {
+/// Returns the outcome of a run that a signal has ended.
+pub fn interrupted(source: &Source) -> Result<()> {
     if source.to_now {
         bail!("stopped before the end");
     }
     Ok(())
 }
 
-async fn start(source: &Source, from_now: bool, printer: &mut Printer) -> Result<TailSubscription> {
+async fn start(
+    source: &Source,
+    from_now: bool,
+    printer: &mut Printer<impl Destination>,
+) -> Result<TailSubscription> {
     if from_now {
         printer.start_at(source.positions_now().await?);
     }
     let subscription = subscribe(source, printer).await?;
     // A position file that cannot be written must be an error even if there is nothing to print.
-    printer.save()?;
+    printer.save().await?;
     Ok(subscription)
 }
 
-async fn subscribe(source: &Source, printer: &mut Printer) -> Result<TailSubscription> {
+async fn subscribe(
+    source: &Source,
+    printer: &mut Printer<impl Destination>,
+) -> Result<TailSubscription> {
     let subscription = source.subscribe(printer.resume_point()).await?;
     // An idle partition's position is saved too, so that it names the newest branch.
     for position in subscription.events.positions() {
@@ -185,7 +192,7 @@ async fn subscribe(source: &Source, printer: &mut Printer) -> Result<TailSubscri
 async fn print_all(
     source: &Source,
     current: &mut Option<TailSubscription>,
-    printer: &mut Printer,
+    printer: &mut Printer<impl Destination>,
 ) -> Result<()> {
     loop {
         let subscription = match current {
@@ -200,7 +207,7 @@ async fn print_all(
                 // A name is held by one subscription, and the next one stores where it starts.
                 if source.name.is_some() {
                     printer.until_taken().await?;
-                    printer.save()?;
+                    printer.save().await?;
                 }
                 if let Some(ended) = current.take() {
                     let closed = ended.close(printer.to_acknowledge()).await;
@@ -215,7 +222,7 @@ async fn print_all(
 async fn follow(
     source: &Source,
     subscription: &mut TailSubscription,
-    printer: &mut Printer,
+    printer: &mut Printer<impl Destination>,
 ) -> Result<FollowEnd> {
     loop {
         // This yields now and then, so that a signal is noticed however busy the feed is.
@@ -244,7 +251,10 @@ async fn follow(
                 if subscription.needs_rollback(source, &batch).await? {
                     printer.add_rollback(batch.partition())?;
                 }
-                printer.add_batch(&batch, source)?;
+                if source.format.collection_names {
+                    subscription.learn_collection_names(source, &batch).await?;
+                }
+                printer.add_batch(&batch, source, &subscription.collection_names)?;
             }
             Event::Rollback(rollback) => {
                 printer.add_rollback(rollback.partition())?;
@@ -271,10 +281,11 @@ async fn follow(
 }
 
 /// Waits up to `STOP_TIME` for the reader to take the output, and then finishes any partial line.
-async fn finish(printer: &mut Printer) -> Result<()> {
+async fn finish(printer: &mut Printer<impl Destination>) -> Result<()> {
+    let closed = printer.closed();
     tokio::select! {
         taken = timeout(STOP_TIME, printer.until_taken()) => taken.unwrap_or(Ok(()))?,
-        () = signals::closed_output() => return Ok(()),
+        _ = closed => return Ok(()),
     }
     printer.stop();
     if printer.is_mid_line() {

@@ -1,4 +1,4 @@
-//! Where the printed changes come from: nodes for `tail`, or a feed in this process for `watch`.
+//! Where the printed changes come from: nodes for `tail` and `forward`, or a feed in this process for `watch`.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use seqfeed::net::{Client, ClientConfig, ClusterSubscription, RoutingConfig};
 use seqfeed::stores::sqlite::SqliteFeed;
-use seqfeed::{Event, PartitionId, Position, Positions, Request, Seqno, Subscription};
+use seqfeed::{Event, PartitionId, PartitionInfo, Position, Positions, Request, Subscription};
 use tokio::time::timeout;
 
 use crate::output::note;
 
-/// How long `--retry` waits to hear whether a partition has been purged.
-const PURGE_QUERY_TIME: Duration = Duration::from_secs(3);
+/// How long `--retry` waits for a node to describe a partition.
+const QUERY_TIME: Duration = Duration::from_secs(3);
 
 pub enum Origin {
     Nodes {
@@ -22,11 +22,7 @@ pub enum Origin {
         config: ClientConfig,
         retries: bool,
     },
-    Sqlite {
-        feed: Arc<SqliteFeed>,
-        /// Empty for all of them.
-        collections: Vec<u32>,
-    },
+    Sqlite(Arc<SqliteFeed>),
 }
 
 pub enum Events {
@@ -35,18 +31,13 @@ pub enum Events {
 }
 
 impl Origin {
-    pub async fn subscribe(&self, mut request: Request) -> Result<Events> {
+    pub async fn subscribe(&self, request: Request) -> Result<Events> {
         match self {
             Self::Nodes { routing, .. } => {
                 let events = ClusterSubscription::connect(routing, request).await?;
                 Ok(Events::Remote(Box::new(events)))
             }
-            Self::Sqlite { feed, collections } => {
-                if !collections.is_empty() {
-                    request = request.collections(collections.iter().copied());
-                }
-                Ok(Events::Local(Box::new(feed.engine().subscribe(request)?)))
-            }
+            Self::Sqlite(feed) => Ok(Events::Local(Box::new(feed.engine().subscribe(request)?))),
         }
     }
 
@@ -67,18 +58,16 @@ impl Origin {
         matches!(self, Self::Nodes { retries: true, .. })
     }
 
-    /// Whether the copy that `events` reads may have lost any tombstones. `clients` keeps connections
-    /// for later calls.
-    pub async fn has_purged(
+    /// Describes the copy that `events` reads. Returns `None` if its node does not answer and the
+    /// origin retries. `clients` keeps connections for later calls.
+    pub async fn describe(
         &self,
         partition: PartitionId,
         events: &Events,
         clients: &mut BTreeMap<String, Client>,
-    ) -> Result<bool> {
+    ) -> Result<Option<PartitionInfo>> {
         let (config, address) = match (self, events) {
-            (Self::Sqlite { feed, .. }, _) => {
-                return Ok(feed.engine().partition(partition)?.info().purge_seqno > Seqno::ZERO);
-            }
+            (Self::Sqlite(feed), _) => return Ok(Some(feed.engine().partition(partition)?.info())),
             (Self::Nodes { config, .. }, Events::Remote(events)) => {
                 (config, events.address_of(partition))
             }
@@ -90,16 +79,12 @@ impl Origin {
                 Some(client) => client,
                 None => Client::connect(address, config).await?,
             };
-            let status = client.status([partition]).await?;
+            let mut status = client.status([partition]).await?;
             clients.insert(address.to_owned(), client);
-            Ok((status.iter()).any(|copy| copy.info.purge_seqno > Seqno::ZERO))
+            Ok(status.pop().map(|copy| copy.info))
         };
         match self.retries() {
-            // A needless rollback does no harm, so a node that does not answer counts as purged.
-            true => Ok(!matches!(
-                timeout(PURGE_QUERY_TIME, asking).await,
-                Ok(Ok(false))
-            )),
+            true => Ok((timeout(QUERY_TIME, asking).await.ok()).and_then(|answer| answer.ok()?)),
             false => asking.await,
         }
     }
@@ -107,7 +92,7 @@ impl Origin {
     pub fn table_name(&self, collection: u32) -> Option<String> {
         match self {
             Self::Nodes { .. } => None,
-            Self::Sqlite { feed, .. } => feed.table_name(collection),
+            Self::Sqlite(feed) => feed.table_name(collection),
         }
     }
 }

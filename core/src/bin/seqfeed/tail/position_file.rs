@@ -1,6 +1,6 @@
-//! The file of `--position`, which `Printer` reads once and then replaces atomically at each save.
+//! The file of `--position`, which is read once and then replaced atomically at each save.
 //!
-//! One `tail` holds it at a time. The lock is on the file itself, so nothing is left beside it, and
+//! One process holds it at a time. The lock is on the file itself, so nothing is left beside it, and
 //! each new version is locked before it replaces the last.
 
 use std::ffi::OsString;
@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use seqfeed::DecodeError;
 
-use super::progress::Checkpoint;
 use crate::files::identity;
 
 const MAX_POSITION_BYTES: u64 = 64 << 20;
-const IN_USE: &str = "another `tail` is using it; stop that one, or give each its own file";
+const IN_USE: &str =
+    "another `tail`, `watch` or `forward` is using it; stop that one, or give each its own file";
 
 pub struct PositionFile {
     path: PathBuf,
@@ -26,7 +26,11 @@ pub struct PositionFile {
 }
 
 impl PositionFile {
-    pub fn open(path: &Path) -> Result<(Self, Checkpoint)> {
+    /// Also returns what `decode` makes of the contents, or `None` if nothing has been saved yet.
+    pub fn open<T>(
+        path: &Path,
+        decode: impl FnOnce(&[u8]) -> Result<T, DecodeError>,
+    ) -> Result<(Self, Option<T>)> {
         let open = || {
             let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
             let (held, mut contents) = (lock(&path)?, Vec::new());
@@ -34,14 +38,14 @@ impl PositionFile {
                 file.read_to_end(&mut contents)?;
             }
             // `mktemp` and `touch` leave an empty file. A save never does.
-            let checkpoint = match contents.is_empty() {
-                true => Checkpoint::default(),
-                false => Checkpoint::from_bytes(&contents).map_err(|cause| match cause {
+            let saved = match contents.is_empty() {
+                true => None,
+                false => Some(decode(&contents).map_err(|cause| match cause {
                     DecodeError::Damaged(why) => {
                         anyhow!("it is not a position file, or is damaged: {why}")
                     }
                     cause => cause.into(),
-                })?,
+                })?),
             };
             // The first save is never skipped, since it shows whether the file can be written.
             let contents = Vec::new();
@@ -50,7 +54,7 @@ impl PositionFile {
                 held,
                 contents,
             };
-            anyhow::Ok((file, checkpoint))
+            anyhow::Ok((file, saved))
         };
         open().with_context(|| format!("cannot resume from {}", path.display()))
     }
@@ -62,8 +66,7 @@ impl PositionFile {
     }
 
     /// Saves durably. After a crash the file is either the old version or the new one.
-    pub fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let contents = checkpoint.to_bytes();
+    pub fn save(&mut self, contents: Vec<u8>) -> Result<()> {
         if contents != self.contents {
             self.replace(&contents)
                 .with_context(|| format!("cannot save the position in {}", self.path.display()))?;
@@ -124,7 +127,7 @@ fn lock(path: &Path) -> Result<Option<File>> {
         Err(TryLockError::WouldBlock) => bail!(IN_USE),
         locked => locked?,
     }
-    // Another `tail` may have replaced the file, and unlocked this version, since it was opened.
+    // Another process may have replaced the file, and unlocked this version, since it was opened.
     let is_current = identity(&file.metadata()?) == identity(&fs::metadata(path)?);
     ensure!(is_current, IN_USE);
     Ok(Some(file))

@@ -1,22 +1,20 @@
-//! Buffers the lines of `tail`, prints them, and saves the position, for its event loop.
+//! Buffers lines, writes them to a `Destination`, and has that save the position, for the event loop.
 //!
 //! Lines are saved as possibly printed before they are written, and as delivered only after the
 //! reader has taken them, so a kill at any point loses none.
 
 use std::io;
-use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
 use seqfeed::{Batch, MissingVersions, PartitionId, Position, Positions};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::lines;
-use super::position_file::PositionFile;
+use super::destination::Destination;
+use super::lines::{CollectionNames, TailLine};
 use super::progress::{Checkpoint, PositionUpdate, Progress};
-use super::sink::Sink;
 use super::source::Source;
 
 /// The reader's progress is saved this often.
@@ -31,45 +29,37 @@ const MAX_PENDING_UPDATES: usize = 1 << 16;
 /// No event reports that a pipe has been read, so it is polled this often.
 const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-pub struct Printer {
-    sink: Arc<Sink>,
-    file: Option<PositionFile>,
+pub struct Printer<D> {
+    destination: D,
     /// Whether the node keeps the position, under a name.
     is_named: bool,
     to_acknowledge: Positions,
     progress: Progress,
-    /// Lines that have not been given to the sink.
+    /// Lines that have not been given to the destination.
     lines: Vec<u8>,
     /// The offset in the output at which `lines` will start.
     offset: u64,
     writing: Option<JoinHandle<io::Result<()>>>,
-    synced_bytes: u64,
     saved_at: Instant,
 }
 
-impl Printer {
-    pub fn open(position: Option<&Path>, is_named: bool) -> Result<Self> {
-        let (file, checkpoint) = position.map(PositionFile::open).transpose()?.unzip();
-        let (sink, checkpoint) = (Sink::stdout()?, checkpoint.unwrap_or_default());
-        #[cfg(unix)]
-        if let Some(out) = sink.as_file() {
-            let is_position = file.as_ref().is_some_and(|file| file.is_same_file(out));
-            anyhow::ensure!(!is_position, "the position file is also the output");
-            super::partial_line::repair(out, is_named || !checkpoint.is_exact())
-                .context("cannot end the last line of the output")?;
-        }
-        Ok(Self {
-            sink,
-            file,
+impl<D: Destination> Printer<D> {
+    pub fn new(destination: D, checkpoint: Checkpoint, is_named: bool) -> Self {
+        Self {
+            destination,
             is_named,
             to_acknowledge: Positions::new(),
             progress: Progress::new(checkpoint),
             lines: Vec::new(),
             offset: 0,
             writing: None,
-            synced_bytes: 0,
             saved_at: Instant::now(),
-        })
+        }
+    }
+
+    /// Resolves, with the cause, once the reader will take no more.
+    pub fn closed(&self) -> LocalBoxFuture<'static, anyhow::Error> {
+        self.destination.closed()
     }
 
     /// Returns the checkpoint to subscribe from, which is after all the lines so far.
@@ -82,30 +72,26 @@ impl Printer {
         self.is_named.then_some(&self.to_acknowledge)
     }
 
-    fn keeps_position(&self) -> bool {
-        self.is_named || self.file.is_some()
-    }
-
     /// Starts each partition that has no position at its one in `positions`.
     pub fn start_at(&mut self, positions: Positions) {
         (positions.into_iter()).for_each(|position| self.progress.start_at(position));
     }
 
-    pub fn add_batch(&mut self, batch: &Batch, source: &Source) -> io::Result<()> {
+    pub fn add_batch(
+        &mut self,
+        batch: &Batch,
+        source: &Source,
+        names: &CollectionNames,
+    ) -> io::Result<()> {
         let table_name = |id| source.origin.table_name(id);
-        lines::print_batch(
-            batch,
-            table_name,
-            source.history.every_version,
-            &mut self.lines,
-        )?;
+        (source.format).for_each_line(batch, table_name, names, |line| self.add_line(line))?;
         self.add_position(batch.position().clone());
         Ok(())
     }
 
     /// The position does not move, so a run that ends before the next batch prints the line again.
     pub fn add_missing_versions(&mut self, missing: MissingVersions) -> io::Result<()> {
-        lines::print_missing_versions(missing, &mut self.lines)
+        self.add_line(&TailLine::missing_versions(missing))
     }
 
     pub fn add_position(&mut self, position: Position) {
@@ -113,9 +99,13 @@ impl Printer {
     }
 
     pub fn add_rollback(&mut self, partition: PartitionId) -> io::Result<()> {
-        lines::print_rollback(partition, &mut self.lines)?;
+        self.add_line(&TailLine::rollback(partition))?;
         self.add_update(PositionUpdate::RollBack(partition));
         Ok(())
+    }
+
+    fn add_line(&mut self, line: &TailLine<'_>) -> io::Result<()> {
+        self.destination.append(line, &mut self.lines)
     }
 
     fn add_update(&mut self, update: PositionUpdate) {
@@ -124,7 +114,7 @@ impl Printer {
     }
 
     pub fn is_full(&self) -> bool {
-        let limit = match self.keeps_position() {
+        let limit = match self.destination.keeps_position() {
             true => GATHER_BYTES,
             false => UNSAVED_GATHER_BYTES,
         };
@@ -133,7 +123,7 @@ impl Printer {
 
     /// Returns how long to wait for another event before a flush, or `None` with nothing to flush.
     pub fn flush_delay(&self) -> Option<Duration> {
-        let interval = match self.keeps_position() {
+        let interval = match self.destination.keeps_position() {
             _ if self.progress.pending_updates() == 0 => return None,
             false => Duration::ZERO,
             true if self.lines.is_empty() => SAVE_INTERVAL,
@@ -144,15 +134,15 @@ impl Printer {
 
     /// Saves the lines as possibly printed, and then prints them. The future is safe to cancel.
     pub async fn flush(&mut self) -> Result<()> {
-        self.save()?;
+        self.save().await?;
         if !self.lines.is_empty() {
             self.offset += self.lines.len() as u64;
-            self.writing = Some(self.sink.write(std::mem::take(&mut self.lines)));
+            self.writing = Some(self.destination.write(std::mem::take(&mut self.lines)));
             self.until_written().await?;
         }
         if self.is_full() {
             self.until_taken().await?;
-            self.save()?;
+            self.save().await?;
         }
         Ok(())
     }
@@ -164,7 +154,7 @@ impl Printer {
                     self.writing = None;
                     outcome??;
                 }
-                Err(_) => self.save()?,
+                Err(_) => self.save().await?,
             }
         }
         Ok(())
@@ -173,51 +163,34 @@ impl Printer {
     /// Waits until the reader has taken all that was written, if there is a position to save.
     pub async fn until_taken(&mut self) -> Result<()> {
         self.until_written().await?;
-        while self.taken_bytes()? < self.sink.written_bytes() {
+        while self.destination.taken_bytes()? < self.destination.written_bytes() {
             sleep(PIPE_POLL_INTERVAL).await;
             if self.saved_at.elapsed() >= SAVE_INTERVAL {
-                self.save()?;
+                self.save().await?;
             }
         }
         Ok(())
     }
 
-    fn taken_bytes(&self) -> io::Result<u64> {
-        match self.keeps_position() {
-            true => self.sink.taken_bytes(),
-            false => Ok(self.sink.written_bytes()),
-        }
-    }
-
     /// Drops the lines whose write has not begun.
     pub fn stop(&mut self) {
-        self.progress.abandon(self.sink.stop());
+        self.progress.abandon(self.destination.stop());
     }
 
     /// Whether an exit now could cut a line.
     pub fn is_mid_line(&self) -> bool {
-        self.writing.is_some() && self.sink.is_mid_line()
+        self.writing.is_some() && self.destination.is_mid_line()
     }
 
-    pub fn save(&mut self) -> Result<()> {
-        let taken = self.taken_bytes()?;
+    /// The future is safe to cancel.
+    pub async fn save(&mut self) -> Result<()> {
+        let taken = self.destination.taken_bytes()?;
         // The output is synced first, or a power cut could keep the position and lose its lines.
-        if let (Some(out), true) = (self.sink.as_file(), self.keeps_position())
-            && taken > self.synced_bytes
-        {
-            // A failed sync can succeed next time though the lines are lost, so saving stops.
-            let synced = out
-                .sync_data()
-                .inspect_err(|_| (self.file, self.is_named) = (None, false));
-            synced.context("cannot sync the output")?;
-            self.synced_bytes = taken;
-        }
+        self.destination.sync(taken)?;
         self.progress.deliver(taken);
+        self.destination.save(&self.progress).await?;
         if self.is_named {
             self.to_acknowledge = self.progress.acknowledgeable();
-        }
-        if let Some(file) = &mut self.file {
-            file.save(&self.progress.checkpoint())?;
         }
         self.saved_at = Instant::now();
         Ok(())

@@ -107,8 +107,14 @@ impl Checkpoint {
     }
 
     fn is_behind_printed(&self, at: &Position) -> bool {
-        (self.printed.get(&at.partition())).is_some_and(|printed| at.seqno() < printed.seqno())
+        (self.printed.get(&at.partition())).is_some_and(|printed| is_behind(at, printed))
     }
+}
+
+/// Whether a failover could take back something that `printed` relies on, and leave `at` valid. A
+/// position inside a snapshot relies on all of it, since it has passed over older versions of later keys.
+pub fn is_behind(at: &Position, printed: &Position) -> bool {
+    at.seqno() < printed.seqno() || at.snapshot_end() < printed.snapshot_end()
 }
 
 /// How a run of lines changes the reader's position in one partition.

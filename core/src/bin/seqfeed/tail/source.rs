@@ -9,18 +9,22 @@ use anyhow::{Result, bail};
 use seqfeed::dcp::Status;
 use seqfeed::net::{self, Client};
 use seqfeed::{
-    Batch, EndReason, Event, MissingVersions, PartitionId, Position, Positions, Request, Seqno,
+    Batch, CollectionChange, EndReason, Event, MissingVersions, PartitionId, Position, Positions,
+    Request, Seqno,
 };
 
+use super::lines::{CollectionNames, LineFormat};
 use super::origin::{Events, Origin};
-use super::progress::Checkpoint;
+use super::progress::{Checkpoint, is_behind};
 
 pub struct Source {
     pub origin: Origin,
     /// `None` means all partitions.
     pub partitions: Option<BTreeSet<PartitionId>>,
+    pub filter: ChangeFilter,
     pub to_now: bool,
     pub history: HistoryRequest,
+    pub format: LineFormat,
     pub name: Option<SourceName>,
 }
 
@@ -31,12 +35,29 @@ pub struct SourceName {
     pub from_now: bool,
 }
 
+/// A position records its filter, and the node refuses to resume it under a wider one.
+#[derive(Default)]
+pub struct ChangeFilter {
+    /// Empty for all of them.
+    pub collections: BTreeSet<u32>,
+    pub key_prefix: Vec<u8>,
+}
+
+impl ChangeFilter {
+    fn add_to(&self, mut request: Request) -> Request {
+        if !self.collections.is_empty() {
+            request = request.collections(self.collections.iter().copied());
+        }
+        request.key_prefix(self.key_prefix.clone())
+    }
+}
+
 #[derive(Clone, Copy, Default, clap::Args)]
 pub struct HistoryRequest {
-    /// Print every version of every key, or a line that says which are missing. The node needs --keep-history
+    /// Give every version of every key, or a line that says which are missing. The node needs --keep-history
     #[arg(long)]
     pub every_version: bool,
-    /// Print every version with the value that it replaced. The node needs --keep-old-values
+    /// Give every version with the value that it replaced. The node needs --keep-old-values
     #[arg(long)]
     pub old_values: bool,
 }
@@ -58,11 +79,12 @@ pub struct TailSubscription {
     /// The partitions whose reader must get a `rollback` line first. They are read from the start.
     pub rollbacks: BTreeSet<PartitionId>,
     /// The partitions in which an earlier run may have printed more than it delivered: the last
-    /// such seqno, and the uuid of the branch that was found to have it.
-    repeats: BTreeMap<PartitionId, (Seqno, u64)>,
+    /// such position, and the uuid of the branch that was found to have it.
+    repeats: BTreeMap<PartitionId, (Position, u64)>,
     /// The partitions of `repeats` that are read from the start, until their first batch.
     restarted: BTreeSet<PartitionId>,
-    /// The connections for asking whether a restarted partition has been purged, by address.
+    pub collection_names: CollectionNames,
+    /// The connections for asking about a partition, by address.
     clients: BTreeMap<String, Client>,
     acknowledged: BTreeMap<PartitionId, Position>,
 }
@@ -84,6 +106,8 @@ impl TailSubscription {
     /// The name owes a rollback until its next acknowledgement, even one of the same position.
     pub fn note_rollback(&mut self, partition: PartitionId) {
         self.acknowledged.remove(&partition);
+        // Another history may have given the collections other ids.
+        self.collection_names.clear();
     }
 
     /// Acknowledges `delivered`, if there is a name, and waits until the node has saved that.
@@ -97,13 +121,14 @@ impl TailSubscription {
 
     /// Whether the history has branched while lines were being repeated, and so may have lost them.
     pub fn needs_new_check(&mut self, reached: &Position) -> bool {
-        let Some(&(end, branch)) = self.repeats.get(&reached.partition()) else {
+        let Some((end, branch)) = self.repeats.get(&reached.partition()) else {
             return false;
         };
-        if reached.seqno() >= end {
+        let has_branched = reached.uuid() != *branch;
+        if !is_behind(reached, end) {
             self.repeats.remove(&reached.partition());
         }
-        reached.uuid() != branch
+        has_branched
     }
 
     /// Whether the reader must forget the partition before it gets `batch`. A copy from the start
@@ -114,11 +139,34 @@ impl TailSubscription {
             return Ok(false);
         }
         // The rest of an unfinished copy may be read after a purge that is yet to come.
-        Ok(!batch.is_consistent()
-            || source
-                .origin
-                .has_purged(partition, &self.events, &mut self.clients)
-                .await?)
+        if !batch.is_consistent() {
+            return Ok(true);
+        }
+        let copy = (source.origin).describe(partition, &self.events, &mut self.clients);
+        // A needless rollback does no harm, so a node that does not answer counts as purged.
+        Ok((copy.await?).is_none_or(|copy| copy.purge_seqno > Seqno::ZERO))
+    }
+
+    /// Finds the names of the collections in `batch`. The node is asked only about a collection
+    /// that was created before the subscription's start.
+    pub async fn learn_collection_names(&mut self, source: &Source, batch: &Batch) -> Result<()> {
+        let names = &mut self.collection_names;
+        for change in batch.collection_changes() {
+            if let CollectionChange::Created { id, name, .. } = change {
+                names.insert(id, Some(name.to_owned()));
+            }
+        }
+        let ids = batch.changes().map(|change| change.metadata().collection);
+        let unknown = BTreeSet::from_iter(ids.filter(|id| *id != 0 && !names.contains_key(id)));
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        let copy = (source.origin).describe(batch.partition(), &self.events, &mut self.clients);
+        if let Some(copy) = copy.await? {
+            names.extend(unknown.into_iter().map(|id| (id, None)));
+            names.extend((copy.collections.into_iter()).map(|(id, name)| (id, Some(name))));
+        }
+        Ok(())
     }
 
     /// The same for a copy that starts with missing versions, whose line must follow the rollback.
@@ -129,7 +177,7 @@ impl TailSubscription {
 
 impl Source {
     fn narrowed(&self, request: Request) -> Request {
-        let request = self.history.add_to(request);
+        let request = self.filter.add_to(self.history.add_to(request));
         match &self.partitions {
             Some(partitions) => request.partitions(partitions.iter().copied()),
             None => request,
@@ -177,7 +225,7 @@ impl Source {
                     if is_resuming && *status == Status::EINVAL =>
                 {
                     cause.context(
-                        "cannot resume from the position file, which may be another node's",
+                        "cannot resume from the position file, which may be another node's, or have a narrower filter",
                     )
                 }
                 _ => cause,
@@ -187,7 +235,7 @@ impl Source {
             if lost.is_empty() {
                 let repeats = printed
                     .iter()
-                    .filter_map(|(&id, at)| Some((id, (at.seqno(), events.position(id)?.uuid()))));
+                    .filter_map(|(&id, at)| Some((id, (at.clone(), events.position(id)?.uuid()))));
                 let is_at_start = |id: &_| {
                     events
                         .position(*id)
@@ -195,6 +243,7 @@ impl Source {
                 };
                 return Ok(TailSubscription {
                     restarted: printed.keys().copied().filter(is_at_start).collect(),
+                    collection_names: CollectionNames::new(),
                     clients: BTreeMap::new(),
                     acknowledged: (events.positions().into_iter())
                         .map(|at| (at.partition(), at))
@@ -223,7 +272,7 @@ impl Source {
                 continue;
             }
             let mut unanswered = BTreeSet::from_iter(group.iter().map(Position::partition));
-            let request = self.history.add_to(Positions::from_iter(group).into());
+            let request = self.narrowed(Positions::from_iter(group).into());
             let request = request.partitions(unanswered.iter().copied());
             let ends_at_once = |request: Request, &id| request.until(id, Seqno::ZERO);
             let request = unanswered.iter().fold(request, ends_at_once);

@@ -17,7 +17,8 @@ use tracing_subscriber::prelude::*;
 use crate::output::note;
 use crate::signals::StopSignals;
 use crate::sqlite::{Attachment, describe};
-use crate::tail::{self, Origin, Printer, Source};
+use crate::tail::lines::LineFormat;
+use crate::tail::{self, ChangeFilter, Origin, Source, StandardOutput};
 
 #[derive(clap::Args)]
 pub struct WatchArguments {
@@ -33,8 +34,11 @@ pub struct WatchArguments {
     /// Stop once all that the database has now has been printed
     #[arg(long)]
     to_now: bool,
+    /// Print each row as JSON, and not as a string. Its line then has "json":true
+    #[arg(long)]
+    json_values: bool,
     /// Remove all that `watch` has added, and print nothing
-    #[arg(long, conflicts_with_all = ["table", "position", "to_now"])]
+    #[arg(long, conflicts_with_all = ["table", "position", "to_now", "json_values"])]
     detach: bool,
 }
 
@@ -51,7 +55,7 @@ pub fn run(arguments: WatchArguments) -> Result<()> {
 }
 
 async fn watch(arguments: WatchArguments) -> Result<()> {
-    let printer = Printer::open(arguments.position.as_deref(), false)?;
+    let printer = StandardOutput::printer(arguments.position.as_deref(), false)?;
     let mut saved = printer.resume_point();
     saved.delivered.extend(saved.printed.into_values());
     let attachment = Attachment {
@@ -69,15 +73,20 @@ async fn watch(arguments: WatchArguments) -> Result<()> {
     });
     let source = Source {
         name: None,
-        origin: Origin::Sqlite {
-            collections: collections.collect::<Result<_>>()?,
-            feed: Arc::clone(&feed),
-        },
+        origin: Origin::Sqlite(Arc::clone(&feed)),
         partitions: None,
+        filter: ChangeFilter {
+            collections: collections.collect::<Result<_>>()?,
+            ..ChangeFilter::default()
+        },
         to_now: arguments.to_now,
         history: tail::HistoryRequest::default(),
+        format: LineFormat {
+            json_values: arguments.json_values,
+            ..LineFormat::default()
+        },
     };
-    let printed = tail::print(&source, printer, StopSignals::catch()?, false).await;
+    let printed = tail::print(&source, printer, &mut StopSignals::catch()?, false).await;
     drop(source);
     // The feed's own error says the same as the end of its stream, in fewer words.
     let closed = Arc::into_inner(feed).map_or(Ok(()), SqliteFeed::close);
