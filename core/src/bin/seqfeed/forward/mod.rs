@@ -1,0 +1,103 @@
+//! `seqfeed forward`: runs the event loop of `tail`, with a NATS JetStream stream as its reader.
+//!
+//! `address` and `broker` reach the broker, and `stream` finds or creates the stream. `resume`
+//! compares it with the `record` that the last run left in its `record_store`. `output` then turns
+//! lines into `message`s, and `publisher` sends them.
+//!
+//! Three rules make the stream replay to the store, however a run or the broker ends:
+//!
+//! 1. The broker stores a message only directly after the one that was sent before it.
+//! 2. A line is saved as possibly published before it is sent, and as delivered once it is acknowledged.
+//! 3. Nothing is published until the stream is seen to hold the last acknowledged message, and to end
+//!    in a message that the record accounts for.
+
+mod address;
+mod broker;
+mod message;
+mod output;
+mod publisher;
+mod record;
+mod record_store;
+mod resume;
+mod stream;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::signals::StopSignals;
+use crate::tail::{self, SourceArguments, SourceName};
+use address::BrokerArguments;
+use broker::Broker;
+use stream::SubjectPrefix;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("resume").required(true))]
+pub struct ForwardArguments {
+    /// Publish each partition's changes on the subject PREFIX.PARTITION
+    #[arg(long, value_name = "PREFIX")]
+    subject: SubjectPrefix,
+    /// Resume from this file if it exists, and keep it up to date
+    #[arg(long, value_name = "FILE", group = "resume")]
+    position: Option<PathBuf>,
+    /// Read under this name, so that the node keeps what has not been forwarded. The broker keeps the position
+    #[arg(long, value_name = "NAME", group = "resume")]
+    subscriber: Option<String>,
+    /// If the stream does not match the position, publish a rollback of each partition and then everything again
+    #[arg(long)]
+    start_over: bool,
+    /// Accept a stream that is in memory, or that discards messages which no consumer has read
+    #[arg(long)]
+    allow_discard: bool,
+    #[command(flatten)]
+    broker: BrokerArguments,
+    #[command(flatten)]
+    source: SourceArguments,
+}
+
+/// Why a run cannot go on, though the broker answers.
+#[derive(Clone, Debug, thiserror::Error)]
+enum Failure {
+    #[error(
+        "{0}; to publish a rollback of each partition and then everything again, give --start-over"
+    )]
+    Mismatch(String),
+    #[error("another `forward` or another program is publishing to the stream {0}")]
+    OtherPublisher(String),
+    /// The stream has changed in a way that a new run can account for. For example, what a killed run
+    /// had sent may reach the broker after the next run has looked.
+    #[error("the run must start again")]
+    MustRestart,
+    #[error("{0}")]
+    Other(String),
+}
+
+pub async fn run(mut arguments: ForwardArguments) -> Result<()> {
+    let address = arguments.broker.address()?;
+    arguments.source.retry |= arguments.source.nodes.as_slice().len() > 1;
+    let name = arguments.subscriber.clone().map(|name| SourceName {
+        name,
+        from_now: false,
+    });
+    let source = arguments.source.source(name).await?;
+    let mut stop_signals = StopSignals::catch()?;
+    loop {
+        let opening = async {
+            let file = arguments.position.as_deref().map(record_store::open_file);
+            let (file, broker) = (file.transpose()?, Broker::connect(&address).await?);
+            resume::open(&arguments, &source, broker, file).await
+        };
+        let opened = tokio::select! {
+            opened = opening => opened,
+            () = stop_signals.next() => return tail::interrupted(&source),
+        };
+        let outcome = match opened {
+            Ok(printer) => tail::print(&source, printer, &mut stop_signals, false).await,
+            Err(cause) => Err(cause),
+        };
+        match outcome {
+            Err(cause) if matches!(cause.downcast_ref(), Some(Failure::MustRestart)) => {}
+            outcome => return outcome,
+        }
+    }
+}
