@@ -5,6 +5,7 @@ pub mod broadcast;
 pub mod crossbeam;
 pub mod etcd;
 pub mod mutex;
+pub mod nats;
 pub mod redis;
 pub mod rings;
 

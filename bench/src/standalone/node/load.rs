@@ -32,14 +32,19 @@ fn document(key: &str) -> String {
 }
 
 /// A `seqfeed load` that is under way.
-struct RunningLoad {
+pub struct RunningLoad {
     process: Process,
     documents: u64,
     _file: NamedTempFile,
 }
 
 impl RunningLoad {
-    fn start(run: &NodeRun, node: &ServedNode, ids: Range<u64>, options: &[&str]) -> Result<Self> {
+    pub fn start(
+        run: &NodeRun,
+        node: &ServedNode,
+        ids: Range<u64>,
+        options: &[&str],
+    ) -> Result<Self> {
         let mut file = BufWriter::new(NamedTempFile::new()?);
         (ids.clone()).try_for_each(|id| writeln!(file, "{}", document(&key(id))))?;
         let file = file.into_inner()?;
@@ -51,7 +56,7 @@ impl RunningLoad {
         })
     }
 
-    fn finish(mut self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
         let mut printed = String::new();
         (self.process.0.stdout.as_mut().context("no pipe")?).read_to_string(&mut printed)?;
         ensure!(

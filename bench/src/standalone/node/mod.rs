@@ -4,6 +4,7 @@
 
 mod cluster;
 mod durable;
+mod forward;
 mod load;
 mod served;
 
@@ -59,6 +60,10 @@ pub const NODE_ROWS: &[NodeRow] = &[
     NodeRow {
         name: "durable_vs_etcd",
         measure: durable::against_etcd,
+    },
+    NodeRow {
+        name: "forward_vs_publisher",
+        measure: forward::against_publisher,
     },
     NodeRow {
         name: "cluster_failover",
