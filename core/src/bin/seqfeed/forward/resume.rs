@@ -1,8 +1,10 @@
 //! Starts a run: checks that the stream matches the saved record, and finds where each partition ends in it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 
 use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use seqfeed::{PartitionId, Position};
 
@@ -11,13 +13,13 @@ use super::message::MessageId;
 use super::output::StreamOutput;
 use super::record::{Record, Settings};
 use super::record_store::{self, OpenedStore};
-use super::stream::{Stream, StreamEnd};
+use super::stream::{Mark, Stream, StreamEnd};
 use super::{Failure, ForwardArguments};
 use crate::access::Target;
 use crate::output::warn;
 use crate::tail::{Checkpoint, Origin, Printer, Source};
 
-/// How many partitions are looked up in the stream at once.
+/// How many messages are looked up in the stream at once.
 const LOOKUPS: usize = 32;
 
 pub async fn open(
@@ -68,6 +70,7 @@ pub async fn open(
         checkpoint.owed_rollbacks.extend(partitions);
     }
     record.settings = settings;
+    let published = published_seqnos(&stream, &end, &record, &checkpoint).await?;
     if let Some(newest) = end
         .newest
         .filter(|it| it.sequence > record.acknowledged.sequence)
@@ -78,7 +81,6 @@ pub async fn open(
         // Subscribing creates the name, and a name with no record means that the broker has lost it.
         store.save(record.to_bytes(&checkpoint)?).await?;
     }
-    let published = published_seqnos(&stream, &record, &checkpoint).await?;
     let output = StreamOutput::start(stream, store, record, run, published);
     Ok(Printer::new(output, checkpoint, source.name.is_some()))
 }
@@ -156,25 +158,44 @@ fn partition_count(target: &Target) -> PartitionId {
 }
 
 /// Returns the seqno of the last change in the stream, for each partition that may have got further
-/// than its delivered position.
+/// than its delivered position. A partition whose messages have been removed is left out.
 async fn published_seqnos(
     stream: &Stream,
+    end: &StreamEnd,
     record: &Record,
     checkpoint: &Checkpoint,
 ) -> Result<BTreeMap<PartitionId, u64>> {
-    let unsure = (checkpoint.printed.keys()).filter(|id| !checkpoint.owed_rollbacks.contains(id));
-    let look_up = async |id| {
-        stream
-            .newest_on(&format!("{}.{id}", record.settings.subject))
-            .await
-    };
-    let mut answers = stream::iter(unsure).map(look_up).buffer_unordered(LOOKUPS);
-    let mut seqnos = BTreeMap::new();
-    while let Some(answer) = answers.next().await {
-        let id = answer?.and_then(|(mark, _)| MessageId::parse(&mark.id));
-        // A stream can remove messages out of order, so the newest that is left may predate a rollback.
-        let id = id.filter(|id| id.rollbacks == record.rollbacks_of(id.partition));
-        seqnos.extend(id.map(|id| (id.partition, id.seqno)));
+    let mut unsure = BTreeSet::from_iter(checkpoint.printed.keys().copied());
+    unsure.retain(|id| !checkpoint.owed_rollbacks.contains(id));
+    let subjects = unsure
+        .iter()
+        .map(|id| format!("{}.{id}", record.settings.subject));
+    let lookups = stream::iter(subjects).map(async |subject| stream.newest_on(&subject).await);
+    let mut newest = BTreeMap::new();
+    collect_newest(lookups.buffered(LOOKUPS), &unsure, &mut newest).await?;
+    if end.has_gaps && newest.len() < unsure.len() {
+        // The search by subject may have missed some, so all since the last save is read as well.
+        let sequences = (record.acknowledged.sequence.max(1)..=end.last_sequence).rev();
+        let lookups = stream::iter(sequences).map(|sequence| stream.message_at(sequence));
+        collect_newest(lookups.buffered(LOOKUPS), &unsure, &mut newest).await?;
     }
-    Ok(seqnos)
+    // A stream can remove messages out of order, so the newest that is left may predate a rollback.
+    newest.retain(|&partition, id| id.rollbacks == record.rollbacks_of(partition));
+    Ok((newest.values().map(|id| (id.partition, id.seqno))).collect())
+}
+
+/// Adds the id of the first message found in each of `partitions` that `newest` lacks.
+async fn collect_newest(
+    lookups: impl futures_util::Stream<Item = Result<Option<(Mark, Bytes)>>>,
+    partitions: &BTreeSet<PartitionId>,
+    newest: &mut BTreeMap<PartitionId, MessageId>,
+) -> Result<()> {
+    let mut lookups = pin!(lookups);
+    while let Some(found) = lookups.next().await {
+        let id = found?.and_then(|(mark, _)| MessageId::parse(&mark.id));
+        if let Some(id) = id.filter(|id| partitions.contains(&id.partition)) {
+            newest.entry(id.partition).or_insert(id);
+        }
+    }
+    Ok(())
 }

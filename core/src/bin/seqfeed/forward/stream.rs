@@ -66,6 +66,8 @@ pub struct StreamEnd {
     /// The message with this sequence may have been removed, or refused: a full account uses up a
     /// sequence for each message that it refuses.
     pub last_sequence: u64,
+    /// Whether a message has been removed, though an older one is left.
+    pub has_gaps: bool,
     pub newest: Option<Mark>,
     /// That of the newest message.
     pub body: Option<Bytes>,
@@ -144,18 +146,17 @@ impl Stream {
         let state = info
             .context("the broker does not describe the stream")?
             .state;
-        // A search by subject would be shorter, but version 2.9 finds nothing that way once the
-        // newest message has been removed.
         let lowest = state.first_sequence.max(floor.saturating_add(1));
         let (mut sequences, mut newest) = (lowest..=state.last_sequence, None);
         while newest.is_none()
             && let Some(sequence) = sequences.next_back()
         {
-            newest = self.get(json!({ "seq": sequence })).await?;
+            newest = self.message_at(sequence).await?;
         }
         let (newest, body) = newest.unzip();
         Ok(StreamEnd {
             last_sequence: state.last_sequence,
+            has_gaps: state.deleted_count.is_some_and(|count| count > 0),
             newest,
             body,
         })
@@ -171,7 +172,7 @@ impl Stream {
             ))
         );
         if sequence > 0
-            && let Some((found, _)) = self.get(json!({ "seq": sequence })).await?
+            && let Some((found, _)) = self.message_at(sequence).await?
         {
             ensure!(
                 found == *mark,
@@ -183,6 +184,11 @@ impl Stream {
         Ok(())
     }
 
+    pub async fn message_at(&self, sequence: u64) -> Result<Option<(Mark, Bytes)>> {
+        self.get(json!({ "seq": sequence })).await
+    }
+
+    /// Version 2.9 of the broker finds nothing here once the subject's newest message has been removed.
     pub async fn newest_on(&self, subject: &str) -> Result<Option<(Mark, Bytes)>> {
         self.get(json!({ "last_by_subj": subject })).await
     }
