@@ -256,3 +256,18 @@ fn a_filter_narrows_the_lines_and_its_position_is_not_resumed_under_a_wider_one(
         assert_eq!(keys(&[&resume[..], &filter].concat()), ["orders/a2"]);
     }
 }
+
+#[test]
+fn watch_prints_a_row_as_json_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("shop.db");
+    let rows = "CREATE TABLE t (id INTEGER PRIMARY KEY, n TEXT); INSERT INTO t VALUES (1, 'a')";
+    let database = rusqlite::Connection::open(&path).unwrap();
+    database.execute_batch(rows).unwrap();
+    let lines = json_lines(&ok(&["watch", text(&path), "--to-now", "--json-values"]));
+    assert_eq!(lines.len(), 1);
+    assert!(
+        lines[0]["json"] == true && lines[0]["value"]["n"] == "a",
+        "{lines:?}"
+    );
+}

@@ -28,22 +28,23 @@ pub struct BrokerArguments {
     nats_tls_key: Option<PathBuf>,
 }
 
+/// A user and a password, or a token alone.
+type Login = (String, Option<String>);
+
 pub struct BrokerAddress<'a> {
     /// This has no login, so it can be shown.
     pub server: ServerAddr,
-    /// A user and a password, or a token alone.
-    login: Option<(String, Option<String>)>,
+    login: Option<Login>,
     arguments: &'a BrokerArguments,
 }
 
 impl BrokerArguments {
     pub fn address(&self) -> Result<BrokerAddress<'_>> {
         let (server, login) = split_url(&self.nats).context(URL_FORM)?;
-        // The client would take a missing file for a broker that is down.
-        for path in [&self.nats_tls_ca, &self.nats_tls_cert, &self.nats_tls_key] {
-            if let Some(path) = path {
-                ensure!(!read_pem(path)?.is_empty(), "{} is empty", path.display());
-            }
+        // The client's own error would not name the file, and would wait for the broker.
+        let files = [&self.nats_tls_ca, &self.nats_tls_cert, &self.nats_tls_key];
+        for path in files.into_iter().flatten() {
+            ensure!(!read_pem(path)?.is_empty(), "{} is empty", path.display());
         }
         Ok(BrokerAddress {
             server,
@@ -53,7 +54,7 @@ impl BrokerArguments {
     }
 }
 
-fn split_url(text: &str) -> Result<(ServerAddr, Option<(String, Option<String>)>)> {
+fn split_url(text: &str) -> Result<(ServerAddr, Option<Login>)> {
     let server: ServerAddr = text
         .trim()
         .parse()
