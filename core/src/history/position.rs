@@ -96,6 +96,12 @@ impl Position {
         self.seqno == self.snapshot_end
     }
 
+    /// The next seqno at which a reader here can be consistent. It is [`seqno`](Self::seqno) if the
+    /// reader is consistent now.
+    pub fn snapshot_end(&self) -> Seqno {
+        self.snapshot_end
+    }
+
     /// Whether a reader here has got only part of a compacted copy from the start. It resumes without
     /// the purged tombstones of keys that the copy leaves out. So if it has applied changes past this
     /// position, and they were not part of that copy, it must start over.

@@ -23,6 +23,7 @@ mod documents;
 mod durability;
 mod empty_folders;
 mod formats;
+mod forward;
 mod health;
 mod history;
 mod load;

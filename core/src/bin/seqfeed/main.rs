@@ -12,6 +12,7 @@ mod compact;
 mod demo;
 mod documents;
 mod files;
+mod forward;
 mod jsonl;
 mod load;
 mod output;
@@ -48,6 +49,8 @@ enum Command {
     Serve(Box<serve::ServeArguments>),
     /// Print a node's changes as JSON Lines
     Tail(tail::TailArguments),
+    /// Publish a node's changes to NATS JetStream
+    Forward(forward::ForwardArguments),
     /// Print the changes to a SQLite database as JSON Lines
     Watch(watch::WatchArguments),
     /// Write each line of a JSON Lines file as a document
@@ -92,6 +95,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(arguments) => serve::run(*arguments),
         Command::Tail(arguments) => block_on(tail::run(arguments)),
+        Command::Forward(arguments) => block_on(forward::run(arguments)),
         Command::Watch(arguments) => watch::run(arguments),
         Command::Load(arguments) => block_on(load::run(arguments)),
         Command::Put(arguments) => block_on(arguments.run()),
