@@ -11,6 +11,9 @@ pub(super) const WRITER: Opcode = Opcode(0xe2);
 /// The name of the one bucket.
 pub(super) const BUCKET: &str = "default";
 
+/// Clients choose their features by this number, so it is the Couchbase version that we match.
+pub(super) const VERSION: &str = concat!("7.0.0-seqfeed-", env!("CARGO_PKG_VERSION"));
+
 const NO_DELAY: u16 = 0x03;
 pub(super) const MUTATION_TOKENS: u16 = 0x04;
 const XATTRS: u16 = 0x06;

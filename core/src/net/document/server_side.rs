@@ -168,7 +168,10 @@ fn parse_content(frame: &Frame<'_>, features: HelloFeatures) -> Result<Content, 
     };
     require(
         expiry == [0; 4],
-        Invalid::new(Status::NOT_SUPPORTED, "documents cannot expire"),
+        Invalid::new(
+            Status::NOT_SUPPORTED,
+            "seqfeed has no time to live, so documents cannot expire",
+        ),
     )?;
     let has = |bit| frame.datatype.contains(bit);
     require(

@@ -44,10 +44,23 @@ impl Account {
         else {
             return false;
         };
+        self.accepts(user, password) && (acting_as.is_empty() || acting_as == user)
+    }
+
+    /// Checks the `USER:PASSWORD` of HTTP's Basic scheme. Either may have a colon of its own, so
+    /// the text is split at the length of the name.
+    pub(crate) fn accepts_basic(&self, login: &[u8]) -> bool {
+        let (user, rest) = login.split_at(self.user.len().min(login.len()));
+        self.accepts(user, rest.strip_prefix(b":").unwrap_or_default())
+    }
+
+    fn accepts(&self, user: &[u8], password: &[u8]) -> bool {
         let tag = ScramHash::Sha256.sign(self.salt.as_bytes(), password);
-        let is_right =
-            user.ct_eq(self.user.as_bytes()) & tag.as_ref().ct_eq(self.password_tag.as_ref());
-        bool::from(is_right) && (acting_as.is_empty() || acting_as == user)
+        (user.ct_eq(self.user.as_bytes()) & tag.as_ref().ct_eq(self.password_tag.as_ref())).into()
+    }
+
+    pub(crate) fn user(&self) -> &str {
+        &self.user
     }
 
     fn verifier(&self, mechanism: &[u8]) -> Option<&Verifier> {

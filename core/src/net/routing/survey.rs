@@ -64,7 +64,7 @@ impl fmt::Display for Identity {
 pub(super) struct Survey {
     pub(super) identity: Identity,
     pub(super) name: String,
-    /// The nodes that it lists.
+    /// The members of its cluster. In a manual one, these are the nodes that it takes to be active.
     pub(super) listed: Vec<Address>,
     /// A coordinator's map, if there is a coordinator.
     pub(super) map: Option<Map>,
@@ -92,13 +92,17 @@ struct ConfigJson {
     rev_epoch: u64,
     rev: u64,
     nodes_ext: Vec<NodeJson>,
+    /// The addresses of the members that are down, which Couchbase's clients must not wait for.
+    #[serde(default)]
+    absent_nodes: Vec<String>,
     v_bucket_server_map: MapJson,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct NodeJson {
-    hostname: String,
+    /// There is none for the node that was asked, in a manual cluster.
+    hostname: Option<String>,
     #[serde(default)]
     this_node: bool,
     services: ServicesJson,
@@ -119,16 +123,22 @@ struct MapJson {
 
 impl NodeJson {
     fn address(&self, asked: &Address) -> Result<Address, Error> {
-        let (host, port) = (&self.hostname, self.services.kv.or(self.services.kv_tls));
+        let port = self.services.kv.or(self.services.kv_tls);
         let port = port.ok_or(Error::protocol(MALFORMED))?;
-        let address = match host.contains(':') && !host.starts_with('[') {
-            _ if self.this_node && host == "$HOST" => return Ok(Arc::clone(asked)),
-            true => format!("[{host}]:{port}"),
-            false => format!("{host}:{port}"),
-        };
-        host_and_port(&address).map_err(|_| Error::protocol(MALFORMED))?;
-        Ok(address.into())
+        match self.hostname.as_deref() {
+            None | Some("$HOST") if self.this_node => Ok(Arc::clone(asked)),
+            None => Err(Error::protocol(MALFORMED)),
+            Some(host) if host.contains(':') && !host.starts_with('[') => {
+                checked_address(&format!("[{host}]:{port}"))
+            }
+            Some(host) => checked_address(&format!("{host}:{port}")),
+        }
     }
+}
+
+fn checked_address(address: &str) -> Result<Address, Error> {
+    host_and_port(address).map_err(|_| Error::protocol(MALFORMED))?;
+    Ok(address.into())
 }
 
 impl Survey {
@@ -141,11 +151,12 @@ impl Survey {
         let config: ConfigJson =
             serde_json::from_slice(config).map_err(|_| Error::protocol(MALFORMED))?;
         let (nodes, chains) = (config.nodes_ext, config.v_bucket_server_map.v_bucket_map);
-        if nodes.len() > MAX_NODES || chains.len() != usize::from(client.partition_count()) {
+        let node_count = nodes.len() + config.absent_nodes.len();
+        if node_count > MAX_NODES || chains.len() != usize::from(client.partition_count()) {
             return Err(Error::protocol(MALFORMED));
         }
         let listed = nodes.iter().map(|node| node.address(address));
-        let listed = listed.collect::<Result<Vec<_>, _>>()?;
+        let mut listed = listed.collect::<Result<Vec<_>, _>>()?;
         let active = Vec::from_iter(chains.iter().map(|chain| {
             let index = usize::try_from(*chain.first()?).ok()?;
             listed.get(index).cloned()
@@ -154,7 +165,12 @@ impl Survey {
         if client.cluster_name().is_some() {
             let revision = (config.rev_epoch, config.rev);
             map = Some(Map { revision, active });
+            for absent in &config.absent_nodes {
+                listed.push(checked_address(absent)?);
+            }
         } else {
+            // A client needs no replica, and must not wait for one that it cannot reach.
+            listed.retain(|node| active.iter().flatten().any(|active| active == node));
             let here = (0..).zip(active);
             let here = here.filter_map(|(id, node)| (node.as_ref() == Some(address)).then_some(id));
             let statuses = client.status(Vec::from_iter(here)).await?.into_iter();

@@ -1,172 +1,185 @@
-//! Builds Couchbase's cluster config, from which a client learns the node to ask about each
-//! partition. Without a coordinator, a node knows only itself and the sources of its replicas.
+//! Writes Couchbase's cluster config, from which a client learns the node to ask about each
+//! partition. Clients ask for it every few seconds, so it is kept until `layout` changes.
 
-use std::collections::BTreeMap;
-use std::iter::repeat;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::config::ServerConfig;
-use crate::cluster::Role;
-use crate::cluster::coordinator::{Assignment, Member};
+use super::config::{ListenerInfo, ServerConfig};
+use super::layout::{ClientLayout, ListedNode};
 use crate::dcp::wire::{Invalid, Status};
 use crate::net::connection::host_and_port;
-use crate::net::coordinated::Coordinated;
-use crate::net::hello::BUCKET;
+use crate::net::hello::{BUCKET, VERSION};
 use crate::net::protocol::to_json;
 use crate::partition::PartitionTable;
+use crate::sync::Arc;
 
-/// The index of this node in the config's list of nodes.
-const HERE: i32 = 0;
-const NOWHERE: i32 = -1;
+/// Stands for the host that the client has connected to, where Couchbase has no other way to say so.
+const DIALLED_HOST: &str = "$HOST";
 
-pub(super) struct ClusterConfig {
-    /// An object with the revision.
-    fields: Value,
-    nodes: Vec<Value>,
-    /// For each partition, the indexes of its active node and of its replicas.
-    chains: Vec<Vec<i32>>,
-}
-
-/// What a node with no coordinator last sent.
+/// The config that a server last sent.
 #[derive(Default)]
-pub(super) struct NodeLayout {
-    layout: ClusterLayout,
-    /// When this layout was first sent, in microseconds. Clients keep the config with the highest
-    /// revision, from whichever node, so it must also rise across nodes and restarts.
+pub(super) struct ClusterConfig {
+    layout: ClientLayout,
+    /// On etcd this is etcd's own revision, since a node's loss changes the layout but not the map.
+    /// Otherwise it is when the layout was first sent, in microseconds, so that it also rises across
+    /// nodes and restarts.
     revision: u64,
+    /// The last reply to the binary request that has the partitions, and whom it was for.
+    reply: Option<(ListenerInfo, Arc<Vec<u8>>)>,
 }
 
-#[derive(Default, PartialEq, Eq)]
-struct ClusterLayout {
-    sources: Vec<String>,
-    /// The node of each partition's active copy and of its replica. Sources count from 1.
-    nodes: Vec<[i32; 2]>,
-}
-
-impl ClusterLayout {
-    fn of(table: &PartitionTable, server: &ServerConfig) -> Self {
-        let nodes_of = |partition| match table.epoch(partition).role() {
-            Some(Role::Active) => [HERE, NOWHERE],
-            Some(Role::Replica) => [NOWHERE, HERE],
-            _ => [NOWHERE, NOWHERE],
-        };
-        let mut layout = Self {
-            sources: Vec::new(),
-            nodes: (0..table.count()).map(nodes_of).collect(),
-        };
-        for (node, source) in (1..).zip(server.followed()) {
-            layout.sources.push(source.address);
-            for partition in source.replicas {
-                layout.nodes[usize::from(partition)][0] = node;
-            }
-        }
-        layout
-    }
-}
-
-impl NodeLayout {
-    /// Returns the config of a node that has no coordinator. `port` is the one that the client has
-    /// connected to.
-    pub(super) fn of_node(
-        &mut self,
-        table: &PartitionTable,
-        server: &ServerConfig,
-        port: u16,
-    ) -> ClusterConfig {
-        let layout = ClusterLayout::of(table, server);
-        if layout != self.layout {
-            let now = SystemTime::UNIX_EPOCH
-                .elapsed()
-                .map_or(0, |since| since.as_micros() as u64);
-            *self = Self {
-                layout,
-                revision: now.max(self.revision + 1),
-            };
-        }
-        let sources = (self.layout.sources.iter()).flat_map(|address| host_and_port(address));
-        let sources = sources.map(|address| node_json(server, address, 0, false));
-        let here = node_json(server, ("$HOST", port), server.http_port.unwrap_or(0), true);
-        ClusterConfig {
-            fields: json!({"rev": self.revision}),
-            nodes: [here].into_iter().chain(sources).collect(),
-            chains: self
-                .layout
-                .nodes
-                .iter()
-                .map(|nodes| nodes.to_vec())
-                .collect(),
-        }
-    }
-}
-
-/// Returns the config of a cluster on etcd. Every node that has seen the same map gives the same.
-pub(super) fn of_cluster(
-    cluster: &dyn Coordinated,
-    server: &ServerConfig,
-) -> Result<ClusterConfig, Invalid> {
-    let snapshot = cluster.snapshot();
-    let Ok(Some(map)) = &snapshot.map else {
-        return Err(Invalid::new(
-            Status::ETMPFAIL,
-            "the cluster has yet to form",
-        ));
-    };
-    let node = |member: &Member| {
-        let address = host_and_port(&member.address).unwrap_or_default();
-        node_json(
-            server,
-            address,
-            member.http_port,
-            member.name == server.name,
-        )
-    };
-    let indexes = BTreeMap::from_iter(map.members.keys().zip(0..));
-    // A vacant partition still names its last active node, since the Java client fails without one.
-    let chain = |assignment: &Assignment| {
-        let nodes = assignment.chain.iter().map(|node| indexes[node]);
-        Vec::from_iter(nodes.chain(repeat(NOWHERE)).take(map.layout.copies.into()))
-    };
-    Ok(ClusterConfig {
-        fields: json!({"rev": map.version, "revEpoch": map.epoch(), "cluster": cluster.name()}),
-        nodes: map.members.values().map(node).collect(),
-        chains: map.assignments.iter().map(chain).collect(),
-    })
-}
-
-fn node_json(
-    server: &ServerConfig,
-    (host, port): (&str, u16),
-    http_port: u16,
-    is_here: bool,
-) -> Value {
-    let kv = if server.tls.is_some() { "kvSSL" } else { "kv" };
-    let mut node = json!({"services": {kv: port}, "hostname": host});
-    if http_port != 0 {
-        // The host's HTTP is plain, whatever this server's own port is.
-        node["services"]["mgmt"] = http_port.into();
-    }
-    if is_here {
-        node["thisNode"] = true.into();
-    }
-    node
+/// Whom a config is written for.
+#[derive(Clone, Copy)]
+pub(super) struct Audience<'a> {
+    pub(super) server: &'a ServerConfig,
+    pub(super) via: ListenerInfo,
+    /// The host that the client has connected to. Only a request over HTTP says that.
+    pub(super) host: Option<&'a str>,
 }
 
 impl ClusterConfig {
-    pub(super) fn to_json(&self, has_bucket: bool) -> Vec<u8> {
-        let mut config = self.fields.clone();
-        config["nodesExt"] = self.nodes.clone().into();
-        if has_bucket {
-            config["name"] = BUCKET.into();
-            config["nodeLocator"] = "vbucket".into();
-            config["bucketCapabilities"] =
-                json!(["collections", "durableWrite", "dcp", "cccp", "nodesExt"]);
-            config["nodes"] = Value::from_iter(self.nodes.iter().map(|_| json!({})));
-            let replicas = self.chains[0].len() - 1;
-            config["vBucketServerMap"] =
-                json!({"hashAlgorithm": "CRC", "numReplicas": replicas, "vBucketMap": self.chains});
+    /// Brings the config up to date. Fails while a cluster on etcd has no map.
+    pub(super) fn refresh(
+        &mut self,
+        table: &PartitionTable,
+        server: &ServerConfig,
+    ) -> Result<&mut Self, Invalid> {
+        let (layout, revision) = match &server.cluster {
+            Some(cluster) => {
+                let snapshot = cluster.snapshot();
+                let Ok(Some(map)) = &snapshot.map else {
+                    let reason = "the cluster has yet to form";
+                    return Err(Invalid::new(Status::ETMPFAIL, reason));
+                };
+                if snapshot.revision == self.revision && map.epoch() == self.layout.epoch {
+                    return Ok(self);
+                }
+                let layout = ClientLayout::of_cluster(map, &snapshot, &server.name);
+                (layout, snapshot.revision)
+            }
+            None => {
+                let layout =
+                    ClientLayout::of_node(table, server.follower.is_some(), server.http_port);
+                if layout == self.layout {
+                    return Ok(self);
+                }
+                let now = SystemTime::UNIX_EPOCH.elapsed();
+                let now = now.map_or(0, |since| since.as_micros() as u64);
+                (layout, now.max(self.revision + 1))
+            }
+        };
+        *self = Self {
+            layout,
+            revision,
+            reply: None,
+        };
+        Ok(self)
+    }
+
+    /// Returns what differs whenever the config does.
+    pub(super) fn version(&self) -> (u64, u64) {
+        (self.layout.epoch, self.revision)
+    }
+
+    /// Returns the reply to the binary request. Without a bucket it has only the nodes.
+    pub(super) fn reply(
+        &mut self,
+        server: &ServerConfig,
+        via: ListenerInfo,
+        has_bucket: bool,
+    ) -> Arc<Vec<u8>> {
+        let host = None;
+        let audience = Audience { server, via, host };
+        match &self.reply {
+            _ if !has_bucket => Arc::new(to_json(&self.of_nodes(audience))),
+            Some((made_for, json)) if *made_for == via => Arc::clone(json),
+            _ => {
+                let json = Arc::new(to_json(&self.of_bucket(audience)));
+                self.reply = Some((via, Arc::clone(&json)));
+                json
+            }
         }
-        to_json(&config)
+    }
+
+    pub(super) fn of_nodes(&self, audience: Audience<'_>) -> Value {
+        let layout = &self.layout;
+        let mut config = json!({
+            "rev": self.revision,
+            // Clients read it as a signed number.
+            "revEpoch": layout.epoch.min(i64::MAX as u64),
+            "nodesExt": Value::from_iter(layout.nodes.iter().map(|node| audience.services(node))),
+        });
+        if let Some(cluster) = &audience.server.cluster {
+            config["cluster"] = cluster.name().into();
+            config["absentNodes"] = json!(layout.absent);
+        }
+        config
+    }
+
+    pub(super) fn of_bucket(&self, audience: Audience<'_>) -> Value {
+        let (layout, mut config) = (&self.layout, self.of_nodes(audience));
+        let (mut nodes, mut servers) = (Vec::new(), Vec::new());
+        for node in &layout.nodes {
+            let (host, port) = audience.address(node);
+            let with_port = |port: u16| match host.unwrap_or(DIALLED_HOST) {
+                host if host.contains(':') => format!("[{host}]:{port}"),
+                host => format!("{host}:{port}"),
+            };
+            servers.push(with_port(port));
+            nodes.push(json!({
+                "hostname": with_port(node.http_port.unwrap_or(port)),
+                "ports": {"direct": port},
+                "services": ["kv"],
+                "version": VERSION,
+            }));
+        }
+        config["name"] = BUCKET.into();
+        // This is Couchbase's word for a bucket that is kept on disk.
+        config["bucketType"] = "membase".into();
+        config["nodeLocator"] = "vbucket".into();
+        config["bucketCapabilities"] =
+            json!(["collections", "durableWrite", "dcp", "cccp", "nodesExt"]);
+        config["nodes"] = nodes.into();
+        config["vBucketServerMap"] = json!({
+            "hashAlgorithm": "CRC",
+            "numReplicas": layout.copies - 1,
+            "serverList": servers,
+            "vBucketMap": Value::from_iter(layout.chains.iter().map(|chain| &chain[..layout.copies])),
+        });
+        config
+    }
+}
+
+impl<'a> Audience<'a> {
+    fn address(&self, node: &'a ListedNode) -> (Option<&'a str>, u16) {
+        match node.address.as_deref().map(host_and_port) {
+            Some(Ok((host, port))) => (Some(host), port),
+            _ => (self.host, self.via.port),
+        }
+    }
+
+    /// Returns a node's entry in `nodesExt`. With no host name, clients use the one that they dialled.
+    fn services(&self, node: &'a ListedNode) -> Value {
+        let (host, port) = self.address(node);
+        let services = match (self.server.tls.is_some(), node.http_port) {
+            // The host's HTTP is plain, whatever this server's own port is.
+            (true, Some(http_port)) => json!({"kvSSL": port, "mgmt": http_port}),
+            (false, Some(http_port)) => json!({"kv": port, "mgmt": http_port}),
+            (true, None) => json!({"kvSSL": port, "mgmtSSL": port}),
+            (false, None) if self.via.allows_plain => json!({"kv": port, "mgmt": port}),
+            // A client that has logged in with SCRAM would still send its password to `mgmt`, in the
+            // clear. The Java and Go clients need some such port, so they are given one that they
+            // will not use. Go's accepts it only beside `kvSSL`.
+            (false, None) => json!({"kv": port, "kvSSL": port, "mgmtSSL": port}),
+        };
+        let mut entry = json!({"services": services});
+        if let Some(host) = host {
+            entry["hostname"] = host.into();
+        }
+        if node.is_here {
+            entry["thisNode"] = true.into();
+        }
+        entry
     }
 }

@@ -12,6 +12,14 @@ use crate::net::login::Credentials;
 use crate::net::tls::ServerTls;
 use crate::sync::Arc;
 
+/// How a connection has reached the server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct ListenerInfo {
+    pub(super) port: u16,
+    /// Whether a password may be sent as it is, in a PLAIN login or over HTTP.
+    pub(super) allows_plain: bool,
+}
+
 /// How to make a [`Server`](super::Server). By default it serves only loopback, where anyone may
 /// read the feed, and nobody may change anything. No method blocks.
 #[derive(Clone)]
@@ -59,13 +67,14 @@ impl ServerConfig {
     /// Allows nothing but the handshake until a client has logged in as this user, with
     /// SCRAM-SHA512, SCRAM-SHA256, SCRAM-SHA1 or PLAIN. The name and the password have 1 to 512 bytes.
     ///
-    /// A listener beyond loopback needs a user, and there PLAIN needs TLS.
+    /// A listener beyond loopback needs a user, and there PLAIN and HTTP need TLS.
     pub fn user(mut self, credentials: Credentials) -> Self {
         self.credentials = Some(credentials);
         self
     }
 
-    /// Takes PLAIN logins without TLS beyond loopback too, where anyone on the path can read the password.
+    /// Takes PLAIN and HTTP logins without TLS beyond loopback too, where anyone on the path can read
+    /// the password.
     pub fn allow_plain_without_tls(mut self) -> Self {
         self.allows_plain_without_tls = true;
         self
@@ -103,8 +112,8 @@ impl ServerConfig {
         self
     }
 
-    /// Advertises a port on which the host answers plain HTTP, even if only with 404. Couchbase's Go client,
-    /// gocbcore, does not start without one.
+    /// Sends Couchbase's clients to the host's own plain HTTP server on this port, and not to this
+    /// server's REST routes. They send their password there as it is.
     pub fn http_port(mut self, port: u16) -> Self {
         self.http_port = Some(port);
         self

@@ -94,9 +94,7 @@ impl Handshake {
         reply.value = message.as_bytes();
         responder.send(reply, out);
         if status == Status::AUTH_ERROR {
-            // Nothing of the request is logged: a password can end up in any of its fields.
-            tracing::warn!("a login has failed");
-            server.counters.failed_logins.add(1);
+            server.count_failed_login();
         }
         match self.login.has_failed_too_often() {
             true => Err(Error::Login("the client has failed too often")),

@@ -2,11 +2,13 @@
 //!
 //! A session passes each request to `handshake`, `queries`, `admin`, the host's documents or its
 //! `feed`, and replies in the order of the requests. `slots` bounds the number of connections,
-//! `budget` bounds their memory, and `liveness` closes those whose peer has stalled.
+//! `budget` bounds their memory, and `liveness` closes those whose peer has stalled. A
+//! connection that speaks HTTP goes to `rest` in place of a session.
 
 // Each module uses only those before it.
 mod config;
 mod counters;
+mod layout;
 mod liveness;
 mod pool;
 mod subscriber;
@@ -26,6 +28,7 @@ mod outgoing;
 mod stats;
 
 mod queries;
+mod rest;
 
 mod admin;
 
@@ -37,7 +40,7 @@ pub use stats::ServerStats;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
@@ -53,8 +56,9 @@ use crate::engine::Engine;
 use crate::store_api::with_causes;
 use crate::sync::{Arc, Mutex};
 use budget::BufferBudget;
+use config::ListenerInfo;
 use counters::ServerCounters;
-use session::{GRACE, ListenerInfo};
+use session::GRACE;
 use slots::{ConnectionSlot, MAX_REFUSALS, REFUSAL_TIME};
 use state::ServerState;
 
@@ -63,7 +67,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const MAX_FRAME_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 
 /// Serves an engine to [subscribers](super::RemoteSubscription), [followers](super::Follower),
-/// [clients](super::Client), and Couchbase's own clients. It is cheap to clone.
+/// [clients](super::Client), and Couchbase's own clients. It is cheap to clone. On the same port it
+/// answers the few routes of Couchbase's REST API that those start from.
 ///
 /// A frame has up to 30 MiB, and before login up to 4 KiB. No method blocks.
 #[derive(Clone, Debug)]
@@ -87,7 +92,7 @@ impl Server {
             counters: ServerCounters::default(),
             slots: Arc::default(),
             feeds: Mutex::default(),
-            map: Mutex::default(),
+            cluster_config: Mutex::default(),
             is_starting: watch::Sender::new(false),
             is_stopping: watch::Sender::new(false),
         })))
@@ -215,7 +220,11 @@ impl Server {
             Ok(slot) => slot,
             Err(refused) => {
                 let refusal = async {
-                    let (input, output) = self.secure(io).await?;
+                    let mut io = self.secure(io).await?;
+                    if speaks_http(&mut io).await? {
+                        return rest::refuse(io).await;
+                    }
+                    let (input, output) = split(io);
                     slots::refuse(input, output, self.0.config.max_connections).await
                 };
                 let _ = tokio::time::timeout(REFUSAL_TIME, refusal).await;
@@ -223,22 +232,33 @@ impl Server {
             }
         };
         let (timeout, began) = (self.0.config.login_timeout, tokio::time::Instant::now());
-        let halves = tokio::select! {
+        let time_left = || timeout.saturating_sub(began.elapsed());
+        let mut io = tokio::select! {
             opened = tokio::time::timeout(timeout, self.secure(io)) => opened.map_err(|_| Error::Timeout(timeout))??,
             () = slot.evicted() => return Err(self.0.count_rejection()),
         };
-        let login_time = timeout.saturating_sub(began.elapsed());
-        session::run(&self.0, slot, halves, via, stream, login_time).await
+        let is_http = tokio::select! {
+            biased;
+            () = slot.evicted() => return Err(session::evict(&self.0, &mut split(io).1)),
+            is_http = speaks_http(&mut io) => is_http?,
+            () = tokio::time::sleep(time_left()), if self.0.account.is_some() => return Err(Error::Timeout(timeout)),
+        };
+        if !is_http {
+            return session::run(&self.0, slot, split(io), via, stream, time_left()).await;
+        }
+        tokio::select! {
+            served = rest::serve(&self.0, io, via, time_left()) => served,
+            () = slot.evicted() => Err(self.0.count_rejection()),
+        }
     }
 
     /// Makes the TLS handshake, if the server has TLS.
-    async fn secure(&self, io: impl Io + 'static) -> Result<(FrameReader, FrameWriter), Error> {
-        let (mut input, output) = match self.0.config.tls.clone() {
-            None => socket::split(io),
-            Some(tls) => socket::split(TlsAcceptor::from(tls.0).accept(io).await?),
+    async fn secure(&self, io: impl Io + 'static) -> Result<PeekableIo, Error> {
+        let io: Box<dyn Io> = match self.0.config.tls.clone() {
+            None => Box::new(io),
+            Some(tls) => Box::new(TlsAcceptor::from(tls.0).accept(io).await?),
         };
-        input.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
-        Ok((input, output))
+        Ok(BufReader::with_capacity(1, io))
     }
 
     /// Makes [`serve`](Self::serve) take no more connections or requests, give those under way up
@@ -260,4 +280,19 @@ impl Server {
     pub fn stats(&self) -> ServerStats {
         ServerStats::read(&self.0)
     }
+}
+
+/// A connection with a buffer of one byte, which every later read bypasses.
+type PeekableIo = BufReader<Box<dyn Io>>;
+
+/// Waits for a connection's first byte, and leaves that to be read.
+async fn speaks_http(io: &mut PeekableIo) -> Result<bool, Error> {
+    let first_byte = io.fill_buf().await?.first();
+    first_byte.copied().map(rest::is_http).ok_or(Error::Closed)
+}
+
+fn split(io: PeekableIo) -> (FrameReader, FrameWriter) {
+    let (mut input, output) = socket::split(io);
+    input.max_frame_bytes = MAX_FRAME_BYTES_BEFORE_LOGIN;
+    (input, output)
 }

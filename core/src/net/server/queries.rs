@@ -13,13 +13,12 @@ use crate::cluster::{Report, Role};
 use crate::dcp::wire::{Body, DcpRequest, Frame, Invalid, Opcode, Status, VbucketState};
 use crate::dcp::{reply_all_seqnos, require};
 use crate::engine_records::Manifest;
+use crate::net::hello::VERSION;
 use crate::net::protocol::{REPORTS, to_json};
 use crate::net::status::{NodeJson, PartitionJson, PartitionStatus};
 use crate::partition::{PartitionInfo, PartitionTable};
 use crate::sync::Arc;
 
-/// Clients choose their features by this number, so it is the Couchbase version that we match.
-const VERSION: &str = concat!("7.0.0-seqfeed-", env!("CARGO_PKG_VERSION"));
 /// The name of the one scope, and of its first collection.
 const DEFAULT: &str = "_default";
 /// This is enough for a list of every partition.
@@ -73,12 +72,19 @@ pub(super) fn answer(
             };
             collection_id(&newest_manifest(table), path, responder, out)?;
         }
-        _ => {
-            let reason = "seqfeed does not implement this command";
-            return Err(Invalid::new(Status::UNKNOWN_COMMAND, reason).into());
-        }
+        opcode => return Err(Invalid::new(Status::UNKNOWN_COMMAND, why_unknown(opcode)).into()),
     }
     Ok(())
+}
+
+/// Names the features that users of Couchbase's SDKs are the likeliest to miss.
+fn why_unknown(Opcode(code): Opcode) -> &'static str {
+    match code {
+        0x05 | 0x06 | 0x15 | 0x16 => "seqfeed has no counters; use get, and replace with the CAS",
+        0x1c..=0x1e => "seqfeed has no time to live, so documents cannot expire",
+        0xc5..=0xd3 => "seqfeed has no sub-document commands; read and write whole documents",
+        _ => "seqfeed does not implement this command",
+    }
 }
 
 /// Returns the role and the state of a partition that is open on this node.
@@ -109,7 +115,14 @@ fn observe(
         Invalid::new(Status::NOT_MY_VBUCKET, "the vbucket is dead"),
     )?;
     let mut branches = info.failover_log.iter();
-    let unknown = Invalid::new(Status::KEY_ENOENT, "the vbucket has never had this uuid");
+    let unknown = match role.follows() {
+        // After a failover a client can learn of the new branch first. go-dcp exits at `KEY_ENOENT`.
+        true => Invalid::new(
+            Status::ETMPFAIL,
+            "the replica has yet to learn of this uuid",
+        ),
+        false => Invalid::new(Status::KEY_ENOENT, "the vbucket has never had this uuid"),
+    };
     let age = branches.position(|at| at.uuid == uuid).ok_or(unknown)?;
     let mut fields = vec![
         info.failover_log[0].uuid,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tokio::sync::watch;
 
 use super::budget::BufferBudget;
-use super::cluster::NodeLayout;
+use super::cluster::ClusterConfig;
 use super::config::ServerConfig;
 use super::counters::ServerCounters;
 use super::feed::NamedFeed;
@@ -27,7 +27,7 @@ pub(super) struct ServerState {
     pub(super) slots: Arc<Mutex<ConnectionSlots>>,
     /// Each open feed, by the number of its connection.
     pub(super) feeds: Mutex<BTreeMap<u64, NamedFeed>>,
-    pub(super) map: Mutex<NodeLayout>,
+    pub(super) cluster_config: Mutex<ClusterConfig>,
     /// Whether the server's node has yet to decide the roles that it starts with.
     pub(super) is_starting: watch::Sender<bool>,
     /// Each connection that may have requests to finish holds a receiver.
@@ -46,6 +46,12 @@ impl ServerState {
             tracing::warn!(limit, refused, "the limit on connections has been reached");
         }
         Error::TooManyConnections { limit }
+    }
+
+    pub(super) fn count_failed_login(&self) {
+        // Nothing of the request is logged: a password can end up in any of its fields.
+        tracing::warn!("a login has failed");
+        self.counters.failed_logins.add(1);
     }
 
     pub(super) fn table(&self) -> &Arc<PartitionTable> {

@@ -85,7 +85,7 @@ pub struct ServeArguments {
     /// The certificate's private key, in a PEM file
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
-    /// Take PLAIN logins without TLS beyond loopback too, where anyone on the path can read the password
+    /// Take PLAIN and HTTP logins without TLS beyond loopback too, where anyone on the path can read the password
     #[arg(long)]
     pub allow_plain_without_tls: bool,
     /// Serve with no login, though this node had a user, or its SQLite database is private

@@ -1,5 +1,5 @@
-//! The node's HTTP server, for `/metrics` and `/health`. Any other path gets 404, which is all that
-//! Couchbase's clients need of it.
+//! The node's HTTP server, for `/metrics` and `/health`. The routes for Couchbase's clients need a
+//! login, so the library serves those, on the node's own port.
 //!
 //! It runs before the node has started, and has no login, so it never shows a key or a value.
 

@@ -291,7 +291,7 @@ async fn serve(
     let mut builder = Node::builder(&*feed, &settings.name, advertised)
         .listener(listener)
         .client(client)
-        .server(|config| network.configure(config.documents(host.clone()), http_address));
+        .server(|config| network.configure(config.documents(host.clone())));
     // A changed `--replica-of` asks the node to rejoin that source. An unchanged one may be a stale
     // command line, and must not undo a move or a promotion.
     if let Some(source) = &arguments.replica_of {

@@ -55,10 +55,8 @@ impl Network {
         ))
     }
 
-    pub fn configure(self, config: ServerConfig, http_address: SocketAddr) -> ServerConfig {
-        let mut config = config
-            .http_port(http_address.port())
-            .max_connections(self.max_connections);
+    pub fn configure(self, config: ServerConfig) -> ServerConfig {
+        let mut config = config.max_connections(self.max_connections);
         if self.allows_plain_without_tls {
             config = config.allow_plain_without_tls();
         }

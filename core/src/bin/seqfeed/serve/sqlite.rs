@@ -59,7 +59,7 @@ async fn serve(path: &Path, arguments: &ServeArguments) -> Result<Arc<SqliteFeed
     check_only_named(&feed, &arguments.table)?;
     protection.save(feed.folder())?;
     let name = (arguments.name.clone()).unwrap_or_else(|| address.to_string());
-    let mut config = network.configure(ServerConfig::new(&name), http_address);
+    let mut config = network.configure(ServerConfig::new(&name));
     if arguments.allow_subscriber_drops {
         config = config.allow_subscriber_drops();
     }

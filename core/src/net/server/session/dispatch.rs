@@ -22,7 +22,7 @@ use crate::net::server::budget::FREE_BYTES;
 use crate::net::server::feed::{self, Feed};
 use crate::net::server::replies::{ErrorReply, Responder, read_cost_bytes, write_cost_bytes};
 use crate::net::server::subscriber::ServedSubscription;
-use crate::net::server::{admin, cluster, named, queries, slots};
+use crate::net::server::{admin, named, queries, slots};
 use crate::partition::subscribers;
 
 enum DocumentOp {
@@ -119,12 +119,9 @@ impl Session<'_> {
                 self.outgoing.replies.push_outcome(responder, change);
             }
             Opcode::CLUSTER_CONFIG => {
-                let (table, has_bucket) = (server.table(), self.handshake.has_bucket);
-                let config = match &server.config.cluster {
-                    Some(cluster) => cluster::of_cluster(&**cluster, &server.config)?,
-                    None => server.map.lock().of_node(table, &server.config, self.port),
-                };
-                let config = config.to_json(has_bucket);
+                let config = (server.cluster_config.lock())
+                    .refresh(server.table(), &server.config)?
+                    .reply(&server.config, self.via, self.handshake.has_bucket);
                 responder.reply_json(Status::SUCCESS, &config, out);
             }
             _ => queries::answer(server, frame, vbucket, responder, out)?,

@@ -9,6 +9,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::budget::{ConnectionBudget, FREE_BYTES};
+use super::config::ListenerInfo;
 use super::handshake::Handshake;
 use super::liveness::Liveness;
 use super::outgoing::Outgoing;
@@ -25,18 +26,11 @@ use crate::sync::{Arc, Mutex};
 /// How long requests that are under way have to finish, once a connection or the server is closing.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 
-/// How a connection has reached the server.
-#[derive(Clone, Copy)]
-pub(super) struct ListenerInfo {
-    pub(super) port: u16,
-    pub(super) allows_plain: bool,
-}
-
 pub(super) async fn run(
     server: &Arc<ServerState>,
     mut slot: ConnectionSlot,
     (mut input, output): (FrameReader, FrameWriter),
-    ListenerInfo { port, allows_plain }: ListenerInfo,
+    via: ListenerInfo,
     stream: Option<SharedStream>,
     login_time: Duration,
 ) -> Result<(), Error> {
@@ -49,9 +43,9 @@ pub(super) async fn run(
             feed: None,
             memory: ConnectionBudget::new(&server.budget),
         },
-        handshake: Handshake::new(server, allows_plain),
+        handshake: Handshake::new(server, via.allows_plain),
         liveness: Liveness::new(stream),
-        port,
+        via,
         newest_of_writer: None,
     };
     input.admitted_bytes = FREE_BYTES;
@@ -63,14 +57,7 @@ pub(super) async fn run(
     let served = match arrived {
         Some(Ok(())) if slot.establish() => session.serve(&mut input).await,
         Some(Err(cause)) => Err(cause),
-        _ => {
-            // The connection was evicted and no longer counts, so it must not wait to flush.
-            let limit = server.config.max_connections;
-            slots::reply_limit(Opcode::HELLO, 0, limit, &mut session.output.bytes);
-            let context = &mut Context::from_waker(Waker::noop());
-            let _ = session.output.poll_flush(context);
-            return Err(server.count_rejection());
-        }
+        _ => return Err(evict(server, &mut session.output)),
     };
     // The peer may have closed only its own half, and the last reply may say why we close ours.
     session.outgoing.end_feed();
@@ -91,12 +78,20 @@ pub(super) async fn run(
     served
 }
 
+/// Tells an evicted connection of the limit. It no longer counts, so this does not wait to flush.
+pub(super) fn evict(server: &ServerState, output: &mut FrameWriter) -> Error {
+    let limit = server.config.max_connections;
+    slots::reply_limit(Opcode::HELLO, 0, limit, &mut output.bytes);
+    let _ = output.poll_flush(&mut Context::from_waker(Waker::noop()));
+    server.count_rejection()
+}
+
 struct Session<'a> {
     output: FrameWriter,
     outgoing: Outgoing<'a>,
     handshake: Handshake,
     liveness: Liveness,
-    port: u16,
+    via: ListenerInfo,
     /// If the peer has given a writer's id, the only connection of that writer that may write.
     newest_of_writer: Option<Arc<Mutex<u64>>>,
 }
