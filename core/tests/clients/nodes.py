@@ -6,7 +6,8 @@ import re
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +16,19 @@ PASSWORD = "correct horse"
 DEADLINE_SECONDS = 120
 
 _PROGRAM = os.environ["SEQFEED"]
-_ENVIRONMENT = {**os.environ, "SEQFEED_USER": USER, "SEQFEED_PASSWORD": PASSWORD}
+ENVIRONMENT = {**os.environ, "SEQFEED_USER": USER, "SEQFEED_PASSWORD": PASSWORD}
+
+
+def until(is_met: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not is_met():
+        assert time.monotonic() < deadline, "it never became so"
+        time.sleep(0.1)
 
 
 def seqfeed(*arguments: str) -> str:
     return subprocess.check_output(
-        [_PROGRAM, *arguments], env=_ENVIRONMENT, text=True, timeout=DEADLINE_SECONDS
+        [_PROGRAM, *arguments], env=ENVIRONMENT, text=True, timeout=DEADLINE_SECONDS
     )
 
 
@@ -35,7 +43,7 @@ def node_process(*options: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     with tempfile.TemporaryDirectory() as data:
         command = [_PROGRAM, "serve", "--data", data, "--listen", "127.0.0.1:0", *options]
         with subprocess.Popen(
-            command, env=_ENVIRONMENT, stdout=subprocess.PIPE, text=True
+            command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True
         ) as process:
             try:
                 assert process.stdout is not None

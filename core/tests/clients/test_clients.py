@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
-from couchbase import exceptions
+from couchbase import exceptions, subdocument
 from couchbase.auth import PasswordAuthenticator
 from couchbase.cluster import Cluster
 from couchbase.durability import DurabilityLevel, ServerDurability
@@ -62,7 +62,7 @@ class Clients(unittest.TestCase):
             documents.replace("hello", {"n": 3}, ReplaceOptions(cas=first.cas))
         with self.assertRaises(exceptions.DocumentExistsException):
             documents.insert("hello", {"n": 3})
-        with self.assertRaises(exceptions.CouchbaseException):
+        with self.assertRaises(exceptions.UnsupportedOperation):
             documents.upsert("hello", {"n": 3}, UpsertOptions(expiry=timedelta(hours=1)))
         note(documents.remove("hello"), "delete")
         with self.assertRaises(exceptions.DocumentNotFoundException):
@@ -110,6 +110,12 @@ class Clients(unittest.TestCase):
         cluster.wait_until_ready(PATIENCE)
         documents = cluster.bucket("default").default_collection()
         documents.upsert("hello", "before")
+        with self.assertRaises(exceptions.UnsupportedOperation):
+            documents.touch("hello", timedelta(hours=1))
+        with self.assertRaises(exceptions.UnsupportedOperation):
+            documents.binary().increment("hello")
+        with self.assertRaises(exceptions.UnsupportedOperation):
+            documents.lookup_in("hello", [subdocument.get("n")])
         seqfeed("move", self.a, self.b, "--partition", "528")
         self.assertEqual(documents.get("hello").content_as[str], "before")
         documents.upsert("hello", "after", UpsertOptions(durability=MAJORITY))

@@ -12,7 +12,7 @@ from couchbase.auth import PasswordAuthenticator
 from couchbase.cluster import Cluster
 from couchbase.options import ClusterOptions
 
-from nodes import DEADLINE_SECONDS, PASSWORD, USER, etcd, node_process, seqfeed
+from nodes import DEADLINE_SECONDS, PASSWORD, USER, etcd, node_process, seqfeed, until
 
 PARTITIONS = 8
 INTERRUPTIONS = (
@@ -20,13 +20,6 @@ INTERRUPTIONS = (
     exceptions.UnAmbiguousTimeoutException,
     exceptions.RequestCanceledException,
 )
-
-
-def until(is_met: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    while not is_met():
-        assert time.monotonic() < deadline, "it never became so"
-        time.sleep(0.1)
 
 
 def repeating(request: Callable[..., Any], *arguments: object) -> Any:

@@ -1,8 +1,43 @@
 //! Nodes that are killed, and what an operator does when too many are.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+
 use crate::cluster::*;
 use crate::etcd::Etcd;
 use crate::support::*;
+
+/// Returns the cluster config, as Couchbase's clients get it.
+fn client_config(node: &Node) -> Value {
+    let (mut stream, mut response) = (TcpStream::connect(&node.address).unwrap(), String::new());
+    write!(stream, "GET /pools/default/b/default HTTP/1.1\r\n\r\n").unwrap();
+    stream.read_to_string(&mut response).unwrap();
+    serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
+}
+
+/// Waits until `nodes[0]` lists just `nodes`, with a copy of every partition on each.
+fn until_listed(nodes: &[&Node]) -> Value {
+    let mut addresses = Vec::from_iter(nodes.iter().map(|node| node.address.clone()));
+    addresses.sort();
+    let mut config = Value::Null;
+    until(|| {
+        config = client_config(nodes[0]);
+        let map = &config["vBucketServerMap"];
+        let servers: Vec<String> = serde_json::from_value(map["serverList"].clone()).unwrap();
+        let chains: Vec<Vec<i32>> = serde_json::from_value(map["vBucketMap"].clone()).unwrap();
+        assert!(chains.iter().all(|chain| chain[0] >= 0), "{config}");
+        let is_everywhere = |chain: &Vec<i32>| {
+            let listed = chain.iter().flat_map(|&node| usize::try_from(node));
+            let mut holders = Vec::from_iter(listed.map(|node| servers[node].clone()));
+            holders.sort();
+            holders == addresses
+        };
+        servers.len() == nodes.len() && chains.iter().all(is_everywhere)
+    });
+    config
+}
 
 #[test]
 #[ignore = "needs etcd"]
@@ -11,14 +46,21 @@ fn a_killed_node_is_replaced_and_gets_its_share_back() {
     let cluster = Cluster::on(&etcd, SHORT_LEASE);
     let [mut a, b, c] = cluster.form(["a", "b", "c"]);
     b.load(0..40);
+    let before = until_listed(&[&b, &a, &c]);
     a.kill();
     b.load(40..80);
+    let after = until_listed(&[&b, &c]);
+    assert_eq!(after["absentNodes"], json!([a.address]));
+    for field in ["rev", "revEpoch"] {
+        assert!(after[field].as_u64().unwrap() > before[field].as_u64().unwrap());
+    }
     b.until_health("degraded", r#"the copy on "a" is down"#);
     assert!(b.appointed_to("a").is_empty());
     c.until_holding(0..80);
 
     cluster.restart(&mut a);
     until_healthy(&[&a, &b, &c]);
+    until_listed(&[&a, &b, &c]);
     a.until_shares(&["a", "b", "c"], 2, 6);
     a.until_holding(0..80);
 }

@@ -96,7 +96,7 @@ fn bytes_that_are_no_frames_close_only_their_own_connection() {
         let mut response = [0; 24];
         response[0] = 0x81;
         for bytes in [
-            &b"GET /pools HTTP/1.1\r\nHost: localhost\r\n\r\n"[..],
+            &b"get some-key-in-the-text-protocol\r\n"[..],
             &oversized,
             &response,
         ] {

@@ -20,6 +20,7 @@ mod nodes;
 mod partition_rules;
 mod privacy;
 mod queries;
+mod rest;
 mod routed_feeds;
 mod routed_names;
 mod routed_writes;

@@ -4,12 +4,13 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
+use seqfeed::dcp::wire::Opcode;
 use seqfeed::net::{Client, ClientConfig, Credentials, Error, Node, NodeBuilder, Severity};
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{Config, Durability, DurabilityLevel, Edit, Engine, Role, RoleError, Topology};
 
 use crate::causes::with_causes;
-use crate::support::{is_refused, run, until};
+use crate::support::{Raw, is_refused, request, run, until};
 
 /// A machine with one partition. It keeps its port while it is down, so no other test can get that.
 struct Host {
@@ -107,6 +108,30 @@ impl Host {
         .await;
     }
 
+    /// Returns the epoch of its cluster config, and the addresses in the partition's chain. Those
+    /// are all the nodes that the config lists.
+    fn client_map(&self) -> (u64, Vec<String>) {
+        let mut client = Raw::connect(&self.address);
+        client.ask(request(Opcode::SELECT_BUCKET, b"default", b""));
+        let config = client.ask(request(Opcode::CLUSTER_CONFIG, b"", b"")).json();
+        let map = &config["vBucketServerMap"];
+        let servers: Vec<String> = serde_json::from_value(map["serverList"].clone()).unwrap();
+        let chain: Vec<usize> = serde_json::from_value(map["vBucketMap"][0].clone()).unwrap();
+        assert_eq!(chain.len(), servers.len());
+        assert_eq!(map["numReplicas"], chain.len() - 1);
+        let address = |&node: &usize| servers[node].replace("$HOST", "127.0.0.1");
+        (
+            config["revEpoch"].as_u64().unwrap(),
+            chain.iter().map(address).collect(),
+        )
+    }
+
+    async fn until_it_lists(&self, chain: &[&Self]) -> u64 {
+        let chain = Vec::from_iter(chain.iter().map(|host| host.address.clone()));
+        until(|| self.client_map().1 == chain).await;
+        self.client_map().0
+    }
+
     async fn until_health(&self, severity: Option<Severity>, problem: &str) {
         until(|| {
             let health = self.node().health();
@@ -136,6 +161,54 @@ async fn replaced() -> (Host, Host) {
     assert_eq!(b.node().promote([0], &[]).await.unwrap(), [0]);
     assert!(b.put("2"));
     (a, b)
+}
+
+#[test]
+fn the_cluster_config_has_the_replicas_that_are_up_and_the_best_informed_node_outranks_the_others()
+{
+    run(async {
+        let (mut a, b) = pair().await;
+        let [mut c, mut d] = ["c", "d"].map(|name| Host::new(name, Role::Replica));
+        c.start(|it| it.replica_of(&a.address)).await.unwrap();
+        d.start(|it| it.replica_of(&b.address)).await.unwrap();
+        c.until_it_has(&["1"]).await;
+        d.until_it_has(&["1"]).await;
+        let of_active = a.until_it_lists(&[&a, &b, &c]).await;
+        let (of_replica, of_cascade) = (c.client_map(), d.client_map());
+        assert_eq!(of_replica.1[..2], [a.address.as_str(), &c.address]);
+        assert!(of_active > of_replica.0 && of_replica.0 > of_cascade.0);
+
+        let topology = Topology::new([Some("a"), Some("c")]).unwrap();
+        a.engine.set_topology(0, topology).unwrap();
+        assert_eq!(a.until_it_lists(&[&a, &c]).await, of_active);
+        c.until_it_lists(&[&a, &c]).await;
+        c.crash().await;
+        assert_eq!(a.until_it_lists(&[&a]).await, of_active);
+    });
+}
+
+#[test]
+fn a_promoted_node_outranks_its_old_source_in_the_cluster_config_and_leaves_it_out() {
+    run(async {
+        let (mut a, b) = pair().await;
+        let before = a.until_it_lists(&[&a, &b]).await;
+        a.crash().await;
+        b.node().promote([0], &[]).await.unwrap();
+        assert!(b.until_it_lists(&[&b]).await > before);
+    });
+}
+
+#[test]
+fn a_node_beyond_loopback_does_not_send_its_clients_to_a_replica_on_loopback() {
+    run(async {
+        let (a, mut b) = (Host::new("a", Role::Active), Host::new("b", Role::Replica));
+        let builder = Node::builder(&a.engine, a.name, "0.0.0.0:0");
+        let _node = builder.listener(a.listener()).start().await.unwrap();
+        b.start(|it| it.replica_of(&a.address)).await.unwrap();
+        assert!(a.put("1"));
+        b.until_it_has(&["1"]).await;
+        assert_eq!(a.client_map().1, [a.address.as_str()]);
+    });
 }
 
 #[test]

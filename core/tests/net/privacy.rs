@@ -24,7 +24,7 @@ fn plain() -> Frame<'static> {
 }
 
 /// Serves every address, and returns the one on loopback.
-async fn serve_widely(engine: &Engine, config: ServerConfig) -> String {
+pub async fn serve_widely(engine: &Engine, config: ServerConfig) -> String {
     let listener = TcpListener::bind("0.0.0.0:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     let server = Server::new(engine, config.user(user())).unwrap();

@@ -55,11 +55,44 @@ fn the_cluster_config_sends_clients_to_the_active_copy_and_its_revision_rises_wi
         assert!(second["rev"].as_u64().unwrap() > first["rev"].as_u64().unwrap());
         assert_eq!(
             second["vBucketServerMap"]["vBucketMap"],
-            json!([[1, 0], [-1, 0], [0, -1], [-1, -1]])
+            json!([[1, 0], [0, -1], [0, -1], [0, -1]])
         );
         let address =
             |node: usize| format!("127.0.0.1:{}", second["nodesExt"][node]["services"]["kv"]);
         assert_eq!([address(0), address(1)], [&*node.address, &source.address]);
+        for node in second["nodesExt"].as_array().unwrap() {
+            assert_eq!(node["services"]["mgmt"], node["services"]["kv"]);
+        }
+        // The Java client would look `$HOST` up. With no name, it uses the one that it dialled.
+        assert_eq!(second["nodesExt"][0].get("hostname"), None);
+        assert_eq!(second["nodesExt"][1]["hostname"], "127.0.0.1");
+    });
+}
+
+#[test]
+fn counters_sub_documents_and_time_to_live_are_refused_by_name() {
+    run(async {
+        let node = Node::new("a", Role::Active).await;
+        for (opcodes, name) in [
+            ([0x05, 0x06], "no counters"),
+            ([0x1c, 0x1d], "no time to live"),
+            ([0xd0, 0xd1], "no sub-document commands"),
+        ] {
+            for opcode in opcodes.map(Opcode) {
+                let refusal = node.raw().ask(request(opcode, b"key", b""));
+                assert_eq!(refusal.status(), Status::UNKNOWN_COMMAND);
+                assert!(refusal.json().to_string().contains(name), "{opcode:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_replica_that_does_not_know_a_branch_has_its_observer_try_again() {
+    run(async {
+        let node = Node::new("b", Role::Replica).await;
+        let observe = request(Opcode::OBSERVE_SEQNO, b"", &[7; 8]);
+        assert_eq!(node.raw().status_of(observe), Status::ETMPFAIL);
     });
 }
 

@@ -15,6 +15,9 @@ use crate::durability::Requirement;
 use crate::net::hello::{self, HelloFeatures};
 use crate::partition::Partitioner;
 
+/// The id of the framing info that asks a write to keep the document's expiry.
+const PRESERVE_EXPIRY: u16 = 5;
+
 pub(crate) fn is_for_a_document(opcode: Opcode) -> bool {
     matches!(
         opcode,
@@ -64,14 +67,15 @@ pub(crate) struct Framing {
     long_key_bytes: usize,
 }
 
-/// Parses the framing infos. A barrier is ignored, since requests are answered in order anyway.
+/// Parses the framing infos. Two ask for what holds anyway: a barrier, since requests are answered in
+/// order, and to keep a document's expiry, since none has one.
 pub(crate) fn parse_framing(frame: &Frame<'_>) -> Result<Framing, Invalid> {
     let (mut durability, mut plain_without_topology) = (None, false);
     let mut long_key_bytes = 0;
     for info in frame.infos() {
         let FrameInfo { id, data } = info?;
         let (level, timeout) = match (id, data) {
-            (FrameInfo::BARRIER, []) => continue,
+            (FrameInfo::BARRIER | PRESERVE_EXPIRY, []) => continue,
             (PLAIN_WITHOUT_TOPOLOGY, []) => {
                 plain_without_topology = true;
                 continue;

@@ -6,11 +6,12 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::config::{ListenerInfo, ServerConfig};
-use super::layout::{ClientLayout, ListedNode};
+use super::layout::{ClientLayout, ListedNode, MissingReplicas};
 use crate::dcp::wire::{Invalid, Status};
 use crate::net::connection::host_and_port;
 use crate::net::hello::{BUCKET, VERSION};
 use crate::net::protocol::to_json;
+use crate::net::socket;
 use crate::partition::PartitionTable;
 use crate::sync::Arc;
 
@@ -21,6 +22,7 @@ const DIALLED_HOST: &str = "$HOST";
 #[derive(Default)]
 pub(super) struct ClusterConfig {
     layout: ClientLayout,
+    missing: MissingReplicas,
     /// On etcd this is etcd's own revision, since a node's loss changes the layout but not the map.
     /// Otherwise it is when the layout was first sent, in microseconds, so that it also rises across
     /// nodes and restarts.
@@ -59,8 +61,10 @@ impl ClusterConfig {
                 (layout, snapshot.revision)
             }
             None => {
-                let layout =
-                    ClientLayout::of_node(table, server.follower.is_some(), server.http_port);
+                let down = self
+                    .missing
+                    .update(table, &server.name, &self.layout, socket::now());
+                let layout = ClientLayout::of_node(table, server, &down);
                 if layout == self.layout {
                     return Ok(self);
                 }
@@ -69,11 +73,7 @@ impl ClusterConfig {
                 (layout, now.max(self.revision + 1))
             }
         };
-        *self = Self {
-            layout,
-            revision,
-            reply: None,
-        };
+        (self.layout, self.revision, self.reply) = (layout, revision, None);
         Ok(self)
     }
 

@@ -6,9 +6,14 @@
 //! no other active node to name: the Java client fails on a partition with none.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
+use super::config::ServerConfig;
 use crate::cluster::coordinator::{ClusterMap, NodeId, Snapshot};
-use crate::cluster::{Membership, ReplicaStream, Role};
+use crate::cluster::{Membership, Peer, Role};
+use crate::net::connection::host_and_port;
+use crate::net::follower::Follower;
 use crate::partition::PartitionTable;
 
 /// The indexes of a partition's active node and of its replicas. Clients allow three replicas.
@@ -18,6 +23,9 @@ pub(super) const NOWHERE: i16 = -1;
 const HERE: i16 = 0;
 /// What one term adds to an epoch. It outweighs the certainty of all partitions together.
 const TERM_WEIGHT: u64 = 4096;
+/// How long a replica stays listed with no stream. A move ends every stream for a moment, and go-dcp
+/// may exit when a partition loses a replica.
+const REPLICA_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default, PartialEq, Eq)]
 pub(super) struct ClientLayout {
@@ -47,16 +55,23 @@ fn chain_of(nodes: impl IntoIterator<Item = i16>) -> Chain {
 }
 
 impl ClientLayout {
-    /// Returns the layout of a node with no coordinator, which knows only itself, its sources and
-    /// the replicas that stream from it.
+    /// Returns the layout of a node with no coordinator, which knows only what its own copies do.
+    /// It lists no replica at an address in `down`.
     ///
     /// Such nodes may disagree, so the epoch ranks what each knows. It rises with any partition's
     /// term. Within the same terms, an active copy counts for more than a replica of one, and that
     /// for more than a copy that can only guess.
-    pub(super) fn of_node(table: &PartitionTable, follows: bool, http_port: Option<u16>) -> Self {
+    pub(super) fn of_node(table: &PartitionTable, server: &ServerConfig, down: &[&str]) -> Self {
+        let follower = server.follower.as_ref();
+        // A replica on another machine may listen only on its own loopback, which no client reaches.
+        let is_private = follower
+            .and_then(Follower::own_address)
+            .is_some_and(is_loopback);
+        let is_reachable =
+            |address: &str| !down.contains(&address) && (is_private || !is_loopback(address));
         let here = ListedNode {
             address: None,
-            http_port,
+            http_port: server.http_port,
             is_here: true,
         };
         let mut layout = Self {
@@ -64,24 +79,30 @@ impl ClientLayout {
             ..Self::default()
         };
         for partition in 0..table.count() {
-            let epoch = table.epoch(partition);
-            let replication = table.replication(partition);
-            let (chain, certainty) = replication.with_copies(|membership, stream, replicas| {
-                if epoch.role() == Some(Role::Active) {
-                    let replicas = listed_replicas(membership, replicas);
-                    let replicas = replicas.map(|address| layout.index_of(address));
-                    return (chain_of([HERE].into_iter().chain(replicas)), 2);
-                }
-                let source = membership.source.as_deref();
-                let Some(source) = source.filter(|_| follows && epoch.state.role.follows()) else {
-                    return (chain_of([HERE]), 0);
-                };
-                let is_certain = stream.is_some_and(|stream| stream.is_active);
-                (chain_of([layout.index_of(source), HERE]), is_certain.into())
+            let (epoch, replication) = (table.epoch(partition), table.replication(partition));
+            let follows = follower.is_some() && epoch.state.role.follows();
+            let (chain, is_fed) = replication.with_copies(|membership, stream, _| {
+                let source = membership.source.as_deref().filter(|_| follows);
+                let active = source.map_or(HERE, |source| layout.index_of(source));
+                let own = source.is_some() && is_member(membership, &server.name);
+                let others = other_members(membership, &server.name)
+                    .filter(|&it| Some(it) != source && is_reachable(it));
+                let others = others.map(|address| layout.index_of(address));
+                let nodes = [active]
+                    .into_iter()
+                    .chain(own.then_some(HERE))
+                    .chain(others);
+                (
+                    chain_of(nodes),
+                    source.is_some() && stream.is_some_and(|it| it.is_active),
+                )
             });
-            let rank =
-                (epoch.state.history_term.saturating_mul(TERM_WEIGHT)).saturating_add(certainty);
-            layout.epoch = layout.epoch.saturating_add(rank);
+            let certainty = match epoch.role() {
+                Some(Role::Active) => 2,
+                _ => is_fed.into(),
+            };
+            let rank = epoch.state.history_term.saturating_mul(TERM_WEIGHT);
+            layout.epoch = layout.epoch.saturating_add(rank).saturating_add(certainty);
             let copies = chain.iter().filter(|&&node| node != NOWHERE).count();
             layout.copies = layout.copies.max(copies);
             layout.chains.push(chain);
@@ -89,10 +110,13 @@ impl ClientLayout {
         layout
     }
 
+    fn position(&self, address: &str) -> Option<usize> {
+        (self.nodes.iter()).position(|node| node.address.as_deref() == Some(address))
+    }
+
     /// Returns the index of the other node at `address`, which it lists if need be.
     fn index_of(&mut self, address: &str) -> i16 {
-        let is_it = |node: &ListedNode| node.address.as_deref() == Some(address);
-        let index = self.nodes.iter().position(is_it).unwrap_or_else(|| {
+        let index = self.position(address).unwrap_or_else(|| {
             self.nodes.push(ListedNode {
                 address: Some(address.to_owned()),
                 http_port: None,
@@ -138,15 +162,70 @@ impl ClientLayout {
     }
 }
 
-/// Returns the addresses of the replicas that have a stream. If there is a topology, the others
-/// are left out, so that the operator decides which nodes clients must reach and wait for.
-fn listed_replicas<'a>(
-    membership: &'a Membership,
-    replicas: &'a [ReplicaStream],
-) -> impl Iterator<Item = &'a str> {
-    let is_listed = |replica: &&ReplicaStream| {
-        replica.streams > 0
-            && (membership.topology.is_none() || membership.is_in_chain(&replica.name))
-    };
-    (replicas.iter().filter(is_listed)).filter_map(|replica| membership.address_of(&replica.name))
+fn is_loopback(address: &str) -> bool {
+    let (host, _) = host_and_port(address).unwrap_or_default();
+    host == "localhost"
+        || host
+            .parse()
+            .is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+}
+
+/// With a topology, the operator decides which replicas clients must reach and wait for.
+fn is_member(membership: &Membership, name: &str) -> bool {
+    membership.topology.is_none() || membership.is_in_chain(name)
+}
+
+/// Returns the addresses of a partition's copies, except that of the node `name`.
+fn other_members<'a>(membership: &'a Membership, name: &'a str) -> impl Iterator<Item = &'a str> {
+    let is_other = move |peer: &&Peer| peer.name != name && is_member(membership, &peer.name);
+    (membership.peers.iter().filter(is_other)).map(|peer| peer.address.as_str())
+}
+
+/// The replicas of a node's active copies that have no stream to or from that node, and when each
+/// was first found so.
+#[derive(Default)]
+pub(super) struct MissingReplicas(BTreeMap<String, Instant>);
+
+impl MissingReplicas {
+    /// Returns those that the node `name` takes to be down. One that is in the `last` layout has `REPLICA_PATIENCE` to
+    /// come back.
+    pub(super) fn update(
+        &mut self,
+        table: &PartitionTable,
+        name: &str,
+        last: &ClientLayout,
+        now: Instant,
+    ) -> Vec<&str> {
+        let mut has_stream = BTreeMap::<String, bool>::new();
+        let mut note = |address: &str, is_streaming| match has_stream.get_mut(address) {
+            Some(known) => *known |= is_streaming,
+            None => drop(has_stream.insert(address.to_owned(), is_streaming)),
+        };
+        for partition in 0..table.count() {
+            let is_active = table.epoch(partition).role() == Some(Role::Active);
+            table
+                .replication(partition)
+                .with_copies(|membership, stream, replicas| {
+                    let streaming = replicas.iter().filter(|replica| replica.streams > 0);
+                    let streaming = streaming.filter_map(|it| membership.address_of(&it.name));
+                    let source = membership.source.as_deref().filter(|_| stream.is_some());
+                    streaming
+                        .chain(source)
+                        .for_each(|address| note(address, true));
+                    if is_active {
+                        other_members(membership, name).for_each(|address| note(address, false));
+                    }
+                });
+        }
+        has_stream.retain(|_, has_stream| !*has_stream);
+        let missing = has_stream.into_keys().map(|address| {
+            let since = self.0.get(&address).copied().unwrap_or(now);
+            (address, since)
+        });
+        self.0 = missing.collect();
+        let down = self.0.iter().filter(|&(address, &since)| {
+            last.position(address).is_none() || now >= since + REPLICA_PATIENCE
+        });
+        down.map(|(address, _)| address.as_str()).collect()
+    }
 }

@@ -8,10 +8,11 @@
 // Each module uses only those before it.
 mod config;
 mod counters;
-mod layout;
 mod liveness;
 mod pool;
 mod subscriber;
+
+mod layout;
 
 mod budget;
 mod cluster;
