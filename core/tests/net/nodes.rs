@@ -167,7 +167,7 @@ async fn replaced() -> (Host, Host) {
 fn the_cluster_config_has_the_replicas_that_are_up_and_the_best_informed_node_outranks_the_others()
 {
     run(async {
-        let (mut a, b) = pair().await;
+        let (a, b) = pair().await;
         let [mut c, mut d] = ["c", "d"].map(|name| Host::new(name, Role::Replica));
         c.start(|it| it.replica_of(&a.address)).await.unwrap();
         d.start(|it| it.replica_of(&b.address)).await.unwrap();
