@@ -109,25 +109,30 @@ impl Host {
     }
 
     /// Returns the epoch of its cluster config, and the addresses in the partition's chain. Those
-    /// are all the nodes that the config lists.
+    /// are all the nodes that the config lists. A vacant place is empty.
     fn client_map(&self) -> (u64, Vec<String>) {
         let mut client = Raw::connect(&self.address);
         client.ask(request(Opcode::SELECT_BUCKET, b"default", b""));
         let config = client.ask(request(Opcode::CLUSTER_CONFIG, b"", b"")).json();
         let map = &config["vBucketServerMap"];
         let servers: Vec<String> = serde_json::from_value(map["serverList"].clone()).unwrap();
-        let chain: Vec<usize> = serde_json::from_value(map["vBucketMap"][0].clone()).unwrap();
-        assert_eq!(chain.len(), servers.len());
+        let chain: Vec<i32> = serde_json::from_value(map["vBucketMap"][0].clone()).unwrap();
         assert_eq!(map["numReplicas"], chain.len() - 1);
-        let address = |&node: &usize| servers[node].replace("$HOST", "127.0.0.1");
+        assert_eq!(
+            chain.iter().filter(|&&node| node >= 0).count(),
+            servers.len()
+        );
+        let address = |&node: &i32| match usize::try_from(node) {
+            Ok(node) => servers[node].replace("$HOST", "127.0.0.1"),
+            Err(_) => String::new(),
+        };
         (
             config["revEpoch"].as_u64().unwrap(),
             chain.iter().map(address).collect(),
         )
     }
 
-    async fn until_it_lists(&self, chain: &[&Self]) -> u64 {
-        let chain = Vec::from_iter(chain.iter().map(|host| host.address.clone()));
+    async fn until_it_lists(&self, chain: &[&str]) -> u64 {
         until(|| self.client_map().1 == chain).await;
         self.client_map().0
     }
@@ -173,17 +178,19 @@ fn the_cluster_config_has_the_replicas_that_are_up_and_the_best_informed_node_ou
         d.start(|it| it.replica_of(&b.address)).await.unwrap();
         c.until_it_has(&["1"]).await;
         d.until_it_has(&["1"]).await;
-        let of_active = a.until_it_lists(&[&a, &b, &c]).await;
+        let of_active = a
+            .until_it_lists(&[&a.address, &b.address, &c.address])
+            .await;
         let (of_replica, of_cascade) = (c.client_map(), d.client_map());
         assert_eq!(of_replica.1[..2], [a.address.as_str(), &c.address]);
         assert!(of_active > of_replica.0 && of_replica.0 > of_cascade.0);
 
         let topology = Topology::new([Some("a"), Some("c")]).unwrap();
         a.engine.set_topology(0, topology).unwrap();
-        assert_eq!(a.until_it_lists(&[&a, &c]).await, of_active);
-        c.until_it_lists(&[&a, &c]).await;
+        assert_eq!(a.until_it_lists(&[&a.address, &c.address]).await, of_active);
+        c.until_it_lists(&[&a.address, &c.address]).await;
         c.crash().await;
-        assert_eq!(a.until_it_lists(&[&a]).await, of_active);
+        assert_eq!(a.until_it_lists(&[&a.address, ""]).await, of_active);
     });
 }
 
@@ -191,10 +198,10 @@ fn the_cluster_config_has_the_replicas_that_are_up_and_the_best_informed_node_ou
 fn a_promoted_node_outranks_its_old_source_in_the_cluster_config_and_leaves_it_out() {
     run(async {
         let (mut a, b) = pair().await;
-        let before = a.until_it_lists(&[&a, &b]).await;
+        let before = a.until_it_lists(&[&a.address, &b.address]).await;
         a.crash().await;
         b.node().promote([0], &[]).await.unwrap();
-        assert!(b.until_it_lists(&[&b]).await > before);
+        assert!(b.until_it_lists(&[&b.address, ""]).await > before);
     });
 }
 
@@ -207,7 +214,7 @@ fn a_node_beyond_loopback_does_not_send_its_clients_to_a_replica_on_loopback() {
         b.start(|it| it.replica_of(&a.address)).await.unwrap();
         assert!(a.put("1"));
         b.until_it_has(&["1"]).await;
-        assert_eq!(a.client_map().1, [a.address.as_str()]);
+        assert_eq!(a.client_map().1, [a.address.as_str(), ""]);
     });
 }
 

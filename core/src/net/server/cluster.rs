@@ -6,12 +6,11 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::config::{ListenerInfo, ServerConfig};
-use super::layout::{ClientLayout, ListedNode, MissingReplicas};
+use super::layout::{ClientLayout, ListedNode};
 use crate::dcp::wire::{Invalid, Status};
 use crate::net::connection::host_and_port;
 use crate::net::hello::{BUCKET, VERSION};
 use crate::net::protocol::to_json;
-use crate::net::socket;
 use crate::partition::PartitionTable;
 use crate::sync::Arc;
 
@@ -22,7 +21,6 @@ const DIALLED_HOST: &str = "$HOST";
 #[derive(Default)]
 pub(super) struct ClusterConfig {
     layout: ClientLayout,
-    missing: MissingReplicas,
     /// On etcd this is etcd's own revision, since a node's loss changes the layout but not the map.
     /// Otherwise it is when the layout was first sent, in microseconds, so that it also rises across
     /// nodes and restarts.
@@ -61,10 +59,7 @@ impl ClusterConfig {
                 (layout, snapshot.revision)
             }
             None => {
-                let down = self
-                    .missing
-                    .update(table, &server.name, &self.layout, socket::now());
-                let layout = ClientLayout::of_node(table, server, &down);
+                let layout = ClientLayout::of_node(table, server);
                 if layout == self.layout {
                     return Ok(self);
                 }

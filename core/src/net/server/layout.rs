@@ -7,7 +7,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
 
 use super::config::ServerConfig;
 use crate::cluster::coordinator::{ClusterMap, NodeId, Snapshot};
@@ -16,16 +15,15 @@ use crate::net::connection::host_and_port;
 use crate::net::follower::Follower;
 use crate::partition::PartitionTable;
 
-/// The indexes of a partition's active node and of its replicas. Clients allow three replicas.
-pub(super) type Chain = [i16; 4];
-pub(super) const NOWHERE: i16 = -1;
+/// The indexes of a partition's active node and of its replicas.
+type Chain = [i16; MAX_COPIES];
+/// Clients allow three replicas.
+const MAX_COPIES: usize = 4;
+const NOWHERE: i16 = -1;
 /// The index of this node, in a manual cluster.
 const HERE: i16 = 0;
 /// What one term adds to an epoch. It outweighs the certainty of all partitions together.
 const TERM_WEIGHT: u64 = 4096;
-/// How long a replica stays listed with no stream. A move ends every stream for a moment, and go-dcp
-/// may exit when a partition loses a replica.
-const REPLICA_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default, PartialEq, Eq)]
 pub(super) struct ClientLayout {
@@ -36,7 +34,8 @@ pub(super) struct ClientLayout {
     /// The addresses of the members that are left out. Only our own clients read them.
     pub(super) absent: Vec<String>,
     pub(super) chains: Vec<Chain>,
-    /// How many places of each chain are sent.
+    /// How many places of each chain are sent. A replica that is down still counts, because go-dcp
+    /// exits if a chain gets shorter.
     pub(super) copies: usize,
 }
 
@@ -56,19 +55,19 @@ fn chain_of(nodes: impl IntoIterator<Item = i16>) -> Chain {
 
 impl ClientLayout {
     /// Returns the layout of a node with no coordinator, which knows only what its own copies do.
-    /// It lists no replica at an address in `down`.
     ///
     /// Such nodes may disagree, so the epoch ranks what each knows. It rises with any partition's
     /// term. Within the same terms, an active copy counts for more than a replica of one, and that
     /// for more than a copy that can only guess.
-    pub(super) fn of_node(table: &PartitionTable, server: &ServerConfig, down: &[&str]) -> Self {
+    pub(super) fn of_node(table: &PartitionTable, server: &ServerConfig) -> Self {
+        let down = missing_replicas(table, &server.name);
         let follower = server.follower.as_ref();
         // A replica on another machine may listen only on its own loopback, which no client reaches.
         let is_private = follower
             .and_then(Follower::own_address)
             .is_some_and(is_loopback);
         let is_reachable =
-            |address: &str| !down.contains(&address) && (is_private || !is_loopback(address));
+            |address: &str| !down.contains(address) && (is_private || !is_loopback(address));
         let here = ListedNode {
             address: None,
             http_port: server.http_port,
@@ -81,21 +80,19 @@ impl ClientLayout {
         for partition in 0..table.count() {
             let (epoch, replication) = (table.epoch(partition), table.replication(partition));
             let follows = follower.is_some() && epoch.state.role.follows();
-            let (chain, is_fed) = replication.with_copies(|membership, stream, _| {
+            let is_fed = replication.with_copies(|membership, stream, _| {
                 let source = membership.source.as_deref().filter(|_| follows);
                 let active = source.map_or(HERE, |source| layout.index_of(source));
-                let own = source.is_some() && is_member(membership, &server.name);
-                let others = other_members(membership, &server.name)
-                    .filter(|&it| Some(it) != source && is_reachable(it));
+                let own = (source.is_some() && is_member(membership, &server.name)).then_some(HERE);
+                let others =
+                    || other_members(membership, &server.name).filter(|&it| Some(it) != source);
+                let copies = 1 + own.iter().len() + others().count();
+                layout.copies = layout.copies.max(copies.min(MAX_COPIES));
+                let others = others().filter(|&address| is_reachable(address));
                 let others = others.map(|address| layout.index_of(address));
-                let nodes = [active]
-                    .into_iter()
-                    .chain(own.then_some(HERE))
-                    .chain(others);
-                (
-                    chain_of(nodes),
-                    source.is_some() && stream.is_some_and(|it| it.is_active),
-                )
+                let chain = chain_of([active].into_iter().chain(own).chain(others));
+                layout.chains.push(chain);
+                source.is_some() && stream.is_some_and(|stream| stream.is_active)
             });
             let certainty = match epoch.role() {
                 Some(Role::Active) => 2,
@@ -103,20 +100,14 @@ impl ClientLayout {
             };
             let rank = epoch.state.history_term.saturating_mul(TERM_WEIGHT);
             layout.epoch = layout.epoch.saturating_add(rank).saturating_add(certainty);
-            let copies = chain.iter().filter(|&&node| node != NOWHERE).count();
-            layout.copies = layout.copies.max(copies);
-            layout.chains.push(chain);
         }
         layout
     }
 
-    fn position(&self, address: &str) -> Option<usize> {
-        (self.nodes.iter()).position(|node| node.address.as_deref() == Some(address))
-    }
-
     /// Returns the index of the other node at `address`, which it lists if need be.
     fn index_of(&mut self, address: &str) -> i16 {
-        let index = self.position(address).unwrap_or_else(|| {
+        let is_it = |node: &ListedNode| node.address.as_deref() == Some(address);
+        let index = self.nodes.iter().position(is_it).unwrap_or_else(|| {
             self.nodes.push(ListedNode {
                 address: Some(address.to_owned()),
                 http_port: None,
@@ -181,51 +172,29 @@ fn other_members<'a>(membership: &'a Membership, name: &'a str) -> impl Iterator
     (membership.peers.iter().filter(is_other)).map(|peer| peer.address.as_str())
 }
 
-/// The replicas of a node's active copies that have no stream to or from that node, and when each
-/// was first found so.
-#[derive(Default)]
-pub(super) struct MissingReplicas(BTreeMap<String, Instant>);
-
-impl MissingReplicas {
-    /// Returns those that the node `name` takes to be down. One that is in the `last` layout has `REPLICA_PATIENCE` to
-    /// come back.
-    pub(super) fn update(
-        &mut self,
-        table: &PartitionTable,
-        name: &str,
-        last: &ClientLayout,
-        now: Instant,
-    ) -> Vec<&str> {
-        let mut has_stream = BTreeMap::<String, bool>::new();
-        let mut note = |address: &str, is_streaming| match has_stream.get_mut(address) {
-            Some(known) => *known |= is_streaming,
-            None => drop(has_stream.insert(address.to_owned(), is_streaming)),
-        };
-        for partition in 0..table.count() {
-            let is_active = table.epoch(partition).role() == Some(Role::Active);
-            table
-                .replication(partition)
-                .with_copies(|membership, stream, replicas| {
-                    let streaming = replicas.iter().filter(|replica| replica.streams > 0);
-                    let streaming = streaming.filter_map(|it| membership.address_of(&it.name));
-                    let source = membership.source.as_deref().filter(|_| stream.is_some());
-                    streaming
-                        .chain(source)
-                        .for_each(|address| note(address, true));
-                    if is_active {
-                        other_members(membership, name).for_each(|address| note(address, false));
-                    }
-                });
+/// Returns the addresses of the nodes that should replicate an active copy of the node `name`, but
+/// have no stream to or from that node.
+fn missing_replicas(table: &PartitionTable, name: &str) -> BTreeSet<String> {
+    let (mut expected, mut streaming) = (BTreeSet::new(), BTreeSet::new());
+    let add = |set: &mut BTreeSet<String>, address: &str| {
+        if !set.contains(address) {
+            set.insert(address.to_owned());
         }
-        has_stream.retain(|_, has_stream| !*has_stream);
-        let missing = has_stream.into_keys().map(|address| {
-            let since = self.0.get(&address).copied().unwrap_or(now);
-            (address, since)
+    };
+    for partition in 0..table.count() {
+        let is_active = table.epoch(partition).role() == Some(Role::Active);
+        let replication = table.replication(partition);
+        replication.with_copies(|membership, stream, replicas| {
+            let replicas = replicas.iter().filter(|replica| replica.streams > 0);
+            let replicas = replicas.filter_map(|replica| membership.address_of(&replica.name));
+            let source = membership.source.as_deref().filter(|_| stream.is_some());
+            for address in replicas.chain(source) {
+                add(&mut streaming, address);
+            }
+            if is_active {
+                other_members(membership, name).for_each(|address| add(&mut expected, address));
+            }
         });
-        self.0 = missing.collect();
-        let down = self.0.iter().filter(|&(address, &since)| {
-            last.position(address).is_none() || now >= since + REPLICA_PATIENCE
-        });
-        down.map(|(address, _)| address.as_str()).collect()
     }
+    &expected - &streaming
 }
