@@ -91,6 +91,16 @@ impl<'a> ReplicationHandle<'a> {
         self.lock().membership.source.is_some()
     }
 
+    /// Shows `read` the membership, the stream from the source and the replicas, without copying them.
+    #[cfg(feature = "net")]
+    pub(crate) fn with_copies<T>(
+        self,
+        read: impl FnOnce(&Membership, Option<SourceStream>, &[ReplicaStream]) -> T,
+    ) -> T {
+        let state = self.lock();
+        read(&state.membership, state.source, &state.replicas)
+    }
+
     pub(crate) fn has_topology(self) -> bool {
         self.lock().quorum.topology().is_some()
     }

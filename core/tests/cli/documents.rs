@@ -127,7 +127,7 @@ fn what_is_not_implemented_is_refused_and_writes_nothing() {
         ),
         (
             Frame {
-                framing: &[0x50],
+                framing: &[0x40],
                 ..plain
             },
             Status::UNKNOWN_FRAME_INFO,
