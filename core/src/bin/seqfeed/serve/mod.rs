@@ -94,6 +94,7 @@ fn start_logging(level: LevelFilter) {
     }
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
+        .with_ansi(false)
         .log_internal_errors(false);
     tracing_subscriber::registry()
         .with(lines)
