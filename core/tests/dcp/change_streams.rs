@@ -308,6 +308,43 @@ fn a_purge_rolls_a_client_back_unless_it_ignores_purges() {
     );
 }
 
+#[test]
+fn a_client_that_resumes_without_change_streams_misses_no_purged_deletion() {
+    let mut host = Host::new(true);
+    host.write("a b A c");
+    host = host.reopened();
+    host.feed.compact().unwrap();
+    assert_eq!(host.feed.engine().purge(0, Seqno::MAX).unwrap(), Seqno(3));
+    let mut client = host.connect(Features::default(), &["change_streams"]);
+    assert_eq!(
+        host.send(&mut client, control("max_marker_version", "2.2")),
+        "CONTROL SUCCESS"
+    );
+    client.feed(&request_in(0, 1, Body::StreamRequest(from(0, 0))));
+    let frames = host.frames(&mut client);
+    assert_eq!(describe_all(&frames[1..3]), "disk history 0-4, put 1");
+    let purge = with_frame(&frames[1], |frame| {
+        match DcpRequest::parse(frame, true).unwrap().body {
+            Body::Marker(marker) => marker.purge,
+            other => panic!("{other:?}"),
+        }
+    });
+
+    // The client holds `a`, whose deletion an ordinary stream no longer has.
+    let json = format!(r#"{{"purge_seqno":"{purge}"}}"#);
+    let request = StreamRequest {
+        json: json.as_bytes(),
+        snapshot_start: Seqno::ZERO,
+        snapshot_end: Seqno(4),
+        ..host.at(1)
+    };
+    let mut plain = host.connect(Features::default(), &[]);
+    assert_eq!(
+        host.send(&mut plain, Body::StreamRequest(request)),
+        "rollback 0"
+    );
+}
+
 /// What a client keeps between its connections.
 #[derive(Default)]
 struct Reader {

@@ -47,7 +47,7 @@ pub(super) struct SnapshotState {
     /// Whether the last marker had the history flags.
     marker_has_history: bool,
     /// The seqno at the end of the last batch.
-    read: Seqno,
+    read_through: Seqno,
     /// The last seqno whose message has been put in the outbox.
     staged: Seqno,
     /// How many markers have asked for an ack, and not had it yet.
@@ -57,7 +57,7 @@ pub(super) struct SnapshotState {
 struct SnapshotEncoder<'a> {
     state: &'a mut SnapshotState,
     stream: StreamIdentity,
-    /// Whether the peer is to be told that the batch lacks no version.
+    /// Whether the batch's marker has the history flags, which promise every version.
     has_history: bool,
     settings: &'a PeerSettings,
     buffers: &'a mut EncodeBuffers,
@@ -74,7 +74,7 @@ impl SnapshotState {
             marker_end: from.seqno(),
             marker_purge: Seqno::ZERO,
             marker_has_history: false,
-            read: from.seqno(),
+            read_through: from.seqno(),
             staged: from.seqno(),
             unanswered: 0,
         }
@@ -111,7 +111,7 @@ impl SnapshotState {
             Some(view) => encoder.encode_chunk(batch, view),
             None => encoder.encode_transactions(batch.entries()),
         }?;
-        self.read = batch.position().seqno();
+        self.read_through = batch.position().seqno();
         Ok(())
     }
 }
@@ -122,11 +122,21 @@ impl SnapshotEncoder<'_> {
         self.settings.takes_seqno_advanced() || self.state.takeover
     }
 
+    /// Returns the purge seqno for a marker. A peer gives it back when it resumes, to show that it
+    /// holds no purged key. A change stream may send versions of such keys, so it states no purge.
+    fn stated_purge(&self, view: &ViewSummary) -> Seqno {
+        match self.settings.change_streams {
+            true => Seqno::ZERO,
+            false => view.progress.purged,
+        }
+    }
+
     fn encode_chunk(&mut self, batch: &Batch, view: &ViewSummary) -> Result<(), SnapshotError> {
         // A marker precedes the first chunk that has a message. A later view may need another.
         // But a change stream is told of missing versions even if their keys come later in the view.
-        let lacks_versions =
-            self.settings.change_streams && !self.has_history && view.last > self.state.read;
+        let lacks_versions = self.settings.change_streams
+            && !self.has_history
+            && view.last > self.state.read_through;
         let needs_a_marker = self.can_advance()
             || lacks_versions
             || batch
@@ -135,7 +145,7 @@ impl SnapshotEncoder<'_> {
         // A later view with the same end may lack more tombstones. A replica that did not know
         // would let its own readers miss those deletions.
         let has_purged_more =
-            self.settings.purge_in_markers && view.progress.purged > self.state.marker_purge;
+            self.settings.purge_in_markers && self.stated_purge(view) > self.state.marker_purge;
         let has_other_flags = self.has_history != self.state.marker_has_history;
         if needs_a_marker
             && (view.last > self.state.marker_end || has_other_flags || has_purged_more)
@@ -146,8 +156,8 @@ impl SnapshotEncoder<'_> {
         batch
             .entries()
             .try_for_each(|entry| self.encode_entry(&entry))?;
-        // A long run without a message advances a replica's position too. Couchbase's clients would
-        // take that for the snapshot's end, and so for a consistent point.
+        // A replica is also advanced past a chunk that has no message for it. A client is not, since
+        // Couchbase's clients take any advance for the snapshot's end, and so for a consistent point.
         let is_replica = self.settings.replica_name().is_some() || self.state.takeover;
         if batch.is_consistent() || (is_replica && self.state.staged == before) {
             self.advance_to(batch.position().seqno());
@@ -238,9 +248,10 @@ impl SnapshotEncoder<'_> {
                 | view.map_or(MarkerFlags::MEMORY, |_| MarkerFlags::DISK),
             ..Marker::default()
         };
-        let progress = view.map(|view| view.progress).unwrap_or_default();
-        (marker.purge, self.state.marker_purge) = (progress.purged, progress.purged);
+        marker.purge = view.map_or(Seqno::ZERO, |view| self.stated_purge(view));
+        self.state.marker_purge = marker.purge;
         if replicates {
+            let progress = view.map(|view| view.progress).unwrap_or_default();
             marker.max_visible = max_visible;
             (marker.high_completed, marker.high_prepared) =
                 (progress.high_completed, progress.high_prepared);
