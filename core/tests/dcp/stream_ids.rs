@@ -114,7 +114,7 @@ fn a_close_or_a_refusal_ends_one_stream_and_a_change_of_role_ends_all() {
         client.respond(Opcode::MUTATION, Status::ENOMEM),
         "3:end STATE_CHANGED"
     );
-    // Its place is free, but its id is not.
+    // The id of a live stream is taken, and that of an ended one is free again.
     assert_eq!(
         open(&mut client, 4, from(0, 0)),
         "STREAM_REQUEST KEY_EEXISTS"
@@ -227,16 +227,41 @@ fn a_partition_has_64_streams_and_they_count_as_the_engines_subscriptions() {
 }
 
 #[test]
-fn a_connection_has_16384_streams() {
+fn a_connection_has_16384_streams_and_can_close_them_all_at_once() {
     let node = Node::new(Config::new().partitions(512));
-    let mut client = connect(&node, &[]);
+    let mut client = connect(&node, &[END_ON_CLOSE]);
     for id in 1..=32 {
         (0..512).for_each(|partition| ask(&mut client, (partition, id), from(0, 0)));
         assert_eq!(client.recv().matches(ACCEPTED).count(), 512);
     }
     assert_eq!(open(&mut client, 33, from(0, 0)), "STREAM_REQUEST ENOMEM");
     close(&mut client, Some(1));
-    assert_eq!(open(&mut client, 33, from(0, 0)), ACCEPTED);
+    assert_eq!(open(&mut client, 1, from(0, 0)), ACCEPTED);
+
+    for id in 1..=32 {
+        (0..512).for_each(|partition| client.driven.feed(&close_frame(partition, Some(id))));
+    }
+    assert_eq!(client.recv().matches("end CLOSED").count(), 16_384);
+    assert_eq!(node.engine.stats().subscriptions, 1);
+}
+
+#[test]
+fn a_refusal_replaces_an_end_that_waits_behind_another_streams_messages() {
+    let node = Node::active();
+    node.put("k", "v");
+    let mut client = connect(&node, &[END_ON_CLOSE, ("connection_buffer_size", "1")]);
+    assert_eq!(
+        open(&mut client, 1, from(0, 0)),
+        format!("{ACCEPTED}, 1:memory 0-1")
+    );
+    assert_eq!(open(&mut client, 2, from(0, 0)), ACCEPTED);
+    assert_eq!(close(&mut client, Some(2)), "CLOSE_STREAM SUCCESS");
+    client.opaque = 2;
+    assert_eq!(client.respond(Opcode::MUTATION, Status::ENOMEM), "");
+    assert_eq!(
+        client.send(control("connection_buffer_size", "0")),
+        "CONTROL SUCCESS, 1:put 1, 2:end STATE_CHANGED"
+    );
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //! `snapshots` stages messages here, and `poll_transmit` releases them in order. The queue holds
 //! one batch at a time, and the stream ends that have come due meanwhile.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::stream_table::Slot;
 use crate::change::Seqno;
@@ -15,8 +15,10 @@ const KEPT_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct StreamIdentity {
     pub(super) slot: Slot,
+    /// The id that the peer has given the stream, if it has turned stream ids on.
     pub(super) stream_id: Option<u16>,
     pub(super) opaque: u32,
+    /// Counts the streams that the producer has started, so no two have the same.
     pub(super) serial: u64,
 }
 
@@ -37,6 +39,9 @@ pub(super) struct StreamOutbox {
     /// How many of `bytes` have been sent.
     sent: usize,
     frames: VecDeque<StagedFrame>,
+    /// The serials of the streams that have staged a frame behind another stream's, until they end.
+    /// Any other stream's frames are at the front, so `discard` can tell at once if it has none.
+    queued_behind: BTreeSet<u64>,
     /// The bytes of unsent stream ends, which pile up if the peer closes streams and does not read.
     stream_end_bytes: usize,
     /// The size of the window, or zero for no flow control.
@@ -86,6 +91,9 @@ impl StreamOutbox {
         };
         let (opcode, len) = (body.opcode(), request.encode(collections, &mut self.bytes)?);
         self.stream_end_bytes += if opcode == Opcode::STREAM_END { len } else { 0 };
+        if (self.frames.back()).is_some_and(|last| last.serial != stream.serial) {
+            self.queued_behind.insert(stream.serial);
+        }
         self.frames.push_back(StagedFrame {
             slot: stream.slot,
             serial: stream.serial,
@@ -118,6 +126,7 @@ impl StreamOutbox {
             self.unacked += u64::from(frame.opcode.credit(frame.len));
             if frame.opcode == Opcode::STREAM_END {
                 self.stream_end_bytes -= frame.len;
+                self.queued_behind.remove(&frame.serial);
             }
             on_sent(&frame);
         }
@@ -133,6 +142,10 @@ impl StreamOutbox {
 
     /// Drops all that `stream` has not sent.
     pub(super) fn discard(&mut self, stream: StreamIdentity) {
+        let is_first = (self.frames.front()).is_some_and(|first| first.serial == stream.serial);
+        if !self.queued_behind.remove(&stream.serial) && !is_first {
+            return;
+        }
         let (mut from, mut to) = (self.sent, self.sent);
         self.frames.retain(|frame| {
             let keep = frame.serial != stream.serial;

@@ -227,10 +227,15 @@ impl Producer {
         self.refuse_repair(partition, Status::ETMPFAIL);
         let slot = self.streams.find(partition, stream_id).ok_or(missing)?;
         let id = self.live_stream(slot).ok_or(missing)?.id;
-        self.abort_stream(slot, StreamEndReason::CLOSED);
-        if !self.settings.end_on_close {
+        let reason = StreamEndReason::CLOSED;
+        if self.settings.end_on_close {
+            self.abort_stream(slot, reason);
+        } else {
             self.outbox.discard(id);
+            self.stop_serving(slot);
             self.streams.remove(slot);
+            self.connection
+                .emit(ProducerEvent::StreamEnded { partition, reason });
         }
         Ok(())
     }
