@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use seqfeed::dcp::wire::{Body, Opcode, OpenFlags, Status, StreamFlags};
-use seqfeed::dcp::{ConsumerConfig, Disconnect, Features};
+use seqfeed::dcp::wire::{Body, Opcode, OpenFlags, OpenRequest, Status, StreamFlags};
+use seqfeed::dcp::{ConsumerConfig, Disconnect, Features, Producer, ProducerConfig};
 
 use crate::harness::*;
 
@@ -146,6 +146,33 @@ fn a_silent_peer_is_dropped_by_either_end_and_an_idle_one_is_not() {
     pass(&mut relay, 10_000);
     pass(&mut relay, 10_000);
     assert!(relay.is_connected() && relay.producer.end().deadline().is_none());
+}
+
+#[test]
+fn a_peer_may_be_silent_for_the_idle_timeout_and_for_at_least_two_noop_intervals() {
+    let node = Node::active();
+    for (timeout, allowed) in [(50, 50), (5, 20)] {
+        let config = ProducerConfig::new().idle_timeout(Duration::from_secs(timeout));
+        let mut producer = Driven::new(Producer::new(&node.engine, config).unwrap());
+        let open = Body::Open(OpenRequest {
+            flags: OpenFlags::PRODUCER,
+            name: b"client",
+            json: b"",
+        });
+        let interval = control("set_noop_interval", "10");
+        for body in [open, interval, control("enable_noop", "true")] {
+            producer.feed(&request_in(0, 1, body));
+        }
+        producer.output();
+        let mut disconnect_after = |seconds| {
+            producer.pass(Duration::from_secs(seconds));
+            producer.output();
+            producer.disconnect.clone()
+        };
+        assert_eq!(disconnect_after(allowed - 1), None);
+        let silent = Disconnect::Silent(Duration::from_secs(allowed));
+        assert_eq!(disconnect_after(1), Some(silent));
+    }
 }
 
 #[test]
