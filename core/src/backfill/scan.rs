@@ -45,7 +45,8 @@ pub(crate) struct ScanOptions {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct VersionOptions {
     pub(crate) old_values: bool,
-    /// Each view is one snapshot, as it is without versions. DCP must state a snapshot's end first.
+    /// The reader is consistent only at the end of a view, and not after each transaction. DCP needs
+    /// that, since a marker states its snapshot's end before the changes are read.
     pub(crate) whole_views: bool,
 }
 

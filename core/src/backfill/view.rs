@@ -137,7 +137,7 @@ impl<'a> OpenView<'a> {
         if options.find_last {
             // A marker that ended below a purged deletion would name a state that the reader does
             // not hold, and a copy that never had the deletion would let it go on from there.
-            // The retained versions may include purged deletions, which the marker must cover.
+            // A scan of versions may send purged deletions, so its marker must always cover them.
             let floor = match options.ignore_purge && options.versions.is_none() {
                 true => Seqno::ZERO,
                 false => purged.min(high),

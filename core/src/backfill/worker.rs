@@ -239,9 +239,10 @@ impl<'a> RunningScan<'a> {
         // takes each view as one snapshot.
         let whole_views = (self.scan.request.options.versions).is_some_and(|it| it.whole_views);
         let missed_view_end = &mut self.missed_view_end;
-        if whole_views && let Some(end) = awaited_seqno(context, &self.scan, open, missed_view_end)?
+        if whole_views && let Some(end) = make_visible(context, &self.scan, open, missed_view_end)?
         {
-            return Ok(self.reply_not_visible(end));
+            self.reply_not_visible(end);
+            return Ok(false);
         }
         let mut stop = open.summary.high;
         if let Some(versions) = &mut self.versions {
@@ -258,8 +259,9 @@ impl<'a> RunningScan<'a> {
                 }
             }
         }
-        if let Some(end) = awaited_seqno(context, &self.scan, open, missed_view_end)? {
-            return Ok(self.reply_not_visible(end));
+        if let Some(end) = make_visible(context, &self.scan, open, missed_view_end)? {
+            self.reply_not_visible(end);
+            return Ok(false);
         }
         if let Some(versions) = &mut self.versions
             && let Some(reply) = versions.fall_back(open, &self.position, stop)?
@@ -274,16 +276,16 @@ impl<'a> RunningScan<'a> {
         Ok(self.position.is_consistent())
     }
 
-    /// Has the stream ask again once `seqno` is visible. Returns that the scan is not complete.
-    fn reply_not_visible(&mut self, seqno: Seqno) -> bool {
+    /// Has the stream ask again once `seqno` is visible.
+    fn reply_not_visible(&mut self, seqno: Seqno) {
         self.view.take_if(|view| view.partial_until.is_some());
         self.scan.reply(ScanReply::NotVisible(seqno));
-        false
     }
 }
 
-/// Returns the seqno that the reader must wait for, or `None` if it may have all of the view now.
-fn awaited_seqno(
+/// Syncs the store, if the scan may and the view needs it. Returns the seqno that the reader must
+/// still wait for. With `None`, it may have all of the view, which then counts as read.
+fn make_visible(
     context: ScanContext<'_>,
     scan: &Scan,
     open: &mut OpenView<'_>,

@@ -5,8 +5,8 @@ use super::wire::{DcpResponse, Opcode, ResponseBody, Status, VbucketSeqno, Vbuck
 use crate::cluster::Role;
 use crate::partition::PartitionTable;
 
-/// Appends the reply to `out`. A request for a collection gets the partitions that have it, each with
-/// its own high seqno, since a stream that is filtered to the collection advances that far.
+/// Appends the reply to `out`. A request for a collection gets the high seqnos of the partitions that
+/// have it, since a stream that is filtered to the collection advances that far.
 pub(crate) fn reply_all_seqnos(
     table: &PartitionTable,
     opaque: u32,
@@ -19,7 +19,7 @@ pub(crate) fn reply_all_seqnos(
         let (epoch, seqno) = table.within_epoch(vbucket, |_, head| head.high());
         // A client would take the seqno of a replica that is not whole for the partition's end.
         let is_whole = seqno >= epoch.state.whole_at;
-        let has = |id| id == 0 || table.manifest(vbucket).is_live(id);
+        let has = |id| table.manifest(vbucket).has_collection(id);
         (epoch.role().is_some_and(wanted) && is_whole && collection.is_none_or(has))
             .then_some(VbucketSeqno { vbucket, seqno })
     }));

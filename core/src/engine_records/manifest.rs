@@ -36,6 +36,11 @@ impl Manifest {
         matches!(self.last_change(id), Some(CollectionChange::Created { .. }))
     }
 
+    /// Whether the collection is live, or is the default one, which needs no event to exist.
+    pub(crate) fn has_collection(&self, id: u32) -> bool {
+        id == 0 || self.is_live(id)
+    }
+
     /// Returns `None` if the partition has not heard of the collection.
     pub(crate) fn is_dropped(&self, id: u32) -> Option<bool> {
         Some(matches!(

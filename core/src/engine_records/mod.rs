@@ -42,7 +42,7 @@ pub(crate) enum UpdateEnd {
     Complete,
     /// The partition is consistent at the end of a snapshot that may have left out prepares,
     /// commits and aborts, as one from disk does. The source's progress stands in for them.
-    /// `committed` is its high committed seqno, if it has sent that.
+    /// Its high committed seqno is in `committed` instead, since a stock source sends none.
     Deduplicated {
         source: PartitionProgress,
         committed: Option<Seqno>,
@@ -279,8 +279,9 @@ impl EngineRecords {
         }
     }
 
-    /// Counts a prepare whose outcome was left out as committed, unless the source has said more.
-    /// To count an aborted one would make the replica refuse a later source that never had it.
+    /// Counts a prepare whose outcome was left out as committed, since it may have been acknowledged.
+    /// That is not done if the source has named its last commit. The prepare may have been aborted,
+    /// and the replica would then refuse for ever a later source that never had it.
     fn assume_commit(&mut self, prepared: Seqno) {
         if !self.knows_last_commit {
             self.note_commit(prepared);

@@ -151,6 +151,7 @@ impl Stream {
                 }
                 ScanStatus::Reply(ScanReply::Versions(records, position, view)) => {
                     let mut batch = self.batch(Records::owned(records), position, view);
+                    // A batch with a view counts as compacted, but this one has every version.
                     batch.is_compacted = false;
                     return self.give_or_hold(batch);
                 }

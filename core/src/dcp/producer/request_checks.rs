@@ -80,12 +80,12 @@ pub(super) fn check_stream_request(
 
     let json = StreamRequestJson::parse(request.json)?;
     let manifest = table.manifest(partition);
-    let exists = |&id: &u32| id == 0 || manifest.is_live(id);
+    let exists = |&id: &u32| manifest.has_collection(id);
     require(
         json.collections.iter().flatten().all(exists),
         Status::UNKNOWN_COLLECTION,
     )?;
-    // The one scope has every collection, those of the future too, so its filter leaves nothing out.
+    // Every collection is in the default scope, so a filter by that scope leaves nothing out.
     require(
         json.scope.is_none_or(|scope| scope == DEFAULT_SCOPE),
         Status::UNKNOWN_SCOPE,

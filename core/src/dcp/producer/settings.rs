@@ -196,8 +196,8 @@ impl PeerSettings {
             ("supports_cursor_dropping" | "supports_cursor_dropping_vulcan", "true")
             | ("backfill_order", "round-robin")
             | ("supports_hifi_MFU", _) => {}
-            // These let a producer order its reads as suits its disk. Each stream in seqno order is
-            // right under both, and neither promises an order between streams.
+            // These let a producer read in the order that suits its disk, but do not demand another
+            // order. So streams that take turns, each in seqno order, satisfy them.
             ("enable_out_of_order_snapshots", "true" | "true_with_seqno_advanced")
             | ("backfill_order", "sequential") => {}
             ("include_deleted_user_xattrs", "true")

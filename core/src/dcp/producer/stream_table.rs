@@ -40,6 +40,7 @@ struct Layer {
     subscription: StreamSet,
     /// Indexed by partition.
     streams: Box<[Option<Box<ProducerStream>>]>,
+    /// How many of `streams` are in use.
     len: usize,
 }
 
@@ -76,7 +77,7 @@ impl StreamTable {
         })
     }
 
-    /// Counts the streams, with those whose end has yet to be sent.
+    /// Counts the streams, including those whose end has yet to be sent.
     pub(super) fn len(&self) -> usize {
         self.layers.iter().map(|layer| layer.len).sum()
     }
@@ -122,7 +123,7 @@ impl StreamTable {
         layer.len += usize::from(ended.is_none());
     }
 
-    /// Removes the stream in `slot`, and gives the engine back the subscriptions of unused top layers.
+    /// Removes the stream in `slot`, and drops the empty layers above the last that is in use.
     pub(super) fn remove(&mut self, slot: Slot) {
         let layer = &mut self.layers[usize::from(slot.layer)];
         layer.len -= usize::from(layer.streams[usize::from(slot.partition)].take().is_some());
