@@ -88,7 +88,7 @@ fn request_fields(body: Body<'_>) -> Value {
                        MarkerVersion::V1 => None,
                        MarkerVersion::V2_0 => Some(0),
                        MarkerVersion::V2_2 => Some(2),
-        MarkerVersion::Seqfeed => Some(0xe0),
+                MarkerVersion::Seqfeed => Some(0xe0),
                    },
                    "start_seqno": marker.start.0, "end_seqno": marker.end.0, "flags": marker.flags.bits(),
                    "max_visible_seqno": marker.max_visible.0, "purge_seqno": marker.purge.0,
