@@ -84,17 +84,17 @@ fn request_fields(body: Body<'_>) -> Value {
         }),
         Body::StreamEnd(reason) => json!({ "reason": reason.0 }),
         Body::Marker(marker) => json!({
-                   "version": match marker.version {
-                       MarkerVersion::V1 => None,
-                       MarkerVersion::V2_0 => Some(0),
-                       MarkerVersion::V2_2 => Some(2),
-                MarkerVersion::Seqfeed => Some(0xe0),
-                   },
-                   "start_seqno": marker.start.0, "end_seqno": marker.end.0, "flags": marker.flags.bits(),
-                   "max_visible_seqno": marker.max_visible.0, "purge_seqno": marker.purge.0,
-                   "high_completed_seqno": marker.high_completed.0,
-                   "high_prepared_seqno": marker.high_prepared.0,
-               }),
+            "version": match marker.version {
+                MarkerVersion::V1 => None,
+                MarkerVersion::V2_0 => Some(0),
+                MarkerVersion::V2_2 => Some(2),
+         MarkerVersion::Seqfeed => Some(0xe0),
+            },
+            "start_seqno": marker.start.0, "end_seqno": marker.end.0, "flags": marker.flags.bits(),
+            "max_visible_seqno": marker.max_visible.0, "purge_seqno": marker.purge.0,
+            "high_completed_seqno": marker.high_completed.0,
+            "high_prepared_seqno": marker.high_prepared.0,
+        }),
         Body::Mutation(document) | Body::Deletion { document, .. } | Body::Expiration(document) => {
             document_fields(document)
         }

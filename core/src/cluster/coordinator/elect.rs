@@ -53,8 +53,7 @@ impl<'a> Election<'a> {
         if !due.is_empty() {
             return Err(ClusterProblem::Unsealed(self.map.names(&due)));
         }
-        let is_stopping =
-            |node| (self.map.registration(node, self.live)).is_some_and(|it| it.is_stopping);
+        let is_stopping = |node| self.map.is_stopping(node, self.live);
         let names = |node| self.sealed(node).map(|copy| copy.membership.names.held);
         nodes.sort_by_key(|&node| (Reverse(names(node)), is_stopping(node)));
         let first = |qualifies: fn(&Self, &Report) -> bool| {

@@ -99,8 +99,7 @@ impl Leadership<'_> {
     /// Returns the member that should be active in place of this one.
     fn successor(&self, is_ready: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let Assignment { chain, target, .. } = self.assignment;
-        let is_stopping =
-            |node| (self.map.registration(node, self.live)).is_some_and(|it| it.is_stopping);
+        let is_stopping = |node| self.map.is_stopping(node, self.live);
         let can_be_active =
             |node: &&NodeId| chain.contains(node) && is_ready(**node) && !is_stopping(**node);
         let fallbacks = chain.iter().filter(|_| is_stopping(chain[0]));

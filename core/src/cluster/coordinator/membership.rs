@@ -42,6 +42,12 @@ impl ClusterMap {
         (live.get(&member.name)).filter(|it| it.instance == member.instance)
     }
 
+    /// Whether the member holds a lease, and has been told to stop.
+    pub(super) fn is_stopping(&self, node: NodeId, live: &LiveNodes) -> bool {
+        self.registration(node, live)
+            .is_some_and(|it| it.is_stopping)
+    }
+
     /// Fails unless the node may be a member.
     pub(super) fn check_node(
         &self,
