@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::sync::mpsc;
 
 use seqfeed::dcp::wire::Opcode;
 
 use crate::collections::{key_in, split_pair};
-use crate::link::Link;
+use crate::link::{FrameAction, Link};
 use crate::operator::*;
 use crate::support::*;
 
@@ -49,6 +50,7 @@ fn a_backup_restores_alone_with_its_collections_and_readers_resume_or_are_rolled
     copy.start(&[]);
     assert_eq!(copy.each("failover_log"), a.each("failover_log"));
     assert!(copy.all_are("promotable", true) && copy.all_are("source", ()));
+    fails(&["get", &copy.address, "k"], "until they are promoted");
     a.kill();
     ok(&["promote", &copy.address]);
     assert!(ok(&["subscribers", &copy.address]).contains("\"search\""));
@@ -81,13 +83,9 @@ fn a_backup_under_load_has_every_earlier_write_and_its_restore_leaves_the_cluste
     // A node saves the name of each peer that it remembers.
     a.stop();
     b.stop();
-    let has = |name: &[u8]| {
-        fs::read(a.path(DATA))
-            .unwrap()
-            .windows(7)
-            .any(|it| it == name)
-    };
-    assert!(!has(b"backup-") && has(&b.address.as_bytes()[..7]));
+    let saved = fs::read(a.path(DATA)).unwrap();
+    let has = |name: &str| saved.windows(name.len()).any(|it| it == name.as_bytes());
+    assert!(!has("backup-") && has(&b.address));
 }
 
 #[test]
@@ -157,6 +155,58 @@ fn a_backup_that_is_cut_is_no_backup_and_holds_up_no_writer() {
     link.cut();
     assert!(error_message(backup.finish()).contains("no backup was made"));
     assert!(!folder.exists());
+}
+
+#[test]
+fn a_backup_ends_although_its_source_has_rolled_back_the_seqno_that_it_waited_for() {
+    let mut a = Node::single();
+    let b = Node::with(&["--name", "b", "--replica-of", &a.address]);
+    a.load_plainly(0..20);
+    let mut c = back_up(&a.address);
+    c.start(&["--name", "c"]);
+    ok(&["promote", &c.address]);
+    a.load_plainly(20..40);
+    b.until_caught_up_with(&a);
+
+    // The backup's first stream brings no document, and so cannot finish before the rollback.
+    let (link, (started, has_started)) = (Link::to(&b), mpsc::channel());
+    let mut has_ended = false;
+    link.set_rule(move |frame| {
+        has_ended |= frame.opcode == Opcode::STREAM_END;
+        if has_ended || frame.opcode != Opcode::MUTATION {
+            return FrameAction::Pass;
+        }
+        let _ = started.send(());
+        FrameAction::Discard
+    });
+    let mut copy = Node::new();
+    let folder = copy.path("data");
+    let backup = Running::start(&mut command(&["backup", &link.address, text(&folder)]));
+    until(|| has_started.try_recv().is_ok());
+    a.kill();
+    ok(&["follow", &b.address, &c.address]);
+    printed(backup.finish());
+    copy.start(&[]);
+    assert_eq!(copy.documents(), numbered(0..20));
+}
+
+#[test]
+fn a_sqlite_node_is_neither_backed_up_nor_changed() {
+    let mut node = Node::new();
+    let (database, folder) = (node.path("app.db"), node.path("copy"));
+    let app = rusqlite::Connection::open(&database).unwrap();
+    app.execute_batch("CREATE TABLE users (id PRIMARY KEY)")
+        .unwrap();
+    let mut serve = command(&["serve", "--sqlite", text(&database), "--drop-user"]);
+    serve.args(["--listen", &node.address]);
+    node.start_as(&mut serve);
+    fails(
+        &["backup", &node.address, text(&folder)],
+        "SQLite's own tools",
+    );
+    assert!(!folder.exists());
+    let drop = ["drop-collection", &node.address, "users", "--yes"];
+    fails(&drop, "was not dropped: the server is read-only");
 }
 
 #[test]

@@ -2,17 +2,18 @@
 //!
 //! The command is a replica for as long as it runs. It has a random name and no address, so it is in
 //! no topology, and no node remembers it. Each partition stops following once it is whole, and has
-//! the seqno that its source had at the start.
+//! the seqno that its source had at the start. If a failover or a rollback gives the source another
+//! branch, that seqno may never come, so the source is asked again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
 use seqfeed::net::{Client, ClientConfig, Follower, FollowerConfig, PartitionStatus};
-use seqfeed::{PartitionId, Role, Seqno};
+use seqfeed::{Branch, PartitionId, PartitionInfo, Role, Seqno};
 
 use crate::access::{Access, NodeAddresses, Target};
 use crate::output::{counted, note, print_line, progress_bar, warn};
@@ -20,10 +21,11 @@ use crate::serve::store::BackupStore;
 use crate::signals::StopSignals;
 use crate::status::why_not_writable;
 
+/// The library has no wake-up for a replica that becomes whole, or for a stream that ends.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How often the store's health and size are read, and a partition with no stream is looked for.
+/// How often the store's health and size are read, and stuck partitions are looked for.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a backup goes on with a stream missing, and no progress.
+/// How long a backup goes on with a partition stuck, and no progress.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How often progress is printed where no bar can be drawn.
 const NOTE_INTERVAL: Duration = Duration::from_secs(10);
@@ -63,6 +65,9 @@ async fn back_up(arguments: &BackupArguments) -> Result<(u16, u64)> {
         Target::Cluster(cluster) => cluster.partition_count(),
     };
     let sources = find_sources(&mut target, arguments, (0..count).collect()).await?;
+    for (address, copies) in &sources {
+        (copies.iter().try_for_each(check_copyable)).with_context(|| address.clone())?;
+    }
     let copies = sources.iter().flat_map(|(_, copies)| copies);
     if let replicas @ 1.. = (copies.filter(|it| it.info.role != Some(Role::Active))).count() {
         warn(&format!(
@@ -82,9 +87,10 @@ async fn back_up(arguments: &BackupArguments) -> Result<(u16, u64)> {
     let mut copying = Copying::new(&store, &name, config)?;
     copying.follow(sources).await?;
     while !copying.step().await? {
-        if let Some(lost) = copying.check()? {
+        let stuck = copying.check()?;
+        if !stuck.is_empty() {
             // They may have moved or failed over, and their new copies may have other seqnos.
-            let sources = find_sources(&mut target, arguments, lost).await?;
+            let sources = find_sources(&mut target, arguments, stuck).await?;
             copying.follow(sources).await?;
         }
         tokio::time::sleep(POLL_INTERVAL).await;
@@ -109,24 +115,48 @@ async fn find_sources(
     let address = &arguments.nodes.as_slice()[0];
     let statuses = client.status(partitions).await;
     let statuses = statuses.with_context(|| address.clone())?;
-    for status in &statuses {
-        match status.info.role {
-            Some(Role::Active) => {}
-            Some(Role::Replica | Role::Pending) if status.info.is_whole() => {}
-            Some(Role::Replica | Role::Pending) => {
-                bail!("partition {} is not whole on {address}", status.id)
-            }
-            _ => bail!("on {address}, {}", why_not_writable(status)),
+    Ok(vec![(address.clone(), statuses)])
+}
+
+fn check_copyable(copy: &PartitionStatus) -> Result<()> {
+    match copy.info.role {
+        Some(Role::Active) => Ok(()),
+        Some(Role::Replica | Role::Pending) if copy.info.is_whole() => Ok(()),
+        Some(Role::Replica | Role::Pending) => bail!(
+            "partition {} is a replica that is not whole; let it catch up, or back up its active node",
+            copy.id
+        ),
+        _ => bail!(why_not_writable(copy)),
+    }
+}
+
+/// How far a partition must be copied. A seqno says that only together with its branch.
+struct Goal {
+    branch: Option<Branch>,
+    seqno: Seqno,
+}
+
+impl Goal {
+    fn of(source: &PartitionInfo) -> Self {
+        Self {
+            branch: source.failover_log.first().copied(),
+            seqno: source.high_seqno,
         }
     }
-    Ok(vec![(address.clone(), statuses)])
+
+    fn has_branch_of(&self, copy: &PartitionInfo) -> bool {
+        copy.failover_log.first() == self.branch.as_ref()
+    }
+
+    fn is_reached_by(&self, copy: &PartitionInfo) -> bool {
+        copy.is_whole() && self.has_branch_of(copy) && copy.high_seqno >= self.seqno
+    }
 }
 
 struct Copying<'a> {
     store: &'a BackupStore,
     follower: Follower,
-    /// The seqno that each partition must reach.
-    goals: BTreeMap<PartitionId, Seqno>,
+    goals: BTreeMap<PartitionId, Goal>,
     /// The partitions that still follow.
     unfinished: BTreeSet<PartitionId>,
     bar: ProgressBar,
@@ -155,8 +185,13 @@ impl<'a> Copying<'a> {
     }
 
     async fn follow(&mut self, sources: Sources) -> Result<()> {
-        for (address, copies) in sources {
-            (self.goals).extend(copies.iter().map(|copy| (copy.id, copy.info.high_seqno)));
+        for (address, mut copies) in sources {
+            // A source that is rolling back or catching up is asked again at the next check.
+            copies.retain(|copy| check_copyable(copy).is_ok());
+            if copies.is_empty() {
+                continue;
+            }
+            (self.goals).extend(copies.iter().map(|copy| (copy.id, Goal::of(&copy.info))));
             let partitions = copies.iter().map(|copy| copy.id);
             self.follower.follow(&address, partitions).await?;
         }
@@ -168,8 +203,7 @@ impl<'a> Copying<'a> {
         let (engine, mut ready) = (self.store.engine(), Vec::new());
         for &id in &self.unfinished {
             let info = engine.partition(id)?.info();
-            let has_reached = |&goal| info.high_seqno >= goal;
-            if info.is_whole() && self.goals.get(&id).is_some_and(has_reached) {
+            if (self.goals.get(&id)).is_some_and(|goal| goal.is_reached_by(&info)) {
                 ready.push(id);
             }
         }
@@ -189,10 +223,16 @@ impl<'a> Copying<'a> {
         Ok(self.unfinished.is_empty())
     }
 
-    /// Shows the progress when that is due, and then returns the partitions that have no stream, if any.
-    fn check(&mut self) -> Result<Option<Vec<PartitionId>>> {
+    /// When a check is due, shows the progress, and returns the partitions that cannot reach their
+    /// goals as they are: each has no stream, or has one of another branch.
+    fn check(&mut self) -> Result<Vec<PartitionId>> {
+        let sources = self.follower.sources();
+        ensure!(
+            !sources.iter().any(|source| source.is_incompatible),
+            "only the nodes of `seqfeed serve --data` can be backed up. For a SQLite database, use SQLite's own tools"
+        );
         if self.checked_at.elapsed() < CHECK_INTERVAL {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         let (now, bytes) = (Instant::now(), self.store.checked_bytes()?);
         self.checked_at = now;
@@ -206,31 +246,30 @@ impl<'a> Copying<'a> {
             ));
         }
 
-        let partitions = (self.unfinished.iter()).flat_map(|&id| self.store.engine().partition(id));
-        let seqnos = partitions.fold(0, |sum, it| it.info().high_seqno.0.wrapping_add(sum));
+        let (mut seqnos, mut stuck) = (0_u64, Vec::new());
+        for &id in &self.unfinished {
+            let info = self.store.engine().partition(id)?.info();
+            seqnos = seqnos.wrapping_add(info.high_seqno.0);
+            let has_stream = (sources.iter()).any(|it| it.streaming.binary_search(&id).is_ok());
+            let has_branch = (self.goals.get(&id)).is_some_and(|goal| goal.has_branch_of(&info));
+            if !(has_stream && has_branch) {
+                stuck.push(id);
+            }
+        }
         let progress = (self.unfinished.len(), seqnos, bytes);
         if std::mem::replace(&mut self.progress, progress) != progress {
             self.progressed_at = now;
         }
-        let (mut lost, mut problem) = (self.unfinished.clone(), None);
-        for source in self.follower.sources() {
-            lost.retain(|id| source.streaming.binary_search(id).is_err());
-            problem = problem.or(source.problem.map(|it| format!("{}: {it}", source.address)));
-        }
-        if lost.is_empty() {
-            return Ok(None);
-        }
-        if now - self.progressed_at >= PATIENCE {
-            let problem = problem.as_deref().unwrap_or("no stream has started");
-            let hint = match self.unfinished.len() == self.goals.len() {
-                true => ". Only the nodes of `seqfeed serve --data` can be backed up",
-                false => "",
-            };
+        if !stuck.is_empty() && now - self.progressed_at >= PATIENCE {
+            let mut problems = (sources.iter())
+                .filter_map(|it| Some(format!("{}: {}", it.address, it.problem.as_ref()?)));
+            let problem = problems.next();
             bail!(
-                "nothing was copied for {} s: {problem}{hint}",
-                PATIENCE.as_secs()
+                "nothing was copied for {} s: {}",
+                PATIENCE.as_secs(),
+                problem.as_deref().unwrap_or("the source is not ready")
             );
         }
-        Ok(Some(Vec::from_iter(lost)))
+        Ok(stuck)
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::{Context, Result, ensure};
-use seqfeed::net::{ClusterClient, PartitionStatus};
+use seqfeed::net::{self, ClusterClient, PartitionStatus};
 use serde_json::json;
 
 use crate::access::{Access, NodeAddresses, Target};
@@ -187,9 +187,20 @@ impl DropArguments {
                 "partition"
             )
         );
-        let unfinished = || format!("{name:?} may be dropped only in part; run this command again");
+        let unfinished =
+            || format!("run this command again, since {name:?} may be dropped only in part");
         for &(id, _) in &found {
-            cluster.drop_collection(id).await.with_context(unfinished)?;
+            let Err(cause) = cluster.drop_collection(id).await else {
+                continue;
+            };
+            // After any other error, a node may yet carry the request out.
+            let is_unchanged = matches!(cause, net::Error::Refused { .. })
+                && (Collections::of_cluster(&mut cluster).await)
+                    .is_ok_and(|now| now.named(name) == found);
+            return Err(cause).context(match is_unchanged {
+                true => format!("{name:?} was not dropped"),
+                false => unfinished(),
+            });
         }
         let after = Collections::of_cluster(&mut cluster).await;
         let after = after.with_context(unfinished)?.named(name);

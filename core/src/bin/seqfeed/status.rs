@@ -73,6 +73,10 @@ pub fn why_not_writable(partition: &PartitionStatus) -> String {
         _ if partition.info.role == Some(Role::Dead) => {
             "is dead; if another node has been promoted, write to that one".to_owned()
         }
+        _ if partition.info.role == Some(Role::Replica) => {
+            "is a replica with no source, as those of a backup are until they are promoted"
+                .to_owned()
+        }
         _ => format!("is {}", role(partition)),
     };
     format!("partition {} {state}", partition.id)

@@ -28,6 +28,9 @@ pub struct SourceStats {
     pub connections_made: u64,
     /// What last went wrong, unless every replica has a live stream.
     pub problem: Option<String>,
+    /// Whether that problem is that the source has other tables or another partition rule, which
+    /// trying again does not mend.
+    pub is_incompatible: bool,
 }
 
 /// Receives `None` if a takeover has succeeded, and otherwise why it failed.
@@ -54,6 +57,8 @@ pub(super) struct LinkState {
     pub(super) streaming: BTreeSet<PartitionId>,
     pub(super) connections_made: u64,
     pub(super) problem: Option<String>,
+    /// Whether the last stream that failed on this connection did so for the source's tables or rule.
+    pub(super) is_incompatible: bool,
 }
 
 pub(super) struct PendingTakeover {
@@ -122,6 +127,7 @@ impl SourceLink {
         SourceStats {
             address: self.address.clone(),
             problem: state.problem.clone().filter(|_| lacks_a_stream),
+            is_incompatible: state.is_incompatible && lacks_a_stream,
             connections_made: state.connections_made,
             replicas,
             streaming,
@@ -171,6 +177,7 @@ impl SourceLink {
     pub(super) fn disconnected(&self, problem: Option<String>) {
         let mut state = self.state.lock();
         state.streaming.clear();
+        state.is_incompatible = false;
         let Some(problem) = problem else { return };
         for takeover in std::mem::take(&mut state.takeovers).into_values() {
             let _ = takeover.outcome.send(Some(problem.clone()));

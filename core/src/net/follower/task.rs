@@ -169,7 +169,11 @@ impl FollowedStreams<'_> {
                             "a replica does not follow its source"
                         );
                     }
-                    self.stopped(partition, with_causes(&cause), now)
+                    self.stopped(partition, with_causes(&cause), now);
+                    self.link.state.lock().is_incompatible = matches!(
+                        cause,
+                        StreamFailure::OtherDefaultCollection { .. } | StreamFailure::Schema(_)
+                    );
                 }
                 _ => {}
             }

@@ -56,6 +56,16 @@ impl ArraySplitter {
                 (_, None) => return Err(JsonLineError::UnfinishedArray),
                 (_, Some(0)) => return Err(TextError::ZeroByte.into()),
                 (ArrayOrEnd, Some(b'[')) => ElementOrClose,
+                // Files that each start with a byte-order mark may have been concatenated.
+                (ArrayOrEnd, Some(0xef)) => {
+                    let mut mark = Vec::new();
+                    let read = text.unchecked().take(3).read_to_end(&mut mark);
+                    read.map_err(TextError::Io)?;
+                    match mark == "\u{feff}".as_bytes() {
+                        true => continue,
+                        false => return Err(JsonLineError::AfterArray),
+                    }
+                }
                 (ElementOrClose | CommaOrClose, Some(b']')) => ArrayOrEnd,
                 (CommaOrClose, Some(b',')) => Element,
                 (ElementOrClose | Element, Some(b'{')) => return self.read_object(text).map(Some),
@@ -68,8 +78,8 @@ impl ArraySplitter {
         }
     }
 
-    /// Reads up to the bracket that closes the object. It stops sooner at the end of the input, past
-    /// the limit, or in a string that runs over a line's end.
+    /// Reads up to the bracket that closes the object, or else to the end of the input. Fails past the
+    /// limit, or at a string that runs over a line's end.
     fn read_object(&mut self, text: &mut LineReader<impl Read>) -> Result<String, JsonLineError> {
         let (mut bytes, mut strings, mut depth) = (Vec::new(), Strings::default(), 0_usize);
         let mut is_last = |byte: u8| {
@@ -94,7 +104,14 @@ impl ArraySplitter {
         }
         self.line += count_lines(&bytes);
         (self.count, self.expected) = (self.count + 1, Expected::CommaOrClose);
-        Ok(text.check(&bytes)?.to_owned())
+        let object = text.check(&bytes)?;
+        if strings.is_inside && object.ends_with('\n') {
+            return Err(JsonLineError::ElementSyntax {
+                line: self.line - 1,
+                reason: "a string lacks its closing quote, or has a line break that is not written as \\n".to_owned(),
+            });
+        }
+        Ok(object.to_owned())
     }
 }
 

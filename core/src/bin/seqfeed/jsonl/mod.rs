@@ -93,6 +93,10 @@ pub enum JsonLineError {
     NoKey { field: String, others: Vec<String> },
     #[error("its field {0:?} must be a number, or a string that is not empty")]
     BadKey(String),
+    #[error(
+        "its field {field:?} is an object or an array; name the key within it, such as {inner:?}"
+    )]
+    NestedKey { field: String, inner: String },
     #[error(transparent)]
     TooLarge(TooLarge),
     #[error("{0}. It is a line of `seqfeed tail`, which `seqfeed load --from-tail` applies")]
@@ -274,12 +278,13 @@ fn paths_near(fields: &JsonFields<'_>, path: &str) -> Vec<String> {
 }
 
 fn key_of(fields: &JsonFields<'_>, field: &str) -> Result<String, JsonLineError> {
-    let Some(raw) = find(fields, field).map(RawValue::get) else {
+    let Some(value) = find(fields, field) else {
         return Err(JsonLineError::NoKey {
             field: field.to_owned(),
             others: paths_near(fields, field),
         });
     };
+    let raw = value.get();
     let key = match raw.as_bytes() {
         [b'"', ..] => serde_json::from_str(raw).ok(),
         // A number is kept as written, since a float would merge long ids that differ at the end.
@@ -291,7 +296,13 @@ fn key_of(fields: &JsonFields<'_>, field: &str) -> Result<String, JsonLineError>
             Err(JsonLineError::TooLarge(TooLarge::Key(key.len())))
         }
         Some(key) => Ok(key),
-        None => Err(JsonLineError::BadKey(field.to_owned())),
+        None => Err(match members(value).and_then(|it| it.into_keys().next()) {
+            Some(name) => JsonLineError::NestedKey {
+                field: field.to_owned(),
+                inner: format!("{field}.{name:.40}"),
+            },
+            None => JsonLineError::BadKey(field.to_owned()),
+        }),
     }
 }
 
@@ -314,6 +325,7 @@ fn syntax_error(error: &serde_json::Error, json: &str, place: Place) -> JsonLine
             column: error.column(),
             reason,
         },
+        Some(_) if error.is_eof() => JsonLineError::UnfinishedArray,
         Some(_) => JsonLineError::ElementSyntax {
             line: place.line + error.line().saturating_sub(1) as u64,
             reason,

@@ -78,6 +78,8 @@ fn a_key_may_be_nested_and_a_name_with_a_dot_comes_first() {
     for (json, cause) in [
         (r#"{"a":{"ID":1}}"#, r#"its fields include ["a.ID"]"#),
         (r#"{"a":"id"}"#, r#"its fields include ["a"]"#),
+        (r#"{"a":{"id":{"$oid":"5f"}}}"#, r#"such as "a.id.$oid""#),
+        (r#"{"a":{"id":[7]}}"#, r#"such as "a.id.0""#),
         (r#"{"a":{"id":{}}}"#, r#"its field "a.id" must be"#),
     ] {
         let message = read_by(json.as_bytes(), "a.id").unwrap_err().to_string();
@@ -103,6 +105,7 @@ fn an_array_gives_the_same_documents_however_it_is_laid_out() {
         format!("[{}]", expected.join(",")),
         format!("[{}] [][{}]", expected[0], expected[1]),
         format!("\u{feff}{pretty}"),
+        format!("\u{feff}[{}]\r\n\u{feff}[{}]", expected[0], expected[1]),
         pretty.replace('\n', "\r\n"),
         pretty.replace('\n', "\r"),
     ] {
@@ -120,7 +123,7 @@ fn a_bad_element_is_named_by_number_line_and_cause() {
         ("", "element 2 (line 3): the file ends before its array"),
         (
             ",{\"id\"",
-            "element 2 (line 3): it is not valid JSON on line 3: EOF",
+            "element 2 (line 3): the file ends before its array",
         ),
         (",]", "element 2 (line 3): the array has a comma after"),
         ("{\"id\":2}]", "element 2 (line 3): a comma, or the end"),
@@ -131,9 +134,10 @@ fn a_bad_element_is_named_by_number_line_and_cause() {
         ),
         (
             ",{\"id\":\"2}\n]",
-            "element 2 (line 3): it is not valid JSON",
+            "element 2 (line 3): it is not valid JSON on line 3: a string lacks",
         ),
         (",{\"ID\":2}]", "element 2 (line 3): it has no field"),
+        ("]\n\u{fffd}[]", "line 4: something else follows the array"),
         ("]\n{\"id\":2}", "line 4: something else follows the array"),
     ] {
         let message = read(&format!("[{{\n\"id\":1}}\n{rest}")).unwrap_err();
