@@ -9,11 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
 use seqfeed::net::{Client, ClientConfig, Follower, FollowerConfig, PartitionStatus};
 use seqfeed::{Branch, PartitionId, PartitionInfo, Role, Seqno};
+use tokio::time::{sleep, timeout_at};
 
 use crate::access::{Access, NodeAddresses, Target};
 use crate::output::{counted, note, print_line, progress_bar, warn};
@@ -90,10 +91,12 @@ async fn back_up(arguments: &BackupArguments) -> Result<(u16, u64)> {
         let stuck = copying.check()?;
         if !stuck.is_empty() {
             // They may have moved or failed over, and their new copies may have other seqnos.
-            let sources = find_sources(&mut target, arguments, stuck).await?;
+            let finding = find_sources(&mut target, arguments, stuck);
+            let found = timeout_at(copying.deadline().into(), finding).await;
+            let sources = found.map_err(|_| copying.stall_error())??;
             copying.follow(sources).await?;
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        sleep(POLL_INTERVAL).await;
     }
     drop(copying);
     Ok((count, store.finish()?))
@@ -260,16 +263,24 @@ impl<'a> Copying<'a> {
         if std::mem::replace(&mut self.progress, progress) != progress {
             self.progressed_at = now;
         }
-        if !stuck.is_empty() && now - self.progressed_at >= PATIENCE {
-            let mut problems = (sources.iter())
-                .filter_map(|it| Some(format!("{}: {}", it.address, it.problem.as_ref()?)));
-            let problem = problems.next();
-            bail!(
-                "nothing was copied for {} s: {}",
-                PATIENCE.as_secs(),
-                problem.as_deref().unwrap_or("the source is not ready")
-            );
+        if !stuck.is_empty() && now >= self.deadline() {
+            return Err(self.stall_error());
         }
         Ok(stuck)
+    }
+
+    /// When to give up on a stuck partition, unless something is copied by then.
+    fn deadline(&self) -> Instant {
+        self.progressed_at + PATIENCE
+    }
+
+    fn stall_error(&self) -> Error {
+        let problem = (self.follower.sources().into_iter())
+            .find_map(|source| Some(format!("{}: {}", source.address, source.problem?)));
+        anyhow!(
+            "nothing was copied for {} s: {}",
+            PATIENCE.as_secs(),
+            problem.as_deref().unwrap_or("the source is not ready")
+        )
     }
 }
