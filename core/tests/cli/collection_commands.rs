@@ -104,6 +104,9 @@ fn a_replica_a_bad_name_and_a_missing_node_change_nothing() {
     put(&a, 0, "users", "kept");
     b.kill();
     let drop = ["drop-collection", &a.address, "users", "--yes"];
-    fails(&drop, "nothing has changed");
+    let message = error_message(with_input(&drop, b""));
+    for expected in ["nothing has changed", "cannot connect to", &b.address] {
+        assert!(message.contains(expected), "{message}");
+    }
     assert_eq!(printed(get(&a, 0)), "kept");
 }

@@ -4,11 +4,11 @@
 //! does not start while a node is down, and afterwards checks that they all have it. One that is cut
 //! is finished by running it again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use anyhow::{Context, Result, ensure};
-use seqfeed::net::{self, ClusterClient, PartitionStatus};
+use seqfeed::net::{self, Client, ClientConfig, ClusterClient, PartitionStatus};
 use serde_json::json;
 
 use crate::access::{Access, NodeAddresses, Target};
@@ -108,11 +108,31 @@ async fn look_up(
     access: &Access,
     name: &str,
 ) -> Result<(ClusterClient, Vec<(u32, u16)>)> {
-    let mut cluster = nodes.connect_to_write(&access.config()?).await?;
-    let collections = Collections::of_cluster(&mut cluster).await;
+    let config = access.config()?;
+    let mut cluster = nodes.connect_to_write(&config).await?;
+    let reading = async {
+        check_sources(nodes, &config).await?;
+        Collections::of_cluster(&mut cluster).await
+    };
     let collections =
-        collections.context("nothing has changed, since not every partition answers")?;
+        (reading.await).context("nothing has changed, since not every partition answers")?;
     Ok((cluster, collections.named(name)))
+}
+
+/// Fails at once if a single node that is not on etcd follows one that is down. No failover will come,
+/// and a cluster's client would wait for one.
+async fn check_sources(nodes: &NodeAddresses, config: &ClientConfig) -> Result<()> {
+    let [address] = nodes.as_slice() else {
+        return Ok(());
+    };
+    let mut client = Client::connect(address, config).await?;
+    if client.cluster_name().is_none() {
+        let statuses = client.status(0..client.partition_count()).await?;
+        for source in BTreeSet::from_iter(statuses.into_iter().filter_map(|it| it.source)) {
+            Client::connect(&source, config).await?;
+        }
+    }
+    Ok(())
 }
 
 #[derive(clap::Args)]
