@@ -4,11 +4,11 @@
 //! does not start while a node is down, and afterwards checks that they all have it. One that is cut
 //! is finished by running it again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use anyhow::{Context, Result, ensure};
-use seqfeed::net::{ClusterClient, PartitionStatus};
+use seqfeed::net::{self, Client, ClientConfig, ClusterClient, PartitionStatus};
 use serde_json::json;
 
 use crate::access::{Access, NodeAddresses, Target};
@@ -108,11 +108,31 @@ async fn look_up(
     access: &Access,
     name: &str,
 ) -> Result<(ClusterClient, Vec<(u32, u16)>)> {
-    let mut cluster = nodes.connect_to_write(&access.config()?).await?;
-    let collections = Collections::of_cluster(&mut cluster).await;
+    let config = access.config()?;
+    let mut cluster = nodes.connect_to_write(&config).await?;
+    let reading = async {
+        check_sources(nodes, &config).await?;
+        Collections::of_cluster(&mut cluster).await
+    };
     let collections =
-        collections.context("nothing has changed, since not every partition answers")?;
+        (reading.await).context("nothing has changed, since not every partition answers")?;
     Ok((cluster, collections.named(name)))
+}
+
+/// Fails at once if a single node that is not on etcd follows one that is down. No failover will come,
+/// and a cluster's client would wait for one.
+async fn check_sources(nodes: &NodeAddresses, config: &ClientConfig) -> Result<()> {
+    let [address] = nodes.as_slice() else {
+        return Ok(());
+    };
+    let mut client = Client::connect(address, config).await?;
+    if client.cluster_name().is_none() {
+        let statuses = client.status(0..client.partition_count()).await?;
+        for source in BTreeSet::from_iter(statuses.into_iter().filter_map(|it| it.source)) {
+            Client::connect(&source, config).await?;
+        }
+    }
+    Ok(())
 }
 
 #[derive(clap::Args)]
@@ -187,9 +207,20 @@ impl DropArguments {
                 "partition"
             )
         );
-        let unfinished = || format!("{name:?} may be dropped only in part; run this command again");
+        let unfinished =
+            || format!("run this command again, since {name:?} may be dropped only in part");
         for &(id, _) in &found {
-            cluster.drop_collection(id).await.with_context(unfinished)?;
+            let Err(cause) = cluster.drop_collection(id).await else {
+                continue;
+            };
+            // After any other error, a node may yet carry the request out.
+            let is_unchanged = matches!(cause, net::Error::Refused { .. })
+                && (Collections::of_cluster(&mut cluster).await)
+                    .is_ok_and(|now| now.named(name) == found);
+            return Err(cause).context(match is_unchanged {
+                true => format!("{name:?} was not dropped"),
+                false => unfinished(),
+            });
         }
         let after = Collections::of_cluster(&mut cluster).await;
         let after = after.with_context(unfinished)?.named(name);
