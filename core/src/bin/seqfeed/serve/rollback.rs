@@ -40,7 +40,7 @@ impl RollbackFolder {
             .write(discarded, &path)
             .with_context(|| format!("cannot write {}", path.display()))?;
         warn(&format!(
-            "partition {partition} gives up {} that its source lacks, and has saved them in {}",
+            "partition {partition} gives up {} that its source lacks, saved in {}",
             counted(count, "change"),
             path.display()
         ));
