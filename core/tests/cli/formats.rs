@@ -1,4 +1,4 @@
-//! What the command stores: a node's folder, and the position of `tail`.
+//! What the command stores: a node's folder, the position of `tail`, and how SQLite was served.
 //!
 //! Each folder in `fixtures` was written by the first release with that format, and never changes.
 //! When `FORMAT` is released, raise `RELEASED` to it, and run this once:
@@ -10,8 +10,10 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
+use seqfeed::Positions;
 use serde_json::json;
 
 use crate::link::Link;
@@ -22,15 +24,28 @@ const FORMAT: u32 = 2;
 const RELEASED: u32 = 1;
 /// The fixture's store, compressed in Snappy's frame format.
 const PACKED_DATA: &str = "seqfeed.redb.sz";
+const SERVE_JSON: &str = "app.db-seqfeed/serve.json";
 const SETTINGS: TableDefinition<(), (u32, &str)> = TableDefinition::new("serve.settings");
 
 fn fixture(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/fixtures/format-{format}"))
 }
 
-/// Returns a node that has the fixture's files, and has not been started.
+/// The options that a node needs at each start, since the fixture of `format` was written with them.
+fn options(format: u32) -> &'static [&'static str] {
+    match format {
+        1 => &[],
+        _ => &["--keep-history", "1MiB", "--keep-old-values"],
+    }
+}
+
 fn unpacked(format: u32) -> Node {
-    let (node, fixture) = (Node::new(), fixture(format));
+    unpacked_from(&fixture(format))
+}
+
+/// Returns a node that has the fixture's files, and has not been started.
+fn unpacked_from(fixture: &Path) -> Node {
+    let node = Node::new();
     fs::create_dir(node.path("data")).unwrap();
     let mut packed = snap::read::FrameDecoder::new(File::open(fixture.join(PACKED_DATA)).unwrap());
     io::copy(&mut packed, &mut File::create(node.path(DATA)).unwrap()).unwrap();
@@ -56,8 +71,8 @@ fn tail(node: &Node, position: &str) -> String {
 }
 
 /// Returns all that the node holds, as the command prints it after a restart.
-fn contents(node: &mut Node) -> String {
-    node.start(&[]);
+fn contents(node: &mut Node, format: u32) -> String {
+    node.start(options(format));
     let mut status = format!(
         "name {}\n",
         json_lines(&ok(&["status", &node.address, "--json"]))[0]["name"]
@@ -78,44 +93,193 @@ fn contents(node: &mut Node) -> String {
     format!("{status}\n{all}\n\nAfter the position:\n{rest}\n\n{documents}")
 }
 
+/// Writes what this release stores into `folder`.
+///
+/// The node is left with no peer, since it would try to reach one at its old address. The library's
+/// fixtures have peers.
+fn write_files(folder: &Path) {
+    let first = ["--name", "a", "--partitions", "3", "--collection", "orders"];
+    let mut node = Node::with(&[&first, options(FORMAT)].concat());
+    let address = &node.address.clone();
+    ok(&["topology", address, "a"]);
+    for key in ["kept", "replaced", "deleted", "café"] {
+        node.put_plainly(key, "first");
+    }
+    tail(&node, "position");
+    ok(&["tail", address, "--to-now", "--subscriber", "search"]);
+    node.put_plainly("replaced", "{\"n\":2}");
+    ok(&["delete", address, "deleted", "--durability", "none"]);
+    ok(&["put", address, "durable", "", "--durability", "majority"]);
+    let in_orders = ["--collection", "orders", "--durability", "none"];
+    ok(&[&["put", address, "kept", "elsewhere"], &in_orders[..]].concat());
+    node.stop();
+
+    let mut database = Database::open(node.path(DATA)).unwrap();
+    database.compact(CompactionMode::default()).unwrap();
+    drop(database);
+    let mut packed =
+        snap::write::FrameEncoder::new(File::create(folder.join(PACKED_DATA)).unwrap());
+    io::copy(&mut File::open(node.path(DATA)).unwrap(), &mut packed).unwrap();
+    packed.into_inner().unwrap();
+    fs::copy(node.path("position"), folder.join("position")).unwrap();
+    write_an_undelivered_position(folder);
+    write_a_rollback_file(folder);
+
+    let mut served = Node::new();
+    served.start_as(&mut serve_sqlite(&served, &["--table", "users"]));
+    served.stop();
+    fs::copy(served.path(SERVE_JSON), folder.join("serve.json")).unwrap();
+}
+
+/// The reader is owed a rollback in partition 0, and may have got a line in partition 2 that the
+/// packed store lacks.
+fn write_an_undelivered_position(folder: &Path) {
+    let (mut lost, mut node) = (unpacked_from(folder), unpacked_from(folder));
+    let file = folder.join("undelivered");
+    fs::copy(folder.join("position"), &file).unwrap();
+    let tail = |node: &Node, partitions| {
+        let narrowed = ["--partition", partitions, "--position", text(&file)];
+        command(&[&["tail", &node.address, "--to-now"], &narrowed[..]].concat())
+    };
+    lost.start(options(FORMAT));
+    lost.put_plainly("later", "lost");
+    printed(tail(&lost, "0").output().unwrap());
+
+    node.start(options(FORMAT));
+    node.put_plainly("café", "lost");
+    let _unread = Running::start(tail(&node, "0,2").stdout(Stdio::piped()));
+    until(|| {
+        let parts = undelivered_parts(&fs::read(&file).unwrap());
+        parts.is_some_and(|[_, printed, owed]| printed.get(2).is_some() && owed.get(0).is_some())
+    });
+}
+
+/// Returns the three sets of a position file that has undelivered lines.
+fn undelivered_parts(file: &[u8]) -> Option<[Positions; 3]> {
+    let mut rest = file.strip_prefix(&[b'T', FORMAT as u8])?;
+    Some([(); 3].map(|()| {
+        let length = u32::from_be_bytes(rest.split_off(..4).unwrap().try_into().unwrap());
+        Positions::from_bytes(rest.split_off(..length as usize).unwrap()).unwrap()
+    }))
+}
+
+fn write_a_rollback_file(folder: &Path) {
+    let mut a = Node::with(&["--name", "a", "--partitions", "1", "--collection", "orders"]);
+    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
+    b.until_caught_up_with(&a);
+    b.stop();
+    ok(&["put", &a.address, "lost", "v", "--collection", "orders"]);
+    a.stop();
+    b.start(&[]);
+    ok(&["promote", &b.address, "--accept-loss"]);
+    a.start(&["--replica-of", &b.address]);
+    until(|| a.each("failover_log") == b.each("failover_log"));
+    fs::copy(&a.rollback_files()[0], folder.join("rollback.jsonl")).unwrap();
+}
+
+/// Creates a database in the node's folder, and returns the command that serves it.
+fn serve_sqlite(node: &Node, options: &[&str]) -> std::process::Command {
+    let file = node.path("app.db");
+    let connection = rusqlite::Connection::open(&file).unwrap();
+    (connection.execute_batch("CREATE TABLE users (name)")).unwrap();
+    let serve = ["serve", "--sqlite", text(&file), "--listen", &node.address];
+    command(&[&serve, &["--drop-user"][..], options].concat())
+}
+
 #[test]
 #[ignore = "it writes a fixture"]
 fn write_the_fixture() {
-    let mut a = Node::with(&["--name", "a", "--partitions", "2", "--collection", "orders"]);
-    let mut b = Node::with(&["--name", "b", "--replica-of", &a.address]);
-    ok(&["topology", &a.address, "a", "b"]);
-    for key in ["kept", "replaced", "deleted", "café"] {
-        a.put(key, "first");
-    }
-    tail(&a, "position");
-    ok(&["move", &a.address, &b.address]);
-    b.put("replaced", "{\"n\":2}");
-    ok(&["delete", &b.address, "deleted"]);
-    ok(&["put", &b.address, "durable", "", "--durability", "majority"]);
-    ok(&[
-        "put",
-        &b.address,
-        "kept",
-        "elsewhere",
-        "--collection",
-        "orders",
-    ]);
-    a.stop();
-    b.stop();
-
     let folder = fixture(FORMAT);
-    fs::create_dir_all(folder.parent().unwrap()).unwrap();
     fs::create_dir(&folder).expect("a fixture is written only once");
-    Database::open(b.path(DATA))
-        .unwrap()
-        .compact(CompactionMode::default())
-        .unwrap();
-    let mut packed =
-        snap::write::FrameEncoder::new(File::create(folder.join(PACKED_DATA)).unwrap());
-    io::copy(&mut File::open(b.path(DATA)).unwrap(), &mut packed).unwrap();
-    packed.into_inner().unwrap();
-    fs::copy(a.path("position"), folder.join("position")).unwrap();
-    fs::write(folder.join("contents.txt"), contents(&mut unpacked(FORMAT))).unwrap();
+    write_files(&folder);
+    let contents = contents(&mut unpacked(FORMAT), FORMAT);
+    fs::write(folder.join("contents.txt"), contents).unwrap();
+}
+
+/// Returns the op, key, value and old value of each line, by partition.
+fn changes(printed: &str) -> Vec<String> {
+    let mut lines = json_lines(printed);
+    lines.sort_by_key(|line| line["partition"].as_u64());
+    let fields = ["partition", "op", "key", "value", "old_value"];
+    let change = |line: &serde_json::Value| json!(fields.map(|field| &line[field])).to_string();
+    lines.iter().map(change).collect()
+}
+
+/// Checks the files in `folder` for what format 1 did not have.
+fn check_what_format_2_added(folder: &Path) {
+    let mut node = unpacked_from(folder);
+    let refused = error_message(Running::start(&mut node.serve_command(&[])).finish());
+    assert!(refused.contains("this node kept history"), "{refused}");
+    node.start(options(2));
+    let tail = |options: &[&str]| {
+        changes(&ok(
+            &[&["tail", &node.address, "--to-now"], options].concat()
+        ))
+    };
+    let versions = [
+        r#"[1,"put","kept","first",null]"#,
+        r#"[1,"put","replaced","first",null]"#,
+        r#"[1,"put","deleted","first",null]"#,
+        r#"[1,"put","replaced","{\"n\":2}","first"]"#,
+        r#"[1,"delete","deleted",null,"first"]"#,
+        r#"[1,"put","durable","",null]"#,
+        r#"[1,"put","kept","elsewhere",null]"#,
+        r#"[2,"put","café","first",null]"#,
+    ];
+    assert_eq!(tail(&["--old-values"]), versions);
+    let resumed = tail(&["--old-values", "--subscriber", "search"]);
+    assert_eq!(resumed, versions[3..7]);
+
+    let file = node.path("undelivered");
+    fs::copy(folder.join("undelivered"), &file).unwrap();
+    let rollback = |partition| format!(r#"[{partition},"rollback",null,null,null]"#);
+    let (of_0, of_2) = (rollback(0), rollback(2));
+    let repeated = [&[&*of_0], &versions[3..7], &[&of_2, versions[7]]].concat();
+    assert_eq!(tail(&["--old-values", "--position", text(&file)]), repeated);
+
+    let discarded = folder.join("rollback.jsonl");
+    ok(&["load", &node.address, text(&discarded), "--from-tail"]);
+    let loaded = ok(&["get", &node.address, "lost", "--collection", "orders"]);
+    assert_eq!(loaded, "v");
+
+    let served = Node::new();
+    fs::create_dir(served.path(SERVE_JSON).parent().unwrap()).unwrap();
+    fs::copy(folder.join("serve.json"), served.path(SERVE_JSON)).unwrap();
+    let refused = error_message(Running::start(&mut serve_sqlite(&served, &[])).finish());
+    assert!(refused.contains("only some tables"), "{refused}");
+}
+
+#[test]
+fn todays_files_hold_what_format_2_added() {
+    let folder = tempfile::tempdir().unwrap();
+    write_files(folder.path());
+    check_what_format_2_added(folder.path());
+}
+
+#[test]
+fn each_setting_that_format_2_added_is_read() {
+    let mut node = Node::single();
+    node.stop();
+    for (setting, refusal) in [
+        (r#""has_user":true"#, "had a user"),
+        (r#""has_tls":true"#, "had TLS"),
+        (r#""cluster":"shop""#, r#"was in the cluster "shop""#),
+        (r#""partition_rule":{"prefix":8}"#, "first 8 bytes"),
+        (r#""partition_rule":{"delimiter":47}"#, "'/'"),
+    ] {
+        let settings = format!(r#"{{"name":"a","partitions":1,"replica_of":null,{setting}}}"#);
+        set_settings(&node, 2, &settings);
+        let refused = error_message(Running::start(&mut node.serve_command(&[])).finish());
+        assert!(refused.contains(refusal), "{refused}");
+    }
+}
+
+fn set_settings(node: &Node, format: u32, settings: &str) {
+    let database = Database::open(node.path(DATA)).unwrap();
+    let txn = database.begin_write().unwrap();
+    let row = (format, settings);
+    txn.open_table(SETTINGS).unwrap().insert((), row).unwrap();
+    txn.commit().unwrap();
 }
 
 #[test]
@@ -123,8 +287,9 @@ fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
     for format in 1..=RELEASED {
         let mut node = unpacked(format);
         let expected = fs::read_to_string(fixture(format).join("contents.txt")).unwrap();
-        assert_eq!(contents(&mut node), expected);
-        assert!(node.log().contains("is being migrated from format"));
+        assert_eq!(contents(&mut node, format), expected);
+        let is_migrated = node.log().contains("is being migrated from format");
+        assert_eq!(is_migrated, format < FORMAT);
         node.put_plainly("new", "v");
         assert_eq!(json_lines(&tail(&node, "position"))[0]["key"], "new");
         node.stop();
@@ -213,14 +378,7 @@ fn the_sources_that_format_1_saved_are_followed_after_the_upgrade() {
 #[test]
 fn a_folder_of_a_newer_format_is_refused_untouched() {
     let node = unpacked(RELEASED);
-    let database = Database::open(node.path(DATA)).unwrap();
-    let txn = database.begin_write().unwrap();
-    txn.open_table(SETTINGS)
-        .unwrap()
-        .insert((), (FORMAT + 1, "anything"))
-        .unwrap();
-    txn.commit().unwrap();
-    drop(database);
+    set_settings(&node, FORMAT + 1, "anything");
     let before = fs::read(node.path(DATA)).unwrap();
 
     let refused = error_message(Running::start(&mut node.serve_command(&[])).finish());
@@ -253,12 +411,7 @@ fn a_node_that_was_replaced_under_format_1_follows_its_successor() {
     ok(&["confirm", &new.address]);
     new.put_plainly("later", "v");
     let settings = json!({"name": "b", "partitions": 2, "replica_of": new.address, "sources": {}});
-    let database = Database::open(old.path(DATA)).unwrap();
-    let txn = database.begin_write().unwrap();
-    let row = (1, &*settings.to_string());
-    txn.open_table(SETTINGS).unwrap().insert((), row).unwrap();
-    txn.commit().unwrap();
-    drop(database);
+    set_settings(&old, 1, &settings.to_string());
 
     old.start(&["--replica-of", &new.address]);
     assert!(old.all_are("role", "replica"));

@@ -11,6 +11,15 @@ use crate::archive;
 /// Saved bytes by name. In a file, each is a line: the name, a space, and the bytes in hex.
 pub type NamedBytes = BTreeMap<String, Vec<u8>>;
 
+pub fn to_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn from_hex(hex: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    (0..hex.len()).step_by(2).map(byte).collect()
+}
+
 /// The fixtures of one format.
 #[derive(Clone, Copy)]
 pub struct Fixtures(pub u8);
@@ -25,8 +34,7 @@ impl Fixtures {
         let text = fs::read_to_string(self.folder().join(name)).unwrap();
         let parse = |line: &str| {
             let (name, hex) = line.rsplit_once(' ').unwrap();
-            let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
-            (name.into(), (0..hex.len()).step_by(2).map(byte).collect())
+            (name.into(), from_hex(hex))
         };
         text.lines().map(parse).collect()
     }
@@ -43,10 +51,7 @@ impl Fixtures {
     }
 
     pub fn write(self, name: &str, named: &NamedBytes) {
-        let line = |(name, bytes): (&String, &Vec<u8>)| {
-            let hex = String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
-            format!("{name} {hex}\n")
-        };
+        let line = |(name, bytes): (&String, &Vec<u8>)| format!("{name} {}\n", to_hex(bytes));
         let text = String::from_iter(named.iter().map(line));
         fs::write(self.folder().join(name), text).unwrap();
     }

@@ -3,7 +3,7 @@
 //! `fixtures/N` is what `workload` left in format N, and is never written again. `format_N` says
 //! what it holds. `docs/compatibility.md` says how to add a format.
 
-#![cfg(all(feature = "fjall", feature = "memory", feature = "redb"))]
+#![cfg(all(feature = "cli", feature = "fjall", feature = "memory"))]
 
 #[allow(dead_code, reason = "the adapters' tests use the rest")]
 #[path = "../redb/disk.rs"]

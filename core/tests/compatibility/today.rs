@@ -6,7 +6,7 @@ use crate::files::Fixtures;
 use crate::format_1 as newest;
 use crate::format_2;
 use crate::hosts::{Host, OnFjall, OnRedb, OwnStore, config, saved_by};
-use crate::workload::run_workload;
+use crate::workload::{cluster_map, failover, history, run_workload, sqlite, typed};
 
 /// This format is not released yet, and so has no fixtures.
 pub const FORMAT: u8 = 2;
@@ -21,6 +21,31 @@ fn the_workload_leaves_what_todays_format_should_hold() {
     check::<OwnStore>();
     check::<OnRedb>();
     check::<OnFjall>();
+}
+
+#[test]
+fn the_cluster_map_reads_back() {
+    format_2::cluster_map::check(&cluster_map::run());
+}
+
+#[test]
+fn what_a_failover_saves_reads_back() {
+    format_2::failover::check(&failover::run());
+}
+
+#[test]
+fn a_feed_on_a_map_reads_back() {
+    format_2::history::check(&history::run());
+}
+
+#[test]
+fn a_sqlite_feed_reads_back() {
+    format_2::sqlite::check(sqlite::run());
+}
+
+#[test]
+fn a_feed_with_typed_tables_reads_back() {
+    format_2::typed::check(typed::run());
 }
 
 /// Otherwise an earlier release would take the bytes for its own.
@@ -89,4 +114,9 @@ fn write_the_fixtures() {
     fixtures.write("engine.txt", &saved_by(&own.store.data));
     fixtures.pack("redb.sz", on_redb.close().path());
     fixtures.pack("fjall.sz", on_fjall.close().path());
+    fixtures.write("cluster-map.txt", &cluster_map::run());
+    fixtures.write("failover.txt", &failover::run());
+    fixtures.write("history.txt", &history::run());
+    fixtures.pack("sqlite.sz", sqlite::run().path());
+    fixtures.pack("typed.sz", typed::run().path());
 }

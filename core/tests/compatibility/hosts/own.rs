@@ -13,7 +13,7 @@ pub struct OwnStore {
     pub store: SpyStore,
 }
 
-/// Returns the states and records that an engine has saved in `store`.
+/// Returns the states, records and named subscribers that an engine has saved in `store`.
 pub fn saved_by(store: &MemoryStore) -> NamedBytes {
     let mut saved = NamedBytes::new();
     for (partition, state) in store.load_state().unwrap() {
@@ -21,6 +21,9 @@ pub fn saved_by(store: &MemoryStore) -> NamedBytes {
         for (key, record) in store.view(partition).unwrap().records().unwrap() {
             saved.insert(format!("{partition} record {key}"), record);
         }
+    }
+    for (number, record) in store.load_subscribers().unwrap() {
+        saved.insert(format!("subscriber {number}"), record);
     }
     saved
 }
@@ -48,6 +51,11 @@ pub fn restore(saved: &NamedBytes, changes: &[Seen], highs: &[(PartitionId, u64)
         let state = saved[&format!("{partition} state")].clone();
         store.data.save_state(&[(partition, state)]).unwrap();
     }
+    let subscribers = Vec::from_iter(saved.iter().filter_map(|(name, record)| {
+        let number = name.strip_prefix("subscriber ")?.parse().unwrap();
+        Some((number, Some(record.clone())))
+    }));
+    store.data.save_subscribers(&subscribers).unwrap();
     store
 }
 

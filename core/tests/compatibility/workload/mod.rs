@@ -1,4 +1,6 @@
-//! The workload that the fixtures record. It leaves one of each thing that can be saved.
+//! The workloads that the fixtures record. Together they leave one of each thing that can be saved.
+//!
+//! The one in this file runs on every host, and those in the submodules on one each.
 //!
 //! | partition | is left |
 //! |---|---|
@@ -12,6 +14,12 @@
 //!
 //! The seeds are fixed, so that every host gets the same branches, and one set of positions serves
 //! all of them.
+
+pub mod cluster_map;
+pub mod failover;
+pub mod history;
+pub mod sqlite;
+pub mod typed;
 
 use seqfeed::stores::memory::MemoryStore;
 use seqfeed::{

@@ -1,4 +1,4 @@
-//! What the workload leaves in format 2, where that differs from format 1.
+//! What the workload of every host leaves in format 2, where that differs from format 1.
 
 use seqfeed::Op;
 
