@@ -4,7 +4,8 @@
 
 use std::collections::VecDeque;
 
-use crate::change::{PartitionId, Seqno};
+use super::stream_table::Slot;
+use crate::change::Seqno;
 use crate::dcp::wire::{Body, DcpRequest, EncodeError, Opcode};
 
 /// An empty outbox frees its capacity beyond this.
@@ -13,14 +14,17 @@ const KEPT_BYTES: usize = 4 << 20;
 /// Identifies one stream among all that a producer has had. A peer may reuse an opaque.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct StreamIdentity {
-    pub(super) partition: PartitionId,
+    pub(super) slot: Slot,
+    pub(super) stream_id: Option<u16>,
     pub(super) opaque: u32,
     pub(super) serial: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct StagedFrame {
-    pub(super) stream: StreamIdentity,
+    /// The slot and the serial of its stream.
+    pub(super) slot: Slot,
+    pub(super) serial: u64,
     /// The message's seqno, or zero if it has none.
     pub(super) seqno: Seqno,
     pub(super) opcode: Opcode,
@@ -75,15 +79,16 @@ impl StreamOutbox {
         collections: bool,
     ) -> Result<(), EncodeError> {
         let request = DcpRequest {
-            vbucket: stream.partition,
+            vbucket: stream.slot.partition,
             opaque: stream.opaque,
-            stream_id: None,
+            stream_id: stream.stream_id,
             body,
         };
         let (opcode, len) = (body.opcode(), request.encode(collections, &mut self.bytes)?);
         self.stream_end_bytes += if opcode == Opcode::STREAM_END { len } else { 0 };
         self.frames.push_back(StagedFrame {
-            stream,
+            slot: stream.slot,
+            serial: stream.serial,
             seqno,
             opcode,
             len,
@@ -130,7 +135,7 @@ impl StreamOutbox {
     pub(super) fn discard(&mut self, stream: StreamIdentity) {
         let (mut from, mut to) = (self.sent, self.sent);
         self.frames.retain(|frame| {
-            let keep = frame.stream != stream;
+            let keep = frame.serial != stream.serial;
             if keep {
                 self.bytes.copy_within(from..from + frame.len, to);
                 to += frame.len;
