@@ -94,6 +94,7 @@ fn start_logging(level: LevelFilter) {
     }
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
+        .with_ansi(false)
         .log_internal_errors(false);
     tracing_subscriber::registry()
         .with(lines)
@@ -291,7 +292,7 @@ async fn serve(
     let mut builder = Node::builder(&*feed, &settings.name, advertised)
         .listener(listener)
         .client(client)
-        .server(|config| network.configure(config.documents(host.clone()), http_address));
+        .server(|config| network.configure(config.documents(host.clone())));
     // A changed `--replica-of` asks the node to rejoin that source. An unchanged one may be a stale
     // command line, and must not undo a move or a promotion.
     if let Some(source) = &arguments.replica_of {
