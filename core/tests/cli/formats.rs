@@ -21,7 +21,7 @@ use crate::support::*;
 
 const FORMAT: u32 = 2;
 /// The newest format that has a fixture.
-const RELEASED: u32 = 1;
+const RELEASED: u32 = 2;
 /// The fixture's store, compressed in Snappy's frame format.
 const PACKED_DATA: &str = "seqfeed.redb.sz";
 const SERVE_JSON: &str = "app.db-seqfeed/serve.json";
@@ -250,10 +250,22 @@ fn check_what_format_2_added(folder: &Path) {
 }
 
 #[test]
-fn todays_files_hold_what_format_2_added() {
-    let folder = tempfile::tempdir().unwrap();
-    write_files(folder.path());
-    check_what_format_2_added(folder.path());
+fn the_files_of_format_2_hold_what_it_added() {
+    check_what_format_2_added(&fixture(2));
+}
+
+#[test]
+fn todays_files_are_like_those_of_the_fixture() {
+    let today = tempfile::tempdir().unwrap();
+    write_files(today.path());
+    check_what_format_2_added(today.path());
+    // The other files have random branches, or CAS values from the clock.
+    let [today, fixture] = [today.path(), &fixture(FORMAT)].map(|folder| {
+        let text = |name| fs::read_to_string(folder.join(name)).unwrap();
+        let settings = settings(&unpacked_from(folder));
+        (settings, text("rollback.jsonl"), text("serve.json"))
+    });
+    assert_eq!(today, fixture);
 }
 
 #[test]
@@ -272,6 +284,14 @@ fn each_setting_that_format_2_added_is_read() {
         let refused = error_message(Running::start(&mut node.serve_command(&[])).finish());
         assert!(refused.contains(refusal), "{refused}");
     }
+}
+
+/// Returns the format and the JSON of a stopped node's settings.
+fn settings(node: &Node) -> (u32, String) {
+    let database = Database::open(node.path(DATA)).unwrap();
+    let table = database.begin_read().unwrap().open_table(SETTINGS).unwrap();
+    let row = table.get(()).unwrap().unwrap();
+    (row.value().0, row.value().1.into())
 }
 
 fn set_settings(node: &Node, format: u32, settings: &str) {
@@ -298,14 +318,15 @@ fn the_files_of_every_format_are_read_whole_and_can_be_written_to() {
 
 /// Returns the format of a stopped node's folder, and that of its feed.
 fn formats(node: &Node) -> [u32; 2] {
+    let (of_folder, _) = settings(node);
     let database = Database::open(node.path(DATA)).unwrap();
-    let txn = database.begin_read().unwrap();
     let meta = TableDefinition::<&str, &[u8]>::new("seqfeed.meta");
-    let (meta, settings) = (txn.open_table(meta), txn.open_table(SETTINGS));
-    let (meta, settings) = (meta.unwrap(), settings.unwrap());
+    let meta = database.begin_read().unwrap().open_table(meta).unwrap();
     let of_feed = meta.get("format").unwrap().unwrap();
-    let of_feed = u32::from_le_bytes(of_feed.value().try_into().unwrap());
-    [settings.get(()).unwrap().unwrap().value().0, of_feed]
+    [
+        of_folder,
+        u32::from_le_bytes(of_feed.value().try_into().unwrap()),
+    ]
 }
 
 /// `serve` looks only at its own version before it opens the file to write.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use redb::{ReadableDatabase, ReadableTableMetadata, TableHandle};
-use seqfeed::{Metadata, Op, Position, Seqno, Store};
+use seqfeed::{Metadata, Op, PartitionId, Position, Seqno, Store};
 
 use super::checks::check_whole;
 use super::contents::{self, change, put};
@@ -24,6 +24,11 @@ pub fn elsewhere() -> SavedElsewhere {
 
 /// Returns a store that holds the host's changes, and what an engine has `saved`.
 pub fn own_store(saved: &NamedBytes) -> SpyStore {
+    own_store_with(saved, &contents::HIGH_SEQNOS)
+}
+
+/// As [`own_store`], for a later format whose partitions have other high seqnos.
+pub fn own_store_with(saved: &NamedBytes, highs: &[(PartitionId, u64)]) -> SpyStore {
     let purged = change((0, 6), Op::Delete, "vint", "", only(USERS));
     let uncleared = put((7, 3), "alan", "in 7");
     let mut changes = [
@@ -33,17 +38,21 @@ pub fn own_store(saved: &NamedBytes) -> SpyStore {
     ]
     .concat();
     changes.sort_by_key(|seen| (seen.partition, seen.seqno));
-    let store = restore(saved, &changes, &contents::HIGH_SEQNOS);
+    let store = restore(saved, &changes, highs);
     store.data.purge(0, Seqno(6)).unwrap();
     store
 }
 
-fn check_fixture(host: impl Host) {
+pub fn check_branches(host: &impl Host) {
     for (id, saved) in (0..).zip(contents::UUIDS) {
         let log = host.engine().partition(id).unwrap().info().failover_log;
         let uuids = Vec::from_iter(log.iter().map(|branch| branch.uuid));
         assert!(uuids.ends_with(&saved), "partition {id} has {uuids:#x?}");
     }
+}
+
+fn check_fixture(host: impl Host) {
+    check_branches(&host);
     check_whole(host, &elsewhere());
 }
 

@@ -8,4 +8,4 @@ mod fixtures;
 mod migration;
 
 pub use checks::{check_described_as, check_whole};
-pub use fixtures::{FIXTURES, elsewhere, own_store};
+pub use fixtures::{FIXTURES, check_branches, elsewhere, own_store, own_store_with};

@@ -1,4 +1,4 @@
-//! What the workloads leave in format 2.
+//! The fixtures of format 2 open whole. What these files expect of them may never change.
 
 pub mod cluster_map;
 pub mod failover;
@@ -6,6 +6,8 @@ pub mod history;
 pub mod sqlite;
 pub mod typed;
 
+mod fixtures;
 mod partitions;
 
-pub use partitions::{TRANSACTION, check_whole};
+pub use fixtures::FIXTURES;
+pub use partitions::check_whole;

@@ -7,9 +7,6 @@ use crate::format_1::contents::{PARTITIONS, change, prepared_at, stamped};
 use crate::hosts::{Host, ORDERS, USERS};
 use crate::workload::SavedElsewhere;
 
-/// The records of the open transaction, and the tags that mark them as its first and its last.
-pub const TRANSACTION: [(&str, u8); 2] = [("1 record 10", 0x12), ("1 record 11", 0x32)];
-
 /// `host` has just been opened.
 pub fn check_whole(host: impl Host, elsewhere: &SavedElsewhere) {
     // Format 1 has no transactions, no terms, and no chain on a replica.
