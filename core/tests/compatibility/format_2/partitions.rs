@@ -1,4 +1,4 @@
-//! What the workload leaves in format 2, where that differs from format 1.
+//! What the workload of every host leaves in format 2, where that differs from format 1.
 
 use seqfeed::Op;
 
@@ -6,9 +6,6 @@ use crate::format_1::check_described_as;
 use crate::format_1::contents::{PARTITIONS, change, prepared_at, stamped};
 use crate::hosts::{Host, ORDERS, USERS};
 use crate::workload::SavedElsewhere;
-
-/// The records of the open transaction, and the tags that mark them as its first and its last.
-pub const TRANSACTION: [(&str, u8); 2] = [("1 record 10", 0x12), ("1 record 11", 0x32)];
 
 /// `host` has just been opened.
 pub fn check_whole(host: impl Host, elsewhere: &SavedElsewhere) {
