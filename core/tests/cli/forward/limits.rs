@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
 
 use super::Forwarder;
-use super::broker::{Broker, stream_config};
+use super::broker::{Broker, STREAM, SUBJECT, stream_config};
 use crate::support::*;
 
 #[test]
@@ -34,7 +34,7 @@ fn it_waits_for_a_broker_that_is_down_or_silent_and_says_so() {
 }
 
 /// Writes two small values, one of 300 kB, and then small ones again.
-fn node_with_a_large_value() -> Node {
+pub fn node_with_a_large_value() -> Node {
     let node = Node::single();
     node.load_plainly(0..2);
     printed(with_input(
@@ -54,12 +54,37 @@ fn a_full_stream_stores_no_small_message_after_the_large_one_that_it_has_refused
         ..stream_config()
     });
     let forwarder = Forwarder::between(&node, &broker);
-    let mut running = forwarder.start(&["--to-now"]);
+    let mut running = forwarder.start(&["--to-now", "--allow-discard"]);
     forwarder.until_it_says(&mut running, "maximum bytes exceeded");
     assert_eq!(broker.messages(), 2);
     broker.update(stream_config());
     forwarder.assert_exits(running, 0);
     broker.replay().assert_equals(&node);
+}
+
+#[test]
+#[ignore = "it needs nats-server"]
+fn a_limit_in_bytes_is_refused_if_the_broker_discards_old_messages_to_keep_it() {
+    let (node, broker) = (Node::single(), Broker::with(""));
+    broker.create(Config {
+        max_bytes: 1000,
+        ..stream_config()
+    });
+    // The second body fits after the first, but not with what the broker adds to it.
+    let discards = broker.ask(async |it| {
+        for length in [500, 450] {
+            let published = it.publish(format!("{SUBJECT}.0"), vec![0; length].into());
+            let _ = published.await.unwrap().await;
+        }
+        let stream = it.get_stream(STREAM).await.unwrap();
+        stream.cached_info().state.first_sequence > 1
+    });
+    let cause = if discards {
+        "has max_bytes"
+    } else {
+        "there is no saved position"
+    };
+    Forwarder::between(&node, &broker).fails(&[], cause);
 }
 
 #[test]

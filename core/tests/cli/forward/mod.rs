@@ -5,6 +5,7 @@ mod broker;
 mod kills;
 mod limits;
 mod resuming;
+mod unanswered;
 
 use std::fs::{self, File};
 use std::process::{Command, Output};

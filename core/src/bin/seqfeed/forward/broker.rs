@@ -21,11 +21,12 @@ use crate::output::{note, warn};
 /// A request or a message that has had no answer for this long may have been lost.
 pub const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// The pause before a broker that was down, or has refused, is tried again.
-pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 pub const NO_ANSWER: &str = "it does not answer";
-pub const DISCONNECTED: &str = "the connection is lost";
+const DISCONNECTED: &str = "the connection is lost";
 /// The client replaces a connection after three of these with no sign of life.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// One stall prints at most this many warnings.
 const MAX_REASONS: usize = 8;
 
 #[derive(Clone)]
@@ -35,10 +36,12 @@ pub struct Broker {
     pub health: Arc<Health>,
 }
 
+/// Tells the user when the broker stalls and when it recovers.
 #[derive(Default)]
 pub struct Health {
     /// Each reason that has been given since the broker last stored a message.
     reasons: Mutex<BTreeSet<String>>,
+    /// This ends a wait early. A task that misses it still gives up after `ANSWER_TIME`.
     pub disconnected: Notify,
 }
 
@@ -49,6 +52,12 @@ impl Health {
         if reasons.len() < MAX_REASONS && reasons.insert(reason.to_owned()) {
             warn(&format!("waiting for the broker: {reason}"));
         }
+    }
+
+    /// Says why the broker holds the forwarder back, and waits before the next try.
+    pub async fn pause(&self, reason: &str) {
+        self.note_stall(reason);
+        sleep(RETRY_PAUSE).await;
     }
 
     pub fn note_recovery(&self) {
@@ -88,8 +97,9 @@ impl Broker {
             match options.connect(&address.server).await {
                 Ok(client) => break client,
                 Err(cause) if is_unreachable(&cause) => {
-                    health.note_stall(&format!("cannot connect to {url}: {cause}"));
-                    sleep(RETRY_PAUSE).await;
+                    health
+                        .pause(&format!("cannot connect to {url}: {cause}"))
+                        .await;
                 }
                 Err(cause) => bail!("cannot connect to {url}: {cause}"),
             }
@@ -121,13 +131,12 @@ impl Broker {
             let request = self.jetstream.request(subject.to_owned(), body);
             let reason = match self.answer(request).await {
                 Ok(Ok(Response::Ok(answer))) => return Ok(answer),
-                Ok(Ok(Response::Err { error })) if is_passing(&error) => error.to_string(),
+                Ok(Ok(Response::Err { error })) if is_temporary(&error) => error.to_string(),
                 Ok(Ok(Response::Err { error })) => return Err(error),
                 Ok(Err(cause)) => format!("JetStream is not available: {cause}"),
                 Err(reason) => reason.to_owned(),
             };
-            self.health.note_stall(&reason);
-            sleep(RETRY_PAUSE).await;
+            self.health.pause(&reason).await;
         }
     }
 }
@@ -142,7 +151,7 @@ fn is_unreachable(error: &ConnectError) -> bool {
 }
 
 /// Whether a refusal ends by itself, as one does while a cluster of brokers elects a leader.
-fn is_passing(error: &jetstream::Error) -> bool {
+fn is_temporary(error: &jetstream::Error) -> bool {
     let code = error.error_code();
     let is_disabled = [
         ErrorCode::JETSTREAM_NOT_ENABLED,

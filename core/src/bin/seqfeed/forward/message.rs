@@ -22,7 +22,7 @@ pub struct MessageId {
     /// The seqno of the change. A message that is no change repeats that of the partition's last
     /// change, or has zero.
     pub seqno: u64,
-    /// How often the partition had been rolled back, by this message too.
+    /// The partition's count of rollbacks, which includes this message if it is one.
     pub rollbacks: u64,
     /// A random number for each run.
     pub run: u64,

@@ -2,7 +2,8 @@
 //!
 //! `address` and `broker` reach the broker, and `stream` finds or creates the stream. `resume`
 //! compares it with the `record` that the last run left in its `record_store`. `output` then turns
-//! lines into `message`s, and `publisher` sends them.
+//! lines into `message`s, and `publisher` sends them and reads each `answer`. Where answers were
+//! lost, `unanswered` finds how far the broker has got.
 //!
 //! Three rules make the stream replay to the store, however a run or the broker ends:
 //!
@@ -12,6 +13,7 @@
 //!    in a message that the record accounts for.
 
 mod address;
+mod answer;
 mod broker;
 mod message;
 mod output;
@@ -20,6 +22,7 @@ mod record;
 mod record_store;
 mod resume;
 mod stream;
+mod unanswered;
 
 use std::path::PathBuf;
 

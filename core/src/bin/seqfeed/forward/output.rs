@@ -28,7 +28,7 @@ const MAX_EARLIER_RUNS: usize = 16;
 
 pub struct StreamOutput {
     store: RecordStore,
-    /// Its mark and its runs are as this run found them.
+    /// `acknowledged` and `runs` stay as they were at the run's start. `save` updates a copy.
     record: Record,
     run: Run,
     /// For each partition, the seqno of the last change that is in the stream or on its way there.
@@ -43,17 +43,19 @@ pub struct StreamOutput {
 }
 
 impl StreamOutput {
+    /// `run` is the run's id, and `start_sequence` the stream's last sequence when `published` was read.
     pub fn start(
         stream: Stream,
         store: RecordStore,
         mut record: Record,
         run: u64,
+        start_sequence: u64,
         published: BTreeMap<PartitionId, u64>,
     ) -> Self {
         record.runs.retain(|run| run.messages > 0);
         (record.runs).drain(..record.runs.len().saturating_sub(MAX_EARLIER_RUNS));
         let (messages, input) = mpsc::channel(1);
-        let (publisher, acknowledged) = Publisher::new(stream, &record, input);
+        let (publisher, acknowledged) = Publisher::new(stream, &record, start_sequence, input);
         let (report, failure) = watch::channel(None);
         let publisher = tokio::spawn(async move {
             let Err(cause) = publisher.run().await;
@@ -134,7 +136,7 @@ impl Destination for StreamOutput {
         Ok(self.acknowledged.borrow().bytes)
     }
 
-    /// The broker syncs when it chooses. The record's mark shows later whether that was too late.
+    /// The broker syncs when it chooses. The next start finds out if it has lost messages.
     fn sync(&mut self, _: u64) -> Result<()> {
         Ok(())
     }

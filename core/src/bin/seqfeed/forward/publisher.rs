@@ -16,19 +16,20 @@ use async_nats::client::PublishErrorKind;
 use async_nats::header::{
     NATS_EXPECTED_LAST_MESSAGE_ID, NATS_EXPECTED_LAST_SEQUENCE, NATS_MESSAGE_ID,
 };
-use async_nats::jetstream::{self, ErrorCode};
+use async_nats::jetstream::ErrorCode;
 use async_nats::{HeaderMap, Subject};
 use futures_util::{FutureExt, StreamExt};
 use seqfeed::PartitionId;
-use serde::Deserialize;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Failure;
-use super::broker::{ANSWER_TIME, NO_ANSWER, RETRY_PAUSE};
+use super::answer::{Refusal, acknowledged_sequence};
+use super::broker::{ANSWER_TIME, NO_ANSWER};
 use super::message::{Message, MessageId};
 use super::record::{Record, Run};
-use super::stream::{Mark, Stream};
+use super::stream::{Mark, StoredMessage, Stream};
+use super::unanswered::newest_accepted;
 use crate::jsonl::JsonFields;
 
 /// At most this many messages await their acknowledgement.
@@ -56,8 +57,10 @@ impl Acknowledged {
 pub struct Publisher {
     stream: Stream,
     prefix: String,
-    /// Where the stream ended at the run's start.
+    /// The last message that the broker was known to have accepted at the run's start.
     start: Mark,
+    /// The stream's last sequence at the run's start. `resume` has dealt with all up to it.
+    start_sequence: u64,
     earlier_runs: Vec<Run>,
     input: mpsc::Receiver<Vec<Message>>,
     /// The messages that are not yet acknowledged.
@@ -84,6 +87,7 @@ struct Attempt {
 enum AttemptEnd {
     /// It is not known which messages have been stored.
     Unknown,
+    /// The broker has not answered in time.
     Silence,
     /// The first message was refused for this reason, so nothing has been stored.
     Refused(String),
@@ -94,39 +98,11 @@ enum Previous {
     Id(String),
 }
 
-/// Why the broker has not stored a message.
-pub struct Refusal {
-    code: Option<ErrorCode>,
-    pub reason: String,
-}
-
-/// Returns the sequence at which the broker has stored the message that `reply` answers.
-pub fn acknowledged_sequence(reply: &async_nats::Message) -> Result<u64, Refusal> {
-    #[derive(Deserialize)]
-    struct Answer {
-        #[serde(default)]
-        seq: u64,
-        error: Option<jetstream::Error>,
-    }
-    match serde_json::from_slice(&reply.payload) {
-        Ok(Answer {
-            error: Some(error), ..
-        }) => Err(Refusal {
-            code: Some(error.error_code()),
-            reason: format!("it refuses a message: {error}"),
-        }),
-        Ok(Answer { seq: seq @ 1.., .. }) => Ok(seq),
-        _ => Err(Refusal {
-            code: None,
-            reason: "no stream has acknowledged a message".to_owned(),
-        }),
-    }
-}
-
 impl Publisher {
     pub fn new(
         stream: Stream,
         record: &Record,
+        start_sequence: u64,
         input: mpsc::Receiver<Vec<Message>>,
     ) -> (Self, watch::Receiver<Acknowledged>) {
         let (report, acknowledged) = watch::channel(Acknowledged::default());
@@ -134,6 +110,7 @@ impl Publisher {
             stream,
             prefix: record.settings.subject.clone(),
             start: record.acknowledged.clone(),
+            start_sequence,
             earlier_runs: record.runs.clone(),
             input,
             queue: VecDeque::new(),
@@ -160,39 +137,49 @@ impl Publisher {
                 AttemptEnd::Silence => health.note_stall(NO_ANSWER),
                 AttemptEnd::Refused(reason) => {
                     searched = last_sequence;
-                    health.note_stall(&reason);
-                    sleep(RETRY_PAUSE).await;
+                    health.pause(&reason).await;
                 }
             }
         }
     }
 
+    /// Returns the last message that the broker is known to have accepted.
     fn mark(&self) -> Mark {
         (self.acknowledged.mark()).unwrap_or_else(|| self.start.clone())
     }
 
-    /// Finds which messages were stored without an answer. None is at or below the sequence
-    /// `searched`. Returns the stream's last sequence.
+    /// Acknowledges the messages that the broker has accepted without an answer. None is at or below
+    /// the sequence `searched`. Returns the stream's last sequence.
     async fn find_end(&mut self, searched: u64) -> Result<u64> {
         let mark = self.mark();
-        let end = self.stream.end(mark.sequence.max(searched)).await?;
-        let last_sequence = end.last_sequence;
-        self.stream.check_reaches(&mark, last_sequence).await?;
-        let Some(newest) = end.newest else {
-            return Ok(last_sequence);
+        let floor = mark.sequence.max(self.start_sequence).max(searched);
+        let end = self.stream.end(floor).await?;
+        self.stream.check_reaches(&mark, end.last_sequence).await?;
+        let Some(StoredMessage { mark: newest, .. }) = end.newest else {
+            return Ok(end.last_sequence);
         };
-        let id = MessageId::parse(&newest.id);
-        let Some(index) = (self.queue.iter()).position(|message| Some(message.id) == id) else {
-            let is_late = (self.earlier_runs.iter()).any(|run| run.may_have_sent(&newest.id));
-            bail!(match is_late && self.acknowledged.last.is_none() {
+        self.index_in_queue(&newest)?;
+        let accepted = newest_accepted(&self.stream, &self.prefix, floor, newest.sequence).await?;
+        if let Some(accepted) = accepted {
+            let count = self.index_in_queue(&accepted)? + 1;
+            (0..count).for_each(|_| self.acknowledge_first(accepted.sequence));
+            self.report.send_replace(self.acknowledged.clone());
+            self.stream.broker.health.note_recovery();
+        }
+        Ok(end.last_sequence)
+    }
+
+    /// Fails if `found`, which is past all that has been acknowledged, is not a message of this run.
+    fn index_in_queue(&self, found: &Mark) -> Result<usize, Failure> {
+        let id = MessageId::parse(&found.id);
+        let index = (self.queue.iter()).position(|message| Some(message.id) == id);
+        index.ok_or_else(|| {
+            let is_late = (self.earlier_runs.iter()).any(|run| run.may_have_sent(&found.id));
+            match is_late && self.acknowledged.last.is_none() {
                 true => Failure::MustRestart,
                 false => Failure::OtherPublisher(self.stream.name.clone()),
-            });
-        };
-        (0..=index).for_each(|_| self.acknowledge_first(newest.sequence));
-        self.report.send_replace(self.acknowledged.clone());
-        self.stream.broker.health.note_recovery();
-        Ok(last_sequence)
+            }
+        })
     }
 
     fn acknowledge_first(&mut self, sequence: u64) {
@@ -203,7 +190,7 @@ impl Publisher {
         }
     }
 
-    /// Makes one attempt.
+    /// Makes one attempt: publishes until an answer is missing or is a refusal.
     async fn publish_after(&mut self, last_sequence: u64) -> Result<AttemptEnd> {
         let client = &self.stream.broker.client;
         let mut attempt = Attempt {
@@ -245,8 +232,8 @@ impl Publisher {
             );
             while let Some(answer) = next {
                 match (acknowledged_sequence(&answer), attempt.sequence) {
-                    // The broker has dropped this as a duplicate, but has stored an earlier message
-                    // again, whose id it had forgotten. A new run has new ids.
+                    // The broker calls this a duplicate of a message that is not past the last
+                    // acknowledged one, so the stream does not end with it. A new run has new ids.
                     (Ok(sequence), None) if sequence <= self.mark().sequence => {
                         bail!(Failure::MustRestart)
                     }
@@ -257,7 +244,7 @@ impl Publisher {
                     (Ok(sequence), Some(last)) if sequence - 1 == last => {
                         attempt.sequence = Some(sequence);
                     }
-                    (Err(refusal), None) => return self.judge(refusal),
+                    (Err(refusal), None) => return self.end_at_refusal(&refusal),
                     // An answer is missing or is a refusal, so it is not known whose this one is.
                     (_, Some(_)) => return Ok(AttemptEnd::Unknown),
                 }
@@ -309,7 +296,7 @@ impl Publisher {
     }
 
     /// Decides what follows the refusal of an attempt's first message.
-    fn judge(&self, refusal: Refusal) -> Result<AttemptEnd> {
+    fn end_at_refusal(&self, refusal: &Refusal) -> Result<AttemptEnd> {
         let name = &self.stream.name;
         match (refusal.code, self.queue.front()) {
             (Some(ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM), Some(message)) => {
@@ -319,7 +306,7 @@ impl Publisher {
                 ))
             }
             (Some(ErrorCode::STREAM_SEALED), _) => bail!("the stream {name} is sealed"),
-            _ => Ok(AttemptEnd::Refused(refusal.reason)),
+            _ => Ok(AttemptEnd::Refused(refusal.reason())),
         }
     }
 }

@@ -15,7 +15,7 @@ const FORMAT: u8 = 2;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub settings: Settings,
-    /// The stream has had this message. No delivered line comes after it.
+    /// The last message that the broker is known to have accepted. No delivered line comes after it.
     pub acknowledged: Mark,
     /// The runs whose messages may come after that, oldest first.
     pub runs: Vec<Run>,
@@ -35,7 +35,7 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Run {
     pub id: u64,
-    /// How many messages it may have published. The checkpoint allows for all of them.
+    /// How many messages it may have published. The checkpoint counts them as possibly printed.
     pub messages: u64,
 }
 

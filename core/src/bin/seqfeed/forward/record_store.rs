@@ -9,11 +9,9 @@ use async_nats::header::{NATS_EXPECTED_LAST_SEQUENCE, NATS_MESSAGE_ID};
 use async_nats::jetstream::stream::Config;
 use async_nats::{HeaderMap, RequestErrorKind};
 use bytes::Bytes;
-use tokio::time::sleep;
 
 use super::Failure;
-use super::broker::RETRY_PAUSE;
-use super::publisher::acknowledged_sequence;
+use super::answer::acknowledged_sequence;
 use super::record::Record;
 use super::stream::{Stream, SubjectPrefix};
 use crate::tail::{Checkpoint, PositionFile};
@@ -64,7 +62,8 @@ pub async fn open_stream(
     };
     let (stream, _) = Stream::open(changes.broker.clone(), wanted).await?;
     let end = stream.end(0).await?;
-    let saved = end.body.as_deref().map(Record::from_bytes).transpose();
+    // A record that a full account is about to remove is as true as one that it has accepted.
+    let saved = (end.newest.map(|newest| Record::from_bytes(&newest.body))).transpose();
     let saved = saved.with_context(|| format!("cannot resume from the stream {}", stream.name))?;
     let records = RecordStream {
         stream,
@@ -110,7 +109,7 @@ impl RecordStream {
                         (self.sequence, self.contents, self.has_saved) = (sequence, contents, true);
                         return Ok(());
                     }
-                    Err(refusal) => refusal.reason,
+                    Err(refusal) => refusal.reason(),
                 },
                 Ok(Err(cause)) if cause.kind() == RequestErrorKind::MaxPayloadExceeded => {
                     bail!("cannot save the position on the broker, so give --position: {cause}")
@@ -121,8 +120,7 @@ impl RecordStream {
             self.find_end().await?;
             // A save that was cancelled may have been stored, and the first refusal is then no stall.
             if std::mem::replace(&mut has_failed, true) {
-                broker.health.note_stall(&reason);
-                sleep(RETRY_PAUSE).await;
+                broker.health.pause(&reason).await;
             }
         }
     }
@@ -132,7 +130,7 @@ impl RecordStream {
         let end = self.stream.end(self.sequence).await?;
         let is_foreign = end
             .newest
-            .is_some_and(|mark| !mark.id.starts_with(&self.id_prefix));
+            .is_some_and(|newest| !newest.mark.id.starts_with(&self.id_prefix));
         match (is_foreign, self.has_saved) {
             (true, true) => bail!(Failure::OtherPublisher(self.stream.name.clone())),
             (true, false) => bail!(Failure::MustRestart),

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 
 use anyhow::{Result, bail, ensure};
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use seqfeed::{PartitionId, Position};
 
@@ -13,7 +12,8 @@ use super::message::MessageId;
 use super::output::StreamOutput;
 use super::record::{Record, Settings};
 use super::record_store::{self, OpenedStore};
-use super::stream::{Mark, Stream, StreamEnd};
+use super::stream::{StoredMessage, Stream, StreamEnd};
+use super::unanswered::newest_accepted;
 use super::{Failure, ForwardArguments};
 use crate::access::Target;
 use crate::output::warn;
@@ -28,10 +28,8 @@ pub async fn open(
     broker: Broker,
     file: Option<OpenedStore>,
 ) -> Result<Printer<StreamOutput>> {
-    let (prefix, run) = (
-        &arguments.subject,
-        getrandom::u64().map_err(anyhow::Error::msg)?,
-    );
+    let prefix = &arguments.subject;
+    let run = getrandom::u64().map_err(anyhow::Error::msg)?;
     let (stream, config) = Stream::for_changes(broker, prefix, arguments.allow_discard).await?;
     let (mut store, saved) = match file {
         Some(file) => file,
@@ -58,31 +56,40 @@ pub async fn open(
         warn(&format!(
             "{why}, so each partition is rolled back and published again"
         ));
-        let partitions = 0..partition_count(&connect(arguments, source).await?);
-        (record, checkpoint) = Default::default();
-        checkpoint
-            .delivered
-            .extend(partitions.clone().map(Position::start));
-        // The earlier counts may be unknown, but none in the stream is above its length.
-        record
-            .rollbacks
-            .extend(partitions.clone().map(|id| (id, end.last_sequence)));
-        checkpoint.owed_rollbacks.extend(partitions);
+        let partitions = partition_count(&connect(arguments, source).await?);
+        (record, checkpoint) = start_over(partitions, &end);
     }
     record.settings = settings;
-    let published = published_seqnos(&stream, &end, &record, &checkpoint).await?;
-    if let Some(newest) = end
-        .newest
-        .filter(|it| it.sequence > record.acknowledged.sequence)
-    {
-        record.acknowledged = newest;
+    let saved_sequence = record.acknowledged.sequence;
+    let newest = end.newest_mark().sequence;
+    let accepted = newest_accepted(&stream, &record.settings.subject, saved_sequence, newest);
+    if let Some(accepted) = accepted.await? {
+        record.acknowledged = accepted;
     }
+    let published = published_seqnos(&stream, &end, saved_sequence, &record, &checkpoint).await?;
     if is_new {
         // Subscribing creates the name, and a name with no record means that the broker has lost it.
         store.save(record.to_bytes(&checkpoint)?).await?;
     }
-    let output = StreamOutput::start(stream, store, record, run, published);
+    let output = StreamOutput::start(stream, store, record, run, end.last_sequence, published);
     Ok(Printer::new(output, checkpoint, source.name.is_some()))
+}
+
+/// Returns a record that accounts for whatever the stream holds, and owes each partition a rollback.
+fn start_over(partition_count: PartitionId, end: &StreamEnd) -> (Record, Checkpoint) {
+    let partitions = 0..partition_count;
+    let record = Record {
+        acknowledged: end.newest_mark(),
+        // The earlier counts may be unknown, so these start at the stream's length.
+        rollbacks: (partitions.clone().map(|id| (id, end.last_sequence))).collect(),
+        ..Record::default()
+    };
+    let checkpoint = Checkpoint {
+        delivered: partitions.clone().map(Position::start).collect(),
+        owed_rollbacks: partitions.collect(),
+        ..Checkpoint::default()
+    };
+    (record, checkpoint)
 }
 
 async fn check_match(
@@ -101,7 +108,7 @@ async fn check_match(
     stream
         .check_reaches(&record.acknowledged, end.last_sequence)
         .await?;
-    let newest = end.newest.clone().unwrap_or_default();
+    let newest = end.newest_mark();
     ensure!(
         newest.sequence <= record.acknowledged.sequence
             || record.runs.iter().any(|run| run.may_have_sent(&newest.id)),
@@ -157,11 +164,13 @@ fn partition_count(target: &Target) -> PartitionId {
     }
 }
 
-/// Returns the seqno of the last change in the stream, for each partition that may have got further
-/// than its delivered position. A partition whose messages have been removed is left out.
+/// Returns the seqno of the last change up to `record.acknowledged`, for each partition that may have
+/// got further than its delivered position. A partition whose messages have been removed is left out.
+/// `saved_sequence` is the last sequence that the last run knew to be acknowledged.
 async fn published_seqnos(
     stream: &Stream,
     end: &StreamEnd,
+    saved_sequence: u64,
     record: &Record,
     checkpoint: &Checkpoint,
 ) -> Result<BTreeMap<PartitionId, u64>> {
@@ -171,28 +180,33 @@ async fn published_seqnos(
         .iter()
         .map(|id| format!("{}.{id}", record.settings.subject));
     let lookups = stream::iter(subjects).map(async |subject| stream.newest_on(&subject).await);
-    let mut newest = BTreeMap::new();
-    collect_newest(lookups.buffered(LOOKUPS), &unsure, &mut newest).await?;
-    if end.has_gaps && newest.len() < unsure.len() {
-        // The search by subject may have missed some, so all since the last save is read as well.
-        let sequences = (record.acknowledged.sequence.max(1)..=end.last_sequence).rev();
+    let (mut newest, ceiling) = (BTreeMap::new(), record.acknowledged.sequence);
+    collect_newest(lookups.buffered(LOOKUPS), ceiling, &unsure, &mut newest).await?;
+    if (end.has_gaps || end.last_sequence > ceiling) && newest.len() < unsure.len() {
+        // The search by subject may have missed a partition's last accepted message, or found a later
+        // one. So all since the last save is read as well.
+        let sequences = (saved_sequence.max(1)..=ceiling).rev();
         let lookups = stream::iter(sequences).map(|sequence| stream.message_at(sequence));
-        collect_newest(lookups.buffered(LOOKUPS), &unsure, &mut newest).await?;
+        collect_newest(lookups.buffered(LOOKUPS), ceiling, &unsure, &mut newest).await?;
     }
     // A stream can remove messages out of order, so the newest that is left may predate a rollback.
     newest.retain(|&partition, id| id.rollbacks == record.rollbacks_of(partition));
     Ok((newest.values().map(|id| (id.partition, id.seqno))).collect())
 }
 
-/// Adds the id of the first message found in each of `partitions` that `newest` lacks.
+/// Adds the id of the first message found in each of `partitions` that `newest` lacks. Passes over
+/// messages above the sequence `ceiling`, which the broker may yet remove.
 async fn collect_newest(
-    lookups: impl futures_util::Stream<Item = Result<Option<(Mark, Bytes)>>>,
+    lookups: impl futures_util::Stream<Item = Result<Option<StoredMessage>>>,
+    ceiling: u64,
     partitions: &BTreeSet<PartitionId>,
     newest: &mut BTreeMap<PartitionId, MessageId>,
 ) -> Result<()> {
     let mut lookups = pin!(lookups);
     while let Some(found) = lookups.next().await {
-        let id = found?.and_then(|(mark, _)| MessageId::parse(&mark.id));
+        let id = found?
+            .filter(|it| it.mark.sequence <= ceiling)
+            .and_then(|it| MessageId::parse(&it.mark.id));
         if let Some(id) = id.filter(|id| partitions.contains(&id.partition)) {
             newest.entry(id.partition).or_insert(id);
         }

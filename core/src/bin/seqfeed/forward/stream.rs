@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use async_nats::header::NATS_MESSAGE_ID;
+use async_nats::header::{NATS_EXPECTED_LAST_MESSAGE_ID, NATS_MESSAGE_ID};
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::stream::{
@@ -68,9 +68,21 @@ pub struct StreamEnd {
     pub last_sequence: u64,
     /// Whether a message has been removed, though an older one is left.
     pub has_gaps: bool,
-    pub newest: Option<Mark>,
-    /// That of the newest message.
-    pub body: Option<Bytes>,
+    /// The broker may have refused this one, and be about to remove it.
+    pub newest: Option<StoredMessage>,
+}
+
+impl StreamEnd {
+    pub fn newest_mark(&self) -> Mark {
+        (self.newest.as_ref()).map_or_else(Mark::default, |newest| newest.mark.clone())
+    }
+}
+
+pub struct StoredMessage {
+    pub mark: Mark,
+    /// The id that it expected the stream's last message to have, if it gave one.
+    pub previous_id: Option<String>,
+    pub body: Bytes,
 }
 
 impl Stream {
@@ -102,7 +114,7 @@ impl Stream {
             !config.no_ack,
             "the stream {name} does not acknowledge messages"
         );
-        if let (Some(how), false) = (how_it_discards(&config), allows_discard) {
+        if let (Some(how), false) = (how_it_discards(&config, &stream.broker), allows_discard) {
             bail!(
                 "the stream {name} {how}, so a consumer could miss changes; change the stream, or give --allow-discard"
             );
@@ -153,12 +165,10 @@ impl Stream {
         {
             newest = self.message_at(sequence).await?;
         }
-        let (newest, body) = newest.unzip();
         Ok(StreamEnd {
             last_sequence: state.last_sequence,
             has_gaps: state.deleted_count.is_some_and(|count| count > 0),
             newest,
-            body,
         })
     }
 
@@ -172,10 +182,10 @@ impl Stream {
             ))
         );
         if sequence > 0
-            && let Some((found, _)) = self.message_at(sequence).await?
+            && let Some(found) = self.message_at(sequence).await?
         {
             ensure!(
-                found == *mark,
+                found.mark == *mark,
                 Failure::Mismatch(format!(
                     "the stream {name} has been replaced: it has another message at sequence {sequence}"
                 ))
@@ -184,16 +194,16 @@ impl Stream {
         Ok(())
     }
 
-    pub async fn message_at(&self, sequence: u64) -> Result<Option<(Mark, Bytes)>> {
+    pub async fn message_at(&self, sequence: u64) -> Result<Option<StoredMessage>> {
         self.get(json!({ "seq": sequence })).await
     }
 
     /// Version 2.9 of the broker finds nothing here once the subject's newest message has been removed.
-    pub async fn newest_on(&self, subject: &str) -> Result<Option<(Mark, Bytes)>> {
+    pub async fn newest_on(&self, subject: &str) -> Result<Option<StoredMessage>> {
         self.get(json!({ "last_by_subj": subject })).await
     }
 
-    async fn get(&self, query: Value) -> Result<Option<(Mark, Bytes)>> {
+    async fn get(&self, query: Value) -> Result<Option<StoredMessage>> {
         #[derive(Deserialize)]
         struct Found {
             message: RawMessage,
@@ -202,12 +212,15 @@ impl Stream {
             return Ok(None);
         };
         let message = StreamMessage::try_from(message).map_err(|cause| anyhow!(cause))?;
-        let id = message.headers.get(NATS_MESSAGE_ID);
-        let mark = Mark {
-            sequence: message.sequence,
-            id: id.map(ToString::to_string).unwrap_or_default(),
-        };
-        Ok(Some((mark, message.payload)))
+        let header = |name| message.headers.get(name).map(ToString::to_string);
+        Ok(Some(StoredMessage {
+            mark: Mark {
+                sequence: message.sequence,
+                id: header(NATS_MESSAGE_ID).unwrap_or_default(),
+            },
+            previous_id: header(NATS_EXPECTED_LAST_MESSAGE_ID),
+            body: message.payload,
+        }))
     }
 
     /// Returns `None` if there is no such message.
@@ -235,7 +248,7 @@ impl Stream {
 }
 
 /// Says how a stream can lose a message that nobody has read, if it can.
-fn how_it_discards(config: &Config) -> Option<&'static str> {
+fn how_it_discards(config: &Config, broker: &Broker) -> Option<&'static str> {
     let refuses = config.discard == DiscardPolicy::New;
     let has_limit = config.max_bytes > 0 || config.max_messages > 0;
     let refuses_by_subject = refuses && config.discard_new_per_subject;
@@ -244,6 +257,11 @@ fn how_it_discards(config: &Config) -> Option<&'static str> {
         _ if config.retention == RetentionPolicy::Interest => "discards what has no consumer yet",
         _ if !config.max_age.is_zero() => "discards messages at a certain age",
         _ if has_limit && !refuses => "discards old messages when it is full",
+        // An older broker leaves out its own overhead when it checks that a message fits, and then
+        // removes the oldest messages to make room for that.
+        _ if config.max_bytes > 0 && !broker.client.is_server_compatible(2, 10, 5) => {
+            "has max_bytes, at which a nats-server before 2.10.5 can discard old messages whatever the stream's policy"
+        }
         _ if config.max_messages_per_subject > 0 && !refuses_by_subject => {
             "discards a subject's old messages"
         }

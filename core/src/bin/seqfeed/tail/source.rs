@@ -147,6 +147,11 @@ impl TailSubscription {
         Ok((copy.await?).is_none_or(|copy| copy.purge_seqno > Seqno::ZERO))
     }
 
+    /// The same for a copy that starts with missing versions, whose line must follow the rollback.
+    pub fn needs_rollback_before(&mut self, missing: MissingVersions) -> bool {
+        self.restarted.remove(&missing.partition())
+    }
+
     /// Finds the names of the collections in `batch`. The node is asked only about a collection
     /// that was created before the subscription's start.
     pub async fn learn_collection_names(&mut self, source: &Source, batch: &Batch) -> Result<()> {
@@ -167,11 +172,6 @@ impl TailSubscription {
             names.extend((copy.collections.into_iter()).map(|(id, name)| (id, Some(name))));
         }
         Ok(())
-    }
-
-    /// The same for a copy that starts with missing versions, whose line must follow the rollback.
-    pub fn needs_rollback_before(&mut self, missing: MissingVersions) -> bool {
-        self.restarted.remove(&missing.partition())
     }
 }
 

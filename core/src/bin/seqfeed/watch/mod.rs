@@ -48,7 +48,9 @@ pub fn run(arguments: WatchArguments) -> Result<()> {
     }
     // An error ends the command, which then prints it.
     let warnings = filter_fn(|event| *event.level() == Level::WARN);
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_ansi(false)
+        .with_writer(io::stderr);
     let lines = lines.log_internal_errors(false).with_filter(warnings);
     tracing_subscriber::registry().with(lines).init();
     crate::block_on(watch(arguments))
