@@ -39,6 +39,8 @@ fn it_logs_in_over_tls_and_never_shows_the_password() {
     said += &right.fails(&["--nats-tls-ca", text(&other_cert)], "certificate");
     said += &right.fails(&trust, "cannot connect");
     said += &with_login("me:secret/").fails(&options, "percent-encoded");
+    said += &Forwarder::new(&format!("nats://me:secret@{address}"), &address, false)
+        .fails(&[], "HOST:PORT");
     let mut help = command(&["forward", "--help"]);
     said += &printed(Running::start(help.env("SEQFEED_NATS", "secret@host")).finish());
     assert!(!said.contains("secret"), "{said}");

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use async_nats::ConnectOptions;
 use async_nats::jetstream::consumer::{DeliverPolicy, pull::OrderedConfig};
+use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::stream::{Config, DiscardPolicy};
 use async_nats::jetstream::{self, Context};
 use futures_util::StreamExt;
@@ -115,6 +116,17 @@ impl Broker {
     pub fn messages(&self) -> u64 {
         let stream = self.ask(async |it| it.get_stream(STREAM).await);
         stream.map_or(0, |stream| stream.cached_info().state.messages)
+    }
+
+    pub fn message_at(&self, sequence: u64) -> StreamMessage {
+        self.ask(async |it| {
+            let stream = it.get_stream(STREAM).await.unwrap();
+            stream.get_raw_message(sequence).await.unwrap()
+        })
+    }
+
+    pub fn line_at(&self, sequence: u64) -> Value {
+        serde_json::from_slice(&self.message_at(sequence).payload).unwrap()
     }
 
     pub fn replay(&self) -> Replay {

@@ -124,7 +124,7 @@ fn after_fifty_kills_of_each_the_stream_replays_to_the_store() {
 
 #[test]
 #[ignore = "it needs nats-server"]
-fn so_it_does_with_a_name_and_a_broker_that_soon_forgets_each_id() {
+fn after_fifty_kills_it_replays_with_a_name_and_a_broker_that_soon_forgets_each_id() {
     let broker = Broker::with("");
     broker.create(Config {
         duplicate_window: Duration::from_millis(100),

@@ -145,11 +145,7 @@ fn it_takes_the_filters_and_the_formats_of_tail() {
     let format = ["--json-values", "--collection-names"];
     Forwarder::between(&node, &broker).catch_up(&[&filter[..], &format].concat());
     assert_eq!(broker.messages(), 1);
-    let body = broker.ask(async |it| {
-        let stream = it.get_stream(broker::STREAM).await.unwrap();
-        stream.get_raw_message(1).await.unwrap().payload
-    });
-    let line = json_lines(str::from_utf8(&body).unwrap()).remove(0);
+    let line = broker.line_at(1);
     let fields = ["key", "value", "collection_name"].map(|name| line[name].clone());
     assert_eq!(fields, [json!("a2"), json!([1]), json!("orders")]);
 }

@@ -59,6 +59,8 @@ fn a_stream_that_is_deleted_or_replaced_is_an_error() {
     node.put("c", "3");
     forwarder.assert_exits(running, 1);
     assert!(forwarder.log().contains("has been deleted"));
+    forwarder.fails(&[], "no stream takes db.changes.*");
+    broker.create(stream_config());
     forwarder.fails(&[], "has lost messages, or has been replaced");
     Forwarder::between(&node, &broker).catch_up(&[]);
     forwarder.fails(&[], "it has another message at sequence");
@@ -80,6 +82,40 @@ fn a_name_does_not_resume_on_a_broker_that_has_lost_everything() {
 
 #[test]
 #[ignore = "it needs nats-server"]
+fn another_node_needs_a_new_start_which_rolls_back_the_partitions_that_it_lacks() {
+    for is_named in [false, true] {
+        let (first, second, broker) = (Node::active(), Node::single(), Broker::with(""));
+        first.load_plainly(0..30);
+        second.put("k", "v");
+        let mut forwarder = Forwarder::new(&first.address, &broker.address, is_named);
+        forwarder.catch_up(&[]);
+        forwarder.arguments[1] = second.address.clone();
+        forwarder.fails(&[], "shares no history with the position");
+        assert_eq!(broker.messages(), 30);
+        for options in [&["--start-over"][..], &[]] {
+            forwarder.catch_up(options);
+            let replay = broker.replay();
+            replay.assert_equals(&second);
+            assert_eq!(replay.rollbacks, 4);
+        }
+    }
+}
+
+#[test]
+#[ignore = "it needs nats-server"]
+fn a_new_start_with_no_position_rolls_back_the_partitions_that_it_does_not_read() {
+    let (node, broker) = (Node::active(), Broker::with(""));
+    node.load_plainly(0..30);
+    Forwarder::between(&node, &broker).catch_up(&[]);
+    let forwarder = Forwarder::between(&node, &broker);
+    forwarder.catch_up(&["--start-over", "--partition", "0"]);
+    assert_eq!(broker.replay().rollbacks, 4);
+    forwarder.catch_up(&[]);
+    broker.replay().assert_equals(&node);
+}
+
+#[test]
+#[ignore = "it needs nats-server"]
 fn another_filter_needs_a_new_start() {
     for is_named in [false, true] {
         let (node, broker) = (Node::active(), Broker::with(""));
@@ -87,7 +123,7 @@ fn another_filter_needs_a_new_start() {
         node.load_plainly(0..30);
         forwarder.catch_up(&["--prefix", "1"]);
         assert_eq!(broker.messages(), 11);
-        forwarder.fails(&[], "was saved with another");
+        forwarder.fails(&[], "was saved with another --prefix, \"1\"");
         forwarder.catch_up(&["--start-over"]);
         broker.replay().assert_equals(&node);
     }
@@ -131,6 +167,40 @@ fn a_run_that_is_killed_in_mid_batch_is_not_repeated_by_a_feed_that_is_compacted
     let replay = broker.replay();
     replay.assert_equals(&node);
     assert_eq!((replay.lines.len(), replay.rollbacks), (31, 0));
+}
+
+#[test]
+#[ignore = "it needs nats-server"]
+fn a_collection_that_is_dropped_after_half_of_the_first_copy_is_taken_back() {
+    let (mut node, broker) = (Node::single(), Broker::with(""));
+    ok(&["create-collection", &node.address, "orders"]);
+    for key in ["a", "b"] {
+        ok(&["put", &node.address, key, "v", "--collection", "orders"]);
+    }
+    node.put("kept", "v");
+    broker.create(Config {
+        max_messages: 1,
+        ..stream_config()
+    });
+    let forwarder = Forwarder::between(&node, &broker);
+    let mut running = forwarder.start(&[]);
+    forwarder.until_it_says(&mut running, "maximum messages exceeded");
+    drop(running);
+    ok(&["drop-collection", &node.address, "orders", "--yes"]);
+    node.stop();
+    node.start(&[]);
+    broker.update(stream_config());
+    forwarder.catch_up(&[]);
+    let mut keys = Vec::new();
+    for sequence in 1..=broker.messages() {
+        let line = broker.line_at(sequence);
+        match line["op"].as_str().unwrap() {
+            "rollback" => keys.clear(),
+            "drop_collection" => keys.retain(|key| key == "kept"),
+            _ => keys.push(line["key"].clone()),
+        }
+    }
+    assert_eq!(keys, ["kept"]);
 }
 
 #[test]

@@ -45,11 +45,8 @@ impl Stalled {
 
 /// Returns the ids of the forwarder's second and third messages.
 fn ids(broker: &Broker) -> [String; 2] {
-    let second = broker.ask(async |it| {
-        let stream = it.get_stream(STREAM).await.unwrap();
-        let message = stream.get_raw_message(2).await.unwrap();
-        message.headers.get(NATS_MESSAGE_ID).unwrap().to_string()
-    });
+    let headers = broker.message_at(2).headers;
+    let second = headers.get(NATS_MESSAGE_ID).unwrap().to_string();
     let parts = Vec::from_iter(second.split('-'));
     let third = [parts[0], parts[1], "3", parts[3], parts[4], "2"].join("-");
     [second, third]
@@ -113,7 +110,7 @@ fn a_message_that_the_broker_has_refused_and_not_yet_removed_is_sent_again() {
 
 #[test]
 #[ignore = "it needs nats-server"]
-fn one_that_it_has_accepted_is_not_sent_again_even_if_it_has_forgotten_the_id() {
+fn an_accepted_message_is_not_sent_again_even_if_the_broker_has_forgotten_the_id() {
     for restarts in [false, true] {
         let Stalled {
             running,

@@ -14,7 +14,10 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn reason(&self) -> String {
-        format!("it refuses a message: {}", self.description)
+        match self.code {
+            Some(ErrorCode::INSUFFICIENT_RESOURCES) => "its storage is full".to_owned(),
+            _ => format!("it refuses a message: {}", self.description),
+        }
     }
 }
 

@@ -75,7 +75,7 @@ impl Health {
                 self.disconnected.notify_waiters();
             }
             Event::ServerError(cause) => self.note_stall(&cause.to_string()),
-            Event::ClientError(cause) => self.note_stall(&cause.to_string()),
+            Event::ClientError(cause) => self.note_stall(&format!("cannot reconnect: {cause}")),
             _ => {}
         }
     }
@@ -100,6 +100,11 @@ impl Broker {
                     health
                         .pause(&format!("cannot connect to {url}: {cause}"))
                         .await;
+                }
+                Err(cause) if cause.kind() == ConnectErrorKind::AuthorizationViolation => {
+                    bail!(
+                        "cannot connect to {url}: authorization violation; check the login in --nats"
+                    )
                 }
                 Err(cause) => bail!("cannot connect to {url}: {cause}"),
             }
@@ -133,7 +138,9 @@ impl Broker {
                 Ok(Ok(Response::Ok(answer))) => return Ok(answer),
                 Ok(Ok(Response::Err { error })) if is_temporary(&error) => error.to_string(),
                 Ok(Ok(Response::Err { error })) => return Err(error),
-                Ok(Err(cause)) => format!("JetStream is not available: {cause}"),
+                Ok(Err(cause)) => format!(
+                    "JetStream is not available, as when nats-server runs without --jetstream: {cause}"
+                ),
                 Err(reason) => reason.to_owned(),
             };
             self.health.pause(&reason).await;

@@ -1,7 +1,8 @@
 //! `seqfeed forward`: runs the event loop of `tail`, with a NATS JetStream stream as its reader.
 //!
 //! `address` and `broker` reach the broker, and `stream` finds or creates the stream. `resume`
-//! compares it with the `record` that the last run left in its `record_store`. `output` then turns
+//! compares it with the `record` that the last run left in its `record_store`, and with the `nodes`.
+//! `output` then turns
 //! lines into `message`s, and `publisher` sends them and reads each `answer`. Where answers were
 //! lost, `unanswered` finds how far the broker has got.
 //!
@@ -16,6 +17,7 @@ mod address;
 mod answer;
 mod broker;
 mod message;
+mod nodes;
 mod output;
 mod publisher;
 mod record;
@@ -26,12 +28,14 @@ mod unanswered;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use seqfeed::net;
 
 use crate::signals::StopSignals;
 use crate::tail::{self, SourceArguments, SourceName};
 use address::BrokerArguments;
 use broker::Broker;
+use nodes::NodeHistory;
 use stream::SubjectPrefix;
 
 #[derive(clap::Args)]
@@ -62,7 +66,7 @@ pub struct ForwardArguments {
 #[derive(Clone, Debug, thiserror::Error)]
 enum Failure {
     #[error(
-        "{0}; to publish a rollback of each partition and then everything again, give --start-over"
+        "{0}; if that is no mistake, --start-over makes consumers forget each partition, and publishes everything again"
     )]
     Mismatch(String),
     #[error("another `forward` or another program is publishing to the stream {0}")]
@@ -75,20 +79,33 @@ enum Failure {
     Other(String),
 }
 
-pub async fn run(mut arguments: ForwardArguments) -> Result<()> {
+pub async fn run(arguments: ForwardArguments) -> Result<()> {
     let address = arguments.broker.address()?;
-    arguments.source.retry |= arguments.source.nodes.as_slice().len() > 1;
+    let nodes = arguments.source.nodes.as_slice();
+    ensure!(
+        !nodes.iter().any(|node| node.contains(['@', '/'])),
+        "give each node as HOST:PORT, and the broker's URL after --nats"
+    );
     let name = arguments.subscriber.clone().map(|name| SourceName {
         name,
         from_now: false,
     });
-    let source = arguments.source.source(name).await?;
+    let mut source = arguments.source.source(name).await?;
+    let history = NodeHistory::read(nodes, &source).await;
+    if nodes.len() > 1 || history.as_ref().is_ok_and(|it| it.is_on_etcd) {
+        source.origin.start_retrying();
+    }
+    let history = match history {
+        // The subscription waits for the nodes, or reports why it cannot.
+        Err(_) if source.origin.retries() => None,
+        history => Some(history?),
+    };
     let mut stop_signals = StopSignals::catch()?;
     loop {
         let opening = async {
             let file = arguments.position.as_deref().map(record_store::open_file);
             let (file, broker) = (file.transpose()?, Broker::connect(&address).await?);
-            resume::open(&arguments, &source, broker, file).await
+            resume::open(&arguments, &source, history.as_ref(), broker, file).await
         };
         let opened = tokio::select! {
             opened = opening => opened,
@@ -100,6 +117,9 @@ pub async fn run(mut arguments: ForwardArguments) -> Result<()> {
         };
         match outcome {
             Err(cause) if matches!(cause.downcast_ref(), Some(Failure::MustRestart)) => {}
+            Err(cause) if cause.is::<net::Error>() => {
+                return Err(cause.context("cannot read from the node"));
+            }
             outcome => return outcome,
         }
     }

@@ -19,7 +19,7 @@ use super::publisher::{Acknowledged, Publisher};
 use super::record::{Record, Run};
 use super::record_store::RecordStore;
 use super::stream::Stream;
-use crate::output::write_json;
+use crate::output::{note, write_json};
 use crate::tail::lines::{LineOp, TailLine};
 use crate::tail::{Destination, Progress};
 
@@ -35,6 +35,8 @@ pub struct StreamOutput {
     published: BTreeMap<PartitionId, u64>,
     /// The id and the length of each line of the next write.
     appended: Vec<(MessageId, usize)>,
+    /// How many of those lines are rollbacks.
+    appended_rollbacks: usize,
     written_bytes: u64,
     messages: mpsc::Sender<Vec<Message>>,
     acknowledged: watch::Receiver<Acknowledged>,
@@ -71,6 +73,7 @@ impl StreamOutput {
             },
             published,
             appended: Vec::new(),
+            appended_rollbacks: 0,
             written_bytes: 0,
             messages,
             acknowledged,
@@ -90,6 +93,7 @@ impl Destination for StreamOutput {
         match line.op {
             LineOp::Rollback => {
                 *seqno = 0;
+                self.appended_rollbacks += 1;
                 *self.record.rollbacks.entry(line.partition).or_default() += 1;
             }
             // The seqno of these depends on where a batch ends, and repeating one does no harm.
@@ -113,6 +117,11 @@ impl Destination for StreamOutput {
     }
 
     fn write(&mut self, lines: Vec<u8>) -> JoinHandle<io::Result<()>> {
+        match std::mem::take(&mut self.appended_rollbacks) {
+            0 => {}
+            1 => note("publishing a rollback of 1 partition"),
+            count => note(&format!("publishing a rollback of {count} partitions")),
+        }
         self.written_bytes += lines.len() as u64;
         let (mut lines, publisher) = (Bytes::from(lines), self.messages.clone());
         let messages = Vec::from_iter(self.appended.drain(..).map(|(id, length)| Message {
@@ -148,6 +157,9 @@ impl Destination for StreamOutput {
             // No message of an earlier run can be stored after one of this run.
             record.runs.clear();
             record.acknowledged = mark;
+        }
+        if acknowledged.messages >= record.unread_rollbacks.len() {
+            record.unread_rollbacks.clear();
         }
         record.runs.push(self.run);
         self.store

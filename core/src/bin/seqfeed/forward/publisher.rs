@@ -42,6 +42,7 @@ const WINDOW_BYTES: usize = 4 << 20;
 pub struct Acknowledged {
     /// The length of the messages' bodies.
     pub bytes: u64,
+    pub messages: usize,
     /// The last one's sequence and id.
     last: Option<(u64, MessageId)>,
 }
@@ -186,6 +187,7 @@ impl Publisher {
         if let Some(message) = self.queue.pop_front() {
             self.queued_bytes -= message.body.len();
             self.acknowledged.bytes += message.body.len() as u64;
+            self.acknowledged.messages += 1;
             self.acknowledged.last = Some((sequence, message.id));
         }
     }

@@ -9,7 +9,7 @@ use super::message::MessageId;
 use super::stream::Mark;
 use crate::tail::Checkpoint;
 
-const KIND: u8 = b'F';
+const KIND: u8 = Checkpoint::FORWARD_KIND;
 const FORMAT: u8 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +21,11 @@ pub struct Record {
     pub runs: Vec<Run>,
     /// Each partition's count of rollbacks, if it has had any. It is saved before a rollback is sent.
     pub rollbacks: BTreeMap<PartitionId, u64>,
+    /// The partitions that are not read, but are owed a rollback by `--start-over`. Those rollbacks are
+    /// a run's first messages.
+    pub unread_rollbacks: BTreeSet<PartitionId>,
+    /// The uuids of some of the node's oldest branches, by which it is recognised.
+    pub oldest_branches: BTreeSet<u64>,
 }
 
 /// The options that decide what the stream holds. A run with others cannot resume.
@@ -30,6 +35,29 @@ pub struct Settings {
     pub subscriber: Option<String>,
     pub collections: BTreeSet<u32>,
     pub key_prefix: Vec<u8>,
+}
+
+impl Settings {
+    /// Describes the first of these options that differs from `other`'s.
+    pub fn difference_from(&self, other: &Self) -> Option<String> {
+        Some(match self {
+            _ if self.subject != other.subject => format!("--subject, {}", self.subject),
+            _ if self.subscriber != other.subscriber => {
+                format!(
+                    "--subscriber, {:?}",
+                    self.subscriber.as_deref().unwrap_or("")
+                )
+            }
+            _ if self.collections != other.collections => match self.collections.is_empty() {
+                true => "--collection, namely none".to_owned(),
+                false => format!("--collection, of the ids {:?}", self.collections),
+            },
+            _ if self.key_prefix != other.key_prefix => {
+                format!("--prefix, \"{}\"", self.key_prefix.escape_ascii())
+            }
+            _ => return None,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +89,8 @@ impl Record {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<(Self, Checkpoint), DecodeError> {
-        const MALFORMED: DecodeError = DecodeError::Damaged("`forward` has not saved it");
+        const MALFORMED: DecodeError =
+            DecodeError::Damaged("`forward` has not saved it, though `tail` may have");
         let Some((body @ [KIND, format, fields @ ..], checksum)) = bytes.split_last_chunk() else {
             return Err(MALFORMED);
         };

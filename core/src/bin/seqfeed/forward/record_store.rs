@@ -60,7 +60,7 @@ pub async fn open_stream(
         num_replicas: replicas,
         ..Config::default()
     };
-    let (stream, _) = Stream::open(changes.broker.clone(), wanted).await?;
+    let (stream, _) = Stream::open(changes.broker.clone(), wanted, true).await?;
     let end = stream.end(0).await?;
     // A record that a full account is about to remove is as true as one that it has accepted.
     let saved = (end.newest.map(|newest| Record::from_bytes(&newest.body))).transpose();

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use seqfeed::{PartitionId, Position};
 
 use super::broker::Broker;
 use super::message::MessageId;
+use super::nodes::NodeHistory;
 use super::output::StreamOutput;
 use super::record::{Record, Settings};
 use super::record_store::{self, OpenedStore};
@@ -16,21 +17,25 @@ use super::stream::{StoredMessage, Stream, StreamEnd};
 use super::unanswered::newest_accepted;
 use super::{Failure, ForwardArguments};
 use crate::access::Target;
-use crate::output::warn;
-use crate::tail::{Checkpoint, Origin, Printer, Source};
+use crate::output::{note, warn};
+use crate::tail::{Checkpoint, Printer, Source};
 
 /// How many messages are looked up in the stream at once.
 const LOOKUPS: usize = 32;
 
+/// `history` is `None` if no node has answered.
 pub async fn open(
     arguments: &ForwardArguments,
     source: &Source,
+    history: Option<&NodeHistory>,
     broker: Broker,
     file: Option<OpenedStore>,
 ) -> Result<Printer<StreamOutput>> {
     let prefix = &arguments.subject;
     let run = getrandom::u64().map_err(anyhow::Error::msg)?;
-    let (stream, config) = Stream::for_changes(broker, prefix, arguments.allow_discard).await?;
+    let may_create = arguments.start_over || !matches!(file, Some((_, Some(_))));
+    let (stream, config) =
+        Stream::for_changes(broker, prefix, arguments.allow_discard, may_create).await?;
     let (mut store, saved) = match file {
         Some(file) => file,
         None => record_store::open_stream(&stream, prefix, config.num_replicas, run).await?,
@@ -43,7 +48,8 @@ pub async fn open(
     };
     let end = stream.end(0).await?;
     let checked = match &saved {
-        Some((record, _)) => check_match(&stream, &end, record, &settings).await,
+        Some((record, checkpoint)) => (check_match(&stream, &end, record, &settings).await)
+            .and_then(|()| history.map_or(Ok(()), |it| it.check_continues(record, checkpoint))),
         None => check_unused(&stream, &end, arguments, source).await,
     };
     let is_new = saved.is_none();
@@ -56,10 +62,24 @@ pub async fn open(
         warn(&format!(
             "{why}, so each partition is rolled back and published again"
         ));
-        let partitions = partition_count(&connect(arguments, source).await?);
-        (record, checkpoint) = start_over(partitions, &end);
+        let count = history
+            .context("cannot start over, since no node has answered")?
+            .partition_count;
+        // Consumers may hold documents of partitions that this run does not read, or the node lacks.
+        let mut unread = stream.partitions().await?;
+        unread.extend(checkpoint.delivered.iter().map(Position::partition));
+        unread.append(&mut record.unread_rollbacks);
+        unread.retain(|&id| id >= count || !source.reads(id));
+        (record, checkpoint) = start_over(count, &end);
+        record.unread_rollbacks = unread;
+    } else if arguments.start_over && !is_new {
+        note("the stream matches the position, so --start-over does nothing");
     }
     record.settings = settings;
+    let oldest_branches = history.map(NodeHistory::oldest_branches);
+    if let Some(branches) = oldest_branches.filter(|it| !it.is_empty()) {
+        record.oldest_branches = branches;
+    }
     let saved_sequence = record.acknowledged.sequence;
     let newest = end.newest_mark().sequence;
     let accepted = newest_accepted(&stream, &record.settings.subject, saved_sequence, newest);
@@ -71,8 +91,13 @@ pub async fn open(
         // Subscribing creates the name, and a name with no record means that the broker has lost it.
         store.save(record.to_bytes(&checkpoint)?).await?;
     }
+    let unread_rollbacks = record.unread_rollbacks.clone();
     let output = StreamOutput::start(stream, store, record, run, end.last_sequence, published);
-    Ok(Printer::new(output, checkpoint, source.name.is_some()))
+    let mut printer = Printer::new(output, checkpoint, source.name.is_some());
+    for partition in unread_rollbacks {
+        printer.add_rollback_of_unread(partition)?;
+    }
+    Ok(printer)
 }
 
 /// Returns a record that accounts for whatever the stream holds, and owes each partition a rollback.
@@ -98,13 +123,11 @@ async fn check_match(
     record: &Record,
     settings: &Settings,
 ) -> Result<()> {
-    ensure!(
-        record.settings == *settings,
-        Failure::Mismatch(
-            "the position was saved with another --subject, --subscriber, --collection or --prefix"
-                .into()
-        )
-    );
+    if let Some(option) = record.settings.difference_from(settings) {
+        bail!(Failure::Mismatch(format!(
+            "the position was saved with another {option}"
+        )));
+    }
     stream
         .check_reaches(&record.acknowledged, end.last_sequence)
         .await?;
@@ -137,7 +160,8 @@ async fn check_unused(
     let Some(name) = &arguments.subscriber else {
         return Ok(());
     };
-    let subscribers = match connect(arguments, source).await? {
+    let config = source.origin.client_config()?;
+    let subscribers = match arguments.source.nodes.connect(config).await? {
         Target::Node(mut client) => client.subscribers().await?,
         Target::Cluster(mut cluster) => cluster.subscribers().await?,
     };
@@ -148,20 +172,6 @@ async fn check_unused(
         ))
     );
     Ok(())
-}
-
-async fn connect(arguments: &ForwardArguments, source: &Source) -> Result<Target> {
-    let Origin::Nodes { config, .. } = &source.origin else {
-        bail!("only a node's changes can be forwarded");
-    };
-    arguments.source.nodes.connect(config).await
-}
-
-fn partition_count(target: &Target) -> PartitionId {
-    match target {
-        Target::Node(client) => client.partition_count(),
-        Target::Cluster(cluster) => cluster.partition_count(),
-    }
 }
 
 /// Returns the seqno of the last change up to `record.acknowledged`, for each partition that may have

@@ -1,5 +1,6 @@
 //! Finds or creates the JetStream stream, checks its settings, and reads single messages from it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
@@ -11,6 +12,7 @@ use async_nats::jetstream::stream::{
     Config, DiscardPolicy, Info, RawMessage, RetentionPolicy, StorageType,
 };
 use bytes::Bytes;
+use seqfeed::PartitionId;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -91,6 +93,7 @@ impl Stream {
         broker: Broker,
         prefix: &SubjectPrefix,
         allows_discard: bool,
+        may_create: bool,
     ) -> Result<(Self, Config)> {
         let wanted = Config {
             name: prefix.0.replace('.', "_"),
@@ -98,7 +101,7 @@ impl Stream {
             discard: DiscardPolicy::New,
             ..Config::default()
         };
-        let (stream, config) = Self::open(broker, wanted).await?;
+        let (stream, config) = Self::open(broker, wanted, may_create).await?;
         let name = &stream.name;
         let is_own = |subject: &String| {
             [".*", ".>"]
@@ -123,7 +126,7 @@ impl Stream {
     }
 
     /// Opens the stream that takes the one subject of `wanted`, or else creates it as `wanted`.
-    pub async fn open(broker: Broker, wanted: Config) -> Result<(Self, Config)> {
+    pub async fn open(broker: Broker, wanted: Config, may_create: bool) -> Result<(Self, Config)> {
         #[derive(Deserialize)]
         struct Names {
             streams: Option<Vec<String>>,
@@ -137,10 +140,14 @@ impl Stream {
                 .call(&format!("STREAM.INFO.{name}"), &json!({}))
                 .await)
                 .with_context(|| format!("cannot read the stream {name}"))?,
+            None if !may_create => bail!(Failure::Mismatch(format!(
+                "there is a saved position, but no stream takes {subjects}: it has been deleted, or --subject or --nats differs from the last run's"
+            ))),
             None => {
                 let name = &wanted.name;
                 let created = broker.call(&format!("STREAM.CREATE.{name}"), &wanted).await;
-                let info = created.with_context(|| format!("cannot create the stream {name}"))?;
+                let info = created
+                    .with_context(|| format!("cannot create the stream {name} for {subjects}"))?;
                 note(&format!("created the stream {name} for {subjects}"));
                 info
             }
@@ -170,6 +177,23 @@ impl Stream {
             has_gaps: state.deleted_count.is_some_and(|count| count > 0),
             newest,
         })
+    }
+
+    /// Returns the partitions that have a message in the stream.
+    pub async fn partitions(&self) -> Result<BTreeSet<PartitionId>> {
+        #[derive(Deserialize)]
+        struct Described {
+            state: State,
+        }
+        #[derive(Deserialize)]
+        struct State {
+            subjects: Option<BTreeMap<String, u64>>,
+        }
+        // One answer holds 100,000 subjects, which is more than there can be partitions.
+        let info: Option<Described> = self.call("INFO", json!({ "subjects_filter": ">" })).await?;
+        let subjects = info.and_then(|it| it.state.subjects).unwrap_or_default();
+        let partition = |subject: &String| subject.rsplit('.').next()?.parse().ok();
+        Ok(subjects.keys().filter_map(partition).collect())
     }
 
     /// Fails unless the stream, which ends at `last_sequence`, has had the message at `mark`.

@@ -10,7 +10,6 @@ use super::origin::Origin;
 use super::source::{ChangeFilter, HistoryRequest, Source, SourceName};
 use crate::access::{Access, NodeAddresses};
 use crate::documents::collection_id;
-use crate::output::note;
 use crate::selection::Selection;
 
 #[derive(clap::Args)]
@@ -22,7 +21,7 @@ pub struct SourceArguments {
     to_now: bool,
     /// Keep going when a node is lost, and read each partition wherever it is active
     #[arg(long)]
-    pub retry: bool,
+    retry: bool,
     /// Only this collection. Can be given more than once. The default collection is _default [default: all]
     #[arg(long, value_name = "NAME")]
     collection: Vec<String>,
@@ -55,17 +54,17 @@ impl SourceArguments {
                 collections.insert(collection_id(&mut target, name).await?);
             }
         }
-        let mut routing = self.nodes.routing(&config).reconnect(self.retry);
+        let mut origin = Origin::Nodes {
+            routing: Box::new(self.nodes.routing(&config).reconnect(false)),
+            config,
+            retries: false,
+        };
         if self.retry {
-            routing = routing.on_notice(|notice| note(&notice.to_string()));
+            origin.start_retrying();
         }
         Ok(Source {
             name,
-            origin: Origin::Nodes {
-                routing: Box::new(routing),
-                config,
-                retries: self.retry,
-            },
+            origin,
             partitions: self.selection.chosen(),
             filter: ChangeFilter {
                 collections,

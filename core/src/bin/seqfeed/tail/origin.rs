@@ -54,6 +54,25 @@ impl Origin {
         Ok(Events::Remote(Box::new(events)))
     }
 
+    /// Makes later subscriptions outlast the loss of a node.
+    pub fn start_retrying(&mut self) {
+        if let Self::Nodes {
+            routing, retries, ..
+        } = self
+        {
+            let reconnecting = routing.clone().reconnect(true);
+            **routing = reconnecting.on_notice(|notice| note(&notice.to_string()));
+            *retries = true;
+        }
+    }
+
+    pub fn client_config(&self) -> Result<&ClientConfig> {
+        match self {
+            Self::Nodes { config, .. } => Ok(config),
+            Self::Sqlite(_) => bail!("the changes do not come from a node"),
+        }
+    }
+
     pub fn retries(&self) -> bool {
         matches!(self, Self::Nodes { retries: true, .. })
     }

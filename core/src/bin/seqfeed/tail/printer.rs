@@ -104,6 +104,11 @@ impl<D: Destination> Printer<D> {
         Ok(())
     }
 
+    /// Adds a `rollback` line for a partition that is not read, and so has no position.
+    pub fn add_rollback_of_unread(&mut self, partition: PartitionId) -> io::Result<()> {
+        self.add_line(&TailLine::rollback(partition))
+    }
+
     fn add_line(&mut self, line: &TailLine<'_>) -> io::Result<()> {
         self.destination.append(line, &mut self.lines)
     }

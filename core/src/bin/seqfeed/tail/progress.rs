@@ -25,6 +25,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// The first byte of the position file of `forward`, which wraps a checkpoint.
+    pub const FORWARD_KIND: u8 = b'F';
+
     /// Whether the reader has the changes up to `delivered`, and no others.
     pub fn is_exact(&self) -> bool {
         self.printed.is_empty() && self.owed_rollbacks.is_empty()
@@ -49,6 +52,9 @@ impl Checkpoint {
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, DecodeError> {
         const MALFORMED: DecodeError = DecodeError::Damaged("they are not a position of `tail`");
+        if bytes.first() == Some(&Self::FORWARD_KIND) {
+            return Err(DecodeError::Damaged("it seems to be one of `forward`"));
+        }
         let Some((body @ [KIND, format, fields @ ..], checksum)) = bytes.split_last_chunk() else {
             return Ok(Self {
                 delivered: Positions::from_bytes(bytes)?,

@@ -184,7 +184,7 @@ impl Source {
         }
     }
 
-    fn reads(&self, partition: PartitionId) -> bool {
+    pub fn reads(&self, partition: PartitionId) -> bool {
         (self.partitions.as_ref()).is_none_or(|chosen| chosen.contains(&partition))
     }
 

@@ -7,6 +7,9 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
+/// `serde_json` refuses a line that nests 128 deep, and `jq` one that nests 256 deep.
+const MAX_DEPTH: usize = 100;
+
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum JsonBytes<'a> {
@@ -31,9 +34,36 @@ impl<'a> JsonBytes<'a> {
     }
 }
 
-/// Returns `text` with no control character, or `None` if it is not JSON.
+/// Whether common parsers take `json`. The grammar allows any depth, and half of a surrogate pair.
+fn is_widely_readable(json: &str) -> bool {
+    let (mut bytes, mut depth, mut string_start) = (json.bytes().enumerate(), 0, None);
+    let mut has_escaped_code = false;
+    while let Some((index, byte)) = bytes.next() {
+        match (string_start, byte) {
+            (None, b'[' | b'{') if depth == MAX_DEPTH => return false,
+            (None, b'[' | b'{') => depth += 1,
+            (None, b']' | b'}') => depth -= 1,
+            (None, b'"') => (string_start, has_escaped_code) = (Some(index), false),
+            (Some(_), b'\\') => has_escaped_code |= matches!(bytes.next(), Some((_, b'u'))),
+            (Some(start), b'"') => {
+                if has_escaped_code && serde_json::from_str::<String>(&json[start..=index]).is_err()
+                {
+                    return false;
+                }
+                string_start = None;
+            }
+            _ => {}
+        }
+    }
+    true
+}
+
+/// Returns `text` with no control character, or `None` if it is not JSON that common parsers take.
 fn on_one_line(text: &str) -> Option<Cow<'_, RawValue>> {
     let json: &RawValue = serde_json::from_str(text).ok()?;
+    if !is_widely_readable(json.get()) {
+        return None;
+    }
     if !json.get().contains(char::is_control) {
         return Some(Cow::Borrowed(json));
     }
@@ -54,6 +84,26 @@ fn on_one_line(text: &str) -> Option<Cow<'_, RawValue>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn json_that_would_stop_a_reader_is_a_string() {
+        let is_json = |text: &str| JsonBytes::new(text.as_bytes(), true).is_json();
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(is_json(&nested(100)) && !is_json(&nested(101)));
+        assert!(is_json(&format!(
+            "[{0},{0},\"{1}\"]",
+            nested(99),
+            nested(200)
+        )));
+        assert!(is_json(r#"["\ud83d\ude00", "\\ud800", "\"\u0041"]"#));
+        for text in [
+            r#""\ud800""#,
+            r#"{"\udc00":1}"#,
+            r#"["\"", "\ud800\u0041"]"#,
+        ] {
+            assert!(!is_json(text), "{text}");
+        }
+    }
 
     #[test]
     fn json_keeps_its_numbers_and_strings_and_loses_its_line_breaks() {
