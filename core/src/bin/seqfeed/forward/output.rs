@@ -19,7 +19,7 @@ use super::publisher::{Acknowledged, Publisher};
 use super::record::{Record, Run};
 use super::record_store::RecordStore;
 use super::stream::Stream;
-use crate::output::write_json;
+use crate::output::{note, write_json};
 use crate::tail::lines::{LineOp, TailLine};
 use crate::tail::{Destination, Progress};
 
@@ -28,13 +28,15 @@ const MAX_EARLIER_RUNS: usize = 16;
 
 pub struct StreamOutput {
     store: RecordStore,
-    /// Its mark and its runs are as this run found them.
+    /// `acknowledged` and `runs` stay as they were at the run's start. `save` updates a copy.
     record: Record,
     run: Run,
     /// For each partition, the seqno of the last change that is in the stream or on its way there.
     published: BTreeMap<PartitionId, u64>,
     /// The id and the length of each line of the next write.
     appended: Vec<(MessageId, usize)>,
+    /// How many of those lines are rollbacks.
+    appended_rollbacks: usize,
     written_bytes: u64,
     messages: mpsc::Sender<Vec<Message>>,
     acknowledged: watch::Receiver<Acknowledged>,
@@ -43,17 +45,19 @@ pub struct StreamOutput {
 }
 
 impl StreamOutput {
+    /// `run` is the run's id, and `start_sequence` the stream's last sequence when `published` was read.
     pub fn start(
         stream: Stream,
         store: RecordStore,
         mut record: Record,
         run: u64,
+        start_sequence: u64,
         published: BTreeMap<PartitionId, u64>,
     ) -> Self {
         record.runs.retain(|run| run.messages > 0);
         (record.runs).drain(..record.runs.len().saturating_sub(MAX_EARLIER_RUNS));
         let (messages, input) = mpsc::channel(1);
-        let (publisher, acknowledged) = Publisher::new(stream, &record, input);
+        let (publisher, acknowledged) = Publisher::new(stream, &record, start_sequence, input);
         let (report, failure) = watch::channel(None);
         let publisher = tokio::spawn(async move {
             let Err(cause) = publisher.run().await;
@@ -69,6 +73,7 @@ impl StreamOutput {
             },
             published,
             appended: Vec::new(),
+            appended_rollbacks: 0,
             written_bytes: 0,
             messages,
             acknowledged,
@@ -88,6 +93,7 @@ impl Destination for StreamOutput {
         match line.op {
             LineOp::Rollback => {
                 *seqno = 0;
+                self.appended_rollbacks += 1;
                 *self.record.rollbacks.entry(line.partition).or_default() += 1;
             }
             // The seqno of these depends on where a batch ends, and repeating one does no harm.
@@ -111,6 +117,11 @@ impl Destination for StreamOutput {
     }
 
     fn write(&mut self, lines: Vec<u8>) -> JoinHandle<io::Result<()>> {
+        match std::mem::take(&mut self.appended_rollbacks) {
+            0 => {}
+            1 => note("publishing a rollback of 1 partition"),
+            count => note(&format!("publishing a rollback of {count} partitions")),
+        }
         self.written_bytes += lines.len() as u64;
         let (mut lines, publisher) = (Bytes::from(lines), self.messages.clone());
         let messages = Vec::from_iter(self.appended.drain(..).map(|(id, length)| Message {
@@ -134,7 +145,7 @@ impl Destination for StreamOutput {
         Ok(self.acknowledged.borrow().bytes)
     }
 
-    /// The broker syncs when it chooses. The record's mark shows later whether that was too late.
+    /// The broker syncs when it chooses. The next start finds out if it has lost messages.
     fn sync(&mut self, _: u64) -> Result<()> {
         Ok(())
     }
@@ -146,6 +157,9 @@ impl Destination for StreamOutput {
             // No message of an earlier run can be stored after one of this run.
             record.runs.clear();
             record.acknowledged = mark;
+        }
+        if acknowledged.messages >= record.unread_rollbacks.len() {
+            record.unread_rollbacks.clear();
         }
         record.runs.push(self.run);
         self.store
