@@ -112,6 +112,28 @@ impl Record {
 mod tests {
     use super::*;
 
+    /// Every later release must read these bytes.
+    #[test]
+    fn a_record_of_format_2_has_these_bytes() {
+        let json = concat!(
+            r#"{"settings":{"subject":"shop","subscriber":"s","collections":[8],"key_prefix":[111]},"#,
+            r#""acknowledged":{"sequence":7,"id":"last"},"runs":[{"id":5,"messages":2}],"#,
+            r#""rollbacks":{"3":1}}"#,
+        );
+        let position = include_bytes!("../../../../tests/cli/fixtures/format-2/undelivered");
+        let length = (json.len() as u32).to_be_bytes();
+        let mut bytes = [b"F\x02", &length[..], json.as_bytes(), position].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+
+        let (record, checkpoint) = Record::from_bytes(&bytes).unwrap();
+        assert_eq!(
+            (record.acknowledged.sequence, record.rollbacks_of(3)),
+            (7, 1)
+        );
+        assert_eq!(checkpoint.owed_rollbacks, [0].into());
+        assert_eq!(record.to_bytes(&checkpoint).unwrap(), bytes);
+    }
+
     #[test]
     fn a_record_reads_back_and_every_flipped_bit_and_every_cut_is_damage() {
         let (mut record, mut checkpoint) = (Record::default(), Checkpoint::default());
