@@ -118,7 +118,7 @@ mod tests {
         let json = concat!(
             r#"{"settings":{"subject":"shop","subscriber":"s","collections":[8],"key_prefix":[111]},"#,
             r#""acknowledged":{"sequence":7,"id":"last"},"runs":[{"id":5,"messages":2}],"#,
-            r#""rollbacks":{"3":1}}"#,
+            r#""rollbacks":{"3":1},"unread_rollbacks":[4],"oldest_branches":[9]}"#,
         );
         let position = include_bytes!("../../../../tests/cli/fixtures/format-2/undelivered");
         let length = (json.len() as u32).to_be_bytes();
