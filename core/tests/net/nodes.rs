@@ -108,12 +108,16 @@ impl Host {
         .await;
     }
 
+    fn cluster_config(&self) -> serde_json::Value {
+        let mut client = Raw::connect(&self.address);
+        client.ask(request(Opcode::SELECT_BUCKET, b"default", b""));
+        client.ask(request(Opcode::CLUSTER_CONFIG, b"", b"")).json()
+    }
+
     /// Returns the epoch of its cluster config, and the addresses in the partition's chain. Those
     /// are all the nodes that the config lists. A vacant place is empty.
     fn client_map(&self) -> (u64, Vec<String>) {
-        let mut client = Raw::connect(&self.address);
-        client.ask(request(Opcode::SELECT_BUCKET, b"default", b""));
-        let config = client.ask(request(Opcode::CLUSTER_CONFIG, b"", b"")).json();
+        let config = self.cluster_config();
         let map = &config["vBucketServerMap"];
         let servers: Vec<String> = serde_json::from_value(map["serverList"].clone()).unwrap();
         let chain: Vec<i32> = serde_json::from_value(map["vBucketMap"][0].clone()).unwrap();
@@ -215,6 +219,30 @@ fn a_node_beyond_loopback_does_not_send_its_clients_to_a_replica_on_loopback() {
         assert!(a.put("1"));
         b.until_it_has(&["1"]).await;
         assert_eq!(a.client_map().1, [a.address.as_str(), ""]);
+    });
+}
+
+#[test]
+fn a_node_on_loopback_does_not_have_its_clients_send_their_password_to_a_node_beyond_it() {
+    run(async {
+        let mut a = Host::new("a", Role::Active);
+        a.start(|it| it).await.unwrap();
+        // This reaches `a` on loopback, but is no loopback address.
+        let source = a.address.replace("127.0.0.1", "0.0.0.0");
+        for (name, is_allowed) in [("b", false), ("c", true)] {
+            let mut replica = Host::new(name, Role::Replica);
+            let started = replica.start(|it| {
+                it.replica_of(&source).server(|config| match is_allowed {
+                    true => config.allow_plain_without_tls(),
+                    false => config,
+                })
+            });
+            started.await.unwrap();
+            let nodes = &replica.cluster_config()["nodesExt"];
+            assert_eq!(nodes[1]["hostname"], "0.0.0.0");
+            let has_http = [0, 1].map(|node| nodes[node]["services"].get("mgmt").is_some());
+            assert_eq!(has_http, [true, is_allowed]);
+        }
     });
 }
 

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::config::{ListenerInfo, ServerConfig};
-use super::layout::{ClientLayout, ListedNode};
+use super::layout::{ClientLayout, ListedNode, is_loopback};
 use crate::dcp::wire::{Invalid, Status};
 use crate::net::connection::host_and_port;
 use crate::net::hello::{BUCKET, VERSION};
@@ -25,7 +25,7 @@ pub(super) struct ClusterConfig {
     /// Otherwise it is when the layout was first sent, in microseconds, so that it also rises across
     /// nodes and restarts.
     revision: u64,
-    /// The last reply to the binary request that has the partitions, and whom it was for.
+    /// The last reply to a binary request for the bucket's config, and the listener that it suits.
     reply: Option<(ListenerInfo, Arc<Vec<u8>>)>,
 }
 
@@ -72,7 +72,7 @@ impl ClusterConfig {
         Ok(self)
     }
 
-    /// Returns what differs whenever the config does.
+    /// Returns the epoch and the revision. One of them changes whenever the config does.
     pub(super) fn version(&self) -> (u64, u64) {
         (self.layout.epoch, self.revision)
     }
@@ -97,6 +97,7 @@ impl ClusterConfig {
         }
     }
 
+    /// Returns the config for a client that has selected no bucket.
     pub(super) fn of_nodes(&self, audience: Audience<'_>) -> Value {
         let layout = &self.layout;
         let mut config = json!({
@@ -112,6 +113,7 @@ impl ClusterConfig {
         config
     }
 
+    /// Returns the whole config, with the nodes of each partition.
     pub(super) fn of_bucket(&self, audience: Audience<'_>) -> Value {
         let (layout, mut config) = (&self.layout, self.of_nodes(audience));
         let (mut nodes, mut servers) = (Vec::new(), Vec::new());
@@ -154,6 +156,13 @@ impl<'a> Audience<'a> {
         }
     }
 
+    /// Whether a client may send its password to `node` as it is, when there is no TLS. A client
+    /// that has reached this node on loopback may still reach another over a network.
+    fn allows_plain_to(&self, node: &ListedNode) -> bool {
+        self.server.allows_plain_without_tls
+            || (self.via.allows_plain && node.address.as_deref().is_none_or(is_loopback))
+    }
+
     /// Returns a node's entry in `nodesExt`. With no host name, clients use the one that they dialled.
     fn services(&self, node: &'a ListedNode) -> Value {
         let (host, port) = self.address(node);
@@ -162,10 +171,10 @@ impl<'a> Audience<'a> {
             (true, Some(http_port)) => json!({"kvSSL": port, "mgmt": http_port}),
             (false, Some(http_port)) => json!({"kv": port, "mgmt": http_port}),
             (true, None) => json!({"kvSSL": port, "mgmtSSL": port}),
-            (false, None) if self.via.allows_plain => json!({"kv": port, "mgmt": port}),
+            (false, None) if self.allows_plain_to(node) => json!({"kv": port, "mgmt": port}),
             // A client that has logged in with SCRAM would still send its password to `mgmt`, in the
-            // clear. The Java and Go clients need some such port, so they are given one that they
-            // will not use. Go's accepts it only beside `kvSSL`.
+            // clear. The Java and Go clients need a management port, so they are given `mgmtSSL`,
+            // which they do not use without TLS. Go's accepts it only beside `kvSSL`.
             (false, None) => json!({"kv": port, "kvSSL": port, "mgmtSSL": port}),
         };
         let mut entry = json!({"services": services});

@@ -3,7 +3,8 @@
 //!
 //! Clients connect to every node that is listed, and some hold a change back until every listed
 //! replica has stored it. So a node that is known to be down is left out, unless a partition has
-//! no other active node to name: the Java client fails on a partition with none.
+//! no other active node to name: the Java client fails on a partition with none. The price is that
+//! a client cannot find a node that was left out, and is promoted once all the listed ones are gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -22,7 +23,7 @@ const MAX_COPIES: usize = 4;
 const NOWHERE: i16 = -1;
 /// The index of this node, in a manual cluster.
 const HERE: i16 = 0;
-/// What one term adds to an epoch. It outweighs the certainty of all partitions together.
+/// What one term adds to an epoch. It is more than the roles of all partitions add, at 2 each.
 const TERM_WEIGHT: u64 = 4096;
 
 #[derive(Default, PartialEq, Eq)]
@@ -57,17 +58,17 @@ impl ClientLayout {
     /// Returns the layout of a node with no coordinator, which knows only what its own copies do.
     ///
     /// Such nodes may disagree, so the epoch ranks what each knows. It rises with any partition's
-    /// term. Within the same terms, an active copy counts for more than a replica of one, and that
-    /// for more than a copy that can only guess.
+    /// term. Within the same terms, an active copy adds 2, and a replica that streams from an active
+    /// copy adds 1. Any other copy adds nothing, since it can only guess which node is active.
     pub(super) fn of_node(table: &PartitionTable, server: &ServerConfig) -> Self {
-        let down = missing_replicas(table, &server.name);
+        let missing = missing_replicas(table, &server.name);
         let follower = server.follower.as_ref();
         // A replica on another machine may listen only on its own loopback, which no client reaches.
-        let is_private = follower
+        let is_on_loopback = follower
             .and_then(Follower::own_address)
             .is_some_and(is_loopback);
         let is_reachable =
-            |address: &str| !down.contains(address) && (is_private || !is_loopback(address));
+            |address: &str| !missing.contains(address) && (is_on_loopback || !is_loopback(address));
         let here = ListedNode {
             address: None,
             http_port: server.http_port,
@@ -80,7 +81,7 @@ impl ClientLayout {
         for partition in 0..table.count() {
             let (epoch, replication) = (table.epoch(partition), table.replication(partition));
             let follows = follower.is_some() && epoch.state.role.follows();
-            let is_fed = replication.with_copies(|membership, stream, _| {
+            let streams_from_active = replication.with_copies(|membership, stream, _| {
                 let source = membership.source.as_deref().filter(|_| follows);
                 let active = source.map_or(HERE, |source| layout.index_of(source));
                 let own = (source.is_some() && is_member(membership, &server.name)).then_some(HERE);
@@ -96,7 +97,7 @@ impl ClientLayout {
             });
             let certainty = match epoch.role() {
                 Some(Role::Active) => 2,
-                _ => is_fed.into(),
+                _ => streams_from_active.into(),
             };
             let rank = epoch.state.history_term.saturating_mul(TERM_WEIGHT);
             layout.epoch = layout.epoch.saturating_add(rank).saturating_add(certainty);
@@ -153,7 +154,7 @@ impl ClientLayout {
     }
 }
 
-fn is_loopback(address: &str) -> bool {
+pub(super) fn is_loopback(address: &str) -> bool {
     let (host, _) = host_and_port(address).unwrap_or_default();
     host == "localhost"
         || host
