@@ -202,22 +202,24 @@ fn a_stream_has_each_new_config_and_ends_with_its_client() {
 }
 
 #[test]
-fn a_stream_gives_way_at_the_limit_on_connections_and_a_request_past_it_is_told_so() {
+fn at_the_limit_on_connections_an_unfinished_request_gives_way_and_a_stream_does_not() {
     run(async {
         let node = Node::with(|config| config.max_connections(1)).await;
+        let mut unfinished = Raw::connect(&node.address).0;
+        unfinished.write_all(b"GET / HT").unwrap();
+        until(|| node.server.stats().connections == 1).await;
         let mut configs = configs(&node.address);
         assert!(configs.next().is_some());
-        let mut client = node.raw();
-        assert_eq!(
-            client.status_of(request(Opcode::PING, b"", b"")),
-            Status::SUCCESS
-        );
-        assert_eq!(configs.next(), None);
-        let (code, _, body) = ask(&node.address, &get(BUCKET, None));
+
+        let (code, _, body) = ask(&node.address, &get(STREAM, None));
         assert!(
             code == 503 && body.to_string().contains("limit on connections"),
             "{body}"
         );
+        let ping = request(Opcode::PING, b"", b"");
+        assert_eq!(node.raw().status_of(ping), Status::EBUSY);
+        node.engine.set_role(2, Role::Replica).unwrap();
+        assert!(configs.next().is_some());
     });
 }
 

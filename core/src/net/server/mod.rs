@@ -269,12 +269,9 @@ impl Server {
             is_http = speaks_http(&mut io) => is_http?,
             () = tokio::time::sleep(time_left()), if self.0.account.is_some() => return Err(Error::Timeout(timeout)),
         };
-        if !is_http {
-            return session::run(&self.0, slot, split(io), via, stream, time_left()).await;
-        }
-        tokio::select! {
-            served = rest::serve(&self.0, io, via, time_left()) => served,
-            () = slot.evicted() => Err(self.0.count_rejection()),
+        match is_http {
+            true => rest::serve(&self.0, slot, io, via, time_left()).await,
+            false => session::run(&self.0, slot, split(io), via, stream, time_left()).await,
         }
     }
 

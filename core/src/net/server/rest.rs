@@ -3,7 +3,7 @@
 //!
 //! They are served on the server's own port, so they have its TLS, its user and its limit on
 //! connections, and no node needs to learn a second port of another. A connection has one request,
-//! and so one try at the password. It can always be evicted for a newer connection.
+//! and so one try at the password. Until it streams configs, a newer connection can evict it.
 
 use std::io;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 use super::cluster::{Audience, ClusterConfig};
 use super::config::ListenerInfo;
+use super::slots::ConnectionSlot;
 use super::state::ServerState;
 use crate::net::connection::host_and_port;
 use crate::net::error::Error;
@@ -31,7 +32,8 @@ const MAX_IGNORED_BYTES: u64 = 64 << 10;
 const RESPONSE_TIME: Duration = Duration::from_secs(60);
 /// How long a client has to close its end after a response.
 const CLOSE_TIME: Duration = Duration::from_secs(2);
-/// How often a stream looks for a new config. Clients of the binary request ask less often.
+/// How often a stream looks for a new config. Nothing announces every change that a config shows,
+/// such as a replica's disconnection. Clients of the binary request ask less often.
 const STREAM_INTERVAL: Duration = Duration::from_millis(500);
 const CONFIG_SEPARATOR: &[u8] = b"\n\n\n\n";
 
@@ -137,8 +139,8 @@ impl Request {
             return Ok(());
         };
         let refusal = match &self.login {
-            // The password is not checked, so the response reveals nothing about it. Nor is one
-            // asked for.
+            // The password is not checked, so the response reveals nothing about it. The status is
+            // not 401, which would prompt a client to send one.
             _ if !via.allows_plain => NEEDS_TLS,
             Some(login) if account.accepts_basic(login) => return Ok(()),
             _ => NOT_LOGGED_IN,
@@ -158,11 +160,15 @@ enum Response {
 /// Answers one request, whose head must arrive within `login_time`.
 pub(super) async fn serve(
     server: &ServerState,
+    mut slot: ConnectionSlot,
     mut io: impl Io,
     via: ListenerInfo,
     login_time: Duration,
 ) -> Result<(), Error> {
-    let request = timeout(login_time, Request::read(&mut io)).await;
+    let request = tokio::select! {
+        request = timeout(login_time, Request::read(&mut io)) => request,
+        () = slot.evicted() => return Err(server.count_rejection()),
+    };
     let request = request.map_err(|_| Error::Timeout(server.config.login_timeout))??;
     let audience = Audience {
         server: &server.config,
@@ -173,6 +179,23 @@ pub(super) async fn serve(
         Ok(request) => route(server, request, audience),
         Err(error) => Err(*error),
     };
+    // A client redials at once when its stream ends. If streams could be evicted, then at the limit
+    // they would evict each other without end, and with them every connection that is logging in.
+    if matches!(response, Ok(Response::ConfigStream)) && !slot.establish() {
+        return Err(server.count_rejection());
+    }
+    tokio::select! {
+        sent = respond(server, io, response, audience) => Ok(sent?),
+        () = slot.evicted() => Err(server.count_rejection()),
+    }
+}
+
+async fn respond(
+    server: &ServerState,
+    mut io: impl Io,
+    response: Result<Response, HttpError>,
+    audience: Audience<'_>,
+) -> io::Result<()> {
     let sending = async {
         match response {
             Ok(Response::Json(json)) => send(&mut io, "200 OK", &json).await,
