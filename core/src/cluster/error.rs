@@ -33,7 +33,7 @@ pub enum RoleError {
     Parted(Vec<String>),
     /// The nodes of these names may have acknowledged durable writes that no other copy has.
     #[error(
-        "{0:?} may have durable writes that the others lack, and cannot tell; start one of them, or accept the loss"
+        "{0:?} may have durable writes that the others lack, and cannot tell; start one of them that is down, or accept the loss"
     )]
     TooFewCopies(Vec<String>),
     /// The source's history is from an older term than the copy has granted.

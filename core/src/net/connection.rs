@@ -127,6 +127,12 @@ pub(super) fn host_and_port(address: &str) -> Result<(&str, u16), Error> {
     parts.ok_or_else(|| Error::Address(address.chars().take(300).collect()))
 }
 
+/// Whether `HOST:PORT` is sure to be on this machine, without a lookup of the name.
+pub(super) fn is_loopback(address: &str) -> bool {
+    let (host, _) = host_and_port(address).unwrap_or_default();
+    host == "localhost" || (host.parse()).is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+}
+
 pub(super) struct Connection {
     pub(super) input: FrameReader,
     pub(super) output: FrameWriter,

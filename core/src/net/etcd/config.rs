@@ -1,13 +1,12 @@
 //! Which cluster a node joins, and how it reaches the etcd that the cluster is kept in.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
 use super::gateway::Endpoints;
 use crate::dcp::SetupError;
-use crate::net::connection::host_and_port;
+use crate::net::connection::{host_and_port, is_loopback};
 use crate::net::error::Error;
 use crate::net::login::Credentials;
 use crate::net::tls::ClientTls;
@@ -125,11 +124,9 @@ impl EtcdConfig {
                 "a URL of etcd cannot have a user in it",
             )?;
             let address = address.strip_suffix('/').unwrap_or(address);
-            let (host, _) = host_and_port(address)?;
-            let is_local =
-                host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+            host_and_port(address)?;
             require(
-                self.credentials.is_none() || has_tls || is_local,
+                self.credentials.is_none() || has_tls || is_loopback(address),
                 "etcd is sent its user's password, so beyond loopback that needs https",
             )?;
             addresses.push(address.to_owned());

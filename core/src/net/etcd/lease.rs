@@ -86,60 +86,55 @@ impl LeaseKeeper {
     ) {
         let mut gateway = Gateway::new(&registry.endpoints);
         loop {
-            if !is_wanted() {
+            if !is_wanted() || self.renew_once(registry, &mut gateway).await.is_none() {
                 tokio::time::sleep(RETRY_INTERVAL).await;
-                continue;
-            }
-            // Renewals whose replies never come would keep the lease, and so prevent a failover,
-            // while this node serves nothing. So after a lapse, etcd must first answer a read.
-            let has_lapsed = self.lease.borrow().is_some() && self.current().is_none();
-            if has_lapsed && self.note(registry.read().await).is_none() {
-                tokio::time::sleep(RETRY_INTERVAL).await;
-                continue;
-            }
-            // etcd starts the lease's time no earlier than this.
-            let (sent, held) = (Instant::now(), self.lease.borrow().map(|(id, _)| id));
-            let reply = match held {
-                Some(id) => gateway.call("lease/keepalive", json!({"ID": id.to_string()})),
-                None => gateway.call("lease/grant", json!({"TTL": self.length.as_secs()})),
-            };
-            let Some(reply) = self.note(reply.await) else {
-                tokio::time::sleep(RETRY_INTERVAL).await;
-                continue;
-            };
-            let mut length = Duration::from_secs(number_in(&reply["TTL"])).min(self.length);
-            // In older releases of etcd, a leader that has been deposed can renew a lease that has
-            // ended. So after a lapse only a read shows that the node is still registered.
-            if held.is_some() && !length.is_zero() && self.current().is_none() {
-                if self.note(registry.read().await).is_none() {
-                    tokio::time::sleep(RETRY_INTERVAL).await;
-                    continue;
-                }
-                if !(registry.latest().live.values()).any(|node| Some(node.lease) == held) {
-                    length = Duration::ZERO;
-                }
-            }
-            let renewed = (!length.is_zero()).then(|| (number_in(&reply["ID"]), sent + length));
-            self.lease.send_if_modified(|lease| {
-                // The lease may have been given up during the call.
-                if lease.map(|(id, _)| id) == held {
-                    *lease = renewed;
-                }
-                renewed.map(|(id, _)| id) != held
-            });
-            match renewed {
-                Some(_) => {
-                    // A lease that is given up meanwhile must be replaced at once.
-                    let mut leases = self.lease.subscribe();
-                    let given_up = leases.wait_for(Option::is_none);
-                    let _ = timeout_at(sent + length / RENEWALS, given_up).await;
-                }
-                None if held.is_some() => {
-                    tracing::warn!("the lease in etcd has ended; joining again")
-                }
-                None => tokio::time::sleep(RETRY_INTERVAL).await,
             }
         }
+    }
+
+    /// Renews the lease or takes one, and waits until that is due again. Returns `None` if etcd fails.
+    async fn renew_once(&self, registry: &EtcdRegistry, gateway: &mut Gateway) -> Option<()> {
+        // Renewals whose replies never come would keep the lease, and so prevent a failover,
+        // while this node serves nothing. So after a lapse, etcd must first answer a read.
+        let has_lapsed = self.lease.borrow().is_some() && self.current().is_none();
+        if has_lapsed {
+            self.note(registry.read().await)?;
+        }
+        // etcd starts the lease's time no earlier than this.
+        let (sent, held) = (Instant::now(), self.lease.borrow().map(|(id, _)| id));
+        let reply = match held {
+            Some(id) => gateway.call("lease/keepalive", json!({"ID": id.to_string()})),
+            None => gateway.call("lease/grant", json!({"TTL": self.length.as_secs()})),
+        };
+        let reply = self.note(reply.await)?;
+        let mut length = Duration::from_secs(number_in(&reply["TTL"])).min(self.length);
+        // In older releases of etcd, a leader that has been deposed can renew a lease that has
+        // ended. So after a lapse only a read shows that the node is still registered.
+        if held.is_some() && !length.is_zero() && self.current().is_none() {
+            self.note(registry.read().await)?;
+            if !(registry.latest().live.values()).any(|node| Some(node.lease) == held) {
+                length = Duration::ZERO;
+            }
+        }
+        let renewed = (!length.is_zero()).then(|| (number_in(&reply["ID"]), sent + length));
+        self.lease.send_if_modified(|lease| {
+            // The lease may have been given up during the call.
+            if lease.map(|(id, _)| id) == held {
+                *lease = renewed;
+            }
+            renewed.map(|(id, _)| id) != held
+        });
+        match renewed {
+            Some(_) => {
+                // A lease that is given up meanwhile must be replaced at once.
+                let mut leases = self.lease.subscribe();
+                let given_up = leases.wait_for(Option::is_none);
+                let _ = timeout_at(sent + length / RENEWALS, given_up).await;
+            }
+            None if held.is_some() => tracing::warn!("the lease in etcd has ended; joining again"),
+            None => return None,
+        }
+        Some(())
     }
 
     /// Keeps what `describe` returns for the current lease registered, until the future is dropped.

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::config::{ListenerInfo, ServerConfig};
-use super::layout::{ClientLayout, ListedNode, is_loopback};
+use super::layout::{ClientLayout, ListedNode};
 use crate::dcp::wire::{Invalid, Status};
-use crate::net::connection::host_and_port;
+use crate::net::connection::{host_and_port, is_loopback};
 use crate::net::hello::{BUCKET, VERSION};
 use crate::net::protocol::to_json;
 use crate::partition::PartitionTable;

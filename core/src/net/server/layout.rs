@@ -7,12 +7,11 @@
 //! a client cannot find a node that was left out, and is promoted once all the listed ones are gone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 
 use super::config::ServerConfig;
 use crate::cluster::coordinator::{ClusterMap, NodeId, Snapshot};
 use crate::cluster::{Membership, Peer, Role};
-use crate::net::connection::host_and_port;
+use crate::net::connection::is_loopback;
 use crate::net::follower::Follower;
 use crate::partition::PartitionTable;
 
@@ -152,14 +151,6 @@ impl ClientLayout {
             }));
         layout
     }
-}
-
-pub(super) fn is_loopback(address: &str) -> bool {
-    let (host, _) = host_and_port(address).unwrap_or_default();
-    host == "localhost"
-        || host
-            .parse()
-            .is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
 
 /// With a topology, the operator decides which replicas clients must reach and wait for.

@@ -2,9 +2,8 @@
 //!
 //! `address` and `broker` reach the broker, and `stream` finds or creates the stream. `resume`
 //! compares it with the `record` that the last run left in its `record_store`, and with the `nodes`.
-//! `output` then turns
-//! lines into `message`s, and `publisher` sends them and reads each `answer`. Where answers were
-//! lost, `unanswered` finds how far the broker has got.
+//! `output` then turns lines into `message`s, and `publisher` sends them and reads each `answer`.
+//! Where answers were lost, `unanswered` finds how far the broker has got.
 //!
 //! Three rules make the stream replay to the store, however a run or the broker ends:
 //!
