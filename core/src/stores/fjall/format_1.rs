@@ -162,21 +162,21 @@ impl Format1 for FjallFiles<'_> {
                 continue;
             }
             // The update that dropped the table may have created it again, and written to it.
-            let (partition, heirs) = (PartitionId::from_be_bytes([high, low]), ids_of(table));
-            let heirs = heirs
+            let (partition, other_ids) = (PartitionId::from_be_bytes([high, low]), ids_of(table));
+            let other_ids = other_ids
                 .iter()
-                .map(|heir| heir.to_be_bytes())
-                .filter(|heir| heir != id);
+                .map(|other| other.to_be_bytes())
+                .filter(|other| other != id);
             let (prefix, mut batch) = (key(INDEX, partition, id), WriteBatch::default());
             for (count, row) in self.with_prefix(prefix.clone()).enumerate() {
-                let (index_key, mut is_inherited) = (row?.0, false);
+                let (index_key, mut is_rewritten) = (row?.0, false);
                 let row_key = &index_key[prefix.len()..];
-                for heir in heirs.clone() {
-                    is_inherited |= self
-                        .get(&key(INDEX, partition, &[&heir[..], row_key].concat()))?
+                for other in other_ids.clone() {
+                    is_rewritten |= self
+                        .get(&key(INDEX, partition, &[&other[..], row_key].concat()))?
                         .is_some();
                 }
-                if !is_inherited {
+                if !is_rewritten {
                     batch.set_row(table, row_key, None);
                 }
                 if count % BATCH_ROWS == 0 {

@@ -21,7 +21,7 @@ use crate::sync::{Arc, Mutex};
 pub(super) const META: &str = "seqfeed.meta";
 
 /// Where a row is kept. No keyspace can hold the empty key, so that row is in [`META`].
-pub(super) fn place<'a>(table: &'a str, key: &'a [u8]) -> (&'a str, Cow<'a, [u8]>) {
+pub(super) fn locate<'a>(table: &'a str, key: &'a [u8]) -> (&'a str, Cow<'a, [u8]>) {
     match key {
         [] => (META, format!("empty-key:{table}").into_bytes().into()),
         _ => (table, key.into()),
@@ -91,7 +91,7 @@ impl FjallMap {
                     .is_empty()
                     .then(|| self.for_writing(keyspaces, META))
                     .transpose()?;
-                let (keyspace, (_, key)) = (meta.as_ref().unwrap_or(&keyspace), place(table, key));
+                let (keyspace, (_, key)) = (meta.as_ref().unwrap_or(&keyspace), locate(table, key));
                 match value {
                     Some(value) => converted.insert(keyspace, &*key, value),
                     None => converted.remove(keyspace, &*key),
@@ -194,7 +194,7 @@ impl FeedSnapshot<'_> {
     ///
     /// If fjall fails.
     pub fn get(&self, table: &str, key: impl AsRef<[u8]>) -> fjall::Result<Option<Slice>> {
-        let (table, key) = place(table, key.as_ref());
+        let (table, key) = locate(table, key.as_ref());
         let keyspace = self
             .keyspace(table)?
             .filter(|_| u16::try_from(key.len()).is_ok());

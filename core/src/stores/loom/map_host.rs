@@ -100,7 +100,7 @@ impl<H: MapHost> OpenHost for OpenMapHost<H> {
             batch.delete_any_row(table, key);
         }
         let applied = self.map.map.apply(&batch);
-        applied.map_err(|(ApplyError::NotCommitted(cause) | ApplyError::InDoubt(cause))| cause)
+        applied.map_err(ApplyError::into_cause)
     }
 }
 

@@ -1,4 +1,5 @@
-//! Runs *roles* against each other under loom. A role is a closure with a loom thread of its own.
+//! Runs *roles* against each other under loom. A role is a closure with a loom thread of its own,
+//! and is unrelated to the role of a partition.
 //!
 //! The hosts' check and this project's own models both call [`RaceExplorer::explore`]. Roles need not
 //! be `Send`, because all of loom's threads run on one OS thread.

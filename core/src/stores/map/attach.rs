@@ -109,7 +109,8 @@ fn check_partitioner(stored: Partitioner, configured: Partitioner) -> Result<(),
     Ok(())
 }
 
-/// Options that have been left out must not cost the history.
+/// Fails if the options keep less than the last attach did, unless they allow that. Otherwise a
+/// forgotten option would delete the retained versions.
 fn check_kept<A>(stored: KeptHistory, options: &FeedOptions<A>) -> Result<(), AttachError> {
     match options.history.kept() {
         kept if kept >= stored || options.may_drop_history => Ok(()),
@@ -219,7 +220,8 @@ pub(super) fn open_store<A>(
         check_partitioner(stored, history.partitioner())
     })?;
     kept.map_or(Ok(()), |kept| check_kept(kept, options))?;
-    // With too low a count, the changes of the other partitions would look like damage.
+    // The partition count is checked before this. With too low a count, the changes of the other
+    // partitions would look like damage.
     let (last_row, has_changes) = (!is_new)
         .then(|| history.read(|reader| check_history(&history, reader)))
         .transpose()?
@@ -245,7 +247,8 @@ pub(super) fn open_store<A>(
     new.into_iter()
         .try_for_each(|name| check_rows(&history, name, |_| Ok(())))?;
 
-    // If a crash comes before the batch, the next attach finds these missing, and creates them.
+    // The batch creates these tables again with their new types. If a crash comes first, the next
+    // attach does.
     (retyped.iter())
         .try_for_each(|name| history.map.delete_table(name))
         .map_err(FileError::database)?;
@@ -253,7 +256,7 @@ pub(super) fn open_store<A>(
     if last_row.is_none() {
         HistoryManifest::default().write(&mut batch);
     }
-    // Only a new history has no count here. One that is being migrated has format 1's.
+    // `stored` is `None` only for a new history. A migration writes the header itself, at its end.
     if stored.is_none() || kept.is_some_and(|kept| kept != history.options.kept()) {
         write_header(&history, &mut batch);
     }
@@ -267,7 +270,7 @@ pub(super) fn open_store<A>(
 
     let committer = Committer::new(history, row + 1);
     let mut lock = committer.lock(None);
-    lock.check_ready()?;
+    lock.ensure_ready()?;
     if let Some(old) = unmigrated {
         format_1::migrate(&mut lock, old, catalog)?;
     }

@@ -21,8 +21,8 @@ pub(crate) const RESERVED_PREFIX: &str = "seqfeed.";
 pub(super) const DEFAULT_COLLECTION: u32 = 0;
 /// This bounds the tables that a peer can make.
 pub(super) const MAX_TABLES: usize = MAX_COLLECTIONS + 1;
-/// Ids that come from names are above those that format 1 and Couchbase count up to, and are
-/// positive for clients that have only signed numbers.
+/// Ids that come from names are above those that format 1 and Couchbase give out in sequence, and
+/// are positive for clients that have only signed numbers.
 const NAMED_IDS: std::ops::Range<u32> = 1 << 16..1 << 31;
 
 const SET_BYTES: usize = MAX_PARTITIONS as usize / 8;
@@ -61,7 +61,8 @@ pub(super) struct FedTable {
     pub(super) types: Option<Arc<str>>,
     /// Whether the rows that it had before it was fed have been recorded.
     pub(super) is_adopted: bool,
-    /// Whether format 1 counted its id up here, and no source has confirmed that id.
+    /// Whether format 1 gave it the next free id on this node, and no source has confirmed that id.
+    /// Other nodes may have given the same id to another table.
     pub(super) is_numbered_here: bool,
     /// Whether no partition needs it any more. Its name goes once its rows have been removed.
     pub(super) is_retired: bool,

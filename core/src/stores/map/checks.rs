@@ -1,4 +1,5 @@
-//! Refusing the engine's writes that the host's own could not have made, for `updates`.
+//! The checks on rows that the engine writes, such as a replica's changes and synchronous writes.
+//! They refuse a row that the host's own transactions could not have written.
 
 use std::collections::BTreeMap;
 

@@ -13,7 +13,7 @@ use crate::cluster::Role;
 use crate::store_api::BoxError;
 use crate::sync::Arc;
 
-/// The table of a collection that was never announced.
+/// The name of the table for a collection whose changes have come without its name.
 pub(super) fn stand_in_name(collection: u32) -> String {
     format!("collection-{collection}")
 }
@@ -145,7 +145,7 @@ impl PartitionCollections<'_> {
             .by_name(name)
             .map(|(other, named)| (other, named.is_adopted))
         {
-            // A partition that lags is hearing of the table's previous life.
+            // A partition that lags is hearing of an earlier table of this name, since dropped.
             Some((other, true)) if table.is_dropped() && other != DEFAULT_COLLECTION => {}
             Some((other, _)) if self.catalog.is_announced(other) => {
                 return Err(name_taken(id, name, other));

@@ -4,7 +4,8 @@
 //! to follow. That is how a feed finds that it no longer owns the map. A commit also carries some of
 //! the compactor's pieces, and a writer that has got far ahead of the compactor helps it.
 //!
-//! The lock order is: the comparison, the write lock, the compactor, the map's own.
+//! The lock order is: `MapStore::maintenance`, the write lock, the compactor's lock, and then the
+//! map's own locks.
 
 use super::batch::{Ownership, WriteBatch};
 use super::catalog::{Catalog, FedTable};
@@ -21,11 +22,12 @@ use crate::partition::{Schema, TableTypes};
 use crate::ready::WakerSlot;
 use crate::sync::{Arc, Counter, Mutex, MutexGuard};
 
-/// A commit takes a step for the compactor once the backlog is this many times that of a flush.
+/// A commit takes a step for the compactor once the backlog is over this many full flushes.
 const HELP_AT_FLUSHES: u64 = 2;
-/// A commit that leaves this many works the backlog down again before it returns.
+/// Over this many full flushes, a commit works the backlog down again before it returns.
 const MAX_FLUSHES: u64 = 4;
-/// A commit carries one piece, or more in proportion to its own size.
+/// For each byte of its own journal rows, a commit carries this many bytes of the compactor's
+/// pieces. It carries at least one piece, if any is waiting.
 const CARRIED_PER_BYTE: usize = 3;
 
 pub(super) struct Committer {
@@ -34,9 +36,9 @@ pub(super) struct Committer {
     pub(super) schema: Arc<Schema>,
     pub(super) compactor: Compactor,
     pub(super) syncs: GroupSync,
-    /// The engine's maintenance thread.
+    /// This wakes the engine's maintenance thread.
     pub(super) waker_slot: WakerSlot,
-    /// How many commits have been made but for the compactor's own.
+    /// How many commits have added items to the journal. The compactor's own add none.
     pub(super) commits: Counter,
     /// Not zero if what is in memory may differ from the map. It is set under the write lock.
     needs_reload: Counter,
@@ -74,7 +76,7 @@ impl Committer {
     }
 
     /// Blocks while anyone else is writing. `in_line` is for a writer that may want a sync. Call
-    /// [`check_ready`](WriteLock::check_ready) before each write.
+    /// [`ensure_ready`](WriteLock::ensure_ready) before each write.
     pub(super) fn lock<'a>(&'a self, in_line: Option<InLine<'a>>) -> WriteLock<'a> {
         WriteLock {
             committer: self,
@@ -83,7 +85,7 @@ impl Committer {
         }
     }
 
-    /// Commits a batch that needs no place among the others, without the write lock.
+    /// Commits, without the write lock, a batch whose order among other commits does not matter.
     pub(super) fn apply_unordered(&self, mut batch: WriteBatch) -> Result<(), FileError> {
         batch.ownership = Some(Ownership {
             owner: self.history.owner,
@@ -110,7 +112,7 @@ impl Committer {
     }
 }
 
-/// The right to write. It keeps no transaction of the map's open, so its thread can still sync.
+/// The write lock, held. It keeps no transaction of the map's open, so its thread can still sync.
 pub(super) struct WriteLock<'a> {
     pub(super) committer: &'a Committer,
     state: MutexGuard<'a, CommitState>,
@@ -270,7 +272,7 @@ impl<'a> WriteLock<'a> {
 
     /// Adds the last of `rows` and some of the compactor's pieces to `batch`, and has `apply` commit
     /// it. The caller then publishes, and calls [`help_compactor`](Self::help_compactor).
-    pub(super) fn commit_with(
+    pub(super) fn commit_using(
         &mut self,
         mut batch: WriteBatch,
         mut rows: PendingRows<'_>,
@@ -317,7 +319,7 @@ impl<'a> WriteLock<'a> {
         catalog
             .iter()
             .for_each(|catalog| catalog.write_changes(&history.catalog.load(), &mut batch));
-        self.commit_with(batch, rows, |batch| history.map.apply(batch))?;
+        self.commit_using(batch, rows, |batch| history.map.apply(batch))?;
         catalog
             .into_iter()
             .for_each(|catalog| self.committer.set_catalog(catalog));
@@ -331,7 +333,7 @@ impl<'a> WriteLock<'a> {
 
     /// Commits the compactor's pieces, as no other commit is about to.
     pub(super) fn commit_pieces(&mut self) -> Result<(), FileError> {
-        if self.committer.compactor.is_lost() {
+        if self.committer.compactor.has_failed() {
             self.committer.needs_reload.set(1);
             return self.reload();
         }
@@ -383,7 +385,7 @@ impl<'a> WriteLock<'a> {
         let compactor = &self.committer.compactor;
         let mut paused = compactor.pause();
         // This is tested under the pause, since the step that it has waited for may have failed.
-        while compactor.is_lost() {
+        while compactor.has_failed() {
             drop(paused);
             self.commit_pieces()?;
             paused = compactor.pause();
@@ -394,7 +396,7 @@ impl<'a> WriteLock<'a> {
         Ok(paused)
     }
 
-    /// Runs the jobs that are due, but for merges, and commits all their pieces.
+    /// Runs the jobs that are due, except merges, and commits all their pieces.
     pub(super) fn finish_jobs(
         &mut self,
         paused: &mut PausedCompactor<'_>,
@@ -424,7 +426,6 @@ impl Drop for Unsettled<'_> {
 
 impl From<ApplyError> for FileError {
     fn from(error: ApplyError) -> Self {
-        let (ApplyError::NotCommitted(cause) | ApplyError::InDoubt(cause)) = error;
-        Self::database(cause)
+        Self::database(error.into_cause())
     }
 }

@@ -40,7 +40,7 @@ enum Pass {
     Both,
     /// The index of a typed table, for the keys that have no row.
     Records,
-    /// A typed table in its own order, for the rows that the index lacks or has otherwise.
+    /// A typed table in its own order, for the rows that the index lacks or that differ from it.
     Rows,
 }
 
@@ -116,7 +116,7 @@ impl TableComparison {
         mut refused: impl FnMut(Difference, WriteError) -> Result<(), TableError>,
     ) -> Result<(), TableError> {
         let (history, mut lock) = (&committer.history, committer.lock(None));
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         if history
             .catalog
             .load()

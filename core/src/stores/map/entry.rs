@@ -8,7 +8,7 @@
 use crate::change::{Change, Edit, MAX_KEY_BYTES, MAX_VALUE_BYTES, Metadata, OldValue, Op, Seqno};
 use crate::encoding::{Fields, put_varint};
 
-const METADATA_BYTES: usize = 25;
+pub(super) const METADATA_BYTES: usize = 25;
 
 // The two lowest bits of the flags are the operation.
 const PUT: u8 = 1;

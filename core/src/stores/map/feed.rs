@@ -1,4 +1,5 @@
-//! A map with its engine.
+//! [`Feed`], which owns a map and its engine: attaching, beginning transactions, and changing which
+//! tables are fed.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -104,7 +105,8 @@ impl Feed {
         open_engine: impl FnOnce(Arc<MapStore>, Config) -> Result<(Engine, T), OpenError>,
     ) -> Result<(Self, T), AttachError> {
         let store = Arc::new(store);
-        // The count has been compared with the one in the history.
+        // Adding partitions is safe, since `open_store` has checked their count against the
+        // history's.
         let (engine, background) = open_engine(
             Arc::clone(&store),
             options.config.clone().add_partitions(true),
@@ -333,7 +335,7 @@ impl Feed {
         // The locks are taken in the engine's order. Models: `commit_with_vs_writer_thread`.
         let engine_lock = EngineLock::take(&self.engine.internals.table, &*self.store);
         let mut lock = committer.lock(Some(in_line));
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         Ok(Recorder::for_host(engine_lock, lock))
     }
 
@@ -361,7 +363,7 @@ impl Feed {
     /// If the map fails, or the history is damaged.
     pub fn compact(&self) -> Result<(), WriteError> {
         let mut lock = self.store.committer.lock(None);
-        Ok(lock.check_ready().and_then(|()| lock.compact())?)
+        Ok(lock.ensure_ready().and_then(|()| lock.compact())?)
     }
 
     /// Runs `work` while the feed neither reads nor writes the map.

@@ -14,7 +14,7 @@ use super::attach::write_header;
 use super::batch::WriteBatch;
 use super::catalog::{Catalog, FedTable};
 use super::commit::WriteLock;
-use super::entry::{StoredValue, decode_metadata};
+use super::entry::{METADATA_BYTES, StoredValue, decode_metadata};
 use super::error::{AttachError, Damage, FileError};
 use super::journal::PartitionSeqnos;
 use super::rows::{GO_ON, RowKind, STOP, Visited};
@@ -49,7 +49,8 @@ pub(crate) trait Format1 {
         Ok(())
     }
 
-    /// Visits the runs that may have entries above `after`, in seqno order. A key may come twice.
+    /// Visits the encoded entries in seqno order, some at a time. It may include some at or below
+    /// `after`. A key may come twice.
     fn entries(&self, partition: PartitionId, after: Seqno, visit: &mut OldEntries<'_>) -> Visited;
 
     fn partition(&self, partition: PartitionId) -> Result<OldPartition, FileError>;
@@ -158,7 +159,9 @@ fn decode_entry<'a>(fields: &mut Fields<'a>) -> Option<(Change<'a>, StoredValue<
         fields.u16_le()?,
         fields.u32_le()? as usize,
     );
-    let metadata = fields.take(usize::from(flags & HAS_METADATA) * 25).ok()?;
+    let metadata = fields
+        .take(usize::from(flags & HAS_METADATA) * METADATA_BYTES)
+        .ok()?;
     let (collection, key) = (fields.u32().ok()?, fields.take(key_len.into()).ok()?);
     let value = match flags & !HAS_METADATA {
         0 => StoredValue::Inline(fields.take(len).ok()?),

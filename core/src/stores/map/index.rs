@@ -1,8 +1,9 @@
 //! The index: for each key in the segments, where its newest entry is.
 //!
-//! The index is a list of immutable runs, each sorted by collection, key and partition. A flush adds
-//! one, and a merge makes one of several. A key's record in a newer run hides those in older ones.
-//! A run is cut into blocks, and its directory has the last name in each.
+//! The index is a list of immutable runs, each sorted by collection, key and partition. A flush
+//! adds one, and a merge makes one of several. A key's record in a newer run hides those in older
+//! ones. A *name* here is a collection followed by a key. A run is cut into blocks, and its
+//! directory has the last name in each.
 //!
 //! ```text
 //! record: shared_len:var rest_len:var rest partition:var seqno:var bytes*2+is_tombstone:var crc:u32

@@ -171,6 +171,13 @@ pub enum ApplyError {
     InDoubt(BoxError),
 }
 
+impl ApplyError {
+    pub(crate) fn into_cause(self) -> BoxError {
+        let (Self::NotCommitted(cause) | Self::InDoubt(cause)) = self;
+        cause
+    }
+}
+
 impl<E: Into<BoxError>> From<E> for ApplyError {
     fn from(cause: E) -> Self {
         Self::InDoubt(cause.into())

@@ -39,7 +39,8 @@ pub(super) fn key(number: u64, owner: u32) -> RowKey {
     RowKind::Journal.numbered(number).and(owner.to_be_bytes())
 }
 
-/// How far a partition has got. The engine's updates set this, since it may belong to no change.
+/// How far a partition has got. Each of the engine's updates records this, since its high seqno may
+/// be above that of its last change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PartitionSeqnos {
     pub(crate) high: Seqno,

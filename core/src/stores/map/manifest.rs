@@ -22,9 +22,9 @@ pub(super) struct HistoryManifest {
     /// Where the flush that is under way ends. After a crash, the next one takes the same rows.
     pub(super) flush_end: u64,
     /// The first journal row that has not been deleted.
-    pub(super) first_kept: u64,
+    pub(super) first_undeleted: u64,
     /// The bytes of the blocks of versions that have been flushed and not deleted.
-    pub(super) kept_bytes: u64,
+    pub(super) retained_bytes: u64,
     /// The versions of a transaction that starts below this row are no longer retained.
     pub(super) first_retained: u64,
     pub(super) next_run: u64,
@@ -50,8 +50,8 @@ impl HistoryManifest {
             let mut manifest = Self {
                 first_unflushed: fields.varint()?,
                 flush_end: fields.varint()?,
-                first_kept: fields.varint()?,
-                kept_bytes: fields.varint()?,
+                first_undeleted: fields.varint()?,
+                retained_bytes: fields.varint()?,
                 first_retained: fields.varint()?,
                 next_run: fields.varint()?,
                 runs: Vec::new(),
@@ -70,8 +70,8 @@ impl HistoryManifest {
         let fixed = [
             self.first_unflushed,
             self.flush_end,
-            self.first_kept,
-            self.kept_bytes,
+            self.first_undeleted,
+            self.retained_bytes,
             self.first_retained,
             self.next_run,
         ];

@@ -12,7 +12,7 @@
 //! segments, and then the *tail*, which is the journal that has not been flushed. A feed that keeps
 //! history also flushes every version, into each partition's *blocks*.
 
-// Each module uses only those before it.
+// Each module uses only those before it, except that `batch` also uses `interface` and `rows`.
 mod error;
 mod options;
 

@@ -1,9 +1,10 @@
-//! What a host's transaction keeps in case it ends in `commit_with`: the engine's write lock, and a
-//! copy of its edits. `recorder` calls it.
+//! What a host's transaction keeps in case it ends in a synchronous commit, with `commit_with`: the
+//! engine's write lock, and a copy of its edits. `recorder` calls it.
 //!
 //! Such a commit discards what the transaction has written to the map, and hands the edits to the
 //! engine as prepares. No lock is released in between, so all that it has read is still true. The
-//! edits are copied only while they could be committed so: in one partition, which has a topology.
+//! edits are copied only while such a commit is possible, which needs them all in one partition
+//! whose topology allows a majority.
 
 use super::commit::WriteLock;
 use super::updates::EngineWriter;

@@ -16,6 +16,7 @@ use crate::store_api::{BoxError, Limits};
 /// The rows that are read ahead double at each read, up to this many, or this many bytes.
 const MAX_AHEAD_ROWS: usize = 1024;
 const MAX_AHEAD_BYTES: usize = 1 << 20;
+/// Few keys sort at or above this, so it serves as the end of a range that has none.
 const HIGH_KEY: &[u8] = &[u8::MAX; 32];
 
 type Row = (Vec<u8>, Vec<u8>);
@@ -68,7 +69,8 @@ impl KeyRange {
         }
     }
 
-    /// The same keys of those with at most `max_bytes`, between bounds that are no longer.
+    /// Cuts the bounds to `max_bytes`. Of the keys that are no longer than that, the range still
+    /// has the same ones.
     pub(super) fn shortened(self, max_bytes: usize) -> Self {
         let cut = |bound: Bound<Vec<u8>>, when_cut: fn(_) -> _| match bound {
             Included(key) | Excluded(key) if key.len() > max_bytes => {
@@ -82,7 +84,7 @@ impl KeyRange {
         }
     }
 
-    /// The keys of its bounds, but for an empty one.
+    /// The keys of its bounds, except an empty one.
     pub(super) fn keys(&self) -> impl Iterator<Item = &[u8]> {
         let keys = [&self.start, &self.end].into_iter().filter_map(key_of);
         keys.filter(|key| !key.is_empty())

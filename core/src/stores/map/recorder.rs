@@ -59,14 +59,14 @@ pub(crate) struct Recorder<'a> {
     is_poisoned: Cell<bool>,
     pub(crate) durability: Durability,
     catalog: Arc<Catalog>,
-    /// The locks are last, so that the next writer finds the leases free.
+    /// The locks are dropped last, so that the next writer finds the leases free.
     lock: WriteLock<'a>,
     /// The feed's own transactions have none.
     proposal: Option<RefCell<Proposal<'a>>>,
 }
 
 impl<'a> Recorder<'a> {
-    /// `lock` must be [ready](WriteLock::check_ready).
+    /// `lock` must be [ready](WriteLock::ensure_ready).
     pub(super) fn new(lock: WriteLock<'a>) -> Self {
         let (history, held, places) = (lock.history(), Vec::new(), Vec::new());
         Self {
@@ -183,7 +183,8 @@ impl<'a> Recorder<'a> {
         write_batch: impl FnOnce(WriteBatch) -> Result<(), BoxError>,
     ) -> Result<Seqno, WriteError> {
         let seqno = self.leases.borrow_mut().get(partition)?.stage(edit)?;
-        // Any way out before the end, a panic included, may leave the three in disagreement.
+        // Any way out before the end, a panic included, may leave the engine, the table and the
+        // journal in disagreement.
         self.is_poisoned.set(true);
         let mut rows = self.rows.borrow_mut();
         let old_value = write_row(rows.keeps_old_values()).map_err(FileError::database)?;
@@ -235,15 +236,17 @@ impl<'a> Recorder<'a> {
         };
         // From here an error or a panic drops the leases unresolved, which starts their recovery.
         let leases = std::mem::take(&mut self.leases.get_mut().held);
-        let commit = || self.lock.commit_with(batch, rows, apply);
+        let commit = || self.lock.commit_using(batch, rows, apply);
         let committed = match published {
             Durability::Buffered => commit(),
-            Durability::Synced => committer
-                .syncs
-                .covering(history.handles(), commit, |error| match error {
-                    ApplyError::InDoubt(cause) => Some(with_causes(&**cause)),
-                    ApplyError::NotCommitted(_) => None,
-                }),
+            Durability::Synced => {
+                committer
+                    .syncs
+                    .sync_and_report(history.handles(), commit, |error| match error {
+                        ApplyError::InDoubt(cause) => Some(with_causes(&**cause)),
+                        ApplyError::NotCommitted(_) => None,
+                    })
+            }
         };
         match committed {
             Ok(()) => {}

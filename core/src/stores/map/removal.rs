@@ -23,7 +23,8 @@ const BATCH_PIECES: usize = 16;
 /// How many blocks of retained versions one batch deletes.
 const BATCH_BLOCKS: usize = 1024;
 
-/// The compactor must have been paused since before the summaries were marked, or not have run.
+/// Finishes every removal that the summaries list. The compactor must have been paused since before
+/// the summaries were marked, or not have run.
 pub(super) fn finish(
     lock: &mut WriteLock<'_>,
     mut paused: PausedCompactor<'_>,
@@ -76,7 +77,7 @@ fn remove_versions(lock: &mut WriteLock<'_>, partition: PartitionId) -> Result<(
         let Some(last) = keys.last() else {
             return Ok(());
         };
-        start = last.place();
+        start = last.number_in_partition();
         let mut batch = WriteBatch::default();
         keys.into_iter().for_each(|key| batch.delete(key));
         lock.commit_batch(batch)?;
@@ -139,7 +140,8 @@ fn is_rewritten(
         .any(|(id, _)| view.is_in_tail(partition, id, key))
 }
 
-/// Returns the catalog without their names. A table stays if it has rows that the feed never recorded.
+/// Deletes the tables that no partition needs, and returns the catalog without their names. A table
+/// stays if it has rows that the feed never recorded.
 fn delete_retired_tables(lock: &WriteLock<'_>) -> Result<Arc<Catalog>, FileError> {
     let (history, before) = (lock.history(), lock.history().catalog.load_full());
     let mut catalog = Arc::clone(&before);

@@ -105,7 +105,7 @@ impl RowKey {
     }
 
     /// The number after the partition.
-    pub(super) fn place(&self) -> u64 {
+    pub(super) fn number_in_partition(&self) -> u64 {
         u64::from_be_bytes(self.field(3))
     }
 

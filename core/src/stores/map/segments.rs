@@ -34,7 +34,7 @@ impl DeadList {
         let mut decode = || {
             let mut list = Self {
                 partition: key.partition(),
-                last: Some(Seqno(key.place())).filter(|&last| last != Seqno::MAX)?,
+                last: Some(Seqno(key.number_in_partition())).filter(|&last| last != Seqno::MAX)?,
                 bytes: fields.varint::<u32>()? as usize,
                 dead_bytes: fields.varint::<u32>()? as usize,
                 has_tombstones: fields.u8().ok()? != 0,

@@ -1,4 +1,5 @@
-//! The map and its history, as the engine sees them.
+//! The engine's [`Store`] and [`View`] over a map and its history, and the steps of the maintenance
+//! thread.
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -27,7 +28,8 @@ const TRIM_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::fro
 
 pub(crate) struct MapStore {
     pub(super) committer: Committer,
-    /// This rises before any partition changes its role, since that saves its state.
+    /// How often states have been saved. A partition saves its state before it changes its role, so
+    /// this tells that a role may have changed.
     pub(super) state_saves: Counter,
     /// This is not zero if a view has found a row that differs from the history.
     has_found_difference: Counter,
@@ -71,7 +73,7 @@ impl MapStore {
     /// Starts the comparison of every table with the history.
     pub(super) fn restart_verifier(&self, verifier: &mut Verifier) -> Result<(), FileError> {
         let mut lock = self.committer.lock(None);
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         if self.committer.history.backlog.get() == 0 {
             verifier.restart(&self.committer, 0);
         } else {
@@ -105,7 +107,7 @@ impl MapStore {
                     return Ok(Maintenance::Idle(Some(wait)));
                 }
                 let mut lock = committer.lock(None);
-                lock.check_ready()?;
+                lock.ensure_ready()?;
                 lock.commit_pieces()?;
                 return Ok(Maintenance::Worked);
             }
@@ -201,7 +203,7 @@ impl Store for MapStore {
 
     fn purge(&self, partition: PartitionId, through: Seqno) -> Result<Seqno, BoxError> {
         let mut lock = self.committer.lock(None);
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let mut paused = lock.flush_and_pause()?;
         self.committer
             .compactor

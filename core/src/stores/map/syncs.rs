@@ -70,7 +70,7 @@ impl GroupSync {
 
     /// Runs `sync`, which must make every commit so far durable, and reports its outcome to the
     /// partitions that had buffered commits.
-    pub(super) fn covering<E>(
+    pub(super) fn sync_and_report<E>(
         &self,
         handles: &[Partition],
         sync: impl FnOnce() -> Result<(), E>,
@@ -116,7 +116,7 @@ impl GroupSync {
         let Some(mut leader) = turn.flatten() else {
             return Ok(());
         };
-        self.covering(
+        self.sync_and_report(
             history.handles(),
             || history.map.sync(),
             |cause| Some(with_causes(&**cause)),
@@ -125,7 +125,8 @@ impl GroupSync {
         Ok(())
     }
 
-    /// Returns `None` if the round is over. It leads with no more than `most_in_line` writers in line.
+    /// Is ready with `None` once `round` has succeeded. Before that, it makes the caller the leader
+    /// if no sync is running and at most `most_in_line` writers are in line.
     fn poll_turn(
         &self,
         round: SyncRound,

@@ -44,7 +44,8 @@ fn not_active(table: &str, cause: Unavailable) -> TableError {
     TableError::NotActive { table, cause }
 }
 
-/// The caller holds the write lock, so the partition is not merely busy.
+/// Fails unless the partition takes writes. The caller holds the write lock, so no other writer can
+/// make it busy.
 fn check_active(partition: &Partition) -> Result<(), Unavailable> {
     partition.begin().map(|lease| lease.abort())
 }
@@ -89,7 +90,7 @@ impl TableChanges<'_> {
 
     /// Adds the tables of an attach. An adoption that cannot be finished yet is left for later.
     pub(super) fn add_at_attach(&mut self, names: &[String]) -> Result<(), TableError> {
-        self.enter(&mut self.store.committer.lock(None), names)?;
+        self.add_to_catalog(&mut self.store.committer.lock(None), names)?;
         self.engine.announce_collections()?;
         self.adopt_all(|error| {
             if is_premature(&error) {
@@ -112,7 +113,7 @@ impl TableChanges<'_> {
         self.check_any_active(name)?;
         let (catalog, mut lock) = (&self.history().catalog, self.store.committer.lock(None));
         // This finishes any removal that needs the types which the name had before.
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let undo = match catalog.load().named(name).next() {
             Some((_, table)) => {
                 super::typed::check_types(name, table.types.as_deref(), types)?;
@@ -120,7 +121,7 @@ impl TableChanges<'_> {
             }
             None => Some(declare()),
         };
-        if let Err(error) = self.enter(&mut lock, &[name.to_owned()]) {
+        if let Err(error) = self.add_to_catalog(&mut lock, &[name.to_owned()]) {
             // A commit that failed may have entered the table even so, and only a reload tells.
             if let Some(undo) = undo
                 && lock.reload_if_needed().is_ok()
@@ -138,7 +139,7 @@ impl TableChanges<'_> {
 
     pub(super) fn create(&mut self, name: &str) -> Result<u32, TableError> {
         self.check_any_active(name)?;
-        self.enter(&mut self.store.committer.lock(None), &[name.to_owned()])?;
+        self.add_to_catalog(&mut self.store.committer.lock(None), &[name.to_owned()])?;
         self.engine.announce_collections()?;
         self.adopt(name)
     }
@@ -204,15 +205,16 @@ impl TableChanges<'_> {
     }
 
     /// Puts the tables in the catalog in one commit, unless the rows of one could not be adopted.
-    fn enter(&self, lock: &mut WriteLock<'_>, names: &[String]) -> Result<(), TableError> {
+    fn add_to_catalog(&self, lock: &mut WriteLock<'_>, names: &[String]) -> Result<(), TableError> {
         let history = self.history();
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let (mut catalog, mut batch) = (history.catalog.load_full(), WriteBatch::default());
         for name in names {
             if catalog.by_name(name).is_some() {
                 continue;
             }
-            // If it is listed as dropped, its rows are those of partitions yet to hear of that.
+            // If the name is listed as dropped, any rows belong to partitions that have yet to hear
+            // of the drop, and are not to be adopted.
             let (mut is_adopted, is_new) = (true, !catalog.has(name));
             if is_new {
                 check_rows(history, name, |key| {
@@ -260,7 +262,7 @@ impl TableChanges<'_> {
             fed.inspect_err(|error| self.last_attempt.was_key_locked |= is_key_locked(error))?;
         }
         let mut lock = committer.lock(None);
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let mut catalog = committer.history.catalog.load_full();
         if let Some(table) = catalog.get(id).cloned() {
             Arc::make_mut(&mut catalog).insert(

@@ -85,7 +85,7 @@ pub(super) struct PartitionTail {
     seqnos: Vec<(u64, PartitionSeqnos)>,
     /// The seqno of the last item.
     high: Seqno,
-    /// The items above the first seqno of a pair, and through the second, are not retained.
+    /// Each pair is a range of seqnos that is not retained: above the first, and up to the second.
     missing: Vec<(Seqno, Seqno)>,
     /// The hash of each key, and the index of its newest version.
     newest: HashTable<(u64, u32)>,

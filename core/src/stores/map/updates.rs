@@ -173,7 +173,7 @@ impl<'a> UpdateBatch<'a> {
 impl Writer for EngineWriter<'_> {
     fn commit(&mut self, updates: &[Update<'_>]) -> Result<(), BoxError> {
         let (history, lock) = (self.0.history(), &mut self.0);
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let is_drop =
             |event: &CollectionChange<'_>| matches!(event, CollectionChange::Dropped { .. });
         let has_drops = updates
@@ -217,7 +217,7 @@ impl Writer for EngineWriter<'_> {
     /// The segments have only each key's newest version, so the one point to go back to is the start.
     fn rewind(&mut self, partition: PartitionId, _bound: Seqno) -> Result<(), BoxError> {
         let lock = &mut self.0;
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let (paused, history) = (lock.flush_and_pause()?, lock.history());
         let mut pending = UpdateBatch::new(lock);
         pending.collections(lock, partition).clear();
@@ -248,7 +248,7 @@ impl Writer for EngineWriter<'_> {
         if !has_checks(self.0.history()) {
             return Ok(());
         }
-        self.0.check_ready()?;
+        self.0.ensure_ready()?;
         check_prepare(self.0.history(), partition, edits)
     }
 
@@ -258,7 +258,7 @@ impl Writer for EngineWriter<'_> {
 
     fn repair(&mut self, keys: &[(u32, Vec<u8>)], update: &Update<'_>) -> Result<bool, BoxError> {
         let lock = &mut self.0;
-        lock.check_ready()?;
+        lock.ensure_ready()?;
         let (_paused, history) = (lock.flush_and_pause()?, lock.history());
         let mut pending = UpdateBatch::new(lock);
         let mut tables = Vec::new();
@@ -289,7 +289,7 @@ impl Writer for EngineWriter<'_> {
 impl WriteLock<'_> {
     /// Recovers from an earlier failure, and finishes any removal that it cut short.
     #[inline]
-    pub(super) fn check_ready(&mut self) -> Result<(), FileError> {
+    pub(super) fn ensure_ready(&mut self) -> Result<(), FileError> {
         self.reload_if_needed()?;
         if self.is_removing() {
             let paused = self.committer.compactor.pause();

@@ -28,7 +28,8 @@ pub(super) struct Verifier {
     /// What the last step found, if it has not been fed yet.
     found: Vec<Difference>,
     is_intact: bool,
-    /// Whether a partition was not ready for a difference, so that a change of role must start again.
+    /// Whether a partition could not take a difference, so that the comparison must start again
+    /// when a role changes.
     pub(super) awaits_role: bool,
     /// For each replica, the keys to fetch again.
     stale_keys: BTreeMap<PartitionId, Vec<(u32, Vec<u8>)>>,
@@ -109,7 +110,8 @@ impl Verifier {
                         WriteError::Unavailable(Unavailable::NotActive { role, .. })
                             if role.follows() =>
                         {
-                            // A promotion, or a repair that empties it, leaves some rows to be found again.
+                            // If the replica is promoted or emptied first, some rows will still
+                            // differ.
                             self.awaits_role = true;
                             // With more keys than a repair takes, the engine empties the partition.
                             let keys = self.stale_keys.entry(difference.partition).or_default();

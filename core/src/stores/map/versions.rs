@@ -57,7 +57,7 @@ pub(super) fn scan_blocks(
 ) -> Visited {
     let keys = RowKind::Versions.starting_at(partition, after.0.saturating_add(1));
     reader.scan(keys, |key, row| {
-        let (mut fields, last) = (Fields::new(row), Seqno(key.place()));
+        let (mut fields, last) = (Fields::new(row), Seqno(key.number_in_partition()));
         let header = fields.varint().zip(fields.varint().map(Seqno));
         let (flush, after) =
             (header.filter(|header| header.1 < last)).ok_or_else(|| key.damaged())?;

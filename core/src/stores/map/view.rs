@@ -220,7 +220,7 @@ impl PartitionView {
         let _ = reader.scan(
             RowKind::EngineRecord.starting_at(self.partition, 0),
             |key, row| {
-                records.push((key.place(), row.to_vec()));
+                records.push((key.number_in_partition(), row.to_vec()));
                 GO_ON
             },
         )?;

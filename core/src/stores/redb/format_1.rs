@@ -22,12 +22,17 @@ use crate::stores::map::{
 };
 
 const STATES: TableDefinition<PartitionId, Bytes> = TableDefinition::new("seqfeed.states");
+/// Each partition's high and purge seqnos.
 const HEADS: TableDefinition<PartitionId, Bytes> = TableDefinition::new("seqfeed.heads");
+/// A high seqno that may be above the one in `HEADS`, and whether the snapshot is partial.
 const TIPS: TableDefinition<PartitionId, Bytes> = TableDefinition::new("seqfeed.tips");
 const JOURNAL: TableDefinition<u64, Bytes> = TableDefinition::new("seqfeed.journal");
 const BLOCKS: TableDefinition<(PartitionId, u64), Bytes> = TableDefinition::new("seqfeed.blocks");
+/// The dead seqnos of each block.
 const MARKS: TableDefinition<(PartitionId, u64), Bytes> = TableDefinition::new("seqfeed.marks");
+/// The engine's records.
 const LEDGER: TableDefinition<(PartitionId, u64), Bytes> = TableDefinition::new("seqfeed.ledger");
+/// Each key is a collection, whether it has been dropped, and a partition that has heard of it.
 const MEMBERS: TableDefinition<(u32, u8, PartitionId), Bytes> =
     TableDefinition::new("seqfeed.members");
 

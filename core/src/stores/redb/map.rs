@@ -182,7 +182,7 @@ impl Map for RedbMap {
     fn sync(&self) -> Result<(), BoxError> {
         // Readers are told the message of this error, so it is redb's own.
         let committed = self.0.commit(self.0.begin_write()?, Durability::Synced);
-        committed.map_err(|(ApplyError::NotCommitted(cause) | ApplyError::InDoubt(cause))| cause)
+        committed.map_err(ApplyError::into_cause)
     }
 
     fn check_table(&self, table: &str) -> Result<(), BoxError> {

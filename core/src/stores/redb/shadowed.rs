@@ -1,4 +1,5 @@
-//! Rows that a table cannot hold, because it has an equal key of other bytes. `raw` writes them.
+//! Rows that a table cannot hold, because it has an equal key of other bytes. The module `raw`
+//! writes them.
 //!
 //! To a feed such keys differ, and may be in different partitions. So a replica can get a new key
 //! before the removal of the old one that equals it. The new row waits here, where reads by its exact

@@ -44,7 +44,7 @@ impl PendingChange {
 }
 
 pub(super) struct Backlog {
-    /// For each table's place. These are newer than those in the file.
+    /// The changes of each table, by its place. These are newer than those in the file.
     in_memory: Vec<BTreeMap<Vec<u8>, PendingChange>>,
     memory_bytes: usize,
     max_memory_bytes: usize,

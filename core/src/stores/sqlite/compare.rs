@@ -1,7 +1,8 @@
 //! Bringing the copy up to a snapshot of the database: one row at a time, or whole tables.
 //!
-//! Each operation sets a key of the copy to what the snapshot has. So they can be mixed in any order
-//! and over any number of snapshots, as long as the log is read for all that changes meanwhile.
+//! Each operation sets a key of the copy to what the snapshot has. So they can be mixed in any
+//! order and over any number of snapshots, as long as the log is read for all that changes
+//! meanwhile. A table's *place* is its index in [`DatabaseCopy::tables`].
 
 use std::ops::{ControlFlow, RangeInclusive};
 use std::time::Instant;
@@ -9,7 +10,7 @@ use std::time::Instant;
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
-use super::copy::Copy;
+use super::copy::DatabaseCopy;
 use super::error::Error;
 use super::json::Value;
 use super::table::{JsonRow, Table};
@@ -19,18 +20,18 @@ use crate::stores::map::MapSnapshot;
 const KEYS_AT_ONCE: usize = 256;
 
 /// One step's access to the database and the copy.
-pub(super) struct Reader<'a> {
+pub(super) struct SnapshotReader<'a> {
     pub(super) connection: &'a Connection,
     /// The snapshot's `data_version`.
     pub(super) version: i64,
     pub(super) is_utf16: bool,
     pub(super) stored: &'a dyn MapSnapshot,
-    pub(super) copy: &'a mut Copy,
+    pub(super) copy: &'a mut DatabaseCopy,
     pub(super) deadline: Instant,
     pub(super) row: JsonRow,
 }
 
-impl Reader<'_> {
+impl SnapshotReader<'_> {
     /// Says to stop once the step has used its time.
     pub(super) fn flow(&self) -> ControlFlow<()> {
         match Instant::now() >= self.deadline {
@@ -64,7 +65,7 @@ impl Reader<'_> {
         rowids: RangeInclusive<i64>,
     ) -> Result<(), Error> {
         let (mut due, mut key) = (rowids.clone(), Vec::new());
-        let mut remove = |copy: &mut Copy, rowid| {
+        let mut remove = |copy: &mut DatabaseCopy, rowid| {
             table.write_key(&[ValueRef::Integer(rowid)], &mut key);
             copy.set(self.stored, place, (&key, None))
         };
@@ -142,7 +143,7 @@ impl Comparison {
     /// its end. `table` gives what the database has at a place.
     pub(super) fn step<'t>(
         &mut self,
-        reader: &mut Reader<'_>,
+        reader: &mut SnapshotReader<'_>,
         table: impl Fn(usize) -> Option<&'t Table>,
     ) -> Result<ControlFlow<()>, Error> {
         while let Some(&place) = self.places.last() {
@@ -166,7 +167,7 @@ impl Comparison {
 /// Does some of a table's comparison. Returns `None` at its end.
 fn advance(
     phase: Phase,
-    reader: &mut Reader<'_>,
+    reader: &mut SnapshotReader<'_>,
     (place, table): (usize, Option<&Table>),
 ) -> Result<Option<Phase>, Error> {
     match (phase, table) {

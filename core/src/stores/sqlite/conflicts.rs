@@ -1,8 +1,9 @@
-//! How a trigger finds the row that `REPLACE` is about to delete, since that fires no trigger itself.
+//! How a trigger finds the row that `REPLACE` is about to delete, since that fires no trigger
+//! itself.
 //!
 //! It looks the new row up in each unique index, before the write. That must never fail, so only
-//! expressions that cannot fail are evaluated. For any other index there is no [`Conflict`], and the
-//! drain counts the table's rows instead.
+//! expressions that cannot fail are evaluated. For any other index there is no [`ConflictSearch`],
+//! and the drain counts the table's rows instead.
 
 use std::collections::BTreeSet;
 
@@ -30,31 +31,32 @@ const MAX_PARSER_DEPTH: usize = 55;
 const MAX_TERMS: usize = 64;
 
 /// The search for the stored row that the row `NEW` would displace.
-pub(super) struct Conflict {
+pub(super) struct ConflictSearch {
     /// A condition on the stored row, whose columns are not qualified.
     pub(super) condition: String,
-    /// The places of the columns that it reads.
+    /// The ordinals of the columns that it reads.
     pub(super) columns: BTreeSet<usize>,
     /// Conditions on `NEW` under which the search says nothing, since a default may replace a NULL.
     pub(super) doubts: Vec<String>,
 }
 
-impl Conflict {
-    /// A statement can set the rowid of a table that has another key.
+impl ConflictSearch {
+    /// The search for a row with the same rowid, which a statement can set even if the table has
+    /// another key.
     pub(super) fn of_rowid(table: &Table) -> Option<Self> {
-        let place = table.rowid.filter(|_| !table.is_keyed_by_rowid())?;
+        let ordinal = table.rowid.filter(|_| !table.is_keyed_by_rowid())?;
         Some(Self {
-            condition: format!("{0} = NEW.{0}", table.selected[place]),
-            columns: [place].into(),
+            condition: format!("{0} = NEW.{0}", table.selected[ordinal]),
+            columns: [ordinal].into(),
             doubts: Vec::new(),
         })
     }
 
     /// Whether two rows with different keys can conflict in `index`.
     pub(super) fn is_possible(table: &Table, index: &UniqueIndex) -> bool {
-        !table.key.iter().all(|&place| {
+        !table.key.iter().all(|&ordinal| {
             (index.terms.iter())
-                .any(|term| term.column == Some(place) && is_among(&term.collation, &["BINARY"]))
+                .any(|term| term.column == Some(ordinal) && is_among(&term.collation, &["BINARY"]))
         })
     }
 
@@ -73,9 +75,9 @@ impl Conflict {
         let (mut columns, mut conditions) = (BTreeSet::new(), Vec::new());
         for (number, term) in index.terms.iter().enumerate() {
             let mut side = |prefix: &str| match term.column {
-                Some(place) => {
-                    columns.insert(place);
-                    Some(format!("{prefix}{}", table.selected.get(place)?))
+                Some(ordinal) => {
+                    columns.insert(ordinal);
+                    Some(format!("{prefix}{}", table.selected.get(ordinal)?))
                 }
                 None => rewrite(table, expressions.get(number)?, prefix, &[], &mut columns),
             };
@@ -84,9 +86,9 @@ impl Conflict {
             conditions.push(format!("({stored}) COLLATE {collation} = ({new})"));
         }
         let mut doubts = Vec::new();
-        for &place in &columns {
-            if table.columns.get(place)?.replaces_null {
-                doubts.push(format!("NEW.{} IS NULL", table.selected[place]));
+        for &ordinal in &columns {
+            if table.columns.get(ordinal)?.replaces_null {
+                doubts.push(format!("NEW.{} IS NULL", table.selected[ordinal]));
             }
         }
         conditions.extend(doubts.iter().map(|doubt| format!("NOT {doubt}")));
@@ -170,9 +172,9 @@ fn rewrite(
             }
             _ => {
                 let name = token.name()?;
-                let place =
+                let ordinal =
                     (table.columns.iter()).position(|each| is_among(&each.name, &[&name]))?;
-                columns.insert(place);
+                columns.insert(ordinal);
                 sql += &format!(" {prefix}{}", quoted(&name));
                 continue;
             }

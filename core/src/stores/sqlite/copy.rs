@@ -37,7 +37,7 @@ pub(super) struct Cursor {
 pub(super) struct TableCopy {
     /// As it was spelled when it was first fed.
     pub(super) name: String,
-    /// With the pending changes.
+    /// How many rows it has, counting the pending changes.
     pub(super) rows: u64,
     /// Whether it has been copied whole, after which it stays fed.
     pub(super) is_kept: bool,
@@ -46,8 +46,8 @@ pub(super) struct TableCopy {
     highest_integer: i64,
 }
 
-pub(super) struct Copy {
-    /// A table keeps its place for ever, even once it has been dropped.
+pub(super) struct DatabaseCopy {
+    /// A table's index here is its *place*. It keeps that even once it has been dropped.
     pub(super) tables: Vec<TableCopy>,
     pub(super) saved_cursor: Option<Cursor>,
     map: Arc<SqliteMap>,
@@ -67,7 +67,7 @@ fn decode<const N: usize>(bytes: &[u8]) -> Result<[i64; N], Error> {
     }
 }
 
-impl Copy {
+impl DatabaseCopy {
     /// `map` is that of `feed`.
     pub(super) fn load(feed: &Feed, map: Arc<SqliteMap>, backlog: Backlog) -> Result<Self, Error> {
         let (snapshot, mut rows) = (feed.snapshot().map_err(Error::history)?, Vec::new());
@@ -213,7 +213,7 @@ impl Copy {
         Ok(())
     }
 
-    /// The feed's own kind of transaction would hold every row in memory.
+    /// Writes straight to the map, since a `WriteTransaction` would hold every row in memory.
     fn write(&mut self, feed: &Feed, Cursor { schema, mark }: Cursor) -> Result<(), Error> {
         let mut recorder = feed.begin_recording()?;
         recorder.durability = Durability::Buffered;

@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 use rusqlite::types::ValueRef;
 
-use super::compare::{Comparison, Reader};
-use super::copy::{Copy, Cursor};
+use super::compare::{Comparison, SnapshotReader};
+use super::copy::{Cursor, DatabaseCopy};
 use super::database::Database;
 use super::error::Error;
 use super::folder::FolderFiles;
@@ -29,9 +29,10 @@ use crate::stores::map::Feed;
 const REST_PER_WORK: u32 = 100;
 /// Steps grow up to this while the application writes faster than the drain can compare.
 const MAX_STEP_TIME: Duration = Duration::from_millis(640);
-/// A comparison starts over at this many changes of the schema. After that, it repeats only the tables
-/// that a change has visibly affected, and counts the others. That cannot see a migration which leaves
-/// a table's definition as it was, so the background comparison follows at once.
+/// A comparison starts over for each of this many changes of the schema. After that, it repeats
+/// only the tables that a change has visibly affected, and counts the rows of the others. That
+/// cannot see a migration which leaves a table's definition as it was, so the background comparison
+/// follows at once.
 const FREE_RESTARTS: u32 = 2;
 /// One scan reads up to this many rows that the log names in the order of their rowids.
 const MAX_RUN_ROWS: i64 = 128;
@@ -39,7 +40,7 @@ const MAX_RUN_ROWS: i64 = 128;
 const LIMIT_WAIT: Duration = Duration::from_millis(5);
 
 /// A schema, joined to the places of the tables' copies.
-struct Followed {
+struct FollowedSchema {
     schema: Schema,
     /// For each place, the table's index in the schema.
     tables: HashMap<usize, usize>,
@@ -47,7 +48,7 @@ struct Followed {
     places: HashMap<i64, usize>,
 }
 
-impl Followed {
+impl FollowedSchema {
     fn at(&self, place: usize) -> Option<&FedTable> {
         Some(&self.schema.tables[*self.tables.get(&place)?])
     }
@@ -79,15 +80,16 @@ impl Verifier {
 pub(super) struct Drain {
     pub(super) database: Database,
     files: FolderFiles,
-    copy: Copy,
+    copy: DatabaseCopy,
     selection: Selection,
-    followed: Option<Followed>,
+    followed: Option<FollowedSchema>,
     /// The tables and triggers that have been created, until the attach takes them.
     pub(super) added: Vec<String>,
     cursor: Option<Cursor>,
     /// What must be compared before the next commit is released.
     comparison: Option<Comparison>,
-    /// How often the schema or the log has overtaken that, since the drain last caught up.
+    /// How often a changed schema or a trimmed log has restarted the comparison, since the drain
+    /// last caught up.
     restarts: u32,
     /// The tables that the schema's changes since the cursor have visibly affected.
     migrated: BTreeSet<usize>,
@@ -108,7 +110,7 @@ impl Drain {
     pub(super) fn new(
         database: Database,
         files: FolderFiles,
-        copy: Copy,
+        copy: DatabaseCopy,
         options: &Options,
     ) -> Result<Self, Error> {
         let new = (options.tables.iter()).filter(|name| copy.place_of(name).is_none());
@@ -280,7 +282,7 @@ impl Drain {
                 fed.is_some_and(|fed| fed.has_unlogged_changes)
                     || fed.map(|fed| &fed.definition) != before(*place)
             }));
-        self.followed = Some(Followed {
+        self.followed = Some(FollowedSchema {
             schema,
             tables,
             places,
@@ -295,7 +297,7 @@ impl Drain {
         };
         let (connection, places) = (&self.database.connection, 0..self.copy.tables.len());
         let stored = feed.snapshot().map_err(Error::history)?;
-        let mut reader = Reader {
+        let mut reader = SnapshotReader {
             connection,
             version: self.version,
             is_utf16: followed.schema.is_utf16,
@@ -340,7 +342,8 @@ impl Drain {
 
     /// Keeps the log's limit in proportion to the tables. No snapshot may be open.
     fn adjust_log_limit(&mut self) -> Result<(), Error> {
-        let (Some(Followed { schema, .. }), Some(limit)) = (&self.followed, self.log_limit) else {
+        let (Some(FollowedSchema { schema, .. }), Some(limit)) = (&self.followed, self.log_limit)
+        else {
             return Ok(());
         };
         // The limit falls later than it rises, so that tables of a steady size cause no writes.
@@ -365,13 +368,13 @@ impl Drain {
 
 /// Copies the rows that the log names, and notes the tables that may have lost others.
 fn read_log(
-    reader: &mut Reader<'_>,
-    followed: &Followed,
+    reader: &mut SnapshotReader<'_>,
+    followed: &FollowedSchema,
     cursor: &mut Cursor,
     to_count: &mut BTreeSet<usize>,
 ) -> Result<ControlFlow<()>, Error> {
     let (mut key, mut run) = (Vec::new(), None::<(usize, &FedTable, RangeInclusive<i64>)>);
-    let read_run = |reader: &mut Reader<'_>, run: Option<(usize, &FedTable, _)>| {
+    let read_run = |reader: &mut SnapshotReader<'_>, run: Option<(usize, &FedTable, _)>| {
         run.map_or(Ok(()), |(place, fed, rowids)| {
             reader.refresh_run((place, &fed.table), rowids)
         })

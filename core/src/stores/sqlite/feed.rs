@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::backlog::Backlog;
-use super::copy::Copy;
+use super::copy::DatabaseCopy;
 use super::database::Database;
 use super::drain::Drain;
 use super::error::Error;
@@ -270,7 +270,8 @@ fn remove_objects(database: &Database, wait: Duration) -> Result<Vec<String>, Er
     Ok(names)
 }
 
-/// A table that has no collection yet is in no position's filter, so only one with no filter suits it.
+/// Fails unless a subscriber could resume from the options' positions. A table that has no
+/// collection yet is in no position's filter, so only a position with no filter suits it.
 fn check_positions(feed: &Feed, drain: &Drain, options: &Options) -> Result<(), Error> {
     let collection = |name: &String| feed.collection(drain.spelling_of(name)?);
     let collections: Option<Vec<_>> = options.tables.iter().map(collection).collect();
@@ -292,7 +293,12 @@ impl Shared {
         let map = Arc::new(SqliteMap::open(folder.path.join(HISTORY_FILE))?);
         let feed = Feed::attach_adapter(Arc::clone(&map) as _, &options.history, None)?;
         let backlog = Backlog::new(folder.path.join(BACKLOG_FILE), options.backlog_bytes)?;
-        let mut drain = Drain::new(database, files, Copy::load(&feed, map, backlog)?, options)?;
+        let mut drain = Drain::new(
+            database,
+            files,
+            DatabaseCopy::load(&feed, map, backlog)?,
+            options,
+        )?;
         // A new feed has no collections yet, and is removed whole if the check fails afterwards.
         if !folder.is_new {
             check_positions(&feed, &drain, options)?;

@@ -88,7 +88,8 @@ impl Drop for Folder {
 pub(super) struct FolderFiles([(FileId, PathBuf); 2]);
 
 impl FolderFiles {
-    /// Otherwise the feed would write a history that is lost at its end, and keep no second feed out.
+    /// Fails if a file has been removed or replaced. The feed would otherwise write a history that
+    /// is lost when it stops, and its lock would keep no second feed out.
     pub(super) fn check_in_place(&self) -> Result<(), Error> {
         for (id, path) in &self.0 {
             if !id.is_at(path).map_err(|cause| failed_on(path, cause))? {
@@ -100,7 +101,8 @@ impl FolderFiles {
     }
 }
 
-/// The folder holds the rows, which its mode must not show to those whom the database's keeps out.
+/// Closes the folder to other users. It has a copy of the rows, and they may have no right to read
+/// the database.
 #[cfg(unix)]
 fn make_private(folder: &Path) -> io::Result<()> {
     use std::os::unix::fs::PermissionsExt;

@@ -13,7 +13,7 @@ use std::ops::ControlFlow;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension};
 
-use super::conflicts::Conflict;
+use super::conflicts::ConflictSearch;
 use super::error::Error;
 use super::sql::{joined, literal, number, quoted};
 use super::table::{ROWID_NAMES, Table};
@@ -88,10 +88,10 @@ impl<'a> Triggers<'a> {
         triggers
     }
 
-    fn update_of(&self, places: impl Iterator<Item = usize> + Clone) -> String {
-        let has_rowid = places.clone().any(|at| Some(at) == self.table.rowid);
+    fn update_of(&self, ordinals: impl Iterator<Item = usize> + Clone) -> String {
+        let has_rowid = ordinals.clone().any(|at| Some(at) == self.table.rowid);
         let aliases = ROWID_NAMES.iter().filter(|_| has_rowid);
-        let names = places.map(|place| self.table.selected[place].clone());
+        let names = ordinals.map(|ordinal| self.table.selected[ordinal].clone());
         let names = names.chain(aliases.map(ToString::to_string));
         format!("UPDATE OF {}", joined(names, ", "))
     }
@@ -113,7 +113,11 @@ impl<'a> Triggers<'a> {
     /// Logs the row that a write would displace, or a locator of NULLs if that is in doubt.
     ///
     /// `droppable` is the index's name and its rowid in `sqlite_master`, if `DROP INDEX` can remove it.
-    pub(super) fn add_conflict(&mut self, conflict: &Conflict, droppable: Option<(&str, i64)>) {
+    pub(super) fn add_conflict(
+        &mut self,
+        conflict: &ConflictSearch,
+        droppable: Option<(&str, i64)>,
+    ) {
         let table = self.table;
         let (name, condition) = (quoted(&table.name), &conflict.condition);
         let search =
@@ -184,7 +188,7 @@ pub(super) fn read(
     let mut statement = connection.prepare_cached(sql)?;
     let mut rows = statement.query([mark.id])?;
     while let Some(row) = rows.next()? {
-        let values = (3..row.as_ref().column_count()).map(|place| row.get_ref(place));
+        let values = (3..row.as_ref().column_count()).map(|ordinal| row.get_ref(ordinal));
         let flow = visit(row.get(2)?, &values.collect::<Result<Vec<_>, _>>()?)?;
         (mark.id, mark.nonce) = (row.get(0)?, row.get(1)?);
         if flow.is_break() {
@@ -199,13 +203,14 @@ pub(super) fn limit(connection: &Connection) -> rusqlite::Result<u64> {
     Ok(number(connection, LIMIT_SQL)? as u64)
 }
 
-/// Whether `VACUUM` may have renumbered rowids since [`set_limit`]. It would give the limit's row 1.
+/// Whether `VACUUM` may have renumbered rowids since [`set_limit`]. That writes its row at rowid 2,
+/// which renumbering would change to 1.
 pub(super) fn may_be_vacuumed(connection: &Connection) -> rusqlite::Result<bool> {
     let sql = r#"SELECT count(*) FROM "seqfeed.limit" WHERE rowid = 2"#;
     Ok(number(connection, sql)? == 0)
 }
 
-/// Also appends an entry of no table, so that the log is not empty.
+/// Sets the limit, and appends an entry of no table, so that the log is not empty.
 pub(super) fn set_limit(connection: &Connection, entries: u64) -> rusqlite::Result<()> {
     connection.execute_batch(&format!(
         r#"DELETE FROM "seqfeed.limit";

@@ -48,8 +48,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// Feeds every table, also those that are created later, but for virtual tables and their
-    /// shadow tables. The partition count in `config` must be the same at every attach.
+    /// Feeds every table, also those that are created later, except virtual tables and their shadow
+    /// tables. The partition count in `config` must be the same at every attach.
     pub fn new(config: Config) -> Self {
         Self {
             history: map::Options::new(config).table(DEFAULT_TABLE),

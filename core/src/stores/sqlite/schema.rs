@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rusqlite::Connection;
 
-use super::conflicts::Conflict;
+use super::conflicts::ConflictSearch;
 use super::database::Database;
 use super::error::Error;
 use super::log::{self, Definition, LIMIT, LOG, PREFIX, Triggers};
@@ -85,8 +85,8 @@ impl Object {
 }
 
 /// A name that is not UTF-8 must not keep the other tables from being fed.
-fn text(row: &rusqlite::Row<'_>, place: usize) -> rusqlite::Result<Option<String>> {
-    let bytes = row.get_ref(place)?.as_bytes().ok();
+fn text(row: &rusqlite::Row<'_>, ordinal: usize) -> rusqlite::Result<Option<String>> {
+    let bytes = row.get_ref(ordinal)?.as_bytes().ok();
     Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
 }
 
@@ -126,7 +126,8 @@ impl Schema {
         })
     }
 
-    /// Also returns the statements that would bring the log and the triggers up to date.
+    /// Reads the schema, and returns it with the statements that would bring the log and the
+    /// triggers up to date.
     fn plan(connection: &Connection, selection: &Selection) -> Result<(Self, Vec<String>), Error> {
         let objects = Object::read_all(connection)?;
         let others = objects.iter().filter(|object| object.kind != "trigger");
@@ -232,21 +233,22 @@ fn check_name(name: &str) -> Result<(), Error> {
     Err(Error::unsupported(name, reason))
 }
 
-/// Also returns whether the table must be counted. It then gets no trigger that runs before a write,
-/// since the count finds every row that is displaced, and such a trigger has side effects.
+/// Returns a table's triggers, and whether its rows must be counted. Such a table gets no trigger
+/// that runs before a write, since the count finds every row that is displaced, and such a trigger
+/// has side effects.
 fn triggers_of(
     table: &Table,
     source: i64,
     by_name: &BTreeMap<&str, &Object>,
 ) -> (Vec<Definition>, bool) {
-    let mut conflicts = Vec::from_iter(Conflict::of_rowid(table).map(|each| (each, None)));
+    let mut conflicts = Vec::from_iter(ConflictSearch::of_rowid(table).map(|each| (each, None)));
     for index in &table.unique_indexes {
-        if !Conflict::is_possible(table, index) {
+        if !ConflictSearch::is_possible(table, index) {
             continue;
         }
         let object = (by_name.get(index.name.as_str())).filter(|object| object.sql.is_some());
         let droppable = object.map(|object| (object.name.as_str(), object.rowid));
-        match Conflict::of_index(table, index, object.and_then(|each| each.sql.as_deref())) {
+        match ConflictSearch::of_index(table, index, object.and_then(|each| each.sql.as_deref())) {
             Some(conflict) => conflicts.push((conflict, droppable)),
             None => return (Triggers::new(table, source).definitions, true),
         }
@@ -269,7 +271,7 @@ fn difference(objects: &[Object], wanted: Vec<Definition>) -> (Vec<String>, Vec<
         wanted_sql.contains(object.sql.as_deref().unwrap_or_default())
             && (object.kind == "table" || newest.get(&object.table) < Some(&object.rowid))
     };
-    // A new log loses the trigger on it.
+    // If the log is created again, so must be the trigger that trims it.
     let has_log = (ours.iter()).any(|object| object.name == LOG && is_right(object));
     let (kept, stale): (Vec<_>, Vec<_>) =
         (ours.into_iter()).partition(|object| is_right(object) && (has_log || object.table != LOG));

@@ -29,7 +29,8 @@ pub(super) struct Column {
 /// One term of an index.
 #[derive(Clone)]
 pub(super) struct Term {
-    /// A place among the table's columns, after which comes the rowid. `None` for an expression.
+    /// The column's ordinal, from zero. The rowid comes after the last column. `None` for an
+    /// expression.
     pub(super) column: Option<usize>,
     pub(super) collation: String,
     is_descending: bool,
@@ -52,9 +53,9 @@ pub(super) struct Table {
     pub(super) name: String,
     pub(super) columns: Vec<Column>,
     pub(super) unique_indexes: Vec<UniqueIndex>,
-    /// The place of the rowid, or of the column that stands for it.
+    /// The ordinal of the rowid, or of the column that stands for it.
     pub(super) rowid: Option<usize>,
-    /// The places of the key's columns.
+    /// The ordinals of the key's columns.
     pub(super) key: Vec<usize>,
     pub(super) locator: Vec<usize>,
     /// What is selected, in SQL: the columns, and then the rowid if none of them is that.
@@ -88,8 +89,8 @@ impl Table {
             rowid = Some(selected.len());
             selected.push(free.to_owned());
         }
-        let by_rowid = Vec::from_iter(rowid.map(|place| Term {
-            column: Some(place),
+        let by_rowid = Vec::from_iter(rowid.map(|ordinal| Term {
+            column: Some(ordinal),
             collation: "BINARY".to_owned(),
             is_descending: false,
         }));
@@ -114,10 +115,10 @@ impl Table {
             order: if has_rowid { &by_rowid } else { key_terms }.clone(),
             select_by_key: select_by(key_terms),
             select_by_rowid: select_by(&by_rowid),
-            select_rowids: rowid.map_or(String::new(), |place| {
+            select_rowids: rowid.map_or(String::new(), |ordinal| {
                 format!(
                     "{select} WHERE {0} BETWEEN ? AND ? ORDER BY {0}",
-                    selected[place]
+                    selected[ordinal]
                 )
             }),
             select,
@@ -175,13 +176,13 @@ impl Table {
     }
 
     fn encode(&self, row: &Row<'_>, out: &mut JsonRow) -> rusqlite::Result<()> {
-        let locator = self.locator.iter().map(|&place| row.get_ref(place));
+        let locator = self.locator.iter().map(|&ordinal| row.get_ref(ordinal));
         self.write_key(&locator.collect::<Result<Vec<_>, _>>()?, &mut out.key);
         out.value.clear();
-        for (place, column) in self.columns.iter().enumerate() {
-            out.value.push(if place == 0 { b'{' } else { b',' });
+        for (ordinal, column) in self.columns.iter().enumerate() {
+            out.value.push(if ordinal == 0 { b'{' } else { b',' });
             out.value.extend_from_slice(&column.label);
-            write_value(row.get_ref(place)?, &mut out.value);
+            write_value(row.get_ref(ordinal)?, &mut out.value);
         }
         out.value.push(b'}');
         Ok(())
@@ -205,7 +206,7 @@ impl Table {
     }
 
     pub(super) fn is_keyed_by_rowid(&self) -> bool {
-        self.rowid.is_some_and(|place| self.key == [place])
+        self.rowid.is_some_and(|ordinal| self.key == [ordinal])
     }
 
     /// Visits the rows that have these rowids, in order. The table must be keyed by them.
@@ -242,8 +243,8 @@ impl Table {
             while let Some(row) = rows.next()? {
                 self.encode(row, &mut json)?;
                 if visit(&json)?.is_break() {
-                    let places = self.order.iter().filter_map(|term| term.column);
-                    let values = places.map(|place| row.get_ref(place).map(Value::new));
+                    let ordinals = self.order.iter().filter_map(|term| term.column);
+                    let values = ordinals.map(|ordinal| row.get_ref(ordinal).map(Value::new));
                     return Ok(Some(values.collect::<Result<_, _>>()?));
                 }
             }
@@ -251,7 +252,8 @@ impl Table {
         Ok(None)
     }
 
-    /// Selects the rows that equal the first `bound` parameters but for the last, and follow that.
+    /// The query for the rows that come after a given one, and first differ from it in term number
+    /// `bound`, counted from one. With a `bound` of zero, it selects every row.
     fn scan_sql(&self, bound: usize) -> String {
         let mut sql = self.select.clone();
         for (index, term) in self.order[..bound].iter().enumerate() {
@@ -278,7 +280,7 @@ impl Table {
 impl Term {
     /// The term must be a column.
     fn sql(&self, selected: &[String]) -> String {
-        let column = self.column.map_or("NULL", |place| &selected[place]);
+        let column = self.column.map_or("NULL", |ordinal| &selected[ordinal]);
         format!("{column} COLLATE {}", self.collation)
     }
 }

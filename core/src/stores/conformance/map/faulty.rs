@@ -19,7 +19,7 @@ pub(super) enum MapFault {
     InDoubtAndLost,
     InDoubtAndCommitted,
     Snapshot,
-    /// This alone strikes on every thread, since threads share their syncs.
+    /// Only this fault applies to every thread, since threads share their syncs.
     Sync,
 }
 

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::faulty::{AnyMap, FaultyMap};
 use crate::store_api::BoxError;
 use crate::stores::conformance::source::STUCK_TIMEOUT;
-use crate::stores::map::{ApplyError, Map, MapSnapshot, WriteBatch};
+use crate::stores::map::{Map, MapSnapshot, WriteBatch};
 use crate::sync::Arc;
 
 /// A table's name, a key and its value.
@@ -91,11 +91,10 @@ pub(super) fn rows_of<'t>(
 }
 
 pub(super) fn apply(map: &dyn Map, batch: &WriteBatch) -> Result<(), BoxError> {
-    map.apply(batch).map_err(
-        |(ApplyError::NotCommitted(cause) | ApplyError::InDoubt(cause))| {
-            format!("`apply` of a batch with the writes {batch:?}: {cause}").into()
-        },
-    )
+    map.apply(batch).map_err(|error| {
+        let cause = error.into_cause();
+        format!("`apply` of a batch with the writes {batch:?}: {cause}").into()
+    })
 }
 
 /// Closes the map, and puts its files back as they were while it was open.

@@ -124,7 +124,7 @@ impl FlushInput {
 
     /// Finds each key's last change, and returns their indexes in the order of the index.
     fn newest_by_key(&mut self) -> Vec<u32> {
-        // The start of a name settles most comparisons without a look at the entries.
+        // The collection and the key's first 16 bytes settle most comparisons without the entries.
         let start = |change: &FlushedChange| {
             let (mut start, key) = ([0; 20], self.key(change));
             start[..4].copy_from_slice(&change.collection.to_be_bytes());
@@ -193,7 +193,7 @@ pub(super) async fn flush(context: Arc<JobContext>, max_weight: u64) -> Result<(
             .history
             .trim_caches(manifest.first_unflushed, &manifest.runs);
         manifest.first_unflushed = end_row;
-        manifest.kept_bytes += bytes;
+        manifest.retained_bytes += bytes;
     });
     context.send_and_drain(&mut batch).await;
     context.history.backlog.sub(weight);

@@ -26,7 +26,8 @@ use super::rows::{GO_ON, RowReader};
 use crate::change::{PartitionId, Seqno};
 use crate::sync::{Arc, Counter, Mutex};
 
-/// A flush looks its keys up in the whole index, so it waits for this much backlog for each record.
+/// A flush looks its keys up in the whole index, so it waits until the backlog has this many bytes
+/// for each record of the index.
 const FLUSH_BYTES_PER_RECORD: u64 = 32;
 /// With more runs than this, merges go before flushes.
 const MAX_RUNS: usize = 24;
@@ -60,7 +61,8 @@ struct CompactionJobs {
     must_find_garbage: bool,
     /// Whether a job may have been cut short before it had freed all its space.
     must_reclaim: bool,
-    /// The manifest's `first_retained` when a trim last began. Another is due unless it is still that.
+    /// The manifest's `first_retained` when a trim last began. If that trim has moved it, there may
+    /// be more to delete, so another is due.
     trimmed_from: Option<u64>,
     /// Whether a removal is unfinished, so that no job may run.
     is_stopped: bool,
@@ -182,7 +184,7 @@ impl Compactor {
             .poll(&mut Context::from_waker(Waker::noop()))
         {
             *job = None;
-            outcome.inspect_err(|_| context.queue.lock().is_lost = true)?;
+            outcome.inspect_err(|_| context.queue.lock().has_failed = true)?;
         }
         Ok(CompactorStep::Worked)
     }
@@ -209,7 +211,8 @@ impl Compactor {
             } else if let Some(runs) = merge::due_runs(&manifest.runs) {
                 jobs.merge = Some(Box::pin(merge::merge(Arc::clone(context), runs.to_vec())));
                 jobs.must_find_garbage = true;
-            } else if manifest.kept_bytes > 0 && jobs.trimmed_from != Some(manifest.first_retained)
+            } else if manifest.retained_bytes > 0
+                && jobs.trimmed_from != Some(manifest.first_retained)
             {
                 jobs.trimmed_from = Some(manifest.first_retained);
                 let context = Arc::clone(context);
@@ -219,8 +222,8 @@ impl Compactor {
     }
 
     /// Whether the next holder of the write lock must [reload](Self::reload).
-    pub(super) fn is_lost(&self) -> bool {
-        self.context.queue.lock().is_lost
+    pub(super) fn has_failed(&self) -> bool {
+        self.context.queue.lock().has_failed
     }
 }
 

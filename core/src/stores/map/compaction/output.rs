@@ -12,7 +12,7 @@ use crate::stores::map::history::History;
 use crate::stores::map::manifest::HistoryManifest;
 use crate::sync::{Arc, Mutex};
 
-/// A job waits while this many pieces do.
+/// A job pauses while this many pieces are queued.
 const MAX_PIECES: usize = 8;
 
 #[derive(Default)]
@@ -22,8 +22,9 @@ pub(in crate::stores::map) struct PieceQueue {
     is_committing: bool,
     /// Whether the job is about to read what it has written.
     must_drain: bool,
-    /// Whether some piece may not have been committed. No later one may be.
-    pub(super) is_lost: bool,
+    /// Whether a job or a commit has failed, so that a piece may be missing from the map. No later
+    /// piece may then be committed.
+    pub(super) has_failed: bool,
 }
 
 impl PieceQueue {
@@ -38,14 +39,14 @@ impl PieceQueue {
 
     pub(super) fn is_blocking(&mut self) -> bool {
         self.must_drain &= self.has_pieces() || self.is_committing;
-        self.is_lost || self.must_drain || self.pieces.len() >= MAX_PIECES
+        self.has_failed || self.must_drain || self.pieces.len() >= MAX_PIECES
     }
 
     /// Moves pieces into `batch` until they come to `bytes`. If this returns true, the caller must
     /// report the commit's outcome.
     pub(in crate::stores::map) fn take(&mut self, bytes: usize, batch: &mut WriteBatch) -> bool {
         let limit = batch.bytes().saturating_add(bytes);
-        while !self.is_lost
+        while !self.has_failed
             && batch.bytes() < limit
             && let Some(piece) = self.pieces.pop_front()
         {
@@ -57,7 +58,7 @@ impl PieceQueue {
 
     pub(in crate::stores::map) fn report(&mut self, is_committed: bool) {
         self.is_committing = false;
-        self.is_lost |= !is_committed;
+        self.has_failed |= !is_committed;
     }
 }
 

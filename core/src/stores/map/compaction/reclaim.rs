@@ -53,7 +53,7 @@ pub(super) async fn trim_journal(context: &JobContext) -> Result<(), FileError> 
     let history = &context.history;
     loop {
         let (mut batch, manifest) = (WriteBatch::default(), context.manifest.lock().clone());
-        let (mut rows, mut row_bytes) = (manifest.first_kept..manifest.first_unflushed, 0);
+        let (mut rows, mut row_bytes) = (manifest.first_undeleted..manifest.first_unflushed, 0);
         if rows.is_empty() {
             return Ok(());
         }
@@ -68,13 +68,14 @@ pub(super) async fn trim_journal(context: &JobContext) -> Result<(), FileError> 
                 }
             })
         })?;
-        context.change_manifest(&mut batch, |manifest| manifest.first_kept = rows.start);
+        context.change_manifest(&mut batch, |manifest| manifest.first_undeleted = rows.start);
         context.send(&mut batch).await;
     }
 }
 
 /// Purges a partition's oldest durable tombstones while they outnumber both its live keys and its
-/// share of those that the feed keeps. It stops at a named subscriber, until that holds too much.
+/// share of those that the feed keeps. It keeps those that a named subscriber still needs, unless
+/// they are over the engine's limit.
 pub(super) async fn purge_excess(
     context: &JobContext,
     partition: PartitionId,

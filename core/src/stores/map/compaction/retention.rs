@@ -34,7 +34,7 @@ struct RetainedFlush {
     bytes: u64,
     /// When its newest row was begun.
     unix_ms: u64,
-    /// Its blocks in each partition are above the first seqno, and through the second.
+    /// In each partition, its blocks are above the first seqno and at or below the second.
     partitions: Vec<(PartitionId, Seqno, Seqno)>,
 }
 
@@ -162,7 +162,7 @@ impl FlushedVersions {
 pub(super) async fn trim(context: &JobContext) -> Result<(), FileError> {
     let (history, mut batch) = (&context.history, WriteBatch::default());
     for _ in 0..FLUSHES_PER_TRIM {
-        if context.manifest.lock().kept_bytes == 0 {
+        if context.manifest.lock().retained_bytes == 0 {
             break;
         }
         context.send_and_drain(&mut batch).await;
@@ -188,7 +188,7 @@ pub(super) async fn trim(context: &JobContext) -> Result<(), FileError> {
         }
         batch.delete(RowKind::Retained.numbered(first_row));
         context.change_manifest(&mut batch, |manifest| {
-            manifest.kept_bytes = manifest.kept_bytes.saturating_sub(flush.bytes);
+            manifest.retained_bytes = manifest.retained_bytes.saturating_sub(flush.bytes);
         });
         context.send(&mut batch).await;
     }
@@ -202,7 +202,7 @@ fn oldest_expired(
     reader: RowReader<'_>,
 ) -> Result<Option<(u64, RetainedFlush)>, FileError> {
     let (history, manifest) = (&context.history, context.manifest.lock().clone());
-    let (mut oldest, mut later_bytes) = (None, manifest.kept_bytes);
+    let (mut oldest, mut later_bytes) = (None, manifest.retained_bytes);
     let keys = RowKind::Retained.numbered(0)..RowKind::Retained.numbered(manifest.first_unflushed);
     let may_hold = may_hold(context, reader, keys.clone(), later_bytes)?;
     let _ = reader.scan(keys, |key, row| {
@@ -226,27 +226,27 @@ fn oldest_expired(
 }
 
 /// Whether there are named subscribers, and they may still hold the flushes at `keys`, which have
-/// `kept_bytes` in all.
+/// `retained_bytes` in all.
 fn may_hold(
     context: &JobContext,
     reader: RowReader<'_>,
     keys: Range<RowKey>,
-    kept_bytes: u64,
+    retained_bytes: u64,
 ) -> Result<bool, FileError> {
     let (history, retention) = (&context.history, context.history.options.retention);
-    let has_names = || reader.scan(RowKind::Subscriber.all(), |_, _| STOP);
-    if retention.is_none() || has_names()?.is_continue() {
+    let find_subscriber = || reader.scan(RowKind::Subscriber.all(), |_, _| STOP);
+    if retention.is_none() || find_subscriber()?.is_continue() {
         return Ok(false);
     }
     let handle = history.handles().first();
     let limit_bytes = handle.map_or(u64::MAX, |handle| handle.subscribers().max_held_bytes);
     let mut held_bytes = 0_u64;
-    if kept_bytes > limit_bytes {
+    if retained_bytes > limit_bytes {
         let _ = reader.scan(keys, |key, row| {
             let flush = RetainedFlush::decode(row, history.partitions);
             let flush = flush.ok_or_else(|| key.damaged())?;
             let with_it = held_bytes.saturating_add(flush.bytes);
-            if flush.is_within(retention, kept_bytes.saturating_sub(with_it)) {
+            if flush.is_within(retention, retained_bytes.saturating_sub(with_it)) {
                 return STOP;
             }
             held_bytes = with_it;

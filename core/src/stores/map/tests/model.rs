@@ -338,7 +338,7 @@ impl ModelRun {
 
     /// Finishes any removal, and compares the tables' rows and the index with the model.
     fn check_rows(&self, store: &MapStore) {
-        store.committer.lock(None).check_ready().unwrap();
+        store.committer.lock(None).ensure_ready().unwrap();
         let (history, snapshot) = (&store.committer.history, self.map.snapshot().unwrap());
         let (reader, mut expected) = (RowReader(&*snapshot), BTreeMap::<_, TableRows>::new());
         for (id, partition) in (0..).zip(self.state()) {
