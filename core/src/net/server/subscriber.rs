@@ -17,7 +17,7 @@ use crate::net::protocol::{ACKNOWLEDGE, RESUME, UNSUBSCRIBE};
 use crate::net::remote::codec::{self, ServerMessage};
 use crate::net::socket::HIGH_WATER_BYTES;
 use crate::partition::{Saving, SubscriberError, Unavailable};
-use crate::store_api::with_causes;
+use crate::store_api::{StoreError, with_causes};
 use crate::stream::EngineInternals;
 use crate::subscription::{SubscribeError, Subscription, check_delivered};
 use crate::sync::Arc;
@@ -115,6 +115,11 @@ impl ServedSubscription {
                 }
                 Err(error) => {
                     cause = with_causes(match &error {
+                        // The subscriber's end wraps the text in a `StoreError::Failed` of its own.
+                        RecvError::Store {
+                            cause: StoreError::Failed(cause),
+                            ..
+                        } => &**cause,
                         RecvError::Store { cause, .. } => cause,
                         _ => &error,
                     });
