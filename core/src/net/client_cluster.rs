@@ -1,4 +1,4 @@
-//! The methods of `Client` for a node whose cluster runs by itself, on etcd.
+//! The methods of `Client` for a node of a cluster on etcd.
 
 use super::client::Client;
 use super::coordinated::{ClusterRequest, ClusterStatus};

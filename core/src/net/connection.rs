@@ -140,7 +140,8 @@ pub(super) struct Connection {
     pub(super) reply_timeout: Duration,
     /// The address of this end.
     pub(super) local_ip: IpAddr,
-    /// A second handle, which only a writer's connection has.
+    /// A second handle on the socket, for `reset_on_close`. Only a connection for the writes of a
+    /// `ClusterClient` has one.
     socket: Option<Socket>,
     last_opaque: u32,
 }

@@ -27,7 +27,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often the store's health and size are read, and stuck partitions are looked for.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a backup goes on with a partition stuck, and no progress.
-const PATIENCE: Duration = Duration::from_secs(30);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often progress is printed where no bar can be drawn.
 const NOTE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -201,7 +201,7 @@ impl<'a> Copying<'a> {
         Ok(())
     }
 
-    /// Ends the partitions that have all that they need. Returns whether all have ended.
+    /// Has each partition that has reached its goal stop following. Returns whether all have.
     async fn step(&mut self) -> Result<bool> {
         let (engine, mut ready) = (self.store.engine(), Vec::new());
         for &id in &self.unfinished {
@@ -271,7 +271,7 @@ impl<'a> Copying<'a> {
 
     /// When to give up on a stuck partition, unless something is copied by then.
     fn deadline(&self) -> Instant {
-        self.progressed_at + PATIENCE
+        self.progressed_at + STALL_TIMEOUT
     }
 
     fn stall_error(&self) -> Error {
@@ -279,7 +279,7 @@ impl<'a> Copying<'a> {
             .find_map(|source| Some(format!("{}: {}", source.address, source.problem?)));
         anyhow!(
             "nothing was copied for {} s: {}",
-            PATIENCE.as_secs(),
+            STALL_TIMEOUT.as_secs(),
             problem.as_deref().unwrap_or("the source is not ready")
         )
     }

@@ -1,6 +1,7 @@
 //! `seqfeed drain`, `retire` and `adopt`, for a cluster on etcd, and that cluster's part of `status`.
 //!
-//! Each subcommand is safe to run again. The cluster does the work, and goes on if one is cut.
+//! Each subcommand is safe to run again. The cluster does the work, and goes on if the command is
+//! interrupted.
 
 use std::time::Duration;
 
@@ -13,8 +14,8 @@ use crate::access::{Access, NodeAddress};
 use crate::output::{counted, note, print_line, print_table, progress_bar};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// After this many looks with no progress, `drain` says what the cluster reports.
-const PATIENCE: u32 = 100;
+/// After this many polls with no progress, `drain` says what the cluster reports.
+const POLLS_BEFORE_NOTE: u32 = 100;
 
 fn count(cluster: &ClusterStatus, is_counted: impl Fn(&Placement) -> bool) -> usize {
     cluster
@@ -125,7 +126,7 @@ impl DrainArguments {
             .set_member_state(&name, MemberState::Draining)
             .await?;
         let bar = progress_bar(None, "{msg}");
-        let (mut before, mut looks) = (None, 0);
+        let (mut before, mut idle_polls) = (None, 0);
         loop {
             let cluster = client.cluster_status().await?;
             let state_of = |node: &MemberStatus| node.state.filter(|_| node.name == name);
@@ -151,12 +152,12 @@ impl DrainArguments {
                 );
             }
             bar.set_message(format!("{} left", counted(held, "partition")));
-            looks = if before.replace(left) == Some(left) {
-                looks + 1
+            idle_polls = if before.replace(left) == Some(left) {
+                idle_polls + 1
             } else {
                 0
             };
-            if looks == PATIENCE {
+            if idle_polls == POLLS_BEFORE_NOTE {
                 bar.suspend(|| note(&format!("still waiting: {}", cluster.problems.join("; "))));
             }
             tokio::time::sleep(POLL_INTERVAL).await;

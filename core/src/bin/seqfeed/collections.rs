@@ -1,8 +1,8 @@
 //! `seqfeed collections`, `create-collection` and `drop-collection`.
 //!
-//! Each partition has its own list of collections. A change first asks every active copy, so that it
-//! does not start while a node is down, and afterwards checks that they all have it. One that is cut
-//! is finished by running it again.
+//! Each partition has its own list of collections. A change first asks every active copy, so that
+//! it does not start while a node is down, and afterwards checks that they all have it. One that is
+//! interrupted is finished by running it again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

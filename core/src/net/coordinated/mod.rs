@@ -1,4 +1,5 @@
-//! What a server and a client see of a cluster that runs by itself. `node::cluster` supplies it.
+//! What a server and a client need of a cluster on etcd. This is built without the feature `etcd`
+//! too. With it, `node::cluster` implements `Coordinated`.
 
 mod gate;
 mod status;
@@ -31,6 +32,7 @@ pub(super) type ClusterReply<'a> =
 
 /// A node's part in its cluster.
 pub(super) trait Coordinated: Send + Sync {
+    /// The cluster's name, and not the node's.
     fn name(&self) -> &str;
 
     fn gate(&self) -> &Arc<Gate>;

@@ -12,13 +12,13 @@ use super::registry::{EtcdRegistry, RETRY_INTERVAL};
 use crate::cluster::coordinator::{Registration, Registry};
 use crate::sync::Mutex;
 
-/// How often a lease is renewed within its length.
+/// How many times a lease is renewed within its length.
 const RENEWALS: u32 = 4;
 /// How often a node that has registered as empty looks whether it still is.
 const DATA_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub(in crate::net) struct LeaseKeeper {
+pub(in crate::net) struct NodeLease {
     length: Duration,
     /// The lease's id, and when it may end. Receivers are told only when the id changes.
     lease: watch::Sender<Option<(u64, Instant)>>,
@@ -27,7 +27,7 @@ pub(in crate::net) struct LeaseKeeper {
     problem: Mutex<Option<String>>,
 }
 
-impl LeaseKeeper {
+impl NodeLease {
     pub(in crate::net) fn new(config: &EtcdConfig) -> Self {
         Self {
             length: config.lease,

@@ -13,5 +13,5 @@ mod registry;
 mod lease;
 
 pub use config::EtcdConfig;
-pub(super) use lease::LeaseKeeper;
+pub(super) use lease::NodeLease;
 pub(super) use registry::EtcdRegistry;

@@ -1,7 +1,7 @@
 //! Turns replicas into copies that know of no other node, as those of a backup must be.
 //!
-//! A copy that kept its source would follow it at its next start, and so repeat the very loss that it
-//! was made against. One that kept its peers would stop them when it is promoted.
+//! A copy that kept its source would follow it at its next start, and so lose the very data that it
+//! was made to save. One that kept its peers would seal their copies when it is promoted.
 
 use super::Follower;
 use crate::change::PartitionId;

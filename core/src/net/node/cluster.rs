@@ -21,7 +21,7 @@ use crate::net::coordinated::{
     ClusterReply, ClusterRequest, ClusterStatus, Coordinated, Gate, Pause,
 };
 use crate::net::error::{Error, list};
-use crate::net::etcd::{EtcdConfig, EtcdRegistry, LeaseKeeper};
+use crate::net::etcd::{EtcdConfig, EtcdRegistry, NodeLease};
 use crate::net::follower::Follower;
 use crate::net::protocol::{PEER_TIMEOUT, to_json};
 use crate::partition::PartitionTable;
@@ -32,14 +32,16 @@ use crate::sync::Arc;
 /// which is also how often a settled duty looks at the local copies.
 const SHORTEST_DELAY: Duration = Duration::from_millis(5);
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
-/// A replica lacks its stream for a moment at every change, and mostly needs no help with that.
+/// How often `Duty::Rejoin` runs. It does not run at each change of the map, since a replica then
+/// lacks its stream for a moment, and mostly gets it back by itself.
 const REJOIN_INTERVAL: Duration = Duration::from_millis(300);
 /// How long a handover waits for the requests under way, and then for its destination.
-const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+const REQUESTS_LIMIT: Duration = Duration::from_secs(2);
 const TAKEOVER_LIMIT: Duration = Duration::from_secs(5);
 /// A node that is stopping gives up once it has handed nothing over for this long.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
-/// After its handover, a node sends clients on until none has come for the first of these.
+const STOP_STALL_LIMIT: Duration = Duration::from_secs(10);
+/// After its handover, a stopping node stays up to refuse requests, so that clients find the new
+/// nodes. It goes once no request has come for `QUIET_TIME`, or after `QUIET_LIMIT`.
 const QUIET_TIME: Duration = Duration::from_millis(300);
 const QUIET_LIMIT: Duration = Duration::from_secs(3);
 
@@ -50,7 +52,7 @@ pub(super) struct ClusterMember {
     http_port: u16,
     coordinator: Coordinator,
     registry: EtcdRegistry,
-    lease: LeaseKeeper,
+    lease: NodeLease,
     gate: Arc<Gate>,
 }
 
@@ -73,7 +75,7 @@ impl ClusterMember {
         let member = Self {
             coordinator: Coordinator::new(name, &Report::read(table, 0), layout),
             registry: EtcdRegistry::new(&config)?,
-            lease: LeaseKeeper::new(&config),
+            lease: NodeLease::new(&config),
             gate: Gate::new(table.count()),
             follower: follower.clone(),
             address: address.to_owned(),
@@ -221,7 +223,7 @@ impl ClusterMember {
         while self.lease.current().is_some() && !self.coordinator.has_handed_over(&self.registry) {
             let left = appointments(&self.registry.latest()).unwrap_or(0);
             if left < fewest {
-                (fewest, deadline) = (left, Instant::now() + STOP_PATIENCE);
+                (fewest, deadline) = (left, Instant::now() + STOP_STALL_LIMIT);
             }
             let changed = async {
                 tokio::select! {
@@ -272,7 +274,8 @@ impl ClusterMember {
                         health.add(Severity::Degraded, advice.to_string());
                     }
                 }
-                // A replica's advice is for a manual cluster, and would contradict that of a wait.
+                // The follower's problems give advice for a manual cluster, which would contradict
+                // the coordinator's advice for a partition that is failing.
                 if health.severity < Some(Severity::Failing) {
                     health.add_links(&self.follower);
                 }
@@ -379,7 +382,7 @@ impl HandOver for ClusterMember {
             let mut destination = self.follower.transport().connect(&to.address).await?;
             pause = Some(
                 self.gate
-                    .pause(ids.iter().copied().collect(), DRAIN_LIMIT)
+                    .pause(ids.iter().copied().collect(), REQUESTS_LIMIT)
                     .await,
             );
             for &(partition, term) in partitions {

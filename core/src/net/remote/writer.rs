@@ -1,6 +1,6 @@
 //! The sending half of a `RemoteSubscription`, which sends resumes, acknowledgements and
-//! heartbeats. The heartbeats have their own thread, because a reader may block its whole runtime on one batch for any time,
-//! and the server must not take it for dead.
+//! heartbeats. The heartbeats have their own thread, because a reader may block its whole runtime
+//! on one batch for any time, and the server must not take it for dead.
 
 use std::io;
 use std::task::{Context, Waker};

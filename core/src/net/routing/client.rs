@@ -65,7 +65,8 @@ pub struct ClusterClient {
     pub(super) write_routes: Arc<Routes>,
     /// The writes that have been started and not finished, oldest first.
     pub(super) unfinished: VecDeque<UnfinishedWrite>,
-    /// The nodes that have failed since no write was unfinished, each with the cause.
+    /// The nodes that have failed, each with the cause. They get no more writes until every
+    /// unfinished one has finished.
     pub(super) failed: BTreeMap<Address, Error>,
     /// The partitions that are known to have changed their node.
     pub(super) moved: BTreeSet<PartitionId>,

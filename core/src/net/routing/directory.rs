@@ -150,8 +150,8 @@ impl Directory {
         best
     }
 
-    /// Whether `node` is another address of a node that is up. A name is held once on each node, so
-    /// all of a node's partitions must have the same route.
+    /// Whether `node` is another address of a node that is up. A node lets only one connection hold
+    /// a subscriber's name, so all of a node's partitions must have the same route.
     fn is_duplicate(&self, node: &KnownNode) -> bool {
         let is_same = |other: &&KnownNode| other.is_up == Some(true) && other.name == node.name;
         (self.nodes.iter().find(is_same)).is_some_and(|first| first.address != node.address)

@@ -77,7 +77,8 @@ impl Feeds {
             has_failed: false,
         };
         if name.is_some() && feeds.streams.request.from_now {
-            // The positions of now are found with no name, for the same reason.
+            // A node that has been passed the name would not start it from now. So an unnamed
+            // subscription first finds the present positions, and the name starts at those.
             feeds.until_open().await?;
             feeds.feeds.clear();
         }

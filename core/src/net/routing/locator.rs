@@ -29,11 +29,13 @@ use crate::sync::{Arc, Mutex};
 const SURVEY_INTERVAL: Duration = Duration::from_millis(200);
 /// However often a refresh is asked for, a node is left alone for this long.
 const MIN_SURVEY_INTERVAL: Duration = Duration::from_millis(2);
-/// A node logs each failed login, so a failure that will recur is not met often.
+/// The pause after a failure that no retry can cure. It is long, since a node logs each failed
+/// login.
 const FINAL_FAILURE_INTERVAL: Duration = Duration::from_secs(5);
 /// A node that has answered before is down once it is silent for this long.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(3);
-/// A term can change and leave the config as it was, so a survey is completed at least this often.
+/// A survey stops early if the node's cluster config is unchanged. A term can change without that,
+/// so a full survey is made at least this often.
 const FULL_SURVEY_INTERVAL: Duration = Duration::from_secs(10);
 /// How long the first routes wait for other nodes, once one has answered.
 const OTHER_ANSWERS_TIME: Duration = Duration::from_millis(500);
@@ -54,8 +56,11 @@ pub(super) struct Locator {
 }
 
 impl Locator {
-    /// Waits for the first routes. If no node can be reached, it fails unless it `is_patient`.
-    pub(super) async fn start(config: &RoutingConfig, is_patient: bool) -> Result<Self, Error> {
+    /// Waits for the first routes. If no node can be reached, it fails unless it `waits_for_nodes`.
+    pub(super) async fn start(
+        config: &RoutingConfig,
+        waits_for_nodes: bool,
+    ) -> Result<Self, Error> {
         if !(1..=MAX_NODES).contains(&config.addresses.len()) {
             return Err(Error::AddressCount(config.addresses.len()));
         }
@@ -73,7 +78,7 @@ impl Locator {
             host_and_port(address)?;
             surveys.directory.add(&address.as_str().into(), true);
         }
-        let identity = surveys.until_first_routes(config, is_patient).await?;
+        let identity = surveys.until_first_routes(config, waits_for_nodes).await?;
         let published = Arc::new(Mutex::new((Arc::new(surveys.directory.routes()), None)));
         let (outages, refresh) = (surveys.outages.clone(), surveys.refresh.clone());
         let mut task = JoinSet::new();
@@ -151,9 +156,9 @@ impl Surveys {
     async fn until_first_routes(
         &mut self,
         config: &RoutingConfig,
-        is_patient: bool,
+        waits_for_nodes: bool,
     ) -> Result<Identity, Error> {
-        let mut timer = pin!(sleep(match is_patient {
+        let mut timer = pin!(sleep(match waits_for_nodes {
             true => Duration::MAX,
             false => config.retry_timeout,
         }));
@@ -179,7 +184,7 @@ impl Surveys {
                     }
                 }
             }
-            let waits = self.directory.identity.is_none() && (is_patient || is_forming);
+            let waits = self.directory.identity.is_none() && (waits_for_nodes || is_forming);
             if self.directory.has_heard_enough() && !waits {
                 break;
             }
@@ -233,7 +238,7 @@ impl Surveys {
 struct NodeSurvey {
     address: Address,
     config: ClientConfig,
-    /// The connection, and the config and the time of its last complete survey.
+    /// The connection, and the cluster config and the time of its last complete survey.
     last: Option<(Client, Vec<u8>, Instant)>,
 }
 

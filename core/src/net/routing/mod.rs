@@ -1,7 +1,9 @@
 //! Clients of several nodes, which find each partition's active copy and follow it.
 //!
 //! A `Locator` keeps asking the nodes (`survey`), and `directory` turns their answers into routes.
-//! `ClusterClient` and `ClusterSubscription` each own one. `retry` decides what is tried again.
+//! `ClusterClient` and `ClusterSubscription` each own one. `retry` decides what is tried again. A
+//! subscription's `feeds` has a `node_feed` for each node that it reads, and keeps its positions in
+//! `streams`.
 
 // Each module uses only those before it.
 mod notice;

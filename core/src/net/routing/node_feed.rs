@@ -21,7 +21,8 @@ use crate::net::error::Error;
 use crate::net::protocol::MISSED_HEARTBEATS;
 use crate::net::remote::RemoteSubscription;
 
-/// An outage is over once a connection has lasted this long, and refusals are one once they have.
+/// An outage is over once a connection has lasted this long. Refusals, or the lack of an active
+/// copy, are reported only once they have gone on for this long.
 pub(super) const SETTLE_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct NodeFeed {
@@ -78,7 +79,8 @@ impl NodeFeed {
             FeedState::Open { .. } if current.clone().eq(wanted.iter().copied()) => {
                 return self.end_outage_if_due(locator);
             }
-            // An open that is cut may leave the name held, so one that only lacks partitions finishes.
+            // To cancel the opening may leave the name held. So it may finish, unless it has a
+            // partition that is no longer wanted here.
             FeedState::Opening(_) if current.all(|id| wanted.binary_search(&id).is_ok()) => {
                 return None;
             }

@@ -21,7 +21,8 @@ use crate::subscription::{
 struct PartitionStream {
     /// This is `None` until a node has started the stream.
     position: Option<Position>,
-    /// This is `None` while the position is still the one that the caller gave.
+    /// What the reader is known to hold, which a named subscription tells the next node. This is
+    /// `None` while the position is still the one that the caller gave.
     holding: Option<Holding>,
     /// The last acknowledgement, until a node has confirmed that it has saved it.
     unsaved: Option<Position>,

@@ -1,6 +1,7 @@
 //! The limit on a server's connections. Each accepted connection takes a slot. Until it has logged
-//! in or sent a request, a newer connection may evict it, so silent clients lock nobody out. A
-//! newer connection of the same writer takes its right to write.
+//! in or sent a request, a newer connection may evict it, so silent clients lock nobody out. This
+//! also tracks the connections of each writer, which is a `ClusterClient`, since only its newest
+//! may write.
 
 use std::collections::BTreeMap;
 use std::future::{pending, poll_fn};

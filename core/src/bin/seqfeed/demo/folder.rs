@@ -8,8 +8,8 @@ use tempfile::TempDir;
 
 use crate::signals::StopSignals;
 
-/// The demo may add a file while the folder is being removed, so removal is retried this often.
-const MAX_FILES: usize = 4;
+/// The demo may add a file while the folder is being removed, which makes the removal fail.
+const REMOVAL_RETRIES: usize = 4;
 
 /// At a signal, `stop_children` is called before the folder is removed and the process exits.
 pub fn create(stop_children: impl FnOnce() + Send + 'static) -> io::Result<TempDir> {
@@ -26,7 +26,7 @@ pub fn create(stop_children: impl FnOnce() + Send + 'static) -> io::Result<TempD
     std::thread::Builder::new().spawn(move || {
         runtime.block_on(stop_signals.next());
         stop_children();
-        let _ = (0..=MAX_FILES).any(|_| fs::remove_dir_all(&path).is_ok());
+        let _ = (0..=REMOVAL_RETRIES).any(|_| fs::remove_dir_all(&path).is_ok());
         let _ = writeln!(io::stderr(), "seqfeed: stopped before the end");
         std::process::exit(1);
     })?;

@@ -16,7 +16,8 @@ use super::record::Record;
 use super::stream::{Stream, SubjectPrefix};
 use crate::tail::{Checkpoint, PositionFile};
 
-/// A full account removes the oldest message before it refuses a new one, so one is not enough.
+/// When a NATS account's storage is full, the broker removes the oldest record before it refuses a
+/// new one. So to keep one is not enough.
 const KEPT_RECORDS: i64 = 4;
 
 /// A store, and what the last run has saved in it.

@@ -1,8 +1,8 @@
 //! Decides which of the stream's last messages the broker has accepted, when its answers were lost.
 //!
-//! Finding a message in the stream is not enough. In a full account, `nats-server` 2.9 stores a
-//! message, refuses it, and only then removes it. It does keep the id of the last message that it has
-//! accepted, and gives that when it refuses a message that expects another.
+//! Finding a message in the stream is not enough. When the account's storage is full, `nats-server`
+//! 2.9 stores a message, refuses it, and only then removes it. It does keep the id of the last
+//! message that it has accepted, and gives that when it refuses a message that expects another.
 
 use anyhow::Result;
 use async_nats::HeaderMap;

@@ -1,5 +1,5 @@
-//! Sends the writes of `load`, and keeps more under way than a node takes at once, so that it never
-//! waits for the next.
+//! Sends the writes of `load`, and keeps more under way than a node takes at once, so that the node
+//! never waits for the next.
 //!
 //! An older value never replaces a newer one: the writes of a key are sent in the order of their
 //! lines. Once a refusal is seen, nothing new is sent until every write under way has its outcome, and
@@ -20,7 +20,8 @@ use crate::jsonl::Place;
 
 /// How long to retry while every remaining write is refused.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long to take refusals from the window. Each durable write of one key may take 30 s to fail.
+/// After a refusal, how long to wait for the writes under way while none succeeds. Each durable
+/// write of one key may take 30 s to fail.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(45);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// A node takes 32 MiB from a connection at once. The rest waits in the socket.
@@ -157,7 +158,8 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// Waits until the oldest write under way has succeeded. If it is refused, that finishes all.
+    /// Waits until the oldest write under way has succeeded. If it is refused, this waits for every
+    /// write under way, and repeats the refused ones.
     pub async fn finish_one(&mut self) -> Result<()> {
         self.receive().await?;
         match self.refused.is_empty() {

@@ -18,8 +18,9 @@ pub struct KeyHash(u64);
 #[derive(Default)]
 pub struct UnsyncedKeys {
     hasher: RandomState,
-    /// How many writes each key has. The queue's bound and a group's are the bound on this. It is in
-    /// shards, so that a thread which is descheduled with a lock held stops few reads.
+    /// How many writes each key has. It is bounded, since each write is in the queue or in the
+    /// group that is being committed. It is in shards, so that a thread which is descheduled with a
+    /// lock held stops few reads.
     writes: [Mutex<HashMap<KeyHash, u32>>; 32],
 }
 

@@ -9,6 +9,7 @@ use super::lines::LineFormat;
 use super::origin::Origin;
 use super::source::{ChangeFilter, HistoryRequest, Source, SourceName};
 use crate::access::{Access, NodeAddresses};
+use crate::collections::DEFAULT_COLLECTION;
 use crate::documents::collection_id;
 use crate::selection::Selection;
 
@@ -50,7 +51,7 @@ impl SourceArguments {
         if !self.collection.is_empty() {
             let mut target = self.nodes.connect(&config).await?;
             for name in &self.collection {
-                let name = Some(name.as_str()).filter(|&name| name != "_default");
+                let name = Some(name.as_str()).filter(|&name| name != DEFAULT_COLLECTION);
                 collections.insert(collection_id(&mut target, name).await?);
             }
         }

@@ -1,6 +1,6 @@
 //! Repairs an output file that ends in the middle of a line, as a killed `tail` can leave it.
 //!
-//! `Printer` calls this once, before it appends to the file.
+//! `StandardOutput` calls this once, before it appends to the file.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};

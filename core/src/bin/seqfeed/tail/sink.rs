@@ -1,4 +1,5 @@
-//! Writes standard output in whole lines for `Printer`, and measures how much the reader has taken.
+//! Writes standard output in whole lines for `StandardOutput`, and measures how much the reader has
+//! taken.
 //!
 //! Bytes count as taken once they have left a pipe, or have been written to any other output.
 

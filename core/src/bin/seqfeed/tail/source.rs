@@ -103,7 +103,8 @@ impl TailSubscription {
         Ok(events.acknowledge(new)?)
     }
 
-    /// The name owes a rollback until its next acknowledgement, even one of the same position.
+    /// Records a rollback. The node takes it as delivered only at the next acknowledgement, so that
+    /// must be sent even if it repeats the last position.
     pub fn note_rollback(&mut self, partition: PartitionId) {
         self.acknowledged.remove(&partition);
         // Another history may have given the collections other ids.
@@ -147,7 +148,8 @@ impl TailSubscription {
         Ok((copy.await?).is_none_or(|copy| copy.purge_seqno > Seqno::ZERO))
     }
 
-    /// The same for a copy that starts with missing versions, whose line must follow the rollback.
+    /// As [`needs_rollback`](Self::needs_rollback), for a partition whose first event is `missing`.
+    /// The `rollback` line must come before the line for that.
     pub fn needs_rollback_before(&mut self, missing: MissingVersions) -> bool {
         self.restarted.remove(&missing.partition())
     }

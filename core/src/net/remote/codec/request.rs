@@ -1,6 +1,6 @@
 //! The value of a subscribe request: the heartbeat interval, a byte of flags, the partitions, their
-//! end seqnos, those that a name continues, the filter and the saved positions. A change to these bytes
-//! needs a new version.
+//! end seqnos, the partitions in which a named reader goes on without acknowledging, the filter and
+//! the saved positions. A change to these bytes needs a new version.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -122,7 +122,8 @@ impl Session<'_> {
     async fn serve(&mut self, input: &mut FrameReader) -> Result<(), Error> {
         let mut is_stopping = Some(self.outgoing.server.is_stopping.subscribe());
         loop {
-            // A server that is stopping does not wait for a feed, and does not stop it until the end.
+            // A connection with a feed drops its receiver, so a server that is stopping does not
+            // wait for it. The feed goes on until the other connections have finished.
             is_stopping.take_if(|_| self.outgoing.feed.is_some());
             let stop = async {
                 match &mut is_stopping {

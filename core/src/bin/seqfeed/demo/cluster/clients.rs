@@ -13,7 +13,8 @@ use crate::demo::{Contents, apply_batch};
 
 #[derive(Default)]
 pub struct Observations {
-    /// Each node's first partitions have a writer of their own, so that a pause holds up no other.
+    /// There is one writer for the partitions that each node starts with, so that one node's
+    /// failure holds up no other writer.
     pub writers: [WriterProgress; NODES.len()],
     pub acknowledged: Contents,
     /// The subscriber's copy of the documents.

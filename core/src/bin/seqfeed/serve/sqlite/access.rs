@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::serve::ServeArguments;
 
-/// It is in the feed's folder, and a detach removes it.
+/// The file that holds the last run's `Protection`. It is in the feed's folder, and a detach
+/// removes it.
 const FILE: &str = "serve.json";
 
-/// How a feed is served.
+/// What limits who can read a served feed, and which tables they get.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Protection {
     has_user: bool,
@@ -23,7 +24,8 @@ pub struct Protection {
 }
 
 impl Protection {
-    /// Returns this run's, unless it has less than the last run or the database's file.
+    /// Returns this run's protection. Fails if that is weaker than the last run's, or than the
+    /// permissions of the database's file, unless an option allows it.
     pub fn check(database: &Path, arguments: &ServeArguments, has_user: bool) -> Result<Self> {
         let now = Self {
             has_user,

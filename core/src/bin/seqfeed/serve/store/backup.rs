@@ -1,5 +1,6 @@
-//! The store that `seqfeed backup` fills. It is a node's store, but gets that name only once it is
-//! whole and verified, so a backup that was cut can be neither checked nor served.
+//! The store that `seqfeed backup` fills. It is a node's store, but its file has a temporary name
+//! until it is whole and verified, so a backup that was interrupted can be neither checked nor
+//! served.
 
 use std::fs;
 use std::path::{Path, PathBuf};
