@@ -4,9 +4,11 @@ use std::error::Error as _;
 use std::io;
 use std::sync::Arc;
 
-use seqfeed::net::{Client, ClientConfig, Error, Follower, FollowerConfig, Node};
+use seqfeed::net::{
+    Client, ClientConfig, Error, Follower, FollowerConfig, Node, RemoteSubscription,
+};
 use seqfeed::stores::memory::MemoryStore;
-use seqfeed::{Config, Engine, RoleError, StoreError};
+use seqfeed::{Config, Engine, Request, RoleError, StoreError};
 use tokio::net::TcpListener;
 
 use crate::causes::messages;
@@ -40,4 +42,29 @@ fn each_error_has_its_cause_as_its_source() {
 
     let host = Error::Host(StoreError::Failed(Arc::new(io::Error::other("full"))).into());
     assert_eq!(messages(&host), ["the store failed", "full"]);
+}
+
+#[test]
+fn a_remote_subscriber_gets_each_cause_of_a_failed_store_once() {
+    run(async {
+        let engine = Engine::open(MemoryStore::new(), Config::new()).unwrap();
+        let node = Node::builder(&engine, "a", "127.0.0.1:0")
+            .start()
+            .await
+            .unwrap();
+        let (address, config) = (node.local_addr().to_string(), ClientConfig::new());
+        let request = Request::from_start().partitions([0]);
+        let mut events = RemoteSubscription::connect(&address, &config, request)
+            .await
+            .unwrap();
+
+        engine.fence_partition(0, "full").unwrap();
+        let error = loop {
+            match events.recv().await {
+                Ok(event) => assert!(event.is_some(), "the stream has ended with no error"),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!(messages(&error)[1..], ["the store failed", "full"]);
+    });
 }
