@@ -172,6 +172,7 @@ fn save_versions(table: &PartitionTable, store: &dyn Store) {
             Ok(()) => None,
             // The reader learns of this from the partition's new epoch.
             Err(_) if table.active_epoch(partition).is_err() => Some(Versioning::Due),
+            Err(AdminError::Store(cause)) => Some(Versioning::Failed(cause)),
             Err(cause) => Some(Versioning::Failed(StoreError::Failed(
                 BoxError::from(cause).into(),
             ))),

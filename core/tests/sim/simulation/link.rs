@@ -60,6 +60,8 @@ pub(super) struct Link {
     pub streams: Vec<Option<StreamKind>>,
     /// For each partition, whether its last stream was refused because no loss had been accepted.
     pub needs_consent: Vec<bool>,
+    /// For each partition, whether its last takeover was refused with `ETMPFAIL`.
+    pub takeover_must_wait: Vec<bool>,
     pub checker: ProtocolChecker,
 }
 
@@ -98,6 +100,7 @@ impl Link {
             closing: Vec::new(),
             streams: vec![None; source.partition_count().into()],
             needs_consent: vec![false; source.partition_count().into()],
+            takeover_must_wait: vec![false; source.partition_count().into()],
             checker: ProtocolChecker::new(window_bytes, true),
         }
     }
@@ -235,7 +238,9 @@ impl Link {
             ConsumerEvent::StreamFailed {
                 partition, cause, ..
             } => {
-                self.streams[usize::from(partition)] = None;
+                let kind = self.streams[usize::from(partition)].take();
+                self.takeover_must_wait[usize::from(partition)] = kind == Some(StreamKind::TakeOver)
+                    && matches!(cause, StreamFailure::Refused(Status::ETMPFAIL));
                 self.checker.on_abandon(partition);
                 match cause {
                     // The controller's close overtook the request of the stream that it was for.
