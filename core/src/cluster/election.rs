@@ -17,7 +17,7 @@ use crate::durability::Topology;
 
 /// What a promotion must do for one partition.
 #[derive(Debug)]
-pub(super) enum Election {
+pub(super) enum PromotionPlan {
     /// One of the named nodes is active already, and no other copy contests that.
     AlreadyActive,
     /// Every copy must grant this term. Then [`plan_activation`] decides on their new reports.
@@ -25,11 +25,14 @@ pub(super) enum Election {
 }
 
 /// Decides before anything is sealed, so that a promotion which must fail stops no working copy.
-pub(super) fn elect(copies: &[NodeCopy<'_>], accepts_loss: bool) -> Result<Election, RoleError> {
+pub(super) fn elect(
+    copies: &[NodeCopy<'_>],
+    accepts_loss: bool,
+) -> Result<PromotionPlan, RoleError> {
     let is_uncontested =
         |copy: &&NodeCopy<'_>| copy.report.is_active() && copy.check_may_be_active(copies).is_ok();
     match copies.iter().find(is_uncontested) {
-        Some(active) if active.is_named => return Ok(Election::AlreadyActive),
+        Some(active) if active.is_named => return Ok(PromotionPlan::AlreadyActive),
         Some(active) if !accepts_loss => {
             return Err(RoleError::ActiveElsewhere(active.name.to_owned()));
         }
@@ -37,7 +40,7 @@ pub(super) fn elect(copies: &[NodeCopy<'_>], accepts_loss: bool) -> Result<Elect
     }
     choose(copies, accepts_loss)?;
     let highest = copies.iter().map(|copy| copy.report.state.term).max();
-    Ok(Election::Seal(highest.unwrap_or(0).saturating_add(1)))
+    Ok(PromotionPlan::Seal(highest.unwrap_or(0).saturating_add(1)))
 }
 
 /// Returns the step that makes one of `sealed` active. They must all have granted the same term.
@@ -69,7 +72,8 @@ pub(super) fn plan_activation(
     }))
 }
 
-/// Whether `winner` is known to have every name, and every change that a named reader was given.
+/// Whether `winner` is known to have every named subscriber, and every change that a named reader
+/// was given.
 ///
 /// It must lack no change of the `sealed` copies, and enough of those must have reported for
 /// [`check_quorum`]. They may include the winner.

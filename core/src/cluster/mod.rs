@@ -9,7 +9,7 @@
 //!
 //! 1. A copy discards history only if `stream::check_source` allows it. The copy runs that check
 //!    itself, at that moment.
-//! 2. Only `compare::lacks` decides whether one copy has all the changes of another.
+//! 2. Only `compare` decides whether one copy has all the changes of another.
 //! 3. A step from another node names the process, role, term and branch that it was decided on.
 //! 4. A copy grants each term once, and applies nothing from a history of an older term.
 //!

@@ -118,8 +118,9 @@ impl Report {
         self.is_active() && self.membership.topology.is_none() && self.inherited > Seqno::ZERO
     }
 
-    /// Returns the version of the places that this copy sends after this report. A replica's have none,
-    /// since its own source may replace them with older ones at any time.
+    /// Returns the version of the named subscribers' places that this copy sends after this report.
+    /// A replica gives version zero, since its own source may replace them with older ones at any
+    /// time.
     pub(crate) fn sent_names(&self) -> NamesVersion {
         match self.state.role.follows() {
             true => NamesVersion::default(),

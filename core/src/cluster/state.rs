@@ -66,7 +66,7 @@ pub struct AcceptedLoss {
 pub(crate) struct Promotion {
     /// The branch that the promotion ended.
     pub(crate) branch: u64,
-    /// The sealed replicas of which the promoted copy held every write that they had acknowledged.
+    /// The sealed replicas whose acknowledged writes were all on the promoted copy.
     pub(crate) witnesses: Vec<String>,
 }
 

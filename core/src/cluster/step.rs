@@ -56,7 +56,7 @@ pub enum RoleStep {
     Activate {
         /// The chain that the copy starts with.
         topology: Option<Topology>,
-        /// The sealed replicas of which the copy holds every write that they acknowledged.
+        /// The sealed replicas whose acknowledged writes are all on this copy.
         witnesses: Vec<String>,
         /// Whether the copy becomes active even if it is not whole.
         accepts_loss: bool,
@@ -94,8 +94,8 @@ pub enum RoleStep {
     AddPeer(Peer),
     /// Makes a copy that is no longer needed a replica with no source, which is not whole.
     Detach,
-    /// Makes a detached copy as a new one. The engine removes its data, once it has handed the host
-    /// the changes above this seqno, which the active copy lacks.
+    /// Resets a detached copy to the state of a new one. The engine removes its data, once it has
+    /// handed the host the changes above this seqno, which the active copy lacks.
     Clear(Seqno),
 }
 
@@ -215,8 +215,8 @@ pub(super) fn activate(copy: &mut Report, term: u64, random: UuidSource<'_>) {
     names.held = names.held.next(term);
 }
 
-/// Starts the names' version for a copy that has just become active in another's place. Unless they
-/// `may_resume`, every name must roll back.
+/// Starts a version of the named subscribers for a copy that has just become active in another's
+/// place. Unless they `may_resume`, every name must roll back.
 pub(super) fn inherit_names(copy: &mut Report, may_resume: bool) {
     let names = &mut copy.membership.names;
     names.start_topology(copy.state.term, copy.high);

@@ -181,7 +181,7 @@ fn adopt_names(replica: &mut Report, source: &Report) {
     let starts_afresh = !are_related(replica, source) || is_loss_accepted(source, replica);
     let names = &mut replica.membership.names;
     if starts_afresh {
-        // The node may have lost the files with which it confirmed the source's version.
+        // The node may have confirmed the source's version, and then lost its files.
         (names.held, names.needed) = (Default::default(), source.membership.names.newest());
     }
     names.hold(names.held.min(source.sent_names()));

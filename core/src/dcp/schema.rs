@@ -1,4 +1,5 @@
-//! The control in which a replica gives its partition rule and its tables' types, for both ends.
+//! Both ends of the DCP `CONTROL` message in which a replica gives its partition rule and its
+//! tables' types.
 //!
 //! The producer compares them with its own when the control comes, and again before the next batch
 //! whenever its tables have changed. So a replica gets no change that it would keep in another

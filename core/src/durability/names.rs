@@ -23,6 +23,7 @@ impl NamesVersion {
     }
 }
 
+/// The part of a copy's saved state that is about its named subscribers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct NamesState {
     /// The copy's saved places are at least as new as this.

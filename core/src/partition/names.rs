@@ -1,4 +1,5 @@
-//! The names under which replicas stream from an engine. Each DCP producer claims its peer's.
+//! The names under which replicas stream from an engine. Each DCP producer claims its peer's. These
+//! are node names. The names of subscribers are in `subscribers`.
 //!
 //! Acknowledgements count by name. So one name belongs to one process at a time, or a copy of a
 //! replica's files could acknowledge writes that the replica itself never gets.

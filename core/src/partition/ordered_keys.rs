@@ -1,7 +1,7 @@
 //! Finding a locked key by its table's order, for prepares and for the redb adapter.
 //!
-//! The engine locks a key's bytes, in one partition. But a typed table may take other bytes for the
-//! same key, and those may be in any partition.
+//! The engine locks a key's bytes, in one partition. But a typed table may treat different bytes as
+//! the same key, and those may belong to any partition.
 
 use std::cmp::Ordering;
 

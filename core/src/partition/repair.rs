@@ -117,7 +117,8 @@ pub(crate) fn key_bytes(keys: &RepairKeys) -> usize {
 /// Removes the rows of stale keys from a partition that is about to be emptied. The rewind may leave
 /// those that the store's history never had, and may forget which tables the collections are in.
 ///
-/// What remains is stored as an interrupted repair, so that after a crash it is no position.
+/// What remains is stored as an interrupted repair, so that after a crash no stream resumes from
+/// it.
 pub(super) fn remove_rows(
     write: &mut EngineWrite<'_>,
     partition: PartitionId,
@@ -266,7 +267,7 @@ impl<'a> CheckedRepair<'a> {
     }
 
     /// Whether the store's high seqno and last consistent seqno are what the repair has set.
-    pub(super) fn has_left(&self, high: Seqno, consistent_high: Seqno) -> bool {
+    pub(super) fn matches_stored(&self, high: Seqno, consistent_high: Seqno) -> bool {
         high == self.update.high_seqno && self.update.consistent == (high == consistent_high)
     }
 }

@@ -542,7 +542,7 @@ fn rewind(
     if let Ok(Some(left)) = &stored {
         let (high, consistent_high) = (left.high, left.consistent_high());
         let fault = match repaired {
-            Some(repair) => (!repair.has_left(high, consistent_high))
+            Some(repair) => (!repair.matches_stored(high, consistent_high))
                 .then(|| format!("a repair left seqno {high}, or did not store its records")),
             None => (high > bound || high != consistent_high)
                 .then(|| format!("a rewind to {bound} left seqno {high}, or part of a snapshot")),

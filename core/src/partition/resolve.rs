@@ -153,7 +153,7 @@ pub(super) fn finish_split_transactions(
     update: &mut PendingUpdate<'_>,
 ) {
     for commits in records.fallback_commits() {
-        if fit(table, &commits) {
+        if are_within_limits(table, &commits) {
             add_resolutions(update, &commits, true);
         }
     }
@@ -191,9 +191,9 @@ pub(super) fn seqno_after(high: Seqno, count: usize) -> Option<Seqno> {
 fn can_commit(table: &PartitionTable, prepares: &[Arc<OwnedEntry>]) -> bool {
     let part = |index: usize| prepares[index].kind().part();
     let is_whole = part(0).is_first() && part(prepares.len() - 1).is_last();
-    is_whole && fit(table, prepares)
+    is_whole && are_within_limits(table, prepares)
 }
 
-fn fit(table: &PartitionTable, prepares: &[Arc<OwnedEntry>]) -> bool {
+fn are_within_limits(table: &PartitionTable, prepares: &[Arc<OwnedEntry>]) -> bool {
     (prepares.iter()).all(|prepare| table.limits.check(&prepare.entry().change.edit).is_ok())
 }

@@ -82,7 +82,7 @@ pub(crate) struct TableTypes {
     /// The names of each typed table's types, by the table's name. It need not be fed yet.
     pub(crate) declared: BTreeMap<String, String>,
     pub(crate) fed: Vec<Arc<str>>,
-    /// The order of each collection whose key type may take different bytes for equal.
+    /// The order of each collection whose key type may treat different bytes as equal.
     pub(crate) key_orders: BTreeMap<u32, KeyOrder>,
 }
 

@@ -2,8 +2,8 @@
 //! `stores::map` does, so these types are not part of the API.
 //!
 //! A [`VersionChunk`] holds whole transactions, unless one transaction is larger than a chunk. It
-//! applies the reader's filter itself, so that the last change that the reader gets of a transaction
-//! always says so, wherever the chunks are cut.
+//! applies the reader's filter itself, so that the last change that the reader gets of a
+//! transaction is always marked as the transaction's end, wherever the chunks are cut.
 
 use super::StoreError;
 use crate::change::{Change, Entry, EntryKind, OldValue, OwnedEntry, Seqno};

@@ -1,4 +1,5 @@
-//! How a subscription that ends now finds its ends, if the feed learns of commits only afterwards.
+//! Finds where the streams of an `until_now` subscription end, on a feed that publishes commits
+//! some time after they are made, as SQLite's does.
 //!
 //! `Subscription::new` asks the engine's [`CatchUp`], and its streams take no step until the answer has
 //! come. A request that is dropped fails them, so they never end short of what was committed.

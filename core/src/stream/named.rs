@@ -71,7 +71,7 @@ pub(super) fn interruption(epoch: &Epoch, partition: PartitionId) -> StoreError 
 }
 
 impl NamedStream {
-    /// Is ready once the reader may be told to discard what it has of `partition`.
+    /// Returns `Ready` once the reader may be told to discard what it has of `partition`.
     fn poll_discard(
         &mut self,
         shared: &SubscriptionState,
@@ -215,7 +215,8 @@ impl Stream {
             .is_some_and(|after| self.epoch.purged() > after.max(self.position.seqno()))
     }
 
-    /// Keeps a position in a first copy from waiving those tombstones.
+    /// Keeps a position in a first copy from waiving the tombstones that a reader with keys from an
+    /// earlier run needs.
     pub(super) fn limit_waiver(&self, position: &mut Position) {
         if let Some(after) = self.needs_tombstones_after() {
             let mut reader = position.reader_state();

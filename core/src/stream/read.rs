@@ -105,8 +105,8 @@ impl Stream {
         }
     }
 
-    /// Whether the log will not do. It has no old values, and only the store knows whether a source
-    /// has left versions out.
+    /// Whether the stream must read from the store even if the log has its changes. The log has no
+    /// old values, and only the store knows whether a source has left versions out.
     fn needs_retained_versions(&self) -> bool {
         self.options.scan.versions.is_some_and(|versions| {
             versions.old_values || self.epoch.may_be_replicated_after(self.position.seqno())

@@ -96,7 +96,8 @@ impl Subscription {
                 (earlier.filter(|_| !is_exact)).and_then(Place::needs_tombstones_after);
             streams.change(partition, |it| it.set_name(name, needs_tombstones_after));
             let must_discard = streams.get(partition).is_some_and(Stream::must_discard);
-            // Such a place may be past what the reader has acknowledged.
+            // A reader that connects again gives a position that it may not have acknowledged. So a
+            // new place there, or a stored one beyond it, may be past what it has acknowledged.
             let is_ahead = holding.is_some()
                 && match earlier {
                     Some(it) => it.position.seqno() > position.seqno(),

@@ -18,6 +18,7 @@ struct KnownNode {
     /// `None` for the node that runs the command.
     address: Option<String>,
     aliases: Vec<String>,
+    /// Whether the command was given this node, as opposed to finding it among the peers.
     is_named: bool,
     /// False once the node has failed to answer, or has restarted.
     is_answering: bool,

@@ -8,7 +8,7 @@ use super::with_retries;
 use crate::change::PartitionId;
 use crate::cluster::copies::NodeCopy;
 use crate::cluster::election::{
-    Election, elect, plan_activation, plan_confirmation, plan_follow_active,
+    PromotionPlan, elect, plan_activation, plan_confirmation, plan_follow_active,
 };
 use crate::cluster::step::require;
 use crate::cluster::{RoleError, RoleStep};
@@ -52,7 +52,7 @@ async fn promote_once(
     // For each partition, its new term and the nodes that are asked to grant it.
     let mut grants = BTreeMap::new();
     let seals = nodes.decide(|partition, copies| {
-        let Election::Seal(term) = elect(copies, accepts_loss)? else {
+        let PromotionPlan::Seal(term) = elect(copies, accepts_loss)? else {
             return Ok(Vec::new());
         };
         let open = || copies.iter().filter(|copy| copy.report.is_open);

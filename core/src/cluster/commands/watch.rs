@@ -15,7 +15,7 @@ use crate::durability::Topology;
 /// ahead.
 ///
 /// Calls `answer_peers` as soon as no partition that may have to be demoted takes writes. Two nodes
-/// that start together must find each other, and not take each other to be down.
+/// that start together must find each other, and neither may conclude that the other is down.
 ///
 /// # Errors
 ///

@@ -70,7 +70,8 @@ fn lacks_its_source(copies: &[&Report]) -> bool {
 /// Returns the first assignment of a partition, if one of its `copies` is active and has not been
 /// replaced. There is one copy for each of the map's first members.
 fn first_assignment(copies: &[&Report], wanted: u8, accepts_loss: bool) -> Option<Assignment> {
-    // An empty copy may have been sealed for a later term, and no promotion minds that.
+    // An empty copy may have been sealed for a later term, but it shares no history, and so
+    // replaces nothing.
     let is_replaced = |it: &Report| {
         (copies.iter()).any(|copy| copy.state.term > it.state.term && are_related(it, copy))
     };

@@ -19,13 +19,15 @@ impl Shares {
         *self.0.entry(node).or_default() += 1;
     }
 
-    /// Returns the node with the least, of those that `rank` accepts. Its value breaks ties.
+    /// Returns the node with the smallest share, of those for which `rank` returns a value. The
+    /// lowest value breaks a tie.
     fn least<R: Ord>(&self, rank: impl Fn(NodeId) -> Option<R>) -> Option<NodeId> {
         let ranked = (self.0.iter()).filter_map(|(&node, share)| Some((share, rank(node)?, node)));
         ranked.min().map(|(.., node)| node)
     }
 
-    /// Moves one from `from` to `to`, if that evens the shares and leaves `from` with `fair`.
+    /// Moves one from `from` to `to`, if that evens the shares and leaves `from` with at least
+    /// `fair`.
     fn transfer(&mut self, from: NodeId, to: NodeId, fair: usize) -> bool {
         let is_due = self.0[&from] > fair.max(self.0[&to] + 1);
         if is_due {

@@ -1,7 +1,7 @@
 //! The duty that keeps the map's members current, and gives each local copy the role that the map
 //! has for it. It asks no other node, so a silent one cannot delay it.
 
-use super::context::{Coordinator, Progress, View, apply, own_reports};
+use super::context::{Coordinator, MapView, Progress, apply, own_reports};
 use super::error::{RequestError, Standby};
 use super::map::{Assignment, ClusterMap, NodeId};
 use super::membership::first_map;
@@ -28,7 +28,7 @@ pub(super) fn correction(
     let term = assignment.term;
     let seal = (copy.state.term < term).then_some(RoleStep::Seal(term));
     if assignment.is_steady() && assignment.active() == node {
-        return take_office(map, assignment, copy, seal);
+        return correct_appointed(map, assignment, copy, seal);
     }
     let step = if !copy.is_open || assignment.depends_on(node) {
         None
@@ -56,7 +56,7 @@ pub(super) fn follow(source: &str, copy: &Report) -> RoleStep {
 }
 
 /// Returns what the appointed `copy` must do to be active.
-fn take_office(
+fn correct_appointed(
     map: &ClusterMap,
     assignment: &Assignment,
     copy: &Report,
@@ -71,18 +71,19 @@ fn take_office(
             topology: Some(map.topology(assignment)),
             witnesses: Vec::new(),
             accepts_loss,
-            // Only the election can show that they may resume.
+            // The caller sets this if the election has shown that named subscribers may resume.
             keeps_names: false,
         })
     } else {
-        // Only an operator's appointment comes before the seal.
+        // An election appoints only sealed copies, but an appointment that accepts a loss may come
+        // before the seal.
         seal.filter(|_| accepts_loss)
     };
     Some((step.filter(|_| copy.is_open)).map_or(Correction::Resign, Correction::Step))
 }
 
 /// Whether the copy has a term that the map in `view` has not reserved.
-fn is_ahead(view: &View, (partition, copy): &(PartitionId, Report)) -> bool {
+fn is_ahead(view: &MapView, (partition, copy): &(PartitionId, Report)) -> bool {
     copy.has_data() && copy.state.term > view.assignment(*partition).term
 }
 
@@ -97,7 +98,7 @@ impl Coordinator {
         match &outcome {
             Err(RequestError::Standby(why)) => {
                 memory.conformed_under = None;
-                // Every start passes through these two.
+                // These two states are not logged, since every start passes through them.
                 if !matches!(why, Standby::NoLease | Standby::Joining)
                     && memory.standby.replace(why.clone()).as_ref() != Some(why)
                 {

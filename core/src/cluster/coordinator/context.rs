@@ -61,19 +61,22 @@ pub struct Coordinator {
     pub(super) memory: Mutex<Memory>,
 }
 
+/// What the duties remember between their steps. None of it is saved.
 #[derive(Debug, Default)]
 pub(super) struct Memory {
     /// The id and the highest version of the map that has been seen.
     newest: (u64, u64),
     /// The id of a map that has been found older than this node's knowledge or data.
     pub(super) outdated: Option<u64>,
-    /// The lease under which no local copy was last found to be active against the map.
+    /// This node's lease when [`Duty::Conform`](super::Duty::Conform) last made sure that no local
+    /// copy is active unless the map allows it.
     pub(super) conformed_under: Option<u64>,
     /// For a change of chain, the seqno that the new chain must have, and the assignment then.
     pub(super) marks: BTreeMap<PartitionId, (Assignment, Seqno)>,
     /// The partitions, with their terms, to which a topology has been sent with no answer yet.
     pub(super) unanswered: Vec<(PartitionId, u64)>,
-    /// The term of each partition's last election that this node has won, and that names survive.
+    /// For each partition, the last term that this node has won with a copy on which named
+    /// subscribers may resume.
     pub(super) keeps_names: BTreeMap<PartitionId, u64>,
     /// The high seqno that each partition with a change due had, the last time that it was looked at.
     pub(super) highs: BTreeMap<PartitionId, Seqno>,
@@ -87,13 +90,13 @@ pub(super) struct Memory {
     pub(super) awaited: BTreeMap<PartitionId, (u64, ClusterProblem)>,
 }
 
-/// A snapshot in which this process is a live member.
-pub(super) struct View {
+/// A snapshot of the registry that has a map, in which this process is a live member.
+pub(super) struct MapView {
     pub(super) snapshot: Arc<Snapshot>,
     pub(super) own: NodeId,
 }
 
-impl View {
+impl MapView {
     pub(super) fn map(&self) -> &ClusterMap {
         let map = self.snapshot.map.as_ref().ok().and_then(Option::as_ref);
         map.expect("a view has a map")
@@ -273,14 +276,14 @@ impl Coordinator {
         snapshot
     }
 
-    pub(super) fn view(&self, registry: &impl Registry) -> Result<View, Standby> {
+    pub(super) fn view(&self, registry: &impl Registry) -> Result<MapView, Standby> {
         let snapshot = self.latest(registry);
         let map = self.checked_map(&snapshot)?;
         let own = map.find(&self.name);
         let own = own.filter(|own| map.members[own].instance == self.instance);
         let own = own.ok_or(Standby::Joining)?;
         self.memory.lock().was_member = true;
-        Ok(View { snapshot, own })
+        Ok(MapView { snapshot, own })
     }
 
     /// Edits the map until a swap succeeds, or the edit changes nothing. The members are first made
@@ -311,7 +314,7 @@ impl Coordinator {
     pub(super) async fn replace(
         &self,
         registry: &impl Registry,
-        view: &View,
+        view: &MapView,
         changes: Vec<(PartitionId, Assignment)>,
     ) -> Result<bool, RequestError> {
         if changes.is_empty() {

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::context::{Coordinator, Progress, View};
+use super::context::{Coordinator, MapView, Progress};
 use super::error::RequestError;
 use super::map::{Assignment, ClusterMap, NodeId};
 use super::membership::LiveNodes;
@@ -148,7 +148,7 @@ impl<'a> Election<'a> {
     }
 }
 
-impl View {
+impl MapView {
     pub(super) fn election<'a>(
         &'a self,
         partition: PartitionId,

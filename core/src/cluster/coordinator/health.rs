@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::context::{Coordinator, View};
+use super::context::{Coordinator, MapView};
 use super::error::Standby;
 use super::map::{MemberState, NodeId};
 use super::problem::ClusterProblem;
@@ -11,7 +11,7 @@ use crate::change::PartitionId;
 use crate::cluster::{Report, Role};
 
 /// Whether the copy counts towards a majority, and may still lack what was written before it started.
-fn is_starting(view: &View, partition: PartitionId, copy: &Report) -> bool {
+fn is_starting(view: &MapView, partition: PartitionId, copy: &Report) -> bool {
     view.assignment(partition).chain.contains(&view.own)
         && !copy.is_active()
         && !(copy.is_witness && copy.is_whole())
@@ -38,7 +38,7 @@ impl Coordinator {
 
     fn problem(
         &self,
-        view: &View,
+        view: &MapView,
         partition: PartitionId,
         copy: &Report,
     ) -> Option<ClusterProblem> {

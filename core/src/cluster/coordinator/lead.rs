@@ -3,7 +3,7 @@
 //! A node that is to join first follows like any replica. Once it has caught up:
 //!
 //! 1. The map records the next chain, and then the active copy needs a majority of each chain.
-//! 2. Enough of the next chain syncs all that the active copy had at that moment.
+//! 2. Enough of the next chain syncs through the *mark*, the active copy's high seqno at that moment.
 //! 3. The map replaces the chain, and then the active copy drops the old one.
 //!
 //! For a move, the map first reserves a term for the destination. A move that fails in any way
@@ -11,7 +11,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::context::{Coordinator, HandOver, Progress, View, apply, own_reports};
+use super::context::{Coordinator, HandOver, MapView, Progress, apply, own_reports};
 use super::error::RequestError;
 use super::map::{Assignment, ClusterMap, MemberState, NodeId};
 use super::membership::LiveNodes;
@@ -47,7 +47,8 @@ impl Leadership<'_> {
             && replica.state.failover.newest_uuid() == self.own.state.failover.newest_uuid()
             && replica.state.origin == BranchOrigin::Adopted
             && replica.is_whole()
-            // An election among its chain must be able to tell whether names may resume.
+            // An election among its chain must be able to tell whether named subscribers may
+            // resume.
             && replica.membership.names.newest() >= self.own.membership.names.needed
             && replica.high >= seqno
     }
@@ -197,9 +198,10 @@ impl Coordinator {
         !stays(&view.own) && view.partitions(is_left).is_empty()
     }
 
-    /// Returns a new term for each partition to which a dropped run has sent a topology. In the same
-    /// term, that step could arrive after a later one and undo it.
-    fn resign_unanswered(&self, view: &View) -> Vec<(PartitionId, Assignment)> {
+    /// Returns a new term for each partition to which an earlier call of `lead` sent a topology, if
+    /// that call was cancelled before the answer came. In the same term, that step could arrive
+    /// after a later one and undo it.
+    fn resign_unanswered(&self, view: &MapView) -> Vec<(PartitionId, Assignment)> {
         let resign = |&(partition, term): &(PartitionId, u64)| {
             let mut assignment =
                 Some(view.assignment(partition).clone()).filter(|it| it.term == term)?;
@@ -214,10 +216,11 @@ impl Coordinator {
             .collect()
     }
 
-    /// Returns, for each copy that has two chains, its high seqno when it was first seen with them.
+    /// Returns the mark of each copy that has two chains, which is its high seqno when it was first
+    /// seen with them.
     fn update_marks(
         &self,
-        view: &View,
+        view: &MapView,
         copies: &[(PartitionId, Report)],
     ) -> BTreeMap<PartitionId, Seqno> {
         let marks = &mut self.memory.lock().marks;
@@ -245,7 +248,7 @@ impl Coordinator {
         &self,
         nodes: &impl HandOver,
         registry: &impl Registry,
-        view: &View,
+        view: &MapView,
         mut moving: Vec<(PartitionId, Report)>,
     ) -> Result<Progress, RequestError> {
         let destination = view.assignment(moving[0].0).destination;
@@ -289,7 +292,7 @@ pub(super) fn after_move(assignment: &Assignment, arrival: Option<&Report>) -> A
 /// Asks the followers of the `due` partitions, and returns the changes that they allow.
 async fn plan_changes(
     nodes: &impl HandOver,
-    view: &View,
+    view: &MapView,
     due: &[(PartitionId, Leadership<'_>)],
     marks: &BTreeMap<PartitionId, Seqno>,
     earlier_highs: &BTreeMap<PartitionId, Seqno>,
@@ -330,7 +333,8 @@ async fn plan_changes(
         let finished = marks
             .get(partition)
             .and_then(|_| it.finish_change(has_synced));
-        // Writes would wait for a replica that lags, so it must have what the last look found here.
+        // Writes would wait for a replica that lags, so it must have reached the high seqno that
+        // the active copy had at the previous call of `lead`.
         let keeps_up =
             |copy: &Report| copy.high >= *earlier_highs.get(partition).unwrap_or(&it.own.high);
         let is_ready =

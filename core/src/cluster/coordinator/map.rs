@@ -193,7 +193,8 @@ impl ClusterMap {
             Vec::from_iter(names.chain(std::iter::repeat(None)).take(places))
         };
         let Assignment { chain, next, .. } = assignment;
-        // A vacancy beside its one node keeps a new partition from acknowledging anything.
+        // A new partition's chain has one node. A vacancy beside it denies that node a majority, so
+        // it acknowledges nothing.
         let places = self.places(chain).max(1 + usize::from(assignment.is_new));
         let mut chains = vec![named(chain, places)];
         chains.extend((!next.is_empty()).then(|| named(next, self.places(next))));

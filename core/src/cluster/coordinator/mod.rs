@@ -5,6 +5,9 @@
 //! coordinator has four [duties](Duty). Each looks at the map and at some reports, takes one step,
 //! and can be dropped at any `await`. The decisions in them are pure functions.
 //!
+//! A node is *appointed* when the map names it as a partition's active node in the current term. A
+//! partition is *vacant* from the start of a term until that appointment.
+//!
 //! Invariants:
 //!
 //! 1. Each term has at most one active copy, and the map reserves the term before any copy has it.

@@ -19,7 +19,7 @@ pub struct Registration {
     pub http_port: u16,
     /// Its process, as in its reports.
     pub instance: u64,
-    /// What it takes the cluster to be.
+    /// The layout that it was started with.
     pub layout: Layout,
     /// Whether any of its copies has a history, or it has been a member since it started.
     pub has_data: bool,

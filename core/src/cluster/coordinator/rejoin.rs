@@ -1,5 +1,6 @@
-//! The duty that lets a local copy give up what the appointed copy lacks, or all that it has once
-//! the partition has reached a target without it. Both first need the appointed copy's report.
+//! The duty that discards local data: the changes that the appointed copy lacks, so that this copy
+//! can follow it, or a whole copy once its partition has moved to other nodes. Both first need the
+//! appointed copy's report.
 
 use super::adopt::TERM_GAP;
 use super::conform::follow;
@@ -27,7 +28,8 @@ pub(super) fn rejoining_step(
     if !active.is_active() || active.state.term != assignment.term {
         return None;
     }
-    // A history of term zero may be a stranger's, unless it is from before the cluster's adoption.
+    // A history of term zero may be another cluster's, unless it is from before the cluster's
+    // adoption.
     let first_term = u64::from(assignment.loss_term < TERM_GAP);
     let is_ours = are_related(copy, active)
         || (first_term..assignment.loss_term).contains(&copy.state.history_term);

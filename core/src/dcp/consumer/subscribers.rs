@@ -19,7 +19,8 @@ use crate::partition::subscribers::{SAME_PLACES, decode_places};
 const MAX_UNSAVED_MESSAGES: u8 = 3;
 
 impl StreamReports {
-    /// Places are at least as new as the report that came before them.
+    /// Returns the version to save with the source's places. They are at least as new as the report
+    /// that came before them.
     fn names_version(&self) -> NamesVersion {
         (self.source.as_deref()).map_or_else(NamesVersion::default, Report::sent_names)
     }

@@ -1,4 +1,5 @@
-//! Answers the control in which a replica names its default collection, which has no name in DCP.
+//! Answers the DCP `CONTROL` message in which a replica names its default collection, which has no
+//! name in DCP.
 //!
 //! A store may get its first table at any time, and may block, so the writer thread asks it anew for
 //! each control. A connection has one such question under way at most. If the store has no name yet, it

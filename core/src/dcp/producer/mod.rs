@@ -239,7 +239,7 @@ impl Producer {
                 return Ok(());
             }
             self.release(out, max_len);
-            self.follow_sent_batch(out);
+            self.update_subscribers_after_batch(out);
             if !self.outbox.wants_more() || out.len() >= max_len {
                 return Ok(());
             }

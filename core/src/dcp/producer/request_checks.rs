@@ -104,7 +104,8 @@ pub(super) fn check_stream_request(
     )?;
     let has_live_stream = streams.find(partition, json.stream_id).is_some();
     require(!has_live_stream, Status::KEY_EEXISTS)?;
-    // A takeover may leave nothing out.
+    // A takeover must leave nothing out, so a peer that does not take the prepares of transactions
+    // is refused while one is open.
     require(
         !takeover || settings.transactions || !table.replication(partition).has_open_transaction(),
         Status::ETMPFAIL,

@@ -10,10 +10,10 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Producer;
 use crate::change::PartitionId;
 use crate::dcp::wire::{Body, Status, StreamEndReason};
-use crate::partition::subscribers::{Progress, Round, SAME_PLACES, encode_places};
+use crate::partition::subscribers::{PlacesMessage, ReplicaProgress, SAME_PLACES, encode_places};
 
 /// The messages that await an answer, by their stream's opaque and partition.
-pub(super) type UnansweredPlaces = BTreeMap<(u32, PartitionId), VecDeque<Round>>;
+pub(super) type UnansweredPlaces = BTreeMap<(u32, PartitionId), VecDeque<PlacesMessage>>;
 
 impl Producer {
     /// Call this just before the answer that starts a stream, whose newest branch is `branch`.
@@ -40,39 +40,39 @@ impl Producer {
     pub(super) fn update_subscribers(&mut self, partition: PartitionId) {
         let opaque = self.live_stream(partition).map(|stream| stream.id.opaque);
         if opaque.is_some_and(|opaque| !self.unanswered_places.contains_key(&(opaque, partition))) {
-            self.send_round(partition, false);
+            self.send_message(partition, false);
         }
     }
 
-    /// Sends the places at once, if they have changed.
+    /// Sends the places at once if they have changed, even while an earlier message is unanswered.
     pub(super) fn send_subscribers(&mut self, partition: PartitionId) {
-        self.send_round(partition, true);
+        self.send_message(partition, true);
     }
 
-    fn send_round(&mut self, partition: PartitionId, is_urgent: bool) {
+    fn send_message(&mut self, partition: PartitionId, is_urgent: bool) {
         let stream = self.streams.get_mut(partition.into());
         let stream = stream.filter(|stream| !stream.ended);
         let Some((stream, listener)) = stream.zip(self.replica.listener.as_ref()) else {
             return;
         };
-        let sent = Progress {
+        let sent = ReplicaProgress {
             version: self.replica.reported_names(partition),
             through: stream.sent_whole,
         };
-        let round;
-        (round, stream.is_awaited) =
-            (self.table.subscribers).next_round(partition, listener, sent, is_urgent);
-        if let Some(mut round) = round {
-            let places = round.places.take().as_ref().map(encode_places);
+        let message;
+        (message, stream.is_awaited) =
+            (self.table.subscribers).next_message(partition, listener, sent, is_urgent);
+        if let Some(mut message) = message {
+            let places = message.places.take().as_ref().map(encode_places);
             let body = Body::Subscribers(places.as_deref().unwrap_or(SAME_PLACES));
             self.connection.request(partition, stream.id.opaque, body);
             let unanswered = self.unanswered_places.entry((stream.id.opaque, partition));
-            unanswered.or_default().push_back(round);
+            unanswered.or_default().push_back(message);
         }
     }
 
     /// Once the last batch has left the outbox, sends the message that a reader waits for behind it.
-    pub(super) fn follow_sent_batch(&mut self, out: &mut Vec<u8>) {
+    pub(super) fn update_subscribers_after_batch(&mut self, out: &mut Vec<u8>) {
         if let Some((id, whole)) = self.staged_whole.take_if(|_| self.outbox.is_empty())
             && let Some(stream) = self.live_stream(id.slot).filter(|it| it.id == id)
         {
@@ -90,16 +90,16 @@ impl Producer {
         let Some((&key, unanswered)) = self.unanswered_places.range_mut(streams).next() else {
             return;
         };
-        let (partition, round) = (key.1, unanswered.pop_front());
+        let (partition, message) = (key.1, unanswered.pop_front());
         if unanswered.is_empty() {
             self.unanswered_places.remove(&key);
         }
         if !matches!(status, Status::SUCCESS | Status::ETMPFAIL) {
             return self.abort_stream(partition.into(), StreamEndReason::STATE_CHANGED);
         }
-        if let Some((round, listener)) = round.zip(self.replica.listener.as_ref()) {
+        if let Some((message, listener)) = message.zip(self.replica.listener.as_ref()) {
             let is_saved = status == Status::SUCCESS;
-            (self.table.subscribers).finish_round(partition, listener, round, is_saved);
+            (self.table.subscribers).note_answer(partition, listener, message, is_saved);
         }
         self.update_subscribers(partition);
     }

@@ -1,9 +1,10 @@
 //! How far named subscribers hold back a purge, and when they no longer do. `Engine::purge` and the
 //! history's compactor ask here.
 //!
-//! A purge goes as far as the partition's *oldest hold*. The tombstones that it then has to leave are
-//! *charged* to the names that are there. A name whose charges pass the limit is given up in that
-//! partition, and the purge goes on to the next hold. So a forgotten name costs no other its place.
+//! A purge goes as far as the partition's *oldest hold*. The tombstones that it then has to leave
+//! are *charged* to the names that are there. A name whose charges pass the limit is given up in
+//! that partition, and the purge goes on to the next hold. So a name that nobody reads any more
+//! cannot make another lose its place.
 //!
 //! Nothing records that a name was given up. Its position is below the purge seqno from then on, so
 //! its reader is told to roll back, on any copy and after any restart.

@@ -23,7 +23,7 @@ pub(super) struct Waiter {
     listener: Arc<Listener>,
 }
 
-/// The state of a version that a partition's names need.
+/// The progress of saving a new version of a partition's names.
 #[derive(Debug)]
 enum Versioning {
     Due,

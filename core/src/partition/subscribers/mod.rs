@@ -24,7 +24,7 @@ pub(crate) use majority::{Majority, poll_majority};
 pub(crate) use record::{
     NamedPlaces, Place, SAME_PLACES, check_filter, check_name, decode_places, encode_places,
 };
-pub(crate) use replicas::{Progress, Round, take_from_source};
+pub(crate) use replicas::{PlacesMessage, ReplicaProgress, take_from_source};
 pub use saving::Saving;
 pub(crate) use saving::{load, save};
 
@@ -228,7 +228,8 @@ impl SubscriberClaim {
         let table = &*self.table;
         let mut state = table.subscribers.state.lock();
         (partitions.into_iter()).try_for_each(|id| state.check_readable(table, &self.name, id))?;
-        // A claim counts only names, and one that a source has sent may be new to a partition.
+        // `new` has checked only the engine's limit. A name that a source has sent passes that
+        // check, and may still be one too many for a partition.
         for partition in places.keys() {
             let others = state.names.iter().filter(|(name, _)| **name != self.name);
             let others = others.filter(|(_, named)| named.places.contains_key(partition));

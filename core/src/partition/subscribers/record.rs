@@ -101,7 +101,8 @@ impl Place {
         (reader.seqno.max(reader.purge_waived_through)).max(self.purged_at_start)
     }
 
-    /// The same for a later run of its reader, which may need more than the one under way.
+    /// As [`may_purge_through`](Self::may_purge_through), for a later run of its reader, which may
+    /// need more tombstones than the run under way.
     pub(super) fn resumes_if_purged_through(&self) -> Seqno {
         match self.needs_tombstones_after() {
             Some(after) => after.max(self.position.seqno()),

@@ -1,6 +1,6 @@
 //! How places pass from copy to copy. A producer *watches* each partition that it streams to one of
 //! our own replicas, and sends all of that partition's places whenever some have changed. The replica
-//! takes them in place of its own, so a name that its source has dropped goes there too.
+//! takes them in place of its own, so it drops any name that its source has dropped.
 //!
 //! The replica answers a message once it has saved that, and all the changes that came before it. So a
 //! reader that waits for a majority has the producer send one behind the changes that it wants.
@@ -16,12 +16,12 @@ use crate::partition::table::PartitionTable;
 use crate::ready::{OneshotReceiver, OneshotSender, oneshot};
 use crate::sync::Arc;
 
-/// Tells a drop that one replica has saved one partition without the name.
+/// Tells `drop_subscriber` that one replica has saved one partition without the name.
 type Confirmation = OneshotSender<SaveResult>;
 
 /// How much a replica has been sent, or has saved.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Progress {
+pub(crate) struct ReplicaProgress {
     pub(crate) version: NamesVersion,
     /// The end of the last whole snapshot.
     pub(crate) through: Seqno,
@@ -29,10 +29,10 @@ pub(crate) struct Progress {
 
 /// A message that awaits the replica's answer.
 #[derive(Debug)]
-pub(crate) struct Round {
+pub(crate) struct PlacesMessage {
     /// The places to send, unless the replica can keep those that it has.
     pub(crate) places: Option<NamedPlaces>,
-    progress: Progress,
+    progress: ReplicaProgress,
     drops: Vec<Confirmation>,
 }
 
@@ -46,11 +46,12 @@ pub(super) struct ReplicaWatcher {
     listener: Arc<Listener>,
     /// Whether the places have changed since the producer took them.
     pub(super) is_behind: bool,
-    /// Whether a save has begun since then. Until it does, acknowledgements cost the replica nothing.
+    /// Whether a save has begun since they changed. They are sent only then, so that many
+    /// acknowledgements share one message.
     is_due: bool,
     /// The version of the last places that the producer took.
     sent_version: NamesVersion,
-    saved: Option<Progress>,
+    saved: Option<ReplicaProgress>,
     confirmations: Vec<Confirmation>,
 }
 
@@ -148,13 +149,13 @@ impl Subscribers {
 
     /// Returns the next message for a replica that has been `sent` so much, if one is due. Also returns
     /// whether a reader waits for later changes. With `is_urgent`, changed places wait for no save.
-    pub(crate) fn next_round(
+    pub(crate) fn next_message(
         &self,
         partition: PartitionId,
         listener: &Arc<Listener>,
-        sent: Progress,
+        sent: ReplicaProgress,
         is_urgent: bool,
-    ) -> (Option<Round>, bool) {
+    ) -> (Option<PlacesMessage>, bool) {
         let mut state = self.state.lock();
         let wanted = Vec::from_iter(state.waiters(partition).map(|waiter| waiter.through));
         let Some(own) = state.watcher(partition, listener) else {
@@ -173,31 +174,31 @@ impl Subscribers {
             (own.is_behind, own.is_due, own.sent_version) = (false, false, sent.version);
             drops = std::mem::take(&mut own.confirmations);
         }
-        let round = Round {
+        let message = PlacesMessage {
             places: has_places.then(|| state.places_in(partition)),
             progress: sent,
             drops,
         };
-        (Some(round), is_awaited)
+        (Some(message), is_awaited)
     }
 
     /// Records the replica's answer. One that could not save the places still counts for a reader, since
     /// it has saved that it lacks their version.
-    pub(crate) fn finish_round(
+    pub(crate) fn note_answer(
         &self,
         partition: PartitionId,
         listener: &Arc<Listener>,
-        round: Round,
+        message: PlacesMessage,
         has_saved_places: bool,
     ) {
         let mut state = self.state.lock();
         if let Some(own) = state.watcher(partition, listener) {
-            own.saved = Some(round.progress);
+            own.saved = Some(message.progress);
         }
         let readers = state.waiting_listeners(partition);
         drop(state);
         notify_readers(readers, partition);
-        for confirmation in round.drops.into_iter().filter(|_| has_saved_places) {
+        for confirmation in message.drops.into_iter().filter(|_| has_saved_places) {
             confirmation.send(Ok(()));
         }
     }
