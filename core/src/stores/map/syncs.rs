@@ -7,7 +7,7 @@
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 
 use super::history::History;
 use crate::change::PartitionId;
@@ -34,8 +34,11 @@ struct SyncState {
     started: SyncRound,
     succeeded: SyncRound,
     is_syncing: bool,
-    /// The partitions with buffered commits.
-    unsynced: HashSet<PartitionId>,
+    /// How many commits have been noted.
+    commits: u64,
+    /// The partitions with buffered commits, each with the number of its last. One stays here until a
+    /// sync has an outcome, since a synced commit can run beside a round, and either may end first.
+    unsynced: HashMap<PartitionId, u64>,
     /// At most one for each waiting thread.
     waiting: Vec<Waker>,
 }
@@ -64,7 +67,9 @@ impl GroupSync {
     /// every other commit so far.
     pub(super) fn next_round(&self, written: impl IntoIterator<Item = PartitionId>) -> SyncRound {
         let mut state = self.state.lock();
-        state.unsynced.extend(written);
+        state.commits += 1;
+        let commit = state.commits;
+        (state.unsynced).extend(written.into_iter().map(|id| (id, commit)));
         SyncRound(state.started.0 + 1)
     }
 
@@ -77,7 +82,12 @@ impl GroupSync {
         failure: impl Fn(&E) -> Option<String>,
     ) -> Result<(), E> {
         // The points are taken before the sync, so they cover nothing that it might miss.
-        let partitions = Vec::from_iter(self.state.lock().unsynced.drain());
+        let state = self.state.lock();
+        let (partitions, covered) = (
+            Vec::from_iter(state.unsynced.keys().copied()),
+            state.commits,
+        );
+        drop(state);
         let points = Vec::from_iter(
             partitions
                 .iter()
@@ -90,8 +100,9 @@ impl GroupSync {
                 .into_iter()
                 .for_each(|point| point.mark_failed(cause.as_str())),
             // No sync was tried, so they still wait for one.
-            Err(None) => self.state.lock().unsynced.extend(partitions),
+            Err(None) => return synced,
         }
+        (self.state.lock().unsynced).retain(|_, commit| *commit > covered);
         synced
     }
 
@@ -186,5 +197,43 @@ impl Drop for SyncLeader<'_> {
             state.succeeded = state.started;
         }
         wake_all(state);
+    }
+}
+
+#[cfg(all(test, feature = "memory"))]
+mod tests {
+    use super::*;
+    use crate::stores::memory::MemoryStore;
+    use crate::{Config, Durability, Edit, Engine, Seqno};
+
+    #[test]
+    fn a_sync_covers_what_came_before_it_whatever_becomes_of_one_beside_it() {
+        let (store, group) = (MemoryStore::new(), GroupSync::default());
+        let engine = Engine::open(store.clone(), Config::new()).unwrap();
+        let handles = [engine.partition(0).unwrap()];
+        let commit = || {
+            (store.write(&handles[0], [Edit::put(b"k", b"v")], Durability::Buffered)).unwrap();
+            group.next_round([0]);
+        };
+        let sync = |meanwhile: &dyn Fn() -> Result<(), ()>| {
+            let _ = group.sync_and_report(&handles, meanwhile, |()| None);
+            handles[0].durable_seqno()
+        };
+
+        commit();
+        let is_never_tried = || {
+            assert_eq!(sync(&|| Ok(())), Seqno(1));
+            Err(())
+        };
+        assert_eq!(sync(&is_never_tried), Seqno(1));
+
+        commit();
+        let overlaps_a_commit = || {
+            commit();
+            Ok(())
+        };
+        assert_eq!(sync(&overlaps_a_commit), Seqno(2));
+        assert_eq!(sync(&|| Ok(())), Seqno(3));
+        assert!(group.state.lock().unsynced.is_empty());
     }
 }
