@@ -108,7 +108,8 @@ impl Fields<'_> {
             number |= u64::from(byte & 0x7f) << (7 * index);
             if byte < 0x80 {
                 self.rest = &self.rest[index + 1..];
-                return number.try_into().ok();
+                // A tenth byte has room for one bit.
+                return number.try_into().ok().filter(|_| index < 9 || byte < 2);
             }
         }
         None
@@ -144,4 +145,18 @@ pub(crate) fn put_varint(bytes: &mut Vec<u8>, mut number: u64) {
         number >>= 7;
     }
     bytes.push(number as u8);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_varint_of_more_than_64_bits_is_refused() {
+        let mut bytes = Vec::new();
+        put_varint(&mut bytes, u64::MAX);
+        assert_eq!(Fields::new(&bytes).varint(), Some(u64::MAX));
+        bytes[9] = 2;
+        assert_eq!(Fields::new(&bytes).varint::<u64>(), None);
+    }
 }
