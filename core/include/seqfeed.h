@@ -422,8 +422,8 @@ typedef struct seqfeed_table_writes {
 
 // The host's storage: named tables of byte keys in `memcmp` order, with atomic batches and
 // snapshots. A table that does not exist has no rows. The feed keeps its history in the table
-// "seqfeed.history", whose keys have up to 13 bytes and whose values up to 21 MiB. The callbacks
-// from `last` onwards may be null.
+// "seqfeed.history", whose keys have up to 13 bytes and whose values up to 21 MiB, or 41 MiB
+// where old values are kept. The callbacks from `last` onwards may be null.
 //
 // A callback returns `SEQFEED_OK`, or fails through `seqfeed_store_fail`. It may block. It runs on
 // one of the engine's threads, or on a thread that called a function that blocks on the store,

@@ -14,7 +14,7 @@ pub enum Standby {
     #[error("this node has no lease in etcd")]
     NoLease,
     #[error(
-        "another process holds this node's name in etcd; if that has ended, its lease is about to"
+        "another process holds this node's name in etcd; if that process has ended, its lease will soon run out"
     )]
     NameTaken,
     #[error("the cluster starts once {needed} nodes have joined, and has {joined}")]

@@ -10,6 +10,7 @@ use super::{SubscriberState, save};
 use crate::change::{PartitionId, Seqno};
 use crate::cluster::{Membership, RoleError};
 use crate::durability::Topology;
+use crate::partition::error::AdminError;
 use crate::partition::listeners::Listener;
 use crate::partition::roles::{ConsumerAction, StateChange, change_states};
 use crate::partition::table::PartitionTable;

@@ -217,15 +217,18 @@ impl World<'_, '_> {
             return false;
         };
         let route = Route::new(source, replica);
-        let must_wait = (self.links.get_mut(&route))
-            .is_some_and(|link| std::mem::take(&mut link.takeover_must_wait[usize::from(partition)]));
+        let must_wait = (self.links.get_mut(&route)).is_some_and(|link| {
+            std::mem::take(&mut link.takeover_must_wait[usize::from(partition)])
+        });
         match MoveStep::of(from, to, NAMES[replica]) {
             // A takeover may be refused until the source's open prepares have committed.
             MoveStep::NotStarted if from.topology.is_none() && from.open_prepares > 0 => {
                 self.set_topology(partition, source, false)
             }
             // Their majority may need the destination, so it must follow again, as a `Follower` does.
-            MoveStep::NotStarted | MoveStep::DestinationPending if must_wait && from.open_prepares > 0 => {
+            MoveStep::NotStarted | MoveStep::DestinationPending
+                if must_wait && from.open_prepares > 0 =>
+            {
                 self.end_move(partition, false)
             }
             MoveStep::NotStarted | MoveStep::DestinationPending | MoveStep::SourceFenced => {

@@ -239,7 +239,8 @@ impl Link {
                 partition, cause, ..
             } => {
                 let kind = self.streams[usize::from(partition)].take();
-                self.takeover_must_wait[usize::from(partition)] = kind == Some(StreamKind::TakeOver)
+                self.takeover_must_wait[usize::from(partition)] = kind
+                    == Some(StreamKind::TakeOver)
                     && matches!(cause, StreamFailure::Refused(Status::ETMPFAIL));
                 self.checker.on_abandon(partition);
                 match cause {
