@@ -396,6 +396,19 @@ fn a_version_that_cannot_be_saved_fails_the_stream() {
 }
 
 #[test]
+fn a_failed_save_does_not_fail_a_later_reader() {
+    let (a, b) = (Node::leading(["a", "b"]), Node::replica());
+    let (mut relay, mut feed) = (follow(&a, &b, "b"), named(&a));
+    a.store.inject(Call::Writer, Fault::Error);
+    assert!(matches!(feed.try_recv(), Err(TryRecvError::Empty)));
+    a.work();
+    drop(feed);
+    a.store.heal();
+    a.put("key", "v");
+    assert_eq!(read(&mut named(&a), &a, &mut relay), "1");
+}
+
+#[test]
 fn a_stream_that_has_slept_through_two_changes_of_role_ends() {
     let a = Node::active();
     let mut feed = named(&a);

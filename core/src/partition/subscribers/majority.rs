@@ -80,18 +80,22 @@ impl SubscriberState {
     fn majority(
         &mut self,
         membership: &Membership,
+        name: &str,
         (partition, branch, through): (PartitionId, u64, Seqno),
     ) -> Majority {
         let needs_others = |it: &&Topology| !it.is_satisfied(true, |_| false);
         let Some(topology) = membership.topology.as_ref().filter(needs_others) else {
             return Majority::Reached;
         };
-        let versioning = self.majority.versioning.get(&partition);
-        if let Some(Versioning::Failed(cause)) = versioning {
+        if let Some(Versioning::Failed(cause)) = self.majority.versioning.get(&partition) {
             let cause = cause.clone();
             self.majority.require_version(partition);
-            return Majority::Failed(cause);
+            // A reader that did not wait for that save gets one of its own. The store may have recovered.
+            if (self.names.get(name)).is_some_and(|it| it.waiters.contains_key(&partition)) {
+                return Majority::Failed(cause);
+            }
         }
+        let versioning = self.majority.versioning.get(&partition);
         let is_versioned = versioning.is_none();
         let watchers = self.watchers.get(&partition).map_or(&[][..], Vec::as_slice);
         let streams = || watchers.iter().filter(|watcher| watcher.branch == branch);
@@ -117,7 +121,7 @@ pub(crate) fn poll_majority(
     asked @ (partition, _, through): (PartitionId, u64, Seqno),
 ) -> Majority {
     let mut state = table.subscribers.state.lock();
-    let majority = state.majority(&table.replication(partition).lock().membership, asked);
+    let majority = state.majority(&table.replication(partition).lock().membership, name, asked);
     let Some(waiters) = state.names.get_mut(name).map(|named| &mut named.waiters) else {
         return majority;
     };
