@@ -37,7 +37,8 @@ struct ExpectedCopy {
     sent: BTreeSet<(Seqno, u32, Vec<u8>)>,
     /// The collection and key of each prepare that was sent.
     prepared: BTreeSet<(u32, Vec<u8>)>,
-    /// The replica was told to take over. The chain that comes with that lets it commit prepares.
+    /// The replica may commit prepares by itself: it was told to take over, which brings a chain, or it
+    /// was promoted with part of a snapshot that had completed them.
     may_commit: bool,
     /// The dropped collections. No real producer writes to one, so their keys are not checked.
     dropped: BTreeSet<u32>,
@@ -134,6 +135,8 @@ impl Replica {
     }
 
     pub fn change_role(&mut self, engine: &Engine, id: PartitionId, role: Role) {
+        let is_partial = !self.partitions[usize::from(id)].info().consistent;
+        self.copies[usize::from(id)].may_commit |= is_partial && role == Role::Active;
         match engine.set_role(id, role) {
             Err(
                 AdminError::WouldLose(_)
