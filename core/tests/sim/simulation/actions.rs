@@ -132,11 +132,7 @@ impl World<'_, '_> {
         let is_moving = plan.moving_to.is_some() && plan.may_be_active(node);
         if matches!(
             action,
-            Action::FailOver
-                | Action::SetRole
-                | Action::DeletePartition
-                | Action::BreakStore
-                | Action::UndoMove
+            Action::SetRole | Action::DeletePartition | Action::BreakStore | Action::UndoMove
         ) {
             self.named.allow_older();
         }

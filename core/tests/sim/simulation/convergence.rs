@@ -4,12 +4,13 @@
 
 use std::time::Duration;
 
-use seqfeed::{PartitionId, Role};
+use seqfeed::{PartitionId, Role, Topology};
 
 use super::World;
+use super::audit::Cause;
 use super::invariant::{broken, check};
 use super::link::LinkTask;
-use super::node::NODES;
+use super::node::{NAMES, NODES};
 use super::state::KvState;
 use super::tracer::trace;
 
@@ -76,6 +77,21 @@ impl World<'_, '_> {
         let must = info.open_prepares > 0 && chains().any(is_short);
         if must {
             self.set_topology(partition, active, false);
+        }
+        must || self.give_up_on_replicas(partition)
+    }
+
+    /// A transaction counts no replica that has got past its prepares through another replica, and then
+    /// waits for another topology. This sets one of the active node alone.
+    fn give_up_on_replicas(&mut self, partition: PartitionId) -> bool {
+        let plan = *self.plan(partition);
+        let state = &self.nodes[plan.active].store.image(partition).state;
+        let must = plan.chained.is_some() && self.sync_writes.waits_for_a_transaction(state);
+        if must {
+            let alone = Topology::new([NAMES[plan.active]]).expect("the chain is valid");
+            self.call(plan.active, Cause::Admin, |engine| {
+                engine.set_topology(partition, alone)
+            });
         }
         must
     }

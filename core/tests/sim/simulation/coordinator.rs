@@ -164,6 +164,7 @@ impl World<'_, '_> {
         let plan = *self.plan(partition);
         let active = plan.active;
         trace!(self.tracer, "p{partition} fails over");
+        self.named.allow_older();
         self.demote(active, partition);
         if let Some(replica) = plan.moving_to {
             self.cut(Route::new(active, replica));

@@ -69,6 +69,14 @@ impl SyncWrites {
             .any(|(_, record)| self.proposals[record].0.write.key == key)
     }
 
+    /// Whether the oldest open prepare is one of several in a transaction.
+    pub fn waits_for_a_transaction(&self, state: &KvState) -> bool {
+        self.open_in(state).next().is_some_and(|(_, record)| {
+            let (first, last) = self.proposals[record].0.transaction;
+            first != last
+        })
+    }
+
     pub fn on_prepares<'a>(
         &mut self,
         node: NodeId,
