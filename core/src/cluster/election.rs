@@ -86,7 +86,7 @@ pub(super) fn keeps_names<'a>(
     let had_majority =
         topology.as_ref().is_some_and(Topology::has_replicas) && winner.high >= names.given_through;
     let was_active = winner.state.origin == BranchOrigin::Own || winner.is_new();
-    let is_later = |other: &Report| other.membership.names.newest() > names.held;
+    let is_later = |other: &Report| winner.lacks_names_of(other);
     let mut related = sealed
         .into_iter()
         .filter(|other| are_related(winner, other));

@@ -128,6 +128,11 @@ impl Report {
         }
     }
 
+    /// Whether `other` knows of a later version of the named subscribers than this copy holds.
+    pub fn lacks_names_of(&self, other: &Self) -> bool {
+        other.membership.names.newest() > self.membership.names.held
+    }
+
     /// Whether the replica `name` has a stream from this copy.
     pub(crate) fn streams_to(&self, name: &str) -> bool {
         (self.replicas.iter()).any(|replica| replica.name == name && replica.streams > 0)

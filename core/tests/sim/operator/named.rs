@@ -1,7 +1,7 @@
 //! Readers that have only their names. Each reads partition 0 on whichever node is active, and keeps the
 //! writes that it is given. At the end it must hold what the store does.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use seqfeed::{Event, Request, Subscription, TryRecvError};
 
@@ -180,6 +180,8 @@ impl World<'_> {
         if (others.iter()).any(|&id| !self.info(id, 0).unwrap().consistent) {
             return;
         }
+        let report = |id: usize| (id, self.process(id).engine.report(0));
+        let reports = BTreeMap::from_iter(others.iter().copied().map(report));
         let first = others.remove(0);
         let promoted = self.run_to_end(first, CommandKind::Promote(others), 0);
         assert_eq!(promoted, Ok(()), "rule 6: no replica can be promoted");
@@ -189,7 +191,14 @@ impl World<'_> {
             "names: a failover has misled a reader"
         );
         let has_resumed = self.named.readers[0].rollbacks == rollbacks;
-        assert!(has_resumed, "names: a reader is rolled back for nothing");
-        self.tracer.count(RarePath::NameResumed);
+        // The copy with the most changes wins, even if the latest names have reached only another.
+        let winner = self.active_nodes(0)[0];
+        let has_stale_names = (reports.iter())
+            .any(|(&id, other)| id != winner && reports[&winner].lacks_names_of(other));
+        assert!(
+            has_resumed || has_stale_names,
+            "names: a reader is rolled back for nothing"
+        );
+        self.tracer.count_if(RarePath::NameResumed, has_resumed);
     }
 }
