@@ -42,6 +42,12 @@ async fn take_over_once(
         })
     };
 
+    // An earlier move may have handed a partition over since the source reported, so that both ends
+    // seem active. A refusal stands only on reports that are later than this node's own.
+    if decide(&nodes).is_err() {
+        nodes.refresh_where(|index| index != OWN).await;
+    }
+
     // A demotion and a confirmation may each be needed before the takeover.
     let mut plan = decide(&nodes)?;
     for _ in 0..2 {
